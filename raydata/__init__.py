@@ -1,0 +1,55 @@
+"""raydata turns raw training data into replayable PyTorch batches, on Ray."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from raydata.api import ingest, open, verify
+    from raydata.core.errors import (
+        ConfigError,
+        InputError,
+        LoaderTimeoutError,
+        RaydataError,
+        RunError,
+        StateError,
+        StorageError,
+        StoreError,
+    )
+    from raydata.core.loader import Loader
+    from raydata.core.store import Store
+    from raydata.video.config import VideoConfig
+
+__all__ = [
+    "ConfigError",
+    "InputError",
+    "Loader",
+    "LoaderTimeoutError",
+    "RaydataError",
+    "RunError",
+    "StateError",
+    "StorageError",
+    "Store",
+    "StoreError",
+    "VideoConfig",
+    "ingest",
+    "open",
+    "verify",
+]
+
+# Names load on first use, so that `raydata --help` and decoder processes import almost nothing.
+_MODULES = {
+    "Loader": "core.loader",
+    "Store": "core.store",
+    "VideoConfig": "video.config",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'raydata' has no attribute {name!r}")
+    module = "core.errors" if name.endswith("Error") else _MODULES.get(name, "api")
+    return getattr(import_module(f"raydata.{module}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

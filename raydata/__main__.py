@@ -1,0 +1,3 @@
+from raydata.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""What every data kind shares: configs, storage, the store, order and the loader."""

@@ -1,0 +1,54 @@
+"""Expected errors. The command line prints their message and exits with their status."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class RaydataError(Exception):
+    """Base of every error that raydata raises on purpose."""
+
+    exit_status = 2
+
+
+class ConfigError(RaydataError):
+    """A config or an argument is wrong."""
+
+
+class InputError(RaydataError):
+    """A source file is missing, or cannot be read as what it should be."""
+
+
+class StoreError(RaydataError):
+    """A folder is not a store that this version can use."""
+
+
+class StateError(RaydataError):
+    """A loader state does not belong to this loader."""
+
+
+class RunError(RaydataError):
+    """The run started and then failed."""
+
+    exit_status = 1
+
+
+class StorageError(RunError):
+    """Storage failed, and retrying did not help."""
+
+
+class LoaderTimeoutError(RunError, TimeoutError):
+    """No batch arrived within the loader's `timeout`."""
+
+
+class BadSample(InputError):
+    """One input is unusable. It is listed with this reason, and the run goes on."""
+
+
+def suggest(name: object, valid: Iterable[str]) -> str:
+    """The remedy for a name that is not among `valid`."""
+    choices = list(valid)
+    by_folded = {choice.casefold(): choice for choice in choices}
+    if close := difflib.get_close_matches(str(name).casefold(), by_folded, n=1):
+        return f"did you mean {by_folded[close[0]]!r}?"
+    more = ", ..." if len(choices) > 40 else ""
+    return f"use one of: {', '.join(choices[:40])}{more}"

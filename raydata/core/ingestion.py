@@ -1,0 +1,257 @@
+"""One ingest: claim the folder, do the work that is missing, and publish the manifest last."""
+
+import functools
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import pyarrow as pa
+
+from raydata.core import runtime, storage
+from raydata.core.config import Config
+from raydata.core.errors import InputError, RaydataError, RunError, StorageError, StoreError
+from raydata.core.hashing import digest
+from raydata.core.pool import ActorPool
+from raydata.core.progress import Progress
+from raydata.core.shards import Shards, read_json, shards_in, write_json
+from raydata.core.storage import File
+from raydata.core.store import FORMAT_VERSION, MANIFEST, Built, Store, require_version
+
+MARKER = ".raydata"
+REPORT = "report.json"
+_SOURCES = pa.schema([("uri", pa.string()), ("size", pa.int64()), ("mtime_ns", pa.int64())])
+
+S = TypeVar("S", bound=Store[Any])
+
+
+@dataclass(frozen=True)
+class Task:
+    """A piece of work whose JSON result is kept as a receipt, and reused while `key` is the same."""
+
+    #: JSON that covers the task's inputs and every option that shapes its result.
+    key: Any
+    input: Any
+    #: The task's part of the progress bar.
+    weight: int = 1
+
+
+def claim(uri: str, purpose: str = "store") -> None:
+    """Mark `uri` as raydata's, unless it holds something else."""
+    marker = storage.join(uri, MARKER)
+    if storage.stat(uri) is not None:
+        raise StoreError(f"{uri} is a file. Choose a new or empty folder for the output.")
+    # Listed first: whoever else is filling the folder wrote the marker before anything else.
+    others = [name for name in storage.list_names(uri) if not name.startswith(MARKER)]
+    if storage.stat(marker) is not None:
+        owner = read_json(marker)
+        require_version(uri, owner)
+        if (found := owner.get("purpose")) != purpose:
+            raise StoreError(f"{uri} holds a {found}, not a {purpose}. Choose another folder.")
+    elif others:
+        raise StoreError(
+            f"{uri} holds files that raydata did not write, such as {others[0]}. "
+            "Choose a new or empty folder for the output."
+        )
+    else:
+        write_json(marker, {"format_version": FORMAT_VERSION, "purpose": purpose})
+
+
+class Ingestion:
+    """What a kind's `build` works with."""
+
+    def __init__(self, uri: str, num_actors: int | None, progress: Progress) -> None:
+        self.uri, self.progress = uri, progress
+        self.rejected: list[dict[str, str]] = []
+        self.warnings: list[str] = []
+        self.tasks = {"done": 0, "reused": 0}
+        self.claimed = False
+        self._num_actors = num_actors
+        self._receipts_used: set[str] = set()
+
+    @functools.cached_property
+    def shards(self) -> Shards:
+        """Claims the folder on first use, so that bad input found earlier leaves nothing behind."""
+        claim(self.uri)
+        self.claimed = True
+        return Shards(self.uri)
+
+    @functools.cached_property
+    def workers(self) -> int:
+        """How many actors or tasks run at once. Zero means in this process."""
+        if self._num_actors == 0:
+            return 0
+        runtime.ensure_ray()
+        return self._num_actors or runtime.cluster_cpus()
+
+    @functools.cached_property
+    def _on_disk(self) -> dict[str, int]:
+        files = storage.list_files(storage.join(self.uri, "shards"))
+        return {storage.name(file.uri): file.size for file in files}
+
+    def reject(self, source: str, reason: str) -> None:
+        self.rejected.append({"source": source, "reason": reason})
+
+    def check_budget(self, inputs: int, max_bad_fraction: float) -> None:
+        """Stop if no input is usable, or too many are not."""
+        bad = len(self.rejected)
+        if bad < inputs and bad <= max_bad_fraction * inputs:
+            return
+        shown = "".join(f"\n  {item['source']}: {item['reason']}" for item in self.rejected[:5])
+        headline = (
+            f"None of the {inputs:,} inputs is usable. Fix them or the config."
+            if bad >= inputs
+            else f"{bad:,} of {inputs:,} inputs are unusable, past max_bad_fraction="
+            f"{max_bad_fraction}. Fix them, or raise the limit."
+        )
+        assert self.shards  # the report needs the folder
+        raise RunError(f"{headline}{shown}\nAll are listed in {storage.join(self.uri, REPORT)}.")
+
+    def receipts(self, group: str) -> dict[str, Any]:
+        """The results of a group's finished tasks whose shards are all still there."""
+        files = storage.list_files(storage.join(self.uri, "receipts", group))
+        names = (f"{group}/{storage.name(file.uri)}" for file in files)
+        found = {name: self._receipt(name) for name in names if storage.PARTIAL_PREFIX not in name}
+        return {name: result for name, result in found.items() if result is not None}
+
+    def _receipt(self, name: str) -> Any:
+        try:
+            result = read_json(storage.join(self.uri, "receipts", name))
+        except (FileNotFoundError, NotADirectoryError, StoreError):
+            return None
+        return result if shards_in(result).items() <= self._on_disk.items() else None
+
+    def reuse(self, receipt: str) -> None:
+        self.tasks["reused"] += receipt not in self._receipts_used
+        self._receipts_used.add(receipt)
+
+    def map(
+        self,
+        stage: str,
+        work: Callable[[Shards, Any], Any],
+        tasks: Sequence[Task],
+        *,
+        unit: str = "tasks",
+        group: str | None = None,
+        reusable: bool = True,
+        in_process: bool = False,
+    ) -> list[Any]:
+        """`work(shards, task.input)` for each task without a receipt, in Ray Data actors."""
+        names = [f"{group or stage}/{digest(FORMAT_VERSION, task.key)}.json" for task in tasks]
+        results = [self._receipt(name) if reusable else None for name in names]
+        todo = [index for index, result in enumerate(results) if result is None]
+        self._receipts_used.update(names)
+        self.tasks["reused"] += len(tasks) - len(todo)
+        if not todo:
+            return results
+        workers = 0 if in_process else self.workers
+        recorded = functools.partial(_with_receipt, work, self.shards)
+        tickets = [(names[index], tasks[index].input) for index in todo]
+        finished = ActorPool(recorded, actors=workers, ahead=64 * workers).map(tickets)
+        with self.progress.stage(stage, sum(tasks[i].weight for i in todo), unit) as advance:
+            for index, result in zip(todo, finished, strict=True):
+                results[index] = result
+                self.tasks["done"] += 1
+                advance(tasks[index].weight)
+        return results
+
+    def prune(self, manifest: dict[str, Any]) -> int:
+        """Delete what this ingest did not use. Returns the bytes freed."""
+        receipts, shards = (storage.join(self.uri, name) for name in ("receipts", "shards"))
+        keep, stale = shards_in(manifest), []
+        for file in storage.list_files(receipts):
+            if storage.relative(file.uri, receipts) in self._receipts_used:
+                keep |= shards_in(read_json(file.uri))
+            else:
+                stale.append(file)
+        stale += [file for file in storage.list_files(shards) if storage.name(file.uri) not in keep]
+        for file in stale:
+            storage.delete(file.uri)
+        return sum(file.size for file in stale)
+
+
+def _with_receipt(
+    work: Callable[[Shards, Any], Any], shards: Shards, ticket: tuple[str, Any]
+) -> Any:
+    name, task_input = ticket
+    try:
+        result = work(shards, task_input)
+    except (FileNotFoundError, PermissionError) as error:
+        raise _unreadable(error) from None
+    write_json(storage.join(shards.root, "receipts", name), result)
+    return result
+
+
+def _unreadable(error: OSError) -> InputError:
+    return InputError(f"{error}. Check the path and its permissions, on every node.")
+
+
+def run_ingest(
+    kind: type[S], config: Config, uri: str, *, num_actors: int | None, prune: bool, visible: bool
+) -> S:
+    run, started = Ingestion(uri, num_actors, Progress(visible)), time.monotonic()
+
+    def report(**fields: Any) -> dict[str, Any]:
+        return {
+            "format_version": FORMAT_VERSION,
+            "kind": config.kind,  # type: ignore[attr-defined]
+            **fields,
+            "rejected": run.rejected,
+            "warnings": run.warnings,
+            "tasks": run.tasks,
+            "seconds": run.progress.seconds | {"total": round(time.monotonic() - started, 3)},
+        }
+
+    try:
+        built = kind.build(config, run)
+    except (FileNotFoundError, PermissionError) as error:
+        raise _unreadable(error) from None
+    except RaydataError as error:
+        if run.claimed and not isinstance(error, StorageError):
+            write_json(storage.join(uri, REPORT), report(status="failed", error=str(error), rows=0))
+        raise
+    splits = {split: rows for split, rows in built.splits.items() if rows}
+    done = report(
+        status="done", rows=built.rows, splits=splits, counts=built.counts, **built.details
+    )
+    manifest = _manifest(run.shards, config, built, done)
+    write_json(storage.join(uri, MANIFEST), manifest, durable=True)
+    write_json(storage.join(uri, REPORT), done)
+    run.progress.say(summarise(uri, done))
+    if prune:
+        run.progress.say(f"  pruned: {run.prune(manifest) / 1e6:,.1f} MB")
+    return kind(uri, manifest, config)
+
+
+def _manifest(
+    shards: Shards, config: Config, built: Built, report: dict[str, Any]
+) -> dict[str, Any]:
+    sources = pa.Table.from_pylist([File(*file)._asdict() for file in built.sources], _SOURCES)
+    return {
+        "format_version": FORMAT_VERSION,
+        "kind": report["kind"],
+        "config": config.model_dump(mode="json", exclude_defaults=True),
+        "splits": report["splits"],
+        "content_id": built.content_id,
+        "content": built.content,
+        "sources": shards.put_table(sources),
+        "report": shards.put_json(report),
+    }
+
+
+def summarise(uri: str, report: dict[str, Any]) -> str:
+    splits = ", ".join(f"{split} {rows:,}" for split, rows in report["splits"].items())
+    lines = [
+        f"Ingested {report['rows']:,} rows ({splits}) in {report['seconds']['total']:.1f} s: {uri}"
+    ]
+    if counts := report["counts"]:
+        lines.append(", ".join(f"{name.replace('_', ' ')} {n:,}" for name, n in counts.items()))
+    if report["tasks"]["reused"]:
+        lines.append("tasks: {done:,} done, {reused:,} reused".format(**report["tasks"]))
+    if rejected := report["rejected"]:
+        lines.append(f"rejected: {len(rejected):,}, all listed in {REPORT}")
+        lines += [f"  {item['source']}: {item['reason']}" for item in rejected[:3]]
+    lines += [f"warning: {warning}" for warning in report["warnings"]]
+    if log := runtime.log_path():
+        lines.append(f"Ray's log: {log}")
+    return "\n  ".join(lines)

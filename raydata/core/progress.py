@@ -1,0 +1,65 @@
+"""One progress bar on a terminal, occasional lines in a log, and the time of each stage."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterator
+
+from rich import progress as bars
+from rich.console import Console
+
+_LINE_INTERVAL_SECONDS = 10
+
+
+class Progress:
+    def __init__(self, visible: bool) -> None:
+        self.visible = visible
+        self.seconds: dict[str, float] = {}
+
+    def say(self, text: str) -> None:
+        if self.visible:
+            print(text, file=sys.stderr, flush=True)
+
+    @contextlib.contextmanager
+    def stage(
+        self, name: str, total: int | None = None, unit: str = ""
+    ) -> Iterator[Callable[[int], None]]:
+        """Time a stage. Yields a function that takes the number of units just finished."""
+        console = Console(stderr=True)
+        live = self.visible and console.is_terminal
+        bar = bars.Progress(
+            bars.TextColumn("{task.description}", markup=False),
+            bars.BarColumn(),
+            bars.TextColumn("{task.fields[status]}", markup=False),
+            console=console,
+            transient=True,
+            refresh_per_second=4,
+        )
+        task = bar.add_task(name, total=total, status="")
+        start = last_line = time.monotonic()
+        done = 0
+
+        def advance(amount: int) -> None:
+            nonlocal done, last_line
+            done, now = done + amount, time.monotonic()
+            status = _status(done, total or done, unit, now - start)
+            bar.update(task, completed=done, status=status)
+            if not live and now - last_line >= _LINE_INTERVAL_SECONDS:
+                last_line = now
+                self.say(f"{name}: {status}")
+
+        try:
+            with bar if live else contextlib.nullcontext():
+                yield advance
+        finally:
+            self.seconds[name] = round(self.seconds.get(name, 0) + time.monotonic() - start, 3)
+
+
+def _status(done: int, total: int, unit: str, seconds: float) -> str:
+    rate = done / max(seconds, 1e-9)
+    minutes, rest = divmod(round((total - done) / rate) if rate else 0, 60)
+    scale, unit = (1e6, "MB") if unit == "bytes" else (1, unit)
+    return (
+        f"{done / scale:,.0f}/{total / scale:,.0f} {unit}, "
+        f"{rate / scale:,.1f} {unit}/s, {minutes}:{rest:02} left"
+    )

@@ -1,0 +1,73 @@
+"""How the loader gets batches from a data kind."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from raydata.core.order import Pass, Share
+
+Sample = dict[str, Any]
+
+
+@dataclass
+class Notes:
+    """What happened while samples were made."""
+
+    skipped: list[dict[str, Any]] = field(default_factory=list)
+    seconds: dict[str, float] = field(default_factory=Counter)  # type: ignore[arg-type]
+
+    def add(self, other: "Notes") -> None:
+        self.skipped += other.skipped
+        for stage, seconds in other.seconds.items():
+            self.seconds[stage] += seconds
+
+
+class Source(ABC):
+    """The batches of one pass. Each is a pure function of the store, the pass and its share."""
+
+    def __init__(self, spec: Pass, samples: int) -> None:
+        self.spec = spec
+        self.total = samples
+        self.steps = spec.steps(samples)
+
+    def count(self, epoch: int, step: int) -> int:
+        """The samples of a step, over all ranks."""
+        return min(self.spec.global_batch_size, self.total - step * self.spec.global_batch_size)
+
+    def check_budget(self, bad_sources: int, last: dict[str, Any]) -> None:  # noqa: B027
+        """Raise if this many distinct inputs failing is too many."""
+
+
+class BatchSource(Source):
+    """Batches that are cheap enough to cut next to the consumer."""
+
+    #: About how many samples `batches` likes to get at once.
+    group_samples: ClassVar[int] = 1
+
+    @abstractmethod
+    def batches(self, shares: Sequence[Share]) -> Iterator[Any]:
+        """One finished batch for each share. The shares are of one epoch."""
+
+
+class SampleSource(Source):
+    """Batches made sample by sample, which actors can do and a `transform` can change."""
+
+    #: How many samples make a block that is worth sending through the object store.
+    block_samples = 8
+
+    @abstractmethod
+    def samples(self, share: Share, notes: Notes) -> Iterator[tuple[int, Sample]]:
+        """Positions and samples of NumPy values. One that failed may be left out."""
+
+    @abstractmethod
+    def blank(self) -> Sample:
+        """A sample of the right form, which gives an empty batch its shapes and types."""
+
+    @abstractmethod
+    def finish(self, stacked: Sample, share: Share) -> Any:
+        """The batch, from the samples' stacked arrays."""
+
+    def release(self) -> None:
+        """The samples made so far have been copied, and their memory may be reused."""

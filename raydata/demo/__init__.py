@@ -1,0 +1,70 @@
+"""`raydata demo`: raydata at work on generated data."""
+
+import contextlib
+import itertools
+from typing import Any
+
+import torch
+
+import raydata
+from raydata.core import storage
+from raydata.core.errors import RunError
+from raydata.core.ingestion import claim
+from raydata.demo.videos import DIRECTIONS, write_videos
+
+
+def run_demo(out: str) -> None:
+    out = storage.absolute(out)
+    claim(out, "demo")
+    print("1. Ingest videos from class folders")
+    write_videos(storage.join(out, "videos"))
+    config = {"kind": "video", "index_paths": storage.join(out, "videos"), "size": [36, 48]}
+    data = raydata.ingest(config | {"clip_len": 8}, out=storage.join(out, "stores", "video"))
+    print("2. Train on clips decoded in Ray Data actors")
+    _train(data)
+    print("3. Stop on 2 ranks, resume on 3")
+    _resume(data)
+
+
+def _train(data: raydata.Store[Any]) -> None:
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(
+        torch.nn.Conv3d(3, 16, (3, 5, 5), stride=(1, 2, 2)),
+        torch.nn.ReLU(),
+        torch.nn.AdaptiveMaxPool3d(1),
+        torch.nn.Flatten(),
+        torch.nn.Linear(16, len(DIRECTIONS)),
+    )
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    with raydata.Loader(data, global_batch_size=8) as loader:
+        for epoch in range(1, 13):
+            correct = 0
+            for batch in loader:
+                scores = model(batch["video"].permute(0, 4, 1, 2, 3) / 255 - 0.2)
+                optimizer.zero_grad()
+                torch.nn.functional.cross_entropy(scores, batch["label"]).backward()
+                optimizer.step()
+                correct += int((scores.argmax(1) == batch["label"]).sum())
+            if epoch % 4 == 0:
+                print(f"   epoch {epoch}: training accuracy {correct / (8 * len(loader)):.2f}")
+
+
+def _resume(data: raydata.Store[Any]) -> None:
+    def run(ranks: int, steps: int, state: Any = None) -> tuple[list[torch.Tensor], Any]:
+        with contextlib.ExitStack() as stack:
+            loaders = [
+                stack.enter_context(raydata.Loader(data, 6, rank=r, world_size=ranks, num_actors=0))
+                for r in range(ranks)
+            ]
+            for loader in loaders if state else ():
+                loader.load_state_dict(state)
+            shares = itertools.islice(zip(*loaders, strict=True), steps)
+            batches = [torch.cat([share["video"] for share in step]) for step in shares]
+            return batches, loaders[0].state_dict()
+
+    undisturbed, _ = run(ranks=1, steps=6)
+    before, state = run(ranks=2, steps=3)
+    after, _ = run(ranks=3, steps=3, state=state)
+    if not torch.equal(torch.cat(before + after), torch.cat(undisturbed)):
+        raise RunError("The resumed batches differ from an undisturbed run's. Please report this.")
+    print(f"   resumed at step {state['step']}: the same bytes as an undisturbed run on 1 rank")

@@ -1,0 +1,75 @@
+"""Files as streams of bytes, decompressed according to their content."""
+
+from collections.abc import Iterator
+
+from isal import isal_zlib
+
+from raydata.core.errors import InputError
+from raydata.core.storage import Reader
+
+BLOCK_BYTES = 4 << 20
+#: Deflate cannot pass 1,032:1, which only runs of a single byte come near.
+MAX_DECOMPRESSION_RATIO = 900
+_RATIO_CHECKED_FROM_BYTES = 256 << 20
+_WINDOW_BITS = {"gzip": 31, "zlib": 15}
+
+
+def detect_compression(head: bytes) -> str | None:
+    if head[:3] == b"\x1f\x8b\x08":
+        return "gzip"
+    if len(head) > 2 and head[0] & 0x8F == 8 and int.from_bytes(head[:2]) % 31 == 0:
+        # Text such as "x^" or "80" passes for a zlib header, so try more of it.
+        try:
+            inflater = isal_zlib.decompressobj()
+            if inflater.decompress(head, 1 << 16) and (inflater.eof or not head.isascii()):
+                return "zlib"
+        except isal_zlib.error:
+            pass
+    return None
+
+
+def read_blocks(
+    uri: str, compression: str | None, start: int = 0, block_bytes: int = BLOCK_BYTES
+) -> Iterator[bytes]:
+    """The content in blocks of at most `block_bytes`. Only a plain file can have a `start`."""
+    with Reader(uri) as reader:
+        reader.seek(start)
+        if compression is None:
+            yield from iter(lambda: reader.read(block_bytes), b"")
+        else:
+            yield from _inflate(reader, compression, block_bytes)
+
+
+def _inflate(reader: Reader, compression: str, block_bytes: int) -> Iterator[bytes]:
+    inflater, data, produced = None, b"", 0
+    while True:
+        data = data or reader.read(max(block_bytes // 4, 1 << 16))
+        if inflater is None:
+            if not data:
+                return
+            if not (data := data.lstrip(b"\0")):  # tape-style padding after the last member
+                continue
+            inflater = isal_zlib.decompressobj(_WINDOW_BITS[compression])
+        try:
+            block = inflater.decompress(data, block_bytes)
+        except isal_zlib.error as error:
+            raise InputError(
+                f"{reader.uri}, after offset {reader.tell() - len(data):,}: the {compression} "
+                f"data is damaged ({error}). Copy or write the file again."
+            ) from None
+        if not (data or block or inflater.eof):
+            raise InputError(
+                f"{reader.uri}, offset {reader.size:,}: the file is truncated, in the middle of "
+                f"its {compression} data. Copy or write the file again."
+            )
+        data = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
+        inflater = None if inflater.eof else inflater
+        produced += len(block)
+        consumed = reader.tell() - len(data)
+        if produced > max(_RATIO_CHECKED_FROM_BYTES, MAX_DECOMPRESSION_RATIO * consumed):
+            raise InputError(
+                f"{reader.uri} expands more than {MAX_DECOMPRESSION_RATIO} times. "
+                "If it really is data, decompress it first."
+            )
+        if block:
+            yield block

@@ -1,0 +1,248 @@
+"""The type of a text column, decided from all of its values and never from the first few."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from raydata.core.errors import InputError
+from raydata.formats.dates import DATE_TYPE, parse_dates
+from raydata.formats.options import ColumnType, TextOptions
+
+MISSING = frozenset(
+    ("", "?", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "#N/A", "<NA>", "NaT", "\\N")
+)
+# Among numbers these mean missing too. Among words they may be a category.
+_MISSING_AMONG_NUMBERS = frozenset(("None", "none", "-", "\u2013", "\u2014", ".", "na", "Null"))
+
+_UNITS = "[$€£¥%]"
+_GAPS = "['\u2019 \u00a0\u202f]"
+
+
+def _number(decimal: str, thousands: str) -> str:
+    whole = rf"(0|[1-9]\d*|[1-9]\d{{0,2}}(({thousands}|{_GAPS})\d{{3}})+)"
+    digits = rf"({whole}({decimal}\d*)?|{decimal}\d+)([eE][-+]?\d+)?|(?i:inf(inity)?)"
+    unit = rf"({_GAPS}?{_UNITS}{_GAPS}?)?"
+    return rf"^{unit}[-+\x{{2212}}]?{unit}({digits}){unit}$"
+
+
+_NUMBERS = {"decimal point": _number(r"\.", ","), "decimal comma": _number(",", r"\.")}
+_TYPED = re.compile(
+    rf"{_UNITS}?[-+\u2212]?{_UNITS}?[.,]?\d[\d.,' \u00a0\u202f]*([eE][-+]?\d+)?{_UNITS}?"
+    r"|\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}([ T].*)?|(\d{1,2}[- ][A-Za-z]{3,9}|[A-Za-z]{3,9} \d{1,2}),?[- ]\d{2,4}( .*)?"
+)
+
+#: The ways to read a column, and the Arrow type that each gives.
+READINGS = {
+    "integer": pa.int64(),
+    "decimal point": pa.float64(),
+    "decimal comma": pa.float64(),
+    "date, day first": DATE_TYPE,
+    "date, month first": DATE_TYPE,
+    "text": pa.string(),
+}
+_OF_TYPE = {
+    "integer": ["integer"],
+    "float": ["decimal point", "decimal comma"],
+    "date": ["date, day first", "date, month first"],
+    "text": [],
+    None: [reading for reading in READINGS if reading != "text"],
+}
+
+
+def looks_typed(cell: str) -> bool:
+    """Whether a cell is a number or a date, and so is unlikely to be a column's name."""
+    return _TYPED.fullmatch(cell) is not None
+
+
+def convert(
+    values: pa.Array, reading: str, options: TextOptions, declared: bool = False
+) -> pa.Array:
+    """`values` under one reading, with null for missing values and for those that do not fit.
+
+    In a column `declared` to be text, such as ids, "NA" is a value like any other.
+    """
+    if reading == "integer" and (integers := _plain_integers(values)) is not None:
+        if options.na_values is None:
+            return integers
+    values = _without_missing(values, options, reading != "text", declared and reading == "text")
+    if reading == "text":
+        return values
+    if reading.startswith("date"):
+        return parse_dates(values, day_first=reading.endswith("day first"))
+    if declared:  # leading zeros mark an id, unless the column is declared to hold numbers
+        values = pc.replace_substring_regex(values, r"^([-+]?)0+(\d)", r"\1\2")
+    if reading == "integer":
+        values = _only(values, r"^[-+]?(0|[1-9]\d{0,18})$")
+        wide = pc.utf8_ltrim(values, "+").cast(pa.decimal128(20))
+        fits = pc.less(pc.abs(wide), pa.scalar(2**63, pa.decimal128(20)))
+        return pc.if_else(fits, wide, None).cast(pa.int64())
+    # Digits that a float cannot hold exactly are an id.
+    values = _only(pc.if_else(_matches(values, r"^\d{16,}$"), None, values), _NUMBERS[reading])
+    noise = f"{_UNITS}|{_GAPS}|\\+|" + ("," if reading == "decimal point" else r"\.")
+    values = pc.replace_substring(pc.replace_substring_regex(values, noise, ""), ",", ".")
+    return pc.replace_substring(values, "\u2212", "-").cast(pa.float64())
+
+
+def _plain_integers(values: pa.Array) -> pa.Array | None:
+    try:
+        integers = values.cast(pa.int64())
+    except pa.ArrowInvalid:
+        return None
+    # Arrow also takes "007" and "0x1F".
+    padded = pc.and_(pc.starts_with(values, "0"), pc.greater(pc.binary_length(values), 1))
+    return None if pc.any(padded).as_py() else integers
+
+
+def _matches(values: pa.Array, pattern: str) -> pa.Array:
+    return pc.match_substring_regex(values, pattern)
+
+
+def _only(values: pa.Array, pattern: str) -> pa.Array:
+    return pc.if_else(_matches(values, pattern), values, None)
+
+
+def _without_missing(
+    values: pa.Array, options: TextOptions, numeric: bool, verbatim: bool = False
+) -> pa.Array:
+    if options.na_values is not None:
+        missing = {"", *options.na_values}
+    else:
+        missing = (
+            {""} if verbatim else set(MISSING | (_MISSING_AMONG_NUMBERS if numeric else set()))
+        )
+    return pc.if_else(pc.is_in(values, pa.array(sorted(missing))), None, values)
+
+
+@dataclass
+class Evidence:
+    """What a column's values rule out. Evidence from pieces of a file adds up."""
+
+    values: int = 0
+    #: How many values are numbers, and the first that is not.
+    numbers: int = 0
+    not_a_number: str | None = None
+    #: For each reading that is ruled out, the first value that does not fit it.
+    misfits: dict[str, str] = field(default_factory=dict)
+    #: For "decimal" and "day_first", the first value that the two readings disagree on.
+    disputed: dict[str, str] = field(default_factory=dict)
+
+    def add(self, other: "Evidence") -> None:
+        self.values += other.values
+        self.numbers += other.numbers
+        self.not_a_number = self.not_a_number or other.not_a_number
+        self.misfits = other.misfits | self.misfits
+        self.disputed = other.disputed | self.disputed
+
+    def observe(self, values: pa.Array, options: TextOptions, declared: ColumnType | None) -> None:
+        if declared == "text":
+            return
+        if declared != "date" and options.na_values is None and _plain_integers(values):
+            misfits = dict.fromkeys(_OF_TYPE["date"], values[0].as_py())
+            self.add(Evidence(values=len(values), numbers=len(values), misfits=misfits))
+            return
+        values = _without_missing(values, options, numeric=True).drop_null()
+        numeric = _matches(values, rf"^{_UNITS}?[-+\x{{2212}}]?[\d.,]+([eE][-+]?\d+)?{_UNITS}?$")
+        numbers = pc.sum(numeric, min_count=0).as_py()
+        self.add(Evidence(len(values), numbers, _first(values, pc.invert(numeric))))
+        distinct, readings = pc.unique(values), {}
+        for reading in _OF_TYPE[declared]:
+            # Most wrong readings fail on the first few values.
+            for some in () if reading in self.misfits else (distinct[:16], distinct):
+                readings[reading] = convert(some, reading, options, declared is not None)
+                if (misfit := _first(some, readings[reading].is_null())) is not None:
+                    self.misfits[reading] = misfit
+                    break
+        for option, pair in (("decimal", _OF_TYPE["float"]), ("day_first", _OF_TYPE["date"])):
+            if all(reading in readings and reading not in self.misfits for reading in pair):
+                differ = pc.not_equal(*(readings[reading] for reading in pair))
+                if (value := _first(distinct, differ)) is not None:
+                    self.disputed.setdefault(option, value)
+
+
+def _first(values: pa.Array, mask: pa.Array) -> str | None:
+    at = pc.index(mask, True).as_py()
+    return None if at < 0 else str(values[at].as_py())
+
+
+def choose_readings(
+    evidence: dict[str, Evidence],
+    declared: dict[str, ColumnType],
+    options: TextOptions,
+    delimiter: str,
+    place: Callable[[str, str], str],
+) -> dict[str, str]:
+    """One reading for each column. `place(column, value)` says where a value stands."""
+    wrong = {
+        ".": "decimal comma",
+        ",": "decimal point",
+        True: "date, month first",
+        False: "date, day first",
+    }
+    banned = {wrong.get(options.decimal), wrong.get(options.day_first)}  # type: ignore[arg-type]
+    allowed = {
+        name: [reading for reading in _OF_TYPE[declared.get(name)] if reading not in banned]
+        for name in evidence
+    }
+    fitting = {
+        name: [reading for reading in allowed[name] if reading not in found.misfits]
+        for name, found in evidence.items()
+    }
+    # A column that can be read in only one way shows the convention of the whole file.
+    proven = {readings[0] for readings in fitting.values() if len(readings) == 1}
+    chosen = {}
+    for name, found in evidence.items():
+        readings = fitting[name]
+        if not readings or not found.values:
+            _refuse_near_miss(name, found, declared.get(name), allowed[name], place)
+            chosen[name] = readings[0] if readings and name in declared else "text"
+            continue
+        option = "day_first" if readings[0].startswith("date") else "decimal"
+        value = found.disputed.get(option)
+        if readings[0] != "integer" and len(readings) > 1 and value is not None:
+            settled = [reading for reading in readings if reading in proven]
+            if len(settled) == 1:
+                readings = settled
+            elif option == "day_first" or "," in value or delimiter == ";":
+                choices = (
+                    "true` or `day_first: false"
+                    if option == "day_first"
+                    else '"."` or `decimal: ","'
+                )
+                raise InputError(
+                    f"{place(name, value)}: {value!r} can be read in two ways. "
+                    f"Set `{option}: {choices}`."
+                )
+        chosen[name] = readings[0]
+    return chosen
+
+
+def _refuse_near_miss(
+    name: str,
+    found: Evidence,
+    declared: ColumnType | None,
+    allowed: list[str],
+    place: Callable[[str, str], str],
+) -> None:
+    """A column of numbers or dates with a typo in it must not turn into text unnoticed."""
+    if declared == "text" or not found.values:
+        return
+    misfits = [found.misfits[reading] for reading in allowed if reading != "integer" or declared]
+    as_text = f"set `types: {{{name}: text}}`"
+    if declared:
+        value = next((value for value in misfits if not looks_typed(value)), misfits[0])
+        problem = f"is not {'an' if declared == 'integer' else 'a'} {declared}"
+        remedy = "Fix it, or list it in `na_values`"
+    elif found.not_a_number is not None and found.numbers >= 0.9 * found.values:
+        value, problem = found.not_a_number, "is not a number, unlike most of its column"
+        remedy = f"Fix it, list it in `na_values`, or {as_text}"
+    elif found.numbers == found.values and all(re.search("[.,]", v) for v in misfits[:2]):
+        if any(re.search(r"^0\d|\..*\.|,.*,", value) for value in misfits[:2]):
+            return  # versions, addresses and codes
+        value, problem = misfits[0], "has another decimal mark than the rest"
+        remedy = f"Use one mark and set `decimal`, or {as_text}"
+    else:
+        return
+    raise InputError(f"{place(name, value)}: {value!r} {problem}. {remedy}.")

@@ -1,0 +1,65 @@
+"""What a store knows about one video: enough to decode any frame without opening its container."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+
+@dataclass(frozen=True, kw_only=True)
+class FrameIndex:
+    """Packets are numbered in the order of decoding, and frames in the order of display."""
+
+    stream: int
+    decoder: str
+    codec_tag: str
+    extradata: bytes
+    reorder_depth: int
+    colorspace: int
+    color_range: int
+    width: int
+    height: int
+    #: Pixel width over pixel height.
+    pixel_aspect: float
+    #: How to make a frame upright: transpose it, then mirror it top to bottom, left to right.
+    transpose: bool
+    flip_rows: bool
+    flip_columns: bool
+    fps: float
+    #: Whether packets lie whole at their offsets. If not, an offset is only the demuxer's position.
+    direct: bool
+    #: Whether each packet holds the one frame that its timestamp says, so that some can be skipped.
+    regular: bool
+
+    packet_offsets: np.ndarray
+    packet_sizes: np.ndarray
+    packet_checksums: np.ndarray
+    #: The packet that yields each frame.
+    frame_packets: np.ndarray
+    #: The packets that decoding can start from, the first frame that each gives, and its timestamp.
+    key_packets: np.ndarray
+    key_frames: np.ndarray
+    key_times: np.ndarray
+
+    @classmethod
+    def from_row(cls, row: pa.StructScalar) -> "FrameIndex":
+        values: dict[str, Any] = {
+            name: value.values.to_numpy() if isinstance(value, pa.ListScalar) else value.as_py()
+            for name, value in row.items()
+        }
+        return cls(**values)
+
+
+_SCALARS = {int: pa.int32(), float: pa.float64(), bool: pa.bool_(), str: pa.string()}
+_ELEMENTS = {"packet_offsets": pa.int64(), "key_times": pa.int64(), "packet_checksums": pa.uint32()}
+
+INDEX_TYPE = pa.struct(
+    (
+        field.name,
+        pa.list_(_ELEMENTS.get(field.name, pa.int32()))
+        if field.type is np.ndarray
+        else _SCALARS.get(field.type, pa.binary()),  # type: ignore[arg-type]
+    )
+    for field in fields(FrameIndex)
+)

@@ -1,0 +1,163 @@
+"""Clips as samples: which video, which frames, and which views."""
+
+import functools
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from raydata.core import tensors
+from raydata.core.errors import RunError
+from raydata.core.hashing import below
+from raydata.core.isolation import Sandbox
+from raydata.core.order import Pass, Share, Shuffle, Stream, positions_of
+from raydata.core.recovery import load_or_replace
+from raydata.core.source import Notes, Sample, SampleSource
+from raydata.core.store import Store
+from raydata.video.clips import clip_frames, clip_start
+from raydata.video.config import VideoConfig
+from raydata.video.index import FrameIndex
+
+DECODERS = {
+    "pyav": "raydata.video.decode:decode_clip",
+    "decord": "raydata.video.decord_decode:decode_clip",
+}
+_BLOCK_BYTES = 24 << 20
+_START, _MAIN_VIEW, _OTHER_VIDEO = range(3)
+
+
+class ClipSource(SampleSource):
+    """Sample `i` is clip `i % clips_per_video` of video `i // clips_per_video`."""
+
+    def __init__(self, store: Store[VideoConfig], spec: Pass) -> None:
+        self._store, self._config = store, store.config
+        config = store.config
+        super().__init__(spec, store.splits[spec.split] * config.clips_per_video)
+        self._order = Shuffle(self.total, spec)
+        training = spec.shuffle and spec.split == "train"
+        self._random = config.clip_sampling == "random" or (
+            config.clip_sampling == "auto" and training
+        )
+        self._shape = (config.clip_len, *config.frame_size, 3)
+        self._views = config.shape_meta.views if config.shape_meta else []
+        clips = len(self._views) if self._views and config.obs_padding == "random" else 1
+        self.block_samples = int(np.clip(_BLOCK_BYTES // (clips * np.prod(self._shape)), 1, 8))
+        self._sandbox = Sandbox()
+        self._index_shard = functools.lru_cache(1024)(self._read_index_shard)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ClipSource, (self._store, self.spec)
+
+    @functools.cached_property
+    def _catalog(self) -> pa.Table:
+        return self._store.shards.table(self._store.content["catalogs"][self.spec.split])
+
+    @functools.cached_property
+    def _zeros(self) -> np.ndarray:
+        return np.zeros(self._shape, np.uint8)
+
+    def _read_index_shard(self, number: int) -> pa.ChunkedArray:
+        return self._store.shards.table(self._store.content["index"][number])["index"]
+
+    def samples(self, share: Share, notes: Notes) -> Iterator[tuple[int, Sample]]:
+        positions = positions_of([share], self.spec.global_batch_size)
+        indices = self._order.indices(share.epoch, positions)
+        for index, position in zip(indices.tolist(), positions.tolist(), strict=True):
+            if clip := self._clip(index, share.epoch, position, 0, notes):
+                yield position, self._with_views(clip, share.epoch, position, notes)
+
+    def _clip(
+        self, index: int, epoch: int, position: int, view: int, notes: Notes
+    ) -> Sample | None:
+        def load(index: int, attempt: int) -> Sample:
+            bits = self.spec.bits(Stream.SAMPLE, epoch, position, _START, view, attempt)
+            return self._decode(index, int(bits[0]) if self._random else None, notes)
+
+        return load_or_replace(
+            self,
+            notes,
+            load=load,
+            describe=lambda index: self._value("path", index),
+            index=index,
+            epoch=epoch,
+            position=position,
+            part=view,
+            replace=self.spec.shuffle or view > 0,
+        )
+
+    def _value(self, column: str, index: int) -> Any:
+        return self._catalog[column][index // self._config.clips_per_video].as_py()
+
+    def _decode(self, index: int, random_bits: int | None, notes: Notes) -> Sample:
+        config, started = self._config, time.perf_counter()
+        path, label, shard, row = (self._value(c, index) for c in ("path", "label", "shard", "row"))
+        video = FrameIndex.from_row(self._index_shard(shard)[row])
+        count, clip_index = len(video.frame_packets), index % config.clips_per_video
+        frames = clip_frames(config, count, clip_start(config, count, clip_index, random_bits))
+        pixels, read_seconds = self._sandbox.call(
+            DECODERS[config.decoder],
+            config.decode_timeout_seconds,
+            *(path, video, frames, config.frame_size),
+        )
+        notes.seconds["read"] += read_seconds
+        notes.seconds["decode"] += time.perf_counter() - started - read_seconds
+        return self._sample(pixels, path, clip_index, frames, label)
+
+    def _sample(
+        self, pixels: np.ndarray, path: str, clip_index: int, frames: np.ndarray, label: int
+    ) -> Sample:
+        sample = {"video": pixels, "path": path, "clip_index": clip_index, "frame_indices": frames}
+        return sample | ({"label": label} if self._store.content["labelled"] else {})
+
+    def _with_views(self, clip: Sample, epoch: int, position: int, notes: Notes) -> Sample:
+        if not self._views:
+            return clip
+
+        def draw(bound: int, *keys: int) -> int:
+            return int(below(self.spec.bits(Stream.SAMPLE, epoch, position, *keys), bound)[0])
+
+        main, views = draw(len(self._views), _MAIN_VIEW), []
+        for view in range(len(self._views)):
+            if view == main or self._config.obs_padding == "same":
+                views.append(clip["video"])
+            elif self._config.obs_padding == "none":
+                views.append(self._zeros)
+            else:
+                index = draw(self.total, _OTHER_VIDEO, view)
+                other = self._clip(index, epoch, position, view + 1, notes)
+                assert other is not None
+                views.append(other["video"])
+        return self._as_observation(clip, views)
+
+    def _as_observation(self, clip: Sample, views: list[np.ndarray]) -> Sample:
+        meta, length = self._config.shape_meta, self._config.clip_len
+        assert meta is not None
+        pixels = dict(zip(self._views, views, strict=True))
+        obs = {
+            key: pixels[key] if key in pixels else np.zeros((length, *spec.shape), np.float32)
+            for key, spec in meta.obs.items()
+        }
+        action = np.zeros((length, *meta.action.shape), np.float32)
+        rest = {key: value for key, value in clip.items() if key != "video"}
+        return {"obs": obs, "action": action, "action_mask": np.False_, **rest}
+
+    def blank(self) -> Sample:
+        clip = self._sample(self._zeros, "", 0, np.zeros(self._config.clip_len, np.int64), 0)
+        return self._as_observation(clip, [self._zeros] * len(self._views)) if self._views else clip
+
+    def finish(self, stacked: Sample, share: Share) -> Any:
+        return tensors.to_torch(stacked)
+
+    def release(self) -> None:
+        self._sandbox.release()
+
+    def check_budget(self, bad_sources: int, last: dict[str, Any]) -> None:
+        videos, limit = self._store.splits[self.spec.split], self._config.max_bad_fraction
+        if bad_sources > limit * videos or bad_sources == videos:
+            raise RunError(
+                f"{bad_sources:,} of {videos:,} videos have failed, past max_bad_fraction={limit}. "
+                f"The last was {last['source']}: {last['reason']}. "
+                "Fix them (see `loader.skipped`), or raise the limit."
+            )

@@ -1,0 +1,78 @@
+"""A video store."""
+
+import functools
+import warnings
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from raydata.core import tensors
+from raydata.core.errors import ConfigError
+from raydata.core.ingestion import Ingestion
+from raydata.core.order import Pass, Share
+from raydata.core.runtime import cluster_cpus
+from raydata.core.source import Notes
+from raydata.core.store import Built, Store
+from raydata.video import ingest
+from raydata.video.config import VideoConfig
+from raydata.video.source import ClipSource
+
+if TYPE_CHECKING:
+    import ray.data
+
+
+class VideoStore(Store[VideoConfig]):
+    config_type = VideoConfig
+    batch_options = frozenset(
+        ("size", "shape_meta", "obs_padding", "clip_len", "frame_skip", "frame_spacing")
+    ) | {"clips_per_video", "clip_sampling", "on_short", "decoder"}
+
+    @classmethod
+    def build(cls, config: VideoConfig, run: Ingestion) -> Built:
+        return ingest.build(config, run)
+
+    @property
+    def classes(self) -> list[str]:
+        """Class names in the order of their labels. Empty if the labels were given as numbers."""
+        return list(self.content["classes"])
+
+    @property
+    def num_classes(self) -> int:
+        """One more than the highest label."""
+        return int(self.content["num_classes"])
+
+    def with_options(self, **options: Any) -> Self:
+        changed = super().with_options(**options)
+        ingested = self.stored_config()
+        vetted = ingested.clip_span if ingested.on_short == "reject" else 1
+        if changed.config.on_short == "reject" and changed.config.clip_span > vetted:
+            raise ConfigError(
+                f"A clip would span {changed.config.clip_span} frames, and the store's videos may "
+                f"have as few as {vetted}. Set on_short to loop or pad, or ingest again."
+            )
+        return changed
+
+    def source(self, spec: Pass) -> ClipSource:
+        return ClipSource(self, spec)
+
+    def _dataset(self, split: str) -> "ray.data.Dataset":
+        """One row for each clip, as an unshuffled loader gives them."""
+        import ray.data
+
+        spec = Pass(split=split, seed=0, global_batch_size=1, shuffle=False, drop_last=False)
+        source = self.source(spec)
+        blocks = min(source.total, max(cluster_cpus(), min(source.total // 32, 2048)))
+        return ray.data.range(source.total, override_num_blocks=blocks).map_batches(
+            functools.partial(_clip_rows, source), batch_size=None
+        )
+
+
+def _clip_rows(source: ClipSource, block: dict[str, np.ndarray]) -> Any:
+    for step in block["id"].tolist():
+        source.release()
+        notes = Notes()
+        for _, sample in source.samples(Share(0, step, 0, 1), notes):
+            views = {f"obs.{key}": value for key, value in sample.pop("obs", {}).items()}
+            yield tensors.stack([views | sample])
+        for item in notes.skipped:
+            warnings.warn("Left out {source}: {reason}".format(**item), stacklevel=1)

@@ -1,0 +1,52 @@
+"""Keeps every test on loopback, and provides Ray and the public test files."""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+TESTS = Path(__file__).parent
+
+# Ray's dashboard process asks cloud metadata services who hosts it, even with usage stats off,
+# unless this file is in its home folder. Set before anything imports Ray.
+HOME = Path(tempfile.mkdtemp(prefix="rd"))
+(HOME / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+os.environ.pop("RAY_ADDRESS", None)
+os.environ.update(
+    HOME=str(HOME),
+    RAY_USAGE_STATS_ENABLED="0",
+    RAY_USAGE_STATS_REPORT_URL="http://127.0.0.1:9/",
+    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # makes Ray take loopback as the node's address
+    AWS_EC2_METADATA_DISABLED="true",
+    MLFLOW_DISABLE_TELEMETRY="true",
+    DO_NOT_TRACK="1",
+    HF_HUB_OFFLINE="1",
+    PYTHONPATH=os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")])),
+)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_unconfigure():
+    shutil.rmtree(HOME, ignore_errors=True)
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    import ray
+
+    if not ray.is_initialized():
+        ray.init("local", num_cpus=2, include_dashboard=False, log_to_driver=False)
+    yield
+    ray.shutdown()
+
+
+@pytest.fixture(scope="session")
+def public():
+    if not (folder := os.environ.get("RAYDATA_TEST_DATA")):
+        pytest.skip("RAYDATA_TEST_DATA does not name the folder of public test files")
+    return Path(folder).resolve()

@@ -1,0 +1,146 @@
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+from footage import write_video
+from helpers import COMMAND, alive, cli, epoch, ingest, plain, wait_for
+
+import raydata
+
+
+@pytest.fixture
+def config(tmp_path):
+    for number in range(4):
+        write_video(tmp_path / "raw" / f"{number}.mp4", seed=number)
+    return {"kind": "video", "index_paths": str(tmp_path / "raw"), "size": [16, 24], "clip_len": 4}
+
+
+def files_in(folder):
+    return {path: path.stat().st_mtime_ns for path in folder.rglob("[!.]*.*") if path.is_file()}
+
+
+def test_a_second_run_does_only_what_changed_and_only_prune_deletes(config, tmp_path):
+    out = tmp_path / "store"
+    first = ingest(config, out)
+    assert first.report == json.loads((out / "report.json").read_text())
+    assert ingest(config | {"size": [8, 8]}, out).report["tasks"] == {"done": 0, "reused": 4}
+    write_video(tmp_path / "raw" / "0.mp4", 50)
+    write_video(tmp_path / "raw" / "00.mp4")
+    shards = files_in(out / "shards")
+    second = ingest(config, out)
+    assert (second.report["tasks"], second.report["rows"]) == ({"done": 2, "reused": 3}, 5)
+    assert shards.keys() <= files_in(out / "shards").keys()
+    assert second.fingerprint != first.fingerprint
+    ingest(config, out, prune=True)
+    assert not shards.keys() <= files_in(out / "shards").keys()
+    assert raydata.verify(out) == []
+    assert ingest(config, out).report["tasks"]["done"] == 0
+
+
+def test_the_fingerprint_survives_a_move_of_the_data(config, tmp_path):
+    moved = shutil.copytree(tmp_path / "raw", tmp_path / "moved", copy_function=shutil.copy)
+    other = ingest(config | {"index_paths": moved}, tmp_path / "b")
+    assert ingest(config, tmp_path / "a").fingerprint == other.fingerprint
+
+
+def test_verify_finds_damaged_shards_and_changed_sources_and_ingest_mends_them(config, tmp_path):
+    data = ingest(config, tmp_path / "store")
+    shard = Path(data.shards.uri(data.content["index"][0]["shard"]))
+    shard.write_bytes(shard.read_bytes()[::-1])
+    assert "does not match its checksum" in raydata.verify(data.uri)[0]
+    shard.unlink()
+    with pytest.raises(raydata.StoreError, match="is missing"):
+        epoch(data, 4)
+    assert ingest(config, data.uri).report["tasks"]["done"] == 1
+    assert cli("verify", data.uri).returncode == 0
+    (tmp_path / "raw" / "1.mp4").unlink()
+    write_video(tmp_path / "raw" / "2.mp4", 33)
+    result = cli("verify", data.uri)
+    assert result.returncode == 1
+    assert "1.mp4 is gone" in result.stderr and "2.mp4 has changed" in result.stderr
+
+
+def test_a_folder_that_is_not_its_own_is_left_alone(config, tmp_path):
+    before = files_in(tmp_path / "raw")
+    with pytest.raises(raydata.StoreError, match="did not write"):
+        ingest(config, tmp_path / "raw")
+    assert files_in(tmp_path / "raw") == before
+    with pytest.raises(raydata.StoreError, match="no finished store"):
+        raydata.open(tmp_path / "raw")
+
+
+def test_a_store_from_a_later_release_is_refused(config, tmp_path):
+    data = ingest(config, tmp_path / "store")
+    (tmp_path / "store/manifest.json").write_text(json.dumps(data.manifest | {"format_version": 2}))
+    with pytest.raises(raydata.StoreError, match="Upgrade raydata"):
+        raydata.open(data.uri)
+
+
+def test_a_failed_ingest_reports_and_leaves_the_earlier_store(config, tmp_path):
+    data = ingest(config, tmp_path / "store")
+    with pytest.raises(raydata.RunError, match="None of the 4 inputs"):
+        ingest(config | {"clip_len": 500}, data.uri)
+    report = json.loads((tmp_path / "store/report.json").read_text())
+    assert (report["status"], len(report["rejected"])) == ("failed", 4)
+    assert plain(epoch(raydata.open(data.uri), 2)) == plain(epoch(data, 2))
+
+
+def test_ingests_at_once_leave_one_whole_store(config, tmp_path):
+    configs = [config | {"clip_len": length} for length in (2, 3, 4, 5)]
+    with ThreadPoolExecutor(4) as threads:
+        stores = list(threads.map(lambda c: ingest(c, tmp_path / "store"), configs))
+    assert raydata.verify(tmp_path / "store") == []
+    assert raydata.open(tmp_path / "store").fingerprint in {data.fingerprint for data in stores}
+
+
+@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT], ids=["killed", "ctrl-c"])
+def test_a_stopped_ingest_leaves_no_process_and_finishes_without_redoing(config, tmp_path, stop):
+    out = tmp_path / "store"
+    ingest(config, out)
+    slow = write_video(tmp_path / "slow.avi", 250, "-vf scale=640:480 -c:v mpeg4")
+    for number in range(60):
+        os.link(slow, tmp_path / "raw" / f"slow{number}.avi")
+    (tmp_path / "c.yaml").write_text(json.dumps(config))
+    command = [*COMMAND, "ingest", tmp_path / "c.yaml", "--out", out]
+    process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True)
+    wait_for(lambda: len(list(out.glob("receipts/*/*.json"))) >= 7)
+    family = psutil.Process(process.pid).children(recursive=True)
+    os.killpg(process.pid, stop) if stop == signal.SIGINT else process.kill()
+    errors = process.communicate()[1]
+    wait_for(lambda: not alive(family))
+    assert process.returncode in (130, -signal.SIGKILL) and "Traceback" not in errors
+    assert len(family) > 4
+
+    assert raydata.open(out).report["rows"] == 4
+    finished = files_in(out / "receipts")
+    report = ingest(config, out).report
+    assert (report["rows"], report["tasks"]["reused"]) == (64, len(finished))
+    assert report["tasks"]["done"] > 0
+    assert finished.items() <= files_in(out / "receipts").items()
+
+
+def test_the_command_is_quiet_and_its_errors_are_short(config, tmp_path):
+    (tmp_path / "c.yaml").write_text(json.dumps(config))
+    done = cli("ingest", "c.yaml", "clip_len=2", cwd=tmp_path)
+    assert done.returncode == 0 and done.stderr.startswith("Ingested 4 rows")
+    assert len((done.stdout + done.stderr).splitlines()) <= 4
+    assert raydata.open(tmp_path / "stores/c").config.clip_len == 2
+    for override, status in (("clip_lem=2", 2), ("index_paths=none", 2), ("clip_len=99", 1)):
+        failed = cli("ingest", "c.yaml", override, "--num-actors", 0, cwd=tmp_path)
+        assert failed.returncode == status
+        assert failed.stderr.startswith("error: ") and "Traceback" not in failed.stderr
+
+
+def test_help_imports_neither_torch_nor_ray():
+    command = [sys.executable, "-X", "importtime", "-m", "raydata", "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "ingest" in result.stdout and "typer" in imported
+    assert not imported & {"torch", "ray"}

@@ -1,0 +1,71 @@
+import dataclasses
+import subprocess
+import sys
+import time
+
+import psutil
+import torch
+
+import raydata
+
+
+def ingest(config, out, **options):
+    """Without actors, for tests that are about the data and not about Ray."""
+    return raydata.ingest(config, out, **{"num_actors": 0, "progress": False} | options)
+
+
+def epoch(data, global_batch_size, **options):
+    with raydata.Loader(data, global_batch_size, **{"num_actors": 0} | options) as loader:
+        return list(loader)
+
+
+def plain(value):
+    """Batches as values that `==` compares exactly."""
+    if isinstance(value, torch.Tensor):
+        return str(value.dtype), tuple(value.shape), value.numpy().tobytes()
+    if dataclasses.is_dataclass(value):
+        return plain(vars(value))
+    if hasattr(value, "to_dict"):
+        return plain(value.to_dict())
+    if isinstance(value, dict):
+        return {key: plain(member) for key, member in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(member) for member in value]
+    return value
+
+
+COMMAND = [sys.executable, "-m", "raydata"]
+
+
+def cli(*args, **options):
+    return subprocess.run([*COMMAND, *map(str, args)], capture_output=True, text=True, **options)
+
+
+def wait_for(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+    return result
+
+
+def alive(processes):
+    def running(process):
+        try:
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return [process for process in processes if running(process)]
+
+
+def descendants(marker):
+    """This test run's own processes with `marker` in their command line."""
+
+    def matches(process):
+        try:
+            return marker in " ".join(process.cmdline())
+        except psutil.NoSuchProcess:
+            return False
+
+    return alive(filter(matches, psutil.Process().children(recursive=True)))
