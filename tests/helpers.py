@@ -41,7 +41,7 @@ def cli(*args, **options):
     return subprocess.run([*COMMAND, *map(str, args)], capture_output=True, text=True, **options)
 
 
-def wait_for(condition, seconds=90):
+def wait_for(condition, seconds=45):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never held"

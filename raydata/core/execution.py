@@ -6,10 +6,13 @@ thread. This module is the one place that goes beneath it.
 
 import atexit
 import contextlib
+import os
 import pickle
+import sys
 import threading
 import traceback
 import uuid
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -23,8 +26,12 @@ from ray.data._internal.execution.backpressure_policy import (
     ENABLED_BACKPRESSURE_POLICIES_CONFIG_KEY,
     BackpressurePolicy,
 )
+from ray.util.debug import log_once
 
 from raydata.core.errors import ConfigError, RaydataError, RunError
+
+# `max_restarts` has no named parameter yet, and users can do nothing about that.
+warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated", module=__name__)
 
 _KEY = "raydata.execution"
 _running: "weakref.WeakValueDictionary[str, Execution]" = weakref.WeakValueDictionary()
@@ -40,13 +47,15 @@ class Execution:
         self.allowed = 0
         self._lock = threading.Lock()
         self._stopped = False
+        self.actors: set[Any] = set()
         key = uuid.uuid4().hex
         _running[key] = self
-        blocks = [pa.table({"ticket": [cloudpickle.dumps(ticket)]}) for ticket in tickets]
+        blocks = [pa.table({"ticket": [cloudpickle.dumps(t)]}) for t in enumerate(tickets)]
         dataset = ray.data.from_blocks(blocks)
         context = dataset.context  # a copy: the caller's settings stay as they are
         context.execution_options.preserve_order = True
         context.enable_progress_bars = False
+        log_once("ray_data_progress_manager_disabled")  # spares the console a notice about that
         context.print_on_execution_start = False
         context.execution_no_progress_timeout_s = -1  # a consumer may pause for hours
         context.target_max_block_size = None
@@ -55,7 +64,7 @@ class Execution:
         context.set_config(ENABLED_BACKPRESSURE_POLICIES_CONFIG_KEY, [_Window])
         self._dataset = dataset.map_batches(
             RaydataActor,
-            fn_constructor_args=(_serialise(work),),
+            fn_constructor_args=(_serialise(work), list(map(os.path.abspath, sys.path))),
             batch_format="pyarrow",
             compute=ray.data.ActorPoolStrategy(size=actors, max_tasks_in_flight_per_actor=2),
             num_cpus=cpus,
@@ -68,18 +77,24 @@ class Execution:
         atexit.register(_stop_all)  # registered after Ray's own handler, so it runs before it
 
     def __iter__(self) -> Iterator[Any]:
-        for bundle in self._bundles:
-            for block in ray.get(list(bundle.block_refs)):
-                result, error = _unpack(block)
-                if error is not None:
-                    raise error
-                yield result
+        blocks = (ray.get(ref) for bundle in self._bundles for ref in bundle.block_refs)
+        for expected in range(len(self.tickets)):
+            block = next(blocks, None)
+            number, result, error = (None, None, None) if block is None else _unpack(block)
+            if number != expected:  # a result was lost with its actor, or the execution stopped
+                raise ray.exceptions.WorkerCrashedError
+            if error is not None:
+                raise error
+            yield result
 
     def stop(self) -> None:
         with self._lock:
             if not self._stopped and ray.is_initialized():
                 self._stopped = True
                 self._executor.shutdown(force=True)
+                # An execution that ended by itself leaves its actors to the garbage collector.
+                for actor in list(self.actors):
+                    ray.kill(actor)
 
 
 def _stop_all() -> None:
@@ -91,7 +106,11 @@ def _stop_all() -> None:
 class _Window(BackpressurePolicy):
     def can_add_input(self, op: Any) -> bool:
         execution = _running.get(self._data_context.get_config(_KEY))
-        return execution is not None and op.metrics.num_inputs_received < execution.allowed
+        if execution is None:
+            return False
+        if pool := getattr(op, "_actor_pool", None):
+            execution.actors.update(pool._running_actors, pool._pending_actors.values())
+        return bool(op.metrics.num_inputs_received < execution.allowed)
 
 
 def _serialise(work: Callable[[Any], Any]) -> bytes:
@@ -105,20 +124,23 @@ def _serialise(work: Callable[[Any], Any]) -> bytes:
 
 
 class RaydataActor:
-    def __init__(self, work: bytes) -> None:
+    def __init__(self, work: bytes, import_path: list[str]) -> None:
+        sys.path += [folder for folder in import_path if folder not in sys.path]
         self._serialised = work
         self._work: Callable[[Any], Any] | None = None
 
     def __call__(self, block: pa.Table) -> pa.Table:
         # Errors travel as results, so that they keep their type and their place in the order.
+        number, ticket = pickle.loads(block["ticket"][0].as_py())
         try:
             if self._work is None:
                 self._work = pickle.loads(self._serialised)
-            return _pack((self._work(pickle.loads(block["ticket"][0].as_py())), None))
+            return _pack((number, self._work(ticket), None))
         except RaydataError as error:
-            return _pack((None, error))
+            return _pack((number, None, error))
         except Exception:
-            return _pack((None, RunError(f"A Ray actor failed:\n{traceback.format_exc()}")))
+            failure = RunError(f"A Ray actor failed:\n{traceback.format_exc()}")
+            return _pack((number, None, failure))
 
 
 def _pack(value: Any) -> pa.Table:

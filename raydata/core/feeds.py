@@ -134,8 +134,7 @@ def gather_batches(
             if made.piece.part.stop < made.piece.whole.stop:
                 continue
             start = time.perf_counter()
-            stacked = tensors.stack(samples or [made.blank], len(samples))
-            batch = source.finish(stacked, made.piece.whole)
+            batch = source.finish(samples or [made.blank or {}], len(samples), made.piece.whole)
             notes.seconds["transfer"] += time.perf_counter() - start
             finished.append(Delivery(batch, len(samples), notes))
             samples, notes = [], Notes()

@@ -27,7 +27,7 @@ S = TypeVar("S", bound=Store[Any])
 
 @dataclass(frozen=True)
 class Task:
-    """A piece of work whose JSON result is kept as a receipt, and reused while `key` is the same."""
+    """Work whose JSON result is kept as a receipt, and reused while `key` is the same."""
 
     #: JSON that covers the task's inputs and every option that shapes its result.
     key: Any

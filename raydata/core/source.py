@@ -24,7 +24,7 @@ class Notes:
             self.seconds[stage] += seconds
 
 
-class Source(ABC):
+class Source:
     """The batches of one pass. Each is a pure function of the store, the pass and its share."""
 
     def __init__(self, spec: Pass, samples: int) -> None:
@@ -36,11 +36,11 @@ class Source(ABC):
         """The samples of a step, over all ranks."""
         return min(self.spec.global_batch_size, self.total - step * self.spec.global_batch_size)
 
-    def check_budget(self, bad_sources: int, last: dict[str, Any]) -> None:  # noqa: B027
+    def check_budget(self, bad_sources: int, last: dict[str, Any]) -> None:
         """Raise if this many distinct inputs failing is too many."""
 
 
-class BatchSource(Source):
+class BatchSource(Source, ABC):
     """Batches that are cheap enough to cut next to the consumer."""
 
     #: About how many samples `batches` likes to get at once.
@@ -51,7 +51,7 @@ class BatchSource(Source):
         """One finished batch for each share. The shares are of one epoch."""
 
 
-class SampleSource(Source):
+class SampleSource(Source, ABC):
     """Batches made sample by sample, which actors can do and a `transform` can change."""
 
     #: How many samples make a block that is worth sending through the object store.
@@ -66,8 +66,8 @@ class SampleSource(Source):
         """A sample of the right form, which gives an empty batch its shapes and types."""
 
     @abstractmethod
-    def finish(self, stacked: Sample, share: Share) -> Any:
-        """The batch, from the samples' stacked arrays."""
+    def finish(self, samples: list[Sample], keep: int, share: Share) -> Any:
+        """The batch of the first `keep` samples. There is always one, if only a blank."""
 
     def release(self) -> None:
         """The samples made so far have been copied, and their memory may be reused."""

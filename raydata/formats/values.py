@@ -31,7 +31,8 @@ def _number(decimal: str, thousands: str) -> str:
 _NUMBERS = {"decimal point": _number(r"\.", ","), "decimal comma": _number(",", r"\.")}
 _TYPED = re.compile(
     rf"{_UNITS}?[-+\u2212]?{_UNITS}?[.,]?\d[\d.,' \u00a0\u202f]*([eE][-+]?\d+)?{_UNITS}?"
-    r"|\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}([ T].*)?|(\d{1,2}[- ][A-Za-z]{3,9}|[A-Za-z]{3,9} \d{1,2}),?[- ]\d{2,4}( .*)?"
+    r"|\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}([ T].*)?"
+    r"|(\d{1,2}[- ][A-Za-z]{3,9}|[A-Za-z]{3,9} \d{1,2}),?[- ]\d{2,4}( .*)?"
 )
 
 #: The ways to read a column, and the Arrow type that each gives.
@@ -64,9 +65,8 @@ def convert(
 
     In a column `declared` to be text, such as ids, "NA" is a value like any other.
     """
-    if reading == "integer" and (integers := _plain_integers(values)) is not None:
-        if options.na_values is None:
-            return integers
+    if reading == "integer" and not options.na_values and (integers := _plain_integers(values)):
+        return integers
     values = _without_missing(values, options, reading != "text", declared and reading == "text")
     if reading == "text":
         return values

@@ -149,7 +149,7 @@ def _demux_packets(container: Any, index: FrameIndex, key: int) -> Iterator[av.P
         for packet in packets:
             if packet.pos is not None and packet.pos > position:
                 break
-            if packet.pos is not None and position - packet.pos <= 32:
-                if zlib.crc32(packet) == checksum:
-                    return itertools.chain([packet], packets)
+            near = packet.pos is not None and position - packet.pos <= 32
+            if near and zlib.crc32(packet) == checksum:
+                return itertools.chain([packet], packets)
     raise _Incomplete(f"damaged: the keyframe at packet {number} cannot be found")

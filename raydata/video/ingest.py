@@ -130,13 +130,14 @@ def _problem(entry: Entry, found: _Indexed | None, config: VideoConfig) -> str |
         return "missing: there is no such file; check the index, or set video_root"
     if found is None:
         return _size_problem(entry.file, config)
-    if found.facts["reason"] is None and config.on_short == "reject":
-        if found.facts["frames"] < config.clip_span:
-            return (
-                f"too short: {found.facts['frames']} frames, and a clip spans "
-                f"{config.clip_span}; set on_short to loop or pad to keep it"
-            )
-    return found.facts["reason"]  # type: ignore[no-any-return]
+    if reason := found.facts["reason"]:
+        return str(reason)
+    if config.on_short == "reject" and found.facts["frames"] < config.clip_span:
+        return (
+            f"too short: {found.facts['frames']} frames, and a clip spans {config.clip_span}; "
+            "set on_short to loop or pad to keep it"
+        )
+    return None
 
 
 def _index(files: list[File], config: VideoConfig, run: Ingestion) -> dict[File, _Indexed]:

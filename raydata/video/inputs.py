@@ -105,7 +105,11 @@ def number_labels(entries: list[Entry], classes: tuple[str, ...]) -> tuple[list[
             by_folder[posixpath.dirname(entry.name)].add(entry.label)
     one_each = len(by_folder) > 1 and all(len(found) == 1 for found in by_folder.values())
     of_folder = {folder: min(found) for folder, found in by_folder.items() if one_each and folder}
-    labels = [entry.label or of_folder.get(posixpath.dirname(entry.name)) for entry in entries]
+    labelled = {entry.split for entry in entries if entry.label is not None}
+    labels = [
+        entry.label if entry.split in labelled else of_folder.get(posixpath.dirname(entry.name))
+        for entry in entries
+    ]
     found = sorted({label for label in labels if label is not None})
     if all(re.fullmatch(r"[-+]?\d{1,18}(\.0*)?", label) for label in found) and not (
         set(found) <= set(classes)

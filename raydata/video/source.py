@@ -147,8 +147,8 @@ class ClipSource(SampleSource):
         clip = self._sample(self._zeros, "", 0, np.zeros(self._config.clip_len, np.int64), 0)
         return self._as_observation(clip, [self._zeros] * len(self._views)) if self._views else clip
 
-    def finish(self, stacked: Sample, share: Share) -> Any:
-        return tensors.to_torch(stacked)
+    def finish(self, samples: list[Sample], keep: int, share: Share) -> Any:
+        return tensors.to_torch(tensors.stack(samples, keep))
 
     def release(self) -> None:
         self._sandbox.release()

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import shutil
@@ -112,9 +113,14 @@ def test_a_stopped_ingest_leaves_no_process_and_finishes_without_redoing(config,
     process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True)
     wait_for(lambda: len(list(out.glob("receipts/*/*.json"))) >= 7)
     family = psutil.Process(process.pid).children(recursive=True)
-    os.killpg(process.pid, stop) if stop == signal.SIGINT else process.kill()
+    if stop == signal.SIGINT:
+        os.killpg(process.pid, stop)
+    else:  # as when the machine goes down
+        for member in [process, *family]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                member.kill()
     errors = process.communicate()[1]
-    wait_for(lambda: not alive(family))
+    wait_for(lambda: not alive(family), seconds=10)
     assert process.returncode in (130, -signal.SIGKILL) and "Traceback" not in errors
     assert len(family) > 4
 

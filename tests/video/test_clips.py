@@ -84,7 +84,7 @@ def test_a_transform_may_change_one_repeated_view_in_place(data):
 
 def test_none_padding_fills_one_random_view(data):
     _, batch, stacked = views(data, "none")
-    filled = stacked.flatten(2).any(2)
+    filled = stacked.flatten(2).bool().any(2)
     assert filled.sum(1).eq(1).all() and filled.any(0).all()
     assert numbers_in(stacked[filled]).tolist() == batch["frame_indices"].tolist()
 

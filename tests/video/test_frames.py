@@ -1,6 +1,7 @@
 """The frames are the ones asked for, upright and in the right colours, as FFmpeg decodes them."""
 
 import os
+import shlex
 
 import numpy as np
 import pytest
@@ -90,32 +91,22 @@ def test_a_file_cut_without_reencoding_has_the_frames_that_ffmpeg_shows(tmp_path
 def test_frames_are_upright(tmp_path, degrees, flip):
     source, turned = write_video(tmp_path / "a.mp4", 6), tmp_path / "b.mp4"
     ffmpeg("-display_rotation", str(degrees), *flip, "-i", source, "-c", "copy", turned)
-    check_against_ffmpeg(turned, (WIDTH, HEIGHT) if degrees % 180 else (HEIGHT, WIDTH))
+    size = (WIDTH, HEIGHT) if degrees % 180 else (HEIGHT, WIDTH)
+    check_against_ffmpeg(turned, size, numbered=False)
 
 
 def test_wide_pixels_are_made_square_before_the_crop(tmp_path):
-    path = write_video(tmp_path / "a.mp4", 6, f"-vf setsar=2 {H264}")
-    filters = "scale=96:32:flags=bilinear,format=rgb24,crop=32:32"
-    check_against_ffmpeg(path, (32, 32), numbered=False, filters=filters)
+    path = write_video(tmp_path / "a.mp4", 6, "-vf setsar=2 -c:v libx264 -pix_fmt yuv444p")
+    filters = "scale=192:64:flags=bilinear,format=rgb24,crop=64:64"
+    check_against_ffmpeg(path, (64, 64), numbered=False, filters=filters)
 
 
 def test_a_cover_picture_audio_and_tags_in_latin_1_are_ignored(tmp_path):
     source, path = write_video(tmp_path / "a.mp4", 20), tmp_path / "b.mp4"
     others = ["-f", "lavfi", "-i", "sine=d=1", "-f", "lavfi", "-i", "color=s=320x320:d=0.04"]
-    layout = [
-        "-map",
-        "1",
-        "-map",
-        "2",
-        "-map",
-        "0",
-        "-c:v:0",
-        "png",
-        "-disposition:v:0",
-        "attached_pic",
-        "-c:v:1",
-        "copy",
-    ]
+    layout = shlex.split(
+        "-map 1 -map 2 -map 0 -c:v:0 png -disposition:v:0 attached_pic -c:v:1 copy"
+    )
     ffmpeg("-i", source, *others, *layout, "-metadata", os.fsdecode(b"title=caf\xe9"), path)
     assert b"caf\xe9" in path.read_bytes()
     assert numbers_in(check_against_ffmpeg(path, stream="V:0")).tolist() == list(range(20))

@@ -1,0 +1,200 @@
+"""Clips a second: raydata through Ray, beside decord and torchcodec in a DataLoader."""
+
+import itertools
+import math
+import os
+import statistics
+import subprocess
+import sys
+import time
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import imageio_ffmpeg
+import numpy as np
+import torch
+
+import raydata
+from benchmarks import harness
+from benchmarks.harness import Result, fresh
+
+SIZE, CLIP_LEN, SKIP, BATCH, FILES = (180, 320), 16, 2, 8, 96
+SECONDS = {"256p": 10, "720p": 16}
+FOOTAGE = {
+    "256p": ["abseiling_k400.mp4", "v_GGSY1Qvo990.mp4", "flipping_a_pancake.mkv", "nasa_13013.mp4"],
+    "720p": ["bigbuckbunny.mp4"],
+}
+
+
+def corpus(name: str) -> Path:
+    """Up to 10 s of each piece of real footage, at x264's defaults, linked under many names."""
+    folder = harness.WORK / f"video-{name}"
+    if not (folder / f"{FILES - 1:03}.mp4").exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        for number in range(FILES):
+            path, sources = folder / f"{number:03}.mp4", FOOTAGE[name]
+            if number >= len(sources):
+                os.link(folder / f"{number % len(sources):03}.mp4", path)
+                continue
+            source = harness.public_data() / "video" / sources[number]
+            options = f"-t 10 -an -sn -vf scale=-2:{name[:-1]},setsar=1 -c:v libx264".split()
+            ffmpeg = [imageio_ffmpeg.get_ffmpeg_exe(), "-v", "error", "-y"]
+            subprocess.run([*ffmpeg, "-i", source, *options, path], check=True)
+    return folder
+
+
+def store(name: str, **options: Any) -> Any:
+    config = {"kind": "video", "index_paths": corpus(name), "size": SIZE, **options}
+    return raydata.ingest(config, harness.WORK / f"store-{name}", num_actors=0, progress=False)
+
+
+def cover(height: int, width: int) -> list[int]:
+    scale = max(SIZE[0] / height, SIZE[1] / width)
+    return [math.ceil(height * scale), math.ceil(width * scale)]
+
+
+class Peer(torch.utils.data.Dataset[torch.Tensor]):
+    def __init__(self, name: str, library: str, threads: int, seek_mode: str) -> None:
+        import av
+
+        self.paths = sorted(map(str, corpus(name).iterdir()))
+        self.library, self.threads, self.seek_mode = library, threads, seek_mode
+        # Given to torchcodec for free: its resize must be chosen before it opens a file.
+        self.covers = []
+        for path in self.paths[: len(FOOTAGE[name])]:
+            with av.open(path) as container:
+                codec = container.streams.video[0].codec_context
+                self.covers.append(cover(codec.height, codec.width))
+
+    def __len__(self) -> int:
+        return 100_000
+
+    def __getitem__(self, index: int) -> torch.Tensor:
+        def frames(count: int) -> list[int]:
+            start = np.random.default_rng(index).integers(count - CLIP_LEN * SKIP + 1)
+            stop = start + CLIP_LEN * SKIP
+            return np.minimum(np.linspace(start, stop, CLIP_LEN), stop - 1).astype(int).tolist()
+
+        return self.clip(index % FILES, frames)
+
+    def clip(self, number: int, frames: Any) -> torch.Tensor:
+        from torchvision.transforms.functional import center_crop, resize
+
+        path, size = self.paths[number], self.covers[number % len(self.covers)]
+        if self.library == "decord":
+            import decord
+
+            reader = decord.VideoReader(path, num_threads=self.threads)
+            pixels = torch.from_numpy(reader.get_batch(frames(len(reader))).asnumpy())
+            clip = resize(pixels.permute(0, 3, 1, 2), size)
+        else:
+            from torchcodec.decoders import VideoDecoder
+            from torchcodec.transforms import Resize
+
+            decoder = VideoDecoder(
+                path,
+                num_ffmpeg_threads=self.threads,
+                seek_mode=self.seek_mode,
+                transforms=[Resize(size)],
+            )
+            clip = decoder.get_frames_at(frames(len(decoder))).data
+        return center_crop(clip, list(SIZE)).permute(0, 2, 3, 1)
+
+
+def peer(name: str, library: str, workers: int, threads: int, seek: str, seconds: float) -> Result:
+    dataset = Peer(name, library, threads, seek)
+    loader = torch.utils.data.DataLoader(dataset, BATCH, num_workers=workers)
+    result = harness.steady_rate((len(batch) for batch in loader), workers, seconds, workers)
+    with raydata.Loader(store(name), 1, shuffle=False, num_actors=0) as ours:
+        batch = next(iter(ours))
+    theirs = dataset.clip(0, lambda _: batch["frame_indices"][0].tolist())
+    result["difference"] = float((theirs.float() - batch["video"][0]).abs().mean())
+    assert result["difference"] < 3, "the peer decodes other frames"
+    return result
+
+
+def through_ray(name: str, seconds: float) -> Result:
+    data, ray_seconds = store(name), harness.start_ray()
+    with raydata.Loader(data, BATCH) as loader:
+        batches = itertools.chain.from_iterable(itertools.repeat(loader))
+        counts = (len(batch["video"]) for batch in batches)
+        return harness.steady_rate(counts, 6, seconds, 2) | {"ray": ray_seconds}
+
+
+class Bare(torch.utils.data.Dataset[int]):
+    """raydata's decode function alone: nothing is sent anywhere."""
+
+    def __init__(self, name: str) -> None:
+        from raydata.video.probe import probe
+
+        self.paths = sorted(map(str, corpus(name).iterdir()))[: len(FOOTAGE[name])]
+        self.indexes = [probe(path, None) for path in self.paths]
+        self.config = store(name).config
+
+    def __len__(self) -> int:
+        return 100_000
+
+    def __getitem__(self, index: int) -> int:
+        from raydata.video.clips import clip_frames, clip_start
+        from raydata.video.decode import decode_clip
+
+        path, video = (items[index % len(items)] for items in (self.paths, self.indexes))
+        count, bits = len(video.frame_packets), int(np.random.default_rng(index).integers(2**62))
+        frames = clip_frames(self.config, count, clip_start(self.config, count, 0, bits))
+        return len(decode_clip(path, video, frames, SIZE)[0])
+
+
+def bare(name: str, seconds: float) -> Result:
+    cores = os.cpu_count() or 1
+    loader = torch.utils.data.DataLoader(Bare(name), BATCH, num_workers=cores)
+    return harness.steady_rate((len(batch) for batch in loader), cores, seconds, cores)
+
+
+def long_run(clips: int) -> Result:
+    """Waits at and between the starts of epochs, and memory along the way."""
+    data = store("256p")
+    harness.start_ray()
+    waits: dict[bool, list[float]] = {True: [], False: []}
+    memory = {}
+    with raydata.Loader(data, BATCH) as loader:
+        last = time.perf_counter()
+        while loader.stats["samples"] < clips:
+            for step, _ in enumerate(loader):
+                waits[step == 0].append(time.perf_counter() - last)
+                if (done := int(loader.stats["samples"])) % 1000 == 0:
+                    memory[done] = round(harness.memory_now())
+                last = time.perf_counter()
+    at_start, within = statistics.mean(waits[True][1:]), statistics.mean(waits[False])
+    return {"epoch_start_wait": at_start, "other_wait": within, "memory_mb": memory}
+
+
+def best_settings(name: str, library: str) -> tuple[int, int, str]:
+    cores = os.cpu_count() or 1
+    seek = "approximate" if library == "torchcodec" else ""
+    choices = [(cores, 1, seek), (cores + 1, 1, seek), (cores, 0, seek), (1, 0, seek)]
+    choices += [(cores, 1, "exact")] * (library == "torchcodec")
+    return max(choices, key=lambda c: fresh(peer, name, library, *c, SECONDS[name] / 2)["rate"])
+
+
+def main() -> None:
+    rows = []
+    for name, seconds in SECONDS.items():
+        store(name)
+        contenders = {"raydata": partial(fresh, through_ray, name, seconds)}
+        for library in ("decord", "torchcodec"):
+            settings = best_settings(name, library)
+            label = "{} (workers {}, threads {}) {}".format(library, *settings).strip()
+            contenders[label] = partial(fresh, peer, name, library, *settings, seconds)
+        contenders["bare decode"] = partial(fresh, bare, name, seconds)
+        results = harness.alternate(contenders)
+        for label, runs in results.items():
+            ratio = harness.median(results["raydata"], "rate") / harness.median(runs, "rate")
+            first = f"{harness.median(runs, 'first'):.1f}"
+            rows.append([name, label, harness.spread(runs, "rate"), f"{ratio:.2f}x", first])
+    harness.print_table(["Corpus", "Loader", "Clips/s", "raydata is", "First batch, s"], rows)
+    print(fresh(long_run, 5000))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
