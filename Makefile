@@ -1,7 +1,7 @@
 PYTHON ?= python3.11
 BIN := .venv/bin
 
-.PHONY: install demo test lint bench constraints
+.PHONY: install models demo test lint bench constraints
 
 install: .venv/.installed
 
@@ -13,7 +13,14 @@ install: .venv/.installed
 demo: install
 	$(BIN)/raydata demo
 
-test: install
+# The tests contact nothing, so the models that they use are downloaded beforehand.
+models: .models/.downloaded
+
+.models/.downloaded: tests/download_models.py | install
+	$(BIN)/python $< .models
+	touch $@
+
+test: install models
 	$(BIN)/pytest $(ARGS)
 
 lint: install

@@ -61,6 +61,24 @@ def spread(runs: list[Result], key: str, digits: int = 1) -> str:
     return text + f" ({min(values):,.{digits}f} to {max(values):,.{digits}f})" * (len(values) > 1)
 
 
+def compare(
+    workload: str, contenders: dict[str, Callable[[], Result]], digits: int = 1
+) -> list[list[str]]:
+    """Table rows of rate, ratio and start-up. The first contender is raydata."""
+    results = alternate(contenders)
+    ours = median(next(iter(results.values())), "rate")
+    return [
+        [
+            workload,
+            name,
+            spread(runs, "rate", digits),
+            f"{ours / median(runs, 'rate'):.2f}x",
+            f"{median(runs, 'first'):.1f}",
+        ]
+        for name, runs in results.items()
+    ]
+
+
 def print_table(header: list[str], rows: list[list[str]]) -> None:
     for row in (header, ["---"] * len(header), *rows):
         print("|", " | ".join(row), "|")

@@ -187,11 +187,7 @@ def main() -> None:
             label = "{} (workers {}, threads {}) {}".format(library, *settings).strip()
             contenders[label] = partial(fresh, peer, name, library, *settings, seconds)
         contenders["bare decode"] = partial(fresh, bare, name, seconds)
-        results = harness.alternate(contenders)
-        for label, runs in results.items():
-            ratio = harness.median(results["raydata"], "rate") / harness.median(runs, "rate")
-            first = f"{harness.median(runs, 'first'):.1f}"
-            rows.append([name, label, harness.spread(runs, "rate"), f"{ratio:.2f}x", first])
+        rows += harness.compare(name, contenders)
     harness.print_table(["Corpus", "Loader", "Clips/s", "raydata is", "First batch, s"], rows)
     print(fresh(long_run, 5000))
 

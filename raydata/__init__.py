@@ -17,19 +17,37 @@ if TYPE_CHECKING:
     )
     from raydata.core.loader import Loader
     from raydata.core.store import Store
+    from raydata.sequences.batches import (
+        ItemData,
+        ItemTextData,
+        LabelFunctionOutput,
+        SequentialModelInputData,
+        SequentialModuleLabelData,
+    )
+    from raydata.sequences.config import ItemsConfig, SequencesConfig, TokenizerConfig
+    from raydata.tables.config import TableConfig
     from raydata.video.config import VideoConfig
 
 __all__ = [
     "ConfigError",
     "InputError",
+    "ItemData",
+    "ItemTextData",
+    "ItemsConfig",
+    "LabelFunctionOutput",
     "Loader",
     "LoaderTimeoutError",
     "RaydataError",
     "RunError",
+    "SequencesConfig",
+    "SequentialModelInputData",
+    "SequentialModuleLabelData",
     "StateError",
     "StorageError",
     "Store",
     "StoreError",
+    "TableConfig",
+    "TokenizerConfig",
     "VideoConfig",
     "ingest",
     "open",
@@ -41,6 +59,10 @@ _MODULES = {
     "Loader": "core.loader",
     "Store": "core.store",
     "VideoConfig": "video.config",
+    "TableConfig": "tables.config",
+    **dict.fromkeys(("ItemsConfig", "SequencesConfig", "TokenizerConfig"), "sequences.config"),
+    **dict.fromkeys(("ItemData", "ItemTextData", "LabelFunctionOutput"), "sequences.batches"),
+    **dict.fromkeys(("SequentialModelInputData", "SequentialModuleLabelData"), "sequences.batches"),
 }
 
 

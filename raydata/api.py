@@ -17,6 +17,9 @@ PathLike = str | os.PathLike[str]
 # Imported on use: each kind brings its own heavy libraries.
 KINDS = {
     "video": "raydata.video.store:VideoStore",
+    "sequences": "raydata.sequences.store:SequenceStore",
+    "items": "raydata.sequences.store:ItemStore",
+    "table": "raydata.tables.store:TableStore",
 }
 
 

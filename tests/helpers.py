@@ -1,4 +1,5 @@
 import dataclasses
+import json
 import subprocess
 import sys
 import time
@@ -69,3 +70,28 @@ def descendants(marker):
             return False
 
     return alive(filter(matches, psutil.Process().children(recursive=True)))
+
+
+def write_jsonl(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def read_files(pattern, store, task_bytes=None, **options):
+    """The rows of some files, as the formats layer gives them to a kind, and its `Reading`."""
+    from raydata.core.ingestion import Ingestion
+    from raydata.core.progress import Progress
+    from raydata.formats.files import Wants
+    from raydata.formats.options import TextOptions
+    from raydata.formats.reading import Reading, list_data
+
+    run, rows = Ingestion(str(store), 0, Progress(visible=False)), []
+    wants = Wants(options=TextOptions(**options))
+    reading = Reading(run, list_data(str(pattern), run), wants, task_bytes)
+
+    def collect(shards, group, tables):
+        rows.extend(row for _, table in tables for row in table.to_pylist())
+
+    reading.map("read", collect, None, reusable=False)
+    return rows, reading

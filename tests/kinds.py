@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Callable
 
 from footage import write_video
-from helpers import plain
+from helpers import plain, write_jsonl
+from records import write_records
 
 
 @dataclasses.dataclass
@@ -29,4 +30,48 @@ def video_samples(batch):
     ]
 
 
-KINDS = {"video": Kind(video_config, video_samples)}
+def sequences_config(folder):
+    for part in range(2):
+        users = range(25 * part, 25 * part + 25)
+        rows = [{"user": user, "items": list(range(1, 4 + user % 7))} for user in users]
+        write_records(folder / f"{part}.tfrecord.gz", rows)
+    options = {"min_sequence_length": 3, "sequence_length": 6, "keep_user_id": True}
+    options |= {"labels": "random_mask", "chunk_rows": 2}
+    return {"kind": "sequences", "data_folder": folder, "user_id_field": "user", **options}
+
+
+def sequences_samples(batch):
+    inputs, targets = batch
+    rows, columns = targets.label_location["items"].T
+    items, labels = inputs.transformed_sequences["items"], targets.labels["items"]
+    return [
+        plain([int(user), items[i], inputs.mask[i], labels[rows == i], columns[rows == i]])
+        for i, user in enumerate(inputs.user_id_list)
+    ]
+
+
+def items_config(folder):
+    write_jsonl(folder / "items.jsonl", [{"id": f"i{n}", "v": [n, n / 2]} for n in range(45)])
+    return {"kind": "items", "data_folder": folder, "item_id_field": "id", "chunk_rows": 2}
+
+
+def items_samples(batch):
+    return plain(list(zip(batch.item_ids, batch.transformed_features["v"], strict=True)))
+
+
+def table_config(folder):
+    lines = (f"{n},{'abc'[n % 3]},{n % 2}\n" for n in range(45))
+    (folder / "rows.csv").write_text("n,letter,label\n" + "".join(lines))
+    return {"kind": "table", "path": folder / "rows.csv", "target": "label", "chunk_rows": 2}
+
+
+def table_samples(batch):
+    return plain(list(zip(batch["features"], batch["target"], strict=True)))
+
+
+KINDS = {
+    "video": Kind(video_config, video_samples),
+    "sequences": Kind(sequences_config, sequences_samples),
+    "items": Kind(items_config, items_samples),
+    "table": Kind(table_config, table_samples),
+}

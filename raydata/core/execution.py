@@ -6,11 +6,8 @@ thread. This module is the one place that goes beneath it.
 
 import atexit
 import contextlib
-import os
 import pickle
-import sys
 import threading
-import traceback
 import uuid
 import warnings
 import weakref
@@ -28,7 +25,7 @@ from ray.data._internal.execution.backpressure_policy import (
 )
 from ray.util.debug import log_once
 
-from raydata.core.errors import ConfigError, RaydataError, RunError
+from raydata.core.tasks import Shipped
 
 # `max_restarts` has no named parameter yet, and users can do nothing about that.
 warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated", module=__name__)
@@ -64,7 +61,7 @@ class Execution:
         context.set_config(ENABLED_BACKPRESSURE_POLICIES_CONFIG_KEY, [_Window])
         self._dataset = dataset.map_batches(
             RaydataActor,
-            fn_constructor_args=(_serialise(work), list(map(os.path.abspath, sys.path))),
+            fn_constructor_args=(Shipped(work),),
             batch_format="pyarrow",
             compute=ray.data.ActorPoolStrategy(size=actors, max_tasks_in_flight_per_actor=2),
             num_cpus=cpus,
@@ -113,41 +110,20 @@ class _Window(BackpressurePolicy):
         return bool(op.metrics.num_inputs_received < execution.allowed)
 
 
-def _serialise(work: Callable[[Any], Any]) -> bytes:
-    try:
-        return cloudpickle.dumps(work)
-    except (TypeError, pickle.PicklingError) as error:
-        raise ConfigError(
-            f"A function of yours cannot be sent to Ray's workers ({error}). "
-            "Open files, locks and connections inside the function, not around it."
-        ) from None
-
-
 class RaydataActor:
-    def __init__(self, work: bytes, import_path: list[str]) -> None:
-        sys.path += [folder for folder in import_path if folder not in sys.path]
-        self._serialised = work
-        self._work: Callable[[Any], Any] | None = None
+    def __init__(self, work: Shipped) -> None:
+        self._work = work
 
     def __call__(self, block: pa.Table) -> pa.Table:
-        # Errors travel as results, so that they keep their type and their place in the order.
         number, ticket = pickle.loads(block["ticket"][0].as_py())
-        try:
-            if self._work is None:
-                self._work = pickle.loads(self._serialised)
-            return _pack((number, self._work(ticket), None))
-        except RaydataError as error:
-            return _pack((number, None, error))
-        except Exception:
-            failure = RunError(f"A Ray actor failed:\n{traceback.format_exc()}")
-            return _pack((number, None, failure))
+        return _pack((number, *self._work.attempt(ticket)))
 
 
 def _pack(value: Any) -> pa.Table:
     """A one-row block. Arrays are copied once, and one that occurs twice is stored once."""
     buffers: list[pickle.PickleBuffer] = []
     head = pickle.dumps(value, protocol=5, buffer_callback=buffers.append)
-    parts = [np.frombuffer(part, np.uint8) for part in (head, *(b.raw() for b in buffers))]
+    parts = [np.frombuffer(b.raw(), np.uint8) for b in (pickle.PickleBuffer(head), *buffers)]
     offsets = np.cumsum([0, *map(len, parts)])
     data = pa.allocate_buffer(int(offsets[-1]))
     np.concatenate(parts, out=np.frombuffer(data, np.uint8))

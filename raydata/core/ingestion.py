@@ -4,7 +4,7 @@ import functools
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import pyarrow as pa
 
@@ -17,6 +17,7 @@ from raydata.core.progress import Progress
 from raydata.core.shards import Shards, read_json, shards_in, write_json
 from raydata.core.storage import File
 from raydata.core.store import FORMAT_VERSION, MANIFEST, Built, Store, require_version
+from raydata.core.tasks import map_tasks
 
 MARKER = ".raydata"
 REPORT = "report.json"
@@ -134,9 +135,12 @@ class Ingestion:
         unit: str = "tasks",
         group: str | None = None,
         reusable: bool = True,
-        in_process: bool = False,
+        runner: Literal["actors", "tasks", "here"] = "actors",
     ) -> list[Any]:
-        """`work(shards, task.input)` for each task without a receipt, in Ray Data actors."""
+        """`work(shards, task.input)` for each task without a receipt.
+
+        Ray Data actors take seconds to start, and suit long stages. Ray tasks suit short ones.
+        """
         names = [f"{group or stage}/{digest(FORMAT_VERSION, task.key)}.json" for task in tasks]
         results = [self._receipt(name) if reusable else None for name in names]
         todo = [index for index, result in enumerate(results) if result is None]
@@ -144,13 +148,17 @@ class Ingestion:
         self.tasks["reused"] += len(tasks) - len(todo)
         if not todo:
             return results
-        workers = 0 if in_process else self.workers
+        workers = 0 if runner == "here" else self.workers
         recorded = functools.partial(_with_receipt, work, self.shards)
         tickets = [(names[index], tasks[index].input) for index in todo]
-        finished = ActorPool(recorded, actors=workers, ahead=64 * workers).map(tickets)
+        if runner == "tasks" and workers:
+            finished = map_tasks(recorded, tickets, workers)
+        else:
+            finished = ActorPool(recorded, actors=workers, ahead=64 * workers).map(tickets)
         with self.progress.stage(stage, sum(tasks[i].weight for i in todo), unit) as advance:
             for index, result in zip(todo, finished, strict=True):
                 results[index] = result
+                self._on_disk.update(shards_in(result))
                 self.tasks["done"] += 1
                 advance(tasks[index].weight)
         return results

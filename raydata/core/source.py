@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any
 
 from raydata.core.order import Pass, Share
 
@@ -44,7 +44,7 @@ class BatchSource(Source, ABC):
     """Batches that are cheap enough to cut next to the consumer."""
 
     #: About how many samples `batches` likes to get at once.
-    group_samples: ClassVar[int] = 1
+    group_samples = 1
 
     @abstractmethod
     def batches(self, shares: Sequence[Share]) -> Iterator[Any]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 from raydata.core import storage
 from raydata.core.config import Config, RawConfig
 from raydata.core.errors import ConfigError, StoreError, suggest
+from raydata.core.functions import without_code
 from raydata.core.hashing import checksum, digest
 from raydata.core.order import Pass
 from raydata.core.shards import Shards, read_json, shards_in
@@ -106,7 +107,8 @@ class Store(ABC, Generic[C]):
 
     def stored_config(self) -> C:
         origin = storage.join(self.uri, MANIFEST)
-        return RawConfig(self.manifest["config"], origin).build(self.config_type)
+        with without_code():
+            return RawConfig(self.manifest["config"], origin).build(self.config_type)
 
     def to_dataset(self, split: str = "train") -> "ray.data.Dataset":
         """A split as a `ray.data.Dataset`."""

@@ -179,7 +179,7 @@ def _title_rows(rows: list[_Row], width: int, hints: Sequence[str]) -> list[_Row
     for at, row in enumerate(rows[:20]):
         if at and len(row.cells) == width and _hinted(row, hints) > _hinted(rows[0], hints):
             return rows[:at]
-    titles = []
+    titles: list[_Row] = []
     for row, following in itertools.pairwise(rows):
         filled = [cell for cell in row.cells if cell]
         widest = max(sum(map(bool, later.cells)) for later in rows[len(titles) + 1 :][:20])

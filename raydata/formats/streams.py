@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from isal import isal_zlib
+from isal.igzip_lib import IsalError
 
 from raydata.core.errors import InputError
 from raydata.core.storage import Reader
@@ -23,7 +24,7 @@ def detect_compression(head: bytes) -> str | None:
             inflater = isal_zlib.decompressobj()
             if inflater.decompress(head, 1 << 16) and (inflater.eof or not head.isascii()):
                 return "zlib"
-        except isal_zlib.error:
+        except IsalError:
             pass
     return None
 
@@ -31,13 +32,29 @@ def detect_compression(head: bytes) -> str | None:
 def read_blocks(
     uri: str, compression: str | None, start: int = 0, block_bytes: int = BLOCK_BYTES
 ) -> Iterator[bytes]:
-    """The content in blocks of at most `block_bytes`. Only a plain file can have a `start`."""
+    """The content in blocks of at most `block_bytes`. `start` counts uncompressed bytes."""
     with Reader(uri) as reader:
-        reader.seek(start)
         if compression is None:
+            reader.seek(start)
             yield from iter(lambda: reader.read(block_bytes), b"")
-        else:
-            yield from _inflate(reader, compression, block_bytes)
+            return
+        for block in _inflate(reader, compression, block_bytes):
+            if start < len(block):
+                yield block[start:]
+            start = max(start - len(block), 0)
+
+
+def estimate_size(uri: str, compression: str) -> int:
+    """About how large a file is once decompressed, judged by its beginning."""
+    with Reader(uri) as reader:
+        inflater = isal_zlib.decompressobj(_WINDOW_BITS[compression])
+        head = reader.read(1 << 18)
+        try:
+            produced = len(inflater.decompress(head, 1 << 24))
+        except IsalError:
+            return reader.size  # the reader will say what is wrong
+        left = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
+        return reader.size * produced // max(len(head) - len(left), 1)
 
 
 def _inflate(reader: Reader, compression: str, block_bytes: int) -> Iterator[bytes]:
@@ -52,7 +69,7 @@ def _inflate(reader: Reader, compression: str, block_bytes: int) -> Iterator[byt
             inflater = isal_zlib.decompressobj(_WINDOW_BITS[compression])
         try:
             block = inflater.decompress(data, block_bytes)
-        except isal_zlib.error as error:
+        except IsalError as error:
             raise InputError(
                 f"{reader.uri}, after offset {reader.tell() - len(data):,}: the {compression} "
                 f"data is damaged ({error}). Copy or write the file again."

@@ -1,7 +1,6 @@
 """Text files of any encoding and line ending, as blocks of whole UTF-8 lines."""
 
 import codecs
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -12,7 +11,6 @@ from raydata.formats.streams import BLOCK_BYTES, detect_compression, read_blocks
 
 MAX_LINE_BYTES = 64 << 20
 _HEAD_BYTES = 256 << 10
-_LINE_END = re.compile(rb"\n|\r(?=[^\n])")
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a ZIP or Excel file",
     b"\xd0\xcf\x11\xe0": "an Excel file",
@@ -45,26 +43,24 @@ class TextFile:
     @property
     def splittable(self) -> bool:
         """Whether a reader can start at any byte."""
-        return self.compression is None and self.encoding in ("utf-8", "utf-8-sig")
+        return self.encoding in ("utf-8", "utf-8-sig")
 
     def blocks(
         self, start: int = 0, stop: int | None = None, block_bytes: int = BLOCK_BYTES
     ) -> Iterator[bytes]:
         """The lines that begin in bytes [start, stop), each ending in a line feed."""
-        start = self._line_start(start)
-        left = None if stop is None else self._line_start(stop) - start
         rest = b""
-        for block in self._utf8_blocks(start, block_bytes):
-            if left is not None:
-                block, left = block[:left], max(left - len(block), 0)
+        for block in _lines_within(self._utf8_blocks(max(start - 1, 0), block_bytes), start, stop):
             rest += block
             end = max(rest.rfind(b"\n"), rest.rfind(b"\r", 0, -1)) + 1
             if end:
                 yield _clean(rest[:end])
                 rest = rest[end:]
-            self._check_line(len(rest))
-            if left == 0:
-                break
+            if len(rest) > MAX_LINE_BYTES:
+                raise InputError(
+                    f"{self.uri} has a line of more than {MAX_LINE_BYTES >> 20} MiB. "
+                    "Write one record on each line."
+                )
         if rest := rest.removesuffix(b"\x1a"):  # the end-of-file mark of DOS
             yield _clean(rest + b"\n")
 
@@ -81,24 +77,6 @@ class TextFile:
                 "Set `encoding`, or save the file as UTF-8."
             ) from None
 
-    def _line_start(self, offset: int) -> int:
-        """The first byte at or after `offset` that begins a line."""
-        if offset == 0:
-            return 0
-        with Reader(self.uri) as reader:
-            for at in range(offset - 1, reader.size, 1 << 16):
-                if found := _LINE_END.search(reader.read_at(at, (1 << 16) + 1)):
-                    return at + found.end()
-                self._check_line(at - offset)
-            return reader.size
-
-    def _check_line(self, length: int) -> None:
-        if length > MAX_LINE_BYTES:
-            raise InputError(
-                f"{self.uri} has a line of more than {MAX_LINE_BYTES >> 20} MiB. "
-                "Write one record on each line."
-            )
-
     def lines(self) -> Iterator[tuple[int, str]]:
         """Numbered lines, for small files and for error messages."""
         blocks = self.blocks(block_bytes=_HEAD_BYTES)
@@ -108,6 +86,20 @@ class TextFile:
         """The file and its first line that matches, found by a second, slow read."""
         found = (number for number, line in self.lines() if number > after and is_culprit(line))
         return f"{self.uri}, line {number}" if (number := next(found, None)) else self.uri
+
+
+def _lines_within(blocks: Iterator[bytes], start: int, stop: int | None) -> Iterator[bytes]:
+    """From after the first line feed at or past `start - 1`, through the first at or past
+    `stop - 1`. The blocks begin at `start - 1`."""
+    offset, started = max(start - 1, 0), start == 0
+    for block in blocks:
+        end = block.find(b"\n", max(stop - 1 - offset, 0)) + 1 if stop is not None else 0
+        begin = 0 if started else block.find(b"\n") + 1
+        if started := started or begin > 0:
+            yield block[begin : end or len(block)]
+        if end:
+            return
+        offset += len(block)
 
 
 def _clean(block: bytes) -> bytes:

@@ -29,6 +29,7 @@ def _number(decimal: str, thousands: str) -> str:
 
 
 _NUMBERS = {"decimal point": _number(r"\.", ","), "decimal comma": _number(",", r"\.")}
+_LIKE_A_DATE = r"^(\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[-/]\d\d?[-/]\d{4})($|[ T])"
 _TYPED = re.compile(
     rf"{_UNITS}?[-+\u2212]?{_UNITS}?[.,]?\d[\d.,' \u00a0\u202f]*([eE][-+]?\d+)?{_UNITS}?"
     r"|\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}([ T].*)?"
@@ -65,7 +66,7 @@ def convert(
 
     In a column `declared` to be text, such as ids, "NA" is a value like any other.
     """
-    if reading == "integer" and not options.na_values and (integers := _plain_integers(values)):
+    if reading == "integer" and not options.na_values and (integers := plain_integers(values)):
         return integers
     values = _without_missing(values, options, reading != "text", declared and reading == "text")
     if reading == "text":
@@ -86,7 +87,7 @@ def convert(
     return pc.replace_substring(values, "\u2212", "-").cast(pa.float64())
 
 
-def _plain_integers(values: pa.Array) -> pa.Array | None:
+def plain_integers(values: pa.Array) -> pa.Array | None:
     try:
         integers = values.cast(pa.int64())
     except pa.ArrowInvalid:
@@ -124,6 +125,8 @@ class Evidence:
     #: How many values are numbers, and the first that is not.
     numbers: int = 0
     not_a_number: str | None = None
+    #: How many values have the look of a date.
+    dates: int = 0
     #: For each reading that is ruled out, the first value that does not fit it.
     misfits: dict[str, str] = field(default_factory=dict)
     #: For "decimal" and "day_first", the first value that the two readings disagree on.
@@ -132,6 +135,7 @@ class Evidence:
     def add(self, other: "Evidence") -> None:
         self.values += other.values
         self.numbers += other.numbers
+        self.dates += other.dates
         self.not_a_number = self.not_a_number or other.not_a_number
         self.misfits = other.misfits | self.misfits
         self.disputed = other.disputed | self.disputed
@@ -139,14 +143,19 @@ class Evidence:
     def observe(self, values: pa.Array, options: TextOptions, declared: ColumnType | None) -> None:
         if declared == "text":
             return
-        if declared != "date" and options.na_values is None and _plain_integers(values):
+        if declared != "date" and options.na_values is None and plain_integers(values):
             misfits = dict.fromkeys(_OF_TYPE["date"], values[0].as_py())
             self.add(Evidence(values=len(values), numbers=len(values), misfits=misfits))
             return
         values = _without_missing(values, options, numeric=True).drop_null()
         numeric = _matches(values, rf"^{_UNITS}?[-+\x{{2212}}]?[\d.,]+([eE][-+]?\d+)?{_UNITS}?$")
         numbers = pc.sum(numeric, min_count=0).as_py()
-        self.add(Evidence(len(values), numbers, _first(values, pc.invert(numeric))))
+        dates = (
+            pc.sum(_matches(values, _LIKE_A_DATE), min_count=0).as_py()
+            if numbers < len(values)
+            else 0
+        )
+        self.add(Evidence(len(values), numbers, _first(values, pc.invert(numeric)), dates))
         distinct, readings = pc.unique(values), {}
         for reading in _OF_TYPE[declared]:
             # Most wrong readings fail on the first few values.
@@ -181,7 +190,7 @@ def choose_readings(
         True: "date, month first",
         False: "date, day first",
     }
-    banned = {wrong.get(options.decimal), wrong.get(options.day_first)}  # type: ignore[arg-type]
+    banned = {wrong.get(options.decimal), wrong.get(options.day_first)}
     allowed = {
         name: [reading for reading in _OF_TYPE[declared.get(name)] if reading not in banned]
         for name in evidence
@@ -237,6 +246,9 @@ def _refuse_near_miss(
         remedy = "Fix it, or list it in `na_values`"
     elif found.not_a_number is not None and found.numbers >= 0.9 * found.values:
         value, problem = found.not_a_number, "is not a number, unlike most of its column"
+        remedy = f"Fix it, list it in `na_values`, or {as_text}"
+    elif found.dates >= 0.9 * found.values:
+        value, problem = misfits[-1], "is not a date that fits the rest of its column"
         remedy = f"Fix it, list it in `na_values`, or {as_text}"
     elif found.numbers == found.values and all(re.search("[.,]", v) for v in misfits[:2]):
         if any(re.search(r"^0\d|\..*\.|,.*,", value) for value in misfits[:2]):

@@ -64,7 +64,7 @@ def _fill(
     slots: dict[int, list[int]] = {}
     for slot, packet in enumerate(index.frame_packets[frames].tolist()):
         slots.setdefault(packet, []).append(slot)
-    wanted, fit = set(slots), Fitter(index, clip.shape[1:3])  # type: ignore[arg-type]
+    wanted, fit = set(slots), Fitter(index, clip.shape[1:3])
     skipping = index.regular and not careful and index.decoder in ("h264", "hevc")
     for run in plan_runs(index, frames, keys_back=int(careful)):
         key_packet, past_key = int(index.key_packets[run.key]), False

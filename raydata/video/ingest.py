@@ -56,7 +56,7 @@ def build(config: VideoConfig, run: Ingestion) -> Built:
     catalogs: dict[str, list[dict[str, Any]]] = {split: [] for split in SPLITS}
     identity, usable = [], []
     for entry, label in zip(entries, labels, strict=True):
-        found = indexed.get(entry.file) if entry.file in files else None  # type: ignore[arg-type]
+        found = indexed.get(entry.file) if entry.file in files else None
         if problem := _problem(entry, found, config):
             run.reject(entry.uri, problem)
             continue
@@ -196,7 +196,9 @@ class _Indexer:
                 facts |= {"reason": str(error), "retry": passing}
                 rows.append(None)
             else:
-                checksum = zlib.crc32(index.frame_packets, zlib.crc32(index.packet_checksums))
+                checksum = zlib.crc32(
+                    index.packet_checksums.tobytes() + index.frame_packets.tobytes()
+                )
                 frames = len(index.frame_packets)
                 facts |= {"frames": frames, "codec": index.decoder, "checksum": checksum}
                 rows.append(vars(index))

@@ -200,7 +200,7 @@ def _frame_facts(frame: av.VideoFrame) -> dict[str, Any]:
     }
 
 
-def _keyframes(packets: list[_Packet], order: np.ndarray) -> dict[str, np.ndarray]:
+def _keyframes(packets: list[_Packet], order: np.ndarray) -> dict[str, Any]:
     frame_of = {number: frame for frame, number in enumerate(order.tolist())}
     keys = [(0, 0)]
     for number, packet in enumerate(packets):

@@ -1,0 +1,58 @@
+"""Arrays from `.npy` and `.pt` files. Neither is ever unpickled freely."""
+
+import io
+import pickle
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from raydata.core import storage
+from raydata.core.errors import ConfigError, InputError
+from raydata.core.functions import Unavailable
+
+
+def load_array(source: Any, option: str) -> np.ndarray:
+    """The numeric array in a file, or one given directly. `.npy` files are mapped."""
+    if isinstance(source, Unavailable):
+        raise ConfigError(f"`{option}` was an array in memory, which a store does not keep.")
+    where = f"{source} (`{option}`)" if isinstance(source, str) else f"`{option}`"
+    try:
+        value = _read(source) if isinstance(source, str) else source
+        if hasattr(value, "detach"):
+            value = value.detach().cpu()
+            value = value.float() if str(value.dtype) == "torch.bfloat16" else value
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
+        raise InputError(
+            f"{where} is not a plain array ({str(error).splitlines()[0][:100]}). "
+            "Save one array with numpy.save or one tensor with torch.save."
+        ) from None
+    if array.dtype.kind not in "biuf":
+        raise InputError(f"{where} holds {array.dtype} values. Save one array of numbers.")
+    return array
+
+
+def _read(uri: str) -> Any:
+    storage.require(uri)
+    data = storage.map_file(uri)
+    head = io.BytesIO(data[: 1 << 16].to_pybytes())
+    if not head.getvalue().startswith(np.lib.format.MAGIC_PREFIX):
+        import torch
+
+        return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+    first_version = np.lib.format.read_magic(head) == (1, 0)
+    read = (
+        np.lib.format.read_array_header_1_0
+        if first_version
+        else np.lib.format.read_array_header_2_0
+    )
+    shape, fortran, dtype = read(head)
+    flat = np.frombuffer(data, dtype, int(np.prod(shape)), head.tell())
+    array = flat.reshape(shape, order="F" if fortran else "C")
+    return array if dtype.isnative else array.astype(dtype.newbyteorder("="))
+
+
+def given_files(sources: Iterable[Any]) -> list[storage.File]:
+    """Those of some options' values that are files, and not objects in memory."""
+    return [storage.require(source) for source in sources if isinstance(source, str)]

@@ -1,0 +1,192 @@
+"""Columns from any format, brought to a few Arrow types and shapes."""
+
+from collections.abc import Callable
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from raydata.core.errors import InputError
+from raydata.core.hashing import mix
+from raydata.core.ragged import offsets_of, ranges
+from raydata.formats.dates import DATE_TYPE
+from raydata.formats.values import plain_integers
+
+TEXT = pa.large_string()
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_large_list(kind))
+
+
+def leaf_type(kind: pa.DataType) -> pa.DataType:
+    return leaf_type(kind.value_type) if is_list(kind) else kind
+
+
+def _standard_type(kind: pa.DataType) -> pa.DataType:
+    types = pa.types
+    if types.is_dictionary(kind):
+        return _standard_type(kind.value_type)
+    if types.is_list(kind) or types.is_fixed_size_list(kind) or is_list(kind):
+        return pa.large_list(_standard_type(kind.value_type))
+    if types.is_string(kind) or types.is_string_view(kind):
+        return TEXT
+    if types.is_binary(kind) or types.is_fixed_size_binary(kind) or types.is_binary_view(kind):
+        return pa.large_binary()
+    if (
+        types.is_integer(kind)
+        or types.is_duration(kind)
+        or (types.is_decimal(kind) and not kind.scale)
+    ):
+        return pa.int64()
+    if types.is_timestamp(kind) or types.is_date(kind):
+        return DATE_TYPE
+    return (
+        pa.float64() if types.is_decimal(kind) else pa.float32() if kind == pa.float16() else kind
+    )
+
+
+def standardise(table: pa.Table, where: str) -> pa.Table:
+    """Structs become `a.b` columns, and each family of types one type."""
+    while any(pa.types.is_struct(field.type) for field in table.schema):
+        table = table.flatten()
+    for number, field in enumerate(table.schema):
+        column, kind = table.column(number), _standard_type(field.type)
+        if is_list(kind) and pa.types.is_struct(kind.value_type):  # [{item, time}, ...]
+            lists = column.cast(kind).combine_chunks()
+            members = standardise(pa.Table.from_struct_array(lists.flatten()), where)
+            for name in members.column_names:
+                member = map_values(lists, lambda _, m=members[name]: m.combine_chunks())  # type: ignore[misc]
+                table = table.append_column(f"{field.name}.{name}", member)
+            return standardise(table.remove_column(number), where)
+        if kind != field.type:
+            try:
+                column = column.cast(kind, safe=leaf_type(kind) != DATE_TYPE)
+            except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+                raise InputError(
+                    f"{where}: {field.name!r} does not fit {kind} ({error}). "
+                    "Store it as text, or leave it out."
+                ) from None
+            table = table.set_column(number, field.name, column)
+    return table.replace_schema_metadata().combine_chunks()
+
+
+def array_of(table: pa.Table, name: str) -> pa.Array:
+    column = table[name]
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
+def lengths_of(lists: pa.Array) -> np.ndarray:
+    return np.asarray(lists.value_lengths().fill_null(0).to_numpy())
+
+
+def map_values(column: pa.Array, function: Callable[[pa.Array], pa.Array]) -> pa.Array:
+    """`function` on a column's values, through one level of lists if it has any."""
+    if not is_list(column.type):
+        return function(column)
+    mask = column.is_null() if column.null_count else None
+    values = function(column.flatten())
+    return pa.LargeListArray.from_arrays(offsets_of(lengths_of(column)), values, mask=mask)
+
+
+def as_lists(column: pa.Array) -> pa.Array:
+    """Single values as lists of one. A missing value is an empty list."""
+    if is_list(column.type):
+        return column
+    lengths = column.is_valid().to_numpy(zero_copy_only=False)
+    return pa.LargeListArray.from_arrays(offsets_of(lengths), column.drop_null())
+
+
+def as_scalars(column: pa.Array, name: str, where: str) -> pa.Array:
+    """TFRecord holds a single value as a list of one."""
+    if not is_list(column.type):
+        return column
+    lengths = lengths_of(column)
+    if lengths.max(initial=0) > 1:
+        raise InputError(
+            f"{where}: {name!r} should have one value in a row, and has {lengths.max()}. "
+            "Name another field."
+        )
+    values = column.flatten()
+    if len(values) < len(column):
+        values = values.take(pa.array(np.cumsum(lengths) - 1, mask=lengths == 0))
+    return as_scalars(values, name, where)
+
+
+def as_text(column: pa.Array, name: str, where: str) -> pa.Array:
+    """Bytes as UTF-8 text. Other columns stay as they are."""
+    if leaf_type(column.type) != pa.large_binary():
+        return column
+    try:
+        return map_values(
+            column, lambda v: as_text(v, name, where) if is_list(v.type) else v.cast(TEXT)
+        )
+    except pa.ArrowInvalid:
+        raise InputError(
+            f"{where}: {name!r} holds bytes that are not text. Leave it out, or decode it in one "
+            "of the `preprocessing_functions`."
+        ) from None
+
+
+def ids_as_text(values: pa.Array) -> pa.Array:
+    """Ids of any type as text, with 7.0 as "7", which is what pandas makes of 7 beside a gap."""
+    if pa.types.is_floating(values.type) and pc.all(pc.equal(pc.floor(values), values)).as_py():
+        values = values.cast(pa.int64(), safe=False)
+    return values.cast(TEXT)
+
+
+def narrow_ids(values: pa.Array) -> pa.Array:
+    """Text ids as integers if that loses nothing: "7" is, and "007" is not."""
+    if values.type != TEXT:
+        return values
+    integers = plain_integers(values)
+    return values if integers is None else integers
+
+
+def sort_ids(distinct: pa.Array) -> pa.Array:
+    """Text ids in a fixed order, which is by value if all are integers."""
+    return distinct.take(pc.sort_indices(narrow_ids(distinct)))
+
+
+def hash_values(values: pa.Array) -> np.ndarray:
+    """A stable hash of each value, and 0 for a missing one.
+
+    7, 7.0 and "7" hash alike, so that nothing moves when new rows widen a column's type.
+    """
+    if is_list(values.type):
+        lengths = lengths_of(values)
+        places = ranges(np.zeros_like(lengths), lengths)
+        inner = hash_values(values.flatten())
+        return _sums(np.where(places > 0, mix(inner, places), inner), lengths)
+    if values.type in (TEXT, pa.large_binary(), pa.string()):
+        encoded = values.dictionary_encode()
+        hashes = np.append(_hash_strings(encoded.dictionary), np.uint64(0))
+        return np.asarray(hashes[encoded.indices.fill_null(-1).to_numpy()])
+    missing = values.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)
+    if pa.types.is_floating(values.type):
+        numbers = values.cast(pa.float64()).fill_null(0).to_numpy()
+        whole = (numbers == np.floor(numbers)) & (np.abs(numbers) < 2.0**63)
+        bits = np.where(whole, np.where(whole, numbers, 0).astype(np.int64), numbers.view(np.int64))
+    else:
+        bits = values.cast(pa.int64()).fill_null(0).to_numpy()
+    return np.where(missing, np.uint64(0), mix(bits))
+
+
+def _hash_strings(strings: pa.Array) -> np.ndarray:
+    strings = strings.cast(pa.large_binary())
+    lengths = pc.binary_length(strings).to_numpy()
+    data = np.frombuffer(strings.buffers()[2] or b"", np.uint8)[: lengths.sum()]
+    hashes = mix(_sums(mix(ranges(np.zeros_like(lengths), lengths) << 8 | data), lengths), lengths)
+    for pattern, kind in (
+        (r"^(0|-?[1-9]\d{0,17})$", pa.int64()),
+        (r"^-?(0|[1-9]\d{0,14})\.\d+$", pa.float64()),
+    ):
+        if pc.any(numeric := pc.match_substring_regex(strings, pattern)).as_py():
+            numbers = strings.filter(numeric).cast(TEXT).cast(kind)
+            hashes[numeric.to_numpy(zero_copy_only=False)] = hash_values(numbers)
+    return hashes
+
+
+def _sums(hashes: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    running = np.concatenate([np.zeros(1, np.uint64), np.cumsum(hashes, dtype=np.uint64)])
+    return np.diff(running[offsets_of(lengths)])

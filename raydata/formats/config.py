@@ -1,0 +1,22 @@
+"""The options of every kind that reads files of records."""
+
+from pydantic import PositiveInt
+
+from raydata.core.config import Config
+from raydata.formats.files import Format
+from raydata.formats.options import TextOptions
+
+
+class RecordsConfig(Config):
+    file_format: str | None = None
+    """Which files of a folder to read: a suffix such as `tfrecord.gz`, or a glob."""
+    format: Format | None = None
+    """How to read them; by default each is recognised by its content."""
+    text: TextOptions = TextOptions()
+    """How delimited text is read."""
+    limit_files: PositiveInt | None = None
+    """Read only the first files of each split, in order of their names."""
+    task_bytes: PositiveInt | None = None
+    """About how much one task reads; 32 MiB by default, and a quarter of that if compressed."""
+    chunk_rows: PositiveInt | None = None
+    """The most rows in a chunk of the store. Chunks end at about 4 MiB anyway."""

@@ -1,0 +1,1 @@
+"""The kinds `sequences` and `items`: user histories, and the items in them."""

@@ -1,0 +1,251 @@
+"""The options of the kinds `sequences` and `items`."""
+
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+import numpy as np
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    field_serializer,
+    field_validator,
+    model_validator,
+)
+
+from raydata.core.config import Config, Location, Names, Ratio, Seed, to_list
+from raydata.core.functions import Function, PathOrObject
+from raydata.formats.config import RecordsConfig
+
+#: The key of `labels` that stands for the field of items, whatever its name.
+MAIN_FIELD = "*"
+
+REPLACED = {
+    "dataset_class": "set `kind` to sequences or items",
+    "dataset_config": "put its keys at the top level of the config",
+    "data_iterator": "files are recognised by content, or by `format`",
+    "batch_size_per_device": "pass Loader(global_batch_size=...), which is this times the ranks",
+    "num_workers": "pass Loader(num_actors=...), which only a transform needs",
+    "assign_files_by_size": "remove it, as work is always balanced by bytes",
+    "assign_all_files_per_worker": "remove it, as each rank takes its slice of every batch",
+    "should_shuffle_rows": "pass Loader(shuffle=...)",
+    "persistent_workers": "remove it, as actors always live across epochs",
+    "drop_last": "pass Loader(drop_last=...)",
+    "pin_memory": "pass Loader(pin_memory=...)",
+    "timeout": "pass Loader(timeout=...)",
+    "collate_fn": "pass Loader(collate_fn=...); padding, `labels` and sub-sequences are built in",
+}
+
+
+def _dtype_name(value: Any) -> str:
+    name = getattr(value, "__name__", str(value)).removeprefix("torch.")
+    torch_names = {"long": "int64", "int": "int32", "float": "float32", "short": "int16"}
+    name = torch_names.get(name, name)
+    try:
+        if np.dtype(name).kind in "biuf":
+            return np.dtype(name).name
+    except TypeError:
+        pass
+    raise ValueError(f"{value!r} is not a number type; try int64, int32 or float32")
+
+
+class FieldsConfig(RecordsConfig):
+    replaced: ClassVar = REPLACED
+
+    data_folder: Location
+    """A file, a folder, a glob or a URI. Folders named for the splits are recognised."""
+    feature_map: dict[str, str] = {}
+    """New names for fields. Other options take either name."""
+    features_to_consider: Names = ()
+    """The fields to read; all by default."""
+    preprocessing_functions: Annotated[tuple[Function, ...], BeforeValidator(to_list)] = ()
+    """Your functions, run in order at ingest. Each takes and returns a dict of NumPy values."""
+    iterate_per_row: bool = False
+    """Whether those functions get one row, and may drop it by returning None, or many rows."""
+    field_type_map: dict[str, Annotated[str, BeforeValidator(_dtype_name)]] = {}
+    """The tensor type of some fields; by default int64 and float32."""
+    num_placeholder_tokens_map: dict[str, NonNegativeInt] = {}
+    """Added to a field's ids, which frees the lowest ones for padding and masking."""
+    val_ratio: Ratio = 0
+    """The share for `val`, by a stable hash of the id; of the events, with `split: time`."""
+    test_ratio: Ratio = 0
+    """The same, for `test`."""
+    split_seed: Seed = 0
+    """Another value gives another split."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _none_is_empty(cls, values: Any) -> Any:
+        if not isinstance(values, Mapping):
+            return values
+        return {k: v for k, v in values.items() if v is not None or not str(k).endswith("_map")}
+
+    @model_validator(mode="after")
+    def _check_fields(self) -> Self:
+        if self.val_ratio + self.test_ratio >= 1:
+            raise ValueError("`val_ratio` and `test_ratio` leave nothing for train; lower them")
+        if len(set(self.feature_map.values())) < len(self.feature_map):
+            raise ValueError("`feature_map` gives two fields one name; change one")
+        return self
+
+
+class EventsConfig(Config):
+    item_field: str
+    """The column of items."""
+    time_field: str
+    """The column of times: numbers or dates."""
+    k_core: PositiveInt | None = None
+    """Drop users and items with fewer events than this, until none is left to drop."""
+    tie_break: Literal["item", "input"] = "item"
+    """The order of a user's events at one time: by item id, or as in the files."""
+
+
+class Labels(Config):
+    type: Literal["identity", "next_k", "next_item", "random_mask", "function"]
+    next_k: PositiveInt = 5
+    """For `next_k`: how many of the last tokens become labels."""
+    probability: Annotated[float, Field(gt=0, le=1)] = 0.15
+    """For `random_mask`: the chance of each item. At least one in a row is masked."""
+    function: Function = None
+    """`function(sequence, padding_token, masking_token)`, which returns a LabelFunctionOutput."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _shorthand(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            return {"type": "function", "function": value} if ":" in value else {"type": value}
+        if isinstance(value, Mapping):
+            implied = {"next_k": "next_k", "probability": "random_mask", "function": "function"}
+            kind = next((kind for key, kind in implied.items() if key in value), None)
+            return {"type": kind, **value}
+        if isinstance(value, Labels):
+            return value
+        holder = getattr(value, "transform", value)
+        return {"type": "function", "function": getattr(holder, "transform_label", holder)}
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.type == "function") != (self.function is not None):
+            raise ValueError("`function` goes with `type: function`, and only with it")
+        return self
+
+    @property
+    def reshapes(self) -> bool:
+        """Whether it hides or shifts tokens, which all parallel fields must then follow."""
+        return self.type not in ("identity", "function")
+
+
+class SequencesConfig(FieldsConfig):
+    """User histories, ready-made or grouped from an event log."""
+
+    kind: Literal["sequences"] = "sequences"
+    user_id_field: str
+    """The field that says whose history a row is."""
+    keep_user_id: bool = False
+    """Whether batches have `user_id_list`."""
+    events: EventsConfig | None = None
+    """Set this if each row is one event."""
+    id_fields: Names = ()
+    """The sequences that hold ids, the items first. Guessed from other options and names."""
+    context_fields: Names = ()
+    """Vectors that describe the user, and do not run parallel to the items."""
+    min_sequence_length: PositiveInt = 10
+    """Histories with fewer items are left out, and counted."""
+    sequence_length: PositiveInt = 200
+    """Tokens in a row of a batch. A longer history keeps its newest items."""
+    padding_token: int = 0
+    """What fills a row after its history."""
+    masking_token: int | None = None
+    """What stands for a hidden token; by default one more than the highest id."""
+    oov_token: int | None = -1
+    """Events with this id are removed, from all parallel fields."""
+    semantic_id_map: dict[str, PathOrObject] = {}
+    """For a field, a hierarchies x items array (`.npy` or `.pt`). Each item becomes its digits."""
+    labels: dict[str, Labels] = {}
+    """For each field, or just for the items: `identity`, `next_item`, `next_k`, `random_mask`."""
+    subsequences_per_row: NonNegativeInt = 0
+    """In `train`, replace each history by this many random runs of its items, new each epoch."""
+    min_subsequence_items: PositiveInt = 2
+    """The shortest such run."""
+    split: Literal["leave_one_out", "time"] | None = None
+    """Hold out each user's last two items, or all events from some time on."""
+    val_start: float | datetime | None = None
+    """With `split: time`, when `val` begins, in place of `val_ratio`."""
+    test_start: float | datetime | None = None
+    """The same, for `test`."""
+
+    @field_validator("labels", mode="before")
+    @classmethod
+    def _one_for_the_items(cls, value: Any) -> Any:
+        by_field = isinstance(value, Mapping) and not value.keys() & Labels.model_fields.keys()
+        return value if by_field else {} if value is None else {MAIN_FIELD: value}
+
+    @field_validator("val_start", "test_start", mode="before")
+    @classmethod
+    def _date(cls, value: Any) -> Any:
+        return datetime.fromisoformat(value) if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        ratios, starts = self.val_ratio or self.test_ratio, (self.val_start, self.test_start)
+        if self.masking_token == self.padding_token:
+            raise ValueError("`masking_token` and `padding_token` are the same; change one")
+        if len({repr(labels) for labels in self.labels.values() if labels.reshapes}) > 1:
+            raise ValueError("parallel fields cannot be masked in different ways; use one `type`")
+        if self.split == "leave_one_out" and ratios:
+            raise ValueError("`split: leave_one_out` takes no ratios; remove them")
+        if self.split == "time" and (
+            self.events is None or bool(ratios) == any(s is not None for s in starts)
+        ):
+            raise ValueError(
+                "`split: time` needs `events`, and either `val_ratio` and `test_ratio` "
+                "or `val_start` and `test_start`"
+            )
+        if self.split != "time" and any(start is not None for start in starts):
+            raise ValueError("`val_start` and `test_start` need `split: time`")
+        return self
+
+
+class TokenizerConfig(Config):
+    tokenizer: Any
+    """A Hugging Face model name or folder, or a tokenizer object."""
+    max_length: PositiveInt
+    """The most tokens in a text."""
+    padding: Literal["max_length", "longest", "do_not_pad"] | bool = "max_length"
+    """Anything but `max_length` pads to the longest text of the batch."""
+    truncation: bool = True
+    """If false, a longer text is an error under `padding: max_length`."""
+    special_tokens: dict[str, Any] | None = None
+    """Added to the tokenizer, as in `{pad_token: "[PAD]"}`."""
+    add_special_tokens: bool = True
+    """Whether the tokenizer adds its own marks around a text."""
+    postprocess_eos_token: bool | None = False
+    """End each text with the end-of-sequence token, in place of those marks."""
+
+    @field_serializer("tokenizer")
+    def _name(self, tokenizer: Any) -> str:
+        return str(getattr(tokenizer, "name_or_path", tokenizer))
+
+
+class ItemsConfig(FieldsConfig):
+    """One row for each item."""
+
+    kind: Literal["items"] = "items"
+    item_id_field: str
+    """The field that identifies an item."""
+    keep_item_id: bool = True
+    """Whether batches have `item_ids`."""
+    iterate_per_row: bool = True
+    """Whether `preprocessing_functions` get one row, and may drop it by returning None."""
+    embedding_map: dict[str, PathOrObject] = {}
+    """For a field of ids, an ids x d array. Adds `embedding`, or `FIELD_embedding` if several."""
+    category_maps: dict[str, PathOrObject] = {}
+    """For a field, a mapping (or a JSON file of one) from its values to integers."""
+    oov_token: int | None = 0
+    """For values that a category map lacks. With null they are an error."""
+    tokenizer_config: TokenizerConfig | None = None
+    """Set this to get `ItemTextData`."""
+    text_fields: Names = ()
+    """The fields that are joined and tokenised; by default all text but ids and categories."""

@@ -1,0 +1,203 @@
+"""Batches of histories: cut, trim, pad and label, with no Python work for a row."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+
+from raydata.core.errors import ConfigError, RunError, suggest
+from raydata.core.functions import load_function
+from raydata.core.order import Pass, Share, Stream
+from raydata.core.ragged import Ragged, ranges
+from raydata.core.row_source import Columns, RowSource, as_output
+from raydata.formats.columns import array_of, map_values
+from raydata.sequences.batches import SequentialModelInputData, SequentialModuleLabelData
+from raydata.sequences.config import MAIN_FIELD, Labels
+from raydata.sequences.fields import stored_ids, tensor_types
+from raydata.sequences.histories import HELD_OUT
+from raydata.sequences.ingest import LEFT_OUT
+from raydata.sequences.labels import Layout, lay_out, random_runs
+
+if TYPE_CHECKING:
+    from raydata.sequences.store import SequenceStore
+
+_BITS = "__bits__"
+_CUT, _MASK = range(2)
+
+
+def label_plan(store: "SequenceStore", split: str) -> dict[str, Labels]:
+    """The labels by field, once it is clear that they can be made."""
+    config, stats, width = store.config, store.content["fields"], store.content["width"]
+    plan = {}
+    for name, labels in config.labels.items():
+        name = store.item_field if name == MAIN_FIELD else name
+        name = name if name in stats else config.feature_map.get(name, name)
+        if name not in stats or stats[name].get("context"):
+            sequences = [field for field, found in stats.items() if not found.get("context")]
+            raise ConfigError(
+                f"`labels` names {name!r}, which is no sequence; {suggest(name, sequences)}"
+            )
+        plan[name] = labels
+    if config.sequence_length < width:
+        raise ConfigError(
+            f"sequence_length={config.sequence_length} holds no item of {width} tokens; raise it."
+        )
+    left_out = LEFT_OUT[split] if config.split == "leave_one_out" else 0
+    shortest = stats[store.item_field]["min_length"] - left_out * width
+    for labels in plan.values():
+        if labels.type == "next_k" and labels.next_k >= min(
+            shortest, config.sequence_length // width * width
+        ):
+            raise ConfigError(
+                f"next_k={labels.next_k} needs longer rows, and the shortest in {split} has "
+                f"{min(shortest, config.sequence_length)} tokens. Lower next_k, or raise "
+                f"`min_sequence_length` to {labels.next_k // width + 1 + left_out} and "
+                "`sequence_length` above next_k."
+            )
+    return plan
+
+
+class SequenceSource(RowSource):
+    def __init__(self, store: "SequenceStore", spec: Pass) -> None:
+        config, content = store.config, store.content
+        self._cuts = config.subsequences_per_row if spec.split == "train" else 0
+        super().__init__(store, spec, content["splits"][spec.split], max(self._cuts, 1))
+        self._config, self._stats, self._width = config, content["fields"], content["width"]
+        self._items, self._user = store.item_field, content["user_field"]
+        self._masking = store.masking_token
+        self._labels = label_plan(store, spec.split)
+        self._functions = {
+            name: load_function(labels.function)
+            for name, labels in self._labels.items()
+            if labels.type == "function"
+        }
+        self._scheme = next((labels for labels in self._labels.values() if labels.reshapes), None)
+        masking = [self._masking] if self._scheme or self._functions else []
+        self._types = tensor_types(config, self._stats, config.padding_token, *masking)
+        self._left_out = LEFT_OUT[spec.split] if config.split == "leave_one_out" else 0
+        # The last item of a next-item row is only a label, and takes no room.
+        shift = self._scheme is not None and self._scheme.type == "next_item"
+        self._max_items = config.sequence_length // self._width + shift
+
+    def columns(self, rows: pa.Table, epoch: int, positions: np.ndarray) -> Columns:
+        fields = {name: self._ragged(rows, name) for name in self._stats}
+        stop = fields[self._items].lengths // self._width - self._left_out
+        start = np.zeros_like(stop)
+        if self._cuts:
+            asked = self._scheme.next_k if self._scheme and self._scheme.type == "next_k" else 0
+            at_least = max(self._config.min_subsequence_items, asked // self._width + 1)
+            start, stop = random_runs(
+                stop, at_least, self.spec.bits(Stream.SAMPLE, epoch, positions, _CUT)
+            )
+        columns: Columns = {
+            name: self._context(name, field)
+            if self._stats[name].get("context")
+            else field.cut(start * self._width, stop * self._width)
+            for name, field in fields.items()
+        }
+        if HELD_OUT in rows.column_names:
+            held_out = array_of(rows, HELD_OUT).fill_null(0).to_numpy()
+        else:
+            evaluating = self._config.split == "leave_one_out" and self.spec.split != "train"
+            held_out = np.full(len(stop), int(evaluating))
+        if self._config.keep_user_id:
+            columns[self._user] = stored_ids(rows).to_numpy(zero_copy_only=False)
+        return columns | {
+            HELD_OUT: held_out,
+            _BITS: self.spec.bits(Stream.SAMPLE, epoch, positions, _MASK),
+        }
+
+    def _ragged(self, rows: pa.Table, name: str) -> Ragged:
+        kind = pa.from_numpy_dtype(self._types[name])
+        missing = np.nan if self._stats[name]["float"] else self._config.padding_token
+        column = map_values(array_of(rows, name), lambda v: v.cast(kind, safe=False))
+        return Ragged.from_arrow(
+            map_values(column, lambda v: v.fill_null(missing) if v.null_count else v)
+        )
+
+    def _context(self, name: str, field: Ragged) -> np.ndarray:
+        stats = self._stats[name]
+        missing = np.nan if stats["float"] else self._config.padding_token
+        dense = field.padded(max(stats["max_length"], 1), missing)
+        return dense if stats["max_length"] > 1 else dense[:, 0]
+
+    def assemble(self, columns: Columns, share: Share) -> Any:
+        import torch
+
+        config, length = self._config, self._config.sequence_length
+        held_out, bits, users = (columns.pop(name, None) for name in (HELD_OUT, _BITS, self._user))
+        items = columns.get(self._items)
+        if not (
+            isinstance(held_out, np.ndarray)
+            and isinstance(bits, np.ndarray)
+            and isinstance(items, Ragged)
+        ):
+            raise RunError("`transform` dropped keys of the sample. Return all that it gets.")
+        full = items.lengths
+        start = np.maximum(full - self._max_items * self._width, 0)
+        layout = lay_out(self._scheme, full - start, self._width, held_out, bits)
+        mask = torch.from_numpy(Ragged.mask_of(layout.visible, length))
+        inputs = SequentialModelInputData(None if users is None else as_output(users), mask=mask)  # type: ignore[arg-type]
+        targets = SequentialModuleLabelData()
+        for name, column in columns.items():
+            if not isinstance(column, Ragged):
+                inputs.transformed_sequences[name] = as_output(column)
+                continue
+            if column is not items and ((column.lengths != full) & (column.lengths > 0)).any():
+                raise RunError(
+                    f"`transform` left {name!r} and {self._items!r} unequally long. Cut both."
+                )
+            dense = column.cut(start, start + layout.visible).padded(length, config.padding_token)
+            if layout.masks:  # in every field, or a parallel one would give the answer away
+                hides = name in self._labels or self._stats.get(name, {}).get("id")
+                dense[layout.rows, layout.columns] = (
+                    self._masking if hides else config.padding_token
+                )
+            inputs.transformed_sequences[name] = torch.from_numpy(dense)
+            if name in self._labels:
+                self._label(name, column, start, layout, inputs, targets)
+        return inputs, targets
+
+    def _label(
+        self,
+        name: str,
+        column: Ragged,
+        start: np.ndarray,
+        layout: Layout,
+        inputs: SequentialModelInputData,
+        targets: SequentialModuleLabelData,
+    ) -> None:
+        import torch
+
+        sequence, padding = inputs.transformed_sequences[name], self._config.padding_token
+        assert inputs.mask is not None
+        targets.attention_mask[name] = inputs.mask
+        if name in self._functions:
+            output = self._functions[name](
+                sequence=sequence, padding_token=padding, masking_token=self._masking
+            )
+            if not (hasattr(output, "sequence") and hasattr(output, "labels")):
+                raise RunError(
+                    f"The label function returned {output!r:.60}. Return a LabelFunctionOutput."
+                )
+            inputs.transformed_sequences[name], targets.labels[name] = (
+                output.sequence,
+                output.labels,
+            )
+            if output.label_location is not None:
+                targets.label_location[name] = output.label_location
+            if name == self._items and output.sequence.shape == sequence.shape:
+                inputs.mask = (output.sequence != padding).long()
+            given = output.attention_mask
+            targets.attention_mask[name] = inputs.mask if given is None else given
+            return
+        if self._labels[name].reshapes:
+            has_field = column.lengths[layout.rows] > 0
+            rows, places = layout.rows[has_field], layout.columns[has_field]
+            values = column.values[(column.offsets[:-1] + start)[rows] + layout.answers[has_field]]
+        else:
+            seen = np.minimum(layout.visible, column.lengths)
+            rows, places = np.repeat(np.arange(len(seen)), seen), ranges(np.zeros_like(seen), seen)
+            values = sequence.numpy()[rows, places]
+        targets.labels[name] = torch.from_numpy(values)
+        targets.label_location[name] = torch.from_numpy(np.stack([rows, places], axis=1))

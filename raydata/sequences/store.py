@@ -1,0 +1,113 @@
+"""Stores of sequences and of items."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+
+from raydata.core import chunks
+from raydata.core.errors import ConfigError, suggest
+from raydata.core.ingestion import Ingestion
+from raydata.core.order import Pass
+from raydata.core.ragged import Ragged
+from raydata.core.store import Built, Store
+from raydata.formats.columns import array_of, as_scalars
+from raydata.sequences import ingest, items
+from raydata.sequences.config import ItemsConfig, SequencesConfig
+from raydata.sequences.fields import stored_ids, tensor_types
+from raydata.sequences.item_source import ItemSource
+from raydata.sequences.source import SequenceSource, label_plan
+
+if TYPE_CHECKING:
+    import ray.data
+
+
+class SequenceStore(Store[SequencesConfig]):
+    config_type = SequencesConfig
+    batch_options = frozenset(("sequence_length", "labels", "keep_user_id", "field_type_map")) | {
+        "subsequences_per_row",
+        "min_subsequence_items",
+    }
+
+    @classmethod
+    def build(cls, config: SequencesConfig, run: Ingestion) -> Built:
+        built = ingest.build(config, run)
+        # What would fail in the first loader is better found now.
+        draft = cls(run.uri, {"kind": config.kind, **vars(built)}, config)
+        tensor_types(config, built.content["fields"], config.padding_token)
+        for split in built.splits:
+            label_plan(draft, split)
+        return built
+
+    @property
+    def item_field(self) -> str:
+        return str(self.content["item_field"])
+
+    @property
+    def masking_token(self) -> int:
+        if self.config.masking_token is not None:
+            return self.config.masking_token
+        highest = (
+            found.get("max", 0) for found in self.content["fields"].values() if found.get("id")
+        )
+        return int(max(self.config.padding_token, *highest)) + 1
+
+    @property
+    def vocab_size(self) -> int:
+        """The rows that an embedding of the items needs, with the padding and masking tokens."""
+        highest = self.content["fields"][self.item_field].get("max", 0)
+        return int(max(highest, self.masking_token, self.config.padding_token)) + 1
+
+    def id_map(self, field: str | None = None) -> list[str | None]:
+        """The value in the files that each id stands for, and None for the reserved ids."""
+        maps, field = self.content["id_maps"], field or self.item_field
+        if field not in maps:
+            raise ConfigError(f"{field!r} kept its own ids, and has no map; {suggest(field, maps)}")
+        values = self.shards.table(maps[field]["file"])["value"].to_pylist()
+        return [None] * maps[field]["first_id"] + list(values)
+
+    def source(self, spec: Pass) -> SequenceSource:
+        return SequenceSource(self, spec)
+
+    def _dataset(self, split: str) -> "ray.data.Dataset":
+        content = {key: self.content[key] for key in ("user_field", "fields", "width")}
+        left_out = ingest.LEFT_OUT[split] if self.config.split == "leave_one_out" else 0
+
+        def finish(table: pa.Table) -> pa.Table:
+            columns: dict[str, Any] = {content["user_field"]: stored_ids(table)}
+            for name, stats in content["fields"].items():
+                column = array_of(table, name)
+                if stats.get("context"):
+                    column = as_scalars(column, name, "") if stats["max_length"] <= 1 else column
+                elif left_out:
+                    rows = Ragged.from_arrow(column)
+                    stops = rows.lengths - left_out * content["width"]
+                    column = rows.cut(np.zeros_like(stops), stops).to_arrow()
+                columns[name] = column
+            return pa.table(columns)
+
+        return chunks.to_dataset(self.shards, self.content["splits"][split], finish)
+
+
+class ItemStore(Store[ItemsConfig]):
+    config_type = ItemsConfig
+    batch_options = frozenset(("keep_item_id", "field_type_map"))
+
+    @classmethod
+    def build(cls, config: ItemsConfig, run: Ingestion) -> Built:
+        return items.build(config, run)
+
+    def source(self, spec: Pass) -> ItemSource:
+        return ItemSource(self, spec)
+
+    def _dataset(self, split: str) -> "ray.data.Dataset":
+        id_field, fields = self.content["id_field"], self.content["fields"]
+
+        def finish(table: pa.Table) -> pa.Table:
+            columns = {name: array_of(table, name) for name in fields}
+            single = {
+                n: as_scalars(columns[n], n, "") for n, s in fields.items() if s["max_length"] <= 1
+            }
+            return pa.table({id_field: stored_ids(table)} | columns | single)
+
+        return chunks.to_dataset(self.shards, self.content["splits"][split], finish)

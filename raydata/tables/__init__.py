@@ -1,0 +1,1 @@
+"""The `table` kind: rows of features and a target."""

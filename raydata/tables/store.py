@@ -1,0 +1,73 @@
+"""A store of table rows, and its batches."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from raydata.core import chunks
+from raydata.core.ingestion import Ingestion
+from raydata.core.order import Pass, Share
+from raydata.core.row_source import Columns, RowSource, as_output
+from raydata.core.store import Built, Store
+from raydata.formats.columns import TEXT, array_of, ids_as_text
+from raydata.tables import ingest
+from raydata.tables.config import TableConfig
+from raydata.tables.preprocessing import Preprocessing, numbers_of
+
+if TYPE_CHECKING:
+    import ray.data
+
+
+class TableStore(Store[TableConfig]):
+    config_type = TableConfig
+
+    @classmethod
+    def build(cls, config: TableConfig, run: Ingestion) -> Built:
+        return ingest.build(config, run)
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        """What was fitted on `train`. Call it on an Arrow table of raw rows to get features."""
+        return Preprocessing(self.content["preprocessing"])
+
+    @property
+    def feature_names(self) -> list[str]:
+        return self.preprocessing.feature_names
+
+    @property
+    def task(self) -> str:
+        return str(self.content["target"]["task"])
+
+    @property
+    def classes(self) -> list[Any]:
+        """Integer classes stay as they are in `target`. Text is numbered in this order."""
+        return list(self.content["target"]["classes"])
+
+    def targets(self, rows: pa.Table) -> np.ndarray:
+        column, classes = array_of(rows, self.config.target), self.content["target"]["classes"]
+        if self.task == "regression":
+            return numbers_of(column)[:, 0].astype(np.float32)
+        if isinstance(classes[0], str):
+            column = pc.index_in(ids_as_text(column), pa.array(classes, TEXT))
+        return np.asarray(column.cast(pa.int64()).to_numpy())
+
+    def source(self, spec: Pass) -> RowSource:
+        return _TableSource(self, spec)
+
+    def _dataset(self, split: str) -> "ray.data.Dataset":
+        """The raw columns, before preprocessing."""
+        return chunks.to_dataset(self.shards, self.content["splits"][split])
+
+
+class _TableSource(RowSource):
+    def __init__(self, store: TableStore, spec: Pass) -> None:
+        super().__init__(store, spec, store.content["splits"][spec.split])
+        self._preprocess, self._targets = store.preprocessing, store.targets
+
+    def columns(self, rows: pa.Table, epoch: int, positions: np.ndarray) -> Columns:
+        return {"features": self._preprocess(rows), "target": self._targets(rows)}
+
+    def assemble(self, columns: Columns, share: Share) -> Any:
+        return {name: as_output(np.asarray(column)) for name, column in columns.items()}

@@ -1,0 +1,89 @@
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import epoch, ingest
+
+import raydata
+
+EVENTS = {"item_field": "item", "time_field": "time"}
+
+
+@pytest.fixture
+def log():
+    rng = np.random.default_rng(0)
+    columns = {"user": rng.integers(0, 150, 900), "item": rng.zipf(1.3, 900) % 200}
+    return pd.DataFrame(columns | {"time": rng.integers(0, 30, 900)}).assign(x=lambda d: d.item / 2)
+
+
+def make(tmp_path, log, events=None, num_actors=0, **options):
+    log.to_csv(tmp_path / "log.csv", index=False)
+    config = {"kind": "sequences", "data_folder": tmp_path / "log.csv", "user_id_field": "user"}
+    config |= {"events": EVENTS | (events or {}), "min_sequence_length": 1, "keep_user_id": True}
+    return ingest(
+        config | {"task_bytes": 2000} | options, tmp_path / "store", num_actors=num_actors
+    )
+
+
+def histories(data, split="train"):
+    ids, found = data.id_map(), {}
+    for inputs, _ in epoch(data, 256, split=split, shuffle=False):
+        fields = inputs.transformed_sequences
+        for row, user in enumerate(inputs.user_id_list.tolist()):
+            count = int(inputs.mask[row].sum())
+            found[user] = [int(ids[token]) for token in fields[data.item_field][row, :count]]
+            if "x" in fields:
+                assert (2 * fields["x"][row, :count]).tolist() == found[user]
+    return found
+
+
+def by_pandas(log, order=("time", "item")):
+    return log.sort_values(list(order), kind="stable").groupby("user").item.apply(list).to_dict()
+
+
+def test_histories_match_pandas_whatever_the_order_of_the_rows(tmp_path, log, cluster):
+    assert histories(make(tmp_path, log, num_actors=2)) == by_pandas(log)
+    assert histories(make(tmp_path, log[::-1])) == by_pandas(log)
+    assert histories(make(tmp_path, log, {"tie_break": "input"})) == by_pandas(log, ["time"])
+
+
+def test_the_k_core_is_the_fixed_point(tmp_path, log):
+    core, rounds = log, 0
+    while not (
+        keep := (core.groupby("user").x.transform("size") >= 4)
+        & (core.groupby("item").x.transform("size") >= 4)
+    ).all():
+        core, rounds = core[keep], rounds + 1
+    data = make(tmp_path, log, {"k_core": 4})
+    assert rounds > 2 and histories(data) == by_pandas(core)
+    assert data.report["counts"]["events_outside_k_core"] == len(log) - len(core)
+
+
+def test_a_split_by_time_keeps_the_future_out_and_labels_only_its_window(tmp_path, log):
+    dated = log.assign(
+        time=(pd.Timestamp("2024-01-01") + pd.to_timedelta(log.time, "D")).dt.strftime("%d.%m.%Y")
+    )
+    data = make(tmp_path, dated, split="time", val_start="2024-01-21", test_start="2024-01-26")
+    assert histories(data) == by_pandas(log[log.time < 20])
+    known = by_pandas(log[log.time < 25])
+    window = by_pandas(log[log.time.between(20, 24)])
+    assert histories(data, "val") == {user: known[user] for user in window if len(known[user]) > 1}
+    ((inputs, targets),) = epoch(data.with_options(labels="next_item"), 999, split="val")
+    asked = [i for u in inputs.user_id_list.tolist() for i in known[u][1:][-len(window[u]) :]]
+    assert [int(data.id_map()[token]) for token in targets.labels["item"]] == asked
+    by_ratio = histories(make(tmp_path, log, split="time", test_ratio=0.2))
+    assert sum(map(len, by_ratio.values())) == pytest.approx(720, abs=35)
+
+
+def test_an_event_without_a_time_names_its_line(tmp_path, log):
+    with pytest.raises(raydata.InputError, match="line 8, column 'time'"):
+        make(tmp_path, log.assign(time=log.time.where(log.index != 6)))
+
+
+def test_movielens(public, tmp_path):
+    path = public / "interactions/ml-latest-small/ratings.csv"
+    config = {"kind": "sequences", "data_folder": path, "user_id_field": "userid"}
+    config |= {"events": {"item_field": "movieId", "time_field": "timestamp"}}
+    data = ingest(config | {"keep_user_id": True, "sequence_length": 2700}, tmp_path)
+    assert (data.report["rows"], data.report["counts"]["events"]) == (610, 100_836)
+    log = pd.read_csv(path).set_axis(["user", "item", "rating", "time"], axis=1)
+    assert histories(data) == by_pandas(log)
