@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     )
     from raydata.core.loader import Loader
     from raydata.core.store import Store
+    from raydata.graphs.config import GraphConfig
     from raydata.sequences.batches import (
         ItemData,
         ItemTextData,
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "ConfigError",
+    "GraphConfig",
     "InputError",
     "ItemData",
     "ItemTextData",
@@ -60,6 +62,7 @@ _MODULES = {
     "Store": "core.store",
     "VideoConfig": "video.config",
     "TableConfig": "tables.config",
+    "GraphConfig": "graphs.config",
     **dict.fromkeys(("ItemsConfig", "SequencesConfig", "TokenizerConfig"), "sequences.config"),
     **dict.fromkeys(("ItemData", "ItemTextData", "LabelFunctionOutput"), "sequences.batches"),
     **dict.fromkeys(("SequentialModelInputData", "SequentialModuleLabelData"), "sequences.batches"),

@@ -19,6 +19,8 @@ KINDS = {
     "video": "raydata.video.store:VideoStore",
     "sequences": "raydata.sequences.store:SequenceStore",
     "items": "raydata.sequences.store:ItemStore",
+    "graph": "raydata.graphs.store:GraphStore",
+    "relations": "raydata.relations.store:RelationStore",
     "table": "raydata.tables.store:TableStore",
 }
 
@@ -58,7 +60,7 @@ def ingest(
     raw = read_config(config, overrides)
     kind = kind_of(raw)
     checked = raw.build(kind.config_type)
-    if out is None:
+    if (out := out or kind.default_out(checked)) is None:
         named = isinstance(config, str | os.PathLike)
         out = f"stores/{posixpath.splitext(storage.name(raw.origin))[0] if named else checked.kind}"
     uri = storage.absolute(out)

@@ -1,8 +1,10 @@
 """One ingest: claim the folder, do the work that is missing, and publish the manifest last."""
 
+import contextlib
 import functools
 import time
-from collections.abc import Callable, Sequence
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
@@ -35,6 +37,8 @@ class Task:
     input: Any
     #: The task's part of the progress bar.
     weight: int = 1
+    #: Run it even if it has a receipt.
+    redo: bool = False
 
 
 def claim(uri: str, purpose: str = "store") -> None:
@@ -126,6 +130,36 @@ class Ingestion:
         self.tasks["reused"] += receipt not in self._receipts_used
         self._receipts_used.add(receipt)
 
+    def result(self, group: str, key: Any) -> Any:
+        """What a finished task with this key returned, or None."""
+        return self._receipt(_receipt_name(group, key))
+
+    def remember(self, group: str, key: Any, compute: Callable[[], Any]) -> Any:
+        """`compute()` in this process, unless it has a receipt. For steps made of many tasks."""
+        name = _receipt_name(group, key)
+        if (result := self._receipt(name)) is not None:
+            self.reuse(name)
+            return result
+        result = compute()
+        write_json(storage.join(self.shards.root, "receipts", name), result)
+        self._receipts_used.add(name)
+        self._on_disk.update(shards_in(result))
+        return result
+
+    def each(self, work: Callable[[Any], Any], tickets: Iterable[Any]) -> Iterator[Any]:
+        """`work(ticket)` in Ray tasks, in order. Nothing is recorded, so any result will do."""
+        return map_tasks(work, tickets, self.workers) if self.workers else map(work, tickets)
+
+    @contextlib.contextmanager
+    def scratch(self) -> Iterator[str]:
+        """A folder that every worker sees, for what one stage hands to the next."""
+        folder = storage.join(self.shards.root, "scratch", uuid.uuid4().hex)
+        try:
+            yield folder
+        finally:
+            with contextlib.suppress(StorageError):  # `--prune` clears what is left
+                storage.delete_folder(folder)
+
     def map(
         self,
         stage: str,
@@ -141,8 +175,11 @@ class Ingestion:
 
         Ray Data actors take seconds to start, and suit long stages. Ray tasks suit short ones.
         """
-        names = [f"{group or stage}/{digest(FORMAT_VERSION, task.key)}.json" for task in tasks]
-        results = [self._receipt(name) if reusable else None for name in names]
+        names = [_receipt_name(group or stage, task.key) for task in tasks]
+        results = [
+            self._receipt(name) if reusable and not task.redo else None
+            for name, task in zip(names, tasks, strict=True)
+        ]
         todo = [index for index, result in enumerate(results) if result is None]
         self._receipts_used.update(names)
         self.tasks["reused"] += len(tasks) - len(todo)
@@ -175,7 +212,12 @@ class Ingestion:
         stale += [file for file in storage.list_files(shards) if storage.name(file.uri) not in keep]
         for file in stale:
             storage.delete(file.uri)
+        storage.delete_folder(storage.join(self.uri, "scratch"))
         return sum(file.size for file in stale)
+
+
+def _receipt_name(group: str, key: Any) -> str:
+    return f"{group}/{digest(FORMAT_VERSION, key)}.json"
 
 
 def _with_receipt(

@@ -246,11 +246,16 @@ def map_file(uri: str) -> pa.Buffer:
 
 def write_bytes(uri: str, data: Any, *, durable: bool = False) -> None:
     """Replace `uri` atomically. A `durable` write reaches the disk before it becomes visible."""
+    write_stream(uri, lambda stream: stream.write(data), durable=durable)
+
+
+def write_stream(uri: str, fill: Callable[[Any], Any], *, durable: bool = False) -> None:
+    """Replace `uri` with what `fill` writes to a stream. After a passing error it starts over."""
     filesystem, path = locate(uri)
 
     def put(target: str) -> None:
         with filesystem.open_output_stream(target, compression=None) as stream:
-            stream.write(data)
+            fill(stream)
 
     def put_and_rename() -> None:
         folder = posixpath.dirname(path)
@@ -279,3 +284,10 @@ def delete(uri: str) -> None:
     filesystem, path = locate(uri)
     with contextlib.suppress(FileNotFoundError):
         retry(uri, lambda: filesystem.delete_file(path))
+
+
+def delete_folder(uri: str) -> None:
+    filesystem, path = locate(uri)
+    if is_folder(uri):
+        with contextlib.suppress(FileNotFoundError):
+            retry(uri, lambda: filesystem.delete_dir(path))

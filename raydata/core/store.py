@@ -98,6 +98,11 @@ class Store(ABC, Generic[C]):
     def build(cls, config: C, run: "Ingestion") -> Built:
         """Read the sources and write the shards."""
 
+    @classmethod
+    def default_out(cls, config: C) -> str | None:
+        """Where the store goes if the config itself implies a place."""
+        return None
+
     @abstractmethod
     def source(self, spec: Pass) -> Source:
         """The batches of one pass over a split."""

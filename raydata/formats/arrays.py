@@ -41,16 +41,17 @@ def _read(uri: str) -> Any:
         import torch
 
         return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
-    first_version = np.lib.format.read_magic(head) == (1, 0)
-    read = (
-        np.lib.format.read_array_header_1_0
-        if first_version
-        else np.lib.format.read_array_header_2_0
-    )
-    shape, fortran, dtype = read(head)
+    shape, fortran, dtype = read_header(head)
     flat = np.frombuffer(data, dtype, int(np.prod(shape)), head.tell())
     array = flat.reshape(shape, order="F" if fortran else "C")
     return array if dtype.isnative else array.astype(dtype.newbyteorder("="))
+
+
+def read_header(file: Any) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    """The shape, Fortran order and type of the `.npy` data that follows in `file`."""
+    if np.lib.format.read_magic(file) == (1, 0):
+        return np.lib.format.read_array_header_1_0(file)
+    return np.lib.format.read_array_header_2_0(file)
 
 
 def given_files(sources: Iterable[Any]) -> list[storage.File]:

@@ -83,7 +83,10 @@ class Reading:
         groups: dict[Any, list[File]],
         wants: Wants,
         task_bytes: int | None = None,
+        receipts: bool = True,
     ) -> None:
+        """Without `receipts`, settling the types writes nothing."""
+        self._receipts = receipts
         self._run, self.wants, self._task_bytes = run, wants, task_bytes or TASK_BYTES
         self._groups, self._skipped = groups, Counter[str]()
         self.files = list(dict.fromkeys(file for files in groups.values() for file in files))
@@ -169,6 +172,8 @@ class Reading:
         with self._run.progress.stage("scan types"):
             small = sum(data.file.size for data in texts) < _SCAN_HERE_BYTES
             results = [scan(None, work) for work in plan] if small else None
+            if not (small or self._receipts):
+                results = list(self._run.each(functools.partial(scan, None), plan))
         results = results or self._run.map(
             "scan types", scan, self._tasks(plan, None), unit="bytes", group="types", runner="tasks"
         )

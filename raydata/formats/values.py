@@ -68,6 +68,8 @@ def convert(
     """
     if reading == "integer" and not options.na_values and (integers := plain_integers(values)):
         return integers
+    if reading == "decimal point" and not options.na_values and (floats := _plain_floats(values)):
+        return floats
     values = _without_missing(values, options, reading != "text", declared and reading == "text")
     if reading == "text":
         return values
@@ -95,6 +97,21 @@ def plain_integers(values: pa.Array) -> pa.Array | None:
     # Arrow also takes "007" and "0x1F".
     padded = pc.and_(pc.starts_with(values, "0"), pc.greater(pc.binary_length(values), 1))
     return None if pc.any(padded).as_py() else integers
+
+
+def _plain_floats(values: pa.Array) -> pa.Array | None:
+    """The usual column of numbers, which needs none of the patterns."""
+    try:
+        floats = values.cast(pa.float64())
+    except pa.ArrowInvalid:
+        return None
+    # Arrow also takes "nan", "007", and ids too long for a float.
+    if not pc.all(pc.less(pc.abs(floats), 1e15)).as_py():
+        return None
+    whole = pc.greater_equal(pc.abs(floats), 1)
+    zero = pc.starts_with(pc.utf8_ltrim(values, "+-"), "0")
+    padded = pc.or_(pc.and_(whole, zero), pc.starts_with(pc.utf8_ltrim(values, "+-"), "00"))
+    return None if pc.any(padded).as_py() else floats
 
 
 def _matches(values: pa.Array, pattern: str) -> pa.Array:
@@ -146,6 +163,10 @@ class Evidence:
         if declared != "date" and options.na_values is None and plain_integers(values):
             misfits = dict.fromkeys(_OF_TYPE["date"], values[0].as_py())
             self.add(Evidence(values=len(values), numbers=len(values), misfits=misfits))
+            return
+        settled = {"integer", "decimal comma", *_OF_TYPE["date"]} <= self.misfits.keys()
+        if settled and declared is None and options.na_values is None and _plain_floats(values):
+            self.add(Evidence(values=len(values), numbers=len(values)))
             return
         values = _without_missing(values, options, numeric=True).drop_null()
         numeric = _matches(values, rf"^{_UNITS}?[-+\x{{2212}}]?[\d.,]+([eE][-+]?\d+)?{_UNITS}?$")

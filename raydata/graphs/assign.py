@@ -1,0 +1,142 @@
+"""Which part each node belongs to."""
+
+import functools
+import importlib.util
+import os
+import tempfile
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from raydata.core.errors import ConfigError, InputError
+from raydata.core.ingestion import Ingestion
+from raydata.core.ragged import offsets_of
+from raydata.graphs import native, streaming
+from raydata.graphs.adjacency import Adjacency, Builder
+from raydata.graphs.balance import Balancer
+from raydata.graphs.config import GraphConfig
+from raydata.graphs.feeds import Feed
+from raydata.graphs.graph import Graph
+from raydata.graphs.inputs import whole_file
+from raydata.graphs.rows import put_rows
+
+OPTIONS = {"num_parts", "method", "recursive", "balance_train", "seed", "threads"}
+#: Up to here KaMinPar takes a second or so even on one thread with its slower preset.
+_SMALL_ARCS = 1_000_000
+#: Peak bytes for each arc and each node, measured on community graphs, with a margin.
+_BYTES = {"kaminpar": (24, 200), "metis": (100, 300)}
+
+
+def given_feeds(config: GraphConfig, names: list[str], run: Ingestion) -> list[Feed]:
+    value = config.assignment
+    if isinstance(value, Mapping) and value.keys() != set(names):
+        raise ConfigError(f"`assignment` needs one entry for each of {', '.join(names)}.")
+    values = [value[name] for name in names] if isinstance(value, Mapping) else [value]
+    return [whole_file("y", one, "assignment", run) for one in values if one is not None]
+
+
+def read_given(feeds: list[Feed], nodes: int, parts: int, run: Ingestion) -> np.ndarray:
+    pieces = (piece for feed in feeds for piece in feed.pieces(run))
+    blocks = [np.ravel(columns["y"]) for piece in pieces for columns, _ in piece.read()]
+    given = np.concatenate(blocks) if blocks else np.zeros(0)
+    if len(given) != nodes:
+        raise InputError(
+            f"{feeds[0].name} assigns {len(given):,} nodes, and the graph has {nodes:,}. "
+            "Give one part for each."
+        )
+    if len(wrong := np.flatnonzero(~np.isin(given, np.arange(parts)))):
+        raise InputError(
+            f"{feeds[0].name} puts node {wrong[0]} in part {given[wrong[0]]}, and num_parts="
+            f"{parts} allows 0 to {parts - 1}. Fix one of them."
+        )
+    return given.astype(np.int32)
+
+
+def assign(config: GraphConfig, graph: Graph, run: Ingestion) -> dict[str, Any]:
+    nodes, parts = int(graph.node_offsets[-1]), config.num_parts
+    method = "recursive" if config.recursive else config.method
+    train = _train_mask(graph) if config.balance_train else None
+    facts: dict[str, Any] = {"method": method}
+    if method == "random" or parts in (1, nodes):
+        assignment = _at_random(nodes, parts, config.seed, train)
+    else:
+        with run.scratch() as folder:
+            builder = Builder(run, folder, config.chunk_edges)
+            with run.progress.stage("clean"):
+                adjacency = builder.clean(graph)
+            facts = _choose(config, method, adjacency, run)
+            with run.progress.stage("assign"):
+                assignment = _partition(config, facts["method"], builder, adjacency, run)
+            with run.progress.stage("balance"):
+                balancer = Balancer(run, adjacency, assignment, parts, train)
+                if balancer.balance() or facts["method"] == "streaming":
+                    balancer.refine(rounds=8 if facts["method"] == "streaming" else 2)
+    return facts | {"assignment": put_rows(run.shards, [assignment])}
+
+
+def _train_mask(graph: Graph) -> np.ndarray:
+    if graph.seeds_are_edges:
+        raise ConfigError("`balance_train` balances nodes, and the seeds are edges. Remove it.")
+    mask = np.zeros(graph.node_offsets[-1], bool)
+    mask[graph.split("train") + graph.node_offsets[graph.seeds["type"]]] = True
+    return mask
+
+
+def _at_random(nodes: int, parts: int, seed: int, train: np.ndarray | None) -> np.ndarray:
+    order = np.random.default_rng(seed).permutation(nodes)
+    if train is not None:
+        order = order[np.argsort(train[order], kind="stable")]
+    assignment = np.empty(nodes, np.int32)
+    assignment[order] = np.arange(nodes) % parts
+    return assignment
+
+
+def _memory_bytes(run: Ingestion) -> int:
+    if not run.workers:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * 2 // 3
+    import ray
+
+    return int(max(node["Resources"].get("memory", 0) for node in ray.nodes() if node["Alive"]))
+
+
+def _choose(
+    config: GraphConfig, method: str, adjacency: Adjacency, run: Ingestion
+) -> dict[str, Any]:
+    installed = importlib.util.find_spec("kaminpar") is not None
+    if method == "kaminpar" and not installed:
+        raise ConfigError("KaMinPar is not installed here. Install it, or use `method: metis`.")
+    if method != "auto":
+        return {"method": method}
+    method = "kaminpar" if installed else "metis"
+    needed = _BYTES[method][0] * adjacency.arcs + _BYTES[method][1] * adjacency.nodes
+    limit = config.memory_limit_bytes or _memory_bytes(run)
+    estimate = {"method": method, "needs_bytes": needed, "limit_bytes": limit}
+    return {"method": method if needed <= limit else "streaming", "estimate": estimate}
+
+
+def _partition(
+    config: GraphConfig, method: str, builder: Builder, adjacency: Adjacency, run: Ingestion
+) -> np.ndarray:
+    if not adjacency.arcs:
+        return _at_random(adjacency.nodes, config.num_parts, config.seed, None)
+    if method == "streaming":
+        return streaming.partition(run, builder, adjacency, config.num_parts, config.seed)
+    work = functools.partial(_in_one_process, method, config.num_parts, config.seed, config.threads)
+    return np.array(next(run.each(work, [adjacency])))
+
+
+def _in_one_process(
+    method: str, parts: int, seed: int, threads: int | None, adjacency: Adjacency
+) -> np.ndarray:
+    degrees = np.concatenate([np.diff(piece.read()["indptr"]) for piece in adjacency.slices])
+    with tempfile.NamedTemporaryFile(prefix="raydata-", suffix=".parhip") as file:
+        indices = (piece.read()["indices"] for piece in adjacency.slices)
+        native.write_parhip(file, offsets_of(degrees), indices)
+        if method != "kaminpar":
+            return native.call("metis_from_file", file.name, parts, seed, method == "recursive")
+        small = adjacency.arcs <= _SMALL_ARCS
+        threads = threads or (1 if small else os.cpu_count())
+        # KaMinPar bounds only the largest part. A tight bound leaves the smallest less to gain.
+        preset, eps = "eco" if small else "default", 0.01
+        return native.call("kaminpar", file.name, parts, seed, threads, preset, eps)

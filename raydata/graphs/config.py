@@ -1,0 +1,194 @@
+"""The options of the `graph` kind."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, model_validator
+
+from raydata.core.config import Config, Location, Names, Ratio, Seed, to_list
+from raydata.core.errors import suggest
+from raydata.core.functions import PathOrObject
+from raydata.formats.options import TextOptions
+
+DATASETS = (
+    "ogbn-products",
+    "ogbn-arxiv",
+    "ogbn-mag",
+    "Reddit",
+    "MovieLens",
+    "Cora",
+    "CiteSeer",
+    "PubMed",
+)
+
+
+def check_name(name: str) -> str:
+    if not re.fullmatch(r"[^\W_][\w .+-]{0,99}", name) or "__" in name:
+        raise ValueError(
+            f"{name!r} cannot be part of a file's name; use letters, digits, - and single _"
+        )
+    return name
+
+
+def _dataset(name: str) -> str:
+    if not (found := [known for known in DATASETS if known.casefold() == name.casefold()]):
+        raise ValueError(f"{name!r} is unknown; {suggest(name, DATASETS)}")
+    return found[0]
+
+
+def _sets(value: Any) -> Any:
+    return [v if isinstance(v, Mapping | Config) else {"path": v} for v in to_list(value)]
+
+
+Name = Annotated[str, AfterValidator(check_name)]
+EdgeType = tuple[Name, Name, Name]
+Fanouts = tuple[Annotated[int, Field(ge=-1)], ...]
+
+
+class _Attributes(Config):
+    feature_columns: Names = ()
+    """Columns of numbers, or of lists of numbers, that make up the features."""
+    label_column: str | None = None
+    """A column of labels. Text is numbered in sorted order."""
+    time_column: str | None = None
+    """A column of numbers or dates. Dates become seconds."""
+    features: PathOrObject = None
+    """An array with a row for each, in place of the columns: `.npy`, `.pt` or a table."""
+    labels: PathOrObject = None
+    """The same, for labels."""
+    times: PathOrObject = None
+    """The same, for times."""
+    text: TextOptions = TextOptions()
+    """How `path` is read if it is delimited text."""
+
+    @model_validator(mode="after")
+    def _check_once(self) -> Self:
+        pairs = {"features": "feature_columns", "labels": "label_column", "times": "time_column"}
+        for array, column in pairs.items():
+            if getattr(self, array) is not None and getattr(self, column):
+                raise ValueError(f"give either `{array}` or `{column}`")
+        return self
+
+
+class EdgeSet(_Attributes):
+    """The edges of one type."""
+
+    path: PathOrObject
+    """An edge list: text, Parquet, or an array of shape `[2, edges]` or `[edges, 2]`."""
+    type: EdgeType | None = None
+    """`[source type, relation, target type]`, in a graph of several types."""
+    source_column: str | None = None
+    """By default a column with a name such as `source` or `src`, or else the first."""
+    target_column: str | None = None
+    """By default a column with a name such as `target` or `dst`, or else the second."""
+    add_reverse: bool = False
+    """Add each edge's mirror. Between two node types the mirrors are the relation `rev_NAME`."""
+
+
+class NodeSet(_Attributes):
+    """The nodes of one type."""
+
+    type: Name | None = None
+    """Their name, in a graph of several types."""
+    path: Location | None = None
+    """A table with a row for each node. Nodes are numbered in its order."""
+    id_column: str | None = None
+    """By default `id`, or else the first column."""
+    split_column: str | None = None
+    """A column of `train`, `val` and `test`. A node where it is empty is in no split."""
+    count: PositiveInt | None = None
+    """The number of nodes, whose ids then run from 0."""
+    train: PathOrObject = None
+    """The nodes of `train`: a list, an array or a file of ids, or a mask."""
+    val: PathOrObject = None
+    """The same, for `val`."""
+    test: PathOrObject = None
+    """The same, for `test`."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        columns = [key for key in sorted(self.model_fields_set) if "_column" in key]
+        if self.path is None and (named := [key for key in columns if getattr(self, key)]):
+            raise ValueError(f"`{named[0]}` needs a table; add `path`")
+        if self.split_column and any(v is not None for v in (self.train, self.val, self.test)):
+            raise ValueError("give either `split_column` or `train`, `val` and `test`")
+        return self
+
+
+class GraphConfig(Config):
+    """A graph, how to cut it, and how to sample it."""
+
+    synonyms: ClassVar = {"num_partitions": "num_parts", "dataset_name": "dataset"}
+
+    kind: Literal["graph"] = "graph"
+    edges: Annotated[tuple[EdgeSet, ...], BeforeValidator(_sets)] = ()
+    """An edge list, or one entry for each type of edge."""
+    nodes: Annotated[tuple[NodeSet, ...], BeforeValidator(_sets)] = ()
+    """What is known about the nodes, with one entry for each type."""
+    data: PathOrObject = None
+    """A PyG `Data` or `HeteroData`, in place of `edges` and `nodes`."""
+    dataset: Annotated[str, AfterValidator(_dataset)] | None = None
+    """Or one of ogbn-products, ogbn-arxiv, ogbn-mag, Reddit, MovieLens, Cora, CiteSeer, PubMed."""
+    root_dir: Location | None = None
+    """Where a dataset's raw files are, or are downloaded to; `data` by default."""
+    download_from: str | None = None
+    """The URL of a folder that holds a dataset's downloads, in place of their usual hosts."""
+    title_model: str = "all-MiniLM-L6-v2"
+    """The sentence-transformers model for MovieLens titles: a name or a folder."""
+    name: Name | None = None
+    """What the exported folders' names start with; by default the dataset's, or `graph`."""
+
+    num_parts: PositiveInt = 2
+    """The number of parts."""
+    method: Literal["auto", "kaminpar", "metis", "recursive", "streaming", "random"] = "auto"
+    """How nodes are assigned to parts."""
+    recursive: bool = False
+    """The same as `method: recursive`, which is METIS by recursive bisection."""
+    assignment: PathOrObject = None
+    """The part of each node, with node types one after another, or a mapping by type."""
+    balance_train: bool = False
+    """Also keep the parts within 3% in training nodes."""
+    seed: Seed = 0
+    """Seeds the assignment, and splits by ratio."""
+    threads: PositiveInt | None = None
+    """KaMinPar's threads; by default 1 up to 500,000 edges, and a node's CPUs above that."""
+    memory_limit_bytes: PositiveInt | None = None
+    """What `auto` may use in one process; by default the memory of the largest node."""
+    chunk_edges: PositiveInt = 1 << 21
+    """About how many edges a task holds at once."""
+
+    seed_type: Name | EdgeType | None = None
+    """The node type that splits are of, or an edge type (`edges` if there is only one)."""
+    val_ratio: Ratio = 0
+    """The share of seeds for `val`: by a hash of the id, or for edges with times, by time."""
+    test_ratio: Ratio = 0
+    """The same, for `test`, which takes the latest edges."""
+
+    num_neighbors: Fanouts | dict[str, Fanouts] = (10, 10)
+    """Neighbours to draw at each hop, or -1 for all; or such a list for each relation."""
+    disjoint: bool = False
+    """Give each seed a subgraph of its own. Sampling by time always does."""
+    temporal_strategy: Literal["uniform", "last", "ignore"] = "uniform"
+    """Which of the neighbours that are no later than the seed are drawn."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if bool(self.edges) + (self.data is not None) + bool(self.dataset) != 1:
+            raise ValueError("give exactly one of `edges`, `data` and `dataset`")
+        if self.nodes and not self.edges:
+            raise ValueError("`nodes` goes with `edges`; remove it")
+        if self.recursive and self.method not in ("auto", "metis", "recursive"):
+            raise ValueError(f"`recursive` is METIS's; remove it, or `method: {self.method}`")
+        if self.assignment is not None and (self.method != "auto" or self.balance_train):
+            raise ValueError("an `assignment` is used as it is; remove `method`, `balance_train`")
+        if self.val_ratio + self.test_ratio >= 1:
+            raise ValueError("`val_ratio` and `test_ratio` leave nothing for train; lower them")
+        if len({entry.type is None for entry in (*self.edges, *self.nodes)}) > 1:
+            raise ValueError("give a `type` to every entry of `edges` and `nodes`, or to none")
+        for entries in (self.edges, self.nodes):
+            if len({entry.type for entry in entries}) < len(entries):
+                raise ValueError(
+                    "two entries have the same `type`; name several files with a folder or a glob"
+                )
+        return self

@@ -1,0 +1,70 @@
+"""GroupLens's ml-latest-small: users who rate movies, split by time."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from raydata.core.errors import ConfigError
+from raydata.core.ingestion import Ingestion
+from raydata.core.storage import File
+from raydata.formats import named_columns
+from raydata.formats.columns import TEXT
+from raydata.formats.files import Wants
+from raydata.formats.ids import as_ids, number_ids
+from raydata.formats.options import TextOptions
+from raydata.graphs.config import GraphConfig
+from raydata.graphs.datasets.raw import RawFiles
+from raydata.graphs.feeds import ComputedFeed, Feed, MemoryFeed, TableFeed
+from raydata.graphs.inputs import EdgeInput, GraphInput, NodeInput
+
+_RATES = ("user", "rates", "movie")
+_CSV = TextOptions(delimiter=",", header=True)
+
+
+def _read(run: Ingestion, file: File, text: tuple[str, ...], *numbers: str) -> list[pa.Array]:
+    wants = Wants(options=_CSV, only=(*text, *numbers), ids=text)
+    plan = named_columns.plan_reading(run, [file], wants).plan()
+    blocks = [block for work in plan for block in named_columns.read_work(wants, work)]
+    return [
+        pa.concat_arrays([block.complete(name, "a value") for block in blocks])
+        for name in wants.only
+    ]
+
+
+def describe(config: GraphConfig, run: Ingestion) -> GraphInput:
+    raw = RawFiles(config, run, "raw/ml-latest-small", "ratings.csv")
+    url = "https://files.grouplens.org/datasets/movielens/ml-latest-small.zip"
+    raw.fetch(url, ["movies.csv", "ratings.csv"])
+    movies, ratings = raw["movies.csv"], raw["ratings.csv"]
+    ids, titles, genres = _read(run, movies, ("movieId", "title", "genres"))
+    users, stars = _read(run, ratings, ("userId",), "rating")
+    arguments = (config.title_model, titles.to_pylist(), genres.to_pylist())
+    features = ComputedFeed("x", _features, arguments, [movies], rows=len(ids))
+    columns: dict[str, str | None] = {"source": "userId", "target": "movieId", "time": "timestamp"}
+    # Labels are whole stars, as in PyG.
+    labels = MemoryFeed("y", stars.to_numpy().astype(np.int64), "rating")
+    feeds: list[Feed] = [TableFeed([ratings], _CSV, columns), labels]
+    return GraphInput(
+        [NodeInput("movie", [features], ids=as_ids(ids)), NodeInput("user", ids=as_ids(pc.unique(users)))],
+        [EdgeInput(_RATES, feeds, add_reverse=True)],
+        typed=True,
+        defaults={"seed_type": _RATES, "val_ratio": 0.1, "test_ratio": 0.1},
+    )
+
+
+def _features(model: str, titles: list[str], genres: list[str]) -> np.ndarray:
+    """The title's embedding, then a flag for each genre in sorted order."""
+    try:
+        from sentence_transformers import SentenceTransformer
+
+        encoder = SentenceTransformer(model, device="cpu")
+    except (ImportError, OSError, ValueError) as error:
+        raise ConfigError(
+            f"title_model={model!r} cannot be loaded ({str(error).splitlines()[0]}). Install "
+            "raydata[text], and give a model's name or folder."
+        ) from None
+    lists = pc.split_pattern(pa.array(genres, TEXT), "|")
+    names = pc.unique(lists.flatten()).sort()
+    flags = np.zeros((len(titles), len(names)), np.float32)
+    flags[lists.value_parent_indices().to_numpy(), number_ids(lists.flatten(), names)] = 1
+    return np.hstack([encoder.encode(titles, batch_size=128, show_progress_bar=False), flags])

@@ -1,0 +1,185 @@
+"""Ingest of the `graph` kind: read, assign, then gather and export each part."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from raydata.core import storage
+from raydata.core.errors import ConfigError
+from raydata.core.hashing import digest
+from raydata.core.ingestion import Ingestion, Task
+from raydata.core.shards import Shard, Shards, write_json
+from raydata.core.store import Built
+from raydata.graphs import assign, export, inputs, parts
+from raydata.graphs.config import GraphConfig
+from raydata.graphs.export import Layout
+from raydata.graphs.feeds import Feed
+from raydata.graphs.graph import Graph
+from raydata.graphs.inputs import GraphInput
+from raydata.graphs.loading import Loading
+from raydata.graphs.rows import Rows, put_rows, row_count
+from raydata.graphs.seeds import SeedChoice, choose_seeds, split_seeds
+from raydata.graphs.survey import Survey
+
+#: The report counts edges between every two parts up to this many parts.
+_MAX_MATRIX_PARTS = 256
+
+
+def layout_of(config: GraphConfig, typed: bool) -> Layout:
+    return Layout(config.name or config.dataset or "graph", typed)
+
+
+def build(config: GraphConfig, run: Ingestion) -> Built:
+    given = _describe(config, run)
+    choice = choose_seeds(config, given)
+    ready = assign.given_feeds(config, [nodes.name for nodes in given.nodes], run)
+    key = [given.key, dataclasses.asdict(choice), config.chunk_edges]
+    loaded = run.remember("graph", key, lambda: _load(config, given, choice, ready, run))
+    run.warnings += [warning for warning in loaded["warnings"] if warning not in run.warnings]
+    graph = Graph(run.shards, loaded["graph"])
+    nodes = int(graph.node_offsets[-1])
+    if (assignment := _check_parts(config, nodes, ready, run)) is not None:
+        assigned = {"method": "given", "assignment": put_rows(run.shards, [assignment])}
+    else:
+        options = config.model_dump(include=assign.OPTIONS | {"memory_limit_bytes"})
+        ends = [[edges["name"], edges["ends"]] for edges in graph.edges]
+        key = [graph.node_offsets.tolist(), ends, config.balance_train and graph.seeds, options]
+        assigned = run.remember("assignment", key, lambda: assign.assign(config, graph, run))
+    assignment = Rows(run.shards, assigned["assignment"]).read()
+    rankings = parts.put_rankings(graph, assignment, config.num_parts)
+    written = _write_parts(config, graph, rankings, run)
+    content = {"graph": graph.json, "rankings": rankings, "parts": [p["blocks"] for p in written]}
+    partition = _measure(graph, assignment, written) | {
+        key: value for key, value in assigned.items() if key != "assignment"
+    }
+    return Built(
+        content=content,
+        content_id=digest(content),
+        splits={split: row_count(chunks) for split, chunks in graph.seeds["splits"].items()},
+        rows=graph.seed_type["count"] if graph.seeds_are_edges else nodes,
+        sources=given.files + [file for feed in ready for file in feed.files],
+        counts={"nodes": nodes, "edges": int(graph.edge_offsets[-1]), "parts": config.num_parts}
+        | {name: partition[name] for name in ("cut_edges", "balance", "halo_nodes")},
+        details={"partition": partition, "detected": loaded["detected"]},
+    )
+
+
+def _describe(config: GraphConfig, run: Ingestion) -> GraphInput:
+    if config.dataset:
+        from raydata.graphs import datasets
+
+        return datasets.describe(config, run)
+    return inputs.from_files(config, run) if config.edges else inputs.from_pyg(config.data, run)
+
+
+def _check_parts(
+    config: GraphConfig, nodes: int, ready: list[Feed], run: Ingestion
+) -> np.ndarray | None:
+    """Returns the assignment, if one was given."""
+    if config.num_parts > nodes:
+        raise ConfigError(
+            f"num_parts={config.num_parts} is more than the graph's {nodes:,} nodes; "
+            f"use at most {nodes}."
+        )
+    return assign.read_given(ready, nodes, config.num_parts, run) if ready else None
+
+
+def _load(
+    config: GraphConfig, given: GraphInput, choice: SeedChoice, ready: list[Feed], run: Ingestion
+) -> dict[str, Any]:
+    survey = Survey(given, run)
+    _check_parts(config, survey.node_count, ready, run)
+    loading = Loading(survey, run, config.chunk_edges)
+    nodes = [loading.nodes(entry) for entry in given.nodes]
+    found = [loading.edges(entry) for entry in given.edges]
+    edges = [own[0] for own in found] + [mirrors for own in found for mirrors in own[1:]]
+    if len({tuple(one["name"]) for one in edges}) < len(edges):
+        raise ConfigError("`add_reverse` makes an edge type that is given too. Remove one.")
+    owner = (edges if choice.of == "edges" else nodes)[choice.type]
+    splits = survey.splits[owner["name"]] if choice.of == "nodes" else {}
+    seeds = split_seeds(choice, owner, splits, run)
+    return {
+        "graph": {"typed": given.typed, "nodes": nodes, "edges": edges, "seeds": seeds},
+        "detected": {feed.name: feed.detected for feed in given.feeds if feed.detected},
+        "warnings": list(run.warnings),
+    }
+
+
+@dataclasses.dataclass(frozen=True)
+class _Writer:
+    """Runs in a task, for one part or for the files that all parts share."""
+
+    graph: Graph
+    layout: Layout
+    rankings: list[Shard]
+
+    def __call__(self, shards: Shards, job: tuple[int | None, Any]) -> dict[str, Any]:
+        (part, runs), graph, layout = job, self.graph, self.layout
+        rankings = parts.read_rankings(shards, self.rankings)
+        if part is None:
+            result, paths = {}, export.write_ids(graph, layout)
+            files = export.owner_files(graph, layout, rankings)
+            files |= export.seed_files(graph, layout, len(rankings[0].starts) - 1)
+        else:
+            result, paths = parts.gather_part(graph, rankings, part, runs), []
+            files = export.part_files(graph, layout, rankings, part, result["blocks"])
+        paths += export.write(shards.root, files)
+        return result | {"files": {path: _stamp(shards.root, path) for path in paths}}
+
+
+def _stamp(root: str, path: str) -> list[int] | None:
+    file = storage.stat(storage.join(root, path))
+    return [file.size, file.mtime_ns] if file else None
+
+
+def _write_parts(
+    config: GraphConfig, graph: Graph, rankings: list[Shard], run: Ingestion
+) -> list[dict[str, Any]]:
+    layout, jobs = layout_of(config, graph.typed), [None, *range(config.num_parts)]
+    key, meta = digest(graph.json, rankings, layout.name), storage.join(run.uri, layout.meta)
+
+    def intact(job: int | None) -> bool:
+        result = run.result("parts", [key, job])
+        return result and all(_stamp(run.uri, p) == was for p, was in result["files"].items())  # type: ignore[no-any-return]
+
+    if redo := {job for job in jobs if not intact(job)}:
+        storage.delete(meta)
+    with run.scratch() as folder:
+        runs = {}
+        if redo - {None}:
+            runs = dict(enumerate(parts.scatter(graph, rankings, folder, config.chunk_edges, run)))
+        tasks = [Task([key, job], (job, runs.get(job)), redo=job in redo) for job in jobs]  # type: ignore[arg-type]
+        write = _Writer(graph, layout, rankings)
+        results = run.map("write", write, tasks, unit="parts", group="parts", runner="tasks")
+    # A file of an earlier export, such as a part that no longer exists, would be misread.
+    current = {layout.meta, *(path for result in results for path in result["files"])}
+    for name in layout.folders:
+        for file in storage.list_files(storage.join(run.uri, name)):
+            if storage.relative(file.uri, run.uri) not in current:
+                storage.delete(file.uri)
+    part = config.num_parts
+    while storage.is_folder(stale := storage.join(run.uri, layout.part(part, "graph"), "..")):
+        storage.delete_folder(stale)
+        part += 1
+    write_json(meta, export.meta(graph, config.num_parts), durable=True)
+    return results[1:]
+
+
+def _measure(graph: Graph, assignment: np.ndarray, written: list[Any]) -> dict[str, Any]:
+    edges = [sum(part["sources"]) for part in written]
+    cut = sum(edges) - sum(part["sources"][number] for number, part in enumerate(written))
+    nodes, halos = [part["nodes"] for part in written], [part["halo"] for part in written]
+    sizes = {"nodes": nodes, "edges": edges, "halo": halos}
+    if not graph.seeds_are_edges:
+        train = graph.by_type(assignment)[graph.seeds["type"]][graph.split("train")]
+        sizes["train_nodes"] = np.bincount(train, minlength=len(written)).tolist()
+    small = len(written) <= _MAX_MATRIX_PARTS
+    return {
+        "cut_edges": cut,
+        "cut_fraction": cut / sum(edges),
+        "balance": round(max(nodes) * len(nodes) / sum(nodes), 4),
+        "halo_nodes": sum(halos),
+        "per_part": sizes,
+        "edges_from_part": [part["sources"] for part in written] if small else None,
+    }

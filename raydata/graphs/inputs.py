@@ -1,0 +1,161 @@
+"""A graph as it is given: feeds for each type of node and edge, from any of its sources."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from raydata.core.errors import ConfigError
+from raydata.core.functions import Unavailable
+from raydata.core.ingestion import Ingestion
+from raydata.core.splits import SPLITS
+from raydata.core.storage import File
+from raydata.formats.named_columns import files_of
+from raydata.formats.options import TextOptions
+from raydata.graphs.config import EdgeSet, GraphConfig, NodeSet, check_name
+from raydata.graphs.feeds import Feed, MemoryFeed, TableFeed, array_feed
+from raydata.graphs.graph import EDGE, NODE
+
+
+@dataclass
+class NodeInput:
+    name: str
+    feeds: list[Feed] = field(default_factory=list)
+    count: int | None = None
+    #: The users' ids in order, where no feed has them.
+    ids: pa.Array | None = None
+    #: For each split a feed of `id`s, or of a mask.
+    splits: dict[str, Feed] = field(default_factory=dict)
+
+
+@dataclass
+class EdgeInput:
+    name: tuple[str, str, str]
+    feeds: list[Feed]
+    add_reverse: bool = False
+    #: Sort the edges and merge repeats, as some named datasets do.
+    coalesce: bool = False
+
+
+@dataclass
+class GraphInput:
+    nodes: list[NodeInput]
+    edges: list[EdgeInput]
+    typed: bool = False
+    #: A named dataset's own `seed_type`, `val_ratio` and `test_ratio`.
+    defaults: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def feeds(self) -> list[Feed]:
+        splits = [feed for nodes in self.nodes for feed in nodes.splits.values()]
+        owners: list[NodeInput | EdgeInput] = [*self.nodes, *self.edges]
+        return [feed for owner in owners for feed in owner.feeds] + splits
+
+    @property
+    def files(self) -> list[File]:
+        return sorted({file for feed in self.feeds for file in feed.files})
+
+    @property
+    def key(self) -> Any:
+        nodes = [[n.name, n.count, list(n.splits), len(n.feeds)] for n in self.nodes]
+        edges = [[e.name, e.add_reverse, e.coalesce, len(e.feeds)] for e in self.edges]
+        return [nodes, edges, self.typed, [feed.key for feed in self.feeds]]
+
+
+def from_files(config: GraphConfig, run: Ingestion) -> GraphInput:
+    edges = [_edges(entry, run) for entry in config.edges]
+    nodes = {entry.type or NODE: _nodes(entry, run) for entry in config.nodes}
+    for name in (name for entry in edges for name in entry.name[::2]):
+        nodes.setdefault(name, NodeInput(name))
+    return GraphInput(list(nodes.values()), edges, typed=config.edges[0].type is not None)
+
+
+def whole_file(role: str, value: Any, option: str, run: Ingestion) -> Feed:
+    """An array, or a table that holds nothing else."""
+    if role == "id" and isinstance(value, list | tuple) and any(isinstance(v, str) for v in value):
+        return MemoryFeed(role, pa.array(map(str, value)), option)
+    if feed := array_feed(role, value, option):
+        return feed
+    files = files_of(value, run)
+    if role == "x":
+        return TableFeed(files, TextOptions(), {}, features=())
+    return TableFeed(files, TextOptions(), {role: None}, alone=True)
+
+
+def _arrays(entry: NodeSet | EdgeSet, run: Ingestion) -> list[Feed]:
+    roles = {"features": "x", "labels": "y", "times": "time"}
+    given = {option: value for option in roles if (value := getattr(entry, option)) is not None}
+    return [whole_file(roles[option], value, option, run) for option, value in given.items()]
+
+
+def _table(entry: NodeSet | EdgeSet, run: Ingestion, **ids: str | None) -> Feed:
+    named = {"y": entry.label_column, "time": entry.time_column}
+    named["split"] = getattr(entry, "split_column", None)
+    columns = {role: name for role, name in named.items() if name} | ids
+    files = files_of(str(entry.path), run)
+    return TableFeed(files, entry.text, columns, entry.feature_columns or None)
+
+
+def _edges(entry: EdgeSet, run: Ingestion) -> EdgeInput:
+    if (ends := array_feed("ends", entry.path, "edges")) is None:
+        ends = _table(entry, run, source=entry.source_column, target=entry.target_column)
+    elif named := [key for key, value in entry.given().items() if "_column" in key and value]:
+        raise ConfigError(f"{ends.name} is an array, and has no columns. Remove `{named[0]}`.")
+    return EdgeInput(entry.type or EDGE, [ends, *_arrays(entry, run)], entry.add_reverse)
+
+
+def _nodes(entry: NodeSet, run: Ingestion) -> NodeInput:
+    table = [_table(entry, run, id=entry.id_column)] if entry.path else []
+    given = {split: value for split in SPLITS if (value := getattr(entry, split)) is not None}
+    splits = {split: whole_file("id", value, split, run) for split, value in given.items()}
+    return NodeInput(entry.type or NODE, table + _arrays(entry, run), entry.count, splits=splits)
+
+
+def from_pyg(data: Any, run: Ingestion) -> GraphInput:
+    """`edge_label` counts as the labels of edges if there is one for each."""
+    if isinstance(data, str | Unavailable) or not hasattr(data, "node_stores"):
+        raise ConfigError(
+            "`data` takes a PyG Data or HeteroData object. A saved one is a pickle, which raydata "
+            "does not open: load it yourself and pass it to raydata.ingest."
+        )
+    typed = hasattr(data, "node_types")
+    try:
+        for name in [*data.node_types, *(e[1] for e in data.edge_types)] if typed else ():
+            check_name(name)
+    except ValueError as error:
+        raise ConfigError(f"`data`: the type {error}.") from None
+    used = {"edge_index", "num_nodes"}
+
+    def feeds(store: Any, **roles: str) -> list[Feed]:
+        found = {role: key for key, role in roles.items() if store.get(key) is not None}
+        used.update(found.values())
+        return [MemoryFeed(role, store[key], f"data.{key}") for role, key in found.items()]
+
+    nodes, edges = [], []
+    for store in data.node_stores:
+        roles = {"x": "x", "y": "y"} | ({"time": "time"} if _per_node(store, typed) else {})
+        masks = {split: feeds(store, **{f"{split}_mask": "id"}) for split in SPLITS}
+        splits = {split: found[0] for split, found in masks.items() if found}
+        name = store._key if typed else NODE
+        nodes.append(NodeInput(name, feeds(store, **roles), store.num_nodes, splits=splits))
+    for store in data.edge_stores:
+        roles = {"edge_index": "ends", "edge_attr": "x"}
+        roles |= {} if _per_node(store, typed) else {"time": "time"}
+        roles |= {"edge_time": "time"}
+        roles |= {} if "edge_label_index" in store else {"edge_label": "y"}
+        if store.get("edge_index") is None:
+            raise ConfigError("`data` has no `edge_index`. Give it one.")
+        edges.append(EdgeInput(store._key if typed else EDGE, feeds(store, **roles)))
+    for name in sorted({name for entry in edges for name in entry.name[::2]}):
+        nodes += [NodeInput(name)] * all(entry.name != name for entry in nodes)
+    if unused := sorted(set(data.keys()) - used):
+        run.warnings.append(f"these attributes of `data` are not kept: {', '.join(unused)}")
+    return GraphInput(nodes, edges, typed)
+
+
+def _per_node(store: Any, typed: bool) -> bool:
+    """Whether a store's `time` is that of nodes. In a graph without types it may be either's."""
+    if typed:
+        return isinstance(store._key, str)
+    return store.get("time") is None or np.shape(store["time"])[0] == store.num_nodes

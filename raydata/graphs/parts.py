@@ -1,0 +1,138 @@
+"""A part's edges: those that point to its nodes, in blocks of consecutive targets.
+
+Within a node type, a node's *rank* is its place when nodes are ordered by part and then by number.
+A block holds the edges into ranks [first, stop) as `indptr`, `source`, `edge` and perhaps `time`.
+Each target's edges are in order of time, if there is any, and then of the source's rank.
+"""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from raydata.core.ingestion import Ingestion
+from raydata.core.ragged import offsets_of
+from raydata.core.shards import Shard, Shards
+from raydata.graphs.exchange import BINS, Span, Spill, gather, order_by, runs_of_bins, spill
+from raydata.graphs.graph import Graph
+from raydata.graphs.rows import sort_into_bins
+
+#: For each block: its first and last bin, and where its edges lie.
+Runs = list[tuple[int, int, list[Span]]]
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """The nodes of one type: `part` and `rank` by node, `node` by rank, and the parts' `starts`."""
+
+    part: np.ndarray
+    rank: np.ndarray
+    node: np.ndarray
+    starts: np.ndarray
+
+    def nodes_of(self, part: int) -> np.ndarray:
+        return self.node[self.starts[part] : self.starts[part + 1]].astype(np.int64)
+
+    @property
+    def bins_per_part(self) -> int:
+        return max(1, BINS // (len(self.starts) - 1))
+
+    def bin_starts(self) -> np.ndarray:
+        steps = np.arange(self.bins_per_part) * np.diff(self.starts)[:, None] // self.bins_per_part
+        return np.append((self.starts[:-1, None] + steps).reshape(-1), self.starts[-1])
+
+
+def put_rankings(graph: Graph, assignment: np.ndarray, parts: int) -> list[Shard]:
+    rankings = []
+    for part in graph.by_type(assignment):
+        node, starts = sort_into_bins(part, parts)
+        rank = np.empty(len(part), np.int32)
+        rank[node] = np.arange(len(part))
+        ranking = Ranking(part, rank, node.astype(np.int32), starts)
+        rankings.append(graph.shards.put_arrays(**vars(ranking)))
+    return rankings
+
+
+def read_rankings(shards: Shards, files: list[Shard]) -> list[Ranking]:
+    return [Ranking(**shards.arrays(file)) for file in files]
+
+
+def _scatter(graph: Graph, files: list[Shard], folder: str, ticket: tuple[int, int]) -> Spill:
+    edges, rankings = graph.edges[ticket[0]], read_rankings(graph.shards, files)
+    source_type, target_type = graph.ends_of(edges)
+    rows, targets = graph.rows(edges, "ends"), rankings[target_type]
+    ends, first = rows.chunk(ticket[1]), int(rows.starts[ticket[1]])
+    ranks, bin_starts = targets.rank[ends[:, 1]], targets.bin_starts()
+    count = len(bin_starts) - 1
+    numbers = np.arange(count, dtype=np.min_scalar_type(count))
+    order, offsets = sort_into_bins(np.repeat(numbers, np.diff(bin_starts))[ranks], count)
+    sources = ends[:, 0][order]
+    columns = {"target": ranks[order], "source": rankings[source_type].rank[sources]}
+    columns["edge"] = (order + first).astype(np.int32 if edges["count"] < 2**31 else np.int64)
+    if "time" in edges:
+        columns["time"] = graph.rows(edges, "time").take(columns["edge"])
+    elif "time" in (nodes := graph.nodes[source_type]):
+        columns["time"] = graph.rows(nodes, "time").take(sources)
+    return spill(folder, offsets, **columns)
+
+
+def scatter(
+    graph: Graph, files: list[Shard], folder: str, chunk_edges: int, run: Ingestion
+) -> list[list[Runs]]:
+    """Sort every chunk's edges by owner. Returns the runs of each part and each edge type."""
+    tickets = [(t, c) for t, edges in enumerate(graph.edges) for c in range(len(edges["ends"]))]
+    spills: list[list[Spill]] = [[] for _ in graph.edges]
+    with run.progress.stage("scatter", len(tickets), "chunks") as advance:
+        done = run.each(functools.partial(_scatter, graph, files, folder), tickets)
+        for (number, _), one in zip(tickets, done, strict=True):
+            spills[number].append(one)
+            advance(1)
+    ranking = read_rankings(graph.shards, files)[0]
+    bins = ranking.bins_per_part
+    return [
+        [runs_of_bins(own, chunk_edges, part * bins, (part + 1) * bins) for own in spills]
+        for part in range(len(ranking.starts) - 1)
+    ]
+
+
+def gather_part(
+    graph: Graph, rankings: list[Ranking], part: int, runs: list[Runs]
+) -> dict[str, Any]:
+    """Write a part's blocks. `sources` counts its edges by the part that they come from."""
+    blocks: list[list[dict[str, Any]]] = []
+    sources = np.zeros(len(rankings[0].starts) - 1, np.int64)
+    uses = [np.zeros(len(ranking.part), np.int64) for ranking in rankings]
+    for edges, own in zip(graph.edges, runs, strict=True):
+        source_type, target_type = graph.ends_of(edges)
+        bin_starts = rankings[target_type].bin_starts()
+        blocks.append([])
+        for low, high, spans in own:
+            first, stop = bin_starts[[low, high]].tolist()
+            columns = gather(spans)
+            order = order_by(*(columns[k] for k in ("target", "time", "source") if k in columns))
+            degrees = np.bincount(columns.pop("target") - first, minlength=stop - first)
+            columns = {name: column[order] for name, column in columns.items()}
+            columns["source"] = rankings[source_type].node[columns["source"]]
+            uses[source_type] += np.bincount(columns["source"], minlength=len(uses[source_type]))
+            file = graph.shards.put_arrays(indptr=offsets_of(degrees), **columns)
+            blocks[-1].append({"file": file, "first": first, "stop": stop, "edges": len(order)})
+    halo = 0
+    for ranking, used in zip(rankings, uses, strict=True):
+        sources += np.bincount(ranking.part, used, len(sources)).astype(np.int64)
+        halo += int(np.count_nonzero(used[ranking.part != part]))
+    nodes = sum(len(ranking.nodes_of(part)) for ranking in rankings)
+    return {"blocks": blocks, "nodes": nodes, "halo": halo, "sources": sources.tolist()}
+
+
+def read_column(
+    shards: Shards, blocks: list[dict[str, Any]], name: str, targets: Ranking
+) -> Iterator[np.ndarray]:
+    """`source`, `target`, `edge` or `time` of the blocks' edges."""
+    for block in blocks:
+        arrays = shards.arrays(block["file"])
+        if name == "target":
+            yield np.repeat(targets.node[block["first"] : block["stop"]], np.diff(arrays["indptr"]))
+        else:
+            yield arrays[name]

@@ -1,0 +1,104 @@
+"""What the splits are made of: the nodes of one type, or the edges of one."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from raydata.core.errors import ConfigError, InputError, suggest
+from raydata.core.hashing import mix
+from raydata.core.ingestion import Ingestion
+from raydata.core.shards import Shards
+from raydata.core.splits import SPLITS, split_by_hash
+from raydata.formats.columns import hash_values
+from raydata.graphs.config import GraphConfig
+from raydata.graphs.inputs import GraphInput, NodeInput
+from raydata.graphs.rows import Chunks, Rows, put_rows
+
+
+@dataclass(frozen=True)
+class SeedChoice:
+    of: str
+    type: int
+    val_ratio: float
+    test_ratio: float
+    seed: int
+
+
+def _has(nodes: NodeInput, role: str) -> bool:
+    return any(role in feed.roles for feed in nodes.feeds)
+
+
+def choose_seeds(config: GraphConfig, graph: GraphInput) -> SeedChoice:
+    options = graph.defaults | config.given()
+    wanted = options.get("seed_type")
+    ratios = options.get("val_ratio", 0), options.get("test_ratio", 0)
+    names, edge_names = [nodes.name for nodes in graph.nodes], [e.name for e in graph.edges]
+    if wanted == "edges" and wanted not in names and len(edge_names) == 1:
+        wanted = edge_names[0]
+    if isinstance(wanted, tuple):
+        if wanted not in edge_names:
+            choices = [str(list(name)) for name in edge_names]
+            raise ConfigError(f"`seed_type` is no edge type; {suggest(list(wanted), choices)}")
+        return SeedChoice("edges", edge_names.index(wanted), *ratios, config.seed)
+    split = [nodes.name for nodes in graph.nodes if nodes.splits or _has(nodes, "split")]
+    if wanted is None and len(split) > 1:
+        raise ConfigError(f"{' and '.join(split)} have splits. Choose one with `seed_type`.")
+    labelled = [nodes.name for nodes in graph.nodes if _has(nodes, "y")]
+    wanted = wanted or next(iter(split + labelled + names), None)
+    if wanted not in names:
+        raise ConfigError(f"`seed_type`: {wanted!r} is no node type; {suggest(wanted, names)}")
+    if wanted in split and any(ratios):
+        raise ConfigError("The nodes have splits already. Remove `val_ratio` and `test_ratio`.")
+    return SeedChoice("nodes", names.index(wanted), *ratios, config.seed)
+
+
+def split_seeds(
+    choice: SeedChoice, owner: dict[str, Any], given: dict[str, np.ndarray], run: Ingestion
+) -> dict[str, Any]:
+    if choice.of == "edges":
+        (splits,) = run.each(functools.partial(_split_edges, run.shards, choice), [owner])
+    else:
+        splits = _put(run.shards, given or _split_nodes(run.shards, choice, owner))
+    asked = {"val": choice.val_ratio, "test": choice.test_ratio}
+    if empty := [split for split, ratio in asked.items() if ratio and split not in splits]:
+        raise InputError(f"The {empty[0]} split is empty. Raise `{empty[0]}_ratio`.")
+    if not splits:
+        raise InputError(f"None of the {choice.of} is in any split. Check the splits.")
+    return {"of": choice.of, "type": choice.type, "splits": splits}
+
+
+def _put(shards: Shards, splits: dict[str, np.ndarray]) -> dict[str, Chunks]:
+    return {name: put_rows(shards, [numbers]) for name, numbers in splits.items() if len(numbers)}
+
+
+def _by_code(codes: np.ndarray) -> dict[str, np.ndarray]:
+    return {split: np.flatnonzero(codes == code) for code, split in enumerate(SPLITS)}
+
+
+def _split_nodes(shards: Shards, choice: SeedChoice, nodes: dict[str, Any]) -> dict[str, Any]:
+    if "split" in nodes:
+        return _by_code(Rows(shards, nodes["split"]).read())
+    numbers = pa.array(np.arange(nodes["count"]))
+    ids = shards.table(nodes["ids"])["id"].chunk(0) if nodes["ids"] else numbers
+    hashes = mix(choice.seed, hash_values(ids))
+    codes = split_by_hash(hashes, choice.val_ratio, choice.test_ratio)
+    if nodes.get("classes"):  # a node without a label has nothing to learn or to test
+        codes[Rows(shards, nodes["y"]).read() < 0] = -1
+    return _by_code(codes)
+
+
+def _split_edges(shards: Shards, choice: SeedChoice, edges: dict[str, Any]) -> dict[str, Chunks]:
+    count = edges["given"]
+    if "time" in edges:
+        order = np.argsort(Rows(shards, edges["time"]).read()[:count], kind="stable")
+        shares = 1 - choice.val_ratio - choice.test_ratio, 1 - choice.test_ratio
+        cuts = [int(round(share, 12) * count) for share in shares]
+        return _put(shards, dict(zip(SPLITS, np.split(order, cuts), strict=True)))
+    ends = Rows(shards, edges["ends"]).read()[:count]
+    if edges["name"][0] == edges["name"][2]:  # an edge and its mirror stay together
+        ends.sort(axis=1)
+    hashes = mix(choice.seed, ends[:, 0], ends[:, 1])
+    return _put(shards, _by_code(split_by_hash(hashes, choice.val_ratio, choice.test_ratio)))

@@ -1,0 +1,109 @@
+"""A store of a partitioned graph."""
+
+import functools
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+
+from raydata.core import storage
+from raydata.core.errors import ConfigError, suggest
+from raydata.core.ingestion import Ingestion
+from raydata.core.order import Pass
+from raydata.core.store import Built, Store
+from raydata.graphs import ingest
+from raydata.graphs.config import GraphConfig
+from raydata.graphs.graph import Graph
+from raydata.graphs.source import GraphSource, Subgraphs
+from raydata.graphs.verify import export_problems
+
+if TYPE_CHECKING:
+    import ray.data
+
+
+class GraphStore(Store[GraphConfig]):
+    config_type = GraphConfig
+    batch_options = frozenset({"num_neighbors", "disjoint", "temporal_strategy"})
+
+    @classmethod
+    def build(cls, config: GraphConfig, run: Ingestion) -> Built:
+        return ingest.build(config, run)
+
+    @classmethod
+    def default_out(cls, config: GraphConfig) -> str | None:
+        if not (config.dataset and config.root_dir):
+            return None
+        parts = f"{config.num_parts}-parts"
+        return storage.join(config.root_dir, "partitions", config.dataset, parts)
+
+    @property
+    def graph(self) -> Graph:
+        return Graph(self.shards, self.content["graph"])
+
+    @functools.cached_property
+    def subgraphs(self) -> Subgraphs:
+        return Subgraphs(self.shards, self.content)
+
+    @property
+    def num_parts(self) -> int:
+        return len(self.content["parts"])
+
+    @property
+    def classes(self) -> list[str]:
+        """The names of the seeds' labels in order of their numbers, if they were text."""
+        return list(self.graph.seed_type.get("classes", ()))
+
+    def part(self, part: int) -> Any:
+        """A part as a PyG object: its own nodes, then its halo, and every edge into its own.
+
+        `owned` tells the two apart. `n_id` and `e_id` are the numbers in the whole graph.
+        """
+        if not 0 <= part < self.num_parts:
+            raise ConfigError(f"There is no part {part}; use 0 to {self.num_parts - 1}.")
+        return self.subgraphs.part(part)
+
+    def node_ids(self, node_type: str | None = None) -> pa.Array:
+        """Your own ids of a type's nodes, in order of `n_id`."""
+        nodes = self.graph.nodes[self._node_type(node_type)]
+        if nodes["ids"] is None:
+            return pa.array(np.arange(nodes["count"]))
+        return self.shards.table(nodes["ids"])["id"].chunk(0)
+
+    def node_parts(self, node_type: str | None = None) -> np.ndarray:
+        """The part of each of a type's nodes."""
+        return self.subgraphs.rankings[self._node_type(node_type)].part
+
+    def _node_type(self, name: str | None) -> int:
+        names = [nodes["name"] for nodes in self.graph.nodes]
+        if name not in names and (name or len(names) > 1):
+            raise ConfigError(f"node_type={name!r} is no node type; {suggest(name, names)}")
+        return names.index(name or names[0])
+
+    def source(self, spec: Pass) -> GraphSource:
+        return GraphSource(self.subgraphs, self.config, spec)
+
+    def _dataset(self, split: str) -> "ray.data.Dataset":
+        """A row for each seed, under the user's own ids."""
+        import ray.data
+
+        return ray.data.range(self.splits[split]).map_batches(self._rows, fn_args=(split,))
+
+    def _rows(self, block: dict[str, np.ndarray], split: str) -> dict[str, np.ndarray]:
+        graph, owner = self.graph, self.graph.seed_type
+        seeds = graph.rows(graph.seeds["splits"], split).take(block["id"])
+        rows = {key: graph.rows(owner, key).take(seeds) for key in ("x", "y", "time") if key in owner}
+
+        def ids(name: str, nodes: np.ndarray) -> Any:
+            return self.node_ids(name).take(nodes).to_numpy(zero_copy_only=False)
+
+        if not graph.seeds_are_edges:
+            parts = self.node_parts(owner["name"])[seeds]
+            return {"id": ids(owner["name"], seeds), "n_id": seeds, "part": parts, **rows}
+        (source, _, target), ends = owner["name"], graph.rows(owner, "ends").take(seeds)
+        pair = {"source": ids(source, ends[:, 0]), "target": ids(target, ends[:, 1])}
+        return pair | {"e_id": seeds, "part": self.node_parts(target)[ends[:, 1]], **rows}
+
+    def _content_problems(self) -> Iterator[str]:
+        layout = ingest.layout_of(self.config, self.graph.typed)
+        return export_problems(self.graph, layout, self.num_parts)
