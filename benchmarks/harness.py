@@ -100,6 +100,10 @@ def steady_rate(counts: Iterator[int], warm_up: int, seconds: float, multiple: i
     return {"rate": items / (time.perf_counter() - start), "first": first}
 
 
+def available_bytes() -> int:
+    return int(psutil.virtual_memory().available)
+
+
 def memory_now() -> float:
     """Proportional set size of this process and its descendants, in MB."""
     total = 0

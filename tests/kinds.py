@@ -69,9 +69,25 @@ def table_samples(batch):
     return plain(list(zip(batch["features"], batch["target"], strict=True)))
 
 
+def graph_config(folder):
+    lines = (f"{n} {(n * step + 1) % 45}\n" for n in range(45) for step in (2, 4, 7, 11, 13))
+    (folder / "edges.txt").write_text("".join(lines))
+    return {"kind": "graph", "edges": folder / "edges.txt", "num_parts": 3, "num_neighbors": [2, 2]}
+
+
+def graph_samples(batch):
+    """Each seed and its first hop."""
+    sources, targets = batch.edge_index
+    return [
+        plain([int(batch.n_id[seed]), batch.n_id[sources[targets == seed]]])
+        for seed in range(batch.batch_size)
+    ]
+
+
 KINDS = {
     "video": Kind(video_config, video_samples),
     "sequences": Kind(sequences_config, sequences_samples),
     "items": Kind(items_config, items_samples),
+    "graph": Kind(graph_config, graph_samples),
     "table": Kind(table_config, table_samples),
 }
