@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -147,3 +148,14 @@ def start_ray() -> float:
     seconds = time.perf_counter() - start
     time.sleep(2)
     return seconds
+
+
+def timed_ingest(config: dict[str, Any], out: Path) -> Result:
+    """A whole ingest into a new store: its seconds, and its peak memory above an idle Ray."""
+    import raydata
+
+    shutil.rmtree(out, ignore_errors=True)
+    start_ray()
+    with PeakMemory() as memory:
+        report = raydata.ingest(config, out, progress=False).report
+    return {"seconds": report["seconds"]["total"], "net_mb": memory.net, "rows": report["rows"]}

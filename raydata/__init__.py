@@ -18,6 +18,10 @@ if TYPE_CHECKING:
     from raydata.core.loader import Loader
     from raydata.core.store import Store
     from raydata.graphs.config import GraphConfig
+    from raydata.relations.batch import TrainingBatch
+    from raydata.relations.config import RelationsConfig
+    from raydata.relations.decoders import EdgeDecoder
+    from raydata.relations.metrics import auroc, average_precision, filtered_mrr
     from raydata.sequences.batches import (
         ItemData,
         ItemTextData,
@@ -51,7 +55,7 @@ __all__ = [
     "TableConfig",
     "TokenizerConfig",
     "VideoConfig",
-    "ingest",
+    "EdgeDecoder", "RelationsConfig", "TrainingBatch", "auroc", "average_precision", "filtered_mrr", "ingest",
     "open",
     "verify",
 ]
@@ -63,6 +67,10 @@ _MODULES = {
     "VideoConfig": "video.config",
     "TableConfig": "tables.config",
     "GraphConfig": "graphs.config",
+    "RelationsConfig": "relations.config",
+    "TrainingBatch": "relations.batch",
+    "EdgeDecoder": "relations.decoders",
+    **dict.fromkeys(("auroc", "average_precision", "filtered_mrr"), "relations.metrics"),
     **dict.fromkeys(("ItemsConfig", "SequencesConfig", "TokenizerConfig"), "sequences.config"),
     **dict.fromkeys(("ItemData", "ItemTextData", "LabelFunctionOutput"), "sequences.batches"),
     **dict.fromkeys(("SequentialModelInputData", "SequentialModuleLabelData"), "sequences.batches"),

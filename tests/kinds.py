@@ -84,10 +84,26 @@ def graph_samples(batch):
     ]
 
 
+def relations_config(folder):
+    lines = (f"n{n % 11},{'pqq'[n % 3]},n{n * n % 13}\n" for n in range(20))
+    (folder / "kg.csv").write_text("head,relation,tail\n" + "".join(lines))
+    return {"kind": "relations", "triples": folder / "kg.csv", "reverse": True}
+
+
+def relations_samples(batch):
+    """Negatives are drawn anew, so they are no sample in particular."""
+    lane = [batch.relation_type_index, batch.back]
+    return [
+        [lane + edge if target else None, lane, edge]
+        for edge, target in zip(batch.edges.tolist(), batch.targets.tolist(), strict=True)
+    ]
+
+
 KINDS = {
     "video": Kind(video_config, video_samples),
     "sequences": Kind(sequences_config, sequences_samples),
     "items": Kind(items_config, items_samples),
     "graph": Kind(graph_config, graph_samples),
+    "relations": Kind(relations_config, relations_samples),
     "table": Kind(table_config, table_samples),
 }

@@ -1,0 +1,1 @@
+"""The `relations` kind: typed edges with negatives, for link prediction."""

@@ -1,0 +1,129 @@
+"""The options of the `relations` kind."""
+
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BeforeValidator, NonNegativeInt, PositiveInt, model_validator
+
+from raydata.core.config import Config, Location, Names, Ratio, Seed, to_list
+from raydata.core.functions import PathOrObject
+from raydata.core.splits import SPLIT_NAMES
+from raydata.formats.options import TextOptions
+
+Decoder = Literal["inner_product", "distmult", "bilinear", "dedicom"]
+
+
+class SplitFiles(Config):
+    """Splits that are given, and are kept as they are."""
+
+    synonyms: ClassVar = SPLIT_NAMES
+
+    train: Location
+    """The training edges."""
+    val: Location | None = None
+    """The validation edges."""
+    test: Location | None = None
+    """The test edges."""
+
+
+def _split_files(value: Any) -> Any:
+    return SplitFiles(**value) if isinstance(value, Mapping) else value
+
+
+Files = Annotated[SplitFiles | Location, BeforeValidator(_split_files)]
+
+
+class Family(Config):
+    """Relation types that join the same two types of node."""
+
+    synonyms: ClassVar = {
+        "node_type_row": "row_type",
+        "node_type_column": "column_type",
+        "is_symmetric": "symmetric",
+    }
+
+    path: Files
+    """A table with an edge in each row, or such a table for each split."""
+    row_type: str
+    """The type of node that edges start at."""
+    column_type: str
+    """The type of node that they end at."""
+    name: str | None = None
+    """By default the two types, joined by a hyphen."""
+    symmetric: bool = False
+    """An edge and its mirror are one fact."""
+    source_column: str | None = None
+    """The row node's id; by default a column with a name such as `source`, or else the first."""
+    target_column: str | None = None
+    """The column node's id; by default one with a name such as `target`, or else the next."""
+    relation_column: str | None = None
+    """The relation type. Without one, the family is a single relation of its own name."""
+    decoder: Decoder | None = None
+    """How `EdgeDecoder` scores this family, in place of the config's `decoder`."""
+    text: TextOptions = TextOptions()
+    """How delimited text is read."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.symmetric and self.row_type != self.column_type:
+            raise ValueError(
+                "a `symmetric` family joins one type of node; for both directions between two "
+                "types, set `reverse`"
+            )
+        return self
+
+
+class RelationsConfig(Config):
+    """Typed edges, their splits, and their negatives."""
+
+    replaced: ClassVar = {"batch_size": "pass global_batch_size to the Loader"}
+    synonyms: ClassVar = {"relation_families": "families"}
+
+    kind: Literal["relations"] = "relations"
+    triples: Files | None = None
+    """Rows of head, relation and tail: a file, a folder, or a file for each split."""
+    families: Annotated[tuple[Family, ...], BeforeValidator(to_list)] = ()
+    """Or one entry for each family of relations."""
+    data: PathOrObject = None
+    """Or a PyG `HeteroData`. Edge types between the same node types make a family."""
+    node_types: Names = ()
+    """The node types in the order that batches number them; by default as they first appear."""
+    symmetric: bool | tuple[str, ...] = False
+    """For `triples` and `data`: whether every relation is symmetric, or the ones that are."""
+    head_column: str | None = None
+    """For `triples`; by default a column with a name such as `head`, or else the first."""
+    relation_column: str | None = None
+    """The same, for the relation; or else the second."""
+    tail_column: str | None = None
+    """The same, for the tail; or else the third."""
+    text: TextOptions = TextOptions()
+    """How `triples` are read if they are delimited text."""
+    ratios: tuple[Ratio, Ratio, Ratio] | None = None
+    """The shares of train, val and test in each relation whose splits are not given."""
+    seed: Seed = 0
+    """Seeds the splits, and the negatives of `val` and `test`."""
+    chunk_edges: PositiveInt = 1 << 20
+    """About how many edges a task prepares. A relation is never divided."""
+
+    num_negatives: NonNegativeInt = 1
+    """Negatives for each positive."""
+    negative_sampling: Literal["uniform", "degree"] = "uniform"
+    """`degree` weighs a destination by its training degree in the relation, to the power 0.75."""
+    reverse: bool = False
+    """Also give backward batches, with the ends and the node types swapped."""
+    interleave: Literal["proportional", "even"] = "proportional"
+    """Spread each relation over the epoch, or let all take turns until each runs out."""
+    decoder: Decoder = "distmult"
+    """How `EdgeDecoder` scores a family that names no decoder of its own."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.triples is not None) + bool(self.families) + (self.data is not None) != 1:
+            raise ValueError("give exactly one of `triples`, `families` and `data`")
+        own = ("symmetric", "head_column", "relation_column", "tail_column")
+        if self.families and (misplaced := [key for key in own if getattr(self, key)]):
+            raise ValueError(f"with `families`, set `{misplaced[0]}` in each family")
+        if self.ratios and not (self.ratios[0] and math.isclose(sum(self.ratios), 1, abs_tol=1e-6)):
+            raise ValueError("`ratios` should add up to 1 and leave some for train: [0.8, 0.1, 0.1]")
+        return self

@@ -1,0 +1,213 @@
+"""Ingest of the `relations` kind: find the ids, sort edges by relation, and prepare each."""
+
+import dataclasses
+import functools
+from collections import Counter, defaultdict
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from raydata.core.errors import ConfigError, InputError, suggest
+from raydata.core.hashing import digest
+from raydata.core.ingestion import Ingestion, Task
+from raydata.core.shards import Shard, Shards
+from raydata.core.splits import SPLITS
+from raydata.core.store import Built
+from raydata.formats.columns import TEXT, hash_values, sort_ids
+from raydata.formats.ids import distinct_ids, join_ids, number_ids
+from raydata.graphs.exchange import Span, Spill, gather, pack, runs_of_bins, spill
+from raydata.graphs.rows import sort_into_bins
+from raydata.relations import inputs, kernels, prepare
+from raydata.relations.config import RelationsConfig
+from raydata.relations.inputs import FamilyInput, Piece
+from raydata.relations.prepare import Relation
+
+_OPTIONS = {"node_types", "ratios", "seed", "chunk_edges"}
+
+
+def build(config: RelationsConfig, run: Ingestion) -> Built:
+    families, counts = inputs.describe(config, run)
+    if config.ratios and families and all(family.given_splits for family in families):
+        raise ConfigError("The splits are given, and are never changed. Remove `ratios`.")
+    key = digest([family.key for family in families], counts, config.model_dump(include=_OPTIONS))
+    done = run.remember("relations", key, lambda: _Ingest(config, run, families, counts).run(key))
+    content, tally = done["content"], Counter(done["counts"])
+    splits = {split: tally.pop(split, 0) for split in SPLITS}
+    for split, ratio in zip(SPLITS, config.ratios or (1, 0, 0), strict=True):
+        if ratio and not splits[split]:
+            raise InputError(f"The {split} split is empty. Add edges, or raise its share of `ratios`.")
+    if leaks := sum(n for name, n in tally.items() if name.endswith("_in_train")):
+        given = any(family.given_splits for family in families)
+        remedy = "given splits are kept as they are" if given else "is a relation `symmetric`?"
+        run.warnings.append(f"{leaks:,} held-out edges are in train too, or mirrored there; {remedy}")
+    sizes = {"nodes": sum(nodes["count"] for nodes in content["nodes"])}
+    sizes["relations"] = len(done["edges"])
+    return Built(
+        content=content,
+        content_id=digest(content, config.seed),
+        splits=splits,
+        rows=sum(splits.values()),
+        sources=[file for family in families for file in family.files],
+        counts=sizes | +tally,
+        details={"relations": done["edges"], "detected": done["detected"]},
+    )
+
+
+def _look(piece: Piece) -> dict[str, pa.Array]:
+    found = defaultdict(list, relation=[pa.array([piece.relation], TEXT).drop_null()])
+    for columns in piece.read():
+        for role, ids in columns.items():
+            found[role].append(distinct_ids([ids]))
+    return {role: distinct_ids(arrays) for role, arrays in found.items()}
+
+
+def _ids(shards: Shards, nodes: dict[str, Any]) -> pa.Array:
+    return shards.table(nodes["ids"])["id"].chunk(0)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Sorter:
+    """Numbers a piece's edges, and spills them with a bin for each relation of the store."""
+
+    shards: Shards
+    folder: str
+    nodes: list[dict[str, Any]]
+    relations: list[Relation]
+
+    def __call__(self, ticket: tuple[int, Piece]) -> list[Spill]:
+        family, piece = ticket
+        first = next(at for at, one in enumerate(self.relations) if one.family == family)
+        names = pa.array([one.name for one in self.relations if one.family == family], TEXT)
+        types = self.relations[first].row_type, self.relations[first].column_type
+        rows, columns = (_ids(self.shards, self.nodes[number]) for number in types)
+        if not (blocks := list(piece.read())):
+            return []
+
+        def numbers(role: str, known: pa.Array) -> np.ndarray:
+            return number_ids(join_ids(block[role] for block in blocks), known)
+
+        keys = pack(numbers("source", rows), numbers("target", columns))
+        if piece.relation is None:
+            bins = first + numbers("relation", names)
+        else:
+            bins = np.full(len(keys), first + names.to_pylist().index(piece.relation))
+        order, offsets = sort_into_bins(bins, len(self.relations))
+        codes = np.full(len(keys), piece.split, np.int8)
+        return [spill(self.folder, offsets, keys=keys[order], codes=codes, bins=bins[order].astype(np.int32))]
+
+
+def _prepare(
+    nodes: list[dict[str, Any]],
+    ratios: tuple[float, float, float],
+    seed: int,
+    shards: Shards,
+    job: tuple[int, list[Relation], list[Span]],
+) -> dict[str, Any]:
+    (first, relations, spans), counts, sizes = job, Counter[str](), []
+    edges, packer = gather(spans), prepare.Packer([own["count"] for own in nodes])
+    order, bounds = sort_into_bins(edges["bins"] - first, len(relations))
+    hashes = [hash_values(_ids(shards, own)) for own in nodes]
+    for relation, own in zip(relations, np.split(order, bounds[1:-1]), strict=True):
+        given = edges["keys"][own], edges["codes"][own]
+        splits = prepare.split_edges(relation, *given, hashes, ratios, seed)
+        lanes = packer.add(relation, splits)
+        alone = (lanes[..., kernels.TOTAL] - lanes[..., kernels.PAIRED]).sum(axis=0).tolist()
+        sizes.append(dict(zip(SPLITS, map(len, splits), strict=True)))
+        counts.update(sizes[-1] | prepare.overlaps(relation, splits))
+        counts["merged_duplicates"] += len(own) - sum(map(len, splits))
+        counts["positives_without_negatives"] += alone[0]
+        counts["backward_positives_without_negatives"] += alone[1]
+        counts["relations_without_training_edges"] += not len(splits[0])
+    return {"file": shards.put_arrays(**packer.arrays()), "counts": counts, "sizes": sizes}
+
+
+class _Ingest:
+    def __init__(
+        self,
+        config: RelationsConfig,
+        run: Ingestion,
+        families: list[FamilyInput],
+        counts: dict[str, int],
+    ) -> None:
+        """Reads everything once, so that bad input is found before anything is written."""
+        self._config, self._run, self._families = config, run, families
+        ends = (name for family in families for name in (family.row_type, family.column_type))
+        self._types = list(dict.fromkeys([*config.node_types, *counts, *ends]))
+        if config.node_types and (unknown := self._types[len(set(config.node_types)) :]):
+            raise ConfigError(
+                f"{unknown[0]!r} is not in `node_types`; {suggest(unknown[0], config.node_types)}"
+            )
+        self._pieces = [(at, piece) for at, own in enumerate(families) for piece in own.pieces()]
+        self._each: Any = run.each if any(family.files for family in families) else map
+        found: dict[Any, list[pa.Array]] = defaultdict(list)
+        with run.progress.stage("check", len(self._pieces), "pieces") as advance:
+            seen = self._each(_look, [piece for _, piece in self._pieces])
+            for (at, _), values in zip(self._pieces, seen, strict=True):
+                owners = {"source": families[at].row_type, "target": families[at].column_type}
+                for role, ids in values.items():
+                    owner = owners.get(role, at)
+                    found[owner] = [distinct_ids([*found[owner], ids])]
+                advance(1)
+        found |= {name: [pa.array(np.arange(count))] for name, count in counts.items()}
+        self._ids = [distinct_ids(found[name]) for name in self._types]
+        self._relations = [one for at in range(len(families)) for one in self._name(at, found[at])]
+        self._check_names()
+
+    def _name(self, at: int, found: list[pa.Array]) -> list[Relation]:
+        family = self._families[at]
+        names = sort_ids(found[0]).to_pylist() if found else []
+        types = self._types.index(family.row_type), self._types.index(family.column_type)
+        if not names or not all(len(self._ids[number]) for number in types):
+            place = family.files[0].uri if family.files else family.name
+            raise InputError(f"{place} has no edges. Check the path.")
+        chosen = names if family.symmetric is True else family.symmetric or ()
+        return [Relation(at, n, name, *types, name in chosen) for n, name in enumerate(names)]
+
+    def _check_names(self) -> None:
+        if not self._relations:
+            raise InputError("`data` has no edges. Give it some.")
+        within = [one.name for one in self._relations if one.row_type == one.column_type]
+        chosen = self._config.symmetric
+        if not isinstance(chosen, bool) and (unknown := sorted(set(chosen) - set(within))):
+            raise ConfigError(f"`symmetric` names {unknown[0]!r}; {suggest(unknown[0], within)}")
+        names = Counter((one.row_type, one.name, one.column_type) for one in self._relations)
+        if twice := [name for (_, name, _), count in names.items() if count > 1]:
+            raise ConfigError(
+                f"Two families have the relation {twice[0]!r} between the same types. Give each a "
+                "`name`, or join them with a glob."
+            )
+
+    def run(self, key: str) -> dict[str, Any]:
+        config, run, relations = self._config, self._run, self._relations
+        saved: list[Shard] = [run.shards.put_table(pa.table({"id": ids})) for ids in self._ids]
+        nodes = [
+            {"name": name, "count": len(ids), "ids": file}
+            for name, ids, file in zip(self._types, self._ids, saved, strict=True)
+        ]
+        with run.scratch() as folder:
+            with run.progress.stage("read"):
+                sorter = _Sorter(run.shards, folder, nodes, relations)
+                spills = [one for own in self._each(sorter, self._pieces) for one in own]
+            tasks = [
+                Task([key, low], (low, relations[low:high], spans), high - low)
+                for low, high, spans in runs_of_bins(spills, config.chunk_edges, 0, len(relations))
+            ]
+            work = functools.partial(_prepare, nodes, config.ratios or (1, 0, 0), config.seed)
+            done = run.map("prepare", work, tasks, unit="relations", runner="tasks")
+        sizes = (own for result in done for own in result["sizes"])
+        names = [family.name for family in self._families]
+        return {
+            "content": {
+                "nodes": nodes,
+                "families": names,
+                "relations": [list(dataclasses.astuple(one)) for one in relations],
+                "shards": [result["file"] for result in done],
+            },
+            "counts": sum((Counter(result["counts"]) for result in done), Counter[str]()),
+            "edges": [
+                {"family": names[one.family], "relation": one.name, **own}
+                for one, own in zip(relations, sizes, strict=True)
+            ],
+            "detected": {k: v for family in self._families for k, v in family.detected.items()},
+        }

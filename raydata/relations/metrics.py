@@ -1,0 +1,74 @@
+"""Measures of link prediction."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from raydata.core.ragged import ranges
+from raydata.graphs.exchange import unpack
+from raydata.relations.batch import TrainingBatch
+from raydata.relations.source import head_of
+from raydata.relations.store import RelationStore
+
+_SCORES_AT_ONCE = 1 << 24
+
+
+def _measure(name: str, scores: Any, targets: Any) -> float:
+    from sklearn import metrics
+
+    scores, targets = (torch.as_tensor(v).detach().cpu().double() for v in (scores, targets))
+    if scores.isnan().any() or len(targets.unique()) < 2:
+        return float("nan")
+    return float(getattr(metrics, name)(targets, scores.nan_to_num()))
+
+
+def auroc(scores: Any, targets: Any) -> float:
+    """The area under the ROC curve. NaN if a score is, or if the targets are all alike."""
+    return _measure("roc_auc_score", scores, targets)
+
+
+def average_precision(scores: Any, targets: Any) -> float:
+    """The area under the precision-recall steps. NaN as for `auroc`."""
+    return _measure("average_precision_score", scores, targets)
+
+
+def filtered_mrr(
+    data: RelationStore,
+    score_all: Callable[[TrainingBatch], torch.Tensor],
+    split: str = "test",
+    device: Any = "cpu",
+) -> float:
+    """The mean reciprocal rank of a split's heads and tails, among nodes that make no true edge.
+
+    `score_all` gives `[B, destinations]`, as `EdgeDecoder.score_all` does. A tie takes the mean of
+    its ranks, so a model that scores everything alike gains nothing.
+    """
+    data.require_split(split)
+    reciprocals = []
+    for batch, known in _queries(data, split):
+        sources, answers = batch.edges.numpy().T
+        low, high = (np.searchsorted(known, (sources + after) << 32) for after in (0, 1))
+        rows, true = np.repeat(np.arange(len(low)), high - low), unpack(known[ranges(low, high - low)])[1]
+        batch.edges = batch.edges.to(device)
+        with torch.no_grad():
+            scores = score_all(batch).cpu()
+        if scores.isnan().any():
+            return float("nan")
+        own, rivals = scores[np.arange(len(low)), answers][:, None], torch.ones_like(scores).bool()
+        rivals[rows, true] = False
+        ahead = ((scores > own) & rivals).sum(1) + ((scores == own) & rivals).sum(1) / 2
+        reciprocals.append(1 / (1 + ahead.double()))
+    return float(torch.cat(reciprocals).mean())
+
+
+def _queries(data: RelationStore, split: str) -> Iterator[tuple[TrainingBatch, np.ndarray]]:
+    step = max(1, _SCORES_AT_ONCE // max(data.node_counts.values()))
+    for number, relation in enumerate(data.arrays.relations):
+        for back in (False, True):
+            keys = data.arrays.positives(number, split, back)
+            for start in range(0, len(keys), step):
+                edges = torch.from_numpy(np.stack(unpack(keys[start : start + step]), 1)).long()
+                batch = TrainingBatch(*head_of(relation, back), edges, torch.ones(len(edges)))
+                yield batch, data.arrays.known(number, "test", back)

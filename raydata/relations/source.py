@@ -1,0 +1,109 @@
+"""Batches of typed edges, cut next to the consumer."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from raydata.core.hashing import mix
+from raydata.core.order import Pass, Share, Stream
+from raydata.core.ragged import offsets_of
+from raydata.core.shards import Shards
+from raydata.core.source import BatchSource
+from raydata.core.splits import SPLITS
+from raydata.relations import kernels
+from raydata.relations.batch import TrainingBatch
+from raydata.relations.config import RelationsConfig
+from raydata.relations.kernels import KEYS, KEYS_END, PAIRED, POSITIVES, TOTAL
+from raydata.relations.prepare import Relation
+from raydata.relations.schedule import Schedule
+
+_PLANNED_STEPS = 8192
+
+
+class Edges:
+    """A store's arrays, mapped. Relations are numbered over all families."""
+
+    def __init__(self, shards: Shards, content: dict[str, Any]) -> None:
+        self.relations = [Relation(*row) for row in content["relations"]]
+        self.arrays = [shards.arrays(file) for file in content["shards"]]
+        self.lanes = np.concatenate([arrays["lanes"] for arrays in self.arrays])
+        self.shard_of = np.repeat(np.arange(len(self.arrays)), [len(a["lanes"]) for a in self.arrays])
+
+    def known(self, relation: int, split: str, back: bool = False) -> np.ndarray:
+        """The keys that negatives avoid: those of `train`, or for another split, of all."""
+        lane = self.lanes[relation, SPLITS.index(split), int(back)]
+        return self.arrays[self.shard_of[relation]]["keys"][lane[KEYS] : lane[KEYS_END]]
+
+    def positives(self, relation: int, split: str, back: bool = False) -> np.ndarray:
+        lane = self.lanes[relation, SPLITS.index(split), int(back)]
+        places = self.arrays[self.shard_of[relation]]["positives"][lane[POSITIVES] :][: lane[TOTAL]]
+        return np.asarray(self.known(relation, split, back)[places])
+
+
+def head_of(relation: Relation, back: bool) -> tuple[int, int, int, int, bool]:
+    """The fields of a `TrainingBatch` that come before its edges."""
+    types = relation.row_type, relation.column_type
+    return relation.family, relation.index, types[back], types[not back], back
+
+
+class RelationSource(BatchSource):
+    group_samples = 1 << 17
+
+    def __init__(self, edges: Edges, config: RelationsConfig, spec: Pass) -> None:
+        self._edges, self._config = edges, config
+        self._directions = directions = 1 + config.reverse
+        lanes = edges.lanes[:, SPLITS.index(spec.split), :directions].reshape(-1, 8).copy()
+        if config.negative_sampling == "uniform":
+            lanes[:, kernels.WEIGHTED_END] = lanes[:, kernels.WEIGHTED]
+        self._lanes, self._sizes = lanes, lanes[:, TOTAL] + config.num_negatives * lanes[:, PAIRED]
+        backs = (False, True)[:directions]
+        self._heads = [head_of(relation, back) for relation in edges.relations for back in backs]
+        super().__init__(spec, int(self._sizes.sum()))
+        batches = np.array([spec.steps(size) for size in self._sizes.tolist()])
+        self._schedule = Schedule(batches, spec, even=config.interleave == "even")
+        self.steps = self._schedule.steps
+        self._plan = functools.lru_cache(4)(self._make_plan)
+
+    def _make_plan(self, epoch: int, stretch: int) -> list[tuple[int, int, int]]:
+        """For a stretch of steps: the lane, the first of its samples, and their number."""
+        steps = np.arange(stretch * _PLANNED_STEPS, min((stretch + 1) * _PLANNED_STEPS, self.steps))
+        lanes, batches = self._schedule.at(epoch, steps)
+        firsts = batches * self.spec.global_batch_size
+        counts = np.minimum(self.spec.global_batch_size, self._sizes[lanes] - firsts)
+        return list(zip(lanes.tolist(), firsts.tolist(), counts.tolist(), strict=True))
+
+    def count(self, epoch: int, step: int) -> int:
+        return self._plan(epoch, step // _PLANNED_STEPS)[step % _PLANNED_STEPS][2]
+
+    def _seeds(self, epoch: int, lanes: np.ndarray) -> np.ndarray:
+        lane = np.divmod(lanes, self._directions)  # so that `reverse` changes no forward negative
+        if self.spec.split == "train":
+            negatives = self.spec.bits(Stream.SAMPLE, epoch, *lane)
+        else:
+            negatives = mix(self._config.seed, Stream.SAMPLE, *lane)
+        return np.stack([self.spec.bits(Stream.WINDOW, epoch, *lane), negatives], axis=1)
+
+    def batches(self, shares: Sequence[Share]) -> Iterator[TrainingBatch]:
+        from torch import from_numpy
+
+        epoch = shares[0].epoch
+        plan = [self._plan(epoch, s[1] // _PLANNED_STEPS)[s[1] % _PLANNED_STEPS] for s in shares]
+        lanes, firsts, _ = map(np.array, zip(*plan, strict=True))
+        _, _, starts, stops = map(np.array, zip(*shares, strict=True))
+        places = offsets_of(stops - starts)
+        spans = np.stack([firsts + starts, firsts + stops, places[:-1]], axis=1)
+        edges, targets = np.empty((places[-1], 2), np.int64), np.empty(places[-1], np.float32)
+        seeds, shards = self._seeds(epoch, lanes), self._edges.shard_of[lanes // self._directions]
+        for shard in np.unique(shards).tolist():
+            own, arrays = shards == shard, self._edges.arrays[shard]
+            kernels.fill(
+                *(arrays[name] for name in ("keys", "positives", "candidates")),
+                *(self._lanes[lanes[own]], spans[own], seeds[own]),
+                *(self._config.num_negatives, self.spec.shuffle, edges, targets),
+            )
+        bounds, heads = places.tolist(), self._heads
+        for lane, start, stop in zip(lanes.tolist(), bounds, bounds[1:], strict=False):
+            own_edges, own_targets = from_numpy(edges[start:stop]), from_numpy(targets[start:stop])
+            yield TrainingBatch(*heads[lane], own_edges, own_targets)

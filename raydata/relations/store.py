@@ -1,0 +1,119 @@
+"""A store of typed edges."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+
+from raydata.core.errors import ConfigError, suggest
+from raydata.core.ingestion import Ingestion
+from raydata.core.order import Pass
+from raydata.core.store import Built, Store
+from raydata.graphs.exchange import unpack
+from raydata.relations import ingest
+from raydata.relations.config import Decoder, RelationsConfig
+from raydata.relations.source import Edges, RelationSource
+
+if TYPE_CHECKING:
+    import ray.data
+    import torch
+
+EdgeIndices = dict[tuple[str, str, str], "torch.Tensor"]
+
+
+@dataclass(frozen=True)
+class RelationFamily:
+    name: str
+    node_type_row: int
+    node_type_column: int
+    #: Names, in order of a batch's `relation_type_index`.
+    relation_types: tuple[str, ...]
+    decoder: Decoder
+
+
+class RelationStore(Store[RelationsConfig]):
+    config_type = RelationsConfig
+    batch_options = frozenset({"num_negatives", "negative_sampling", "reverse", "interleave"})
+    drops_last = False
+
+    @classmethod
+    def build(cls, config: RelationsConfig, run: Ingestion) -> Built:
+        return ingest.build(config, run)
+
+    @functools.cached_property
+    def arrays(self) -> Edges:
+        return Edges(self.shards, self.content)
+
+    @property
+    def node_counts(self) -> dict[str, int]:
+        """The number of nodes of each type, in the order that batches number the types."""
+        return {nodes["name"]: nodes["count"] for nodes in self.content["nodes"]}
+
+    @functools.cached_property
+    def families(self) -> list[RelationFamily]:
+        """In order of a batch's `relation_family_index`."""
+        families = []
+        for number, name in enumerate(self.content["families"]):
+            own = [one for one in self.arrays.relations if one.family == number]
+            chosen = self.config.families[number].decoder if self.config.families else None
+            types, names = (own[0].row_type, own[0].column_type), tuple(one.name for one in own)
+            families.append(RelationFamily(name, *types, names, chosen or self.config.decoder))
+        return families
+
+    def node_ids(self, node_type: str | int | None = None) -> pa.Array:
+        """Your own ids of a type's nodes, in order of their numbers."""
+        names = list(self.node_counts)
+        if not isinstance(node_type, int):
+            if node_type not in names and (node_type or len(names) > 1):
+                raise ConfigError(f"{node_type!r} is no node type; {suggest(node_type, names)}")
+            node_type = names.index(node_type or names[0])
+        return self.shards.table(self.content["nodes"][node_type]["ids"])["id"].chunk(0)
+
+    def adjacency(self) -> EdgeIndices:
+        """The training edges, for message passing; those of a symmetric relation both ways."""
+        return self._by_type(lambda relation: self.arrays.known(relation, "train"))
+
+    def positives(self, split: str = "train") -> EdgeIndices:
+        """A split's edges, as `[2, edges]` by row type, relation and column type."""
+        self.require_split(split)
+        return self._by_type(lambda relation: self.arrays.positives(relation, split))
+
+    def _by_type(self, keys_of: Any) -> EdgeIndices:
+        import torch
+
+        names = list(self.node_counts)
+        return {
+            (names[one.row_type], one.name, names[one.column_type]): torch.from_numpy(
+                np.stack(unpack(keys_of(number)), dtype=np.int64)
+            )
+            for number, one in enumerate(self.arrays.relations)
+        }
+
+    def source(self, spec: Pass) -> RelationSource:
+        return RelationSource(self.arrays, self.config, spec)
+
+    def _dataset(self, split: str) -> "ray.data.Dataset":
+        import ray.data
+
+        relations = ray.data.range(len(self.content["relations"]))
+        return relations.map_batches(self._rows, fn_args=(split,))
+
+    def _rows(self, block: dict[str, np.ndarray], split: str) -> Iterator[pa.Table]:
+        """The positives under the user's ids, which are text unless every type's are integers."""
+        ids = [self.node_ids(number) for number in range(len(self.node_counts))]
+        if len({own.type for own in ids}) > 1:
+            ids = [own.cast(pa.large_string()) for own in ids]
+        for number in block["id"].tolist():
+            one = self.arrays.relations[number]
+            rows, columns = unpack(self.arrays.positives(number, split))
+            yield pa.table(
+                {
+                    "head": ids[one.row_type].take(rows),
+                    "relation": pa.repeat(one.name, len(rows)),
+                    "tail": ids[one.column_type].take(columns),
+                    "family": pa.repeat(self.content["families"][one.family], len(rows)),
+                }
+            )
