@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 import warnings
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -121,7 +122,7 @@ def pyg(size: str, watch_memory: bool = True) -> Result:
     return {"first": first} | _timed(size, work, watch_memory)
 
 
-def main(sizes: list[str]) -> None:
+def main(sizes: Iterable[str] = SIZES) -> None:
     rows = []
     for size in sizes:
         edge_bytes = (files(size) / "edges.npy").stat().st_size

@@ -150,6 +150,7 @@ def data_loader(workers: int) -> Result:
 def main() -> None:
     if not (tf_python := os.environ.get("RAYDATA_BENCH_TF")):
         sys.exit("Set RAYDATA_BENCH_TF to a Python that has TensorFlow; `make bench` does.")
+    corpus()
     small, large = (fresh(ingest, rows, True) for rows in (1_000_000, 10_000_000))
     print(f"Peak memory, MB: {small['peak_mb']:.0f} at 1M rows, {large['peak_mb']:.0f} at 10M")
     print(f"Net of an idle Ray: {small['net_mb']:.0f} and {large['net_mb']:.0f}\n")
