@@ -31,7 +31,11 @@ def ingest(name: str, scale: int = 1) -> Result:
         pairs = [rng.choice(len(lower[0]) if lower else nodes**2, n, replace=False) for n in counts]
         joined = np.concatenate(pairs)
         heads, tails = (lower[0][joined], lower[1][joined]) if lower else np.divmod(joined, nodes)
-        columns = {"head": heads, "relation": np.repeat(np.arange(relations), counts), "tail": tails}
+        columns = {
+            "head": heads,
+            "relation": np.repeat(np.arange(relations), counts),
+            "tail": tails,
+        }
         harness.WORK.mkdir(parents=True, exist_ok=True)
         parquet.write_table(pa.table(columns), path)
     config = {"kind": "relations", "triples": path, "symmetric": symmetric}
@@ -93,7 +97,10 @@ def main() -> None:
         best = max(trials, key=lambda one: trials[one]["rate"])
         assert abs(fresh(loader, name)["edges"] / trials[best]["edges"] - 1) < 0.001
         peer = "PyG ({}, threads {})".format(*best)
-        contenders = {"raydata": partial(fresh, loader, name), peer: partial(fresh, pyg, name, *best)}
+        contenders = {
+            "raydata": partial(fresh, loader, name),
+            peer: partial(fresh, pyg, name, *best),
+        }
         rows += harness.compare(name, contenders, 2)
     harness.print_table(["Graph", "Tool", "M edges/s", "raydata is", "Start-up, s"], rows)
 

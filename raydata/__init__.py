@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "ConfigError",
+    "EdgeDecoder",
     "GraphConfig",
     "InputError",
     "ItemData",
@@ -44,6 +45,7 @@ __all__ = [
     "Loader",
     "LoaderTimeoutError",
     "RaydataError",
+    "RelationsConfig",
     "RunError",
     "SequencesConfig",
     "SequentialModelInputData",
@@ -54,8 +56,12 @@ __all__ = [
     "StoreError",
     "TableConfig",
     "TokenizerConfig",
+    "TrainingBatch",
     "VideoConfig",
-    "EdgeDecoder", "RelationsConfig", "TrainingBatch", "auroc", "average_precision", "filtered_mrr", "ingest",
+    "auroc",
+    "average_precision",
+    "filtered_mrr",
+    "ingest",
     "open",
     "verify",
 ]

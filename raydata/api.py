@@ -1,37 +1,18 @@
 """The public functions, and the table of data kinds."""
 
 import os
-import pkgutil
 import posixpath
 from collections.abc import Sequence
 from typing import Any
 
 from raydata.core import storage
-from raydata.core.config import ConfigSource, RawConfig, read_config
-from raydata.core.errors import ConfigError, StoreError, suggest
+from raydata.core.config import ConfigSource, read_config
+from raydata.core.errors import ConfigError
 from raydata.core.ingestion import run_ingest
 from raydata.core.store import Store, read_manifest
+from raydata.kinds import kind_of, stored_kind
 
 PathLike = str | os.PathLike[str]
-
-# Imported on use: each kind brings its own heavy libraries.
-KINDS = {
-    "video": "raydata.video.store:VideoStore",
-    "sequences": "raydata.sequences.store:SequenceStore",
-    "items": "raydata.sequences.store:ItemStore",
-    "graph": "raydata.graphs.store:GraphStore",
-    "relations": "raydata.relations.store:RelationStore",
-    "table": "raydata.tables.store:TableStore",
-}
-
-
-def kind_of(raw: RawConfig) -> type[Store[Any]]:
-    name = raw.values.get("kind")
-    if name is None:
-        raise ConfigError(f"{raw.origin}: `kind` is required; use one of: {', '.join(KINDS)}")
-    if not isinstance(name, str) or name not in KINDS:
-        raise ConfigError(f"{raw.place(('kind',))}: {name!r} is unknown; {suggest(name, KINDS)}")
-    return pkgutil.resolve_name(KINDS[name])
 
 
 def ingest(
@@ -71,10 +52,7 @@ def open(path: PathLike) -> Store[Any]:
     """Open a finished store."""
     uri = storage.absolute(path)
     manifest = read_manifest(uri)
-    if manifest["kind"] not in KINDS:
-        raise StoreError(f"{uri} is of the unknown kind {manifest['kind']!r}. Upgrade raydata.")
-    kind: type[Store[Any]] = pkgutil.resolve_name(KINDS[manifest["kind"]])
-    return kind(uri, manifest)
+    return stored_kind(uri, manifest)(uri, manifest)
 
 
 def verify(path: PathLike) -> list[str]:

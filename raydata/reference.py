@@ -8,8 +8,8 @@ from typing import Any
 
 from pydantic.fields import FieldInfo
 
-from raydata.api import KINDS
 from raydata.core.config import Config
+from raydata.kinds import KINDS
 
 
 def _nested(annotation: Any) -> Iterator[type[Config]]:

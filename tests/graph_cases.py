@@ -62,7 +62,9 @@ def metis_cut(edges, nodes, parts):
     matrix = sparse.csr_array((np.ones(edges.shape[1]), tuple(edges)), (nodes, nodes))
     matrix = sparse.triu(matrix + matrix.T, 1)
     matrix = (matrix + matrix.T).tocsr()
-    adjacency = pymetis.CSRAdjacency(matrix.indptr.astype(np.int64), matrix.indices.astype(np.int64))
+    adjacency = pymetis.CSRAdjacency(
+        matrix.indptr.astype(np.int64), matrix.indices.astype(np.int64)
+    )
     owner = np.array(pymetis.part_graph(parts, adjacency, recursive=False)[1])
     return int((owner[edges[0]] != owner[edges[1]]).sum())
 

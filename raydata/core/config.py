@@ -75,8 +75,11 @@ class Config(BaseModel, metaclass=_Checked):
     @model_validator(mode="before")
     @classmethod
     def _check_keys(cls, values: Any) -> Any:
-        if not isinstance(values, Mapping):
-            return values
+        return cls.named_keys(values) if isinstance(values, Mapping) else values
+
+    @classmethod
+    def named_keys(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        """The values under their fields' own names. Any other key is an error."""
         known = {}
         for key, value in values.items():
             name = cls.synonyms.get(key, key)
@@ -127,6 +130,11 @@ class RawConfig:
                 message = f"{wanted}, not {problem['input']!r:.80}"
             messages.append(f"{self.place(path)}: {message}")
         return ConfigError("\n".join(messages))
+
+    def inner(self, key: str, values: dict[str, Any]) -> "RawConfig":
+        """A config that is nested under `key`, with its lines."""
+        lines = {at[1:]: line for at, line in self.lines.items() if at[0] == key and at[1:]}
+        return RawConfig(values, self.origin, lines)
 
     def place(self, path: tuple[str | int, ...]) -> str:
         prefixes = (path[:length] for length in range(len(path), 0, -1))

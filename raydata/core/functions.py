@@ -65,6 +65,15 @@ def _check_reference(value: Any) -> Any:
     return f"{storage.absolute(module, getattr(value, 'folder', None))}:{name}"
 
 
+def join_reference(module: str, name: str) -> str:
+    """`module:name`, which starts at the same folder as `module` does."""
+    if not isinstance(module, Located):
+        return f"{module}:{name}"
+    joined = Located(f"{module}:{name}")
+    joined.folder = module.folder
+    return joined
+
+
 def name_of(value: Any) -> str:
     if isinstance(value, Mapping):
         return name_of(value["function"])
@@ -101,7 +110,10 @@ def _check_data(value: Any) -> Any:
 PathOrObject = Annotated[
     Any,
     PlainValidator(_check_data),
-    PlainSerializer(lambda value: value if isinstance(value, str) else _mention(type(value))),
+    PlainSerializer(
+        lambda value: value if isinstance(value, str) else _mention(type(value)),
+        when_used="unless-none",
+    ),
     WithJsonSchema({"type": ["string", "object", "array"]}),
 ]
 

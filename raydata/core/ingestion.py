@@ -280,7 +280,7 @@ def _manifest(
     return {
         "format_version": FORMAT_VERSION,
         "kind": report["kind"],
-        "config": config.model_dump(mode="json", exclude_defaults=True),
+        "config": config.model_dump(mode="json", exclude_unset=True),
         "splits": report["splits"],
         "content_id": built.content_id,
         "content": built.content,

@@ -54,7 +54,9 @@ def number_ids(values: pa.Array, known: pa.Array | int) -> np.ndarray:
         if values.type == pa.int64():
             numbers = values.to_numpy()
             inside = not len(numbers) or (numbers.min() >= 0 and numbers.max() < known)
-            return np.asarray(numbers if inside else np.where(numbers < known, numbers, -1).clip(-1))
+            return np.asarray(
+                numbers if inside else np.where(numbers < known, numbers, -1).clip(-1)
+            )
         known = pa.array(np.arange(known))
     values, known = _alike([values, known])
     return np.asarray(pc.index_in(values, known).fill_null(-1).to_numpy())

@@ -18,7 +18,14 @@ from raydata.formats.reading import Reading, Work, list_data, read_here
 USUAL_NAMES = {
     "source": ("source", "src", "from", "head", "subject", "source_id", "from_id", "node1"),
     "target": ("target", "dst", "to", "tail", "object", "target_id", "to_id", "node2"),
-    "relation": ("relation", "rel", "predicate", "relation_type", "edge_type", "Polypharmacy Side Effect"),
+    "relation": (
+        "relation",
+        "rel",
+        "predicate",
+        "relation_type",
+        "edge_type",
+        "Polypharmacy Side Effect",
+    ),
 }
 
 

@@ -1,7 +1,7 @@
 """The graph that partitioners see: symmetric, with no loops or repeats, in slices of nodes."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 

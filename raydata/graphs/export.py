@@ -141,7 +141,9 @@ def seed_files(graph: Graph, layout: Layout, parts: int) -> dict[str, Any]:
     files: dict[str, Any] = {layout.label: _whole(graph.rows(owner, "y"))} if "y" in owner else {}
     for split in SPLITS:
         for part, seeds in enumerate(np.array_split(graph.split(split), parts)):
-            files[layout.split(split, part)] = links(graph, seeds) if graph.seeds_are_edges else seeds
+            files[layout.split(split, part)] = (
+                links(graph, seeds) if graph.seeds_are_edges else seeds
+            )
     return files
 
 
@@ -154,7 +156,9 @@ def links(graph: Graph, seeds: np.ndarray, rows: Any = None) -> dict[str, np.nda
     if "time" in edges:
         times = rows(edges, "time").take(seeds)
         times = times.astype(torch_file.torch_dtype(times.dtype))
-        found["edge_label_time"] = np.nextafter(times, -np.inf) if times.dtype.kind == "f" else times - 1
+        found["edge_label_time"] = (
+            np.nextafter(times, -np.inf) if times.dtype.kind == "f" else times - 1
+        )
     return found
 
 

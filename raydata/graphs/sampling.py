@@ -9,11 +9,11 @@ import numpy as np
 
 from raydata.core.hashing import below, mix
 from raydata.core.ragged import offsets_of, ranges
+from raydata.formats.ids import starts_of_runs
 from raydata.graphs.exchange import order_by, pack, unpack
 from raydata.graphs.graph import Graph
 from raydata.graphs.parts import Ranking
 from raydata.graphs.rows import group_by_range
-from raydata.formats.ids import starts_of_runs
 
 
 def choose(degrees: np.ndarray, fanout: int, keys: np.ndarray) -> np.ndarray:
@@ -66,7 +66,10 @@ class Neighbours:
         sources, edges = np.empty((2, len(picks)), np.int64)
         for number, places in groups:
             block, slots = self._block(number), ranges(offsets[places], counts[places])
-            sources[slots], edges[slots] = block["source"][picks[slots]], block["edge"][picks[slots]]
+            sources[slots], edges[slots] = (
+                block["source"][picks[slots]],
+                block["edge"][picks[slots]],
+            )
         return counts, sources, edges
 
 
@@ -127,7 +130,9 @@ def expand(
                 last,
             )
             places = nodes[source_type].add(np.repeat(groups, counts), sources)
-            found[number].append(np.stack([places, np.repeat(np.arange(start, stop), counts), numbers]))
+            found[number].append(
+                np.stack([places, np.repeat(np.arange(start, stop), counts), numbers])
+            )
         for own, reached in zip(bounds, nodes, strict=True):
             own.append(len(reached.keys))
     return Subgraph(

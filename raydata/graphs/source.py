@@ -97,7 +97,9 @@ class Subgraphs:
         keys = keys if disjoint else shared
         subgraph = expand(self.graph, self.neighbours, nodes, fanouts, keys, times, last)
         data = self._to_pyg(subgraph)
-        for store, reached, counts in zip(data.node_stores, nodes, subgraph.node_counts, strict=True):
+        for store, reached, counts in zip(
+            data.node_stores, nodes, subgraph.node_counts, strict=True
+        ):
             store.num_sampled_nodes = counts
             if disjoint:
                 store.update(as_tensors({"batch": reached.keys >> 32}))
@@ -115,7 +117,9 @@ class Subgraphs:
             masks = {"owned": self.rankings[number].part[reached.keys] == part}
             if not graph.seeds_are_edges and number == graph.seeds["type"]:
                 for split in graph.seeds["splits"]:
-                    masks[f"{split}_mask"] = np.isin(reached.keys, graph.split(split)) & masks["owned"]
+                    masks[f"{split}_mask"] = (
+                        np.isin(reached.keys, graph.split(split)) & masks["owned"]
+                    )
             store.update(as_tensors(masks))
         return data
 
@@ -130,7 +134,9 @@ class Subgraphs:
         data = HeteroData() if graph.typed else Data()
 
         def fill(store: Any, owner: Any, names: dict[str, str], ids: Any, **more: Any) -> None:
-            arrays = {name: self.rows(owner, k).take(ids) for k, name in names.items() if k in owner}
+            arrays = {
+                name: self.rows(owner, k).take(ids) for k, name in names.items() if k in owner
+            }
             store.update(as_tensors(arrays | more))
 
         for nodes, reached in zip(graph.nodes, subgraph.nodes, strict=True):

@@ -15,7 +15,7 @@ from raydata.core.store import Built, Store
 from raydata.graphs import ingest
 from raydata.graphs.config import GraphConfig
 from raydata.graphs.graph import Graph
-from raydata.graphs.source import GraphSource, Subgraphs
+from raydata.graphs.source import GraphSource, Subgraphs, fanouts_of
 from raydata.graphs.verify import export_problems
 
 if TYPE_CHECKING:
@@ -53,6 +53,22 @@ class GraphStore(Store[GraphConfig]):
     def classes(self) -> list[str]:
         """The names of the seeds' labels in order of their numbers, if they were text."""
         return list(self.graph.seed_type.get("classes", ()))
+
+    @functools.cached_property
+    def num_classes(self) -> int:
+        """One more than the highest label of a seed; 0 if the labels are quantities, or absent.
+
+        Fractions are quantities, and so are numbers on edges, such as ratings.
+        """
+        graph, owner = self.graph, self.graph.seed_type
+        if self.classes or "y" not in owner or graph.seeds_are_edges:
+            return len(self.classes)
+        labels = graph.rows(owner, "y")
+        return 0 if labels.dtype.kind == "f" else 1 + max(int(b.max()) for b in labels.blocks())
+
+    @property
+    def num_hops(self) -> int:
+        return len(fanouts_of(self.config, self.graph)[0])
 
     def part(self, part: int) -> Any:
         """A part as a PyG object: its own nodes, then its halo, and every edge into its own.
@@ -92,7 +108,9 @@ class GraphStore(Store[GraphConfig]):
     def _rows(self, block: dict[str, np.ndarray], split: str) -> dict[str, np.ndarray]:
         graph, owner = self.graph, self.graph.seed_type
         seeds = graph.rows(graph.seeds["splits"], split).take(block["id"])
-        rows = {key: graph.rows(owner, key).take(seeds) for key in ("x", "y", "time") if key in owner}
+        rows = {
+            key: graph.rows(owner, key).take(seeds) for key in ("x", "y", "time") if key in owner
+        }
 
         def ids(name: str, nodes: np.ndarray) -> Any:
             return self.node_ids(name).take(nodes).to_numpy(zero_copy_only=False)

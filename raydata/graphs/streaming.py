@@ -76,5 +76,3 @@ def _cut_coarse(
     sources, targets, links = map(np.concatenate, zip(*kept, strict=True))
     indptr = offsets_of(np.bincount(sources, minlength=len(weights)))
     return native.call("metis", indptr, targets, parts, seed, False, weights, links)
-
-

@@ -92,7 +92,9 @@ class Survey:
             name = graph.edges[0].feeds[0].name if graph.edges else "The graph"
             raise InputError(f"{name} has no edges, so there is nothing to cut. Check the input.")
         if self.node_count > MAX_NODES:
-            raise InputError(f"The graph has {self.node_count:,} nodes; the limit is {MAX_NODES:,}.")
+            raise InputError(
+                f"The graph has {self.node_count:,} nodes; the limit is {MAX_NODES:,}."
+            )
         self.splits = {nodes.name: self._splits(nodes) for nodes in graph.nodes}
 
     def _see(self, feed: Feed, bounded: set[str] | None = None) -> Seen:

@@ -51,7 +51,11 @@ def save(uri: str, value: Any) -> None:
 
     def fill(stream: Any) -> None:
         with zipfile.ZipFile(stream, "w") as archive:
-            for name, data in {"data.pkl": program, "byteorder": b"little", "version": b"3\n"}.items():
+            for name, data in {
+                "data.pkl": program,
+                "byteorder": b"little",
+                "version": b"3\n",
+            }.items():
                 archive.writestr(zipfile.ZipInfo(f"archive/{name}"), data)
             for number, tensor in enumerate(tensors):
                 entry = _aligned(f"archive/data/{number}", stream.tell())

@@ -125,5 +125,7 @@ class RelationsConfig(Config):
         if self.families and (misplaced := [key for key in own if getattr(self, key)]):
             raise ValueError(f"with `families`, set `{misplaced[0]}` in each family")
         if self.ratios and not (self.ratios[0] and math.isclose(sum(self.ratios), 1, abs_tol=1e-6)):
-            raise ValueError("`ratios` should add up to 1 and leave some for train: [0.8, 0.1, 0.1]")
+            raise ValueError(
+                "`ratios` should add up to 1 and leave some for train: [0.8, 0.1, 0.1]"
+            )
         return self

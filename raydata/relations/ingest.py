@@ -36,11 +36,15 @@ def build(config: RelationsConfig, run: Ingestion) -> Built:
     splits = {split: tally.pop(split, 0) for split in SPLITS}
     for split, ratio in zip(SPLITS, config.ratios or (1, 0, 0), strict=True):
         if ratio and not splits[split]:
-            raise InputError(f"The {split} split is empty. Add edges, or raise its share of `ratios`.")
+            raise InputError(
+                f"The {split} split is empty. Add edges, or raise its share of `ratios`."
+            )
     if leaks := sum(n for name, n in tally.items() if name.endswith("_in_train")):
         given = any(family.given_splits for family in families)
         remedy = "given splits are kept as they are" if given else "is a relation `symmetric`?"
-        run.warnings.append(f"{leaks:,} held-out edges are in train too, or mirrored there; {remedy}")
+        run.warnings.append(
+            f"{leaks:,} held-out edges are in train too, or mirrored there; {remedy}"
+        )
     sizes = {"nodes": sum(nodes["count"] for nodes in content["nodes"])}
     sizes["relations"] = len(done["edges"])
     return Built(
@@ -94,7 +98,15 @@ class _Sorter:
             bins = np.full(len(keys), first + names.to_pylist().index(piece.relation))
         order, offsets = sort_into_bins(bins, len(self.relations))
         codes = np.full(len(keys), piece.split, np.int8)
-        return [spill(self.folder, offsets, keys=keys[order], codes=codes, bins=bins[order].astype(np.int32))]
+        return [
+            spill(
+                self.folder,
+                offsets,
+                keys=keys[order],
+                codes=codes,
+                bins=bins[order].astype(np.int32),
+            )
+        ]
 
 
 def _prepare(

@@ -50,7 +50,10 @@ def filtered_mrr(
     for batch, known in _queries(data, split):
         sources, answers = batch.edges.numpy().T
         low, high = (np.searchsorted(known, (sources + after) << 32) for after in (0, 1))
-        rows, true = np.repeat(np.arange(len(low)), high - low), unpack(known[ranges(low, high - low)])[1]
+        rows, true = (
+            np.repeat(np.arange(len(low)), high - low),
+            unpack(known[ranges(low, high - low)])[1],
+        )
         batch.edges = batch.edges.to(device)
         with torch.no_grad():
             scores = score_all(batch).cpu()

@@ -29,7 +29,9 @@ class Edges:
         self.relations = [Relation(*row) for row in content["relations"]]
         self.arrays = [shards.arrays(file) for file in content["shards"]]
         self.lanes = np.concatenate([arrays["lanes"] for arrays in self.arrays])
-        self.shard_of = np.repeat(np.arange(len(self.arrays)), [len(a["lanes"]) for a in self.arrays])
+        self.shard_of = np.repeat(
+            np.arange(len(self.arrays)), [len(a["lanes"]) for a in self.arrays]
+        )
 
     def known(self, relation: int, split: str, back: bool = False) -> np.ndarray:
         """The keys that negatives avoid: those of `train`, or for another split, of all."""

@@ -31,7 +31,9 @@ def test_parts_are_balanced_and_hold_exactly_the_inputs_edges(method, tmp_path):
     assert_balanced(np.bincount(owner))
     crossing = owner[edges[0]] != owner[edges[1]]
     assert facts["cut_edges"] == crossing.sum()
-    assert facts["halo_nodes"] == len(set(zip(edges[0, crossing], owner[edges[1, crossing]], strict=True)))
+    assert facts["halo_nodes"] == len(
+        set(zip(edges[0, crossing], owner[edges[1, crossing]], strict=True))
+    )
     assert method == "random" or facts["cut_edges"] < 1.5 * metis_cut(edges, 4100, 5)
 
 
@@ -40,7 +42,9 @@ def test_training_nodes_are_balanced_on_request(method, tmp_path):
     edges = communities(1)
     first = cut(edges, tmp_path / "first", num_parts=4).node_parts()
     train = np.flatnonzero(first == 0)[:400]  # all in one part, if left alone
-    data = cut(edges, tmp_path / "b", {"train": train}, num_parts=4, method=method, balance_train=True)
+    data = cut(
+        edges, tmp_path / "b", {"train": train}, num_parts=4, method=method, balance_train=True
+    )
     assert_balanced(np.bincount(data.node_parts()))
     assert_balanced(np.bincount(data.node_parts()[train], minlength=4))
 

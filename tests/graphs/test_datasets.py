@@ -40,7 +40,9 @@ def array(data, key, owner=None):
 
 
 def write_splits(folder, nodes):
-    splits = dict(zip(("train", "valid", "test"), np.split(RNG.permutation(nodes), [15, 22]), strict=True))
+    splits = dict(
+        zip(("train", "valid", "test"), np.split(RNG.permutation(nodes), [15, 22]), strict=True)
+    )
     for name, ids in splits.items():
         write_csv(folder / f"{name}.csv.gz", ids)
     return list(splits.values())
@@ -81,11 +83,18 @@ def test_mag_is_what_pyg_reads(tmp_path):
     write_csv(raw / "node-feat/paper/node_year.csv.gz", RNG.integers(2010, 2020, 30))
     write_csv(raw / "node-label/paper/node-label.csv.gz", RNG.integers(0, 5, 30))
     write_splits(raw / "split/time/paper", 30)
-    for name in ("author___affiliated_with___institution", "author___writes___paper",
-                 "paper___cites___paper", "paper___has_topic___field_of_study"):
+    for name in (
+        "author___affiliated_with___institution",
+        "author___writes___paper",
+        "paper___cites___paper",
+        "paper___has_topic___field_of_study",
+    ):
         bounds = [sizes[end] for end in name.split("___")[::2]]
         write_csv(raw / f"relations/{name}/edge.csv.gz", RNG.integers(0, bounds, (50, 2)))
-    torch.save({n: torch.randn(c, 3) for n, c in sizes.items()}, raw / "mag_metapath2vec_emb.pt")
+    order = ("author", "institution", "field_of_study", "paper")  # PyG takes its types' from this
+    torch.save(
+        {name: torch.randn(sizes[name], 3) for name in order}, raw / "mag_metapath2vec_emb.pt"
+    )
     data = named("ogbn-mag", tmp_path)
     theirs = datasets.OGB_MAG(str(raw.parent.parent), "metapath2vec", transforms.ToUndirected())[0]
     assert [tuple(edges["name"]) for edges in data.graph.edges] == theirs.edge_types
@@ -137,7 +146,9 @@ def test_movielens_is_what_pyg_reads_and_is_split_by_time(public, tmp_path):
     raw.mkdir(parents=True)
     movies = (source / "movies.csv").read_text().splitlines()[:400]
     known = {line.partition(",")[0] for line in movies}
-    ratings = [r for r in (source / "ratings.csv").read_text().splitlines() if r.split(",")[1] in known]
+    ratings = [
+        r for r in (source / "ratings.csv").read_text().splitlines() if r.split(",")[1] in known
+    ]
     (raw / "movies.csv").write_text("\n".join(movies))
     (raw / "ratings.csv").write_text("\n".join(ratings))
     data = named("MovieLens", tmp_path / "ml", title_model=str(MODEL))
@@ -167,4 +178,6 @@ def test_missing_files_are_downloaded_once_and_a_failure_says_where_to_put_them(
         with pytest.raises(raydata.InputError, match=r"edge.csv.gz is missing.*products.zip.*404"):
             named("ogbn-products", tmp_path / "root", download_from=url)
         server.shutdown()
-    assert named("ogbn-arxiv", tmp_path / "root", download_from=url).fingerprint == first.fingerprint
+    assert (
+        named("ogbn-arxiv", tmp_path / "root", download_from=url).fingerprint == first.fingerprint
+    )

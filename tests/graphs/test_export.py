@@ -40,7 +40,9 @@ def test_the_same_assignment_gives_what_pyg_writes(name, tmp_path, monkeypatch):
     files = sorted(path.relative_to(theirs) for path in theirs.rglob("*.pt"))
     assert files == sorted(path.relative_to(ours) for path in ours.rglob("*.pt"))
     for file in files:
-        assert plain(load(ours / file)) == plain(torch.load(theirs / file, weights_only=False)), file
+        assert plain(load(ours / file)) == plain(torch.load(theirs / file, weights_only=False)), (
+            file
+        )
     assert json.loads((ours / "META.json").read_text()) == json.loads(
         (theirs / "META.json").read_text()
     )
@@ -118,7 +120,10 @@ def test_verify_finds_damage_and_the_next_ingest_repairs_it(file, damage, tmp_pa
 def test_fewer_parts_leave_no_file_of_the_earlier_export(tmp_path):
     cut(plain_graph(), tmp_path, num_parts=5)
     cut(plain_graph(), tmp_path, num_parts=2)
-    assert sorted(path.name for path in tmp_path.glob("g-partitions/part_*")) == ["part_0", "part_1"]
+    assert sorted(path.name for path in tmp_path.glob("g-partitions/part_*")) == [
+        "part_0",
+        "part_1",
+    ]
     assert len(list(tmp_path.glob("g-train-partitions/*"))) == 2
     assert cli("verify", tmp_path).returncode == 0
 

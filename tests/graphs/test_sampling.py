@@ -67,7 +67,9 @@ def test_nothing_later_than_a_seed_node_is_sampled(tmp_path):
         assert (batch.time <= batch.time[batch.batch]).all()
         for place, seed in enumerate(batch.n_id[:6]):
             sources = graph.edge_index[0, graph.edge_index[1] == seed]
-            assert (batch.edge_index[1] == place).sum() == (graph.time[sources] <= graph.time[seed]).sum()
+            assert (batch.edge_index[1] == place).sum() == (
+                graph.time[sources] <= graph.time[seed]
+            ).sum()
 
 
 @pytest.mark.parametrize("strategy", ["uniform", "last"])
@@ -117,7 +119,9 @@ def test_parts_with_their_halos_cover_the_graph(tmp_path):
     parts = [data.part(number) for number in range(3)]
     assert torch.cat([part.e_id for part in parts]).sort().values.tolist() == list(range(300))
     for number, part in enumerate(parts):
-        assert part.n_id[part.owned].tolist() == np.flatnonzero(data.node_parts() == number).tolist()
+        assert (
+            part.n_id[part.owned].tolist() == np.flatnonzero(data.node_parts() == number).tolist()
+        )
         assert part.owned[part.edge_index[1]].all()
         assert torch.equal(part.n_id[part.edge_index], graph.edge_index[:, part.e_id])
         assert torch.equal(part.x, graph.x[part.n_id])

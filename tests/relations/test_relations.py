@@ -25,7 +25,9 @@ def store(folder, triples, **options):
 
 def triples_of(data, indices):
     names = [int(name[1:]) for name in data.node_ids().to_pylist()]
-    return [(names[a], key[1], names[b]) for key, ends in indices.items() for a, b in ends.T.tolist()]
+    return [
+        (names[a], key[1], names[b]) for key, ends in indices.items() for a, b in ends.T.tolist()
+    ]
 
 
 def samples(data, batches):
@@ -44,7 +46,10 @@ def mirrors(triples, symmetric):
 
 def random_triples(seed, count, nodes=40):
     rng = np.random.default_rng(seed)
-    return [(rng.integers(nodes), "pqqrrrrr"[rng.integers(8)], rng.integers(nodes)) for _ in range(count)]
+    return [
+        (rng.integers(nodes), "pqqrrrrr"[rng.integers(8)], rng.integers(nodes))
+        for _ in range(count)
+    ]
 
 
 @settings(max_examples=60)
@@ -126,7 +131,9 @@ def test_negatives_follow_their_distribution_also_when_few_are_legal(sampling, t
 def test_without_a_legal_weighted_candidate_the_draw_is_uniform(tmp_path):
     triples = [(0, "rare", 1), *((n, "other", n) for n in range(5))]
     data = store(tmp_path, triples, negative_sampling="degree", num_negatives=200)
-    drawn = {t[2] for t, _, target in samples(data, epoch(data, 64)) if t[1] == "rare" and not target}
+    drawn = {
+        t[2] for t, _, target in samples(data, epoch(data, 64)) if t[1] == "rare" and not target
+    }
     assert drawn == {0, 2, 3, 4}
 
 
@@ -193,7 +200,9 @@ def test_bad_input_is_refused_before_anything_is_written(text, options, message,
     assert not (tmp_path / "s").exists()
 
 
-@pytest.mark.parametrize(("name", "nodes", "mirrored"), [("UMLS", 135, 97), ("WN18RR", 40943, 1086)])
+@pytest.mark.parametrize(
+    ("name", "nodes", "mirrored"), [("UMLS", 135, 97), ("WN18RR", 40943, 1086)]
+)
 def test_public_graphs_load_with_their_given_splits(name, nodes, mirrored, public, tmp_path):
     folder = public / "graph" / name
     data = ingest({"kind": "relations", "triples": folder, "negative_sampling": "degree"}, tmp_path)
@@ -230,7 +239,9 @@ def test_each_decoder_gives_its_dense_formula(kind, tmp_path):
     decoder, tables = raydata.EdgeDecoder(data, 5, kind), list(nodes.values())
     for batch in epoch(data, 64):
         family = data.families[batch.relation_family_index]
-        matrix = DENSE[kind](decoder.families[batch.relation_family_index], batch.relation_type_index)
+        matrix = DENSE[kind](
+            decoder.families[batch.relation_family_index], batch.relation_type_index
+        )
         dense = tables[family.node_type_row] @ matrix @ tables[family.node_type_column].T
         dense = dense.T if batch.back else dense
         assert torch.allclose(decoder(nodes, batch), dense[tuple(batch.edges.T)], atol=1e-5)

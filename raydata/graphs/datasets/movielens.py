@@ -45,7 +45,10 @@ def describe(config: GraphConfig, run: Ingestion) -> GraphInput:
     labels = MemoryFeed("y", stars.to_numpy().astype(np.int64), "rating")
     feeds: list[Feed] = [TableFeed([ratings], _CSV, columns), labels]
     return GraphInput(
-        [NodeInput("movie", [features], ids=as_ids(ids)), NodeInput("user", ids=as_ids(pc.unique(users)))],
+        [
+            NodeInput("movie", [features], ids=as_ids(ids)),
+            NodeInput("user", ids=as_ids(pc.unique(users))),
+        ],
         [EdgeInput(_RATES, feeds, add_reverse=True)],
         typed=True,
         defaults={"seed_type": _RATES, "val_ratio": 0.1, "test_ratio": 0.1},

@@ -41,7 +41,9 @@ def _split_paths(folder: str) -> dict[str, str]:
     return {split: f"split/{folder}/{name}.csv.gz" for split, name in _SPLITS.items()}
 
 
-def _plain(config: GraphConfig, run: Ingestion, name: str, split: str, both_ways: bool) -> GraphInput:
+def _plain(
+    config: GraphConfig, run: Ingestion, name: str, split: str, both_ways: bool
+) -> GraphInput:
     paths = [f"raw/{n}.csv.gz" for n in ("edge", "num-node-list", "node-feat", "node-label")]
     edges, count, features, labels = paths
     raw, splits = RawFiles(config, run, f"ogbn_{name}", edges), _split_paths(split)

@@ -100,4 +100,6 @@ def describe(config: GraphConfig, run: Ingestion) -> GraphInput:
     targets, sources = unpack(distinct(pack(pairs[:, 1], pairs[:, 0])))
     given: dict[str, Feed] = {s: MemoryFeed("id", ids, index) for s, ids in splits.items()}
     ends = MemoryFeed("ends", np.stack([sources, targets]), graph)
-    return GraphInput([NodeInput(NODE, feeds, splits=given, count=len(labels))], [EdgeInput(EDGE, [ends])])
+    return GraphInput(
+        [NodeInput(NODE, feeds, splits=given, count=len(labels))], [EdgeInput(EDGE, [ends])]
+    )

@@ -1,0 +1,9 @@
+"""Small reference models, one for each kind. Each is built as `Model(data, **params)`."""
+
+from raydata.models.clips import ClipClassifier
+from raydata.models.mlp import MLP
+from raydata.models.relational import RelationalModel
+from raydata.models.sage import GraphSAGE
+from raydata.models.sasrec import SASRec
+
+__all__ = ["MLP", "ClipClassifier", "GraphSAGE", "RelationalModel", "SASRec"]

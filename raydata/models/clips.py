@@ -1,0 +1,28 @@
+"""A model for video."""
+
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+
+if TYPE_CHECKING:
+    from raydata.video.store import VideoStore
+
+
+class ClipClassifier(nn.Module):
+    """3D convolutions that each halve the picture, then the strongest response anywhere."""
+
+    def __init__(self, data: "VideoStore", width: int = 16, blocks: int = 2) -> None:
+        super().__init__()
+        meta = data.config.shape_meta
+        self.view = meta.views[0] if meta else None
+        self.layers, channels = nn.Sequential(), 3
+        for block in range(blocks):
+            convolution = nn.Conv3d(channels, channels := width << block, 3, (1, 2, 2), 1)
+            self.layers.extend([convolution, nn.GroupNorm(1, channels), nn.ReLU()])
+        self.head = nn.Linear(channels, data.num_classes)
+
+    def forward(self, batch: dict[str, Any]) -> Tensor:
+        clips = batch["obs"][self.view] if self.view else batch["video"]
+        features = self.layers(clips.permute(0, 4, 1, 2, 3) / 127.5 - 1)
+        scores: Tensor = self.head(features.amax(dim=(2, 3, 4)))
+        return scores

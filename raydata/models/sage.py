@@ -1,0 +1,101 @@
+"""A model for graphs: GraphSAGE, after Hamilton, Ying and Leskovec (2017)."""
+
+from typing import TYPE_CHECKING, Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+if TYPE_CHECKING:
+    from raydata.graphs.store import GraphStore
+
+
+def _sum_into(values: Tensor, edges: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The sum of each target's sources, and how many it has."""
+    sums = values.new_zeros(count, values.shape[1])
+    sums.index_add_(0, edges[1], values.index_select(0, edges[0]))
+    return sums, torch.bincount(edges[1], minlength=count)[:, None]
+
+
+class _Layer(nn.Module):
+    def __init__(self, widths: list[int], out: int, ends: list[tuple[int, int]], gcn: bool) -> None:
+        super().__init__()
+        self.ends, self.gcn = ends, gcn
+        self.own = nn.ModuleList(nn.Linear(width, out) for width in widths)
+        self.neighbours = nn.ModuleList(
+            nn.Linear(widths[source], out, bias=False) for source, _ in ([] if gcn else ends)
+        )
+
+    def forward(self, nodes: list[Tensor], edges: list[Tensor]) -> list[Tensor]:
+        own = [linear(x) for linear, x in zip(self.own, nodes, strict=True)]
+        totals, counts = list(own), [torch.ones_like(x[:, :1]) for x in own]
+        for number, (source, target) in enumerate(self.ends):
+            values = own[source] if self.gcn else self.neighbours[number](nodes[source])
+            sums, degrees = _sum_into(values, edges[number], len(own[target]))
+            totals[target] = totals[target] + (sums if self.gcn else sums / degrees.clamp(min=1))
+            counts[target] = counts[target] + degrees * self.gcn
+        return [total / count for total, count in zip(totals, counts, strict=True)]
+
+
+class GraphSAGE(nn.Module):
+    """One layer for each hop of `num_neighbors`. A node type without features gets embeddings.
+
+    Args:
+        aggregator: `mean` weighs a node and each relation's neighbours apart; `gcn` averages them
+            together, which has fewer weights and suits graphs with few labels.
+        normalize: scale each node's features to length 1.
+    """
+
+    def __init__(
+        self,
+        data: "GraphStore",
+        hidden: int = 64,
+        dropout: float = 0.5,
+        aggregator: Literal["mean", "gcn"] = "mean",
+        normalize: bool = False,
+    ) -> None:
+        super().__init__()
+        if aggregator not in ("mean", "gcn"):
+            raise ValueError(f"aggregator={aggregator!r} is unknown; use mean or gcn")
+        graph, outputs = data.graph, data.num_classes or 1
+        self.normalize, self.dropout, self.seed_type = (
+            normalize,
+            nn.Dropout(dropout),
+            graph.seeds["type"],
+        )
+        self.ends = [graph.ends_of(edges) for edges in graph.edges]
+        # The first row is for nodes that the model has not seen, whose `n_id` is -1.
+        self.embeddings = nn.ModuleDict(
+            {
+                str(number): nn.Embedding(nodes["count"] + 1, hidden, padding_idx=0)
+                for number, nodes in enumerate(graph.nodes)
+                if "x" not in nodes
+            }
+        )
+        widths = [nodes["x"][0]["shape"][1] if "x" in nodes else hidden for nodes in graph.nodes]
+        self.layers = nn.ModuleList()
+        for hops_left in reversed(range(max(data.num_hops, 1))):
+            out = hidden if hops_left or graph.seeds_are_edges else outputs
+            self.layers.append(_Layer(widths, out, self.ends, aggregator == "gcn"))
+            widths = [out] * len(widths)
+        self.pairs = None
+        if graph.seeds_are_edges:
+            self.pairs = nn.Sequential(
+                nn.Linear(2 * hidden, hidden), nn.ReLU(), nn.Linear(hidden, outputs)
+            )
+
+    def _inputs(self, number: int, store: Any) -> Tensor:
+        if str(number) in self.embeddings:
+            return self.embeddings[str(number)](store.n_id + 1)  # type: ignore[no-any-return]
+        x: Tensor = store.x.float()
+        return nn.functional.normalize(x) if self.normalize else x
+
+    def forward(self, batch: Any) -> Tensor:
+        nodes = [self._inputs(number, store) for number, store in enumerate(batch.node_stores)]
+        edges = [store.edge_index for store in batch.edge_stores]
+        for depth, layer in enumerate(self.layers):
+            nodes = layer([self.dropout(x.relu()) for x in nodes] if depth else nodes, edges)
+        if self.pairs is None:
+            return nodes[self.seed_type][: batch.node_stores[self.seed_type].batch_size]
+        places = batch.edge_stores[self.seed_type].edge_label_index
+        ends = [nodes[end][own] for end, own in zip(self.ends[self.seed_type], places, strict=True)]
+        return self.pairs(torch.cat(ends, dim=1))  # type: ignore[no-any-return]

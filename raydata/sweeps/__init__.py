@@ -1,0 +1,1 @@
+"""Search, train, gate and promote, for every data kind."""

@@ -1,0 +1,193 @@
+"""The options of a sweep."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PlainValidator,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from raydata.core.config import Config, Location, Names, Ratio, Seed, to_list
+from raydata.core.functions import Function, join_reference
+from raydata.sweeps.space import Domain, Interval, parse_domain, size_of
+
+#: Keys of a table's config that a sweep also takes at its top level.
+TABLE_KEYS = ("drop_na", "normalize", "drop_columns")
+_GATE_KEY = re.compile(r"(min|max)_(train|val|test)_(.+)")
+
+
+def check_name(name: str) -> str:
+    if not re.fullmatch(r"\w[\w.-]{0,99}", name) or name.endswith(".lock"):
+        raise ValueError(f"{name!r} cannot name a model; use letters, digits, _, . and -")
+    return name
+
+
+def check_alias(alias: str) -> str:
+    if not re.fullmatch(r"[\w-]{1,100}", alias) or re.fullmatch(r"(?i)latest|v?\d+", alias):
+        raise ValueError(f"{alias!r} cannot be an alias; use a word such as staging or production")
+    return alias
+
+
+class Family(Config):
+    model_package: str | None = None
+    """The module that has the class: `sklearn.tree`, `raydata.models`, or a `.py` file of yours."""
+    model_class: Function
+    """Its name. In Python, the class itself will do."""
+    search_grid: dict[str, Annotated[Domain, PlainValidator(parse_domain)]] = {}
+    """For each parameter a value, a list, or a `range`, `uniform` or `loguniform`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _locate(cls, values: Any) -> Any:
+        if not isinstance(values, Mapping):
+            return values
+        values = {key: value for key, value in values.items() if value is not None}
+        package, name = values.get("model_package"), values.get("model_class")
+        if isinstance(package, str) and isinstance(name, str) and ":" not in name:
+            return {**values, "model_class": join_reference(package, name)}
+        return values
+
+
+class Gate(Config):
+    metric: str
+    """Any that the sweep reports."""
+    split: Literal["train", "val", "test"] = "test"
+    """Where it is measured."""
+    min: float | None = None
+    """The lowest value that passes."""
+    max: float | None = None
+    """The highest value that passes."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.min is None and self.max is None:
+            raise ValueError("a gate needs `min` or `max`")
+        return self
+
+
+class SweepConfig(Config):
+    """A search, and what its winner must do to be promoted."""
+
+    synonyms: ClassVar = {
+        "fail_on_accuracy_quality_gates": "fail_on_quality_gates",
+        "num_samples": "num_trials",
+    }
+
+    name: Annotated[str, AfterValidator(check_name)]
+    """The model's name in the registry."""
+    data: Any
+    """A data config, inline or as a path."""
+    model_search_space: Annotated[dict[str, Family], Field(min_length=1)]
+    """The families of models that compete, by name."""
+    target_env: Annotated[str, AfterValidator(check_alias)] = "staging"
+    """The alias that the winner may take."""
+
+    test_size: Ratio | None = None
+    """The share held out for `test`; 0.2 if the data has no such split."""
+    val_size: Ratio | None = None
+    """The share held out for `val`; a fifth of the rest if the data has no such split."""
+    drop_na: bool | None = None
+    """Passed on to a table's config."""
+    normalize: Literal["minmax", "standard"] | bool | None = None
+    """The same."""
+    drop_columns: Names | None = None
+    """The same."""
+    store: Location | None = None
+    """The store, which sweeps may share; `store` under the output folder by default."""
+
+    metric: str | None = None
+    """What the winner is chosen and promoted by; by default the first of its kind's metrics."""
+    mode: Literal["min", "max"] | None = None
+    """Which way is better. Only a metric of your own needs it."""
+    exclude_seen: bool = True
+    """For sequences: items that are earlier in the history are not ranked."""
+    search: Literal["random", "grid", "optuna"] = "random"
+    """How points are chosen."""
+    num_trials: PositiveInt | None = None
+    """By default 20, or all of a grid."""
+    time_budget_seconds: PositiveFloat | None = None
+    """When the search ends, counted over all runs of the same command."""
+    scheduler: Literal["asha", "none"] = "asha"
+    """Whether torch trials that fall behind are stopped early."""
+    grace_epochs: PositiveInt | None = None
+    """Epochs before ASHA first judges a trial; by default a quarter of `epochs`."""
+    cv_folds: Annotated[int, Field(ge=2)] | None = None
+    """For scikit-learn: cross-validate on `train`, in place of a `val` split."""
+    seed: Seed = 0
+    """Seeds the search, the models and the order of batches."""
+
+    epochs: PositiveInt = 10
+    """For torch. A trial's result is its best epoch on `val`."""
+    patience: PositiveInt | None = None
+    """End a trial after this many epochs without a better one."""
+    global_batch_size: PositiveInt = 64
+    """Samples in a step, over all workers."""
+    num_workers: PositiveInt = 1
+    """DDP workers in each trial."""
+    use_gpu: bool | None = None
+    """Give each worker a GPU; by default if the cluster has any."""
+    cpus_per_worker: Annotated[float, Field(ge=0.1)] | None = None
+    """By default 1, or as little as 0.25 if the workers fit no other way."""
+    max_concurrent_trials: PositiveInt | None = None
+    """By default as many as fit."""
+    num_actors: NonNegativeInt | None = None
+    """Decode actors for each worker; by default its share of the CPUs."""
+    checkpoint_every_steps: PositiveInt | None = None
+    """Besides the checkpoints at the end of each epoch and every five minutes."""
+    max_failures: NonNegativeInt = 3
+    """How often a trial is restarted from its checkpoint after a worker or a node dies."""
+
+    gates: Annotated[tuple[Gate, ...], BeforeValidator(to_list)] = ()
+    """Bounds on metrics. Keys such as `min_test_accuracy` or `max_val_rmse` are short for these."""
+    fail_on_quality_gates: bool = False
+    """Whether a missed gate also fails the run. The model is not promoted either way."""
+    registry_uri: str | None = Field(default=None, repr=False)
+    """An MLflow server or database; by default SQLite under the output folder."""
+    notify: Names = Field(default=(), repr=False)
+    """Apprise URLs that are told of success and failure. `${NAME}` is read from the environment."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_keys(cls, values: Any) -> Any:
+        if not isinstance(values, Mapping):
+            return values
+        short = {key: match for key in values if (match := _GATE_KEY.fullmatch(str(key)))}
+        gates = [
+            {"metric": match[3], "split": match[2], match[1]: values[key]}
+            for key, match in short.items()
+            # People write `min_test_accuracy: 0` for no gate, even where there is no accuracy.
+            if values[key] is not None
+            and (match[1], match[3], values[key]) != ("min", "accuracy", 0)
+        ]
+        rest = {key: value for key, value in values.items() if key not in short}
+        return cls.named_keys(rest | {"gates": [*to_list(rest.get("gates")), *gates]})
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for name, family in self.model_search_space.items():
+            endless = [k for k, d in family.search_grid.items() if isinstance(d, Interval)]
+            if self.search == "grid" and endless:
+                raise ValueError(
+                    f"a grid cannot cover {name}'s `{endless[0]}`; list its values, or use "
+                    "`search: random`"
+                )
+        if self.cv_folds and self.val_size:
+            raise ValueError("give either `cv_folds` or `val_size`")
+        return self
+
+    @property
+    def space(self) -> dict[str, dict[str, Domain]]:
+        return {name: family.search_grid for name, family in self.model_search_space.items()}
+
+    @property
+    def trial_count(self) -> int:
+        points = sum(map(size_of, self.space.values()))
+        return int(min(points, self.num_trials or (points if self.search == "grid" else 20)))
