@@ -23,10 +23,10 @@ def kind_of(raw: RawConfig) -> type[Store[Any]]:
         raise ConfigError(f"{raw.origin}: `kind` is required; use one of: {', '.join(KINDS)}")
     if not isinstance(name, str) or name not in KINDS:
         raise ConfigError(f"{raw.place(('kind',))}: {name!r} is unknown; {suggest(name, KINDS)}")
-    return pkgutil.resolve_name(KINDS[name])  # type: ignore[no-any-return]
+    return pkgutil.resolve_name(KINDS[name])
 
 
 def stored_kind(uri: str, manifest: dict[str, Any]) -> type[Store[Any]]:
     if manifest["kind"] not in KINDS:
         raise StoreError(f"{uri} is of the unknown kind {manifest['kind']!r}. Upgrade raydata.")
-    return pkgutil.resolve_name(KINDS[manifest["kind"]])  # type: ignore[no-any-return]
+    return pkgutil.resolve_name(KINDS[manifest["kind"]])

@@ -1,5 +1,6 @@
 """Small random graphs, and the outside partitioner that they are compared with."""
 
+import functools
 import warnings
 
 import numpy as np
@@ -70,8 +71,10 @@ def metis_cut(edges, nodes, parts):
 
 
 def pyg_partition(data, assignment, parts, folder, monkeypatch):
-    from torch_geometric.loader import ClusterData
+    from torch_geometric.loader import ClusterData, cluster
 
+    # PyG orders a part's nodes by an unstable sort, so any order is its own. Take the stable one.
+    monkeypatch.setattr(cluster, "index_sort", functools.partial(cluster.index_sort, stable=True))
     monkeypatch.setattr(ClusterData, "_metis", lambda *_: torch.from_numpy(assignment))
     with warnings.catch_warnings(action="ignore"):
         from torch_geometric.distributed import Partitioner

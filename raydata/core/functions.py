@@ -128,7 +128,7 @@ def load_function(reference: Any) -> Callable[..., Any]:
         keywords = {key: value for key, value in reference.items() if key != "function"}
         return functools.partial(load_function(reference["function"]), **keywords)
     if not isinstance(reference, str):
-        return reference  # type: ignore[no-any-return]
+        return reference
     place, _, name = reference.rpartition(":")
     try:
         module = _run_file(place) if place.endswith(".py") else pkgutil.resolve_name(f"{place}:")
@@ -140,7 +140,7 @@ def load_function(reference: Any) -> Callable[..., Any]:
         ) from None
     if not callable(function):
         raise ConfigError(f"{reference} is not a function. Name one.")
-    return function  # type: ignore[no-any-return]
+    return function
 
 
 def _run_file(uri: str) -> types.ModuleType:

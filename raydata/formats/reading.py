@@ -41,7 +41,7 @@ def list_data(
 ) -> dict[str, list[File]]:
     """The files of each split. Without split folders, all are `train`."""
     root, files = expand(pattern)
-    splits, outside = defaultdict(list), []
+    splits, outside = defaultdict[str, list[File]](list), list[File]()
     # "tfrecord.gz" is a suffix, and "*/*tfrecord.gz" a glob.
     glob = file_format and (file_format if "*" in file_format else f"**/*{file_format}")
     for file in files:
@@ -178,7 +178,9 @@ class Reading:
             "scan types", scan, self._tasks(plan, None), unit="bytes", group="types", runner="tasks"
         )
         pieces = (piece for work in plan for piece in work.pieces)
-        scans = list(zip(pieces, itertools.chain.from_iterable(results), strict=True))
+        scans: list[tuple[Piece, Any]] = list(
+            zip(pieces, itertools.chain.from_iterable(results), strict=True)
+        )
         if uncut := {piece.data.file for piece, found in scans if found is None}:
             self.data |= {file: whole(self.data[file]) for file in uncut}
             return self._settle_types()

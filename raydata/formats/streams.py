@@ -24,7 +24,7 @@ def detect_compression(head: bytes) -> str | None:
             inflater = isal_zlib.decompressobj()
             if inflater.decompress(head, 1 << 16) and (inflater.eof or not head.isascii()):
                 return "zlib"
-        except IsalError:
+        except IsalError:  # type: ignore[misc]
             pass
     return None
 
@@ -51,7 +51,7 @@ def estimate_size(uri: str, compression: str) -> int:
         head = reader.read(1 << 18)
         try:
             produced = len(inflater.decompress(head, 1 << 24))
-        except IsalError:
+        except IsalError:  # type: ignore[misc]
             return reader.size  # the reader will say what is wrong
         left = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
         return reader.size * produced // max(len(head) - len(left), 1)
@@ -69,7 +69,7 @@ def _inflate(reader: Reader, compression: str, block_bytes: int) -> Iterator[byt
             inflater = isal_zlib.decompressobj(_WINDOW_BITS[compression])
         try:
             block = inflater.decompress(data, block_bytes)
-        except IsalError as error:
+        except IsalError as error:  # type: ignore[misc]
             raise InputError(
                 f"{reader.uri}, after offset {reader.tell() - len(data):,}: the {compression} "
                 f"data is damaged ({error}). Copy or write the file again."

@@ -78,10 +78,10 @@ def frame(data: Array, at: int, stop: int, max_bytes: int, spans: Array) -> tupl
         end = start + int64(_word(data, at))
         if end + FOOTER_BYTES > len(data):
             break
-        if _masked_crc(data, start, end) != _word(data, end):
+        if _masked_crc(data, start, end) != _word(data, end):  # type: ignore[arg-type]
             return count, at, BAD_DATA
         spans[count, 0], spans[count, 1] = start, end
-        count, at = count + 1, end + FOOTER_BYTES
+        count, at = count + 1, end + FOOTER_BYTES  # type: ignore[assignment]
     return count, at, OK
 
 
@@ -116,7 +116,7 @@ def _message(data: Array, at: int, end: int) -> tuple[int, int, int]:
     length, start = _varint(data, at + 1, min(end, at + 6))
     if tag & 0x87 != 2 or start < 0 or length > end - start:
         return 0, end, end
-    return tag >> 3, start, start + length
+    return tag >> 3, start, start + length  # type: ignore[return-value]
 
 
 @_compiled

@@ -184,7 +184,7 @@ class GraphConfig(Config):
             raise ValueError("an `assignment` is used as it is; remove `method`, `balance_train`")
         if self.val_ratio + self.test_ratio >= 1:
             raise ValueError("`val_ratio` and `test_ratio` leave nothing for train; lower them")
-        if len({entry.type is None for entry in (*self.edges, *self.nodes)}) > 1:
+        if len({e.type is None for e in self.edges} | {n.type is None for n in self.nodes}) > 1:
             raise ValueError("give a `type` to every entry of `edges` and `nodes`, or to none")
         for entries in (self.edges, self.nodes):
             if len({entry.type for entry in entries}) < len(entries):

@@ -1,5 +1,6 @@
 """A shuffle through scratch files: writers sort rows into fine bins, and readers take runs."""
 
+import itertools
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -46,7 +47,7 @@ def runs_of_bins(
     bounds = [first, *sorted(set(cuts.tolist()) - {first, last}), last]
     return [
         (low, high, [_span(one, low, high) for one in spills])
-        for low, high in zip(bounds, bounds[1:], strict=False)
+        for low, high in itertools.pairwise(bounds)
     ]
 
 

@@ -72,7 +72,7 @@ def part_files(
 ) -> dict[str, Any]:
     """The content of a part's three files, by path."""
     nodes = {n["name"]: _nodes(graph, t, rankings[t], part) for t, n in enumerate(graph.nodes)}
-    structure, features = {}, {}
+    structure, features = {}, dict[Any, Any]()
     for number, edges in enumerate(graph.edges):
         name = tuple(edges["name"])
         structure[name], found = _edges(graph, number, rankings, blocks[number])
@@ -148,7 +148,7 @@ def seed_files(graph: Graph, layout: Layout, parts: int) -> dict[str, Any]:
 
 
 def links(graph: Graph, seeds: np.ndarray, rows: Any = None) -> dict[str, np.ndarray]:
-    """Seed edges as PyG takes them. Each one's time is just before its own, so it is not sampled."""
+    """Seed edges as PyG takes them. Each is timed just before itself, so it is not sampled."""
     edges, rows = graph.seed_type, rows or graph.rows
     found = {"edge_label_index": rows(edges, "ends").take(seeds).T.astype(np.int64, order="C")}
     if "y" in edges:

@@ -39,6 +39,7 @@ def build(config: GraphConfig, run: Ingestion) -> Built:
     run.warnings += [warning for warning in loaded["warnings"] if warning not in run.warnings]
     graph = Graph(run.shards, loaded["graph"])
     nodes = int(graph.node_offsets[-1])
+    assigned: dict[str, Any]
     if (assignment := _check_parts(config, nodes, ready, run)) is not None:
         assigned = {"method": "given", "assignment": put_rows(run.shards, [assignment])}
     else:
@@ -141,7 +142,7 @@ def _write_parts(
 
     def intact(job: int | None) -> bool:
         result = run.result("parts", [key, job])
-        return result and all(_stamp(run.uri, p) == was for p, was in result["files"].items())  # type: ignore[no-any-return]
+        return result and all(_stamp(run.uri, p) == was for p, was in result["files"].items())
 
     if redo := {job for job in jobs if not intact(job)}:
         storage.delete(meta)

@@ -66,7 +66,7 @@ def metis(
 ) -> np.ndarray:
     import pymetis
 
-    def wide(array: np.ndarray | None) -> np.ndarray | None:
+    def wide(array: np.ndarray | None) -> Any:
         return None if array is None else array.astype(pymetis.zero_copy_dtype(), copy=False)
 
     _, assignment = pymetis.part_graph(

@@ -103,12 +103,12 @@ class GraphStore(Store[GraphConfig]):
         """A row for each seed, under the user's own ids."""
         import ray.data
 
-        return ray.data.range(self.splits[split]).map_batches(self._rows, fn_args=(split,))
+        return ray.data.range(self.splits[split]).map_batches(functools.partial(self._rows, split))
 
-    def _rows(self, block: dict[str, np.ndarray], split: str) -> dict[str, np.ndarray]:
+    def _rows(self, split: str, block: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         graph, owner = self.graph, self.graph.seed_type
         seeds = graph.rows(graph.seeds["splits"], split).take(block["id"])
-        rows = {
+        rows: dict[str, np.ndarray] = {
             key: graph.rows(owner, key).take(seeds) for key in ("x", "y", "time") if key in owner
         }
 

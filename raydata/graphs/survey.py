@@ -1,7 +1,7 @@
-"""A first pass over a graph's feeds, which numbers the nodes and finds faults. It writes nothing."""
+"""A first pass over a graph's feeds: it numbers the nodes, finds faults and writes nothing."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +16,7 @@ from raydata.graphs.inputs import EdgeInput, GraphInput, NodeInput
 MAX_NODES = 2**31 - 1
 
 #: The ids of a node type in order, or their number if they run from 0.
-Known = pa.Array | int
+Known: TypeAlias = pa.Array | int
 
 
 @dataclass

@@ -59,10 +59,10 @@ class RelationalModel(nn.Module):
             messages = nodes.index_select(0, self.sources) * gates.index_select(0, self.kinds)
             means = torch.zeros_like(nodes).index_add(0, self.targets, messages) * self.shares
             nodes = nodes + self.dropout(torch.tanh(mix(means)))
-        return nodes.split(self.counts)  # type: ignore[no-any-return]
+        return nodes.split(self.counts)
 
     def forward(self, batch: TrainingBatch) -> Tensor:
-        return self.decoder(self.encode(), batch)  # type: ignore[no-any-return]
+        return self.decoder(self.encode(), batch)
 
     def score_all(self, batch: TrainingBatch) -> Tensor:
         return self.decoder.score_all(self.encode(), batch)

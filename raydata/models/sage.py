@@ -85,7 +85,7 @@ class GraphSAGE(nn.Module):
 
     def _inputs(self, number: int, store: Any) -> Tensor:
         if str(number) in self.embeddings:
-            return self.embeddings[str(number)](store.n_id + 1)  # type: ignore[no-any-return]
+            return self.embeddings[str(number)](store.n_id + 1)
         x: Tensor = store.x.float()
         return nn.functional.normalize(x) if self.normalize else x
 
@@ -98,4 +98,4 @@ class GraphSAGE(nn.Module):
             return nodes[self.seed_type][: batch.node_stores[self.seed_type].batch_size]
         places = batch.edge_stores[self.seed_type].edge_label_index
         ends = [nodes[end][own] for end, own in zip(self.ends[self.seed_type], places, strict=True)]
-        return self.pairs(torch.cat(ends, dim=1))  # type: ignore[no-any-return]
+        return self.pairs(torch.cat(ends, dim=1))

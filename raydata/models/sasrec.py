@@ -25,9 +25,8 @@ class _Block(nn.Module):
         for places, real in groups:
             padded = functional.embedding(places, projected).unflatten(2, (3, self.heads, -1))
             # Padding is on the right, so a causal mask hides it too.
-            mixed = functional.scaled_dot_product_attention(
-                *padded.permute(2, 0, 3, 1, 4), is_causal=True
-            )
+            queries, keys, values = padded.permute(2, 0, 3, 1, 4)
+            mixed = functional.scaled_dot_product_attention(queries, keys, values, is_causal=True)
             attended.append(mixed.transpose(1, 2).flatten(2).flatten(0, 1).index_select(0, real))
         merged = self.merge(torch.cat(attended).index_select(0, order))
         tokens = self.first_norm(tokens + self.dropout(merged))
@@ -89,7 +88,7 @@ class SASRec(nn.Module):
         for block in self.blocks:
             tokens = block(tokens, groups, order)
         rows, columns = targets.label_location[self.field].T
-        return tokens.index_select(0, starts[rows] + columns)  # type: ignore[no-any-return]
+        return tokens.index_select(0, starts[rows] + columns)
 
     def forward(self, batch: Any) -> Tensor:
         return self._states(batch) @ self.items.weight.T

@@ -38,7 +38,7 @@ def _below(bits: np.uint64, bound: int) -> int:
 @_inline
 def _weight(degree: int) -> float:
     """`degree ** 0.75` by square roots, which round alike on every machine."""
-    return np.sqrt(degree * np.sqrt(degree))  # type: ignore[no-any-return]
+    return np.sqrt(degree * np.sqrt(degree))
 
 
 @_inline
@@ -78,7 +78,7 @@ def _search(keys: np.ndarray, low: int, high: int, near: int, key: int) -> int:
         half = count >> 1
         low += half if keys[low + half - 1] < key else 0
         count -= half
-    return low + (keys[low] < key)  # type: ignore[no-any-return]
+    return low + (keys[low] < key)
 
 
 @_compile
@@ -93,7 +93,7 @@ def _draw_legal(taken: np.ndarray, candidates: np.ndarray, nodes: int, bits: np.
     totals = np.cumsum(weights)
     if len(totals) and totals[-1] > 0:
         place = (bits >> _U(32)) * 2.0**-32 * totals[-1]
-        return candidates[np.searchsorted(totals, place, side="right"), NODE]  # type: ignore[no-any-return]
+        return candidates[np.searchsorted(totals, place, side="right"), NODE]
     node = _below(bits, nodes - len(taken))
     for key in taken:
         node += key & _LOW <= node
@@ -114,7 +114,7 @@ def _negative(
             node = np.int64(candidates[cell, NODE if own else ALIAS])
         else:
             node = _below(bits, lane[NODES])  # type: ignore[assignment]
-        place = _search(keys, low, high, positive, source | node)  # type: ignore[arg-type]
+        place = _search(keys, low, high, positive, source | node)
         if place == high or keys[place] != source | node:
             return node  # type: ignore[return-value]
     known = keys[low:high]
@@ -180,7 +180,7 @@ def alias_table(nodes: np.ndarray, degrees: np.ndarray) -> np.ndarray:
     shares *= len(nodes) / max(shares.sum(), 1)
     small, large = list(np.flatnonzero(shares < 1)), list(np.flatnonzero(shares >= 1))
     while small and large:
-        cell, donor = small.pop(), large[-1]
+        cell, donor = int(small.pop()), large[-1]
         table[cell, ALIAS], table[cell, THRESHOLD] = nodes[donor], int(shares[cell] * 2.0**31)
         shares[donor] -= 1 - shares[cell]
         if shares[donor] < 1:

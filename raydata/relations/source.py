@@ -101,11 +101,12 @@ class RelationSource(BatchSource):
         for shard in np.unique(shards).tolist():
             own, arrays = shards == shard, self._edges.arrays[shard]
             kernels.fill(
-                *(arrays[name] for name in ("keys", "positives", "candidates")),
+                *(arrays["keys"], arrays["positives"], arrays["candidates"]),
                 *(self._lanes[lanes[own]], spans[own], seeds[own]),
                 *(self._config.num_negatives, self.spec.shuffle, edges, targets),
             )
         bounds, heads = places.tolist(), self._heads
         for lane, start, stop in zip(lanes.tolist(), bounds, bounds[1:], strict=False):
             own_edges, own_targets = from_numpy(edges[start:stop]), from_numpy(targets[start:stop])
-            yield TrainingBatch(*heads[lane], own_edges, own_targets)
+            head = heads[lane]
+            yield TrainingBatch(*head, own_edges, own_targets)

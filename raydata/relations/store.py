@@ -99,9 +99,9 @@ class RelationStore(Store[RelationsConfig]):
         import ray.data
 
         relations = ray.data.range(len(self.content["relations"]))
-        return relations.map_batches(self._rows, fn_args=(split,))
+        return relations.map_batches(functools.partial(self._rows, split))
 
-    def _rows(self, block: dict[str, np.ndarray], split: str) -> Iterator[pa.Table]:
+    def _rows(self, split: str, block: dict[str, np.ndarray]) -> Iterator[pa.Table]:
         """The positives under the user's ids, which are text unless every type's are integers."""
         ids = [self.node_ids(number) for number in range(len(self.node_counts))]
         if len({own.type for own in ids}) > 1:

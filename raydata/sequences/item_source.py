@@ -1,5 +1,6 @@
 """Batches of items."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,10 @@ from raydata.sequences.fields import stored_ids, tensor_types
 from raydata.sequences.items import TOKENS
 
 _IDS = "item_ids"
+
+
+def _filled(kind: pa.DataType, missing: float, values: pa.Array) -> pa.Array:
+    return values.cast(kind, safe=False).fill_null(pa.scalar(missing).cast(kind))
 
 
 class ItemSource(RowSource):
@@ -35,10 +40,7 @@ class ItemSource(RowSource):
                 columns[name] = np.fromiter(column.to_pylist(), object, len(column))
                 continue
             kind, missing = pa.from_numpy_dtype(self._types[name]), np.nan if stats["float"] else 0
-            column = map_values(
-                column,
-                lambda v, k=kind, m=missing: v.cast(k, safe=False).fill_null(pa.scalar(m).cast(k)),
-            )  # type: ignore[misc]
+            column = map_values(column, functools.partial(_filled, kind, missing))
             ragged = Ragged.from_arrow(column)
             if name == TOKENS or (width > 1 and stats["min_length"] < width):
                 columns[name] = ragged

@@ -52,7 +52,7 @@ def build(config: ItemsConfig, run: Ingestion) -> Built:
         fields,
         {fields.name(n): _category_map(m, run.shards) for n, m in config.category_maps.items()},
         {fields.name(n): _embeddings(m, run.shards) for n, m in config.embedding_map.items()},
-        config.tokenizer_config and prepare_tokenizer(config.tokenizer_config, run.shards),
+        prepare_tokenizer(config.tokenizer_config, run.shards) if config.tokenizer_config else None,
     )
     results = [result for _, result in reading.map("write", writer, writer.key(), group="items")]
     counts = sum((Counter(result["counts"]) for result in results), Counter[str]())

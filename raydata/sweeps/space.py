@@ -134,7 +134,9 @@ class OptunaPoints:
         )
         level = optuna.logging.get_verbosity()
         optuna.logging.set_verbosity(optuna.logging.WARNING)
-        self._study = optuna.create_study(sampler=sampler, direction=f"{mode}imize")
+        self._study = optuna.create_study(
+            sampler=sampler, direction="maximize" if mode == "max" else "minimize"
+        )
         optuna.logging.set_verbosity(level)
 
     def ask(self, name: str, known: Point | None = None) -> Point:
