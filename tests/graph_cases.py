@@ -72,9 +72,11 @@ def metis_cut(edges, nodes, parts):
 
 def pyg_partition(data, assignment, parts, folder, monkeypatch):
     from torch_geometric.loader import ClusterData, cluster
+    from torch_geometric.sampler import utils
 
-    # PyG orders a part's nodes by an unstable sort, so any order is its own. Take the stable one.
-    monkeypatch.setattr(cluster, "index_sort", functools.partial(cluster.index_sort, stable=True))
+    # PyG orders a part's nodes and edges by unstable sorts, which may break ties in any way.
+    for module in (cluster, utils):
+        monkeypatch.setattr(module, "index_sort", functools.partial(module.index_sort, stable=True))
     monkeypatch.setattr(ClusterData, "_metis", lambda *_: torch.from_numpy(assignment))
     with warnings.catch_warnings(action="ignore"):
         from torch_geometric.distributed import Partitioner

@@ -237,8 +237,16 @@ def _unreadable(error: OSError) -> InputError:
 
 
 def run_ingest(
-    kind: type[S], config: Config, uri: str, *, num_actors: int | None, prune: bool, visible: bool
+    kind: type[S],
+    config: Config,
+    uri: str,
+    *,
+    num_actors: int | None,
+    prune: bool = False,
+    visible: bool = False,
+    publish: Callable[[str, dict[str, Any], S | None], None] | None = None,
 ) -> S:
+    """`publish(uri, report, store)` follows each `report.json`. A failed run has no store."""
     run, started = Ingestion(uri, num_actors, Progress(visible)), time.monotonic()
 
     def report(**fields: Any) -> dict[str, Any]:
@@ -258,7 +266,10 @@ def run_ingest(
         raise _unreadable(error) from None
     except RaydataError as error:
         if run.claimed and not isinstance(error, StorageError):
-            write_json(storage.join(uri, REPORT), report(status="failed", error=str(error), rows=0))
+            failed = report(status="failed", error=str(error), rows=0)
+            write_json(storage.join(uri, REPORT), failed)
+            if publish:
+                publish(uri, failed, None)
         raise
     splits = {split: rows for split, rows in built.splits.items() if rows}
     done = report(
@@ -267,10 +278,13 @@ def run_ingest(
     manifest = _manifest(run.shards, config, built, done)
     write_json(storage.join(uri, MANIFEST), manifest, durable=True)
     write_json(storage.join(uri, REPORT), done)
+    store = kind(uri, manifest, config)
+    if publish:
+        publish(uri, done, store)
     run.progress.say(summarise(uri, done))
     if prune:
         run.progress.say(f"  pruned: {run.prune(manifest) / 1e6:,.1f} MB")
-    return kind(uri, manifest, config)
+    return store
 
 
 def _manifest(

@@ -62,6 +62,10 @@ class Ragged:
             return self
         return Ragged(self.values[ranges(self.offsets[:-1] + starts, kept)], offsets_of(kept))
 
+    def where(self, keep: np.ndarray) -> "Ragged":
+        """The values whose flag is set, in their rows."""
+        return Ragged(self.values[keep], offsets_of(keep)[self.offsets])
+
     def padded(self, width: int, fill: Any, left: bool = False) -> np.ndarray:
         """`[rows, width]`. No row may be longer than `width`."""
         lengths = self.lengths

@@ -46,13 +46,13 @@ class RowSource(BatchSource, SampleSource):
     def assemble(self, columns: Columns, share: Share) -> Any:
         """One batch."""
 
-    def _read(self, epoch: int, positions: np.ndarray) -> Columns:
+    def read(self, epoch: int, positions: np.ndarray) -> Columns:
         chunks, samples = self._order.locate(epoch, positions)
         rows = self._reader.take(chunks, samples // self._samples_per_row)
         return self.columns(rows, epoch, positions)
 
     def batches(self, shares: Sequence[Share]) -> Iterator[Any]:
-        columns = self._read(shares[0].epoch, positions_of(shares, self.spec.global_batch_size))
+        columns = self.read(shares[0].epoch, positions_of(shares, self.spec.global_batch_size))
         start = 0
         for share in shares:
             own = slice(start, start := start + share.size)
@@ -60,7 +60,7 @@ class RowSource(BatchSource, SampleSource):
 
     def samples(self, share: Share, notes: Notes) -> Iterator[tuple[int, Sample]]:
         positions = positions_of([share], self.spec.global_batch_size)
-        columns = self._read(share.epoch, positions)
+        columns = self.read(share.epoch, positions)
         for row, position in enumerate(positions.tolist()):
             yield position, {name: column[row] for name, column in columns.items()}
 
@@ -68,7 +68,7 @@ class RowSource(BatchSource, SampleSource):
         return next(self.samples(Share(0, 0, 0, 1), Notes()))[1]
 
     def finish(self, samples: list[Sample], keep: int, share: Share) -> Any:
-        template = self._read(0, np.zeros(0, np.int64))
+        template = self.read(0, np.zeros(0, np.int64))
         columns: Columns = {}
         for name in samples[0]:
             values = [sample[name] for sample in samples]

@@ -70,6 +70,13 @@ def to_torch(value: Any) -> Any:
     return map_leaves(torch.from_numpy, value, lambda item: isinstance(item, np.ndarray))
 
 
+def to_numpy(value: Any) -> np.ndarray:
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+        value = value.float() if value.is_floating_point() and value.element_size() < 4 else value
+    return np.asarray(value)
+
+
 def pin(batch: Any) -> Any:
     return map_leaves(lambda tensor: tensor.pin_memory(), batch, is_tensor)
 

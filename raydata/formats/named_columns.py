@@ -10,7 +10,7 @@ from raydata.core.ingestion import Ingestion
 from raydata.core.storage import File
 from raydata.formats.columns import array_of, as_scalars, as_text
 from raydata.formats.files import DataFile, Wants, detect, read_piece
-from raydata.formats.ids import as_ids
+from raydata.formats.ids import as_ids, join_ids
 from raydata.formats.options import TextOptions, find_column, match_column
 from raydata.formats.reading import Reading, Work, list_data, read_here
 
@@ -95,3 +95,21 @@ def plan_reading(
     run: Ingestion, files: list[File], wants: Wants, task_bytes: int | None = None
 ) -> Reading:
     return Reading(run, {None: files}, wants, task_bytes, receipts=False)
+
+
+def read_ids(pattern: str, roles: Sequence[str], run: Ingestion) -> dict[str, pa.Array]:
+    """A column of ids for each role, from all of the files, in this process."""
+    files, options = files_of(pattern, run), TextOptions()
+    hints = tuple(name for role in roles for name in USUAL_NAMES.get(role, (role,)))
+    try:
+        names = column_names(files[0], options, hints)
+    except InputError:  # a first row that has none of the usual names is one of ids
+        names = column_names(files[0], options := TextOptions(header=False), hints)
+    columns = choose_columns(dict.fromkeys(roles), names, files[0].uri)
+    only = tuple(columns.values())
+    wants = Wants(options=options, only=only, ids=only, hints=hints)
+    plan = plan_reading(run, files, wants).plan()
+    blocks = [block for work in plan for block in read_work(wants, work)]
+    if not blocks:
+        raise InputError(f"{pattern} has no rows. Check the path.")
+    return {role: join_ids(block.ids(columns[role]) for block in blocks) for role in roles}

@@ -1,7 +1,7 @@
 """KaMinPar and METIS. They run in a child process, which imports little besides them."""
 
 from collections.abc import Iterable
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 

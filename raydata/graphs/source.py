@@ -72,13 +72,26 @@ class Subgraphs:
     def around_edges(
         self, seeds: np.ndarray, config: GraphConfig, keys: np.ndarray, shared: np.ndarray
     ) -> Any:
-        links = export.links(self.graph, seeds, self.rows)
+        return self._around_links(export.links(self.graph, seeds, self.rows), config, keys, shared)
+
+    def around_pairs(
+        self, pairs: np.ndarray, config: GraphConfig, keys: np.ndarray, shared: np.ndarray
+    ) -> Any:
+        """Around `[2, pairs]` of nodes that need not be joined, as of now."""
+        links = {"edge_label_index": pairs}
+        if "time" in self.graph.seed_type:
+            links["edge_label_time"] = np.full(pairs.shape[1], np.iinfo(np.int64).max)
+        return self._around_links(links, config, keys, shared)
+
+    def _around_links(
+        self, links: dict[str, np.ndarray], config: GraphConfig, keys: np.ndarray, shared: np.ndarray
+    ) -> Any:
         types = self.graph.ends_of(self.graph.seed_type)
         ends = list(zip(types, links["edge_label_index"], strict=True))
         times = None if config.temporal_strategy == "ignore" else links.get("edge_label_time")
         data, places = self._sample(ends, config, keys, shared, times)
         links["edge_label_index"] = np.stack(places)
-        self.seed_store(data).update(as_tensors(links) | {"batch_size": len(seeds)})
+        self.seed_store(data).update(as_tensors(links) | {"batch_size": len(keys)})
         return data
 
     def _sample(

@@ -21,6 +21,8 @@ from raydata.relations.schedule import Schedule
 
 _PLANNED_STEPS = 8192
 
+Head = tuple[int, int, int, int, bool]
+
 
 class Edges:
     """A store's arrays, mapped. Relations are numbered over all families."""
@@ -44,7 +46,7 @@ class Edges:
         return np.asarray(self.known(relation, split, back)[places])
 
 
-def head_of(relation: Relation, back: bool) -> tuple[int, int, int, int, bool]:
+def head_of(relation: Relation, back: bool) -> Head:
     """The fields of a `TrainingBatch` that come before its edges."""
     types = relation.row_type, relation.column_type
     return relation.family, relation.index, types[back], types[not back], back
@@ -61,7 +63,7 @@ class RelationSource(BatchSource):
             lanes[:, kernels.WEIGHTED_END] = lanes[:, kernels.WEIGHTED]
         self._lanes, self._sizes = lanes, lanes[:, TOTAL] + config.num_negatives * lanes[:, PAIRED]
         backs = (False, True)[:directions]
-        self._heads = [head_of(relation, back) for relation in edges.relations for back in backs]
+        self._heads: list[Head] = [head_of(relation, back) for relation in edges.relations for back in backs]
         super().__init__(spec, int(self._sizes.sum()))
         batches = np.array([spec.steps(size) for size in self._sizes.tolist()])
         self._schedule = Schedule(batches, spec, even=config.interleave == "even")
@@ -103,10 +105,12 @@ class RelationSource(BatchSource):
             kernels.fill(
                 *(arrays["keys"], arrays["positives"], arrays["candidates"]),
                 *(self._lanes[lanes[own]], spans[own], seeds[own]),
-                *(self._config.num_negatives, self.spec.shuffle, edges, targets),
+                self._config.num_negatives,
+                self.spec.shuffle,
+                edges,
+                targets,
             )
         bounds, heads = places.tolist(), self._heads
-        for lane, start, stop in zip(lanes.tolist(), bounds, bounds[1:], strict=False):
+        for lane, start, stop in zip(map(int, lanes.tolist()), bounds, bounds[1:], strict=False):
             own_edges, own_targets = from_numpy(edges[start:stop]), from_numpy(targets[start:stop])
-            head = heads[lane]
-            yield TrainingBatch(*head, own_edges, own_targets)
+            yield TrainingBatch(*heads[lane], own_edges, own_targets)

@@ -21,7 +21,7 @@ from raydata.sequences.labels import Layout, lay_out, random_runs
 if TYPE_CHECKING:
     from raydata.sequences.store import SequenceStore
 
-_BITS = "__bits__"
+BITS = "__bits__"
 _CUT, _MASK = range(2)
 
 
@@ -73,7 +73,7 @@ class SequenceSource(RowSource):
         }
         self._scheme = next((labels for labels in self._labels.values() if labels.reshapes), None)
         masking = [self._masking] if self._scheme or self._functions else []
-        self._types = tensor_types(config, self._stats, config.padding_token, *masking)
+        self.types = tensor_types(config, self._stats, config.padding_token, *masking)
         self._left_out = LEFT_OUT[spec.split] if config.split == "leave_one_out" else 0
         # The last item of a next-item row is only a label, and takes no room.
         shift = self._scheme is not None and self._scheme.type == "next_item"
@@ -102,13 +102,11 @@ class SequenceSource(RowSource):
             held_out = np.full(len(stop), int(evaluating))
         if self._config.keep_user_id:
             columns[self._user] = stored_ids(rows).to_numpy(zero_copy_only=False)
-        return columns | {
-            HELD_OUT: held_out,
-            _BITS: self.spec.bits(Stream.SAMPLE, epoch, positions, _MASK),
-        }
+        bits = self.spec.bits(Stream.SAMPLE, epoch, positions, _MASK)
+        return columns | {HELD_OUT: held_out, BITS: bits}
 
     def _ragged(self, rows: pa.Table, name: str) -> Ragged:
-        kind = pa.from_numpy_dtype(self._types[name])
+        kind = pa.from_numpy_dtype(self.types[name])
         missing = np.nan if self._stats[name]["float"] else self._config.padding_token
         column = map_values(array_of(rows, name), lambda v: v.cast(kind, safe=False))
         return Ragged.from_arrow(
@@ -125,7 +123,7 @@ class SequenceSource(RowSource):
         import torch
 
         config, length = self._config, self._config.sequence_length
-        held_out, bits, users = (columns.pop(name, None) for name in (HELD_OUT, _BITS, self._user))
+        held_out, bits, users = (columns.pop(name, None) for name in (HELD_OUT, BITS, self._user))
         items = columns.get(self._items)
         if not (
             isinstance(held_out, np.ndarray)
