@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from raydata.api import ingest, open, verify
+    from raydata.api import ingest, load_model, open, predict, sweep, verify
     from raydata.core.errors import (
         ConfigError,
         InputError,
@@ -30,6 +30,8 @@ if TYPE_CHECKING:
         SequentialModuleLabelData,
     )
     from raydata.sequences.config import ItemsConfig, SequencesConfig, TokenizerConfig
+    from raydata.sweeps.config import SweepConfig
+    from raydata.sweeps.saved import SavedModel
     from raydata.tables.config import TableConfig
     from raydata.video.config import VideoConfig
 
@@ -64,12 +66,15 @@ __all__ = [
     "ingest",
     "open",
     "verify",
+    "load_model", "predict", "sweep", "SavedModel", "SweepConfig",
 ]
 
 # Names load on first use, so that `raydata --help` and decoder processes import almost nothing.
 _MODULES = {
     "Loader": "core.loader",
     "Store": "core.store",
+    "SavedModel": "sweeps.saved",
+    "SweepConfig": "sweeps.config",
     "VideoConfig": "video.config",
     "TableConfig": "tables.config",
     "GraphConfig": "graphs.config",

@@ -1,16 +1,21 @@
-"""The public functions, and the table of data kinds."""
+"""The public functions."""
 
 import os
 import posixpath
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from raydata import report
 from raydata.core import storage
 from raydata.core.config import ConfigSource, read_config
 from raydata.core.errors import ConfigError
 from raydata.core.ingestion import run_ingest
 from raydata.core.store import Store, read_manifest
 from raydata.kinds import kind_of, stored_kind
+from raydata.core.progress import Progress
+
+if TYPE_CHECKING:
+    from raydata.sweeps.saved import SavedModel
 
 PathLike = str | os.PathLike[str]
 
@@ -45,7 +50,7 @@ def ingest(
         named = isinstance(config, str | os.PathLike)
         out = f"stores/{posixpath.splitext(storage.name(raw.origin))[0] if named else checked.kind}"
     uri = storage.absolute(out)
-    return run_ingest(kind, checked, uri, num_actors=num_actors, prune=prune, visible=progress)
+    return run_ingest(kind, checked, uri, num_actors=num_actors, prune=prune, visible=progress, publish=report.publish)
 
 
 def open(path: PathLike) -> Store[Any]:
@@ -58,3 +63,70 @@ def open(path: PathLike) -> Store[Any]:
 def verify(path: PathLike) -> list[str]:
     """Check a store against its manifest and its sources. Returns the problems found."""
     return list(open(path).problems())
+
+
+def sweep(
+    config: ConfigSource,
+    out: PathLike | None = None,
+    *,
+    overrides: Sequence[str] = (),
+    progress: bool = True,
+) -> dict[str, Any]:
+    """Ingest, search, gate, promote and notify. Called again, it goes on where it stopped.
+
+    Args:
+        config: the path of a YAML file, a dict, or a `SweepConfig`.
+        out: the output folder; by default `runs/` and the sweep's name.
+        overrides: as for `ingest`. `data.KEY=VALUE` reaches the data config.
+        progress: show each trial's result and a summary on standard error.
+
+    Returns:
+        The run's `report.json`, with `best`, `metrics` and `promoted`.
+    """
+    from raydata.sweeps.run import run_sweep
+
+    return run_sweep(config, os.fspath(out) if out else None, overrides, Progress(progress))
+
+
+def load_model(
+    model: str, registry_uri: PathLike | None = None, *, store: PathLike | None = None
+) -> "SavedModel":
+    """A model with its preprocessing. This runs the model's code, so trust the registry.
+
+    Args:
+        model: `name@alias` or `name@version`.
+        registry_uri: a sweep's output folder or `registry_uri`. By default MLFLOW_REGISTRY_URI,
+            MLFLOW_TRACKING_URI or `runs/NAME`.
+        store: where the store of a graph or relations model is, if it has moved.
+    """
+    from raydata.sweeps.registry import find_registry, split_reference
+
+    name, which = split_reference(model)
+    if which is None:
+        raise ConfigError(f"{model!r} names no alias or version. Write it as {model}@staging.")
+    return find_registry(name, registry_uri).load(name, which, storage.absolute(store) if store else None)
+
+
+def predict(
+    model: "str | SavedModel",
+    inputs: PathLike,
+    out: PathLike,
+    *,
+    registry_uri: PathLike | None = None,
+    top_k: int = 10,
+    num_actors: int | None = None,
+    progress: bool = True,
+) -> dict[str, Any]:
+    """Run a model over raw files in Ray Data actors. Returns `rows` and `rejected`.
+
+    Args:
+        model: `name@alias`, or what `load_model` returned.
+        inputs: a file, a folder, a glob or a URI.
+        out: a `.csv`, `.tsv`, `.parquet` or `.jsonl` file.
+        top_k: the items to give for each history.
+    """
+    from raydata.sweeps.predicting import write_predictions
+
+    saved = load_model(model, registry_uri) if isinstance(model, str) else model
+    paths = storage.absolute(inputs), storage.absolute(out)
+    return write_predictions(saved, *paths, num_actors, top_k, Progress(progress))

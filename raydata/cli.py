@@ -24,6 +24,10 @@ Actors = Annotated[
     int | None,
     typer.Option(min=0, help="Ray actors to use; one for each CPU by default, 0 for no Ray."),
 ]
+RegistryPath = Annotated[
+    str | None,
+    typer.Option(help="A sweep's output folder or an MLflow URI; runs/MODEL by default."),
+]
 
 
 @app.command()
@@ -49,6 +53,50 @@ def verify(store: Annotated[str, typer.Argument(metavar="DIR")]) -> None:
         more = [f"... and {len(problems) - 20:,} more."] if len(problems) > 20 else []
         raise RunError("\n".join([f"{store} fails its checks:", *problems[:20], *more]))
     print(f"{store} matches its manifest and its sources.")
+
+
+@app.command()
+def sweep(
+    config: ConfigPath,
+    overrides: Overrides = None,
+    out: Annotated[str | None, typer.Option(help="The output; runs/NAME by default.")] = None,
+) -> None:
+    """Search, train, gate and promote. Run it again to go on after an interruption."""
+    from raydata import api
+
+    api.sweep(config, out, overrides=overrides or ())
+
+
+@app.command()
+def predict(
+    model: Annotated[str, typer.Argument(metavar="MODEL@ALIAS")],
+    inputs: Annotated[str, typer.Argument(metavar="INPUT", help="A file, a folder or a glob.")],
+    out: Annotated[str, typer.Option(help="A .csv, .tsv, .parquet or .jsonl file.")],
+    registry: RegistryPath = None,
+    store: Annotated[str | None, typer.Option(help="The model's store, if it has moved.")] = None,
+    top_k: Annotated[int, typer.Option(min=1, help="Items for each history.")] = 10,
+    num_actors: Actors = None,
+) -> None:
+    """Run a promoted model over new raw files."""
+    from raydata import api
+
+    saved = api.load_model(model, registry, store=store)
+    api.predict(saved, inputs, out, top_k=top_k, num_actors=num_actors)
+
+
+@app.command()
+def models(
+    model: Annotated[str, typer.Argument(metavar="MODEL[@ALIAS]")],
+    registry: RegistryPath = None,
+    rollback: Annotated[
+        bool, typer.Option("--rollback", help="Give the alias back to its previous holder.")
+    ] = False,
+    promote: Annotated[int | None, typer.Option(help="Give the alias to this version.")] = None,
+) -> None:
+    """List a model's versions, or move an alias."""
+    from raydata.sweeps.versions import manage
+
+    print(manage(model, registry, rollback, promote))
 
 
 @app.command()

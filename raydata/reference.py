@@ -9,6 +9,7 @@ from typing import Any
 from pydantic.fields import FieldInfo
 
 from raydata.core.config import Config
+from raydata.sweeps.config import SweepConfig
 from raydata.kinds import KINDS
 
 
@@ -34,6 +35,7 @@ def _choices(annotation: Any) -> list[str]:
 
 def render() -> str:
     sections = {name: pkgutil.resolve_name(kind).config_type for name, kind in KINDS.items()}
+    sections["sweep"] = SweepConfig
     lines = ["# Options", "", "Generated from the config classes by `python -m raydata.reference`."]
     todo, titles = list(sections.items()), {config: name for name, config in sections.items()}
     for title, config in todo:

@@ -21,6 +21,14 @@ class Progress:
             print(text, file=sys.stderr, flush=True)
 
     @contextlib.contextmanager
+    def timed(self, name: str) -> Iterator[None]:
+        start = time.monotonic()
+        try:
+            yield
+        finally:
+            self.seconds[name] = round(self.seconds.get(name, 0) + time.monotonic() - start, 3)
+
+    @contextlib.contextmanager
     def stage(
         self, name: str, total: int | None = None, unit: str = ""
     ) -> Iterator[Callable[[int], None]]:
@@ -48,11 +56,8 @@ class Progress:
                 last_line = now
                 self.say(f"{name}: {status}")
 
-        try:
-            with bar if live else contextlib.nullcontext():
-                yield advance
-        finally:
-            self.seconds[name] = round(self.seconds.get(name, 0) + time.monotonic() - start, 3)
+        with self.timed(name), bar if live else contextlib.nullcontext():
+            yield advance
 
 
 def _status(done: int, total: int, unit: str, seconds: float) -> str:

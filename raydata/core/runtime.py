@@ -5,9 +5,10 @@ import logging
 import os
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from raydata.core.errors import RunError
+from raydata.core import storage
+from raydata.core.errors import InputError, RunError
 
 _log_path: str | None = None
 
@@ -59,6 +60,39 @@ def cluster_cpus() -> int:
 
     ensure_ray()
     return max(1, int(ray.cluster_resources().get("CPU", 0)))
+
+
+def working_nodes() -> list[str]:
+    """The ids of the nodes that offer CPUs. A head that should do no work offers none."""
+    import ray
+
+    return [n["NodeID"] for n in ray.nodes() if n["Alive"] and n["Resources"].get("CPU")]
+
+
+def _unseen(paths: list[str]) -> list[str]:
+    return [path for path in paths if not os.path.exists(path)]
+
+
+def require_shared(uris: Iterable[str]) -> None:
+    """Make sure that every other working node sees the local paths that this one sees."""
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    paths = [uri for uri in uris if storage.is_local(uri) and os.path.exists(uri)]
+    here = ray.get_runtime_context().get_node_id()
+    look = ray.remote(_unseen).options
+    looks = {
+        node: look(num_cpus=0, scheduling_strategy=NodeAffinitySchedulingStrategy(node, False)).remote(paths)
+        for node in (working_nodes() if paths else ())
+        if node != here
+    }
+    for node, found in looks.items():
+        with contextlib.suppress(ray.exceptions.RayError):  # a node that has just gone needs none
+            if unseen := ray.get(found):
+                raise InputError(
+                    f"Node {node[:8]} cannot see {unseen[0]}. On a cluster, inputs and outputs must "
+                    "be on shared storage: an s3:// or gs:// URI, or a mount that every node has."
+                )
 
 
 @contextlib.contextmanager

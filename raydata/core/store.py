@@ -77,10 +77,10 @@ class Store(ABC, Generic[C]):
     #: Whether a shuffled pass drops its last, short batch unless told otherwise.
     drops_last: ClassVar[bool] = True
 
-    def __init__(self, uri: str, manifest: dict[str, Any], config: C | None = None) -> None:
+    def __init__(self, uri: str, manifest: dict[str, Any], config: C | None = None, shards: Shards | None = None) -> None:
         self.uri = uri
         self.manifest = manifest
-        self.shards = Shards(uri)
+        self.shards = shards or Shards(uri)
         self.kind: str = manifest["kind"]
         self.content: dict[str, Any] = manifest["content"]
         #: The number of rows in each split that has any.
@@ -91,7 +91,7 @@ class Store(ABC, Generic[C]):
         return f"<raydata {self.kind} store at {self.uri}: {self.splits}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.uri, self.manifest, self.config)
+        return type(self), (self.uri, self.manifest, self.config, self.shards)
 
     @classmethod
     @abstractmethod
@@ -131,7 +131,7 @@ class Store(ABC, Generic[C]):
                 f"{suggest(fixed[0], sorted(self.batch_options))}"
             )
         config = RawConfig(self.config.given() | options).build(self.config_type)
-        return type(self)(self.uri, self.manifest, config)
+        return type(self)(self.uri, self.manifest, config, self.shards)
 
     def require_split(self, split: str) -> None:
         if split not in SPLITS:

@@ -45,6 +45,16 @@ def raydata_task(work: Shipped, ticket: Any) -> Any:
     return work.attempt(ticket)
 
 
+def run_on_worker(work: Callable[[], Any], cpus: float, gpus: int) -> Any:
+    import ray
+
+    task = ray.remote(raydata_task).options(num_cpus=cpus, num_gpus=gpus)
+    result, error = ray.get(task.remote(Shipped(lambda _: work()), None))
+    if error is not None:
+        raise error
+    return result
+
+
 def map_tasks(work: Callable[[Any], Any], tickets: Iterable[Any], workers: int) -> Iterator[Any]:
     """`work` on each ticket, `workers` at a time. Ray runs a task again if its worker dies."""
     import ray

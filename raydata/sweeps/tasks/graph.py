@@ -60,7 +60,10 @@ class GraphTask(Supervised):
         return labels.long() if self.data.num_classes else labels.float()
 
     def kept_shards(self) -> Any:
-        return [nodes["ids"] for nodes in self.data.graph.nodes]
+        graph = self.data.graph
+        # The labels of nodes say how many classes there are.
+        labels = None if graph.seeds_are_edges else graph.seed_type["y"]
+        return [labels, *(nodes["ids"] for nodes in graph.nodes)]
 
     def translate(self, saved: "SavedModel", split: str, job: Job) -> Iterator[Any]:
         theirs: GraphStore = saved.data  # type: ignore[assignment]
