@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 from raydata.core import storage
 from raydata.core.config import Config, RawConfig
 from raydata.core.errors import ConfigError, StoreError, suggest
+from raydata.core.figures import Figure
 from raydata.core.functions import without_code
 from raydata.core.hashing import checksum, digest
 from raydata.core.order import Pass
@@ -155,6 +156,10 @@ class Store(ABC, Generic[C]):
             mode="json", include=set(self.batch_options), exclude_defaults=True
         )
         return digest(self.manifest["content_id"], options)
+
+    def figures(self) -> Iterator[Figure]:
+        """What `report.html` shows besides the counts."""
+        yield from ()
 
     def problems(self) -> Iterator[str]:
         """Every way in which the store differs from its manifest or its sources."""

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from raydata.core import storage
 from raydata.core.errors import ConfigError, suggest
+from raydata.core.figures import Bars, Figure, HeatMap
 from raydata.core.ingestion import Ingestion
 from raydata.core.order import Pass
 from raydata.core.store import Built, Store
@@ -95,6 +96,15 @@ class GraphStore(Store[GraphConfig]):
         if name not in names and (name or len(names) > 1):
             raise ConfigError(f"node_type={name!r} is no node type; {suggest(name, names)}")
         return names.index(name or names[0])
+
+    def figures(self) -> Iterator[Figure]:
+        facts = self.report["partition"]
+        if matrix := facts["edges_from_part"]:
+            note = "Into the row's part, from the column's. Shades are on a log scale."
+            yield HeatMap("Edges between parts", matrix, note)
+        for name, title in (("edges", "Edges"), ("halo", "Halo nodes")):
+            sizes = {f"part {part}": size for part, size in enumerate(facts["per_part"][name][:32])}
+            yield Bars(title, sizes, "The first 32 parts." * (self.num_parts > 32))
 
     def source(self, spec: Pass) -> GraphSource:
         return GraphSource(self.subgraphs, self.config, spec)

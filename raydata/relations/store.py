@@ -9,6 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from raydata.core.errors import ConfigError, suggest
+from collections import Counter
+from raydata.core.figures import Bars, Figure, doubling_bins
 from raydata.core.ingestion import Ingestion
 from raydata.core.order import Pass
 from raydata.core.store import Built, Store
@@ -91,6 +93,13 @@ class RelationStore(Store[RelationsConfig]):
             )
             for number, one in enumerate(self.arrays.relations)
         }
+
+    def figures(self) -> Iterator[Figure]:
+        sizes = {f"{one['relation']} ({one['family']})": one["train"] for one in self.report["relations"]}
+        largest = dict(sorted(sizes.items(), key=lambda item: -item[1])[:20])
+        yield Bars("Largest relations", largest, "Training edges.")
+        bins = Counter(1 << size.bit_length() - 1 for size in sizes.values() if size)
+        yield Bars("Sizes of relations", doubling_bins(bins), "Relations by their training edges.")
 
     def source(self, spec: Pass) -> RelationSource:
         return RelationSource(self.arrays, self.config, spec)

@@ -1,12 +1,15 @@
 """Stores of sequences and of items."""
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from raydata.core import chunks
 from raydata.core.errors import ConfigError, suggest
+from raydata.core.figures import Bars, Figure, doubling_bins
 from raydata.core.ingestion import Ingestion
 from raydata.core.order import Pass
 from raydata.core.ragged import Ragged
@@ -20,6 +23,8 @@ from raydata.sequences.source import SequenceSource, label_plan
 
 if TYPE_CHECKING:
     import ray.data
+
+_SAMPLED_CHUNKS = 4
 
 
 class SequenceStore(Store[SequencesConfig]):
@@ -65,6 +70,17 @@ class SequenceStore(Store[SequencesConfig]):
             raise ConfigError(f"{field!r} kept its own ids, and has no map; {suggest(field, maps)}")
         values = self.shards.table(maps[field]["file"])["value"].to_pylist()
         return [None] * maps[field]["first_id"] + list(values)
+
+    def figures(self) -> Iterator[Figure]:
+        lengths = {int(start): count for start, count in self.report["length_histogram"].items()}
+        yield Bars("Lengths", doubling_bins(lengths), "Histories by their number of items.")
+        reader = chunks.ChunkReader(self.shards, next(iter(self.content["splits"].values())))
+        some = np.unique(np.linspace(0, len(reader.rows) - 1, _SAMPLED_CHUNKS).astype(int))
+        items = [array_of(table, self.item_field).flatten() for table in reader.tables(some.tolist())]
+        uses = pc.value_counts(pa.chunked_array(items)).field("counts").to_numpy()
+        bins = {1 << power: n for power, n in enumerate(np.bincount(np.log2(uses).astype(int)).tolist())}
+        note = f"Items by how often they occur, in {reader.rows[some].sum():,} of {reader.rows.sum():,} histories."
+        yield Bars("Popularity", doubling_bins(bins), note)
 
     def source(self, spec: Pass) -> SequenceSource:
         return SequenceSource(self, spec)

@@ -2,12 +2,15 @@
 
 import functools
 import warnings
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from raydata.core import tensors
 from raydata.core.errors import ConfigError
+from raydata.core.figures import Bars, Figure
+from raydata.video.contact_sheet import contact_sheet
 from raydata.core.ingestion import Ingestion
 from raydata.core.order import Pass, Share
 from raydata.core.runtime import cluster_cpus
@@ -51,6 +54,10 @@ class VideoStore(Store[VideoConfig]):
                 f"have as few as {vetted}. Set on_short to loop or pad, or ingest again."
             )
         return changed
+
+    def figures(self) -> Iterator[Figure]:
+        yield contact_sheet(self)
+        yield Bars("Codecs", self.report["codecs"], "Videos of each.")
 
     def source(self, spec: Pass) -> ClipSource:
         return ClipSource(self, spec)

@@ -1,0 +1,37 @@
+"""What a kind may show of itself in `report.html`. These hold values, and no markup."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Bars:
+    title: str
+    values: dict[str, float]
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class HeatMap:
+    title: str
+    cells: list[list[int]]
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Pictures:
+    title: str
+    #: Captions, and JPEG files.
+    items: list[tuple[str, bytes]]
+    note: str = ""
+
+
+Figure = Bars | HeatMap | Pictures
+
+
+def doubling_bins(counts: dict[int, int]) -> dict[str, float]:
+    """From counts by the power of two at which a bin starts, to counts by range."""
+    filled = [start for start, count in counts.items() if count]
+    starts = 2 ** np.arange(min(filled).bit_length() - 1, max(filled).bit_length()) if filled else []
+    return {f"{s:,} to {2 * s - 1:,}" if s > 1 else "1": counts.get(int(s), 0) for s in starts}

@@ -1,0 +1,46 @@
+"""The geometry of the page's charts."""
+
+from typing import Any
+
+import numpy as np
+
+WIDTH, HEIGHT = 400, 170
+_CURVES, _HEAT_CELLS = 30, 32
+
+
+def learning_curves(report: dict[str, Any]) -> list[dict[str, Any]]:
+    """A chart of the metric on `val` and one of the training loss, for trials with epochs."""
+    trials = [t for t in report.get("trials", ()) if len(t["history"]) > 1][:_CURVES]
+    if not trials:
+        return []
+    metric, winner = report["metric"], (report["best"] or {}).get("trial")
+    readers = {f"Validation {metric}": lambda e: e["val"][metric], "Training loss": lambda e: e["train_loss"]}
+    epochs, charts = max(len(trial["history"]) for trial in trials), []
+    for title, read in readers.items():
+        series = [np.array([read(epoch) for epoch in trial["history"]], float) for trial in trials]
+        low, high = min(map(np.nanmin, series)), max(map(np.nanmax, series))
+        lines = [
+            {
+                "name": f"{trial['family']} {trial['id']}",
+                "winner": trial["id"] == winner,
+                "points": " ".join(
+                    f"{at * WIDTH / (epochs - 1):.1f},{HEIGHT * (high - value) / (high - low or 1):.1f}"
+                    for at, value in enumerate(values)
+                    if np.isfinite(value)
+                ),
+            }
+            for trial, values in zip(trials, series, strict=True)
+        ]
+        lines.sort(key=lambda line: line["winner"])  # drawn last, so on top
+        charts.append({"title": title, "lines": lines, "low": float(low), "high": float(high), "epochs": epochs})
+    return charts
+
+
+def heat_cells(cells: list[list[int]]) -> dict[str, Any]:
+    """Counts with their shades on a log scale. A large matrix is summed into blocks."""
+    counts, step = np.array(cells), -(-len(cells) // _HEAT_CELLS)
+    starts = np.arange(0, len(cells), step)
+    counts = np.add.reduceat(np.add.reduceat(counts, starts, axis=0), starts, axis=1)
+    shades = np.log1p(counts) / max(np.log1p(counts.max()), 1)
+    rows = [list(zip(*row, strict=True)) for row in zip(counts.tolist(), (shades**2).round(2).tolist(), strict=True)]
+    return {"starts": starts.tolist(), "rows": rows}

@@ -1,0 +1,50 @@
+"""A few frames of a few videos, for the report."""
+
+import contextlib
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from raydata.core import storage
+from raydata.core.errors import BadSample
+from raydata.core.figures import Pictures
+from raydata.core.isolation import Sandbox
+from raydata.core.store import Store
+from raydata.video.clips import clip_frames, clip_start
+from raydata.video.config import VideoConfig
+from raydata.video.index import FrameIndex
+
+_VIDEOS, _FRAMES, _HEIGHT = 12, 4, 72
+
+
+def contact_sheet(store: Store[VideoConfig]) -> Pictures:
+    config, content, items = store.config, store.content, []
+    catalog = store.shards.table(next(iter(content["catalogs"].values())))
+    rows = np.unique(np.linspace(0, len(catalog) - 1, _VIDEOS).astype(int))
+    height, width = config.frame_size
+    size = _HEIGHT, 2 * int(np.clip(_HEIGHT * width // height // 2, 8, _HEIGHT * 2))
+    with contextlib.closing(Sandbox()) as sandbox:
+        for row in catalog.take(rows).to_pylist():
+            index = FrameIndex.from_row(store.shards.table(content["index"][row["shard"]])["index"][row["row"]])
+            count = len(index.frame_packets)
+            frames = clip_frames(config, count, clip_start(config, count, 0, None))
+            frames = frames[np.linspace(0, len(frames) - 1, _FRAMES).astype(int)]
+            seconds, label = min(config.decode_timeout_seconds, 5), row["label"]
+            with contextlib.suppress(BadSample):  # a loader will say what is wrong with it
+                jpeg = sandbox.call(f"{__name__}:strip", seconds, row["path"], index, frames, size)
+                label = dict(enumerate(content["classes"])).get(label, label)
+                items.append((storage.name(row["path"]) + f" ({label})" * content["labelled"], jpeg))
+    return Pictures("Clips", items, "Four frames of an evaluation clip, cropped as in a batch.")
+
+
+def strip(uri: str, index: FrameIndex, frames: np.ndarray, size: tuple[int, int]) -> bytes:
+    import av
+
+    from raydata.video.decode import decode_clip
+
+    frame = av.VideoFrame.from_ndarray(np.hstack(list(decode_clip(uri, index, frames, size)[0])), "rgb24")
+    codec: Any = av.CodecContext.create("mjpeg", "w")
+    codec.width, codec.height, codec.pix_fmt = frame.width, frame.height, "yuvj420p"
+    codec.time_base, codec.qmin, codec.qmax = Fraction(1), 4, 4
+    return b"".join(map(bytes, [*codec.encode(frame), *codec.encode(None)]))

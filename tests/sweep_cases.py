@@ -1,0 +1,29 @@
+"""Small sweeps."""
+
+import numpy as np
+
+import raydata
+
+
+def write_rows(path, count=400, labels=("no", "yes"), seed=0):
+    """`a` decides the label, with a little noise; `b` and `colour` say nothing."""
+    rng = np.random.default_rng(seed)
+    a, b = rng.normal(50, 10, (2, count)).round(2)
+    label = np.take(labels, (a + rng.normal(0, 1.5, count) > 50).astype(int))
+    colour = rng.choice(["red", "blue"], count)
+    rows = (f"{n:04},{a[n]},{b[n]},{colour[n]},{label[n]}\n" for n in range(count))
+    path.write_text("key,a,b,colour,label\n" + "".join(rows))
+    return {"kind": "table", "path": str(path), "target": "label", "drop_columns": ["key"]}
+
+
+def family(package, name, **grid):
+    return {"model_package": package, "model_class": name, "search_grid": grid}
+
+
+def tree(**grid):
+    return family("sklearn.tree", "DecisionTreeClassifier", **grid)
+
+
+def sweep(data, out, space, **options):
+    config = {"name": "m", "data": data, "model_search_space": space, **options}
+    return raydata.sweep(config, out, progress=False)

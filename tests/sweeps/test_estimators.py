@@ -1,0 +1,235 @@
+"""Sweeps over scikit-learn: the search, gates, promotion, notices and predictions."""
+
+import http.server
+import json
+import shutil
+import signal
+import subprocess
+import threading
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import COMMAND, alive, cli, descendants, wait_for
+from sklearn import datasets, metrics
+from sweep_cases import family, sweep, tree, write_rows
+
+import raydata
+
+pytestmark = pytest.mark.usefixtures("cluster")
+TUNE = Path(__file__).parents[2] / "tune"
+GOOD = {"tree": tree(max_depth=[1, 2])}
+POOR = {"guess": family("sklearn.dummy", "DummyClassifier")}
+
+
+@pytest.fixture
+def rows(tmp_path):
+    return write_rows(tmp_path / "rows.csv")
+
+
+@pytest.mark.parametrize("name", ["cancer", "titanic"])
+def test_forest_and_tree_promote_and_a_worse_candidate_is_declined(name, request, tmp_path):
+    if name == "cancer":
+        datasets.load_breast_cancer(as_frame=True).frame.to_csv(tmp_path / "a.csv", index=False)
+        given = [f"data.path={tmp_path / 'a.csv'}", "data.target=target"]
+    else:
+        given = [f"data.path={request.getfixturevalue('public') / 'tabular/titanic_train.csv'}"]
+        given += ["data.target=Survived", "drop_columns=[PassengerId, Name, Ticket]"]
+
+    def run(*more):
+        return raydata.sweep(TUNE / "sklearn.yaml", tmp_path / "out", overrides=[*given, *more])
+
+    first = run("num_trials=6")
+    assert first["promoted"]
+    assert first["metrics"]["test"]["accuracy"] > (0.9 if name == "cancer" else 0.75)
+    assert {trial["family"] for trial in first["trials"]} == {"random_forest", "decision_tree"}
+    assert first["metrics"]["val"]["accuracy"] == max(trial["score"] for trial in first["trials"])
+    stump = {"stump": tree(max_depth=1, min_samples_leaf=200)}
+    second = run(f"model_search_space={json.dumps(stump)}", "min_test_accuracy=0", "min_train_accuracy=0")
+    assert (second["promoted"], second["version"]) == (False, 2)
+    assert second["decision"]["holder_test"] == first["metrics"]["test"]
+    assert raydata.load_model("trees@staging", tmp_path / "out").version == 1
+
+
+def test_metrics_are_scikit_learns_and_predictions_keep_ids_and_labels(rows, tmp_path):
+    report = sweep(rows, tmp_path / "out", GOOD, normalize=True)
+    test = raydata.open(report["store"]).to_dataset("test").to_pandas()
+    found = raydata.load_model("m@staging", tmp_path / "out").predict(test).to_pandas()
+    true, said = test["label"].tolist(), found["prediction"].tolist()
+    yes = np.where(found["prediction"] == "yes", found["probability"], 1 - found["probability"])
+    assert report["metrics"]["test"] == pytest.approx(
+        {
+            "accuracy": metrics.accuracy_score(true, said),
+            "balanced_accuracy": metrics.balanced_accuracy_score(true, said),
+            "f1": metrics.f1_score(true, said, average="macro"),
+            "loss": metrics.log_loss(true, yes),
+            "auroc": metrics.roc_auc_score(true, yes),
+        }
+    )
+    (tmp_path / "new.csv").write_text("Colour;key;B;A\nred;007;1,5;80,5\ngreen;008;?;20,5\n")
+    shutil.move(tmp_path / "out", tmp_path / "moved")
+    shutil.rmtree(tmp_path / "moved/store")
+    raydata.predict("m@staging", tmp_path / "new.csv", tmp_path / "p.csv", registry_uri=tmp_path / "moved")
+    written = pd.read_csv(tmp_path / "p.csv", dtype=str)
+    assert written[["key", "prediction"]].values.tolist() == [["007", "yes"], ["008", "no"]]
+
+
+def test_regression_takes_the_lowest_error(rows, tmp_path):
+    space = {"ridge": family("sklearn.linear_model", "Ridge", alpha={"loguniform": [0.01, 1e5]})}
+    report = sweep(rows | {"target": "a"}, tmp_path / "out", space, search="optuna", num_trials=8, max_test_rmse=8)
+    assert (report["metric"], report["mode"], report["promoted"]) == ("rmse", "min", True)
+    assert report["metrics"]["val"]["rmse"] == min(trial["score"] for trial in report["trials"])
+    test = raydata.open(report["store"]).to_dataset("test").to_pandas()
+    said = raydata.load_model("m@1", tmp_path / "out").predict(test)["prediction"]
+    assert report["metrics"]["test"]["r2"] == pytest.approx(metrics.r2_score(test["a"], said), 1e-5)
+
+
+def test_test_rows_come_after_the_search_and_a_failed_trial_never_wins(rows, tmp_path):
+    space = {"d": family("sweep_models", "Diarist", diary=str(tmp_path / "diary"), max_depth=[-1, 1, 2])}
+    report = sweep(rows, tmp_path / "out", space, search="grid")
+    assert [trial["status"] for trial in report["trials"]] == ["done", "done", "failed"]
+    assert "max_depth" in report["trials"][-1]["error"]
+    diary = [line.split() for line in (tmp_path / "diary").read_text().splitlines()]
+    tested = [at for at, line in enumerate(diary) if int(line[2]) == report["splits"]["test"]]
+    assert tested == [len(diary) - 1]
+    assert int(diary[-1][1]) == report["best"]["params"]["max_depth"]
+
+
+def test_a_missed_gate_blocks_promotion_and_the_flag_fails_the_run(rows, tmp_path):
+    out = tmp_path / "out"
+    report = sweep(rows, out, POOR, min_test_accuracy=0.9, max_train_loss=5)
+    assert {g["metric"]: g["passed"] for g in report["gates"]} == {"accuracy": False, "loss": True}
+    assert (report["status"], report["promoted"]) == ("done", False)
+    with pytest.raises(raydata.RunError, match=r"test accuracy is 0\.\d+, and must be at least 0.9"):
+        sweep(rows, out, POOR, min_test_accuracy=0.9, fail_on_accuracy_quality_gates=True)
+    assert json.loads((out / "report.json").read_text())["status"] == "failed"
+    with pytest.raises(raydata.StoreError, match="no alias or version 'staging'"):
+        raydata.load_model("m@staging", out)
+    assert "missed a gate" in cli("models", "m@staging", "--registry", out, "--promote", 1).stderr
+
+
+def test_the_holder_is_scored_through_its_own_preprocessing(rows, tmp_path):
+    """It needs a column that is now dropped, another scale, and other numbers for the classes."""
+    space = {"l": family("sklearn.linear_model", "LogisticRegression")}
+    first = sweep(rows, tmp_path / "out", space, normalize="standard")
+    with open(rows["path"], "a") as file:
+        file.writelines(f"x{n},50,{900 + n},red,maybe\n" for n in range(20))
+    second = sweep(rows, tmp_path / "out", GOOD, drop_columns=["key", "a"])
+    old, new = first["splits"]["test"], second["splits"]["test"]
+    assert new > old
+    expected = first["metrics"]["test"]["accuracy"] * old / new
+    assert second["decision"]["holder_test"]["accuracy"] == pytest.approx(expected)
+    assert not second["promoted"]
+    pd.read_csv(rows["path"], dtype=str).drop(columns="a").to_csv(rows["path"], index=False)
+    third = sweep(rows, tmp_path / "out", GOOD)
+    assert not third["promoted"]
+    assert "cannot be scored on this data: The rows lack the column 'a'" in third["decision"]["reason"]
+
+
+def test_models_lists_versions_and_rolls_back(rows, tmp_path):
+    out = tmp_path / "out"
+    assert [sweep(rows, out, space)["version"] for space in (POOR, GOOD, GOOD)] == [1, 2, 2]
+    listed = cli("models", "m@staging", "--registry", out, "--rollback").stdout.splitlines()
+    assert [line.split()[:2][-1] == "staging" for line in listed[1:]] == [True, False]
+    facts = raydata.load_model("m@staging", out).facts
+    assert (facts["family"], facts["seed"]) == ("guess", 0)
+    assert facts["fingerprint"] == raydata.open(out / "store").fingerprint
+    assert facts["config"]["data"]["target"] == "label"
+    assert cli("models", "m@staging", "--registry", out, "--rollback").returncode == 2
+
+
+def test_a_sweep_that_is_overtaken_compares_again(rows, tmp_path, monkeypatch):
+    """The better sweep takes the alias just after the worse one has found it free."""
+    from raydata.sweeps.registry import Registry
+
+    promote, options = Registry.promote, {"registry_uri": str(tmp_path / "shared.db")}
+
+    def late(*args, **keywords):
+        monkeypatch.setattr(Registry, "promote", promote)
+        assert sweep(rows, tmp_path / "better", GOOD, **options)["promoted"]
+        return promote(*args, **keywords)
+
+    monkeypatch.setattr(Registry, "promote", late)
+    assert not sweep(rows, tmp_path / "worse", POOR, **options)["promoted"]
+    assert raydata.load_model("m@staging", tmp_path / "shared.db").facts["family"] == "tree"
+
+
+def test_an_interrupted_sweep_leaves_no_process_and_goes_on_without_repeating(rows, tmp_path):
+    diary = tmp_path / "diary"
+    space = {"d": family("sweep_models", "Diarist", diary=str(diary), pause=0.5, max_depth={"range": [1, 30]})}
+    config = {"name": "m", "data": rows, "model_search_space": space, "search": "optuna"}
+    (tmp_path / "s.yaml").write_text(json.dumps(config | {"num_trials": 10}))
+    before = set(descendants(""))
+    with subprocess.Popen([*COMMAND, "sweep", "s.yaml"], cwd=tmp_path, stderr=subprocess.PIPE) as process:
+        wait_for(lambda: diary.exists() and diary.read_text().count("predict") >= 4, 90)
+        started = set(descendants("")) - before
+        process.send_signal(signal.SIGINT)
+        assert b"Traceback" not in process.communicate()[1]
+    assert process.returncode == 130
+    wait_for(lambda: not alive(started))
+    done = sum('"done"' in path.read_text() for path in tmp_path.glob("runs/m/trials/*/*.json"))
+    diary.unlink()
+    report = raydata.sweep(tmp_path / "s.yaml", tmp_path / "runs/m")
+    assert len({trial["id"] for trial in report["trials"]}) == 10
+    assert 3 <= done < 10
+    assert diary.read_text().count("fit") == 10 - done + 1  # the winner is fitted once more
+
+
+def test_a_time_budget_ends_the_search(rows, tmp_path):
+    grid = {"diary": str(tmp_path / "d"), "pause": 1, "max_depth": {"range": [1, 200]}}
+    space = {"d": family("sweep_models", "Diarist", **grid)}
+    report = sweep(rows, tmp_path / "out", space, search="grid", time_budget_seconds=12)
+    assert report["promoted"]
+    assert len(report["trials"]) < 40
+
+
+@pytest.fixture
+def hooks():
+    received = []
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            received.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response(500 if "broken" in self.path else 200)
+            self.end_headers()
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"json://127.0.0.1:{server.server_port}", received
+        server.shutdown()
+
+
+def test_notices_go_out_either_way_and_leak_no_secret(rows, hooks, tmp_path, monkeypatch, caplog):
+    (url, received), out = hooks, tmp_path / "out"
+    monkeypatch.setenv("HOOK", "hunter2")
+    caplog.set_level("INFO")
+    notify = [f"{url}/${{HOOK}}", f"{url}/broken/hunter2"]
+    report = sweep(rows, out, GOOD, notify=notify)
+    assert [notice["sent"] for notice in report["notices"]] == [True, False]
+    assert (received[0]["type"], report["status"]) == ("success", "done")
+    assert "promoted to m@staging" in received[0]["message"]
+    with pytest.raises(raydata.RaydataError):
+        sweep(rows | {"target": "labl"}, out, GOOD, notify=notify)
+    assert received[-1]["type"] == "failure"
+    assert "did you mean 'label'" in received[-1]["message"]
+    assert "Sweep m failed" in caplog.text
+    files = [path.read_bytes() for path in out.rglob("*") if path.is_file()]
+    assert not any(b"hunter2" in content for content in [*files, caplog.text.encode()])
+
+
+@pytest.mark.parametrize(
+    ("space", "options", "message"),
+    [
+        ({"t": tree(max_dept=[1])}, {}, "did you mean 'max_depth'"),
+        ({"t": family("sklearn.tree", "Oak")}, {}, "sklearn.tree:Oak cannot be loaded"),
+        (GOOD, {"metric": "acuracy"}, "did you mean 'accuracy'"),
+        (GOOD, {"min_test_rmse": 1}, "no metric 'rmse'"),
+        (GOOD, {"cpus_per_worker": 3}, "1 x 3 = 3 CPUs"),
+        (GOOD, {"notify": "nowhere://x"}, "not an Apprise URL"),
+    ],
+)
+def test_a_bad_sweep_is_refused_before_any_trial(space, options, message, rows, tmp_path):
+    with pytest.raises(raydata.ConfigError, match=message):
+        sweep(rows, tmp_path / "out", space, **options)
+    assert not (tmp_path / "out/trials").exists()

@@ -1,0 +1,77 @@
+"""Torch trials on Ray Train workers."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from sweep_cases import family, sweep, tree, write_rows
+
+import raydata
+
+pytestmark = pytest.mark.usefixtures("cluster")
+TUNE = Path(__file__).parents[2] / "tune"
+
+
+@pytest.fixture
+def rows(tmp_path):
+    return write_rows(tmp_path / "rows.csv", 500) | {"normalize": "standard"}
+
+
+def probe(**grid):
+    return {"probe": family("sweep_models", "Probe", lr=0.03, **grid)}
+
+
+def test_a_killed_worker_changes_no_weight_and_metrics_are_exact_across_ranks(rows, tmp_path):
+    options = {"num_workers": 2, "epochs": 3, "global_batch_size": 32, "checkpoint_every_steps": 4}
+    states, steps = [], []
+    for fault in (None, "kill"):
+        out, marker = tmp_path / f"out-{fault}", tmp_path / f"steps-{fault}"
+        report = sweep(rows, out, probe(fault=fault, marker=str(marker)), **options)
+        (checkpoint,) = out.glob("trials/*/checkpoint.pt")
+        states.append(torch.load(checkpoint, weights_only=True))
+        steps.append(marker.stat().st_size)
+        # Measured by two ranks in training, and by one process afterwards.
+        in_training = report["trials"][0]["history"][report["best"]["epoch"] - 1]["val"]
+        assert report["metrics"]["val"] == pytest.approx(in_training, rel=1e-6)
+    assert 12 % (steps[0] // 3), "the checkpoint should lie within an epoch"
+    assert steps[1] == steps[0] + 2  # killed in step 14, and resumed after step 12
+    torch.testing.assert_close(states[0]["model"], states[1]["model"], rtol=0, atol=0)
+    assert states[0]["history"] == states[1]["history"]
+    assert states[0]["loader"]["epoch"] == 3
+
+
+def test_faulty_trials_are_reported_and_families_of_both_flavours_compete(rows, tmp_path):
+    space = probe(fault=["nan", "raise", "build"]) | {"tree": tree(max_depth=1)}
+    report = sweep(rows, tmp_path / "out", space, search="grid", num_workers=2, epochs=2)
+    assert (report["best"]["family"], report["promoted"]) == ("tree", True)
+    errors = {t["params"]["fault"]: t["error"] for t in report["trials"] if t["status"] == "failed"}
+    assert "loss was nan at step 2 of epoch 1" in errors["nan"]
+    assert "only on one rank" in errors["raise"]
+    assert "cannot be built" in errors["build"]
+
+
+def test_asha_stops_a_poor_trial_and_the_next_gets_its_cpus(rows, tmp_path):
+    space = probe(blind=[False, True], pause=0.03) | {"tree": tree(max_depth=1)}
+    space["last"] = family("raydata.models", "MLP", lr=0.03)
+    report = sweep(rows, tmp_path / "out", space, search="grid", num_workers=2, epochs=30, grace_epochs=2)
+    blind = next(trial for trial in report["trials"] if trial["params"].get("blind"))
+    assert blind["status"] == "stopped"
+    assert 2 <= len(blind["history"]) < 30
+    assert report["trials"][0]["status"] == "done"
+    assert report["metrics"]["test"]["accuracy"] > 0.85
+
+
+def test_a_users_model_brings_its_loss_and_metrics_and_outlives_its_file(rows, tmp_path):
+    shutil.copytree(TUNE, tmp_path / "tune")
+    given = [f"data.path={rows['path']}", "drop_columns=key", "num_trials=1"]
+    report = raydata.sweep(tmp_path / "tune/own_model.yaml", tmp_path / "out", overrides=given)
+    assert report["gates"][0]["value"] == report["metrics"]["test"]["confidence"] > 0.6
+    shutil.rmtree(tmp_path / "tune")
+    saved = raydata.load_model("smoothed@staging", tmp_path / "out")
+    raydata.predict(saved, rows["path"], tmp_path / "p.parquet")
+    here = saved.predict(rows["path"])
+    from pyarrow import parquet
+
+    assert parquet.read_table(tmp_path / "p.parquet").to_pydict() == here.to_pydict()
+    assert here["key"][7].as_py() == "0007"
