@@ -1,7 +1,7 @@
 """The `raydata` command. Each subcommand imports what it needs, so that `--help` is instant."""
 
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -53,6 +53,40 @@ def verify(store: Annotated[str, typer.Argument(metavar="DIR")]) -> None:
         more = [f"... and {len(problems) - 20:,} more."] if len(problems) > 20 else []
         raise RunError("\n".join([f"{store} fails its checks:", *problems[:20], *more]))
     print(f"{store} matches its manifest and its sources.")
+
+
+@app.command()
+def init(
+    path: Annotated[str, typer.Argument(metavar="PATH", help="A file, a folder or a glob.")],
+    out: Annotated[str, typer.Option(help="The config to write.")] = "raydata.yaml",
+) -> None:
+    """Look at your data, and write a config for it."""
+    from raydata.starter import write_config
+
+    print(write_config(path, out))
+
+
+@app.command()
+def profile(
+    config: ConfigPath,
+    overrides: Overrides = None,
+    out: Annotated[str | None, typer.Option(help="The store; stores/NAME by default.")] = None,
+    global_batch_size: Annotated[int, typer.Option(min=1)] = 32,
+    seconds: Annotated[float, typer.Option(min=0.1, help="How long to measure.")] = 8,
+    step_seconds: Annotated[float, typer.Option(min=0, help="Your training step's time.")] = 0,
+    transform: Annotated[str | None, typer.Option(help="Yours, as file.py:name.")] = None,
+    num_actors: Actors = None,
+) -> None:
+    """Run the loader briefly, and say where its time goes and what to change."""
+    from raydata import api, profiling
+    from raydata.core.functions import load_reference
+    from raydata.core.loader import Loader
+
+    function = load_reference(transform) if transform else None
+    data = api.ingest(config, out, overrides=overrides or (), num_actors=num_actors)
+    options: dict[str, Any] = {"split": next(iter(data.splits)), "shuffle": True, "drop_last": False}
+    with Loader(data, global_batch_size, transform=function, num_actors=num_actors, **options) as loader:
+        print(profiling.describe(profiling.measure(loader, seconds, step_seconds), data))
 
 
 @app.command()

@@ -25,6 +25,7 @@ from ray.data._internal.execution.backpressure_policy import (
 )
 from ray.util.debug import log_once
 
+from raydata.core.nodes import off_the_head
 from raydata.core.tasks import Shipped
 
 # `max_restarts` has no named parameter yet, and users can do nothing about that.
@@ -67,6 +68,7 @@ class Execution:
             num_cpus=cpus,
             # Ray would retry a ticket that kills its actor forever. The caller counts restarts.
             max_restarts=0,
+            **off_the_head(),
         )
         self._executor = self._dataset._create_executor()
         self._bundles = self._dataset._build_bundle_iterator(self._executor)

@@ -22,7 +22,7 @@ Transform = Callable[[Sample, np.random.Generator], Sample]
 class Delivery(NamedTuple):
     batch: Any
     samples: int
-    notes: Notes
+    notes: Notes | None
 
 
 def cut_batches(source: BatchSource, shares: Iterator[Share]) -> Iterator[list[Delivery]]:
@@ -33,10 +33,12 @@ def cut_batches(source: BatchSource, shares: Iterator[Share]) -> Iterator[list[D
             group = [first, *itertools.islice(epoch, max(more, 0))]  # noqa: B031
             start = time.perf_counter()
             batches = list(source.batches(group))
-            each = (time.perf_counter() - start) / len(group)
+            notes, seconds = source.take_notes(), time.perf_counter() - start
+            notes.seconds["decode"] = seconds - notes.seconds["read"]
+            # The group's notes go with its first batch.
             yield [
-                Delivery(batch, share.size, Notes(seconds={"decode": each}))
-                for batch, share in zip(batches, group, strict=True)
+                Delivery(batch, share.size - (0 if at else notes.left_out), None if at else notes)
+                for at, (batch, share) in enumerate(zip(batches, group, strict=True))
             ]
 
 

@@ -143,6 +143,14 @@ def load_function(reference: Any) -> Callable[..., Any]:
     return function
 
 
+def load_reference(text: str) -> Callable[..., Any]:
+    """A function that is named on the command line."""
+    try:
+        return load_function(_check_reference(text))
+    except ValueError as error:
+        raise ConfigError(f"{error}.") from None
+
+
 def _run_file(uri: str) -> types.ModuleType:
     """A module whose functions travel to the workers by value, since they cannot import it."""
     from ray import cloudpickle

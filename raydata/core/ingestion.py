@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeVar
 
 import pyarrow as pa
 
-from raydata.core import runtime, storage
+from raydata.core import nodes, runtime, storage
 from raydata.core.config import Config
 from raydata.core.errors import InputError, RaydataError, RunError, StorageError, StoreError
 from raydata.core.hashing import digest
@@ -72,6 +72,7 @@ class Ingestion:
         self.tasks = {"done": 0, "reused": 0}
         self.claimed = False
         self._num_actors = num_actors
+        self._unchecked: list[str] = []
         self._receipts_used: set[str] = set()
 
     @functools.cached_property
@@ -79,6 +80,7 @@ class Ingestion:
         """Claims the folder on first use, so that bad input found earlier leaves nothing behind."""
         claim(self.uri)
         self.claimed = True
+        self._unchecked.append(storage.join(self.uri, MARKER))
         return Shards(self.uri)
 
     @functools.cached_property
@@ -86,8 +88,17 @@ class Ingestion:
         """How many actors or tasks run at once. Zero means in this process."""
         if self._num_actors == 0:
             return 0
-        runtime.ensure_ray()
-        return self._num_actors or runtime.cluster_cpus()
+        cpus = nodes.cluster_cpus()
+        return self._num_actors or cpus
+
+    def will_read(self, files: Sequence[File]) -> None:
+        """Before the next work leaves this process, every node must see a sample of these."""
+        self._unchecked += [file.uri for file in files[:: len(files) // 16 + 1]]
+
+    def _check_shared(self) -> None:
+        if self._unchecked:
+            nodes.require_shared(self._unchecked)
+            self._unchecked = []
 
     @functools.cached_property
     def _on_disk(self) -> dict[str, int]:
@@ -148,7 +159,10 @@ class Ingestion:
 
     def each(self, work: Callable[[Any], Any], tickets: Iterable[Any]) -> Iterator[Any]:
         """`work(ticket)` in Ray tasks, in order. Nothing is recorded, so any result will do."""
-        return map_tasks(work, tickets, self.workers) if self.workers else map(work, tickets)
+        if not self.workers:
+            return map(work, tickets)
+        self._check_shared()
+        return map_tasks(work, tickets, self.workers)
 
     @contextlib.contextmanager
     def scratch(self) -> Iterator[str]:
@@ -170,6 +184,7 @@ class Ingestion:
         group: str | None = None,
         reusable: bool = True,
         runner: Literal["actors", "tasks", "here"] = "actors",
+        on_result: Callable[[Any], None] = lambda _: None,
     ) -> list[Any]:
         """`work(shards, task.input)` for each task without a receipt.
 
@@ -188,16 +203,23 @@ class Ingestion:
         workers = 0 if runner == "here" else self.workers
         recorded = functools.partial(_with_receipt, work, self.shards)
         tickets = [(names[index], tasks[index].input) for index in todo]
+        if workers:
+            self._check_shared()
         if runner == "tasks" and workers:
             finished = map_tasks(recorded, tickets, workers)
         else:
-            finished = ActorPool(recorded, actors=workers, ahead=64 * workers).map(tickets)
-        with self.progress.stage(stage, sum(tasks[i].weight for i in todo), unit) as advance:
+            # Only a reservation makes an autoscaler add nodes.
+            grow = bool(workers and nodes.autoscaler_limits()) and workers > nodes.cluster_cpus()
+            pool = ActorPool(recorded, actors=workers, ahead=64 * workers, cpus_per_actor=int(grow))
+            finished = pool.map(tickets)
+        total = sum(tasks[index].weight for index in todo)
+        with self.progress.stage(stage, total, unit) as advance, contextlib.closing(finished):
             for index, result in zip(todo, finished, strict=True):
                 results[index] = result
                 self._on_disk.update(shards_in(result))
                 self.tasks["done"] += 1
                 advance(tasks[index].weight)
+                on_result(result)
         return results
 
     def prune(self, manifest: dict[str, Any]) -> int:

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from raydata.core import runtime, tensors
+from raydata.core import nodes, tensors
 from raydata.core.config import Config, RawConfig, Seed
 from raydata.core.errors import ConfigError, LoaderTimeoutError
 from raydata.core.feeds import BlockMaker, Delivery, Transform, cut_batches, gather_batches
@@ -103,9 +103,9 @@ class Loader:
             )
         self._transform = transform
         self._device = _check_device(device)
-        self._last_steps = [collate_fn] if collate_fn else []
+        self._last_steps = [("transform", collate_fn)] if collate_fn else []
         if pin_memory and _has_accelerator():
-            self._last_steps.append(tensors.pin)
+            self._last_steps.append(("transfer", tensors.pin))
 
         #: The epoch and step of the next batch.
         self.epoch = self.step = 0
@@ -184,20 +184,27 @@ class Loader:
                 f"{self._numbers.timeout:g} s. Raise it, or add actors; the first batch also "
                 "waits for them to start."
             )
-        self._notes.add(delivery.notes)
-        if delivery.notes.skipped:
-            self._bad_sources.update(item["source"] for item in delivery.notes.skipped)
-            try:
-                self._source.check_budget(len(self._bad_sources), delivery.notes.skipped[-1])
-            except BaseException:
-                self.close()
-                raise
+        if delivery.notes:
+            self._note(delivery.notes)
         self._batches, self._samples = self._batches + 1, self._samples + delivery.samples
         self.global_count = self._source.count(self.epoch, self.step)
         self.epoch, self.step = divmod(self.epoch * len(self) + self.step + 1, len(self))
         if self._device is None:
             return delivery.batch
-        return tensors.to_device(delivery.batch, self._device)
+        start = time.perf_counter()
+        batch = tensors.to_device(delivery.batch, self._device)
+        self._notes.seconds["transfer"] += time.perf_counter() - start
+        return batch
+
+    def _note(self, notes: Notes) -> None:
+        self._notes.add(notes)
+        if notes.skipped:
+            self._bad_sources.update(item["source"] for item in notes.skipped)
+            try:
+                self._source.check_budget(len(self._bad_sources), notes.skipped[-1])
+            except BaseException:
+                self.close()
+                raise
 
     def _start(self) -> Prefetcher[Delivery]:
         # A source of its own: the thread of an earlier feed may still be using the last one.
@@ -216,8 +223,9 @@ class Loader:
     def _pool(self, source: SampleSource) -> ActorPool:
         actors = self._numbers.num_actors
         if actors != 0:
-            runtime.ensure_ray()  # here, since Ray can set its signal handlers only in this thread
-            actors = actors or max(1, runtime.cluster_cpus() // self.world_size)
+            cpus = nodes.cluster_cpus()  # starts Ray, which can set signal handlers only from here
+            actors = actors or max(1, cpus // self.world_size)
+            nodes.require_shared(source.shared_paths())
         return ActorPool(
             BlockMaker(source, self._transform),
             actors=actors,
@@ -234,11 +242,14 @@ def _shares(source: Source, epoch: int, step: int, rank: int, world_size: int) -
 
 
 def _apply(
-    steps: list[Callable[[Any], Any]], groups: Iterator[list[Delivery]]
+    steps: list[tuple[str, Callable[[Any], Any]]], groups: Iterator[list[Delivery]]
 ) -> Generator[list[Delivery], None, None]:
     for group in groups:
-        for step in steps:
+        for stage, step in steps:
+            start = time.perf_counter()
             group = [delivery._replace(batch=step(delivery.batch)) for delivery in group]
+            assert group[0].notes is not None
+            group[0].notes.seconds[stage] += time.perf_counter() - start
         yield group
 
 

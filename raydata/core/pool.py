@@ -2,7 +2,7 @@
 
 import itertools
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
@@ -34,7 +34,7 @@ class ActorPool:
         self._closed = False
         self.in_process = actors == 0
 
-    def map(self, tickets: Iterable[Any]) -> Iterator[Any]:
+    def map(self, tickets: Iterable[Any]) -> Generator[Any, None, None]:
         if self.in_process:
             yield from map(self._work, tickets)
             return

@@ -38,6 +38,7 @@ def load_or_replace(
             step = position // source.spec.global_batch_size
             notes.skipped.append(failure | {"epoch": epoch, "step": step})
         if not replace:
+            notes.left_out += 1
             return None
         bits = source.spec.bits(Stream.REPLACEMENT, epoch, position, part, attempt)
         index = int(below(bits, source.total)[0])

@@ -1,5 +1,6 @@
 """Batches of rows: cut next to the consumer, or in actors if there is a transform."""
 
+import time
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -7,12 +8,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raydata.core import tensors
+from raydata.core import storage, tensors
 from raydata.core.chunks import ChunkReader
 from raydata.core.order import LaneShuffle, Pass, Share, positions_of
 from raydata.core.ragged import Ragged
 from raydata.core.source import BatchSource, Notes, Sample, SampleSource
-from raydata.core.store import Store
+from raydata.core.store import MANIFEST, Store
 
 #: Values with one entry for each sample. Text is held in arrays of objects.
 Columns = dict[str, np.ndarray | Ragged]
@@ -38,6 +39,9 @@ class RowSource(BatchSource, SampleSource):
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self.store).source, (self.store, self.spec)
 
+    def shared_paths(self) -> list[str]:
+        return [storage.join(self.store.uri, MANIFEST)]
+
     @abstractmethod
     def columns(self, rows: pa.Table, epoch: int, positions: np.ndarray) -> Columns:
         """The samples that stored rows become. Called for many batches at once."""
@@ -48,7 +52,9 @@ class RowSource(BatchSource, SampleSource):
 
     def read(self, epoch: int, positions: np.ndarray) -> Columns:
         chunks, samples = self._order.locate(epoch, positions)
+        start = time.perf_counter()
         rows = self._reader.take(chunks, samples // self._samples_per_row)
+        self.notes.seconds["read"] += time.perf_counter() - start
         return self.columns(rows, epoch, positions)
 
     def batches(self, shares: Sequence[Share]) -> Iterator[Any]:
@@ -60,7 +66,10 @@ class RowSource(BatchSource, SampleSource):
 
     def samples(self, share: Share, notes: Notes) -> Iterator[tuple[int, Sample]]:
         positions = positions_of([share], self.spec.global_batch_size)
-        columns = self.read(share.epoch, positions)
+        start, columns = time.perf_counter(), self.read(share.epoch, positions)
+        reading = self.take_notes().seconds["read"]
+        notes.seconds["read"] += reading
+        notes.seconds["decode"] += time.perf_counter() - start - reading
         for row, position in enumerate(positions.tolist()):
             yield position, {name: column[row] for name, column in columns.items()}
 

@@ -55,46 +55,6 @@ def log_to_file(logger: logging.Logger) -> None:
     logger.handlers, logger.propagate = [*kept, handler], False
 
 
-def cluster_cpus() -> int:
-    import ray
-
-    ensure_ray()
-    return max(1, int(ray.cluster_resources().get("CPU", 0)))
-
-
-def working_nodes() -> list[str]:
-    """The ids of the nodes that offer CPUs. A head that should do no work offers none."""
-    import ray
-
-    return [n["NodeID"] for n in ray.nodes() if n["Alive"] and n["Resources"].get("CPU")]
-
-
-def _unseen(paths: list[str]) -> list[str]:
-    return [path for path in paths if not os.path.exists(path)]
-
-
-def require_shared(uris: Iterable[str]) -> None:
-    """Make sure that every other working node sees the local paths that this one sees."""
-    import ray
-    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-
-    paths = [uri for uri in uris if storage.is_local(uri) and os.path.exists(uri)]
-    here = ray.get_runtime_context().get_node_id()
-    look = ray.remote(_unseen).options
-    looks = {
-        node: look(num_cpus=0, scheduling_strategy=NodeAffinitySchedulingStrategy(node, False)).remote(paths)
-        for node in (working_nodes() if paths else ())
-        if node != here
-    }
-    for node, found in looks.items():
-        with contextlib.suppress(ray.exceptions.RayError):  # a node that has just gone needs none
-            if unseen := ray.get(found):
-                raise InputError(
-                    f"Node {node[:8]} cannot see {unseen[0]}. On a cluster, inputs and outputs must "
-                    "be on shared storage: an s3:// or gs:// URI, or a mount that every node has."
-                )
-
-
 @contextlib.contextmanager
 def environment(**values: str) -> Iterator[None]:
     before = {name: os.environ.get(name) for name in values}

@@ -8,7 +8,7 @@ from typing import Any, TypedDict
 import numpy as np
 import pyarrow as pa
 
-from raydata.core import storage
+from raydata.core import node_cache, storage
 from raydata.core.errors import StoreError
 from raydata.core.hashing import checksum
 
@@ -87,7 +87,7 @@ class Shards:
     def buffer(self, shard: Shard) -> pa.Buffer:
         uri = self.uri(shard["shard"])
         try:
-            data = storage.map_file(uri)
+            data = storage.map_file(uri) if storage.is_local(uri) else node_cache.fetch(uri)
         except FileNotFoundError:
             raise StoreError(f"{uri} is missing. Run the ingest again to restore it.") from None
         if len(data) != shard["bytes"]:

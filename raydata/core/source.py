@@ -1,7 +1,7 @@
 """How the loader gets batches from a data kind."""
 
 from abc import ABC, abstractmethod
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,7 +16,9 @@ class Notes:
     """What happened while samples were made."""
 
     skipped: list[dict[str, Any]] = field(default_factory=list)
-    seconds: dict[str, float] = field(default_factory=Counter)  # type: ignore[arg-type]
+    seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    #: Failed samples that nothing replaced.
+    left_out: int = 0
 
     def add(self, other: "Notes") -> None:
         self.skipped += other.skipped
@@ -31,10 +33,15 @@ class Source:
         self.spec = spec
         self.total = samples
         self.steps = spec.steps(samples)
+        self.notes = Notes()
 
     def count(self, epoch: int, step: int) -> int:
         """The samples of a step, over all ranks."""
         return min(self.spec.global_batch_size, self.total - step * self.spec.global_batch_size)
+
+    def shared_paths(self) -> list[str]:
+        """Some of the files that an actor will open, to make sure that every node has them."""
+        return []
 
     def check_budget(self, bad_sources: int, last: dict[str, Any]) -> None:
         """Raise if this many distinct inputs failing is too many."""
@@ -49,6 +56,11 @@ class BatchSource(Source, ABC):
     @abstractmethod
     def batches(self, shares: Sequence[Share]) -> Iterator[Any]:
         """One finished batch for each share. The shares are of one epoch."""
+
+    def take_notes(self) -> Notes:
+        """Failed samples and seconds of reading, since the last call."""
+        notes, self.notes = self.notes, Notes()
+        return notes
 
 
 class SampleSource(Source, ABC):

@@ -2,7 +2,7 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
@@ -163,16 +163,8 @@ class Store(ABC, Generic[C]):
 
     def problems(self) -> Iterator[str]:
         """Every way in which the store differs from its manifest or its sources."""
-        damaged = False
-        for name in shards_in(self.manifest):
-            uri = self.shards.uri(name)
-            if storage.stat(uri) is None:
-                damaged = True
-                yield f"{uri} is missing. Run the ingest again."
-            elif not name.startswith(checksum(storage.map_file(uri))):
-                damaged = True
-                yield f"{uri} does not match its checksum. Delete it and run the ingest again."
-        if damaged:
+        if damaged := list(self._damaged(shards_in(self.manifest))):
+            yield from damaged
             return
         for row in self.shards.table(self.manifest["sources"]).to_pylist():
             then = File(**row)
@@ -181,6 +173,13 @@ class Store(ABC, Generic[C]):
             elif now != then:
                 yield f"The source {then.uri} has changed. Run the ingest again."
         yield from self._content_problems()
+
+    def _damaged(self, shards: Iterable[str]) -> Iterator[str]:
+        for name in shards:
+            if storage.stat(uri := self.shards.uri(name)) is None:
+                yield f"{uri} is missing. Run the ingest again."
+            elif not name.startswith(checksum(storage.map_file(uri))):
+                yield f"{uri} does not match its checksum. Delete it and run the ingest again."
 
     def _content_problems(self) -> Iterator[str]:
         """A kind's own checks, once the shards are known to be whole."""

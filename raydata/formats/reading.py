@@ -90,6 +90,7 @@ class Reading:
         self._run, self.wants, self._task_bytes = run, wants, task_bytes or TASK_BYTES
         self._groups, self._skipped = groups, Counter[str]()
         self.files = list(dict.fromkeys(file for files in groups.values() for file in files))
+        run.will_read(self.files)
         with run.progress.stage("detect"), ThreadPoolExecutor(16) as threads:
             remote = any(not storage.is_local(file.uri) for file in self.files)
             found = (threads.map if remote else map)(lambda f: detect(f, wants), self.files)

@@ -32,6 +32,7 @@ def layout_of(config: GraphConfig, typed: bool) -> Layout:
 
 def build(config: GraphConfig, run: Ingestion) -> Built:
     given = _describe(config, run)
+    run.will_read(given.files)
     choice = choose_seeds(config, given)
     ready = assign.given_feeds(config, [nodes.name for nodes in given.nodes], run)
     key = [given.key, dataclasses.asdict(choice), config.chunk_edges]

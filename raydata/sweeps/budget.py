@@ -5,19 +5,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from raydata.core.errors import ConfigError
+from raydata.core.nodes import Nodes
 from raydata.sweeps.config import SweepConfig
 
 #: A torch trial's own actor only waits. It needs some share of a CPU all the same, so that it is
 #: not put on a head node, and each worker gives up as much so that the sum stays whole.
 SLIVER = 0.01
 _SHARES = (1, 0.5, 1 / 3, 0.25)
-_UNBOUNDED = 1000
-
-
-class Nodes(NamedTuple):
-    cpus: float
-    gpus: float
-    number: int = 1
 
 
 @dataclass(frozen=True)
@@ -28,20 +22,6 @@ class Budget:
     use_gpu: bool
     #: Decode actors for each of a worker's loaders. They reserve nothing.
     actors: int
-
-
-def cluster_nodes() -> list[Nodes]:
-    """The nodes that there are, or that an autoscaler could start."""
-    import ray
-    from ray._private.state import state
-
-    if (limits := state.get_cluster_config()) and limits.node_group_configs:
-        return [
-            Nodes(g.resources.get("CPU", 0), g.resources.get("GPU", 0), g.max_count if g.max_count >= 0 else _UNBOUNDED)
-            for g in limits.node_group_configs
-        ]
-    found = (node["Resources"] for node in ray.nodes() if node["Alive"])
-    return [Nodes(own.get("CPU", 0), own.get("GPU", 0)) for own in found]
 
 
 def plan_budget(config: SweepConfig, any_torch: bool, nodes: list[Nodes]) -> Budget:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from raydata.core import storage
 from raydata.core.errors import RaydataError, RunError, suggest
+from raydata.core.nodes import works_here
 from raydata.core.store import FORMAT_VERSION
 from raydata.core.tasks import run_on_worker
 from raydata.sweeps import saved
@@ -42,11 +43,7 @@ def choose_winner(trials: list[Trial], scratch: str) -> Trial:
 
 def _away_from_head(work: Callable[[], T], cpus: float = 1, gpus: int = 0) -> T:
     """Here, which saves starting a process, unless this node offers no CPUs or lacks the GPUs."""
-    import ray
-
-    here = ray.get_runtime_context().get_node_id()
-    own = next(node["Resources"] for node in ray.nodes() if node["NodeID"] == here)
-    return work() if own.get("CPU") and not gpus else run_on_worker(work, cpus, gpus)
+    return work() if works_here() and not gpus else run_on_worker(work, cpus, gpus)
 
 
 def _fitted(trial: Trial) -> bytes:

@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import csv, parquet
 
-from raydata.core import runtime, storage
+from raydata.core import nodes, storage
 from raydata.core.chunks import conform, merge_schemas
 from raydata.core.errors import ConfigError, InputError
 from raydata.core.pool import ActorPool
@@ -25,7 +25,9 @@ _SUFFIXES = ("csv", "tsv", "parquet", "jsonl")
 def predictions(saved: SavedModel, path: str, job: Job, progress: Progress | None = None) -> Iterator[pa.Table]:
     """In the order of the input."""
     work, tickets = saved.task().plan_predictions(saved, path, job)
-    actors = runtime.cluster_cpus() if job.num_actors is None else job.num_actors
+    actors = nodes.cluster_cpus() if job.num_actors is None else job.num_actors
+    if actors:
+        nodes.require_shared([path, saved.data.uri] if saved.task().needs_store else [path])
     with (progress or Progress(False)).stage("predict", len(tickets), "pieces") as advance:
         for table in ActorPool(work, actors=actors, ahead=4 * actors).map(tickets):
             job.rejected += rejected_in(table)

@@ -9,16 +9,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from raydata import report as pages
-from raydata.core import runtime, storage
+from raydata.core import nodes, runtime, storage
 from raydata.core.config import ConfigSource, RawConfig, read_config
 from raydata.core.errors import ConfigError, RaydataError, RunError, StorageError, suggest
 from raydata.core.functions import load_function, name_of
-from raydata.core.ingestion import REPORT, claim, run_ingest
+from raydata.core.ingestion import MARKER, REPORT, claim, run_ingest
 from raydata.core.progress import Progress
 from raydata.core.shards import write_json
 from raydata.core.store import FORMAT_VERSION
 from raydata.sweeps import datasets, judging, saved, search
-from raydata.sweeps.budget import cluster_nodes, plan_budget
+from raydata.sweeps.budget import plan_budget
 from raydata.sweeps.config import SweepConfig
 from raydata.sweeps.notices import Notifier
 from raydata.sweeps.recipes import BATCH_SIZE, Recipe
@@ -69,10 +69,10 @@ class _Sweep:
         if not (config.registry_uri or storage.is_local(self.out)):
             raise ConfigError(f"SQLite cannot live on {self.out}. Set `registry_uri`.")
         runtime.ensure_ray()
-        budget = plan_budget(config, any_torch, cluster_nodes())
+        budget = plan_budget(config, any_torch, nodes.capacity())
         claim(self.out, "sweep")
         self.claimed = True
-        runtime.require_shared([storage.join(self.out, ".raydata")])
+        nodes.require_shared([storage.join(self.out, MARKER)])
         given = raw.values.get("registry_uri")
         registry = Registry(registry_uri(config.registry_uri or self.out, getattr(given, "folder", None)))
 
@@ -84,6 +84,7 @@ class _Sweep:
         report |= {key: data.report[key] for key in ("rows", "rejected", "splits", "warnings")}
         report |= {"store": data.uri, "fingerprint": data.fingerprint, "registry": registry.uri}
         datasets.require_splits(data, config)
+        nodes.require_shared([storage.join(uri, MARKER)])
         data = saved.restore_store(uri, data.manifest, task_type(data.kind)(data).carry(), {})
         shared = config.model_copy(update={"data": None, "notify": (), "registry_uri": None})
         setting = Setting(data, shared, self._check(data, factories), budget, self.out)

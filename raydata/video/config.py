@@ -8,6 +8,11 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 from raydata.core.config import Config, Location, Locations, Names, Ratio, Seed
 from raydata.formats.options import TextOptions
 
+DECODERS = {
+    "pyav": "raydata.video.decode:decode_clip",
+    "decord": "raydata.video.decord_decode:decode_clip",
+}
+
 
 class Observation(Config):
     type: Literal["rgb", "low_dim"]
@@ -86,6 +91,11 @@ class VideoConfig(Config):
     """Where clips start. `auto` is random in shuffled passes over `train`, and even elsewhere."""
     on_short: Literal["reject", "loop", "pad"] = "reject"
     """For a video shorter than a clip. `pad` repeats its last frame."""
+
+    cache: Literal["none", "compact", "raw"] = "none"
+    """Decode each video once, at ingest: into lossy H.264 at the clips' size, or exact frames."""
+    cache_max_bytes: PositiveInt = 100 * 10**9
+    """The most that the cache may take. An ingest that would pass it stops before it starts."""
 
     decoder: Literal["pyav", "decord"] = "pyav"
     """`decord` gives the exact pixels of decord with torchvision's resize, and is slower."""

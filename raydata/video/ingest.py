@@ -14,20 +14,20 @@ from raydata.core.errors import BadSample, ConfigError
 from raydata.core.hashing import digest
 from raydata.core.ingestion import Ingestion, Task
 from raydata.core.isolation import Crashed, Sandbox, TimedOut
-from raydata.core.shards import Shard, Shards
+from raydata.core.shards import Shard, Shards, shards_in
 from raydata.core.splits import SPLITS
 from raydata.core.storage import File
 from raydata.core.store import Built
-from raydata.video.config import VideoConfig
+from raydata.video import cache
+from raydata.video.config import DECODERS, VideoConfig
 from raydata.video.index import INDEX_TYPE, FrameIndex
 from raydata.video.inputs import UNLABELLED, Entry, gather, number_labels
-from raydata.video.source import DECODERS
 
 _FILES_PER_SHARD = 128
 _BYTES_PER_SHARD = 512 << 20
 _INDEXED_BYTES_PER_SECOND = 500_000
 _CATALOG = pa.schema(
-    [("path", pa.string()), ("label", pa.int64()), ("shard", pa.int32()), ("row", pa.int32())]
+    [("path", pa.string()), ("label", pa.int64()), ("shard", pa.int32()), ("row", pa.int32()), ("frames", pa.int32()), ("cache", cache.SEGMENTS)]
 )
 
 
@@ -50,6 +50,7 @@ def build(config: VideoConfig, run: Ingestion) -> Built:
     run.warnings += inputs.warnings
     entries = inputs.entries
     files = {e.file: None for e in entries if e.file and not _size_problem(e.file, config)}
+    run.will_read(list(files))
     indexed = _index(list(files), config, run)
 
     shards: dict[str, tuple[int, Shard]] = {}
@@ -63,10 +64,11 @@ def build(config: VideoConfig, run: Ingestion) -> Built:
         assert found is not None
         number, _ = shards.setdefault(found.shard["shard"], (len(shards), found.shard))
         row = {"path": entry.uri, "label": label, "shard": number, "row": found.row}
-        catalogs[entry.split].append(row)
+        catalogs[entry.split].append(row | {"frames": found.facts["frames"], "file": entry.file})
         identity.append((entry.name, entry.split, label, found.facts["checksum"]))
         usable.append(found.facts)
     run.check_budget(len(entries), config.max_bad_fraction)
+    cached = _add_cache([row for rows in catalogs.values() for row in rows], indexed, config, run)
 
     kept = [row["label"] for rows in catalogs.values() for row in rows]
     labelled = any(label != UNLABELLED for label in labels)
@@ -83,6 +85,7 @@ def build(config: VideoConfig, run: Ingestion) -> Built:
                 for split, rows in catalogs.items()
                 if rows
             },
+            "cache": cache.shape_of(config),
             "labelled": labelled,
             "classes": classes,
             "num_classes": max(len(classes), max(labels) + 1),
@@ -91,13 +94,33 @@ def build(config: VideoConfig, run: Ingestion) -> Built:
         splits={split: len(rows) for split, rows in catalogs.items()},
         rows=len(usable),
         sources=[*inputs.index_files, *files],
-        counts={"frames": sum(facts["frames"] for facts in usable)},
+        counts={"frames": sum(facts["frames"] for facts in usable)} | ({"cache_bytes": cached["bytes"]} if cached else {}),
         details={
             "classes": classes,
             "codecs": Counter(facts["codec"] for facts in usable),
             "detected": inputs.detected,
+            "cache": cached,
         },
     )
+
+
+def _add_cache(
+    rows: list[dict[str, Any]], indexed: dict[File, _Indexed], config: VideoConfig, run: Ingestion
+) -> dict[str, Any] | None:
+    if config.cache == "none":
+        return None
+    found = {row["file"]: indexed[row["file"]] for row in rows}
+    videos = [(file, one.shard, one.row, one.facts["frames"]) for file, one in found.items()]
+    results = cache.build(videos, config, run)
+    for row in rows:
+        row["cache"] = cache.as_cell(results[row["file"]])
+    if failed := [f"{file.uri}: {one['reason']}" for file, one in results.items() if one["reason"]]:
+        run.warnings.append(f"{len(failed):,} videos are not cached, and will be decoded as they are; {failed[0]}")
+    psnr = min((one["psnr"] for one in results.values() if one["psnr"]), default=None)
+    if psnr:
+        run.warnings.append(f"`cache: compact` is lossy: its worst frame has a PSNR of {psnr:.1f} dB")
+    size = sum(shards_in(list(results.values())).values())
+    return {"mode": config.cache, "bytes": size, "min_psnr": psnr, "uncached": len(failed)}
 
 
 def _stat(entries: list[Entry]) -> None:

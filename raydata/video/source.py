@@ -2,28 +2,25 @@
 
 import functools
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from raydata.core import tensors
+from raydata.core import storage, tensors
 from raydata.core.errors import RunError
 from raydata.core.hashing import below
 from raydata.core.isolation import Sandbox
 from raydata.core.order import Pass, Share, Shuffle, Stream, positions_of
 from raydata.core.recovery import load_or_replace
-from raydata.core.source import Notes, Sample, SampleSource
-from raydata.core.store import Store
+from raydata.core.source import BatchSource, Notes, Sample, SampleSource
+from raydata.core.store import MANIFEST, Store
+from raydata.video.cache import CacheReader
 from raydata.video.clips import clip_frames, clip_start
-from raydata.video.config import VideoConfig
+from raydata.video.config import DECODERS, VideoConfig
 from raydata.video.index import FrameIndex
 
-DECODERS = {
-    "pyav": "raydata.video.decode:decode_clip",
-    "decord": "raydata.video.decord_decode:decode_clip",
-}
 _BLOCK_BYTES = 24 << 20
 _START, _MAIN_VIEW, _OTHER_VIDEO = range(3)
 
@@ -45,10 +42,14 @@ class ClipSource(SampleSource):
         clips = len(self._views) if self._views and config.obs_padding == "random" else 1
         self.block_samples = int(np.clip(_BLOCK_BYTES // (clips * np.prod(self._shape)), 1, 8))
         self._sandbox = Sandbox()
+        self._cache = None if config.cache == "none" else CacheReader(store.shards, config)
         self._index_shard = functools.lru_cache(1024)(self._read_index_shard)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ClipSource, (self._store, self.spec)
+        return type(self), (self._store, self.spec)
+
+    def shared_paths(self) -> list[str]:
+        return [storage.join(self._store.uri, MANIFEST), self._value("path", 0)]
 
     @functools.cached_property
     def _catalog(self) -> pa.Table:
@@ -92,18 +93,27 @@ class ClipSource(SampleSource):
 
     def _decode(self, index: int, random_bits: int | None, notes: Notes) -> Sample:
         config, started = self._config, time.perf_counter()
-        path, label, shard, row = (self._value(c, index) for c in ("path", "label", "shard", "row"))
-        video = FrameIndex.from_row(self._index_shard(shard)[row])
-        count, clip_index = len(video.frame_packets), index % config.clips_per_video
+        path, label, count = (self._value(column, index) for column in ("path", "label", "frames"))
+        clip_index = index % config.clips_per_video
         frames = clip_frames(config, count, clip_start(config, count, clip_index, random_bits))
-        pixels, read_seconds = self._sandbox.call(
-            DECODERS[config.decoder],
-            config.decode_timeout_seconds,
-            *(path, video, frames, config.frame_size),
-        )
+        if self._cache and (segments := self._value("cache", index)):
+            opened = self._cache.open(segments, frames)
+            read_seconds, pixels = time.perf_counter() - started, self._blank_clip()
+            self._cache.fill(pixels, opened)
+        else:
+            row = self._index_shard(self._value("shard", index))[self._value("row", index)]
+            pixels, read_seconds = self._decode_file(path, FrameIndex.from_row(row), frames)
         notes.seconds["read"] += read_seconds
         notes.seconds["decode"] += time.perf_counter() - started - read_seconds
         return self._sample(pixels, path, clip_index, frames, label)
+
+    def _blank_clip(self) -> np.ndarray:
+        return np.empty(self._shape, np.uint8)
+
+    def _decode_file(self, path: str, video: FrameIndex, frames: np.ndarray) -> Any:
+        config = self._config
+        decoder, seconds = DECODERS[config.decoder], config.decode_timeout_seconds
+        return self._sandbox.call(decoder, seconds, path, video, frames, config.frame_size)
 
     def _sample(
         self, pixels: np.ndarray, path: str, clip_index: int, frames: np.ndarray, label: int
@@ -161,3 +171,26 @@ class ClipSource(SampleSource):
                 f"The last was {last['source']}: {last['reason']}. "
                 "Fix them (see `loader.skipped`), or raise the limit."
             )
+
+
+class RawClipSource(ClipSource, BatchSource):
+    """With `cache: raw` there is nothing to decode, so the consumer copies frames into its batch."""
+
+    _slots: Iterator[np.ndarray] = iter(())
+
+    def _blank_clip(self) -> np.ndarray:
+        slot = next(self._slots, None)
+        return super()._blank_clip() if slot is None else slot
+
+    def batches(self, shares: Sequence[Share]) -> Iterator[Any]:
+        for share in shares:
+            self.release()
+            video = np.empty((0 if self._views else share.size, *self._shape), np.uint8)
+            self._slots = iter(video)
+            samples = [sample for _, sample in self.samples(share, self.notes)]
+            # Not so if a video that could not be cached was decoded, or left out.
+            if len(video) and sum(s["video"].base is video for s in samples) == len(video):
+                rest = tensors.stack([sample | {"video": 0} for sample in samples])
+                yield tensors.to_torch(rest | {"video": video})
+            else:
+                yield self.finish(samples or [self.blank()], len(samples), share)

@@ -13,12 +13,12 @@ from raydata.core.figures import Bars, Figure
 from raydata.video.contact_sheet import contact_sheet
 from raydata.core.ingestion import Ingestion
 from raydata.core.order import Pass, Share
-from raydata.core.runtime import cluster_cpus
+from raydata.core.nodes import cluster_cpus
 from raydata.core.source import Notes
 from raydata.core.store import Built, Store
-from raydata.video import ingest
+from raydata.video import cache, ingest
 from raydata.video.config import VideoConfig
-from raydata.video.source import ClipSource
+from raydata.video.source import ClipSource, RawClipSource
 
 if TYPE_CHECKING:
     import ray.data
@@ -28,7 +28,7 @@ class VideoStore(Store[VideoConfig]):
     config_type = VideoConfig
     batch_options = frozenset(
         ("size", "shape_meta", "obs_padding", "clip_len", "frame_skip", "frame_spacing")
-    ) | {"clips_per_video", "clip_sampling", "on_short", "decoder"}
+    ) | {"clips_per_video", "clip_sampling", "on_short", "decoder", "cache"}
 
     @classmethod
     def build(cls, config: VideoConfig, run: Ingestion) -> Built:
@@ -53,14 +53,32 @@ class VideoStore(Store[VideoConfig]):
                 f"A clip would span {changed.config.clip_span} frames, and the store's videos may "
                 f"have as few as {vetted}. Set on_short to loop or pad, or ingest again."
             )
+        if not self.can_serve(changed.config):
+            raise ConfigError(
+                f"The store has no {changed.config.cache} cache for this size and decoder. Pass "
+                "cache='none' too, or ingest again."
+            )
         return changed
+
+    def can_serve(self, config: VideoConfig) -> bool:
+        return config.cache == "none" or cache.shape_of(config) == self.content["cache"]
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """A raw cache changes no pixel, so a state goes on with it or without it."""
+        return self.with_options(cache="none").fingerprint if self.config.cache == "raw" else super().fingerprint
+
+    def _content_problems(self) -> Iterator[str]:
+        for catalog in self.content["catalogs"].values():
+            segments = self.shards.table(catalog)["cache"].combine_chunks().flatten()
+            yield from self._damaged(dict.fromkeys(segments.field("shard").to_pylist()))
 
     def figures(self) -> Iterator[Figure]:
         yield contact_sheet(self)
         yield Bars("Codecs", self.report["codecs"], "Videos of each.")
 
     def source(self, spec: Pass) -> ClipSource:
-        return ClipSource(self, spec)
+        return (RawClipSource if self.config.cache == "raw" else ClipSource)(self, spec)
 
     def _dataset(self, split: str) -> "ray.data.Dataset":
         """One row for each clip, as an unshuffled loader gives them."""

@@ -10,7 +10,8 @@ from sklearn.model_selection import ParameterGrid
 from sweep_cases import tree
 
 import raydata
-from raydata.sweeps.budget import Nodes, plan_budget
+from raydata.core.nodes import Nodes
+from raydata.sweeps.budget import plan_budget
 from raydata.sweeps.space import OptunaPoints, grid_points, parse_domain, random_points
 
 

@@ -67,6 +67,8 @@ class Job:
 class Task(ABC):
     #: Whether there are no labels, so that a model must have a `loss` method.
     needs_own_loss: ClassVar[bool] = False
+    #: Whether a saved model reads its store to predict.
+    needs_store: ClassVar[bool] = False
 
     def __init__(self, data: Any, wanted: Collection[str] = (), exclude_seen: bool = True) -> None:
         self.data, self.wanted, self.exclude_seen = data, wanted, exclude_seen

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 class GraphTask(Supervised):
     data: GraphStore
+    needs_store = True
 
     @classmethod
     def given_splits(cls, config: GraphConfig, run: Ingestion) -> set[str]:

@@ -32,6 +32,7 @@ _TRIPLES_AT_ONCE = 1 << 16
 
 class RelationTask(Task):
     data: RelationStore
+    needs_store = True
 
     @classmethod
     def given_splits(cls, config: RelationsConfig, run: Ingestion) -> set[str]:

@@ -48,6 +48,7 @@ class VideoTask(Supervised):
         options = {key: getattr(theirs, key) for key in VideoStore.batch_options}
         # A video that is too short for its clips is still in this split.
         options["on_short"] = "loop" if theirs.on_short == "reject" else theirs.on_short
+        options["cache"] = theirs.cache if self.data.can_serve(theirs) else "none"
         columns = tensors.to_torch(self.columns_in(VideoTask(saved.data).classes))
         for batch in job.batches(self.data.with_options(**options), split):
             yield batch | {"label": columns[batch["label"]]}
@@ -56,7 +57,7 @@ class VideoTask(Supervised):
         cleared: dict[str, Any] = dict.fromkeys(("val_index_paths", "test_index_paths", "classes"), ())
         cleared |= dict.fromkeys(("video_root", "path_column", "label_column", "group_pattern"))
         store = job.ingest(
-            self.data, index_paths=path, val_ratio=0, test_ratio=0, max_bad_fraction=1, **cleared
+            self.data, index_paths=path, val_ratio=0, test_ratio=0, max_bad_fraction=1, cache="none", **cleared
         )
         clips = store.config.clips_per_video
         sources = {

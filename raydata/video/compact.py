@@ -1,0 +1,84 @@
+"""The format of `cache: compact`: bare H.264 packets that are quick to start from anywhere."""
+
+import math
+from collections.abc import Generator
+from fractions import Fraction
+from typing import Any
+
+import av
+import numpy as np
+from av.video.reformatter import VideoReformatter
+
+from raydata.core.errors import StoreError
+from raydata.core.ragged import offsets_of
+
+KEY_INTERVAL = 8
+#: Tried in turn until every frame is good enough: encoder, pixel format, quantiser. 0 is lossless.
+_LADDER = (
+    ("libx264", "yuv420p", 18),
+    ("libx264", "yuv444p", 18),
+    ("libx264", "yuv444p", 10),
+    ("libx264rgb", "rgb24", 0),
+)
+_LOSSLESS_PSNR = 99.0
+
+_to_rgb = VideoReformatter()
+
+
+def encode(pixels: np.ndarray, min_psnr: float) -> tuple[dict[str, np.ndarray], float]:
+    """The packets of `[frames, height, width, 3]`, and the PSNR of their worst frame."""
+    odd = pixels.shape[1] % 2 or pixels.shape[2] % 2
+    for rung in _LADDER[odd:]:
+        # Two groups of pictures show most failures, at little cost.
+        samples = [pixels[: 2 * KEY_INTERVAL]] * (len(pixels) > 4 * KEY_INTERVAL)
+        for frames in (*samples, pixels):
+            if (psnr := _worst_psnr(arrays := _encode(frames, *rung), frames)) < min_psnr:
+                break
+        else:
+            break
+    return arrays, psnr
+
+
+def _encode(pixels: np.ndarray, encoder: str, form: str, quantiser: int) -> dict[str, np.ndarray]:
+    codec: Any = av.CodecContext.create(encoder, "w")
+    codec.height, codec.width = pixels.shape[1:3]
+    codec.pix_fmt, codec.time_base, codec.thread_count = form, Fraction(1, 25), 1
+    structure = f"keyint={KEY_INTERVAL}:scenecut=0:bframes=0:ref=1"
+    codec.options = {"preset": "superfast", "tune": "fastdecode", "qp": str(quantiser), "x264-params": structure}
+    packets, convert = [], VideoReformatter()
+    for number, picture in enumerate(pixels):
+        frame = convert.reformat(av.VideoFrame.from_numpy_buffer(picture, "rgb24"), format=form, threads=1)
+        frame.pts = number
+        packets += codec.encode(frame)
+    data = [bytes(packet) for packet in (*packets, *codec.encode(None))]
+    return {"data": np.frombuffer(b"".join(data), np.uint8), "offsets": offsets_of(np.array([*map(len, data)]))}
+
+
+def _worst_psnr(arrays: dict[str, np.ndarray], pixels: np.ndarray) -> float:
+    worst = 0.0
+    for ours, true in zip(_in_order(arrays, list(range(len(pixels)))), pixels, strict=True):
+        errors = np.subtract(ours, true, dtype=np.int16).reshape(-1)
+        worst = max(worst, float(np.einsum("i,i", errors, errors, dtype=np.int64)) / len(errors))
+    return 10 * math.log10(255**2 / worst) if worst else _LOSSLESS_PSNR
+
+
+def decode(arrays: dict[str, np.ndarray], frames: np.ndarray) -> Generator[np.ndarray, None, None]:
+    wanted = sorted(set(frames.tolist()))
+    found = dict(zip(wanted, _in_order(arrays, wanted), strict=True))
+    yield from map(found.__getitem__, frames.tolist())
+
+
+def _in_order(arrays: dict[str, np.ndarray], wanted: list[int]) -> Generator[np.ndarray, None, None]:
+    codec: Any = av.CodecContext.create("h264", "r")
+    codec.thread_count, codec.options = 1, {"flags": "low_delay"}
+    data, offsets, following = arrays["data"], arrays["offsets"].tolist(), 0
+    try:
+        for target in wanted:
+            for number in range(max(following, target - target % KEY_INTERVAL), target + 1):
+                packet = av.Packet(offsets[number + 1] - offsets[number])
+                packet.update(data[offsets[number] : offsets[number + 1]])  # type: ignore[arg-type]
+                (frame,) = codec.decode(packet)
+            following = target + 1
+            yield _to_rgb.reformat(frame, format="rgb24", threads=1).to_ndarray()
+    except (av.FFmpegError, ValueError):
+        raise StoreError("A shard of the clip cache is damaged. Run `raydata verify`.") from None
