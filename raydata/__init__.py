@@ -49,6 +49,7 @@ __all__ = [
     "RaydataError",
     "RelationsConfig",
     "RunError",
+    "SavedModel",
     "SequencesConfig",
     "SequentialModelInputData",
     "SequentialModuleLabelData",
@@ -56,6 +57,7 @@ __all__ = [
     "StorageError",
     "Store",
     "StoreError",
+    "SweepConfig",
     "TableConfig",
     "TokenizerConfig",
     "TrainingBatch",
@@ -64,9 +66,11 @@ __all__ = [
     "average_precision",
     "filtered_mrr",
     "ingest",
+    "load_model",
     "open",
+    "predict",
+    "sweep",
     "verify",
-    "load_model", "predict", "sweep", "SavedModel", "SweepConfig",
 ]
 
 # Names load on first use, so that `raydata --help` and decoder processes import almost nothing.

@@ -10,9 +10,9 @@ from raydata.core import storage
 from raydata.core.config import ConfigSource, read_config
 from raydata.core.errors import ConfigError
 from raydata.core.ingestion import run_ingest
+from raydata.core.progress import Progress
 from raydata.core.store import Store, read_manifest
 from raydata.kinds import kind_of, stored_kind
-from raydata.core.progress import Progress
 
 if TYPE_CHECKING:
     from raydata.sweeps.saved import SavedModel
@@ -50,7 +50,15 @@ def ingest(
         named = isinstance(config, str | os.PathLike)
         out = f"stores/{posixpath.splitext(storage.name(raw.origin))[0] if named else checked.kind}"
     uri = storage.absolute(out)
-    return run_ingest(kind, checked, uri, num_actors=num_actors, prune=prune, visible=progress, publish=report.publish)
+    return run_ingest(
+        kind,
+        checked,
+        uri,
+        num_actors=num_actors,
+        prune=prune,
+        visible=progress,
+        publish=report.publish,
+    )
 
 
 def open(path: PathLike) -> Store[Any]:
@@ -104,7 +112,9 @@ def load_model(
     name, which = split_reference(model)
     if which is None:
         raise ConfigError(f"{model!r} names no alias or version. Write it as {model}@staging.")
-    return find_registry(name, registry_uri).load(name, which, storage.absolute(store) if store else None)
+    return find_registry(name, registry_uri).load(
+        name, which, storage.absolute(store) if store else None
+    )
 
 
 def predict(

@@ -84,8 +84,14 @@ def profile(
 
     function = load_reference(transform) if transform else None
     data = api.ingest(config, out, overrides=overrides or (), num_actors=num_actors)
-    options: dict[str, Any] = {"split": next(iter(data.splits)), "shuffle": True, "drop_last": False}
-    with Loader(data, global_batch_size, transform=function, num_actors=num_actors, **options) as loader:
+    options: dict[str, Any] = {
+        "split": next(iter(data.splits)),
+        "shuffle": True,
+        "drop_last": False,
+    }
+    with Loader(
+        data, global_batch_size, transform=function, num_actors=num_actors, **options
+    ) as loader:
         print(profiling.describe(profiling.measure(loader, seconds, step_seconds), data))
 
 

@@ -8,7 +8,9 @@ from typing import Any
 from raydata.core import storage
 from raydata.core.loader import STAGES, Loader
 
-_WORDS = dict(zip(STAGES, ("reading", "decoding", "transforming", "transfer", "waiting"), strict=True))
+_WORDS = dict(
+    zip(STAGES, ("reading", "decoding", "transforming", "transfer", "waiting"), strict=True)
+)
 #: A training step that waits less than this share of its time has nothing to gain.
 _NEGLIGIBLE = 0.05
 
@@ -46,22 +48,30 @@ def measure(loader: Loader, seconds: float, step_seconds: float) -> Profile:
 
     run(seconds / 4)  # the other actors start, and what was prefetched runs out
     before, elapsed = loader.stats, run(seconds)
-    return Profile(first, elapsed, {key: value - before[key] for key, value in loader.stats.items()})
+    return Profile(
+        first, elapsed, {key: value - before[key] for key, value in loader.stats.items()}
+    )
 
 
 def advice(stage: str, data: Any) -> str:
     cache = getattr(data.config, "cache", None)
     if stage == "transform":
-        return "Raise `num_actors`, make `transform` cheaper, or do its work on the batch, on the GPU."
+        return (
+            "Raise `num_actors`, make `transform` cheaper, or do its work on the batch, on the GPU."
+        )
     if stage == "transfer":
-        return "Lower `size` or `clip_len`, and keep pixels as uint8." if cache else "Raise `global_batch_size`."
+        return (
+            "Lower `size` or `clip_len`, and keep pixels as uint8."
+            if cache
+            else "Raise `global_batch_size`."
+        )
     if stage == "read" and not storage.is_local(data.uri) and cache != "none":
         return "Raise RAYDATA_CACHE_BYTES until this node's share of the store fits."
     if stage == "read":
         remedy = "Set `cache: compact`, or raise `num_actors`" if cache == "none" else "Add ranks"
         return f"{remedy}, or move the data to faster storage."
     return {
-        "none": "Set `cache: compact` (lossy) or `cache: raw` (large), or raise `num_actors` on more CPUs.",
+        "none": "Set `cache` to compact (lossy) or raw (large), or add CPUs and `num_actors`.",
         "compact": "Set `cache: raw`, or raise `num_actors` on more CPUs.",
         "raw": "Lower `size` or `clip_len`, or add ranks.",
         "sequences": "Lower `sequence_length`, raise `global_batch_size`, or add ranks.",

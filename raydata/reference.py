@@ -9,8 +9,8 @@ from typing import Any
 from pydantic.fields import FieldInfo
 
 from raydata.core.config import Config
-from raydata.sweeps.config import SweepConfig
 from raydata.kinds import KINDS
+from raydata.sweeps.config import SweepConfig
 
 
 def _nested(annotation: Any) -> Iterator[type[Config]]:

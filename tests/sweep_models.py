@@ -46,7 +46,7 @@ class Diarist(DecisionTreeClassifier):
         self.diary, self.pause = diary, pause
 
     def _note(self, what, rows):
-        with open(self.diary, "a") as file:
+        with open(f"{self.diary}/diary", "a") as file:
             file.write(f"{what} {self.max_depth} {len(rows)}\n")
 
     def fit(self, rows, targets):

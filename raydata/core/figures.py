@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
 
 @dataclass(frozen=True)
 class Bars:
@@ -33,5 +31,6 @@ Figure = Bars | HeatMap | Pictures
 def doubling_bins(counts: dict[int, int]) -> dict[str, float]:
     """From counts by the power of two at which a bin starts, to counts by range."""
     filled = [start for start, count in counts.items() if count]
-    starts = 2 ** np.arange(min(filled).bit_length() - 1, max(filled).bit_length()) if filled else []
-    return {f"{s:,} to {2 * s - 1:,}" if s > 1 else "1": counts.get(int(s), 0) for s in starts}
+    powers = range(min(filled).bit_length() - 1, max(filled).bit_length()) if filled else ()
+    starts = [1 << power for power in powers]
+    return {f"{s:,} to {2 * s - 1:,}" if s > 1 else "1": counts.get(s, 0) for s in starts}

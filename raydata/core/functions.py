@@ -180,10 +180,10 @@ def accepts(function: Callable[..., Any], keyword: str) -> bool:
 
 def identity(value: Any) -> str:
     """Changes with a function's code, and with the user's functions and data that it uses."""
-    return digest(_describe(value, set()))
+    return digest(_describe(value, {}))
 
 
-def _describe(value: Any, seen: set[int]) -> Any:
+def _describe(value: Any, seen: dict[int, Any]) -> Any:
     def each(items: Any) -> list[Any]:
         return [_describe(item, seen) for item in items]
 
@@ -195,7 +195,7 @@ def _describe(value: Any, seen: set[int]) -> Any:
         return each(value)
     if id(value) in seen:
         return None
-    seen.add(id(value))
+    seen[id(value)] = value  # kept, or a later object could get its id
     if isinstance(value, list):
         return each(value)
     if isinstance(value, set | frozenset):

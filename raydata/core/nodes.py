@@ -29,7 +29,11 @@ def autoscaler_limits() -> list[Nodes]:
     from ray._private.state import state
 
     return [
-        Nodes(*(group.resources.get(kind, 0) for kind in ("CPU", "GPU")), _UNBOUNDED if group.max_count < 0 else group.max_count)
+        Nodes(
+            group.resources.get("CPU", 0),
+            group.resources.get("GPU", 0),
+            _UNBOUNDED if group.max_count < 0 else group.max_count,
+        )
         for group in getattr(state.get_cluster_config(), "node_group_configs", ())
     ]
 
@@ -77,11 +81,13 @@ def require_shared(uris: Iterable[str]) -> None:
     for node, own in _alive().items() if paths else ():
         if node != here and own.get("CPU"):
             there = NodeAffinitySchedulingStrategy(node, soft=False)
-            looks[node] = ray.remote(_unseen).options(num_cpus=0, scheduling_strategy=there).remote(paths)
+            looks[node] = (
+                ray.remote(_unseen).options(num_cpus=0, scheduling_strategy=there).remote(paths)
+            )
     for node, found in looks.items():
         with contextlib.suppress(ray.exceptions.RayError):  # a node that has just gone needs none
             if unseen := ray.get(found):
                 raise InputError(
-                    f"Node {node[:8]} cannot see {unseen[0]}. On a cluster, inputs and outputs must "
-                    "be on shared storage: an s3:// or gs:// URI, or a mount that every node has."
+                    f"Node {node[:8]} cannot see {unseen[0]}. On a cluster, inputs and outputs "
+                    "must be on shared storage: an s3:// or gs:// URI, or a mount on every node."
                 )

@@ -5,10 +5,9 @@ import logging
 import os
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
-from raydata.core import storage
-from raydata.core.errors import InputError, RunError
+from raydata.core.errors import RunError
 
 _log_path: str | None = None
 

@@ -25,7 +25,15 @@ PARTIAL_PREFIX = ".raydata-partial-"
 
 _URI = re.compile(r"([a-zA-Z][\w+.-]+)://(.*?)(\?\w+=.*)?", re.DOTALL)
 _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
-_LASTING = {errno.ENOSPC, errno.EFBIG, errno.EDQUOT, errno.EROFS, errno.EEXIST, errno.ELOOP, errno.ENAMETOOLONG}
+_LASTING = {
+    errno.ENOSPC,
+    errno.EFBIG,
+    errno.EDQUOT,
+    errno.EROFS,
+    errno.EEXIST,
+    errno.ELOOP,
+    errno.ENAMETOOLONG,
+}
 
 
 class File(NamedTuple):

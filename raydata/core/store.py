@@ -78,7 +78,13 @@ class Store(ABC, Generic[C]):
     #: Whether a shuffled pass drops its last, short batch unless told otherwise.
     drops_last: ClassVar[bool] = True
 
-    def __init__(self, uri: str, manifest: dict[str, Any], config: C | None = None, shards: Shards | None = None) -> None:
+    def __init__(
+        self,
+        uri: str,
+        manifest: dict[str, Any],
+        config: C | None = None,
+        shards: Shards | None = None,
+    ) -> None:
         self.uri = uri
         self.manifest = manifest
         self.shards = shards or Shards(uri)

@@ -56,13 +56,17 @@ def run_on_worker(work: Callable[[], Any], cpus: float, gpus: int) -> Any:
     return result
 
 
-def map_tasks(work: Callable[[Any], Any], tickets: Iterable[Any], workers: int) -> Generator[Any, None, None]:
+def map_tasks(
+    work: Callable[[Any], Any], tickets: Iterable[Any], workers: int
+) -> Generator[Any, None, None]:
     """`work` on each ticket, `workers` at a time. Ray runs a task again if its worker dies."""
     import ray
 
     # A caller that is itself a task or a trial may hold every CPU.
     cpus = 1 if ray.available_resources().get("CPU", 0) >= 1 else 0
-    task = ray.remote(raydata_task).options(num_cpus=cpus, scheduling_strategy="SPREAD", **off_the_head())
+    task = ray.remote(raydata_task).options(
+        num_cpus=cpus, scheduling_strategy="SPREAD", **off_the_head()
+    )
     shipped, waiting = ray.put(Shipped(work)), iter(tickets)
     results: deque[Any] = deque()
     running: list[Any] = []

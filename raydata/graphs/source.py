@@ -84,7 +84,11 @@ class Subgraphs:
         return self._around_links(links, config, keys, shared)
 
     def _around_links(
-        self, links: dict[str, np.ndarray], config: GraphConfig, keys: np.ndarray, shared: np.ndarray
+        self,
+        links: dict[str, np.ndarray],
+        config: GraphConfig,
+        keys: np.ndarray,
+        shared: np.ndarray,
     ) -> Any:
         types = self.graph.ends_of(self.graph.seed_type)
         ends = list(zip(types, links["edge_label_index"], strict=True))

@@ -63,7 +63,9 @@ class RelationSource(BatchSource):
             lanes[:, kernels.WEIGHTED_END] = lanes[:, kernels.WEIGHTED]
         self._lanes, self._sizes = lanes, lanes[:, TOTAL] + config.num_negatives * lanes[:, PAIRED]
         backs = (False, True)[:directions]
-        self._heads: list[Head] = [head_of(relation, back) for relation in edges.relations for back in backs]
+        self._heads: list[Head] = [
+            head_of(relation, back) for relation in edges.relations for back in backs
+        ]
         super().__init__(spec, int(self._sizes.sum()))
         batches = np.array([spec.steps(size) for size in self._sizes.tolist()])
         self._schedule = Schedule(batches, spec, even=config.interleave == "even")

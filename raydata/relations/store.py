@@ -1,6 +1,7 @@
 """A store of typed edges."""
 
 import functools
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -9,7 +10,6 @@ import numpy as np
 import pyarrow as pa
 
 from raydata.core.errors import ConfigError, suggest
-from collections import Counter
 from raydata.core.figures import Bars, Figure, doubling_bins
 from raydata.core.ingestion import Ingestion
 from raydata.core.order import Pass
@@ -95,7 +95,9 @@ class RelationStore(Store[RelationsConfig]):
         }
 
     def figures(self) -> Iterator[Figure]:
-        sizes = {f"{one['relation']} ({one['family']})": one["train"] for one in self.report["relations"]}
+        sizes = {
+            f"{one['relation']} ({one['family']})": one["train"] for one in self.report["relations"]
+        }
         largest = dict(sorted(sizes.items(), key=lambda item: -item[1])[:20])
         yield Bars("Largest relations", largest, "Training edges.")
         bins = Counter(1 << size.bit_length() - 1 for size in sizes.values() if size)

@@ -48,7 +48,13 @@ def _template() -> Any:
 
     # Escaping is what keeps file names, labels and errors as text.
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__name__, ""), autoescape=True, trim_blocks=True, lstrip_blocks=True
+        loader=jinja2.PackageLoader(__name__, ""),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
     )
-    environment.filters |= {"number": _number, "base64": lambda data: base64.b64encode(data).decode()}
+    environment.filters |= {
+        "number": _number,
+        "base64": lambda data: base64.b64encode(data).decode(),
+    }
     return environment.get_template("page.html")

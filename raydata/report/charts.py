@@ -14,7 +14,10 @@ def learning_curves(report: dict[str, Any]) -> list[dict[str, Any]]:
     if not trials:
         return []
     metric, winner = report["metric"], (report["best"] or {}).get("trial")
-    readers = {f"Validation {metric}": lambda e: e["val"][metric], "Training loss": lambda e: e["train_loss"]}
+    readers = {
+        f"Validation {metric}": lambda e: e["val"][metric],
+        "Training loss": lambda e: e["train_loss"],
+    }
     epochs, charts = max(len(trial["history"]) for trial in trials), []
     for title, read in readers.items():
         series = [np.array([read(epoch) for epoch in trial["history"]], float) for trial in trials]
@@ -23,17 +26,28 @@ def learning_curves(report: dict[str, Any]) -> list[dict[str, Any]]:
             {
                 "name": f"{trial['family']} {trial['id']}",
                 "winner": trial["id"] == winner,
-                "points": " ".join(
-                    f"{at * WIDTH / (epochs - 1):.1f},{HEIGHT * (high - value) / (high - low or 1):.1f}"
-                    for at, value in enumerate(values)
-                    if np.isfinite(value)
-                ),
+                "points": _points(values, low, high, epochs),
             }
             for trial, values in zip(trials, series, strict=True)
         ]
         lines.sort(key=lambda line: line["winner"])  # drawn last, so on top
-        charts.append({"title": title, "lines": lines, "low": float(low), "high": float(high), "epochs": epochs})
+        charts.append(
+            {
+                "title": title,
+                "lines": lines,
+                "low": float(low),
+                "high": float(high),
+                "epochs": epochs,
+            }
+        )
     return charts
+
+
+def _points(values: np.ndarray, low: float, high: float, epochs: int) -> str:
+    across, down = np.linspace(0, WIDTH, epochs), HEIGHT * (high - values) / (high - low or 1)
+    return " ".join(
+        f"{x:.1f},{y:.1f}" for x, y in zip(across, down, strict=False) if np.isfinite(y)
+    )
 
 
 def heat_cells(cells: list[list[int]]) -> dict[str, Any]:
@@ -42,5 +56,8 @@ def heat_cells(cells: list[list[int]]) -> dict[str, Any]:
     starts = np.arange(0, len(cells), step)
     counts = np.add.reduceat(np.add.reduceat(counts, starts, axis=0), starts, axis=1)
     shades = np.log1p(counts) / max(np.log1p(counts.max()), 1)
-    rows = [list(zip(*row, strict=True)) for row in zip(counts.tolist(), (shades**2).round(2).tolist(), strict=True)]
+    rows = [
+        list(zip(*row, strict=True))
+        for row in zip(counts.tolist(), (shades**2).round(2).tolist(), strict=True)
+    ]
     return {"starts": starts.tolist(), "rows": rows}

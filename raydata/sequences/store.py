@@ -76,10 +76,15 @@ class SequenceStore(Store[SequencesConfig]):
         yield Bars("Lengths", doubling_bins(lengths), "Histories by their number of items.")
         reader = chunks.ChunkReader(self.shards, next(iter(self.content["splits"].values())))
         some = np.unique(np.linspace(0, len(reader.rows) - 1, _SAMPLED_CHUNKS).astype(int))
-        items = [array_of(table, self.item_field).flatten() for table in reader.tables(some.tolist())]
+        items = [
+            array_of(table, self.item_field).flatten() for table in reader.tables(some.tolist())
+        ]
         uses = pc.value_counts(pa.chunked_array(items)).field("counts").to_numpy()
-        bins = {1 << power: n for power, n in enumerate(np.bincount(np.log2(uses).astype(int)).tolist())}
-        note = f"Items by how often they occur, in {reader.rows[some].sum():,} of {reader.rows.sum():,} histories."
+        bins = {
+            1 << power: n for power, n in enumerate(np.bincount(np.log2(uses).astype(int)).tolist())
+        }
+        sample = f"{reader.rows[some].sum():,} of {reader.rows.sum():,} histories"
+        note = f"Items by how often they occur, in {sample}."
         yield Bars("Popularity", doubling_bins(bins), note)
 
     def source(self, spec: Pass) -> SequenceSource:

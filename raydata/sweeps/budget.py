@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from raydata.core.errors import ConfigError
 from raydata.core.nodes import Nodes
@@ -37,14 +36,19 @@ def plan_budget(config: SweepConfig, any_torch: bool, nodes: list[Nodes]) -> Bud
     shares = (config.cpus_per_worker,) if config.cpus_per_worker else _SHARES
     each = next((share for share in shares if places(share) >= workers), None)
     if each is None:
-        wanted = f"{workers} x {shares[-1]:g} = {workers * shares[-1]:g} CPUs" + f" and {workers} GPUs" * use_gpu
-        raise ConfigError(
-            f"A trial needs {wanted}. The cluster can have {cpus:g} CPUs and {gpus:g} GPUs, with at "
-            f"most {max(n.cpus for n in nodes):g} CPUs on a node, which holds {places(shares[-1])} "
-            f"such workers. Lower `num_workers` or `cpus_per_worker`{', set `use_gpu: false`' * use_gpu}, "
-            "or add nodes."
+        wanted = (
+            f"{workers} x {shares[-1]:g} = {workers * shares[-1]:g} CPUs"
+            + f" and {workers} GPUs" * use_gpu
         )
-    concurrent = min(places(each) // workers, config.max_concurrent_trials or math.inf, config.trial_count)
+        raise ConfigError(
+            f"A trial needs {wanted}. The cluster can have {cpus:g} CPUs and {gpus:g} GPUs, with "
+            f"at most {max(n.cpus for n in nodes):g} CPUs on a node, and so holds "
+            f"{places(shares[-1])} such workers. Lower `num_workers` or `cpus_per_worker`"
+            f"{', set `use_gpu: false`' * use_gpu}, or add nodes."
+        )
+    concurrent = min(
+        places(each) // workers, config.max_concurrent_trials or math.inf, config.trial_count
+    )
     actors = min(max(1, int(cpus // (concurrent * workers))), 16)
     return Budget(
         concurrent_trials=int(concurrent),

@@ -29,7 +29,9 @@ def data_config(
         raise ConfigError(f"{raw.place((next(iter(passed)),))}: is only for tables; remove it")
     data = RawConfig(given.values | passed, given.origin, given.lines).build(kind.config_type)
     if config.cv_folds and getattr(data, "split_key", None):
-        raise ConfigError("Folds would not keep the groups of `split_key` together. Remove `cv_folds`.")
+        raise ConfigError(
+            "Folds would not keep the groups of `split_key` together. Remove `cv_folds`."
+        )
 
     task = task_type(data.kind)
     found = task.given_splits(data, Ingestion("", 0, Progress(False)))
@@ -39,7 +41,9 @@ def data_config(
     val = config.val_size or val or round(_VAL_SHARE_OF_REST * (1 - test), 9) * needs_val
     changes = task.with_ratios(data, val, test)
     changes = {key: value for key, value in changes.items() if value != getattr(data, key)}
-    return kind, RawConfig(data.given() | changes, given.origin, given.lines).build(kind.config_type)
+    return kind, RawConfig(data.given() | changes, given.origin, given.lines).build(
+        kind.config_type
+    )
 
 
 def require_splits(data: Store[Any], config: SweepConfig) -> None:

@@ -20,7 +20,15 @@ from raydata.sweeps.trials import BEST, Setting, Trial, plain
 
 T = TypeVar("T")
 
-_SPLIT_KEYS = ("split_seed", "split_key", "group_pattern", "test_size", "test_ratio", "ratios", "seed")
+_SPLIT_KEYS = (
+    "split_seed",
+    "split_key",
+    "group_pattern",
+    "test_size",
+    "test_ratio",
+    "ratios",
+    "seed",
+)
 
 
 def choose_winner(trials: list[Trial], scratch: str) -> Trial:
@@ -32,7 +40,9 @@ def choose_winner(trials: list[Trial], scratch: str) -> Trial:
             failed = next((trial for trial in trials if trial.read().error), None)
             if failed is None:
                 raise RunError("No trial finished an epoch in time. Raise `time_budget_seconds`.")
-            raise RunError(f"No trial succeeded. The first, {describe(failed)}\n{failed.read().error}")
+            raise RunError(
+                f"No trial succeeded. The first, {describe(failed)}\n{failed.read().error}"
+            )
         winner = max(scored, key=lambda pair: goal.merit(pair[1]["val"]))[0]
         if winner.read().status == "done":
             return winner
@@ -83,12 +93,22 @@ def check_gate(gate: Gate, metrics: dict[str, dict[str, Any]]) -> dict[str, Any]
     if gate.metric not in (found := metrics[gate.split]):
         raise RunError(f"A gate names the metric {gate.metric!r}; {suggest(gate.metric, found)}")
     value = found[gate.metric]
-    low, high = -math.inf if gate.min is None else gate.min, math.inf if gate.max is None else gate.max
-    return gate.model_dump() | {"value": value, "passed": value is not None and low <= value <= high}
+    low, high = (
+        -math.inf if gate.min is None else gate.min,
+        math.inf if gate.max is None else gate.max,
+    )
+    return gate.model_dump() | {
+        "value": value,
+        "passed": value is not None and low <= value <= high,
+    }
 
 
 def describe_gate(gate: dict[str, Any]) -> str:
-    bounds = " and ".join(f"at {word} {gate[key]:g}" for key, word in (("min", "least"), ("max", "most")) if gate[key] is not None)
+    bounds = " and ".join(
+        f"at {word} {gate[key]:g}"
+        for key, word in (("min", "least"), ("max", "most"))
+        if gate[key] is not None
+    )
     value = "NaN" if gate["value"] is None else f"{gate['value']:.4f}"
     return f"{gate['split']} {gate['metric']} is {value}, and must be {bounds}"
 
@@ -115,14 +135,21 @@ def contest(
             except Exception as error:  # its code is the user's, and may raise anything
                 cause = str(error) if isinstance(error, RaydataError) else repr(error)
                 reason = (
-                    f"version {holder} cannot be scored on this data: {cause.rstrip('.')}. To replace it "
-                    f"anyway, run `raydata models {name}@{alias} --promote {version}`"
+                    f"version {holder} cannot be scored on this data: {cause.rstrip('.')}. "
+                    f"To replace it anyway, run `raydata models {name}@{alias} --promote {version}`"
                 )
                 return found | {"promoted": False, "reason": reason}
             then, now = rival.data.config, setting.data.config
-            found["split_changed"] = [k for k in _SPLIT_KEYS if getattr(then, k, None) != getattr(now, k, None)]
-            figures = (f"{own[goal.metric]:.4f}" if own[goal.metric] is not None else "NaN" for own in (test, theirs))
-            found["reason"] = "its test {} is {}, against {} for version {}".format(goal.metric, *figures, holder)
+            found["split_changed"] = [
+                k for k in _SPLIT_KEYS if getattr(then, k, None) != getattr(now, k, None)
+            ]
+            figures = (
+                f"{own[goal.metric]:.4f}" if own[goal.metric] is not None else "NaN"
+                for own in (test, theirs)
+            )
+            found["reason"] = "its test {} is {}, against {} for version {}".format(
+                goal.metric, *figures, holder
+            )
             if better:
                 return found | {"promoted": False}
         if registry.promote(name, alias, version, expected=holder):

@@ -27,7 +27,7 @@ class Notifier:
         for number, url in enumerate(self.urls, 1):
             if not (service := apprise.Apprise()).add(url):
                 raise ConfigError(
-                    f"Entry {number} of `notify` ({scheme_of(url)}) is not an Apprise URL. Check it."
+                    f"Entry {number} of `notify` ({scheme_of(url)}) is not an Apprise URL. Fix it."
                 )
             self._services.append(service)
 

@@ -22,7 +22,9 @@ from raydata.sweeps.tasks.base import Job, rejected_in
 _SUFFIXES = ("csv", "tsv", "parquet", "jsonl")
 
 
-def predictions(saved: SavedModel, path: str, job: Job, progress: Progress | None = None) -> Iterator[pa.Table]:
+def predictions(
+    saved: SavedModel, path: str, job: Job, progress: Progress | None = None
+) -> Iterator[pa.Table]:
     """In the order of the input."""
     work, tickets = saved.task().plan_predictions(saved, path, job)
     actors = nodes.cluster_cpus() if job.num_actors is None else job.num_actors
@@ -67,15 +69,23 @@ def write_predictions(
 
 def _write(stream: Any, suffix: str, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
     with contextlib.ExitStack() as stack:
-        writer = stack.enter_context(parquet.ParquetWriter(stream, schema)) if suffix == "parquet" else None
+        writer = (
+            stack.enter_context(parquet.ParquetWriter(stream, schema))
+            if suffix == "parquet"
+            else None
+        )
         for number, table in enumerate(tables):
             if writer:
                 writer.write_table(table)
             elif suffix == "jsonl":
-                lines = (json.dumps(row, default=str, ensure_ascii=False) for row in table.to_pylist())
+                lines = (
+                    json.dumps(row, default=str, ensure_ascii=False) for row in table.to_pylist()
+                )
                 stream.write("".join(f"{line}\n" for line in lines).encode())
             else:
-                options = csv.WriteOptions(include_header=not number, delimiter=",\t"[suffix == "tsv"])
+                options = csv.WriteOptions(
+                    include_header=not number, delimiter=",\t"[suffix == "tsv"]
+                )
                 csv.write_csv(_flat(table), stream, options)
 
 
@@ -83,5 +93,7 @@ def _flat(table: pa.Table) -> pa.Table:
     """With lists as JSON text."""
     for at, field in enumerate(table.schema):
         if is_list(field.type):
-            table = table.set_column(at, field.name, pa.array(map(json.dumps, table[at].to_pylist())))
+            table = table.set_column(
+                at, field.name, pa.array(map(json.dumps, table[at].to_pylist()))
+            )
     return table

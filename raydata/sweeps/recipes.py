@@ -26,16 +26,24 @@ class Recipe:
     @property
     def is_torch(self) -> bool:
         torch = sys.modules.get("torch")
-        return bool(torch and isinstance(self.factory, type) and issubclass(self.factory, torch.nn.Module))
+        return bool(
+            torch and isinstance(self.factory, type) and issubclass(self.factory, torch.nn.Module)
+        )
 
     @property
     def model_params(self) -> dict[str, Any]:
         loops = (*OPTIMIZER, BATCH_SIZE) if self.is_torch else ()
-        return {k: v for k, v in self.params.items() if k not in loops and not k.startswith(DATA_PREFIX)}
+        return {
+            k: v for k, v in self.params.items() if k not in loops and not k.startswith(DATA_PREFIX)
+        }
 
     def view_of(self, data: Store[Any]) -> Any:
         """The store with this recipe's `data.KEY` options."""
-        options = {k.removeprefix(DATA_PREFIX): v for k, v in self.params.items() if k.startswith(DATA_PREFIX)}
+        options = {
+            k.removeprefix(DATA_PREFIX): v
+            for k, v in self.params.items()
+            if k.startswith(DATA_PREFIX)
+        }
         return data.with_options(**options) if options else data
 
     def check(self, family: str, data: Store[Any]) -> None:
@@ -47,7 +55,9 @@ class Recipe:
                 "`predict`. Name one of those."
             )
         if not self.is_torch and data.kind != "table":
-            raise ConfigError(f"{where}: an estimator takes tables. For {data.kind}, use a torch model.")
+            raise ConfigError(
+                f"{where}: an estimator takes tables. For {data.kind}, use a torch model."
+            )
         signature = inspect.signature(self.factory)
         try:
             signature.bind(*[data] * self.is_torch, **self.model_params)

@@ -69,7 +69,9 @@ class Registry:
         self.uri, self._folder = redact(uri), None
         with self._errors(), contextlib.ExitStack() as stack:
             if uri.startswith(_SQLITE):
-                (folder := Path(uri.removeprefix(_SQLITE)).parent).mkdir(parents=True, exist_ok=True)
+                (folder := Path(uri.removeprefix(_SQLITE)).parent).mkdir(
+                    parents=True, exist_ok=True
+                )
                 self._folder = folder / "artifacts"
                 # Two processes that both create the tables would leave them half made.
                 stack.enter_context(FileLock(f"{uri.removeprefix(_SQLITE)}.lock"))
@@ -107,10 +109,12 @@ class Registry:
 
     def _versions(self, name: str) -> list[Any]:
         found: list[Any] = []
-        page = None
+        page: Any = None
         with self._errors():
             while page is None or page.token:
-                page = self._client.search_model_versions(f"name = '{name}'", page_token=page and page.token)
+                page = self._client.search_model_versions(
+                    f"name = '{name}'", page_token=page and page.token
+                )
                 found += page
         return sorted(found, key=lambda version: int(version.version))
 
@@ -132,7 +136,9 @@ class Registry:
         return [
             {
                 "version": int(one.version),
-                "aliases": sorted(a for a, version in aliases.items() if int(version) == int(one.version)),
+                "aliases": sorted(
+                    a for a, version in aliases.items() if int(version) == int(one.version)
+                ),
                 "created": one.creation_timestamp / 1000,
                 "family": one.tags.get("raydata.family"),
                 "test": json.loads(one.tags.get("raydata.test", "{}")),
@@ -149,13 +155,17 @@ class Registry:
             self._client.create_registered_model(name)
         with self._errors():
             if same := [one for one in self._versions(name) if one.tags.get(_TRIAL) == key]:
-                self._client.set_model_version_tag(name, same[-1].version, _ELIGIBLE, json.dumps(passed))
+                self._client.set_model_version_tag(
+                    name, same[-1].version, _ELIGIBLE, json.dumps(passed)
+                )
                 return int(same[-1].version)
             run = self._log(name, files, report)
             tags = {_TRIAL: key, _ELIGIBLE: json.dumps(passed), "raydata.family": best["family"]}
             tags["raydata.test"] = json.dumps(report["metrics"]["test"])
             source = f"{run.info.artifact_uri}/model"
-            return int(self._client.create_model_version(name, source, run.info.run_id, tags).version)
+            return int(
+                self._client.create_model_version(name, source, run.info.run_id, tags).version
+            )
 
     def _log(self, name: str, files: Files, report: dict[str, Any]) -> Any:
         client = self._client
@@ -169,7 +179,9 @@ class Registry:
             self._artifacts(run.info.run_id).log_artifacts(folder, "model")
         for trial in report["trials"]:
             tags = {"mlflow.parentRunId": run.info.run_id}
-            child = client.create_run(experiment, tags=tags, run_name=f"{trial['family']}-{trial['id']}")
+            child = client.create_run(
+                experiment, tags=tags, run_name=f"{trial['family']}-{trial['id']}"
+            )
             curves = [({"val": epoch["val"]}, epoch["epoch"]) for epoch in trial["history"]]
             self._finish(child, trial["params"], curves, failed=trial["status"] == "failed")
         params = report["best"]["params"] | {"family": report["best"]["family"]}
@@ -202,15 +214,27 @@ class Registry:
 
     def load(self, name: str, which: str | int, store: str | None = None) -> SavedModel:
         """By alias or by version."""
-        aliases, versions = self._require(name).aliases, {int(v.version): v for v in self._versions(name)}
+        aliases, versions = (
+            self._require(name).aliases,
+            {int(v.version): v for v in self._versions(name)},
+        )
         number = int(which) if str(which).isdecimal() else int(aliases.get(which, 0))
         if number not in versions:
-            raise StoreError(f"{name} has no alias or version {which!r}; {suggest(which, [*aliases, *map(str, versions)])}")
+            remedy = suggest(which, [*aliases, *map(str, versions)])
+            raise StoreError(f"{name} has no alias or version {which!r}; {remedy}")
         if _TRIAL not in versions[number].tags:
-            raise StoreError(f"Version {number} of {name} was not made by raydata. Load it with MLflow.")
+            raise StoreError(
+                f"Version {number} of {name} was not made by raydata. Load it with MLflow."
+            )
         with self._errors(), tempfile.TemporaryDirectory() as folder:
-            root = Path(self._artifacts(versions[number].run_id).download_artifacts("model", folder))
-            files = {p.relative_to(root).as_posix(): p.read_bytes() for p in root.rglob("*") if p.is_file()}
+            root = Path(
+                self._artifacts(versions[number].run_id).download_artifacts("model", folder)
+            )
+            files = {
+                p.relative_to(root).as_posix(): p.read_bytes()
+                for p in root.rglob("*")
+                if p.is_file()
+            }
         return SavedModel(files, number, store)
 
     @contextlib.contextmanager
@@ -240,31 +264,43 @@ class Registry:
     def _point(self, name: str, alias: str, version: int, earlier: list[int]) -> None:
         with self._errors():
             self._client.set_registered_model_alias(name, alias, str(version))
-            self._client.set_registered_model_tag(name, f"raydata.earlier.{alias}", json.dumps(earlier[-200:]))
+            self._client.set_registered_model_tag(
+                name, f"raydata.earlier.{alias}", json.dumps(earlier[-200:])
+            )
 
     def promote(self, name: str, alias: str, version: int, expected: int | None) -> bool:
         """Move the alias, unless its holder is no longer the `expected` one."""
         known = {one["version"]: one for one in self.describe(name)}
         if version not in known:
-            raise ConfigError(f"{name} has no version {version}; {suggest(version, map(str, known))}")
+            raise ConfigError(
+                f"{name} has no version {version}; {suggest(version, map(str, known))}"
+            )
         if not known[version]["passed_gates"]:
-            raise ConfigError(f"Version {version} of {name} missed a gate. Change the gate, and sweep again.")
+            raise ConfigError(
+                f"Version {version} of {name} missed a gate. Change the gate, and sweep again."
+            )
         with self._lock(name):
             if self.holder(name, alias) != expected:
                 return False
             if expected != version:
-                self._point(name, alias, version, self._earlier(name, alias) + [expected] * bool(expected))  # type: ignore[operator]
+                self._point(
+                    name, alias, version, [*self._earlier(name, alias), *filter(None, [expected])]
+                )
             return True
 
     def roll_back(self, name: str, alias: str) -> int:
         """Give the alias back to the version that had it before."""
         with self._lock(name):
             if not (earlier := self._earlier(name, alias)):
-                raise ConfigError(f"No version had {name}@{alias} before. Choose one with --promote.")
+                raise ConfigError(
+                    f"No version had {name}@{alias} before. Choose one with --promote."
+                )
             self._point(name, alias, earlier[-1], earlier[:-1])
             return earlier[-1]
 
 
 def _key(name: str) -> str:
     """MLflow takes few characters in the names of metrics and parameters."""
-    return "".join(c if c.isalnum() or c in "_-. " else "_at_" if c == "@" else "_" for c in name)[:250]
+    return "".join(c if c.isalnum() or c in "_-. " else "_at_" if c == "@" else "_" for c in name)[
+        :250
+    ]

@@ -74,12 +74,19 @@ class _Sweep:
         self.claimed = True
         nodes.require_shared([storage.join(self.out, MARKER)])
         given = raw.values.get("registry_uri")
-        registry = Registry(registry_uri(config.registry_uri or self.out, getattr(given, "folder", None)))
+        registry = Registry(
+            registry_uri(config.registry_uri or self.out, getattr(given, "folder", None))
+        )
 
         with progress.timed("ingest"):
             uri = config.store or storage.join(self.out, "store")
             data = run_ingest(
-                kind, data_config, uri, num_actors=None, visible=progress.visible, publish=pages.publish
+                kind,
+                data_config,
+                uri,
+                num_actors=None,
+                visible=progress.visible,
+                publish=pages.publish,
             )
         report |= {key: data.report[key] for key in ("rows", "rejected", "splits", "warnings")}
         report |= {"store": data.uri, "fingerprint": data.fingerprint, "registry": registry.uri}
@@ -90,7 +97,9 @@ class _Sweep:
         setting = Setting(data, shared, self._check(data, factories), budget, self.out)
         report |= {"metric": setting.goal.metric, "mode": setting.goal.mode, "budget": vars(budget)}
 
-        progress.say(f"Searching: up to {config.trial_count} trials, {budget.concurrent_trials} at a time")
+        progress.say(
+            f"Searching: up to {config.trial_count} trials, {budget.concurrent_trials} at a time"
+        )
         trials = search.search(setting, factories, self.scratch, progress)
         try:
             with progress.timed("train the winner"):
@@ -108,17 +117,28 @@ class _Sweep:
             recipe = Recipe(factories[family], point.params(config.space))
             recipe.check(family, data)
             known = list(type(task)(recipe.view_of(data), wanted).metrics)
-            needs = {"loss": task.needs_own_loss, "score_all": "mrr" in wanted and data.kind == "relations"}
-            for method in (m for m, needed in needs.items() if needed and not hasattr(recipe.factory, m)):
-                raise ConfigError(f"model_search_space.{family}: this sweep needs a `{method}` method. Add it.")
-            if (unknown := [m for m in wanted if m not in known]) and not hasattr(recipe.factory, "metrics"):
-                raise ConfigError(f"{family} has no metric {unknown[0]!r}; {suggest(unknown[0], known)}")
+            needs = {
+                "loss": task.needs_own_loss,
+                "score_all": "mrr" in wanted and data.kind == "relations",
+            }
+            for method in (
+                m for m, needed in needs.items() if needed and not hasattr(recipe.factory, m)
+            ):
+                raise ConfigError(
+                    f"model_search_space.{family}: this sweep needs a `{method}` method. Add it."
+                )
+            if (unknown := [m for m in wanted if m not in known]) and not hasattr(
+                recipe.factory, "metrics"
+            ):
+                raise ConfigError(
+                    f"{family} has no metric {unknown[0]!r}; {suggest(unknown[0], known)}"
+                )
             sizes = domains.get(BATCH_SIZE, Choice((config.global_batch_size,)))
             for size in getattr(sizes, "values", (None,)) if recipe.is_torch else ():
                 if not isinstance(size, int) or size % config.num_workers:
                     raise ConfigError(
-                        f"global_batch_size={size} does not split over num_workers={config.num_workers}; "
-                        "list multiples of that."
+                        f"global_batch_size={size} does not split over num_workers="
+                        f"{config.num_workers}; list multiples of that."
                     )
         metric = config.metric or known[0]
         if metric not in known and not config.mode:
@@ -140,12 +160,17 @@ class _Sweep:
         report["gates"] = [judging.check_gate(gate, metrics) for gate in config.gates]
         facts = json.loads(files[saved.FACTS]) | {"metrics": metrics}
         files[saved.FACTS] = json.dumps(facts, indent=1).encode()
+        decision: dict[str, Any]
         with self.progress.timed("promote"):
             report["version"] = version = registry.register(config.name, files, report)
-            if missed := [judging.describe_gate(gate) for gate in report["gates"] if not gate["passed"]]:
+            if missed := [
+                judging.describe_gate(gate) for gate in report["gates"] if not gate["passed"]
+            ]:
                 decision = {"promoted": False, "reason": f"it missed a gate: {'; '.join(missed)}"}
             else:
-                decision = judging.contest(setting, registry, version, metrics["test"], self.scratch)
+                decision = judging.contest(
+                    setting, registry, version, metrics["test"], self.scratch
+                )
         report["promoted"] = decision.pop("promoted")
         if changed := decision.pop("split_changed", None):
             report["warnings"].append(
@@ -154,7 +179,9 @@ class _Sweep:
             )
         report["decision"] = decision | {"alias": config.target_env}
         if missed and config.fail_on_quality_gates:
-            raise RunError(f"Version {version} of {config.name} is not promoted, as {decision['reason']}.")
+            raise RunError(
+                f"Version {version} of {config.name} is not promoted, as {decision['reason']}."
+            )
 
     def _public_config(self, setting: Setting) -> Any:
         options = self.config.model_dump(exclude={"data", "model_search_space", "notify"})
@@ -163,17 +190,23 @@ class _Sweep:
             | {"search_grid": {key: vars(domain) for key, domain in family.search_grid.items()}}
             for name, family in self.config.model_search_space.items()
         }
-        return redact(plain(options | {"model_search_space": space, "data": setting.data.manifest["config"]}))
+        return redact(
+            plain(options | {"model_search_space": space, "data": setting.data.manifest["config"]})
+        )
 
     def end(self, error: str | None) -> dict[str, Any]:
         report, name = self.report, self.config.name
         report |= {"status": "failed", "error": error} if error else {"status": "done"}
-        report["seconds"] = self.progress.seconds | {"total": round(time.monotonic() - self.started, 3)}
+        report["seconds"] = self.progress.seconds | {
+            "total": round(time.monotonic() - self.started, 3)
+        }
         summary = _summarise(report)
         title = f"Sweep {name} {'failed' if error else 'finished'}"
         body = "\n".join([*summary, *filter(None, [error])])
         report["notices"] = self.notifier.send(title, body, failed=bool(error))
-        report["warnings"] += [f"the notice to {n['to']} failed" for n in report["notices"] if not n["sent"]]
+        report["warnings"] += [
+            f"the notice to {n['to']} failed" for n in report["notices"] if not n["sent"]
+        ]
         report = redact(plain(report), self.notifier.urls)
         lines = [*summary, *(f"warning: {warning}" for warning in report["warnings"])]
         if self.claimed:
@@ -182,7 +215,9 @@ class _Sweep:
                 pages.publish(self.out, report, None)
                 lines.append(f"Report: {redact(storage.join(self.out, pages.PAGE))}")
         if lines:
-            self.progress.say("\n  ".join([f"{title} after {report['seconds']['total']:.0f} s", *lines]))
+            self.progress.say(
+                "\n  ".join([f"{title} after {report['seconds']['total']:.0f} s", *lines])
+            )
         return dict(report)
 
 
@@ -205,6 +240,8 @@ def _summarise(report: dict[str, Any]) -> list[str]:
     verb = "promoted to" if report["promoted"] else "not promoted to"
     return [
         f"Best: {best['family']} {json.dumps(best['params'])}",
-        f"{metric}: " + ", ".join(f"{s} {'NaN' if v is None else format(v, '.4f')}" for s, v in values),
-        f"Version {report['version']} is {verb} {report['name']}@{decision['alias']}: {decision['reason']}",
+        f"{metric}: "
+        + ", ".join(f"{s} {'NaN' if v is None else format(v, '.4f')}" for s, v in values),
+        f"Version {report['version']} is {verb} {report['name']}@{decision['alias']}: "
+        f"{decision['reason']}",
     ]

@@ -54,12 +54,20 @@ def pack(task: Task, recipe: Recipe, trained: Files, facts: dict[str, Any]) -> F
 
     data = task.data
     code = {"factory": recipe.factory, "params": dict(recipe.params), "carried": task.carry()}
-    facts = facts | {"store": data.uri, "fingerprint": data.fingerprint, "manifest": manifest_of(data)}
+    facts = facts | {
+        "store": data.uri,
+        "fingerprint": data.fingerprint,
+        "manifest": manifest_of(data),
+    }
     shards = {
         f"shards/{name}": data.shards.buffer(Shard(shard=name, bytes=size)).to_pybytes()
         for name, size in shards_in(task.kept_shards()).items()
     }
-    return {FACTS: json.dumps(facts, indent=1).encode(), CODE: cloudpickle.dumps(code)} | trained | shards
+    return (
+        {FACTS: json.dumps(facts, indent=1).encode(), CODE: cloudpickle.dumps(code)}
+        | trained
+        | shards
+    )
 
 
 class SavedModel:
@@ -82,7 +90,9 @@ class SavedModel:
         return SavedModel, (self.files, self.version, self._store)
 
     def __repr__(self) -> str:
-        return f"<raydata model {self.facts['name']} version {self.version}: {self.facts['family']}>"
+        return (
+            f"<raydata model {self.facts['name']} version {self.version}: {self.facts['family']}>"
+        )
 
     def _unpickle(self, name: str) -> Any:
         try:

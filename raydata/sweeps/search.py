@@ -1,8 +1,8 @@
 """One Tune experiment over all families."""
 
 import json
+import logging
 import math
-import pkgutil
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -27,6 +27,7 @@ from raydata.sweeps.trials import Record, Setting, Trial
 #: Keys of the sweep that a trial's result depends on.
 _SHAPING = {"seed", "cv_folds", "exclude_seen", "global_batch_size", "epochs", "patience"}
 _TUNE_SETTINGS = {
+    "RAY_AIR_NEW_OUTPUT": "0",  # the new one prints a banner even when told to be silent
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     # Tune would take Ctrl-C for the end of the search, and a winner would be promoted.
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
@@ -50,7 +51,9 @@ class Trials:
         if name is None:
             options = setting.config.model_dump(include=_SHAPING)
             code = identity([getattr(factory, "__mro__", factory), sorted(recipe.params.items())])
-            name = digest(setting.data.fingerprint, point.family, code, options, vars(setting.goal))[:12]
+            name = digest(
+                setting.data.fingerprint, point.family, code, options, vars(setting.goal)
+            )[:12]
         return Trial(name, point.family, recipe, setting)
 
     def __call__(self, ticket: str) -> tuple[Trial, "Trials"]:
@@ -91,7 +94,9 @@ class RaydataTrial(tune.Trainable):
         if self._record.status in ("unfinished", "failed") and time.time() < shared.deadline:
             self._record.status, self._record.error = "unfinished", None
             self._trial.write(self._record)
-            self._running = self._thread.submit(run_trial, self._trial, shared.scratch, shared.deadline)
+            self._running = self._thread.submit(
+                run_trial, self._trial, shared.scratch, shared.deadline
+            )
         return True
 
     def step(self) -> dict[str, Any]:
@@ -106,7 +111,9 @@ class RaydataTrial(tune.Trainable):
         if not more and self._running:
             self._running.result()
         self._reported += more
-        merit = max((goal.merit(e["val"]) for e in self._record.history[: self._reported]), default=math.nan)
+        merit = max(
+            (goal.merit(e["val"]) for e in self._record.history[: self._reported]), default=math.nan
+        )
         return {"merit": merit, "epoch": self._reported, "done": not more}
 
     def cleanup(self) -> None:
@@ -127,7 +134,11 @@ class _Points(Searcher):
         config = trials.setting.config
         self._trials, self._ledger, self._finished = trials, ledger, finished
         self._limit, self._earlier = config.trial_count, list(ledger.points)
-        self._stream = grid_points(config.space) if config.search == "grid" else random_points(config.space, config.seed)
+        self._stream = (
+            grid_points(config.space)
+            if config.search == "grid"
+            else random_points(config.space, config.seed)
+        )
         self._optuna = None
         if config.search == "optuna":
             self._optuna = OptunaPoints(config.space, config.seed, "max", self._limit)
@@ -144,7 +155,9 @@ class _Points(Searcher):
         number, late = len(self.started), time.time() > self._trials.deadline
         if number >= self._limit or (late and number >= len(self._earlier)):
             return Searcher.FINISHED
-        point = self._choose(trial_id, self._earlier[number] if number < len(self._earlier) else None)
+        point = self._choose(
+            trial_id, self._earlier[number] if number < len(self._earlier) else None
+        )
         self._ledger.points[number : number + 1] = [point]
         self._ledger.save()
         trial = self.started[trial_id] = self._trials.at(point)
@@ -176,10 +189,16 @@ class Ledger:
 
     def __init__(self, setting: Setting) -> None:
         config = setting.config
-        space = identity({name: {k: vars(d) for k, d in own.items()} for name, own in config.space.items()})
-        key = digest(setting.data.fingerprint, space, config.search, config.seed, vars(setting.goal))
+        space = identity(
+            {name: {k: vars(d) for k, d in own.items()} for name, own in config.space.items()}
+        )
+        key = digest(
+            setting.data.fingerprint, space, config.search, config.seed, vars(setting.goal)
+        )
         self._uri = storage.join(setting.out, "searches", f"{key[:12]}.json")
-        saved = read_json(self._uri) if storage.stat(self._uri) else {"points": [], "seconds": 0}
+        saved: Any = (
+            read_json(self._uri) if storage.stat(self._uri) else {"points": [], "seconds": 0}
+        )
         self.points = [Point(*point) for point in saved["points"]]
         #: When the search would have begun, had it never been interrupted.
         self.began: float = time.time() - saved["seconds"]
@@ -189,9 +208,13 @@ class Ledger:
         write_json(self._uri, {"format_version": FORMAT_VERSION, **used})
 
 
-def search(setting: Setting, factories: dict[str, Any], scratch: str, progress: Progress) -> list[Trial]:
+def search(
+    setting: Setting, factories: dict[str, Any], scratch: str, progress: Progress
+) -> list[Trial]:
     config, budget, ledger = setting.config, setting.budget, Ledger(setting)
-    trials = Trials(setting, factories, scratch, ledger.began + (config.time_budget_seconds or math.inf))
+    trials = Trials(
+        setting, factories, scratch, ledger.began + (config.time_budget_seconds or math.inf)
+    )
     ended: list[Trial] = []
 
     def finished(trial: Trial) -> None:
@@ -202,9 +225,14 @@ def search(setting: Setting, factories: dict[str, Any], scratch: str, progress: 
     grace = config.grace_epochs or max(1, config.epochs // 4)
     if config.scheduler == "asha" and grace < config.epochs:
         # `max_t` is out of reach: a trial ends by itself.
-        scheduler = ASHAScheduler("epoch", max_t=config.epochs + 1, grace_period=grace, reduction_factor=3)
+        scheduler = ASHAScheduler(
+            "epoch", max_t=config.epochs + 1, grace_period=grace, reduction_factor=3
+        )
     trainable = tune.with_parameters(RaydataTrial, trials=Shipped(trials))
     filesystem, path = storage.locate(scratch)
+    log = logging.getLogger("ray.tune")
+    level = log.level
+    log.setLevel(logging.ERROR)  # it would warn that its own loggers, which are off, wrote nothing
     try:
         with runtime.environment(**_TUNE_SETTINGS), progress.timed("search"):
             tune.Tuner(
@@ -234,6 +262,8 @@ def search(setting: Setting, factories: dict[str, Any], scratch: str, progress: 
             if all(trial is not other for other in ended):
                 trial.ask_to_stop()
         raise
+    finally:
+        log.setLevel(level)
     return list(searcher.started.values())
 
 
@@ -247,5 +277,7 @@ def describe(trial: Trial) -> str:
         epoch = f" at epoch {best['epoch']} of {len(record.history)}" * trial.recipe.is_torch
         outcome = f"val {goal.metric} {best['val'][goal.metric]:.4f}{epoch}"
     else:
-        outcome = f"failed: {record.error.strip().splitlines()[-1]}" if record.error else "out of time"
+        outcome = (
+            f"failed: {record.error.strip().splitlines()[-1]}" if record.error else "out of time"
+        )
     return f"{trial.family}({params}): {outcome}"

@@ -56,7 +56,9 @@ def run_trial(trial: Trial, scratch: str, deadline: float = math.inf) -> None:
                 _in_worker,
                 train_loop_config={"work": Shipped(functools.partial(_work, trial, deadline))},
                 scaling_config=ScalingConfig(
-                    num_workers=config.num_workers, use_gpu=budget.use_gpu, resources_per_worker=resources
+                    num_workers=config.num_workers,
+                    use_gpu=budget.use_gpu,
+                    resources_per_worker=resources,
                 ),
                 run_config=RunConfig(
                     name=f"{config.name}-{trial.id}-{uuid.uuid4().hex[:6]}",
@@ -66,7 +68,9 @@ def run_trial(trial: Trial, scratch: str, deadline: float = math.inf) -> None:
                 ),
             ).fit()
     except ray.train.TrainingFailedError as error:
-        trial.update(status="failed", error=f"its workers failed {config.max_failures + 1} times:\n{error}")
+        trial.update(
+            status="failed", error=f"its workers failed {config.max_failures + 1} times:\n{error}"
+        )
     seconds = trial.read().seconds
     trained = seconds.get("training", 0) - before.get("training", 0)
     trial.update(seconds=seconds | {"overhead": time.perf_counter() - start - trained})

@@ -105,12 +105,16 @@ class Worker:
 
     def _build(self, stack: contextlib.ExitStack) -> None:
         trial, data, on_gpu = self.trial, self.task.data, self.device.type == "cuda"
-        options: dict[str, Any] = {"seed": self.config.seed, "num_actors": trial.setting.budget.actors}
+        options: dict[str, Any] = {
+            "seed": self.config.seed,
+            "num_actors": trial.setting.budget.actors,
+        }
         options |= {"device": self.device, "pin_memory": True} if on_gpu else {}
         whole = data.drops_last and data.splits["train"] >= trial.batch_size
         self.train = stack.enter_context(Loader(data, trial.batch_size, drop_last=whole, **options))
+        options |= {"split": "val", "seed": 0}
         self.val = stack.enter_context(
-            Loader(self.task.for_evaluation, trial.batch_size, split="val", **options | {"seed": 0})
+            Loader(self.task.for_evaluation, trial.batch_size, **options)
         )
         self.model = trial.recipe.build(data, self.config.seed).to(self.device)
         self.optimizer = trial.recipe.optimizer(self.model)
@@ -161,7 +165,9 @@ class Worker:
         if failed:
             self.guard.gather(None)
         if not math.isfinite(total):
-            raise _Failed(f"its loss was {total} at step {step} of epoch {epoch + 1}; try a lower `lr`")
+            raise _Failed(
+                f"its loss was {total} at step {step} of epoch {epoch + 1}; try a lower `lr`"
+            )
         if count:
             # DDP gave the mean over ranks of sums. This makes it the mean over all examples.
             for parameter in self.model.parameters():
@@ -170,7 +176,9 @@ class Worker:
             self.optimizer.step()
         self.losses = [self.losses[0] + total, self.losses[1] + count]
         every = self.config.checkpoint_every_steps
-        return bool(stop), bool(save or (every and (epoch * len(self.train) + step + 1) % every == 0))
+        return bool(stop), bool(
+            save or (every and (epoch * len(self.train) + step + 1) % every == 0)
+        )
 
     def _due(self) -> tuple[bool, bool]:
         if self.rank or (now := time.monotonic()) - self._polled < _STOP_POLL_SECONDS:
@@ -218,7 +226,9 @@ class Worker:
         if self.rank:
             return
         now, seconds = (time.perf_counter(), self._waited()), self.record.seconds
-        for name, after, before in zip(("training", "waiting"), now, self._timed or now, strict=True):
+        for name, after, before in zip(
+            ("training", "waiting"), now, self._timed or now, strict=True
+        ):
             seconds[name] = seconds.get(name, 0) + after - before
         self._timed, self._saved = now, time.monotonic()
         state = {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}

@@ -22,7 +22,9 @@ _SEGMENT_BYTES = 64 << 20
 #: Bytes that `compact` is expected to need for a pixel of a frame. Real footage takes under half.
 _COMPACT_BYTES_PER_PIXEL = 0.25
 #: A video's segments: the frame at which each starts, and its shard. None if it is not cached.
-SEGMENTS = pa.list_(pa.struct([("start", pa.int32()), ("shard", pa.string()), ("bytes", pa.int64())]))
+SEGMENTS = pa.list_(
+    pa.struct([("start", pa.int32()), ("shard", pa.string()), ("bytes", pa.int64())])
+)
 
 #: A video's file, where its index lies, and its number of frames.
 Video = tuple[File, Shard, int, int]
@@ -36,11 +38,20 @@ def shape_of(config: VideoConfig) -> list[Any]:
 def build(videos: list[Video], config: VideoConfig, run: Ingestion) -> dict[File, dict[str, Any]]:
     """For each file its `segments` and its `psnr`, or the `reason` why it stays uncached."""
     pixels, compact = int(np.prod(config.frame_size)), config.cache == "compact"
-    tasks = [Task([video[0], shape_of(config), config.stream_index], video, video[3]) for video in videos]
+    tasks = [
+        Task([video[0], shape_of(config), config.stream_index], video, video[3]) for video in videos
+    ]
     done = [run.result("cache", task.key) for task in tasks]
-    written = sum(segment["file"]["bytes"] for result in done if result for segment in result["segments"])
+    written = sum(
+        segment["file"]["bytes"] for result in done if result for segment in result["segments"]
+    )
     frames = sum(task.weight for task, result in zip(tasks, done, strict=True) if not result)
-    _check_room(config, written, int(frames * pixels * (_COMPACT_BYTES_PER_PIXEL if compact else 3)), run.uri)
+    _check_room(
+        config,
+        written,
+        int(frames * pixels * (_COMPACT_BYTES_PER_PIXEL if compact else 3)),
+        run.uri,
+    )
 
     def count(result: dict[str, Any]) -> None:
         nonlocal written
@@ -52,7 +63,9 @@ def build(videos: list[Video], config: VideoConfig, run: Ingestion) -> dict[File
 
 
 def _check_room(config: VideoConfig, written: int, expected: int, uri: str) -> None:
-    smaller = "`cache: compact` or a smaller `size`" if config.cache == "raw" else "a smaller `size`"
+    smaller = (
+        "`cache: compact` or a smaller `size`" if config.cache == "raw" else "a smaller `size`"
+    )
     if written + expected > config.cache_max_bytes:
         raise ConfigError(
             f"`cache: {config.cache}` would take {(written + expected) / 1e6:,.1f} MB, past "
@@ -89,7 +102,9 @@ class _Builder:
             self._sandbox.release()
             seconds = config.decode_timeout_seconds * (1 + len(frames) // 64)
             try:
-                pixels, _ = self._sandbox.call(DECODERS[config.decoder], seconds, file.uri, index, frames, size)
+                pixels, _ = self._sandbox.call(
+                    DECODERS[config.decoder], seconds, file.uri, index, frames, size
+                )
             except BadSample as error:
                 return {"segments": [], "psnr": None, "reason": str(error)}
             if config.cache == "raw":
@@ -118,13 +133,21 @@ class CacheReader:
             return self._shards.arrays(shard)
         return np.frombuffer(self._shards.buffer(shard), np.uint8).reshape(-1, *self._size, 3)
 
-    def open(self, segments: list[dict[str, Any]], frames: np.ndarray) -> list[tuple[Any, np.ndarray, np.ndarray]]:
+    def open(
+        self, segments: list[dict[str, Any]], frames: np.ndarray
+    ) -> list[tuple[Any, np.ndarray, np.ndarray]]:
         """For each segment that a clip needs: its content, the clip's slots, and its own frames."""
         owners = np.searchsorted([segment["start"] for segment in segments], frames, "right") - 1
         found = []
         for owner in np.unique(owners).tolist():
             segment, slots = segments[owner], np.flatnonzero(owners == owner)
-            found.append((self._open(segment["shard"], segment["bytes"]), slots, frames[slots] - segment["start"]))
+            found.append(
+                (
+                    self._open(segment["shard"], segment["bytes"]),
+                    slots,
+                    frames[slots] - segment["start"],
+                )
+            )
         return found
 
     def fill(self, clip: np.ndarray, opened: list[tuple[Any, np.ndarray, np.ndarray]]) -> None:

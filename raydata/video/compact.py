@@ -44,14 +44,24 @@ def _encode(pixels: np.ndarray, encoder: str, form: str, quantiser: int) -> dict
     codec.height, codec.width = pixels.shape[1:3]
     codec.pix_fmt, codec.time_base, codec.thread_count = form, Fraction(1, 25), 1
     structure = f"keyint={KEY_INTERVAL}:scenecut=0:bframes=0:ref=1"
-    codec.options = {"preset": "superfast", "tune": "fastdecode", "qp": str(quantiser), "x264-params": structure}
+    codec.options = {
+        "preset": "superfast",
+        "tune": "fastdecode",
+        "qp": str(quantiser),
+        "x264-params": structure,
+    }
     packets, convert = [], VideoReformatter()
     for number, picture in enumerate(pixels):
-        frame = convert.reformat(av.VideoFrame.from_numpy_buffer(picture, "rgb24"), format=form, threads=1)
+        frame = convert.reformat(
+            av.VideoFrame.from_numpy_buffer(picture, "rgb24"), format=form, threads=1
+        )
         frame.pts = number
         packets += codec.encode(frame)
     data = [bytes(packet) for packet in (*packets, *codec.encode(None))]
-    return {"data": np.frombuffer(b"".join(data), np.uint8), "offsets": offsets_of(np.array([*map(len, data)]))}
+    return {
+        "data": np.frombuffer(b"".join(data), np.uint8),
+        "offsets": offsets_of(np.array([*map(len, data)])),
+    }
 
 
 def _worst_psnr(arrays: dict[str, np.ndarray], pixels: np.ndarray) -> float:
@@ -68,7 +78,9 @@ def decode(arrays: dict[str, np.ndarray], frames: np.ndarray) -> Generator[np.nd
     yield from map(found.__getitem__, frames.tolist())
 
 
-def _in_order(arrays: dict[str, np.ndarray], wanted: list[int]) -> Generator[np.ndarray, None, None]:
+def _in_order(
+    arrays: dict[str, np.ndarray], wanted: list[int]
+) -> Generator[np.ndarray, None, None]:
     codec: Any = av.CodecContext.create("h264", "r")
     codec.thread_count, codec.options = 1, {"flags": "low_delay"}
     data, offsets, following = arrays["data"], arrays["offsets"].tolist(), 0

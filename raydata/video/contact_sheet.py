@@ -26,7 +26,9 @@ def contact_sheet(store: Store[VideoConfig]) -> Pictures:
     size = _HEIGHT, 2 * int(np.clip(_HEIGHT * width // height // 2, 8, _HEIGHT * 2))
     with contextlib.closing(Sandbox()) as sandbox:
         for row in catalog.take(rows).to_pylist():
-            index = FrameIndex.from_row(store.shards.table(content["index"][row["shard"]])["index"][row["row"]])
+            index = FrameIndex.from_row(
+                store.shards.table(content["index"][row["shard"]])["index"][row["row"]]
+            )
             count = len(index.frame_packets)
             frames = clip_frames(config, count, clip_start(config, count, 0, None))
             frames = frames[np.linspace(0, len(frames) - 1, _FRAMES).astype(int)]
@@ -34,7 +36,9 @@ def contact_sheet(store: Store[VideoConfig]) -> Pictures:
             with contextlib.suppress(BadSample):  # a loader will say what is wrong with it
                 jpeg = sandbox.call(f"{__name__}:strip", seconds, row["path"], index, frames, size)
                 label = dict(enumerate(content["classes"])).get(label, label)
-                items.append((storage.name(row["path"]) + f" ({label})" * content["labelled"], jpeg))
+                items.append(
+                    (storage.name(row["path"]) + f" ({label})" * content["labelled"], jpeg)
+                )
     return Pictures("Clips", items, "Four frames of an evaluation clip, cropped as in a batch.")
 
 
@@ -43,7 +47,9 @@ def strip(uri: str, index: FrameIndex, frames: np.ndarray, size: tuple[int, int]
 
     from raydata.video.decode import decode_clip
 
-    frame = av.VideoFrame.from_ndarray(np.hstack(list(decode_clip(uri, index, frames, size)[0])), "rgb24")
+    frame = av.VideoFrame.from_ndarray(
+        np.hstack(list(decode_clip(uri, index, frames, size)[0])), "rgb24"
+    )
     codec: Any = av.CodecContext.create("mjpeg", "w")
     codec.width, codec.height, codec.pix_fmt = frame.width, frame.height, "yuvj420p"
     codec.time_base, codec.qmin, codec.qmax = Fraction(1), 4, 4

@@ -27,7 +27,14 @@ _FILES_PER_SHARD = 128
 _BYTES_PER_SHARD = 512 << 20
 _INDEXED_BYTES_PER_SECOND = 500_000
 _CATALOG = pa.schema(
-    [("path", pa.string()), ("label", pa.int64()), ("shard", pa.int32()), ("row", pa.int32()), ("frames", pa.int32()), ("cache", cache.SEGMENTS)]
+    [
+        ("path", pa.string()),
+        ("label", pa.int64()),
+        ("shard", pa.int32()),
+        ("row", pa.int32()),
+        ("frames", pa.int32()),
+        ("cache", cache.SEGMENTS),
+    ]
 )
 
 
@@ -94,7 +101,8 @@ def build(config: VideoConfig, run: Ingestion) -> Built:
         splits={split: len(rows) for split, rows in catalogs.items()},
         rows=len(usable),
         sources=[*inputs.index_files, *files],
-        counts={"frames": sum(facts["frames"] for facts in usable)} | ({"cache_bytes": cached["bytes"]} if cached else {}),
+        counts={"frames": sum(facts["frames"] for facts in usable)}
+        | ({"cache_bytes": cached["bytes"]} if cached else {}),
         details={
             "classes": classes,
             "codecs": Counter(facts["codec"] for facts in usable),
@@ -115,10 +123,14 @@ def _add_cache(
     for row in rows:
         row["cache"] = cache.as_cell(results[row["file"]])
     if failed := [f"{file.uri}: {one['reason']}" for file, one in results.items() if one["reason"]]:
-        run.warnings.append(f"{len(failed):,} videos are not cached, and will be decoded as they are; {failed[0]}")
+        run.warnings.append(
+            f"{len(failed):,} videos are not cached, and will be decoded as they are; {failed[0]}"
+        )
     psnr = min((one["psnr"] for one in results.values() if one["psnr"]), default=None)
     if psnr:
-        run.warnings.append(f"`cache: compact` is lossy: its worst frame has a PSNR of {psnr:.1f} dB")
+        run.warnings.append(
+            f"`cache: compact` is lossy: its worst frame has a PSNR of {psnr:.1f} dB"
+        )
     size = sum(shards_in(list(results.values())).values())
     return {"mode": config.cache, "bytes": size, "min_psnr": psnr, "uncached": len(failed)}
 

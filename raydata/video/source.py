@@ -174,7 +174,7 @@ class ClipSource(SampleSource):
 
 
 class RawClipSource(ClipSource, BatchSource):
-    """With `cache: raw` there is nothing to decode, so the consumer copies frames into its batch."""
+    """With `cache: raw` nothing is decoded, so the consumer copies frames into its batch."""
 
     _slots: Iterator[np.ndarray] = iter(())
 

@@ -10,14 +10,14 @@ import numpy as np
 from raydata.core import tensors
 from raydata.core.errors import ConfigError
 from raydata.core.figures import Bars, Figure
-from raydata.video.contact_sheet import contact_sheet
 from raydata.core.ingestion import Ingestion
-from raydata.core.order import Pass, Share
 from raydata.core.nodes import cluster_cpus
+from raydata.core.order import Pass, Share
 from raydata.core.source import Notes
 from raydata.core.store import Built, Store
 from raydata.video import cache, ingest
 from raydata.video.config import VideoConfig
+from raydata.video.contact_sheet import contact_sheet
 from raydata.video.source import ClipSource, RawClipSource
 
 if TYPE_CHECKING:
@@ -66,7 +66,11 @@ class VideoStore(Store[VideoConfig]):
     @functools.cached_property
     def fingerprint(self) -> str:
         """A raw cache changes no pixel, so a state goes on with it or without it."""
-        return self.with_options(cache="none").fingerprint if self.config.cache == "raw" else super().fingerprint
+        return (
+            self.with_options(cache="none").fingerprint
+            if self.config.cache == "raw"
+            else super().fingerprint
+        )
 
     def _content_problems(self) -> Iterator[str]:
         for catalog in self.content["catalogs"].values():

@@ -45,8 +45,9 @@ def test_forest_and_tree_promote_and_a_worse_candidate_is_declined(name, request
     assert first["metrics"]["test"]["accuracy"] > (0.9 if name == "cancer" else 0.75)
     assert {trial["family"] for trial in first["trials"]} == {"random_forest", "decision_tree"}
     assert first["metrics"]["val"]["accuracy"] == max(trial["score"] for trial in first["trials"])
-    stump = {"stump": tree(max_depth=1, min_samples_leaf=200)}
-    second = run(f"model_search_space={json.dumps(stump)}", "min_test_accuracy=0", "min_train_accuracy=0")
+    second = run(
+        f"model_search_space={json.dumps(POOR)}", "min_test_accuracy=0", "min_train_accuracy=0"
+    )
     assert (second["promoted"], second["version"]) == (False, 2)
     assert second["decision"]["holder_test"] == first["metrics"]["test"]
     assert raydata.load_model("trees@staging", tmp_path / "out").version == 1
@@ -70,14 +71,23 @@ def test_metrics_are_scikit_learns_and_predictions_keep_ids_and_labels(rows, tmp
     (tmp_path / "new.csv").write_text("Colour;key;B;A\nred;007;1,5;80,5\ngreen;008;?;20,5\n")
     shutil.move(tmp_path / "out", tmp_path / "moved")
     shutil.rmtree(tmp_path / "moved/store")
-    raydata.predict("m@staging", tmp_path / "new.csv", tmp_path / "p.csv", registry_uri=tmp_path / "moved")
+    raydata.predict(
+        "m@staging", tmp_path / "new.csv", tmp_path / "p.csv", registry_uri=tmp_path / "moved"
+    )
     written = pd.read_csv(tmp_path / "p.csv", dtype=str)
     assert written[["key", "prediction"]].values.tolist() == [["007", "yes"], ["008", "no"]]
 
 
 def test_regression_takes_the_lowest_error(rows, tmp_path):
     space = {"ridge": family("sklearn.linear_model", "Ridge", alpha={"loguniform": [0.01, 1e5]})}
-    report = sweep(rows | {"target": "a"}, tmp_path / "out", space, search="optuna", num_trials=8, max_test_rmse=8)
+    report = sweep(
+        rows | {"target": "a"},
+        tmp_path / "out",
+        space,
+        search="optuna",
+        num_trials=8,
+        max_test_rmse=8,
+    )
     assert (report["metric"], report["mode"], report["promoted"]) == ("rmse", "min", True)
     assert report["metrics"]["val"]["rmse"] == min(trial["score"] for trial in report["trials"])
     test = raydata.open(report["store"]).to_dataset("test").to_pandas()
@@ -86,7 +96,7 @@ def test_regression_takes_the_lowest_error(rows, tmp_path):
 
 
 def test_test_rows_come_after_the_search_and_a_failed_trial_never_wins(rows, tmp_path):
-    space = {"d": family("sweep_models", "Diarist", diary=str(tmp_path / "diary"), max_depth=[-1, 1, 2])}
+    space = {"d": family("sweep_models", "Diarist", diary=str(tmp_path), max_depth=[-1, 1, 2])}
     report = sweep(rows, tmp_path / "out", space, search="grid")
     assert [trial["status"] for trial in report["trials"]] == ["done", "done", "failed"]
     assert "max_depth" in report["trials"][-1]["error"]
@@ -101,7 +111,9 @@ def test_a_missed_gate_blocks_promotion_and_the_flag_fails_the_run(rows, tmp_pat
     report = sweep(rows, out, POOR, min_test_accuracy=0.9, max_train_loss=5)
     assert {g["metric"]: g["passed"] for g in report["gates"]} == {"accuracy": False, "loss": True}
     assert (report["status"], report["promoted"]) == ("done", False)
-    with pytest.raises(raydata.RunError, match=r"test accuracy is 0\.\d+, and must be at least 0.9"):
+    with pytest.raises(
+        raydata.RunError, match=r"test accuracy is 0\.\d+, and must be at least 0.9"
+    ):
         sweep(rows, out, POOR, min_test_accuracy=0.9, fail_on_accuracy_quality_gates=True)
     assert json.loads((out / "report.json").read_text())["status"] == "failed"
     with pytest.raises(raydata.StoreError, match="no alias or version 'staging'"):
@@ -124,7 +136,9 @@ def test_the_holder_is_scored_through_its_own_preprocessing(rows, tmp_path):
     pd.read_csv(rows["path"], dtype=str).drop(columns="a").to_csv(rows["path"], index=False)
     third = sweep(rows, tmp_path / "out", GOOD)
     assert not third["promoted"]
-    assert "cannot be scored on this data: The rows lack the column 'a'" in third["decision"]["reason"]
+    assert (
+        "cannot be scored on this data: The rows lack the column 'a'" in third["decision"]["reason"]
+    )
 
 
 def test_models_lists_versions_and_rolls_back(rows, tmp_path):
@@ -157,11 +171,17 @@ def test_a_sweep_that_is_overtaken_compares_again(rows, tmp_path, monkeypatch):
 
 def test_an_interrupted_sweep_leaves_no_process_and_goes_on_without_repeating(rows, tmp_path):
     diary = tmp_path / "diary"
-    space = {"d": family("sweep_models", "Diarist", diary=str(diary), pause=0.5, max_depth={"range": [1, 30]})}
+    space = {
+        "d": family(
+            "sweep_models", "Diarist", diary=str(tmp_path), pause=0.5, max_depth={"range": [1, 30]}
+        )
+    }
     config = {"name": "m", "data": rows, "model_search_space": space, "search": "optuna"}
     (tmp_path / "s.yaml").write_text(json.dumps(config | {"num_trials": 10}))
     before = set(descendants(""))
-    with subprocess.Popen([*COMMAND, "sweep", "s.yaml"], cwd=tmp_path, stderr=subprocess.PIPE) as process:
+    with subprocess.Popen(
+        [*COMMAND, "sweep", "s.yaml"], cwd=tmp_path, stderr=subprocess.PIPE
+    ) as process:
         wait_for(lambda: diary.exists() and diary.read_text().count("predict") >= 4, 90)
         started = set(descendants("")) - before
         process.send_signal(signal.SIGINT)
@@ -177,7 +197,7 @@ def test_an_interrupted_sweep_leaves_no_process_and_goes_on_without_repeating(ro
 
 
 def test_a_time_budget_ends_the_search(rows, tmp_path):
-    grid = {"diary": str(tmp_path / "d"), "pause": 1, "max_depth": {"range": [1, 200]}}
+    grid = {"diary": str(tmp_path), "pause": 1, "max_depth": {"range": [1, 200]}}
     space = {"d": family("sweep_models", "Diarist", **grid)}
     report = sweep(rows, tmp_path / "out", space, search="grid", time_budget_seconds=12)
     assert report["promoted"]

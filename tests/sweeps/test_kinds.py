@@ -1,4 +1,4 @@
-"""Each kind's reference model learns, is promoted, predicts, and is scored again on changed data."""
+"""Each kind's model learns, is promoted, predicts, and is scored again on changed data."""
 
 import numpy as np
 import pandas as pd
@@ -31,7 +31,14 @@ def rescored(saved, config, folder, wanted=()):
 def test_clips(tmp_path):
     write_videos(str(tmp_path / "videos"), per_class=16)
     data = {"kind": "video", "index_paths": tmp_path / "videos", "size": [24, 32], "clip_len": 4}
-    test, saved = promoted(data, tmp_path, "ClipClassifier", {"lr": 0.01, "data.clips_per_video": 4}, epochs=8, global_batch_size=8)
+    test, saved = promoted(
+        data,
+        tmp_path,
+        "ClipClassifier",
+        {"lr": 0.01, "data.clips_per_video": 4},
+        epochs=8,
+        global_batch_size=8,
+    )
     assert test["accuracy"] > 0.8
     (tmp_path / "videos/up/bad.mp4").write_bytes(bytes(5000))
     summary = raydata.predict(saved, tmp_path / "videos", tmp_path / "p.csv")
@@ -55,12 +62,17 @@ def test_sequences(tmp_path):
     data = {"kind": "sequences", "data_folder": write_jsonl(tmp_path / "a.jsonl", cycles())}
     data |= {"user_id_field": "user", "min_sequence_length": 3, "sequence_length": 12}
     data |= {"split": "leave_one_out"}
-    test, saved = promoted(data, tmp_path, "SASRec", {"lr": 0.01, "dim": 16}, epochs=8, metric="ndcg@3")
+    test, saved = promoted(
+        data, tmp_path, "SASRec", {"lr": 0.01, "dim": 16}, epochs=8, metric="ndcg@3"
+    )
     assert test["accuracy"] > 0.9
     new = [{"user": "ann", "items": ["i7", "i8", "unheard of"]}, {"user": "bo", "items": ["i38"]}]
     raydata.predict(saved, write_jsonl(tmp_path / "new.jsonl", new), tmp_path / "p.csv", top_k=3)
     found = pd.read_csv(tmp_path / "p.csv")
-    assert found.query("rank == 1")[["user", "prediction"]].values.tolist() == [["ann", "i9"], ["bo", "i39"]]
+    assert found.query("rank == 1")[["user", "prediction"]].values.tolist() == [
+        ["ann", "i9"],
+        ["bo", "i39"],
+    ]
     assert len(found) == 6
     # New items renumber all of the old ones, and as answers they are misses.
     more = [{"user": f"v{n}", "items": ["i1", "i2", "i3", f"a{n}"]} for n in range(100)]
@@ -78,7 +90,9 @@ def test_ranking_metrics_are_those_of_a_plain_sort(tmp_path):
     ranks = []
     for row, answer in enumerate(targets.labels["items"].tolist()):
         barred = {0, store.masking_token, *inputs.transformed_sequences["items"][row].tolist()}
-        order = [item for item in scores[row].argsort(descending=True).tolist() if item not in barred]
+        order = [
+            item for item in scores[row].argsort(descending=True).tolist() if item not in barred
+        ]
         ranks.append(order.index(answer) + 1)
     task, ranks = task_type("sequences")(store), np.array(ranks)
     found = task.measure([task.outcomes(lambda _: scores, (inputs, targets))])
@@ -94,7 +108,9 @@ def test_sasrec_sees_neither_later_items_nor_other_rows(tmp_path):
     store = ingest(data, tmp_path / "s")
     model, (whole,) = SASRec(store).eval(), epoch(store, 20, shuffle=False)
     together = model(whole)
-    torch.testing.assert_close(together, torch.cat([model(b) for b in epoch(store, 1, shuffle=False)]))
+    torch.testing.assert_close(
+        together, torch.cat([model(b) for b in epoch(store, 1, shuffle=False)])
+    )
     whole[0].transformed_sequences["items"][:, 2:] = 1
     early = whole[1].label_location["items"][:, 1] < 2
     torch.testing.assert_close(model(whole)[early], together[early])
@@ -105,11 +121,18 @@ def test_graph_nodes(tmp_path):
     rng = np.random.default_rng(0)
     nodes = pd.DataFrame({"id": [f"n{n}" for n in range(300)], "side": ["even", "odd"] * 150})
     nodes["x"] = np.arange(300) % 2 + rng.normal(0, 0.8, 300)
-    pairs = [(f"n{n}", f"n{(n + 2 * hop) % 300}") for n in range(300) for hop in rng.integers(1, 99, 9)]
+    pairs = [
+        (f"n{n}", f"n{(n + 2 * hop) % 300}") for n in range(300) for hop in rng.integers(1, 99, 9)
+    ]
     pd.DataFrame(pairs, columns=["source", "target"]).to_csv(tmp_path / "edges.csv", index=False)
     nodes.to_csv(tmp_path / "nodes.csv", index=False)
     table = {"path": tmp_path / "nodes.csv", "feature_columns": "x", "label_column": "side"}
-    data = {"kind": "graph", "edges": tmp_path / "edges.csv", "nodes": table, "num_neighbors": [-1, -1]}
+    data = {
+        "kind": "graph",
+        "edges": tmp_path / "edges.csv",
+        "nodes": table,
+        "num_neighbors": [-1, -1],
+    }
     test, saved = promoted(data, tmp_path, "GraphSAGE", {"lr": 0.02}, epochs=8, num_workers=2)
     assert test["accuracy"] > 0.9
     (tmp_path / "ids.txt").write_text("n11\nn4\nn11\n")
@@ -125,7 +148,12 @@ def test_graph_nodes(tmp_path):
 def test_graph_edges_of_two_types_without_features(tmp_path):
     rng = np.random.default_rng(0)
     users, films = rng.integers(30, size=(2, 900))
-    ratings = {"source": [f"u{n}" for n in users], "target": films, "stars": 1 + films % 5, "at": range(900)}
+    ratings = {
+        "source": [f"u{n}" for n in users],
+        "target": films,
+        "stars": 1 + films % 5,
+        "at": range(900),
+    }
     pd.DataFrame(ratings).to_csv(tmp_path / "r.csv", index=False)
     name = ["user", "rates", "film"]
     edges = {"path": tmp_path / "r.csv", "type": name, "label_column": "stars", "time_column": "at"}
@@ -138,12 +166,19 @@ def test_graph_edges_of_two_types_without_features(tmp_path):
 
 
 def test_relations(tmp_path):
-    triples = [(f"n{a}", "same" if (a - b) % 4 == 0 else "next", f"n{b}") for a in range(40) for b in range(40) if (a - b) % 4 < 2]
+    triples = [
+        (f"n{a}", "same" if (a - b) % 4 == 0 else "next", f"n{b}")
+        for a in range(40)
+        for b in range(40)
+        if (a - b) % 4 < 2
+    ]
     frame = pd.DataFrame(triples, columns=["head", "relation", "tail"])
     frame.to_csv(tmp_path / "kg.csv", index=False)
     data = {"kind": "relations", "triples": tmp_path / "kg.csv"}
     grid = {"lr": 0.03, "decoder": "bilinear", "dim": 8}
-    test, saved = promoted(data, tmp_path, "RelationalModel", grid, epochs=8, num_workers=2, min_test_mrr=0.5)
+    test, saved = promoted(
+        data, tmp_path, "RelationalModel", grid, epochs=8, num_workers=2, min_test_mrr=0.5
+    )
     assert test["auroc"] > 0.95
     (tmp_path / "q.tsv").write_text("n5\tnext\tn4\nn5\tsame\tn4\n")
     raydata.predict(saved, tmp_path / "q.tsv", tmp_path / "p.jsonl")
@@ -151,7 +186,9 @@ def test_relations(tmp_path):
     assert found["relation"].tolist() == ["next", "same"]
     assert found["probability"][0] > 0.5 > found["probability"][1]
     # A node and a relation that sort first renumber all the others.
-    pd.concat([frame, pd.DataFrame([("a", "also", "a")], columns=frame.columns)]).to_csv(tmp_path / "kg.csv", index=False)
+    pd.concat([frame, pd.DataFrame([("a", "also", "a")], columns=frame.columns)]).to_csv(
+        tmp_path / "kg.csv", index=False
+    )
     again = rescored(saved, data | {"ratios": [0.64, 0.16, 0.2]}, tmp_path, ["mrr"])
     assert again["mrr"] == pytest.approx(test["mrr"], abs=0.01)
     assert again["auroc"] > 0.93
@@ -161,6 +198,8 @@ def test_items(tmp_path):
     data = items_config(tmp_path / "raw")
     with pytest.raises(raydata.ConfigError, match="needs a `loss` method"):
         sweep(data, tmp_path / "no", {"m": family("raydata.models", "MLP")})
-    test, saved = promoted(data, tmp_path, "Autoencoder", {"lr": 0.05}, "sweep_models", epochs=30, global_batch_size=8)
+    test, saved = promoted(
+        data, tmp_path, "Autoencoder", {"lr": 0.05}, "sweep_models", epochs=30, global_batch_size=8
+    )
     assert test["loss"] < 0.01
     assert saved.predict(tmp_path / "raw")["id"].to_pylist() == [f"i{n}" for n in range(45)]

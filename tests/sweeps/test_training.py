@@ -54,7 +54,9 @@ def test_faulty_trials_are_reported_and_families_of_both_flavours_compete(rows, 
 def test_asha_stops_a_poor_trial_and_the_next_gets_its_cpus(rows, tmp_path):
     space = probe(blind=[False, True], pause=0.03) | {"tree": tree(max_depth=1)}
     space["last"] = family("raydata.models", "MLP", lr=0.03)
-    report = sweep(rows, tmp_path / "out", space, search="grid", num_workers=2, epochs=30, grace_epochs=2)
+    report = sweep(
+        rows, tmp_path / "out", space, search="grid", num_workers=2, epochs=30, grace_epochs=2
+    )
     blind = next(trial for trial in report["trials"] if trial["params"].get("blind"))
     assert blind["status"] == "stopped"
     assert 2 <= len(blind["history"]) < 30

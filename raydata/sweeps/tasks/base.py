@@ -48,7 +48,9 @@ class Job:
     rejected: list[dict[str, str]] = field(default_factory=list)
 
     def ingestion(self) -> Ingestion:
-        return Ingestion(storage.join(self.scratch, uuid.uuid4().hex), self.num_actors, Progress(False))
+        return Ingestion(
+            storage.join(self.scratch, uuid.uuid4().hex), self.num_actors, Progress(False)
+        )
 
     def ingest(self, like: Store[Any], **changes: Any) -> Any:
         """A scratch store from the config of `like`, with `changes`."""
@@ -60,7 +62,9 @@ class Job:
 
     def batches(self, data: Store[Any], split: str) -> Iterator[Any]:
         options: dict[str, Any] = {"shuffle": False, "rank": 0, "world_size": 1}
-        with Loader(data, self.batch_size, split=split, num_actors=self.num_actors, **options) as all_:
+        with Loader(
+            data, self.batch_size, split=split, num_actors=self.num_actors, **options
+        ) as all_:
             yield from all_
 
 

@@ -52,7 +52,9 @@ class GraphTask(Supervised):
 
     def _seeds(self, batch: Any) -> Any:
         graph = self.data.graph
-        return (batch.edge_stores if graph.seeds_are_edges else batch.node_stores)[graph.seeds["type"]]
+        return (batch.edge_stores if graph.seeds_are_edges else batch.node_stores)[
+            graph.seeds["type"]
+        ]
 
     def targets(self, batch: Any) -> Any:
         seeds = self._seeds(batch)
@@ -67,13 +69,15 @@ class GraphTask(Supervised):
         return [labels, *(nodes["ids"] for nodes in graph.nodes)]
 
     def translate(self, saved: "SavedModel", split: str, job: Job) -> Iterator[Any]:
-        theirs: GraphStore = saved.data  # type: ignore[assignment]
+        theirs: GraphStore = saved.data
         if _form(theirs) != _form(self.data):
             raise Incomparable("its graph has other types, features or seeds")
         options = {key: getattr(theirs.config, key) for key in GraphStore.batch_options}
         data = GraphTask(self.data.with_options(**options)).for_evaluation
         numbers = [
-            tensors.to_torch(np.array(number_ids(data.node_ids(n["name"]), theirs.node_ids(n["name"])), np.int64))
+            tensors.to_torch(
+                np.array(number_ids(data.node_ids(n["name"]), theirs.node_ids(n["name"])), np.int64)
+            )
             for n in data.graph.nodes
         ]
         columns = tensors.to_torch(self.columns_in(GraphTask(theirs).classes))
@@ -98,7 +102,9 @@ class GraphTask(Supervised):
                     f"{given[role][lost[0]].as_py()!r}. Remove it, or sweep on a graph that has it."
                 )
         seeds, step = np.stack(numbers).astype(np.int64), job.batch_size
-        tickets = [seeds[:, start : start + 16 * step] for start in range(0, seeds.shape[1], 16 * step)]
+        tickets = [
+            seeds[:, start : start + 16 * step] for start in range(0, seeds.shape[1], 16 * step)
+        ]
         return functools.partial(self._predict, saved, types, step), tickets
 
     def _predict(
@@ -111,11 +117,16 @@ class GraphTask(Supervised):
             # Keyed by the nodes, so that a prediction does not depend on the rest of the input.
             batch = around(own if len(own) == 2 else own[0], data.config, mix(*own), mix(0))
             outputs.append(tensors.to_numpy(saved(batch)))
-        ids = {role: data.node_ids(name).take(own) for (role, name), own in zip(types.items(), seeds, strict=True)}
+        ids = {
+            role: data.node_ids(name).take(own)
+            for (role, name), own in zip(types.items(), seeds, strict=True)
+        }
         return pa.table(ids | self.describe(np.concatenate(outputs), seeds.shape[1]))
 
 
 def _form(data: GraphStore) -> Any:
     graph = data.graph
-    owners = [(o["name"], o["x"][0]["shape"][1:] if "x" in o else None) for o in graph.nodes + graph.edges]
+    owners = [
+        (o["name"], o["x"][0]["shape"][1:] if "x" in o else None) for o in graph.nodes + graph.edges
+    ]
     return owners, graph.seed_type["name"], bool(data.num_classes)

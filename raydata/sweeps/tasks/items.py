@@ -18,7 +18,13 @@ if TYPE_CHECKING:
 
 class ItemTask(RecordsTask):
     data: ItemStore
-    shaping = (*RecordsTask.shaping, "embedding_map", "category_maps", "tokenizer_config", "text_fields")
+    shaping = (
+        *RecordsTask.shaping,
+        "embedding_map",
+        "category_maps",
+        "tokenizer_config",
+        "text_fields",
+    )
     needs_own_loss = True
 
     @property
@@ -47,7 +53,9 @@ class ItemTask(RecordsTask):
     def plan_predictions(self, saved: "SavedModel", path: str, job: Job) -> Plan:
         store, size = self.ingest_new(path, job, keep_item_id=True), job.batch_size
         sources = {split: store.source(in_order(split, size)) for split in store.splits}
-        tickets = [(s, share) for s, rows in store.splits.items() for share in shares_of(rows, size)]
+        tickets = [
+            (s, share) for s, rows in store.splits.items() for share in shares_of(rows, size)
+        ]
         return functools.partial(self._predict, saved, sources), tickets
 
     def _predict(self, saved: "SavedModel", sources: Any, ticket: tuple[str, Share]) -> pa.Table:

@@ -118,7 +118,10 @@ class RelationTask(Task):
             )
         table = pa.table(list(given.values()), names=["head", "relation", "tail"])
         tickets = [
-            (table.take(np.arange(start, stop := min(start + _TRIPLES_AT_ONCE, len(table)))), found[:, start:stop])
+            (
+                table.take(np.arange(start, stop := min(start + _TRIPLES_AT_ONCE, len(table)))),
+                found[:, start:stop],
+            )
             for start in range(0, len(table), _TRIPLES_AT_ONCE)
         ]
         return functools.partial(self._predict, saved), tickets
@@ -137,14 +140,16 @@ class _Bridge:
     """From this store's numbers of nodes and relations to a saved model's."""
 
     def __init__(self, data: RelationStore, saved: "SavedModel") -> None:
-        theirs: RelationStore = saved.data  # type: ignore[assignment]
+        theirs: RelationStore = saved.data
         self._saved, self._nodes = saved, []
         for name, count in data.node_counts.items():
             known = theirs.node_ids(name) if name in theirs.node_counts else 0
             numbers = number_ids(data.node_ids(name), known) if count else np.zeros(0)
             self._nodes.append(tensors.to_torch(np.array(numbers, np.int64)))
         named = _by_name(theirs)
-        self._relations = {(r.family, r.index): named.get(name) for name, r in _by_name(data).items()}
+        self._relations = {
+            (r.family, r.index): named.get(name) for name, r in _by_name(data).items()
+        }
 
     def translate(self, batch: TrainingBatch, ends: int = 2) -> tuple[Any, TrainingBatch]:
         """Which edges the model can name, by their first `ends` ends, and those as a batch."""

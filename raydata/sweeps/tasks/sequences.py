@@ -138,7 +138,9 @@ class SequenceTask(RecordsTask):
             min_sequence_length=1,
         )
         size = job.batch_size
-        tickets = [(s, share) for s, rows in store.splits.items() for share in shares_of(rows, size)]
+        tickets = [
+            (s, share) for s, rows in store.splits.items() for share in shares_of(rows, size)
+        ]
         bridges = {split: _Bridge(store, self.data, split, size) for split in store.splits}
         ahead = labels.next_k if labels.type == "next_k" else 1
         return functools.partial(self._predict, saved, bridges, ahead, job.top_k), tickets
@@ -150,7 +152,9 @@ class SequenceTask(RecordsTask):
         bridge, share = bridges[ticket[0]], ticket[1]
         columns, user = bridge.read(share), bridge.data.content["user_field"]
         users = columns[user]
-        columns = {n: _extended(c, ahead) if isinstance(c, Ragged) else c for n, c in columns.items()}
+        columns = {
+            n: _extended(c, ahead) if isinstance(c, Ragged) else c for n, c in columns.items()
+        }
         batch = bridge.batch(columns | {HELD_OUT: np.full(share.size, ahead)}, share)
         scores = saved.run(lambda model, own: self._eligible(model(own), own), batch)
         # Of several labels in a row, the first is the next item.
@@ -229,11 +233,19 @@ class _Bridge:
         for name, stats in theirs.content["fields"].items():
             column = given[name]
             flat = column.values if isinstance(column, Ragged) else column.reshape(-1)
-            if name in theirs.content["id_maps"] or (stats.get("id") and theirs.content["width"] == 1):
+            if name in theirs.content["id_maps"] or (
+                stats.get("id") and theirs.content["width"] == 1
+            ):
                 flat = _ids_of(theirs, name, _values_of(self.data, name, flat))
-                flat = flat if name == items else np.where(flat < 0, theirs.config.padding_token, flat)
+                flat = (
+                    flat if name == items else np.where(flat < 0, theirs.config.padding_token, flat)
+                )
             flat = flat.astype(np.int64 if name == items else self._maker.types[name])
-            columns[name] = Ragged(flat, column.offsets) if isinstance(column, Ragged) else flat.reshape(column.shape)
+            columns[name] = (
+                Ragged(flat, column.offsets)
+                if isinstance(column, Ragged)
+                else flat.reshape(column.shape)
+            )
         self._hide_unknown(columns)
         return self._maker.assemble(columns, share)
 

@@ -51,7 +51,9 @@ class Supervised(Task):
         if not self.classes:
             return (output[known := ~targets.isnan()] - targets[known]) ** 2
         known = targets >= 0
-        return torch.nn.functional.cross_entropy(output[known], targets[known].long(), reduction="none")
+        return torch.nn.functional.cross_entropy(
+            output[known], targets[known].long(), reduction="none"
+        )
 
     def judge(self, model: Any, batch: Any) -> Outcomes:
         targets = to_numpy(self.targets(batch))
@@ -75,7 +77,8 @@ class Supervised(Task):
             return dict.fromkeys(self.metrics, math.nan)
         width = max(len(self.classes), int(targets.max()) + 1)
         hits, true, said = (
-            np.bincount(v, minlength=width) for v in (targets[predicted == targets], targets, predicted)
+            np.bincount(v, minlength=width)
+            for v in (targets[predicted == targets], targets, predicted)
         )
         found = {
             "accuracy": int(hits.sum()) / len(targets),
@@ -83,7 +86,9 @@ class Supervised(Task):
             "f1": mean(2 * hits[true + said > 0] / (true + said)[true + said > 0]),
             "loss": loss,
         }
-        return found | ({"auroc": auroc(outcomes["last"], targets == 1)} if "auroc" in self.metrics else {})
+        return found | (
+            {"auroc": auroc(outcomes["last"], targets == 1)} if "auroc" in self.metrics else {}
+        )
 
     def describe(self, outputs: Any, rows: int) -> dict[str, Any]:
         """Columns of predictions under the user's labels."""
@@ -91,7 +96,10 @@ class Supervised(Task):
         if not self.classes:
             return {"prediction": outputs}
         shares = special.softmax(outputs, axis=1)
-        return {"prediction": pa.array(self.classes).take(shares.argmax(1)), "probability": shares.max(1)}
+        return {
+            "prediction": pa.array(self.classes).take(shares.argmax(1)),
+            "probability": shares.max(1),
+        }
 
     def columns_in(self, theirs: Sequence[Any]) -> np.ndarray:
         """For each of these classes its column among `theirs`, or one past their last.
@@ -100,7 +108,9 @@ class Supervised(Task):
         """
         known = {str(name): column for column, name in enumerate(theirs)}
         unknown = iter(range(len(theirs), len(theirs) + len(self.classes)))
-        return np.array([*(known[n] if (n := str(c)) in known else next(unknown) for c in self.classes), -1])
+        return np.array(
+            [*(known[n] if (n := str(c)) in known else next(unknown) for c in self.classes), -1]
+        )
 
 
 def auroc(scores: np.ndarray, positive: np.ndarray) -> float:
@@ -108,5 +118,5 @@ def auroc(scores: np.ndarray, positive: np.ndarray) -> float:
     others, own = np.sort(scores[~positive]), scores[positive]
     if not (len(others) and len(own)) or np.isnan(scores).any():
         return math.nan
-    beaten = sum(int(np.searchsorted(others, own, side).sum()) for side in ("left", "right"))  # type: ignore[call-overload]
+    beaten = sum(int(np.searchsorted(others, own, side).sum()) for side in ("left", "right"))
     return beaten / (2 * len(others) * len(own))

@@ -74,11 +74,13 @@ class TableTask(Supervised):
         return {"features": features, "target": targets}
 
     def translate(self, saved: "SavedModel", split: str, job: Job) -> Iterator[Any]:
-        theirs: TableStore = saved.data  # type: ignore[assignment]
+        theirs: TableStore = saved.data
         if (theirs.task, theirs.config.target) != (self.data.task, self.data.config.target):
             raise Incomparable(f"it does {theirs.task} on {theirs.config.target!r}")
         classes = theirs.classes
-        for rows in self._rows_with(split, [step["column"] for step in theirs.preprocessing.steps], job):
+        for rows in self._rows_with(
+            split, [step["column"] for step in theirs.preprocessing.steps], job
+        ):
             targets = self.data.targets(rows)
             if classes:
                 targets = self.columns_in(classes)[self.targets({"target": targets})]
@@ -100,7 +102,9 @@ class TableTask(Supervised):
         for rows in _tables(wider, split):
             for name in needed if config.drop_na else ():
                 column = array_of(rows, name)
-                rows = rows.filter(lengths_of(column) > 0 if is_list(column.type) else pc.is_valid(column))
+                rows = rows.filter(
+                    lengths_of(column) > 0 if is_list(column.type) else pc.is_valid(column)
+                )
             yield rows
 
     def plan_predictions(self, saved: "SavedModel", path: str, job: Job) -> Plan:

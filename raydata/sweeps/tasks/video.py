@@ -54,10 +54,18 @@ class VideoTask(Supervised):
             yield batch | {"label": columns[batch["label"]]}
 
     def plan_predictions(self, saved: "SavedModel", path: str, job: Job) -> Plan:
-        cleared: dict[str, Any] = dict.fromkeys(("val_index_paths", "test_index_paths", "classes"), ())
+        cleared: dict[str, Any] = dict.fromkeys(
+            ("val_index_paths", "test_index_paths", "classes"), ()
+        )
         cleared |= dict.fromkeys(("video_root", "path_column", "label_column", "group_pattern"))
         store = job.ingest(
-            self.data, index_paths=path, val_ratio=0, test_ratio=0, max_bad_fraction=1, cache="none", **cleared
+            self.data,
+            index_paths=path,
+            val_ratio=0,
+            test_ratio=0,
+            max_bad_fraction=1,
+            cache="none",
+            **cleared,
         )
         clips = store.config.clips_per_video
         sources = {
