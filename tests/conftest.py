@@ -14,13 +14,17 @@ TESTS = Path(__file__).parent
 # unless this file is in its home folder. Set before anything imports Ray.
 HOME = Path(tempfile.mkdtemp(prefix="rd"))
 (HOME / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-os.environ.pop("RAY_ADDRESS", None)
+for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI", "AWS_PROFILE"):
+    os.environ.pop(name, None)
 os.environ.update(
     HOME=str(HOME),
     RAY_USAGE_STATS_ENABLED="0",
     RAY_USAGE_STATS_REPORT_URL="http://127.0.0.1:9/",
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # makes Ray take loopback as the node's address
     AWS_EC2_METADATA_DISABLED="true",
+    AWS_ACCESS_KEY_ID="testing",
+    AWS_SECRET_ACCESS_KEY="testing",
+    RAYDATA_CACHE_DIR=str(HOME / "cache"),
     MLFLOW_DISABLE_TELEMETRY="true",
     DO_NOT_TRACK="1",
     HF_HUB_OFFLINE="1",

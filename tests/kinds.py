@@ -101,6 +101,7 @@ def relations_samples(batch):
 
 KINDS = {
     "video": Kind(video_config, video_samples),
+    "raw clips": Kind(lambda folder: video_config(folder) | {"cache": "raw"}, video_samples),
     "sequences": Kind(sequences_config, sequences_samples),
     "items": Kind(items_config, items_samples),
     "graph": Kind(graph_config, graph_samples),

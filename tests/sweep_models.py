@@ -5,6 +5,7 @@ import signal
 import time
 from pathlib import Path
 
+import ray
 import torch
 from sklearn.tree import DecisionTreeClassifier
 from torch import nn
@@ -33,6 +34,8 @@ class Probe(nn.Module):
         if self.marker and last:
             with open(self.marker, "a") as file:
                 file.write(".")
+            if self.steps == 1:
+                Path(f"{self.marker}.node").write_text(ray.get_runtime_context().get_node_id())
             if self.fault == "kill" and Path(self.marker).stat().st_size == 14:
                 os.kill(os.getpid(), signal.SIGKILL)
         if self.fault == "raise" and last and self.steps == 3:

@@ -10,20 +10,35 @@ import raydata
 from raydata.core import storage
 from raydata.core.errors import RunError
 from raydata.core.ingestion import claim
+from raydata.demo.files import write_files
 from raydata.demo.videos import DIRECTIONS, write_videos
 
 
 def run_demo(out: str) -> None:
     out = storage.absolute(out)
     claim(out, "demo")
-    print("1. Ingest videos from class folders")
-    write_videos(storage.join(out, "videos"))
-    config = {"kind": "video", "index_paths": storage.join(out, "videos"), "size": [36, 48]}
-    data = raydata.ingest(config | {"clip_len": 8}, out=storage.join(out, "stores", "video"))
-    print("2. Train on clips decoded in Ray Data actors")
-    _train(data)
-    print("3. Stop on 2 ranks, resume on 3")
-    _resume(data)
+    print("1. Ingest every kind", flush=True)
+    write_videos(videos := storage.join(out, "videos"))
+    configs = {"video": {"index_paths": videos, "size": [36, 48], "clip_len": 8}} | write_files(out)
+    stores = {}
+    for kind, config in configs.items():
+        data = raydata.ingest({"kind": kind, **config}, storage.join(out, "stores", kind), progress=False)
+        print(f"   {kind}: {data.report['rows']:,} rows in {data.report['seconds']['total']:.1f} s", flush=True)
+        stores[kind] = data
+    print("2. Train on clips decoded in Ray Data actors", flush=True)
+    _train(stores["video"])
+    print("3. Stop on 2 ranks, resume on 3", flush=True)
+    _resume(stores["video"])
+    print("4. Sweep: Ray Tune runs trials of 2 Ray Train workers each", flush=True)
+    _sweep({"kind": "table", **configs["table"]}, storage.join(out, "sweep"))
+
+
+def _sweep(data: dict[str, Any], out: str) -> None:
+    mlp = {"model_package": "raydata.models", "model_class": "MLP", "search_grid": {"lr": [1e-4, 1e-2]}}
+    config = {"name": "circle", "data": data, "model_search_space": {"mlp": mlp}}
+    raydata.sweep(config | {"num_workers": 2, "epochs": 12, "min_test_accuracy": 0.9, "fail_on_quality_gates": True}, out)
+    found = raydata.load_model("circle@staging", out).predict({"x": [0.1, 0.9], "y": [0.2, -0.9]})
+    print("   circle@staging puts (0.1, 0.2) {} and (0.9, -0.9) {}".format(*found["prediction"]))
 
 
 def _train(data: raydata.Store[Any]) -> None:

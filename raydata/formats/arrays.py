@@ -1,6 +1,7 @@
 """Arrays from `.npy` and `.pt` files. Neither is ever unpickled freely."""
 
 import io
+import math
 import pickle
 from collections.abc import Iterable
 from typing import Any
@@ -57,3 +58,32 @@ def read_header(file: Any) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
 def given_files(sources: Iterable[Any]) -> list[storage.File]:
     """Those of some options' values that are files, and not objects in memory."""
     return [storage.require(source) for source in sources if isinstance(source, str)]
+
+
+class NpyFile:
+    """A `.npy` file that is read in ranges, so that a task fetches only its own part."""
+
+    def __init__(self, uri: str, option: str) -> None:
+        self._uri, where = uri, f"{uri} (`{option}`)"
+        with storage.Reader(uri) as reader:
+            head = io.BytesIO(reader.read(1 << 16))
+            try:
+                self.shape, self._fortran, self._dtype = read_header(head)
+            except ValueError as error:
+                raise InputError(f"{where} is damaged ({error}). Save it again.") from None
+        self._start, self.nbytes = head.tell(), math.prod(self.shape) * self._dtype.itemsize
+        if self._dtype.kind not in "biuf":
+            raise InputError(f"{where} holds {self._dtype} values. Save one array of numbers.")
+        if self._start + self.nbytes > reader.size:
+            raise InputError(f"{where} is truncated. Save or copy it again.")
+
+    def read(self, start: int, stop: int, axis: int = 0) -> np.ndarray:
+        """A range along `axis`."""
+        shape = self.shape[::-1] if self._fortran else self.shape
+        axis = len(shape) - 1 - axis if self._fortran else axis
+        stop, inner = min(stop, shape[axis]), math.prod(shape[axis + 1 :]) * self._dtype.itemsize
+        firsts = (self._start + (n * shape[axis] + start) * inner for n in range(math.prod(shape[:axis])))
+        with storage.Reader(self._uri) as reader:
+            data = b"".join(reader.read_at(first, (stop - start) * inner) for first in firsts)
+        array = np.frombuffer(data, self._dtype).reshape(*shape[:axis], stop - start, *shape[axis + 1 :])
+        return (array.T if self._fortran else array).astype(self._dtype.newbyteorder("="), copy=False)

@@ -20,7 +20,7 @@ from raydata.core.ingestion import Ingestion
 from raydata.core.splits import SPLIT_NAMES, SPLITS
 from raydata.core.storage import File
 from raydata.formats import named_columns
-from raydata.formats.arrays import load_array, read_header
+from raydata.formats.arrays import NpyFile, load_array, read_header
 from raydata.formats.columns import TEXT, as_lists, as_scalars, leaf_type, lengths_of
 from raydata.formats.dates import DATE_TYPE
 from raydata.formats.files import Wants
@@ -124,7 +124,7 @@ class ComputedFeed(Feed):
 
 
 class NpyFeed(Feed):
-    """A `.npy` file, of which each task maps its own rows."""
+    """A `.npy` file, of which each task reads its own rows."""
 
     def __init__(self, role: str, file: File, option: str) -> None:
         self._role, self._option = role, option
@@ -134,27 +134,27 @@ class NpyFeed(Feed):
     def key(self) -> Any:
         return [self._role, self.files]
 
-    def _map(self) -> np.ndarray:
-        return load_array(self.name, self._option)
-
     def pieces(self, run: Ingestion) -> list[Piece]:
-        columns, _ = next(_batches(self._role, self.name, array := self._map()))
+        file = NpyFile(self.name, self._option)
+        columns, _ = next(_batches(self._role, self.name, np.broadcast_to(0, file.shape)))
         count = len(columns[self.roles[0]])
-        step = max(1, 2 * CHUNK_BYTES * count // max(array.nbytes, 1))
+        step = max(1, 2 * CHUNK_BYTES * count // max(file.nbytes, 1))
         return [
             Piece(
-                functools.partial(self._read, start, start + step),
+                functools.partial(self._read, file, start, start + step),
                 None if self._role == "ends" else min(step, count - start),
             )
             for start in range(0, max(count, 1), step)
         ]
 
-    def _read(self, start: int, stop: int) -> Iterator[Batch]:
-        array = self._map()
-        if self._role != "ends":
-            return _batches(self._role, self.name, array[start:stop])
-        ends = array if len(array) == 2 else array.T
-        return _batches(self._role, self.name, ends[:, start:stop], start)
+    def _read(self, file: NpyFile, start: int, stop: int) -> Iterator[Batch]:
+        across = self._role == "ends" and file.shape[0] == 2
+        if storage.is_local(self.name):
+            array = load_array(self.name, self._option)
+            rows = array[:, start:stop] if across else array[start:stop]
+        else:
+            rows = file.read(start, stop, axis=int(across))
+        return _batches(self._role, self.name, rows.T if self._role == "ends" and not across else rows, start)
 
 
 class NpzFeed(Feed):

@@ -1,0 +1,159 @@
+"""Jobs on a cluster of several nodes, with token authentication on."""
+
+import json
+import os
+import secrets
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from helpers import COMMAND, cli, ingest, wait_for, write_jsonl
+from sweep_cases import family, write_rows
+
+import raydata
+from raydata.core.config import read_config
+from raydata.kinds import KINDS, kind_of
+
+ROOT = Path(__file__).parents[2]
+SLOW_FUNCTION = """
+import pathlib, time
+import ray
+
+def note(rows):
+    if ray.is_initialized() and (node := ray.get_runtime_context().get_node_id()):
+        (pathlib.Path(__file__).parent / "nodes" / node).touch()
+        time.sleep(0.4)
+    return rows
+"""
+
+
+class Cluster:
+    def __init__(self):
+        self.env = os.environ | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+        command = [sys.executable, ROOT / "tests/local_cluster.py"]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        self.process = subprocess.Popen(command, env=self.env, text=True, **pipes)
+        self._read()
+        self.env["RAY_ADDRESS"] = self.address
+
+    def _read(self):
+        line = next(line for line in self.process.stdout if line.startswith("STATE"))
+        vars(self).update(json.loads(line.removeprefix("STATE")))
+
+    def order(self, text):
+        print(text, file=self.process.stdin, flush=True)
+        self._read()
+
+    def submit(self, *entry):
+        command = [Path(sys.executable).with_name("ray"), "job", "submit"]
+        command += ["--runtime-env", "jobs/runtime_env.yaml", "--", sys.executable, *entry]
+        env = self.env | {"RAY_API_SERVER_ADDRESS": self.jobs}
+        return subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
+
+
+@pytest.fixture(scope="module")
+def running():
+    cluster = Cluster()
+    yield cluster
+    cluster.process.communicate(timeout=120)
+
+
+@pytest.fixture
+def nodes(running):
+    while len(running.workers) < 2:
+        running.order("add")
+    return running
+
+
+@pytest.fixture
+def histories(tmp_path):
+    for part in range(24):
+        rows = [{"user_id": 10 * part + n, "items": list(range(1, 7 + n))} for n in range(10)]
+        write_jsonl(tmp_path / f"raw/{part}.jsonl", rows)
+    (tmp_path / "nodes").mkdir()
+    (tmp_path / "slow.py").write_text(SLOW_FUNCTION)
+    options = [f"data_folder={tmp_path / 'raw'}", "task_bytes=1000"]
+    return ["jobs/configs/sequences.yaml", *options, f"preprocessing_functions={tmp_path}/slow.py:note"]
+
+
+def test_a_job_works_on_both_workers_and_not_on_the_head(nodes, histories, tmp_path):
+    done = nodes.submit("jobs/ingest.py", *histories, "--out", tmp_path / "store")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "Ingested 240 rows" in done.stdout
+    assert "Traceback" not in done.stdout
+    assert {path.name for path in (tmp_path / "nodes").iterdir()} == set(nodes.workers)
+    assert raydata.verify(tmp_path / "store") == []
+
+
+def test_a_failed_gate_fails_the_job_with_a_short_message(nodes, tmp_path):
+    given = [f"data.path={write_rows(tmp_path / 'rows.csv')['path']}", "num_trials=2"]
+    done = nodes.submit("jobs/sweep.py", "tune/sklearn.yaml", *given, "min_test_accuracy=1.1", "--out", tmp_path / "out")
+    assert done.returncode == 1
+    assert "error: Version 1 of trees is not promoted" in done.stdout, done.stdout + done.stderr
+    assert "Traceback" not in done.stdout
+
+
+@pytest.mark.parametrize("private", ["input", "output"])
+def test_a_path_that_only_the_driver_sees_is_an_error_at_the_start(private, nodes, tmp_path):
+    write_rows(tmp_path / "rows.csv")
+    # It leads somewhere else in each process, as a laptop's own disk does on a cluster.
+    folders = dict.fromkeys(("input", "output"), tmp_path) | {private: "/proc/self/cwd"}
+    arguments = [f"path={folders['input']}/rows.csv", "--out", f"{folders['output']}/store"]
+    done = cli("ingest", ROOT / "jobs/configs/table.yaml", *arguments, cwd=tmp_path, env=nodes.env)
+    assert done.returncode == 2
+    assert "cannot see /proc/self/cwd" in done.stderr
+    assert "shared storage" in done.stderr
+
+
+def test_removing_a_node_during_an_ingest_changes_nothing(nodes, histories, tmp_path):
+    command = [*COMMAND, "ingest", *histories, "--out", tmp_path / "store"]
+    with subprocess.Popen(command, cwd=ROOT, env=nodes.env) as process:
+        wait_for(lambda: len(list((tmp_path / "nodes").iterdir())) == 2, 90)
+        nodes.order(nodes.workers[0])
+        assert not (tmp_path / "store/manifest.json").exists()
+    assert process.returncode == 0
+    alone = ingest(ROOT / histories[0], tmp_path / "alone", overrides=histories[1:3])
+    assert raydata.open(tmp_path / "store").fingerprint == alone.fingerprint
+    assert raydata.verify(tmp_path / "store") == []
+
+
+def test_removing_a_node_during_training_changes_no_weight(nodes, tmp_path):
+    states = []
+    for name in ("calm", "disturbed"):
+        marker = tmp_path / f"{name}.steps"
+        space = {"p": family("sweep_models", "Probe", marker=str(marker), pause=0.1)}
+        config = {"name": "m", "data": write_rows(tmp_path / "rows.csv"), "model_search_space": space}
+        config |= {"num_workers": 2, "cpus_per_worker": 0.5, "epochs": 4, "global_batch_size": 16}
+        (tmp_path / "s.yaml").write_text(json.dumps(config | {"checkpoint_every_steps": 4}))
+        command = [*COMMAND, "sweep", tmp_path / "s.yaml", "--out", tmp_path / name]
+        with subprocess.Popen(command, env=nodes.env) as process:
+            if name == "disturbed":
+                wait_for(lambda: marker.exists() and marker.stat().st_size > 20, 120)  # noqa: B023
+                nodes.order(Path(f"{marker}.node").read_text())
+                assert marker.stat().st_size < (tmp_path / "calm.steps").stat().st_size
+        assert process.returncode == 0
+        (checkpoint,) = tmp_path.glob(f"{name}/trials/*/checkpoint.pt")
+        states.append(torch.load(checkpoint, weights_only=True)["model"])
+    torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
+def test_the_cluster_config_fits_rays_schema():
+    from ray.autoscaler._private.util import prepare_config, validate_config
+
+    config = yaml.safe_load((ROOT / "cluster.yaml").read_text())
+    validate_config(prepare_config(config))
+    types = config["available_node_types"]
+    assert types[config["head_node_type"]]["resources"]["CPU"] == 0
+    assert types["decoders"]["node_config"]["InstanceMarketOptions"] == {"MarketType": "spot"}
+    assert "AUTH_MODE" not in json.dumps(config)
+
+
+def test_there_is_a_valid_job_config_for_every_kind():
+    configs = [read_config(path) for path in ROOT.glob("jobs/configs/*.yaml")]
+    assert sorted(raw.build(kind_of(raw).config_type).kind for raw in configs) == sorted(KINDS)
+    job = yaml.safe_load((ROOT / "jobs/rayjob.yaml").read_text())
+    named = [word for word in job["spec"]["entrypoint"].split() if word.startswith("/raydata/")]
+    assert [(ROOT / word.removeprefix("/raydata/")).exists() for word in named] == [True, True]

@@ -1,0 +1,167 @@
+"""Every kind on an S3 server on loopback, which throttles and drops connections on request."""
+
+import logging
+import socket
+import threading
+import uuid
+from pathlib import Path
+
+import numpy as np
+import pytest
+from footage import H264, write_video
+from helpers import epoch, ingest, plain
+from kinds import KINDS
+from sweep_cases import family, sweep, write_rows
+
+import raydata
+from raydata.core import storage
+from raydata.formats.arrays import NpyFile
+
+
+class Server:
+    def __init__(self):
+        from moto.server import create_backend_app
+        from werkzeug.serving import make_server
+
+        logging.getLogger("werkzeug").setLevel(logging.CRITICAL)
+        self._app, self.requests, self.fault, self.faults = create_backend_app("s3"), [], None, 0
+        self._lock = threading.Lock()
+        self.http = make_server("127.0.0.1", 0, self, threaded=True)
+        threading.Thread(target=self.http.serve_forever, daemon=True).start()
+        self._app.test_client().put("/bucket")
+        self.options = f"?endpoint_override=127.0.0.1:{self.http.port}&scheme=http&region=us-east-1"
+
+    def __call__(self, environ, start):
+        with self._lock:
+            self.requests.append((environ["REQUEST_METHOD"], environ["PATH_INFO"], environ.get("HTTP_RANGE")))
+            if not (self.fault and self.fault(self.requests)):
+                return list(self._app(environ, start))
+            self.faults += 1
+        if self.faults % 2:
+            environ["werkzeug.socket"].shutdown(socket.SHUT_RDWR)
+        start("503 Slow Down", [("Content-Type", "application/xml"), ("Connection", "close")])
+        return [b"<Error><Code>SlowDown</Code><Message>Slow down</Message></Error>"]
+
+    def folder(self):
+        return f"s3://bucket/{uuid.uuid4().hex}{self.options}"
+
+    def reads(self, part):
+        return [span for method, path, span in self.requests if method == "GET" and part in path]
+
+
+@pytest.fixture(scope="module")
+def server():
+    server = Server()
+    yield server
+    server.http.shutdown()
+
+
+@pytest.fixture
+def s3(server, monkeypatch, tmp_path):
+    monkeypatch.setenv("RAYDATA_CACHE_DIR", str(tmp_path / "cache"))
+    server.requests, server.fault, server.faults = [], None, 0
+    return server
+
+
+def upload(config, local, remote):
+    """The folder's files, and the config with its paths moved."""
+    for path in filter(Path.is_file, local.rglob("*")):
+        storage.write_bytes(storage.join(remote, str(path.relative_to(local))), path.read_bytes())
+
+    def moved(value):
+        if isinstance(value, list):
+            return [*map(moved, value)]
+        return storage.join(remote, str(value.relative_to(local))) if isinstance(value, Path) else value
+
+    return {key: moved(value) for key, value in config.items()}
+
+
+def batches(data, **options):
+    return [plain({k: v for k, v in b.items() if k != "path"} if isinstance(b, dict) else b) for b in epoch(data, 6, **options)]
+
+
+@pytest.fixture
+def case(request, s3, tmp_path):
+    (tmp_path / "raw").mkdir()
+    config = KINDS[request.param].config(tmp_path / "raw")
+    return upload(config, tmp_path / "raw", s3.folder()), ingest(config, tmp_path / "local")
+
+
+@pytest.mark.parametrize("case", KINDS, indirect=True)
+def test_sources_and_stores_on_s3_give_the_local_batches(case, s3, cluster):
+    (config, local), out = case, s3.folder()
+    raydata.ingest(config, out, progress=False)
+    assert batches(raydata.open(out), num_actors=1) == batches(local)
+    assert raydata.verify(out) == []
+    assert ingest(config, out, prune=True).report["tasks"]["done"] == 0
+    assert storage.stat(storage.join(out, "report.html"))
+
+
+@pytest.mark.parametrize("case", ["table"], indirect=True)
+def test_throttling_and_dropped_connections_are_waited_out(case, s3):
+    config, local = case
+    s3.fault = lambda requests: len(requests) % 9 < 2
+    assert batches(ingest(config | {"chunk_rows": 2}, s3.folder())) == batches(local)
+    assert s3.faults > 10
+
+
+def test_a_clip_reads_only_its_range_of_a_video(s3, tmp_path):
+    size = write_video(tmp_path / "raw/long.mp4", 250, H264 + " -qp 5").stat().st_size
+    config = {"kind": "video", "index_paths": [tmp_path / "raw"], "size": [32, 48], "clip_len": 4}
+    data = ingest(upload(config, tmp_path / "raw", s3.folder()), tmp_path / "store")
+    s3.requests.clear()
+    epoch(data, 1)
+    spans = [span.removeprefix("bytes=").split("-") for span in s3.reads("long.mp4")]
+    assert 0 < sum(int(last) - int(first) for first, last in spans) < size / 5
+
+
+@pytest.mark.parametrize("case", ["table"], indirect=True)
+def test_shards_are_fetched_once_and_the_cache_keeps_to_its_limit(case, s3, tmp_path, monkeypatch):
+    data = ingest(case[0], s3.folder())
+    first = batches(data)
+    s3.requests.clear()
+    assert batches(raydata.open(data.uri)) == first
+    assert s3.reads("/shards/") == []
+    monkeypatch.setenv("RAYDATA_CACHE_DIR", str(tmp_path / "small"))
+    monkeypatch.setenv("RAYDATA_CACHE_BYTES", "5e3")
+    assert batches(raydata.open(data.uri)) == first
+    assert 0 < sum(path.stat().st_size for path in tmp_path.glob("small/shards/*")) <= 5000
+    assert len(s3.reads("/shards/")) > 15
+
+
+def test_a_listing_of_over_a_thousand_keys_is_whole(s3):
+    folder = s3.folder()
+    for number in range(1100):
+        s3._app.test_client().put(f"/bucket/{storage.name(folder)}/{number}.jsonl", data=b"{}")
+    assert len(storage.list_files(folder)) == 1100
+
+
+def test_a_prefix_with_other_files_is_left_alone(s3, tmp_path):
+    storage.write_bytes(storage.join(out := s3.folder(), "mine.txt"), b"mine")
+    with pytest.raises(raydata.StoreError, match=r"mine\.txt"):
+        ingest(write_rows(tmp_path / "rows.csv"), out)
+    assert storage.list_names(out) == ["mine.txt"]
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_arrays_are_read_in_ranges(order, s3, tmp_path):
+    edges = np.random.default_rng(0).integers(0, 50, (2, 300)).astype(">i4", order=order)
+    np.save(tmp_path / "edges.npy", edges)
+    config = upload({"kind": "graph", "edges": tmp_path / "edges.npy"}, tmp_path, s3.folder())
+    assert np.array_equal(NpyFile(config["edges"], "").read(100, 400, axis=1), edges[:, 100:])
+    data = ingest(config, tmp_path / "store")
+    assert np.array_equal(data.graph.rows(data.graph.edges[0], "ends").read().T, edges)
+
+
+def test_a_sweep_keeps_its_checkpoints_on_s3(s3, cluster, tmp_path):
+    rows = write_rows(tmp_path / "rows.csv") | {"path": tmp_path / "rows.csv", "normalize": "standard"}
+    rows, out = upload(rows, tmp_path, s3.folder()), s3.folder()
+    space = {"mlp": family("raydata.models", "MLP", lr=0.01)}
+    with pytest.raises(raydata.ConfigError, match="Set `registry_uri`"):
+        sweep(rows, out, space)
+    report = sweep(rows, out, space, epochs=3, registry_uri=str(tmp_path / "registry.db"))
+    assert report["promoted"]
+    assert storage.stat(storage.join(out, "trials", report["best"]["trial"], "checkpoint.pt"))
+    target = storage.join(s3.folder(), "p.csv")
+    raydata.predict("m@staging", rows["path"], target, registry_uri=tmp_path / "registry.db", num_actors=0)
+    assert len(storage.read_bytes(target).splitlines()) == 401

@@ -1,0 +1,35 @@
+"""A head without CPUs and two workers, in a process of its own. It takes orders on standard input."""
+
+import json
+import socket
+import sys
+
+from ray.cluster_utils import Cluster
+
+
+def main():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    small = {"object_store_memory": 200 << 20}
+    head = {"num_cpus": 0, "include_dashboard": True, "dashboard_port": port, **small}
+    cluster = Cluster(initialize_head=True, head_node_args=head)
+    try:
+        workers = [cluster.add_node(num_cpus=1, **small) for _ in range(2)]
+        while True:
+            state = {"address": cluster.address, "jobs": f"http://127.0.0.1:{port}"}
+            print("STATE", json.dumps(state | {"workers": [w.node_id for w in workers]}), flush=True)
+            if not (order := sys.stdin.readline().strip()):
+                return
+            if order == "add":
+                workers.append(cluster.add_node(num_cpus=1, **small))
+            else:
+                (node,) = (worker for worker in workers if worker.node_id == order)
+                workers.remove(node)
+                cluster.remove_node(node, allow_graceful=False)
+    finally:
+        cluster.shutdown()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,113 @@
+"""`raydata init`, and the page that every run writes."""
+
+import base64
+import io
+import json
+from html.parser import HTMLParser
+
+import av
+import pytest
+from footage import write_video
+from helpers import cli, epoch, ingest
+from kinds import KINDS
+
+from raydata import report
+from raydata.demo.files import write_files
+from raydata.starter import write_config
+
+
+def started(path, folder):
+    write_config(str(path), str(folder / "first.yaml"))
+    data = ingest(folder / "first.yaml", folder / "store")
+    assert epoch(data, 2048 if data.kind != "video" else 4, drop_last=False)
+    return data
+
+
+@pytest.mark.parametrize("kind", sorted(KINDS.keys() - {"video", "raw clips"}))
+def test_init_recognises_each_kind_and_its_config_works(kind, tmp_path):
+    path = next(iter(write_files(str(tmp_path / "my data: #1"))[kind].values()))
+    assert started(path, tmp_path).kind == kind
+
+
+@pytest.mark.parametrize(
+    ("path", "kind", "rows"),
+    [
+        ("video", "video", 14),
+        ("tabular/titanic_train.csv", "table", 891),
+        ("tabular/adult-train.csv", "table", 32561),
+        ("interactions/s3rec/Beauty.txt", "sequences", 22363),
+        ("interactions/ml-latest-small/ratings.csv", "sequences", 610),
+        ("interactions/ml-latest-small/movies.csv", "items", 9742),
+        ("graph/cora", "graph", 2708),
+        ("graph/snap/email-Eu-core.txt", "graph", 1005),
+        ("graph/snap/facebook_edges.csv", "graph", 22470),
+        ("graph/UMLS", "relations", 6529),
+        ("graph/WN18RR", "relations", 93003),
+        ("tfrecord/mnist.tfrecord", "table", 1000),
+    ],
+)
+def test_init_on_public_files(path, kind, rows, public, tmp_path):
+    data = started(public / path, tmp_path)
+    assert (data.kind, data.report["rows"]) == (kind, rows)
+
+
+def test_init_reads_an_index_keeps_paths_relative_and_overwrites_nothing(tmp_path):
+    write_video(tmp_path / "clips/a b.mp4")
+    (tmp_path / "clips/list.txt").write_text("a b.mp4 3\n")
+    assert cli("init", "clips/list.txt", cwd=tmp_path).returncode == 0
+    assert "index_paths: [clips/list.txt]" in (tmp_path / "raydata.yaml").read_text()
+    assert ingest(tmp_path / "raydata.yaml", tmp_path / "store").report["rows"] == 1
+    assert "exists already" in cli("init", "clips", cwd=tmp_path).stderr
+
+
+class Page(HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(text)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.text += data
+
+
+HOSTILE = "<script>alert(1)<i onload=x>\"'&amp;"
+
+
+def test_the_page_is_self_contained_and_names_stay_text(tmp_path):
+    write_video(tmp_path / f"raw/{HOSTILE}/{HOSTILE}.mp4")
+    write_video(tmp_path / "raw/plain/a.mp4")
+    (tmp_path / f"raw/plain/{HOSTILE}.mp4").touch()
+    ingest({"kind": "video", "index_paths": tmp_path / "raw", "size": [32, 48]}, tmp_path / "out")
+    page = Page((tmp_path / "out/report.html").read_text())
+    assert page.text.count(HOSTILE) == 3
+    assert "empty: 1" in page.text
+    assert not [tag for tag, own in page.tags if tag in ("script", "link") or "onload" in own]
+    sources = [own["src"].split(",") for _, own in page.tags if "src" in own]
+    assert [head for head, _ in sources] == ["data:image/jpeg;base64"] * 2
+    picture = next(av.open(io.BytesIO(base64.b64decode(sources[0][1]))).decode())
+    assert (picture.height, picture.width) == (72, 4 * 108)
+
+
+@pytest.mark.parametrize(
+    ("kind", "title"),
+    [("sequences", "Popularity"), ("graph", "Edges between parts"), ("relations", "Largest")],
+)
+def test_each_kind_shows_its_figures(kind, title, tmp_path):
+    (tmp_path / "raw").mkdir()
+    data = ingest(KINDS[kind].config(tmp_path / "raw"), tmp_path / "out")
+    page = Page((tmp_path / "out/report.html").read_text())
+    assert title in page.text
+    cells = [int(own["title"]) for tag, own in page.tags if tag == "td" and "title" in own]
+    assert sum(cells) == data.report["counts"].get("edges", 0)
+
+
+def test_a_failed_run_has_a_page_too(tmp_path):
+    (tmp_path / "a.mp4").touch()
+    (tmp_path / "a.yaml").write_text("kind: video\nindex_paths: a.mp4\nsize: [8, 8]")
+    assert cli("ingest", "a.yaml", "--out", "out", cwd=tmp_path).returncode == 1
+    text = (tmp_path / "out/report.html").read_text()
+    assert "None of the 1 inputs is usable" in Page(text).text
+    assert text == report.render(json.loads((tmp_path / "out/report.json").read_text()), [])
