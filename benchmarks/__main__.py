@@ -3,7 +3,7 @@
 import importlib
 import sys
 
-NAMES = ("video", "sequences", "graphs", "relations")
+NAMES = ("video", "sequences", "graphs", "relations", "sweeps", "growth")
 
 for name in sys.argv[1:] or NAMES:
     print(f"## {name}\n", flush=True)

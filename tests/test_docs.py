@@ -4,9 +4,18 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import cli
+import inspect
+import torch
+from footage import write_video
+from helpers import cli, epoch, ingest, write_jsonl
+from raydata.core.functions import load_function
+from raydata.sweeps.recipes import Recipe
+from raydata.core.config import read_config
 
-from raydata import api, reference
+import raydata
+from raydata import reference
+from raydata.demo.files import write_files
+from raydata.kinds import KINDS, kind_of
 from raydata.core.config import RawConfig
 from raydata.core.yaml_text import parse_yaml
 
@@ -22,6 +31,11 @@ def test_the_demo_runs_and_then_the_readmes_example_does_as_typed(tmp_path):
     demo = cli("demo", cwd=tmp_path)
     assert demo.returncode == 0, demo.stderr
     assert "the same bytes as an undisturbed run" in demo.stdout
+    assert "puts (0.1, 0.2) inside and (0.9, -0.9) outside" in demo.stdout
+    assert {path.name for path in tmp_path.glob("raydata-demo/stores/*")} == set(KINDS)
+    page = (tmp_path / "raydata-demo/sweep/report.html").read_text()
+    assert "is promoted to circle@staging" in page
+    assert page.count("<polyline") == 4
     command = [sys.executable, "-c", blocks(ROOT / "README.md", "python")[0]]
     example = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert example.returncode == 0, example.stderr
@@ -33,7 +47,9 @@ def test_the_demo_runs_and_then_the_readmes_example_does_as_typed(tmp_path):
 def test_configs_are_valid_and_links_lead_somewhere(page):
     for text in blocks(page, "yaml"):
         raw = RawConfig(*parse_yaml(text, page.name)[:1])
-        assert raw.build(api.kind_of(raw).config_type).kind == raw.values["kind"]
+        if "model_search_space" in raw.values:
+            raw = RawConfig(raw.build(raydata.SweepConfig).data)
+        assert raw.build(kind_of(raw).config_type).kind == raw.values["kind"]
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         linked = page.parent / target if target else page
         assert linked.exists()
@@ -44,3 +60,60 @@ def test_configs_are_valid_and_links_lead_somewhere(page):
 
 def test_the_page_of_options_is_current():
     assert (ROOT / "docs/options.md").read_text() == reference.render()
+
+
+@pytest.fixture
+def files(tmp_path):
+    """Every file that the pages' examples name."""
+    write_files(str(tmp_path))
+    (tmp_path / "triples.tsv").rename(tmp_path / "kg.tsv")
+    for number in range(3):
+        write_video(tmp_path / f"{number}.mp4")
+    pairs = [(a, (a * a + 3 * b) % 40) for a in range(40) for b in range(8)]
+
+    def table(name, header, row):
+        (tmp_path / name).write_text("\n".join([header, *(row.format(*pair) for pair in pairs)]))
+
+    table("edges.csv", "source,target", "p{},p{}")
+    table("ratings.csv", "userId,movieId,timestamp", "{0},{1},{1}")
+    table("titanic.csv", "PassengerId,Name,Ticket,Age,Survived", "{0},n,t,{1},yes")
+    table("bio-decagon-ppi.csv", "Gene 1,Gene 2", "{},{}")
+    table("bio-decagon-targets.csv", "STITCH,Gene", "CID{},{}")
+    table("bio-decagon-combo.csv", "STITCH 1,STITCH 2,Polypharmacy Side Effect,Name", "CID{},CID{},C1,x")
+    pages = (f"p{n},{n},{n % 7},t{n % 2}\n" for n in range(40))
+    (tmp_path / "pages.csv").write_text("id,words,links,topic\n" + "".join(pages))
+    (tmp_path / "train.txt").write_text("0.mp4 0\n1.mp4 1\n")
+    (tmp_path / "val.txt").write_text("2.mp4 0\n")
+    (tmp_path / "brands.json").write_text('{"acme": 1}')
+    write_jsonl(tmp_path / "histories/a.jsonl", [{"user_id": 1, "items": [*range(1, 9)]}])
+    write_jsonl(tmp_path / "items/a.jsonl", [{"id": 0, "brand": "acme", "title": "a", "description": "b"}])
+    torch.save(torch.zeros(1, 4), tmp_path / "embeddings.pt")
+    return tmp_path
+
+
+@pytest.mark.parametrize("name", ["video", "sequences", "tables", "graphs", "relations"])
+def test_each_kinds_configs_give_batches(name, files):
+    texts = blocks(ROOT / f"docs/{name}.md", "yaml")
+    assert texts
+    for number, text in enumerate(texts):
+        offline = text.replace("sentence-transformers/", f"{ROOT}/.models/")
+        (files / "example.yaml").write_text(offline)
+        assert epoch(ingest(files / "example.yaml", files / f"store{number}"), 64, drop_last=False)
+
+
+@pytest.mark.parametrize(("name", "printed"), [("relations", r"0\.\d+"), ("sweeps", r"\[750, 750\]")])
+def test_python_examples_run_as_typed(name, printed, files):
+    (example,) = blocks(ROOT / f"docs/{name}.md", "python")
+    (files / "example.py").write_text(example)
+    done = subprocess.run([sys.executable, "example.py"], cwd=files, capture_output=True, text=True)
+    assert re.search(rf"(?m)^{printed}$", done.stdout), done.stdout[-2000:] + done.stderr[-2000:]
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("tune/*.yaml")), ids=lambda path: path.name)
+def test_the_ready_sweeps_fit_their_models(path):
+    config = read_config(path).build(raydata.SweepConfig)
+    data = RawConfig(config.data)
+    data.build(kind_of(data).config_type)
+    for family in config.model_search_space.values():
+        recipe = Recipe(load_function(family.model_class), family.search_grid)
+        assert recipe.model_params.keys() <= inspect.signature(recipe.factory).parameters.keys()

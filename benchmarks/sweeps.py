@@ -1,0 +1,48 @@
+"""The ready sweeps on public data: what they reach, and what a trial costs besides training."""
+
+import json
+import shutil
+import statistics
+import subprocess
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+from benchmarks import harness
+
+#: The sweep, its data's key and path, and the metric.
+SWEEPS = {
+    "Cora": ("graph", "root_dir", "graph/cora", "accuracy"),
+    "UMLS": ("relations", "triples", "graph/UMLS", "auroc"),
+    "Beauty": ("sequences", "data_folder", "interactions/s3rec/Beauty.txt", "recall@10"),
+}
+
+
+def main(names: Iterable[str] = SWEEPS) -> None:
+    rows = []
+    for name in names:
+        (file, key, path, metric), out = SWEEPS[name], harness.WORK / f"sweep-{name}"
+        shutil.rmtree(out, ignore_errors=True)
+        config = Path(__file__).parent.parent / f"tune/{file}.yaml"
+        data = f"data.{key}={harness.public_data() / path}"
+        subprocess.run([sys.executable, "-m", "raydata", "sweep", config, data, "--out", out], check=True)
+        report = json.loads((out / "report.json").read_text())
+        seconds = [trial["seconds"] for trial in report["trials"]]
+        waiting, training = (sum(own[key] for own in seconds) for key in ("waiting", "training"))
+        overheads = [own["overhead"] for own in seconds]
+        rows.append(
+            [
+                name,
+                f"{metric} {report['metrics']['test'][metric]:.4f}",
+                str(len(seconds)),
+                f"{report['seconds']['total']:.0f}",
+                f"{statistics.median(overheads):.1f} ({min(overheads):.1f} to {max(overheads):.1f})",
+                f"{waiting / training:.0%}",
+            ]
+        )
+    header = ["Data", "Test", "Trials", "Seconds", "Overhead of a trial, s", "Waiting for data"]
+    harness.print_table(header, rows)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:] or SWEEPS)
