@@ -65,8 +65,11 @@ def spread(runs: list[Result], key: str, digits: int = 1) -> str:
 def compare(
     workload: str, contenders: dict[str, Callable[[], Result]], digits: int = 1
 ) -> list[list[str]]:
+    return rows_of(workload, alternate(contenders), digits)
+
+
+def rows_of(workload: str, results: dict[str, list[Result]], digits: int = 1) -> list[list[str]]:
     """Table rows of rate, ratio and start-up. The first contender is raydata."""
-    results = alternate(contenders)
     ours = median(next(iter(results.values())), "rate")
     return [
         [

@@ -20,7 +20,7 @@ GRAPHS = {"Decagon": (645, 964, 4_600_000, True), "sparse": (1_000_000, 16, 5_00
 BATCH = 512
 
 
-def ingest(name: str, scale: int = 1) -> Result:
+def config(name: str, scale: int = 1) -> dict[str, Any]:
     (nodes, relations, edges, symmetric), rng = GRAPHS[name], np.random.default_rng(0)
     path = harness.WORK / f"triples-{name}-{scale}.parquet"
     if not path.exists():
@@ -38,8 +38,11 @@ def ingest(name: str, scale: int = 1) -> Result:
         }
         harness.WORK.mkdir(parents=True, exist_ok=True)
         parquet.write_table(pa.table(columns), path)
-    config = {"kind": "relations", "triples": path, "symmetric": symmetric}
-    return harness.timed_ingest(config, harness.WORK / f"store-{name}-{scale}")
+    return {"kind": "relations", "triples": path, "symmetric": symmetric}
+
+
+def ingest(name: str) -> Result:
+    return harness.timed_ingest(config(name), harness.WORK / f"store-{name}-1")
 
 
 def _whole_epochs(epoch: Any) -> Result:
@@ -58,10 +61,10 @@ def _whole_epochs(epoch: Any) -> Result:
     raise AssertionError
 
 
-def loader(name: str, scale: int = 1) -> Result:
+def loader(name: str) -> Result:
     import torch  # noqa: F401  (imported before the clock starts, as for the peer)
 
-    batches = raydata.Loader(raydata.open(harness.WORK / f"store-{name}-{scale}"), BATCH)
+    batches = raydata.Loader(raydata.open(harness.WORK / f"store-{name}-1"), BATCH)
     return _whole_epochs(lambda: (batch.targets for batch in batches))
 
 

@@ -3,6 +3,7 @@
 import itertools
 import math
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -44,9 +45,27 @@ def corpus(name: str) -> Path:
     return folder
 
 
-def store(name: str, **options: Any) -> Any:
-    config = {"kind": "video", "index_paths": corpus(name), "size": SIZE, **options}
-    return raydata.ingest(config, harness.WORK / f"store-{name}", num_actors=0, progress=False)
+def store(name: str, cache: str = "none", num_actors: int | None = 0) -> Any:
+    config = {"kind": "video", "index_paths": corpus(name), "size": SIZE, "cache": cache}
+    out = harness.WORK / f"store-{name}-{cache}"
+    if (out / "manifest.json").exists():
+        return raydata.open(out)
+    return raydata.ingest(config, out, num_actors=num_actors, progress=False)
+
+
+def build_cache(name: str, cache: str) -> Result:
+    """Its time, its size if the linked files were all different, and its pixels against a decode."""
+    shutil.rmtree(harness.WORK / f"store-{name}-{cache}", ignore_errors=True)
+    harness.start_ray()
+    data = store(name, cache, None)
+    ours, true = (
+        next(iter(raydata.Loader(own, BATCH, num_actors=0)))["video"].float()
+        for own in (data, data.with_options(cache="none"))
+    )
+    psnr = float(10 * torch.log10(255**2 / (ours - true).square().mean()))
+    assert psnr >= (math.inf if cache == "raw" else 38), "the cache has other frames"
+    each = data.report["cache"]["bytes"] / len(FOOTAGE[name])
+    return {"seconds": data.report["seconds"]["cache"], "mb": each / 1e6, "psnr": psnr}
 
 
 def cover(height: int, width: int) -> list[int]:
@@ -114,8 +133,8 @@ def peer(name: str, library: str, workers: int, threads: int, seek: str, seconds
     return result
 
 
-def through_ray(name: str, seconds: float) -> Result:
-    data, ray_seconds = store(name), harness.start_ray()
+def through_ray(name: str, seconds: float, cache: str = "none") -> Result:
+    data, ray_seconds = store(name, cache), 0 if cache == "raw" else harness.start_ray()
     with raydata.Loader(data, BATCH) as loader:
         batches = itertools.chain.from_iterable(itertools.repeat(loader))
         counts = (len(batch["video"]) for batch in batches)
@@ -178,7 +197,7 @@ def best_settings(name: str, library: str) -> tuple[int, int, str]:
 
 
 def main() -> None:
-    rows = []
+    rows, caches = [], []
     for name, seconds in SECONDS.items():
         store(name)
         contenders = {"raydata": partial(fresh, through_ray, name, seconds)}
@@ -187,8 +206,18 @@ def main() -> None:
             label = "{} (workers {}, threads {}) {}".format(library, *settings).strip()
             contenders[label] = partial(fresh, peer, name, library, *settings, seconds)
         contenders["bare decode"] = partial(fresh, bare, name, seconds)
-        rows += harness.compare(name, contenders)
+        built = {cache: fresh(build_cache, name, cache) for cache in ("compact", "raw")}
+        results = harness.alternate(contenders | {c: partial(fresh, through_ray, name, 5, c) for c in built})
+        cold, decord = (harness.median(runs, "rate") for runs in list(results.values())[:2])
+        for cache, facts in built.items():
+            rate = harness.median(runs := results.pop(cache), "rate")
+            paid = math.ceil(facts["seconds"] / (FILES / cold - FILES / rate))
+            figures = (f"{facts[key]:.1f}" for key in ("seconds", "mb", "psnr"))
+            caches.append([name, cache, harness.spread(runs, "rate", 0), f"{rate / decord:.0f}x", *figures, str(paid)])
+        rows += harness.rows_of(name, results)
     harness.print_table(["Corpus", "Loader", "Clips/s", "raydata is", "First batch, s"], rows)
+    header = ["Corpus", "Cache", "Clips/s", "Against decord", "Build, s", "MB for a video", "PSNR, dB"]
+    harness.print_table([*header, "Paid by epoch"], caches)
     print(fresh(long_run, 5000))
 
 

@@ -1,5 +1,6 @@
-"""A torch trial as a Ray Train run."""
+"""A torch trial as a Ray Train run. `_Trainer` goes beneath Train's API, to start sooner."""
 
+import asyncio
 import functools
 import math
 import time
@@ -9,6 +10,7 @@ from typing import Any
 import ray.train
 from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.torch import TorchTrainer, get_device
+from ray.train.v2._internal.execution.controller import TrainController
 
 from raydata.core import runtime, storage
 from raydata.core.tasks import Shipped
@@ -32,6 +34,14 @@ class _Trainer(TorchTrainer):
         """
         callbacks = super()._create_default_callbacks()  # type: ignore[misc]
         return [c for c in callbacks if type(c).__name__ != "PlacementGroupCleanerCallback"]
+
+    def _initialize_and_run_controller(self, **arguments: Any) -> Any:
+        """In the trial's own actor. A new one would take seconds to import torch again."""
+        if ray.get_runtime_context().get_actor_id() is None:
+            return super()._initialize_and_run_controller(**arguments)
+        controller = TrainController(**arguments)
+        asyncio.run(controller.run())
+        return controller.get_result()
 
 
 def _work(trial: Trial, deadline: float, _: None) -> None:
