@@ -26,32 +26,48 @@ def _config(kind: str, scale: int) -> dict[str, Any]:
         return relations.config("Decagon", scale)
     if kind == "video":
         path.mkdir(exist_ok=True)
-        for number, file in zip(range(scale * 100), itertools.cycle(video.corpus("256p").iterdir())):
+        for number, file in zip(
+            range(scale * 100), itertools.cycle(video.corpus("256p").iterdir())
+        ):
             if not (link := path / f"{number}.mp4").exists():
                 os.link(file, link)
         return {"kind": "video", "index_paths": path, "size": video.SIZE}
     if kind == "items":
         rows = scale * 200_000
         vectors = pa.FixedSizeListArray.from_arrays(rng.random(rows * 64, np.float32), 64)
-        parquet.write_table(pa.table({"id": np.arange(rows), "v": vectors}), path, row_group_size=50_000)
+        parquet.write_table(
+            pa.table({"id": np.arange(rows), "v": vectors}), path, row_group_size=50_000
+        )
         return {"kind": "items", "data_folder": path, "item_id_field": "id"}
     rows = scale * 500_000
     columns = {f"x{n}": rng.normal(size=rows).round(4) for n in range(10)}
-    columns |= {"city": rng.choice([f"c{n}" for n in range(20)], rows), "y": rng.integers(2, size=rows)}
+    columns |= {
+        "city": rng.choice([f"c{n}" for n in range(20)], rows),
+        "y": rng.integers(2, size=rows),
+    }
     csv.write_csv(pa.table(columns), path)
     return {"kind": "table", "path": path, "target": "y", "test_size": 0.2, "normalize": True}
 
 
 def prepare(kind: str, scale: int) -> Result:
-    return {"config": {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in _config(kind, scale).items()}}
+    return {
+        "config": {
+            k: os.fspath(v) if isinstance(v, os.PathLike) else v
+            for k, v in _config(kind, scale).items()
+        }
+    }
 
 
 def ingest_and_load(config: dict[str, Any], scale: int) -> Result:
-    result = harness.timed_ingest(config, out := harness.WORK / f"store-growth-{config['kind']}-{scale}")
+    result = harness.timed_ingest(
+        config, out := harness.WORK / f"store-growth-{config['kind']}-{scale}"
+    )
     import torch  # noqa: F401
 
     with raydata.Loader(raydata.open(out), 8 if config["kind"] == "video" else 512) as loader:
-        counts = (loader.global_count for _ in itertools.chain.from_iterable(itertools.repeat(loader)))
+        counts = (
+            loader.global_count for _ in itertools.chain.from_iterable(itertools.repeat(loader))
+        )
         return result | harness.steady_rate(counts, 4, 3)
 
 
@@ -89,29 +105,56 @@ def delivery() -> Result:
     harness.start_ray()
     found = {}
     for size in (1, 22_000_000):
-        blocks = ActorPool(functools.partial(np.zeros, dtype=np.uint8), actors=2, ahead=8).map([size] * 400)
+        blocks = ActorPool(functools.partial(np.zeros, dtype=np.uint8), actors=2, ahead=8).map(
+            [size] * 400
+        )
         for _ in itertools.islice(blocks, 100):
             pass
         start, cpu = time.perf_counter(), time.process_time()
         count = sum(len(block.copy()) > 0 for block in itertools.islice(blocks, 250))
-        found[size] = {"wall_ms": 1e3 * (time.perf_counter() - start) / count, "consumer_ms": 1e3 * (time.process_time() - cpu) / count}
+        found[size] = {
+            "wall_ms": 1e3 * (time.perf_counter() - start) / count,
+            "consumer_ms": 1e3 * (time.process_time() - cpu) / count,
+        }
         blocks.close()
     return {str(size): costs for size, costs in found.items()}
 
 
 def main() -> None:
     rows = []
-    for kind, scale in itertools.product(("video", "sequences", "items", "table", "relations"), (1, 10)):
+    for kind, scale in itertools.product(
+        ("video", "sequences", "items", "table", "relations"), (1, 10)
+    ):
         found = fresh(ingest_and_load, fresh(prepare, kind, scale)["config"], scale)
-        rows.append([kind, f"{found['rows']:,}", f"{found['seconds']:.1f}", f"{found['net_mb']:,.0f}", f"{found['rate']:,.0f}"])
+        rows.append(
+            [
+                kind,
+                f"{found['rows']:,}",
+                f"{found['seconds']:.1f}",
+                f"{found['net_mb']:,.0f}",
+                f"{found['rate']:,.0f}",
+            ]
+        )
     harness.print_table(["Kind", "Rows", "Ingest, s", "Peak MB", "Samples/s"], rows)
     rows = []
     for kind in ("video", "sequences"):
-        total, ends = fresh(simulate, kind)["rows"], [fresh(first_batch, kind, end) for end in (False, True)]
-        rows.append([kind, f"{total:,}", *(f"{end['seconds']:.2f}" for end in ends), f"{max(end['peak_mb'] for end in ends):.0f}"])
+        total, ends = (
+            fresh(simulate, kind)["rows"],
+            [fresh(first_batch, kind, end) for end in (False, True)],
+        )
+        rows.append(
+            [
+                kind,
+                f"{total:,}",
+                *(f"{end['seconds']:.2f}" for end in ends),
+                f"{max(end['peak_mb'] for end in ends):.0f}",
+            ]
+        )
     harness.print_table(["Kind", "Rows", "First step, s", "Last step, s", "Peak MB"], rows)
     costs = fresh(delivery)
-    rows = [[f"{int(size):,}", *(f"{ms:.1f}" for ms in own.values())] for size, own in costs.items()]
+    rows = [
+        [f"{int(size):,}", *(f"{ms:.1f}" for ms in own.values())] for size, own in costs.items()
+    ]
     harness.print_table(["Bytes in a block", "Milliseconds", "Of the consumer's CPU"], rows)
 
 

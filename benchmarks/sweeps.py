@@ -25,18 +25,19 @@ def main(names: Iterable[str] = SWEEPS) -> None:
         shutil.rmtree(out, ignore_errors=True)
         config = Path(__file__).parent.parent / f"tune/{file}.yaml"
         data = f"data.{key}={harness.public_data() / path}"
-        subprocess.run([sys.executable, "-m", "raydata", "sweep", config, data, "--out", out], check=True)
+        subprocess.run(
+            [sys.executable, "-m", "raydata", "sweep", config, data, "--out", out], check=True
+        )
         report = json.loads((out / "report.json").read_text())
         seconds = [trial["seconds"] for trial in report["trials"]]
         waiting, training = (sum(own[key] for own in seconds) for key in ("waiting", "training"))
-        overheads = [own["overhead"] for own in seconds]
         rows.append(
             [
                 name,
                 f"{metric} {report['metrics']['test'][metric]:.4f}",
                 str(len(seconds)),
                 f"{report['seconds']['total']:.0f}",
-                f"{statistics.median(overheads):.1f} ({min(overheads):.1f} to {max(overheads):.1f})",
+                harness.spread(seconds, "overhead"),
                 f"{waiting / training:.0%}",
             ]
         )

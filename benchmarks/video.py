@@ -54,7 +54,7 @@ def store(name: str, cache: str = "none", num_actors: int | None = 0) -> Any:
 
 
 def build_cache(name: str, cache: str) -> Result:
-    """Its time, its size if the linked files were all different, and its pixels against a decode."""
+    """Its time, its size for each distinct video, and its pixels against a decode."""
     shutil.rmtree(harness.WORK / f"store-{name}-{cache}", ignore_errors=True)
     harness.start_ray()
     data = store(name, cache, None)
@@ -207,16 +207,35 @@ def main() -> None:
             contenders[label] = partial(fresh, peer, name, library, *settings, seconds)
         contenders["bare decode"] = partial(fresh, bare, name, seconds)
         built = {cache: fresh(build_cache, name, cache) for cache in ("compact", "raw")}
-        results = harness.alternate(contenders | {c: partial(fresh, through_ray, name, 5, c) for c in built})
+        results = harness.alternate(
+            contenders | {c: partial(fresh, through_ray, name, 5, c) for c in built}
+        )
         cold, decord = (harness.median(runs, "rate") for runs in list(results.values())[:2])
         for cache, facts in built.items():
             rate = harness.median(runs := results.pop(cache), "rate")
             paid = math.ceil(facts["seconds"] / (FILES / cold - FILES / rate))
             figures = (f"{facts[key]:.1f}" for key in ("seconds", "mb", "psnr"))
-            caches.append([name, cache, harness.spread(runs, "rate", 0), f"{rate / decord:.0f}x", *figures, str(paid)])
+            caches.append(
+                [
+                    name,
+                    cache,
+                    harness.spread(runs, "rate", 0),
+                    f"{rate / decord:.0f}x",
+                    *figures,
+                    str(paid),
+                ]
+            )
         rows += harness.rows_of(name, results)
     harness.print_table(["Corpus", "Loader", "Clips/s", "raydata is", "First batch, s"], rows)
-    header = ["Corpus", "Cache", "Clips/s", "Against decord", "Build, s", "MB for a video", "PSNR, dB"]
+    header = [
+        "Corpus",
+        "Cache",
+        "Clips/s",
+        "Against decord",
+        "Build, s",
+        "MB for a video",
+        "PSNR, dB",
+    ]
     harness.print_table([*header, "Paid by epoch"], caches)
     print(fresh(long_run, 5000))
 

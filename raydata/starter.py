@@ -25,7 +25,10 @@ from raydata.graphs.config import DATASETS
 from raydata.video.index_files import is_video
 
 _TARGETS = ("label", "target", "class", "y", "outcome", "survived", "income", "diagnosis", "price")
-_USER, _ITEM = re.compile(r"(?i)user|customer|session|uid"), re.compile(r"(?i)item|movie|product|asin|song")
+_USER, _ITEM = (
+    re.compile(r"(?i)user|customer|session|uid"),
+    re.compile(r"(?i)item|movie|product|asin|song"),
+)
 _TIME, _ID = re.compile(r"(?i)time|date|^ts$"), re.compile(r"(?i:(^|[\W_])id$)|[a-z]Id$")
 
 
@@ -76,11 +79,22 @@ def guess(source: str, written: str) -> list[Line]:
             return _video(written)
         whole = all(word.isdecimal() for line in words for word in line)
         if whole and len({len(line) for line in words}) > 2:
-            return [Line("kind", "sequences"), Line("data_folder", written), Line("user_id_field", "user", "the first number on a line"), *_HISTORIES]
+            return [
+                Line("kind", "sequences"),
+                Line("data_folder", written),
+                Line("user_id_field", "user", "the first number on a line"),
+                *_HISTORIES,
+            ]
     data, table, text = _sample(file, run)
     given = len({SPLIT_NAMES.get(name.partition(".")[0].lower()) for name in names} - {None}) > 1
-    lines = _links(written, data, table, text, given) or _records(written, table) or _table(written, table)
-    return lines + [Line("text", text, "is the first row data?")] * bool(text and lines[0].value != "graph")
+    lines = (
+        _links(written, data, table, text, given)
+        or _records(written, table)
+        or _table(written, table)
+    )
+    return lines + [Line("text", text, "is the first row data?")] * bool(
+        text and lines[0].value != "graph"
+    )
 
 
 def _is_text(file: File) -> bool:
@@ -104,7 +118,7 @@ def _sample(file: File, run: Ingestion) -> tuple[DataFile, pa.Table, dict[str, A
     except InputError as error:
         if "column names or data" not in str(error):
             raise
-        wants = Wants(options=TextOptions(**(text := {"header": False})))
+        text, wants = {"header": False}, Wants(options=TextOptions(header=False))
     blocks = (b for work in plan_reading(run, [file], wants).plan() for b in read_work(wants, work))
     if (block := next(blocks, None)) is None:
         raise InputError(f"{file.uri} has no rows. Check the path.")
@@ -139,25 +153,42 @@ _HISTORIES = (
 
 def _links(path: str, data: DataFile, table: pa.Table, text: Any, given_splits: bool) -> list[Line]:
     names = table.column_names
-    if any(leaf_type(field.type) != field.type or pa.types.is_floating(field.type) for field in table.schema):
+    if any(
+        leaf_type(field.type) != field.type or pa.types.is_floating(field.type)
+        for field in table.schema
+    ):
         return []
     usual = {role: any(match_column(n, names) for n in own) for role, own in USUAL_NAMES.items()}
     bare = data.dialect is not None and data.dialect.header is None
     if len(names) == 3 and (usual["relation"] or (bare and table.schema[1].type == TEXT)):
         shares = [] if given_splits else [Line("ratios", [0.8, 0.1, 0.1], "train, val and test")]
         negatives = Line("num_negatives", 1, "for each positive")
-        return [Line("kind", "relations"), Line("triples", path, "head, relation, tail"), *shares, negatives]
+        return [
+            Line("kind", "relations"),
+            Line("triples", path, "head, relation, tail"),
+            *shares,
+            negatives,
+        ]
     spaced = bare and data.dialect is not None and data.dialect.delimiter == SPACES
     pairs = len(names) == 2 and (spaced or min(_distinct(table, name) for name in names) > 20)
     if pairs or (usual["source"] and usual["target"]):
         edges = {"path": path, "text": text} if text else path
         nodes = {"path": "nodes.csv", "feature_columns": ["a", "b"], "label_column": "label"}
-        return [Line("kind", "graph"), Line("edges", edges), Line("nodes", nodes, optional=True), *_GRAPH]
+        return [
+            Line("kind", "graph"),
+            Line("edges", edges),
+            Line("nodes", nodes, optional=True),
+            *_GRAPH,
+        ]
     return []
 
 
 def _records(path: str, table: pa.Table) -> list[Line]:
-    lists = [name for name in table.column_names if is_list(table[name].type) and lengths_of(array_of(table, name)).max() > 1]
+    lists = [
+        name
+        for name in table.column_names
+        if is_list(table[name].type) and lengths_of(array_of(table, name)).max() > 1
+    ]
     single = [name for name in table.column_names if name not in lists]
 
     def named(pattern: re.Pattern[str]) -> str | None:
@@ -171,8 +202,15 @@ def _records(path: str, table: pa.Table) -> list[Line]:
     ids = [name for name in lists if not pa.types.is_floating(leaf_type(table[name].type))]
     if ids and user:
         name = next((name for name in ids if _ITEM.search(name)), ids[0])
-        lines = [*head, Line("user_id_field", user), Line("features_to_consider", [name], "add any that run parallel")]
-        if leaf_type(table[name].type) != TEXT and pc.min(array_of(table, name).flatten()).as_py() == 0:
+        lines = [
+            *head,
+            Line("user_id_field", user),
+            Line("features_to_consider", [name], "add any that run parallel"),
+        ]
+        if (
+            leaf_type(table[name].type) != TEXT
+            and pc.min(array_of(table, name).flatten()).as_py() == 0
+        ):
             lines.append(Line("num_placeholder_tokens_map", {name: 1}, "frees 0 for padding"))
         return [*lines, *_HISTORIES]
     key = item or named(_ID)
@@ -185,7 +223,9 @@ def _records(path: str, table: pa.Table) -> list[Line]:
 
 def _target_of(table: pa.Table) -> str | None:
     found = (match_column(name, table.column_names) for name in _TARGETS)
-    by_ending = (name for name in table.column_names if re.search("(?i)(label|class|target)$", name))
+    by_ending = (
+        name for name in table.column_names if re.search("(?i)(label|class|target)$", name)
+    )
     return next(filter(None, (*found, *by_ending)), None)
 
 
@@ -201,7 +241,11 @@ def _table(path: str, table: pa.Table) -> list[Line]:
     return [
         Line("kind", "table"),
         Line("path", path),
-        Line("target", target, "guessed from its name" if known else "the last column; is that right?"),
+        Line(
+            "target",
+            target,
+            "guessed from its name" if known else "the last column; is that right?",
+        ),
         *[Line("drop_columns", unique, "these hardly repeat, like ids")] * bool(unique),
         Line("normalize", "standard", "or minmax, or false"),
         Line("test_size", 0.2, optional=True),

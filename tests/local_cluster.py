@@ -1,4 +1,4 @@
-"""A head without CPUs and two workers, in a process of its own. It takes orders on standard input."""
+"""A head without CPUs and two workers, in a process of its own. Orders come on its input."""
 
 import json
 import socket
@@ -18,7 +18,9 @@ def main():
         workers = [cluster.add_node(num_cpus=1, **small) for _ in range(2)]
         while True:
             state = {"address": cluster.address, "jobs": f"http://127.0.0.1:{port}"}
-            print("STATE", json.dumps(state | {"workers": [w.node_id for w in workers]}), flush=True)
+            print(
+                "STATE", json.dumps(state | {"workers": [w.node_id for w in workers]}), flush=True
+            )
             if not (order := sys.stdin.readline().strip()):
                 return
             if order == "add":

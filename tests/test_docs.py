@@ -1,23 +1,22 @@
+import inspect
 import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-import inspect
 import torch
 from footage import write_video
 from helpers import cli, epoch, ingest, write_jsonl
-from raydata.core.functions import load_function
-from raydata.sweeps.recipes import Recipe
-from raydata.core.config import read_config
 
 import raydata
 from raydata import reference
+from raydata.core.config import RawConfig, read_config
+from raydata.core.functions import load_function
+from raydata.core.yaml_text import parse_yaml
 from raydata.demo.files import write_files
 from raydata.kinds import KINDS, kind_of
-from raydata.core.config import RawConfig
-from raydata.core.yaml_text import parse_yaml
+from raydata.sweeps.recipes import Recipe
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -79,14 +78,20 @@ def files(tmp_path):
     table("titanic.csv", "PassengerId,Name,Ticket,Age,Survived", "{0},n,t,{1},yes")
     table("bio-decagon-ppi.csv", "Gene 1,Gene 2", "{},{}")
     table("bio-decagon-targets.csv", "STITCH,Gene", "CID{},{}")
-    table("bio-decagon-combo.csv", "STITCH 1,STITCH 2,Polypharmacy Side Effect,Name", "CID{},CID{},C1,x")
+    table(
+        "bio-decagon-combo.csv",
+        "STITCH 1,STITCH 2,Polypharmacy Side Effect,Name",
+        "CID{},CID{},C1,x",
+    )
     pages = (f"p{n},{n},{n % 7},t{n % 2}\n" for n in range(40))
     (tmp_path / "pages.csv").write_text("id,words,links,topic\n" + "".join(pages))
     (tmp_path / "train.txt").write_text("0.mp4 0\n1.mp4 1\n")
     (tmp_path / "val.txt").write_text("2.mp4 0\n")
     (tmp_path / "brands.json").write_text('{"acme": 1}')
     write_jsonl(tmp_path / "histories/a.jsonl", [{"user_id": 1, "items": [*range(1, 9)]}])
-    write_jsonl(tmp_path / "items/a.jsonl", [{"id": 0, "brand": "acme", "title": "a", "description": "b"}])
+    write_jsonl(
+        tmp_path / "items/a.jsonl", [{"id": 0, "brand": "acme", "title": "a", "description": "b"}]
+    )
     torch.save(torch.zeros(1, 4), tmp_path / "embeddings.pt")
     return tmp_path
 
@@ -101,7 +106,9 @@ def test_each_kinds_configs_give_batches(name, files):
         assert epoch(ingest(files / "example.yaml", files / f"store{number}"), 64, drop_last=False)
 
 
-@pytest.mark.parametrize(("name", "printed"), [("relations", r"0\.\d+"), ("sweeps", r"\[750, 750\]")])
+@pytest.mark.parametrize(
+    ("name", "printed"), [("relations", r"0\.\d+"), ("sweeps", r"\[750, 750\]")]
+)
 def test_python_examples_run_as_typed(name, printed, files):
     (example,) = blocks(ROOT / f"docs/{name}.md", "python")
     (files / "example.py").write_text(example)

@@ -22,8 +22,13 @@ def run_demo(out: str) -> None:
     configs = {"video": {"index_paths": videos, "size": [36, 48], "clip_len": 8}} | write_files(out)
     stores = {}
     for kind, config in configs.items():
-        data = raydata.ingest({"kind": kind, **config}, storage.join(out, "stores", kind), progress=False)
-        print(f"   {kind}: {data.report['rows']:,} rows in {data.report['seconds']['total']:.1f} s", flush=True)
+        data = raydata.ingest(
+            {"kind": kind, **config}, storage.join(out, "stores", kind), progress=False
+        )
+        print(
+            f"   {kind}: {data.report['rows']:,} rows in {data.report['seconds']['total']:.1f} s",
+            flush=True,
+        )
         stores[kind] = data
     print("2. Train on clips decoded in Ray Data actors", flush=True)
     _train(stores["video"])
@@ -34,9 +39,17 @@ def run_demo(out: str) -> None:
 
 
 def _sweep(data: dict[str, Any], out: str) -> None:
-    mlp = {"model_package": "raydata.models", "model_class": "MLP", "search_grid": {"lr": [1e-4, 1e-2]}}
+    mlp = {
+        "model_package": "raydata.models",
+        "model_class": "MLP",
+        "search_grid": {"lr": [1e-4, 1e-2]},
+    }
     config = {"name": "circle", "data": data, "model_search_space": {"mlp": mlp}}
-    raydata.sweep(config | {"num_workers": 2, "epochs": 12, "min_test_accuracy": 0.9, "fail_on_quality_gates": True}, out)
+    raydata.sweep(
+        config
+        | {"num_workers": 2, "epochs": 12, "min_test_accuracy": 0.9, "fail_on_quality_gates": True},
+        out,
+    )
     found = raydata.load_model("circle@staging", out).predict({"x": [0.1, 0.9], "y": [0.2, -0.9]})
     print("   circle@staging puts (0.1, 0.2) {} and (0.9, -0.9) {}".format(*found["prediction"]))
 

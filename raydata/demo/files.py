@@ -23,7 +23,9 @@ def write_files(folder: str) -> dict[str, dict[str, Any]]:
     vectors = rng.normal(size=(200, 4)).round(3).tolist()
     items = (json.dumps({"id": n + 1, "embedding": vector}) for n, vector in enumerate(vectors))
     nodes = rng.integers(400, size=3000)
-    others = np.where(rng.random(3000) < 0.9, nodes // 100 * 100 + rng.integers(100, size=3000), nodes[::-1])
+    others = np.where(
+        rng.random(3000) < 0.9, nodes // 100 * 100 + rng.integers(100, size=3000), nodes[::-1]
+    )
     triples = (f"n{n}\tplus{step}\tn{(n + step) % 100}" for n in range(100) for step in (1, 2, 5))
     points = rng.uniform(-1, 1, (1500, 2)).round(3)
     rows = (f"{x},{y},{'inside' if x * x + y * y < 0.6 else 'outside'}" for x, y in points)

@@ -82,8 +82,14 @@ class NpyFile:
         shape = self.shape[::-1] if self._fortran else self.shape
         axis = len(shape) - 1 - axis if self._fortran else axis
         stop, inner = min(stop, shape[axis]), math.prod(shape[axis + 1 :]) * self._dtype.itemsize
-        firsts = (self._start + (n * shape[axis] + start) * inner for n in range(math.prod(shape[:axis])))
+        firsts = (
+            self._start + (n * shape[axis] + start) * inner for n in range(math.prod(shape[:axis]))
+        )
         with storage.Reader(self._uri) as reader:
             data = b"".join(reader.read_at(first, (stop - start) * inner) for first in firsts)
-        array = np.frombuffer(data, self._dtype).reshape(*shape[:axis], stop - start, *shape[axis + 1 :])
-        return (array.T if self._fortran else array).astype(self._dtype.newbyteorder("="), copy=False)
+        array = np.frombuffer(data, self._dtype).reshape(
+            *shape[:axis], stop - start, *shape[axis + 1 :]
+        )
+        return (array.T if self._fortran else array).astype(
+            self._dtype.newbyteorder("="), copy=False
+        )

@@ -154,7 +154,9 @@ class NpyFeed(Feed):
             rows = array[:, start:stop] if across else array[start:stop]
         else:
             rows = file.read(start, stop, axis=int(across))
-        return _batches(self._role, self.name, rows.T if self._role == "ends" and not across else rows, start)
+        return _batches(
+            self._role, self.name, rows.T if self._role == "ends" and not across else rows, start
+        )
 
 
 class NpzFeed(Feed):

@@ -38,7 +38,7 @@ class _Trainer(TorchTrainer):
     def _initialize_and_run_controller(self, **arguments: Any) -> Any:
         """In the trial's own actor. A new one would take seconds to import torch again."""
         if ray.get_runtime_context().get_actor_id() is None:
-            return super()._initialize_and_run_controller(**arguments)
+            return super()._initialize_and_run_controller(**arguments)  # type: ignore[misc]
         controller = TrainController(**arguments)
         asyncio.run(controller.run())
         return controller.get_result()

@@ -76,7 +76,11 @@ def histories(tmp_path):
     (tmp_path / "nodes").mkdir()
     (tmp_path / "slow.py").write_text(SLOW_FUNCTION)
     options = [f"data_folder={tmp_path / 'raw'}", "task_bytes=1000"]
-    return ["jobs/configs/sequences.yaml", *options, f"preprocessing_functions={tmp_path}/slow.py:note"]
+    return [
+        "jobs/configs/sequences.yaml",
+        *options,
+        f"preprocessing_functions={tmp_path}/slow.py:note",
+    ]
 
 
 def test_a_job_works_on_both_workers_and_not_on_the_head(nodes, histories, tmp_path):
@@ -90,7 +94,14 @@ def test_a_job_works_on_both_workers_and_not_on_the_head(nodes, histories, tmp_p
 
 def test_a_failed_gate_fails_the_job_with_a_short_message(nodes, tmp_path):
     given = [f"data.path={write_rows(tmp_path / 'rows.csv')['path']}", "num_trials=2"]
-    done = nodes.submit("jobs/sweep.py", "tune/sklearn.yaml", *given, "min_test_accuracy=1.1", "--out", tmp_path / "out")
+    done = nodes.submit(
+        "jobs/sweep.py",
+        "tune/sklearn.yaml",
+        *given,
+        "min_test_accuracy=1.1",
+        "--out",
+        tmp_path / "out",
+    )
     assert done.returncode == 1
     assert "error: Version 1 of trees is not promoted" in done.stdout, done.stdout + done.stderr
     assert "Traceback" not in done.stdout
@@ -125,7 +136,11 @@ def test_removing_a_node_during_training_changes_no_weight(nodes, tmp_path):
     for name in ("calm", "disturbed"):
         marker = tmp_path / f"{name}.steps"
         space = {"p": family("sweep_models", "Probe", marker=str(marker), pause=0.1)}
-        config = {"name": "m", "data": write_rows(tmp_path / "rows.csv"), "model_search_space": space}
+        config = {
+            "name": "m",
+            "data": write_rows(tmp_path / "rows.csv"),
+            "model_search_space": space,
+        }
         config |= {"num_workers": 2, "cpus_per_worker": 0.5, "epochs": 4, "global_batch_size": 16}
         (tmp_path / "s.yaml").write_text(json.dumps(config | {"checkpoint_every_steps": 4}))
         command = [*COMMAND, "sweep", tmp_path / "s.yaml", "--out", tmp_path / name]

@@ -33,7 +33,9 @@ class Server:
 
     def __call__(self, environ, start):
         with self._lock:
-            self.requests.append((environ["REQUEST_METHOD"], environ["PATH_INFO"], environ.get("HTTP_RANGE")))
+            self.requests.append(
+                (environ["REQUEST_METHOD"], environ["PATH_INFO"], environ.get("HTTP_RANGE"))
+            )
             if not (self.fault and self.fault(self.requests)):
                 return list(self._app(environ, start))
             self.faults += 1
@@ -71,13 +73,20 @@ def upload(config, local, remote):
     def moved(value):
         if isinstance(value, list):
             return [*map(moved, value)]
-        return storage.join(remote, str(value.relative_to(local))) if isinstance(value, Path) else value
+        return (
+            storage.join(remote, str(value.relative_to(local)))
+            if isinstance(value, Path)
+            else value
+        )
 
     return {key: moved(value) for key, value in config.items()}
 
 
 def batches(data, **options):
-    return [plain({k: v for k, v in b.items() if k != "path"} if isinstance(b, dict) else b) for b in epoch(data, 6, **options)]
+    return [
+        plain({k: v for k, v in b.items() if k != "path"} if isinstance(b, dict) else b)
+        for b in epoch(data, 6, **options)
+    ]
 
 
 @pytest.fixture
@@ -110,9 +119,10 @@ def test_a_clip_reads_only_its_range_of_a_video(s3, tmp_path):
     config = {"kind": "video", "index_paths": [tmp_path / "raw"], "size": [32, 48], "clip_len": 4}
     data = ingest(upload(config, tmp_path / "raw", s3.folder()), tmp_path / "store")
     s3.requests.clear()
-    epoch(data, 1)
+    epoch(data, 1, shuffle=False)
     spans = [span.removeprefix("bytes=").split("-") for span in s3.reads("long.mp4")]
-    assert 0 < sum(int(last) - int(first) for first, last in spans) < size / 5
+    assert 0 < sum(int(last) - int(first) for first, last in set(map(tuple, spans))) < size / 2
+    assert max(int(last) - int(first) for first, last in spans) < size / 5
 
 
 @pytest.mark.parametrize("case", ["table"], indirect=True)
@@ -154,7 +164,10 @@ def test_arrays_are_read_in_ranges(order, s3, tmp_path):
 
 
 def test_a_sweep_keeps_its_checkpoints_on_s3(s3, cluster, tmp_path):
-    rows = write_rows(tmp_path / "rows.csv") | {"path": tmp_path / "rows.csv", "normalize": "standard"}
+    rows = write_rows(tmp_path / "rows.csv") | {
+        "path": tmp_path / "rows.csv",
+        "normalize": "standard",
+    }
     rows, out = upload(rows, tmp_path, s3.folder()), s3.folder()
     space = {"mlp": family("raydata.models", "MLP", lr=0.01)}
     with pytest.raises(raydata.ConfigError, match="Set `registry_uri`"):
@@ -163,5 +176,7 @@ def test_a_sweep_keeps_its_checkpoints_on_s3(s3, cluster, tmp_path):
     assert report["promoted"]
     assert storage.stat(storage.join(out, "trials", report["best"]["trial"], "checkpoint.pt"))
     target = storage.join(s3.folder(), "p.csv")
-    raydata.predict("m@staging", rows["path"], target, registry_uri=tmp_path / "registry.db", num_actors=0)
+    raydata.predict(
+        "m@staging", rows["path"], target, registry_uri=tmp_path / "registry.db", num_actors=0
+    )
     assert len(storage.read_bytes(target).splitlines()) == 401

@@ -1,8 +1,8 @@
 import contextlib
 import functools
-import resource
 import json
 import os
+import resource
 import shutil
 import signal
 import subprocess
@@ -13,7 +13,6 @@ from pathlib import Path
 import psutil
 import pytest
 from footage import write_video
-from helpers import epoch, plain
 from helpers import COMMAND, alive, cli, epoch, ingest, plain, wait_for
 
 import raydata
@@ -162,7 +161,9 @@ def test_a_full_disk_leaves_the_earlier_store_whole(tmp_path):
     (tmp_path / "rows.csv").write_text("x,y\n" + "1,0\n2,1\n" * 20_000)
     # A limit on the size of files fails a write halfway, as a full disk does, for any user.
     limit = functools.partial(resource.setrlimit, resource.RLIMIT_FSIZE, (100_000, 100_000))
-    done = cli("ingest", "a.yaml", "--out", "out", "--num-actors", 0, cwd=tmp_path, preexec_fn=limit)
+    done = cli(
+        "ingest", "a.yaml", "--out", "out", "--num-actors", 0, cwd=tmp_path, preexec_fn=limit
+    )
     assert done.returncode == 1
     assert "Free some space" in done.stderr
     assert plain(epoch(raydata.open(tmp_path / "out"), 2)) == before

@@ -38,7 +38,9 @@ def test_raw_gives_the_uncached_bytes_and_takes_its_states(config, tmp_path):
 def test_compact_keeps_order_and_frames_and_says_that_it_is_lossy(size, config, tmp_path):
     cached = ingest(config | {"cache": "compact", "size": size}, tmp_path / "a")
     assert "lossy" in cached.report["warnings"][0]
-    for ours, true in zip(epoch(cached, 6), epoch(cached.with_options(cache="none"), 6), strict=True):
+    for ours, true in zip(
+        epoch(cached, 6), epoch(cached.with_options(cache="none"), 6), strict=True
+    ):
         assert plain(ours | {"video": 0}) == plain(true | {"video": 0})
         assert 38 <= cached.report["cache"]["min_psnr"] <= worst_psnr(ours, true) + 1e-6
         assert size != [64, 96] or np.array_equal(numbers_in(ours["video"]), ours["frame_indices"])
@@ -53,11 +55,11 @@ def test_real_footage_is_at_least_38_decibels(public, tmp_path):
 
 
 def test_only_new_videos_are_cached_again_and_prune_keeps_the_rest(config, tmp_path):
-    first = ingest(config | {"cache": "raw"}, tmp_path / "a")
+    first = ingest(config | {"cache": "raw"}, tmp_path / "a").report
     write_video(tmp_path / "raw/class0/new.mp4", seed=77)
     second = ingest(config | {"cache": "raw", "clip_len": 6}, tmp_path / "a", prune=True)
     assert second.report["tasks"]["done"] == 2  # its index, and its frames
-    assert second.report["cache"]["bytes"] - first.report["cache"]["bytes"] == 40 * 64 * 96 * 3
+    assert second.report["cache"]["bytes"] - first["cache"]["bytes"] == 40 * 64 * 96 * 3
     assert raydata.verify(tmp_path / "a") == []
     next(tmp_path.glob("a/shards/*.rgb")).unlink()
     assert "is missing" in raydata.verify(tmp_path / "a")[0]
