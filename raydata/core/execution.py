@@ -25,11 +25,11 @@ from ray.data._internal.execution.backpressure_policy import (
 )
 from ray.util.debug import log_once
 
-from raydata.core.nodes import off_the_head
+from raydata.core.nodes import cluster_cpus, in_turn
 from raydata.core.tasks import Shipped
 
-# `max_restarts` has no named parameter yet, and users can do nothing about that.
-warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated", module=__name__)
+# `max_restarts` and placement have no other way in yet, and users can do nothing about that.
+warnings.filterwarnings("ignore", "`ray_remote_args(_fn)?` is deprecated", module=__name__)
 
 _KEY = "raydata.execution"
 _running: "weakref.WeakValueDictionary[str, Execution]" = weakref.WeakValueDictionary()
@@ -39,8 +39,9 @@ class Execution:
     """Starts its actors at once, and runs only as many tickets as `allowed` says."""
 
     def __init__(
-        self, work: Callable[[Any], Any], tickets: Sequence[Any], actors: int, cpus: float
+        self, work: Callable[[Any], Any], tickets: Sequence[Any], actors: int, cpus: float, first: int
     ) -> None:
+        cluster_cpus()  # waits for a node, if the last one has gone
         self.tickets = tickets
         self.allowed = 0
         self._lock = threading.Lock()
@@ -68,7 +69,7 @@ class Execution:
             num_cpus=cpus,
             # Ray would retry a ticket that kills its actor forever. The caller counts restarts.
             max_restarts=0,
-            **off_the_head(),
+            ray_remote_args_fn=None if cpus else in_turn(first),
         )
         self._executor = self._dataset._create_executor()
         self._bundles = self._dataset._build_bundle_iterator(self._executor)

@@ -231,6 +231,7 @@ class Loader:
             actors=actors,
             ahead=4 * actors,
             cpus_per_actor=self._numbers.cpus_per_actor,
+            rank=self.rank,
         )
 
 

@@ -1,8 +1,10 @@
 """The nodes of a cluster: which of them work, and what they can see."""
 
 import contextlib
+import itertools
+import math
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from raydata.core import storage
@@ -65,6 +67,22 @@ def off_the_head() -> dict[str, Any]:
     """Options that keep work which reserves no CPU away from the nodes that offer none."""
     idle = ",".join(node for node, own in _alive().items() if not own.get("CPU"))
     return {"label_selector": {"ray.io/node-id": f"!in({idle})"}} if idle else {}
+
+
+def in_turn(first: int) -> Callable[[], dict[str, Any]] | None:
+    """Options for one actor after another, which spread them over the nodes by their CPUs.
+
+    Ray itself puts an actor that reserves nothing on a node at random, even a head. The places
+    start at number `first`, so that the pools of several ranks fill different ones.
+    """
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    if len(alive := _alive()) == 1:
+        return None
+    cpus = {node: math.ceil(own.get("CPU", 0)) for node, own in alive.items()}
+    places = sorted(((at + 0.5) / count, node) for node, count in cpus.items() for at in range(count))
+    nodes = itertools.islice(itertools.cycle(node for _, node in places), first, None)
+    return lambda: {"scheduling_strategy": NodeAffinitySchedulingStrategy(next(nodes), soft=True)}
 
 
 def _unseen(paths: list[str]) -> list[str]:

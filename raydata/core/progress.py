@@ -63,7 +63,7 @@ class Progress:
 def _status(done: int, total: int, unit: str, seconds: float) -> str:
     rate = done / max(seconds, 1e-9)
     minutes, rest = divmod(round((total - done) / rate) if rate else 0, 60)
-    scale, unit = (1e6, "MB") if unit == "bytes" else (1, unit)
+    scale, unit = (1, unit) if unit != "bytes" else (1e6, "MB") if total > 1e7 else (1e3, "kB")
     return (
         f"{done / scale:,.0f}/{total / scale:,.0f} {unit}, "
         f"{rate / scale:,.1f} {unit}/s, {minutes}:{rest:02} left"

@@ -207,6 +207,8 @@ def _built(
         counts.update(result["counts"])
         lengths.update(result["lengths"])
     stats = merge_fields(result["fields"] for result in results)
+    if not counts["rows_read"] + counts["events_read"]:
+        raise InputError(f"{config.data_folder} has no rows. Check the path.")
     if not config.preprocessing_functions:
         options = (
             "features_to_consider",
