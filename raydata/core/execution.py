@@ -39,7 +39,12 @@ class Execution:
     """Starts its actors at once, and runs only as many tickets as `allowed` says."""
 
     def __init__(
-        self, work: Callable[[Any], Any], tickets: Sequence[Any], actors: int, cpus: float, first: int
+        self,
+        work: Callable[[Any], Any],
+        tickets: Sequence[Any],
+        actors: int,
+        cpus: float,
+        first: int,
     ) -> None:
         cluster_cpus()  # waits for a node, if the last one has gone
         self.tickets = tickets

@@ -29,7 +29,7 @@ def cut_batches(source: BatchSource, shares: Iterator[Share]) -> Iterator[list[D
     """Batches in groups, so that the work for each is shared and the threads rarely meet."""
     for _, epoch in itertools.groupby(shares, key=lambda share: share.epoch):
         for first in epoch:
-            more = min(255, source.group_samples // max(first.size, 1) - 1)
+            more = min(511, source.group_samples // max(first.size, 1) - 1)
             group = [first, *itertools.islice(epoch, max(more, 0))]  # noqa: B031
             start = time.perf_counter()
             batches = list(source.batches(group))

@@ -188,7 +188,9 @@ class Loader:
             self._note(delivery.notes)
         self._batches, self._samples = self._batches + 1, self._samples + delivery.samples
         self.global_count = self._source.count(self.epoch, self.step)
-        self.epoch, self.step = divmod(self.epoch * len(self) + self.step + 1, len(self))
+        self.step += 1
+        if self.step == self._source.steps:
+            self.epoch, self.step = self.epoch + 1, 0
         if self._device is None:
             return delivery.batch
         start = time.perf_counter()

@@ -80,7 +80,9 @@ def in_turn(first: int) -> Callable[[], dict[str, Any]] | None:
     if len(alive := _alive()) == 1:
         return None
     cpus = {node: math.ceil(own.get("CPU", 0)) for node, own in alive.items()}
-    places = sorted(((at + 0.5) / count, node) for node, count in cpus.items() for at in range(count))
+    places = sorted(
+        ((at + 0.5) / count, node) for node, count in cpus.items() for at in range(count)
+    )
     nodes = itertools.islice(itertools.cycle(node for _, node in places), first, None)
     return lambda: {"scheduling_strategy": NodeAffinitySchedulingStrategy(next(nodes), soft=True)}
 

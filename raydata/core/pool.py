@@ -26,7 +26,13 @@ class ActorPool:
     """
 
     def __init__(
-        self, work: Callable[[Any], Any], *, actors: int, ahead: int, cpus_per_actor: float = 0, rank: int = 0
+        self,
+        work: Callable[[Any], Any],
+        *,
+        actors: int,
+        ahead: int,
+        cpus_per_actor: float = 0,
+        rank: int = 0,
     ) -> None:
         self._work, self._actors, self._ahead, self._cpus = work, actors, ahead, cpus_per_actor
         self._first_place = rank * actors
@@ -95,7 +101,9 @@ class ActorPool:
         with self._lock:
             if self._closed or not tickets:
                 return None
-            execution = Execution(self._work, tickets, min(self._actors, len(tickets)), self._cpus, self._first_place)
+            execution = Execution(
+                self._work, tickets, min(self._actors, len(tickets)), self._cpus, self._first_place
+            )
             self._executions.append(execution)
             return execution
 

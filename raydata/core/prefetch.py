@@ -16,7 +16,7 @@ class Prefetcher(Generic[T]):
         self._depth = depth
         self._changed = threading.Condition()
         self._error: BaseException | None = None
-        self._stopped = False
+        self._stopped = self._resting = False
         self._thread = threading.Thread(
             target=self._fill, args=(groups,), name="raydata-prefetch", daemon=True
         )
@@ -29,8 +29,10 @@ class Prefetcher(Generic[T]):
                     self._ready.extend(group)
                     # Start on the next group while most of this one is still waiting.
                     self._depth = max(self._depth, len(group))
+                    self._resting = True
                     self._changed.notify_all()
                     self._changed.wait_for(lambda: self._stopped or len(self._ready) < self._depth)
+                    self._resting = False
                     if self._stopped:
                         return
         except BaseException as error:
@@ -42,15 +44,21 @@ class Prefetcher(Generic[T]):
 
     def take(self, timeout_seconds: float | None) -> T | None:
         """The next item, or None after the timeout. An error comes at its place in the order."""
-        with self._changed:
-            if not self._changed.wait_for(lambda: self._ready or self._error, timeout_seconds):
-                return None
-            if not self._ready:
-                assert self._error is not None
-                raise self._error
-            if len(self._ready) <= self._depth:
+        if not self._ready:
+            with self._changed:
                 self._changed.notify_all()
-            return self._ready.popleft()
+                if not self._changed.wait_for(lambda: self._ready or self._error, timeout_seconds):
+                    return None
+                if not self._ready:
+                    assert self._error is not None
+                    raise self._error
+        # Only the one consumer takes items, so this needs no lock unless the thread must be woken.
+        item = self._ready.popleft()
+        if self._resting and len(self._ready) < self._depth:
+            with self._changed:
+                self._resting = False
+                self._changed.notify_all()
+        return item
 
     def stop(self) -> None:
         with self._changed:

@@ -19,6 +19,8 @@ _LOW = (1 << 32) - 1
 _U = np.uint64
 _compile = numba.njit(cache=True, nogil=True)
 _inline = numba.njit(cache=True, nogil=True, inline="always")
+#: Allocates nothing, and so needs no reference counts, which would cost more than the work.
+_bare = numba.njit(cache=True, nogil=True, _nrt=False)
 
 
 @_inline
@@ -65,20 +67,20 @@ def _permute(index: int, size: int, bits: int, key: np.uint64) -> int:
 
 
 @_inline
-def _search(keys: np.ndarray, low: int, high: int, near: int, key: int) -> int:
-    """Where `key` belongs in `keys[low:high]`, looking outwards from `near`."""
+def _has(keys: np.ndarray, low: int, high: int, near: int, key: int) -> bool:
+    """Whether `key` is in `keys[low:high]`, looking outwards from `near`."""
     reach = 16
-    while near - reach > low and keys[near - reach] >= key:
+    while near - reach > low and keys[_U(near - reach)] >= key:
         reach *= 8
     low, reach = max(low, near - reach), 16
-    while near + reach < high and keys[near + reach] < key:
+    while near + reach < high and keys[_U(near + reach)] <= key:
         reach *= 8
     count = min(high, near + reach) - low
     while count > 1:
         half = count >> 1
-        low += half if keys[low + half - 1] < key else 0
+        low += half * (keys[_U(low + half)] <= key)
         count -= half
-    return low + (keys[low] < key)
+    return keys[_U(low)] == key
 
 
 @_compile
@@ -100,26 +102,76 @@ def _draw_legal(taken: np.ndarray, candidates: np.ndarray, nodes: int, bits: np.
     return node
 
 
-@_inline
-def _negative(
+@_bare
+def _draw(
     keys: np.ndarray, candidates: np.ndarray, lane: np.ndarray, positive: int, seed: np.uint64
 ) -> int:
-    low, high, source = lane[KEYS], lane[KEYS_END], keys[positive] & ~_LOW
-    first, count = lane[WEIGHTED], lane[WEIGHTED_END] - lane[WEIGHTED]
+    """A legal destination for the positive's source, or -1 if every try was rejected."""
+    source, first = keys[positive] & ~_LOW, lane[WEIGHTED]
     for attempt in range(_TRIES):
         bits = _mix(seed, attempt)
-        if count:
-            cell = first + _below(bits, count)
+        if lane[WEIGHTED_END] > first:
+            cell = first + _below(bits, lane[WEIGHTED_END] - first)
             own = np.int64(bits & _U(_LOW >> 1)) < candidates[cell, THRESHOLD]
-            node = np.int64(candidates[cell, NODE if own else ALIAS])
+            node = candidates[cell, NODE if own else ALIAS]
         else:
-            node = _below(bits, lane[NODES])  # type: ignore[assignment]
-        place = _search(keys, low, high, positive, source | node)
-        if place == high or keys[place] != source | node:
-            return node  # type: ignore[return-value]
-    known = keys[low:high]
-    taken = known[np.searchsorted(known, source) : np.searchsorted(known, source + _LOW)]
-    return _draw_legal(taken, candidates[first : first + count], lane[NODES], _mix(seed, _TRIES))
+            node = _below(bits, lane[NODES])
+        if not _has(keys, lane[KEYS], lane[KEYS_END], positive, source | node):
+            return node
+    return -1
+
+
+@_bare
+def _choose(
+    keys: np.ndarray,
+    positives: np.ndarray,
+    lane: np.ndarray,
+    order: np.uint64,
+    shuffle: bool,
+    chosen: np.ndarray,
+) -> int:
+    """Turn places in the lane's order into places among its keys.
+
+    Each stage is a loop of its own, so that the cache misses of many positives overlap. The last
+    only fetches the keys that `_has` will need, and returns their sum so that it is not dropped.
+    """
+    paired, bits, touched = lane[PAIRED], _half_bits(lane[PAIRED]), 0
+    for at in range(len(chosen) if shuffle else 0):
+        chosen[at] = _permute(chosen[at], paired, bits, order)
+    for at in range(len(chosen)):
+        chosen[at] = lane[KEYS] + positives[_U(lane[POSITIVES] + chosen[at])]
+    for at in range(len(chosen)):
+        for offset in range(-16, 17, 8):
+            touched += keys[_U(min(max(chosen[at] + offset, 0), len(keys) - 1))]
+    return touched
+
+
+@_bare
+def _pair(
+    keys: np.ndarray,
+    candidates: np.ndarray,
+    lane: np.ndarray,
+    chosen: np.ndarray,
+    salt: np.uint64,
+    turn: int,
+    negatives: int,
+    edges: np.ndarray,
+    targets: np.ndarray,
+) -> int:
+    """Write positives and their negatives, from the first one's `turn` on. Returns the failures."""
+    at = failures = 0
+    for out in range(len(edges)):
+        key = keys[_U(chosen[at])]
+        node = (
+            _draw(keys, candidates, lane, chosen[at], _mix(_mix(salt, turn), key))
+            if turn
+            else key & _LOW
+        )
+        edges[out, 0], edges[out, 1], targets[out] = key >> 32, node, turn == 0
+        failures, turn = failures + (node < 0), turn + 1
+        if turn > negatives:
+            at, turn = at + 1, 0
+    return failures
 
 
 @_compile
@@ -143,30 +195,30 @@ def fill(
     for number in range(len(lanes)):
         lane, order, salt = lanes[number], seeds[number, 0], seeds[number, 1]
         start, stop, out = spans[number]
-        paired, alone = lane[PAIRED], lane[TOTAL] - lane[PAIRED]
-        middle, bits = paired * (negatives + 1), _half_bits(paired)
-        first, turn = divmod(start, negatives + 1)
-        # All positives first, so that their cache misses overlap.
-        chosen = np.arange(first, -(-min(stop, middle) // (negatives + 1)))
-        for at in range(len(chosen) if shuffle else 0):
-            chosen[at] = _permute(chosen[at], paired, bits, order)
-        for at in range(len(chosen)):
-            chosen[at] = lane[KEYS] + positives[lane[POSITIVES] + chosen[at]]
-        found, at = keys[chosen], 0
-        for _ in range(start, min(stop, middle)):
-            key = found[at]
-            edges[out, 0], edges[out, 1], targets[out] = key >> 32, key & _LOW, turn == 0
-            if turn:
-                seed = _mix(_mix(salt, key), turn)
-                edges[out, 1] = _negative(keys, candidates, lane, chosen[at], seed)
-            out, turn = out + 1, turn + 1
-            if turn > negatives:
-                at, turn = at + 1, 0
+        paired, alone, each = lane[PAIRED], lane[TOTAL] - lane[PAIRED], negatives + 1
+        middle, (first, turn) = paired * each, divmod(start, each)
+        chosen = np.arange(first, -(-min(stop, middle) // each))
+        _choose(keys, positives, lane, order, shuffle, chosen)
+        end = out + max(min(stop, middle) - start, 0)
+        if _pair(
+            keys, candidates, lane, chosen, salt, turn, negatives, edges[out:end], targets[out:end]
+        ):
+            known, weighted = (
+                keys[lane[KEYS] : lane[KEYS_END]],
+                candidates[lane[WEIGHTED] : lane[WEIGHTED_END]],
+            )
+            for place in np.flatnonzero(edges[out:end, 1] < 0):
+                key = keys[chosen[(turn + place) // each]]
+                taken = known[
+                    np.searchsorted(known, key & ~_LOW) : np.searchsorted(known, key | _LOW)
+                ]
+                bits = _mix(_mix(_mix(salt, (turn + place) % each), key), _TRIES)
+                edges[out + place, 1] = _draw_legal(taken, weighted, lane[NODES], bits)
         for sample in range(max(start, middle) - middle, stop - middle):
             index = _permute(sample, alone, _half_bits(alone), order) if shuffle else sample
             key = keys[lane[KEYS] + positives[lane[POSITIVES] + paired + index]]
-            edges[out, 0], edges[out, 1], targets[out] = key >> 32, key & _LOW, 1
-            out += 1
+            edges[end, 0], edges[end, 1], targets[end] = key >> 32, key & _LOW, 1
+            end += 1
 
 
 @_compile

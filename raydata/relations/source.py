@@ -53,7 +53,7 @@ def head_of(relation: Relation, back: bool) -> Head:
 
 
 class RelationSource(BatchSource):
-    group_samples = 1 << 17
+    group_samples = 1 << 18
 
     def __init__(self, edges: Edges, config: RelationsConfig, spec: Pass) -> None:
         self._edges, self._config = edges, config

@@ -19,7 +19,7 @@ from raydata.video.index import FrameIndex
 
 MIN_PSNR = 38.0
 _SEGMENT_BYTES = 64 << 20
-#: Bytes that `compact` is expected to need for a pixel of a frame. Real footage takes under half.
+#: Bytes that `compact` is expected to need for a pixel of a frame. Busy footage takes about 0.15.
 _COMPACT_BYTES_PER_PIXEL = 0.25
 #: A video's segments: the frame at which each starts, and its shard. None if it is not cached.
 SEGMENTS = pa.list_(

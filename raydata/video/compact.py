@@ -16,8 +16,8 @@ KEY_INTERVAL = 8
 #: Tried in turn until every frame is good enough: encoder, pixel format, quantiser. 0 is lossless.
 _LADDER = (
     ("libx264", "yuv420p", 18),
-    ("libx264", "yuv444p", 18),
-    ("libx264", "yuv444p", 10),
+    ("libx264", "yuv420p", 13),
+    ("libx264", "yuv444p", 12),
     ("libx264rgb", "rgb24", 0),
 )
 _LOSSLESS_PSNR = 99.0
@@ -28,7 +28,7 @@ _to_rgb = VideoReformatter()
 def encode(pixels: np.ndarray, min_psnr: float) -> tuple[dict[str, np.ndarray], float]:
     """The packets of `[frames, height, width, 3]`, and the PSNR of their worst frame."""
     odd = pixels.shape[1] % 2 or pixels.shape[2] % 2
-    for rung in _LADDER[odd:]:
+    for rung in (rung for rung in _LADDER if not (odd and rung[1] == "yuv420p")):
         # Two groups of pictures show most failures, at little cost.
         samples = [pixels[: 2 * KEY_INTERVAL]] * (len(pixels) > 4 * KEY_INTERVAL)
         for frames in (*samples, pixels):
@@ -43,7 +43,7 @@ def _encode(pixels: np.ndarray, encoder: str, form: str, quantiser: int) -> dict
     codec: Any = av.CodecContext.create(encoder, "w")
     codec.height, codec.width = pixels.shape[1:3]
     codec.pix_fmt, codec.time_base, codec.thread_count = form, Fraction(1, 25), 1
-    structure = f"keyint={KEY_INTERVAL}:scenecut=0:bframes=0:ref=1"
+    structure = f"keyint={KEY_INTERVAL}:scenecut=0:bframes=0:ref=1:psy=0:ipratio=1"
     codec.options = {
         "preset": "superfast",
         "tune": "fastdecode",
