@@ -14,7 +14,7 @@ from raydata.core.ingestion import Ingestion
 from raydata.core.ragged import offsets_of
 from raydata.graphs import native, streaming
 from raydata.graphs.adjacency import Adjacency, Builder
-from raydata.graphs.balance import Balancer
+from raydata.graphs.balance import TOLERANCE, Balancer
 from raydata.graphs.config import GraphConfig
 from raydata.graphs.feeds import Feed
 from raydata.graphs.graph import Graph
@@ -137,6 +137,7 @@ def _in_one_process(
             return native.call("metis_from_file", file.name, parts, seed, method == "recursive")
         small = adjacency.arcs <= _SMALL_ARCS
         threads = threads or (1 if small else os.cpu_count())
-        # KaMinPar bounds only the largest part. A tight bound leaves the smallest less to gain.
-        preset, eps = "eco" if small else "default", 0.01
+        # KaMinPar bounds only the largest part. If all but one are that large, the last is short
+        # by all of their excess, and mending that takes passes over every edge.
+        preset, eps = ("eco", 0.01) if small else ("fast", max(TOLERANCE / parts, 0.002))
         return native.call("kaminpar", file.name, parts, seed, threads, preset, eps)

@@ -9,7 +9,8 @@ from raydata.graphs.adjacency import Adjacency
 from raydata.graphs.moves import Moves, propose, sizes_of, waves, within
 
 TOLERANCE = 0.03
-_PASSES = 12
+#: Each pass reads every edge, so a large graph gets few.
+_MAX_PASSES, _ARCS_IN_ALL_PASSES = 12, 200_000_000
 
 
 def bounds(total: int, parts: int) -> tuple[int, int]:
@@ -57,7 +58,8 @@ class Balancer:
         return self._even_out(self._everyone, ~self._train) or moved
 
     def _even_out(self, members: np.ndarray, preferred: np.ndarray) -> bool:
-        for turn in range(_PASSES + 1):
+        passes = min(_MAX_PASSES, max(2, _ARCS_IN_ALL_PASSES // max(self._adjacency.arcs, 1)))
+        for turn in range(passes + 1):
             sizes = self._sizes(members)
             surplus = sizes - _targets(sizes)
             if not surplus.any():
@@ -65,8 +67,9 @@ class Balancer:
             slices = self._adjacency.slices
             moves = propose(self._run, slices, self._assignment, surplus < 0, turn)
             moves = moves.only(members & (surplus[self._assignment] > 0)).best_first()
-            if turn < _PASSES:  # half at a time, so that neighbours can follow
-                self._grant(moves.only(preferred[moves.nodes]), -(-surplus // 2), -surplus)
+            if turn < passes:  # half at a time, so that neighbours can follow
+                leaving = surplus if turn == passes - 1 else -(-surplus // 2)
+                self._grant(moves.only(preferred[moves.nodes]), leaving, -surplus)
         last = moves.nodes[np.argsort(~preferred[moves.nodes], kind="stable")]
         last = last[within(self._assignment[last], self._everyone[last], surplus)]
         self._assignment[last] = np.repeat(np.arange(self._parts), (-surplus).clip(0))

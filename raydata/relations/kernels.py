@@ -20,7 +20,7 @@ _U = np.uint64
 _compile = numba.njit(cache=True, nogil=True)
 _inline = numba.njit(cache=True, nogil=True, inline="always")
 #: Allocates nothing, and so needs no reference counts, which would cost more than the work.
-_bare = numba.njit(cache=True, nogil=True, _nrt=False)
+_bare = numba.njit(cache=True, nogil=True, _nrt=False)  # type: ignore[call-overload]
 
 
 @_inline
