@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from raydata.core.errors import RaydataError, RunError
+from raydata.sweeps.secrets import redact
 
 app = typer.Typer(
     help="Turn raw training data into replayable PyTorch batches, on Ray.",
@@ -153,5 +154,5 @@ def main() -> None:
     try:
         app(prog_name="raydata")
     except RaydataError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {redact(str(error))}", file=sys.stderr)
         sys.exit(error.exit_status)

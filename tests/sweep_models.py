@@ -38,6 +38,9 @@ class Probe(nn.Module):
                 Path(f"{self.marker}.node").write_text(ray.get_runtime_context().get_node_id())
             if self.fault == "kill" and Path(self.marker).stat().st_size == 14:
                 os.kill(os.getpid(), signal.SIGKILL)
+            if self.fault == "stop" and Path(self.marker).stat().st_size == 14:
+                (next(Path(self.marker).parent.glob("out-stop/trials/*")) / "stop").touch()
+                time.sleep(1)
         if self.fault == "raise" and last and self.steps == 3:
             raise KeyError("only on one rank")
         return scores * float("nan") if self.fault == "nan" and self.steps > 2 else scores

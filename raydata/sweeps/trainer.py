@@ -35,6 +35,9 @@ class _Trainer(TorchTrainer):
         callbacks = super()._create_default_callbacks()  # type: ignore[misc]
         return [c for c in callbacks if type(c).__name__ != "PlacementGroupCleanerCallback"]
 
+    def _register_sigint_handler(self, controller: Any) -> None:
+        """Train's would stay after the run, and end the program with status 0."""
+
     def _initialize_and_run_controller(self, **arguments: Any) -> Any:
         """In the trial's own actor. A new one would take seconds to import torch again."""
         if ray.get_runtime_context().get_actor_id() is None:

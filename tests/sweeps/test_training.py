@@ -22,10 +22,10 @@ def probe(**grid):
     return {"probe": family("sweep_models", "Probe", lr=0.03, **grid)}
 
 
-def test_a_killed_worker_changes_no_weight_and_metrics_are_exact_across_ranks(rows, tmp_path):
+def test_a_kill_or_a_stop_changes_no_weight_and_metrics_are_exact_across_ranks(rows, tmp_path):
     options = {"num_workers": 2, "epochs": 3, "global_batch_size": 32, "checkpoint_every_steps": 4}
     states, steps = [], []
-    for fault in (None, "kill"):
+    for fault in (None, "kill", "stop"):
         out, marker = tmp_path / f"out-{fault}", tmp_path / f"steps-{fault}"
         report = sweep(rows, out, probe(fault=fault, marker=str(marker)), **options)
         (checkpoint,) = out.glob("trials/*/checkpoint.pt")
@@ -36,8 +36,10 @@ def test_a_killed_worker_changes_no_weight_and_metrics_are_exact_across_ranks(ro
         assert report["metrics"]["val"] == pytest.approx(in_training, rel=1e-6)
     assert 12 % (steps[0] // 3), "the checkpoint should lie within an epoch"
     assert steps[1] == steps[0] + 2  # killed in step 14, and resumed after step 12
-    torch.testing.assert_close(states[0]["model"], states[1]["model"], rtol=0, atol=0)
-    assert states[0]["history"] == states[1]["history"]
+    assert steps[2] == steps[0]  # stopped as by ASHA, and then finished as the winner
+    for state in states[1:]:
+        torch.testing.assert_close(states[0]["model"], state["model"], rtol=0, atol=0)
+        assert states[0]["history"] == state["history"]
     assert states[0]["loader"]["epoch"] == 3
 
 
