@@ -129,10 +129,13 @@ def main(sizes: Iterable[str] = SIZES) -> None:
         contenders = {"raydata": partial(fresh, ingest, size, "auto")}
         contenders["PyG with pymetis"] = partial(fresh, pyg, size)
         results = harness.alternate(contenders)
+        # Writing KaMinPar's input file and running it, within raydata's own runs.
+        floor = [{"seconds": run["stages"]["assign"]} for run in results["raydata"]]
         results["raydata, streaming"] = [fresh(ingest, size, "streaming")]
         for name, runs in results.items():
             figures = [harness.spread(runs, key, digits) for key, digits in _COLUMNS.items()]
             rows.append([size, name, *figures])
+        rows.append([size, "bare KaMinPar", harness.spread(floor, "seconds"), "", "", ""])
         if size == "full":
             capped = fresh(ingest, size, "streaming", True, edge_bytes // 2)
             print(f"Streaming with a heap of {edge_bytes / 2e6:,.0f} MB at most: {capped}")

@@ -170,6 +170,16 @@ def bare(name: str, seconds: float) -> Result:
     return harness.steady_rate((len(batch) for batch in loader), cores, seconds, cores)
 
 
+def several_clips(name: str) -> Result:
+    """Clips a second in one process, for 8 evaluation clips of each video: together, and alone."""
+    data, rates = store(name).with_options(clips_per_video=8), {}
+    for label, size in (("together", 8), ("alone", 1)):
+        with raydata.Loader(data, size, shuffle=False, num_actors=0) as loader:
+            counts = (len(batch["video"]) for batch in loader)
+            rates[label] = harness.steady_rate(counts, 1, 2, 32 // size)["rate"]
+    return rates
+
+
 def long_run(clips: int) -> Result:
     """Waits at and between the starts of epochs, and memory along the way."""
     data = store("256p")
@@ -237,6 +247,7 @@ def main() -> None:
         "PSNR, dB",
     ]
     harness.print_table([*header, "Paid by epoch"], caches)
+    print({name: fresh(several_clips, name) for name in SECONDS})
     print(fresh(long_run, 5000))
 
 

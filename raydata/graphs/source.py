@@ -1,5 +1,6 @@
 """Subgraphs as PyG objects: around a batch's seeds, or one whole part."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -17,6 +18,9 @@ from raydata.graphs.parts import read_rankings
 from raydata.graphs.rows import Rows
 from raydata.graphs.sampling import Neighbours, Reached, Subgraph, expand
 from raydata.graphs.torch_file import torch_dtype
+
+# Importing PyG gives this, and users can do nothing about it.
+warnings.filterwarnings("ignore", "`torch.jit.script` is deprecated", FutureWarning)
 
 _NODE_ARRAYS = {"x": "x", "y": "y", "time": "time"}
 _EDGE_ARRAYS = {"x": "edge_attr", "time": "edge_time"}

@@ -1,6 +1,7 @@
 """Clips as samples: which video, which frames, and which views."""
 
 import functools
+import itertools
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from raydata.core import storage, tensors
-from raydata.core.errors import RunError
+from raydata.core.errors import BadSample, RunError
 from raydata.core.hashing import below
 from raydata.core.isolation import Sandbox
 from raydata.core.order import Pass, Share, Shuffle, Stream, positions_of
@@ -42,6 +43,7 @@ class ClipSource(SampleSource):
         clips = len(self._views) if self._views and config.obs_padding == "random" else 1
         self.block_samples = int(np.clip(_BLOCK_BYTES // (clips * np.prod(self._shape)), 1, 8))
         self._sandbox = Sandbox()
+        self._ready: dict[int, np.ndarray] = {}
         self._cache = None if config.cache == "none" else CacheReader(store.shards, config)
         self._index_shard = functools.lru_cache(1024)(self._read_index_shard)
 
@@ -65,9 +67,30 @@ class ClipSource(SampleSource):
     def samples(self, share: Share, notes: Notes) -> Iterator[tuple[int, Sample]]:
         positions = positions_of([share], self.spec.global_batch_size)
         indices = self._order.indices(share.epoch, positions)
-        for index, position in zip(indices.tolist(), positions.tolist(), strict=True):
-            if clip := self._clip(index, share.epoch, position, 0, notes):
-                yield position, self._with_views(clip, share.epoch, position, notes)
+        per_video = self._config.clips_per_video
+        pairs = zip(indices.tolist(), positions.tolist(), strict=True)
+        for _, group in itertools.groupby(pairs, lambda pair: pair[0] // per_video):
+            own = dict(group)
+            self._ready = self._decode_together(list(own), notes)
+            for index, position in own.items():
+                if clip := self._clip(index, share.epoch, position, 0, notes):
+                    yield position, self._with_views(clip, share.epoch, position, notes)
+
+    def _decode_together(self, indices: list[int], notes: Notes) -> dict[int, np.ndarray]:
+        """Evenly spaced clips of one video, in one pass over the groups of pictures they share.
+
+        If that fails, each is decoded alone, so that damage costs only the clips that reach it.
+        """
+        if len(indices) < 2 or self._random or self._cache:
+            return {}
+        started, frames = time.perf_counter(), [self._frames(index, None) for index in indices]
+        try:
+            pixels, reading = self._decode_file(indices[0], np.concatenate(frames))
+        except BadSample:
+            return {}
+        notes.seconds["read"] += reading
+        notes.seconds["decode"] += time.perf_counter() - started - reading
+        return dict(zip(indices, np.split(pixels, len(indices)), strict=True))
 
     def _clip(
         self, index: int, epoch: int, position: int, view: int, notes: Notes
@@ -91,29 +114,35 @@ class ClipSource(SampleSource):
     def _value(self, column: str, index: int) -> Any:
         return self._catalog[column][index // self._config.clips_per_video].as_py()
 
+    def _frames(self, index: int, random_bits: int | None) -> np.ndarray:
+        config, count = self._config, self._value("frames", index)
+        start = clip_start(config, count, index % config.clips_per_video, random_bits)
+        return clip_frames(config, count, start)
+
     def _decode(self, index: int, random_bits: int | None, notes: Notes) -> Sample:
-        config, started = self._config, time.perf_counter()
-        path, label, count = (self._value(column, index) for column in ("path", "label", "frames"))
-        clip_index = index % config.clips_per_video
-        frames = clip_frames(config, count, clip_start(config, count, clip_index, random_bits))
-        if self._cache and (segments := self._value("cache", index)):
+        started, frames, reading = time.perf_counter(), self._frames(index, random_bits), 0.0
+        if index in self._ready:
+            pixels = self._ready.pop(index)
+        elif self._cache and (segments := self._value("cache", index)):
             opened = self._cache.open(segments, frames)
-            read_seconds, pixels = time.perf_counter() - started, self._blank_clip()
+            reading, pixels = time.perf_counter() - started, self._blank_clip()
             self._cache.fill(pixels, opened)
         else:
-            row = self._index_shard(self._value("shard", index))[self._value("row", index)]
-            pixels, read_seconds = self._decode_file(path, FrameIndex.from_row(row), frames)
-        notes.seconds["read"] += read_seconds
-        notes.seconds["decode"] += time.perf_counter() - started - read_seconds
-        return self._sample(pixels, path, clip_index, frames, label)
+            pixels, reading = self._decode_file(index, frames)
+        notes.seconds["read"] += reading
+        notes.seconds["decode"] += time.perf_counter() - started - reading
+        path, label = self._value("path", index), self._value("label", index)
+        return self._sample(pixels, path, index % self._config.clips_per_video, frames, label)
 
     def _blank_clip(self) -> np.ndarray:
         return np.empty(self._shape, np.uint8)
 
-    def _decode_file(self, path: str, video: FrameIndex, frames: np.ndarray) -> Any:
-        config = self._config
-        decoder, seconds = DECODERS[config.decoder], config.decode_timeout_seconds
-        return self._sandbox.call(decoder, seconds, path, video, frames, config.frame_size)
+    def _decode_file(self, index: int, frames: np.ndarray) -> Any:
+        config, path = self._config, self._value("path", index)
+        row = self._index_shard(self._value("shard", index))[self._value("row", index)]
+        seconds = config.decode_timeout_seconds * (len(frames) // config.clip_len)
+        arguments = path, FrameIndex.from_row(row), frames, config.frame_size
+        return self._sandbox.call(DECODERS[config.decoder], seconds, *arguments)
 
     def _sample(
         self, pixels: np.ndarray, path: str, clip_index: int, frames: np.ndarray, label: int

@@ -64,14 +64,18 @@ def versions(path, count):
     own = registry.Registry(f"sqlite:///{path}")
     for number in range(count):
         best = {"trial": str(number), "epoch": 1, "family": "f", "params": {}}
-        own.register("m", {"a": b""}, {"best": best, "gates": [], "trials": [], "metrics": {"test": {}}})
+        own.register(
+            "m", {"a": b""}, {"best": best, "gates": [], "trials": [], "metrics": {"test": {}}}
+        )
     return own
 
 
 def test_of_many_who_saw_the_same_holder_one_moves_the_alias(tmp_path):
     own = versions(tmp_path / "r.db", 6)
     with ThreadPoolExecutor(6) as threads:
-        won = list(threads.map(lambda version: own.promote("m", "live", version, None), range(1, 7)))
+        won = list(
+            threads.map(lambda version: own.promote("m", "live", version, None), range(1, 7))
+        )
     assert sum(won) == 1
     assert own.holder("m", "live") == won.index(True) + 1
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from footage import HEIGHT, WIDTH, numbers_in, write_video
+from footage import HEIGHT, WIDTH, damage, numbers_in, write_video
 from helpers import epoch, ingest, plain
 
 import raydata
@@ -95,3 +95,16 @@ def test_random_padding_fills_the_other_views_with_other_clips(data):
     is_main = (numbers_in(stacked) == batch["frame_indices"][:, None].numpy()).all(2)
     assert is_main.any(1).all() and is_main.mean() < 0.6
     assert np.array_equal(views(data, "random")[2], stacked)
+
+
+def test_clips_that_are_decoded_together_are_those_decoded_alone(tmp_path):
+    write_video(tmp_path / "raw/whole.mp4", 90)
+    damage(write_video(tmp_path / "raw/damaged.mp4", 90, seed=1))
+    config = {"kind": "video", "index_paths": tmp_path / "raw", "size": [64, 96], "clip_len": 4}
+    data = ingest(config | {"clips_per_video": 7, "max_bad_fraction": 1}, tmp_path / "store")
+    together, alone = (
+        torch.cat([batch["video"] for batch in epoch(data, size, shuffle=False)])
+        for size in (14, 1)
+    )
+    assert 7 < len(alone) < 14
+    assert torch.equal(together, alone)
