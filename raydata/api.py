@@ -103,8 +103,8 @@ def load_model(
 
     Args:
         model: `name@alias` or `name@version`.
-        registry_uri: a sweep's output folder or `registry_uri`. By default MLFLOW_REGISTRY_URI,
-            MLFLOW_TRACKING_URI or `runs/NAME`.
+        registry_uri: a sweep's output folder or `registry_uri`. By default `runs/NAME` if it
+            exists, else MLFLOW_REGISTRY_URI or MLFLOW_TRACKING_URI.
         store: where the store of a graph or relations model is, if it has moved.
     """
     from raydata.sweeps.registry import find_registry, split_reference

@@ -1,6 +1,7 @@
 """The `raydata` command. Each subcommand imports what it needs, so that `--help` is instant."""
 
 import sys
+from pathlib import PurePath
 from typing import Annotated, Any
 
 import typer
@@ -71,7 +72,10 @@ def init(
 def profile(
     config: ConfigPath,
     overrides: Overrides = None,
-    out: Annotated[str | None, typer.Option(help="The store; stores/NAME by default.")] = None,
+    out: Annotated[
+        str | None,
+        typer.Option(help="The store; stores/NAME, or with overrides stores/NAME-profile."),
+    ] = None,
     global_batch_size: Annotated[int, typer.Option(min=1)] = 32,
     seconds: Annotated[float, typer.Option(min=0.1, help="How long to measure.")] = 8,
     step_seconds: Annotated[float, typer.Option(min=0, help="Your training step's time.")] = 0,
@@ -84,6 +88,8 @@ def profile(
     from raydata.core.loader import Loader
 
     function = load_reference(transform) if transform else None
+    if overrides and not out:  # an experiment must not change the store that training reads
+        out = f"stores/{PurePath(config).stem}-profile"
     data = api.ingest(config, out, overrides=overrides or (), num_actors=num_actors)
     options: dict[str, Any] = {
         "split": next(iter(data.splits)),

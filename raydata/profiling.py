@@ -21,13 +21,16 @@ class Profile:
     seconds: float
     #: The change in `loader.stats` over those seconds.
     stats: dict[str, float]
+    actors: int
 
     @property
     def bottleneck(self) -> str | None:
         """None if the consumer hardly waited."""
         if self.stats["wait_seconds"] < _NEGLIGIBLE * self.seconds:
             return None
-        return max(STAGES[:-1], key=lambda stage: self.stats[f"{stage}_seconds"])
+        # Actors share the other stages, and transfer falls to one thread.
+        shares = dict.fromkeys(STAGES[:3], max(self.actors, 1)) | {"transfer": 1}
+        return max(shares, key=lambda stage: self.stats[f"{stage}_seconds"] / shares[stage])
 
 
 def measure(loader: Loader, seconds: float, step_seconds: float) -> Profile:
@@ -49,7 +52,10 @@ def measure(loader: Loader, seconds: float, step_seconds: float) -> Profile:
     run(seconds / 4)  # the other actors start, and what was prefetched runs out
     before, elapsed = loader.stats, run(seconds)
     return Profile(
-        first, elapsed, {key: value - before[key] for key, value in loader.stats.items()}
+        first,
+        elapsed,
+        {key: value - before[key] for key, value in loader.stats.items()},
+        loader.num_actors,
     )
 
 

@@ -25,6 +25,7 @@ from raydata.graphs.config import DATASETS
 from raydata.video.index_files import is_video
 
 _TARGETS = ("label", "target", "class", "y", "outcome", "survived", "income", "diagnosis", "price")
+_HINTS = (*_TARGETS, *(name for usual in USUAL_NAMES.values() for name in usual))
 _USER, _ITEM = (
     re.compile(r"(?i)user|customer|session|uid"),
     re.compile(r"(?i)item|movie|product|asin|song"),
@@ -73,7 +74,19 @@ def guess(source: str, written: str) -> list[Line]:
     if dataset := next((name for name in DATASETS if f"ind.{name.lower()}.graph" in names), None):
         return [Line("kind", "graph"), Line("dataset", dataset), Line("root_dir", written), *_GRAPH]
     run = Ingestion("", 0, Progress(False))
-    file = max((f for own in list_data(source, run).values() for f in own), key=lambda f: f.size)
+    found = [file for own in list_data(source, run).values() for file in own]
+    file = max(found, key=lambda one: one.size)
+    if others := [one for one in found[:50] if _form(one) != _form(file)]:
+        note = f"the largest file; {storage.name(others[0].uri)} has other columns"
+        path = (
+            storage.join(written, storage.relative(file.uri, source))
+            if storage.is_folder(source)
+            else file.uri
+        )
+        return [
+            line._replace(note=note) if line.value == path else line
+            for line in guess(file.uri, path)
+        ]
     if _is_text(file) and (words := _first_lines(file)):
         if sum(any(is_video(w.strip('"')) for w in line) for line in words) > len(words) / 2:
             return _video(written)
@@ -97,6 +110,17 @@ def guess(source: str, written: str) -> list[Line]:
     )
 
 
+def _form(file: File) -> Any:
+    """Equal for files that can be read together. Records may lack fields, and text may not."""
+    try:
+        data = detect(file, Wants(options=TextOptions(), hints=_HINTS))
+    except InputError:
+        return None
+    if data.dialect is None:
+        return "records"
+    return None if data.dialect.header is None else set(data.dialect.columns)
+
+
 def _is_text(file: File) -> bool:
     try:
         return detect(file, Wants(options=TextOptions(header=False))).format == "delimited"
@@ -111,10 +135,9 @@ def _first_lines(file: File) -> list[list[str]]:
 
 
 def _sample(file: File, run: Ingestion) -> tuple[DataFile, pa.Table, dict[str, Any]]:
-    hints = (*_TARGETS, *(name for usual in USUAL_NAMES.values() for name in usual))
     text: dict[str, Any] = {}
     try:
-        detect(file, wants := Wants(options=TextOptions(), hints=hints))
+        detect(file, wants := Wants(options=TextOptions(), hints=_HINTS))
     except InputError as error:
         if "column names or data" not in str(error):
             raise
@@ -142,6 +165,7 @@ def _video(path: str) -> list[Line]:
     ]
 
 
+_TOKENIZER = {"tokenizer": "sentence-transformers/all-MiniLM-L6-v2", "max_length": 64}
 _GRAPH = (Line("num_parts", 2), Line("num_neighbors", [10, 10], "drawn at each hop"))
 _HISTORIES = (
     Line("min_sequence_length", 3, "shorter histories are left out"),
@@ -153,12 +177,12 @@ _HISTORIES = (
 
 def _links(path: str, data: DataFile, table: pa.Table, text: Any, given_splits: bool) -> list[Line]:
     names = table.column_names
-    if any(
-        leaf_type(field.type) != field.type or pa.types.is_floating(field.type)
-        for field in table.schema
-    ):
+    if any(is_list(field.type) for field in table.schema):
         return []
-    usual = {role: any(match_column(n, names) for n in own) for role, own in USUAL_NAMES.items()}
+    usual = {
+        role: next(filter(None, (match_column(name, names) for name in own)), None)
+        for role, own in USUAL_NAMES.items()
+    }
     bare = data.dialect is not None and data.dialect.header is None
     if len(names) == 3 and (usual["relation"] or (bare and table.schema[1].type == TEXT)):
         shares = [] if given_splits else [Line("ratios", [0.8, 0.1, 0.1], "train, val and test")]
@@ -171,7 +195,8 @@ def _links(path: str, data: DataFile, table: pa.Table, text: Any, given_splits: 
         ]
     spaced = bare and data.dialect is not None and data.dialect.delimiter == SPACES
     pairs = len(names) == 2 and (spaced or min(_distinct(table, name) for name in names) > 20)
-    if pairs or (usual["source"] and usual["target"]):
+    ends = names if pairs else [usual["source"], usual["target"]]
+    if all(ends) and _are_nodes(*(table[name] for name in ends)):
         edges = {"path": path, "text": text} if text else path
         nodes = {"path": "nodes.csv", "feature_columns": ["a", "b"], "label_column": "label"}
         return [
@@ -181,6 +206,13 @@ def _links(path: str, data: DataFile, table: pa.Table, text: Any, given_splits: 
             *_GRAPH,
         ]
     return []
+
+
+def _are_nodes(sources: pa.ChunkedArray, targets: pa.ChunkedArray) -> bool:
+    """Whether two columns hold ids of one kind, so that some occur in both."""
+    if sources.type != targets.type or pa.types.is_floating(sources.type):
+        return False
+    return bool(pc.any(pc.is_in(sources, pc.unique(targets))).as_py())
 
 
 def _records(path: str, table: pa.Table) -> list[Line]:
@@ -196,11 +228,17 @@ def _records(path: str, table: pa.Table) -> list[Line]:
 
     user, item, time = named(_USER), named(_ITEM), named(_TIME)
     head = [Line("kind", "sequences"), Line("data_folder", path)]
-    if user and item and time and len({user, item, time}) == 3 and not lists:
+    if (
+        user
+        and item
+        and time
+        and len({user, item, time}) == 3
+        and _distinct(table, user) < len(table)
+    ):
         events = Line("events", {"item_field": item, "time_field": time}, "each row is one event")
         return [*head, Line("user_id_field", user), events, *_HISTORIES]
     ids = [name for name in lists if not pa.types.is_floating(leaf_type(table[name].type))]
-    if ids and user:
+    if ids and (user := user or (named(_ID) if any(map(_ITEM.search, ids)) else None)):
         name = next((name for name in ids if _ITEM.search(name)), ids[0])
         lines = [
             *head,
@@ -215,9 +253,8 @@ def _records(path: str, table: pa.Table) -> list[Line]:
         return [*lines, *_HISTORIES]
     key = item or named(_ID)
     if key and not _target_of(table) and all(table[n].type == TEXT or n == key for n in single):
-        tokenizer = {"tokenizer": "sentence-transformers/all-MiniLM-L6-v2", "max_length": 64}
         lines = [Line("kind", "items"), Line("data_folder", path), Line("item_id_field", key)]
-        return [*lines, Line("tokenizer_config", tokenizer, optional=True)]
+        return [*lines, Line("tokenizer_config", _TOKENIZER, optional=True)]
     return []
 
 
@@ -231,13 +268,20 @@ def _target_of(table: pa.Table) -> str | None:
 
 def _table(path: str, table: pa.Table) -> list[Line]:
     names, known = table.column_names, _target_of(table)
-    target = known or names[-1]
+    single = [
+        n for n in names if not is_list(table[n].type) or lengths_of(array_of(table, n)).max() <= 1
+    ]
+    target = known or (single or names)[-1]
     unique = [
         name
         for name in names
         if name != target and (_ID.search(name) or table[name].type == TEXT)
         if _distinct(table, name) > max(20, 0.7 * len(table))
     ]
+    if len(unique) == len(names) - 1:  # free text and a label: nothing that a table could encode
+        tokenizer = Line("tokenizer_config", _TOKENIZER, optional=True)
+        head = [Line("kind", "items"), Line("data_folder", path)]
+        return [*head, Line("item_id_field", names[0], "an id column is better"), tokenizer]
     return [
         Line("kind", "table"),
         Line("path", path),

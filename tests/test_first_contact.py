@@ -38,6 +38,9 @@ def test_init_recognises_each_kind_and_its_config_works(kind, tmp_path):
         ("interactions/s3rec/Beauty.txt", "sequences", 22363),
         ("interactions/ml-latest-small/ratings.csv", "sequences", 610),
         ("interactions/ml-latest-small/movies.csv", "items", 9742),
+        ("interactions/ml-latest-small", "sequences", 610),
+        ("interactions/s3rec", "sequences", 22363),
+        ("graph/snap", "graph", 22470),
         ("graph/cora", "graph", 2708),
         ("graph/snap/email-Eu-core.txt", "graph", 1005),
         ("graph/snap/facebook_edges.csv", "graph", 22470),
@@ -49,6 +52,24 @@ def test_init_recognises_each_kind_and_its_config_works(kind, tmp_path):
 def test_init_on_public_files(path, kind, rows, public, tmp_path):
     data = started(public / path, tmp_path)
     assert (data.kind, data.report["rows"]) == (kind, rows)
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "kind"),
+    [
+        ("source,target,weight", "{0},{1},0.5", "graph"),
+        ("age,source,visits,target", "{0},web,{1},1", "table"),
+        ("customer_id,product,signup_date,spend,label", "{0},p,2024-01-31,{1},1", "table"),
+        ("text,label", "review number {0},1", "items"),
+    ],
+)
+def test_init_is_not_misled_by_names_and_a_store_is_not_its_own_input(header, row, kind, tmp_path):
+    (tmp_path / "a.csv").write_text(
+        "\n".join([header, *(row.format(n, n * n % 37) for n in range(60))])
+    )
+    data = started(tmp_path, tmp_path)
+    assert data.kind == kind
+    assert ingest(tmp_path / "first.yaml", tmp_path / "store").fingerprint == data.fingerprint
 
 
 def test_init_reads_an_index_keeps_paths_relative_and_overwrites_nothing(tmp_path):

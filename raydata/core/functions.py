@@ -161,13 +161,18 @@ def _run_file(uri: str) -> types.ModuleType:
         if storage.is_local(uri) and storage.parent(uri) not in sys.path:
             sys.path.append(storage.parent(uri))  # for the modules beside it
         module = sys.modules[name] = types.ModuleType(name)
-        module.__file__ = uri
+        module.__file__, known = uri, set(sys.modules)
         try:
             exec(compile(source, uri, "exec"), vars(module))
         except BaseException:
             del sys.modules[name]
             raise
         cloudpickle.register_pickle_by_value(module)
+        for other in sys.modules.keys() - known:  # and so do those of the modules beside it
+            top = storage.join(storage.parent(uri), package := other.partition(".")[0])
+            path = getattr(sys.modules[other], "__dict__", {}).get("__file__") or ""
+            if package != "raydata" and path.startswith((f"{top}.py", f"{top}/")):
+                cloudpickle.register_pickle_by_value(sys.modules[other])
     return sys.modules[name]
 
 
@@ -209,6 +214,8 @@ def _describe(value: Any, seen: dict[int, Any]) -> Any:
         return [value.co_code.hex(), value.co_names, each(value.co_consts)]
     if isinstance(value, functools.partial):
         return each([value.func, value.args, value.keywords])
+    if isinstance(value, staticmethod | classmethod | property):
+        return each([value.fget if isinstance(value, property) else value.__func__])
     if isinstance(value, types.MethodType):
         return each([value.__func__, value.__self__])
     if not isinstance(value, types.FunctionType | types.ModuleType | type):
@@ -219,7 +226,8 @@ def _describe(value: Any, seen: dict[int, Any]) -> Any:
     if isinstance(value, types.ModuleType):
         return source
     if isinstance(value, type):
-        return each(member for member in vars(value).values() if inspect.isfunction(member))
+        members = vars(value).items()
+        return each(item for item in members if item[0][:2] != "__" or inspect.isfunction(item[1]))
     used = [value.__globals__.get(name) for name in sorted(_names(value.__code__))]
     closure = [cell.cell_contents for cell in value.__closure__ or ()]
     return each([value.__code__, value.__defaults__, value.__kwdefaults__, closure, used])

@@ -14,6 +14,7 @@ from raydata.core import nodes, runtime, storage
 from raydata.core.config import Config
 from raydata.core.errors import InputError, RaydataError, RunError, StorageError, StoreError
 from raydata.core.hashing import digest
+from raydata.core.listing import MARKER
 from raydata.core.pool import ActorPool
 from raydata.core.progress import Progress
 from raydata.core.shards import Shards, read_json, shards_in, write_json
@@ -21,7 +22,6 @@ from raydata.core.storage import File
 from raydata.core.store import FORMAT_VERSION, MANIFEST, Built, Store, require_version
 from raydata.core.tasks import map_tasks
 
-MARKER = ".raydata"
 REPORT = "report.json"
 _SOURCES = pa.schema([("uri", pa.string()), ("size", pa.int64()), ("mtime_ns", pa.int64())])
 

@@ -7,6 +7,9 @@ from raydata.core import storage
 from raydata.core.errors import InputError
 from raydata.core.storage import File
 
+#: The file that marks a folder as raydata's.
+MARKER = ".raydata"
+
 _WILDCARD = re.compile(r"\*|\?(?!\w+=)|\[[^]/]+\]")
 _GLOB_TOKEN = re.compile(r"\*\*/|\*\*|\*|\?|\[[^]/]+\]|.", re.DOTALL)
 # What file managers, Spark and Hadoop leave beside data.
@@ -32,10 +35,15 @@ def expand(pattern: str) -> Listing:
         matcher, recursive = glob_to_regex(glob), "/" in glob or "**" in glob
     else:
         raise InputError(f"{pattern} does not exist. Check the path.")
+    found = storage.list_files(root, recursive)
+    # raydata's own output, as when the store lies inside the folder that it was made from.
+    marked = (storage.parent(file.uri) for file in found if storage.name(file.uri) == MARKER)
+    outputs = tuple(f"{storage.relative(folder, root)}/" for folder in marked if folder != root)
     files = [
         file
-        for file in storage.list_files(root, recursive)
+        for file in found
         if matcher.fullmatch(name := storage.relative(file.uri, root)) and not _HIDDEN.search(name)
+        if not name.startswith(outputs)
     ]
     if not files:
         raise InputError(f"{pattern} matches no files. Check the path.")

@@ -111,6 +111,8 @@ class Loader:
         self.epoch = self.step = 0
         #: The samples of the latest batch's step, over all ranks.
         self.global_count = 0
+        #: This rank's actors, once it has started any.
+        self.num_actors = 0
         self._notes = Notes()
         self._bad_sources: set[str] = set()
         self._batches = self._samples = 0
@@ -228,6 +230,7 @@ class Loader:
             cpus = nodes.cluster_cpus()  # starts Ray, which can set signal handlers only from here
             actors = actors or max(1, cpus // self.world_size)
             nodes.require_shared(source.shared_paths())
+        self.num_actors = actors
         return ActorPool(
             BlockMaker(source, self._transform),
             actors=actors,

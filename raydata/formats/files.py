@@ -197,6 +197,11 @@ def read_piece(piece: Piece, wants: Wants, notes: dict[str, Any]) -> Iterator[pa
 
 
 def _read_typed(piece: Piece, dialect: Dialect, wants: Wants) -> Iterator[pa.Table]:
+    if not piece.data.readings:  # a table without columns would pass for one without rows
+        raise InputError(
+            f"{piece.data.uri} has the columns {', '.join(dialect.columns)}, and none of "
+            f"{', '.join(wants.only)}. Name the columns alike in every file, or leave this one out."
+        )
     declared = wants.declared(dialect.columns)
     for table in read_rows(dialect, piece.start, piece.stop, Counter()):
         yield pa.table(

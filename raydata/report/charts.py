@@ -21,7 +21,11 @@ def learning_curves(report: dict[str, Any]) -> list[dict[str, Any]]:
     epochs, charts = max(len(trial["history"]) for trial in trials), []
     for title, read in readers.items():
         series = [np.array([read(epoch) for epoch in trial["history"]], float) for trial in trials]
-        low, high = min(map(np.nanmin, series)), max(map(np.nanmax, series))
+        # No further from the leader's curve than its own span, or one that diverged flattens all.
+        least, most = np.nanmin(series[0]), np.nanmax(series[0])
+        reach = most - least or abs(most)
+        low = max(min(map(np.nanmin, series)), least - reach)
+        high = min(max(map(np.nanmax, series)), most + reach)
         lines = [
             {
                 "name": f"{trial['family']} {trial['id']}",
@@ -44,7 +48,10 @@ def learning_curves(report: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _points(values: np.ndarray, low: float, high: float, epochs: int) -> str:
-    across, down = np.linspace(0, WIDTH, epochs), HEIGHT * (high - values) / (high - low or 1)
+    across, down = (
+        np.linspace(0, WIDTH, epochs),
+        HEIGHT * (high - values.clip(low, high)) / (high - low or 1),
+    )
     return " ".join(
         f"{x:.1f},{y:.1f}" for x, y in zip(across, down, strict=False) if np.isfinite(y)
     )

@@ -165,6 +165,8 @@ class SequencesConfig(FieldsConfig):
     """For a field, a hierarchies x items array (`.npy` or `.pt`). Each item becomes its digits."""
     labels: dict[str, Labels] = {}
     """For each field, or just for the items: `identity`, `next_item`, `next_k`, `random_mask`."""
+    label_last_only: bool = False
+    """With `next_item` or `random_mask`, label only each row's last item. Sweeps judge by it."""
     subsequences_per_row: NonNegativeInt = 0
     """In `train`, replace each history by this many random runs of its items, new each epoch."""
     min_subsequence_items: PositiveInt = 2

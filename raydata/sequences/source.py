@@ -95,7 +95,9 @@ class SequenceSource(RowSource):
             else field.cut(start * self._width, stop * self._width)
             for name, field in fields.items()
         }
-        if HELD_OUT in rows.column_names:
+        if self._config.label_last_only:
+            held_out = np.ones(len(stop), np.int64)
+        elif HELD_OUT in rows.column_names:
             held_out = array_of(rows, HELD_OUT).fill_null(0).to_numpy()
         else:
             evaluating = self._config.split == "leave_one_out" and self.spec.split != "train"

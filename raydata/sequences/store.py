@@ -32,6 +32,7 @@ class SequenceStore(Store[SequencesConfig]):
     batch_options = frozenset(("sequence_length", "labels", "keep_user_id", "field_type_map")) | {
         "subsequences_per_row",
         "min_subsequence_items",
+        "label_last_only",
     }
 
     @classmethod

@@ -1,5 +1,6 @@
 """The options of a sweep."""
 
+import os
 import re
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -34,6 +35,15 @@ def check_alias(alias: str) -> str:
     if not re.fullmatch(r"[\w-]{1,100}", alias) or re.fullmatch(r"(?i)latest|v?\d+", alias):
         raise ValueError(f"{alias!r} cannot be an alias; use a word such as staging or production")
     return alias
+
+
+def _text(value: Any) -> Any:
+    if not isinstance(value, str | os.PathLike):  # pydantic's own message would quote the value
+        raise ValueError("should be a URL, as plain text")
+    return os.fspath(value)
+
+
+Secret = Annotated[str, BeforeValidator(_text)]
 
 
 class Family(Config):
@@ -108,7 +118,7 @@ class SweepConfig(Config):
     mode: Literal["min", "max"] | None = None
     """Which way is better. Only a metric of your own needs it."""
     exclude_seen: bool = True
-    """For sequences: items that are earlier in the history are not ranked."""
+    """For sequences: items that the model sees earlier in the history are not ranked."""
     search: Literal["random", "grid", "optuna"] = "random"
     """How points are chosen."""
     num_trials: PositiveInt | None = None
@@ -149,9 +159,9 @@ class SweepConfig(Config):
     """Bounds on metrics. Keys such as `min_test_accuracy` or `max_val_rmse` are short for these."""
     fail_on_quality_gates: bool = False
     """Whether a missed gate also fails the run. The model is not promoted either way."""
-    registry_uri: str | None = Field(default=None, repr=False)
+    registry_uri: Secret | None = Field(default=None, repr=False)
     """An MLflow server or database; by default SQLite under the output folder."""
-    notify: Names = Field(default=(), repr=False)
+    notify: Annotated[tuple[Secret, ...], BeforeValidator(to_list)] = Field(default=(), repr=False)
     """Apprise URLs that are told of success and failure. `${NAME}` is read from the environment."""
 
     @model_validator(mode="before")

@@ -35,6 +35,11 @@ def data_config(
 
     task = task_type(data.kind)
     found = task.given_splits(data, Ingestion("", 0, Progress(False)))
+    for split in found & {"val", "test"}:
+        if getattr(config, f"{split}_size"):
+            raise ConfigError(
+                f"The data's splits are given, and stay as they are. Remove `{split}_size`."
+            )
     val, test = task.ratios(data)
     test = config.test_size or test or (0 if "test" in found else _TEST_SHARE)
     needs_val = "val" not in found and not config.cv_folds
@@ -51,5 +56,5 @@ def require_splits(data: Store[Any], config: SweepConfig) -> None:
         if not data.splits.get(split):
             raise ConfigError(
                 f"A sweep needs a {split} split, and the data has only {', '.join(data.splits)}. "
-                "Give that split too, or more data to hold it out from."
+                "Given splits are not divided again, so give that one too."
             )

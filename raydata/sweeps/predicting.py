@@ -12,6 +12,7 @@ from pyarrow import csv, parquet
 from raydata.core import nodes, storage
 from raydata.core.chunks import conform, merge_schemas
 from raydata.core.errors import ConfigError, InputError
+from raydata.core.listing import glob_to_regex
 from raydata.core.pool import ActorPool
 from raydata.core.progress import Progress
 from raydata.core.shards import Shards
@@ -42,8 +43,13 @@ def write_predictions(
 ) -> dict[str, Any]:
     if (suffix := storage.name(out).rpartition(".")[2].lower()) not in _SUFFIXES:
         raise ConfigError(f"{out} should end in .{', .'.join(_SUFFIXES)}. Rename it.")
-    if out == path:
-        raise ConfigError(f"{out} is the input. Write the predictions to another file.")
+    beneath = not storage.relative(out, path).startswith("..") and storage.is_folder(path)
+    if (
+        (beneath and storage.is_local(out) == storage.is_local(path))
+        or out == path
+        or glob_to_regex(path).fullmatch(out)
+    ):
+        raise ConfigError(f"{out} is among the inputs. Write the predictions somewhere else.")
     scratch = storage.join(storage.parent(out), f".raydata-scratch-{uuid.uuid4().hex}")
     job, shards = Job(scratch, saved.facts["batch_size"], num_actors, top_k), Shards(scratch)
     try:

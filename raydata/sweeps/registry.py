@@ -15,8 +15,9 @@ from filelock import FileLock
 
 from raydata.core import storage
 from raydata.core.errors import ConfigError, RunError, StoreError, suggest
+from raydata.core.hashing import checksum
 from raydata.sweeps.config import check_name
-from raydata.sweeps.saved import Files, SavedModel
+from raydata.sweeps.saved import ESTIMATOR, WEIGHTS, Files, SavedModel
 from raydata.sweeps.secrets import expand, redact
 
 DATABASE = "mlflow.db"
@@ -32,7 +33,12 @@ def registry_uri(given: str, base: str | None = None) -> str:
     if "://" in given.removeprefix(_SQLITE) or given.startswith("databricks"):
         return given
     path = storage.absolute(given.removeprefix(_SQLITE), base)
-    return _SQLITE + (path if path.endswith((".db", ".sqlite")) else storage.join(path, DATABASE))
+    is_file = given.startswith(_SQLITE) or path.endswith((".db", ".sqlite", ".sqlite3"))
+    return _SQLITE + (path if is_file else storage.join(path, DATABASE))
+
+
+def _sqlite_file(uri: str) -> str:
+    return uri.removeprefix(_SQLITE).partition("?")[0]
 
 
 def split_reference(model: str) -> tuple[str, str | None]:
@@ -44,10 +50,12 @@ def split_reference(model: str) -> tuple[str, str | None]:
 
 
 def find_registry(name: str, given: str | os.PathLike[str] | None) -> "Registry":
-    """The one given, else that of the environment, else that of the default output folder."""
+    """The one given, else that of the default output folder, else that of the environment."""
     ambient = os.environ.get("MLFLOW_REGISTRY_URI") or os.environ.get("MLFLOW_TRACKING_URI")
-    uri = registry_uri(os.fspath(given or ambient or f"runs/{name}"))
-    if uri.startswith(_SQLITE) and not os.path.isfile(uri.removeprefix(_SQLITE)):
+    if not given and (os.path.isfile(f"runs/{name}/{DATABASE}") or not ambient):
+        given = f"runs/{name}"
+    uri = registry_uri(os.fspath(given or ambient or ""))
+    if uri.startswith(_SQLITE) and not os.path.isfile(_sqlite_file(uri)):
         raise StoreError(
             f"There is no registry at {uri.removeprefix(_SQLITE)}. Give the sweep's output folder "
             "or its `registry_uri` with --registry."
@@ -69,12 +77,10 @@ class Registry:
         self.uri, self._folder = redact(uri), None
         with self._errors(), contextlib.ExitStack() as stack:
             if uri.startswith(_SQLITE):
-                (folder := Path(uri.removeprefix(_SQLITE)).parent).mkdir(
-                    parents=True, exist_ok=True
-                )
+                (folder := Path(_sqlite_file(uri)).parent).mkdir(parents=True, exist_ok=True)
                 self._folder = folder / "artifacts"
                 # Two processes that both create the tables would leave them half made.
-                stack.enter_context(FileLock(f"{uri.removeprefix(_SQLITE)}.lock"))
+                stack.enter_context(FileLock(f"{_sqlite_file(uri)}.lock"))
             self._client = MlflowClient(uri, uri)
             self._client.search_registered_models(max_results=1)
 
@@ -85,6 +91,10 @@ class Registry:
 
         try:
             yield
+        except ImportError as error:
+            raise ConfigError(
+                f"The registry {self.uri} needs a driver ({error}). Install it."
+            ) from None
         except (MlflowException, SQLAlchemyError, OSError) as error:
             raise RunError(
                 f"The registry {self.uri} failed: {redact(str(error))[:300]}. Check it and run "
@@ -150,7 +160,8 @@ class Registry:
     def register(self, name: str, files: Files, report: dict[str, Any]) -> int:
         """A run with its trials, and a version. The same winner again keeps its version."""
         best, passed = report["best"], all(gate["passed"] for gate in report["gates"])
-        key = f"{best['trial']}/{best['epoch']}"
+        trained = files.get(WEIGHTS) or files[ESTIMATOR]
+        key = f"{best['trial']}/{checksum(trained)}"
         with self._unless("RESOURCE_ALREADY_EXISTS"):
             self._client.create_registered_model(name)
         with self._errors():
@@ -289,9 +300,10 @@ class Registry:
             return True
 
     def roll_back(self, name: str, alias: str) -> int:
-        """Give the alias back to the version that had it before."""
+        """Give the alias back to the last version that had it and still passes the gates."""
         with self._lock(name):
-            if not (earlier := self._earlier(name, alias)):
+            passing = {one["version"] for one in self.describe(name) if one["passed_gates"]}
+            if not (earlier := [old for old in self._earlier(name, alias) if old in passing]):
                 raise ConfigError(
                     f"No version had {name}@{alias} before. Choose one with --promote."
                 )

@@ -13,7 +13,8 @@ from raydata.core import nodes, runtime, storage
 from raydata.core.config import ConfigSource, RawConfig, read_config
 from raydata.core.errors import ConfigError, RaydataError, RunError, StorageError, suggest
 from raydata.core.functions import load_function, name_of
-from raydata.core.ingestion import MARKER, REPORT, claim, run_ingest
+from raydata.core.ingestion import REPORT, claim, run_ingest
+from raydata.core.listing import MARKER
 from raydata.core.progress import Progress
 from raydata.core.shards import write_json
 from raydata.core.store import FORMAT_VERSION

@@ -41,6 +41,7 @@ class Trials:
 
     setting: Setting
     factories: dict[str, Any]
+    family_keys: dict[str, str]
     scratch: str
     deadline: float
 
@@ -49,16 +50,24 @@ class Trials:
         setting, factory = self.setting, self.factories[point.family]
         recipe = Recipe(factory, point.params(setting.config.space))
         if name is None:
-            options = setting.config.model_dump(include=_SHAPING)
-            code = identity([getattr(factory, "__mro__", factory), sorted(recipe.params.items())])
-            name = digest(
-                setting.data.fingerprint, point.family, code, options, vars(setting.goal)
-            )[:12]
+            name = digest(self.family_keys[point.family], identity(sorted(recipe.params.items())))[
+                :12
+            ]
         return Trial(name, point.family, recipe, setting)
 
     def __call__(self, ticket: str) -> tuple[Trial, "Trials"]:
         name, *point = json.loads(ticket)
         return self.at(Point(*point), name), self
+
+
+def _family_keys(setting: Setting, factories: dict[str, Any]) -> dict[str, str]:
+    """All that a family's trials depend on, besides their parameters."""
+    options, data = setting.config.model_dump(include=_SHAPING), setting.data
+    shared = data.fingerprint, identity(setting.task(data).code()), options, vars(setting.goal)
+    return {
+        name: digest(name, identity(getattr(factory, "__mro__", factory)), shared)
+        for name, factory in factories.items()
+    }
 
 
 def run_trial(trial: Trial, scratch: str, deadline: float = math.inf) -> None:
@@ -187,14 +196,12 @@ class _Points(Searcher):
 class Ledger:
     """The points that a search has started, and the time that it has used."""
 
-    def __init__(self, setting: Setting) -> None:
+    def __init__(self, setting: Setting, family_keys: dict[str, str]) -> None:
         config = setting.config
         space = identity(
             {name: {k: vars(d) for k, d in own.items()} for name, own in config.space.items()}
         )
-        key = digest(
-            setting.data.fingerprint, space, config.search, config.seed, vars(setting.goal)
-        )
+        key = digest(family_keys, space, config.search)
         self._uri = storage.join(setting.out, "searches", f"{key[:12]}.json")
         saved: Any = (
             read_json(self._uri) if storage.stat(self._uri) else {"points": [], "seconds": 0}
@@ -211,9 +218,10 @@ class Ledger:
 def search(
     setting: Setting, factories: dict[str, Any], scratch: str, progress: Progress
 ) -> list[Trial]:
-    config, budget, ledger = setting.config, setting.budget, Ledger(setting)
+    config, budget, keys = setting.config, setting.budget, _family_keys(setting, factories)
+    ledger = Ledger(setting, keys)
     trials = Trials(
-        setting, factories, scratch, ledger.began + (config.time_budget_seconds or math.inf)
+        setting, factories, keys, scratch, ledger.began + (config.time_budget_seconds or math.inf)
     )
     ended: list[Trial] = []
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from raydata.core.errors import ConfigError
 
-_CREDENTIALS = re.compile(r"(?<=://)[^/\s@]+@")
+_CREDENTIALS = re.compile(r"(?<=://)(?:[^/\s@]*:\S*|[^/\s]+)@")
 _PARAMETERS = re.compile(r"(?i)([?&][\w-]*(?:token|secret|password|key|sig)[\w-]*=)[^&\s]+")
 
 

@@ -49,10 +49,11 @@ class Point(NamedTuple):
 
 def parse_domain(value: Any) -> Domain:
     """Raises ValueError. A mapping that is itself a value goes in a list."""
+    value = _native(value)
     if isinstance(value, list | tuple | range):
         if not value:
             raise ValueError("is empty; list at least one value")
-        return Choice(tuple(value))
+        return Choice(tuple(map(_native, value)))
     if not isinstance(value, Mapping):
         return Choice((value,))
     if len(value) != 1 or (form := next(iter(value))) not in _FORMS:
@@ -71,6 +72,11 @@ def parse_domain(value: Any) -> Domain:
         )
     kind = int if isinstance(start + step, int) else float
     return Choice(tuple(kind(first + stride * at) for at in range(count)))
+
+
+def _native(value: Any) -> Any:
+    """NumPy's numbers would get into checkpoints, which then could not be loaded safely."""
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
 
 
 def _bounds(form: str, given: Any) -> tuple[float, float, float]:

@@ -113,9 +113,9 @@ class Worker:
         whole = data.drops_last and data.splits["train"] >= trial.batch_size
         self.train = stack.enter_context(Loader(data, trial.batch_size, drop_last=whole, **options))
         options |= {"split": "val", "seed": 0}
-        self.val = stack.enter_context(
-            Loader(self.task.for_evaluation, trial.batch_size, **options)
-        )
+        common = {key: getattr(trial.setting.data.config, key) for key in self.task.judged_by}
+        judged = self.task.for_evaluation.with_options(**common)
+        self.val = stack.enter_context(Loader(judged, trial.batch_size, **options))
         self.model = trial.recipe.build(data, self.config.seed).to(self.device)
         self.optimizer = trial.recipe.optimizer(self.model)
 

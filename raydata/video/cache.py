@@ -11,7 +11,7 @@ import pyarrow as pa
 from raydata.core import storage
 from raydata.core.errors import BadSample, ConfigError
 from raydata.core.ingestion import Ingestion, Task
-from raydata.core.isolation import Sandbox
+from raydata.core.isolation import Crashed, Sandbox, TimedOut
 from raydata.core.shards import Shard, Shards
 from raydata.core.storage import File
 from raydata.video.config import DECODERS, VideoConfig
@@ -38,14 +38,15 @@ def shape_of(config: VideoConfig) -> list[Any]:
 def build(videos: list[Video], config: VideoConfig, run: Ingestion) -> dict[File, dict[str, Any]]:
     """For each file its `segments` and its `psnr`, or the `reason` why it stays uncached."""
     pixels, compact = int(np.prod(config.frame_size)), config.cache == "compact"
+    keys = [[video[0], shape_of(config), config.stream_index] for video in videos]
+    # A timeout or a crash may have been the machine's fault, so it is tried again.
+    done = [one if (one := run.result("cache", key)) and not one["retry"] else None for key in keys]
     tasks = [
-        Task([video[0], shape_of(config), config.stream_index], video, video[3]) for video in videos
+        Task(key, video, video[3], redo=not one)
+        for key, video, one in zip(keys, videos, done, strict=True)
     ]
-    done = [run.result("cache", task.key) for task in tasks]
-    written = sum(
-        segment["file"]["bytes"] for result in done if result for segment in result["segments"]
-    )
-    frames = sum(task.weight for task, result in zip(tasks, done, strict=True) if not result)
+    written = sum(segment["file"]["bytes"] for one in done if one for segment in one["segments"])
+    frames = sum(task.weight for task in tasks if task.redo)
     _check_room(
         config,
         written,
@@ -59,6 +60,12 @@ def build(videos: list[Video], config: VideoConfig, run: Ingestion) -> dict[File
         _check_room(config, written, 0, run.uri)
 
     results = run.map("cache", _Builder(config), tasks, unit="frames", on_result=count)
+    if (
+        others := len(storage.list_names(storage.join(run.uri, "receipts", "cache"))) - len(tasks)
+    ) > 0:
+        run.warnings.append(
+            f"{others:,} cached videos are of other files or options; --prune frees them"
+        )
     return {video[0]: result for video, result in zip(videos, results, strict=True)}
 
 
@@ -106,7 +113,8 @@ class _Builder:
                     DECODERS[config.decoder], seconds, file.uri, index, frames, size
                 )
             except BadSample as error:
-                return {"segments": [], "psnr": None, "reason": str(error)}
+                retry = isinstance(error, Crashed | TimedOut)
+                return {"segments": [], "psnr": None, "reason": str(error), "retry": retry}
             if config.cache == "raw":
                 written = shards.put_bytes(pixels.reshape(-1).data, "rgb")
             else:
@@ -115,7 +123,7 @@ class _Builder:
                 arrays, psnr = compact.encode(pixels, MIN_PSNR)
                 written, worst = shards.put_arrays(**arrays), min(psnr, worst or psnr)
             segments.append({"start": int(frames[0]), "file": written})
-        return {"segments": segments, "psnr": worst, "reason": None}
+        return {"segments": segments, "psnr": worst, "reason": None, "retry": False}
 
 
 def as_cell(result: dict[str, Any]) -> list[dict[str, Any]] | None:
@@ -125,7 +133,8 @@ def as_cell(result: dict[str, Any]) -> list[dict[str, Any]] | None:
 class CacheReader:
     def __init__(self, shards: Shards, config: VideoConfig) -> None:
         self._shards, self._raw, self._size = shards, config.cache == "raw", config.frame_size
-        self._open = functools.lru_cache(1024)(self._map)
+        # A mapped file keeps its space on the disk even when the node's cache has let it go.
+        self._open = functools.lru_cache(1024 if storage.is_local(shards.root) else 8)(self._map)
 
     def _map(self, name: str, size: int) -> Any:
         shard = Shard(shard=name, bytes=size)

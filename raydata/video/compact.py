@@ -22,8 +22,6 @@ _LADDER = (
 )
 _LOSSLESS_PSNR = 99.0
 
-_to_rgb = VideoReformatter()
-
 
 def encode(pixels: np.ndarray, min_psnr: float) -> tuple[dict[str, np.ndarray], float]:
     """The packets of `[frames, height, width, 3]`, and the PSNR of their worst frame."""
@@ -83,6 +81,7 @@ def _in_order(
 ) -> Generator[np.ndarray, None, None]:
     codec: Any = av.CodecContext.create("h264", "r")
     codec.thread_count, codec.options = 1, {"flags": "low_delay"}
+    to_rgb = VideoReformatter()  # its own: two loaders in one process decode at once
     data, offsets, following = arrays["data"], arrays["offsets"].tolist(), 0
     try:
         for target in wanted:
@@ -91,6 +90,6 @@ def _in_order(
                 packet.update(data[offsets[number] : offsets[number + 1]])  # type: ignore[arg-type]
                 (frame,) = codec.decode(packet)
             following = target + 1
-            yield _to_rgb.reformat(frame, format="rgb24", threads=1).to_ndarray()
+            yield to_rgb.reformat(frame, format="rgb24", threads=1).to_ndarray()
     except (av.FFmpegError, ValueError):
         raise StoreError("A shard of the clip cache is damaged. Run `raydata verify`.") from None

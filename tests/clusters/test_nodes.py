@@ -24,7 +24,9 @@ import ray
 
 def note(rows):
     if ray.is_initialized() and (node := ray.get_runtime_context().get_node_id()):
-        (pathlib.Path(__file__).parent / "nodes" / node).touch()
+        (folder := pathlib.Path(__file__).parent / "nodes").joinpath(node).touch()
+        for _ in range(300):  # or the actor that starts first could do all of the work
+            time.sleep(0.2 * (len(list(folder.iterdir())) < 2))
         time.sleep(0.4)
     return rows
 """

@@ -126,3 +126,14 @@ def test_the_email_graph_keeps_its_loops_and_its_repeat(public, tmp_path):
     path = public / "graph/snap/email-Eu-core.txt"
     data = graph(tmp_path, edges=path, method="auto", num_parts=4)
     assert named_edges(data) == list(map(tuple, np.loadtxt(path, int).tolist()))
+
+
+@pytest.mark.parametrize(("kind", "key"), [("graph", "edges"), ("relations", "triples")])
+def test_a_file_with_other_column_names_is_not_passed_over(kind, key, tmp_path):
+    (tmp_path / "raw").mkdir()
+    (tmp_path / "raw/a.csv").write_text("head,relation,tail\n1,r,2\n2,r,3\n")
+    (tmp_path / "raw/b.csv").write_text("subject,predicate,object\n3,r,4\n4,r,5\n")
+    with pytest.raises(
+        raydata.InputError, match=r"b\.csv has the columns subject, .* none of head"
+    ):
+        ingest({"kind": kind, key: tmp_path / "raw"}, tmp_path / "store")

@@ -74,6 +74,10 @@ def test_metrics_are_scikit_learns_and_predictions_keep_ids_and_labels(rows, tmp
     raydata.predict(
         "m@staging", tmp_path / "new.csv", tmp_path / "p.csv", registry_uri=tmp_path / "moved"
     )
+    with pytest.raises(raydata.ConfigError, match="among the inputs"):
+        raydata.predict(
+            "m@staging", tmp_path / "*.csv", tmp_path / "new.csv", registry_uri=tmp_path / "moved"
+        )
     written = pd.read_csv(tmp_path / "p.csv", dtype=str)
     assert written[["key", "prediction"]].values.tolist() == [["007", "yes"], ["008", "no"]]
 

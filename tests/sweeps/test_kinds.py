@@ -100,6 +100,18 @@ def test_ranking_metrics_are_those_of_a_plain_sort(tmp_path):
     assert found["ndcg@10"] == pytest.approx(np.mean((ranks <= 10) / np.log2(ranks + 1)))
 
 
+def test_a_models_window_does_not_decide_which_items_it_is_judged_on(tmp_path):
+    data = {"kind": "sequences", "data_folder": write_jsonl(tmp_path / "a.jsonl", cycles(50))}
+    data |= {"user_id_field": "user", "min_sequence_length": 3, "labels": "next_item"}
+    store = ingest(data | {"test_ratio": 0.5}, tmp_path / "s")
+    views = (task_type("sequences")(store.with_options(sequence_length=n)) for n in (2, 30))
+    short, long = (
+        epoch(task.for_evaluation, 50, split="test")[0][1].labels["items"] for task in views
+    )
+    assert torch.equal(short, long)
+    assert len(short) == store.splits["test"]
+
+
 def test_sasrec_sees_neither_later_items_nor_other_rows(tmp_path):
     from raydata.models import SASRec
 

@@ -65,7 +65,9 @@ def versions(path, count):
     for number in range(count):
         best = {"trial": str(number), "epoch": 1, "family": "f", "params": {}}
         own.register(
-            "m", {"a": b""}, {"best": best, "gates": [], "trials": [], "metrics": {"test": {}}}
+            "m",
+            {"estimator.pkl": b"x"},
+            {"best": best, "gates": [], "trials": [], "metrics": {"test": {}}},
         )
     return own
 
@@ -88,5 +90,5 @@ def test_a_dead_process_does_not_hold_the_lock_for_ever(tmp_path, monkeypatch):
 
 
 def test_credentials_are_taken_out_of_urls():
-    text = "at postgresql://me:pw@db/x and https://host/a?sig=abc&page=2"
+    text = "at postgresql://me:p/w@x@db/x and https://host/a?sig=abc&page=2"
     assert redact(text) == "at postgresql://...@db/x and https://host/a?sig=...&page=2"

@@ -1,6 +1,7 @@
 """Search spaces, configs and budgets, without a cluster."""
 
 import itertools
+import sys
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from sklearn.model_selection import ParameterGrid
 from sweep_cases import tree
 
 import raydata
+from raydata.core.functions import identity, load_function
 from raydata.core.nodes import Nodes
 from raydata.sweeps.budget import plan_budget
 from raydata.sweeps.space import OptunaPoints, grid_points, parse_domain, random_points
@@ -103,3 +105,34 @@ def test_what_can_never_fit_is_refused_with_the_sums():
         plan_budget(config(num_workers=2, cpus_per_worker=3), True, [Nodes(2, 0, 4)])
     with pytest.raises(raydata.ConfigError, match=r"and 1 GPUs.*use_gpu: false"):
         plan_budget(config(use_gpu=True), True, [Nodes(2, 0)])
+
+
+def test_numpy_values_become_plain_ones_and_a_bad_url_is_not_quoted():
+    for given in (np.logspace(-2, 0, 3), list(np.logspace(-2, 0, 3))):
+        assert [type(value) for value in parse_domain(given).values] == [float] * 3
+    with pytest.raises(raydata.ConfigError, match="should be a URL") as caught:
+        config(notify=[{"url": "slack://hunter2"}])
+    assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "body",
+    ["DROP = {}", "@staticmethod\n    def f(): return {}", "@property\n    def f(s): return {}"],
+)
+def test_any_edit_to_a_model_class_changes_its_identity(body, tmp_path):
+    def edited(value):
+        (tmp_path / "model.py").write_text(f"class Model:\n    {body.format(value)}\n")
+        return identity(load_function(f"{tmp_path}/model.py:Model"))
+
+    assert edited(1) != edited(2)
+
+
+def test_a_model_carries_the_modules_beside_its_file(tmp_path):
+    from ray import cloudpickle
+
+    (tmp_path / "own_layers.py").write_text("def act(): return 7\n")
+    (tmp_path / "model.py").write_text("import own_layers\ndef f(): return own_layers.act()\n")
+    saved = cloudpickle.dumps(load_function(f"{tmp_path}/model.py:f"))
+    (tmp_path / "own_layers.py").unlink()
+    del sys.modules["own_layers"]
+    assert cloudpickle.loads(saved)() == 7

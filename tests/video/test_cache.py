@@ -100,3 +100,19 @@ def test_profile_names_the_bottleneck(options, verdict, config, tmp_path):
     quick = ["--num-actors", 0, "--seconds", 1, "--global-batch-size", 4]
     done = cli("profile", "a.yaml", *quick, *options, cwd=tmp_path)
     assert verdict in done.stdout, done.stdout + done.stderr
+
+
+def test_two_loaders_in_one_process_decode_the_compact_cache_at_once(config, tmp_path):
+    data = ingest(config | {"cache": "compact", "clip_len": 12}, tmp_path / "a")
+    options = {"shuffle": False, "num_actors": 0, "prefetch_batches": 50}
+    with raydata.Loader(data, 2, **options) as first, raydata.Loader(data, 2, **options) as second:
+        for _ in range(5):
+            assert all(plain(a) == plain(b) for a, b in zip(first, second, strict=True))
+
+
+def test_a_video_that_timed_out_is_cached_by_the_next_ingest(config, tmp_path):
+    ingest(config, tmp_path / "a")
+    config |= {"cache": "raw", "index_paths": tmp_path / "raw/class0/00.mp4"}
+    hurried = ingest(config | {"decode_timeout_seconds": 1e-9, "size": [640, 960]}, tmp_path / "a")
+    assert hurried.report["cache"]["uncached"] == 1
+    assert ingest(config | {"size": [640, 960]}, tmp_path / "a").report["cache"]["uncached"] == 0

@@ -73,6 +73,8 @@ class Task(ABC):
     needs_own_loss: ClassVar[bool] = False
     #: Whether a saved model reads its store to predict.
     needs_store: ClassVar[bool] = False
+    #: Batch options that a trial may vary in training, but that decide what it is judged on.
+    judged_by: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, data: Any, wanted: Collection[str] = (), exclude_seen: bool = True) -> None:
         self.data, self.wanted, self.exclude_seen = data, wanted, exclude_seen
@@ -135,6 +137,10 @@ class Task(ABC):
     def whole_split_metrics(self, model: Any, split: str, device: Any) -> dict[str, float]:
         """Those that batches do not give."""
         return {}
+
+    def code(self) -> Any:
+        """The user's functions that shape batches. The store's fingerprint has only their names."""
+        return None
 
     def kept_shards(self) -> Any:
         """JSON that mentions the shards which a saved model carries: its id maps."""

@@ -33,6 +33,7 @@ _TRIPLES_AT_ONCE = 1 << 16
 class RelationTask(Task):
     data: RelationStore
     needs_store = True
+    judged_by = ("num_negatives", "negative_sampling", "reverse")
 
     @classmethod
     def given_splits(cls, config: RelationsConfig, run: Ingestion) -> set[str]:

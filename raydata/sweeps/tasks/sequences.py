@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raydata.core.errors import ConfigError
-from raydata.core.functions import load_function
+from raydata.core.functions import load_function, name_of
 from raydata.core.ingestion import Ingestion
 from raydata.core.order import Share, positions_of
 from raydata.core.ragged import Ragged, offsets_of, ranges
@@ -55,6 +55,14 @@ class SequenceTask(RecordsTask):
             raise ConfigError("A sweep hides items and ranks them. Set `labels: next_item`.")
         usual = ("recall@10", "ndcg@10", "recall@5", "ndcg@5", "mrr", "accuracy", "loss")
         return tuple(dict.fromkeys((*usual, *filter(_AT_K.fullmatch, sorted(self.wanted)))))
+
+    @property
+    def for_evaluation(self) -> SequenceStore:
+        """Which other items have labels depends on `sequence_length`, and so on the model."""
+        return self.data.with_options(label_last_only=True)
+
+    def code(self) -> Any:
+        return [labels.function for labels in self.data.config.labels.values()]
 
     def _labels(self, batch: Any) -> Any:
         return batch[1].labels[self.data.item_field].long()
@@ -116,6 +124,8 @@ class SequenceTask(RecordsTask):
         return super().carry() | {"labels": labels}
 
     def translate(self, saved: "SavedModel", split: str, job: Job) -> Iterator[Any]:
+        if _asked(saved.data) != _asked(self.data):
+            raise Incomparable("its `labels` ask for other tokens")
         bridge = _Bridge(self.shaped_for(saved, job), saved.data, split, job.batch_size)
         for share in shares_of(bridge.data.splits[split], job.batch_size):
             yield bridge.batch(bridge.read(share), share)
@@ -171,6 +181,11 @@ class SequenceTask(RecordsTask):
         )
 
 
+def _asked(data: SequenceStore) -> Any:
+    labels = label_plan(data, "train")[data.item_field]
+    return {"next_k": labels.next_k, "function": name_of(labels.function)}.get(labels.type)
+
+
 def _extended(rows: Ragged, count: int) -> Ragged:
     """With `count` of -1, which is no id, after each row."""
     offsets = offsets_of(rows.lengths + count * (rows.lengths > 0))
@@ -212,7 +227,9 @@ class _Bridge:
 
     def __init__(self, data: SequenceStore, theirs: Any, split: str, batch_size: int) -> None:
         self._arguments = data, theirs, split, batch_size
-        self.data = data.with_options(keep_user_id=True, subsequences_per_row=0, field_type_map={})
+        self.data = data.with_options(
+            keep_user_id=True, label_last_only=True, subsequences_per_row=0, field_type_map={}
+        )
         self._theirs = theirs.with_options(subsequences_per_row=0)
         if missing := sorted(theirs.content["fields"].keys() - data.content["fields"].keys()):
             raise Incomparable(f"the model takes the field {missing[0]!r}, which the data lacks")
