@@ -108,8 +108,8 @@ def test_what_can_never_fit_is_refused_with_the_sums():
 
 
 def test_numpy_values_become_plain_ones_and_a_bad_url_is_not_quoted():
-    for given in (np.logspace(-2, 0, 3), list(np.logspace(-2, 0, 3))):
-        assert [type(value) for value in parse_domain(given).values] == [float] * 3
+    for values in (np.logspace(-2, 0, 3), list(np.logspace(-2, 0, 3))):
+        assert [type(value) for value in parse_domain(values).values] == [float] * 3
     with pytest.raises(raydata.ConfigError, match="should be a URL") as caught:
         config(notify=[{"url": "slack://hunter2"}])
     assert "hunter2" not in str(caught.value)
