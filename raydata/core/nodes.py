@@ -72,11 +72,9 @@ def off_the_head() -> dict[str, Any]:
 def in_turn(first: int) -> Callable[[], dict[str, Any]] | None:
     """Options for one actor after another, which spread them over the nodes by their CPUs.
 
-    Ray itself puts an actor that reserves nothing on a node at random, even a head. The places
-    start at number `first`, so that the pools of several ranks fill different ones.
+    Ray itself puts an actor that reserves nothing on a node at random, even on a head and even
+    with a soft affinity. The places start at `first`, so that each rank's pool fills its own.
     """
-    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-
     if len(alive := _alive()) == 1:
         return None
     cpus = {node: math.ceil(own.get("CPU", 0)) for node, own in alive.items()}
@@ -84,7 +82,11 @@ def in_turn(first: int) -> Callable[[], dict[str, Any]] | None:
         ((at + 0.5) / count, node) for node, count in cpus.items() for at in range(count)
     )
     nodes = itertools.islice(itertools.cycle(node for _, node in places), first, None)
-    return lambda: {"scheduling_strategy": NodeAffinitySchedulingStrategy(next(nodes), soft=True)}
+    otherwise = [{"label_selector": {}} | off_the_head()]  # if that node has gone by then
+    return lambda: {
+        "label_selector": {"ray.io/node-id": next(nodes)},
+        "fallback_strategy": otherwise,
+    }
 
 
 def _unseen(paths: list[str]) -> list[str]:
