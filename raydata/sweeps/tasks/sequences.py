@@ -182,8 +182,10 @@ class SequenceTask(RecordsTask):
 
 
 def _asked(data: SequenceStore) -> Any:
-    labels = label_plan(data, "train")[data.item_field]
-    return {"next_k": labels.next_k, "function": name_of(labels.function)}.get(labels.type)
+    labels = label_plan(data, "train").get(data.item_field)
+    return labels and {"next_k": labels.next_k, "function": name_of(labels.function)}.get(
+        labels.type
+    )
 
 
 def _extended(rows: Ragged, count: int) -> Ragged:
