@@ -68,7 +68,7 @@ def files(tmp_path):
     (tmp_path / "triples.tsv").rename(tmp_path / "kg.tsv")
     for number in range(3):
         write_video(tmp_path / f"{number}.mp4")
-    pairs = [(a, (a * a + 3 * b) % 40) for a in range(40) for b in range(8)]
+    pairs = [(a, (a * a + 3 * b) % 40) for a in range(40) for b in range(30)]
 
     def table(name, header, row):
         (tmp_path / name).write_text("\n".join([header, *(row.format(*pair) for pair in pairs)]))
