@@ -3,11 +3,9 @@
 import contextlib
 import resource
 import shutil
-import sys
 import tempfile
 import time
 import warnings
-from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -122,27 +120,22 @@ def pyg(size: str, watch_memory: bool = True) -> Result:
     return {"first": first} | _timed(size, work, watch_memory)
 
 
-def main(sizes: Iterable[str] = SIZES) -> None:
-    rows = []
-    for size in sizes:
+def main() -> list[list[str]]:
+    rows, details, columns = [], [], {"seconds": 1, "net_mb": 0, "cut": 3}
+    for size, (_, edges) in SIZES.items():
         edge_bytes = (files(size) / "edges.npy").stat().st_size
         contenders = {"raydata": partial(fresh, ingest, size, "auto")}
         contenders["PyG with pymetis"] = partial(fresh, pyg, size)
         results = harness.alternate(contenders)
         # Writing KaMinPar's input file and running it, within raydata's own runs.
-        floor = [{"seconds": run["stages"]["assign"]} for run in results["raydata"]]
+        seconds = [run["stages"]["assign"] for run in results["raydata"]]
+        floor = {"bare KaMinPar": [{"rate": edges / one / 1e6, "first": 0} for one in seconds]}
+        rows += harness.rows_of(f"Graph, {size}, M edges/s", results | floor, 2)
         results["raydata, streaming"] = [fresh(ingest, size, "streaming")]
-        for name, runs in results.items():
-            figures = [harness.spread(runs, key, digits) for key, digits in _COLUMNS.items()]
-            rows.append([size, name, *figures])
-        rows.append([size, "bare KaMinPar", harness.spread(floor, "seconds"), "", "", ""])
         if size == "full":
-            capped = fresh(ingest, size, "streaming", True, edge_bytes // 2)
-            print(f"Streaming with a heap of {edge_bytes / 2e6:,.0f} MB at most: {capped}")
-    harness.print_table(["Size", "Tool", "Seconds", "Peak MB", "Cut", "Start-up, s"], rows)
-
-
-_COLUMNS = {"seconds": 1, "net_mb": 0, "cut": 3, "first": 1}
-
-if __name__ == "__main__":
-    main(sys.argv[1:] or list(SIZES))
+            name = f"streaming, heap capped at {edge_bytes / 2e6:,.0f} MB"
+            results[name] = [fresh(ingest, size, "streaming", True, edge_bytes // 2)]
+        for name, runs in results.items():
+            details.append([size, name, *(harness.spread(runs, *one) for one in columns.items())])
+    harness.print_table(["Size", "Tool", "Seconds", "Peak MB", "Cut"], details)
+    return rows

@@ -156,7 +156,3 @@ def main() -> None:
         [f"{int(size):,}", *(f"{ms:.1f}" for ms in own.values())] for size, own in costs.items()
     ]
     harness.print_table(["Bytes in a block", "Milliseconds", "Of the consumer's CPU"], rows)
-
-
-if __name__ == "__main__":
-    main()

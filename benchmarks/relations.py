@@ -91,7 +91,7 @@ def pyg(name: str, method: str, threads: int) -> Result:
     return _whole_epochs(epoch)
 
 
-def main() -> None:
+def main() -> list[list[str]]:
     rows = []
     for name in GRAPHS:
         fresh(ingest, name)
@@ -104,9 +104,5 @@ def main() -> None:
             "raydata": partial(fresh, loader, name),
             peer: partial(fresh, pyg, name, *best),
         }
-        rows += harness.compare(name, contenders, 2)
-    harness.print_table(["Graph", "Tool", "M edges/s", "raydata is", "Start-up, s"], rows)
-
-
-if __name__ == "__main__":
-    main()
+        rows += harness.compare(f"Relations, {name}, M edges/s", contenders, 2)
+    return rows

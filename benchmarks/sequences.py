@@ -147,7 +147,7 @@ def data_loader(workers: int) -> Result:
     return harness.steady_rate((len(batch[0]) for batch in batches), 20, 4)
 
 
-def main() -> None:
+def main() -> list[list[str]]:
     if not (tf_python := os.environ.get("RAYDATA_BENCH_TF")):
         sys.exit("Set RAYDATA_BENCH_TF to a Python that has TensorFlow; `make bench` does.")
     corpus()
@@ -173,9 +173,8 @@ def main() -> None:
             f"DataLoader (workers {workers})": partial(fresh, data_loader, workers),
         },
     }
-    rows = [row for name, table in tables.items() for row in harness.compare(name, table, 0)]
-    harness.print_table(["Workload", "Tool", "Rows/s", "raydata is", "Start-up, s"], rows)
-
-
-if __name__ == "__main__":
-    main()
+    return [
+        row
+        for name, table in tables.items()
+        for row in harness.compare(f"Sequence {name}, rows/s", table, 0)
+    ]

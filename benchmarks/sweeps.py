@@ -4,7 +4,6 @@ import json
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterable
 from pathlib import Path
 
 from benchmarks import harness
@@ -17,9 +16,9 @@ SWEEPS = {
 }
 
 
-def main(names: Iterable[str] = SWEEPS) -> None:
+def main() -> None:
     rows = []
-    for name in names:
+    for name in SWEEPS:
         (file, key, path, metric), out = SWEEPS[name], harness.WORK / f"sweep-{name}"
         shutil.rmtree(out, ignore_errors=True)
         config = Path(__file__).parent.parent / f"tune/{file}.yaml"
@@ -42,7 +41,3 @@ def main(names: Iterable[str] = SWEEPS) -> None:
         )
     header = ["Data", "Test", "Trials", "Seconds", "Overhead of a trial, s", "Waiting for data"]
     harness.print_table(header, rows)
-
-
-if __name__ == "__main__":
-    main(sys.argv[1:] or SWEEPS)

@@ -6,7 +6,6 @@ import os
 import shutil
 import statistics
 import subprocess
-import sys
 import time
 from functools import partial
 from pathlib import Path
@@ -206,7 +205,7 @@ def best_settings(name: str, library: str) -> tuple[int, int, str]:
     return max(choices, key=lambda c: fresh(peer, name, library, *c, SECONDS[name] / 2)["rate"])
 
 
-def main() -> None:
+def main() -> list[list[str]]:
     rows, caches = [], []
     for name, seconds in SECONDS.items():
         store(name)
@@ -235,8 +234,7 @@ def main() -> None:
                     str(paid),
                 ]
             )
-        rows += harness.rows_of(name, results)
-    harness.print_table(["Corpus", "Loader", "Clips/s", "raydata is", "First batch, s"], rows)
+        rows += harness.rows_of(f"Video {name}, clips/s", results)
     header = [
         "Corpus",
         "Cache",
@@ -249,7 +247,4 @@ def main() -> None:
     harness.print_table([*header, "Paid by epoch"], caches)
     print({name: fresh(several_clips, name) for name in SECONDS})
     print(fresh(long_run, 5000))
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+    return rows

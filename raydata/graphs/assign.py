@@ -24,7 +24,8 @@ from raydata.graphs.rows import put_rows
 OPTIONS = {"num_parts", "method", "recursive", "balance_train", "seed", "threads"}
 #: Up to here KaMinPar takes a second or so even on one thread with its slower preset.
 _SMALL_ARCS = 1_000_000
-#: Peak bytes for each arc and each node, measured on community graphs, with a margin.
+#: Estimated peak bytes for each arc and each node. The benchmark's graph, at 50 arcs a node, takes
+#: about 18 for an arc in all with KaMinPar, and 97 with METIS behind PyG.
 _BYTES = {"kaminpar": (24, 200), "metis": (100, 300)}
 
 
