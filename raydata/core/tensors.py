@@ -56,7 +56,10 @@ def map_leaves(function: Callable[[Any], Any], value: Any, is_leaf: Callable[[An
             return dataclasses.replace(item, **visit(vars(item)))
         return item
 
-    return visit(value)
+    try:
+        return visit(value)
+    finally:
+        done.clear()  # `visit` is in a cycle, which would hold the batch until a collection
 
 
 def is_tensor(value: Any) -> bool:
