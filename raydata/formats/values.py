@@ -89,10 +89,16 @@ def convert(
     return pc.replace_substring(values, "\u2212", "-").cast(pa.float64())
 
 
-def plain_integers(values: pa.Array) -> pa.Array | None:
+def _cast(values: pa.Array, to: pa.DataType) -> pa.Array | None:
     try:
-        integers = values.cast(pa.int64())
+        values[:16].cast(to)  # Arrow writes an error for every misfit before it raises one
+        return values.cast(to)
     except pa.ArrowInvalid:
+        return None
+
+
+def plain_integers(values: pa.Array) -> pa.Array | None:
+    if (integers := _cast(values, pa.int64())) is None:
         return None
     # Arrow also takes "007" and "0x1F".
     padded = pc.and_(pc.starts_with(values, "0"), pc.greater(pc.binary_length(values), 1))
@@ -101,9 +107,7 @@ def plain_integers(values: pa.Array) -> pa.Array | None:
 
 def _plain_floats(values: pa.Array) -> pa.Array | None:
     """The usual column of numbers, which needs none of the patterns."""
-    try:
-        floats = values.cast(pa.float64())
-    except pa.ArrowInvalid:
+    if (floats := _cast(values, pa.float64())) is None:
         return None
     # Arrow also takes "nan", "007", and ids too long for a float.
     if not pc.all(pc.less(pc.abs(floats), 1e15)).as_py():
