@@ -137,7 +137,9 @@ def through_ray(name: str, seconds: float, cache: str = "none") -> Result:
     with raydata.Loader(data, BATCH) as loader:
         batches = itertools.chain.from_iterable(itertools.repeat(loader))
         counts = (len(batch["video"]) for batch in batches)
-        return harness.steady_rate(counts, 6, seconds, 2) | {"ray": ray_seconds}
+        # At a cache's rate, the first use of the object store's pages would be most of the run.
+        warm_up = 6 if cache == "none" else 48
+        return harness.steady_rate(counts, warm_up, seconds, 2) | {"ray": ray_seconds}
 
 
 class Bare(torch.utils.data.Dataset[int]):
@@ -229,7 +231,7 @@ def main() -> list[list[str]]:
                     name,
                     cache,
                     harness.spread(runs, "rate", 0),
-                    f"{rate / decord:.0f}x",
+                    f"{rate / decord:.1f}x",
                     *figures,
                     str(paid),
                 ]
