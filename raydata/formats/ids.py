@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from raydata.core import sorting
 from raydata.formats.columns import ids_as_text, narrow_ids
 
 
@@ -37,7 +38,7 @@ def distinct_ids(arrays: Iterable[pa.Array]) -> pa.Array:
 
 def distinct(numbers: np.ndarray) -> np.ndarray:
     """`np.unique` by a sort in place, which for millions of integers is many times faster."""
-    numbers.sort()
+    sorting.sort(numbers)
     return numbers[starts_of_runs(numbers)]
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from raydata.core import storage
+from raydata.core import sorting, storage
 
 BINS = 1024
 
@@ -100,6 +100,6 @@ def order_by(*columns: np.ndarray) -> np.ndarray:
         keys -= low
     keys <<= count.bit_length()
     keys |= np.arange(count)
-    keys.sort()
+    sorting.sort(keys, ordered_bits=count.bit_length())
     keys &= (1 << count.bit_length()) - 1
     return keys

@@ -1,0 +1,28 @@
+import numpy as np
+import pytest
+
+from raydata.core import sorting
+from raydata.graphs.exchange import order_by
+
+
+@pytest.fixture(autouse=True)
+def _always_radix(monkeypatch):
+    monkeypatch.setattr(sorting, "_MANY", 1)
+    monkeypatch.setattr(sorting, "_numpy_is_slow", lambda: True)
+
+
+def test_any_keys_sort_as_in_numpy():
+    rng = np.random.default_rng(0)
+    masks = [0, 1, 2**62, 2**63 - 1, -1, 0x3FFFFF_003FFFFF, *rng.integers(2**63, size=20).tolist()]
+    for mask in masks:
+        for count in (0, 1, 2, 5000):
+            keys = rng.integers(-(2**63), 2**63, count) & mask
+            expected = np.sort(keys)
+            sorting.sort(keys)
+            np.testing.assert_array_equal(keys, expected)
+
+
+@pytest.mark.parametrize("count", [1, 2047, 2048, 9000])
+def test_an_order_by_several_columns_is_stable(count):
+    first, second = np.random.default_rng(count).integers(-9, [[30], [3000]], (2, count))
+    np.testing.assert_array_equal(order_by(first, second), np.lexsort((second, first)))
