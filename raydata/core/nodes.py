@@ -82,7 +82,8 @@ def in_turn(first: int) -> Callable[[], dict[str, Any]] | None:
         ((at + 0.5) / count, node) for node, count in cpus.items() for at in range(count)
     )
     nodes = itertools.islice(itertools.cycle(node for _, node in places), first, None)
-    otherwise = [{"label_selector": {}} | off_the_head()]  # if that node has gone by then
+    # For a node that has gone by then.
+    otherwise: list[dict[str, Any]] = [{"label_selector": {}} | off_the_head()]
     return lambda: {
         "label_selector": {"ray.io/node-id": next(nodes)},
         "fallback_strategy": otherwise,
