@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -102,17 +103,28 @@ class RelationSource(BatchSource):
         spans = np.stack([firsts + starts, firsts + stops, places[:-1]], axis=1)
         edges, targets = np.empty((places[-1], 2), np.int64), np.empty(places[-1], np.float32)
         seeds, shards = self._seeds(epoch, lanes), self._edges.shard_of[lanes // self._directions]
-        for shard in np.unique(shards).tolist():
-            own, arrays = shards == shard, self._edges.arrays[shard]
-            kernels.fill(
-                *(arrays["keys"], arrays["positives"], arrays["candidates"]),
-                *(self._lanes[lanes[own]], spans[own], seeds[own]),
-                self._config.num_negatives,
-                self.spec.shuffle,
-                edges,
-                targets,
-            )
+
+        def fill(part: np.ndarray) -> None:
+            for shard in np.unique(shards[part]).tolist():
+                own, arrays = part[shards[part] == shard], self._edges.arrays[shard]
+                kernels.fill(
+                    *(arrays["keys"], arrays["positives"], arrays["candidates"]),
+                    *(self._lanes[lanes[own]], spans[own], seeds[own]),
+                    self._config.num_negatives,
+                    self.spec.shuffle,
+                    edges,
+                    targets,
+                )
+
+        # Wrapping holds the GIL and filling does not, so a second thread fills beside both.
+        mine, theirs = np.split(np.arange(len(shares)), [len(shares) // 3])
         bounds, heads = places.tolist(), self._heads
-        for lane, start, stop in zip(map(int, lanes.tolist()), bounds, bounds[1:], strict=False):
-            own_edges, own_targets = from_numpy(edges[start:stop]), from_numpy(targets[start:stop])
-            yield TrainingBatch(*heads[lane], own_edges, own_targets)
+        with ThreadPoolExecutor(1, "raydata-negatives") as helper:
+            filled = helper.submit(fill, theirs)
+            fill(mine)
+            batches = [
+                TrainingBatch(*heads[lane], from_numpy(edges[a:b]), from_numpy(targets[a:b]))
+                for lane, a, b in zip(map(int, lanes.tolist()), bounds, bounds[1:], strict=False)
+            ]
+            filled.result()
+        yield from batches
