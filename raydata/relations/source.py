@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from raydata.core.ragged import offsets_of
 from raydata.core.shards import Shards
 from raydata.core.source import BatchSource
 from raydata.core.splits import SPLITS
+from raydata.core.threads import in_thread
 from raydata.relations import kernels
 from raydata.relations.batch import TrainingBatch
 from raydata.relations.config import RelationsConfig
@@ -116,15 +116,15 @@ class RelationSource(BatchSource):
                     targets,
                 )
 
-        # Wrapping holds the GIL and filling does not, so a second thread fills beside both.
+        # Wrapping holds the GIL and filling does not, so a second thread fills beside both. This
+        # one takes the smaller part, since it also wraps.
         mine, theirs = np.split(np.arange(len(shares)), [len(shares) // 3])
+        filled = in_thread(lambda: fill(theirs), "raydata-negatives")
+        fill(mine)
         bounds, heads = places.tolist(), self._heads
-        with ThreadPoolExecutor(1, "raydata-negatives") as helper:
-            filled = helper.submit(fill, theirs)
-            fill(mine)
-            batches = [
-                TrainingBatch(*heads[lane], from_numpy(edges[a:b]), from_numpy(targets[a:b]))
-                for lane, a, b in zip(map(int, lanes.tolist()), bounds, bounds[1:], strict=False)
-            ]
-            filled.result()
+        batches = [
+            TrainingBatch(*heads[lane], from_numpy(edges[a:b]), from_numpy(targets[a:b]))
+            for lane, a, b in zip(map(int, lanes.tolist()), bounds, bounds[1:], strict=False)
+        ]
+        filled.result()
         yield from batches
