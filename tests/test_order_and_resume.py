@@ -2,8 +2,12 @@
 
 import itertools
 import json
+import os
+import subprocess
+import sys
 
 import pytest
+import ray
 from helpers import epoch, plain
 from kinds import KINDS
 
@@ -117,3 +121,27 @@ def test_to_dataset_has_rows(case):
     data, _ = case
     per_row = getattr(data.config, "clips_per_video", 1)
     assert len(data.to_dataset("train").take_all()) == data.splits["train"] * per_row
+
+
+LATE_TRAINER = """
+import sys, threading, raydata
+from raydata.core import pool
+
+pool.FIRST_STRETCH = 1
+loader = raydata.Loader(raydata.open(sys.argv[1]), int(sys.argv[2]))
+next(iter(loader))
+
+def train():
+    threading.main_thread().join()
+    loader.set_epoch(1)
+    print(sum(1 for _ in range(12) for _ in loader))
+
+threading.Thread(target=train).start()
+"""
+
+
+def test_a_trainer_thread_gets_its_batches_after_the_main_thread_returns(case):
+    command = [sys.executable, "-c", LATE_TRAINER, case[0].uri, str(SIZE)]
+    env = os.environ | {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=180, check=True)
+    assert done.stdout.split() == [str(12 * steps_of(case))], done.stderr

@@ -3,11 +3,13 @@
 import itertools
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, wait
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from raydata.core.errors import RunError
 from raydata.core.runtime import ensure_ray
+from raydata.core.threads import in_thread
 
 if TYPE_CHECKING:
     from raydata.core.execution import Execution
@@ -51,21 +53,23 @@ class ActorPool:
         def prepare(count: int) -> "Execution | None":
             return self._start(list(itertools.islice(source, count)))
 
-        with ThreadPoolExecutor(1, "raydata-planner") as planner:
-            try:
-                execution = prepare(max(FIRST_STRETCH, 4 * self._ahead))
-                while execution is not None:
-                    total = len(execution.tickets)
-                    following: Future[Execution | None] | None = None
-                    for done, result in enumerate(self._drain(execution), 1):
-                        if following is None and total - done < max(total // 8, self._ahead):
-                            following = planner.submit(prepare, max(LATER_STRETCHES, total))
-                        elif following and following.done() and (upcoming := following.result()):
-                            upcoming.allowed = self._ahead - (total - done)
-                        yield result
-                    execution = following.result() if following else None
-            finally:
-                self.close()
+        following: Future[Execution | None] | None = None
+        try:
+            execution = prepare(max(FIRST_STRETCH, 4 * self._ahead))
+            while execution is not None:
+                total, following = len(execution.tickets), None
+                for done, result in enumerate(self._drain(execution), 1):
+                    if following is None and total - done < max(total // 8, self._ahead):
+                        plan = partial(prepare, max(LATER_STRETCHES, total))
+                        following = in_thread(plan, "raydata-planner")
+                    elif following and following.done() and (upcoming := following.result()):
+                        upcoming.allowed = self._ahead - (total - done)
+                    yield result
+                execution = following.result() if following else None
+        finally:
+            self.close()
+            if following:
+                wait([following])  # the planner may still be taking the caller's tickets
 
     def _drain(self, execution: "Execution") -> Iterator[Any]:
         """The results of one stretch, restarted where it stood whenever an actor dies."""

@@ -1,8 +1,6 @@
 """The rules of splits, negatives and batches, checked with Python sets."""
 
 import itertools
-import subprocess
-import sys
 from collections import Counter, defaultdict
 
 import numpy as np
@@ -268,25 +266,3 @@ def test_metrics_match_their_definitions(tmp_path):
     assert raydata.filtered_mrr(data, score_all) == pytest.approx(np.mean(1 / np.array(ranks)))
     assert raydata.auroc([0.1, 0.4, 0.35, 0.8], [0, 0, 1, 1]) == 0.75
     assert raydata.average_precision([0.1, 0.4, 0.35, 0.8], [0, 0, 1, 1]) == pytest.approx(5 / 6)
-
-
-LATE_TRAINER = """
-import sys, threading, raydata
-
-loader = raydata.Loader(raydata.open(sys.argv[1]), 8)
-next(iter(loader))
-loader.set_epoch(1)
-
-def train():
-    threading.main_thread().join()
-    print(sum(1 for _ in loader))
-
-threading.Thread(target=train).start()
-"""
-
-
-def test_a_trainer_thread_gets_its_batches_after_the_main_thread_returns(tmp_path):
-    data = store(tmp_path, random_triples(0, 300))
-    command = [sys.executable, "-c", LATE_TRAINER, tmp_path / "store"]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True)
-    assert done.stdout.split() == [str(len(raydata.Loader(data, 8)))], done.stderr
