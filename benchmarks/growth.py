@@ -14,8 +14,8 @@ from pyarrow import csv, parquet
 import raydata
 from benchmarks import harness, relations, sequences, video
 from benchmarks.harness import Result, fresh
-from raydata.core.pool import ActorPool
-from raydata.core.shards import write_json
+from raydata.core.cluster.pool import ActorPool
+from raydata.core.store.shards import write_json
 
 
 def _config(kind: str, scale: int) -> dict[str, Any]:

@@ -144,7 +144,7 @@ class PeakMemory:
 
 def start_ray() -> float:
     """Start Ray, let its own processes settle, and return the seconds that the start took."""
-    from raydata.core.runtime import ensure_ray
+    from raydata.core.cluster.runtime import ensure_ray
 
     start = time.perf_counter()
     ensure_ray()

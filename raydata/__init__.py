@@ -15,8 +15,8 @@ if TYPE_CHECKING:
         StorageError,
         StoreError,
     )
-    from raydata.core.loader import Loader
-    from raydata.core.store import Store
+    from raydata.core.loader.cursor import Loader
+    from raydata.core.store.base import Store
     from raydata.graphs.config import GraphConfig
     from raydata.relations.batch import TrainingBatch
     from raydata.relations.config import RelationsConfig
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     )
     from raydata.sequences.config import ItemsConfig, SequencesConfig, TokenizerConfig
     from raydata.sweeps.config import SweepConfig
-    from raydata.sweeps.saved import SavedModel
+    from raydata.sweeps.registry.saved import SavedModel
     from raydata.tables.config import TableConfig
     from raydata.video.config import VideoConfig
 
@@ -75,9 +75,9 @@ __all__ = [
 
 # Names load on first use, so that `raydata --help` and decoder processes import almost nothing.
 _MODULES = {
-    "Loader": "core.loader",
-    "Store": "core.store",
-    "SavedModel": "sweeps.saved",
+    "Loader": "core.loader.cursor",
+    "Store": "core.store.base",
+    "SavedModel": "sweeps.registry.saved",
     "SweepConfig": "sweeps.config",
     "VideoConfig": "video.config",
     "TableConfig": "tables.config",

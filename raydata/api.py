@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from raydata import report
-from raydata.core import storage
-from raydata.core.config import ConfigSource, read_config
+from raydata.core.config.base import ConfigSource, read_config
 from raydata.core.errors import ConfigError
-from raydata.core.ingestion import run_ingest
+from raydata.core.io import storage
 from raydata.core.progress import Progress
-from raydata.core.store import Store, read_manifest
+from raydata.core.store.base import Store, read_manifest
+from raydata.core.store.ingestion import run_ingest
 from raydata.kinds import kind_of, stored_kind
 
 if TYPE_CHECKING:
-    from raydata.sweeps.saved import SavedModel
+    from raydata.sweeps.registry.saved import SavedModel
 
 PathLike = str | os.PathLike[str]
 
@@ -107,7 +107,7 @@ def load_model(
             exists, else MLFLOW_REGISTRY_URI or MLFLOW_TRACKING_URI.
         store: where the store of a graph or relations model is, if it has moved.
     """
-    from raydata.sweeps.registry import find_registry, split_reference
+    from raydata.sweeps.registry.client import find_registry, split_reference
 
     name, which = split_reference(model)
     if which is None:
@@ -135,7 +135,7 @@ def predict(
         out: a `.csv`, `.tsv`, `.parquet` or `.jsonl` file.
         top_k: the items to give for each history.
     """
-    from raydata.sweeps.predicting import write_predictions
+    from raydata.sweeps.registry.predicting import write_predictions
 
     saved = load_model(model, registry_uri) if isinstance(model, str) else model
     paths = storage.absolute(inputs), storage.absolute(out)

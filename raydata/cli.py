@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from raydata.core.errors import RaydataError, RunError
-from raydata.sweeps.secrets import redact
+from raydata.core.io.secrets import redact
 
 app = typer.Typer(
     help="Turn raw training data into replayable PyTorch batches, on Ray.",
@@ -84,8 +84,8 @@ def profile(
 ) -> None:
     """Run the loader briefly, and say where its time goes and what to change."""
     from raydata import api, profiling
-    from raydata.core.functions import load_reference
-    from raydata.core.loader import Loader
+    from raydata.core.config.functions import load_reference
+    from raydata.core.loader.cursor import Loader
 
     function = load_reference(transform) if transform else None
     if overrides and not out:  # an experiment must not change the store that training reads
@@ -141,7 +141,7 @@ def models(
     promote: Annotated[int | None, typer.Option(help="Give the alias to this version.")] = None,
 ) -> None:
     """List a model's versions, or move an alias."""
-    from raydata.sweeps.versions import manage
+    from raydata.sweeps.registry.versions import manage
 
     print(manage(model, registry, rollback, promote))
 

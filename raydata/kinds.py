@@ -1,11 +1,23 @@
 """The table of data kinds. Each is imported on use, since it brings its own heavy libraries."""
 
 import pkgutil
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from raydata.core.config import RawConfig
+from raydata.core.config.base import RawConfig
 from raydata.core.errors import ConfigError, StoreError, suggest
-from raydata.core.store import Store
+from raydata.core.store.base import Store
+
+if TYPE_CHECKING:
+    from raydata.objectives.base import Objective
+
+_OBJECTIVES = {
+    "video": "raydata.video.objective:VideoObjective",
+    "sequences": "raydata.sequences.objective:SequenceObjective",
+    "items": "raydata.sequences.item_objective:ItemObjective",
+    "graph": "raydata.graphs.objective:GraphObjective",
+    "relations": "raydata.relations.objective:RelationObjective",
+    "table": "raydata.tables.objective:TableObjective",
+}
 
 KINDS = {
     "video": "raydata.video.store:VideoStore",
@@ -24,6 +36,10 @@ def kind_of(raw: RawConfig) -> type[Store[Any]]:
     if not isinstance(name, str) or name not in KINDS:
         raise ConfigError(f"{raw.place(('kind',))}: {name!r} is unknown; {suggest(name, KINDS)}")
     return pkgutil.resolve_name(KINDS[name])
+
+
+def objective_type(kind: str) -> "type[Objective]":
+    return pkgutil.resolve_name(_OBJECTIVES[kind])
 
 
 def stored_kind(uri: str, manifest: dict[str, Any]) -> type[Store[Any]]:

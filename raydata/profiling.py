@@ -5,8 +5,8 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from raydata.core import storage
-from raydata.core.loader import STAGES, Loader
+from raydata.core.io import storage
+from raydata.core.loader.cursor import STAGES, Loader
 
 _WORDS = dict(
     zip(STAGES, ("reading", "decoding", "transforming", "transfer", "waiting"), strict=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic.fields import FieldInfo
 
-from raydata.core.config import Config
+from raydata.core.config.base import Config
 from raydata.kinds import KINDS
 from raydata.sweeps.config import SweepConfig
 

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raydata.core import storage
 from raydata.core.errors import ConfigError, InputError
-from raydata.core.ingestion import Ingestion
-from raydata.core.listing import expand
+from raydata.core.io import storage
+from raydata.core.io.listing import expand
+from raydata.core.io.storage import File
+from raydata.core.order.splits import SPLIT_NAMES
 from raydata.core.progress import Progress
-from raydata.core.splits import SPLIT_NAMES
-from raydata.core.storage import File
+from raydata.core.store.ingestion import Ingestion
 from raydata.formats.columns import TEXT, array_of, is_list, leaf_type, lengths_of
-from raydata.formats.files import DataFile, Wants, detect
+from raydata.formats.files import DataFile, ReadOptions, detect
 from raydata.formats.named_columns import USUAL_NAMES, plan_reading, read_work
 from raydata.formats.options import SPACES, TextOptions, match_column
 from raydata.formats.reading import list_data
@@ -113,7 +113,7 @@ def guess(source: str, written: str) -> list[Line]:
 def _form(file: File) -> Any:
     """Equal for files that can be read together. Records may lack fields, and text may not."""
     try:
-        data = detect(file, Wants(options=TextOptions(), hints=_HINTS))
+        data = detect(file, ReadOptions(options=TextOptions(), hints=_HINTS))
     except InputError:
         return None
     if data.dialect is None:
@@ -123,7 +123,7 @@ def _form(file: File) -> Any:
 
 def _is_text(file: File) -> bool:
     try:
-        return detect(file, Wants(options=TextOptions(header=False))).format == "delimited"
+        return detect(file, ReadOptions(options=TextOptions(header=False))).format == "delimited"
     except InputError:  # such as lines of different lengths
         return True
 
@@ -137,11 +137,11 @@ def _first_lines(file: File) -> list[list[str]]:
 def _sample(file: File, run: Ingestion) -> tuple[DataFile, pa.Table, dict[str, Any]]:
     text: dict[str, Any] = {}
     try:
-        detect(file, wants := Wants(options=TextOptions(), hints=_HINTS))
+        detect(file, wants := ReadOptions(options=TextOptions(), hints=_HINTS))
     except InputError as error:
         if "column names or data" not in str(error):
             raise
-        text, wants = {"header": False}, Wants(options=TextOptions(header=False))
+        text, wants = {"header": False}, ReadOptions(options=TextOptions(header=False))
     blocks = (b for work in plan_reading(run, [file], wants).plan() for b in read_work(wants, work))
     if (block := next(blocks, None)) is None:
         raise InputError(f"{file.uri} has no rows. Check the path.")

@@ -80,14 +80,14 @@ def write_jsonl(path, rows):
 
 def read_files(pattern, store, task_bytes=None, **options):
     """The rows of some files, as the formats layer gives them to a kind, and its `Reading`."""
-    from raydata.core.ingestion import Ingestion
     from raydata.core.progress import Progress
-    from raydata.formats.files import Wants
+    from raydata.core.store.ingestion import Ingestion
+    from raydata.formats.files import ReadOptions
     from raydata.formats.options import TextOptions
     from raydata.formats.reading import Reading, list_data
 
     run, rows = Ingestion(str(store), 0, Progress(visible=False)), []
-    wants = Wants(options=TextOptions(**options))
+    wants = ReadOptions(options=TextOptions(**options))
     reading = Reading(run, list_data(str(pattern), run), wants, task_bytes)
 
     def collect(shards, group, tables):

@@ -11,9 +11,9 @@ from helpers import cli, epoch, ingest, write_jsonl
 
 import raydata
 from raydata import reference
-from raydata.core.config import RawConfig, read_config
-from raydata.core.functions import load_function
-from raydata.core.yaml_text import parse_yaml
+from raydata.core.config.base import RawConfig, read_config
+from raydata.core.config.functions import load_function
+from raydata.core.config.yaml_text import parse_yaml
 from raydata.demo.files import write_files
 from raydata.kinds import KINDS, kind_of
 from raydata.sweeps.recipes import Recipe

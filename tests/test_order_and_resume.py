@@ -125,7 +125,7 @@ def test_to_dataset_has_rows(case):
 
 LATE_TRAINER = """
 import sys, threading, raydata
-from raydata.core import pool
+from raydata.core.cluster import pool
 
 pool.FIRST_STRETCH = 1
 loader = raydata.Loader(raydata.open(sys.argv[1]), int(sys.argv[2]))

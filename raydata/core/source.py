@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from raydata.core.order import Pass, Share
+from raydata.core.order.positions import BatchSlice, EpochSpec
 
 Sample = dict[str, Any]
 
 
 @dataclass
-class Notes:
+class LoadStats:
     """What happened while samples were made."""
 
     skipped: list[dict[str, Any]] = field(default_factory=list)
@@ -20,7 +20,7 @@ class Notes:
     #: Failed samples that nothing replaced.
     left_out: int = 0
 
-    def add(self, other: "Notes") -> None:
+    def add(self, other: "LoadStats") -> None:
         self.skipped += other.skipped
         for stage, seconds in other.seconds.items():
             self.seconds[stage] += seconds
@@ -29,11 +29,11 @@ class Notes:
 class Source:
     """The batches of one pass. Each is a pure function of the store, the pass and its share."""
 
-    def __init__(self, spec: Pass, samples: int) -> None:
+    def __init__(self, spec: EpochSpec, samples: int) -> None:
         self.spec = spec
         self.total = samples
         self.steps = spec.steps(samples)
-        self.notes = Notes()
+        self.stats = LoadStats()
 
     def count(self, epoch: int, step: int) -> int:
         """The samples of a step, over all ranks."""
@@ -54,13 +54,13 @@ class BatchSource(Source, ABC):
     group_samples = 1
 
     @abstractmethod
-    def batches(self, shares: Sequence[Share]) -> Iterator[Any]:
+    def batches(self, shares: Sequence[BatchSlice]) -> Iterator[Any]:
         """One finished batch for each share. The shares are of one epoch."""
 
-    def take_notes(self) -> Notes:
+    def take_stats(self) -> LoadStats:
         """Failed samples and seconds of reading, since the last call."""
-        notes, self.notes = self.notes, Notes()
-        return notes
+        stats, self.stats = self.stats, LoadStats()
+        return stats
 
 
 class SampleSource(Source, ABC):
@@ -70,7 +70,7 @@ class SampleSource(Source, ABC):
     block_samples = 8
 
     @abstractmethod
-    def samples(self, share: Share, notes: Notes) -> Iterator[tuple[int, Sample]]:
+    def samples(self, share: BatchSlice, stats: LoadStats) -> Iterator[tuple[int, Sample]]:
         """Positions and samples of NumPy values. One that failed may be left out."""
 
     @abstractmethod
@@ -78,7 +78,7 @@ class SampleSource(Source, ABC):
         """A sample of the right form, which gives an empty batch its shapes and types."""
 
     @abstractmethod
-    def finish(self, samples: list[Sample], keep: int, share: Share) -> Any:
+    def finish(self, samples: list[Sample], keep: int, share: BatchSlice) -> Any:
         """The batch of the first `keep` samples. There is always one, if only a blank."""
 
     def release(self) -> None:

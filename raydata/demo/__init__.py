@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 import raydata
-from raydata.core import storage
 from raydata.core.errors import RunError
-from raydata.core.ingestion import claim
+from raydata.core.io import storage
+from raydata.core.store.ingestion import claim
 from raydata.demo.files import write_files
 from raydata.demo.videos import DIRECTIONS, write_videos
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from raydata.core import storage
+from raydata.core.io import storage
 
 
 def write_files(folder: str) -> dict[str, dict[str, Any]]:

@@ -5,7 +5,7 @@ import io
 import av
 import numpy as np
 
-from raydata.core import storage
+from raydata.core.io import storage
 
 DIRECTIONS = {"down": (1, 0), "left": (0, -1), "right": (0, 1), "up": (-1, 0)}
 _HEIGHT, _WIDTH, _FRAMES = 72, 96, 40

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from raydata.core import storage
+from raydata.core.config.functions import Unavailable
 from raydata.core.errors import ConfigError, InputError
-from raydata.core.functions import Unavailable
+from raydata.core.io import storage
 
 
 def load_array(source: Any, option: str) -> np.ndarray:

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raydata.core.chunks import conform, merge_schemas
 from raydata.core.ragged import offsets_of
-from raydata.core.shards import Shard, Shards
+from raydata.core.store.chunks import conform, merge_schemas
+from raydata.core.store.shards import Shard, Shards
 
 _FILE_BYTES = 64 << 20
 _BUCKET = "__bucket__"

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raydata.core.errors import InputError
-from raydata.core.hashing import mix
+from raydata.core.order.hashing import mix
 from raydata.core.ragged import offsets_of, ranges
 from raydata.formats.dates import DATE_TYPE
 from raydata.formats.values import plain_integers

@@ -2,7 +2,7 @@
 
 from pydantic import PositiveInt
 
-from raydata.core.config import Config
+from raydata.core.config.base import Config
 from raydata.formats.files import Format
 from raydata.formats.options import TextOptions
 

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import pyarrow as pa
 
 from raydata.core.errors import InputError
-from raydata.core.storage import File, Reader
+from raydata.core.io.storage import File, Reader
 from raydata.formats.columns import array_of, standardise
 from raydata.formats.delimited import read_rows
 from raydata.formats.dialect import UNIT_SEPARATOR, Dialect, sniff
@@ -28,7 +28,7 @@ _PARQUET_BATCH_BYTES = 8 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
-class Wants:
+class ReadOptions:
     """What a data kind knows about the files that it is about to read."""
 
     options: TextOptions
@@ -79,7 +79,7 @@ class DataFile:
 
 
 @dataclass(frozen=True)
-class Piece:
+class FileRange:
     """Uncompressed bytes [start, stop) of a file; of a Parquet file, those row groups."""
 
     data: DataFile
@@ -93,7 +93,7 @@ class Piece:
         return [self.data.file, self.start, self.stop, self.data.format, dict(self.data.readings)]
 
 
-def detect(file: File, wants: Wants) -> DataFile:
+def detect(file: File, wants: ReadOptions) -> DataFile:
     """Recognise a file by its content."""
     with Reader(file.uri) as reader:
         raw = reader.read(4096)
@@ -134,7 +134,7 @@ def _has_record_header(raw: bytes) -> bool:
     return bool(find_header(np.frombuffer(bytearray(raw[:12]), np.uint8), 0) == 0)
 
 
-def _holds_histories(text: TextFile, wants: Wants) -> bool:
+def _holds_histories(text: TextFile, wants: ReadOptions) -> bool:
     if wants.history_fields is None or wants.options.columns:
         return False
     try:
@@ -144,7 +144,7 @@ def _holds_histories(text: TextFile, wants: Wants) -> bool:
     return dialect.header is None or dialect.delimiter in (SPACES, UNIT_SEPARATOR)
 
 
-def cut(data: DataFile, piece_bytes: int) -> list[Piece]:
+def cut(data: DataFile, piece_bytes: int) -> list[FileRange]:
     """Pieces of about `piece_bytes` of the file."""
     size = data.file.size
     count = max(1, round(size / piece_bytes))
@@ -166,10 +166,10 @@ def cut(data: DataFile, piece_bytes: int) -> list[Piece]:
         above = sum(len(line.encode()) + 5 for _, (_, line) in lines)
         starts = [start for start in starts if start == 0 or start > above]
     stops: list[int | None] = [*starts[1:], None]
-    return [Piece(data, *ends, size // len(starts)) for ends in zip(starts, stops, strict=True)]
+    return [FileRange(data, *ends, size // len(starts)) for ends in zip(starts, stops, strict=True)]
 
 
-def read_piece(piece: Piece, wants: Wants, notes: dict[str, Any]) -> Iterator[pa.Table]:
+def read_piece(piece: FileRange, wants: ReadOptions, notes: dict[str, Any]) -> Iterator[pa.Table]:
     """Tables of the wanted columns. `notes` gets what the caller checks across pieces."""
     data, bounds = piece.data, (piece.start, piece.stop)
     if data.format == "tfrecord":
@@ -196,7 +196,7 @@ def read_piece(piece: Piece, wants: Wants, notes: dict[str, Any]) -> Iterator[pa
         yield table if data.dialect else table.select(wants.keep(table.column_names))
 
 
-def _read_typed(piece: Piece, dialect: Dialect, wants: Wants) -> Iterator[pa.Table]:
+def _read_typed(piece: FileRange, dialect: Dialect, wants: ReadOptions) -> Iterator[pa.Table]:
     if not piece.data.readings:  # a table without columns would pass for one without rows
         raise InputError(
             f"{piece.data.uri} has the columns {', '.join(dialect.columns)}, and none of "
@@ -227,7 +227,7 @@ def _damaged_parquet(uri: str, error: Exception) -> InputError:
     return InputError(f"{uri} is truncated or damaged ({error}). Copy or write the file again.")
 
 
-def _read_parquet(piece: Piece, wants: Wants) -> Iterator[pa.Table]:
+def _read_parquet(piece: FileRange, wants: ReadOptions) -> Iterator[pa.Table]:
     with Reader(piece.data.uri) as reader:
         file = _open_parquet(reader)
         names = [name for name in file.schema_arrow.names if not name.startswith("__index_level_")]

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from raydata.core.errors import InputError
-from raydata.core.ingestion import Ingestion
-from raydata.core.storage import File
+from raydata.core.io.storage import File
+from raydata.core.store.ingestion import Ingestion
 from raydata.formats.columns import array_of, as_scalars, as_text
-from raydata.formats.files import DataFile, Wants, detect, read_piece
+from raydata.formats.files import DataFile, ReadOptions, detect, read_piece
 from raydata.formats.ids import as_ids, join_ids
 from raydata.formats.options import TextOptions, find_column, match_column
 from raydata.formats.reading import Reading, Work, list_data, read_here
@@ -34,7 +34,7 @@ def files_of(pattern: str, run: Ingestion) -> list[File]:
 
 
 def column_names(file: File, options: TextOptions, hints: Sequence[str]) -> list[str]:
-    wants = Wants(options=options, hints=tuple(hints))
+    wants = ReadOptions(options=options, hints=tuple(hints))
     data = detect(file, wants)
     if data.format == "tfrecord":
         raise InputError(f"{file.uri} is not text, JSON Lines or Parquet. Save it as one of them.")
@@ -84,7 +84,7 @@ class Block:
         return as_ids(as_scalars(self.complete(name, "an id"), name, self.data.uri))
 
 
-def read_work(wants: Wants, work: Work) -> Iterator[Block]:
+def read_work(wants: ReadOptions, work: Work) -> Iterator[Block]:
     for piece in work.pieces:
         for table in read_piece(piece, wants, {}):
             if table.num_rows:
@@ -92,7 +92,7 @@ def read_work(wants: Wants, work: Work) -> Iterator[Block]:
 
 
 def plan_reading(
-    run: Ingestion, files: list[File], wants: Wants, task_bytes: int | None = None
+    run: Ingestion, files: list[File], wants: ReadOptions, task_bytes: int | None = None
 ) -> Reading:
     return Reading(run, {None: files}, wants, task_bytes, receipts=False)
 
@@ -107,7 +107,7 @@ def read_ids(pattern: str, roles: Sequence[str], run: Ingestion) -> dict[str, pa
         names = column_names(files[0], options := TextOptions(header=False), hints)
     columns = choose_columns(dict.fromkeys(roles), names, files[0].uri)
     only = tuple(columns.values())
-    wants = Wants(options=options, only=only, ids=only, hints=hints)
+    wants = ReadOptions(options=options, only=only, ids=only, hints=hints)
     plan = plan_reading(run, files, wants).plan()
     blocks = [block for work in plan for block in read_work(wants, work)]
     if not blocks:

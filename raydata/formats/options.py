@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, NonNegativeInt
 
-from raydata.core.config import Config, Names
+from raydata.core.config.base import Config, Names
 from raydata.core.errors import InputError, suggest
 
 SPACES = " "

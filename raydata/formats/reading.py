@@ -12,18 +12,18 @@ from typing import Any
 
 import pyarrow as pa
 
-from raydata.core import storage
-from raydata.core.chunks import decode_schema, encode_schema, merge_types
 from raydata.core.errors import InputError
-from raydata.core.hashing import hash_text
-from raydata.core.ingestion import Ingestion, Task
-from raydata.core.listing import expand, glob_to_regex
-from raydata.core.shards import Shards
-from raydata.core.splits import SPLIT_NAMES
-from raydata.core.storage import File
+from raydata.core.io import storage
+from raydata.core.io.listing import expand, glob_to_regex
+from raydata.core.io.storage import File
+from raydata.core.order.hashing import hash_text
+from raydata.core.order.splits import SPLIT_NAMES
+from raydata.core.store.chunks import decode_schema, encode_schema, merge_types
+from raydata.core.store.ingestion import Ingestion, Task
+from raydata.core.store.shards import Shards
 from raydata.formats.columns import TEXT, array_of, leaf_type
 from raydata.formats.delimited import read_rows
-from raydata.formats.files import DataFile, Piece, Wants, cut, detect, read_piece, whole
+from raydata.formats.files import DataFile, FileRange, ReadOptions, cut, detect, read_piece, whole
 from raydata.formats.options import find_column
 from raydata.formats.values import Evidence, choose_readings
 
@@ -71,7 +71,7 @@ class Work:
     """One task's pieces, which are all of one group: a split, say."""
 
     group: Any
-    pieces: tuple[Piece, ...]
+    pieces: tuple[FileRange, ...]
 
 
 class Reading:
@@ -81,7 +81,7 @@ class Reading:
         self,
         run: Ingestion,
         groups: dict[Any, list[File]],
-        wants: Wants,
+        wants: ReadOptions,
         task_bytes: int | None = None,
         receipts: bool = True,
     ) -> None:
@@ -116,9 +116,9 @@ class Reading:
             for pieces in self._balance([self.data[file] for file in files])
         ]
 
-    def _balance(self, files: Sequence[DataFile]) -> Iterator[tuple[Piece, ...]]:
+    def _balance(self, files: Sequence[DataFile]) -> Iterator[tuple[FileRange, ...]]:
         """Tasks end at files chosen by name, so that a new file disturbs only the task it joins."""
-        task: list[Piece] = []
+        task: list[FileRange] = []
         size = 0
         for data in files:
             cost = 4 if data.compression or data.format == "parquet" else 1
@@ -134,7 +134,13 @@ class Reading:
             yield tuple(task)
 
     def map(
-        self, stage: str, function: Callable[[Shards, Any, Tables], Any], key: Any, **how: Any
+        self,
+        stage: str,
+        function: Callable[[Shards, Any, Tables], Any],
+        key: Any,
+        *,
+        version: int = 1,
+        **how: Any,
     ) -> list[tuple[Any, Any]]:
         """`function(shards, group, tables)` for each task. `key` covers what shapes its result."""
         plan = self.plan()
@@ -143,6 +149,7 @@ class Reading:
             functools.partial(_read, function, self.wants),
             self._tasks(plan, key),
             **how,
+            version=version,
             unit="bytes",
         )
         pieces = [piece for work in plan for piece in work.pieces]
@@ -176,10 +183,16 @@ class Reading:
             if not (small or self._receipts):
                 results = list(self._run.each(functools.partial(scan, None), plan))
         results = results or self._run.map(
-            "scan types", scan, self._tasks(plan, None), unit="bytes", group="types", runner="tasks"
+            "scan types",
+            scan,
+            self._tasks(plan, None),
+            version=1,
+            unit="bytes",
+            group="types",
+            runner="tasks",
         )
         pieces = (piece for work in plan for piece in work.pieces)
-        scans: list[tuple[Piece, Any]] = list(
+        scans: list[tuple[FileRange, Any]] = list(
             zip(pieces, itertools.chain.from_iterable(results), strict=True)
         )
         if uncut := {piece.data.file for piece, found in scans if found is None}:
@@ -205,7 +218,7 @@ class Reading:
             readings = {name: chosen[name] for name in self.wants.keep(dialect.columns)}
             self.data[data.file] = dataclasses.replace(data, readings=readings)
 
-    def _check_joints(self, pieces: list[Piece], notes: list[dict[str, Any]]) -> None:
+    def _check_joints(self, pieces: list[FileRange], notes: list[dict[str, Any]]) -> None:
         end = None
         for piece, note in zip(pieces, notes, strict=True):
             first, last = note.get("joints", (None, None))
@@ -219,7 +232,7 @@ class Reading:
                 )
             end = last
 
-    def _check_types(self, pieces: list[Piece], notes: list[dict[str, Any]]) -> None:
+    def _check_types(self, pieces: list[FileRange], notes: list[dict[str, Any]]) -> None:
         origins: dict[str, str] = {}
         for piece, note in zip(pieces, notes, strict=True):
             for field in itertools.chain.from_iterable(map(decode_schema, note["schemas"])):
@@ -245,11 +258,11 @@ def _witnesses(facts: dict[str, Any] | None) -> list[str]:
     return [facts["not_a_number"], *facts["misfits"].values(), *facts["disputed"].values()]
 
 
-def _scan(wants: Wants, _: Shards | None, work: Work) -> list[dict[str, Any] | None]:
+def _scan(wants: ReadOptions, _: Shards | None, work: Work) -> list[dict[str, Any] | None]:
     return [_scan_piece(wants, piece) for piece in work.pieces]
 
 
-def _scan_piece(wants: Wants, piece: Piece) -> dict[str, Any] | None:
+def _scan_piece(wants: ReadOptions, piece: FileRange) -> dict[str, Any] | None:
     dialect = piece.data.dialect
     assert dialect is not None
     declared, skipped = wants.declared(dialect.columns), Counter[str]()
@@ -266,7 +279,7 @@ def _scan_piece(wants: Wants, piece: Piece) -> dict[str, Any] | None:
 
 
 def _read(
-    function: Callable[[Shards, Any, Tables], Any], wants: Wants, shards: Shards, work: Work
+    function: Callable[[Shards, Any, Tables], Any], wants: ReadOptions, shards: Shards, work: Work
 ) -> dict[str, Any]:
     notes: list[dict[str, Any]] = [{"schemas": []} for _ in work.pieces]
 
@@ -283,6 +296,6 @@ def _read(
     return {"value": function(shards, work.group, tables()), "notes": notes}
 
 
-def read_here(data: DataFile, wants: Wants) -> Iterator[pa.Table]:
+def read_here(data: DataFile, wants: ReadOptions) -> Iterator[pa.Table]:
     """A whole file, in this process."""
-    return read_piece(Piece(data, 0, None, data.file.size), wants, {})
+    return read_piece(FileRange(data, 0, None, data.file.size), wants, {})

@@ -6,7 +6,7 @@ from isal import isal_zlib
 from isal.igzip_lib import IsalError
 
 from raydata.core.errors import InputError
-from raydata.core.storage import Reader
+from raydata.core.io.storage import Reader
 
 BLOCK_BYTES = 4 << 20
 #: Deflate cannot pass 1,032:1, which only runs of a single byte come near.

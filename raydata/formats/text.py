@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from raydata.core.encoding import WINDOWS_FALLBACK, detect_encoding
 from raydata.core.errors import InputError
-from raydata.core.storage import Reader
+from raydata.core.io.storage import Reader
 from raydata.formats.streams import BLOCK_BYTES, detect_compression, read_blocks
 
 MAX_LINE_BYTES = 64 << 20

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from raydata.core.ingestion import Ingestion
-from raydata.core.shards import Shard, Shards
+from raydata.core.store.ingestion import Ingestion
+from raydata.core.store.shards import Shard, Shards
 from raydata.formats.ids import distinct, starts_of_runs
 from raydata.graphs.exchange import BINS, Span, Spill, gather, pack, runs_of_bins, spill, unpack
 from raydata.graphs.graph import Graph

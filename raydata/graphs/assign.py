@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from raydata.core.errors import ConfigError, InputError
-from raydata.core.ingestion import Ingestion
 from raydata.core.ragged import offsets_of
+from raydata.core.store.ingestion import Ingestion
 from raydata.graphs import native, streaming
 from raydata.graphs.adjacency import Adjacency, Builder
 from raydata.graphs.balance import TOLERANCE, Balancer

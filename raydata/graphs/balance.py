@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from raydata.core.ingestion import Ingestion
+from raydata.core.store.ingestion import Ingestion
 from raydata.graphs.adjacency import Adjacency
 from raydata.graphs.moves import Moves, propose, sizes_of, waves, within
 

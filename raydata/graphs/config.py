@@ -6,9 +6,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, model_validator
 
-from raydata.core.config import Config, Location, Names, Ratio, Seed, to_list
+from raydata.core.config.base import Config, Location, Names, Ratio, Seed, to_list
+from raydata.core.config.functions import PathOrObject
 from raydata.core.errors import suggest
-from raydata.core.functions import PathOrObject
 from raydata.formats.options import TextOptions
 
 DATASETS = (

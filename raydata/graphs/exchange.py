@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from raydata.core import sorting, storage
+from raydata.core import sorting
+from raydata.core.io import storage
 
 BINS = 1024
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from raydata.core import storage
-from raydata.core.splits import SPLITS
+from raydata.core.io import storage
+from raydata.core.order.splits import SPLITS
 from raydata.graphs import torch_file
 from raydata.graphs.graph import Graph
 from raydata.graphs.parts import Ranking, read_column

@@ -13,17 +13,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raydata.core import storage
+from raydata.core.config.functions import identity
 from raydata.core.errors import InputError
-from raydata.core.functions import identity
-from raydata.core.ingestion import Ingestion
-from raydata.core.splits import SPLIT_NAMES, SPLITS
-from raydata.core.storage import File
+from raydata.core.io import storage
+from raydata.core.io.storage import File
+from raydata.core.order.splits import SPLIT_NAMES, SPLITS
+from raydata.core.store.ingestion import Ingestion
 from raydata.formats import named_columns
 from raydata.formats.arrays import NpyFile, load_array, read_header
 from raydata.formats.columns import TEXT, as_lists, as_scalars, leaf_type, lengths_of
 from raydata.formats.dates import DATE_TYPE
-from raydata.formats.files import Wants
+from raydata.formats.files import ReadOptions
 from raydata.formats.named_columns import USUAL_NAMES, Block
 from raydata.formats.options import TextOptions, find_column
 from raydata.formats.reading import Work
@@ -232,7 +232,7 @@ class TableFeed(Feed):
         features = [find_column(name, names, self.name, "feature_columns") for name in features]
         ids = tuple(columns[role] for role in (*ENDS, "id", "split") if role in columns)
         only = (*columns.values(), *features)
-        wants = Wants(options=self._options, only=only, ids=ids, hints=tuple(hints))
+        wants = ReadOptions(options=self._options, only=only, ids=ids, hints=tuple(hints))
         reading = named_columns.plan_reading(run, list(self.files), wants)
         self.detected = reading.describe() | {"columns": columns}
         read = functools.partial(_read_table, wants, columns, features)
@@ -240,7 +240,7 @@ class TableFeed(Feed):
 
 
 def _read_table(
-    wants: Wants, columns: dict[str, str], features: list[str], work: Work
+    wants: ReadOptions, columns: dict[str, str], features: list[str], work: Work
 ) -> Iterator[Batch]:
     readers = {"y": _labels, "time": _times, "split": _splits}
     for block in named_columns.read_work(wants, work):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from raydata.core.ragged import offsets_of
-from raydata.core.shards import Shards
+from raydata.core.store.shards import Shards
 from raydata.graphs.rows import Rows
 
 #: The one node type, and the one edge type, of a graph that has no types.

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from raydata.core import storage
 from raydata.core.errors import ConfigError
-from raydata.core.hashing import digest
-from raydata.core.ingestion import Ingestion, Task
-from raydata.core.shards import Shard, Shards, write_json
-from raydata.core.store import Built
+from raydata.core.io import storage
+from raydata.core.order.hashing import digest
+from raydata.core.store.base import Built
+from raydata.core.store.ingestion import Ingestion, Task
+from raydata.core.store.shards import Shard, Shards, write_json
 from raydata.graphs import assign, export, inputs, parts
 from raydata.graphs.config import GraphConfig
 from raydata.graphs.export import Layout
@@ -36,7 +36,7 @@ def build(config: GraphConfig, run: Ingestion) -> Built:
     choice = choose_seeds(config, given)
     ready = assign.given_feeds(config, [nodes.name for nodes in given.nodes], run)
     key = [given.key, dataclasses.asdict(choice), config.chunk_edges]
-    loaded = run.remember("graph", key, lambda: _load(config, given, choice, ready, run))
+    loaded = run.remember("graph", key, lambda: _load(config, given, choice, ready, run), version=1)
     run.warnings += [warning for warning in loaded["warnings"] if warning not in run.warnings]
     graph = Graph(run.shards, loaded["graph"])
     nodes = int(graph.node_offsets[-1])
@@ -47,7 +47,9 @@ def build(config: GraphConfig, run: Ingestion) -> Built:
         options = config.model_dump(include=assign.OPTIONS | {"memory_limit_bytes"})
         ends = [[edges["name"], edges["ends"]] for edges in graph.edges]
         key = [graph.node_offsets.tolist(), ends, config.balance_train and graph.seeds, options]
-        assigned = run.remember("assignment", key, lambda: assign.assign(config, graph, run))
+        assigned = run.remember(
+            "assignment", key, lambda: assign.assign(config, graph, run), version=1
+        )
     assignment = Rows(run.shards, assigned["assignment"]).read()
     rankings = parts.put_rankings(graph, assignment, config.num_parts)
     written = _write_parts(config, graph, rankings, run)
@@ -142,7 +144,7 @@ def _write_parts(
     key, meta = digest(graph.json, rankings, layout.name), storage.join(run.uri, layout.meta)
 
     def intact(job: int | None) -> bool:
-        result = run.result("parts", [key, job])
+        result = run.result("parts", [key, job], version=1)
         return result and all(_stamp(run.uri, p) == was for p, was in result["files"].items())
 
     if redo := {job for job in jobs if not intact(job)}:
@@ -153,7 +155,9 @@ def _write_parts(
             runs = dict(enumerate(parts.scatter(graph, rankings, folder, config.chunk_edges, run)))
         tasks = [Task([key, job], (job, runs.get(job)), redo=job in redo) for job in jobs]  # type: ignore[arg-type]
         write = _Writer(graph, layout, rankings)
-        results = run.map("write", write, tasks, unit="parts", group="parts", runner="tasks")
+        results = run.map(
+            "write", write, tasks, version=1, unit="parts", group="parts", runner="tasks"
+        )
     # A file of an earlier export, such as a part that no longer exists, would be misread.
     current = {layout.meta, *(path for result in results for path in result["files"])}
     for name in layout.folders:

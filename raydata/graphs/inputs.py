@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from raydata.core.config.functions import Unavailable
 from raydata.core.errors import ConfigError
-from raydata.core.functions import Unavailable
-from raydata.core.ingestion import Ingestion
-from raydata.core.splits import SPLITS
-from raydata.core.storage import File
+from raydata.core.io.storage import File
+from raydata.core.order.splits import SPLITS
+from raydata.core.store.ingestion import Ingestion
 from raydata.formats.named_columns import files_of
 from raydata.formats.options import TextOptions
 from raydata.graphs.config import EdgeSet, GraphConfig, NodeSet, check_name

@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raydata.core.errors import InputError
-from raydata.core.hashing import digest
-from raydata.core.ingestion import Ingestion, Task
-from raydata.core.shards import Shard, Shards
+from raydata.core.order.hashing import digest
+from raydata.core.store.ingestion import Ingestion, Task
+from raydata.core.store.shards import Shard, Shards
 from raydata.formats.ids import as_ids, number_ids
 from raydata.graphs.adjacency import Builder
 from raydata.graphs.feeds import ENDS, Feed, Piece
@@ -107,7 +107,7 @@ class Loading:
         ]
         runner: Any = "here" if feed.in_memory else "tasks"
         arrays: dict[str, Any] = {}
-        for result in self._run.map("read", _write, tasks, unit="pieces", runner=runner):
+        for result in self._run.map("read", _write, tasks, version=1, unit="pieces", runner=runner):
             for role, chunks in result.items():
                 if chunks:
                     arrays[role] = arrays.get(role, []) + chunks

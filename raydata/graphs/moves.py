@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from raydata.core.hashing import below, mix
-from raydata.core.ingestion import Ingestion
+from raydata.core.order.hashing import below, mix
+from raydata.core.store.ingestion import Ingestion
 from raydata.formats.ids import starts_of_runs
 from raydata.graphs.adjacency import Adjacency, Slice
 from raydata.graphs.exchange import order_by

@@ -5,8 +5,8 @@ from typing import IO, Any
 
 import numpy as np
 
+from raydata.core.cluster.isolation import Crashed, Sandbox
 from raydata.core.errors import RunError
-from raydata.core.isolation import Crashed, Sandbox
 
 # In KaMinPar's ParHIP header: no edge weights, no node weights, and node numbers of 32 bits.
 _FLAGS = 0b1011

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from raydata.core.ingestion import Ingestion
 from raydata.core.ragged import offsets_of
-from raydata.core.shards import Shard, Shards
+from raydata.core.store.ingestion import Ingestion
+from raydata.core.store.shards import Shard, Shards
 from raydata.graphs.exchange import BINS, Span, Spill, gather, order_by, runs_of_bins, spill
 from raydata.graphs.graph import Graph
 from raydata.graphs.rows import sort_into_bins

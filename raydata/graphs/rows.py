@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from raydata.core.ragged import offsets_of
-from raydata.core.shards import Shards
+from raydata.core.store.shards import Shards
 
 CHUNK_BYTES = 16 << 20
 

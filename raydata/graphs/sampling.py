@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from raydata.core.hashing import below, mix
+from raydata.core.order.hashing import below, mix
 from raydata.core.ragged import offsets_of, ranges
 from raydata.formats.ids import starts_of_runs
 from raydata.graphs.exchange import order_by, pack, unpack

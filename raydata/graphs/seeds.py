@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow as pa
 
 from raydata.core.errors import ConfigError, InputError, suggest
-from raydata.core.hashing import mix
-from raydata.core.ingestion import Ingestion
-from raydata.core.shards import Shards
-from raydata.core.splits import SPLITS, split_by_hash
+from raydata.core.order.hashing import mix
+from raydata.core.order.splits import SPLITS, split_by_hash
+from raydata.core.store.ingestion import Ingestion
+from raydata.core.store.shards import Shards
 from raydata.formats.columns import hash_values
 from raydata.graphs.config import GraphConfig
 from raydata.graphs.inputs import GraphInput, NodeInput

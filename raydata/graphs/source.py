@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from raydata.core.errors import ConfigError, suggest
-from raydata.core.order import Pass, Share, Shuffle, Stream, positions_of
-from raydata.core.shards import Shards
+from raydata.core.order.positions import BatchSlice, EpochSpec, Shuffle, Stream, positions_of
 from raydata.core.source import BatchSource
+from raydata.core.store.shards import Shards
 from raydata.graphs import export
 from raydata.graphs.config import GraphConfig
 from raydata.graphs.exchange import unpack
@@ -180,7 +180,7 @@ def as_tensors(arrays: dict[str, np.ndarray]) -> dict[str, Any]:
 
 
 class GraphSource(BatchSource):
-    def __init__(self, subgraphs: Subgraphs, config: GraphConfig, spec: Pass) -> None:
+    def __init__(self, subgraphs: Subgraphs, config: GraphConfig, spec: EpochSpec) -> None:
         self._subgraphs, self._config, graph = subgraphs, config, subgraphs.graph
         self._seeds = graph.rows(graph.seeds["splits"], spec.split, keep_mapped=True)
         super().__init__(spec, len(self._seeds))
@@ -188,7 +188,7 @@ class GraphSource(BatchSource):
         self._around = subgraphs.around_edges if graph.seeds_are_edges else subgraphs.around_nodes
         fanouts_of(config, graph)
 
-    def batches(self, shares: Sequence[Share]) -> Iterator[Any]:
+    def batches(self, shares: Sequence[BatchSlice]) -> Iterator[Any]:
         for share in shares:
             positions = positions_of([share], self.spec.global_batch_size)
             inputs = self._order.indices(share.epoch, positions)

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from raydata.core import storage
 from raydata.core.errors import ConfigError, suggest
-from raydata.core.figures import Bars, Figure, HeatMap
-from raydata.core.ingestion import Ingestion
-from raydata.core.order import Pass
-from raydata.core.store import Built, Store
+from raydata.core.io import storage
+from raydata.core.order.positions import EpochSpec
+from raydata.core.store.base import Built, Store
+from raydata.core.store.figures import Bars, Figure, HeatMap
+from raydata.core.store.ingestion import Ingestion
 from raydata.graphs import ingest
 from raydata.graphs.config import GraphConfig
 from raydata.graphs.graph import Graph
@@ -106,7 +106,7 @@ class GraphStore(Store[GraphConfig]):
             sizes = {f"part {part}": size for part, size in enumerate(facts["per_part"][name][:32])}
             yield Bars(title, sizes, "The first 32 parts." * (self.num_parts > 32))
 
-    def source(self, spec: Pass) -> GraphSource:
+    def source(self, spec: EpochSpec) -> GraphSource:
         return GraphSource(self.subgraphs, self.config, spec)
 
     def _dataset(self, split: str) -> "ray.data.Dataset":

@@ -8,9 +8,9 @@ import functools
 
 import numpy as np
 
-from raydata.core.hashing import mix, unit
-from raydata.core.ingestion import Ingestion
+from raydata.core.order.hashing import mix, unit
 from raydata.core.ragged import offsets_of
+from raydata.core.store.ingestion import Ingestion
 from raydata.graphs import native
 from raydata.graphs.adjacency import Adjacency, Builder, Slice
 from raydata.graphs.moves import propose, sizes_of, waves, within

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from raydata.core.errors import InputError
-from raydata.core.ingestion import Ingestion
+from raydata.core.store.ingestion import Ingestion
 from raydata.formats.ids import as_ids, distinct_ids, first_repeat, join_ids, number_ids
 from raydata.graphs.feeds import ENDS, Feed, Piece
 from raydata.graphs.graph import NODE

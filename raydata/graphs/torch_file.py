@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from raydata.core import storage
+from raydata.core.io import storage
 
 _STORAGES = {
     "float64": "Double",

@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from raydata.core import storage, tensors
 from raydata.core.errors import StoreError
-from raydata.core.shards import read_json
-from raydata.core.splits import SPLITS
+from raydata.core.io import storage
+from raydata.core.loader import tensors
+from raydata.core.order.splits import SPLITS
+from raydata.core.store.shards import read_json
 from raydata.graphs import export
 from raydata.graphs.export import Layout
 from raydata.graphs.graph import Graph

@@ -6,9 +6,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, NonNegativeInt, PositiveInt, model_validator
 
-from raydata.core.config import Config, Location, Names, Ratio, Seed, to_list
-from raydata.core.functions import PathOrObject
-from raydata.core.splits import SPLIT_NAMES
+from raydata.core.config.base import Config, Location, Names, Ratio, Seed, to_list
+from raydata.core.config.functions import PathOrObject
+from raydata.core.order.splits import SPLIT_NAMES
 from raydata.formats.options import TextOptions
 
 Decoder = Literal["inner_product", "distmult", "bilinear", "dedicom"]

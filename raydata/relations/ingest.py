@@ -9,11 +9,11 @@ import numpy as np
 import pyarrow as pa
 
 from raydata.core.errors import ConfigError, InputError, suggest
-from raydata.core.hashing import digest
-from raydata.core.ingestion import Ingestion, Task
-from raydata.core.shards import Shard, Shards
-from raydata.core.splits import SPLITS
-from raydata.core.store import Built
+from raydata.core.order.hashing import digest
+from raydata.core.order.splits import SPLITS
+from raydata.core.store.base import Built
+from raydata.core.store.ingestion import Ingestion, Task
+from raydata.core.store.shards import Shard, Shards
 from raydata.formats.columns import TEXT, hash_values, sort_ids
 from raydata.formats.ids import distinct_ids, join_ids, number_ids
 from raydata.graphs.exchange import Span, Spill, gather, pack, runs_of_bins, spill
@@ -31,7 +31,9 @@ def build(config: RelationsConfig, run: Ingestion) -> Built:
     if config.ratios and families and all(family.given_splits for family in families):
         raise ConfigError("The splits are given, and are never changed. Remove `ratios`.")
     key = digest([family.key for family in families], counts, config.model_dump(include=_OPTIONS))
-    done = run.remember("relations", key, lambda: _Ingest(config, run, families, counts).run(key))
+    done = run.remember(
+        "relations", key, lambda: _Ingest(config, run, families, counts).run(key), version=1
+    )
     content, tally = done["content"], Counter(done["counts"])
     splits = {split: tally.pop(split, 0) for split in SPLITS}
     for split, ratio in zip(SPLITS, config.ratios or (1, 0, 0), strict=True):
@@ -206,7 +208,7 @@ class _Ingest:
                 for low, high, spans in runs_of_bins(spills, config.chunk_edges, 0, len(relations))
             ]
             work = functools.partial(_prepare, nodes, config.ratios or (1, 0, 0), config.seed)
-            done = run.map("prepare", work, tasks, unit="relations", runner="tasks")
+            done = run.map("prepare", work, tasks, version=1, unit="relations", runner="tasks")
         sizes = (own for result in done for own in result["sizes"])
         names = [family.name for family in self._families]
         return {

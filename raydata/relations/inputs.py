@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raydata.core import storage
+from raydata.core.config.functions import identity
 from raydata.core.errors import ConfigError, InputError
-from raydata.core.functions import identity
-from raydata.core.ingestion import Ingestion
-from raydata.core.splits import SPLIT_NAMES, SPLITS
-from raydata.core.storage import File
+from raydata.core.io import storage
+from raydata.core.io.storage import File
+from raydata.core.order.splits import SPLIT_NAMES, SPLITS
+from raydata.core.store.ingestion import Ingestion
 from raydata.formats import named_columns
 from raydata.formats.columns import TEXT
-from raydata.formats.files import Wants
+from raydata.formats.files import ReadOptions
 from raydata.formats.named_columns import USUAL_NAMES
 from raydata.formats.options import TextOptions, match_column
 from raydata.formats.reading import Work, list_data
@@ -108,7 +108,7 @@ def _from_files(
             names = named_columns.column_names(files[0], options, hints)
             columns = _choose(roles, names, files[0].uri)
             only = tuple(columns.values())
-            wants = Wants(options=options, only=only, ids=only, hints=tuple(hints))
+            wants = ReadOptions(options=options, only=only, ids=only, hints=tuple(hints))
             reading = named_columns.plan_reading(run, files, wants)
             family.detected[files[0].uri] = reading.describe() | {"columns": columns}
             read = functools.partial(_read, wants, columns)
@@ -134,7 +134,7 @@ def _choose(roles: dict[str, str | None], names: list[str], uri: str) -> dict[st
     return named_columns.choose_columns(roles, names, uri)
 
 
-def _read(wants: Wants, columns: dict[str, str], work: Work) -> Iterator[Columns]:
+def _read(wants: ReadOptions, columns: dict[str, str], work: Work) -> Iterator[Columns]:
     for block in named_columns.read_work(wants, work):
         ids = {role: block.ids(name) for role, name in columns.items()}
         yield ids | ({"relation": ids["relation"].cast(TEXT)} if "relation" in ids else {})

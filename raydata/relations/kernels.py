@@ -25,7 +25,7 @@ _bare = numba.njit(cache=True, nogil=True, _nrt=False)  # type: ignore[call-over
 
 @_inline
 def _mix(state: np.uint64, key: int) -> np.uint64:
-    """One round of `core.hashing.mix`."""
+    """One round of `core.order.hashing.mix`."""
     state = (state + _U(0x9E3779B97F4A7C15)) ^ _U(key)
     state = (state ^ state >> _U(30)) * _U(0xBF58476D1CE4E5B9)
     state = (state ^ state >> _U(27)) * _U(0x94D049BB133111EB)

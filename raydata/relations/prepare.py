@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from raydata.core.hashing import hash_text, mix
-from raydata.core.splits import SPLITS, split_by_hash
+from raydata.core.order.hashing import hash_text, mix
+from raydata.core.order.splits import SPLITS, split_by_hash
 from raydata.formats.ids import distinct, starts_of_runs
 from raydata.graphs.exchange import pack, unpack
 from raydata.relations import kernels

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from raydata.core.hashing import permute
-from raydata.core.order import Pass, Shuffle, Stream
+from raydata.core.order.hashing import permute
+from raydata.core.order.positions import EpochSpec, Shuffle, Stream
 from raydata.core.ragged import offsets_of
 
 
 class Schedule:
-    def __init__(self, batches: np.ndarray, spec: Pass, even: bool) -> None:
+    def __init__(self, batches: np.ndarray, spec: EpochSpec, even: bool) -> None:
         self._spec, self._even = spec, even
         self._starts = offsets_of(batches)
         self.steps = int(self._starts[-1])

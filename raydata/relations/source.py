@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from raydata.core.hashing import mix
-from raydata.core.order import Pass, Share, Stream
+from raydata.core.order.hashing import mix
+from raydata.core.order.positions import BatchSlice, EpochSpec, Stream
+from raydata.core.order.splits import SPLITS
 from raydata.core.ragged import offsets_of
-from raydata.core.shards import Shards
 from raydata.core.source import BatchSource
-from raydata.core.splits import SPLITS
+from raydata.core.store.shards import Shards
 from raydata.core.threads import in_thread
 from raydata.relations import kernels
 from raydata.relations.batch import TrainingBatch
@@ -56,7 +56,7 @@ def head_of(relation: Relation, back: bool) -> Head:
 class RelationSource(BatchSource):
     group_samples = 1 << 18
 
-    def __init__(self, edges: Edges, config: RelationsConfig, spec: Pass) -> None:
+    def __init__(self, edges: Edges, config: RelationsConfig, spec: EpochSpec) -> None:
         self._edges, self._config = edges, config
         self._directions = directions = 1 + config.reverse
         lanes = edges.lanes[:, SPLITS.index(spec.split), :directions].reshape(-1, 8).copy()
@@ -92,7 +92,7 @@ class RelationSource(BatchSource):
             negatives = mix(self._config.seed, Stream.SAMPLE, *lane)
         return np.stack([self.spec.bits(Stream.WINDOW, epoch, *lane), negatives], axis=1)
 
-    def batches(self, shares: Sequence[Share]) -> Iterator[TrainingBatch]:
+    def batches(self, shares: Sequence[BatchSlice]) -> Iterator[TrainingBatch]:
         from torch import from_numpy
 
         epoch = shares[0].epoch

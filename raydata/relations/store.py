@@ -10,10 +10,10 @@ import numpy as np
 import pyarrow as pa
 
 from raydata.core.errors import ConfigError, suggest
-from raydata.core.figures import Bars, Figure, doubling_bins
-from raydata.core.ingestion import Ingestion
-from raydata.core.order import Pass
-from raydata.core.store import Built, Store
+from raydata.core.order.positions import EpochSpec
+from raydata.core.store.base import Built, Store
+from raydata.core.store.figures import Bars, Figure, doubling_bins
+from raydata.core.store.ingestion import Ingestion
 from raydata.graphs.exchange import unpack
 from raydata.relations import ingest
 from raydata.relations.config import Decoder, RelationsConfig
@@ -103,7 +103,7 @@ class RelationStore(Store[RelationsConfig]):
         bins = Counter(1 << size.bit_length() - 1 for size in sizes.values() if size)
         yield Bars("Sizes of relations", doubling_bins(bins), "Relations by their training edges.")
 
-    def source(self, spec: Pass) -> RelationSource:
+    def source(self, spec: EpochSpec) -> RelationSource:
         return RelationSource(self.arrays, self.config, spec)
 
     def _dataset(self, split: str) -> "ray.data.Dataset":

@@ -5,9 +5,9 @@ import functools
 from collections import defaultdict
 from typing import Any
 
-from raydata.core import storage
-from raydata.core.figures import Bars, Figure
-from raydata.core.store import Store
+from raydata.core.io import storage
+from raydata.core.store.base import Store
+from raydata.core.store.figures import Bars, Figure
 from raydata.report import charts
 
 PAGE = "report.html"

@@ -15,8 +15,8 @@ from pydantic import (
     model_validator,
 )
 
-from raydata.core.config import Config, Location, Names, Ratio, Seed, to_list
-from raydata.core.functions import Function, PathOrObject
+from raydata.core.config.base import Config, Location, Names, Ratio, Seed, to_list
+from raydata.core.config.functions import Function, PathOrObject
 from raydata.formats.config import RecordsConfig
 
 #: The key of `labels` that stands for the field of items, whatever its name.

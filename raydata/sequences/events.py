@@ -12,10 +12,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raydata.core.errors import ConfigError, InputError
-from raydata.core.hashing import below
-from raydata.core.ingestion import Ingestion, Task
+from raydata.core.order.hashing import below
 from raydata.core.ragged import offsets_of
-from raydata.core.shards import Shard, Shards
+from raydata.core.store.ingestion import Ingestion, Task
+from raydata.core.store.shards import Shard, Shards
 from raydata.formats.buckets import BucketWriter, Span, bucket_count, read_bucket, spans_by_bucket
 from raydata.formats.columns import (
     TEXT,
@@ -194,7 +194,7 @@ def _k_core(
     while True:
         tasks = [Task([vars(grouping), spans], spans) for _, spans in buckets]
         work = functools.partial(_count_items, grouping)
-        found = run.map("k-core", work, tasks, runner="tasks")
+        found = run.map("k-core", work, tasks, version=1, runner="tasks")
         totals = (
             pa.concat_tables(map(run.shards.table, found))
             .group_by("item")

@@ -9,10 +9,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from raydata.core.config.functions import accepts, identity, load_function, name_of
 from raydata.core.errors import ConfigError, InputError, RunError, suggest
-from raydata.core.functions import accepts, identity, load_function, name_of
-from raydata.core.hashing import mix
-from raydata.core.splits import SPLITS, split_by_hash
+from raydata.core.order.hashing import mix
+from raydata.core.order.splits import SPLITS, split_by_hash
 from raydata.formats.columns import (
     TEXT,
     array_of,
@@ -26,7 +26,7 @@ from raydata.formats.columns import (
     narrow_ids,
     standardise,
 )
-from raydata.formats.files import DataFile, Wants
+from raydata.formats.files import DataFile, ReadOptions
 from raydata.formats.options import find_column, fold, match_column
 from raydata.sequences.config import FieldsConfig
 
@@ -52,11 +52,13 @@ class Fields:
     def _old_name(self, either: str) -> str:
         return next((old for old, new in self._renames.items() if new == either), either)
 
-    def wants(self, ids: Sequence[str] = (), needed: Sequence[str] = (), **more: Any) -> Wants:
+    def wants(
+        self, ids: Sequence[str] = (), needed: Sequence[str] = (), **more: Any
+    ) -> ReadOptions:
         config = self._config
         ids = tuple(map(self._old_name, (self.id_field, *ids)))
         only = tuple(map(self._old_name, (*config.features_to_consider, *needed)))
-        return Wants(
+        return ReadOptions(
             options=config.text,
             format=config.format,
             only=(*only, *ids) if config.features_to_consider else (),

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from raydata.core.errors import InputError
 from raydata.core.ragged import offsets_of
-from raydata.core.shards import Shard, Shards
+from raydata.core.store.shards import Shard, Shards
 from raydata.formats.columns import (
     TEXT,
     array_of,

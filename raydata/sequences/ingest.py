@@ -10,12 +10,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raydata.core.chunks import ChunkWriter, count_rows, join_splits
 from raydata.core.errors import ConfigError, InputError
-from raydata.core.hashing import digest
-from raydata.core.ingestion import Ingestion, Task
-from raydata.core.shards import Shard, Shards
-from raydata.core.store import Built
+from raydata.core.order.hashing import digest
+from raydata.core.store.base import Built
+from raydata.core.store.chunks import ChunkWriter, count_rows, join_splits
+from raydata.core.store.ingestion import Ingestion, Task
+from raydata.core.store.shards import Shard, Shards
 from raydata.formats.arrays import given_files, load_array
 from raydata.formats.buckets import Span
 from raydata.formats.columns import array_of, sort_ids
@@ -61,7 +61,7 @@ def build(config: SequencesConfig, run: Ingestion) -> Built:
         def each(stage: str, writer: _Writer) -> list[dict[str, Any]]:
             tasks = [Task([writer.key(), vars(grouping), bucket], bucket) for bucket in buckets]
             work = functools.partial(_from_bucket, grouping, writer)
-            return run.map(stage, work, tasks, group="histories", runner="tasks")
+            return run.map(stage, work, tasks, version=1, group="histories", runner="tasks")
     else:
 
         def each(stage: str, writer: _Writer) -> list[dict[str, Any]]:

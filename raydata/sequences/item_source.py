@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raydata.core.order import Pass, Share
+from raydata.core.loader.row_source import Columns, RowSource, as_output
+from raydata.core.order.positions import BatchSlice, EpochSpec
 from raydata.core.ragged import Ragged
-from raydata.core.row_source import Columns, RowSource, as_output
-from raydata.core.store import Store
+from raydata.core.store.base import Store
 from raydata.formats.columns import array_of, as_scalars, map_values
 from raydata.sequences.batches import ItemData, ItemTextData
 from raydata.sequences.config import ItemsConfig
@@ -24,7 +24,7 @@ def _filled(kind: pa.DataType, missing: float, values: pa.Array) -> pa.Array:
 
 
 class ItemSource(RowSource):
-    def __init__(self, store: Store[ItemsConfig], spec: Pass) -> None:
+    def __init__(self, store: Store[ItemsConfig], spec: EpochSpec) -> None:
         super().__init__(store, spec, store.content["splits"][spec.split])
         self._stats, self._tokenizer = store.content["fields"], store.content["tokenizer"]
         self._types = tensor_types(store.config, self._stats)
@@ -49,7 +49,7 @@ class ItemSource(RowSource):
                 columns[name] = dense if width > 1 else dense[:, 0]
         return columns
 
-    def assemble(self, columns: Columns, share: Share) -> Any:
+    def assemble(self, columns: Columns, share: BatchSlice) -> Any:
         batch = ItemTextData() if self._tokenizer else ItemData()
         for name, column in columns.items():
             if not isinstance(column, Ragged):

@@ -10,14 +10,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raydata.core import storage
-from raydata.core.chunks import ChunkWriter, count_rows, join_splits
 from raydata.core.errors import InputError
-from raydata.core.hashing import digest
-from raydata.core.ingestion import Ingestion
+from raydata.core.io import storage
+from raydata.core.order.hashing import digest
 from raydata.core.ragged import Ragged, offsets_of
-from raydata.core.shards import Shard, Shards
-from raydata.core.store import Built
+from raydata.core.store.base import Built
+from raydata.core.store.chunks import ChunkWriter, count_rows, join_splits
+from raydata.core.store.ingestion import Ingestion
+from raydata.core.store.shards import Shard, Shards
 from raydata.formats.arrays import given_files, load_array
 from raydata.formats.columns import (
     TEXT,

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from raydata.core.hashing import below, mix, unit
+from raydata.core.order.hashing import below, mix, unit
 from raydata.core.ragged import offsets_of, ranges
 from raydata.sequences.config import Labels
 

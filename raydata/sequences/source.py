@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
+from raydata.core.config.functions import load_function
 from raydata.core.errors import ConfigError, RunError, suggest
-from raydata.core.functions import load_function
-from raydata.core.order import Pass, Share, Stream
+from raydata.core.loader.row_source import Columns, RowSource, as_output
+from raydata.core.order.positions import BatchSlice, EpochSpec, Stream
 from raydata.core.ragged import Ragged, ranges
-from raydata.core.row_source import Columns, RowSource, as_output
 from raydata.formats.columns import array_of, map_values
 from raydata.sequences.batches import SequentialModelInputData, SequentialModuleLabelData
 from raydata.sequences.config import MAIN_FIELD, Labels
@@ -58,7 +58,7 @@ def label_plan(store: "SequenceStore", split: str) -> dict[str, Labels]:
 
 
 class SequenceSource(RowSource):
-    def __init__(self, store: "SequenceStore", spec: Pass) -> None:
+    def __init__(self, store: "SequenceStore", spec: EpochSpec) -> None:
         config, content = store.config, store.content
         self._cuts = config.subsequences_per_row if spec.split == "train" else 0
         super().__init__(store, spec, content["splits"][spec.split], max(self._cuts, 1))
@@ -121,7 +121,7 @@ class SequenceSource(RowSource):
         dense = field.padded(max(stats["max_length"], 1), missing)
         return dense if stats["max_length"] > 1 else dense[:, 0]
 
-    def assemble(self, columns: Columns, share: Share) -> Any:
+    def assemble(self, columns: Columns, share: BatchSlice) -> Any:
         import torch
 
         config, length = self._config, self._config.sequence_length

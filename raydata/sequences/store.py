@@ -7,13 +7,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raydata.core import chunks
 from raydata.core.errors import ConfigError, suggest
-from raydata.core.figures import Bars, Figure, doubling_bins
-from raydata.core.ingestion import Ingestion
-from raydata.core.order import Pass
+from raydata.core.order.positions import EpochSpec
 from raydata.core.ragged import Ragged
-from raydata.core.store import Built, Store
+from raydata.core.store import chunks
+from raydata.core.store.base import Built, Store
+from raydata.core.store.figures import Bars, Figure, doubling_bins
+from raydata.core.store.ingestion import Ingestion
 from raydata.formats.columns import array_of, as_scalars
 from raydata.sequences import ingest, items
 from raydata.sequences.config import ItemsConfig, SequencesConfig
@@ -88,7 +88,7 @@ class SequenceStore(Store[SequencesConfig]):
         note = f"Items by how often they occur, in {sample}."
         yield Bars("Popularity", doubling_bins(bins), note)
 
-    def source(self, spec: Pass) -> SequenceSource:
+    def source(self, spec: EpochSpec) -> SequenceSource:
         return SequenceSource(self, spec)
 
     def _dataset(self, split: str) -> "ray.data.Dataset":
@@ -119,7 +119,7 @@ class ItemStore(Store[ItemsConfig]):
     def build(cls, config: ItemsConfig, run: Ingestion) -> Built:
         return items.build(config, run)
 
-    def source(self, spec: Pass) -> ItemSource:
+    def source(self, spec: EpochSpec) -> ItemSource:
         return ItemSource(self, spec)
 
     def _dataset(self, split: str) -> "ray.data.Dataset":

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raydata.core import storage
 from raydata.core.errors import ConfigError, InputError
+from raydata.core.io import storage
 from raydata.core.ragged import Ragged, offsets_of
-from raydata.core.shards import Shards
+from raydata.core.store.shards import Shards
 from raydata.sequences.config import TokenizerConfig
 
 

@@ -16,9 +16,9 @@ from pydantic import (
     model_validator,
 )
 
-from raydata.core.config import Config, Location, Names, Ratio, Seed, to_list
-from raydata.core.functions import Function, join_reference
-from raydata.sweeps.space import Domain, Interval, parse_domain, size_of
+from raydata.core.config.base import Config, Location, Names, Ratio, Seed, to_list
+from raydata.core.config.functions import Function, join_reference
+from raydata.sweeps.search.space import Domain, Interval, parse_domain, size_of
 
 #: Keys of a table's config that a sweep also takes at its top level.
 TABLE_KEYS = ("drop_na", "normalize", "drop_columns")

@@ -3,14 +3,13 @@
 import os
 from typing import Any
 
-from raydata.core.config import Config, RawConfig, read_config, to_location
+from raydata.core.config.base import Config, RawConfig, read_config, to_location
 from raydata.core.errors import ConfigError
-from raydata.core.ingestion import Ingestion
 from raydata.core.progress import Progress
-from raydata.core.store import Store
-from raydata.kinds import kind_of
+from raydata.core.store.base import Store
+from raydata.core.store.ingestion import Ingestion
+from raydata.kinds import kind_of, objective_type
 from raydata.sweeps.config import TABLE_KEYS, SweepConfig
-from raydata.sweeps.tasks import task_type
 
 _TEST_SHARE, _VAL_SHARE_OF_REST = 0.2, 0.2
 
@@ -33,7 +32,7 @@ def data_config(
             "Folds would not keep the groups of `split_key` together. Remove `cv_folds`."
         )
 
-    task = task_type(data.kind)
+    task = objective_type(data.kind)
     found = task.given_splits(data, Ingestion("", 0, Progress(False)))
     for split in found & {"val", "test"}:
         if getattr(config, f"{split}_size"):

@@ -5,18 +5,18 @@ import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from raydata.core import storage
+from raydata.core.cluster.nodes import works_here
+from raydata.core.cluster.tasks import run_on_worker
 from raydata.core.errors import RaydataError, RunError, suggest
-from raydata.core.nodes import works_here
-from raydata.core.store import FORMAT_VERSION
-from raydata.core.tasks import run_on_worker
-from raydata.sweeps import saved
+from raydata.core.io import storage
+from raydata.core.store.base import FORMAT_VERSION
+from raydata.objectives.base import Incomparable, Job
 from raydata.sweeps.config import Gate
-from raydata.sweeps.registry import Registry
-from raydata.sweeps.saved import Files, SavedModel
-from raydata.sweeps.search import describe, run_trial
-from raydata.sweeps.tasks.base import Incomparable, Job
-from raydata.sweeps.trials import BEST, Setting, Trial, plain
+from raydata.sweeps.registry import saved
+from raydata.sweeps.registry.client import Registry
+from raydata.sweeps.registry.saved import Files, SavedModel
+from raydata.sweeps.search.tuning import describe, run_trial
+from raydata.sweeps.train.trials import BEST, Setting, Trial, plain
 
 T = TypeVar("T")
 
@@ -59,7 +59,7 @@ def _away_from_head(work: Callable[[], T], cpus: float = 1, gpus: int = 0) -> T:
 def _fitted(trial: Trial) -> bytes:
     from ray import cloudpickle
 
-    from raydata.sweeps.estimators import fit
+    from raydata.sweeps.train.estimators import fit
 
     return bytes(cloudpickle.dumps(fit(trial).estimator))
 

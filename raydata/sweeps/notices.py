@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 
 from raydata.core.errors import ConfigError
-from raydata.sweeps.secrets import expand, redact, scheme_of
+from raydata.core.io.secrets import expand, redact, scheme_of
 
 log = logging.getLogger("raydata")
 log.addHandler(logging.NullHandler())

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from raydata.core.config.functions import accepts, name_of
 from raydata.core.errors import ConfigError, suggest
-from raydata.core.functions import accepts, name_of
-from raydata.core.store import Store
+from raydata.core.store.base import Store
 
 #: Parameters of a torch trial that are the loop's and not the model's, with their defaults.
 OPTIMIZER = {"lr": 1e-3, "weight_decay": 0.0}

@@ -9,26 +9,29 @@ from collections.abc import Sequence
 from typing import Any
 
 from raydata import report as pages
-from raydata.core import nodes, runtime, storage
-from raydata.core.config import ConfigSource, RawConfig, read_config
+from raydata.core.cluster import nodes, runtime
+from raydata.core.config.base import ConfigSource, RawConfig, read_config
+from raydata.core.config.functions import load_function, name_of
 from raydata.core.errors import ConfigError, RaydataError, RunError, StorageError, suggest
-from raydata.core.functions import load_function, name_of
-from raydata.core.ingestion import REPORT, claim, run_ingest
-from raydata.core.listing import MARKER
+from raydata.core.io import storage
+from raydata.core.io.listing import MARKER
+from raydata.core.io.secrets import redact
 from raydata.core.progress import Progress
-from raydata.core.shards import write_json
-from raydata.core.store import FORMAT_VERSION
-from raydata.sweeps import datasets, judging, saved, search
-from raydata.sweeps.budget import plan_budget
+from raydata.core.store.base import FORMAT_VERSION
+from raydata.core.store.ingestion import REPORT, claim, run_ingest
+from raydata.core.store.shards import write_json
+from raydata.kinds import objective_type
+from raydata.objectives.base import LOWER_IS_BETTER
+from raydata.sweeps import datasets, judging
 from raydata.sweeps.config import SweepConfig
 from raydata.sweeps.notices import Notifier
 from raydata.sweeps.recipes import BATCH_SIZE, Recipe
-from raydata.sweeps.registry import Registry, registry_uri
-from raydata.sweeps.secrets import redact
-from raydata.sweeps.space import Choice, random_points
-from raydata.sweeps.tasks import task_type
-from raydata.sweeps.tasks.base import LOWER_IS_BETTER
-from raydata.sweeps.trials import Goal, Setting, Trial, plain
+from raydata.sweeps.registry import saved
+from raydata.sweeps.registry.client import Registry, registry_uri
+from raydata.sweeps.search import tuning
+from raydata.sweeps.search.budget import plan_budget
+from raydata.sweeps.search.space import Choice, random_points
+from raydata.sweeps.train.trials import Goal, Setting, Trial, plain
 
 
 def run_sweep(
@@ -93,7 +96,7 @@ class _Sweep:
         report |= {"store": data.uri, "fingerprint": data.fingerprint, "registry": registry.uri}
         datasets.require_splits(data, config)
         nodes.require_shared([storage.join(uri, MARKER)])
-        data = saved.restore_store(uri, data.manifest, task_type(data.kind)(data).carry(), {})
+        data = saved.restore_store(uri, data.manifest, objective_type(data.kind)(data).carry(), {})
         shared = config.model_copy(update={"data": None, "notify": (), "registry_uri": None})
         setting = Setting(data, shared, self._check(data, factories), budget, self.out)
         report |= {"metric": setting.goal.metric, "mode": setting.goal.mode, "budget": vars(budget)}
@@ -101,7 +104,7 @@ class _Sweep:
         progress.say(
             f"Searching: up to {config.trial_count} trials, {budget.concurrent_trials} at a time"
         )
-        trials = search.search(setting, factories, self.scratch, progress)
+        trials = tuning.search(setting, factories, self.scratch, progress)
         try:
             with progress.timed("train the winner"):
                 winner = judging.choose_winner(trials, self.scratch)
@@ -112,7 +115,7 @@ class _Sweep:
     def _check(self, data: Any, factories: dict[str, Any]) -> Goal:
         config = self.config
         wanted = [*filter(None, [config.metric]), *(gate.metric for gate in config.gates)]
-        task, known = task_type(data.kind)(data, wanted), list[str]()
+        task, known = objective_type(data.kind)(data, wanted), list[str]()
         for family, domains in config.space.items():
             point = next(random_points({family: domains}, 0))
             recipe = Recipe(factories[family], point.params(config.space))

@@ -4,7 +4,7 @@ from typing import ClassVar, Literal, Self
 
 from pydantic import PositiveInt, model_validator
 
-from raydata.core.config import Location, Names, Ratio, Seed
+from raydata.core.config.base import Location, Names, Ratio, Seed
 from raydata.formats.config import RecordsConfig
 
 

@@ -9,14 +9,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raydata.core.chunks import ChunkWriter, count_rows, decode_schema, join_splits
 from raydata.core.errors import ConfigError, InputError, suggest
-from raydata.core.hashing import digest, hash_text, mix
-from raydata.core.ingestion import Ingestion
-from raydata.core.shards import Shards
-from raydata.core.splits import SPLITS, split_by_hash
-from raydata.core.storage import File
-from raydata.core.store import Built
+from raydata.core.io.storage import File
+from raydata.core.order.hashing import digest, hash_text, mix
+from raydata.core.order.splits import SPLITS, split_by_hash
+from raydata.core.store.base import Built
+from raydata.core.store.chunks import ChunkWriter, count_rows, decode_schema, join_splits
+from raydata.core.store.ingestion import Ingestion
+from raydata.core.store.shards import Shards
 from raydata.formats.columns import (
     TEXT,
     array_of,
@@ -28,7 +28,7 @@ from raydata.formats.columns import (
     leaf_type,
     lengths_of,
 )
-from raydata.formats.files import DataFile, Wants
+from raydata.formats.files import DataFile, ReadOptions
 from raydata.formats.options import find_column, fold, match_column
 from raydata.formats.reading import Reading, Tables, list_data
 from raydata.tables import preprocessing
@@ -41,7 +41,7 @@ _SHAPING = {"target", "target_map", "test_size", "val_size", "split_key", "split
 def build(config: TableConfig, run: Ingestion) -> Built:
     # A dropped column only feeds the hash, so whatever it holds is no error.
     ids = (*config.drop_columns, *filter(None, [config.split_key]))
-    wants = Wants(options=config.text, format=config.format, ids=ids, hints=(config.target,))
+    wants = ReadOptions(options=config.text, format=config.format, ids=ids, hints=(config.target,))
     reading = Reading(run, _files(config, run), wants, config.task_bytes)
     for data in reading.data.values():
         for option in ("target", "split_key", "drop_columns") if data.dialect else ():

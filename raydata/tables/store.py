@@ -6,11 +6,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raydata.core import chunks
-from raydata.core.ingestion import Ingestion
-from raydata.core.order import Pass, Share
-from raydata.core.row_source import Columns, RowSource, as_output
-from raydata.core.store import Built, Store
+from raydata.core.loader.row_source import Columns, RowSource, as_output
+from raydata.core.order.positions import BatchSlice, EpochSpec
+from raydata.core.store import chunks
+from raydata.core.store.base import Built, Store
+from raydata.core.store.ingestion import Ingestion
 from raydata.formats.columns import TEXT, array_of, ids_as_text
 from raydata.tables import ingest
 from raydata.tables.config import TableConfig
@@ -53,7 +53,7 @@ class TableStore(Store[TableConfig]):
             column = pc.index_in(ids_as_text(column), pa.array(classes, TEXT))
         return np.asarray(column.cast(pa.int64()).to_numpy())
 
-    def source(self, spec: Pass) -> RowSource:
+    def source(self, spec: EpochSpec) -> RowSource:
         return _TableSource(self, spec)
 
     def _dataset(self, split: str) -> "ray.data.Dataset":
@@ -62,12 +62,12 @@ class TableStore(Store[TableConfig]):
 
 
 class _TableSource(RowSource):
-    def __init__(self, store: TableStore, spec: Pass) -> None:
+    def __init__(self, store: TableStore, spec: EpochSpec) -> None:
         super().__init__(store, spec, store.content["splits"][spec.split])
         self._preprocess, self._targets = store.preprocessing, store.targets
 
     def columns(self, rows: pa.Table, epoch: int, positions: np.ndarray) -> Columns:
         return {"features": self._preprocess(rows), "target": self._targets(rows)}
 
-    def assemble(self, columns: Columns, share: Share) -> Any:
+    def assemble(self, columns: Columns, share: BatchSlice) -> Any:
         return {name: as_output(np.asarray(column)) for name, column in columns.items()}

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raydata.core import storage
+from raydata.core.cluster.isolation import Crashed, Sandbox, TimedOut
 from raydata.core.errors import BadSample, ConfigError
-from raydata.core.ingestion import Ingestion, Task
-from raydata.core.isolation import Crashed, Sandbox, TimedOut
-from raydata.core.shards import Shard, Shards
-from raydata.core.storage import File
+from raydata.core.io import storage
+from raydata.core.io.storage import File
+from raydata.core.store.ingestion import Ingestion, Task
+from raydata.core.store.shards import Shard, Shards
 from raydata.video.config import DECODERS, VideoConfig
 from raydata.video.index import FrameIndex
 
@@ -40,7 +40,10 @@ def build(videos: list[Video], config: VideoConfig, run: Ingestion) -> dict[File
     pixels, compact = int(np.prod(config.frame_size)), config.cache == "compact"
     keys = [[video[0], shape_of(config), config.stream_index] for video in videos]
     # A timeout or a crash may have been the machine's fault, so it is tried again.
-    done = [one if (one := run.result("cache", key)) and not one["retry"] else None for key in keys]
+    done = [
+        one if (one := run.result("cache", key, version=1)) and not one["retry"] else None
+        for key in keys
+    ]
     tasks = [
         Task(key, video, video[3], redo=not one)
         for key, video, one in zip(keys, videos, done, strict=True)
@@ -59,7 +62,7 @@ def build(videos: list[Video], config: VideoConfig, run: Ingestion) -> dict[File
         written += sum(segment["file"]["bytes"] for segment in result["segments"])
         _check_room(config, written, 0, run.uri)
 
-    results = run.map("cache", _Builder(config), tasks, unit="frames", on_result=count)
+    results = run.map("cache", _Builder(config), tasks, version=1, unit="frames", on_result=count)
     if (
         others := len(storage.list_names(storage.join(run.uri, "receipts", "cache"))) - len(tasks)
     ) > 0:

@@ -5,7 +5,7 @@ from typing import ClassVar, Literal, Self
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
-from raydata.core.config import Config, Location, Locations, Names, Ratio, Seed
+from raydata.core.config.base import Config, Location, Locations, Names, Ratio, Seed
 from raydata.formats.options import TextOptions
 
 DECODERS = {

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from raydata.core import storage
+from raydata.core.cluster.isolation import Sandbox
 from raydata.core.errors import BadSample
-from raydata.core.figures import Pictures
-from raydata.core.isolation import Sandbox
-from raydata.core.store import Store
+from raydata.core.io import storage
+from raydata.core.store.base import Store
+from raydata.core.store.figures import Pictures
 from raydata.video.clips import clip_frames, clip_start
 from raydata.video.config import VideoConfig
 from raydata.video.index import FrameIndex

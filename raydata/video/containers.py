@@ -7,7 +7,7 @@ from typing import Any
 import av
 
 from raydata.core.errors import BadSample
-from raydata.core.storage import Reader
+from raydata.core.io.storage import Reader
 
 MAX_FRAME_PIXELS = 8192 * 8192
 

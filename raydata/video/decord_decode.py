@@ -8,8 +8,8 @@ from torchvision.transforms.functional import center_crop, resize
 
 import decord  # isort: skip  (loaded before torch, its libraries crash torch's)
 
-from raydata.core import storage
 from raydata.core.errors import BadSample
+from raydata.core.io import storage
 from raydata.video.containers import open_video
 from raydata.video.geometry import cover_size
 from raydata.video.index import FrameIndex

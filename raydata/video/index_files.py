@@ -5,8 +5,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from raydata.core import storage
 from raydata.core.errors import InputError, StorageError
+from raydata.core.io import storage
 from raydata.formats.delimited import read_rows
 from raydata.formats.dialect import UNIT_SEPARATOR, Dialect, sniff
 from raydata.formats.options import SPACES, find_column, match_column

@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from raydata.core import storage
+from raydata.core.cluster.isolation import Crashed, Sandbox, TimedOut
 from raydata.core.errors import BadSample, ConfigError
-from raydata.core.hashing import digest
-from raydata.core.ingestion import Ingestion, Task
-from raydata.core.isolation import Crashed, Sandbox, TimedOut
-from raydata.core.shards import Shard, Shards, shards_in
-from raydata.core.splits import SPLITS
-from raydata.core.storage import File
-from raydata.core.store import Built
+from raydata.core.io import storage
+from raydata.core.io.storage import File
+from raydata.core.order.hashing import digest
+from raydata.core.order.splits import SPLITS
+from raydata.core.store.base import Built
+from raydata.core.store.ingestion import Ingestion, Task
+from raydata.core.store.shards import Shard, Shards, shards_in
 from raydata.video import cache
 from raydata.video.config import DECODERS, VideoConfig
 from raydata.video.index import INDEX_TYPE, FrameIndex
@@ -186,7 +186,7 @@ def _index(files: list[File], config: VideoConfig, run: Ingestion) -> dict[File,
             if receipt is None or not facts["retry"]:
                 known[File(*facts["file"])] = _Indexed(receipt, result["shard"], row, facts)
 
-    for receipt, result in run.receipts(group).items():
+    for receipt, result in run.receipts(group, version=1).items():
         learn(receipt, result)
     for file in files:
         if file in known and (earlier := known[file].receipt):
@@ -194,7 +194,9 @@ def _index(files: list[File], config: VideoConfig, run: Ingestion) -> dict[File,
     batches = _batches([file for file in files if file not in known])
     tasks = [Task(key=batch, input=batch, weight=len(batch)) for batch in batches]
     work = _Indexer(config)
-    for result in run.map("index", work, tasks, unit="videos", group=group, reusable=False):
+    for result in run.map(
+        "index", work, tasks, version=1, unit="videos", group=group, reusable=False
+    ):
         learn(None, result)
     return known
 

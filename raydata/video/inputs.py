@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from raydata.core import storage
 from raydata.core.errors import ConfigError, InputError, suggest
-from raydata.core.hashing import hash_text, mix
-from raydata.core.listing import expand
-from raydata.core.splits import SPLIT_NAMES, SPLITS, split_by_hash
-from raydata.core.storage import File
+from raydata.core.io import storage
+from raydata.core.io.listing import expand
+from raydata.core.io.storage import File
+from raydata.core.order.hashing import hash_text, mix
+from raydata.core.order.splits import SPLIT_NAMES, SPLITS, split_by_hash
 from raydata.video.config import VideoConfig
 from raydata.video.index_files import is_video, read_index
 

@@ -10,7 +10,7 @@ import av
 import numpy as np
 
 from raydata.core.errors import BadSample
-from raydata.core.storage import Reader
+from raydata.core.io.storage import Reader
 from raydata.video.containers import (
     MAX_FRAME_PIXELS,
     declared_size,

@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raydata.core import storage, tensors
+from raydata.core.cluster.isolation import Sandbox
 from raydata.core.errors import BadSample, RunError
-from raydata.core.hashing import below
-from raydata.core.isolation import Sandbox
-from raydata.core.order import Pass, Share, Shuffle, Stream, positions_of
-from raydata.core.recovery import load_or_replace
-from raydata.core.source import BatchSource, Notes, Sample, SampleSource
-from raydata.core.store import MANIFEST, Store
+from raydata.core.io import storage
+from raydata.core.loader import tensors
+from raydata.core.loader.recovery import load_or_replace
+from raydata.core.order.hashing import below
+from raydata.core.order.positions import BatchSlice, EpochSpec, Shuffle, Stream, positions_of
+from raydata.core.source import BatchSource, LoadStats, Sample, SampleSource
+from raydata.core.store.base import MANIFEST, Store
 from raydata.video.cache import CacheReader
 from raydata.video.clips import clip_frames, clip_start
 from raydata.video.config import DECODERS, VideoConfig
@@ -29,7 +30,7 @@ _START, _MAIN_VIEW, _OTHER_VIDEO = range(3)
 class ClipSource(SampleSource):
     """Sample `i` is clip `i % clips_per_video` of video `i // clips_per_video`."""
 
-    def __init__(self, store: Store[VideoConfig], spec: Pass) -> None:
+    def __init__(self, store: Store[VideoConfig], spec: EpochSpec) -> None:
         self._store, self._config = store, store.config
         config = store.config
         super().__init__(spec, store.splits[spec.split] * config.clips_per_video)
@@ -64,19 +65,19 @@ class ClipSource(SampleSource):
     def _read_index_shard(self, number: int) -> pa.ChunkedArray:
         return self._store.shards.table(self._store.content["index"][number])["index"]
 
-    def samples(self, share: Share, notes: Notes) -> Iterator[tuple[int, Sample]]:
+    def samples(self, share: BatchSlice, stats: LoadStats) -> Iterator[tuple[int, Sample]]:
         positions = positions_of([share], self.spec.global_batch_size)
         indices = self._order.indices(share.epoch, positions)
         per_video = self._config.clips_per_video
         pairs = zip(indices.tolist(), positions.tolist(), strict=True)
         for _, group in itertools.groupby(pairs, lambda pair: pair[0] // per_video):
             own = dict(group)
-            self._ready = self._decode_together(list(own), notes)
+            self._ready = self._decode_together(list(own), stats)
             for index, position in own.items():
-                if clip := self._clip(index, share.epoch, position, 0, notes):
-                    yield position, self._with_views(clip, share.epoch, position, notes)
+                if clip := self._clip(index, share.epoch, position, 0, stats):
+                    yield position, self._with_views(clip, share.epoch, position, stats)
 
-    def _decode_together(self, indices: list[int], notes: Notes) -> dict[int, np.ndarray]:
+    def _decode_together(self, indices: list[int], stats: LoadStats) -> dict[int, np.ndarray]:
         """Evenly spaced clips of one video, in one pass over the groups of pictures they share.
 
         If that fails, each is decoded alone, so that damage costs only the clips that reach it.
@@ -88,20 +89,20 @@ class ClipSource(SampleSource):
             pixels, reading = self._decode_file(indices[0], np.concatenate(frames))
         except BadSample:
             return {}
-        notes.seconds["read"] += reading
-        notes.seconds["decode"] += time.perf_counter() - started - reading
+        stats.seconds["read"] += reading
+        stats.seconds["decode"] += time.perf_counter() - started - reading
         return dict(zip(indices, np.split(pixels, len(indices)), strict=True))
 
     def _clip(
-        self, index: int, epoch: int, position: int, view: int, notes: Notes
+        self, index: int, epoch: int, position: int, view: int, stats: LoadStats
     ) -> Sample | None:
         def load(index: int, attempt: int) -> Sample:
             bits = self.spec.bits(Stream.SAMPLE, epoch, position, _START, view, attempt)
-            return self._decode(index, int(bits[0]) if self._random else None, notes)
+            return self._decode(index, int(bits[0]) if self._random else None, stats)
 
         return load_or_replace(
             self,
-            notes,
+            stats,
             load=load,
             describe=lambda index: self._value("path", index),
             index=index,
@@ -119,7 +120,7 @@ class ClipSource(SampleSource):
         start = clip_start(config, count, index % config.clips_per_video, random_bits)
         return clip_frames(config, count, start)
 
-    def _decode(self, index: int, random_bits: int | None, notes: Notes) -> Sample:
+    def _decode(self, index: int, random_bits: int | None, stats: LoadStats) -> Sample:
         started, frames, reading = time.perf_counter(), self._frames(index, random_bits), 0.0
         if index in self._ready:
             pixels = self._ready.pop(index)
@@ -129,8 +130,8 @@ class ClipSource(SampleSource):
             self._cache.fill(pixels, opened)
         else:
             pixels, reading = self._decode_file(index, frames)
-        notes.seconds["read"] += reading
-        notes.seconds["decode"] += time.perf_counter() - started - reading
+        stats.seconds["read"] += reading
+        stats.seconds["decode"] += time.perf_counter() - started - reading
         path, label = self._value("path", index), self._value("label", index)
         return self._sample(pixels, path, index % self._config.clips_per_video, frames, label)
 
@@ -150,7 +151,7 @@ class ClipSource(SampleSource):
         sample = {"video": pixels, "path": path, "clip_index": clip_index, "frame_indices": frames}
         return sample | ({"label": label} if self._store.content["labelled"] else {})
 
-    def _with_views(self, clip: Sample, epoch: int, position: int, notes: Notes) -> Sample:
+    def _with_views(self, clip: Sample, epoch: int, position: int, stats: LoadStats) -> Sample:
         if not self._views:
             return clip
 
@@ -165,7 +166,7 @@ class ClipSource(SampleSource):
                 views.append(self._zeros)
             else:
                 index = draw(self.total, _OTHER_VIDEO, view)
-                other = self._clip(index, epoch, position, view + 1, notes)
+                other = self._clip(index, epoch, position, view + 1, stats)
                 assert other is not None
                 views.append(other["video"])
         return self._as_observation(clip, views)
@@ -186,7 +187,7 @@ class ClipSource(SampleSource):
         clip = self._sample(self._zeros, "", 0, np.zeros(self._config.clip_len, np.int64), 0)
         return self._as_observation(clip, [self._zeros] * len(self._views)) if self._views else clip
 
-    def finish(self, samples: list[Sample], keep: int, share: Share) -> Any:
+    def finish(self, samples: list[Sample], keep: int, share: BatchSlice) -> Any:
         return tensors.to_torch(tensors.stack(samples, keep))
 
     def release(self) -> None:
@@ -211,12 +212,12 @@ class RawClipSource(ClipSource, BatchSource):
         slot = next(self._slots, None)
         return super()._blank_clip() if slot is None else slot
 
-    def batches(self, shares: Sequence[Share]) -> Iterator[Any]:
+    def batches(self, shares: Sequence[BatchSlice]) -> Iterator[Any]:
         for share in shares:
             self.release()
             video = np.empty((0 if self._views else share.size, *self._shape), np.uint8)
             self._slots = iter(video)
-            samples = [sample for _, sample in self.samples(share, self.notes)]
+            samples = [sample for _, sample in self.samples(share, self.stats)]
             # Not so if a video that could not be cached was decoded, or left out.
             if len(video) and sum(s["video"].base is video for s in samples) == len(video):
                 rest = tensors.stack([sample | {"video": 0} for sample in samples])

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from raydata.core import tensors
+from raydata.core.cluster.nodes import cluster_cpus
 from raydata.core.errors import ConfigError
-from raydata.core.figures import Bars, Figure
-from raydata.core.ingestion import Ingestion
-from raydata.core.nodes import cluster_cpus
-from raydata.core.order import Pass, Share
-from raydata.core.source import Notes
-from raydata.core.store import Built, Store
+from raydata.core.loader import tensors
+from raydata.core.order.positions import BatchSlice, EpochSpec
+from raydata.core.source import LoadStats
+from raydata.core.store.base import Built, Store
+from raydata.core.store.figures import Bars, Figure
+from raydata.core.store.ingestion import Ingestion
 from raydata.video import cache, ingest
 from raydata.video.config import VideoConfig
 from raydata.video.contact_sheet import contact_sheet
@@ -81,14 +81,14 @@ class VideoStore(Store[VideoConfig]):
         yield contact_sheet(self)
         yield Bars("Codecs", self.report["codecs"], "Videos of each.")
 
-    def source(self, spec: Pass) -> ClipSource:
+    def source(self, spec: EpochSpec) -> ClipSource:
         return (RawClipSource if self.config.cache == "raw" else ClipSource)(self, spec)
 
     def _dataset(self, split: str) -> "ray.data.Dataset":
         """One row for each clip, as an unshuffled loader gives them."""
         import ray.data
 
-        spec = Pass(split=split, seed=0, global_batch_size=1, shuffle=False, drop_last=False)
+        spec = EpochSpec(split=split, seed=0, global_batch_size=1, shuffle=False, drop_last=False)
         source = self.source(spec)
         blocks = min(source.total, max(cluster_cpus(), min(source.total // 32, 2048)))
         return ray.data.range(source.total, override_num_blocks=blocks).map_batches(
@@ -99,9 +99,9 @@ class VideoStore(Store[VideoConfig]):
 def _clip_rows(source: ClipSource, block: dict[str, np.ndarray]) -> Any:
     for step in block["id"].tolist():
         source.release()
-        notes = Notes()
-        for _, sample in source.samples(Share(0, step, 0, 1), notes):
+        stats = LoadStats()
+        for _, sample in source.samples(BatchSlice(0, step, 0, 1), stats):
             views = {f"obs.{key}": value for key, value in sample.pop("obs", {}).items()}
             yield tensors.stack([views | sample])
-        for item in notes.skipped:
+        for item in stats.skipped:
             warnings.warn("Left out {source}: {reason}".format(**item), stacklevel=1)

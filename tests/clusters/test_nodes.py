@@ -14,7 +14,7 @@ from helpers import COMMAND, cli, ingest, wait_for, write_jsonl
 from sweep_cases import family, write_rows
 
 import raydata
-from raydata.core.config import read_config
+from raydata.core.config.base import read_config
 from raydata.kinds import KINDS, kind_of
 
 ROOT = Path(__file__).parents[2]

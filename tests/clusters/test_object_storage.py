@@ -14,7 +14,7 @@ from kinds import KINDS
 from sweep_cases import family, sweep, write_rows
 
 import raydata
-from raydata.core import storage
+from raydata.core.io import storage
 from raydata.formats.arrays import NpyFile
 
 

@@ -2,8 +2,8 @@ import pydantic
 import pytest
 
 import raydata
-from raydata.core.config import read_config
-from raydata.core.yaml_text import parse_yaml
+from raydata.core.config.base import read_config
+from raydata.core.config.yaml_text import parse_yaml
 
 GOOD = "kind: video\nindex_paths: [lists/é.txt]\nsize: [18, 32]\n"
 

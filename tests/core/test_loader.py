@@ -8,7 +8,7 @@ from helpers import alive, descendants, epoch, ingest, plain, wait_for
 from kinds import video_config
 
 import raydata
-from raydata.core import pool
+from raydata.core.cluster import pool
 
 ACTOR = "ray::MapWorker"
 
@@ -28,7 +28,9 @@ def expected(data, count, **options):
         return plain(list(epochs(loader, count)))
 
 
-@pytest.mark.parametrize("victim", [ACTOR, "raydata.core.isolation"], ids=["actor", "decoder"])
+@pytest.mark.parametrize(
+    "victim", [ACTOR, "raydata.core.cluster.isolation"], ids=["actor", "decoder"]
+)
 def test_sigkill_changes_no_byte_and_close_leaves_no_process(data, victim):
     others, batches = set(descendants(victim)), []
     with raydata.Loader(data, 4, num_actors=2) as loader:

@@ -4,8 +4,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from raydata.core.hashing import hash_text, mix, permute
-from raydata.core.order import rank_slots
+from raydata.core.order.hashing import hash_text, mix, permute
+from raydata.core.order.positions import rank_slots
 
 
 @given(st.integers(1, 3000), st.integers(0, 2**63 - 1))

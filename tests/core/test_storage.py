@@ -7,8 +7,8 @@ from fsspec.implementations.memory import MemoryFileSystem
 from helpers import epoch, ingest, plain
 
 import raydata
-from raydata.core import storage
-from raydata.core.listing import expand
+from raydata.core.io import storage
+from raydata.core.io.listing import expand
 
 
 class Flaky(MemoryFileSystem):

@@ -4,7 +4,7 @@ import weakref
 import numpy as np
 import torch
 
-from raydata.core import tensors
+from raydata.core.loader import tensors
 
 
 def test_a_dropped_batch_is_freed_without_the_garbage_collector():

@@ -8,7 +8,7 @@ from helpers import epoch, ingest, plain
 from scipy import stats
 from torch_geometric.utils import k_hop_subgraph
 
-from raydata.core.hashing import mix
+from raydata.core.order.hashing import mix
 from raydata.graphs.sampling import choose
 
 

@@ -7,8 +7,8 @@ from helpers import epoch, ingest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from raydata.core import storage
-from raydata.core.order import LaneShuffle, Pass
+from raydata.core.io import storage
+from raydata.core.order.positions import EpochSpec, LaneShuffle
 
 USERS = 64_000
 
@@ -26,7 +26,7 @@ def data(tmp_path_factory):
     st.lists(st.integers(1, 40), min_size=1, max_size=60), st.integers(1, 150), st.integers(0, 9)
 )
 def test_any_chunks_and_batch_size_give_each_row_once(sizes, batch, epoch):
-    spec = Pass(split="train", seed=1, global_batch_size=batch, shuffle=True, drop_last=False)
+    spec = EpochSpec(split="train", seed=1, global_batch_size=batch, shuffle=True, drop_last=False)
     chunks, rows = LaneShuffle(np.array(sizes), spec).locate(epoch, np.arange(sum(sizes)))
     expected = [(chunk, row) for chunk, size in enumerate(sizes) for row in range(size)]
     assert sorted(zip(chunks.tolist(), rows.tolist(), strict=True)) == expected

@@ -159,7 +159,7 @@ def test_models_lists_versions_and_rolls_back(rows, tmp_path):
 
 def test_a_sweep_that_is_overtaken_compares_again(rows, tmp_path, monkeypatch):
     """The better sweep takes the alias just after the worse one has found it free."""
-    from raydata.sweeps.registry import Registry
+    from raydata.sweeps.registry.client import Registry
 
     promote, options = Registry.promote, {"registry_uri": str(tmp_path / "shared.db")}
 

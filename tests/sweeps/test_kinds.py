@@ -10,8 +10,8 @@ from sweep_cases import family, sweep
 
 import raydata
 from raydata.demo.videos import write_videos
-from raydata.sweeps.tasks import task_type
-from raydata.sweeps.tasks.base import Job
+from raydata.kinds import objective_type
+from raydata.objectives.base import Job
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -25,7 +25,9 @@ def promoted(data, folder, name, grid, package="raydata.models", **options):
 def rescored(saved, config, folder, wanted=()):
     """The model's metrics on another store's test split, as a later sweep would measure them."""
     data = ingest(config, folder / "later")
-    return task_type(data.kind)(data, wanted).score(saved, "test", Job(str(folder / "tmp"), 16, 0))
+    return objective_type(data.kind)(data, wanted).score(
+        saved, "test", Job(str(folder / "tmp"), 16, 0)
+    )
 
 
 def test_clips(tmp_path):
@@ -94,7 +96,7 @@ def test_ranking_metrics_are_those_of_a_plain_sort(tmp_path):
             item for item in scores[row].argsort(descending=True).tolist() if item not in barred
         ]
         ranks.append(order.index(answer) + 1)
-    task, ranks = task_type("sequences")(store), np.array(ranks)
+    task, ranks = objective_type("sequences")(store), np.array(ranks)
     found = task.measure([task.outcomes(lambda _: scores, (inputs, targets))])
     assert found["recall@10"] == np.mean(ranks <= 10) > 0
     assert found["ndcg@10"] == pytest.approx(np.mean((ranks <= 10) / np.log2(ranks + 1)))
@@ -104,7 +106,7 @@ def test_a_models_window_does_not_decide_which_items_it_is_judged_on(tmp_path):
     data = {"kind": "sequences", "data_folder": write_jsonl(tmp_path / "a.jsonl", cycles(50))}
     data |= {"user_id_field": "user", "min_sequence_length": 3, "labels": "next_item"}
     store = ingest(data | {"test_ratio": 0.5}, tmp_path / "s")
-    views = (task_type("sequences")(store.with_options(sequence_length=n)) for n in (2, 30))
+    views = (objective_type("sequences")(store.with_options(sequence_length=n)) for n in (2, 30))
     short, long = (
         epoch(task.for_evaluation, 50, split="test")[0][1].labels["items"] for task in views
     )

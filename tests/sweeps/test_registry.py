@@ -11,8 +11,8 @@ from helpers import wait_for
 from sweep_cases import sweep, tree, write_rows
 
 import raydata
-from raydata.sweeps import registry
-from raydata.sweeps.secrets import redact
+from raydata.core.io.secrets import redact
+from raydata.sweeps.registry import client as registry
 
 
 def free_port():

@@ -11,10 +11,10 @@ from sklearn.model_selection import ParameterGrid
 from sweep_cases import tree
 
 import raydata
-from raydata.core.functions import identity, load_function
-from raydata.core.nodes import Nodes
-from raydata.sweeps.budget import plan_budget
-from raydata.sweeps.space import OptunaPoints, grid_points, parse_domain, random_points
+from raydata.core.cluster.nodes import Nodes
+from raydata.core.config.functions import identity, load_function
+from raydata.sweeps.search.budget import plan_budget
+from raydata.sweeps.search.space import OptunaPoints, grid_points, parse_domain, random_points
 
 
 def config(**options):

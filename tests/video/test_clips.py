@@ -5,9 +5,9 @@ from footage import HEIGHT, WIDTH, damage, numbers_in, write_video
 from helpers import epoch, ingest, plain
 
 import raydata
-from raydata.core.execution import _pack
-from raydata.core.order import Pass, Share
-from raydata.core.source import Notes
+from raydata.core.cluster.execution import _pack
+from raydata.core.order.positions import BatchSlice, EpochSpec
+from raydata.core.source import LoadStats
 
 VIEW = {"type": "rgb", "shape": [HEIGHT, WIDTH, 3]}
 SHAPE_META = {
@@ -68,8 +68,8 @@ def test_a_repeated_view_is_decoded_and_shipped_once(data):
     assert plain(batch["obs"]["joints"]) == plain(torch.zeros(24, 4, 7))
     assert plain(batch["action"]) == plain(torch.zeros(24, 4, 5))
     assert plain(batch["action_mask"]) == plain(torch.zeros(24, dtype=torch.bool))
-    spec = Pass(split="train", seed=0, global_batch_size=2, shuffle=True, drop_last=True)
-    block = _pack(list(data.source(spec).samples(Share(0, 0, 0, 2), Notes())))
+    spec = EpochSpec(split="train", seed=0, global_batch_size=2, shuffle=True, drop_last=True)
+    block = _pack(list(data.source(spec).samples(BatchSlice(0, 0, 0, 2), LoadStats())))
     assert block.nbytes < 1.1 * 2 * 4 * HEIGHT * WIDTH * 3
 
 

@@ -1,6 +1,6 @@
 """Public graphs by name, read from their raw files."""
 
-from raydata.core.ingestion import Ingestion
+from raydata.core.store.ingestion import Ingestion
 from raydata.graphs.config import GraphConfig
 from raydata.graphs.datasets import movielens, ogb, planetoid, reddit
 from raydata.graphs.inputs import GraphInput

@@ -5,11 +5,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raydata.core.errors import ConfigError
-from raydata.core.ingestion import Ingestion
-from raydata.core.storage import File
+from raydata.core.io.storage import File
+from raydata.core.store.ingestion import Ingestion
 from raydata.formats import named_columns
 from raydata.formats.columns import TEXT
-from raydata.formats.files import Wants
+from raydata.formats.files import ReadOptions
 from raydata.formats.ids import as_ids, number_ids
 from raydata.formats.options import TextOptions
 from raydata.graphs.config import GraphConfig
@@ -22,7 +22,7 @@ _CSV = TextOptions(delimiter=",", header=True)
 
 
 def _read(run: Ingestion, file: File, text: tuple[str, ...], *numbers: str) -> list[pa.Array]:
-    wants = Wants(options=_CSV, only=(*text, *numbers), ids=text)
+    wants = ReadOptions(options=_CSV, only=(*text, *numbers), ids=text)
     plan = named_columns.plan_reading(run, [file], wants).plan()
     blocks = [block for work in plan for block in named_columns.read_work(wants, work)]
     return [

@@ -5,9 +5,9 @@ import pickle
 
 import numpy as np
 
-from raydata.core import storage
 from raydata.core.errors import InputError
-from raydata.core.ingestion import Ingestion
+from raydata.core.io import storage
+from raydata.core.store.ingestion import Ingestion
 from raydata.formats.options import TextOptions
 from raydata.formats.text import TextFile
 from raydata.graphs.config import GraphConfig

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from raydata.core import storage
 from raydata.core.errors import InputError
-from raydata.core.ingestion import Ingestion
+from raydata.core.io import storage
+from raydata.core.store.ingestion import Ingestion
 from raydata.formats.ids import distinct
 from raydata.graphs.config import GraphConfig
 from raydata.graphs.datasets.raw import RawFiles

@@ -10,10 +10,10 @@ import zipfile
 from collections.abc import Sequence
 from typing import IO, Any
 
-from raydata.core import storage
 from raydata.core.errors import InputError
-from raydata.core.ingestion import Ingestion
-from raydata.core.storage import File
+from raydata.core.io import storage
+from raydata.core.io.storage import File
+from raydata.core.store.ingestion import Ingestion
 from raydata.graphs.config import GraphConfig
 
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from raydata.core.ingestion import Ingestion
-from raydata.core.splits import SPLITS
+from raydata.core.order.splits import SPLITS
+from raydata.core.store.ingestion import Ingestion
 from raydata.graphs.config import GraphConfig
 from raydata.graphs.datasets.raw import RawFiles
 from raydata.graphs.feeds import MemoryFeed, NpzFeed, read_member

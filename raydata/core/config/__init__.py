@@ -1,0 +1,1 @@
+"""Typed configs, YAML, and users' functions with their fingerprints."""

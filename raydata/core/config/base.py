@@ -1,0 +1,178 @@
+"""Frozen, checked configs, from YAML, dicts or Python, with `key=value` overrides."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeVar
+
+import pydantic
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from raydata.core.config.yaml_text import Lines, Located, parse_yaml, read_yaml
+from raydata.core.errors import ConfigError, suggest
+from raydata.core.io import storage
+
+
+def to_location(value: Any) -> Any:
+    if not isinstance(value, str | os.PathLike):
+        return value
+    if not value:
+        raise ValueError("is empty; give a path")
+    return storage.absolute(value, value.folder if isinstance(value, Located) else None)
+
+
+def to_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [] if value is None else [value]
+
+
+#: A path or URI, made absolute.
+Location = Annotated[str, BeforeValidator(to_location)]
+#: Any number of locations; a single one needs no brackets.
+Locations = Annotated[tuple[Location, ...], BeforeValidator(to_list)]
+Names = Annotated[tuple[str, ...], BeforeValidator(to_list)]
+Ratio = Annotated[float, Field(ge=0, le=1)]
+Seed = Annotated[int, Field(ge=0, lt=2**63)]
+
+if TYPE_CHECKING:
+    from pydantic._internal._model_construction import ModelMetaclass as _Checked
+else:
+
+    class _Checked(type(BaseModel)):
+        """Makes a constructor raise ConfigError, while nested configs still report their keys."""
+
+        def __call__(cls, *args: Any, **values: Any) -> Any:
+            try:
+                return super().__call__(*args, **values)
+            except pydantic.ValidationError as error:
+                raise RawConfig(values, cls.__name__).explain(error) from None
+
+
+class _UnknownKey(ValueError):
+    def __init__(self, key: str, message: str) -> None:
+        super().__init__(message)
+        self.key = key
+
+
+class Config(BaseModel, metaclass=_Checked):
+    """Base of every config: one definition gives the class, the YAML keys and the JSON Schema."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        use_attribute_docstrings=True,
+        arbitrary_types_allowed=True,
+        protected_namespaces=(),
+        defer_build=True,
+    )
+
+    #: Other accepted names of keys.
+    synonyms: ClassVar[Mapping[str, str]] = {}
+    #: Keys that people bring from other tools, and what to use in their place.
+    replaced: ClassVar[Mapping[str, str]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_keys(cls, values: Any) -> Any:
+        return cls.named_keys(values) if isinstance(values, Mapping) else values
+
+    @classmethod
+    def named_keys(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        """The values under their fields' own names. Any other key is an error."""
+        known = {}
+        for key, value in values.items():
+            name = cls.synonyms.get(key, key)
+            if key in cls.replaced:
+                raise _UnknownKey(key, f"is not an option of raydata; {cls.replaced[key]}")
+            if name not in cls.model_fields:
+                raise _UnknownKey(key, f"unknown key; {suggest(key, cls.model_fields)}")
+            if name in known:
+                raise _UnknownKey(key, f"sets `{name}` a second time; keep one")
+            known[name] = value
+        return known
+
+    def given(self) -> dict[str, Any]:
+        """The keys that were set, with their values."""
+        return {key: getattr(self, key) for key in self.model_fields_set}
+
+
+C = TypeVar("C", bound=Config)
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
+
+
+@dataclass(frozen=True)
+class RawConfig:
+    """Values that are not checked yet, and where they came from."""
+
+    values: dict[str, Any]
+    origin: str = "config"
+    lines: Lines = field(default_factory=dict)
+
+    def build(self, config_type: type[C]) -> C:
+        try:
+            return config_type.model_validate(self.values)
+        except pydantic.ValidationError as error:
+            raise self.explain(error) from None
+
+    def explain(self, error: pydantic.ValidationError) -> ConfigError:
+        messages = []
+        for problem in error.errors()[:5]:
+            path, cause = problem["loc"], problem.get("ctx", {}).get("error")
+            if isinstance(cause, _UnknownKey):
+                path = (*path, cause.key)
+            if cause is not None:
+                message = str(cause)
+            elif problem["type"] == "missing":
+                message = "is required; add it"
+            else:
+                wanted = problem["msg"].removeprefix("Input ").replace("tuple", "list")
+                message = f"{wanted}, not {problem['input']!r:.80}"
+            messages.append(f"{self.place(path)}: {message}")
+        return ConfigError("\n".join(messages))
+
+    def inner(self, key: str, values: dict[str, Any]) -> "RawConfig":
+        """A config that is nested under `key`, with its lines."""
+        lines = {at[1:]: line for at, line in self.lines.items() if at[0] == key and at[1:]}
+        return RawConfig(values, self.origin, lines)
+
+    def place(self, path: tuple[str | int, ...]) -> str:
+        prefixes = (path[:length] for length in range(len(path), 0, -1))
+        line = next((self.lines[prefix] for prefix in prefixes if prefix in self.lines), None)
+        where = f"{self.origin}, line {line}" if line else self.origin
+        return f"{where}: {'.'.join(map(str, path))}" if path else where
+
+
+def read_config(source: ConfigSource, overrides: Sequence[str] = ()) -> RawConfig:
+    """Gather a config's values. Relative paths in overrides start at the working directory."""
+    origin, lines = "config", Lines()
+    if isinstance(source, Config):
+        values = source.given() | ({"kind": source.kind} if hasattr(source, "kind") else {})
+    elif isinstance(source, Mapping):
+        values = dict(source)
+    elif isinstance(source, str | os.PathLike):
+        origin = os.fspath(source)
+        values, lines = read_yaml(storage.absolute(source))
+        if not isinstance(values, dict):
+            raise ConfigError(f"{origin} is not a config. Write `key: value` lines in YAML.")
+    else:
+        raise ConfigError(f"A config is a path, a dict or a typed config, not {source!r:.80}.")
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals or not key:
+            raise ConfigError(f"{override!r} is not an override. Write it as key=value.")
+        path = tuple(key.strip().split("."))
+        values = _with_value(values, path, parse_yaml(text, f"override {key}")[0])
+        lines = {at: line for at, line in lines.items() if at[: len(path)] != path}
+    return RawConfig(values, origin, lines)
+
+
+def _with_value(tree: Any, path: tuple[str, ...], value: Any) -> Any:
+    if not path:
+        return value
+    if isinstance(tree, list | tuple) and path[0].isdecimal() and int(path[0]) < len(tree):
+        at = int(path[0])
+        return [*tree[:at], _with_value(tree[at], path[1:], value), *tree[at + 1 :]]
+    branch = tree.given() if isinstance(tree, Config) else tree
+    branch = dict(branch) if isinstance(branch, Mapping) else {}
+    return branch | {path[0]: _with_value(branch.get(path[0]), path[1:], value)}

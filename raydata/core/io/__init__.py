@@ -1,0 +1,1 @@
+"""Storage, listing, the node cache and secrets."""

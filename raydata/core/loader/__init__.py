@@ -1,0 +1,1 @@
+"""The cursor, its feeds, prefetching, ranks and tensors."""

@@ -1,0 +1,95 @@
+"""Batches of rows: cut next to the consumer, or in actors if there is a transform."""
+
+import time
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from raydata.core.io import storage
+from raydata.core.loader import tensors
+from raydata.core.order.positions import BatchSlice, EpochSpec, LaneShuffle, positions_of
+from raydata.core.ragged import Ragged
+from raydata.core.source import BatchSource, LoadStats, Sample, SampleSource
+from raydata.core.store.base import MANIFEST, Store
+from raydata.core.store.chunks import ChunkReader
+
+#: Values with one entry for each sample. Text is held in arrays of objects.
+Columns = dict[str, np.ndarray | Ragged]
+
+_GROUP_BYTES = 16 << 20
+
+
+class RowSource(BatchSource, SampleSource):
+    block_samples = 1024
+
+    def __init__(
+        self, store: Store[Any], spec: EpochSpec, written: dict[str, Any], samples_per_row: int = 1
+    ) -> None:
+        self.store = store
+        self._reader = ChunkReader(store.shards, written)
+        self._samples_per_row = samples_per_row
+        rows = int(self._reader.rows.sum())
+        super().__init__(spec, rows * samples_per_row)
+        self._order = LaneShuffle(self._reader.rows * samples_per_row, spec)
+        row_bytes = sum(chunk["file"]["bytes"] for chunk in written["chunks"]) // rows + 1
+        self.group_samples = min(8192, _GROUP_BYTES // row_bytes)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self.store).source, (self.store, self.spec)
+
+    def shared_paths(self) -> list[str]:
+        return [storage.join(self.store.uri, MANIFEST)]
+
+    @abstractmethod
+    def columns(self, rows: pa.Table, epoch: int, positions: np.ndarray) -> Columns:
+        """The samples that stored rows become. Called for many batches at once."""
+
+    @abstractmethod
+    def assemble(self, columns: Columns, share: BatchSlice) -> Any:
+        """One batch."""
+
+    def read(self, epoch: int, positions: np.ndarray) -> Columns:
+        chunks, samples = self._order.locate(epoch, positions)
+        start = time.perf_counter()
+        rows = self._reader.take(chunks, samples // self._samples_per_row)
+        self.stats.seconds["read"] += time.perf_counter() - start
+        return self.columns(rows, epoch, positions)
+
+    def batches(self, shares: Sequence[BatchSlice]) -> Iterator[Any]:
+        columns = self.read(shares[0].epoch, positions_of(shares, self.spec.global_batch_size))
+        start = 0
+        for share in shares:
+            own = slice(start, start := start + share.size)
+            yield self.assemble({name: column[own] for name, column in columns.items()}, share)
+
+    def samples(self, share: BatchSlice, stats: LoadStats) -> Iterator[tuple[int, Sample]]:
+        positions = positions_of([share], self.spec.global_batch_size)
+        start, columns = time.perf_counter(), self.read(share.epoch, positions)
+        reading = self.take_stats().seconds["read"]
+        stats.seconds["read"] += reading
+        stats.seconds["decode"] += time.perf_counter() - start - reading
+        for row, position in enumerate(positions.tolist()):
+            yield position, {name: column[row] for name, column in columns.items()}
+
+    def blank(self) -> Sample:
+        return next(self.samples(BatchSlice(0, 0, 0, 1), LoadStats()))[1]
+
+    def finish(self, samples: list[Sample], keep: int, share: BatchSlice) -> Any:
+        template = self.read(0, np.zeros(0, np.int64))
+        columns: Columns = {}
+        for name in samples[0]:
+            values = [sample[name] for sample in samples]
+            if isinstance(like := template.get(name), Ragged):
+                columns[name] = Ragged.from_rows(values[:keep], like.values.dtype)
+            else:
+                stacked = tensors.stack(values, keep, f"sample[{name!r}]")
+                columns[name] = np.array(stacked, object) if isinstance(stacked, list) else stacked
+        return self.assemble(columns, share)
+
+
+def as_output(column: np.ndarray) -> Any:
+    """A tensor of its own for numbers, and a list for text."""
+    return column.tolist() if column.dtype == object else tensors.to_torch(np.array(column))

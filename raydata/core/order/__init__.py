@@ -1,0 +1,1 @@
+"""Positions, shuffles, splits and states. Pure: no Ray and no files."""

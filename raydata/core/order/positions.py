@@ -1,0 +1,128 @@
+"""Which sample comes where: pure functions of the seed, the epoch and the position."""
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from raydata.core.order.hashing import mix, permute
+
+
+class Stream(enum.IntEnum):
+    """Keeps the uses of one (seed, epoch, position) independent. Values never change."""
+
+    ORDER = 1
+    WINDOW = 2
+    REPLACEMENT = 3
+    SAMPLE = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class EpochSpec:
+    """Everything about a pass over a split that is the same on every rank."""
+
+    split: str
+    seed: int
+    global_batch_size: int
+    shuffle: bool
+    drop_last: bool
+
+    def steps(self, samples: int) -> int:
+        full, rest = divmod(samples, self.global_batch_size)
+        return full + bool(rest and not self.drop_last)
+
+    def bits(self, stream: Stream, epoch: int, *keys: int | np.ndarray) -> np.ndarray:
+        """Random bits for positions. An unshuffled pass is the same in every epoch."""
+        return mix(self.seed, stream, epoch if self.shuffle else 0, *keys)
+
+
+class BatchSlice(NamedTuple):
+    """Slots [start, stop) of the global batch of one step."""
+
+    epoch: int
+    step: int
+    start: int
+    stop: int
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+
+def rank_slots(count: int, rank: int, world_size: int) -> tuple[int, int]:
+    """A rank's slots of a global batch of `count`. Sizes differ by at most one."""
+    each, extra = divmod(count, world_size)
+    start = rank * each + min(rank, extra)
+    return start, start + each + (rank < extra)
+
+
+def positions_of(shares: Sequence[BatchSlice], global_batch_size: int) -> np.ndarray:
+    """The places of the shares' samples in their epoch, one share after another."""
+    return np.concatenate(
+        [np.arange(s.start, s.stop) + s.step * global_batch_size for s in shares], dtype=np.int64
+    )
+
+
+class LaneShuffle:
+    """A shuffle that lets each rank read mostly its own chunks.
+
+    The chunks are shuffled and laid end to end, and those rows are cut into lanes. Each lane
+    feeds a fixed run of slots in every global batch, so a rank, whose slots are contiguous, reads
+    only its own lanes. Within a lane, rows are shuffled in windows of a few chunks.
+    """
+
+    LANES = 64
+    WINDOW_CHUNKS = 3
+    #: A store of no more chunks than this is small enough for every rank to read all of it.
+    FULL_SHUFFLE_CHUNKS = 16
+
+    def __init__(self, chunk_rows: np.ndarray, spec: EpochSpec) -> None:
+        self._rows, self._spec = chunk_rows, spec
+        self._starts = np.concatenate([[0], np.cumsum(chunk_rows)])
+        self._total = int(self._starts[-1])
+        size, lanes = spec.global_batch_size, min(self.LANES, spec.global_batch_size)
+        self._first_slots = np.arange(lanes + 1) * size // lanes
+        self._lane_of_slot = np.searchsorted(self._first_slots, np.arange(size), "right") - 1
+        # The slots of the last, short batch give their lanes one more row each.
+        steps, rest = divmod(self._total, size)
+        self._lane_starts = steps * self._first_slots + np.minimum(self._first_slots, rest)
+        self._window = self.WINDOW_CHUNKS * -(-self._total // len(chunk_rows))
+        self._layout: tuple[int, np.ndarray, np.ndarray] | None = None
+
+    def locate(self, epoch: int, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The chunk of each position, and the row within it."""
+        if not self._spec.shuffle or len(self._rows) <= self.FULL_SHUFFLE_CHUNKS:
+            return _find(self._starts, Shuffle(self._total, self._spec).indices(epoch, positions))
+        step, slot = np.divmod(positions, self._spec.global_batch_size)
+        lane = self._lane_of_slot[slot]
+        along = step * np.diff(self._first_slots)[lane] + slot - self._first_slots[lane]
+        window, within = np.divmod(along, self._window)
+        start = self._lane_starts[lane] + window * self._window
+        size = np.minimum(self._window, self._lane_starts[lane + 1] - start)
+        rows = start + permute(within, size, self._spec.bits(Stream.WINDOW, epoch, start))
+        if self._layout is None or self._layout[0] != epoch:
+            count = len(self._rows)
+            order = Shuffle(count, self._spec).indices(epoch, np.arange(count))
+            self._layout = epoch, order, np.concatenate([[0], np.cumsum(self._rows[order])])
+        _, order, starts = self._layout
+        place, row = _find(starts, rows)
+        return order[place], row
+
+
+def _find(starts: np.ndarray, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    chunk = np.searchsorted(starts, indices, "right") - 1
+    return chunk, indices - starts[chunk]
+
+
+class Shuffle:
+    """A full shuffle, for samples that cost the same wherever they lie."""
+
+    def __init__(self, samples: int, spec: EpochSpec) -> None:
+        self.samples, self.spec = samples, spec
+
+    def indices(self, epoch: int, positions: np.ndarray) -> np.ndarray:
+        if not self.spec.shuffle:
+            return positions
+        return permute(positions, self.samples, self.spec.bits(Stream.ORDER, epoch))

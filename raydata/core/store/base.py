@@ -1,0 +1,192 @@
+"""A finished store, and the protocol that each data kind implements on top of it."""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
+
+from raydata.core.config.base import Config, RawConfig
+from raydata.core.config.functions import without_code
+from raydata.core.errors import ConfigError, StoreError, suggest
+from raydata.core.io import storage
+from raydata.core.io.storage import File
+from raydata.core.order.hashing import checksum, digest
+from raydata.core.order.positions import EpochSpec
+from raydata.core.order.splits import SPLITS
+from raydata.core.source import Source
+from raydata.core.store.figures import Figure
+from raydata.core.store.shards import Shards, read_json, shards_in
+
+if TYPE_CHECKING:
+    import ray.data
+
+    from raydata.core.store.ingestion import Ingestion
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+
+C = TypeVar("C", bound=Config)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Built:
+    """What a kind's ingest hands back. All of it is JSON."""
+
+    #: The kind's own description of its shards.
+    content: dict[str, Any]
+    #: Equal for two stores that hold the same samples, wherever they and their sources lie.
+    content_id: str
+    splits: dict[str, int]
+    rows: int
+    sources: Sequence[File]
+    #: Counts for the summary, and whatever else the report should hold.
+    counts: dict[str, int | float] = field(default_factory=dict)
+    details: dict[str, Any] = field(default_factory=dict)
+
+
+def require_version(uri: str, header: Any) -> None:
+    version = header.get("format_version") if isinstance(header, dict) else None
+    if not isinstance(version, int):
+        raise StoreError(f"{uri} was not written by raydata. Check the path.")
+    if version > FORMAT_VERSION:
+        raise StoreError(
+            f"{uri} has format version {version}, and this raydata reads up to {FORMAT_VERSION}. "
+            "Upgrade raydata."
+        )
+
+
+def read_manifest(uri: str) -> dict[str, Any]:
+    path = storage.join(uri, MANIFEST)
+    if storage.stat(path) is None:
+        found = "holds no finished store" if storage.is_folder(uri) else "does not exist"
+        raise StoreError(f"{uri} {found}. Run `raydata ingest CONFIG --out {uri}`.")
+    manifest = read_json(path)
+    require_version(uri, manifest)
+    keys = {"kind", "config", "content", "content_id", "splits", "sources", "report"}
+    if not keys <= manifest.keys():
+        raise StoreError(f"{path} is not a raydata manifest. Run the ingest again.")
+    return dict(manifest)
+
+
+class Store(ABC, Generic[C]):
+    """Ingested data, as `raydata.ingest` and `raydata.open` return it. Each kind subclasses it."""
+
+    config_type: ClassVar[type[Any]]
+    #: Keys that shape batches and not shards, so that `with_options` may change them.
+    batch_options: ClassVar[frozenset[str]] = frozenset()
+    #: Whether a shuffled pass drops its last, short batch unless told otherwise.
+    drops_last: ClassVar[bool] = True
+
+    def __init__(
+        self,
+        uri: str,
+        manifest: dict[str, Any],
+        config: C | None = None,
+        shards: Shards | None = None,
+    ) -> None:
+        self.uri = uri
+        self.manifest = manifest
+        self.shards = shards or Shards(uri)
+        self.kind: str = manifest["kind"]
+        self.content: dict[str, Any] = manifest["content"]
+        #: The number of rows in each split that has any.
+        self.splits: dict[str, int] = manifest["splits"]
+        self.config: C = config or self.stored_config()
+
+    def __repr__(self) -> str:
+        return f"<raydata {self.kind} store at {self.uri}: {self.splits}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.uri, self.manifest, self.config, self.shards)
+
+    @classmethod
+    @abstractmethod
+    def build(cls, config: C, run: "Ingestion") -> Built:
+        """Read the sources and write the shards."""
+
+    @classmethod
+    def default_out(cls, config: C) -> str | None:
+        """Where the store goes if the config itself implies a place."""
+        return None
+
+    @abstractmethod
+    def source(self, spec: EpochSpec) -> Source:
+        """The batches of one pass over a split."""
+
+    @abstractmethod
+    def _dataset(self, split: str) -> "ray.data.Dataset": ...
+
+    def stored_config(self) -> C:
+        origin = storage.join(self.uri, MANIFEST)
+        with without_code():
+            return RawConfig(self.manifest["config"], origin).build(self.config_type)
+
+    def to_dataset(self, split: str = "train") -> "ray.data.Dataset":
+        """A split as a `ray.data.Dataset`."""
+        from raydata.core.cluster.runtime import ensure_ray
+
+        self.require_split(split)
+        ensure_ray()
+        return self._dataset(split)
+
+    def with_options(self, **options: Any) -> Self:
+        """The same store, with other values for keys that shape only its batches."""
+        if fixed := sorted(options.keys() - self.batch_options):
+            raise ConfigError(
+                f"`{fixed[0]}` cannot change without a new ingest; "
+                f"{suggest(fixed[0], sorted(self.batch_options))}"
+            )
+        config = RawConfig(self.config.given() | options).build(self.config_type)
+        return type(self)(self.uri, self.manifest, config, self.shards)
+
+    def require_split(self, split: str) -> None:
+        if split not in SPLITS:
+            raise ConfigError(f"split={split!r} is not a split; {suggest(split, SPLITS)}")
+        if not self.splits.get(split):
+            raise ConfigError(
+                f"{self.uri} has no {split} split, only {', '.join(self.splits)}. "
+                "Ask for one in the config and ingest again."
+            )
+
+    @property
+    def report(self) -> dict[str, Any]:
+        """The `report.json` of the ingest that wrote this store."""
+        return dict(self.shards.json(self.manifest["report"]))
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Changes when the samples or the options that shape batches do."""
+        # Defaults are left out, so that an option added in a later release changes nothing.
+        options = self.config.model_dump(
+            mode="json", include=set(self.batch_options), exclude_defaults=True
+        )
+        return digest(self.manifest["content_id"], options)
+
+    def figures(self) -> Iterator[Figure]:
+        """What `report.html` shows besides the counts."""
+        yield from ()
+
+    def problems(self) -> Iterator[str]:
+        """Every way in which the store differs from its manifest or its sources."""
+        if damaged := list(self._damaged(shards_in(self.manifest))):
+            yield from damaged
+            return
+        for row in self.shards.table(self.manifest["sources"]).to_pylist():
+            then = File(**row)
+            if (now := storage.stat(then.uri)) is None:
+                yield f"The source {then.uri} is gone. Restore it, or run the ingest again."
+            elif now != then:
+                yield f"The source {then.uri} has changed. Run the ingest again."
+        yield from self._content_problems()
+
+    def _damaged(self, shards: Iterable[str]) -> Iterator[str]:
+        for name in shards:
+            if storage.stat(uri := self.shards.uri(name)) is None:
+                yield f"{uri} is missing. Run the ingest again."
+            elif not name.startswith(checksum(storage.map_file(uri))):
+                yield f"{uri} does not match its checksum. Delete it and run the ingest again."
+
+    def _content_problems(self) -> Iterator[str]:
+        """A kind's own checks, once the shards are known to be whole."""
+        yield from ()

@@ -1,0 +1,66 @@
+"""What models on sequences and on items share: options that run at ingest, and are theirs."""
+
+import json
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from raydata.core.config.functions import identity, load_function
+from raydata.core.io import storage
+from raydata.core.order.positions import BatchSlice, EpochSpec
+from raydata.core.store.ingestion import Ingestion
+from raydata.formats.arrays import load_array
+from raydata.formats.reading import list_data
+from raydata.objectives.base import Job, Objective
+
+if TYPE_CHECKING:
+    from raydata.sweeps.registry.saved import SavedModel
+
+
+def in_order(split: str, batch_size: int) -> EpochSpec:
+    return EpochSpec(
+        split=split, seed=0, global_batch_size=batch_size, shuffle=False, drop_last=False
+    )
+
+
+def shares_of(rows: int, batch_size: int) -> Iterator[BatchSlice]:
+    for step, start in enumerate(range(0, rows, batch_size)):
+        yield BatchSlice(0, step, 0, min(batch_size, rows - start))
+
+
+class RecordObjective(Objective):
+    #: Keys that shape what a model sees, and take effect at ingest.
+    shaping: ClassVar[tuple[str, ...]] = (
+        *("feature_map", "features_to_consider", "preprocessing_functions", "iterate_per_row"),
+        *("num_placeholder_tokens_map", "oov_token"),
+    )
+
+    @classmethod
+    def given_splits(cls, config: Any, run: Ingestion) -> set[str]:
+        return set(list_data(config.data_folder, run, config.file_format))
+
+    def carry(self) -> dict[str, Any]:
+        config = self.data.config
+        carried: dict[str, Any] = {
+            "preprocessing_functions": tuple(map(load_function, config.preprocessing_functions))
+        }
+        for key in {"semantic_id_map", "embedding_map"} & config.model_fields_set:
+            carried[key] = {n: load_array(m, key).copy() for n, m in getattr(config, key).items()}
+        if maps := getattr(config, "category_maps", None):
+            carried["category_maps"] = {
+                name: json.loads(storage.read_bytes(one)) if isinstance(one, str) else one
+                for name, one in maps.items()
+            }
+        return carried
+
+    def shaped_for(self, saved: "SavedModel", job: Job) -> Any:
+        """This store, or its files ingested again if the saved model reads them another way."""
+        ours, theirs = self.data.config, saved.data.config
+        own = {key: getattr(theirs, key) for key in self.shaping}
+        current = {key: getattr(ours, key) for key in self.shaping} | self.carry()
+        if all(identity(current[key]) == identity(value) for key, value in own.items()):
+            return self.data
+        return job.ingest(self.data, **own)
+
+    def ingest_new(self, path: str, job: Job, **changes: Any) -> Any:
+        unset = dict.fromkeys(("limit_files", "file_format", "format"))
+        return job.ingest(self.data, data_folder=path, val_ratio=0, test_ratio=0, **unset | changes)

@@ -1,0 +1,1 @@
+"""Saved models, their versions and their predictions."""

@@ -1,0 +1,318 @@
+"""Runs, versions and aliases in MLflow."""
+
+import contextlib
+import json
+import logging
+import os
+import tempfile
+import time
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from raydata.core.errors import ConfigError, RunError, StoreError, suggest
+from raydata.core.io import storage
+from raydata.core.io.secrets import expand, redact
+from raydata.core.order.hashing import checksum
+from raydata.sweeps.config import check_name
+from raydata.sweeps.registry.saved import ESTIMATOR, WEIGHTS, Files, SavedModel
+
+DATABASE = "mlflow.db"
+_SQLITE = "sqlite:///"
+#: The lock is held for two writes, so one this old belongs to a process that died.
+_STALE_LOCK_SECONDS = 60
+_TRIAL, _ELIGIBLE = "raydata.trial", "raydata.passed_gates"
+
+
+def registry_uri(given: str, base: str | None = None) -> str:
+    """A URI from a URI, a SQLite file, or a sweep's output folder."""
+    given = expand(given, "registry_uri")
+    if "://" in given.removeprefix(_SQLITE) or given.startswith("databricks"):
+        return given
+    path = storage.absolute(given.removeprefix(_SQLITE), base)
+    is_file = given.startswith(_SQLITE) or path.endswith((".db", ".sqlite", ".sqlite3"))
+    return _SQLITE + (path if is_file else storage.join(path, DATABASE))
+
+
+def _sqlite_file(uri: str) -> str:
+    return uri.removeprefix(_SQLITE).partition("?")[0]
+
+
+def split_reference(model: str) -> tuple[str, str | None]:
+    name, _, which = model.partition("@")
+    try:
+        return check_name(name), which or None
+    except ValueError as error:
+        raise ConfigError(f"{error}.") from None
+
+
+def find_registry(name: str, given: str | os.PathLike[str] | None) -> "Registry":
+    """The one given, else that of the default output folder, else that of the environment."""
+    ambient = os.environ.get("MLFLOW_REGISTRY_URI") or os.environ.get("MLFLOW_TRACKING_URI")
+    if not given and (os.path.isfile(f"runs/{name}/{DATABASE}") or not ambient):
+        given = f"runs/{name}"
+    uri = registry_uri(os.fspath(given or ambient or ""))
+    if uri.startswith(_SQLITE) and not os.path.isfile(_sqlite_file(uri)):
+        raise StoreError(
+            f"There is no registry at {uri.removeprefix(_SQLITE)}. Give the sweep's output folder "
+            "or its `registry_uri` with --registry."
+        )
+    return Registry(uri)
+
+
+class Registry:
+    def __init__(self, uri: str) -> None:
+        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+        os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+        os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
+        # By default a server that is down takes minutes to report.
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "3")
+        from mlflow import MlflowClient
+
+        for name in ("mlflow", "alembic"):
+            logging.getLogger(name).setLevel(logging.ERROR)
+        self.uri, self._folder = redact(uri), None
+        with self._errors(), contextlib.ExitStack() as stack:
+            if uri.startswith(_SQLITE):
+                (folder := Path(_sqlite_file(uri)).parent).mkdir(parents=True, exist_ok=True)
+                self._folder = folder / "artifacts"
+                # Two processes that both create the tables would leave them half made.
+                stack.enter_context(FileLock(f"{_sqlite_file(uri)}.lock"))
+            self._client = MlflowClient(uri, uri)
+            self._client.search_registered_models(max_results=1)
+
+    @contextlib.contextmanager
+    def _errors(self) -> Iterator[None]:
+        from mlflow.exceptions import MlflowException
+        from sqlalchemy.exc import SQLAlchemyError
+
+        try:
+            yield
+        except ImportError as error:
+            raise ConfigError(
+                f"The registry {self.uri} needs a driver ({error}). Install it."
+            ) from None
+        except (MlflowException, SQLAlchemyError, OSError) as error:
+            raise RunError(
+                f"The registry {self.uri} failed: {redact(str(error))[:300]}. Check it and run "
+                "again; finished trials are kept."
+            ) from None
+
+    @contextlib.contextmanager
+    def _unless(self, *codes: str) -> Iterator[None]:
+        from mlflow.exceptions import MlflowException
+
+        with self._errors():
+            try:
+                yield
+            except MlflowException as error:
+                if error.error_code not in codes:
+                    raise
+
+    def _model(self, name: str) -> Any:
+        with self._unless("RESOURCE_DOES_NOT_EXIST"):
+            return self._client.get_registered_model(name)
+        return None
+
+    def _versions(self, name: str) -> list[Any]:
+        found: list[Any] = []
+        page: Any = None
+        with self._errors():
+            while page is None or page.token:
+                page = self._client.search_model_versions(
+                    f"name = '{name}'", page_token=page and page.token
+                )
+                found += page
+        return sorted(found, key=lambda version: int(version.version))
+
+    def holder(self, name: str, alias: str) -> int | None:
+        model = self._model(name)
+        return int(model.aliases[alias]) if model and alias in model.aliases else None
+
+    def _require(self, name: str) -> Any:
+        if (model := self._model(name)) is None:
+            with self._errors():
+                names = [model.name for model in self._client.search_registered_models()]
+            remedy = suggest(name, names) if names else "run a sweep first"
+            raise StoreError(f"{self.uri} has no model {name!r}; {remedy}")
+        return model
+
+    def describe(self, name: str) -> list[dict[str, Any]]:
+        """Each version's number, aliases, time, family and test metrics."""
+        aliases = self._require(name).aliases
+        return [
+            {
+                "version": int(one.version),
+                "aliases": sorted(
+                    a for a, version in aliases.items() if int(version) == int(one.version)
+                ),
+                "created": one.creation_timestamp / 1000,
+                "family": one.tags.get("raydata.family"),
+                "test": json.loads(one.tags.get("raydata.test", "{}")),
+                "passed_gates": one.tags.get(_ELIGIBLE) == "true",
+            }
+            for one in self._versions(name)
+        ]
+
+    def register(self, name: str, files: Files, report: dict[str, Any]) -> int:
+        """A run with its trials, and a version. The same winner again keeps its version."""
+        best, passed = report["best"], all(gate["passed"] for gate in report["gates"])
+        trained = files.get(WEIGHTS) or files[ESTIMATOR]
+        key = f"{best['trial']}/{checksum(trained)}"
+        with self._unless("RESOURCE_ALREADY_EXISTS"):
+            self._client.create_registered_model(name)
+        with self._errors():
+            if same := [one for one in self._versions(name) if one.tags.get(_TRIAL) == key]:
+                self._client.set_model_version_tag(
+                    name, same[-1].version, _ELIGIBLE, json.dumps(passed)
+                )
+                return int(same[-1].version)
+            run = self._log(name, files, report)
+            tags = {_TRIAL: key, _ELIGIBLE: json.dumps(passed), "raydata.family": best["family"]}
+            tags["raydata.test"] = json.dumps(report["metrics"]["test"])
+            source = f"{run.info.artifact_uri}/model"
+            return int(
+                self._client.create_model_version(name, source, run.info.run_id, tags).version
+            )
+
+    def _log(self, name: str, files: Files, report: dict[str, Any]) -> Any:
+        client = self._client
+        with self._unless("RESOURCE_ALREADY_EXISTS"):
+            client.create_experiment(name, self._folder and self._folder.as_uri())  # type: ignore[arg-type]
+        experiment = client.get_experiment_by_name(name).experiment_id  # type: ignore[union-attr]
+        run = client.create_run(experiment, run_name=name)
+        with tempfile.TemporaryDirectory() as folder:
+            for path, content in files.items():
+                storage.write_bytes(storage.join(folder, path), content)
+            self._artifacts(run.info.run_id).log_artifacts(folder, "model")
+        for trial in report["trials"]:
+            tags = {"mlflow.parentRunId": run.info.run_id}
+            child = client.create_run(
+                experiment, tags=tags, run_name=f"{trial['family']}-{trial['id']}"
+            )
+            curves = [({"val": epoch["val"]}, epoch["epoch"]) for epoch in trial["history"]]
+            self._finish(child, trial["params"], curves, failed=trial["status"] == "failed")
+        params = report["best"]["params"] | {"family": report["best"]["family"]}
+        self._finish(run, params, [(report["metrics"], 0)], failed=False)
+        return run
+
+    def _finish(self, run: Any, params: dict[str, Any], steps: list[Any], failed: bool) -> None:
+        from mlflow.entities import Metric, Param
+
+        now = int(time.time() * 1000)
+        metrics = [
+            Metric(_key(f"{split}_{metric}"), value, now, step)
+            for splits, step in steps
+            for split, own in splits.items()
+            for metric, value in own.items()
+            if value is not None
+        ]
+        given = [Param(_key(key), str(value)[:500]) for key, value in params.items()]
+        self._client.log_batch(run.info.run_id, metrics, given)
+        self._client.set_terminated(run.info.run_id, "FAILED" if failed else "FINISHED")
+
+    def _artifacts(self, run_id: str) -> Any:
+        """Beside a SQLite file wherever that lies now, so that its folder may be moved."""
+        from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+
+        uri = self._client.get_run(run_id).info.artifact_uri
+        if self._folder and uri.startswith("file:") and "/artifacts/" + run_id in uri:
+            uri = (self._folder / run_id / "artifacts").as_uri()
+        return get_artifact_repository(uri, tracking_uri=self._client.tracking_uri)
+
+    def load(self, name: str, which: str | int, store: str | None = None) -> SavedModel:
+        """By alias or by version."""
+        aliases, versions = (
+            self._require(name).aliases,
+            {int(v.version): v for v in self._versions(name)},
+        )
+        number = int(which) if str(which).isdecimal() else int(aliases.get(which, 0))
+        if number not in versions:
+            remedy = suggest(which, [*aliases, *map(str, versions)])
+            raise StoreError(f"{name} has no alias or version {which!r}; {remedy}")
+        if _TRIAL not in versions[number].tags:
+            raise StoreError(
+                f"Version {number} of {name} was not made by raydata. Load it with MLflow."
+            )
+        with self._errors(), tempfile.TemporaryDirectory() as folder:
+            root = Path(
+                self._artifacts(versions[number].run_id).download_artifacts("model", folder)
+            )
+            files = {
+                p.relative_to(root).as_posix(): p.read_bytes()
+                for p in root.rglob("*")
+                if p.is_file()
+            }
+        return SavedModel(files, number, store)
+
+    @contextlib.contextmanager
+    def _lock(self, name: str) -> Iterator[None]:
+        """MLflow's aliases have no compare-and-set, but only one client can create a given name."""
+        lock, mine = f"{name}.lock", False
+        seen: tuple[Any, float] = (None, 0)
+        while not mine:
+            with self._unless("RESOURCE_ALREADY_EXISTS"):
+                mine = bool(self._client.create_registered_model(lock, {"owner": uuid.uuid4().hex}))
+            if not mine and (held := self._model(lock)):
+                # Timed here, as the clocks of two machines may differ.
+                seen = seen if seen[0] == held.tags else (held.tags, time.monotonic())
+                if time.monotonic() - seen[1] > _STALE_LOCK_SECONDS:
+                    with self._unless("RESOURCE_DOES_NOT_EXIST"):
+                        self._client.delete_registered_model(lock)
+                time.sleep(0.1)
+        try:
+            yield
+        finally:
+            with self._unless("RESOURCE_DOES_NOT_EXIST"):
+                self._client.delete_registered_model(lock)
+
+    def _earlier(self, name: str, alias: str) -> list[int]:
+        return list(json.loads(self._require(name).tags.get(f"raydata.earlier.{alias}", "[]")))
+
+    def _point(self, name: str, alias: str, version: int, earlier: list[int]) -> None:
+        with self._errors():
+            self._client.set_registered_model_alias(name, alias, str(version))
+            self._client.set_registered_model_tag(
+                name, f"raydata.earlier.{alias}", json.dumps(earlier[-200:])
+            )
+
+    def promote(self, name: str, alias: str, version: int, expected: int | None) -> bool:
+        """Move the alias, unless its holder is no longer the `expected` one."""
+        known = {one["version"]: one for one in self.describe(name)}
+        if version not in known:
+            raise ConfigError(
+                f"{name} has no version {version}; {suggest(version, map(str, known))}"
+            )
+        if not known[version]["passed_gates"]:
+            raise ConfigError(
+                f"Version {version} of {name} missed a gate. Change the gate, and sweep again."
+            )
+        with self._lock(name):
+            if self.holder(name, alias) != expected:
+                return False
+            if expected != version:
+                self._point(
+                    name, alias, version, [*self._earlier(name, alias), *filter(None, [expected])]
+                )
+            return True
+
+    def roll_back(self, name: str, alias: str) -> int:
+        """Give the alias back to the last version that had it and still passes the gates."""
+        with self._lock(name):
+            passing = {one["version"] for one in self.describe(name) if one["passed_gates"]}
+            if not (earlier := [old for old in self._earlier(name, alias) if old in passing]):
+                raise ConfigError(
+                    f"No version had {name}@{alias} before. Choose one with --promote."
+                )
+            self._point(name, alias, earlier[-1], earlier[:-1])
+            return earlier[-1]
+
+
+def _key(name: str) -> str:
+    """MLflow takes few characters in the names of metrics and parameters."""
+    return "".join(c if c.isalnum() or c in "_-. " else "_at_" if c == "@" else "_" for c in name)[
+        :250
+    ]

@@ -1,0 +1,175 @@
+"""A trained model with all that it needs, as the files that a registry keeps."""
+
+import dataclasses
+import functools
+import io
+import json
+import os
+import pickle
+import tempfile
+import warnings
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, Self
+
+import pyarrow as pa
+
+from raydata.core.config.base import RawConfig
+from raydata.core.errors import StoreError
+from raydata.core.io import storage
+from raydata.core.loader import tensors
+from raydata.core.store.base import Store, require_version
+from raydata.core.store.shards import Shard, Shards, shards_in
+from raydata.kinds import objective_type, stored_kind
+from raydata.objectives.base import Job, Objective
+from raydata.sweeps.recipes import Fitted, Recipe
+
+FACTS, CODE, WEIGHTS, ESTIMATOR = "model.json", "code.pkl", "weights.pt", "estimator.pkl"
+Files = dict[str, bytes]
+
+
+@dataclasses.dataclass(frozen=True)
+class _OwnShards(Shards):
+    """Looks among a model's own files before it looks in the store."""
+
+    files: Files
+
+    def buffer(self, shard: Shard) -> pa.Buffer:
+        own = self.files.get(f"shards/{shard['shard']}")
+        return super().buffer(shard) if own is None else pa.py_buffer(own)
+
+
+def restore_store(uri: str, manifest: dict[str, Any], carried: dict[str, Any], files: Files) -> Any:
+    """A store whose config has its code and maps, and none of the arrays that it was made from."""
+    kind = stored_kind(uri, manifest)
+    config = RawConfig(kind(uri, manifest).config.given() | carried).build(kind.config_type)
+    return kind(uri, manifest, config, _OwnShards(uri, files))
+
+
+def manifest_of(data: Store[Any]) -> dict[str, Any]:
+    return data.manifest | {"config": data.config.model_dump(mode="json", exclude_unset=True)}
+
+
+def pack(task: Objective, recipe: Recipe, trained: Files, facts: dict[str, Any]) -> Files:
+    from ray import cloudpickle
+
+    data = task.data
+    code = {"factory": recipe.factory, "params": dict(recipe.params), "carried": task.carry()}
+    facts = facts | {
+        "store": data.uri,
+        "fingerprint": data.fingerprint,
+        "manifest": manifest_of(data),
+    }
+    shards = {
+        f"shards/{name}": data.shards.buffer(Shard(shard=name, bytes=size)).to_pybytes()
+        for name, size in shards_in(task.kept_shards()).items()
+    }
+    return (
+        {FACTS: json.dumps(facts, indent=1).encode(), CODE: cloudpickle.dumps(code)}
+        | trained
+        | shards
+    )
+
+
+class SavedModel:
+    """A model from the registry, with its preprocessing and id maps.
+
+    Attributes:
+        model: the torch module, in evaluation mode, or the estimator.
+        data: the store as it was in training. `data.preprocessing`, `data.classes` and its id maps
+            work even if the store is gone.
+        facts: its family, parameters, seed, data fingerprint, sweep config and metrics.
+    """
+
+    def __init__(self, files: Files, version: int | None = None, store: str | None = None) -> None:
+        self.files, self.version, self._store = files, version, store
+        self.facts: dict[str, Any] = json.loads(files[FACTS])
+        require_version("The model", self.facts)
+        self.is_torch, self.device = WEIGHTS in files, "cpu"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SavedModel, (self.files, self.version, self._store)
+
+    def __repr__(self) -> str:
+        return (
+            f"<raydata model {self.facts['name']} version {self.version}: {self.facts['family']}>"
+        )
+
+    def _unpickle(self, name: str) -> Any:
+        try:
+            return pickle.loads(self.files[name])
+        except (ImportError, AttributeError) as error:
+            raise StoreError(
+                f"{self!r} needs code that is not here ({error}). Install it, or add its folder to "
+                "PYTHONPATH."
+            ) from None
+
+    @functools.cached_property
+    def _code(self) -> Any:
+        return self._unpickle(CODE)
+
+    @functools.cached_property
+    def data(self) -> Any:
+        shards = {name: own for name, own in self.files.items() if name.startswith("shards/")}
+        uri = self._store or self.facts["store"]
+        return restore_store(uri, self.facts["manifest"], self._code["carried"], shards)
+
+    @functools.cached_property
+    def _scorer(self) -> Any:
+        if not self.is_torch:
+            return Fitted(self._unpickle(ESTIMATOR), len(self.data.classes))
+        import torch
+
+        model = Recipe(self._code["factory"], self._code["params"]).build(self.data, 0)
+        state = torch.load(io.BytesIO(self.files[WEIGHTS]), map_location="cpu", weights_only=True)
+        model.load_state_dict(state["model"])
+        return model.eval()
+
+    @property
+    def model(self) -> Any:
+        return self._scorer if self.is_torch else self._scorer.estimator
+
+    def to(self, device: Any) -> Self:
+        if self.is_torch:
+            self._scorer.to(device)
+            self.device = device
+        return self
+
+    def task(self, wanted: Collection[str] = (), exclude_seen: bool | None = None) -> Objective:
+        exclude_seen = self.facts["exclude_seen"] if exclude_seen is None else exclude_seen
+        return objective_type(self.data.kind)(self.data, wanted, exclude_seen)
+
+    def run(self, function: Callable[[Any, Any], Any], batch: Any) -> Any:
+        """`function(model, batch)`, on the model's device and without gradients."""
+        if not self.is_torch:
+            return function(self._scorer, batch)
+        import torch
+
+        with torch.no_grad():
+            return function(self._scorer, tensors.to_device(batch, self.device))
+
+    def __call__(self, batch: Any) -> Any:
+        """The scores for a batch of a `Loader`."""
+        return self.run(lambda model, own: model(own), batch)
+
+    def predict(self, inputs: Any, top_k: int = 10) -> pa.Table:
+        """Predictions under your own ids and labels, in this process, as `raydata predict` writes.
+
+        Args:
+            inputs: a path, or rows in memory: an Arrow table, a data frame, a dict of columns, or
+                a list of node ids.
+            top_k: the items to give for each history.
+        """
+        from pyarrow import parquet
+
+        from raydata.sweeps.registry.predicting import predictions
+
+        with tempfile.TemporaryDirectory() as scratch:
+            if not isinstance(inputs, str | os.PathLike):
+                rows = {"id": inputs} if isinstance(inputs, list | tuple) else inputs
+                table = pa.table(dict(rows) if isinstance(rows, Mapping) else rows)
+                parquet.write_table(table, inputs := f"{scratch}/rows.parquet")
+            job = Job(scratch, self.facts["batch_size"], num_actors=0, top_k=top_k)
+            tables = list(predictions(self, storage.absolute(inputs), job))
+        for item in job.rejected:
+            warnings.warn("Left out {source}: {reason}".format(**item), stacklevel=2)
+        return pa.concat_tables(tables, promote_options="permissive")

@@ -1,0 +1,1 @@
+"""The search space, the budget and the Tune experiment."""

@@ -1,0 +1,1 @@
+"""One trial: a Ray Train run, or an estimator's fit."""

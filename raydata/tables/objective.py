@@ -1,0 +1,143 @@
+"""Models on tables."""
+
+import functools
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from raydata.core.errors import InputError
+from raydata.core.loader import tensors
+from raydata.core.store.chunks import ChunkReader, decode_schema
+from raydata.core.store.ingestion import Ingestion
+from raydata.formats import named_columns
+from raydata.formats.columns import array_of, is_list, lengths_of
+from raydata.formats.files import ReadOptions, detect
+from raydata.formats.options import match_column
+from raydata.formats.reading import Work, list_data
+from raydata.objectives.base import Incomparable, Job, Plan
+from raydata.objectives.supervised import Supervised
+from raydata.tables.config import TableConfig
+from raydata.tables.ingest import tidy_columns
+from raydata.tables.store import TableStore
+
+if TYPE_CHECKING:
+    from raydata.sweeps.registry.saved import SavedModel
+
+_ROWS_AT_ONCE = 8192
+
+
+def _tables(data: TableStore, split: str) -> Iterator[pa.Table]:
+    for table in ChunkReader(data.shards, data.content["splits"][split]).tables():
+        yield from _slices(table)
+
+
+def _slices(table: pa.Table) -> Iterator[pa.Table]:
+    return (table.slice(at, _ROWS_AT_ONCE) for at in range(0, table.num_rows, _ROWS_AT_ONCE))
+
+
+class TableObjective(Supervised):
+    data: TableStore
+
+    @classmethod
+    def given_splits(cls, config: TableConfig, run: Ingestion) -> set[str]:
+        named = {split for split in ("val", "test") if getattr(config, f"{split}_path")}
+        return named | set(list_data(config.path, run, config.file_format))
+
+    @classmethod
+    def ratios(cls, config: TableConfig) -> tuple[float, float]:
+        return config.val_size, config.test_size
+
+    @classmethod
+    def with_ratios(cls, config: TableConfig, val: float, test: float) -> dict[str, Any]:
+        return {"val_size": val, "test_size": test}
+
+    @property
+    def classes(self) -> list[Any]:
+        return self.data.classes
+
+    def targets(self, batch: Any) -> Any:
+        if not (classes := self.classes) or isinstance(classes[0], str):
+            return batch["target"]
+        values = tensors.to_numpy(batch["target"])
+        columns = np.searchsorted(classes, values)
+        known = np.take(classes, columns, mode="clip") == values
+        return np.where(known, columns, len(classes))
+
+    def arrays(self, split: str) -> dict[str, np.ndarray]:
+        """A whole split as one batch of NumPy values."""
+        preprocess = self.data.preprocessing
+        parts = [(preprocess(rows), self.data.targets(rows)) for rows in _tables(self.data, split)]
+        features, targets = map(np.concatenate, zip(*parts, strict=True))
+        return {"features": features, "target": targets}
+
+    def translate(self, saved: "SavedModel", split: str, job: Job) -> Iterator[Any]:
+        theirs: TableStore = saved.data
+        if (theirs.task, theirs.config.target) != (self.data.task, self.data.config.target):
+            raise Incomparable(f"it does {theirs.task} on {theirs.config.target!r}")
+        classes = theirs.classes
+        for rows in self._rows_with(
+            split, [step["column"] for step in theirs.preprocessing.steps], job
+        ):
+            targets = self.data.targets(rows)
+            if classes:
+                targets = self.columns_in(classes)[self.targets({"target": targets})]
+            if classes and not isinstance(classes[0], str):  # integer classes keep their values
+                targets = np.append(classes, classes[-1] + 1).take(targets, mode="clip")
+            batch = {"features": theirs.preprocessing(rows), "target": targets}
+            yield tensors.to_torch(batch) if saved.is_torch else batch
+
+    def _rows_with(self, split: str, columns: list[str], job: Job) -> Iterator[pa.Table]:
+        """A split's rows, read again from the files if it takes columns that are now dropped."""
+        config = self.data.config
+        dropped = tuple(name for name in config.drop_columns if not match_column(name, columns))
+        if dropped == config.drop_columns:
+            yield from _tables(self.data, split)
+            return
+        # Dropped columns feed the split's hash too, so these are the same rows.
+        wider = job.ingest(self.data, drop_columns=dropped, drop_na=False)
+        needed = decode_schema(self.data.content["splits"][split]["schema"]).names
+        for rows in _tables(wider, split):
+            for name in needed if config.drop_na else ():
+                column = array_of(rows, name)
+                rows = rows.filter(
+                    lengths_of(column) > 0 if is_list(column.type) else pc.is_valid(column)
+                )
+            yield rows
+
+    def plan_predictions(self, saved: "SavedModel", path: str, job: Job) -> Plan:
+        config, run, steps = self.data.config, job.ingestion(), self.data.preprocessing.steps
+        files, used = named_columns.files_of(path, run), [step["column"] for step in steps]
+        hints = (*used, config.target, *config.drop_columns)
+        first = detect(files[0], ReadOptions(options=config.text, hints=hints))
+        names = list(first.dialect.columns) if first.dialect else []
+        numbers = {match_column(step["column"], names) for step in steps if "fill" in step}
+        types = {n: t for n, t in config.text.types.items() if match_column(n, names)}
+        wants = ReadOptions(
+            options=config.text.model_copy(update={"types": types}),
+            ids=tuple(name for name in names if name not in numbers),
+            hints=hints,
+        )
+        plan = named_columns.plan_reading(run, files, wants).plan()
+        job.rejected += run.rejected
+        return functools.partial(self._predict, saved, wants), plan
+
+    def _predict(self, saved: "SavedModel", wants: ReadOptions, work: Work) -> pa.Table:
+        """Each row keeps the columns that are no features, such as its id."""
+        results, preprocess = [], self.data.preprocessing
+        for block in named_columns.read_work(wants, work):
+            names = block.table.column_names
+            used = {match_column(step["column"], names) for step in preprocess.steps}
+            for rows in _slices(block.table):
+                raw = rows.select([name for name in names if name in used])
+                try:
+                    batch = {"features": preprocess(pa.table(tidy_columns(raw, block.data.uri)))}
+                except InputError as error:
+                    raise InputError(f"{block.data.uri}: {error}") from None
+                output = saved(tensors.to_torch(batch) if saved.is_torch else batch)
+                found = self.describe(output, rows.num_rows)
+                kept = {f"input_{n}" if n in found else n: rows[n] for n in names if n not in used}
+                results.append(pa.table(kept | found))
+        return pa.concat_tables(results, promote_options="permissive") if results else pa.table({})
