@@ -146,7 +146,7 @@ class Bare(torch.utils.data.Dataset[int]):
     """raydata's decode function alone: nothing is sent anywhere."""
 
     def __init__(self, name: str) -> None:
-        from raydata.video.probe import probe
+        from raydata.media.probe import probe
 
         self.paths = sorted(map(str, corpus(name).iterdir()))[: len(FOOTAGE[name])]
         self.indexes = [probe(path, None) for path in self.paths]
@@ -156,8 +156,8 @@ class Bare(torch.utils.data.Dataset[int]):
         return 100_000
 
     def __getitem__(self, index: int) -> int:
+        from raydata.media.decode import decode_clip
         from raydata.video.clips import clip_frames, clip_start
-        from raydata.video.decode import decode_clip
 
         path, video = (items[index % len(items)] for items in (self.paths, self.indexes))
         count, bits = len(video.frame_packets), int(np.random.default_rng(index).integers(2**62))

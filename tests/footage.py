@@ -60,7 +60,7 @@ def damage(path):
 
 
 def crashing_decoder(uri, *args):
-    from raydata.video.decode import decode_clip
+    from raydata.media.decode import decode_clip
 
     if uri.endswith("03.mp4"):
         ctypes.string_at(0)

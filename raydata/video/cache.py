@@ -14,8 +14,8 @@ from raydata.core.io import storage
 from raydata.core.io.storage import File
 from raydata.core.store.ingestion import Ingestion, Task
 from raydata.core.store.shards import Shard, Shards
+from raydata.media.index import FrameIndex
 from raydata.video.config import DECODERS, VideoConfig
-from raydata.video.index import FrameIndex
 
 MIN_PSNR = 38.0
 _SEGMENT_BYTES = 64 << 20
@@ -121,7 +121,7 @@ class _Builder:
             if config.cache == "raw":
                 written = shards.put_bytes(pixels.reshape(-1).data, "rgb")
             else:
-                from raydata.video import compact
+                from raydata.media import compact
 
                 arrays, psnr = compact.encode(pixels, MIN_PSNR)
                 written, worst = shards.put_arrays(**arrays), min(psnr, worst or psnr)
@@ -167,7 +167,7 @@ class CacheReader:
             if self._raw:
                 pixels = (content[frame] for frame in frames.tolist())
             else:
-                from raydata.video import compact
+                from raydata.media import compact
 
                 pixels = compact.decode(content, frames)
             for slot, frame in zip(slots.tolist(), pixels, strict=True):

@@ -9,8 +9,8 @@ from raydata.core.config.base import Config, Location, Locations, Names, Ratio, 
 from raydata.formats.options import TextOptions
 
 DECODERS = {
-    "pyav": "raydata.video.decode:decode_clip",
-    "decord": "raydata.video.decord_decode:decode_clip",
+    "pyav": "raydata.media.decode:decode_clip",
+    "decord": "raydata.media.decord_decode:decode_clip",
 }
 
 

@@ -11,9 +11,9 @@ from raydata.core.errors import BadSample
 from raydata.core.io import storage
 from raydata.core.store.base import Store
 from raydata.core.store.figures import Pictures
+from raydata.media.index import FrameIndex
 from raydata.video.clips import clip_frames, clip_start
 from raydata.video.config import VideoConfig
-from raydata.video.index import FrameIndex
 
 _VIDEOS, _FRAMES, _HEIGHT = 12, 4, 72
 
@@ -45,7 +45,7 @@ def contact_sheet(store: Store[VideoConfig]) -> Pictures:
 def strip(uri: str, index: FrameIndex, frames: np.ndarray, size: tuple[int, int]) -> bytes:
     import av
 
-    from raydata.video.decode import decode_clip
+    from raydata.media.decode import decode_clip
 
     frame = av.VideoFrame.from_ndarray(
         np.hstack(list(decode_clip(uri, index, frames, size)[0])), "rgb24"

@@ -18,9 +18,9 @@ from raydata.core.order.splits import SPLITS
 from raydata.core.store.base import Built
 from raydata.core.store.ingestion import Ingestion, Task
 from raydata.core.store.shards import Shard, Shards, shards_in
+from raydata.media.index import INDEX_TYPE, FrameIndex
 from raydata.video import cache
 from raydata.video.config import DECODERS, VideoConfig
-from raydata.video.index import INDEX_TYPE, FrameIndex
 from raydata.video.inputs import UNLABELLED, Entry, gather, number_labels
 
 _FILES_PER_SHARD = 128
@@ -247,7 +247,7 @@ class _Indexer:
         config, call = self._config, self._sandbox.call
         seconds = config.decode_timeout_seconds + file.size // _INDEXED_BYTES_PER_SECOND
         index: FrameIndex = call(
-            "raydata.video.probe:probe", seconds, file.uri, config.stream_index
+            "raydata.media.probe:probe", seconds, file.uri, config.stream_index
         )
         if config.decoder == "decord":
             call(DECODERS["decord"], seconds, file.uri, index, np.zeros(1, np.int64), (8, 8))

@@ -18,10 +18,10 @@ from raydata.core.order.hashing import below
 from raydata.core.order.positions import BatchSlice, EpochSpec, Shuffle, Stream, positions_of
 from raydata.core.source import BatchSource, LoadStats, Sample, SampleSource
 from raydata.core.store.base import MANIFEST, Store
+from raydata.media.index import FrameIndex
 from raydata.video.cache import CacheReader
 from raydata.video.clips import clip_frames, clip_start
 from raydata.video.config import DECODERS, VideoConfig
-from raydata.video.index import FrameIndex
 
 _BLOCK_BYTES = 24 << 20
 _START, _MAIN_VIEW, _OTHER_VIDEO = range(3)

@@ -30,7 +30,7 @@ fsspec.register_implementation("flaky", Flaky)
 
 
 def test_a_passing_error_is_retried_and_a_lasting_one_is_not_a_bad_sample(monkeypatch):
-    from raydata.video.probe import probe
+    from raydata.media.probe import probe
 
     monkeypatch.setattr(storage, "RETRY_DELAYS_SECONDS", (0, 0, 0))
     storage.write_bytes("flaky://b/x", b"content")

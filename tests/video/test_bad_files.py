@@ -10,9 +10,9 @@ from kinds import video_samples
 
 import raydata
 from raydata.core.errors import BadSample
+from raydata.media.decode import decode_clip
+from raydata.media.probe import probe
 from raydata.video import source
-from raydata.video.decode import decode_clip
-from raydata.video.probe import probe
 
 
 @pytest.fixture

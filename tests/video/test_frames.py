@@ -9,8 +9,8 @@ import torch
 from footage import H264, HEIGHT, WIDTH, decode_all, ffmpeg, numbers_in, write_video
 from helpers import epoch, ingest
 
-from raydata.video.decode import decode_clip, plan_runs
-from raydata.video.probe import probe
+from raydata.media.decode import decode_clip, plan_runs
+from raydata.media.probe import probe
 
 HEVC = "-c:v libx265 -preset fast -x265-params log-level=none:keyint=12:min-keyint=12"
 FULL_709 = "-vf scale=out_color_matrix=bt709:out_range=full,setparams=colorspace=bt709:range=full"

@@ -10,9 +10,9 @@ import decord  # isort: skip  (loaded before torch, its libraries crash torch's)
 
 from raydata.core.errors import BadSample
 from raydata.core.io import storage
-from raydata.video.containers import open_video
-from raydata.video.geometry import cover_size
-from raydata.video.index import FrameIndex
+from raydata.media.containers import open_video
+from raydata.media.geometry import cover_size
+from raydata.media.index import FrameIndex
 
 
 def decode_clip(

@@ -11,9 +11,9 @@ import numpy as np
 
 from raydata.core.errors import BadSample
 from raydata.core.io.storage import Reader
-from raydata.video.containers import MAX_FRAME_PIXELS, open_container, open_video, packets_of
-from raydata.video.geometry import Fitter
-from raydata.video.index import FrameIndex
+from raydata.media.containers import MAX_FRAME_PIXELS, open_container, open_video, packets_of
+from raydata.media.geometry import Fitter
+from raydata.media.index import FrameIndex
 
 _READ_BYTES = 16 << 20
 _CHANGED = "changed: the file is not what was ingested; run the ingest again"

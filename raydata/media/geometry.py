@@ -6,7 +6,7 @@ import av
 import numpy as np
 from av.video.reformatter import VideoReformatter
 
-from raydata.video.index import FrameIndex
+from raydata.media.index import FrameIndex
 
 
 def cover_size(source: tuple[int, int], target: tuple[int, int]) -> tuple[int, int]:

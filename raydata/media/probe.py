@@ -11,14 +11,14 @@ import numpy as np
 
 from raydata.core.errors import BadSample
 from raydata.core.io.storage import Reader
-from raydata.video.containers import (
+from raydata.media.containers import (
     MAX_FRAME_PIXELS,
     declared_size,
     open_container,
     open_video,
     packets_of,
 )
-from raydata.video.index import FrameIndex
+from raydata.media.index import FrameIndex
 
 # These need nothing from the container but their packets and their extradata.
 _SELF_CONTAINED = {"h264", "hevc", "vp8", "vp9", "av1", "mpeg4"}

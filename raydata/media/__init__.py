@@ -1,0 +1,1 @@
+"""Indexing and decoding of frames, for every kind that reads video files."""
