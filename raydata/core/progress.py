@@ -1,6 +1,7 @@
 """One progress bar on a terminal, occasional lines in a log, and the time of each stage."""
 
 import contextlib
+import re
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -9,6 +10,22 @@ from rich import progress as bars
 from rich.console import Console
 
 _LINE_INTERVAL_SECONDS = 10
+# Control characters, line separators, changes of the writing direction, and undecodable bytes.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str, *, lines: bool = True) -> str:
+    """`text` as it may go to a terminal: with escapes in place of what a terminal would obey.
+
+    Line feeds stay, unless `lines` is false.
+    """
+
+    def escape(match: re.Match[str]) -> str:
+        if lines and match[0] == "\n":
+            return match[0]
+        return match[0].encode("unicode_escape").decode()
+
+    return _UNPRINTABLE.sub(escape, text)
 
 
 class Progress:
@@ -18,7 +35,7 @@ class Progress:
 
     def say(self, text: str) -> None:
         if self.visible:
-            print(text, file=sys.stderr, flush=True)
+            print(printable(text), file=sys.stderr, flush=True)
 
     @contextlib.contextmanager
     def timed(self, name: str) -> Iterator[None]:
@@ -43,7 +60,7 @@ class Progress:
             transient=True,
             refresh_per_second=4,
         )
-        task = bar.add_task(name, total=total, status="")
+        task = bar.add_task(printable(name, lines=False), total=total, status="")
         start = last_line = time.monotonic()
         done = 0
 

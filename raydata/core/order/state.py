@@ -6,30 +6,29 @@ from typing import Any
 
 from raydata.core.errors import StateError
 from raydata.core.order.positions import EpochSpec
+from raydata.core.versions import Format
 
-STATE_VERSION = 1
+STATE_FORMAT = Format("loader state", 1, StateError)
+_NO_STATE = "This is not a loader state. Pass what `state_dict()` returned."
 
 
 def make_state(fingerprint: str, spec: EpochSpec, epoch: int, step: int) -> dict[str, Any]:
     identity = {"store": fingerprint, **dataclasses.asdict(spec)}
-    return {"format_version": STATE_VERSION, **identity, "epoch": epoch, "step": step}
+    return {**STATE_FORMAT.header, **identity, "epoch": epoch, "step": step}
 
 
 def read_state(state: Any, fingerprint: str, spec: EpochSpec, steps: int) -> tuple[int, int]:
     """The epoch and step of a state that fits this loader."""
     own = make_state(fingerprint, spec, 0, 0)
-    version = state.get("format_version") if isinstance(state, Mapping) else None
-    if isinstance(version, int) and version > STATE_VERSION:
-        raise StateError(
-            f"The state has format version {version}, and this raydata reads up to "
-            f"{STATE_VERSION}. Upgrade raydata."
-        )
-    if version is None or not own.keys() <= state.keys():
-        raise StateError("This is not a loader state. Pass what `state_dict()` returned.")
+    if not isinstance(state, Mapping) or "format_version" not in state:
+        raise StateError(_NO_STATE)
+    STATE_FORMAT.check("The state", state)
+    if not own.keys() <= state.keys():
+        raise StateError(_NO_STATE)
     differences = [
         f"{key} was {state[key]!r} and is now {value!r}"
         for key, value in own.items()
-        if key not in ("epoch", "step") and state[key] != value
+        if key not in ("format_version", "epoch", "step") and state[key] != value
     ]
     if differences:
         raise StateError(

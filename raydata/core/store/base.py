@@ -4,7 +4,9 @@ import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypedDict, cast
+
+from typing_extensions import TypeVar
 
 from raydata.core.config.base import Config, RawConfig
 from raydata.core.config.functions import without_code
@@ -16,7 +18,8 @@ from raydata.core.order.positions import EpochSpec
 from raydata.core.order.splits import SPLITS
 from raydata.core.source import Source
 from raydata.core.store.figures import Figure
-from raydata.core.store.shards import Shards, read_json, shards_in
+from raydata.core.store.shards import Shard, Shards, read_json, shards_in
+from raydata.core.versions import Format
 
 if TYPE_CHECKING:
     import ray.data
@@ -27,14 +30,32 @@ FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 
 C = TypeVar("C", bound=Config)
+#: A kind's TypedDict for what it keeps in the manifest.
+Content = TypeVar("Content", default=dict[str, Any])
+
+
+class Manifest(TypedDict):
+    """`manifest.json`. These keys are the same for every kind and every version."""
+
+    #: The kind's `Store.format_version`, which describes `content`.
+    format_version: int
+    kind: str
+    #: The keys that the user set. Functions and arrays are only named.
+    config: dict[str, Any]
+    splits: dict[str, int]
+    content_id: str
+    content: Any
+    #: A table of the source files, with their sizes and times.
+    sources: Shard
+    report: Shard
 
 
 @dataclass(frozen=True, kw_only=True)
-class Built:
+class Built(Generic[Content]):
     """What a kind's ingest hands back. All of it is JSON."""
 
     #: The kind's own description of its shards.
-    content: dict[str, Any]
+    content: Content
     #: Equal for two stores that hold the same samples, wherever they and their sources lie.
     content_id: str
     splits: dict[str, int]
@@ -46,33 +67,26 @@ class Built:
 
 
 def require_version(uri: str, header: Any) -> None:
-    version = header.get("format_version") if isinstance(header, dict) else None
-    if not isinstance(version, int):
-        raise StoreError(f"{uri} was not written by raydata. Check the path.")
-    if version > FORMAT_VERSION:
-        raise StoreError(
-            f"{uri} has format version {version}, and this raydata reads up to {FORMAT_VERSION}. "
-            "Upgrade raydata."
-        )
+    Format("file", FORMAT_VERSION).check(uri, header)
 
 
-def read_manifest(uri: str) -> dict[str, Any]:
+def read_manifest(uri: str) -> Manifest:
     path = storage.join(uri, MANIFEST)
     if storage.stat(path) is None:
         found = "holds no finished store" if storage.is_folder(uri) else "does not exist"
         raise StoreError(f"{uri} {found}. Run `raydata ingest CONFIG --out {uri}`.")
     manifest = read_json(path)
-    require_version(uri, manifest)
-    keys = {"kind", "config", "content", "content_id", "splits", "sources", "report"}
-    if not keys <= manifest.keys():
+    if not isinstance(manifest, dict) or not Manifest.__required_keys__ <= manifest.keys():
         raise StoreError(f"{path} is not a raydata manifest. Run the ingest again.")
-    return dict(manifest)
+    return cast(Manifest, manifest)
 
 
-class Store(ABC, Generic[C]):
+class Store(ABC, Generic[C, Content]):
     """Ingested data, as `raydata.ingest` and `raydata.open` return it. Each kind subclasses it."""
 
     config_type: ClassVar[type[Any]]
+    #: Raised when an earlier release would misread the content or the shards written now.
+    format_version: ClassVar[int] = 1
     #: Keys that shape batches and not shards, so that `with_options` may change them.
     batch_options: ClassVar[frozenset[str]] = frozenset()
     #: Whether a shuffled pass drops its last, short batch unless told otherwise.
@@ -81,15 +95,16 @@ class Store(ABC, Generic[C]):
     def __init__(
         self,
         uri: str,
-        manifest: dict[str, Any],
+        manifest: Manifest,
         config: C | None = None,
         shards: Shards | None = None,
     ) -> None:
+        Format(f"{manifest['kind']} store", self.format_version).check(uri, manifest)
         self.uri = uri
         self.manifest = manifest
         self.shards = shards or Shards(uri)
         self.kind: str = manifest["kind"]
-        self.content: dict[str, Any] = manifest["content"]
+        self.content: Content = manifest["content"]
         #: The number of rows in each split that has any.
         self.splits: dict[str, int] = manifest["splits"]
         self.config: C = config or self.stored_config()
@@ -102,7 +117,7 @@ class Store(ABC, Generic[C]):
 
     @classmethod
     @abstractmethod
-    def build(cls, config: C, run: "Ingestion") -> Built:
+    def build(cls, config: C, run: "Ingestion") -> Built[Content]:
         """Read the sources and write the shards."""
 
     @classmethod

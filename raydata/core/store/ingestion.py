@@ -19,14 +19,17 @@ from raydata.core.io import storage
 from raydata.core.io.listing import MARKER
 from raydata.core.io.storage import File
 from raydata.core.order.hashing import digest
-from raydata.core.progress import Progress
-from raydata.core.store.base import FORMAT_VERSION, MANIFEST, Built, Store, require_version
+from raydata.core.progress import Progress, printable
+from raydata.core.store.base import MANIFEST, Built, Manifest, Store
 from raydata.core.store.shards import Shards, read_json, shards_in, write_json
+from raydata.core.versions import Format
 
 REPORT = "report.json"
+MARKER_FORMAT = Format("folder marker", 1)
+REPORT_FORMAT = Format("report", 1)
 _SOURCES = pa.schema([("uri", pa.string()), ("size", pa.int64()), ("mtime_ns", pa.int64())])
 
-S = TypeVar("S", bound=Store[Any])
+S = TypeVar("S", bound=Store[Any, Any])
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,7 @@ def claim(uri: str, purpose: str = "store") -> None:
     others = [name for name in storage.list_names(uri) if not name.startswith(MARKER)]
     if storage.stat(marker) is not None:
         owner = read_json(marker)
-        require_version(uri, owner)
+        MARKER_FORMAT.check(marker, owner)
         if (found := owner.get("purpose")) != purpose:
             raise StoreError(f"{uri} holds a {found}, not a {purpose}. Choose another folder.")
     elif others:
@@ -60,7 +63,7 @@ def claim(uri: str, purpose: str = "store") -> None:
             "Choose a new or empty folder for the output."
         )
     else:
-        write_json(marker, {"format_version": FORMAT_VERSION, "purpose": purpose})
+        write_json(marker, {**MARKER_FORMAT.header, "purpose": purpose})
 
 
 class Ingestion:
@@ -239,7 +242,7 @@ class Ingestion:
                 on_result(result)
         return results
 
-    def prune(self, manifest: dict[str, Any]) -> int:
+    def prune(self, manifest: Manifest) -> int:
         """Delete what this ingest did not use. Returns the bytes freed."""
         receipts, shards = (storage.join(self.uri, name) for name in ("receipts", "shards"))
         keep, stale = shards_in(manifest), []
@@ -294,7 +297,7 @@ def run_ingest(
 
     def report(**fields: Any) -> dict[str, Any]:
         return {
-            "format_version": FORMAT_VERSION,
+            **REPORT_FORMAT.header,
             "kind": config.kind,  # type: ignore[attr-defined]
             **fields,
             "rejected": run.rejected,
@@ -319,7 +322,7 @@ def run_ingest(
     done = report(
         status="done", rows=built.rows, splits=splits, counts=built.counts, **built.details
     )
-    manifest = _manifest(run.shards, config, built, done)
+    manifest = _manifest(run.shards, kind.format_version, config, built, done)
     write_json(storage.join(uri, MANIFEST), manifest, durable=True)
     write_json(storage.join(uri, REPORT), done)
     store = kind(uri, manifest, config)
@@ -332,11 +335,11 @@ def run_ingest(
 
 
 def _manifest(
-    shards: Shards, config: Config, built: Built, report: dict[str, Any]
-) -> dict[str, Any]:
+    shards: Shards, version: int, config: Config, built: Built[Any], report: dict[str, Any]
+) -> Manifest:
     sources = pa.Table.from_pylist([File(*file)._asdict() for file in built.sources], _SOURCES)
     return {
-        "format_version": FORMAT_VERSION,
+        "format_version": version,
         "kind": report["kind"],
         "config": config.model_dump(mode="json", exclude_unset=True),
         "splits": report["splits"],
@@ -363,4 +366,4 @@ def summarise(uri: str, report: dict[str, Any]) -> str:
     lines += [f"warning: {warning}" for warning in report["warnings"]]
     if log := runtime.log_path():
         lines.append(f"Ray's log: {log}")
-    return "\n  ".join(lines)
+    return "\n  ".join(printable(line, lines=False) for line in lines)
