@@ -1,0 +1,67 @@
+"""Values that are read as written, but probably do not come out as their writer meant."""
+
+from collections.abc import Callable, Iterable
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+#: float32 holds every integer up to this, and only some beyond.
+_EXACT_IN_FLOAT32 = 1 << 24
+
+
+def fold_values(values: pa.Array) -> pa.Array:
+    """Text in lower case, without padding."""
+    return pc.utf8_lower(pc.utf8_trim_whitespace(values))
+
+
+def warn_of_lookalikes(
+    warn: Callable[[str], None], values: pa.Array | Iterable[str], where: str, remedy: str
+) -> None:
+    """Warn if some of the distinct `values` differ only in case or padding.
+
+    `where` names them, as in "the column 'city'". An array that is not text has no such values.
+    """
+    if not isinstance(values, pa.Array):
+        values = pa.array(values, pa.large_string())
+    if values.type not in (pa.string(), pa.large_string()):
+        return
+    folded = fold_values(values)
+    counted = pc.value_counts(folded)
+    repeated = counted.field("values").filter(pc.greater(counted.field("counts"), 1))
+    if len(repeated):
+        first, second = values.filter(pc.equal(folded, repeated[0])).sort()[:2].to_pylist()
+        warn(
+            f"values of {where} that differ only in case or padding were kept apart, "
+            f"such as {first!r} and {second!r}; {remedy}"
+        )
+
+
+def rounded_integer(values: pa.Array | np.ndarray) -> int | None:
+    """One of these integers that float32 would change, if any. It is JSON, for a task's result.
+
+    Floats count if all are whole, because integers with gaps are often stored so.
+    """
+    if isinstance(values, pa.Array):
+        if not (pa.types.is_integer(values.type) or pa.types.is_floating(values.type)):
+            return None
+        values = values.drop_null().to_numpy()
+    large = values[(values > _EXACT_IN_FLOAT32) | (values < -_EXACT_IN_FLOAT32)]
+    if values.dtype.kind == "f":
+        large = large[np.abs(large) < 2.0**64]
+        if not len(large) or (values % 1 > 0).any():
+            return None
+    with np.errstate(invalid="ignore"):  # the largest integers round to beyond their own type
+        changed = large[large.astype(np.float32).astype(large.dtype) != large]
+    return int(changed[0]) if len(changed) else None
+
+
+def warn_of_rounding(
+    warn: Callable[[str], None], integer: int | None, where: str, remedy: str
+) -> None:
+    """Warn of what `rounded_integer` found, if anything."""
+    if integer is not None:
+        warn(
+            f"{where} has integers that float32 cannot hold: {integer} becomes "
+            f"{int(np.float32(integer))}; {remedy}"
+        )
