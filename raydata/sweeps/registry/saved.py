@@ -5,7 +5,6 @@ import functools
 import io
 import json
 import os
-import pickle
 import tempfile
 import warnings
 from collections.abc import Callable, Collection, Mapping
@@ -22,6 +21,7 @@ from raydata.core.store.shards import Shard, Shards, shards_in
 from raydata.kinds import objective_type, stored_kind
 from raydata.objectives.base import Job, Objective
 from raydata.sweeps.recipes import Fitted, Recipe
+from raydata.sweeps.registry.unpickling import unpickle
 
 FACTS, CODE, WEIGHTS, ESTIMATOR = "model.json", "code.pkl", "weights.pt", "estimator.pkl"
 Files = dict[str, bytes]
@@ -96,7 +96,7 @@ class SavedModel:
 
     def _unpickle(self, name: str) -> Any:
         try:
-            return pickle.loads(self.files[name])
+            return unpickle(self.files[name])
         except (ImportError, AttributeError) as error:
             raise StoreError(
                 f"{self!r} needs code that is not here ({error}). Install it, or add its folder to "

@@ -1,0 +1,42 @@
+"""Reads the pickles of saved models, which name raydata's code by where it was at the time."""
+
+import importlib
+import io
+import pickle
+from types import ModuleType
+from typing import Any
+
+#: What has moved since a release: `module` for a whole one, and `module:name` for a single name.
+#: Strings from YAML are `Located`, and a model's own file may use or be annotated with any of the
+#: others. Public classes need no entry: they are found under `raydata`, wherever they are defined.
+MOVED = {
+    "raydata.core.chunks": "raydata.core.store.chunks",
+    "raydata.core.config": "raydata.core.config.base",
+    "raydata.core.functions": "raydata.core.config.functions",
+    "raydata.core.shards": "raydata.core.store.shards",
+    "raydata.core.storage": "raydata.core.io.storage",
+    "raydata.core.yaml_text": "raydata.core.config.yaml_text",
+    "raydata.sweeps.saved": "raydata.sweeps.registry.saved",
+}
+
+
+def _import_module(name: str) -> ModuleType:
+    return importlib.import_module(MOVED.get(name, name))
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if name == "subimport" and "cloudpickle" in module:  # how it names a whole module
+            return _import_module
+        if module.startswith("raydata.") and name[0].isupper():
+            package = importlib.import_module("raydata")
+            if name in package.__all__:
+                return getattr(package, name)
+        if moved := MOVED.get(f"{module}:{name}"):
+            return super().find_class(*moved.split(":"))
+        return super().find_class(MOVED.get(module, module), name)
+
+
+def unpickle(content: bytes) -> Any:
+    """This runs whatever code the pickle holds."""
+    return _Unpickler(io.BytesIO(content)).load()
