@@ -1,29 +1,58 @@
-"""Sorting many integers, by whichever way is faster on this processor. The result is the same."""
-
-import functools
-import time
+"""Sorting and grouping millions of integers."""
 
 import numpy as np
 
-#: Fewer keys than this would not repay loading the compiled sort.
-_MANY = 1 << 20
-_RADIX_SECONDS_PER_KEY = 25e-9
+from raydata.core.ragged import offsets_of
 
 
-def sort(keys: np.ndarray, ordered_bits: int = 0) -> None:
-    """Sort in place. The caller may know that the lowest `ordered_bits` already ascend."""
-    if len(keys) >= _MANY and keys.dtype == np.int64 and _numpy_is_slow() and keys.min() >= 0:
-        from raydata.core import radix
-
-        radix.sort(keys, np.empty_like(keys), ordered_bits)
-    else:
-        keys.sort()
+def distinct(numbers: np.ndarray) -> np.ndarray:
+    """`np.unique` by a sort in place, which for millions of integers is many times faster."""
+    numbers.sort()
+    return numbers[starts_of_runs(numbers)]
 
 
-@functools.cache
-def _numpy_is_slow() -> bool:
-    """NumPy's vectorised sort usually wins, but AMD's Zen 4 is very slow at its AVX-512 form."""
-    keys = np.random.default_rng(0).integers(2**62, size=1 << 17)
-    start = time.thread_time()
+def starts_of_runs(ordered: np.ndarray) -> np.ndarray:
+    """True where a value differs from the one before it."""
+    starts = np.ones(len(ordered), bool)
+    np.not_equal(ordered[1:], ordered[:-1], out=starts[1:])
+    return starts
+
+
+def sort_into_bins(bins: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """A stable order by bin, and where each bin starts in it."""
+    small = bins.astype(np.uint16, copy=False) if count <= 1 << 16 else bins  # gets a radix sort
+    return np.argsort(small, kind="stable"), offsets_of(np.bincount(bins, minlength=count))
+
+
+def pack(high: np.ndarray, low: np.ndarray) -> np.ndarray:
+    """Pairs of node numbers as single keys that sort as the pairs do."""
+    keys = high.astype(np.int64)
+    keys <<= 32
+    keys |= low
+    return keys
+
+
+def unpack(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return (keys >> 32).astype(np.int32), keys.astype(np.int32)
+
+
+def order_by(*columns: np.ndarray) -> np.ndarray:
+    """A stable order by the first column, then the second, and so on."""
+    count = len(columns[0])
+    if not count or any(column.dtype.kind not in "iu" for column in columns):
+        return np.lexsort(columns[::-1])
+    lows = [int(column.min()) for column in columns]
+    widths = [(int(c.max()) - low).bit_length() for c, low in zip(columns, lows, strict=True)]
+    if sum(widths) + count.bit_length() > 63:
+        return np.lexsort(columns[::-1])
+    # Sorting values is several times faster than sorting indices, so the index joins the value.
+    keys = np.zeros(count, np.int64)
+    for column, low, width in zip(columns, lows, widths, strict=True):
+        keys <<= width
+        keys += column
+        keys -= low
+    keys <<= count.bit_length()
+    keys |= np.arange(count)
     keys.sort()
-    return time.thread_time() - start > len(keys) * _RADIX_SECONDS_PER_KEY
+    keys &= (1 << count.bit_length()) - 1
+    return keys

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raydata.core import sorting
+from raydata.core.sorting import distinct
 from raydata.formats.columns import ids_as_text, narrow_ids
 
 
@@ -34,19 +34,6 @@ def distinct_ids(arrays: Iterable[pa.Array]) -> pa.Array:
     if joined.type == pa.int64():
         return pa.array(distinct(joined.to_numpy().copy()))
     return pc.unique(joined).sort()
-
-
-def distinct(numbers: np.ndarray) -> np.ndarray:
-    """`np.unique` by a sort in place, which for millions of integers is many times faster."""
-    sorting.sort(numbers)
-    return numbers[starts_of_runs(numbers)]
-
-
-def starts_of_runs(ordered: np.ndarray) -> np.ndarray:
-    """True where a value differs from the one before it."""
-    starts = np.ones(len(ordered), bool)
-    np.not_equal(ordered[1:], ordered[:-1], out=starts[1:])
-    return starts
 
 
 def number_ids(values: pa.Array, known: pa.Array | int) -> np.ndarray:

@@ -6,14 +6,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
+from raydata.core.sorting import distinct, pack, starts_of_runs, unpack
 from raydata.core.store.ingestion import Ingestion
 from raydata.core.store.shards import Shard, Shards
-from raydata.formats.ids import distinct, starts_of_runs
-from raydata.graphs.exchange import BINS, Span, Spill, gather, pack, runs_of_bins, spill, unpack
+from raydata.core.store.shuffle import BinRun, Spill, gather_arrays, runs_of_bins, spill
 from raydata.graphs.graph import Graph
 from raydata.graphs.rows import Chunks, Rows, put_rows
 
+#: Edges are shuffled into this many ranges of nodes, and a task takes a run of them.
+BINS = 1024
 #: Even a small graph is cut this finely, so that label propagation can work in waves.
 _MIN_SLICES = 8
 
@@ -64,39 +67,43 @@ def _merge(keys: np.ndarray, weights: np.ndarray | None = None) -> dict[str, np.
     return {"keys": keys[starts], "weights": np.add.reduceat(weights[order], starts)}
 
 
-def _spill(folder: str, nodes: int, keys: np.ndarray, weights: np.ndarray | None = None) -> Spill:
+def _spill(
+    scratch: Shards, nodes: int, keys: np.ndarray, weights: np.ndarray | None = None
+) -> Spill:
     merged = _merge(keys, weights)
-    return spill(folder, np.searchsorted(merged["keys"], _bin_starts(nodes) << 32), **merged)
+    bin_rows = np.searchsorted(merged["keys"], _bin_starts(nodes) << 32)
+    return spill(scratch, pa.table(merged), bin_rows)
 
 
 def _both_ways(sources: np.ndarray, targets: np.ndarray) -> np.ndarray:
     return np.concatenate([pack(sources, targets), pack(targets, sources)])
 
 
-def _spill_clean(shards: Shards, folder: str, nodes: int, ticket: tuple[Any, int, int]) -> Spill:
+def _spill_clean(
+    shards: Shards, scratch: Shards, nodes: int, ticket: tuple[Any, int, int]
+) -> Spill:
     chunk, source_offset, target_offset = ticket
     ends = Rows(shards, [chunk]).chunk(0)
     sources, targets = ends[:, 0] + source_offset, ends[:, 1] + target_offset
     if (loops := sources == targets).any():
         sources, targets = sources[~loops], targets[~loops]
-    return _spill(folder, nodes, _both_ways(sources, targets))
+    return _spill(scratch, nodes, _both_ways(sources, targets))
 
 
-def _write_slice(shards: Shards, nodes: int, ticket: tuple[int, int, list[Span]]) -> Slice:
-    low, high, spans = ticket
-    first, stop = _bin_starts(nodes)[[low, high]].tolist()
-    merged = _merge(**gather(spans))
+def _write_slice(scratch: Shards, nodes: int, bins: BinRun) -> Slice:
+    first, stop = _bin_starts(nodes)[[bins.first, bins.stop]].tolist()
+    merged = _merge(**gather_arrays(scratch, bins.spans))
     keys = merged.pop("keys")
     indptr = np.searchsorted(keys, np.arange(first, stop + 1) << 32)
-    file = shards.put_arrays(indptr=indptr, indices=keys.astype(np.int32), **merged)
-    return Slice(shards, file, first, stop, len(keys))
+    file = scratch.put_arrays(indptr=indptr, indices=keys.astype(np.int32), **merged)
+    return Slice(scratch, file, first, stop, len(keys))
 
 
 class Builder:
     """Makes adjacencies in a scratch folder, with tasks of about `chunk_edges` arcs."""
 
     def __init__(self, run: Ingestion, folder: str, chunk_edges: int) -> None:
-        self._run, self._folder, self._chunk_edges = run, folder, chunk_edges
+        self._run, self._scratch, self._chunk_edges = run, Shards(folder), chunk_edges
 
     def clean(self, graph: Graph) -> Adjacency:
         offsets = graph.node_offsets.tolist()
@@ -105,41 +112,41 @@ class Builder:
             for edges in graph.edges
             for chunk in edges["ends"]
         ]
-        work = functools.partial(_spill_clean, graph.shards, self._folder, offsets[-1])
+        work = functools.partial(_spill_clean, graph.shards, self._scratch, offsets[-1])
         return self._build(offsets[-1], work, tickets)
 
     def contract(self, adjacency: Adjacency, clusters: np.ndarray, count: int) -> Adjacency:
-        work = functools.partial(_spill_contracted, self._folder, clusters, count)
+        work = functools.partial(_spill_contracted, self._scratch, clusters, count)
         return self._build(count, work, adjacency.slices)
 
     def _build(self, nodes: int, work: Callable[[Any], Spill], tickets: Iterable[Any]) -> Adjacency:
         spills = list(self._run.each(work, tickets))
-        arcs = sum(int(one.offsets[-1]) for one in spills)
+        arcs = sum(one["bin_rows"][-1] for one in spills)
         runs = runs_of_bins(spills, min(2 * self._chunk_edges, arcs // _MIN_SLICES + 1), 0, BINS)
-        write = functools.partial(_write_slice, Shards(self._folder), nodes)
+        write = functools.partial(_write_slice, self._scratch, nodes)
         return Adjacency(list(self._run.each(write, runs)))
 
     def coalesce(self, ends: Chunks, nodes: int, mirror: bool) -> Chunks:
         """Edges in sorted order, each once, and both ways if `mirror`. Loops stay."""
         shards = self._run.shards
-        work = functools.partial(_spill_edges, shards, self._folder, nodes, mirror)
+        work = functools.partial(_spill_edges, shards, self._scratch, nodes, mirror)
         runs = runs_of_bins(list(self._run.each(work, ends)), self._chunk_edges, 0, BINS)
-        written = self._run.each(functools.partial(_write_edges, shards), runs)
+        written = self._run.each(functools.partial(_write_edges, shards, self._scratch), runs)
         return [chunk for chunks in written for chunk in chunks]
 
 
-def _spill_contracted(folder: str, clusters: np.ndarray, count: int, piece: Slice) -> Spill:
+def _spill_contracted(scratch: Shards, clusters: np.ndarray, count: int, piece: Slice) -> Spill:
     sources, targets, weights = piece.pairs()
     sources, targets = clusters[sources], clusters[targets]
     apart = sources != targets
-    return _spill(folder, count, pack(sources[apart], targets[apart]), weights[apart])
+    return _spill(scratch, count, pack(sources[apart], targets[apart]), weights[apart])
 
 
-def _spill_edges(shards: Shards, folder: str, nodes: int, mirror: bool, chunk: Any) -> Spill:
+def _spill_edges(shards: Shards, scratch: Shards, nodes: int, mirror: bool, chunk: Any) -> Spill:
     ends = Rows(shards, [chunk]).chunk(0)
-    return _spill(folder, nodes, (_both_ways if mirror else pack)(ends[:, 0], ends[:, 1]))
+    return _spill(scratch, nodes, (_both_ways if mirror else pack)(ends[:, 0], ends[:, 1]))
 
 
-def _write_edges(shards: Shards, ticket: tuple[int, int, list[Span]]) -> Chunks:
-    ends = np.stack(unpack(distinct(gather(ticket[2])["keys"])), axis=1)
+def _write_edges(shards: Shards, scratch: Shards, bins: BinRun) -> Chunks:
+    ends = np.stack(unpack(distinct(gather_arrays(scratch, bins.spans)["keys"])), axis=1)
     return put_rows(shards, [ends], max_rows=len(ends))

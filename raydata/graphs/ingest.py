@@ -117,6 +117,7 @@ class _Writer:
     graph: Graph
     layout: Layout
     rankings: list[Shard]
+    scratch: Shards
 
     def __call__(self, shards: Shards, job: tuple[int | None, Any]) -> dict[str, Any]:
         (part, runs), graph, layout = job, self.graph, self.layout
@@ -126,7 +127,7 @@ class _Writer:
             files = export.owner_files(graph, layout, rankings)
             files |= export.seed_files(graph, layout, len(rankings[0].starts) - 1)
         else:
-            result, paths = parts.gather_part(graph, rankings, part, runs), []
+            result, paths = parts.gather_part(graph, rankings, part, self.scratch, runs), []
             files = export.part_files(graph, layout, rankings, part, result["blocks"])
         paths += export.write(shards.root, files)
         return result | {"files": {path: _stamp(shards.root, path) for path in paths}}
@@ -150,11 +151,11 @@ def _write_parts(
     if redo := {job for job in jobs if not intact(job)}:
         storage.delete(meta)
     with run.scratch() as folder:
-        runs = {}
+        scratch, runs = Shards(folder), {}
         if redo - {None}:
-            runs = dict(enumerate(parts.scatter(graph, rankings, folder, config.chunk_edges, run)))
+            runs = dict(enumerate(parts.scatter(graph, rankings, scratch, config.chunk_edges, run)))
         tasks = [Task([key, job], (job, runs.get(job)), redo=job in redo) for job in jobs]  # type: ignore[arg-type]
-        write = _Writer(graph, layout, rankings)
+        write = _Writer(graph, layout, rankings, scratch)
         results = run.map(
             "write", write, tasks, version=1, unit="parts", group="parts", runner="tasks"
         )

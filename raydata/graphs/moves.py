@@ -7,10 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from raydata.core.order.hashing import below, mix
+from raydata.core.sorting import order_by, starts_of_runs
 from raydata.core.store.ingestion import Ingestion
-from raydata.formats.ids import starts_of_runs
 from raydata.graphs.adjacency import Adjacency, Slice
-from raydata.graphs.exchange import order_by
 
 #: Neighbours that all moved at once would swap labels for ever, so slices take turns.
 _WAVES = 4

@@ -11,16 +11,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from raydata.core.ragged import offsets_of
+from raydata.core.sorting import order_by, sort_into_bins
 from raydata.core.store.ingestion import Ingestion
 from raydata.core.store.shards import Shard, Shards
-from raydata.graphs.exchange import BINS, Span, Spill, gather, order_by, runs_of_bins, spill
+from raydata.core.store.shuffle import BinRun, Spill, gather_arrays, runs_of_bins, spill
+from raydata.graphs.adjacency import BINS
 from raydata.graphs.graph import Graph
-from raydata.graphs.rows import sort_into_bins
-
-#: For each block: its first and last bin, and where its edges lie.
-Runs = list[tuple[int, int, list[Span]]]
 
 
 @dataclass(frozen=True)
@@ -59,7 +58,7 @@ def read_rankings(shards: Shards, files: list[Shard]) -> list[Ranking]:
     return [Ranking(**shards.arrays(file)) for file in files]
 
 
-def _scatter(graph: Graph, files: list[Shard], folder: str, ticket: tuple[int, int]) -> Spill:
+def _scatter(graph: Graph, files: list[Shard], scratch: Shards, ticket: tuple[int, int]) -> Spill:
     edges, rankings = graph.edges[ticket[0]], read_rankings(graph.shards, files)
     source_type, target_type = graph.ends_of(edges)
     rows, targets = graph.rows(edges, "ends"), rankings[target_type]
@@ -75,17 +74,17 @@ def _scatter(graph: Graph, files: list[Shard], folder: str, ticket: tuple[int, i
         columns["time"] = graph.rows(edges, "time").take(columns["edge"])
     elif "time" in (nodes := graph.nodes[source_type]):
         columns["time"] = graph.rows(nodes, "time").take(sources)
-    return spill(folder, offsets, **columns)
+    return spill(scratch, pa.table(columns), offsets)
 
 
 def scatter(
-    graph: Graph, files: list[Shard], folder: str, chunk_edges: int, run: Ingestion
-) -> list[list[Runs]]:
+    graph: Graph, files: list[Shard], scratch: Shards, chunk_edges: int, run: Ingestion
+) -> list[list[list[BinRun]]]:
     """Sort every chunk's edges by owner. Returns the runs of each part and each edge type."""
     tickets = [(t, c) for t, edges in enumerate(graph.edges) for c in range(len(edges["ends"]))]
     spills: list[list[Spill]] = [[] for _ in graph.edges]
     with run.progress.stage("scatter", len(tickets), "chunks") as advance:
-        done = run.each(functools.partial(_scatter, graph, files, folder), tickets)
+        done = run.each(functools.partial(_scatter, graph, files, scratch), tickets)
         for (number, _), one in zip(tickets, done, strict=True):
             spills[number].append(one)
             advance(1)
@@ -98,7 +97,7 @@ def scatter(
 
 
 def gather_part(
-    graph: Graph, rankings: list[Ranking], part: int, runs: list[Runs]
+    graph: Graph, rankings: list[Ranking], part: int, scratch: Shards, runs: list[list[BinRun]]
 ) -> dict[str, Any]:
     """Write a part's blocks. `sources` counts its edges by the part that they come from."""
     blocks: list[list[dict[str, Any]]] = []
@@ -110,7 +109,7 @@ def gather_part(
         blocks.append([])
         for low, high, spans in own:
             first, stop = bin_starts[[low, high]].tolist()
-            columns = gather(spans)
+            columns = gather_arrays(scratch, spans)
             order = order_by(*(columns[k] for k in ("target", "time", "source") if k in columns))
             degrees = np.bincount(columns.pop("target") - first, minlength=stop - first)
             columns = {name: column[order] for name, column in columns.items()}

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from raydata.core.ragged import offsets_of
+from raydata.core.sorting import sort_into_bins
 from raydata.core.store.shards import Shards
 
 CHUNK_BYTES = 16 << 20
@@ -100,9 +101,3 @@ def group_by_range(values: np.ndarray, starts: np.ndarray) -> Iterator[tuple[int
     order, bounds = sort_into_bins(np.searchsorted(starts, values, "right") - 1, len(starts) - 1)
     for number in np.flatnonzero(np.diff(bounds)).tolist():
         yield number, order[bounds[number] : bounds[number + 1]]
-
-
-def sort_into_bins(bins: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """A stable order by bin, and where each bin starts in it."""
-    small = bins.astype(np.uint16, copy=False) if count <= 1 << 16 else bins  # gets a radix sort
-    return np.argsort(small, kind="stable"), offsets_of(np.bincount(bins, minlength=count))

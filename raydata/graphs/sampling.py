@@ -9,8 +9,7 @@ import numpy as np
 
 from raydata.core.order.hashing import below, mix
 from raydata.core.ragged import offsets_of, ranges
-from raydata.formats.ids import starts_of_runs
-from raydata.graphs.exchange import order_by, pack, unpack
+from raydata.core.sorting import order_by, pack, starts_of_runs, unpack
 from raydata.graphs.graph import Graph
 from raydata.graphs.parts import Ranking
 from raydata.graphs.rows import group_by_range

@@ -8,11 +8,11 @@ import numpy as np
 
 from raydata.core.errors import ConfigError, suggest
 from raydata.core.order.positions import BatchSlice, EpochSpec, Shuffle, Stream, positions_of
+from raydata.core.sorting import unpack
 from raydata.core.source import BatchSource
 from raydata.core.store.shards import Shards
 from raydata.graphs import export
 from raydata.graphs.config import GraphConfig
-from raydata.graphs.exchange import unpack
 from raydata.graphs.graph import Graph
 from raydata.graphs.parts import read_rankings
 from raydata.graphs.rows import Rows

@@ -11,13 +11,13 @@ import pyarrow as pa
 from raydata.core.errors import ConfigError, InputError, suggest
 from raydata.core.order.hashing import digest
 from raydata.core.order.splits import SPLITS
+from raydata.core.sorting import pack, sort_into_bins
 from raydata.core.store.base import Built
 from raydata.core.store.ingestion import Ingestion, Task
 from raydata.core.store.shards import Shard, Shards
+from raydata.core.store.shuffle import Span, Spill, gather_arrays, runs_of_bins, spill
 from raydata.formats.columns import TEXT, hash_values, sort_ids
 from raydata.formats.ids import distinct_ids, join_ids, number_ids
-from raydata.graphs.exchange import Span, Spill, gather, pack, runs_of_bins, spill
-from raydata.graphs.rows import sort_into_bins
 from raydata.relations import inputs, kernels, prepare
 from raydata.relations.config import RelationsConfig
 from raydata.relations.inputs import FamilyInput, Piece
@@ -77,7 +77,7 @@ class _Sorter:
     """Numbers a piece's edges, and spills them with a bin for each relation of the store."""
 
     shards: Shards
-    folder: str
+    scratch: Shards
     nodes: list[dict[str, Any]]
     relations: list[Relation]
 
@@ -100,18 +100,12 @@ class _Sorter:
             bins = np.full(len(keys), first + names.to_pylist().index(piece.relation))
         order, offsets = sort_into_bins(bins, len(self.relations))
         codes = np.full(len(keys), piece.split, np.int8)
-        return [
-            spill(
-                self.folder,
-                offsets,
-                keys=keys[order],
-                codes=codes,
-                bins=bins[order].astype(np.int32),
-            )
-        ]
+        edges = {"keys": keys[order], "codes": codes, "bins": bins[order].astype(np.int32)}
+        return [spill(self.scratch, pa.table(edges), offsets)]
 
 
 def _prepare(
+    scratch: Shards,
     nodes: list[dict[str, Any]],
     ratios: tuple[float, float, float],
     seed: int,
@@ -119,7 +113,7 @@ def _prepare(
     job: tuple[int, list[Relation], list[Span]],
 ) -> dict[str, Any]:
     (first, relations, spans), counts, sizes = job, Counter[str](), []
-    edges, packer = gather(spans), prepare.Packer([own["count"] for own in nodes])
+    edges, packer = gather_arrays(scratch, spans), prepare.Packer([own["count"] for own in nodes])
     order, bounds = sort_into_bins(edges["bins"] - first, len(relations))
     hashes = [hash_values(_ids(shards, own)) for own in nodes]
     for relation, own in zip(relations, np.split(order, bounds[1:-1]), strict=True):
@@ -200,14 +194,17 @@ class _Ingest:
             for name, ids, file in zip(self._types, self._ids, saved, strict=True)
         ]
         with run.scratch() as folder:
+            scratch = Shards(folder)
             with run.progress.stage("read"):
-                sorter = _Sorter(run.shards, folder, nodes, relations)
+                sorter = _Sorter(run.shards, scratch, nodes, relations)
                 spills = [one for own in self._each(sorter, self._pieces) for one in own]
             tasks = [
                 Task([key, low], (low, relations[low:high], spans), high - low)
                 for low, high, spans in runs_of_bins(spills, config.chunk_edges, 0, len(relations))
             ]
-            work = functools.partial(_prepare, nodes, config.ratios or (1, 0, 0), config.seed)
+            work = functools.partial(
+                _prepare, scratch, nodes, config.ratios or (1, 0, 0), config.seed
+            )
             done = run.map("prepare", work, tasks, version=1, unit="relations", runner="tasks")
         sizes = (own for result in done for own in result["sizes"])
         names = [family.name for family in self._families]

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from raydata.core.ragged import ranges
-from raydata.graphs.exchange import unpack
+from raydata.core.sorting import unpack
 from raydata.relations.batch import TrainingBatch
 from raydata.relations.source import head_of
 from raydata.relations.store import RelationStore

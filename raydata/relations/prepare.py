@@ -8,8 +8,7 @@ import numpy as np
 
 from raydata.core.order.hashing import hash_text, mix
 from raydata.core.order.splits import SPLITS, split_by_hash
-from raydata.formats.ids import distinct, starts_of_runs
-from raydata.graphs.exchange import pack, unpack
+from raydata.core.sorting import distinct, pack, starts_of_runs, unpack
 from raydata.relations import kernels
 from raydata.relations.inputs import UNSPLIT
 

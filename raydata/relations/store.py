@@ -11,10 +11,10 @@ import pyarrow as pa
 
 from raydata.core.errors import ConfigError, suggest
 from raydata.core.order.positions import EpochSpec
+from raydata.core.sorting import unpack
 from raydata.core.store.base import Built, Store
 from raydata.core.store.figures import Bars, Figure, doubling_bins
 from raydata.core.store.ingestion import Ingestion
-from raydata.graphs.exchange import unpack
 from raydata.relations import ingest
 from raydata.relations.config import Decoder, RelationsConfig
 from raydata.relations.source import Edges, RelationSource

@@ -1,14 +1,7 @@
 import numpy as np
 import pytest
 
-from raydata.core import sorting
-from raydata.graphs.exchange import order_by
-
-
-@pytest.fixture(autouse=True)
-def _always_radix(monkeypatch):
-    monkeypatch.setattr(sorting, "_MANY", 1)
-    monkeypatch.setattr(sorting, "_numpy_is_slow", lambda: True)
+from raydata.core.sorting import distinct, order_by
 
 
 def test_any_keys_sort_as_in_numpy():
@@ -17,9 +10,7 @@ def test_any_keys_sort_as_in_numpy():
     for mask in masks:
         for count in (0, 1, 2, 5000):
             keys = rng.integers(-(2**63), 2**63, count) & mask
-            expected = np.sort(keys)
-            sorting.sort(keys)
-            np.testing.assert_array_equal(keys, expected)
+            np.testing.assert_array_equal(distinct(keys.copy()), np.unique(keys))
 
 
 @pytest.mark.parametrize("count", [1, 2047, 2048, 9000])

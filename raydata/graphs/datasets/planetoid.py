@@ -11,11 +11,10 @@ import numpy as np
 
 from raydata.core.errors import InputError
 from raydata.core.io import storage
+from raydata.core.sorting import distinct, pack, unpack
 from raydata.core.store.ingestion import Ingestion
-from raydata.formats.ids import distinct
 from raydata.graphs.config import GraphConfig
 from raydata.graphs.datasets.raw import RawFiles
-from raydata.graphs.exchange import pack, unpack
 from raydata.graphs.feeds import ComputedFeed, Feed, MemoryFeed
 from raydata.graphs.graph import EDGE, NODE
 from raydata.graphs.inputs import EdgeInput, GraphInput, NodeInput

@@ -1,0 +1,175 @@
+"""The shuffle through files: writers sort rows into bins, and each reader takes a run of bins.
+
+A writer's file holds all of its bins in order, so there are few files whatever the number of bins.
+It is a row of small Arrow record batches, of which a reader fetches its own in one ranged read.
+"""
+
+import bisect
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, TypedDict
+
+import numpy as np
+import pyarrow as pa
+
+from raydata.core.io import storage
+from raydata.core.ragged import offsets_of
+from raydata.core.sorting import sort_into_bins
+from raydata.core.store.chunks import conform, decode_schema, encode_schema, merge_schemas
+from raydata.core.store.shards import Shard, Shards
+
+_FILE_BYTES = 64 << 20
+#: A reader fetches at most this much that is not its own, at each end of a span.
+_BATCH_BYTES = 128 << 10
+
+
+class Spill(TypedDict):
+    """A writer's file. All of it is JSON, so a receipt can hold it."""
+
+    file: Shard
+    schema: str
+    #: The row at which each bin starts, and then the number of rows.
+    bin_rows: list[int]
+    #: The same for the record batches, in rows and in bytes.
+    batch_rows: list[int]
+    batch_bytes: list[int]
+
+
+class Span(NamedTuple):
+    """`rows` rows of a spill, after the first `skip` in the batches at bytes [start, stop)."""
+
+    file: Shard
+    schema: str
+    start: int
+    stop: int
+    skip: int
+    rows: int
+
+
+class BinRun(NamedTuple):
+    """Bins [first, stop), and where their rows lie."""
+
+    first: int
+    stop: int
+    spans: list[Span]
+
+
+def spill(shards: Shards, table: pa.Table, bin_rows: np.ndarray) -> Spill:
+    """Write rows that are in order of their bins."""
+    batches = table.to_batches(max(1, _BATCH_BYTES * table.num_rows // max(table.nbytes, 1)))
+    sizes = np.array([pa.ipc.get_record_batch_size(batch) for batch in batches], np.int64)
+    data = pa.allocate_buffer(sizes.sum())
+    with pa.FixedSizeBufferWriter(data) as sink:
+        for batch in batches:
+            sink.write(batch.serialize())
+    return Spill(
+        file=shards.put_bytes(data, "spill"),
+        schema=encode_schema(table.schema),
+        bin_rows=bin_rows.tolist(),
+        batch_rows=[0, *itertools.accumulate(map(len, batches))],
+        batch_bytes=offsets_of(sizes).tolist(),
+    )
+
+
+class SpillWriter:
+    """Takes rows in any order, with a bin for each. Within a bin they keep that order."""
+
+    def __init__(self, shards: Shards, bins: int) -> None:
+        self._shards, self._bin_count = shards, bins
+        self._tables: list[pa.Table] = []
+        self._bins: list[np.ndarray] = []
+        self._bytes = 0
+        self._spills: list[Spill] = []
+
+    def add(self, table: pa.Table, bins: np.ndarray) -> None:
+        self._tables.append(table)
+        self._bins.append(bins)
+        self._bytes += table.nbytes
+        if self._bytes >= _FILE_BYTES:
+            self._write()
+
+    def _write(self) -> None:
+        order, bin_rows = sort_into_bins(
+            np.concatenate(self._bins, dtype=np.int32), self._bin_count
+        )
+        table = _join(self._tables)
+        self._tables, self._bins, self._bytes = [], [], 0
+        self._spills.append(spill(self._shards, table.take(order), bin_rows))
+
+    def finish(self) -> list[Spill]:
+        if self._tables:
+            self._write()
+        return self._spills
+
+
+def bin_count(size: int, bin_bytes: int) -> int:
+    """A power of two, so that it seldom changes as the data grows."""
+    return 1 << (size // bin_bytes).bit_length()
+
+
+def spans_by_bin(spills: Sequence[Spill]) -> list[list[Span]]:
+    """The spans of each bin that has rows."""
+    bins = len(spills[0]["bin_rows"]) - 1 if spills else 0
+    every = ([_span(one, number, number + 1) for one in spills] for number in range(bins))
+    filled = ([span for span in spans if span.rows] for spans in every)
+    return [spans for spans in filled if spans]
+
+
+def runs_of_bins(spills: Sequence[Spill], rows: int, first: int, stop: int) -> list[BinRun]:
+    """Bins [first, stop) as runs of about `rows` rows. A bin is never divided."""
+    totals = np.sum([one["bin_rows"][first : stop + 1] for one in spills], axis=0)
+    count = max(1, -(-int(totals[-1] - totals[0]) // rows))
+    cuts = first + np.searchsorted(totals, np.linspace(totals[0], totals[-1], count + 1)[1:-1])
+    bounds = [first, *sorted(set(cuts.tolist()) - {first, stop}), stop]
+    return [
+        BinRun(low, high, [_span(one, low, high) for one in spills])
+        for low, high in itertools.pairwise(bounds)
+    ]
+
+
+def _span(one: Spill, first_bin: int, stop_bin: int) -> Span:
+    start, stop = one["bin_rows"][first_bin], one["bin_rows"][stop_bin]
+    first_batch = bisect.bisect_right(one["batch_rows"], start) - 1
+    stop_batch = bisect.bisect_left(one["batch_rows"], stop)
+    return Span(
+        file=one["file"],
+        schema=one["schema"],
+        start=one["batch_bytes"][first_batch],
+        stop=one["batch_bytes"][stop_batch],
+        skip=start - one["batch_rows"][first_batch],
+        rows=stop - start,
+    )
+
+
+def _read(shards: Shards, spans: Sequence[Span]) -> Iterator[pa.Table]:
+    for span in spans:
+        schema, batches = decode_schema(span.schema), []
+        if span.rows:
+            with storage.Reader(shards.uri(span.file["shard"])) as reader:
+                data = reader.read_at(span.start, span.stop - span.start)
+            messages = pa.ipc.MessageReader.open_stream(data)
+            batches = [pa.ipc.read_record_batch(message, schema) for message in messages]
+        yield pa.Table.from_batches(batches, schema).slice(span.skip, span.rows)
+
+
+def gather(shards: Shards, spans: Sequence[Span]) -> pa.Table:
+    """The spans' rows in order, under a schema that holds all of theirs."""
+    return _join(list(_read(shards, spans)))
+
+
+def gather_arrays(shards: Shards, spans: Sequence[Span]) -> dict[str, np.ndarray]:
+    """The same for numbers, in half of the memory, as arrays that may be sorted in place."""
+    total, filled = sum(span.rows for span in spans), 0
+    schema = decode_schema(spans[0].schema)
+    arrays = {field.name: np.empty(total, field.type.to_pandas_dtype()) for field in schema}
+    for table in _read(shards, spans):
+        for batch in table.to_batches():
+            for array, column in zip(arrays.values(), batch.columns, strict=True):
+                array[filled : filled + len(batch)] = column.to_numpy(zero_copy_only=False)
+            filled += len(batch)
+    return arrays
+
+
+def _join(tables: Sequence[pa.Table]) -> pa.Table:
+    schema = merge_schemas(table.schema for table in tables)
+    return pa.concat_tables(conform(table, schema) for table in tables).combine_chunks()
