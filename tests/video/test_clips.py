@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -5,7 +7,6 @@ from footage import HEIGHT, WIDTH, damage, numbers_in, write_video
 from helpers import epoch, ingest, plain
 
 import raydata
-from raydata.core.cluster.execution import _pack
 from raydata.core.order.positions import BatchSlice, EpochSpec
 from raydata.core.source import LoadStats
 
@@ -69,8 +70,8 @@ def test_a_repeated_view_is_decoded_and_shipped_once(data):
     assert plain(batch["action"]) == plain(torch.zeros(24, 4, 5))
     assert plain(batch["action_mask"]) == plain(torch.zeros(24, dtype=torch.bool))
     spec = EpochSpec(split="train", seed=0, global_batch_size=2, shuffle=True, drop_last=True)
-    block = _pack(list(data.source(spec).samples(BatchSlice(0, 0, 0, 2), LoadStats())))
-    assert block.nbytes < 1.1 * 2 * 4 * HEIGHT * WIDTH * 3
+    block = list(data.source(spec).samples(BatchSlice(0, 0, 0, 2), LoadStats()))
+    assert len(pickle.dumps(block, protocol=5)) < 1.1 * 2 * 4 * HEIGHT * WIDTH * 3
 
 
 def test_a_transform_may_change_one_repeated_view_in_place(data):

@@ -4,14 +4,15 @@ import contextlib
 import itertools
 import math
 import os
-from collections.abc import Callable, Iterable
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from raydata.core.cluster.runtime import ensure_ray
-from raydata.core.errors import InputError, RunError
+from raydata.core.cluster import runtime
+from raydata.core.errors import ConfigError, InputError, RunError
 from raydata.core.io import storage
-
-_UNBOUNDED = 1000
 
 
 class Nodes(NamedTuple):
@@ -26,35 +27,87 @@ def _alive() -> dict[str, dict[str, float]]:
     return {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
 
 
-def autoscaler_limits() -> list[Nodes]:
-    """What an autoscaler may start. Empty if there is none."""
-    from ray._private.state import state
-
-    return [
-        Nodes(
-            group.resources.get("CPU", 0),
-            group.resources.get("GPU", 0),
-            _UNBOUNDED if group.max_count < 0 else group.max_count,
-        )
-        for group in getattr(state.get_cluster_config(), "node_group_configs", ())
-    ]
-
-
 def capacity() -> list[Nodes]:
-    now = [Nodes(own.get("CPU", 0), own.get("GPU", 0)) for own in _alive().values()]
-    return autoscaler_limits() or now
+    """The nodes that are up."""
+    return [Nodes(own.get("CPU", 0), own.get("GPU", 0)) for own in _alive().values()]
+
+
+def can_grow() -> bool:
+    """Whether nodes may yet come. Ray does not say if a cluster has an autoscaler."""
+    return not runtime.is_own_ray()
+
+
+def wait_for(bundles: list[dict[str, float]], purpose: str) -> bool:
+    """Whether the nodes can hold these bundles of resources, busy or not.
+
+    If they cannot, and the cluster may grow, this asks for them and waits until a deadline.
+    """
+    from ray.util.placement_group import placement_group, remove_placement_group
+
+    if _hold(bundles) or not can_grow():
+        return _hold(bundles)
+    seconds = _wait_seconds()
+    wanted = sum(map(Counter, bundles), Counter[str]())
+    print(
+        f"Waiting up to {seconds:g} s (RAYDATA_WAIT_SECONDS) for the cluster to add "
+        f"{' and '.join(f'{amount:g} {name}' for name, amount in wanted.items())}, for {purpose}.",
+        file=sys.stderr,
+        flush=True,
+    )
+    # Every autoscaler serves a pending placement group, and Ray withdraws it if this job dies.
+    demand, deadline = placement_group(bundles), time.monotonic() + seconds
+    try:
+        while not _hold(bundles) and time.monotonic() < deadline:
+            time.sleep(0.5)
+    finally:
+        remove_placement_group(demand)
+    return _hold(bundles)
+
+
+def _wait_seconds() -> float:
+    text = os.environ.get("RAYDATA_WAIT_SECONDS", "600")
+    try:
+        return float(text)
+    except ValueError as error:
+        raise ConfigError(f"RAYDATA_WAIT_SECONDS={text} is no number. Write it as 600.") from error
+
+
+def _hold(bundles: list[dict[str, float]]) -> bool:
+    rooms = [Counter(own) for own in _alive().values()]
+    for bundle in bundles:
+        for room in rooms:
+            if all(room[name] + 1e-6 >= amount for name, amount in bundle.items()):
+                room.subtract(bundle)  # type: ignore[arg-type]
+                break
+        else:
+            return False
+    return True
 
 
 def cluster_cpus() -> int:
     """The CPUs that there are now. If there are none, this waits for the autoscaler's first."""
+    runtime.ensure_ray()
+    if not any(node.cpus for node in capacity()) and not wait_for([{"CPU": 1}], "raydata's work"):
+        raise RunError(
+            "The Ray cluster has no CPUs. Add a worker node; `ray status` says what its "
+            "autoscaler is doing. If nodes are slow to start, raise RAYDATA_WAIT_SECONDS."
+        )
+    return max(1, int(sum(node.cpus for node in capacity())))
+
+
+def has_a_free_cpu() -> bool:
     import ray
 
-    ensure_ray()
-    if not ray.cluster_resources().get("CPU"):
-        if not any(nodes.cpus and nodes.number for nodes in autoscaler_limits()):
-            raise RunError("The Ray cluster has no CPUs. Add a worker node.")
-        ray.get(ray.remote(_unseen).options(num_cpus=1).remote([]))
-    return max(1, int(ray.cluster_resources().get("CPU", 0)))
+    return bool(ray.available_resources().get("CPU", 0) >= 1)
+
+
+def default_actors(rank: int, world_size: int) -> int:
+    """A rank's part of the CPUs, which it divides with the ranks that use the same Ray."""
+    cpus = cluster_cpus()
+    if runtime.started_by_launcher() and runtime.is_own_ray():
+        world_size = min(world_size, int(os.environ.get("LOCAL_WORLD_SIZE", world_size)))
+    each, spare = divmod(cpus, world_size)
+    return max(1, each + 1 if rank % world_size < spare else each)
 
 
 def works_here() -> bool:
@@ -69,25 +122,20 @@ def off_the_head() -> dict[str, Any]:
     return {"label_selector": {"ray.io/node-id": f"!in({idle})"}} if idle else {}
 
 
-def in_turn(first: int) -> Callable[[], dict[str, Any]] | None:
-    """Options for one actor after another, which spread them over the nodes by their CPUs.
+def places(actors: int, rank: int, *, reserved: bool) -> list[str | None]:
+    """A node for each of a rank's actors, by the nodes' CPUs. None leaves the choice to Ray.
 
     Ray itself puts an actor that reserves nothing on a node at random, even on a head and even
-    with a soft affinity. The places start at `first`, so that each rank's pool fills its own.
+    with a soft affinity. Each rank starts where the one before it ended.
     """
-    if len(alive := _alive()) == 1:
-        return None
+    if reserved or len(alive := _alive()) == 1:
+        return [None] * actors
     cpus = {node: math.ceil(own.get("CPU", 0)) for node, own in alive.items()}
-    places = sorted(
+    turns = sorted(
         ((at + 0.5) / count, node) for node, count in cpus.items() for at in range(count)
     )
-    nodes = itertools.islice(itertools.cycle(node for _, node in places), first, None)
-    # For a node that has gone by then.
-    otherwise: list[dict[str, Any]] = [{"label_selector": {}} | off_the_head()]
-    return lambda: {
-        "label_selector": {"ray.io/node-id": next(nodes)},
-        "fallback_strategy": otherwise,
-    }
+    nodes = itertools.cycle(node for _, node in turns)
+    return list(itertools.islice(nodes, rank * actors, (rank + 1) * actors))
 
 
 def _unseen(paths: list[str]) -> list[str]:
@@ -101,8 +149,8 @@ def require_shared(uris: Iterable[str]) -> None:
 
     paths = [uri for uri in uris if storage.is_local(uri) and os.path.exists(uri)]
     here, looks = ray.get_runtime_context().get_node_id(), {}
-    for node, own in _alive().items() if paths else ():
-        if node != here and own.get("CPU"):
+    for node, own in _alive().items():
+        if paths and node != here and own.get("CPU"):
             there = NodeAffinitySchedulingStrategy(node, soft=False)
             looks[node] = (
                 ray.remote(_unseen).options(num_cpus=0, scheduling_strategy=there).remote(paths)
@@ -114,3 +162,6 @@ def require_shared(uris: Iterable[str]) -> None:
                     f"Node {node[:8]} cannot see {unseen[0]}. On a cluster, inputs and outputs "
                     "must be on shared storage: an s3:// or gs:// URI, or a mount on every node."
                 )
+
+
+autoscaler_limits = can_grow

@@ -5,11 +5,15 @@ import logging
 import os
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 
-from raydata.core.errors import RunError
+from raydata.core.cluster import forks
+from raydata.core.errors import ConfigError, RunError
 
 _log_path: str | None = None
+_shared_by_ranks = False
+_starting = threading.Lock()
 
 
 def log_path() -> str | None:
@@ -17,30 +21,104 @@ def log_path() -> str | None:
     return _log_path
 
 
-def ensure_ray() -> None:
-    """Use Ray if it is initialised or RAY_ADDRESS is set, else start a local instance."""
-    global _log_path
+def started_by_launcher() -> bool:
+    """Whether this is one of several ranks that torchrun, Lightning or Accelerate started."""
+    return "LOCAL_RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
+
+
+def is_own_ray() -> bool:
+    """Whether Ray was started for this program, on this machine alone."""
     import ray
 
-    if ray.is_initialized():
-        return
-    import ray.data  # sets up its loggers on import, which must come before they are redirected
+    if _shared_by_ranks:
+        return True
+    # Optional: without it, a local Ray is taken for a cluster, and raydata waits before it refuses.
+    with contextlib.suppress(AttributeError):
+        return bool(ray._private.worker._global_node.is_head())
+    return False
+
+
+def ensure_ray() -> None:
+    """Use Ray if it is initialised or RAY_ADDRESS is set, else start a local instance."""
+    if forks.inherited_ray():
+        raise RunError(
+            "This process was forked from one that uses Ray, and Ray does not survive a fork. "
+            'Pass num_actors=0 here, or start the process with the "spawn" method.'
+        )
+    import ray
+
+    address = os.environ.get("RAY_ADDRESS") or "local"
+    if _uses_ray_client(address):
+        raise RunError(
+            "raydata cannot work through Ray Client (a ray:// address): its batches come from the "
+            "object store of the node that it runs on. Run the program on the cluster, with "
+            "`ray job submit --address http://HEAD:8265 -- python ...`."
+        )
+    with _starting:
+        if not ray.is_initialized():
+            _connect(address)
+
+
+def ensure_ray_data() -> None:
+    """The same, for a caller that runs a dataset in this process."""
+    ensure_ray()
+    import ray.data  # noqa: F401  # sets up its loggers, which must come before they are redirected
+
+    log_to_file(logging.getLogger("ray.data"))
+
+
+def _uses_ray_client(address: str) -> bool:
+    import ray
+
+    if not ray.is_initialized():
+        return address.startswith("ray://")
+    client = sys.modules.get("ray.util.client")
+    return bool(client and client.ray.is_connected())
+
+
+def _connect(address: str) -> None:
+    global _log_path, _shared_by_ranks
+    import ray
 
     descriptor, _log_path = tempfile.mkstemp(prefix="raydata-", suffix=".log")
-    for name in ("ray", "ray.data"):
-        log_to_file(logging.getLogger(name))
-    address = os.environ.get("RAY_ADDRESS") or "local"
-    options = {"include_dashboard": False} if address == "local" else {}
+    log_to_file(logging.getLogger("ray"))
+    _shared_by_ranks = address == "local" and started_by_launcher()
     try:
         with _stderr_to(descriptor), environment(RAY_USAGE_STATS_ENABLED="0"):
-            ray.init(address, configure_logging=False, log_to_driver=False, **options)  # type: ignore[arg-type]
+            if _shared_by_ranks:
+                from raydata.core.cluster.node_host import shared_address
+
+                address = shared_address(descriptor)
+            ray.init(
+                address,
+                include_dashboard=False if address == "local" else None,
+                configure_logging=False,
+                log_to_driver=False,
+            )
     except ConnectionError as error:
         raise RunError(
             f"No Ray cluster answers at RAY_ADDRESS={address} ({error}). "
             "Start one, or unset RAY_ADDRESS to run on this machine."
-        ) from None
+        ) from error
+    except RuntimeError as error:
+        if "Version mismatch" not in str(error):
+            raise
+        raise RunError(
+            f"The cluster at RAY_ADDRESS={address} runs another Ray or Python than this process. "
+            "Install the cluster's versions here (`pip install ray==VERSION`), or use "
+            f"`ray job submit`. Ray said: {' '.join(str(error).split())}"
+        ) from error
     finally:
         os.close(descriptor)
+
+
+def require_lasting(uri: str, option: str) -> None:
+    """Refuse an output in the copy of `working_dir` that Ray deletes after a job."""
+    if "://" not in uri and "/runtime_resources/working_dir_files/" in os.path.realpath(uri):
+        raise ConfigError(
+            f"{uri} is in this Ray job's temporary working folder, which Ray deletes when the job "
+            f"ends. Set {option} to an s3:// or gs:// URI, or to a full path on shared storage."
+        )
 
 
 def log_to_file(logger: logging.Logger) -> None:
