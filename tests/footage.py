@@ -2,9 +2,12 @@
 
 import ctypes
 import subprocess
+import time
 
 import imageio_ffmpeg
 import numpy as np
+
+from raydata.core.cluster import isolation
 
 HEIGHT, WIDTH, BITS = 64, 96, 8
 H264 = "-c:v libx264 -pix_fmt yuv420p -g 12 -bf 3"
@@ -65,3 +68,11 @@ def crashing_decoder(uri, *args):
     if uri.endswith("03.mp4"):
         ctypes.string_at(0)
     return decode_clip(uri, *args)
+
+
+def read_then_work(reading_seconds, working_seconds, patience_seconds=60):
+    isolation._STORAGE_SECONDS = patience_seconds
+    with isolation.waiting_for_storage():
+        time.sleep(reading_seconds)
+    time.sleep(working_seconds)
+    return "done"

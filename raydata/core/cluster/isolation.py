@@ -1,6 +1,8 @@
 """Native code in a child process, so that a crash or a hang costs one call and nothing else."""
 
 import contextlib
+import ctypes
+import math
 import mmap
 import os
 import pickle
@@ -13,12 +15,16 @@ import threading
 import time
 import traceback
 import weakref
+from collections import deque
+from collections.abc import Iterator
 from multiprocessing.connection import Connection, Pipe
-from typing import Any
+from typing import Any, ClassVar
 
-from raydata.core.errors import BadSample, RaydataError, RunError
+from raydata.core.errors import BadSample, RaydataError, RunError, StorageError
 
 _START_SECONDS = 300
+#: The longest that one read may take with its retries, as on a mount that has stopped answering.
+_STORAGE_SECONDS = 900
 _CHILD_ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
@@ -28,11 +34,15 @@ _CHILD_ENVIRONMENT = {
 }
 
 
-class Crashed(BadSample):
+class Transient(BadSample):
+    """A fault that may be the machine's and not the input's, so a later ingest tries again."""
+
+
+class Crashed(Transient):
     """The child died twice on the same call."""
 
 
-class TimedOut(BadSample):
+class TimedOut(Transient):
     """The child missed its deadline twice on the same call."""
 
 
@@ -40,12 +50,21 @@ class Sandbox:
     """Calls functions in a child process, one at a time.
 
     A function is named as `module:function`, so that only the child imports its libraries.
-    Arrays in a result are views of shared memory. They are valid until `release` is called.
+    Arrays in a result are views of shared memory, valid until `release` or the sandbox's end.
+    The child ends, and its memory is freed, when the sandbox is closed or collected.
     """
+
+    #: The idle children of collected sandboxes. It has no room until `keep_spare_child`.
+    spares: ClassVar["deque[_Child]"] = deque(maxlen=0)
 
     def __init__(self, what: str = "the decoder") -> None:
         self._what = what
         self._child: _Child | None = None
+
+    def __del__(self) -> None:
+        if self._child is not None:
+            self.release()
+            self.spares.append(self._child)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Sandbox, (self._what,)
@@ -57,30 +76,44 @@ class Sandbox:
         return self._call_once(function, timeout_seconds, args)
 
     def _call_once(self, function: str, timeout_seconds: float | None, args: Any) -> Any:
-        child = self._child = self._child or _Child()
+        if self._child is None or self._child.parent != os.getpid():
+            self._child = self._spare_child() or _Child()
+        child = self._child
         try:
-            result, error = child.call(function, args, timeout_seconds)
-        except TimeoutError:
+            result, error = child.call(function, args, timeout_seconds or math.inf)
+        except TimeoutError as missed:
             self.close()
             raise TimedOut(
                 f"timed out: {self._what} took more than {timeout_seconds:g} s, twice"
-            ) from None
-        except (EOFError, ConnectionError):
+            ) from missed
+        except (EOFError, ConnectionError) as lost:
             status = child.process.wait()
             self.close()
             cause = signal.Signals(-status).name if status < 0 else f"exit status {status}"
-            raise Crashed(f"crashed: {self._what} died twice ({cause})") from None
+            raise Crashed(f"crashed: {self._what} died twice ({cause})") from lost
         except BaseException:
             self.close()
             raise
-        if error is not None:
+        if error is None:
+            return result
+        try:
             raise error
-        return result
+        finally:
+            del error  # or it would hold this frame, and every caller's, in a cycle
+
+    def _spare_child(self) -> "_Child | None":
+        try:
+            child = self.spares.pop()
+        except IndexError:
+            return None
+        # The environment may hold credentials that have come since.
+        usable = child.parent == os.getpid() and child.environment == dict(os.environ)
+        return child if usable and child.process.poll() is None else None
 
     def release(self) -> None:
         """Let later results overwrite the arrays of earlier ones."""
         if self._child is not None:
-            self._child.used = 0
+            self._child.used = ctypes.sizeof(_Clock)
 
     def close(self) -> None:
         if self._child is not None:
@@ -88,40 +121,91 @@ class Sandbox:
             self._child = None
 
 
+def keep_spare_child() -> None:
+    """From now on the last collected sandbox leaves its child to the next, which starts sooner."""
+    Sandbox.spares = deque(Sandbox.spares, maxlen=1)
+
+
+class _Clock(ctypes.Structure):
+    """A call's deadline. It lies at the start of the shared memory, where the child can move it."""
+
+    _fields_ = (("deadline", ctypes.c_double), ("reading", ctypes.c_bool))
+
+    def start(self, seconds: float) -> None:
+        self.deadline = time.monotonic() + seconds
+
+    def seconds_left(self) -> float:
+        return max(float(self.deadline) - time.monotonic(), 0)
+
+
+#: Set only in a child.
+_clock: _Clock | None = None
+
+
+@contextlib.contextmanager
+def waiting_for_storage() -> Iterator[None]:
+    """Time spent in here is not the input's fault, and does not count against a call's deadline."""
+    if _clock is None or not (seconds_left := _clock.seconds_left()):
+        yield
+        return
+    _clock.start(_STORAGE_SECONDS)
+    _clock.reading = True
+    try:
+        yield
+    finally:
+        _clock.start(seconds_left)
+        _clock.reading = False
+
+
 class _Child:
     def __init__(self) -> None:
-        self.used = 0
+        self.parent, self.environment = os.getpid(), dict(os.environ)
+        #: The bytes of shared memory that the clock and unreleased results take.
+        self.used = ctypes.sizeof(_Clock)
         self._memory = _SharedMemory(_anonymous_file())
+        self._clock = self._memory.clock()
         self._pipe, theirs = Pipe()
         descriptors = (theirs.fileno(), self._memory.descriptor)
-        program = f"from {__name__} import serve; serve(*{descriptors}, {os.getpid()})"
+        program = f"from {__name__} import serve; serve(*{descriptors}, {self.parent})"
         path = os.pathsep.join(map(os.path.abspath, sys.path))
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-c", program],
             stdin=subprocess.DEVNULL,
             pass_fds=descriptors,
-            env=os.environ | _CHILD_ENVIRONMENT | {"PYTHONPATH": path},
+            env=self.environment | _CHILD_ENVIRONMENT | {"PYTHONPATH": path},
         )
         theirs.close()
         self.end = weakref.finalize(self, _end, self.process, self._memory.descriptor)
 
-    def call(self, function: str, args: Any, timeout_seconds: float | None) -> Any:
-        self._pipe.send((function, args, self.used))
-        # The deadline starts once the child has imported the function's module.
-        self._receive(_START_SECONDS)
-        head, spans = self._receive(timeout_seconds)
-        self.used = spans[-1][1] if spans else self.used
+    def call(self, function: str, args: Any, timeout_seconds: float) -> Any:
+        self._pipe.send((function, args, timeout_seconds, self.used))
+        # The child starts the clock once it has imported the function's module.
+        if not self._pipe.poll(_START_SECONDS):
+            raise TimeoutError
+        self._pipe.recv()
+        self._await_result()
+        head, spans = self._pipe.recv()
+        if spans:
+            self.used = spans[-1][1]
         return pickle.loads(head, buffers=[self._memory.view(*span) for span in spans])
 
-    def _receive(self, timeout_seconds: float | None) -> Any:
-        if not self._pipe.poll(timeout_seconds):
+    def _await_result(self) -> None:
+        # The end of a read brings the deadline nearer, so it is looked at every second.
+        while not self._pipe.poll(min(self._clock.seconds_left(), 1)):
+            if self._clock.seconds_left():
+                continue
+            if self._clock.reading:
+                raise StorageError(
+                    f"A read of an input file got no answer in {_STORAGE_SECONDS} s. Check the "
+                    "storage and run again; finished work is kept."
+                )
             raise TimeoutError
-        return self._pipe.recv()
 
 
 def _end(process: "subprocess.Popen[bytes]", descriptor: int) -> None:
-    process.kill()
-    process.wait()
+    process.kill()  # in a fork this does nothing, since Popen finds that it has no such child
+    with contextlib.suppress(subprocess.TimeoutExpired):  # a dead mount can hold a killed process
+        process.wait(10)
     os.close(descriptor)
 
 
@@ -146,23 +230,29 @@ class _SharedMemory:
             self._mapped = memoryview(mmap.mmap(self.descriptor, 0))
         return self._mapped[start:end]
 
+    def clock(self) -> _Clock:
+        return _Clock.from_buffer(self.view(0, ctypes.sizeof(_Clock)))
+
 
 def serve(pipe_descriptor: int, memory_descriptor: int, parent: int) -> None:
     """The child's main loop."""
+    global _clock
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
     threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
     pipe, memory = Connection(pipe_descriptor), _SharedMemory(memory_descriptor)
+    _clock = memory.clock()
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
-            function, args, used = pipe.recv()
+            function, args, timeout_seconds, used = pipe.recv()
             with contextlib.suppress(Exception):  # if it fails, the call will say how
                 pkgutil.resolve_name(function)
+            _clock.start(timeout_seconds)
             pipe.send(None)
             buffers: list[pickle.PickleBuffer] = []
             head = pickle.dumps(_outcome(function, args), 5, buffer_callback=buffers.append)
             spans = []
             for buffer in buffers:
-                start = -(-used // 64) * 64
+                start = math.ceil(used / 64) * 64
                 used = start + buffer.raw().nbytes
                 memory.view(start, used)[:] = buffer.raw()
                 spans.append((start, used))
