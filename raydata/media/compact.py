@@ -26,15 +26,18 @@ _LOSSLESS_PSNR = 99.0
 def encode(pixels: np.ndarray, min_psnr: float) -> tuple[dict[str, np.ndarray], float]:
     """The packets of `[frames, height, width, 3]`, and the PSNR of their worst frame."""
     odd = pixels.shape[1] % 2 or pixels.shape[2] % 2
-    for rung in (rung for rung in _LADDER if not (odd and rung[1] == "yuv420p")):
-        # Two groups of pictures show most failures, at little cost.
-        samples = [pixels[: 2 * KEY_INTERVAL]] * (len(pixels) > 4 * KEY_INTERVAL)
-        for frames in (*samples, pixels):
-            if (psnr := _worst_psnr(arrays := _encode(frames, *rung), frames)) < min_psnr:
-                break
-        else:
-            break
-    return arrays, psnr
+    *lossy, lossless = (rung for rung in _LADDER if not (odd and rung[1] == "yuv420p"))
+    # Two groups of pictures show most failures, at little cost.
+    head, long = pixels[: 2 * KEY_INTERVAL], len(pixels) > 4 * KEY_INTERVAL
+    for rung in lossy:
+        if long and _worst_psnr(_encode(head, *rung), head) < min_psnr:
+            continue
+        arrays = _encode(pixels, *rung)
+        psnr = _worst_psnr(arrays, pixels)
+        if psnr >= min_psnr:
+            return arrays, psnr
+    arrays = _encode(pixels, *lossless)
+    return arrays, _worst_psnr(arrays, pixels)
 
 
 def _encode(pixels: np.ndarray, encoder: str, form: str, quantiser: int) -> dict[str, np.ndarray]:
@@ -91,5 +94,5 @@ def _in_order(
                 (frame,) = codec.decode(packet)
             following = target + 1
             yield to_rgb.reformat(frame, format="rgb24", threads=1).to_ndarray()
-    except (av.FFmpegError, ValueError):
-        raise StoreError("A shard of the clip cache is damaged. Run `raydata verify`.") from None
+    except (av.FFmpegError, ValueError) as error:
+        raise StoreError("A shard of the clip cache is damaged. Run `raydata verify`.") from error

@@ -2,28 +2,63 @@
 
 import contextlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import av
 
-from raydata.core.errors import BadSample
-from raydata.core.io.storage import Reader
+from raydata.core.cluster.isolation import Transient, waiting_for_storage
+from raydata.core.errors import BadSample, StorageError
+from raydata.core.io.storage import Reader, is_local
 
 MAX_FRAME_PIXELS = 8192 * 8192
+#: What a packet may carry that every later packet needs.
+LASTING_SIDE_DATA: tuple[Any, ...] = ("new_extradata", "palette")
+
+_EBML, _MATROSKA_SEGMENT = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67"
+_FIRST_MP4_BOXES = (b"ftyp", b"moov", b"mdat", b"wide", b"free")
+
+
+class _VideoFile(Reader):
+    """Keeps an outage apart from the file's own faults: it is not timed, and not forgotten."""
+
+    outage: StorageError | None = None
+
+    def __init__(self, uri: str) -> None:
+        with waiting_for_storage():
+            is_pipe = is_local(uri) and Path(uri).is_fifo()
+        # A pipe that nobody writes to blocks for ever, and the storage is not to blame.
+        with contextlib.nullcontext() if is_pipe else waiting_for_storage():
+            super().__init__(uri)
+
+    def read_at(self, offset: int, count: int) -> bytes:
+        if self.outage:
+            raise self.outage
+        try:
+            with waiting_for_storage():
+                return super().read_at(offset, count)
+        except StorageError as error:
+            self.outage = error
+            raise
 
 
 @contextlib.contextmanager
 def open_video(uri: str) -> Iterator[Reader]:
     """Turns what is wrong with the file into BadSample. Storage that keeps failing is not."""
     try:
-        with Reader(uri) as reader:
-            yield reader
+        with _VideoFile(uri) as reader:
+            try:
+                yield reader
+            finally:
+                # FFmpeg takes a failed read for damage, or for the end of the file.
+                if reader.outage:
+                    raise reader.outage
     except av.FFmpegError as error:
-        raise BadSample(f"damaged: FFmpeg cannot read it ({error.strerror})") from None
-    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
-        raise BadSample("missing: there is no such file") from None
-    except PermissionError:
-        raise BadSample("unreadable: permission denied") from None
+        raise BadSample(f"damaged: FFmpeg cannot read it ({error.strerror})") from error
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
+        raise Transient("missing: there is no such file") from error
+    except PermissionError as error:
+        raise Transient("unreadable: permission denied") from error
 
 
 def open_container(reader: Reader) -> Any:
@@ -44,13 +79,13 @@ def declared_size(reader: Reader) -> int:
     if head[:4] == b"RIFF":
         size = int.from_bytes(head[4:8], "little")
         return 0 if size == 0xFFFFFFFF else size  # some writers count the 8 header bytes too
-    if head[:4] == b"\x1a\x45\xdf\xa3":
+    if head[:4] == _EBML:
         return _matroska_size(head)
-    return _mp4_size(reader) if head[4:8] in (b"ftyp", b"moov", b"mdat", b"wide", b"free") else 0
+    return _mp4_size(reader) if head[4:8] in _FIRST_MP4_BOXES else 0
 
 
 def _matroska_size(head: bytes) -> int:
-    at = head.find(b"\x18\x53\x80\x67") + 4  # the Segment element, then its variable-length size
+    at = head.find(_MATROSKA_SEGMENT) + 4  # its size follows, in a variable length
     if at < 4 or at + 8 > len(head) or not head[at]:
         return 0
     length = 9 - head[at].bit_length()
@@ -63,7 +98,8 @@ def _mp4_size(reader: Reader) -> int:
     offset = 0
     while len(box := reader.read_at(offset, 16)) >= 8:
         size = int.from_bytes(box[:4])
-        size = int.from_bytes(box[8:]) if size == 1 else size
+        if size == 1:  # the true size follows, in 64 bits
+            size = int.from_bytes(box[8:])
         if size < 8:
             break
         offset += size

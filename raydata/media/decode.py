@@ -9,10 +9,17 @@ from typing import Any, NamedTuple
 import av
 import numpy as np
 
+from raydata.core.cluster.isolation import Transient
 from raydata.core.errors import BadSample
 from raydata.core.io.storage import Reader
-from raydata.media.containers import MAX_FRAME_PIXELS, open_container, open_video, packets_of
-from raydata.media.geometry import Fitter
+from raydata.media.containers import (
+    LASTING_SIDE_DATA,
+    MAX_FRAME_PIXELS,
+    open_container,
+    open_video,
+    packets_of,
+)
+from raydata.media.geometry import Orientation, Picture, fit, orientation_of
 from raydata.media.index import FrameIndex
 
 _READ_BYTES = 16 << 20
@@ -64,25 +71,26 @@ def _fill(
     slots: dict[int, list[int]] = {}
     for slot, packet in enumerate(index.frame_packets[frames].tolist()):
         slots.setdefault(packet, []).append(slot)
-    wanted, fit = set(slots), Fitter(index, clip.shape[1:3])
+    wanted = set(slots)
     skipping = index.regular and not careful and index.decoder in ("h264", "hevc")
     for run in plan_runs(index, frames, keys_back=int(careful)):
         key_packet, past_key = int(index.key_packets[run.key]), False
-        for frame in _decode_run(reader, index, run, wanted if skipping else None):
+        for picture in _decode_run(reader, index, run, wanted if skipping else None):
+            frame = picture.frame
             # Frames shown before the keyframe lack their references, and nothing needs them.
             past_key = past_key or frame.pts == key_packet or frame.pts in wanted
             if frame.is_corrupt and past_key:
                 raise _Incomplete(f"damaged: the decoder found errors at packet {frame.pts}")
             for slot in slots.pop(frame.pts, ()):  # type: ignore[arg-type]
-                clip[slot] = fit(frame)
+                clip[slot] = fit(picture, clip.shape[1:3])
     if slots:
         raise _Incomplete(f"damaged: frame {frames[min(slots.values())[0]]} cannot be decoded")
 
 
 def _decode_run(
     reader: Reader, index: FrameIndex, run: _Run, only: set[int] | None
-) -> Iterator[av.VideoFrame]:
-    """Frames whose `pts` is the number of their packet."""
+) -> Iterator[Picture]:
+    """Pictures whose frame's `pts` is the number of its packet."""
     start = int(index.key_packets[run.key])
     with contextlib.ExitStack() as stack:
         if index.direct:
@@ -91,24 +99,55 @@ def _decode_run(
             container = stack.enter_context(open_container(reader))
             codec = container.streams[index.stream].codec_context
             packets = _demux_packets(container, index, run.key)
-        codec.thread_count = 1
-        codec.options = {"max_pixels": str(MAX_FRAME_PIXELS)}
-        if index.decoder == "hevc":  # it conceals nothing, and by default reports nothing either
-            codec.options["err_detect"] = "explode"
+        decoder = _PictureDecoder(codec, index, run)
         checksums = index.packet_checksums[start : run.stop].tolist()
         number = start
         try:
             for number, checksum in enumerate(checksums, start):
                 packet = next(packets, None)
                 if packet is None or zlib.crc32(packet) != checksum:
-                    raise BadSample(_CHANGED)
-                packet.pts = packet.dts = number
+                    raise Transient(_CHANGED)
                 if only is not None:
                     codec.skip_frame = "DEFAULT" if number in only else "NONREF"
-                yield from codec.decode(packet)
-            yield from codec.decode(None)
+                yield from decoder.decode(packet, number)
+            yield from decoder.flush()
         except av.FFmpegError as error:
-            raise _Incomplete(f"damaged: packet {number} fails ({error.strerror})") from None
+            raise _Incomplete(f"damaged: packet {number} fails ({error.strerror})") from error
+
+
+class _PictureDecoder:
+    """Follows the changes of pixel shape and orientation that a bitstream announces."""
+
+    def __init__(self, codec: Any, index: FrameIndex, run: _Run) -> None:
+        codec.thread_count = 1
+        codec.options = {"max_pixels": str(MAX_FRAME_PIXELS)}
+        if index.decoder == "hevc":  # it conceals nothing, and by default reports nothing either
+            codec.options["err_detect"] = "explode"
+        self._codec, self._index = codec, index
+        last_key = np.searchsorted(index.key_packets, run.stop)
+        self._key_packets = set(index.key_packets[run.key : last_key].tolist())
+        self._aspects: dict[int | None, float] = {}
+        self._default = Orientation(index.transpose, index.flip_rows, index.flip_columns)
+        self._since_key = self._default
+
+    def decode(self, packet: av.Packet, number: int) -> Iterator[Picture]:
+        packet.pts = packet.dts = number
+        frames = self._codec.decode(packet)
+        # The codec has this packet's aspect now, while the frames may be of earlier packets.
+        aspect = float(self._codec.sample_aspect_ratio or 1)
+        if self._index.coded_aspect not in (0, aspect):
+            self._aspects[number] = aspect
+        return map(self._picture, frames)
+
+    def flush(self) -> Iterator[Picture]:
+        return map(self._picture, self._codec.decode(None))
+
+    def _picture(self, frame: av.VideoFrame) -> Picture:
+        own = orientation_of(frame)
+        if frame.pts in self._key_packets:
+            self._since_key = own or self._default
+        aspect = self._aspects.get(frame.pts, self._index.pixel_aspect)
+        return Picture(frame, aspect, own or self._since_key)
 
 
 def _new_decoder(index: FrameIndex) -> Any:
@@ -130,7 +169,8 @@ def _read_packets(reader: Reader, index: FrameIndex, start: int, stop: int) -> I
         if offset < data_start or offset + size > data_start + len(data):
             count = max(size, min(end - offset, _READ_BYTES))
             data, data_start = memoryview(reader.read_at(offset, count)), offset
-        if len(content := data[offset - data_start :][:size]) < size:
+        content = data[offset - data_start :][:size]
+        if len(content) < size:
             return
         packet = av.Packet(size)  # a copy, with the zero padding that decoders read into
         packet.update(content)  # type: ignore[arg-type]
@@ -142,7 +182,7 @@ def _demux_packets(container: Any, index: FrameIndex, key: int) -> Iterator[av.P
     stream, number = container.streams[index.stream], int(index.key_packets[key])
     position, checksum = int(index.packet_offsets[number]), int(index.packet_checksums[number])
     if key == 0 or position < 0:
-        return itertools.islice(packets_of(container, stream), number, None)
+        return _skip(packets_of(container, stream), number)
     for earlier in (key - 1, 0):
         container.seek(int(index.key_times[earlier]), stream=stream)
         packets = packets_of(container, stream)
@@ -153,3 +193,17 @@ def _demux_packets(container: Any, index: FrameIndex, key: int) -> Iterator[av.P
             if near and zlib.crc32(packet) == checksum:
                 return itertools.chain([packet], packets)
     raise _Incomplete(f"damaged: the keyframe at packet {number} cannot be found")
+
+
+def _skip(packets: Iterator[av.Packet], count: int) -> Iterator[av.Packet]:
+    """All but the first `count`, whose new parameters or palette pass to the one that follows."""
+    lasting = {}
+    for number, packet in enumerate(packets):
+        for kind in filter(packet.has_sidedata, LASTING_SIDE_DATA):
+            lasting[kind] = packet.get_sidedata(kind)
+        if number == count:
+            for side_data in lasting.values():
+                packet.set_sidedata(side_data)
+            yield packet
+            break
+    yield from packets

@@ -26,7 +26,7 @@ def decode_clip(
             cause = str(error).strip().rpartition("\n")[2][-120:]
             raise BadSample(
                 f"unsupported: decord cannot read it ({cause}); try `decoder: pyav`"
-            ) from None
+            ) from error
     clip = torch.from_numpy(pixels).permute(0, 3, 1, 2)
     clip = center_crop(resize(clip, list(cover_size(pixels.shape[1:3], size))), list(size))
     return clip.permute(0, 2, 3, 1).contiguous().numpy(), reader.seconds

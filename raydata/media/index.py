@@ -1,6 +1,6 @@
 """What a store knows about one video: enough to decode any frame without opening its container."""
 
-from dataclasses import dataclass, fields
+from dataclasses import Field, dataclass, fields
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,9 @@ class FrameIndex:
     height: int
     #: Pixel width over pixel height.
     pixel_aspect: float
-    #: How to make a frame upright: transpose it, then mirror it top to bottom, left to right.
+    #: The same as the bitstream has it at the start; the container may overrule that. 0 if unknown.
+    coded_aspect: float = 0.0
+    #: The `Orientation` of frames for which the bitstream gives none.
     transpose: bool
     flip_rows: bool
     flip_columns: bool
@@ -51,15 +53,20 @@ class FrameIndex:
         return cls(**values)
 
 
-_SCALARS = {int: pa.int32(), float: pa.float64(), bool: pa.bool_(), str: pa.string()}
+_SCALARS: dict[Any, pa.DataType] = {
+    int: pa.int32(),
+    float: pa.float64(),
+    bool: pa.bool_(),
+    str: pa.string(),
+    bytes: pa.binary(),
+}
 _ELEMENTS = {"packet_offsets": pa.int64(), "key_times": pa.int64(), "packet_checksums": pa.uint32()}
 
-INDEX_TYPE = pa.struct(
-    (
-        field.name,
-        pa.list_(_ELEMENTS.get(field.name, pa.int32()))
-        if field.type is np.ndarray
-        else _SCALARS.get(field.type, pa.binary()),  # type: ignore[arg-type]
-    )
-    for field in fields(FrameIndex)
-)
+
+def _arrow_type(field: Field[Any]) -> pa.DataType:
+    if field.type is np.ndarray:
+        return pa.list_(_ELEMENTS.get(field.name, pa.int32()))
+    return _SCALARS[field.type]
+
+
+INDEX_TYPE = pa.struct((field.name, _arrow_type(field)) for field in fields(FrameIndex))

@@ -12,12 +12,14 @@ import numpy as np
 from raydata.core.errors import BadSample
 from raydata.core.io.storage import Reader
 from raydata.media.containers import (
+    LASTING_SIDE_DATA,
     MAX_FRAME_PIXELS,
     declared_size,
     open_container,
     open_video,
     packets_of,
 )
+from raydata.media.geometry import Orientation, orientation_of, to_rgb
 from raydata.media.index import FrameIndex
 
 # These need nothing from the container but their packets and their extradata.
@@ -39,36 +41,37 @@ class _Packet(NamedTuple):
     direct: bool
 
 
-def probe(uri: str, stream_index: int | None) -> FrameIndex:
+def probe(uri: str, stream_index: int | None, check_colours: bool = True) -> FrameIndex:
+    """With `check_colours`, a video whose frames cannot be made RGB is a BadSample too."""
     with open_video(uri) as reader:
-        if (promised := declared_size(reader)) > reader.size:
+        promised = declared_size(reader)
+        if promised > reader.size:
             raise BadSample(f"truncated: it has {reader.size:,} of its {promised:,} bytes")
         with open_container(reader) as container, _demuxer_errors() as errors:
             stream = _choose_stream(container, stream_index)
-            codec, family = stream.codec_context, container.format.name.split(",")[0]
-            name = codec.codec.canonical_name
+            family = container.format.name.split(",")[0]
+            codec = stream.codec_context.codec.canonical_name
             packets = list(_scan(container, stream, reader))
-            if family == "matroska" and (lost := [e for e in errors if "matroska" in e[1]]):
+            lost = [message for _, origin, message in errors if "matroska" in origin]
+            if family == "matroska" and lost:
                 # It skips to the next cluster, which would renumber every later frame.
-                raise BadSample(f"damaged: {lost[0][2].strip()}")
-            timed = family in _TIMED_CONTAINERS and name in _SELF_CONTAINED - {"mpeg4"}
-            order = _order_by_time(packets) if timed else None
+                raise BadSample(f"damaged: {lost[0].strip()}")
             facts = _stream_facts(stream)
-        first, decoded = _decode(reader, facts["stream"], packets, order)
-        regular = order is not None and decoded == order[: len(decoded)].tolist()
-        if order is not None and not regular:
-            first, decoded = _decode(reader, facts["stream"], packets, None)
-        if first is None:
-            raise BadSample("damaged: no frame can be decoded")
-        order = order if order is not None and regular else np.array(decoded)
-        direct = name in _SELF_CONTAINED and all(packet.direct for packet in packets)
+        timed = family in _TIMED_CONTAINERS and codec in _SELF_CONTAINED - {"mpeg4"}
+        first, order, regular = _frame_order(reader, facts["stream"], packets, timed)
+        if check_colours:
+            to_rgb(first, (16, 16))
         lag = int((order - np.sort(order)).max())
         facts["reorder_depth"] = min(max(facts["reorder_depth"], lag), 16)
         return FrameIndex(
             **facts,
-            **_frame_facts(first),
             **_keyframes(packets, order),
-            direct=direct,
+            **_container_orientation(reader, facts, first)._asdict(),
+            width=first.width,
+            height=first.height,
+            colorspace=int(first.colorspace),
+            color_range=int(first.color_range),
+            direct=codec in _SELF_CONTAINED and all(packet.direct for packet in packets),
             regular=regular,
             packet_offsets=np.array([packet.offset for packet in packets], np.int64),
             packet_sizes=np.array([packet.size for packet in packets], np.int32),
@@ -109,10 +112,13 @@ def _choose_stream(container: Any, stream_index: int | None) -> Any:
 
 def _scan(container: Any, stream: Any, reader: Reader) -> Iterator[_Packet]:
     vp8 = stream.codec_context.codec.canonical_name == "vp8"
-    window, window_start, direct = b"", 0, True
+    window, window_start, direct, seekable = b"", 0, True, True
     for packet in packets_of(container, stream):
-        data, position, found = bytes(packet), -1 if packet.pos is None else packet.pos, -1
-        if direct := direct and position >= 0 and not packet.has_sidedata("new_extradata"):
+        data, found = bytes(packet), -1
+        # A seek would jump over what this packet tells the decoder about the later ones.
+        seekable = seekable and not any(map(packet.has_sidedata, LASTING_SIDE_DATA))
+        position = packet.pos if seekable and packet.pos is not None else -1
+        if direct and position >= 0:
             # The demuxer's position may be that of a small header in front of the packet.
             end = min(position + len(data) + 32, reader.size)
             if position < window_start or end > window_start + len(window):
@@ -132,6 +138,19 @@ def _scan(container: Any, stream: Any, reader: Reader) -> Iterator[_Packet]:
         )
 
 
+def _frame_order(
+    reader: Reader, stream_index: int, packets: list[_Packet], timed: bool
+) -> tuple[av.VideoFrame, np.ndarray, bool]:
+    """The first frame, the packet of each frame, and whether the timestamps gave that order."""
+    order = _order_by_time(packets) if timed else None
+    if order is not None:
+        first, decoded = _decode(reader, stream_index, packets, _FRAMES_TO_CONFIRM)
+        if decoded == order[: len(decoded)].tolist():
+            return first, order, True
+    first, decoded = _decode(reader, stream_index, packets, None)
+    return first, np.array(decoded), False
+
+
 def _order_by_time(packets: list[_Packet]) -> np.ndarray | None:
     shown = [number for number, packet in enumerate(packets) if packet.shown]
     times = [packets[number].pts for number in shown]
@@ -143,9 +162,9 @@ def _order_by_time(packets: list[_Packet]) -> np.ndarray | None:
 
 
 def _decode(
-    reader: Reader, stream_index: int, packets: list[_Packet], expected: np.ndarray | None
-) -> tuple[av.VideoFrame | None, list[int]]:
-    """The first frame, and the packet of each frame: of all, or of a few to confirm `expected`."""
+    reader: Reader, stream_index: int, packets: list[_Packet], limit: int | None
+) -> tuple[av.VideoFrame, list[int]]:
+    """The first frame, and the packets of the first `limit` frames or of all."""
 
     def frames(container: Any) -> Iterator[av.VideoFrame]:
         stream = container.streams[stream_index]
@@ -160,9 +179,11 @@ def _decode(
     first, numbers = None, []
     with open_container(reader) as container:
         shown = (f for f in frames(container) if f.pts is not None and packets[f.pts].shown)
-        for frame in itertools.islice(shown, None if expected is None else _FRAMES_TO_CONFIRM):
+        for frame in itertools.islice(shown, limit):
             first = first or frame
             numbers.append(frame.pts)
+    if first is None:
+        raise BadSample("damaged: no frame can be decoded")
     return first, numbers  # type: ignore[return-value]
 
 
@@ -179,25 +200,25 @@ def _stream_facts(stream: Any) -> dict[str, Any]:
         "extradata": codec.extradata or b"",
         "reorder_depth": codec.reorder_depth,
         "pixel_aspect": float(stream.sample_aspect_ratio or 1),
+        "coded_aspect": float(codec.sample_aspect_ratio or 1),
         "fps": float(stream.average_rate or stream.guessed_rate or 0),
     }
 
 
-def _frame_facts(frame: av.VideoFrame) -> dict[str, Any]:
-    # The display matrix sends the pixel at (x, y) to (a x + c y, b x + d y).
-    a, b, c, d = 1, 0, 0, 1
-    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is not None:
-        a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
-    transpose = abs(b) > abs(a)
-    return {
-        "width": frame.width,
-        "height": frame.height,
-        "colorspace": int(frame.colorspace),
-        "color_range": int(frame.color_range),
-        "transpose": transpose,
-        "flip_rows": (b if transpose else d) < 0,
-        "flip_columns": (c if transpose else a) < 0,
-    }
+def _container_orientation(
+    reader: Reader, facts: dict[str, Any], first: av.VideoFrame
+) -> Orientation:
+    """H.264 may turn its own frames, and that holds only until the next keyframe."""
+    orientation = orientation_of(first)
+    if orientation is None or facts["decoder"] != "h264":
+        return orientation or Orientation()
+    bare: Any = av.CodecContext.create("h264", "r")
+    bare.extradata, bare.thread_count = facts["extradata"] or None, 1
+    with open_container(reader) as container, contextlib.suppress(av.InvalidDataError):
+        packet = next(packets_of(container, container.streams[facts["stream"]]))
+        if any(map(orientation_of, [*bare.decode(packet), *bare.decode(None)])):
+            return Orientation()
+    return orientation
 
 
 def _keyframes(packets: list[_Packet], order: np.ndarray) -> dict[str, Any]:

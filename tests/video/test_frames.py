@@ -12,6 +12,8 @@ from helpers import epoch, ingest
 from raydata.media.decode import decode_clip, plan_runs
 from raydata.media.probe import probe
 
+pytestmark = pytest.mark.slow
+
 HEVC = "-c:v libx265 -preset fast -x265-params log-level=none:keyint=12:min-keyint=12"
 FULL_709 = "-vf scale=out_color_matrix=bt709:out_range=full,setparams=colorspace=bt709:range=full"
 ENCODINGS = {
