@@ -78,6 +78,14 @@ def split_files(
     return {"train": list(files)}
 
 
+def other_folders(path: str, split: str) -> list[str]:
+    """The folders of a relative path, without the one that most plainly names `split`."""
+    folders = path.split("/")[:-1]
+    if own := [mention for mention in _mentions(path, False) if mention.split == split]:
+        del folders[min(own, key=lambda mention: bool(mention.rest)).depth]
+    return folders
+
+
 def _mentions(path: str, file_names: bool) -> list[_Mention]:
     parts = _HUMP.sub("_", path).lower().split("/")
     mentions = []

@@ -1,13 +1,31 @@
-"""Values that are read as written, but probably do not come out as their writer meant."""
+"""Warnings that kinds share, of values and options that do not come out as they were meant."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from raydata.core.config.base import Config
+
 #: float32 holds every integer up to this, and only some beyond.
 _EXACT_IN_FLOAT32 = 1 << 24
+
+
+def listed(names: Sequence[str], most: int = 12) -> str:
+    """Names for one line of a summary."""
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
+
+
+def warn_of_idle_options(
+    warn: Callable[[str], None], config: Config, reasons: Mapping[str, str]
+) -> None:
+    """`reasons` says why some options can have no effect. Warn of those that were changed."""
+    for option, reason in reasons.items():
+        value = getattr(config, option)
+        if value and value != type(config).model_fields[option].default:
+            warn(f"`{option}` has no effect, because {reason}; remove it")
 
 
 def fold_values(values: pa.Array) -> pa.Array:
@@ -16,7 +34,11 @@ def fold_values(values: pa.Array) -> pa.Array:
 
 
 def warn_of_lookalikes(
-    warn: Callable[[str], None], values: pa.Array | Iterable[str], where: str, remedy: str
+    warn: Callable[[str], None],
+    values: pa.Array | Iterable[str],
+    where: str,
+    remedy: str,
+    fold: Callable[[pa.Array], pa.Array] = fold_values,
 ) -> None:
     """Warn if some of the distinct `values` differ only in case or padding.
 
@@ -26,7 +48,7 @@ def warn_of_lookalikes(
         values = pa.array(values, pa.large_string())
     if values.type not in (pa.string(), pa.large_string()):
         return
-    folded = fold_values(values)
+    folded = fold(values)
     counted = pc.value_counts(folded)
     repeated = counted.field("values").filter(pc.greater(counted.field("counts"), 1))
     if len(repeated):

@@ -3,7 +3,7 @@ import pyarrow as pa
 import pytest
 
 from raydata.core.io.storage import File
-from raydata.formats.split_files import SplitNaming, split_files
+from raydata.formats.split_files import SplitNaming, other_folders, split_files
 from raydata.formats.value_checks import rounded_integer, warn_of_lookalikes, warn_of_rounding
 
 
@@ -68,6 +68,12 @@ def test_an_option_that_makes_a_split_outranks_file_names():
     assert splits == "train train" and "`test_size` is set" in warnings
     assert split("train.csv test.csv", made_by={"val": "val_size"}) == ("train test", "")
     assert split("train.mp4 test.mp4", file_names=False) == ("train train", "")
+
+
+def test_the_folder_that_names_the_split_is_told_from_the_others():
+    assert other_folders("training dog/train/a.mp4", "train") == ["training dog"]
+    assert other_folders("val_videos/train/a.mp4", "val") == ["train"]
+    assert other_folders("cat/test.mp4", "test") == ["cat"]
 
 
 def test_values_that_differ_only_in_case_or_padding_are_named():
