@@ -27,7 +27,7 @@ class LoadStats:
 
 
 class Source:
-    """The batches of one pass. Each is a pure function of the store, the pass and its share."""
+    """The batches of one pass. Each is a pure function of the store, the pass and its slice."""
 
     def __init__(self, spec: EpochSpec, samples: int) -> None:
         self.spec = spec
@@ -54,8 +54,12 @@ class BatchSource(Source, ABC):
     group_samples = 1
 
     @abstractmethod
-    def batches(self, shares: Sequence[BatchSlice]) -> Iterator[Any]:
-        """One finished batch for each share. The shares are of one epoch."""
+    def batches(self, slices: Sequence[BatchSlice], /) -> Iterator[Any]:
+        """One finished batch of tensors for each slice, in order.
+
+        The slices are of one epoch, and may be empty. A sample must not depend on which slice it
+        is in. Failed samples and seconds of reading are added to `self.stats`.
+        """
 
     def take_stats(self) -> LoadStats:
         """Failed samples and seconds of reading, since the last call."""
@@ -67,18 +71,27 @@ class SampleSource(Source, ABC):
     """Batches made sample by sample, which actors can do and a `transform` can change."""
 
     #: How many samples make a block that is worth sending through the object store.
-    block_samples = 8
+    #: None stands for one rank's batch.
+    block_samples: int | None = 8
+    #: What a `transform` must return.
+    sample_type: type = dict
+    #: Whether `samples` runs code of the user's, which may use torch and the global generators.
+    calls_user_code = False
 
     @abstractmethod
-    def samples(self, share: BatchSlice, stats: LoadStats) -> Iterator[tuple[int, Sample]]:
-        """Positions and samples of NumPy values. One that failed may be left out."""
+    def samples(self, slots: BatchSlice, stats: LoadStats, /) -> Iterator[tuple[int, Sample]]:
+        """The position and the sample, a dict of NumPy values, for each of the slots in order.
+
+        This runs in an actor, on a pickled copy of the source. A sample must follow from the spec,
+        the epoch and its position alone. One that failed may be left out, and is added to `stats`.
+        """
 
     @abstractmethod
     def blank(self) -> Sample:
         """A sample of the right form, which gives an empty batch its shapes and types."""
 
     @abstractmethod
-    def finish(self, samples: list[Sample], keep: int, share: BatchSlice) -> Any:
+    def finish(self, samples: list[Any], keep: int, slots: BatchSlice, /) -> Any:
         """The batch of the first `keep` samples. There is always one, if only a blank."""
 
     def release(self) -> None:

@@ -8,9 +8,11 @@ from helpers import alive, descendants, epoch, ingest, plain, wait_for
 from kinds import video_config
 
 import raydata
-from raydata.core.cluster import pool
+from raydata.core.cluster import pipeline
 
 ACTOR = "ray::MapWorker"
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -32,6 +34,7 @@ def expected(data, count, **options):
     "victim", [ACTOR, "raydata.core.cluster.isolation"], ids=["actor", "decoder"]
 )
 def test_sigkill_changes_no_byte_and_close_leaves_no_process(data, victim):
+    pipeline.stop()
     others, batches = set(descendants(victim)), []
     with raydata.Loader(data, 4, num_actors=2) as loader:
         for batch in epochs(loader, 16):
@@ -41,12 +44,27 @@ def test_sigkill_changes_no_byte_and_close_leaves_no_process(data, victim):
         assert loader.skipped == []
         started = set(descendants(victim)) - others
     assert plain(batches) == expected(data, 16)
-    wait_for(lambda: not alive(started))
+    wait_for(lambda: not alive(started))  # idle actors end after a while
 
 
-def test_the_stream_continues_across_ray_data_executions(data, monkeypatch):
-    monkeypatch.setattr(pool, "FIRST_STRETCH", 1)
-    monkeypatch.setattr(pool, "LATER_STRETCHES", 1)
+def test_the_same_actors_serve_every_jump_and_every_loader(data):
+    def tag(sample, rng):
+        return sample | {"pid": os.getpid()}
+
+    def pids(loader):
+        return set(torch.cat([batch["pid"] for batch in loader]).tolist())
+
+    pipeline.stop()
+    with raydata.Loader(data, 4, transform=tag, num_actors=1) as loader:
+        start, seen = loader.state_dict(), pids(loader)
+        loader.set_epoch(5)
+        seen |= pids(loader)
+        loader.seek(2, 3)
+        seen |= pids(loader)
+        loader.load_state_dict(start)
+        seen |= pids(loader)
+    with raydata.Loader(data, 2, transform=tag, num_actors=1) as second:
+        assert len(seen | pids(second)) == 1
     with raydata.Loader(data, 4, num_actors=1) as loader:
         assert plain(list(epochs(loader, 15))) == expected(data, 15)
 

@@ -1,9 +1,11 @@
-"""The loader: a cursor over a pass, and the machinery that keeps batches ready behind it."""
+"""The loader: a place in a stream of batches, and the feed that keeps the next ones ready."""
 
-import itertools
+import copy
+import functools
+import operator
 import time
-import weakref
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from types import SimpleNamespace
 from typing import Any, Self
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
@@ -12,16 +14,18 @@ from raydata.core.cluster import nodes
 from raydata.core.cluster.pool import ActorPool
 from raydata.core.config.base import Config, RawConfig, Seed
 from raydata.core.errors import ConfigError, LoaderTimeoutError
-from raydata.core.loader import tensors
-from raydata.core.loader.feeds import BlockMaker, Delivery, Transform, cut_batches, gather_batches
+from raydata.core.loader import feeds, generators, tensors
+from raydata.core.loader.blocks import BlockLoader, Transform
+from raydata.core.loader.epochs import TrainerEpochs
 from raydata.core.loader.prefetch import Prefetcher
-from raydata.core.loader.ranks import resolve_rank
-from raydata.core.order.positions import BatchSlice, EpochSpec, rank_slots
+from raydata.core.loader.ranks import Placement, current_group, resolve_placement
+from raydata.core.order.positions import EpochSpec, Stream
 from raydata.core.order.state import make_state, read_state
 from raydata.core.source import BatchSource, LoadStats, SampleSource, Source
 from raydata.core.store.base import Store
 
 STAGES = ("read", "decode", "transform", "transfer", "wait")
+_BLOCKS_AHEAD_PER_ACTOR = 4
 
 
 class _Numbers(Config):
@@ -38,18 +42,23 @@ class _Numbers(Config):
 class Loader:
     """Batches of a store, in an order that does not depend on the number of actors or ranks.
 
-    Each `for` runs to the end of the current epoch. After a `break` or `load_state_dict`, the
-    next one continues from that step.
+    Each `for` runs to the end of the current epoch. After a `break`, `seek` or `load_state_dict`,
+    the next one continues from that step.
 
     Args:
-        data: what `raydata.ingest` or `raydata.open` returned.
+        data: what `raydata.ingest`, `raydata.open` or `raydata.from_dataset` returned.
         global_batch_size: samples in a step over all ranks; a multiple of `world_size`.
         shuffle: by default, true for `train` only.
         drop_last: by default, true for shuffled passes.
-        rank, world_size: by default from Ray Train, then `torch.distributed`, then 0 and 1.
-        transform: `transform(sample, rng)`, run in the actors on each sample's NumPy values.
-            `rng` follows from the seed, the epoch and the sample's position.
-        collate_fn: a last step on each finished batch, run in this process.
+        even_batches: give all ranks equally many samples in every step, and yield
+            `(batch, mask)`. The mask is false for a sample that only fills the batch.
+        rank, world_size: by default from Ray Train, then `torch.distributed`, then torchrun's
+            environment, then 0 and 1. The group may be set up after the loader is made.
+        transform: `transform(sample, rng)`, run in the actors on each sample. `rng` and the global
+            generators of Python, NumPy and torch follow from the seed, the epoch and the
+            sample's position.
+        collate_fn: a last step on each finished batch, run by the caller's thread. The global
+            generators follow from the seed, the epoch, the step and the rank.
         num_actors: this rank's actors; by default its share of the cluster's CPUs.
             With 0 the work is done in this process, without Ray.
         cpus_per_actor: CPUs that each actor reserves. With none reserved, loaders cannot
@@ -60,15 +69,19 @@ class Loader:
         timeout: seconds to wait for a batch before `LoaderTimeoutError`; None or 0 for no limit.
     """
 
+    #: Lightning reads this of any loader that has a `sampler`.
+    batch_sampler = None
+
     def __init__(
         self,
-        data: Store[Any],
+        data: Store[Any, Any],
         global_batch_size: int,
         *,
         seed: int = 0,
         split: str = "train",
         shuffle: bool | None = None,
         drop_last: bool | None = None,
+        even_batches: bool = False,
         rank: int | None = None,
         world_size: int | None = None,
         transform: Transform | None = None,
@@ -83,48 +96,56 @@ class Loader:
         given = {key: value for key, value in locals().items() if key in _Numbers.model_fields}
         self._numbers = numbers = RawConfig(given, "Loader").build(_Numbers)
         if not isinstance(data, Store):
-            raise ConfigError(f"Loader takes a store, not {data!r:.80}; use raydata.open(path).")
+            raise ConfigError(
+                f"Loader takes a store, not {data!r:.80}; use raydata.open(path), or "
+                "raydata.from_dataset(dataset)."
+            )
         data.require_split(split)
+        if shuffle is None:
+            shuffle = split == "train"
+        if drop_last is None:
+            drop_last = shuffle and data.drops_last
         self.data = data
-        self.rank, self.world_size = resolve_rank(numbers.rank, numbers.world_size)
-        shuffle = split == "train" if shuffle is None else bool(shuffle)
+        self.even_batches = bool(even_batches)
         self._spec = EpochSpec(
             split=split,
             seed=numbers.seed,
             global_batch_size=numbers.global_batch_size,
-            shuffle=shuffle,
-            drop_last=shuffle and data.drops_last if drop_last is None else bool(drop_last),
+            shuffle=bool(shuffle),
+            drop_last=bool(drop_last),
         )
-        self._source = data.source(self._spec)
+        self._group: Placement | None = None
+        self._given_rank, self._given_world_size = numbers.rank, numbers.world_size
         _check_sizes(self._source, self.world_size)
         if transform is not None and not isinstance(self._source, SampleSource):
             raise ConfigError(
                 f"A {data.kind} batch is not a stack of samples, so it takes no `transform`. "
                 "Use `collate_fn`, which gets the whole batch."
             )
-        self._transform = transform
-        self._device = _check_device(device)
-        self._last_steps = [("transform", collate_fn)] if collate_fn else []
-        if pin_memory and _has_accelerator():
-            self._last_steps.append(("transfer", tensors.pin))
+        self._transform, self._collate_fn = transform, collate_fn
+        self._device = None if device is None else tensors.usable_device(device)
+        self._pin_memory = pin_memory and tensors.can_pin()
 
         #: The epoch and step of the next batch.
         self.epoch = self.step = 0
-        #: The samples of the latest batch's step, over all ranks.
-        self.global_count = 0
+        #: The samples of the latest batch's step: over all ranks, and on this one.
+        self.global_count = self.local_count = 0
         #: This rank's actors, once it has started any.
         self.num_actors = 0
         self._stats = LoadStats()
         self._bad_sources: set[str] = set()
         self._batches = self._samples = 0
-        self._feed: Prefetcher[Delivery] | None = None
-        self._stop_feed: Callable[[], Any] = lambda: None
+        self._trainer_epochs = TrainerEpochs()
+        self._feed: Prefetcher[feeds.Delivery] | None = None
+        self._feed_placement = Placement(0, 1)
 
     def __len__(self) -> int:
         """The steps in an epoch, which are the same on every rank."""
         return self._source.steps
 
     def __iter__(self) -> Iterator[Any]:
+        if self._placement() != self._feed_placement:  # a batch was taken before there was a group
+            self.close()
         epoch = self.epoch
         while self.epoch == epoch:
             yield self._next()
@@ -134,6 +155,44 @@ class Loader:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy keeps the place. It finds its own rank, and starts its own feed."""
+        state = vars(self) | {"_feed": None, "_group": None}
+        state.pop("_source", None)
+        for name in ("_stats", "_bad_sources", "_trainer_epochs"):
+            state[name] = copy.deepcopy(state[name])
+        return state
+
+    @property
+    def rank(self) -> int:
+        return self._placement().rank
+
+    @rank.setter
+    def rank(self, rank: int) -> None:
+        self._given_rank = rank
+
+    @property
+    def world_size(self) -> int:
+        return self._placement().world_size
+
+    @world_size.setter
+    def world_size(self, world_size: int) -> None:
+        self._given_world_size = world_size
+
+    @property
+    def global_batch_size(self) -> int:
+        return self._spec.global_batch_size
+
+    @property
+    def num_samples(self) -> int:
+        """The samples of the split, over all ranks and before `drop_last`."""
+        return self._source.total
+
+    @property
+    def sampler(self) -> SimpleNamespace:
+        """For trainers. `sampler.set_epoch(n)` restarts epoch n, but keeps a restored place."""
+        return SimpleNamespace(set_epoch=self._begin_trainer_epoch)
 
     @property
     def skipped(self) -> list[dict[str, Any]]:
@@ -153,120 +212,153 @@ class Loader:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from a state, which may come from any rank of any world size."""
-        self._seek(*read_state(state, self.data.fingerprint, self._spec, len(self)))
+        self.seek(*read_state(state, self.data.fingerprint, self._spec, len(self)))
+
+    def seek(self, epoch: int, step: int = 0) -> None:
+        """Make the next batch that of `step` in `epoch`. Nothing before it is read."""
+        epoch, step = _count("epoch", epoch), _count("step", step)
+        if step >= len(self):
+            raise ConfigError(
+                f"step={step} is past the {len(self)} steps of an epoch. For a count of steps "
+                "over all epochs, use seek(*divmod(steps, len(loader)))."
+            )
+        self._move(epoch, step)
+        self._trainer_epochs.restore(self._batches)
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of `epoch`. In that epoch already, stay: a resumed step is kept."""
         if epoch < 0:
             raise ConfigError(f"epoch={epoch} is negative; epochs count from 0.")
         if epoch != self.epoch:
-            self._seek(int(epoch), 0)
+            self._move(int(epoch), 0)
 
     def close(self) -> None:
-        """End the actors. The loader keeps its place, and starts new ones if it is used again."""
-        self._stop_feed()
-        self._feed = None
+        """Stop loading, from any thread. The loader keeps its place, and may be used again."""
+        feed, self._feed = self._feed, None
+        if feed is not None:
+            feed.close()
 
-    def _seek(self, epoch: int, step: int) -> None:
+    @functools.cached_property
+    def _source(self) -> Source:
+        """Answers questions on sizes. Each feed reads from a source of its own."""
+        return self.data.source(self._spec)
+
+    def _placement(self) -> Placement:
+        self._group = self._group or current_group()
+        return resolve_placement(self._given_rank, self._given_world_size, self._group)
+
+    def _begin_trainer_epoch(self, epoch: int) -> None:
+        announced = _count("epoch", epoch)
+        self._move(*self._trainer_epochs.begin(announced, self.epoch, self.step, self._batches))
+
+    def _move(self, epoch: int, step: int) -> None:
         if (epoch, step) != (self.epoch, self.step):
             self.close()
             self.epoch, self.step = epoch, step
 
     def _next(self) -> Any:
-        feed = self._feed = self._feed or self._start()
+        feed = self._feed
+        if feed is None or feed.closed:
+            feed = self._start()
         start = time.perf_counter()
         try:
             delivery = feed.take(self._numbers.timeout or None)
+            self._stats.seconds["wait"] += time.perf_counter() - start
+            if delivery is not None:
+                return self._hand_out(delivery)
         except BaseException:
             self.close()
             raise
-        self._stats.seconds["wait"] += time.perf_counter() - start
-        if delivery is None:
-            raise LoaderTimeoutError(
-                f"Step {self.step} of epoch {self.epoch} did not arrive within timeout="
-                f"{self._numbers.timeout:g} s. Raise it, or add actors; the first batch also "
-                "waits for them to start."
-            )
-        if delivery.stats:
-            self._note(delivery.stats)
-        self._batches, self._samples = self._batches + 1, self._samples + delivery.samples
-        self.global_count = self._source.count(self.epoch, self.step)
+        raise LoaderTimeoutError(
+            f"Step {self.step} of epoch {self.epoch} did not arrive within timeout="
+            f"{self._numbers.timeout:g} s. Raise it, or add actors; the first batch also "
+            "waits for them to start."
+        )
+
+    def _hand_out(self, delivery: feeds.Delivery) -> Any:
+        batch, samples, stats, missing = delivery
+        if stats is not None:
+            self._record(stats)
+        count = self._source.count(self.epoch, self.step)
+        if self._collate_fn is not None:
+            batch = self._collate(self._collate_fn, batch)
+        if self.even_batches:
+            mask = self._feed_placement.even_mask(count, missing)
+            batch, samples = (batch, tensors.to_torch(mask)), int(mask.sum())
+        if self._device is not None:
+            start = time.perf_counter()
+            batch = tensors.to_device(batch, self._device)
+            self._stats.seconds["transfer"] += time.perf_counter() - start
+        self.global_count, self.local_count = count, samples
+        self._batches += 1
+        self._samples += samples
         self.step += 1
         if self.step == self._source.steps:
             self.epoch, self.step = self.epoch + 1, 0
-        if self._device is None:
-            return delivery.batch
-        start = time.perf_counter()
-        batch = tensors.to_device(delivery.batch, self._device)
-        self._stats.seconds["transfer"] += time.perf_counter() - start
         return batch
 
-    def _note(self, stats: LoadStats) -> None:
+    def _collate(self, collate_fn: Callable[[Any], Any], batch: Any) -> Any:
+        start = time.perf_counter()
+        key = (self._spec.seed, Stream.COLLATE, self.epoch, self.step, self._feed_placement.rank)
+        with generators.turn, generators.preserved():
+            batch = generators.call_seeded(key, collate_fn, batch)
+        collated = time.perf_counter()
+        self._stats.seconds["transform"] += collated - start
+        if self._pin_memory:
+            batch = tensors.pin(batch)
+            self._stats.seconds["transfer"] += time.perf_counter() - collated
+        return batch
+
+    def _record(self, stats: LoadStats) -> None:
         self._stats.add(stats)
         if stats.skipped:
             self._bad_sources.update(item["source"] for item in stats.skipped)
-            try:
-                self._source.check_budget(len(self._bad_sources), stats.skipped[-1])
-            except BaseException:
-                self.close()
-                raise
+            self._source.check_budget(len(self._bad_sources), stats.skipped[-1])
 
-    def _start(self) -> Prefetcher[Delivery]:
-        # A source of its own: the thread of an earlier feed may still be using the last one.
-        source, pool = self.data.source(self._spec), None
-        shares = _shares(source, self.epoch, self.step, self.rank, self.world_size)
+    def _start(self) -> Prefetcher[feeds.Delivery]:
+        import torch  # noqa: F401  # so that its generator is among those that are put back
+
+        placement = self._feed_placement = self._placement()
+        source, depth = self.data.source(self._spec), self._numbers.prefetch_batches
+        _check_sizes(source, placement.world_size)
+        slices = placement.slices(source, self.epoch, self.step, even=self.even_batches)
         if isinstance(source, BatchSource) and self._transform is None:
-            groups = cut_batches(source, shares)
+            groups, interrupt = feeds.cut_batches(source, slices, keep_size=self.even_batches), None
         else:
             assert isinstance(source, SampleSource)
-            pool = self._pool(source)
-            groups = gather_batches(source, shares, pool)
-        feed = Prefetcher(_apply(self._last_steps, groups), self._numbers.prefetch_batches)
-        self._stop_feed = weakref.finalize(self, _stop, feed, pool)
+            work = BlockLoader(source, self._transform, keep_size=self.even_batches)
+            pool = self._pool(work, placement)
+            size = source.block_samples or self.global_batch_size // placement.world_size
+            groups = feeds.gather_batches(source, slices, pool, size)
+            interrupt = pool.close
+            if pool.in_process and work.calls_user_code:
+                depth = 0  # that code shares the global generators with the caller's thread
+        if self._pin_memory and self._collate_fn is None:
+            groups = feeds.pinned(groups)
+        feed = self._feed = Prefetcher(groups, depth, interrupt, owner=self)
         return feed
 
-    def _pool(self, source: SampleSource) -> ActorPool:
+    def _pool(self, work: BlockLoader, placement: Placement) -> ActorPool:
         actors = self._numbers.num_actors
         if actors != 0:
-            cpus = nodes.cluster_cpus()  # starts Ray, which can set signal handlers only from here
-            actors = actors or max(1, cpus // self.world_size)
-            nodes.require_shared(source.shared_paths())
+            # This starts Ray, which can set its signal handlers only from the caller's thread.
+            default = nodes.default_actors(*placement)
+            actors = actors or default
+            nodes.require_shared(work.source.shared_paths())
         self.num_actors = actors
         return ActorPool(
-            BlockMaker(source, self._transform),
+            work,
             actors=actors,
-            ahead=4 * actors,
+            ahead=_BLOCKS_AHEAD_PER_ACTOR * actors,
             cpus_per_actor=self._numbers.cpus_per_actor,
-            rank=self.rank,
+            rank=placement.rank,
         )
 
 
-def _shares(
-    source: Source, epoch: int, step: int, rank: int, world_size: int
-) -> Iterator[BatchSlice]:
-    """A rank's shares from a step on, through all later epochs."""
-    for tick in itertools.count(epoch * source.steps + step):
-        at = divmod(tick, source.steps)
-        yield BatchSlice(*at, *rank_slots(source.count(*at), rank, world_size))
-
-
-def _apply(
-    steps: list[tuple[str, Callable[[Any], Any]]], groups: Iterator[list[Delivery]]
-) -> Generator[list[Delivery], None, None]:
-    for group in groups:
-        for stage, step in steps:
-            start = time.perf_counter()
-            group = [delivery._replace(batch=step(delivery.batch)) for delivery in group]
-            assert group[0].stats is not None
-            group[0].stats.seconds[stage] += time.perf_counter() - start
-        yield group
-
-
-def _stop(feed: Prefetcher[Delivery], pool: ActorPool | None) -> None:
-    feed.stop()
-    if pool is not None:
-        pool.close()
-    feed.join(timeout_seconds=5)
+def _count(name: str, value: Any) -> int:
+    if not hasattr(value, "__index__") or value < 0:
+        raise ConfigError(f"{name}={value!r} is not a whole number of 0 or more.")
+    return operator.index(value)
 
 
 def _check_sizes(source: Source, world_size: int) -> None:
@@ -282,20 +374,3 @@ def _check_sizes(source: Source, world_size: int) -> None:
             f"The {source.spec.split} split has {source.total:,} samples, too few for one batch "
             f"of global_batch_size={size}; lower it, or pass drop_last=False."
         )
-
-
-def _has_accelerator() -> bool:
-    import torch
-
-    return torch.cuda.is_available()
-
-
-def _check_device(device: Any) -> Any:
-    if device is None:
-        return None
-    import torch
-
-    try:
-        return torch.empty(0, device=device).device
-    except (RuntimeError, AssertionError) as error:
-        raise ConfigError(f"device={device!r} cannot be used ({error}); try 'cpu'.") from None

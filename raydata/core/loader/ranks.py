@@ -1,34 +1,73 @@
-"""Which rank this process is."""
+"""Which rank this process is, and which slots of each step are its own."""
 
 import contextlib
+import itertools
+import os
 import sys
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
 
 from raydata.core.errors import ConfigError
+from raydata.core.order.positions import BatchSlice, even_slots, rank_slots
+from raydata.core.source import Source
 
 
-def resolve_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    """What the caller gave, else Ray Train's context, else torch.distributed, else 0 of 1."""
-    if rank is None or world_size is None:
-        found_rank, found_size = _ambient()
-        if rank is None and world_size not in (None, 1, found_size):
-            raise ConfigError(f"world_size={world_size} needs a rank too; pass rank=.")
-        world_size = found_size if world_size is None else world_size
-        rank = rank if rank is not None else found_rank if world_size > 1 else 0
-    if not 0 <= rank < world_size:
-        raise ConfigError(
-            f"rank={rank} is outside world_size={world_size}; ranks run from 0 to world_size - 1."
-        )
-    return rank, world_size
+class Placement(NamedTuple):
+    rank: int
+    world_size: int
+
+    def slices(self, source: Source, epoch: int, step: int, *, even: bool) -> Iterator[BatchSlice]:
+        """This rank's slice of each step from the given one on, through all later epochs."""
+        rank, world_size = self
+        slots_of = even_slots if even else rank_slots
+        for tick in itertools.count(epoch * source.steps + step):
+            place = divmod(tick, source.steps)
+            yield BatchSlice(*place, *slots_of(source.count(*place), rank, world_size))
+
+    def even_mask(self, count: int, missing: Sequence[int]) -> np.ndarray:
+        """Which of this rank's even slots of a step hold samples of its own that did not fail."""
+        slots = np.arange(*even_slots(count, *self))
+        start, stop = rank_slots(count, *self)
+        return (slots >= start) & (slots < stop) & ~np.isin(slots, missing)
 
 
-def _ambient() -> tuple[int, int]:
+def current_group() -> Placement | None:
+    """This process's place in Ray Train's workers, else in torch.distributed's default group."""
     # A library that was never imported cannot have set up a group.
     if train := sys.modules.get("ray.train"):
         with contextlib.suppress(RuntimeError, DeprecationWarning):  # not in a Train worker
             context = train.get_context()
             if context.get_world_size():
-                return context.get_world_rank(), context.get_world_size()
+                return Placement(context.get_world_rank(), context.get_world_size())
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
-        return distributed.get_rank(), distributed.get_world_size()
-    return 0, 1
+        return Placement(distributed.get_rank(), distributed.get_world_size())
+    return None
+
+
+def resolve_placement(
+    rank: int | None, world_size: int | None, group: Placement | None
+) -> Placement:
+    """What the caller gave, else the group's, else what torchrun set, else 0 of 1."""
+    if rank is None or world_size is None:
+        found = group or _from_environment()
+        if world_size is None:
+            world_size = found.world_size
+        if rank is None and world_size not in (1, found.world_size):
+            raise ConfigError(f"world_size={world_size} needs a rank too; pass rank=.")
+        if rank is None:
+            rank = found.rank if world_size > 1 else 0
+    if not 0 <= rank < world_size:
+        raise ConfigError(
+            f"rank={rank} is outside world_size={world_size}; ranks run from 0 to world_size - 1."
+        )
+    return Placement(rank, world_size)
+
+
+def _from_environment() -> Placement:
+    rank, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    if rank.isdecimal() and world_size.isdecimal():
+        return Placement(int(rank), int(world_size))
+    return Placement(0, 1)

@@ -24,11 +24,12 @@ def load_or_replace(
     position: int,
     part: int = 0,
     replace: bool,
+    remedy: str = "Run `raydata verify` on the store.",
 ) -> T | None:
     """`load(index, attempt)`, or the same for stand-ins if it fails and `replace` is set.
 
     Stand-ins follow from the position (and the `part`, for a sample made of several inputs), so
-    a corrupt file replays identically on any worker. Every failure is noted.
+    a corrupt file replays identically on any worker. Every failure is listed.
     """
     for attempt in range(MAX_REPLACEMENTS):
         try:
@@ -44,5 +45,5 @@ def load_or_replace(
         index = int(below(bits, source.total)[0])
     raise RunError(
         f"{MAX_REPLACEMENTS} samples in a row could not be read. The last was "
-        "{source}: {reason}. Run `raydata verify` on the store.".format(**failure)
+        f"{failure['source']}: {failure['reason']}. {remedy}"
     )

@@ -26,7 +26,11 @@ class RowSource(BatchSource, SampleSource):
     block_samples = 1024
 
     def __init__(
-        self, store: Store[Any], spec: EpochSpec, written: dict[str, Any], samples_per_row: int = 1
+        self,
+        store: Store[Any, Any],
+        spec: EpochSpec,
+        written: dict[str, Any],
+        samples_per_row: int = 1,
     ) -> None:
         self.store = store
         self._reader = ChunkReader(store.shards, written)
@@ -48,8 +52,8 @@ class RowSource(BatchSource, SampleSource):
         """The samples that stored rows become. Called for many batches at once."""
 
     @abstractmethod
-    def assemble(self, columns: Columns, share: BatchSlice) -> Any:
-        """One batch."""
+    def assemble(self, columns: Columns, slots: BatchSlice, /) -> Any:
+        """One batch of tensors. It must not hold views of `columns`, which others use too."""
 
     def read(self, epoch: int, positions: np.ndarray) -> Columns:
         chunks, samples = self._order.locate(epoch, positions)
@@ -58,16 +62,17 @@ class RowSource(BatchSource, SampleSource):
         self.stats.seconds["read"] += time.perf_counter() - start
         return self.columns(rows, epoch, positions)
 
-    def batches(self, shares: Sequence[BatchSlice]) -> Iterator[Any]:
-        columns = self.read(shares[0].epoch, positions_of(shares, self.spec.global_batch_size))
+    def batches(self, slices: Sequence[BatchSlice]) -> Iterator[Any]:
+        columns = self.read(slices[0].epoch, positions_of(slices, self.spec.global_batch_size))
         start = 0
-        for share in shares:
-            own = slice(start, start := start + share.size)
-            yield self.assemble({name: column[own] for name, column in columns.items()}, share)
+        for slots in slices:
+            own = slice(start, start + slots.size)
+            start = own.stop
+            yield self.assemble({name: column[own] for name, column in columns.items()}, slots)
 
-    def samples(self, share: BatchSlice, stats: LoadStats) -> Iterator[tuple[int, Sample]]:
-        positions = positions_of([share], self.spec.global_batch_size)
-        start, columns = time.perf_counter(), self.read(share.epoch, positions)
+    def samples(self, slots: BatchSlice, stats: LoadStats) -> Iterator[tuple[int, Sample]]:
+        positions = positions_of([slots], self.spec.global_batch_size)
+        start, columns = time.perf_counter(), self.read(slots.epoch, positions)
         reading = self.take_stats().seconds["read"]
         stats.seconds["read"] += reading
         stats.seconds["decode"] += time.perf_counter() - start - reading
@@ -77,7 +82,7 @@ class RowSource(BatchSource, SampleSource):
     def blank(self) -> Sample:
         return next(self.samples(BatchSlice(0, 0, 0, 1), LoadStats()))[1]
 
-    def finish(self, samples: list[Sample], keep: int, share: BatchSlice) -> Any:
+    def finish(self, samples: list[Sample], keep: int, slots: BatchSlice) -> Any:
         template = self.read(0, np.zeros(0, np.int64))
         columns: Columns = {}
         for name in samples[0]:
@@ -87,7 +92,7 @@ class RowSource(BatchSource, SampleSource):
             else:
                 stacked = tensors.stack(values, keep, f"sample[{name!r}]")
                 columns[name] = np.array(stacked, object) if isinstance(stacked, list) else stacked
-        return self.assemble(columns, share)
+        return self.assemble(columns, slots)
 
 
 def as_output(column: np.ndarray) -> Any:

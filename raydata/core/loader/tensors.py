@@ -1,12 +1,17 @@
 """Samples into batches, and batches into torch."""
 
+import copy
 import dataclasses
+import inspect
+from collections import UserDict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from raydata.core.errors import RunError
+from raydata.core.errors import ConfigError, RunError
+
+_PLAIN = (np.ndarray, np.generic, str, int, float)
 
 
 def stack(samples: Sequence[Any], keep: int | None = None, path: str = "sample") -> Any:
@@ -34,27 +39,52 @@ def stack(samples: Sequence[Any], keep: int | None = None, path: str = "sample")
                 "Make `transform` return one shape."
             )
         return np.stack(samples)[:keep]
+    if is_tensor(first):
+        raise RunError(f"{path} is of {first.dtype}, which NumPy lacks. Cast it in `collate_fn`.")
     return list(samples[:keep])
 
 
+def map_members(function: Callable[[Any], Any], value: Any) -> Any:
+    """A mapping, sequence or dataclass with `function` applied to its members, else `value`."""
+    if type(value) is dict:
+        return {key: function(member) for key, member in value.items()}
+    if isinstance(value, Mapping):
+        return _mapping_like(value, {key: function(member) for key, member in value.items()})
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return type(value)(*map(function, value))
+    if isinstance(value, tuple | list):
+        return type(value)(map(function, value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        result = copy.copy(value)
+        for field in dataclasses.fields(value):
+            if hasattr(value, field.name):
+                object.__setattr__(result, field.name, function(getattr(value, field.name)))
+        return result
+    return value
+
+
+def _mapping_like(original: Mapping[Any, Any], members: dict[Any, Any]) -> Any:
+    try:
+        if isinstance(original, dict | UserDict):  # a copy of these shares no storage
+            result = copy.copy(original)
+            for key, member in members.items():
+                result[key] = member
+            return result
+        return type(original)(members)  # type: ignore[call-arg]
+    except TypeError:
+        return members
+
+
 def map_leaves(function: Callable[[Any], Any], value: Any, is_leaf: Callable[[Any], bool]) -> Any:
-    """Apply `function` through dicts, tuples and dataclasses, once for each distinct leaf."""
-    done: dict[int, Any] = {}
+    """Apply `function` through mappings, sequences and dataclasses, once for each distinct leaf."""
+    done: dict[int, tuple[Any, Any]] = {}  # holds the leaf too, so that its id is not reused
 
     def visit(item: Any) -> Any:
         if is_leaf(item):
             if id(item) not in done:
-                done[id(item)] = function(item)
-            return done[id(item)]
-        if isinstance(item, dict):
-            return {key: visit(member) for key, member in item.items()}
-        if isinstance(item, tuple) and hasattr(item, "_fields"):
-            return type(item)(*map(visit, item))
-        if isinstance(item, tuple | list):
-            return type(item)(map(visit, item))
-        if dataclasses.is_dataclass(item) and not isinstance(item, type):
-            return dataclasses.replace(item, **visit(vars(item)))
-        return item
+                done[id(item)] = item, function(item)
+            return done[id(item)][1]
+        return item if isinstance(item, _PLAIN) else map_members(visit, item)
 
     try:
         return visit(value)
@@ -63,8 +93,20 @@ def map_leaves(function: Callable[[Any], Any], value: Any, is_leaf: Callable[[An
 
 
 def is_tensor(value: Any) -> bool:
-    """True for tensors, and for PyG objects, which move like them."""
-    return hasattr(value, "pin_memory")
+    """Without importing torch."""
+    return hasattr(value, "__torch_function__") and hasattr(value, "numpy")
+
+
+def without_torch(value: Any) -> Any:
+    """Tensors as arrays, which leave an actor quickly and without the rest of their storage."""
+    return map_leaves(_as_array, value, is_tensor)
+
+
+def _as_array(tensor: Any) -> Any:
+    try:
+        return tensor.numpy(force=True)
+    except TypeError:  # such as bfloat16, which NumPy lacks
+        return tensor.detach().clone()
 
 
 def to_torch(value: Any) -> Any:
@@ -80,9 +122,42 @@ def to_numpy(value: Any) -> np.ndarray:
     return np.asarray(value)
 
 
+def can_pin() -> bool:
+    import torch
+
+    return torch.cuda.is_available()
+
+
 def pin(batch: Any) -> Any:
-    return map_leaves(lambda tensor: tensor.pin_memory(), batch, is_tensor)
+    return map_leaves(lambda item: item.pin_memory(), batch, _has_method("pin_memory"))
+
+
+def usable_device(device: Any) -> Any:
+    import torch
+
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError) as error:
+        raise ConfigError(f"device={device!r} cannot be used ({error}); try 'cpu'.") from error
 
 
 def to_device(batch: Any, device: Any) -> Any:
-    return map_leaves(lambda tensor: tensor.to(device, non_blocking=True), batch, is_tensor)
+    """Move everything that has a `to` method.
+
+    A CUDA stream puts later work after the copy. Nothing does so on the CPU, so any other copy is
+    waited for.
+    """
+    overlap = str(device).startswith("cuda")
+
+    def move(item: Any) -> Any:
+        if overlap and (is_tensor(item) or "non_blocking" in inspect.signature(item.to).parameters):
+            moved = item.to(device, non_blocking=True)
+        else:
+            moved = item.to(device)
+        return item if moved is None else moved
+
+    return map_leaves(move, batch, _has_method("to"))
+
+
+def _has_method(name: str) -> Callable[[Any], bool]:
+    return lambda item: callable(getattr(type(item), name, None))

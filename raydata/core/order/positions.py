@@ -1,6 +1,7 @@
 """Which sample comes where: pure functions of the seed, the epoch and the position."""
 
 import enum
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -17,6 +18,8 @@ class Stream(enum.IntEnum):
     WINDOW = 2
     REPLACEMENT = 3
     SAMPLE = 4
+    TRANSFORM = 5
+    COLLATE = 6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +34,7 @@ class EpochSpec:
 
     def steps(self, samples: int) -> int:
         full, rest = divmod(samples, self.global_batch_size)
-        return full + bool(rest and not self.drop_last)
+        return full + 1 if rest and not self.drop_last else full
 
     def bits(self, stream: Stream, epoch: int, *keys: int | np.ndarray) -> np.ndarray:
         """Random bits for positions. An unshuffled pass is the same in every epoch."""
@@ -58,11 +61,17 @@ def rank_slots(count: int, rank: int, world_size: int) -> tuple[int, int]:
     return start, start + each + (rank < extra)
 
 
-def positions_of(shares: Sequence[BatchSlice], global_batch_size: int) -> np.ndarray:
-    """The places of the shares' samples in their epoch, one share after another."""
-    return np.concatenate(
-        [np.arange(s.start, s.stop) + s.step * global_batch_size for s in shares], dtype=np.int64
-    )
+def even_slots(count: int, rank: int, world_size: int) -> tuple[int, int]:
+    """A rank's slots, widened into its neighbour's so that all ranks have equally many."""
+    size = math.ceil(count / world_size)
+    start = min(rank_slots(count, rank, world_size)[0], count - size)
+    return start, start + size
+
+
+def positions_of(slices: Sequence[BatchSlice], global_batch_size: int) -> np.ndarray:
+    """The places of the slices' samples in their epoch, one slice after another."""
+    runs = [np.arange(start, stop) + step * global_batch_size for _, step, start, stop in slices]
+    return np.concatenate(runs, dtype=np.int64)
 
 
 class LaneShuffle:
@@ -88,7 +97,7 @@ class LaneShuffle:
         # The slots of the last, short batch give their lanes one more row each.
         steps, rest = divmod(self._total, size)
         self._lane_starts = steps * self._first_slots + np.minimum(self._first_slots, rest)
-        self._window = self.WINDOW_CHUNKS * -(-self._total // len(chunk_rows))
+        self._window = self.WINDOW_CHUNKS * math.ceil(self._total / len(chunk_rows))
         self._layout: tuple[int, np.ndarray, np.ndarray] | None = None
 
     def locate(self, epoch: int, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

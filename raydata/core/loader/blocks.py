@@ -1,0 +1,125 @@
+"""The actors' work: blocks of samples, each transformed."""
+
+import contextlib
+import copy
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from raydata.core.errors import RunError
+from raydata.core.loader import generators, tensors
+from raydata.core.order.positions import BatchSlice, Stream
+from raydata.core.source import LoadStats, Sample, SampleSource
+
+Transform = Callable[[Any, np.random.Generator], Any]
+
+
+class Segment(NamedTuple):
+    """Some slots of a rank's batch. Segments let several actors work on one batch."""
+
+    slots: BatchSlice
+    batch: BatchSlice
+
+
+@dataclass
+class LoadedSegment:
+    segment: Segment
+    samples: list[Sample]
+    stats: LoadStats
+    #: The slots whose samples failed and were not replaced.
+    missing: list[int]
+    #: Gives an empty batch its form, where the segment has no samples.
+    blank: Sample | None
+
+
+def cut_blocks(slices: Iterator[BatchSlice], size: int) -> Iterator[list[Segment]]:
+    """Blocks of `size` samples, wherever the batches end. An empty batch counts as one sample."""
+    block, room = [], size
+    for batch in slices:
+        start = batch.start
+        while True:
+            stop = min(batch.stop, start + room)
+            block.append(Segment(batch._replace(start=start, stop=stop), batch))
+            room -= max(stop - start, 1)
+            if room == 0:
+                yield block
+                block, room = [], size
+            if stop == batch.stop:
+                break
+            start = stop
+    if block:
+        yield block
+
+
+@dataclass
+class BlockLoader:
+    """Runs in an actor, or with `num_actors=0` on a thread of the consumer's process."""
+
+    source: SampleSource
+    transform: Transform | None
+    #: Whether a blank takes the slot of a sample that failed.
+    keep_size: bool
+
+    @property
+    def calls_user_code(self) -> bool:
+        return self.transform is not None or self.source.calls_user_code
+
+    def __call__(self, block: list[Segment]) -> list[LoadedSegment]:
+        self.source.release()
+        with generators.preserved() if self.calls_user_code else contextlib.nullcontext():
+            return [self._load(segment) for segment in block]
+
+    def _load(self, segment: Segment) -> LoadedSegment:
+        slots, stats = segment.slots, LoadStats()
+        first_position = slots.step * self.source.spec.global_batch_size
+        by_slot = {
+            position - first_position: self._finish(sample, slots.epoch, position, stats)
+            for position, sample in self.source.samples(slots, stats)
+        }
+        missing = [slot for slot in range(slots.start, slots.stop) if slot not in by_slot]
+        blank = None
+        if not by_slot or (missing and self.keep_size):
+            blank = self._finish(self.source.blank(), slots.epoch, 0, stats)
+        if self.keep_size:
+            by_slot |= dict.fromkeys(missing, blank)
+        samples = [by_slot[slot] for slot in sorted(by_slot)]
+        return LoadedSegment(segment, samples, stats, missing, blank)
+
+    def _finish(self, sample: Sample, epoch: int, position: int, stats: LoadStats) -> Any:
+        if self.transform is not None:
+            start = time.perf_counter()
+            key = (self.source.spec.seed, Stream.TRANSFORM, epoch, position)
+            sample = generators.call_seeded(key, self._transform, sample, epoch, position)
+            stats.seconds["transform"] += time.perf_counter() - start
+        return tensors.without_torch(sample) if self.calls_user_code else sample
+
+    def _transform(self, sample: Sample, epoch: int, position: int) -> Sample:
+        assert self.transform is not None
+        rng = np.random.default_rng([self.source.spec.seed, epoch, position])
+        try:
+            result = self.transform(_unshared(sample), rng)
+        except Exception as error:
+            raise RunError(
+                f"`transform` failed at position {position} of epoch {epoch}:\n"
+                f"{traceback.format_exc(limit=-4)}"
+            ) from error
+        if result is None or not isinstance(result, self.source.sample_type):
+            form = ", a dict" if self.source.sample_type is dict else ""
+            raise RunError(f"`transform` returned {result!r:.60}. Return the sample{form}.")
+        return result
+
+
+def _unshared(value: Any) -> Any:
+    """A copy in which no two keys hold one array, so that a transform may write in place."""
+    if isinstance(value, np.ndarray):
+        return value.copy(order="K")
+    if isinstance(value, np.generic | str | int | float):
+        return value
+    if tensors.is_tensor(value):
+        return value.clone()
+    members = tensors.map_members(_unshared, value)
+    return copy.copy(value) if members is value else members

@@ -1,0 +1,1 @@
+"""Any map-style dataset, behind the loader."""

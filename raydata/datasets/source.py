@@ -1,0 +1,141 @@
+"""A dataset's items as samples."""
+
+import functools
+import time
+import traceback
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from raydata.core.errors import BadSample, RunError
+from raydata.core.loader import generators, tensors
+from raydata.core.loader.recovery import load_or_replace
+from raydata.core.order.positions import BatchSlice, EpochSpec, Shuffle, Stream, positions_of
+from raydata.core.source import LoadStats, SampleSource
+
+
+class DatasetSource(SampleSource):
+    block_samples = None  # the size of an item is unknown, but a batch of them fits in memory
+    sample_type = object
+    calls_user_code = True
+
+    def __init__(
+        self,
+        dataset: Any,
+        spec: EpochSpec,
+        name: str,
+        skip_errors: tuple[type[Exception], ...],
+        max_bad_fraction: float,
+    ) -> None:
+        super().__init__(spec, len(dataset))
+        self._dataset, self._name = dataset, name
+        self._skip_errors, self._max_bad_fraction = skip_errors, max_bad_fraction
+        self._order = Shuffle(self.total, spec)
+
+    def samples(self, slots: BatchSlice, stats: LoadStats) -> Iterator[tuple[int, Any]]:
+        positions = positions_of([slots], self.spec.global_batch_size)
+        indices = self._order.indices(slots.epoch, positions).tolist()
+        for position, index in zip(positions.tolist(), indices, strict=True):
+            start = time.perf_counter()
+            item = self._load(index, slots.epoch, position, stats, replace=self.spec.shuffle)
+            stats.seconds["decode"] += time.perf_counter() - start
+            if item is not None:
+                yield position, item
+
+    def blank(self) -> Any:
+        return self._load(0, 0, 0, LoadStats(), replace=True)
+
+    def _load(self, index: int, epoch: int, position: int, stats: LoadStats, replace: bool) -> Any:
+        # An unshuffled pass is the same in every epoch.
+        key = (self.spec.seed, Stream.SAMPLE, epoch if self.spec.shuffle else 0, position)
+        return load_or_replace(
+            self,
+            stats,
+            load=lambda index, _: generators.call_seeded(key, self._item, index),
+            describe=self._describe,
+            index=index,
+            epoch=epoch,
+            position=position,
+            replace=replace,
+            remedy="Check the dataset, and that `skip_errors` hides no bug.",
+        )
+
+    def _describe(self, index: int) -> str:
+        return f"{self._name}[{index}]"
+
+    def _item(self, index: int) -> Any:
+        try:
+            item = self._dataset[index]
+        except BadSample:
+            raise
+        except self._skip_errors as error:
+            raise BadSample(f"{type(error).__name__}: {error}") from error
+        except Exception as error:
+            raise RunError(
+                f"{self._describe(index)} failed. If this means a bad item and not a bug, pass "
+                f"skip_errors={type(error).__name__} to from_dataset.\n"
+                f"{traceback.format_exc(limit=-4)}"
+            ) from error
+        if item is None:
+            raise RunError(
+                f"{self._describe(index)} is None. For a bad item, raise an error that "
+                "`skip_errors` names."
+            )
+        return item
+
+    def finish(self, samples: list[Any], keep: int, slots: BatchSlice) -> Any:
+        # The documentation of `default_collate` gives these two as the way to extend it.
+        from torch.utils.data._utils.collate import collate, default_collate_fn_map
+
+        by_type = {
+            kind: functools.partial(_first_of, function, keep)
+            for kind, function in (default_collate_fn_map | {np.ndarray: _stack}).items()
+        }
+        try:
+            return collate(samples, collate_fn_map=by_type)
+        except (TypeError, ValueError, KeyError, RuntimeError) as error:
+            raise RunError(
+                f"The items of step {slots.step} of {self._name!r} cannot be batched "
+                f"({type(error).__name__}: {error}). Make the dataset or `transform` give each the "
+                "same keys and shapes, of tensors, arrays, numbers or text."
+            ) from error
+
+    def check_budget(self, bad_sources: int, last: dict[str, Any]) -> None:
+        if bad_sources > self._max_bad_fraction * self.total or bad_sources == self.total:
+            raise RunError(
+                f"{bad_sources:,} of {self.total:,} items have failed, past max_bad_fraction="
+                f"{self._max_bad_fraction}. The last was {last['source']}: {last['reason']}. "
+                "Fix them (see `loader.skipped`), or raise the limit."
+            )
+
+    def rows(self, step: int) -> list[dict[str, Any]]:
+        """The items of a step as rows. The members of a tuple are `item_0`, `item_1` and so on."""
+        stats = LoadStats()
+        with generators.preserved():
+            samples = list(self.samples(BatchSlice(0, step, 0, self.count(0, step)), stats))
+        for failure in stats.skipped:
+            warnings.warn("Left out {source}: {reason}".format(**failure), stacklevel=1)
+        return [_as_row(tensors.without_torch(item)) for _, item in samples]
+
+
+def _as_row(item: Any) -> dict[str, Any]:
+    if isinstance(item, Mapping):
+        return dict(item)
+    if isinstance(item, tuple):
+        names = getattr(item, "_fields", [f"item_{number}" for number in range(len(item))])
+        return dict(zip(names, item, strict=True))
+    return {"item": item}
+
+
+def _stack(arrays: Sequence[np.ndarray], **_: Any) -> Any:
+    """Unlike torch's own, this takes the read-only arrays that come from actors."""
+    if len(shapes := {array.shape for array in arrays}) > 1:
+        raise ValueError(f"one value has the shapes {sorted(shapes)}")
+    return tensors.to_torch(np.ascontiguousarray(np.stack(arrays)))
+
+
+def _first_of(collate: Callable[..., Any], keep: int, values: Sequence[Any], **options: Any) -> Any:
+    batch = collate(values, **options)
+    return batch if keep == len(values) else batch[:keep]
