@@ -12,7 +12,7 @@ from raydata.core.order.positions import BatchSlice, EpochSpec, Stream
 from raydata.core.ragged import Ragged, ranges
 from raydata.formats.columns import array_of, map_values
 from raydata.sequences.batches import SequentialModelInputData, SequentialModuleLabelData
-from raydata.sequences.config import MAIN_FIELD, Labels
+from raydata.sequences.config import MAIN_FIELD, Labels, SequencesConfig
 from raydata.sequences.fields import stored_ids, tensor_types
 from raydata.sequences.histories import HELD_OUT
 from raydata.sequences.ingest import LEFT_OUT
@@ -26,11 +26,15 @@ _CUT, _MASK = range(2)
 
 
 def label_plan(store: "SequenceStore", split: str) -> dict[str, Labels]:
+    return labels_by_field(store.config, store.content, split)
+
+
+def labels_by_field(config: SequencesConfig, content: Any, split: str) -> dict[str, Labels]:
     """The labels by field, once it is clear that they can be made."""
-    config, stats, width = store.config, store.content["fields"], store.content["width"]
+    items, stats, width = content["item_field"], content["fields"], content["width"]
     plan = {}
     for name, labels in config.labels.items():
-        name = store.item_field if name == MAIN_FIELD else name
+        name = items if name == MAIN_FIELD else name
         name = name if name in stats else config.feature_map.get(name, name)
         if name not in stats or stats[name].get("context"):
             sequences = [field for field, found in stats.items() if not found.get("context")]
@@ -43,7 +47,7 @@ def label_plan(store: "SequenceStore", split: str) -> dict[str, Labels]:
             f"sequence_length={config.sequence_length} holds no item of {width} tokens; raise it."
         )
     left_out = LEFT_OUT[split] if config.split == "leave_one_out" else 0
-    shortest = stats[store.item_field]["min_length"] - left_out * width
+    shortest = stats[items]["min_length"] - left_out * width
     for labels in plan.values():
         if labels.type == "next_k" and labels.next_k >= min(
             shortest, config.sequence_length // width * width

@@ -19,7 +19,7 @@ from raydata.sequences import ingest, items
 from raydata.sequences.config import ItemsConfig, SequencesConfig
 from raydata.sequences.fields import stored_ids, tensor_types
 from raydata.sequences.item_source import ItemSource
-from raydata.sequences.source import SequenceSource, label_plan
+from raydata.sequences.source import SequenceSource, labels_by_field
 
 if TYPE_CHECKING:
     import ray.data
@@ -39,10 +39,9 @@ class SequenceStore(Store[SequencesConfig]):
     def build(cls, config: SequencesConfig, run: Ingestion) -> Built:
         built = ingest.build(config, run)
         # What would fail in the first loader is better found now.
-        draft = cls(run.uri, {"kind": config.kind, **vars(built)}, config)
         tensor_types(config, built.content["fields"], config.padding_token)
         for split in built.splits:
-            label_plan(draft, split)
+            labels_by_field(config, built.content, split)
         return built
 
     @property
