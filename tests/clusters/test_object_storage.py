@@ -1,6 +1,7 @@
 """Every kind on an S3 server on loopback, which throttles and drops connections on request."""
 
 import logging
+import re
 import socket
 import threading
 import uuid
@@ -17,6 +18,8 @@ import raydata
 from raydata.core.io import storage
 from raydata.formats.arrays import NpyFile
 
+pytestmark = pytest.mark.slow
+
 
 class Server:
     def __init__(self):
@@ -25,7 +28,7 @@ class Server:
 
         logging.getLogger("werkzeug").setLevel(logging.CRITICAL)
         self._app, self.requests, self.fault, self.faults = create_backend_app("s3"), [], None, 0
-        self._lock = threading.Lock()
+        self._lock, self.keys = threading.Lock(), set()
         self.http = make_server("127.0.0.1", 0, self, threaded=True)
         threading.Thread(target=self.http.serve_forever, daemon=True).start()
         self._app.test_client().put("/bucket")
@@ -33,6 +36,7 @@ class Server:
 
     def __call__(self, environ, start):
         with self._lock:
+            self.keys.update(re.findall(r"Credential=(\w+)", environ.get("HTTP_AUTHORIZATION", "")))
             self.requests.append(
                 (environ["REQUEST_METHOD"], environ["PATH_INFO"], environ.get("HTTP_RANGE"))
             )
@@ -180,3 +184,52 @@ def test_a_sweep_keeps_its_checkpoints_on_s3(s3, cluster, tmp_path):
         "m@staging", rows["path"], target, registry_uri=tmp_path / "registry.db", num_actors=0
     )
     assert len(storage.read_bytes(target).splitlines()) == 401
+
+
+def test_an_interrupted_write_leaves_the_earlier_object(s3, monkeypatch):
+    monkeypatch.setattr(storage, "RETRY_DELAYS_SECONDS", (0,))
+    storage.write_bytes(uri := storage.join(s3.folder(), "a"), b"earlier")
+
+    def interrupted(stream):
+        stream.write(bytes(11 << 20))
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        storage.write_stream(uri, interrupted)
+    assert storage.read_bytes(uri) == b"earlier"
+    # Of each upload in three parts, one part fails.
+    s3.requests.clear()
+    s3.fault = lambda seen: seen[-1][0] == "PUT" and [r[0] for r in seen].count("PUT") % 3 == 2
+    with pytest.raises(raydata.StorageError):
+        storage.write_bytes(uri, bytes(25 << 20))
+    assert storage.read_bytes(uri) == b"earlier"
+
+
+def test_an_outage_gets_seven_tries_and_no_more_from_the_sdk(s3, monkeypatch):
+    monkeypatch.setattr(storage, "RETRY_DELAYS_SECONDS", [0] * len(storage.RETRY_DELAYS_SECONDS))
+    uri = storage.join(s3.folder(), "a")
+    s3.fault = lambda requests: True
+    for action in (storage.stat, storage.read_bytes, lambda uri: storage.write_bytes(uri, b"a")):
+        s3.requests.clear()
+        with pytest.raises(raydata.StorageError, match="still failing after 6 retries"):
+            action(uri)
+        assert len(s3.requests) == 7
+
+
+@pytest.mark.parametrize("kind", ["video", "table"])
+def test_a_secret_in_a_uri_is_used_everywhere_and_written_nowhere(
+    kind, s3, cluster, tmp_path, capsys
+):
+    (tmp_path / "raw").mkdir()
+    config = KINDS[kind].config(tmp_path / "raw")
+    raw, out = (s3.folder().replace("s3://", f"s3://{key}:TOP%2FSECRET@") for key in ("RAW", "OUT"))
+    s3.keys.clear()
+    data = raydata.ingest(upload(config, tmp_path / "raw", raw), out, num_actors=1)
+    loaded = epoch(raydata.open(out), 6, num_actors=1)
+    assert s3.keys == {"RAW", "OUT"}
+    assert batches(data) == batches(ingest(config, tmp_path / "local"))
+    with pytest.raises(raydata.InputError) as caught:
+        ingest({"kind": "table", "path": storage.join(raw, "none"), "target": "y"}, out)
+    shown = repr([loaded, data, data.config, capsys.readouterr(), caught.value]).encode()
+    stored = [storage.read_bytes(file.uri) for file in storage.list_files(out)]
+    assert not any(b"SECRET" in content for content in (shown, *stored))

@@ -29,6 +29,7 @@ def files_in(folder):
     return {path: path.stat().st_mtime_ns for path in folder.rglob("[!.]*.*") if path.is_file()}
 
 
+@pytest.mark.slow
 def test_a_second_run_does_only_what_changed_and_only_prune_deletes(config, tmp_path):
     out = tmp_path / "store"
     first = ingest(config, out)
@@ -47,12 +48,14 @@ def test_a_second_run_does_only_what_changed_and_only_prune_deletes(config, tmp_
     assert ingest(config, out).report["tasks"]["done"] == 0
 
 
+@pytest.mark.slow
 def test_the_fingerprint_survives_a_move_of_the_data(config, tmp_path):
     moved = shutil.copytree(tmp_path / "raw", tmp_path / "moved", copy_function=shutil.copy)
     other = ingest(config | {"index_paths": moved}, tmp_path / "b")
     assert ingest(config, tmp_path / "a").fingerprint == other.fingerprint
 
 
+@pytest.mark.slow
 def test_verify_finds_damaged_shards_and_changed_sources_and_ingest_mends_them(config, tmp_path):
     data = ingest(config, tmp_path / "store")
     shard = Path(data.shards.uri(data.content["index"][0]["shard"]))
@@ -86,6 +89,7 @@ def test_a_store_from_a_later_release_is_refused(config, tmp_path):
         raydata.open(data.uri)
 
 
+@pytest.mark.slow
 def test_a_failed_ingest_reports_and_leaves_the_earlier_store(config, tmp_path):
     data = ingest(config, tmp_path / "store")
     with pytest.raises(raydata.RunError, match="None of the 4 inputs"):
@@ -95,6 +99,7 @@ def test_a_failed_ingest_reports_and_leaves_the_earlier_store(config, tmp_path):
     assert plain(epoch(raydata.open(data.uri), 2)) == plain(epoch(data, 2))
 
 
+@pytest.mark.slow
 def test_ingests_at_once_leave_one_whole_store(config, tmp_path):
     configs = [config | {"clip_len": length} for length in (2, 3, 4, 5)]
     with ThreadPoolExecutor(4) as threads:
@@ -104,6 +109,7 @@ def test_ingests_at_once_leave_one_whole_store(config, tmp_path):
 
 
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT], ids=["killed", "ctrl-c"])
+@pytest.mark.slow
 def test_a_stopped_ingest_leaves_no_process_and_finishes_without_redoing(config, tmp_path, stop):
     out = tmp_path / "store"
     ingest(config, out)
@@ -134,6 +140,7 @@ def test_a_stopped_ingest_leaves_no_process_and_finishes_without_redoing(config,
     assert finished.items() <= files_in(out / "receipts").items()
 
 
+@pytest.mark.slow
 def test_the_command_is_quiet_and_its_errors_are_short(config, tmp_path):
     (tmp_path / "c.yaml").write_text(json.dumps(config))
     done = cli("ingest", "c.yaml", "clip_len=2", cwd=tmp_path)
@@ -146,6 +153,7 @@ def test_the_command_is_quiet_and_its_errors_are_short(config, tmp_path):
         assert failed.stderr.startswith("error: ") and "Traceback" not in failed.stderr
 
 
+@pytest.mark.slow
 def test_help_imports_neither_torch_nor_ray():
     command = [sys.executable, "-X", "importtime", "-m", "raydata", "--help"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
@@ -154,6 +162,7 @@ def test_help_imports_neither_torch_nor_ray():
     assert not imported & {"torch", "ray"}
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_earlier_store_whole(tmp_path):
     (tmp_path / "a.yaml").write_text("kind: table\npath: rows.csv\ntarget: y")
     (tmp_path / "rows.csv").write_text("x,y\n1,0\n2,1\n")

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from raydata.core.errors import ConfigError, RaydataError, RunError
+from raydata.core.io import secrets
 
 #: A result, or an error in its place.
 Outcome = tuple[Any, RaydataError | None]
@@ -26,6 +27,7 @@ class Shipped:
                 f"A function of yours cannot be sent to Ray's workers ({error}). "
                 "Open files, locks and connections inside the function, not around it."
             ) from error
+        self._secrets = secrets.Carried()
         self._import_path = list(map(os.path.abspath, sys.path))
         self._work: Callable[[Any], Any] | None = None
 

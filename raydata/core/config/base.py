@@ -10,7 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 
 from raydata.core.config.yaml_text import Lines, Located, parse_yaml, read_yaml
 from raydata.core.errors import ConfigError, suggest
-from raydata.core.io import storage
+from raydata.core.io import secrets, storage
 
 
 def to_location(value: Any) -> Any:
@@ -22,7 +22,9 @@ def to_location(value: Any) -> Any:
 
 
 def to_list(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else [] if value is None else [value]
+    if value is None:
+        return []
+    return value if isinstance(value, list | tuple) else [value]
 
 
 #: A path or URI, made absolute.
@@ -44,7 +46,7 @@ else:
             try:
                 return super().__call__(*args, **values)
             except pydantic.ValidationError as error:
-                raise RawConfig(values, cls.__name__).explain(error) from None
+                raise RawConfig(values, cls.__name__).explain(error) from error
 
 
 class _UnknownKey(ValueError):
@@ -65,6 +67,7 @@ class Config(BaseModel, metaclass=_Checked):
         arbitrary_types_allowed=True,
         protected_namespaces=(),
         defer_build=True,
+        hide_input_in_errors=True,  # a URI may hold a secret
     )
 
     #: Other accepted names of keys.
@@ -113,7 +116,7 @@ class RawConfig:
         try:
             return config_type.model_validate(self.values)
         except pydantic.ValidationError as error:
-            raise self.explain(error) from None
+            raise self.explain(error) from error
 
     def explain(self, error: pydantic.ValidationError) -> ConfigError:
         messages = []
@@ -127,7 +130,7 @@ class RawConfig:
                 message = "is required; add it"
             else:
                 wanted = problem["msg"].removeprefix("Input ").replace("tuple", "list")
-                message = f"{wanted}, not {problem['input']!r:.80}"
+                message = f"{wanted}, not {secrets.redact(repr(problem['input'])):.80}"
             messages.append(f"{self.place(path)}: {message}")
         return ConfigError("\n".join(messages))
 
@@ -151,7 +154,7 @@ def read_config(source: ConfigSource, overrides: Sequence[str] = ()) -> RawConfi
     elif isinstance(source, Mapping):
         values = dict(source)
     elif isinstance(source, str | os.PathLike):
-        origin = os.fspath(source)
+        origin = secrets.conceal(os.fspath(source))
         values, lines = read_yaml(storage.absolute(source))
         if not isinstance(values, dict):
             raise ConfigError(f"{origin} is not a config. Write `key: value` lines in YAML.")
@@ -160,7 +163,9 @@ def read_config(source: ConfigSource, overrides: Sequence[str] = ()) -> RawConfi
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals or not key:
-            raise ConfigError(f"{override!r} is not an override. Write it as key=value.")
+            raise ConfigError(
+                f"{secrets.redact(override)!r} is not an override. Write it as key=value."
+            )
         path = tuple(key.strip().split("."))
         values = _with_value(values, path, parse_yaml(text, f"override {key}")[0])
         lines = {at: line for at, line in lines.items() if at[: len(path)] != path}

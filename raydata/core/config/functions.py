@@ -1,24 +1,23 @@
-"""Users' functions in configs: how they are named, loaded, and recognised when edited."""
+"""Users' functions in configs: how they are named and loaded."""
 
 import contextlib
 import contextvars
 import functools
 import inspect
-import os
 import pkgutil
 import sys
 import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Any
 
-import numpy as np
 from pydantic import PlainSerializer, PlainValidator, WithJsonSchema
 
 from raydata.core.config.base import to_location
+from raydata.core.config.fingerprints import identity as identity
 from raydata.core.config.yaml_text import Located
 from raydata.core.errors import ConfigError
 from raydata.core.io import storage
-from raydata.core.order.hashing import checksum, digest
+from raydata.core.order.hashing import checksum
 
 
 class Unavailable:
@@ -137,7 +136,7 @@ def load_function(reference: Any) -> Callable[..., Any]:
         raise ConfigError(
             f"{reference} cannot be loaded ({type(error).__name__}: {error}). "
             "Check the name, and that the module imports."
-        ) from None
+        ) from error
     if not callable(function):
         raise ConfigError(f"{reference} is not a function. Name one.")
     return function
@@ -148,7 +147,7 @@ def load_reference(text: str) -> Callable[..., Any]:
     try:
         return load_function(_check_reference(text))
     except ValueError as error:
-        raise ConfigError(f"{error}.") from None
+        raise ConfigError(f"{error}.") from error
 
 
 def _run_file(uri: str) -> types.ModuleType:
@@ -168,12 +167,17 @@ def _run_file(uri: str) -> types.ModuleType:
             del sys.modules[name]
             raise
         cloudpickle.register_pickle_by_value(module)
-        for other in sys.modules.keys() - known:  # and so do those of the modules beside it
-            top = storage.join(storage.parent(uri), package := other.partition(".")[0])
-            path = getattr(sys.modules[other], "__dict__", {}).get("__file__") or ""
-            if package != "raydata" and path.startswith((f"{top}.py", f"{top}/")):
+        for other in sys.modules.keys() - known:
+            if _lies_beside(other, uri):
                 cloudpickle.register_pickle_by_value(sys.modules[other])
     return sys.modules[name]
+
+
+def _lies_beside(module_name: str, uri: str) -> bool:
+    package = module_name.partition(".")[0]
+    top = storage.join(storage.parent(uri), package)
+    path = getattr(sys.modules[module_name], "__dict__", {}).get("__file__") or ""
+    return package != "raydata" and path.startswith((f"{top}.py", f"{top}/"))
 
 
 def accepts(function: Callable[..., Any], keyword: str) -> bool:
@@ -181,69 +185,3 @@ def accepts(function: Callable[..., Any], keyword: str) -> bool:
         return keyword in inspect.signature(function).parameters
     except (TypeError, ValueError):
         return False
-
-
-def identity(value: Any) -> str:
-    """Changes with a function's code, and with the user's functions and data that it uses."""
-    return digest(_describe(value, {}))
-
-
-def _describe(value: Any, seen: dict[int, Any]) -> Any:
-    def each(items: Any) -> list[Any]:
-        return [_describe(item, seen) for item in items]
-
-    if isinstance(value, str | os.PathLike) and os.path.isabs(value) and os.path.isfile(value):
-        return storage.stat(os.fspath(value))
-    if value is None or isinstance(value, bool | int | float | str | bytes | np.generic):
-        return repr(value)
-    if isinstance(value, tuple):
-        return each(value)
-    if id(value) in seen:
-        return None
-    seen[id(value)] = value  # kept, or a later object could get its id
-    if isinstance(value, list):
-        return each(value)
-    if isinstance(value, set | frozenset):
-        return sorted(map(digest, each(value)))
-    if isinstance(value, Mapping):
-        return each(value.items())
-    if hasattr(value, "__array__") and not isinstance(value, type):
-        array = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
-        return each(array.flat) if array.dtype == object else checksum(array.tobytes())
-    if isinstance(value, types.CodeType):
-        return [value.co_code.hex(), value.co_names, each(value.co_consts)]
-    if isinstance(value, functools.partial):
-        return each([value.func, value.args, value.keywords])
-    if isinstance(value, staticmethod | classmethod | property):
-        return each([value.fget if isinstance(value, property) else value.__func__])
-    if isinstance(value, types.MethodType):
-        return each([value.__func__, value.__self__])
-    if not isinstance(value, types.FunctionType | types.ModuleType | type):
-        state = getattr(value, "__dict__", None) or getattr(value, "pattern", None)
-        return each([type(value), state])
-    if (source := _users_source(value)) is None:
-        return f"{getattr(value, '__module__', '')}.{value.__name__}"
-    if isinstance(value, types.ModuleType):
-        return source
-    if isinstance(value, type):
-        members = vars(value).items()
-        return each(item for item in members if item[0][:2] != "__" or inspect.isfunction(item[1]))
-    used = [value.__globals__.get(name) for name in sorted(_names(value.__code__))]
-    closure = [cell.cell_contents for cell in value.__closure__ or ()]
-    return each([value.__code__, value.__defaults__, value.__kwdefaults__, closure, used])
-
-
-def _names(code: types.CodeType) -> set[str]:
-    inner = (_names(const) for const in code.co_consts if isinstance(const, types.CodeType))
-    return set(code.co_names).union(*inner)
-
-
-def _users_source(value: Any) -> str | None:
-    """A checksum of the file that defines `value`, or None if it is a library's."""
-    module = value if isinstance(value, types.ModuleType) else sys.modules.get(value.__module__)
-    path = getattr(module, "__file__", None)
-    if path is None:  # built in, or else typed into a notebook
-        return "" if module is None or module.__name__ == "__main__" else None
-    if "-packages" in path or path.startswith(os.path.dirname(os.__file__)):
-        return None
-    return checksum(storage.read_bytes(path)) if storage.stat(path) else ""

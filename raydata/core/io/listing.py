@@ -4,14 +4,14 @@ import re
 from typing import NamedTuple
 
 from raydata.core.errors import InputError
-from raydata.core.io import storage
+from raydata.core.io import storage, uris
 from raydata.core.io.storage import File
 
 #: The file that marks a folder as raydata's.
 MARKER = ".raydata"
 
 _WILDCARD = re.compile(r"\*|\?(?!\w+=)|\[[^]/]+\]")
-_GLOB_TOKEN = re.compile(r"\*\*/|\*\*|\*|\?|\[[^]/]+\]|.", re.DOTALL)
+_INNER_STARS = re.compile(r"(?<=[^/])\*\*+|\*\*+(?=[^/])")
 # What file managers, Spark and Hadoop leave beside data.
 _HIDDEN = re.compile(r"(^|/)(\.[^/]|__MACOSX/|_temporary/|_(SUCCESS|(common_)?metadata)$)")
 
@@ -27,7 +27,7 @@ def expand(pattern: str) -> Listing:
         return Listing(storage.parent(pattern), [file])
     if storage.is_folder(pattern):
         root, matcher, recursive = pattern, re.compile(".*", re.DOTALL), True
-    elif _WILDCARD.search(pattern):
+    elif _WILDCARD.search(pattern) and not uris.is_http(pattern):
         root = storage.parent(pattern)
         while _WILDCARD.search(root) and not storage.is_folder(root):
             root = storage.parent(root)
@@ -39,29 +39,21 @@ def expand(pattern: str) -> Listing:
     # raydata's own output, as when the store lies inside the folder that it was made from.
     marked = (storage.parent(file.uri) for file in found if storage.name(file.uri) == MARKER)
     outputs = tuple(f"{storage.relative(folder, root)}/" for folder in marked if folder != root)
-    files = [
-        file
-        for file in found
-        if matcher.fullmatch(name := storage.relative(file.uri, root)) and not _HIDDEN.search(name)
-        if not name.startswith(outputs)
-    ]
+    files = []
+    for file in found:
+        name = storage.relative(file.uri, root)
+        if matcher.fullmatch(name) and not _HIDDEN.search(name) and not name.startswith(outputs):
+            files.append(file)
     if not files:
         raise InputError(f"{pattern} matches no files. Check the path.")
     return Listing(root, files)
 
 
 def glob_to_regex(glob: str) -> re.Pattern[str]:
-    wildcards = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
+    from fsspec.utils import glob_translate
 
-    def translate(token: str) -> str:
-        if token in wildcards:
-            return wildcards[token]
-        if len(token) == 1:
-            return re.escape(token)
-        members = re.escape(token[1:-1].removeprefix("!")).replace("\\-", "-")
-        return f"[{'^' if token[1] == '!' else ''}{members}]"
-
-    try:
-        return re.compile("".join(map(translate, _GLOB_TOKEN.findall(glob))), re.DOTALL)
-    except re.error as error:
-        raise InputError(f"{glob} is not a valid glob ({error.msg}). Correct it.") from None
+    if stars := _INNER_STARS.search(glob):  # as in `**.csv`, which fsspec refuses
+        before, after = glob[: stars.start()], glob[stars.end() :]
+        near, far = (glob_to_regex(before + middle + after) for middle in ("*", "*/**/*"))
+        return re.compile(f"{near.pattern}|{far.pattern}")
+    return re.compile(glob_translate(glob))

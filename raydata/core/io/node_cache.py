@@ -1,58 +1,150 @@
-"""Remote shards on this node's disk, shared by its processes and bounded in size."""
+"""What a node's processes share: copies of remote shards, and which files were found whole.
+
+A cache that is full, or not ours to use, costs speed and nothing else.
+"""
 
 import contextlib
 import os
+import shutil
 import tempfile
+import time
 from pathlib import Path
 
 import pyarrow as pa
 
-from raydata.core.errors import ConfigError, StorageError, StoreError
+from raydata.core.errors import ConfigError, StorageError
 from raydata.core.io import storage
 from raydata.core.order.hashing import checksum
 
 DEFAULT_BYTES = 10 << 30
+_WEEK_SECONDS = 7 * 24 * 3600
+#: Two writes within this time may leave a file with the same times.
+_TICK_SECONDS = 2
+
+#: Stamps that could not be written.
+_own_stamps: set[str] = set()
 
 
-def _settings() -> tuple[Path, int]:
+def _folder(name: str) -> Path:
     default = os.path.join(tempfile.gettempdir(), f"raydata-cache-{os.getuid()}")
+    folder = Path(os.environ.get("RAYDATA_CACHE_DIR", default), name)
+    if not folder.exists():
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+    if folder.stat().st_uid != os.getuid():
+        raise PermissionError(f"{folder} is another user's")
+    return folder
+
+
+def _limit() -> int:
     text = os.environ.get("RAYDATA_CACHE_BYTES", str(DEFAULT_BYTES))
     try:
-        limit = int(float(text))
-    except (ValueError, OverflowError):
-        raise ConfigError(f"RAYDATA_CACHE_BYTES={text} is no number. Write it as 20e9.") from None
-    return Path(os.environ.get("RAYDATA_CACHE_DIR", default), "shards"), limit
+        return int(float(text))
+    except (ValueError, OverflowError) as error:
+        raise ConfigError(f"RAYDATA_CACHE_BYTES={text} is no number. Write it as 20e9.") from error
 
 
-def fetch(uri: str) -> pa.Buffer:
-    """A shard's bytes. Its name is their checksum, so a copy is never stale."""
+def matches(uri: str, data: pa.Buffer | bytes) -> bool:
+    """Whether `data` has the checksum that the file is named by."""
+    return storage.name(uri).startswith(checksum(data))
+
+
+def map_whole(path: str) -> pa.Buffer | None:
+    """The bytes of a local file that is named by their checksum, or None if they do not match.
+
+    Hashing is slower than a loader, and a batch may need only a little of a large file. So a file
+    that matches gets a stamp, and is trusted while its inode, size and times stay the same. Stamps
+    lapse after one or two weeks, since a disk's decay changes none of those.
+    """
+    status = os.stat(path)
+    data = storage.map_file(path)
+    if _has_stamp(stamp := _stamp(path, status)):
+        return data
+    if not matches(path, data):
+        return None
+    if time.time() - status.st_mtime >= _TICK_SECONDS:
+        _add_stamp(stamp)
+    return data
+
+
+def write_whole(path: str, data: pa.Buffer | bytes) -> None:
+    """Write a local file that is named by the checksum of `data`, and stamp it."""
+    storage.write_bytes(path, data)
+    with contextlib.suppress(OSError):
+        earlier = time.time() - _TICK_SECONDS  # so that the very next write changes the time
+        os.utime(path, (earlier, earlier))
+        _add_stamp(_stamp(path, os.stat(path)))
+
+
+def _stamp(path: str, status: os.stat_result) -> str:
+    facts = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return "-".join(map(str, (os.path.basename(path), *facts)))
+
+
+def _weeks() -> list[str]:
+    week = int(time.time() // _WEEK_SECONDS)
+    return [str(week), str(week - 1)]
+
+
+def _has_stamp(stamp: str) -> bool:
+    with contextlib.suppress(OSError):
+        folder = _folder("stamps")
+        if any(os.path.exists(f"{folder}/{week}/{stamp}") for week in _weeks()):
+            return True
+    return stamp in _own_stamps
+
+
+def _add_stamp(stamp: str) -> None:
+    try:
+        folder, weeks = _folder("stamps"), _weeks()
+        if not (folder / weeks[0]).exists():
+            for lapsed in set(os.listdir(folder)) - set(weeks):
+                shutil.rmtree(folder / lapsed, ignore_errors=True)
+            (folder / weeks[0]).mkdir(exist_ok=True)
+        (folder / weeks[0] / stamp).touch()
+    except OSError:
+        _own_stamps.add(stamp)
+
+
+def fetch_whole(uri: str) -> pa.Buffer | None:
+    """As `map_whole`, for a remote file. A damaged copy on this node is fetched again."""
     from filelock import FileLock
 
-    (folder, limit), name = _settings(), storage.name(uri)
-    # A cache that is full, or not ours to use, costs speed and nothing else.
-    with contextlib.suppress(OSError):
-        if folder.stat().st_uid == os.getuid():
-            os.utime(folder / name)
-            return storage.map_file(str(folder / name))
-    data = storage.read_bytes(uri)
-    if not name.startswith(checksum(data)):
-        raise StoreError(f"{uri} does not match its checksum. Delete it and run the ingest again.")
+    name, limit = storage.name(uri), _limit()
     with contextlib.suppress(OSError, StorageError):
-        folder.mkdir(0o700, parents=True, exist_ok=True)
-        if len(data) <= limit and folder.stat().st_uid == os.getuid():
+        if (copy := map_whole(str(_folder("shards") / name))) is not None:
+            _mark_used(name)
+            return copy
+    data = storage.read_bytes(uri)
+    if not matches(uri, data):
+        data = storage.read_bytes(uri)  # it may have been damaged on the way
+        if not matches(uri, data):
+            return None
+    if len(data) <= limit:
+        with contextlib.suppress(OSError, StorageError):
+            folder = _folder("shards")
             with FileLock(f"{folder}.lock"):
                 _make_room(folder, limit - len(data))
-                storage.write_bytes(str(folder / name), data)
+                write_whole(str(folder / name), data)
+                _mark_used(name)
                 return storage.map_file(str(folder / name))
     return pa.py_buffer(data)
 
 
+def _mark_used(name: str) -> None:
+    # On a file of its own, since touching the copy would void its stamp.
+    (_folder("used") / name).touch()
+
+
 def _make_room(folder: Path, limit: int) -> None:
     """Delete the files that were opened longest ago. A process that has one mapped keeps it."""
-    files = sorted((f.stat().st_mtime_ns, f.stat().st_size, f.path) for f in os.scandir(folder))
-    excess = sum(size for _, size, _ in files) - limit
-    for _, size, path in files:
+    sizes = {file.name: file.stat().st_size for file in os.scandir(folder)}
+    if (excess := sum(sizes.values()) - limit) <= 0:
+        return
+    marks = _folder("used")
+    used = {mark.name: mark.stat().st_mtime_ns for mark in os.scandir(marks)}
+    for name in sorted(sizes, key=lambda name: used.get(name, 0)):
         if excess <= 0:
             return
-        os.unlink(path)
-        excess -= size
+        (folder / name).unlink()
+        (marks / name).unlink(missing_ok=True)
+        excess -= sizes[name]

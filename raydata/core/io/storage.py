@@ -1,29 +1,43 @@
-"""All file access: local paths and URIs, on pyarrow filesystems, with retries."""
+"""All file access, for local paths and URIs alike, with retries."""
 
 import contextlib
 import errno
-import functools
 import io
 import os
 import posixpath
 import random
-import re
+import shutil
+import tempfile
 import time
 import uuid
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
 import pyarrow as pa
 from pyarrow import fs
 
-from raydata.core.errors import ConfigError, InputError, StorageError
+from raydata.core.errors import InputError, StorageError
+from raydata.core.io import filesystems, secrets
+from raydata.core.io.uris import absolute as absolute
+from raydata.core.io.uris import is_http
+from raydata.core.io.uris import is_local as is_local
+from raydata.core.io.uris import join as join
+from raydata.core.io.uris import name as name
+from raydata.core.io.uris import parent as parent
+from raydata.core.io.uris import relative as relative
 
 T = TypeVar("T")
 
+#: Each is lengthened by up to a half, so together they take about 10 s.
 RETRY_DELAYS_SECONDS = (0.05, 0.2, 0.5, 1.0, 2.0, 4.0)
 PARTIAL_PREFIX = ".raydata-partial-"
 
-_URI = re.compile(r"([a-zA-Z][\w+.-]+)://(.*?)(\?\w+=.*)?", re.DOTALL)
+#: For this many files of one remote folder, a listing is cheaper than a request for each.
+_LISTED_FROM_FILES = 1000
+#: What a mounted bucket answers to a rename.
+_NO_RENAME = {errno.ENOSYS, errno.ENOTSUP, errno.EPERM, errno.EXDEV}
 _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 _LASTING = {
     errno.ENOSPC,
@@ -41,76 +55,13 @@ class File(NamedTuple):
 
     uri: str
     size: int
+    #: Over HTTP, a hash of the ETag and the time. 0 where the filesystem keeps no time.
     mtime_ns: int
-
-
-def absolute(uri: str | os.PathLike[str], base: str | None = None) -> str:
-    """`uri` as an absolute path or a URI. A relative path starts at `base`, or at the cwd."""
-    uri = os.fspath(uri).removeprefix("file://")
-    if match := _URI.fullmatch(uri):
-        return f"{match[1]}://{match[2].rstrip('/')}{match[3] or ''}"
-    uri = os.path.expanduser(uri)
-    return os.path.abspath(uri) if base is None or os.path.isabs(uri) else join(base, uri)
-
-
-def is_local(uri: str) -> bool:
-    return _URI.fullmatch(uri) is None
-
-
-def _parts(uri: str) -> tuple[str, str, str]:
-    match = _URI.fullmatch(uri)
-    return (f"{match[1]}://", match[2], match[3] or "") if match else ("", uri, "")
-
-
-def join(folder: str, *names: str) -> str:
-    scheme, path, options = _parts(folder)
-    return scheme + posixpath.normpath(posixpath.join(path, *names)) + options
-
-
-def parent(uri: str) -> str:
-    return join(uri, "..")
-
-
-def name(uri: str) -> str:
-    return posixpath.basename(_parts(uri)[1])
-
-
-def relative(uri: str, folder: str) -> str:
-    """The path from `folder` to `uri`; all of `uri` if they are on different filesystems."""
-    (scheme, path, _), (folder_scheme, start, _) = _parts(uri), _parts(folder)
-    if scheme != folder_scheme:
-        return scheme + path
-    if path.startswith(f"{start}/"):
-        return path[len(start) + 1 :]
-    return posixpath.relpath(f"/{path}", f"/{start}")
 
 
 def locate(uri: str) -> tuple[fs.FileSystem, str]:
     """The filesystem of `uri`, and the path in it."""
-    scheme, path, options = _parts(uri)
-    if not scheme:
-        return _filesystem("")[0], path
-    host, slash, rest = path.partition("/")
-    filesystem, root = _filesystem(scheme + host + options)
-    return filesystem, root.rstrip("/") + slash + rest
-
-
-@functools.cache
-def _filesystem(root: str) -> tuple[fs.FileSystem, str]:
-    if not root:
-        return fs.LocalFileSystem(), ""
-    try:
-        return retry(root, lambda: fs.FileSystem.from_uri(root))
-    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
-        import fsspec
-
-        try:
-            filesystem, path = fsspec.url_to_fs(root)
-        except (ImportError, ValueError) as error:
-            raise ConfigError(
-                f"{root}: {error}. Check the scheme, or install its fsspec package."
-            ) from None
-        return fs.PyFileSystem(fs.FSSpecHandler(filesystem)), path
+    return retry(uri, lambda: filesystems.locate(uri))
 
 
 def retry(uri: str, action: Callable[[], T]) -> T:
@@ -119,21 +70,43 @@ def retry(uri: str, action: Callable[[], T]) -> T:
     while True:
         try:
             return action()
-        except (*_ABSENT, PermissionError):
+        except _ABSENT:
             raise
         except OSError as error:
-            if "ACCESS_DENIED" in str(error):
-                raise PermissionError(errno.EACCES, str(error), uri) from None
-            if error.errno in _LASTING:
-                raise StorageError(
-                    f"{uri}: {os.strerror(error.errno)}. Free some space or choose another path."
-                ) from None
+            _raise_if_lasting(uri := secrets.conceal(uri), error)
             if (delay := next(delays, None)) is None:
                 raise StorageError(
                     f"{uri}: still failing after {len(RETRY_DELAYS_SECONDS)} retries ({error}). "
                     "Check the storage and run again; finished work is kept."
-                ) from None
+                ) from error
             time.sleep(delay * random.uniform(1, 1.5))
+
+
+def _raise_if_lasting(uri: str, error: OSError) -> None:
+    denied = isinstance(error, PermissionError) or "ACCESS_DENIED" in str(error)
+    if denied and secrets.lacks_secret(uri):
+        raise StorageError(
+            f"{uri} was given with a secret, which a store does not keep. Put the credentials in "
+            "the environment, or get the store from `raydata.ingest`, which reuses finished work."
+        ) from error
+    if isinstance(error, PermissionError):
+        raise error
+    if denied:
+        raise PermissionError(errno.EACCES, str(error), uri) from error
+    if error.errno in _LASTING:
+        raise StorageError(
+            f"{uri}: {os.strerror(error.errno)}. Free some space or choose another path."
+        ) from error
+
+
+def _open(uri: str) -> Any:
+    """A file with `size()` and `read_at(count, offset)`."""
+    if is_http(uri):
+        from raydata.core.io.http import HttpFile
+
+        return HttpFile(uri)
+    filesystem, path = filesystems.locate(uri)
+    return filesystem.open_input_file(path)
 
 
 def _info(uri: str) -> fs.FileInfo:
@@ -142,15 +115,48 @@ def _info(uri: str) -> fs.FileInfo:
 
 
 def _as_file(uri: str, info: fs.FileInfo) -> File:
-    # Object stores give a listing's times more finely than a single file's.
     mtime_ns = info.mtime_ns or 0
-    return File(uri, info.size, mtime_ns if is_local(uri) else mtime_ns - mtime_ns % 10**9)
+    if is_local(uri):
+        return File(uri, info.size, mtime_ns)
+    # Object stores give a listing's times more finely than a single file's.
+    return File(secrets.conceal(uri), info.size, mtime_ns - mtime_ns % 10**9)
 
 
 def stat(uri: str) -> File | None:
     """The file at `uri`, or None if there is nothing or a folder."""
+    if is_http(uri):
+        return _stat_url(secrets.conceal(uri))
     info = _info(uri)
     return _as_file(uri, info) if info.is_file else None
+
+
+def _stat_url(uri: str) -> File | None:
+    def attempt() -> File:
+        file = _open(uri)
+        return File(uri, file.size(), file.version())
+
+    try:
+        return retry(uri, attempt)
+    except FileNotFoundError:
+        return None
+
+
+def stat_all(uris: Iterable[str]) -> dict[str, File | None]:
+    """`stat` for each, with few round trips in a row."""
+    found: dict[str, File | None] = {}
+    remote = defaultdict(list)
+    for uri in dict.fromkeys(uris):
+        if is_local(uri):
+            found[uri] = stat(uri)
+        else:
+            remote[parent(uri)].append(uri)
+    for folder, members in remote.items():
+        if len(members) >= _LISTED_FROM_FILES and not is_http(folder):
+            with contextlib.suppress(PermissionError):  # reading may be allowed and listing not
+                found |= {file.uri: file for file in list_files(folder, recursive=False)}
+    rest = [uri for members in remote.values() for uri in members if uri not in found]
+    with ThreadPoolExecutor(32) as threads:
+        return found | dict(zip(rest, threads.map(stat, rest), strict=True))
 
 
 def require(uri: str) -> File:
@@ -161,7 +167,7 @@ def require(uri: str) -> File:
 
 
 def is_folder(uri: str) -> bool:
-    return bool(_info(uri).type == fs.FileType.Directory)
+    return not is_http(uri) and _info(uri).type == fs.FileType.Directory
 
 
 def _entries(folder: str, recursive: bool) -> list[tuple[str, fs.FileInfo]]:
@@ -171,7 +177,7 @@ def _entries(folder: str, recursive: bool) -> list[tuple[str, fs.FileInfo]]:
     try:
         return [(info.path.lstrip("/")[len(path.strip("/")) :].lstrip("/"), info) for info in infos]
     except UnicodeDecodeError as error:
-        raise InputError(f"{error.object!r}: the name is not UTF-8. Rename the file.") from None
+        raise InputError(f"{error.object!r}: the name is not UTF-8. Rename the file.") from error
 
 
 def list_names(folder: str) -> list[str]:
@@ -188,7 +194,7 @@ class Reader(io.RawIOBase):
     """A seekable file that reads by range, and reopens itself after a passing error."""
 
     def __init__(self, uri: str) -> None:
-        self.uri = uri
+        self.uri = secrets.conceal(uri)
         self.seconds = 0.0
         self._file: pa.NativeFile | None = None
         self._position = 0
@@ -196,10 +202,8 @@ class Reader(io.RawIOBase):
 
     def _use(self, action: Callable[[pa.NativeFile], T]) -> T:
         def attempt() -> T:
-            if (file := self._file) is None:
-                filesystem, path = locate(self.uri)
-                file = filesystem.open_input_file(path)
-            self._file = None
+            file = _open(self.uri) if self._file is None else self._file
+            self._file = None  # unless it works
             result = action(file)
             self._file = file
             return result
@@ -215,7 +219,9 @@ class Reader(io.RawIOBase):
         return self._use(lambda file: file.read_at(count, offset)) if count > 0 else b""
 
     def read(self, count: int | None = -1) -> bytes:
-        data = self.read_at(self._position, self.size if count is None or count < 0 else count)
+        if count is None or count < 0:
+            count = self.size
+        data = self.read_at(self._position, count)
         self._position += len(data)
         return data
 
@@ -225,7 +231,8 @@ class Reader(io.RawIOBase):
         return len(data)
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = max(0, offset + (0, self._position, self.size)[whence])
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self.size}
+        self._position = max(0, origins[whence] + offset)
         return self._position
 
     def readable(self) -> bool:
@@ -260,32 +267,67 @@ def write_bytes(uri: str, data: Any, *, durable: bool = False) -> None:
 def write_stream(uri: str, fill: Callable[[Any], Any], *, durable: bool = False) -> None:
     """Replace `uri` with what `fill` writes to a stream. After a passing error it starts over."""
     filesystem, path = locate(uri)
-
-    def put(target: str) -> None:
-        with filesystem.open_output_stream(target, compression=None) as stream:
-            fill(stream)
-
-    def put_and_rename() -> None:
-        folder = posixpath.dirname(path)
-        partial = f"{folder}/{PARTIAL_PREFIX}{uuid.uuid4().hex}"
-        filesystem.create_dir(folder)
-        try:
-            put(partial)
-            if durable and is_local(uri):
-                with open(partial, "rb") as written:
-                    os.fsync(written.fileno())
-            filesystem.move(partial, path)
-        except BaseException:
-            with contextlib.suppress(OSError):
-                filesystem.delete_file(partial)
-            raise
-
-    # An object store shows an upload only once it is whole.
-    whole_uploads = filesystem.type_name in ("s3", "gcs")
     try:
-        retry(uri, (lambda: put(path)) if whole_uploads else put_and_rename)
+        if filesystem.type_name in ("s3", "gcs"):
+            _upload(uri, fill)
+        else:
+            retry(uri, lambda: _write_and_rename(filesystem, path, fill, durable and is_local(uri)))
     except (PermissionError, NotADirectoryError) as error:
-        raise StorageError(f"{uri} cannot be written ({error}). Choose another folder.") from None
+        raise StorageError(f"{uri} cannot be written ({error}). Choose another folder.") from error
+
+
+def _upload(uri: str, fill: Callable[[Any], Any]) -> None:
+    """Write to the local disk first: pyarrow cannot abort an upload, and publishes what it has."""
+    filesystem, path = locate(uri)
+    with tempfile.NamedTemporaryFile(prefix=PARTIAL_PREFIX) as spool:
+        local, _ = locate(spool.name)
+        retry(spool.name, lambda: _write(local, spool.name, fill))
+        retry(uri, lambda: fs.copy_files(spool.name, path, local, filesystem, use_threads=False))
+
+
+def _write(filesystem: fs.FileSystem, path: str, fill: Callable[[Any], Any]) -> None:
+    with filesystem.open_output_stream(path, compression=None) as stream:
+        fill(stream)
+
+
+def _write_and_rename(
+    filesystem: fs.FileSystem, path: str, fill: Callable[[Any], Any], sync: bool
+) -> None:
+    folder = posixpath.dirname(path)
+    partial = f"{folder}/{PARTIAL_PREFIX}{uuid.uuid4().hex}"
+    filesystem.create_dir(folder)
+    try:
+        _write(filesystem, partial, fill)
+        if sync:
+            with open(partial, "rb") as written:
+                os.fsync(written.fileno())
+        if _rename(filesystem, partial, path):
+            return
+        # Not atomic, but a shard, a receipt or a manifest that is cut short fails its checksum.
+        with filesystem.open_input_stream(partial, compression=None) as whole:
+            _write(filesystem, path, lambda stream: shutil.copyfileobj(whole, stream))
+    except BaseException:
+        _discard(filesystem, partial)
+        raise
+    _discard(filesystem, partial)
+
+
+def _rename(filesystem: fs.FileSystem, old: str, new: str) -> bool:
+    """False if the filesystem has no such thing."""
+    try:
+        filesystem.move(old, new)
+    except NotImplementedError:
+        return False
+    except OSError as error:
+        if error.errno not in _NO_RENAME:
+            raise
+        return False
+    return True
+
+
+def _discard(filesystem: fs.FileSystem, path: str) -> None:
+    with contextlib.suppress(OSError, NotImplementedError):
+        filesystem.delete_file(path)
 
 
 def delete(uri: str) -> None:

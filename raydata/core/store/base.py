@@ -11,14 +11,14 @@ from typing_extensions import TypeVar
 from raydata.core.config.base import Config, RawConfig
 from raydata.core.config.functions import without_code
 from raydata.core.errors import ConfigError, StoreError, suggest
-from raydata.core.io import storage
+from raydata.core.io import secrets, storage
 from raydata.core.io.storage import File
-from raydata.core.order.hashing import checksum, digest
+from raydata.core.order.hashing import digest
 from raydata.core.order.positions import EpochSpec
 from raydata.core.order.splits import SPLITS
 from raydata.core.source import Source
 from raydata.core.store.figures import Figure
-from raydata.core.store.shards import Shard, Shards, read_json, shards_in
+from raydata.core.store.shards import Shard, Shards, read_checked, shards_in
 from raydata.core.versions import Format
 
 if TYPE_CHECKING:
@@ -75,10 +75,20 @@ def read_manifest(uri: str) -> Manifest:
     if storage.stat(path) is None:
         found = "holds no finished store" if storage.is_folder(uri) else "does not exist"
         raise StoreError(f"{uri} {found}. Run `raydata ingest CONFIG --out {uri}`.")
-    manifest = read_json(path)
+    manifest = read_checked(path)
     if not isinstance(manifest, dict) or not Manifest.__required_keys__ <= manifest.keys():
         raise StoreError(f"{path} is not a raydata manifest. Run the ingest again.")
     return cast(Manifest, manifest)
+
+
+def changed_sources(files: Sequence[File]) -> dict[str, File | None]:
+    """The files that are no longer as they were, by URI. None stands for one that is gone."""
+    current, changed = storage.stat_all(uri for uri, _, _ in files), {}
+    for uri, size, mtime_ns in files:
+        now = current[uri]
+        if now is None or now.size != size or mtime_ns not in (0, now.mtime_ns):
+            changed[secrets.conceal(uri)] = now
+    return changed
 
 
 class Store(ABC, Generic[C, Content]):
@@ -113,12 +123,18 @@ class Store(ABC, Generic[C, Content]):
         return f"<raydata {self.kind} store at {self.uri}: {self.splits}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.uri, self.manifest, self.config, self.shards)
+        arguments = self.uri, self.manifest, self.config, self.shards
+        return type(self), arguments, {"_secrets": secrets.Carried()}
 
     @classmethod
     @abstractmethod
     def build(cls, config: C, run: "Ingestion") -> Built[Content]:
-        """Read the sources and write the shards."""
+        """Read the sources, and write shards through `run.shards`.
+
+        Costly work goes through `run.map` or `run.remember`, under a key that covers all that
+        shapes its result. The same sources and config must give the same `content_id`. Every
+        source file goes into `Built.sources`, as it was before it was read.
+        """
 
     @classmethod
     def default_out(cls, config: C) -> str | None:
@@ -127,10 +143,14 @@ class Store(ABC, Generic[C, Content]):
 
     @abstractmethod
     def source(self, spec: EpochSpec) -> Source:
-        """The batches of one pass over a split."""
+        """The batches of a split, which depend only on the store, its options and `spec`.
+
+        It is called in each process that makes batches, so it should read little until asked.
+        """
 
     @abstractmethod
-    def _dataset(self, split: str) -> "ray.data.Dataset": ...
+    def _dataset(self, split: str) -> "ray.data.Dataset":
+        """The rows of a split, in their stored order. Ray is running, and the split has rows."""
 
     def stored_config(self) -> C:
         origin = storage.join(self.uri, MANIFEST)
@@ -139,10 +159,10 @@ class Store(ABC, Generic[C, Content]):
 
     def to_dataset(self, split: str = "train") -> "ray.data.Dataset":
         """A split as a `ray.data.Dataset`."""
-        from raydata.core.cluster.runtime import ensure_ray
+        from raydata.core.cluster.runtime import ensure_ray_data
 
         self.require_split(split)
-        ensure_ray()
+        ensure_ray_data()
         return self._dataset(split)
 
     def with_options(self, **options: Any) -> Self:
@@ -172,7 +192,8 @@ class Store(ABC, Generic[C, Content]):
     @functools.cached_property
     def fingerprint(self) -> str:
         """Changes when the samples or the options that shape batches do."""
-        # Defaults are left out, so that an option added in a later release changes nothing.
+        # Defaults are left out, so that an option added in a later release changes nothing. A
+        # function counts by its name: what it did at ingest is in `content_id`.
         options = self.config.model_dump(
             mode="json", include=set(self.batch_options), exclude_defaults=True
         )
@@ -184,23 +205,19 @@ class Store(ABC, Generic[C, Content]):
 
     def problems(self) -> Iterator[str]:
         """Every way in which the store differs from its manifest or its sources."""
-        if damaged := list(self._damaged(shards_in(self.manifest))):
+        if damaged := self._damaged(shards_in(self.manifest)):
             yield from damaged
             return
-        for row in self.shards.table(self.manifest["sources"]).to_pylist():
-            then = File(**row)
-            if (now := storage.stat(then.uri)) is None:
-                yield f"The source {then.uri} is gone. Restore it, or run the ingest again."
-            elif now != then:
-                yield f"The source {then.uri} has changed. Run the ingest again."
+        rows = self.shards.table(self.manifest["sources"]).to_pylist()
+        for uri, now in changed_sources([File(**row) for row in rows]).items():
+            if now is None:
+                yield f"The source {uri} is gone. Restore it, or run the ingest again."
+            else:
+                yield f"The source {uri} has changed. Run the ingest again."
         yield from self._content_problems()
 
-    def _damaged(self, shards: Iterable[str]) -> Iterator[str]:
-        for name in shards:
-            if storage.stat(uri := self.shards.uri(name)) is None:
-                yield f"{uri} is missing. Run the ingest again."
-            elif not name.startswith(checksum(storage.map_file(uri))):
-                yield f"{uri} does not match its checksum. Delete it and run the ingest again."
+    def _damaged(self, shards: Iterable[str]) -> list[str]:
+        return [problem for name in shards if (problem := self.shards.problem(name))]
 
     def _content_problems(self) -> Iterator[str]:
         """A kind's own checks, once the shards are known to be whole."""

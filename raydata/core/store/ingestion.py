@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,25 +12,29 @@ from typing import Any, Literal, TypeVar
 import pyarrow as pa
 
 from raydata.core.cluster import nodes, runtime
-from raydata.core.cluster.pool import ActorPool
-from raydata.core.cluster.tasks import map_tasks
+from raydata.core.cluster.pool import ActorPool, Pool, TaskPool
 from raydata.core.config.base import Config
-from raydata.core.errors import InputError, RaydataError, RunError, StorageError, StoreError
+from raydata.core.errors import InputError, RaydataError, RunError, StorageError
 from raydata.core.io import storage
 from raydata.core.io.listing import MARKER
 from raydata.core.io.storage import File
-from raydata.core.order.hashing import digest
-from raydata.core.progress import Progress, printable
-from raydata.core.store.base import MANIFEST, Built, Manifest, Store
-from raydata.core.store.shards import Shards, read_json, shards_in, write_json
-from raydata.core.versions import Format
+from raydata.core.progress import Progress
+from raydata.core.store.base import MANIFEST, Built, Manifest, Store, changed_sources
+from raydata.core.store.marker import claim
+from raydata.core.store.receipts import (
+    Receipt,
+    Receipts,
+    receipt_folder,
+    receipt_name,
+    write_receipt,
+)
+from raydata.core.store.shards import Shards, write_checked, write_json
+from raydata.core.store.summary import REPORT, REPORT_FORMAT, summarise
 
-REPORT = "report.json"
-MARKER_FORMAT = Format("folder marker", 1)
-REPORT_FORMAT = Format("report", 1)
 _SOURCES = pa.schema([("uri", pa.string()), ("size", pa.int64()), ("mtime_ns", pa.int64())])
 
 S = TypeVar("S", bound=Store[Any, Any])
+Runner = Literal["actors", "tasks", "here"]
 
 
 @dataclass(frozen=True)
@@ -45,27 +50,6 @@ class Task:
     redo: bool = False
 
 
-def claim(uri: str, purpose: str = "store") -> None:
-    """Mark `uri` as raydata's, unless it holds something else."""
-    marker = storage.join(uri, MARKER)
-    if storage.stat(uri) is not None:
-        raise StoreError(f"{uri} is a file. Choose a new or empty folder for the output.")
-    # Listed first: whoever else is filling the folder wrote the marker before anything else.
-    others = [name for name in storage.list_names(uri) if not name.startswith(MARKER)]
-    if storage.stat(marker) is not None:
-        owner = read_json(marker)
-        MARKER_FORMAT.check(marker, owner)
-        if (found := owner.get("purpose")) != purpose:
-            raise StoreError(f"{uri} holds a {found}, not a {purpose}. Choose another folder.")
-    elif others:
-        raise StoreError(
-            f"{uri} holds files that raydata did not write, such as {others[0]}. "
-            "Choose a new or empty folder for the output."
-        )
-    else:
-        write_json(marker, {**MARKER_FORMAT.header, "purpose": purpose})
-
-
 class Ingestion:
     """What a kind's `build` works with."""
 
@@ -76,9 +60,14 @@ class Ingestion:
         self.guesses: list[str] = []
         self.tasks = {"done": 0, "reused": 0}
         self.claimed = False
+        #: Closed once the manifest is published, or the ingest has failed. For a kind's locks.
+        self.until_published = contextlib.ExitStack()
         self._num_actors = num_actors
         self._unchecked: list[str] = []
-        self._receipts_used: set[str] = set()
+        self._receipts = Receipts(uri)
+        self._sources: list[File] = []
+        #: The keys of the receipts that this ingest wrote, by their names.
+        self._new_keys: dict[str, Any] = {}
 
     @functools.cached_property
     def shards(self) -> Shards:
@@ -98,17 +87,20 @@ class Ingestion:
 
     def will_read(self, files: Sequence[File]) -> None:
         """Before the next work leaves this process, every node must see a sample of these."""
+        self._sources += files
         self._unchecked += [file.uri for file in files[:: len(files) // 16 + 1]]
 
-    def _check_shared(self) -> None:
-        if self._unchecked:
+    def _pool(self, work: Callable[[Any], Any], runner: Runner) -> Pool:
+        workers = 0 if runner == "here" else self.workers
+        if workers and self._unchecked:
             nodes.require_shared(self._unchecked)
             self._unchecked = []
-
-    @functools.cached_property
-    def _on_disk(self) -> dict[str, int]:
-        files = storage.list_files(storage.join(self.uri, "shards"))
-        return {storage.name(file.uri): file.size for file in files}
+        if runner == "tasks":
+            return TaskPool(work, workers=workers, ahead=64 * workers)
+        # Only a reservation makes an autoscaler add nodes.
+        too_few = workers > 0 and workers > nodes.cluster_cpus()
+        grow = too_few and nodes.can_grow() and nodes.has_a_free_cpu()
+        return ActorPool(work, actors=workers, ahead=64 * workers, cpus_per_actor=int(grow))
 
     def warn(self, message: str) -> None:
         """Name something that was given and not used as given, with the option that settles it."""
@@ -139,46 +131,52 @@ class Ingestion:
         raise RunError(f"{headline}{shown}\nAll are listed in {storage.join(self.uri, REPORT)}.")
 
     def receipts(self, group: str, *, version: int) -> dict[str, Any]:
-        """The results of a group's finished tasks whose shards are all still there."""
-        folder = _receipt_folder(group, version)
-        files = storage.list_files(storage.join(self.uri, "receipts", folder))
-        names = (f"{folder}/{storage.name(file.uri)}" for file in files)
-        found = {name: self._receipt(name) for name in names if storage.PARTIAL_PREFIX not in name}
-        return {name: result for name, result in found.items() if result is not None}
-
-    def _receipt(self, name: str) -> Any:
-        try:
-            result = read_json(storage.join(self.uri, "receipts", name))
-        except (FileNotFoundError, NotADirectoryError, StoreError):
-            return None
-        return result if shards_in(result).items() <= self._on_disk.items() else None
+        """The results of a group's finished tasks whose shards are all whole."""
+        names = self._receipts.names(receipt_folder(group, version))
+        return {name: found["result"] for name in names if (found := self._receipts.find(name))}
 
     def reuse(self, receipt: str) -> None:
-        self.tasks["reused"] += receipt not in self._receipts_used
-        self._receipts_used.add(receipt)
+        if receipt not in self._receipts.used:
+            self.tasks["reused"] += 1
+            self._receipts.used.add(receipt)
 
     def result(self, group: str, key: Any, *, version: int) -> Any:
         """What a finished task with this key returned, or None."""
-        return self._receipt(_receipt_name(group, version, key))
+        receipt = self._receipts.find(receipt_name(group, version, key))
+        return receipt["result"] if receipt else None
 
     def remember(self, group: str, key: Any, compute: Callable[[], Any], *, version: int) -> Any:
-        """`compute()` in this process, unless it has a receipt. For steps made of many tasks."""
-        name = _receipt_name(group, version, key)
-        if (result := self._receipt(name)) is not None:
+        """`compute()` in this process, unless it has a receipt. For steps made of many tasks.
+
+        Its warnings and guesses are given again whenever the receipt is reused.
+        """
+        name = receipt_name(group, version, key)
+        if receipt := self._receipts.find(name):
             self.reuse(name)
-            return result
-        result = compute()
-        write_json(storage.join(self.shards.root, "receipts", name), result)
-        self._receipts_used.add(name)
-        self._on_disk.update(shards_in(result))
-        return result
+            self._repeat(receipt)
+            return receipt["result"]
+        earlier = self.warnings, self.guesses
+        self.warnings, self.guesses = [], []
+        receipt = Receipt(result=None, warnings=self.warnings, guesses=self.guesses)
+        try:
+            receipt["result"] = compute()
+        finally:
+            self.warnings, self.guesses = earlier
+            self._repeat(receipt)
+        write_receipt(self.shards.root, name, receipt)
+        self._receipts.note_written(name, receipt["result"])
+        self._new_keys[name] = key
+        return receipt["result"]
+
+    def _repeat(self, receipt: Receipt) -> None:
+        for warning in receipt["warnings"]:
+            self.warn(warning)
+        for guess in receipt["guesses"]:
+            self.show_guess(guess)
 
     def each(self, work: Callable[[Any], Any], tickets: Iterable[Any]) -> Iterator[Any]:
         """`work(ticket)` in Ray tasks, in order. Nothing is recorded, so any result will do."""
-        if not self.workers:
-            return map(work, tickets)
-        self._check_shared()
-        return map_tasks(work, tickets, self.workers)
+        return self._pool(work, "tasks").map(tickets)
 
     @contextlib.contextmanager
     def scratch(self) -> Iterator[str]:
@@ -200,7 +198,7 @@ class Ingestion:
         unit: str = "tasks",
         group: str | None = None,
         reusable: bool = True,
-        runner: Literal["actors", "tasks", "here"] = "actors",
+        runner: Runner = "actors",
         on_result: Callable[[Any], None] = lambda _: None,
     ) -> list[Any]:
         """`work(shards, task.input)` for each task without a receipt.
@@ -210,60 +208,50 @@ class Ingestion:
 
         Ray Data actors take seconds to start, and suit long stages. Ray tasks suit short ones.
         """
-        names = [_receipt_name(group or stage, version, task.key) for task in tasks]
-        results = [
-            self._receipt(name) if reusable and not task.redo else None
-            for name, task in zip(names, tasks, strict=True)
-        ]
-        todo = [index for index, result in enumerate(results) if result is None]
-        self._receipts_used.update(names)
+        names = [receipt_name(group or stage, version, task.key) for task in tasks]
+        results: list[Any] = [None] * len(tasks)
+        todo = []
+        for index, (name, task) in enumerate(zip(names, tasks, strict=True)):
+            if reusable and not task.redo and (receipt := self._receipts.find(name)):
+                results[index] = receipt["result"]
+            else:
+                todo.append(index)
+                self._new_keys[name] = task.key
+        self._receipts.used.update(names)
         self.tasks["reused"] += len(tasks) - len(todo)
         if not todo:
             return results
-        workers = 0 if runner == "here" else self.workers
-        recorded = functools.partial(_with_receipt, work, self.shards)
-        tickets = [(names[index], tasks[index].input) for index in todo]
-        if workers:
-            self._check_shared()
-        if runner == "tasks" and workers:
-            finished = map_tasks(recorded, tickets, workers)
-        else:
-            # Only a reservation makes an autoscaler add nodes.
-            grow = bool(workers and nodes.autoscaler_limits()) and workers > nodes.cluster_cpus()
-            pool = ActorPool(recorded, actors=workers, ahead=64 * workers, cpus_per_actor=int(grow))
-            finished = pool.map(tickets)
+        pool = self._pool(functools.partial(_with_receipt, work, self.shards), runner)
+        finished = pool.map([(names[index], tasks[index].input) for index in todo])
         total = sum(tasks[index].weight for index in todo)
         with self.progress.stage(stage, total, unit) as advance, contextlib.closing(finished):
             for index, result in zip(todo, finished, strict=True):
                 results[index] = result
-                self._on_disk.update(shards_in(result))
+                self._receipts.note_written(names[index], result)
                 self.tasks["done"] += 1
                 advance(tasks[index].weight)
                 on_result(result)
         return results
 
+    def require_unchanged(self, sources: Sequence[File] = ()) -> None:
+        """Stop if one of these, or a file named to `will_read`, changed during the ingest."""
+        changed = changed_sources([*self._sources, *sources])
+        if not changed:
+            return
+        # They may hold parts of both versions, and would be reused if the first came back.
+        quoted = [json.dumps(uri) for uri in changed]
+        for name, key in self._new_keys.items():
+            text = json.dumps(key)
+            if any(uri in text for uri in quoted):
+                self._receipts.delete(name)
+        raise RunError(
+            f"{len(changed):,} source(s) changed while the ingest ran, such as "
+            f"{next(iter(changed))}. Run it again once nothing writes to them."
+        )
+
     def prune(self, manifest: Manifest) -> int:
         """Delete what this ingest did not use. Returns the bytes freed."""
-        receipts, shards = (storage.join(self.uri, name) for name in ("receipts", "shards"))
-        keep, stale = shards_in(manifest), []
-        for file in storage.list_files(receipts):
-            if storage.relative(file.uri, receipts) in self._receipts_used:
-                keep |= shards_in(read_json(file.uri))
-            else:
-                stale.append(file)
-        stale += [file for file in storage.list_files(shards) if storage.name(file.uri) not in keep]
-        for file in stale:
-            storage.delete(file.uri)
-        storage.delete_folder(storage.join(self.uri, "scratch"))
-        return sum(file.size for file in stale)
-
-
-def _receipt_folder(group: str, version: int) -> str:
-    return group if version == 1 else f"{group}.v{version}"
-
-
-def _receipt_name(group: str, version: int, key: Any) -> str:
-    return f"{_receipt_folder(group, version)}/{digest(version, key)}.json"
+        return self._receipts.prune(manifest)
 
 
 def _with_receipt(
@@ -273,13 +261,25 @@ def _with_receipt(
     try:
         result = work(shards, task_input)
     except (FileNotFoundError, PermissionError) as error:
-        raise _unreadable(error) from None
-    write_json(storage.join(shards.root, "receipts", name), result)
+        raise _unreadable(error) from error
+    write_receipt(shards.root, name, Receipt(result=result, warnings=[], guesses=[]))
     return result
 
 
 def _unreadable(error: OSError) -> InputError:
     return InputError(f"{error}. Check the path and its permissions, on every node.")
+
+
+def _build(kind: type[Store[Any, Any]], config: Config, run: Ingestion) -> Built[Any]:
+    try:
+        built = kind.build(config, run)
+    except (FileNotFoundError, PermissionError) as error:
+        raise _unreadable(error) from error
+    except InputError:
+        run.require_unchanged()  # a file that is being written looks like a damaged one
+        raise
+    run.require_unchanged(built.sources)
+    return built
 
 
 def run_ingest(
@@ -293,6 +293,7 @@ def run_ingest(
     publish: Callable[[str, dict[str, Any], S | None], None] | None = None,
 ) -> S:
     """`publish(uri, report, store)` follows each `report.json`. A failed run has no store."""
+    runtime.require_lasting(uri, "--out")
     run, started = Ingestion(uri, num_actors, Progress(visible)), time.monotonic()
 
     def report(**fields: Any) -> dict[str, Any]:
@@ -307,30 +308,29 @@ def run_ingest(
             "seconds": run.progress.seconds | {"total": round(time.monotonic() - started, 3)},
         }
 
-    try:
-        built = kind.build(config, run)
-    except (FileNotFoundError, PermissionError) as error:
-        raise _unreadable(error) from None
-    except RaydataError as error:
-        if run.claimed and not isinstance(error, StorageError):
-            failed = report(status="failed", error=str(error), rows=0)
-            write_json(storage.join(uri, REPORT), failed)
-            if publish:
-                publish(uri, failed, None)
-        raise
-    splits = {split: rows for split, rows in built.splits.items() if rows}
-    done = report(
-        status="done", rows=built.rows, splits=splits, counts=built.counts, **built.details
-    )
-    manifest = _manifest(run.shards, kind.format_version, config, built, done)
-    write_json(storage.join(uri, MANIFEST), manifest, durable=True)
-    write_json(storage.join(uri, REPORT), done)
-    store = kind(uri, manifest, config)
-    if publish:
-        publish(uri, done, store)
-    run.progress.say(summarise(uri, done))
-    if prune:
-        run.progress.say(f"  pruned: {run.prune(manifest) / 1e6:,.1f} MB")
+    def write_report(fields: dict[str, Any], store: S | None) -> None:
+        write_json(storage.join(uri, REPORT), fields)
+        if publish:
+            publish(uri, fields, store)
+
+    with run.until_published:
+        try:
+            built = _build(kind, config, run)
+        except RaydataError as error:
+            if run.claimed and not isinstance(error, StorageError):
+                write_report(report(status="failed", error=str(error), rows=0), None)
+            raise
+        splits = {split: rows for split, rows in built.splits.items() if rows}
+        done = report(
+            status="done", rows=built.rows, splits=splits, counts=built.counts, **built.details
+        )
+        manifest = _manifest(run.shards, kind.format_version, config, built, done)
+        write_checked(storage.join(uri, MANIFEST), manifest, durable=True)
+        store = kind(uri, manifest, config)
+        write_report(done, store)
+        run.progress.say(summarise(uri, done))
+        if prune:
+            run.progress.say(f"  pruned: {run.prune(manifest) / 1e6:,.1f} MB")
     return store
 
 
@@ -348,22 +348,3 @@ def _manifest(
         "sources": shards.put_table(sources),
         "report": shards.put_json(report),
     }
-
-
-def summarise(uri: str, report: dict[str, Any]) -> str:
-    splits = ", ".join(f"{split} {rows:,}" for split, rows in report["splits"].items())
-    lines = [
-        f"Ingested {report['rows']:,} rows ({splits}) in {report['seconds']['total']:.1f} s: {uri}"
-    ]
-    if counts := report["counts"]:
-        lines.append(", ".join(f"{name.replace('_', ' ')} {n:,}" for name, n in counts.items()))
-    if report["tasks"]["reused"]:
-        lines.append("tasks: {done:,} done, {reused:,} reused".format(**report["tasks"]))
-    if rejected := report["rejected"]:
-        lines.append(f"rejected: {len(rejected):,}, all listed in {REPORT}")
-        lines += [f"  {item['source']}: {item['reason']}" for item in rejected[:3]]
-    lines += [f"read as: {guess}" for guess in report["guesses"]]
-    lines += [f"warning: {warning}" for warning in report["warnings"]]
-    if log := runtime.log_path():
-        lines.append(f"Ray's log: {log}")
-    return "\n  ".join(printable(line, lines=False) for line in lines)

@@ -1,18 +1,21 @@
 """The files inside a store. Each is named by its content, so none ever changes."""
 
+import contextlib
 import json
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
 import numpy as np
 import pyarrow as pa
 
-from raydata.core.errors import StoreError
-from raydata.core.io import node_cache, storage
+from raydata.core.errors import StorageError, StoreError
+from raydata.core.io import node_cache, secrets, storage
 from raydata.core.order.hashing import checksum
 
 _SHARD_NAME = re.compile(r"[0-9a-f]{32}\.\w+")
+_DAMAGED = "damaged"
 
 
 class Shard(TypedDict):
@@ -39,12 +42,27 @@ def read_json(uri: str) -> Any:
     try:
         return json.loads(storage.read_bytes(uri))
     except ValueError as error:
-        raise StoreError(f"{uri} is damaged ({error}). Run the ingest again.") from None
+        raise StoreError(f"{uri} is damaged ({error}). Run the ingest again.") from error
 
 
 def write_json(uri: str, value: Any, *, durable: bool = False) -> None:
     text = json.dumps(value, indent=1, ensure_ascii=False) + "\n"
     storage.write_bytes(uri, text.encode(errors="backslashreplace"), durable=durable)
+
+
+def write_checked(uri: str, value: Mapping[str, Any], *, durable: bool = False) -> None:
+    """As `write_json`, with a checksum of the content under the key `checksum`."""
+    write_json(uri, {**value, "checksum": checksum(json.dumps(value).encode())}, durable=durable)
+
+
+def read_checked(uri: str) -> Any:
+    """What `write_checked` was given. The first release wrote no checksums."""
+    value = read_json(uri)
+    if isinstance(value, dict) and "checksum" in value:
+        expected = value.pop("checksum")
+        if checksum(json.dumps(value).encode()) != expected:
+            raise StoreError(f"{uri} does not match its checksum. Run the ingest again.")
+    return value
 
 
 @dataclass(frozen=True)
@@ -53,6 +71,9 @@ class Shards:
 
     root: str
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_secrets": secrets.Carried([self.root])}
+
     def uri(self, name: str) -> str:
         if not _SHARD_NAME.fullmatch(name):
             raise StoreError(f"{self.root} names a shard {name!r}. Run the ingest again.")
@@ -60,7 +81,8 @@ class Shards:
 
     def put_bytes(self, data: Any, suffix: str) -> Shard:
         name = f"{checksum(data)}.{suffix}"
-        storage.write_bytes(self.uri(name), data)
+        write = node_cache.write_whole if storage.is_local(self.root) else storage.write_bytes
+        write(self.uri(name), data)
         return Shard(shard=name, bytes=len(data))
 
     def put_json(self, value: Any) -> Shard:
@@ -85,17 +107,41 @@ class Shards:
         return self.put_table(pa.table(columns, metadata=layout))
 
     def buffer(self, shard: Shard) -> pa.Buffer:
+        """A shard's bytes, once they are known to match its checksum."""
         uri = self.uri(shard["shard"])
+        read = node_cache.map_whole if storage.is_local(uri) else node_cache.fetch_whole
         try:
-            data = storage.map_file(uri) if storage.is_local(uri) else node_cache.fetch(uri)
-        except FileNotFoundError:
-            raise StoreError(f"{uri} is missing. Run the ingest again to restore it.") from None
-        if len(data) != shard["bytes"]:
-            raise StoreError(
-                f"{uri} has {len(data):,} bytes in place of {shard['bytes']:,}. "
-                "Run the ingest again to restore it."
-            )
+            data = read(uri)
+        except FileNotFoundError as error:
+            raise StoreError(f"{uri} is missing. Run the ingest again to restore it.") from error
+        if data is None:
+            raise StoreError(self._report_damage(shard["shard"]))
         return data
+
+    def problem(self, name: str) -> str | None:
+        """What is wrong with a shard, from all of its bytes in the store itself."""
+        uri = self.uri(name)
+        try:
+            whole = node_cache.matches(uri, storage.map_file(uri))
+        except FileNotFoundError:
+            return f"{uri} is missing. Run the ingest again."
+        return None if whole else self._report_damage(name)
+
+    def _report_damage(self, name: str) -> str:
+        """Leave word for the next ingest, which does not download a store to check it."""
+        remedy = "Delete it and run the ingest again."
+        with contextlib.suppress(StorageError, OSError):
+            storage.write_bytes(storage.join(self.root, _DAMAGED, name), b"")
+            remedy = "Run the ingest again to restore it."
+        return f"{self.uri(name)} does not match its checksum. {remedy}"
+
+    def remove_damaged(self) -> None:
+        """Delete the shards that a reader found damaged, unless they have been restored."""
+        folder = storage.join(self.root, _DAMAGED)
+        for name in filter(_SHARD_NAME.fullmatch, storage.list_names(folder)):
+            if self.problem(name):
+                storage.delete(self.uri(name))
+            storage.delete(storage.join(folder, name))
 
     def json(self, shard: Shard) -> Any:
         return json.loads(self.buffer(shard).to_pybytes())

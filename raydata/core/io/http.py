@@ -1,0 +1,94 @@
+"""A file on a web server. Only 404 and 410 mean that it is not there.
+
+fsspec's HTTP filesystem is of no use here: it takes every failed request for a missing file.
+"""
+
+import contextlib
+import errno
+import functools
+import hashlib
+import os
+import tempfile
+from collections.abc import Iterator
+from typing import IO, Any
+
+import requests
+import urllib3
+
+from raydata.core.io import secrets
+from raydata.core.order.hashing import hash_text
+
+TIMEOUT_SECONDS = 10
+_BLOCK_BYTES = 1 << 20
+
+
+@functools.cache
+def _session(process: int) -> requests.Session:
+    """One for each process, since a forked child must not share its parent's connections."""
+    return requests.Session()
+
+
+class HttpFile:
+    """Reads by range. From a server that ignores ranges, it reads a temporary copy."""
+
+    def __init__(self, uri: str) -> None:
+        self._uri = uri
+        self._copy: IO[bytes] | None = None
+        # Not HEAD, which a URL that was signed for GET refuses.
+        with self._get(0, 1) as response:
+            headers = response.headers
+            self._validators = headers.get("ETag", "") + headers.get("Last-Modified", "")
+            if response.status_code == 416:
+                size = "0"
+            elif response.status_code == 206:
+                size = headers.get("Content-Range", "").rpartition("/")[2]
+                response.raw.read()  # so that the connection is used again
+            else:
+                size = headers.get("Content-Length", "")
+        self._size = int(size) if size.isdecimal() else self._download().seek(0, os.SEEK_END)
+
+    def size(self) -> int:
+        return self._size
+
+    def version(self) -> int:
+        """A number that changes with the content. A server that gives no hint costs a download."""
+        hint = self._validators
+        if not hint:
+            hint = hashlib.file_digest(self._download(), "sha256").hexdigest()  # type: ignore[arg-type]
+        return hash_text(hint) >> 1
+
+    def read_at(self, count: int, offset: int) -> bytes:
+        if self._copy is None:
+            with self._get(offset, offset + count) as response:
+                if response.status_code == 206:
+                    return response.raw.read()
+        return os.pread(self._download().fileno(), count, offset)
+
+    def _download(self) -> IO[bytes]:
+        if self._copy is None:
+            copy = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as this object)
+            with self._get() as response:
+                copy.writelines(response.raw.stream(_BLOCK_BYTES))
+            self._copy = copy
+        self._copy.seek(0)
+        return self._copy
+
+    @contextlib.contextmanager
+    def _get(self, start: int = 0, stop: int | None = None) -> Iterator[Any]:
+        url, headers = secrets.reveal(self._uri), {"Accept-Encoding": "identity"}
+        if stop is not None:
+            headers["Range"] = f"bytes={start}-{stop - 1}"
+        session = _session(os.getpid())
+        try:
+            with session.get(url, headers=headers, stream=True, timeout=TIMEOUT_SECONDS) as reply:
+                status = f"HTTP {reply.status_code} {reply.reason}"
+                if reply.status_code in (404, 410):
+                    raise FileNotFoundError(errno.ENOENT, status, self._uri)
+                if reply.status_code in (401, 403):
+                    raise PermissionError(errno.EACCES, status, self._uri)
+                if not reply.ok and reply.status_code != 416:
+                    raise ConnectionError(status)
+                yield reply
+        except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
+            # Not chained, since its text has the URL's secrets.
+            raise ConnectionError(secrets.redact(str(error))) from None

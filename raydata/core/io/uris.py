@@ -1,0 +1,61 @@
+"""Paths and URIs as text. A URI's query holds options, and goes with every path made from it."""
+
+import os
+import posixpath
+import re
+
+from raydata.core.io import secrets
+
+_HTTP = re.compile(r"(https?://)([^?]*)(.*)", re.DOTALL)
+# Elsewhere a question mark may be a wildcard, or part of a name.
+_URI = re.compile(r"([a-zA-Z][\w+.-]+://)(.*?)(\?\w[\w-]*=.*|)", re.DOTALL)
+
+
+def split(uri: str) -> tuple[str, str, str]:
+    """The scheme with its `://`, the path, and the query with its `?`. A local path has neither."""
+    match = _HTTP.fullmatch(uri) or _URI.fullmatch(uri)
+    return (match[1], match[2], match[3]) if match else ("", uri, "")
+
+
+def absolute(uri: str | os.PathLike[str], base: str | None = None) -> str:
+    """`uri` as an absolute path, or as a URI without its secrets.
+
+    A relative path starts at `base`, or at the working directory.
+    """
+    scheme, path, query = split(secrets.conceal(os.fspath(uri).removeprefix("file://")))
+    if scheme:
+        return scheme + path.rstrip("/") + query
+    path = os.path.expanduser(path)
+    return os.path.abspath(path) if base is None or os.path.isabs(path) else join(base, path)
+
+
+def is_local(uri: str) -> bool:
+    return _URI.fullmatch(uri) is None
+
+
+def is_http(uri: str) -> bool:
+    return _HTTP.fullmatch(uri) is not None
+
+
+def join(folder: str, *names: str) -> str:
+    scheme, path, query = split(folder)
+    return scheme + posixpath.normpath(posixpath.join(path, *names)) + query
+
+
+def parent(uri: str) -> str:
+    return join(uri, "..")
+
+
+def name(uri: str) -> str:
+    return posixpath.basename(split(uri)[1])
+
+
+def relative(uri: str, folder: str) -> str:
+    """The path from `folder` to `uri`; all of `uri` if they are on different filesystems."""
+    scheme, path, _ = split(uri)
+    folder_scheme, start, _ = split(folder)
+    if scheme != folder_scheme:
+        return scheme + path
+    if path.startswith(f"{start}/"):
+        return path[len(start) + 1 :]
+    return posixpath.relpath(f"/{path}", f"/{start}")

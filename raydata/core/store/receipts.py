@@ -1,0 +1,102 @@
+"""Receipts: what each finished task returned, under a name made from all that shaped it."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, TypedDict
+
+from raydata.core.errors import StoreError
+from raydata.core.io import node_cache, storage
+from raydata.core.order.hashing import digest
+from raydata.core.store.shards import Shards, read_checked, shards_in, write_checked
+from raydata.core.versions import Format
+
+#: In version 1, a receipt was its bare result.
+RECEIPT_FORMAT = Format("receipt", 2)
+
+
+class Receipt(TypedDict):
+    result: Any
+    warnings: Sequence[str]
+    guesses: Sequence[str]
+
+
+def receipt_folder(group: str, version: int) -> str:
+    return group if version == 1 else f"{group}.v{version}"
+
+
+def receipt_name(group: str, version: int, key: Any) -> str:
+    return f"{receipt_folder(group, version)}/{digest(version, key)}.json"
+
+
+def write_receipt(root: str, name: str, receipt: Receipt) -> None:
+    write_checked(storage.join(root, "receipts", name), {**RECEIPT_FORMAT.header, **receipt})
+
+
+class Receipts:
+    """The receipts of the store at `root`, as one ingest sees them."""
+
+    def __init__(self, root: str) -> None:
+        self._shards = Shards(root)
+        self._folder = storage.join(root, "receipts")
+        #: The names of those that this ingest has read or written.
+        self.used: set[str] = set()
+
+    @functools.cached_property
+    def _shard_sizes(self) -> dict[str, int]:
+        self._shards.remove_damaged()
+        files = storage.list_files(storage.join(self._shards.root, "shards"))
+        return {storage.name(file.uri): file.size for file in files}
+
+    def names(self, folder: str) -> list[str]:
+        found = storage.list_names(storage.join(self._folder, folder))
+        return [f"{folder}/{name}" for name in found if not name.startswith(storage.PARTIAL_PREFIX)]
+
+    def find(self, name: str) -> Receipt | None:
+        """The receipt, if it and all of its shards are whole."""
+        receipt = self._read(name)
+        if receipt is None or receipt["result"] is None:
+            return None
+        shards = shards_in(receipt["result"]).items()
+        return receipt if all(self._is_whole(*shard) for shard in shards) else None
+
+    def _read(self, name: str) -> Receipt | None:
+        try:
+            content = read_checked(uri := storage.join(self._folder, name))
+            if not isinstance(content, dict) or "format_version" not in content:
+                return Receipt(result=content, warnings=[], guesses=[])
+            RECEIPT_FORMAT.check(uri, content)
+        except (FileNotFoundError, NotADirectoryError, StoreError):
+            return None
+        return Receipt(
+            result=content["result"], warnings=content["warnings"], guesses=content["guesses"]
+        )
+
+    def _is_whole(self, name: str, size: int) -> bool:
+        if self._shard_sizes.get(name) != size:
+            return False
+        # A remote store is not downloaded to check it. Its readers report what they find.
+        uri = self._shards.uri(name)
+        return not storage.is_local(uri) or node_cache.map_whole(uri) is not None
+
+    def note_written(self, name: str, result: Any) -> None:
+        self.used.add(name)
+        self._shard_sizes.update(shards_in(result))
+
+    def delete(self, name: str) -> None:
+        storage.delete(storage.join(self._folder, name))
+
+    def prune(self, manifest: Any) -> int:
+        """Delete what neither the manifest nor a used receipt needs. Returns the bytes freed."""
+        keep, stale = shards_in(manifest), []
+        for file in storage.list_files(self._folder):
+            name = storage.relative(file.uri, self._folder)
+            if name in self.used:
+                keep |= shards_in(self._read(name))
+            else:
+                stale.append(file)
+        shards = storage.list_files(storage.join(self._shards.root, "shards"))
+        stale += [file for file in shards if storage.name(file.uri) not in keep]
+        for file in stale:
+            storage.delete(file.uri)
+        storage.delete_folder(storage.join(self._shards.root, "scratch"))
+        return sum(file.size for file in stale)
