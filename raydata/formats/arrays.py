@@ -28,7 +28,7 @@ def load_array(source: Any, option: str) -> np.ndarray:
         raise InputError(
             f"{where} is not a plain array ({str(error).splitlines()[0][:100]}). "
             "Save one array with numpy.save or one tensor with torch.save."
-        ) from None
+        ) from error
     if array.dtype.kind not in "biuf":
         raise InputError(f"{where} holds {array.dtype} values. Save one array of numbers.")
     return array
@@ -70,7 +70,7 @@ class NpyFile:
             try:
                 self.shape, self._fortran, self._dtype = read_header(head)
             except ValueError as error:
-                raise InputError(f"{where} is damaged ({error}). Save it again.") from None
+                raise InputError(f"{where} is damaged ({error}). Save it again.") from error
         self._start, self.nbytes = head.tell(), math.prod(self.shape) * self._dtype.itemsize
         if self._dtype.kind not in "biuf":
             raise InputError(f"{where} holds {self._dtype} values. Save one array of numbers.")

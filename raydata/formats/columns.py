@@ -1,6 +1,6 @@
 """Columns from any format, brought to a few Arrow types and shapes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +13,28 @@ from raydata.formats.dates import DATE_TYPE
 from raydata.formats.values import plain_integers
 
 TEXT = pa.large_string()
+#: Keys of objects and maps become columns, which hold a cell for every row.
+MAX_KEYS = 20_000
+MAX_KEY_CELLS = 1 << 26
+_LISTS = (
+    pa.ListType,
+    pa.LargeListType,
+    pa.FixedSizeListType,
+    pa.ListViewType,
+    pa.LargeListViewType,
+)
+_STANDARD_TYPES = {
+    kind.id: family[0]
+    for family in (
+        (TEXT, pa.string(), pa.string_view()),
+        (pa.large_binary(), pa.binary(), pa.binary_view()),
+        (pa.float32(), pa.float16()),
+        (pa.float64(),),
+        (pa.bool_(),),
+        (pa.null(),),
+    )
+    for kind in family
+}
 
 
 def is_list(kind: pa.DataType) -> bool:
@@ -23,52 +45,85 @@ def leaf_type(kind: pa.DataType) -> pa.DataType:
     return leaf_type(kind.value_type) if is_list(kind) else kind
 
 
-def _standard_type(kind: pa.DataType) -> pa.DataType:
+def _standard_type(kind: pa.DataType) -> pa.DataType | None:
+    """What a cast brings `kind` to. None if it takes more than a cast."""
     types = pa.types
     if types.is_dictionary(kind):
         return _standard_type(kind.value_type)
     if types.is_list(kind) or types.is_fixed_size_list(kind) or is_list(kind):
-        return pa.large_list(_standard_type(kind.value_type))
-    if types.is_string(kind) or types.is_string_view(kind):
-        return TEXT
-    if types.is_binary(kind) or types.is_fixed_size_binary(kind) or types.is_binary_view(kind):
+        values = _standard_type(kind.value_type)
+        return None if values is None else pa.large_list(values)
+    if types.is_fixed_size_binary(kind):
         return pa.large_binary()
-    if (
-        types.is_integer(kind)
-        or types.is_duration(kind)
-        or (types.is_decimal(kind) and not kind.scale)
-    ):
+    if types.is_decimal(kind):
+        return pa.float64() if kind.scale else pa.int64()
+    if types.is_integer(kind) or types.is_duration(kind):
         return pa.int64()
     if types.is_timestamp(kind) or types.is_date(kind):
         return DATE_TYPE
-    return (
-        pa.float64() if types.is_decimal(kind) else pa.float32() if kind == pa.float16() else kind
-    )
+    return _STANDARD_TYPES.get(kind.id)
 
 
 def standardise(table: pa.Table, where: str) -> pa.Table:
-    """Structs become `a.b` columns, and each family of types one type."""
+    """Structs and maps become `a.b` columns, and each family of types one type."""
     while any(pa.types.is_struct(field.type) for field in table.schema):
         table = table.flatten()
-    for number, field in enumerate(table.schema):
-        column, kind = table.column(number), _standard_type(field.type)
-        if is_list(kind) and pa.types.is_struct(kind.value_type):  # [{item, time}, ...]
-            lists = column.cast(kind).combine_chunks()
-            members = standardise(pa.Table.from_struct_array(lists.flatten()), where)
-            for name in members.column_names:
-                member = map_values(lists, lambda _, m=members[name]: m.combine_chunks())  # type: ignore[misc]
-                table = table.append_column(f"{field.name}.{name}", member)
-            return standardise(table.remove_column(number), where)
-        if kind != field.type:
-            try:
-                column = column.cast(kind, safe=leaf_type(kind) != DATE_TYPE)
-            except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
-                raise InputError(
-                    f"{where}: {field.name!r} does not fit {kind} ({error}). "
-                    "Store it as text, or leave it out."
-                ) from None
-            table = table.set_column(number, field.name, column)
-    return table.replace_schema_metadata().combine_chunks()
+    plain, members_of_lists = [], []
+    for name, chunks in zip(table.column_names, table.columns, strict=True):
+        column = chunks.chunk(0) if chunks.num_chunks == 1 else chunks.combine_chunks()
+        for leaf_name, leaf in _leaves(name, column, where):
+            is_member = leaf_name != name and is_list(leaf.type)
+            (members_of_lists if is_member else plain).append((leaf_name, leaf))
+    columns: dict[str, pa.Array] = {}
+    for name, column in plain + members_of_lists:
+        if name in columns:
+            raise InputError(f"{where}: two columns are named {name!r}. Rename one.")
+        columns[name] = column
+    return pa.table(columns) if columns else table.select([])
+
+
+def _leaves(name: str, column: pa.Array, where: str) -> Iterator[tuple[str, pa.Array]]:
+    kind = column.type
+    if (standard := _standard_type(kind)) is not None:
+        yield name, _cast(column, standard)
+    elif isinstance(kind, pa.BaseExtensionType):  # such as tensors, which are stored as lists
+        yield from _leaves(name, column.storage, where)
+    elif pa.types.is_struct(kind):
+        for field, member in zip(kind, column.flatten(), strict=True):
+            yield from _leaves(f"{name}.{field.name}", member, where)
+    elif pa.types.is_map(kind):
+        keys = pc.unique(column.keys)
+        check_keys(len(keys), len(keys) * len(column), f"{where}, column {name!r}")
+        for key in keys:
+            yield from _leaves(f"{name}.{key}", pc.map_lookup(column, key, "last"), where)
+    elif isinstance(kind, _LISTS):
+        for member_name, values in _leaves(name, column.flatten(), where):
+            yield member_name, _with_values(column, values)
+    elif pa.types.is_time(kind):
+        nanoseconds = column.cast(pa.time64("ns")).cast(pa.int64())
+        yield name, pc.divide(nanoseconds.cast(pa.float64()), 1e9)
+    else:
+        raise InputError(f"{where}: {name!r} is of the type {kind}. Store it as numbers or text.")
+
+
+def _cast(column: pa.Array, kind: pa.DataType) -> pa.Array:
+    if column.type == kind:
+        return column
+    try:
+        return column.cast(kind, safe=leaf_type(kind) != DATE_TYPE)
+    except pa.ArrowInvalid:  # integers past int64, which only text holds exactly
+        if is_list(kind):
+            return _with_values(column, _cast(column.flatten(), kind.value_type))
+        return column.cast(TEXT)
+
+
+def check_keys(keys: int, cells: int, where: str) -> None:
+    if keys > MAX_KEYS or cells > MAX_KEY_CELLS:
+        raise InputError(
+            f"{where} has {keys:,} or more distinct keys, and each becomes a column. The limits "
+            f"are {MAX_KEYS:,} keys, and {MAX_KEY_CELLS:,} rows times keys at a time. Keep data "
+            'out of keys, as in [{"key": ..., "value": ...}], or leave the field out.'
+        )
 
 
 def array_of(table: pa.Table, name: str) -> pa.Array:
@@ -84,9 +139,12 @@ def map_values(column: pa.Array, function: Callable[[pa.Array], pa.Array]) -> pa
     """`function` on a column's values, through one level of lists if it has any."""
     if not is_list(column.type):
         return function(column)
-    mask = column.is_null() if column.null_count else None
-    values = function(column.flatten())
-    return pa.LargeListArray.from_arrays(offsets_of(lengths_of(column)), values, mask=mask)
+    return _with_values(column, function(column.flatten()))
+
+
+def _with_values(lists: pa.Array, values: pa.Array) -> pa.Array:
+    mask = lists.is_null() if lists.null_count else None
+    return pa.LargeListArray.from_arrays(offsets_of(lengths_of(lists)), values, mask=mask)
 
 
 def as_lists(column: pa.Array) -> pa.Array:
@@ -121,16 +179,19 @@ def as_text(column: pa.Array, name: str, where: str) -> pa.Array:
         return map_values(
             column, lambda v: as_text(v, name, where) if is_list(v.type) else v.cast(TEXT)
         )
-    except pa.ArrowInvalid:
+    except pa.ArrowInvalid as error:
         raise InputError(
             f"{where}: {name!r} holds bytes that are not text. Leave it out, or decode it in one "
             "of the `preprocessing_functions`."
-        ) from None
+        ) from error
 
 
 def ids_as_text(values: pa.Array) -> pa.Array:
     """Ids of any type as text, with 7.0 as "7", which is what pandas makes of 7 beside a gap."""
     if pa.types.is_floating(values.type) and pc.all(pc.equal(pc.floor(values), values)).as_py():
+        fits = pc.max(pc.abs(values)).as_py() < 2**63
+        if not fits:
+            return pa.array([None if v is None else f"{v:.0f}" for v in values.to_pylist()], TEXT)
         values = values.cast(pa.int64(), safe=False)
     return values.cast(TEXT)
 

@@ -3,8 +3,7 @@
 from pydantic import PositiveInt
 
 from raydata.core.config.base import Config
-from raydata.formats.files import Format
-from raydata.formats.options import TextOptions
+from raydata.formats.options import Format, TextOptions
 
 
 class RecordsConfig(Config):

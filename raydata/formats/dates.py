@@ -55,7 +55,8 @@ def _micros(parts: pa.StructArray) -> np.ndarray:
     )
     named = pc.index_in(parts.field("month"), pa.array(_MONTHS))
     month = number(parts.field("month")) if named.null_count else named.to_numpy() + 1
-    year = np.where(year >= 100, year, year + np.where(year < 69, 2000, 1900))  # as POSIX does
+    short = pc.binary_length(parts.field("year")).to_numpy() == 2
+    year = np.where(short, year + np.where(year < 69, 2000, 1900), year)  # as POSIX does
     months = ((year - 1970) * 12 + month - 1).astype("datetime64[M]")
     days = months.astype("datetime64[D]") + (day - 1)
     valid = (month >= 1) & (month <= 12) & (days.astype("datetime64[M]") == months)

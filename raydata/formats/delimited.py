@@ -1,10 +1,12 @@
 """The one reader of delimited text: rows of trimmed strings, streamed by Arrow's parser."""
 
+import functools
 import io
 import re
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -17,31 +19,57 @@ from raydata.formats.text import MAX_LINE_BYTES
 
 _QUOTED_OR_SPACES = re.compile(rb'("[^"\n]*")|[ \t]+')
 _QUOTED_FIELD = rb'"[^"]*(?:""[^"]*)*"'
+_QUOTED_LINE = rb'"[^"\n]*(?:""[^"\n]*)*"'
+_NO_QUOTING = 'If `"` is an ordinary character here, set `quoting: false` under `text`'
+
+BLANK, COMMENTS, HEADERS = "blank rows", "comment rows", "repeated headers"
+STRAY_QUOTES = "rows with stray quotes"
 
 
-class UnfinishedQuote(InputError):
-    """A byte range ended inside a quoted field, so the file must be read in one piece."""
+@dataclass
+class Oddities:
+    """Lines that were not read as plain rows: how many of each sort, and the first of them."""
+
+    counts: Counter[str] = field(default_factory=Counter)
+    examples: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def above_data(cls, dialect: Dialect) -> "Oddities":
+        found = cls()
+        for line in dialect.doubtful_comments:
+            found.add(COMMENTS, line)
+        return found
+
+    def add(self, sort: str, line: str = "", count: int = 1) -> None:
+        self.counts[sort] += count
+        self.examples.setdefault(sort, line.partition("\n")[0][:60])
+
+    def update(self, counts: dict[str, int], examples: dict[str, str]) -> None:
+        for sort, count in counts.items():
+            self.add(sort, examples.get(sort, ""), count)
 
 
 def read_rows(
-    dialect: Dialect, start: int = 0, stop: int | None = None, skipped: Counter[str] | None = None
+    dialect: Dialect,
+    start: int = 0,
+    stop: int | None = None,
+    skipped: Oddities | Counter[str] | None = None,
 ) -> Iterator[pa.Table]:
-    """The rows that begin in bytes [start, stop). `skipped` counts what was not a row."""
-    skipped = Counter() if skipped is None else skipped
+    """The rows that begin in bytes [start, stop). `skipped` learns of what was not a plain row."""
+    oddities = Oddities(skipped) if isinstance(skipped, Counter) else skipped or Oddities()
     delimiter = dialect.delimiter if len(dialect.delimiter.encode()) == 1 else UNIT_SEPARATOR
     held = b""
     for block in _without_preamble(dialect, start, stop):
-        block = held + _normalise(block, dialect.delimiter)
-        end = _end_of_last_row(block, delimiter)
-        block, held = block[:end], block[end:]
+        block, held = _complete_rows(
+            held + _normalise(block, dialect), dialect, delimiter, oddities
+        )
         if len(held) > MAX_LINE_BYTES:
             break
         if block.strip():
-            yield _tidy(_parse(block, dialect, delimiter, skipped), dialect, skipped)
+            yield _tidy(_parse(block, dialect, delimiter, oddities), dialect, oddities)
     if held:
-        opening = held.decode().partition("\n")[0]
-        place = dialect.file.place(lambda line: _same_line(line, opening, dialect))
-        raise UnfinishedQuote(f'{place}: a quote is never closed. Close it, or write it as "".')
+        place = _place(held.decode(), dialect)
+        raise InputError(f"{place}: a quote is never closed. {_NO_QUOTING}. Otherwise close it.")
 
 
 def _without_preamble(dialect: Dialect, start: int, stop: int | None) -> Iterator[bytes]:
@@ -53,46 +81,120 @@ def _without_preamble(dialect: Dialect, start: int, stop: int | None) -> Iterato
         yield block
 
 
-def _normalise(block: bytes, delimiter: str) -> bytes:
+def _normalise(block: bytes, dialect: Dialect) -> bytes:
     """Rewrite what Arrow's parser does not know: runs of spaces, and long or padded delimiters."""
-    if delimiter == SPACES:
-        if b'"' in block:
+    quoted = dialect.options.quoting is not False and b'"' in block
+    if dialect.delimiter == SPACES:
+        if quoted:
             block = _QUOTED_OR_SPACES.sub(lambda match: match[1] or b" ", block)
         else:
             block = block.replace(b"\t", b" ")
             while b"  " in block:
                 block = block.replace(b"  ", b" ")
         return block.replace(b"\n ", b"\n").replace(b" \n", b"\n").removeprefix(b" ")
-    mark = delimiter.encode()
+    mark = dialect.delimiter.encode()
     if len(mark) > 1:
         block, mark = block.replace(mark, UNIT_SEPARATOR.encode()), UNIT_SEPARATOR.encode()
-    if b' "' in block:
+    if quoted and b' "' in block:
         padded = rb"(?m)(^|%b) *(%b)" % (re.escape(mark), _QUOTED_FIELD)
         block = re.sub(padded, rb"\1\2", block)
     return block
 
 
-def _end_of_last_row(block: bytes, delimiter: str) -> int:
-    """Where the block's complete rows end: a quoted field may hold line breaks."""
-    if b'"' not in block:
-        return len(block)
-    # RE2 settles the usual case, with every quote closed, at once. A quote that does not open
-    # a field, as in 5'10", is an ordinary character.
+class _Grammar(NamedTuple):
+    #: One comment line.
+    comment: re.Pattern[bytes]
+    #: One row whose quotes enclose whole fields within a line; and any number, up to a comment.
+    plain_row: bytes
+    plain_rows: re.Pattern[bytes]
+    #: One row whose quotes enclose whole fields; and one in which text may follow them.
+    sound_row: re.Pattern[bytes]
+    any_row: re.Pattern[bytes]
+
+
+@functools.cache
+def _grammar(delimiter: str, comment: str | None, quoting: bool) -> _Grammar:
     mark = re.escape(delimiter.encode())
-    field = rb'(?:%b(?:[^"%b\n][^%b\n]*)?|[^"%b\n][^%b\n]*|)' % (_QUOTED_FIELD, *[mark] * 4)
-    row = rb"%b(?:%b%b)*\n" % (field, mark, field)
-    whole = pa.array([block], pa.large_binary())
-    if pc.match_substring_regex(whole, rb"\A(?:%b)*\z" % row)[0].as_py():
-        return len(block)
-    complete = re.match(rb"(?:%b)*+" % row, block)
-    return complete.end() if complete else 0
+    # A quote that does not open a field, as in 5'10", is an ordinary character.
+    bare = rb'[^"%b\n][^%b\n]*' % (mark, mark)
+
+    def row(quoted: bytes) -> bytes:
+        cell = rb"(?:%b|%b|)" % (quoted, bare)
+        return rb"%b(?:%b%b)*\n" % (cell, mark, cell) if quoting else rb"[^\n]*\n"
+
+    if comment is None:  # "#1" and "#" start rows; "# a note" does not
+        after = rb"(?: [^\n]*)?" if delimiter == SPACES else rb" +[^ %b\n][^\n]*" % mark
+        line = rb" *(?:#+|%+|//+)" + after + rb"\n"
+    else:
+        line = rb" *%b[^\n]*\n" % re.escape(comment.encode()) if comment else rb"(?!)"
+    plain = row(_QUOTED_LINE + (b"" if delimiter == SPACES else b" *"))
+    return _Grammar(
+        comment=re.compile(line),
+        plain_row=plain,
+        plain_rows=re.compile(rb"(?:(?!%b)%b)*+" % (line, plain)),
+        sound_row=re.compile(row(_QUOTED_FIELD + (b"" if delimiter == SPACES else b" *"))),
+        any_row=re.compile(row(rb"%b(?:%b)?" % (_QUOTED_FIELD, bare))),
+    )
 
 
-def _same_line(line: str, parsed: str, dialect: Dialect) -> bool:
-    return _normalise(f"{line}\n".encode(), dialect.delimiter).decode().strip() == parsed.strip()
+def _complete_rows(
+    block: bytes, dialect: Dialect, delimiter: str, oddities: Oddities
+) -> tuple[bytes, bytes]:
+    """The block's whole rows without its comments, and the start of a row that goes on."""
+    grammar = _grammar(delimiter, dialect.options.comment, dialect.options.quoting is not False)
+    # RE2 settles the usual block at once.
+    whole = pa.scalar(block, pa.large_binary())
+    unusual = any(mark.encode() in block for mark in dialect.comment_marks) and _matches(
+        whole, b"(?m)^" + grammar.comment.pattern
+    )
+    if not unusual and (b'"' not in block or _matches(whole, rb"\A(?:%b)*\z" % grammar.plain_row)):
+        return block, b""
+    kept, at = [], 0
+    while True:
+        plain = grammar.plain_rows.match(block, at)
+        assert plain is not None
+        kept.append(plain[0])
+        at = plain.end()
+        if found := grammar.comment.match(block, at):
+            oddities.add(COMMENTS, found[0].decode())
+        elif found := grammar.any_row.match(block, at):
+            sound = grammar.sound_row.fullmatch(found[0]) is not None
+            _check_quotes(found[0].decode(), sound, dialect, delimiter, oddities)
+            kept.append(found[0])
+        else:
+            return b"".join(kept), block[at:]
+        at = found.end()
 
 
-def _parse(block: bytes, dialect: Dialect, delimiter: str, skipped: Counter[str]) -> pa.Table:
+def _matches(text: pa.Scalar, pattern: bytes) -> bool:
+    return bool(pc.match_substring_regex(text, pattern).as_py())
+
+
+def _check_quotes(
+    row: str, sound: bool, dialect: Dialect, delimiter: str, oddities: Oddities
+) -> None:
+    """Two stray quotes make one field of all that lies between them."""
+    if dialect.options.quoting:
+        return
+    lines = row[:-1].split("\n")
+    if len(lines) > 1 and not sound:
+        raise InputError(
+            f"{_place(row, dialect)}: a quote opens a field that runs over {len(lines):,} lines "
+            f"and ends in the middle of a value. {_NO_QUOTING}. Otherwise set `quoting: true`."
+        )
+    if not sound or all(line.count(delimiter) + 1 == len(dialect.fields) for line in lines):
+        oddities.add(STRAY_QUOTES, row)
+
+
+def _place(row: str, dialect: Dialect) -> str:
+    opening = row.partition("\n")[0].strip()
+    return dialect.file.place(
+        lambda line: _normalise(f"{line}\n".encode(), dialect).decode().strip() == opening,
+        after=dialect.lines_before_data,
+    )
+
+
+def _parse(block: bytes, dialect: Dialect, delimiter: str, oddities: Oddities) -> pa.Table:
     width, bad = len(dialect.fields), list[Any]()
     used = dialect.fields.index(dialect.columns[-1]) + 1 if dialect.columns else width
     refitted: dict[bytes, bytes] = {}
@@ -100,7 +202,7 @@ def _parse(block: bytes, dialect: Dialect, delimiter: str, skipped: Counter[str]
     def on_other_width(row: Any) -> str:
         text = row.text.strip()
         if text.startswith(dialect.comment_marks) or not text.replace(delimiter, "").strip():
-            skipped["blank and comment rows"] += 1
+            oddities.add(COMMENTS if text.startswith(dialect.comment_marks) else BLANK, text)
             return "skip"
         # Only trailing delimiters are missing, or are too many.
         bare = row.text.rstrip(delimiter + " ")
@@ -118,7 +220,10 @@ def _parse(block: bytes, dialect: Dialect, delimiter: str, skipped: Counter[str]
                 column_names=dialect.fields, use_threads=False, block_size=len(block) + 1
             ),
             csv.ParseOptions(
-                delimiter=delimiter, newlines_in_values=True, invalid_row_handler=on_other_width
+                delimiter=delimiter,
+                quote_char=False if dialect.options.quoting is False else '"',
+                newlines_in_values=True,
+                invalid_row_handler=on_other_width,
             ),
             csv.ConvertOptions(
                 column_types=dict.fromkeys(dialect.fields, pa.string()), check_utf8=False
@@ -126,45 +231,36 @@ def _parse(block: bytes, dialect: Dialect, delimiter: str, skipped: Counter[str]
         )
     except pa.ArrowInvalid as error:
         if not bad:
-            raise InputError(f"{dialect.file.uri}: {error}. Set `delimiter`.") from None
-        raise _wrong_width(bad[0].text, bad[0].actual_columns, dialect) from None
+            raise InputError(f"{dialect.file.uri}: {error}. Set `delimiter`.") from error
+        raise _wrong_width(bad[0].text, bad[0].actual_columns, dialect) from error
     if not refitted:
         return table
     mended = b"\n".join(refitted.get(line, line) for line in block.split(b"\n"))
     if mended == block:  # such a row spans lines
         raise _wrong_width(next(iter(refitted)).decode(), "another number of", dialect)
-    return _parse(mended, dialect, delimiter, Counter())
+    return _parse(mended, dialect, delimiter, Oddities())
 
 
 def _wrong_width(text: str, found: int | str, dialect: Dialect) -> InputError:
     opening = text.partition("\n")[0]
-    place = dialect.file.place(
-        lambda line: _same_line(line, opening, dialect), after=dialect.lines_before_data
-    )
     return InputError(
-        f"{place}: {opening[:60]!r} has {found} fields, and the other rows have "
-        f"{len(dialect.fields)}. Fix the row, or set `delimiter`, `skip_rows` or `comment`."
+        f"{_place(text, dialect)}: {opening[:60]!r} has {found} fields, and the other rows have "
+        f"{len(dialect.fields)}. Fix the row, or set `delimiter`, `skip_rows`, `comment` or "
+        "`quoting`."
     )
 
 
-def _tidy(table: pa.Table, dialect: Dialect, skipped: Counter[str]) -> pa.Table:
-    """Trim the values, and drop blank rows, comments and repeats of the header."""
+def _tidy(table: pa.Table, dialect: Dialect, oddities: Oddities) -> pa.Table:
+    """Trim the values, and drop blank rows and repeats of the header."""
     columns = [pc.utf8_trim_whitespace(column) for column in table.columns]
     table = pa.table(columns, names=table.column_names)
-    if dialect.options.comment:
-        comments = pc.starts_with(columns[0], dialect.options.comment)
-    elif dialect.comment_marks and _any_starts_with(columns[0], "#%/"):
-        alone = "|$" if dialect.delimiter == SPACES else ""
-        comments = pc.match_substring_regex(columns[0], f"^(#+|%+|//+)( {alone})")
-    else:
-        comments = pa.scalar(False)
     drops = {
-        "blank and comment rows": pc.or_(_equal_to(columns, [""] * len(columns)), comments),
-        "repeated headers": _equal_to(columns, dialect.header or ()),
+        BLANK: _equal_to(columns, [""] * len(columns)),
+        HEADERS: _equal_to(columns, dialect.header or ()),
     }
-    for name, drop in drops.items():
+    for sort, drop in drops.items():
         if count := pc.sum(drop).as_py():
-            skipped[name] += count
+            oddities.add(sort, count=count)
     if pc.any(unwanted := pc.or_(*drops.values())).as_py():
         table = table.filter(pc.invert(unwanted))
     for name in set(dialect.fields) - set(dialect.columns):
@@ -174,11 +270,6 @@ def _tidy(table: pa.Table, dialect: Dialect, skipped: Counter[str]) -> pa.Table:
                 "and was empty until here. Fix the row, or name the column in the header."
             )
     return table.select(dialect.columns)
-
-
-def _any_starts_with(column: pa.ChunkedArray, characters: str) -> bool:
-    lowest = pc.min(column).as_py()  # far cheaper than a search, and digits and letters sort later
-    return lowest is not None and lowest[:1] <= max(characters)
 
 
 def _equal_to(columns: list[pa.ChunkedArray], values: Any) -> pa.ChunkedArray:

@@ -4,14 +4,14 @@ import csv
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from raydata.core.errors import InputError
-from raydata.formats.options import SPACES, TextOptions, fold, match_column
+from raydata.formats.options import SPACES, TYPE_SUFFIX, TextOptions, bare_name, fold, is_position
 from raydata.formats.text import MAX_LINE_BYTES, TextFile
-from raydata.formats.values import MISSING, looks_typed
+from raydata.formats.values import MISSING, is_number, looks_typed
 
 #: Stands for the delimiter of a file with one column, and for any that is longer than a byte.
 UNIT_SEPARATOR = "\x1f"
@@ -21,6 +21,8 @@ _DELIMITERS = ("\t", "::", ";", "|", ",")
 _COMMENT_MARKS = ("#", "%", "//")
 _SAMPLE_LINES = 500
 _SAMPLE_CHARACTERS = 1 << 20
+#: Blank lines and comments count too.
+MAX_LINES_SAMPLED = 100_000
 
 
 class _Row(NamedTuple):
@@ -41,13 +43,28 @@ class Dialect:
     titles: tuple[str, ...]
     lines_before_data: int
     multiline: bool
+    #: The first row of data, with a cell for each field that it has.
+    first_row: tuple[str, ...] = ()
+    #: Comments above the data that could as well be rows.
+    doubtful_comments: tuple[str, ...] = ()
+    #: Whether a lone number stands just above the data, as OpenKE writes it.
+    counted: bool = False
+
+    @property
+    def index_columns(self) -> tuple[str, ...]:
+        """Where pandas and R write row numbers: an unnamed first column, or `Unnamed: 0`."""
+        if self.header is None or self.options.columns:
+            return ()
+        unnamed = self.columns[:1] == ("column_0",) and "column_0" not in self.header
+        again = (name for name in self.columns if re.fullmatch(r"Unnamed: 0(\.\d+)*", name))
+        return ("column_0", *again) if unnamed else tuple(again)
 
     @property
     def comment_marks(self) -> tuple[str, ...]:
         return _marks(self.options)
 
     def split(self, line: str) -> list[str]:
-        return next(_rows([line], self.delimiter)).cells
+        return _Splitter(self.delimiter, self.options).cells(line)
 
     def place(self, column: str, value: str) -> str:
         """Where `value` first stands in `column`, for an error message."""
@@ -75,109 +92,171 @@ def _marks(options: TextOptions) -> tuple[str, ...]:
     return _COMMENT_MARKS if options.comment is None else tuple(filter(None, [options.comment]))
 
 
-def sniff(uri: str, options: TextOptions, hints: Sequence[str] = ()) -> Dialect:
+@dataclass(frozen=True)
+class _Splitter:
+    delimiter: str
+    options: TextOptions
+
+    def rows(self, lines: Sequence[str]) -> list[_Row]:
+        """The rows that are not blank."""
+        delimiter = self.delimiter
+        if delimiter == SPACES:
+            lines = [line.replace("\t", " ").strip() for line in lines]
+        elif len(delimiter) > 1:
+            lines = [line.replace(delimiter, UNIT_SEPARATOR) for line in lines]
+            delimiter = UNIT_SEPARATOR
+        csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
+        quoting: Any = csv.QUOTE_NONE if self.options.quoting is False else csv.QUOTE_MINIMAL
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, quoting=quoting)
+        rows, line = [], 1
+        for cells in reader:
+            if any(cells := [cell.strip() for cell in cells]):
+                rows.append(_Row(line, reader.line_num, cells))
+            line = reader.line_num + 1
+        return rows
+
+    def cells(self, line: str) -> list[str]:
+        return next(
+            (row.cells for row in self.rows([line])), [""] * (line.count(self.delimiter) + 1)
+        )
+
+    def is_comment(self, line: str, width: int) -> bool:
+        # "#1,Bulbasaur" and "#,Name" are rows; "# a note, say" is not.
+        line = line.lstrip()
+        mark = next(filter(line.startswith, _marks(self.options)), None)
+        if mark is None or self.options.comment:
+            return mark is not None
+        return line.lstrip(mark)[:1] in ("", " ") or len(self.cells(line)) != width
+
+
+def sniff(source: str | TextFile, options: TextOptions, hints: Sequence[str] = ()) -> Dialect:
     """`hints` are names that a header would be likely to hold."""
-    file = TextFile.open(uri, options.encoding)
-    skip, marks = options.skip_rows or 0, _marks(options)
-    lines = [""] * skip + list(_sample(file, skip, marks))
+    file = TextFile.open(source, options.encoding) if isinstance(source, str) else source
+    uri, skip, marks = file.uri, options.skip_rows or 0, _marks(options)
+    skipped, sample = _sample(file, skip, marks)
+    lines = [""] * skip + sample
     delimiter = options.delimiter
-    if lines[skip:] and (excel := re.fullmatch(r'"?sep=(.)"?\1*', lines[skip])):
+    if sample and (excel := re.fullmatch(r'"?sep=(.)"?\1*', sample[0])):
         delimiter, lines[skip] = delimiter or excel[1], ""
     plain = ["" if line.lstrip().startswith(marks) else line for line in lines]
-    delimiter = delimiter or _choose_delimiter(plain if any(plain) else lines)
-    width = _usual_width(list(_rows(plain if any(plain) else lines, delimiter)))[0]
-
-    def is_comment(line: str) -> bool:
-        # "#1,Bulbasaur" and "#,Name" are rows; "# a note, say" is not.
-        mark = next((mark for mark in marks if line.lstrip().startswith(mark)), None)
-        if mark is None or options.comment:
-            return mark is not None
-        cells = next(_rows([line], delimiter)).cells
-        return len(cells) != width or line.lstrip().lstrip(mark)[:1] in ("", " ")
-
-    kept = ["" if is_comment(line) else line for line in lines]
-    rows = [row for row in _rows(kept, delimiter) if any(row.cells)]
+    plain = plain if any(plain) else lines
+    splitter = _Splitter(delimiter or _choose_delimiter(plain, options), options)
+    width = _usual_width(splitter.rows(plain))[0]
+    rows = splitter.rows(["" if splitter.is_comment(line, width) else line for line in lines])
     if not rows:
-        raise InputError(f"{uri} has no rows. Check the path, or leave the file out.")
+        within = f" in its first {len(sample):,} lines" if len(sample) == MAX_LINES_SAMPLED else ""
+        raise InputError(f"{uri} has no rows{within}. Check the path, or leave the file out.")
     hints = [*hints, *options.columns, *options.types]
     titles = [] if options.skip_rows is not None else _title_rows(rows, width, hints)
     first, *body = rows[len(titles) :]
+    _refuse_count_line(first, width, uri)
     has_header = _has_header(first, body, hints, uri) if options.header is None else options.header
-    names = first.cells if has_header else _commented_names(lines, first, delimiter, marks)
+    data = body if has_header else [first, *body]
+    above = lines[: first.line - 1]
+    names = first.cells if has_header else _commented_names(above, first, splitter)
     width = width if body and has_header else len(first.cells)
-    fields, columns = _name_fields(names, width, body if has_header else [first, *body], uri, first)
+    fields, columns = _name_fields(names, width, data, uri, first)
     if options.columns:
-        if len(options.columns) != len(columns) or len(set(options.columns)) != len(columns):
-            raise InputError(
-                f"{uri}, line {first.line} has {len(columns)} columns, and `columns` has "
-                f"{len(set(options.columns))} different names. Give one for each."
-            )
-        renamed = dict(zip(columns, options.columns, strict=True))
-        fields, columns = tuple(renamed.get(name, name) for name in fields), options.columns
+        fields, columns = _rename(fields, columns, options.columns, f"{uri}, line {first.line}")
     return Dialect(
         file=file,
         options=options,
-        delimiter=delimiter,
+        delimiter=splitter.delimiter,
         fields=fields,
         columns=columns,
         header=tuple(first.cells) if has_header else None,
         titles=tuple(lines[row.line - 1] for row in titles),
         lines_before_data=first.last_line if has_header else first.line - 1,
         multiline=any(row.last_line > row.line for row in rows),
+        first_row=tuple(data[0].cells) if data else (),
+        doubtful_comments=() if has_header else _doubtful_comments(above, data, splitter),
+        counted=skipped.strip().isdecimal(),
     )
 
 
-def _sample(file: TextFile, skip: int, marks: tuple[str, ...]) -> Iterator[str]:
-    rows = characters = 0
-    for _, line in itertools.islice(file.lines(), skip, None):
-        yield line
+def _sample(file: TextFile, skip: int, marks: tuple[str, ...]) -> tuple[str, list[str]]:
+    """The last line that is skipped, and the first lines after it."""
+    skipped, sample, rows, characters = "", [], 0, 0
+    for number, line in itertools.islice(file.lines(), skip + MAX_LINES_SAMPLED):
+        if number <= skip:
+            skipped = line
+            continue
+        sample.append(line)
         rows += bool(line.strip()) and not line.startswith(marks)
         characters += len(line) + 1
         if rows >= _SAMPLE_LINES or (characters > _SAMPLE_CHARACTERS and rows > 3):
-            return
-
-
-def _rows(lines: Sequence[str], delimiter: str) -> Iterator[_Row]:
-    if delimiter == SPACES:
-        lines = [line.replace("\t", " ").strip() for line in lines]
-    elif len(delimiter) > 1:
-        lines = [line.replace(delimiter, UNIT_SEPARATOR) for line in lines]
-        delimiter = UNIT_SEPARATOR
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    line = 1
-    for cells in reader:
-        yield _Row(line, reader.line_num, [cell.strip() for cell in cells])
-        line = reader.line_num + 1
+            break
+    return skipped, sample
 
 
 def _usual_width(rows: list[_Row]) -> tuple[int, float]:
-    """The commonest number of fields, and the share of rows that have it."""
-    widths = Counter(len(row.cells) for row in rows if any(row.cells))
+    """The commonest number of fields, and the fraction of rows that have it."""
+    widths = Counter(len(row.cells) for row in rows)
     if not widths:
         return 1, 0
     width = max(widths, key=lambda width: (widths[width], width))
     return width, widths[width] / widths.total()
 
 
-def _choose_delimiter(lines: list[str]) -> str:
+def _choose_delimiter(lines: list[str], options: TextOptions) -> str:
+    split = {mark: _Splitter(mark, options).rows(lines) for mark in (*_DELIMITERS, SPACES)}
+
     def score(delimiter: str) -> float:
-        rows = [row for row in _rows(lines, delimiter) if any(row.cells)]
+        rows = split[delimiter]
         # A title has no delimiter in it, and should not count against one.
         titles = len(list(itertools.takewhile(lambda row: len(row.cells) == 1, rows)))
-        width, share = _usual_width(rows[titles:] if titles * 2 <= len(rows) + 1 else rows)
-        return share - titles * 1e-6 if width > 1 else 0
+        width, fraction = _usual_width(rows[titles:] if titles * 2 <= len(rows) + 1 else rows)
+        return fraction - titles * 1e-6 if width > 1 else 0
 
     best = max(_DELIMITERS, key=score)
     if score(SPACES) > max(score(best) + 0.34, 0.5):
         return SPACES
+    if best == "\t" and score(SPACES) == 1 and _is_mixed_spacing(split[best], split[SPACES]):
+        return SPACES
     return best if score(best) else UNIT_SEPARATOR
+
+
+def _is_mixed_spacing(by_tabs: list[_Row], by_spaces: list[_Row]) -> bool:
+    """Whether both tabs and spaces stand between numbers. "1 234" is one number, though."""
+    if not all(re.fullmatch(r"-?[\d.]+", cell) for row in by_spaces for cell in row.cells):
+        return False
+    spaced = (cell for row in by_tabs for cell in row.cells if " " in cell)
+    return not all(map(is_number, spaced))
+
+
+def _refuse_count_line(first: _Row, width: int, uri: str) -> None:
+    if width > 1 and len(first.cells) == 1 and first.cells[0].isdecimal():
+        raise InputError(
+            f"{uri}, line {first.line} has one number, and the rows below it have {width} fields. "
+            f"If it counts them, set `skip_rows: {first.line}` under `text`, and name the columns "
+            "in their order. OpenKE's files have `columns: [head, tail, relation]`."
+        )
+
+
+def _doubtful_comments(above: list[str], data: list[_Row], splitter: _Splitter) -> tuple[str, ...]:
+    if splitter.options.comment is not None or all(looks_typed(row.cells[0]) for row in data):
+        return ()
+    comments = (line for line in above if line.lstrip().startswith(_COMMENT_MARKS))
+    return tuple(line for line in comments if len(splitter.cells(line)) == len(data[0].cells))
+
+
+def _rename(
+    fields: tuple[str, ...], columns: tuple[str, ...], names: tuple[str, ...], place: str
+) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    if len(names) != len(columns) or len(set(names)) != len(columns):
+        raise InputError(
+            f"{place} has {len(columns)} columns, and `columns` has {len(set(names))} different "
+            "names. Give one for each."
+        )
+    renamed = dict(zip(columns, names, strict=True))
+    return tuple(renamed.get(name, name) for name in fields), names
 
 
 def _title_rows(rows: list[_Row], width: int, hints: Sequence[str]) -> list[_Row]:
     """Leading rows of prose. A broken row of data is not one, and fails later with its line."""
-    for at, row in enumerate(rows[:20]):
-        if at and len(row.cells) == width and _hinted(row, hints) > _hinted(rows[0], hints):
+    hinted_at_top = _hinted(rows[0], hints)
+    for at, row in enumerate(rows[1:20], 1):
+        if len(row.cells) == width and _hinted(row, hints) > hinted_at_top:
             return rows[:at]
     titles: list[_Row] = []
     for row, following in itertools.pairwise(rows):
@@ -195,8 +274,9 @@ def _title_rows(rows: list[_Row], width: int, hints: Sequence[str]) -> list[_Row
 
 
 def _hinted(row: _Row, hints: Sequence[str]) -> int:
-    names = (hint for hint in hints if not hint.removeprefix("-").isdecimal())
-    return len({match_column(name, row.cells) for name in names} - {None})
+    """How many of the row's cells are names that a header is likely to hold."""
+    names = {bare_name(hint) for hint in hints if not is_position(hint)}
+    return len(names.intersection(map(bare_name, row.cells)))
 
 
 def _recurs(row: _Row, body: list[_Row]) -> bool:
@@ -210,7 +290,8 @@ def _has_header(first: _Row, body: list[_Row], hints: Sequence[str], uri: str) -
     if len(names) > 2 and names == [str(at) for at in range(len(names))]:
         # pandas numbers unnamed columns, and data that starts "0,1,2" is all integers.
         return not all(cell.isdecimal() for row in body for cell in row.cells)
-    if _hinted(first, hints) == len(names):
+    typed_names = all(map(TYPE_SUFFIX.search, names)) and not _recurs(first, body)
+    if typed_names or _hinted(first, hints) == len(names):
         return True
     typed = shaped = 0
     for at, name in enumerate(first.cells):
@@ -238,14 +319,12 @@ def _shape(cell: str) -> str:
     return re.sub(r"\d+", "0", cell)
 
 
-def _commented_names(
-    lines: list[str], first: _Row, delimiter: str, marks: tuple[str, ...]
-) -> list[str] | None:
+def _commented_names(above: list[str], first: _Row, splitter: _Splitter) -> list[str] | None:
     """Names from a comment just above the data, as SNAP and `numpy.savetxt` write them."""
-    above = lines[first.line - 2].strip() if first.line > 1 else ""
-    if not above.startswith(marks):
+    comment, marks = above[-1].strip() if above else "", _marks(splitter.options)
+    if not comment.startswith(marks):
         return None
-    cells = next(_rows([above.lstrip("".join(marks))], delimiter)).cells
+    cells = splitter.cells(comment.lstrip("".join(marks)))
     usable = len(set(cells)) == len(first.cells) and not any(map(looks_typed, cells))
     return cells if usable and len(cells) == len(first.cells) else None
 

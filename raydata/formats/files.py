@@ -1,56 +1,32 @@
-"""Which format a file is in, and how to read any piece of it as Arrow tables."""
+"""Which format a file is in, and how to read any range of it as Arrow tables."""
 
 import dataclasses
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+import re
+import sys
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 import pyarrow as pa
 
 from raydata.core.errors import InputError
+from raydata.core.io import storage
 from raydata.core.io.storage import File, Reader
+from raydata.formats import matrix_market
 from raydata.formats.columns import array_of, standardise
-from raydata.formats.delimited import read_rows
-from raydata.formats.dialect import UNIT_SEPARATOR, Dialect, sniff
+from raydata.formats.delimited import Oddities, read_rows
+from raydata.formats.dialect import MAX_LINES_SAMPLED, UNIT_SEPARATOR, Dialect, sniff
 from raydata.formats.histories import read_histories
-from raydata.formats.json_lines import read_json_lines
-from raydata.formats.options import SPACES, TextOptions, match_column
+from raydata.formats.json_lines import json_columns, read_json_array, read_json_lines
+from raydata.formats.options import SPACES, Format, ReadOptions
+from raydata.formats.parquet import count_row_groups, parquet_columns, read_parquet
 from raydata.formats.streams import detect_compression, estimate_size, read_blocks
-from raydata.formats.text import TextFile
+from raydata.formats.text import HEAD_BYTES, EncodingError, TextFile
 from raydata.formats.values import convert
 
-Format = Literal["tfrecord", "parquet", "jsonl", "delimited", "histories"]
-
-# Each piece of a compressed file has to decompress, and discard, all that comes before it.
-_MAX_COMPRESSED_PIECES = 4
-_PARQUET_BATCH_BYTES = 8 << 20
-
-
-@dataclass(frozen=True, kw_only=True)
-class ReadOptions:
-    """What a data kind knows about the files that it is about to read."""
-
-    options: TextOptions
-    format: Format | None = None
-    #: The columns to read, if not all; and those to leave out.
-    only: tuple[str, ...] = ()
-    without: tuple[str, ...] = ()
-    #: Columns of ids, which are read as text whatever they look like.
-    ids: tuple[str, ...] = ()
-    #: Other names that a header is likely to hold.
-    hints: tuple[str, ...] = ()
-    #: The names of the user and the items, if `user item item ...` text is expected.
-    history_fields: tuple[str, str] | None = None
-
-    def keep(self, names: Sequence[str]) -> list[str]:
-        only = {match_column(name, names) for name in self.only} if self.only else set(names)
-        only -= {match_column(name, names) for name in self.without}
-        return [name for name in names if name in only]
-
-    def declared(self, names: Sequence[str]) -> dict[str, Any]:
-        types = dict.fromkeys(self.ids, "text") | self.options.types
-        return {c: kind for name, kind in types.items() if (c := match_column(name, names))}
+# Each range of a compressed file has to decompress, and discard, all that comes before it.
+_MAX_COMPRESSED_RANGES = 4
 
 
 @dataclass(frozen=True)
@@ -66,6 +42,16 @@ class DataFile:
     @property
     def uri(self) -> str:
         return self.file.uri
+
+    @property
+    def partitions(self) -> Mapping[str, Any]:
+        """The columns that the file's folders give, each with its one value."""
+        return getattr(self.file, "partitions", {})
+
+    @property
+    def index_columns(self) -> tuple[str, ...]:
+        """Columns of row numbers, which are data only if the user names them."""
+        return self.dialect.index_columns if self.dialect else ()
 
     def describe(self) -> dict[str, Any]:
         found = {"format": self.format, "compression": self.compression}
@@ -85,48 +71,73 @@ class FileRange:
     data: DataFile
     start: int
     stop: int | None
-    #: Its share of the file's size.
+    #: Its part of the file's size.
     weight: int
 
     @property
     def key(self) -> Any:
-        return [self.data.file, self.start, self.stop, self.data.format, dict(self.data.readings)]
+        data = self.data
+        how = [data.format, data.text and data.text.encoding, data.readings, data.partitions]
+        return [data.file, self.start, self.stop, *how]
 
 
-def detect(file: File, wants: ReadOptions) -> DataFile:
-    """Recognise a file by its content."""
+def detect(file: File, request: ReadOptions, thorough: bool = False) -> DataFile:
+    """Recognise a file by its content. If `thorough`, search all of it for its encoding."""
     with Reader(file.uri) as reader:
         raw = reader.read(4096)
-    # A record's length may look like the start of gzip or zlib, but its high bytes are zero.
-    framed = len(raw) >= 12 and raw[4:8] == bytes(4) and _has_record_header(raw)
-    compression = None if framed else detect_compression(raw)
+    # A record's length may look like the start of compressed data, but its high bytes are zero.
+    compression = detect_compression(raw)
+    if compression and raw[4:8] == bytes(4) and _has_record_header(raw):
+        compression = None
     head = next(read_blocks(file.uri, compression, block_bytes=4096), b"") if compression else raw
-    kind = wants.format
-    if kind is None and raw.startswith(b"PAR1"):
-        kind = "parquet"
-    elif kind is None and (head[5:8] == bytes(3) or not head):
-        kind = "tfrecord"
+    kind = request.format or _binary_format(file, head)
+    if kind == "parquet" and compression:
+        raise InputError(f"{file.uri} is a Parquet file inside {compression}. Unpack it.")
     if kind in ("parquet", "tfrecord"):
         return DataFile(file, kind, compression)
-    text = TextFile.open(file.uri, wants.options.encoding)
-    opening = next((line.strip() for _, line in text.lines() if line.strip()), "")
-    if kind == "jsonl" or (kind is None and opening.startswith("{")):
-        return DataFile(file, "jsonl", compression, text)
-    if kind is None and opening.startswith("[") and opening[1:].lstrip()[:1] in ("", "{"):
-        raise InputError(f"{file.uri} is one JSON array. Write one object on each line.")
-    if kind == "histories" or (kind is None and _holds_histories(text, wants)):
-        if wants.history_fields is None:
+    search_bytes = sys.maxsize if thorough else HEAD_BYTES
+    text = TextFile.open(file.uri, request.options.encoding, search_bytes)
+    try:
+        kind = kind or _text_format(text, request)
+        if kind == "histories" and request.history_fields is None:
             raise InputError(f"{file.uri}: `format: histories` is for the `sequences` kind.")
-        return DataFile(file, "histories", compression, text)
-    dialect = sniff(
-        file.uri, wants.options, (*wants.only, *wants.without, *wants.ids, *wants.hints)
-    )
-    return DataFile(file, "delimited", compression, text, dialect)
+        if kind != "delimited":
+            return DataFile(file, kind, compression, text)
+        hints = (*request.only, *request.without, *request.ids, *request.hints)
+        return DataFile(file, kind, compression, text, sniff(text, request.options, hints))
+    except EncodingError:
+        if thorough:
+            raise
+        return detect(file, request, thorough=True)
+
+
+def _binary_format(file: File, head: bytes) -> Format | None:
+    if head.startswith(b"PAR1"):
+        return "parquet"
+    if not head:
+        return "tfrecord"
+    if head[5:8] != bytes(3):
+        return None
+    # An `Example` starts with one of two tags. A file with a damaged start is known by its name.
+    likely = head[12:13] in (b"\x0a", b"\x12") and head[4] == 0 and any(head[9:12])
+    if likely or "tfrec" in storage.name(file.uri) or _has_record_header(head):
+        return "tfrecord"
+    return None
+
+
+def _text_format(text: TextFile, request: ReadOptions) -> Format:
+    lines = (line.strip() for _, line in itertools.islice(text.lines(), MAX_LINES_SAMPLED))
+    opening = "".join(itertools.islice(filter(None, lines), 2))
+    if opening.startswith("{"):
+        return "jsonl"
+    if re.match(r"\[\s*(\{|\]$|$)", opening):
+        return "json"
+    if opening.lower().startswith(matrix_market.BANNER) and request.options.skip_rows is None:
+        return "matrix_market"
+    return "histories" if _holds_histories(text, request) else "delimited"
 
 
 def _has_record_header(raw: bytes) -> bool:
-    if detect_compression(raw) is None:
-        return True
     import numpy as np
 
     from raydata.formats.tfrecord_kernels import find_header
@@ -134,34 +145,51 @@ def _has_record_header(raw: bytes) -> bool:
     return bool(find_header(np.frombuffer(bytearray(raw[:12]), np.uint8), 0) == 0)
 
 
-def _holds_histories(text: TextFile, wants: ReadOptions) -> bool:
-    if wants.history_fields is None or wants.options.columns:
+def _holds_histories(text: TextFile, request: ReadOptions) -> bool:
+    if request.history_fields is None or request.options.columns:
         return False
     try:
-        dialect = sniff(text.uri, wants.options, wants.history_fields)
+        dialect = sniff(text, request.options, request.history_fields)
     except InputError:
         return True
     return dialect.header is None or dialect.delimiter in (SPACES, UNIT_SEPARATOR)
 
 
-def cut(data: DataFile, piece_bytes: int) -> list[FileRange]:
-    """Pieces of about `piece_bytes` of the file."""
+def columns_of(data: DataFile) -> list[str]:
+    """All of a file's columns. Of JSON and TFRecord, those that its first rows have."""
+    names: list[str] = []
+    if data.dialect:
+        names = list(data.dialect.columns)
+    elif data.format == "parquet":
+        names = parquet_columns(data.uri)
+    elif data.format == "matrix_market":
+        names = list(matrix_market.COLUMNS)
+    elif data.format == "tfrecord":
+        from raydata.formats.tfrecord import read_names
+
+        names = read_names(data.uri, data.compression)
+    elif data.text and data.format != "histories":
+        names = json_columns(data.text, is_array=data.format == "json")
+    return list(dict.fromkeys([*names, *data.partitions]))
+
+
+def cut(data: DataFile, range_bytes: int) -> list[FileRange]:
+    """Ranges of about `range_bytes` of the file."""
     size = data.file.size
-    count = max(1, round(size / piece_bytes))
-    if data.text and (not data.text.splittable or (data.dialect and data.dialect.multiline)):
+    count = max(1, round(size / range_bytes))
+    if data.format in ("json", "matrix_market") or (data.dialect and data.dialect.multiline):
+        count = 1
+    if data.text and not data.text.splittable:
         count = 1
     extent = size
     if count > 1 and data.format == "parquet":
-        with Reader(data.uri) as reader:
-            extent = _open_parquet(reader).num_row_groups
+        extent = count_row_groups(data.uri)
         count = max(1, min(count, extent))
     elif count > 1 and data.compression:
-        extent, count = (
-            estimate_size(data.uri, data.compression),
-            min(count, _MAX_COMPRESSED_PIECES),
-        )
+        extent = estimate_size(data.uri, data.compression) or 0
+        count = min(count, _MAX_COMPRESSED_RANGES) if extent else 1
     starts = [extent * number // count for number in range(count)]
-    if count > 1 and data.dialect:  # the first piece must hold all that lies above the data
+    if count > 1 and data.dialect:  # the first range must hold all that lies above the data
         lines = zip(range(data.dialect.lines_before_data), data.dialect.file.lines(), strict=False)
         above = sum(len(line.encode()) + 5 for _, (_, line) in lines)
         starts = [start for start in starts if start == 0 or start > above]
@@ -169,79 +197,70 @@ def cut(data: DataFile, piece_bytes: int) -> list[FileRange]:
     return [FileRange(data, *ends, size // len(starts)) for ends in zip(starts, stops, strict=True)]
 
 
-def read_piece(piece: FileRange, wants: ReadOptions, notes: dict[str, Any]) -> Iterator[pa.Table]:
-    """Tables of the wanted columns. `notes` gets what the caller checks across pieces."""
-    data, bounds = piece.data, (piece.start, piece.stop)
+def read_range(part: FileRange, request: ReadOptions, found: dict[str, Any]) -> Iterator[pa.Table]:
+    """Tables of the columns asked for. `found` gets what the caller checks across ranges."""
+    data = part.data
+    for table in _read_tables(part, request, found):
+        if data.format != "tfrecord":
+            table = standardise(table, data.uri)
+        own = table.column_names
+        folders = [name for name in data.partitions if name not in own]
+        for name in folders:
+            value = data.partitions[name]
+            value = pa.scalar(value, pa.large_string() if isinstance(value, str) else None)
+            table = table.append_column(name, pa.repeat(value, table.num_rows))
+        if data.dialect or data.format == "tfrecord":  # their own columns are chosen already
+            yield table.select([*own, *request.keep(folders)]) if folders else table
+        else:
+            yield table.select(request.keep(table.column_names))
+
+
+read_piece = read_range
+
+
+def _read_tables(
+    part: FileRange, request: ReadOptions, found: dict[str, Any]
+) -> Iterator[pa.Table]:
+    data, start, stop = part.data, part.start, part.stop
     if data.format == "tfrecord":
         from raydata.formats.tfrecord import TFRecordReader
 
         records = TFRecordReader(
-            data.uri, data.compression, *bounds, lambda n: bool(wants.keep([n]))
+            data.uri, data.compression, start, stop, lambda name: bool(request.keep([name]))
         )
         yield from records
-        notes["joints"] = [records.first, records.end]
-        return
-    if data.format == "parquet":
-        tables = _read_parquet(piece, wants)
-    elif data.dialect is not None:
-        tables = _read_typed(piece, data.dialect, wants)
+        found["joints"] = [records.first, records.end]
+    elif data.text is None:
+        yield from read_parquet(data.uri, data.file.size, request, start, stop)
+    elif data.dialect:
+        yield from _read_typed(part, data.dialect, request)
+    elif data.format == "histories":
+        oddities = Oddities()
+        yield from read_histories(data.text, request, start, stop, oddities)
+        found["oddities"] = vars(oddities)
+    elif data.format == "matrix_market":
+        yield matrix_market.read_matrix(data.text)
+    elif data.format == "json":
+        yield from read_json_array(data.text, request)
     else:
-        assert data.text is not None
-        if data.format == "histories" and wants.history_fields:
-            tables = read_histories(data.text, *wants.history_fields, *bounds)
-        else:
-            tables = read_json_lines(data.text, *bounds)
-    for table in tables:
-        table = standardise(table, data.uri)
-        yield table if data.dialect else table.select(wants.keep(table.column_names))
+        yield from read_json_lines(data.text, request, start, stop)
 
 
-def _read_typed(piece: FileRange, dialect: Dialect, wants: ReadOptions) -> Iterator[pa.Table]:
-    if not piece.data.readings:  # a table without columns would pass for one without rows
+def _read_typed(part: FileRange, dialect: Dialect, request: ReadOptions) -> Iterator[pa.Table]:
+    if not part.data.readings:  # a table without columns would pass for one without rows
         raise InputError(
-            f"{piece.data.uri} has the columns {', '.join(dialect.columns)}, and none of "
-            f"{', '.join(wants.only)}. Name the columns alike in every file, or leave this one out."
+            f"{part.data.uri} has the columns {', '.join(dialect.columns)}, and none of "
+            f"{', '.join(request.only)}. Name the columns alike in every file, or leave this one "
+            "out."
         )
-    declared = wants.declared(dialect.columns)
-    for table in read_rows(dialect, piece.start, piece.stop, Counter()):
+    declared = request.declared(dialect.columns)
+    for table in read_rows(dialect, part.start, part.stop):
         yield pa.table(
             {
-                name: convert(array_of(table, name), reading, wants.options, name in declared)
-                for name, reading in piece.data.readings.items()
+                name: convert(array_of(table, name), reading, request.options, name in declared)
+                for name, reading in part.data.readings.items()
             }
         )
-
-
-def _open_parquet(reader: Reader) -> Any:
-    from pyarrow import parquet
-
-    try:
-        return parquet.ParquetFile(
-            reader, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
-        )
-    except (pa.ArrowException, OSError) as error:
-        raise _damaged_parquet(reader.uri, error) from None
-
-
-def _damaged_parquet(uri: str, error: Exception) -> InputError:
-    return InputError(f"{uri} is truncated or damaged ({error}). Copy or write the file again.")
-
-
-def _read_parquet(piece: FileRange, wants: ReadOptions) -> Iterator[pa.Table]:
-    with Reader(piece.data.uri) as reader:
-        file = _open_parquet(reader)
-        names = [name for name in file.schema_arrow.names if not name.startswith("__index_level_")]
-        nested = {name.partition(".")[0] for name in wants.only}
-        columns = [name for name in names if name in nested or name in wants.keep(names)]
-        try:
-            for group in range(file.num_row_groups)[piece.start : piece.stop]:
-                facts = file.metadata.row_group(group)
-                rows = facts.num_rows * _PARQUET_BATCH_BYTES // max(facts.total_byte_size, 1)
-                size = min(max(rows, 1), 1 << 16)
-                for batch in file.iter_batches(size, [group], columns, use_threads=False):
-                    yield pa.Table.from_batches([batch])
-        except (pa.ArrowException, OSError) as error:
-            raise _damaged_parquet(reader.uri, error) from None
 
 
 def whole(data: DataFile) -> DataFile:

@@ -1,66 +1,231 @@
-"""JSON Lines, parsed by Arrow a block at a time."""
+"""JSON Lines and JSON arrays of objects.
 
+Arrow's parser is the fast one, but left to infer types it rounds large integers, reads text as
+dates and gives every new key a column without limit. So it is given the types of a block's first
+rows, and a block that does not keep to them is read by Python's parser.
+"""
+
+import bisect
+import contextlib
 import io
+import itertools
 import json
-from collections.abc import Iterator
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 from pyarrow import json as arrow_json
 
 from raydata.core.errors import InputError
+from raydata.core.ragged import offsets_of
+from raydata.formats.columns import MAX_KEY_CELLS, check_keys
+from raydata.formats.options import ReadOptions
 from raydata.formats.text import TextFile
 
+MAX_ARRAY_BYTES = 64 << 20
+_MAX_DEPTH = 32
+_SAMPLE_ROWS = 100
+_START = re.compile(r"\S")
+_KINDS = {int: "number", float: "number", str: "string", bool: "boolean", list: "array"}
 
-def read_json_lines(file: TextFile, start: int = 0, stop: int | None = None) -> Iterator[pa.Table]:
+
+class _Unfit(ValueError):
+    """Values that make no column."""
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(members := dict(pairs)) < len(pairs):
+        raise _Unfit("a key occurs twice in one object")
+    return members
+
+
+_DECODER = json.JSONDecoder(
+    object_pairs_hook=_unique_keys,
+    parse_constant=lambda name: None if name == "NaN" else float(name),
+)
+
+
+def read_json_lines(
+    file: TextFile, request: ReadOptions, start: int = 0, stop: int | None = None
+) -> Iterator[pa.Table]:
+    paths = set[str]()
     for block in file.blocks(start, stop):
-        if not block.strip():
-            continue
+        text = block.decode()
+        sample = list(itertools.islice(_objects(file, text), _SAMPLE_ROWS + 1))
+        if len(sample) > _SAMPLE_ROWS and (table := _parse_like(sample, block, file, request)):
+            yield table
+        elif sample:
+            yield _Builder(file, request, paths).table(list(_objects(file, text)), text)
+
+
+def read_json_array(file: TextFile, request: ReadOptions) -> Iterator[pa.Table]:
+    yield _Builder(file, request, set()).table([(0, row) for row in _array(file)], "")
+
+
+def json_columns(file: TextFile, is_array: bool) -> list[str]:
+    """The columns of the first rows, whatever their values are."""
+    if is_array:
+        return _paths(_array(file), "")
+    text = next((block for block in file.blocks() if block.strip()), b"").decode()
+    return _paths([row for _, row in _objects(file, text)], "")
+
+
+def _paths(values: list[Any], path: str) -> list[str]:
+    members = defaultdict[str, list[Any]](list)
+    for value in values:
+        for part in value if isinstance(value, list) else [value]:
+            if isinstance(part, dict):
+                for key, member in part.items():
+                    members[f"{path}.{key}" if path else key].append(member)
+    if path.count(".") > _MAX_DEPTH or (path and not members):
+        return [path]
+    return [name for inner, own in members.items() for name in _paths(own, inner)]
+
+
+def _objects(file: TextFile, text: str) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each object, with where it starts."""
+    end = 0
+    while start := _START.search(text, end):
         try:
-            table = _parse(block)
-            # Arrow turns strings that look like dates into timestamps, but only in some blocks.
-            if (as_text := pa.schema(_without_dates(pa.struct(table.schema)))) != table.schema:
-                table = _parse(block, as_text)
-        except pa.ArrowInvalid as error:
-            raise _explain(file, block, error) from None
-        yield table
+            value, end = _DECODER.raw_decode(text, start.start())
+            if not isinstance(value, dict):
+                raise _Unfit("it is a single value or an array")
+        except (ValueError, RecursionError) as error:
+            raise InputError(
+                f"{_place(file, text, start.start())} is not a JSON object "
+                f"({getattr(error, 'msg', error)}). Write one whole object on each line."
+            ) from error
+        yield start.start(), value
 
 
-def _parse(block: bytes, schema: pa.Schema | None = None) -> pa.Table:
-    return arrow_json.read_json(
-        io.BytesIO(block),
-        arrow_json.ReadOptions(use_threads=False, block_size=len(block) + 1),
-        arrow_json.ParseOptions(explicit_schema=schema),
-    )
-
-
-def _without_dates(kind: pa.DataType) -> pa.DataType:
-    if pa.types.is_struct(kind):
-        return pa.struct((field.name, _without_dates(field.type)) for field in kind)
-    if pa.types.is_list(kind):
-        return pa.list_(_without_dates(kind.value_type))
-    return pa.string() if pa.types.is_timestamp(kind) else kind
-
-
-def _explain(file: TextFile, block: bytes, error: Exception) -> InputError:
-    """Find the line by bisection: the first one with which the block stops parsing."""
-    lines = block.split(b"\n")
-    good, bad = 0, len(lines)
-    while bad - good > 1:
-        middle = (good + bad) // 2
-        try:
-            _parse(b"\n".join([b"{}", *lines[:middle]]))
-            good = middle
-        except pa.ArrowInvalid:
-            bad = middle
-    culprit = lines[good].decode()
-    place = file.place(lambda line: line == culprit)
-    value: Any = None
+def _array(file: TextFile) -> list[dict[str, Any]]:
+    content = bytearray()
+    for block in file.blocks():
+        content += block
+        if len(content) > MAX_ARRAY_BYTES:
+            raise InputError(
+                f"{file.uri} is one JSON array of more than {MAX_ARRAY_BYTES >> 20} MiB. "
+                "Write one object on each line."
+            )
     try:
-        value = json.loads(culprit)
-    except (ValueError, RecursionError):
-        value = None
-    if not isinstance(value, dict):
-        return InputError(f"{place} is not a JSON object. Write one whole object on each line.")
-    cause = str(error).removeprefix("JSON parse error: ").partition(" in row ")[0]
-    return InputError(f"{place}: {cause}. Give each key one type on every line.")
+        rows = _DECODER.decode(content.decode())
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{file.uri} is not one JSON array ({error}). Correct it.") from error
+    if not isinstance(rows, list) or not all(isinstance(row, dict) for row in rows):
+        raise InputError(f"{file.uri} is not a JSON array of objects. Write each row as one.")
+    return rows
+
+
+def _place(file: TextFile, text: str, at: int) -> str:
+    culprit = text[text.rfind("\n", 0, at) + 1 : text.index("\n", at)]
+    return file.place(lambda line: line == culprit)
+
+
+def _parse_like(
+    sample: list[tuple[int, Any]], block: bytes, file: TextFile, request: ReadOptions
+) -> pa.Table | None:
+    """The block by Arrow's parser, if it has the keys and the types of `sample`."""
+    paths = set[str]()
+    with contextlib.suppress(_Unfit, InputError, pa.ArrowException):
+        builder = _Builder(file, ReadOptions(options=request.options), paths)
+        kind = builder.column([row for _, row in sample], "").type
+        if len(paths) * block.count(b"{") <= MAX_KEY_CELLS:
+            return arrow_json.read_json(
+                io.BytesIO(block),
+                arrow_json.ReadOptions(use_threads=False, block_size=len(block) + 1),
+                arrow_json.ParseOptions(pa.schema(kind), unexpected_field_behavior="error"),
+            )
+    return None
+
+
+class _Builder:
+    """Python's values as Arrow's, without the fields that are not asked for."""
+
+    def __init__(self, file: TextFile, request: ReadOptions, paths: set[str]) -> None:
+        """`paths` gathers the keys that are seen, across blocks."""
+        self._file, self._request, self._paths, self._cells = file, request, paths, 0
+
+    def table(self, objects: list[tuple[int, Any]], text: str) -> pa.Table:
+        rows = [row for _, row in objects]
+        if not rows:
+            return pa.table({})
+        try:
+            return pa.Table.from_struct_array(self.column(rows, ""))
+        except _Unfit:
+            at = bisect.bisect(
+                range(len(rows)), False, key=lambda n: bool(self._fault(rows[: n + 1]))
+            )
+        place = (
+            _place(self._file, text, objects[at][0]) if text else f"{self._file.uri}, row {at + 1}"
+        )
+        raise InputError(f"{place}: {self._fault(rows[: at + 1])}.")
+
+    def _fault(self, rows: list[Any]) -> str | None:
+        self._cells = 0
+        try:
+            self.column(rows, "")
+        except _Unfit as error:
+            return str(error)
+        return None
+
+    def column(self, values: Sequence[Any], path: str, depth: int = 0) -> pa.Array:
+        if depth > _MAX_DEPTH:
+            raise _Unfit(f"values are nested more than {_MAX_DEPTH} deep. Flatten them")
+        kinds = [kind for kind in dict.fromkeys(map(type, values)) if kind is not type(None)]
+        if kinds == [dict]:
+            return self._struct(values, path, depth)
+        if kinds == [list]:
+            offsets = offsets_of(np.array([len(value or ()) for value in values], np.int64))
+            members = self.column([v for value in values for v in value or ()], path, depth + 1)
+            return pa.ListArray.from_arrays(offsets.astype(np.int32), members, mask=_nulls(values))
+        declared = self._request.declared([path]).get(path)
+        names = list(dict.fromkeys(_KINDS.get(kind, "object") for kind in kinds))
+        if len(names) > 1 and declared != "text":
+            raise _Unfit(
+                f"{path!r} changed from {names[0]} to {names[1]}. Give it one type on every line, "
+                f"or set `types: {{{path}: text}}` under `text`"
+            )
+        try:
+            if len(names) > 1 or self._request.options.types.get(path) == "text":
+                return _as_text(values)
+            if float in kinds or (declared == "float" and int in kinds):
+                return pa.array([None if value is None else float(value) for value in values])
+            return pa.array(values)
+        except OverflowError:  # only text holds such integers exactly
+            return _as_text(values)
+        except UnicodeError as error:
+            raise _Unfit(f"{path!r} has half of a character ({error}). Correct it") from error
+
+    def _struct(self, objects: Sequence[Any], path: str, depth: int) -> pa.Array:
+        members = defaultdict[str, dict[int, Any]](dict)
+        for row, found in enumerate(objects):
+            for key, value in (found or {}).items():
+                members[key][row] = value
+        paths = {key: f"{path}.{key}" if path else key for key in members}
+        paths = {key: inner for key, inner in paths.items() if self._request.may_need(inner)}
+        self._paths.update(paths.values())
+        self._cells += len(paths) * len(objects)
+        check_keys(len(self._paths), self._cells, self._file.uri)
+        if not paths:
+            return pa.array([{}] * len(objects), pa.struct([]))
+        columns = []
+        for key, inner in paths.items():
+            column = self.column(list(members[key].values()), inner, depth + 1)
+            if len(column) < len(objects):
+                places = np.full(len(objects), -1)
+                places[list(members[key])] = np.arange(len(column))
+                column = column.take(pa.array(places, mask=places < 0))
+            columns.append(column)
+        return pa.StructArray.from_arrays(columns, list(paths), mask=_nulls(objects))
+
+
+def _nulls(values: Sequence[Any]) -> pa.Array | None:
+    return pa.array([value is None for value in values]) if None in values else None
+
+
+def _as_text(values: Sequence[Any]) -> pa.Array:
+    texts = [v if v is None or isinstance(v, str) else json.dumps(v) for v in values]
+    return pa.array(texts, pa.string())

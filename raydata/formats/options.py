@@ -1,7 +1,10 @@
-"""The options that settle how a text file is read, and how columns are named."""
+"""The options that settle how a file is read, and how columns are named."""
 
 import codecs
+import functools
+import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, NonNegativeInt
@@ -11,6 +14,11 @@ from raydata.core.errors import InputError, suggest
 
 SPACES = " "
 ColumnType = Literal["integer", "float", "text", "date"]
+Format = Literal["tfrecord", "parquet", "jsonl", "json", "delimited", "histories", "matrix_market"]
+#: What RecBole and Neo4j put after a column's name.
+TYPE_SUFFIX = re.compile(
+    r":((token|float)(_seq)?|int|long|double|string|boolean|(start_|end_)?id|type|label)$", re.I
+)
 
 
 def _delimiter(value: str) -> str:
@@ -24,8 +32,8 @@ def _delimiter(value: str) -> str:
 def _encoding(value: str) -> str:
     try:
         b"    ".decode(value, errors="ignore")
-    except LookupError:
-        raise ValueError(f"{value!r} is no text encoding; try utf-8, utf-16 or cp1252") from None
+    except LookupError as error:
+        raise ValueError(f"{value!r} is no text encoding; try utf-8, utf-16 or cp1252") from error
     return codecs.lookup(value).name
 
 
@@ -42,8 +50,10 @@ class TextOptions(Config):
     """The number of lines above the header, or above the data if there is no header."""
     comment: str | None = None
     """What starts a comment line. An empty string means that nothing does."""
+    quoting: bool | None = None
+    """Whether `"` encloses a field. By default it does, and stray quotes are reported."""
     encoding: Annotated[str, AfterValidator(_encoding)] | None = None
-    """A Python codec name."""
+    """A Python codec name. Bytes that are not valid in it are an error."""
     decimal: Literal[".", ","] | None = None
     """The decimal mark."""
     day_first: bool | None = None
@@ -54,18 +64,74 @@ class TextOptions(Config):
     """The types of some columns: `integer`, `float`, `text` or `date`."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions:
+    """What a data kind knows about the files that it is about to read."""
+
+    options: TextOptions
+    format: Format | None = None
+    #: The columns to read, if not all; and those to leave out.
+    only: tuple[str, ...] = ()
+    without: tuple[str, ...] = ()
+    #: Columns of ids, which are read as text whatever they look like.
+    ids: tuple[str, ...] = ()
+    #: Other names that a header is likely to hold.
+    hints: tuple[str, ...] = ()
+    #: The names of the user and the items, if `user item item ...` text is expected.
+    history_fields: tuple[str, str] | None = None
+
+    def keep(self, names: Sequence[str]) -> list[str]:
+        kept = set(names)
+        if self.only:
+            inexact = {match_column(name, names) for name in set(self.only) - kept}
+            kept &= {*self.only, *inexact}
+        kept -= {match_column(name, names) for name in self.without}
+        return [name for name in names if name in kept]
+
+    def may_need(self, path: str) -> bool:
+        """Whether a field `a.b`, or one within it, may be kept. The others need not be parsed."""
+        if path in self.without:
+            return False
+        return not self._paths or bare_name(path) in self._paths
+
+    @functools.cached_property
+    def _paths(self) -> set[str]:
+        if any(map(is_position, self.only)):  # it counts among all of the columns
+            return set()
+        parts = [name.split(".") for name in self.only]
+        return {bare_name(".".join(own[: at + 1])) for own in parts for at in range(len(own))}
+
+    def declared(self, names: Sequence[str]) -> dict[str, ColumnType]:
+        """The type of each of these columns that is not left to its values."""
+        types: dict[str, ColumnType] = dict.fromkeys(self.ids, "text")
+        types |= self.options.types
+        matched = ((match_column(name, names), kind) for name, kind in types.items())
+        return {column: kind for column, kind in matched if column}
+
+
 def fold(name: str) -> str:
     return " ".join(name.split()).casefold()
+
+
+def bare_name(name: str) -> str:
+    """What is left of a name without its case, gaps and type."""
+    return TYPE_SUFFIX.sub("", fold(name)).replace(" ", "").replace("_", "")
+
+
+def is_position(name: str) -> bool:
+    return name.removeprefix("-").isdecimal()
 
 
 def match_column(wanted: str, names: Sequence[str]) -> str | None:
     """The column that `wanted` means: by name, whatever its case and padding, or by position."""
     if wanted in names:
         return wanted
-    for simplify in (fold, lambda name: fold(name).replace(" ", "").replace("_", "")):
-        if len(same := [name for name in names if simplify(name) == simplify(wanted)]) == 1:
+    for simplify in (fold, lambda name: fold(name).replace(" ", "").replace("_", ""), bare_name):
+        simple = simplify(wanted)
+        same = [name for name in names if simplify(name) == simple]
+        if len(same) == 1:
             return same[0]
-    if wanted.removeprefix("-").isdecimal() and -len(names) <= int(wanted) < len(names):
+    if is_position(wanted) and -len(names) <= int(wanted) < len(names):
         return names[int(wanted)]
     return None
 

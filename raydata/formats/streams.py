@@ -1,7 +1,13 @@
 """Files as streams of bytes, decompressed according to their content."""
 
+import lzma
+import re
+import zipfile
+import zlib
 from collections.abc import Iterator
+from typing import Any
 
+import pyarrow as pa
 from isal import isal_zlib
 from isal.igzip_lib import IsalError
 
@@ -13,11 +19,20 @@ BLOCK_BYTES = 4 << 20
 MAX_DECOMPRESSION_RATIO = 900
 _RATIO_CHECKED_FROM_BYTES = 256 << 20
 _WINDOW_BITS = {"gzip": 31, "zlib": 15}
+_SIGNATURES = {
+    "gzip": rb"\x1f\x8b\x08",
+    "bz2": rb"BZh[1-9](1AY&SY|\x17rE8P)",
+    "xz": rb"\xfd7zXZ\0",
+    "zstd": rb"\x28\xb5\x2f\xfd|\x50\x2a\x4d\x18",
+    "lz4": rb"\x04\x22\x4d\x18",
+    "zip": rb"PK\x03\x04",
+}
 
 
 def detect_compression(head: bytes) -> str | None:
-    if head[:3] == b"\x1f\x8b\x08":
-        return "gzip"
+    for compression, signature in _SIGNATURES.items():
+        if re.match(signature, head):
+            return compression
     if len(head) > 2 and head[0] & 0x8F == 8 and int.from_bytes(head[:2]) % 31 == 0:
         # Text such as "x^" or "80" passes for a zlib header, so try more of it.
         try:
@@ -38,14 +53,24 @@ def read_blocks(
             reader.seek(start)
             yield from iter(lambda: reader.read(block_bytes), b"")
             return
-        for block in _inflate(reader, compression, block_bytes):
+        decompress = _inflate if compression in _WINDOW_BITS else _unpack
+        produced = 0
+        for block in decompress(reader, compression, block_bytes):
+            produced += len(block)
+            if produced > max(_RATIO_CHECKED_FROM_BYTES, MAX_DECOMPRESSION_RATIO * reader.tell()):
+                raise InputError(
+                    f"{uri} expands more than {MAX_DECOMPRESSION_RATIO} times. "
+                    "If it really is data, decompress it first."
+                )
             if start < len(block):
                 yield block[start:]
             start = max(start - len(block), 0)
 
 
-def estimate_size(uri: str, compression: str) -> int:
-    """About how large a file is once decompressed, judged by its beginning."""
+def estimate_size(uri: str, compression: str) -> int | None:
+    """About how large a file is once decompressed. None where that is too slow to do twice."""
+    if compression not in _WINDOW_BITS:
+        return None
     with Reader(uri) as reader:
         inflater = isal_zlib.decompressobj(_WINDOW_BITS[compression])
         head = reader.read(1 << 18)
@@ -58,7 +83,7 @@ def estimate_size(uri: str, compression: str) -> int:
 
 
 def _inflate(reader: Reader, compression: str, block_bytes: int) -> Iterator[bytes]:
-    inflater, data, produced = None, b"", 0
+    inflater, data = None, b""
     while True:
         data = data or reader.read(max(block_bytes // 4, 1 << 16))
         if inflater is None:
@@ -70,10 +95,7 @@ def _inflate(reader: Reader, compression: str, block_bytes: int) -> Iterator[byt
         try:
             block = inflater.decompress(data, block_bytes)
         except IsalError as error:  # type: ignore[misc]
-            raise InputError(
-                f"{reader.uri}, after offset {reader.tell() - len(data):,}: the {compression} "
-                f"data is damaged ({error}). Copy or write the file again."
-            ) from None
+            raise _damaged(reader, compression, error) from error
         if not (data or block or inflater.eof):
             raise InputError(
                 f"{reader.uri}, offset {reader.size:,}: the file is truncated, in the middle of "
@@ -81,12 +103,42 @@ def _inflate(reader: Reader, compression: str, block_bytes: int) -> Iterator[byt
             )
         data = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
         inflater = None if inflater.eof else inflater
-        produced += len(block)
-        consumed = reader.tell() - len(data)
-        if produced > max(_RATIO_CHECKED_FROM_BYTES, MAX_DECOMPRESSION_RATIO * consumed):
-            raise InputError(
-                f"{reader.uri} expands more than {MAX_DECOMPRESSION_RATIO} times. "
-                "If it really is data, decompress it first."
-            )
         if block:
             yield block
+
+
+def _unpack(reader: Reader, compression: str, block_bytes: int) -> Iterator[bytes]:
+    try:
+        stream: Any
+        if compression == "zip":
+            stream = _only_member(reader)
+        elif compression == "xz":
+            stream = lzma.LZMAFile(reader)  # noqa: SIM115  (the caller closes `reader`)
+        else:
+            stream = pa.CompressedInputStream(reader, compression)
+        yield from iter(lambda: stream.read(block_bytes), b"")
+    except (OSError, EOFError, lzma.LZMAError, zipfile.BadZipFile, zlib.error) as error:
+        raise _damaged(reader, compression, error) from error
+
+
+def _only_member(reader: Reader) -> Any:
+    archive = zipfile.ZipFile(reader)
+    names = [name for name in archive.namelist() if not re.search(r"^__MACOSX/|/$", name)]
+    if "[Content_Types].xml" in names or "mimetype" in names:
+        raise InputError(f"{reader.uri} is an Excel or other office file. Save it as CSV.")
+    if len(names) != 1:
+        raise InputError(
+            f"{reader.uri} is a ZIP archive of {len(names)} files ({', '.join(names[:3])}), and "
+            "only one of a single file is read. Unpack it, and name the files to read."
+        )
+    try:
+        return archive.open(names[0])
+    except RuntimeError as error:  # a password, or a method that Python lacks
+        raise InputError(f"{reader.uri} is a ZIP archive ({error}). Unpack it.") from error
+
+
+def _damaged(reader: Reader, compression: str, error: Exception) -> InputError:
+    return InputError(
+        f"{reader.uri}, before offset {reader.tell():,}: the {compression} data is truncated or "
+        f"damaged ({error}). Copy or write the file again."
+    )

@@ -1,24 +1,35 @@
 """Text files of any encoding and line ending, as blocks of whole UTF-8 lines."""
 
 import codecs
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from raydata.core.encoding import WINDOWS_FALLBACK, detect_encoding
 from raydata.core.errors import InputError
+from raydata.core.io.charsets import guess_encoding
 from raydata.core.io.storage import Reader
 from raydata.formats.streams import BLOCK_BYTES, detect_compression, read_blocks
 
 MAX_LINE_BYTES = 64 << 20
-_HEAD_BYTES = 256 << 10
+MAX_BLANK_BYTES = 16 << 20
+HEAD_BYTES = 256 << 10
+_CONVERT = "Save its rows as Parquet, CSV or JSON Lines"
 _OTHER_FORMATS = {
-    b"PK\x03\x04": "a ZIP or Excel file",
-    b"\xd0\xcf\x11\xe0": "an Excel file",
-    b"\x28\xb5\x2f\xfd": "compressed with Zstandard",
-    b"\xfd7zXZ": "compressed with xz",
-    b"BZh91AY": "compressed with bzip2",
-    b"version https://git-lfs": "a Git LFS pointer (run `git lfs pull`)",
+    rb"\xd0\xcf\x11\xe0": "an Excel file. Save it as CSV",
+    rb"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull`",
+    rb"(?s).{257}ustar[\0 ]|7z\xbc\xaf|Rar!\x1a": "an archive of files. Unpack it",
+    rb"ARROW1\0|FEA1\0|\xff{4}": f"an Arrow or Feather file. {_CONVERT}",
+    rb"Obj\x01": f"an Avro file. {_CONVERT}",
+    rb"\x93NUMPY": f"a NumPy array. {_CONVERT}",
+    rb"\x89HDF": f"an HDF5 file. {_CONVERT}",
+    rb"SQLite format 3\0": f"an SQLite database. {_CONVERT}",
+    rb"\x80[\x02-\x05]": f"a pickle, which is never loaded. {_CONVERT}",
+    rb"%PDF-|(?i:\s*<(!doctype html|html|\?xml))": f"a PDF, HTML or XML document. {_CONVERT}",
 }
+
+
+class EncodingError(InputError):
+    """Some bytes are not valid in the encoding that was given or guessed."""
 
 
 @dataclass(frozen=True)
@@ -26,35 +37,64 @@ class TextFile:
     uri: str
     compression: str | None
     encoding: str
+    #: Whether the encoding was worked out, and not given.
+    guessed: bool = False
 
     @classmethod
-    def open(cls, uri: str, encoding: str | None = None) -> "TextFile":
+    def open(
+        cls, uri: str, encoding: str | None = None, search_bytes: int = 64 << 20
+    ) -> "TextFile":
+        """The first text past ASCII shows the encoding. With none in `search_bytes`, UTF-8."""
         with Reader(uri) as reader:
             compression = detect_compression(reader.read(4096))
-        head = next(read_blocks(uri, compression, block_bytes=4096), b"")
-        encoding = codecs.lookup(encoding or detect_encoding(head)).name
-        other = next((name for magic, name in _OTHER_FORMATS.items() if head.startswith(magic)), "")
-        if other or (b"\0" in head and not encoding.startswith(("utf-16", "utf-32"))):
-            raise InputError(
-                f"{uri} is {other or 'binary'}, not text. Save it as plain or gzipped text."
-            )
-        return cls(uri, compression, encoding)
+        blocks = read_blocks(uri, compression, block_bytes=HEAD_BYTES)
+        sample = head = next(blocks, b"")
+        for signature, description in _OTHER_FORMATS.items():
+            if re.match(signature, head):
+                raise InputError(f"{uri} is {description}.")
+        if encoding is None and b"\0" not in head:
+            for _ in range(search_bytes // HEAD_BYTES - 1):
+                if not sample.isascii() or not (sample := next(blocks, b"")):
+                    break
+        name = codecs.lookup(encoding).name if encoding else guess_encoding(sample)
+        if name is None or (b"\0" in head[:4096] and not name.startswith(("utf-16", "utf-32"))):
+            raise InputError(f"{uri} is binary, in no format that raydata reads. {_CONVERT}.")
+        return cls(uri, compression, name, guessed=encoding is None)
 
     @property
     def splittable(self) -> bool:
-        """Whether a reader can start at any byte."""
+        """Whether a reader can start at any byte. A given encoding may be one that has a state."""
+        if self.guessed:
+            return not self.encoding.startswith(("utf-16", "utf-32", "iso2022"))
         return self.encoding in ("utf-8", "utf-8-sig")
 
     def blocks(
         self, start: int = 0, stop: int | None = None, block_bytes: int = BLOCK_BYTES
     ) -> Iterator[bytes]:
         """The lines that begin in bytes [start, stop), each ending in a line feed."""
-        rest = b""
-        for block in _lines_within(self._utf8_blocks(max(start - 1, 0), block_bytes), start, stop):
+        raw = read_blocks(self.uri, self.compression, max(start - 1, 0), block_bytes)
+        encoding = self.encoding
+        if not self.splittable:
+            raw, encoding = (text.encode() for text in codecs.iterdecode(raw, encoding)), "utf-8"
+        try:
+            for block in self._whole_lines(_lines_within(raw, start, stop)):
+                yield _clean(block, encoding)
+        except UnicodeError as error:
+            raise self._invalid(error) from error
+
+    def _whole_lines(self, blocks: Iterator[bytes]) -> Iterator[bytes]:
+        rest, blank = b"", 0
+        for block in blocks:
+            blank = blank + len(block) if block.isspace() else 0
+            if blank > MAX_BLANK_BYTES:
+                raise InputError(
+                    f"{self.uri} has more than {MAX_BLANK_BYTES >> 20} MiB of blank lines in a "
+                    "row. Remove them."
+                )
             rest += block
             end = max(rest.rfind(b"\n"), rest.rfind(b"\r", 0, -1)) + 1
             if end:
-                yield _clean(rest[:end])
+                yield rest[:end]
                 rest = rest[end:]
             if len(rest) > MAX_LINE_BYTES:
                 raise InputError(
@@ -62,24 +102,24 @@ class TextFile:
                     "Write one record on each line."
                 )
         if rest := rest.removesuffix(b"\x1a"):  # the end-of-file mark of DOS
-            yield _clean(rest + b"\n")
+            yield rest + b"\n"
 
-    def _utf8_blocks(self, start: int, block_bytes: int) -> Iterator[bytes]:
-        blocks = read_blocks(self.uri, self.compression, start, block_bytes)
-        if self.encoding in ("utf-8", "utf-8-sig"):
-            yield from blocks
-            return
-        try:
-            yield from (text.encode() for text in codecs.iterdecode(blocks, self.encoding))
-        except UnicodeError as error:
-            raise InputError(
-                f"{self.uri} is not valid {self.encoding} ({error}). "
-                "Set `encoding`, or save the file as UTF-8."
-            ) from None
+    def _invalid(self, error: UnicodeError) -> EncodingError:
+        blocks = read_blocks(self.uri, self.compression)
+        line = 1
+        for text in codecs.iterdecode(blocks, self.encoding, "replace"):
+            valid, replaced, _ = text.partition("\ufffd")
+            line += valid.count("\n")
+            if replaced:
+                break
+        return EncodingError(
+            f"{self.uri}, line {line} is not valid {self.encoding} ({error}). Set `encoding` under "
+            "`text` to the file's own, such as cp1252 or cp1251, or save all of it as UTF-8."
+        )
 
     def lines(self) -> Iterator[tuple[int, str]]:
         """Numbered lines, for small files and for error messages."""
-        blocks = self.blocks(block_bytes=_HEAD_BYTES)
+        blocks = self.blocks(block_bytes=HEAD_BYTES)
         return enumerate((line for block in blocks for line in block.decode()[:-1].split("\n")), 1)
 
     def place(self, is_culprit: Callable[[str], bool], after: int = 0) -> str:
@@ -95,21 +135,20 @@ def _lines_within(blocks: Iterator[bytes], start: int, stop: int | None) -> Iter
     for block in blocks:
         end = block.find(b"\n", max(stop - 1 - offset, 0)) + 1 if stop is not None else 0
         begin = 0 if started else block.find(b"\n") + 1
-        if started := started or begin > 0:
+        started = started or begin > 0
+        if started:
             yield block[begin : end or len(block)]
         if end:
             return
         offset += len(block)
 
 
-def _clean(block: bytes) -> bytes:
+def _clean(block: bytes, encoding: str) -> bytes:
     if b"\r" in block:
         block = block.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     if not block.isascii():
+        text = block.decode(encoding)
+        block = block if encoding == "utf-8" else text.encode()
         # Joined files have a byte-order mark at the start of each.
         block = block.removeprefix(codecs.BOM_UTF8).replace(b"\n" + codecs.BOM_UTF8, b"\n")
-        try:
-            block.decode()
-        except UnicodeDecodeError:
-            block = block.decode(errors=WINDOWS_FALLBACK).encode()
     return block

@@ -42,7 +42,7 @@ class TFRecordReader:
         self._start, self._stop = start, 2**62 if stop is None else stop
         self._features: list[tuple[str, int]] = []
         self._base = start  # the offset of the data in hand
-        #: Where the first record begins and the last one ends. Pieces of a file must join up.
+        #: Where the first record begins and the last one ends. Ranges of a file must join up.
         self.first: int | None = 0 if start == 0 else None
         self.end: int | None = None
 
@@ -74,8 +74,8 @@ class TFRecordReader:
             needed = int.from_bytes(pending[:4], "little") if whole_header else 0
         if self.first is not None and pending:
             raise self._error(0, f"the file is truncated, in the middle of a record. {_AGAIN}")
-        if self.first is not None or pending:  # else the piece starts past the end of the file
-            # If no record begins here, the piece before must have reached the end of the file.
+        if self.first is not None or pending:  # else the range starts past the end of the file
+            # If no record begins here, the range before must have reached the end of the file.
             self.end = self._base + len(pending)
             self.first = self.end if self.first is None else self.first
 
@@ -176,6 +176,18 @@ class TFRecordReader:
             raise self._record_error(records[row], _PROBLEMS[kernels.MALFORMED])
         values = self._feature(name, data, steps[: offsets[-1]], records, in_entries=False)
         return _lists(offsets, values, entries[:, 1] > 0)
+
+
+def read_names(uri: str, compression: str | None) -> list[str]:
+    """The features of the first records. None is parsed, so none can be at fault."""
+    names: list[str] = []
+
+    def never(name: str) -> bool:
+        names.append(name)
+        return False
+
+    next(iter(TFRecordReader(uri, compression, wanted=never)), None)
+    return sorted(names)
 
 
 def _lists(offsets: np.ndarray, values: pa.Array, present: np.ndarray) -> pa.Array:

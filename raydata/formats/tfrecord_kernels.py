@@ -11,15 +11,15 @@ A position of -1 means that the bytes are malformed.
 
 from typing import Any
 
-import numba
 import numpy as np
 from numpy import int64, uint32, uint64
+
+from raydata.core.jit import kernel
 
 HEADER_BYTES, FOOTER_BYTES = 12, 4
 OK, BAD_LENGTH, BAD_DATA, TOO_LONG, MALFORMED, NEW_NAME, MIXED_KINDS = range(7)
 NO_KIND, BYTES, FLOATS, INTEGERS = range(4)
 
-_compiled = numba.njit(cache=True, nogil=True)
 Array = np.ndarray
 
 
@@ -37,7 +37,7 @@ def _crc_tables() -> Array:
 _CRC = _crc_tables()
 
 
-@_compiled
+@kernel
 def _word(data: Array, at: int) -> Any:
     i, one = uint64(at), uint64(1)
     low = uint64(data[i]) | uint64(data[i + one]) << uint64(8)
@@ -45,7 +45,7 @@ def _word(data: Array, at: int) -> Any:
     return low | high << uint64(16)
 
 
-@_compiled
+@kernel
 def _masked_crc(data: Array, at: int, end: int) -> Any:
     crc, byte = uint64(0xFFFFFFFF), uint64(255)
     s8, s16, s24 = uint64(8), uint64(16), uint64(24)
@@ -62,7 +62,7 @@ def _masked_crc(data: Array, at: int, end: int) -> Any:
     return ((crc >> uint64(15) | crc << uint64(17)) + uint64(0xA282EAD8)) & uint64(0xFFFFFFFF)
 
 
-@_compiled
+@kernel
 def frame(data: Array, at: int, stop: int, max_bytes: int, spans: Array) -> tuple[int, int, int]:
     """Fill `spans` with the whole records that begin in [at, stop), checking both checksums.
 
@@ -85,7 +85,7 @@ def frame(data: Array, at: int, stop: int, max_bytes: int, spans: Array) -> tupl
     return count, at, OK
 
 
-@_compiled
+@kernel
 def find_header(data: Array, at: int) -> int:
     """The first place from `at` on with a length that matches its checksum, or -1."""
     for start in range(at, len(data) - HEADER_BYTES + 1):
@@ -96,7 +96,7 @@ def find_header(data: Array, at: int) -> int:
     return -1
 
 
-@_compiled
+@kernel
 def _varint(data: Array, at: int, end: int) -> tuple[Any, int]:
     value, shift = uint64(0), uint64(0)
     while at < end and shift < uint64(70):
@@ -109,7 +109,7 @@ def _varint(data: Array, at: int, end: int) -> tuple[Any, int]:
     return int64(0), -1
 
 
-@_compiled
+@kernel
 def _message(data: Array, at: int, end: int) -> tuple[int, int, int]:
     """The number, start and end of the length-delimited field at `at`. Number 0 is malformed."""
     tag = int64(data[uint64(at)])
@@ -119,7 +119,7 @@ def _message(data: Array, at: int, end: int) -> tuple[int, int, int]:
     return tag >> 3, start, start + length  # type: ignore[return-value]
 
 
-@_compiled
+@kernel
 def _find_name(data: Array, at: int, end: int, is_list: int, names: Any, guess: int) -> int:
     text, offsets, lists = names
     count = len(lists)
@@ -137,7 +137,7 @@ def _find_name(data: Array, at: int, end: int, is_list: int, names: Any, guess: 
     return -1
 
 
-@_compiled
+@kernel
 def locate(data: Array, spans: Array, row: int, names: Any, found: Array) -> tuple[int, ...]:
     """Set `found[feature, row]` to the span of each feature's map entry, from `row` on.
 
@@ -170,7 +170,7 @@ def locate(data: Array, spans: Array, row: int, names: Any, found: Array) -> tup
     return OK, row, 0, 0, 0
 
 
-@_compiled
+@kernel
 def split_steps(data: Array, entries: Array, steps: Array, offsets: Array) -> int:
     """The span of each step of a feature list. Returns the first malformed row, or -1."""
     count = 0
@@ -188,7 +188,7 @@ def split_steps(data: Array, entries: Array, steps: Array, offsets: Array) -> in
     return -1
 
 
-@_compiled
+@kernel
 def _read_list(data: Array, at: int, end: int, kind: int, out: Any, count: int) -> int:
     """Append a BytesList, FloatList or Int64List. Returns the new count of values, or -1."""
     integers, floats, blob, blob_ends = out
@@ -225,7 +225,7 @@ def _read_list(data: Array, at: int, end: int, kind: int, out: Any, count: int) 
     return count
 
 
-@_compiled
+@kernel
 def read_features(
     data: Array, spans: Array, in_entries: bool, out: Any, offsets: Array, present: Array
 ) -> tuple[int, int, int]:

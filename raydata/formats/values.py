@@ -52,6 +52,14 @@ _OF_TYPE = {
     "text": [],
     None: [reading for reading in READINGS if reading != "text"],
 }
+_CHOICES = {
+    "day_first": "`day_first: true` or `day_first: false`",
+    "decimal": '`decimal: "."` or `decimal: ","`',
+}
+
+
+def is_number(cell: str) -> bool:
+    return any(_matches(pa.scalar(cell), pattern).as_py() for pattern in _NUMBERS.values())
 
 
 def looks_typed(cell: str) -> bool:
@@ -83,7 +91,7 @@ def convert(
         fits = pc.less(pc.abs(wide), pa.scalar(2**63, pa.decimal128(20)))
         return pc.if_else(fits, wide, None).cast(pa.int64())
     # Digits that a float cannot hold exactly are an id.
-    values = _only(pc.if_else(_matches(values, r"^\d{16,}$"), None, values), _NUMBERS[reading])
+    values = _only(pc.if_else(_matches(values, r"^[-+]?\d{16,}$"), None, values), _NUMBERS[reading])
     noise = f"{_UNITS}|{_GAPS}|\\+|" + ("," if reading == "decimal point" else r"\.")
     values = pc.replace_substring(pc.replace_substring_regex(values, noise, ""), ",", ".")
     return pc.replace_substring(values, "\u2212", "-").cast(pa.float64())
@@ -100,8 +108,9 @@ def _cast(values: pa.Array, to: pa.DataType) -> pa.Array | None:
 def plain_integers(values: pa.Array) -> pa.Array | None:
     if (integers := _cast(values, pa.int64())) is None:
         return None
-    # Arrow also takes "007" and "0x1F".
+    # Arrow also takes "007", "-07" and "0x1F".
     padded = pc.and_(pc.starts_with(values, "0"), pc.greater(pc.binary_length(values), 1))
+    padded = pc.or_(padded, pc.starts_with(values, "-0"))
     return None if pc.any(padded).as_py() else integers
 
 
@@ -131,16 +140,16 @@ def _without_missing(
 ) -> pa.Array:
     if options.na_values is not None:
         missing = {"", *options.na_values}
+    elif verbatim:
+        missing = {""}
     else:
-        missing = (
-            {""} if verbatim else set(MISSING | (_MISSING_AMONG_NUMBERS if numeric else set()))
-        )
+        missing = set(MISSING | _MISSING_AMONG_NUMBERS if numeric else MISSING)
     return pc.if_else(pc.is_in(values, pa.array(sorted(missing))), None, values)
 
 
 @dataclass
 class Evidence:
-    """What a column's values rule out. Evidence from pieces of a file adds up."""
+    """What a column's values rule out. Evidence from ranges of a file adds up."""
 
     values: int = 0
     #: How many values are numbers, and the first that is not.
@@ -175,16 +184,14 @@ class Evidence:
         values = _without_missing(values, options, numeric=True).drop_null()
         numeric = _matches(values, rf"^{_UNITS}?[-+\x{{2212}}]?[\d.,]+([eE][-+]?\d+)?{_UNITS}?$")
         numbers = pc.sum(numeric, min_count=0).as_py()
-        dates = (
-            pc.sum(_matches(values, _LIKE_A_DATE), min_count=0).as_py()
-            if numbers < len(values)
-            else 0
-        )
+        dates = 0
+        if numbers < len(values):
+            dates = pc.sum(_matches(values, _LIKE_A_DATE), min_count=0).as_py()
         self.add(Evidence(len(values), numbers, _first(values, pc.invert(numeric)), dates))
         distinct, readings = pc.unique(values), {}
-        for reading in _OF_TYPE[declared]:
+        for reading in [reading for reading in _OF_TYPE[declared] if reading not in self.misfits]:
             # Most wrong readings fail on the first few values.
-            for some in () if reading in self.misfits else (distinct[:16], distinct):
+            for some in [distinct[:16], distinct] if len(distinct) > 16 else [distinct]:
                 readings[reading] = convert(some, reading, options, declared is not None)
                 if (misfit := _first(some, readings[reading].is_null())) is not None:
                     self.misfits[reading] = misfit
@@ -240,14 +247,9 @@ def choose_readings(
             if len(settled) == 1:
                 readings = settled
             elif option == "day_first" or "," in value or delimiter == ";":
-                choices = (
-                    "true` or `day_first: false"
-                    if option == "day_first"
-                    else '"."` or `decimal: ","'
-                )
                 raise InputError(
                     f"{place(name, value)}: {value!r} can be read in two ways. "
-                    f"Set `{option}: {choices}`."
+                    f"Set {_CHOICES[option]}."
                 )
         chosen[name] = readings[0]
     return chosen

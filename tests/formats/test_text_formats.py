@@ -147,7 +147,7 @@ def test_headers_are_told_from_data(read, content, first):
         ('a,b\n1,2\n3,4\n5,"six\n7,8\n', "line 4: a quote is never closed"),
         ("a,a\n1,2\n", "two columns are named 'a'"),
         ("# nothing\n", "no rows"),
-        ('[\n{"a": 1}]', "one JSON array"),
+        ('[\n{"a": 1},', "one JSON array"),
         ('{"a": 1}\n\n{"a": \n', "line 3 is not a JSON object"),
         ('{"a": 1}\n{"a": 2}\n{"a": "x"}\n', "line 3: .*changed from number to string"),
         ("PAR1 and no more", "truncated or damaged"),
@@ -213,7 +213,7 @@ def test_input_past_a_limit_is_refused(read, monkeypatch):
 
     monkeypatch.setattr(streams, "_RATIO_CHECKED_FROM_BYTES", 1 << 20)
     with pytest.raises(raydata.InputError, match="expands more than"):
-        read(gzip.compress(b"\n" * (32 << 20)))
+        read(gzip.compress(b"x" * (32 << 20)))
     monkeypatch.setattr(text, "MAX_LINE_BYTES", 1 << 20)
     with pytest.raises(raydata.InputError, match="a line of more than"):
         read("x" * (2 << 20))

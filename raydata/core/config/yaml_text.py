@@ -5,9 +5,9 @@ from typing import Any
 
 import yaml
 
-from raydata.core.encoding import WINDOWS_FALLBACK, detect_encoding
 from raydata.core.errors import ConfigError
 from raydata.core.io import storage
+from raydata.core.io.charsets import guess_encoding
 
 MAX_CONFIG_BYTES = 4 << 20
 MAX_CONFIG_DEPTH = 32
@@ -38,7 +38,7 @@ def read_yaml(uri: str) -> tuple[Any, Lines]:
         )
     data = storage.read_bytes(uri)
     try:
-        text = data.decode(detect_encoding(data), errors=WINDOWS_FALLBACK)
+        text = data.decode(guess_encoding(data) or "utf-8")
     except UnicodeError:
         raise ConfigError(f"{uri} is not text. Pass a YAML config.") from None
     return parse_yaml(text, uri, storage.parent(uri))

@@ -1,0 +1,126 @@
+"""Parquet files, by row groups, in batches whose decoded size is known beforehand."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from raydata.core.errors import InputError
+from raydata.core.io.storage import Reader
+from raydata.formats.columns import standardise
+from raydata.formats.options import ReadOptions
+
+MAX_ROW_BYTES = 256 << 20
+#: Runs and dictionaries pack far more tightly than compression does.
+MAX_EXPANSION = 10_000
+_BATCH_BYTES = 8 << 20
+_MAX_BATCH_BYTES = 128 << 20
+_PANDAS_INDEX = "__index_level_"
+
+
+@contextlib.contextmanager
+def _open(uri: str, **options: Any) -> Iterator[Any]:
+    from pyarrow import parquet
+
+    with Reader(uri) as reader:
+        try:
+            yield parquet.ParquetFile(
+                reader,
+                buffer_size=1 << 20,
+                pre_buffer=False,
+                page_checksum_verification=True,
+                coerce_int96_timestamp_unit="us",  # nanoseconds end in the year 2262
+                **options,
+            )
+        except (pa.ArrowException, OSError) as error:
+            raise InputError(
+                f"{uri} is truncated or damaged ({error}). Copy or write the file again."
+            ) from error
+
+
+def count_row_groups(uri: str) -> int:
+    with _open(uri) as file:
+        return int(file.num_row_groups)
+
+
+def parquet_columns(uri: str) -> list[str]:
+    with _open(uri) as file:
+        fields = [field for field in file.schema_arrow if not field.name.startswith(_PANDAS_INDEX)]
+    empty = pa.table([pa.nulls(0, field.type) for field in fields], schema=pa.schema(fields))
+    maps = [field.name for field in fields if pa.types.is_map(field.type)]
+    return [*standardise(empty, uri).column_names, *maps]
+
+
+def read_parquet(
+    uri: str, size: int, request: ReadOptions, start: int, stop: int | None
+) -> Iterator[pa.Table]:
+    """The row groups [start, stop) of a file of `size` bytes."""
+    budget, produced = max(MAX_ROW_BYTES, MAX_EXPANSION * size), 0
+    with _open(uri) as file:
+        named = {*request.only, *request.ids}
+        names = [
+            name
+            for name in filter(request.may_need, file.schema_arrow.names)
+            if name in named or not name.startswith(_PANDAS_INDEX)
+        ]
+        opaque = [f.name for f in file.schema_arrow if pa.types.is_map(f.type) and f.name in named]
+        for group in range(file.num_row_groups)[start:stop]:
+            rows = _batch_rows(uri, file, group, set(names), budget)
+            for batch in file.iter_batches(rows, [group], names, use_threads=False):
+                produced += batch.get_total_buffer_size()
+                if produced > budget:
+                    raise _expands(uri)
+                table = pa.Table.from_batches([batch])
+                for name in opaque:  # a map that is named whole, as in `drop_columns`
+                    text = pa.array([str(value) for value in table[name].to_pylist()], pa.string())
+                    table = table.set_column(table.column_names.index(name), name, text)
+                yield table
+
+
+def _batch_rows(uri: str, file: Any, group: int, names: set[str], budget: int) -> int:
+    facts = file.metadata.row_group(group)
+    rows, certain, possible = max(facts.num_rows, 1), 0, 0
+    for number in range(facts.num_columns):
+        chunk = facts.column(number)
+        path = chunk.path_in_schema
+        if path in names or path.partition(".")[0] in names:
+            least = max(chunk.total_uncompressed_size, 4 * chunk.num_values)
+            certain += least
+            longest = _longest_value(uri, file, group, number, chunk)
+            possible += max(least, chunk.num_values * longest)
+    if certain > min(budget, MAX_ROW_BYTES * rows) or possible > budget * rows:
+        raise _expands(uri)
+    usual = rows * _BATCH_BYTES // max(facts.total_byte_size, 1)
+    safe = rows * _MAX_BATCH_BYTES // max(possible, 1)
+    return max(min(usual, safe, 1 << 16), 1)
+
+
+def _longest_value(uri: str, file: Any, group: int, number: int, chunk: Any) -> int:
+    """At most how many bytes a value has that takes no room of its own in the file."""
+    leaf = file.schema.column(number)
+    if leaf.physical_type != "BYTE_ARRAY":
+        return int(leaf.length or 0)
+    if not chunk.has_dictionary_page:
+        return 0
+    if chunk.num_values * chunk.total_uncompressed_size < _MAX_BATCH_BYTES // 16:
+        return int(chunk.total_uncompressed_size)
+    with _open(uri, metadata=file.metadata, read_dictionary=[number]) as encoded:
+        for batch in encoded.reader.iter_batches(1024, [group], [number], use_threads=False):
+            values = batch.column(0)
+            while pa.types.is_nested(values.type):
+                values = values.field(0) if pa.types.is_struct(values.type) else values.values
+            if not pa.types.is_dictionary(values.type):
+                return 0
+            if len(values.dictionary):
+                return int(pc.max(pc.binary_length(values.dictionary)).as_py())
+    return 0
+
+
+def _expands(uri: str) -> InputError:
+    return InputError(
+        f"{uri} expands more than {MAX_EXPANSION:,} times, or has rows of more than "
+        f"{MAX_ROW_BYTES >> 20} MiB. If it really is data, write smaller rows, without "
+        "dictionaries or compression."
+    )
