@@ -1,5 +1,7 @@
 """Small sweeps."""
 
+import contextlib
+
 import numpy as np
 
 import raydata
@@ -27,3 +29,16 @@ def tree(**grid):
 def sweep(data, out, space, **options):
     config = {"name": "m", "data": data, "model_search_space": space, **options}
     return raydata.sweep(config, out, progress=False)
+
+
+@contextlib.contextmanager
+def cpus_held(cpus):
+    """As another job on the cluster would."""
+    from ray.util import placement_group, remove_placement_group
+
+    group = placement_group([{"CPU": cpus}])
+    assert group.wait(60)
+    try:
+        yield
+    finally:
+        remove_placement_group(group)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -17,16 +17,17 @@ from raydata.formats.ids import number_ids
 from raydata.graphs.config import GraphConfig
 from raydata.graphs.source import fanouts_of
 from raydata.graphs.store import GraphStore
-from raydata.objectives.base import Incomparable, Job, Plan
+from raydata.objectives.base import Incomparable
+from raydata.objectives.jobs import Job, Plan, TrainedModel
 from raydata.objectives.supervised import Supervised
 
-if TYPE_CHECKING:
-    from raydata.sweeps.registry.saved import SavedModel
+_BATCHES_AT_ONCE = 16
 
 
 class GraphObjective(Supervised):
     data: GraphStore
     needs_store = True
+    split_keys = ("test_ratio", "seed")
 
     @classmethod
     def given_splits(cls, config: GraphConfig, run: Ingestion) -> set[str]:
@@ -52,9 +53,8 @@ class GraphObjective(Supervised):
 
     def _seeds(self, batch: Any) -> Any:
         graph = self.data.graph
-        return (batch.edge_stores if graph.seeds_are_edges else batch.node_stores)[
-            graph.seeds["type"]
-        ]
+        stores = batch.edge_stores if graph.seeds_are_edges else batch.node_stores
+        return stores[graph.seeds["type"]]
 
     def targets(self, batch: Any) -> Any:
         seeds = self._seeds(batch)
@@ -68,47 +68,44 @@ class GraphObjective(Supervised):
         labels = None if graph.seeds_are_edges else graph.seed_type["y"]
         return [labels, *(nodes["ids"] for nodes in graph.nodes)]
 
-    def translate(self, saved: "SavedModel", split: str, job: Job) -> Iterator[Any]:
-        theirs: GraphStore = saved.data
+    def translate(self, trained: TrainedModel, split: str, job: Job) -> Iterator[Any]:
+        theirs: GraphStore = trained.data
         if _form(theirs) != _form(self.data):
             raise Incomparable("its graph has other types, features or seeds")
-        options = {key: getattr(theirs.config, key) for key in GraphStore.batch_options}
-        data = GraphObjective(self.data.with_options(**options)).for_evaluation
-        numbers = [
-            tensors.to_torch(
-                np.array(number_ids(data.node_ids(n["name"]), theirs.node_ids(n["name"])), np.int64)
-            )
-            for n in data.graph.nodes
-        ]
+        numbers = []
+        for name in (nodes["name"] for nodes in self.data.graph.nodes):
+            found = number_ids(self.data.node_ids(name), theirs.node_ids(name))
+            numbers.append(tensors.to_torch(np.array(found, np.int64)))
         columns = tensors.to_torch(self.columns_in(GraphObjective(theirs).classes))
-        key = "edge_label" if data.graph.seeds_are_edges else "y"
-        for batch in job.batches(data, split):
+        key = "edge_label" if self.data.graph.seeds_are_edges else "y"
+        for batch in super().translate(trained, split, job):
             for store, own in zip(batch.node_stores, numbers, strict=True):
                 store.n_id = own[store.n_id]
             if self.classes:
-                self._seeds(batch)[key] = columns[self._seeds(batch)[key].long().clamp(min=-1)]
+                seeds = self._seeds(batch)
+                seeds[key] = columns[seeds[key].long().clamp(min=-1)]
             yield batch
 
-    def plan_predictions(self, saved: "SavedModel", path: str, job: Job) -> Plan:
+    def plan_predictions(self, trained: TrainedModel, path: str, job: Job) -> Plan:
         graph = self.data.graph
         name = graph.seed_type["name"]
         types = {"source": name[0], "target": name[2]} if graph.seeds_are_edges else {"id": name}
         given = named_columns.read_ids(path, list(types), job.ingestion())
         numbers = [number_ids(given[role], self.data.node_ids(own)) for role, own in types.items()]
         for role, own in zip(types, numbers, strict=True):
-            if len(lost := np.flatnonzero(own < 0)):
+            lost = np.flatnonzero(own < 0)
+            if len(lost):
                 raise InputError(
                     f"{path}, row {lost[0] + 1}: the model's graph has no node "
                     f"{given[role][lost[0]].as_py()!r}. Remove it, or sweep on a graph that has it."
                 )
         seeds, step = np.stack(numbers).astype(np.int64), job.batch_size
-        tickets = [
-            seeds[:, start : start + 16 * step] for start in range(0, seeds.shape[1], 16 * step)
-        ]
-        return functools.partial(self._predict, saved, types, step), tickets
+        size = _BATCHES_AT_ONCE * step
+        tickets = [seeds[:, start : start + size] for start in range(0, seeds.shape[1], size)]
+        return functools.partial(self._predict, trained, types, step), tickets
 
     def _predict(
-        self, saved: "SavedModel", types: dict[str, str], step: int, seeds: np.ndarray
+        self, trained: TrainedModel, types: dict[str, str], step: int, seeds: np.ndarray
     ) -> pa.Table:
         data, outputs = self.for_evaluation, []
         around = data.subgraphs.around_pairs if len(seeds) == 2 else data.subgraphs.around_nodes
@@ -116,7 +113,7 @@ class GraphObjective(Supervised):
             own = seeds[:, start : start + step]
             # Keyed by the nodes, so that a prediction does not depend on the rest of the input.
             batch = around(own if len(own) == 2 else own[0], data.config, mix(*own), mix(0))
-            outputs.append(tensors.to_numpy(saved(batch)))
+            outputs.append(tensors.to_numpy(trained(batch)))
         ids = {
             role: data.node_ids(name).take(own)
             for (role, name), own in zip(types.items(), seeds, strict=True)
@@ -125,8 +122,10 @@ class GraphObjective(Supervised):
 
 
 def _form(data: GraphStore) -> Any:
+    """What two graphs must have in common for one model to run on both."""
     graph = data.graph
-    owners = [
-        (o["name"], o["x"][0]["shape"][1:] if "x" in o else None) for o in graph.nodes + graph.edges
+    features = [
+        (owner["name"], owner["x"][0]["shape"][1:] if "x" in owner else None)
+        for owner in graph.nodes + graph.edges
     ]
-    return owners, graph.seed_type["name"], bool(data.num_classes)
+    return features, graph.seed_type["name"], bool(data.num_classes)

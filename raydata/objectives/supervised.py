@@ -1,5 +1,6 @@
 """Classification and regression, which tables, videos and graphs share."""
 
+import itertools
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -10,7 +11,8 @@ import pyarrow as pa
 from scipy import special
 
 from raydata.core.loader.tensors import to_numpy
-from raydata.objectives.base import Objective, Outcomes, mean, require_shape
+from raydata.objectives.base import Objective, Outcomes, require_shape
+from raydata.objectives.metrics import auroc, mean
 
 #: The loss for a class that the model rules out or does not know.
 _MAX_LOSS = 100.0
@@ -24,13 +26,18 @@ class Supervised(Objective):
 
     @abstractmethod
     def targets(self, batch: Any) -> Any:
-        """Quantities, or columns of the scores. NaN and negative columns mean no label."""
+        """For each example a quantity, or a column of the scores.
+
+        NaN or a negative column means no label. A column past the last is a class that the model
+        does not know.
+        """
 
     @property
     def metrics(self) -> tuple[str, ...]:
         if not self.classes:
             return "rmse", "mae", "r2", "loss"
-        return "accuracy", "balanced_accuracy", "f1", "loss", *["auroc"] * (len(self.classes) == 2)
+        common = "accuracy", "balanced_accuracy", "f1", "loss"
+        return (*common, "auroc") if len(self.classes) == 2 else common
 
     def size(self, batch: Any) -> int:
         return len(self.targets(batch))
@@ -39,7 +46,8 @@ class Supervised(Objective):
         if self.classes:
             require_shape(output, (rows, len(self.classes)), "a score for each class")
             return output
-        output = output[:, 0] if tuple(getattr(output, "shape", ())) == (rows, 1) else output
+        if tuple(getattr(output, "shape", ())) == (rows, 1):
+            output = output[:, 0]
         require_shape(output, (rows,), "a number for each sample")
         return output
 
@@ -49,7 +57,8 @@ class Supervised(Objective):
         targets = torch.as_tensor(self.targets(batch))
         output, targets = self._checked(output, len(targets)), targets.to(output.device)
         if not self.classes:
-            return (output[known := ~targets.isnan()] - targets[known]) ** 2
+            known = ~targets.isnan()
+            return (output[known] - targets[known]) ** 2
         known = targets >= 0
         return torch.nn.functional.cross_entropy(
             output[known], targets[known].long(), reduction="none"
@@ -68,37 +77,25 @@ class Supervised(Objective):
         return {"predicted": logs.argmax(1), "target": targets, "loss": losses, "last": logs[:, -1]}
 
     def summarise(self, outcomes: Outcomes) -> dict[str, float]:
-        predicted, targets = outcomes["predicted"], outcomes["target"]
         if not self.classes:
-            squared, spread = mean((predicted - targets) ** 2), mean((targets - mean(targets)) ** 2)
-            found = {"rmse": math.sqrt(squared), "mae": mean(np.abs(predicted - targets))}
-            return found | {"r2": 1 - squared / spread if spread else math.nan, "loss": squared}
-        if math.isnan(loss := mean(outcomes["loss"])):
+            return _regression_metrics(outcomes["predicted"], outcomes["target"])
+        loss = mean(outcomes["loss"])
+        if math.isnan(loss):
             return dict.fromkeys(self.metrics, math.nan)
-        width = max(len(self.classes), int(targets.max()) + 1)
-        hits, true, said = (
-            np.bincount(v, minlength=width)
-            for v in (targets[predicted == targets], targets, predicted)
-        )
-        found = {
-            "accuracy": int(hits.sum()) / len(targets),
-            "balanced_accuracy": mean(hits[true > 0] / true[true > 0]),
-            "f1": mean(2 * hits[true + said > 0] / (true + said)[true + said > 0]),
-            "loss": loss,
-        }
-        return found | (
-            {"auroc": auroc(outcomes["last"], targets == 1)} if "auroc" in self.metrics else {}
-        )
+        found = _classification_metrics(outcomes["predicted"], outcomes["target"]) | {"loss": loss}
+        if "auroc" in self.metrics:
+            found["auroc"] = auroc(outcomes["last"], outcomes["target"] == 1)
+        return found
 
     def describe(self, outputs: Any, rows: int) -> dict[str, Any]:
         """Columns of predictions under the user's labels."""
         outputs = to_numpy(self._checked(outputs, rows)).astype(np.float64)
         if not self.classes:
             return {"prediction": outputs}
-        shares = special.softmax(outputs, axis=1)
+        probabilities = special.softmax(outputs, axis=1)
         return {
-            "prediction": pa.array(self.classes).take(shares.argmax(1)),
-            "probability": shares.max(1),
+            "prediction": pa.array(self.classes).take(probabilities.argmax(1)),
+            "probability": probabilities.max(1),
         }
 
     def columns_in(self, theirs: Sequence[Any]) -> np.ndarray:
@@ -107,16 +104,30 @@ class Supervised(Objective):
         One more entry at the end keeps -1, for no label, as it is.
         """
         known = {str(name): column for column, name in enumerate(theirs)}
-        unknown = iter(range(len(theirs), len(theirs) + len(self.classes)))
-        return np.array(
-            [*(known[n] if (n := str(c)) in known else next(unknown) for c in self.classes), -1]
-        )
+        unknown = itertools.count(len(theirs))
+        names = map(str, self.classes)
+        columns = [known[name] if name in known else next(unknown) for name in names]
+        return np.array([*columns, -1])
 
 
-def auroc(scores: np.ndarray, positive: np.ndarray) -> float:
-    """The chance that a positive outranks a negative, with ties as halves."""
-    others, own = np.sort(scores[~positive]), scores[positive]
-    if not (len(others) and len(own)) or np.isnan(scores).any():
-        return math.nan
-    beaten = sum(int(np.searchsorted(others, own, side).sum()) for side in ("left", "right"))
-    return beaten / (2 * len(others) * len(own))
+def _classification_metrics(predicted: np.ndarray, targets: np.ndarray) -> dict[str, float]:
+    from sklearn.metrics import accuracy_score, f1_score, recall_score
+
+    # This is `balanced_accuracy_score`, without its warning for a class that a split lacks.
+    balanced = recall_score(targets, predicted, labels=np.unique(targets), average="macro")
+    return {
+        "accuracy": float(accuracy_score(targets, predicted)),
+        "balanced_accuracy": float(balanced),
+        "f1": float(f1_score(targets, predicted, average="macro")),
+    }
+
+
+def _regression_metrics(predicted: np.ndarray, targets: np.ndarray) -> dict[str, float]:
+    squared_error = mean((predicted - targets) ** 2)
+    variance = mean((targets - mean(targets)) ** 2)
+    return {
+        "rmse": math.sqrt(squared_error),
+        "mae": mean(np.abs(predicted - targets)),
+        "r2": 1 - squared_error / variance if variance else math.nan,
+        "loss": squared_error,
+    }

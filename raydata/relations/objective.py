@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,16 +16,14 @@ from raydata.core.store.ingestion import Ingestion
 from raydata.formats import named_columns
 from raydata.formats.columns import ids_as_text
 from raydata.formats.ids import number_ids
-from raydata.objectives.base import Job, Objective, Outcomes, Plan, mean, require_shape
-from raydata.objectives.supervised import auroc
+from raydata.objectives.base import Objective, Outcomes, require_shape
+from raydata.objectives.jobs import Job, Plan, TrainedModel
+from raydata.objectives.metrics import auroc, average_precision, mean
 from raydata.relations import inputs
 from raydata.relations.batch import TrainingBatch
 from raydata.relations.config import RelationsConfig
 from raydata.relations.source import head_of
 from raydata.relations.store import RelationStore
-
-if TYPE_CHECKING:
-    from raydata.sweeps.registry.saved import SavedModel
 
 _TRIPLES_AT_ONCE = 1 << 16
 
@@ -34,6 +32,7 @@ class RelationObjective(Objective):
     data: RelationStore
     needs_store = True
     judged_by = ("num_negatives", "negative_sampling", "reverse")
+    split_keys = ("ratios", "seed")
 
     @classmethod
     def given_splits(cls, config: RelationsConfig, run: Ingestion) -> set[str]:
@@ -54,6 +53,10 @@ class RelationObjective(Objective):
             raise ConfigError("A sweep needs negatives. Set `num_negatives` to 1 or more.")
         return "auroc", "average_precision", "accuracy", "loss", "mrr"
 
+    @property
+    def required_methods(self) -> tuple[str, ...]:
+        return ("score_all",) if "mrr" in self.wanted else ()
+
     def size(self, batch: TrainingBatch) -> int:
         return len(batch.targets)
 
@@ -64,12 +67,11 @@ class RelationObjective(Objective):
         return binary_cross_entropy_with_logits(output, batch.targets, reduction="none")
 
     def judge(self, model: Any, batch: TrainingBatch) -> Outcomes:
-        require_shape(output := model(batch), (len(batch.targets),), "a logit for each edge")
+        output = model(batch)
+        require_shape(output, (len(batch.targets),), "a logit for each edge")
         return {"logit": tensors.to_numpy(output), "true": tensors.to_numpy(batch.targets) > 0}
 
     def summarise(self, outcomes: Outcomes) -> dict[str, float]:
-        from raydata.relations.metrics import average_precision
-
         logits, true = outcomes["logit"].astype(np.float64), outcomes["true"]
         loss = mean(np.logaddexp(0, np.where(true, -logits, logits)))
         return {
@@ -90,19 +92,22 @@ class RelationObjective(Objective):
     def kept_shards(self) -> Any:
         return self.data.content["nodes"]
 
-    def score(self, saved: "SavedModel", split: str, job: Job) -> dict[str, float]:
+    def score(self, trained: TrainedModel, split: str, job: Job) -> dict[str, float]:
         """Both models see the same negatives. An edge that one cannot name gets a logit of 0."""
-        bridge, own, parts = _Bridge(self.data, saved), saved.task(), []
+        bridge, objective = _Bridge(self.data, trained), trained.objective()
+        parts = []
         for batch in job.batches(self.data, split):
             known, theirs = bridge.translate(batch)
             rest = batch.targets[~known].numpy() > 0
-            parts += [{"logit": np.zeros(len(rest), np.float32), "true": rest}]
-            parts += [saved.run(own.outcomes, theirs)]
+            parts.append({"logit": np.zeros(len(rest), np.float32), "true": rest})
+            parts.append(trained.run(objective.outcomes, theirs))
         return self.measure(parts) | self.whole_split_metrics(bridge, split, "cpu")
 
-    def plan_predictions(self, saved: "SavedModel", path: str, job: Job) -> Plan:
+    def plan_predictions(self, trained: TrainedModel, path: str, job: Job) -> Plan:
         given = named_columns.read_ids(path, ["source", "relation", "target"], job.ingestion())
-        names, found = ids_as_text(given["relation"]), np.full((3, len(given["source"])), -1)
+        names = ids_as_text(given["relation"])
+        # For each triple, the numbers of its relation, source and target.
+        found = np.full((3, len(names)), -1)
         for number, relation in enumerate(self.data.arrays.relations):
             rows = np.flatnonzero(number_ids(names, pa.array([relation.name], names.type)) == 0)
             ends = [
@@ -110,39 +115,39 @@ class RelationObjective(Objective):
                 for role, kind in (("source", relation.row_type), ("target", relation.column_type))
             ]
             own = np.stack([np.full(len(rows), number), *ends])
-            found[:, rows[(own >= 0).all(0)]] = own[:, (own >= 0).all(0)]
-        if len(lost := np.flatnonzero(found[0] < 0)):
+            known = (own >= 0).all(0)
+            found[:, rows[known]] = own[:, known]
+        lost = np.flatnonzero(found[0] < 0)
+        if len(lost):
             triple = tuple(column[lost[0]].as_py() for column in given.values())
             raise InputError(
                 f"{path}, row {lost[0] + 1}: the model does not know the relation or a node of "
                 f"{triple}. Remove it, or sweep on data that has them."
             )
         table = pa.table(list(given.values()), names=["head", "relation", "tail"])
-        tickets = [
-            (
-                table.take(np.arange(start, stop := min(start + _TRIPLES_AT_ONCE, len(table)))),
-                found[:, start:stop],
-            )
-            for start in range(0, len(table), _TRIPLES_AT_ONCE)
-        ]
-        return functools.partial(self._predict, saved), tickets
+        tickets = []
+        for start in range(0, len(table), _TRIPLES_AT_ONCE):
+            rows = np.arange(start, min(start + _TRIPLES_AT_ONCE, len(table)))
+            tickets.append((table.take(rows), found[:, rows]))  # a slice would pickle all rows
+        return functools.partial(self._predict, trained), tickets
 
-    def _predict(self, saved: "SavedModel", ticket: tuple[pa.Table, np.ndarray]) -> pa.Table:
-        (table, found), logits = ticket, np.empty(len(ticket[0]))
+    def _predict(self, trained: TrainedModel, ticket: tuple[pa.Table, np.ndarray]) -> pa.Table:
+        table, found = ticket
+        logits = np.empty(len(table))
         for number in np.unique(found[0]).tolist():
             own = found[0] == number
             arrays = tensors.to_torch((found[1:, own].T.copy(), np.ones(own.sum(), np.float32)))
             batch = TrainingBatch(*head_of(self.data.arrays.relations[number], False), *arrays)
-            logits[own] = tensors.to_numpy(saved(batch))
+            logits[own] = tensors.to_numpy(trained(batch))
         return table.append_column("probability", pa.array(special.expit(logits)))
 
 
 class _Bridge:
-    """From this store's numbers of nodes and relations to a saved model's."""
+    """From this store's numbers of nodes and relations to a trained model's."""
 
-    def __init__(self, data: RelationStore, saved: "SavedModel") -> None:
-        theirs: RelationStore = saved.data
-        self._saved, self._nodes = saved, []
+    def __init__(self, data: RelationStore, trained: TrainedModel) -> None:
+        theirs: RelationStore = trained.data
+        self._trained, self._nodes = trained, []
         for name, count in data.node_counts.items():
             known = theirs.node_ids(name) if name in theirs.node_counts else 0
             numbers = number_ids(data.node_ids(name), known) if count else np.zeros(0)
@@ -169,7 +174,7 @@ class _Bridge:
         columns = self._nodes[batch.node_type_column]
         scores = batch.targets.new_full((len(known), len(columns)), -math.inf)
         if known.any():
-            found = self._saved.run(lambda model, own: model.score_all(own), theirs).cpu()
+            found = self._trained.run(lambda model, own: model.score_all(own), theirs).cpu()
             scores[known] = found[:, columns].masked_fill(columns < 0, -math.inf).float()
         return scores
 

@@ -2,37 +2,44 @@
 
 import json
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
-from raydata.core.config.functions import identity, load_function
+from raydata.core.config.fingerprints import identity
+from raydata.core.config.functions import load_function
 from raydata.core.io import storage
-from raydata.core.order.positions import BatchSlice, EpochSpec
+from raydata.core.order.positions import BatchSlice
 from raydata.core.store.ingestion import Ingestion
 from raydata.formats.arrays import load_array
 from raydata.formats.reading import list_data
-from raydata.objectives.base import Job, Objective
-
-if TYPE_CHECKING:
-    from raydata.sweeps.registry.saved import SavedModel
+from raydata.objectives.base import Objective
+from raydata.objectives.jobs import Job, TrainedModel
 
 
-def in_order(split: str, batch_size: int) -> EpochSpec:
-    return EpochSpec(
-        split=split, seed=0, global_batch_size=batch_size, shuffle=False, drop_last=False
-    )
-
-
-def shares_of(rows: int, batch_size: int) -> Iterator[BatchSlice]:
+def slices_of(rows: int, batch_size: int) -> Iterator[BatchSlice]:
     for step, start in enumerate(range(0, rows, batch_size)):
         yield BatchSlice(0, step, 0, min(batch_size, rows - start))
+
+
+def tickets_of(store: Any, batch_size: int) -> list[tuple[str, BatchSlice]]:
+    """Every batch of every split."""
+    return [
+        (split, batch_slice)
+        for split, rows in store.splits.items()
+        for batch_slice in slices_of(rows, batch_size)
+    ]
 
 
 class RecordObjective(Objective):
     #: Keys that shape what a model sees, and take effect at ingest.
     shaping: ClassVar[tuple[str, ...]] = (
-        *("feature_map", "features_to_consider", "preprocessing_functions", "iterate_per_row"),
-        *("num_placeholder_tokens_map", "oov_token"),
+        "feature_map",
+        "features_to_consider",
+        "preprocessing_functions",
+        "iterate_per_row",
+        "num_placeholder_tokens_map",
+        "oov_token",
     )
+    split_keys: ClassVar[tuple[str, ...]] = ("split_seed", "test_ratio")
 
     @classmethod
     def given_splits(cls, config: Any, run: Ingestion) -> set[str]:
@@ -52,9 +59,9 @@ class RecordObjective(Objective):
             }
         return carried
 
-    def shaped_for(self, saved: "SavedModel", job: Job) -> Any:
-        """This store, or its files ingested again if the saved model reads them another way."""
-        ours, theirs = self.data.config, saved.data.config
+    def shaped_for(self, trained: TrainedModel, job: Job) -> Any:
+        """This store, or its files ingested again if the trained model reads them another way."""
+        ours, theirs = self.data.config, trained.data.config
         own = {key: getattr(theirs, key) for key in self.shaping}
         current = {key: getattr(ours, key) for key in self.shaping} | self.carry()
         if all(identity(current[key]) == identity(value) for key, value in own.items()):

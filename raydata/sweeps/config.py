@@ -18,10 +18,10 @@ from pydantic import (
 
 from raydata.core.config.base import Config, Location, Names, Ratio, Seed, to_list
 from raydata.core.config.functions import Function, join_reference
-from raydata.sweeps.search.space import Domain, Interval, parse_domain, size_of
+from raydata.sweeps.space import Domain, Interval, parse_domain, size_of
 
-#: Keys of a table's config that a sweep also takes at its top level.
-TABLE_KEYS = ("drop_na", "normalize", "drop_columns")
+#: Keys that are passed on to the data config, if its objective has them among its `sweep_keys`.
+DATA_KEYS = ("drop_na", "normalize", "drop_columns")
 _GATE_KEY = re.compile(r"(min|max)_(train|val|test)_(.+)")
 
 
@@ -101,9 +101,9 @@ class SweepConfig(Config):
     """The alias that the winner may take."""
 
     test_size: Ratio | None = None
-    """The share held out for `test`; 0.2 if the data has no such split."""
+    """The fraction held out for `test`; 0.2 if the data has no such split."""
     val_size: Ratio | None = None
-    """The share held out for `val`; a fifth of the rest if the data has no such split."""
+    """The fraction held out for `val`; a fifth of the rest if the data has no such split."""
     drop_na: bool | None = None
     """Passed on to a table's config."""
     normalize: Literal["minmax", "standard"] | bool | None = None
@@ -143,13 +143,13 @@ class SweepConfig(Config):
     num_workers: PositiveInt = 1
     """DDP workers in each trial."""
     use_gpu: bool | None = None
-    """Give each worker a GPU; by default if the cluster has any."""
+    """Give each worker a GPU; by default if a trial fits the GPUs and torch can use them."""
     cpus_per_worker: Annotated[float, Field(ge=0.1)] | None = None
     """By default 1, or as little as 0.25 if the workers fit no other way."""
     max_concurrent_trials: PositiveInt | None = None
-    """By default as many as fit."""
+    """By default as many as fit. A cluster that autoscales is asked for this many."""
     num_actors: NonNegativeInt | None = None
-    """Decode actors for each worker; by default its share of the CPUs."""
+    """Decode actors for each worker; by default its part of the CPUs."""
     checkpoint_every_steps: PositiveInt | None = None
     """Besides the checkpoints at the end of each epoch and every five minutes."""
     max_failures: NonNegativeInt = 3
@@ -169,16 +169,17 @@ class SweepConfig(Config):
     def _check_keys(cls, values: Any) -> Any:
         if not isinstance(values, Mapping):
             return values
-        short = {key: match for key in values if (match := _GATE_KEY.fullmatch(str(key)))}
-        gates = [
-            {"metric": match[3], "split": match[2], match[1]: values[key]}
-            for key, match in short.items()
+        rest, gates = {}, list(to_list(values.get("gates")))
+        for key, value in values.items():
+            match = _GATE_KEY.fullmatch(str(key))
+            if match is None:
+                rest[key] = value
+                continue
+            bound, split, metric = match.groups()
             # People write `min_test_accuracy: 0` for no gate, even where there is no accuracy.
-            if values[key] is not None
-            and (match[1], match[3], values[key]) != ("min", "accuracy", 0)
-        ]
-        rest = {key: value for key, value in values.items() if key not in short}
-        return cls.named_keys(rest | {"gates": [*to_list(rest.get("gates")), *gates]})
+            if value is not None and (bound, metric, value) != ("min", "accuracy", 0):
+                gates.append({"metric": metric, "split": split, bound: value})
+        return cls.named_keys(rest | {"gates": gates})
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -200,4 +201,10 @@ class SweepConfig(Config):
     @property
     def trial_count(self) -> int:
         points = sum(map(size_of, self.space.values()))
-        return int(min(points, self.num_trials or (points if self.search == "grid" else 20)))
+        default = points if self.search == "grid" else 20
+        return int(min(points, self.num_trials or default))
+
+    @property
+    def splits(self) -> list[str]:
+        """Those that the data must have."""
+        return ["train", "test"] if self.cv_folds else ["train", "val", "test"]

@@ -9,49 +9,57 @@ from raydata.core.progress import Progress
 from raydata.core.store.base import Store
 from raydata.core.store.ingestion import Ingestion
 from raydata.kinds import kind_of, objective_type
-from raydata.sweeps.config import TABLE_KEYS, SweepConfig
+from raydata.objectives.base import Objective
+from raydata.objectives.tabular import Tabular
+from raydata.sweeps.config import DATA_KEYS, SweepConfig
 
-_TEST_SHARE, _VAL_SHARE_OF_REST = 0.2, 0.2
+_TEST_FRACTION, _VAL_FRACTION_OF_REST = 0.2, 0.2
 
 
 def data_config(
     config: SweepConfig, raw: RawConfig, overrides: list[str]
-) -> tuple[type[Store[Any]], Config]:
+) -> tuple[type[Store[Any, Any]], Config]:
     """`overrides` are for a config that has a file of its own."""
     if isinstance(config.data, str | os.PathLike):
         given = read_config(to_location(config.data), overrides)
     else:
         given = raw.inner("data", read_config(config.data).values)
     kind = kind_of(given)
-    passed = {key: value for key in TABLE_KEYS if (value := getattr(config, key)) is not None}
-    if passed and given.values["kind"] != "table":
-        raise ConfigError(f"{raw.place((next(iter(passed)),))}: is only for tables; remove it")
+    objective = objective_type(given.values["kind"])
+    passed = {key: getattr(config, key) for key in DATA_KEYS if getattr(config, key) is not None}
+    for key in passed:
+        if key not in objective.sweep_keys:
+            raise ConfigError(
+                f"{raw.place((key,))}: is not for `kind: {given.values['kind']}`; remove it"
+            )
     data = RawConfig(given.values | passed, given.origin, given.lines).build(kind.config_type)
-    if config.cv_folds and getattr(data, "split_key", None):
-        raise ConfigError(
-            "Folds would not keep the groups of `split_key` together. Remove `cv_folds`."
-        )
+    if config.cv_folds and issubclass(objective, Tabular):
+        objective.check_folds(data)
+    changes = objective.with_ratios(data, *_ratios(config, objective, data))
+    changes = {key: value for key, value in changes.items() if value != getattr(data, key)}
+    with_splits = RawConfig(data.given() | changes, given.origin, given.lines)
+    return kind, with_splits.build(kind.config_type)
 
-    task = objective_type(data.kind)
-    found = task.given_splits(data, Ingestion("", 0, Progress(False)))
-    for split in found & {"val", "test"}:
+
+def _ratios(config: SweepConfig, objective: type[Objective], data: Config) -> tuple[float, float]:
+    """The fractions to hold out for `val` and `test`: the sweep's, the data's, or the usual."""
+    given = objective.given_splits(data, Ingestion("", 0, Progress(False)))
+    for split in given & {"val", "test"}:
         if getattr(config, f"{split}_size"):
             raise ConfigError(
                 f"The data's splits are given, and stay as they are. Remove `{split}_size`."
             )
-    val, test = task.ratios(data)
-    test = config.test_size or test or (0 if "test" in found else _TEST_SHARE)
-    needs_val = "val" not in found and not config.cv_folds
-    val = config.val_size or val or round(_VAL_SHARE_OF_REST * (1 - test), 9) * needs_val
-    changes = task.with_ratios(data, val, test)
-    changes = {key: value for key, value in changes.items() if value != getattr(data, key)}
-    return kind, RawConfig(data.given() | changes, given.origin, given.lines).build(
-        kind.config_type
-    )
+    val, test = objective.ratios(data)
+    val, test = config.val_size or val, config.test_size or test
+    if not test and "test" not in given:
+        test = _TEST_FRACTION
+    if not val and "val" not in given and not config.cv_folds:
+        val = round(_VAL_FRACTION_OF_REST * (1 - test), 9)
+    return val, test
 
 
-def require_splits(data: Store[Any], config: SweepConfig) -> None:
-    for split in ("train", "test", *["val"] * (not config.cv_folds)):
+def require_splits(data: Store[Any, Any], config: SweepConfig) -> None:
+    for split in config.splits:
         if not data.splits.get(split):
             raise ConfigError(
                 f"A sweep needs a {split} split, and the data has only {', '.join(data.splits)}. "

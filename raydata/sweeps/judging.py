@@ -5,50 +5,52 @@ import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from ray import cloudpickle
+
 from raydata.core.cluster.nodes import works_here
 from raydata.core.cluster.tasks import run_on_worker
 from raydata.core.errors import RaydataError, RunError, suggest
 from raydata.core.io import storage
-from raydata.core.store.base import FORMAT_VERSION
-from raydata.objectives.base import Incomparable, Job
+from raydata.objectives.base import Incomparable
+from raydata.objectives.jobs import Job
+from raydata.sweeps.budget import SLIVER
 from raydata.sweeps.config import Gate
 from raydata.sweeps.registry import saved
 from raydata.sweeps.registry.client import Registry
 from raydata.sweeps.registry.saved import Files, SavedModel
-from raydata.sweeps.search.tuning import describe, run_trial
+from raydata.sweeps.train import estimators
+from raydata.sweeps.train.running import finish_trial
 from raydata.sweeps.train.trials import BEST, Setting, Trial, plain
 
 T = TypeVar("T")
 
-_SPLIT_KEYS = (
-    "split_seed",
-    "split_key",
-    "group_pattern",
-    "test_size",
-    "test_ratio",
-    "ratios",
-    "seed",
-)
-
 
 def choose_winner(trials: list[Trial], scratch: str) -> Trial:
     """The best on validation data. One that was stopped early is first trained to the end."""
-    goal = trials[0].setting.goal
     while True:
-        scored = [(trial, best) for trial in trials if (best := trial.read().best(goal))]
-        if not scored:
-            failed = next((trial for trial in trials if trial.read().error), None)
-            if failed is None:
-                raise RunError("No trial finished an epoch in time. Raise `time_budget_seconds`.")
-            raise RunError(
-                f"No trial succeeded. The first, {describe(failed)}\n{failed.read().error}"
-            )
-        winner = max(scored, key=lambda pair: goal.merit(pair[1]["val"]))[0]
+        merits = {}
+        for number, trial in enumerate(trials):
+            if best := trial.read().best(trial.setting.goal):
+                merits[number] = trial.setting.goal.merit(best["val"])
+        if not merits:
+            raise _no_winner(trials)
+        winner = trials[max(merits, key=lambda number: merits[number])]
         if winner.read().status == "done":
             return winner
-        _away_from_head(functools.partial(run_trial, winner, scratch), cpus=0.01)
-        if winner.read().status not in ("done", "failed"):
+        _away_from_head(functools.partial(finish_trial, winner, scratch), cpus=SLIVER)
+        record = winner.read()
+        if record.starved:
+            raise RunError(f"The winner cannot be trained to the end: {record.error}.")
+        if record.status not in ("done", "failed"):
             raise RunError("The winner's training was interrupted. Run the sweep again.")
+
+
+def _no_winner(trials: list[Trial]) -> RunError:
+    for trial in trials:
+        if error := trial.read().error:
+            details = f"\n{error}" if "\n" in error.strip() else ""
+            return RunError(f"No trial succeeded. The first, {trial.describe()}{details}")
+    return RunError("No trial finished an epoch in time. Raise `time_budget_seconds`.")
 
 
 def _away_from_head(work: Callable[[], T], cpus: float = 1, gpus: int = 0) -> T:
@@ -57,11 +59,7 @@ def _away_from_head(work: Callable[[], T], cpus: float = 1, gpus: int = 0) -> T:
 
 
 def _fitted(trial: Trial) -> bytes:
-    from ray import cloudpickle
-
-    from raydata.sweeps.train.estimators import fit
-
-    return bytes(cloudpickle.dumps(fit(trial).estimator))
+    return bytes(cloudpickle.dumps(estimators.fit(trial).estimator))
 
 
 def bundle(winner: Trial, facts: dict[str, Any]) -> Files:
@@ -70,16 +68,17 @@ def bundle(winner: Trial, facts: dict[str, Any]) -> Files:
         trained = {saved.WEIGHTS: storage.read_bytes(winner.path(BEST))}
     else:
         trained = {saved.ESTIMATOR: _away_from_head(functools.partial(_fitted, winner))}
-    facts = {"format_version": FORMAT_VERSION, "name": config.name, "seed": config.seed, **facts}
+    facts = {"name": config.name, "seed": config.seed, **facts}
     facts |= {"batch_size": winner.batch_size, "exclude_seen": config.exclude_seen}
-    return saved.pack(winner.task, winner.recipe, trained, facts)
+    return saved.pack(winner.objective, winner.recipe, trained, facts)
 
 
 def _score(setting: Setting, model: SavedModel, splits: list[str], job: Job) -> dict[str, Any]:
     if model.data.kind != setting.data.kind:
         raise Incomparable(f"it is a model for {model.data.kind}")
     model.to("cuda" if setting.budget.use_gpu else "cpu")
-    return {split: setting.task(setting.data).score(model, split, job) for split in splits}
+    objective = setting.objective(setting.data)
+    return {split: objective.score(model, split, job) for split in splits}
 
 
 def score(setting: Setting, model: SavedModel, splits: list[str], scratch: str) -> dict[str, Any]:
@@ -89,18 +88,19 @@ def score(setting: Setting, model: SavedModel, splits: list[str], scratch: str) 
     return dict(plain(_away_from_head(work, gpus=int(setting.budget.use_gpu))))
 
 
+def format_metric(value: float | None) -> str:
+    return "NaN" if value is None else f"{value:.4f}"
+
+
 def check_gate(gate: Gate, metrics: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    if gate.metric not in (found := metrics[gate.split]):
+    found = metrics[gate.split]
+    if gate.metric not in found:
         raise RunError(f"A gate names the metric {gate.metric!r}; {suggest(gate.metric, found)}")
     value = found[gate.metric]
-    low, high = (
-        -math.inf if gate.min is None else gate.min,
-        math.inf if gate.max is None else gate.max,
-    )
-    return gate.model_dump() | {
-        "value": value,
-        "passed": value is not None and low <= value <= high,
-    }
+    low = -math.inf if gate.min is None else gate.min
+    high = math.inf if gate.max is None else gate.max
+    passed = value is not None and low <= value <= high
+    return gate.model_dump() | {"value": value, "passed": passed}
 
 
 def describe_gate(gate: dict[str, Any]) -> str:
@@ -109,8 +109,28 @@ def describe_gate(gate: dict[str, Any]) -> str:
         for key, word in (("min", "least"), ("max", "most"))
         if gate[key] is not None
     )
-    value = "NaN" if gate["value"] is None else f"{gate['value']:.4f}"
+    value = format_metric(gate["value"])
     return f"{gate['split']} {gate['metric']} is {value}, and must be {bounds}"
+
+
+def _compare(
+    setting: Setting, registry: Registry, holder: int, test: dict[str, Any], scratch: str
+) -> dict[str, Any]:
+    """The decision, for a candidate with these `test` metrics."""
+    goal = setting.goal
+    rival = registry.load(setting.config.name, holder)
+    if not storage.is_folder(rival.facts["store"]):  # moved, with the sweep's folder
+        rival = SavedModel(rival.files, holder, setting.data.uri)
+    theirs = score(setting, rival, ["test"], scratch)["test"]
+    then, now = rival.data.config, setting.data.config
+    split_keys = setting.objective(setting.data).split_keys
+    return {
+        "promoted": goal.merit(test) >= goal.merit(theirs),
+        "holder_test": theirs,
+        "split_changed": [key for key in split_keys if getattr(then, key) != getattr(now, key)],
+        "reason": f"its test {goal.metric} is {format_metric(test[goal.metric])}, against "
+        f"{format_metric(theirs[goal.metric])} for version {holder}",
+    }
 
 
 def contest(
@@ -122,35 +142,20 @@ def contest(
         return {"promoted": False, "reason": f"its test {goal.metric} is NaN"}
     while True:
         holder = registry.holder(name, alias)
-        found: dict[str, Any] = {"holder": holder}
-        if holder is None or holder == version:
-            found["reason"] = "it had the alias already" if holder else "no version had the alias"
+        decision: dict[str, Any] = {"holder": holder, "promoted": True}
+        if holder is None:
+            decision["reason"] = "no version had the alias"
+        elif holder == version:
+            decision["reason"] = "it had the alias already"
         else:
             try:
-                rival = registry.load(name, holder)
-                if not storage.is_folder(rival.facts["store"]):  # moved, with the sweep's folder
-                    rival = SavedModel(rival.files, holder, setting.data.uri)
-                found["holder_test"] = theirs = score(setting, rival, ["test"], scratch)["test"]
-                better = goal.merit(theirs) > goal.merit(test)
+                decision |= _compare(setting, registry, holder, test, scratch)
             except Exception as error:  # its code is the user's, and may raise anything
                 cause = str(error) if isinstance(error, RaydataError) else repr(error)
-                reason = (
+                decision["promoted"] = False
+                decision["reason"] = (
                     f"version {holder} cannot be scored on this data: {cause.rstrip('.')}. "
                     f"To replace it anyway, run `raydata models {name}@{alias} --promote {version}`"
                 )
-                return found | {"promoted": False, "reason": reason}
-            then, now = rival.data.config, setting.data.config
-            found["split_changed"] = [
-                k for k in _SPLIT_KEYS if getattr(then, k, None) != getattr(now, k, None)
-            ]
-            figures = (
-                f"{own[goal.metric]:.4f}" if own[goal.metric] is not None else "NaN"
-                for own in (test, theirs)
-            )
-            found["reason"] = "its test {} is {}, against {} for version {}".format(
-                goal.metric, *figures, holder
-            )
-            if better:
-                return found | {"promoted": False}
-        if registry.promote(name, alias, version, expected=holder):
-            return found | {"promoted": True}
+        if not decision["promoted"] or registry.promote(name, alias, version, expected=holder):
+            return decision

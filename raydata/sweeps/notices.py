@@ -20,12 +20,13 @@ class Notifier:
             return
         try:
             import apprise
-        except ImportError:
-            raise ConfigError("`notify` needs Apprise. Install raydata[notify].") from None
+        except ImportError as error:
+            raise ConfigError("`notify` needs Apprise. Install raydata[notify].") from error
         # Its messages quote URLs and the servers' replies.
         logging.getLogger("apprise").propagate = False
         for number, url in enumerate(self.urls, 1):
-            if not (service := apprise.Apprise()).add(url):
+            service = apprise.Apprise()
+            if not service.add(url):
                 raise ConfigError(
                     f"Entry {number} of `notify` ({scheme_of(url)}) is not an Apprise URL. Fix it."
                 )

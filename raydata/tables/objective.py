@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raydata.core.errors import InputError
+from raydata.core.errors import ConfigError, InputError
 from raydata.core.loader import tensors
 from raydata.core.store.chunks import ChunkReader, decode_schema
 from raydata.core.store.ingestion import Ingestion
@@ -17,14 +17,12 @@ from raydata.formats.columns import array_of, is_list, lengths_of
 from raydata.formats.files import ReadOptions, detect
 from raydata.formats.options import match_column
 from raydata.formats.reading import Work, list_data
-from raydata.objectives.base import Incomparable, Job, Plan
-from raydata.objectives.supervised import Supervised
+from raydata.objectives.base import Incomparable
+from raydata.objectives.jobs import Job, Plan, TrainedModel
+from raydata.objectives.tabular import Tabular
 from raydata.tables.config import TableConfig
 from raydata.tables.ingest import tidy_columns
 from raydata.tables.store import TableStore
-
-if TYPE_CHECKING:
-    from raydata.sweeps.registry.saved import SavedModel
 
 _ROWS_AT_ONCE = 8192
 
@@ -38,8 +36,17 @@ def _slices(table: pa.Table) -> Iterator[pa.Table]:
     return (table.slice(at, _ROWS_AT_ONCE) for at in range(0, table.num_rows, _ROWS_AT_ONCE))
 
 
-class TableObjective(Supervised):
+class TableObjective(Tabular):
     data: TableStore
+    split_keys = ("split_seed", "split_key", "test_size")
+    sweep_keys = ("drop_na", "normalize", "drop_columns")
+
+    @classmethod
+    def check_folds(cls, config: TableConfig) -> None:
+        if config.split_key:
+            raise ConfigError(
+                "Folds would not keep the groups of `split_key` together. Remove `cv_folds`."
+            )
 
     @classmethod
     def given_splits(cls, config: TableConfig, run: Ingestion) -> set[str]:
@@ -59,7 +66,8 @@ class TableObjective(Supervised):
         return self.data.classes
 
     def targets(self, batch: Any) -> Any:
-        if not (classes := self.classes) or isinstance(classes[0], str):
+        classes = self.classes
+        if not classes or isinstance(classes[0], str):
             return batch["target"]
         values = tensors.to_numpy(batch["target"])
         columns = np.searchsorted(classes, values)
@@ -67,27 +75,25 @@ class TableObjective(Supervised):
         return np.where(known, columns, len(classes))
 
     def arrays(self, split: str) -> dict[str, np.ndarray]:
-        """A whole split as one batch of NumPy values."""
         preprocess = self.data.preprocessing
         parts = [(preprocess(rows), self.data.targets(rows)) for rows in _tables(self.data, split)]
         features, targets = map(np.concatenate, zip(*parts, strict=True))
         return {"features": features, "target": targets}
 
-    def translate(self, saved: "SavedModel", split: str, job: Job) -> Iterator[Any]:
-        theirs: TableStore = saved.data
+    def translate(self, trained: TrainedModel, split: str, job: Job) -> Iterator[Any]:
+        theirs: TableStore = trained.data
         if (theirs.task, theirs.config.target) != (self.data.task, self.data.config.target):
             raise Incomparable(f"it does {theirs.task} on {theirs.config.target!r}")
         classes = theirs.classes
-        for rows in self._rows_with(
-            split, [step["column"] for step in theirs.preprocessing.steps], job
-        ):
+        columns = [step["column"] for step in theirs.preprocessing.steps]
+        for rows in self._rows_with(split, columns, job):
             targets = self.data.targets(rows)
             if classes:
                 targets = self.columns_in(classes)[self.targets({"target": targets})]
             if classes and not isinstance(classes[0], str):  # integer classes keep their values
                 targets = np.append(classes, classes[-1] + 1).take(targets, mode="clip")
             batch = {"features": theirs.preprocessing(rows), "target": targets}
-            yield tensors.to_torch(batch) if saved.is_torch else batch
+            yield tensors.to_torch(batch) if trained.is_torch else batch
 
     def _rows_with(self, split: str, columns: list[str], job: Job) -> Iterator[pa.Table]:
         """A split's rows, read again from the files if it takes columns that are now dropped."""
@@ -98,36 +104,38 @@ class TableObjective(Supervised):
             return
         # Dropped columns feed the split's hash too, so these are the same rows.
         wider = job.ingest(self.data, drop_columns=dropped, drop_na=False)
-        needed = decode_schema(self.data.content["splits"][split]["schema"]).names
+        required = []
+        if config.drop_na:
+            required = decode_schema(self.data.content["splits"][split]["schema"]).names
         for rows in _tables(wider, split):
-            for name in needed if config.drop_na else ():
+            for name in required:
                 column = array_of(rows, name)
-                rows = rows.filter(
-                    lengths_of(column) > 0 if is_list(column.type) else pc.is_valid(column)
-                )
+                present = lengths_of(column) > 0 if is_list(column.type) else pc.is_valid(column)
+                rows = rows.filter(present)
             yield rows
 
-    def plan_predictions(self, saved: "SavedModel", path: str, job: Job) -> Plan:
+    def plan_predictions(self, trained: TrainedModel, path: str, job: Job) -> Plan:
         config, run, steps = self.data.config, job.ingestion(), self.data.preprocessing.steps
-        files, used = named_columns.files_of(path, run), [step["column"] for step in steps]
+        files = named_columns.files_of(path, run)
+        used = [step["column"] for step in steps]
         hints = (*used, config.target, *config.drop_columns)
         first = detect(files[0], ReadOptions(options=config.text, hints=hints))
         names = list(first.dialect.columns) if first.dialect else []
         numbers = {match_column(step["column"], names) for step in steps if "fill" in step}
         types = {n: t for n, t in config.text.types.items() if match_column(n, names)}
-        wants = ReadOptions(
+        options = ReadOptions(
             options=config.text.model_copy(update={"types": types}),
             ids=tuple(name for name in names if name not in numbers),
             hints=hints,
         )
-        plan = named_columns.plan_reading(run, files, wants).plan()
+        plan = named_columns.plan_reading(run, files, options).plan()
         job.rejected += run.rejected
-        return functools.partial(self._predict, saved, wants), plan
+        return functools.partial(self._predict, trained, options), plan
 
-    def _predict(self, saved: "SavedModel", wants: ReadOptions, work: Work) -> pa.Table:
+    def _predict(self, trained: TrainedModel, options: ReadOptions, work: Work) -> pa.Table:
         """Each row keeps the columns that are no features, such as its id."""
         results, preprocess = [], self.data.preprocessing
-        for block in named_columns.read_work(wants, work):
+        for block in named_columns.read_work(options, work):
             names = block.table.column_names
             used = {match_column(step["column"], names) for step in preprocess.steps}
             for rows in _slices(block.table):
@@ -135,8 +143,8 @@ class TableObjective(Supervised):
                 try:
                     batch = {"features": preprocess(pa.table(tidy_columns(raw, block.data.uri)))}
                 except InputError as error:
-                    raise InputError(f"{block.data.uri}: {error}") from None
-                output = saved(tensors.to_torch(batch) if saved.is_torch else batch)
+                    raise InputError(f"{block.data.uri}: {error}") from error
+                output = trained(tensors.to_torch(batch) if trained.is_torch else batch)
                 found = self.describe(output, rows.num_rows)
                 kept = {f"input_{n}" if n in found else n: rows[n] for n in names if n not in used}
                 results.append(pa.table(kept | found))

@@ -13,11 +13,12 @@ import pandas as pd
 import pytest
 from helpers import COMMAND, alive, cli, descendants, wait_for
 from sklearn import datasets, metrics
-from sweep_cases import family, sweep, tree, write_rows
+from sweep_cases import cpus_held, family, sweep, tree, write_rows
 
 import raydata
+from raydata.sweeps.train import running
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]
 TUNE = Path(__file__).parents[2] / "tune"
 GOOD = {"tree": tree(max_depth=[1, 2])}
 POOR = {"guess": family("sklearn.dummy", "DummyClassifier")}
@@ -206,6 +207,17 @@ def test_a_time_budget_ends_the_search(rows, tmp_path):
     report = sweep(rows, tmp_path / "out", space, search="grid", time_budget_seconds=12)
     assert report["promoted"]
     assert len(report["trials"]) < 40
+
+
+def test_a_search_that_gets_no_cpu_ends_and_goes_on_once_there_is_one(rows, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch, cpus_held(1.5):
+        patch.setenv("RAYDATA_WAIT_SECONDS", "1")
+        patch.setattr(running, "_LATE_SECONDS", 1)
+        with pytest.raises(raydata.RunError, match="needs 1 CPUs, and the cluster had no room"):
+            sweep(rows, tmp_path / "out", GOOD)
+    report = sweep(rows, tmp_path / "out", GOOD)
+    assert [trial["status"] for trial in report["trials"]] == ["done", "done"]
+    assert not report["warnings"]
 
 
 @pytest.fixture

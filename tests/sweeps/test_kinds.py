@@ -11,9 +11,11 @@ from sweep_cases import family, sweep
 import raydata
 from raydata.demo.videos import write_videos
 from raydata.kinds import objective_type
-from raydata.objectives.base import Job
+from raydata.objectives.jobs import Job
 
-pytestmark = pytest.mark.usefixtures("cluster")
+
+def sweeps(test):
+    return pytest.mark.slow(pytest.mark.usefixtures("cluster")(test))
 
 
 def promoted(data, folder, name, grid, package="raydata.models", **options):
@@ -30,6 +32,7 @@ def rescored(saved, config, folder, wanted=()):
     )
 
 
+@sweeps
 def test_clips(tmp_path):
     write_videos(str(tmp_path / "videos"), per_class=16)
     data = {"kind": "video", "index_paths": tmp_path / "videos", "size": [24, 32], "clip_len": 4}
@@ -60,6 +63,7 @@ def cycles(users=300, items=40):
     ]
 
 
+@sweeps
 def test_sequences(tmp_path):
     data = {"kind": "sequences", "data_folder": write_jsonl(tmp_path / "a.jsonl", cycles())}
     data |= {"user_id_field": "user", "min_sequence_length": 3, "sequence_length": 12}
@@ -96,8 +100,8 @@ def test_ranking_metrics_are_those_of_a_plain_sort(tmp_path):
             item for item in scores[row].argsort(descending=True).tolist() if item not in barred
         ]
         ranks.append(order.index(answer) + 1)
-    task, ranks = objective_type("sequences")(store), np.array(ranks)
-    found = task.measure([task.outcomes(lambda _: scores, (inputs, targets))])
+    objective, ranks = objective_type("sequences")(store), np.array(ranks)
+    found = objective.measure([objective.outcomes(lambda _: scores, (inputs, targets))])
     assert found["recall@10"] == np.mean(ranks <= 10) > 0
     assert found["ndcg@10"] == pytest.approx(np.mean((ranks <= 10) / np.log2(ranks + 1)))
 
@@ -108,7 +112,8 @@ def test_a_models_window_does_not_decide_which_items_it_is_judged_on(tmp_path):
     store = ingest(data | {"test_ratio": 0.5}, tmp_path / "s")
     views = (objective_type("sequences")(store.with_options(sequence_length=n)) for n in (2, 30))
     short, long = (
-        epoch(task.for_evaluation, 50, split="test")[0][1].labels["items"] for task in views
+        epoch(objective.for_evaluation, 50, split="test")[0][1].labels["items"]
+        for objective in views
     )
     assert torch.equal(short, long)
     assert len(short) == store.splits["test"]
@@ -131,6 +136,7 @@ def test_sasrec_sees_neither_later_items_nor_other_rows(tmp_path):
     assert not torch.allclose(model(whole), together)
 
 
+@sweeps
 def test_graph_nodes(tmp_path):
     rng = np.random.default_rng(0)
     nodes = pd.DataFrame({"id": [f"n{n}" for n in range(300)], "side": ["even", "odd"] * 150})
@@ -159,6 +165,7 @@ def test_graph_nodes(tmp_path):
     assert rescored(saved, data | {"test_ratio": 0.2}, tmp_path) == pytest.approx(test, 1e-4)
 
 
+@sweeps
 def test_graph_edges_of_two_types_without_features(tmp_path):
     rng = np.random.default_rng(0)
     users, films = rng.integers(30, size=(2, 900))
@@ -179,6 +186,7 @@ def test_graph_edges_of_two_types_without_features(tmp_path):
     assert found == pytest.approx([1, 5], abs=1)
 
 
+@sweeps
 def test_relations(tmp_path):
     triples = [
         (f"n{a}", "same" if (a - b) % 4 == 0 else "next", f"n{b}")
@@ -208,6 +216,7 @@ def test_relations(tmp_path):
     assert again["auroc"] > 0.93
 
 
+@sweeps
 def test_items(tmp_path):
     data = items_config(tmp_path / "raw")
     with pytest.raises(raydata.ConfigError, match="needs a `loss` method"):

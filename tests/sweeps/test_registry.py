@@ -45,6 +45,7 @@ def server(tmp_path):
             process.kill()
 
 
+@pytest.mark.slow
 def test_a_server_keeps_the_runs_and_the_model(server, cluster, tmp_path):
     from mlflow import MlflowClient
 
@@ -72,6 +73,7 @@ def versions(path, count):
     return own
 
 
+@pytest.mark.slow
 def test_of_many_who_saw_the_same_holder_one_moves_the_alias(tmp_path):
     own = versions(tmp_path / "r.db", 6)
     with ThreadPoolExecutor(6) as threads:
@@ -82,6 +84,7 @@ def test_of_many_who_saw_the_same_holder_one_moves_the_alias(tmp_path):
     assert own.holder("m", "live") == won.index(True) + 1
 
 
+@pytest.mark.slow
 def test_a_dead_process_does_not_hold_the_lock_for_ever(tmp_path, monkeypatch):
     own = versions(tmp_path / "r.db", 1)
     own._client.create_registered_model("m.lock", {"owner": "gone"})
@@ -92,3 +95,14 @@ def test_a_dead_process_does_not_hold_the_lock_for_ever(tmp_path, monkeypatch):
 def test_credentials_are_taken_out_of_urls():
     text = "at postgresql://me:p/w@x@db/x and https://host/a?sig=abc&page=2"
     assert redact(text) == "at postgresql://...@db/x and https://host/a?sig=...&page=2"
+
+
+@pytest.mark.parametrize("given", ["models.db", "sqlite:///models.db", "file://{}/models"])
+def test_a_registry_in_a_jobs_temporary_folder_is_refused(given, tmp_path, monkeypatch):
+    folder = tmp_path / "runtime_resources/working_dir_files/_ray_pkg_0"
+    folder.mkdir(parents=True)
+    monkeypatch.chdir(folder)
+    rows = write_rows(tmp_path / "rows.csv")
+    with pytest.raises(raydata.ConfigError, match=r"temporary working folder.*Set registry_uri"):
+        sweep(rows, tmp_path / "out", {"t": tree()}, registry_uri=given.format(folder))
+    assert not (tmp_path / "out").exists()

@@ -12,9 +12,10 @@ from sweep_cases import tree
 
 import raydata
 from raydata.core.cluster.nodes import Nodes
-from raydata.core.config.functions import identity, load_function
-from raydata.sweeps.search.budget import plan_budget
-from raydata.sweeps.search.space import OptunaPoints, grid_points, parse_domain, random_points
+from raydata.core.config.fingerprints import identity
+from raydata.core.config.functions import load_function
+from raydata.sweeps.budget import Demand, plan_budget
+from raydata.sweeps.space import OptunaPoints, grid_points, parse_domain, random_points
 
 
 def config(**options):
@@ -87,11 +88,13 @@ def test_short_keys_become_gates():
     st.lists(st.tuples(st.integers(0, 16), st.integers(0, 2)), min_size=1, max_size=4),
     st.integers(1, 8),
     st.sampled_from([None, 0.5, 1, 3]),
+    st.booleans(),
 )
-def test_a_budget_never_reserves_more_than_there_is(sizes, workers, cpus):
+def test_a_budget_never_reserves_more_than_there_is(sizes, workers, cpus, use_gpu):
     nodes = [Nodes(*size) for size in sizes]
+    demand = Demand(config(num_workers=workers, cpus_per_worker=cpus), True, use_gpu)
     try:
-        budget = plan_budget(config(num_workers=workers, cpus_per_worker=cpus), True, nodes)
+        budget = plan_budget(demand, nodes)
     except raydata.ConfigError as error:
         assert f"A trial needs {workers} x" in str(error)
         return
@@ -100,11 +103,22 @@ def test_a_budget_never_reserves_more_than_there_is(sizes, workers, cpus):
     assert budget.concurrent_trials * workers * budget.use_gpu <= sum(node.gpus for node in nodes)
 
 
+@pytest.mark.parametrize("wanted", [2, 7, 99])
+def test_a_cluster_that_can_grow_is_asked_for_more_trials_and_still_runs_one(wanted):
+    options = config(num_workers=2, max_concurrent_trials=wanted, num_trials=99)
+    demand = Demand(options, any_torch=True, use_gpu=False)
+    assert plan_budget(demand, [Nodes(2, 0)]).concurrent_trials == 1
+    budget = plan_budget(demand, [Nodes(2, 0)], can_grow=True)
+    assert budget.concurrent_trials == wanted
+    assert 0 < wanted * budget.trial_cpus <= 2 - 2 * budget.worker_cpus
+
+
 def test_what_can_never_fit_is_refused_with_the_sums():
+    large = Demand(config(num_workers=2, cpus_per_worker=3), any_torch=True, use_gpu=False)
     with pytest.raises(raydata.ConfigError, match=r"2 x 3 = 6 CPUs.* 8 CPUs .* most 2 CPUs on a"):
-        plan_budget(config(num_workers=2, cpus_per_worker=3), True, [Nodes(2, 0, 4)])
+        plan_budget(large, [Nodes(2, 0, 4)])
     with pytest.raises(raydata.ConfigError, match=r"and 1 GPUs.*use_gpu: false"):
-        plan_budget(config(use_gpu=True), True, [Nodes(2, 0)])
+        plan_budget(Demand(config(), any_torch=True, use_gpu=True), [Nodes(2, 0)])
 
 
 def test_numpy_values_become_plain_ones_and_a_bad_url_is_not_quoted():

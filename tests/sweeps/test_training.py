@@ -1,15 +1,18 @@
 """Torch trials on Ray Train workers."""
 
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
-from sweep_cases import family, sweep, tree, write_rows
+from helpers import wait_for
+from sweep_cases import cpus_held, family, sweep, tree, write_rows
 
 import raydata
+from raydata.sweeps.train import trials
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]
 TUNE = Path(__file__).parents[2] / "tune"
 
 
@@ -22,12 +25,18 @@ def probe(**grid):
     return {"probe": family("sweep_models", "Probe", lr=0.03, **grid)}
 
 
-def test_a_kill_or_a_stop_changes_no_weight_and_metrics_are_exact_across_ranks(rows, tmp_path):
+def test_a_kill_or_a_stop_changes_no_weight_and_metrics_are_exact_across_ranks(
+    rows, tmp_path, monkeypatch
+):
+    """The run that is killed goes through Train's public API alone, as on a later Ray."""
     options = {"num_workers": 2, "epochs": 3, "global_batch_size": 32, "checkpoint_every_steps": 4}
     states, steps = [], []
     for fault in (None, "kill", "stop"):
         out, marker = tmp_path / f"out-{fault}", tmp_path / f"steps-{fault}"
-        report = sweep(rows, out, probe(fault=fault, marker=str(marker)), **options)
+        with monkeypatch.context() as patch:
+            if fault == "kill":
+                patch.setattr(trials, "SHORTCUT_VERSIONS", ())
+            report = sweep(rows, out, probe(fault=fault, marker=str(marker)), **options)
         (checkpoint,) = out.glob("trials/*/checkpoint.pt")
         states.append(torch.load(checkpoint, weights_only=True))
         steps.append(marker.stat().st_size)
@@ -41,6 +50,32 @@ def test_a_kill_or_a_stop_changes_no_weight_and_metrics_are_exact_across_ranks(r
         torch.testing.assert_close(states[0]["model"], state["model"], rtol=0, atol=0)
         assert states[0]["history"] == state["history"]
     assert states[0]["loader"]["epoch"] == 3
+
+
+@pytest.mark.oldest_ray
+def test_a_trial_waits_for_room_and_outlives_a_killed_worker(rows, tmp_path):
+    out, marker = tmp_path / "out", tmp_path / "steps"
+    space = probe(fault="kill", marker=str(marker))
+    options = {"epochs": 2, "global_batch_size": 32, "checkpoint_every_steps": 4}
+
+    def waiting():
+        return any("no room" in path.read_text() for path in out.glob("trials/*/progress.json"))
+
+    with ThreadPoolExecutor(1) as thread:
+        with cpus_held(1.5):
+            running = thread.submit(sweep, rows, out, space, **options)
+            wait_for(lambda: running.done() or waiting(), 120)
+            assert not marker.exists()
+        report = running.result()
+    (trial,) = report["trials"]
+    assert (trial["status"], trial["error"], report["promoted"]) == ("done", None, True)
+    assert marker.stat().st_size == 2 * (report["splits"]["train"] // 32) + 2
+
+
+def test_a_trial_that_gets_no_workers_ends_with_the_time_budget(rows, tmp_path):
+    message = r"No trial succeeded.* it needs .* CPUs, and the cluster had no room in time"
+    with cpus_held(1.5), pytest.raises(raydata.RunError, match=message):
+        sweep(rows, tmp_path / "out", probe(), time_budget_seconds=15)
 
 
 def test_faulty_trials_are_reported_and_families_of_both_flavours_compete(rows, tmp_path):

@@ -4,6 +4,7 @@ import contextlib
 import json
 import logging
 import os
+import re
 import tempfile
 import time
 import uuid
@@ -15,30 +16,15 @@ from filelock import FileLock
 
 from raydata.core.errors import ConfigError, RunError, StoreError, suggest
 from raydata.core.io import storage
-from raydata.core.io.secrets import expand, redact
+from raydata.core.io.secrets import redact
 from raydata.core.order.hashing import checksum
 from raydata.sweeps.config import check_name
+from raydata.sweeps.registry.locating import DATABASE, SQLITE, registry_uri, sqlite_file
 from raydata.sweeps.registry.saved import ESTIMATOR, WEIGHTS, Files, SavedModel
 
-DATABASE = "mlflow.db"
-_SQLITE = "sqlite:///"
 #: The lock is held for two writes, so one this old belongs to a process that died.
 _STALE_LOCK_SECONDS = 60
 _TRIAL, _ELIGIBLE = "raydata.trial", "raydata.passed_gates"
-
-
-def registry_uri(given: str, base: str | None = None) -> str:
-    """A URI from a URI, a SQLite file, or a sweep's output folder."""
-    given = expand(given, "registry_uri")
-    if "://" in given.removeprefix(_SQLITE) or given.startswith("databricks"):
-        return given
-    path = storage.absolute(given.removeprefix(_SQLITE), base)
-    is_file = given.startswith(_SQLITE) or path.endswith((".db", ".sqlite", ".sqlite3"))
-    return _SQLITE + (path if is_file else storage.join(path, DATABASE))
-
-
-def _sqlite_file(uri: str) -> str:
-    return uri.removeprefix(_SQLITE).partition("?")[0]
 
 
 def split_reference(model: str) -> tuple[str, str | None]:
@@ -46,7 +32,7 @@ def split_reference(model: str) -> tuple[str, str | None]:
     try:
         return check_name(name), which or None
     except ValueError as error:
-        raise ConfigError(f"{error}.") from None
+        raise ConfigError(f"{error}.") from error
 
 
 def find_registry(name: str, given: str | os.PathLike[str] | None) -> "Registry":
@@ -55,9 +41,9 @@ def find_registry(name: str, given: str | os.PathLike[str] | None) -> "Registry"
     if not given and (os.path.isfile(f"runs/{name}/{DATABASE}") or not ambient):
         given = f"runs/{name}"
     uri = registry_uri(os.fspath(given or ambient or ""))
-    if uri.startswith(_SQLITE) and not os.path.isfile(_sqlite_file(uri)):
+    if uri.startswith(SQLITE) and not os.path.isfile(sqlite_file(uri)):
         raise StoreError(
-            f"There is no registry at {uri.removeprefix(_SQLITE)}. Give the sweep's output folder "
+            f"There is no registry at {uri.removeprefix(SQLITE)}. Give the sweep's output folder "
             "or its `registry_uri` with --registry."
         )
     return Registry(uri)
@@ -76,11 +62,12 @@ class Registry:
             logging.getLogger(name).setLevel(logging.ERROR)
         self.uri, self._folder = redact(uri), None
         with self._errors(), contextlib.ExitStack() as stack:
-            if uri.startswith(_SQLITE):
-                (folder := Path(_sqlite_file(uri)).parent).mkdir(parents=True, exist_ok=True)
+            if uri.startswith(SQLITE):
+                folder = Path(sqlite_file(uri)).parent
+                folder.mkdir(parents=True, exist_ok=True)
                 self._folder = folder / "artifacts"
                 # Two processes that both create the tables would leave them half made.
-                stack.enter_context(FileLock(f"{_sqlite_file(uri)}.lock"))
+                stack.enter_context(FileLock(f"{sqlite_file(uri)}.lock"))
             self._client = MlflowClient(uri, uri)
             self._client.search_registered_models(max_results=1)
 
@@ -94,8 +81,9 @@ class Registry:
         except ImportError as error:
             raise ConfigError(
                 f"The registry {self.uri} needs a driver ({error}). Install it."
-            ) from None
+            ) from error
         except (MlflowException, SQLAlchemyError, OSError) as error:
+            # Not chained: the cause may quote the URI, with its password.
             raise RunError(
                 f"The registry {self.uri} failed: {redact(str(error))[:300]}. Check it and run "
                 "again; finished trials are kept."
@@ -133,7 +121,8 @@ class Registry:
         return int(model.aliases[alias]) if model and alias in model.aliases else None
 
     def _require(self, name: str) -> Any:
-        if (model := self._model(name)) is None:
+        model = self._model(name)
+        if model is None:
             with self._errors():
                 names = [model.name for model in self._client.search_registered_models()]
             remedy = suggest(name, names) if names else "run a sweep first"
@@ -225,10 +214,8 @@ class Registry:
 
     def load(self, name: str, which: str | int, store: str | None = None) -> SavedModel:
         """By alias or by version."""
-        aliases, versions = (
-            self._require(name).aliases,
-            {int(v.version): v for v in self._versions(name)},
-        )
+        aliases = self._require(name).aliases
+        versions = {int(one.version): one for one in self._versions(name)}
         number = int(which) if str(which).isdecimal() else int(aliases.get(which, 0))
         if number not in versions:
             remedy = suggest(which, [*aliases, *map(str, versions)])
@@ -252,14 +239,15 @@ class Registry:
     def _lock(self, name: str) -> Iterator[None]:
         """MLflow's aliases have no compare-and-set, but only one client can create a given name."""
         lock, mine = f"{name}.lock", False
-        seen: tuple[Any, float] = (None, 0)
+        owner, since = None, 0.0
         while not mine:
             with self._unless("RESOURCE_ALREADY_EXISTS"):
                 mine = bool(self._client.create_registered_model(lock, {"owner": uuid.uuid4().hex}))
             if not mine and (held := self._model(lock)):
                 # Timed here, as the clocks of two machines may differ.
-                seen = seen if seen[0] == held.tags else (held.tags, time.monotonic())
-                if time.monotonic() - seen[1] > _STALE_LOCK_SECONDS:
+                if held.tags != owner:
+                    owner, since = held.tags, time.monotonic()
+                if time.monotonic() - since > _STALE_LOCK_SECONDS:
                     with self._unless("RESOURCE_DOES_NOT_EXIST"):
                         self._client.delete_registered_model(lock)
                 time.sleep(0.1)
@@ -294,16 +282,18 @@ class Registry:
             if self.holder(name, alias) != expected:
                 return False
             if expected != version:
-                self._point(
-                    name, alias, version, [*self._earlier(name, alias), *filter(None, [expected])]
-                )
+                earlier = self._earlier(name, alias)
+                if expected is not None:
+                    earlier.append(expected)
+                self._point(name, alias, version, earlier)
             return True
 
     def roll_back(self, name: str, alias: str) -> int:
         """Give the alias back to the last version that had it and still passes the gates."""
         with self._lock(name):
             passing = {one["version"] for one in self.describe(name) if one["passed_gates"]}
-            if not (earlier := [old for old in self._earlier(name, alias) if old in passing]):
+            earlier = [old for old in self._earlier(name, alias) if old in passing]
+            if not earlier:
                 raise ConfigError(
                     f"No version had {name}@{alias} before. Choose one with --promote."
                 )
@@ -313,6 +303,4 @@ class Registry:
 
 def _key(name: str) -> str:
     """MLflow takes few characters in the names of metrics and parameters."""
-    return "".join(c if c.isalnum() or c in "_-. " else "_at_" if c == "@" else "_" for c in name)[
-        :250
-    ]
+    return re.sub(r"[^\w. -]", "_", name.replace("@", "_at_"))[:250]

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import io
 import json
 import os
 import tempfile
@@ -16,14 +15,19 @@ from raydata.core.config.base import RawConfig
 from raydata.core.errors import StoreError
 from raydata.core.io import storage
 from raydata.core.loader import tensors
-from raydata.core.store.base import Store, require_version
+from raydata.core.store.base import Manifest, Store
 from raydata.core.store.shards import Shard, Shards, shards_in
+from raydata.core.versions import Format
 from raydata.kinds import objective_type, stored_kind
-from raydata.objectives.base import Job, Objective
-from raydata.sweeps.recipes import Fitted, Recipe
+from raydata.objectives.base import Objective
+from raydata.objectives.jobs import Job
+from raydata.objectives.tabular import Fitted, Tabular
+from raydata.sweeps.recipes import Recipe
+from raydata.sweeps.registry.predicting import predictions
 from raydata.sweeps.registry.unpickling import unpickle
 
 FACTS, CODE, WEIGHTS, ESTIMATOR = "model.json", "code.pkl", "weights.pt", "estimator.pkl"
+MODEL_FORMAT = Format("saved model", 1)
 Files = dict[str, bytes]
 
 
@@ -38,36 +42,35 @@ class _OwnShards(Shards):
         return super().buffer(shard) if own is None else pa.py_buffer(own)
 
 
-def restore_store(uri: str, manifest: dict[str, Any], carried: dict[str, Any], files: Files) -> Any:
+def restore_store(uri: str, manifest: Manifest, carried: dict[str, Any], files: Files) -> Any:
     """A store whose config has its code and maps, and none of the arrays that it was made from."""
     kind = stored_kind(uri, manifest)
     config = RawConfig(kind(uri, manifest).config.given() | carried).build(kind.config_type)
     return kind(uri, manifest, config, _OwnShards(uri, files))
 
 
-def manifest_of(data: Store[Any]) -> dict[str, Any]:
-    return data.manifest | {"config": data.config.model_dump(mode="json", exclude_unset=True)}
+def manifest_of(data: Store[Any, Any]) -> dict[str, Any]:
+    return {**data.manifest, "config": data.config.model_dump(mode="json", exclude_unset=True)}
 
 
-def pack(task: Objective, recipe: Recipe, trained: Files, facts: dict[str, Any]) -> Files:
+def pack(objective: Objective, recipe: Recipe, trained: Files, facts: dict[str, Any]) -> Files:
     from ray import cloudpickle
 
-    data = task.data
-    code = {"factory": recipe.factory, "params": dict(recipe.params), "carried": task.carry()}
-    facts = facts | {
+    data = objective.data
+    code = {"factory": recipe.factory, "params": dict(recipe.params), "carried": objective.carry()}
+    facts = {
+        **MODEL_FORMAT.header,
+        **facts,
         "store": data.uri,
         "fingerprint": data.fingerprint,
         "manifest": manifest_of(data),
     }
     shards = {
         f"shards/{name}": data.shards.buffer(Shard(shard=name, bytes=size)).to_pybytes()
-        for name, size in shards_in(task.kept_shards()).items()
+        for name, size in shards_in(objective.kept_shards()).items()
     }
-    return (
-        {FACTS: json.dumps(facts, indent=1).encode(), CODE: cloudpickle.dumps(code)}
-        | trained
-        | shards
-    )
+    own = {FACTS: json.dumps(facts, indent=1).encode(), CODE: cloudpickle.dumps(code)}
+    return own | trained | shards
 
 
 class SavedModel:
@@ -83,7 +86,7 @@ class SavedModel:
     def __init__(self, files: Files, version: int | None = None, store: str | None = None) -> None:
         self.files, self.version, self._store = files, version, store
         self.facts: dict[str, Any] = json.loads(files[FACTS])
-        require_version("The model", self.facts)
+        MODEL_FORMAT.check("The model", self.facts)
         self.is_torch, self.device = WEIGHTS in files, "cpu"
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -101,7 +104,7 @@ class SavedModel:
             raise StoreError(
                 f"{self!r} needs code that is not here ({error}). Install it, or add its folder to "
                 "PYTHONPATH."
-            ) from None
+            ) from error
 
     @functools.cached_property
     def _code(self) -> Any:
@@ -116,12 +119,13 @@ class SavedModel:
     @functools.cached_property
     def _scorer(self) -> Any:
         if not self.is_torch:
-            return Fitted(self._unpickle(ESTIMATOR), len(self.data.classes))
-        import torch
+            objective = self.objective()
+            assert isinstance(objective, Tabular)
+            return Fitted(self._unpickle(ESTIMATOR), len(objective.classes))
+        from raydata.sweeps.train import checkpoints
 
         model = Recipe(self._code["factory"], self._code["params"]).build(self.data, 0)
-        state = torch.load(io.BytesIO(self.files[WEIGHTS]), map_location="cpu", weights_only=True)
-        model.load_state_dict(state["model"])
+        model.load_state_dict(checkpoints.decode(repr(self), self.files[WEIGHTS])["model"])
         return model.eval()
 
     @property
@@ -134,9 +138,14 @@ class SavedModel:
             self.device = device
         return self
 
-    def task(self, wanted: Collection[str] = (), exclude_seen: bool | None = None) -> Objective:
+    def objective(
+        self, wanted: Collection[str] = (), exclude_seen: bool | None = None
+    ) -> Objective:
         exclude_seen = self.facts["exclude_seen"] if exclude_seen is None else exclude_seen
         return objective_type(self.data.kind)(self.data, wanted, exclude_seen)
+
+    #: Its name in the first release.
+    task = objective
 
     def run(self, function: Callable[[Any, Any], Any], batch: Any) -> Any:
         """`function(model, batch)`, on the model's device and without gradients."""
@@ -161,13 +170,12 @@ class SavedModel:
         """
         from pyarrow import parquet
 
-        from raydata.sweeps.registry.predicting import predictions
-
         with tempfile.TemporaryDirectory() as scratch:
             if not isinstance(inputs, str | os.PathLike):
                 rows = {"id": inputs} if isinstance(inputs, list | tuple) else inputs
                 table = pa.table(dict(rows) if isinstance(rows, Mapping) else rows)
-                parquet.write_table(table, inputs := f"{scratch}/rows.parquet")
+                inputs = f"{scratch}/rows.parquet"
+                parquet.write_table(table, inputs)
             job = Job(scratch, self.facts["batch_size"], num_actors=0, top_k=top_k)
             tables = list(predictions(self, storage.absolute(inputs), job))
         for item in job.rejected:

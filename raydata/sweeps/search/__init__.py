@@ -1,1 +1,1 @@
-"""The search space, the budget and the Tune experiment."""
+"""The Tune experiment: its devices, its ledger and its actors."""

@@ -1,51 +1,41 @@
-"""A torch trial as a Ray Train run. `_Trainer` goes beneath Train's API, to start sooner."""
+"""A torch trial as a Ray Train run."""
 
-import asyncio
+import contextlib
 import functools
-import math
 import time
 import uuid
-from typing import Any
+from collections.abc import Iterator
 
 import ray.train
 from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.torch import TorchTrainer, get_device
-from ray.train.v2._internal.execution.controller import TrainController
+from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 
 from raydata.core.cluster import runtime
 from raydata.core.cluster.tasks import Shipped
 from raydata.core.io import storage
+from raydata.sweeps.budget import describe_workers
 from raydata.sweeps.train.training import Worker
-from raydata.sweeps.train.trials import STOP, Trial
+from raydata.sweeps.train.trials import Trial
 
+_MAX_FAILED_STARTS = 5
 _SETTINGS = {
     # The controller learns that workers have ended, or died, only this often. The default is 2 s.
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.2",
+    # Train cannot be told to stop waiting for room, so `_wait_for_room` does the long waits.
+    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "10",
     # Each of these would start one more process for every trial.
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
     "RAY_TRAIN_METRICS_ENABLED": "0",
 }
 
 
-class _Trainer(TorchTrainer):
-    def _create_default_callbacks(self) -> list[Any]:
-        """Without the cleaner of placement groups: one more process, which needs the dashboard.
+def _trainer_type(trial: Trial) -> type[TorchTrainer]:
+    if not trial.setting.shortcuts:
+        return TorchTrainer
+    from raydata.sweeps.train.shortcuts import QuickTrainer
 
-        It is for runs that are killed, and a stopped trial's workers return by themselves.
-        """
-        callbacks = super()._create_default_callbacks()  # type: ignore[misc]
-        return [c for c in callbacks if type(c).__name__ != "PlacementGroupCleanerCallback"]
-
-    def _register_sigint_handler(self, controller: Any) -> None:
-        """Train's would stay after the run, and end the program with status 0."""
-
-    def _initialize_and_run_controller(self, **arguments: Any) -> Any:
-        """In the trial's own actor. A new one would take seconds to import torch again."""
-        if ray.get_runtime_context().get_actor_id() is None:
-            return super()._initialize_and_run_controller(**arguments)  # type: ignore[misc]
-        controller = TrainController(**arguments)
-        asyncio.run(controller.run())
-        return controller.get_result()
+    return QuickTrainer
 
 
 def _work(trial: Trial, deadline: float, _: None) -> None:
@@ -53,38 +43,89 @@ def _work(trial: Trial, deadline: float, _: None) -> None:
 
 
 def _in_worker(config: dict[str, Shipped]) -> None:
-    if (error := config["work"].attempt(None)[1]) is not None:
+    _, error = config["work"].attempt(None)
+    if error is not None:
         raise error
 
 
-def run_trial(trial: Trial, scratch: str, deadline: float = math.inf) -> None:
-    """Train from the trial's checkpoint, until it is done, asked to stop, or past `deadline`."""
-    config, budget, start = trial.setting.config, trial.setting.budget, time.perf_counter()
-    before = trial.read().seconds
-    storage.delete(trial.path(STOP))
-    filesystem, path = storage.locate(scratch)
-    resources = {"CPU": budget.worker_cpus} | ({"GPU": 1} if budget.use_gpu else {})
+@contextlib.contextmanager
+def _asking_for_room(trial: Trial) -> Iterator[PlacementGroup]:
+    """While the group is pending, an autoscaler sees the demand."""
+    setting = trial.setting
+    group = placement_group([setting.budget.worker_resources] * setting.config.num_workers)
     try:
-        with runtime.environment(**_SETTINGS):
-            _Trainer(
-                _in_worker,
-                train_loop_config={"work": Shipped(functools.partial(_work, trial, deadline))},
-                scaling_config=ScalingConfig(
-                    num_workers=config.num_workers,
-                    use_gpu=budget.use_gpu,
-                    resources_per_worker=resources,
-                ),
-                run_config=RunConfig(
-                    name=f"{config.name}-{trial.id}-{uuid.uuid4().hex[:6]}",
-                    storage_path=path,
-                    storage_filesystem=filesystem,
-                    failure_config=FailureConfig(max_failures=config.max_failures),
-                ),
-            ).fit()
-    except ray.train.TrainingFailedError as error:
-        trial.update(
-            status="failed", error=f"its workers failed {config.max_failures + 1} times:\n{error}"
-        )
+        yield group
+    finally:
+        remove_placement_group(group)
+
+
+def _has_room(trial: Trial) -> bool:
+    with _asking_for_room(trial) as group:
+        return bool(group.wait(1))
+
+
+def _wait_for_room(trial: Trial, deadline: float) -> bool:
+    """False if the trial is stopped, or its time ends, before its workers fit."""
+    if _has_room(trial):
+        return True
+    budget, workers = trial.setting.budget, trial.setting.config.num_workers
+    trial.note_waiting(describe_workers(workers, budget.worker_cpus, budget.use_gpu))
+    with _asking_for_room(trial) as group:
+        while not group.wait(1):
+            if trial.is_asked_to_stop() or time.time() > deadline:
+                return False
+    trial.update(error=None)
+    return True
+
+
+def _fit(trial: Trial, scratch: str, deadline: float) -> None:
+    config, budget = trial.setting.config, trial.setting.budget
+    filesystem, path = storage.locate(scratch)
+    failures = FailureConfig(max_failures=config.max_failures, controller_failure_limit=0)  # type: ignore[call-arg]
+    with runtime.environment(**_SETTINGS):
+        _trainer_type(trial)(
+            _in_worker,
+            train_loop_config={"work": Shipped(functools.partial(_work, trial, deadline))},
+            scaling_config=ScalingConfig(
+                num_workers=config.num_workers,
+                use_gpu=budget.use_gpu,
+                resources_per_worker=budget.worker_resources,
+            ),
+            run_config=RunConfig(
+                name=f"{config.name}-{trial.id}-{uuid.uuid4().hex[:6]}",
+                storage_path=path,
+                storage_filesystem=filesystem,
+                failure_config=failures,
+            ),
+        ).fit()
+
+
+def _train(trial: Trial, scratch: str, deadline: float) -> None:
+    failed_starts = 0
+    while _wait_for_room(trial, deadline):
+        try:
+            _fit(trial, scratch, deadline)
+            return
+        except ray.train.ControllerError as error:
+            # After a lost node there may be no room, which is no fault of the trial's.
+            if _has_room(trial):
+                failed_starts += 1
+            if failed_starts == _MAX_FAILED_STARTS:
+                trial.update(status="failed", error=f"its workers cannot be started:\n{error}")
+                return
+        except ray.train.TrainingFailedError as error:
+            times = trial.setting.config.max_failures + 1
+            trial.update(status="failed", error=f"its workers failed {times} times:\n{error}")
+            return
+
+
+def run_trial(trial: Trial, scratch: str, deadline: float) -> None:
+    """Train from the trial's checkpoint, until it is done, asked to stop, or past `deadline`.
+
+    Call it off the main thread, where Ray Train would take over Ctrl-C and exit with status 0.
+    """
+    start, before = time.perf_counter(), trial.read().seconds
+    _train(trial, scratch, deadline)
     seconds = trial.read().seconds
     trained = seconds.get("training", 0) - before.get("training", 0)
     trial.update(seconds=seconds | {"overhead": time.perf_counter() - start - trained})

@@ -1,7 +1,6 @@
 """The loop that each Ray Train worker runs."""
 
 import contextlib
-import io
 import math
 import time
 import traceback
@@ -15,9 +14,9 @@ from raydata.core.errors import RaydataError, RunError, StorageError
 from raydata.core.io import storage
 from raydata.core.loader.cursor import Loader
 from raydata.core.order.hashing import mix
-from raydata.core.store.base import FORMAT_VERSION, require_version
-from raydata.objectives.base import Objective
-from raydata.sweeps.train.trials import BEST, CHECKPOINT, STOP, Record, Trial
+from raydata.objectives.base import Objective, Outcomes
+from raydata.sweeps.train import checkpoints
+from raydata.sweeps.train.trials import BEST, CHECKPOINT, Epoch, Record, Trial
 
 T = TypeVar("T")
 
@@ -54,35 +53,39 @@ class _Guard:
         return [value for _, value in found]
 
 
-class _Objective(nn.Module):
-    """What DDP wraps: the sum of a share's losses, and their number."""
+class _SummedLoss(nn.Module):
+    """What DDP wraps: the sum of one rank's losses, and their number."""
 
-    def __init__(self, model: Any, task: Objective, guard: _Guard) -> None:
+    def __init__(self, model: Any, objective: Objective, guard: _Guard) -> None:
         super().__init__()
-        self.model, self._task, self._guard = model, task, guard
+        self.model, self._objective, self._guard = model, objective, guard
 
     def _losses(self, batch: Any) -> Any:
-        if not self._task.size(batch):
+        if not self._objective.size(batch):
             return None
         if not hasattr(self.model, "loss"):
-            return self._task.loss(self.model(batch), batch)
-        if not (isinstance(losses := self.model.loss(batch), Tensor) and losses.requires_grad):
+            return self._objective.loss(self.model(batch), batch)
+        losses = self.model.loss(batch)
+        if not (isinstance(losses, Tensor) and losses.requires_grad):
             raise RunError(f"`loss` returned {losses!r:.60}. Return a tensor that has gradients.")
         return losses
 
     def forward(self, batch: Any) -> tuple[Tensor, int]:
-        if (losses := self._guard.attempt(lambda: self._losses(batch))) is None:
+        losses = self._guard.attempt(lambda: self._losses(batch))
+        if losses is None:
             # Nothing to learn from, but the other ranks wait for this one's gradients.
             return next(p for p in self.parameters() if p.requires_grad).flatten()[:0].sum(), 0
-        # A single number is taken for a mean over the share.
-        count = losses.numel() if losses.ndim else self._task.size(batch)
-        return losses.sum() * (1 if losses.ndim else count), count
+        if losses.ndim:
+            return losses.sum(), losses.numel()
+        count = self._objective.size(batch)  # a single number is taken for a mean over these
+        return losses * count, count
 
 
 class Worker:
     def __init__(self, trial: Trial, device: torch.device, deadline: float) -> None:
         self.trial, self.device, self.deadline = trial, device, deadline
-        self.config, self.goal, self.task = trial.setting.config, trial.setting.goal, trial.task
+        self.config, self.goal = trial.setting.config, trial.setting.goal
+        self.objective = trial.objective
         self.rank, self.world_size = distributed.get_rank(), distributed.get_world_size()
         self.guard, self.record = _Guard(), Record()
         #: The epoch's losses so far: their sum, and their number.
@@ -104,32 +107,33 @@ class Worker:
                 self.trial.write(self.record)
 
     def _build(self, stack: contextlib.ExitStack) -> None:
-        trial, data, on_gpu = self.trial, self.task.data, self.device.type == "cuda"
-        options: dict[str, Any] = {
-            "seed": self.config.seed,
-            "num_actors": trial.setting.budget.actors,
-        }
-        options |= {"device": self.device, "pin_memory": True} if on_gpu else {}
-        whole = data.drops_last and data.splits["train"] >= trial.batch_size
-        self.train = stack.enter_context(Loader(data, trial.batch_size, drop_last=whole, **options))
-        options |= {"split": "val", "seed": 0}
-        common = {key: getattr(trial.setting.data.config, key) for key in self.task.judged_by}
-        judged = self.task.for_evaluation.with_options(**common)
-        self.val = stack.enter_context(Loader(judged, trial.batch_size, **options))
+        trial, data = self.trial, self.objective.data
+        options: dict[str, Any] = {"num_actors": trial.setting.budget.actors}
+        if self.device.type == "cuda":
+            options |= {"device": self.device, "pin_memory": True}
+        drop_last = data.drops_last and data.splits["train"] >= trial.batch_size
+        self.train = stack.enter_context(
+            Loader(data, trial.batch_size, seed=self.config.seed, drop_last=drop_last, **options)
+        )
+        common = {key: getattr(trial.setting.data.config, key) for key in self.objective.judged_by}
+        judged = self.objective.for_evaluation.with_options(**common)
+        self.val = stack.enter_context(
+            Loader(judged, trial.batch_size, split="val", seed=0, **options)
+        )
         self.model = trial.recipe.build(data, self.config.seed).to(self.device)
         self.optimizer = trial.recipe.optimizer(self.model)
 
     def _train(self) -> None:
-        objective: nn.Module = _Objective(self.model, self.task, self.guard)
+        summed_loss: nn.Module = _SummedLoss(self.model, self.objective, self.guard)
         if self.world_size > 1:
-            objective = nn.parallel.DistributedDataParallel(
-                objective, broadcast_buffers=False, find_unused_parameters=True
+            summed_loss = nn.parallel.DistributedDataParallel(
+                summed_loss, broadcast_buffers=False, find_unused_parameters=True
             )
         while not self._finished():
             self.model.train()
             # A checkpoint may lie between an epoch's last step and its validation.
             while self.train.epoch == len(self.record.history):
-                stop, save = self._step(objective)
+                stop, save = self._step(summed_loss)
                 if stop or save:
                     self._save()
                 if stop:
@@ -149,14 +153,14 @@ class Worker:
         if self.device.type == "cuda":
             torch.cuda.manual_seed(seed)
 
-    def _step(self, objective: nn.Module) -> tuple[bool, bool]:
+    def _step(self, summed_loss: nn.Module) -> tuple[bool, bool]:
         """Returns whether to stop and whether to save, on which all ranks agree."""
         epoch, step = self.train.epoch, self.train.step
         batch = self.guard.attempt(lambda: next(iter(self.train)))
         self._timed = self._timed or (time.perf_counter(), self._waited())
         self._seed(epoch, step)
         self.optimizer.zero_grad()
-        loss, count = objective(batch)
+        loss, count = summed_loss(batch)
         loss.backward()
         flags = [loss.item(), count, bool(self.guard.error), *self._due()]
         totals = torch.tensor(flags, dtype=torch.float64, device=self.device)
@@ -176,15 +180,16 @@ class Worker:
             self.optimizer.step()
         self.losses = [self.losses[0] + total, self.losses[1] + count]
         every = self.config.checkpoint_every_steps
-        return bool(stop), bool(
-            save or (every and (epoch * len(self.train) + step + 1) % every == 0)
-        )
+        steps_done = epoch * len(self.train) + step + 1
+        return bool(stop), bool(save or (every and steps_done % every == 0))
 
     def _due(self) -> tuple[bool, bool]:
-        if self.rank or (now := time.monotonic()) - self._polled < _STOP_POLL_SECONDS:
+        """Whether it is time to stop, and to save. Only rank 0 looks."""
+        now = time.monotonic()
+        if self.rank or now - self._polled < _STOP_POLL_SECONDS:
             return False, False
         self._polled = now
-        stop = time.time() > self.deadline or storage.stat(self.trial.path(STOP)) is not None
+        stop = time.time() > self.deadline or self.trial.is_asked_to_stop()
         return stop, now - self._saved > _CHECKPOINT_SECONDS
 
     def _validate(self) -> None:
@@ -196,21 +201,25 @@ class Worker:
         self.model.eval()
         self._seed(self.train.epoch)
         with torch.no_grad():
-            own = self.guard.attempt(lambda: [self.task.outcomes(self.model, b) for b in self.val])
+            own = self.guard.attempt(self._outcomes)
             parts = [part for rank in self.guard.gather(own) for part in rank or ()]
-            metrics = self.guard.attempt(lambda: self._measure(parts)) or {}
-        self.guard.gather(None)
+            measured = self.guard.attempt(lambda: self._measure(parts)) if self.rank == 0 else None
+        metrics = self.guard.gather(measured)[0]
+        assert metrics is not None
         loss = self.losses[0] / max(self.losses[1], 1)
-        epoch = {"epoch": self.train.epoch, "train_loss": loss, "val": metrics}
+        epoch: Epoch = {"epoch": self.train.epoch, "train_loss": loss, "val": metrics}
         self.record.history.append(epoch)
         self.losses = [0.0, 0.0]
         if self.rank == 0 and self.record.best(self.goal) is epoch:
             self._put(BEST, {"epoch": epoch["epoch"], "model": self.model.state_dict()})
 
-    def _measure(self, parts: list[Any]) -> dict[str, float]:
-        metrics = self.task.measure(parts)
+    def _outcomes(self) -> list[Outcomes]:
+        return [self.objective.outcomes(self.model, batch) for batch in self.val]
+
+    def _measure(self, parts: list[Outcomes]) -> dict[str, float]:
+        metrics = self.objective.measure(parts)
         if self.goal.metric not in metrics:
-            metrics |= self.task.whole_split_metrics(self.model, "val", self.device)
+            metrics |= self.objective.whole_split_metrics(self.model, "val", self.device)
         if self.goal.merit(metrics) == -math.inf:
             raise RunError(f"its {self.goal.metric} was NaN after epoch {self.train.epoch}")
         return metrics
@@ -219,35 +228,34 @@ class Worker:
         return self.train.stats["wait_seconds"] + self.val.stats["wait_seconds"]
 
     def _put(self, name: str, content: dict[str, Any]) -> None:
-        torch.save({"format_version": FORMAT_VERSION, **content}, file := io.BytesIO())
-        storage.write_bytes(self.trial.path(name), file.getbuffer())
+        storage.write_bytes(self.trial.path(name), checkpoints.encode(content))
 
     def _save(self) -> None:
         if self.rank:
             return
-        now, seconds = (time.perf_counter(), self._waited()), self.record.seconds
-        for name, after, before in zip(
-            ("training", "waiting"), now, self._timed or now, strict=True
-        ):
-            seconds[name] = seconds.get(name, 0) + after - before
-        self._timed, self._saved = now, time.monotonic()
-        state = {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
-        state |= {"loader": self.train.state_dict(), "losses": self.losses}
-        self._put(CHECKPOINT, state | {"history": self.record.history, "seconds": seconds})
+        now, waited, seconds = time.perf_counter(), self._waited(), self.record.seconds
+        then, waited_then = self._timed or (now, waited)
+        seconds["training"] = seconds.get("training", 0) + now - then
+        seconds["waiting"] = seconds.get("waiting", 0) + waited - waited_then
+        self._timed, self._saved = (now, waited), time.monotonic()
+        state = {
+            "model": self.model.state_dict(),
+            "optimizer": self.optimizer.state_dict(),
+            "loader": self.train.state_dict(),
+            "losses": self.losses,
+            "history": self.record.history,
+            "seconds": seconds,
+        }
+        self._put(CHECKPOINT, state)
         self.trial.write(self.record)
 
     def _restore(self) -> None:
-        if storage.stat(uri := self.trial.path(CHECKPOINT)) is None:
+        uri = self.trial.path(CHECKPOINT)
+        if storage.stat(uri) is None:
             return
-        state = load(uri)
+        state = checkpoints.decode(uri, storage.read_bytes(uri))
         self.model.load_state_dict(state["model"])
         self.optimizer.load_state_dict(state["optimizer"])
         self.train.load_state_dict(state["loader"])
         self.losses = state["losses"]
         self.record = Record(history=state["history"], seconds=state["seconds"])
-
-
-def load(uri: str) -> Any:
-    state = torch.load(io.BytesIO(storage.read_bytes(uri)), map_location="cpu", weights_only=True)
-    require_version(uri, state)
-    return state

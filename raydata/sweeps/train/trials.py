@@ -3,19 +3,23 @@
 import dataclasses
 import math
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from importlib.metadata import version
+from typing import Any, Literal, TypedDict
 
 from raydata.core.errors import RunError, suggest
 from raydata.core.io import storage
-from raydata.core.store.base import FORMAT_VERSION, require_version
 from raydata.core.store.shards import read_json, write_json
+from raydata.core.versions import Format
 from raydata.kinds import objective_type
 from raydata.objectives.base import Objective
+from raydata.sweeps.budget import Budget
 from raydata.sweeps.config import SweepConfig
 from raydata.sweeps.recipes import BATCH_SIZE, Recipe
-from raydata.sweeps.search.budget import Budget
 
-CHECKPOINT, BEST, STOP, _RECORD = "checkpoint.pt", "best.pt", "stop", "progress.json"
+CHECKPOINT, BEST, _STOP, _RECORD = "checkpoint.pt", "best.pt", "stop", "progress.json"
+RECORD_FORMAT = Format("trial record", 1)
+#: The versions of Ray on which `shortcuts` is used. Others go through Train's public API alone.
+SHORTCUT_VERSIONS = ("2.58.", "2.59.", "2.60.", "2.61.")
 
 
 @dataclass(frozen=True)
@@ -27,30 +31,42 @@ class Goal:
         """Higher is better. NaN, which JSON holds as None, is the worst."""
         if self.metric not in metrics:
             raise RunError(f"There is no metric {self.metric!r}; {suggest(self.metric, metrics)}")
-        if (value := metrics[self.metric]) is None or not math.isfinite(value):
+        value = metrics[self.metric]
+        if value is None or not math.isfinite(value):
             return -math.inf
         return float(value if self.mode == "max" else -value)
+
+
+class Epoch(TypedDict):
+    #: From 1.
+    epoch: int
+    train_loss: float | None
+    val: dict[str, float]
 
 
 @dataclass
 class Record:
     status: Literal["unfinished", "stopped", "done", "failed"] = "unfinished"
-    #: For each epoch: `epoch` from 1, `train_loss`, and the metrics of `val`.
-    history: list[dict[str, Any]] = field(default_factory=list)
+    history: list[Epoch] = field(default_factory=list)
     error: str | None = None
     #: `training` from the first batch on, `waiting` for data in that time; `overhead` is the rest.
     seconds: dict[str, float] = field(default_factory=dict)
 
-    def best(self, goal: Goal) -> dict[str, Any] | None:
+    def best(self, goal: Goal) -> Epoch | None:
         """The first of the best epochs. A failed trial has none."""
         if self.status == "failed" or not self.history:
             return None
         return max(self.history, key=lambda epoch: goal.merit(epoch["val"]))
 
+    @property
+    def starved(self) -> bool:
+        """Whether it waits for room on the cluster, or gave up. Its epochs so far still count."""
+        return self.status == "unfinished" and self.error is not None
+
 
 @dataclass(frozen=True)
 class Setting:
-    """What all trials of a sweep share."""
+    """What all trials of a sweep have in common."""
 
     data: Any
     #: Without its data and its secrets, which workers do not need.
@@ -58,8 +74,9 @@ class Setting:
     goal: Goal
     budget: Budget
     out: str
+    shortcuts: bool = field(default_factory=lambda: version("ray").startswith(SHORTCUT_VERSIONS))
 
-    def task(self, data: Any) -> Objective:
+    def objective(self, data: Any) -> Objective:
         wanted = {self.goal.metric, *(gate.metric for gate in self.config.gates)}
         return objective_type(data.kind)(data, wanted, self.config.exclude_seen)
 
@@ -72,8 +89,8 @@ class Trial:
     setting: Setting
 
     @property
-    def task(self) -> Objective:
-        return self.setting.task(self.recipe.view_of(self.setting.data))
+    def objective(self) -> Objective:
+        return self.setting.objective(self.recipe.view_of(self.setting.data))
 
     @property
     def batch_size(self) -> int:
@@ -83,20 +100,51 @@ class Trial:
         return storage.join(self.setting.out, "trials", self.id, name)
 
     def read(self) -> Record:
-        if storage.stat(uri := self.path(_RECORD)) is None:
+        uri = self.path(_RECORD)
+        if storage.stat(uri) is None:
             return Record()
-        require_version(uri, saved := read_json(uri))
+        saved = read_json(uri)
+        RECORD_FORMAT.check(uri, saved)
         return Record(**{f.name: saved[f.name] for f in dataclasses.fields(Record)})
 
     def write(self, record: Record) -> None:
-        write_json(self.path(_RECORD), {"format_version": FORMAT_VERSION, **plain(vars(record))})
+        write_json(self.path(_RECORD), {**RECORD_FORMAT.header, **plain(vars(record))})
 
     def update(self, **changes: Any) -> None:
         self.write(dataclasses.replace(self.read(), **changes))
 
+    def note_waiting(self, needed: str) -> None:
+        """The note stays as the trial's error, unless it gets the resources that it `needed`."""
+        self.update(
+            error=f"it needs {needed}, and the cluster had no room in time. Free or add nodes, or "
+            "raise RAYDATA_WAIT_SECONDS or `time_budget_seconds`, and run the sweep again"
+        )
+
     def ask_to_stop(self) -> None:
         """The workers then save a checkpoint and return."""
-        storage.write_bytes(self.path(STOP), b"")
+        storage.write_bytes(self.path(_STOP), b"")
+
+    def allow_to_run(self) -> None:
+        storage.delete(self.path(_STOP))
+
+    def is_asked_to_stop(self) -> bool:
+        return storage.stat(self.path(_STOP)) is not None
+
+    def describe(self) -> str:
+        record, goal = self.read(), self.setting.goal
+        params = ", ".join(
+            f"{key}={value:.3g}" if isinstance(value, float) else f"{key}={value}"
+            for key, value in self.recipe.params.items()
+        )
+        if best := record.best(goal):
+            outcome = f"val {goal.metric} {best['val'][goal.metric]:.4f}"
+            if self.recipe.is_torch:
+                outcome += f" at epoch {best['epoch']} of {len(record.history)}"
+        elif record.error:
+            outcome = f"failed: {record.error.strip().splitlines()[-1]}"
+        else:
+            outcome = "out of time"
+        return f"{self.family}({params}): {outcome}"
 
 
 def plain(value: Any) -> Any:

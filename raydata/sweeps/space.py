@@ -56,16 +56,20 @@ def parse_domain(value: Any) -> Domain:
         return Choice(tuple(map(_native, value)))
     if not isinstance(value, Mapping):
         return Choice((value,))
-    if len(value) != 1 or (form := next(iter(value))) not in _FORMS:
-        raise ValueError(f"should be a list or a range; {suggest(next(iter(value), ''), _FORMS)}")
+    form = next(iter(value), "")
+    if len(value) != 1 or form not in _FORMS:
+        raise ValueError(f"should be a list or a range; {suggest(form, _FORMS)}")
     start, end, step = _bounds(form, value[form])
     if form != "range":
-        if not start < end or (form == "loguniform" and start <= 0):
-            raise ValueError(f"`{form}` needs {'0 < ' * (form != 'uniform')}start < end")
+        if form == "loguniform" and not 0 < start < end:
+            raise ValueError("`loguniform` needs 0 < start < end")
+        if not start < end:
+            raise ValueError("`uniform` needs start < end")
         return Interval(start, end, log=form == "loguniform")
     # In decimals, so that 0.1 to 0.4 by 0.1 is exactly 0.1, 0.2 and 0.3.
     first, last, stride = (Decimal(str(number)) for number in (start, end, step))
-    if not 0 < (count := math.ceil((last - first) / stride) if stride else 0) <= _MAX_RANGE:
+    count = math.ceil((last - first) / stride) if stride else 0
+    if not 0 < count <= _MAX_RANGE:
         raise ValueError(
             f"the range has {max(count, 0):,} values, as `end` is left out; it needs 1 to "
             f"{_MAX_RANGE:,}"
@@ -80,7 +84,7 @@ def _native(value: Any) -> Any:
 
 
 def _bounds(form: str, given: Any) -> tuple[float, float, float]:
-    keys = ("start", "end", "step")[: 2 + (form == "range")]
+    keys = ("start", "end", "step") if form == "range" else ("start", "end")
     if isinstance(given, list | tuple) and len(given) <= len(keys):
         given = dict(zip(keys, given, strict=False))
     if not (isinstance(given, Mapping) and {"start", "end"} <= given.keys() <= set(keys)):

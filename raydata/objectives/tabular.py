@@ -1,0 +1,46 @@
+"""Objectives whose samples are rows of numbers, which is what scikit-learn's estimators take."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from raydata.objectives.supervised import Supervised
+
+
+class Tabular(Supervised):
+    """Its batches are mappings, with a `[rows, features]` matrix under `features`."""
+
+    @abstractmethod
+    def arrays(self, split: str) -> dict[str, np.ndarray]:
+        """A whole split as one batch of NumPy arrays, each with an entry for every row."""
+
+    @classmethod
+    def check_folds(cls, config: Any) -> None:
+        """Raise a `ConfigError` if this data must not be cross-validated by rows."""
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """Makes an estimator answer as a torch model does: with a score for each class."""
+
+    estimator: Any
+    #: The number of classes, which `fit` saw as 0, 1 and so on. For regression it is 0.
+    classes: int
+
+    def __call__(self, batch: Mapping[str, Any]) -> np.ndarray:
+        estimator, features = self.estimator, np.asarray(batch["features"])
+        if not self.classes:
+            return np.asarray(estimator.predict(features))
+        scores = np.full((len(features), self.classes), -np.inf)
+        columns = getattr(estimator, "classes_", range(self.classes))  # a fold may lack a class
+        if hasattr(estimator, "predict_proba"):
+            with np.errstate(divide="ignore"):
+                scores[:, columns] = np.log(estimator.predict_proba(features))
+        elif len(columns) == 2 and hasattr(estimator, "decision_function"):
+            scores[:, columns] = np.outer(estimator.decision_function(features), [0, 1])
+        else:
+            scores[np.arange(len(scores)), estimator.predict(features)] = 0
+        return scores

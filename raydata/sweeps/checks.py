@@ -1,0 +1,84 @@
+"""What would fail in every trial is better said once, before the search."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from raydata.core.config.functions import name_of
+from raydata.core.errors import ConfigError, suggest
+from raydata.kinds import objective_type
+from raydata.objectives.base import Objective
+from raydata.objectives.tabular import Tabular
+from raydata.sweeps.config import SweepConfig
+from raydata.sweeps.recipes import BATCH_SIZE, OPTIMIZER, Recipe
+from raydata.sweeps.space import Choice, Domain, random_points
+from raydata.sweeps.train.trials import Goal
+
+
+def check_families(config: SweepConfig, data: Any, factories: dict[str, Any]) -> Goal:
+    """Returns what they compete for."""
+    wanted = [gate.metric for gate in config.gates]
+    if config.metric:
+        wanted.insert(0, config.metric)
+    objective = objective_type(data.kind)(data, wanted)
+    known: tuple[str, ...] = ()
+    for family, domains in config.space.items():
+        point = next(random_points({family: domains}, 0))
+        recipe = Recipe(factories[family], point.params(config.space))
+        where = f"model_search_space.{family}"
+        _check_flavour(where, recipe, objective)
+        _check_params(where, recipe, data)
+        known = type(objective)(recipe.view_of(data), wanted).metrics
+        unknown = [metric for metric in wanted if metric not in known]
+        if unknown and not hasattr(recipe.factory, "metrics"):
+            remedy = suggest(unknown[0], known)
+            raise ConfigError(f"{family} has no metric {unknown[0]!r}; {remedy}")
+        if recipe.is_torch:
+            _check_batch_sizes(config, domains)
+    metric = config.metric or known[0]
+    if metric not in known and not config.mode:
+        raise ConfigError(f"{metric!r} is a metric of your own. Set `mode` to min or max.")
+    return Goal(metric, config.mode or ("min" if metric in objective.minimised else "max"))
+
+
+def _check_flavour(where: str, recipe: Recipe, objective: Objective) -> None:
+    if recipe.is_torch:
+        for method in objective.required_methods:
+            if not hasattr(recipe.factory, method):
+                raise ConfigError(f"{where}: this sweep needs a `{method}` method. Add it.")
+    elif not (hasattr(recipe.factory, "fit") and hasattr(recipe.factory, "predict")):
+        raise ConfigError(
+            f"{where}: {name_of(recipe.factory)} is neither a torch.nn.Module nor an estimator "
+            "with `fit` and `predict`. Name one of those."
+        )
+    elif not isinstance(objective, Tabular):
+        raise ConfigError(
+            f"{where}: an estimator takes tables. For {objective.data.kind}, use a torch model."
+        )
+
+
+def _check_params(where: str, recipe: Recipe, data: Any) -> None:
+    signature = inspect.signature(recipe.factory)
+    call, known, arguments = name_of(recipe.factory), list(signature.parameters), []
+    if recipe.is_torch:
+        call += "(data, **params)"
+        known += OPTIMIZER
+        arguments.append(data)
+    try:
+        signature.bind(*arguments, **recipe.model_params)
+    except TypeError as error:
+        unknown = [key for key in recipe.model_params if key not in known]
+        remedy = suggest(unknown[0], known) if unknown else "give it in `search_grid`"
+        raise ConfigError(f"{where}: {call}: {error}; {remedy}") from error
+
+
+def _check_batch_sizes(config: SweepConfig, domains: Mapping[str, Domain]) -> None:
+    domain = domains.get(BATCH_SIZE, Choice((config.global_batch_size,)))
+    if not isinstance(domain, Choice):
+        raise ConfigError("`global_batch_size` cannot be drawn from an interval. List its values.")
+    for size in domain.values:
+        if not isinstance(size, int) or size % config.num_workers:
+            raise ConfigError(
+                f"global_batch_size={size} does not split over num_workers={config.num_workers}; "
+                "list multiples of that."
+            )

@@ -1,0 +1,78 @@
+"""The parts of a sweep's report."""
+
+import json
+import math
+from typing import Any
+
+from raydata.core.config.functions import name_of
+from raydata.core.io.secrets import redact
+from raydata.core.versions import Format
+from raydata.sweeps.config import SweepConfig
+from raydata.sweeps.judging import format_metric
+from raydata.sweeps.train.trials import Trial, plain
+
+REPORT_FORMAT = Format("sweep report", 1)
+
+
+def empty_report(name: str) -> dict[str, Any]:
+    """The keys that even a sweep which fails at once has."""
+    return {
+        **REPORT_FORMAT.header,
+        "kind": "sweep",
+        "name": name,
+        "rows": 0,
+        "rejected": [],
+        "warnings": [],
+        "best": None,
+        "metrics": {},
+        "trials": [],
+        "gates": [],
+        "promoted": False,
+    }
+
+
+def public_config(config: SweepConfig, data: Any) -> Any:
+    """As JSON, and without secrets."""
+    options = config.model_dump(exclude={"data", "model_search_space", "notify"})
+    space = {
+        name: {
+            "model_class": name_of(family.model_class),
+            "search_grid": {key: vars(domain) for key, domain in family.search_grid.items()},
+        }
+        for name, family in config.model_search_space.items()
+    }
+    return redact(plain(options | {"model_search_space": space, "data": data.manifest["config"]}))
+
+
+def leaderboard(trials: list[Trial]) -> list[dict[str, Any]]:
+    """A row for each trial, the best first."""
+    rows = []
+    for trial in trials:
+        record, goal = trial.read(), trial.setting.goal
+        best = record.best(goal)
+        row = {
+            "id": trial.id,
+            "family": trial.family,
+            "params": dict(trial.recipe.params),
+            "score": best["val"][goal.metric] if best else None,
+            **vars(record),
+        }
+        merit = goal.merit(best["val"]) if best else -math.inf
+        rows.append((merit, plain(row)))
+    return [row for _, row in sorted(rows, key=lambda pair: -pair[0])]
+
+
+def summarise(report: dict[str, Any]) -> list[str]:
+    if "decision" not in report:
+        return []
+    best, metric, decision = report["best"], report["metric"], report["decision"]
+    values = ", ".join(
+        f"{split} {format_metric(own.get(metric))}" for split, own in report["metrics"].items()
+    )
+    verb = "promoted to" if report["promoted"] else "not promoted to"
+    return [
+        f"Best: {best['family']} {json.dumps(best['params'])}",
+        f"{metric}: {values}",
+        f"Version {report['version']} is {verb} {report['name']}@{decision['alias']}: "
+        f"{decision['reason']}",
+    ]

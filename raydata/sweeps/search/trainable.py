@@ -1,0 +1,89 @@
+"""The actor in which Tune runs one trial after another."""
+
+import json
+import math
+import time
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+from typing import Any, Self
+
+from ray import tune
+
+from raydata.core.cluster.tasks import Shipped
+from raydata.core.io import storage
+from raydata.sweeps.recipes import Recipe
+from raydata.sweeps.space import Point
+from raydata.sweeps.train.running import start_trial
+from raydata.sweeps.train.trials import Record, Setting, Trial
+
+
+def ticket_of(trial: Trial, point: Point) -> dict[str, str]:
+    """A trial as Tune's config. Parameters may be any objects, which Tune would search through."""
+    return {"trial": json.dumps([trial.id, *point])}
+
+
+@dataclass(frozen=True)
+class Search:
+    """What every actor is sent. It turns a ticket back into its trial."""
+
+    setting: Setting
+    factories: dict[str, Any]
+    scratch: str
+    deadline: float
+
+    def __call__(self, ticket: dict[str, str]) -> tuple[Trial, Self]:
+        name, family, draws = json.loads(ticket["trial"])
+        params = Point(family, draws).params(self.setting.config.space)
+        return Trial(name, family, Recipe(self.factories[family], params), self.setting), self
+
+
+class RaydataTrial(tune.Trainable):
+    """Runs a trial in a thread, and reports each epoch that appears in its record.
+
+    A trial that an earlier run finished only reports, so ASHA and Optuna learn of it again.
+    """
+
+    def setup(self, config: dict[str, Any], search: Shipped | None = None) -> None:
+        assert search is not None
+        self._search = search
+        self._running: Future[None] | None = None
+        self.reset_config(config)
+
+    def reset_config(self, new_config: dict[str, Any]) -> bool:
+        self.cleanup()
+        found, error = self._search.attempt(new_config)
+        if error is not None:
+            raise error
+        self._trial, search = found
+        self._reported = 0
+        self._record: Record = self._trial.read()
+        if self._record.status in ("unfinished", "failed") and time.time() < search.deadline:
+            self._running = start_trial(self._trial, search.scratch, search.deadline)
+        return True
+
+    def step(self) -> dict[str, Any]:
+        trial, goal = self._trial, self._trial.setting.goal
+        pause = 0.05 if storage.is_local(trial.setting.out) else 1
+        while self._running and len(self._record.history) <= self._reported:
+            if wait([self._running], pause).done:
+                running, self._running = self._running, None
+                running.result()
+            self._record = trial.read()
+        # An estimator has no epochs, and is not for ASHA to judge.
+        has_news = len(self._record.history) > self._reported and trial.recipe.is_torch
+        if has_news:
+            self._reported += 1
+        elif self._running:
+            self._running.result()
+        merits = [goal.merit(epoch["val"]) for epoch in self._record.history[: self._reported]]
+        merit = max(merits, default=math.nan)
+        return {"merit": merit, "epoch": self._reported, "done": not has_news}
+
+    def cleanup(self) -> None:
+        """Returns once the workers' CPUs are free."""
+        if self._running and not self._running.done():
+            while not wait([self._running], 0.2).done:
+                self._trial.ask_to_stop()
+            if self._trial.read().status == "unfinished":
+                self._trial.update(status="stopped")
+        self._running = None
