@@ -196,8 +196,7 @@ def _read_list(data: Array, at: int, end: int, kind: int, out: Any, count: int) 
         tag = data[uint64(at)]
         if tag == 0x0A:  # a string, or packed numbers
             number, start, at = _message(data, at, end)
-            if number != 1:
-                return -1
+            at = at if number == 1 else -1
         elif tag == 0x08 and kind == INTEGERS:
             start, at = at + 1, _varint(data, at + 1, end)[1]
         elif tag == 0x0D and kind == FLOATS:

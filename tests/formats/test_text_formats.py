@@ -200,8 +200,8 @@ def test_work_is_balanced_by_bytes_and_a_new_file_disturbs_little(tmp_path):
 
     def tasks():
         plan = read_files(tmp_path / "raw", tmp_path / "store", 1 << 20)[1].plan()
-        assert max(sum(piece.weight for piece in work.pieces) for work in plan) < 1.3 * 2**20
-        return {repr([piece.key for piece in work.pieces]) for work in plan}
+        assert max(sum(part.weight for part in work.ranges) for work in plan) < 1.3 * 2**20
+        return {repr([part.key for part in work.ranges]) for work in plan}
 
     before = tasks()
     write_jsonl(tmp_path / "raw/0005", [{"n": 0}])

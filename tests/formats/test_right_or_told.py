@@ -1,0 +1,419 @@
+"""Inputs that could give plausible wrong rows are read rightly, or the user is told."""
+
+import bz2
+import gzip
+import io
+import json
+import lzma
+import pickle
+import tarfile
+import zipfile
+from datetime import datetime, time
+from decimal import Decimal
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from pyarrow import feather, parquet
+
+from raydata import InputError
+from raydata.core.progress import Progress
+from raydata.core.store.ingestion import Ingestion
+from raydata.formats import reading as reading_module
+from raydata.formats.columns import ids_as_text
+from raydata.formats.files import columns_of
+from raydata.formats.listing import list_data
+from raydata.formats.options import ReadOptions, TextOptions
+from raydata.formats.reading import Reading
+
+CSV = b"x,y\n1,2\n3,4\n"
+ROWS = [{"x": 1, "y": 2}, {"x": 3, "y": 4}]
+LARGE = [2**63 + 11, 2**63 + 12, 7]
+
+
+class Read:
+    """The tables of `path`, and what the summary would say."""
+
+    def __init__(self, path, store, task_bytes=None, only=(), ids=(), names=None, **options):
+        run, self.tables = Ingestion(str(store), 0, Progress(visible=False)), []
+        request = ReadOptions(
+            options=TextOptions(**options), only=only, ids=ids, history_fields=names
+        )
+        self.reading = Reading(run, list_data(str(path), run), request, task_bytes)
+        self.reading.map("read", self._collect, None, reusable=False)
+        self.warnings, self.guesses = "\n".join(run.warnings), "\n".join(run.guesses)
+        self.data = next(iter(self.reading.data.values()))
+
+    def _collect(self, shards, group, tables):
+        self.tables = self.tables + [table for _, table in tables]
+
+    @property
+    def rows(self):
+        return [row for table in self.tables for row in table.to_pylist()]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, **options):
+        files = content if isinstance(content, dict) else {"data": content}
+        for name, own in files.items():
+            path = tmp_path / "raw" / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(own.encode() if isinstance(own, str) else own)
+        return Read(tmp_path / "raw", tmp_path / "store", **options)
+
+    return read
+
+
+def as_parquet(columns, **options):
+    buffer = io.BytesIO()
+    parquet.write_table(pa.table(columns), buffer, **options)
+    return buffer.getvalue()
+
+
+def as_lines(rows):
+    return "".join(f"{json.dumps(row)}\n" for row in rows)
+
+
+def as_zip(files):
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in files.items():
+            archive.writestr(name, content)
+    return buffer.getvalue()
+
+
+def test_the_summary_shows_each_layout_once_with_a_row(read):
+    found = read({"a": CSV, "b": CSV, "c": "Sales\nx;y\n1,5;2\n3;4\n"})
+    assert found.guesses.splitlines()[0].endswith(
+        "a and 1 like it: delimiter ',', a header, utf-8; first row: x=1.0, y=2"
+    )
+    assert "';', a header, 1 line(s) above it passed over, utf-8; first row: x=1.5" in found.guesses
+    assert not found.warnings
+
+
+def test_guesses_and_warnings_return_when_receipts_are_reused(read, tmp_path, monkeypatch):
+    monkeypatch.setattr(reading_module, "_SCAN_HERE_BYTES", 0)
+    first = read("x,y\n1,2\n# why\n3,4\n")
+    monkeypatch.setattr(reading_module, "_scan_range", None)
+    again = Read(tmp_path / "raw", tmp_path / "store")
+    assert "'# why'" in first.warnings
+    assert (again.warnings, again.guesses) == (first.warnings, first.guesses)
+
+
+@pytest.mark.parametrize(
+    ("words", "encoding"),
+    [
+        (["Москва", "Казань"], "cp1251"),
+        (["東京", "さいたま"], "shift_jis"),
+        (["北京", "上海", "广州"], "gbk"),
+        (["Müller", "Straße"], "cp1252"),
+        (["naïve", "Niño"], "cp1252"),
+        (["25°C", "3µm", "a £"], "cp1252"),
+    ],
+)
+def test_text_that_is_not_unicode_is_read_with_a_warning(read, words, encoding):
+    content = ("word,y\n" + "".join(f"{word},1\n" for word in words)).encode(encoding)
+    guessed, given = read(content), read(content, encoding=encoding)
+    assert [row["word"] for row in guessed.rows] == words
+    assert "set `encoding: " in guessed.warnings
+    assert (given.rows, given.warnings) == (guessed.rows, "")
+    with pytest.raises(InputError, match="line 2 is not valid utf-8"):
+        read(content, encoding="utf-8")
+
+
+@pytest.mark.parametrize("line", ['{{"n": {}, "word": "{}"}}\n', "{},{}\n"])
+def test_an_encoding_that_shows_late_is_found(read, line):
+    content = line.format(1, "x" * 500) * 1200 + line.format(2, "café")
+    found = read(content.encode("cp1252"))
+    assert list(found.rows[-1].values()) == [2, "café"]
+    assert "read as cp1252" in found.warnings
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-32", "utf-8-sig"])
+def test_unicode_gives_no_warning(read, encoding):
+    found = read(CSV.decode().encode(encoding))
+    assert (found.rows, found.warnings) == (ROWS, "")
+
+
+@pytest.mark.parametrize("at", [0, 1])
+def test_rows_dropped_as_comments_are_named(read, at):
+    lines = ["song\tisa\twork\n", "album\tisa\twork\n"]
+    lines.insert(at, "# 1 Hits\tisa\talbum\n")
+    assert "1 line(s) dropped as comments" in read("".join(lines)).warnings
+    for comment, rows in (("", 3), ("#", 2)):
+        found = read("".join(lines), comment=comment)
+        assert (len(found.rows), found.warnings) == (rows, "")
+
+
+def test_a_preamble_and_quoted_text_give_no_warning(read):
+    found = read('# From a survey\nn,text\n"# 1",a\n2,"b\n# c"\n')
+    assert found.rows == [{"n": "# 1", "text": "a"}, {"n": "2", "text": "b\n# c"}]
+    assert not found.warnings
+    assert not read("# Nodes: 3 Edges: 2\n# From\tTo\n1\t2\n2\t3\n").warnings
+
+
+def test_comments_among_histories_are_named(read):
+    content, names = "u1 a b c\n#2 a b\n", ("user", "items")
+    assert "'#2 a b'" in read(content, names=names).warnings
+    assert len(read(content, names=names, comment="").rows) == 2
+
+
+def test_stray_quotes_are_told_and_quoting_can_be_switched_off(read):
+    def titles(last):
+        return f'title\ty\na\t0\n"Open end\t1\nb\t0\n{last}\t1\nc\t0\n'
+
+    with pytest.raises(InputError, match=r"line 3: a quote opens .*quoting: false"):
+        read(titles('The 12" mix'))
+    assert "quoting: false" in read(titles('The 12"')).warnings
+    assert "quoting: false" in read('title\ty\n"Weird Al" sings\t1\nb\t0\n').warnings
+    found = read(titles('The 12" mix'), quoting=False)
+    assert [row["title"] for row in found.rows] == ["a", '"Open end', "b", 'The 12" mix', "c"]
+    assert not found.warnings and not read(titles('The 12"'), quoting=True).warnings
+
+
+def test_a_header_may_give_types(read):
+    found = read("head_id:token\ttail_id:token\nm.a\tm.b\nm.c\tm.d\n", only=("tail_id",))
+    assert found.rows == [{"tail_id:token": "m.b"}, {"tail_id:token": "m.d"}]
+
+
+def test_tabs_and_spaces_may_both_separate_numbers(read):
+    assert list(read("% asym\n1\t2 1 101\n2\t3 1 102\n").rows[0].values()) == [1, 2, 1, 101]
+    assert list(read("1\t2 101\n2\t3 102\n").rows[0].values()) == [1, 2101]
+    ends = ("column_0", "column_1")
+    assert "several fields" in read("1\t2 101\n2\t3 102\n", only=ends, ids=ends).warnings
+
+
+def test_a_count_line_is_told_with_all_that_it_takes(read):
+    content = "3\n0 1 0\n1 2 0\n2 3 1\n"
+    with pytest.raises(InputError, match=r"skip_rows: 1.*columns: \[head, tail, relation\]"):
+        read(content)
+    assert "head, tail, relation" in read(content, skip_rows=1).warnings
+    found = read(content, skip_rows=1, columns=["head", "tail", "relation"])
+    assert (found.rows[2], found.warnings) == ({"head": 2, "tail": 3, "relation": 1}, "")
+
+
+def test_row_numbers_are_marked_and_unread_columns_listed(read):
+    found = read(",Unnamed: 0,u,i,ts\n0,0,1,8,5\n1,1,2,9,6\n", only=("u", "i"))
+    assert found.data.index_columns == ("column_0", "Unnamed: 0")
+    assert found.reading.unread_columns() == ["ts"]
+    rows = [{"u": 1, "at": {"x": 1}}]
+    assert read(as_lines(rows), only=("u",)).reading.unread_columns() == ["at.x"]
+    content = as_parquet(pa.Table.from_pylist([rows[0] | {"__index_level_0__": 5}]))
+    assert read(content, only=("u",)).reading.unread_columns() == ["at.x"]
+    assert read(content).rows == [{"u": 1, "at.x": 1}]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "id\n" + "".join(f"{value}\n" for value in LARGE),
+        as_lines({"id": value} for value in LARGE),
+        json.dumps([{"id": value} for value in LARGE]),
+        as_parquet({"id": pa.array(LARGE, pa.uint64())}),
+        as_parquet({"id": pa.array(map(Decimal, LARGE), pa.decimal128(38))}),
+    ],
+    ids=["csv", "jsonl", "json", "uint64", "decimal"],
+)
+def test_large_integers_stay_exact(read, content):
+    assert read(content).rows == [{"id": str(value)} for value in LARGE]
+
+
+def test_large_integers_stay_exact_late_in_lists_and_below_zero(read):
+    texts = list(map(str, LARGE))
+    assert read(as_lines([{"ids": [1]}] * 300 + [{"ids": LARGE}])).rows[-1] == {"ids": texts}
+    lists = pa.array([LARGE], pa.list_(pa.uint64()))
+    assert read(as_parquet({"ids": lists})).rows == [{"ids": texts}]
+    assert read(f"{' '.join(texts)}\n", names=("u", "i")).rows == [{"u": texts[0], "i": texts[1:]}]
+    assert read(f"id\n-{texts[0]}\n-{texts[1]}\n").rows[1] == {"id": f"-{texts[1]}"}
+    assert ids_as_text(pa.array([2.0**63, 2.0**64])).to_pylist() == [str(2**63), str(2**64)]
+
+
+def test_partition_folders_are_columns(read):
+    found = read(
+        {
+            "split=train/region=e%2Fu/n=1/a": CSV,
+            "split=train/region=us/n=__HIVE_DEFAULT_PARTITION__/b": as_lines(ROWS),
+            "split=test/region=007/n=30/c": as_parquet(pa.Table.from_pylist(ROWS)),
+        }
+    )
+    assert {(row["region"], row["n"]) for row in found.rows} == {
+        ("e/u", 1),
+        ("us", None),
+        ("007", 30),
+    }
+    assert columns_of(pickle.loads(pickle.dumps(found.data))) == ["x", "y", "region", "n"]
+
+
+def test_a_delta_table_gives_its_current_rows_and_other_tables_are_told(read, tmp_path):
+    files = {
+        "old": as_parquet({"x": [1]}),
+        "new 1": as_parquet({"x": [2]}),
+        f"_delta_log/{0:020}.json": as_lines([{"add": {"path": "old"}}]),
+        f"_delta_log/{1:020}.json": as_lines(
+            [{"remove": {"path": "old"}}, {"add": {"path": "new%201"}}]
+        ),
+    }
+    assert read(files).rows == [{"x": 2}]
+    assert Read(tmp_path / "raw/*", tmp_path / "store").rows == [{"x": 2}]
+    deleted = as_lines([{"add": {"path": "new%201", "deletionVector": {"cardinality": 1}}}])
+    for name, content, message in (
+        (f"_delta_log/{2:020}.json", deleted, "Delta table .*deletion vectors"),
+        ("metadata/v1.metadata.json", "{}", "Iceberg table"),
+        (".hoodie/hoodie.properties", "a=b", "Hudi table"),
+    ):
+        with pytest.raises(InputError, match=message):
+            read({name: content})
+
+
+def test_far_dates_keep_their_year(read):
+    dates = [datetime(9999, 12, 31), datetime(1, 1, 1)]
+    spark = as_parquet({"at": dates}, use_deprecated_int96_timestamps=True)
+    for content in (spark, "at\n9999-12-31T00:00:00Z\n0001-01-01T00:00:00Z\n"):
+        assert [row["at"] for row in read(content).rows] == dates
+
+
+def test_every_parquet_type_becomes_a_plain_one(read):
+    tensors = pa.FixedShapeTensorArray.from_numpy_ndarray(np.arange(8.0).reshape(2, 2, 2))
+    columns = {
+        "map": pa.array([[("a", 1)], [("b", 2)]], pa.map_(pa.string(), pa.int32())),
+        "tensor": tensors,
+        "time": [time(1, 0, 1, 500_000), None],
+        "category": pa.array(["a", "b"]).dictionary_encode(),
+        "deep": [[[{"n": 1}]], None],
+    }
+    assert read(as_parquet(columns)).rows[0] == {
+        "map.a": 1,
+        "map.b": None,
+        "tensor": [0, 1, 2, 3],
+        "time": 3601.5,
+        "category": "a",
+        "deep.n": [[1]],
+    }
+
+
+@pytest.mark.parametrize("before", [0, 300])
+def test_json_has_missing_numbers_and_fields_that_are_not_read(read, before):
+    content = as_lines([{"x": 1.5, "price": 3}] * before) + (
+        '{"x": 1, "price": 3.5}\n{"x": NaN, "price": "n/a"}\n'
+    )
+    assert read(content, only=("x",)).rows[-2:] == [{"x": 1}, {"x": None}]
+    with pytest.raises(InputError, match=f"line {before + 2}: 'price' changed .*types"):
+        read(content)
+    assert [row["price"] for row in read(content, types={"price": "text"}).rows[-2:]] == [
+        "3.5",
+        "n/a",
+    ]
+
+
+@settings(max_examples=25)
+@given(
+    st.lists(
+        st.fixed_dictionaries(
+            {"n": st.integers(-(2**63), 2**63 - 1)},
+            optional={
+                "x": st.none() | st.floats(allow_nan=False, allow_infinity=False),
+                "words": st.lists(st.text(max_size=3) | st.just("2024-01-01"), max_size=2),
+            },
+        ),
+        min_size=1,
+        max_size=4,
+    ),
+    st.sampled_from([1, 120]),
+)
+def test_both_json_parsers_give_what_was_written(tmp_path_factory, kinds, repeats):
+    folder, rows = tmp_path_factory.mktemp("json"), [row for row in kinds for _ in range(repeats)]
+    (folder / "data").write_text(as_lines(rows))
+    names = {name: None for row in rows for name in row}
+    assert Read(folder / "data", folder / "store").rows == [names | row for row in rows]
+
+
+@pytest.mark.parametrize(
+    "compress",
+    [
+        gzip.compress,
+        bz2.compress,
+        lzma.compress,
+        lambda data: pa.compress(data, "zstd", asbytes=True),
+        lambda data: pa.compress(data, "lz4", asbytes=True),
+    ],
+    ids=["gzip", "bz2", "xz", "zstd", "lz4"],
+)
+def test_each_usual_compression_is_read_whole_or_refused(read, compress):
+    assert read(compress(CSV[:8]) + compress(CSV[8:]), task_bytes=16).rows == ROWS
+    assert read(compress(json.dumps(ROWS, indent=1).encode())).rows == ROWS
+    with pytest.raises(InputError, match="truncated"):
+        read(compress(CSV)[:-6])
+
+
+def test_no_file_gets_the_advice_of_another_format(read):
+    assert read(as_zip({"rows.csv": CSV, "__MACOSX/._rows.csv": "x"})).rows == ROWS
+    tar, arrow, array = io.BytesIO(), io.BytesIO(), io.BytesIO()
+    with tarfile.open(fileobj=tar, mode="w:gz") as archive:
+        archive.addfile(tarfile.TarInfo("a"))
+    feather.write_feather(pa.table({"x": [1]}), arrow)
+    np.save(array, np.zeros(3))
+    for content, message in (
+        (as_zip({"a.csv": CSV, "b.csv": CSV}), r"ZIP archive of 2 files \(a.csv"),
+        (as_zip({"[Content_Types].xml": ""}), "Excel"),
+        (tar.getvalue(), "an archive"),
+        (arrow.getvalue(), "Feather"),
+        (array.getvalue(), "NumPy"),
+        (pickle.dumps(ROWS), "pickle"),
+        (gzip.compress(as_parquet({"x": [1]})), "Parquet file inside gzip"),
+        (np.arange(99).tobytes(), "binary"),
+    ):
+        with pytest.raises(InputError, match=message):
+            read(content)
+
+
+def test_matrix_market_has_no_row_for_its_size(read):
+    content = "%%MatrixMarket matrix coordinate real symmetric\n%\n6 6 1\n2 1 0.5\n"
+    assert read(content).rows == [
+        {"row": 2, "column": 1, "value": 0.5},
+        {"row": 1, "column": 2, "value": 0.5},
+    ]
+    with pytest.raises(InputError, match="Matrix Market"):
+        read(content.replace("6 6 1", "6 6 9000000000"))
+
+
+def test_json_keys_and_blank_lines_have_limits(read):
+    with pytest.raises(InputError, match="distinct keys"):
+        read(as_lines({"y": 1, f"k{n}": 1} for n in range(9000)))
+    assert read(as_lines({"y": 1, f"k{n}": 1} for n in range(9000)), only=("y",)).rows
+    with pytest.raises(InputError, match="no rows in its first 100,000 lines"):
+        read(gzip.compress(b"\n" * (1 << 20)), delimiter=",")
+    with pytest.raises(InputError, match="MiB of blank lines"):
+        read(gzip.compress(b'{"x": 1}\n' * 200 + b"\n" * (32 << 20)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", ["text", "list of text", "one list"])
+def test_parquet_that_expands_is_refused_in_bounded_memory(tmp_path, shape):
+    repeated = pa.DictionaryArray.from_arrays(np.zeros(25_000, np.int32), ["x" * 100_000])
+    column = {
+        "text": repeated,
+        "list of text": pa.ListArray.from_arrays(np.arange(0, 25_001, 5, np.int32), repeated),
+        "one list": pa.ListArray.from_arrays([0, 25_000], repeated),
+    }[shape]
+    (tmp_path / "data").write_bytes(
+        as_parquet({"x": column}, compression="zstd", store_schema=False, write_statistics=False)
+    )
+
+    class Largest(Read):
+        def _collect(self, shards, group, tables):
+            assert all(table.nbytes < 200 << 20 for _, table in tables)
+
+    with pytest.raises(InputError, match="expands more than"):
+        Largest(tmp_path / "data", tmp_path / "store")
+
+
+def test_the_work_on_a_wide_file_grows_with_its_columns(read, monkeypatch):
+    calls, keep = [], ReadOptions.keep
+    monkeypatch.setattr(ReadOptions, "keep", lambda self, n: calls.append(len(n)) or keep(self, n))
+    row = {f"c{n}": n for n in range(500)}
+    for content in (as_parquet(pa.Table.from_pylist([row])), as_lines([row])):
+        assert read(content).rows == [row]
+    assert sum(calls) <= 4 * len(row)
