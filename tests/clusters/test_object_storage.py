@@ -197,11 +197,14 @@ def test_an_interrupted_write_leaves_the_earlier_object(s3, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         storage.write_stream(uri, interrupted)
     assert storage.read_bytes(uri) == b"earlier"
-    # Of each upload in three parts, one part fails.
+    # One part of each upload fails, and then the request that starts it.
     s3.requests.clear()
-    s3.fault = lambda seen: seen[-1][0] == "PUT" and [r[0] for r in seen].count("PUT") % 3 == 2
+    s3.fault = lambda seen: seen[-1][0] == "PUT" and [r[0] for r in seen].count("PUT") % 2 == 0
     with pytest.raises(raydata.StorageError):
         storage.write_bytes(uri, bytes(25 << 20))
+    s3.fault = lambda seen: seen[-1][0] == "POST"
+    with pytest.raises(raydata.StorageError):
+        storage.write_bytes(uri, bytes(11 << 20))
     assert storage.read_bytes(uri) == b"earlier"
 
 

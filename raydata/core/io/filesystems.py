@@ -14,7 +14,7 @@ _LOCAL = fs.LocalFileSystem()
 _TIME_KEYS = ("mtime", "LastModified", "last_modified")
 
 
-def locate(uri: str) -> tuple[fs.FileSystem, str]:
+def locate(uri: str, sdk_attempts: int = 1) -> tuple[fs.FileSystem, str]:
     """The filesystem of `uri`, and the path in it."""
     scheme, path, query = uris.split(secrets.conceal(uri))
     if not scheme:
@@ -23,7 +23,7 @@ def locate(uri: str) -> tuple[fs.FileSystem, str]:
         raise ConfigError(f"{uri}: over HTTP, single files can be read and no more. Name a file.")
     host, slash, rest = path.partition("/")
     try:
-        filesystem, root = _connect(secrets.reveal(scheme + host + query))
+        filesystem, root = _connect(secrets.reveal(scheme + host + query), sdk_attempts)
     except (ImportError, ValueError) as error:
         # Not chained, since its text may have the URI's secrets.
         raise ConfigError(
@@ -34,7 +34,7 @@ def locate(uri: str) -> tuple[fs.FileSystem, str]:
 
 
 @functools.cache
-def _connect(root: str) -> tuple[fs.FileSystem, str]:
+def _connect(root: str, sdk_attempts: int) -> tuple[fs.FileSystem, str]:
     try:
         filesystem, path = fs.FileSystem.from_uri(root)
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
@@ -45,9 +45,8 @@ def _connect(root: str) -> tuple[fs.FileSystem, str]:
     if filesystem.type_name == "s3":
         # A URI cannot turn off the AWS SDK's retries, which would multiply those of `storage`.
         _, (settings,) = filesystem.__reduce__()
-        once = fs.AwsStandardS3RetryStrategy(max_attempts=1)
-        changes = {"retry_strategy": once, "allow_delayed_open": True}
-        filesystem = fs.S3FileSystem(**settings | changes)
+        retries = fs.AwsStandardS3RetryStrategy(max_attempts=sdk_attempts)
+        filesystem = fs.S3FileSystem(**settings | {"retry_strategy": retries})
     return filesystem, path
 
 

@@ -8,6 +8,7 @@ import posixpath
 import random
 import shutil
 import tempfile
+import threading
 import time
 import uuid
 from collections import defaultdict
@@ -36,6 +37,8 @@ PARTIAL_PREFIX = ".raydata-partial-"
 
 #: For this many files of one remote folder, a listing is cheaper than a request for each.
 _LISTED_FROM_FILES = 1000
+#: Past this size, a part that fails is sent again before the whole upload is.
+_LARGE_UPLOAD_BYTES = 128 << 20
 #: What a mounted bucket answers to a rename.
 _NO_RENAME = {errno.ENOSYS, errno.ENOTSUP, errno.EPERM, errno.EXDEV}
 _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
@@ -277,12 +280,24 @@ def write_stream(uri: str, fill: Callable[[Any], Any], *, durable: bool = False)
 
 
 def _upload(uri: str, fill: Callable[[Any], Any]) -> None:
-    """Write to the local disk first: pyarrow cannot abort an upload, and publishes what it has."""
-    filesystem, path = locate(uri)
+    """pyarrow cannot abort an upload: however a stream ends, it publishes what it has.
+
+    So the content is finished on the local disk first, and then written in one call, on a thread
+    that Ctrl-C does not reach.
+    """
     with tempfile.NamedTemporaryFile(prefix=PARTIAL_PREFIX) as spool:
-        local, _ = locate(spool.name)
-        retry(spool.name, lambda: _write(local, spool.name, fill))
-        retry(uri, lambda: fs.copy_files(spool.name, path, local, filesystem, use_threads=False))
+        retry(spool.name, lambda: _write(fs.LocalFileSystem(), spool.name, fill))
+        data = map_file(spool.name)
+    attempts = 3 if len(data) > _LARGE_UPLOAD_BYTES else 1
+    filesystem, path = retry(uri, lambda: filesystems.locate(uri, sdk_attempts=attempts))
+
+    def send() -> None:
+        _write(filesystem, path, lambda stream: stream.write(data))
+
+    if threading.current_thread() is not threading.main_thread():
+        return retry(uri, send)
+    with ThreadPoolExecutor(1) as thread:
+        retry(uri, lambda: thread.submit(send).result())
 
 
 def _write(filesystem: fs.FileSystem, path: str, fill: Callable[[Any], Any]) -> None:
