@@ -1,5 +1,5 @@
-# An autoscaling cluster on AWS; see docs/clusters.md. It is checked against Ray's schema, and has
-# not been launched. Token authentication is left on: run `ray get-auth-token --generate` first.
+# An autoscaling cluster on AWS. docs/clusters.md gives the three steps that come before `ray up`.
+# It is checked against Ray's schema, and has not been launched.
 cluster_name: raydata
 max_workers: 24
 idle_timeout_minutes: 5
@@ -24,6 +24,10 @@ available_node_types:
     resources: {CPU: 0}  # it runs drivers and nothing else
     node_config:
       InstanceType: m6i.xlarge
+      # Fill this in. Ray's default image has Ubuntu 18.04, and a driver too old for CUDA 13.
+      ImageId: &image ami-REPLACE-ME
+      # From jobs/aws-roles.yaml. Ray's default role may not give a role to the workers.
+      IamInstanceProfile: {Name: raydata-head}
       BlockDeviceMappings: &disk
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 200, VolumeType: gp3}}
   decoders:
@@ -33,7 +37,8 @@ available_node_types:
     node_config:
       InstanceType: c6i.4xlarge
       InstanceMarketOptions: {MarketType: spot}  # a lost node changes no output
-      IamInstanceProfile: &role {Name: ray-autoscaler-v1}  # the head's, which may use S3
+      ImageId: *image
+      IamInstanceProfile: &role {Name: raydata-worker}
       BlockDeviceMappings: *disk
   trainers:
     min_workers: 0
@@ -43,13 +48,15 @@ available_node_types:
       worker_image: rayproject/ray:2.61.0-py311-gpu
     node_config:
       InstanceType: g5.4xlarge
+      ImageId: *image
       IamInstanceProfile: *role
       BlockDeviceMappings: *disk
 
 file_mounts: {~/raydata: .}
-rsync_exclude: [.git, .venv, .venv-tf, .models, benchmarks/work, raydata-demo, runs, stores]
+rsync_exclude: [.git, ".venv*", .models, benchmarks/work, raydata-demo, runs, stores]
 setup_commands:
-  - pip install --constraint ~/raydata/constraints.txt "$HOME/raydata[notify]"
+  # The autoscaler needs boto3, and the image's own does not work with the pinned urllib3.
+  - pip install --constraint ~/raydata/constraints.txt "$HOME/raydata[notify]" boto3
 
 head_start_ray_commands:
   - ray stop

@@ -1,5 +1,6 @@
-# A KubeRay RayJob: kubectl apply -f jobs/rayjob.yaml
-# The image is one that you build: Python 3.11, this checkout at /raydata, and `pip install /raydata`.
+# A RayJob for KubeRay 1.6 or later: kubectl apply -f jobs/rayjob.yaml
+# The image is one that you build: Python 3.11, this checkout at /raydata, and
+# `pip install --constraint /raydata/constraints.txt /raydata`, which gives the Ray named below.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -9,6 +10,8 @@ spec:
   shutdownAfterJobFinishes: true
   rayClusterSpec:
     rayVersion: "2.61.0"
+    authOptions: {mode: token}  # KubeRay makes the token, without which Ray's head exits
+    enableInTreeAutoscaling: true
     headGroupSpec:
       rayStartParams: {num-cpus: "0"}  # the head does no work
       template:
@@ -20,9 +23,9 @@ spec:
                 limits: {cpu: 2, memory: 8Gi}
     workerGroupSpecs:
       - groupName: decoders
-        replicas: 2
-        minReplicas: 2
-        maxReplicas: 2
+        replicas: 0
+        minReplicas: 0
+        maxReplicas: 20
         rayStartParams: {}
         template:
           spec:

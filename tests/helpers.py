@@ -1,8 +1,10 @@
 import dataclasses
 import json
+import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import torch
@@ -35,6 +37,7 @@ def plain(value):
     return value
 
 
+RAY = Path(sys.executable).with_name("ray")
 COMMAND = [sys.executable, "-m", "raydata"]
 
 
@@ -42,11 +45,29 @@ def cli(*args, **options):
     return subprocess.run([*COMMAND, *map(str, args)], capture_output=True, text=True, **options)
 
 
-def wait_for(condition, seconds=45):
+def submit(address, env, *entry):
+    """Run a script of this checkout through `ray job submit`."""
+    command = [RAY, "job", "submit", "--runtime-env", "jobs/runtime_env.yaml"]
+    return subprocess.run(
+        [*command, "--", sys.executable, *entry],
+        cwd=Path(__file__).parents[1],
+        env=env | {"RAY_API_SERVER_ADDRESS": address},
+        capture_output=True,
+        text=True,
+    )
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def wait_for(condition, seconds=45, pause=0.02):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.02)
+        time.sleep(pause)
     return result
 
 

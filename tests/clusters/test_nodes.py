@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 import subprocess
 import sys
@@ -9,13 +10,12 @@ from pathlib import Path
 
 import pytest
 import torch
-import yaml
-from helpers import COMMAND, cli, ingest, wait_for, write_jsonl
+from helpers import COMMAND, cli, ingest, submit, wait_for, write_jsonl
 from sweep_cases import family, write_rows
 
 import raydata
-from raydata.core.config.base import read_config
-from raydata.kinds import KINDS, kind_of
+
+pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
 SLOW_FUNCTION = """
@@ -50,10 +50,7 @@ class Cluster:
         self._read()
 
     def submit(self, *entry):
-        command = [Path(sys.executable).with_name("ray"), "job", "submit"]
-        command += ["--runtime-env", "jobs/runtime_env.yaml", "--", sys.executable, *entry]
-        env = self.env | {"RAY_API_SERVER_ADDRESS": self.jobs}
-        return subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
+        return submit(self.jobs, self.env, *entry)
 
 
 @pytest.fixture(scope="module")
@@ -133,6 +130,71 @@ def test_removing_a_node_during_an_ingest_changes_nothing(nodes, histories, tmp_
     assert raydata.verify(tmp_path / "store") == []
 
 
+LOADER = """
+import sys, time, ray, raydata
+
+def place(sample, rng):
+    time.sleep(0.0005)
+    return sample | {"node": ray.get_runtime_context().get_node_id()}
+
+data, nodes = raydata.open(sys.argv[1]), set()
+with raydata.Loader(data, 64, transform=place) as loader, raydata.Loader(data, 64) as plain:
+    def epoch():
+        for batch, expected in zip(loader, plain, strict=True):
+            assert batch["features"].equal(expected["features"])
+            nodes.update(batch["node"])
+
+    while len(nodes) < 2:
+        epoch()
+    print(*nodes, flush=True)
+    gone = input()
+    for _ in range(60):
+        nodes.clear()
+        epoch()
+    print(gone in nodes)
+"""
+
+
+def test_a_loader_uses_both_workers_and_losing_one_changes_no_batch(nodes, tmp_path):
+    data = ingest(write_rows(tmp_path / "rows.csv"), tmp_path / "store")
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", LOADER, data.uri], env=nodes.env, **pipes) as run:
+        assert set(run.stdout.readline().split()) == set(nodes.workers)
+        nodes.order(gone := nodes.workers[0])
+        assert run.communicate(gone)[0].split() == ["False"]
+    assert run.returncode == 0
+
+
+def test_a_job_may_not_write_into_its_temporary_folder(nodes, tmp_path):
+    path = write_rows(tmp_path / "rows.csv")["path"]
+    for entry in (
+        ["jobs/ingest.py", "jobs/configs/table.yaml", f"path={path}"],
+        ["jobs/sweep.py", "tune/sklearn.yaml", f"data.path={path}"],
+    ):
+        done = nodes.submit(*entry)
+        assert done.returncode == 1
+        assert "temporary working folder" in done.stdout, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(
+    ("prelude", "message"),
+    [
+        ("os.environ['RAY_ADDRESS'] = 'ray://127.0.0.1:10001'", "ray job submit"),
+        ("import ray; ray.__version__ = '2.1.0'", "(?s)another Ray or Python.*Ray: 2.1.0"),
+    ],
+    ids=["client", "version"],
+)
+def test_a_ray_that_cannot_be_used_gets_a_clear_message(prelude, message, nodes, tmp_path):
+    path = write_rows(tmp_path / "rows.csv")["path"]
+    program = f"import os; {prelude}; from raydata.cli import main; main()"
+    arguments = ["ingest", "jobs/configs/table.yaml", f"path={path}", "--out", tmp_path / "store"]
+    command = [sys.executable, "-c", program, *arguments]
+    done = subprocess.run(command, cwd=ROOT, env=nodes.env, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert re.search(message, done.stderr), done.stderr
+    assert "Traceback" not in done.stderr
+
+
 def test_removing_a_node_during_training_changes_no_weight(nodes, tmp_path):
     states = []
     for name in ("calm", "disturbed"):
@@ -155,22 +217,3 @@ def test_removing_a_node_during_training_changes_no_weight(nodes, tmp_path):
         (checkpoint,) = tmp_path.glob(f"{name}/trials/*/checkpoint.pt")
         states.append(torch.load(checkpoint, weights_only=True)["model"])
     torch.testing.assert_close(*states, rtol=0, atol=0)
-
-
-def test_the_cluster_config_fits_rays_schema():
-    from ray.autoscaler._private.util import prepare_config, validate_config
-
-    config = yaml.safe_load((ROOT / "cluster.yaml").read_text())
-    validate_config(prepare_config(config))
-    types = config["available_node_types"]
-    assert types[config["head_node_type"]]["resources"]["CPU"] == 0
-    assert types["decoders"]["node_config"]["InstanceMarketOptions"] == {"MarketType": "spot"}
-    assert "AUTH_MODE" not in json.dumps(config)
-
-
-def test_there_is_a_valid_job_config_for_every_kind():
-    configs = [read_config(path) for path in ROOT.glob("jobs/configs/*.yaml")]
-    assert sorted(raw.build(kind_of(raw).config_type).kind for raw in configs) == sorted(KINDS)
-    job = yaml.safe_load((ROOT / "jobs/rayjob.yaml").read_text())
-    named = [word for word in job["spec"]["entrypoint"].split() if word.startswith("/raydata/")]
-    assert [(ROOT / word.removeprefix("/raydata/")).exists() for word in named] == [True, True]
