@@ -18,7 +18,9 @@ import raydata
 
 pytestmark = pytest.mark.slow
 
-HEAD_ID = "f" * 51 + "00000"  # the one that Ray's provider of fake nodes expects
+FAKE_NODES = "ray.autoscaler._private.fake_multi_node.node_provider"
+# Both as that provider expects them.
+HEAD_ID, HEAD_TYPE = "f" * 51 + "00000", "ray.head.default"
 LOADER = """
 import sys, raydata
 with raydata.Loader(raydata.open(sys.argv[1]), 4) as loader:
@@ -31,13 +33,16 @@ class Cluster:
         port, dashboard = free_port(), free_port()
         self.jobs, self.token = f"http://127.0.0.1:{dashboard}", secrets.token_hex(32)
         self.env = os.environ | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": self.token}
+        self.env["RAYDATA_WAIT_SECONDS"] = "90"
         small = {"object_store_memory": 200 << 20}
         config = {
             "cluster_name": "test",
             "max_workers": 2,
             "idle_timeout_minutes": 0.1,
             "provider": {
-                "type": "fake_multinode",
+                # Named in full, as the wheel lacks the defaults of `fake_multinode`.
+                "type": "external",
+                "module": f"{FAKE_NODES}.FakeMultiNodeProvider",
                 "gcs_address": f"127.0.0.1:{port}",
                 "head_node_id": HEAD_ID,
                 "use_node_id_as_ip": True,
@@ -45,9 +50,9 @@ class Cluster:
                 "disable_launch_config_check": True,
                 "launch_multiple": True,
             },
-            "head_node_type": "head",
+            "head_node_type": HEAD_TYPE,
             "available_node_types": {
-                "head": {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0},
+                HEAD_TYPE: {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0},
                 "decoders": {"resources": {"CPU": 1} | small, "node_config": {}, "max_workers": 2},
             },
             "auth": {},
@@ -74,6 +79,7 @@ class Cluster:
         self.head = psutil.Popen([RAY, "start", "--head", "--block", *options], env=self.env | fake)
 
     def nodes(self):
+        assert self.head.poll() is None
         request = urllib.request.Request(
             f"{self.jobs}/api/v0/nodes", headers={"Authorization": f"Bearer {self.token}"}
         )
