@@ -1,7 +1,7 @@
 PYTHON ?= python3.11
 BIN := .venv/bin
 
-.PHONY: install models demo test lint bench constraints
+.PHONY: install models oldest-ray demo test test-all lint bench constraints
 
 install: .venv/.installed
 
@@ -20,13 +20,25 @@ models: .models/.downloaded
 	$(BIN)/python $< .models
 	touch $@
 
+# The oldest Ray that raydata supports. It goes in front of the one in .venv.
+oldest-ray: .venv-oldest-ray/.installed
+
+.venv-oldest-ray/.installed: | install
+	$(BIN)/pip install --quiet --no-deps --target .venv-oldest-ray "ray==2.58.*"
+	touch $@
+
 test: install models
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -m "not slow" $(ARGS)
+
+test-all: test oldest-ray
+	$(BIN)/pytest -m slow $(ARGS)
+	PYTHONPATH=$(CURDIR)/.venv-oldest-ray $(BIN)/pytest -m oldest_ray $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 # TensorFlow is only a peer, and its pins clash with ours, so it gets an environment of its own.
 .venv-tf/.installed:

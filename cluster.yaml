@@ -1,4 +1,4 @@
-# An autoscaling cluster on AWS. docs/clusters.md gives the three steps that come before `ray up`.
+# An autoscaling cluster on AWS. docs/clusters.md gives the steps that come before `ray up`.
 # It is checked against Ray's schema, and has not been launched.
 cluster_name: raydata
 max_workers: 24
@@ -24,8 +24,8 @@ available_node_types:
     resources: {CPU: 0}  # it runs drivers and nothing else
     node_config:
       InstanceType: m6i.xlarge
-      # Fill this in. Ray's default image has Ubuntu 18.04, and a driver too old for CUDA 13.
-      ImageId: &image ami-REPLACE-ME
+      # Ray's default image has Ubuntu 18.04, and a driver too old for CUDA 13.
+      ImageId: &image resolve:ssm:/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
       # From jobs/aws-roles.yaml. Ray's default role may not give a role to the workers.
       IamInstanceProfile: {Name: raydata-head}
       BlockDeviceMappings: &disk

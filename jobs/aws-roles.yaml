@@ -40,6 +40,7 @@ Resources:
                 Action: "s3:*"
                 Resource: [{"Fn::Sub": "arn:aws:s3:::${Bucket}"}, {"Fn::Sub": "arn:aws:s3:::${Bucket}/*"}]
               - {Effect: Allow, Action: "ec2:*", Resource: "*"}
+              - {Effect: Allow, Action: "ssm:GetParameters", Resource: "arn:aws:ssm:*::parameter/aws/service/*"}
               - {Effect: Allow, Action: "iam:PassRole", Resource: {"Fn::GetAtt": [WorkerRole, Arn]}}
               - Effect: Allow  # an account's first spot request creates this role
                 Action: "iam:CreateServiceLinkedRole"

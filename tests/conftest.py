@@ -1,5 +1,6 @@
 """Keeps every test on loopback, and provides Ray and the public test files."""
 
+import importlib.metadata
 import os
 import shutil
 import signal
@@ -37,6 +38,10 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_report_header():
+    return f"ray {importlib.metadata.version('ray')}"
 
 
 def pytest_unconfigure():

@@ -69,7 +69,9 @@ def test_the_heads_role_may_give_the_workers_theirs():
         }
         head = roles[nodes.pop("head")["IamInstanceProfile"]["Name"]]
         statements = [
-            s for policy in head.policies.all() for s in policy.policy_document["Statement"]
+            s
+            for policy in head.policies.all()
+            for s in yaml.safe_load(policy.policy_document)["Statement"]
         ]
         passed = {s["Resource"] for s in statements if s["Action"] == "iam:PassRole"}
         assert {roles[node["IamInstanceProfile"]["Name"]].arn for node in nodes.values()} == passed

@@ -17,6 +17,8 @@ from typing import Any, NamedTuple
 
 import ray
 
+from raydata.core.cluster.isolation import keep_spare_child
+
 #: How long a closed stream's ticket may keep its actor, before the actor is restarted.
 GRACE_SECONDS = 3
 _WATCH_SECONDS = 1
@@ -216,6 +218,7 @@ class RaydataActor:
 
     def __init__(self, dispatcher: Any) -> None:
         self._dispatcher = dispatcher
+        keep_spare_child()
 
     def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
         slot = int(row["slot"][0])

@@ -46,7 +46,7 @@ def wait_for(bundles: list[dict[str, float]], purpose: str) -> bool:
 
     if _hold(bundles) or not can_grow():
         return _hold(bundles)
-    seconds = _wait_seconds()
+    seconds = wait_seconds()
     wanted = sum(map(Counter, bundles), Counter[str]())
     print(
         f"Waiting up to {seconds:g} s (RAYDATA_WAIT_SECONDS) for the cluster to add "
@@ -64,7 +64,8 @@ def wait_for(bundles: list[dict[str, float]], purpose: str) -> bool:
     return _hold(bundles)
 
 
-def _wait_seconds() -> float:
+def wait_seconds() -> float:
+    """How long to wait for resources before giving up."""
     text = os.environ.get("RAYDATA_WAIT_SECONDS", "600")
     try:
         return float(text)
