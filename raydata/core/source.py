@@ -29,6 +29,9 @@ class LoadStats:
 class Source:
     """The batches of one pass. Each is a pure function of the store, the pass and its slice."""
 
+    #: Whether finishing a batch runs code of the user's, which may use the global generators.
+    assembles_with_user_code = False
+
     def __init__(self, spec: EpochSpec, samples: int) -> None:
         self.spec = spec
         self.total = samples

@@ -48,8 +48,7 @@ class DatasetSource(SampleSource):
         return self._load(0, 0, 0, LoadStats(), replace=True)
 
     def _load(self, index: int, epoch: int, position: int, stats: LoadStats, replace: bool) -> Any:
-        # An unshuffled pass is the same in every epoch.
-        key = (self.spec.seed, Stream.SAMPLE, epoch if self.spec.shuffle else 0, position)
+        key = (self.spec.seed, Stream.SAMPLE, self.spec.random_epoch(epoch), position)
         return load_or_replace(
             self,
             stats,

@@ -1,5 +1,8 @@
+import dataclasses
 import gc
 import weakref
+from collections import OrderedDict, UserDict, defaultdict
+from types import MappingProxyType
 
 import numpy as np
 import torch
@@ -18,3 +21,45 @@ def test_a_dropped_batch_is_freed_without_the_garbage_collector():
         assert [one() for one in watched] == [None, None]
     finally:
         gc.enable()
+
+
+@dataclasses.dataclass(slots=True, frozen=True)
+class Slotted:
+    value: object
+    twice: object = dataclasses.field(init=False)
+
+    def __post_init__(self):
+        object.__setattr__(self, "twice", self.value * 2)
+
+
+class Movable:
+    place = "cpu"
+
+    def to(self, device):
+        self.place = str(device)
+
+    def pin_memory(self):
+        return "pinned"
+
+
+def test_a_batch_moves_through_any_mapping_dataclass_or_object_with_to():
+    one = torch.ones(1)
+    mappings = [OrderedDict(x=one), UserDict(x=one), MappingProxyType({"x": one})]
+    mappings.append(defaultdict(list, x=one))
+    moved = tensors.to_device((mappings, Slotted(one), Movable(), "text"), torch.device("meta"))
+    assert [type(mapping) for mapping in moved[0]] == [type(mapping) for mapping in mappings]
+    assert all(mapping["x"].is_meta for mapping in moved[0])
+    assert not any(mapping["x"].is_meta for mapping in mappings)
+    assert (moved[1].value.is_meta, moved[1].twice.is_meta) == (True, True)
+    assert (moved[2].place, moved[3]) == ("meta", "text")
+    assert tensors.pin(UserDict(x=[Movable()])) == {"x": ["pinned"]}
+
+
+def test_only_a_copy_to_cuda_is_left_to_finish_by_itself():
+    class Copy:
+        def to(self, device, non_blocking=False):
+            return non_blocking
+
+    devices = [torch.device(name) for name in ("cpu", "mps", "cuda:1")]
+    assert [tensors.to_device(Copy(), device) for device in devices] == [False, False, True]
+    assert tensors.to_device(Movable(), devices[2]).place == "cuda:1"

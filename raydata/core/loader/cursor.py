@@ -319,7 +319,8 @@ class Loader:
         import torch  # noqa: F401  # so that its generator is among those that are put back
 
         placement = self._feed_placement = self._placement()
-        source, depth = self.data.source(self._spec), self._numbers.prefetch_batches
+        source = self.data.source(self._spec)
+        borrows_generators = source.assembles_with_user_code
         _check_sizes(source, placement.world_size)
         slices = placement.slices(source, self.epoch, self.step, even=self.even_batches)
         if isinstance(source, BatchSource) and self._transform is None:
@@ -331,10 +332,10 @@ class Loader:
             size = source.block_samples or self.global_batch_size // placement.world_size
             groups = feeds.gather_batches(source, slices, pool, size)
             interrupt = pool.close
-            if pool.in_process and work.calls_user_code:
-                depth = 0  # that code shares the global generators with the caller's thread
+            borrows_generators |= pool.in_process and work.calls_user_code
         if self._pin_memory and self._collate_fn is None:
             groups = feeds.pinned(groups)
+        depth = 0 if borrows_generators else self._numbers.prefetch_batches
         feed = self._feed = Prefetcher(groups, depth, interrupt, owner=self)
         return feed
 

@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from raydata.core.io import storage
-from raydata.core.loader import tensors
-from raydata.core.order.positions import BatchSlice, EpochSpec, LaneShuffle, positions_of
+from raydata.core.loader import generators, tensors
+from raydata.core.order.positions import BatchSlice, EpochSpec, LaneShuffle, Stream, positions_of
 from raydata.core.ragged import Ragged
 from raydata.core.source import BatchSource, LoadStats, Sample, SampleSource
 from raydata.core.store.base import MANIFEST, Store
@@ -68,7 +68,7 @@ class RowSource(BatchSource, SampleSource):
         for slots in slices:
             own = slice(start, start + slots.size)
             start = own.stop
-            yield self.assemble({name: column[own] for name, column in columns.items()}, slots)
+            yield self._batch({name: column[own] for name, column in columns.items()}, slots)
 
     def samples(self, slots: BatchSlice, stats: LoadStats) -> Iterator[tuple[int, Sample]]:
         positions = positions_of([slots], self.spec.global_batch_size)
@@ -92,7 +92,15 @@ class RowSource(BatchSource, SampleSource):
             else:
                 stacked = tensors.stack(values, keep, f"sample[{name!r}]")
                 columns[name] = np.array(stacked, object) if isinstance(stacked, list) else stacked
-        return self.assemble(columns, slots)
+        return self._batch(columns, slots)
+
+    def _batch(self, columns: Columns, slots: BatchSlice) -> Any:
+        if not self.assembles_with_user_code:
+            return self.assemble(columns, slots)
+        epoch = self.spec.random_epoch(slots.epoch)
+        key = (self.spec.seed, Stream.SAMPLE, epoch, slots.step, slots.start)
+        with generators.preserved():
+            return generators.call_seeded(key, lambda: self.assemble(dict(columns), slots))
 
 
 def as_output(column: np.ndarray) -> Any:

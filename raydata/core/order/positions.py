@@ -37,8 +37,12 @@ class EpochSpec:
         return full + 1 if rest and not self.drop_last else full
 
     def bits(self, stream: Stream, epoch: int, *keys: int | np.ndarray) -> np.ndarray:
-        """Random bits for positions. An unshuffled pass is the same in every epoch."""
-        return mix(self.seed, stream, epoch if self.shuffle else 0, *keys)
+        """Random bits for positions."""
+        return mix(self.seed, stream, self.random_epoch(epoch), *keys)
+
+    def random_epoch(self, epoch: int) -> int:
+        """The epoch that randomness follows from. An unshuffled pass is the same in every one."""
+        return epoch if self.shuffle else 0
 
 
 class BatchSlice(NamedTuple):

@@ -1,0 +1,204 @@
+"""Hugging Face's `Trainer` on raydata's loaders."""
+
+import copy
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+import transformers
+from accelerate.utils import recursively_apply
+
+from raydata.core.errors import ConfigError
+from raydata.core.loader import tensors
+from raydata.core.loader.cursor import Loader
+
+_STATE_KEY = "raydata.Loader"
+
+
+class Trainer(transformers.Trainer):
+    """A `Trainer` whose `train_dataset` and `eval_dataset` are `raydata.Loader`s.
+
+    The loaders set the batch size and the order. A batch that is a mapping becomes the model's
+    keyword arguments, and any other is passed as `batch=`. Short batches are weighted by their
+    samples, so losses and metrics are those of a single process.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        if not hasattr(transformers.Trainer, "get_resumed_dataloader"):
+            raise ConfigError(
+                f"transformers {transformers.__version__} cannot resume a loader. Upgrade it."
+            )
+        super().__init__(*args, **kwargs)
+        self.add_callback(_KeepLoaderState)
+
+    def get_train_dataloader(self) -> Any:
+        return self._epoch_of(self.train_dataset)
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        return dataclasses.replace(dataloader, first_step=num_batches)
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        if isinstance(eval_dataset, str):
+            eval_dataset = self.eval_dataset[eval_dataset]
+        return self._epoch_of(self.eval_dataset if eval_dataset is None else eval_dataset)
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        return self._epoch_of(test_dataset)
+
+    def get_total_train_batch_size(self, args: Any) -> int:
+        return self.train_dataset.global_batch_size * args.gradient_accumulation_steps
+
+    def _epoch_of(self, loader: Any) -> "_Epoch":
+        if not isinstance(loader, Loader):
+            raise ConfigError(
+                f"This Trainer takes raydata.Loader objects as its datasets, not {loader!r:.60}."
+            )
+        if loader.even_batches:
+            raise ConfigError("This Trainer weighs short batches itself; drop even_batches=True.")
+        if loader.world_size > self.args.world_size:
+            raise ConfigError(
+                f"The loader splits batches over {loader.world_size} ranks, and the Trainer has "
+                f"{self.args.world_size}. On CPUs, pass TrainingArguments(use_cpu=True)."
+            )
+        keys = None
+        if self.args.remove_unused_columns:
+            self._set_signature_columns_if_needed()
+            keys = self._signature_columns
+        return _Epoch(loader, keys, self.args.device)
+
+    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
+        # A loss that is divided by the items of all ranks needs no weight, unless it has none.
+        weight = inputs.weight if num_items_in_batch is None or not inputs.samples else 1
+        if weight == 1:
+            return super().training_step(model, inputs, num_items_in_batch)
+        compute_loss = self.compute_loss  # which a subclass may have replaced
+
+        def weighted(*args: Any, **kwargs: Any) -> Any:
+            return compute_loss(*args, **kwargs) * weight
+
+        self.compute_loss = weighted
+        try:
+            return super().training_step(model, inputs, num_items_in_batch)
+        finally:
+            del self.compute_loss
+
+    def _get_num_items_in_batch(self, batch_samples: list[Any], device: Any) -> Any:
+        counted = [
+            _emptied(dict(inputs)) if getattr(inputs, "samples", None) == 0 else inputs
+            for inputs in batch_samples
+        ]
+        return super()._get_num_items_in_batch(counted, device)
+
+    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.args.batch_eval_metrics:
+            raise ConfigError("batch_eval_metrics needs a torch DataLoader; leave it off.")
+        if self.compute_metrics is not None and not self.label_names:
+            raise ConfigError(
+                "compute_metrics needs labels. Name the batch's keys that hold them, as in "
+                "TrainingArguments(label_names=['target'])."
+            )
+        before = self.args, self.can_return_loss
+        # Each rank's loss is then its own batch's, and counts once for each of its samples.
+        self.args = copy.copy(self.args)
+        self.args.per_device_eval_batch_size = 1
+        self.args.average_tokens_across_devices = False
+        self.can_return_loss = True
+        self.gather_function = self._gather_uneven
+        try:
+            return super().evaluation_loop(dataloader, *args, **kwargs)
+        finally:
+            self.args, self.can_return_loss = before
+
+    def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        loss, *outputs = super().prediction_step(model, inputs, *args, **kwargs)
+        if loss is not None:
+            loss = loss.repeat(inputs.samples)
+        return loss, *(outputs if inputs.samples else _emptied(outputs))
+
+    def _gather_uneven(self, outputs: Any) -> Any:
+        """All ranks' tensors in rank order, though they differ in length."""
+
+        def gather(tensor: torch.Tensor) -> torch.Tensor:
+            tensor = torch.atleast_1d(tensor)
+            length = torch.tensor([len(tensor)], device=tensor.device)
+            lengths = self.accelerator.gather(length).tolist()
+            padded = tensor.new_zeros((max(lengths), *tensor.shape[1:]))
+            padded[: len(tensor)] = tensor
+            parts = self.accelerator.gather(padded).tensor_split(len(lengths))
+            return torch.cat([part[:count] for part, count in zip(parts, lengths, strict=True)])
+
+        return recursively_apply(gather, outputs)
+
+
+def _emptied(value: Any) -> Any:
+    return recursively_apply(lambda tensor: torch.atleast_1d(tensor)[:0], value)
+
+
+class _Inputs(dict[str, Any]):
+    """The model's arguments for one batch."""
+
+    #: With none, the batch is a stand-in that must not count.
+    samples: int
+    #: This rank's samples, over those of the average rank.
+    weight: float
+
+
+@dataclasses.dataclass
+class _Epoch:
+    """What `Trainer` needs of a DataLoader. Each pass starts at `first_step` of `epoch`."""
+
+    loader: Loader
+    #: The keys that the model takes, or None for all.
+    keys: list[str] | None
+    device: torch.device
+    epoch: int = 0
+    first_step: int = 0
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    @property
+    def dataset(self) -> range:
+        """`Trainer` asks only for its length."""
+        return range(self.loader.num_samples)
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def __iter__(self) -> Iterator[_Inputs]:
+        loader = self.loader
+        loader.seek(self.epoch, self.first_step)
+        for batch in loader:
+            inputs = self._as_inputs(batch if loader.local_count else self._stand_in())
+            inputs.samples = loader.local_count
+            inputs.weight = loader.local_count * loader.world_size / loader.global_count
+            yield inputs
+
+    def _stand_in(self) -> Any:
+        """For an empty batch, which few models take. A rank cannot sit out a step."""
+        with copy.copy(self.loader) as spare:
+            spare.rank = 0
+            spare.seek(0)
+            return next((batch for batch in spare if spare.local_count), None)
+
+    def _as_inputs(self, batch: Any) -> _Inputs:
+        given = batch if isinstance(batch, Mapping) else {"batch": batch}
+        taken = {key: given[key] for key in given if self.keys is None or key in self.keys}
+        if not taken:
+            raise ConfigError(
+                f"The model's `forward` takes none of {', '.join(given)}. Name its arguments so, "
+                "or rename the batch's keys with the loader's `collate_fn`."
+            )
+        return _Inputs(tensors.to_device(taken, self.device))
+
+
+class _KeepLoaderState(transformers.TrainerCallback):
+    """`Trainer` works out the place by itself. The saved state refuses other data or batching."""
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if _STATE_KEY in state.stateful_callbacks and not args.ignore_data_skip:
+            kwargs["train_dataloader"].loader.load_state_dict(state.stateful_callbacks[_STATE_KEY])
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        state.stateful_callbacks[_STATE_KEY] = kwargs["train_dataloader"].loader.state_dict()
