@@ -108,7 +108,7 @@ def _matching(mentions: Mapping[File, list[_Mention]]) -> dict[File, str]:
             splits[mention.depth, mention.rest].add(mention.split)
     patterns = {(depth, rest) for (depth, rest), own in splits.items() if len(own) > 1}
     # Beside `train.txt` and `test.txt`, `train_labels.txt` and `test_labels.txt` are other data.
-    bare = {(depth, rest) for depth, rest in patterns if not rest}
+    bare = {pattern for pattern in patterns if not pattern[1]}
     # Without a `train`, `env=dev` and `env=test` are hardly splits.
     patterns = bare or {pattern for pattern in patterns if "train" in splits[pattern]}
     words: dict[File, str] = {}

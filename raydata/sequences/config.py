@@ -55,7 +55,9 @@ class FieldsConfig(RecordsConfig):
     replaced: ClassVar = REPLACED
 
     data_folder: Location
-    """A file, a folder, a glob or a URI. Folders named for the splits are recognised."""
+    """A file, a folder, a glob or a URI. Files and folders named for the splits are recognised."""
+    split_by_name: bool | None = None
+    """True takes even doubtful names for splits, and false none. By default doubt is a warning."""
     feature_map: dict[str, str] = {}
     """New names for fields. Other options take either name."""
     features_to_consider: Names = ()
@@ -94,8 +96,8 @@ class FieldsConfig(RecordsConfig):
 class EventsConfig(Config):
     item_field: str
     """The column of items."""
-    time_field: str
-    """The column of times: numbers or dates."""
+    time_field: str | None = None
+    """The column of times: numbers or dates. Without it, events keep the files' order."""
     k_core: PositiveInt | None = None
     """Drop users and items with fewer events than this, until none is left to drop."""
     tie_break: Literal["item", "input"] = "item"
@@ -147,6 +149,8 @@ class SequencesConfig(FieldsConfig):
     """Whether batches have `user_id_list`."""
     events: EventsConfig | None = None
     """Set this if each row is one event."""
+    fold_case: bool | None = None
+    """Whether text ids that differ only in case or padding are one. Unset: no, with a warning."""
     id_fields: Names = ()
     """The sequences that hold ids, the items first. Guessed from other options and names."""
     context_fields: Names = ()
@@ -182,7 +186,9 @@ class SequencesConfig(FieldsConfig):
     @classmethod
     def _one_for_the_items(cls, value: Any) -> Any:
         by_field = isinstance(value, Mapping) and not value.keys() & Labels.model_fields.keys()
-        return value if by_field else {} if value is None else {MAIN_FIELD: value}
+        if by_field:
+            return value
+        return {} if value is None else {MAIN_FIELD: value}
 
     @field_validator("val_start", "test_start", mode="before")
     @classmethod
@@ -191,21 +197,21 @@ class SequencesConfig(FieldsConfig):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        ratios, starts = self.val_ratio or self.test_ratio, (self.val_start, self.test_start)
+        ratios = bool(self.val_ratio or self.test_ratio)
+        starts = self.val_start is not None or self.test_start is not None
+        timed = self.events is not None and self.events.time_field is not None
         if self.masking_token == self.padding_token:
             raise ValueError("`masking_token` and `padding_token` are the same; change one")
         if len({repr(labels) for labels in self.labels.values() if labels.reshapes}) > 1:
             raise ValueError("parallel fields cannot be masked in different ways; use one `type`")
         if self.split == "leave_one_out" and ratios:
             raise ValueError("`split: leave_one_out` takes no ratios; remove them")
-        if self.split == "time" and (
-            self.events is None or bool(ratios) == any(s is not None for s in starts)
-        ):
+        if self.split == "time" and (not timed or ratios == starts):
             raise ValueError(
-                "`split: time` needs `events`, and either `val_ratio` and `test_ratio` "
-                "or `val_start` and `test_start`"
+                "`split: time` needs `events` with a `time_field`, and either `val_ratio` and "
+                "`test_ratio` or `val_start` and `test_start`"
             )
-        if self.split != "time" and any(start is not None for start in starts):
+        if self.split != "time" and starts:
             raise ValueError("`val_start` and `test_start` need `split: time`")
         return self
 

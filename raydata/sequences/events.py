@@ -16,21 +16,23 @@ from raydata.core.order.hashing import below
 from raydata.core.ragged import offsets_of
 from raydata.core.store.ingestion import Ingestion, Task
 from raydata.core.store.shards import Shard, Shards
-from raydata.formats.buckets import BucketWriter, Span, bucket_count, read_bucket, spans_by_bucket
+from raydata.core.store.shuffle import Span, SpillWriter, bin_count, gather, spans_by_bin
 from raydata.formats.columns import (
     TEXT,
     array_of,
+    as_lists,
     as_scalars,
     as_text,
     hash_values,
     ids_as_text,
+    lengths_of,
     narrow_ids,
 )
 from raydata.formats.dates import DATE_TYPE, parse_dates
 from raydata.formats.files import DataFile
 from raydata.formats.options import find_column
 from raydata.formats.reading import TASK_BYTES, Reading, Tables
-from raydata.sequences.config import SequencesConfig
+from raydata.sequences.config import EventsConfig, SequencesConfig
 from raydata.sequences.fields import Fields
 from raydata.sequences.histories import HELD_OUT
 
@@ -45,7 +47,8 @@ class Grouping:
 
     user: str
     item: str
-    time: str
+    #: Without one, events keep the order of the files.
+    time: str | None
     by_item: bool
     k_core: int | None = None
     #: The items of the k-core.
@@ -54,7 +57,7 @@ class Grouping:
     starts: dict[str, float] | None = None
 
     def events(self, shards: Shards, spans: list[Span]) -> pa.Table:
-        table = read_bucket(shards, spans)
+        table = gather(shards, spans)
         if self.alive is not None:
             alive = array_of(shards.table(self.alive), "item")
             table = table.filter(pc.is_in(table[self.item], alive))
@@ -69,20 +72,22 @@ class Grouping:
         table = self.events(shards, spans)
         if not table.num_rows:
             return
-        keys = [*_id_order(array_of(table, self.user)), table[self.time]]
-        keys += _id_order(array_of(table, self.item)) if self.by_item else []
+        keys = _id_order(array_of(table, self.user))
+        if self.time:
+            keys.append(table[self.time])
+            if self.by_item:
+                keys += _id_order(array_of(table, self.item))
         keyed = pa.table(keys, names=[str(number) for number in range(len(keys))])
         table = table.take(
             pc.sort_indices(keyed, [(name, "ascending") for name in keyed.column_names])
         )
-        if not self.starts:
+        if not (self.starts and self.time):
             yield group, self._fold(table, None)
             return
         seconds = _seconds(array_of(table, self.time))
-        splits = {"train": -np.inf, **self.starts}
-        for (split, start), stop in zip(
-            splits.items(), [*self.starts.values(), np.inf], strict=True
-        ):
+        starts = {"train": -np.inf, **self.starts}
+        stops = [*self.starts.values(), np.inf]
+        for (split, start), stop in zip(starts.items(), stops, strict=True):
             if (known := seconds < stop).any():
                 held = None if split == "train" else seconds[known] >= start
                 yield split, self._fold(table.filter(known), held)
@@ -116,33 +121,37 @@ def _seconds(times: pa.Array) -> np.ndarray:
 
 
 def scatter(
-    config: SequencesConfig, fields: Fields, reading: Reading, run: Ingestion, counts: Counter[str]
+    config: SequencesConfig,
+    log: EventsConfig,
+    fields: Fields,
+    reading: Reading,
+    run: Ingestion,
+    counts: Counter[str],
 ) -> tuple[Grouping, list[tuple[str, list[Span]]]]:
     """The buckets of each group, and how to turn one into histories."""
-    assert config.events is not None
     grouping = Grouping(
         user=fields.id_field,
-        item=fields.name(config.events.item_field),
-        time=fields.name(config.events.time_field),
-        by_item=config.events.tie_break == "item",
+        item=fields.name(log.item_field),
+        time=log.time_field and fields.name(log.time_field),
+        by_item=log.tie_break == "item",
     )
     size = sum(
         d.file.size * (4 if d.compression or not d.text else 1) for d in reading.data.values()
     )
-    buckets = bucket_count(size, 2 * (config.task_bytes or TASK_BYTES))
+    buckets = bin_count(size, 2 * (config.task_bytes or TASK_BYTES))
     work = functools.partial(_scatter, fields, grouping, buckets)
     results = reading.map(
-        "read events", work, [fields.key(), vars(grouping), buckets], group="events"
+        "read events", work, [fields.key(), vars(grouping), buckets], version=2, group="events"
     )
     spans = []
     for group in dict.fromkeys(group for group, _ in results):
-        files = (file for own, result in results if own == group for file in result["files"])
-        spans += [(group, bucket) for bucket in spans_by_bucket(files).values()]
+        files = [file for own, result in results if own == group for file in result["files"]]
+        spans += [(group, bucket) for bucket in spans_by_bin(files)]
     for _, result in results:
         counts.update(result["counts"])
     counts["events_read"] = counts.pop("rows_read", 0)
-    if config.events.k_core:
-        grouping = _k_core(replace(grouping, k_core=config.events.k_core), spans, run, counts)
+    if log.k_core:
+        grouping = _k_core(replace(grouping, k_core=log.k_core), spans, run, counts)
     if config.split == "time":
         samples = [sample for _, result in results for sample in result["times"]]
         grouping = replace(grouping, starts=_split_times(config, samples))
@@ -152,12 +161,15 @@ def scatter(
 def _scatter(
     fields: Fields, grouping: Grouping, buckets: int, shards: Shards, _: str, tables: Tables
 ) -> dict[str, Any]:
-    writer, counts, seconds = BucketWriter(shards, buckets), Counter[str](), [np.zeros(0)]
+    writer = SpillWriter(shards, buckets)
+    counts = Counter[str]()
+    seconds = [np.zeros(0)]
     for data, table in tables:
         if (table := fields.prepare(table, data, counts)).num_rows:
             table = _tidy_events(table, grouping, data)
             writer.add(table, below(hash_values(array_of(table, grouping.user)), buckets))
-            seconds.append(_seconds(array_of(table, grouping.time)))
+            if grouping.time:
+                seconds.append(_seconds(array_of(table, grouping.time)))
     # Evenly spaced order statistics, each with the number of events that it stands for.
     times = np.sort(np.concatenate(seconds))
     bounds = np.unique(np.linspace(0, len(times), _TIME_SAMPLES + 1).astype(np.int64))
@@ -166,25 +178,34 @@ def _scatter(
 
 
 def _tidy_events(table: pa.Table, grouping: Grouping, data: DataFile) -> pa.Table:
+    if data.format == "histories":  # an event for each item of a line
+        items = as_lists(array_of(table, grouping.item))
+        lines = np.repeat(np.arange(len(items)), lengths_of(items))
+        others = table.drop_columns(grouping.item).take(lines)
+        table = others.append_column(grouping.item, items.flatten())
     columns = {
         name: as_text(as_scalars(array_of(table, name), name, data.uri), name, data.uri)
         for name in table.column_names
     }
     for option, name in (("item_field", grouping.item), ("time_field", grouping.time)):
-        if columns[find_column(name, table.column_names, data.uri, option)].null_count:
+        if name and columns[find_column(name, table.column_names, data.uri, option)].null_count:
             raise InputError(f"{data.place(name, None)}: an event has no value. Fix or remove it.")
-    if (times := columns[grouping.time]).type == TEXT:
-        dates, other = parse_dates(times, day_first=True), parse_dates(times, day_first=False)
-        unclear = pc.fill_null(pc.not_equal(dates, other), True)
-        if unclear.true_count:
-            value = times.filter(unclear)[0].as_py()
-            raise InputError(
-                f"{data.place(grouping.time, value)}: {value!r} is not a number or a clear date. "
-                "Write times as numbers, or as in 2024-01-31 12:00."
-            )
-        columns[grouping.time] = dates
+    if grouping.time and columns[grouping.time].type == TEXT:
+        columns[grouping.time] = _clear_dates(columns[grouping.time], grouping.time, data)
     ids = {name: ids_as_text(columns[name]) for name in (grouping.user, grouping.item)}
     return pa.table(columns | ids)
+
+
+def _clear_dates(times: pa.Array, name: str, data: DataFile) -> pa.Array:
+    dates = parse_dates(times, day_first=True)
+    unclear = pc.fill_null(pc.not_equal(dates, parse_dates(times, day_first=False)), True)
+    if unclear.true_count:
+        value = times.filter(unclear)[0].as_py()
+        raise InputError(
+            f"{data.place(name, value)}: {value!r} is not a number or a clear date. "
+            "Write times as numbers, or as in 2024-01-31 12:00."
+        )
+    return dates
 
 
 def _k_core(
@@ -219,12 +240,12 @@ def _split_times(config: SequencesConfig, samples: list[tuple[float, int]]) -> d
     times, weights = np.array(sorted(samples)).reshape(-1, 2).T
     earlier = (np.cumsum(weights) - weights) / max(weights.sum(), 1)
 
-    def start(given: float | datetime | None, ratio: float, share_after: float) -> float | None:
+    def start(given: float | datetime | None, ratio: float, ratio_after: float) -> float | None:
         if isinstance(given, datetime):
             return (given if given.tzinfo else given.replace(tzinfo=UTC)).timestamp()
         if given is not None or not ratio or not len(times):
             return given
-        return float(times[min(np.searchsorted(earlier, 1 - share_after - 1e-12), len(times) - 1)])
+        return float(times[min(np.searchsorted(earlier, 1 - ratio_after - 1e-12), len(times) - 1)])
 
     starts = {
         "val": start(config.val_start, config.val_ratio, config.val_ratio + config.test_ratio),

@@ -1,9 +1,8 @@
-"""From tables of histories to stored ones: align the fields, filter, encode the ids."""
+"""Tables of histories, with their fields aligned and their rows filtered."""
 
 import re
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +10,7 @@ import pyarrow.compute as pc
 
 from raydata.core.errors import InputError
 from raydata.core.ragged import offsets_of
-from raydata.core.store.shards import Shard, Shards
+from raydata.core.store.shards import Shard
 from raydata.formats.columns import (
     TEXT,
     array_of,
@@ -26,12 +25,11 @@ from raydata.formats.columns import (
     narrow_ids,
 )
 from raydata.formats.dates import DATE_TYPE
-from raydata.sequences.fields import look_up, note_field, shifted, store_ids
 
 #: How many of a row's last items are to be predicted, in the val and test splits by time.
 HELD_OUT = "__held_out__"
 _LIKE_IDS = re.compile(r"(?i)item|(^|[\W_])ids?($|[\W_])|seq|token|hist")
-_LIKE_TIMES = re.compile(r"(?i)time|date|(^|[\W_])ts($|[\W_])")
+LIKE_TIMES = re.compile(r"(?i)time|date|(^|[\W_])ts($|[\W_])")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +51,10 @@ class Rules:
     #: Fields whose values are numbered from a saved list: text, and the items of an event log.
     mapped: tuple[str, ...] = ()
     id_maps: dict[str, Shard] = field(default_factory=dict)
+
+    @property
+    def awaits_maps(self) -> bool:
+        return bool(self.mapped) and not self.id_maps
 
     def first_id(self, name: str) -> int:
         """The id of the first value in a field's map."""
@@ -80,7 +82,7 @@ def tidy(
 ) -> Histories | None:
     """Aligned histories without their out-of-vocabulary events, or None if none is long enough."""
     names = [name for name in table.column_names if name not in (rules.user_field, HELD_OUT)]
-    columns = {name: _as_sequence(array_of(table, name), name, where) for name in names}
+    columns = {name: as_numbers_or_text(array_of(table, name), name, where) for name in names}
     if not any(is_list(column.type) for column in columns.values()):
         columns = _split_cells(columns, rules)
     if from_text:
@@ -109,14 +111,15 @@ def tidy(
     return found if keep.any() else None
 
 
-def _as_sequence(column: pa.Array, name: str, where: str) -> pa.Array:
+def as_numbers_or_text(column: pa.Array, name: str, where: str) -> pa.Array:
+    """Dates as seconds and flags as integers, in one level of lists at most."""
     # A SequenceExample's feature list has a list for each step.
     if is_list(column.type) and is_list(column.type.value_type):
         column = map_values(column, lambda steps: as_scalars(steps, name, where))
-    column, leaf = as_text(column, name, where), leaf_type(column.type)
-    if leaf == DATE_TYPE:
+    column = as_text(column, name, where)
+    if leaf_type(column.type) == DATE_TYPE:
         return map_values(column, lambda times: pc.divide(times.cast(pa.int64()), 10**6))
-    if pa.types.is_boolean(leaf):
+    if pa.types.is_boolean(leaf_type(column.type)):
         return map_values(column, lambda flags: flags.cast(pa.int64()))
     return column
 
@@ -154,17 +157,18 @@ def _id_fields(columns: dict[str, pa.Array], rules: Rules, where: str) -> list[s
     if not lists:
         raise InputError(
             f"{where} has no field with a list of ids, only {', '.join(columns) or 'the user'}. "
-            "If each row is one event, set `events: {item_field: ..., time_field: ...}`."
+            "If each row is one event, set `events: {item_field: ...}`, with any `time_field`."
         )
     lists = [name for name in lists if lengths_of(columns[name]).max() > 1] or lists
-    lists = [name for name in lists if not _LIKE_TIMES.search(name)] or lists
+    lists = [name for name in lists if not LIKE_TIMES.search(name)] or lists
     named = [name for name in lists if _LIKE_IDS.search(name)] or lists
     return sorted(named, key=lambda name: "item" not in name.lower())
 
 
 def _find_roles(found: Histories, rules: Rules, where: str) -> None:
     """A field that fits both roles here, as in histories of one item, is left to other tables."""
-    items, lengths = found.id_fields[0], found.lengths
+    items = found.id_fields[0]
+    lengths = found.lengths
     found.context |= set(rules.context_fields) & found.fields.keys()
     for name, column in found.fields.items():
         own = lengths_of(column)
@@ -172,7 +176,8 @@ def _find_roles(found: Histories, rules: Rules, where: str) -> None:
         if name in found.context:
             continue
         if not misfits.any():
-            found.parallel |= {name} if name in found.id_fields or own.max() > 1 else set()
+            if name in found.id_fields or own.max() > 1:
+                found.parallel.add(name)
         elif own.max() <= 1 and name not in found.id_fields:
             found.context.add(name)
         else:
@@ -213,69 +218,3 @@ def text_fields(found: Histories) -> set[str]:
 
 def distinct_values(found: Histories, name: str) -> pa.Array:
     return pc.unique(ids_as_text(found.fields[name].flatten())).drop_null()
-
-
-class Encoder:
-    """Applies the maps, checks for collisions, and keeps what the loader needs to know."""
-
-    def __init__(self, rules: Rules, shards: Shards) -> None:
-        self._rules = rules
-        self._digits = {n: shards.arrays(s)["digits"] for n, s in rules.semantic_maps.items()}
-        self._values = {n: array_of(shards.table(s), "value") for n, s in rules.id_maps.items()}
-        self.stats: dict[str, Any] = {}
-
-    def __call__(self, found: Histories, where: str, from_text: bool) -> pa.Table:
-        columns = store_ids(found.users, from_text)
-        for name, column in found.fields.items():
-            column = self._tokens(name, column, name not in found.context, where)
-            stats = note_field(self.stats, name, column)
-            roles = {"parallel": found.parallel, "context": found.context, "id": found.id_fields}
-            self.stats[name] |= {role: True for role, names in roles.items() if name in names}
-            if name in found.id_fields:
-                self._refuse_collisions(name, column, stats, found.users, where)
-            if (
-                stats.get("min", 2**31) >= -(2**31)
-                and stats.get("max", 2**31) < 2**31
-                and not stats["float"]
-            ):
-                column = column.cast(pa.large_list(pa.int32()), safe=False)
-            columns[name] = column
-        return pa.table(columns | ({} if found.held_out is None else {HELD_OUT: found.held_out}))
-
-    def _tokens(self, name: str, column: pa.Array, parallel: bool, where: str) -> pa.Array:
-        rules = self._rules
-        if name in self._values:
-            places = map_values(
-                column, lambda v: pc.index_in(ids_as_text(v), self._values[name]).cast(pa.int64())
-            )
-            column = shifted(places, rules.first_id(name), name, where)
-        if name in self._digits:
-            digits = look_up(column.flatten(), self._digits[name], name, "semantic_id_map", where)
-            column = pa.LargeListArray.from_arrays(
-                offsets_of(lengths_of(column) * rules.width), digits.ravel()
-            )
-        elif parallel and rules.width > 1:  # each value stays beside all the digits of its item
-            values = column.flatten()
-            values = values.take(np.repeat(np.arange(len(values)), rules.width))
-            column = pa.LargeListArray.from_arrays(
-                offsets_of(lengths_of(column) * rules.width), values
-            )
-        if name in self._values:
-            return column
-        return shifted(column, rules.placeholders.get(name, 0), name, where)
-
-    def _refuse_collisions(
-        self, name: str, column: pa.Array, stats: dict[str, Any], users: pa.Array, where: str
-    ) -> None:
-        for option, token in self._rules.reserved.items():
-            if not stats.get("min", token + 1) <= token <= stats.get("max", token):
-                continue
-            if (at := pc.index(column.flatten(), token).as_py()) >= 0:
-                user = users[int(np.searchsorted(np.cumsum(lengths_of(column)), at, "right"))]
-                room = max(self._rules.reserved.values()) + 1
-                raise InputError(
-                    f"{where}: user {user} has the id {token} in {name!r}, and that is the "
-                    f"`{option}`. Shift the ids with `num_placeholder_tokens_map: "
-                    f"{{{name}: {max(room, 1)}}}`, or choose another `{option}`. If the field "
-                    "holds no ids, name those that do in `id_fields`."
-                )

@@ -1,90 +1,93 @@
 """Ingest of the `sequences` kind."""
 
 import functools
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
-from typing import Any
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from raydata.core.errors import ConfigError, InputError
 from raydata.core.order.hashing import digest
 from raydata.core.store.base import Built
-from raydata.core.store.chunks import ChunkWriter, count_rows, join_splits
+from raydata.core.store.chunks import count_rows, join_splits
 from raydata.core.store.ingestion import Ingestion, Task
-from raydata.core.store.shards import Shard, Shards
+from raydata.core.store.shuffle import Span
 from raydata.formats.arrays import given_files, load_array
-from raydata.formats.buckets import Span
-from raydata.formats.columns import array_of, sort_ids
-from raydata.formats.reading import Reading, Tables, list_data
+from raydata.formats.columns import sort_ids
+from raydata.formats.reading import Reading
 from raydata.sequences import events
-from raydata.sequences.config import MAIN_FIELD, SequencesConfig
-from raydata.sequences.fields import Fields, check_named, merge_fields, require_splits, split_rows
-from raydata.sequences.histories import Encoder, Rules, distinct_values, text_fields, tidy
+from raydata.sequences.config import SequencesConfig
+from raydata.sequences.content import IdMap, SequenceContent
+from raydata.sequences.fields import Fields, check_named
+from raydata.sequences.histories import Rules
+from raydata.sequences.inputs import likely_ids, plan_reading
+from raydata.sequences.review import review_sequences, review_spellings
+from raydata.sequences.splitting import require_splits
+from raydata.sequences.stats import Tally, join_tallies
+from raydata.sequences.writing import HistoryWriter, Result, collected_values
 
 #: history [a, b, c, d]: train on a, b; validate on c; test on d
 LEFT_OUT = {"train": 2, "val": 1, "test": 0}
 
-#: A split, where its rows come from, whether their ids were read from text, and the rows.
-_Raw = tuple[str, str, bool, pa.Table]
+#: Runs a writer on all of the data, as the stage of that name.
+_RunStage = Callable[[str, HistoryWriter], list[Result]]
+_STAGE_VERSION = 2
+_NAMING_FIELDS = (
+    *("features_to_consider", "feature_map"),
+    *("id_fields", "context_fields", "semantic_id_map"),
+)
 
 
-def build(config: SequencesConfig, run: Ingestion) -> Built:
-    log = (config.events.item_field, config.events.time_field) if config.events else ()
-    likely = [*log[:1], *config.semantic_id_map, *config.labels, *config.num_placeholder_tokens_map]
-    likely = [name for name in likely if name != MAIN_FIELD]
-    named = [*config.id_fields, *config.context_fields, *likely, *log]
-    fields = Fields(config, config.user_id_field, named)
-    files = list_data(config.data_folder, run, config.file_format, config.limit_files)
-    if config.split and len(files) > 1:
-        raise ConfigError(f"{config.data_folder} has split folders, so `split` cannot be set.")
-    considered = [n for n in config.features_to_consider if fields.name(n) != fields.id_field]
-    items = next(
-        iter([*config.feature_map.keys() & {"items"}, *config.id_fields, *likely, *considered]),
-        "items",
+def build(config: SequencesConfig, run: Ingestion) -> Built[SequenceContent]:
+    fields, reading, log = plan_reading(config, run)
+    rules = _rules(config, fields, run)
+    event_counts = Counter[str]()
+    run_stage: _RunStage = functools.partial(_over_files, fields, reading)
+    if log:
+        grouping, buckets = events.scatter(config, log, fields, reading, run, event_counts)
+        run_stage = functools.partial(_over_buckets, grouping, buckets, run)
+        if config.events and grouping.item not in rules.semantic_maps:
+            rules = replace(rules, mapped=(grouping.item,))
+    rules, results = _write(config, rules, run_stage, run)
+
+    tally = join_tallies(result["tally"] for result in results)
+    tally["counts"] = event_counts + tally["counts"]
+    if not tally["counts"]["rows_read"] + tally["counts"]["events_read"]:
+        raise InputError(f"{config.data_folder} has no rows. Check the path.")
+    if not config.preprocessing_functions:
+        named = {option: getattr(config, option) for option in _NAMING_FIELDS}
+        present = [*tally["fields"], fields.id_field, *map(fields.name, reading.types)]
+        check_named(named | {"labels": rules.likely_ids}, fields, present)
+    content = _content(config, rules, results, tally)
+    review_sequences(config, log, fields, content, tally, run)
+    if config.fold_case is None:
+        review_spellings(content, collected_values(rules.user_field, results, run.shards), run)
+
+    counts = tally["counts"]
+    total_events = sum(counts.pop(f"{split}_events", 0) for split in LEFT_OUT)
+    sizes = count_rows(content["splits"])
+    rows = sizes["train"] if config.split == "leave_one_out" else sum(sizes.values())
+    # By time, the histories of a later split repeat the events of the earlier ones.
+    totals = {} if config.split == "time" else {"users": rows, "events": total_events}
+    return Built(
+        content=content,
+        content_id=digest(content, config.split, rules.reserved),
+        splits=sizes,
+        rows=rows,
+        sources=[*reading.files, *given_files(config.semantic_id_map.values())],
+        counts={**totals, **counts},
+        details={
+            "fields": content["fields"],
+            "item_field": content["item_field"],
+            "length_histogram": _length_histogram(results),
+            "detected": reading.describe(),
+        },
     )
-    history_fields = None if log else (config.user_id_field, items)
-    wants = fields.wants(ids=log[:1], needed=named, history_fields=history_fields)
-    reading = Reading(run, files, wants, config.task_bytes)
-    rules, counts = _rules(config, fields, likely, run), Counter[str]()
-
-    each: Callable[[str, _Writer], list[dict[str, Any]]]
-    if config.events:
-        grouping, buckets = events.scatter(config, fields, reading, run, counts)
-        rules = replace(
-            rules, mapped=() if grouping.item in rules.semantic_maps else (grouping.item,)
-        )
-
-        def each(stage: str, writer: _Writer) -> list[dict[str, Any]]:
-            tasks = [Task([writer.key(), vars(grouping), bucket], bucket) for bucket in buckets]
-            work = functools.partial(_from_bucket, grouping, writer)
-            return run.map(stage, work, tasks, version=1, group="histories", runner="tasks")
-    else:
-
-        def each(stage: str, writer: _Writer) -> list[dict[str, Any]]:
-            work = functools.partial(_from_files, fields, writer)
-            key = [writer.key(), fields.key()]
-            return [result for _, result in reading.map(stage, work, key, group="histories")]
-
-    # Text needs a map of all its values before any can be encoded, and shows up only when read.
-    while True:
-        results = each(
-            "collect ids" if rules.mapped and not rules.id_maps else "write", _Writer(config, rules)
-        )
-        if text := {name for result in results for name in result["text"]} - set(rules.mapped):
-            rules = replace(rules, mapped=(*rules.mapped, *sorted(text)), id_maps={})
-        elif rules.mapped and not rules.id_maps:
-            rules = replace(
-                rules, id_maps={n: _id_map(n, results, run.shards) for n in rules.mapped}
-            )
-        else:
-            return _built(config, fields, rules, reading, results, counts)
 
 
-def _rules(config: SequencesConfig, fields: Fields, likely: list[str], run: Ingestion) -> Rules:
+def _rules(config: SequencesConfig, fields: Fields, run: Ingestion) -> Rules:
     maps = {
         fields.name(n): load_array(m, "semantic_id_map") for n, m in config.semantic_id_map.items()
     }
@@ -102,7 +105,7 @@ def _rules(config: SequencesConfig, fields: Fields, likely: list[str], run: Inge
     return Rules(
         user_field=fields.id_field,
         id_fields=tuple(map(fields.name, config.id_fields)),
-        likely_ids=tuple(dict.fromkeys(map(fields.name, likely))),
+        likely_ids=tuple(dict.fromkeys(map(fields.name, likely_ids(config)))),
         context_fields=tuple(map(fields.name, config.context_fields)),
         min_items=max(config.min_sequence_length, 3 if config.split == "leave_one_out" else 1),
         oov_token=config.oov_token,
@@ -115,120 +118,61 @@ def _rules(config: SequencesConfig, fields: Fields, likely: list[str], run: Inge
     )
 
 
-@dataclass(frozen=True)
-class _Writer:
-    """One task's work, which is only to collect values while some field lacks its map."""
-
-    config: SequencesConfig
-    rules: Rules
-
-    def key(self) -> Any:
-        options = {"split", "val_ratio", "test_ratio", "split_seed", "chunk_rows"}
-        return [vars(self.rules), self.config.model_dump(include=options)]
-
-    def __call__(
-        self, shards: Shards, tables: Iterable[_Raw], counts: Counter[str]
-    ) -> dict[str, Any]:
-        rules, config = self.rules, self.config
-        encode = Encoder(rules, shards)
-        writers = defaultdict(lambda: ChunkWriter(shards, config.chunk_rows))  # type: ignore[var-annotated]
-        distinct: dict[str, pa.Array] = {}
-        text, id_fields, lengths = set[str](), set[str](), Counter[int]()
-        for split, where, from_text, table in tables:
-            if (found := tidy(table, rules, where, from_text, counts)) is None:
-                continue
-            if text := text_fields(found) - set(rules.mapped) - rules.semantic_maps.keys():
-                break
-            if rules.mapped and not rules.id_maps:
-                for name in found.fields.keys() & set(rules.mapped):
-                    values = distinct_values(found, name)
-                    distinct[name] = pc.unique(
-                        pa.concat_arrays([distinct.get(name, values), values])
-                    )
-                continue
-            id_fields.add(found.id_fields[0])
-            sizes = found.lengths
-            counts[f"{split}_events"] += int(sizes.sum())
-            lengths.update(dict(enumerate(np.bincount(np.log2(sizes).astype(int)).tolist())))
-            stored = encode(found, where, from_text)
-            parts = (
-                {split: stored} if config.split else split_rows(stored, found.users, split, config)
-            )
-            for own, part in parts.items():
-                writers[own].add(part)
-        return {
-            "text": sorted(text),
-            "values": {n: shards.put_table(pa.table({"value": v})) for n, v in distinct.items()},
-            "splits": {split: writer.finish() for split, writer in writers.items()},
-            "fields": encode.stats,
-            "item_fields": sorted(id_fields),
-            "counts": counts,
-            "lengths": {str(2**power): count for power, count in lengths.items()},
-        }
+def _over_files(
+    fields: Fields, reading: Reading, stage: str, writer: HistoryWriter
+) -> list[Result]:
+    work = functools.partial(writer.from_files, fields)
+    key = [writer.key(), fields.key()]
+    results = reading.map(stage, work, key, version=_STAGE_VERSION, group="histories")
+    return [result for _, result in results]
 
 
-def _from_files(fields: Fields, writer: _Writer, shards: Shards, split: str, tables: Tables) -> Any:
-    counts = Counter[str]()
-
-    def prepared() -> Iterator[_Raw]:
-        for data, table in tables:
-            if (table := fields.prepare(table, data, counts)).num_rows:
-                yield split, data.uri, data.format in ("histories", "delimited"), table
-
-    return writer(shards, prepared(), counts)
-
-
-def _from_bucket(
-    grouping: events.Grouping, writer: _Writer, shards: Shards, bucket: tuple[str, list[Span]]
-) -> Any:
-    where = writer.config.data_folder
-    tables = ((split, where, True, table) for split, table in grouping.histories(shards, *bucket))
-    return writer(shards, tables, Counter())
+def _over_buckets(
+    grouping: events.Grouping,
+    buckets: list[tuple[str, list[Span]]],
+    run: Ingestion,
+    stage: str,
+    writer: HistoryWriter,
+) -> list[Result]:
+    work = functools.partial(writer.from_events, grouping)
+    tasks = [Task([writer.key(), vars(grouping), bucket], bucket) for bucket in buckets]
+    return run.map(stage, work, tasks, version=_STAGE_VERSION, group="histories", runner="tasks")
 
 
-def _id_map(name: str, results: list[dict[str, Any]], shards: Shards) -> Shard:
-    tables = [
-        shards.table(result["values"][name]) for result in results if name in result["values"]
-    ]
-    values = pa.chunked_array([array_of(table, "value") for table in tables], pa.large_string())
-    return shards.put_table(pa.table({"value": sort_ids(pc.unique(values))}))
+def _write(
+    config: SequencesConfig, rules: Rules, run_stage: _RunStage, run: Ingestion
+) -> tuple[Rules, list[Result]]:
+    """Text needs a map of all its values before any can be encoded, and shows up only when read."""
+    while True:
+        stage = "collect ids" if rules.awaits_maps else "write"
+        results = run_stage(stage, HistoryWriter(config, rules))
+        if text := {name for result in results for name in result["text"]} - set(rules.mapped):
+            rules = replace(rules, mapped=(*rules.mapped, *sorted(text)), id_maps={})
+        elif rules.awaits_maps:
+            id_maps = {}
+            for name in rules.mapped:
+                values = sort_ids(collected_values(name, results, run.shards))
+                id_maps[name] = run.shards.put_table(pa.table({"value": values}))
+            rules = replace(rules, id_maps=id_maps)
+        else:
+            return rules, results
 
 
-def _built(
-    config: SequencesConfig,
-    fields: Fields,
-    rules: Rules,
-    reading: Reading,
-    results: list[dict[str, Any]],
-    counts: Counter[str],
-) -> Built:
-    lengths = Counter[str]()
-    for result in results:
-        counts.update(result["counts"])
-        lengths.update(result["lengths"])
-    stats = merge_fields(result["fields"] for result in results)
-    if not counts["rows_read"] + counts["events_read"]:
-        raise InputError(f"{config.data_folder} has no rows. Check the path.")
-    if not config.preprocessing_functions:
-        options = (
-            "features_to_consider",
-            "feature_map",
-            "id_fields",
-            "context_fields",
-            "semantic_id_map",
-        )
-        named = {option: getattr(config, option) for option in options} | {
-            "labels": rules.likely_ids
-        }
-        check_named(named, fields, [*stats, fields.id_field, *map(fields.name, reading.types)])
+def _content(
+    config: SequencesConfig, rules: Rules, results: list[Result], tally: Tally
+) -> SequenceContent:
     splits = join_splits(result["splits"] for result in results)
     if not splits:
+        counts = tally["counts"].items()
+        listed = ", ".join(f"{name.replace('_', ' ')}: {count:,}" for name, count in counts)
         raise InputError(
-            f"No history is left of {config.data_folder} ({_listed(counts)}). Lower "
+            f"No history is left of {config.data_folder} ({listed}). Lower "
             f"`min_sequence_length`, which is {config.min_sequence_length}, or check the filters."
         )
     item_fields = sorted({name for result in results for name in result["item_fields"]})
-    both = [name for name, found in stats.items() if found.get("parallel") and found.get("context")]
+    both = [
+        name for name, stats in tally["fields"].items() if {"parallel", "context"} <= stats.keys()
+    ]
     if len(item_fields) > 1 or both:
         raise InputError(
             f"The files disagree on the role of {', '.join(both or item_fields)}. Name the items "
@@ -238,36 +182,21 @@ def _built(
         splits = dict.fromkeys(LEFT_OUT, splits["train"])
     starts = {"val": config.val_start, "test": config.test_start}
     require_splits(config, splits, [split for split, start in starts.items() if start is not None])
-    events_by_split = [counts.pop(f"{split}_events", 0) for split in LEFT_OUT]
-    sizes = {split: count_rows(written) for split, written in splits.items()}
-    content = {
-        "splits": splits,
-        "fields": stats,
-        "user_field": fields.id_field,
-        "item_field": item_fields[0],
-        "width": rules.width,
-        "id_maps": {
-            n: {"file": s, "first_id": rules.first_id(n)} for n, s in rules.id_maps.items()
-        },
-    }
-    rows = sizes["train"] if config.split == "leave_one_out" else sum(sizes.values())
-    # By time, the histories of a later split repeat the events of the earlier ones.
-    total = {} if config.split == "time" else {"users": rows, "events": sum(events_by_split)}
-    return Built(
-        content=content,
-        content_id=digest(content, config.split, rules.reserved),
-        splits=sizes,
-        rows=rows,
-        sources=[*reading.files, *given_files(config.semantic_id_map.values())],
-        counts=total | dict(+counts),
-        details={
-            "fields": stats,
-            "item_field": item_fields[0],
-            "length_histogram": dict(sorted(lengths.items(), key=lambda item: int(item[0]))),
-            "detected": reading.describe(),
+    return SequenceContent(
+        splits=splits,
+        fields=tally["fields"],
+        user_field=rules.user_field,
+        item_field=item_fields[0],
+        width=rules.width,
+        id_maps={
+            name: IdMap(file=file, first_id=rules.first_id(name))
+            for name, file in rules.id_maps.items()
         },
     )
 
 
-def _listed(counts: Counter[str]) -> str:
-    return ", ".join(f"{name.replace('_', ' ')}: {count:,}" for name, count in (+counts).items())
+def _length_histogram(results: list[Result]) -> dict[str, int]:
+    lengths = Counter[str]()
+    for result in results:
+        lengths.update(result["lengths"])
+    return {start: lengths[start] for start in sorted(lengths, key=int)}

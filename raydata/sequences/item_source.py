@@ -13,8 +13,10 @@ from raydata.core.store.base import Store
 from raydata.formats.columns import array_of, as_scalars, map_values
 from raydata.sequences.batches import ItemData, ItemTextData
 from raydata.sequences.config import ItemsConfig
-from raydata.sequences.fields import stored_ids, tensor_types
+from raydata.sequences.content import ItemContent
+from raydata.sequences.ids import stored_ids
 from raydata.sequences.items import TOKENS
+from raydata.sequences.stats import tensor_types
 
 _IDS = "item_ids"
 
@@ -24,7 +26,7 @@ def _filled(kind: pa.DataType, missing: float, values: pa.Array) -> pa.Array:
 
 
 class ItemSource(RowSource):
-    def __init__(self, store: Store[ItemsConfig], spec: EpochSpec) -> None:
+    def __init__(self, store: Store[ItemsConfig, ItemContent], spec: EpochSpec) -> None:
         super().__init__(store, spec, store.content["splits"][spec.split])
         self._stats, self._tokenizer = store.content["fields"], store.content["tokenizer"]
         self._types = tensor_types(store.config, self._stats)
@@ -39,7 +41,8 @@ class ItemSource(RowSource):
                 column = as_scalars(column, name, "") if width <= 1 else column
                 columns[name] = np.fromiter(column.to_pylist(), object, len(column))
                 continue
-            kind, missing = pa.from_numpy_dtype(self._types[name]), np.nan if stats["float"] else 0
+            kind = pa.from_numpy_dtype(self._types[name])
+            missing = np.nan if stats["float"] else 0
             column = map_values(column, functools.partial(_filled, kind, missing))
             ragged = Ragged.from_arrow(column)
             if name == TOKENS or (width > 1 and stats["min_length"] < width):
@@ -49,7 +52,7 @@ class ItemSource(RowSource):
                 columns[name] = dense if width > 1 else dense[:, 0]
         return columns
 
-    def assemble(self, columns: Columns, share: BatchSlice) -> Any:
+    def assemble(self, columns: Columns, batch_slice: BatchSlice) -> Any:
         batch = ItemTextData() if self._tokenizer else ItemData()
         for name, column in columns.items():
             if not isinstance(column, Ragged):
@@ -57,10 +60,9 @@ class ItemSource(RowSource):
                 continue
             longest = int(column.lengths.max(initial=0))
             if name == TOKENS and isinstance(batch, ItemTextData):
-                width, left = (
-                    max(self._tokenizer["width"] or 0, longest),
-                    self._tokenizer["pad_left"],
-                )
+                assert self._tokenizer is not None
+                width = max(self._tokenizer["width"] or 0, longest)
+                left = self._tokenizer["pad_left"]
                 batch.text_tokens = as_output(column.padded(width, self._tokenizer["pad_id"], left))
                 batch.text_masks = as_output(Ragged.mask_of(column.lengths, width, left))
             else:

@@ -1,10 +1,10 @@
 """Ingest of the `items` kind."""
 
 import json
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +15,7 @@ from raydata.core.io import storage
 from raydata.core.order.hashing import digest
 from raydata.core.ragged import Ragged, offsets_of
 from raydata.core.store.base import Built
-from raydata.core.store.chunks import ChunkWriter, count_rows, join_splits
+from raydata.core.store.chunks import SplitWriter, Written, count_rows, join_splits
 from raydata.core.store.ingestion import Ingestion
 from raydata.core.store.shards import Shard, Shards
 from raydata.formats.arrays import given_files, load_array
@@ -30,23 +30,38 @@ from raydata.formats.columns import (
     leaf_type,
     map_values,
 )
-from raydata.formats.dates import DATE_TYPE
 from raydata.formats.options import find_column
-from raydata.formats.reading import Reading, Tables, list_data
-from raydata.sequences import fields as common
+from raydata.formats.reading import Reading, Tables
 from raydata.sequences.config import ItemsConfig
+from raydata.sequences.content import FieldStats, ItemContent, SavedTokenizer
+from raydata.sequences.fields import Fields, check_named
+from raydata.sequences.histories import as_numbers_or_text
+from raydata.sequences.ids import look_up, shifted, store_ids
+from raydata.sequences.review import review_items
+from raydata.sequences.splitting import files_by_split, require_splits, split_rows
+from raydata.sequences.stats import Tally, empty_tally, join_tallies, tally_field
 from raydata.sequences.tokenizing import Tokenizer, prepare_tokenizer
 
 TOKENS = "text_tokens"
+#: Embeddings and tokens can be far larger than the rows that they come from.
+_ROWS_AT_ONCE = 4096
 
 
-def build(config: ItemsConfig, run: Ingestion) -> Built:
+class _Result(TypedDict):
+    splits: dict[str, Written]
+    tally: Tally
+    #: For a field, the number of rows in tables that have it.
+    rows: Counter[str]
+    #: For a field, a value that its category map lacks.
+    unknown: dict[str, str]
+
+
+def build(config: ItemsConfig, run: Ingestion) -> Built[ItemContent]:
     options = ("category_maps", "embedding_map", "text_fields", "num_placeholder_tokens_map")
     named = [name for option in options for name in getattr(config, option)]
-    fields = common.Fields(config, config.item_id_field, named)
-    files = list_data(config.data_folder, run, config.file_format, config.limit_files)
-    wants = fields.wants(ids=(*config.category_maps, *config.text_fields), needed=named)
-    reading = Reading(run, files, wants, config.task_bytes)
+    fields = Fields(config, config.item_id_field, named, run.warn)
+    read_options = fields.read_options([*config.category_maps, *config.text_fields], named)
+    reading = Reading(run, files_by_split(config, run), read_options, config.task_bytes)
     writer = _Writer(
         config,
         fields,
@@ -54,28 +69,29 @@ def build(config: ItemsConfig, run: Ingestion) -> Built:
         {fields.name(n): _embeddings(m, run.shards) for n, m in config.embedding_map.items()},
         prepare_tokenizer(config.tokenizer_config, run.shards) if config.tokenizer_config else None,
     )
-    results = [result for _, result in reading.map("write", writer, writer.key(), group="items")]
-    counts = sum((Counter(result["counts"]) for result in results), Counter[str]())
-    stats = common.merge_fields(result["fields"] for result in results)
+    results: list[_Result] = [
+        result for _, result in reading.map("write", writer, writer.key(), version=2, group="items")
+    ]
     if not config.preprocessing_functions:
         checked = {o: getattr(config, o) for o in (*options, "features_to_consider", "feature_map")}
-        common.check_named(checked, fields, map(fields.name, reading.types))
+        check_named(checked, fields, map(fields.name, reading.types))
     if not (splits := join_splits(result["splits"] for result in results)):
         raise InputError(
             f"No item is left of {config.data_folder}. Check the files and the filters."
         )
-    common.require_splits(config, splits)
-    sizes = {split: count_rows(written) for split, written in splits.items()}
-    for found in stats.values():  # a field that some rows lack altogether is empty in them
-        found["min_length"] *= found.pop("rows") == sum(sizes.values())
-        found["float"] |= not found["min_length"] and found["max_length"] == 1 and not found["text"]
-    common.tensor_types(config, stats)
-    content = {
-        "splits": splits,
-        "fields": stats,
-        "id_field": fields.id_field,
-        "tokenizer": writer.tokenizer,
-    }
+    require_splits(config, splits)
+    sizes = count_rows(splits)
+    tally = join_tallies(result["tally"] for result in results)
+    for name, stats in tally["fields"].items():
+        if sum(result["rows"].get(name, 0) for result in results) < sum(sizes.values()):
+            stats["min_length"] = 0
+        if (stats["min_length"], stats["max_length"]) == (0, 1) and not stats["text"]:
+            stats["float"] = True  # so that NaN can fill the gaps
+    content = ItemContent(
+        splits=splits, fields=tally["fields"], id_field=fields.id_field, tokenizer=writer.tokenizer
+    )
+    unknown = {name: value for result in results for name, value in result["unknown"].items()}
+    review_items(config, fields, content, tally, unknown, run)
     maps = [*config.category_maps.values(), *config.embedding_map.values()]
     return Built(
         content=content,
@@ -83,8 +99,8 @@ def build(config: ItemsConfig, run: Ingestion) -> Built:
         splits=sizes,
         rows=sum(sizes.values()),
         sources=[*reading.files, *given_files(maps)],
-        counts=dict(counts),
-        details={"fields": stats, "detected": reading.describe()},
+        counts=dict(+tally["counts"]),
+        details={"fields": tally["fields"], "detected": reading.describe()},
     )
 
 
@@ -94,7 +110,7 @@ def _category_map(source: Any, shards: Shards) -> Shard:
         try:
             mapping = json.loads(storage.read_bytes(storage.require(source).uri))
         except ValueError as error:
-            raise InputError(f"{source} is not JSON ({error}). Fix it.") from None
+            raise InputError(f"{source} is not JSON ({error}). Fix it.") from error
     if not isinstance(mapping, Mapping) or not all(isinstance(n, int) for n in mapping.values()):
         raise InputError(f"`category_maps`: {source!s:.80} should map values to integers.")
     columns = {
@@ -113,10 +129,10 @@ def _embeddings(source: Any, shards: Shards) -> Shard:
 @dataclass(frozen=True)
 class _Writer:
     config: ItemsConfig
-    fields: common.Fields
+    fields: Fields
     categories: dict[str, Shard]
     embeddings: dict[str, Shard]
-    tokenizer: dict[str, Any] | None
+    tokenizer: SavedTokenizer | None
 
     def key(self) -> Any:
         options = {"oov_token", "text_fields", "num_placeholder_tokens_map", "chunk_rows"}
@@ -125,29 +141,24 @@ class _Writer:
         )
         return [shaping, self.fields.key(), self.categories, self.embeddings, self.tokenizer]
 
-    def __call__(self, shards: Shards, split: str, tables: Tables) -> dict[str, Any]:
+    def __call__(self, shards: Shards, split: str, tables: Tables) -> _Result:
         tokenize = Tokenizer(self.tokenizer, shards) if self.tokenizer else None
-        writers: dict[str, ChunkWriter] = defaultdict(
-            lambda: ChunkWriter(shards, self.config.chunk_rows)
-        )
-        counts, stats = Counter[str](), dict[str, Any]()
+        writer = SplitWriter(shards, self.config.chunk_rows)
+        result = _Result(splits={}, tally=empty_tally(), rows=Counter(), unknown={})
         for data, table in tables:
-            table = self.fields.prepare(table, data, counts)
-            # Embeddings and tokens can be far larger than the rows that they come from.
-            for start in range(0, table.num_rows, 4096):
-                part = table.slice(start, 4096)
+            table = self.fields.prepare(table, data, result["tally"]["counts"])
+            for start in range(0, table.num_rows, _ROWS_AT_ONCE):
+                part = table.slice(start, _ROWS_AT_ONCE)
                 ids = array_of(part, self.fields.id_field)
-                columns = self._features(part, shards, tokenize, data.uri, counts)
+                columns = self._features(part, shards, tokenize, data.uri, result)
                 for name, column in columns.items():
-                    rows = stats.get(name, {}).get("rows", 0) + len(column)
-                    common.note_field(stats, name, column)
-                    text = leaf_type(column.type) == TEXT or stats[name].get("text", False)
-                    stats[name] |= {"rows": rows, "text": text}
-                stored = pa.table(common.store_ids(ids, data.dialect is not None) | columns)
-                for own, rows in common.split_rows(stored, ids, split, self.config).items():
-                    writers[own].add(rows)
-        written = {own: writer.finish() for own, writer in writers.items()}
-        return {"splits": written, "fields": stats, "counts": counts}
+                    is_text = leaf_type(column.type) == TEXT
+                    tally_field(result["tally"], name, column, FieldStats(text=is_text))
+                    result["rows"][name] += len(column)
+                stored = pa.table(store_ids(ids, data.dialect is not None) | columns)
+                writer.add(split_rows(stored, ids, split, self.config))
+        result["splits"] = writer.finish()
+        return result
 
     def _features(
         self,
@@ -155,44 +166,37 @@ class _Writer:
         shards: Shards,
         tokenize: Tokenizer | None,
         where: str,
-        counts: Counter[str],
+        result: _Result,
     ) -> dict[str, pa.Array]:
-        name_of, id_field = self.fields.name, self.fields.id_field
         columns = {n: as_text(array_of(table, n), n, where) for n in table.column_names}
         for name, shard in self.categories.items():
             raw = columns.get(name, pa.nulls(table.num_rows))
-            columns[name] = self._categorise(raw, shards.table(shard), name, where, counts)
+            columns[name] = self._categorise(raw, shards.table(shard), name, where, result)
         for name, shard in self.embeddings.items():
-            ids = as_scalars(
-                columns[find_column(name, list(columns), where, "embedding_map")], name, where
-            )
-            rows = common.look_up(ids, shards.arrays(shard)["rows"], name, "embedding_map", where)
             added = "embedding" if len(self.embeddings) == 1 else f"{name}_embedding"
             if added in columns:
                 raise InputError(
                     f"{where} has a field {added!r} already. Rename it with `feature_map`."
                 )
-            columns[added] = Ragged(
-                rows.ravel(), offsets_of(np.full(len(rows), rows.shape[1]))
-            ).to_arrow()
-        for name, by in self.config.num_placeholder_tokens_map.items():
-            if name_of(name) in columns:
-                columns[name_of(name)] = common.shifted(columns[name_of(name)], by, name, where)
-        ids = columns[id_field]
-        if id_field not in {
-            *self.categories,
-            *map(name_of, self.config.num_placeholder_tokens_map),
-        }:
-            del columns[id_field]
+            column = columns[find_column(name, list(columns), where, "embedding_map")]
+            columns[added] = _embedded(column, shards.arrays(shard)["rows"], name, where)
+        shifts = {
+            self.fields.name(n): by for n, by in self.config.num_placeholder_tokens_map.items()
+        }
+        for name in shifts.keys() & columns.keys():
+            columns[name] = shifted(columns[name], shifts[name], name, where)
+        ids = columns[self.fields.id_field]
+        if self.fields.id_field not in {*self.categories, *shifts}:
+            del columns[self.fields.id_field]
         if tokenize is not None:
-            texts = [n for n, c in columns.items() if leaf_type(c.type) == TEXT]
-            texts = list(map(name_of, self.config.text_fields)) or texts
+            texts = [name for name, column in columns.items() if leaf_type(column.type) == TEXT]
+            texts = list(map(self.fields.name, self.config.text_fields)) or texts
             joined = _joined([columns.pop(name) for name in texts if name in columns], len(ids))
             columns[TOKENS] = tokenize(joined, ids, where)
-        return {name: _as_feature(column, name, where) for name, column in columns.items()}
+        return {n: as_lists(as_numbers_or_text(column, n, where)) for n, column in columns.items()}
 
     def _categorise(
-        self, column: pa.Array, mapping: pa.Table, name: str, where: str, counts: Counter[str]
+        self, column: pa.Array, mapping: pa.Table, name: str, where: str, result: _Result
     ) -> pa.Array:
         def translate(values: pa.Array) -> pa.Array:
             ids = array_of(mapping, "id").take(
@@ -203,7 +207,9 @@ class _Writer:
                     f"{where}: {name!r} has {values.filter(ids.is_null())[0].as_py()!r}, which its "
                     "category map lacks. Add it, or set `oov_token`."
                 )
-            counts["unknown_categories"] += ids.null_count
+            result["tally"]["counts"]["unknown_categories"] += ids.null_count
+            if len(unknown := values.filter(ids.is_null()).drop_null()):
+                result["unknown"][name] = str(unknown[0])
             return ids.fill_null(self.config.oov_token or 0)
 
         return map_values(column, translate)
@@ -219,11 +225,6 @@ def _joined(columns: list[pa.Array], rows: int) -> pa.Array:
     return joined.fill_null(empty)
 
 
-def _as_feature(column: pa.Array, name: str, where: str) -> pa.Array:
-    if is_list(column.type) and is_list(column.type.value_type):
-        column = map_values(column, lambda steps: as_scalars(steps, name, where))
-    if leaf_type(column.type) == DATE_TYPE:
-        column = map_values(column, lambda times: pc.divide(times.cast(pa.int64()), 10**6))
-    if pa.types.is_boolean(leaf_type(column.type)):
-        column = map_values(column, lambda flags: flags.cast(pa.int64()))
-    return as_lists(column)
+def _embedded(column: pa.Array, embeddings: np.ndarray, name: str, where: str) -> pa.Array:
+    rows = look_up(as_scalars(column, name, where), embeddings, name, "embedding_map", where)
+    return Ragged(rows.ravel(), offsets_of(np.full(len(rows), rows.shape[1]))).to_arrow()

@@ -13,10 +13,12 @@ from raydata.core.ragged import Ragged, ranges
 from raydata.formats.columns import array_of, map_values
 from raydata.sequences.batches import SequentialModelInputData, SequentialModuleLabelData
 from raydata.sequences.config import MAIN_FIELD, Labels, SequencesConfig
-from raydata.sequences.fields import stored_ids, tensor_types
+from raydata.sequences.content import SequenceContent
 from raydata.sequences.histories import HELD_OUT
+from raydata.sequences.ids import stored_ids
 from raydata.sequences.ingest import LEFT_OUT
 from raydata.sequences.labels import Layout, lay_out, random_runs
+from raydata.sequences.stats import tensor_types
 
 if TYPE_CHECKING:
     from raydata.sequences.store import SequenceStore
@@ -29,7 +31,9 @@ def label_plan(store: "SequenceStore", split: str) -> dict[str, Labels]:
     return labels_by_field(store.config, store.content, split)
 
 
-def labels_by_field(config: SequencesConfig, content: Any, split: str) -> dict[str, Labels]:
+def labels_by_field(
+    config: SequencesConfig, content: SequenceContent, split: str
+) -> dict[str, Labels]:
     """The labels by field, once it is clear that they can be made."""
     items, stats, width = content["item_field"], content["fields"], content["width"]
     plan = {}
@@ -48,10 +52,9 @@ def labels_by_field(config: SequencesConfig, content: Any, split: str) -> dict[s
         )
     left_out = LEFT_OUT[split] if config.split == "leave_one_out" else 0
     shortest = stats[items]["min_length"] - left_out * width
+    room = config.sequence_length // width * width
     for labels in plan.values():
-        if labels.type == "next_k" and labels.next_k >= min(
-            shortest, config.sequence_length // width * width
-        ):
+        if labels.type == "next_k" and labels.next_k >= min(shortest, room):
             raise ConfigError(
                 f"next_k={labels.next_k} needs longer rows, and the shortest in {split} has "
                 f"{min(shortest, config.sequence_length)} tokens. Lower next_k, or raise "
@@ -66,8 +69,11 @@ class SequenceSource(RowSource):
         config, content = store.config, store.content
         self._cuts = config.subsequences_per_row if spec.split == "train" else 0
         super().__init__(store, spec, content["splits"][spec.split], max(self._cuts, 1))
-        self._config, self._stats, self._width = config, content["fields"], content["width"]
-        self._items, self._user = store.item_field, content["user_field"]
+        self._config = config
+        self._stats = content["fields"]
+        self._width = content["width"]
+        self._items = store.item_field
+        self._user = content["user_field"]
         self._masking = store.masking_token
         self._labels = label_plan(store, spec.split)
         self._functions = {
@@ -75,13 +81,15 @@ class SequenceSource(RowSource):
             for name, labels in self._labels.items()
             if labels.type == "function"
         }
+        self.assembles_with_user_code = bool(self._functions)
         self._scheme = next((labels for labels in self._labels.values() if labels.reshapes), None)
         masking = [self._masking] if self._scheme or self._functions else []
         self.types = tensor_types(config, self._stats, config.padding_token, *masking)
         self._left_out = LEFT_OUT[spec.split] if config.split == "leave_one_out" else 0
+        self._max_items = config.sequence_length // self._width
         # The last item of a next-item row is only a label, and takes no room.
-        shift = self._scheme is not None and self._scheme.type == "next_item"
-        self._max_items = config.sequence_length // self._width + shift
+        if self._scheme is not None and self._scheme.type == "next_item":
+            self._max_items += 1
 
     def columns(self, rows: pa.Table, epoch: int, positions: np.ndarray) -> Columns:
         fields = {name: self._ragged(rows, name) for name in self._stats}
@@ -125,7 +133,7 @@ class SequenceSource(RowSource):
         dense = field.padded(max(stats["max_length"], 1), missing)
         return dense if stats["max_length"] > 1 else dense[:, 0]
 
-    def assemble(self, columns: Columns, share: BatchSlice) -> Any:
+    def assemble(self, columns: Columns, batch_slice: BatchSlice) -> Any:
         import torch
 
         config, length = self._config, self._config.sequence_length
@@ -184,10 +192,8 @@ class SequenceSource(RowSource):
                 raise RunError(
                     f"The label function returned {output!r:.60}. Return a LabelFunctionOutput."
                 )
-            inputs.transformed_sequences[name], targets.labels[name] = (
-                output.sequence,
-                output.labels,
-            )
+            inputs.transformed_sequences[name] = output.sequence
+            targets.labels[name] = output.labels
             if output.label_location is not None:
                 targets.label_location[name] = output.label_location
             if name == self._items and output.sequence.shape == sequence.shape:

@@ -17,9 +17,11 @@ from raydata.core.store.ingestion import Ingestion
 from raydata.formats.columns import array_of, as_scalars
 from raydata.sequences import ingest, items
 from raydata.sequences.config import ItemsConfig, SequencesConfig
-from raydata.sequences.fields import stored_ids, tensor_types
+from raydata.sequences.content import ItemContent, SequenceContent
+from raydata.sequences.ids import stored_ids
 from raydata.sequences.item_source import ItemSource
 from raydata.sequences.source import SequenceSource, labels_by_field
+from raydata.sequences.stats import tensor_types
 
 if TYPE_CHECKING:
     import ray.data
@@ -27,16 +29,22 @@ if TYPE_CHECKING:
 _SAMPLED_CHUNKS = 4
 
 
-class SequenceStore(Store[SequencesConfig]):
+class SequenceStore(Store[SequencesConfig, SequenceContent]):
     config_type = SequencesConfig
-    batch_options = frozenset(("sequence_length", "labels", "keep_user_id", "field_type_map")) | {
-        "subsequences_per_row",
-        "min_subsequence_items",
-        "label_last_only",
-    }
+    batch_options = frozenset(
+        {
+            "sequence_length",
+            "labels",
+            "keep_user_id",
+            "field_type_map",
+            "subsequences_per_row",
+            "min_subsequence_items",
+            "label_last_only",
+        }
+    )
 
     @classmethod
-    def build(cls, config: SequencesConfig, run: Ingestion) -> Built:
+    def build(cls, config: SequencesConfig, run: Ingestion) -> Built[SequenceContent]:
         built = ingest.build(config, run)
         # What would fail in the first loader is better found now.
         tensor_types(config, built.content["fields"], config.padding_token)
@@ -46,7 +54,7 @@ class SequenceStore(Store[SequencesConfig]):
 
     @property
     def item_field(self) -> str:
-        return str(self.content["item_field"])
+        return self.content["item_field"]
 
     @property
     def masking_token(self) -> int:
@@ -91,18 +99,20 @@ class SequenceStore(Store[SequencesConfig]):
         return SequenceSource(self, spec)
 
     def _dataset(self, split: str) -> "ray.data.Dataset":
-        content = {key: self.content[key] for key in ("user_field", "fields", "width")}
+        user_field = self.content["user_field"]
+        fields = self.content["fields"]
+        width = self.content["width"]
         left_out = ingest.LEFT_OUT[split] if self.config.split == "leave_one_out" else 0
 
         def finish(table: pa.Table) -> pa.Table:
-            columns: dict[str, Any] = {content["user_field"]: stored_ids(table)}
-            for name, stats in content["fields"].items():
+            columns: dict[str, Any] = {user_field: stored_ids(table)}
+            for name, stats in fields.items():
                 column = array_of(table, name)
                 if stats.get("context"):
                     column = as_scalars(column, name, "") if stats["max_length"] <= 1 else column
                 elif left_out:
                     rows = Ragged.from_arrow(column)
-                    stops = rows.lengths - left_out * content["width"]
+                    stops = rows.lengths - left_out * width
                     column = rows.cut(np.zeros_like(stops), stops).to_arrow()
                 columns[name] = column
             return pa.table(columns)
@@ -110,12 +120,12 @@ class SequenceStore(Store[SequencesConfig]):
         return chunks.to_dataset(self.shards, self.content["splits"][split], finish)
 
 
-class ItemStore(Store[ItemsConfig]):
+class ItemStore(Store[ItemsConfig, ItemContent]):
     config_type = ItemsConfig
     batch_options = frozenset(("keep_item_id", "field_type_map"))
 
     @classmethod
-    def build(cls, config: ItemsConfig, run: Ingestion) -> Built:
+    def build(cls, config: ItemsConfig, run: Ingestion) -> Built[ItemContent]:
         return items.build(config, run)
 
     def source(self, spec: EpochSpec) -> ItemSource:

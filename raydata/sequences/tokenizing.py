@@ -12,16 +12,17 @@ from raydata.core.io import storage
 from raydata.core.ragged import Ragged, offsets_of
 from raydata.core.store.shards import Shards
 from raydata.sequences.config import TokenizerConfig
+from raydata.sequences.content import SavedTokenizer
 
 
-def prepare_tokenizer(config: TokenizerConfig, shards: Shards) -> dict[str, Any]:
+def prepare_tokenizer(config: TokenizerConfig, shards: Shards) -> SavedTokenizer:
     """Save the configured tokeniser in the store, and describe it."""
     tokenizer = _load(config.tokenizer)
     try:
         tokenizer.add_special_tokens(config.special_tokens or {})
     except (AssertionError, ValueError, TypeError) as error:
-        raise ConfigError(f"`special_tokens`: {error}. Use keys such as pad_token.") from None
-    needed = ["pad_token", *["eos_token"] * bool(config.postprocess_eos_token)]
+        raise ConfigError(f"`special_tokens`: {error}. Use keys such as pad_token.") from error
+    needed = ["pad_token", "eos_token"] if config.postprocess_eos_token else ["pad_token"]
     if missing := [name for name in needed if getattr(tokenizer, name) is None]:
         raise ConfigError(f"The tokenizer has no {missing[0]}. Add one with `special_tokens`.")
     backend = tokenizer.backend_tokenizer
@@ -47,10 +48,10 @@ def _load(source: Any) -> Any:
     if isinstance(source, str) or hasattr(source, "__fspath__"):
         try:
             from transformers import AutoTokenizer
-        except ImportError:
+        except ImportError as error:
             raise ConfigError(
                 "`tokenizer_config` needs raydata's `text` extra. Install it."
-            ) from None
+            ) from error
         folder = storage.absolute(source, getattr(source, "folder", None))
         try:
             name = folder if storage.is_folder(folder) else str(source)
@@ -59,14 +60,14 @@ def _load(source: Any) -> Any:
             cause = str(error).splitlines()[0]
             raise ConfigError(
                 f"The tokenizer {source} cannot be loaded ({cause}). Check its name."
-            ) from None
+            ) from error
     if not hasattr(source, "backend_tokenizer"):
         raise ConfigError(f"{type(source).__name__} is not a fast Hugging Face tokenizer. Use one.")
     return copy.deepcopy(source)
 
 
 class Tokenizer:
-    def __init__(self, described: dict[str, Any], shards: Shards) -> None:
+    def __init__(self, described: SavedTokenizer, shards: Shards) -> None:
         import tokenizers
 
         self._described = described

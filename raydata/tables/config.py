@@ -15,7 +15,9 @@ class TableConfig(RecordsConfig):
 
     kind: Literal["table"] = "table"
     path: Location
-    """A file, a folder, a glob or a URI. Folders named for the splits are recognised."""
+    """A file, a folder, a glob or a URI. Files and folders named for the splits are recognised."""
+    split_by_name: bool | None = None
+    """True takes even doubtful names for splits, and false none. By default doubt is a warning."""
     val_path: Location | None = None
     """Given rows for `val`."""
     test_path: Location | None = None
@@ -44,6 +46,10 @@ class TableConfig(RecordsConfig):
     """For text columns. A value that is missing or unknown is all zeros, or -1."""
     max_categories: PositiveInt = 64
     """A text column with more values than this keeps the commonest of those that repeat."""
+    fold_case: bool | None = None
+    """Whether categories that differ only in case or padding are one. Unset: no, with a warning."""
+    allow_rounding: bool = False
+    """Accept without a warning that float32 changes some integers above 16,777,216."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -14,17 +14,19 @@ from raydata.core.store.ingestion import Ingestion
 from raydata.formats.columns import TEXT, array_of, ids_as_text
 from raydata.tables import ingest
 from raydata.tables.config import TableConfig
-from raydata.tables.preprocessing import Preprocessing, numbers_of
+from raydata.tables.content import TableContent
+from raydata.tables.preprocessing import Preprocessing
+from raydata.tables.statistics import numbers_of
 
 if TYPE_CHECKING:
     import ray.data
 
 
-class TableStore(Store[TableConfig]):
+class TableStore(Store[TableConfig, TableContent]):
     config_type = TableConfig
 
     @classmethod
-    def build(cls, config: TableConfig, run: Ingestion) -> Built:
+    def build(cls, config: TableConfig, run: Ingestion) -> Built[TableContent]:
         return ingest.build(config, run)
 
     @property
@@ -38,7 +40,7 @@ class TableStore(Store[TableConfig]):
 
     @property
     def task(self) -> str:
-        return str(self.content["target"]["task"])
+        return self.content["target"]["task"]
 
     @property
     def classes(self) -> list[Any]:
@@ -46,7 +48,8 @@ class TableStore(Store[TableConfig]):
         return list(self.content["target"]["classes"])
 
     def targets(self, rows: pa.Table) -> np.ndarray:
-        column, classes = array_of(rows, self.config.target), self.content["target"]["classes"]
+        column = array_of(rows, self.config.target)
+        classes = self.content["target"]["classes"]
         if self.task == "regression":
             return numbers_of(column)[:, 0].astype(np.float32)
         if isinstance(classes[0], str):
@@ -64,10 +67,11 @@ class TableStore(Store[TableConfig]):
 class _TableSource(RowSource):
     def __init__(self, store: TableStore, spec: EpochSpec) -> None:
         super().__init__(store, spec, store.content["splits"][spec.split])
-        self._preprocess, self._targets = store.preprocessing, store.targets
+        self._preprocess = store.preprocessing
+        self._targets = store.targets
 
     def columns(self, rows: pa.Table, epoch: int, positions: np.ndarray) -> Columns:
         return {"features": self._preprocess(rows), "target": self._targets(rows)}
 
-    def assemble(self, columns: Columns, share: BatchSlice) -> Any:
+    def assemble(self, columns: Columns, batch_slice: BatchSlice) -> Any:
         return {name: as_output(np.asarray(column)) for name, column in columns.items()}

@@ -40,6 +40,7 @@ def by_pandas(log, order=("time", "item")):
     return log.sort_values(list(order), kind="stable").groupby("user").item.apply(list).to_dict()
 
 
+@pytest.mark.slow
 def test_histories_match_pandas_whatever_the_order_of_the_rows(tmp_path, log, cluster):
     assert histories(make(tmp_path, log, num_actors=2)) == by_pandas(log)
     assert histories(make(tmp_path, log[::-1])) == by_pandas(log)

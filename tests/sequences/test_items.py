@@ -73,6 +73,7 @@ def test_functions_get_rows_and_ids_can_be_left_out(tmp_path):
         {"max_length": 64, "padding": "longest", "truncation": False, "add_special_tokens": False},
     ],
 )
+@pytest.mark.slow
 def test_tokens_are_those_of_transformers(tmp_path, tokenizer, options):
     bert = tokenizer("all-MiniLM-L6-v2")
     config = {"tokenizer": str(MODELS / "all-MiniLM-L6-v2"), **options}
@@ -83,6 +84,7 @@ def test_tokens_are_those_of_transformers(tmp_path, tokenizer, options):
     assert found.text_masks.tolist() == expected["attention_mask"]
 
 
+@pytest.mark.slow
 def test_special_tokens_and_an_end_token_leave_the_callers_tokenizer_alone(tmp_path, tokenizer):
     gpt = tokenizer("gpt2")
     config = {"tokenizer": gpt, "max_length": 9, "postprocess_eos_token": True}

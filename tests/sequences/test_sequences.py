@@ -207,6 +207,7 @@ def test_semantic_ids_are_flattened_trimmed_by_item_and_stale_when_the_map_chang
 
 
 @pytest.mark.parametrize("per_row", [True, False])
+@pytest.mark.slow
 def test_preprocessing_functions_run_at_ingest_and_editing_one_makes_shards_stale(
     tmp_path, cluster, per_row
 ):
@@ -282,6 +283,7 @@ def test_all_runs_are_equally_likely(items, at_least):
     assert max(counts.values()) < 1.5 * min(counts.values())
 
 
+@pytest.mark.slow
 def test_a_transform_sees_whole_histories_in_actors_and_collate_fn_sees_batches(make, cluster):
     def reverse(sample, rng):
         return sample | {name: sample[name][::-1] for name in ("items", "stars")}
@@ -293,6 +295,7 @@ def test_a_transform_sees_whole_histories_in_actors_and_collate_fn_sees_batches(
     assert epoch(data, 2, collate_fn=lambda batch: len(batch[0].mask)) == [2]
 
 
+@pytest.mark.slow
 def test_beauty(public, make):
     path = public / "interactions/s3rec/Beauty.txt"
     data = make(path, min_sequence_length=5, split="leave_one_out", labels="next_item")

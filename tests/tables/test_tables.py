@@ -108,6 +108,7 @@ def test_mistakes_get_a_remedy(make, options, message):
         make(frame(50), **options)
 
 
+@pytest.mark.slow
 def test_titanic_adult_and_mnist(public, tmp_path):
     path = public / "tabular/titanic_train.csv"
     data = ingest({"kind": "table", "path": path, "target": "survived"}, tmp_path)

@@ -2,8 +2,9 @@
 
 import base64
 import functools
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, TypedDict
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, TypedDict
 
 import numpy as np
 import pyarrow as pa
@@ -25,57 +26,87 @@ class Chunk(TypedDict):
     rows: int
 
 
+class Written(TypedDict):
+    """A table in a store."""
+
+    chunks: list[Chunk]
+    #: From `encode_schema`. A chunk may have fewer columns, and narrower ones.
+    schema: str
+
+
 class ChunkWriter:
     """Takes tables of any size, and holds at most about one chunk of them."""
 
     def __init__(self, shards: Shards, max_rows: int | None = None) -> None:
-        self._shards, self._max_rows = shards, max_rows
-        self._pending: list[pa.Table] = []
+        self._shards = shards
+        self._max_rows = max_rows or 1 << 20
         self._chunks: list[Chunk] = []
         self._schema = pa.schema([])
+        self._pending: list[pa.Table] = []
+        self._rows = self._bytes = 0
 
     def add(self, table: pa.Table) -> None:
-        self._schema = merge_schemas([self._schema, table.schema])
+        if table.schema != self._schema:
+            self._schema = merge_schemas([self._schema, table.schema])
         if not table.num_rows:
             return
+        self._hold(table)
+        fitting = self._rows * CHUNK_BYTES // max(self._bytes, 1)
+        chunk_rows = min(max(fitting, 1), self._max_rows)
+        if self._rows >= chunk_rows:
+            self._write(chunk_rows)
+
+    def _hold(self, table: pa.Table) -> None:
         self._pending.append(table)
-        rows = sum(part.num_rows for part in self._pending)
-        size = sum(part.nbytes for part in self._pending)
-        limit = min(max(rows * CHUNK_BYTES // max(size, 1), 1), self._max_rows or 1 << 20)
-        if rows >= limit:
-            self._write(limit, rows - rows % limit)
+        self._rows += table.num_rows
+        self._bytes += table.nbytes
 
-    def _write(self, limit: int, rows: int) -> None:
+    def _write(self, chunk_rows: int) -> None:
+        """Write the full chunks, and hold on to the rest."""
         table = pa.concat_tables(conform(part, self._schema) for part in self._pending)
-        for start in range(0, rows, limit):
-            part = table.slice(start, limit)
-            self._chunks.append(Chunk(file=self._shards.put_table(part), rows=part.num_rows))
-        self._pending = [table.slice(rows)] if rows < table.num_rows else []
+        self._pending = []
+        self._rows = self._bytes = 0
+        for start in range(0, table.num_rows, chunk_rows):
+            part = table.slice(start, chunk_rows)
+            if part.num_rows == chunk_rows:
+                self._chunks.append(Chunk(file=self._shards.put_table(part), rows=chunk_rows))
+            else:
+                self._hold(part)
 
-    def finish(self) -> dict[str, Any]:
-        if rows := sum(part.num_rows for part in self._pending):
-            self._write(rows, rows)
-        return {"chunks": self._chunks, "schema": encode_schema(self._schema)}
-
-
-def join_written(parts: Iterable[dict[str, Any]]) -> dict[str, Any]:
-    """What several writers finished with, as if one had written it all."""
-    parts = list(parts)
-    schema = merge_schemas(map(decode_schema, dict.fromkeys(part["schema"] for part in parts)))
-    chunks = [chunk for part in parts for chunk in part["chunks"]]
-    return {"chunks": chunks, "schema": encode_schema(schema)}
+    def finish(self) -> Written:
+        if self._rows:
+            self._write(self._rows)
+        return Written(chunks=self._chunks, schema=encode_schema(self._schema))
 
 
-def join_splits(parts: Iterable[dict[str, dict[str, Any]]]) -> dict[str, dict[str, Any]]:
-    """The same for each split that has rows. All get one schema."""
-    parts = list(parts)
-    schema = join_written(written for part in parts for written in part.values())["schema"]
-    joined = {s: join_written(part[s] for part in parts if s in part) for s in SPLITS}
-    return {s: written | {"schema": schema} for s, written in joined.items() if written["chunks"]}
+class SplitWriter:
+    """A `ChunkWriter` for each split."""
+
+    def __init__(self, shards: Shards, max_rows: int | None) -> None:
+        self._writers = defaultdict[str, ChunkWriter](lambda: ChunkWriter(shards, max_rows))
+
+    def add(self, tables: Mapping[str, pa.Table]) -> None:
+        for split, table in tables.items():
+            self._writers[split].add(table)
+
+    def finish(self) -> dict[str, Written]:
+        return {split: writer.finish() for split, writer in self._writers.items()}
 
 
-def count_rows(written: dict[str, Any]) -> int:
-    return sum(chunk["rows"] for chunk in written["chunks"])
+def join_splits(parts: Iterable[Mapping[str, Written]]) -> dict[str, Written]:
+    """The splits that have rows, as if one writer had written them. All get one schema."""
+    chunks: dict[str, list[Chunk]] = {split: [] for split in SPLITS}
+    schemas = []
+    for part in parts:
+        for split, written in part.items():
+            chunks[split] += written["chunks"]
+            schemas.append(written["schema"])
+    schema = encode_schema(merge_schemas(map(decode_schema, dict.fromkeys(schemas))))
+    return {split: Written(chunks=own, schema=schema) for split, own in chunks.items() if own}
+
+
+def count_rows(splits: Mapping[str, Written]) -> dict[str, int]:
+    return {split: sum(chunk["rows"] for chunk in own["chunks"]) for split, own in splits.items()}
 
 
 def encode_schema(schema: pa.Schema) -> str:
@@ -119,9 +150,10 @@ def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
     """`table` with the columns of `schema`. Those that it never saw are null."""
     if table.schema == schema:
         return table
+    present = set(table.column_names)
     columns = [
         table[field.name].cast(field.type, safe=False)
-        if field.name in table.column_names
+        if field.name in present
         else pa.nulls(table.num_rows, field.type)
         for field in schema
     ]
@@ -129,8 +161,9 @@ def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
 
 
 class ChunkReader:
-    def __init__(self, shards: Shards, written: dict[str, Any]) -> None:
-        self._shards, self._chunks = shards, written["chunks"]
+    def __init__(self, shards: Shards, written: Written) -> None:
+        self._shards = shards
+        self._chunks = written["chunks"]
         self.schema = decode_schema(written["schema"])
         self.rows = np.array([chunk["rows"] for chunk in self._chunks], np.int64)
         self._mapped = functools.lru_cache(_MAPPED_CHUNKS)(self._map)
@@ -144,7 +177,8 @@ class ChunkReader:
             return self.schema.empty_table()
         order = np.argsort(chunks, kind="stable")
         numbers, starts = np.unique(chunks[order], return_index=True)
-        sorted_rows, bounds = pa.array(rows[order]), [*starts.tolist(), len(rows)]
+        sorted_rows = pa.array(rows[order])
+        bounds = [*starts.tolist(), len(rows)]
         parts = [
             conform(self._mapped(number).take(sorted_rows[start:stop]), self.schema)
             for number, start, stop in zip(numbers.tolist(), bounds, bounds[1:], strict=False)
@@ -153,11 +187,15 @@ class ChunkReader:
         return table.take(np.argsort(order)) if len(parts) > 1 else table
 
     def tables(self, numbers: Sequence[int] | None = None) -> Iterable[pa.Table]:
-        for number in range(len(self._chunks)) if numbers is None else numbers:
+        if numbers is None:
+            numbers = range(len(self._chunks))
+        for number in numbers:
             yield conform(self._map(number), self.schema)
 
 
-def to_dataset(shards: Shards, written: dict[str, Any], finish: Any = None) -> "ray.data.Dataset":
+def to_dataset(
+    shards: Shards, written: Written, finish: Callable[[pa.Table], pa.Table] | None = None
+) -> "ray.data.Dataset":
     """The chunks as a dataset, each passed through `finish`."""
     import ray.data
 

@@ -1,0 +1,57 @@
+"""What the manifests of sequences and items hold. Loader states depend on a hash of it."""
+
+from typing import TypedDict
+
+from raydata.core.store.chunks import Written
+from raydata.core.store.shards import Shard
+
+
+class FieldStats(TypedDict, total=False):
+    """A stored field is a list in every row, also where that has one value or none."""
+
+    min_length: int
+    max_length: int
+    #: The range of its integers, if it has any.
+    min: int
+    max: int
+    float: bool
+    missing: bool
+    #: In sequences: it has a value for each item, or describes the user; and it holds ids.
+    parallel: bool
+    context: bool
+    id: bool
+    #: In items: it stays text.
+    text: bool
+
+
+class IdMap(TypedDict):
+    #: A column `value`, whose rows are numbered from `first_id`.
+    file: Shard
+    first_id: int
+
+
+class SequenceContent(TypedDict):
+    splits: dict[str, Written]
+    fields: dict[str, FieldStats]
+    user_field: str
+    item_field: str
+    #: Tokens for each item.
+    width: int
+    id_maps: dict[str, IdMap]
+
+
+class SavedTokenizer(TypedDict):
+    #: The JSON of its Rust backend.
+    file: Shard
+    add_special_tokens: bool
+    pad_id: int
+    pad_left: bool
+    #: The tokens in a row of a batch, or None for as many as its longest text has.
+    width: int | None
+
+
+class ItemContent(TypedDict):
+    splits: dict[str, Written]
+    fields: dict[str, FieldStats]
+    id_field: str
+    tokenizer: SavedTokenizer | None

@@ -1,0 +1,218 @@
+"""Whatever a table holds is used as it was meant, or named with a remedy that works."""
+
+import datetime as dt
+import decimal
+import sys
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+from helpers import epoch, ingest, write_jsonl
+from pyarrow import parquet
+
+import raydata
+
+
+@pytest.fixture
+def make(tmp_path):
+    def make(source, **options):
+        if isinstance(source, dict):
+            parquet.write_table(pa.table(source), tmp_path / "rows.parquet")
+            source = tmp_path / "rows.parquet"
+        config = {"kind": "table", "path": source, "target": "y"}
+        return ingest(config | options, tmp_path / "store")
+
+    return make
+
+
+def features(data, split="train"):
+    (batch,) = epoch(data, 100_000, split=split, shuffle=False)
+    return batch["features"].tolist()
+
+
+def warnings(data):
+    return "\n".join(data.report["warnings"])
+
+
+def write_files(folder, *names):
+    """The nth file has the rows x = 10n and x = 10n + 1."""
+    for number, name in enumerate(names):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(f"x,y\n{10 * number},0\n{10 * number + 1},1\n")
+    return folder
+
+
+@pytest.mark.parametrize("name", ["{}.csv", "data_{}.csv", "{}/a.csv", "split={}/a.csv"])
+def test_a_file_that_is_named_for_test_is_never_trained_on(make, tmp_path, name):
+    data = make(write_files(tmp_path / "raw", name.format("train"), name.format("test")))
+    assert (features(data), features(data, "test")) == ([[0], [1]], [[10], [11]])
+    assert not warnings(data)
+
+
+def test_a_doubtful_name_is_told_and_each_remedy_works(make, tmp_path):
+    raw = write_files(tmp_path / "raw", "adult.data", "adult.test")
+    assert "adult.test; set `split_by_name`" in warnings(make(raw))
+    halves = {"train": 2, "test": 2}
+    for options, splits in (
+        ({"split_by_name": True}, halves),
+        ({"split_by_name": False}, {"train": 4}),
+        ({"split_by_name": False, "test_path": raw / "adult.test"}, halves),
+    ):
+        data = make(raw, **options)
+        assert (data.splits, warnings(data)) == (splits, "")
+
+
+def test_the_summary_says_what_each_column_became_also_when_receipts_are_reused(make, tmp_path):
+    far = [dt.datetime(9999, 12, 31), dt.datetime(1970, 1, 2)]
+    make({"x": [0.5, 1], "day": far, "city": ["a", "b"], "y": [0, 1]})
+    data = make(tmp_path / "rows.parquet")
+    assert data.report["tasks"]["done"] == 0 and not warnings(data)
+    assert {"numbers: x", "dates, as seconds: day", "categories: city"} < {*data.report["guesses"]}
+    assert any("y, with 2 classes (a guess" in guess for guess in data.report["guesses"])
+    assert [row[1] for row in features(data)] == [np.float32(253_402_214_400), 86_400]
+
+
+@pytest.mark.parametrize(
+    ("columns", "options", "message", "remedies"),
+    [
+        (
+            {"c": ["a", "a", "b", "c"]},
+            {"max_categories": 2},
+            "1 of 3 in c), and the others count as missing; set `max_categories: 3`",
+            [{"max_categories": 3}, {"drop_columns": "c", "max_categories": 64}],
+        ),
+        (
+            {"c": ["Rome", "rome ", "Oslo", "Oslo"]},
+            {},
+            "'Rome' and 'rome '",
+            [{"fold_case": True}, {"fold_case": False}],
+        ),
+        (
+            {"n": [1, 2, 3, 2**24 + 1]},
+            {},
+            "16777217 becomes 16777216",
+            [{"normalize": True}, {"allow_rounding": True}, {"drop_columns": "n"}],
+        ),
+        (
+            {"y": [1, 2, 3, 2**24 + 1]},
+            {"task": "regression", "normalize": True},
+            "the target 'y' has integers",
+            [{"allow_rounding": True}],
+        ),
+        ({"y": ["no", "No", "yes", "yes"]}, {}, "'No' and 'no'", [{"target_map": {"No": "no"}}]),
+        ({"gap": [None] * 4}, {}, "no features come from gap", [{"drop_columns": "gap"}]),
+        ({}, {"target_map": {"7": "1"}}, "names '7', which no row has", [{"target_map": {}}]),
+        ({}, {"split_seed": 3}, "`split_seed` has no effect", [{"split_seed": 0}]),
+        ({}, {"encoding": "ordinal"}, "`encoding` has no effect", [{"encoding": "one_hot"}]),
+        ({"k": [1, 2, 3, 4]}, {"split_key": "k"}, "splits nothing", [{"split_key": None}]),
+    ],
+)
+def test_each_warning_has_a_remedy_that_ends_it(make, columns, options, message, remedies):
+    rows = {"x": [1, 2, 3, 4], "y": [0, 1, 0, 1]} | columns
+    assert message in warnings(make(rows, **options))
+    for remedy in remedies:
+        assert not warnings(make(rows, **options | remedy))
+
+
+def test_spellings_are_compared_across_splits_and_folded_in_new_rows_too(make, tmp_path):
+    write_jsonl(tmp_path / "raw/train.jsonl", [{"c": "red", "y": 0}, {"c": "blue", "y": 1}])
+    write_jsonl(tmp_path / "raw/test.jsonl", [{"c": "RED ", "y": 0}])
+    assert "'RED ' and 'red'" in warnings(make(tmp_path / "raw"))
+    data = raydata.open(make(tmp_path / "raw", fold_case=True).uri)
+    assert features(data, "test") == [[0, 1]]
+    assert data.preprocessing(pa.table({"c": [" Blue"]})).tolist() == [[1, 0]]
+
+
+def test_a_column_that_one_file_lacks_is_told(make, tmp_path):
+    raw = write_files(tmp_path / "raw", "test.csv")
+    (raw / "train.csv").write_text("x,z,y\n1,2,0\n3,4,1\n")
+    assert "test.csv lacks z" in warnings(make(raw))
+    assert not warnings(make(raw / "train.csv"))
+
+
+@pytest.mark.parametrize("rounds", [1, 2])
+def test_row_numbers_from_pandas_are_no_feature(make, tmp_path, rounds):
+    rows, path = pd.DataFrame({"x": [5, 6], "y": [0, 1]}), tmp_path / "rows.csv"
+    for _ in range(rounds):
+        rows.to_csv(path)
+        rows = pd.read_csv(path)
+    data = make(path)
+    assert data.feature_names == ["x"] and "row numbers" in warnings(data)
+    assert not warnings(make(path, drop_columns=data.report["columns"]["row numbers"]))
+
+
+def test_partition_folders_are_features(make, tmp_path):
+    data = make(write_files(tmp_path / "raw", "region=eu/a.csv", "region=us/a.csv"))
+    assert data.feature_names == ["x", "region=eu", "region=us"]
+    assert features(data) == [[0, 1, 0], [1, 1, 0], [10, 0, 1], [11, 0, 1]]
+    assert make(tmp_path / "raw", target=-1).classes == [0, 1]
+
+
+def test_a_dropped_column_may_hold_anything_or_many_keys(make, tmp_path):
+    rows = [{"x": n, "y": 0, "price": [3.5, "n/a"][n % 2], "m": {f"k{n}": 1}} for n in range(20)]
+    path = write_jsonl(tmp_path / "rows", rows)
+    for options in ({}, {"test_size": 0.5}):
+        assert make(path, drop_columns=["Price", "m"], **options).feature_names == ["x"]
+
+
+def test_nan_is_a_missing_value(make, tmp_path):
+    rows = [{"x": x, "y": y} for x, y in ((1.0, 0), (np.nan, 1), (3.0, 0), (9.0, np.nan))]
+    assert features(make(write_jsonl(tmp_path / "rows", rows))) == [[1], [2], [3]]
+
+
+ODD_COLUMNS = {
+    "map": pa.array([[("k", 1)], [("k", 2)]], pa.map_(pa.string(), pa.int8())),
+    "time": pa.array([dt.time(1), dt.time(2)]),
+    "duration": pa.array([dt.timedelta(1), dt.timedelta(2)]),
+    "decimal": pa.array([decimal.Decimal("1.5"), decimal.Decimal("2.5")]),
+    "bytes": pa.array([b"\xff", b"\xfe"]),
+    "flags": pa.array([[True], [False, True]]),
+    "words": pa.array([["a", "b"], ["c"]]),
+    "matrix": pa.array([[[1, 2], [3]], [[4]]]),
+    "records": pa.array([[{"a": 1}], [{"a": 2}, {"a": 3}]]),
+    "huge": pa.array([2**64 - 1, 2**64 - 2], pa.uint64()),
+    "uuid": pa.array([b"\xff" * 16, b"\xfe" * 16], pa.uuid()),
+    "tensor": pa.FixedShapeTensorArray.from_numpy_ndarray(np.arange(8.0).reshape(2, 2, 2)),
+}
+
+
+@pytest.mark.parametrize("kind", ODD_COLUMNS)
+def test_a_column_of_any_type_is_a_feature_or_can_be_dropped(make, kind):
+    odd = pa.concat_arrays([ODD_COLUMNS[kind]] * 20)
+    rows = {"x": np.arange(40), "odd": odd, "y": [0, 1] * 20}
+    try:
+        data = make(rows, test_size=0.3)
+    except raydata.InputError as error:
+        assert "'odd'" in str(error) and "`drop_columns`" in str(error)
+        assert make(rows, test_size=0.3, drop_columns="odd").feature_names == ["x"]
+    else:
+        assert len({tuple(row[1:]) for row in features(data)}) == 2
+
+
+def calls(function):
+    """How often `function` calls anything, which unlike its time is the same in every run."""
+    count = 0
+
+    def tick(*_):
+        nonlocal count
+        count += 1
+
+    sys.setprofile(tick)
+    try:
+        function()
+    finally:
+        sys.setprofile(None)
+    return count
+
+
+@pytest.mark.slow
+def test_work_grows_linearly_with_columns_and_row_groups(make, tmp_path):
+    def work(columns, groups):
+        rows = {f"c{n}": np.arange(groups) for n in range(columns)} | {"y": np.ones(groups)}
+        parquet.write_table(pa.table(rows), tmp_path / "p", row_group_size=1)
+        return calls(lambda: features(make(tmp_path / "p")))
+
+    work(1, 1)
+    assert work(400, 1) < 4.2 * work(100, 1)
+    assert work(1, 400) < 4.2 * work(1, 100)
