@@ -46,10 +46,10 @@ def ingest(
     raw = read_config(config, overrides)
     kind = kind_of(raw)
     checked = raw.build(kind.config_type)
-    if (out := out or kind.default_out(checked)) is None:
-        named = isinstance(config, str | os.PathLike)
-        out = f"stores/{posixpath.splitext(storage.name(raw.origin))[0] if named else checked.kind}"
-    uri = storage.absolute(out)
+    name = checked.kind
+    if isinstance(config, str | os.PathLike):
+        name, _ = posixpath.splitext(storage.name(raw.origin))
+    uri = storage.absolute(out or kind.default_out(checked) or f"stores/{name}")
     return run_ingest(
         kind,
         checked,

@@ -1,8 +1,16 @@
 """A small store of each kind, for the tests that every kind must pass."""
 
+import contextlib
 import dataclasses
+import os
+import random
+import re
+import tomllib
 from collections.abc import Callable
+from pathlib import Path
 
+import numpy as np
+import pytest
 from footage import write_video
 from helpers import plain, write_jsonl
 from records import write_records
@@ -108,3 +116,47 @@ KINDS = {
     "relations": Kind(relations_config, relations_samples),
     "table": Kind(table_config, table_samples),
 }
+
+
+def windows_config(folder):
+    for number in range(3):
+        (folder / f"{number}.rst").write_text("".join(f"{number}.{n:02}" for n in range(15)))
+    return {"kind": "windows", "path": folder, "length": 4}
+
+
+def windows_samples(batch):
+    return plain(list(zip(batch["row"].tolist(), batch["tokens"], strict=True)))
+
+
+#: The kind that docs/extending.md writes. It needs `documented_kind_installed`.
+WINDOWS = Kind(windows_config, windows_samples)
+
+
+@contextlib.contextmanager
+def documented_kind_installed(folder):
+    """The page's code and entry point, laid out as pip would install them."""
+    page = (Path(__file__).parent.parent / "docs/extending.md").read_text()
+    code = dict(re.findall(r"(?s)```(\w+)\n(.*?)```", page))
+    (folder / "byte_windows.py").write_text(code["python"])
+    ((group, entries),) = tomllib.loads(code["toml"])["project"]["entry-points"].items()
+    info = folder / "byte_windows-1.0.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: byte-windows\nVersion: 1.0\n")
+    lines = [f"[{group}]", *(f"{name} = {value}" for name, value in entries.items())]
+    (info / "entry_points.txt").write_text("\n".join(lines))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(folder)
+        patch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+        yield info
+
+
+class NoisyDataset:
+    def __len__(self):
+        return 45
+
+    def __getitem__(self, index):
+        return {"index": index, "noise": np.random.random(2) + random.random()}
+
+
+def dataset_samples(batch):
+    return plain(list(zip(batch["index"].tolist(), batch["noise"], strict=True)))

@@ -11,10 +11,10 @@ from helpers import cli, epoch, ingest, write_jsonl
 
 import raydata
 from raydata import reference
+from raydata.cli.demo.files import write_files
 from raydata.core.config.base import RawConfig, read_config
 from raydata.core.config.functions import load_function
 from raydata.core.config.yaml_text import parse_yaml
-from raydata.demo.files import write_files
 from raydata.kinds import KINDS, kind_of
 from raydata.sweeps.recipes import Recipe
 
@@ -26,6 +26,7 @@ def blocks(page, language):
     return re.findall(rf"(?s)```{language}\n(.*?)```", page.read_text())
 
 
+@pytest.mark.slow
 def test_the_demo_runs_and_then_the_readmes_example_does_as_typed(tmp_path):
     demo = cli("demo", cwd=tmp_path)
     assert demo.returncode == 0, demo.stderr
@@ -96,6 +97,7 @@ def files(tmp_path):
     return tmp_path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["video", "sequences", "tables", "graphs", "relations"])
 def test_each_kinds_configs_give_batches(name, files):
     texts = blocks(ROOT / f"docs/{name}.md", "yaml")
@@ -106,6 +108,7 @@ def test_each_kinds_configs_give_batches(name, files):
         assert epoch(ingest(files / "example.yaml", files / f"store{number}"), 64, drop_last=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "printed"), [("relations", r"0\.\d+"), ("sweeps", r"\[750, 750\]")]
 )

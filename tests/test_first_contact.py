@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import sys
 from html.parser import HTMLParser
 
 import av
@@ -11,13 +12,14 @@ from footage import write_video
 from helpers import cli, epoch, ingest
 from kinds import KINDS
 
+import raydata
 from raydata import report
-from raydata.demo.files import write_files
-from raydata.starter import write_config
+from raydata.cli.demo.files import write_files
+from raydata.cli.first_config import write_config
 
 
-def started(path, folder):
-    write_config(str(path), str(folder / "first.yaml"))
+def started(path, folder, *answers, kind=None):
+    write_config(str(path), str(folder / "first.yaml"), answers, kind)
     data = ingest(folder / "first.yaml", folder / "store")
     assert epoch(data, 2048 if data.kind != "video" else 4, drop_last=False)
     return data
@@ -29,6 +31,7 @@ def test_init_recognises_each_kind_and_its_config_works(kind, tmp_path):
     assert started(path, tmp_path).kind == kind
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("path", "kind", "rows"),
     [
@@ -72,6 +75,7 @@ def test_init_is_not_misled_by_names_and_a_store_is_not_its_own_input(header, ro
     assert ingest(tmp_path / "first.yaml", tmp_path / "store").fingerprint == data.fingerprint
 
 
+@pytest.mark.slow
 def test_init_reads_an_index_keeps_paths_relative_and_overwrites_nothing(tmp_path):
     write_video(tmp_path / "clips/a b.mp4")
     (tmp_path / "clips/list.txt").write_text("a b.mp4 3\n")
@@ -79,6 +83,80 @@ def test_init_reads_an_index_keeps_paths_relative_and_overwrites_nothing(tmp_pat
     assert "index_paths: [clips/list.txt]" in (tmp_path / "raydata.yaml").read_text()
     assert ingest(tmp_path / "raydata.yaml", tmp_path / "store").report["rows"] == 1
     assert "exists already" in cli("init", "clips", cwd=tmp_path).stderr
+
+
+PAIRS = "".join(f"{user} {100 * user - n}\n" for user in (1, 2) for n in range(12))
+EDGES_WITH_TIMES = ",u,i,ts,label,idx\n0,1,8,0.0,0,1\n1,2,9,5.0,0,2\n2,1,9,7.0,0,3\n"
+TYPED_HEADER = "head_id:token\trelation_id:token\ttail_id:token\na\tp\tb\nb\tp\tc\n"
+MATRIX = "%%MatrixMarket matrix coordinate real general\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "kind", "rows"),
+    [
+        ("source,target\n1,2.0\n2,3.0\n3,1.0\n", "graph", 3),
+        ("source,target\nd0,g0\nd0,g1\nd1,g1\n", "graph", 4),
+        ("% asym positive\n1\t2 1 101\n2\t3 1 102\n3\t4 1 103\n", "graph", 4),
+        ("% bip unweighted\n1 1\n1 2\n2 2\n2 3\n", "graph", 5),
+        (MATRIX + "3 3 3\n1 2 0.5\n2 3 1.5\n3 1 2.5\n", "graph", 3),
+        (MATRIX + "2 3 3\n1 2 0.5\n2 3 1.5\n1 1 2.5\n", "graph", 5),
+        (EDGES_WITH_TIMES, "graph", 4),
+        (TYPED_HEADER, "relations", 2),
+        (PAIRS, "sequences", 2),
+    ],
+    ids=range(9),
+)
+def test_init_knows_layouts_in_common_use(text, kind, rows, tmp_path):
+    (tmp_path / "data.txt").write_text(text)
+    data = started(tmp_path / "data.txt", tmp_path)
+    assert (data.kind, data.report["rows"]) == (kind, rows)
+
+
+def test_init_asks_a_question_whose_answer_works(tmp_path):
+    path = tmp_path / "train2id.txt"
+    path.write_text("4\n0 1 0\n1 2 0\n2 3 1\n3 4 1\n")
+    with pytest.raises(raydata.InputError, match=r"text\.skip_rows=1"):
+        started(path, tmp_path)
+    data = started(path, tmp_path, "text.skip_rows=1", "text.columns=[head, tail, relation]")
+    assert (data.report["counts"]["nodes"], data.report["counts"]["relations"]) == (5, 2)
+
+
+def test_init_names_a_rival_kind_and_takes_it_when_told(tmp_path):
+    path = tmp_path / "pairs.txt"
+    path.write_text(PAIRS + "3 1\n")
+    assert "try --kind sequences" in write_config(str(path), str(tmp_path / "guess.yaml"))
+    with pytest.raises(raydata.InputError, match="does not look like `kind: video`"):
+        started(path, tmp_path, kind="video")
+    assert started(path, tmp_path, kind="sequences").kind == "sequences"
+
+
+def test_init_takes_the_indexes_that_lie_beside_videos(tmp_path):
+    for name in ("train", "val"):
+        (tmp_path / f"{name}.mp4").touch()
+        (tmp_path / f"{name}.txt").write_text(f"{name}.mp4 1\n")
+    told = write_config(str(tmp_path), str(tmp_path / "first.yaml"))
+    assert f"\nindex_paths: [{tmp_path}/train.txt]\nval_index_paths: [{tmp_path}/val.txt]" in told
+
+
+def test_the_work_of_init_grows_linearly_with_the_keys(tmp_path):
+    def calls(keys):
+        path, count = tmp_path / f"{keys}.jsonl", 0
+        path.write_text(json.dumps({f"key{n}": n for n in range(keys)}) + "\n")
+
+        def on_call(*_):
+            nonlocal count
+            count += 1
+
+        sys.setprofile(on_call)
+        try:
+            write_config(str(path), str(tmp_path / f"{keys}.yaml"))
+        finally:
+            sys.setprofile(None)
+        return count
+
+    calls(1)  # imports
+    few, more, most = calls(100), calls(200), calls(400)
+    assert most - more < 2.2 * (more - few)
 
 
 class Page(HTMLParser):
@@ -97,6 +175,7 @@ class Page(HTMLParser):
 HOSTILE = "<script>alert(1)<i onload=x>\"'&amp;"
 
 
+@pytest.mark.slow
 def test_the_page_is_self_contained_and_names_stay_text(tmp_path):
     write_video(tmp_path / f"raw/{HOSTILE}/{HOSTILE}.mp4")
     write_video(tmp_path / "raw/plain/a.mp4")
@@ -125,6 +204,7 @@ def test_each_kind_shows_its_figures(kind, title, tmp_path):
     assert sum(cells) == data.report["counts"].get("edges", 0)
 
 
+@pytest.mark.slow
 def test_a_failed_run_has_a_page_too(tmp_path):
     (tmp_path / "a.mp4").touch()
     (tmp_path / "a.yaml").write_text("kind: video\nindex_paths: a.mp4\nsize: [8, 8]")
@@ -132,3 +212,11 @@ def test_a_failed_run_has_a_page_too(tmp_path):
     text = (tmp_path / "out/report.html").read_text()
     assert "None of the 1 inputs is usable" in Page(text).text
     assert text == report.render(json.loads((tmp_path / "out/report.json").read_text()), [])
+
+
+def test_the_page_shows_guesses_as_text_and_an_older_report_has_none(tmp_path):
+    found = ingest(KINDS["table"].config(tmp_path), tmp_path / "out").report
+    page = Page(report.render(found | {"guesses": [HOSTILE]}, []))
+    assert f"How the inputs were read{HOSTILE}" in page.text
+    del found["guesses"]
+    assert "How the inputs were read" not in report.render(found, [])

@@ -1,5 +1,6 @@
 """The loader's promises, tested in the same way for every kind."""
 
+import functools
 import itertools
 import json
 import os
@@ -8,19 +9,51 @@ import sys
 
 import pytest
 import ray
-from helpers import epoch, plain
-from kinds import KINDS
+from helpers import epoch, ingest, plain
+from kinds import KINDS, WINDOWS, NoisyDataset, dataset_samples, documented_kind_installed
 
 import raydata
+from raydata import ext
 
 SIZE = 6
+STORED = KINDS | {"windows": WINDOWS}
+DATASET = "from_dataset"
 
 
-@pytest.fixture(scope="module", params=KINDS)
-def case(request, cluster, tmp_path_factory):
-    folder, kind = tmp_path_factory.mktemp(request.param), KINDS[request.param]
-    (folder / "raw").mkdir()
-    return raydata.ingest(kind.config(folder / "raw"), folder / "store"), kind.samples
+def cases(names=(*STORED, DATASET), **marks):
+    """These cases, some of them with a mark, as in `slow=["video"]`."""
+    parameters = [
+        pytest.param(name, marks=[getattr(pytest.mark, m) for m in marks if name in marks[m]])
+        for name in names
+    ]
+    return pytest.mark.parametrize("name", parameters)
+
+
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    """Gives a kind's config and its store, which is made once and without Ray."""
+
+    @functools.cache
+    def make(name):
+        folder = tmp_path_factory.mktemp(name)
+        (folder / "raw").mkdir()
+        config = STORED[name].config(folder / "raw")
+        return config, ingest(config, folder / "store")
+
+    with documented_kind_installed(tmp_path_factory.mktemp("site")):
+        yield make
+
+
+@pytest.fixture(params=[*STORED, DATASET])
+def name(request):
+    return request.param
+
+
+@pytest.fixture
+def case(name, stored):
+    if name == DATASET:
+        return raydata.from_dataset(NoisyDataset()), dataset_samples
+    return stored(name)[1], STORED[name].samples
 
 
 def take(loader, steps):
@@ -31,22 +64,43 @@ def take(loader, steps):
 def run(case, ranks, steps, state=None, **options):
     """Each step's samples, joined in rank order, and each rank's state afterwards."""
     data, samples = case
-    shares, states = [], []
+    per_rank, states = [], []
     for rank in range(ranks):
         options = {"num_actors": 0, "seed": 7} | options
         with raydata.Loader(data, SIZE, rank=rank, world_size=ranks, **options) as loader:
             if state:
                 loader.load_state_dict(json.loads(json.dumps(state)))
-            shares.append([samples(batch) for batch in take(loader, steps)])
+            per_rank.append([samples(batch) for batch in take(loader, steps)])
             states.append(loader.state_dict())
-    return [list(itertools.chain(*step)) for step in zip(*shares, strict=True)], states
+    return [list(itertools.chain(*step)) for step in zip(*per_rank, strict=True)], states
 
 
 def steps_of(case, **options):
     return len(raydata.Loader(case[0], SIZE, **options))
 
 
-def test_any_number_of_actors_gives_the_same_bytes(case):
+@cases(STORED, slow=["raw clips"])
+def test_ray_ingests_and_loads_what_one_process_does(name, stored, cluster, tmp_path):
+    config, alone = stored(name)
+    data = raydata.ingest(config, tmp_path / "store", progress=False)
+    assert data.fingerprint == alone.fingerprint
+    spec = ext.EpochSpec(split="train", seed=0, global_batch_size=1, shuffle=True, drop_last=True)
+    # Rows go through actors only for a transform.
+    by_sample = isinstance(data.source(spec), ext.SampleSource)
+    transform = (lambda sample, rng: sample) if by_sample else None
+    with raydata.Loader(data, SIZE, transform=transform) as loader:
+        assert plain(list(loader)) == plain(epoch(alone, SIZE))
+        assert bool(loader.num_actors) == by_sample
+
+
+@cases([DATASET])
+def test_actors_load_a_dataset_as_one_process_does(case, cluster):
+    assert run(case, 1, 3, num_actors=None) == run(case, 1, 3)
+
+
+@pytest.mark.slow
+@cases(oldest_ray=["video"])
+def test_any_number_of_actors_gives_the_same_bytes(case, cluster):
     steps, runs = 2 * steps_of(case), []
     for actors in (0, 1, 2):
         with raydata.Loader(case[0], SIZE, num_actors=actors) as loader:
@@ -54,6 +108,7 @@ def test_any_number_of_actors_gives_the_same_bytes(case):
     assert runs[0] == runs[1] == runs[2]
 
 
+@cases(slow=["video"])
 @pytest.mark.parametrize("shuffle", [True, False])
 def test_ranks_joined_in_order_give_the_same_batches(case, shuffle):
     options = {"shuffle": shuffle, "drop_last": False}
@@ -63,6 +118,7 @@ def test_ranks_joined_in_order_give_the_same_batches(case, shuffle):
         assert run(case, ranks, steps, **options)[0] == alone
 
 
+@cases(slow=["video"])
 def test_resume_at_every_step_continues_exactly(case):
     steps = steps_of(case) + 3
     whole, _ = run(case, 1, steps)
@@ -102,7 +158,7 @@ def test_epochs_and_seeds_differ_but_unshuffled_passes_repeat(case):
     assert two[:steps] == two[steps:]
 
 
-def test_a_share_may_be_empty_and_every_rank_takes_every_step(case):
+def test_a_ranks_slice_may_be_empty_and_every_rank_takes_every_step(case):
     data, samples = case
     ranks = 600
     last = epoch(data, ranks, rank=ranks - 1, world_size=ranks, shuffle=False)
@@ -110,6 +166,7 @@ def test_a_share_may_be_empty_and_every_rank_takes_every_step(case):
     assert samples(last[-1]) == []
 
 
+@cases(STORED)
 def test_a_reopened_store_verifies_and_replays(case):
     data, samples = case
     assert raydata.verify(data.uri) == []
@@ -117,7 +174,8 @@ def test_a_reopened_store_verifies_and_replays(case):
     assert run((raydata.open(data.uri), samples), 1, 2, state)[0] == run(case, 1, 3)[0][1:]
 
 
-def test_to_dataset_has_rows(case):
+@pytest.mark.slow
+def test_to_dataset_has_rows(case, cluster):
     data, _ = case
     per_row = getattr(data.config, "clips_per_video", 1)
     assert len(data.to_dataset("train").take_all()) == data.splits["train"] * per_row
@@ -125,9 +183,7 @@ def test_to_dataset_has_rows(case):
 
 LATE_TRAINER = """
 import sys, threading, raydata
-from raydata.core.cluster import pool
 
-pool.FIRST_STRETCH = 1
 loader = raydata.Loader(raydata.open(sys.argv[1]), int(sys.argv[2]))
 next(iter(loader))
 
@@ -140,7 +196,9 @@ threading.Thread(target=train).start()
 """
 
 
-def test_a_trainer_thread_gets_its_batches_after_the_main_thread_returns(case):
+@pytest.mark.slow
+@cases(STORED)
+def test_a_trainer_thread_gets_its_batches_after_the_main_thread_returns(case, cluster):
     command = [sys.executable, "-c", LATE_TRAINER, case[0].uri, str(SIZE)]
     env = os.environ | {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}
     done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=180, check=True)

@@ -39,7 +39,9 @@ def render(report: dict[str, Any], figures: list[Figure]) -> str:
 def _number(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
-    return "NaN" if value is None else f"{value:,}" if type(value) is int else str(value)
+    if value is None:
+        return "NaN"
+    return f"{value:,}" if type(value) is int else str(value)
 
 
 @functools.cache

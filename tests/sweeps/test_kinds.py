@@ -9,7 +9,7 @@ from kinds import items_config
 from sweep_cases import family, sweep
 
 import raydata
-from raydata.demo.videos import write_videos
+from raydata.cli.demo.videos import write_videos
 from raydata.kinds import objective_type
 from raydata.objectives.jobs import Job
 

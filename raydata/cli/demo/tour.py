@@ -1,4 +1,4 @@
-"""`raydata demo`: raydata at work on generated data."""
+"""raydata at work on generated data."""
 
 import contextlib
 import itertools
@@ -7,18 +7,19 @@ from typing import Any
 import torch
 
 import raydata
+from raydata.cli.demo.files import write_files
+from raydata.cli.demo.videos import DIRECTIONS, write_videos
 from raydata.core.errors import RunError
 from raydata.core.io import storage
 from raydata.core.store.ingestion import claim
-from raydata.demo.files import write_files
-from raydata.demo.videos import DIRECTIONS, write_videos
 
 
 def run_demo(out: str) -> None:
     out = storage.absolute(out)
     claim(out, "demo")
     print("1. Ingest every kind", flush=True)
-    write_videos(videos := storage.join(out, "videos"))
+    videos = storage.join(out, "videos")
+    write_videos(videos)
     configs = {"video": {"index_paths": videos, "size": [36, 48], "clip_len": 8}} | write_files(out)
     stores = {}
     for kind, config in configs.items():
@@ -84,10 +85,11 @@ def _resume(data: raydata.Store[Any]) -> None:
                 stack.enter_context(raydata.Loader(data, 6, rank=r, world_size=ranks, num_actors=0))
                 for r in range(ranks)
             ]
-            for loader in loaders if state else ():
-                loader.load_state_dict(state)
-            shares = itertools.islice(zip(*loaders, strict=True), steps)
-            batches = [torch.cat([share["video"] for share in step]) for step in shares]
+            if state:
+                for loader in loaders:
+                    loader.load_state_dict(state)
+            taken = itertools.islice(zip(*loaders, strict=True), steps)
+            batches = [torch.cat([batch["video"] for batch in step]) for step in taken]
             return batches, loaders[0].state_dict()
 
     undisturbed, _ = run(ranks=1, steps=6)

@@ -1,0 +1,43 @@
+"""The `raydata` command. Each subcommand imports what it needs, so that `--help` is instant."""
+
+import sys
+import traceback
+
+import typer
+
+from raydata.cli import demo, ingest, init, models, predict, profile, sweep, verify
+from raydata.cli.terminal import show
+from raydata.core.errors import RaydataError
+
+_DEBUG = "--debug"
+
+app = typer.Typer(
+    help="Turn raw training data into replayable PyTorch batches, on Ray.",
+    epilog=f"With {_DEBUG}, any command prints an error's traceback and its causes.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(ingest.ingest)
+app.command()(verify.verify)
+app.command()(init.init)
+app.command()(profile.profile)
+app.command()(sweep.sweep)
+app.command()(predict.predict)
+app.command()(models.models)
+app.command()(demo.demo)
+
+
+def main() -> None:
+    arguments = [argument for argument in sys.argv[1:] if argument != _DEBUG]
+    try:
+        app(arguments, prog_name="raydata")
+    except RaydataError as error:
+        if _DEBUG in sys.argv:
+            show(traceback.format_exc(), file=sys.stderr)
+        show(f"error: {error}", file=sys.stderr)
+        sys.exit(error.exit_status)
+    except Exception:  # a traceback may quote names and URLs too
+        show(traceback.format_exc(), file=sys.stderr)
+        sys.exit(1)

@@ -1,0 +1,22 @@
+"""`raydata models`."""
+
+from typing import Annotated
+
+import typer
+
+from raydata.cli.arguments import RegistryPath
+from raydata.cli.terminal import show
+
+
+def models(
+    model: Annotated[str, typer.Argument(metavar="MODEL[@ALIAS]")],
+    registry: RegistryPath = None,
+    rollback: Annotated[
+        bool, typer.Option("--rollback", help="Give the alias back to the version before.")
+    ] = False,
+    promote: Annotated[int | None, typer.Option(help="Give the alias to this version.")] = None,
+) -> None:
+    """List a model's versions, or move an alias."""
+    from raydata.sweeps.registry.versions import manage
+
+    show(manage(model, registry, rollback, promote))

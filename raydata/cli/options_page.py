@@ -1,0 +1,70 @@
+"""The reference page of every config key."""
+
+import json
+import typing
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic.fields import FieldInfo
+
+from raydata.core.config.base import Config
+from raydata.kinds import KINDS, store_type
+from raydata.sweeps.config import SweepConfig
+
+
+def _nested(annotation: Any) -> Iterator[type[Config]]:
+    if isinstance(annotation, type) and issubclass(annotation, Config):
+        yield annotation
+    for member in typing.get_args(annotation):
+        yield from _nested(member)
+
+
+def _default(field: FieldInfo) -> str:
+    if field.is_required():
+        return "required"
+    default = field.default
+    if default is None or default in ((), {}) or isinstance(default, Config):
+        return ""
+    return f"`{default if isinstance(default, str) else json.dumps(default)}`"
+
+
+def _choices(annotation: Any) -> list[str]:
+    if typing.get_origin(annotation) is typing.Literal:
+        return [f"`{choice}`" for choice in typing.get_args(annotation)]
+    return [choice for member in typing.get_args(annotation) for choice in _choices(member)]
+
+
+def _meaning(config: type[Config], key: str, titles: dict[type[Config], str]) -> str:
+    field = config.model_fields[key]
+    sentences = [" ".join((field.description or "").split()).replace("|", "\\|")]
+    if choices := _choices(field.annotation):
+        sentences.append(f"Takes {', '.join(choices)}.")
+    for inner in _nested(field.annotation):
+        sentences.append(f"See [{titles[inner]}](#{titles[inner]}).")
+    if others := [f"`{other}`" for other, own in config.synonyms.items() if own == key]:
+        sentences.append(f"Also {', '.join(others)}.")
+    return " ".join(sentences).strip()
+
+
+def _titles() -> dict[type[Config], str]:
+    """The kinds' configs and the sweep's, then those nested in them, named for their keys."""
+    titles = {store_type(name).config_type: name for name in KINDS} | {SweepConfig: "sweep"}
+    configs = list(titles)
+    for config in configs:
+        for key, field in config.model_fields.items():
+            for inner in _nested(field.annotation):
+                if inner not in titles:
+                    titles[inner] = f"{titles[config]}-{key}" if key in titles.values() else key
+                    configs.append(inner)
+    return titles
+
+
+def render() -> str:
+    lines = ["# Options", "", "Generated from the config classes by `python -m raydata.reference`."]
+    titles = _titles()
+    for config, title in titles.items():
+        lines += ["", f"## {title}", "", "| Key | Default | Meaning |", "|---|---|---|"]
+        for key, field in config.model_fields.items():
+            if key != "kind":
+                lines.append(f"| `{key}` | {_default(field)} | {_meaning(config, key, titles)} |")
+    return "\n".join(lines) + "\n"

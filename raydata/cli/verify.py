@@ -1,0 +1,18 @@
+"""`raydata verify`."""
+
+from typing import Annotated
+
+import typer
+
+from raydata.cli.terminal import show
+from raydata.core.errors import RunError
+
+
+def verify(store: Annotated[str, typer.Argument(metavar="DIR")]) -> None:
+    """Check a store against its manifest and its sources."""
+    from raydata import api
+
+    if problems := api.verify(store):
+        more = [f"... and {len(problems) - 20:,} more."] if len(problems) > 20 else []
+        raise RunError("\n".join([f"{store} fails its checks:", *problems[:20], *more]))
+    show(f"{store} matches its manifest and its sources.")

@@ -1,0 +1,81 @@
+"""How `raydata init` recognises edge lists and known datasets."""
+
+import posixpath
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from raydata.formats.columns import TEXT, is_list
+from raydata.formats.named_columns import USUAL_NAMES
+from raydata.formats.options import SPACES
+from raydata.graphs.config import DATASETS
+from raydata.starter import Evidence, Line, Preview, Proposal, Starter
+
+_SAMPLING = [Line("num_parts", 2), Line("num_neighbors", [10, 10], "drawn at each hop")]
+_NODES = {"path": "nodes.csv", "feature_columns": ["a", "b"], "label_column": "label"}
+_TWO_SIDES = {"type": ["left", "to", "right"], "add_reverse": True}
+
+
+class GraphStarter(Starter):
+    def from_names(self, path: str, names: list[str]) -> Proposal | None:
+        files = set(map(posixpath.basename, names))
+        for dataset in DATASETS:
+            if f"ind.{dataset.lower()}.graph" in files:
+                lines = [Line("dataset", dataset), Line("root_dir", path), *_SAMPLING]
+                return Proposal(Evidence.LAYOUT, lines)
+        return None
+
+    def from_lines(self, path: str, lines: list[list[str]]) -> Proposal | None:
+        """KONECT's files say on their first line what they are."""
+        if lines[0][:2] == ["%", "bip"]:
+            return _propose(Evidence.LAYOUT, path, _TWO_SIDES)
+        if lines[0][:2] in (["%", "sym"], ["%", "asym"]):
+            return _propose(Evidence.LAYOUT, path, {"add_reverse": lines[0][1] == "sym"})
+        return None
+
+    def from_rows(self, preview: Preview) -> Proposal | None:
+        if any(is_list(column.type) for column in preview.columns.values()):
+            return None
+        options = {"text": preview.text} if preview.text else {}
+        names = list(preview.columns)
+        if preview.file.format == "matrix_market":
+            return _propose(Evidence.LAYOUT, preview.path, options)
+        if names[:3] == ["u", "i", "ts"]:  # as TGN and its successors save interactions
+            ends = {"source_column": "u", "target_column": "i"}
+            return _propose(Evidence.LAYOUT, preview.path, options | ends)
+        source, target = (preview.named(USUAL_NAMES[role]) for role in ("source", "target"))
+        if not (source and target):
+            if not _may_be_pairs(preview):
+                return None
+            source, target = names
+        elif len(names) == 2:
+            return _propose(Evidence.VALUES, preview.path, options)
+        if _share_ids(preview.columns[source], preview.columns[target]):
+            return _propose(Evidence.VALUES, preview.path, options)
+        return None
+
+
+def _propose(evidence: Evidence, path: str, options: dict[str, Any]) -> Proposal:
+    lines = [Line("edges", {"path": path, **options} if options else path)]
+    if "type" in options:
+        lines.append(Line("seed_type", options["type"][0], "the side that batches are drawn from"))
+    else:
+        lines.append(Line("nodes", _NODES, optional=True))
+    return Proposal(evidence, lines + _SAMPLING)
+
+
+def _may_be_pairs(preview: Preview) -> bool:
+    if len(preview.columns) != 2:
+        return False
+    dialect = preview.file.dialect
+    if dialect and dialect.delimiter == SPACES and not preview.has_header:
+        return True
+    return min(map(preview.distinct, preview.columns)) > 20
+
+
+def _share_ids(sources: pa.Array, targets: pa.Array) -> bool:
+    """Whether two columns hold ids of one kind, so that some occur in both."""
+    if pa.types.is_floating(sources.type):
+        return False
+    return bool(pc.any(pc.is_in(sources.cast(TEXT), pc.unique(targets.cast(TEXT)))).as_py())
