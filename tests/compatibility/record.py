@@ -202,12 +202,21 @@ def record_models(out):
     with contextlib.suppress(raydata.RunError):
         raydata.sweep("sources/sweep-own.yaml", "runs/unfinished", overrides=registry)
     Path("sources/interrupt").unlink()
+    forget_traceback(Path("runs/unfinished"))
     expected = {"python": sys.version_info[:2], "models": predictions}
     Path("expected.json").write_text(json.dumps(expected))
     shutil.rmtree("sources/clips")
     for report in Path("runs").rglob("report.html"):
         report.unlink()
     archive(out / "models.tar.xz")
+
+
+def forget_traceback(out):
+    """It names the folders of the machine that made the record."""
+    (out / "report.json").unlink()
+    (path,) = out.glob("trials/*/progress.json")
+    record = json.loads(path.read_text())
+    path.write_text(json.dumps(record | {"error": record["error"].splitlines()[-1]}))
 
 
 def archive(path):

@@ -1,0 +1,43 @@
+"""A release's registered models predict the same, and its unfinished sweeps go on."""
+
+import sys
+
+import pytest
+from compatibility.released import read, unpack
+
+import raydata
+
+MODELS = read("models.tar.xz", "expected.json")
+
+pytestmark = pytest.mark.skipif(
+    MODELS["python"] != list(sys.version_info[:2]),
+    reason="a user's own code is saved as bytecode, which only the same Python runs",
+)
+
+
+def assert_predicts(saved, name, folder):
+    recorded = MODELS["models"][name]
+    found = saved.predict(folder / "sources" / recorded["inputs"], top_k=2).to_pydict()
+    assert list(found) == list(recorded["columns"])
+    for column, values in recorded["columns"].items():
+        assert found[column] == pytest.approx(values, abs=1e-4), column
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MODELS["models"])
+def test_a_released_model_loads_and_predicts_the_same(name, tmp_path):
+    unpack("models.tar.xz", tmp_path)
+    (tmp_path / "sources/mine.py").unlink()  # a version carries its code
+    store = tmp_path / "runs" / name / "store"
+    saved = raydata.load_model(f"{name}@staging", tmp_path / "registry", store=store)
+    assert_predicts(saved, name, tmp_path)
+
+
+@pytest.mark.slow
+def test_a_released_sweep_goes_on_from_its_checkpoint(cluster, tmp_path):
+    unpack("models.tar.xz", tmp_path)
+    out = tmp_path / "runs/unfinished"
+    (trial,) = out.glob("trials/*")
+    report = raydata.sweep(tmp_path / "sources/sweep-own.yaml", out, progress=False)
+    assert report["best"]["trial"] == trial.name
+    assert_predicts(raydata.load_model("own@staging", out), "own", tmp_path)
