@@ -25,7 +25,8 @@ from raydata.core.store.base import Built, Store
 from raydata.core.store.figures import Bars, Figure, HeatMap, Pictures
 from raydata.core.store.ingestion import Ingestion, Task
 from raydata.core.store.shards import Shard, Shards
-from raydata.objectives.base import Incomparable, Job, Objective, Outcomes, Plan
+from raydata.objectives.base import Incomparable, Objective, Outcomes
+from raydata.objectives.jobs import Job, Plan, TrainedModel
 from raydata.objectives.supervised import Supervised
 from raydata.starter import Evidence, Line, Preview, Proposal, Starter
 
@@ -69,6 +70,7 @@ __all__ = [
     "Stream",
     "Supervised",
     "Task",
+    "TrainedModel",
     "digest",
     "expand",
     "load_or_replace",

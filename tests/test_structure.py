@@ -1,6 +1,7 @@
 """Rules about the package's source that `.importlinter` cannot state."""
 
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -30,11 +31,12 @@ def kinds_named(tree):
 
 
 def private_ray(node):
-    """Uses of Ray's private modules, unless a `try` goes on without them."""
-    if isinstance(node, ast.Try):
-        caught = " ".join(ast.unparse(handler.type) for handler in node.handlers if handler.type)
-        if "ImportError" in caught:
-            return []
+    """Uses of Ray's private names, unless a `try` or a `suppress` goes on without them."""
+    guards = [handler.type for handler in getattr(node, "handlers", ()) if handler.type]
+    if isinstance(node, ast.With):
+        guards = node.items
+    if any(re.search("ImportError|AttributeError", ast.unparse(guard)) for guard in guards):
+        return []
     names = []
     if isinstance(node, ast.Import):
         names = [alias.name for alias in node.names]

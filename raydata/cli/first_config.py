@@ -15,10 +15,10 @@ from raydata.core.io.storage import File
 from raydata.core.progress import Progress, printable
 from raydata.core.store.ingestion import Ingestion
 from raydata.formats.columns import array_of
-from raydata.formats.files import ReadOptions, detect
+from raydata.formats.files import detect
+from raydata.formats.listing import list_data
 from raydata.formats.named_columns import USUAL_NAMES, plan_reading, read_work
-from raydata.formats.options import TextOptions
-from raydata.formats.reading import list_data
+from raydata.formats.options import ReadOptions, TextOptions
 from raydata.formats.text import TextFile
 from raydata.kinds import find_kind, load_part, registered
 from raydata.starter import TARGET_NAMES, Evidence, Line, Preview, Proposal, Starter

@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raydata.formats.columns import TEXT, is_list
+from raydata.formats.matrix_market import read_shape
 from raydata.formats.named_columns import USUAL_NAMES
 from raydata.formats.options import SPACES
 from raydata.graphs.config import DATASETS
@@ -40,7 +41,9 @@ class GraphStarter(Starter):
         options = {"text": preview.text} if preview.text else {}
         names = list(preview.columns)
         if preview.file.format == "matrix_market":
-            return _propose(Evidence.LAYOUT, preview.path, options)
+            assert preview.file.text is not None
+            rows, columns = read_shape(preview.file.text)
+            return _propose(Evidence.LAYOUT, preview.path, {} if rows == columns else _TWO_SIDES)
         if names[:3] == ["u", "i", "ts"]:  # as TGN and its successors save interactions
             ends = {"source_column": "u", "target_column": "i"}
             return _propose(Evidence.LAYOUT, preview.path, options | ends)
