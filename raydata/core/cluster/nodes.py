@@ -163,6 +163,3 @@ def require_shared(uris: Iterable[str]) -> None:
                     f"Node {node[:8]} cannot see {unseen[0]}. On a cluster, inputs and outputs "
                     "must be on shared storage: an s3:// or gs:// URI, or a mount on every node."
                 )
-
-
-autoscaler_limits = can_grow

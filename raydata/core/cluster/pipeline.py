@@ -6,10 +6,10 @@ from typing import Any
 #: How long the actors wait for another loader, once the last has closed.
 IDLE_SECONDS = 20
 #: The same for actors that reserve CPUs, which someone else may be waiting for.
-RESERVED_IDLE_SECONDS = 1
+RESERVED_IDLE_SECONDS = 3
 
 _lock = threading.Lock()
-#: By the Ray job that they belong to, and the CPUs that each of their actors reserves.
+#: By their node and Ray job, which a new `ray.init` changes, and the CPUs that each of their actors reserves.
 _dispatchers: dict[tuple[str, str, float], Any] = {}
 
 
@@ -26,6 +26,7 @@ def dispatcher(cpus_per_actor: float) -> Any:
         if key not in _dispatchers:
             actor = ray.remote(RaydataDispatcher).options(
                 num_cpus=0,
+                enable_task_events=False,
                 max_concurrency=1_000_000,  # every ticket that is read ahead is a waiting call
                 scheduling_strategy=NodeAffinitySchedulingStrategy(key[0], soft=False),
             )

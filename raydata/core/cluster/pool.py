@@ -10,7 +10,7 @@ from typing import Any
 from raydata.core.cluster import nodes, pipeline
 from raydata.core.cluster.runtime import ensure_ray
 from raydata.core.cluster.tasks import Outcome, Shipped, raydata_task
-from raydata.core.errors import RunError
+from raydata.core.errors import ConfigError, RunError
 
 MAX_DEATHS_WITHOUT_PROGRESS = 3
 _POLL_SECONDS = 0.25
@@ -136,6 +136,8 @@ class ActorPool(Pool):
         import ray
 
         nodes.cluster_cpus()  # waits for a node, if the last one has gone
+        if self._cpus and not nodes.wait_for([{"CPU": self._cpus}], "an actor"):
+            raise ConfigError(f"No node has cpus_per_actor={self._cpus:g} CPUs. Lower it.")
         places = nodes.places(self._workers, self._rank, reserved=self._cpus > 0)
         self._stream = uuid.uuid4().hex
         self._dispatcher = pipeline.dispatcher(self._cpus)

@@ -56,9 +56,3 @@ def run_on_worker(work: Callable[[], Any], cpus: float, gpus: int) -> Any:
     if error is not None:
         raise error
     return result
-
-
-def map_tasks(work: Callable[[Any], Any], tickets: Any, workers: int) -> Any:
-    from raydata.core.cluster.pool import TaskPool
-
-    return TaskPool(work, workers=workers, ahead=64 * workers).map(tickets)
