@@ -31,7 +31,7 @@ _AT_K = re.compile(r"(recall|ndcg)@([1-9]\d*)")
 
 class SequenceObjective(RecordObjective):
     data: SequenceStore
-    shaping = (*RecordObjective.shaping, "semantic_id_map")
+    shaping = (*RecordObjective.shaping, "semantic_id_map", "fold_case")
     split_keys = (*RecordObjective.split_keys, "split", "test_start")
 
     @classmethod

@@ -10,9 +10,9 @@ from raydata.core.io import storage
 from raydata.core.order.positions import BatchSlice
 from raydata.core.store.ingestion import Ingestion
 from raydata.formats.arrays import load_array
-from raydata.formats.reading import list_data
 from raydata.objectives.base import Objective
 from raydata.objectives.jobs import Job, TrainedModel
+from raydata.sequences.splitting import files_by_split
 
 
 def slices_of(rows: int, batch_size: int) -> Iterator[BatchSlice]:
@@ -43,7 +43,7 @@ class RecordObjective(Objective):
 
     @classmethod
     def given_splits(cls, config: Any, run: Ingestion) -> set[str]:
-        return set(list_data(config.data_folder, run, config.file_format))
+        return set(files_by_split(config, run))
 
     def carry(self) -> dict[str, Any]:
         config = self.data.config
@@ -70,4 +70,5 @@ class RecordObjective(Objective):
 
     def ingest_new(self, path: str, job: Job, **changes: Any) -> Any:
         unset = dict.fromkeys(("limit_files", "file_format", "format"))
-        return job.ingest(self.data, data_folder=path, val_ratio=0, test_ratio=0, **unset | changes)
+        unsplit = {"val_ratio": 0, "test_ratio": 0, "split_by_name": False}
+        return job.ingest(self.data, data_folder=path, **unset | unsplit | changes)

@@ -19,7 +19,6 @@ from raydata.tables.content import TableContent
 from raydata.tables.preprocessing import Preprocessing
 from raydata.tables.review import Review
 from raydata.tables.rows import Tally, add_tally, empty_tally, members_of, write_rows
-from raydata.tables.rows import tidy_columns as tidy_columns
 from raydata.tables.target import describe_target
 
 #: The options that shape the stored rows.
@@ -132,6 +131,6 @@ def _write(config: TableConfig, reading: Reading) -> tuple[dict[str, Written], T
         dropped = "".join(f", {name.replace('_', ' ')}: {count:,}" for name, count in counts)
         raise InputError(
             f"The {empty[0]} split of {config.path} is empty{dropped}. Add rows, or change "
-            "`test_size`, `val_size`, `split_seed` or `drop_na`."
+            "`test_size`, `val_size`, `split_seed`, `split_by_name` or `drop_na`."
         )
     return splits, tally

@@ -16,12 +16,13 @@ from raydata.formats import named_columns
 from raydata.formats.columns import array_of, is_list, lengths_of
 from raydata.formats.files import ReadOptions, detect
 from raydata.formats.options import match_column
-from raydata.formats.reading import Work, list_data
+from raydata.formats.reading import Work
 from raydata.objectives.base import Incomparable
 from raydata.objectives.jobs import Job, Plan, TrainedModel
 from raydata.objectives.tabular import Tabular
 from raydata.tables.config import TableConfig
-from raydata.tables.ingest import tidy_columns
+from raydata.tables.ingest import files_by_split
+from raydata.tables.rows import tidy_columns
 from raydata.tables.store import TableStore
 
 _ROWS_AT_ONCE = 8192
@@ -50,8 +51,7 @@ class TableObjective(Tabular):
 
     @classmethod
     def given_splits(cls, config: TableConfig, run: Ingestion) -> set[str]:
-        named = {split for split in ("val", "test") if getattr(config, f"{split}_path")}
-        return named | set(list_data(config.path, run, config.file_format))
+        return set(files_by_split(config, run))
 
     @classmethod
     def ratios(cls, config: TableConfig) -> tuple[float, float]:
