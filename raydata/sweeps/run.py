@@ -110,9 +110,11 @@ class _Sweep:
         self.progress.say(self.report["device"])
         self.progress.say(f"Searching: up to {count} trials, {at_once} at a time")
         ledger = Ledger(setting, factories)
-        trials = tuning.search(ledger, self.scratch, self.progress)
+        with self.progress.timed("search"):
+            trials = tuning.search(ledger, self.scratch, self.progress)
         self.report["warnings"] += ledger.warnings
-        if starved := [record for trial in trials if (record := trial.read()).starved]:
+        starved = [record for record in map(Trial.read, trials) if record.starved]
+        if starved:
             self.report["warnings"].append(
                 f"the search ended early, with {len(starved)} of its trials waiting: "
                 f"{starved[0].error}"

@@ -29,6 +29,16 @@ def rows(tmp_path):
     return write_rows(tmp_path / "rows.csv")
 
 
+@pytest.fixture(scope="module")
+def searched(tmp_path_factory):
+    """Gives an output folder that has the trials of `GOOD` and `POOR` on `rows`, and no model."""
+    folder = tmp_path_factory.mktemp("searched")
+    for space in (GOOD, POOR):
+        sweep(write_rows(folder / "rows.csv"), folder / "out", space)
+    left_out = shutil.ignore_patterns("mlflow.db*", "artifacts", "store", "report.*")
+    return lambda out: shutil.copytree(folder / "out", out, ignore=left_out)
+
+
 @pytest.mark.parametrize("name", ["cancer", "titanic"])
 def test_forest_and_tree_promote_and_a_worse_candidate_is_declined(name, request, tmp_path):
     if name == "cancer":
@@ -111,8 +121,8 @@ def test_test_rows_come_after_the_search_and_a_failed_trial_never_wins(rows, tmp
     assert int(diary[-1][1]) == report["best"]["params"]["max_depth"]
 
 
-def test_a_missed_gate_blocks_promotion_and_the_flag_fails_the_run(rows, tmp_path):
-    out = tmp_path / "out"
+def test_a_missed_gate_blocks_promotion_and_the_flag_fails_the_run(rows, searched, tmp_path):
+    out = searched(tmp_path / "out")
     report = sweep(rows, out, POOR, min_test_accuracy=0.9, max_train_loss=5)
     assert {g["metric"]: g["passed"] for g in report["gates"]} == {"accuracy": False, "loss": True}
     assert (report["status"], report["promoted"]) == ("done", False)
@@ -146,8 +156,9 @@ def test_the_holder_is_scored_through_its_own_preprocessing(rows, tmp_path):
     )
 
 
-def test_models_lists_versions_and_rolls_back(rows, tmp_path):
-    out = tmp_path / "out"
+def test_models_lists_versions_and_rolls_back(rows, searched, tmp_path, monkeypatch):
+    out = searched(tmp_path / "out")
+    monkeypatch.delattr("ray.tune.Tuner")  # a search that has ended starts no actor
     assert [sweep(rows, out, space)["version"] for space in (POOR, GOOD, GOOD)] == [1, 2, 2]
     listed = cli("models", "m@staging", "--registry", out, "--rollback").stdout.splitlines()
     assert [line.split()[:2][-1] == "staging" for line in listed[1:]] == [True, False]
@@ -158,7 +169,7 @@ def test_models_lists_versions_and_rolls_back(rows, tmp_path):
     assert cli("models", "m@staging", "--registry", out, "--rollback").returncode == 2
 
 
-def test_a_sweep_that_is_overtaken_compares_again(rows, tmp_path, monkeypatch):
+def test_a_sweep_that_is_overtaken_compares_again(rows, searched, tmp_path, monkeypatch):
     """The better sweep takes the alias just after the worse one has found it free."""
     from raydata.sweeps.registry.client import Registry
 
@@ -166,11 +177,11 @@ def test_a_sweep_that_is_overtaken_compares_again(rows, tmp_path, monkeypatch):
 
     def late(*args, **keywords):
         monkeypatch.setattr(Registry, "promote", promote)
-        assert sweep(rows, tmp_path / "better", GOOD, **options)["promoted"]
+        assert sweep(rows, searched(tmp_path / "better"), GOOD, **options)["promoted"]
         return promote(*args, **keywords)
 
     monkeypatch.setattr(Registry, "promote", late)
-    assert not sweep(rows, tmp_path / "worse", POOR, **options)["promoted"]
+    assert not sweep(rows, searched(tmp_path / "worse"), POOR, **options)["promoted"]
     assert raydata.load_model("m@staging", tmp_path / "shared.db").facts["family"] == "tree"
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from helpers import epoch, ingest, write_jsonl
 from kinds import items_config
-from sweep_cases import family, sweep
+from sweep_cases import family, sweep, write_rows
 
 import raydata
 from raydata.cli.demo.videos import write_videos
@@ -104,6 +104,19 @@ def test_ranking_metrics_are_those_of_a_plain_sort(tmp_path):
     found = objective.measure([objective.outcomes(lambda _: scores, (inputs, targets))])
     assert found["recall@10"] == np.mean(ranks <= 10) > 0
     assert found["ndcg@10"] == pytest.approx(np.mean((ranks <= 10) / np.log2(ranks + 1)))
+
+
+def test_a_class_that_a_model_or_a_split_lacks_counts_as_by_hand(tmp_path, recwarn):
+    objective = objective_type("table")(ingest(write_rows(tmp_path / "r.csv"), tmp_path / "s"))
+    # The model never knew class 2, and no example is of class 1.
+    scores = np.array([[1, 0], [1, 0], [0, 1], [1, 0]])
+    batch = {"target": np.array([0, 0, 0, 2])}
+    found = objective.measure([objective.outcomes(lambda _: scores, batch)])
+    assert found["accuracy"] == 2 / 4
+    assert found["balanced_accuracy"] == pytest.approx((2 / 3 + 0) / 2)
+    assert found["f1"] == pytest.approx((2 / 3 + 0 + 0) / 3)
+    assert np.isnan(found["auroc"])
+    assert not [warning for warning in recwarn if "sklearn" in warning.filename]
 
 
 def test_a_models_window_does_not_decide_which_items_it_is_judged_on(tmp_path):

@@ -1,10 +1,19 @@
-"""Pickles of the first release name raydata's code by where it was then."""
+"""What a sweep stores: its models, which name raydata's code, and its trials."""
+
+import json
+import threading
+from datetime import date
 
 import pytest
+from helpers import ingest
+from sweep_cases import tree, write_rows
 
 import raydata
 from raydata.core.config.yaml_text import Located
 from raydata.sweeps.registry.unpickling import MOVED, unpickle
+from raydata.sweeps.search.ledger import Ledger
+from raydata.sweeps.space import grid_points
+from raydata.sweeps.train.trials import Goal, Setting
 
 #: Every name that a model's parameters, maps and functions, or a file written against the public
 #: API, could put into a pickle of the first release.
@@ -65,3 +74,27 @@ def test_a_module_that_a_function_used_is_found_where_it_is_now():
         if ":" not in old:
             call = f"cray.cloudpickle.cloudpickle\nsubimport\n(V{old}\ntR."
             assert unpickle(call.encode()).__name__ == new
+
+
+def test_a_model_of_a_later_format_is_refused():
+    files = {"model.json": json.dumps({"format_version": 2}).encode()}
+    with pytest.raises(raydata.StoreError, match="saved model of format version 2"):
+        raydata.SavedModel(files)
+
+
+def test_a_trial_is_reused_only_if_all_that_it_depends_on_is_known_to_be_the_same(tmp_path):
+    data = ingest(write_rows(tmp_path / "rows.csv"), tmp_path / "store")
+
+    def trial_with(value):
+        config = raydata.SweepConfig(name="m", data={}, model_search_space={"t": tree(x=[value])})
+        setting = Setting(data, config, Goal("accuracy", "max"), None, str(tmp_path))
+        ledger = Ledger(setting, {"t": dict})
+        return ledger.trial_at(next(grid_points(config.space))).id, ledger.warnings
+
+    first = trial_with(date(2020, 1, 1))
+    assert first == trial_with(date(2020, 1, 1)) != trial_with(date(2020, 1, 2))
+    assert not first[1]
+    local = threading.local()
+    (one, (warning,)), (other, _) = trial_with(local), trial_with(local)
+    assert one != other
+    assert "cannot be fingerprinted" in warning

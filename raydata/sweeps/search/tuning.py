@@ -180,8 +180,13 @@ def _tuner(ledger: Ledger, points: _Points, scratch: str) -> tune.Tuner:
 
 def search(ledger: Ledger, scratch: str, progress: Progress) -> list[Trial]:
     points = _Points(ledger, progress)
+    earlier = points.trials()
+    ended = [trial for trial in earlier if trial.read().status in ("done", "stopped")]
+    if len(ended) == ledger.setting.config.trial_count:
+        progress.say("  every trial is kept from an earlier run")
+        return ended
     try:
-        with _quiet_tune(), progress.timed("search"):
+        with _quiet_tune():
             _tuner(ledger, points, scratch).fit()
     except BaseException:
         ledger.save()
