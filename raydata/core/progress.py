@@ -66,7 +66,8 @@ class Progress:
 
         def advance(amount: int) -> None:
             nonlocal done, last_line
-            done, now = done + amount, time.monotonic()
+            done += amount
+            now = time.monotonic()
             status = _status(done, total or done, unit, now - start)
             bar.update(task, completed=done, status=status)
             if not live and now - last_line >= _LINE_INTERVAL_SECONDS:
@@ -80,7 +81,9 @@ class Progress:
 def _status(done: int, total: int, unit: str, seconds: float) -> str:
     rate = done / max(seconds, 1e-9)
     minutes, rest = divmod(round((total - done) / rate) if rate else 0, 60)
-    scale, unit = (1, unit) if unit != "bytes" else (1e6, "MB") if total > 1e7 else (1e3, "kB")
+    scale = 1.0
+    if unit == "bytes":
+        scale, unit = (1e6, "MB") if total > 1e7 else (1e3, "kB")
     return (
         f"{done / scale:,.0f}/{total / scale:,.0f} {unit}, "
         f"{rate / scale:,.1f} {unit}/s, {minutes}:{rest:02} left"

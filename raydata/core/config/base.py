@@ -150,7 +150,9 @@ def read_config(source: ConfigSource, overrides: Sequence[str] = ()) -> RawConfi
     """Gather a config's values. Relative paths in overrides start at the working directory."""
     origin, lines = "config", Lines()
     if isinstance(source, Config):
-        values = source.given() | ({"kind": source.kind} if hasattr(source, "kind") else {})
+        values = source.given()
+        if hasattr(source, "kind"):
+            values["kind"] = source.kind
     elif isinstance(source, Mapping):
         values = dict(source)
     elif isinstance(source, str | os.PathLike):

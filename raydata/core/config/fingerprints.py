@@ -25,6 +25,7 @@ from raydata.core.order.hashing import checksum, digest
 
 _FILE_NAME = re.compile(r"/.*|[^\n]+\.[A-Za-z]\w{0,9}")
 _RAYDATA = __file__.removesuffix("core/config/fingerprints.py")
+_PLAIN_BASES = {"object", "ABC", "Module"}
 _Definition = types.FunctionType | types.ModuleType | type
 
 
@@ -109,14 +110,14 @@ class _Walk:
         if isinstance(value, list):
             return self.each(value)
         # A walk for each member, since their order differs from one process to the next.
-        return sorted(_Walk(self._seen.new_child(), self._count).fingerprint(m) for m in value)
+        return sorted(
+            _Walk(self._seen.new_child(), self._count).fingerprint(member) for member in value
+        )
 
     def _object(self, value: Any) -> Any:
         if isinstance(value, types.CodeType):
             return [value.co_code.hex(), value.co_names, self.each(value.co_consts)]
         if isinstance(value, functools.partial):
-            if value.keywords and (code := getattr(value.func, "__code__", None)):
-                self._details.append(inspect.getargs(code).args)
             return self.each([value.func, value.args, value.keywords])
         if isinstance(value, np.ndarray) and not isinstance(value, np.ma.MaskedArray):
             self._details.append((str(value.dtype), value.shape))
@@ -133,7 +134,7 @@ class _Walk:
         if isinstance(value, types.ModuleType):
             return source
         if isinstance(value, type):
-            self._bases += [base for base in value.__bases__ if base is not object]
+            self._bases += [base for base in value.__bases__ if base.__name__ not in _PLAIN_BASES]
             return self.each(
                 (name, member)
                 for name, member in vars(value).items()

@@ -1,13 +1,14 @@
 """YAML as people write it, with the line of every key and the folder of every string."""
 
 import re
+import warnings
 from typing import Any
 
 import yaml
 
 from raydata.core.errors import ConfigError
 from raydata.core.io import storage
-from raydata.core.io.charsets import guess_encoding
+from raydata.core.io.charsets import guess_encoding, is_unicode
 
 MAX_CONFIG_BYTES = 4 << 20
 MAX_CONFIG_DEPTH = 32
@@ -37,10 +38,13 @@ def read_yaml(uri: str) -> tuple[Any, Lines]:
             "Pass the YAML config here, and name the data in it."
         )
     data = storage.read_bytes(uri)
+    encoding = guess_encoding(data) or "utf-8"
     try:
-        text = data.decode(guess_encoding(data) or "utf-8")
-    except UnicodeError:
-        raise ConfigError(f"{uri} is not text. Pass a YAML config.") from None
+        text = data.decode(encoding)
+    except UnicodeError as error:
+        raise ConfigError(f"{uri} is not text. Pass a YAML config.") from error
+    if not is_unicode(encoding):
+        warnings.warn(f"{uri} was read as {encoding}, a guess. Save it as UTF-8.", stacklevel=1)
     return parse_yaml(text, uri, storage.parent(uri))
 
 
@@ -49,13 +53,14 @@ def parse_yaml(text: str, origin: str, folder: str | None = None) -> tuple[Any, 
     try:
         _check_depth(text, builder)
         nodes = yaml.compose_all(text, yaml.BaseLoader)
-        values = [value for node in nodes if (value := builder.build(node, ())) is not None]
+        documents = [builder.build(node, ()) for node in nodes]
     except yaml.MarkedYAMLError as error:
         tabs = "'\\t'" in (error.problem or "")
         remedy = "Use spaces, not tabs." if tabs else "Check the indentation and the quotes."
-        raise builder.error(error.problem_mark, f"{error.problem}. {remedy}") from None
+        raise builder.error(error.problem_mark, f"{error.problem}. {remedy}") from error
     except yaml.YAMLError as error:
-        raise ConfigError(f"{origin} is not YAML: {error}") from None
+        raise ConfigError(f"{origin} is not YAML: {error}") from error
+    values = [document for document in documents if document is not None]
     if len(values) > 1:
         raise ConfigError(f"{origin} holds {len(values)} YAML documents. Keep one in a file.")
     return (values[0] if values else None), builder.lines
@@ -65,8 +70,10 @@ def _check_depth(text: str, builder: "_Builder") -> None:
     """Refuse deep nesting from the event stream, since composing it would exhaust the stack."""
     depth = 0
     for event in yaml.parse(text, yaml.BaseLoader):
-        depth += isinstance(event, yaml.CollectionStartEvent)
-        depth -= isinstance(event, yaml.CollectionEndEvent)
+        if isinstance(event, yaml.CollectionStartEvent):
+            depth += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            depth -= 1
         builder.check_depth(depth, event.start_mark)
 
 
@@ -111,7 +118,8 @@ class _Builder:
                 raise self.error(mark, f"{key!r} is given twice. Keep one.")
             value = self.build(value_node, (*path, key))
             if key != "<<":
-                own[key], self.lines[*path, key] = value, mark.line + 1
+                own[key] = value
+                self.lines[*path, key] = mark.line + 1
                 continue
             for defaults in value if isinstance(value, list) else [value]:
                 if not isinstance(defaults, dict):

@@ -63,8 +63,12 @@ class File(NamedTuple):
 
 
 def locate(uri: str) -> tuple[fs.FileSystem, str]:
-    """The filesystem of `uri`, and the path in it."""
-    return retry(uri, lambda: filesystems.locate(uri))
+    """The filesystem of `uri` and the path in it, for another library, which will not retry."""
+    return _locate(uri, sdk_attempts=3)
+
+
+def _locate(uri: str, sdk_attempts: int = 1) -> tuple[fs.FileSystem, str]:
+    return retry(uri, lambda: filesystems.locate(uri, sdk_attempts))
 
 
 def retry(uri: str, action: Callable[[], T]) -> T:
@@ -76,7 +80,8 @@ def retry(uri: str, action: Callable[[], T]) -> T:
         except _ABSENT:
             raise
         except OSError as error:
-            _raise_if_lasting(uri := secrets.conceal(uri), error)
+            uri = secrets.conceal(uri)
+            _raise_if_lasting(uri, error)
             if (delay := next(delays, None)) is None:
                 raise StorageError(
                     f"{uri}: still failing after {len(RETRY_DELAYS_SECONDS)} retries ({error}). "
@@ -113,7 +118,7 @@ def _open(uri: str) -> Any:
 
 
 def _info(uri: str) -> fs.FileInfo:
-    filesystem, path = locate(uri)
+    filesystem, path = _locate(uri)
     return retry(uri, lambda: filesystem.get_file_info(path))
 
 
@@ -174,7 +179,7 @@ def is_folder(uri: str) -> bool:
 
 
 def _entries(folder: str, recursive: bool) -> list[tuple[str, fs.FileInfo]]:
-    filesystem, path = locate(folder)
+    filesystem, path = _locate(folder)
     selector = fs.FileSelector(path, allow_not_found=True, recursive=recursive)
     infos = retry(folder, lambda: filesystem.get_file_info(selector))
     try:
@@ -269,7 +274,7 @@ def write_bytes(uri: str, data: Any, *, durable: bool = False) -> None:
 
 def write_stream(uri: str, fill: Callable[[Any], Any], *, durable: bool = False) -> None:
     """Replace `uri` with what `fill` writes to a stream. After a passing error it starts over."""
-    filesystem, path = locate(uri)
+    filesystem, path = _locate(uri)
     try:
         if filesystem.type_name in ("s3", "gcs"):
             _upload(uri, fill)
@@ -288,8 +293,7 @@ def _upload(uri: str, fill: Callable[[Any], Any]) -> None:
     with tempfile.NamedTemporaryFile(prefix=PARTIAL_PREFIX) as spool:
         retry(spool.name, lambda: _write(fs.LocalFileSystem(), spool.name, fill))
         data = map_file(spool.name)
-    attempts = 3 if len(data) > _LARGE_UPLOAD_BYTES else 1
-    filesystem, path = retry(uri, lambda: filesystems.locate(uri, sdk_attempts=attempts))
+    filesystem, path = _locate(uri, sdk_attempts=3 if len(data) > _LARGE_UPLOAD_BYTES else 1)
 
     def send() -> None:
         _write(filesystem, path, lambda stream: stream.write(data))
@@ -346,13 +350,13 @@ def _discard(filesystem: fs.FileSystem, path: str) -> None:
 
 
 def delete(uri: str) -> None:
-    filesystem, path = locate(uri)
+    filesystem, path = _locate(uri)
     with contextlib.suppress(FileNotFoundError):
         retry(uri, lambda: filesystem.delete_file(path))
 
 
 def delete_folder(uri: str) -> None:
-    filesystem, path = locate(uri)
+    filesystem, path = _locate(uri)
     if is_folder(uri):
         with contextlib.suppress(FileNotFoundError):
             retry(uri, lambda: filesystem.delete_dir(path))

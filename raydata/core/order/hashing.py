@@ -68,7 +68,8 @@ def permute(index: ArrayLike, size: ArrayLike, key: ArrayLike) -> np.ndarray:
             row -= height * (row >= height)
             column += below(mix(keys + (row * 8 + turn + 1).view(np.uint64)), width)
             column -= width * (column >= width)
-        result[todo] = values = row * width + column
+        values = row * width + column
+        result[todo] = values
         outside = values >= sizes
         todo, values, sizes, keys = todo[outside], values[outside], sizes[outside], keys[outside]
     return result

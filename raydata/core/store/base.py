@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 
     from raydata.core.store.ingestion import Ingestion
 
-FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 
 C = TypeVar("C", bound=Config)
@@ -64,10 +63,6 @@ class Built(Generic[Content]):
     #: Counts for the summary, and whatever else the report should hold.
     counts: dict[str, int | float] = field(default_factory=dict)
     details: dict[str, Any] = field(default_factory=dict)
-
-
-def require_version(uri: str, header: Any) -> None:
-    Format("file", FORMAT_VERSION).check(uri, header)
 
 
 def read_manifest(uri: str) -> Manifest:

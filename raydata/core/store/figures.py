@@ -31,6 +31,11 @@ Figure = Bars | HeatMap | Pictures
 def doubling_bins(counts: dict[int, int]) -> dict[str, float]:
     """From counts by the power of two at which a bin starts, to counts by range."""
     filled = [start for start, count in counts.items() if count]
-    powers = range(min(filled).bit_length() - 1, max(filled).bit_length()) if filled else ()
-    starts = [1 << power for power in powers]
-    return {f"{s:,} to {2 * s - 1:,}" if s > 1 else "1": counts.get(s, 0) for s in starts}
+    if not filled:
+        return {}
+    bins: dict[str, float] = {}
+    for power in range(min(filled).bit_length() - 1, max(filled).bit_length()):
+        start = 1 << power
+        label = f"{start:,} to {2 * start - 1:,}" if start > 1 else "1"
+        bins[label] = counts.get(start, 0)
+    return bins
