@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
@@ -20,10 +21,11 @@ from raydata.formats.text import MAX_LINE_BYTES
 _QUOTED_OR_SPACES = re.compile(rb'("[^"\n]*")|[ \t]+')
 _QUOTED_FIELD = rb'"[^"]*(?:""[^"]*)*"'
 _QUOTED_LINE = rb'"[^"\n]*(?:""[^"\n]*)*"'
+_TOTALS = ("total", "totals", "total:", "grand total")
 _NO_QUOTING = 'If `"` is an ordinary character here, set `quoting: false` under `text`'
 
 BLANK, COMMENTS, HEADERS = "blank rows", "comment rows", "repeated headers"
-STRAY_QUOTES = "rows with stray quotes"
+STRAY_QUOTES, TOTALS = "rows with stray quotes", "rows of totals"
 
 
 @dataclass
@@ -142,12 +144,7 @@ def _complete_rows(
 ) -> tuple[bytes, bytes]:
     """The block's whole rows without its comments, and the start of a row that goes on."""
     grammar = _grammar(delimiter, dialect.options.comment, dialect.options.quoting is not False)
-    # RE2 settles the usual block at once.
-    whole = pa.scalar(block, pa.large_binary())
-    unusual = any(mark.encode() in block for mark in dialect.comment_marks) and _matches(
-        whole, b"(?m)^" + grammar.comment.pattern
-    )
-    if not unusual and (b'"' not in block or _matches(whole, rb"\A(?:%b)*\z" % grammar.plain_row)):
+    if not _needs_a_closer_look(block, grammar, dialect, delimiter):
         return block, b""
     kept, at = [], 0
     while True:
@@ -166,8 +163,26 @@ def _complete_rows(
         at = found.end()
 
 
-def _matches(text: pa.Scalar, pattern: bytes) -> bool:
-    return bool(pc.match_substring_regex(text, pattern).as_py())
+def _needs_a_closer_look(block: bytes, grammar: _Grammar, dialect: Dialect, delimiter: str) -> bool:
+    """Arrow clears the usual block at once: no comments, and quotes that enclose whole fields."""
+    whole = pa.array([block], pa.large_binary())
+
+    def matches(pattern: bytes) -> bool:
+        return bool(pc.match_substring_regex(whole, pattern)[0].as_py())
+
+    marked = any(mark.encode() in block for mark in dialect.comment_marks)
+    if marked and matches(b"(?m)^" + grammar.comment.pattern):
+        return True
+    if b'"' not in block or dialect.options.quoting is False:
+        return False
+    if matches(rb"\A(?:%b)*\z" % grammar.plain_row):
+        return False
+    if not matches(rb"\A(?:%b)*\z" % grammar.sound_row.pattern):
+        return True
+    lines = pc.split_pattern(whole, "\n").flatten()
+    full = pc.count_substring(lines, delimiter).to_numpy() + 1 == len(dialect.fields)
+    open_ended = pc.count_substring(lines, '"').to_numpy() % 2 == 1
+    return bool(np.any(open_ended[:-1] & full[:-1] & full[1:]))
 
 
 def _check_quotes(
@@ -263,6 +278,9 @@ def _tidy(table: pa.Table, dialect: Dialect, oddities: Oddities) -> pa.Table:
             oddities.add(sort, count=count)
     if pc.any(unwanted := pc.or_(*drops.values())).as_py():
         table = table.filter(pc.invert(unwanted))
+    last = table.column(0)[-1].as_py() if table.num_rows else ""
+    if last.lower() in _TOTALS and pc.sum(pc.equal(columns[0], last)).as_py() == 1:
+        oddities.add(TOTALS, last)
     for name in set(dialect.fields) - set(dialect.columns):
         if values := table[name].filter(pc.not_equal(table[name], "")):
             raise InputError(

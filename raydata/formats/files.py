@@ -127,8 +127,10 @@ def _binary_format(file: File, head: bytes) -> Format | None:
 
 def _text_format(text: TextFile, request: ReadOptions) -> Format:
     lines = (line.strip() for _, line in itertools.islice(text.lines(), MAX_LINES_SAMPLED))
-    opening = "".join(itertools.islice(filter(None, lines), 2))
-    if opening.startswith("{"):
+    first = list(itertools.islice(filter(None, lines), 20))
+    opening = "".join(line[:100] for line in first[:2])
+    uncommented = next((line for line in first if not line.startswith(("#", "//"))), "")
+    if opening.startswith("{") or uncommented.startswith('{"'):
         return "jsonl"
     if re.match(r"\[\s*(\{|\]$|$)", opening):
         return "json"

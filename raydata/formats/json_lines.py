@@ -1,14 +1,10 @@
 """JSON Lines and JSON arrays of objects.
 
-Arrow's parser is the fast one, but left to infer types it rounds large integers, reads text as
-dates and gives every new key a column without limit. So it is given the types of a block's first
-rows, and a block that does not keep to them is read by Python's parser.
+Arrow's parser is the fast one, but it rounds large integers, refuses `NaN` and gives every new key
+a column without limit. So it gets small parts of a block, and Python's gets any block that fails.
 """
 
 import bisect
-import contextlib
-import io
-import itertools
 import json
 import re
 from collections import defaultdict
@@ -17,17 +13,18 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from pyarrow import json as arrow_json
 
 from raydata.core.errors import InputError
 from raydata.core.ragged import offsets_of
-from raydata.formats.columns import MAX_KEY_CELLS, check_keys
+from raydata.formats.columns import MAX_KEY_CELLS, MAX_KEYS, check_keys
 from raydata.formats.options import ReadOptions
 from raydata.formats.text import TextFile
 
 MAX_ARRAY_BYTES = 64 << 20
 _MAX_DEPTH = 32
-_SAMPLE_ROWS = 100
+_PART_BYTES = 64 << 10
 _START = re.compile(r"\S")
 _KINDS = {int: "number", float: "number", str: "string", bool: "boolean", list: "array"}
 
@@ -53,12 +50,13 @@ def read_json_lines(
 ) -> Iterator[pa.Table]:
     paths = set[str]()
     for block in file.blocks(start, stop):
-        text = block.decode()
-        sample = list(itertools.islice(_objects(file, text), _SAMPLE_ROWS + 1))
-        if len(sample) > _SAMPLE_ROWS and (table := _parse_like(sample, block, file, request)):
-            yield table
-        elif sample:
-            yield _Builder(file, request, paths).table(list(_objects(file, text)), text)
+        if not block.strip():
+            continue
+        table = _parse_fast(block, request, paths)
+        if table is None:
+            text = block.decode()
+            table = _Builder(file, request, paths).table(list(_objects(file, text)), text)
+        yield table
 
 
 def read_json_array(file: TextFile, request: ReadOptions) -> Iterator[pa.Table]:
@@ -124,21 +122,74 @@ def _place(file: TextFile, text: str, at: int) -> str:
     return file.place(lambda line: line == culprit)
 
 
-def _parse_like(
-    sample: list[tuple[int, Any]], block: bytes, file: TextFile, request: ReadOptions
-) -> pa.Table | None:
-    """The block by Arrow's parser, if it has the keys and the types of `sample`."""
-    paths = set[str]()
-    with contextlib.suppress(_Unfit, InputError, pa.ArrowException):
-        builder = _Builder(file, ReadOptions(options=request.options), paths)
-        kind = builder.column([row for _, row in sample], "").type
-        if len(paths) * block.count(b"{") <= MAX_KEY_CELLS:
-            return arrow_json.read_json(
-                io.BytesIO(block),
-                arrow_json.ReadOptions(use_threads=False, block_size=len(block) + 1),
-                arrow_json.ParseOptions(pa.schema(kind), unexpected_field_behavior="error"),
-            )
-    return None
+def _parse_fast(block: bytes, request: ReadOptions, paths: set[str]) -> pa.Table | None:
+    """The block by Arrow's parser, or None if that could be wrong or take too much memory."""
+    if request.options.types:
+        return None
+    tables, own, objects, schema = [], set[str](), 0, None
+    try:
+        for part in _parts(block):
+            count = part.count(b"{")
+            objects += count
+            if count * part.count(b":") > MAX_KEY_CELLS:
+                return None
+            table = _parse(part)
+            if table.schema != schema:
+                schema = table.schema
+                own.update(_keys(pa.struct(schema), ""))
+                # Arrow turns strings that look like dates into timestamps.
+                as_text = pa.schema(_without_dates(pa.struct(schema)))
+            if len(own) > MAX_KEYS or len(own) * objects > MAX_KEY_CELLS:
+                return None
+            tables.append(table if as_text == schema else _parse(part, as_text))
+        table = pa.concat_tables(tables, promote_options="permissive").combine_chunks()
+    except (pa.ArrowException, RecursionError):
+        return None
+    paths.update(filter(request.may_need, own))
+    rounded = any(_may_be_rounded(chunk) for column in table.columns for chunk in column.chunks)
+    return None if rounded or len(paths) > MAX_KEYS else table
+
+
+def _parts(block: bytes) -> Iterator[bytes]:
+    start = 0
+    while start < len(block):
+        end = block.find(b"\n", start + _PART_BYTES) + 1 or len(block)
+        yield block[start:end]
+        start = end
+
+
+def _parse(part: bytes, schema: pa.Schema | None = None) -> pa.Table:
+    return arrow_json.read_json(
+        pa.BufferReader(part),
+        arrow_json.ReadOptions(use_threads=False, block_size=len(part) + 1),
+        arrow_json.ParseOptions(explicit_schema=schema),
+    )
+
+
+def _keys(kind: pa.DataType, path: str) -> Iterator[str]:
+    if pa.types.is_list(kind):
+        yield from _keys(kind.value_type, path)
+    elif pa.types.is_struct(kind):
+        for field in kind:
+            inner = f"{path}.{field.name}" if path else field.name
+            yield inner
+            yield from _keys(field.type, inner)
+
+
+def _without_dates(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_struct(kind):
+        return pa.struct((field.name, _without_dates(field.type)) for field in kind)
+    if pa.types.is_list(kind):
+        return pa.list_(_without_dates(kind.value_type))
+    return pa.string() if pa.types.is_timestamp(kind) else kind
+
+
+def _may_be_rounded(values: pa.Array) -> bool:
+    if pa.types.is_struct(values.type):
+        return any(map(_may_be_rounded, values.flatten()))
+    if pa.types.is_list(values.type):
+        return _may_be_rounded(values.flatten())
+    return pa.types.is_floating(values.type) and (pc.max(pc.abs(values)).as_py() or 0) >= 2**63
 
 
 class _Builder:

@@ -273,14 +273,20 @@ def _witnesses(facts: dict[str, Any] | None) -> list[str]:
 
 
 def _scan(request: ReadOptions, _: Shards | None, work: Work) -> list[dict[str, Any] | None]:
-    return [_scan_range(request, part) for part in work.ranges]
+    # What one file rules out need not be tried on the next, which matters when they are tiny.
+    misfits = defaultdict[str, dict[str, str]](dict)
+    return [_scan_range(request, part, misfits) for part in work.ranges]
 
 
-def _scan_range(request: ReadOptions, part: FileRange) -> dict[str, Any] | None:
+def _scan_range(
+    request: ReadOptions, part: FileRange, misfits: dict[str, dict[str, str]]
+) -> dict[str, Any] | None:
     dialect = part.data.dialect
     assert dialect is not None
     declared, oddities = request.declared(dialect.columns), Oddities()
-    evidence = {name: Evidence() for name in request.keep(dialect.columns)}
+    evidence = {
+        name: Evidence(misfits=dict(misfits[name])) for name in request.keep(dialect.columns)
+    }
     try:
         for table in read_rows(dialect, part.start, part.stop, oddities):
             for name, found in evidence.items():
@@ -289,6 +295,7 @@ def _scan_range(request: ReadOptions, part: FileRange) -> dict[str, Any] | None:
         if isinstance(error, EncodingError) or (part.start, part.stop) == (0, None):
             raise
         return None  # it may only have been cut inside a quoted field
+    misfits |= {name: found.misfits for name, found in evidence.items()}
     columns = {name: vars(found) for name, found in evidence.items()}
     return {"columns": columns, "oddities": vars(oddities)}
 

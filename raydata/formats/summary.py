@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from raydata.core.io.charsets import is_unicode
 from raydata.core.store.ingestion import Ingestion
-from raydata.formats.delimited import COMMENTS, STRAY_QUOTES, Oddities
+from raydata.formats.delimited import COMMENTS, STRAY_QUOTES, TOTALS, Oddities
 from raydata.formats.dialect import Dialect
 from raydata.formats.files import DataFile
 from raydata.formats.options import ReadOptions
@@ -64,8 +64,9 @@ def warn_of_encoding(run: Ingestion, file: TextFile, name: str | None = None) ->
 def warn_of_oddities(run: Ingestion, files: Mapping[str, Oddities], comment: str | None) -> None:
     """`comment` is the option of that name."""
     messages = {
+        TOTALS: "last row(s) that look like totals were read as data; remove them if they are",
         STRAY_QUOTES: "row(s) with quotes that may be stray, which were taken to enclose a field; "
-        'set `quoting: false` under `text` if `"` is an ordinary character, or `quoting: true`'
+        'set `quoting: false` under `text` if `"` is an ordinary character, or `quoting: true`',
     }
     if comment is None:
         messages[COMMENTS] = (

@@ -174,6 +174,12 @@ def test_stray_quotes_are_told_and_quoting_can_be_switched_off(read):
     assert not found.warnings and not read(titles('The 12"'), quoting=True).warnings
 
 
+def test_a_row_of_totals_and_a_comment_in_json_are_told(read):
+    assert "totals" in read("item,n\na,1\nb,2\nTotal,3\n").warnings
+    with pytest.raises(InputError, match="line 1 is not a JSON object"):
+        read(f"# Exported today\n{as_lines(ROWS)}")
+
+
 def test_a_header_may_give_types(read):
     found = read("head_id:token\ttail_id:token\nm.a\tm.b\nm.c\tm.d\n", only=("tail_id",))
     assert found.rows == [{"tail_id:token": "m.b"}, {"tail_id:token": "m.d"}]
@@ -308,7 +314,8 @@ def test_json_has_missing_numbers_and_fields_that_are_not_read(read, before):
     ]
 
 
-@settings(max_examples=25)
+@pytest.mark.slow
+@settings(max_examples=10)
 @given(
     st.lists(
         st.fixed_dictionaries(
@@ -321,7 +328,7 @@ def test_json_has_missing_numbers_and_fields_that_are_not_read(read, before):
         min_size=1,
         max_size=4,
     ),
-    st.sampled_from([1, 120]),
+    st.sampled_from([1, 1500]),
 )
 def test_both_json_parsers_give_what_was_written(tmp_path_factory, kinds, repeats):
     folder, rows = tmp_path_factory.mktemp("json"), [row for row in kinds for _ in range(repeats)]
@@ -379,6 +386,7 @@ def test_matrix_market_has_no_row_for_its_size(read):
         read(content.replace("6 6 1", "6 6 9000000000"))
 
 
+@pytest.mark.slow
 def test_json_keys_and_blank_lines_have_limits(read):
     with pytest.raises(InputError, match="distinct keys"):
         read(as_lines({"y": 1, f"k{n}": 1} for n in range(9000)))

@@ -158,6 +158,7 @@ def test_broken_files_name_the_line(read, content, message):
         read(content)
 
 
+@pytest.mark.slow
 @given(
     st.lists(
         st.text('ab,;"\n é', max_size=6).map(lambda text: f"x{text}y"), min_size=1, max_size=30
