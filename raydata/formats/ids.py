@@ -7,7 +7,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raydata.core.sorting import distinct
-from raydata.formats.columns import ids_as_text, narrow_ids
+from raydata.formats.columns import TEXT, ids_as_text, narrow_ids
+from raydata.formats.value_checks import fold_values
+
+_INTEGER = r"-?(0|[1-9]\d*)"
+#: As pandas, R and `numpy.savetxt` write whole numbers: 2.0, 1e+05 and 2.000000000000000000e+00.
+_WHOLE_NUMBER = rf"^{_INTEGER}(\.0+|(\.\d+)?[eE]\+\d+)?$"
 
 
 def as_ids(values: pa.Array | np.ndarray) -> pa.Array:
@@ -16,6 +21,44 @@ def as_ids(values: pa.Array | np.ndarray) -> pa.Array:
     if pa.types.is_integer(values.type) and values.type != pa.uint64():
         return values.cast(pa.int64())
     return narrow_ids(ids_as_text(values))
+
+
+def fold_ids(values: pa.Array) -> pa.Array:
+    """Text ids in lower case and without padding."""
+    return fold_values(values) if values.type == TEXT else values
+
+
+def whole_numbers(ids: pa.Array) -> pa.Array | None:
+    """The ids as int64, if each is a whole number, however it is written."""
+    if ids.type != TEXT:
+        return ids
+    for some in (ids[:16], ids):  # most text shows at once that it is no number
+        if pc.match_substring_regex(some, _WHOLE_NUMBER).false_count:
+            return None
+    plain = pc.replace_substring_regex(ids, r"\.0+$", "")
+    has_exponent = pc.match_substring(plain, "+")
+    floats = plain.filter(has_exponent).cast(pa.float64()).to_numpy()
+    if inexact_id(floats) is not None or (floats % 1).any():
+        return None
+    written_out = pa.array(floats.astype(np.int64)).cast(TEXT)
+    numbers = narrow_ids(pc.replace_with_mask(plain, has_exponent, written_out))
+    return None if numbers.type == TEXT else numbers
+
+
+def merge_spellings(ids: pa.Array) -> pa.Array:
+    """Distinct ids as integers, if all are whole numbers and one is there both as 2 and as 2.0."""
+    if ids.type != TEXT or (numbers := whole_numbers(ids)) is None:
+        return ids
+    merged = distinct_ids([numbers])
+    return merged if len(merged) < len(ids) else ids
+
+
+def inexact_id(values: np.ndarray) -> float | None:
+    """A float so large that neighbouring integers round to it, if there is one."""
+    if values.dtype.kind != "f":
+        return None
+    large = values[np.abs(values) > 2.0 ** (np.finfo(values.dtype).nmant + 1)]
+    return float(large[0]) if len(large) else None
 
 
 def _alike(arrays: Iterable[pa.Array]) -> list[pa.Array]:
@@ -39,19 +82,23 @@ def distinct_ids(arrays: Iterable[pa.Array]) -> pa.Array:
 def number_ids(values: pa.Array, known: pa.Array | int) -> np.ndarray:
     """The place of each id among `known`, or -1. A number stands for the ids from 0 up to it."""
     if isinstance(known, int):
-        if values.type == pa.int64():
-            numbers = values.to_numpy()
-            inside = not len(numbers) or (numbers.min() >= 0 and numbers.max() < known)
-            return np.asarray(
-                numbers if inside else np.where(numbers < known, numbers, -1).clip(-1)
-            )
+        if (whole := whole_numbers(values)) is not None and whole.type == pa.int64():
+            numbers = whole.to_numpy()
+            if not len(numbers) or (numbers.min() >= 0 and numbers.max() < known):
+                return np.asarray(numbers)
+            return np.where((numbers >= 0) & (numbers < known), numbers, -1)
         known = pa.array(np.arange(known))
+    if {values.type, known.type} == {TEXT, pa.int64()} and not values.null_count:
+        whole_values, whole_known = whole_numbers(values), whole_numbers(known)
+        if whole_values is not None and whole_known is not None:
+            values, known = whole_values, whole_known
     values, known = _alike([values, known])
     return np.asarray(pc.index_in(values, known).fill_null(-1).to_numpy())
 
 
 def first_repeat(ids: pa.Array) -> object:
     """An id that occurs more than once, or None."""
-    counted = pc.value_counts(ids)
+    numbers = whole_numbers(ids)
+    counted = pc.value_counts(ids if numbers is None else numbers)
     repeated = counted.field("values").filter(pc.greater(counted.field("counts"), 1))
     return repeated[0].as_py() if len(repeated) else None

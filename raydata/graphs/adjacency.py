@@ -52,7 +52,7 @@ class Adjacency:
     @property
     def arcs(self) -> int:
         """Twice the number of undirected edges."""
-        return sum(piece.arcs for piece in self.slices)
+        return sum(one.arcs for one in self.slices)
 
 
 def _bin_starts(nodes: int) -> np.ndarray:
@@ -63,7 +63,8 @@ def _merge(keys: np.ndarray, weights: np.ndarray | None = None) -> dict[str, np.
     if weights is None:
         return {"keys": distinct(keys)}
     order = np.argsort(keys)
-    starts = np.flatnonzero(starts_of_runs(keys := keys[order]))
+    keys = keys[order]
+    starts = np.flatnonzero(starts_of_runs(keys))
     return {"keys": keys[starts], "weights": np.add.reduceat(weights[order], starts)}
 
 
@@ -135,8 +136,8 @@ class Builder:
         return [chunk for chunks in written for chunk in chunks]
 
 
-def _spill_contracted(scratch: Shards, clusters: np.ndarray, count: int, piece: Slice) -> Spill:
-    sources, targets, weights = piece.pairs()
+def _spill_contracted(scratch: Shards, clusters: np.ndarray, count: int, nodes: Slice) -> Spill:
+    sources, targets, weights = nodes.pairs()
     sources, targets = clusters[sources], clusters[targets]
     apart = sources != targets
     return _spill(scratch, count, pack(sources[apart], targets[apart]), weights[apart])
@@ -144,7 +145,8 @@ def _spill_contracted(scratch: Shards, clusters: np.ndarray, count: int, piece: 
 
 def _spill_edges(shards: Shards, scratch: Shards, nodes: int, mirror: bool, chunk: Any) -> Spill:
     ends = Rows(shards, [chunk]).chunk(0)
-    return _spill(scratch, nodes, (_both_ways if mirror else pack)(ends[:, 0], ends[:, 1]))
+    to_keys = _both_ways if mirror else pack
+    return _spill(scratch, nodes, to_keys(ends[:, 0], ends[:, 1]))
 
 
 def _write_edges(shards: Shards, scratch: Shards, bins: BinRun) -> Chunks:

@@ -1,7 +1,6 @@
 """Which part each node belongs to."""
 
 import functools
-import importlib.util
 import os
 import tempfile
 from collections.abc import Mapping
@@ -24,6 +23,9 @@ from raydata.graphs.rows import put_rows
 OPTIONS = {"num_parts", "method", "recursive", "balance_train", "seed", "threads"}
 #: Up to here KaMinPar takes a second or so even on one thread with its slower preset.
 _SMALL_ARCS = 1_000_000
+#: That preset's local search looks at all of a hub's edges whenever one of its neighbours moves. So
+#: it is used only while the squares of the hubs' degrees add up to a few seconds of work.
+_HUB_DEGREE, _MAX_HUB_WORK = 1000, 10**8
 #: Estimated peak bytes for each arc and each node. The benchmark's graph, at 50 arcs a node, takes
 #: about 18 for an arc in all with KaMinPar, and 97 with METIS behind PyG.
 _BYTES = {"kaminpar": (24, 200), "metis": (100, 300)}
@@ -38,8 +40,8 @@ def given_feeds(config: GraphConfig, names: list[str], run: Ingestion) -> list[F
 
 
 def read_given(feeds: list[Feed], nodes: int, parts: int, run: Ingestion) -> np.ndarray:
-    pieces = (piece for feed in feeds for piece in feed.pieces(run))
-    blocks = [np.ravel(columns["y"]) for piece in pieces for columns, _ in piece.read()]
+    segments = (segment for feed in feeds for segment in feed.segments(run))
+    blocks = [np.ravel(batch.columns["y"]) for segment in segments for batch in segment.read()]
     given = np.concatenate(blocks) if blocks else np.zeros(0)
     if len(given) != nodes:
         raise InputError(
@@ -52,6 +54,19 @@ def read_given(feeds: list[Feed], nodes: int, parts: int, run: Ingestion) -> np.
             f"{parts} allows 0 to {parts - 1}. Fix one of them."
         )
     return given.astype(np.int32)
+
+
+def require_partitioner(config: GraphConfig) -> None:
+    """Refuse a method that cannot run here, before any work is done."""
+    method = "recursive" if config.recursive else config.method
+    if method in native.PACKAGES and not native.installed(method):
+        raise ConfigError(
+            f"`method: {method}` needs the package {native.PACKAGES[method]}, which is not "
+            "installed here. Install it, or use `method: auto`."
+        )
+    needs_any = method in ("auto", "streaming") and config.assignment is None
+    if needs_any and not any(map(native.installed, native.PACKAGES)):
+        raise ConfigError("No partitioner is installed. Run `pip install kaminpar` or `pymetis`.")
 
 
 def assign(config: GraphConfig, graph: Graph, run: Ingestion) -> dict[str, Any]:
@@ -104,12 +119,9 @@ def _memory_bytes(run: Ingestion) -> int:
 def _choose(
     config: GraphConfig, method: str, adjacency: Adjacency, run: Ingestion
 ) -> dict[str, Any]:
-    installed = importlib.util.find_spec("kaminpar") is not None
-    if method == "kaminpar" and not installed:
-        raise ConfigError("KaMinPar is not installed here. Install it, or use `method: metis`.")
     if method != "auto":
         return {"method": method}
-    method = "kaminpar" if installed else "metis"
+    method = "kaminpar" if native.installed("kaminpar") else "metis"
     needed = _BYTES[method][0] * adjacency.arcs + _BYTES[method][1] * adjacency.nodes
     limit = config.memory_limit_bytes or _memory_bytes(run)
     estimate = {"method": method, "needs_bytes": needed, "limit_bytes": limit}
@@ -130,15 +142,21 @@ def _partition(
 def _in_one_process(
     method: str, parts: int, seed: int, threads: int | None, adjacency: Adjacency
 ) -> np.ndarray:
-    degrees = np.concatenate([np.diff(piece.read()["indptr"]) for piece in adjacency.slices])
+    degrees = np.concatenate([np.diff(one.read()["indptr"]) for one in adjacency.slices])
     with tempfile.NamedTemporaryFile(prefix="raydata-", suffix=".parhip") as file:
-        indices = (piece.read()["indices"] for piece in adjacency.slices)
+        indices = (one.read()["indices"] for one in adjacency.slices)
         native.write_parhip(file, offsets_of(degrees), indices)
         if method != "kaminpar":
             return native.call("metis_from_file", file.name, parts, seed, method == "recursive")
-        small = adjacency.arcs <= _SMALL_ARCS
-        threads = threads or (1 if small else os.cpu_count())
+        threads = threads or (1 if adjacency.arcs <= _SMALL_ARCS else os.cpu_count())
+        return native.call("kaminpar", file.name, parts, seed, threads, *_preset(degrees, parts))
+
+
+def _preset(degrees: np.ndarray, parts: int) -> tuple[str, float]:
+    """KaMinPar's preset, and by how much a part may exceed the mean."""
+    if degrees.sum() > _SMALL_ARCS:
         # KaMinPar bounds only the largest part. If all but one are that large, the last is short
         # by all of their excess, and mending that takes passes over every edge.
-        preset, eps = ("eco", 0.01) if small else ("fast", max(TOLERANCE / parts, 0.002))
-        return native.call("kaminpar", file.name, parts, seed, threads, preset, eps)
+        return "fast", max(TOLERANCE / parts, 0.002)
+    hub_work = np.square(degrees[degrees > _HUB_DEGREE]).sum()
+    return "eco" if hub_work <= _MAX_HUB_WORK else "default", 0.01

@@ -38,6 +38,7 @@ def _dataset(name: str) -> str:
 
 
 def _sets(value: Any) -> Any:
+    """A bare path stands for an entry with that `path`."""
     return [v if isinstance(v, Mapping | Config) else {"path": v} for v in to_list(value)]
 
 
@@ -53,6 +54,8 @@ class _Attributes(Config):
     """A column of labels. Text is numbered in sorted order."""
     time_column: str | None = None
     """A column of numbers or dates. Dates become seconds."""
+    drop_columns: Names = ()
+    """Columns that are not wanted. Any other unused column is a warning."""
     features: PathOrObject = None
     """An array with a row for each, in place of the columns: `.npy`, `.pt` or a table."""
     labels: PathOrObject = None
@@ -61,6 +64,8 @@ class _Attributes(Config):
     """The same, for times."""
     text: TextOptions = TextOptions()
     """How `path` is read if it is delimited text."""
+    split_by_name: bool | None = None
+    """Whether files and folders in `path` that are named after splits are splits."""
 
     @model_validator(mode="after")
     def _check_once(self) -> Self:
@@ -75,7 +80,7 @@ class EdgeSet(_Attributes):
     """The edges of one type."""
 
     path: PathOrObject
-    """An edge list: text, Parquet, or an array of shape `[2, edges]` or `[edges, 2]`."""
+    """An edge list: text, Parquet, Matrix Market, or an array of `[2, edges]` or `[edges, 2]`."""
     type: EdgeType | None = None
     """`[source type, relation, target type]`, in a graph of several types."""
     source_column: str | None = None
@@ -138,6 +143,10 @@ class GraphConfig(Config):
     """The sentence-transformers model for MovieLens titles: a name or a folder."""
     name: Name | None = None
     """What the exported folders' names start with; by default the dataset's, or `graph`."""
+    fold_case: bool | None = None
+    """Whether ids or labels that differ only in case or padding are one. By default a warning."""
+    allow_rounding: bool = False
+    """Accept integers in `feature_columns` that float32 cannot hold, without a warning."""
 
     num_parts: PositiveInt = 2
     """The number of parts."""
@@ -161,7 +170,7 @@ class GraphConfig(Config):
     seed_type: Name | EdgeType | None = None
     """The node type that splits are of, or an edge type (`edges` if there is only one)."""
     val_ratio: Ratio = 0
-    """The share of seeds for `val`: by a hash of the id, or for edges with times, by time."""
+    """The fraction of seeds for `val`: by a hash of the id, or for edges with times, by time."""
     test_ratio: Ratio = 0
     """The same, for `test`, which takes the latest edges."""
 
@@ -174,7 +183,7 @@ class GraphConfig(Config):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if bool(self.edges) + (self.data is not None) + bool(self.dataset) != 1:
+        if [bool(self.edges), self.data is not None, bool(self.dataset)].count(True) != 1:
             raise ValueError("give exactly one of `edges`, `data` and `dataset`")
         if self.nodes and not self.edges:
             raise ValueError("`nodes` goes with `edges`; remove it")

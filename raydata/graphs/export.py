@@ -9,7 +9,7 @@ import numpy as np
 from raydata.core.io import storage
 from raydata.core.order.splits import SPLITS
 from raydata.graphs import torch_file
-from raydata.graphs.graph import Graph
+from raydata.graphs.graph import EdgeBlock, Graph, StoredEdges
 from raydata.graphs.parts import Ranking, read_column
 from raydata.graphs.rows import Rows
 from raydata.graphs.torch_file import Tensor
@@ -40,7 +40,8 @@ class Layout:
 
     def owners(self, of: str, name: str | list[str]) -> str:
         kind = name if isinstance(name, str) else "__".join(name)
-        return f"{self.name}-partitions/{of}_map{f'/{kind}' * self.typed}.pt"
+        file = f"{of}_map/{kind}" if self.typed else f"{of}_map"
+        return f"{self.name}-partitions/{file}.pt"
 
     def split(self, split: str, part: int) -> str:
         return f"{self.name}-{split}-partitions/partition{part}.pt"
@@ -76,7 +77,8 @@ def part_files(
     for number, edges in enumerate(graph.edges):
         name = tuple(edges["name"])
         structure[name], found = _edges(graph, number, rankings, blocks[number])
-        features |= {name: found} if found else {}
+        if found:
+            features[name] = found
     files: dict[str, Any] = {"graph": structure, "node_feats": nodes, "edge_feats": features}
     return {
         layout.part(part, file): by_type if graph.typed else next(iter(by_type.values()), {})
@@ -89,13 +91,17 @@ def _nodes(graph: Graph, number: int, ranking: Ranking, part: int) -> dict[str, 
     if "x" in nodes:
         rows = graph.rows(nodes, "x")
         x = Tensor(rows.dtype, (len(own), *rows.row_shape), lambda: rows.take_sorted(own))
-    found = {"global_id": own + graph.node_offsets[number], **({"id": own} if graph.typed else {})}
-    times = {"time": _whole(graph.rows(nodes, "time"))} if "time" in nodes else {}
-    return found | {"feats": {"x": x}} | times
+    found: dict[str, Any] = {"global_id": own + graph.node_offsets[number]}
+    if graph.typed:
+        found["id"] = own
+    found["feats"] = {"x": x}
+    if "time" in nodes:
+        found["time"] = _whole(graph.rows(nodes, "time"))
+    return found
 
 
 def _edges(
-    graph: Graph, number: int, rankings: list[Ranking], blocks: list[dict[str, Any]]
+    graph: Graph, number: int, rankings: list[Ranking], blocks: list[EdgeBlock]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     edges, count = graph.edges[number], sum(block["edges"] for block in blocks)
     ends, offset = graph.ends_of(edges), graph.edge_offsets[number]
@@ -128,7 +134,7 @@ def owner_files(graph: Graph, layout: Layout, rankings: list[Ranking]) -> dict[s
         for nodes, ranking in zip(graph.nodes, rankings, strict=True)
     }
 
-    def owners(edges: dict[str, Any]) -> Tensor:
+    def owners(edges: StoredEdges) -> Tensor:
         rows, part = graph.rows(edges, "ends"), rankings[graph.ends_of(edges)[1]].part
         return Tensor(np.int64, (len(rows),), lambda: (part[ends[:, 1]] for ends in rows.blocks()))
 

@@ -1,13 +1,13 @@
-"""Where a graph's rows come from. Each feed is cut into pieces that tasks read on their own."""
+"""Where a graph's rows come from. Each feed is cut into segments that tasks read on their own."""
 
 import contextlib
 import functools
 import zipfile
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -21,22 +21,28 @@ from raydata.core.order.splits import SPLIT_NAMES, SPLITS
 from raydata.core.store.ingestion import Ingestion
 from raydata.formats import named_columns
 from raydata.formats.arrays import NpyFile, load_array, read_header
-from raydata.formats.columns import TEXT, as_lists, as_scalars, leaf_type, lengths_of
+from raydata.formats.columns import TEXT, as_lists, as_scalars, is_list, leaf_type, lengths_of
 from raydata.formats.dates import DATE_TYPE
-from raydata.formats.files import ReadOptions
-from raydata.formats.named_columns import USUAL_NAMES, Block
-from raydata.formats.options import TextOptions, find_column
-from raydata.formats.reading import Work
+from raydata.formats.named_columns import Block, RoleColumns, Roles, require_exact_ids
+from raydata.formats.reading import READING_VERSION, Work
+from raydata.formats.value_checks import rounded_integer
 from raydata.graphs.rows import CHUNK_BYTES
 
-#: Columns by role: `source`, `target`, `id`, `x`, `y`, `time` and `split`. Ids and text labels may
-#: be Arrow arrays. The function says where a role's value stands, for a message.
-Batch = tuple[dict[str, Any], Callable[[str, Any], str]]
 ENDS = ("source", "target")
 
 
+class Batch(NamedTuple):
+    #: By role: `source`, `target`, `id`, `x`, `y`, `time` and `split`. Ids and text labels may be
+    #: Arrow arrays.
+    columns: dict[str, Any]
+    #: Says where a role's value stands, for a message.
+    place: Callable[[str, Any], str]
+    #: By the name of a table's column, an integer that float32 has changed.
+    rounded: Mapping[str, int] = {}
+
+
 @dataclass(frozen=True)
-class Piece:
+class Segment:
     read: Callable[[], Iterator[Batch]]
     #: Known without reading, for arrays that hold no ids.
     rows: int | None = None
@@ -49,6 +55,8 @@ class Feed(ABC):
     files: Sequence[File] = ()
     #: Already in the driver's memory, so not worth sending to a task.
     in_memory = False
+    #: For a table, once it has been cut: its columns, and the report on how they are read.
+    table: RoleColumns | None = None
     detected: dict[str, Any] | None = None
 
     @property
@@ -57,7 +65,8 @@ class Feed(ABC):
         """JSON that changes when the rows may have."""
 
     @abstractmethod
-    def pieces(self, run: Ingestion) -> list[Piece]: ...
+    def segments(self, run: Ingestion) -> list[Segment]:
+        """All rows, in order. A segment can be pickled, and gives the same rows at each read."""
 
 
 def _batches(role: str, name: str, rows: np.ndarray, first: int = 0) -> Iterator[Batch]:
@@ -66,16 +75,21 @@ def _batches(role: str, name: str, rows: np.ndarray, first: int = 0) -> Iterator
         raise InputError(f"{name} has the shape {list(rows.shape)}. Save it as {wanted}.")
     if role == "time" and rows.size != len(rows):
         raise InputError(f"{name} has the shape {list(rows.shape)}. Give one time for each.")
+    if role in ("ends", "id"):
+        require_exact_ids(rows, name)
     if role != "ends":
-        rows = rows.reshape(-1) if role == "time" else rows
-        yield {role: rows[:, None] if role == "x" and rows.ndim == 1 else rows}, lambda *_: name
+        if role == "time":
+            rows = rows.reshape(-1)
+        elif role == "x" and rows.ndim == 1:
+            rows = rows[:, None]
+        yield Batch({role: rows}, lambda *_: name)
         return
     ends = dict(zip(ENDS, rows if len(rows) == 2 else rows.T, strict=True))
 
     def place(end: str, value: Any) -> str:
         return f"{name}, edge {first + int(np.argmax(ends[end].astype(str) == str(value))):,}"
 
-    yield ends, place
+    yield Batch(ends, place)
 
 
 def _roles(role: str) -> tuple[str, ...]:
@@ -95,8 +109,8 @@ class MemoryFeed(Feed):
     def key(self) -> Any:
         return [self._role, self._array.dtype.str, self._array.shape, identity(self._array)]
 
-    def pieces(self, run: Ingestion) -> list[Piece]:
-        return [Piece(functools.partial(_batches, self._role, self.name, self._array))]
+    def segments(self, run: Ingestion) -> list[Segment]:
+        return [Segment(functools.partial(_batches, self._role, self.name, self._array))]
 
 
 @dataclass
@@ -116,8 +130,8 @@ class ComputedFeed(Feed):
     def key(self) -> Any:
         return [self.role, self.function.__name__, self.args, self.files]
 
-    def pieces(self, run: Ingestion) -> list[Piece]:
-        return [Piece(self._read, self.rows)]
+    def segments(self, run: Ingestion) -> list[Segment]:
+        return [Segment(self._read, self.rows)]
 
     def _read(self) -> Iterator[Batch]:
         return _batches(self.role, self.name, self.function(*self.args))
@@ -134,13 +148,13 @@ class NpyFeed(Feed):
     def key(self) -> Any:
         return [self._role, self.files]
 
-    def pieces(self, run: Ingestion) -> list[Piece]:
+    def segments(self, run: Ingestion) -> list[Segment]:
         file = NpyFile(self.name, self._option)
-        columns, _ = next(_batches(self._role, self.name, np.broadcast_to(0, file.shape)))
-        count = len(columns[self.roles[0]])
+        shaped = next(_batches(self._role, self.name, np.broadcast_to(0, file.shape)))
+        count = len(shaped.columns[self.roles[0]])
         step = max(1, 2 * CHUNK_BYTES * count // max(file.nbytes, 1))
         return [
-            Piece(
+            Segment(
                 functools.partial(self._read, file, start, start + step),
                 None if self._role == "ends" else min(step, count - start),
             )
@@ -154,9 +168,9 @@ class NpyFeed(Feed):
             rows = array[:, start:stop] if across else array[start:stop]
         else:
             rows = file.read(start, stop, axis=int(across))
-        return _batches(
-            self._role, self.name, rows.T if self._role == "ends" and not across else rows, start
-        )
+        if self._role == "ends" and not across:
+            rows = rows.T
+        return _batches(self._role, self.name, rows, start)
 
 
 class NpzFeed(Feed):
@@ -170,14 +184,14 @@ class NpzFeed(Feed):
     def key(self) -> Any:
         return [self._members, self.files]
 
-    def pieces(self, run: Ingestion) -> list[Piece]:
-        return [Piece(self._read)]
+    def segments(self, run: Ingestion) -> list[Segment]:
+        return [Segment(self._read)]
 
     def _read(self) -> Iterator[Batch]:
         streams = [read_member(self.name, member) for member in self._members.values()]
         for blocks in zip(*streams, strict=True):
             arrays = (block.astype(self._dtype, copy=False) for block in blocks)
-            yield dict(zip(self.roles, arrays, strict=True)), lambda *_: self.name
+            yield Batch(dict(zip(self.roles, arrays, strict=True)), lambda *_: self.name)
 
 
 def read_member(uri: str, member: str) -> Iterator[np.ndarray]:
@@ -195,59 +209,59 @@ def read_member(uri: str, member: str) -> Iterator[np.ndarray]:
     except (zipfile.BadZipFile, zlib.error, KeyError, ValueError, EOFError) as error:
         raise InputError(
             f"{uri}: the array {member!r} cannot be read ({error}). Fetch the file again."
-        ) from None
+        ) from error
 
 
 class TableFeed(Feed):
-    """Text, JSON Lines or Parquet. With `features=()`, the role `x` takes every column."""
+    """Files of records. `splits` has the split of each file, if their names give the splits."""
 
     def __init__(
-        self,
-        files: list[File],
-        options: TextOptions,
-        columns: dict[str, str | None],
-        features: Sequence[str] | None = None,
-        alone: bool = False,
+        self, files: list[File], roles: Roles, splits: Mapping[str, str] | None = None
     ) -> None:
-        self._alone = alone
-        self._options, self._columns, self._features = options, columns, features
-        self.name, self.files = files[0].uri, files
-        self.roles = (*columns, *["x"] * (features is not None))
+        self._roles, self._splits = roles, splits
+        self.name, self.files, self.roles = files[0].uri, files, tuple(roles.columns)
+        if roles.features is not None:
+            self.roles += ("x",)
+        if splits:
+            self.roles += ("split",)
 
     @property
     def key(self) -> Any:
-        return [self.files, self._options.model_dump(mode="json"), self._columns, self._features]
+        roles = asdict(self._roles) | {"text": self._roles.text.model_dump(mode="json")}
+        return [READING_VERSION, self.files, roles, self._splits]
 
-    def pieces(self, run: Ingestion) -> list[Piece]:
-        hints = [*filter(None, self._columns.values()), *(self._features or ())]
-        hints += [name for role in self._columns for name in USUAL_NAMES.get(role, (role,))]
-        names = named_columns.column_names(self.files[0], self._options, hints)
-        if self._alone and len(names) > 1:
-            raise InputError(
-                f"{self.name} has {len(names)} columns in place of one. To match rows by id, make "
-                "it the `path` of `nodes`, and name its columns there."
-            )
-        columns = named_columns.choose_columns(self._columns, names, self.name)
-        features = names if self._features == () else self._features or ()
-        features = [find_column(name, names, self.name, "feature_columns") for name in features]
-        ids = tuple(columns[role] for role in (*ENDS, "id", "split") if role in columns)
-        only = (*columns.values(), *features)
-        wants = ReadOptions(options=self._options, only=only, ids=ids, hints=tuple(hints))
-        reading = named_columns.plan_reading(run, list(self.files), wants)
-        self.detected = reading.describe() | {"columns": columns}
-        read = functools.partial(_read_table, wants, columns, features)
-        return [Piece(functools.partial(read, work)) for work in reading.plan()]
+    def segments(self, run: Ingestion) -> list[Segment]:
+        self.table, reading = named_columns.plan_table(run, self.files, self._roles)
+        self.detected = reading.describe() | {"columns": self.table.columns}
+        read = functools.partial(_read_table, self.table, self._splits)
+        return [Segment(functools.partial(read, work)) for work in reading.plan()]
 
 
 def _read_table(
-    wants: ReadOptions, columns: dict[str, str], features: list[str], work: Work
+    table: RoleColumns, splits: Mapping[str, str] | None, work: Work
 ) -> Iterator[Batch]:
     readers = {"y": _labels, "time": _times, "split": _splits}
-    for block in named_columns.read_work(wants, work):
-        values = {role: readers.get(role, Block.ids)(block, c) for role, c in columns.items()}
-        if features:
-            values["x"] = np.hstack([_numbers(block, name) for name in features], dtype=np.float32)
-        yield values, lambda role, value, data=block.data: data.place(columns[role], value)  # type: ignore[misc]
+    for block in named_columns.read_work(table.options, work):
+        columns = {
+            role: readers.get(role, Block.ids)(block, name) for role, name in table.columns.items()
+        }
+        if table.features:
+            features = [_numbers(block, name) for name in table.features]
+            columns["x"] = np.hstack(features, dtype=np.float32)
+        if splits:
+            code = SPLITS.index(splits[block.data.uri])
+            columns["split"] = np.full(block.table.num_rows, code, np.int8)
+        found = {name: rounded_integer(_flat(block.column(name))) for name in table.features}
+        rounded = {name: integer for name, integer in found.items() if integer is not None}
+        yield Batch(columns, functools.partial(_place, table, block), rounded)
+
+
+def _place(table: RoleColumns, block: Block, role: str, value: Any) -> str:
+    return block.data.place(table.columns[role], value)
+
+
+def _flat(column: pa.Array) -> pa.Array:
+    return column.flatten() if is_list(column.type) else column
 
 
 def _require_numbers(block: Block, name: str, column: pa.Array) -> None:
@@ -257,7 +271,8 @@ def _require_numbers(block: Block, name: str, column: pa.Array) -> None:
 
 
 def _numbers(block: Block, name: str) -> np.ndarray:
-    _require_numbers(block, name, column := block.complete(name, "a feature"))
+    column = block.complete(name, "a feature")
+    _require_numbers(block, name, column)
     lists = as_lists(column)
     if np.ptp(lengths_of(lists)) or lists.flatten().null_count:
         raise InputError(f"{block.data.uri}: the lists in {name!r} differ in length. Pad them.")
@@ -266,7 +281,8 @@ def _numbers(block: Block, name: str) -> np.ndarray:
 
 
 def _times(block: Block, name: str) -> np.ndarray:
-    _require_numbers(block, name, column := block.complete(name, "a time"))
+    column = block.complete(name, "a time")
+    _require_numbers(block, name, column)
     if column.type == DATE_TYPE:
         return np.asarray(column.cast(pa.int64()).to_numpy() // 10**6)
     return np.asarray(as_scalars(column, name, block.data.uri).to_numpy())

@@ -1,55 +1,109 @@
 """A stored graph: its types of nodes and edges, and their arrays."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 
 from raydata.core.ragged import offsets_of
-from raydata.core.store.shards import Shards
-from raydata.graphs.rows import Rows
+from raydata.core.store.shards import Shard, Shards
+from raydata.graphs.rows import Chunks, Rows
 
 #: The one node type, and the one edge type, of a graph that has no types.
 NODE = "node"
 EDGE = (NODE, "to", NODE)
 
 
+class _StoredRows(TypedDict):
+    count: int
+    x: NotRequired[Chunks]
+    y: NotRequired[Chunks]
+    time: NotRequired[Chunks]
+    #: The labels in order of their numbers, if they were text.
+    classes: NotRequired[list[str]]
+
+
+class StoredNodes(_StoredRows):
+    name: str
+    #: A table of the users' ids, unless they run from 0.
+    ids: Shard | None
+    #: Each node's place in `SPLITS`, or -1, if its table gave the splits.
+    split: NotRequired[Chunks]
+
+
+class StoredEdges(_StoredRows):
+    #: The source type, the relation and the target type.
+    name: list[str]
+    #: int32 `[count, 2]`.
+    ends: Chunks
+    #: How many come before the mirrors that were added.
+    given: int
+
+
+class StoredSeeds(TypedDict):
+    #: `nodes` or `edges`, and the place of the seeds' type among those.
+    of: str
+    type: int
+    splits: dict[str, Chunks]
+
+
+class StoredGraph(TypedDict):
+    typed: bool
+    nodes: list[StoredNodes]
+    edges: list[StoredEdges]
+    seeds: StoredSeeds
+
+
+class EdgeBlock(TypedDict):
+    """The edges into the nodes of ranks [first, stop). `graphs.parts` has the layout."""
+
+    file: Shard
+    first: int
+    stop: int
+    edges: int
+
+
+class GraphContent(TypedDict):
+    """What the manifest holds."""
+
+    graph: StoredGraph
+    #: A `Ranking` for each node type.
+    rankings: list[Shard]
+    #: By part, and then by edge type.
+    parts: list[list[list[EdgeBlock]]]
+
+
 @dataclass(frozen=True)
 class Graph:
-    """A view of the JSON in the manifest.
-
-    A node type has `name`, `count`, `ids` (a shard, unless the ids run from 0), `classes`, and
-    the arrays `x`, `y` and `time` where it has them. An edge type has `name`, `count`, `ends`
-    (`[count, 2]`), `classes` and the same arrays. `seeds` has the place of the `type` among the
-    `nodes` or `edges` that it is `of`, and an array of numbers for each of its `splits`.
-    """
-
     shards: Shards
-    json: dict[str, Any]
+    json: StoredGraph
 
     @property
     def typed(self) -> bool:
-        return bool(self.json["typed"])
+        return self.json["typed"]
 
     @property
-    def nodes(self) -> list[dict[str, Any]]:
-        return list(self.json["nodes"])
+    def nodes(self) -> list[StoredNodes]:
+        return self.json["nodes"]
 
     @property
-    def edges(self) -> list[dict[str, Any]]:
-        return list(self.json["edges"])
+    def edges(self) -> list[StoredEdges]:
+        return self.json["edges"]
 
     @property
-    def seeds(self) -> dict[str, Any]:
-        return dict(self.json["seeds"])
+    def seeds(self) -> StoredSeeds:
+        return self.json["seeds"]
 
     @property
     def seeds_are_edges(self) -> bool:
-        return bool(self.seeds["of"] == "edges")
+        return self.seeds["of"] == "edges"
 
     @property
-    def seed_type(self) -> dict[str, Any]:
-        return dict(self.json[self.seeds["of"]][self.seeds["type"]])
+    def seed_type(self) -> Mapping[str, Any]:
+        """The `StoredNodes` or `StoredEdges` that the splits are of."""
+        types = self.edges if self.seeds_are_edges else self.nodes
+        return types[self.seeds["type"]]
 
     @property
     def node_offsets(self) -> np.ndarray:
@@ -60,12 +114,12 @@ class Graph:
     def edge_offsets(self) -> np.ndarray:
         return offsets_of(np.array([edges["count"] for edges in self.edges], np.int64))
 
-    def ends_of(self, edges: dict[str, Any]) -> tuple[int, int]:
+    def ends_of(self, edges: Mapping[str, Any]) -> tuple[int, int]:
         """The places of an edge type's source and target among the node types."""
         names = [nodes["name"] for nodes in self.nodes]
         return names.index(edges["name"][0]), names.index(edges["name"][2])
 
-    def rows(self, owner: dict[str, Any], key: str, keep_mapped: bool = False) -> Rows:
+    def rows(self, owner: Mapping[str, Any], key: str, keep_mapped: bool = False) -> Rows:
         return Rows(self.shards, owner[key], keep_mapped)
 
     def split(self, name: str) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Ingest of the `graph` kind: read, assign, then gather and export each part."""
 
 import dataclasses
+import itertools
 from typing import Any
 
 import numpy as np
@@ -15,9 +16,10 @@ from raydata.graphs import assign, export, inputs, parts
 from raydata.graphs.config import GraphConfig
 from raydata.graphs.export import Layout
 from raydata.graphs.feeds import Feed
-from raydata.graphs.graph import Graph
+from raydata.graphs.graph import Graph, GraphContent
 from raydata.graphs.inputs import GraphInput
 from raydata.graphs.loading import Loading
+from raydata.graphs.lock import ExportLock
 from raydata.graphs.rows import Rows, put_rows, row_count
 from raydata.graphs.seeds import SeedChoice, choose_seeds, split_seeds
 from raydata.graphs.survey import Survey
@@ -30,14 +32,15 @@ def layout_of(config: GraphConfig, typed: bool) -> Layout:
     return Layout(config.name or config.dataset or "graph", typed)
 
 
-def build(config: GraphConfig, run: Ingestion) -> Built:
+def build(config: GraphConfig, run: Ingestion) -> Built[GraphContent]:
+    assign.require_partitioner(config)
     given = _describe(config, run)
     run.will_read(given.files)
     choice = choose_seeds(config, given)
     ready = assign.given_feeds(config, [nodes.name for nodes in given.nodes], run)
-    key = [given.key, dataclasses.asdict(choice), config.chunk_edges]
-    loaded = run.remember("graph", key, lambda: _load(config, given, choice, ready, run), version=1)
-    run.warnings += [warning for warning in loaded["warnings"] if warning not in run.warnings]
+    options = config.model_dump(include={"chunk_edges", "fold_case", "allow_rounding"})
+    key = [given.key, dataclasses.asdict(choice), options]
+    loaded = run.remember("graph", key, lambda: _load(config, given, choice, ready, run), version=2)
     graph = Graph(run.shards, loaded["graph"])
     nodes = int(graph.node_offsets[-1])
     assigned: dict[str, Any]
@@ -50,10 +53,14 @@ def build(config: GraphConfig, run: Ingestion) -> Built:
         assigned = run.remember(
             "assignment", key, lambda: assign.assign(config, graph, run), version=1
         )
+    if "estimate" in assigned:
+        run.show_guess(f"method: {assigned['method']}, by what is installed and fits in memory")
     assignment = Rows(run.shards, assigned["assignment"]).read()
     rankings = parts.put_rankings(graph, assignment, config.num_parts)
     written = _write_parts(config, graph, rankings, run)
-    content = {"graph": graph.json, "rankings": rankings, "parts": [p["blocks"] for p in written]}
+    content = GraphContent(
+        graph=graph.json, rankings=rankings, parts=[part["blocks"] for part in written]
+    )
     partition = _measure(graph, assignment, written) | {
         key: value for key, value in assigned.items() if key != "assignment"
     }
@@ -92,7 +99,7 @@ def _check_parts(
 def _load(
     config: GraphConfig, given: GraphInput, choice: SeedChoice, ready: list[Feed], run: Ingestion
 ) -> dict[str, Any]:
-    survey = Survey(given, run)
+    survey = Survey(given, run, config)
     _check_parts(config, survey.node_count, ready, run)
     loading = Loading(survey, run, config.chunk_edges)
     nodes = [loading.nodes(entry) for entry in given.nodes]
@@ -106,7 +113,6 @@ def _load(
     return {
         "graph": {"typed": given.typed, "nodes": nodes, "edges": edges, "seeds": seeds},
         "detected": {feed.name: feed.detected for feed in given.feeds if feed.detected},
-        "warnings": list(run.warnings),
     }
 
 
@@ -144,6 +150,9 @@ def _write_parts(
     layout, jobs = layout_of(config, graph.typed), [None, *range(config.num_parts)]
     key, meta = digest(graph.json, rankings, layout.name), storage.join(run.uri, layout.meta)
 
+    # Held until the manifest is written, so that it and the export are of one ingest.
+    lock = run.until_published.enter_context(ExportLock(run.uri, run.progress.say))
+
     def intact(job: int | None) -> bool:
         result = run.result("parts", [key, job], version=1)
         return result and all(_stamp(run.uri, p) == was for p, was in result["files"].items())
@@ -159,18 +168,24 @@ def _write_parts(
         results = run.map(
             "write", write, tasks, version=1, unit="parts", group="parts", runner="tasks"
         )
-    # A file of an earlier export, such as a part that no longer exists, would be misread.
+    lock.require_held()
     current = {layout.meta, *(path for result in results for path in result["files"])}
-    for name in layout.folders:
-        for file in storage.list_files(storage.join(run.uri, name)):
-            if storage.relative(file.uri, run.uri) not in current:
-                storage.delete(file.uri)
-    part = config.num_parts
-    while storage.is_folder(stale := storage.join(run.uri, layout.part(part, "graph"), "..")):
-        storage.delete_folder(stale)
-        part += 1
+    _delete_others(run.uri, layout, current, config.num_parts)
     write_json(meta, export.meta(graph, config.num_parts), durable=True)
     return results[1:]
+
+
+def _delete_others(root: str, layout: Layout, current: set[str], parts: int) -> None:
+    """A file of an earlier export, such as a part that no longer exists, would be misread."""
+    for name in layout.folders:
+        for file in storage.list_files(storage.join(root, name)):
+            if storage.relative(file.uri, root) not in current:
+                storage.delete(file.uri)
+    for part in itertools.count(parts):
+        folder = storage.parent(storage.join(root, layout.part(part, "graph")))
+        if not storage.is_folder(folder):
+            return
+        storage.delete_folder(folder)
 
 
 def _measure(graph: Graph, assignment: np.ndarray, written: list[Any]) -> dict[str, Any]:

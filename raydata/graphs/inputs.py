@@ -11,11 +11,14 @@ from raydata.core.errors import ConfigError
 from raydata.core.io.storage import File
 from raydata.core.order.splits import SPLITS
 from raydata.core.store.ingestion import Ingestion
-from raydata.formats.named_columns import files_of
-from raydata.formats.options import TextOptions
+from raydata.formats.listing import list_data
+from raydata.formats.named_columns import Roles, files_of
+from raydata.formats.split_files import SplitNaming
 from raydata.graphs.config import EdgeSet, GraphConfig, NodeSet, check_name
 from raydata.graphs.feeds import Feed, MemoryFeed, TableFeed, array_feed
 from raydata.graphs.graph import EDGE, NODE
+
+_WORDS = {"y": "label"}
 
 
 @dataclass
@@ -65,7 +68,7 @@ class GraphInput:
 
 def from_files(config: GraphConfig, run: Ingestion) -> GraphInput:
     edges = [_edges(entry, run) for entry in config.edges]
-    nodes = {entry.type or NODE: _nodes(entry, run) for entry in config.nodes}
+    nodes = {entry.type or NODE: _nodes(config, entry, run) for entry in config.nodes}
     for name in (name for entry in edges for name in entry.name[::2]):
         nodes.setdefault(name, NodeInput(name))
     return GraphInput(list(nodes.values()), edges, typed=config.edges[0].type is not None)
@@ -73,14 +76,18 @@ def from_files(config: GraphConfig, run: Ingestion) -> GraphInput:
 
 def whole_file(role: str, value: Any, option: str, run: Ingestion) -> Feed:
     """An array, or a table that holds nothing else."""
-    if role == "id" and isinstance(value, list | tuple) and any(isinstance(v, str) for v in value):
+    if role == "id" and isinstance(value, list | tuple) and any(map(_needs_text, value)):
         return MemoryFeed(role, pa.array(map(str, value)), option)
     if feed := array_feed(role, value, option):
         return feed
     files = files_of(value, run)
     if role == "x":
-        return TableFeed(files, TextOptions(), {}, features=())
-    return TableFeed(files, TextOptions(), {role: None}, alone=True)
+        return TableFeed(files, Roles(columns={}, features=()))
+    return TableFeed(files, Roles(columns={role: None}, words=_WORDS, unused_remedy=None))
+
+
+def _needs_text(value: Any) -> bool:
+    return isinstance(value, str) or (isinstance(value, int) and abs(value) >= 2**63)
 
 
 def _arrays(entry: NodeSet | EdgeSet, run: Ingestion) -> list[Feed]:
@@ -89,24 +96,68 @@ def _arrays(entry: NodeSet | EdgeSet, run: Ingestion) -> list[Feed]:
     return [whole_file(roles[option], value, option, run) for option, value in given.items()]
 
 
-def _table(entry: NodeSet | EdgeSet, run: Ingestion, **ids: str | None) -> Feed:
+def _roles(entry: NodeSet | EdgeSet, **ids: str | None) -> Roles:
     named = {"y": entry.label_column, "time": entry.time_column}
     named["split"] = getattr(entry, "split_column", None)
-    columns = {role: name for role, name in named.items() if name} | ids
-    files = files_of(str(entry.path), run)
-    return TableFeed(files, entry.text, columns, entry.feature_columns or None)
+    return Roles(
+        columns={role: name for role, name in named.items() if name} | ids,
+        text=entry.text,
+        features=entry.feature_columns or None,
+        drop=entry.drop_columns,
+        words=_WORDS,
+        unused_remedy="name them in `feature_columns`, `label_column` or `time_column`, "
+        "or in `drop_columns`",
+    )
+
+
+def _pooled(splits: dict[str, list[File]]) -> list[File]:
+    return sorted(file for files in splits.values() for file in files)
+
+
+def _edge_table(entry: EdgeSet, run: Ingestion) -> Feed:
+    if entry.split_by_name:
+        raise ConfigError(
+            "A graph's edges are not split by file. Remove `split_by_name`, or use the kind "
+            "`relations`, which keeps given splits."
+        )
+    naming = SplitNaming(by_name=entry.split_by_name, remedy="set `split_by_name: false`")
+    splits = list_data(entry.path, run, naming=naming)
+    if splits.keys() != {"train"}:
+        run.warn(
+            f"the names in {entry.path} give splits, but all of the edges make one graph; name "
+            f"only the training files, use the kind `relations`, or {naming.remedy}"
+        )
+    roles = _roles(entry, source=entry.source_column, target=entry.target_column)
+    return TableFeed(_pooled(splits), roles)
+
+
+def _node_table(config: GraphConfig, entry: NodeSet, run: Ingestion) -> Feed:
+    """Its files' names give the splits, unless the config does."""
+    splits = list_data(str(entry.path), run, naming=SplitNaming(by_name=entry.split_by_name))
+    files, roles = _pooled(splits), _roles(entry, id=entry.id_column)
+    if splits.keys() == {"train"}:
+        return TableFeed(files, roles)
+    options = [key for key in ("val_ratio", "test_ratio") if getattr(config, key)]
+    options += [key for key in ("split_column", *SPLITS) if getattr(entry, key) is not None]
+    if options:
+        run.warn(
+            f"the names in {entry.path} give splits, but `{options[0]}` is set, so all files were "
+            "read as one; remove it, or set `split_by_name: false`"
+        )
+        return TableFeed(files, roles)
+    return TableFeed(files, roles, {file.uri: name for name, own in splits.items() for file in own})
 
 
 def _edges(entry: EdgeSet, run: Ingestion) -> EdgeInput:
     if (ends := array_feed("ends", entry.path, "edges")) is None:
-        ends = _table(entry, run, source=entry.source_column, target=entry.target_column)
+        ends = _edge_table(entry, run)
     elif named := [key for key, value in entry.given().items() if "_column" in key and value]:
         raise ConfigError(f"{ends.name} is an array, and has no columns. Remove `{named[0]}`.")
     return EdgeInput(entry.type or EDGE, [ends, *_arrays(entry, run)], entry.add_reverse)
 
 
-def _nodes(entry: NodeSet, run: Ingestion) -> NodeInput:
-    table = [_table(entry, run, id=entry.id_column)] if entry.path else []
+def _nodes(config: GraphConfig, entry: NodeSet, run: Ingestion) -> NodeInput:
+    table = [_node_table(config, entry, run)] if entry.path else []
     given = {split: value for split in SPLITS if (value := getattr(entry, split)) is not None}
     splits = {split: whole_file("id", value, split, run) for split, value in given.items()}
     return NodeInput(entry.type or NODE, table + _arrays(entry, run), entry.count, splits=splits)
@@ -120,11 +171,8 @@ def from_pyg(data: Any, run: Ingestion) -> GraphInput:
             "does not open: load it yourself and pass it to raydata.ingest."
         )
     typed = hasattr(data, "node_types")
-    try:
-        for name in [*data.node_types, *(e[1] for e in data.edge_types)] if typed else ():
-            check_name(name)
-    except ValueError as error:
-        raise ConfigError(f"`data`: the type {error}.") from None
+    if typed:
+        _check_type_names(data)
     used = {"edge_index", "num_nodes"}
 
     def feeds(store: Any, **roles: str) -> list[Feed]:
@@ -134,24 +182,43 @@ def from_pyg(data: Any, run: Ingestion) -> GraphInput:
 
     nodes, edges = [], []
     for store in data.node_stores:
-        roles = {"x": "x", "y": "y"} | ({"time": "time"} if _per_node(store, typed) else {})
+        roles = {"x": "x", "y": "y"}
+        if _per_node(store, typed):
+            roles["time"] = "time"
         masks = {split: feeds(store, **{f"{split}_mask": "id"}) for split in SPLITS}
         splits = {split: found[0] for split, found in masks.items() if found}
         name = store._key if typed else NODE
         nodes.append(NodeInput(name, feeds(store, **roles), store.num_nodes, splits=splits))
     for store in data.edge_stores:
-        roles = {"edge_index": "ends", "edge_attr": "x"}
-        roles |= {} if _per_node(store, typed) else {"time": "time"}
-        roles |= {"edge_time": "time"}
-        roles |= {} if "edge_label_index" in store else {"edge_label": "y"}
         if store.get("edge_index") is None:
             raise ConfigError("`data` has no `edge_index`. Give it one.")
-        edges.append(EdgeInput(store._key if typed else EDGE, feeds(store, **roles)))
-    for name in sorted({name for entry in edges for name in entry.name[::2]}):
-        nodes += [NodeInput(name)] * all(entry.name != name for entry in nodes)
+        edges.append(
+            EdgeInput(store._key if typed else EDGE, feeds(store, **_edge_roles(store, typed)))
+        )
+    named = {name for entry in edges for name in entry.name[::2]}
+    nodes += map(NodeInput, sorted(named - {entry.name for entry in nodes}))
     if unused := sorted(set(data.keys()) - used):
-        run.warnings.append(f"these attributes of `data` are not kept: {', '.join(unused)}")
+        run.warn(f"these attributes of `data` are not kept: {', '.join(unused)}")
     return GraphInput(nodes, edges, typed)
+
+
+def _check_type_names(data: Any) -> None:
+    try:
+        for name in [*data.node_types, *(relation for _, relation, _ in data.edge_types)]:
+            check_name(name)
+    except ValueError as error:
+        raise ConfigError(f"`data`: the type {error}.") from error
+
+
+def _edge_roles(store: Any, typed: bool) -> dict[str, str]:
+    """The role of each attribute that a store of edges may have."""
+    roles = {"edge_index": "ends", "edge_attr": "x"}
+    if not _per_node(store, typed):
+        roles["time"] = "time"
+    roles["edge_time"] = "time"
+    if "edge_label_index" not in store:
+        roles["edge_label"] = "y"
+    return roles
 
 
 def _per_node(store: Any, typed: bool) -> bool:

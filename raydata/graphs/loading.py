@@ -14,7 +14,7 @@ from raydata.core.store.ingestion import Ingestion, Task
 from raydata.core.store.shards import Shard, Shards
 from raydata.formats.ids import as_ids, number_ids
 from raydata.graphs.adjacency import Builder
-from raydata.graphs.feeds import ENDS, Feed, Piece
+from raydata.graphs.feeds import ENDS, Feed, Segment
 from raydata.graphs.inputs import EdgeInput, NodeInput
 from raydata.graphs.rows import Chunks, Rows, RowsWriter, put_rows, row_count
 from raydata.graphs.survey import Survey, size_of
@@ -24,7 +24,7 @@ ARRAYS = ("x", "y", "time")
 
 @dataclass(frozen=True)
 class _Job:
-    piece: Piece
+    segment: Segment
     #: For each end, a shard of its type's ids, or their number if they run from 0.
     ends: list[Shard | int]
     classes: list[str]
@@ -34,7 +34,7 @@ class _Job:
 def _write(shards: Shards, job: _Job) -> dict[str, Chunks]:
     writers = {"ends": RowsWriter(shards, job.chunk_edges)}
     known = [e if isinstance(e, int) else shards.table(e)["id"].chunk(0) for e in job.ends]
-    for columns, _ in job.piece.read():
+    for columns, _, _ in job.segment.read():
         if known:
             ends = np.empty((len(columns["source"]), 2), np.int32)
             for side, end in enumerate(ENDS):
@@ -100,14 +100,16 @@ class Loading:
             return {}
         seen = self._survey.seen[id(feed)]
         classes = seen.values["y"].to_pylist() if "y" in seen.values else []
-        key = digest(feed.key, ends, classes, self._chunk_edges, len(seen.pieces))
+        key = digest(feed.key, ends, classes, self._chunk_edges, len(seen.segments))
         tasks = [
-            Task([key, number], _Job(piece, ends, classes, self._chunk_edges))
-            for number, piece in enumerate(seen.pieces)
+            Task([key, number], _Job(segment, ends, classes, self._chunk_edges))
+            for number, segment in enumerate(seen.segments)
         ]
         runner: Any = "here" if feed.in_memory else "tasks"
         arrays: dict[str, Any] = {}
-        for result in self._run.map("read", _write, tasks, version=1, unit="pieces", runner=runner):
+        for result in self._run.map(
+            "read", _write, tasks, version=2, unit="segments", runner=runner
+        ):
             for role, chunks in result.items():
                 if chunks:
                     arrays[role] = arrays.get(role, []) + chunks

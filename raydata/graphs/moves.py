@@ -30,17 +30,17 @@ class Moves(NamedTuple):
         return self.only(order_by(-self.gain))
 
 
-def _propose(labels: np.ndarray, is_open: np.ndarray, salt: int, piece: Slice) -> Moves:
+def _propose(labels: np.ndarray, is_open: np.ndarray, salt: int, nodes: Slice) -> Moves:
     from scipy import sparse
 
-    arrays, count, total = piece.read(), piece.stop - piece.first, len(labels)
-    weights = arrays.get("weights", np.ones(piece.arcs, np.int32))
-    indptr = arrays["indptr"].astype(np.int32 if piece.arcs <= _LOW_BITS else np.int64)
+    arrays, count, total = nodes.read(), nodes.stop - nodes.first, len(labels)
+    weights = arrays.get("weights", np.ones(nodes.arcs, np.int32))
+    indptr = arrays["indptr"].astype(np.int32 if nodes.arcs <= _LOW_BITS else np.int64)
     neighbours = sparse.csr_array((weights, arrays["indices"], indptr), (count, total))
     one_hot = np.ones(total, weights.dtype), labels, np.arange(total + 1, dtype=np.int32)
     links = neighbours @ sparse.csr_array(one_hot, (total, len(is_open)))
     lengths = np.diff(links.indptr)
-    own = links.indices == np.repeat(labels[piece.first : piece.stop], lengths)
+    own = links.indices == np.repeat(labels[nodes.first : nodes.stop], lengths)
     # A weight, then a salted label to break ties: the largest of these names the best label.
     scores = links.data.clip(max=_LOW_BITS).astype(np.int64) << 31 | links.indices ^ salt
     scores *= is_open[links.indices] & ~own
@@ -48,7 +48,7 @@ def _propose(labels: np.ndarray, is_open: np.ndarray, salt: int, piece: Slice) -
     best[linked] = np.maximum.reduceat(scores, links.indptr[:-1][linked])
     staying[linked] = np.add.reduceat(links.data * own, links.indptr[:-1][linked])
     to = np.where(best > 0, best & _LOW_BITS ^ salt, -1).astype(np.int32)
-    return Moves(np.arange(piece.first, piece.stop, dtype=np.int32), to, (best >> 31) - staying)
+    return Moves(np.arange(nodes.first, nodes.stop, dtype=np.int32), to, (best >> 31) - staying)
 
 
 def propose(
@@ -56,7 +56,7 @@ def propose(
 ) -> Moves:
     work = functools.partial(_propose, labels, is_open, int(below(mix(*salt), _LOW_BITS)[0]))
     # A Ray task costs more than a small slice does.
-    each = run.each if sum(piece.arcs for piece in slices) > 500_000 else map
+    each = run.each if sum(one.arcs for one in slices) > 500_000 else map
     return Moves(*map(np.concatenate, zip(*each(work, slices), strict=True)))
 
 

@@ -1,5 +1,7 @@
 """KaMinPar and METIS. They run in a child process, which imports little besides them."""
 
+import importlib.util
+import tempfile
 from collections.abc import Iterable
 from typing import IO, Any
 
@@ -8,9 +10,15 @@ import numpy as np
 from raydata.core.cluster.isolation import Crashed, Sandbox
 from raydata.core.errors import RunError
 
-# In KaMinPar's ParHIP header: no edge weights, no node weights, and node numbers of 32 bits.
-_FLAGS = 0b1011
+#: The package that each method needs. Every platform has a wheel of at least one.
+PACKAGES = {"kaminpar": "kaminpar", "metis": "pymetis", "recursive": "pymetis"}
+# Flags of KaMinPar's ParHIP header. Node numbers have 32 bits, and so do weights, if there are any.
+_UNWEIGHTED, _WEIGHTED = 0b001011, 0b111000
 _HEADER_BYTES = 24
+
+
+def installed(method: str) -> bool:
+    return importlib.util.find_spec(PACKAGES[method]) is not None
 
 
 def call(function: str, *args: object) -> np.ndarray:
@@ -22,16 +30,21 @@ def call(function: str, *args: object) -> np.ndarray:
         raise RunError(
             f"The partitioner {error}. If memory ran out, use `method: streaming`; otherwise try "
             "another `method`."
-        ) from None
+        ) from error
     finally:
         sandbox.close()
 
 
-def write_parhip(file: IO[bytes], indptr: np.ndarray, indices: Iterable[np.ndarray]) -> None:
-    """A header, then where each node's neighbours start in the file, then the neighbours."""
-    file.write(np.array([_FLAGS, len(indptr) - 1, indptr[-1]], np.uint64).data)
+def write_parhip(
+    file: IO[bytes], indptr: np.ndarray, blocks: Iterable[np.ndarray], flags: int = _UNWEIGHTED
+) -> None:
+    """A header, then where each node's neighbours start in the file, then the int32 blocks.
+
+    These hold the neighbours, and then any weights of the nodes and of the edges.
+    """
+    file.write(np.array([flags, len(indptr) - 1, indptr[-1]], np.uint64).data)
     file.write((_HEADER_BYTES + 8 * len(indptr) + 4 * indptr).astype(np.uint64).data)
-    for block in indices:
+    for block in blocks:
         file.write(block.data)
     file.flush()
 
@@ -49,6 +62,21 @@ def kaminpar(path: str, parts: int, seed: int, threads: int, preset: str, eps: f
     graph = library.load_graph(path, library.GraphFileFormat.PARHIP, compress=False)
     partitioner = library.KaMinPar(threads, library.context_by_name(preset))
     return np.array(partitioner.compute_partition(graph, parts, eps), np.int32)
+
+
+def weighted_kaminpar(
+    indptr: np.ndarray,
+    indices: np.ndarray,
+    parts: int,
+    seed: int,
+    node_weights: np.ndarray,
+    edge_weights: np.ndarray,
+) -> np.ndarray:
+    divisor = 1 + int(edge_weights.sum()) // 2**30  # KaMinPar adds weights up in 32 bits
+    blocks = indices, node_weights, np.maximum(edge_weights // divisor, 1)
+    with tempfile.NamedTemporaryFile(prefix="raydata-", suffix=".parhip") as file:
+        write_parhip(file, indptr, (block.astype(np.int32) for block in blocks), _WEIGHTED)
+        return kaminpar(file.name, parts, seed, 1, "default", 0.01)
 
 
 def metis_from_file(path: str, parts: int, seed: int, recursive: bool) -> np.ndarray:

@@ -19,7 +19,7 @@ from raydata.core.store.ingestion import Ingestion
 from raydata.core.store.shards import Shard, Shards
 from raydata.core.store.shuffle import BinRun, Spill, gather_arrays, runs_of_bins, spill
 from raydata.graphs.adjacency import BINS
-from raydata.graphs.graph import Graph
+from raydata.graphs.graph import EdgeBlock, Graph
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ def gather_part(
     graph: Graph, rankings: list[Ranking], part: int, scratch: Shards, runs: list[list[BinRun]]
 ) -> dict[str, Any]:
     """Write a part's blocks. `sources` counts its edges by the part that they come from."""
-    blocks: list[list[dict[str, Any]]] = []
+    blocks: list[list[EdgeBlock]] = []
     sources = np.zeros(len(rankings[0].starts) - 1, np.int64)
     uses = [np.zeros(len(ranking.part), np.int64) for ranking in rankings]
     for edges, own in zip(graph.edges, runs, strict=True):
@@ -126,7 +126,7 @@ def gather_part(
 
 
 def read_column(
-    shards: Shards, blocks: list[dict[str, Any]], name: str, targets: Ranking
+    shards: Shards, blocks: list[EdgeBlock], name: str, targets: Ranking
 ) -> Iterator[np.ndarray]:
     """`source`, `target`, `edge` or `time` of the blocks' edges."""
     for block in blocks:

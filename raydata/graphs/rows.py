@@ -2,19 +2,25 @@
 
 import functools
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 
 from raydata.core.ragged import offsets_of
 from raydata.core.sorting import sort_into_bins
-from raydata.core.store.shards import Shards
+from raydata.core.store.shards import Shard, Shards
 
 CHUNK_BYTES = 16 << 20
 
-#: The JSON of a stored array: `file`, `dtype` and `shape` for each chunk, of which there is one
-#: even if the array is empty.
-Chunks = list[dict[str, Any]]
+
+class RowChunk(TypedDict):
+    file: Shard
+    dtype: str
+    shape: list[int]
+
+
+#: A stored array. It has one chunk even if it is empty.
+Chunks = list[RowChunk]
 
 
 class RowsWriter:

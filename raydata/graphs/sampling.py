@@ -10,7 +10,7 @@ import numpy as np
 from raydata.core.order.hashing import below, mix
 from raydata.core.ragged import offsets_of, ranges
 from raydata.core.sorting import order_by, pack, starts_of_runs, unpack
-from raydata.graphs.graph import Graph
+from raydata.graphs.graph import EdgeBlock, Graph
 from raydata.graphs.parts import Ranking
 from raydata.graphs.rows import group_by_range
 
@@ -38,7 +38,7 @@ def _first_after(times: np.ndarray, low: np.ndarray, high: np.ndarray, limit: np
 class Neighbours:
     """The edges of one type, looked up by target."""
 
-    def __init__(self, graph: Graph, blocks: list[dict[str, Any]], targets: Ranking) -> None:
+    def __init__(self, graph: Graph, blocks: list[EdgeBlock], targets: Ranking) -> None:
         self._rank = targets.rank
         self._starts = np.array([*(block["first"] for block in blocks), len(targets.rank)])
         self._block = functools.cache(lambda number: graph.shards.arrays(blocks[number]["file"]))

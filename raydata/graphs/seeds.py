@@ -94,8 +94,8 @@ def _split_edges(shards: Shards, choice: SeedChoice, edges: dict[str, Any]) -> d
     count = edges["given"]
     if "time" in edges:
         order = np.argsort(Rows(shards, edges["time"]).read()[:count], kind="stable")
-        shares = 1 - choice.val_ratio - choice.test_ratio, 1 - choice.test_ratio
-        cuts = [int(round(share, 12) * count) for share in shares]
+        fractions = 1 - choice.val_ratio - choice.test_ratio, 1 - choice.test_ratio
+        cuts = [int(round(fraction, 12) * count) for fraction in fractions]
         return _put(shards, dict(zip(SPLITS, np.split(order, cuts), strict=True)))
     ends = Rows(shards, edges["ends"]).read()[:count]
     if edges["name"][0] == edges["name"][2]:  # an edge and its mirror stay together

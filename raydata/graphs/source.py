@@ -1,7 +1,7 @@
 """Subgraphs as PyG objects: around a batch's seeds, or one whole part."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from raydata.core.source import BatchSource
 from raydata.core.store.shards import Shards
 from raydata.graphs import export
 from raydata.graphs.config import GraphConfig
-from raydata.graphs.graph import Graph
+from raydata.graphs.graph import Graph, GraphContent
 from raydata.graphs.parts import read_rankings
 from raydata.graphs.rows import Rows
 from raydata.graphs.sampling import Neighbours, Reached, Subgraph, expand
@@ -44,7 +44,7 @@ def fanouts_of(config: GraphConfig, graph: Graph) -> list[tuple[int, ...]]:
 class Subgraphs:
     """Keeps a store's shards mapped."""
 
-    def __init__(self, shards: Shards, content: dict[str, Any]) -> None:
+    def __init__(self, shards: Shards, content: GraphContent) -> None:
         self.graph = graph = Graph(shards, content["graph"])
         self.rankings = read_rankings(shards, content["rankings"])
         self._rows: dict[tuple[str, str], Rows] = {}
@@ -57,7 +57,7 @@ class Subgraphs:
             for number, edges in enumerate(graph.edges)
         ]
 
-    def rows(self, owner: dict[str, Any], key: str) -> Rows:
+    def rows(self, owner: Mapping[str, Any], key: str) -> Rows:
         if (name := (str(owner["name"]), key)) not in self._rows:
             self._rows[name] = self.graph.rows(owner, key, keep_mapped=True)
         return self._rows[name]
@@ -188,12 +188,12 @@ class GraphSource(BatchSource):
         self._around = subgraphs.around_edges if graph.seeds_are_edges else subgraphs.around_nodes
         fanouts_of(config, graph)
 
-    def batches(self, shares: Sequence[BatchSlice]) -> Iterator[Any]:
-        for share in shares:
-            positions = positions_of([share], self.spec.global_batch_size)
-            inputs = self._order.indices(share.epoch, positions)
-            keys = self.spec.bits(Stream.SAMPLE, share.epoch, positions)
-            shared = self.spec.bits(Stream.SAMPLE, share.epoch, share.step)
+    def batches(self, slices: Sequence[BatchSlice]) -> Iterator[Any]:
+        for one in slices:
+            positions = positions_of([one], self.spec.global_batch_size)
+            inputs = self._order.indices(one.epoch, positions)
+            keys = self.spec.bits(Stream.SAMPLE, one.epoch, positions)
+            shared = self.spec.bits(Stream.SAMPLE, one.epoch, one.step)
             data = self._around(self._seeds.take(inputs), self._config, keys, shared)
             self._subgraphs.seed_store(data).update(as_tensors({"input_id": inputs}))
             yield data

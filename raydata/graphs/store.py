@@ -15,7 +15,7 @@ from raydata.core.store.figures import Bars, Figure, HeatMap
 from raydata.core.store.ingestion import Ingestion
 from raydata.graphs import ingest
 from raydata.graphs.config import GraphConfig
-from raydata.graphs.graph import Graph
+from raydata.graphs.graph import Graph, GraphContent
 from raydata.graphs.source import GraphSource, Subgraphs, fanouts_of
 from raydata.graphs.verify import export_problems
 
@@ -23,12 +23,12 @@ if TYPE_CHECKING:
     import ray.data
 
 
-class GraphStore(Store[GraphConfig]):
+class GraphStore(Store[GraphConfig, GraphContent]):
     config_type = GraphConfig
     batch_options = frozenset({"num_neighbors", "disjoint", "temporal_strategy"})
 
     @classmethod
-    def build(cls, config: GraphConfig, run: Ingestion) -> Built:
+    def build(cls, config: GraphConfig, run: Ingestion) -> Built[GraphContent]:
         return ingest.build(config, run)
 
     @classmethod
@@ -104,7 +104,7 @@ class GraphStore(Store[GraphConfig]):
             yield HeatMap("Edges between parts", matrix, note)
         for name, title in (("edges", "Edges"), ("halo", "Halo nodes")):
             sizes = {f"part {part}": size for part, size in enumerate(facts["per_part"][name][:32])}
-            yield Bars(title, sizes, "The first 32 parts." * (self.num_parts > 32))
+            yield Bars(title, sizes, "The first 32 parts." if self.num_parts > 32 else "")
 
     def source(self, spec: EpochSpec) -> GraphSource:
         return GraphSource(self.subgraphs, self.config, spec)

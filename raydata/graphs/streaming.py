@@ -1,7 +1,8 @@
 """Partitioning in memory that grows with the nodes and not with the edges.
 
 Label propagation over slices on disk joins nodes into small clusters, and the graph is contracted
-until its edges are about as few as the first graph's nodes. METIS cuts that one.
+until its edges are about as few as the first graph's nodes. METIS cuts that one, or KaMinPar
+where METIS is not installed.
 """
 
 import functools
@@ -16,8 +17,8 @@ from raydata.graphs.adjacency import Adjacency, Builder, Slice
 from raydata.graphs.moves import propose, sizes_of, waves, within
 
 _ROUNDS = 5
-#: A cluster holds at most this share of a part, which leaves METIS room to balance.
-_CLUSTER_SHARE = 1 / 16
+#: A cluster holds at most this fraction of a part, which leaves METIS room to balance.
+_CLUSTER_FRACTION = 1 / 16
 _MIN_ARCS = 200_000
 
 
@@ -25,7 +26,7 @@ def partition(
     run: Ingestion, builder: Builder, adjacency: Adjacency, parts: int, seed: int
 ) -> np.ndarray:
     budget = max(_MIN_ARCS, adjacency.nodes)
-    largest = max(1, int(adjacency.nodes / parts * _CLUSTER_SHARE))
+    largest = max(1, int(adjacency.nodes / parts * _CLUSTER_FRACTION))
     weights, places = np.ones(adjacency.nodes, np.int64), np.arange(adjacency.nodes, dtype=np.int32)
     while adjacency.arcs > budget:
         clusters = _cluster(run, adjacency, weights, largest, seed)
@@ -58,9 +59,9 @@ def _cluster(
     return np.asarray((np.cumsum(used, dtype=np.int32) - 1)[labels])
 
 
-def _thinned(piece: Slice, rate: float) -> tuple[np.ndarray, ...]:
+def _thinned(nodes: Slice, rate: float) -> tuple[np.ndarray, ...]:
     """Keeps an edge with a chance of `rate` for each unit of weight, in both directions or none."""
-    sources, targets, weights = piece.pairs()
+    sources, targets, weights = nodes.pairs()
     draws = unit(mix(np.minimum(sources, targets), np.maximum(sources, targets)))
     kept = draws < weights * rate
     return sources[kept], targets[kept], np.maximum(weights[kept], round(1 / rate))
@@ -71,8 +72,10 @@ def _cut_coarse(
 ) -> np.ndarray:
     rate = 1.0
     if adjacency.arcs > budget:  # clustering stalled, as it does on a graph with no communities
-        rate = budget / sum(int(piece.pairs()[2].sum()) for piece in adjacency.slices)
-    kept = (_thinned(piece, rate) for piece in adjacency.slices)
+        rate = budget / sum(int(one.pairs()[2].sum()) for one in adjacency.slices)
+    kept = (_thinned(one, rate) for one in adjacency.slices)
     sources, targets, links = map(np.concatenate, zip(*kept, strict=True))
     indptr = offsets_of(np.bincount(sources, minlength=len(weights)))
+    if not native.installed("metis"):
+        return native.call("weighted_kaminpar", indptr, targets, parts, seed, weights, links)
     return native.call("metis", indptr, targets, parts, seed, False, weights, links)

@@ -1,5 +1,7 @@
 """A first pass over a graph's feeds: it numbers the nodes, finds faults and writes nothing."""
 
+import functools
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -8,12 +10,27 @@ import pyarrow as pa
 
 from raydata.core.errors import InputError
 from raydata.core.store.ingestion import Ingestion
-from raydata.formats.ids import as_ids, distinct_ids, first_repeat, join_ids, number_ids
-from raydata.graphs.feeds import ENDS, Feed, Piece
+from raydata.formats import edge_checks
+from raydata.formats.columns import TEXT
+from raydata.formats.ids import (
+    as_ids,
+    distinct_ids,
+    first_repeat,
+    fold_ids,
+    join_ids,
+    merge_spellings,
+    number_ids,
+    whole_numbers,
+)
+from raydata.formats.matrix_market import read_shape
+from raydata.formats.value_checks import warn_of_lookalikes, warn_of_rounding
+from raydata.graphs.config import GraphConfig
+from raydata.graphs.feeds import ENDS, Batch, Feed, Segment
 from raydata.graphs.graph import NODE
 from raydata.graphs.inputs import EdgeInput, GraphInput, NodeInput
 
 MAX_NODES = 2**31 - 1
+_TWO_TYPES = "`edges: {path: ..., type: [user, rates, item]}`"
 
 #: The ids of a node type in order, or their number if they run from 0.
 Known: TypeAlias = pa.Array | int
@@ -23,22 +40,25 @@ Known: TypeAlias = pa.Array | int
 class Seen:
     """What a feed holds."""
 
-    pieces: list[Piece]
+    segments: list[Segment]
     rows: int = 0
     #: All values of `id`, and the distinct values of the ends and of text labels.
     values: dict[str, pa.Array] = field(default_factory=dict)
     mask: bool = False
+    #: As in `Batch`.
+    rounded: dict[str, int] = field(default_factory=dict)
 
 
 def size_of(known: Known) -> int:
     return known if isinstance(known, int) else len(known)
 
 
-def _look(ticket: tuple[Piece, set[str]]) -> Seen:
+def _look(ticket: tuple[Segment, set[str]]) -> Seen:
     """Of an end in `bounded`, whose ids must run from 0, the lowest and highest are enough."""
-    (piece, bounded), seen = ticket, Seen([])
+    (segment, bounded), seen = ticket, Seen([])
     found: dict[str, list[pa.Array]] = {}
-    for columns, _ in piece.read():
+    for columns, _, rounded in segment.read():
+        seen.rounded.update(rounded)
         seen.rows += len(next(iter(columns.values())))
         for role, column in columns.items():
             if role == "id":
@@ -63,14 +83,29 @@ def _join(role: str, arrays: list[pa.Array]) -> pa.Array:
     return join_ids(arrays) if role == "id" else distinct_ids(arrays)
 
 
-def look_at(feed: Feed, run: Ingestion, bounded: set[str] | None = None) -> Seen:
-    seen = Seen(feed.pieces(run))
-    if "id" not in feed.roles and all(piece.rows is not None for piece in seen.pieces):
-        seen.rows = sum(piece.rows or 0 for piece in seen.pieces)
+def _read_folded(segment: Segment) -> Iterator[Batch]:
+    for batch in segment.read():
+        for role, column in batch.columns.items():
+            if isinstance(column, pa.Array):
+                batch.columns[role] = fold_ids(column)
+            elif column.dtype == object:
+                batch.columns[role] = fold_ids(pa.array(column, TEXT))
+        yield batch
+
+
+def _look_at(feed: Feed, run: Ingestion, bounded: set[str], fold_case: bool) -> Seen:
+    segments = feed.segments(run)
+    if fold_case:
+        segments = [Segment(functools.partial(_read_folded, one), one.rows) for one in segments]
+    seen = Seen(segments)
+    if "id" not in feed.roles and all(segment.rows is not None for segment in seen.segments):
+        seen.rows = sum(segment.rows or 0 for segment in seen.segments)
         return seen
-    tickets = [(piece, bounded or set()) for piece in seen.pieces]
-    with run.progress.stage("check", len(tickets), "pieces") as advance:
-        for part in (map if feed.in_memory else run.each)(_look, tickets):
+    tickets = [(segment, bounded) for segment in seen.segments]
+    with run.progress.stage("check", len(tickets), "segments") as advance:
+        each: Any = map if feed.in_memory else run.each
+        for part in each(_look, tickets):
+            seen.rounded |= part.rounded
             seen.rows, seen.mask = seen.rows + part.rows, part.mask
             for role, values in part.values.items():
                 seen.values[role] = _join(role, [seen.values.get(role, values[:0]), values])
@@ -79,14 +114,17 @@ def look_at(feed: Feed, run: Ingestion, bounded: set[str] | None = None) -> Seen
 
 
 class Survey:
-    def __init__(self, graph: GraphInput, run: Ingestion) -> None:
-        self.graph, self._run = graph, run
+    def __init__(self, graph: GraphInput, run: Ingestion, config: GraphConfig) -> None:
+        self.graph, self._run, self._config = graph, run, config
         #: By the `id` of each feed.
         self.seen: dict[int, Seen] = {}
         given = {nodes.name: self._given_ids(nodes) for nodes in graph.nodes}
         used: dict[str, list[pa.Array]] = {name: [] for name in given}
         self.edge_counts = [self._check_edges(edges, given, used) for edges in graph.edges]
         self.known = {name: self._settle(name, given[name], used[name]) for name in given}
+        for name, known in self.known.items():
+            if not isinstance(known, int):
+                self._check_case(known, f"the ids of {_plural(name)}")
         self.node_count = sum(map(size_of, self.known.values()))
         if not sum(self.edge_counts):
             name = graph.edges[0].feeds[0].name if graph.edges else "The graph"
@@ -98,8 +136,19 @@ class Survey:
         self.splits = {nodes.name: self._splits(nodes) for nodes in graph.nodes}
 
     def _see(self, feed: Feed, bounded: set[str] | None = None) -> Seen:
-        self.seen[id(feed)] = look_at(feed, self._run, bounded)
-        return self.seen[id(feed)]
+        seen = _look_at(feed, self._run, bounded or set(), bool(self._config.fold_case))
+        self.seen[id(feed)] = seen
+        if "y" in seen.values:
+            self._check_case(seen.values["y"], f"the labels in {feed.name}")
+        if not self._config.allow_rounding:
+            remedy = "give `features` as an array, whose type is kept, or set `allow_rounding`"
+            for name, integer in seen.rounded.items():
+                warn_of_rounding(self._run.warn, integer, f"{name!r} in {feed.name}", remedy)
+        return seen
+
+    def _check_case(self, values: pa.Array, where: str) -> None:
+        if self._config.fold_case is None:
+            warn_of_lookalikes(self._run.warn, values, where, "set `fold_case` to true or false")
 
     def _given_ids(self, nodes: NodeInput) -> Known | None:
         ids, count, origin = nodes.ids, nodes.count, "the count of nodes"
@@ -118,26 +167,57 @@ class Survey:
         self, edges: EdgeInput, given: dict[str, Known | None], used: dict[str, list[pa.Array]]
     ) -> int:
         feed, types = edges.feeds[0], dict(zip(ENDS, edges.name[::2], strict=True))
-        seen = self._see(feed, {end for end in ENDS if isinstance(given[types[end]], int)})
-        for end, name in types.items() if seen.rows else ():
-            used[name].append(ids := seen.values[end])
-            if (known := given[name]) is not None and (lost := _unknown(ids, known)) is not None:
-                raise _out_of_range(_find(seen.pieces, end, lost, feed.name), lost, name, known)
+        bounded = {end for end in ENDS if isinstance(given[types[end]], int)}
+        seen = self._see(feed, bounded)
+        if seen.rows:
+            self._check_table(edges, seen, bool(bounded))
+            for end, name in types.items():
+                ids, known = seen.values[end], given[name]
+                used[name].append(ids)
+                if known is not None and (lost := _unknown(ids, known)) is not None:
+                    place = _find(seen.segments, end, lost, feed.name)
+                    raise _out_of_range(place, lost, name, known)
         for other in edges.feeds[1:]:
             _require_rows(other, self._see(other).rows, seen.rows, feed.name, "edge")
         return seen.rows
 
+    def _check_table(self, edges: EdgeInput, seen: Seen, from_zero: bool) -> None:
+        if (table := edges.feeds[0].table) is None:
+            return
+        if edges.name[0] == edges.name[2]:
+            edge_checks.require_one_numbering(table, _TWO_TYPES)
+        if not self.graph.typed:
+            edge_checks.warn_of_merged_sides(self._run, table, seen.values, _TWO_TYPES)
+        edge_checks.warn_of_size_line(self._run, table, seen.values, seen.rows)
+        if table.first.text is None or table.first.format != "matrix_market":
+            return
+        remedy = "list the ids in the `path` of `nodes`"
+        if from_zero:
+            raise InputError(
+                f"{table.first.uri} numbers its nodes from 1, and `count` or an array of nodes "
+                f"numbers them from 0. Instead, {remedy}."
+            )
+        size, linked = max(read_shape(table.first.text)), distinct_ids(seen.values[e] for e in ENDS)
+        if len(linked) < size and not any(nodes.feeds for nodes in self.graph.nodes):
+            self._run.warn(
+                f"{table.first.uri} has nodes up to {size:,}, and those without edges were left "
+                f"out; to keep them, {remedy}"
+            )
+
     def _settle(self, name: str, given: Known | None, used: list[pa.Array]) -> Known:
         if given is not None and not isinstance(given, int):
             return given
-        ids = distinct_ids(used)
+        if given is None:
+            ids = merge_spellings(distinct_ids(used))
+        else:
+            ids = distinct_ids(map(whole_numbers, used))
         highest = ids[-1].as_py() if len(ids) else -1
         if given is None:
             from_zero = highest == len(ids) - 1 and (not len(ids) or ids[0].as_py() == 0)
             return len(ids) if from_zero else ids
         counted = next(nodes.count for nodes in self.graph.nodes if nodes.name == name)
         if counted is None and len(ids) and highest < given - 1:
-            self._run.warnings.append(
+            self._run.warn(
                 f"there are rows for {given:,} {_plural(name)}, and no edge names one past "
                 f"{highest}; set `count` if that is right"
             )
@@ -175,10 +255,11 @@ def _unknown(ids: pa.Array, known: Known) -> Any:
     return ids[lost[0]].as_py() if len(lost) else None
 
 
-def _find(pieces: list[Piece], role: str, value: Any, otherwise: str) -> str:
-    for columns, place in (batch for piece in pieces for batch in piece.read()):
-        if (number_ids(as_ids(columns[role]), pa.array([value])) == 0).any():
-            return place(role, value)
+def _find(segments: list[Segment], role: str, value: Any, otherwise: str) -> str:
+    for segment in segments:
+        for batch in segment.read():
+            if (number_ids(as_ids(batch.columns[role]), as_ids(pa.array([value]))) == 0).any():
+                return batch.place(role, value)
     return otherwise
 
 

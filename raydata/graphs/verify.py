@@ -6,7 +6,7 @@ It reads the files with torch and compares them with the input's rows, not with 
 import io
 import pickle
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -52,9 +52,14 @@ class _Check:
         content = self.load(self.layout.part(part, file))
         if not self.graph.typed:
             return lambda owner: content
-        return lambda owner: content.get(n if isinstance(n := owner["name"], str) else tuple(n))
 
-    def own_rows(self, found: Any, owner: dict[str, Any], key: str, ids: np.ndarray) -> None:
+        def entry(owner: Mapping[str, Any]) -> Any:
+            name = owner["name"]
+            return content.get(name if isinstance(name, str) else tuple(name))
+
+        return entry
+
+    def own_rows(self, found: Any, owner: Mapping[str, Any], key: str, ids: np.ndarray) -> None:
         rows, what = self.graph.rows(owner, key), {"x": "features", "time": "times"}[key]
         self.require(len(found) == len(ids), f"it has {what} for {len(found)} of {len(ids)}")
         step = max(1, _STEP // int(np.prod(rows.row_shape)))
@@ -87,8 +92,10 @@ class _Check:
             structure, numbers = self.of_type(part, "graph"), []
             for edges, owner, offset in zip(graph.edges, owners, graph.edge_offsets, strict=False):
                 found, targets = structure(edges), node_owners[graph.ends_of(edges)[1]]
-                seen[found["edge_id"]], total = True, total + len(found["edge_id"])
-                numbers.append(ids := found["edge_id"] - offset)
+                seen[found["edge_id"]] = True
+                ids = found["edge_id"] - offset
+                total += len(ids)
+                numbers.append(ids)
                 for own in (slice(start, start + _STEP) for start in range(0, len(ids), _STEP)):
                     ends = np.stack([found["row"][own], found["col"][own]], axis=1)
                     wanted = graph.rows(edges, "ends").take(ids[own])

@@ -59,6 +59,8 @@ class Family(Config):
     """The column node's id; by default one with a name such as `target`, or else the next."""
     relation_column: str | None = None
     """The relation type. Without one, the family is a single relation of its own name."""
+    drop_columns: Names = ()
+    """Columns that are not wanted. Any other unused column is a warning."""
     decoder: Decoder | None = None
     """How `EdgeDecoder` scores this family, in place of the config's `decoder`."""
     text: TextOptions = TextOptions()
@@ -97,10 +99,16 @@ class RelationsConfig(Config):
     """The same, for the relation; or else the second."""
     tail_column: str | None = None
     """The same, for the tail; or else the third."""
+    drop_columns: Names = ()
+    """Columns of `triples` that are not wanted. Any other unused column is a warning."""
     text: TextOptions = TextOptions()
     """How `triples` are read if they are delimited text."""
+    split_by_name: bool | None = None
+    """True takes even doubtful names for splits, and false none. By default doubt is a warning."""
+    fold_case: bool | None = None
+    """Whether ids that differ only in case or padding are one. By default they are a warning."""
     ratios: tuple[Ratio, Ratio, Ratio] | None = None
-    """The shares of train, val and test in each relation whose splits are not given."""
+    """The fractions of train, val and test in each relation whose splits are not given."""
     seed: Seed = 0
     """Seeds the splits, and the negatives of `val` and `test`."""
     chunk_edges: PositiveInt = 1 << 20
@@ -119,9 +127,9 @@ class RelationsConfig(Config):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if (self.triples is not None) + bool(self.families) + (self.data is not None) != 1:
+        if [self.triples is not None, bool(self.families), self.data is not None].count(True) != 1:
             raise ValueError("give exactly one of `triples`, `families` and `data`")
-        own = ("symmetric", "head_column", "relation_column", "tail_column")
+        own = ("symmetric", "head_column", "relation_column", "tail_column", "drop_columns")
         if self.families and (misplaced := [key for key in own if getattr(self, key)]):
             raise ValueError(f"with `families`, set `{misplaced[0]}` in each family")
         if self.ratios and not (self.ratios[0] and math.isclose(sum(self.ratios), 1, abs_tol=1e-6)):

@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
+import itertools
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -16,37 +18,43 @@ from raydata.core.store.base import Built
 from raydata.core.store.ingestion import Ingestion, Task
 from raydata.core.store.shards import Shard, Shards
 from raydata.core.store.shuffle import Span, Spill, gather_arrays, runs_of_bins, spill
-from raydata.formats.columns import TEXT, hash_values, sort_ids
-from raydata.formats.ids import distinct_ids, join_ids, number_ids
+from raydata.formats import edge_checks
+from raydata.formats.columns import TEXT, hash_values, narrow_ids, sort_ids
+from raydata.formats.ids import distinct_ids, join_ids, merge_spellings, number_ids
+from raydata.formats.value_checks import warn_of_lookalikes
 from raydata.relations import inputs, kernels, prepare
 from raydata.relations.config import RelationsConfig
-from raydata.relations.inputs import FamilyInput, Piece
+from raydata.relations.inputs import EdgeRange, EdgeTable, FamilyInput
+from raydata.relations.leaks import transposed_leaks
 from raydata.relations.prepare import Relation
+from raydata.relations.source import Edges, RelationsContent, StoredNodes
 
-_OPTIONS = {"node_types", "ratios", "seed", "chunk_edges"}
+_OPTIONS = {"node_types", "ratios", "seed", "chunk_edges", "fold_case"}
+_TWO_TYPES = "`families: {path: ..., row_type: user, column_type: item}`"
 
 
-def build(config: RelationsConfig, run: Ingestion) -> Built:
+def build(config: RelationsConfig, run: Ingestion) -> Built[RelationsContent]:
     families, counts = inputs.describe(config, run)
     if config.ratios and families and all(family.given_splits for family in families):
-        raise ConfigError("The splits are given, and are never changed. Remove `ratios`.")
+        raise ConfigError(
+            "The splits are given, and are never changed. Remove `ratios`, or set "
+            "`split_by_name: false` if it is only the files' names that give them."
+        )
     key = digest([family.key for family in families], counts, config.model_dump(include=_OPTIONS))
     done = run.remember(
-        "relations", key, lambda: _Ingest(config, run, families, counts).run(key), version=1
+        "relations", key, lambda: _Ingest(config, run, families, counts).run(key), version=2
     )
     content, tally = done["content"], Counter(done["counts"])
     splits = {split: tally.pop(split, 0) for split in SPLITS}
     for split, ratio in zip(SPLITS, config.ratios or (1, 0, 0), strict=True):
         if ratio and not splits[split]:
             raise InputError(
-                f"The {split} split is empty. Add edges, or raise its share of `ratios`."
+                f"The {split} split is empty. Add edges, or raise its entry in `ratios`."
             )
     if leaks := sum(n for name, n in tally.items() if name.endswith("_in_train")):
         given = any(family.given_splits for family in families)
         remedy = "given splits are kept as they are" if given else "is a relation `symmetric`?"
-        run.warnings.append(
-            f"{leaks:,} held-out edges are in train too, or mirrored there; {remedy}"
-        )
+        run.warn(f"{leaks:,} held-out edges are in train too, or mirrored there; {remedy}")
     sizes = {"nodes": sum(nodes["count"] for nodes in content["nodes"])}
     sizes["relations"] = len(done["edges"])
     return Built(
@@ -60,53 +68,55 @@ def build(config: RelationsConfig, run: Ingestion) -> Built:
     )
 
 
-def _look(piece: Piece) -> dict[str, pa.Array]:
-    found = defaultdict(list, relation=[pa.array([piece.relation], TEXT).drop_null()])
-    for columns in piece.read():
+def _look(edges: EdgeRange) -> tuple[int, dict[str, pa.Array]]:
+    """The number of rows, and the distinct ids of each role."""
+    rows, found = 0, defaultdict(list, relation=[pa.array([edges.relation], TEXT).drop_null()])
+    for columns in edges.read():
+        rows += len(columns["source"])
         for role, ids in columns.items():
             found[role].append(distinct_ids([ids]))
-    return {role: distinct_ids(arrays) for role, arrays in found.items()}
+    return rows, {role: distinct_ids(arrays) for role, arrays in found.items()}
 
 
-def _ids(shards: Shards, nodes: dict[str, Any]) -> pa.Array:
+def _ids(shards: Shards, nodes: StoredNodes) -> pa.Array:
     return shards.table(nodes["ids"])["id"].chunk(0)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Sorter:
-    """Numbers a piece's edges, and spills them with a bin for each relation of the store."""
+    """Numbers a range's edges, and spills them with a bin for each relation of the store."""
 
     shards: Shards
     scratch: Shards
-    nodes: list[dict[str, Any]]
+    nodes: list[StoredNodes]
     relations: list[Relation]
 
-    def __call__(self, ticket: tuple[int, Piece]) -> list[Spill]:
-        family, piece = ticket
+    def __call__(self, ticket: tuple[int, EdgeRange]) -> list[Spill]:
+        family, given = ticket
         first = next(at for at, one in enumerate(self.relations) if one.family == family)
         names = pa.array([one.name for one in self.relations if one.family == family], TEXT)
         types = self.relations[first].row_type, self.relations[first].column_type
         rows, columns = (_ids(self.shards, self.nodes[number]) for number in types)
-        if not (blocks := list(piece.read())):
+        if not (blocks := list(given.read())):
             return []
 
         def numbers(role: str, known: pa.Array) -> np.ndarray:
             return number_ids(join_ids(block[role] for block in blocks), known)
 
         keys = pack(numbers("source", rows), numbers("target", columns))
-        if piece.relation is None:
-            bins = first + numbers("relation", names)
+        if given.relation is None:
+            bins = first + numbers("relation", narrow_ids(names))
         else:
-            bins = np.full(len(keys), first + names.to_pylist().index(piece.relation))
+            bins = np.full(len(keys), first + names.to_pylist().index(given.relation))
         order, offsets = sort_into_bins(bins, len(self.relations))
-        codes = np.full(len(keys), piece.split, np.int8)
+        codes = np.full(len(keys), given.split, np.int8)
         edges = {"keys": keys[order], "codes": codes, "bins": bins[order].astype(np.int32)}
         return [spill(self.scratch, pa.table(edges), offsets)]
 
 
 def _prepare(
     scratch: Shards,
-    nodes: list[dict[str, Any]],
+    nodes: list[StoredNodes],
     ratios: tuple[float, float, float],
     seed: int,
     shards: Shards,
@@ -146,25 +156,49 @@ class _Ingest:
             raise ConfigError(
                 f"{unknown[0]!r} is not in `node_types`; {suggest(unknown[0], config.node_types)}"
             )
-        self._pieces = [(at, piece) for at, own in enumerate(families) for piece in own.pieces()]
+        self._tables = [(at, table) for at, own in enumerate(families) for table in own.tables()]
+        self._ranges = [(at, one) for at, table in self._tables for one in table.ranges]
         self._each: Any = run.each if any(family.files for family in families) else map
+        #: The ids of each node type by its name, and the relations of each family by its number.
         found: dict[Any, list[pa.Array]] = defaultdict(list)
-        with run.progress.stage("check", len(self._pieces), "pieces") as advance:
-            seen = self._each(_look, [piece for _, piece in self._pieces])
-            for (at, _), values in zip(self._pieces, seen, strict=True):
+        with run.progress.stage("check", len(self._ranges), "ranges") as advance:
+            seen = self._each(_look, [one for _, one in self._ranges])
+            for at, table in self._tables:
                 owners = {"source": families[at].row_type, "target": families[at].column_type}
-                for role, ids in values.items():
-                    owner = owners.get(role, at)
-                    found[owner] = [distinct_ids([*found[owner], ids])]
-                advance(1)
+                for role, ids in self._survey(families[at], table, seen, advance).items():
+                    found[owners.get(role, at)].append(ids)
         found |= {name: [pa.array(np.arange(count))] for name, count in counts.items()}
-        self._ids = [distinct_ids(found[name]) for name in self._types]
+        self._ids = [self._settle(found[name], f"the ids of {name!r}") for name in self._types]
         self._relations = [one for at in range(len(families)) for one in self._name(at, found[at])]
         self._check_names()
 
+    def _survey(
+        self, family: FamilyInput, table: EdgeTable, seen: Iterator[Any], advance: Any
+    ) -> dict[str, pa.Array]:
+        """A table's distinct ids by role, from the next results of `_look`."""
+        rows, found = 0, dict[str, pa.Array]()
+        for count, values in itertools.islice(seen, len(table.ranges)):
+            rows += count
+            for role, ids in values.items():
+                found[role] = distinct_ids([found.get(role, ids[:0]), ids])
+            advance(1)
+        if table.columns and rows:
+            if family.row_type == family.column_type:
+                edge_checks.require_one_numbering(table.columns, _TWO_TYPES)
+            edge_checks.warn_of_size_line(self._run, table.columns, found, rows)
+            edge_checks.check_triple_order(self._run, table.columns, found)
+        return found
+
+    def _settle(self, found: list[pa.Array], where: str) -> pa.Array:
+        ids = merge_spellings(distinct_ids(found))
+        if self._config.fold_case is None:
+            warn_of_lookalikes(self._run.warn, ids, where, "set `fold_case` to true or false")
+        return ids
+
     def _name(self, at: int, found: list[pa.Array]) -> list[Relation]:
         family = self._families[at]
-        names = sort_ids(found[0]).to_pylist() if found else []
+        values = self._settle(found, f"the relations of {family.name!r}")
+        names = sort_ids(values.cast(TEXT)).to_pylist()
         types = self._types.index(family.row_type), self._types.index(family.column_type)
         if not names or not all(len(self._ids[number]) for number in types):
             place = family.files[0].uri if family.files else family.name
@@ -190,14 +224,14 @@ class _Ingest:
         config, run, relations = self._config, self._run, self._relations
         saved: list[Shard] = [run.shards.put_table(pa.table({"id": ids})) for ids in self._ids]
         nodes = [
-            {"name": name, "count": len(ids), "ids": file}
+            StoredNodes(name=name, count=len(ids), ids=file)
             for name, ids, file in zip(self._types, self._ids, saved, strict=True)
         ]
         with run.scratch() as folder:
             scratch = Shards(folder)
             with run.progress.stage("read"):
                 sorter = _Sorter(run.shards, scratch, nodes, relations)
-                spills = [one for own in self._each(sorter, self._pieces) for one in own]
+                spills = [one for own in self._each(sorter, self._ranges) for one in own]
             tasks = [
                 Task([key, low], (low, relations[low:high], spans), high - low)
                 for low, high, spans in runs_of_bins(spills, config.chunk_edges, 0, len(relations))
@@ -208,17 +242,33 @@ class _Ingest:
             done = run.map("prepare", work, tasks, version=1, unit="relations", runner="tasks")
         sizes = (own for result in done for own in result["sizes"])
         names = [family.name for family in self._families]
+        content = RelationsContent(
+            nodes=nodes,
+            families=names,
+            relations=[list(dataclasses.astuple(one)) for one in relations],
+            shards=[result["file"] for result in done],
+        )
+        counts = sum((Counter(result["counts"]) for result in done), Counter[str]())
+        if counts["val"] or counts["test"]:
+            self._warn_of_transposes(content)
         return {
-            "content": {
-                "nodes": nodes,
-                "families": names,
-                "relations": [list(dataclasses.astuple(one)) for one in relations],
-                "shards": [result["file"] for result in done],
-            },
-            "counts": sum((Counter(result["counts"]) for result in done), Counter[str]()),
+            "content": content,
+            "counts": counts,
             "edges": [
                 {"family": names[one.family], "relation": one.name, **own}
                 for one, own in zip(relations, sizes, strict=True)
             ],
-            "detected": {k: v for family in self._families for k, v in family.detected.items()},
+            "detected": {t.columns.first.uri: t.detected for _, t in self._tables if t.columns},
         }
+
+    def _warn_of_transposes(self, content: RelationsContent) -> None:
+        leaks = list(transposed_leaks(Edges(self._run.shards, content)))
+        if not leaks:
+            return
+        relation, other, _ = max(leaks, key=lambda leak: leak[2])
+        self._run.warn(
+            f"{sum(count for _, _, count in leaks):,} held-out edges are in train too, turned "
+            f"round in another relation: {self._relations[other].name!r} mirrors "
+            f"{self._relations[relation].name!r}, for one; leave out one of each such pair, and "
+            "set `reverse` for backward batches"
+        )

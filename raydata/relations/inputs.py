@@ -1,9 +1,9 @@
-"""Families of relations as they are given, in pieces that tasks read on their own."""
+"""Families of relations as they are given, in ranges that tasks read on their own."""
 
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,32 +11,42 @@ import pyarrow as pa
 
 from raydata.core.config.functions import identity
 from raydata.core.errors import ConfigError, InputError
-from raydata.core.io import storage
 from raydata.core.io.storage import File
-from raydata.core.order.splits import SPLIT_NAMES, SPLITS
+from raydata.core.order.splits import SPLITS
 from raydata.core.store.ingestion import Ingestion
 from raydata.formats import named_columns
 from raydata.formats.columns import TEXT
-from raydata.formats.files import ReadOptions
-from raydata.formats.named_columns import USUAL_NAMES
-from raydata.formats.options import TextOptions, match_column
-from raydata.formats.reading import Work, list_data
+from raydata.formats.ids import fold_ids
+from raydata.formats.listing import list_data
+from raydata.formats.named_columns import RoleColumns, Roles
+from raydata.formats.reading import READING_VERSION, Work
+from raydata.formats.split_files import SplitNaming
 from raydata.relations.config import Family, RelationsConfig, SplitFiles
 
 ENTITY = "entity"
 #: The split of edges that `ratios` will place.
 UNSPLIT = -1
 
-#: Ids by role: `source`, `target`, and `relation` where the piece holds several.
+#: Ids by role: `source`, `target`, and `relation` where the range holds several.
 Columns = dict[str, pa.Array]
 
 
 @dataclass(frozen=True)
-class Piece:
+class EdgeRange:
     read: Callable[[], Iterator[Columns]]
     split: int = UNSPLIT
-    #: The one relation of a piece that has no column for it.
+    #: The one relation of a range that has no column for it.
     relation: str | None = None
+
+
+@dataclass(frozen=True)
+class EdgeTable:
+    """Edges that are read alike: the files of one split, or an array."""
+
+    ranges: list[EdgeRange]
+    columns: RoleColumns | None = None
+    #: For the report, how the files are read.
+    detected: dict[str, Any] | None = None
 
 
 @dataclass
@@ -46,12 +56,11 @@ class FamilyInput:
     column_type: str
     symmetric: bool | tuple[str, ...]
     #: Reads enough of the files to cut them, so it is called only if there is work to do.
-    pieces: Callable[[], list[Piece]]
+    tables: Callable[[], list[EdgeTable]]
     #: JSON that changes when the edges may have.
     key: Any
     files: list[File] = field(default_factory=list)
     given_splits: bool = False
-    detected: dict[str, Any] = field(default_factory=dict)
 
 
 def describe(config: RelationsConfig, run: Ingestion) -> tuple[list[FamilyInput], dict[str, int]]:
@@ -59,85 +68,96 @@ def describe(config: RelationsConfig, run: Ingestion) -> tuple[list[FamilyInput]
     if config.data is not None:
         return _from_pyg(config, run)
     if config.triples is None:
-        return [_family(family, run) for family in config.families], {}
-    roles = {"source": config.head_column, "relation": config.relation_column}
-    roles["target"] = config.tail_column
+        return [_family(config, family, run) for family in config.families], {}
+    roles = Roles(
+        columns={
+            "source": config.head_column,
+            "relation": config.relation_column,
+            "target": config.tail_column,
+        },
+        text=config.text,
+        drop=config.drop_columns,
+        words={"source": "head", "target": "tail"},
+    )
     head = "triples", ENTITY, ENTITY, config.symmetric
-    return [_from_files(head, config.triples, config.text, roles, run)], {}
+    return [_from_files(config, head, config.triples, roles, run)], {}
 
 
-def _family(family: Family, run: Ingestion) -> FamilyInput:
-    roles = {"source": family.source_column, "target": family.target_column}
-    roles |= {"relation": family.relation_column} if family.relation_column else {}
+def _family(config: RelationsConfig, family: Family, run: Ingestion) -> FamilyInput:
+    columns = {"source": family.source_column, "target": family.target_column}
+    if family.relation_column:
+        columns["relation"] = family.relation_column
+    roles = Roles(columns=columns, text=family.text, drop=family.drop_columns)
     name = family.name or f"{family.row_type}-{family.column_type}"
     head = name, family.row_type, family.column_type, family.symmetric
-    return _from_files(head, family.path, family.text, roles, run)
+    return _from_files(config, head, family.path, roles, run)
 
 
-def _by_split(path: str | SplitFiles, run: Ingestion) -> dict[int, list[File]]:
-    """Split folders, and a folder of files named `train`, `valid` and `test`, are given splits."""
+def _by_split(
+    config: RelationsConfig, path: str | SplitFiles, run: Ingestion
+) -> dict[int, list[File]]:
     if isinstance(path, SplitFiles):
         given = {code: own for code, split in enumerate(SPLITS) if (own := getattr(path, split))}
         return {code: named_columns.files_of(own, run) for code, own in given.items()}
-    folders = list_data(path, run)
-    if folders.keys() != {"train"}:
-        return {SPLITS.index(split): files for split, files in folders.items()}
-    named = defaultdict(list)
-    for file in folders["train"]:
-        named[SPLIT_NAMES.get(storage.name(file.uri).partition(".")[0].lower())].append(file)
-    if len(named.keys() - {None}) < 2:
-        return {UNSPLIT: folders["train"]}
-    for file in named.pop(None, ()):
-        run.warnings.append(f"{file.uri} is named after no split, and was left out")
-    return {SPLITS.index(str(split)): files for split, files in named.items()}
+    splits = list_data(path, run, naming=SplitNaming(by_name=config.split_by_name))
+    if splits.keys() == {"train"}:
+        return {UNSPLIT: splits["train"]}
+    return {SPLITS.index(split): files for split, files in splits.items()}
 
 
 def _from_files(
+    config: RelationsConfig,
     head: tuple[str, str, str, Any],
     path: str | SplitFiles,
-    options: TextOptions,
-    roles: dict[str, str | None],
+    roles: Roles,
     run: Ingestion,
 ) -> FamilyInput:
-    splits = sorted(_by_split(path, run).items())
+    splits = sorted(_by_split(config, path, run).items())
 
-    def pieces() -> list[Piece]:
-        found = []
-        for split, files in splits:
-            hints = [*filter(None, roles.values()), *(n for u in USUAL_NAMES.values() for n in u)]
-            names = named_columns.column_names(files[0], options, hints)
-            columns = _choose(roles, names, files[0].uri)
-            only = tuple(columns.values())
-            wants = ReadOptions(options=options, only=only, ids=only, hints=tuple(hints))
-            reading = named_columns.plan_reading(run, files, wants)
-            family.detected[files[0].uri] = reading.describe() | {"columns": columns}
-            read = functools.partial(_read, wants, columns)
-            relation = None if "relation" in columns else family.name
-            found += [Piece(functools.partial(read, w), split, relation) for w in reading.plan()]
-        return found
+    def table(split: int, files: list[File]) -> EdgeTable:
+        chosen, reading = named_columns.plan_table(run, files, _with_relation(roles, files))
+        read = functools.partial(_read, chosen, bool(config.fold_case))
+        relation = None if "relation" in chosen.columns else head[0]
+        ranges = [EdgeRange(functools.partial(read, w), split, relation) for w in reading.plan()]
+        return EdgeTable(ranges, chosen, reading.describe() | {"columns": chosen.columns})
 
-    key = [head, splits, options.model_dump(mode="json"), roles]
-    files = [file for _, own in splits for file in own]
-    family = FamilyInput(*head, pieces, key, files, given_splits=splits[0][0] != UNSPLIT)
-    return family
+    options = asdict(roles) | {"text": roles.text.model_dump(mode="json")}
+    return FamilyInput(
+        *head,
+        tables=lambda: [table(split, files) for split, files in splits],
+        key=[READING_VERSION, head, splits, options],
+        files=[file for _, files in splits for file in files],
+        given_splits=splits[0][0] != UNSPLIT,
+    )
 
 
-def _choose(roles: dict[str, str | None], names: list[str], uri: str) -> dict[str, str]:
-    if "relation" not in roles and len(names) > 2:
-        if any(match_column(name, names) for name in USUAL_NAMES["relation"]):
-            roles = roles | {"relation": None}
-        elif not all(roles.values()):
-            raise InputError(
-                f"{uri} has the columns {', '.join(names)}. Set `relation_column` to the one with "
-                "the relation type, or if there is none, set `source_column` and `target_column`."
-            )
-    return named_columns.choose_columns(roles, names, uri)
+def _with_relation(roles: Roles, files: list[File]) -> Roles:
+    """A family's table may have a column of relations that the config does not name."""
+    if "relation" in roles.columns:
+        return roles
+    extended = replace(roles, columns={**roles.columns, "relation": None})
+    first = named_columns.first_file(files, extended)
+    names = named_columns.usable_columns(first, roles)
+    if len(names) <= 2 or first.format == "matrix_market":
+        return roles
+    if named_columns.usual_column("relation", names):
+        return extended
+    if not all(roles.columns.values()):
+        raise InputError(
+            f"{first.uri} has the columns {', '.join(names)}. Set `relation_column` to the one "
+            "with the relation type, or if there is none, set `source_column` and `target_column`."
+        )
+    return roles
 
 
-def _read(wants: ReadOptions, columns: dict[str, str], work: Work) -> Iterator[Columns]:
-    for block in named_columns.read_work(wants, work):
-        ids = {role: block.ids(name) for role, name in columns.items()}
-        yield ids | ({"relation": ids["relation"].cast(TEXT)} if "relation" in ids else {})
+def _read(table: RoleColumns, fold_case: bool, work: Work) -> Iterator[Columns]:
+    for block in named_columns.read_work(table.options, work):
+        ids = {role: block.ids(name) for role, name in table.columns.items()}
+        if fold_case:
+            ids = {role: fold_ids(values) for role, values in ids.items()}
+        if "relation" in ids:
+            ids["relation"] = ids["relation"].cast(TEXT)
+        yield ids
 
 
 def _in_memory(ends: np.ndarray) -> Iterator[Columns]:
@@ -155,7 +175,7 @@ def _from_pyg(config: RelationsConfig, run: Ingestion) -> tuple[list[FamilyInput
     grouped: dict[tuple[str, str], dict[str, np.ndarray]] = defaultdict(dict)
     for row, relation, column in data.edge_types:
         if relation.startswith("rev_") and (column, relation[4:], row) in data.edge_types:
-            run.warnings.append(
+            run.warn(
                 f"{relation!r} mirrors {relation[4:]!r} and would leak it across splits, so it was "
                 "left out; `reverse` gives backward batches"
             )
@@ -172,10 +192,11 @@ def _from_pyg(config: RelationsConfig, run: Ingestion) -> tuple[list[FamilyInput
         grouped[row, column][relation] = ends
     families = []
     for (row, column), relations in grouped.items():
-        pieces = [
-            Piece(functools.partial(_in_memory, ends), relation=relation)
+        ranges = [
+            EdgeRange(functools.partial(_in_memory, ends), relation=relation)
             for relation, ends in relations.items()
         ]
+        tables = [EdgeTable(ranges)]
         head = f"{row}-{column}", row, column, row == column and config.symmetric
-        families.append(FamilyInput(*head, pieces.copy, [head, identity(relations)]))
+        families.append(FamilyInput(*head, tables.copy, [head, identity(relations)]))
     return families, counts

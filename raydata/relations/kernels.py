@@ -5,8 +5,9 @@ destination`, and each of its positives is an index into them. So the edges that
 avoid lie next to its positive.
 """
 
-import numba
 import numpy as np
+
+from raydata.core.jit import kernel
 
 #: The columns of a lane's row. Ranges are into the arrays of its shard.
 KEYS, KEYS_END, POSITIVES, PAIRED, TOTAL, WEIGHTED, WEIGHTED_END, NODES = range(8)
@@ -17,10 +18,9 @@ NODE, ALIAS, THRESHOLD, DEGREE = range(4)
 _TRIES = 12
 _LOW = (1 << 32) - 1
 _U = np.uint64
-_compile = numba.njit(cache=True, nogil=True)
-_inline = numba.njit(cache=True, nogil=True, inline="always")
+_inline = kernel(inline="always")
 #: Allocates nothing, and so needs no reference counts, which would cost more than the work.
-_bare = numba.njit(cache=True, nogil=True, _nrt=False)  # type: ignore[call-overload]
+_bare = kernel(_nrt=False)
 
 
 @_inline
@@ -83,7 +83,7 @@ def _has(keys: np.ndarray, low: int, high: int, near: int, key: int) -> bool:
     return keys[_U(low)] == key
 
 
-@_compile
+@kernel
 def _draw_legal(taken: np.ndarray, candidates: np.ndarray, nodes: int, bits: np.uint64) -> int:
     """By weight among the candidates that are not `taken`; if there are none, among all nodes."""
     weights, at = np.zeros(len(candidates)), 0
@@ -174,7 +174,7 @@ def _pair(
     return failures
 
 
-@_compile
+@kernel
 def fill(
     keys: np.ndarray,
     positives: np.ndarray,
@@ -221,20 +221,20 @@ def fill(
             end += 1
 
 
-@_compile
+@kernel
 def alias_table(nodes: np.ndarray, degrees: np.ndarray) -> np.ndarray:
     """Walker's table: a uniform cell, then its node or its alias, is a draw by weight."""
-    table, shares = np.empty((len(nodes), 4), np.int32), np.empty(len(nodes))
+    table, masses = np.empty((len(nodes), 4), np.int32), np.empty(len(nodes))
     for cell in range(len(nodes)):
         table[cell, NODE] = table[cell, ALIAS] = nodes[cell]
         table[cell, THRESHOLD], table[cell, DEGREE] = _LOW >> 1, degrees[cell]
-        shares[cell] = _weight(degrees[cell])
-    shares *= len(nodes) / max(shares.sum(), 1)
-    small, large = list(np.flatnonzero(shares < 1)), list(np.flatnonzero(shares >= 1))
+        masses[cell] = _weight(degrees[cell])
+    masses *= len(nodes) / max(masses.sum(), 1)
+    small, large = list(np.flatnonzero(masses < 1)), list(np.flatnonzero(masses >= 1))
     while small and large:
         cell, donor = int(small.pop()), large[-1]
-        table[cell, ALIAS], table[cell, THRESHOLD] = nodes[donor], int(shares[cell] * 2.0**31)
-        shares[donor] -= 1 - shares[cell]
-        if shares[donor] < 1:
+        table[cell, ALIAS], table[cell, THRESHOLD] = nodes[donor], int(masses[cell] * 2.0**31)
+        masses[donor] -= 1 - masses[cell]
+        if masses[donor] < 1:
             small.append(large.pop())
     return table

@@ -8,30 +8,14 @@ import torch
 
 from raydata.core.ragged import ranges
 from raydata.core.sorting import unpack
+from raydata.objectives.metrics import auroc, average_precision
 from raydata.relations.batch import TrainingBatch
 from raydata.relations.source import head_of
 from raydata.relations.store import RelationStore
 
+__all__ = ["auroc", "average_precision", "filtered_mrr"]
+
 _SCORES_AT_ONCE = 1 << 24
-
-
-def _measure(name: str, scores: Any, targets: Any) -> float:
-    from sklearn import metrics
-
-    scores, targets = (torch.as_tensor(v).detach().cpu().double() for v in (scores, targets))
-    if scores.isnan().any() or len(targets.unique()) < 2:
-        return float("nan")
-    return float(getattr(metrics, name)(targets, scores.nan_to_num()))
-
-
-def auroc(scores: Any, targets: Any) -> float:
-    """The area under the ROC curve. NaN if a score is, or if the targets are all alike."""
-    return _measure("roc_auc_score", scores, targets)
-
-
-def average_precision(scores: Any, targets: Any) -> float:
-    """The area under the precision-recall steps. NaN as for `auroc`."""
-    return _measure("average_precision_score", scores, targets)
 
 
 def filtered_mrr(
@@ -50,16 +34,15 @@ def filtered_mrr(
     for batch, known in _queries(data, split):
         sources, answers = batch.edges.numpy().T
         low, high = (np.searchsorted(known, (sources + after) << 32) for after in (0, 1))
-        rows, true = (
-            np.repeat(np.arange(len(low)), high - low),
-            unpack(known[ranges(low, high - low)])[1],
-        )
+        rows = np.repeat(np.arange(len(low)), high - low)
+        _, true = unpack(known[ranges(low, high - low)])
         batch.edges = batch.edges.to(device)
         with torch.no_grad():
             scores = score_all(batch).cpu()
         if scores.isnan().any():
             return float("nan")
-        own, rivals = scores[np.arange(len(low)), answers][:, None], torch.ones_like(scores).bool()
+        own = scores[np.arange(len(low)), answers][:, None]
+        rivals = torch.ones_like(scores, dtype=torch.bool)
         rivals[rows, true] = False
         ahead = ((scores > own) & rivals).sum(1) + ((scores == own) & rivals).sum(1) / 2
         reciprocals.append(1 / (1 + ahead.double()))

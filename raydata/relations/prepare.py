@@ -28,7 +28,8 @@ def mirrored(keys: np.ndarray) -> np.ndarray:
     return pack(*unpack(keys)[::-1])
 
 
-def _among(keys: np.ndarray, ordered: np.ndarray) -> np.ndarray:
+def among(keys: np.ndarray, ordered: np.ndarray) -> np.ndarray:
+    """Which of `keys` are in the sorted array."""
     if not len(ordered):
         return np.zeros(len(keys), bool)
     return np.asarray(ordered.take(np.searchsorted(ordered, keys), mode="clip") == keys)
@@ -48,7 +49,7 @@ def split_edges(
     keys = distinct(keys.copy())
     if relation.symmetric:  # an edge that is given both ways is kept once
         mirrors = mirrored(keys)
-        keys = keys[(keys <= mirrors) | ~_among(mirrors, keys)]
+        keys = keys[(keys <= mirrors) | ~among(mirrors, keys)]
     rows, columns = unpack(keys)
     ends = hashes[relation.row_type][rows], hashes[relation.column_type][columns]
     if relation.symmetric:
@@ -61,9 +62,9 @@ def overlaps(relation: Relation, splits: list[np.ndarray]) -> Counter[str]:
     """How many held-out edges are training edges too, as they are or mirrored."""
     counts = Counter[str]()
     for split, keys in zip(SPLITS[1:], splits[1:], strict=True):
-        counts[f"{split}_edges_in_train"] = int(_among(keys, splits[0]).sum())
+        counts[f"{split}_edges_in_train"] = int(among(keys, splits[0]).sum())
         if relation.row_type == relation.column_type:
-            counts[f"{split}_mirrors_in_train"] = int(_among(mirrored(keys), splits[0]).sum())
+            counts[f"{split}_mirrors_in_train"] = int(among(mirrored(keys), splits[0]).sum())
     return counts
 
 
@@ -96,7 +97,7 @@ class Packer:
             for code, keys in enumerate(own):
                 which = -1 if code else 0
                 places = np.searchsorted(known[which], keys).astype(np.int32)
-                full = _among(keys >> 32, _full_sources(known[which], nodes))
+                full = among(keys >> 32, _full_sources(known[which], nodes))
                 start, _ = self._append("positives", np.concatenate([places[~full], places[full]]))
                 counts = len(keys) - full.sum(), len(keys)
                 lanes[code, back] = *ranges[which], start, *counts, *weighted, nodes

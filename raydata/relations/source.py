@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from raydata.core.order.positions import BatchSlice, EpochSpec, Stream
 from raydata.core.order.splits import SPLITS
 from raydata.core.ragged import offsets_of
 from raydata.core.source import BatchSource
-from raydata.core.store.shards import Shards
+from raydata.core.store.shards import Shard, Shards
 from raydata.core.threads import in_thread
 from raydata.relations import kernels
 from raydata.relations.batch import TrainingBatch
@@ -25,10 +25,28 @@ _PLANNED_STEPS = 8192
 Head = tuple[int, int, int, int, bool]
 
 
+class StoredNodes(TypedDict):
+    name: str
+    count: int
+    #: A table of the users' ids, in order of the nodes' numbers.
+    ids: Shard
+
+
+class RelationsContent(TypedDict):
+    """What the manifest holds."""
+
+    nodes: list[StoredNodes]
+    families: list[str]
+    #: The fields of each `Relation`, in order.
+    relations: list[list[Any]]
+    #: What a `Packer` laid out, for consecutive relations.
+    shards: list[Shard]
+
+
 class Edges:
     """A store's arrays, mapped. Relations are numbered over all families."""
 
-    def __init__(self, shards: Shards, content: dict[str, Any]) -> None:
+    def __init__(self, shards: Shards, content: RelationsContent) -> None:
         self.relations = [Relation(*row) for row in content["relations"]]
         self.arrays = [shards.arrays(file) for file in content["shards"]]
         self.lanes = np.concatenate([arrays["lanes"] for arrays in self.arrays])
@@ -49,8 +67,9 @@ class Edges:
 
 def head_of(relation: Relation, back: bool) -> Head:
     """The fields of a `TrainingBatch` that come before its edges."""
-    types = relation.row_type, relation.column_type
-    return relation.family, relation.index, types[back], types[not back], back
+    if back:
+        return relation.family, relation.index, relation.column_type, relation.row_type, True
+    return relation.family, relation.index, relation.row_type, relation.column_type, False
 
 
 class RelationSource(BatchSource):
@@ -58,12 +77,12 @@ class RelationSource(BatchSource):
 
     def __init__(self, edges: Edges, config: RelationsConfig, spec: EpochSpec) -> None:
         self._edges, self._config = edges, config
-        self._directions = directions = 1 + config.reverse
-        lanes = edges.lanes[:, SPLITS.index(spec.split), :directions].reshape(-1, 8).copy()
+        backs = (False, True) if config.reverse else (False,)
+        self._directions = len(backs)
+        lanes = edges.lanes[:, SPLITS.index(spec.split), : len(backs)].reshape(-1, 8).copy()
         if config.negative_sampling == "uniform":
             lanes[:, kernels.WEIGHTED_END] = lanes[:, kernels.WEIGHTED]
         self._lanes, self._sizes = lanes, lanes[:, TOTAL] + config.num_negatives * lanes[:, PAIRED]
-        backs = (False, True)[:directions]
         self._heads: list[Head] = [
             head_of(relation, back) for relation in edges.relations for back in backs
         ]
@@ -92,13 +111,13 @@ class RelationSource(BatchSource):
             negatives = mix(self._config.seed, Stream.SAMPLE, *lane)
         return np.stack([self.spec.bits(Stream.WINDOW, epoch, *lane), negatives], axis=1)
 
-    def batches(self, shares: Sequence[BatchSlice]) -> Iterator[TrainingBatch]:
+    def batches(self, slices: Sequence[BatchSlice]) -> Iterator[TrainingBatch]:
         from torch import from_numpy
 
-        epoch = shares[0].epoch
-        plan = [self._plan(epoch, s[1] // _PLANNED_STEPS)[s[1] % _PLANNED_STEPS] for s in shares]
+        epoch = slices[0].epoch
+        plan = [self._plan(epoch, s[1] // _PLANNED_STEPS)[s[1] % _PLANNED_STEPS] for s in slices]
         lanes, firsts, _ = map(np.array, zip(*plan, strict=True))
-        _, _, starts, stops = map(np.array, zip(*shares, strict=True))
+        _, _, starts, stops = map(np.array, zip(*slices, strict=True))
         places = offsets_of(stops - starts)
         spans = np.stack([firsts + starts, firsts + stops, places[:-1]], axis=1)
         edges, targets = np.empty((places[-1], 2), np.int64), np.empty(places[-1], np.float32)
@@ -118,7 +137,7 @@ class RelationSource(BatchSource):
 
         # Wrapping holds the GIL and filling does not, so a second thread fills beside both. This
         # one takes the smaller part, since it also wraps.
-        mine, theirs = np.split(np.arange(len(shares)), [len(shares) // 3])
+        mine, theirs = np.split(np.arange(len(slices)), [len(slices) // 3])
         filled = in_thread(lambda: fill(theirs), "raydata-negatives")
         fill(mine)
         bounds, heads = places.tolist(), self._heads

@@ -17,7 +17,7 @@ from raydata.core.store.figures import Bars, Figure, doubling_bins
 from raydata.core.store.ingestion import Ingestion
 from raydata.relations import ingest
 from raydata.relations.config import Decoder, RelationsConfig
-from raydata.relations.source import Edges, RelationSource
+from raydata.relations.source import Edges, RelationsContent, RelationSource
 
 if TYPE_CHECKING:
     import ray.data
@@ -36,13 +36,13 @@ class RelationFamily:
     decoder: Decoder
 
 
-class RelationStore(Store[RelationsConfig]):
+class RelationStore(Store[RelationsConfig, RelationsContent]):
     config_type = RelationsConfig
     batch_options = frozenset({"num_negatives", "negative_sampling", "reverse", "interleave"})
     drops_last = False
 
     @classmethod
-    def build(cls, config: RelationsConfig, run: Ingestion) -> Built:
+    def build(cls, config: RelationsConfig, run: Ingestion) -> Built[RelationsContent]:
         return ingest.build(config, run)
 
     @functools.cached_property

@@ -9,6 +9,8 @@ import raydata
 from raydata.graphs import native
 
 METHODS = ["kaminpar", "metis", "recursive", "streaming", "random"]
+# The partitioners run in a child process.
+pytestmark = pytest.mark.slow
 
 
 def cut(edges, out, nodes=None, **options):
@@ -75,6 +77,38 @@ def test_auto_streams_a_graph_that_does_not_fit(tmp_path):
     limit = roomy["estimate"]["needs_bytes"] - 1
     tight = cut(communities(0), tmp_path, memory_limit_bytes=limit).report["partition"]
     assert (roomy["method"], tight["method"]) == ("kaminpar", "streaming")
+
+
+def test_hubs_do_not_get_the_search_that_is_quadratic_in_their_degree(tmp_path, monkeypatch):
+    presets, call = [], native.call
+
+    def watched(function, *args):
+        presets.append(args[4])
+        return call(function, *args)
+
+    monkeypatch.setattr(native, "call", watched)
+    cut(communities(0), tmp_path / "even")
+    star = cut(np.stack([np.zeros(50_000, int), np.arange(1, 50_001)]), tmp_path / "star")
+    assert presets == ["eco", "default"]
+    assert star.report["counts"]["cut_edges"] <= 25_000
+
+
+@pytest.mark.parametrize(("present", "absent"), [("kaminpar", "metis"), ("metis", "kaminpar")])
+def test_either_partitioner_serves_alone(present, absent, tmp_path, monkeypatch):
+    monkeypatch.setitem(native.PACKAGES, absent, "a_package_without_a_wheel")
+    functions, call = [], native.call
+    monkeypatch.setattr(native, "call", lambda *args: functions.append(args[0]) or call(*args))
+    edges = communities(3, edges=150_000)
+    with pytest.raises(raydata.ConfigError, match=f"`method: {absent}` needs the package"):
+        cut(edges, tmp_path / "refused", method=absent)
+    assert not (tmp_path / "refused").exists()
+    chosen = cut(edges, tmp_path / "auto", num_parts=4).report
+    streamed = cut(edges, tmp_path / "streaming", num_parts=4, method="streaming").report
+    assert any(guess.startswith(f"method: {present}") for guess in chosen["guesses"])
+    assert [present in function for function in functions] == [True, True]
+    for report in (chosen, streamed):
+        assert_balanced(report["partition"]["per_part"]["nodes"])
+        assert report["counts"]["cut_edges"] < 1.5 * metis_cut(edges, 4000, 4)
 
 
 def test_a_crash_in_native_code_is_a_clear_error():

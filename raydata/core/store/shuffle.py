@@ -6,6 +6,7 @@ It is a row of small Arrow record batches, of which a reader fetches its own in 
 
 import bisect
 import itertools
+import uuid
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypedDict
 
@@ -13,7 +14,6 @@ import numpy as np
 import pyarrow as pa
 
 from raydata.core.io import storage
-from raydata.core.ragged import offsets_of
 from raydata.core.sorting import sort_into_bins
 from raydata.core.store.chunks import conform, decode_schema, encode_schema, merge_schemas
 from raydata.core.store.shards import Shard, Shards
@@ -54,25 +54,44 @@ class BinRun(NamedTuple):
     spans: list[Span]
 
 
-def spill(shards: Shards, table: pa.Table, bin_rows: np.ndarray) -> Spill:
-    """Write rows that are in order of their bins."""
-    batches = table.to_batches(max(1, _BATCH_BYTES * table.num_rows // max(table.nbytes, 1)))
-    sizes = np.array([pa.ipc.get_record_batch_size(batch) for batch in batches], np.int64)
-    data = pa.allocate_buffer(sizes.sum())
-    with pa.FixedSizeBufferWriter(data) as sink:
+def spill(scratch: Shards, table: pa.Table, bin_rows: np.ndarray) -> Spill:
+    """Write rows that are in order of their bins to a scratch folder.
+
+    No receipt names the file, so it is not named by its checksum, which would take several times
+    as long as writing it.
+    """
+    name, batches = f"{uuid.uuid4().hex}.spill", _batches(table)
+
+    def fill(stream: pa.NativeFile) -> None:
         for batch in batches:
-            sink.write(batch.serialize())
+            stream.write(batch.serialize())
+
+    storage.write_stream(scratch.uri(name), fill)
+    return _describe(name, table, batches, bin_rows)
+
+
+def _batches(table: pa.Table) -> list[pa.RecordBatch]:
+    return list(table.to_batches(max(1, _BATCH_BYTES * table.num_rows // max(table.nbytes, 1))))
+
+
+def _describe(
+    name: str, table: pa.Table, batches: list[pa.RecordBatch], bin_rows: np.ndarray
+) -> Spill:
+    batch_bytes = [0, *itertools.accumulate(map(pa.ipc.get_record_batch_size, batches))]
     return Spill(
-        file=shards.put_bytes(data, "spill"),
+        file=Shard(shard=name, bytes=batch_bytes[-1]),
         schema=encode_schema(table.schema),
         bin_rows=bin_rows.tolist(),
         batch_rows=[0, *itertools.accumulate(map(len, batches))],
-        batch_bytes=offsets_of(sizes).tolist(),
+        batch_bytes=batch_bytes,
     )
 
 
 class SpillWriter:
-    """Takes rows in any order, with a bin for each. Within a bin they keep that order."""
+    """Takes rows in any order, with a bin for each. Within a bin they keep that order.
+
+    Its files are shards, so a later ingest can reuse them.
+    """
 
     def __init__(self, shards: Shards, bins: int) -> None:
         self._shards, self._bin_count = shards, bins
@@ -92,9 +111,11 @@ class SpillWriter:
         order, bin_rows = sort_into_bins(
             np.concatenate(self._bins, dtype=np.int32), self._bin_count
         )
-        table = _join(self._tables)
+        table = _join(self._tables).take(order)
         self._tables, self._bins, self._bytes = [], [], 0
-        self._spills.append(spill(self._shards, table.take(order), bin_rows))
+        batches = _batches(table)
+        file = self._shards.put_bytes(b"".join(batch.serialize() for batch in batches), "spill")
+        self._spills.append(_describe(file["shard"], table, batches, bin_rows))
 
     def finish(self) -> list[Spill]:
         if self._tables:

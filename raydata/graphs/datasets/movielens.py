@@ -9,9 +9,8 @@ from raydata.core.io.storage import File
 from raydata.core.store.ingestion import Ingestion
 from raydata.formats import named_columns
 from raydata.formats.columns import TEXT
-from raydata.formats.files import ReadOptions
 from raydata.formats.ids import as_ids, number_ids
-from raydata.formats.options import TextOptions
+from raydata.formats.options import ReadOptions, TextOptions
 from raydata.graphs.config import GraphConfig
 from raydata.graphs.datasets.raw import RawFiles
 from raydata.graphs.feeds import ComputedFeed, Feed, MemoryFeed, TableFeed
@@ -22,12 +21,12 @@ _CSV = TextOptions(delimiter=",", header=True)
 
 
 def _read(run: Ingestion, file: File, text: tuple[str, ...], *numbers: str) -> list[pa.Array]:
-    wants = ReadOptions(options=_CSV, only=(*text, *numbers), ids=text)
-    plan = named_columns.plan_reading(run, [file], wants).plan()
-    blocks = [block for work in plan for block in named_columns.read_work(wants, work)]
+    options = ReadOptions(options=_CSV, only=(*text, *numbers), ids=text)
+    plan = named_columns.plan_reading(run, [file], options).plan()
+    blocks = [block for work in plan for block in named_columns.read_work(options, work)]
     return [
         pa.concat_arrays([block.complete(name, "a value") for block in blocks])
-        for name in wants.only
+        for name in options.only
     ]
 
 
@@ -40,10 +39,11 @@ def describe(config: GraphConfig, run: Ingestion) -> GraphInput:
     users, stars = _read(run, ratings, ("userId",), "rating")
     arguments = (config.title_model, titles.to_pylist(), genres.to_pylist())
     features = ComputedFeed("x", _features, arguments, [movies], rows=len(ids))
-    columns: dict[str, str | None] = {"source": "userId", "target": "movieId", "time": "timestamp"}
+    columns = {"source": "userId", "target": "movieId", "time": "timestamp"}
+    roles = named_columns.Roles(columns=columns, text=_CSV, drop=("rating",))
     # Labels are whole stars, as in PyG.
     labels = MemoryFeed("y", stars.to_numpy().astype(np.int64), "rating")
-    feeds: list[Feed] = [TableFeed([ratings], _CSV, columns), labels]
+    feeds: list[Feed] = [TableFeed([ratings], roles), labels]
     return GraphInput(
         [
             NodeInput("movie", [features], ids=as_ids(ids)),
@@ -65,7 +65,7 @@ def _features(model: str, titles: list[str], genres: list[str]) -> np.ndarray:
         raise ConfigError(
             f"title_model={model!r} cannot be loaded ({str(error).splitlines()[0]}). Install "
             "raydata[text], and give a model's name or folder."
-        ) from None
+        ) from error
     lists = pc.split_pattern(pa.array(genres, TEXT), "|")
     names = pc.unique(lists.flatten()).sort()
     flags = np.zeros((len(titles), len(names)), np.float32)

@@ -8,6 +8,7 @@ import numpy as np
 from raydata.core.errors import InputError
 from raydata.core.io import storage
 from raydata.core.store.ingestion import Ingestion
+from raydata.formats.named_columns import Roles
 from raydata.formats.options import TextOptions
 from raydata.formats.text import TextFile
 from raydata.graphs.config import GraphConfig
@@ -29,7 +30,9 @@ _CSV = TextOptions(delimiter=",", header=False, decimal=".")
 
 
 def _table(raw: RawFiles, path: str, *roles: str) -> Feed:
-    return TableFeed([raw[path]], _CSV, dict.fromkeys(roles), None if roles else ())
+    """The columns play `roles` in order. Without any, all are features."""
+    columns = {role: f"column_{at}" for at, role in enumerate(roles)}
+    return TableFeed([raw[path]], Roles(columns=columns, text=_CSV, features=None if roles else ()))
 
 
 def _rows(raw: RawFiles, path: str) -> list[list[str]]:
@@ -107,4 +110,4 @@ def _embeddings(uri: str, node_type: str) -> np.ndarray:
         raise InputError(
             f"{uri} holds no embeddings for {node_type} ({str(error)[:100]}). Delete it to fetch "
             "it again."
-        ) from None
+        ) from error

@@ -68,7 +68,7 @@ def _load(uri: str) -> Any:
     except Exception as error:  # a damaged pickle may raise anything
         raise InputError(
             f"{uri} is not a Planetoid file ({error}). Delete it to fetch it again."
-        ) from None
+        ) from error
 
 
 def _by_node(known: str, tested: str, index: str) -> np.ndarray:

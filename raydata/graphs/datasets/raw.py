@@ -52,7 +52,7 @@ class RawFiles:
                     f"{storage.join(self.folder, missing[0])} is missing, and {url} could not be "
                     f"fetched ({error}). Put the raw files there, or set `root_dir` or "
                     "`download_from`."
-                ) from None
+                ) from error
 
     def _download(self, url: str, file: IO[bytes]) -> None:
         with urllib.request.urlopen(url, timeout=60) as response:
