@@ -1,21 +1,65 @@
-"""`python -m benchmarks [NAME ...]` runs those benchmarks, or all of them, one after another.
+"""Runs benchmarks one after another, and prints the table that compares raydata with its peers."""
 
-Each prints its own details, and returns its rows of the one table that compares raydata with peers.
-"""
-
+import argparse
 import importlib
-import sys
+import time
+from pathlib import Path
 
-from benchmarks.harness import print_table
+from benchmarks import harness
 
-NAMES = ("video", "sequences", "graphs", "relations", "sweeps", "growth")
+#: Each workload's module, which has `prepare` and `run`, and their arguments.
+WORKLOADS = {
+    "video": ("video",),
+    "sequence-ingest": ("sequence_ingest",),
+    "sequence-batches": ("sequence_batches",),
+    "relations": ("relations",),
+    "graph-tenth": ("graphs", "tenth"),
+    "graph-full": ("graphs", "full"),
+    "video-details": ("video_details",),
+    "sweeps": ("sweeps",),
+    "growth": ("growth",),
+}
 
-rows = []
-for name in sys.argv[1:] or NAMES:
-    if name not in NAMES:
-        sys.exit(f"There is no benchmark {name!r}; choose from {', '.join(NAMES)}.")
-    print(f"## {name}\n", flush=True)
-    rows += importlib.import_module(f"benchmarks.{name}").main() or []
-if rows:
-    print("## Against peers\n")
-    print_table(["Workload", "Tool", "Rate", "raydata is", "Start-up, s"], rows)
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("names", nargs="*", metavar="NAME", help=f"of {', '.join(WORKLOADS)}; by default all")
+    add("--repeats", type=int, default=3, help="runs of each contender")
+    add("--prepare", action="store_true", help="make and check the inputs, and time nothing")
+    add("--search", action="store_true", help="find the peers' best settings again, and stop")
+    add("--baseline", type=Path, metavar="TREE", help="also time the raydata of this source tree")
+    add("--no-peers", action="store_true", help="time only raydata")
+    arguments = parser.parse_args()
+    if unknown := [name for name in arguments.names if name not in WORKLOADS]:
+        parser.error(f"there is no benchmark {unknown[0]!r}; choose from {', '.join(WORKLOADS)}")
+    return arguments
+
+
+def main() -> None:
+    arguments, rows = parse_arguments(), []
+    trees = {"raydata": harness.ROOT}
+    if arguments.baseline:
+        trees["raydata, baseline"] = arguments.baseline.resolve()
+    session = harness.Session(arguments.repeats, trees, not arguments.no_peers, arguments.search)
+    for name in arguments.names or WORKLOADS:
+        module_name, *own = WORKLOADS[name]
+        module, start = importlib.import_module(f"benchmarks.{module_name}"), time.monotonic()
+        print(f"## {name}\n", flush=True)
+        for tree in trees.values():
+            marker = harness.stores_of(tree) / f"{name}.prepared"
+            if hasattr(module, "prepare") and (arguments.prepare or not marker.exists()):
+                harness.fresh(module.prepare, *own, tree=tree)
+                marker.touch()
+        if arguments.search and hasattr(module, "search"):
+            module.search(session, *own)
+        elif not (arguments.prepare or arguments.search):
+            rows += (own_rows := module.run(session, *own))
+            harness.print_table(harness.HEADER, own_rows)
+        print(f"{name} took {time.monotonic() - start:.0f} s\n", flush=True)
+    if rows:
+        print("## Against peers\n")
+        harness.print_table(harness.HEADER, rows)
+
+
+main()

@@ -2,9 +2,11 @@
 
 import functools
 import itertools
+import json
 import os
 import resource
 import time
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,26 +14,24 @@ import pyarrow as pa
 from pyarrow import csv, parquet
 
 import raydata
-from benchmarks import harness, relations, sequences, video
-from benchmarks.harness import Result, fresh
-from raydata.core.cluster.pool import ActorPool
-from raydata.core.store.shards import write_json
+from benchmarks import harness, histories, relations, video_peers
+from benchmarks.harness import Result, Rows, Session, fresh
 
 
 def _config(kind: str, scale: int) -> dict[str, Any]:
     path, rng = harness.WORK / f"growth-{kind}-{scale}", np.random.default_rng(0)
     if kind == "sequences":
-        return sequences.config(scale * 1_000_000)
+        return histories.config(scale * 1_000_000)
     if kind == "relations":
         return relations.config("Decagon", scale)
     if kind == "video":
         path.mkdir(exist_ok=True)
         for number, file in zip(
-            range(scale * 100), itertools.cycle(video.corpus("256p").iterdir())
+            range(scale * 100), itertools.cycle(video_peers.corpus("256p").iterdir())
         ):
             if not (link := path / f"{number}.mp4").exists():
                 os.link(file, link)
-        return {"kind": "video", "index_paths": path, "size": video.SIZE}
+        return {"kind": "video", "index_paths": path, "size": video_peers.SIZE}
     if kind == "items":
         rows = scale * 200_000
         vectors = pa.FixedSizeListArray.from_arrays(rng.random(rows * 64, np.float32), 64)
@@ -49,19 +49,14 @@ def _config(kind: str, scale: int) -> dict[str, Any]:
     return {"kind": "table", "path": path, "target": "y", "test_size": 0.2, "normalize": True}
 
 
-def prepare(kind: str, scale: int) -> Result:
-    return {
-        "config": {
-            k: os.fspath(v) if isinstance(v, os.PathLike) else v
-            for k, v in _config(kind, scale).items()
-        }
-    }
+def write_inputs(kind: str, scale: int) -> dict[str, Any]:
+    config = _config(kind, scale)
+    return {key: str(value) if isinstance(value, Path) else value for key, value in config.items()}
 
 
 def ingest_and_load(config: dict[str, Any], scale: int) -> Result:
-    result = harness.timed_ingest(
-        config, out := harness.WORK / f"store-growth-{config['kind']}-{scale}"
-    )
+    out = harness.store_path(f"growth-{config['kind']}-{scale}")
+    result = harness.timed_ingest(config, out)
     import torch  # noqa: F401
 
     with raydata.Loader(raydata.open(out), 8 if config["kind"] == "video" else 512) as loader:
@@ -73,7 +68,7 @@ def ingest_and_load(config: dict[str, Any], scale: int) -> Result:
 
 def simulate(kind: str) -> Result:
     """A store of 10M videos, or of 1B rows, whose entries all lead to the same few files."""
-    data = raydata.open(harness.WORK / f"store-growth-{kind}-1")
+    data = raydata.open(harness.store_path(f"growth-{kind}-1"))
     manifest, content = data.manifest, data.content
     if kind == "video":
         catalog = data.shards.table(content["catalogs"]["train"])
@@ -83,7 +78,7 @@ def simulate(kind: str) -> Result:
         first = content["splits"]["train"]["chunks"][0]
         content["splits"]["train"]["chunks"] = chunks = [first] * -(-(10**9) // first["rows"])
         total = len(chunks) * first["rows"]
-    write_json(f"{data.uri}/manifest.json", manifest | {"splits": {"train": total}})
+    Path(data.uri, "manifest.json").write_text(json.dumps(manifest | {"splits": {"train": total}}))
     return {"rows": total}
 
 
@@ -92,7 +87,7 @@ def first_batch(kind: str, at_end: bool) -> Result:
     import torch  # noqa: F401
 
     start = time.perf_counter()
-    data = raydata.open(harness.WORK / f"store-growth-{kind}-1")
+    data = raydata.open(harness.store_path(f"growth-{kind}-1"))
     with raydata.Loader(data, 512, rank=0, world_size=64, num_actors=0) as loader:
         loader.load_state_dict(loader.state_dict() | {"step": (len(loader) - 1) * at_end})
         next(iter(loader))
@@ -102,6 +97,8 @@ def first_batch(kind: str, at_end: bool) -> Result:
 
 def delivery() -> Result:
     """What a block costs on its way through Ray Data when making it costs next to nothing."""
+    from raydata.core.cluster.pool import ActorPool
+
     harness.start_ray()
     found = {}
     for size in (1, 22_000_000):
@@ -120,22 +117,16 @@ def delivery() -> Result:
     return {str(size): costs for size, costs in found.items()}
 
 
-def main() -> None:
+def run(session: Session) -> Rows:
     rows = []
-    for kind, scale in itertools.product(
-        ("video", "sequences", "items", "table", "relations"), (1, 10)
-    ):
-        found = fresh(ingest_and_load, fresh(prepare, kind, scale)["config"], scale)
-        rows.append(
-            [
-                kind,
-                f"{found['rows']:,}",
-                f"{found['seconds']:.1f}",
-                f"{found['net_mb']:,.0f}",
-                f"{found['rate']:,.0f}",
-            ]
-        )
-    harness.print_table(["Kind", "Rows", "Ingest, s", "Peak MB", "Samples/s"], rows)
+    kinds = ("video", "sequences", "items", "table", "relations")
+    for kind, scale in itertools.product(kinds, (1, 10)):
+        config = fresh(write_inputs, kind, scale)
+        for name, measure in session.ours(ingest_and_load, config, scale).items():
+            found = measure()
+            figures = "{rows:,} {seconds:.1f} {net_mb:,.0f} {rate:,.0f}".format(**found)
+            rows.append([kind, name, *figures.split()])
+    harness.print_table(["Kind", "Tool", "Rows", "Ingest, s", "Peak MB", "Samples/s"], rows)
     rows = []
     for kind in ("video", "sequences"):
         total, ends = (
@@ -156,3 +147,4 @@ def main() -> None:
         [f"{int(size):,}", *(f"{ms:.1f}" for ms in own.values())] for size, own in costs.items()
     ]
     harness.print_table(["Bytes in a block", "Milliseconds", "Of the consumer's CPU"], rows)
+    return []

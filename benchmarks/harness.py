@@ -1,23 +1,41 @@
 """Runs each measurement in a fresh process, alternates the contenders, and prints tables."""
 
+import contextlib
+import hashlib
 import json
 import os
 import shutil
 import statistics
 import subprocess
 import sys
+import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-WORK = Path(os.environ.get("RAYDATA_BENCH_DIR", Path(__file__).parent / "work"))
-ROUNDS = int(os.environ.get("RAYDATA_BENCH_ROUNDS", "3"))
+ROOT = Path(__file__).resolve().parent.parent
+WORK = Path(os.environ.get("RAYDATA_BENCH_DIR", ROOT / "benchmarks/work")).resolve()
+CORES = os.cpu_count() or 1
+HEADER = ["Workload", "Tool", "Rate", "raydata is", "Start-up, s"]
+
+# `benchmarks` comes from this tree, and `raydata` from the one on PYTHONPATH, in workers too.
+_PROGRAM = """
+import json, pkgutil, sys
+sys.path.insert(0, sys.argv[1])
+import benchmarks
+del sys.path[0]
+print("\\nRESULT", json.dumps(pkgutil.resolve_name(sys.argv[2])(*json.loads(sys.argv[3]))))
+"""
 
 Result = dict[str, Any]
+Contenders = dict[str, Callable[[], Result]]
+Rows = list[list[str]]
 
 
 def public_data() -> Path:
@@ -26,30 +44,68 @@ def public_data() -> Path:
     return Path(folder).resolve()
 
 
-def fresh(function: Callable[..., Result], *args: Any, python: str = sys.executable) -> Result:
-    """`function(*args)` in a new process."""
-    module = Path(function.__code__.co_filename).stem
-    program = (
-        f"import json, sys; from benchmarks.{module} import {function.__name__} as run; "
-        "print('\\nRESULT', json.dumps(run(*json.loads(sys.argv[1]))))"
-    )
-    command = [python, "-c", program, json.dumps(args, default=str)]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parent.parent)
+def stores_of(tree: Path) -> Path:
+    """Corpora are shared, and each source tree has its own stores of them."""
+    name = "stores" if tree == ROOT else f"stores-{hashlib.sha256(bytes(tree)).hexdigest()[:8]}"
+    (WORK / name).mkdir(parents=True, exist_ok=True)
+    return WORK / name
+
+
+def store_path(name: str) -> Path:
+    """In a process that `fresh` started: where its tree keeps this store."""
+    return Path(os.environ["RAYDATA_BENCH_STORES"]) / name
+
+
+def fresh(
+    function: Callable[..., Any], *args: Any, python: str = sys.executable, tree: Path = ROOT
+) -> Any:
+    """`function(*args)` in a new process, with the raydata of `tree`."""
+    name = f"{function.__module__}:{function.__name__}"
+    command = [python, "-P", "-c", _PROGRAM, str(ROOT), name, json.dumps(args, default=str)]
+    environment = os.environ | {
+        "PYTHONPATH": str(tree),
+        "RAYDATA_BENCH_DIR": str(WORK),
+        "RAYDATA_BENCH_STORES": str(stores_of(tree)),
+    }
+    done = subprocess.run(command, capture_output=True, text=True, env=environment)
     if done.returncode:
-        raise RuntimeError(f"{function.__name__} exited {done.returncode}:\n{done.stderr[-3000:]}")
-    result: Result = json.loads(done.stdout.rpartition("\nRESULT")[2].splitlines()[0])
-    print(f"  {function.__name__}{args}: {result}", file=sys.stderr, flush=True)
+        raise RuntimeError(f"{name} exited {done.returncode}:\n{done.stderr[-3000:]}")
+    result = json.loads(done.stdout.rpartition("\nRESULT")[2].splitlines()[0])
+    print(f"  {tree.name}: {name}{args}: {result}", file=sys.stderr, flush=True)
     return result
 
 
-def alternate(
-    contenders: dict[str, Callable[[], Result]], rounds: int = ROUNDS
-) -> dict[str, list[Result]]:
-    results: dict[str, list[Result]] = {name: [] for name in contenders}
-    for _ in range(rounds):
-        for name, run in contenders.items():
-            results[name].append(run())
-    return results
+@dataclass(frozen=True)
+class Session:
+    repeats: int
+    #: The source trees of raydata to time, by their rows' names.
+    trees: dict[str, Path]
+    peers: bool
+    search_again: bool
+
+    def best(self, name: str, candidates: Sequence[Any], trial: Callable[..., Any]) -> Any:
+        """The candidate with the highest rate, of those that `trial(candidates)` returns.
+
+        It is searched for once, and remembered beside the corpora.
+        """
+        path, key = WORK / "settings.json", f"{name}, {CORES} cores"
+        known = json.loads(path.read_text()) if path.exists() else {}
+        if self.search_again or known.get(key, {}).get("candidates") != list(candidates):
+            known[key] = {"candidates": list(candidates), "rates": trial(candidates)}
+            path.write_text(json.dumps(known, indent=1))
+        rates = known[key]["rates"]
+        return candidates[rates.index(max(rates))]
+
+    def ours(self, function: Callable[..., Result], *args: Any) -> Contenders:
+        return {name: partial(fresh, function, *args, tree=t) for name, t in self.trees.items()}
+
+    def alternate(self, contenders: Contenders, once: Contenders) -> dict[str, list[Result]]:
+        """The contenders in turn, `repeats` times. Those in `once` decide no claim."""
+        results: dict[str, list[Result]] = {name: [] for name in contenders | once}
+        for repeat in range(self.repeats):
+            for name, run in (contenders | once if repeat == 0 else contenders).items():
+                results[name].append(run())
+        return results
 
 
 def median(runs: list[Result], key: str) -> float:
@@ -59,31 +115,29 @@ def median(runs: list[Result], key: str) -> float:
 def spread(runs: list[Result], key: str, digits: int = 1) -> str:
     values = [run[key] for run in runs]
     text = f"{statistics.median(values):,.{digits}f}"
-    return text + f" ({min(values):,.{digits}f} to {max(values):,.{digits}f})" * (len(values) > 1)
+    if len(values) == 1:
+        return text
+    return f"{text} ({min(values):,.{digits}f} to {max(values):,.{digits}f})"
 
 
-def compare(
-    workload: str, contenders: dict[str, Callable[[], Result]], digits: int = 1
-) -> list[list[str]]:
-    return rows_of(workload, alternate(contenders), digits)
-
-
-def rows_of(workload: str, results: dict[str, list[Result]], digits: int = 1) -> list[list[str]]:
-    """Table rows of rate, ratio and start-up. The first contender is raydata."""
-    ours = median(next(iter(results.values())), "rate")
+def rows_of(workload: str, results: dict[str, list[Result]], digits: int = 1) -> Rows:
+    """Table rows of rate, ratio and start-up."""
+    ours = median(results["raydata"], "rate")
     return [
         [
             workload,
             name,
             spread(runs, "rate", digits),
             f"{ours / median(runs, 'rate'):.2f}x",
-            f"{median(runs, 'first'):.1f}",
+            f"{median(runs, 'first'):.1f}" if "first" in runs[0] else "",
         ]
         for name, runs in results.items()
     ]
 
 
-def print_table(header: list[str], rows: list[list[str]]) -> None:
+def print_table(header: list[str], rows: Rows) -> None:
+    if not rows:
+        return
     for row in (header, ["---"] * len(header), *rows):
         print("|", " | ".join(row), "|")
     print(flush=True)
@@ -144,13 +198,26 @@ class PeakMemory:
 
 def start_ray() -> float:
     """Start Ray, let its own processes settle, and return the seconds that the start took."""
-    from raydata.core.cluster.runtime import ensure_ray
-
     start = time.perf_counter()
-    ensure_ray()
+    import ray
+
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    ray.init("local", include_dashboard=False, log_to_driver=False)
     seconds = time.perf_counter() - start
     time.sleep(2)
     return seconds
+
+
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(dir=WORK) as folder:
+        yield Path(folder)
+
+
+def prepare_store(config: dict[str, Any], name: str) -> Any:
+    import raydata
+
+    return raydata.ingest(config, store_path(name), num_actors=0, prune=True, progress=False)
 
 
 def timed_ingest(config: dict[str, Any], out: Path) -> Result:

@@ -16,7 +16,7 @@ SWEEPS = {
 }
 
 
-def main() -> None:
+def run(_: harness.Session) -> harness.Rows:
     rows = []
     for name in SWEEPS:
         (file, key, path, metric), out = SWEEPS[name], harness.WORK / f"sweep-{name}"
@@ -41,3 +41,4 @@ def main() -> None:
         )
     header = ["Data", "Test", "Trials", "Seconds", "Overhead of a trial, s", "Waiting for data"]
     harness.print_table(header, rows)
+    return []
