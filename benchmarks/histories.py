@@ -1,9 +1,9 @@
 """The corpus of the sequence benchmarks: histories in tfrecord.gz files."""
 
+import functools
 import gzip
 import struct
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -33,29 +33,40 @@ def _crc(data: bytes) -> bytes:
     return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
 
 
+@functools.cache
+def _framing(item_bytes: int, user_bytes: int) -> tuple[bytes, bytes, bytes]:
+    """What precedes a record, its items and its user. It depends only on their lengths."""
+    items, user = _feature(b"items", bytes(item_bytes)), _feature(b"user_id", bytes(user_bytes))
+    record = _field(1, items + user)
+    size = struct.pack("<Q", len(record))
+    return size + _crc(size), record[: -len(user) - item_bytes], user[:-user_bytes]
+
+
 def _write_file(folder: Path, number: int) -> None:
     """Amazon Beauty's histories, drawn again and again, with the items relabelled each round."""
     lines = (harness.public_data() / "interactions/s3rec/Beauty.txt").read_text().splitlines()
     beauty = [[int(item) for item in line.split()[1:]] for line in lines]
+    varints = np.array([_varint(item + 1) for item in range(12_102)], object)
     rng, parts = np.random.default_rng(number), []
-    for row in range(ROWS_PER_FILE):
-        if row % 1000 == 0:
-            codes = list(map(_varint, (rng.permutation(12_102) + 1).tolist()))
-            picks = rng.integers(len(beauty), size=1000).tolist()
-        items = b"".join([codes[item] for item in beauty[picks[row % 1000]]])
-        user = _varint(number * ROWS_PER_FILE + row)
-        record = _field(1, _feature(b"items", items) + _feature(b"user_id", user))
-        size = struct.pack("<Q", len(record))
-        parts += (size, _crc(size), record, _crc(record))
-    (folder / f"{number:03}.tfrecord.gz").write_bytes(gzip.compress(b"".join(parts), 4))
+    for first in range(0, ROWS_PER_FILE, 1000):
+        codes = varints[rng.permutation(len(varints))].tolist()
+        picks = rng.integers(len(beauty), size=1000).tolist()
+        for user_id, pick in enumerate(picks, number * ROWS_PER_FILE + first):
+            items, user = b"".join([codes[item] for item in beauty[pick]]), _varint(user_id)
+            header, before_items, before_user = _framing(len(items), len(user))
+            record = before_items + items + before_user + user
+            parts += (header, record, _crc(record))
+    unfinished = folder.parent / f"histories-{number}.partial"
+    unfinished.write_bytes(gzip.compress(b"".join(parts), 4))
+    unfinished.rename(folder / f"{number:03}.tfrecord.gz")
 
 
 def corpus() -> Path:
     folder = harness.WORK / "histories"
-    if len(list(folder.glob("*.gz"))) < FILES:
+    if missing := [n for n in range(FILES) if not (folder / f"{n:03}.tfrecord.gz").exists()]:
         folder.mkdir(parents=True, exist_ok=True)
         with ProcessPoolExecutor() as processes:
-            list(processes.map(partial(_write_file, folder), range(FILES)))
+            list(processes.map(functools.partial(_write_file, folder), missing))
     return folder
 
 

@@ -22,7 +22,7 @@ _FIRST_MP4_BOXES = (b"ftyp", b"moov", b"mdat", b"wide", b"free")
 class _VideoFile(Reader):
     """Keeps an outage apart from the file's own faults: it is not timed, and not forgotten."""
 
-    outage: StorageError | None = None
+    failure: Exception | None = None
 
     def __init__(self, uri: str) -> None:
         with waiting_for_storage():
@@ -32,32 +32,37 @@ class _VideoFile(Reader):
             super().__init__(uri)
 
     def read_at(self, offset: int, count: int) -> bytes:
-        if self.outage:
-            raise self.outage
+        if self.failure:
+            raise self.failure
         try:
             with waiting_for_storage():
                 return super().read_at(offset, count)
-        except StorageError as error:
-            self.outage = error
+        except (StorageError, OSError) as error:
+            self.failure = error
             raise
 
 
 @contextlib.contextmanager
-def open_video(uri: str) -> Iterator[Reader]:
-    """Turns what is wrong with the file into BadSample. Storage that keeps failing is not."""
+def open_video(uri: str, *, indexed: bool = True) -> Iterator[Reader]:
+    """Turns what is wrong with the file into BadSample. Storage that keeps failing is not.
+
+    Nor is a remote file that was `indexed` and is now forbidden, as when credentials expire.
+    """
     try:
         with _VideoFile(uri) as reader:
             try:
                 yield reader
             finally:
                 # FFmpeg takes a failed read for damage, or for the end of the file.
-                if reader.outage:
-                    raise reader.outage
+                if reader.failure:
+                    raise reader.failure
     except av.FFmpegError as error:
         raise BadSample(f"damaged: FFmpeg cannot read it ({error.strerror})") from error
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
         raise Transient("missing: there is no such file") from error
     except PermissionError as error:
+        if indexed and not is_local(uri):
+            raise StorageError(f"{uri}: access is denied. Check the credentials.") from error
         raise Transient("unreadable: permission denied") from error
 
 

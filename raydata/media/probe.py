@@ -43,7 +43,7 @@ class _Packet(NamedTuple):
 
 def probe(uri: str, stream_index: int | None, check_colours: bool = True) -> FrameIndex:
     """With `check_colours`, a video whose frames cannot be made RGB is a BadSample too."""
-    with open_video(uri) as reader:
+    with open_video(uri, indexed=False) as reader:
         promised = declared_size(reader)
         if promised > reader.size:
             raise BadSample(f"truncated: it has {reader.size:,} of its {promised:,} bytes")

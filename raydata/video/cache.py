@@ -1,14 +1,14 @@
 """The clip cache: each video decoded once at the target size, and kept in segments."""
 
 import functools
+import math
 import shutil
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
-import pyarrow as pa
 
-from raydata.core.cluster.isolation import Crashed, Sandbox, TimedOut
+from raydata.core.cluster.isolation import Sandbox, Transient
 from raydata.core.errors import BadSample, ConfigError
 from raydata.core.io import storage
 from raydata.core.io.storage import File
@@ -19,15 +19,31 @@ from raydata.video.config import DECODERS, VideoConfig
 
 MIN_PSNR = 38.0
 _SEGMENT_BYTES = 64 << 20
-#: Bytes that `compact` is expected to need for a pixel of a frame. Busy footage takes about 0.15.
-_COMPACT_BYTES_PER_PIXEL = 0.25
-#: A video's segments: the frame at which each starts, and its shard. None if it is not cached.
-SEGMENTS = pa.list_(
-    pa.struct([("start", pa.int32()), ("shard", pa.string()), ("bytes", pa.int64())])
-)
+#: For `compact` it is an estimate. Busy footage takes about 0.15.
+_BYTES_PER_PIXEL = {"raw": 3, "compact": 0.25}
+_VERSION = 2
 
-#: A video's file, where its index lies, and its number of frames.
-Video = tuple[File, Shard, int, int]
+
+class Video(NamedTuple):
+    file: File
+    #: Where its index lies.
+    shard: Shard
+    row: int
+    frames: int
+
+
+class Segment(TypedDict):
+    start: int
+    file: Shard
+
+
+class Cached(TypedDict):
+    """One video's receipt: its segments and their worst PSNR, or why it stays uncached."""
+
+    segments: list[Segment]
+    psnr: float | None
+    reason: str | None
+    retry: bool
 
 
 def shape_of(config: VideoConfig) -> list[Any]:
@@ -35,41 +51,37 @@ def shape_of(config: VideoConfig) -> list[Any]:
     return [config.cache, *config.frame_size, config.decoder]
 
 
-def build(videos: list[Video], config: VideoConfig, run: Ingestion) -> dict[File, dict[str, Any]]:
-    """For each file its `segments` and its `psnr`, or the `reason` why it stays uncached."""
-    pixels, compact = int(np.prod(config.frame_size)), config.cache == "compact"
-    keys = [[video[0], shape_of(config), config.stream_index] for video in videos]
-    # A timeout or a crash may have been the machine's fault, so it is tried again.
-    done = [
-        one if (one := run.result("cache", key, version=1)) and not one["retry"] else None
-        for key in keys
-    ]
-    tasks = [
-        Task(key, video, video[3], redo=not one)
-        for key, video, one in zip(keys, videos, done, strict=True)
-    ]
-    written = sum(segment["file"]["bytes"] for one in done if one for segment in one["segments"])
-    frames = sum(task.weight for task in tasks if task.redo)
-    _check_room(
-        config,
-        written,
-        int(frames * pixels * (_COMPACT_BYTES_PER_PIXEL if compact else 3)),
-        run.uri,
-    )
+def build(videos: list[Video], config: VideoConfig, run: Ingestion) -> dict[File, Cached]:
+    tasks, written = [], 0
+    for video in videos:
+        key = [video.file, shape_of(config), config.stream_index]
+        earlier: Cached | None = run.result("cache", key, version=_VERSION)
+        tasks.append(Task(key, video, video.frames, redo=earlier is None or earlier["retry"]))
+        if earlier:
+            written += _bytes(earlier)
+    pixels = sum(task.weight for task in tasks if task.redo) * math.prod(config.frame_size)
+    _check_room(config, written, int(pixels * _BYTES_PER_PIXEL[config.cache]), run.uri)
 
-    def count(result: dict[str, Any]) -> None:
+    def count(result: Cached) -> None:
         nonlocal written
-        written += sum(segment["file"]["bytes"] for segment in result["segments"])
+        written += _bytes(result)
         _check_room(config, written, 0, run.uri)
 
-    results = run.map("cache", _Builder(config), tasks, version=1, unit="frames", on_result=count)
-    if (
-        others := len(storage.list_names(storage.join(run.uri, "receipts", "cache"))) - len(tasks)
-    ) > 0:
-        run.warnings.append(
-            f"{others:,} cached videos are of other files or options; --prune frees them"
+    results = run.map(
+        "cache", _Builder(config), tasks, version=_VERSION, unit="frames", on_result=count
+    )
+    receipts = storage.join(run.uri, "receipts")
+    folders = [name for name in storage.list_names(receipts) if name.startswith("cache")]
+    others = sum(len(storage.list_names(storage.join(receipts, f))) for f in folders) - len(tasks)
+    if others > 0:
+        run.warn(
+            f"{others:,} cached videos are of other files, options or versions; --prune frees them"
         )
-    return {video[0]: result for video, result in zip(videos, results, strict=True)}
+    return {video.file: result for video, result in zip(videos, results, strict=True)}
+
+
+def _bytes(result: Cached) -> int:
+    return sum(segment["file"]["bytes"] for segment in result["segments"])
 
 
 def _check_room(config: VideoConfig, written: int, expected: int, uri: str) -> None:
@@ -94,8 +106,10 @@ def _segments(index: FrameIndex, limit: int) -> Iterator[np.ndarray]:
     while start < count:
         stop = min(start + limit, count)
         key = int(index.key_frames[np.searchsorted(index.key_frames, stop, "right") - 1])
-        stop = key if stop < count and key > start + limit // 4 else stop
-        yield np.arange(start, start := stop)
+        if stop < count and key > start + limit // 4:
+            stop = key
+        yield np.arange(start, stop)
+        start = stop
 
 
 class _Builder:
@@ -104,19 +118,20 @@ class _Builder:
     def __init__(self, config: VideoConfig) -> None:
         self._config, self._sandbox = config, Sandbox()
 
-    def __call__(self, shards: Shards, video: Video) -> dict[str, Any]:
-        (file, shard, row, _), config = video, self._config
-        index, size = FrameIndex.from_row(shards.table(shard)["index"][row]), config.frame_size
-        segments, worst = [], None
+    def __call__(self, shards: Shards, video: Video) -> Cached:
+        config, size = self._config, self._config.frame_size
+        index = FrameIndex.from_row(shards.table(video.shard)["index"][video.row])
+        segments: list[Segment] = []
+        psnrs = []
         for frames in _segments(index, max(1, _SEGMENT_BYTES // (3 * size[0] * size[1]))):
             self._sandbox.release()
             seconds = config.decode_timeout_seconds * (1 + len(frames) // 64)
             try:
                 pixels, _ = self._sandbox.call(
-                    DECODERS[config.decoder], seconds, file.uri, index, frames, size
+                    DECODERS[config.decoder], seconds, video.file.uri, index, frames, size
                 )
             except BadSample as error:
-                retry = isinstance(error, Crashed | TimedOut)
+                retry = isinstance(error, Transient)
                 return {"segments": [], "psnr": None, "reason": str(error), "retry": retry}
             if config.cache == "raw":
                 written = shards.put_bytes(pixels.reshape(-1).data, "rgb")
@@ -124,26 +139,33 @@ class _Builder:
                 from raydata.media import compact
 
                 arrays, psnr = compact.encode(pixels, MIN_PSNR)
-                written, worst = shards.put_arrays(**arrays), min(psnr, worst or psnr)
+                written = shards.put_arrays(**arrays)
+                psnrs.append(psnr)
             segments.append({"start": int(frames[0]), "file": written})
+        worst = min(psnrs, default=None)
         return {"segments": segments, "psnr": worst, "reason": None, "retry": False}
 
 
-def as_cell(result: dict[str, Any]) -> list[dict[str, Any]] | None:
+def as_cell(result: Cached) -> list[dict[str, Any]] | None:
     return [{"start": s["start"], **s["file"]} for s in result["segments"]] or None
+
+
+def _map_segment(
+    shards: Shards, raw_size: tuple[int, int] | None, name: str, size_bytes: int
+) -> Any:
+    shard = Shard(shard=name, bytes=size_bytes)
+    if raw_size is None:
+        return shards.arrays(shard)
+    return np.frombuffer(shards.buffer(shard), np.uint8).reshape(-1, *raw_size, 3)
 
 
 class CacheReader:
     def __init__(self, shards: Shards, config: VideoConfig) -> None:
-        self._shards, self._raw, self._size = shards, config.cache == "raw", config.frame_size
+        self._raw = config.cache == "raw"
         # A mapped file keeps its space on the disk even when the node's cache has let it go.
-        self._open = functools.lru_cache(1024 if storage.is_local(shards.root) else 8)(self._map)
-
-    def _map(self, name: str, size: int) -> Any:
-        shard = Shard(shard=name, bytes=size)
-        if not self._raw:
-            return self._shards.arrays(shard)
-        return np.frombuffer(self._shards.buffer(shard), np.uint8).reshape(-1, *self._size, 3)
+        remember = functools.lru_cache(1024 if storage.is_local(shards.root) else 8)
+        raw_size = config.frame_size if self._raw else None
+        self._open = remember(functools.partial(_map_segment, shards, raw_size))
 
     def open(
         self, segments: list[dict[str, Any]], frames: np.ndarray
@@ -153,13 +175,8 @@ class CacheReader:
         found = []
         for owner in np.unique(owners).tolist():
             segment, slots = segments[owner], np.flatnonzero(owners == owner)
-            found.append(
-                (
-                    self._open(segment["shard"], segment["bytes"]),
-                    slots,
-                    frames[slots] - segment["start"],
-                )
-            )
+            content = self._open(segment["shard"], segment["bytes"])
+            found.append((content, slots, frames[slots] - segment["start"]))
         return found
 
     def fill(self, clip: np.ndarray, opened: list[tuple[Any, np.ndarray, np.ndarray]]) -> None:

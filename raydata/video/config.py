@@ -59,11 +59,17 @@ class VideoConfig(Config):
     path_column: str | None = None
     """The column of a CSV index that holds the paths; detected by default."""
     label_column: str | None = None
-    """The column of a CSV index that holds the labels; detected by default."""
+    """The column of an index that holds the labels, by name or position; detected by default."""
+    split_column: str | None = None
+    """The column of an index in `index_paths` that says `train`, `val` or `test`."""
+    drop_columns: Names = ()
+    """Columns of an index that are not needed. Other unused ones get a warning."""
     text: TextOptions = TextOptions()
     """How a CSV index is read."""
     classes: Names = ()
     """Class names in the order of their labels; by default the names found, sorted."""
+    split_by_name: bool | None = None
+    """Whether names such as `test/` give splits; by default they do where they leave no doubt."""
     val_ratio: Ratio = 0
     """The share of `index_paths` that goes to `val`, by a stable hash of the relative path."""
     test_ratio: Ratio = 0
@@ -116,7 +122,7 @@ class VideoConfig(Config):
         try:
             re.compile(pattern or "")
         except re.error as error:
-            raise ValueError(f"is not a regular expression ({error})") from None
+            raise ValueError(f"is not a regular expression ({error})") from error
         return pattern
 
     @model_validator(mode="after")

@@ -7,38 +7,39 @@ from typing import Any
 import numpy as np
 
 from raydata.core.cluster.isolation import Sandbox
-from raydata.core.errors import BadSample
+from raydata.core.errors import BadSample, StorageError
 from raydata.core.io import storage
 from raydata.core.store.base import Store
 from raydata.core.store.figures import Pictures
 from raydata.media.index import FrameIndex
 from raydata.video.clips import clip_frames, clip_start
 from raydata.video.config import VideoConfig
+from raydata.video.content import VideoContent
 
 _VIDEOS, _FRAMES, _HEIGHT = 12, 4, 72
 
 
-def contact_sheet(store: Store[VideoConfig]) -> Pictures:
-    config, content, items = store.config, store.content, []
+def contact_sheet(store: Store[VideoConfig, VideoContent]) -> Pictures:
+    config, content = store.config, store.content
     catalog = store.shards.table(next(iter(content["catalogs"].values())))
     rows = np.unique(np.linspace(0, len(catalog) - 1, _VIDEOS).astype(int))
     height, width = config.frame_size
     size = _HEIGHT, 2 * int(np.clip(_HEIGHT * width // height // 2, 8, _HEIGHT * 2))
-    with contextlib.closing(Sandbox()) as sandbox:
+    seconds, classes = min(config.decode_timeout_seconds, 5), dict(enumerate(content["classes"]))
+    items = []
+    # The store is whole by now, so an outage costs only the rest of the pictures.
+    with contextlib.closing(Sandbox()) as sandbox, contextlib.suppress(StorageError):
         for row in catalog.take(rows).to_pylist():
-            index = FrameIndex.from_row(
-                store.shards.table(content["index"][row["shard"]])["index"][row["row"]]
-            )
-            count = len(index.frame_packets)
-            frames = clip_frames(config, count, clip_start(config, count, 0, None))
+            indexes = store.shards.table(content["index"][row["shard"]])["index"]
+            index = FrameIndex.from_row(indexes[row["row"]])
+            frames = clip_frames(config, row["frames"], clip_start(config, row["frames"], 0, None))
             frames = frames[np.linspace(0, len(frames) - 1, _FRAMES).astype(int)]
-            seconds, label = min(config.decode_timeout_seconds, 5), row["label"]
+            caption = storage.name(row["path"])
+            if content["labelled"]:
+                caption += f" ({classes.get(row['label'], row['label'])})"
             with contextlib.suppress(BadSample):  # a loader will say what is wrong with it
                 jpeg = sandbox.call(f"{__name__}:strip", seconds, row["path"], index, frames, size)
-                label = dict(enumerate(content["classes"])).get(label, label)
-                items.append(
-                    (storage.name(row["path"]) + f" ({label})" * content["labelled"], jpeg)
-                )
+                items.append((caption, jpeg))
     return Pictures("Clips", items, "Four frames of an evaluation clip, cropped as in a batch.")
 
 
@@ -47,9 +48,8 @@ def strip(uri: str, index: FrameIndex, frames: np.ndarray, size: tuple[int, int]
 
     from raydata.media.decode import decode_clip
 
-    frame = av.VideoFrame.from_ndarray(
-        np.hstack(list(decode_clip(uri, index, frames, size)[0])), "rgb24"
-    )
+    clip, _ = decode_clip(uri, index, frames, size)
+    frame = av.VideoFrame.from_ndarray(np.hstack(list(clip)), "rgb24")
     codec: Any = av.CodecContext.create("mjpeg", "w")
     codec.width, codec.height, codec.pix_fmt = frame.width, frame.height, "yuvj420p"
     codec.time_base, codec.qmin, codec.qmax = Fraction(1), 4, 4

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from raydata.core.cluster.isolation import Crashed, Sandbox, TimedOut
+from raydata.core.cluster.isolation import Sandbox, Transient
 from raydata.core.errors import BadSample, ConfigError
 from raydata.core.io import storage
 from raydata.core.io.storage import File
@@ -21,21 +21,15 @@ from raydata.core.store.shards import Shard, Shards, shards_in
 from raydata.media.index import INDEX_TYPE, FrameIndex
 from raydata.video import cache
 from raydata.video.config import DECODERS, VideoConfig
-from raydata.video.inputs import UNLABELLED, Entry, gather, number_labels
+from raydata.video.content import CATALOG, VideoContent
+from raydata.video.inputs import Entry, gather
+from raydata.video.labels import UNLABELLED, number_labels
 
 _FILES_PER_SHARD = 128
 _BYTES_PER_SHARD = 512 << 20
 _INDEXED_BYTES_PER_SECOND = 500_000
-_CATALOG = pa.schema(
-    [
-        ("path", pa.string()),
-        ("label", pa.int64()),
-        ("shard", pa.int32()),
-        ("row", pa.int32()),
-        ("frames", pa.int32()),
-        ("cache", cache.SEGMENTS),
-    ]
-)
+_INDEX_VERSION = 2
+_PROBE = "raydata.media.probe:probe"
 
 
 class _Indexed(NamedTuple):
@@ -45,16 +39,14 @@ class _Indexed(NamedTuple):
     facts: dict[str, Any]
 
 
-def build(config: VideoConfig, run: Ingestion) -> Built:
-    if config.decoder == "decord" and not all(
-        map(importlib.util.find_spec, ("decord", "torchvision"))
-    ):
+def build(config: VideoConfig, run: Ingestion) -> Built[VideoContent]:
+    needed = ("decord", "torchvision") if config.decoder == "decord" else ()
+    if not all(map(importlib.util.find_spec, needed)):
         raise ConfigError("`decoder: decord` needs raydata's `decord` extra; or use `pyav`.")
     with run.progress.stage("list"):
-        inputs = gather(config)
-        labels, classes = number_labels(inputs.entries, config.classes)
+        inputs = gather(config, run)
+        labels, classes = number_labels(inputs.entries, config.classes, run.warn)
         _stat(inputs.entries)
-    run.warnings += inputs.warnings
     entries = inputs.entries
     files = {e.file: None for e in entries if e.file and not _size_problem(e.file, config)}
     run.will_read(list(files))
@@ -64,7 +56,7 @@ def build(config: VideoConfig, run: Ingestion) -> Built:
     catalogs: dict[str, list[dict[str, Any]]] = {split: [] for split in SPLITS}
     identity, usable = [], []
     for entry, label in zip(entries, labels, strict=True):
-        found = indexed.get(entry.file) if entry.file in files else None
+        found = indexed[entry.file] if entry.file in files else None
         if problem := _problem(entry, found, config):
             run.reject(entry.uri, problem)
             continue
@@ -80,15 +72,18 @@ def build(config: VideoConfig, run: Ingestion) -> Built:
     kept = [row["label"] for rows in catalogs.values() for row in rows]
     labelled = any(label != UNLABELLED for label in labels)
     if labelled and (count := kept.count(UNLABELLED)):
-        run.warnings.append(f"{count:,} videos have no label, and get {UNLABELLED}")
+        run.warn(f"{count:,} videos have no label, and get {UNLABELLED}")
     for split, ratio in (("val", config.val_ratio), ("test", config.test_ratio)):
         if ratio and not catalogs[split]:
-            run.warnings.append(f"no video fell into {split}; raise {split}_ratio or add videos")
+            run.warn(f"no video fell into {split}; raise {split}_ratio or add videos")
+    counts = {"frames": sum(facts["frames"] for facts in usable)}
+    if cached:
+        counts["cache_bytes"] = cached["bytes"]
     return Built(
         content={
             "index": [shard for _, shard in shards.values()],
             "catalogs": {
-                split: run.shards.put_table(pa.Table.from_pylist(rows, _CATALOG))
+                split: run.shards.put_table(pa.Table.from_pylist(rows, CATALOG))
                 for split, rows in catalogs.items()
                 if rows
             },
@@ -101,8 +96,7 @@ def build(config: VideoConfig, run: Ingestion) -> Built:
         splits={split: len(rows) for split, rows in catalogs.items()},
         rows=len(usable),
         sources=[*inputs.index_files, *files],
-        counts={"frames": sum(facts["frames"] for facts in usable)}
-        | ({"cache_bytes": cached["bytes"]} if cached else {}),
+        counts=counts,
         details={
             "classes": classes,
             "codecs": Counter(facts["codec"] for facts in usable),
@@ -118,19 +112,18 @@ def _add_cache(
     if config.cache == "none":
         return None
     found = {row["file"]: indexed[row["file"]] for row in rows}
-    videos = [(file, one.shard, one.row, one.facts["frames"]) for file, one in found.items()]
+    videos = [cache.Video(f, one.shard, one.row, one.facts["frames"]) for f, one in found.items()]
     results = cache.build(videos, config, run)
     for row in rows:
         row["cache"] = cache.as_cell(results[row["file"]])
-    if failed := [f"{file.uri}: {one['reason']}" for file, one in results.items() if one["reason"]]:
-        run.warnings.append(
+    failed = [f"{file.uri}: {one['reason']}" for file, one in results.items() if one["reason"]]
+    if failed:
+        run.warn(
             f"{len(failed):,} videos are not cached, and will be decoded as they are; {failed[0]}"
         )
     psnr = min((one["psnr"] for one in results.values() if one["psnr"]), default=None)
     if psnr:
-        run.warnings.append(
-            f"`cache: compact` is lossy: its worst frame has a PSNR of {psnr:.1f} dB"
-        )
+        run.warn(f"`cache: compact` is lossy: its worst frame has a PSNR of {psnr:.1f} dB")
     size = sum(shards_in(list(results.values())).values())
     return {"mode": config.cache, "bytes": size, "min_psnr": psnr, "uncached": len(failed)}
 
@@ -162,7 +155,7 @@ def _size_problem(file: File, config: VideoConfig) -> str | None:
 
 def _problem(entry: Entry, found: _Indexed | None, config: VideoConfig) -> str | None:
     if entry.file is None:
-        return "missing: there is no such file; check the index, or set video_root"
+        return "missing: there is no such file, or no access; check the index, or set video_root"
     if found is None:
         return _size_problem(entry.file, config)
     if reason := found.facts["reason"]:
@@ -182,11 +175,10 @@ def _index(files: list[File], config: VideoConfig, run: Ingestion) -> dict[File,
 
     def learn(receipt: str | None, result: dict[str, Any]) -> None:
         for row, facts in enumerate(result["videos"]):
-            # A timeout or a crash may have been the machine's fault, so it is tried again.
             if receipt is None or not facts["retry"]:
                 known[File(*facts["file"])] = _Indexed(receipt, result["shard"], row, facts)
 
-    for receipt, result in run.receipts(group, version=1).items():
+    for receipt, result in run.receipts(group, version=_INDEX_VERSION).items():
         learn(receipt, result)
     for file in files:
         if file in known and (earlier := known[file].receipt):
@@ -194,9 +186,10 @@ def _index(files: list[File], config: VideoConfig, run: Ingestion) -> dict[File,
     batches = _batches([file for file in files if file not in known])
     tasks = [Task(key=batch, input=batch, weight=len(batch)) for batch in batches]
     work = _Indexer(config)
-    for result in run.map(
-        "index", work, tasks, version=1, unit="videos", group=group, reusable=False
-    ):
+    results = run.map(
+        "index", work, tasks, version=_INDEX_VERSION, unit="videos", group=group, reusable=False
+    )
+    for result in results:
         learn(None, result)
     return known
 
@@ -229,8 +222,7 @@ class _Indexer:
             try:
                 index = self._probe(file)
             except BadSample as error:
-                passing = isinstance(error, Crashed | TimedOut) or "permission" in str(error)
-                facts |= {"reason": str(error), "retry": passing}
+                facts |= {"reason": str(error), "retry": isinstance(error, Transient)}
                 rows.append(None)
             else:
                 checksum = zlib.crc32(
@@ -246,9 +238,8 @@ class _Indexer:
     def _probe(self, file: File) -> FrameIndex:
         config, call = self._config, self._sandbox.call
         seconds = config.decode_timeout_seconds + file.size // _INDEXED_BYTES_PER_SECOND
-        index: FrameIndex = call(
-            "raydata.media.probe:probe", seconds, file.uri, config.stream_index
-        )
-        if config.decoder == "decord":
+        pyav = config.decoder == "pyav"
+        index: FrameIndex = call(_PROBE, seconds, file.uri, config.stream_index, pyav)
+        if not pyav:
             call(DECODERS["decord"], seconds, file.uri, index, np.zeros(1, np.int64), (8, 8))
         return index

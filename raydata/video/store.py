@@ -18,20 +18,21 @@ from raydata.core.store.ingestion import Ingestion
 from raydata.video import cache, ingest
 from raydata.video.config import VideoConfig
 from raydata.video.contact_sheet import contact_sheet
+from raydata.video.content import VideoContent
 from raydata.video.source import ClipSource, RawClipSource
 
 if TYPE_CHECKING:
     import ray.data
 
 
-class VideoStore(Store[VideoConfig]):
+class VideoStore(Store[VideoConfig, VideoContent]):
     config_type = VideoConfig
     batch_options = frozenset(
         ("size", "shape_meta", "obs_padding", "clip_len", "frame_skip", "frame_spacing")
     ) | {"clips_per_video", "clip_sampling", "on_short", "decoder", "cache"}
 
     @classmethod
-    def build(cls, config: VideoConfig, run: Ingestion) -> Built:
+    def build(cls, config: VideoConfig, run: Ingestion) -> Built[VideoContent]:
         return ingest.build(config, run)
 
     @property
@@ -66,11 +67,9 @@ class VideoStore(Store[VideoConfig]):
     @functools.cached_property
     def fingerprint(self) -> str:
         """A raw cache changes no pixel, so a state goes on with it or without it."""
-        return (
-            self.with_options(cache="none").fingerprint
-            if self.config.cache == "raw"
-            else super().fingerprint
-        )
+        if self.config.cache == "raw":
+            return self.with_options(cache="none").fingerprint
+        return super().fingerprint
 
     def _content_problems(self) -> Iterator[str]:
         for catalog in self.content["catalogs"].values():
@@ -82,7 +81,9 @@ class VideoStore(Store[VideoConfig]):
         yield Bars("Codecs", self.report["codecs"], "Videos of each.")
 
     def source(self, spec: EpochSpec) -> ClipSource:
-        return (RawClipSource if self.config.cache == "raw" else ClipSource)(self, spec)
+        if self.config.cache == "raw":
+            return RawClipSource(self, spec)
+        return ClipSource(self, spec)
 
     def _dataset(self, split: str) -> "ray.data.Dataset":
         """One row for each clip, as an unshuffled loader gives them."""

@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -5,14 +6,18 @@ import av
 import numpy as np
 import pytest
 from footage import H264, HEIGHT, WIDTH, damage, decode_all, ffmpeg, write_video
-from helpers import epoch, ingest, plain
+from helpers import descendants, epoch, ingest, plain
 from kinds import video_samples
 
 import raydata
 from raydata.core.errors import BadSample
+from raydata.core.order.positions import BatchSlice, EpochSpec
+from raydata.core.source import LoadStats
 from raydata.media.decode import decode_clip
 from raydata.media.probe import probe
 from raydata.video import source
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
@@ -134,3 +139,29 @@ def test_the_public_folder_ingests_and_loads(public, tmp_path, cluster):
     with raydata.Loader(data, 3) as loader:
         assert [batch["video"].shape for batch in loader] == [(3, 16, 180, 320, 3)] * 3
     assert (data.report["rows"], loader.skipped) == (9, [])
+
+
+def test_colours_that_cannot_be_converted_are_told_at_ingest(config, tmp_path):
+    tagged = f"{H264} -bsf:v h264_metadata=matrix_coefficients=8"
+    write_video(tmp_path / "raw/class/03.mp4", 60, tagged)
+    data = ingest(config, tmp_path / "store")
+    (rejected,) = data.report["rejected"]
+    assert rejected["source"].endswith("03.mp4") and "colour matrix YCgCo" in rejected["reason"]
+    assert len(epoch(data, 5, shuffle=False)[0]["path"]) == 5
+
+
+def test_a_dropped_source_ends_its_decoder_without_a_collection(config, tmp_path):
+    data = ingest(config, tmp_path / "store")
+    (tmp_path / "raw/class/03.mp4").unlink()
+    spec = EpochSpec(split="train", seed=0, global_batch_size=6, shuffle=False, drop_last=True)
+    gc.collect()
+    before = set(descendants("isolation"))
+    gc.disable()
+    try:
+        clips = data.source(spec)
+        assert len(list(clips.samples(BatchSlice(0, 0, 0, 6), LoadStats()))) == 5
+        assert len(set(descendants("isolation")) - before) == 1
+        del clips
+        assert set(descendants("isolation")) <= before
+    finally:
+        gc.enable()

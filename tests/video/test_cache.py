@@ -10,6 +10,8 @@ from kinds import video_config
 import raydata
 from raydata.video import cache
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def config(tmp_path, monkeypatch):

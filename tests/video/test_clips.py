@@ -10,6 +10,8 @@ import raydata
 from raydata.core.order.positions import BatchSlice, EpochSpec
 from raydata.core.source import LoadStats
 
+pytestmark = pytest.mark.slow
+
 VIEW = {"type": "rgb", "shape": [HEIGHT, WIDTH, 3]}
 SHAPE_META = {
     "obs": {"a": VIEW, "b": VIEW, "c": VIEW, "joints": {"type": "low_dim", "shape": [7]}},

@@ -21,6 +21,7 @@ from multiprocessing.connection import Connection, Pipe
 from typing import Any, ClassVar
 
 from raydata.core.errors import BadSample, RaydataError, RunError, StorageError
+from raydata.core.io import secrets
 
 _START_SECONDS = 300
 #: The longest that one read may take with its retries, as on a mount that has stopped answering.
@@ -178,7 +179,8 @@ class _Child:
         self.end = weakref.finalize(self, _end, self.process, self._memory.descriptor)
 
     def call(self, function: str, args: Any, timeout_seconds: float) -> Any:
-        self._pipe.send((function, args, timeout_seconds, self.used))
+        carried = secrets.Carried(arg for arg in args if isinstance(arg, str))
+        self._pipe.send((function, args, timeout_seconds, self.used, carried))
         # The child starts the clock once it has imported the function's module.
         if not self._pipe.poll(_START_SECONDS):
             raise TimeoutError
@@ -243,7 +245,7 @@ def serve(pipe_descriptor: int, memory_descriptor: int, parent: int) -> None:
     _clock = memory.clock()
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
-            function, args, timeout_seconds, used = pipe.recv()
+            function, args, timeout_seconds, used, _ = pipe.recv()
             with contextlib.suppress(Exception):  # if it fails, the call will say how
                 pkgutil.resolve_name(function)
             _clock.start(timeout_seconds)
