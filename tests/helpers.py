@@ -105,7 +105,8 @@ def read_files(pattern, store, task_bytes=None, **options):
     from raydata.core.store.ingestion import Ingestion
     from raydata.formats.files import ReadOptions
     from raydata.formats.options import TextOptions
-    from raydata.formats.reading import Reading, list_data
+    from raydata.formats.listing import list_data
+    from raydata.formats.reading import Reading
 
     run, rows = Ingestion(str(store), 0, Progress(visible=False)), []
     wants = ReadOptions(options=TextOptions(**options))

@@ -72,7 +72,7 @@ def test_help_imports_no_heavy_library():
     command = [sys.executable, "-X", "importtime", "-m", "raydata", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert "typer" in imported
+    assert "ingest" in done.stdout and "typer" in imported
     assert not imported & {"numpy", "pyarrow", "pydantic", "ray", "torch"}
 
 

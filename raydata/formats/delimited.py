@@ -55,10 +55,10 @@ def read_rows(
     dialect: Dialect,
     start: int = 0,
     stop: int | None = None,
-    skipped: Oddities | Counter[str] | None = None,
+    skipped: Oddities | None = None,
 ) -> Iterator[pa.Table]:
     """The rows that begin in bytes [start, stop). `skipped` learns of what was not a plain row."""
-    oddities = Oddities(skipped) if isinstance(skipped, Counter) else skipped or Oddities()
+    oddities = skipped or Oddities()
     delimiter = dialect.delimiter if len(dialect.delimiter.encode()) == 1 else UNIT_SEPARATOR
     held = b""
     for block in _without_preamble(dialect, start, stop):

@@ -217,9 +217,6 @@ def read_range(part: FileRange, request: ReadOptions, found: dict[str, Any]) -> 
             yield table.select(request.keep(table.column_names))
 
 
-read_piece = read_range
-
-
 def _read_tables(
     part: FileRange, request: ReadOptions, found: dict[str, Any]
 ) -> Iterator[pa.Table]:

@@ -21,7 +21,6 @@ from raydata.core.store.shards import Shards
 from raydata.formats.columns import TEXT, array_of, leaf_type
 from raydata.formats.delimited import BLANK, COMMENTS, HEADERS, Oddities, read_rows
 from raydata.formats.files import DataFile, FileRange, columns_of, cut, detect, read_range, whole
-from raydata.formats.listing import list_data as list_data
 from raydata.formats.options import ReadOptions, find_column
 from raydata.formats.summary import show_layouts, warn_of_oddities
 from raydata.formats.text import EncodingError
@@ -43,10 +42,6 @@ class Work:
 
     group: Any
     ranges: tuple[FileRange, ...]
-
-    @property
-    def pieces(self) -> tuple[FileRange, ...]:
-        return self.ranges
 
 
 class Reading:

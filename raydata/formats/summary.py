@@ -1,7 +1,6 @@
 """What the summary of an ingest says about how files were read."""
 
 import re
-from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import pyarrow as pa
@@ -41,15 +40,13 @@ def show_layouts(run: Ingestion, files: Sequence[DataFile], request: ReadOptions
         run.warn(f"no file is text, so `{min(given)}` under `text` was not used; remove it")
 
 
-def show_layout(run: Ingestion, dialect: Dialect, oddities: Oddities | Mapping[str, int]) -> None:
+def show_layout(run: Ingestion, dialect: Dialect, oddities: Oddities) -> None:
     """The same for one file that was read by `read_rows`, with the warnings that it earned."""
     data = _describe_row(dialect, {}, dict.fromkeys(dialect.columns, "text"))
     run.show_guess(f"{dialect.file.uri}: {_layout(dialect)}, {dialect.file.encoding}{data}")
     warn_of_encoding(run, dialect.file)
     found = Oddities.above_data(dialect)
-    found.update(
-        **vars(oddities if isinstance(oddities, Oddities) else Oddities(Counter(oddities)))
-    )
+    found.update(oddities.counts, oddities.examples)
     warn_of_oddities(run, {dialect.file.uri: found}, dialect.options.comment)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raydata.core.config.functions import identity
+from raydata.core.config.fingerprints import identity
 from raydata.core.errors import InputError
 from raydata.core.io import storage
 from raydata.core.io.storage import File

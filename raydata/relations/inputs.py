@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raydata.core.config.functions import identity
+from raydata.core.config.fingerprints import identity
 from raydata.core.errors import ConfigError, InputError
 from raydata.core.io.storage import File
 from raydata.core.order.splits import SPLITS

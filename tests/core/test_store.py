@@ -154,15 +154,6 @@ def test_the_command_is_quiet_and_its_errors_are_short(config, tmp_path):
 
 
 @pytest.mark.slow
-def test_help_imports_neither_torch_nor_ray():
-    command = [sys.executable, "-X", "importtime", "-m", "raydata", "--help"]
-    result = subprocess.run(command, capture_output=True, text=True, check=True)
-    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
-    assert "ingest" in result.stdout and "typer" in imported
-    assert not imported & {"torch", "ray"}
-
-
-@pytest.mark.slow
 def test_a_full_disk_leaves_the_earlier_store_whole(tmp_path):
     (tmp_path / "a.yaml").write_text("kind: table\npath: rows.csv\ntarget: y")
     (tmp_path / "rows.csv").write_text("x,y\n1,0\n2,1\n")

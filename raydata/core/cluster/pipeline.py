@@ -9,7 +9,7 @@ IDLE_SECONDS = 20
 RESERVED_IDLE_SECONDS = 3
 
 _lock = threading.Lock()
-#: By their node and Ray job, which a new `ray.init` changes, and the CPUs that each of their actors reserves.
+#: By node and Ray job, which a new `ray.init` changes, and by the CPUs that each actor reserves.
 _dispatchers: dict[tuple[str, str, float], Any] = {}
 
 

@@ -13,7 +13,6 @@ from typing import Annotated, Any
 from pydantic import PlainSerializer, PlainValidator, WithJsonSchema
 
 from raydata.core.config.base import to_location
-from raydata.core.config.fingerprints import identity as identity
 from raydata.core.config.yaml_text import Located
 from raydata.core.errors import ConfigError
 from raydata.core.io import storage
