@@ -104,8 +104,8 @@ def read_files(pattern, store, task_bytes=None, **options):
     from raydata.core.progress import Progress
     from raydata.core.store.ingestion import Ingestion
     from raydata.formats.files import ReadOptions
-    from raydata.formats.options import TextOptions
     from raydata.formats.listing import list_data
+    from raydata.formats.options import TextOptions
     from raydata.formats.reading import Reading
 
     run, rows = Ingestion(str(store), 0, Progress(visible=False)), []
