@@ -88,7 +88,7 @@ class DatasetSource(SampleSource):
         # The documentation of `default_collate` gives these two as the way to extend it.
         from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
-        by_type = {
+        by_type: dict[Any, Any] = {
             kind: functools.partial(_first_of, function, keep)
             for kind, function in (default_collate_fn_map | {np.ndarray: _stack}).items()
         }

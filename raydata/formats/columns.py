@@ -68,7 +68,8 @@ def standardise(table: pa.Table, where: str) -> pa.Table:
     """Structs and maps become `a.b` columns, and each family of types one type."""
     while any(pa.types.is_struct(field.type) for field in table.schema):
         table = table.flatten()
-    plain, members_of_lists = [], []
+    plain: list[tuple[str, pa.Array]] = []
+    members_of_lists: list[tuple[str, pa.Array]] = []
     for name, chunks in zip(table.column_names, table.columns, strict=True):
         column = chunks.chunk(0) if chunks.num_chunks == 1 else chunks.combine_chunks()
         for leaf_name, leaf in _leaves(name, column, where):

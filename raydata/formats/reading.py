@@ -215,7 +215,7 @@ class Reading:
             holders = (p for p, found in scans if value in _witnesses(found["columns"].get(column)))
             return next(holders, scans[0][0]).data.place(column, value)
 
-        declared = {}
+        declared: dict[str, str] = {}
         for columns in dict.fromkeys(dialect.columns for dialect in dialects):
             declared |= self.request.declared(columns)
         options, delimiter = self.request.options, dialects[0].delimiter

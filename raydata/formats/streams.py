@@ -113,7 +113,8 @@ def _unpack(reader: Reader, compression: str, block_bytes: int) -> Iterator[byte
         if compression == "zip":
             stream = _only_member(reader)
         elif compression == "xz":
-            stream = lzma.LZMAFile(reader)  # noqa: SIM115  (the caller closes `reader`)
+            # The caller closes `reader`.
+            stream = lzma.LZMAFile(reader)  # type: ignore[arg-type]  # noqa: SIM115
         else:
             stream = pa.CompressedInputStream(reader, compression)
         yield from iter(lambda: stream.read(block_bytes), b"")

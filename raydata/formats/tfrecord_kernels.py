@@ -78,7 +78,7 @@ def frame(data: Array, at: int, stop: int, max_bytes: int, spans: Array) -> tupl
         end = start + int64(_word(data, at))
         if end + FOOTER_BYTES > len(data):
             break
-        if _masked_crc(data, start, end) != _word(data, end):  # type: ignore[arg-type]
+        if _masked_crc(data, start, end) != _word(data, end):
             return count, at, BAD_DATA
         spans[count, 0], spans[count, 1] = start, end
         count, at = count + 1, end + FOOTER_BYTES  # type: ignore[assignment]

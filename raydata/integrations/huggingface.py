@@ -24,6 +24,9 @@ class Trainer(transformers.Trainer):
     samples, so losses and metrics are those of a single process.
     """
 
+    train_dataset: Any
+    eval_dataset: Any
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         if not hasattr(transformers.Trainer, "get_resumed_dataloader"):
             raise ConfigError(
@@ -77,7 +80,7 @@ class Trainer(transformers.Trainer):
         def weighted(*args: Any, **kwargs: Any) -> Any:
             return compute_loss(*args, **kwargs) * weight
 
-        self.compute_loss = weighted
+        self.compute_loss = weighted  # type: ignore[method-assign]
         try:
             return super().training_step(model, inputs, num_items_in_batch)
         finally:

@@ -258,8 +258,8 @@ def _path_column(table: _Table) -> str:
         if any(map(is_video, values[:_SAMPLE_ROWS])):
             return name
     names = list(table.columns)
-    if name := _usual(_PATH_NAMES, names) or table.default_path:
-        return name
+    if usual := _usual(_PATH_NAMES, names) or table.default_path:
+        return usual
     raise InputError(
         f"{table.uri}: none of {', '.join(names)} holds video paths. Set `path_column`."
     )

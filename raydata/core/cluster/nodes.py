@@ -78,7 +78,7 @@ def _hold(bundles: list[dict[str, float]]) -> bool:
     for bundle in bundles:
         for room in rooms:
             if all(room[name] + 1e-6 >= amount for name, amount in bundle.items()):
-                room.subtract(bundle)  # type: ignore[arg-type]
+                room.subtract(bundle)
                 break
         else:
             return False

@@ -7,6 +7,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator
+from typing import Any
 
 from raydata.core.cluster import forks
 from raydata.core.errors import ConfigError, RunError
@@ -34,7 +35,8 @@ def is_own_ray() -> bool:
         return True
     # Optional: without it, a local Ray is taken for a cluster, and raydata waits before it refuses.
     with contextlib.suppress(AttributeError):
-        return bool(ray._private.worker._global_node.is_head())
+        node: Any = ray._private.worker._global_node
+        return bool(node.is_head())
     return False
 
 

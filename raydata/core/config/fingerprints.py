@@ -198,7 +198,8 @@ def _pickled_parts(value: Any) -> list[Any]:
     if isinstance(reduced, str):  # saved by its name, as a built-in or a cached function is
         wrapped = getattr(value, "__wrapped__", None)
         return [kind, reduced, wrapped or getattr(value, "__module__", None)]
-    build, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
+    parts: list[Any] = [*reduced, None, None, None]
+    build, arguments, state, items, pairs = parts[:5]
     if build.__name__ == "__newobj__" and len(arguments) == 1 and not (items or pairs):
         return [kind, state or None]
     return [build, arguments, state, list(items or ()), list(pairs or ())]

@@ -54,7 +54,7 @@ class HttpFile:
         """A number that changes with the content. A server that gives no hint costs a download."""
         hint = self._validators
         if not hint:
-            hint = hashlib.file_digest(self._download(), "sha256").hexdigest()  # type: ignore[arg-type]
+            hint = hashlib.file_digest(self._download(), "sha256").hexdigest()  # type: ignore[call-overload]
         return hash_text(hint) >> 1
 
     def read_at(self, count: int, offset: int) -> bytes:

@@ -97,7 +97,7 @@ class BlockLoader:
             stats.seconds["transform"] += time.perf_counter() - start
         return tensors.without_torch(sample) if self.calls_user_code else sample
 
-    def _transform(self, sample: Sample, epoch: int, position: int) -> Sample:
+    def _transform(self, sample: Sample, epoch: int, position: int) -> Any:
         assert self.transform is not None
         rng = np.random.default_rng([self.source.spec.seed, epoch, position])
         try:

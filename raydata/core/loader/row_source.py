@@ -14,7 +14,7 @@ from raydata.core.order.positions import BatchSlice, EpochSpec, LaneShuffle, Str
 from raydata.core.ragged import Ragged
 from raydata.core.source import BatchSource, LoadStats, Sample, SampleSource
 from raydata.core.store.base import MANIFEST, Store
-from raydata.core.store.chunks import ChunkReader
+from raydata.core.store.chunks import ChunkReader, Written
 
 #: Values with one entry for each sample. Text is held in arrays of objects.
 Columns = dict[str, np.ndarray | Ragged]
@@ -29,7 +29,7 @@ class RowSource(BatchSource, SampleSource):
         self,
         store: Store[Any, Any],
         spec: EpochSpec,
-        written: dict[str, Any],
+        written: Written,
         samples_per_row: int = 1,
     ) -> None:
         self.store = store

@@ -20,7 +20,7 @@ class Patience:
     """
 
     def __init__(self, deadline: float = math.inf) -> None:
-        self._deadline, self._limit = deadline, nodes._wait_seconds()
+        self._deadline, self._limit = deadline, nodes.wait_seconds()
         self._worked = self._looked = time.monotonic()
 
     def has_run_out(self, started: Iterable[Trial]) -> bool:
