@@ -87,7 +87,8 @@ def test_init_reads_an_index_keeps_paths_relative_and_overwrites_nothing(tmp_pat
 
 PAIRS = "".join(f"{user} {100 * user - n}\n" for user in (1, 2) for n in range(12))
 EDGES_WITH_TIMES = ",u,i,ts,label,idx\n0,1,8,0.0,0,1\n1,2,9,5.0,0,2\n2,1,9,7.0,0,3\n"
-TYPED_HEADER = "head_id:token\trelation_id:token\ttail_id:token\na\tp\tb\nb\tp\tc\n"
+TYPED_HEADER = "head_id:token\trelation_id:token\ttail_id:token\n"
+TYPED_ROWS = "".join(f"n{n}\tp\tn{n + 1}\n" for n in range(90))
 MATRIX = "%%MatrixMarket matrix coordinate real general\n"
 
 
@@ -101,7 +102,7 @@ MATRIX = "%%MatrixMarket matrix coordinate real general\n"
         (MATRIX + "3 3 3\n1 2 0.5\n2 3 1.5\n3 1 2.5\n", "graph", 3),
         (MATRIX + "2 3 3\n1 2 0.5\n2 3 1.5\n1 1 2.5\n", "graph", 5),
         (EDGES_WITH_TIMES, "graph", 4),
-        (TYPED_HEADER, "relations", 2),
+        (TYPED_HEADER + TYPED_ROWS, "relations", 90),
         (PAIRS, "sequences", 2),
     ],
     ids=range(9),
@@ -114,11 +115,11 @@ def test_init_knows_layouts_in_common_use(text, kind, rows, tmp_path):
 
 def test_init_asks_a_question_whose_answer_works(tmp_path):
     path = tmp_path / "train2id.txt"
-    path.write_text("4\n0 1 0\n1 2 0\n2 3 1\n3 4 1\n")
+    path.write_text("30\n" + "".join(f"{n} {n + 1} {n % 2}\n" for n in range(30)))
     with pytest.raises(raydata.InputError, match=r"text\.skip_rows=1"):
         started(path, tmp_path)
     data = started(path, tmp_path, "text.skip_rows=1", "text.columns=[head, tail, relation]")
-    assert (data.report["counts"]["nodes"], data.report["counts"]["relations"]) == (5, 2)
+    assert (data.report["counts"]["nodes"], data.report["counts"]["relations"]) == (31, 2)
 
 
 def test_init_names_a_rival_kind_and_takes_it_when_told(tmp_path):

@@ -21,7 +21,7 @@ from raydata.core.store.shards import Shards
 from raydata.formats.columns import TEXT, array_of, leaf_type
 from raydata.formats.delimited import BLANK, COMMENTS, HEADERS, Oddities, read_rows
 from raydata.formats.files import DataFile, FileRange, columns_of, cut, detect, read_range, whole
-from raydata.formats.options import ReadOptions, find_column
+from raydata.formats.options import ColumnType, ReadOptions, find_column
 from raydata.formats.summary import show_layouts, warn_of_oddities
 from raydata.formats.text import EncodingError
 from raydata.formats.values import Evidence, choose_readings
@@ -215,7 +215,7 @@ class Reading:
             holders = (p for p, found in scans if value in _witnesses(found["columns"].get(column)))
             return next(holders, scans[0][0]).data.place(column, value)
 
-        declared: dict[str, str] = {}
+        declared: dict[str, ColumnType] = {}
         for columns in dict.fromkeys(dialect.columns for dialect in dialects):
             declared |= self.request.declared(columns)
         options, delimiter = self.request.options, dialects[0].delimiter

@@ -123,7 +123,10 @@ def _unpack(reader: Reader, compression: str, block_bytes: int) -> Iterator[byte
 
 
 def _only_member(reader: Reader) -> Any:
-    archive = zipfile.ZipFile(reader)
+    try:
+        archive = zipfile.ZipFile(reader)
+    except zipfile.BadZipFile as error:
+        raise _damaged(reader, "ZIP or Excel", error) from error
     names = [name for name in archive.namelist() if not re.search(r"^__MACOSX/|/$", name)]
     if "[Content_Types].xml" in names or "mimetype" in names:
         raise InputError(f"{reader.uri} is an Excel or other office file. Save it as CSV.")

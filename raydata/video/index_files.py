@@ -45,7 +45,7 @@ class _Line(NamedTuple):
     path: str
     #: All that follows the path.
     rest: str
-    quoted: bool
+    text: str
 
 
 class _Table(NamedTuple):
@@ -90,7 +90,7 @@ def _lines(file: TextFile, base: str, config: VideoConfig) -> tuple[list[_Line],
         if number <= (config.text.skip_rows or 0) or not text.strip(",;|"):
             continue
         match = next(filter(None, (spelling.fullmatch(text) for spelling in _SPELLINGS)))
-        line = _Line(number, match[1], (match[2] or "").strip(", ;"), quoted=text[0] == '"')
+        line = _Line(number, match[1], (match[2] or "").strip(", ;"), text)
         if mark and text.startswith(mark) and not _exists(line.path, base):
             comments.append(line)
         else:
@@ -138,9 +138,7 @@ def _as_table(file: TextFile, lines: list[_Line], base: str, config: VideoConfig
             return None
         witnesses = [line.path for line in lines[-1:] if is_video(line.path)]
     else:
-        # The delimiter may only be part of the names, as in "run, then jump.mp4".
-        bare = (line.path for line in lines[:_SAMPLE_ROWS] if not line.quoted)
-        witnesses = [path for path in bare if layout.delimiter in path]
+        witnesses = [line.path for line in lines[:_SAMPLE_ROWS] if _belies(layout.delimiter, line)]
     if not (options.delimiter or options.columns) and any(_exists(p, base) for p in witnesses):
         return None
     if options.header is None:
@@ -149,6 +147,13 @@ def _as_table(file: TextFile, lines: list[_Line], base: str, config: VideoConfig
         header = not any(is_video(cell) or _exists(cell, base) for cell in first if cell)
         options = options.model_copy(update={"header": header})
     return sniff(file, options, _PATH_NAMES)
+
+
+def _belies(delimiter: str, line: _Line) -> bool:
+    """Whether it is part of the line's path, as in "run, jump.mp4", or the label does without."""
+    if delimiter in line.text:
+        return delimiter in line.path and not line.text.startswith('"')
+    return bool(line.rest)
 
 
 def _read_table(dialect: Dialect, run: Ingestion) -> _Table:

@@ -38,7 +38,7 @@ class Cluster:
         config = {
             "cluster_name": "test",
             "max_workers": 2,
-            "idle_timeout_minutes": 0.1,
+            "idle_timeout_minutes": 5,
             "provider": {
                 # Named in full, as the wheel lacks the defaults of `fake_multinode`.
                 "type": "external",
@@ -88,7 +88,7 @@ class Cluster:
             return sum(node["state"] == "ALIVE" for node in listed)
 
     def submit_without_workers(self, *entry):
-        wait_for(lambda: self.nodes() == 1, 120, pause=0.5)
+        assert wait_for(self.nodes, 120, pause=0.5) == 1
         done = submit(self.jobs, self.env, *entry)
         assert "Waiting up to" in done.stdout, done.stdout + done.stderr
         return done
@@ -100,7 +100,7 @@ class Cluster:
         self.head.wait()
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def empty():
     folder = tempfile.mkdtemp(prefix="rd")  # short, as Ray's sockets go in it
     cluster = Cluster(folder)
@@ -140,6 +140,6 @@ def test_what_no_node_offers_is_refused_at_the_deadline(empty):
         "os.environ['RAYDATA_WAIT_SECONDS'] = '2';"
         "print('granted:', nodes.wait_for([{'GPU': 1}], 'a trial'))"
     )
-    done = submit(empty.jobs, empty.env, "-c", program)
+    done = empty.submit_without_workers("-c", program)
     assert "Waiting up to 2 s (RAYDATA_WAIT_SECONDS) for the cluster to add 1 GPU" in done.stdout
     assert "granted: False" in done.stdout

@@ -9,7 +9,7 @@ from typing import Any
 
 from raydata.core.cluster import nodes, pipeline
 from raydata.core.cluster.runtime import ensure_ray
-from raydata.core.cluster.tasks import Outcome, Shipped, raydata_task
+from raydata.core.cluster.tasks import Outcome, Shipped, cancel_unfinished, raydata_task
 from raydata.core.errors import ConfigError, RunError
 
 MAX_DEATHS_WITHOUT_PROGRESS = 3
@@ -218,7 +218,4 @@ class TaskPool(Pool):
         ) from error
 
     def _disconnect(self) -> None:
-        import ray
-
-        for call in self._unread:
-            ray.cancel(call, force=True)
+        cancel_unfinished(list(self._unread))

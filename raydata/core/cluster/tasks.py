@@ -48,6 +48,16 @@ def raydata_task(work: Shipped, ticket: Any) -> Outcome:
     return work.attempt(ticket)
 
 
+def cancel_unfinished(calls: list[Any]) -> None:
+    """Ray aborts the calling process if a task is cancelled just as its result comes in."""
+    import ray
+
+    if calls:
+        _, unfinished = ray.wait(calls, num_returns=len(calls), timeout=0, fetch_local=False)
+        for call in unfinished:
+            ray.cancel(call, force=True)
+
+
 def run_on_worker(work: Callable[[], Any], cpus: float, gpus: int) -> Any:
     import ray
 

@@ -3,6 +3,7 @@
 import ray
 
 from raydata.core.cluster import nodes
+from raydata.core.cluster.tasks import cancel_unfinished
 from raydata.core.errors import ConfigError
 from raydata.sweeps.budget import Budget, Demand, plan_budget, resources
 from raydata.sweeps.config import SweepConfig
@@ -31,7 +32,7 @@ def _gpu_problem() -> str | None:
     except ray.exceptions.WorkerCrashedError:
         return "it crashed"
     finally:
-        ray.cancel(answer, force=True)
+        cancel_unfinished([answer])
 
 
 def _require_usable_gpu() -> None:

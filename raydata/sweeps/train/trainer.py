@@ -31,11 +31,12 @@ _SETTINGS = {
 
 
 def _trainer_type(trial: Trial) -> type[TorchTrainer]:
-    if not trial.setting.shortcuts:
-        return TorchTrainer
-    from raydata.sweeps.train.shortcuts import QuickTrainer
+    if trial.setting.shortcuts:
+        with contextlib.suppress(ImportError):
+            from raydata.sweeps.train.shortcuts import QuickTrainer
 
-    return QuickTrainer
+            return QuickTrainer
+    return TorchTrainer
 
 
 def _work(trial: Trial, deadline: float, _: None) -> None:
