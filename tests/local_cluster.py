@@ -3,6 +3,7 @@
 import json
 import socket
 import sys
+import uuid
 
 from ray.cluster_utils import Cluster
 
@@ -14,8 +15,13 @@ def main():
     small = {"object_store_memory": 200 << 20}
     head = {"num_cpus": 0, "include_dashboard": True, "dashboard_port": port, **small}
     cluster = Cluster(initialize_head=True, head_node_args=head)
+
+    def add_worker():
+        # A folder for each node, or it would unpack a job over another's working folder.
+        return cluster.add_node(num_cpus=1, runtime_env_dir_name=uuid.uuid4().hex, **small)
+
     try:
-        workers = [cluster.add_node(num_cpus=1, **small) for _ in range(2)]
+        workers = [add_worker() for _ in range(2)]
         while True:
             state = {"address": cluster.address, "jobs": f"http://127.0.0.1:{port}"}
             print(
@@ -24,7 +30,7 @@ def main():
             if not (order := sys.stdin.readline().strip()):
                 return
             if order == "add":
-                workers.append(cluster.add_node(num_cpus=1, **small))
+                workers.append(add_worker())
             else:
                 (node,) = (worker for worker in workers if worker.node_id == order)
                 workers.remove(node)

@@ -18,8 +18,7 @@ import raydata
 
 pytestmark = pytest.mark.slow
 
-FAKE_NODES = "ray.autoscaler._private.fake_multi_node.node_provider"
-# Both as that provider expects them.
+# Both as Ray's fake provider expects them.
 HEAD_ID, HEAD_TYPE = "f" * 51 + "00000", "ray.head.default"
 LOADER = """
 import sys, raydata
@@ -40,9 +39,8 @@ class Cluster:
             "max_workers": 2,
             "idle_timeout_minutes": 5,
             "provider": {
-                # Named in full, as the wheel lacks the defaults of `fake_multinode`.
                 "type": "external",
-                "module": f"{FAKE_NODES}.FakeMultiNodeProvider",
+                "module": "fake_nodes.Provider",
                 "gcs_address": f"127.0.0.1:{port}",
                 "head_node_id": HEAD_ID,
                 "use_node_id_as_ip": True,

@@ -151,7 +151,7 @@ with raydata.Loader(data, 64, transform=place) as loader, raydata.Loader(data, 6
     for _ in range(60):
         nodes.clear()
         epoch()
-    print(gone in nodes)
+    print("still used:", gone in nodes)
 """
 
 
@@ -161,7 +161,7 @@ def test_a_loader_uses_both_workers_and_losing_one_changes_no_batch(nodes, tmp_p
     with subprocess.Popen([sys.executable, "-c", LOADER, data.uri], env=nodes.env, **pipes) as run:
         assert set(run.stdout.readline().split()) == set(nodes.workers)
         nodes.order(gone := nodes.workers[0])
-        assert run.communicate(gone)[0].split() == ["False"]
+        assert "still used: False" in run.communicate(gone)[0]  # Ray tells of the loss too
     assert run.returncode == 0
 
 
