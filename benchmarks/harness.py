@@ -67,7 +67,8 @@ def fresh(
         "RAYDATA_BENCH_DIR": str(WORK),
         "RAYDATA_BENCH_STORES": str(stores_of(tree)),
     }
-    done = subprocess.run(command, capture_output=True, text=True, env=environment)
+    # Ray puts the working folder first on its workers' path.
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, cwd=tree)
     if done.returncode:
         raise RuntimeError(f"{name} exited {done.returncode}:\n{done.stderr[-3000:]}")
     result = json.loads(done.stdout.rpartition("\nRESULT")[2].splitlines()[0])

@@ -4,6 +4,7 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from helpers import wait_for
@@ -70,6 +71,21 @@ def test_a_trial_waits_for_room_and_outlives_a_killed_worker(rows, tmp_path):
     (trial,) = report["trials"]
     assert (trial["status"], trial["error"], report["promoted"]) == ("done", None, True)
     assert marker.stat().st_size == 2 * (report["splits"]["train"] // 32) + 2
+
+
+def test_a_trial_whose_own_actor_dies_gets_its_workers_room_back(rows, tmp_path, monkeypatch):
+    monkeypatch.setenv("RAYDATA_WAIT_SECONDS", "60")
+    marker = tmp_path / "steps"
+    options = {"cpus_per_worker": 2, "epochs": 2, "global_batch_size": 32}
+    with ThreadPoolExecutor(1) as thread:
+        space = probe(marker=str(marker), pause=0.2)
+        running = thread.submit(sweep, rows, tmp_path / "out", space, **options)
+        wait_for(lambda: running.done() or marker.exists(), 120)
+        ours = psutil.Process().children(recursive=True)
+        (actor,) = (one for one in ours if one.name().startswith("ray::Resource"))
+        actor.kill()
+        (trial,) = running.result()["trials"]
+    assert (trial["status"], trial["error"], len(trial["history"])) == ("done", None, 2)
 
 
 def test_a_trial_that_gets_no_workers_ends_with_the_time_budget(rows, tmp_path):

@@ -19,6 +19,7 @@ from raydata.sweeps.config import SweepConfig
 from raydata.sweeps.search.ledger import Ledger
 from raydata.sweeps.search.trainable import RaydataTrial, Search, ticket_of
 from raydata.sweeps.space import OptunaPoints, Point, grid_points, random_points
+from raydata.sweeps.train.room import Room
 from raydata.sweeps.train.running import Patience
 from raydata.sweeps.train.trials import Trial
 
@@ -34,10 +35,10 @@ _TUNE_SETTINGS = {
 class _Points(Searcher):
     """Chooses points, beginning with those that the ledger has from an earlier run."""
 
-    def __init__(self, ledger: Ledger, progress: Progress) -> None:
+    def __init__(self, ledger: Ledger, scratch: str, progress: Progress) -> None:
         super().__init__("merit", "max")
         config = ledger.setting.config
-        self._ledger, self._progress = ledger, progress
+        self._ledger, self._scratch, self._progress = ledger, scratch, progress
         self._limit, self._earlier = config.trial_count, list(ledger.points)
         if config.search == "grid":
             self._stream = grid_points(config.space)
@@ -90,6 +91,7 @@ class _Points(Searcher):
         trial, goal = self.active.pop(trial_id), self._ledger.setting.goal
         if error:
             trial.update(status="failed", error="its process died; Ray's log has the cause")
+            Room(trial, self._scratch).give_back()
         if self._optuna:
             best = trial.read().best(goal)
             self._optuna.tell(trial_id, goal.merit(best["val"]) if best else None)
@@ -179,7 +181,7 @@ def _tuner(ledger: Ledger, points: _Points, scratch: str) -> tune.Tuner:
 
 
 def search(ledger: Ledger, scratch: str, progress: Progress) -> list[Trial]:
-    points = _Points(ledger, progress)
+    points = _Points(ledger, scratch, progress)
     earlier = points.trials()
     ended = [trial for trial in earlier if trial.read().status in ("done", "stopped")]
     if len(ended) == ledger.setting.config.trial_count:

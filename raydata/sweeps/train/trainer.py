@@ -4,17 +4,16 @@ import contextlib
 import functools
 import time
 import uuid
-from collections.abc import Iterator
 
 import ray.train
 from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.torch import TorchTrainer, get_device
-from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
+from ray.util import get_current_placement_group
 
 from raydata.core.cluster import runtime
 from raydata.core.cluster.tasks import Shipped
 from raydata.core.io import storage
-from raydata.sweeps.budget import describe_workers
+from raydata.sweeps.train.room import Room
 from raydata.sweeps.train.training import Worker
 from raydata.sweeps.train.trials import Trial
 
@@ -22,7 +21,7 @@ _MAX_FAILED_STARTS = 5
 _SETTINGS = {
     # The controller learns that workers have ended, or died, only this often. The default is 2 s.
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.2",
-    # Train cannot be told to stop waiting for room, so `_wait_for_room` does the long waits.
+    # Train cannot be told to stop waiting for room, so `Room.wait` does the long waits.
     "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "10",
     # Each of these would start one more process for every trial.
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
@@ -39,7 +38,9 @@ def _trainer_type(trial: Trial) -> type[TorchTrainer]:
     return TorchTrainer
 
 
-def _work(trial: Trial, deadline: float, _: None) -> None:
+def _work(trial: Trial, scratch: str, deadline: float, _: None) -> None:
+    if ray.train.get_context().get_world_rank() == 0 and (group := get_current_placement_group()):
+        Room(trial, scratch).note(group)
     Worker(trial, get_device(), deadline).run()
 
 
@@ -49,44 +50,15 @@ def _in_worker(config: dict[str, Shipped]) -> None:
         raise error
 
 
-@contextlib.contextmanager
-def _asking_for_room(trial: Trial) -> Iterator[PlacementGroup]:
-    """While the group is pending, an autoscaler sees the demand."""
-    setting = trial.setting
-    group = placement_group([setting.budget.worker_resources] * setting.config.num_workers)
-    try:
-        yield group
-    finally:
-        remove_placement_group(group)
-
-
-def _has_room(trial: Trial) -> bool:
-    with _asking_for_room(trial) as group:
-        return bool(group.wait(1))
-
-
-def _wait_for_room(trial: Trial, deadline: float) -> bool:
-    """False if the trial is stopped, or its time ends, before its workers fit."""
-    if _has_room(trial):
-        return True
-    budget, workers = trial.setting.budget, trial.setting.config.num_workers
-    trial.note_waiting(describe_workers(workers, budget.worker_cpus, budget.use_gpu))
-    with _asking_for_room(trial) as group:
-        while not group.wait(1):
-            if trial.is_asked_to_stop() or time.time() > deadline:
-                return False
-    trial.update(error=None)
-    return True
-
-
 def _fit(trial: Trial, scratch: str, deadline: float) -> None:
     config, budget = trial.setting.config, trial.setting.budget
     filesystem, path = storage.locate(scratch)
     failures = FailureConfig(max_failures=config.max_failures, controller_failure_limit=0)  # type: ignore[call-arg]
+    work = Shipped(functools.partial(_work, trial, scratch, deadline))
     with runtime.environment(**_SETTINGS):
         _trainer_type(trial)(
             _in_worker,
-            train_loop_config={"work": Shipped(functools.partial(_work, trial, deadline))},
+            train_loop_config={"work": work},
             scaling_config=ScalingConfig(
                 num_workers=config.num_workers,
                 use_gpu=budget.use_gpu,
@@ -102,14 +74,15 @@ def _fit(trial: Trial, scratch: str, deadline: float) -> None:
 
 
 def _train(trial: Trial, scratch: str, deadline: float) -> None:
-    failed_starts = 0
-    while _wait_for_room(trial, deadline):
+    room, failed_starts = Room(trial, scratch), 0
+    room.give_back()  # what it held, if its last actor died
+    while room.wait(deadline):
         try:
             _fit(trial, scratch, deadline)
             return
         except ray.train.ControllerError as error:
             # After a lost node there may be no room, which is no fault of the trial's.
-            if _has_room(trial):
+            if room.is_free():
                 failed_starts += 1
             if failed_starts == _MAX_FAILED_STARTS:
                 trial.update(status="failed", error=f"its workers cannot be started:\n{error}")
