@@ -1,13 +1,39 @@
 """Sorting and grouping millions of integers."""
 
+import functools
+import time
+
 import numpy as np
 
 from raydata.core.ragged import offsets_of
 
+#: Fewer keys than this would not repay loading the compiled sort.
+_MANY = 1 << 20
+_RADIX_SECONDS_PER_KEY = 25e-9
+
+
+def _sort(keys: np.ndarray, ordered_bits: int = 0) -> None:
+    """Sort in place. The caller may know that the lowest `ordered_bits` already ascend."""
+    if len(keys) >= _MANY and keys.dtype == np.int64 and _numpy_is_slow() and keys.min() >= 0:
+        from raydata.core import radix
+
+        radix.sort(keys, np.empty_like(keys), ordered_bits)
+    else:
+        keys.sort()
+
+
+@functools.cache
+def _numpy_is_slow() -> bool:
+    """NumPy's vectorised sort usually wins, but AMD's Zen 4 is very slow at its AVX-512 form."""
+    keys = np.random.default_rng(0).integers(2**62, size=1 << 17)
+    start = time.thread_time()
+    keys.sort()
+    return time.thread_time() - start > len(keys) * _RADIX_SECONDS_PER_KEY
+
 
 def distinct(numbers: np.ndarray) -> np.ndarray:
     """`np.unique` by a sort in place, which for millions of integers is many times faster."""
-    numbers.sort()
+    _sort(numbers)
     return numbers[starts_of_runs(numbers)]
 
 
@@ -53,6 +79,6 @@ def order_by(*columns: np.ndarray) -> np.ndarray:
         keys -= low
     keys <<= count.bit_length()
     keys |= np.arange(count)
-    keys.sort()
+    _sort(keys, ordered_bits=count.bit_length())
     keys &= (1 << count.bit_length()) - 1
     return keys

@@ -1,7 +1,14 @@
 import numpy as np
 import pytest
 
+from raydata.core import sorting
 from raydata.core.sorting import distinct, order_by
+
+
+@pytest.fixture(autouse=True, params=["numpy", "radix"])
+def _either_sort(request, monkeypatch):
+    monkeypatch.setattr(sorting, "_MANY", 1)
+    monkeypatch.setattr(sorting, "_numpy_is_slow", lambda: request.param == "radix")
 
 
 def test_any_keys_sort_as_in_numpy():
