@@ -8,9 +8,10 @@ import pyarrow.compute as pc
 
 from raydata.core.errors import InputError
 from raydata.core.store.ingestion import Ingestion
-from raydata.formats.ids import number_ids
+from raydata.formats.ids import number_ids, stray_id
 from raydata.formats.matrix_market import read_shape
 from raydata.formats.named_columns import RoleColumns
+from raydata.formats.options import match_column
 
 #: The distinct ids of `source`, `target` and perhaps `relation`.
 Ids = Mapping[str, pa.Array]
@@ -62,6 +63,20 @@ def warn_of_size_line(run: Ingestion, table: RoleColumns, ids: Ids, rows: int) -
             run.warn(
                 f"{table.first.uri}: the first line, {line!r}, was read as an edge, but may count "
                 "the nodes and the edges; set `skip_rows` under `text` to 1 or to 0"
+            )
+
+
+def warn_of_stray_ids(run: Ingestion, table: RoleColumns, ids: Ids) -> None:
+    """Warn of `n/a`, `#REF!` or a row of units among numbered nodes."""
+    if not (dialect := table.first.dialect):
+        return
+    declared = {match_column(name, dialect.columns) for name in dialect.options.types}
+    for role in ("source", "target"):
+        name = table.columns[role]
+        if name not in declared and (stray := stray_id(ids[role])) is not None:
+            run.warn(
+                f"{table.first.uri}: most ids in {name!r} are numbers, and {stray!r} became a node "
+                f"too; fix those rows, or set `types: {{{name}: text}}` under `text` if it is an id"
             )
 
 

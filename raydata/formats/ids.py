@@ -45,6 +45,16 @@ def whole_numbers(ids: pa.Array) -> pa.Array | None:
     return None if numbers.type == TEXT else numbers
 
 
+def stray_id(ids: pa.Array) -> str | None:
+    """Of distinct ids, one that is no whole number although three quarters of them are."""
+    if ids.type != TEXT:
+        return None
+    strays = ids.filter(pc.invert(pc.match_substring_regex(ids, _WHOLE_NUMBER)))
+    # Codes of a fixed width, such as 007 beside 120, are no mistake.
+    strays = strays.filter(pc.invert(pc.ascii_is_decimal(strays)))
+    return str(strays[0]) if 0 < 4 * len(strays) <= len(ids) else None
+
+
 def merge_spellings(ids: pa.Array) -> pa.Array:
     """Distinct ids as integers, if all are whole numbers and one is there both as 2 and as 2.0."""
     if ids.type != TEXT or (numbers := whole_numbers(ids)) is None:

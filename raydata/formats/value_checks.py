@@ -1,6 +1,7 @@
 """Warnings that kinds share, of values and options that do not come out as they were meant."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from unicodedata import normalize
 
 import numpy as np
 import pyarrow as pa
@@ -29,8 +30,8 @@ def warn_of_idle_options(
 
 
 def fold_values(values: pa.Array) -> pa.Array:
-    """Text in lower case, without padding."""
-    return pc.utf8_lower(pc.utf8_trim_whitespace(values))
+    """Text in lower case and without padding, with accents joined to their letters."""
+    return pc.utf8_normalize(pc.utf8_lower(pc.utf8_trim_whitespace(values)), "NFC")
 
 
 def warn_of_lookalikes(
@@ -53,9 +54,11 @@ def warn_of_lookalikes(
     repeated = counted.field("values").filter(pc.greater(counted.field("counts"), 1))
     if len(repeated):
         first, second = values.filter(pc.equal(folded, repeated[0])).sort()[:2].to_pylist()
+        # macOS saves an accent apart from its letter. Only escapes show that.
+        show = ascii if normalize("NFC", first) == normalize("NFC", second) else repr
         warn(
             f"values of {where} that differ only in case or padding were kept apart, "
-            f"such as {first!r} and {second!r}; {remedy}"
+            f"such as {show(first)} and {show(second)}; {remedy}"
         )
 
 

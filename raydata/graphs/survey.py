@@ -189,6 +189,7 @@ class Survey:
         if not self.graph.typed:
             edge_checks.warn_of_merged_sides(self._run, table, seen.values, _TWO_TYPES)
         edge_checks.warn_of_size_line(self._run, table, seen.values, seen.rows)
+        edge_checks.warn_of_stray_ids(self._run, table, seen.values)
         if table.first.text is None or table.first.format != "matrix_market":
             return
         remedy = "list the ids in the `path` of `nodes`"

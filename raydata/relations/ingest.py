@@ -186,6 +186,7 @@ class _Ingest:
             if family.row_type == family.column_type:
                 edge_checks.require_one_numbering(table.columns, _TWO_TYPES)
             edge_checks.warn_of_size_line(self._run, table.columns, found, rows)
+            edge_checks.warn_of_stray_ids(self._run, table.columns, found)
             edge_checks.check_triple_order(self._run, table.columns, found)
         return found
 

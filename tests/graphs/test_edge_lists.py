@@ -212,6 +212,28 @@ def test_triples_that_look_like_comments_are_read_or_told(tmp_path):
     assert len(facts(triples(tmp_path, path, text={"comment": ""}))) == 4
 
 
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("stray", ["n/a", "#DIV/0!", "about 1"])
+def test_text_among_numbered_nodes_is_told(tmp_path, kind, stray):
+    edges = write(tmp_path / "e.csv", f"source,target\n1,2\n2,3\n3,4\n4,{stray}\n4,1\n")
+    assert f"{stray!r} became a node" in warning(either(kind, tmp_path, edges))
+    meant = either(kind, tmp_path, edges, {"text": {"types": {"target": "text"}}})
+    assert (("4", stray) in pairs(meant), meant.report["warnings"]) == (True, [])
+
+
+def test_codes_with_leading_zeros_are_no_strays(tmp_path):
+    edges = write(tmp_path / "e.csv", "source,target\n100,200\n200,300\n300,007\n007,100\n")
+    assert graph(tmp_path, edges).report["warnings"] == []
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_accent_saved_in_two_ways_is_told_and_can_be_merged(tmp_path, kind):
+    edges = write(tmp_path / "e.csv", "source,target\nzo\xeb,bo\nbo,zoe\u0308\n")
+    assert r"'zoe\u0308' and 'zo\xeb'" in warning(either(kind, tmp_path, edges))
+    merged = either(kind, tmp_path, edges, fold_case=True)
+    assert pairs(merged) == [("bo", "zo\xeb"), ("zo\xeb", "bo")]
+
+
 def test_ids_and_labels_that_differ_in_case_are_told_and_can_be_merged(tmp_path):
     edges = write(tmp_path / "e.csv", "source,target\nAnn,bo\nbo,ann\n")
     for kind in KINDS:
