@@ -1,9 +1,9 @@
 """Records what a release writes and gives, for the tests here to hold later code to.
 
-    PYTHONPATH=RELEASE_CHECKOUT:tests python tests/compatibility/record.py stores FOLDER
-    PYTHONPATH=RELEASE_CHECKOUT:tests python tests/compatibility/record.py models FOLDER
+    PYTHONPATH=RELEASE:RELEASE/tests python tests/compatibility/record.py stores FOLDER
+    PYTHONPATH=RELEASE:RELEASE/tests python tests/compatibility/record.py models FOLDER
 
-`0.1.0` was recorded from commit 229d825. A record is never made again with later code: a new
+RELEASE is a checkout: for `0.1.0`, of commit 229d825. A record is never made with later code: a new
 release gets a new folder.
 """
 
@@ -92,7 +92,9 @@ class Net(nn.Module):
 
     def forward(self, batch):
         self.steps += self.training
-        if os.path.exists(os.path.dirname(__file__) + "/interrupt") and self.steps > 6:
+        # With `__file__`, the trial's name would depend on where this file is.
+        folder = os.path.dirname(self.forward.__code__.co_filename)
+        if os.path.exists(folder + "/interrupt") and self.steps > 6:
             raise RuntimeError("interrupted")
         return self.layers(batch["features"])
 """
