@@ -89,12 +89,21 @@ def test_the_loaders_example_runs():
     assert len(names["first"][0]) == 4
 
 
-def test_torchrun_accelerate_and_hugging_face(common):
+def torchrun(script):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     launch = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    run("-m", "torch.distributed.run", *launch, Path(__file__).with_name("two_ranks.py"))
-    for example in ("torchrun", "accelerate", "transformers"):
+    run("-m", "torch.distributed.run", *launch, script)
+
+
+def test_torchrun_with_a_loader_made_before_the_process_group(common):
+    torchrun("with_torchrun.py")
+    assert_trained_as_one_process_would(common, "any")
+
+
+def test_accelerate_and_hugging_face(common):
+    torchrun(Path(__file__).with_name("two_ranks.py"))
+    for example in ("accelerate", "transformers"):
         assert_trained_as_one_process_would(common, example)
     first, second = (json.loads(Path(f"report-{rank}.json").read_text()) for rank in (0, 1))
     assert first["ray"] == second["ray"]

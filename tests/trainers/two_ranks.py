@@ -72,12 +72,11 @@ def check_against_one_process(model_type, count):
 if __name__ == "__main__":
     sys.path.insert(0, os.getcwd())
     report = {}
-    for example in ("torchrun", "accelerate", "transformers"):
+    for example in ("accelerate", "transformers"):  # the first must make the process group
         os.environ["EXAMPLE"] = example
         names = runpy.run_path(f"with_{example}.py")
-        if example == "torchrun":
-            report["actors"] = names["loader"].num_actors
         if example == "accelerate":
+            report["actors"] = names["loader"].num_actors
             report["weights"] = next(names["model"].parameters()).tolist()
             names["loader"].seek(0, 1)
             torch.distributed.barrier()
