@@ -25,7 +25,7 @@ _TOTALS = ("total", "totals", "total:", "grand total")
 _NO_QUOTING = 'If `"` is an ordinary character here, set `quoting: false` under `text`'
 
 BLANK, COMMENTS, HEADERS = "blank rows", "comment rows", "repeated headers"
-STRAY_QUOTES, TOTALS = "rows with stray quotes", "rows of totals"
+STRAY_QUOTES, TITLES, TOTALS = "rows with stray quotes", "doubtful titles", "rows of totals"
 
 
 @dataclass
@@ -40,6 +40,8 @@ class Oddities:
         found = cls()
         for line in dialect.doubtful_comments:
             found.add(COMMENTS, line)
+        for line in dialect.doubtful_titles:
+            found.add(TITLES, line)
         return found
 
     def add(self, sort: str, line: str = "", count: int = 1) -> None:

@@ -47,6 +47,8 @@ class Dialect:
     first_row: tuple[str, ...] = ()
     #: Comments above the data that could as well be rows.
     doubtful_comments: tuple[str, ...] = ()
+    #: Likewise for titles.
+    doubtful_titles: tuple[str, ...] = ()
     #: Whether a lone number stands just above the data, as OpenKE writes it.
     counted: bool = False
 
@@ -146,7 +148,7 @@ def sniff(source: str | TextFile, options: TextOptions, hints: Sequence[str] = (
     if not rows:
         within = f" in its first {len(sample):,} lines" if len(sample) == MAX_LINES_SAMPLED else ""
         raise InputError(f"{uri} has no rows{within}. Check the path, or leave the file out.")
-    hints = [*hints, *options.columns, *options.types]
+    hints = [] if options.header is False else [*hints, *options.columns, *options.types]
     titles = [] if options.skip_rows is not None else _title_rows(rows, width, hints)
     first, *body = rows[len(titles) :]
     _refuse_count_line(first, width, uri)
@@ -170,6 +172,11 @@ def sniff(source: str | TextFile, options: TextOptions, hints: Sequence[str] = (
         multiline=any(row.last_line > row.line for row in rows),
         first_row=tuple(data[0].cells) if data else (),
         doubtful_comments=() if has_header else _doubtful_comments(above, data, splitter),
+        doubtful_titles=tuple(
+            lines[row.line - 1]
+            for row in titles
+            if len(row.cells) == width and (all(row.cells) or not has_header)
+        ),
         counted=skipped.strip().isdecimal(),
     )
 
@@ -256,7 +263,8 @@ def _title_rows(rows: list[_Row], width: int, hints: Sequence[str]) -> list[_Row
     """Leading rows of prose. A broken row of data is not one, and fails later with its line."""
     hinted_at_top = _hinted(rows[0], hints)
     for at, row in enumerate(rows[1:20], 1):
-        if len(row.cells) == width and _hinted(row, hints) > hinted_at_top:
+        more_hinted = len(row.cells) == width and _hinted(row, hints) > hinted_at_top
+        if more_hinted and (_hinted(row, hints) == width or not _recurs(row, rows)):
             return rows[:at]
     titles: list[_Row] = []
     for row, following in itertools.pairwise(rows):

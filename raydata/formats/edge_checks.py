@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from raydata.core.errors import InputError
 from raydata.core.store.ingestion import Ingestion
-from raydata.formats.ids import number_ids, stray_id
+from raydata.formats.ids import number_ids, shortened_id, stray_id
 from raydata.formats.matrix_market import read_shape
 from raydata.formats.named_columns import RoleColumns
 from raydata.formats.options import match_column
@@ -67,13 +67,21 @@ def warn_of_size_line(run: Ingestion, table: RoleColumns, ids: Ids, rows: int) -
 
 
 def warn_of_stray_ids(run: Ingestion, table: RoleColumns, ids: Ids) -> None:
-    """Warn of `n/a`, `#REF!` or a row of units among numbered nodes."""
+    """Warn of `n/a`, `#REF!`, a row of units or `1.23457E+15` among numbered nodes."""
     if not (dialect := table.first.dialect):
         return
     declared = {match_column(name, dialect.columns) for name in dialect.options.types}
     for role in ("source", "target"):
         name = table.columns[role]
-        if name not in declared and (stray := stray_id(ids[role])) is not None:
+        if name in declared:
+            continue
+        if (shortened := shortened_id(ids[role])) is not None:
+            run.warn(
+                f"{table.first.uri}: a spreadsheet seems to have rounded ids in {name!r}, such as "
+                f"{shortened!r}, which joins different nodes; export the column as text, or set "
+                f"`types: {{{name}: text}}` under `text` if it is an id"
+            )
+        elif (stray := stray_id(ids[role])) is not None:
             run.warn(
                 f"{table.first.uri}: most ids in {name!r} are numbers, and {stray!r} became a node "
                 f"too; fix those rows, or set `types: {{{name}: text}}` under `text` if it is an id"

@@ -55,6 +55,14 @@ def stray_id(ids: pa.Array) -> str | None:
     return str(strays[0]) if 0 < 4 * len(strays) <= len(ids) else None
 
 
+def shortened_id(ids: pa.Array) -> str | None:
+    """An id that Excel has saved as it shows a long number, which loses its last digits."""
+    if ids.type != TEXT:
+        return None
+    shortened = ids.filter(pc.match_substring_regex(ids, r"^\d[.,]\d{1,5}E\+\d\d$"))
+    return str(shortened[0]) if len(shortened) else None
+
+
 def merge_spellings(ids: pa.Array) -> pa.Array:
     """Distinct ids as integers, if all are whole numbers and one is there both as 2 and as 2.0."""
     if ids.type != TEXT or (numbers := whole_numbers(ids)) is None:

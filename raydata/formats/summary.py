@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from raydata.core.io.charsets import is_unicode
 from raydata.core.store.ingestion import Ingestion
-from raydata.formats.delimited import COMMENTS, STRAY_QUOTES, TOTALS, Oddities
+from raydata.formats.delimited import COMMENTS, STRAY_QUOTES, TITLES, TOTALS, Oddities
 from raydata.formats.dialect import Dialect
 from raydata.formats.files import DataFile
 from raydata.formats.options import ReadOptions
@@ -62,6 +62,8 @@ def warn_of_oddities(run: Ingestion, files: Mapping[str, Oddities], comment: str
     """`comment` is the option of that name."""
     messages = {
         TOTALS: "last row(s) that look like totals were read as data; remove them if they are",
+        TITLES: "line(s) at the top, with as many fields as a row, were passed over as titles; "
+        "set `skip_rows` under `text` to the number of titles, which may be 0",
         STRAY_QUOTES: "row(s) with quotes that may be stray, which were taken to enclose a field; "
         'set `quoting: false` under `text` if `"` is an ordinary character, or `quoting: true`',
     }

@@ -10,7 +10,8 @@ import pyarrow.compute as pc
 from raydata.core.config.base import Config
 
 #: float32 holds every integer up to this, and only some beyond.
-_EXACT_IN_FLOAT32 = 1 << 24
+EXACT_IN_FLOAT32 = 1 << 24
+LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 def listed(names: Sequence[str], most: int = 12) -> str:
@@ -65,14 +66,18 @@ def warn_of_lookalikes(
 def rounded_integer(values: pa.Array | np.ndarray) -> int | None:
     """One of these integers that float32 would change, if any. It is JSON, for a task's result.
 
-    Floats count if all are whole, because integers with gaps are often stored so.
+    Floats count if all are whole, because integers with gaps are often stored so. One beyond
+    float32's range always counts, and comes first.
     """
     if isinstance(values, pa.Array):
         if not (pa.types.is_integer(values.type) or pa.types.is_floating(values.type)):
             return None
         values = values.drop_null().to_numpy()
-    large = values[(values > _EXACT_IN_FLOAT32) | (values < -_EXACT_IN_FLOAT32)]
+    large = values[(values > EXACT_IN_FLOAT32) | (values < -EXACT_IN_FLOAT32)]
     if values.dtype.kind == "f":
+        sizes = np.where(np.isfinite(large), np.abs(large), 0).astype(np.float64)
+        if sizes.max(initial=0) > LARGEST_FLOAT32:
+            return int(large[sizes.argmax()])
         large = large[np.abs(large) < 2.0**64]
         if not len(large) or (values % 1 > 0).any():
             return None
@@ -81,11 +86,20 @@ def rounded_integer(values: pa.Array | np.ndarray) -> int | None:
     return int(changed[0]) if len(changed) else None
 
 
+def keep_largest(total: dict[str, int], more: Mapping[str, int | None]) -> None:
+    """Add what `rounded_integer` found in some columns to `total`, in place."""
+    for name, integer in more.items():
+        if integer is not None and abs(integer) > abs(total.get(name, 0)):
+            total[name] = integer
+
+
 def warn_of_rounding(
     warn: Callable[[str], None], integer: int | None, where: str, remedy: str
 ) -> None:
     """Warn of what `rounded_integer` found, if anything."""
-    if integer is not None:
+    if integer is not None and abs(integer) > LARGEST_FLOAT32:
+        warn(f"{where} has {integer:.3g}, which becomes infinite in float32; fix the value")
+    elif integer is not None:
         warn(
             f"{where} has integers that float32 cannot hold: {integer} becomes "
             f"{int(np.float32(integer))}; {remedy}"

@@ -23,7 +23,12 @@ from raydata.formats.ids import (
     whole_numbers,
 )
 from raydata.formats.matrix_market import read_shape
-from raydata.formats.value_checks import warn_of_lookalikes, warn_of_rounding
+from raydata.formats.value_checks import (
+    LARGEST_FLOAT32,
+    keep_largest,
+    warn_of_lookalikes,
+    warn_of_rounding,
+)
 from raydata.graphs.config import GraphConfig
 from raydata.graphs.feeds import ENDS, Batch, Feed, Segment
 from raydata.graphs.graph import NODE
@@ -58,7 +63,7 @@ def _look(ticket: tuple[Segment, set[str]]) -> Seen:
     (segment, bounded), seen = ticket, Seen([])
     found: dict[str, list[pa.Array]] = {}
     for columns, _, rounded in segment.read():
-        seen.rounded.update(rounded)
+        keep_largest(seen.rounded, rounded)
         seen.rows += len(next(iter(columns.values())))
         for role, column in columns.items():
             if role == "id":
@@ -105,7 +110,7 @@ def _look_at(feed: Feed, run: Ingestion, bounded: set[str], fold_case: bool) -> 
     with run.progress.stage("check", len(tickets), "segments") as advance:
         each: Any = map if feed.in_memory else run.each
         for part in each(_look, tickets):
-            seen.rounded |= part.rounded
+            keep_largest(seen.rounded, part.rounded)
             seen.rows, seen.mask = seen.rows + part.rows, part.mask
             for role, values in part.values.items():
                 seen.values[role] = _join(role, [seen.values.get(role, values[:0]), values])
@@ -140,9 +145,9 @@ class Survey:
         self.seen[id(feed)] = seen
         if "y" in seen.values:
             self._check_case(seen.values["y"], f"the labels in {feed.name}")
-        if not self._config.allow_rounding:
-            remedy = "give `features` as an array, whose type is kept, or set `allow_rounding`"
-            for name, integer in seen.rounded.items():
+        remedy = "give `features` as an array, whose type is kept, or set `allow_rounding`"
+        for name, integer in seen.rounded.items():
+            if not self._config.allow_rounding or abs(integer) > LARGEST_FLOAT32:
                 warn_of_rounding(self._run.warn, integer, f"{name!r} in {feed.name}", remedy)
         return seen
 

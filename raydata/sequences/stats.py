@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from raydata.core.errors import ConfigError
 from raydata.formats.columns import lengths_of
-from raydata.formats.value_checks import rounded_integer
+from raydata.formats.value_checks import EXACT_IN_FLOAT32, keep_largest, rounded_integer
 from raydata.sequences.config import FieldsConfig
 from raydata.sequences.content import FieldStats
 
@@ -37,8 +37,8 @@ def tally_field(tally: Tally, name: str, lists: pa.Array, known: FieldStats) -> 
         stats.update(pc.min_max(values).as_py())
     stats["float"] = pa.types.is_floating(values.type)
     stats["missing"] = values.null_count > 0
-    if name not in tally["rounded"] and (integer := rounded_integer(values)) is not None:
-        tally["rounded"][name] = integer
+    if "max" not in stats or max(-stats["min"], stats["max"]) > EXACT_IN_FLOAT32:
+        keep_largest(tally["rounded"], {name: rounded_integer(values)})
     _widen(tally["fields"].setdefault(name, {}), stats | known)
     return tally["fields"][name]
 
@@ -53,7 +53,7 @@ def join_tallies(tallies: Iterable[Tally]) -> Tally:
     total = empty_tally()
     for tally in tallies:
         total["counts"].update(tally["counts"])
-        total["rounded"] |= tally["rounded"]
+        keep_largest(total["rounded"], tally["rounded"])
         for name, stats in tally["fields"].items():
             _widen(total["fields"].setdefault(name, {}), stats)
     return total

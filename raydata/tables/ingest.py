@@ -45,7 +45,7 @@ def build(config: TableConfig, run: Ingestion) -> Built[TableContent]:
     )
     content = TableContent(splits=splits, preprocessing=fitted.steps, target=target)
     review = Review(config, content, tally, row_numbers, run)
-    review.tell()
+    review.tell(_inferred_columns(reading))
     sizes = count_rows(splits)
     return Built(
         content=content,
@@ -107,6 +107,12 @@ def _plan_reading(config: TableConfig, run: Ingestion) -> Reading:
                 for name in names:
                     find_column(name, columns, data.uri, option)
     return reading
+
+
+def _inferred_columns(reading: Reading) -> set[str]:
+    layouts = {data.dialect.columns for data in reading.data.values() if data.dialect}
+    declared = {name for names in layouts for name in reading.request.declared(names)}
+    return {name for names in layouts for name in names} - declared
 
 
 def _write(config: TableConfig, reading: Reading) -> tuple[dict[str, Written], Tally]:

@@ -1,17 +1,21 @@
 """What the summary says of a table: what each column became, and what was not used as given."""
 
 from collections import defaultdict
+from collections.abc import Collection
 
+from raydata.core.errors import InputError
 from raydata.core.store.chunks import decode_schema
 from raydata.core.store.ingestion import Ingestion
 from raydata.formats.columns import leaf_type
 from raydata.formats.dates import DATE_TYPE
 from raydata.formats.value_checks import (
+    LARGEST_FLOAT32,
     listed,
     warn_of_idle_options,
     warn_of_lookalikes,
     warn_of_rounding,
 )
+from raydata.formats.values import looks_typed
 from raydata.tables.config import TableConfig
 from raydata.tables.content import CategoryStep, TableContent
 from raydata.tables.preprocessing import category_counts
@@ -20,6 +24,8 @@ from raydata.tables.statistics import MAX_COUNTED
 
 #: The most columns that get a warning of one sort each.
 _MAX_WARNINGS = 10
+#: Past this, a column's squares can overflow float64.
+_LARGEST_NORMALIZED = 1e140
 
 
 class Review:
@@ -37,7 +43,7 @@ class Review:
         self._regression = content["target"]["task"] == "regression"
         steps = {step["column"]: step for step in content["preprocessing"]}
         self._categories = [step for step in steps.values() if "categories" in step]
-        self._numbers = {name for name, step in steps.items() if "fill" in step}
+        self._numbers = {name: step for name, step in steps.items() if "fill" in step}
         #: The stored columns by what they became.
         self.roles = defaultdict[str, list[str]](list)
         for field in decode_schema(content["splits"]["train"]["schema"]):
@@ -53,18 +59,54 @@ class Review:
                 role = "dates, as seconds" if leaf_type(field.type) == DATE_TYPE else "numbers"
             self.roles[role].append(field.name)
 
-    def tell(self) -> None:
+    def tell(self, inferred: Collection[str]) -> None:
+        """`inferred` are the columns whose type was worked out from text."""
+        self._refuse_overflow()
         for role in ("numbers", "dates, as seconds", "categories"):
             if role in self.roles:
                 self._run.show_guess(f"{role}: {listed(self.roles[role])}")
         self._unused_columns()
         self._absent_columns()
+        self._spoiled_numbers(inferred)
         self._cut_categories()
         if self._config.fold_case is None:
             self._lookalikes()
         if not self._config.allow_rounding:
             self._rounding()
         self._idle_options()
+
+    def _refuse_overflow(self) -> None:
+        config = self._config
+        limits = {
+            name: min(LARGEST_FLOAT32 * min(step["scale"]), _LARGEST_NORMALIZED)
+            for name, step in self._numbers.items()
+        }
+        if self._regression:
+            limits[config.target] = LARGEST_FLOAT32
+        for name, value in self._tally["rounded"].items():
+            if name in limits and abs(value) > limits[name]:
+                raise InputError(
+                    f"{config.path}, column {name!r}: {float(value)} is too large for float32. "
+                    "Rescale the column, or if the value stands for a missing one, list it in "
+                    "`na_values` as the file spells it."
+                )
+
+    def _spoiled_numbers(self, inferred: Collection[str]) -> None:
+        columns: dict[str, Collection[str]] = {
+            name: summary.get("counts", {}) for name, summary in self._tally["train"].items()
+        }
+        columns[self._tally["target_name"]] = self._tally["targets"]["train"]
+        warnings = []
+        for name, values in columns.items():
+            strays = [value for value in values if not looks_typed(value)]
+            if name in inferred and 0 < 3 * len(strays) < len(values):
+                warnings.append(
+                    f"most values of {name!r} are numbers or dates, but it was read as text "
+                    f"because of {strays[0]!r}; fix such values, list them in `na_values` if they "
+                    f"are missing, or set `types: {{{name}: text}}` under `text`"
+                )
+        for warning in warnings[:_MAX_WARNINGS]:
+            self._run.warn(warning)
 
     def _unused_columns(self) -> None:
         if unused := self.roles.get("unused"):

@@ -27,7 +27,7 @@ from raydata.formats.columns import (
 from raydata.formats.files import DataFile
 from raydata.formats.options import find_column, fold, is_position, match_column
 from raydata.formats.reading import Tables
-from raydata.formats.value_checks import rounded_integer
+from raydata.formats.value_checks import keep_largest, rounded_integer
 from raydata.tables.config import TableConfig
 from raydata.tables.statistics import MAX_COUNTED, Summary, add_summary, summarise
 
@@ -76,7 +76,7 @@ def add_tally(total: Tally, more: Tally) -> None:
         if len(total["targets"][split]) <= MAX_COUNTED:
             total["targets"][split] |= values
     total["spellings"] |= more["spellings"]
-    total["rounded"] |= more["rounded"]
+    keep_largest(total["rounded"], more["rounded"])
     for uri, names in more["layouts"].items():
         if names not in total["layouts"].values():
             total["layouts"][uri] = names
@@ -210,10 +210,8 @@ def _row_hashes(table: pa.Table, names: list[str]) -> np.ndarray:
 def _summarise_rows(rows: pa.Table, split: str, target: str, tally: Tally) -> None:
     for name in rows.column_names:
         column = array_of(rows, name)
-        if name not in tally["rounded"]:
-            values = column.flatten() if is_list(column.type) else column
-            if (integer := rounded_integer(values)) is not None:
-                tally["rounded"][name] = integer
+        values = column.flatten() if is_list(column.type) else column
+        keep_largest(tally["rounded"], {name: rounded_integer(values)})
         if name == target:
             if len(seen := tally["targets"][split]) <= MAX_COUNTED:
                 seen |= dict.fromkeys(ids_as_text(pc.unique(column)).to_pylist())

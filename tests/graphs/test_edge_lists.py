@@ -221,6 +221,33 @@ def test_text_among_numbered_nodes_is_told(tmp_path, kind, stray):
     assert (("4", stray) in pairs(meant), meant.report["warnings"]) == (True, [])
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_ids_that_excel_has_rounded_are_told(tmp_path, kind):
+    edges = write(tmp_path / "e.csv", "source,target\n1.23457E+15,7\n1.23457E+15,8\n")
+    assert "such as '1.23457E+15'" in warning(either(kind, tmp_path, edges))
+
+
+@pytest.mark.parametrize("head", ["Third Record", "#1 Record"])
+def test_a_relation_that_is_named_like_a_column_does_not_hide_the_rows_above(tmp_path, head):
+    rows = [(head, "by", "Big Star"), ("Big Star", "from", "Memphis"), ("Elvis", "from", "Memphis")]
+    path = write(tmp_path / "kg.tsv", "".join("\t".join(row) + "\n" for row in rows))
+    for options in ({}, {"header": False}):
+        assert facts(triples(tmp_path, path, text=options)) == sorted(rows)
+
+
+def test_a_title_that_could_be_a_row_is_told(tmp_path):
+    edges = write(tmp_path / "e.csv", "alice,\nbo,cy\ncy,bo\n")
+    assert "passed over as titles" in warning(graph(tmp_path, edges))
+    assert graph(tmp_path, {"path": edges, "text": {"skip_rows": 1}}).report["warnings"] == []
+
+
+@pytest.mark.filterwarnings("ignore:overflow")
+def test_a_feature_beyond_float32_is_told_even_if_rounding_is_allowed(tmp_path):
+    path = write(tmp_path / "e.csv", "source,target,weight\n0,1,0.5\n1,2,-1e50\n")
+    data = graph(tmp_path, {"path": path, "feature_columns": "weight"}, allow_rounding=True)
+    assert "-1e+50, which becomes infinite" in warning(data)
+
+
 def test_codes_with_leading_zeros_are_no_strays(tmp_path):
     edges = write(tmp_path / "e.csv", "source,target\n100,200\n200,300\n300,007\n007,100\n")
     assert graph(tmp_path, edges).report["warnings"] == []

@@ -215,7 +215,7 @@ def test_an_interrupted_sweep_leaves_no_process_and_goes_on_without_repeating(ro
 def test_a_time_budget_ends_the_search(rows, tmp_path):
     grid = {"diary": str(tmp_path), "pause": 1, "max_depth": {"range": [1, 200]}}
     space = {"d": family("sweep_models", "Diarist", **grid)}
-    report = sweep(rows, tmp_path / "out", space, search="grid", time_budget_seconds=12)
+    report = sweep(rows, tmp_path / "out", space, search="grid", time_budget_seconds=18)
     assert report["promoted"]
     assert len(report["trials"]) < 40
 

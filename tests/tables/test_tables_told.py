@@ -216,3 +216,31 @@ def test_work_grows_linearly_with_columns_and_row_groups(make, tmp_path):
     work(1, 1)
     assert work(400, 1) < 4.2 * work(100, 1)
     assert work(1, 400) < 4.2 * work(1, 100)
+
+
+def test_a_number_that_would_be_infinite_is_refused_and_each_remedy_works(make, tmp_path):
+    path = tmp_path / "rows.csv"
+    path.write_text("x,y\n0,0\n1e50,1\n,0\n")
+    with pytest.raises(raydata.InputError, match=r"'x': 1e\+50 is too large for float32"):
+        make(path, allow_rounding=True)
+    with pytest.raises(raydata.InputError, match="too large"):
+        make(path, target="x", task="regression", normalize=True)
+    assert features(make(path, normalize=True)) == [[0], [1], [0.5]]
+    assert features(make(path, text={"na_values": ["1e50"]})) == [[0], [0], [0]]
+
+
+@pytest.mark.filterwarnings("ignore:overflow", "ignore:invalid value")
+def test_a_no_data_mark_does_not_flatten_a_normalized_column(make):
+    with pytest.raises(raydata.InputError, match="too large"):
+        make({"x": [1.5, -sys.float_info.max, 2.5], "y": [0, 1, 0]}, normalize="standard")
+
+
+@pytest.mark.parametrize("target", ["x", "y"])
+def test_numbers_with_much_text_among_them_are_told_and_each_remedy_works(make, tmp_path, target):
+    path = tmp_path / "rows.csv"
+    rows = [f"{n + 0.5 if n % 4 else '#DIV/0!'},{n % 2}\n" for n in range(24)]
+    path.write_text("x,y\n" + "".join(rows))
+    assert "read as text because of '#DIV/0!'" in warnings(make(path, target=target))
+    assert not warnings(make(path, target=target, text={"types": {"x": "text"}}))
+    numeric = make(path, target=target, text={"na_values": ["#DIV/0!"]})
+    assert (len(numeric.feature_names), warnings(numeric)) == (1, "")

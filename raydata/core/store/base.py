@@ -163,10 +163,9 @@ class Store(ABC, Generic[C, Content]):
     def with_options(self, **options: Any) -> Self:
         """The same store, with other values for keys that shape only its batches."""
         if fixed := sorted(options.keys() - self.batch_options):
-            raise ConfigError(
-                f"`{fixed[0]}` cannot change without a new ingest; "
-                f"{suggest(fixed[0], sorted(self.batch_options))}"
-            )
+            others = sorted(self.batch_options)
+            remedy = suggest(fixed[0], others) if others else "nor can any key of this kind."
+            raise ConfigError(f"`{fixed[0]}` cannot change without a new ingest; {remedy}")
         config = RawConfig(self.config.given() | options).build(self.config_type)
         return type(self)(self.uri, self.manifest, config, self.shards)
 
