@@ -183,7 +183,7 @@ def test_the_page_is_self_contained_and_names_stay_text(tmp_path):
     (tmp_path / f"raw/plain/{HOSTILE}.mp4").touch()
     ingest({"kind": "video", "index_paths": tmp_path / "raw", "size": [32, 48]}, tmp_path / "out")
     page = Page((tmp_path / "out/report.html").read_text())
-    assert page.text.count(HOSTILE) == 3
+    assert page.text.count(HOSTILE) == 5  # two of them where the layout's guess is shown
     assert "empty: 1" in page.text
     assert not [tag for tag, own in page.tags if tag in ("script", "link") or "onload" in own]
     sources = [own["src"].split(",") for _, own in page.tags if "src" in own]
