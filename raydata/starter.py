@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from raydata.formats.columns import TEXT, is_list, lengths_of
 from raydata.formats.files import DataFile
-from raydata.formats.options import match_column
+from raydata.formats.options import TextOptions, match_column
 
 TARGET_NAMES = (
     *("label", "target", "class", "y", "outcome"),
@@ -114,7 +114,14 @@ class Starter:
     `raydata init` stops at the first look after which any kind has a proposal. Each method returns
     None for data that is not its kind's, and raises nothing. `path` is the data's path as the
     config should give it.
+
+    Args:
+        source: the same path, made absolute, for a starter that opens files itself.
+        text: how the user said that text is to be read.
     """
+
+    def __init__(self, source: str, text: TextOptions) -> None:
+        self.source, self.text = source, text
 
     def from_names(self, path: str, names: list[str]) -> Proposal | None:
         """From the files' paths under `path`. If `path` is one file, this is its name."""

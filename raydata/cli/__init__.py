@@ -5,7 +5,7 @@ import traceback
 
 import typer
 
-from raydata.cli import demo, ingest, init, models, predict, profile, sweep, verify
+from raydata.cli import demo, ingest, init, models, predict, preview, profile, sweep, verify
 from raydata.cli.terminal import show
 from raydata.core.errors import RaydataError
 
@@ -22,6 +22,7 @@ app = typer.Typer(
 app.command()(ingest.ingest)
 app.command()(verify.verify)
 app.command()(init.init)
+app.command()(preview.preview)
 app.command()(profile.profile)
 app.command()(sweep.sweep)
 app.command()(predict.predict)

@@ -42,7 +42,7 @@ def write_config(path: str, out: str, answers: Sequence[str] = (), kind: str | N
         written = storage.relative(source, storage.parent(target))
     options = read_config({}, answers).build(_Answers).text
     references = {name: find_kind(name).starter for name in ([kind] if kind else registered())}
-    starters = {name: load_part(own)() for name, own in references.items() if own}
+    starters = {name: load_part(own)(source, options) for name, own in references.items() if own}
     lines = _Look(starters, options).at(source, written)
     if not lines:
         raise InputError(

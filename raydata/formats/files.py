@@ -83,13 +83,7 @@ class FileRange:
 
 def detect(file: File, request: ReadOptions, thorough: bool = False) -> DataFile:
     """Recognise a file by its content. If `thorough`, search all of it for its encoding."""
-    with Reader(file.uri) as reader:
-        raw = reader.read(4096)
-    # A record's length may look like the start of compressed data, but its high bytes are zero.
-    compression = detect_compression(raw)
-    if compression and raw[4:8] == bytes(4) and _has_record_header(raw):
-        compression = None
-    head = next(read_blocks(file.uri, compression, block_bytes=4096), b"") if compression else raw
+    compression, head = _start_of(file)
     kind = request.format or _binary_format(file, head)
     if kind == "parquet" and compression:
         raise InputError(f"{file.uri} is a Parquet file inside {compression}. Unpack it.")
@@ -109,6 +103,29 @@ def detect(file: File, request: ReadOptions, thorough: bool = False) -> DataFile
         if thorough:
             raise
         return detect(file, request, thorough=True)
+
+
+def detect_records(file: File, request: ReadOptions) -> DataFile | None:
+    """The same for a file of records with named fields. Other text is not looked into."""
+    _, head = _start_of(file)
+    if not head:
+        return None
+    if _binary_format(file, head) is None:
+        kind = _text_format(TextFile.open(file.uri, request.options.encoding), request)
+        if kind not in ("json", "jsonl"):
+            return None
+    return detect(file, request, thorough=True)
+
+
+def _start_of(file: File) -> tuple[str | None, bytes]:
+    """Its compression, and the first bytes of its content."""
+    with Reader(file.uri) as reader:
+        raw = reader.read(4096)
+    # A record's length may look like the start of compressed data, but its high bytes are zero.
+    compression = detect_compression(raw)
+    if not compression or (raw[4:8] == bytes(4) and _has_record_header(raw)):
+        return None, raw
+    return compression, next(read_blocks(file.uri, compression, block_bytes=4096), b"")
 
 
 def _binary_format(file: File, head: bytes) -> Format | None:

@@ -5,6 +5,7 @@ a column without limit. So it gets small parts of a block, and Python's gets any
 """
 
 import bisect
+import itertools
 import json
 import re
 from collections import defaultdict
@@ -60,7 +61,20 @@ def read_json_lines(
 
 
 def read_json_array(file: TextFile, request: ReadOptions) -> Iterator[pa.Table]:
-    yield _Builder(file, request, set()).table([(0, row) for row in _array(file)], "")
+    yield table_of(file, request, _array(file))
+
+
+def table_of(file: TextFile, request: ReadOptions, rows: list[dict[str, Any]]) -> pa.Table:
+    return _Builder(file, request, set()).table([(0, row) for row in rows], "")
+
+
+def only_object(file: TextFile) -> dict[str, Any] | None:
+    """The file's content, if that is one object and not one on each line."""
+    content = _content(file)
+    if content is None:
+        return None
+    objects = list(itertools.islice(_objects(file, content), 2))
+    return objects[0][1] if len(objects) == 1 else None
 
 
 def json_columns(file: TextFile, is_array: bool) -> list[str]:
@@ -99,17 +113,24 @@ def _objects(file: TextFile, text: str) -> Iterator[tuple[int, dict[str, Any]]]:
         yield start.start(), value
 
 
-def _array(file: TextFile) -> list[dict[str, Any]]:
+def _content(file: TextFile) -> str | None:
+    """None if it is too large to be parsed at once."""
     content = bytearray()
     for block in file.blocks():
         content += block
         if len(content) > MAX_ARRAY_BYTES:
-            raise InputError(
-                f"{file.uri} is one JSON array of more than {MAX_ARRAY_BYTES >> 20} MiB. "
-                "Write one object on each line."
-            )
+            return None
+    return content.decode()
+
+
+def _array(file: TextFile) -> list[dict[str, Any]]:
+    if (content := _content(file)) is None:
+        raise InputError(
+            f"{file.uri} is one JSON array of more than {MAX_ARRAY_BYTES >> 20} MiB. "
+            "Write one object on each line."
+        )
     try:
-        rows = _DECODER.decode(content.decode())
+        rows = _DECODER.decode(content)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{file.uri} is not one JSON array ({error}). Correct it.") from error
     if not isinstance(rows, list) or not all(isinstance(row, dict) for row in rows):

@@ -1,7 +1,7 @@
 """The format of `cache: compact`: bare H.264 packets that are quick to start from anywhere."""
 
 import math
-from collections.abc import Generator
+from collections.abc import Iterator
 from fractions import Fraction
 from typing import Any
 
@@ -11,6 +11,7 @@ from av.video.reformatter import VideoReformatter
 
 from raydata.core.errors import StoreError
 from raydata.core.ragged import offsets_of
+from raydata.media.geometry import as_frame, to_rgb
 
 KEY_INTERVAL = 8
 #: Tried in turn until every frame is good enough: encoder, pixel format, quantiser. 0 is lossless.
@@ -53,9 +54,7 @@ def _encode(pixels: np.ndarray, encoder: str, form: str, quantiser: int) -> dict
     }
     packets, convert = [], VideoReformatter()
     for number, picture in enumerate(pixels):
-        frame = convert.reformat(
-            av.VideoFrame.from_numpy_buffer(picture, "rgb24"), format=form, threads=1
-        )
+        frame = convert.reformat(as_frame(picture), format=form, threads=1)
         frame.pts = number
         packets += codec.encode(frame)
     data = [bytes(packet) for packet in (*packets, *codec.encode(None))]
@@ -67,24 +66,17 @@ def _encode(pixels: np.ndarray, encoder: str, form: str, quantiser: int) -> dict
 
 def _worst_psnr(arrays: dict[str, np.ndarray], pixels: np.ndarray) -> float:
     worst = 0.0
-    for ours, true in zip(_in_order(arrays, list(range(len(pixels)))), pixels, strict=True):
+    for frame, true in zip(decode(arrays, list(range(len(pixels)))), pixels, strict=True):
+        ours = to_rgb(frame, true.shape[:2])
         errors = np.subtract(ours, true, dtype=np.int16).reshape(-1)
         worst = max(worst, float(np.einsum("i,i", errors, errors, dtype=np.int64)) / len(errors))
     return 10 * math.log10(255**2 / worst) if worst else _LOSSLESS_PSNR
 
 
-def decode(arrays: dict[str, np.ndarray], frames: np.ndarray) -> Generator[np.ndarray, None, None]:
-    wanted = sorted(set(frames.tolist()))
-    found = dict(zip(wanted, _in_order(arrays, wanted), strict=True))
-    yield from map(found.__getitem__, frames.tolist())
-
-
-def _in_order(
-    arrays: dict[str, np.ndarray], wanted: list[int]
-) -> Generator[np.ndarray, None, None]:
+def decode(arrays: dict[str, np.ndarray], wanted: list[int]) -> Iterator[av.VideoFrame]:
+    """The frames with these numbers, which must rise."""
     codec: Any = av.CodecContext.create("h264", "r")
     codec.thread_count, codec.options = 1, {"flags": "low_delay"}
-    to_rgb = VideoReformatter()  # its own: two loaders in one process decode at once
     data, offsets, following = arrays["data"], arrays["offsets"].tolist(), 0
     try:
         for target in wanted:
@@ -93,6 +85,6 @@ def _in_order(
                 packet.update(data[offsets[number] : offsets[number + 1]])  # type: ignore[arg-type]
                 (frame,) = codec.decode(packet)
             following = target + 1
-            yield to_rgb.reformat(frame, format="rgb24", threads=1).to_ndarray()
+            yield frame
     except (av.FFmpegError, ValueError) as error:
         raise StoreError("A shard of the clip cache is damaged. Run `raydata verify`.") from error

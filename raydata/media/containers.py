@@ -20,16 +20,22 @@ _FIRST_MP4_BOXES = (b"ftyp", b"moov", b"mdat", b"wide", b"free")
 
 
 class _VideoFile(Reader):
-    """Keeps an outage apart from the file's own faults: it is not timed, and not forgotten."""
+    """A file, or with a `size` the part of it from `offset` on.
+
+    It keeps an outage apart from the file's own faults: that is not timed, and not forgotten.
+    """
 
     failure: Exception | None = None
 
-    def __init__(self, uri: str) -> None:
+    def __init__(self, uri: str, offset: int, size: int) -> None:
         with waiting_for_storage():
             is_pipe = is_local(uri) and Path(uri).is_fifo()
         # A pipe that nobody writes to blocks for ever, and the storage is not to blame.
         with contextlib.nullcontext() if is_pipe else waiting_for_storage():
             super().__init__(uri)
+        self._start = offset
+        if size:
+            self.size = max(min(size, self.size - offset), 0)
 
     def read_at(self, offset: int, count: int) -> bytes:
         if self.failure:
@@ -43,13 +49,15 @@ class _VideoFile(Reader):
 
 
 @contextlib.contextmanager
-def open_video(uri: str, *, indexed: bool = True) -> Iterator[Reader]:
+def open_video(
+    uri: str, offset: int = 0, size: int = 0, *, indexed: bool = True
+) -> Iterator[Reader]:
     """Turns what is wrong with the file into BadSample. Storage that keeps failing is not.
 
     Nor is a remote file that was `indexed` and is now forbidden, as when credentials expire.
     """
     try:
-        with _VideoFile(uri) as reader:
+        with _VideoFile(uri, offset, size) as reader:
             try:
                 yield reader
             finally:

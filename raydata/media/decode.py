@@ -3,13 +3,13 @@
 import contextlib
 import itertools
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import av
 import numpy as np
 
-from raydata.core.cluster.isolation import Transient
+from raydata.core.cluster.isolation import Transient, empty_result
 from raydata.core.errors import BadSample
 from raydata.core.io.storage import Reader
 from raydata.media.containers import (
@@ -19,7 +19,9 @@ from raydata.media.containers import (
     open_video,
     packets_of,
 )
-from raydata.media.geometry import Orientation, Picture, fit, orientation_of
+from raydata.media.crops import CENTRE, Crop
+from raydata.media.geometry import Clips, Orientation, Picture, orientation_of
+from raydata.media.images import ImageFolder
 from raydata.media.index import FrameIndex
 
 _READ_BYTES = 16 << 20
@@ -38,17 +40,28 @@ class _Incomplete(BadSample):
 
 
 def decode_clip(
-    uri: str, index: FrameIndex, frames: np.ndarray, size: tuple[int, int]
+    uri: str,
+    index: FrameIndex,
+    frames: np.ndarray,
+    size: tuple[int, int],
+    crops: Sequence[Crop] = (CENTRE,),
 ) -> tuple[np.ndarray, float]:
-    """The frames as uint8 `[T, height, width, 3]`, and the seconds spent reading the file."""
-    clip = np.empty((len(frames), *size, 3), np.uint8)
-    with open_video(uri) as reader:
+    """The frames as uint8 `[T, height, width, 3]`, and the seconds spent reading the file.
+
+    With several crops, `frames` are as many clips of one length, end to end. One pass serves all.
+    """
+    clips = Clips(empty_result((len(frames), *size, 3)), crops)
+    if index.image_names:
+        folder = ImageFolder(uri, index.image_names)
+        _fill(clips, folder, index, frames, careful=False)
+        return clips.pixels, folder.seconds
+    with open_video(uri, index.member_offset, index.member_size) as reader:
         try:
-            _fill(clip, reader, index, frames, careful=False)
+            _fill(clips, reader, index, frames, careful=False)
         except _Incomplete:
             # Some "keyframes" are only recovery points, and some "unreferenced" frames are not.
-            _fill(clip, reader, index, frames, careful=True)
-        return clip, reader.seconds
+            _fill(clips, reader, index, frames, careful=True)
+        return clips.pixels, reader.seconds
 
 
 def plan_runs(index: FrameIndex, frames: np.ndarray, keys_back: int = 0) -> list[_Run]:
@@ -66,7 +79,7 @@ def plan_runs(index: FrameIndex, frames: np.ndarray, keys_back: int = 0) -> list
 
 
 def _fill(
-    clip: np.ndarray, reader: Reader, index: FrameIndex, frames: np.ndarray, careful: bool
+    clips: Clips, reader: Reader | ImageFolder, index: FrameIndex, frames: np.ndarray, careful: bool
 ) -> None:
     slots: dict[int, list[int]] = {}
     for slot, packet in enumerate(index.frame_packets[frames].tolist()):
@@ -80,20 +93,24 @@ def _fill(
             # Frames shown before the keyframe lack their references, and nothing needs them.
             past_key = past_key or frame.pts == key_packet or frame.pts in wanted
             if frame.is_corrupt and past_key:
-                raise _Incomplete(f"damaged: the decoder found errors at packet {frame.pts}")
-            for slot in slots.pop(frame.pts, ()):  # type: ignore[arg-type]
-                clip[slot] = fit(picture, clip.shape[1:3])
+                where = index.place_of(frame.pts or 0)
+                raise _Incomplete(f"damaged: the decoder found errors at {where}")
+            if frame.pts in slots:
+                clips.put(picture, slots.pop(frame.pts))
     if slots:
-        raise _Incomplete(f"damaged: frame {frames[min(slots.values())[0]]} cannot be decoded")
+        raise _Incomplete(f"damaged: the frame at {index.place_of(min(slots))} cannot be decoded")
 
 
 def _decode_run(
-    reader: Reader, index: FrameIndex, run: _Run, only: set[int] | None
+    reader: Reader | ImageFolder, index: FrameIndex, run: _Run, only: set[int] | None
 ) -> Iterator[Picture]:
     """Pictures whose frame's `pts` is the number of its packet."""
     start = int(index.key_packets[run.key])
     with contextlib.ExitStack() as stack:
-        if index.direct:
+        if isinstance(reader, ImageFolder):
+            numbers = index.packet_offsets[start : run.stop]
+            codec, packets = _new_decoder(index), reader.packets(numbers)
+        elif index.direct:
             codec, packets = _new_decoder(index), _read_packets(reader, index, start, run.stop)
         else:
             container = stack.enter_context(open_container(reader))
@@ -112,7 +129,8 @@ def _decode_run(
                 yield from decoder.decode(packet, number)
             yield from decoder.flush()
         except av.FFmpegError as error:
-            raise _Incomplete(f"damaged: packet {number} fails ({error.strerror})") from error
+            where = index.place_of(number)
+            raise _Incomplete(f"damaged: decoding fails at {where} ({error.strerror})") from error
 
 
 class _PictureDecoder:
@@ -121,7 +139,7 @@ class _PictureDecoder:
     def __init__(self, codec: Any, index: FrameIndex, run: _Run) -> None:
         codec.thread_count = 1
         codec.options = {"max_pixels": str(MAX_FRAME_PIXELS)}
-        if index.decoder == "hevc":  # it conceals nothing, and by default reports nothing either
+        if index.decoder == "hevc" or index.image_names:  # by default these report no damage
             codec.options["err_detect"] = "explode"
         self._codec, self._index = codec, index
         last_key = np.searchsorted(index.key_packets, run.stop)

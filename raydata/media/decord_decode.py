@@ -1,25 +1,35 @@
 """`decoder: decord`: the usual recipe, for those who need its exact pixels."""
 
 import io
+from collections.abc import Sequence
 
 import numpy as np
 import torch
-from torchvision.transforms.functional import center_crop, resize
+from torchvision.transforms.functional import crop as cut
+from torchvision.transforms.functional import resize
 
 import decord  # isort: skip  (loaded before torch, its libraries crash torch's)
 
+from raydata.core.cluster.isolation import empty_result
 from raydata.core.errors import BadSample
 from raydata.core.io import storage
 from raydata.media.containers import open_video
-from raydata.media.geometry import cover_size
+from raydata.media.crops import CENTRE, Crop, cover_size, place
 from raydata.media.index import FrameIndex
 
 
 def decode_clip(
-    uri: str, index: FrameIndex, frames: np.ndarray, size: tuple[int, int]
+    uri: str,
+    index: FrameIndex,
+    frames: np.ndarray,
+    size: tuple[int, int],
+    crops: Sequence[Crop] = (CENTRE,),
 ) -> tuple[np.ndarray, float]:
-    with open_video(uri) as reader:
-        file = uri if storage.is_local(uri) else io.BytesIO(reader.read())
+    if index.image_names:
+        raise BadSample("unsupported: decord reads no folder of images; use `decoder: pyav`")
+    with open_video(uri, index.member_offset, index.member_size) as reader:
+        by_name = storage.is_local(uri) and not index.member_size
+        file = uri if by_name else io.BytesIO(reader.read())
         try:
             pixels = decord.VideoReader(file, num_threads=1).get_batch(frames).asnumpy()
         except (decord.DECORDError, RuntimeError, IndexError, UnicodeError) as error:
@@ -27,6 +37,18 @@ def decode_clip(
             raise BadSample(
                 f"unsupported: decord cannot read it ({cause}); try `decoder: pyav`"
             ) from error
-    clip = torch.from_numpy(pixels).permute(0, 3, 1, 2)
-    clip = center_crop(resize(clip, list(cover_size(pixels.shape[1:3], size))), list(size))
-    return clip.permute(0, 2, 3, 1).contiguous().numpy(), reader.seconds
+    result = empty_result((len(frames), *size, 3))
+    clips = zip(np.split(result, len(crops)), np.split(pixels, len(crops)), crops, strict=True)
+    for clip, decoded, crop in clips:
+        for out, scaled in zip(clip, _scale(decoded, crop, size), strict=True):
+            place(out, scaled, crop)
+    return result, reader.seconds
+
+
+def _scale(pixels: np.ndarray, crop: Crop, size: tuple[int, int]) -> np.ndarray:
+    clip, whole = torch.from_numpy(pixels).permute(0, 3, 1, 2), pixels.shape[1:3]
+    if crop.box is None:
+        clip = resize(clip, list(cover_size(whole, size)))
+    else:
+        clip = resize(cut(clip, *crop.box.in_pixels(whole)), list(size))
+    return clip.permute(0, 2, 3, 1).numpy()

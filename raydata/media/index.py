@@ -1,10 +1,12 @@
 """What a store knows about one video: enough to decode any frame without opening its container."""
 
-from dataclasses import Field, dataclass, fields
+from dataclasses import Field, dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+
+from raydata.media.crops import shown_size
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +35,11 @@ class FrameIndex:
     direct: bool
     #: Whether each packet holds the one frame that its timestamp says, so that some can be skipped.
     regular: bool
+    #: Where the video starts in its file, and its bytes. Both are 0 unless it is a tar's member.
+    member_offset: int = 0
+    member_size: int = 0
+    #: For a folder of images, their names, as in `img_%05d.jpg`. A packet's offset is its number.
+    image_names: str = ""
 
     packet_offsets: np.ndarray
     packet_sizes: np.ndarray
@@ -43,6 +50,8 @@ class FrameIndex:
     key_packets: np.ndarray
     key_frames: np.ndarray
     key_times: np.ndarray
+    #: The second at which each frame is shown. Empty for images, and in a store of version 1.
+    frame_times: np.ndarray = field(default_factory=lambda: np.zeros(0))
 
     @classmethod
     def from_row(cls, row: pa.StructScalar) -> "FrameIndex":
@@ -52,6 +61,42 @@ class FrameIndex:
         }
         return cls(**values)
 
+    @property
+    def shown_size(self) -> tuple[int, int]:
+        """The height and width of the first frame, upright and with square pixels."""
+        return shown_size((self.height, self.width), self.pixel_aspect, self.transpose)
+
+    def place_of(self, packet: int) -> str:
+        """Words for where a packet lies, which hold for a part of the index too."""
+        if self.image_names:
+            return self.image_names % self.packet_offsets[packet]
+        return f"byte {self.packet_offsets[packet]:,}" if self.direct else f"packet {packet}"
+
+    def around(self, frames: np.ndarray) -> tuple["FrameIndex", np.ndarray]:
+        """The part that decoding these frames needs, and their numbers in it.
+
+        The index of a long video takes megabytes, which each clip would carry to the decoder.
+        """
+        untimed = replace(self, frame_times=np.zeros(0))
+        if not self.direct:  # its packets are found by their numbers in the whole file
+            return untimed, frames
+        # One keyframe earlier, for a second attempt.
+        key = max(int(np.searchsorted(self.key_frames, frames.min(), "right")) - 2, 0)
+        keys = slice(key, np.searchsorted(self.key_frames, frames.max(), "right") + 1)
+        first_packet, first_frame = int(self.key_packets[key]), int(self.key_frames[key])
+        packets = slice(first_packet, self.frame_packets[frames].max() + 1)
+        part = replace(
+            untimed,
+            packet_offsets=self.packet_offsets[packets],
+            packet_sizes=self.packet_sizes[packets],
+            packet_checksums=self.packet_checksums[packets],
+            frame_packets=self.frame_packets[first_frame : frames.max() + 1] - first_packet,
+            key_packets=self.key_packets[keys] - first_packet,
+            key_frames=self.key_frames[keys] - first_frame,
+            key_times=self.key_times[keys],
+        )
+        return part, frames - first_frame
+
 
 _SCALARS: dict[Any, pa.DataType] = {
     int: pa.int32(),
@@ -60,13 +105,18 @@ _SCALARS: dict[Any, pa.DataType] = {
     str: pa.string(),
     bytes: pa.binary(),
 }
-_ELEMENTS = {"packet_offsets": pa.int64(), "key_times": pa.int64(), "packet_checksums": pa.uint32()}
+#: The fields whose numbers are not int32.
+_NUMBERS = {
+    **dict.fromkeys(("member_offset", "member_size", "packet_offsets", "key_times"), pa.int64()),
+    "packet_checksums": pa.uint32(),
+    "frame_times": pa.float64(),
+}
 
 
-def _arrow_type(field: Field[Any]) -> pa.DataType:
-    if field.type is np.ndarray:
-        return pa.list_(_ELEMENTS.get(field.name, pa.int32()))
-    return _SCALARS[field.type]
+def _arrow_type(member: Field[Any]) -> pa.DataType:
+    if member.type is np.ndarray:
+        return pa.list_(_NUMBERS.get(member.name, pa.int32()))
+    return _NUMBERS.get(member.name, _SCALARS[member.type])
 
 
-INDEX_TYPE = pa.struct((field.name, _arrow_type(field)) for field in fields(FrameIndex))
+INDEX_TYPE = pa.struct((member.name, _arrow_type(member)) for member in fields(FrameIndex))

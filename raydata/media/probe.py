@@ -19,6 +19,7 @@ from raydata.media.containers import (
     open_video,
     packets_of,
 )
+from raydata.media.crops import shown_size
 from raydata.media.geometry import Orientation, orientation_of, to_rgb
 from raydata.media.index import FrameIndex
 
@@ -35,15 +36,20 @@ class _Packet(NamedTuple):
     size: int
     checksum: int
     pts: int | None
-    time: int
+    dts: int | None
     key: bool
     shown: bool
     direct: bool
 
 
-def probe(uri: str, stream_index: int | None, check_colours: bool = True) -> FrameIndex:
-    """With `check_colours`, a video whose frames cannot be made RGB is a BadSample too."""
-    with open_video(uri, indexed=False) as reader:
+def probe(
+    uri: str, stream_index: int | None, check_colours: bool = True, offset: int = 0, size: int = 0
+) -> FrameIndex:
+    """The index of a file, or of the `size` bytes at `offset` in it.
+
+    With `check_colours`, a video whose frames cannot be made RGB is a BadSample too.
+    """
+    with open_video(uri, offset, size, indexed=False) as reader:
         promised = declared_size(reader)
         if promised > reader.size:
             raise BadSample(f"truncated: it has {reader.size:,} of its {promised:,} bytes")
@@ -56,7 +62,10 @@ def probe(uri: str, stream_index: int | None, check_colours: bool = True) -> Fra
             if family == "matroska" and lost:
                 # It skips to the next cluster, which would renumber every later frame.
                 raise BadSample(f"damaged: {lost[0].strip()}")
+            if family.endswith("_pipe") and len(packets) == 1:
+                raise BadSample(f"no video: it is one {family.removesuffix('_pipe').upper()} image")
             facts = _stream_facts(stream)
+            tick, zero = float(stream.time_base or 0), (container.start_time or 0) / av.time_base
         timed = family in _TIMED_CONTAINERS and codec in _SELF_CONTAINED - {"mpeg4"}
         first, order, regular = _frame_order(reader, facts["stream"], packets, timed)
         if check_colours:
@@ -77,7 +86,36 @@ def probe(uri: str, stream_index: int | None, check_colours: bool = True) -> Fra
             packet_sizes=np.array([packet.size for packet in packets], np.int32),
             packet_checksums=np.array([packet.checksum for packet in packets], np.uint32),
             frame_packets=order.astype(np.int32),
+            frame_times=_frame_times(packets, order, tick, zero, facts["fps"]),
+            member_offset=offset,
+            member_size=size,
         )
+
+
+def glance(uri: str, offset: int = 0, size: int = 0) -> tuple[tuple[int, int], float]:
+    """The size at which a video or an image is shown, and its frame rate, from its start alone."""
+    with open_video(uri, offset, size, indexed=False) as reader, open_container(reader) as opened:
+        stream = _choose_stream(opened, None)
+        facts, frame = _stream_facts(stream), next(opened.decode(stream), None)
+        if frame is None:
+            raise BadSample("damaged: no frame can be decoded")
+        turned = (orientation_of(frame) or Orientation()).transpose
+        rate = 0 if opened.format.name.endswith("_pipe") else facts["fps"]
+        return shown_size((frame.height, frame.width), facts["pixel_aspect"], turned), rate
+
+
+def _frame_times(
+    packets: list[_Packet], order: np.ndarray, tick: float, zero: float, fps: float
+) -> np.ndarray:
+    """Seconds from the start of the file, as a player counts them."""
+    shown = np.array([packets[number].pts for number in order], np.float64) * tick
+    if np.isfinite(shown).all() and (np.diff(shown) > 0).all():
+        return shown - zero
+    # AVI has times only for decoding. They still show where frames were dropped.
+    decoded = np.array([packets[number].dts for number in np.sort(order)], np.float64) * tick
+    if np.isfinite(decoded).all() and (np.diff(decoded) > 0).all():
+        return decoded - decoded[0]
+    return np.arange(len(order)) / fps if fps else np.zeros(0)
 
 
 @contextlib.contextmanager
@@ -130,7 +168,7 @@ def _scan(container: Any, stream: Any, reader: Reader) -> Iterator[_Packet]:
             size=len(data),
             checksum=zlib.crc32(data),
             pts=packet.pts,
-            time=(packet.pts if packet.dts is None else packet.dts) or 0,
+            dts=packet.pts if packet.dts is None else packet.dts,
             key=packet.is_keyframe,
             # An edit list cuts frames that must still be decoded, and VP8 has hidden ones.
             shown=not packet.is_discard and not (vp8 and not data[0] & 0x10),
@@ -232,5 +270,5 @@ def _keyframes(packets: list[_Packet], order: np.ndarray) -> dict[str, Any]:
     return {
         "key_packets": np.array([number for number, _ in keys], np.int32),
         "key_frames": np.array([frame for _, frame in keys], np.int32),
-        "key_times": np.array([packets[number].time for number, _ in keys], np.int64),
+        "key_times": np.array([packets[number].dts or 0 for number, _ in keys], np.int64),
     }

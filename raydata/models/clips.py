@@ -19,7 +19,7 @@ class ClipClassifier(nn.Module):
         for block in range(blocks):
             convolution = nn.Conv3d(channels, channels := width << block, 3, (1, 2, 2), 1)
             self.layers.extend([convolution, nn.GroupNorm(1, channels), nn.ReLU()])
-        self.head = nn.Linear(channels, data.num_classes)
+        self.head = nn.Linear(channels, data.num_classes or 1)
 
     def forward(self, batch: dict[str, Any]) -> Tensor:
         clips = batch["obs"][self.view] if self.view else batch["video"]

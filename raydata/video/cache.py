@@ -1,9 +1,9 @@
-"""The clip cache: each video decoded once at the target size, and kept in segments."""
+"""The clip cache: each recording decoded once at the clips' size, and kept in pieces."""
 
-import functools
+import bisect
 import math
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
@@ -11,36 +11,38 @@ import numpy as np
 from raydata.core.cluster.isolation import Sandbox, Transient
 from raydata.core.errors import BadSample, ConfigError
 from raydata.core.io import storage
-from raydata.core.io.storage import File
 from raydata.core.store.ingestion import Ingestion, Task
-from raydata.core.store.shards import Shard, Shards
+from raydata.core.store.shards import Shard, Shards, shards_in
+from raydata.media.crops import CENTRE, WHOLE, cover_size
 from raydata.media.index import FrameIndex
-from raydata.video.config import DECODERS, VideoConfig
+from raydata.media.sources import FrameSource, Recording
+from raydata.video.config import VideoConfig
+from raydata.video.indexing import Indexed
 
 MIN_PSNR = 38.0
-_SEGMENT_BYTES = 64 << 20
+_PIECE_BYTES = 64 << 20
 #: For `compact` it is an estimate. Busy footage takes about 0.15.
 _BYTES_PER_PIXEL = {"raw": 3, "compact": 0.25}
 _VERSION = 2
+_WHOLE = "whole"
 
 
-class Video(NamedTuple):
-    file: File
-    #: Where its index lies.
-    shard: Shard
-    row: int
-    frames: int
+class Wanted(NamedTuple):
+    recording: Recording
+    indexed: Indexed
+    #: The frames that its videos have, as starts and stops.
+    ranges: list[tuple[int, int]]
 
 
-class Segment(TypedDict):
+class Piece(TypedDict):
     start: int
     file: Shard
 
 
 class Cached(TypedDict):
-    """One video's receipt: its segments and their worst PSNR, or why it stays uncached."""
+    """One recording's receipt: its pieces and their worst PSNR, or why it stays uncached."""
 
-    segments: list[Segment]
+    segments: list[Piece]
     psnr: float | None
     reason: str | None
     retry: bool
@@ -48,18 +50,42 @@ class Cached(TypedDict):
 
 def shape_of(config: VideoConfig) -> list[Any]:
     """What the cached pixels depend on, besides the file."""
-    return [config.cache, *config.frame_size, config.decoder]
+    shape = [config.cache, *(config.cache_size or config.frame_size), config.decoder]
+    whole = config.augment or config.crops_per_clip > 1 or not config.crop or config.cache_size
+    return [*shape, _WHOLE] if whole else shape
 
 
-def build(videos: list[Video], config: VideoConfig, run: Ingestion) -> dict[File, Cached]:
-    tasks, written = [], 0
+def keeps_whole_frames(shape: list[Any]) -> bool:
+    return shape[-1] == _WHOLE
+
+
+def serves(shape: list[Any], config: VideoConfig) -> bool:
+    return shape in (shape_of(config), [*shape_of(config), _WHOLE])
+
+
+def stored_size(shape: list[Any], shown_size: Sequence[int]) -> tuple[int, int]:
+    size = shape[1], shape[2]
+    return cover_size((shown_size[0], shown_size[1]), size) if keeps_whole_frames(shape) else size
+
+
+def build(
+    videos: list[Wanted], config: VideoConfig, run: Ingestion
+) -> tuple[dict[Recording, list[Piece]], dict[str, Any]]:
+    """The pieces of each recording, and the cache's part of the report."""
+    tasks, written, pixels, shape = [], 0, 0, shape_of(config)
     for video in videos:
-        key = [video.file, shape_of(config), config.stream_index]
+        summary, ranges = video.indexed.summary, _joined(video.ranges)
+        assert summary is not None
+        key = [video.recording.key, shape, config.stream_index]
+        if ranges != [(0, summary["frames"])]:
+            key.append(ranges)
         earlier: Cached | None = run.result("cache", key, version=_VERSION)
-        tasks.append(Task(key, video, video.frames, redo=earlier is None or earlier["retry"]))
+        frames, redo = sum(stop - start for start, stop in ranges), not earlier or earlier["retry"]
+        tasks.append(Task(key, video._replace(ranges=ranges), frames, redo))
         if earlier:
             written += _bytes(earlier)
-    pixels = sum(task.weight for task in tasks if task.redo) * math.prod(config.frame_size)
+        if redo:
+            pixels += frames * math.prod(stored_size(shape, summary["shown_size"]))
     _check_room(config, written, int(pixels * _BYTES_PER_PIXEL[config.cache]), run.uri)
 
     def count(result: Cached) -> None:
@@ -70,24 +96,53 @@ def build(videos: list[Video], config: VideoConfig, run: Ingestion) -> dict[File
     results = run.map(
         "cache", _Builder(config), tasks, version=_VERSION, unit="frames", on_result=count
     )
+    found = {video.recording: result for video, result in zip(videos, results, strict=True)}
+    return {one: result["segments"] for one, result in found.items()}, _report(found, config, run)
+
+
+def _joined(ranges: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    joined: list[tuple[int, int]] = []
+    for start, stop in sorted(ranges):
+        if joined and start <= joined[-1][1]:
+            joined[-1] = joined[-1][0], max(joined[-1][1], stop)
+        else:
+            joined.append((start, stop))
+    return joined
+
+
+def _report(found: dict[Recording, Cached], config: VideoConfig, run: Ingestion) -> dict[str, Any]:
     receipts = storage.join(run.uri, "receipts")
     folders = [name for name in storage.list_names(receipts) if name.startswith("cache")]
-    others = sum(len(storage.list_names(storage.join(receipts, f))) for f in folders) - len(tasks)
+    others = sum(len(storage.list_names(storage.join(receipts, f))) for f in folders) - len(found)
     if others > 0:
         run.warn(
             f"{others:,} cached videos are of other files, options or versions; --prune frees them"
         )
-    return {video.file: result for video, result in zip(videos, results, strict=True)}
+    failed = [f"{one.file.uri}: {own['reason']}" for one, own in found.items() if own["reason"]]
+    if failed:
+        run.warn(
+            f"{len(failed):,} videos are not cached, and will be decoded as they are; {failed[0]}"
+        )
+    psnr = min((own["psnr"] for own in found.values() if own["psnr"]), default=None)
+    if psnr:
+        run.warn(f"`cache: compact` is lossy: its worst frame has a PSNR of {psnr:.1f} dB")
+    if config.crops_at_random and not config.cache_size:
+        run.warn(
+            "random crops are enlarged from frames that are cached at the clips' size, so they "
+            "are softer than without a cache; set `cache_size` to say how much detail to keep"
+        )
+    size = sum(shards_in(list(found.values())).values())
+    return {"mode": config.cache, "bytes": size, "min_psnr": psnr, "uncached": len(failed)}
 
 
 def _bytes(result: Cached) -> int:
-    return sum(segment["file"]["bytes"] for segment in result["segments"])
+    return sum(piece["file"]["bytes"] for piece in result["segments"])
 
 
 def _check_room(config: VideoConfig, written: int, expected: int, uri: str) -> None:
-    smaller = (
-        "`cache: compact` or a smaller `size`" if config.cache == "raw" else "a smaller `size`"
-    )
+    smaller = f"a smaller `{'cache_size' if config.cache_size else 'size'}`"
+    if config.cache == "raw":
+        smaller = f"`cache: compact` or {smaller}"
     if written + expected > config.cache_max_bytes:
         raise ConfigError(
             f"`cache: {config.cache}` would take {(written + expected) / 1e6:,.1f} MB, past "
@@ -100,16 +155,16 @@ def _check_room(config: VideoConfig, written: int, expected: int, uri: str) -> N
         )
 
 
-def _segments(index: FrameIndex, limit: int) -> Iterator[np.ndarray]:
+def _runs(index: FrameIndex, ranges: list[tuple[int, int]], limit: int) -> Iterator[np.ndarray]:
     """Runs of at most `limit` frames. They end at keyframes if they can, to decode none twice."""
-    start, count = 0, len(index.frame_packets)
-    while start < count:
-        stop = min(start + limit, count)
-        key = int(index.key_frames[np.searchsorted(index.key_frames, stop, "right") - 1])
-        if stop < count and key > start + limit // 4:
-            stop = key
-        yield np.arange(start, stop)
-        start = stop
+    for start, end in ranges:
+        while start < end:
+            stop = min(start + limit, end)
+            key = int(index.key_frames[np.searchsorted(index.key_frames, stop, "right") - 1])
+            if stop < end and key > start + limit // 4:
+                stop = key
+            yield np.arange(start, stop)
+            start = stop
 
 
 class _Builder:
@@ -118,17 +173,20 @@ class _Builder:
     def __init__(self, config: VideoConfig) -> None:
         self._config, self._sandbox = config, Sandbox()
 
-    def __call__(self, shards: Shards, video: Video) -> Cached:
-        config, size = self._config, self._config.frame_size
-        index = FrameIndex.from_row(shards.table(video.shard)["index"][video.row])
-        segments: list[Segment] = []
+    def __call__(self, shards: Shards, video: Wanted) -> Cached:
+        config, shape = self._config, shape_of(self._config)
+        index = FrameIndex.from_row(shards.table(video.indexed.shard)["index"][video.indexed.row])
+        source = FrameSource.whole(video.recording.file.uri, index)
+        size = stored_size(shape, index.shown_size)
+        crop = WHOLE if keeps_whole_frames(shape) else CENTRE
+        pieces: list[Piece] = []
         psnrs = []
-        for frames in _segments(index, max(1, _SEGMENT_BYTES // (3 * size[0] * size[1]))):
+        for frames in _runs(index, video.ranges, max(1, _PIECE_BYTES // (3 * math.prod(size)))):
             self._sandbox.release()
             seconds = config.decode_timeout_seconds * (1 + len(frames) // 64)
             try:
-                pixels, _ = self._sandbox.call(
-                    DECODERS[config.decoder], seconds, video.file.uri, index, frames, size
+                pixels, _ = source.decode(
+                    self._sandbox, config.decoder, seconds, frames, size, [crop]
                 )
             except BadSample as error:
                 retry = isinstance(error, Transient)
@@ -141,51 +199,13 @@ class _Builder:
                 arrays, psnr = compact.encode(pixels, MIN_PSNR)
                 written = shards.put_arrays(**arrays)
                 psnrs.append(psnr)
-            segments.append({"start": int(frames[0]), "file": written})
+            pieces.append({"start": int(frames[0]), "file": written})
         worst = min(psnrs, default=None)
-        return {"segments": segments, "psnr": worst, "reason": None, "retry": False}
+        return {"segments": pieces, "psnr": worst, "reason": None, "retry": False}
 
 
-def as_cell(result: Cached) -> list[dict[str, Any]] | None:
-    return [{"start": s["start"], **s["file"]} for s in result["segments"]] or None
-
-
-def _map_segment(
-    shards: Shards, raw_size: tuple[int, int] | None, name: str, size_bytes: int
-) -> Any:
-    shard = Shard(shard=name, bytes=size_bytes)
-    if raw_size is None:
-        return shards.arrays(shard)
-    return np.frombuffer(shards.buffer(shard), np.uint8).reshape(-1, *raw_size, 3)
-
-
-class CacheReader:
-    def __init__(self, shards: Shards, config: VideoConfig) -> None:
-        self._raw = config.cache == "raw"
-        # A mapped file keeps its space on the disk even when the node's cache has let it go.
-        remember = functools.lru_cache(1024 if storage.is_local(shards.root) else 8)
-        raw_size = config.frame_size if self._raw else None
-        self._open = remember(functools.partial(_map_segment, shards, raw_size))
-
-    def open(
-        self, segments: list[dict[str, Any]], frames: np.ndarray
-    ) -> list[tuple[Any, np.ndarray, np.ndarray]]:
-        """For each segment that a clip needs: its content, the clip's slots, and its own frames."""
-        owners = np.searchsorted([segment["start"] for segment in segments], frames, "right") - 1
-        found = []
-        for owner in np.unique(owners).tolist():
-            segment, slots = segments[owner], np.flatnonzero(owners == owner)
-            content = self._open(segment["shard"], segment["bytes"])
-            found.append((content, slots, frames[slots] - segment["start"]))
-        return found
-
-    def fill(self, clip: np.ndarray, opened: list[tuple[Any, np.ndarray, np.ndarray]]) -> None:
-        for content, slots, frames in opened:
-            if self._raw:
-                pixels = (content[frame] for frame in frames.tolist())
-            else:
-                from raydata.media import compact
-
-                pixels = compact.decode(content, frames)
-            for slot, frame in zip(slots.tolist(), pixels, strict=True):
-                clip[slot] = frame
+def as_cell(pieces: list[Piece], first: int, count: int) -> list[dict[str, Any]] | None:
+    """The pieces that hold these frames, as a catalog lists them."""
+    start = max(bisect.bisect_right(pieces, first, key=lambda piece: piece["start"]) - 1, 0)
+    stop = bisect.bisect_left(pieces, first + count, key=lambda piece: piece["start"])
+    return [{"start": piece["start"], **piece["file"]} for piece in pieces[start:stop]] or None

@@ -1,17 +1,27 @@
 """The options of the `video` kind."""
 
 import re
-from typing import ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from raydata.core.config.base import Config, Location, Locations, Names, Ratio, Seed
 from raydata.formats.options import TextOptions
+from raydata.media.augment import Augment
+from raydata.video.templates import PathTemplate
 
-DECODERS = {
-    "pyav": "raydata.media.decode:decode_clip",
-    "decord": "raydata.media.decord_decode:decode_clip",
-}
+#: The keys that a batch, or a table of predictions, may have of its own.
+_OWN_KEYS = (
+    *("video", "obs", "action", "action_mask", "label", "path", "frame_indices"),
+    *("clip_index", "crop_index", "prediction", "probability", "first_frame", "last_frame"),
+)
 
 
 class Observation(Config):
@@ -49,7 +59,7 @@ class VideoConfig(Config):
 
     kind: Literal["video"] = "video"
     index_paths: Locations = ()
-    """Index files, folders, globs or videos. They are `train` unless something splits them."""
+    """Index files, folders, globs, tars or videos. All are `train` unless something splits them."""
     val_index_paths: Locations = ()
     """The same, for `val`."""
     test_index_paths: Locations = ()
@@ -57,9 +67,29 @@ class VideoConfig(Config):
     video_root: Location | None = None
     """Where an index's relative paths start; by default at the index's own folder."""
     path_column: str | None = None
-    """The column of a CSV index that holds the paths; detected by default."""
+    """The column of an index that holds the paths; detected by default."""
+    path_template: str | None = None
+    """In its place, paths made of columns: `{label}/{id}_{start:06d}.mp4`. `.*` is any suffix."""
+    records_key: str | None = None
+    """The member of a JSON index that holds its rows, such as `database`."""
+    start_column: str | None = None
+    """The column that says where a row's segment starts; by default at the video's start."""
+    end_column: str | None = None
+    """The column that says where it ends. A frame that begins then is not in it."""
+    duration_column: str | None = None
+    """In place of `end_column`, the column of its length."""
+    time_unit: Literal["seconds", "milliseconds", "frames"] = "seconds"
+    """The unit of those columns. Seconds may be written `HH:MM:SS.ff`. Frames count from 0."""
+    source_fps: PositiveFloat | None = None
+    """The frame rate of folders of images, which have none of their own."""
     label_column: str | None = None
     """The column of an index that holds the labels, by name or position; detected by default."""
+    label_type: Literal["class", "multi", "number"] = "class"
+    """One class for each video, any number of classes, or a quantity."""
+    label_separator: Annotated[str, Field(min_length=1)] | None = None
+    """What stands between `multi` labels; by default `,`, `;`, `|`, or spaces between integers."""
+    keep_columns: Names | dict[str, str] = ()
+    """Columns to give in the batch, such as captions: a list, or `{key in the batch: column}`."""
     split_column: str | None = None
     """The column of an index in `index_paths` that says `train`, `val` or `test`."""
     drop_columns: Names = ()
@@ -81,6 +111,12 @@ class VideoConfig(Config):
 
     size: tuple[PositiveInt, PositiveInt] | None = None
     """`[height, width]`. Frames are resized to cover it, then cropped at the centre."""
+    crop: bool = True
+    """If false they are not cropped, and a `transform` gives videos of different shapes one."""
+    augment: Augment | None = None
+    """Random crops and flips, in shuffled passes over `train`."""
+    crops_per_clip: PositiveInt = 1
+    """In other passes, crops along the frame: 3 gives its left, its centre and its right."""
     shape_meta: ShapeMeta | None = None
     """In place of `size`: `obs` keys of type `rgb` or `low_dim`, and the `action` shape."""
     obs_padding: Literal["none", "same", "random"] = "same"
@@ -89,10 +125,14 @@ class VideoConfig(Config):
     """Frames in a clip."""
     frame_skip: PositiveInt = 2
     """The distance between them."""
-    frame_spacing: Literal["linspace", "stride"] = "linspace"
-    """Spread over `clip_len * frame_skip` frames with both ends, or exactly `frame_skip` apart."""
+    frame_spacing: Literal["linspace", "stride", "segments"] = "linspace"
+    """Over `clip_len * frame_skip` frames, `frame_skip` apart, or over the whole video."""
+    fps: PositiveFloat | None = None
+    """In place of those two, frames for each second, chosen by their timestamps."""
     clips_per_video: PositiveInt = 1
     """Clips of each video in an epoch."""
+    clips_per_read: PositiveInt = 1
+    """In shuffled passes over `train`, clips of one video that come together, from one decode."""
     clip_sampling: Literal["auto", "random", "even"] = "auto"
     """Where clips start. `auto` is random in shuffled passes over `train`, and even elsewhere."""
     on_short: Literal["reject", "loop", "pad"] = "reject"
@@ -100,6 +140,8 @@ class VideoConfig(Config):
 
     cache: Literal["none", "compact", "raw"] = "none"
     """Decode each video once, at ingest: into lossy H.264 at the clips' size, or exact frames."""
+    cache_size: tuple[PositiveInt, PositiveInt] | None = None
+    """Cache whole frames that cover this size. One above `size` keeps random crops sharp."""
     cache_max_bytes: PositiveInt = 100 * 10**9
     """The most that the cache may take. An ingest that would pass it stops before it starts."""
 
@@ -110,7 +152,7 @@ class VideoConfig(Config):
     min_file_bytes: NonNegativeInt = 1024
     """Smaller files are rejected."""
     max_file_bytes: PositiveInt = 10**9
-    """Larger files are rejected."""
+    """Larger files are rejected. Unless it is set, files with segments may have any size."""
     decode_timeout_seconds: PositiveFloat = 30
     """The deadline for a clip. Indexing a file gets one more second for each 500 kB."""
     max_bad_fraction: Ratio = 0.5
@@ -124,6 +166,13 @@ class VideoConfig(Config):
         except re.error as error:
             raise ValueError(f"is not a regular expression ({error})") from error
         return pattern
+
+    @field_validator("path_template")
+    @classmethod
+    def _check_template(cls, template: str | None) -> str | None:
+        if template is not None:
+            PathTemplate(template)
+        return template
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -140,6 +189,59 @@ class VideoConfig(Config):
             raise ValueError("`classes` names a class twice; keep one")
         return self
 
+    @model_validator(mode="after")
+    def _check_columns(self) -> Self:
+        for one, other in (("path_column", "path_template"), ("end_column", "duration_column")):
+            if getattr(self, one) and getattr(self, other):
+                raise ValueError(f"give either `{one}` or `{other}`")
+        if self.classes and self.label_type == "number":
+            raise ValueError("`label_type: number` has no classes; remove `classes`")
+        for key, column in self.kept.items():
+            if key in _OWN_KEYS:
+                raise ValueError(
+                    f"a batch has a key `{key}` of its own; give the column another, as in "
+                    f"`keep_columns: {{my_{key}: {column}}}`"
+                )
+        return self
+
+    @model_validator(mode="after")
+    def _check_clips(self) -> Self:
+        if self.fps and self.frame_spacing == "segments":
+            raise ValueError("give either `fps` or `frame_spacing: segments`")
+        if not self.crop and (self.shape_meta or self.crops_per_clip > 1 or self.crops_at_random):
+            raise ValueError(
+                "`crop: false` cannot go with `shape_meta`, `crops_per_clip` or "
+                "`random_resized_crop`, which all crop; remove one"
+            )
+        if self.cache_size and self.cache != "none":
+            (height, width), size = self.cache_size, self.frame_size
+            if height < size[0] or width < size[1]:
+                raise ValueError(f"`cache_size` is smaller than the clips' {list(size)}; raise it")
+        return self
+
+    @property
+    def kept(self) -> dict[str, str]:
+        """The column for each key that `keep_columns` adds to a batch."""
+        if isinstance(self.keep_columns, dict):
+            return self.keep_columns
+        return {name: name for name in self.keep_columns}
+
+    @property
+    def time_columns(self) -> dict[str, str]:
+        given = {role: getattr(self, f"{role}_column") for role in ("start", "end", "duration")}
+        return {role: name for role, name in given.items() if name}
+
+    @property
+    def named_columns(self) -> list[str]:
+        """Every column that an option asks for."""
+        in_paths = PathTemplate(self.path_template).columns if self.path_template else []
+        given = (self.path_column, self.label_column, self.split_column)
+        return [*in_paths, *filter(None, given), *self.time_columns.values(), *self.kept.values()]
+
+    @property
+    def crops_at_random(self) -> bool:
+        return self.augment is not None and self.augment.random_resized_crop
+
     @property
     def frame_size(self) -> tuple[int, int]:
         if self.shape_meta is not None:
@@ -150,7 +252,11 @@ class VideoConfig(Config):
 
     @property
     def clip_span(self) -> int:
-        """The frames that a video needs for one clip."""
+        """The frames that a video needs for one clip. With `fps` it needs seconds instead."""
+        if self.fps:
+            return 1
+        if self.frame_spacing == "segments":
+            return self.clip_len
         if self.frame_spacing == "stride":
             return (self.clip_len - 1) * self.frame_skip + 1
         return self.clip_len * self.frame_skip

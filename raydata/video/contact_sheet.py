@@ -1,8 +1,7 @@
 """A few frames of a few videos, for the report."""
 
 import contextlib
-from fractions import Fraction
-from typing import Any
+import io
 
 import numpy as np
 
@@ -11,8 +10,7 @@ from raydata.core.errors import BadSample, StorageError
 from raydata.core.io import storage
 from raydata.core.store.base import Store
 from raydata.core.store.figures import Pictures
-from raydata.media.index import FrameIndex
-from raydata.video.clips import clip_frames, clip_start
+from raydata.video.catalog import Catalog, Video
 from raydata.video.config import VideoConfig
 from raydata.video.content import VideoContent
 
@@ -20,37 +18,32 @@ _VIDEOS, _FRAMES, _HEIGHT = 12, 4, 72
 
 
 def contact_sheet(store: Store[VideoConfig, VideoContent]) -> Pictures:
-    config, content = store.config, store.content
-    catalog = store.shards.table(next(iter(content["catalogs"].values())))
-    rows = np.unique(np.linspace(0, len(catalog) - 1, _VIDEOS).astype(int))
-    height, width = config.frame_size
+    config, split = store.config, next(iter(store.splits))
+    catalog, (height, width) = Catalog(store, split), config.frame_size
     size = _HEIGHT, 2 * int(np.clip(_HEIGHT * width // height // 2, 8, _HEIGHT * 2))
-    seconds, classes = min(config.decode_timeout_seconds, 5), dict(enumerate(content["classes"]))
-    items = []
+    seconds, items = min(config.decode_timeout_seconds, 5), []
     # The store is whole by now, so an outage costs only the rest of the pictures.
     with contextlib.closing(Sandbox()) as sandbox, contextlib.suppress(StorageError):
-        for row in catalog.take(rows).to_pylist():
-            indexes = store.shards.table(content["index"][row["shard"]])["index"]
-            index = FrameIndex.from_row(indexes[row["row"]])
-            frames = clip_frames(config, row["frames"], clip_start(config, row["frames"], 0, None))
+        for number in np.unique(np.linspace(0, store.splits[split] - 1, _VIDEOS).astype(int)):
+            video = catalog.video(number)
+            frames = catalog.frames(video, 0, None)
             frames = frames[np.linspace(0, len(frames) - 1, _FRAMES).astype(int)]
-            caption = storage.name(row["path"])
-            if content["labelled"]:
-                caption += f" ({classes.get(row['label'], row['label'])})"
             with contextlib.suppress(BadSample):  # a loader will say what is wrong with it
-                jpeg = sandbox.call(f"{__name__}:strip", seconds, row["path"], index, frames, size)
-                items.append((caption, jpeg))
-    return Pictures("Clips", items, "Four frames of an evaluation clip, cropped as in a batch.")
+                clip, _ = catalog.source(video).decode(sandbox, "pyav", seconds, frames, size)
+                items.append((_caption(video, store.content), _as_jpeg(np.hstack(list(clip)))))
+    return Pictures("Clips", items, "Four frames of an evaluation clip, cropped at the centre.")
 
 
-def strip(uri: str, index: FrameIndex, frames: np.ndarray, size: tuple[int, int]) -> bytes:
-    import av
+def _caption(video: Video, content: VideoContent) -> str:
+    name, classes = storage.name(video.path), dict(enumerate(content["classes"]))
+    if not content["labelled"] or video.label is None:
+        return name
+    labels = video.label if isinstance(video.label, list) else [video.label]
+    return f"{name} ({', '.join(classes.get(label, f'{label:g}') for label in labels)})"
 
-    from raydata.media.decode import decode_clip
 
-    clip, _ = decode_clip(uri, index, frames, size)
-    frame = av.VideoFrame.from_ndarray(np.hstack(list(clip)), "rgb24")
-    codec: Any = av.CodecContext.create("mjpeg", "w")
-    codec.width, codec.height, codec.pix_fmt = frame.width, frame.height, "yuvj420p"
-    codec.time_base, codec.qmin, codec.qmax = Fraction(1), 4, 4
-    return b"".join(map(bytes, [*codec.encode(frame), *codec.encode(None)]))
+def _as_jpeg(pixels: np.ndarray) -> bytes:
+    from PIL import Image
+
+    Image.fromarray(pixels).save(buffer := io.BytesIO(), "JPEG", quality=85)
+    return buffer.getvalue()

@@ -1,37 +1,54 @@
 """What a video store holds."""
 
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import pyarrow as pa
 
 from raydata.core.store.shards import Shard
 
-#: A video's cached segments: the frame at which each starts, and its shard.
-_SEGMENTS = pa.list_(
+#: A video's cached pieces: the frame at which each starts, and its shard.
+_PIECES = pa.list_(
     pa.struct([("start", pa.int32()), ("shard", pa.string()), ("bytes", pa.int64())])
 )
+_LABELS = {"class": pa.int64(), "multi": pa.list_(pa.int32()), "number": pa.float32()}
 
-#: A row for each video of a split. `shard` and `row` say where its `FrameIndex` lies.
-CATALOG = pa.schema(
-    [
-        ("path", pa.string()),
-        ("label", pa.int64()),
-        ("shard", pa.int32()),
-        ("row", pa.int32()),
-        ("frames", pa.int32()),
-        ("cache", _SEGMENTS),  # null if it is not cached
-    ]
-)
+
+def catalog_schema(label_type: str, kept: dict[str, pa.DataType]) -> pa.Schema:
+    """A row for each video of a split. Version 1 has only the first six columns."""
+    return pa.schema(
+        [
+            ("path", pa.string()),
+            ("label", _LABELS[label_type]),
+            ("shard", pa.int32()),  # with `row`, where its recording's `FrameIndex` lies
+            ("row", pa.int32()),
+            ("frames", pa.int32()),
+            ("cache", _PIECES),  # null if it is not cached
+            ("first", pa.int32()),
+            ("tar", pa.string()),  # null unless `path` lies in one
+            ("shown_size", pa.list_(pa.int32(), 2)),
+            ("kept", pa.struct(kept.items()) if kept else pa.null()),
+        ]
+    )
+
+
+class Shortest(TypedDict):
+    frames: int
+    #: None if some video's frames have no times.
+    seconds: float | None
 
 
 class VideoContent(TypedDict):
-    #: Tables with one column, `index`, that has a `FrameIndex` for each video.
+    #: Tables with one column, `index`, that has a `FrameIndex` for each recording.
     index: list[Shard]
-    #: A `CATALOG` for each split that has videos.
+    #: A catalog for each split that has videos.
     catalogs: dict[str, Shard]
-    #: What the cached pixels depend on: the mode, the height, the width and the decoder.
+    #: What the cached pixels depend on: the mode, the height, the width, the decoder, and then
+    #: "whole" if frames only cover that size and are not cropped to it.
     cache: list[Any]
     labelled: bool
     #: Empty if the labels were given as numbers.
     classes: list[str]
     num_classes: int
+    #: These are since version 2. `timing` changes with any frame's time.
+    shortest: NotRequired[Shortest]
+    timing: NotRequired[str]

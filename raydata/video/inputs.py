@@ -1,7 +1,8 @@
-"""From index files, folders and globs to a list of videos with labels and splits."""
+"""From index files, folders, tars and globs to a list of videos with labels and splits."""
 
 import re
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,20 +18,21 @@ from raydata.core.progress import Progress
 from raydata.core.store.ingestion import Ingestion
 from raydata.formats.split_files import SplitNaming, other_folders, split_files
 from raydata.formats.value_checks import warn_of_idle_options
+from raydata.media.folders import is_image
+from raydata.media.tars import is_tar
 from raydata.video.config import VideoConfig
-from raydata.video.index_files import is_video, read_index
+from raydata.video.entries import Entry
+from raydata.video.index_files import read_index
+from raydata.video.index_rows import entries_of
+from raydata.video.names import is_video
+from raydata.video.tar_samples import Survey, survey, tar_entries
 
-_INDEX_OPTIONS = ("video_root", "path_column", "label_column", "split_column", "drop_columns")
+_INDEX_OPTIONS = ("video_root", "path_template", "records_key")
+_COLUMN_OPTIONS = (
+    *("path_column", "label_column", "split_column", "drop_columns"),
+    *("start_column", "end_column", "duration_column"),
+)
 _SPLIT_WORD = re.compile("|".join(SPLIT_NAMES), re.IGNORECASE)
-
-
-@dataclass
-class Entry:
-    uri: str
-    name: str  # relative, so that it survives a move of the data
-    split: str
-    label: str | None
-    file: File | None = None
 
 
 @dataclass
@@ -38,6 +40,7 @@ class Inputs:
     entries: list[Entry] = field(default_factory=list)
     index_files: list[File] = field(default_factory=list)
     detected: dict[str, Any] = field(default_factory=dict)
+    surveys: dict[File, Survey] = field(default_factory=dict)
 
 
 def gather(config: VideoConfig, run: Ingestion | None = None) -> Inputs:
@@ -47,15 +50,16 @@ def gather(config: VideoConfig, run: Ingestion | None = None) -> Inputs:
     lists = (config.index_paths, config.val_index_paths, config.test_index_paths)
     for split, patterns in zip(SPLITS, lists, strict=True):
         for pattern in patterns:
-            root, files = expand(pattern)
-            if storage.is_folder(pattern) or any(is_video(file.uri) for file in files):
-                inputs.entries += _from_folders(root, files, split, config, run)
-            else:
-                _add_indexes(inputs, root, files, split, config, run)
+            _add(inputs, pattern, split, config, run)
     if not inputs.entries:
-        raise InputError(f"{', '.join(sum(lists, ()))}: no video is listed. Check `index_paths`.")
+        faults = [f" {tar.uri} is {s['fault']}." for tar, s in inputs.surveys.items() if s["fault"]]
+        raise InputError(
+            f"{', '.join(sum(lists, ()))}: no video is listed.{''.join(faults[:1])} "
+            "Check `index_paths`."
+        )
     if not inputs.index_files:
-        reasons = dict.fromkeys(_INDEX_OPTIONS, "`index_paths` names videos and no index file")
+        idle = _INDEX_OPTIONS if inputs.surveys else (*_INDEX_OPTIONS, *_COLUMN_OPTIONS)
+        reasons = dict.fromkeys(idle, "`index_paths` names videos and no index file")
         warn_of_idle_options(run.warn, config, reasons)
     _split_by_ratio([entry for entry in inputs.entries if entry.split == "train"], config)
     splits = defaultdict(set)
@@ -64,6 +68,37 @@ def gather(config: VideoConfig, run: Ingestion | None = None) -> Inputs:
     if leaked := [uri for uri, found in splits.items() if len(found) > 1]:
         run.warn(f"{len(leaked):,} videos are in two splits, such as {leaked[0]}")
     return inputs
+
+
+def _add(inputs: Inputs, pattern: str, split: str, config: VideoConfig, run: Ingestion) -> None:
+    """A folder or a glob means its videos; if it has none, its tars; or else its images."""
+    root, files = expand(pattern)
+    if any(is_video(file.uri) for file in files):
+        videos = _only(is_video, "video", files, run)
+        inputs.entries += _from_folders(root, videos, split, config, run)
+    elif any(is_tar(file.uri) for file in files):
+        _add_tars(inputs, root, _only(is_tar, "tar", files, run), split, config, run)
+    elif any(is_image(file.uri) for file in files):
+        folders = defaultdict(list)
+        for image in _only(is_image, "image", files, run):
+            folders[storage.parent(image.uri)].append(image)
+        start = storage.parent(root) if root in folders and len(folders) == 1 else root
+        entries = _from_folders(start, [File(uri, 0, 0) for uri in folders], split, config, run)
+        inputs.entries += [replace(e, file=None, images=folders[e.uri]) for e in entries]
+    elif storage.is_folder(pattern):
+        _only(is_video, "video", files, run)
+    else:
+        _add_indexes(inputs, root, files, split, config, run)
+
+
+def _only(
+    is_wanted: Callable[[str], bool], what: str, files: list[File], run: Ingestion
+) -> list[File]:
+    if others := [file.uri for file in files if not is_wanted(file.uri)]:
+        run.warn(
+            f"{len(others):,} files have no {what} suffix and were left out, such as {others[0]}"
+        )
+    return [file for file in files if is_wanted(file.uri)]
 
 
 def _naming(config: VideoConfig, *, file_names: bool) -> SplitNaming:
@@ -76,17 +111,32 @@ def _naming(config: VideoConfig, *, file_names: bool) -> SplitNaming:
     return SplitNaming(by_name=config.split_by_name, file_names=file_names, made_by=made_by)
 
 
+def _by_split(
+    root: str, files: list[File], split: str, config: VideoConfig, run: Ingestion
+) -> dict[str, list[File]]:
+    if split == "train" and len(files) > 1:
+        return split_files(files, root, run.warn, _naming(config, file_names=True))
+    return {split: files}
+
+
+def _add_tars(
+    inputs: Inputs, root: str, files: list[File], split: str, config: VideoConfig, run: Ingestion
+) -> None:
+    for own_split, tars in _by_split(root, files, split, config, run).items():
+        # Without a store, the caller only asks which splits and columns there are.
+        surveys = survey(tars if run.uri or config.split_column else tars[:1], config, run)
+        inputs.surveys |= surveys
+        inputs.entries += tar_entries(surveys, root, own_split, config, run)
+
+
 def _add_indexes(
     inputs: Inputs, root: str, files: list[File], split: str, config: VideoConfig, run: Ingestion
 ) -> None:
-    named = {split: files}
-    if split == "train" and len(files) > 1:
-        named = split_files(files, root, run.warn, _naming(config, file_names=True))
-    for own_split, own_files in named.items():
+    for own_split, own_files in _by_split(root, files, split, config, run).items():
         for file in own_files:
             base = config.video_root or storage.parent(file.uri)
-            rows, inputs.detected[file.uri] = read_index(file.uri, base, own_split, config, run)
-            entries = [Entry(r.uri, storage.relative(r.uri, base), r.split, r.label) for r in rows]
+            table, inputs.detected[file.uri] = read_index(file, base, config, run)
+            entries = entries_of(table, base, own_split, config, run)
             if own_split == "train" and not config.split_column:
                 _split_listed(entries, file.uri, base, config, run)
             inputs.index_files.append(file)
@@ -112,14 +162,9 @@ def _split_listed(
 
 
 def _from_folders(
-    root: str, files: list[File], split: str, config: VideoConfig, run: Ingestion
+    root: str, videos: list[File], split: str, config: VideoConfig, run: Ingestion
 ) -> list[Entry]:
     """root/train/cat/a.mp4 gives a split and a class; root/cat/a.mp4 only a class."""
-    videos = [file for file in files if is_video(file.uri)]
-    if others := [file.uri for file in files if not is_video(file.uri)]:
-        run.warn(
-            f"{len(others):,} files have no video suffix and were left out, such as {others[0]}"
-        )
     named = _named_splits(root, videos, config, run) if split == "train" else None
     splits = named or dict.fromkeys(videos, split)
     tops = {storage.relative(file.uri, root).partition("/")[0].lower() for file in videos}

@@ -1,114 +1,130 @@
-"""Clips as samples: which video, which frames, and which views."""
+"""Clips as samples: which video, which frames, which crop, and which views."""
 
 import functools
 import itertools
+import math
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from raydata.core.cluster.isolation import Sandbox
 from raydata.core.errors import BadSample, RunError
-from raydata.core.io import secrets, storage
+from raydata.core.io import storage
 from raydata.core.loader import tensors
 from raydata.core.loader.recovery import load_or_replace
 from raydata.core.order.hashing import below
 from raydata.core.order.positions import BatchSlice, EpochSpec, Shuffle, Stream, positions_of
 from raydata.core.source import BatchSource, LoadStats, Sample, SampleSource
 from raydata.core.store.base import MANIFEST, Store
-from raydata.media.index import FrameIndex
-from raydata.video.cache import CacheReader
-from raydata.video.clips import clip_frames, clip_start
-from raydata.video.config import DECODERS, VideoConfig
+from raydata.media.crops import WHOLE, Crop, cover_size
+from raydata.video.cache_reader import CacheReader
+from raydata.video.catalog import Catalog, Video
+from raydata.video.config import VideoConfig
 from raydata.video.content import VideoContent
 
 _BLOCK_BYTES = 24 << 20
-_START, _MAIN_VIEW, _OTHER_VIDEO = range(3)
+_START, _MAIN_VIEW, _OTHER_VIDEO, _CROP = range(4)
 
 
-def _read_index_shard(store: Store[VideoConfig, VideoContent], number: int) -> pa.ChunkedArray:
-    return store.shards.table(store.content["index"][number])["index"]
+class _Clip(NamedTuple):
+    video: Video
+    clip_index: int
+    crop_index: int
+    frames: np.ndarray
+    crop: Crop
+
+
+def is_training(spec: EpochSpec) -> bool:
+    return spec.shuffle and spec.split == "train"
 
 
 class ClipSource(SampleSource):
-    """Sample `i` is clip `i % clips_per_video` of video `i // clips_per_video`."""
+    """Samples are numbered by video, then by clip, then by crop."""
 
     def __init__(self, store: Store[VideoConfig, VideoContent], spec: EpochSpec) -> None:
         self._store, self._config = store, store.config
-        config = store.config
-        super().__init__(spec, store.splits[spec.split] * config.clips_per_video)
-        self._order = Shuffle(self.total, spec)
-        training = spec.shuffle and spec.split == "train"
+        config, training = store.config, is_training(spec)
+        self._crops = 1 if training else config.crops_per_clip
+        #: So many samples of one video stay side by side in a shuffle.
+        self._per_read = config.clips_per_read if training else 1
+        clips = math.ceil(config.clips_per_video / self._per_read) * self._per_read
+        self.per_video = clips * self._crops
+        super().__init__(spec, store.splits[spec.split] * self.per_video)
+        self._order = Shuffle(self.total // self._per_read, spec)
+        self._augment = config.augment if training else None
         self._random = config.clip_sampling == "random" or (
             config.clip_sampling == "auto" and training
         )
         self._shape = (config.clip_len, *config.frame_size, 3)
         self._views = config.shape_meta.views if config.shape_meta else []
-        clips = len(self._views) if self._views and config.obs_padding == "random" else 1
-        self.block_samples = int(np.clip(_BLOCK_BYTES // (clips * np.prod(self._shape)), 1, 8))
-        self._sandbox = Sandbox()
-        self._ready: dict[int, np.ndarray] = {}
-        self._cache = None if config.cache == "none" else CacheReader(store.shards, config)
-        # Not a method: a cycle would keep the decoder's process alive after the source is dropped.
-        self._index_shard = functools.lru_cache(1024)(functools.partial(_read_index_shard, store))
+        decoded = len(self._views) if self._views and config.obs_padding == "random" else 1
+        fitting = int(np.clip(_BLOCK_BYTES // (decoded * np.prod(self._shape)), 1, 8))
+        together = self._per_read * self._crops
+        self.block_samples = max(fitting // together, 1) * together
+        self._sandbox, self.catalog = Sandbox(), Catalog(store, spec.split)
+        self._cache = None
+        if config.cache != "none":
+            self._cache = CacheReader(store.shards, store.content["cache"], config)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._store, self.spec)
 
     def shared_paths(self) -> list[str]:
-        return [storage.join(self._store.uri, MANIFEST), self._path(0)]
-
-    @functools.cached_property
-    def _catalog(self) -> pa.Table:
-        return self._store.shards.table(self._store.content["catalogs"][self.spec.split])
+        first = self.catalog.video(0)
+        return [storage.join(self._store.uri, MANIFEST), first.tar or first.path]
 
     @functools.cached_property
     def _zeros(self) -> np.ndarray:
         return np.zeros(self._shape, np.uint8)
 
     def samples(self, batch_slice: BatchSlice, stats: LoadStats) -> Iterator[tuple[int, Sample]]:
-        positions = positions_of([batch_slice], self.spec.global_batch_size)
-        indices = self._order.indices(batch_slice.epoch, positions)
-        per_video = self._config.clips_per_video
+        epoch, positions = (
+            batch_slice.epoch,
+            positions_of([batch_slice], self.spec.global_batch_size),
+        )
+        reads, within = np.divmod(positions, self._per_read)
+        indices = self._order.indices(epoch, reads) * self._per_read + within
         pairs = zip(indices.tolist(), positions.tolist(), strict=True)
-        for _, group in itertools.groupby(pairs, lambda pair: pair[0] // per_video):
+        for _, group in itertools.groupby(pairs, lambda pair: pair[0] // self.per_video):
             own = dict(group)
-            self._ready = self._decode_together(list(own), stats)
+            ready = self._load_together(own, epoch, stats)
             for index, position in own.items():
-                if clip := self._clip(index, batch_slice.epoch, position, 0, stats):
-                    yield position, self._with_views(clip, batch_slice.epoch, position, stats)
+                if clip := ready.get(index) or self._load(index, epoch, position, 0, stats):
+                    yield position, self._with_views(clip, epoch, position, stats)
 
-    def _decode_together(self, indices: list[int], stats: LoadStats) -> dict[int, np.ndarray]:
-        """Evenly spaced clips of one video, in one pass over the groups of pictures they share.
+    def _load_together(
+        self, positions: dict[int, int], epoch: int, stats: LoadStats
+    ) -> dict[int, Sample]:
+        """Clips of one video, in one pass over the groups of pictures that they share.
 
-        If that fails, each is decoded alone, so that damage costs only the clips that reach it.
+        If that fails, each is loaded alone, so that damage costs only the clips that reach it.
         """
-        if len(indices) < 2 or self._random or self._cache:
+        if len(positions) < 2:
             return {}
-        started = time.perf_counter()
-        frames = [self._frames(index, None) for index in indices]
+        clips = [
+            self._choose(index, epoch, position, 0, 0) for index, position in positions.items()
+        ]
         try:
-            pixels, reading = self._decode_file(indices[0], np.concatenate(frames))
+            return dict(zip(positions, self._decode(clips, stats), strict=True))
         except BadSample:
             return {}
-        stats.seconds["read"] += reading
-        stats.seconds["decode"] += time.perf_counter() - started - reading
-        return dict(zip(indices, np.split(pixels, len(indices)), strict=True))
 
-    def _clip(
+    def _load(
         self, index: int, epoch: int, position: int, view: int, stats: LoadStats
     ) -> Sample | None:
         def load(index: int, attempt: int) -> Sample:
-            bits = self.spec.bits(Stream.SAMPLE, epoch, position, _START, view, attempt)
-            return self._decode(index, int(bits[0]) if self._random else None, stats)
+            return self._decode([self._choose(index, epoch, position, view, attempt)], stats)[0]
+
+        def describe(index: int) -> str:
+            return self.catalog.describe(self.catalog.video(index // self.per_video))
 
         return load_or_replace(
             self,
             stats,
             load=load,
-            describe=self._path,
+            describe=describe,
             index=index,
             epoch=epoch,
             position=position,
@@ -116,51 +132,65 @@ class ClipSource(SampleSource):
             replace=self.spec.shuffle or view > 0,
         )
 
-    def _value(self, column: str, index: int) -> Any:
-        return self._catalog[column][index // self._config.clips_per_video].as_py()
+    def _choose(self, index: int, epoch: int, position: int, view: int, attempt: int) -> _Clip:
+        def bits(purpose: int) -> int:
+            return int(self.spec.bits(Stream.SAMPLE, epoch, position, purpose, view, attempt)[0])
 
-    def _path(self, index: int) -> str:
-        return secrets.conceal(self._value("path", index))  # an older store may hold a secret
-
-    def _frames(self, index: int, random_bits: int | None) -> np.ndarray:
-        config, count = self._config, self._value("frames", index)
-        start = clip_start(config, count, index % config.clips_per_video, random_bits)
-        return clip_frames(config, count, start)
-
-    def _decode(self, index: int, random_bits: int | None, stats: LoadStats) -> Sample:
-        started, reading = time.perf_counter(), 0.0
-        frames = self._frames(index, random_bits)
-        if index in self._ready:
-            pixels = self._ready.pop(index)
-        elif self._cache and (segments := self._value("cache", index)):
-            opened = self._cache.open(segments, frames)
-            reading = time.perf_counter() - started
-            pixels = self._blank_clip()
-            self._cache.fill(pixels, opened)
+        config, video = self._config, self.catalog.video(index // self.per_video)
+        clip_index, crop_index = divmod(index % self.per_video, self._crops)
+        start_bits = bits(_START) if self._random else None
+        frames = self.catalog.frames(video, clip_index % config.clips_per_video, start_bits)
+        if self._augment:
+            crop = self._augment.draw(self.catalog.shown_size(video), bits(_CROP))
         else:
-            pixels, reading = self._decode_file(index, frames)
+            crop = Crop(along=crop_index / (self._crops - 1) if self._crops > 1 else 0.5)
+        if not config.crop:
+            crop = crop._replace(box=WHOLE.box)
+        return _Clip(video, clip_index, crop_index, frames, crop)
+
+    def _decode(self, clips: list[_Clip], stats: LoadStats) -> list[Sample]:
+        """The clips are of one video."""
+        started, config, video = time.perf_counter(), self._config, clips[0].video
+        frames, crops = np.concatenate([clip.frames for clip in clips]), [c.crop for c in clips]
+        size = config.frame_size
+        if not config.crop:
+            size = cover_size(self.catalog.shown_size(video), size)
+        if self._cache and video.cache:
+            pixels = self._room_for(len(frames), size)
+            reading = self._cache.fill(pixels, video, frames, crops)
+        else:
+            seconds = config.decode_timeout_seconds * len(clips)
+            pixels, reading = self.catalog.source(video).decode(
+                self._sandbox, config.decoder, seconds, frames, size, crops
+            )
         stats.seconds["read"] += reading
         stats.seconds["decode"] += time.perf_counter() - started - reading
-        path, label = self._path(index), self._value("label", index)
-        return self._sample(pixels, path, index % self._config.clips_per_video, frames, label)
+        return list(map(self._sample, np.split(pixels, len(clips)), clips))
 
-    def _blank_clip(self) -> np.ndarray:
-        return np.empty(self._shape, np.uint8)
+    def _room_for(self, frames: int, size: tuple[int, int]) -> np.ndarray:
+        return np.empty((frames, *size, 3), np.uint8)
 
-    def _decode_file(self, index: int, frames: np.ndarray) -> Any:
-        config, path = self._config, self._path(index)
-        row = self._index_shard(self._value("shard", index))[self._value("row", index)]
-        seconds = config.decode_timeout_seconds * (len(frames) // config.clip_len)
-        arguments = path, FrameIndex.from_row(row), frames, config.frame_size
-        return self._sandbox.call(DECODERS[config.decoder], seconds, *arguments)
-
-    def _sample(
-        self, pixels: np.ndarray, path: str, clip_index: int, frames: np.ndarray, label: int
-    ) -> Sample:
-        sample = {"video": pixels, "path": path, "clip_index": clip_index, "frame_indices": frames}
+    def _sample(self, pixels: np.ndarray, clip: _Clip) -> Sample:
+        sample = {
+            "video": pixels,
+            "path": clip.video.path,
+            "clip_index": clip.clip_index,
+            "frame_indices": clip.frames,
+        }
+        if self._config.crops_per_clip > 1:
+            sample["crop_index"] = clip.crop_index
         if self._store.content["labelled"]:
-            sample["label"] = label
-        return sample
+            sample["label"] = self._label(clip.video.label)
+        return sample | (clip.video.kept or {})
+
+    def _label(self, stored: Any) -> Any:
+        if self._config.label_type == "class":
+            return stored
+        if self._config.label_type == "number":
+            return np.float32("nan" if stored is None else stored)
+        label = np.full(self._store.content["num_classes"], -1 if stored is None else 0, np.float32)
+        label[stored or []] = 1
+        return label
 
     def _with_views(self, clip: Sample, epoch: int, position: int, stats: LoadStats) -> Sample:
         if not self._views:
@@ -177,7 +207,7 @@ class ClipSource(SampleSource):
                 views.append(self._zeros)
             else:
                 index = draw(self.total, _OTHER_VIDEO, view)
-                other = self._clip(index, epoch, position, view + 1, stats)
+                other = self._load(index, epoch, position, view + 1, stats)
                 assert other is not None
                 views.append(other["video"])
         return self._as_observation(clip, views)
@@ -195,7 +225,14 @@ class ClipSource(SampleSource):
         return {"obs": obs, "action": action, "action_mask": np.False_, **rest}
 
     def blank(self) -> Sample:
-        clip = self._sample(self._zeros, "", 0, np.zeros(self._config.clip_len, np.int64), 0)
+        video = self.catalog.video(0)
+        video = video._replace(
+            path="",
+            label=0 if self._config.label_type == "class" else None,
+            kept={key: type(value)() for key, value in (video.kept or {}).items()},
+        )
+        frames = np.zeros(self._config.clip_len, np.int64)
+        clip = self._sample(self._zeros, _Clip(video, 0, 0, frames, Crop()))
         return self._as_observation(clip, [self._zeros] * len(self._views)) if self._views else clip
 
     def finish(self, samples: list[Sample], keep: int, batch_slice: BatchSlice) -> Any:
@@ -215,19 +252,22 @@ class ClipSource(SampleSource):
 
 
 class RawClipSource(ClipSource, BatchSource):
-    """With `cache: raw` nothing is decoded, so the consumer copies frames into its batch."""
+    """Where nothing is decoded or scaled, the consumer copies cached frames into its batch."""
 
-    _slots: Iterator[np.ndarray] = iter(())
+    #: The frames of that batch which are not filled yet.
+    _room: np.ndarray = np.empty(0, np.uint8)
 
-    def _blank_clip(self) -> np.ndarray:
-        slot = next(self._slots, None)
-        return super()._blank_clip() if slot is None else slot
+    def _room_for(self, frames: int, size: tuple[int, int]) -> np.ndarray:
+        if len(self._room) < frames:
+            return super()._room_for(frames, size)
+        taken, self._room = self._room[:frames], self._room[frames:]
+        return taken
 
     def batches(self, slices: Sequence[BatchSlice]) -> Iterator[Any]:
         for batch_slice in slices:
             self.release()
             video = np.empty((0 if self._views else batch_slice.size, *self._shape), np.uint8)
-            self._slots = iter(video)
+            self._room = video.reshape(-1, *self._shape[1:])
             samples = [sample for _, sample in self.samples(batch_slice, self.stats)]
             # Not so if a video that could not be cached was decoded, or left out.
             if len(video) and sum(s["video"].base is video for s in samples) == len(video):

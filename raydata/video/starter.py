@@ -4,7 +4,7 @@ import posixpath
 
 from raydata.core.order.splits import SPLIT_NAMES
 from raydata.starter import Evidence, Line, Proposal, Starter
-from raydata.video.index_files import is_video
+from raydata.video.names import is_video
 
 _INDEX_KEYS = {"train": "index_paths", "val": "val_index_paths", "test": "test_index_paths"}
 _CLIPS = [

@@ -10,16 +10,18 @@ import numpy as np
 from raydata.core.cluster.nodes import cluster_cpus
 from raydata.core.errors import ConfigError
 from raydata.core.loader import tensors
+from raydata.core.order.hashing import digest
 from raydata.core.order.positions import BatchSlice, EpochSpec
 from raydata.core.source import LoadStats
 from raydata.core.store.base import Built, Store
 from raydata.core.store.figures import Bars, Figure
 from raydata.core.store.ingestion import Ingestion
 from raydata.video import cache, ingest
+from raydata.video.clips import shortfall
 from raydata.video.config import VideoConfig
 from raydata.video.contact_sheet import contact_sheet
-from raydata.video.content import VideoContent
-from raydata.video.source import ClipSource, RawClipSource
+from raydata.video.content import Shortest, VideoContent
+from raydata.video.source import ClipSource, RawClipSource, is_training
 
 if TYPE_CHECKING:
     import ray.data
@@ -27,9 +29,15 @@ if TYPE_CHECKING:
 
 class VideoStore(Store[VideoConfig, VideoContent]):
     config_type = VideoConfig
+    format_version = 2
     batch_options = frozenset(
-        ("size", "shape_meta", "obs_padding", "clip_len", "frame_skip", "frame_spacing")
-    ) | {"clips_per_video", "clip_sampling", "on_short", "decoder", "cache"}
+        (
+            *("size", "shape_meta", "obs_padding", "crop", "augment", "crops_per_clip"),
+            *("clip_len", "frame_skip", "frame_spacing", "fps", "on_short"),
+            *("clips_per_video", "clips_per_read", "clip_sampling"),
+            *("decoder", "cache", "cache_size"),
+        )
+    )
 
     @classmethod
     def build(cls, config: VideoConfig, run: Ingestion) -> Built[VideoContent]:
@@ -42,46 +50,65 @@ class VideoStore(Store[VideoConfig, VideoContent]):
 
     @property
     def num_classes(self) -> int:
-        """One more than the highest label."""
+        """One more than the highest label. 0 if the labels are quantities."""
         return int(self.content["num_classes"])
 
     def with_options(self, **options: Any) -> Self:
         changed = super().with_options(**options)
-        ingested = self.stored_config()
-        vetted = ingested.clip_span if ingested.on_short == "reject" else 1
-        if changed.config.on_short == "reject" and changed.config.clip_span > vetted:
+        config, shortest = changed.config, self._shortest()
+        if config.fps and shortest["seconds"] is None:
             raise ConfigError(
-                f"A clip would span {changed.config.clip_span} frames, and the store's videos may "
-                f"have as few as {vetted}. Set on_short to loop or pad, or ingest again."
+                "`fps` needs the times of all frames, and the store lacks some. Ingest again, "
+                "with `source_fps` if there are folders of images."
             )
-        if not self.can_serve(changed.config):
+        if config.on_short == "reject" and (lack := shortfall(config, **shortest)):
             raise ConfigError(
-                f"The store has no {changed.config.cache} cache for this size and decoder. Pass "
+                f"The store's videos may be as short as {lack}. Set on_short to loop or pad, or "
+                "ingest again."
+            )
+        if not self.can_serve(config):
+            raise ConfigError(
+                f"The store has no {config.cache} cache for this size, crop and decoder. Pass "
                 "cache='none' too, or ingest again."
             )
         return changed
 
+    def _shortest(self) -> Shortest:
+        if "shortest" in self.content:
+            return self.content["shortest"]
+        ingested = self.stored_config()
+        return {
+            "frames": ingested.clip_span if ingested.on_short == "reject" else 1,
+            "seconds": None,
+        }
+
     def can_serve(self, config: VideoConfig) -> bool:
-        return config.cache == "none" or cache.shape_of(config) == self.content["cache"]
+        return config.cache == "none" or cache.serves(self.content["cache"], config)
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """A raw cache changes no pixel, so a state goes on with it or without it."""
-        if self.config.cache == "raw":
+        """A raw cache of clips changes no pixel, so a state goes on with it or without it."""
+        if self.config.cache == "raw" and not cache.keeps_whole_frames(self.content["cache"]):
             return self.with_options(cache="none").fingerprint
+        if self.config.fps:
+            return digest(super().fingerprint, self.content["timing"])
         return super().fingerprint
 
     def _content_problems(self) -> Iterator[str]:
         for catalog in self.content["catalogs"].values():
-            segments = self.shards.table(catalog)["cache"].combine_chunks().flatten()
-            yield from self._damaged(dict.fromkeys(segments.field("shard").to_pylist()))
+            pieces = self.shards.table(catalog)["cache"].combine_chunks().flatten()
+            yield from self._damaged(dict.fromkeys(pieces.field("shard").to_pylist()))
 
     def figures(self) -> Iterator[Figure]:
         yield contact_sheet(self)
         yield Bars("Codecs", self.report["codecs"], "Videos of each.")
 
     def source(self, spec: EpochSpec) -> ClipSource:
-        if self.config.cache == "raw":
+        config = self.config
+        scales = (
+            config.cache_size or not config.crop or (config.crops_at_random and is_training(spec))
+        )
+        if config.cache == "raw" and not scales:
             return RawClipSource(self, spec)
         return ClipSource(self, spec)
 

@@ -13,9 +13,9 @@ import raydata
 from raydata.core.errors import BadSample
 from raydata.core.order.positions import BatchSlice, EpochSpec
 from raydata.core.source import LoadStats
+from raydata.media import sources
 from raydata.media.decode import decode_clip
 from raydata.media.probe import probe
-from raydata.video import source
 
 pytestmark = pytest.mark.slow
 
@@ -82,7 +82,7 @@ def test_a_file_that_goes_bad_after_ingest_costs_one_sample(config, tmp_path, mo
     data = ingest(config | {"decode_timeout_seconds": 1}, tmp_path / "store")
     good, bad = video_samples(epoch(data, 6, shuffle=False)[0]), tmp_path / "raw/class/03.mp4"
     if fault == "crashed":
-        monkeypatch.setitem(source.DECODERS, "pyav", "footage:crashing_decoder")
+        monkeypatch.setitem(sources.DECODERS, "pyav", "footage:crashing_decoder")
     elif fault == "changed":
         write_video(bad, 60, seed=99)
     else:

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture
 def config(tmp_path, monkeypatch):
-    monkeypatch.setattr(cache, "_SEGMENT_BYTES", 13 * 64 * 96 * 3)  # so that clips span segments
+    monkeypatch.setattr(cache, "_PIECE_BYTES", 13 * 64 * 96 * 3)  # so that clips span pieces
     return video_config(tmp_path / "raw") | {"size": [64, 96]}
 
 

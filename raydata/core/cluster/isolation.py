@@ -20,6 +20,8 @@ from collections.abc import Iterator
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, ClassVar
 
+import numpy as np
+
 from raydata.core.errors import BadSample, RaydataError, RunError, StorageError
 from raydata.core.io import secrets
 
@@ -187,8 +189,7 @@ class _Child:
         self._pipe.recv()
         self._await_result()
         head, spans = self._pipe.recv()
-        if spans:
-            self.used = spans[-1][1]
+        self.used = max((end for _, end in spans), default=self.used)
         return pickle.loads(head, buffers=[self._memory.view(*span) for span in spans])
 
     def _await_result(self) -> None:
@@ -236,9 +237,46 @@ class _SharedMemory:
         return _Clock.from_buffer(self.view(0, ctypes.sizeof(_Clock)))
 
 
+class _Results:
+    """Lays one call's arrays out in the shared memory, after the bytes that are `used`."""
+
+    def __init__(self, memory: _SharedMemory, used: int) -> None:
+        self._memory, self._used = memory, used
+        #: Where each array from `allocate` starts, by its address.
+        self._starts: dict[int, int] = {}
+
+    def allocate(self, size: int) -> np.ndarray:
+        start = math.ceil(self._used / 64) * 64
+        self._used = start + size
+        array = np.frombuffer(self._memory.view(start, self._used), np.uint8)
+        self._starts[array.ctypes.data] = start
+        return array
+
+    def span_of(self, buffer: pickle.PickleBuffer) -> tuple[int, int]:
+        """Where the buffer lies, once it has been copied in if it was not there."""
+        data = np.frombuffer(buffer.raw(), np.uint8)
+        if data.ctypes.data not in self._starts:
+            copy = self.allocate(len(data))
+            copy[:] = data
+            return self._used - len(data), self._used
+        start = self._starts[data.ctypes.data]
+        return start, start + len(data)
+
+
+#: Set only in a child, during a call.
+_results: _Results | None = None
+
+
+def empty_result(shape: tuple[int, ...]) -> np.ndarray:
+    """A uint8 array for a sandboxed function to fill and return. It leaves without a copy."""
+    if _results is None:
+        return np.empty(shape, np.uint8)
+    return _results.allocate(math.prod(shape)).reshape(shape)
+
+
 def serve(pipe_descriptor: int, memory_descriptor: int, parent: int) -> None:
     """The child's main loop."""
-    global _clock
+    global _clock, _results
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
     threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
     pipe, memory = Connection(pipe_descriptor), _SharedMemory(memory_descriptor)
@@ -250,15 +288,10 @@ def serve(pipe_descriptor: int, memory_descriptor: int, parent: int) -> None:
                 pkgutil.resolve_name(function)
             _clock.start(timeout_seconds)
             pipe.send(None)
+            _results = _Results(memory, used)
             buffers: list[pickle.PickleBuffer] = []
             head = pickle.dumps(_outcome(function, args), 5, buffer_callback=buffers.append)
-            spans = []
-            for buffer in buffers:
-                start = math.ceil(used / 64) * 64
-                used = start + buffer.raw().nbytes
-                memory.view(start, used)[:] = buffer.raw()
-                spans.append((start, used))
-            pipe.send((head, spans))
+            pipe.send((head, [_results.span_of(buffer) for buffer in buffers]))
 
 
 def _outcome(function: str, args: Any) -> tuple[Any, Exception | None]:

@@ -206,6 +206,8 @@ class Reader(io.RawIOBase):
         self.seconds = 0.0
         self._file: pa.NativeFile | None = None
         self._position = 0
+        #: Where offset 0 lies in the file. A subclass may move it, to read only a part.
+        self._start = 0
         self.size: int = self._use(lambda file: file.size())
 
     def _use(self, action: Callable[[pa.NativeFile], T]) -> T:
@@ -224,7 +226,9 @@ class Reader(io.RawIOBase):
 
     def read_at(self, offset: int, count: int) -> bytes:
         count = min(count, self.size - offset)
-        return self._use(lambda file: file.read_at(count, offset)) if count > 0 else b""
+        if count <= 0:
+            return b""
+        return self._use(lambda file: file.read_at(count, self._start + offset))
 
     def read(self, count: int | None = -1) -> bytes:
         if count is None or count < 0:

@@ -1,0 +1,92 @@
+"""Which part of a picture a clip shows. This is arithmetic, and needs no FFmpeg."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+_ATTEMPTS = 10
+#: How many uniform numbers `random_box` takes.
+BOX_DRAWS = 2 * _ATTEMPTS + 2
+
+
+class Box(NamedTuple):
+    """In fractions of the upright picture, so that it holds at any resolution."""
+
+    top: float
+    left: float
+    height: float
+    width: float
+
+    def in_pixels(self, size: tuple[int, int]) -> tuple[int, int, int, int]:
+        """Top, left, height and width. Edges lie between pairs of pixels, which share a colour."""
+        top, height = _even_span(self.top, self.height, size[0])
+        left, width = _even_span(self.left, self.width, size[1])
+        return top, left, height, width
+
+
+class Crop(NamedTuple):
+    #: What is stretched to the clip's size. With none, the picture is scaled to cover that size.
+    box: Box | None = None
+    #: Where the clip then lies: from 0 at the picture's top or left, to 1 at its other end.
+    along: float = 0.5
+    #: Whether it is mirrored left to right.
+    flip: bool = False
+
+
+CENTRE = Crop()
+WHOLE = Crop(Box(0, 0, 1, 1))
+
+
+def _even_span(start: float, length: float, pixels: int) -> tuple[int, int]:
+    count = pixels if length >= 1 else min(max(2 * round(length * pixels / 2), 2), pixels)
+    return min(2 * round(start * pixels / 2), (pixels - count) // 2 * 2), count
+
+
+def shown_size(stored: tuple[int, int], pixel_aspect: float, transpose: bool) -> tuple[int, int]:
+    """The height and width of a frame that is upright and has square pixels."""
+    height, width = stored
+    if abs(pixel_aspect - 1) >= 0.01:  # ratios such as 2048:2043 are an earlier resize's rounding
+        width = max(1, round(width * pixel_aspect))
+    return (width, height) if transpose else (height, width)
+
+
+def cover_size(source: tuple[int, int], target: tuple[int, int]) -> tuple[int, int]:
+    """The least (height, width) with the source's proportions that covers the target."""
+    scale = max(target[0] / source[0], target[1] / source[1])
+    return math.ceil(source[0] * scale), math.ceil(source[1] * scale)
+
+
+def random_box(
+    size: tuple[int, int], scale: tuple[float, float], ratio: tuple[float, float], draws: np.ndarray
+) -> Box:
+    """The crop of Inception, from numbers in [0, 1).
+
+    Its share of the area is uniform within `scale`, and its width over its height log-uniform
+    within `ratio`. If none of ten fits the picture, it is the largest centred one that does.
+    """
+    shape = size[1] / size[0]
+    areas = scale[0] + draws[:_ATTEMPTS] * (scale[1] - scale[0])
+    ratios = ratio[0] * (ratio[1] / ratio[0]) ** draws[_ATTEMPTS : 2 * _ATTEMPTS]
+    heights, widths = np.sqrt(areas * shape / ratios), np.sqrt(areas * ratios / shape)
+    for height, width in zip(heights.tolist(), widths.tolist(), strict=True):
+        if height <= 1 and width <= 1:
+            down, across = draws[-2:].tolist()
+            return Box(down * (1 - height), across * (1 - width), height, width)
+    height, width = min(shape / ratio[0], 1), min(ratio[1] / shape, 1)
+    return Box((1 - height) / 2, (1 - width) / 2, height, width)
+
+
+def place(out: np.ndarray, pixels: np.ndarray, crop: Crop) -> None:
+    """Copy a crop's part of `pixels`, which are scaled already, into the frame `out`."""
+    spare_rows, spare_columns = pixels.shape[0] - out.shape[0], pixels.shape[1] - out.shape[1]
+    down, across = (crop.along, 0.5) if spare_rows > spare_columns else (0.5, crop.along)
+    top, left = round(spare_rows * down), round(spare_columns * across)  # as torchvision rounds
+    part = pixels[top : top + out.shape[0], left : left + out.shape[1]]
+    if crop.flip:
+        part = part[:, ::-1]
+    if part.strides[1] == 3:
+        out[:] = part
+        return
+    for channel in range(3):  # several times as fast as NumPy's copy of three bytes at a time
+        out[..., channel] = part[..., channel]
