@@ -1,5 +1,6 @@
 """Keeps every test on loopback, and provides Ray and the public test files."""
 
+import collections
 import importlib.metadata
 import os
 import shutil
@@ -63,3 +64,11 @@ def public():
     if not (folder := os.environ.get("RAYDATA_TEST_DATA")):
         pytest.skip("RAYDATA_TEST_DATA does not name the folder of public test files")
     return Path(folder).resolve()
+
+
+@pytest.fixture
+def spare_decoder(monkeypatch):
+    """As in an actor, a loader leaves its decoder's process to the next, which starts sooner."""
+    from raydata.core.cluster.isolation import Sandbox
+
+    monkeypatch.setattr(Sandbox, "spares", collections.deque(maxlen=1))

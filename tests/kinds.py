@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from footage import write_video
-from helpers import plain, write_jsonl
+from helpers import plain, write_jsonl, write_tar
 from records import write_records
 
 
@@ -115,6 +115,41 @@ KINDS = {
     "graph": Kind(graph_config, graph_samples),
     "relations": Kind(relations_config, relations_samples),
     "table": Kind(table_config, table_samples),
+}
+
+
+def segments_config(folder):
+    write_video(folder / "long.mp4", 120)
+    rows = [{"id": "long", "at": [n, n + 1.5], "text": f"part {n}", "y": n / 2} for n in range(4)]
+    config = {"kind": "video", "index_paths": write_jsonl(folder / "index.jsonl", rows)}
+    config |= {"path_template": "{id}.mp4", "start_column": "at.0", "end_column": "at.1"}
+    config |= {"keep_columns": "text", "label_column": "y", "label_type": "number"}
+    config |= {"size": [32, 32], "clip_len": 4, "fps": 9, "clips_per_video": 4, "clips_per_read": 4}
+    return config | {"augment": {"random_resized_crop": True, "flip": 0.5}}
+
+
+def tars_config(folder):
+    for shard in range(2):
+        video, members = write_video(folder / "a.mp4", seed=shard).read_bytes(), {}
+        for n in range(7):
+            members |= {f"{n}.mp4": video, f"{n}.txt": f"{shard}.{n}", f"{n}.cls": f"{n} 7"}
+        write_tar(folder / f"{shard}.tar", members)
+    config = {"kind": "video", "index_paths": folder / "*.tar", "label_type": "multi"}
+    config |= {"size": [32, 32], "clip_len": 4, "frame_spacing": "segments", "crop": False}
+    return config | {"augment": {"flip": 0.5}, "cache": "compact"}
+
+
+def captioned_samples(batch):
+    texts = batch["text"] if "text" in batch else batch["txt"]
+    return [
+        [(text, own[0][1]), *own] for text, own in zip(texts, video_samples(batch), strict=True)
+    ]
+
+
+#: Between them, the other sources of video and the other ways to take clips.
+VIDEO_RECIPES = {
+    "segments": Kind(segments_config, captioned_samples),
+    "tars": Kind(tars_config, captioned_samples),
 }
 
 

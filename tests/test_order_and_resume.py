@@ -10,18 +10,28 @@ import sys
 import pytest
 import ray
 from helpers import epoch, ingest, plain
-from kinds import KINDS, WINDOWS, NoisyDataset, dataset_samples, documented_kind_installed
+from kinds import (
+    KINDS,
+    VIDEO_RECIPES,
+    WINDOWS,
+    NoisyDataset,
+    dataset_samples,
+    documented_kind_installed,
+)
 
 import raydata
 from raydata import ext
 
 SIZE = 6
-STORED = KINDS | {"windows": WINDOWS}
+STORED = KINDS | VIDEO_RECIPES | {"windows": WINDOWS}
 DATASET = "from_dataset"
+
+pytestmark = pytest.mark.usefixtures("spare_decoder")
 
 
 def cases(names=(*STORED, DATASET), **marks):
     """These cases, some of them with a mark, as in `slow=["video"]`."""
+    marks["slow"] = [*marks.get("slow", ()), *VIDEO_RECIPES]
     parameters = [
         pytest.param(name, marks=[getattr(pytest.mark, m) for m in marks if name in marks[m]])
         for name in names
@@ -44,7 +54,7 @@ def stored(tmp_path_factory):
         yield make
 
 
-@pytest.fixture(params=[*STORED, DATASET])
+@pytest.fixture(params=cases().args[1])
 def name(request):
     return request.param
 
@@ -134,6 +144,14 @@ def test_resume_from_two_ranks_on_three_repeats_no_sample(case):
     assert before + run(case, 3, steps - 2, states[1])[0] == run(case, 1, steps)[0]
 
 
+@cases(["segments"])
+def test_crops_for_evaluation_are_the_same_on_any_ranks_and_after_a_resume(case):
+    case = case[0].with_options(crops_per_clip=3), case[1]
+    whole, _ = run(case, 1, 9, shuffle=False)
+    before, states = run(case, 3, 2, shuffle=False)
+    assert before + run(case, 6, 7, states[0], shuffle=False)[0] == whole
+
+
 def test_an_epoch_holds_each_sample_once_and_counts_them(case):
     data, samples = case
     seen = {}
@@ -197,7 +215,7 @@ threading.Thread(target=train).start()
 
 
 @pytest.mark.slow
-@cases(STORED)
+@cases([*KINDS, "windows"])
 def test_a_trainer_thread_gets_its_batches_after_the_main_thread_returns(case, cluster):
     command = [sys.executable, "-c", LATE_TRAINER, case[0].uri, str(SIZE)]
     env = os.environ | {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}

@@ -43,6 +43,19 @@ class _Line(NamedTuple):
     text: str
 
 
+class FrameCounts(InputError):
+    def __init__(self, place: str, numbers: int) -> None:
+        super().__init__(
+            f"{place} has {numbers} numbers after a folder of frames. Name them by position. For "
+            "`folder frames label`, set `duration_column: 1`, `time_unit: frames` and "
+            "`label_column: 2`."
+        )
+        self.place, self.numbers = place, numbers
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FrameCounts, (self.place, self.numbers)
+
+
 def read_index(
     index: File, base: str, config: VideoConfig, run: Ingestion
 ) -> tuple[IndexTable, dict[str, Any]]:
@@ -57,7 +70,7 @@ def read_index(
     if not lines:
         return IndexTable(uri=index.uri, columns={}, options=config.text, delimiter=""), detected
     if dialect := _as_table(file, lines, base, config):
-        return _read_table(dialect, run), dialect.describe()
+        return _read_table(dialect, base, run), dialect.describe()
     warn_of_encoding(run, file)
     _warn_of_comments(index.uri, comments, config, run)
     return _read_list(index.uri, lines, base, config), detected
@@ -78,7 +91,7 @@ def _lines(file: TextFile, base: str, config: VideoConfig) -> tuple[list[_Line],
             continue
         match = next(filter(None, (spelling.fullmatch(text) for spelling in _SPELLINGS)))
         line = _Line(number, match[1], (match[2] or "").strip(", ;"), text)
-        if mark and text.startswith(mark) and not _exists(line.path, base):
+        if mark and text.startswith(mark) and not exists(line.path, base):
             comments.append(line)
         else:
             lines.append(line)
@@ -94,8 +107,10 @@ def _warn_of_comments(uri: str, comments: list[_Line], config: VideoConfig, run:
         )
 
 
-def _exists(path: str, base: str) -> bool:
+def exists(path: str, base: str) -> bool:
     """Whether it names a file, a folder of images, or something in a tar."""
+    if not path:
+        return False
     uri = locate(path, base)
     in_tar = split_member(uri)
     try:
@@ -129,12 +144,12 @@ def _as_table(file: TextFile, lines: list[_Line], base: str, config: VideoConfig
         witnesses = [line.path for line in lines[-1:] if is_video(line.path)]
     else:
         witnesses = [line.path for line in lines[:_SAMPLE_ROWS] if _belies(layout.delimiter, line)]
-    if not (options.delimiter or options.columns) and any(_exists(p, base) for p in witnesses):
+    if not (options.delimiter or options.columns) and any(exists(p, base) for p in witnesses):
         return None
     if options.header is None:
         data = (text for number, text in layout.file.lines() if number > layout.lines_before_data)
         first = layout.split(next(data))
-        header = not any(is_video(cell) or _exists(cell, base) for cell in first if cell)
+        header = not any(is_video(cell) or exists(cell, base) for cell in first if cell)
         options = options.model_copy(update={"header": header})
     return sniff(file, options, PATH_NAMES)
 
@@ -146,13 +161,15 @@ def _belies(delimiter: str, line: _Line) -> bool:
     return bool(line.rest)
 
 
-def _read_table(dialect: Dialect, run: Ingestion) -> IndexTable:
+def _read_table(dialect: Dialect, base: str, run: Ingestion) -> IndexTable:
     columns: dict[str, list[str]] = {name: [] for name in dialect.columns}
     oddities = Oddities()
     for table in read_rows(dialect, skipped=oddities):
         for name, values in columns.items():
             values += table[name].to_pylist()
     show_layout(run, dialect, oddities)
+    # Folders of frames have no suffix to be known by.
+    first = {n: cells[0] for n, cells in columns.items() if cells and "://" not in cells[0]}
     return IndexTable(
         uri=dialect.file.uri,
         columns=columns,
@@ -160,6 +177,7 @@ def _read_table(dialect: Dialect, run: Ingestion) -> IndexTable:
         delimiter=dialect.delimiter,
         has_header=dialect.header is not None,
         index_columns=dialect.index_columns,
+        default_path=next((name for name, cell in first.items() if exists(cell, base)), None),
     )
 
 
@@ -169,7 +187,7 @@ def _read_list(uri: str, lines: list[_Line], base: str, config: VideoConfig) -> 
     has_header = config.text.header
     if has_header is None:
         named = match_column(words[0], PATH_NAMES) or words[0] == config.path_column
-        has_header = bool(named) and not words[0].isdecimal() and not _exists(lines[0].path, base)
+        has_header = bool(named) and not words[0].isdecimal() and not exists(lines[0].path, base)
     names, lines = (words, lines[1:]) if has_header else ([], lines)
     if len(names) > 2 and lines and len(names) > 1 + len(_fields(lines[0].rest)):
         names = [" ".join(names[:-1]), names[-1]]  # such as "file name label"
@@ -222,9 +240,5 @@ def _refuse_frame_counts(uri: str, lines: list[_Line], base: str) -> None:
     for line in lines:
         folder, _, rest = line.text.partition(" ")
         numbered = _SEVERAL_NUMBERS.fullmatch(rest) and not is_video(folder)
-        if numbered and not _exists(line.path, base) and _exists(folder, base):
-            raise InputError(
-                f"{uri}, line {line.number} has several numbers after a folder of frames ({rest}). "
-                "Name them by position. For `folder frames label`, set `duration_column: 1`, "
-                "`time_unit: frames` and `label_column: 2`."
-            )
+        if numbered and not exists(line.path, base) and exists(folder, base):
+            raise FrameCounts(f"{uri}, line {line.number}", len(rest.split()))

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from footage import H264, write_video
-from helpers import epoch, ingest, plain
+from helpers import epoch, ingest, plain, write_tar
 from kinds import KINDS
 from sweep_cases import family, sweep, write_rows
 
@@ -127,6 +127,19 @@ def test_a_clip_reads_only_its_range_of_a_video(s3, tmp_path):
     spans = [span.removeprefix("bytes=").split("-") for span in s3.reads("long.mp4")]
     assert 0 < sum(int(last) - int(first) for first, last in set(map(tuple, spans))) < size / 2
     assert max(int(last) - int(first) for first, last in spans) < size / 5
+
+
+def test_a_tars_members_are_read_in_place_by_range(s3, tmp_path):
+    video = write_video(tmp_path / "a.mp4", 100, H264 + " -qp 5").read_bytes()
+    (tmp_path / "raw").mkdir()
+    write_tar(tmp_path / "raw/0.tar", {f"{n}.mp4": video for n in range(4)})
+    config = {"kind": "video", "index_paths": [tmp_path / "raw"], "size": [32, 48], "clip_len": 4}
+    local = epoch(ingest(config, tmp_path / "local"), 4)
+    data = ingest(upload(config, tmp_path / "raw", s3.folder()), tmp_path / "store")
+    s3.requests.clear()
+    assert plain(epoch(data, 4)[0]["video"]) == plain(local[0]["video"])
+    spans = [span.removeprefix("bytes=").split("-") for span in s3.reads("0.tar")]
+    assert 0 < max(int(last) - int(first) for first, last in spans) < len(video) / 2
 
 
 @pytest.mark.parametrize("case", ["table"], indirect=True)

@@ -4,13 +4,16 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from footage import ffmpeg
 from helpers import epoch, ingest, write_jsonl
 from kinds import items_config
 from sweep_cases import family, sweep, write_rows
 
 import raydata
 from raydata.cli.demo.videos import write_videos
+from raydata.core.order.splits import SPLITS
 from raydata.kinds import objective_type
+from raydata.objectives import multilabel
 from raydata.objectives.jobs import Job
 
 
@@ -52,6 +55,83 @@ def test_clips(tmp_path):
     assert (found["path"].str.split("/").str[-2] == found["prediction"]).mean() > 0.8
     later = data | {"size": [8, 8], "classes": ["up", "right", "left", "down"], "test_ratio": 0.2}
     assert rescored(saved, later, tmp_path) == pytest.approx(test, 1e-4)
+
+
+def shades(folder):
+    """Segments of two videos, in which each third of a second has a colour of its own."""
+    rng, rows = np.random.default_rng(0), []
+    for name in ("a", "b"):
+        colours = rng.choice([40, 200], (60, 3)) + rng.integers(-30, 30, (60, 3))
+        frames = np.broadcast_to(colours[:, None, None, None], (60, 4, 16, 16, 3)).astype(np.uint8)
+        raw = [
+            "-f",
+            "rawvideo",
+            "-pix_fmt",
+            "rgb24",
+            "-s",
+            "16x16",
+            "-r",
+            "12",
+            "-i",
+            "-",
+            "-pix_fmt",
+            "yuv420p",
+        ]
+        ffmpeg(*raw, folder / f"{name}.mp4", feed=frames.tobytes())
+        for n, colour in enumerate(colours):
+            tags = np.compress(colour > 128, ["red", "green", "blue"]).tolist()
+            row = {"id": f"{name}{n}", "path": f"{name}.mp4", "first": 4 * n, "count": 4}
+            rows.append(
+                row | {"tags": tags, "red": colour[0] / 100, "part": SPLITS[min(n % 6, 3) % 3]}
+            )
+    config = {"kind": "video", "index_paths": write_jsonl(folder / "index.jsonl", rows)}
+    config |= {"start_column": "first", "duration_column": "count", "time_unit": "frames"}
+    config |= {"split_column": "part", "keep_columns": "id", "size": [8, 8], "clip_len": 2}
+    return config | {"augment": {"random_resized_crop": True}}, pd.DataFrame(rows).set_index("id")
+
+
+@sweeps
+def test_clips_with_several_labels(tmp_path):
+    data, rows = shades(tmp_path)
+    data |= {"label_column": "tags", "label_type": "multi"}
+    test, saved = promoted(
+        data, tmp_path, "ClipClassifier", {"lr": 0.02}, epochs=5, global_batch_size=8
+    )
+    assert test["map"] > 0.9 and test["f1"] > 0.8
+    raydata.predict(saved, data["index_paths"], tmp_path / "p.parquet")
+    found = pd.read_parquet(tmp_path / "p.parquet").set_index("id")
+    assert found["first_frame"].tolist() == rows["first"].tolist()
+    assert (found["prediction"].map(set) == rows["tags"].map(set)).mean() > 0.8
+    later = data | {"classes": ["red", "purple", "green", "blue"]}
+    again = rescored(saved, later, tmp_path)
+    assert (again["map"], again["f1"]) == pytest.approx((test["map"], test["f1"]))
+
+
+@sweeps
+def test_clips_with_a_number(tmp_path):
+    data, rows = shades(tmp_path)
+    data |= {"label_column": "red", "label_type": "number"}
+    test, saved = promoted(
+        data, tmp_path, "ClipClassifier", {"lr": 0.01}, epochs=8, global_batch_size=8
+    )
+    raydata.predict(saved, data["index_paths"], tmp_path / "p.csv")
+    errors = pd.read_csv(tmp_path / "p.csv").set_index("id")["prediction"] - rows["red"]
+    assert test["r2"] > 0.8
+    assert test["mae"] == pytest.approx(errors[rows["part"] == "test"].abs().mean(), 1e-3)
+
+
+def test_metrics_of_several_labels_are_scikit_learns():
+    from sklearn import metrics
+
+    rng = np.random.default_rng(0)
+    scores, targets = torch.tensor(rng.normal(size=(50, 4))).float(), rng.integers(2, size=(50, 4))
+    targets = torch.tensor(targets).float()
+    targets[0] = -1
+    found = multilabel.summarise(multilabel.judge(scores, targets, 4))
+    assert found["loss"] == pytest.approx(float(multilabel.loss(scores, targets).mean()))
+    scores, targets = scores[1:].numpy(), targets[1:].numpy()
+    assert found["map"] == pytest.approx(metrics.average_precision_score(targets, scores))
+    assert found["f1"] == pytest.approx(metrics.f1_score(targets, scores > 0, average="macro"))
 
 
 def cycles(users=300, items=40):

@@ -10,7 +10,7 @@ from kinds import video_config
 import raydata
 from raydata.video import cache
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("spare_decoder")]
 
 
 @pytest.fixture

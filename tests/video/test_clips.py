@@ -10,7 +10,7 @@ import raydata
 from raydata.core.order.positions import BatchSlice, EpochSpec
 from raydata.core.source import LoadStats
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("spare_decoder")]
 
 VIEW = {"type": "rgb", "shape": [HEIGHT, WIDTH, 3]}
 SHAPE_META = {

@@ -1,0 +1,120 @@
+"""A batch as one picture: a row of frames for each sample, under its other values."""
+
+import io
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from raydata.core.errors import ConfigError
+from raydata.core.io import storage
+from raydata.core.loader.tensors import is_tensor, to_numpy
+from raydata.core.progress import printable
+
+_FORMATS = {"png": "PNG", "jpg": "JPEG", "jpeg": "JPEG"}
+_MOST_FRAMES, _GAP, _CAPTION_HEIGHT, _LEAST_WIDTH, _LEAST_SIDE = 8, 2, 20, 900, 8
+
+
+def format_of(out: str) -> str:
+    suffix = storage.name(out).rpartition(".")[2].lower()
+    if suffix not in _FORMATS:
+        raise ConfigError(f"{out} should end in .png or .jpg. Rename it.")
+    return _FORMATS[suffix]
+
+
+def draw(batch: Any, classes: Sequence[Any], out: str, picture_format: str) -> list[str]:
+    """Writes the picture, and returns a line on each key of the batch."""
+    members = dict(_leaves(batch, ""))
+    clips, notes = {}, []
+    for key, value in members.items():
+        if not isinstance(value, np.ndarray):
+            notes.append(f"{key}: {type(value).__name__}")
+            continue
+        notes.append(f"{key}: {value.dtype} {list(value.shape)}")
+        if (frames := _channels_last(value)) is not None:
+            shown = np.unique(np.linspace(0, frames.shape[1] - 1, _MOST_FRAMES).astype(int))
+            clips[key] = _as_bytes(frames[:, shown])
+            if len(shown) < frames.shape[1]:
+                notes[-1] += f"; {len(shown)} of its {frames.shape[1]} frames are drawn"
+            if value.dtype != np.uint8:
+                notes[-1] += (
+                    f"; drawn from black at {value.min():.3g} to white at {value.max():.3g}"
+                )
+    if not clips:
+        raise ConfigError(f"The batch has no frames to draw, only {'; '.join(notes)}.")
+    others = {key: value for key, value in members.items() if key not in clips}
+    rows = [
+        (_caption(others, sample, classes, key if len(clips) > 1 else None), own[sample])
+        for sample in range(len(next(iter(clips.values()))))
+        for key, own in clips.items()
+    ]
+    _compose(rows).save(buffer := io.BytesIO(), picture_format)
+    storage.write_bytes(storage.absolute(out), buffer.getvalue())
+    return notes
+
+
+def _leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Mapping):
+        for key, member in value.items():
+            yield from _leaves(member, f"{path}.{key}" if path else str(key))
+    else:
+        yield path or "batch", to_numpy(value) if is_tensor(value) else value
+
+
+def _channels_last(value: np.ndarray) -> np.ndarray | None:
+    """`[B, T, H, W, 3]` from any usual order of a clip's axes, or of one picture's."""
+    if value.ndim == 4:
+        value = value[:, None]
+    if value.ndim != 5:
+        return None
+    for channels in (3, 1):
+        for axis in (4, 2, 1):
+            frames = np.moveaxis(value, axis, 4)
+            if frames.shape[4] == channels and min(frames.shape[2:4]) >= _LEAST_SIDE:
+                return np.broadcast_to(frames, (*frames.shape[:4], 3))
+    return None
+
+
+def _as_bytes(frames: np.ndarray) -> np.ndarray:
+    if frames.dtype == np.uint8:
+        return frames
+    values = np.nan_to_num(frames.astype(np.float32))
+    return np.round(255 * (values - values.min()) / (np.ptp(values) or 1)).astype(np.uint8)
+
+
+def _caption(members: dict[str, Any], sample: int, classes: Sequence[Any], view: str | None) -> str:
+    parts = [view] if view else []
+    for key, values in members.items():
+        value = values[sample]
+        if key == "path":
+            value = "/".join(value.split("/")[-2:])
+        elif key == "label":
+            value = _label(value, classes)
+        elif isinstance(value, np.ndarray):
+            if value.ndim != 1 or value.dtype.kind != "i" or not len(value):
+                continue
+            value = f"{value[0]} to {value[-1]}"
+        parts.append(f"{key}: {value!s:.80}")
+    return printable("    ".join(parts), lines=False)
+
+
+def _label(value: Any, classes: Sequence[Any]) -> Any:
+    names = dict(enumerate(classes))
+    if np.ndim(value) == 1:
+        return ", ".join(str(names.get(at, at)) for at in np.flatnonzero(value > 0).tolist())
+    return names.get(int(value), value) if isinstance(value, np.integer) else value
+
+
+def _compose(rows: list[tuple[str, np.ndarray]]) -> Image.Image:
+    width = max(len(frames) * (frames.shape[2] + _GAP) for _, frames in rows)
+    height = sum(_CAPTION_HEIGHT + frames.shape[1] for _, frames in rows)
+    picture = Image.new("RGB", (max(width, _LEAST_WIDTH), height), "white")
+    pen, font, top = ImageDraw.Draw(picture), ImageFont.load_default(13), 0
+    for caption, frames in rows:
+        pen.text((_GAP, top + _GAP), caption, "black", font)
+        top += _CAPTION_HEIGHT
+        for number, frame in enumerate(frames):
+            picture.paste(Image.fromarray(frame), (number * (frames.shape[2] + _GAP), top))
+        top += frames.shape[1]
+    return picture
