@@ -66,17 +66,23 @@ def _encode(pixels: np.ndarray, encoder: str, form: str, quantiser: int) -> dict
 
 def _worst_psnr(arrays: dict[str, np.ndarray], pixels: np.ndarray) -> float:
     worst = 0.0
-    for frame, true in zip(decode(arrays, list(range(len(pixels)))), pixels, strict=True):
+    frames = decode(new_decoder(), arrays, list(range(len(pixels))))
+    for frame, true in zip(frames, pixels, strict=True):
         ours = to_rgb(frame, true.shape[:2])
         errors = np.subtract(ours, true, dtype=np.int16).reshape(-1)
         worst = max(worst, float(np.einsum("i,i", errors, errors, dtype=np.int64)) / len(errors))
     return 10 * math.log10(255**2 / worst) if worst else _LOSSLESS_PSNR
 
 
-def decode(arrays: dict[str, np.ndarray], wanted: list[int]) -> Iterator[av.VideoFrame]:
-    """The frames with these numbers, which must rise."""
+def new_decoder() -> Any:
+    """It may serve one piece after another, since every keyframe carries its own parameters."""
     codec: Any = av.CodecContext.create("h264", "r")
     codec.thread_count, codec.options = 1, {"flags": "low_delay"}
+    return codec
+
+
+def decode(codec: Any, arrays: dict[str, np.ndarray], wanted: list[int]) -> Iterator[av.VideoFrame]:
+    """The frames with these numbers, which must rise."""
     data, offsets, following = arrays["data"], arrays["offsets"].tolist(), 0
     try:
         for target in wanted:

@@ -25,6 +25,7 @@ class CacheReader:
     def __init__(self, shards: Shards, shape: list[Any], config: VideoConfig) -> None:
         self._shape, self._raw = shape, config.cache == "raw"
         self._at_clip_size = config.cache_size is None
+        self._decoder: Any = None
         # A mapped file keeps its space on the disk even when the node's cache has let it go.
         remember = functools.lru_cache(1024 if storage.is_local(shards.root) else 8)
         self._open = remember(functools.partial(_map_piece, shards, self._raw))
@@ -51,9 +52,11 @@ class CacheReader:
             for pixels, slots in _raw_frames(pieces, size):
                 clips.put(Picture(as_frame(pixels)), slots)
             return reading
+        self._decoder = self._decoder or compact.new_decoder()
         for content, wanted in pieces:
             numbers = sorted(wanted)
-            for number, frame in zip(numbers, compact.decode(content, numbers), strict=True):
+            decoded = compact.decode(self._decoder, content, numbers)
+            for number, frame in zip(numbers, decoded, strict=True):
                 clips.put(Picture(frame), wanted[number])
         return reading
 

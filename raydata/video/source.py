@@ -64,6 +64,7 @@ class ClipSource(SampleSource):
         together = self._per_read * self._crops
         self.block_samples = max(fitting // together, 1) * together
         self._sandbox, self.catalog = Sandbox(), Catalog(store, spec.split)
+        self._memory, self._used = np.empty(0, np.uint8), 0
         self._cache = None
         if config.cache != "none":
             self._cache = CacheReader(store.shards, store.content["cache"], config)
@@ -168,7 +169,11 @@ class ClipSource(SampleSource):
         return list(map(self._sample, np.split(pixels, len(clips)), clips))
 
     def _room_for(self, frames: int, size: tuple[int, int]) -> np.ndarray:
-        return np.empty((frames, *size, 3), np.uint8)
+        """Memory is used again after `release`, or the kernel would zero it for each clip."""
+        start, self._used = self._used, self._used + frames * math.prod(size) * 3
+        if self._used > len(self._memory):
+            self._memory = np.empty(self._used, np.uint8)  # earlier clips keep the old one
+        return self._memory[start : self._used].reshape(frames, *size, 3)
 
     def _sample(self, pixels: np.ndarray, clip: _Clip) -> Sample:
         sample = {
@@ -240,6 +245,7 @@ class ClipSource(SampleSource):
 
     def release(self) -> None:
         self._sandbox.release()
+        self._used = 0
 
     def check_budget(self, bad_sources: int, last: dict[str, Any]) -> None:
         videos, limit = self._store.splits[self.spec.split], self._config.max_bad_fraction
