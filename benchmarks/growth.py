@@ -14,7 +14,7 @@ import pyarrow as pa
 from pyarrow import csv, parquet
 
 import raydata
-from benchmarks import harness, histories, relations, video_peers
+from benchmarks import harness, histories, relations, video_corpora
 from benchmarks.harness import Result, Rows, Session, fresh
 
 
@@ -27,11 +27,11 @@ def _config(kind: str, scale: int) -> dict[str, Any]:
     if kind == "video":
         path.mkdir(exist_ok=True)
         for number, file in zip(
-            range(scale * 100), itertools.cycle(video_peers.corpus("256p").iterdir())
+            range(scale * 100), itertools.cycle(video_corpora.corpus("256p").iterdir())
         ):
             if not (link := path / f"{number}.mp4").exists():
                 os.link(file, link)
-        return {"kind": "video", "index_paths": path, "size": video_peers.SIZE}
+        return {"kind": "video", "index_paths": path, "size": video_corpora.SIZE}
     if kind == "items":
         rows = scale * 200_000
         vectors = pa.FixedSizeListArray.from_arrays(rng.random(rows * 64, np.float32), 64)

@@ -1,4 +1,4 @@
-"""Clips a second: raydata through Ray, cold and from its caches, beside decord and torchcodec."""
+"""Clips a second: raydata through Ray, cold and from its caches, beside three peers."""
 
 import itertools
 import json
@@ -13,23 +13,44 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 import raydata
-from benchmarks import harness, video_peers
+from benchmarks import harness, video_corpora, video_peers
 from benchmarks.harness import CORES, Contenders, Result, Rows, Session, fresh
-from benchmarks.video_peers import BATCH, CORPORA, FILES, RECIPES, SIZE, WARM_UP, Peer
+from benchmarks.video_corpora import (
+    BATCH,
+    CORPORA,
+    CROP_SIZE,
+    FILES,
+    PER_READ,
+    SIZE,
+    WARM_UP,
+    WORKLOADS,
+)
+from benchmarks.video_peers import RECIPES, Peer
 
 CACHES = [(name, cache) for name in ("256p", "720p") for cache in ("compact", "raw")]
 #: The caches hold this many of a corpus's files, with more clips of each in an epoch.
 CACHED_FILES = 12
+IN_TARS = "Kinetics"
+TARS, ONE_PER_READ = "raydata, from tars", "raydata, 1 clip from a read"
+_RANDOM_CROPS = {"size": CROP_SIZE, "augment": {"random_resized_crop": True, "flip": 0.5}}
 
 
 def open_store(name: str) -> Any:
     return raydata.open(harness.store_path(f"video-{name}"))
 
 
+def _has_recipe() -> bool:
+    """A baseline may be older than tars and random crops."""
+    return "augment" in raydata.VideoConfig.model_fields
+
+
 def prepare() -> None:
     """Every recipe must give raydata's frames, but for the difference between scalers."""
+    if _has_recipe():
+        config = {"kind": "video", "index_paths": video_corpora.tars(IN_TARS), "size": SIZE}
+        harness.prepare_store(config, "video-tars")
     for name in CORPORA:
-        config = {"kind": "video", "index_paths": video_peers.corpus(name), "size": SIZE}
+        config = {"kind": "video", "index_paths": video_corpora.corpus(name), "size": SIZE}
         data = harness.prepare_store(config, f"video-{name}")
         with raydata.Loader(data, 1, shuffle=False, num_actors=0) as loader:
             batch = next(iter(loader))
@@ -45,7 +66,7 @@ def build_caches() -> Result:
     results = {}
     harness.start_ray()
     for name, cache in CACHES:
-        files = sorted(video_peers.corpus(name).iterdir())[:CACHED_FILES]
+        files = sorted(video_corpora.corpus(name).iterdir())[:CACHED_FILES]
         config = {"kind": "video", "index_paths": files, "size": SIZE, "cache": cache}
         config["clips_per_video"] = FILES // CACHED_FILES
         out = harness.store_path(f"video-{name}-{cache}")
@@ -67,22 +88,35 @@ def _first_clips(data: Any) -> torch.Tensor:
         return next(iter(loader))["video"].float()
 
 
-def _videos(loader: Any, clips: list[video_peers.Clip]) -> Iterator[torch.Tensor]:
+def _videos(loader: Any, clips: list[video_corpora.Clip]) -> Iterator[torch.Tensor]:
     for batch in itertools.chain.from_iterable(itertools.repeat(loader)):
         clips += zip(batch["path"], batch["frame_indices"].tolist(), strict=True)
         yield batch["video"]
 
 
+def _time_loader(data: Any, name: str, per_read: int = 1, record: bool = True) -> Result:
+    clips: list[video_corpora.Clip] = []
+    with raydata.Loader(data, BATCH) as loader:
+        count = video_corpora.timed_batches(name, per_read)
+        result = video_corpora.time_batches(_videos(loader, clips), WARM_UP, count)
+    if record:
+        video_corpora.clips_path(name).write_text(json.dumps(clips))
+    return result
+
+
 def through_ray() -> Result:
     results = {}
     harness.start_ray()
-    for name, corpus in CORPORA.items():
-        clips: list[video_peers.Clip] = []
-        with raydata.Loader(open_store(name), BATCH) as loader:
-            results[name] = video_peers.time_batches(
-                _videos(loader, clips), WARM_UP, corpus.batches
-            )
-        video_peers.clips_path(name).write_text(json.dumps(clips))
+    for name, workload in WORKLOADS.items():
+        data = open_store(workload.corpus)
+        if not workload.random_crops:
+            results[name] = _time_loader(data, name)
+        elif _has_recipe():
+            data = data.with_options(**_RANDOM_CROPS)
+            results[name] = _time_loader(data.with_options(clips_per_read=PER_READ), name, PER_READ)
+            results[f"{name}: {ONE_PER_READ}"] = _time_loader(data, name, record=False)
+        if name == IN_TARS and _has_recipe():
+            results[f"{name}: {TARS}"] = _time_loader(open_store("tars"), name, record=False)
     for name, cache in CACHES:
         with raydata.Loader(open_store(f"{name}-{cache}"), BATCH) as loader:
             # At a cache's rate, the first use of the object store's pages would be most of the run.
@@ -98,7 +132,7 @@ class Bare(Dataset[int]):
     def __init__(self, name: str) -> None:
         from raydata.media.probe import probe
 
-        self._clips = video_peers.timed_clips(name, CORES)
+        self._clips = video_corpora.timed_clips(name, CORES)
         self._indexes = {path: probe(path, None) for path in dict(self._clips)}
 
     def __len__(self) -> int:
@@ -115,17 +149,18 @@ def bare() -> Result:
     results = {}
     for name, corpus in CORPORA.items():
         batches = iter(DataLoader(Bare(name), BATCH, num_workers=CORES))
-        results[name] = {"rate": video_peers.time_batches(batches, CORES, corpus.batches)["rate"]}
+        results[name] = {"rate": video_corpora.time_batches(batches, CORES, corpus.batches)["rate"]}
     return results
 
 
 def search(session: Session) -> dict[str, dict[str, list[Any]]]:
-    """For each library and corpus: the best recipe, workers, and threads (0 lets FFmpeg choose)."""
+    """For each library and workload: the best recipe, workers and threads (0 is automatic)."""
     best: dict[str, dict[str, list[Any]]] = {library: {} for library in RECIPES}
     candidates = [[CORES, 1], [CORES + 1, 1], [CORES, 0], [1, 0]]
     for library, recipes in RECIPES.items():
         by_height = {}
-        for name, corpus in CORPORA.items():
+        for name, workload in WORKLOADS.items():
+            corpus = CORPORA[workload.corpus]
             trial = partial(fresh, video_peers.recipe_trials, name, library)
             recipe = session.best(f"{library}, {name}, recipe", recipes, trial)
             if corpus.height not in by_height:
@@ -142,23 +177,31 @@ def run(session: Session) -> Rows:
     peers: Contenders = {
         library: partial(fresh, video_peers.peer, library, own) for library, own in settings.items()
     }
-    once: Contenders = {"bare decode": partial(fresh, bare)} if session.peers else {}
-    results = session.alternate(session.ours(through_ray) | peers, once)
+    others: Contenders = {"bare decode": partial(fresh, bare)} if session.peers else {}
+    for library, own in settings.items():
+        cropping = {name: own[name] for name in own if WORKLOADS[name].random_crops}
+        together = partial(fresh, video_peers.peer, library, cropping, PER_READ)
+        others[f"{library}, {PER_READ} clips from a read"] = together
+    results = session.alternate(session.ours(through_ray) | peers | others, {})
 
     def runs_of(tool: str, name: str) -> list[Result]:
-        return [one[name] for one in results[tool]]
+        return [one[name] for one in results[tool] if name in one]
 
     rows = []
-    for number, name in enumerate(CORPORA):
+    for number, name in enumerate(WORKLOADS):
         own = {}
         for tool in results:
-            how = (
-                " ({}, workers {}, threads {})".format(*settings[tool][name])
-                if tool in peers
-                else ""
-            )
-            # Only a process's first loader shows the start-up.
-            own[tool + how] = [{"rate": r["rate"]} if number else r for r in runs_of(tool, name)]
+            how = ""
+            if tool in peers:
+                how = " ({}, workers {}, threads {})".format(*settings[tool][name])
+            own[tool + how] = runs_of(tool, name)
+        own |= {how: runs_of("raydata", f"{name}: {how}") for how in (TARS, ONE_PER_READ)}
+        # Only a process's first loader shows the start-up.
+        own = {
+            tool: [{"rate": r["rate"]} if number or tool == TARS else r for r in runs]
+            for tool, runs in own.items()
+            if runs
+        }
         rows += harness.rows_of(f"Video, {name}, clips/s", own)
     caches = []
     for (name, cache), tool in itertools.product(CACHES, built):

@@ -4,9 +4,9 @@ import statistics
 import time
 
 import raydata
-from benchmarks import harness, video, video_peers
+from benchmarks import harness, video, video_corpora, video_peers
 from benchmarks.harness import CORES, Result, Rows, Session, fresh
-from benchmarks.video_peers import BATCH
+from benchmarks.video_corpora import BATCH
 
 prepare = video.prepare
 
@@ -42,7 +42,9 @@ def long_run(clips: int) -> Result:
 def run(session: Session) -> Rows:
     print({name: fresh(several_clips, name) for name in ("256p", "720p")})
     print(fresh(long_run, 5000))
-    if session.peers and all(video_peers.clips_path(name).exists() for name in video_peers.CORPORA):
-        usual = {name: ["v1 resize", CORES + 1, 1] for name in video_peers.CORPORA}
+    if session.peers and all(
+        video_corpora.clips_path(name).exists() for name in video_corpora.CORPORA
+    ):
+        usual = {name: ["v1 resize", CORES + 1, 1] for name in video_corpora.CORPORA}
         print("decord, then torchvision's v1 resize:", fresh(video_peers.peer, "decord", usual))
     return []
