@@ -4,12 +4,14 @@ import csv
 import json
 import math
 import os
+import re
 import shutil
+from pathlib import Path
 
 import pyarrow as pa
 import pytest
 from footage import H264, write_video
-from helpers import epoch, ingest, write_jsonl
+from helpers import epoch, ingest, plain, write_jsonl
 from pyarrow import parquet
 from records import write_records
 
@@ -18,6 +20,7 @@ from raydata.cli.first_config import write_config
 
 pytestmark = pytest.mark.usefixtures("spare_decoder")
 
+PAGE = Path(__file__).parents[2] / "docs/video-inputs.md"
 VIDEO = {"kind": "video", "size": [8, 8], "clip_len": 2, "frame_skip": 1}
 ROWS = [
     {"id": 7, "label": "dog", "caption": 'a "dog", é', "score": 0.5, "tags": ["x", "y z"]},
@@ -135,6 +138,16 @@ def started(path, folder):
     return data
 
 
+def assert_as_documented(title, data, folder):
+    """The config in the docs gives the same videos and labels as that of `raydata init`."""
+    text = re.search(rf"(?s)### {title}.*?```yaml\n(.*?)```", PAGE.read_text())[1]
+    (folder / "page.yaml").write_text(text)
+    ours = ingest(folder / "page.yaml", folder / "store", overrides=["size=[8, 8]", "clip_len=2"])
+    assert ours.report["rejected"] == []
+    mine, theirs = (whole(own, next(iter(own.splits))) for own in (ours, data))
+    assert plain([mine["path"], mine.get("label")]) == plain([theirs["path"], theirs.get("label")])
+
+
 def published(public, name, folder):
     shutil.copy(public / "video-sets" / name, folder)
     with (folder / name).open() as file:
@@ -152,6 +165,7 @@ def test_kinetics_times_name_the_file_and_cut_nothing(public, video, tmp_path):
     assert [data.classes[label] for label in batch["label"]] == [row["label"] for row in rows]
     assert "size: [64, 96]" in (text := (tmp_path / "first.yaml").read_text())
     assert "fps: 12.5" in text and "start_column" not in text
+    assert_as_documented("Kinetics", data, tmp_path)
 
 
 @pytest.mark.slow
@@ -166,6 +180,7 @@ def test_epic_kitchens(public, ten_minutes, tmp_path):
     assert data.report["counts"]["files"] == len({row["video_id"] for row in rows})
     assert batch["narration"] == [row["narration"] for row in rows]
     assert batch["label"].tolist() == [int(row["verb_class"]) for row in rows]
+    assert_as_documented("EPIC", data, tmp_path)
     for row, frames in zip(rows, batch["frame_indices"].tolist(), strict=True):
         # The dataset's own numbers count 60 frames a second.
         assert (
@@ -188,13 +203,17 @@ def test_activitynet(wrapped, public, ten_minutes, tmp_path):
     assert [data.classes[label] for label in batch["label"]] == [s["label"] for s in segments]
     middles = [sum(s["segment"]) / 2 for s in segments]
     assert (batch["frame_indices"][:, 1] / 10).tolist() == pytest.approx(middles, abs=0.2)
+    if wrapped:
+        assert_as_documented("ActivityNet", data, tmp_path)
 
 
 @pytest.mark.slow
 def test_webvid_takes_the_downloads_and_not_the_addresses(public, video, tmp_path):
     rows = published(public, "test_webvid.csv", tmp_path)
     link(video, tmp_path, ("videos/{page_dir}/{videoid}.mp4".format(**row) for row in rows))
-    assert whole(started(tmp_path, tmp_path))["name"] == [row["name"].strip() for row in rows]
+    data = started(tmp_path, tmp_path)
+    assert whole(data)["name"] == [row["name"].strip() for row in rows]
+    assert_as_documented("WebVid", data, tmp_path)
 
 
 def test_something_something(video, tmp_path):
@@ -209,15 +228,19 @@ def test_something_something(video, tmp_path):
     (tmp_path / "labels/labels.json").write_text('{"Holding something": "0"}')
     data = started(tmp_path, tmp_path)
     assert (data.splits, data.classes) == ({"train": 2, "val": 1}, ["Holding [something]"])
+    assert_as_documented("Something", data, tmp_path)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "frames"), [("", range(5)), ("_with_offset", range(2, 7))])
 def test_mmactions_lists_of_frames(name, frames, public, tmp_path):
-    index = public / f"video-sets/mmaction2/rawframe_test_list{name}.txt"
+    shutil.copytree(public / "video-sets/mmaction2", tmp_path, dirs_exist_ok=True)
+    index = tmp_path / f"rawframe_test_list{name}.txt"
     with pytest.raises(raydata.InputError, match="`duration_column: 1`"):
         ingest(VIDEO | {"index_paths": index}, tmp_path / "store")
-    batch = whole(started(index, tmp_path).with_options(clip_len=5, frame_spacing="segments"))
+    data = started(index, tmp_path)
+    assert_as_documented("MMAction2", data, tmp_path)
+    batch = whole(data.with_options(clip_len=5, frame_spacing="segments"))
     assert batch["frame_indices"].tolist() == [list(frames)] * 2
     assert batch["label"].tolist() == [127] * 2
 
