@@ -10,6 +10,7 @@ from benchmarks import harness
 #: Each workload's module, which has `prepare` and `run`, and their arguments.
 WORKLOADS = {
     "video": ("video",),
+    "episodes": ("episodes",),
     "sequence-ingest": ("sequence_ingest",),
     "sequence-batches": ("sequence_batches",),
     "relations": ("relations",),

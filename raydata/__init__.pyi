@@ -15,7 +15,10 @@ from .core.errors import StoreError as StoreError
 from .core.loader.cursor import Loader as Loader
 from .core.store.base import Store as Store
 from .datasets.store import from_dataset as from_dataset
+from .episodes.config import EpisodesConfig as EpisodesConfig
 from .graphs.config import GraphConfig as GraphConfig
+from .mixing.config import MixConfig as MixConfig
+from .mixing.store import mix as mix
 from .relations.batch import TrainingBatch as TrainingBatch
 from .relations.config import RelationsConfig as RelationsConfig
 from .relations.decoders import EdgeDecoder as EdgeDecoder

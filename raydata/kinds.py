@@ -18,11 +18,13 @@ ENTRY_POINTS = "raydata.kinds"
 #: The built-in kinds. They are no entry points, so that a checkout works without being installed.
 KINDS = {
     "video": "raydata.video.kind:KIND",
+    "episodes": "raydata.episodes.kind:KIND",
     "sequences": "raydata.sequences.kind:SEQUENCES",
     "items": "raydata.sequences.kind:ITEMS",
     "graph": "raydata.graphs.kind:KIND",
     "relations": "raydata.relations.kind:KIND",
     "table": "raydata.tables.kind:KIND",
+    "mix": "raydata.mixing.kind:KIND",
 }
 
 

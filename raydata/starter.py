@@ -44,6 +44,8 @@ class Evidence(enum.IntEnum):
     VALUES = 3
     #: The files are in a layout of this kind's own.
     LAYOUT = 4
+    #: The dataset has a file that says what it is.
+    METADATA = 5
 
 
 class Proposal(NamedTuple):

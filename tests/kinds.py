@@ -14,6 +14,7 @@ import pytest
 from footage import write_video
 from helpers import plain, write_jsonl, write_tar
 from records import write_records
+from robots import FRONT, WRIST, write_hdf5, write_lerobot
 
 
 @dataclasses.dataclass
@@ -151,6 +152,48 @@ VIDEO_RECIPES = {
     "segments": Kind(segments_config, captioned_samples),
     "tars": Kind(tars_config, captioned_samples),
 }
+
+
+def episodes_config(folder):
+    config = {
+        "kind": "episodes",
+        "path": write_lerobot(folder / "robot", "v3.0"),
+        "episodes": [0, 2],
+    }
+    config |= {"offsets": {FRONT: [-1, 0], "action": [0, 1]}, "size": [32, 32], "drop_keys": WRIST}
+    return config | {"normalize": "mean_std", "augment": {"random_resized_crop": True}}
+
+
+def episodes_samples(batch):
+    places = zip(batch["episode_index"].tolist(), batch["frame_index"].tolist(), strict=True)
+    return [[place, plain([batch[FRONT][i], batch["action"][i]])] for i, place in enumerate(places)]
+
+
+def mix_config(folder):
+    view = {"type": "rgb", "shape": [32, 32, 3]}
+    both = {
+        "shape_meta": {"obs": {"agentview_image": view}, "action": {"shape": [3]}},
+        "clip_len": 2,
+    }
+    for number in range(6):
+        write_video(folder / f"{number}.mp4", seed=number)
+    sources = {
+        "robot": {"kind": "episodes", "path": write_hdf5(folder / "lift.hdf5"), **both},
+        "web": {"kind": "video", "index_paths": folder / "*.mp4", **both},
+    }
+    return {"kind": "mix", "sources": sources, "weights": {"robot": 2, "web": 1}}
+
+
+def mix_samples(batch):
+    keys = ("episode_index", "frame_index")
+    places = zip(batch["path"], *(batch[key].tolist() for key in keys), strict=True)
+    frames, mask = batch["obs"]["agentview_image"], batch["action_mask"]
+    return [
+        [place, batch["source"][i], plain([frames[i], mask[i]])] for i, place in enumerate(places)
+    ]
+
+
+ROBOTS = {"episodes": Kind(episodes_config, episodes_samples), "mix": Kind(mix_config, mix_samples)}
 
 
 def windows_config(folder):

@@ -11,6 +11,7 @@ from helpers import cli, epoch, ingest, write_jsonl
 
 import raydata
 from raydata import reference
+from raydata.cli.demo.episodes import write_episodes
 from raydata.cli.demo.files import write_files
 from raydata.core.config.base import RawConfig, read_config
 from raydata.core.config.functions import load_function
@@ -69,6 +70,7 @@ def files(tmp_path):
     (tmp_path / "triples.tsv").rename(tmp_path / "kg.tsv")
     for number in range(3):
         write_video(tmp_path / f"{number}.mp4")
+    write_episodes(str(tmp_path / "raydata-demo/episodes"), count=8)
     pairs = [(a, (a * a + 3 * b) % 40) for a in range(40) for b in range(30)]
 
     def table(name, header, row):
@@ -98,7 +100,9 @@ def files(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["video", "sequences", "tables", "graphs", "relations"])
+@pytest.mark.parametrize(
+    "name", ["video", "episodes", "sequences", "tables", "graphs", "relations"]
+)
 def test_each_kinds_configs_give_batches(name, files):
     texts = blocks(ROOT / f"docs/{name}.md", "yaml")
     assert texts

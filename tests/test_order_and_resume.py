@@ -12,6 +12,7 @@ import ray
 from helpers import epoch, ingest, plain
 from kinds import (
     KINDS,
+    ROBOTS,
     VIDEO_RECIPES,
     WINDOWS,
     NoisyDataset,
@@ -23,7 +24,7 @@ import raydata
 from raydata import ext
 
 SIZE = 6
-STORED = KINDS | VIDEO_RECIPES | {"windows": WINDOWS}
+STORED = KINDS | VIDEO_RECIPES | ROBOTS | {"windows": WINDOWS}
 DATASET = "from_dataset"
 
 pytestmark = pytest.mark.usefixtures("spare_decoder")

@@ -4,8 +4,12 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
+import numpy as np
+
+from raydata.core.errors import ConfigError
+from raydata.core.order.hashing import below
 from raydata.core.order.positions import BatchSlice, EpochSpec
 
 Sample = dict[str, Any]
@@ -26,11 +30,22 @@ class LoadStats:
             self.seconds[stage] += seconds
 
 
+class Order(Protocol):
+    """Which of a source's samples comes at each position, in place of its own shuffle."""
+
+    def indices(self, epoch: int, positions: np.ndarray) -> np.ndarray: ...
+
+    def stand_in(self, index: int, bits: np.ndarray) -> int:
+        """A random sample to take the place of one that failed."""
+
+
 class Source:
     """The batches of one pass. Each is a pure function of the store, the pass and its slice."""
 
     #: Whether finishing a batch runs code of the user's, which may use the global generators.
     assembles_with_user_code = False
+    #: An order that is set from outside. A source that has `sample_classes` must follow it.
+    followed: Order | None = None
 
     def __init__(self, spec: EpochSpec, samples: int) -> None:
         self.spec = spec
@@ -41,6 +56,15 @@ class Source:
     def count(self, epoch: int, step: int) -> int:
         """The samples of a step, over all ranks."""
         return min(self.spec.global_batch_size, self.total - step * self.spec.global_batch_size)
+
+    def state_at(self, epoch: int, step: int) -> dict[str, Any]:
+        """JSON for a loader's state, if a place takes more than its epoch and step."""
+        return {}
+
+    def stand_in(self, index: int, bits: np.ndarray) -> int:
+        if self.followed:
+            return self.followed.stand_in(index, bits)
+        return int(below(bits, self.total)[0])
 
     def shared_paths(self) -> list[str]:
         """Some of the files that an actor will open, to make sure that every node has them."""
@@ -80,6 +104,8 @@ class SampleSource(Source, ABC):
     sample_type: type = dict
     #: Whether `samples` runs code of the user's, which may use torch and the global generators.
     calls_user_code = False
+    #: Keys that only say where a sample came from. In a mix, other sources get blanks for them.
+    provenance: tuple[str, ...] = ()
 
     @abstractmethod
     def samples(self, slots: BatchSlice, stats: LoadStats, /) -> Iterator[tuple[int, Sample]]:
@@ -96,6 +122,13 @@ class SampleSource(Source, ABC):
     @abstractmethod
     def finish(self, samples: list[Any], keep: int, slots: BatchSlice, /) -> Any:
         """The batch of the first `keep` samples. There is always one, if only a blank."""
+
+    def sample_classes(self) -> tuple[np.ndarray, Sequence[Any]]:
+        """Each sample's class, as a place among the names that follow, or -1 if it has none."""
+        raise ConfigError("`by_class` needs labelled videos, a table or a dataset with `targets`.")
+
+    def require_stackable(self) -> None:
+        """Raise now if some samples will not make one batch. Not asked if there is a transform."""
 
     def release(self) -> None:
         """The samples made so far have been copied, and their memory may be reused."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from raydata.core.errors import BadSample, RunError
+from raydata.core.errors import BadSample, ConfigError, RunError
 from raydata.core.loader import generators, tensors
 from raydata.core.loader.recovery import load_or_replace
 from raydata.core.order.positions import BatchSlice, EpochSpec, Shuffle, Stream, positions_of
@@ -36,13 +36,24 @@ class DatasetSource(SampleSource):
 
     def samples(self, slots: BatchSlice, stats: LoadStats) -> Iterator[tuple[int, Any]]:
         positions = positions_of([slots], self.spec.global_batch_size)
-        indices = self._order.indices(slots.epoch, positions).tolist()
+        indices = (self.followed or self._order).indices(slots.epoch, positions).tolist()
         for position, index in zip(positions.tolist(), indices, strict=True):
             start = time.perf_counter()
             item = self._load(index, slots.epoch, position, stats, replace=self.spec.shuffle)
             stats.seconds["decode"] += time.perf_counter() - start
             if item is not None:
                 yield position, item
+
+    def sample_classes(self) -> tuple[np.ndarray, Sequence[Any]]:
+        """By torchvision's convention, without loading any item."""
+        targets = getattr(self._dataset, "targets", None)
+        if targets is None or np.shape(targets) != (self.total,):
+            raise ConfigError(
+                f"`by_class` needs {self._name!r} to have `targets`, with one class for each item."
+            )
+        found, places = np.unique(np.asarray(targets), return_inverse=True)
+        names = dict(enumerate(getattr(self._dataset, "classes", ())))
+        return places, [names.get(target, target) for target in found.tolist()]
 
     def blank(self) -> Any:
         return self._load(0, 0, 0, LoadStats(), replace=True)

@@ -139,7 +139,8 @@ class _PictureDecoder:
     def __init__(self, codec: Any, index: FrameIndex, run: _Run) -> None:
         codec.thread_count = 1
         codec.options = {"max_pixels": str(MAX_FRAME_PIXELS)}
-        if index.decoder == "hevc" or index.image_names:  # by default these report no damage
+        are_images = index.image_names or (index.direct and index.decoder == "mjpeg")
+        if index.decoder == "hevc" or are_images:  # by default these report no damage
             codec.options["err_detect"] = "explode"
         self._codec, self._index = codec, index
         last_key = np.searchsorted(index.key_packets, run.stop)

@@ -24,6 +24,15 @@ DECODERS = {
 TIME_TOLERANCE = 0.000501
 
 
+class Decoding(NamedTuple):
+    """How a kind's files are decoded."""
+
+    #: The deadline for a clip.
+    timeout_seconds: float
+    decoder: str = "pyav"
+    stream_index: int | None = None
+
+
 class Recording(NamedTuple):
     """What has one `FrameIndex`, however many sources lie in it."""
 

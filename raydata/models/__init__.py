@@ -2,8 +2,9 @@
 
 from raydata.models.clips import ClipClassifier
 from raydata.models.mlp import MLP
+from raydata.models.policy import BehaviourCloning
 from raydata.models.relational import RelationalModel
 from raydata.models.sage import GraphSAGE
 from raydata.models.sasrec import SASRec
 
-__all__ = ["MLP", "ClipClassifier", "GraphSAGE", "RelationalModel", "SASRec"]
+__all__ = ["MLP", "BehaviourCloning", "ClipClassifier", "GraphSAGE", "RelationalModel", "SASRec"]

@@ -71,6 +71,10 @@ class SequenceStore(Store[SequencesConfig, SequenceContent]):
         highest = self.content["fields"][self.item_field].get("max", 0)
         return int(max(highest, self.masking_token, self.config.padding_token)) + 1
 
+    def numbering(self) -> dict[str, Any]:
+        maps = self.content["id_maps"].items()
+        return {field: f"the ids of map {own['file']['shard'][:8]}" for field, own in maps}
+
     def id_map(self, field: str | None = None) -> list[str | None]:
         """The value in the files that each id stands for, and None for the reserved ids."""
         maps, field = self.content["id_maps"], field or self.item_field

@@ -50,7 +50,7 @@ class Recipe:
 
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            return self.factory(data, **self.model_params)
+            return self.factory(data.lead, **self.model_params)
 
     def optimizer(self, model: Any) -> Any:
         import torch

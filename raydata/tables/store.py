@@ -1,11 +1,13 @@
 """A store of table rows, and its batches."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from raydata.core.errors import ConfigError
 from raydata.core.loader.row_source import Columns, RowSource, as_output
 from raydata.core.order.positions import BatchSlice, EpochSpec
 from raydata.core.store import chunks
@@ -47,6 +49,9 @@ class TableStore(Store[TableConfig, TableContent]):
         """Integer classes stay as they are in `target`. Text is numbered in this order."""
         return list(self.content["target"]["classes"])
 
+    def numbering(self) -> dict[str, Any]:
+        return {"features": self.feature_names, "target": self.classes}
+
     def targets(self, rows: pa.Table) -> np.ndarray:
         column = array_of(rows, self.config.target)
         classes = self.content["target"]["classes"]
@@ -69,6 +74,15 @@ class _TableSource(RowSource):
         super().__init__(store, spec, store.content["splits"][spec.split])
         self._preprocess = store.preprocessing
         self._targets = store.targets
+
+    def sample_classes(self) -> tuple[np.ndarray, Sequence[Any]]:
+        classes = self.store.content["target"]["classes"]
+        if not classes:
+            raise ConfigError("`by_class` needs a target of classes, and this one is a quantity.")
+        targets = np.concatenate([self._targets(rows) for rows in self._reader.tables()])
+        return targets if isinstance(classes[0], str) else np.searchsorted(
+            classes, targets
+        ), classes
 
     def columns(self, rows: pa.Table, epoch: int, positions: np.ndarray) -> Columns:
         return {"features": self._preprocess(rows), "target": self._targets(rows)}

@@ -1,7 +1,7 @@
 """The options of the `video` kind."""
 
 import re
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     Field,
@@ -14,42 +14,17 @@ from pydantic import (
 
 from raydata.core.config.base import Config, Location, Locations, Names, Ratio, Seed
 from raydata.formats.options import TextOptions
+from raydata.formats.templates import PathTemplate
+from raydata.media import cache as caching
 from raydata.media.augment import Augment
-from raydata.video.templates import PathTemplate
+from raydata.media.shape_meta import ShapeMeta
+from raydata.media.sources import Decoding
 
 #: The keys that a batch, or a table of predictions, may have of its own.
 _OWN_KEYS = (
     *("video", "obs", "action", "action_mask", "label", "path", "frame_indices"),
     *("clip_index", "crop_index", "prediction", "probability", "first_frame", "last_frame"),
 )
-
-
-class Observation(Config):
-    type: Literal["rgb", "low_dim"]
-    shape: tuple[PositiveInt, ...]
-    """`[height, width, 3]` for `rgb`."""
-
-
-class Action(Config):
-    shape: tuple[NonNegativeInt, ...]
-
-
-class ShapeMeta(Config):
-    obs: dict[str, Observation]
-    action: Action
-
-    @model_validator(mode="after")
-    def _check_views(self) -> Self:
-        shapes = {self.obs[key].shape for key in self.views}
-        if len(shapes) != 1:
-            raise ValueError(f"needs `rgb` keys that all have one shape, not {sorted(shapes)}")
-        if (shape := shapes.pop())[2:] not in ((), (3,)) or len(shape) < 2:
-            raise ValueError(f"an `rgb` shape is [height, width, 3], not {list(shape)}")
-        return self
-
-    @property
-    def views(self) -> list[str]:
-        return [key for key, observation in self.obs.items() if observation.type == "rgb"]
 
 
 class VideoConfig(Config):
@@ -241,6 +216,15 @@ class VideoConfig(Config):
     @property
     def crops_at_random(self) -> bool:
         return self.augment is not None and self.augment.random_resized_crop
+
+    @property
+    def decoding(self) -> Decoding:
+        return Decoding(self.decode_timeout_seconds, self.decoder, self.stream_index)
+
+    @property
+    def cache_shape(self) -> list[Any]:
+        whole = bool(self.augment or self.crops_per_clip > 1 or not self.crop or self.cache_size)
+        return caching.shape_of(self.cache, self.cache_size or self.frame_size, self.decoder, whole)
 
     @property
     def frame_size(self) -> tuple[int, int]:

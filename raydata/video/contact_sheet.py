@@ -1,7 +1,6 @@
 """A few frames of a few videos, for the report."""
 
 import contextlib
-import io
 
 import numpy as np
 
@@ -9,7 +8,7 @@ from raydata.core.cluster.isolation import Sandbox
 from raydata.core.errors import BadSample, StorageError
 from raydata.core.io import storage
 from raydata.core.store.base import Store
-from raydata.core.store.figures import Pictures
+from raydata.core.store.figures import Pictures, jpeg_strip
 from raydata.video.catalog import Catalog, Video
 from raydata.video.config import VideoConfig
 from raydata.video.content import VideoContent
@@ -30,7 +29,7 @@ def contact_sheet(store: Store[VideoConfig, VideoContent]) -> Pictures:
             frames = frames[np.linspace(0, len(frames) - 1, _FRAMES).astype(int)]
             with contextlib.suppress(BadSample):  # a loader will say what is wrong with it
                 clip, _ = catalog.source(video).decode(sandbox, "pyav", seconds, frames, size)
-                items.append((_caption(video, store.content), _as_jpeg(np.hstack(list(clip)))))
+                items.append((_caption(video, store.content), jpeg_strip(clip)))
     return Pictures("Clips", items, "Four frames of an evaluation clip, cropped at the centre.")
 
 
@@ -40,10 +39,3 @@ def _caption(video: Video, content: VideoContent) -> str:
         return name
     labels = video.label if isinstance(video.label, list) else [video.label]
     return f"{name} ({', '.join(classes.get(label, f'{label:g}') for label in labels)})"
-
-
-def _as_jpeg(pixels: np.ndarray) -> bytes:
-    from PIL import Image
-
-    Image.fromarray(pixels).save(buffer := io.BytesIO(), "JPEG", quality=85)
-    return buffer.getvalue()

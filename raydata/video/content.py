@@ -5,11 +5,8 @@ from typing import Any, NotRequired, TypedDict
 import pyarrow as pa
 
 from raydata.core.store.shards import Shard
+from raydata.media import cache
 
-#: A video's cached pieces: the frame at which each starts, and its shard.
-_PIECES = pa.list_(
-    pa.struct([("start", pa.int32()), ("shard", pa.string()), ("bytes", pa.int64())])
-)
 _LABELS = {"class": pa.int64(), "multi": pa.list_(pa.int32()), "number": pa.float32()}
 
 
@@ -22,7 +19,7 @@ def catalog_schema(label_type: str, kept: dict[str, pa.DataType]) -> pa.Schema:
             ("shard", pa.int32()),  # with `row`, where its recording's `FrameIndex` lies
             ("row", pa.int32()),
             ("frames", pa.int32()),
-            ("cache", _PIECES),  # null if it is not cached
+            ("cache", cache.CELL),  # null if it is not cached
             ("first", pa.int32()),
             ("tar", pa.string()),  # null unless `path` lies in one
             ("shown_size", pa.list_(pa.int32(), 2)),

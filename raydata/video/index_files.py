@@ -15,6 +15,7 @@ from raydata.formats.dialect import UNIT_SEPARATOR, Dialect, sniff
 from raydata.formats.files import detect_records
 from raydata.formats.options import SPACES, ReadOptions, is_position, match_column
 from raydata.formats.summary import show_layout, warn_of_encoding
+from raydata.formats.templates import PathTemplate
 from raydata.formats.text import TextFile
 from raydata.media.folders import images_in
 from raydata.media.tars import split_member
@@ -22,7 +23,6 @@ from raydata.video.config import VideoConfig
 from raydata.video.index_records import read_records
 from raydata.video.index_table import IndexTable
 from raydata.video.names import PATH_NAMES, VIDEO_SUFFIX, is_video
-from raydata.video.templates import PathTemplate
 
 _SPELLINGS = (
     re.compile(r'"([^"]+)"(?:[\s,;|]+(.+))?'),

@@ -13,13 +13,13 @@ from raydata.core.io.storage import File
 from raydata.core.progress import Progress
 from raydata.core.store.ingestion import Ingestion
 from raydata.formats.options import TextOptions
+from raydata.formats.templates import PathTemplate
 from raydata.video.config import VideoConfig
 from raydata.video.index_files import FrameCounts, exists, locate, read_index
 from raydata.video.index_records import RowsUnder
 from raydata.video.index_rows import holds_splits, path_column, usual_column, usual_times
 from raydata.video.index_table import IndexTable, as_text
 from raydata.video.names import LABEL_NAMES, is_video
-from raydata.video.templates import PathTemplate
 
 _ROWS_TRIED = 20
 #: Before the usual names: Something-Something's `label` is a sentence, and its `template` a class.

@@ -13,13 +13,13 @@ from raydata.core.io import secrets, storage
 from raydata.core.order.splits import SPLIT_NAMES, SPLITS
 from raydata.core.store.ingestion import Ingestion
 from raydata.formats.options import find_column, match_column
+from raydata.formats.templates import PathTemplate
 from raydata.formats.value_checks import listed
 from raydata.video.config import VideoConfig
 from raydata.video.entries import Entry, Label, Segment
 from raydata.video.index_files import locate
 from raydata.video.index_table import IndexTable, as_text
 from raydata.video.names import LABEL_NAMES, PATH_NAMES, TIME_NAMES, is_video
-from raydata.video.templates import PathTemplate
 
 _SAMPLE_ROWS = 20
 

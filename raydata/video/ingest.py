@@ -14,14 +14,15 @@ from raydata.core.store.base import Built
 from raydata.core.store.ingestion import Ingestion
 from raydata.core.store.shards import Shard
 from raydata.formats.value_checks import warn_of_idle_options
+from raydata.media import cache
 from raydata.media.index import FrameIndex
+from raydata.media.indexing import Indexed, Summary, index_all
 from raydata.media.sources import FrameSource, Recording
-from raydata.video import cache, segments
+from raydata.video import segments
 from raydata.video.clips import shortfall
 from raydata.video.config import VideoConfig
 from raydata.video.content import Shortest, VideoContent, catalog_schema
 from raydata.video.entries import Entry
-from raydata.video.indexing import Indexed, Summary, index_all
 from raydata.video.inputs import gather
 from raydata.video.kept import kept_columns
 from raydata.video.labels import Labels, read_labels
@@ -50,7 +51,7 @@ def build(config: VideoConfig, run: Ingestion) -> Built[VideoContent]:
         kept = kept_columns(entries, config, run.warn)
         recordings = Recordings(entries, inputs.surveys, config, run)
     run.will_read(list(recordings.sources))
-    indexed = index_all(list(dict.fromkeys(recordings.found.values())), config, run)
+    indexed = index_all(list(dict.fromkeys(recordings.found.values())), config.decoding, run)
     usable = _Vetting(recordings, indexed, config, run).usable(entries)
     faults = {tar.uri: found["fault"] for tar, found in inputs.surveys.items() if found["fault"]}
     for uri, fault in faults.items():
@@ -60,7 +61,9 @@ def build(config: VideoConfig, run: Ingestion) -> Built[VideoContent]:
     pieces: dict[Recording, list[cache.Piece]] = {}
     cached = None
     if config.cache != "none":
-        pieces, cached = cache.build(_frames_to_cache(usable), config, run)
+        wanted = _frames_to_cache(usable, config.cache_shape)
+        built, cached = cache.build(wanted, config, run)
+        pieces = {own.recording: found for own, found in zip(wanted, built, strict=True)}
     values = {key: column.to_pylist() for key, column in kept.items()}
     shards: dict[str, tuple[int, Shard]] = {}
     catalogs: dict[str, list[dict[str, Any]]] = {split: [] for split in SPLITS}
@@ -102,7 +105,7 @@ def build(config: VideoConfig, run: Ingestion) -> Built[VideoContent]:
                 for split, rows in catalogs.items()
                 if rows
             },
-            "cache": cache.shape_of(config),
+            "cache": config.cache_shape,
             "labelled": labels.labelled,
             "classes": labels.classes,
             "num_classes": labels.num_classes,
@@ -182,10 +185,12 @@ class _Vetting:
         return FrameSource.whole(recording.file.uri, index).with_rate(self._config.source_fps)
 
 
-def _frames_to_cache(usable: list[_Usable]) -> list[cache.Wanted]:
+def _frames_to_cache(usable: list[_Usable], shape: list[Any]) -> list[cache.Wanted]:
     wanted: dict[Recording, cache.Wanted] = {}
     for video in usable:
-        own = wanted.setdefault(video.recording, cache.Wanted(video.recording, video.indexed, []))
+        own = wanted.setdefault(
+            video.recording, cache.Wanted(video.recording, video.indexed, shape, [])
+        )
         own.ranges.append((video.first, video.first + video.frames))
     return list(wanted.values())
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raydata.core.cluster.isolation import Sandbox
-from raydata.core.errors import BadSample, RunError
+from raydata.core.errors import BadSample, ConfigError, RunError
 from raydata.core.io import storage
 from raydata.core.loader import tensors
 from raydata.core.loader.recovery import load_or_replace
@@ -18,8 +18,9 @@ from raydata.core.order.hashing import below
 from raydata.core.order.positions import BatchSlice, EpochSpec, Shuffle, Stream, positions_of
 from raydata.core.source import BatchSource, LoadStats, Sample, SampleSource
 from raydata.core.store.base import MANIFEST, Store
+from raydata.media.cache import stored_size
+from raydata.media.cache_reader import Arena, CacheReader
 from raydata.media.crops import WHOLE, Crop, cover_size
-from raydata.video.cache_reader import CacheReader
 from raydata.video.catalog import Catalog, Video
 from raydata.video.config import VideoConfig
 from raydata.video.content import VideoContent
@@ -36,16 +37,14 @@ class _Clip(NamedTuple):
     crop: Crop
 
 
-def is_training(spec: EpochSpec) -> bool:
-    return spec.shuffle and spec.split == "train"
-
-
 class ClipSource(SampleSource):
     """Samples are numbered by video, then by clip, then by crop."""
 
+    provenance = ("path", "clip_index", "crop_index", "frame_indices")
+
     def __init__(self, store: Store[VideoConfig, VideoContent], spec: EpochSpec) -> None:
         self._store, self._config = store, store.config
-        config, training = store.config, is_training(spec)
+        config, training = store.config, spec.is_training
         self._crops = 1 if training else config.crops_per_clip
         #: So many samples of one video stay side by side in a shuffle.
         self._per_read = config.clips_per_read if training else 1
@@ -64,13 +63,22 @@ class ClipSource(SampleSource):
         together = self._per_read * self._crops
         self.block_samples = max(fitting // together, 1) * together
         self._sandbox, self.catalog = Sandbox(), Catalog(store, spec.split)
-        self._memory, self._used = np.empty(0, np.uint8), 0
+        self._arena = Arena()
         self._cache = None
         if config.cache != "none":
-            self._cache = CacheReader(store.shards, store.content["cache"], config)
+            self._cache = CacheReader(store.shards, config)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._store, self.spec)
+
+    def sample_classes(self) -> tuple[np.ndarray, Sequence[Any]]:
+        content = self._store.content
+        if not content["labelled"] or self._config.label_type != "class":
+            raise ConfigError("`by_class` needs videos that have one class each. Label them.")
+        if self._per_read > 1:
+            raise ConfigError("`by_class` draws clips one by one. Remove `clips_per_read`.")
+        names = content["classes"] or range(content["num_classes"])
+        return self.catalog.table["label"].to_numpy().repeat(self.per_video), names
 
     def shared_paths(self) -> list[str]:
         first = self.catalog.video(0)
@@ -86,29 +94,27 @@ class ClipSource(SampleSource):
             positions_of([batch_slice], self.spec.global_batch_size),
         )
         reads, within = np.divmod(positions, self._per_read)
-        indices = self._order.indices(epoch, reads) * self._per_read + within
-        pairs = zip(indices.tolist(), positions.tolist(), strict=True)
-        for _, group in itertools.groupby(pairs, lambda pair: pair[0] // self.per_video):
+        indices = (self.followed or self._order).indices(epoch, reads) * self._per_read + within
+        pairs = zip(positions.tolist(), indices.tolist(), strict=True)
+        for _, group in itertools.groupby(pairs, lambda pair: pair[1] // self.per_video):
             own = dict(group)
             ready = self._load_together(own, epoch, stats)
-            for index, position in own.items():
-                if clip := ready.get(index) or self._load(index, epoch, position, 0, stats):
+            for position, index in own.items():
+                if clip := ready.get(position) or self._load(index, epoch, position, 0, stats):
                     yield position, self._with_views(clip, epoch, position, stats)
 
     def _load_together(
-        self, positions: dict[int, int], epoch: int, stats: LoadStats
+        self, indices: dict[int, int], epoch: int, stats: LoadStats
     ) -> dict[int, Sample]:
         """Clips of one video, in one pass over the groups of pictures that they share.
 
         If that fails, each is loaded alone, so that damage costs only the clips that reach it.
         """
-        if len(positions) < 2:
+        if len(indices) < 2:
             return {}
-        clips = [
-            self._choose(index, epoch, position, 0, 0) for index, position in positions.items()
-        ]
+        clips = [self._choose(index, epoch, position, 0, 0) for position, index in indices.items()]
         try:
-            return dict(zip(positions, self._decode(clips, stats), strict=True))
+            return dict(zip(indices, self._decode(clips, stats), strict=True))
         except BadSample:
             return {}
 
@@ -158,7 +164,8 @@ class ClipSource(SampleSource):
             size = cover_size(self.catalog.shown_size(video), size)
         if self._cache and video.cache:
             pixels = self._room_for(len(frames), size)
-            reading = self._cache.fill(pixels, video, frames, crops)
+            stored = stored_size(self._store.content["cache"], video.shown_size or ())
+            reading = self._cache.fill(pixels, video.cache, stored, frames, crops)
         else:
             seconds = config.decode_timeout_seconds * len(clips)
             pixels, reading = self.catalog.source(video).decode(
@@ -169,11 +176,7 @@ class ClipSource(SampleSource):
         return list(map(self._sample, np.split(pixels, len(clips)), clips))
 
     def _room_for(self, frames: int, size: tuple[int, int]) -> np.ndarray:
-        """Memory is used again after `release`, or the kernel would zero it for each clip."""
-        start, self._used = self._used, self._used + frames * math.prod(size) * 3
-        if self._used > len(self._memory):
-            self._memory = np.empty(self._used, np.uint8)  # earlier clips keep the old one
-        return self._memory[start : self._used].reshape(frames, *size, 3)
+        return self._arena.frames(frames, size)
 
     def _sample(self, pixels: np.ndarray, clip: _Clip) -> Sample:
         sample = {
@@ -245,7 +248,7 @@ class ClipSource(SampleSource):
 
     def release(self) -> None:
         self._sandbox.release()
-        self._used = 0
+        self._arena.release()
 
     def check_budget(self, bad_sources: int, last: dict[str, Any]) -> None:
         videos, limit = self._store.splits[self.spec.split], self._config.max_bad_fraction

@@ -1,27 +1,23 @@
 """A video store."""
 
 import functools
-import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Self
 
-import numpy as np
-
-from raydata.core.cluster.nodes import cluster_cpus
 from raydata.core.errors import ConfigError
-from raydata.core.loader import tensors
+from raydata.core.loader.sample_rows import samples_as_dataset
 from raydata.core.order.hashing import digest
-from raydata.core.order.positions import BatchSlice, EpochSpec
-from raydata.core.source import LoadStats
+from raydata.core.order.positions import EpochSpec
 from raydata.core.store.base import Built, Store
 from raydata.core.store.figures import Bars, Figure
 from raydata.core.store.ingestion import Ingestion
-from raydata.video import cache, ingest
+from raydata.media import cache
+from raydata.video import ingest
 from raydata.video.clips import shortfall
 from raydata.video.config import VideoConfig
 from raydata.video.contact_sheet import contact_sheet
 from raydata.video.content import Shortest, VideoContent
-from raydata.video.source import ClipSource, RawClipSource, is_training
+from raydata.video.source import ClipSource, RawClipSource
 
 if TYPE_CHECKING:
     import ray.data
@@ -53,6 +49,9 @@ class VideoStore(Store[VideoConfig, VideoContent]):
         """One more than the highest label. 0 if the labels are quantities."""
         return int(self.content["num_classes"])
 
+    def numbering(self) -> dict[str, Any]:
+        return {"label": self.classes} if self.content["labelled"] else {}
+
     def with_options(self, **options: Any) -> Self:
         changed = super().with_options(**options)
         config, shortest = changed.config, self._shortest()
@@ -83,7 +82,7 @@ class VideoStore(Store[VideoConfig, VideoContent]):
         }
 
     def can_serve(self, config: VideoConfig) -> bool:
-        return config.cache == "none" or cache.serves(self.content["cache"], config)
+        return config.cache == "none" or cache.serves(self.content["cache"], config.cache_shape)
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -106,7 +105,7 @@ class VideoStore(Store[VideoConfig, VideoContent]):
     def source(self, spec: EpochSpec) -> ClipSource:
         config = self.config
         scales = (
-            config.cache_size or not config.crop or (config.crops_at_random and is_training(spec))
+            config.cache_size or not config.crop or (config.crops_at_random and spec.is_training)
         )
         if config.cache == "raw" and not scales:
             return RawClipSource(self, spec)
@@ -114,22 +113,4 @@ class VideoStore(Store[VideoConfig, VideoContent]):
 
     def _dataset(self, split: str) -> "ray.data.Dataset":
         """One row for each clip, as an unshuffled loader gives them."""
-        import ray.data
-
-        spec = EpochSpec(split=split, seed=0, global_batch_size=1, shuffle=False, drop_last=False)
-        source = self.source(spec)
-        blocks = min(source.total, max(cluster_cpus(), min(source.total // 32, 2048)))
-        return ray.data.range(source.total, override_num_blocks=blocks).map_batches(
-            functools.partial(_clip_rows, source), batch_size=None
-        )
-
-
-def _clip_rows(source: ClipSource, block: dict[str, np.ndarray]) -> Any:
-    for step in block["id"].tolist():
-        source.release()
-        stats = LoadStats()
-        for _, sample in source.samples(BatchSlice(0, step, 0, 1), stats):
-            views = {f"obs.{key}": value for key, value in sample.pop("obs", {}).items()}
-            yield tensors.stack([views | sample])
-        for item in stats.skipped:
-            warnings.warn("Left out {source}: {reason}".format(**item), stacklevel=1)
+        return samples_as_dataset(self, split)

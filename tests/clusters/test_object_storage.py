@@ -9,9 +9,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import zarr
 from footage import H264, write_video
 from helpers import epoch, ingest, plain, write_tar
 from kinds import KINDS
+from robots import write_hdf5, write_lerobot
 from sweep_cases import family, sweep, write_rows
 
 import raydata
@@ -140,6 +142,19 @@ def test_a_tars_members_are_read_in_place_by_range(s3, tmp_path):
     assert plain(epoch(data, 4)[0]["video"]) == plain(local[0]["video"])
     spans = [span.removeprefix("bytes=").split("-") for span in s3.reads("0.tar")]
     assert 0 < max(int(last) - int(first) for first, last in spans) < len(video) / 2
+
+
+@pytest.mark.parametrize("form", ["LeRobot", "HDF5", "zarr"])
+def test_episodes_on_s3_give_the_local_batches(form, s3, tmp_path):
+    (raw := tmp_path / "raw").mkdir()
+    if form == "zarr":
+        group = zarr.open_group(path := raw / "a.zarr", mode="w")
+        group["meta/episode_ends"], group["data/action"] = np.array([4, 9]), np.arange(9.0)
+    else:
+        path = write_hdf5(raw / "a.hdf5") if form == "HDF5" else write_lerobot(raw / "a", "v3.0")
+    config = {"kind": "episodes", "path": path}
+    remote = ingest(upload(config, raw, s3.folder()), s3.folder())
+    assert batches(remote) == batches(ingest(config, tmp_path / "local"))
 
 
 @pytest.mark.parametrize("case", ["table"], indirect=True)

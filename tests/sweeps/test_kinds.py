@@ -10,9 +10,11 @@ from kinds import items_config
 from sweep_cases import family, sweep, write_rows
 
 import raydata
+from raydata.cli.demo.episodes import write_episodes
 from raydata.cli.demo.videos import write_videos
 from raydata.core.order.splits import SPLITS
 from raydata.kinds import objective_type
+from raydata.models import BehaviourCloning
 from raydata.objectives import multilabel
 from raydata.objectives.jobs import Job
 
@@ -132,6 +134,61 @@ def test_metrics_of_several_labels_are_scikit_learns():
     scores, targets = scores[1:].numpy(), targets[1:].numpy()
     assert found["map"] == pytest.approx(metrics.average_precision_score(targets, scores))
     assert found["f1"] == pytest.approx(metrics.f1_score(targets, scores > 0, average="macro"))
+
+
+@sweeps
+def test_behaviour_cloning_on_a_mix_whose_weights_are_searched(tmp_path):
+    path, view = write_episodes(str(tmp_path / "robot")), {"type": "rgb", "shape": [24, 24, 3]}
+    both = {
+        "shape_meta": {"obs": {"top": view}, "action": {"shape": [2]}},
+        "clip_len": 3,
+        "cache": "raw",
+    }
+    write_videos(str(tmp_path / "web"), per_class=2)
+    robot = {"kind": "episodes", "path": path, "normalize": "mean_std", **both}
+    web = {"kind": "video", "index_paths": tmp_path / "web/up", **both}
+    data = {
+        "kind": "mix",
+        "sources": {"robot": robot, "web": web},
+        "weights": {"robot": 1, "web": 1},
+    }
+    grid = {"lr": 0.01, "data.weights.robot": [1e-6, 4]}
+    test, saved = promoted(
+        data, tmp_path, "BehaviourCloning", grid, epochs=12, global_batch_size=16
+    )
+    assert saved.facts["params"]["data.weights.robot"] == 4 and test["loss"] < 0.2
+
+    raydata.predict(saved, path, tmp_path / "p.parquet")
+    found = pd.read_parquet(tmp_path / "p.parquet").set_index(["episode_index", "frame_index"])
+    plain = {"kind": "episodes", "path": path, "keys": "action", "offsets": {"action": [0, 1, 2]}}
+    (true,) = epoch(ingest(plain | {"test_ratio": 0.2}, tmp_path / "s"), 999, split="test")
+    places = zip(true["episode_index"].tolist(), true["frame_index"].tolist(), strict=True)
+    predicted = np.array([np.stack(found["prediction"][place]) for place in places])
+    errors = np.ma.array(
+        np.abs(predicted - true["action"].numpy()).mean(2), mask=true["action_is_pad"]
+    )
+    assert test["mae"] == pytest.approx(errors.mean(1).mean(), 1e-3)
+
+
+def test_the_cloning_model_learns_from_the_datasets_own_keys(tmp_path):
+    config = {
+        "kind": "episodes",
+        "path": write_episodes(str(tmp_path / "robot"), 6),
+        "cache": "raw",
+    }
+    offsets = {"observation.images.top": [-1, 0], "action": [0, 1]}
+    data = ingest(
+        config | {"offsets": offsets, "size": [16, 16], "normalize": "min_max"}, tmp_path / "s"
+    )
+    torch.manual_seed(0)
+    model, objective = BehaviourCloning(data), objective_type("episodes")(data)
+    optimizer, (batch,) = torch.optim.Adam(model.parameters(), 0.003), epoch(data, 120)
+    before = objective.measure([objective.outcomes(model, batch)])
+    for _ in range(40):
+        optimizer.zero_grad()
+        objective.loss(model(batch), batch).mean().backward()
+        optimizer.step()
+    assert objective.measure([objective.outcomes(model, batch)])["rmse"] < before["rmse"] / 4
 
 
 def cycles(users=300, items=40):

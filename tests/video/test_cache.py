@@ -8,7 +8,7 @@ from helpers import cli, epoch, ingest, plain
 from kinds import video_config
 
 import raydata
-from raydata.video import cache
+from raydata.media import cache
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("spare_decoder")]
 

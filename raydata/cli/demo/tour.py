@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 import raydata
+from raydata.cli.demo.episodes import write_episodes
 from raydata.cli.demo.files import write_files
 from raydata.cli.demo.videos import DIRECTIONS, write_videos
 from raydata.core.errors import RunError
@@ -21,6 +22,8 @@ def run_demo(out: str) -> None:
     videos = storage.join(out, "videos")
     write_videos(videos)
     configs = {"video": {"index_paths": videos, "size": [36, 48], "clip_len": 8}} | write_files(out)
+    configs["episodes"] = {"path": write_episodes(storage.join(out, "episodes"))}
+    configs["mix"] = {"sources": {"clips": storage.join(out, "stores", "video")}, "by_class": True}
     stores = {}
     for kind, config in configs.items():
         data = raydata.ingest(

@@ -17,7 +17,7 @@ def write_videos(folder: str, per_class: int = 12) -> None:
         for number in range(per_class):
             frames = _rolling_ball(np.array(direction), rng)
             if storage.stat(uri := storage.join(folder, name, f"{number:02}.mp4")) is None:
-                storage.write_bytes(uri, _encode(frames))
+                storage.write_bytes(uri, encode(frames))
 
 
 def _rolling_ball(direction: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -29,7 +29,7 @@ def _rolling_ball(direction: np.ndarray, rng: np.random.Generator) -> np.ndarray
     return np.where(inside[..., None], rng.integers(140, 256, 3), ground).astype(np.uint8)
 
 
-def _encode(frames: np.ndarray) -> bytes:
+def encode(frames: np.ndarray) -> bytes:
     file = io.BytesIO()
     with av.open(file, "w", format="mp4") as container:
         stream = container.add_stream("libx264", rate=25, options={"preset": "veryfast"})

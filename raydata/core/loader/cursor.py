@@ -122,6 +122,8 @@ class Loader:
                 f"A {data.kind} batch is not a stack of samples, so it takes no `transform`. "
                 "Use `collate_fn`, which gets the whole batch."
             )
+        if transform is None and isinstance(self._source, SampleSource):
+            self._source.require_stackable()
         self._transform, self._collate_fn = transform, collate_fn
         self._device = None if device is None else tensors.usable_device(device)
         self._pin_memory = pin_memory and tensors.can_pin()
@@ -208,11 +210,16 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch handed out. Small, JSON, and the same on every rank."""
-        return make_state(self.data.fingerprint, self._spec, self.epoch, self.step)
+        state = make_state(self.data.fingerprint, self._spec, self.epoch, self.step)
+        return state | self._source.state_at(self.epoch, self.step)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from a state, which may come from any rank of any world size."""
-        self.seek(*read_state(state, self.data.fingerprint, self._spec, len(self)))
+        place = read_state(state, self.data.fingerprint, self._spec, len(self))
+        if (resumed := self.data.resumed(state, self._spec)) is not self.data:
+            self.close()
+            self.data, self._source = resumed, resumed.source(self._spec)
+        self.seek(*place)
 
     def seek(self, epoch: int, step: int = 0) -> None:
         """Make the next batch that of `step` in `epoch`. Nothing before it is read."""
@@ -313,7 +320,8 @@ class Loader:
         self._stats.add(stats)
         if stats.skipped:
             self._bad_sources.update(item["source"] for item in stats.skipped)
-            self._source.check_budget(len(self._bad_sources), stats.skipped[-1])
+            for failure in reversed(stats.skipped):
+                self._source.check_budget(len(self._bad_sources), failure)
 
     def _start(self) -> Prefetcher[feeds.Delivery]:
         import torch  # noqa: F401  # so that its generator is among those that are put back

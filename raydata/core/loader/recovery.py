@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from raydata.core.errors import BadSample, RunError
-from raydata.core.order.hashing import below
 from raydata.core.order.positions import Stream
 from raydata.core.source import LoadStats, Source
 
@@ -42,7 +41,7 @@ def load_or_replace(
             stats.left_out += 1
             return None
         bits = source.spec.bits(Stream.REPLACEMENT, epoch, position, part, attempt)
-        index = int(below(bits, source.total)[0])
+        index = source.stand_in(index, bits)
     raise RunError(
         f"{MAX_REPLACEMENTS} samples in a row could not be read. The last was "
         f"{failure['source']}: {failure['reason']}. {remedy}"

@@ -56,7 +56,10 @@ class RowSource(BatchSource, SampleSource):
         """One batch of tensors. It must not hold views of `columns`, which others use too."""
 
     def read(self, epoch: int, positions: np.ndarray) -> Columns:
-        chunks, samples = self._order.locate(epoch, positions)
+        if self.followed:
+            chunks, samples = self._order.find(self.followed.indices(epoch, positions))
+        else:
+            chunks, samples = self._order.locate(epoch, positions)
         start = time.perf_counter()
         rows = self._reader.take(chunks, samples // self._samples_per_row)
         self.stats.seconds["read"] += time.perf_counter() - start

@@ -32,6 +32,11 @@ class EpochSpec:
     shuffle: bool
     drop_last: bool
 
+    @property
+    def is_training(self) -> bool:
+        """Whether samples may be drawn and augmented at random."""
+        return self.shuffle and self.split == "train"
+
     def steps(self, samples: int) -> int:
         full, rest = divmod(samples, self.global_batch_size)
         return full + 1 if rest and not self.drop_last else full
@@ -103,6 +108,10 @@ class LaneShuffle:
         self._lane_starts = steps * self._first_slots + np.minimum(self._first_slots, rest)
         self._window = self.WINDOW_CHUNKS * math.ceil(self._total / len(chunk_rows))
         self._layout: tuple[int, np.ndarray, np.ndarray] | None = None
+
+    def find(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The same as `locate` gives, for rows by their numbers in the stored order."""
+        return _find(self._starts, indices)
 
     def locate(self, epoch: int, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The chunk of each position, and the row within it."""

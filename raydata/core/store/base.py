@@ -2,7 +2,7 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypedDict, cast
 
@@ -192,6 +192,19 @@ class Store(ABC, Generic[C, Content]):
             mode="json", include=set(self.batch_options), exclude_defaults=True
         )
         return digest(self.manifest["content_id"], options)
+
+    @property
+    def lead(self) -> "Store[Any, Any]":
+        """The store that a model is built from. Only a mix gives another: its first source."""
+        return self
+
+    def numbering(self) -> dict[str, Any]:
+        """What the numbers under some keys of a batch stand for. Stores in a mix must agree."""
+        return {}
+
+    def resumed(self, state: Mapping[str, Any], spec: EpochSpec) -> Self:
+        """The store that goes on from a state, which has what `Source.state_at` put in it."""
+        return self
 
     def figures(self) -> Iterator[Figure]:
         """What `report.html` shows besides the counts."""

@@ -1,6 +1,9 @@
 """What a kind may show of itself in `report.html`. These hold values, and no markup."""
 
+import io
 from dataclasses import dataclass
+
+import numpy as np
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,14 @@ class Pictures:
 
 
 Figure = Bars | HeatMap | Pictures
+
+
+def jpeg_strip(frames: np.ndarray) -> bytes:
+    """RGB frames side by side, for `Pictures`."""
+    from PIL import Image
+
+    Image.fromarray(np.hstack(list(frames))).save(buffer := io.BytesIO(), "JPEG", quality=85)
+    return buffer.getvalue()
 
 
 def doubling_bins(counts: dict[int, int]) -> dict[str, float]:

@@ -34,6 +34,8 @@ from raydata.core.store.summary import REPORT, REPORT_FORMAT, summarise
 _SOURCES = pa.schema([("uri", pa.string()), ("size", pa.int64()), ("mtime_ns", pa.int64())])
 
 S = TypeVar("S", bound=Store[Any, Any])
+#: Follows each `report.json`: the store's URI, the report, and the store unless the run failed.
+Publish = Callable[[str, dict[str, Any], Any], None]
 Runner = Literal["actors", "tasks", "here"]
 
 
@@ -60,6 +62,8 @@ class Ingestion:
         self.guesses: list[str] = []
         self.tasks = {"done": 0, "reused": 0}
         self.claimed = False
+        #: Whether what this ingest does not use is deleted afterwards.
+        self.prunes = False
         #: Closed once the manifest is published, or the ingest has failed. For a kind's locks.
         self.until_published = contextlib.ExitStack()
         self._num_actors = num_actors
@@ -233,6 +237,29 @@ class Ingestion:
                 on_result(result)
         return results
 
+    def nested(self, kind: type[S], config: Config, uri: str, name: str, publish: Publish) -> S:
+        """Another store's ingest, whose warnings and rejections this one gives under `name`."""
+        with self.progress.timed(name):
+            store = run_ingest(
+                kind,
+                config,
+                uri,
+                num_actors=self._num_actors,
+                prune=self.prunes,
+                visible=self.progress.visible,
+                publish=publish,
+            )
+        report = store.report
+        for warning in report["warnings"]:
+            self.warn(f"{name}: {warning}")
+        for guess in report["guesses"]:
+            self.show_guess(f"{name}: {guess}")
+        for item in report["rejected"]:
+            self.reject(f"{name}: {item['source']}", item["reason"])
+        for outcome, count in report["tasks"].items():
+            self.tasks[outcome] += count
+        return store
+
     def require_unchanged(self, sources: Sequence[File] = ()) -> None:
         """Stop if one of these, or a file named to `will_read`, changed during the ingest."""
         changed = changed_sources([*self._sources, *sources])
@@ -290,11 +317,11 @@ def run_ingest(
     num_actors: int | None,
     prune: bool = False,
     visible: bool = False,
-    publish: Callable[[str, dict[str, Any], S | None], None] | None = None,
+    publish: Publish | None = None,
 ) -> S:
-    """`publish(uri, report, store)` follows each `report.json`. A failed run has no store."""
     runtime.require_lasting(uri, "--out")
     run, started = Ingestion(uri, num_actors, Progress(visible)), time.monotonic()
+    run.prunes = prune
 
     def report(**fields: Any) -> dict[str, Any]:
         return {

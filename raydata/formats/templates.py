@@ -29,7 +29,7 @@ class PathTemplate:
                 continue
             cell = next(values)
             if not cell:
-                raise ValueError(f"{name!r} is empty, and `path_template` needs it")
+                raise ValueError(f"{name!r} is empty, and the path needs it")
             if spec:
                 if (match := _WHOLE.fullmatch(cell)) is None:
                     raise ValueError(f"{cell!r} is no whole number, which {{{name}:{spec}}} needs")

@@ -12,8 +12,7 @@ from raydata.core.order.hashing import digest
 from raydata.core.store.ingestion import Ingestion, Task
 from raydata.core.store.shards import Shard, Shards
 from raydata.media.index import INDEX_TYPE, FrameIndex
-from raydata.media.sources import FrameSource, Recording
-from raydata.video.config import VideoConfig
+from raydata.media.sources import Decoding, FrameSource, Recording
 
 _FILES_PER_SHARD = 128
 _BYTES_PER_SHARD = 512 << 20
@@ -52,10 +51,10 @@ class Indexed(NamedTuple):
 
 
 def index_all(
-    recordings: list[Recording], config: VideoConfig, run: Ingestion
+    recordings: list[Recording], decoding: Decoding, run: Ingestion
 ) -> dict[Recording, Indexed]:
     """Each one's row, from any earlier shard that has it, or else from a new one."""
-    group = f"index-{digest(config.stream_index, config.decoder)[:8]}"
+    group = f"index-{digest(decoding.stream_index, decoding.decoder)[:8]}"
     known: dict[tuple[Any, ...], Indexed] = {}
 
     def learn(receipt: str | None, result: dict[str, Any]) -> None:
@@ -73,7 +72,7 @@ def index_all(
     tasks = [Task([one.key for one in batch], batch, len(batch)) for batch in batches]
     results = run.map(
         "index",
-        _Indexer(config),
+        _Indexer(decoding),
         tasks,
         version=_VERSION,
         unit="videos",
@@ -101,8 +100,8 @@ def _batches(recordings: list[Recording]) -> list[list[Recording]]:
 class _Indexer:
     """Runs in an actor."""
 
-    def __init__(self, config: VideoConfig) -> None:
-        self._config, self._sandbox = config, Sandbox()
+    def __init__(self, decoding: Decoding) -> None:
+        self._decoding, self._sandbox = decoding, Sandbox()
 
     def __call__(self, shards: Shards, recordings: list[Recording]) -> dict[str, Any]:
         self._sandbox.release()
@@ -116,23 +115,23 @@ class _Indexer:
                 outcome["reason"], outcome["retry"] = str(error), isinstance(error, Transient)
                 rows.append(None)
             else:
-                outcome["summary"] = _summarise(source)
+                outcome["summary"] = summarise(source)
                 rows.append(vars(source.index))
             videos.append(outcome)
         table = pa.table({"index": pa.array(rows, INDEX_TYPE)})
         return {"shard": shards.put_table(table), "videos": videos}
 
     def _probe(self, recording: Recording) -> FrameSource:
-        config, pyav = self._config, self._config.decoder == "pyav"
-        seconds = config.decode_timeout_seconds + recording.size // _INDEXED_BYTES_PER_SECOND
-        index = recording.probe(self._sandbox, seconds, config.stream_index, check_colours=pyav)
+        decoding, pyav = self._decoding, self._decoding.decoder == "pyav"
+        seconds = decoding.timeout_seconds + recording.size // _INDEXED_BYTES_PER_SECOND
+        index = recording.probe(self._sandbox, seconds, decoding.stream_index, check_colours=pyav)
         source = FrameSource.whole(recording.file.uri, index)
         if not pyav:
-            source.decode(self._sandbox, config.decoder, seconds, np.zeros(1, np.int64), (8, 8))
+            source.decode(self._sandbox, decoding.decoder, seconds, np.zeros(1, np.int64), (8, 8))
         return source
 
 
-def _summarise(source: FrameSource) -> Summary:
+def summarise(source: FrameSource) -> Summary:
     index: FrameIndex = source.index
     return {
         "frames": source.count,

@@ -4,9 +4,10 @@ import bisect
 import math
 import shutil
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple, Protocol, TypedDict
 
 import numpy as np
+import pyarrow as pa
 
 from raydata.core.cluster.isolation import Sandbox, Transient
 from raydata.core.errors import BadSample, ConfigError
@@ -15,9 +16,8 @@ from raydata.core.store.ingestion import Ingestion, Task
 from raydata.core.store.shards import Shard, Shards, shards_in
 from raydata.media.crops import CENTRE, WHOLE, cover_size
 from raydata.media.index import FrameIndex
-from raydata.media.sources import FrameSource, Recording
-from raydata.video.config import VideoConfig
-from raydata.video.indexing import Indexed
+from raydata.media.indexing import Indexed
+from raydata.media.sources import Decoding, FrameSource, Recording
 
 MIN_PSNR = 38.0
 _PIECE_BYTES = 64 << 20
@@ -30,8 +30,24 @@ _WHOLE = "whole"
 class Wanted(NamedTuple):
     recording: Recording
     indexed: Indexed
-    #: The frames that its videos have, as starts and stops.
+    shape: list[Any]
+    #: The frames that samples use, as starts and stops.
     ranges: list[tuple[int, int]]
+
+
+class Options(Protocol):
+    """The keys of a kind's config."""
+
+    @property
+    def cache(self) -> str: ...
+    @property
+    def cache_size(self) -> tuple[int, int] | None: ...
+    @property
+    def cache_max_bytes(self) -> int: ...
+    @property
+    def crops_at_random(self) -> bool: ...
+    @property
+    def decoding(self) -> Decoding: ...
 
 
 class Piece(TypedDict):
@@ -48,19 +64,17 @@ class Cached(TypedDict):
     retry: bool
 
 
-def shape_of(config: VideoConfig) -> list[Any]:
-    """What the cached pixels depend on, besides the file."""
-    shape = [config.cache, *(config.cache_size or config.frame_size), config.decoder]
-    whole = config.augment or config.crops_per_clip > 1 or not config.crop or config.cache_size
-    return [*shape, _WHOLE] if whole else shape
+def shape_of(mode: str, size: tuple[int, int], decoder: str, whole: bool) -> list[Any]:
+    """What cached pixels depend on, besides the file. `whole` frames only cover the size."""
+    return [mode, *size, decoder, _WHOLE] if whole else [mode, *size, decoder]
 
 
 def keeps_whole_frames(shape: list[Any]) -> bool:
     return shape[-1] == _WHOLE
 
 
-def serves(shape: list[Any], config: VideoConfig) -> bool:
-    return shape in (shape_of(config), [*shape_of(config), _WHOLE])
+def serves(shape: list[Any], wanted: list[Any]) -> bool:
+    return shape in (wanted, [*wanted, _WHOLE])
 
 
 def stored_size(shape: list[Any], shown_size: Sequence[int]) -> tuple[int, int]:
@@ -69,14 +83,14 @@ def stored_size(shape: list[Any], shown_size: Sequence[int]) -> tuple[int, int]:
 
 
 def build(
-    videos: list[Wanted], config: VideoConfig, run: Ingestion
-) -> tuple[dict[Recording, list[Piece]], dict[str, Any]]:
-    """The pieces of each recording, and the cache's part of the report."""
-    tasks, written, pixels, shape = [], 0, 0, shape_of(config)
+    videos: list[Wanted], config: Options, run: Ingestion
+) -> tuple[list[list[Piece]], dict[str, Any]]:
+    """The pieces of each, and the cache's part of the report."""
+    tasks, written, pixels = [], 0, 0
     for video in videos:
         summary, ranges = video.indexed.summary, _joined(video.ranges)
         assert summary is not None
-        key = [video.recording.key, shape, config.stream_index]
+        key = [video.recording.key, video.shape, config.decoding.stream_index]
         if ranges != [(0, summary["frames"])]:
             key.append(ranges)
         earlier: Cached | None = run.result("cache", key, version=_VERSION)
@@ -85,7 +99,7 @@ def build(
         if earlier:
             written += _bytes(earlier)
         if redo:
-            pixels += frames * math.prod(stored_size(shape, summary["shown_size"]))
+            pixels += frames * math.prod(stored_size(video.shape, summary["shown_size"]))
     _check_room(config, written, int(pixels * _BYTES_PER_PIXEL[config.cache]), run.uri)
 
     def count(result: Cached) -> None:
@@ -94,10 +108,10 @@ def build(
         _check_room(config, written, 0, run.uri)
 
     results = run.map(
-        "cache", _Builder(config), tasks, version=_VERSION, unit="frames", on_result=count
+        "cache", _Builder(config.decoding), tasks, version=_VERSION, unit="frames", on_result=count
     )
-    found = {video.recording: result for video, result in zip(videos, results, strict=True)}
-    return {one: result["segments"] for one, result in found.items()}, _report(found, config, run)
+    found = [(video.recording, result) for video, result in zip(videos, results, strict=True)]
+    return [result["segments"] for result in results], _report(found, config, run)
 
 
 def _joined(ranges: list[tuple[int, int]]) -> list[tuple[int, int]]:
@@ -110,7 +124,9 @@ def _joined(ranges: list[tuple[int, int]]) -> list[tuple[int, int]]:
     return joined
 
 
-def _report(found: dict[Recording, Cached], config: VideoConfig, run: Ingestion) -> dict[str, Any]:
+def _report(
+    found: list[tuple[Recording, Cached]], config: Options, run: Ingestion
+) -> dict[str, Any]:
     receipts = storage.join(run.uri, "receipts")
     folders = [name for name in storage.list_names(receipts) if name.startswith("cache")]
     others = sum(len(storage.list_names(storage.join(receipts, f))) for f in folders) - len(found)
@@ -118,12 +134,12 @@ def _report(found: dict[Recording, Cached], config: VideoConfig, run: Ingestion)
         run.warn(
             f"{others:,} cached videos are of other files, options or versions; --prune frees them"
         )
-    failed = [f"{one.file.uri}: {own['reason']}" for one, own in found.items() if own["reason"]]
+    failed = [f"{one.file.uri}: {own['reason']}" for one, own in found if own["reason"]]
     if failed:
         run.warn(
             f"{len(failed):,} videos are not cached, and will be decoded as they are; {failed[0]}"
         )
-    psnr = min((own["psnr"] for own in found.values() if own["psnr"]), default=None)
+    psnr = min((own["psnr"] for _, own in found if own["psnr"]), default=None)
     if psnr:
         run.warn(f"`cache: compact` is lossy: its worst frame has a PSNR of {psnr:.1f} dB")
     if config.crops_at_random and not config.cache_size:
@@ -131,7 +147,7 @@ def _report(found: dict[Recording, Cached], config: VideoConfig, run: Ingestion)
             "random crops are enlarged from frames that are cached at the clips' size, so they "
             "are softer than without a cache; set `cache_size` to say how much detail to keep"
         )
-    size = sum(shards_in(list(found.values())).values())
+    size = sum(shards_in([own for _, own in found]).values())
     return {"mode": config.cache, "bytes": size, "min_psnr": psnr, "uncached": len(failed)}
 
 
@@ -139,7 +155,7 @@ def _bytes(result: Cached) -> int:
     return sum(piece["file"]["bytes"] for piece in result["segments"])
 
 
-def _check_room(config: VideoConfig, written: int, expected: int, uri: str) -> None:
+def _check_room(config: Options, written: int, expected: int, uri: str) -> None:
     smaller = f"a smaller `{'cache_size' if config.cache_size else 'size'}`"
     if config.cache == "raw":
         smaller = f"`cache: compact` or {smaller}"
@@ -170,11 +186,11 @@ def _runs(index: FrameIndex, ranges: list[tuple[int, int]], limit: int) -> Itera
 class _Builder:
     """Runs in an actor. The frames come from the loader's own decoder, so they are the same."""
 
-    def __init__(self, config: VideoConfig) -> None:
-        self._config, self._sandbox = config, Sandbox()
+    def __init__(self, decoding: Decoding) -> None:
+        self._decoding, self._sandbox = decoding, Sandbox()
 
     def __call__(self, shards: Shards, video: Wanted) -> Cached:
-        config, shape = self._config, shape_of(self._config)
+        decoding, shape = self._decoding, video.shape
         index = FrameIndex.from_row(shards.table(video.indexed.shard)["index"][video.indexed.row])
         source = FrameSource.whole(video.recording.file.uri, index)
         size = stored_size(shape, index.shown_size)
@@ -183,15 +199,15 @@ class _Builder:
         psnrs = []
         for frames in _runs(index, video.ranges, max(1, _PIECE_BYTES // (3 * math.prod(size)))):
             self._sandbox.release()
-            seconds = config.decode_timeout_seconds * (1 + len(frames) // 64)
+            seconds = decoding.timeout_seconds * (1 + len(frames) // 64)
             try:
                 pixels, _ = source.decode(
-                    self._sandbox, config.decoder, seconds, frames, size, [crop]
+                    self._sandbox, decoding.decoder, seconds, frames, size, [crop]
                 )
             except BadSample as error:
                 retry = isinstance(error, Transient)
                 return {"segments": [], "psnr": None, "reason": str(error), "retry": retry}
-            if config.cache == "raw":
+            if shape[0] == "raw":
                 written = shards.put_bytes(pixels.reshape(-1).data, "rgb")
             else:
                 from raydata.media import compact
@@ -202,6 +218,10 @@ class _Builder:
             pieces.append({"start": int(frames[0]), "file": written})
         worst = min(psnrs, default=None)
         return {"segments": pieces, "psnr": worst, "reason": None, "retry": False}
+
+
+#: A catalog's cell for some frames: the frame at which each of their pieces starts, and its shard.
+CELL = pa.list_(pa.struct([("start", pa.int32()), ("shard", pa.string()), ("bytes", pa.int64())]))
 
 
 def as_cell(pieces: list[Piece], first: int, count: int) -> list[dict[str, Any]] | None:

@@ -1,6 +1,7 @@
 """Clips out of the cache."""
 
 import functools
+import math
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -10,10 +11,8 @@ import numpy as np
 
 from raydata.core.io import storage
 from raydata.core.store.shards import Shard, Shards
+from raydata.media import cache
 from raydata.media.crops import Crop, place
-from raydata.video import cache
-from raydata.video.catalog import Video
-from raydata.video.config import VideoConfig
 
 
 def _map_piece(shards: Shards, raw: bool, name: str, size_bytes: int) -> Any:
@@ -21,9 +20,25 @@ def _map_piece(shards: Shards, raw: bool, name: str, size_bytes: int) -> Any:
     return np.frombuffer(shards.buffer(shard), np.uint8) if raw else shards.arrays(shard)
 
 
+class Arena:
+    """Memory that is used again after `release`, since the kernel would zero new pages."""
+
+    def __init__(self) -> None:
+        self._memory, self._used = np.empty(0, np.uint8), 0
+
+    def frames(self, count: int, size: tuple[int, int]) -> np.ndarray:
+        start, self._used = self._used, self._used + count * math.prod(size) * 3
+        if self._used > len(self._memory):
+            self._memory = np.empty(2 * self._used, np.uint8)  # earlier frames keep the old one
+        return self._memory[start : self._used].reshape(count, *size, 3)
+
+    def release(self) -> None:
+        self._used = 0
+
+
 class CacheReader:
-    def __init__(self, shards: Shards, shape: list[Any], config: VideoConfig) -> None:
-        self._shape, self._raw = shape, config.cache == "raw"
+    def __init__(self, shards: Shards, config: cache.Options) -> None:
+        self._raw = config.cache == "raw"
         self._at_clip_size = config.cache_size is None
         self._decoder: Any = None
         # A mapped file keeps its space on the disk even when the node's cache has let it go.
@@ -31,13 +46,17 @@ class CacheReader:
         self._open = remember(functools.partial(_map_piece, shards, self._raw))
 
     def fill(
-        self, out: np.ndarray, video: Video, frames: np.ndarray, crops: Sequence[Crop]
+        self,
+        out: np.ndarray,
+        cell: list[dict[str, Any]],
+        size: tuple[int, int],
+        frames: np.ndarray,
+        crops: Sequence[Crop],
     ) -> float:
-        """As `decode_clip` would fill it. Returns the seconds spent reading."""
+        """As `decode_clip` would, from frames of `size`. Returns the seconds of reading."""
         started = time.perf_counter()
-        pieces = self._pieces(video, frames)
+        pieces = self._pieces(cell, frames)
         reading = time.perf_counter() - started
-        size = cache.stored_size(self._shape, video.shown_size or ())
         if self._raw and self._at_clip_size and all(crop.box is None for crop in crops):
             length = len(out) // len(crops)
             for pixels, slots in _raw_frames(pieces, size):
@@ -60,16 +79,17 @@ class CacheReader:
                 clips.put(Picture(frame), wanted[number])
         return reading
 
-    def _pieces(self, video: Video, frames: np.ndarray) -> list[tuple[Any, dict[int, list[int]]]]:
+    def _pieces(
+        self, cell: list[dict[str, Any]], frames: np.ndarray
+    ) -> list[tuple[Any, dict[int, list[int]]]]:
         """The content of each piece that is needed, and the slots for each of its own frames."""
-        assert video.cache is not None
-        starts = [piece["start"] for piece in video.cache]
+        starts = [piece["start"] for piece in cell]
         owners = np.searchsorted(starts, frames, "right") - 1
         wanted: dict[int, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
         for slot, (owner, frame) in enumerate(zip(owners.tolist(), frames.tolist(), strict=True)):
             wanted[owner][frame - starts[owner]].append(slot)
         return [
-            (self._open(video.cache[owner]["shard"], video.cache[owner]["bytes"]), slots)
+            (self._open(cell[owner]["shard"], cell[owner]["bytes"]), slots)
             for owner, slots in wanted.items()
         ]
 

@@ -1,0 +1,93 @@
+"""Samples of robot episodes a second, beside LeRobot's loader; and planning a long epoch."""
+
+import itertools
+import json
+import os
+import resource
+import sys
+import time
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import raydata
+from benchmarks import harness, lerobot_peer
+from benchmarks.harness import CORES, Result, Rows, Session, fresh
+
+EPISODES, BATCH, SECONDS = 12, 32, 8
+DELTAS = {lerobot_peer.CAMERA: [-1 / 30, 0], "action": [step / 30 for step in range(50)]}
+CORPUS = harness.WORK / "lerobot"
+CACHES = ("none", "compact", "raw")
+
+
+def _lerobot(function: Any, *args: Any) -> Any:
+    if not (python := os.environ.get("RAYDATA_LEROBOT")):
+        sys.exit("Set RAYDATA_LEROBOT to a Python that has LeRobot; `make bench` does.")
+    return fresh(function, *args, python=python)
+
+
+def prepare() -> None:
+    if not CORPUS.exists():
+        _lerobot(lerobot_peer.convert, harness.public_data() / "robot/lerobot_g1", CORPUS, EPISODES)
+    config = {"kind": "episodes", "path": CORPUS, "size": [224, 224], "delta_timestamps": DELTAS}
+    for cache in CACHES:
+        harness.prepare_store(config | {"cache": cache}, f"episodes-{cache}")
+
+
+def ours() -> Result:
+    results = {}
+    harness.start_ray()
+    for cache in CACHES:
+        with raydata.Loader(raydata.open(harness.store_path(f"episodes-{cache}")), BATCH) as loader:
+            batches = itertools.chain.from_iterable(itertools.repeat(loader))
+            counts = (len(batch["action"]) for batch in batches)
+            results[cache] = {"rate": harness.steady_rate(counts, 12, SECONDS, 4)["rate"]}
+    return results
+
+
+def plan(steps: int) -> Result:
+    """To the last batch of one of 64 ranks, in a store whose catalog repeats a few episodes."""
+    import torch  # noqa: F401
+
+    data = raydata.open(harness.store_path("episodes-none"))
+    catalog = data.shards.table(data.content["catalogs"]["train"])
+    rows = catalog.take(np.arange(steps * len(catalog) // data.splits["train"] + 1) % len(catalog))
+    content = data.content | {"catalogs": {"train": data.shards.put_table(rows)}}
+    splits = {"train": int(rows["steps"].to_numpy().sum())}
+    manifest = Path(data.uri, "manifest.json")
+    original = manifest.read_bytes()
+    manifest.write_text(json.dumps(data.manifest | {"content": content, "splits": splits}))
+    try:
+        start = time.perf_counter()
+        with raydata.Loader(
+            raydata.open(data.uri), 512, rank=0, world_size=64, num_actors=0
+        ) as own:
+            own.seek(0, len(own) - 1)
+            next(iter(own))
+            seconds = time.perf_counter() - start
+    finally:
+        manifest.write_bytes(original)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
+    return {"steps": splits["train"], "episodes": len(rows), "seconds": seconds, "peak_mb": peak}
+
+
+def run(session: Session) -> Rows:
+    print(fresh(plan, 30_000_000))
+    peer, how = partial(_lerobot, lerobot_peer.rate, CORPUS, DELTAS, BATCH), ""
+    contenders: harness.Contenders = {"raydata": partial(fresh, ours)}
+    if session.peers:
+        candidates = [["torchcodec", CORES], ["torchcodec", CORES + 1], ["pyav", CORES]]
+        best = session.best(
+            "LeRobot, backend and workers",
+            candidates,
+            lambda all: [peer(*c, 4)["rate"] for c in all],
+        )
+        how = "LeRobot ({}, workers {})".format(*best)
+        contenders[how] = partial(peer, *best, SECONDS)
+    results, rows = session.alternate(contenders, {}), []
+    for cache in CACHES:
+        own = results | {"raydata": [one[cache] for one in results["raydata"]]}
+        rows += harness.rows_of(f"Episodes, cache {cache}, samples/s", own, 0)
+    return rows

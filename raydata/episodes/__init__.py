@@ -1,0 +1,1 @@
+"""Robot episodes: every step is a sample."""

@@ -1,0 +1,108 @@
+"""The options of the `episodes` kind."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from raydata.core.config.base import Config, Location, Names, Ratio, Seed, to_list
+from raydata.media.augment import Augment
+from raydata.media.shape_meta import ShapeMeta
+from raydata.media.sources import Decoding
+
+Size = tuple[PositiveInt, PositiveInt]
+Scaling = Literal["none", "mean_std", "min_max", "quantile"]
+
+
+class EpisodesConfig(Config):
+    """Steps of robot episodes."""
+
+    kind: Literal["episodes"] = "episodes"
+    path: Location
+    """A LeRobot or RLDS folder, a zarr, or HDF5 files."""
+    episodes: Annotated[tuple[NonNegativeInt, ...], BeforeValidator(to_list)] = ()
+    """The numbers of the episodes to take; by default all."""
+    keys: Names = ()
+    """The dataset's keys to take; by default all."""
+    drop_keys: Names = ()
+    """Keys to leave out."""
+    fps: PositiveFloat | None = None
+    """Steps in a second, where the dataset does not say. Only `delta_timestamps` needs it."""
+    val_ratio: Ratio = 0
+    """The share of the training episodes that goes to `val`, by a stable hash of their names."""
+    test_ratio: Ratio = 0
+    """The same, for `test`."""
+    split_seed: Seed = 0
+    """Another value gives another split."""
+
+    offsets: dict[str, Annotated[tuple[int, ...], Field(min_length=1)]] = {}
+    """For some keys, the steps to give, counted from the sample's own: `{action: [0, 1, 2]}`."""
+    delta_timestamps: dict[str, Annotated[tuple[float, ...], Field(min_length=1)]] = {}
+    """The same in seconds, as in LeRobot."""
+    normalize: Annotated[
+        Scaling | dict[str, Scaling],
+        BeforeValidator(lambda v: ("mean_std" if v else "none") if isinstance(v, bool) else v),
+    ] = "none"
+    """How the floats of actions and observations are scaled, or how each key is."""
+    action_key: str | None = None
+    """The key of the actions; by default `action` or `actions`."""
+    size: Size | dict[str, Size] | None = None
+    """`[height, width]` for all cameras, or for each. By default each keeps its own."""
+    augment: Augment | None = None
+    """Random crops and flips, in shuffled passes over `train`. Each camera has its own draw."""
+
+    shape_meta: ShapeMeta | None = None
+    """Give `obs`, `action` and `action_mask` as `kind: video` does, in place of the keys."""
+    obs_keys: dict[str, str] = {}
+    """The dataset's key for an `obs` of `shape_meta`; by default the key that ends in its name."""
+    clip_len: PositiveInt = 16
+    """With `shape_meta`, the steps in a sample."""
+    frame_skip: PositiveInt = 1
+    """The distance between them."""
+
+    cache: Literal["none", "compact", "raw"] = "none"
+    """Decode each frame once, at ingest: into lossy H.264 at the batch's size, or exact frames."""
+    cache_size: Size | None = None
+    """Cache whole frames that cover this size. One above `size` keeps random crops sharp."""
+    cache_max_bytes: PositiveInt = 100 * 10**9
+    """The most that the cache may take. An ingest that would pass it stops before it starts."""
+    decode_timeout_seconds: PositiveFloat = 30
+    """The deadline for the frames of one camera in one sample."""
+    max_bad_fraction: Ratio = 0.5
+    """The share of episodes that may be rejected at ingest, or fail in a loader."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.val_ratio + self.test_ratio >= 1:
+            raise ValueError("`val_ratio` and `test_ratio` leave nothing for train; lower them")
+        if both := sorted(self.offsets.keys() & self.delta_timestamps.keys()):
+            raise ValueError(f"{both[0]!r} is in both `offsets` and `delta_timestamps`; keep one")
+        if self.shape_meta and (self.offsets or self.delta_timestamps or self.size):
+            raise ValueError(
+                "`shape_meta` with `clip_len` gives the steps and the size; remove `offsets`, "
+                "`delta_timestamps` and `size`"
+            )
+        for key in ("obs_keys", "clip_len", "frame_skip"):
+            if (
+                not self.shape_meta
+                and getattr(self, key) != EpisodesConfig.model_fields[key].default
+            ):
+                raise ValueError(f"`{key}` goes with `shape_meta`; without it, use `offsets`")
+        return self
+
+    def wants(self, key: str) -> bool:
+        return (not self.keys or key in self.keys) and key not in self.drop_keys
+
+    @property
+    def crops_at_random(self) -> bool:
+        return self.augment is not None and self.augment.random_resized_crop
+
+    @property
+    def decoding(self) -> Decoding:
+        return Decoding(self.decode_timeout_seconds)

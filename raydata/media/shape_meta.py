@@ -1,0 +1,35 @@
+"""The shapes of a policy's observations and actions, which videos and episodes both fill."""
+
+from typing import Literal, Self
+
+from pydantic import NonNegativeInt, PositiveInt, model_validator
+
+from raydata.core.config.base import Config
+
+
+class Observation(Config):
+    type: Literal["rgb", "low_dim"]
+    shape: tuple[PositiveInt, ...]
+    """`[height, width, 3]` for `rgb`."""
+
+
+class Action(Config):
+    shape: tuple[NonNegativeInt, ...]
+
+
+class ShapeMeta(Config):
+    obs: dict[str, Observation]
+    action: Action
+
+    @model_validator(mode="after")
+    def _check_views(self) -> Self:
+        shapes = {self.obs[key].shape for key in self.views}
+        if len(shapes) != 1:
+            raise ValueError(f"needs `rgb` keys that all have one shape, not {sorted(shapes)}")
+        if (shape := shapes.pop())[2:] not in ((), (3,)) or len(shape) < 2:
+            raise ValueError(f"an `rgb` shape is [height, width, 3], not {list(shape)}")
+        return self
+
+    @property
+    def views(self) -> list[str]:
+        return [key for key, observation in self.obs.items() if observation.type == "rgb"]

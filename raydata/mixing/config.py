@@ -1,0 +1,71 @@
+"""The options of the `mix` kind."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any, Literal, Self
+
+from pydantic import (
+    NonNegativeFloat,
+    PositiveInt,
+    field_serializer,
+    field_validator,
+    model_validator,
+)
+
+from raydata.core.config.base import Config, Names, Ratio, to_location
+from raydata.core.store.base import Store
+
+Weights = dict[str, NonNegativeFloat]
+
+
+class MixConfig(Config):
+    """Samples of several stores in one batch."""
+
+    kind: Literal["mix"] = "mix"
+    sources: dict[str, Any]
+    """For each name a store's folder, a config's file, or a config."""
+    weights: Weights = {}
+    """Each source's share of the samples, in any scale. By default it goes by their sizes."""
+    schedule: dict[PositiveInt, Weights] = {}
+    """Other weights from some steps on, counted over all epochs: `{1000: {robot: 1, web: 0}}`."""
+    ramp: bool = False
+    """Move from one set of weights to the next in a line, and not at once."""
+    epoch_samples: PositiveInt | None = None
+    """The samples in a shuffled epoch; by default as many as the sources have together."""
+    by_class: bool = False
+    """Mix the classes of the only source. Each weighs 1, unless `weights` names it."""
+    drop_keys: Names = ()
+    """Keys of the sources' samples to leave out, such as a `label` that only some have."""
+    val_ratio: Ratio = 0
+    """For the sources that are configs and have no `val` of their own."""
+    test_ratio: Ratio = 0
+    """The same, for `test`."""
+
+    @field_validator("sources")
+    @classmethod
+    def _check_sources(cls, sources: dict[str, Any]) -> dict[str, Any]:
+        if not sources:
+            raise ValueError("is empty; name at least one")
+        for name, source in sources.items():
+            if not re.fullmatch(r"\w[\w .-]*", name):
+                raise ValueError(f"{name!r} cannot name a folder; use letters, digits, - and _")
+            if not isinstance(source, str | os.PathLike | Mapping | Config | Store):
+                raise ValueError(
+                    f"{name!r} should be a store or a config, not {source!r:.60}; a dataset goes "
+                    "through raydata.from_dataset"
+                )
+        return {name: to_location(source) for name, source in sources.items()}
+
+    @field_serializer("sources")
+    def _name_sources(self, sources: dict[str, Any]) -> dict[str, str]:
+        """A config may hold secrets and code. Its own store has what can be kept of it."""
+        return {name: own if isinstance(own, str) else name for name, own in sources.items()}
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.by_class and len(self.sources) > 1:
+            raise ValueError("`by_class` takes one source; remove the others")
+        if self.ramp and not self.schedule:
+            raise ValueError("`ramp` needs a `schedule`")
+        return self

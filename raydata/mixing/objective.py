@@ -1,0 +1,113 @@
+"""A mix learns the task of its first source."""
+
+import dataclasses
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from raydata.core.errors import ConfigError
+from raydata.core.store.ingestion import Ingestion
+from raydata.kinds import objective_type
+from raydata.mixing import inputs
+from raydata.mixing.config import MixConfig
+from raydata.mixing.lining_up import SOURCE
+from raydata.mixing.store import MixStore
+from raydata.objectives.base import Incomparable, Objective, Outcomes
+from raydata.objectives.jobs import Job, Plan, TrainedModel
+
+
+class MixObjective(Objective):
+    """Each source of the first's kind is judged by its own objective, and so in its own units."""
+
+    data: MixStore
+    split_keys = ("test_ratio",)
+
+    def __init__(self, data: Any, wanted: Collection[str] = (), exclude_seen: bool = True) -> None:
+        super().__init__(data, wanted, exclude_seen)
+        kind = data.lead.kind
+        self._judged = {
+            name: objective_type(kind)(store, wanted, exclude_seen)
+            for name, store in data.sources.items()
+            if store.kind == kind
+        }
+        if not self._judged:
+            raise ConfigError("A mix of mixes cannot be swept. List their sources in one mix.")
+        self._lead = next(iter(self._judged.values()))
+
+    @classmethod
+    def given_splits(cls, config: MixConfig, run: Ingestion) -> set[str]:
+        return inputs.splits_of(inputs.resolve(*next(iter(config.sources.items()))))
+
+    @property
+    def metrics(self) -> tuple[str, ...]:
+        return self._lead.metrics
+
+    @property
+    def required_methods(self) -> tuple[str, ...]:
+        return self._lead.required_methods
+
+    def code(self) -> Any:
+        """The weights are no part of the fingerprint, and yet they make another trial."""
+        return self.data.schedule("train"), [own.code() for own in self._judged.values()]
+
+    def size(self, batch: Any) -> int:
+        if not isinstance(batch, Mapping):
+            raise ConfigError(f"A mix of {self.data.lead.kind} cannot be swept. Use a Loader.")
+        return self._lead.size(batch)
+
+    def loss(self, output: Any, batch: Any) -> Any:
+        return self._lead.loss(output, batch)
+
+    def judge(self, model: Any, batch: Any) -> Outcomes:
+        if self.data.config.by_class:
+            return self._lead.judge(model, batch)
+        parts = []
+        for name, objective in self._judged.items():
+            if rows := [row for row, own in enumerate(batch[SOURCE]) if own == name]:
+                parts.append(objective.judge(model, _take(batch, rows)))
+        return {key: np.concatenate([part[key] for part in parts]) for key in (parts or [{}])[0]}
+
+    def summarise(self, outcomes: Outcomes) -> dict[str, float]:
+        return self._lead.summarise(outcomes)
+
+    def translate(self, trained: TrainedModel, split: str, job: Job) -> Iterator[Any]:
+        for name, objective in self._judged.items():
+            if name not in trained.data.sources:
+                raise Incomparable(f"The model was trained without the source {name}.")
+            if split in objective.data.splits:
+                for batch in objective.translate(_OnSource(trained, name), split, job):
+                    yield {**batch, SOURCE: [name] * objective.size(batch)}
+
+    def plan_predictions(self, trained: TrainedModel, path: str, job: Job) -> Plan:
+        return self._lead.plan_predictions(_OnSource(trained, next(iter(self._judged))), path, job)
+
+
+def _take(batch: Any, rows: list[int]) -> Any:
+    if isinstance(batch, Mapping):
+        return {key: _take(member, rows) for key, member in batch.items()}
+    return [batch[row] for row in rows] if isinstance(batch, list) else batch[rows]
+
+
+@dataclasses.dataclass
+class _OnSource:
+    """A model of a mix, as if it had been trained on one source alone."""
+
+    trained: TrainedModel
+    name: str
+
+    def __post_init__(self) -> None:
+        self.is_torch, self.facts = self.trained.is_torch, self.trained.facts
+
+    @property
+    def data(self) -> Any:
+        return self.trained.data.sources[self.name]
+
+    def objective(self, wanted: Collection[str] = (), exclude_seen: bool | None = None) -> Any:
+        return objective_type(self.data.kind)(self.data, wanted, exclude_seen is not False)
+
+    def run(self, function: Any, batch: Any) -> Any:
+        return self.trained.run(function, batch)
+
+    def __call__(self, batch: Any) -> Any:
+        return self.trained(batch)
