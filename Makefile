@@ -1,7 +1,7 @@
 PYTHON ?= python3.11
 BIN := .venv/bin
 
-.PHONY: install models oldest-ray demo test test-all lint bench constraints
+.PHONY: install models oldest-ray lerobot demo test test-all lint bench constraints
 
 install: .venv/.installed
 
@@ -27,6 +27,16 @@ oldest-ray: .venv-oldest-ray/.installed
 	$(BIN)/pip install --quiet --no-deps --target .venv-oldest-ray "ray==2.58.*"
 	touch $@
 
+# LeRobot is an oracle and a peer. It needs a newer Python and an older torch, and its decoder needs
+# FFmpeg's libraries, all of which conda-forge has. This takes micromamba.
+lerobot: .venv-lerobot/.installed
+
+.venv-lerobot/.installed:
+	micromamba create --yes --quiet --prefix $(CURDIR)/.venv-lerobot --channel conda-forge \
+		python=3.12 pip "pytorch-cpu=2.10" torchvision torchcodec
+	.venv-lerobot/bin/pip install --quiet "lerobot[dataset]==0.7.1"
+	touch $@
+
 test: install models
 	$(BIN)/pytest -m "not slow" $(ARGS)
 
@@ -46,9 +56,10 @@ lint: install
 	.venv-tf/bin/pip install --quiet tensorflow-cpu
 	touch $@
 
-bench: install .venv-tf/.installed
+bench: install lerobot .venv-tf/.installed
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[bench]"
-	RAYDATA_BENCH_TF=$(CURDIR)/.venv-tf/bin/python $(BIN)/python -m benchmarks $(ARGS)
+	RAYDATA_LEROBOT=$(CURDIR)/.venv-lerobot/bin/python \
+		RAYDATA_BENCH_TF=$(CURDIR)/.venv-tf/bin/python $(BIN)/python -m benchmarks $(ARGS)
 
 # Records the versions in .venv as the tested ones. CUDA libraries follow from torch's own pins.
 constraints:

@@ -7,6 +7,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+import torch  # first, so that its C++ library is loaded and not the system's older one
+
 CAMERA = "observation.images.cam_high"
 #: The episodes whose files the public sample has.
 PRESENT = (1, 2)
@@ -55,10 +57,9 @@ def _dataset(root: str, deltas: dict[str, list[float]], **options: Any) -> Any:
 
 def save_samples(root: str, deltas: dict[str, list[float]], indices: list[int], out: str) -> None:
     import numpy as np
-    from torch.utils.data import default_collate
 
     dataset = _dataset(root, deltas)
-    batch = default_collate([dataset[index] for index in indices])
+    batch = torch.utils.data.default_collate([dataset[index] for index in indices])
     np.savez(out, **{key: np.asarray(values) for key, values in batch.items()})
 
 

@@ -143,10 +143,8 @@ def test_in_a_joined_file_a_lost_frame_costs_only_its_episode(roots, tmp_path):
 @pytest.mark.slow
 def test_damaged_frames_are_replaced_alike_on_every_run(roots, tmp_path):
     root = copy_of(roots["v2.1"], tmp_path)
-    path = root / f"videos/chunk-000/{WRIST}/episode_000001.mp4"
-    write_frames(path, numbers_of(1), WRIST, "-g 1")
-    damage(path)
     data, runs = ingest(config_of(root), tmp_path / "store"), []
+    damage(root / f"videos/chunk-000/{WRIST}/episode_000001.mp4")
     for _ in range(2):
         with raydata.Loader(data, STEPS, num_actors=0) as loader:
             runs.append(plain(list(loader)))

@@ -136,7 +136,7 @@ def test_a_zarr_of_pickles_is_not_opened(tmp_path):
     group["meta/episode_ends"], group["data/action"] = np.array([2]), np.zeros(2)
     metadata = json.loads((path := tmp_path / "a.zarr/data/action/.zarray").read_text())
     path.write_text(json.dumps(metadata | {"compressor": {"id": "pickle"}}))
-    with pytest.raises(raydata.InputError, match="cannot be read .*pickle"):
+    with pytest.raises(raydata.InputError, match=r"cannot be read .*pickle"):
         stored(tmp_path / "a.zarr", tmp_path / "store")
 
 

@@ -1,7 +1,7 @@
 """Diffusion Policy's replay buffer: arrays under `data`, cut at `meta/episode_ends`."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from raydata.core.errors import BadSample, InputError
@@ -36,7 +36,6 @@ class ZarrReader(Reader):
     def _opened(self) -> Iterator[Any]:
         """zarr 3 refuses an array that is pickled, so none can run code."""
         import zarr
-        from fsspec.implementations.arrow import ArrowFSWrapper
 
         store: Any = self.root
         is_zip = storage.name(self.root).endswith(".zip")
@@ -45,8 +44,8 @@ class ZarrReader(Reader):
         if is_zip:
             store = zarr.storage.ZipStore(self.root, mode="r")
         elif not storage.is_local(self.root):
-            filesystem, path = storage.locate(self.root)
-            store = ArrowFSWrapper(filesystem).get_mapper(path)
+            files: Any = _RemoteFiles(self.root)
+            store = zarr.storage.MemoryStore(files, read_only=True)
         group = zarr.open_group(store, mode="r")
         with contextlib.closing(group.store):
             yield group
@@ -62,6 +61,24 @@ class ZarrReader(Reader):
                     yield error
                 except (RuntimeError, ValueError) as error:
                     yield BadSample(f"damaged: {error}")
+
+
+class _RemoteFiles(Mapping[str, Any]):
+    """A folder's files by their names, read with raydata's retries and credentials."""
+
+    def __init__(self, root: str) -> None:
+        self._uris = {storage.relative(f.uri, root): f.uri for f in storage.list_files(root)}
+
+    def __getitem__(self, name: str) -> Any:
+        from zarr.buffer.cpu import Buffer
+
+        return Buffer.from_bytes(storage.read_bytes(self._uris[name]))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._uris)
+
+    def __len__(self) -> int:
+        return len(self._uris)
 
 
 def _episode(arrays: dict[str, Any], start: int, stop: int) -> Episode:
