@@ -94,7 +94,7 @@ def _caption(members: dict[str, Any], sample: int, classes: Sequence[Any], view:
         elif isinstance(value, np.ndarray):
             if value.ndim != 1 or value.dtype.kind != "i" or not len(value):
                 continue
-            value = f"{value[0]} to {value[-1]}"
+            value = f"{value[0]} to {value[-1]}" if (np.diff(value) >= 0).all() else value.tolist()
         parts.append(f"{key}: {value!s:.80}")
     return printable("    ".join(parts), lines=False)
 

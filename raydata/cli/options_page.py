@@ -37,7 +37,7 @@ def _choices(annotation: Any) -> list[str]:
 def _meaning(config: type[Config], key: str, titles: dict[type[Config], str]) -> str:
     field = config.model_fields[key]
     sentences = [" ".join((field.description or "").split()).replace("|", "\\|")]
-    if choices := _choices(field.annotation):
+    if choices := dict.fromkeys(_choices(field.annotation)):
         sentences.append(f"Takes {', '.join(choices)}.")
     for inner in _nested(field.annotation):
         sentences.append(f"See [{titles[inner]}](#{titles[inner]}).")

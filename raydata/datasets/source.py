@@ -52,6 +52,8 @@ class DatasetSource(SampleSource):
                 f"`by_class` needs {self._name!r} to have `targets`, with one class for each item."
             )
         found, places = np.unique(np.asarray(targets), return_inverse=True)
+        if found.dtype.kind == "i":  # a negative target means that there is none
+            places = np.where(found[places] < 0, -1, places)
         names = dict(enumerate(getattr(self._dataset, "classes", ())))
         return places, [names.get(target, target) for target in found.tolist()]
 

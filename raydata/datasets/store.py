@@ -123,6 +123,10 @@ class DatasetStore(Store[DatasetConfig, DatasetContent]):
         config = self.config
         return DatasetSource(dataset, spec, config.name, skip_errors, config.max_bad_fraction)
 
+    def conventions(self) -> dict[str, Any]:
+        classes = getattr(next(iter(self.content["datasets"].values())), "classes", None)
+        return {"the `classes`": list(classes)} if isinstance(classes, list | tuple) else {}
+
     def problems(self) -> Iterator[str]:
         for split, count in self.splits.items():
             if (now := len(self.content["datasets"][split])) != count:

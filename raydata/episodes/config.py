@@ -26,9 +26,9 @@ class EpisodesConfig(Config):
     kind: Literal["episodes"] = "episodes"
     path: Location
     """A LeRobot or RLDS folder, a zarr, or HDF5 files."""
-    episodes: Annotated[tuple[NonNegativeInt, ...], BeforeValidator(to_list)] = ()
+    episodes: Annotated[tuple[NonNegativeInt, ...], BeforeValidator(to_list)] | None = None
     """The numbers of the episodes to take; by default all."""
-    keys: Names = ()
+    keys: Names | None = None
     """The dataset's keys to take; by default all."""
     drop_keys: Names = ()
     """Keys to leave out."""
@@ -81,6 +81,9 @@ class EpisodesConfig(Config):
     def _check(self) -> Self:
         if self.val_ratio + self.test_ratio >= 1:
             raise ValueError("`val_ratio` and `test_ratio` leave nothing for train; lower them")
+        for key in ("episodes", "keys"):
+            if getattr(self, key) == ():
+                raise ValueError(f"`{key}` is empty; list some, or remove it to take all")
         if both := sorted(self.offsets.keys() & self.delta_timestamps.keys()):
             raise ValueError(f"{both[0]!r} is in both `offsets` and `delta_timestamps`; keep one")
         if self.shape_meta and (self.offsets or self.delta_timestamps or self.size):

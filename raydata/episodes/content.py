@@ -55,6 +55,8 @@ class EpisodeContent(TypedDict):
     catalogs: dict[str, Shard]
     episodes: dict[str, int]
     features: dict[str, Feature]
+    #: What the dataset calls the dimensions of some keys.
+    names: dict[str, Any]
     fps: float | None
     #: For each key of floats.
     statistics: dict[str, Statistics]

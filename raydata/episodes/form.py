@@ -33,6 +33,7 @@ class Listed(NamedTuple):
     number: int
     #: The same wherever the dataset lies.
     name: str
+    #: Empty if the dataset has a train split, and this is in none that raydata knows.
     split: str
     #: The URI of the file that has its steps.
     uri: str
@@ -51,6 +52,8 @@ class Listing:
     fps: float | None = None
     #: The keys that the dataset has, whether they are wanted or not.
     keys: list[str] = field(default_factory=list)
+    #: What it calls the dimensions of some.
+    names: dict[str, Any] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     guesses: list[str] = field(default_factory=list)
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from raydata.core.errors import BadSample, ConfigError
+from raydata.core.errors import BadSample, ConfigError, InputError
 from raydata.core.order.hashing import digest, hash_text, mix
 from raydata.core.order.splits import SPLITS, split_by_hash
 from raydata.core.store.base import Built
@@ -40,12 +40,17 @@ def chosen_episodes(listing: Listing, config: EpisodesConfig) -> list[Listed]:
     numbers = {episode.number for episode in listing.episodes}
     if not numbers:
         raise ConfigError(f"{config.path} lists no episode. Check the path.")
-    if unknown := sorted(set(config.episodes) - numbers):
+    if len(numbers) < len(listing.episodes):
+        twice = Counter(episode.number for episode in listing.episodes).most_common(1)[0][0]
+        raise InputError(
+            f"{config.path} lists episode {twice} twice. Remove one from its metadata."
+        )
+    if unknown := sorted(set(config.episodes or ()) - numbers):
         raise ConfigError(
             f"`episodes` has {unknown[0]}, and the dataset's run from {min(numbers)} to "
             f"{max(numbers)}. Remove it."
         )
-    wanted = set(config.episodes) or numbers
+    wanted = set(config.episodes or numbers)
     return [episode for episode in listing.episodes if episode.number in wanted]
 
 
@@ -53,9 +58,9 @@ def build(config: EpisodesConfig, run: Ingestion) -> Built[EpisodeContent]:
     with run.progress.stage("list"):
         reader = require_reader(config)
         listing = reader.listing()
-    require_keys(config.keys, listing.keys, "keys")
+    require_keys(config.keys or (), listing.keys, "keys")
     require_keys(config.drop_keys, listing.keys, "drop_keys")
-    episodes = _with_splits(chosen_episodes(listing, config), config)
+    episodes = _with_splits(chosen_episodes(listing, config), config, run)
     present = [episode for episode in episodes if episode.uri in listing.files]
     for warning in listing.warnings:
         run.warn(warning)
@@ -92,6 +97,7 @@ def build(config: EpisodesConfig, run: Ingestion) -> Built[EpisodeContent]:
             },
             "episodes": {split: len(own) for split, own in by_split.items()},
             "features": features,
+            "names": listing.names,
             "fps": fps,
             "statistics": fitted,
             "cache": shapes,
@@ -111,12 +117,19 @@ def build(config: EpisodesConfig, run: Ingestion) -> Built[EpisodeContent]:
     )
 
 
-def _with_splits(episodes: list[Listed], config: EpisodesConfig) -> list[Listed]:
+def _with_splits(episodes: list[Listed], config: EpisodesConfig, run: Ingestion) -> list[Listed]:
     """The ratios divide what the dataset calls train."""
+    if (
+        strays := [episode.name for episode in episodes if not episode.split]
+    ) and not config.episodes:
+        run.warn(
+            f"{len(strays):,} episodes are not in the dataset's train, val or test, and were read "
+            f"as training data, such as {strays[0]}; list those to take in `episodes`"
+        )
     hashes = np.array([hash_text(episode.name) for episode in episodes], np.uint64)
     chosen = split_by_hash(mix(config.split_seed, hashes), config.val_ratio, config.test_ratio)
     return [
-        episode._replace(split=SPLITS[split]) if episode.split == "train" else episode
+        episode._replace(split=SPLITS[split]) if episode.split in ("train", "") else episode
         for episode, split in zip(episodes, chosen, strict=True)
     ]
 

@@ -30,7 +30,11 @@ class CloningObjective(Objective):
     @classmethod
     def given_splits(cls, config: EpisodesConfig, run: Ingestion) -> set[str]:
         listing = require_reader(config).listing()
-        return {one.split for one in chosen_episodes(listing, config) if one.uri in listing.files}
+        return {
+            one.split or "train"
+            for one in chosen_episodes(listing, config)
+            if one.uri in listing.files
+        }
 
     @property
     def _key(self) -> str:
@@ -85,7 +89,7 @@ class CloningObjective(Objective):
         return job.batches(_as_in_training(self.data, trained.data), split)
 
     def plan_predictions(self, trained: TrainedModel, path: str, job: Job) -> Plan:
-        cleared = {"episodes": (), "val_ratio": 0, "test_ratio": 0, "max_bad_fraction": 1}
+        cleared = {"episodes": None, "val_ratio": 0, "test_ratio": 0, "max_bad_fraction": 1}
         store = job.ingest(self.data, path=path, cache="none", normalize="none", **cleared)
         store = _as_in_training(store, self.data)
         sources = {split: store.source(in_order(split, job.batch_size)) for split in store.splits}

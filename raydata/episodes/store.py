@@ -85,13 +85,32 @@ class EpisodeStore(Store[EpisodesConfig, EpisodeContent]):
 
     def normalize(self, key: str, values: Any) -> Any:
         """An array or a tensor in the dataset's units, as a batch would have it."""
-        scaler = self.scaler(key)
+        scaler = self._scaler_for(key, values)
         return scaler.apply(values) if scaler else values
 
     def unnormalize(self, key: str, values: Any) -> Any:
         """The reverse, as for a policy's output: `data.unnormalize("action", output)`."""
-        scaler = self.scaler(key)
+        scaler = self._scaler_for(key, values)
         return scaler.undo(values) if scaler else values
+
+    def _scaler_for(self, key: str, values: Any) -> Scaler | None:
+        scaler, shape = self.scaler(key), tuple(np.shape(values))
+        if scaler and shape[len(shape) - scaler.scale.ndim :] != scaler.scale.shape:
+            raise ConfigError(
+                f"{key!r} has the shape {list(scaler.scale.shape)}, and the values have "
+                f"{list(shape)}. Give values that end in it."
+            )
+        return scaler
+
+    def conventions(self) -> dict[str, Any]:
+        found: dict[str, Any] = {"the steps in a second": self.fps} if self.fps else {}
+        action = {"action": self.layout.action} if self.layout.action else {}
+        for name, field in (self.layout.fields | action).items():
+            if field.offsets is not None:
+                found[f"the offsets of {name!r}"] = field.offsets.tolist()
+            if names := self.content["names"].get(field.key):
+                found[f"the dimensions of {name!r}"] = names
+        return found
 
     def with_options(self, **options: Any) -> Self:
         changed = super().with_options(**options)

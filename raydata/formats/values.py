@@ -249,7 +249,7 @@ def choose_readings(
             elif option == "day_first" or "," in value or delimiter == ";":
                 raise InputError(
                     f"{place(name, value)}: {value!r} can be read in two ways. "
-                    f"Set {_CHOICES[option]}."
+                    f"Set {_CHOICES[option]} under `text`."
                 )
         chosen[name] = readings[0]
     return chosen
@@ -284,4 +284,6 @@ def _refuse_near_miss(
         remedy = f"Use one mark and set `decimal`, or {as_text}"
     else:
         return
-    raise InputError(f"{place(name, value)}: {value!r} {problem}. {remedy}.")
+    raise InputError(
+        f"{place(name, value)}: {value!r} {problem}. {remedy}. Such options go under `text`."
+    )

@@ -139,8 +139,7 @@ class _PictureDecoder:
     def __init__(self, codec: Any, index: FrameIndex, run: _Run) -> None:
         codec.thread_count = 1
         codec.options = {"max_pixels": str(MAX_FRAME_PIXELS)}
-        are_images = index.image_names or (index.direct and index.decoder == "mjpeg")
-        if index.decoder == "hevc" or are_images:  # by default these report no damage
+        if index.decoder == "hevc" or index.holds_images:  # by default these report no damage
             codec.options["err_detect"] = "explode"
         self._codec, self._index = codec, index
         last_key = np.searchsorted(index.key_packets, run.stop)
@@ -151,6 +150,8 @@ class _PictureDecoder:
 
     def decode(self, packet: av.Packet, number: int) -> Iterator[Picture]:
         packet.pts = packet.dts = number
+        if self._index.holds_images:
+            packet.is_keyframe = True  # or a PNG would be added to the picture before it
         frames = self._codec.decode(packet)
         # The codec has this packet's aspect now, while the frames may be of earlier packets.
         aspect = float(self._codec.sample_aspect_ratio or 1)

@@ -11,7 +11,7 @@ from raydata.core.io.storage import File
 from raydata.core.order.hashing import hash_text
 
 _IMAGE = re.compile(r"(?i)[^.].*\.(jpe?g|png|webp|bmp|tiff?)")
-_NUMBERED = re.compile(r"(.*?)(\d{1,18})(\D*)", re.ASCII)
+_DIGITS = re.compile(r"\d{1,18}", re.ASCII)
 
 
 class Series(NamedTuple):
@@ -39,14 +39,20 @@ def as_one_file(folder: str, images: Sequence[File]) -> File:
 
 def series_of(images: Sequence[File]) -> Series:
     """They must be one series without a gap, since a lost frame would renumber the rest."""
-    names = {}
+    found = {}
     for name in (storage.name(file.uri) for file in images):
-        if (match := _NUMBERED.fullmatch(name)) is None:
+        if not (runs := list(_DIGITS.finditer(name))):
             raise BadSample(f"unsupported: {name} has no frame number; move it out of the folder")
-        names[name] = match
-    order = sorted(names, key=lambda name: int(names[name][2]))
-    before, digits, after = (part.replace("%", "%%") for part in names[order[0]].groups())
-    pattern, numbers = f"{before}%0{len(digits)}d{after}", [int(names[name][2]) for name in order]
+        found[name] = runs
+    # The frame's number is the last one in the names that is not the same in all.
+    places = range(-1, -min(map(len, found.values())) - 1, -1)
+    place = next((at for at in places if len({runs[at][0] for runs in found.values()}) > 1), -1)
+    order = sorted(found, key=lambda name: int(found[name][place][0]))
+    numbers, first = [int(found[name][place][0]) for name in order], found[order[0]][place]
+    before, after = (
+        part.replace("%", "%%") for part in (order[0][: first.start()], order[0][first.end() :])
+    )
+    pattern = f"{before}%0{len(first[0])}d{after}"
     for name, number in zip(order, numbers, strict=True):
         if name != pattern % number:
             raise BadSample(

@@ -66,6 +66,11 @@ class FrameIndex:
         """The height and width of the first frame, upright and with square pixels."""
         return shown_size((self.height, self.width), self.pixel_aspect, self.transpose)
 
+    @property
+    def holds_images(self) -> bool:
+        """Whether its packets are image files, in a folder or end to end."""
+        return bool(self.image_names) or (self.direct and self.decoder in ("mjpeg", "png", "ppm"))
+
     def place_of(self, packet: int) -> str:
         """Words for where a packet lies, which hold for a part of the index too."""
         if self.image_names:

@@ -3,6 +3,7 @@
 import dataclasses
 from collections import OrderedDict
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import TypedDict
 
 import numpy as np
@@ -127,5 +128,5 @@ class Blend:
 
 
 def shares(weights: Sequence[float]) -> list[float]:
-    total = sum(weights)
-    return [weight / total for weight in weights]
+    total = sum(map(Fraction, weights))
+    return [float(Fraction(weight) / total) for weight in weights]

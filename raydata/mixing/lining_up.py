@@ -1,7 +1,7 @@
 """Makes the samples of several sources alike, or says which keys keep them apart."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,18 @@ def require_same_numbering(stores: Mapping[str, Store[Any, Any]], dropped: tuple
                 )
 
 
+def warn_of_conventions(stores: Mapping[str, Store[Any, Any]], warn: Callable[[str], None]) -> None:
+    first: dict[str, tuple[str, Any]] = {}
+    for name, store in stores.items():
+        for what, own in store.conventions().items():
+            other, theirs = first.setdefault(what, (name, own))
+            if own != theirs:
+                warn(
+                    f"{what} are {theirs!r:.200} in {other} and {own!r:.200} in {name}, and their "
+                    "samples are mixed as they are"
+                )
+
+
 class Aligner:
     """Drops keys, fills in those that only say where a sample came from, and names its source."""
 
@@ -45,13 +57,12 @@ class Aligner:
         for name, source in sources.items():
             blank = self._blanks[name]
             self._fillers |= {key: _filler(blank[key]) for key in source.provenance if key in blank}
+        #: The keys that some source gives.
+        self.keys = {key for own in self._blanks.values() if self.is_mapping for key in own}
         self._check_keys()
 
     def _check_keys(self) -> None:
-        present = {key for blank in self._blanks.values() if self.is_mapping for key in blank}
-        if unknown := [key for key in self._dropped if key not in present]:
-            raise ConfigError(f"`drop_keys` has {unknown[0]!r}, which no source gives. Remove it.")
-        if SOURCE in present - set(self._dropped):
+        if SOURCE in self.keys - set(self._dropped):
             raise ConfigError(f"A mix gives `{SOURCE}` itself. List that key in `drop_keys`.")
         keys = {
             name: dict(_leaves(self._aligned(own), "")).keys() for name, own in self._blanks.items()

@@ -47,8 +47,8 @@ class _Mixed(SampleSource):
         self.block_samples = min(blocks, default=None)
         self.calls_user_code = any(source.calls_user_code for source in sources.values())
         self.assembles_with_user_code = any(s.assembles_with_user_code for s in sources.values())
-        self._aligner = Aligner(sources, store.config.drop_keys)
-        self.sample_type = dict if self._aligner.is_mapping else object
+        self.aligner = Aligner(sources, store.config.drop_keys)
+        self.sample_type = dict if self.aligner.is_mapping else object
         self._failed: dict[str, set[str]] = defaultdict(set)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -65,13 +65,13 @@ class _Mixed(SampleSource):
         return [path for source in self._sources.values() for path in source.shared_paths()]
 
     def blank(self) -> Any:
-        return self._aligner.blank(next(iter(self._sources)))
+        return self.aligner.blank(next(iter(self._sources)))
 
     def finish(self, samples: list[Any], keep: int, slots: BatchSlice) -> Any:
-        return self._aligner.finish(samples, keep, slots)
+        return self.aligner.finish(samples, keep, slots)
 
     def require_stackable(self) -> None:
-        self._aligner.require_stackable()
+        self.aligner.require_stackable()
 
     def release(self) -> None:
         for source in self._sources.values():
@@ -112,7 +112,7 @@ class MixSource(_Mixed):
             )
             own_stats = LoadStats()
             for ordinal, sample in self._run(name, min(places, default=0), len(places), own_stats):
-                found[places[ordinal]] = self._aligner.named(sample, name)
+                found[places[ordinal]] = self.aligner.named(sample, name)
             for failure in own_stats.skipped:
                 failure |= {MIX: name, "epoch": slots.epoch, "step": slots.step}
             stats.add(own_stats)
@@ -157,7 +157,7 @@ class BalancedSource(_Mixed):
                 if dealt
                 else classes[position]
             )
-            yield position, self._aligner.named(sample, names[own] if own >= 0 else "")
+            yield position, self.aligner.named(sample, names[own] if own >= 0 else "")
 
 
 def classes_of(source: SampleSource) -> tuple[np.ndarray, list[str]]:

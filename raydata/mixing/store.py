@@ -21,7 +21,7 @@ from raydata.core.store.ingestion import Ingestion
 from raydata.kinds import stored_kind
 from raydata.mixing import blend, inputs
 from raydata.mixing.config import MixConfig
-from raydata.mixing.lining_up import require_same_numbering
+from raydata.mixing.lining_up import require_same_numbering, warn_of_conventions
 from raydata.mixing.source import MIX, BalancedSource, MixSource, classes_of, sample_source
 
 if TYPE_CHECKING:
@@ -76,6 +76,7 @@ def _in_memory(
     config: MixConfig, stores: dict[str, Store[Any, Any]], warn: Callable[[str], None]
 ) -> "MixStore":
     require_same_numbering(stores, config.drop_keys)
+    warn_of_conventions(stores, warn)
     sizes = {split: own for split in SPLITS if (own := _sizes(config, stores, split, warn))}
     manifest = {
         "format_version": MixStore.format_version,
@@ -86,9 +87,12 @@ def _in_memory(
         "content": MixContent(sources={}, sizes=sizes, stores=stores),
     }
     data = MixStore(f"mix:{'+'.join(stores)}", cast(Manifest, manifest), config)
+    keys = set()
     for split in sizes:
         data.schedule(split)
-        data.source(_spec(split, shuffle=False))
+        keys |= data.source(_spec(split, shuffle=False)).aligner.keys
+    if unknown := [key for key in config.drop_keys if key not in keys]:
+        raise ConfigError(f"`drop_keys` has {unknown[0]!r}, which no source gives. Remove it.")
     return data
 
 
@@ -222,6 +226,9 @@ class MixStore(Store[MixConfig, MixContent]):
             whole = options.get("weights") or self.config.weights
             own = {key.removeprefix("weights."): options.pop(key) for key in single}
             options["weights"] = {**whole, **own}
+        for key in options.keys() - self.batch_options:
+            if any(key in store.batch_options for store in self.sources.values()):
+                raise ConfigError(f"`{key}` is a source's option. Set it there, and mix again.")
         changed = super().with_options(**options)
         for split in self.splits:
             changed.schedule(split)

@@ -70,8 +70,7 @@ def _row_for_each_segment(table: IndexTable, config: VideoConfig, run: Ingestion
     rows = [row for row, count in enumerate(counts) for _ in range(count)]
     columns = {}
     for other, cells in table.columns.items():
-        is_list = any(isinstance(cell, list) for cell in cells)
-        if is_list and [len(cell or ()) for cell in cells] == counts:
+        if other not in config.drop_columns and _runs_beside(table, other, counts):
             columns[other] = [member for cell in cells for member in cell or ()]
         else:
             columns[other] = [cells[row] for row in rows]
@@ -81,6 +80,22 @@ def _row_for_each_segment(table: IndexTable, config: VideoConfig, run: Ingestion
             f"{table.place(counts.index(0))}"
         )
     return dataclasses.replace(table, columns=columns, places=list(map(table.place, rows)))
+
+
+def _runs_beside(table: IndexTable, name: str, counts: list[int]) -> bool:
+    """Whether a column has a value for each segment, and not a list that is the whole video's."""
+    cells = table.columns[name]
+    if not any(isinstance(cell, list) for cell in cells):
+        return False
+    uneven = [row for row, cell in enumerate(cells) if len(cell or ()) != counts[row]]
+    if uneven and 2 * len(uneven) <= len(cells):
+        row = uneven[0]
+        raise InputError(
+            f"{table.place(row)} has {counts[row]} segments and {len(cells[row] or ())} values in "
+            f"{name!r}, which most rows have for each segment. Fix the row, or list the column in "
+            "`drop_columns`."
+        )
+    return not uneven
 
 
 def usual_column(usual_names: Sequence[str], names: Sequence[str]) -> str | None:

@@ -75,6 +75,12 @@ class IndexTable:
         """The same, where a cell may also be a time on a clock."""
         texts = self.texts(name)
         clocks = [_CLOCK.fullmatch(text) for text in texts]
+        for row, (text, clock) in enumerate(zip(texts, clocks, strict=True)):
+            if ":" in text and not clock:
+                raise InputError(
+                    f"{self.place(row)}, column {name!r}: {text!r} is not a time. Write it as "
+                    "seconds, or as HH:MM:SS.ff."
+                )
         rest = ["" if clock else text for text, clock in zip(texts, clocks, strict=True)]
         return [
             _clock_seconds(*clock.groups()) if clock else number
@@ -125,7 +131,7 @@ def _clock_seconds(hours: str | None, minutes: str, seconds: str) -> float:
 def _members(text: str, separator: str | None) -> list[Any]:
     if separator is not None:
         return text.split(separator)
-    if text.startswith("[") and text.endswith("]"):
+    if text[:1] + text[-1:] in ("[]", "()", "{}"):
         with contextlib.suppress(ValueError, RecursionError):
             return list(json.loads(text))
         text = text[1:-1].strip()

@@ -61,6 +61,12 @@ def _quantities(entries: list[Entry], warn: Callable[[str], None]) -> list[float
 def _several(entries: list[Entry], classes: tuple[str, ...], warn: Callable[[str], None]) -> Labels:
     """A class folder gives one label."""
     lists: list[Any] = [(e.label,) if isinstance(e.label, str) else e.label for e in entries]
+    for entry, own in zip(entries, lists, strict=True):
+        if own and len(own) > 2 and set(own) <= {"0", "1"}:
+            raise InputError(
+                f"{entry.place}: the labels are only 0 and 1, as if one stood for each class. List "
+                "the classes that apply instead: [1, 3] for [0, 1, 0, 1]."
+            )
     written = [(e, label) for e, own in zip(entries, lists, strict=True) for label in own or ()]
     numbers, names = _numbering(written, classes, warn)
     for entry, label in written:
@@ -98,6 +104,7 @@ def _numbering(
         numbers = {name: number for number, name in enumerate(names)}
         warn_of_lookalikes(warn, names, "the labels", "list the spellings to keep in `classes`")
         _warn_of_numbers(names, warn)
+        _warn_of_joined(names, warn)
     for entry, label in written:
         if label not in numbers:
             raise InputError(
@@ -144,3 +151,15 @@ def _warn_of_numbers(names: list[str], warn: Callable[[str], None]) -> None:
             f"texts became a class, such as {example!r}; set `label_column` or `label_type`, or "
             "list them in `classes`"
         )
+
+
+def _warn_of_joined(names: list[str], warn: Callable[[str], None]) -> None:
+    known = set(names)
+    for name in names:
+        parts = re.split(r"[\s,;|]+", name)
+        if len(parts) > 1 and known.issuperset(parts):
+            warn(
+                f"{name!r} became one class, and its parts are classes too; if they are several "
+                "labels, set `label_type: multi` and `label_separator`, or else list `classes`"
+            )
+            return

@@ -35,6 +35,8 @@ class Survey(TypedDict):
     #: For each sample's key, the wanted columns that it has; or why they cannot be read.
     cells: dict[str, dict[str, Any]]
     problems: dict[str, str]
+    #: The top fields of the JSON members that were read, such as `json.label`.
+    fields: list[str]
 
 
 def survey(files: Sequence[File], config: VideoConfig, run: Ingestion) -> dict[File, Survey]:
@@ -56,7 +58,7 @@ def _key_and_suffix(name: str) -> tuple[str, str] | None:
 
 def _survey(wanted: list[str], encoding: str, _: Any, file: File) -> Survey:
     members, fault = list_members(file.uri)
-    cells, problems = defaultdict[str, dict[str, Any]](dict), {}
+    cells, problems, fields = defaultdict[str, dict[str, Any]](dict), {}, set[str]()
     with Reader(file.uri) as reader:
         for name, member in members.items():
             if is_video(name) or (parts := _key_and_suffix(name)) is None:
@@ -64,25 +66,33 @@ def _survey(wanted: list[str], encoding: str, _: Any, file: File) -> Survey:
             key, suffix = parts
             columns = [c for c in wanted if c == suffix or c.startswith(f"{suffix}.")]
             try:
-                cells[key] |= _read_member(reader, member, suffix, columns, encoding)
+                if columns:
+                    cells[key] |= _cells(_text(reader, member, encoding), suffix, columns, fields)
             except (ValueError, RecursionError) as error:
                 problems[key] = f"damaged: {name} cannot be read ({error})"
     places = [(name, *member) for name, member in members.items()]
-    return {"members": places, "fault": fault, "cells": cells, "problems": problems}
+    return {
+        "members": places,
+        "fault": fault,
+        "cells": cells,
+        "problems": problems,
+        "fields": sorted(fields),
+    }
 
 
-def _read_member(
-    reader: Reader, member: Member, suffix: str, columns: list[str], encoding: str
-) -> dict[str, Any]:
-    """`txt` is a member's text, and `json.a.b` a field of one."""
-    if not columns:
-        return {}
+def _text(reader: Reader, member: Member, encoding: str) -> str:
     if member.size > _MAX_TEXT_BYTES:
         raise ValueError(f"{member.size:,} bytes are too many for text")
-    text = reader.read_at(*member).decode(encoding).strip()
+    return reader.read_at(*member).decode(encoding).strip()
+
+
+def _cells(text: str, suffix: str, columns: list[str], seen: set[str]) -> dict[str, Any]:
+    """`txt` is a member's text, and `json.a.b` a field of one. `seen` gets its top fields."""
     cells: dict[str, Any] = {suffix: text} if suffix in columns else {}
     if fields := [column for column in columns if column != suffix and suffix.endswith("json")]:
         document = json.loads(text)
+        if isinstance(document, dict) and not seen:
+            seen.update(f"{suffix}.{field}" for field in document)
         for column in fields:
             value = document
             for part in column.removeprefix(f"{suffix}.").split("."):
@@ -102,6 +112,7 @@ def tar_entries(
     rows: list[dict[str, Any]] = []
     places, problems, unread = [], {}, set[str]()
     for file, found in surveys.items():
+        unread.update(found["fields"])
         for number, (key, names) in enumerate(_samples(found).items(), 1):
             video = _video_of(file, names, config)
             path = storage.join(file.uri, names[video] if video else key)
@@ -168,9 +179,15 @@ def _warn_of_unread(where: str, suffixes: set[str], config: VideoConfig, run: In
     settled = {_CAPTION, *config.named_columns, *config.drop_columns}
     if not config.label_column:
         settled.add(_CLASS)
-    unread = [s for s in sorted(suffixes) if not any(f"{n}.".startswith(f"{s}.") for n in settled)]
+    unread = [
+        name
+        for name in sorted(suffixes)
+        if not any(
+            f"{own}.".startswith(f"{name}.") or name.startswith(f"{own}.") for own in settled
+        )
+    ]
     if unread:
         run.warn(
-            f"{where} has members that were not used: {listed(unread)}; name them, or a field "
-            "such as `json.caption`, in `label_column`, `keep_columns` or `drop_columns`"
+            f"{where} has members or fields that were not used: {listed(unread)}; name them, or "
+            "a field such as `json.caption`, in `label_column`, `keep_columns` or `drop_columns`"
         )

@@ -190,6 +190,7 @@ def test_shape_meta_gives_clips_of_observations_and_true_actions(roots, tmp_path
         ({"delta_timestamps": {"action": [0.15]}}, "between two steps"),
         ({"size": {"action": [8, 8]}}, "`size` cannot have 'action'"),
         ({"normalize": {FRONT: "mean_std"}}, "`normalize` cannot have"),
+        ({"episodes": []}, "is empty"),
         ({"episodes": [7]}, "from 0 to 3"),
         ({"keys": ["actions"]}, "did you mean 'action'"),
         ({"clip_len": 4}, "goes with `shape_meta`"),
@@ -198,6 +199,19 @@ def test_shape_meta_gives_clips_of_observations_and_true_actions(roots, tmp_path
 def test_options_that_do_not_fit_the_dataset_are_refused(options, message, roots, tmp_path):
     with pytest.raises(raydata.ConfigError, match=message):
         ingest(config_of(roots["v3.0"], drop_keys=WRIST, **options), tmp_path)
+
+
+def test_episodes_outside_the_splits_or_listed_twice_are_told(roots, tmp_path):
+    root = copy_of(roots["v2.1"], tmp_path)
+    info = json.loads((root / "meta/info.json").read_text())
+    splits = {"train": "0:2", "val": "2:3", "holdout": "3:4"}
+    (root / "meta/info.json").write_text(json.dumps(info | {"splits": splits}))
+    data = ingest(config_of(root, keys="action"), tmp_path / "store")
+    assert data.splits["val"] == 9 and "such as episode 3" in data.report["warnings"][0]
+    with (root / "meta/episodes.jsonl").open("a") as file:
+        file.write('{"episode_index": 1, "length": 20}')
+    with pytest.raises(raydata.InputError, match="episode 1 twice"):
+        ingest(config_of(root), tmp_path / "store")
 
 
 def test_a_template_in_the_metadata_is_only_text(roots, tmp_path):

@@ -131,6 +131,18 @@ def test_push_t_equals_zarrs_reading(zipped, public, tmp_path):
         data.with_options(delta_timestamps={"action": [0.1]})
 
 
+def test_a_lost_chunk_of_a_zarr_is_told(tmp_path):
+    group = zarr.open_group(tmp_path / "a.zarr", mode="w", zarr_format=2)
+    group["meta/episode_ends"] = np.array([4])
+    group.create_array("data/action", data=np.ones(4), chunks=(2,))
+    assert stored(tmp_path / "a.zarr", tmp_path / "store").report["warnings"] == []
+    (tmp_path / "a.zarr/data/action/1").unlink()
+    assert (
+        "'action' have no file"
+        in stored(tmp_path / "a.zarr", tmp_path / "store").report["warnings"][0]
+    )
+
+
 def test_a_zarr_of_pickles_is_not_opened(tmp_path):
     group = zarr.open_group(tmp_path / "a.zarr", mode="w", zarr_format=2)
     group["meta/episode_ends"], group["data/action"] = np.array([2]), np.zeros(2)
@@ -180,4 +192,5 @@ def test_lerobots_images_in_parquet_and_a_moved_store(tmp_path):
     (root / "meta/info.json").write_text(json.dumps(info))
     assert "holds depth" in stored(root, tmp_path / "a", episodes=0).report["warnings"][0]
     (tmp_path / "a").rename(tmp_path / "b")
-    assert np.array_equal(whole(raydata.open(tmp_path / "b"))[FRONT], frames)
+    pairs = whole(raydata.open(tmp_path / "b").with_options(offsets={FRONT: [-1, 0]}))[FRONT]
+    assert np.array_equal(pairs[:, 1], frames) and np.array_equal(pairs[1:, 0], frames[:-1])

@@ -210,9 +210,33 @@ def test_what_does_not_line_up_is_named(tmp_path):
         raydata.mix(stores)
 
 
+def test_a_dropped_key_may_be_of_a_source_that_lacks_a_split():
+    split = raydata.from_dataset({"train": Numbers(4), "val": Numbers(2)})
+    data = raydata.mix({"a": split, "b": numbers(3, x=1)}, drop_keys="x")
+    assert epoch(data, 4, split="val")[0]["source"] == ["a", "a"]
+    with pytest.raises(raydata.ConfigError, match="'y', which no source gives"):
+        raydata.mix({"a": split}, drop_keys="y")
+
+
+def test_episodes_at_other_offsets_get_a_warning(tmp_path):
+    config = {
+        "kind": "episodes",
+        "path": write_episodes(str(tmp_path / "raw"), 1),
+        "keys": "action",
+    }
+    data = ingest(config | {"offsets": {"action": [0, 1]}}, tmp_path / "store")
+    with pytest.warns(
+        UserWarning, match=r"offsets of 'action' are \[0, 1\] in a and \[0, 2\] in b"
+    ):
+        raydata.mix({"a": data, "b": data.with_options(offsets={"action": [0, 2]})})
+    with pytest.raises(raydata.ConfigError, match="values have"):
+        data.with_options(normalize=True).unnormalize("action", np.zeros((4, 1)))
+
+
 def test_by_class_balances_a_dataset_and_replaces_within_the_class():
     targets = [7] * 90 + [3] * 8 + [5] * 2
-    data = raydata.mix({"all": numbers(100, targets=targets, bad=[91])}, by_class=True)
+    with pytest.warns(UserWarning, match="1 training samples have no class"):
+        data = raydata.mix({"all": numbers(101, targets=[*targets, -1], bad=[91])}, by_class=True)
     steps, _ = take(data, 30, size=9)
     assert all(Counter(targets[n] for _, n in step) == {3: 3, 5: 3, 7: 3} for step in steps)
     assert all(str(targets[n]) == name for name, n in joined(steps))

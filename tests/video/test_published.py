@@ -91,6 +91,7 @@ def test_every_format_gives_the_same_paths_labels_and_columns(name, video, tmp_p
         ("a.mp4 0 2\nb.mp4\n", {}),
         ("path,label\na.mp4,2|0\nb.mp4,\n", {}),
         ('path,label\na.mp4,"[0, 2]"\nb.mp4,[]\n', {}),
+        ('path,label\na.mp4,"(0, 2)"\nb.mp4,()\n', {}),
         ("path,label\na.mp4,[0 2]\nb.mp4,NA\n", {}),
         ("path,label\na.mp4,['x' 'z']\nb.mp4,[]\n", {"classes": ["x", "y", "z"]}),
         (
@@ -104,6 +105,23 @@ def test_several_labels_as_people_write_them(text, options, video, tmp_path):
     (tmp_path / "index.txt").write_text(text)
     config = VIDEO | {"index_paths": tmp_path / "index.txt", "label_type": "multi"}
     assert whole(ingest(config | options, tmp_path / "s"))["label"].tolist() == [[1, 0, 1], [0] * 3]
+
+
+def test_labels_and_lists_that_would_be_misread_are_told(video, tmp_path):
+    link(video, tmp_path, ["a.mp4"])
+
+    def read(rows, **options):
+        index = write_jsonl(tmp_path / "a.jsonl", [{"path": "a.mp4"} | row for row in rows])
+        return ingest(VIDEO | {"index_paths": index} | options, tmp_path / "store")
+
+    (warning,) = read({"label": text} for text in ("cat;dog", "cat", "dog")).report["warnings"]
+    assert "'cat;dog' became one class" in warning
+    with pytest.raises(raydata.InputError, match="row 1: the labels are only 0 and 1"):
+        read([{"label": [0, 1, 0, 1]}], label_type="multi")
+    rows = [{"at": [0, 1], "says": ["x", "y"]}, {"at": [0, 0.5, 1], "says": ["z"]}]
+    assert whole(read(rows[:1], start_column="at", keep_columns="says"))["says"] == ["x", "y"]
+    with pytest.raises(raydata.InputError, match="row 2 has 3 segments and 1 values in 'says'"):
+        read(rows, start_column="at", keep_columns="says")
 
 
 def test_numbers_are_read_by_the_files_own_convention_or_refused(video, tmp_path):

@@ -212,6 +212,7 @@ def test_video2datasets_tar(public, tmp_path):
     assert [reason.partition(" (")[0] for reason in reasons(data).values()] == [
         "no video: it is one JPEG image"
     ] * 3
+    assert "json.caption" in data.report["warnings"][0]
     (batch,) = epoch(data, 3, shuffle=False)
     with tarfile.open(tar) as archive:
         for sample, path in enumerate(batch["path"]):
@@ -220,7 +221,7 @@ def test_video2datasets_tar(public, tmp_path):
             assert batch["json.key"][sample] == json.load(archive.extractfile(f"{key}.json"))["key"]
 
 
-@pytest.mark.parametrize("names", ["img_%05d.jpg", "%d.png"])
+@pytest.mark.parametrize("names", ["img_%05d.jpg", "%d_cam1.png"])
 def test_folders_of_frames_are_videos(names, tmp_path):
     video = write_video(tmp_path / "a.mp4", 20)
     for name in ("cat/a", "dog/b", "dog/gap"):
@@ -234,6 +235,8 @@ def test_folders_of_frames_are_videos(names, tmp_path):
     assert [data.classes[label] for label in batch["label"]] == ["cat", "dog"]
     true = decode_all(tmp_path / "frames/cat/a" / names, SIZE)
     assert_same_frames(batch["video"][0], true[[6, 8, 11, 13]])
+    every = epoch(data.with_options(**EVERY_FRAME), 1, shuffle=False)[0]
+    assert_same_frames(distinct(every), true)
     with pytest.raises(raydata.ConfigError, match="source_fps"):
         data.with_options(fps=5)
     timed = ingest(config | {"source_fps": 10, "fps": 2.5}, tmp_path / "store")

@@ -202,6 +202,10 @@ class Store(ABC, Generic[C, Content]):
         """What the numbers under some keys of a batch stand for. Stores in a mix must agree."""
         return {}
 
+    def conventions(self) -> dict[str, Any]:
+        """What else stores in a mix usually share, by names in the plural. It warns if not."""
+        return {}
+
     def resumed(self, state: Mapping[str, Any], spec: EpochSpec) -> Self:
         """The store that goes on from a state, which has what `Source.state_at` put in it."""
         return self

@@ -48,11 +48,11 @@ class Hdf5Reader(Reader):
             if name in SPLIT_NAMES
             for demo in mask[()]
         }
-        name = storage.relative(uri, self.root)
+        name, rest = storage.relative(uri, self.root), "" if "train" in splits.values() else "train"
         for own, demo in sorted(demos.items()):
             number = own if len(self._files) == 1 else len(found.episodes)
             found.episodes.append(
-                Listed(number, f"{name}/{demo}", splits.get(demo, "train"), uri, demo)
+                Listed(number, f"{name}/{demo}", splits.get(demo, rest), uri, demo)
             )
         found.keys += [key for key in _arrays_in(data[demos[min(demos)]]) if key not in found.keys]
         found.fps = found.fps or _json(data, "env_args").get("env_kwargs", {}).get("control_freq")
@@ -63,7 +63,7 @@ class Hdf5Reader(Reader):
             )
 
     def _wants(self, key: str) -> bool:
-        return self.config.wants(key) and (key in self.config.keys or not key.startswith(_REPEATED))
+        return self.config.wants(key) and (bool(self.config.keys) or not key.startswith(_REPEATED))
 
     def read(self, episodes: Sequence[Listed]) -> Iterator[Episode | BadSample]:
         with _opened(episodes[0].uri) as file:

@@ -47,7 +47,7 @@ class LeRobotReader(Reader):
             list_all = self._list_shared if version[:2] == "v3" else self._list_separate
             found.episodes = list_all(cameras, found.sources)
         found.guesses.append(f"{self.root}: LeRobot {version}")
-        wanted = set(self.config.episodes)
+        wanted = set(self.config.episodes or ())
         uris = (e.uri for e in found.episodes if not wanted or e.number in wanted)
         found.files = {uri: file for uri, file in storage.stat_all(uris).items() if file}
         found.sources += found.files.values()
@@ -75,6 +75,8 @@ class LeRobotReader(Reader):
                 cameras.append(key)
             else:
                 self._columns[key] = {"dtype": dtype, "shape": feature["shape"]}
+                if feature.get("names") and not is_picture:
+                    found.names[key] = feature["names"]
         return cameras
 
     def _path(self, which: str, **fields: Any) -> str:
@@ -82,10 +84,11 @@ class LeRobotReader(Reader):
         return storage.join(self.root, template.fill([str(fields[c]) for c in template.columns]))
 
     def _listed(self, row: dict[str, Any], uri: str, videos: dict[str, Span]) -> Listed:
-        number, split = row["episode_index"], "train"
-        for name, span in (self._info.get("splits") or {}).items():
+        number, splits = row["episode_index"], self._info.get("splits") or {}
+        split = "" if "train" in splits else "train"
+        for name, span in splits.items():
             if number in range(*map(int, span.split(":"))):
-                split = SPLIT_NAMES.get(name, "train")
+                split = SPLIT_NAMES.get(name, "")
         return Listed(number, f"episode {number}", split, uri, row["length"], videos)
 
     def _list_separate(self, cameras: list[str], sources: list[File]) -> list[Listed]:

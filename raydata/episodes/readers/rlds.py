@@ -69,10 +69,6 @@ class RldsReader(Reader):
 
     def _add_split(self, found: Listing, dataset: str, split: dict[str, Any]) -> None:
         lengths, name = split["shardLengths"], split["name"]
-        if name not in SPLIT_NAMES:
-            found.warnings.append(
-                f"the split {name!r} was read as training data; `episodes` chooses"
-            )
         for shard, length in enumerate(lengths):
             file = f"{dataset}-{name}.tfrecord-{shard:05}-of-{len(lengths):05}"
             for record in range(int(length)):
@@ -80,7 +76,7 @@ class RldsReader(Reader):
                     Listed(
                         len(found.episodes),
                         f"{file}, record {record}",
-                        SPLIT_NAMES.get(name, "train"),
+                        SPLIT_NAMES.get(name, ""),
                         storage.join(self.root, file),
                         record,
                     )

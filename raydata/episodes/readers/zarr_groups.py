@@ -19,7 +19,12 @@ class ZarrReader(Reader):
         sources = [archive] if archive else storage.list_files(self.root)
         with understanding(self.root), self._opened() as group:
             ends = group["meta/episode_ends"][:].tolist()
-            keys = list(_arrays_in(group["data"]))
+            arrays = _arrays_in(group["data"])
+            lacking = [
+                key
+                for key, array in arrays.items()
+                if self.config.wants(key) and array.nchunks_initialized < array.nchunks
+            ]
         episodes = [
             Listed(number, f"episode {number}", "train", self.root, span)
             for number, span in enumerate(zip([0, *ends], ends, strict=False))
@@ -28,7 +33,12 @@ class ZarrReader(Reader):
             episodes=episodes,
             files={self.root: as_one_file(self.root, sources)},
             sources=sources,
-            keys=keys,
+            keys=list(arrays),
+            warnings=[
+                f"some chunks of {key!r} have no file, and read as its fill value. zarr saves "
+                "chunks of only that value so; if these had others, copy the dataset again"
+                for key in lacking
+            ],
             guesses=[f"{self.root}: zarr with `meta/episode_ends`"],
         )
 
