@@ -83,7 +83,9 @@ def test_a_folder_that_is_not_its_own_is_left_alone(config, tmp_path):
 
 def test_a_store_from_a_later_release_is_refused(config, tmp_path):
     data = ingest(config, tmp_path / "store")
-    (tmp_path / "store/manifest.json").write_text(json.dumps(data.manifest | {"format_version": 99}))
+    (tmp_path / "store/manifest.json").write_text(
+        json.dumps(data.manifest | {"format_version": 99})
+    )
     with pytest.raises(raydata.StoreError, match="Upgrade raydata"):
         raydata.open(data.uri)
 
