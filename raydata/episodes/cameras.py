@@ -13,7 +13,6 @@ from raydata.core.store.ingestion import Ingestion
 from raydata.core.store.shards import Shard
 from raydata.episodes.form import Listed, Span
 from raydata.episodes.reading import Read
-from raydata.media.index import FrameIndex
 from raydata.media.indexing import Indexed, Summary, index_all
 from raydata.media.sources import Decoding, Recording
 
@@ -75,6 +74,4 @@ class Cameras:
         return int(np.searchsorted(times, seconds - half))
 
     def _read_times(self, recording: Recording) -> np.ndarray:
-        indexed = self._indexed[recording]
-        row = self._shards.table(indexed.shard)["index"][indexed.row]
-        return FrameIndex.from_row(row).frame_times
+        return self._indexed[recording].read(self._shards).frame_times

@@ -25,7 +25,6 @@ class Field(NamedTuple):
     #: Of one step.
     shape: tuple[int, ...]
     is_camera: bool
-    scaling: Scaling
 
     @property
     def size(self) -> tuple[int, int]:
@@ -78,7 +77,6 @@ class Layout:
             None if offsets is None else np.array(offsets, np.int64),
             (*size[:2], 3) if size else tuple(self._features[key]["shape"]),
             key in self.cameras,
-            self.scalings.get(key, "none"),
         )
 
     def _scalings(self) -> dict[str, Scaling]:

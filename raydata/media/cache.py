@@ -191,7 +191,7 @@ class _Builder:
 
     def __call__(self, shards: Shards, video: Wanted) -> Cached:
         decoding, shape = self._decoding, video.shape
-        index = FrameIndex.from_row(shards.table(video.indexed.shard)["index"][video.indexed.row])
+        index = video.indexed.read(shards)
         source = FrameSource.whole(video.recording.file.uri, index)
         size = stored_size(shape, index.shown_size)
         crop = WHOLE if keeps_whole_frames(shape) else CENTRE

@@ -49,6 +49,9 @@ class Indexed(NamedTuple):
     reason: str | None
     summary: Summary | None
 
+    def read(self, shards: Shards) -> FrameIndex:
+        return FrameIndex.from_row(shards.table(self.shard)["index"][self.row])
+
 
 def index_all(
     recordings: list[Recording], decoding: Decoding, run: Ingestion

@@ -10,7 +10,7 @@ from raydata.core.io import storage
 from raydata.core.progress import Progress
 from raydata.core.store.base import Store, read_manifest
 from raydata.core.store.ingestion import Ingestion
-from raydata.kinds import find_kind, kind_of, objective_type, stored_kind
+from raydata.kinds import find_kind, kind_of, objective_type, store_type, stored_kind
 from raydata.mixing.config import MixConfig
 
 FOLDER = "sources"
@@ -67,6 +67,6 @@ def ingest_sources(config: MixConfig, run: Ingestion) -> dict[str, Store[Any, An
             stores[name] = source
             continue
         uri = storage.join(run.shards.root, FOLDER, name)
-        kind = kind_of(RawConfig({"kind": _kind(source)}))
+        kind = store_type(_kind(source))
         stores[name] = run.nested(kind, _with_ratios(source, config), uri, name, report.publish)
     return stores

@@ -17,28 +17,29 @@ SOURCE = "source"
 
 
 def require_same_numbering(stores: Mapping[str, Store[Any, Any]], dropped: tuple[str, ...]) -> None:
-    first: dict[str, tuple[str, Any]] = {}
-    for name, store in stores.items():
-        for key, meaning in store.numbering().items():
-            other, theirs = first.setdefault(key, (name, meaning))
-            if meaning != theirs and key not in dropped:
-                raise ConfigError(
-                    f"The numbers in {key!r} stand for {theirs!r:.200} in {other}, and for "
-                    f"{meaning!r:.200} in {name}. Number both alike, as `classes` "
-                    "does, or list the key in `drop_keys`."
-                )
+    numberings = {name: store.numbering() for name, store in stores.items()}
+    for key, first, other in _disagreements(numberings):
+        if key not in dropped:
+            raise ConfigError(
+                f"The numbers in {key!r} stand for {first}, and for {other}. Number both alike, as "
+                "`classes` does, or list the key in `drop_keys`."
+            )
 
 
 def warn_of_conventions(stores: Mapping[str, Store[Any, Any]], warn: Callable[[str], None]) -> None:
+    conventions = {name: store.conventions() for name, store in stores.items()}
+    for what, first, other in _disagreements(conventions):
+        warn(f"{what} are {first} and {other}, and their samples are mixed as they are")
+
+
+def _disagreements(by_source: Mapping[str, Mapping[str, Any]]) -> Iterator[tuple[str, str, str]]:
+    """A key, its first value and a later one that differs, both worded as `<value> in <source>`."""
     first: dict[str, tuple[str, Any]] = {}
-    for name, store in stores.items():
-        for what, own in store.conventions().items():
-            other, theirs = first.setdefault(what, (name, own))
+    for name, values in by_source.items():
+        for key, own in values.items():
+            other, theirs = first.setdefault(key, (name, own))
             if own != theirs:
-                warn(
-                    f"{what} are {theirs!r:.200} in {other} and {own!r:.200} in {name}, and their "
-                    "samples are mixed as they are"
-                )
+                yield key, f"{theirs!r:.200} in {other}", f"{own!r:.200} in {name}"
 
 
 class Aligner:

@@ -134,7 +134,7 @@ class MixSource(_Mixed):
 
 
 class BalancedSource(_Mixed):
-    """The classes of one store are the sources. It is the `Order` that the store follows."""
+    """The classes of one store are the sources. Shuffled, that store follows a `_ClassOrder`."""
 
     def __init__(self, store: "MixStore", spec: EpochSpec) -> None:
         ((name, only),) = store.sources.items()

@@ -15,7 +15,6 @@ from raydata.core.store.ingestion import Ingestion
 from raydata.core.store.shards import Shard
 from raydata.formats.value_checks import warn_of_idle_options
 from raydata.media import cache
-from raydata.media.index import FrameIndex
 from raydata.media.indexing import Indexed, Summary, index_all
 from raydata.media.sources import FrameSource, Recording
 from raydata.video import segments
@@ -180,8 +179,7 @@ class _Vetting:
         return _Usable(number, recording, indexed, summary, first, frames, seconds)
 
     def _read_index(self, recording: Recording) -> FrameSource:
-        indexed = self._indexed[recording]
-        index = FrameIndex.from_row(self._run.shards.table(indexed.shard)["index"][indexed.row])
+        index = self._indexed[recording].read(self._run.shards)
         return FrameSource.whole(recording.file.uri, index).with_rate(self._config.source_fps)
 
 
