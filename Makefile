@@ -56,9 +56,21 @@ lint: install
 	.venv-tf/bin/pip install --quiet tensorflow-cpu
 	touch $@
 
-bench: install lerobot .venv-tf/.installed
+# pyg-lib is built for an older torch, and rclone serves a folder as S3. Both take micromamba.
+.venv-pyg-lib/.installed:
+	micromamba create --yes --quiet --prefix $(CURDIR)/.venv-pyg-lib --channel conda-forge \
+		python=3.11 pyg-lib=0.4 pytorch_geometric psutil
+	touch $@
+
+.venv-rclone/.installed:
+	micromamba create --yes --quiet --prefix $(CURDIR)/.venv-rclone --channel conda-forge rclone
+	touch $@
+
+bench: install lerobot .venv-tf/.installed .venv-pyg-lib/.installed .venv-rclone/.installed
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[bench]"
 	RAYDATA_LEROBOT=$(CURDIR)/.venv-lerobot/bin/python \
+		RAYDATA_BENCH_PYG_LIB=$(CURDIR)/.venv-pyg-lib/bin/python \
+		RAYDATA_BENCH_RCLONE=$(CURDIR)/.venv-rclone/bin/rclone \
 		RAYDATA_BENCH_TF=$(CURDIR)/.venv-tf/bin/python $(BIN)/python -m benchmarks $(ARGS)
 
 # Records the versions in .venv as the tested ones. CUDA libraries follow from torch's own pins.

@@ -2,9 +2,7 @@
 
 import itertools
 import json
-import os
 import resource
-import sys
 import time
 from functools import partial
 from pathlib import Path
@@ -23,8 +21,7 @@ CACHES = ("none", "compact", "raw")
 
 
 def _lerobot(function: Any, *args: Any) -> Any:
-    if not (python := os.environ.get("RAYDATA_LEROBOT")):
-        sys.exit("Set RAYDATA_LEROBOT to a Python that has LeRobot; `make bench` does.")
+    python = harness.program("RAYDATA_LEROBOT", "a Python that has LeRobot")
     return fresh(function, *args, python=python)
 
 

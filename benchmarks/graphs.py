@@ -1,5 +1,6 @@
 """Graphs: from files to parts, beside PyG's Partitioner with METIS or KaMinPar."""
 
+import importlib
 import resource
 import time
 import warnings
@@ -91,7 +92,12 @@ def ingest(size: str, method: str, cap_bytes: int = 0) -> Result:
             "stages": report["seconds"],
         }
 
-    return {"first": 0 if cap_bytes else harness.start_ray()} | _timed(size, work)
+    start = time.perf_counter()  # as for the peer, this process's imports count as start-up
+    importlib.import_module("raydata.api")
+    importlib.import_module("raydata.graphs.store")
+
+    first = time.perf_counter() - start + (0 if cap_bytes else harness.start_ray())
+    return {"first": first} | _timed(size, work)
 
 
 def _assign(partitioner: str, edges: np.ndarray, nodes: int, folder: Path) -> np.ndarray:

@@ -44,6 +44,13 @@ def public_data() -> Path:
     return Path(folder).resolve()
 
 
+def program(variable: str, what: str) -> str:
+    """A peer's program, which has an environment of its own."""
+    if not (path := os.environ.get(variable)):
+        sys.exit(f"Set {variable} to {what}; `make bench` does.")
+    return path
+
+
 def stores_of(tree: Path) -> Path:
     """Corpora are shared, and each source tree has its own stores of them."""
     name = "stores" if tree == ROOT else f"stores-{hashlib.sha256(bytes(tree)).hexdigest()[:8]}"

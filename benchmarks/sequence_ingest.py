@@ -1,7 +1,6 @@
 """Histories from tfrecord.gz files to a store, beside tf.data, which only parses them."""
 
 import os
-import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -20,8 +19,7 @@ def _files(count: int) -> list[Path]:
 
 
 def _tensorflow(function: Any, *args: Any) -> Any:
-    if not (python := os.environ.get("RAYDATA_BENCH_TF")):
-        sys.exit("Set RAYDATA_BENCH_TF to a Python that has TensorFlow; `make bench` does.")
+    python = harness.program("RAYDATA_BENCH_TF", "a Python that has TensorFlow")
     return fresh(function, *args, python=python)
 
 

@@ -1,7 +1,10 @@
 from .api import ingest as ingest
+from .api import list_versions as list_versions
 from .api import load_model as load_model
 from .api import open as open
 from .api import predict as predict
+from .api import promote as promote
+from .api import roll_back as roll_back
 from .api import sweep as sweep
 from .api import verify as verify
 from .core.errors import ConfigError as ConfigError

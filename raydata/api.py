@@ -1,5 +1,6 @@
 """The public functions."""
 
+import functools
 import os
 import posixpath
 from collections.abc import Sequence
@@ -7,10 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from raydata import report
 from raydata.core.config.base import ConfigSource, read_config
+from raydata.core.config.frames import saving_frames
+from raydata.core.defaults import TOP_K
 from raydata.core.errors import ConfigError
 from raydata.core.io import storage
 from raydata.core.progress import Progress
 from raydata.core.store.base import Store, read_manifest
+from raydata.core.store.frames import save_frame
 from raydata.core.store.ingestion import run_ingest
 from raydata.kinds import kind_of, stored_kind
 
@@ -32,7 +36,8 @@ def ingest(
     """Read raw files into a store, doing only what is missing or changed.
 
     Args:
-        config: the path of a YAML file, a dict, or a typed config.
+        config: the path of a YAML file, a dict, or a typed config. Where a dict has the path of
+            some rows, it may have a DataFrame, an Arrow table or a `ray.data.Dataset`.
         out: the store's folder or URI; by default `stores/` and the name of the config file.
         overrides: `key=value` strings, with dots for nested keys and values in YAML.
         num_actors: by default one for each CPU of the cluster. With 0 the work is done in this
@@ -45,11 +50,13 @@ def ingest(
         raise ConfigError(f"num_actors={num_actors} is negative; use 0 or more.")
     raw = read_config(config, overrides)
     kind = kind_of(raw)
-    checked = raw.build(kind.config_type)
-    name = checked.kind
+    name = raw.values["kind"]
     if isinstance(config, str | os.PathLike):
         name, _ = posixpath.splitext(storage.name(raw.origin))
-    uri = storage.absolute(out or kind.default_out(checked) or f"stores/{name}")
+    uri = storage.absolute(out or f"stores/{name}")
+    with saving_frames(functools.partial(save_frame, uri)):
+        checked = raw.build(kind.config_type)
+    uri = storage.absolute(out or kind.default_out(checked) or uri)
     return run_ingest(
         kind,
         checked,
@@ -117,13 +124,40 @@ def load_model(
     )
 
 
+def list_versions(model: str, registry_uri: PathLike | None = None) -> list[dict[str, Any]]:
+    """A model's versions, the oldest first. `registry_uri` is as for `load_model`.
+
+    Each has its `version`, `aliases`, `created` (seconds since 1970), `family`, `test` metrics and
+    `passed_gates`.
+    """
+    from raydata.sweeps.registry import versions
+
+    return versions.describe(model, registry_uri)
+
+
+def promote(model: str, version: int, registry_uri: PathLike | None = None) -> None:
+    """Give the alias in `name@alias` to a version that passed its gates, whoever has it now."""
+    from raydata.sweeps.registry import versions
+
+    versions.promote(model, version, registry_uri)
+
+
+def roll_back(model: str, registry_uri: PathLike | None = None) -> int:
+    """Give the alias in `name@alias` back to the version that had it before, and return that."""
+    from raydata.sweeps.registry import versions
+
+    return versions.roll_back(model, registry_uri)
+
+
 def predict(
     model: "str | SavedModel",
     inputs: PathLike,
     out: PathLike,
     *,
     registry_uri: PathLike | None = None,
-    top_k: int = 10,
+    top_k: int = TOP_K,
+    embeddings: bool = False,
+    node_type: str | None = None,
     num_actors: int | None = None,
     progress: bool = True,
 ) -> dict[str, Any]:
@@ -133,10 +167,14 @@ def predict(
         model: `name@alias`, or what `load_model` returned.
         inputs: a file, a folder, a glob or a URI.
         out: a `.csv`, `.tsv`, `.parquet` or `.jsonl` file.
-        top_k: the items to give for each history.
+        top_k: the items to give for each history, or the targets for each source.
+            For a classifier, the classes to list.
+        embeddings: write a vector for each node in `inputs`, in place of a prediction.
+        node_type: the type of those nodes, if the model has several.
     """
     from raydata.sweeps.registry.predicting import write_predictions
 
     saved = load_model(model, registry_uri) if isinstance(model, str) else model
-    paths = storage.absolute(inputs), storage.absolute(out)
-    return write_predictions(saved, *paths, num_actors, top_k, Progress(progress))
+    path, out = storage.absolute(inputs), storage.absolute(out)
+    options: dict[str, Any] = {"top_k": top_k, "embeddings": embeddings, "node_type": node_type}
+    return write_predictions(saved, path, out, num_actors, Progress(progress), **options)

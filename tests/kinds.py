@@ -154,6 +154,69 @@ VIDEO_RECIPES = {
 }
 
 
+def local_graph_config(folder):
+    """The parts differ in size."""
+    nodes = {"features": np.arange(45, dtype=np.float32)}
+    return graph_config(folder) | {
+        "nodes": nodes,
+        "locality": "parts",
+        "assignment": np.arange(45) ** 2 % 3,
+    }
+
+
+def links_config(folder):
+    lines = (f"u{n % 9},{n * n % 23}\n" for n in range(45))
+    (folder / "likes.csv").write_text("source,target\n" + "".join(lines))
+    edges = {"path": folder / "likes.csv", "type": ["user", "likes", "film"], "add_reverse": True}
+    config = {"kind": "graph", "edges": edges, "num_neighbors": [2], "locality": "parts"}
+    return config | {"num_negatives": 2}
+
+
+def links_samples(batch):
+    """Each seed, its negatives, and its source's first hop."""
+    seeds, (films, users) = batch["likes"], batch["rev_likes"].edge_index
+    sources, targets = seeds.edge_label_index.view(2, 3, seeds.batch_size)
+    ids = batch["film"].n_id
+    return [
+        plain([int(seed), ids[targets[:, at]], ids[films[users == sources[0, at]]]])
+        for at, seed in enumerate(seeds.input_id)
+    ]
+
+
+LOCAL_GRAPHS = {
+    "local graph": Kind(local_graph_config, graph_samples),
+    "links": Kind(links_config, links_samples),
+}
+
+
+def windowed_config(folder):
+    write_records(folder / "2.tfrecord.gz", [{"user": 50, "items": [20, 21, 22]}])
+    options = {"labels": "next_item", "sequence_length": 3, "window_stride": 2, "num_negatives": 2}
+    return sequences_config(folder) | options
+
+
+def windowed_samples(batch):
+    rows = batch[1].label_location["items"][:, 0]
+    return [
+        [[user, *seen], plain(batch[1].negatives[rows == at])]
+        for at, (user, *seen) in enumerate(sequences_samples(batch))
+    ]
+
+
+def clicks_config(folder):
+    return table_config(folder) | {"id_columns": "letter"}
+
+
+def clicks_samples(batch):
+    return plain(list(zip(batch["features"], batch["ids"], batch["target"], strict=True)))
+
+
+RECOMMENDERS = {
+    "windowed": Kind(windowed_config, windowed_samples),
+    "clicks": Kind(clicks_config, clicks_samples),
+}
+
+
 def episodes_config(folder):
     config = {
         "kind": "episodes",

@@ -1,9 +1,11 @@
 import inspect
+import json
 import re
 import subprocess
 import sys
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
 from footage import write_video
@@ -16,7 +18,8 @@ from raydata.cli.demo.files import write_files
 from raydata.core.config.base import RawConfig, read_config
 from raydata.core.config.functions import load_function
 from raydata.core.config.yaml_text import parse_yaml
-from raydata.kinds import KINDS, kind_of
+from raydata.kinds import KINDS, kind_of, objective_type
+from raydata.objectives.jobs import Job
 from raydata.sweeps.recipes import Recipe
 
 ROOT = Path(__file__).parent.parent
@@ -78,6 +81,7 @@ def files(tmp_path):
 
     table("edges.csv", "source,target", "p{},p{}")
     table("ratings.csv", "userId,movieId,timestamp", "{0},{1},{1}")
+    table("clicks.csv", "site,ad,at,clicked", "s{0},{1},{0},1")
     table("titanic.csv", "PassengerId,Name,Ticket,Age,Survived", "{0},n,t,{1},yes")
     table("bio-decagon-ppi.csv", "Gene 1,Gene 2", "{},{}")
     table("bio-decagon-targets.csv", "STITCH,Gene", "CID{},{}")
@@ -121,6 +125,39 @@ def test_python_examples_run_as_typed(name, printed, files):
     (files / "example.py").write_text(example)
     done = subprocess.run([sys.executable, "example.py"], cwd=files, capture_output=True, text=True)
     assert re.search(rf"(?m)^{printed}$", done.stdout), done.stdout[-2000:] + done.stderr[-2000:]
+
+
+@pytest.mark.slow
+def test_the_recommenders_page_runs_as_typed(public, tmp_path):
+    """On the films that were rated most, and for a few epochs."""
+    page, source = ROOT / "docs/recommenders.md", public / "interactions/ml-latest-small"
+    ratings, movies = (pd.read_csv(source / f"{name}.csv") for name in ("ratings", "movies"))
+    films = ratings["movieId"].value_counts().index[:400]
+    ratings = ratings[ratings["movieId"].isin(films)]
+    ratings.to_csv(tmp_path / "ratings.csv", index=False)
+    movies[movies["movieId"].isin(films)].to_csv(tmp_path / "movies.csv", index=False)
+    for name, text in zip(("movies", "films"), blocks(page, "yaml"), strict=True):
+        text = text.replace("sentence-transformers/", f"{ROOT}/.models/")
+        (tmp_path / f"{name}.yaml").write_text(text.replace("epochs: 30", "epochs: 4"))
+    for line in blocks(page, "sh")[0].splitlines():
+        done = cli(*line.split()[1:], cwd=tmp_path)
+        assert done.returncode == 0 and "warning:" not in done.stderr, done.stderr
+    found = pd.read_csv(tmp_path / "recommended.csv").rename(columns={"prediction": "movieId"})
+    assert (
+        found.groupby("userId")["rank"].agg(list).tolist()
+        == [[*range(1, 11)]] * ratings["userId"].nunique()
+    )
+    assert found["movieId"].isin(films).all() and found.merge(ratings).empty
+    test = json.loads((tmp_path / "runs/films/report.json").read_text())["metrics"]["test"]
+    assert 0.04 < test["recall@10"] < 0.5  # by chance 0.03
+
+    # A store without semantic ids has the same test items, and so gives the model the same score.
+    config = read_config(tmp_path / "films.yaml").values["data"] | {"semantic_id_map": None}
+    saved = raydata.load_model("films@staging", tmp_path / "runs/films")
+    objective = objective_type("sequences")(ingest(config, tmp_path / "plain"))
+    assert objective.score(saved, "test", Job(str(tmp_path / "tmp"), 64, 0)) == pytest.approx(
+        test, 1e-3
+    )
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("tune/*.yaml")), ids=lambda path: path.name)

@@ -221,3 +221,26 @@ def test_the_page_shows_guesses_as_text_and_an_older_report_has_none(tmp_path):
     assert f"How the inputs were read{HOSTILE}" in page.text
     del found["guesses"]
     assert "How the inputs were read" not in report.render(found, [])
+
+
+RING = [(n, (n + step) % 40) for n in range(40) for step in (1, 2)]
+
+
+@pytest.mark.parametrize(
+    ("header", "pairs", "said", "nodes"),
+    [
+        ("source,target", RING, "stored one way", 40),
+        ("source,target", RING + [pair[::-1] for pair in RING], "edges: /", 40),
+        ("userId,movieId", RING, "two types of node: by the columns' names", 80),
+        ("source,target", [(f"d{a}", f"g{b}") for a, b in RING], "no id is in both", 80),
+    ],
+    ids=range(4),
+)
+def test_init_notices_edges_stored_one_way_or_between_two_types(
+    header, pairs, said, nodes, tmp_path
+):
+    (tmp_path / "e.csv").write_text("\n".join([header, *(f"{a},{b}" for a, b in pairs)]))
+    report = started(tmp_path / "e.csv", tmp_path).report
+    assert said in (tmp_path / "first.yaml").read_text()
+    assert (report["counts"]["nodes"], report["counts"]["edges"]) == (nodes, 160)
+    assert report["warnings"] == []

@@ -12,6 +12,8 @@ import ray
 from helpers import epoch, ingest, plain
 from kinds import (
     KINDS,
+    LOCAL_GRAPHS,
+    RECOMMENDERS,
     ROBOTS,
     VIDEO_RECIPES,
     WINDOWS,
@@ -24,7 +26,7 @@ import raydata
 from raydata import ext
 
 SIZE = 6
-STORED = KINDS | VIDEO_RECIPES | ROBOTS | {"windows": WINDOWS}
+STORED = KINDS | VIDEO_RECIPES | LOCAL_GRAPHS | RECOMMENDERS | ROBOTS | {"windows": WINDOWS}
 DATASET = "from_dataset"
 
 pytestmark = pytest.mark.usefixtures("spare_decoder")

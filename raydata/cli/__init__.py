@@ -5,7 +5,7 @@ import traceback
 
 import typer
 
-from raydata.cli import demo, ingest, init, models, predict, preview, profile, sweep, verify
+from raydata.cli import demo, info, ingest, init, models, predict, preview, profile, sweep, verify
 from raydata.cli.terminal import show
 from raydata.core.errors import RaydataError
 
@@ -20,6 +20,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(ingest.ingest)
+app.command()(info.info)
 app.command()(verify.verify)
 app.command()(init.init)
 app.command()(preview.preview)

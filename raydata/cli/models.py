@@ -6,6 +6,7 @@ import typer
 
 from raydata.cli.arguments import RegistryPath
 from raydata.cli.terminal import show
+from raydata.core.errors import ConfigError
 
 
 def models(
@@ -17,6 +18,12 @@ def models(
     promote: Annotated[int | None, typer.Option(help="Give the alias to this version.")] = None,
 ) -> None:
     """List a model's versions, or move an alias."""
-    from raydata.sweeps.registry.versions import manage
+    from raydata.sweeps.registry import versions
 
-    show(manage(model, registry, rollback, promote))
+    if rollback and promote is not None:
+        raise ConfigError("Give either --rollback or --promote.")
+    if rollback:
+        versions.roll_back(model, registry)
+    elif promote is not None:
+        versions.promote(model, promote, registry)
+    show(versions.as_table(versions.describe(model, registry)))

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 import numba
+from llvmlite import ir
+from numba.extending import intrinsic
 
 
 def kernel(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
@@ -19,3 +21,20 @@ def kernel(function: Callable[..., Any] | None = None, /, **options: Any) -> Any
         return numba.njit(cache=True, nogil=True, **options)(function)
     except RuntimeError:  # "cannot cache function: no locator available"
         return numba.njit(nogil=True, **options)(function)
+
+
+def _prefetch(_: Any, array: Any, index: Any) -> Any:
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> None:
+        data = context.make_array(array)(context, builder, arguments[0]).data
+        byte, number = ir.IntType(8).as_pointer(), ir.IntType(32)
+        address = builder.bitcast(builder.gep(data, [arguments[1]]), byte)
+        signature = ir.FunctionType(ir.VoidType(), [byte, number, number, number])
+        function = builder.module.declare_intrinsic("llvm.prefetch", [byte], signature)
+        builder.call(function, [address, number(0), number(3), number(1)])  # to read, soon, as data
+
+    return numba.void(array, index), generate
+
+
+#: In a kernel, `prefetch(array, index)` starts to load `array.flat[index]` into the cache. It
+#: changes no result, and any index is safe.
+prefetch: Any = intrinsic(_prefetch)

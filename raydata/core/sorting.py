@@ -2,6 +2,7 @@
 
 import functools
 import time
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -12,7 +13,7 @@ _MANY = 1 << 20
 _RADIX_SECONDS_PER_KEY = 25e-9
 
 
-def _sort(keys: np.ndarray, ordered_bits: int = 0) -> None:
+def sort(keys: np.ndarray, ordered_bits: int = 0) -> None:
     """Sort in place. The caller may know that the lowest `ordered_bits` already ascend."""
     if len(keys) >= _MANY and keys.dtype == np.int64 and _numpy_is_slow() and keys.min() >= 0:
         from raydata.core import radix
@@ -33,7 +34,7 @@ def _numpy_is_slow() -> bool:
 
 def distinct(numbers: np.ndarray) -> np.ndarray:
     """`np.unique` by a sort in place, which for millions of integers is many times faster."""
-    _sort(numbers)
+    sort(numbers)
     return numbers[starts_of_runs(numbers)]
 
 
@@ -65,20 +66,34 @@ def unpack(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def order_by(*columns: np.ndarray) -> np.ndarray:
     """A stable order by the first column, then the second, and so on."""
     count = len(columns[0])
-    if not count or any(column.dtype.kind not in "iu" for column in columns):
-        return np.lexsort(columns[::-1])
-    lows = [int(column.min()) for column in columns]
-    widths = [(int(c.max()) - low).bit_length() for c, low in zip(columns, lows, strict=True)]
-    if sum(widths) + count.bit_length() > 63:
+    if not count or count >= 1 << 30 or any(column.dtype.kind not in "iu" for column in columns):
         return np.lexsort(columns[::-1])
     # Sorting values is several times faster than sorting indices, so the index joins the value.
-    keys = np.zeros(count, np.int64)
-    for column, low, width in zip(columns, lows, widths, strict=True):
-        keys <<= width
-        keys += column
-        keys -= low
+    keys, rest = _leading_bits(columns, 63 - count.bit_length())
     keys <<= count.bit_length()
     keys |= np.arange(count)
-    _sort(keys, ordered_bits=count.bit_length())
+    sort(keys, ordered_bits=count.bit_length())
+    starts = starts_of_runs(keys >> count.bit_length()) if rest else None
     keys &= (1 << count.bit_length()) - 1
+    if starts is not None and len(tied := np.flatnonzero(~(starts & np.append(starts[1:], True)))):
+        rows = keys[tied]
+        keys[tied] = rows[order_by(np.cumsum(starts[tied]), *(column[rows] for column in rest))]
     return keys
+
+
+def _leading_bits(columns: Sequence[np.ndarray], room: int) -> tuple[np.ndarray, list[np.ndarray]]:
+    """As much of the columns as fits into keys of `room` bits, and columns for what is left."""
+    keys = np.zeros(len(columns[0]), np.int64)
+    for at, column in enumerate(columns):
+        low = column.min()
+        width = (int(column.max()) - int(low)).bit_length()
+        if width > room:
+            values, left = (column - low).view(f"u{column.itemsize}"), width - room
+            keys <<= room
+            keys |= (values >> left).astype(np.int64) if room else 0
+            return keys, [values & (1 << left) - 1, *columns[at + 1 :]]
+        keys <<= width
+        keys += column.view(np.int64) if column.dtype == np.uint64 else column
+        keys -= low.astype(np.int64)
+        room -= width
+    return keys, []

@@ -23,11 +23,15 @@ class LoadStats:
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     #: Failed samples that nothing replaced.
     left_out: int = 0
+    #: Counts of the source's own, as numbers or arrays, which `Source.describe` makes sense of.
+    tallies: dict[str, Any] = field(default_factory=dict)
 
     def add(self, other: "LoadStats") -> None:
         self.skipped += other.skipped
         for stage, seconds in other.seconds.items():
             self.seconds[stage] += seconds
+        for name, tally in other.tallies.items():
+            self.tallies[name] = self.tallies.get(name, 0) + tally
 
 
 class Order(Protocol):
@@ -61,6 +65,10 @@ class Source:
         """JSON for a loader's state, if a place takes more than its epoch and step."""
         return {}
 
+    def describe(self, tallies: dict[str, Any], rank: int, world_size: int) -> dict[str, float]:
+        """More entries for a rank's `Loader.stats`, from the sums of its `LoadStats.tallies`."""
+        return {}
+
     def stand_in(self, index: int, bits: np.ndarray) -> int:
         if self.followed:
             return self.followed.stand_in(index, bits)
@@ -79,6 +87,9 @@ class BatchSource(Source, ABC):
 
     #: About how many samples `batches` likes to get at once.
     group_samples = 1
+    #: Whether `batches` mostly runs without the GIL, so that copies of the source on several
+    #: threads are faster than one.
+    uses_threads = False
 
     @abstractmethod
     def batches(self, slices: Sequence[BatchSlice], /) -> Iterator[Any]:

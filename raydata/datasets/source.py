@@ -4,7 +4,7 @@ import functools
 import time
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ import numpy as np
 from raydata.core.errors import BadSample, ConfigError, RunError
 from raydata.core.loader import generators, tensors
 from raydata.core.loader.recovery import load_or_replace
+from raydata.core.loader.sample_rows import as_row
 from raydata.core.order.positions import BatchSlice, EpochSpec, Shuffle, Stream, positions_of
 from raydata.core.source import LoadStats, SampleSource
 
@@ -123,22 +124,13 @@ class DatasetSource(SampleSource):
             )
 
     def rows(self, step: int) -> list[dict[str, Any]]:
-        """The items of a step as rows. The members of a tuple are `item_0`, `item_1` and so on."""
+        """The items of a step as rows."""
         stats = LoadStats()
         with generators.preserved():
             samples = list(self.samples(BatchSlice(0, step, 0, self.count(0, step)), stats))
         for failure in stats.skipped:
             warnings.warn("Left out {source}: {reason}".format(**failure), stacklevel=1)
-        return [_as_row(tensors.without_torch(item)) for _, item in samples]
-
-
-def _as_row(item: Any) -> dict[str, Any]:
-    if isinstance(item, Mapping):
-        return dict(item)
-    if isinstance(item, tuple):
-        names = getattr(item, "_fields", [f"item_{number}" for number in range(len(item))])
-        return dict(zip(names, item, strict=True))
-    return {"item": item}
+        return [as_row(tensors.without_torch(item)) for _, item in samples]
 
 
 def _stack(arrays: Sequence[np.ndarray], **_: Any) -> Any:

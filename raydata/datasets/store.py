@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict, cast
 from raydata.core.cluster.nodes import cluster_cpus
 from raydata.core.config.base import Config, Ratio, RawConfig
 from raydata.core.errors import ConfigError, suggest
+from raydata.core.loader.sample_rows import first_samples
 from raydata.core.order.hashing import digest
 from raydata.core.order.positions import EpochSpec
 from raydata.core.order.splits import SPLIT_NAMES, SPLITS
@@ -14,6 +15,7 @@ from raydata.core.store.base import Built, Manifest, Store
 from raydata.datasets.source import DatasetSource
 
 if TYPE_CHECKING:
+    import pyarrow as pa
     import ray.data
 
     from raydata.core.store.ingestion import Ingestion
@@ -138,6 +140,9 @@ class DatasetStore(Store[DatasetConfig, DatasetContent]):
     @property
     def report(self) -> dict[str, Any]:
         raise ConfigError("A dataset is not ingested, so it has no report; see `loader.stats`.")
+
+    def _head(self, split: str, count: int) -> "pa.Table":
+        return first_samples(self, split, count)
 
     def _dataset(self, split: str) -> "ray.data.Dataset":
         """One row for each item, as an unshuffled loader gives them."""

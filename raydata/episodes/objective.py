@@ -89,6 +89,7 @@ class CloningObjective(Objective):
         return job.batches(_as_in_training(self.data, trained.data), split)
 
     def plan_predictions(self, trained: TrainedModel, path: str, job: Job) -> Plan:
+        job.ranks_nothing("the actions for each step")
         cleared = {"episodes": None, "val_ratio": 0, "test_ratio": 0, "max_bad_fraction": 1}
         store = job.ingest(self.data, path=path, cache="none", normalize="none", **cleared)
         store = _as_in_training(store, self.data)

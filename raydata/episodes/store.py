@@ -10,7 +10,7 @@ import numpy as np
 
 from raydata.core.cluster.isolation import Sandbox
 from raydata.core.errors import BadSample, ConfigError, StorageError, suggest
-from raydata.core.loader.sample_rows import samples_as_dataset
+from raydata.core.loader.sample_rows import first_samples, samples_as_dataset
 from raydata.core.order.positions import EpochSpec
 from raydata.core.store.base import Built, Store
 from raydata.core.store.figures import Bars, Figure, Pictures, doubling_bins, jpeg_strip
@@ -26,6 +26,7 @@ from raydata.episodes.statistics import Scaler
 from raydata.media import cache
 
 if TYPE_CHECKING:
+    import pyarrow as pa
     import ray.data
 
 _STRIPS, _FRAMES, _HEIGHT = 12, 4, 72
@@ -145,6 +146,9 @@ class EpisodeStore(Store[EpisodesConfig, EpisodeContent]):
     def _dataset(self, split: str) -> "ray.data.Dataset":
         """One row for each step, as an unshuffled loader gives them."""
         return samples_as_dataset(self, split)
+
+    def _head(self, split: str, count: int) -> "pa.Table":
+        return first_samples(self, split, count)
 
     def _content_problems(self) -> Iterator[str]:
         for catalog in self.content["catalogs"].values():

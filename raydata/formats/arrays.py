@@ -12,6 +12,8 @@ from raydata.core.config.functions import Unavailable
 from raydata.core.errors import ConfigError, InputError
 from raydata.core.io import storage
 
+_SUFFIXES = (".pt", ".pth", ".npy", ".npz", ".pkl")
+
 
 def load_array(source: Any, option: str) -> np.ndarray:
     """The numeric array in a file, or one given directly. `.npy` files are mapped."""
@@ -32,6 +34,18 @@ def load_array(source: Any, option: str) -> np.ndarray:
     if array.dtype.kind not in "biuf":
         raise InputError(f"{where} holds {array.dtype} values. Save one array of numbers.")
     return array
+
+
+def is_array(source: Any) -> bool:
+    """Whether it is for `load_array`, and not the path of a table or of a folder."""
+    if not isinstance(source, str):
+        return True
+    if storage.stat(source) is None:
+        return source.endswith(_SUFFIXES)
+    with storage.Reader(source) as reader:
+        head = reader.read(256)
+    from_torch = head.startswith(b"\x80\x02") or (head.startswith(b"PK") and b"/data.pkl" in head)
+    return head.startswith(np.lib.format.MAGIC_PREFIX) or from_torch or source.endswith(_SUFFIXES)
 
 
 def _read(uri: str) -> Any:

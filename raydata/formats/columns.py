@@ -133,6 +133,8 @@ def array_of(table: pa.Table, name: str) -> pa.Array:
 
 
 def lengths_of(lists: pa.Array) -> np.ndarray:
+    if is_list(lists.type) and not lists.null_count and isinstance(lists, pa.Array) and len(lists):
+        return np.diff(lists.offsets.to_numpy())
     return np.asarray(lists.value_lengths().fill_null(0).to_numpy())
 
 
@@ -232,6 +234,18 @@ def hash_values(values: pa.Array) -> np.ndarray:
     else:
         bits = values.cast(pa.int64()).fill_null(0).to_numpy()
     return np.where(missing, np.uint64(0), mix(bits))
+
+
+def has_long_ids(ids: pa.Array) -> bool:
+    """Whether there are integers of 19 digits, which `hash_values` tells from their text."""
+    if ids.type != pa.int64() or ids.null_count == len(ids):
+        return False
+    return bool(max(map(abs, pc.min_max(ids).as_py().values())) >= 10**18)
+
+
+def hash_ids(ids: pa.Array) -> np.ndarray:
+    """The same for an id of any size, whether it is an integer or text."""
+    return hash_values(ids.cast(TEXT) if has_long_ids(ids) else ids)
 
 
 def _hash_strings(strings: pa.Array) -> np.ndarray:

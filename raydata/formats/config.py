@@ -1,9 +1,17 @@
 """The options of every kind that reads files of records."""
 
-from pydantic import PositiveInt
+from typing import Annotated
 
-from raydata.core.config.base import Config
+from pydantic import AfterValidator, PositiveInt
+
+from raydata.core.config.base import Config, Names
+from raydata.formats.filters import RowFilter
 from raydata.formats.options import Format, TextOptions
+
+
+def _conditions(texts: tuple[str, ...]) -> tuple[str, ...]:
+    RowFilter(texts)
+    return texts
 
 
 class RecordsConfig(Config):
@@ -15,6 +23,8 @@ class RecordsConfig(Config):
     """How delimited text is read."""
     limit_files: PositiveInt | None = None
     """Read only the first files of each split, in order of their names."""
+    filter: Annotated[Names, AfterValidator(_conditions)] = ()
+    """Keep only the rows for which this holds, as in `rating >= 4 and day < '2024-03-01'`."""
     task_bytes: PositiveInt | None = None
     """About how much one task reads; 32 MiB by default, and a quarter of that if compressed."""
     chunk_rows: PositiveInt | None = None

@@ -40,12 +40,16 @@ def require_one_numbering(table: RoleColumns, remedy: str) -> None:
         )
 
 
+def name_users_and_items(*names: str) -> bool:
+    """Whether of two columns one is named like users, and the other like items."""
+    sides = {(bool(_USERS.search(name)), bool(_ITEMS.search(name))) for name in names}
+    return sides == {(True, False), (False, True)}
+
+
 def warn_of_merged_sides(run: Ingestion, table: RoleColumns, ids: Ids, remedy: str) -> None:
     """For edges without types: warn if users and items, by their columns' names, have one id."""
     names = table.columns["source"], table.columns["target"]
-    sides = {(bool(_USERS.search(name)), bool(_ITEMS.search(name))) for name in names}
-    named_apart = sides == {(True, False), (False, True)}
-    if named_apart and (number_ids(ids["source"], ids["target"]) >= 0).any():
+    if name_users_and_items(*names) and (number_ids(ids["source"], ids["target"]) >= 0).any():
         run.warn(
             f"{table.first.uri}: an id that is both in {names[0]!r} and in {names[1]!r} is one "
             f"node; if they are different things, give them types: {remedy}"

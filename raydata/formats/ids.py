@@ -1,6 +1,7 @@
 """Users' ids as numbers from zero. Ids are integers if all of them are, and otherwise text."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -21,6 +22,19 @@ def as_ids(values: pa.Array | np.ndarray) -> pa.Array:
     if pa.types.is_integer(values.type) and values.type != pa.uint64():
         return values.cast(pa.int64())
     return narrow_ids(ids_as_text(values))
+
+
+def ids_from(values: Any) -> pa.Array:
+    """From one id, or any collection of them."""
+    if isinstance(values, pa.ChunkedArray):
+        values = values.combine_chunks()
+    elif isinstance(values, str) or not isinstance(values, Iterable):
+        values = pa.array([str(values)], TEXT)
+    elif hasattr(values, "shape"):
+        values = np.asarray(values).reshape(-1)
+    elif not isinstance(values, pa.Array):
+        values = pa.array(map(str, values), TEXT)
+    return as_ids(values)
 
 
 def fold_ids(values: pa.Array) -> pa.Array:

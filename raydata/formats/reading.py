@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,13 +11,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
+from pydantic import TypeAdapter
 
 from raydata.core.errors import InputError
 from raydata.core.io import storage
 from raydata.core.io.storage import File
 from raydata.core.order.hashing import hash_text
 from raydata.core.store.chunks import decode_schema, encode_schema, merge_types
-from raydata.core.store.ingestion import Ingestion, Task
+from raydata.core.store.ingestion import Ingestion, Runner, Task
 from raydata.core.store.shards import Shards
 from raydata.formats.columns import TEXT, array_of, leaf_type
 from raydata.formats.delimited import BLANK, COMMENTS, HEADERS, Oddities, read_rows
@@ -54,11 +56,15 @@ class Reading:
         request: ReadOptions,
         task_bytes: int | None = None,
         receipts: bool = True,
+        apart: bool = False,
     ) -> None:
-        """Without `receipts`, settling the types writes nothing."""
-        self._receipts = receipts
+        """Without `receipts`, settling the types writes nothing.
+
+        With `apart`, no two files share any work, so a new file leaves all of the others unopened.
+        """
+        self._receipts, self._apart = receipts, apart
         self._run, self.request, self._task_bytes = run, request, task_bytes or TASK_BYTES
-        self._groups, self._thorough = groups, False
+        self._groups, self._thorough, self._recording = groups, False, threading.Lock()
         self.files = list(dict.fromkeys(file for files in groups.values() for file in files))
         run.will_read(self.files)
         self.data: dict[File, DataFile] = {}
@@ -68,7 +74,7 @@ class Reading:
         self.types: dict[str, pa.DataType] = {}
 
     def _recognise(self) -> None:
-        recognise = functools.partial(detect, request=self.request, thorough=self._thorough)
+        recognise = self._recall if self._apart else self._detect
         with self._run.progress.stage("detect"), ThreadPoolExecutor(16) as threads:
             remote = any(not storage.is_local(file.uri) for file in self.files)
             found = threads.map(recognise, self.files) if remote else map(recognise, self.files)
@@ -79,6 +85,26 @@ class Reading:
             return self._look_further(error)
         show_layouts(self._run, list(self.data.values()), self.request)
         warn_of_oddities(self._run, self._oddities, self.request.options.comment)
+
+    def _detect(self, file: File) -> DataFile:
+        return detect(file, self.request, self._thorough)
+
+    def _recall(self, file: File) -> DataFile:
+        key = [READING_VERSION, self._request_key(), file, self._thorough]
+        found = self._run.result("layouts", key, version=1)
+        if found is None:
+            found = _layouts().dump_python(
+                dataclasses.replace(self._detect(file), file=File(*file)),
+                mode="json",
+                exclude_unset=True,
+            )
+        with self._recording:
+            self._run.remember("layouts", key, lambda: found, version=1)
+        return dataclasses.replace(_layouts().validate_python(found), file=file)
+
+    def _request_key(self) -> dict[str, Any]:
+        options = self.request.options.model_dump(mode="json")
+        return dataclasses.asdict(self.request) | {"options": options}
 
     def _look_further(self, error: EncodingError) -> None:
         """A file that starts in ASCII was taken for UTF-8, and may show its encoding later."""
@@ -131,7 +157,8 @@ class Reading:
                 weight = part.weight * cost + (64 << 10)  # opening a file costs something too
                 size += weight
                 draw = hash_text(storage.name(data.uri)) % self._task_bytes
-                if size >= 2 * self._task_bytes or draw < 2 * weight or part.stop is not None:
+                full = size >= 2 * self._task_bytes or draw < 2 * weight or part.stop is not None
+                if full or self._apart:
                     yield tuple(task)
                     task, size = [], 0
         if task:
@@ -166,13 +193,13 @@ class Reading:
         return [(work.group, result["value"]) for work, result in zip(plan, results, strict=True)]
 
     def _tasks(self, plan: list[Work], key: Any) -> list[Task]:
-        request = dataclasses.asdict(self.request)
-        request["options"] = self.request.options.model_dump(mode="json")
+        request = self._request_key()
         return [
             Task(
                 key=[READING_VERSION, key, request, work.group, [part.key for part in work.ranges]],
                 input=work,
                 weight=sum(part.weight for part in work.ranges),
+                files=[part.data.uri for part in work.ranges],
             )
             for work in plan
         ]
@@ -181,10 +208,11 @@ class Reading:
         plan = [Work(None, ranges) for ranges in self._balance(texts)]
         scan = functools.partial(_scan, self.request)
         small = sum(data.file.size for data in texts) < _SCAN_HERE_BYTES
-        if self._receipts and not small:
+        if self._receipts and (self._apart or not small):
             tasks = self._tasks(plan, None)
+            runner: Runner = "here" if small else "tasks"
             results = self._run.map(
-                "scan types", scan, tasks, version=1, unit="bytes", group="types", runner="tasks"
+                "scan types", scan, tasks, version=1, unit="bytes", group="types", runner=runner
             )
         else:
             each: Any = map if small else self._run.each
@@ -259,6 +287,12 @@ class Reading:
                     )
                 if merged != self.types.get(field.name):
                     self.types[field.name], origins[field.name] = merged, part.data.uri
+
+
+@functools.cache
+def _layouts() -> TypeAdapter[DataFile]:
+    """Turns what was recognised into JSON and back."""
+    return TypeAdapter(DataFile)
 
 
 def _witnesses(facts: dict[str, Any] | None) -> list[str]:

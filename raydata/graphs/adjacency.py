@@ -1,13 +1,13 @@
 """The graph that partitioners see: symmetric, with no loops or repeats, in slices of nodes."""
 
 import functools
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from raydata.core.order.hashing import mix
 from raydata.core.sorting import distinct, pack, starts_of_runs, unpack
 from raydata.core.store.ingestion import Ingestion
 from raydata.core.store.shards import Shard, Shards
@@ -19,6 +19,8 @@ from raydata.graphs.rows import Chunks, Rows, put_rows
 BINS = 1024
 #: Even a small graph is cut this finely, so that label propagation can work in waves.
 _MIN_SLICES = 8
+#: Few enough to stay in the processor's cache.
+_HASHED_AT_ONCE = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -80,15 +82,26 @@ def _both_ways(sources: np.ndarray, targets: np.ndarray) -> np.ndarray:
     return np.concatenate([pack(sources, targets), pack(targets, sources)])
 
 
+def _lean(sources: np.ndarray, targets: np.ndarray) -> int:
+    """A hash of the edges, minus that of their mirrors. Over a symmetric graph it adds up to 0."""
+    total = 0
+    for start in range(0, len(sources), _HASHED_AT_ONCE):
+        ends = sources[start : start + _HASHED_AT_ONCE], targets[start : start + _HASHED_AT_ONCE]
+        total += int((mix(pack(*ends).view("u8")) - mix(pack(*ends[::-1]).view("u8"))).sum())
+    return total
+
+
 def _spill_clean(
-    shards: Shards, scratch: Shards, nodes: int, ticket: tuple[Any, int, int]
-) -> Spill:
+    shards: Shards, scratch: Shards, nodes: int, backwards: bool, ticket: tuple[Any, int, int]
+) -> tuple[Spill, int]:
     chunk, source_offset, target_offset = ticket
     ends = Rows(shards, [chunk]).chunk(0)
     sources, targets = ends[:, 0] + source_offset, ends[:, 1] + target_offset
     if (loops := sources == targets).any():
         sources, targets = sources[~loops], targets[~loops]
-    return _spill(scratch, nodes, _both_ways(sources, targets))
+    if backwards:
+        return _spill(scratch, nodes, pack(targets, sources)), 0
+    return _spill(scratch, nodes, pack(sources, targets)), _lean(sources, targets)
 
 
 def _write_slice(scratch: Shards, nodes: int, bins: BinRun) -> Slice:
@@ -114,14 +127,16 @@ class Builder:
             for chunk in edges["ends"]
         ]
         work = functools.partial(_spill_clean, graph.shards, self._scratch, offsets[-1])
-        return self._build(offsets[-1], work, tickets)
+        found = list(self._run.each(functools.partial(work, False), tickets))
+        if sum(lean for _, lean in found) % 2**64:  # or else every edge has its mirror already
+            found += self._run.each(functools.partial(work, True), tickets)
+        return self._build(offsets[-1], [one for one, _ in found])
 
     def contract(self, adjacency: Adjacency, clusters: np.ndarray, count: int) -> Adjacency:
         work = functools.partial(_spill_contracted, self._scratch, clusters, count)
-        return self._build(count, work, adjacency.slices)
+        return self._build(count, list(self._run.each(work, adjacency.slices)))
 
-    def _build(self, nodes: int, work: Callable[[Any], Spill], tickets: Iterable[Any]) -> Adjacency:
-        spills = list(self._run.each(work, tickets))
+    def _build(self, nodes: int, spills: list[Spill]) -> Adjacency:
         arcs = sum(one["bin_rows"][-1] for one in spills)
         runs = runs_of_bins(spills, min(2 * self._chunk_edges, arcs // _MIN_SLICES + 1), 0, BINS)
         write = functools.partial(_write_slice, self._scratch, nodes)

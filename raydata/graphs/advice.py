@@ -5,5 +5,5 @@ from raydata.graphs.store import GraphStore
 
 def advise(stage: str, data: GraphStore) -> str | None:
     if stage == "decode":
-        return "Lower `num_neighbors`, leave `disjoint` off, or add ranks."
+        return "Lower `num_neighbors`, leave `disjoint` off, or add threads with `num_actors`."
     return None

@@ -69,6 +69,13 @@ def require_partitioner(config: GraphConfig) -> None:
         raise ConfigError("No partitioner is installed. Run `pip install kaminpar` or `pymetis`.")
 
 
+def with_balance(config: GraphConfig, graph: Graph) -> GraphConfig:
+    """A rank can only keep to its own parts if they have about equally many seeds."""
+    if config.locality == "none" or graph.seeds_are_edges or "balance_train" in config.given():
+        return config
+    return config.model_copy(update={"balance_train": True})
+
+
 def assign(config: GraphConfig, graph: Graph, run: Ingestion) -> dict[str, Any]:
     nodes, parts = int(graph.node_offsets[-1]), config.num_parts
     method = "recursive" if config.recursive else config.method

@@ -4,9 +4,17 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    model_validator,
+)
 
 from raydata.core.config.base import Config, Location, Names, Ratio, Seed, to_list
+from raydata.core.config.frames import frame_as_path
 from raydata.core.config.functions import PathOrObject
 from raydata.core.errors import suggest
 from raydata.formats.options import TextOptions
@@ -70,8 +78,9 @@ class _Attributes(Config):
     @model_validator(mode="after")
     def _check_once(self) -> Self:
         pairs = {"features": "feature_columns", "labels": "label_column", "times": "time_column"}
+        pairs["weights"] = "weight_column"
         for array, column in pairs.items():
-            if getattr(self, array) is not None and getattr(self, column):
+            if getattr(self, array, None) is not None and getattr(self, column):
                 raise ValueError(f"give either `{array}` or `{column}`")
         return self
 
@@ -79,7 +88,7 @@ class _Attributes(Config):
 class EdgeSet(_Attributes):
     """The edges of one type."""
 
-    path: PathOrObject
+    path: Annotated[PathOrObject, BeforeValidator(frame_as_path)]
     """An edge list: text, Parquet, Matrix Market, or an array of `[2, edges]` or `[edges, 2]`."""
     type: EdgeType | None = None
     """`[source type, relation, target type]`, in a graph of several types."""
@@ -87,6 +96,10 @@ class EdgeSet(_Attributes):
     """By default a column with a name such as `source` or `src`, or else the first."""
     target_column: str | None = None
     """By default a column with a name such as `target` or `dst`, or else the second."""
+    weight_column: str | None = None
+    """A column of numbers from 0 up. Neighbours are drawn in proportion to them."""
+    weights: PathOrObject = None
+    """An array of such numbers, in place of the column."""
     add_reverse: bool = False
     """Add each edge's mirror. Between two node types the mirrors are the relation `rev_NAME`."""
 
@@ -145,9 +158,13 @@ class GraphConfig(Config):
     """What the exported folders' names start with; by default the dataset's, or `graph`."""
     fold_case: bool | None = None
     """Whether ids or labels that differ only in case or padding are one. By default a warning."""
+    keep_ids: bool = False
+    """A new ingest into the same store adds numbers for new nodes and classes, and changes none."""
     allow_rounding: bool = False
     """Accept integers in `feature_columns` that float32 cannot hold, without a warning."""
 
+    weight_column: str | None = None
+    """For every edge list that names none of its own; or the attribute of `data` with weights."""
     num_parts: PositiveInt = 2
     """The number of parts."""
     method: Literal["auto", "kaminpar", "metis", "recursive", "streaming", "random"] = "auto"
@@ -157,7 +174,9 @@ class GraphConfig(Config):
     assignment: PathOrObject = None
     """The part of each node, with node types one after another, or a mapping by type."""
     balance_train: bool = False
-    """Also keep the parts within 3% in training nodes."""
+    """Also keep the parts within 3% in training nodes. `locality` does so unless this is false."""
+    locality: Literal["none", "parts"] = "none"
+    """`parts` gives each rank the seeds of its own parts, and stores node features by part."""
     seed: Seed = 0
     """Seeds the assignment, and splits by ratio."""
     threads: PositiveInt | None = None
@@ -169,8 +188,13 @@ class GraphConfig(Config):
 
     seed_type: Name | EdgeType | None = None
     """The node type that splits are of, or an edge type (`edges` if there is only one)."""
+    mirror_relations: Names | None = None
+    """Relations that repeat the seed edges, besides `rev_NAME`; by default any exact mirror."""
     val_ratio: Ratio = 0
-    """The fraction of seeds for `val`: by a hash of the id, or for edges with times, by time."""
+    """The fraction of seeds for `val`: by a hash of the id, or for edges with times, by time.
+
+    Where nodes have splits but no `val`, it is the fraction of `train`.
+    """
     test_ratio: Ratio = 0
     """The same, for `test`, which takes the latest edges."""
 
@@ -180,6 +204,19 @@ class GraphConfig(Config):
     """Give each seed a subgraph of its own. Sampling by time always does."""
     temporal_strategy: Literal["uniform", "last", "ignore"] = "uniform"
     """Which of the neighbours that are no later than the seed are drawn."""
+    fixed_neighbors: bool = False
+    """Draw the same neighbours for a node in every batch and epoch."""
+    num_negatives: NonNegativeInt = 0
+    """Negatives for each seed edge, to predict links. The seeds are then edges by default."""
+    num_eval_negatives: PositiveInt | None = None
+    """The same for `val` and `test`, where an edge is ranked among its own; by default as many."""
+    negative_sampling: Literal["uniform", "degree"] = "uniform"
+    """`degree` weighs a target by its training degree, to the power 0.75."""
+
+    def negatives(self, split: str) -> int:
+        if split == "train":
+            return self.num_negatives
+        return self.num_eval_negatives or self.num_negatives
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -187,12 +224,22 @@ class GraphConfig(Config):
             raise ValueError("give exactly one of `edges`, `data` and `dataset`")
         if self.nodes and not self.edges:
             raise ValueError("`nodes` goes with `edges`; remove it")
+        if self.dataset and self.weight_column:
+            raise ValueError("a named `dataset` has no weights; remove `weight_column`")
+        if not self.num_negatives and (
+            self.num_eval_negatives or self.negative_sampling != "uniform"
+        ):
+            raise ValueError("`num_eval_negatives` and `negative_sampling` need `num_negatives`")
         if self.recursive and self.method not in ("auto", "metis", "recursive"):
             raise ValueError(f"`recursive` is METIS's; remove it, or `method: {self.method}`")
         if self.assignment is not None and (self.method != "auto" or self.balance_train):
             raise ValueError("an `assignment` is used as it is; remove `method`, `balance_train`")
         if self.val_ratio + self.test_ratio >= 1:
             raise ValueError("`val_ratio` and `test_ratio` leave nothing for train; lower them")
+        return self
+
+    @model_validator(mode="after")
+    def _check_types(self) -> Self:
         if len({e.type is None for e in self.edges} | {n.type is None for n in self.nodes}) > 1:
             raise ValueError("give a `type` to every entry of `edges` and `nodes`, or to none")
         for entries in (self.edges, self.nodes):

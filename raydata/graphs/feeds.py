@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import zipfile
 import zlib
 from abc import ABC, abstractmethod
@@ -20,20 +21,21 @@ from raydata.core.io.storage import File
 from raydata.core.order.splits import SPLIT_NAMES, SPLITS
 from raydata.core.store.ingestion import Ingestion
 from raydata.formats import named_columns
-from raydata.formats.arrays import NpyFile, load_array, read_header
+from raydata.formats.arrays import NpyFile, is_array, load_array, read_header
 from raydata.formats.columns import TEXT, as_lists, as_scalars, is_list, leaf_type, lengths_of
 from raydata.formats.dates import DATE_TYPE
 from raydata.formats.named_columns import Block, RoleColumns, Roles, require_exact_ids
 from raydata.formats.reading import READING_VERSION, Work
 from raydata.formats.value_checks import rounded_integer
+from raydata.formats.values import is_number
 from raydata.graphs.rows import CHUNK_BYTES
 
 ENDS = ("source", "target")
 
 
 class Batch(NamedTuple):
-    #: By role: `source`, `target`, `id`, `x`, `y`, `time` and `split`. Ids and text labels may be
-    #: Arrow arrays.
+    #: By role: `source`, `target`, `id`, `x`, `y`, `time`, `weight` and `split`. Ids and text
+    #: labels may be Arrow arrays.
     columns: dict[str, Any]
     #: Says where a role's value stands, for a message.
     place: Callable[[str, Any], str]
@@ -73,13 +75,15 @@ def _batches(role: str, name: str, rows: np.ndarray, first: int = 0) -> Iterator
     if rows.ndim == 0 or (role == "ends" and (rows.ndim != 2 or 2 not in rows.shape)):
         wanted = "[2, edges] or [edges, 2]" if role == "ends" else "one row for each"
         raise InputError(f"{name} has the shape {list(rows.shape)}. Save it as {wanted}.")
-    if role == "time" and rows.size != len(rows):
-        raise InputError(f"{name} has the shape {list(rows.shape)}. Give one time for each.")
+    if role in ("time", "weight") and rows.size != len(rows):
+        raise InputError(f"{name} has the shape {list(rows.shape)}. Give one {role} for each.")
     if role in ("ends", "id"):
         require_exact_ids(rows, name)
     if role != "ends":
         if role == "time":
             rows = rows.reshape(-1)
+        elif role == "weight":
+            rows = _as_weights(rows.reshape(-1), lambda at: f"{name}, edge {first + at:,}")
         elif role == "x" and rows.ndim == 1:
             rows = rows[:, None]
         yield Batch({role: rows}, lambda *_: name)
@@ -90,6 +94,16 @@ def _batches(role: str, name: str, rows: np.ndarray, first: int = 0) -> Iterator
         return f"{name}, edge {first + int(np.argmax(ends[end].astype(str) == str(value))):,}"
 
     yield Batch(ends, place)
+
+
+def _as_weights(values: np.ndarray, place: Callable[[int], str]) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        weights = values.astype(np.float32)
+    if len(wrong := np.flatnonzero(~(np.isfinite(weights) & (weights >= 0)))):
+        raise InputError(
+            f"{place(int(wrong[0]))}: {values[wrong[0]]} is no weight. Use a number from 0 to 3e38."
+        )
+    return weights
 
 
 def _roles(role: str) -> tuple[str, ...]:
@@ -240,7 +254,7 @@ class TableFeed(Feed):
 def _read_table(
     table: RoleColumns, splits: Mapping[str, str] | None, work: Work
 ) -> Iterator[Batch]:
-    readers = {"y": _labels, "time": _times, "split": _splits}
+    readers = {"y": _labels, "time": _times, "weight": _weights, "split": _splits}
     for block in named_columns.read_work(table.options, work):
         columns = {
             role: readers.get(role, Block.ids)(block, name) for role, name in table.columns.items()
@@ -266,7 +280,8 @@ def _flat(column: pa.Array) -> pa.Array:
 
 def _require_numbers(block: Block, name: str, column: pa.Array) -> None:
     if leaf_type(column.type) == TEXT:
-        value = as_lists(column).flatten()[0].as_py()
+        values = pc.unique(as_lists(column).flatten()).to_pylist()
+        value = next(itertools.filterfalse(is_number, filter(None, values)), values[0])
         raise InputError(f"{block.data.place(name, value)}: {value!r} is not a number. Fix it.")
 
 
@@ -286,6 +301,13 @@ def _times(block: Block, name: str) -> np.ndarray:
     if column.type == DATE_TYPE:
         return np.asarray(column.cast(pa.int64()).to_numpy() // 10**6)
     return np.asarray(as_scalars(column, name, block.data.uri).to_numpy())
+
+
+def _weights(block: Block, name: str) -> np.ndarray:
+    column = block.complete(name, "a weight")
+    _require_numbers(block, name, column)
+    values = as_scalars(column, name, block.data.uri).to_numpy(zero_copy_only=False)
+    return _as_weights(values, lambda at: block.data.place(name, f"{values[at]:g}"))
 
 
 def _labels(block: Block, name: str) -> Any:
@@ -313,12 +335,10 @@ def array_feed(role: str, value: Any, option: str) -> Feed | None:
     """The feed of an array in memory or in a file. None if `value` is the path of a table."""
     if not isinstance(value, str):
         return MemoryFeed(role, value, option)
-    if (file := storage.stat(value)) is None:
+    if (file := storage.stat(value)) is None or not is_array(value):
         return None
     with storage.Reader(value) as reader:
         head = reader.read(6)
     if head == np.lib.format.MAGIC_PREFIX:
         return NpyFeed(role, file, option)
-    if value.endswith((".pt", ".pth", ".npy", ".npz", ".pkl")):
-        return ComputedFeed(role, load_array, (value, option), [file])
-    return None
+    return ComputedFeed(role, load_array, (value, option), [file])

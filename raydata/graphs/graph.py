@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NotRequired, TypedDict
 
 import numpy as np
+import pyarrow as pa
 
 from raydata.core.ragged import offsets_of
 from raydata.core.store.shards import Shard, Shards
@@ -39,6 +40,8 @@ class StoredEdges(_StoredRows):
     ends: Chunks
     #: How many come before the mirrors that were added.
     given: int
+    #: float32, for sampling.
+    weight: NotRequired[Chunks]
 
 
 class StoredSeeds(TypedDict):
@@ -72,6 +75,10 @@ class GraphContent(TypedDict):
     rankings: list[Shard]
     #: By part, and then by edge type.
     parts: list[list[list[EdgeBlock]]]
+    #: Where the seeds are edges, the arrays of `graphs.links`.
+    links: NotRequired[Shard]
+    #: With `locality: parts`, each node type's features in order of rank.
+    features_by_part: NotRequired[list[Chunks]]
 
 
 @dataclass(frozen=True)
@@ -119,8 +126,14 @@ class Graph:
         names = [nodes["name"] for nodes in self.nodes]
         return names.index(edges["name"][0]), names.index(edges["name"][2])
 
-    def rows(self, owner: Mapping[str, Any], key: str, keep_mapped: bool = False) -> Rows:
-        return Rows(self.shards, owner[key], keep_mapped)
+    def rows(self, owner: Mapping[str, Any], key: str) -> Rows:
+        return Rows(self.shards, owner[key])
+
+    def ids_of(self, nodes: StoredNodes) -> pa.Array:
+        """The users' ids, in order of the nodes' numbers."""
+        if nodes["ids"] is None:
+            return pa.array(np.arange(nodes["count"]))
+        return self.shards.table(nodes["ids"])["id"].chunk(0)
 
     def split(self, name: str) -> np.ndarray:
         splits = self.seeds["splits"]

@@ -1,7 +1,9 @@
 """Ingest of the `graph` kind: read, assign, then gather and export each part."""
 
 import dataclasses
+import functools
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,10 +18,11 @@ from raydata.graphs import assign, export, inputs, parts
 from raydata.graphs.config import GraphConfig
 from raydata.graphs.export import Layout
 from raydata.graphs.feeds import Feed
-from raydata.graphs.graph import Graph, GraphContent
+from raydata.graphs.graph import Graph, GraphContent, StoredGraph
 from raydata.graphs.inputs import GraphInput
 from raydata.graphs.loading import Loading
 from raydata.graphs.lock import ExportLock
+from raydata.graphs.numbering import Numbering
 from raydata.graphs.rows import Rows, put_rows, row_count
 from raydata.graphs.seeds import SeedChoice, choose_seeds, split_seeds
 from raydata.graphs.survey import Survey
@@ -32,21 +35,42 @@ def layout_of(config: GraphConfig, typed: bool) -> Layout:
     return Layout(config.name or config.dataset or "graph", typed)
 
 
+def require_one_rule(config: GraphConfig, graph: Graph) -> None:
+    timed = "time" in graph.seed_type and config.temporal_strategy == "last"
+    if timed and any("weight" in edges for edges in graph.edges):
+        raise ConfigError(
+            "`temporal_strategy: last` takes the latest neighbours, whatever their weights. Remove "
+            "it, or the weights."
+        )
+
+
 def build(config: GraphConfig, run: Ingestion) -> Built[GraphContent]:
     assign.require_partitioner(config)
-    given = _describe(config, run)
+    if config.keep_ids and config.assignment is not None:
+        raise ConfigError(
+            "An `assignment` goes by the nodes' order, which `keep_ids` changes. Remove one."
+        )
+    given = describe(config, run)
     run.will_read(given.files)
     choice = choose_seeds(config, given)
     ready = assign.given_feeds(config, [nodes.name for nodes in given.nodes], run)
     options = config.model_dump(include={"chunk_edges", "fold_case", "allow_rounding"})
     key = [given.key, dataclasses.asdict(choice), options]
-    loaded = run.remember("graph", key, lambda: _load(config, given, choice, ready, run), version=2)
+    previous = run.previous(config.kind, needed=config.keep_ids)
+    before = Graph(Shards(run.uri), previous["content"]["graph"]) if previous else None
+    kept = Numbering(before if config.keep_ids else None)
+    load = functools.partial(_load, config, given, choice, ready, kept, run)
+    loaded = run.remember("graph", key + kept.key, load, version=2)
     graph = Graph(run.shards, loaded["graph"])
+    Numbering(before).warn_of_moves(graph, run)
+    require_one_rule(config, graph)
+    links = _find_links(config, graph, run) if graph.seeds_are_edges else None
     nodes = int(graph.node_offsets[-1])
     assigned: dict[str, Any]
     if (assignment := _check_parts(config, nodes, ready, run)) is not None:
         assigned = {"method": "given", "assignment": put_rows(run.shards, [assignment])}
     else:
+        config = assign.with_balance(config, graph)
         options = config.model_dump(include=assign.OPTIONS | {"memory_limit_bytes"})
         ends = [[edges["name"], edges["ends"]] for edges in graph.edges]
         key = [graph.node_offsets.tolist(), ends, config.balance_train and graph.seeds, options]
@@ -61,12 +85,21 @@ def build(config: GraphConfig, run: Ingestion) -> Built[GraphContent]:
     content = GraphContent(
         graph=graph.json, rankings=rankings, parts=[part["blocks"] for part in written]
     )
+    content_id = digest(content)  # the rest follows from this, and from the options
+    if config.locality == "parts" or config.mirror_relations is not None:
+        content_id = digest(content_id, config.locality, config.mirror_relations)
+    if links:
+        content["links"] = links
+    if config.locality == "parts":
+        by_type = zip(*(part["features"] for part in written), strict=True)
+        content["features_by_part"] = [list(itertools.chain(*own)) for own in by_type]
+        _check_locality(graph, assignment, config.num_parts, run)
     partition = _measure(graph, assignment, written) | {
         key: value for key, value in assigned.items() if key != "assignment"
     }
     return Built(
         content=content,
-        content_id=digest(content),
+        content_id=content_id,
         splits={split: row_count(chunks) for split, chunks in graph.seeds["splits"].items()},
         rows=graph.seed_type["count"] if graph.seeds_are_edges else nodes,
         sources=given.files + [file for feed in ready for file in feed.files],
@@ -76,12 +109,57 @@ def build(config: GraphConfig, run: Ingestion) -> Built[GraphContent]:
     )
 
 
-def _describe(config: GraphConfig, run: Ingestion) -> GraphInput:
+def describe(config: GraphConfig, run: Ingestion) -> GraphInput:
     if config.dataset:
         from raydata.graphs import datasets
 
         return datasets.describe(config, run)
-    return inputs.from_files(config, run) if config.edges else inputs.from_pyg(config.data, run)
+    if config.edges:
+        return inputs.from_files(config, run)
+    return inputs.from_pyg(config.data, config.weight_column, run)
+
+
+def _find_links(config: GraphConfig, graph: Graph, run: Ingestion) -> Shard:
+    named = config.mirror_relations
+    task = Task([graph.json, named], (graph.json, named))
+    (found,) = run.map("links", _put_links, [task], version=1, runner="tasks")
+    seeds = graph.seed_type["name"][1]
+    for name in found["mirrors"]:
+        if named is None and name != f"rev_{seeds}":
+            run.show_guess(f"{name!r} mirrors {seeds!r}, so held-out edges are hidden in it too")
+    for name in found["suspects"]:
+        run.warn(
+            f"most {seeds!r} edges have a mirror in {name!r}, which may give them away; set "
+            f"`mirror_relations` to [{name}] to hide those too, or to []"
+        )
+    file: Shard = found["file"]
+    return file
+
+
+def _put_links(shards: Shards, job: tuple[StoredGraph, Sequence[str] | None]) -> dict[str, Any]:
+    from raydata.graphs.links import find_links  # other tasks do without the compiler
+
+    arrays, mirrors, suspects = find_links(Graph(shards, job[0]), job[1])
+    return {"file": shards.put_arrays(**arrays), "mirrors": mirrors, "suspects": suspects}
+
+
+def _train_by_part(graph: Graph, assignment: np.ndarray, count: int) -> np.ndarray:
+    number, seeds = graph.seeds["type"], graph.split("train")
+    if graph.seeds_are_edges:
+        number = graph.ends_of(graph.seed_type)[1]
+        seeds = graph.rows(graph.seed_type, "ends").take(seeds)[:, 1]
+    return np.bincount(graph.by_type(assignment)[number][seeds], minlength=count)
+
+
+def _check_locality(graph: Graph, assignment: np.ndarray, count: int, run: Ingestion) -> None:
+    sizes = _train_by_part(graph, assignment, count)
+    if sizes.min() < 0.9 * sizes.mean():
+        remedy = "" if graph.seeds_are_edges else "`balance_train`, "
+        run.warn(
+            f"the parts have {sizes.min():,} to {sizes.max():,} training seeds, so a rank may take "
+            f"as few as {sizes.min() / sizes.mean():.0%} of its seeds from its own; {remedy}fewer "
+            "parts or an `assignment` can even that out"
+        )
 
 
 def _check_parts(
@@ -97,9 +175,14 @@ def _check_parts(
 
 
 def _load(
-    config: GraphConfig, given: GraphInput, choice: SeedChoice, ready: list[Feed], run: Ingestion
+    config: GraphConfig,
+    given: GraphInput,
+    choice: SeedChoice,
+    ready: list[Feed],
+    kept: Numbering,
+    run: Ingestion,
 ) -> dict[str, Any]:
-    survey = Survey(given, run, config)
+    survey = Survey(given, run, config, kept)
     _check_parts(config, survey.node_count, ready, run)
     loading = Loading(survey, run, config.chunk_edges)
     nodes = [loading.nodes(entry) for entry in given.nodes]
@@ -124,6 +207,7 @@ class _Writer:
     layout: Layout
     rankings: list[Shard]
     scratch: Shards
+    features_by_part: bool
 
     def __call__(self, shards: Shards, job: tuple[int | None, Any]) -> dict[str, Any]:
         (part, runs), graph, layout = job, self.graph, self.layout
@@ -135,6 +219,8 @@ class _Writer:
         else:
             result, paths = parts.gather_part(graph, rankings, part, self.scratch, runs), []
             files = export.part_files(graph, layout, rankings, part, result["blocks"])
+            if self.features_by_part:
+                result["features"] = parts.put_features(graph, rankings, part)
         paths += export.write(shards.root, files)
         return result | {"files": {path: _stamp(shards.root, path) for path in paths}}
 
@@ -150,6 +236,8 @@ def _write_parts(
     layout, jobs = layout_of(config, graph.typed), [None, *range(config.num_parts)]
     key, meta = digest(graph.json, rankings, layout.name), storage.join(run.uri, layout.meta)
 
+    if config.locality == "parts":
+        key = digest(key, config.locality)
     # Held until the manifest is written, so that it and the export are of one ingest.
     lock = run.until_published.enter_context(ExportLock(run.uri, run.progress.say))
 
@@ -164,7 +252,7 @@ def _write_parts(
         if redo - {None}:
             runs = dict(enumerate(parts.scatter(graph, rankings, scratch, config.chunk_edges, run)))
         tasks = [Task([key, job], (job, runs.get(job)), redo=job in redo) for job in jobs]  # type: ignore[arg-type]
-        write = _Writer(graph, layout, rankings, scratch)
+        write = _Writer(graph, layout, rankings, scratch, config.locality == "parts")
         results = run.map(
             "write", write, tasks, version=1, unit="parts", group="parts", runner="tasks"
         )
@@ -194,8 +282,7 @@ def _measure(graph: Graph, assignment: np.ndarray, written: list[Any]) -> dict[s
     nodes, halos = [part["nodes"] for part in written], [part["halo"] for part in written]
     sizes = {"nodes": nodes, "edges": edges, "halo": halos}
     if not graph.seeds_are_edges:
-        train = graph.by_type(assignment)[graph.seeds["type"]][graph.split("train")]
-        sizes["train_nodes"] = np.bincount(train, minlength=len(written)).tolist()
+        sizes["train_nodes"] = _train_by_part(graph, assignment, len(written)).tolist()
     small = len(written) <= _MAX_MATRIX_PARTS
     return {
         "cut_edges": cut,

@@ -1,5 +1,6 @@
 """A graph as it is given: feeds for each type of node and edge, from any of its sources."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from raydata.core.config.functions import Unavailable
-from raydata.core.errors import ConfigError
+from raydata.core.errors import ConfigError, suggest
 from raydata.core.io.storage import File
 from raydata.core.order.splits import SPLITS
 from raydata.core.store.ingestion import Ingestion
@@ -67,11 +68,17 @@ class GraphInput:
 
 
 def from_files(config: GraphConfig, run: Ingestion) -> GraphInput:
-    edges = [_edges(entry, run) for entry in config.edges]
+    edges = [_edges(_weighted(entry, config.weight_column), run) for entry in config.edges]
     nodes = {entry.type or NODE: _nodes(config, entry, run) for entry in config.nodes}
     for name in (name for entry in edges for name in entry.name[::2]):
         nodes.setdefault(name, NodeInput(name))
     return GraphInput(list(nodes.values()), edges, typed=config.edges[0].type is not None)
+
+
+def _weighted(entry: EdgeSet, column: str | None) -> EdgeSet:
+    if column is None or entry.weight_column or entry.weights is not None:
+        return entry
+    return entry.model_copy(update={"weight_column": column})
 
 
 def whole_file(role: str, value: Any, option: str, run: Ingestion) -> Feed:
@@ -91,22 +98,23 @@ def _needs_text(value: Any) -> bool:
 
 
 def _arrays(entry: NodeSet | EdgeSet, run: Ingestion) -> list[Feed]:
-    roles = {"features": "x", "labels": "y", "times": "time"}
-    given = {option: value for option in roles if (value := getattr(entry, option)) is not None}
+    roles = {"features": "x", "labels": "y", "times": "time", "weights": "weight"}
+    given = {key: value for key in roles if (value := getattr(entry, key, None)) is not None}
     return [whole_file(roles[option], value, option, run) for option, value in given.items()]
 
 
 def _roles(entry: NodeSet | EdgeSet, **ids: str | None) -> Roles:
     named = {"y": entry.label_column, "time": entry.time_column}
     named["split"] = getattr(entry, "split_column", None)
+    named["weight"] = getattr(entry, "weight_column", None)
     return Roles(
         columns={role: name for role, name in named.items() if name} | ids,
         text=entry.text,
         features=entry.feature_columns or None,
         drop=entry.drop_columns,
         words=_WORDS,
-        unused_remedy="name them in `feature_columns`, `label_column` or `time_column`, "
-        "or in `drop_columns`",
+        unused_remedy="name them in `feature_columns`, `label_column`, `time_column` or "
+        "an edge's `weight_column`, or in `drop_columns`",
     )
 
 
@@ -137,7 +145,8 @@ def _node_table(config: GraphConfig, entry: NodeSet, run: Ingestion) -> Feed:
     files, roles = _pooled(splits), _roles(entry, id=entry.id_column)
     if splits.keys() == {"train"}:
         return TableFeed(files, roles)
-    options = [key for key in ("val_ratio", "test_ratio") if getattr(config, key)]
+    options = ["val_ratio"] if config.val_ratio and splits.keys() != {"train", "test"} else []
+    options += ["test_ratio"] if config.test_ratio else []
     options += [key for key in ("split_column", *SPLITS) if getattr(entry, key) is not None]
     if options:
         run.warn(
@@ -149,6 +158,11 @@ def _node_table(config: GraphConfig, entry: NodeSet, run: Ingestion) -> Feed:
 
 
 def _edges(entry: EdgeSet, run: Ingestion) -> EdgeInput:
+    if isinstance(entry.path, Mapping):
+        raise ConfigError(
+            "A graph's edges are not split by file. Give one `path` and ratios, or use the kind "
+            "`relations`, which keeps given splits."
+        )
     if (ends := array_feed("ends", entry.path, "edges")) is None:
         ends = _edge_table(entry, run)
     elif named := [key for key, value in entry.given().items() if "_column" in key and value]:
@@ -163,7 +177,7 @@ def _nodes(config: GraphConfig, entry: NodeSet, run: Ingestion) -> NodeInput:
     return NodeInput(entry.type or NODE, table + _arrays(entry, run), entry.count, splits=splits)
 
 
-def from_pyg(data: Any, run: Ingestion) -> GraphInput:
+def from_pyg(data: Any, weight_name: str | None, run: Ingestion) -> GraphInput:
     """`edge_label` counts as the labels of edges if there is one for each."""
     if isinstance(data, str | Unavailable) or not hasattr(data, "node_stores"):
         raise ConfigError(
@@ -192,8 +206,12 @@ def from_pyg(data: Any, run: Ingestion) -> GraphInput:
     for store in data.edge_stores:
         if store.get("edge_index") is None:
             raise ConfigError("`data` has no `edge_index`. Give it one.")
-        edges.append(
-            EdgeInput(store._key if typed else EDGE, feeds(store, **_edge_roles(store, typed)))
+        roles = _edge_roles(store, typed) | ({weight_name: "weight"} if weight_name else {})
+        edges.append(EdgeInput(store._key if typed else EDGE, feeds(store, **roles)))
+    if weight_name and weight_name not in used:
+        raise ConfigError(
+            f"`weight_column`: no edges of `data` have {weight_name!r}; "
+            f"{suggest(weight_name, data.keys())}"
         )
     named = {name for entry in edges for name in entry.name[::2]}
     nodes += map(NodeInput, sorted(named - {entry.name for entry in nodes}))

@@ -19,7 +19,7 @@ from raydata.graphs.inputs import EdgeInput, NodeInput
 from raydata.graphs.rows import Chunks, Rows, RowsWriter, put_rows, row_count
 from raydata.graphs.survey import Survey, size_of
 
-ARRAYS = ("x", "y", "time")
+ARRAYS = ("x", "y", "time", "weight")
 
 
 @dataclass(frozen=True)
@@ -64,17 +64,26 @@ class Loading:
 
     def nodes(self, given: NodeInput) -> dict[str, Any]:
         ids, count = self._ids[given.name], size_of(self._survey.known[given.name])
-        nodes = {"name": given.name, "count": count, "ids": None if isinstance(ids, int) else ids}
+        nodes: dict[str, Any] = {
+            "name": given.name,
+            "count": count,
+            "ids": None if isinstance(ids, int) else ids,
+        }
         for feed in given.feeds:
-            nodes |= self._arrays(feed, [])
+            nodes |= self._arrays(feed, [], given.name)
+        if (order := self._survey.rows.get(given.name)) is not None:
+            for key in nodes.keys() & {*ARRAYS, "split"}:
+                rows = Rows(self._run.shards, nodes[key])
+                blocks = map(rows.take, np.split(order, rows.starts[1:-1]))
+                nodes[key] = put_rows(self._run.shards, blocks)
         return nodes
 
     def edges(self, given: EdgeInput) -> list[dict[str, Any]]:
         """The edge type, and after it the type of its mirrors if they make one."""
         source, relation, target = given.name
-        edges = self._arrays(given.feeds[0], [self._ids[source], self._ids[target]])
+        edges = self._arrays(given.feeds[0], [self._ids[source], self._ids[target]], relation)
         for feed in given.feeds[1:]:
-            edges |= self._arrays(feed, [])
+            edges |= self._arrays(feed, [], relation)
         edges.setdefault("ends", put_rows(self._run.shards, [np.zeros((0, 2), np.int32)]))
         # Seed edges are drawn from those that were given, which come first.
         edges |= {"name": list(given.name), "given": row_count(edges["ends"])}
@@ -95,11 +104,12 @@ class Loading:
                 found.append(mirrors | {"name": [target, f"rev_{relation}", source]})
         return [one | {"count": row_count(one["ends"])} for one in found]
 
-    def _arrays(self, feed: Feed, ends: list[Shard | int]) -> dict[str, Any]:
+    def _arrays(self, feed: Feed, ends: list[Shard | int], owner: str) -> dict[str, Any]:
         if feed.roles == ("id",):
             return {}
         seen = self._survey.seen[id(feed)]
         classes = seen.values["y"].to_pylist() if "y" in seen.values else []
+        classes = self._survey.kept.classes(owner, classes)
         key = digest(feed.key, ends, classes, self._chunk_edges, len(seen.segments))
         tasks = [
             Task([key, number], _Job(segment, ends, classes, self._chunk_edges))

@@ -1,47 +1,68 @@
-"""Models on graphs, for the labels of nodes or of edges."""
+"""Models on graphs, for the labels of nodes or of edges, or for links."""
 
-import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
+from scipy import special
 
-from raydata.core.errors import ConfigError, InputError
+from raydata.core.errors import ConfigError
 from raydata.core.loader import tensors
-from raydata.core.order.hashing import mix
 from raydata.core.order.splits import SPLITS
 from raydata.core.store.ingestion import Ingestion
-from raydata.formats import named_columns
 from raydata.formats.ids import number_ids
+from raydata.graphs import ingest, seeds
 from raydata.graphs.config import GraphConfig
-from raydata.graphs.source import fanouts_of
+from raydata.graphs.predicting import Predictor
 from raydata.graphs.store import GraphStore
-from raydata.objectives.base import Incomparable
+from raydata.graphs.subgraphs import fanouts_of
+from raydata.objectives import links
+from raydata.objectives.base import Incomparable, Outcomes
 from raydata.objectives.jobs import Job, Plan, TrainedModel
 from raydata.objectives.supervised import Supervised
-
-_BATCHES_AT_ONCE = 16
 
 
 class GraphObjective(Supervised):
     data: GraphStore
     needs_store = True
     split_keys = ("test_ratio", "seed")
+    judged_by = ("num_negatives", "num_eval_negatives", "negative_sampling")
 
     @classmethod
     def given_splits(cls, config: GraphConfig, run: Ingestion) -> set[str]:
-        masks = any("train_mask" in store for store in getattr(config.data, "node_stores", ()))
-        listed = any(nodes.split_column or nodes.train is not None for nodes in config.nodes)
-        return set(SPLITS) if config.dataset or masks or listed else {"train"}
+        if config.dataset:
+            return set(SPLITS)
+        unsplit = config.model_copy(update={"val_ratio": 0, "test_ratio": 0})
+        found = seeds.given_splits(unsplit, ingest.describe(unsplit, run), run)
+        return found | {"test"} if found else {"train"}  # only `val` is ever added to given splits
+
+    @property
+    def _of_links(self) -> bool:
+        return bool(self.data.config.num_negatives)
+
+    @property
+    def metrics(self) -> tuple[str, ...]:
+        if not self._of_links:
+            return super().metrics
+        negatives = self.data.config.negatives("val")
+        hits = [f"hits@{k}" for k in links.hits_of(self.wanted) if k <= negatives]
+        for name in self.wanted:
+            if name.startswith("hits@") and name not in hits:
+                raise ConfigError(
+                    f"{name} needs a K from 1 to the {negatives} negatives that an edge is ranked "
+                    "among. Raise `num_eval_negatives`."
+                )
+        return "auroc", "average_precision", "mrr", *hits, "loss"
 
     @property
     def classes(self) -> list[Any]:
+        if self._of_links:
+            return []
         owner = self.data.graph.seed_type
         if "y" not in owner or np.prod(owner["y"][0]["shape"][1:]) != 1:
             raise ConfigError(
                 f"A sweep needs one label for each seed in {self.data.uri}. Set `label_column` or "
-                "`labels`; to predict links, use `kind: relations`."
+                "`labels`; to predict links, set `num_negatives`."
             )
         return self.data.classes or list(range(self.data.num_classes))
 
@@ -49,7 +70,13 @@ class GraphObjective(Supervised):
     def for_evaluation(self) -> GraphStore:
         fanouts = fanouts_of(self.data.config, self.data.graph)
         drawn = any(fanout > 0 for hops in fanouts for fanout in hops)
-        return self.data.with_options(disjoint=True) if drawn else self.data
+        if not drawn:
+            return self.data
+        if self._of_links and all(len(set(hops)) == 1 for hops in fanouts):
+            # A node then has the same neighbours wherever it is reached, so many negatives can
+            # share a subgraph.
+            return self.data.with_options(fixed_neighbors=True)
+        return self.data.with_options(disjoint=True)
 
     def _seeds(self, batch: Any) -> Any:
         graph = self.data.graph
@@ -57,10 +84,39 @@ class GraphObjective(Supervised):
         return stores[graph.seeds["type"]]
 
     def targets(self, batch: Any) -> Any:
-        seeds = self._seeds(batch)
-        labels = seeds.edge_label if self.data.graph.seeds_are_edges else seeds.y
-        labels = labels[: seeds.batch_size].reshape(-1)
+        own = self._seeds(batch)
+        labels = own.edge_label if self.data.graph.seeds_are_edges else own.y
+        labels = labels[: own.batch_size].reshape(-1)
         return labels.long() if self.data.num_classes else labels.float()
+
+    def size(self, batch: Any) -> int:
+        return int(self._seeds(batch).batch_size)
+
+    def loss(self, output: Any, batch: Any) -> Any:
+        if self._of_links:
+            return links.loss(output, self._seeds(batch).edge_label)
+        return super().loss(output, batch)
+
+    def judge(self, model: Any, batch: Any) -> Outcomes:
+        if not self._of_links:
+            return super().judge(model, batch)
+        logits = links.checked(model(batch), len(self._seeds(batch).edge_label))
+        return {"logits": tensors.to_numpy(logits).reshape(-1, self.size(batch)).T}
+
+    def summarise(self, outcomes: Outcomes) -> dict[str, float]:
+        if not self._of_links:
+            return super().summarise(outcomes)
+        logits = outcomes["logits"]
+        true = np.tile(np.arange(logits.shape[1]) == 0, len(logits))
+        ranked = links.summarise_ranks(logits, links.hits_of(self.wanted))
+        return links.summarise(logits.reshape(-1), true) | ranked
+
+    def score(self, trained: TrainedModel, split: str, job: Job) -> dict[str, float]:
+        """A rank among fewer negatives would only look better, so it is left out."""
+        found, config = super().score(trained, split, job), self.data.config
+        if config.negatives(split) == config.negatives("test"):
+            return found
+        return {name: own for name, own in found.items() if not name.startswith(("mrr", "hits@"))}
 
     def kept_shards(self) -> Any:
         graph = self.data.graph
@@ -82,43 +138,23 @@ class GraphObjective(Supervised):
             for store, own in zip(batch.node_stores, numbers, strict=True):
                 store.n_id = own[store.n_id]
             if self.classes:
-                seeds = self._seeds(batch)
-                seeds[key] = columns[seeds[key].long().clamp(min=-1)]
+                store = self._seeds(batch)
+                store[key] = columns[store[key].long().clamp(min=-1)]
             yield batch
 
     def plan_predictions(self, trained: TrainedModel, path: str, job: Job) -> Plan:
-        graph = self.data.graph
-        name = graph.seed_type["name"]
-        types = {"source": name[0], "target": name[2]} if graph.seeds_are_edges else {"id": name}
-        given = named_columns.read_ids(path, list(types), job.ingestion())
-        numbers = [number_ids(given[role], self.data.node_ids(own)) for role, own in types.items()]
-        for role, own in zip(types, numbers, strict=True):
-            lost = np.flatnonzero(own < 0)
-            if len(lost):
-                raise InputError(
-                    f"{path}, row {lost[0] + 1}: the model's graph has no node "
-                    f"{given[role][lost[0]].as_py()!r}. Remove it, or sweep on a graph that has it."
-                )
-        seeds, step = np.stack(numbers).astype(np.int64), job.batch_size
-        size = _BATCHES_AT_ONCE * step
-        tickets = [seeds[:, start : start + size] for start in range(0, seeds.shape[1], size)]
-        return functools.partial(self._predict, trained, types, step), tickets
+        return Predictor(self.for_evaluation, trained, job).plan(path, self.describer(job))
 
-    def _predict(
-        self, trained: TrainedModel, types: dict[str, str], step: int, seeds: np.ndarray
-    ) -> pa.Table:
-        data, outputs = self.for_evaluation, []
-        around = data.subgraphs.around_pairs if len(seeds) == 2 else data.subgraphs.around_nodes
-        for start in range(0, seeds.shape[1], step):
-            own = seeds[:, start : start + step]
-            # Keyed by the nodes, so that a prediction does not depend on the rest of the input.
-            batch = around(own if len(own) == 2 else own[0], data.config, mix(*own), mix(0))
-            outputs.append(tensors.to_numpy(trained(batch)))
-        ids = {
-            role: data.node_ids(name).take(own)
-            for (role, name), own in zip(types.items(), seeds, strict=True)
-        }
-        return pa.table(ids | self.describe(np.concatenate(outputs), seeds.shape[1]))
+    def plan_embeddings(self, trained: TrainedModel, path: str, job: Job) -> Plan:
+        return Predictor(self.for_evaluation, trained, job).plan_embeddings(path)
+
+    def describer(self, job: Job) -> Callable[[Any, int], dict[str, Any]]:
+        return self.describe if self._of_links else super().describer(job)
+
+    def describe(self, outputs: Any, rows: int, top: int | None = None) -> dict[str, Any]:
+        if not self._of_links:
+            return super().describe(outputs, rows, top)
+        return {"probability": special.expit(links.checked(outputs, rows).astype(np.float64))}
 
 
 def _form(data: GraphStore) -> Any:
@@ -128,4 +164,9 @@ def _form(data: GraphStore) -> Any:
         (owner["name"], owner["x"][0]["shape"][1:] if "x" in owner else None)
         for owner in graph.nodes + graph.edges
     ]
-    return features, graph.seed_type["name"], bool(data.num_classes)
+    return (
+        features,
+        graph.seed_type["name"],
+        bool(data.num_classes),
+        bool(data.config.num_negatives),
+    )

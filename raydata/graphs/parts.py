@@ -1,8 +1,9 @@
 """A part's edges: those that point to its nodes, in blocks of consecutive targets.
 
 Within a node type, a node's *rank* is its place when nodes are ordered by part and then by number.
-A block holds the edges into ranks [first, stop) as `indptr`, `source`, `edge` and perhaps `time`.
-Each target's edges are in order of time, if there is any, and then of the source's rank.
+A block holds the edges into ranks [first, stop) as `indptr`, `source`, `edge`, and perhaps `time`
+and `weight`. Each target's edges are in order of time, if there is any, and then of the source's
+rank.
 """
 
 import functools
@@ -14,12 +15,13 @@ import numpy as np
 import pyarrow as pa
 
 from raydata.core.ragged import offsets_of
-from raydata.core.sorting import order_by, sort_into_bins
+from raydata.core.sorting import order_by, pack, sort, sort_into_bins, unpack
 from raydata.core.store.ingestion import Ingestion
 from raydata.core.store.shards import Shard, Shards
 from raydata.core.store.shuffle import BinRun, Spill, gather_arrays, runs_of_bins, spill
 from raydata.graphs.adjacency import BINS
 from raydata.graphs.graph import EdgeBlock, Graph
+from raydata.graphs.rows import Chunks, put_rows
 
 
 @dataclass(frozen=True)
@@ -63,17 +65,18 @@ def _scatter(graph: Graph, files: list[Shard], scratch: Shards, ticket: tuple[in
     source_type, target_type = graph.ends_of(edges)
     rows, targets = graph.rows(edges, "ends"), rankings[target_type]
     ends, first = rows.chunk(ticket[1]), int(rows.starts[ticket[1]])
-    ranks, bin_starts = targets.rank[ends[:, 1]], targets.bin_starts()
-    count = len(bin_starts) - 1
-    numbers = np.arange(count, dtype=np.min_scalar_type(count))
-    order, offsets = sort_into_bins(np.repeat(numbers, np.diff(bin_starts))[ranks], count)
-    sources = ends[:, 0][order]
-    columns = {"target": ranks[order], "source": rankings[source_type].rank[sources]}
-    columns["edge"] = (order + first).astype(np.int32 if edges["count"] < 2**31 else np.int64)
+    keys = pack(targets.rank.take(ends[:, 1]), np.arange(len(ends), dtype=np.int32))
+    sort(keys, ordered_bits=32)
+    (ranks, order), offsets = unpack(keys), np.searchsorted(keys, targets.bin_starts() << 32)
+    sources = np.ascontiguousarray(ends[:, 0]).take(order)
+    columns = {"target": ranks, "source": rankings[source_type].rank.take(sources)}
+    columns["edge"] = np.add(order, first, dtype=np.int32 if edges["count"] < 2**31 else np.int64)
     if "time" in edges:
         columns["time"] = graph.rows(edges, "time").take(columns["edge"])
     elif "time" in (nodes := graph.nodes[source_type]):
         columns["time"] = graph.rows(nodes, "time").take(sources)
+    if "weight" in edges:
+        columns["weight"] = graph.rows(edges, "weight").take(columns["edge"])
     return spill(scratch, pa.table(columns), offsets)
 
 
@@ -112,8 +115,8 @@ def gather_part(
             columns = gather_arrays(scratch, spans)
             order = order_by(*(columns[k] for k in ("target", "time", "source") if k in columns))
             degrees = np.bincount(columns.pop("target") - first, minlength=stop - first)
-            columns = {name: column[order] for name, column in columns.items()}
-            columns["source"] = rankings[source_type].node[columns["source"]]
+            columns = {name: column.take(order) for name, column in columns.items()}
+            columns["source"] = rankings[source_type].node.take(columns["source"])
             uses[source_type] += np.bincount(columns["source"], minlength=len(uses[source_type]))
             file = graph.shards.put_arrays(indptr=offsets_of(degrees), **columns)
             blocks[-1].append({"file": file, "first": first, "stop": stop, "edges": len(order)})
@@ -123,6 +126,16 @@ def gather_part(
         halo += int(np.count_nonzero(used[ranking.part != part]))
     nodes = sum(len(ranking.nodes_of(part)) for ranking in rankings)
     return {"blocks": blocks, "nodes": nodes, "halo": halo, "sources": sources.tolist()}
+
+
+def put_features(graph: Graph, rankings: list[Ranking], part: int) -> list[Chunks]:
+    """The features of a part's nodes of each type, in chunks that hold no others."""
+    return [
+        put_rows(graph.shards, graph.rows(nodes, "x").take_sorted(own.nodes_of(part)), indexed=True)
+        if "x" in nodes
+        else []
+        for nodes, own in zip(graph.nodes, rankings, strict=True)
+    ]
 
 
 def read_column(

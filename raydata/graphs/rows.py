@@ -1,14 +1,15 @@
 """An array of any length, stored as shards of consecutive rows."""
 
-import functools
+import zlib
 from collections.abc import Iterable, Iterator
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 import numpy as np
+import pyarrow as pa
 
 from raydata.core.ragged import offsets_of
 from raydata.core.sorting import sort_into_bins
-from raydata.core.store.shards import Shard, Shards
+from raydata.core.store.shards import Shard, Shards, decode_arrays, encode_arrays
 
 CHUNK_BYTES = 16 << 20
 
@@ -17,15 +18,27 @@ class RowChunk(TypedDict):
     file: Shard
     dtype: str
     shape: list[int]
+    #: What `index_rows` gives.
+    index: NotRequired[Shard]
 
 
 #: A stored array. It has one chunk even if it is empty.
 Chunks = list[RowChunk]
 
 
+def index_rows(data: pa.Buffer) -> dict[str, np.ndarray]:
+    """Where in a chunk's file the rows start, and a checksum of each, for reading them singly."""
+    rows = decode_arrays(data)["rows"]
+    return {"start": np.array([rows.ctypes.data - data.address]), "checksums": checksums_of(rows)}
+
+
+def checksums_of(rows: np.ndarray) -> np.ndarray:
+    return np.fromiter((zlib.crc32(row.data) for row in rows), np.uint32, len(rows))
+
+
 class RowsWriter:
-    def __init__(self, shards: Shards, max_rows: int | None = None) -> None:
-        self._shards, self._max_rows = shards, max_rows
+    def __init__(self, shards: Shards, max_rows: int | None = None, indexed: bool = False) -> None:
+        self._shards, self._max_rows, self._indexed = shards, max_rows, indexed
         self._pending: list[np.ndarray] = []
         self._chunks: Chunks = []
 
@@ -43,8 +56,11 @@ class RowsWriter:
         return filled[0] if len(filled) == 1 else np.concatenate(filled)
 
     def _write(self, rows: np.ndarray) -> None:
-        file = self._shards.put_arrays(rows=rows)
+        data = encode_arrays(rows=rows)
+        file = self._shards.put_bytes(data, "arrow")
         self._chunks.append({"file": file, "dtype": rows.dtype.name, "shape": list(rows.shape)})
+        if self._indexed:
+            self._chunks[-1]["index"] = self._shards.put_arrays(**index_rows(data))
 
     def finish(self) -> Chunks:
         if self._pending and (len(rest := self._join()) or not self._chunks):
@@ -52,8 +68,10 @@ class RowsWriter:
         return self._chunks
 
 
-def put_rows(shards: Shards, blocks: Iterable[np.ndarray], max_rows: int | None = None) -> Chunks:
-    writer = RowsWriter(shards, max_rows)
+def put_rows(
+    shards: Shards, blocks: Iterable[np.ndarray], max_rows: int | None = None, indexed: bool = False
+) -> Chunks:
+    writer = RowsWriter(shards, max_rows, indexed)
     for block in blocks:
         writer.add(block)
     return writer.finish()
@@ -64,19 +82,18 @@ def row_count(chunks: Chunks) -> int:
 
 
 class Rows:
-    """Reads a stored array. A task that passes over it once leaves `keep_mapped` off."""
+    """Reads a stored array. It maps a chunk only while it uses it, as suits a task of ingest."""
 
-    def __init__(self, shards: Shards, chunks: Chunks, keep_mapped: bool = False) -> None:
+    def __init__(self, shards: Shards, chunks: Chunks) -> None:
         self._shards, self._chunks = shards, chunks
         self.starts = offsets_of(np.array([chunk["shape"][0] for chunk in chunks], np.int64))
         self.dtype = np.result_type(*{chunk["dtype"] for chunk in chunks})
         self.row_shape = tuple(chunks[0]["shape"][1:])
-        self.chunk = functools.lru_cache(4096 if keep_mapped else 0)(self._chunk)
 
     def __len__(self) -> int:
         return int(self.starts[-1])
 
-    def _chunk(self, number: int) -> np.ndarray:
+    def chunk(self, number: int) -> np.ndarray:
         return self._shards.arrays(self._chunks[number]["file"])["rows"]
 
     def blocks(self) -> Iterator[np.ndarray]:
@@ -90,7 +107,10 @@ class Rows:
         if len(self._chunks) == 1:
             return self.chunk(0).take(indices, axis=0)
         taken = np.empty((len(indices), *self.row_shape), self.dtype)
-        for number, places in group_by_range(indices, self.starts):
+        numbers = np.searchsorted(self.starts, indices, "right") - 1
+        order, bounds = sort_into_bins(numbers, len(self._chunks))
+        for number in np.flatnonzero(np.diff(bounds)).tolist():
+            places = order[bounds[number] : bounds[number + 1]]
             taken[places] = self.chunk(number).take(indices[places] - self.starts[number], axis=0)
         return taken
 
@@ -100,10 +120,3 @@ class Rows:
         for number in np.flatnonzero(np.diff(bounds)).tolist():
             own = indices[bounds[number] : bounds[number + 1]] - self.starts[number]
             yield self.chunk(number).take(own, axis=0).astype(self.dtype, copy=False)
-
-
-def group_by_range(values: np.ndarray, starts: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    """For each range `[starts[i], starts[i + 1])` that holds values: `i`, and where they are."""
-    order, bounds = sort_into_bins(np.searchsorted(starts, values, "right") - 1, len(starts) - 1)
-    for number in np.flatnonzero(np.diff(bounds)).tolist():
-        yield number, order[bounds[number] : bounds[number + 1]]

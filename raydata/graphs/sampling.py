@@ -1,94 +1,131 @@
 """Neighbour sampling across parts, with randomness from hashes."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
-from raydata.core.order.hashing import below, mix
-from raydata.core.ragged import offsets_of, ranges
-from raydata.core.sorting import order_by, pack, starts_of_runs, unpack
+from raydata.core.order.hashing import mix
+from raydata.core.ragged import offsets_of
+from raydata.graphs import kernels
 from raydata.graphs.graph import EdgeBlock, Graph
+from raydata.graphs.kernels import Hidden
 from raydata.graphs.parts import Ranking
-from raydata.graphs.rows import group_by_range
 
 
-def choose(degrees: np.ndarray, fanout: int, keys: np.ndarray) -> np.ndarray:
-    """`fanout` distinct numbers below each of `degrees`, by Floyd's algorithm."""
-    chosen = np.empty((fanout, len(degrees)), np.int64)
-    for turn in range(fanout):
-        last = degrees - fanout + turn
-        drawn = below(mix(keys + np.uint64(turn)), last + 1)
-        chosen[turn] = np.where((chosen[:turn] == drawn).any(axis=0), last, drawn)
-    return chosen.T
+def _empty(dtype: type) -> np.ndarray:
+    """Read-only, as mapped arrays are, so that the kernels are compiled once for both."""
+    return np.frombuffer(b"", dtype)
 
 
-def _first_after(times: np.ndarray, low: np.ndarray, high: np.ndarray, limit: np.ndarray) -> Any:
-    """A binary search in each of the sorted ranges [low, high)."""
-    low, high = low.copy(), high.copy()
-    while len(active := np.flatnonzero(low < high)):
-        middle = (low[active] + high[active]) // 2
-        early = times[middle] <= limit[active]
-        low[active[early]], high[active[~early]] = middle[early] + 1, middle[~early]
-    return low
+_NO_WEIGHTS = _empty(np.float32)
+NOTHING_HIDDEN = Hidden(_empty(np.int32), _empty(np.int8), 0, *np.zeros((2, 0), np.int64))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Draws:
+    """How a subgraph's edges are chosen."""
+
+    #: For each edge type, and each hop.
+    fanouts: Sequence[Sequence[int]]
+    #: A hash for each group. A node's draw depends on it, and not on the rest of the batch.
+    keys: np.ndarray
+    #: For each group, the latest time that its edges may have.
+    times: np.ndarray | None = None
+    last: bool = False
+    by_weight: bool = True
+    #: By edge type.
+    hidden: Mapping[int, Hidden] = field(default_factory=dict)
+
+
+def comparable(times: np.ndarray) -> np.ndarray:
+    """The compiler has no half floats."""
+    return times.astype(np.float32) if times.dtype == np.float16 else times
+
+
+def group_by_range(values: np.ndarray, starts: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """For each range `[starts[i], starts[i + 1])` that holds values: `i`, and where they are."""
+    order, bounds = kernels.group_by_range(values, starts)
+    for number in np.flatnonzero(np.diff(bounds)).tolist():
+        yield number, order[bounds[number] : bounds[number + 1]]
 
 
 class Neighbours:
     """The edges of one type, looked up by target."""
 
-    def __init__(self, graph: Graph, blocks: list[EdgeBlock], targets: Ranking) -> None:
+    def __init__(
+        self, graph: Graph, number: int, blocks: list[EdgeBlock], targets: Ranking
+    ) -> None:
+        self._shards, self._number, self._blocks = graph.shards, number, blocks
         self._rank = targets.rank
         self._starts = np.array([*(block["first"] for block in blocks), len(targets.rank)])
-        self._block = functools.cache(lambda number: graph.shards.arrays(blocks[number]["file"]))
+        self._block = functools.cache(self._map)
 
-    def sample(
-        self, nodes: np.ndarray, fanout: int, keys: np.ndarray, times: np.ndarray | None, last: bool
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """How many edges each node gets, and their sources and numbers, node after node."""
-        ranks, (starts, stops) = self._rank[nodes], np.zeros((2, len(nodes)), np.int64)
-        groups = list(group_by_range(ranks, self._starts))
-        for number, places in groups:
-            block, own = self._block(number), ranks[places] - self._starts[number]
-            low, high = block["indptr"][own], block["indptr"][own + 1]
-            if times is not None and "time" in block:
-                high = _first_after(block["time"], low, high, times[places])
-                low = np.maximum(low, high - fanout) if last and fanout >= 0 else low
-            starts[places], stops[places] = low, high
-        degrees = stops - starts
-        counts = degrees if fanout < 0 else np.minimum(degrees, fanout)
-        offsets, picks = offsets_of(counts), ranges(starts, counts)
-        if len(many := np.flatnonzero(counts < degrees)):
-            drawn = starts[many, None] + choose(degrees[many], fanout, keys[many])
-            picks[offsets[many, None] + np.arange(fanout)] = drawn
-        sources, edges = np.empty((2, len(picks)), np.int64)
-        for number, places in groups:
-            block, slots = self._block(number), ranges(offsets[places], counts[places])
-            sources[slots], edges[slots] = (
-                block["source"][picks[slots]],
-                block["edge"][picks[slots]],
-            )
-        return counts, sources, edges
+    def _map(self, number: int) -> dict[str, np.ndarray]:
+        block = self._shards.arrays(self._blocks[number]["file"])
+        if "time" in block:
+            block["time"] = comparable(block["time"])
+        return block
+
+    def sample(self, targets: np.ndarray, hop: int, draws: Draws) -> np.ndarray:
+        """`[3, edges]`: the source's key, the place among `targets`, and the edge's number."""
+        fanout = draws.fanouts[self._number][hop]
+        if not (fanout and len(targets)):
+            return np.zeros((3, 0), np.int64)
+        ranks, spans = self._rank[targets.astype(np.int32)], np.empty((len(targets), 2), np.int64)
+        groups = [(n, self._block(n), own) for n, own in group_by_range(ranks, self._starts)]
+        timed = draws.times is not None and "time" in groups[0][1]
+        for number, block, places in groups:
+            kernels.find_edges(block["indptr"], self._starts[number], ranks, places, spans)
+            if timed:
+                kernels.cut_at_times(block["time"], draws.times, targets, places, spans)
+        degrees = spans[:, 1] - spans[:, 0]
+        offsets = offsets_of(degrees if fanout < 0 else np.minimum(degrees, fanout))
+        found, keys = np.empty((3, offsets[-1]), np.int64), mix(draws.keys, self._number)
+        hidden, last = draws.hidden.get(self._number, NOTHING_HIDDEN), timed and draws.last
+        weighted = draws.by_weight and "weight" in groups[0][1]
+        picking = targets, keys, spans, offsets, found[2]
+        kernels.choose_for_all(*picking)
+        for _, block, places in groups:
+            if weighted or last or len(hidden.links):
+                weights = block["weight"] if weighted else _NO_WEIGHTS
+                kernels.choose_again(block["edge"], weights, hidden, last, places, *picking)
+            kernels.fetch(block["source"], block["edge"], places, targets, spans, offsets, found)
+        if weighted or len(hidden.links):
+            return found.compress(found[2] >= 0, axis=1)
+        return found
 
 
-@dataclass
 class Reached:
     """The nodes of one type in a subgraph, in order of arrival. A key is (group, node)."""
 
-    keys: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+    def __init__(self, nodes: int, disjoint: bool, seeds: np.ndarray | None = None) -> None:
+        """`seeds` are keys, each of which gets a place even if it repeats."""
+        self._nodes, self._disjoint = nodes, disjoint
+        self._known = np.zeros(0, np.int64) if seeds is None else seeds
+        self._count, self._table, self._direct = len(self._known), np.zeros(0, np.int32), False
 
-    def add(self, groups: np.ndarray, nodes: np.ndarray) -> np.ndarray:
-        """The place of each node, which is at the end for a new one."""
-        keys, known = np.concatenate([self.keys, pack(groups, nodes)]), len(self.keys)
-        order = order_by(*unpack(keys))
-        starts = starts_of_runs(keys[order])
-        first = np.zeros(len(keys), bool)
-        first[order[starts]] = True
-        places = np.empty(len(keys), np.int64)
-        places[order] = (np.cumsum(first) - 1)[order[starts]][np.cumsum(starts) - 1]
-        self.keys = keys[first]
-        return places[known:]
+    @property
+    def keys(self) -> np.ndarray:
+        return self._known[: self._count]
+
+    def to_places(self, keys: np.ndarray) -> None:
+        """Replace each key by its place, which is at the end for a new one."""
+        if not len(keys):
+            return
+        most = self._count + len(keys)
+        if most > len(self._known):
+            known = np.empty(most, np.int64)
+            known[: self._count] = self.keys
+            self._known = known
+        if not self._direct and 2 * most > len(self._table):
+            # An entry for every node needs no hashing, and is worth it unless most stay unused.
+            self._direct = not self._disjoint and self._nodes <= 32 * most
+            size = self._nodes if self._direct else 2 << most.bit_length()
+            self._table = np.zeros(size, np.int32)
+            kernels.index_keys(self._table, self._direct, self.keys)
+        self._count = kernels.to_places(self._table, self._direct, self._known, self._count, keys)
 
 
 @dataclass
@@ -97,41 +134,24 @@ class Subgraph:
     #: For each edge type, `[3, edges]`: the places of both ends, and the edge's number.
     edges: list[np.ndarray]
     #: How many arrived at each hop, by type.
-    node_counts: list[list[int]] = field(default_factory=list)
-    edge_counts: list[list[int]] = field(default_factory=list)
+    node_counts: list[list[int]]
+    edge_counts: list[list[int]]
 
 
 def expand(
-    graph: Graph,
-    neighbours: Sequence[Neighbours],
-    nodes: list[Reached],
-    fanouts: Sequence[Sequence[int]],
-    keys: np.ndarray,
-    times: np.ndarray | None,
-    last: bool,
+    graph: Graph, neighbours: Sequence[Neighbours], nodes: list[Reached], draws: Draws
 ) -> Subgraph:
-    """Grow a subgraph from the seeds in `nodes`. `keys` and `times` have an entry for each group.
-
-    A node's draw depends on its group's key and on itself, and not on the rest of the batch.
-    """
+    """Grow a subgraph from the seeds in `nodes`."""
     bounds = [[0, len(reached.keys)] for reached in nodes]
     found = [[np.zeros((3, 0), np.int64)] for _ in neighbours]
-    for hop in range(len(fanouts[0])):
+    for hop in range(len(draws.fanouts[0])):
         for number, edges in enumerate(graph.edges):
             source_type, target_type = graph.ends_of(edges)
             start, stop = bounds[target_type][hop : hop + 2]
-            groups, targets = unpack(nodes[target_type].keys[start:stop])
-            counts, sources, numbers = neighbours[number].sample(
-                targets,
-                fanouts[number][hop],
-                mix(keys[groups], number, targets),
-                None if times is None else times[groups],
-                last,
-            )
-            places = nodes[source_type].add(np.repeat(groups, counts), sources)
-            found[number].append(
-                np.stack([places, np.repeat(np.arange(start, stop), counts), numbers])
-            )
+            drawn = neighbours[number].sample(nodes[target_type].keys[start:stop], hop, draws)
+            nodes[source_type].to_places(drawn[0])
+            drawn[1] += start
+            found[number].append(drawn)
         for own, reached in zip(bounds, nodes, strict=True):
             own.append(len(reached.keys))
     return Subgraph(

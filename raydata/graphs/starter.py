@@ -1,21 +1,24 @@
 """How `raydata init` recognises edge lists and known datasets."""
 
 import posixpath
+import re
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from raydata.formats.columns import TEXT, is_list
+from raydata.formats.edge_checks import name_users_and_items
 from raydata.formats.matrix_market import read_shape
 from raydata.formats.named_columns import USUAL_NAMES
 from raydata.formats.options import SPACES
 from raydata.graphs.config import DATASETS
-from raydata.starter import Evidence, Line, Preview, Proposal, Starter
+from raydata.starter import KEEP_IDS, Evidence, Line, Preview, Proposal, Starter
 
 _SAMPLING = [Line("num_parts", 2), Line("num_neighbors", [10, 10], "drawn at each hop")]
 _NODES = {"path": "nodes.csv", "feature_columns": ["a", "b"], "label_column": "label"}
 _TWO_SIDES = {"type": ["left", "to", "right"], "add_reverse": True}
+_TYPE_NAME = re.compile(r"[^\W_]+(_[^\W_]+)*")
 
 
 class GraphStarter(Starter):
@@ -52,20 +55,39 @@ class GraphStarter(Starter):
             if not _may_be_pairs(preview):
                 return None
             source, target = names
-        elif len(names) == 2:
-            return _propose(Evidence.VALUES, preview.path, options)
-        if _share_ids(preview.columns[source], preview.columns[target]):
-            return _propose(Evidence.VALUES, preview.path, options)
+        return _from_ends(preview, source, target, options)
+
+
+def _from_ends(
+    preview: Preview, source: str, target: str, options: dict[str, Any]
+) -> Proposal | None:
+    sources, targets = preview.columns[source], preview.columns[target]
+    shared = _share_ids(sources, targets)
+    apart = not shared and _are_apart(sources, targets)
+    usual = len(preview.columns) == 2 and preview.named(USUAL_NAMES["source"]) == source
+    if name_users_and_items(source, target) or (apart and usual):
+        why = "no id is in both columns" if apart else "by the columns' names"
+        sides = _TWO_SIDES
+        if preview.has_header and all(map(_TYPE_NAME.fullmatch, (source, target))):
+            sides = sides | {"type": [source, "to", target]}
+        return _propose(Evidence.VALUES, preview.path, options | sides, f"two types of node: {why}")
+    if not (shared or usual):
         return None
+    if _has_mirrors(sources, targets):
+        return _propose(Evidence.VALUES, preview.path, options)
+    comment = "the edges seem to be stored one way; if they are directed, set it to false"
+    if preview.has_header and preview.named(USUAL_NAMES["source"]) != source:
+        comment += f". If {source} and {target} are different things, add `type: [a, to, b]`"
+    return _propose(Evidence.VALUES, preview.path, options | {"add_reverse": True}, comment)
 
 
-def _propose(evidence: Evidence, path: str, options: dict[str, Any]) -> Proposal:
-    lines = [Line("edges", {"path": path, **options} if options else path)]
+def _propose(evidence: Evidence, path: str, options: dict[str, Any], comment: str = "") -> Proposal:
+    lines = [Line("edges", {"path": path, **options} if options else path, comment)]
     if "type" in options:
         lines.append(Line("seed_type", options["type"][0], "the side that batches are drawn from"))
     else:
         lines.append(Line("nodes", _NODES, optional=True))
-    return Proposal(evidence, lines + _SAMPLING)
+    return Proposal(evidence, [*lines, KEEP_IDS, *_SAMPLING])
 
 
 def _may_be_pairs(preview: Preview) -> bool:
@@ -75,6 +97,23 @@ def _may_be_pairs(preview: Preview) -> bool:
     if dialect and dialect.delimiter == SPACES and not preview.has_header:
         return True
     return min(map(preview.distinct, preview.columns)) > 20
+
+
+def _are_apart(sources: pa.Array, targets: pa.Array) -> bool:
+    """For columns that share no id: whether they differ in form or range, and not by chance."""
+    if pa.types.is_floating(sources.type) or pa.types.is_floating(targets.type):
+        return False
+    if sources.type != targets.type:
+        return True
+    (low, high), (their_low, their_high) = (
+        pc.min_max(ids).as_py().values() for ids in (sources, targets)
+    )
+    return low is not None and their_low is not None and (high < their_low or their_high < low)
+
+
+def _has_mirrors(sources: pa.Array, targets: pa.Array) -> bool:
+    pairs = set(zip(sources.to_pylist(), targets.to_pylist(), strict=True))
+    return any((target, source) in pairs for source, target in pairs if source != target)
 
 
 def _share_ids(sources: pa.Array, targets: pa.Array) -> bool:

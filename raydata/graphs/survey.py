@@ -33,6 +33,7 @@ from raydata.graphs.config import GraphConfig
 from raydata.graphs.feeds import ENDS, Batch, Feed, Segment
 from raydata.graphs.graph import NODE
 from raydata.graphs.inputs import EdgeInput, GraphInput, NodeInput
+from raydata.graphs.numbering import Numbering
 
 MAX_NODES = 2**31 - 1
 _TWO_TYPES = "`edges: {path: ..., type: [user, rates, item]}`"
@@ -119,7 +120,10 @@ def _look_at(feed: Feed, run: Ingestion, bounded: set[str], fold_case: bool) -> 
 
 
 class Survey:
-    def __init__(self, graph: GraphInput, run: Ingestion, config: GraphConfig) -> None:
+    def __init__(
+        self, graph: GraphInput, run: Ingestion, config: GraphConfig, kept: Numbering
+    ) -> None:
+        self.kept = kept
         self.graph, self._run, self._config = graph, run, config
         #: By the `id` of each feed.
         self.seen: dict[int, Seen] = {}
@@ -130,6 +134,10 @@ class Survey:
         for name, known in self.known.items():
             if not isinstance(known, int):
                 self._check_case(known, f"the ids of {_plural(name)}")
+        #: For a type whose rows are not in the order of its numbers: the row of each number.
+        self.rows: dict[str, np.ndarray] = {}
+        for nodes in graph.nodes:
+            self._keep_numbers(nodes)
         self.node_count = sum(map(size_of, self.known.values()))
         if not sum(self.edge_counts):
             name = graph.edges[0].feeds[0].name if graph.edges else "The graph"
@@ -139,6 +147,20 @@ class Survey:
                 f"The graph has {self.node_count:,} nodes; the limit is {MAX_NODES:,}."
             )
         self.splits = {nodes.name: self._splits(nodes) for nodes in graph.nodes}
+
+    def _keep_numbers(self, nodes: NodeInput) -> None:
+        found = self.known[nodes.name]
+        self.known[nodes.name] = ids = self.kept.nodes(nodes.name, found)
+        if ids is found or not (nodes.feeds or nodes.count):
+            return
+        assert not isinstance(ids, int)
+        self.rows[nodes.name] = rows = number_ids(ids, found)
+        if len(gone := np.flatnonzero(rows < 0)):
+            raise InputError(
+                f"`keep_ids`: the store has a number for {ids[gone[0]].as_py()!r}, which is no "
+                f"longer among the {_plural(nodes.name)}. Keep its row, or ingest into "
+                "another folder."
+            )
 
     def _see(self, feed: Feed, bounded: set[str] | None = None) -> Seen:
         seen = _look_at(feed, self._run, bounded or set(), bool(self._config.fold_case))
@@ -237,7 +259,7 @@ class Survey:
             ids = seen.values.get("id", pa.array([], pa.int64()))
             if seen.mask:
                 _require_rows(feed, len(ids), size_of(known), "the count of nodes", "node")
-                numbers = np.flatnonzero(ids.to_numpy())
+                numbers = np.flatnonzero(ids.to_numpy()[self.rows.get(nodes.name, slice(None))])
             elif (lost := _unknown(ids, known)) is not None:
                 raise _out_of_range(feed.name, lost, nodes.name, known)
             else:

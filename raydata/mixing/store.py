@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NotRequired, Self, TypedDict, cast
 
 import numpy as np
+import pyarrow as pa
 
 from raydata.core.config.base import RawConfig
 from raydata.core.errors import ConfigError, StateError, suggest
@@ -247,6 +248,26 @@ class MixStore(Store[MixConfig, MixContent]):
         if spec.shuffle and spec.split != "train":
             raise ConfigError("`by_class` balances only train. Read other splits unshuffled.")
         return BalancedSource(self, spec)
+
+    def _head(self, split: str, count: int) -> pa.Table:
+        """The sources' first rows in turn."""
+        heads = {
+            name: store.head(count, split).to_pylist()
+            for name, store in self.sources.items()
+            if split in store.splits
+        }
+        turns = (
+            {"source": name, **own[at]}
+            for at in range(count)
+            for name, own in heads.items()
+            if at < len(own)
+        )
+        rows = list(turns)[:count]
+        columns = {name: [row.get(name) for row in rows] for row in rows for name in row}
+        for name, values in columns.items():
+            if len({type(value) for value in values if value is not None}) > 1:
+                columns[name] = [None if value is None else str(value) for value in values]
+        return pa.table(columns)
 
     def _dataset(self, split: str) -> "ray.data.Dataset":
         """Each source's samples once, one source after another."""

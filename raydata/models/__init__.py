@@ -6,5 +6,14 @@ from raydata.models.policy import BehaviourCloning
 from raydata.models.relational import RelationalModel
 from raydata.models.sage import GraphSAGE
 from raydata.models.sasrec import SASRec
+from raydata.models.semantic import SemanticSASRec
 
-__all__ = ["MLP", "BehaviourCloning", "ClipClassifier", "GraphSAGE", "RelationalModel", "SASRec"]
+__all__ = [
+    "MLP",
+    "BehaviourCloning",
+    "ClipClassifier",
+    "GraphSAGE",
+    "RelationalModel",
+    "SASRec",
+    "SemanticSASRec",
+]

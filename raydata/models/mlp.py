@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor, nn
 
 if TYPE_CHECKING:
@@ -9,16 +10,30 @@ if TYPE_CHECKING:
 
 
 class MLP(nn.Module):
+    """Each of the `id_columns` gets an embedding of `id_dim`, in which an unknown id is zeros."""
+
     def __init__(
-        self, data: "TableStore", hidden: int = 64, layers: int = 2, dropout: float = 0.0
+        self,
+        data: "TableStore",
+        hidden: int = 64,
+        layers: int = 2,
+        dropout: float = 0.0,
+        id_dim: int = 16,
     ) -> None:
         super().__init__()
         self.layers, width = nn.Sequential(), len(data.feature_names)
+        self.embeddings = nn.ModuleList()
+        for count in data.id_counts:
+            embedding = nn.Embedding(count, id_dim, padding_idx=0)
+            embedding.weight.data *= 0.01  # or an id that is seen once stays mostly noise
+            self.embeddings.append(embedding)
+            width += id_dim
         for _ in range(layers):
             self.layers.extend([nn.Linear(width, hidden), nn.ReLU(), nn.Dropout(dropout)])
             width = hidden
         self.layers.append(nn.Linear(width, len(data.classes) or 1))
 
     def forward(self, batch: dict[str, Tensor]) -> Tensor:
-        scores: Tensor = self.layers(batch["features"])
+        vectors = [own(batch["ids"][:, at]) for at, own in enumerate(self.embeddings)]
+        scores: Tensor = self.layers(torch.cat([batch["features"], *vectors], dim=1))
         return scores

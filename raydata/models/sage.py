@@ -39,6 +39,8 @@ class _Layer(nn.Module):
 class GraphSAGE(nn.Module):
     """One layer for each hop of `num_neighbors`. A node type without features gets embeddings.
 
+    A link's logit is the inner product of its ends' vectors. An edge's label comes from an MLP.
+
     Args:
         aggregator: `mean` weighs a node and each relation's neighbours apart; `gcn` averages them
             together, which has fewer weights and suits graphs with few labels.
@@ -71,6 +73,9 @@ class GraphSAGE(nn.Module):
                 if "x" not in nodes
             }
         )
+        if data.config.num_negatives:  # inner products of vectors of length 1 saturate no loss
+            for embedding in self.embeddings.values():
+                embedding.weight.data /= hidden**0.5
         widths = [nodes["x"][0]["shape"][1] if "x" in nodes else hidden for nodes in graph.nodes]
         self.layers = nn.ModuleList()
         for hops_left in reversed(range(max(data.num_hops, 1))):
@@ -78,7 +83,10 @@ class GraphSAGE(nn.Module):
             self.layers.append(_Layer(widths, out, self.ends, aggregator == "gcn"))
             widths = [out] * len(widths)
         self.pairs = None
-        if graph.seeds_are_edges:
+        self.of_edges = graph.seeds_are_edges
+        if data.config.num_negatives:
+            self.bias = nn.Parameter(torch.zeros(()))
+        elif graph.seeds_are_edges:
             self.pairs = nn.Sequential(
                 nn.Linear(2 * hidden, hidden), nn.ReLU(), nn.Linear(hidden, outputs)
             )
@@ -89,13 +97,28 @@ class GraphSAGE(nn.Module):
         x: Tensor = store.x.float()
         return nn.functional.normalize(x) if self.normalize else x
 
-    def forward(self, batch: Any) -> Tensor:
+    def _encode(self, batch: Any, layers: int) -> list[Tensor]:
         nodes = [self._inputs(number, store) for number, store in enumerate(batch.node_stores)]
         edges = [store.edge_index for store in batch.edge_stores]
-        for depth, layer in enumerate(self.layers):
+        for depth, layer in enumerate(list(self.layers)[:layers]):
             nodes = layer([self.dropout(x.relu()) for x in nodes] if depth else nodes, edges)
-        if self.pairs is None:
+        return nodes
+
+    def embed(self, batch: Any) -> Tensor:
+        """The seed nodes' vectors: what is compared for edges, or else the last hidden layer."""
+        layers = len(self.layers) if self.of_edges else max(len(self.layers) - 1, 1)
+        stores = zip(self._encode(batch, layers), batch.node_stores, strict=True)
+        return next(x[: store.batch_size] for x, store in stores if "batch_size" in store)
+
+    def forward(self, batch: Any) -> Tensor:
+        nodes = self._encode(batch, len(self.layers))
+        if not self.of_edges:
             return nodes[self.seed_type][: batch.node_stores[self.seed_type].batch_size]
         places = batch.edge_stores[self.seed_type].edge_label_index
-        ends = [nodes[end][own] for end, own in zip(self.ends[self.seed_type], places, strict=True)]
-        return self.pairs(torch.cat(ends, dim=1))
+        sources, targets = (
+            nodes[end].index_select(0, own)
+            for end, own in zip(self.ends[self.seed_type], places, strict=True)
+        )
+        if self.pairs is None:
+            return (sources * targets).sum(dim=1) + self.bias
+        return self.pairs(torch.cat([sources, targets], dim=1))

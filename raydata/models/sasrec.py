@@ -1,7 +1,9 @@
 """A model for sequences: SASRec, after Kang and McAuley (2018)."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -50,12 +52,49 @@ def _group_by_length(lengths: Tensor, starts: Tensor) -> tuple[list[tuple[Tensor
     return groups, torch.cat(seen).argsort()
 
 
-class SASRec(nn.Module):
-    """Causal self-attention over a history, scored against the items' own embeddings.
+def join_features(features: list[Tensor]) -> Tensor:
+    """`[items, all of their values]`, with 0 for those that are missing."""
+    return torch.cat([own[:, None] if own.ndim == 1 else own for own in features], 1).nan_to_num()
+
+
+class HistoryEncoder(nn.Module):
+    """Causal self-attention over a history's items. It takes their features that are floats."""
+
+    def add_encoder(
+        self, data: "SequenceStore", dim: int, layers: int, heads: int, dropout: float, steps: int
+    ) -> None:
+        self.positions = nn.Embedding(steps, dim)
+        self.entry = nn.Sequential(nn.LayerNorm(dim), nn.Dropout(dropout))
+        self.blocks = nn.ModuleList(_Block(dim, heads, dropout) for _ in range(layers))
+        blank = data.item_features(np.zeros(data.item_width, np.int64))
+        self.feature_names = [name for name, own in blank.items() if own.dtype.kind == "f"]
+        width = sum(blank[name].size for name in self.feature_names)
+        self.features = nn.Linear(width, dim, bias=False) if width else None
+        for module in self.modules():
+            if isinstance(module, nn.Embedding | nn.Linear):
+                nn.init.normal_(module.weight, std=0.02)
+
+    def encode(self, items: Tensor, mask: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+        """The states at some places, from a vector for each place of `mask` that is set."""
+        lengths = mask.sum(1)
+        starts = lengths.cumsum(0) - lengths
+        tokens = self.entry(items + self.positions(mask.nonzero()[:, 1]))
+        groups, order = _group_by_length(lengths, starts)
+        for block in self.blocks:
+            tokens = block(tokens, groups, order)
+        states: Tensor = tokens.index_select(0, starts[rows] + columns)
+        return states
+
+
+class SASRec(HistoryEncoder):
+    """Scores a history's state against the items' own embeddings, to which features are added.
 
     Args:
-        negatives: train against this many random items; against all of them if 0.
+        negatives: train against this many random items. If 0, against the batch's `negatives`, or
+            without those against all items.
     """
+
+    table: Tensor
 
     def __init__(
         self,
@@ -69,35 +108,49 @@ class SASRec(nn.Module):
         super().__init__()
         self.field, self.negatives = data.item_field, negatives
         self.items = nn.Embedding(data.vocab_size, dim)
-        self.positions = nn.Embedding(data.config.sequence_length, dim)
-        self.entry = nn.Sequential(nn.LayerNorm(dim), nn.Dropout(dropout))
-        self.blocks = nn.ModuleList(_Block(dim, heads, dropout) for _ in range(layers))
-        for module in self.modules():
-            if isinstance(module, nn.Embedding | nn.Linear):
-                nn.init.normal_(module.weight, std=0.02)
+        self.add_encoder(data, dim, layers, heads, dropout, data.config.sequence_length)
+        if negatives and data.config.num_negatives:
+            raise ValueError("give either `negatives`, or the data's `num_negatives`")
+        if self.features is not None:
+            if data.item_width > 1:
+                raise ValueError("digits have no features; use SemanticSASRec")
+            found = data.item_features(np.arange(data.vocab_size))
+            table = join_features([torch.from_numpy(found[name]) for name in self.feature_names])
+            self.register_buffer("table", table, persistent=False)
 
-    def _states(self, batch: Any) -> Tensor:
+    def _vectors(self) -> Tensor:
+        return (
+            self.items.weight
+            if self.features is None
+            else self.items.weight + self.features(self.table)
+        )
+
+    def _states(self, batch: Any, vectors: Tensor) -> Tensor:
         """The state at each label's place."""
         inputs, targets = batch
-        lengths = inputs.mask.sum(1)
-        starts = lengths.cumsum(0) - lengths
-        rows, columns = inputs.mask.nonzero().T
-        tokens = self.items(inputs.transformed_sequences[self.field][rows, columns].long())
-        tokens = self.entry(tokens + self.positions(columns))
-        groups, order = _group_by_length(lengths, starts)
-        for block in self.blocks:
-            tokens = block(tokens, groups, order)
-        rows, columns = targets.label_location[self.field].T
-        return tokens.index_select(0, starts[rows] + columns)
+        tokens = inputs.transformed_sequences[self.field][inputs.mask.bool()].long()
+        items = functional.embedding(tokens, vectors)
+        return self.encode(items, inputs.mask, *targets.label_location[self.field].T)
 
     def forward(self, batch: Any) -> Tensor:
-        return self._states(batch) @ self.items.weight.T
+        vectors = self._vectors()
+        return self._states(batch, vectors) @ vectors.T
+
+    def next_digit(self, batch: Any) -> Callable[[Tensor, Tensor], Tensor]:
+        """With semantic ids. No digit depends on those before it."""
+        logits = self(batch)
+        return lambda labels, prefixes: logits[labels + prefixes.shape[1]]
 
     def loss(self, batch: Any) -> Tensor:
-        labels = batch[1].labels[self.field].long()
-        if not self.negatives:
+        labels, given = batch[1].labels[self.field].long(), batch[1].negatives
+        if not self.negatives and given is None:
             return functional.cross_entropy(self(batch), labels, reduction="none")
-        states = self._states(batch)
-        drawn = torch.randint(self.items.num_embeddings, (self.negatives,), device=labels.device)
-        own = (states * self.items(labels)).sum(1)
-        return torch.logaddexp(own, (states @ self.items(drawn).T).logsumexp(1)) - own
+        vectors = self._vectors()
+        states = self._states(batch, vectors)
+        if given is None:
+            drawn = torch.randint(len(vectors), (self.negatives,), device=labels.device)
+            rivals = states @ functional.embedding(drawn, vectors).T
+        else:
+            rivals = (functional.embedding(given.long(), vectors) @ states[:, :, None])[:, :, 0]
+        own = (states * functional.embedding(labels, vectors)).sum(1)
+        return torch.logaddexp(own, rivals.logsumexp(1)) - own

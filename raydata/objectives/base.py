@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from raydata.core.errors import InputError, RunError
+from raydata.core.errors import ConfigError, InputError, RunError
 from raydata.core.loader.tensors import to_numpy
 from raydata.core.store.ingestion import Ingestion
 from raydata.objectives.jobs import Job, Plan, TrainedModel
@@ -157,7 +157,8 @@ class Objective(ABC):
         Override it if a store numbers or scales anything, and raise `Incomparable` where the two
         stores cannot be reconciled.
         """
-        options = {key: getattr(trained.data.config, key) for key in self.data.batch_options}
+        keys = self.data.batch_options - set(self.judged_by)
+        options = {key: getattr(trained.data.config, key) for key in keys}
         return job.batches(type(self)(self.data.with_options(**options)).for_evaluation, split)
 
     @abstractmethod
@@ -167,6 +168,10 @@ class Objective(ABC):
         The tickets' tables follow the order of the input, under the user's own ids and labels.
         An input that gives no prediction goes to `job.rejected`, or through `with_rejected`.
         """
+
+    def plan_embeddings(self, trained: TrainedModel, path: str, job: Job) -> Plan:
+        """The same for a vector of each node that `path` lists, if the kind has nodes."""
+        raise ConfigError(f"A model of `kind: {self.data.kind}` has no nodes. Remove `embeddings`.")
 
 
 def require_shape(output: Any, shape: tuple[int, ...], meaning: str) -> None:

@@ -9,6 +9,8 @@ from typing import Any, Protocol
 import pyarrow as pa
 
 from raydata.core.config.base import RawConfig
+from raydata.core.defaults import TOP_K, Default
+from raydata.core.errors import ConfigError
 from raydata.core.io import storage
 from raydata.core.loader.cursor import Loader
 from raydata.core.order.positions import EpochSpec
@@ -18,6 +20,8 @@ from raydata.core.store.ingestion import Ingestion, run_ingest
 
 #: A function that gives a table of predictions for a ticket, and the tickets. Both go to actors.
 Plan = tuple[Callable[[Any], pa.Table], Sequence[Any]]
+
+_UNTYPED = b"untyped"
 
 
 class TrainedModel(Protocol):
@@ -49,8 +53,29 @@ class Job:
     scratch: str
     batch_size: int
     num_actors: int | None
-    top_k: int = 10
+    top_k: int = TOP_K
     rejected: list[dict[str, str]] = field(default_factory=list)
+    #: Whether to write the vectors of nodes in place of predictions, and of which type.
+    embeddings: bool = False
+    node_type: str | None = None
+    #: What the user should be told.
+    warnings: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        if self.top_k < 1:
+            raise ConfigError(f"top_k={self.top_k} asks for nothing; use 1 or more.")
+        if self.node_type and not self.embeddings:
+            raise ConfigError("`node_type` is for `embeddings`. Set that too, or remove it.")
+
+    @property
+    def top_classes(self) -> int | None:
+        """How many of a classifier's classes the user wants listed."""
+        return None if isinstance(self.top_k, Default) else self.top_k
+
+    def ranks_nothing(self, output: str) -> None:
+        """For a plan that has no use for `top_k`, as it writes `output`."""
+        if not isinstance(self.top_k, Default):
+            self.warnings.append(f"`top_k` is not used, as the result is {output}. Remove it.")
 
     def _new_folder(self) -> str:
         return storage.join(self.scratch, uuid.uuid4().hex)
@@ -79,10 +104,25 @@ class Job:
             yield from loader
 
 
+def require_method(trained: TrainedModel, name: str) -> None:
+    if not trained.run(lambda model, _: hasattr(model, name), None):
+        raise ConfigError(f"The model has no `{name}` method. Add one, and sweep again.")
+
+
 def in_order(split: str, batch_size: int) -> EpochSpec:
     return EpochSpec(
         split=split, seed=0, global_batch_size=batch_size, shuffle=False, drop_last=False
     )
+
+
+def mark_untyped(table: pa.Table, names: Collection[str]) -> pa.Table:
+    """These columns are text only because their file has no types."""
+    fields = [f.with_metadata({_UNTYPED: b""}) if f.name in names else f for f in table.schema]
+    return pa.table(table.columns, schema=pa.schema(fields))
+
+
+def is_untyped(column: pa.Field) -> bool:
+    return _UNTYPED in (column.metadata or {})
 
 
 def with_rejected(table: pa.Table, rejected: list[dict[str, str]]) -> pa.Table:

@@ -11,6 +11,7 @@ from scipy import special
 from raydata.core.loader.tensors import to_numpy
 from raydata.objectives.base import Outcomes, require_shape
 from raydata.objectives.metrics import average_precision, mean
+from raydata.objectives.supervised import top_classes
 
 METRICS = ("map", "f1", "loss")
 #: The score of a class that the model does not know.
@@ -54,15 +55,16 @@ def summarise(outcomes: Outcomes) -> dict[str, float]:
     return {"map": mean(np.array(precisions)), "f1": mean(np.array(f1s)), "loss": mean(losses)}
 
 
-def describe(outputs: Any, rows: int, classes: Sequence[Any]) -> dict[str, Any]:
+def describe(outputs: Any, rows: int, classes: Sequence[Any], top: int | None) -> dict[str, Any]:
     """The classes that more likely apply than not, the likeliest first, and their probabilities."""
     require_shape(outputs, (rows, len(classes)), _MEANING)
     names, chances = [], []
-    for row in special.expit(to_numpy(outputs).astype(np.float64)):
+    every = special.expit(to_numpy(outputs).astype(np.float64))
+    for row in every:
         columns = np.argsort(-row, kind="stable")[: (row > 0.5).sum()]
         names.append([classes[column] for column in columns])
         chances.append(row[columns].tolist())
     return {
         "prediction": pa.array(names, pa.large_list(pa.array(classes).type)),
         "probability": pa.array(chances, pa.large_list(pa.float64())),
-    }
+    } | (top_classes(every, pa.array(classes), top) if top else {})

@@ -1,9 +1,10 @@
 """Classification and regression, which tables, videos and graphs share."""
 
+import functools
 import itertools
 import math
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,13 @@ from scipy import special
 
 from raydata.core.loader.tensors import to_numpy
 from raydata.objectives.base import Objective, Outcomes, require_shape
+from raydata.objectives.jobs import Job
 from raydata.objectives.metrics import auroc, mean
 
 #: The loss for a class that the model rules out or does not know.
 _MAX_LOSS = 100.0
+#: With more classes than this, predictions list the likeliest in place of a column for each.
+_MAX_CLASS_COLUMNS, _USUAL_TOP = 20, 5
 
 
 class Supervised(Objective):
@@ -87,16 +91,24 @@ class Supervised(Objective):
             found["auroc"] = auroc(outcomes["last"], outcomes["target"] == 1)
         return found
 
-    def describe(self, outputs: Any, rows: int) -> dict[str, Any]:
-        """Columns of predictions under the user's labels."""
+    def describer(self, job: Job) -> Callable[[Any, int], dict[str, Any]]:
+        """`describe`, with the options of a job."""
+        if not self.classes:
+            job.ranks_nothing("one number for each input")
+        return functools.partial(self.describe, top=job.top_classes)
+
+    def describe(self, outputs: Any, rows: int, top: int | None = None) -> dict[str, Any]:
+        """Columns of predictions under the user's labels, with the `top` likeliest classes."""
         outputs = to_numpy(self._checked(outputs, rows)).astype(np.float64)
         if not self.classes:
             return {"prediction": outputs}
-        probabilities = special.softmax(outputs, axis=1)
-        return {
-            "prediction": pa.array(self.classes).take(probabilities.argmax(1)),
-            "probability": probabilities.max(1),
-        }
+        chances, classes = special.softmax(outputs, axis=1), pa.array(self.classes)
+        found = {"prediction": classes.take(chances.argmax(1)), "probability": chances.max(1)}
+        if len(classes) <= _MAX_CLASS_COLUMNS:
+            found |= {f"probability_{name}": chances[:, at] for at, name in enumerate(self.classes)}
+        else:
+            top = top or _USUAL_TOP
+        return found | (top_classes(chances, classes, top) if top else {})
 
     def columns_in(self, theirs: Sequence[Any]) -> np.ndarray:
         """For each of these classes its column among `theirs`, or one past their last.
@@ -108,6 +120,16 @@ class Supervised(Objective):
         names = map(str, self.classes)
         columns = [known[name] if name in known else next(unknown) for name in names]
         return np.array([*columns, -1])
+
+
+def top_classes(chances: np.ndarray, classes: pa.Array, top: int) -> dict[str, Any]:
+    best = np.argsort(-chances, axis=1, kind="stable")[:, :top]
+    offsets = np.arange(len(best) + 1) * best.shape[1]
+    lists = {
+        "top_classes": classes.take(best.reshape(-1)),
+        "top_probabilities": np.take_along_axis(chances, best, 1).reshape(-1),
+    }
+    return {name: pa.LargeListArray.from_arrays(offsets, own) for name, own in lists.items()}
 
 
 def _classification_metrics(predicted: np.ndarray, targets: np.ndarray) -> dict[str, float]:

@@ -17,6 +17,9 @@ class Tabular(Supervised):
     def arrays(self, split: str) -> dict[str, np.ndarray]:
         """A whole split as one batch of NumPy arrays, each with an entry for every row."""
 
+    def check_estimators(self) -> None:
+        """Raise a `ConfigError` if `features` does not hold all that a model should see."""
+
     @classmethod
     def check_folds(cls, config: Any) -> None:
         """Raise a `ConfigError` if this data must not be cross-validated by rows."""

@@ -107,8 +107,13 @@ class RelationsConfig(Config):
     """True takes even doubtful names for splits, and false none. By default doubt is a warning."""
     fold_case: bool | None = None
     """Whether ids that differ only in case or padding are one. By default they are a warning."""
+    keep_ids: bool = False
+    """A new ingest into the same store numbers new nodes and relations, and changes no number."""
     ratios: tuple[Ratio, Ratio, Ratio] | None = None
-    """The fractions of train, val and test in each relation whose splits are not given."""
+    """The fractions of train, val and test in each relation whose splits are not given.
+
+    Where only `train` and `test` are given, `[0.9, 0.1, 0]` takes `val` from `train`.
+    """
     seed: Seed = 0
     """Seeds the splits, and the negatives of `val` and `test`."""
     chunk_edges: PositiveInt = 1 << 20

@@ -1,5 +1,6 @@
 """Ingest of the `relations` kind: find the ids, sort edges by relation, and prepare each."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raydata.core.errors import ConfigError, InputError, suggest
+from raydata.core.errors import ConfigError, InputError, StoreError, suggest
 from raydata.core.order.hashing import digest
 from raydata.core.order.splits import SPLITS
 from raydata.core.sorting import pack, sort_into_bins
@@ -21,6 +22,7 @@ from raydata.core.store.shuffle import Span, Spill, gather_arrays, runs_of_bins,
 from raydata.formats import edge_checks
 from raydata.formats.columns import TEXT, hash_values, narrow_ids, sort_ids
 from raydata.formats.ids import distinct_ids, join_ids, merge_spellings, number_ids
+from raydata.formats.numbering import extended, warn_of_moves
 from raydata.formats.value_checks import warn_of_lookalikes
 from raydata.relations import inputs, kernels, prepare
 from raydata.relations.config import RelationsConfig
@@ -35,16 +37,30 @@ _TWO_TYPES = "`families: {path: ..., row_type: user, column_type: item}`"
 
 def build(config: RelationsConfig, run: Ingestion) -> Built[RelationsContent]:
     families, counts = inputs.describe(config, run)
-    if config.ratios and families and all(family.given_splits for family in families):
+    if (
+        config.ratios
+        and _all_given(families)
+        and (config.ratios[2] or any(family.has_val for family in families))
+    ):
         raise ConfigError(
-            "The splits are given, and are never changed. Remove `ratios`, or set "
-            "`split_by_name: false` if it is only the files' names that give them."
+            "The splits are given, and only a missing `val` can be taken from `train`. Remove "
+            "`ratios`, or set `split_by_name: false` if only the files' names give the splits."
         )
     key = digest([family.key for family in families], counts, config.model_dump(include=_OPTIONS))
+    previous = run.previous(config.kind, needed=config.keep_ids)
+    before = previous["content"] if previous else None
+    kept = before if config.keep_ids else None
+    if kept:
+        key = digest(key, kept["nodes"], kept["families"], kept["relations"])
     done = run.remember(
-        "relations", key, lambda: _Ingest(config, run, families, counts).run(key), version=2
+        "relations", key, lambda: _Ingest(config, run, families, counts, kept).run(key), version=2
     )
     content, tally = done["content"], Counter(done["counts"])
+    if before and (before["nodes"], before["relations"]) != (
+        content["nodes"],
+        content["relations"],
+    ):
+        _warn_of_moves(run, before, content)
     splits = {split: tally.pop(split, 0) for split in SPLITS}
     for split, ratio in zip(SPLITS, config.ratios or (1, 0, 0), strict=True):
         if ratio and not splits[split]:
@@ -66,6 +82,30 @@ def build(config: RelationsConfig, run: Ingestion) -> Built[RelationsContent]:
         counts=sizes | +tally,
         details={"relations": done["edges"], "detected": done["detected"]},
     )
+
+
+def _numbered(shards: Shards, content: RelationsContent | None) -> dict[str, pa.Array]:
+    """The ids of each node type and the relations of each family, by what a message calls them."""
+    if content is None:
+        return {}
+    found = {f"the ids of {nodes['name']!r}": _ids(shards, nodes) for nodes in content["nodes"]}
+    relations = [Relation(*row) for row in content["relations"]]
+    for at, family in enumerate(content["families"]):
+        names = [one.name for one in relations if one.family == at]
+        found[f"the relations of {family!r}"] = pa.array(names, TEXT)
+    return found
+
+
+def _warn_of_moves(run: Ingestion, before: RelationsContent, content: RelationsContent) -> None:
+    now = _numbered(run.shards, content)
+    with contextlib.suppress(StoreError):  # the earlier store is damaged
+        for what, ids in _numbered(run.shards, before).items():
+            if what in now:
+                warn_of_moves(run.warn, what, ids, now[what])
+
+
+def _all_given(families: list[FamilyInput]) -> bool:
+    return bool(families) and all(family.given_splits for family in families)
 
 
 def _look(edges: EdgeRange) -> tuple[int, dict[str, pa.Array]]:
@@ -119,6 +159,7 @@ def _prepare(
     nodes: list[StoredNodes],
     ratios: tuple[float, float, float],
     seed: int,
+    divide_train: bool,
     shards: Shards,
     job: tuple[int, list[Relation], list[Span]],
 ) -> dict[str, Any]:
@@ -127,8 +168,10 @@ def _prepare(
     order, bounds = sort_into_bins(edges["bins"] - first, len(relations))
     hashes = [hash_values(_ids(shards, own)) for own in nodes]
     for relation, own in zip(relations, np.split(order, bounds[1:-1]), strict=True):
-        given = edges["keys"][own], edges["codes"][own]
-        splits = prepare.split_edges(relation, *given, hashes, ratios, seed)
+        keys, codes = edges["keys"][own], edges["codes"][own]
+        if divide_train:
+            codes[codes == SPLITS.index("train")] = inputs.UNSPLIT
+        splits = prepare.split_edges(relation, keys, codes, hashes, ratios, seed)
         lanes = packer.add(relation, splits)
         alone = (lanes[..., kernels.TOTAL] - lanes[..., kernels.PAIRED]).sum(axis=0).tolist()
         sizes.append(dict(zip(SPLITS, map(len, splits), strict=True)))
@@ -140,6 +183,14 @@ def _prepare(
     return {"file": shards.put_arrays(**packer.arrays()), "counts": counts, "sizes": sizes}
 
 
+def _require_order(what: str, before: list[str], now: list[str]) -> None:
+    if now[: len(before)] != before:
+        raise ConfigError(
+            f"`keep_ids`: the store's {what} are {', '.join(before)}. Keep them in that order and "
+            "put new ones last, or ingest into another folder."
+        )
+
+
 class _Ingest:
     def __init__(
         self,
@@ -147,6 +198,7 @@ class _Ingest:
         run: Ingestion,
         families: list[FamilyInput],
         counts: dict[str, int],
+        kept: RelationsContent | None,
     ) -> None:
         """Reads everything once, so that bad input is found before anything is written."""
         self._config, self._run, self._families = config, run, families
@@ -156,6 +208,10 @@ class _Ingest:
             raise ConfigError(
                 f"{unknown[0]!r} is not in `node_types`; {suggest(unknown[0], config.node_types)}"
             )
+        self._kept = _numbered(Shards(run.uri), kept)
+        if kept:
+            _require_order("node types", [nodes["name"] for nodes in kept["nodes"]], self._types)
+            _require_order("families", kept["families"], [family.name for family in families])
         self._tables = [(at, table) for at, own in enumerate(families) for table in own.tables()]
         self._ranges = [(at, one) for at, table in self._tables for one in table.ranges]
         self._each: Any = run.each if any(family.files for family in families) else map
@@ -168,7 +224,10 @@ class _Ingest:
                 for role, ids in self._survey(families[at], table, seen, advance).items():
                     found[owners.get(role, at)].append(ids)
         found |= {name: [pa.array(np.arange(count))] for name, count in counts.items()}
-        self._ids = [self._settle(found[name], f"the ids of {name!r}") for name in self._types]
+        self._ids = []
+        for name in self._types:
+            where = f"the ids of {name!r}"
+            self._ids.append(self._keeping(self._settle(found[name], where), where))
         self._relations = [one for at in range(len(families)) for one in self._name(at, found[at])]
         self._check_names()
 
@@ -196,10 +255,13 @@ class _Ingest:
             warn_of_lookalikes(self._run.warn, ids, where, "set `fold_case` to true or false")
         return ids
 
+    def _keeping(self, ids: pa.Array, where: str) -> pa.Array:
+        return extended(self._kept[where], ids) if where in self._kept else ids
+
     def _name(self, at: int, found: list[pa.Array]) -> list[Relation]:
         family = self._families[at]
-        values = self._settle(found, f"the relations of {family.name!r}")
-        names = sort_ids(values.cast(TEXT)).to_pylist()
+        where = f"the relations of {family.name!r}"
+        names = self._keeping(sort_ids(self._settle(found, where).cast(TEXT)), where).to_pylist()
         types = self._types.index(family.row_type), self._types.index(family.column_type)
         if not names or not all(len(self._ids[number]) for number in types):
             place = family.files[0].uri if family.files else family.name
@@ -238,7 +300,12 @@ class _Ingest:
                 for low, high, spans in runs_of_bins(spills, config.chunk_edges, 0, len(relations))
             ]
             work = functools.partial(
-                _prepare, scratch, nodes, config.ratios or (1, 0, 0), config.seed
+                _prepare,
+                scratch,
+                nodes,
+                config.ratios or (1, 0, 0),
+                config.seed,
+                bool(config.ratios) and _all_given(self._families),
             )
             done = run.map("prepare", work, tasks, version=1, unit="relations", runner="tasks")
         sizes = (own for result in done for own in result["sizes"])

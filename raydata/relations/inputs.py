@@ -61,6 +61,7 @@ class FamilyInput:
     key: Any
     files: list[File] = field(default_factory=list)
     given_splits: bool = False
+    has_val: bool = False
 
 
 def describe(config: RelationsConfig, run: Ingestion) -> tuple[list[FamilyInput], dict[str, int]]:
@@ -128,6 +129,7 @@ def _from_files(
         key=[READING_VERSION, head, splits, options],
         files=[file for _, files in splits for file in files],
         given_splits=splits[0][0] != UNSPLIT,
+        has_val=any(split == SPLITS.index("val") for split, _ in splits),
     )
 
 

@@ -1,43 +1,40 @@
 """Models that score typed edges."""
 
 import dataclasses
-import functools
 import math
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-from scipy import special
 
-from raydata.core.errors import ConfigError, InputError
+from raydata.core.errors import ConfigError
 from raydata.core.loader import tensors
 from raydata.core.order.splits import SPLITS
 from raydata.core.store.ingestion import Ingestion
-from raydata.formats import named_columns
-from raydata.formats.columns import ids_as_text
 from raydata.formats.ids import number_ids
-from raydata.objectives.base import Objective, Outcomes, require_shape
+from raydata.objectives import links
+from raydata.objectives.base import Objective, Outcomes
 from raydata.objectives.jobs import Job, Plan, TrainedModel
-from raydata.objectives.metrics import auroc, average_precision, mean
+from raydata.objectives.metrics import mean
 from raydata.relations import inputs
 from raydata.relations.batch import TrainingBatch
 from raydata.relations.config import RelationsConfig
+from raydata.relations.predicting import Predictor
 from raydata.relations.source import head_of
 from raydata.relations.store import RelationStore
-
-_TRIPLES_AT_ONCE = 1 << 16
 
 
 class RelationObjective(Objective):
     data: RelationStore
     needs_store = True
     judged_by = ("num_negatives", "negative_sampling", "reverse")
-    split_keys = ("ratios", "seed")
+    split_keys = ("ratios", "seed", "split_by_name")
 
     @classmethod
     def given_splits(cls, config: RelationsConfig, run: Ingestion) -> set[str]:
-        given = all(family.given_splits for family in inputs.describe(config, run)[0])
-        return set(SPLITS) if given else {"train"}
+        families = inputs.describe(config, run)[0]
+        if not all(family.given_splits for family in families):
+            return {"train"}
+        return set(SPLITS) if any(family.has_val for family in families) else {"train", "test"}
 
     @classmethod
     def ratios(cls, config: RelationsConfig) -> tuple[float, float]:
@@ -61,25 +58,16 @@ class RelationObjective(Objective):
         return len(batch.targets)
 
     def loss(self, output: Any, batch: TrainingBatch) -> Any:
-        from torch.nn.functional import binary_cross_entropy_with_logits
-
-        require_shape(output, (len(batch.targets),), "a logit for each edge")
-        return binary_cross_entropy_with_logits(output, batch.targets, reduction="none")
+        return links.loss(output, batch.targets)
 
     def judge(self, model: Any, batch: TrainingBatch) -> Outcomes:
-        output = model(batch)
-        require_shape(output, (len(batch.targets),), "a logit for each edge")
+        output = links.checked(model(batch), len(batch.targets))
         return {"logit": tensors.to_numpy(output), "true": tensors.to_numpy(batch.targets) > 0}
 
     def summarise(self, outcomes: Outcomes) -> dict[str, float]:
-        logits, true = outcomes["logit"].astype(np.float64), outcomes["true"]
-        loss = mean(np.logaddexp(0, np.where(true, -logits, logits)))
-        return {
-            "auroc": auroc(logits, true),
-            "average_precision": average_precision(logits, true),
-            "accuracy": math.nan if math.isnan(loss) else mean((logits > 0) == true),
-            "loss": loss,
-        }
+        found = links.summarise(outcomes["logit"], outcomes["true"])
+        right = (outcomes["logit"] > 0) == outcomes["true"]
+        return found | {"accuracy": math.nan if math.isnan(found["loss"]) else mean(right)}
 
     def whole_split_metrics(self, model: Any, split: str, device: Any) -> dict[str, float]:
         """Ranking every node is slow, so it is done only on request."""
@@ -104,42 +92,10 @@ class RelationObjective(Objective):
         return self.measure(parts) | self.whole_split_metrics(bridge, split, "cpu")
 
     def plan_predictions(self, trained: TrainedModel, path: str, job: Job) -> Plan:
-        given = named_columns.read_ids(path, ["source", "relation", "target"], job.ingestion())
-        names = ids_as_text(given["relation"])
-        # For each triple, the numbers of its relation, source and target.
-        found = np.full((3, len(names)), -1)
-        for number, relation in enumerate(self.data.arrays.relations):
-            rows = np.flatnonzero(number_ids(names, pa.array([relation.name], names.type)) == 0)
-            ends = [
-                number_ids(given[role].take(rows), self.data.node_ids(kind))
-                for role, kind in (("source", relation.row_type), ("target", relation.column_type))
-            ]
-            own = np.stack([np.full(len(rows), number), *ends])
-            known = (own >= 0).all(0)
-            found[:, rows[known]] = own[:, known]
-        lost = np.flatnonzero(found[0] < 0)
-        if len(lost):
-            triple = tuple(column[lost[0]].as_py() for column in given.values())
-            raise InputError(
-                f"{path}, row {lost[0] + 1}: the model does not know the relation or a node of "
-                f"{triple}. Remove it, or sweep on data that has them."
-            )
-        table = pa.table(list(given.values()), names=["head", "relation", "tail"])
-        tickets = []
-        for start in range(0, len(table), _TRIPLES_AT_ONCE):
-            rows = np.arange(start, min(start + _TRIPLES_AT_ONCE, len(table)))
-            tickets.append((table.take(rows), found[:, rows]))  # a slice would pickle all rows
-        return functools.partial(self._predict, trained), tickets
+        return Predictor(self.data, trained, job).plan(path)
 
-    def _predict(self, trained: TrainedModel, ticket: tuple[pa.Table, np.ndarray]) -> pa.Table:
-        table, found = ticket
-        logits = np.empty(len(table))
-        for number in np.unique(found[0]).tolist():
-            own = found[0] == number
-            arrays = tensors.to_torch((found[1:, own].T.copy(), np.ones(own.sum(), np.float32)))
-            batch = TrainingBatch(*head_of(self.data.arrays.relations[number], False), *arrays)
-            logits[own] = tensors.to_numpy(trained(batch))
-        return table.append_column("probability", pa.array(special.expit(logits)))
+    def plan_embeddings(self, trained: TrainedModel, path: str, job: Job) -> Plan:
+        return Predictor(self.data, trained, job).plan_embeddings(path)
 
 
 class _Bridge:

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from raydata.core.negatives import by_degree, full_sources
 from raydata.core.order.hashing import hash_text, mix
 from raydata.core.order.splits import SPLITS, split_by_hash
-from raydata.core.sorting import distinct, pack, starts_of_runs, unpack
-from raydata.relations import kernels
+from raydata.core.sorting import distinct, pack, unpack
 from raydata.relations.inputs import UNSPLIT
 
 
@@ -44,9 +44,8 @@ def split_edges(
     seed: int,
 ) -> list[np.ndarray]:
     """The sorted, distinct keys of each split. `hashes` are those of each node type's own ids."""
-    if not (codes == UNSPLIT).any():
-        return [distinct(keys[codes == code]) for code in range(len(SPLITS))]
-    keys = distinct(keys.copy())
+    given = [distinct(keys[codes == code]) for code in range(len(SPLITS))]
+    keys = distinct(keys[codes == UNSPLIT])
     if relation.symmetric:  # an edge that is given both ways is kept once
         mirrors = mirrored(keys)
         keys = keys[(keys <= mirrors) | ~among(mirrors, keys)]
@@ -55,7 +54,7 @@ def split_edges(
     if relation.symmetric:
         ends = np.minimum(*ends), np.maximum(*ends)
     codes = split_by_hash(mix(seed, np.uint64(hash_text(relation.name)), *ends), *ratios[1:])
-    return [keys[codes == code] for code in range(len(SPLITS))]
+    return [own if len(own) else keys[codes == code] for code, own in enumerate(given)]
 
 
 def overlaps(relation: Relation, splits: list[np.ndarray]) -> Counter[str]:
@@ -92,12 +91,12 @@ class Packer:
                 if len(own[1]) + len(own[2]):
                     known.append(_known(np.concatenate(own), relation.symmetric))
                     ranges.append(self._append("keys", known[1]))
-                weighted = self._append("candidates", _candidates(known[0]))
+                weighted = self._append("candidates", by_degree(known[0]))
             nodes = self._node_counts[destination]
             for code, keys in enumerate(own):
                 which = -1 if code else 0
                 places = np.searchsorted(known[which], keys).astype(np.int32)
-                full = among(keys >> 32, _full_sources(known[which], nodes))
+                full = among(keys >> 32, full_sources(known[which], nodes))
                 start, _ = self._append("positives", np.concatenate([places[~full], places[full]]))
                 counts = len(keys) - full.sum(), len(keys)
                 lanes[code, back] = *ranges[which], start, *counts, *weighted, nodes
@@ -111,18 +110,3 @@ class Packer:
 
 def _known(keys: np.ndarray, symmetric: bool) -> np.ndarray:
     return distinct(np.concatenate([keys, mirrored(keys)]) if symmetric else keys.copy())
-
-
-def _runs(ordered: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    starts = np.flatnonzero(starts_of_runs(ordered))
-    return ordered[starts], np.diff(starts, append=len(ordered))
-
-
-def _candidates(keys: np.ndarray) -> np.ndarray:
-    return kernels.alias_table(*_runs(np.sort(unpack(keys)[1])))
-
-
-def _full_sources(keys: np.ndarray, nodes: int) -> np.ndarray:
-    """Those that have an edge to every node, and so can have no negative."""
-    sources, degrees = _runs(keys >> 32)
-    return np.asarray(sources[degrees == nodes])

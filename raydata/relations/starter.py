@@ -2,7 +2,7 @@
 
 from raydata.formats.columns import TEXT, is_list
 from raydata.formats.named_columns import USUAL_NAMES
-from raydata.starter import Evidence, Line, Preview, Proposal, Starter
+from raydata.starter import KEEP_IDS, Evidence, Line, Preview, Proposal, Starter
 
 
 class RelationStarter(Starter):
@@ -16,5 +16,6 @@ class RelationStarter(Starter):
         lines = [Line("triples", preview.path, "head, relation, tail")]
         if not preview.has_splits:
             lines.append(Line("ratios", [0.8, 0.1, 0.1], "train, val and test"))
+        lines.append(KEEP_IDS)
         lines.append(Line("num_negatives", 1, "for each positive"))
         return Proposal(Evidence.LAYOUT, lines + preview.text_lines)

@@ -67,12 +67,21 @@ class RelationStore(Store[RelationsConfig, RelationsContent]):
 
     def node_ids(self, node_type: str | int | None = None) -> pa.Array:
         """Your own ids of a type's nodes, in order of their numbers."""
+        number = node_type if isinstance(node_type, int) else self.type_number(node_type)
+        return self.shards.table(self.content["nodes"][number]["ids"])["id"].chunk(0)
+
+    def type_number(self, name: str | None) -> int:
         names = list(self.node_counts)
-        if not isinstance(node_type, int):
-            if node_type not in names and (node_type or len(names) > 1):
-                raise ConfigError(f"{node_type!r} is no node type; {suggest(node_type, names)}")
-            node_type = names.index(node_type or names[0])
-        return self.shards.table(self.content["nodes"][node_type]["ids"])["id"].chunk(0)
+        if name not in names and (name or len(names) > 1):
+            raise ConfigError(f"node_type={name!r} is no node type; {suggest(name, names)}")
+        return names.index(name or names[0])
+
+    def ids_of_one_type(self) -> list[pa.Array]:
+        """The ids of each node type, as text unless every type's are integers."""
+        ids = [self.node_ids(number) for number in range(len(self.node_counts))]
+        if len({own.type for own in ids}) > 1:
+            return [own.cast(pa.large_string()) for own in ids]
+        return ids
 
     def adjacency(self) -> EdgeIndices:
         """The training edges, for message passing; those of a symmetric relation both ways."""
@@ -112,11 +121,17 @@ class RelationStore(Store[RelationsConfig, RelationsContent]):
         relations = ray.data.range(len(self.content["relations"]))
         return relations.map_batches(functools.partial(self._rows, split))
 
+    def _head(self, split: str, count: int) -> pa.Table:
+        tables: list[pa.Table] = []
+        for table in self._rows(split, {"id": np.arange(len(self.content["relations"]))}):
+            tables.append(table)
+            if sum(map(len, tables)) >= count:
+                break
+        return pa.concat_tables(tables).slice(0, count)
+
     def _rows(self, split: str, block: dict[str, np.ndarray]) -> Iterator[pa.Table]:
-        """The positives under the user's ids, which are text unless every type's are integers."""
-        ids = [self.node_ids(number) for number in range(len(self.node_counts))]
-        if len({own.type for own in ids}) > 1:
-            ids = [own.cast(pa.large_string()) for own in ids]
+        """The positives under the user's ids."""
+        ids = self.ids_of_one_type()
         for number in block["id"].tolist():
             one = self.arrays.relations[number]
             rows, columns = unpack(self.arrays.positives(number, split))

@@ -15,6 +15,8 @@ class SequentialModelInputData:
     transformed_sequences: "dict[str, Tensor]" = field(default_factory=dict)
     #: `[B, sequence_length]`: 1 at tokens, masked ones too, and 0 at padding.
     mask: "Tensor | None" = None
+    #: With `keep_earlier_items`: the items before those of the row, padded to the batch's most.
+    earlier_items: "Tensor | None" = None
 
 
 @dataclass
@@ -24,6 +26,8 @@ class SequentialModuleLabelData:
     #: `[labels, 2]`: the row and the column that each label is predicted from.
     label_location: "dict[str, Tensor]" = field(default_factory=dict)
     attention_mask: "dict[str, Tensor]" = field(default_factory=dict)
+    #: With `num_negatives`: `[labels, num_negatives]`, for the labels of the items.
+    negatives: "Tensor | None" = None
 
 
 @dataclass

@@ -1,7 +1,8 @@
 """The options of the kinds `sequences` and `items`."""
 
+import math
+import os
 from collections.abc import Mapping
-from datetime import datetime
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -10,14 +11,19 @@ from pydantic import (
     Field,
     NonNegativeInt,
     PositiveInt,
+    ValidationInfo,
     field_serializer,
     field_validator,
     model_validator,
 )
 
-from raydata.core.config.base import Config, Location, Names, Ratio, Seed, to_list
+from raydata.core.config.base import Config, Location, Names, Ratio, Seed, to_list, to_location
+from raydata.core.config.frames import frame_as_path
 from raydata.core.config.functions import Function, PathOrObject
+from raydata.core.io import storage
+from raydata.core.store.base import Store
 from raydata.formats.config import RecordsConfig
+from raydata.formats.times import Moment
 
 #: The key of `labels` that stands for the field of items, whatever its name.
 MAIN_FIELD = "*"
@@ -49,6 +55,18 @@ def _dtype_name(value: Any) -> str:
     except TypeError:
         pass
     raise ValueError(f"{value!r} is not a number type; try int64, int32 or float32")
+
+
+def _store_as_path(value: Any) -> Any:
+    return value.uri if isinstance(value, Store) else frame_as_path(value)
+
+
+def _model_name(value: Any) -> Any:
+    """A folder, from where the config lies, or else a name."""
+    if not isinstance(value, str | os.PathLike):
+        return value
+    folder = to_location(value)
+    return folder if storage.is_folder(folder) else os.fspath(value)
 
 
 class FieldsConfig(RecordsConfig):
@@ -139,6 +157,18 @@ class Labels(Config):
         return self.type not in ("identity", "function")
 
 
+class ItemFeatures(Config):
+    path: Annotated[Location, BeforeValidator(_store_as_path)]
+    """A store of the kind `items`."""
+    fields: Names = ()
+    """Its fields to join; by default all numbers but `semantic_id`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _shorthand(cls, value: Any) -> Any:
+        return value if isinstance(value, Mapping | ItemFeatures) else {"path": value}
+
+
 class SequencesConfig(FieldsConfig):
     """User histories, ready-made or grouped from an event log."""
 
@@ -151,6 +181,8 @@ class SequencesConfig(FieldsConfig):
     """Set this if each row is one event."""
     fold_case: bool | None = None
     """Whether text ids that differ only in case or padding are one. Unset: no, with a warning."""
+    keep_ids: bool = False
+    """A new ingest into the same store adds numbers for new items, and changes none."""
     id_fields: Names = ()
     """The sequences that hold ids, the items first. Guessed from other options and names."""
     context_fields: Names = ()
@@ -165,21 +197,33 @@ class SequencesConfig(FieldsConfig):
     """What stands for a hidden token; by default one more than the highest id."""
     oov_token: int | None = -1
     """Events with this id are removed, from all parallel fields."""
-    semantic_id_map: dict[str, PathOrObject] = {}
-    """For a field, a hierarchies x items array (`.npy` or `.pt`). Each item becomes its digits."""
+    semantic_id_map: dict[str, Annotated[PathOrObject, BeforeValidator(_store_as_path)]] = {}
+    """Each item becomes its digits: from an `items` store, a table or an array. Or one by field."""
+    item_features: ItemFeatures | None = None
+    """An `items` store, whose fields come beside each item."""
+    unknown_items: Literal["error", "drop"] = "error"
+    """For events whose item has no semantic id or no features."""
     labels: dict[str, Labels] = {}
     """For each field, or just for the items: `identity`, `next_item`, `next_k`, `random_mask`."""
     label_last_only: bool = False
     """With `next_item` or `random_mask`, label only each row's last item. Sweeps judge by it."""
+    keep_earlier_items: bool = False
+    """Whether batches have `earlier_items`, which did not fit into `sequence_length`."""
+    num_negatives: NonNegativeInt = 0
+    """For each label, this many items that are not in the user's history."""
+    beam_width: PositiveInt = 32
+    """With semantic ids, the prefixes that a search keeps at each digit; at least its K."""
+    window_stride: PositiveInt | None = None
+    """In `train`, slide a window over each history, by this many items."""
     subsequences_per_row: NonNegativeInt = 0
     """In `train`, replace each history by this many random runs of its items, new each epoch."""
     min_subsequence_items: PositiveInt = 2
     """The shortest such run."""
     split: Literal["leave_one_out", "time"] | None = None
     """Hold out each user's last two items, or all events from some time on."""
-    val_start: float | datetime | None = None
+    val_start: Moment = None
     """With `split: time`, when `val` begins, in place of `val_ratio`."""
-    test_start: float | datetime | None = None
+    test_start: Moment = None
     """The same, for `test`."""
 
     @field_validator("labels", mode="before")
@@ -190,10 +234,23 @@ class SequencesConfig(FieldsConfig):
             return value
         return {} if value is None else {MAIN_FIELD: value}
 
-    @field_validator("val_start", "test_start", mode="before")
+    @field_validator("semantic_id_map", mode="before")
     @classmethod
-    def _date(cls, value: Any) -> Any:
-        return datetime.fromisoformat(value) if isinstance(value, str) else value
+    def _map_of_the_items(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, Mapping):
+            return value
+        events = info.data.get("events")
+        if not (fields := [events.item_field] if events else info.data.get("id_fields")):
+            raise ValueError("needs the field of the items, as in `{items: PATH}`")
+        return {fields[0]: value}
+
+    @model_validator(mode="after")
+    def _check_training(self) -> Self:
+        if self.window_stride and self.subsequences_per_row:
+            raise ValueError("give either `window_stride` or `subsequences_per_row`")
+        if self.num_negatives and self.semantic_id_map:
+            raise ValueError("digits are scored against all codes; remove `num_negatives`")
+        return self
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -237,6 +294,29 @@ class TokenizerConfig(Config):
         return str(getattr(tokenizer, "name_or_path", tokenizer))
 
 
+class SemanticIds(Config):
+    encoder: Annotated[str | None, BeforeValidator(_model_name)] = None
+    """A sentence-transformers model, by name or folder, for the `text_fields`."""
+    vectors: str | None = None
+    """Or the field that has each item's vector; `embedding` by default."""
+    levels: PositiveInt = 3
+    """Digits from residual k-means. One more tells apart the items that share them."""
+    codes: Annotated[int, Field(ge=2)] = 256
+    """The values of each digit."""
+    fit_items: PositiveInt = 65_536
+    """About how many items the codebooks are fitted to."""
+    seed: Seed = 0
+    """Seeds that sample, and k-means."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.encoder and self.vectors:
+            raise ValueError("give either `encoder` or `vectors`")
+        if self.levels * math.log2(self.codes) > 62:
+            raise ValueError("`codes` to the power of `levels` is above 2^62; lower one")
+        return self
+
+
 class ItemsConfig(FieldsConfig):
     """One row for each item."""
 
@@ -256,4 +336,8 @@ class ItemsConfig(FieldsConfig):
     tokenizer_config: TokenizerConfig | None = None
     """Set this to get `ItemTextData`."""
     text_fields: Names = ()
-    """The fields that are joined and tokenised; by default all text but ids and categories."""
+    """What is joined, to be tokenised or embedded; by default all text but ids and categories."""
+    semantic_ids: SemanticIds | None = None
+    """Set this to add a `semantic_id` to each item, and with an `encoder` an `embedding`."""
+    keep_ids: bool = False
+    """A new ingest into the same store keeps the codebooks, and each known item's semantic id."""

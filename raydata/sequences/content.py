@@ -1,6 +1,6 @@
 """What the manifests of sequences and items hold. Loader states depend on a hash of it."""
 
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 from raydata.core.store.chunks import Written
 from raydata.core.store.shards import Shard
@@ -30,6 +30,13 @@ class IdMap(TypedDict):
     first_id: int
 
 
+class StoredFeatures(TypedDict):
+    #: An array `keys`, in order: the items' tokens, or with semantic ids their leaves.
+    keys: Shard
+    #: An array for each field, with a row for each key and then one of zeros.
+    arrays: Shard
+
+
 class SequenceContent(TypedDict):
     splits: dict[str, Written]
     fields: dict[str, FieldStats]
@@ -38,6 +45,15 @@ class SequenceContent(TypedDict):
     #: Tokens for each item.
     width: int
     id_maps: dict[str, IdMap]
+    #: If it is not one more than the highest id.
+    masking_token: NotRequired[int]
+    #: For each field of semantic ids, a table of each item's `id` and its `tokens`.
+    catalogs: NotRequired[dict[str, Shard]]
+    #: What is added to the digits of a map that is no array.
+    shifts: NotRequired[dict[str, int]]
+    item_features: NotRequired[StoredFeatures]
+    #: With `window_stride`, the number of windows in each chunk of `train`.
+    windows: NotRequired[list[int]]
 
 
 class SavedTokenizer(TypedDict):
@@ -55,3 +71,5 @@ class ItemContent(TypedDict):
     fields: dict[str, FieldStats]
     id_field: str
     tokenizer: SavedTokenizer | None
+    #: With semantic ids, the array `codebooks`, `[levels, codes, width]`.
+    codebooks: NotRequired[Shard]

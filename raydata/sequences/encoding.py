@@ -1,5 +1,7 @@
 """From aligned histories to the tokens that are stored."""
 
+from typing import Any
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -7,10 +9,11 @@ import pyarrow.compute as pc
 from raydata.core.errors import InputError
 from raydata.core.ragged import offsets_of
 from raydata.core.store.shards import Shards
-from raydata.formats.columns import array_of, ids_as_text, lengths_of, map_values
+from raydata.formats.columns import array_of, lengths_of, map_values
+from raydata.formats.ids import as_ids, number_ids
 from raydata.sequences.content import FieldStats
 from raydata.sequences.histories import HELD_OUT, Histories, Rules
-from raydata.sequences.ids import look_up, shifted, store_ids
+from raydata.sequences.ids import look_up, places_in, shifted, store_ids
 from raydata.sequences.stats import Tally, tally_field
 
 
@@ -21,7 +24,44 @@ class Encoder:
         self._rules = rules
         self._digits = {n: shards.arrays(s)["digits"] for n, s in rules.semantic_maps.items()}
         self._values = {n: array_of(shards.table(s), "value") for n, s in rules.id_maps.items()}
+        self._ids = {n: array_of(shards.table(s), "id") for n, s in rules.semantic_ids.items()}
+        self._featured = rules.featured and array_of(shards.table(rules.featured), "id")
         self._tally = tally
+
+    def unknown_events(self, found: Histories, where: str) -> np.ndarray | None:
+        """Marks the events whose item a map lacks, if they are to be dropped."""
+        checks: list[tuple[str, str, Any]] = [
+            (name, "semantic_id_map", self._has_digits) for name in self._digits
+        ]
+        if self._rules.featured:
+            checks.append((found.id_fields[0], "item_features", self._has_features))
+        drop = None
+        for name, option, is_known in checks:
+            if name not in found.fields or name in found.context:
+                continue
+            values = found.fields[name].flatten()
+            if (known := is_known(name, values)).all():
+                continue
+            if not self._rules.drop_unknown:
+                raise InputError(
+                    f"{where}: {name!r} has the item {values[int(known.argmin())].as_py()!r}, "
+                    f"which `{option}` lacks. Add it there, or set `unknown_items: drop`."
+                )
+            lengths = found.lengths
+            drop = np.zeros(lengths.sum(), bool) if drop is None else drop
+            drop[np.repeat(lengths_of(found.fields[name]) > 0, lengths)] |= ~known
+        return drop
+
+    def _has_features(self, _: str, values: pa.Array) -> np.ndarray:
+        return number_ids(as_ids(values), self._featured) >= 0
+
+    def _has_digits(self, name: str, values: pa.Array) -> np.ndarray:
+        places = number_ids(as_ids(values), self._ids.get(name, len(self._digits[name])))
+        if name in self._ids:
+            return places >= 0
+        holes = (places >= 0) & (self._digits[name][places, :] < 0).any(axis=1)
+        # `look_up` says more of an id that lies outside an array.
+        return ~holes & ((places >= 0) | (not self._rules.drop_unknown))
 
     def __call__(self, found: Histories, where: str, from_text: bool) -> pa.Table:
         columns = store_ids(found.users, from_text)
@@ -47,12 +87,13 @@ class Encoder:
     def _tokens(self, name: str, column: pa.Array, parallel: bool, where: str) -> pa.Array:
         rules = self._rules
         if name in self._values:
-            places = map_values(
-                column, lambda v: pc.index_in(ids_as_text(v), self._values[name]).cast(pa.int64())
-            )
+            places = map_values(column, lambda v: places_in(v, self._values[name]).cast(pa.int64()))
             column = shifted(places, rules.first_id(name), name, where)
         if name in self._digits:
-            digits = look_up(column.flatten(), self._digits[name], name, "semantic_id_map", where)
+            items = column.flatten()
+            if name in self._ids:
+                items = pa.array(number_ids(as_ids(items), self._ids[name]).astype(np.int64))
+            digits = look_up(items, self._digits[name], name, "semantic_id_map", where)
             column = pa.LargeListArray.from_arrays(
                 offsets_of(lengths_of(column) * rules.width), digits.ravel()
             )

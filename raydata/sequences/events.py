@@ -4,41 +4,43 @@ import functools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raydata.core.errors import ConfigError, InputError
-from raydata.core.order.hashing import below
+from raydata.core.errors import InputError
 from raydata.core.ragged import offsets_of
+from raydata.core.sorting import order_by
 from raydata.core.store.ingestion import Ingestion, Task
 from raydata.core.store.shards import Shard, Shards
-from raydata.core.store.shuffle import Span, SpillWriter, bin_count, gather, spans_by_bin
+from raydata.core.store.shuffle import Span, SpillWriter, bin_count, gather, spans_of
 from raydata.formats.columns import (
     TEXT,
     array_of,
     as_lists,
     as_scalars,
     as_text,
+    has_long_ids,
     hash_values,
     ids_as_text,
     lengths_of,
     narrow_ids,
 )
-from raydata.formats.dates import DATE_TYPE, parse_dates
+from raydata.formats.dates import DATE_TYPE
 from raydata.formats.files import DataFile
 from raydata.formats.options import find_column
 from raydata.formats.reading import TASK_BYTES, Reading, Tables
+from raydata.formats.times import as_times, sample_times, seconds_of, split_starts
 from raydata.sequences.config import EventsConfig, SequencesConfig
 from raydata.sequences.fields import Fields
 from raydata.sequences.histories import HELD_OUT
+from raydata.sequences.ids import places_in
 
-_TIME_SAMPLES = 4096
-# Dates become seconds in a batch, but are ordered by their microseconds.
-_MICROS = 10**6
+#: Events are spilled into this many bins or more, so that a growing log keeps its spills.
+_BINS = 1024
+_AS_TEXT = ".__text__"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,33 +60,35 @@ class Grouping:
 
     def events(self, shards: Shards, spans: list[Span]) -> pa.Table:
         table = gather(shards, spans)
+        for name in (self.user, self.item):
+            if (text := name + _AS_TEXT) in table.column_names:
+                ids = pc.coalesce(array_of(table, text), array_of(table, name).cast(TEXT))
+                table = table.set_column(table.column_names.index(name), name, ids).drop_columns(
+                    text
+                )
         if self.alive is not None:
             alive = array_of(shards.table(self.alive), "item")
-            table = table.filter(pc.is_in(table[self.item], alive))
+            table = table.filter(places_in(array_of(table, self.item), alive).is_valid())
         if self.k_core:
             users = array_of(table, self.user).dictionary_encode().indices.to_numpy()
             table = table.filter(np.bincount(users)[users] >= self.k_core)
         return table
 
     def histories(
-        self, shards: Shards, group: str, spans: list[Span]
+        self, shards: Shards, group: str, spans: list[Span], *, in_order: bool
     ) -> Iterator[tuple[str, pa.Table]]:
+        """Unless `in_order`, a history has the right events in any order."""
         table = self.events(shards, spans)
         if not table.num_rows:
             return
-        keys = _id_order(array_of(table, self.user))
-        if self.time:
-            keys.append(table[self.time])
-            if self.by_item:
-                keys += _id_order(array_of(table, self.item))
-        keyed = pa.table(keys, names=[str(number) for number in range(len(keys))])
-        table = table.take(
-            pc.sort_indices(keyed, [(name, "ascending") for name in keyed.column_names])
-        )
+        names = [self.user]
+        if self.time and in_order:
+            names += [self.time, self.item] if self.by_item else [self.time]
+        table = table.take(order_by(*(_sort_key(array_of(table, name)) for name in names)))
         if not (self.starts and self.time):
             yield group, self._fold(table, None)
             return
-        seconds = _seconds(array_of(table, self.time))
+        seconds = seconds_of(array_of(table, self.time))
         starts = {"train": -np.inf, **self.starts}
         stops = [*self.starts.values(), np.inf]
         for (split, start), stop in zip(starts.items(), stops, strict=True):
@@ -108,16 +112,27 @@ class Grouping:
         return histories.append_column(HELD_OUT, pa.array(counts)).filter(usable)
 
 
-def _id_order(ids: pa.Array) -> list[pa.Array]:
-    """Shorter first, then alphabetical, which for integers is by value."""
-    integers = narrow_ids(ids)
-    return [integers] if integers.type != TEXT else [pc.binary_length(ids), ids]
+def _sort_key(column: pa.Array) -> np.ndarray:
+    """Numbers in the order of the values. Text goes by its length first, as integers would."""
+    if column.type == DATE_TYPE:
+        return np.asarray(column.cast(pa.int64()).to_numpy())
+    if (column := narrow_ids(column)).type != TEXT:
+        return np.asarray(column.to_numpy(zero_copy_only=False))
+    encoded = column.dictionary_encode()
+    values = pa.table({"length": pc.binary_length(encoded.dictionary), "text": encoded.dictionary})
+    order = pc.sort_indices(values, [(name, "ascending") for name in values.column_names])
+    return np.argsort(order.to_numpy())[encoded.indices.to_numpy()]
 
 
-def _seconds(times: pa.Array) -> np.ndarray:
-    if times.type == DATE_TYPE:
-        return np.asarray(times.cast(pa.int64()).to_numpy() / _MICROS)
-    return np.asarray(times.to_numpy())
+def _bins_of(users: pa.Array, bins: int) -> np.ndarray:
+    """The hash's lowest bits, turned round. So a bucket is a run of bins, at any number of them."""
+    return _turned_round(bins)[hash_values(users) & np.uint64(bins - 1)]
+
+
+@functools.cache
+def _turned_round(count: int) -> np.ndarray:
+    bits = count.bit_length() - 1
+    return np.array([int(f"{number:0{bits}b}"[::-1], 2) for number in range(count)], np.int32)
 
 
 def scatter(
@@ -139,42 +154,65 @@ def scatter(
         d.file.size * (4 if d.compression or not d.text else 1) for d in reading.data.values()
     )
     buckets = bin_count(size, 2 * (config.task_bytes or TASK_BYTES))
-    work = functools.partial(_scatter, fields, grouping, buckets)
-    results = reading.map(
-        "read events", work, [fields.key(), vars(grouping), buckets], version=2, group="events"
-    )
+    bins, sampled = max(buckets, _BINS), config.split == "time"
+    work = functools.partial(_scatter, fields, grouping, bins, sampled)
+    key = [fields.key(), vars(grouping), bins, sampled]
+    results = reading.map("read events", work, key, version=3, group="events")
     spans = []
     for group in dict.fromkeys(group for group, _ in results):
         files = [file for own, result in results if own == group for file in result["files"]]
-        spans += [(group, bucket) for bucket in spans_by_bin(files)]
+        for first in (_turned_round(buckets) * (bins // buckets)).tolist():
+            if bucket := spans_of(files, first, first + bins // buckets):
+                spans.append((group, bucket))
     for _, result in results:
         counts.update(result["counts"])
     counts["events_read"] = counts.pop("rows_read", 0)
-    if log.k_core:
+    counts["events_filtered_out"] = counts.pop("rows_filtered_out", 0)
+    if log.k_core and spans:
         grouping = _k_core(replace(grouping, k_core=log.k_core), spans, run, counts)
     if config.split == "time":
         samples = [sample for _, result in results for sample in result["times"]]
-        grouping = replace(grouping, starts=_split_times(config, samples))
+        ratios, given = (config.val_ratio, config.test_ratio), (config.val_start, config.test_start)
+        grouping = replace(grouping, starts=split_starts(samples, ratios, given))
     return grouping, spans
 
 
 def _scatter(
-    fields: Fields, grouping: Grouping, buckets: int, shards: Shards, _: str, tables: Tables
+    fields: Fields,
+    grouping: Grouping,
+    bins: int,
+    sampled: bool,
+    shards: Shards,
+    _: str,
+    tables: Tables,
 ) -> dict[str, Any]:
-    writer = SpillWriter(shards, buckets)
+    writer = SpillWriter(shards, bins)
     counts = Counter[str]()
-    seconds = [np.zeros(0)]
+    seconds = []
     for data, table in tables:
         if (table := fields.prepare(table, data, counts)).num_rows:
             table = _tidy_events(table, grouping, data)
-            writer.add(table, below(hash_values(array_of(table, grouping.user)), buckets))
-            if grouping.time:
-                seconds.append(_seconds(array_of(table, grouping.time)))
-    # Evenly spaced order statistics, each with the number of events that it stands for.
-    times = np.sort(np.concatenate(seconds))
-    bounds = np.unique(np.linspace(0, len(times), _TIME_SAMPLES + 1).astype(np.int64))
-    samples = list(zip(times[bounds[:-1]].tolist(), np.diff(bounds).tolist(), strict=True))
-    return {"files": writer.finish(), "counts": counts, "times": samples}
+            writer.add(_to_spill(table, grouping), _bins_of(array_of(table, grouping.user), bins))
+            if sampled and grouping.time:
+                seconds.append(seconds_of(array_of(table, grouping.time)))
+    return {"files": writer.finish(), "counts": counts, "times": sample_times(seconds)}
+
+
+def _to_spill(table: pa.Table, grouping: Grouping) -> pa.Table:
+    """Ids that are text go into a column of their own, so that spills never disagree on a type."""
+    for name in (grouping.user, grouping.item):
+        if (ids := array_of(table, name)).type == TEXT:
+            table = table.set_column(
+                table.column_names.index(name), name, pa.nulls(len(ids), pa.int64())
+            )
+            table = table.append_column(name + _AS_TEXT, ids)
+    return table
+
+
+def _tidy_ids(ids: pa.Array) -> pa.Array:
+    """Integers where they hash and sort as their text does, since they are many times faster."""
+    narrow = ids if ids.type == pa.int64() else narrow_ids(ids_as_text(ids))
+    return ids_as_text(ids) if has_long_ids(narrow) else narrow
 
 
 def _tidy_events(table: pa.Table, grouping: Grouping, data: DataFile) -> pa.Table:
@@ -190,22 +228,10 @@ def _tidy_events(table: pa.Table, grouping: Grouping, data: DataFile) -> pa.Tabl
     for option, name in (("item_field", grouping.item), ("time_field", grouping.time)):
         if name and columns[find_column(name, table.column_names, data.uri, option)].null_count:
             raise InputError(f"{data.place(name, None)}: an event has no value. Fix or remove it.")
-    if grouping.time and columns[grouping.time].type == TEXT:
-        columns[grouping.time] = _clear_dates(columns[grouping.time], grouping.time, data)
-    ids = {name: ids_as_text(columns[name]) for name in (grouping.user, grouping.item)}
+    if grouping.time:
+        columns[grouping.time] = as_times(columns[grouping.time], grouping.time, data)
+    ids = {name: _tidy_ids(columns[name]) for name in (grouping.user, grouping.item)}
     return pa.table(columns | ids)
-
-
-def _clear_dates(times: pa.Array, name: str, data: DataFile) -> pa.Array:
-    dates = parse_dates(times, day_first=True)
-    unclear = pc.fill_null(pc.not_equal(dates, parse_dates(times, day_first=False)), True)
-    if unclear.true_count:
-        value = times.filter(unclear)[0].as_py()
-        raise InputError(
-            f"{data.place(name, value)}: {value!r} is not a number or a clear date. "
-            "Write times as numbers, or as in 2024-01-31 12:00."
-        )
-    return dates
 
 
 def _k_core(
@@ -224,7 +250,8 @@ def _k_core(
         alive = totals.filter(pc.greater_equal(totals["count_sum"], grouping.k_core))
         if alive.num_rows == totals.num_rows:
             kept = pc.sum(totals["count_sum"], min_count=0).as_py()
-            counts["events_outside_k_core"] = counts["events_read"] - kept
+            spilled = sum(span.rows for _, spans in buckets for span in spans)
+            counts["events_outside_k_core"] = spilled - kept
             return grouping
         grouping = replace(
             grouping, alive=run.shards.put_table(alive.select(["item"]).sort_by("item"))
@@ -233,25 +260,5 @@ def _k_core(
 
 def _count_items(grouping: Grouping, shards: Shards, spans: list[Span]) -> Shard:
     counted = pc.value_counts(array_of(grouping.events(shards, spans), grouping.item))
-    return shards.put_table(pa.table(counted.flatten(), names=["item", "count"]))
-
-
-def _split_times(config: SequencesConfig, samples: list[tuple[float, int]]) -> dict[str, float]:
-    times, weights = np.array(sorted(samples)).reshape(-1, 2).T
-    earlier = (np.cumsum(weights) - weights) / max(weights.sum(), 1)
-
-    def start(given: float | datetime | None, ratio: float, ratio_after: float) -> float | None:
-        if isinstance(given, datetime):
-            return (given if given.tzinfo else given.replace(tzinfo=UTC)).timestamp()
-        if given is not None or not ratio or not len(times):
-            return given
-        return float(times[min(np.searchsorted(earlier, 1 - ratio_after - 1e-12), len(times) - 1)])
-
-    starts = {
-        "val": start(config.val_start, config.val_ratio, config.val_ratio + config.test_ratio),
-        "test": start(config.test_start, config.test_ratio, config.test_ratio),
-    }
-    found = {split: time for split, time in starts.items() if time is not None}
-    if len(found) == 2 and found["val"] > found["test"]:
-        raise ConfigError("`val_start` is after `test_start`. Swap them.")
-    return found
+    items, counts = counted.flatten()
+    return shards.put_table(pa.table({"item": ids_as_text(items), "count": counts}))

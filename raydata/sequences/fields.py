@@ -17,9 +17,10 @@ from raydata.formats.columns import (
     standardise,
 )
 from raydata.formats.files import DataFile
+from raydata.formats.filters import RowFilter
 from raydata.formats.options import ReadOptions, find_column, fold, is_position, match_column
 from raydata.formats.value_checks import fold_values
-from raydata.sequences.config import FieldsConfig
+from raydata.sequences.config import FieldsConfig, ItemsConfig
 from raydata.sequences.functions import UserFunctions
 
 
@@ -35,12 +36,23 @@ class Fields:
         fold_text: bool = False,
     ) -> None:
         self._config = config
+        self._id_option = "item_id_field" if isinstance(config, ItemsConfig) else "user_id_field"
         self._renames = config.feature_map
         self.id_field = self.name(id_field)
         considered = [*config.features_to_consider, *config.field_type_map]
         self._spellings = [self.id_field, *map(self.name, (*considered, *mentioned))]
         self._functions = UserFunctions(config, warn) if config.preprocessing_functions else None
         self._fold_text = fold_text
+        self.filter = RowFilter(config.filter)
+        #: Columns that are read for the filter alone.
+        self._only_compared = []
+        if config.features_to_consider:
+            own = (
+                name
+                for name in self.filter.columns
+                if not match_column(self.name(name), self._spellings)
+            )
+            self._only_compared = list(map(self.name, own))
 
     def name(self, either: str) -> str:
         """A field's new name, from its old or its new one."""
@@ -52,7 +64,9 @@ class Fields:
     def read_options(self, ids: Sequence[str], needed: Sequence[str]) -> ReadOptions:
         config = self._config
         ids = tuple(map(self.old_name, (self.id_field, *ids)))
-        only = tuple(map(self.old_name, (*config.features_to_consider, *needed)))
+        only = tuple(
+            map(self.old_name, (*config.features_to_consider, *needed, *self.filter.columns))
+        )
         return ReadOptions(
             options=config.text,
             format=config.format,
@@ -64,7 +78,8 @@ class Fields:
     def key(self) -> object:
         """What this shapes shards by."""
         functions = self._functions.key if self._functions else None
-        return [self._renames, self._spellings, functions, self._fold_text]
+        filtered = [self._config.filter, self._only_compared]
+        return [self._renames, self._spellings, functions, self._fold_text, filtered]
 
     def prepare(self, table: pa.Table, data: DataFile, counts: Counter[str]) -> pa.Table:
         names = table.column_names
@@ -82,6 +97,12 @@ class Fields:
             )
         table = table.rename_columns(names)
         counts["rows_read"] += table.num_rows
+        passed = self.filter(table, data, self.name)
+        counts["rows_filtered_out"] += table.num_rows - passed.num_rows
+        compared = {match_column(name, names) for name in self._only_compared}
+        names = [name for name in names if name not in compared]
+        if not (table := passed.select(names)).num_rows:
+            return table
         if self._functions:
             if data.format == "histories":
                 table = pa.table({n: map_values(array_of(table, n), narrow_ids) for n in names})
@@ -97,7 +118,7 @@ class Fields:
         return self._with_ids(table, data, narrow=False)
 
     def _with_ids(self, table: pa.Table, data: DataFile, narrow: bool) -> pa.Table:
-        name = find_column(self.id_field, table.column_names, data.uri, "the id field")
+        name = find_column(self.id_field, table.column_names, data.uri, self._id_option)
         ids = as_text(as_scalars(array_of(table, name), name, data.uri), name, data.uri)
         if not narrow and ids.null_count:
             raise InputError(f"{data.place(name, None)}: a row has no id. Fix or remove it.")

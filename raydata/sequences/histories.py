@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -46,6 +47,11 @@ class Rules:
     reserved: dict[str, int]
     placeholders: dict[str, int]
     semantic_maps: dict[str, Shard]
+    #: For a semantic map that is no array, a column `id` with the item of each of its rows.
+    semantic_ids: dict[str, Shard]
+    #: The same for the items that have features.
+    featured: Shard | None
+    drop_unknown: bool
     #: Tokens for each item.
     width: int
     #: Fields whose values are numbered from a saved list: text, and the items of an event log.
@@ -78,13 +84,21 @@ class Histories:
 
 
 def tidy(
-    table: pa.Table, rules: Rules, where: str, from_text: bool, counts: Counter[str]
+    table: pa.Table,
+    rules: Rules,
+    where: str,
+    from_text: bool,
+    counts: Counter[str],
+    unknown: Callable[[Histories, str], np.ndarray | None],
 ) -> Histories | None:
-    """Aligned histories without their out-of-vocabulary events, or None if none is long enough."""
+    """Aligned histories without their out-of-vocabulary events, or None if none is long enough.
+
+    `unknown` marks more events to remove.
+    """
     names = [name for name in table.column_names if name not in (rules.user_field, HELD_OUT)]
     columns = {name: as_numbers_or_text(array_of(table, name), name, where) for name in names}
     if not any(is_list(column.type) for column in columns.values()):
-        columns = _split_cells(columns, rules)
+        columns = _with_lists(columns, rules)
     if from_text:
         columns = {
             n: c if n in rules.mapped else map_values(c, narrow_ids) for n, c in columns.items()
@@ -100,9 +114,11 @@ def tidy(
         array_of(table, rules.user_field), fields, id_fields, set(), scalars, held_out
     )
     _find_roles(found, rules, where)
-    counts["oov_events_removed"] += _remove_events(found, rules.oov_token)
+    counts["oov_events_removed"] += _remove_events(found, _oov_events(found, rules.oov_token))
+    counts["events_of_unknown_items"] += _remove_events(found, unknown(found, where))
     keep = found.lengths >= rules.min_items
     counts["rows_too_short"] += int((~keep).sum())
+    counts["events_in_short_rows"] += int(found.lengths[~keep].sum())
     if not keep.all():
         mask = pa.array(keep)
         found.users = found.users.filter(mask)
@@ -124,14 +140,14 @@ def as_numbers_or_text(column: pa.Array, name: str, where: str) -> pa.Array:
     return column
 
 
-def _split_cells(columns: dict[str, pa.Array], rules: Rules) -> dict[str, pa.Array]:
+def split_cells(cells: pa.Array) -> pa.Array:
     """Lists written into cells of text, such as "3 1 4" or "[3, 1, 4]"."""
+    spaced = pc.utf8_trim_whitespace(pc.replace_substring_regex(cells, r"""[][,;|'"]""", " "))
+    words = pc.utf8_split_whitespace(pc.if_else(pc.equal(spaced, ""), None, spaced))
+    return words.cast(pa.large_list(TEXT))
 
-    def split(cells: pa.Array) -> pa.Array:
-        spaced = pc.utf8_trim_whitespace(pc.replace_substring_regex(cells, r"""[][,;|'"]""", " "))
-        words = pc.utf8_split_whitespace(pc.if_else(pc.equal(spaced, ""), None, spaced))
-        return words.cast(pa.large_list(TEXT))
 
+def _with_lists(columns: dict[str, pa.Array], rules: Rules) -> dict[str, pa.Array]:
     def holds_lists(name: str, cells: pa.Array) -> bool:
         if cells.type != TEXT or name in rules.context_fields:
             return False
@@ -142,7 +158,9 @@ def _split_cells(columns: dict[str, pa.Array], rules: Rules) -> dict[str, pa.Arr
         fractions = pc.all(pc.match_substring_regex(words, r"^-?\d+\.\d+$")).as_py()
         return words.cast(pa.float64()) if fractions else words
 
-    return {n: map_values(split(c), typed) if holds_lists(n, c) else c for n, c in columns.items()}
+    return {
+        n: map_values(split_cells(c), typed) if holds_lists(n, c) else c for n, c in columns.items()
+    }
 
 
 def _id_fields(columns: dict[str, pa.Array], rules: Rules, where: str) -> list[str]:
@@ -189,11 +207,14 @@ def _find_roles(found: Histories, rules: Rules, where: str) -> None:
             )
 
 
-def _remove_events(found: Histories, oov_token: int | None) -> int:
-    """Remove events whose id is out of vocabulary, or whose item is missing."""
+def _oov_events(found: Histories, oov_token: int | None) -> np.ndarray | None:
+    """Marks the events whose id is out of vocabulary, or whose item is missing."""
     lengths, drop = found.lengths, None
     for name in found.fields.keys() & set(found.id_fields):
         values = found.fields[name].flatten()
+        plain = values.type == pa.int64() and not values.null_count
+        if plain and (oov_token is None or oov_token not in values.to_numpy()):
+            continue
         unwanted = values.is_null() if name == found.id_fields[0] else pa.scalar(False)
         if oov_token is not None and values.type in (pa.int64(), TEXT):
             token = oov_token if values.type == pa.int64() else str(oov_token)
@@ -202,8 +223,13 @@ def _remove_events(found: Histories, oov_token: int | None) -> int:
             drop = np.zeros(lengths.sum(), bool) if drop is None else drop
             has_field = np.repeat(lengths_of(found.fields[name]) > 0, lengths)
             drop[has_field] |= unwanted.to_numpy(zero_copy_only=False)
+    return drop
+
+
+def _remove_events(found: Histories, drop: np.ndarray | None) -> int:
     if drop is None:
         return 0
+    lengths = found.lengths
     kept = np.diff(offsets_of(~drop)[offsets_of(lengths)])
     for name in found.fields.keys() - found.context:
         present = lengths_of(found.fields[name]) > 0
@@ -217,4 +243,6 @@ def text_fields(found: Histories) -> set[str]:
 
 
 def distinct_values(found: Histories, name: str) -> pa.Array:
-    return pc.unique(ids_as_text(found.fields[name].flatten())).drop_null()
+    """As text, unless they are integers, which are far quicker to merge."""
+    values = pc.unique(found.fields[name].flatten())
+    return (values if values.type == pa.int64() else ids_as_text(values)).drop_null()

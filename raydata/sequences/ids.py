@@ -5,7 +5,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raydata.core.errors import InputError
-from raydata.formats.columns import TEXT, array_of, map_values, narrow_ids
+from raydata.formats.columns import (
+    TEXT,
+    array_of,
+    has_long_ids,
+    ids_as_text,
+    map_values,
+    narrow_ids,
+)
 
 INTEGER_ID, TEXT_ID = "__id__", "__text_id__"
 
@@ -23,6 +30,16 @@ def stored_ids(table: pa.Table) -> pa.Array:
     if INTEGER_ID not in table.column_names:
         return array_of(table, TEXT_ID)
     return pc.coalesce(array_of(table, TEXT_ID), array_of(table, INTEGER_ID).cast(TEXT))
+
+
+def places_in(values: pa.Array, known: pa.Array) -> pa.Array:
+    """The place of each value among ids that are text, or a null. 7 is "7", and not "007"."""
+    if values.type == pa.int64() and not has_long_ids(values):
+        if (numbers := narrow_ids(known)).type == TEXT:
+            plain = pc.match_substring_regex(known, r"^(0|-?[1-9]\d{0,17})$")
+            numbers = pc.if_else(plain, known, None).cast(pa.int64())
+        return pc.index_in(values, numbers, skip_nulls=True)
+    return pc.index_in(ids_as_text(values), known, skip_nulls=True)
 
 
 def look_up(column: pa.Array, array: np.ndarray, name: str, option: str, where: str) -> np.ndarray:

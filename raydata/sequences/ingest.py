@@ -5,27 +5,29 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 
-import numpy as np
 import pyarrow as pa
 
 from raydata.core.errors import ConfigError, InputError
 from raydata.core.order.hashing import digest
 from raydata.core.store.base import Built
-from raydata.core.store.chunks import count_rows, join_splits
+from raydata.core.store.chunks import Written, count_rows, join_splits
 from raydata.core.store.ingestion import Ingestion, Task
+from raydata.core.store.shards import Shard
 from raydata.core.store.shuffle import Span
-from raydata.formats.arrays import given_files, load_array
 from raydata.formats.columns import sort_ids
 from raydata.formats.reading import Reading
-from raydata.sequences import events
+from raydata.sequences import events, item_tables, joins
 from raydata.sequences.config import SequencesConfig
 from raydata.sequences.content import IdMap, SequenceContent
 from raydata.sequences.fields import Fields, check_named
 from raydata.sequences.histories import Rules
 from raydata.sequences.inputs import likely_ids, plan_reading
+from raydata.sequences.item_tables import ItemTable
+from raydata.sequences.numbering import Numbering
 from raydata.sequences.review import review_sequences, review_spellings
 from raydata.sequences.splitting import require_splits
 from raydata.sequences.stats import Tally, join_tallies
+from raydata.sequences.windows import windows_by_chunk
 from raydata.sequences.writing import HistoryWriter, Result, collected_values
 
 #: history [a, b, c, d]: train on a, b; validate on c; test on d
@@ -33,7 +35,8 @@ LEFT_OUT = {"train": 2, "val": 1, "test": 0}
 
 #: Runs a writer on all of the data, as the stage of that name.
 _RunStage = Callable[[str, HistoryWriter], list[Result]]
-_STAGE_VERSION = 2
+_STAGE_VERSION = 3
+_CHUNKS_IN_A_TASK = 64
 _NAMING_FIELDS = (
     *("features_to_consider", "feature_map"),
     *("id_fields", "context_fields", "semantic_id_map"),
@@ -42,7 +45,9 @@ _NAMING_FIELDS = (
 
 def build(config: SequencesConfig, run: Ingestion) -> Built[SequenceContent]:
     fields, reading, log = plan_reading(config, run)
-    rules = _rules(config, fields, run)
+    numbering = Numbering(config, run)
+    maps, features = _item_tables(config, fields, run)
+    rules = _rules(config, fields, maps, features, run)
     event_counts = Counter[str]()
     run_stage: _RunStage = functools.partial(_over_files, fields, reading)
     if log:
@@ -50,33 +55,55 @@ def build(config: SequencesConfig, run: Ingestion) -> Built[SequenceContent]:
         run_stage = functools.partial(_over_buckets, grouping, buckets, run)
         if config.events and grouping.item not in rules.semantic_maps:
             rules = replace(rules, mapped=(grouping.item,))
-    rules, results = _write(config, rules, run_stage, run)
+    rules, results = _write(config, rules, run_stage, numbering, run)
 
     tally = join_tallies(result["tally"] for result in results)
     tally["counts"] = event_counts + tally["counts"]
     if not tally["counts"]["rows_read"] + tally["counts"]["events_read"]:
         raise InputError(f"{config.data_folder} has no rows. Check the path.")
+    fields.filter.require_columns(map(fields.name, reading.types), fields.name)
     if not config.preprocessing_functions:
         named = {option: getattr(config, option) for option in _NAMING_FIELDS}
         present = [*tally["fields"], fields.id_field, *map(fields.name, reading.types)]
         check_named(named | {"labels": rules.likely_ids}, fields, present)
     content = _content(config, rules, results, tally)
+    catalogs = joins.put_catalogs(config, content, rules, maps, run)
+    numbering.keep_masking_token(content)
+    if config.window_stride:
+        content["windows"] = _count_windows(config, config.window_stride, content, run)
+    if rules.semantic_ids:
+        content["catalogs"] = catalogs
+    if features:
+        content["item_features"] = joins.put_features(config, content, catalogs, features, run)
+    # The catalogs of arrays are left out: loader states from before they were kept stay valid.
+    stride = [config.window_stride] if config.window_stride else []
+    content_id = digest(content, config.split, rules.reserved, *stride)
+    if catalogs:
+        content["catalogs"] = catalogs
+    numbering.warn_of_moves(content)
     review_sequences(config, log, fields, content, tally, run)
     if config.fold_case is None:
         review_spellings(content, collected_values(rules.user_field, results, run.shards), run)
 
     counts = tally["counts"]
+    if not log:  # then it is rows that were read, and they are counted already
+        counts.pop("events_in_short_rows", None)
     total_events = sum(counts.pop(f"{split}_events", 0) for split in LEFT_OUT)
     sizes = count_rows(content["splits"])
     rows = sizes["train"] if config.split == "leave_one_out" else sum(sizes.values())
     # By time, the histories of a later split repeat the events of the earlier ones.
     totals = {} if config.split == "time" else {"users": rows, "events": total_events}
+    if "windows" in content:
+        totals["training_windows"] = sum(content["windows"])
     return Built(
         content=content,
-        content_id=digest(content, config.split, rules.reserved),
+        content_id=content_id,
         splits=sizes,
         rows=rows,
-        sources=[*reading.files, *given_files(config.semantic_id_map.values())],
+        sources=[
+            *reading.files,
+            *(file for own in [*maps.values(), features] if own for file in own.files),
+        ],
         counts={**totals, **counts},
         details={
             "fields": content["fields"],
@@ -87,22 +114,41 @@ def build(config: SequencesConfig, run: Ingestion) -> Built[SequenceContent]:
     )
 
 
-def _rules(config: SequencesConfig, fields: Fields, run: Ingestion) -> Rules:
-    maps = {
-        fields.name(n): load_array(m, "semantic_id_map") for n, m in config.semantic_id_map.items()
-    }
-    for name, digits in maps.items():
-        if digits.ndim != 2 or not digits.size or (digits != np.floor(digits)).any():
-            raise InputError(
-                f"`semantic_id_map` for {name!r} is {digits.dtype} of shape {digits.shape}. "
-                "Give integers, hierarchies x items."
-            )
-    if len(widths := {len(digits) for digits in maps.values()}) > 1:
+def _item_tables(
+    config: SequencesConfig, fields: Fields, run: Ingestion
+) -> tuple[dict[str, ItemTable], ItemTable | None]:
+    """The semantic ids by field, and the features."""
+    fold_case, maps = bool(config.fold_case), {}
+    for name, source in config.semantic_id_map.items():
+        maps[fields.name(name)] = table = item_tables.read_semantic_ids(source, fold_case, run)
+        item_tables.review_digits(table, run)
+    if config.item_features is None:
+        return maps, None
+    return maps, item_tables.read_features(config.item_features, fold_case, run)
+
+
+def _rules(
+    config: SequencesConfig,
+    fields: Fields,
+    maps: dict[str, ItemTable],
+    features: ItemTable | None,
+    run: Ingestion,
+) -> Rules:
+    if len(widths := {own.columns["digits"].shape[1] for own in maps.values()}) > 1:
         raise ConfigError(
             f"The semantic id maps have {sorted(widths)} hierarchies. Use one number."
         )
+    listed = {name: own.ids for name, own in maps.items() if own.ids is not None}
+    placeholders = {fields.name(n): k for n, k in config.num_placeholder_tokens_map.items()}
     tokens = {"padding_token": config.padding_token, "masking_token": config.masking_token}
-    return Rules(
+    if listed.keys() - placeholders.keys() and config.masking_token is None:
+        # Below the digits, it stays where it is when they grow.
+        tokens["masking_token"] = 0 if config.padding_token == 1 else 1
+
+    def put_ids(ids: pa.Array) -> Shard:
+        return run.shards.put_table(pa.table({"id": ids}))
+
+    rules = Rules(
         user_field=fields.id_field,
         id_fields=tuple(map(fields.name, config.id_fields)),
         likely_ids=tuple(dict.fromkeys(map(fields.name, likely_ids(config)))),
@@ -110,12 +156,15 @@ def _rules(config: SequencesConfig, fields: Fields, run: Ingestion) -> Rules:
         min_items=max(config.min_sequence_length, 3 if config.split == "leave_one_out" else 1),
         oov_token=config.oov_token,
         reserved={option: token for option, token in tokens.items() if token is not None},
-        placeholders={fields.name(n): k for n, k in config.num_placeholder_tokens_map.items()},
-        semantic_maps={
-            n: run.shards.put_arrays(digits=m.T.astype(np.int64)) for n, m in maps.items()
-        },
+        placeholders=placeholders,
+        semantic_maps={name: run.shards.put_arrays(**own.columns) for name, own in maps.items()},
+        semantic_ids={name: put_ids(ids) for name, ids in listed.items()},
+        featured=put_ids(features.ids) if features else None,
+        drop_unknown=config.unknown_items == "drop",
         width=max(widths, default=1),
     )
+    shifts = {name: rules.first_id(name) for name in listed}
+    return replace(rules, placeholders=shifts | placeholders)
 
 
 def _over_files(
@@ -140,7 +189,11 @@ def _over_buckets(
 
 
 def _write(
-    config: SequencesConfig, rules: Rules, run_stage: _RunStage, run: Ingestion
+    config: SequencesConfig,
+    rules: Rules,
+    run_stage: _RunStage,
+    numbering: Numbering,
+    run: Ingestion,
 ) -> tuple[Rules, list[Result]]:
     """Text needs a map of all its values before any can be encoded, and shows up only when read."""
     while True:
@@ -152,6 +205,7 @@ def _write(
             id_maps = {}
             for name in rules.mapped:
                 values = sort_ids(collected_values(name, results, run.shards))
+                values = numbering.id_map(name, values, rules.first_id(name))
                 id_maps[name] = run.shards.put_table(pa.table({"value": values}))
             rules = replace(rules, id_maps=id_maps)
         else:
@@ -193,6 +247,24 @@ def _content(
             for name, file in rules.id_maps.items()
         },
     )
+
+
+def _count_windows(
+    config: SequencesConfig, stride: int, content: SequenceContent, run: Ingestion
+) -> list[int]:
+    left_out = LEFT_OUT["train"] if config.split == "leave_one_out" else 0
+    key = content["item_field"], content["width"], left_out, stride
+    train = content["splits"]["train"]
+    groups = [
+        Written(chunks=train["chunks"][at : at + _CHUNKS_IN_A_TASK], schema=train["schema"])
+        for at in range(0, len(train["chunks"]), _CHUNKS_IN_A_TASK)
+    ]
+    tasks, work = (
+        [Task([key, own], own) for own in groups],
+        functools.partial(windows_by_chunk, *key),
+    )
+    counts = run.map("count windows", work, tasks, version=1, group="windows", runner="tasks")
+    return [count for own in counts for count in own]
 
 
 def _length_histogram(results: list[Result]) -> dict[str, int]:

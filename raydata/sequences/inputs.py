@@ -38,7 +38,11 @@ def plan_reading(
         if not log.time_field:
             pair = (fields.old_name(config.user_id_field), fields.old_name(log.item_field))
             options = _naming_pairs(options, first, pair)
-        return fields, Reading(run, files, options, config.task_bytes), log
+        # The times of a split by ratio come from each task's quantiles, so other tasks would
+        # move them.
+        by_quantiles = config.split == "time" and bool(config.val_ratio or config.test_ratio)
+        apart = config.keep_ids or not by_quantiles
+        return fields, Reading(run, files, options, config.task_bytes, apart=apart), log
     line = (config.user_id_field, _name_of_items(config, fields))
     options = replace(fields.read_options([], named), history_fields=line)
     reading = Reading(run, files, options, config.task_bytes)

@@ -6,9 +6,10 @@ from typing import Any
 
 import pyarrow as pa
 
+from raydata.core.errors import ConfigError
 from raydata.core.loader.tensors import to_numpy
 from raydata.core.order.positions import BatchSlice
-from raydata.objectives.base import Outcomes
+from raydata.objectives.base import Incomparable, Outcomes
 from raydata.objectives.jobs import Job, Plan, TrainedModel, in_order
 from raydata.objectives.metrics import mean
 from raydata.sequences.record_objective import RecordObjective, tickets_of
@@ -50,9 +51,17 @@ class ItemObjective(RecordObjective):
 
     def translate(self, trained: TrainedModel, split: str, job: Job) -> Iterator[Any]:
         options = {key: getattr(trained.data.config, key) for key in ItemStore.batch_options}
+        if trained.data.content.get("codebooks") != self.data.content.get("codebooks"):
+            raise Incomparable("its semantic ids come from other codebooks")
         return job.batches(self.shaped_for(trained, job).with_options(**options), split)
 
     def plan_predictions(self, trained: TrainedModel, path: str, job: Job) -> Plan:
+        if self.data.config.semantic_ids:
+            raise ConfigError(
+                "New items would get other semantic ids. Ingest them into the model's store with "
+                "`keep_ids`, and call the model on its batches."
+            )
+        job.ranks_nothing("the model's output for each item")
         store, size = self.ingest_new(path, job, keep_item_id=True), job.batch_size
         sources = {split: store.source(in_order(split, size)) for split in store.splits}
         return functools.partial(self._predict, trained, sources), tickets_of(store, size)

@@ -1,6 +1,5 @@
 """Batches of items."""
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -21,8 +20,15 @@ from raydata.sequences.stats import tensor_types
 _IDS = "item_ids"
 
 
-def _filled(kind: pa.DataType, missing: float, values: pa.Array) -> pa.Array:
-    return values.cast(kind, safe=False).fill_null(pa.scalar(missing).cast(kind))
+def filled(column: pa.Array, dtype: Any, missing: float) -> Ragged:
+    """A stored field as numbers of one type, with `missing` for its nulls."""
+    kind = pa.from_numpy_dtype(dtype)
+
+    def fill(values: pa.Array) -> pa.Array:
+        values = values.cast(kind, safe=False)
+        return values.fill_null(pa.scalar(missing).cast(kind)) if values.null_count else values
+
+    return Ragged.from_arrow(map_values(column, fill))
 
 
 class ItemSource(RowSource):
@@ -41,10 +47,8 @@ class ItemSource(RowSource):
                 column = as_scalars(column, name, "") if width <= 1 else column
                 columns[name] = np.fromiter(column.to_pylist(), object, len(column))
                 continue
-            kind = pa.from_numpy_dtype(self._types[name])
             missing = np.nan if stats["float"] else 0
-            column = map_values(column, functools.partial(_filled, kind, missing))
-            ragged = Ragged.from_arrow(column)
+            ragged = filled(column, self._types[name], missing)
             if name == TOKENS or (width > 1 and stats["min_length"] < width):
                 columns[name] = ragged
             else:

@@ -38,6 +38,7 @@ from raydata.sequences.fields import Fields, check_named
 from raydata.sequences.histories import as_numbers_or_text
 from raydata.sequences.ids import look_up, shifted, store_ids
 from raydata.sequences.review import review_items
+from raydata.sequences.semantic import EMBEDDING, JOINED_TEXT, add_semantic_ids
 from raydata.sequences.splitting import files_by_split, require_splits, split_rows
 from raydata.sequences.stats import Tally, empty_tally, join_tallies, tally_field
 from raydata.sequences.tokenizing import Tokenizer, prepare_tokenizer
@@ -59,6 +60,8 @@ class _Result(TypedDict):
 def build(config: ItemsConfig, run: Ingestion) -> Built[ItemContent]:
     options = ("category_maps", "embedding_map", "text_fields", "num_placeholder_tokens_map")
     named = [name for option in options for name in getattr(config, option)]
+    if config.semantic_ids and config.semantic_ids.vectors:
+        named.append(config.semantic_ids.vectors)
     fields = Fields(config, config.item_id_field, named, run.warn)
     read_options = fields.read_options([*config.category_maps, *config.text_fields], named)
     reading = Reading(run, files_by_split(config, run), read_options, config.task_bytes)
@@ -91,7 +94,12 @@ def build(config: ItemsConfig, run: Ingestion) -> Built[ItemContent]:
         splits=splits, fields=tally["fields"], id_field=fields.id_field, tokenizer=writer.tokenizer
     )
     unknown = {name: value for result in results for name, value in result["unknown"].items()}
+    fields.filter.require_columns(map(fields.name, reading.types), fields.name)
+    counts: dict[str, int | float] = dict(+tally["counts"])
     review_items(config, fields, content, tally, unknown, run)
+    if config.semantic_ids:
+        vectors = fields.name(config.semantic_ids.vectors or EMBEDDING)
+        counts |= add_semantic_ids(config, content, vectors, run)
     maps = [*config.category_maps.values(), *config.embedding_map.values()]
     return Built(
         content=content,
@@ -99,7 +107,7 @@ def build(config: ItemsConfig, run: Ingestion) -> Built[ItemContent]:
         splits=sizes,
         rows=sum(sizes.values()),
         sources=[*reading.files, *given_files(maps)],
-        counts=dict(+tally["counts"]),
+        counts=counts,
         details={"fields": tally["fields"], "detected": reading.describe()},
     )
 
@@ -139,7 +147,12 @@ class _Writer:
         shaping = self.config.model_dump(
             include=options | {"val_ratio", "test_ratio", "split_seed"}
         )
-        return [shaping, self.fields.key(), self.categories, self.embeddings, self.tokenizer]
+        maps = [self.categories, self.embeddings]
+        return [shaping, self.fields.key(), *maps, self.tokenizer, self._embeds_text]
+
+    @property
+    def _embeds_text(self) -> bool:
+        return bool(self.config.semantic_ids and self.config.semantic_ids.encoder)
 
     def __call__(self, shards: Shards, split: str, tables: Tables) -> _Result:
         tokenize = Tokenizer(self.tokenizer, shards) if self.tokenizer else None
@@ -152,6 +165,8 @@ class _Writer:
                 ids = array_of(part, self.fields.id_field)
                 columns = self._features(part, shards, tokenize, data.uri, result)
                 for name, column in columns.items():
+                    if name == JOINED_TEXT:
+                        continue
                     is_text = leaf_type(column.type) == TEXT
                     tally_field(result["tally"], name, column, FieldStats(text=is_text))
                     result["rows"][name] += len(column)
@@ -188,12 +203,18 @@ class _Writer:
         ids = columns[self.fields.id_field]
         if self.fields.id_field not in {*self.categories, *shifts}:
             del columns[self.fields.id_field]
+        texts = [name for name, column in columns.items() if leaf_type(column.type) == TEXT]
+        texts = list(map(self.fields.name, self.config.text_fields)) or texts
+        texts, hidden = [name for name in texts if name in columns], {}
+        if tokenize is not None or self._embeds_text:
+            joined = _joined([columns[name] for name in texts], len(ids))
+        if self._embeds_text:
+            hidden[JOINED_TEXT] = joined
+            result["tally"]["counts"]["items_without_text"] += pc.equal(joined, "").true_count
         if tokenize is not None:
-            texts = [name for name, column in columns.items() if leaf_type(column.type) == TEXT]
-            texts = list(map(self.fields.name, self.config.text_fields)) or texts
-            joined = _joined([columns.pop(name) for name in texts if name in columns], len(ids))
+            columns = {name: column for name, column in columns.items() if name not in texts}
             columns[TOKENS] = tokenize(joined, ids, where)
-        return {n: as_lists(as_numbers_or_text(column, n, where)) for n, column in columns.items()}
+        return {n: as_lists(as_numbers_or_text(c, n, where)) for n, c in columns.items()} | hidden
 
     def _categorise(
         self, column: pa.Array, mapping: pa.Table, name: str, where: str, result: _Result

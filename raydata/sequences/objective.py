@@ -14,24 +14,26 @@ from raydata.core.errors import ConfigError
 from raydata.core.loader.tensors import to_numpy
 from raydata.core.order.positions import BatchSlice
 from raydata.core.order.splits import SPLITS
-from raydata.core.ragged import Ragged, offsets_of, ranges
+from raydata.core.ragged import ranges
 from raydata.core.store.ingestion import Ingestion
 from raydata.objectives.base import Incomparable, Outcomes, require_shape
 from raydata.objectives.jobs import Job, Plan, TrainedModel
 from raydata.objectives.metrics import mean
-from raydata.sequences.bridge import Bridge, values_of
-from raydata.sequences.config import SequencesConfig
-from raydata.sequences.histories import HELD_OUT
+from raydata.sequences.bridge import Bridge
+from raydata.sequences.config import Labels, SequencesConfig
+from raydata.sequences.decoding import Decoder
 from raydata.sequences.record_objective import RecordObjective, slices_of, tickets_of
 from raydata.sequences.source import label_plan
 from raydata.sequences.store import SequenceStore
 
 _AT_K = re.compile(r"(recall|ndcg)@([1-9]\d*)")
+#: For each recommendation, row after row and the best first: its row, its item and its probability.
+_Best = tuple[np.ndarray, pa.Array, np.ndarray]
 
 
 class SequenceObjective(RecordObjective):
     data: SequenceStore
-    shaping = (*RecordObjective.shaping, "semantic_id_map", "fold_case")
+    shaping = (*RecordObjective.shaping, "fold_case")
     split_keys = (*RecordObjective.split_keys, "split", "test_start")
 
     @classmethod
@@ -45,18 +47,40 @@ class SequenceObjective(RecordObjective):
     def with_ratios(cls, config: SequencesConfig, val: float, test: float) -> dict[str, Any]:
         return super().with_ratios(config, val, test) | {"labels": config.labels or "next_item"}
 
-    @property
-    def metrics(self) -> tuple[str, ...]:
+    def _scheme(self) -> Labels:
         labels = label_plan(self.data, "train").get(self.data.item_field)
         if labels is None or labels.type == "identity":
             raise ConfigError("A sweep hides items and ranks them. Set `labels: next_item`.")
+        return labels
+
+    @property
+    def _is_semantic(self) -> bool:
+        return self.data.item_field in self.data.semantic_fields
+
+    @property
+    def _ranks_items(self) -> bool:
+        """Whether the labels are whole items, of which the model is shown no digit."""
+        labels = self._scheme()
+        if labels.type == "next_k":
+            return labels.next_k % self.data.item_width == 0
+        return labels.type != "function" or not self._is_semantic
+
+    @property
+    def metrics(self) -> tuple[str, ...]:
+        if not self._ranks_items:
+            if any(_AT_K.fullmatch(name) or name in ("mrr", "accuracy") for name in self.wanted):
+                raise ConfigError(
+                    "Semantic ids are ranked as whole items. Set `labels` to `next_item`, or to a "
+                    f"`next_k` of {self.data.item_width}; or else judge by `loss`."
+                )
+            return ("loss",)
         usual = ("recall@10", "ndcg@10", "recall@5", "ndcg@5", "mrr", "accuracy", "loss")
         return tuple(dict.fromkeys((*usual, *filter(_AT_K.fullmatch, sorted(self.wanted)))))
 
     @property
     def for_evaluation(self) -> SequenceStore:
         """Which other items have labels depends on `sequence_length`, and so on the model."""
-        return self.data.with_options(label_last_only=True)
+        return self.data.with_options(label_last_only=True, keep_earlier_items=self.exclude_seen)
 
     def code(self) -> Any:
         return [labels.function for labels in self.data.config.labels.values()]
@@ -84,16 +108,25 @@ class SequenceObjective(RecordObjective):
         first_item = max(int(self.data.content["fields"][field].get("min", 0)), 0)
         scores[:, :first_item] = -math.inf
         scores[:, [config.padding_token, self.data.masking_token]] = -math.inf
-        if self.exclude_seen and self.data.content["width"] == 1:
+        if self.exclude_seen:
             rows, columns = batch[1].label_location[field].T
             seen = batch[0].transformed_sequences[field][rows].long()
             later = columns.new_tensor(range(seen.shape[1])) > columns[:, None]
             scores.scatter_(1, seen.masked_fill(later, self.data.masking_token), -math.inf)
+            if batch[0].earlier_items is not None:
+                scores.scatter_(1, batch[0].earlier_items[rows].long(), -math.inf)
         return scores
 
     def judge(self, model: Any, batch: Any) -> Outcomes:
         output, labels = self._checked(model(batch), batch), self._labels(batch)[:, None]
         losses = self.loss(output, batch)
+        if not self._ranks_items:
+            return {"loss": to_numpy(losses)}
+        if self._is_semantic:
+            asked = [int(match[2]) for match in map(_AT_K.fullmatch, self.metrics) if match]
+            decoder, beam = Decoder(self.data, batch), max(self.data.config.beam_width, *asked)
+            found = decoder.search(model, beam, self.exclude_seen)
+            return {"rank": decoder.ranks(found), "loss": to_numpy(losses)}
         scores = self._eligible(output, batch)
         own = scores.gather(1, labels)
         # A tie takes the mean of its ranks, so a model that scores everything alike gains nothing.
@@ -104,6 +137,8 @@ class SequenceObjective(RecordObjective):
     def summarise(self, outcomes: Outcomes) -> dict[str, float]:
         if math.isnan(loss := mean(outcomes["loss"])):
             return dict.fromkeys(self.metrics, math.nan)
+        if "rank" not in outcomes:
+            return {"loss": loss}
         ranks = outcomes["rank"].astype(np.float64)
         found = {"mrr": mean(1 / ranks), "accuracy": mean(ranks <= 1), "loss": loss}
         for match in filter(None, map(_AT_K.fullmatch, self.metrics)):
@@ -112,7 +147,7 @@ class SequenceObjective(RecordObjective):
         return {name: found[name] for name in self.metrics}
 
     def kept_shards(self) -> Any:
-        return self.data.content["id_maps"]
+        return [self.data.content.get(key) for key in ("id_maps", "catalogs", "item_features")]
 
     def carry(self) -> dict[str, Any]:
         labels = {}
@@ -131,72 +166,76 @@ class SequenceObjective(RecordObjective):
 
     def plan_predictions(self, trained: TrainedModel, path: str, job: Job) -> Plan:
         config, content = self.data.config, self.data.content
-        labels = label_plan(self.data, "train")[self.data.item_field]
-        if content["width"] > 1 or labels.type == "function":
+        if not self._ranks_items or self._scheme().type == "function":
             raise ConfigError(
-                "`predict` cannot decode semantic ids or a label function of yours. Load the "
-                "model with raydata.load_model, and call it on batches."
+                "`predict` needs `labels` that ask for whole items: `next_item`, `random_mask` or "
+                "`next_k`. Load the model with raydata.load_model, and call it on batches."
             )
         ids = [name for name, found in content["fields"].items() if found.get("id")]
+        # The new histories keep their own ids, clear of the reserved tokens. The bridge maps them.
+        shifts = dict.fromkeys(self.data.semantic_fields, abs(config.padding_token) + 1)
         store = self.ingest_new(
             path,
             job,
-            **dict.fromkeys(("split", "val_start", "test_start", "labels")),
+            **dict.fromkeys(("split", "val_start", "test_start", "labels", "masking_token")),
+            **dict.fromkeys(("semantic_id_map", "item_features", "window_stride")),
             events=config.events and config.events.given() | {"k_core": None},
             id_fields=list(dict.fromkeys([self.data.item_field, *ids])),
+            num_placeholder_tokens_map=config.num_placeholder_tokens_map | shifts,
+            field_type_map={},
             min_sequence_length=1,
+            num_negatives=0,
         )
         size = job.batch_size
-        tickets = tickets_of(store, size)
         bridges = {split: Bridge(store, self.data, split, size) for split in store.splits}
-        ahead = labels.next_k if labels.type == "next_k" else 1
-        return functools.partial(self._predict, trained, bridges, ahead, job.top_k), tickets
+        events, bare = np.sum([own.count_unknown(split) for split, own in bridges.items()], axis=0)
+        if events:
+            reason = f"{events:,} of its events, whose items the model does not know"
+            if bare:
+                reason += f"; {bare:,} histories have no others, and were ranked as if empty"
+            job.rejected.append({"source": path, "reason": reason})
+        return functools.partial(self._predict, trained, bridges, job.top_k), tickets_of(
+            store, size
+        )
 
     def _predict(
-        self,
-        trained: TrainedModel,
-        bridges: Any,
-        ahead: int,
-        top_k: int,
-        ticket: tuple[str, BatchSlice],
+        self, trained: TrainedModel, bridges: Any, top_k: int, ticket: tuple[str, BatchSlice]
     ) -> pa.Table:
-        """Each history gets blank items at its end, which are then asked for as held-out ones."""
-        split, batch_slice = ticket
+        (split, batch_slice), labels = ticket, self._scheme()
         bridge = bridges[split]
         columns, user = bridge.read(batch_slice), bridge.data.content["user_field"]
-        users = columns[user]
-        for name, column in columns.items():
-            if isinstance(column, Ragged):
-                columns[name] = _extended(column, ahead)
-        batch = bridge.batch(columns | {HELD_OUT: np.full(batch_slice.size, ahead)}, batch_slice)
-        scores = trained.run(lambda model, own: self._eligible(model(own), own), batch)
-        scores = scores[::ahead]  # of several labels in a row, the first is the next item
+        blanks = labels.next_k // self.data.item_width if labels.type == "next_k" else 1
+        best = self._best_by_digits if self._is_semantic else functools.partial(self._best, blanks)
+        batch = bridge.batch(columns, batch_slice, blanks)
+        rows, items, probabilities = trained.run(functools.partial(best, top_k), batch)
+        ranks = 1 + np.arange(len(rows)) - np.searchsorted(rows, rows)
+        found = {"rank": ranks, "prediction": items, "probability": probabilities}
+        return pa.table({user: columns[user][rows], **found}).filter(ranks <= top_k)
+
+    def _best(self, blanks: int, top_k: int, model: Any, batch: Any) -> _Best:
+        # Of several labels in a row, the first is the next item.
+        scores = self._eligible(model(batch), batch)[::blanks]
         best = scores.softmax(1).topk(min(top_k, scores.shape[1]))
         probabilities, items = to_numpy(best.values), to_numpy(best.indices)
         rows, ranks = np.nonzero(to_numpy(scores.gather(1, best.indices)) > -np.inf)
-        return pa.table(
-            {
-                user: users[rows],
-                "rank": ranks + 1,
-                "prediction": values_of(self.data, self.data.item_field, items[rows, ranks]),
-                "probability": probabilities[rows, ranks],
-            }
-        )
+        values = self.data.values_of(self.data.item_field, items[rows, ranks])
+        return rows, values, probabilities[rows, ranks]
+
+    def _best_by_digits(self, top_k: int, model: Any, batch: Any) -> _Best:
+        """Items that share their digits share their probability too."""
+        decoder, catalog = Decoder(self.data, batch), self.data.catalog(self.data.item_field)
+        found = decoder.search(model, max(self.data.config.beam_width, top_k), self.exclude_seen)
+        sizes = catalog.sizes[found.leaves]
+        items = catalog.ids.take(ranges(catalog.first_items[found.leaves], sizes))
+        probabilities = np.exp(found.log_probabilities) / sizes
+        return decoder.rows[found.rows].repeat(sizes), items, probabilities.repeat(sizes)
 
 
 def _asked(data: SequenceStore) -> Any:
     """What decides which tokens are labels, besides the next item."""
     labels = label_plan(data, "train").get(data.item_field)
     if labels and labels.type == "next_k":
-        return labels.next_k
+        return labels.next_k if labels.next_k != data.item_width else None
     if labels and labels.type == "function":
         return name_of(labels.function)
     return None
-
-
-def _extended(rows: Ragged, count: int) -> Ragged:
-    """With `count` of -1, which is no id, after each row."""
-    offsets = offsets_of(rows.lengths + count * (rows.lengths > 0))
-    values = np.full(offsets[-1], -1).astype(rows.values.dtype)
-    values[ranges(offsets[:-1], rows.lengths)] = rows.values
-    return Ragged(values, offsets)

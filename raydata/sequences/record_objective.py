@@ -9,7 +9,7 @@ from raydata.core.config.functions import load_function
 from raydata.core.io import storage
 from raydata.core.order.positions import BatchSlice
 from raydata.core.store.ingestion import Ingestion
-from raydata.formats.arrays import load_array
+from raydata.formats.arrays import is_array, load_array
 from raydata.objectives.base import Objective
 from raydata.objectives.jobs import Job, TrainedModel
 from raydata.sequences.splitting import files_by_split
@@ -39,7 +39,7 @@ class RecordObjective(Objective):
         "num_placeholder_tokens_map",
         "oov_token",
     )
-    split_keys: ClassVar[tuple[str, ...]] = ("split_seed", "test_ratio")
+    split_keys: ClassVar[tuple[str, ...]] = ("split_seed", "test_ratio", "split_by_name")
 
     @classmethod
     def given_splits(cls, config: Any, run: Ingestion) -> set[str]:
@@ -51,7 +51,10 @@ class RecordObjective(Objective):
             "preprocessing_functions": tuple(map(load_function, config.preprocessing_functions))
         }
         for key in {"semantic_id_map", "embedding_map"} & config.model_fields_set:
-            carried[key] = {n: load_array(m, key).copy() for n, m in getattr(config, key).items()}
+            carried[key] = {
+                name: load_array(own, key).copy() if is_array(own) else own
+                for name, own in getattr(config, key).items()
+            }
         if maps := getattr(config, "category_maps", None):
             carried["category_maps"] = {
                 name: json.loads(storage.read_bytes(one)) if isinstance(one, str) else one
@@ -71,4 +74,9 @@ class RecordObjective(Objective):
     def ingest_new(self, path: str, job: Job, **changes: Any) -> Any:
         unset = dict.fromkeys(("limit_files", "file_format", "format"))
         unsplit = {"val_ratio": 0, "test_ratio": 0, "split_by_name": False}
-        return job.ingest(self.data, data_folder=path, **unset | unsplit | changes)
+        store = job.ingest(self.data, data_folder=path, **unset | unsplit | changes)
+        counts = store.report["counts"]
+        if filtered := counts.get("rows_filtered_out") or counts.get("events_filtered_out"):
+            reason = f"{filtered:,} of its rows, by the model's `filter`"
+            job.rejected.append({"source": path, "reason": reason})
+        return store

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import pyarrow as pa
 
+from raydata.core.errors import ConfigError
 from raydata.core.store.ingestion import Ingestion
 from raydata.formats.columns import array_of
 from raydata.formats.value_checks import (
@@ -46,6 +47,10 @@ def review_sequences(
             f"{items}}}`, or if another field holds the items, name it in `id_fields`"
         )
     _review_fields(config, fields, tally, run)
+    _review_options(config, run)
+
+
+def _review_options(config: SequencesConfig, run: Ingestion) -> None:
     idle = {}
     if config.split == "time" and (config.val_ratio or config.test_ratio):
         idle["split_seed"] = "`split: time` draws nothing at random"
@@ -53,6 +58,12 @@ def review_sequences(
         idle["min_subsequence_items"] = "`subsequences_per_row` is 0"
     if not any(labels.type in ("next_item", "random_mask") for labels in config.labels.values()):
         idle["label_last_only"] = "`labels` is neither `next_item` nor `random_mask`"
+    if config.label_last_only:
+        idle["window_stride"] = "`label_last_only` takes each history whole"
+    if not config.semantic_id_map:
+        idle["beam_width"] = "there is no `semantic_id_map`"
+        if not config.item_features:
+            idle["unknown_items"] = "there is no `semantic_id_map`, and no `item_features`"
     warn_of_idle_options(run.warn, config, idle)
     for labels in config.labels.values():
         owners = {"next_k": "next_k", "probability": "random_mask"}
@@ -75,7 +86,7 @@ def _review_order(log: EventsConfig, others: list[str], run: Ingestion) -> None:
 def review_spellings(content: SequenceContent, text_users: pa.Array, run: Ingestion) -> None:
     ids = {content["user_field"]: text_users}
     for name, id_map in content["id_maps"].items():
-        ids[name] = array_of(run.shards.table(id_map["file"]), "value")
+        ids[name] = array_of(run.shards.table(id_map["file"]), "value").drop_null()
     for name, values in ids.items():
         remedy = "set `fold_case` to true or false"
         warn_of_lookalikes(run.warn, values, f"the field {name!r}", remedy)
@@ -108,8 +119,16 @@ def review_items(
             )
     _review_fields(config, fields, tally, run)
     idle = {}
-    if config.tokenizer_config is None:
-        idle["text_fields"] = "`tokenizer_config` is not set"
+    if config.semantic_ids and config.semantic_ids.encoder:
+        if not roles["text"] and not (config.text_fields or config.tokenizer_config):
+            raise ConfigError(
+                "The items have no text for the `encoder`. Set `vectors` in its place."
+            )
+        run.show_guess(f"embedded: {listed(config.text_fields or roles['text'])}")
+    elif config.tokenizer_config is None:
+        idle["text_fields"] = "there is no `tokenizer_config`, and no `encoder`"
+    if config.semantic_ids is None:
+        idle["keep_ids"] = "`semantic_ids` is not set"
     if not config.category_maps:
         idle["oov_token"] = "there are no `category_maps`"
     warn_of_idle_options(run.warn, config, idle)

@@ -1,29 +1,38 @@
 """Batches of histories: cut, trim, pad and label, with no Python work for a row."""
 
+import functools
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 
 from raydata.core.config.functions import load_function
-from raydata.core.errors import ConfigError, RunError, suggest
+from raydata.core.errors import ConfigError, InputError, RunError, suggest
+from raydata.core.loader import tensors
 from raydata.core.loader.row_source import Columns, RowSource, as_output
+from raydata.core.order.hashing import mix
 from raydata.core.order.positions import BatchSlice, EpochSpec, Stream
-from raydata.core.ragged import Ragged, ranges
-from raydata.formats.columns import array_of, map_values
+from raydata.core.ragged import Ragged, offsets_of, ranges
+from raydata.core.sorting import distinct, pack
+from raydata.formats.columns import array_of
 from raydata.sequences.batches import SequentialModelInputData, SequentialModuleLabelData
 from raydata.sequences.config import MAIN_FIELD, Labels, SequencesConfig
 from raydata.sequences.content import SequenceContent
 from raydata.sequences.histories import HELD_OUT
 from raydata.sequences.ids import stored_ids
 from raydata.sequences.ingest import LEFT_OUT
+from raydata.sequences.item_source import filled
 from raydata.sequences.labels import Layout, lay_out, random_runs
 from raydata.sequences.stats import tensor_types
+from raydata.sequences.windows import WINDOW, count_windows
 
 if TYPE_CHECKING:
     from raydata.sequences.store import SequenceStore
 
 BITS = "__bits__"
+#: All of a user's items in the split, of which a sample may show only some.
+HISTORY = "__history__"
+_COUNTED_CHUNKS = 384
 _CUT, _MASK = range(2)
 
 
@@ -53,6 +62,7 @@ def labels_by_field(
     left_out = LEFT_OUT[split] if config.split == "leave_one_out" else 0
     shortest = stats[items]["min_length"] - left_out * width
     room = config.sequence_length // width * width
+    _check_training(config, content, plan.get(items))
     for labels in plan.values():
         if labels.type == "next_k" and labels.next_k >= min(shortest, room):
             raise ConfigError(
@@ -64,18 +74,45 @@ def labels_by_field(
     return plan
 
 
+def _check_training(
+    config: SequencesConfig, content: SequenceContent, labels: Labels | None
+) -> None:
+    room = config.sequence_length // content["width"]
+    if config.window_stride and config.window_stride > room:
+        raise ConfigError(
+            f"window_stride={config.window_stride} would pass over items, as a row has room for "
+            f"{room}. Lower it, or raise `sequence_length`."
+        )
+    if not config.num_negatives:
+        return
+    if labels and labels.type == "function":
+        raise ConfigError("`num_negatives` needs built-in `labels`. Remove one of them.")
+    stats = content["fields"][content["item_field"]]
+    if stats["max"] - stats["min"] >= 2**31:
+        raise ConfigError(
+            "`num_negatives` draws from the range of the items' ids, and yours are too sparse. "
+            "Number them from 1, as `events` does."
+        )
+
+
 class SequenceSource(RowSource):
     def __init__(self, store: "SequenceStore", spec: EpochSpec) -> None:
         config, content = store.config, store.content
         self._cuts = config.subsequences_per_row if spec.split == "train" else 0
-        super().__init__(store, spec, content["splits"][spec.split], max(self._cuts, 1))
-        self._config = config
+        sliding = spec.split == "train" and not config.label_last_only
+        self._stride = (config.window_stride or 0) if sliding else 0
+        windows = content["windows"] if self._stride else None
+        super().__init__(store, spec, content["splits"][spec.split], max(self._cuts, 1), windows)
+        self._window_offsets = functools.lru_cache(_COUNTED_CHUNKS)(self._count_windows)
+        self._config, self._features = config, store.item_features
         self._stats = content["fields"]
         self._width = content["width"]
         self._items = store.item_field
         self._user = content["user_field"]
         self._masking = store.masking_token
         self._labels = label_plan(store, spec.split)
+        if config.num_negatives and self._items not in self._labels:
+            raise ConfigError("`num_negatives` is for each label. Set `labels: next_item`.")
         self._functions = {
             name: load_function(labels.function)
             for name, labels in self._labels.items()
@@ -91,12 +128,32 @@ class SequenceSource(RowSource):
         if self._scheme is not None and self._scheme.type == "next_item":
             self._max_items += 1
 
+    def _count_windows(self, chunk: int) -> np.ndarray:
+        (rows,) = self._reader.tables([chunk])
+        counts = count_windows(rows, self._items, self._width, self._left_out, self._stride)
+        return offsets_of(counts)
+
+    def take(self, chunks: np.ndarray, samples: np.ndarray) -> pa.Table:
+        if not self._stride:
+            return super().take(chunks, samples)
+        rows, later = np.empty((2, len(samples)), np.int64)
+        for chunk in np.unique(chunks).tolist():
+            offsets, own = self._window_offsets(chunk), chunks == chunk
+            rows[own] = np.searchsorted(offsets, samples[own], "right") - 1
+            later[own] = offsets[rows[own] + 1] - 1 - samples[own]
+        return self._reader.take(chunks, rows).append_column(WINDOW, pa.array(later))
+
     def columns(self, rows: pa.Table, epoch: int, positions: np.ndarray) -> Columns:
         fields = {name: self._ragged(rows, name) for name in self._stats}
         stop = fields[self._items].lengths // self._width - self._left_out
         start = np.zeros_like(stop)
+        history = fields[self._items].cut(start, stop) if self._config.num_negatives else None
+        scheme = self._scheme.type if self._scheme else None
+        asked = self._scheme.next_k if self._scheme and scheme == "next_k" else 0
+        if self._stride:
+            ends = stop - self._stride * array_of(rows, WINDOW).to_numpy()
+            stop = np.maximum(ends, asked // self._width + 1)
         if self._cuts:
-            asked = self._scheme.next_k if self._scheme and self._scheme.type == "next_k" else 0
             at_least = max(self._config.min_subsequence_items, asked // self._width + 1)
             start, stop = random_runs(
                 stop, at_least, self.spec.bits(Stream.SAMPLE, epoch, positions, _CUT)
@@ -109,6 +166,8 @@ class SequenceSource(RowSource):
         }
         if self._config.label_last_only:
             held_out = np.ones(len(stop), np.int64)
+        elif self._stride:  # the items before these are the labels of earlier windows
+            held_out = np.full(len(stop), self._stride if scheme == "next_item" else 0)
         elif HELD_OUT in rows.column_names:
             held_out = array_of(rows, HELD_OUT).fill_null(0).to_numpy()
         else:
@@ -116,16 +175,14 @@ class SequenceSource(RowSource):
             held_out = np.full(len(stop), int(evaluating))
         if self._config.keep_user_id:
             columns[self._user] = stored_ids(rows).to_numpy(zero_copy_only=False)
+        if history is not None:
+            columns[HISTORY] = history
         bits = self.spec.bits(Stream.SAMPLE, epoch, positions, _MASK)
         return columns | {HELD_OUT: held_out, BITS: bits}
 
     def _ragged(self, rows: pa.Table, name: str) -> Ragged:
-        kind = pa.from_numpy_dtype(self.types[name])
         missing = np.nan if self._stats[name]["float"] else self._config.padding_token
-        column = map_values(array_of(rows, name), lambda v: v.cast(kind, safe=False))
-        return Ragged.from_arrow(
-            map_values(column, lambda v: v.fill_null(missing) if v.null_count else v)
-        )
+        return filled(array_of(rows, name), self.types[name], missing)
 
     def _context(self, name: str, field: Ragged) -> np.ndarray:
         stats = self._stats[name]
@@ -139,6 +196,7 @@ class SequenceSource(RowSource):
         config, length = self._config, self._config.sequence_length
         held_out, bits, users = (columns.pop(name, None) for name in (HELD_OUT, BITS, self._user))
         items = columns.get(self._items)
+        history = columns.pop(HISTORY, items)
         if not (
             isinstance(held_out, np.ndarray)
             and isinstance(bits, np.ndarray)
@@ -168,7 +226,44 @@ class SequenceSource(RowSource):
             inputs.transformed_sequences[name] = torch.from_numpy(dense)
             if name in self._labels:
                 self._label(name, column, start, layout, inputs, targets)
+        self._add_extras(
+            items.cut(np.zeros_like(start), start) if config.keep_earlier_items else None, inputs
+        )
+        if config.num_negatives:
+            assert isinstance(history, Ragged)
+            rows = targets.label_location[self._items][:, 0].numpy()
+            targets.negatives = torch.from_numpy(self._negatives(history, rows, bits))
         return inputs, targets
+
+    def _add_extras(self, earlier: Ragged | None, inputs: SequentialModelInputData) -> None:
+        """Features are joined to what the model sees, so a hidden item has none."""
+        if earlier is not None:
+            longest = int(earlier.lengths.max(initial=0))
+            inputs.earlier_items = as_output(earlier.padded(longest, self._config.padding_token))
+        features = self._features(inputs.transformed_sequences[self._items])
+        inputs.transformed_sequences |= tensors.to_torch(features)
+
+    def _negatives(self, history: Ragged, rows: np.ndarray, bits: np.ndarray) -> np.ndarray:
+        """For the labels in these rows, ids from the items' range that are not in `history`."""
+        from raydata.core import negatives  # other batches do without the compiler
+
+        low, high = self._stats[self._items]["min"], self._stats[self._items]["max"]
+        reserved = [self._config.padding_token, self._masking]
+        everyone = np.arange(len(history))
+        owners = np.append(everyone.repeat(history.lengths), everyone.repeat(len(reserved)))
+        taken = np.append(history.values.astype(np.int64), np.tile(reserved, len(history))) - low
+        inside = (taken >= 0) & (taken <= high - low)
+        keys = distinct(pack(owners[inside], taken[inside]))
+        seeds = mix(
+            bits[rows], Stream.NEGATIVES, np.arange(len(rows)) - np.searchsorted(rows, rows)
+        )
+        count = self._config.num_negatives
+        drawn = negatives.sample(keys, negatives.UNIFORM, high - low + 1, rows.copy(), seeds, count)
+        if (drawn < 0).any():
+            raise InputError(
+                "A history has every item, and so no negative. Remove `num_negatives`."
+            )
+        return np.asarray((drawn + low).astype(self.types[self._items]))
 
     def _label(
         self,

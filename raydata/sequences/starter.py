@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raydata.formats.columns import TEXT, leaf_type
-from raydata.starter import ID_NAME, Evidence, Line, Preview, Proposal, Starter
+from raydata.starter import ID_NAME, KEEP_IDS, Evidence, Line, Preview, Proposal, Starter
 
 _USER = re.compile(r"(?i)user|customer|session|uid")
 _ITEM = re.compile(r"(?i)item|movie|product|asin|song")
@@ -28,13 +28,19 @@ class SequenceStarter(Starter):
         if not whole_numbers or len(set(map(len, lines))) <= 2:
             return None
         user = Line("user_id_field", "user", "the first number on a line")
-        return Proposal(Evidence.LAYOUT, [Line("data_folder", path), user, *_HISTORIES])
+        return Proposal(Evidence.LAYOUT, [Line("data_folder", path), user, KEEP_IDS, *_HISTORIES])
 
     def from_rows(self, preview: Preview) -> Proposal | None:
         fields = _events(preview) or _lists(preview) or _pairs(preview)
         if not fields:
             return None
-        lines = [Line("data_folder", preview.path), *fields, *_HISTORIES, *preview.text_lines]
+        lines = [
+            Line("data_folder", preview.path),
+            *fields,
+            KEEP_IDS,
+            *_HISTORIES,
+            *preview.text_lines,
+        ]
         return Proposal(Evidence.NAMES, lines)
 
 

@@ -6,7 +6,6 @@ from typing import Any, TypedDict
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from raydata.core.errors import ConfigError
 from raydata.formats.columns import lengths_of
@@ -34,7 +33,8 @@ def tally_field(tally: Tally, name: str, lists: pa.Array, known: FieldStats) -> 
     values = lists.flatten()
     stats = FieldStats(min_length=int(lengths.min()), max_length=int(lengths.max()))
     if pa.types.is_integer(values.type) and values.null_count < len(values):
-        stats.update(pc.min_max(values).as_py())
+        numbers = values.drop_null().to_numpy()  # NumPy is several times faster at this
+        stats["min"], stats["max"] = int(numbers.min()), int(numbers.max())
     stats["float"] = pa.types.is_floating(values.type)
     stats["missing"] = values.null_count > 0
     if "max" not in stats or max(-stats["min"], stats["max"]) > EXACT_IN_FLOAT32:

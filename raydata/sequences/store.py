@@ -1,6 +1,7 @@
 """Stores of sequences and of items."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,17 +10,21 @@ import pyarrow.compute as pc
 
 from raydata.core.errors import ConfigError, suggest
 from raydata.core.order.positions import EpochSpec
-from raydata.core.ragged import Ragged
+from raydata.core.ragged import Ragged, offsets_of
 from raydata.core.store import chunks
 from raydata.core.store.base import Built, Store
 from raydata.core.store.figures import Bars, Figure, doubling_bins
 from raydata.core.store.ingestion import Ingestion
-from raydata.formats.columns import array_of, as_scalars
+from raydata.formats.columns import array_of, as_scalars, lengths_of, map_values, narrow_ids
 from raydata.sequences import ingest, items
+from raydata.sequences.catalog import Catalog
 from raydata.sequences.config import ItemsConfig, SequencesConfig
 from raydata.sequences.content import ItemContent, SequenceContent
 from raydata.sequences.ids import stored_ids
 from raydata.sequences.item_source import ItemSource
+from raydata.sequences.item_tables import digits_of_array
+from raydata.sequences.joins import usable_items
+from raydata.sequences.numbering import mapped_values, masking_token_of, read_catalog, shift_of
 from raydata.sequences.source import SequenceSource, labels_by_field
 from raydata.sequences.stats import tensor_types
 
@@ -40,6 +45,9 @@ class SequenceStore(Store[SequencesConfig, SequenceContent]):
             "subsequences_per_row",
             "min_subsequence_items",
             "label_last_only",
+            "keep_earlier_items",
+            "num_negatives",
+            "beam_width",
         }
     )
 
@@ -58,12 +66,66 @@ class SequenceStore(Store[SequencesConfig, SequenceContent]):
 
     @property
     def masking_token(self) -> int:
-        if self.config.masking_token is not None:
-            return self.config.masking_token
-        highest = (
-            found.get("max", 0) for found in self.content["fields"].values() if found.get("id")
-        )
-        return int(max(self.config.padding_token, *highest)) + 1
+        return masking_token_of(self.config.masking_token, self.config.padding_token, self.content)
+
+    @property
+    def item_width(self) -> int:
+        """The tokens of an item, which are several if it has a semantic id."""
+        return self.content["width"]
+
+    @functools.cached_property
+    def semantic_fields(self) -> dict[str, Any]:
+        """The fields of semantic ids, with their entries in `semantic_id_map`."""
+        fields, renames = self.content["fields"], self.config.feature_map
+        maps = self.config.semantic_id_map.items()
+        return {name if name in fields else renames.get(name, name): own for name, own in maps}
+
+    def catalog(self, field: str) -> Catalog:
+        if field not in self._catalogs:
+            if "catalogs" in self.content:
+                ids, tokens = read_catalog(self.shards, self.content["catalogs"][field])
+            else:  # an earlier release's store
+                digits = digits_of_array(self.semantic_fields[field])
+                rows, tokens = usable_items(self.config, self.content, field, digits)
+                ids = pa.array(rows)
+            self._catalogs[field] = Catalog(ids, tokens)
+        return self._catalogs[field]
+
+    @functools.cached_property
+    def _catalogs(self) -> dict[str, Catalog]:
+        return {}
+
+    @functools.cached_property
+    def _features(self) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        stored = self.content["item_features"]
+        return self.shards.arrays(stored["keys"])["keys"], self.shards.arrays(stored["arrays"])
+
+    def item_features(self, tokens: Any) -> dict[str, np.ndarray]:
+        """The joined features of some items as batches have them, with zeros for any other token.
+
+        With semantic ids, the last axis has whole items, and so shrinks by `item_width`.
+        """
+        if "item_features" not in self.content:
+            return {}
+        (known, arrays), keys = self._features, np.asarray(tokens)
+        if self.item_field in self.semantic_fields:
+            count = keys.shape[-1] // self.item_width
+            digits = keys[..., : count * self.item_width].reshape(-1, self.item_width)
+            keys = self.catalog(self.item_field).leaves_of(digits).reshape(*keys.shape[:-1], count)
+        rows = np.searchsorted(known, keys)
+        rows = np.where(known.take(rows, mode="clip") == keys, rows, len(known))
+        return {name: array.take(rows, axis=0) for name, array in arrays.items()}
+
+    def values_of(self, field: str, tokens: np.ndarray) -> pa.Array:
+        """What a field's tokens stand for in the files: a value for each item, or a null."""
+        if field in self.semantic_fields:
+            return self.catalog(field).ids_of(tokens.reshape(-1, self.item_width))
+        shift = shift_of(self.config, self.content, field)
+        tokens = np.nan_to_num(tokens, nan=-1).astype(np.int64)
+        if field in self.content["id_maps"]:
+            values = narrow_ids(mapped_values(self.shards, self.content, field))
+            return values.take(pa.array(tokens, mask=tokens < shift))
+        return pa.array(tokens - shift, mask=tokens < shift if shift else None)
 
     @property
     def vocab_size(self) -> int:
@@ -73,15 +135,21 @@ class SequenceStore(Store[SequencesConfig, SequenceContent]):
 
     def numbering(self) -> dict[str, Any]:
         maps = self.content["id_maps"].items()
-        return {field: f"the ids of map {own['file']['shard'][:8]}" for field, own in maps}
+        found = {field: f"the ids of map {own['file']['shard'][:8]}" for field, own in maps}
+        listed = self.content.get("shifts", {})
+        catalogs = {
+            name: own for name, own in self.content.get("catalogs", {}).items() if name in listed
+        }
+        return found | {
+            name: f"the digits of map {own['shard'][:8]}" for name, own in catalogs.items()
+        }
 
     def id_map(self, field: str | None = None) -> list[str | None]:
         """The value in the files that each id stands for, and None for the reserved ids."""
         maps, field = self.content["id_maps"], field or self.item_field
         if field not in maps:
             raise ConfigError(f"{field!r} kept its own ids, and has no map; {suggest(field, maps)}")
-        values = self.shards.table(maps[field]["file"])["value"].to_pylist()
-        return [None] * maps[field]["first_id"] + list(values)
+        return list(mapped_values(self.shards, self.content, field).to_pylist())
 
     def figures(self) -> Iterator[Figure]:
         lengths = {int(start): count for start, count in self.report["length_histogram"].items()}
@@ -103,6 +171,32 @@ class SequenceStore(Store[SequencesConfig, SequenceContent]):
         return SequenceSource(self, spec)
 
     def _dataset(self, split: str) -> "ray.data.Dataset":
+        return chunks.to_dataset(self.shards, self.content["splits"][split], self._finisher(split))
+
+    def _head(self, split: str, count: int) -> pa.Table:
+        rows = chunks.ChunkReader(self.shards, self.content["splits"][split]).head(count)
+        rows, width = self._finisher(split)(rows), self.item_width
+        columns = {name: array_of(rows, name) for name in rows.column_names}
+        for name, stats in self.content["fields"].items():
+            if name in self.semantic_fields or (width > 1 and not stats.get("context")):
+                own = columns[name]
+                values = own.flatten()[::width]
+                if name in self.semantic_fields:
+                    values = self.values_of(name, own.flatten().to_numpy())
+                columns[name] = pa.LargeListArray.from_arrays(
+                    offsets_of(lengths_of(own) // width), values
+                )
+            if name not in self.semantic_fields and (
+                name in self.content["id_maps"] or shift_of(self.config, self.content, name)
+            ):
+                columns[name] = map_values(columns[name], functools.partial(self._decoded, name))
+        return pa.table(columns)
+
+    def _decoded(self, field: str, tokens: pa.Array) -> pa.Array:
+        return self.values_of(field, tokens.fill_null(-1).to_numpy())
+
+    def _finisher(self, split: str) -> Callable[[pa.Table], pa.Table]:
+        """Stored rows as those of a split, with their users and under their tokens."""
         user_field = self.content["user_field"]
         fields = self.content["fields"]
         width = self.content["width"]
@@ -121,7 +215,7 @@ class SequenceStore(Store[SequencesConfig, SequenceContent]):
                 columns[name] = column
             return pa.table(columns)
 
-        return chunks.to_dataset(self.shards, self.content["splits"][split], finish)
+        return finish
 
 
 class ItemStore(Store[ItemsConfig, ItemContent]):
@@ -136,6 +230,14 @@ class ItemStore(Store[ItemsConfig, ItemContent]):
         return ItemSource(self, spec)
 
     def _dataset(self, split: str) -> "ray.data.Dataset":
+        return chunks.to_dataset(self.shards, self.content["splits"][split], self._finisher())
+
+    def _head(self, split: str, count: int) -> pa.Table:
+        rows = chunks.ChunkReader(self.shards, self.content["splits"][split]).head(count)
+        # A category map or a shift may have numbered the field of the ids too.
+        return self._finisher()(rows).set_column(0, self.content["id_field"], stored_ids(rows))
+
+    def _finisher(self) -> Callable[[pa.Table], pa.Table]:
         id_field, fields = self.content["id_field"], self.content["fields"]
 
         def finish(table: pa.Table) -> pa.Table:
@@ -145,4 +247,4 @@ class ItemStore(Store[ItemsConfig, ItemContent]):
             }
             return pa.table({id_field: stored_ids(table)} | columns | single)
 
-        return chunks.to_dataset(self.shards, self.content["splits"][split], finish)
+        return finish

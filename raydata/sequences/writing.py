@@ -12,7 +12,8 @@ import pyarrow.compute as pc
 from raydata.core.store.chunks import SplitWriter, Written
 from raydata.core.store.shards import Shard, Shards
 from raydata.core.store.shuffle import Span
-from raydata.formats.columns import TEXT, array_of, narrow_ids
+from raydata.formats.columns import TEXT, array_of, ids_as_text, narrow_ids
+from raydata.formats.ids import join_ids
 from raydata.formats.reading import Tables
 from raydata.sequences.config import SequencesConfig
 from raydata.sequences.encoding import Encoder
@@ -67,7 +68,9 @@ class HistoryWriter:
     ) -> Result:
         rows = (
             _Rows(split, self.config.data_folder, True, table)
-            for split, table in grouping.histories(shards, *bucket)
+            for split, table in grouping.histories(
+                shards, *bucket, in_order=not self.rules.awaits_maps
+            )
         )
         return self._write(shards, rows, empty_tally())
 
@@ -83,7 +86,7 @@ class HistoryWriter:
             users = array_of(table, rules.user_field)
             if config.fold_case is None and narrow_ids(users).type == TEXT:
                 distinct[rules.user_field].add(users)
-            histories = tidy(table, rules, where, from_text, tally["counts"])
+            histories = tidy(table, rules, where, from_text, tally["counts"], encode.unknown_events)
             if histories is None:
                 continue
             if text := text_fields(histories) - set(rules.mapped) - rules.semantic_maps.keys():
@@ -129,10 +132,10 @@ class _Distinct:
             self._added = 0
 
     def values(self) -> pa.Array:
-        return pc.unique(pa.chunked_array(self._arrays))
+        return pc.unique(join_ids(self._arrays))
 
 
 def collected_values(name: str, results: Iterable[Result], shards: Shards) -> pa.Array:
     files = [result["values"][name] for result in results if name in result["values"]]
     arrays = [array_of(shards.table(file), "value") for file in files]
-    return pc.unique(pa.chunked_array(arrays, TEXT))
+    return ids_as_text(pc.unique(join_ids(arrays)))

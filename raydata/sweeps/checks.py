@@ -12,6 +12,7 @@ from raydata.objectives.tabular import Tabular
 from raydata.sweeps.config import SweepConfig
 from raydata.sweeps.recipes import BATCH_SIZE, OPTIMIZER, Recipe
 from raydata.sweeps.space import Choice, Domain, random_points
+from raydata.sweeps.train.class_params import as_positions
 from raydata.sweeps.train.trials import Goal
 
 
@@ -35,6 +36,8 @@ def check_families(config: SweepConfig, data: Any, factories: dict[str, Any]) ->
             raise ConfigError(f"{family} has no metric {unknown[0]!r}; {remedy}")
         if recipe.is_torch:
             _check_batch_sizes(config, domains)
+        elif isinstance(objective, Tabular):
+            _check_classes(domains, objective)
     metric = config.metric or known[0]
     if metric not in known and not config.mode:
         raise ConfigError(f"{metric!r} is a metric of your own. Set `mode` to min or max.")
@@ -55,6 +58,8 @@ def _check_flavour(where: str, recipe: Recipe, objective: Objective) -> None:
         raise ConfigError(
             f"{where}: an estimator takes tables. For {objective.data.kind}, use a torch model."
         )
+    else:
+        objective.check_estimators()
 
 
 def _check_params(where: str, recipe: Recipe, data: Any) -> None:
@@ -70,6 +75,12 @@ def _check_params(where: str, recipe: Recipe, data: Any) -> None:
         unknown = [key for key in recipe.model_params if key not in known]
         remedy = suggest(unknown[0], known) if unknown else "give it in `search_grid`"
         raise ConfigError(f"{where}: {call}: {error}; {remedy}") from error
+
+
+def _check_classes(domains: Mapping[str, Domain], objective: Tabular) -> None:
+    for key, domain in domains.items():
+        for value in domain.values if isinstance(domain, Choice) else ():
+            as_positions({key: value}, objective.classes)
 
 
 def _check_batch_sizes(config: SweepConfig, domains: Mapping[str, Domain]) -> None:

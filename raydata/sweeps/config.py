@@ -118,7 +118,7 @@ class SweepConfig(Config):
     mode: Literal["min", "max"] | None = None
     """Which way is better. Only a metric of your own needs it."""
     exclude_seen: bool = True
-    """For sequences: items that the model sees earlier in the history are not ranked."""
+    """For sequences: items that come earlier in the user's history are not ranked."""
     search: Literal["random", "grid", "optuna"] = "random"
     """How points are chosen."""
     num_trials: PositiveInt | None = None

@@ -67,7 +67,9 @@ def summarise(report: dict[str, Any]) -> list[str]:
         return []
     best, metric, decision = report["best"], report["metric"], report["decision"]
     values = ", ".join(
-        f"{split} {format_metric(own.get(metric))}" for split, own in report["metrics"].items()
+        f"{split} {format_metric(own[metric])}"
+        for split, own in report["metrics"].items()
+        if metric in own
     )
     verb = "promoted to" if report["promoted"] else "not promoted to"
     return [

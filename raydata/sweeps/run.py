@@ -11,6 +11,7 @@ from typing import Any
 from raydata import report as pages
 from raydata.core.cluster import nodes, runtime
 from raydata.core.config.base import Config, ConfigSource, RawConfig, read_config
+from raydata.core.config.frames import saving_frames
 from raydata.core.config.functions import load_function, name_of
 from raydata.core.errors import ConfigError, RaydataError, RunError, StorageError
 from raydata.core.io import storage
@@ -18,6 +19,7 @@ from raydata.core.io.listing import MARKER
 from raydata.core.io.secrets import redact
 from raydata.core.progress import Progress
 from raydata.core.store.base import Store
+from raydata.core.store.frames import save_frame
 from raydata.core.store.ingestion import run_ingest
 from raydata.core.store.marker import claim
 from raydata.core.store.shards import write_json
@@ -63,11 +65,13 @@ class _Sweep:
         self.notifier = Notifier(config.notify)
         self.claimed, self.started = False, time.monotonic()
         self.scratch = storage.join(out, "scratch", uuid.uuid4().hex[:8])
+        self.store = config.store or storage.join(out, "store")
         self.report = reporting.empty_report(config.name)
 
     def run(self, raw: RawConfig, data_overrides: list[str]) -> None:
         config, report = self.config, self.report
-        kind, data_config = datasets.data_config(config, raw, data_overrides)
+        with saving_frames(self._save_frame):
+            kind, data_config = datasets.data_config(config, raw, data_overrides)
         factories = {n: load_function(f.model_class) for n, f in config.model_search_space.items()}
         any_torch = any(Recipe(factory, {}).is_torch for factory in factories.values())
         if config.cv_folds and any_torch:
@@ -81,7 +85,7 @@ class _Sweep:
         claim(self.out, "sweep")
         self.claimed = True
         nodes.require_shared([storage.join(self.out, MARKER)])
-        registry = Registry(registry_uri)
+        registry = Registry(registry_uri, self.out)
         report["registry"] = registry.uri
 
         data = self._ingest(kind, data_config)
@@ -91,9 +95,13 @@ class _Sweep:
         winner = self._search(Setting(data, for_workers, goal, budget, self.out), factories)
         self._judge(winner, registry)
 
+    def _save_frame(self, frame: Any) -> str:
+        claim(self.out, "sweep")
+        return save_frame(self.store, frame)
+
     def _ingest(self, kind: type[Store[Any, Any]], config: Config) -> Any:
         """The store, with the functions and maps of its config loaded."""
-        uri = self.config.store or storage.join(self.out, "store")
+        uri = self.store
         with self.progress.timed("ingest"):
             visible = self.progress.visible
             data = run_ingest(

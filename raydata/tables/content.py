@@ -3,6 +3,7 @@
 from typing import Any, NotRequired, TypedDict, final
 
 from raydata.core.store.chunks import Written
+from raydata.core.store.shards import Shard
 
 
 @final
@@ -28,6 +29,14 @@ class CategoryStep(TypedDict):
 Step = NumberStep | CategoryStep
 
 
+class IdStep(TypedDict):
+    column: str
+    #: The rows that its embedding needs. The first is for ids that are missing or unknown.
+    count: int
+    #: A column `id`, whose rows are numbered from 1. Without it, ids are hashed.
+    vocabulary: Shard | None
+
+
 class Target(TypedDict):
     task: str
     #: Integers or text, sorted. Regression has none.
@@ -39,3 +48,6 @@ class TableContent(TypedDict):
     splits: dict[str, Written]
     preprocessing: list[Step]
     target: Target
+    ids: NotRequired[list[IdStep]]
+    #: With ids, the same rows as records of `Encoding`.
+    encoded: NotRequired[dict[str, Written]]

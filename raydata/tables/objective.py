@@ -10,15 +10,16 @@ import pyarrow.compute as pc
 
 from raydata.core.errors import ConfigError, InputError
 from raydata.core.loader import tensors
+from raydata.core.order.splits import SPLITS
 from raydata.core.store.chunks import ChunkReader, decode_schema
 from raydata.core.store.ingestion import Ingestion
 from raydata.formats import named_columns
-from raydata.formats.columns import array_of, is_list, lengths_of
+from raydata.formats.columns import TEXT, array_of, is_list, lengths_of
 from raydata.formats.files import ReadOptions, detect
 from raydata.formats.options import match_column
 from raydata.formats.reading import Work
 from raydata.objectives.base import Incomparable
-from raydata.objectives.jobs import Job, Plan, TrainedModel
+from raydata.objectives.jobs import Job, Plan, TrainedModel, mark_untyped
 from raydata.objectives.tabular import Tabular
 from raydata.tables.config import TableConfig
 from raydata.tables.ingest import files_by_split
@@ -39,11 +40,22 @@ def _slices(table: pa.Table) -> Iterator[pa.Table]:
 
 class TableObjective(Tabular):
     data: TableStore
-    split_keys = ("split_seed", "split_key", "test_size")
+    split_keys = (
+        "split_seed",
+        "split_key",
+        "test_size",
+        "split",
+        "time_column",
+        "test_start",
+        "test_path",
+        "split_by_name",
+    )
     sweep_keys = ("drop_na", "normalize", "drop_columns")
 
     @classmethod
     def check_folds(cls, config: TableConfig) -> None:
+        if config.split == "time":
+            raise ConfigError("Folds would train on later rows than they test. Remove `cv_folds`.")
         if config.split_key:
             raise ConfigError(
                 "Folds would not keep the groups of `split_key` together. Remove `cv_folds`."
@@ -51,7 +63,8 @@ class TableObjective(Tabular):
 
     @classmethod
     def given_splits(cls, config: TableConfig, run: Ingestion) -> set[str]:
-        return set(files_by_split(config, run))
+        by_start = config.val_start is not None or config.test_start is not None
+        return set(SPLITS) if by_start else set(files_by_split(config, run))
 
     @classmethod
     def ratios(cls, config: TableConfig) -> tuple[float, float]:
@@ -74,6 +87,16 @@ class TableObjective(Tabular):
         known = np.take(classes, columns, mode="clip") == values
         return np.where(known, columns, len(classes))
 
+    def check_estimators(self) -> None:
+        if self.data.id_counts:
+            raise ConfigError(
+                "An estimator takes only `features`, and would not see the `id_columns`. Use a "
+                "torch model such as raydata.models.MLP, or remove `id_columns`."
+            )
+
+    def kept_shards(self) -> Any:
+        return self.data.content.get("ids")
+
     def arrays(self, split: str) -> dict[str, np.ndarray]:
         preprocess = self.data.preprocessing
         parts = [(preprocess(rows), self.data.targets(rows)) for rows in _tables(self.data, split)]
@@ -86,13 +109,14 @@ class TableObjective(Tabular):
             raise Incomparable(f"it does {theirs.task} on {theirs.config.target!r}")
         classes = theirs.classes
         columns = [step["column"] for step in theirs.preprocessing.steps]
+        columns += theirs.config.id_columns
         for rows in self._rows_with(split, columns, job):
             targets = self.data.targets(rows)
             if classes:
                 targets = self.columns_in(classes)[self.targets({"target": targets})]
             if classes and not isinstance(classes[0], str):  # integer classes keep their values
                 targets = np.append(classes, classes[-1] + 1).take(targets, mode="clip")
-            batch = {"features": theirs.preprocessing(rows), "target": targets}
+            batch = theirs.encoding.inputs(rows) | {"target": targets}
             yield tensors.to_torch(batch) if trained.is_torch else batch
 
     def _rows_with(self, split: str, columns: list[str], job: Job) -> Iterator[pa.Table]:
@@ -118,7 +142,7 @@ class TableObjective(Tabular):
         config, run, steps = self.data.config, job.ingestion(), self.data.preprocessing.steps
         files = named_columns.files_of(path, run)
         used = [step["column"] for step in steps]
-        hints = (*used, config.target, *config.drop_columns)
+        hints = (*used, *config.id_columns, config.target, *config.drop_columns)
         first = detect(files[0], ReadOptions(options=config.text, hints=hints))
         names = list(first.dialect.columns) if first.dialect else []
         numbers = {match_column(step["column"], names) for step in steps if "fill" in step}
@@ -130,22 +154,29 @@ class TableObjective(Tabular):
         )
         plan = named_columns.plan_reading(run, files, options).plan()
         job.rejected += run.rejected
-        return functools.partial(self._predict, trained, options), plan
+        return functools.partial(self._predict, trained, self.describer(job), options), plan
 
-    def _predict(self, trained: TrainedModel, options: ReadOptions, work: Work) -> pa.Table:
+    def _predict(
+        self, trained: TrainedModel, describe: Any, options: ReadOptions, work: Work
+    ) -> pa.Table:
         """Each row keeps the columns that are no features, such as its id."""
-        results, preprocess = [], self.data.preprocessing
+        results, encoding = [], self.data.encoding
         for block in named_columns.read_work(options, work):
             names = block.table.column_names
-            used = {match_column(step["column"], names) for step in preprocess.steps}
-            for rows in _slices(block.table):
-                raw = rows.select([name for name in names if name in used])
-                try:
-                    batch = {"features": preprocess(pa.table(tidy_columns(raw, block.data.uri)))}
-                except InputError as error:
-                    raise InputError(f"{block.data.uri}: {error}") from error
+            used = {match_column(step["column"], names) for step in encoding.preprocessing.steps}
+            try:
+                wanted = used | set(encoding.ids.columns_in(names))
+                raw = block.table.select([name for name in names if name in wanted])
+                inputs = encoding.inputs(pa.table(tidy_columns(raw, block.data.uri)))
+            except InputError as error:
+                raise InputError(f"{block.data.uri}: {error}") from error
+            for at in range(0, block.table.num_rows, _ROWS_AT_ONCE):
+                rows = block.table.slice(at, _ROWS_AT_ONCE)
+                batch = {name: own[at : at + _ROWS_AT_ONCE] for name, own in inputs.items()}
                 output = trained(tensors.to_torch(batch) if trained.is_torch else batch)
-                found = self.describe(output, rows.num_rows)
+                found = describe(output, rows.num_rows)
                 kept = {f"input_{n}" if n in found else n: rows[n] for n in names if n not in used}
-                results.append(pa.table(kept | found))
+                texts = [n for n, own in kept.items() if block.data.dialect and own.type == TEXT]
+                untyped = [n for n in texts if not match_column(n, list(options.options.types))]
+                results.append(mark_untyped(pa.table(kept | found), untyped))
         return pa.concat_tables(results, promote_options="permissive") if results else pa.table({})

@@ -49,7 +49,9 @@ class Review:
         for field in decode_schema(content["splits"]["train"]["schema"]):
             if field.name == config.target:
                 continue
-            if field.name in row_numbers:
+            if field.name in config.id_columns:
+                role = "ids"
+            elif field.name in row_numbers:
                 role = "row numbers"
             elif field.name not in steps:
                 role = "unused"
@@ -62,7 +64,7 @@ class Review:
     def tell(self, inferred: Collection[str]) -> None:
         """`inferred` are the columns whose type was worked out from text."""
         self._refuse_overflow()
-        for role in ("numbers", "dates, as seconds", "categories"):
+        for role in ("numbers", "dates, as seconds", "categories", "ids"):
             if role in self.roles:
                 self._run.show_guess(f"{role}: {listed(self.roles[role])}")
         self._unused_columns()
@@ -141,7 +143,8 @@ class Review:
         if cut:
             self._run.warn(
                 f"only the commonest categories were kept ({listed(cut)}), and the others count "
-                f"as missing; set `max_categories: {needed}`, or use `drop_columns`"
+                f"as missing; set `max_categories: {needed}`, or use `id_columns` or "
+                "`drop_columns`"
             )
 
     def _lookalikes(self) -> None:
@@ -165,13 +168,15 @@ class Review:
             warn_of_rounding(self._run.warn, rounded.get(target), f"the target {target!r}", remedy)
         if self._config.normalize:  # which is applied in float64
             return
-        remedy = "set `normalize` or `allow_rounding`, or if they are ids, use `drop_columns`"
+        remedy = "set `normalize` or `allow_rounding`, or for ids `id_columns` or `drop_columns`"
         for name in [name for name in rounded if name in self._numbers][:_MAX_WARNINGS]:
             warn_of_rounding(self._run.warn, rounded[name], f"the column {name!r}", remedy)
 
     def _idle_options(self) -> None:
         config, idle = self._config, {}
-        if not (config.val_size or config.test_size):
+        if config.split == "time":
+            idle["split_seed"] = "`split: time` draws nothing at random"
+        elif not (config.val_size or config.test_size):
             idle["split_seed"] = "neither `val_size` nor `test_size` is set"
             if config.split_key:
                 self._run.warn(

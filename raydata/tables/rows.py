@@ -25,10 +25,13 @@ from raydata.formats.columns import (
     lengths_of,
 )
 from raydata.formats.files import DataFile
+from raydata.formats.filters import RowFilter
 from raydata.formats.options import find_column, fold, is_position, match_column
 from raydata.formats.reading import Tables
+from raydata.formats.times import Samples, as_times, sample_times, seconds_of
 from raydata.formats.value_checks import keep_largest, rounded_integer
 from raydata.tables.config import TableConfig
+from raydata.tables.ids import tidy_ids
 from raydata.tables.statistics import MAX_COUNTED, Summary, add_summary, summarise
 
 
@@ -83,22 +86,48 @@ def add_tally(total: Tally, more: Tally) -> None:
 
 
 def write_rows(
-    config: TableConfig, shards: Shards, group: str, tables: Tables
+    config: TableConfig, starts: dict[str, float], shards: Shards, group: str, tables: Tables
 ) -> tuple[dict[str, Written], Tally]:
+    """`starts` has the times at which the later splits begin, if the split is by time."""
+    row_filter = RowFilter(config.filter)
     writer = SplitWriter(shards, config.chunk_rows)
     tally = empty_tally()
     for data, table in tables:
         tally["counts"]["rows_read"] += table.num_rows
-        splits = _split(config, table, data, group, tally)
+        passed = row_filter(table, data)
+        tally["counts"]["rows_filtered_out"] += table.num_rows - passed.num_rows
+        if not passed.num_rows:
+            continue
+        splits = _split(config, starts, passed, data, group, tally)
         writer.add(splits)
         for split, rows in splits.items():
             if rows.num_rows:
-                _summarise_rows(rows, split, config.target, tally)
+                ids = [name for name in config.id_columns if name in rows.column_names]
+                _summarise_rows(rows.drop_columns(ids), split, config.target, tally)
     return writer.finish(), tally
 
 
+def _seconds(config: TableConfig, table: pa.Table, data: DataFile) -> np.ndarray:
+    name = find_column(str(config.time_column), table.column_names, data.uri, "time_column")
+    times = as_text(as_scalars(array_of(table, name), name, data.uri), name, data.uri)
+    if times.is_null(nan_is_null=True).true_count:
+        raise InputError(f"{data.place(name, None)}: a row has no time. Fix or remove it.")
+    return seconds_of(as_times(times, name, data))
+
+
+def read_times(config: TableConfig, shards: Shards, group: str, tables: Tables) -> Samples:
+    row_filter = RowFilter(config.filter)
+    passed = ((row_filter(table, data), data) for data, table in tables)
+    return sample_times([_seconds(config, table, data) for table, data in passed if len(table)])
+
+
 def _split(
-    config: TableConfig, table: pa.Table, data: DataFile, group: str, tally: Tally
+    config: TableConfig,
+    starts: dict[str, float],
+    table: pa.Table,
+    data: DataFile,
+    group: str,
+    tally: Tally,
 ) -> dict[str, pa.Table]:
     names = table.column_names
     in_file = [name for name in names if name not in data.partitions]
@@ -111,18 +140,27 @@ def _split(
 
     target_name = tally["target_name"] = require(config.target, "target")
     key = config.split_key and require(config.split_key, "split_key")
-    chosen = np.full(table.num_rows, SPLITS.index(group))
-    if group == "train" and (config.val_size or config.test_size):
+    if config.time_column:
+        key = require(config.time_column, "time_column")
+        chosen = _by_time(_seconds(config, table, data), starts)
+    elif group == "train" and (config.val_size or config.test_size):
         hashed = [key] if key else [name for name in names if name != target_name]
         hashes = mix(config.split_seed, _row_hashes(table, hashed))
         chosen = split_by_hash(hashes, config.val_size, config.test_size)
+    else:
+        chosen = np.full(table.num_rows, SPLITS.index(group))
 
     unused = {key}
     for name in config.drop_columns:
         dropped = column_for(name)
         unused.update([dropped] if dropped else members_of(name, names))
-    unused.discard(target_name)
+    ids = {own: name for name in config.id_columns if (own := column_for(name))}
+    unused -= {target_name, *ids}
     columns = tidy_columns(table.select([name for name in names if name not in unused]), data.uri)
+    for own, name in ids.items():
+        columns[name] = tidy_ids(
+            as_scalars(columns.pop(own), own, data.uri), f"{data.uri}, {own!r}"
+        )
     target = as_scalars(columns.pop(target_name), target_name, data.uri)
     if config.target_map:
         target = _respelled(target, config.target_map, tally)
@@ -142,6 +180,13 @@ def _split(
         keep = complete
     masks = {split: pa.array(keep & (chosen == number)) for number, split in enumerate(SPLITS)}
     return {split: rows.filter(mask) for split, mask in masks.items()}
+
+
+def _by_time(seconds: np.ndarray, starts: dict[str, float]) -> np.ndarray:
+    chosen = np.zeros(len(seconds), np.int8)
+    for split, start in starts.items():
+        chosen[seconds >= start] = SPLITS.index(split)
+    return chosen
 
 
 def members_of(parent: str, names: list[str]) -> list[str]:

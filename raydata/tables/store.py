@@ -5,23 +5,26 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from raydata.core.errors import ConfigError
+from raydata.core.errors import ConfigError, suggest
 from raydata.core.loader.row_source import Columns, RowSource, as_output
+from raydata.core.order.hashing import digest
 from raydata.core.order.positions import BatchSlice, EpochSpec
 from raydata.core.store import chunks
 from raydata.core.store.base import Built, Store
 from raydata.core.store.ingestion import Ingestion
-from raydata.formats.columns import TEXT, array_of, ids_as_text
+from raydata.formats.columns import array_of, narrow_ids
 from raydata.tables import ingest
 from raydata.tables.config import TableConfig
 from raydata.tables.content import TableContent
+from raydata.tables.encoding import Encoding
+from raydata.tables.ids import IdEncoding
 from raydata.tables.preprocessing import Preprocessing
-from raydata.tables.statistics import numbers_of
 
 if TYPE_CHECKING:
     import ray.data
+
+_RECORD_GROUP_BYTES = 16 << 20
 
 
 class TableStore(Store[TableConfig, TableContent]):
@@ -49,17 +52,29 @@ class TableStore(Store[TableConfig, TableContent]):
         """Integer classes stay as they are in `target`. Text is numbered in this order."""
         return list(self.content["target"]["classes"])
 
+    @property
+    def encoding(self) -> Encoding:
+        ids = IdEncoding(self.shards, self.content.get("ids", []))
+        return Encoding(self.preprocessing, ids, self.config.target, self.content["target"])
+
+    @property
+    def id_counts(self) -> list[int]:
+        """For each column of `ids`, the rows that its embedding needs."""
+        return [step["count"] for step in self.content.get("ids", ())]
+
+    def id_map(self, column: str) -> list[Any]:
+        """The value in the files that each id stands for, and None for 0."""
+        steps = {one["column"]: one for one in self.content.get("ids", ()) if one["vocabulary"]}
+        if column not in steps:
+            raise ConfigError(f"{column!r} has no vocabulary; {suggest(column, steps)}")
+        return [None, *self.encoding.ids.vocabulary(steps[column]).to_pylist()]
+
     def numbering(self) -> dict[str, Any]:
-        return {"features": self.feature_names, "target": self.classes}
+        ids = {"ids": digest(self.content["ids"])} if "ids" in self.content else {}
+        return {"features": self.feature_names, "target": self.classes, **ids}
 
     def targets(self, rows: pa.Table) -> np.ndarray:
-        column = array_of(rows, self.config.target)
-        classes = self.content["target"]["classes"]
-        if self.task == "regression":
-            return numbers_of(column)[:, 0].astype(np.float32)
-        if isinstance(classes[0], str):
-            column = pc.index_in(ids_as_text(column), pa.array(classes, TEXT))
-        return np.asarray(column.cast(pa.int64()).to_numpy())
+        return self.encoding.targets(rows)
 
     def source(self, spec: EpochSpec) -> RowSource:
         return _TableSource(self, spec)
@@ -68,24 +83,38 @@ class TableStore(Store[TableConfig, TableContent]):
         """The raw columns, before preprocessing."""
         return chunks.to_dataset(self.shards, self.content["splits"][split])
 
+    def _head(self, split: str, count: int) -> pa.Table:
+        rows = chunks.ChunkReader(self.shards, self.content["splits"][split]).head(count)
+        for at, name in enumerate(rows.column_names):
+            if name in self.config.id_columns:
+                rows = rows.set_column(at, name, narrow_ids(array_of(rows, name)))
+        return rows
+
 
 class _TableSource(RowSource):
     def __init__(self, store: TableStore, spec: EpochSpec) -> None:
-        super().__init__(store, spec, store.content["splits"][spec.split])
-        self._preprocess = store.preprocessing
-        self._targets = store.targets
+        content, self._encoding = store.content, store.encoding
+        super().__init__(store, spec, content.get("encoded", content["splits"])[spec.split])
+        if self._encoding.ids.steps:  # records are so cheap that the work for each chunk counts
+            self.group_samples = _RECORD_GROUP_BYTES // self._encoding.record.itemsize
+
+    def _targets(self, rows: pa.Table) -> np.ndarray:
+        encoding = self._encoding
+        return encoding.unpack(rows)["target"] if encoding.ids.steps else encoding.targets(rows)
 
     def sample_classes(self) -> tuple[np.ndarray, Sequence[Any]]:
-        classes = self.store.content["target"]["classes"]
+        classes = self._encoding.target["classes"]
         if not classes:
             raise ConfigError("`by_class` needs a target of classes, and this one is a quantity.")
         targets = np.concatenate([self._targets(rows) for rows in self._reader.tables()])
-        return targets if isinstance(classes[0], str) else np.searchsorted(
-            classes, targets
-        ), classes
+        if not isinstance(classes[0], str):
+            targets = np.searchsorted(classes, targets)
+        return targets, classes
 
     def columns(self, rows: pa.Table, epoch: int, positions: np.ndarray) -> Columns:
-        return {"features": self._preprocess(rows), "target": self._targets(rows)}
+        if self._encoding.ids.steps:
+            return {**self._encoding.unpack(rows)}
+        return {**self._encoding.inputs(rows), "target": self._targets(rows)}
 
     def assemble(self, columns: Columns, batch_slice: BatchSlice) -> Any:
         return {name: as_output(np.asarray(column)) for name, column in columns.items()}

@@ -27,7 +27,14 @@ _VIDEOS_AT_ONCE = 8
 
 class VideoObjective(Supervised):
     data: VideoStore
-    split_keys = ("split_seed", "group_pattern", "test_ratio")
+    split_keys = (
+        "split_seed",
+        "group_pattern",
+        "test_ratio",
+        "test_index_paths",
+        "split_column",
+        "split_by_name",
+    )
 
     @classmethod
     def given_splits(cls, config: VideoConfig, run: Ingestion) -> set[str]:
@@ -65,10 +72,10 @@ class VideoObjective(Supervised):
     def summarise(self, outcomes: Outcomes) -> dict[str, float]:
         return multilabel.summarise(outcomes) if self._is_multi else super().summarise(outcomes)
 
-    def describe(self, outputs: Any, rows: int) -> dict[str, Any]:
+    def describe(self, outputs: Any, rows: int, top: int | None = None) -> dict[str, Any]:
         if self._is_multi:
-            return multilabel.describe(outputs, rows, self.classes)
-        return super().describe(outputs, rows)
+            return multilabel.describe(outputs, rows, self.classes, top)
+        return super().describe(outputs, rows, top)
 
     def translate(self, trained: TrainedModel, split: str, job: Job) -> Iterator[Any]:
         theirs, label_type = trained.data.config, self.data.config.label_type
@@ -101,7 +108,7 @@ class VideoObjective(Supervised):
             for split, count in store.splits.items()
             for start in range(0, count, _VIDEOS_AT_ONCE)
         ]
-        return functools.partial(self._predict, trained, sources), tickets
+        return functools.partial(self._predict, trained, self.describer(job), sources), tickets
 
     def _options_for(self, path: str) -> dict[str, Any]:
         """An index is read as in training, but needs no labels, splits or kept columns."""
@@ -121,7 +128,11 @@ class VideoObjective(Supervised):
         return options
 
     def _predict(
-        self, trained: TrainedModel, sources: dict[str, ClipSource], ticket: tuple[str, range]
+        self,
+        trained: TrainedModel,
+        describe: Any,
+        sources: dict[str, ClipSource],
+        ticket: tuple[str, range],
     ) -> pa.Table:
         """A video's scores are the mean of its clips'."""
         split, videos = ticket
@@ -138,5 +149,5 @@ class VideoObjective(Supervised):
                 scores.append(tensors.to_numpy(output).mean(axis=0))
             else:
                 failed.append({key: stats.skipped[-1][key] for key in ("source", "reason")})
-        found = self.describe(np.reshape(scores, (len(done), len(self.classes) or 1)), len(done))
+        found = describe(np.reshape(scores, (len(done), len(self.classes) or 1)), len(done))
         return with_rejected(pa.table(source.catalog.identify(done) | found), failed)

@@ -4,8 +4,10 @@ import functools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Self
 
+import pyarrow as pa
+
 from raydata.core.errors import ConfigError
-from raydata.core.loader.sample_rows import samples_as_dataset
+from raydata.core.loader.sample_rows import first_samples, samples_as_dataset
 from raydata.core.order.hashing import digest
 from raydata.core.order.positions import EpochSpec
 from raydata.core.store.base import Built, Store
@@ -114,3 +116,14 @@ class VideoStore(Store[VideoConfig, VideoContent]):
     def _dataset(self, split: str) -> "ray.data.Dataset":
         """One row for each clip, as an unshuffled loader gives them."""
         return samples_as_dataset(self, split)
+
+    def _head(self, split: str, count: int) -> pa.Table:
+        rows = first_samples(self, split, count).to_pylist()
+        if classes := self.classes:
+            for row in rows:
+                label = row["label"]
+                if isinstance(label, list):
+                    row["label"] = [name for name, flag in zip(classes, label, strict=True) if flag]
+                else:
+                    row["label"] = classes[label] if label >= 0 else None
+        return pa.Table.from_pylist(rows)

@@ -1,5 +1,6 @@
 """Every kind on an S3 server on loopback, which throttles and drops connections on request."""
 
+import itertools
 import logging
 import re
 import socket
@@ -264,3 +265,31 @@ def test_a_secret_in_a_uri_is_used_everywhere_and_written_nowhere(
     shown = repr([loaded, data, data.config, capsys.readouterr(), caught.value]).encode()
     stored = [storage.read_bytes(file.uri) for file in storage.list_files(out)]
     assert not any(b"SECRET" in content for content in (shown, *stored))
+
+
+@pytest.mark.parametrize("locality", ["none", "parts"])
+def test_features_that_outgrow_the_cache_are_read_by_row(locality, s3, tmp_path, monkeypatch):
+    ring = np.stack([np.arange(2000), np.arange(1, 2001) % 2000])
+    nodes = {"features": np.random.default_rng(0).random((2000, 500), np.float32)}
+    config = {"kind": "graph", "edges": ring, "nodes": nodes, "locality": locality}
+    out, local = s3.folder(), ingest(config, tmp_path / "local")
+    data = ingest(config, out)
+    chunks = data.content.get("features_by_part", [data.graph.nodes[0]["x"]])[0]
+    monkeypatch.setenv("RAYDATA_CACHE_DIR", str(tmp_path / "small"))
+    monkeypatch.setenv("RAYDATA_CACHE_BYTES", "500000")
+
+    def first(store, count):
+        with raydata.Loader(store, 4) as loader:
+            return plain(list(itertools.islice(loader, count)))
+
+    s3.requests.clear()
+    assert first(raydata.open(out), 10) == first(local, 10)
+    spans = (span for chunk in chunks for span in s3.reads(chunk["file"]["shard"]))
+    fetched = sum(int(b) - int(a) for a, b in (span[6:].split("-") for span in spans))
+    assert fetched < 500_000 + (4_010_000 if locality == "none" else 0)
+
+    for chunk in chunks:
+        uri = data.shards.uri(chunk["file"]["shard"])
+        storage.write_bytes(uri, storage.read_bytes(uri)[::-1])
+    with pytest.raises(raydata.StoreError, match="does not match its checksum"):
+        first(raydata.open(out), 1)

@@ -2,6 +2,7 @@
 
 import sys
 
+import pandas as pd
 import pytest
 from compatibility.released import read, unpack
 
@@ -15,11 +16,31 @@ pytestmark = pytest.mark.skipif(
 )
 
 
+def of_short_histories(found, wanted, folder):
+    """The release recommended items that a user had had before the model's window of 6."""
+    config = {"kind": "sequences", "data_folder": folder / "sources/histories"}
+    config |= {"user_id_field": "user", "min_sequence_length": 1}
+    rows = raydata.ingest(config, folder / "s", num_actors=0).head(50)
+    histories = dict(zip(rows["user"].to_pylist(), rows["items"].to_pylist(), strict=True))
+    found, wanted = pd.DataFrame(found), pd.DataFrame(wanted)
+    for user, items in histories.items():
+        now, then = (own["prediction"][own["user"] == user].tolist() for own in (found, wanted))
+        unseen = [item for item in then if item not in items]
+        assert now[: len(unseen)] == unseen
+    short = wanted["user"].map(lambda user: len(histories[user]) <= 6)
+    return found[short].to_dict("list"), wanted[short].to_dict("list")
+
+
 def assert_predicts(saved, name, folder):
     recorded = MODELS["models"][name]
     found = saved.predict(folder / "sources" / recorded["inputs"], top_k=2).to_pydict()
-    assert list(found) == list(recorded["columns"])
-    for column, values in recorded["columns"].items():
+    assert list(found)[: len(recorded["columns"])] == list(recorded["columns"])
+    wanted = recorded["columns"]
+    if name == "next":
+        found, wanted = of_short_histories(found, wanted, folder)
+    for column, values in wanted.items():
+        if isinstance(values[0], str):  # the release gave ids as text, even if they were numbers
+            found[column] = list(map(str, found[column]))
         assert found[column] == pytest.approx(values, abs=1e-4), column
 
 

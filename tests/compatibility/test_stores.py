@@ -15,6 +15,8 @@ import raydata
 STORES = read("stores.tar.xz", "expected.json")
 SAME_CODECS = STORES["codecs"] == [av.__version__, platform.machine()]
 PIXELS = ("batch.video", "batch.obs.a", "batch.obs.b")
+#: The release let held-out edges pass messages here, so only the seeds are as they were.
+CORRECTED = {"graph-edges": ("batch.input_id", "batch.batch_size", "batch.edge_label_index")}
 
 
 @pytest.fixture(scope="module")
@@ -25,8 +27,10 @@ def stores(tmp_path_factory):
         yield Path(observe.HERE)
 
 
-def comparable(digests):
+def comparable(store, digests):
     """Another FFmpeg, or another processor, may round pixels differently."""
+    if store in CORRECTED:
+        return {name: digests[name] for name in CORRECTED[store]}
     return {name: digest for name, digest in digests.items() if SAME_CODECS or name not in PIXELS}
 
 
@@ -37,7 +41,7 @@ def assert_replays(data, name):
         with raydata.Loader(data, num_actors=0, **loaders[title]) as loader:
             loader.load_state_dict(recorded["state"])
             batches = observe.following_batches(loader)
-        assert comparable(batches) == comparable(recorded["batches"]), title
+        assert comparable(name, batches) == comparable(name, recorded["batches"]), title
 
 
 @pytest.mark.parametrize("name", STORES["stores"])

@@ -1,5 +1,7 @@
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from raydata.core import sorting
 from raydata.core.sorting import distinct, order_by
@@ -24,3 +26,16 @@ def test_any_keys_sort_as_in_numpy():
 def test_an_order_by_several_columns_is_stable(count):
     first, second = np.random.default_rng(count).integers(-9, [[30], [3000]], (2, count))
     np.testing.assert_array_equal(order_by(first, second), np.lexsort((second, first)))
+
+
+@given(
+    seed=st.integers(0, 99),
+    kinds=st.lists(st.sampled_from(["i1", "i4", "i8", "u8"]), min_size=1, max_size=4),
+)
+def test_columns_of_any_range_are_ordered_as_lexsort_does(seed, kinds):
+    rng, columns = np.random.default_rng(seed), []
+    for kind in kinds:
+        limits = np.iinfo(kind)
+        values = rng.integers(limits.min, limits.max, 5, kind, endpoint=True)
+        columns.append(rng.choice(np.append(values, values ^ 1), 300))
+    assert np.array_equal(sorting.order_by(*columns), np.lexsort(columns[::-1]))

@@ -105,6 +105,10 @@ def test_mag_is_what_pyg_reads(tmp_path):
         assert np.array_equal(array(data, "x", nodes), theirs[nodes["name"]].x)
     assert sorted(data.graph.split("val")) == np.flatnonzero(theirs["paper"].val_mask).tolist()
     assert raydata.verify(data.uri) == []
+    own = tmp_path / "ogb/ogbn_mag"  # as OGB's own package lays it out
+    shutil.copytree(raw, own / "raw")
+    (own / "raw/split").rename(own / "split")
+    assert named("ogbn-mag", own.parent).fingerprint == data.fingerprint
 
 
 def assert_same_as_pyg(data, theirs):

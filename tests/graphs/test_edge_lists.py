@@ -23,12 +23,19 @@ def write(path, text):
     return path
 
 
+def fresh(store):
+    """Other ids in the same store would be a warning."""
+    (store / "manifest.json").unlink(missing_ok=True)
+    return store
+
+
 def graph(folder, edges, **options):
-    return ingest({"kind": "graph", "method": "random", "edges": edges, **options}, folder / "g")
+    config = {"kind": "graph", "method": "random", "edges": edges, **options}
+    return ingest(config, fresh(folder / "g"))
 
 
 def triples(folder, path, **options):
-    return ingest({"kind": "relations", "triples": path, **options}, folder / "t")
+    return ingest({"kind": "relations", "triples": path, **options}, fresh(folder / "t"))
 
 
 def either(kind, folder, path, entry=None, **options):

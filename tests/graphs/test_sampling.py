@@ -1,3 +1,4 @@
+import pickle
 from collections import Counter
 
 import numpy as np
@@ -8,8 +9,9 @@ from helpers import epoch, ingest, plain
 from scipy import stats
 from torch_geometric.utils import k_hop_subgraph
 
+import raydata
 from raydata.core.order.hashing import mix
-from raydata.graphs.sampling import choose
+from raydata.graphs.kernels import choose
 
 
 def store(graph, out, **options):
@@ -85,7 +87,7 @@ def test_seed_edges_see_only_their_past(strategy, tmp_path):
         assert (batch.edge_time <= times[batch.batch[batch.edge_index[1]]]).all()
         if strategy == "last":
             into = graph.edge_time[graph.edge_index[1] == batch.n_id[0]]
-            latest = into[into <= times[0]].sort().values[-2:]
+            latest = into[into < 240].sort().values[-2:]
             assert torch.equal(batch.edge_time[batch.edge_index[1] == 0], latest)
     assert seen == list(range(240, 300))
 
@@ -106,7 +108,9 @@ def test_disjoint_subgraphs_are_the_same_on_any_number_of_ranks(tmp_path):
 
 
 def test_every_set_of_neighbours_is_equally_likely():
-    drawn = choose(np.full(20_000, 6), 3, mix(np.arange(20_000)))
+    drawn = np.empty((20_000, 3), np.int64)
+    for key, row in zip(mix(np.arange(20_000)), drawn, strict=True):
+        choose(6, key, row)
     counts = Counter(map(frozenset, drawn.tolist()))
     assert {len(chosen) for chosen in counts} == {3}
     assert len(counts) == 20
@@ -126,3 +130,77 @@ def test_parts_with_their_halos_cover_the_graph(tmp_path):
         assert torch.equal(part.n_id[part.edge_index], graph.edge_index[:, part.e_id])
         assert torch.equal(part.x, graph.x[part.n_id])
         assert (~part.owned).sum() == data.report["partition"]["per_part"]["halo"][number]
+
+
+@pytest.mark.parametrize("disjoint", [False, True])
+def test_any_number_of_threads_gives_the_same_batches(disjoint, tmp_path):
+    data = store(typed_graph(), tmp_path, num_neighbors=[3, 2], disjoint=disjoint)
+    one, *others = (plain(epoch(data, 2, num_actors=threads)) for threads in (1, 2, 5))
+    assert others == [one, one]
+
+
+def test_neighbours_are_drawn_by_weight_as_numpy_draws_them(tmp_path):
+    weights = np.array([0, 1, 2, 3, 10])
+    rows = (f"{source},9,{weight}\n" for source, weight in enumerate(weights))
+    (tmp_path / "e.csv").write_text("source,target,w\n" + "".join(rows))
+    config = {"kind": "graph", "edges": tmp_path / "e.csv", "weight_column": "w", "disjoint": True}
+    data = ingest(config | {"num_neighbors": [2]}, tmp_path / "store")
+    (batch,) = epoch(data.over_nodes([9] * 5000), 5000)
+    assert batch.edge_weight.tolist() == weights[batch.e_id].tolist()
+    rng = np.random.default_rng(0)
+    theirs = Counter(frozenset(rng.choice(5, 2, False, weights / 16)) for _ in range(5000))
+    ours = Counter(map(frozenset, batch.e_id.view(-1, 2).tolist()))
+    assert ours.keys() == theirs.keys()
+    assert stats.chi2_contingency([[ours[k], theirs[k]] for k in ours]).pvalue > 0.001
+    (every,) = epoch(data.over_nodes([9]).with_options(num_neighbors=[-1]), 1)
+    assert sorted(every.e_id.tolist()) == [1, 2, 3, 4]
+    assert sum(data.part(number).num_edges for number in range(2)) == 5
+
+
+@pytest.mark.parametrize("weight", ["-1", "inf", "", "heavy"])
+def test_a_bad_weight_is_found_with_its_line(weight, tmp_path):
+    (tmp_path / "e.csv").write_text(f"source,target,w\n0,1,0.5\n1,2,{weight}\n2,0,2\n")
+    config = {"kind": "graph", "edges": {"path": tmp_path / "e.csv", "weight_column": "w"}}
+    with pytest.raises(raydata.InputError, match=r"e\.csv, line 3"):
+        ingest(config, tmp_path / "store")
+
+
+def test_weights_come_from_pyg_and_do_not_go_with_the_last_neighbours(tmp_path):
+    graph = plain_graph(time="node")
+    graph.edge_weight = (torch.arange(300) % 2).float()
+    data = store(graph, tmp_path, weight_column="edge_weight")
+    assert all((batch.e_id % 2).all() for batch in epoch(data, 20))
+    with pytest.raises(raydata.ConfigError, match="whatever their weights"):
+        epoch(data.with_options(temporal_strategy="last"), 20)
+    with pytest.raises(raydata.ConfigError, match="no edges of `data` have 'edge_weights'"):
+        store(graph, tmp_path, weight_column="edge_weights")
+
+
+def test_given_nodes_keep_their_order_and_their_repeats(tmp_path):
+    graph = plain_graph()
+    data = store(graph, tmp_path, num_neighbors=[-1], test_ratio=0.5)
+    (batch,) = epoch(data.over_nodes([5, 5, 7, 9]), 8, split="test")
+    assert batch.n_id[: batch.batch_size].tolist() == [5, 5, 7, 9]
+    for place, node in enumerate([5, 5, 7, 9]):
+        wanted = (graph.edge_index[1] == node).nonzero()[:, 0]
+        assert torch.equal(batch.e_id[batch.edge_index[1] == place].sort().values, wanted)
+    with pytest.raises(raydata.InputError, match="has no node 60"):
+        data.over_nodes(torch.tensor([3, 60]))
+
+
+def test_a_loader_goes_over_all_nodes_of_any_type_and_resumes_from_a_copy(tmp_path):
+    data = store(typed_graph(), tmp_path, seed_type="user")
+    items = data.over_nodes(node_type="item")
+    batches = epoch(items, 16, shuffle=False)
+    assert [n for b in batches for n in b["item"].n_id[: b["item"].batch_size]] == list(range(40))
+    copy = pickle.loads(pickle.dumps(items))
+    assert plain(epoch(copy, 16)) == plain(epoch(items, 16))
+    assert copy.fingerprint == items.fingerprint != data.over_nodes().fingerprint
+
+
+def test_fixed_neighbours_are_the_same_in_every_batch(tmp_path):
+    data, seen = store(plain_graph(), tmp_path, num_neighbors=[2, 2], fixed_neighbors=True), {}
+    for batch in epoch(data, 7) + epoch(data.with_options(disjoint=True), 4, seed=3):
+        for place in batch.edge_index[1].unique():
+            edges = batch.e_id[batch.edge_index[1] == place].tolist()
+            assert seen.setdefault(int(batch.n_id[place]), edges) == edges

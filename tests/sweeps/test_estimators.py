@@ -8,7 +8,6 @@ import subprocess
 import threading
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 import pytest
 from helpers import COMMAND, alive, cli, descendants, wait_for
@@ -69,7 +68,8 @@ def test_metrics_are_scikit_learns_and_predictions_keep_ids_and_labels(rows, tmp
     test = raydata.open(report["store"]).to_dataset("test").to_pandas()
     found = raydata.load_model("m@staging", tmp_path / "out").predict(test).to_pandas()
     true, said = test["label"].tolist(), found["prediction"].tolist()
-    yes = np.where(found["prediction"] == "yes", found["probability"], 1 - found["probability"])
+    yes = found["probability_yes"]
+    assert found["probability"].equals(found[["probability_no", "probability_yes"]].max(axis=1))
     assert report["metrics"]["test"] == pytest.approx(
         {
             "accuracy": metrics.accuracy_score(true, said),
@@ -93,6 +93,26 @@ def test_metrics_are_scikit_learns_and_predictions_keep_ids_and_labels(rows, tmp
     assert written[["key", "prediction"]].values.tolist() == [["007", "yes"], ["008", "no"]]
 
 
+def test_a_parameter_names_the_users_class_and_predictions_join_the_input(tmp_path):
+    rows = write_rows(tmp_path / "rows.csv", labels=(1, 2))
+    space = {"t": tree(max_depth=1, min_impurity_decrease=1.0, class_weight=[{1: 50}])}
+    sweep(rows, tmp_path / "out", space)
+    new = pd.DataFrame({"key": [7, 8], "zip": ["01", "22"], "price": [1.5, None], "a": 99, "b": 0})
+    new.assign(colour="red").to_csv(tmp_path / "new.csv", index=False)
+    saved = raydata.load_model("m@staging", tmp_path / "out")
+    raydata.predict(saved, tmp_path / "new.csv", tmp_path / "p.parquet", top_k=2, num_actors=0)
+    found = pd.read_parquet(tmp_path / "p.parquet")
+    assert found["prediction"].tolist() == [1, 1]
+    assert found["probability_1"].tolist() == pytest.approx([50 / 51] * 2, abs=0.01)
+    assert found["top_classes"].map(list).tolist() == [[1, 2]] * 2
+    for own in (found, saved.predict(tmp_path / "new.csv").to_pandas()):
+        assert len(new.merge(own, on=["key", "zip", "price"])) == 2
+
+    write_rows(tmp_path / "test.csv", 50, labels=(1, 2), seed=1)
+    again = sweep(rows | {"test_path": str(tmp_path / "test.csv")}, tmp_path / "out", space)
+    assert any("may have trained on" in warning for warning in again["warnings"])
+
+
 def test_regression_takes_the_lowest_error(rows, tmp_path):
     space = {"ridge": family("sklearn.linear_model", "Ridge", alpha={"loguniform": [0.01, 1e5]})}
     report = sweep(
@@ -106,7 +126,8 @@ def test_regression_takes_the_lowest_error(rows, tmp_path):
     assert (report["metric"], report["mode"], report["promoted"]) == ("rmse", "min", True)
     assert report["metrics"]["val"]["rmse"] == min(trial["score"] for trial in report["trials"])
     test = raydata.open(report["store"]).to_dataset("test").to_pandas()
-    said = raydata.load_model("m@1", tmp_path / "out").predict(test)["prediction"]
+    with pytest.warns(UserWarning, match="`top_k` is not used"):
+        said = raydata.load_model("m@1", tmp_path / "out").predict(test, top_k=3)["prediction"]
     assert report["metrics"]["test"]["r2"] == pytest.approx(metrics.r2_score(test["a"], said), 1e-5)
 
 
@@ -270,6 +291,7 @@ def test_notices_go_out_either_way_and_leak_no_secret(rows, hooks, tmp_path, mon
     [
         ({"t": tree(max_dept=[1])}, {}, "did you mean 'max_depth'"),
         ({"t": family("sklearn.tree", "Oak")}, {}, "sklearn.tree:Oak cannot be loaded"),
+        ({"t": tree(class_weight=[None, {"yse": 2}])}, {}, "'yse', which is no class"),
         (GOOD, {"metric": "acuracy"}, "did you mean 'accuracy'"),
         (GOOD, {"min_test_rmse": 1}, "no metric 'rmse'"),
         (GOOD, {"cpus_per_worker": 3}, "1 x 3 = 3 CPUs"),

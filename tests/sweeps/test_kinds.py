@@ -210,7 +210,9 @@ def test_sequences(tmp_path):
     )
     assert test["accuracy"] > 0.9
     new = [{"user": "ann", "items": ["i7", "i8", "unheard of"]}, {"user": "bo", "items": ["i38"]}]
-    raydata.predict(saved, write_jsonl(tmp_path / "new.jsonl", new), tmp_path / "p.csv", top_k=3)
+    path = write_jsonl(tmp_path / "new.jsonl", new)
+    (told,) = raydata.predict(saved, path, tmp_path / "p.csv", top_k=3)["rejected"]
+    assert told["reason"] == "1 of its events, whose items the model does not know"
     found = pd.read_csv(tmp_path / "p.csv")
     assert found.query("rank == 1")[["user", "prediction"]].values.tolist() == [
         ["ann", "i9"],
@@ -309,8 +311,14 @@ def test_graph_nodes(tmp_path):
     raydata.predict(saved, tmp_path / "ids.txt", tmp_path / "p.csv")
     found = pd.read_csv(tmp_path / "p.csv")[["id", "prediction"]].values.tolist()
     assert found == [["n11", "odd"], ["n4", "even"], ["n11", "odd"]]
-    with pytest.raises(raydata.InputError, match="row 2: the model's graph has no node 'x'"):
+    with pytest.raises(raydata.InputError, match=r"row 2: the model's graph has no \w+ 'x'"):
         saved.predict(["n1", "x"])
+    repeated = saved.predict(["n5", "n5", "n6", "n9"])["probability"].to_pylist()
+    alone = [saved.predict([name])["probability"][0].as_py() for name in ("n5", "n5", "n6", "n9")]
+    assert repeated == pytest.approx(alone, 1e-5)
+    vectors = saved.predict(saved.data.node_ids(), embeddings=True).to_pandas()
+    assert vectors["id"].tolist() == nodes["id"].tolist()
+    assert np.stack(vectors["embedding"]).shape == (300, 64)
     nodes[::-1].to_csv(tmp_path / "nodes.csv", index=False)
     assert rescored(saved, data | {"test_ratio": 0.2}, tmp_path) == pytest.approx(test, 1e-4)
 
@@ -357,6 +365,17 @@ def test_relations(tmp_path):
     found = pd.read_json(tmp_path / "p.jsonl", lines=True)
     assert found["relation"].tolist() == ["next", "same"]
     assert found["probability"][0] > 0.5 > found["probability"][1]
+    held = frame[(frame["head"] == "n5") & (frame["relation"] == "next")]["tail"]
+    others = sorted({f"n{n}" for n in range(40)} - set(held))
+    every = saved.predict({"head": ["n5"] * 30, "relation": ["next"] * 30, "tail": others})
+    every = every.to_pandas().nlargest(3, "probability")
+    (tmp_path / "q.tsv").write_text("n7\tsame\nn5\tnext\n")
+    best = saved.predict(tmp_path / "q.tsv", top_k=3).to_pandas()
+    assert best["head"].tolist() == ["n7"] * 3 + ["n5"] * 3
+    assert best["prediction"][3:].tolist() == every["tail"].tolist()
+    assert best["probability"][3:].tolist() == pytest.approx(every["probability"].tolist(), 1e-4)
+    vector = saved.predict(["n5"], embeddings=True)["embedding"][0].as_py()
+    assert vector == saved.model.encode()[0][saved.data.node_ids().index("n5").as_py()].tolist()
     # A node and a relation that sort first renumber all the others.
     pd.concat([frame, pd.DataFrame([("a", "also", "a")], columns=frame.columns)]).to_csv(
         tmp_path / "kg.csv", index=False

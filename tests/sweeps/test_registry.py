@@ -1,9 +1,13 @@
 """The registry on an MLflow server, and its lock."""
 
+import contextlib
+import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -13,6 +17,9 @@ from sweep_cases import sweep, tree, write_rows
 import raydata
 from raydata.core.io.secrets import redact
 from raydata.sweeps.registry import client as registry
+from raydata.sweeps.registry import locks
+from raydata.sweeps.registry.locating import registry_uri
+from raydata.sweeps.registry.saved import MODEL_FORMAT
 
 
 def free_port():
@@ -61,15 +68,18 @@ def test_a_server_keeps_the_runs_and_the_model(server, cluster, tmp_path):
     assert raydata.load_model("m@staging", server).predict(rows["path"]).num_rows == 400
 
 
+def register(own, number):
+    best = {"trial": str(number), "epoch": 1, "family": "f", "params": {}}
+    files = {"estimator.pkl": b"x", "model.json": json.dumps(MODEL_FORMAT.header).encode()}
+    return own.register(
+        "m", files, {"best": best, "gates": [], "trials": [], "metrics": {"test": {}}}
+    )
+
+
 def versions(path, count):
     own = registry.Registry(f"sqlite:///{path}")
     for number in range(count):
-        best = {"trial": str(number), "epoch": 1, "family": "f", "params": {}}
-        own.register(
-            "m",
-            {"estimator.pkl": b"x"},
-            {"best": best, "gates": [], "trials": [], "metrics": {"test": {}}},
-        )
+        register(own, number)
     return own
 
 
@@ -85,11 +95,75 @@ def test_of_many_who_saw_the_same_holder_one_moves_the_alias(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_dead_process_does_not_hold_the_lock_for_ever(tmp_path, monkeypatch):
+def test_waiters_break_a_dead_process_s_lock_one_at_a_time(tmp_path, monkeypatch):
+    client = versions(tmp_path / "r.db", 0)._client
+    client.create_registered_model("m.lock", {"owner": "gone"})
+    monkeypatch.setattr(locks, "_STALE_SECONDS", 2)
+    delete, delays, inside = client.delete_registered_model, [0.8, 0.3], []
+
+    def slow_delete(name):
+        """Both waiters find the lock stale, and one is slower to remove it."""
+        if name == "m.lock" and delays:
+            time.sleep(delays.pop())
+        delete(name)
+
+    def work(_):
+        with locks.locked(client, "m"):
+            inside.append("in")
+            time.sleep(1)
+            inside.append("out")
+
+    monkeypatch.setattr(client, "delete_registered_model", slow_delete)
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(work, range(2)))
+    assert inside == ["in", "out", "in", "out"]
+    assert not client.search_registered_models()
+
+
+@pytest.mark.slow
+def test_an_interrupted_creation_and_a_deleted_experiment_block_nothing(tmp_path, monkeypatch):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("alembic.op.create_table", interrupt)
+        versions(tmp_path / "r.db", 0)
+    assert [path.name for path in tmp_path.iterdir() if path.suffix != ".lock"] == []
     own = versions(tmp_path / "r.db", 1)
-    own._client.create_registered_model("m.lock", {"owner": "gone"})
-    monkeypatch.setattr(registry, "_STALE_LOCK_SECONDS", 0.3)
-    assert own.promote("m", "live", 1, None)
+    own._client.delete_experiment(own._client.get_experiment_by_name("m").experiment_id)
+    assert register(own, 1) == 2
+
+    for version in (1, 2):
+        raydata.promote("m@live", version, tmp_path / "r.db")
+        assert raydata.load_model("m@live", tmp_path / "r.db").version == version
+    assert raydata.roll_back("m@live", tmp_path / "r.db") == 1
+    assert [one["aliases"] for one in raydata.list_versions("m", tmp_path / "r.db")] == [
+        ["live"],
+        [],
+    ]
+
+
+@pytest.mark.slow
+def test_with_a_database_the_weights_go_to_the_output_folder(tmp_path):
+    """Named with its driver, SQLite stands for any database."""
+    uri, job = f"sqlite+pysqlite:///{tmp_path}/r.db", tmp_path / "job"
+    job.mkdir()
+    with contextlib.chdir(job):
+        first = registry.Registry(uri, str(tmp_path / "first"))
+        first._client.create_experiment("m")  # its files would go to ./mlruns
+        register(first, 0)
+        register(registry.Registry(uri, str(tmp_path / "second")), 1)
+    shutil.rmtree(job)
+    assert raydata.load_model("m@1", uri).files["estimator.pkl"] == b"x"
+    shutil.rmtree(tmp_path / "first")
+    assert raydata.load_model("m@2", uri).files["estimator.pkl"] == b"x"
+
+
+@pytest.mark.parametrize("uri", ["databricks", "databricks://profile", "databricks-uc"])
+def test_databricks_is_refused(uri):
+    with pytest.raises(raydata.ConfigError, match="Databricks registry is not supported"):
+        registry_uri(uri)
+    assert registry_uri("databricks_runs").endswith("databricks_runs/mlflow.db")
 
 
 def test_credentials_are_taken_out_of_urls():

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeVar
 import pydantic
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from raydata.core.config.frames import frame_as_path
 from raydata.core.config.yaml_text import Lines, Located, parse_yaml, read_yaml
 from raydata.core.errors import ConfigError, suggest
 from raydata.core.io import secrets, storage
@@ -27,8 +28,8 @@ def to_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
-#: A path or URI, made absolute.
-Location = Annotated[str, BeforeValidator(to_location)]
+#: A path or URI, made absolute. Rows in memory are first saved as a file.
+Location = Annotated[str, BeforeValidator(to_location), BeforeValidator(frame_as_path)]
 #: Any number of locations; a single one needs no brackets.
 Locations = Annotated[tuple[Location, ...], BeforeValidator(to_list)]
 Names = Annotated[tuple[str, ...], BeforeValidator(to_list)]

@@ -35,7 +35,7 @@ def _folder(name: str) -> Path:
     return folder
 
 
-def _limit() -> int:
+def limit_bytes() -> int:
     text = os.environ.get("RAYDATA_CACHE_BYTES", str(DEFAULT_BYTES))
     try:
         return int(float(text))
@@ -105,11 +105,18 @@ def _add_stamp(stamp: str) -> None:
         _own_stamps.add(stamp)
 
 
+def has_copy(uri: str) -> bool:
+    """Whether `fetch_whole` is likely to fetch nothing."""
+    with contextlib.suppress(OSError):
+        return (_folder("shards") / storage.name(uri)).exists()
+    return False
+
+
 def fetch_whole(uri: str) -> pa.Buffer | None:
     """As `map_whole`, for a remote file. A damaged copy on this node is fetched again."""
     from filelock import FileLock
 
-    name, limit = storage.name(uri), _limit()
+    name, limit = storage.name(uri), limit_bytes()
     with contextlib.suppress(OSError, StorageError):
         if (copy := map_whole(str(_folder("shards") / name))) is not None:
             _mark_used(name)

@@ -19,13 +19,15 @@ from raydata.core.loader.blocks import BlockLoader, Transform
 from raydata.core.loader.epochs import TrainerEpochs
 from raydata.core.loader.prefetch import Prefetcher
 from raydata.core.loader.ranks import Placement, current_group, resolve_placement
-from raydata.core.order.positions import EpochSpec, Stream
+from raydata.core.order.positions import BatchSlice, EpochSpec, Stream
 from raydata.core.order.state import make_state, read_state
 from raydata.core.source import BatchSource, LoadStats, SampleSource, Source
 from raydata.core.store.base import Store
 
 STAGES = ("read", "decode", "transform", "transfer", "wait")
 _BLOCKS_AHEAD_PER_ACTOR = 4
+#: Each holds a batch, and more would mostly wait for memory and for the GIL.
+_MAX_THREADS = 8
 
 
 class _Numbers(Config):
@@ -60,7 +62,8 @@ class Loader:
         collate_fn: a last step on each finished batch, run by the caller's thread. The global
             generators follow from the seed, the epoch, the step and the rank.
         num_actors: this rank's actors; by default its share of the cluster's CPUs.
-            With 0 the work is done in this process, without Ray.
+            With 0 the work is done in this process, without Ray. A graph is always sampled in
+            this process, on this many threads.
         cpus_per_actor: CPUs that each actor reserves. With none reserved, loaders cannot
             deadlock with trainers; reserve some to make a cluster scale up.
         prefetch_batches: finished batches to keep ready.
@@ -206,7 +209,8 @@ class Loader:
         """This rank's counts, and seconds in each stage, summed over its actors."""
         counts = {"batches": self._batches, "samples": self._samples}
         seconds = {f"{stage}_seconds": float(self._stats.seconds[stage]) for stage in STAGES}
-        return counts | {"skipped": len(self._stats.skipped)} | seconds
+        own = self._source.describe(self._stats.tallies, *self._feed_placement)
+        return counts | {"skipped": len(self._stats.skipped)} | seconds | own
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch handed out. Small, JSON, and the same on every rank."""
@@ -332,7 +336,7 @@ class Loader:
         _check_sizes(source, placement.world_size)
         slices = placement.slices(source, self.epoch, self.step, even=self.even_batches)
         if isinstance(source, BatchSource) and self._transform is None:
-            groups, interrupt = feeds.cut_batches(source, slices, keep_size=self.even_batches), None
+            groups, interrupt = self._cut(source, slices, placement), None
         else:
             assert isinstance(source, SampleSource)
             work = BlockLoader(source, self._transform, keep_size=self.even_batches)
@@ -346,6 +350,15 @@ class Loader:
         depth = 0 if borrows_generators else self._numbers.prefetch_batches
         feed = self._feed = Prefetcher(groups, depth, interrupt, owner=self)
         return feed
+
+    def _cut(
+        self, source: BatchSource, slices: Iterator[BatchSlice], placement: Placement
+    ) -> feeds.Feed:
+        threads = self._numbers.num_actors or min(_MAX_THREADS, placement.local_cpus())
+        if not source.uses_threads or threads == 1:
+            return feeds.cut_batches(source, slices, keep_size=self.even_batches)
+        copies: list[Any] = [self.data.source(self._spec) for _ in range(threads - 1)]
+        return feeds.cut_in_threads([source, *copies], slices)
 
     def _pool(self, work: BlockLoader, placement: Placement) -> ActorPool:
         actors = self._numbers.num_actors

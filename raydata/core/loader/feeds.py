@@ -1,9 +1,12 @@
 """The two ways in which batches reach a loader: from actors, or cut on the spot."""
 
 import copy
+import functools
 import itertools
 import time
+from collections import deque
 from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import Future, wait
 from typing import Any, NamedTuple
 
 from raydata.core.cluster.pool import ActorPool
@@ -11,6 +14,7 @@ from raydata.core.loader import tensors
 from raydata.core.loader.blocks import BlockLoader, LoadedSegment, cut_blocks
 from raydata.core.order.positions import BatchSlice
 from raydata.core.source import BatchSource, LoadStats, SampleSource
+from raydata.core.threads import in_thread
 
 _MAX_GROUP_BATCHES = 512
 
@@ -46,6 +50,23 @@ def cut_batches(source: BatchSource, slices: Iterator[BatchSlice], *, keep_size:
         ]
         deliveries[0] = Delivery(batches[0], group[0].size - stats.left_out, stats)
         yield deliveries
+
+
+def cut_in_threads(sources: Sequence[BatchSource], slices: Iterator[BatchSlice]) -> Feed:
+    """The same, with each of the sources making a batch at a time on a thread of its own."""
+
+    def cut(source: BatchSource, slots: BatchSlice) -> list[Delivery]:
+        return next(cut_batches(source, iter([slots]), keep_size=False))
+
+    running: deque[Future[list[Delivery]]] = deque()
+    try:
+        for source, slots in zip(itertools.cycle(sources), slices):
+            finished = running.popleft().result() if len(running) == len(sources) else None
+            running.append(in_thread(functools.partial(cut, source, slots), "raydata-batch"))
+            if finished:
+                yield finished
+    finally:
+        wait(running)
 
 
 def _groups(slices: Iterator[BatchSlice], samples: int) -> Iterator[list[BatchSlice]]:

@@ -26,6 +26,11 @@ class Placement(NamedTuple):
             place = divmod(tick, source.steps)
             yield BatchSlice(*place, *slots_of(source.count(*place), rank, world_size))
 
+    def local_cpus(self) -> int:
+        """This rank's part of its machine's CPUs."""
+        neighbours = min(self.world_size, int(os.environ.get("LOCAL_WORLD_SIZE", self.world_size)))
+        return max(1, (os.cpu_count() or 1) // neighbours)
+
     def even_mask(self, count: int, missing: Sequence[int]) -> np.ndarray:
         """Which of this rank's even slots of a step hold samples of its own that did not fail."""
         slots = np.arange(*even_slots(count, *self))

@@ -31,13 +31,16 @@ class RowSource(BatchSource, SampleSource):
         spec: EpochSpec,
         written: Written,
         samples_per_row: int = 1,
+        chunk_samples: Sequence[int] | None = None,
     ) -> None:
+        """If rows differ in their number of samples, give `chunk_samples` and override `take`."""
         self.store = store
         self._reader = ChunkReader(store.shards, written)
         self._samples_per_row = samples_per_row
         rows = int(self._reader.rows.sum())
-        super().__init__(spec, rows * samples_per_row)
-        self._order = LaneShuffle(self._reader.rows * samples_per_row, spec)
+        samples = np.array(chunk_samples or self._reader.rows * samples_per_row, np.int64)
+        super().__init__(spec, int(samples.sum()))
+        self._order = LaneShuffle(samples, spec)
         row_bytes = sum(chunk["file"]["bytes"] for chunk in written["chunks"]) // rows + 1
         self.group_samples = min(8192, _GROUP_BYTES // row_bytes)
 
@@ -55,13 +58,17 @@ class RowSource(BatchSource, SampleSource):
     def assemble(self, columns: Columns, slots: BatchSlice, /) -> Any:
         """One batch of tensors. It must not hold views of `columns`, which others use too."""
 
+    def take(self, chunks: np.ndarray, samples: np.ndarray) -> pa.Table:
+        """The stored row of each sample, which is numbered within its chunk."""
+        return self._reader.take(chunks, samples // self._samples_per_row)
+
     def read(self, epoch: int, positions: np.ndarray) -> Columns:
         if self.followed:
             chunks, samples = self._order.find(self.followed.indices(epoch, positions))
         else:
             chunks, samples = self._order.locate(epoch, positions)
         start = time.perf_counter()
-        rows = self._reader.take(chunks, samples // self._samples_per_row)
+        rows = self.take(chunks, samples)
         self.stats.seconds["read"] += time.perf_counter() - start
         return self.columns(rows, epoch, positions)
 

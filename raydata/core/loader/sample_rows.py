@@ -1,4 +1,4 @@
-"""A store's samples as the rows of a `ray.data.Dataset`."""
+"""A store's samples as the rows of a `ray.data.Dataset`, or of a table."""
 
 import functools
 import warnings
@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pyarrow as pa
 
 from raydata.core.cluster.nodes import cluster_cpus
 from raydata.core.loader import generators, tensors
@@ -21,12 +22,44 @@ def samples_as_dataset(store: Store[Any, Any], split: str) -> "ray.data.Dataset"
     """As an unshuffled loader gives them. The members of `obs` are `obs.NAME`."""
     import ray.data
 
-    spec = EpochSpec(split=split, seed=0, global_batch_size=1, shuffle=False, drop_last=False)
-    source = store.source(spec)
-    assert isinstance(source, SampleSource)
+    source = _in_order(store, split)
     blocks = min(source.total, max(cluster_cpus(), min(source.total // 32, 2048)))
     indices = ray.data.range(source.total, override_num_blocks=blocks)
     return indices.map_batches(functools.partial(_rows, source), batch_size=None)
+
+
+def first_samples(store: Store[Any, Any], split: str, count: int) -> pa.Table:
+    """With a type and a shape in place of each array of several dimensions."""
+
+    def cell(column: Any) -> Any:
+        if isinstance(column, Mapping):
+            return {key: cell(member) for key, member in column.items()}
+        if not isinstance(column, np.ndarray):
+            return column[0] if isinstance(column[0], str | bytes | list | None) else str(column[0])
+        return (
+            column[0].tolist() if column.ndim <= 2 else f"{column.dtype} {list(column.shape[1:])}"
+        )
+
+    source = _in_order(store, split)
+    rows = _rows(source, {"id": np.arange(min(count, source.total))})
+    return pa.Table.from_pylist([cell(row) for row in rows])
+
+
+def _in_order(store: Store[Any, Any], split: str) -> SampleSource:
+    spec = EpochSpec(split=split, seed=0, global_batch_size=1, shuffle=False, drop_last=False)
+    source = store.source(spec)
+    assert isinstance(source, SampleSource)
+    return source
+
+
+def as_row(item: Any) -> dict[str, Any]:
+    """The members of a tuple are `item_0`, `item_1` and so on, unless it names them."""
+    if isinstance(item, Mapping):
+        return dict(item)
+    if isinstance(item, tuple):
+        names = getattr(item, "_fields", [f"item_{number}" for number in range(len(item))])
+        return dict(zip(names, item, strict=True))
+    return {"item": item}
 
 
 def _rows(source: SampleSource, block: dict[str, np.ndarray]) -> Iterator[Any]:
@@ -36,9 +69,9 @@ def _rows(source: SampleSource, block: dict[str, np.ndarray]) -> Iterator[Any]:
         with generators.preserved():
             samples = [sample for _, sample in source.samples(BatchSlice(0, step, 0, 1), stats)]
         for sample in map(tensors.without_torch, samples):
-            if not isinstance(sample, Mapping):
-                sample = {f"item_{number}": member for number, member in enumerate(sample)}
-            views = {f"obs.{key}": value for key, value in sample.pop("obs", {}).items()}
+            sample = as_row(sample)
+            views = sample.pop("obs") if isinstance(sample.get("obs"), Mapping) else {}
+            views = {f"obs.{key}": value for key, value in views.items()}
             yield tensors.stack([views | sample])
         for item in stats.skipped:
             warnings.warn("Left out {source}: {reason}".format(**item), stacklevel=1)

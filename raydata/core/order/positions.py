@@ -20,6 +20,7 @@ class Stream(enum.IntEnum):
     SAMPLE = 4
     TRANSFORM = 5
     COLLATE = 6
+    NEGATIVES = 7
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -131,6 +132,49 @@ class LaneShuffle:
         _, order, starts = self._layout
         place, row = _find(starts, rows)
         return order[place], row
+
+
+class GroupLanes:
+    """An order in which each group of samples fills a fixed run of slots in every global batch.
+
+    The samples are numbered group after group. A group that has more samples than its lane has
+    places gives a random choice of them to the lanes that have too few.
+    """
+
+    def __init__(self, sizes: np.ndarray, spec: EpochSpec) -> None:
+        self._sizes, self._spec = sizes, spec
+        self._steps, rest = divmod(int(sizes.sum()), spec.global_batch_size)
+        edges = np.arange(len(sizes) + 1)
+        #: Where each lane starts in a full batch, and in the last, short one.
+        self._first_slots = np.outer([spec.global_batch_size, rest], edges) // len(sizes)
+        self._widths, last_widths = np.diff(self._first_slots)
+        self._places = self._steps * self._widths + last_widths
+        self._kept = np.minimum(sizes, self._places)
+        self._starts, self._surplus, self._lack = (
+            np.concatenate([[0], np.cumsum(counts)])
+            for counts in (sizes, sizes - self._kept, self._places - self._kept)
+        )
+
+    def indices(self, epoch: int, positions: np.ndarray) -> np.ndarray:
+        step, slot = np.divmod(positions, self._spec.global_batch_size)
+        in_full, in_last = (np.stack(_find(first, slot)) for first in self._first_slots)
+        group, within = np.where(step < self._steps, in_full, in_last)
+        place = step * self._widths[group] + within
+        place = self._shuffled(Stream.WINDOW, epoch, group, place, self._places)
+        spare = place >= self._kept[group]
+        lacking = group[spare]
+        giver, given = _find(
+            self._surplus, self._lack[lacking] + place[spare] - self._kept[lacking]
+        )
+        group[spare], place[spare] = giver, self._kept[giver] + given
+        return self._starts[group] + self._shuffled(Stream.ORDER, epoch, group, place, self._sizes)
+
+    def _shuffled(
+        self, stream: Stream, epoch: int, groups: np.ndarray, places: np.ndarray, sizes: np.ndarray
+    ) -> np.ndarray:
+        if not self._spec.shuffle:
+            return places
+        return permute(places, sizes[groups], self._spec.bits(stream, epoch, groups))
 
 
 def _find(starts: np.ndarray, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

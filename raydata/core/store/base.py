@@ -22,6 +22,7 @@ from raydata.core.store.shards import Shard, Shards, read_checked, shards_in
 from raydata.core.versions import Format
 
 if TYPE_CHECKING:
+    import pyarrow as pa
     import ray.data
 
     from raydata.core.store.ingestion import Ingestion
@@ -159,6 +160,17 @@ class Store(ABC, Generic[C, Content]):
         self.require_split(split)
         ensure_ray_data()
         return self._dataset(split)
+
+    def head(self, n: int = 5, split: str = "train") -> "pa.Table":
+        """The first rows of a split, under your own ids and labels. It starts no Ray."""
+        self.require_split(split)
+        if not isinstance(n, int) or n < 1:
+            raise ConfigError(f"n={n!r} is no number of rows; use 1 or more.")
+        return self._head(split, min(n, self.splits[split]))
+
+    def _head(self, split: str, count: int) -> "pa.Table":
+        """The first `count` rows of a split that has as many."""
+        raise ConfigError(f"`kind: {self.kind}` cannot show its rows. Take a batch from a Loader.")
 
     def with_options(self, **options: Any) -> Self:
         """The same store, with other values for keys that shape only its batches."""

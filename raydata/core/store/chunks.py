@@ -186,6 +186,10 @@ class ChunkReader:
         table = pa.concat_tables(parts).combine_chunks()
         return table.take(np.argsort(order)) if len(parts) > 1 else table
 
+    def head(self, count: int) -> pa.Table:
+        chunks = int(np.searchsorted(np.cumsum(self.rows), count)) + 1
+        return pa.concat_tables(self.tables(range(min(chunks, len(self.rows))))).slice(0, count)
+
     def tables(self, numbers: Sequence[int] | None = None) -> Iterable[pa.Table]:
         if numbers is None:
             numbers = range(len(self._chunks))

@@ -14,12 +14,13 @@ import pyarrow as pa
 from raydata.core.cluster import nodes, runtime
 from raydata.core.cluster.pool import ActorPool, Pool, TaskPool
 from raydata.core.config.base import Config
-from raydata.core.errors import InputError, RaydataError, RunError, StorageError
+from raydata.core.errors import InputError, RaydataError, RunError, StorageError, StoreError
 from raydata.core.io import storage
 from raydata.core.io.listing import MARKER
 from raydata.core.io.storage import File
 from raydata.core.progress import Progress
-from raydata.core.store.base import MANIFEST, Built, Manifest, Store, changed_sources
+from raydata.core.store.base import MANIFEST, Built, Manifest, Store, changed_sources, read_manifest
+from raydata.core.store.frames import prune_frames
 from raydata.core.store.marker import claim
 from raydata.core.store.receipts import (
     Receipt,
@@ -50,6 +51,8 @@ class Task:
     weight: int = 1
     #: Run it even if it has a receipt.
     redo: bool = False
+    #: The source files that it reads, for the summary.
+    files: Sequence[str] = ()
 
 
 class Ingestion:
@@ -72,6 +75,8 @@ class Ingestion:
         self._sources: list[File] = []
         #: The keys of the receipts that this ingest wrote, by their names.
         self._new_keys: dict[str, Any] = {}
+        #: For each source file of a task: whether any such task had to run.
+        self.was_read: dict[str, bool] = {}
 
     @functools.cached_property
     def shards(self) -> Shards:
@@ -88,6 +93,21 @@ class Ingestion:
             return 0
         cpus = nodes.cluster_cpus()
         return self._num_actors or cpus
+
+    def previous(self, kind: str, *, needed: bool) -> Manifest | None:
+        """The store of this kind in the folder. Damage is an error only if it is `needed`."""
+        if storage.stat(storage.join(self.uri, MANIFEST)) is None:
+            return None
+        try:
+            manifest = read_manifest(self.uri)
+        except StoreError as error:
+            if not needed:
+                return None
+            raise StoreError(
+                f"{self.uri} has a damaged {MANIFEST}, so `keep_ids` cannot keep its numbers. "
+                "Restore that file, or delete it to number the ids anew."
+            ) from error
+        return manifest if manifest["kind"] == kind else None
 
     def will_read(self, files: Sequence[File]) -> None:
         """Before the next work leaves this process, every node must see a sample of these."""
@@ -222,6 +242,8 @@ class Ingestion:
                 todo.append(index)
                 self._new_keys[name] = task.key
         self._receipts.used.update(names)
+        self.was_read = {uri: False for task in tasks for uri in task.files} | self.was_read
+        self.was_read |= {uri: True for index in todo for uri in tasks[index].files}
         self.tasks["reused"] += len(tasks) - len(todo)
         if not todo:
             return results
@@ -332,6 +354,10 @@ def run_ingest(
             "warnings": run.warnings,
             "guesses": run.guesses,
             "tasks": run.tasks,
+            "files": {
+                "read": sum(run.was_read.values()),
+                "reused": [*run.was_read.values()].count(False),
+            },
             "seconds": run.progress.seconds | {"total": round(time.monotonic() - started, 3)},
         }
 
@@ -357,7 +383,8 @@ def run_ingest(
         write_report(done, store)
         run.progress.say(summarise(uri, done))
         if prune:
-            run.progress.say(f"  pruned: {run.prune(manifest) / 1e6:,.1f} MB")
+            freed = run.prune(manifest) + prune_frames(uri, built.sources)
+            run.progress.say(f"  pruned: {freed / 1e6:,.1f} MB")
     return store
 
 

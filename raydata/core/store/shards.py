@@ -90,21 +90,10 @@ class Shards:
 
     def put_table(self, table: pa.Table) -> Shard:
         """An uncompressed Arrow file, which readers map and do not parse."""
-        table = table.combine_chunks()
-        sizer = pa.MockOutputStream()
-        _write_arrow(sizer, table)
-        data = pa.allocate_buffer(sizer.size())
-        _write_arrow(pa.FixedSizeBufferWriter(data), table)
-        return self.put_bytes(data, "arrow")
+        return self.put_bytes(_encode_table(table), "arrow")
 
     def put_arrays(self, **arrays: np.ndarray) -> Shard:
-        """Numeric arrays of any shapes, as one row of list columns."""
-        columns = {
-            name: pa.LargeListArray.from_arrays([0, array.size], _as_arrow(array))
-            for name, array in arrays.items()
-        }
-        layout = {name: json.dumps([a.dtype.str, a.shape]) for name, a in arrays.items()}
-        return self.put_table(pa.table(columns, metadata=layout))
+        return self.put_bytes(encode_arrays(**arrays), "arrow")
 
     def buffer(self, shard: Shard) -> pa.Buffer:
         """A shard's bytes, once they are known to match its checksum."""
@@ -150,11 +139,35 @@ class Shards:
         return pa.ipc.open_file(self.buffer(shard)).read_all()
 
     def arrays(self, shard: Shard) -> dict[str, np.ndarray]:
-        table, arrays = self.table(shard), {}
-        for name in table.column_names:
-            dtype, shape = json.loads(table.schema.metadata[name.encode()])
-            arrays[name] = table[name].chunk(0).values.to_numpy().view(dtype).reshape(shape)
-        return arrays
+        return decode_arrays(self.buffer(shard))
+
+
+def encode_arrays(**arrays: np.ndarray) -> pa.Buffer:
+    """Numeric arrays of any shapes, as an Arrow file with one row of list columns."""
+    columns = {
+        name: pa.LargeListArray.from_arrays([0, array.size], _as_arrow(array))
+        for name, array in arrays.items()
+    }
+    layout = {name: json.dumps([a.dtype.str, a.shape]) for name, a in arrays.items()}
+    return _encode_table(pa.table(columns, metadata=layout))
+
+
+def decode_arrays(data: pa.Buffer) -> dict[str, np.ndarray]:
+    """Views of `data`."""
+    table, arrays = pa.ipc.open_file(data).read_all(), {}
+    for name in table.column_names:
+        dtype, shape = json.loads(table.schema.metadata[name.encode()])
+        arrays[name] = table[name].chunk(0).values.to_numpy().view(dtype).reshape(shape)
+    return arrays
+
+
+def _encode_table(table: pa.Table) -> pa.Buffer:
+    table = table.combine_chunks()
+    sizer = pa.MockOutputStream()
+    _write_arrow(sizer, table)
+    data = pa.allocate_buffer(sizer.size())
+    _write_arrow(pa.FixedSizeBufferWriter(data), table)
+    return data
 
 
 def _as_arrow(array: np.ndarray) -> pa.Array:

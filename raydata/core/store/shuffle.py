@@ -131,9 +131,12 @@ def bin_count(size: int, bin_bytes: int) -> int:
 def spans_by_bin(spills: Sequence[Spill]) -> list[list[Span]]:
     """The spans of each bin that has rows."""
     bins = len(spills[0]["bin_rows"]) - 1 if spills else 0
-    every = ([_span(one, number, number + 1) for one in spills] for number in range(bins))
-    filled = ([span for span in spans if span.rows] for spans in every)
-    return [spans for spans in filled if spans]
+    return [spans for number in range(bins) if (spans := spans_of(spills, number, number + 1))]
+
+
+def spans_of(spills: Sequence[Spill], first: int, stop: int) -> list[Span]:
+    """Where the rows of bins [first, stop) lie."""
+    return [span for one in spills if (span := _span(one, first, stop)).rows]
 
 
 def runs_of_bins(spills: Sequence[Spill], rows: int, first: int, stop: int) -> list[BinRun]:

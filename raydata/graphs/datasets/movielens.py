@@ -4,11 +4,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raydata.core.errors import ConfigError
 from raydata.core.io.storage import File
 from raydata.core.store.ingestion import Ingestion
 from raydata.formats import named_columns
 from raydata.formats.columns import TEXT
+from raydata.formats.encoders import load_encoder
 from raydata.formats.ids import as_ids, number_ids
 from raydata.formats.options import ReadOptions, TextOptions
 from raydata.graphs.config import GraphConfig
@@ -57,15 +57,7 @@ def describe(config: GraphConfig, run: Ingestion) -> GraphInput:
 
 def _features(model: str, titles: list[str], genres: list[str]) -> np.ndarray:
     """The title's embedding, then a flag for each genre in sorted order."""
-    try:
-        from sentence_transformers import SentenceTransformer
-
-        encoder = SentenceTransformer(model, device="cpu")
-    except (ImportError, OSError, ValueError) as error:
-        raise ConfigError(
-            f"title_model={model!r} cannot be loaded ({str(error).splitlines()[0]}). Install "
-            "raydata[text], and give a model's name or folder."
-        ) from error
+    encoder = load_encoder(model, "title_model")
     lists = pc.split_pattern(pa.array(genres, TEXT), "|")
     names = pc.unique(lists.flatten()).sort()
     flags = np.zeros((len(titles), len(names)), np.float32)

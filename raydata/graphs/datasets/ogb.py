@@ -74,7 +74,7 @@ def mag(config: GraphConfig, run: Ingestion) -> GraphInput:
     counts, splits = "raw/num-node-dict.csv.gz", _split_paths("time/paper")
     features, labels = (f"raw/{name}/paper/{name}.csv.gz" for name in ("node-feat", "node-label"))
     edges = {name: f"raw/relations/{'___'.join(name)}/edge.csv.gz" for name in _MAG_EDGES}
-    raw = RawFiles(config, run, "mag", features)
+    raw = RawFiles(config, run, "mag", features, other_layout="ogbn_mag")
     # PyG moves `split` into `raw`.
     if storage.stat(storage.join(raw.folder, "raw", splits["train"])):
         splits = {split: f"raw/{path}" for split, path in splits.items()}

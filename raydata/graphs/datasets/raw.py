@@ -18,15 +18,27 @@ from raydata.graphs.config import GraphConfig
 
 
 class RawFiles:
-    """`layout` is where PyG and OGB keep the files, under `root_dir/dataset/NAME`."""
+    """`layout` is where PyG and OGB keep the files, under `root_dir/dataset/NAME`.
 
-    def __init__(self, config: GraphConfig, run: Ingestion, layout: str, telltale: str) -> None:
+    `other_layout` is where OGB keeps them, if that differs.
+    """
+
+    def __init__(
+        self,
+        config: GraphConfig,
+        run: Ingestion,
+        layout: str,
+        telltale: str,
+        other_layout: str | None = None,
+    ) -> None:
         self._run, self._mirror = run, config.download_from
         root, name = config.root_dir or storage.absolute("data"), str(config.dataset)
         steps = layout.split("/")
         # Also look where `root_dir` is PyG's own root, or any folder on the way to the files.
         tops = [storage.join(root, "dataset", name), storage.join(root, name), root]
         places = [storage.join(top, *steps[at:]) for top in tops for at in range(len(steps) + 1)]
+        if other_layout:
+            places += [storage.join(top, other_layout) for top in tops]
         found = (place for place in places if storage.stat(storage.join(place, telltale)))
         self.folder = next(found, places[0])
 

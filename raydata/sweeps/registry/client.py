@@ -7,7 +7,6 @@ import os
 import re
 import tempfile
 import time
-import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -19,11 +18,17 @@ from raydata.core.io import storage
 from raydata.core.io.secrets import redact
 from raydata.core.order.hashing import checksum
 from raydata.sweeps.config import check_name
-from raydata.sweeps.registry.locating import DATABASE, SQLITE, registry_uri, sqlite_file
+from raydata.sweeps.registry.locating import (
+    DATABASE,
+    SQLITE,
+    is_database,
+    registry_uri,
+    sqlite_file,
+)
+from raydata.sweeps.registry.locks import locked, unless
 from raydata.sweeps.registry.saved import ESTIMATOR, WEIGHTS, Files, SavedModel
 
-#: The lock is held for two writes, so one this old belongs to a process that died.
-_STALE_LOCK_SECONDS = 60
+_ARTIFACTS = "artifacts"
 _TRIAL, _ELIGIBLE = "raydata.trial", "raydata.passed_gates"
 
 
@@ -50,7 +55,9 @@ def find_registry(name: str, given: str | os.PathLike[str] | None) -> "Registry"
 
 
 class Registry:
-    def __init__(self, uri: str) -> None:
+    """`out` is the folder of a sweep that will register a version."""
+
+    def __init__(self, uri: str, out: str | None = None) -> None:
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
         os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
@@ -60,14 +67,17 @@ class Registry:
 
         for name in ("mlflow", "alembic"):
             logging.getLogger(name).setLevel(logging.ERROR)
-        self.uri, self._folder = redact(uri), None
+        self.uri, self._beside = redact(uri), None
+        #: Where new versions keep their files, unless a server decides that.
+        self._files = _as_uri(storage.join(out, _ARTIFACTS)) if out and is_database(uri) else None
         with self._errors(), contextlib.ExitStack() as stack:
             if uri.startswith(SQLITE):
-                folder = Path(sqlite_file(uri)).parent
-                folder.mkdir(parents=True, exist_ok=True)
-                self._folder = folder / "artifacts"
-                # Two processes that both create the tables would leave them half made.
-                stack.enter_context(FileLock(f"{sqlite_file(uri)}.lock"))
+                file = Path(sqlite_file(uri))
+                file.parent.mkdir(parents=True, exist_ok=True)
+                self._files = self._beside = (file.parent / _ARTIFACTS).as_uri()
+                stack.enter_context(FileLock(f"{file}.lock"))
+                if not file.exists():
+                    _create_database(file)
             self._client = MlflowClient(uri, uri)
             self._client.search_registered_models(max_results=1)
 
@@ -90,15 +100,9 @@ class Registry:
             ) from None
 
     @contextlib.contextmanager
-    def _unless(self, *codes: str) -> Iterator[None]:
-        from mlflow.exceptions import MlflowException
-
-        with self._errors():
-            try:
-                yield
-            except MlflowException as error:
-                if error.error_code not in codes:
-                    raise
+    def _unless(self, code: str) -> Iterator[None]:
+        with self._errors(), unless(code):
+            yield
 
     def _model(self, name: str) -> Any:
         with self._unless("RESOURCE_DOES_NOT_EXIST"):
@@ -159,24 +163,40 @@ class Registry:
                     name, same[-1].version, _ELIGIBLE, json.dumps(passed)
                 )
                 return int(same[-1].version)
-            run = self._log(name, files, report)
+            run = self._client.create_run(self._experiment(name), run_name=name)
+            source = self._upload(run, files)
+            self._log(run, report)
             tags = {_TRIAL: key, _ELIGIBLE: json.dumps(passed), "raydata.family": best["family"]}
             tags["raydata.test"] = json.dumps(report["metrics"]["test"])
-            source = f"{run.info.artifact_uri}/model"
             return int(
                 self._client.create_model_version(name, source, run.info.run_id, tags).version
             )
 
-    def _log(self, name: str, files: Files, report: dict[str, Any]) -> Any:
-        client = self._client
-        with self._unless("RESOURCE_ALREADY_EXISTS"):
-            client.create_experiment(name, self._folder and self._folder.as_uri())  # type: ignore[arg-type]
-        experiment = client.get_experiment_by_name(name).experiment_id  # type: ignore[union-attr]
-        run = client.create_run(experiment, run_name=name)
+    def _experiment(self, name: str) -> str:
+        """MLflow keeps the name of a deleted one, so the next is `name (2)`."""
+        title, number = name, 1
+        while True:
+            with self._unless("RESOURCE_ALREADY_EXISTS"):
+                self._client.create_experiment(title, self._files)
+            found: Any = self._client.get_experiment_by_name(title)
+            if found.lifecycle_stage == "active":
+                return str(found.experiment_id)
+            number += 1
+            title = f"{name} ({number})"
+
+    def _upload(self, run: Any, files: Files) -> str:
+        """Returns where to. A local folder that the experiment names may be gone by now."""
+        root = run.info.artifact_uri
+        if self._files and storage.is_local(root.removeprefix("file://")):
+            root = f"{self._files}/{run.info.run_id}/artifacts"
         with tempfile.TemporaryDirectory() as folder:
             for path, content in files.items():
                 storage.write_bytes(storage.join(folder, path), content)
-            self._artifacts(run.info.run_id).log_artifacts(folder, "model")
+            self._repository(root).log_artifacts(folder, "model")
+        return f"{root}/model"
+
+    def _log(self, run: Any, report: dict[str, Any]) -> None:
+        client, experiment = self._client, run.info.experiment_id
         for trial in report["trials"]:
             tags = {"mlflow.parentRunId": run.info.run_id}
             child = client.create_run(
@@ -186,7 +206,6 @@ class Registry:
             self._finish(child, trial["params"], curves, failed=trial["status"] == "failed")
         params = report["best"]["params"] | {"family": report["best"]["family"]}
         self._finish(run, params, [(report["metrics"], 0)], failed=False)
-        return run
 
     def _finish(self, run: Any, params: dict[str, Any], steps: list[Any], failed: bool) -> None:
         from mlflow.entities import Metric, Param
@@ -203,14 +222,17 @@ class Registry:
         self._client.log_batch(run.info.run_id, metrics, given)
         self._client.set_terminated(run.info.run_id, "FAILED" if failed else "FINISHED")
 
-    def _artifacts(self, run_id: str) -> Any:
-        """Beside a SQLite file wherever that lies now, so that its folder may be moved."""
+    def _repository(self, uri: str) -> Any:
         from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
-        uri = self._client.get_run(run_id).info.artifact_uri
-        if self._folder and uri.startswith("file:") and "/artifacts/" + run_id in uri:
-            uri = (self._folder / run_id / "artifacts").as_uri()
         return get_artifact_repository(uri, tracking_uri=self._client.tracking_uri)
+
+    def _download(self, version: Any, folder: str) -> Path:
+        """From beside a SQLite file wherever that lies now, so that its folder may be moved."""
+        root, own = version.source.removesuffix("/model"), f"{version.run_id}/artifacts"
+        if self._beside and root.startswith("file:") and root.endswith(f"/{_ARTIFACTS}/{own}"):
+            root = f"{self._beside}/{own}"
+        return Path(self._repository(root).download_artifacts("model", folder))
 
     def load(self, name: str, which: str | int, store: str | None = None) -> SavedModel:
         """By alias or by version."""
@@ -225,9 +247,7 @@ class Registry:
                 f"Version {number} of {name} was not made by raydata. Load it with MLflow."
             )
         with self._errors(), tempfile.TemporaryDirectory() as folder:
-            root = Path(
-                self._artifacts(versions[number].run_id).download_artifacts("model", folder)
-            )
+            root = self._download(versions[number], folder)
             files = {
                 p.relative_to(root).as_posix(): p.read_bytes()
                 for p in root.rglob("*")
@@ -237,25 +257,8 @@ class Registry:
 
     @contextlib.contextmanager
     def _lock(self, name: str) -> Iterator[None]:
-        """MLflow's aliases have no compare-and-set, but only one client can create a given name."""
-        lock, mine = f"{name}.lock", False
-        owner, since = None, 0.0
-        while not mine:
-            with self._unless("RESOURCE_ALREADY_EXISTS"):
-                mine = bool(self._client.create_registered_model(lock, {"owner": uuid.uuid4().hex}))
-            if not mine and (held := self._model(lock)):
-                # Timed here, as the clocks of two machines may differ.
-                if held.tags != owner:
-                    owner, since = held.tags, time.monotonic()
-                if time.monotonic() - since > _STALE_LOCK_SECONDS:
-                    with self._unless("RESOURCE_DOES_NOT_EXIST"):
-                        self._client.delete_registered_model(lock)
-                time.sleep(0.1)
-        try:
+        with self._errors(), locked(self._client, name):
             yield
-        finally:
-            with self._unless("RESOURCE_DOES_NOT_EXIST"):
-                self._client.delete_registered_model(lock)
 
     def _earlier(self, name: str, alias: str) -> list[int]:
         return list(json.loads(self._require(name).tags.get(f"raydata.earlier.{alias}", "[]")))
@@ -299,6 +302,20 @@ class Registry:
                 )
             self._point(name, alias, earlier[-1], earlier[:-1])
             return earlier[-1]
+
+
+def _as_uri(location: str) -> str:
+    return Path(location).as_uri() if storage.is_local(location) else location
+
+
+def _create_database(file: Path) -> None:
+    """Under another name first, since MLflow cannot finish tables that are half made."""
+    from mlflow import MlflowClient
+
+    with tempfile.TemporaryDirectory(prefix=f".{file.name}-", dir=file.parent) as folder:
+        uri = f"{SQLITE}{folder}/{DATABASE}"
+        MlflowClient(uri, uri).search_registered_models(max_results=1)
+        os.replace(sqlite_file(uri), file)
 
 
 def _key(name: str) -> str:

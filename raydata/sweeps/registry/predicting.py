@@ -2,6 +2,7 @@
 
 import json
 import uuid
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -18,6 +19,7 @@ from raydata.core.store.chunks import conform, merge_schemas
 from raydata.core.store.shards import Shards
 from raydata.formats.columns import is_list
 from raydata.objectives.jobs import Job, TrainedModel, rejected_in
+from raydata.sweeps.registry.passed_through import PassedThrough
 
 _SUFFIXES = ("csv", "tsv", "parquet", "jsonl")
 
@@ -27,7 +29,10 @@ def predictions(
 ) -> Iterator[pa.Table]:
     """In the order of the input."""
     objective = saved.objective()
-    work, tickets = objective.plan_predictions(saved, path, job)
+    plan = objective.plan_embeddings if job.embeddings else objective.plan_predictions
+    work, tickets = plan(saved, path, job)
+    if job.embeddings:
+        job.ranks_nothing("a vector for each node")
     actors = nodes.cluster_cpus() if job.num_actors is None else job.num_actors
     if actors:
         nodes.require_shared([path, saved.data.uri] if objective.needs_store else [path])
@@ -59,26 +64,30 @@ def write_predictions(
     path: str,
     out: str,
     num_actors: int | None,
-    top_k: int,
     progress: Progress,
+    **options: Any,
 ) -> dict[str, Any]:
+    """`options` are those of a `Job`."""
     suffix = _check_output(out, path)
     scratch = storage.join(storage.parent(out), f".raydata-scratch-{uuid.uuid4().hex}")
-    job, shards = Job(scratch, saved.facts["batch_size"], num_actors, top_k), Shards(scratch)
+    job, shards = Job(scratch, saved.facts["batch_size"], num_actors, **options), Shards(scratch)
     try:
         # Set aside first: a later table may have a column, or a type, that the first has not.
-        written, schemas, rows = [], [], 0
+        written, empty, passed, rows = [], [], PassedThrough(), 0
         for table in predictions(saved, path, job, progress):
             if table.num_rows:
                 written.append(shards.put_table(table))
-                schemas.append(table.schema)
+                empty.append(table.schema.empty_table())
+                passed.note(table)
                 rows += table.num_rows
         if not rows:
             raise InputError(f"{path} gave no predictions. Check that it has usable rows.")
-        schema = merge_schemas(schemas)
+        # CSV has no types, so there a column stays as it was written.
+        typed = passed.typed if suffix in ("parquet", "jsonl") else lambda table: table
+        schema = merge_schemas([typed(table).schema for table in empty])
 
         def fill(stream: Any) -> None:
-            tables = (conform(shards.table(shard), schema) for shard in written)
+            tables = (conform(typed(shards.table(shard)), schema) for shard in written)
             _write(stream, suffix, schema, tables)
 
         storage.write_stream(out, fill)
@@ -87,6 +96,8 @@ def write_predictions(
     progress.say(f"Wrote {rows:,} predictions: {out}")
     for item in job.rejected:
         progress.say("  left out {source}: {reason}".format(**item))
+    for warning in job.warnings:
+        warnings.warn(warning, stacklevel=3)
     return {"rows": rows, "rejected": job.rejected}
 
 

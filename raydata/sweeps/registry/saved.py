@@ -12,17 +12,20 @@ from typing import Any, Self
 import pyarrow as pa
 
 from raydata.core.config.base import RawConfig
+from raydata.core.defaults import TOP_K
 from raydata.core.errors import StoreError
 from raydata.core.io import storage
 from raydata.core.loader import tensors
 from raydata.core.store.base import Manifest, Store
 from raydata.core.store.shards import Shard, Shards, shards_in
 from raydata.core.versions import Format
+from raydata.formats.ids import ids_from
 from raydata.kinds import objective_type, stored_kind
 from raydata.objectives.base import Objective
 from raydata.objectives.jobs import Job
 from raydata.objectives.tabular import Fitted, Tabular
 from raydata.sweeps.recipes import Recipe
+from raydata.sweeps.registry.passed_through import PassedThrough
 from raydata.sweeps.registry.predicting import predictions
 from raydata.sweeps.registry.unpickling import unpickle
 
@@ -160,24 +163,45 @@ class SavedModel:
         """The scores for a batch of a `Loader`."""
         return self.run(lambda model, own: model(own), batch)
 
-    def predict(self, inputs: Any, top_k: int = 10) -> pa.Table:
+    def predict(
+        self,
+        inputs: Any,
+        top_k: int = TOP_K,
+        *,
+        embeddings: bool = False,
+        node_type: str | None = None,
+    ) -> pa.Table:
         """Predictions under your own ids and labels, in this process, as `raydata predict` writes.
 
         Args:
             inputs: a path, or rows in memory: an Arrow table, a data frame, a dict of columns, or
-                a list of node ids.
-            top_k: the items to give for each history.
+                a list or an array of node ids.
+            top_k, embeddings, node_type: as for `raydata.predict`.
         """
         from pyarrow import parquet
 
         with tempfile.TemporaryDirectory() as scratch:
             if not isinstance(inputs, str | os.PathLike):
-                rows = {"id": inputs} if isinstance(inputs, list | tuple) else inputs
+                is_column = isinstance(inputs, list | tuple | pa.Array | pa.ChunkedArray)
+                is_column = is_column or getattr(inputs, "ndim", None) == 1
+                rows = {"id": ids_from(inputs)} if is_column else inputs
                 table = pa.table(dict(rows) if isinstance(rows, Mapping) else rows)
                 inputs = f"{scratch}/rows.parquet"
                 parquet.write_table(table, inputs)
-            job = Job(scratch, self.facts["batch_size"], num_actors=0, top_k=top_k)
+            job = Job(
+                scratch,
+                self.facts["batch_size"],
+                0,
+                top_k,
+                embeddings=embeddings,
+                node_type=node_type,
+            )
             tables = list(predictions(self, storage.absolute(inputs), job))
         for item in job.rejected:
             warnings.warn("Left out {source}: {reason}".format(**item), stacklevel=2)
-        return pa.concat_tables(tables, promote_options="permissive")
+        for warning in job.warnings:
+            warnings.warn(warning, stacklevel=2)
+        passed = PassedThrough()
+        for table in tables:
+            passed.note(table)
+        return pa.concat_tables(map(passed.typed, tables), promote_options="permissive")

@@ -1,31 +1,45 @@
-"""`raydata models`."""
+"""A model's versions: listing them, and moving an alias by hand."""
 
+import os
 from datetime import UTC, datetime
+from typing import Any
 
 from raydata.core.errors import ConfigError
 from raydata.sweeps.config import check_alias
 from raydata.sweeps.registry.client import find_registry, split_reference
 
+#: A registry as the user names it, if at all.
+Given = str | os.PathLike[str] | None
 
-def manage(model: str, given: str | None, rollback: bool, promote: int | None) -> str:
-    """Move the alias if asked to, and return a table of the versions."""
+
+def _alias_of(model: str) -> tuple[str, str]:
     name, alias = split_reference(model)
-    registry = find_registry(name, given)
-    if rollback and promote is not None:
-        raise ConfigError("Give either --rollback or --promote.")
-    if rollback or promote is not None:
-        try:
-            alias = check_alias(alias or "")
-        except ValueError as error:
-            raise ConfigError(f"Say which alias to move, as in {name}@staging.") from error
-        if promote is None:
-            registry.roll_back(name, alias)
-        else:
-            moved = False
-            while not moved:  # another may move the alias meanwhile
-                moved = registry.promote(name, alias, promote, registry.holder(name, alias))
+    try:
+        return name, check_alias(alias or "")
+    except ValueError as error:
+        raise ConfigError(f"Say which alias to move, as in {name}@staging.") from error
+
+
+def describe(model: str, given: Given) -> list[dict[str, Any]]:
+    name, _ = split_reference(model)
+    return find_registry(name, given).describe(name)
+
+
+def promote(model: str, version: int, given: Given) -> None:
+    name, alias = _alias_of(model)
+    registry, moved = find_registry(name, given), False
+    while not moved:  # another may move the alias meanwhile
+        moved = registry.promote(name, alias, version, registry.holder(name, alias))
+
+
+def roll_back(model: str, given: Given) -> int:
+    name, alias = _alias_of(model)
+    return find_registry(name, given).roll_back(name, alias)
+
+
+def as_table(versions: list[dict[str, Any]]) -> str:
     rows = [["version", "alias", "created (UTC)", "family", "gates", "test"]]
-    for one in registry.describe(name):
+    for one in versions:
         metrics = [f"{key} {value:.4f}" for key, value in one["test"].items() if value is not None]
         created = f"{datetime.fromtimestamp(one['created'], UTC):%Y-%m-%d %H:%M}"
         gates = "passed" if one["passed_gates"] else "missed"

@@ -11,6 +11,7 @@ from raydata.core.store.shards import read_json, write_json
 from raydata.core.versions import Format
 from raydata.sweeps.recipes import Recipe
 from raydata.sweeps.space import Point
+from raydata.sweeps.train.class_params import names_classes
 from raydata.sweeps.train.trials import Setting, Trial
 
 SEARCH_FORMAT = Format("search", 1)
@@ -60,6 +61,8 @@ class Ledger:
     def trial_at(self, point: Point) -> Trial:
         recipe = Recipe(self.factories[point.family], point.params(self.setting.config.space))
         params = self._fingerprint(sorted(recipe.params.items()))
+        if not recipe.is_torch and any(names_classes(*item) for item in recipe.params.items()):
+            params = digest(params, "classes")  # a trial that took them for positions is another
         name = digest(self._family_keys[point.family], params)[:12]
         return Trial(name, point.family, recipe, self.setting)
 

@@ -11,6 +11,8 @@ import numpy as np
 from raydata.core.errors import ConfigError
 from raydata.kinds import objective_type
 from raydata.objectives.tabular import Fitted, Tabular
+from raydata.sweeps.recipes import Recipe
+from raydata.sweeps.train.class_params import as_positions, with_positions
 from raydata.sweeps.train.trials import Record, Trial
 
 
@@ -26,11 +28,17 @@ def _arrays(data: Any, split: str) -> dict[str, np.ndarray]:
     return _tabular(data).arrays(split)
 
 
+def build(recipe: Recipe, objective: Tabular, seed: int) -> Any:
+    if hasattr(recipe.factory, "get_params"):
+        return with_positions(recipe.build(objective.data, seed), objective.classes)
+    params = {**recipe.params, **as_positions(recipe.params, objective.classes)}
+    return Recipe(recipe.factory, params).build(objective.data, seed)
+
+
 def fit(trial: Trial, rows: Any = slice(None)) -> Fitted:
     data = trial.setting.data
     objective, batch = _tabular(data), _arrays(data, "train")
-    estimator = trial.recipe.build(data, trial.setting.config.seed)
-    # Columns in place of the classes' own values, since some libraries take nothing else.
+    estimator = build(trial.recipe, objective, trial.setting.config.seed)
     estimator.fit(batch["features"][rows], objective.targets(batch)[rows])
     return Fitted(estimator, len(objective.classes))
 

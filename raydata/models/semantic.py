@@ -1,0 +1,75 @@
+"""A model for histories of semantic ids."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from raydata.models.sasrec import HistoryEncoder, join_features
+
+if TYPE_CHECKING:
+    from raydata.sequences.store import SequenceStore
+
+
+class SemanticSASRec(HistoryEncoder):
+    """SASRec over items that are the sums of their digits. It has no weights for single items.
+
+    A small network then gives the next item's digits one by one, each from those before it.
+    """
+
+    def __init__(
+        self,
+        data: "SequenceStore",
+        dim: int = 64,
+        layers: int = 2,
+        heads: int = 2,
+        dropout: float = 0.2,
+        hidden: int = 256,
+    ) -> None:
+        super().__init__()
+        self.field, self.width, self.tokens = data.item_field, data.item_width, data.vocab_size
+        self.digits = nn.Embedding(self.width * self.tokens, dim)
+        self.add_encoder(
+            data, dim, layers, heads, dropout, data.config.sequence_length // self.width
+        )
+        self.context = nn.Linear(dim, self.width * hidden)
+        self.prefixes = nn.Embedding(self.width * self.tokens, hidden)
+        self.mix = nn.Sequential(nn.GELU(), nn.Linear(hidden, hidden), nn.GELU())
+        self.outputs = nn.ModuleList(nn.Linear(hidden, self.tokens) for _ in range(self.width))
+
+    def _by_level(self, digits: Tensor) -> Tensor:
+        return digits.long() + self.tokens * torch.arange(digits.shape[-1], device=digits.device)
+
+    def _contexts(self, batch: Any) -> Tensor:
+        """`[items asked for, width, hidden]`."""
+        inputs, targets = batch
+        count = inputs.mask.shape[1] // self.width
+        mask = inputs.mask[:, :: self.width][:, :count]
+        digits = inputs.transformed_sequences[self.field][:, : count * self.width]
+        real = mask.bool()
+        items = self.digits(self._by_level(digits.unflatten(1, (count, -1))[real])).sum(1)
+        if self.features is not None:
+            own = [inputs.transformed_sequences[name][real] for name in self.feature_names]
+            items = items + self.features(join_features(own))
+        rows, columns = targets.label_location[self.field][:: self.width].T
+        contexts: Tensor = self.context(self.encode(items, mask, rows, columns // self.width))
+        return contexts.unflatten(1, (self.width, -1))
+
+    def _logits(self, contexts: Tensor, prefixes: Tensor) -> Tensor:
+        told = self.prefixes(self._by_level(prefixes)).sum(1)
+        logits: Tensor = self.outputs[prefixes.shape[1]](self.mix(contexts + told))
+        return logits
+
+    def forward(self, batch: Any) -> Tensor:
+        contexts, labels = self._contexts(batch), batch[1].labels[self.field].view(-1, self.width)
+        levels = [self._logits(contexts[:, at], labels[:, :at]) for at in range(self.width)]
+        return torch.stack(levels, dim=1).flatten(0, 1)
+
+    def next_digit(self, batch: Any) -> Callable[[Tensor, Tensor], Tensor]:
+        contexts = self._contexts(batch)
+
+        def ask(labels: Tensor, prefixes: Tensor) -> Tensor:
+            return self._logits(contexts[labels // self.width, prefixes.shape[1]], prefixes)
+
+        return ask

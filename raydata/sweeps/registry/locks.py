@@ -1,0 +1,63 @@
+"""A lock in a registry, for processes on any machine.
+
+MLflow's aliases have no compare-and-set, but only one client can create a model of a given name.
+"""
+
+import contextlib
+import time
+import uuid
+from collections.abc import Iterator
+from typing import Any
+
+#: The lock is held for two writes, so one this old belongs to a process that died.
+_STALE_SECONDS = 60
+
+
+@contextlib.contextmanager
+def unless(code: str) -> Iterator[None]:
+    """Passes over the MLflow errors that have this code."""
+    from mlflow.exceptions import MlflowException
+
+    try:
+        yield
+    except MlflowException as error:
+        if error.error_code != code:
+            raise
+
+
+@contextlib.contextmanager
+def locked(client: Any, name: str) -> Iterator[None]:
+    lock, me = f"{name}.lock", uuid.uuid4().hex
+    seen, since = None, 0.0
+    while not _take(client, lock, me):
+        # Timed here, as the clocks of two machines may differ.
+        if (owner := _owner(client, lock)) != seen:
+            seen, since = owner, time.monotonic()
+        if owner and time.monotonic() - since > _STALE_SECONDS:
+            # Waiters break it in turn, or the second would remove the lock that the first took.
+            with locked(client, f"{name}.{owner[:8]}"):
+                _release(client, lock, owner)
+        time.sleep(0.1)
+    try:
+        yield
+    finally:
+        _release(client, lock, me)
+
+
+def _take(client: Any, lock: str, owner: str) -> bool:
+    with unless("RESOURCE_ALREADY_EXISTS"):
+        client.create_registered_model(lock, {"owner": owner})
+        return True
+    return False
+
+
+def _owner(client: Any, lock: str) -> str | None:
+    with unless("RESOURCE_DOES_NOT_EXIST"):
+        return str(client.get_registered_model(lock).tags.get("owner"))
+    return None
+
+
+def _release(client: Any, lock: str, owner: str) -> None:
+    if _owner(client, lock) == owner:
+        with unless("RESOURCE_DOES_NOT_EXIST"):
+            client.delete_registered_model(lock)

@@ -1,0 +1,128 @@
+"""With `keep_ids` a new ingest only adds numbers. Without it, a warning says how many moved."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from helpers import epoch, ingest, write_jsonl
+
+import raydata
+from raydata.core.io import storage
+
+
+def add_day(folder, day, suffix="csv"):
+    """Each day brings items that sort before, between and after the known ones."""
+    rng = np.random.default_rng(day)
+    items = rng.choice(np.arange(50 - 10 * day, 70 + 10 * day, 2 - day % 2), 200)
+    frame = pd.DataFrame({"user": rng.integers(9, size=200), "item": items})
+    folder.mkdir(exist_ok=True)
+    getattr(frame.assign(at=1000 * day + np.arange(200)), f"to_{suffix}")(
+        folder / f"day{day}.{suffix}", index=False
+    )
+
+
+def log(folder, **options):
+    config = {"kind": "sequences", "data_folder": folder, "user_id_field": "user"}
+    return config | {"events": {"item_field": "item", "time_field": "at"}} | options
+
+
+def test_a_new_day_adds_numbers_and_keeps_the_masking_token(tmp_path):
+    config = log(tmp_path / "log", keep_ids=True, labels="random_mask", num_negatives=9)
+    maps, tokens = [], []
+    for day in range(4):
+        add_day(tmp_path / "log", day)
+        data = ingest(config, tmp_path / "store", prune=True)
+        maps.append(data.id_map())
+        tokens.append((data.masking_token, data.vocab_size))
+        assert data.report["warnings"] == []
+        assert data.head(9) == ingest(log(tmp_path / "log"), tmp_path / f"fresh{day}").head(9)
+        assert ingest(config, tmp_path / "store").fingerprint == data.fingerprint
+    assert all(maps[-1][: len(own)] == own for own in maps)
+    assert {token for token, _ in tokens} == {len(maps[0])} and maps[-1][len(maps[0])] is None
+    assert tokens[-1][1] == len(maps[-1])
+    ((_, targets),) = epoch(data, 9)
+    assert data.masking_token not in torch.cat(
+        [targets.labels["item"], targets.negatives.flatten()]
+    )
+    for day in range(1, 4):  # items that are gone keep their numbers too
+        (tmp_path / f"log/day{day}.csv").unlink()
+    shrunk = ingest(config, tmp_path / "store")
+    assert (shrunk.id_map(), shrunk.vocab_size) == (maps[-1], data.vocab_size)
+    with pytest.raises(raydata.ConfigError, match="cannot stay"):
+        ingest(config | {"num_placeholder_tokens_map": {"item": 5}}, tmp_path / "store")
+
+
+def test_without_it_a_warning_counts_the_numbers_that_moved(tmp_path):
+    add_day(tmp_path / "log", 0)
+    before = ingest(log(tmp_path / "log"), tmp_path / "store").id_map()
+    add_day(tmp_path / "log", 1)
+    data = ingest(log(tmp_path / "log"), tmp_path / "store")
+    moved = sum(old != new for old, new in zip(before, data.id_map(), strict=False))
+    (warning,) = data.report["warnings"]
+    assert warning.startswith(f"{moved} of the {len(before) - 1} numbers of 'item'")
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_a_new_day_opens_no_old_file(suffix, tmp_path, monkeypatch, capsys):
+    config = log(tmp_path / "log", keep_ids=True, task_bytes=6000, split="time", test_ratio=0.1)
+    config["task_bytes"] = 6000 if suffix == "csv" else 24_000  # the buckets double meanwhile
+    opened, plain_open = set(), storage._open
+    monkeypatch.setattr(storage, "_open", lambda uri: opened.add(uri) or plain_open(uri))
+    for day in range(7):
+        add_day(tmp_path / "log", day, suffix)
+        opened.clear()
+        ingest(config, tmp_path / "store", progress=True, prune=True)
+        assert {uri for uri in opened if "/log/" in uri} == {f"{tmp_path}/log/day{day}.{suffix}"}
+    assert "source files: 1 read, 6 reused" in capsys.readouterr().err
+
+
+def test_own_ids_that_reach_the_masking_token_are_told_of(tmp_path):
+    config = {"kind": "sequences", "data_folder": tmp_path / "h.jsonl", "user_id_field": "user"}
+
+    def with_items(*items):
+        write_jsonl(tmp_path / "h.jsonl", [{"user": 1, "items": items}])
+        return ingest(config | {"keep_ids": True, "min_sequence_length": 1}, tmp_path / "store")
+
+    assert with_items(1, 2, 9).masking_token == with_items(1, 2).masking_token == 10
+    assert "moved from 10 to 13" in with_items(1, 2, 12).report["warnings"][0]
+
+
+@pytest.mark.parametrize("keep", [True, False])
+def test_relations(keep, tmp_path):
+    config = {"kind": "relations", "triples": tmp_path / "kg.csv", "keep_ids": keep}
+    (tmp_path / "kg.csv").write_text("head,relation,tail\nm,q,n\nn,r,o\n")
+    ingest(config, tmp_path / "store")
+    (tmp_path / "kg.csv").write_text("head,relation,tail\nm,q,n\na,p,m\n")
+    data = ingest(config, tmp_path / "store")
+    assert data.node_ids().to_pylist() == list("mnoa" if keep else "amn")
+    assert data.families[0].relation_types == tuple("qrp" if keep else "pq")
+    assert len(data.report["warnings"]) == (0 if keep else 2)
+    assert sorted(data.head().to_pydict()["head"]) == ["a", "m"]
+    assert sum(int(batch.targets.sum()) for batch in epoch(data, 4)) == 2
+
+
+@pytest.mark.parametrize("keep", [True, False])
+def test_graphs_keep_each_nodes_row_with_its_number(keep, tmp_path):
+    def with_nodes(names):
+        nodes = pd.DataFrame({"id": list(names), "x": map(ord, names), "y": list(names.upper())})
+        edges = pd.DataFrame({"source": list(names), "target": list(names[1:] + names[0])})
+        table = {"path": nodes, "feature_columns": "x", "label_column": "y"}
+        table["train"] = np.array([name != "n" for name in names])
+        config = {"kind": "graph", "edges": edges, "nodes": table, "method": "random"}
+        return ingest(config | {"keep_ids": keep}, tmp_path / "store")
+
+    with_nodes("mno")
+    data = with_nodes("aonm")
+    ids = data.node_ids().to_pylist()
+    assert (ids, data.classes) == (
+        (list("mnoa"), list("MNOA")) if keep else (list("aonm"), list("AMNO"))
+    )
+    assert len(data.report["warnings"]) == (0 if keep else 2)
+    (batch,) = epoch(data, 3)
+    names = [ids[node] for node in batch.n_id]
+    assert set(names[:3]) == set("aom") and batch.x[:, 0].tolist() == list(map(ord, names))
+    assert [data.classes[label].lower() for label in batch.y] == names
+    assert raydata.verify(data.uri) == []
+    if keep:
+        with pytest.raises(raydata.InputError, match="number for 'o', which is no longer among"):
+            with_nodes("anm")
