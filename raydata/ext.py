@@ -26,7 +26,7 @@ from raydata.core.store.figures import Bars, Figure, HeatMap, Pictures
 from raydata.core.store.ingestion import Ingestion, Task
 from raydata.core.store.shards import Shard, Shards
 from raydata.objectives.base import Incomparable, Objective, Outcomes
-from raydata.objectives.jobs import Job, Plan, TrainedModel
+from raydata.objectives.jobs import Column, Job, Plan, TrainedModel
 from raydata.objectives.supervised import Supervised
 from raydata.starter import Evidence, Line, Preview, Proposal, Starter
 
@@ -36,6 +36,7 @@ __all__ = [
     "BatchSlice",
     "BatchSource",
     "Built",
+    "Column",
     "Config",
     "EpochSpec",
     "Evidence",

@@ -15,6 +15,7 @@ ENCODER = [
 MODELS = {
     "sentence-transformers/all-MiniLM-L6-v2": [*TOKENIZER, *ENCODER],
     "openai-community/gpt2": TOKENIZER,
+    "timm/resnet18.a1_in1k": ["config.json", "model.safetensors"],
 }
 
 if __name__ == "__main__":

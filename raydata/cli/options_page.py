@@ -9,7 +9,7 @@ from pydantic.fields import FieldInfo
 
 from raydata.core.config.base import Config
 from raydata.kinds import KINDS, store_type
-from raydata.sweeps.config import SweepConfig
+from raydata.sweeps.config import Loop, SweepConfig
 
 
 def _nested(annotation: Any) -> Iterator[type[Config]]:
@@ -59,12 +59,18 @@ def _titles() -> dict[type[Config], str]:
     return titles
 
 
+def _fields(config: type[Config]) -> list[tuple[str, FieldInfo]]:
+    """A sweep's own keys come before those of its training loop."""
+    fields = config.model_fields.items()
+    return sorted(fields, key=lambda item: config is SweepConfig and item[0] in Loop.model_fields)
+
+
 def render() -> str:
     lines = ["# Options", "", "Generated from the config classes by `python -m raydata.reference`."]
     titles = _titles()
     for config, title in titles.items():
         lines += ["", f"## {title}", "", "| Key | Default | Meaning |", "|---|---|---|"]
-        for key, field in config.model_fields.items():
+        for key, field in _fields(config):
             if key != "kind":
                 lines.append(f"| `{key}` | {_default(field)} | {_meaning(config, key, titles)} |")
     return "\n".join(lines) + "\n"

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from rich import progress as bars
 from rich.console import Console
 
-_LINE_INTERVAL_SECONDS = 10
+LINE_INTERVAL_SECONDS = 10
 # Control characters, line separators, changes of the writing direction, and undecodable bytes.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -70,7 +70,7 @@ class Progress:
             now = time.monotonic()
             status = _status(done, total or done, unit, now - start)
             bar.update(task, completed=done, status=status)
-            if not live and now - last_line >= _LINE_INTERVAL_SECONDS:
+            if not live and now - last_line >= LINE_INTERVAL_SECONDS:
                 last_line = now
                 self.say(f"{name}: {status}")
 

@@ -11,7 +11,6 @@ import pyarrow as pa
 from raydata.core.errors import ConfigError
 from raydata.core.loader.tensors import to_numpy
 from raydata.core.order.positions import BatchSlice
-from raydata.core.source import LoadStats
 from raydata.core.store.ingestion import Ingestion
 from raydata.episodes.config import EpisodesConfig
 from raydata.episodes.ingest import chosen_episodes
@@ -19,12 +18,13 @@ from raydata.episodes.readers import require_reader
 from raydata.episodes.source import StepSource
 from raydata.episodes.store import EpisodeStore
 from raydata.objectives.base import Incomparable, Objective, Outcomes, require_shape
-from raydata.objectives.jobs import Job, Plan, TrainedModel, in_order, with_rejected
+from raydata.objectives.jobs import Job, Plan, TrainedModel, in_order, load_batch, with_rejected
 from raydata.objectives.metrics import mean
 
 
 class CloningObjective(Objective):
     data: EpisodeStore
+    applies_transform = True
     split_keys = ("split_seed", "test_ratio", "episodes")
 
     @classmethod
@@ -86,7 +86,7 @@ class CloningObjective(Objective):
         return {"rmse": rmse, "mae": mean(outcomes["absolute"]), "loss": mean(outcomes["loss"])}
 
     def translate(self, trained: TrainedModel, split: str, job: Job) -> Iterator[Any]:
-        return job.batches(_as_in_training(self.data, trained.data), split)
+        return job.batches(_as_in_training(self.data, trained.data), split, trained.transform)
 
     def plan_predictions(self, trained: TrainedModel, path: str, job: Job) -> Plan:
         job.ranks_nothing("the actions for each step")
@@ -101,13 +101,10 @@ class CloningObjective(Objective):
         self, trained: TrainedModel, sources: dict[str, StepSource], ticket: tuple[str, int]
     ) -> pa.Table:
         split, step = ticket
-        source, stats = sources[split], LoadStats()
-        slots = BatchSlice(0, step, 0, source.count(0, step))
-        source.release()
-        samples = [sample for _, sample in source.samples(slots, stats)]
+        slots = BatchSlice(0, step, 0, sources[split].count(0, step))
+        batch, failed = load_batch(sources[split], slots, trained.transform)
         table = pa.table({})
-        if samples:
-            batch = source.finish(samples, len(samples), slots)
+        if batch is not None:
             output = trained(batch)
             self._target(output, batch)
             actions = self.data.unnormalize("action", to_numpy(output).astype(np.float64))
@@ -116,7 +113,6 @@ class CloningObjective(Objective):
                 kind = pa.large_list(kind)
             places = {key: batch[key].numpy() for key in ("episode_index", "frame_index")}
             table = pa.table(places | {"prediction": pa.array(actions.tolist(), kind)})
-        failed = [{key: item[key] for key in ("source", "reason")} for item in stats.skipped]
         return with_rejected(table, failed)
 
 

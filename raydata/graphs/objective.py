@@ -13,18 +13,18 @@ from raydata.core.store.ingestion import Ingestion
 from raydata.formats.ids import number_ids
 from raydata.graphs import ingest, seeds
 from raydata.graphs.config import GraphConfig
-from raydata.graphs.predicting import Predictor
+from raydata.graphs.predicting import Predictor, column_names
 from raydata.graphs.store import GraphStore
 from raydata.graphs.subgraphs import fanouts_of
 from raydata.objectives import links
 from raydata.objectives.base import Incomparable, Outcomes
-from raydata.objectives.jobs import Job, Plan, TrainedModel
+from raydata.objectives.jobs import Column, Job, Plan, TrainedModel
 from raydata.objectives.supervised import Supervised
 
 
 class GraphObjective(Supervised):
     data: GraphStore
-    needs_store = True
+    needs_store = takes_rows = True
     split_keys = ("test_ratio", "seed")
     judged_by = ("num_negatives", "num_eval_negatives", "negative_sampling")
 
@@ -141,6 +141,14 @@ class GraphObjective(Supervised):
                 store = self._seeds(batch)
                 store[key] = columns[store[key].long().clamp(min=-1)]
             yield batch
+
+    def request_columns(self, job: Job) -> list[Column]:
+        return list(map(Column, column_names(self.data)))
+
+    def answer_columns(self) -> list[Column]:
+        if self._of_links:
+            return links.answer_columns()
+        return [*(one._replace(required=False) for one in super().answer_columns()), links.EMBEDDING]
 
     def plan_predictions(self, trained: TrainedModel, path: str, job: Job) -> Plan:
         return Predictor(self.for_evaluation, trained, job).plan(path, self.describer(job))

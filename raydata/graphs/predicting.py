@@ -13,6 +13,7 @@ from raydata.core.loader import tensors
 from raydata.core.order.hashing import mix
 from raydata.formats.named_columns import IdFiles
 from raydata.formats.options import is_position
+from raydata.graphs.config import GraphConfig
 from raydata.graphs.graph import NODE
 from raydata.graphs.store import GraphStore
 from raydata.graphs.subgraphs import Request
@@ -37,7 +38,7 @@ class Predictor:
         if not self.data.graph.seeds_are_edges:
             return self._plan_nodes(path, name, functools.partial(self._nodes, describe))
         types = {"source": name[0], "target": name[2]}
-        names = {role: self._names_of(own) for role, own in types.items()}
+        names = {role: _names_of(self.data.config, own) for role, own in types.items()}
         if name[0] == name[2]:
             given = [own for own in self.data.config.edges if own.type in (None, tuple(name))]
             names = {
@@ -61,19 +62,9 @@ class Predictor:
         work = functools.partial(self._embeddings, number)
         return self._plan_nodes(path, self.data.graph.nodes[number]["name"], work)
 
-    def _names_of(self, node_type: str) -> list[str]:
-        """What a column of this type's ids may be called, by the graph's config."""
-        config = self.data.config
-        names = [own.id_column for own in config.nodes if (own.type or NODE) == node_type]
-        for own in config.edges:
-            if own.type and own.type[0] != own.type[2]:
-                ends = {own.type[0]: own.source_column, own.type[2]: own.target_column}
-                names.append(ends.get(node_type))
-        return _given([*names, node_type, f"{node_type}_id"])
-
     def _plan_nodes(self, path: str, node_type: str, work: Callable[..., pa.Table]) -> Plan:
         types = [nodes["name"] for nodes in self.data.graph.nodes]
-        names = {"id" if own == node_type else f"{own} ids": self._names_of(own) for own in types}
+        names = {"id" if own == node_type else f"{own} ids": _names_of(self.data.config, own) for own in types}
         return self._plan(IdFiles(path, names, self.job.ingestion()), {"id": node_type}, work)
 
     def _plan(
@@ -142,6 +133,27 @@ class Predictor:
                 pa.table({"source": pa.repeat(source_ids[source], len(best["rank"]))} | best)
             )
         return pa.concat_tables(tables)
+
+
+def _names_of(config: GraphConfig, node_type: str) -> list[str]:
+    """What a column of this type's ids may be called, by the graph's config."""
+    names = [own.id_column for own in config.nodes if (own.type or NODE) == node_type]
+    for own in config.edges:
+        if own.type and own.type[0] != own.type[2]:
+            ends = {own.type[0]: own.source_column, own.type[2]: own.target_column}
+            names.append(ends.get(node_type))
+    return _given([*names, node_type, f"{node_type}_id"])
+
+
+def column_names(data: GraphStore) -> list[str]:
+    """Those by which an input's ids are found."""
+    names = ["id"]
+    if data.graph.seeds_are_edges:
+        names += ["source", "target"]
+        for own in data.config.edges:
+            names += _given([own.source_column, own.target_column])
+    names += [name for own in data.graph.nodes for name in _names_of(data.config, own["name"])]
+    return list(dict.fromkeys(names))
 
 
 def _given(names: list[str | None]) -> list[str]:

@@ -1,12 +1,15 @@
 """A mix learns the task of its first source."""
 
 import dataclasses
-from collections.abc import Collection, Iterator, Mapping
+import functools
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from raydata.core.errors import ConfigError
+from raydata.core.loader.blocks import Transform
 from raydata.core.store.ingestion import Ingestion
 from raydata.kinds import objective_type
 from raydata.mixing import inputs
@@ -14,7 +17,8 @@ from raydata.mixing.config import MixConfig
 from raydata.mixing.lining_up import SOURCE
 from raydata.mixing.store import MixStore
 from raydata.objectives.base import Incomparable, Objective, Outcomes
-from raydata.objectives.jobs import Job, Plan, TrainedModel
+from raydata.objectives.jobs import Column, Job, Plan, TrainedModel
+from raydata.objectives.supervised import Supervised
 
 
 class MixObjective(Objective):
@@ -34,6 +38,7 @@ class MixObjective(Objective):
         if not self._judged:
             raise ConfigError("A mix of mixes cannot be swept. List their sources in one mix.")
         self._lead = next(iter(self._judged.values()))
+        self.applies_transform, self.takes_rows = self._lead.applies_transform, self._lead.takes_rows
 
     @classmethod
     def given_splits(cls, config: MixConfig, run: Ingestion) -> set[str]:
@@ -46,6 +51,18 @@ class MixObjective(Objective):
     @property
     def required_methods(self) -> tuple[str, ...]:
         return self._lead.required_methods
+
+    @property
+    def classifier(self) -> Supervised | None:
+        return self._lead.classifier
+
+    def is_minimised(self, metric: str) -> bool:
+        return self._lead.is_minimised(metric)
+
+    @property
+    def for_evaluation(self) -> MixStore:
+        judged = {name: own.for_evaluation for name, own in self._judged.items()}
+        return self.data.with_sources(self.data.sources | judged)
 
     def code(self) -> Any:
         """The weights are no part of the fingerprint, and yet they make another trial."""
@@ -82,6 +99,19 @@ class MixObjective(Objective):
     def plan_predictions(self, trained: TrainedModel, path: str, job: Job) -> Plan:
         return self._lead.plan_predictions(_OnSource(trained, next(iter(self._judged))), path, job)
 
+    def request_columns(self, job: Job) -> list[Column]:
+        return self._lead.request_columns(job)
+
+    def predict_request(self, rows: pa.Table, predict: Callable[[Any], pa.Table]) -> pa.Table:
+        return self._lead.predict_request(rows, predict)
+
+    def answer_columns(self) -> list[Column]:
+        return self._lead.answer_columns()
+
+
+def _with_source(transform: Transform, name: str, sample: Any, rng: np.random.Generator) -> Any:
+    return transform(sample | {SOURCE: name}, rng)
+
 
 def _take(batch: Any, rows: list[int]) -> Any:
     if isinstance(batch, Mapping):
@@ -102,6 +132,11 @@ class _OnSource:
     @property
     def data(self) -> Any:
         return self.trained.data.sources[self.name]
+
+    @property
+    def transform(self) -> Transform | None:
+        transform = self.trained.transform
+        return transform and functools.partial(_with_source, transform, self.name)
 
     def objective(self, wanted: Collection[str] = (), exclude_seen: bool | None = None) -> Any:
         return objective_type(self.data.kind)(self.data, wanted, exclude_seen is not False)

@@ -218,7 +218,14 @@ class MixStore(Store[MixConfig, MixContent]):
             raise StateError(
                 "The state lacks the place of the mix. Pass what `state_dict()` returned."
             )
-        content = self.content | {"places": {spec.split: cast(blend.Place, dict(place))}}
+        return self._with_content(places={spec.split: dict(place)})
+
+    def with_sources(self, stores: dict[str, Store[Any, Any]]) -> Self:
+        """With the same samples of its sources, under other options."""
+        return self._with_content(stores=stores)
+
+    def _with_content(self, **changes: Any) -> Self:
+        content = {**self.content, **changes}
         return type(self)(self.uri, self.manifest | {"content": content}, self.config, self.shards)
 
     def with_options(self, **options: Any) -> Self:

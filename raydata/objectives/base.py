@@ -1,16 +1,20 @@
 """The contract of an objective. Nothing here imports torch, which estimators do without."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator
-from typing import Any, ClassVar
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
+import pyarrow as pa
 
 from raydata.core.errors import ConfigError, InputError, RunError
 from raydata.core.loader.tensors import to_numpy
 from raydata.core.store.ingestion import Ingestion
-from raydata.objectives.jobs import Job, Plan, TrainedModel
+from raydata.objectives.jobs import PATH, Column, Job, Plan, TrainedModel
 from raydata.objectives.metrics import mean
+
+if TYPE_CHECKING:
+    from raydata.objectives.supervised import Supervised
 
 #: Values with one entry for each example. Joined over batches and ranks, they give exact metrics.
 Outcomes = dict[str, np.ndarray]
@@ -42,6 +46,10 @@ class Objective(ABC):
     split_keys: ClassVar[tuple[str, ...]] = ()
     #: Keys of the data config that a sweep also takes at its top level.
     sweep_keys: ClassVar[tuple[str, ...]] = ()
+    #: Whether `translate` and `plan_predictions` apply a trained model's `transform`.
+    applies_transform: bool = False
+    #: Whether a request to a served model is rows of a file, and not the paths of files.
+    takes_rows: bool = False
     #: The metrics of which less is better.
     minimised: ClassVar[tuple[str, ...]] = ("loss", "rmse", "mae")
 
@@ -66,15 +74,28 @@ class Objective(ABC):
         """The keys to set for those fractions, and whatever else training needs."""
         return {"val_ratio": val, "test_ratio": test}
 
+    def changed_split_keys(self, earlier: Any) -> list[str]:
+        """Those of `split_keys` that were otherwise in an earlier store."""
+        then, now = earlier.config, self.data.config
+        return [key for key in self.split_keys if getattr(then, key) != getattr(now, key)]
+
     @property
     @abstractmethod
     def metrics(self) -> tuple[str, ...]:
         """The built-in ones, the default first. A `ConfigError` if there is nothing to learn."""
 
+    def is_minimised(self, metric: str) -> bool:
+        return metric in self.minimised
+
     @property
     def required_methods(self) -> tuple[str, ...]:
         """The methods that a torch model must have besides `forward`."""
         return ()
+
+    @property
+    def classifier(self) -> "Supervised | None":
+        """What gives each example's class, if an example has just one."""
+        return None
 
     @property
     def for_evaluation(self) -> Any:
@@ -159,7 +180,8 @@ class Objective(ABC):
         """
         keys = self.data.batch_options - set(self.judged_by)
         options = {key: getattr(trained.data.config, key) for key in keys}
-        return job.batches(type(self)(self.data.with_options(**options)).for_evaluation, split)
+        data = type(self)(self.data.with_options(**options)).for_evaluation
+        return job.batches(data, split, trained.transform)
 
     @abstractmethod
     def plan_predictions(self, trained: TrainedModel, path: str, job: Job) -> Plan:
@@ -168,6 +190,24 @@ class Objective(ABC):
         The tickets' tables follow the order of the input, under the user's own ids and labels.
         An input that gives no prediction goes to `job.rejected`, or through `with_rejected`.
         """
+
+    def request_columns(self, job: Job) -> list[Column]:
+        """What a request to a served model may have. By default it names files.
+
+        It is asked once, while the training files are still there.
+        """
+        return [Column(PATH, pa.string(), required=True)]
+
+    def predict_request(self, rows: pa.Table, predict: Callable[[Any], pa.Table]) -> pa.Table:
+        """The answer to such a request. `predict` takes a path, or rows."""
+        if self.takes_rows:
+            return predict(rows)
+        answers = [predict(path) for path in rows[PATH].to_pylist()]
+        return pa.concat_tables(answers, promote_options="permissive")
+
+    def answer_columns(self) -> list[Column]:
+        """The columns of predictions, besides those that they take over from the input."""
+        return [Column("prediction", required=True)]
 
     def plan_embeddings(self, trained: TrainedModel, path: str, job: Job) -> Plan:
         """The same for a vector of each node that `path` lists, if the kind has nodes."""

@@ -4,7 +4,7 @@ import json
 import uuid
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import pyarrow as pa
 
@@ -12,9 +12,11 @@ from raydata.core.config.base import RawConfig
 from raydata.core.defaults import TOP_K, Default
 from raydata.core.errors import ConfigError
 from raydata.core.io import storage
+from raydata.core.loader.blocks import BlockLoader, Segment, Transform
 from raydata.core.loader.cursor import Loader
-from raydata.core.order.positions import EpochSpec
+from raydata.core.order.positions import BatchSlice, EpochSpec
 from raydata.core.progress import Progress
+from raydata.core.source import SampleSource
 from raydata.core.store.base import Store
 from raydata.core.store.ingestion import Ingestion, run_ingest
 
@@ -22,6 +24,16 @@ from raydata.core.store.ingestion import Ingestion, run_ingest
 Plan = tuple[Callable[[Any], pa.Table], Sequence[Any]]
 
 _UNTYPED = b"untyped"
+PATH = "path"
+
+
+class Column(NamedTuple):
+    """A column of a request to a served model, or of its answer."""
+
+    name: str
+    #: None if it may have any.
+    type: pa.DataType | None = None
+    required: bool = False
 
 
 class TrainedModel(Protocol):
@@ -34,6 +46,10 @@ class TrainedModel(Protocol):
     @property
     def data(self) -> Any:
         """The store as it was in training."""
+
+    @property
+    def transform(self) -> Transform | None:
+        """What its samples go through before they are batched, except in training."""
 
     def objective(self, wanted: Collection[str] = (), exclude_seen: bool | None = None) -> Any:
         """The objective on that store."""
@@ -90,7 +106,7 @@ class Job:
         self.rejected += store.report["rejected"]
         return store
 
-    def batches(self, data: Store[Any, Any], split: str) -> Iterator[Any]:
+    def batches(self, data: Store[Any, Any], split: str, transform: Transform | None = None) -> Iterator[Any]:
         """A whole split, in order."""
         with Loader(
             data,
@@ -99,9 +115,20 @@ class Job:
             shuffle=False,
             rank=0,
             world_size=1,
+            transform=transform,
             num_actors=self.num_actors,
         ) as loader:
             yield from loader
+
+
+def load_batch(
+    source: SampleSource, slots: BatchSlice, transform: Transform | None
+) -> tuple[Any, list[dict[str, str]]]:
+    """The batch, which is None if every sample failed, and the samples that failed."""
+    (loaded,) = BlockLoader(source, transform, keep_size=False)([Segment(slots, slots)])
+    samples = loaded.samples
+    failed = [{key: one[key] for key in ("source", "reason")} for one in loaded.stats.skipped]
+    return source.finish(samples, len(samples), slots) if samples else None, failed
 
 
 def require_method(trained: TrainedModel, name: str) -> None:

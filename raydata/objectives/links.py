@@ -11,9 +11,11 @@ from scipy import special
 from raydata.core.errors import RunError
 from raydata.core.loader.tensors import to_numpy
 from raydata.objectives.base import require_shape
+from raydata.objectives.jobs import Column
 from raydata.objectives.metrics import auroc, average_precision, mean
 
 _USUAL_HITS = 10
+EMBEDDING = Column("embedding", pa.list_(pa.float64()))
 
 
 def checked(output: Any, edges: int) -> Any:
@@ -70,9 +72,19 @@ def best_targets(logits: Any, targets: np.ndarray, ids: pa.Array, count: int) ->
     }
 
 
+def answer_columns() -> list[Column]:
+    """Those of pairs, of best targets and of embeddings. An answer has some of them."""
+    return [
+        Column("rank", pa.int64()),
+        Column("prediction"),
+        Column("probability", pa.float64()),
+        EMBEDDING,
+    ]
+
+
 def embedding_table(ids: pa.Array, vectors: Any) -> pa.Table:
     shape = tuple(getattr(vectors, "shape", ()))
     require_shape(vectors, (len(ids), shape[-1] if shape else 1), "a vector for each node")
     values = pa.array(to_numpy(vectors).reshape(-1))
     offsets = np.arange(len(ids) + 1) * shape[1]
-    return pa.table({"id": ids, "embedding": pa.LargeListArray.from_arrays(offsets, values)})
+    return pa.table({"id": ids, EMBEDDING.name: pa.LargeListArray.from_arrays(offsets, values)})

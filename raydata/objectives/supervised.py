@@ -5,7 +5,7 @@ import itertools
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -13,13 +13,14 @@ from scipy import special
 
 from raydata.core.loader.tensors import to_numpy
 from raydata.objectives.base import Objective, Outcomes, require_shape
-from raydata.objectives.jobs import Job
+from raydata.objectives.jobs import Column, Job, in_order
 from raydata.objectives.metrics import auroc, mean
 
 #: The loss for a class that the model rules out or does not know.
 _MAX_LOSS = 100.0
 #: With more classes than this, predictions list the likeliest in place of a column for each.
 _MAX_CLASS_COLUMNS, _USUAL_TOP = 20, 5
+_COUNTED_AT_ONCE = 1024
 
 
 class Supervised(Objective):
@@ -41,7 +42,23 @@ class Supervised(Objective):
         if not self.classes:
             return "rmse", "mae", "r2", "loss"
         common = "accuracy", "balanced_accuracy", "f1", "loss"
+        if len(self.classes) > _USUAL_TOP:
+            return *common, "top5_accuracy"
         return (*common, "auroc") if len(self.classes) == 2 else common
+
+    @property
+    def classifier(self) -> Self | None:
+        return self if self.classes else None
+
+    def class_counts(self) -> np.ndarray:
+        """The training examples of each class."""
+        source = self.data.source(in_order("train", _COUNTED_AT_ONCE))
+        if hasattr(source, "sample_classes"):
+            targets = source.sample_classes()[0]
+        else:
+            batches = Job("", _COUNTED_AT_ONCE, 0).batches(self.data, "train")
+            targets = np.concatenate([to_numpy(self.targets(batch)) for batch in batches])
+        return np.bincount(targets[targets >= 0], minlength=len(self.classes))
 
     def size(self, batch: Any) -> int:
         return len(self.targets(batch))
@@ -69,8 +86,11 @@ class Supervised(Objective):
         )
 
     def judge(self, model: Any, batch: Any) -> Outcomes:
-        targets = to_numpy(self.targets(batch))
-        output = to_numpy(self._checked(model(batch), len(targets))).astype(np.float64)
+        return self.judge_output(model(batch), self.targets(batch))
+
+    def judge_output(self, output: Any, targets: Any) -> Outcomes:
+        targets = to_numpy(targets)
+        output = to_numpy(self._checked(output, len(targets))).astype(np.float64)
         known = targets >= 0 if self.classes else ~np.isnan(targets)
         output, targets = output[known], targets[known]
         if not self.classes:
@@ -78,7 +98,16 @@ class Supervised(Objective):
         logs = special.log_softmax(output, axis=1)
         own = logs[np.arange(len(logs)), np.minimum(targets, logs.shape[1] - 1)]
         losses = np.where(targets < logs.shape[1], np.minimum(-own, _MAX_LOSS), _MAX_LOSS)
-        return {"predicted": logs.argmax(1), "target": targets, "loss": losses, "last": logs[:, -1]}
+        # Of equal scores the first ranks higher, as in `predict`.
+        earlier = np.arange(logs.shape[1]) < targets[:, None]
+        ahead = np.where(earlier, logs >= own[:, None], logs > own[:, None]).sum(axis=1)
+        return {
+            "predicted": logs.argmax(1),
+            "target": targets,
+            "loss": losses,
+            "last": logs[:, -1],
+            "in_top": (ahead < _USUAL_TOP) & (targets < logs.shape[1]),
+        }
 
     def summarise(self, outcomes: Outcomes) -> dict[str, float]:
         if not self.classes:
@@ -87,6 +116,8 @@ class Supervised(Objective):
         if math.isnan(loss):
             return dict.fromkeys(self.metrics, math.nan)
         found = _classification_metrics(outcomes["predicted"], outcomes["target"]) | {"loss": loss}
+        if "top5_accuracy" in self.metrics:
+            found["top5_accuracy"] = mean(outcomes["in_top"])
         if "auroc" in self.metrics:
             found["auroc"] = auroc(outcomes["last"], outcomes["target"] == 1)
         return found
@@ -109,6 +140,11 @@ class Supervised(Objective):
         else:
             top = top or _USUAL_TOP
         return found | (top_classes(chances, classes, top) if top else {})
+
+    def answer_columns(self) -> list[Column]:
+        shape = (1, len(self.classes)) if self.classes else (1,)
+        schema = pa.table(self.describe(np.zeros(shape), 1)).schema
+        return [Column(field.name, field.type, required=True) for field in schema]
 
     def columns_in(self, theirs: Sequence[Any]) -> np.ndarray:
         """For each of these classes its column among `theirs`, or one past their last.

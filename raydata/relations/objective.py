@@ -11,9 +11,10 @@ from raydata.core.loader import tensors
 from raydata.core.order.splits import SPLITS
 from raydata.core.store.ingestion import Ingestion
 from raydata.formats.ids import number_ids
+from raydata.formats.options import is_position
 from raydata.objectives import links
 from raydata.objectives.base import Objective, Outcomes
-from raydata.objectives.jobs import Job, Plan, TrainedModel
+from raydata.objectives.jobs import Column, Job, Plan, TrainedModel
 from raydata.objectives.metrics import mean
 from raydata.relations import inputs
 from raydata.relations.batch import TrainingBatch
@@ -25,7 +26,7 @@ from raydata.relations.store import RelationStore
 
 class RelationObjective(Objective):
     data: RelationStore
-    needs_store = True
+    needs_store = takes_rows = True
     judged_by = ("num_negatives", "negative_sampling", "reverse")
     split_keys = ("ratios", "seed", "split_by_name")
 
@@ -90,6 +91,15 @@ class RelationObjective(Objective):
             parts.append({"logit": np.zeros(len(rest), np.float32), "true": rest})
             parts.append(trained.run(objective.outcomes, theirs))
         return self.measure(parts) | self.whole_split_metrics(bridge, split, "cpu")
+
+    def request_columns(self, job: Job) -> list[Column]:
+        config = self.data.config
+        given = filter(None, (config.head_column, config.relation_column, config.tail_column))
+        names = ["head", "relation", "tail", "id", *(n for n in given if not is_position(n))]
+        return list(map(Column, dict.fromkeys(names)))
+
+    def answer_columns(self) -> list[Column]:
+        return links.answer_columns()
 
     def plan_predictions(self, trained: TrainedModel, path: str, job: Job) -> Plan:
         return Predictor(self.data, trained, job).plan(path)

@@ -10,9 +10,10 @@ from raydata.core.errors import ConfigError
 from raydata.core.loader.tensors import to_numpy
 from raydata.core.order.positions import BatchSlice
 from raydata.objectives.base import Incomparable, Outcomes
-from raydata.objectives.jobs import Job, Plan, TrainedModel, in_order
+from raydata.objectives.jobs import Column, Job, Plan, TrainedModel, in_order
 from raydata.objectives.metrics import mean
-from raydata.sequences.record_objective import RecordObjective, tickets_of
+from raydata.sequences.items import plan_reading
+from raydata.sequences.record_objective import RecordObjective, columns_read, tickets_of
 from raydata.sequences.store import ItemStore
 
 
@@ -54,6 +55,9 @@ class ItemObjective(RecordObjective):
         if trained.data.content.get("codebooks") != self.data.content.get("codebooks"):
             raise Incomparable("its semantic ids come from other codebooks")
         return job.batches(self.shaped_for(trained, job).with_options(**options), split)
+
+    def request_columns(self, job: Job) -> list[Column]:
+        return columns_read(plan_reading(self.data.config, job.ingestion())[1])
 
     def plan_predictions(self, trained: TrainedModel, path: str, job: Job) -> Plan:
         if self.data.config.semantic_ids:

@@ -57,14 +57,18 @@ class _Result(TypedDict):
     unknown: dict[str, str]
 
 
-def build(config: ItemsConfig, run: Ingestion) -> Built[ItemContent]:
+def plan_reading(config: ItemsConfig, run: Ingestion) -> tuple[Fields, Reading]:
     options = ("category_maps", "embedding_map", "text_fields", "num_placeholder_tokens_map")
     named = [name for option in options for name in getattr(config, option)]
     if config.semantic_ids and config.semantic_ids.vectors:
         named.append(config.semantic_ids.vectors)
     fields = Fields(config, config.item_id_field, named, run.warn)
     read_options = fields.read_options([*config.category_maps, *config.text_fields], named)
-    reading = Reading(run, files_by_split(config, run), read_options, config.task_bytes)
+    return fields, Reading(run, files_by_split(config, run), read_options, config.task_bytes)
+
+
+def build(config: ItemsConfig, run: Ingestion) -> Built[ItemContent]:
+    fields, reading = plan_reading(config, run)
     writer = _Writer(
         config,
         fields,

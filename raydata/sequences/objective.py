@@ -17,12 +17,13 @@ from raydata.core.order.splits import SPLITS
 from raydata.core.ragged import ranges
 from raydata.core.store.ingestion import Ingestion
 from raydata.objectives.base import Incomparable, Outcomes, require_shape
-from raydata.objectives.jobs import Job, Plan, TrainedModel
+from raydata.objectives.jobs import Column, Job, Plan, TrainedModel
 from raydata.objectives.metrics import mean
 from raydata.sequences.bridge import Bridge
 from raydata.sequences.config import Labels, SequencesConfig
 from raydata.sequences.decoding import Decoder
-from raydata.sequences.record_objective import RecordObjective, slices_of, tickets_of
+from raydata.sequences.inputs import plan_reading
+from raydata.sequences.record_objective import RecordObjective, columns_read, slices_of, tickets_of
 from raydata.sequences.source import label_plan
 from raydata.sequences.store import SequenceStore
 
@@ -163,6 +164,13 @@ class SequenceObjective(RecordObjective):
         bridge = Bridge(self.shaped_for(trained, job), trained.data, split, job.batch_size)
         for batch_slice in slices_of(bridge.data.splits[split], job.batch_size):
             yield bridge.batch(bridge.read(batch_slice), batch_slice)
+
+    def request_columns(self, job: Job) -> list[Column]:
+        return columns_read(plan_reading(self.data.config, job.ingestion())[1])
+
+    def answer_columns(self) -> list[Column]:
+        types = {"rank": pa.int64(), "prediction": None, "probability": pa.float64()}
+        return [Column(name, kind, required=True) for name, kind in types.items()]
 
     def plan_predictions(self, trained: TrainedModel, path: str, job: Job) -> Plan:
         config, content = self.data.config, self.data.content

@@ -10,8 +10,10 @@ from raydata.core.io import storage
 from raydata.core.order.positions import BatchSlice
 from raydata.core.store.ingestion import Ingestion
 from raydata.formats.arrays import is_array, load_array
+from raydata.formats.files import columns_of
+from raydata.formats.reading import Reading
 from raydata.objectives.base import Objective
-from raydata.objectives.jobs import Job, TrainedModel
+from raydata.objectives.jobs import Column, Job, TrainedModel
 from raydata.sequences.splitting import files_by_split
 
 
@@ -29,7 +31,14 @@ def tickets_of(store: Any, batch_size: int) -> list[tuple[str, BatchSlice]]:
     ]
 
 
+def columns_read(reading: Reading) -> list[Column]:
+    """Those of the first file."""
+    names = columns_of(next(iter(reading.data.values()))) or reading.request.history_fields or ()
+    return list(map(Column, names))
+
+
 class RecordObjective(Objective):
+    takes_rows = True
     #: Keys that shape what a model sees, and take effect at ingest.
     shaping: ClassVar[tuple[str, ...]] = (
         "feature_map",

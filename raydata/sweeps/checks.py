@@ -9,9 +9,10 @@ from raydata.core.errors import ConfigError, suggest
 from raydata.kinds import objective_type
 from raydata.objectives.base import Objective
 from raydata.objectives.tabular import Tabular
-from raydata.sweeps.config import SweepConfig
+from raydata.sweeps.config import Loop, SweepConfig
 from raydata.sweeps.recipes import BATCH_SIZE, OPTIMIZER, Recipe
 from raydata.sweeps.space import Choice, Domain, random_points
+from raydata.sweeps.train import estimators
 from raydata.sweeps.train.class_params import as_positions
 from raydata.sweeps.train.trials import Goal
 
@@ -38,10 +39,15 @@ def check_families(config: SweepConfig, data: Any, factories: dict[str, Any]) ->
             _check_batch_sizes(config, domains)
         elif isinstance(objective, Tabular):
             _check_classes(domains, objective)
+            _check_estimator(where, recipe, objective, config)
     metric = config.metric or known[0]
     if metric not in known and not config.mode:
         raise ConfigError(f"{metric!r} is a metric of your own. Set `mode` to min or max.")
-    return Goal(metric, config.mode or ("min" if metric in objective.minimised else "max"))
+    return Goal(metric, config.mode or ("min" if objective.is_minimised(metric) else "max"))
+
+
+def _is_estimator(model: Any) -> bool:
+    return hasattr(model, "fit") and hasattr(model, "predict")
 
 
 def _check_flavour(where: str, recipe: Recipe, objective: Objective) -> None:
@@ -49,14 +55,15 @@ def _check_flavour(where: str, recipe: Recipe, objective: Objective) -> None:
         for method in objective.required_methods:
             if not hasattr(recipe.factory, method):
                 raise ConfigError(f"{where}: this sweep needs a `{method}` method. Add it.")
-    elif not (hasattr(recipe.factory, "fit") and hasattr(recipe.factory, "predict")):
+    elif isinstance(recipe.factory, type) and not _is_estimator(recipe.factory):
         raise ConfigError(
             f"{where}: {name_of(recipe.factory)} is neither a torch.nn.Module nor an estimator "
             "with `fit` and `predict`. Name one of those."
         )
     elif not isinstance(objective, Tabular):
         raise ConfigError(
-            f"{where}: an estimator takes tables. For {objective.data.kind}, use a torch model."
+            f"{where}: an estimator takes tables. For {objective.data.kind}, name a subclass of "
+            "torch.nn.Module."
         )
     else:
         objective.check_estimators()
@@ -67,14 +74,30 @@ def _check_params(where: str, recipe: Recipe, data: Any) -> None:
     call, known, arguments = name_of(recipe.factory), list(signature.parameters), []
     if recipe.is_torch:
         call += "(data, **params)"
-        known += OPTIMIZER
+        known += [*OPTIMIZER, *Loop.model_fields]
         arguments.append(data)
     try:
-        signature.bind(*arguments, **recipe.model_params)
+        signature.bind(*arguments, **recipe.factory_params)
     except TypeError as error:
         unknown = [key for key in recipe.model_params if key not in known]
         remedy = suggest(unknown[0], known) if unknown else "give it in `search_grid`"
         raise ConfigError(f"{where}: {call}: {error}; {remedy}") from error
+
+
+def _check_estimator(where: str, recipe: Recipe, objective: Tabular, config: SweepConfig) -> None:
+    try:
+        estimator = estimators.build(recipe, objective, config.seed)
+    except ConfigError as error:
+        raise ConfigError(f"{where}: {error}") from error
+    except Exception:  # other values may do better, and each trial reports its own error
+        return
+    if not _is_estimator(estimator):
+        raise ConfigError(
+            f"{where}: {name_of(recipe.factory)} returned a {type(estimator).__name__}. Return an "
+            "estimator with `fit` and `predict`, or name a subclass of torch.nn.Module."
+        )
+    if config.cv_folds and estimators.stops_early(estimator):
+        raise ConfigError(f"{where}: stopping early needs a `val` split. Remove `cv_folds`.")
 
 
 def _check_classes(domains: Mapping[str, Domain], objective: Tabular) -> None:

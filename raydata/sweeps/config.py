@@ -1,5 +1,6 @@
 """The options of a sweep."""
 
+import copy
 import os
 import re
 from collections.abc import Mapping
@@ -9,6 +10,7 @@ from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
+    NonNegativeFloat,
     NonNegativeInt,
     PlainValidator,
     PositiveFloat,
@@ -46,11 +48,31 @@ def _text(value: Any) -> Any:
 Secret = Annotated[str, BeforeValidator(_text)]
 
 
+def _class_weights(value: Any) -> Any:
+    if value is None or value == "balanced":
+        return value
+    weights = value.values() if isinstance(value, Mapping) else [None]
+    if not all(isinstance(one, int | float) and 0 <= one < float("inf") for one in weights):
+        raise ValueError("should be `balanced`, or weights of 0 or more, as in {fraud: 50}")
+    return dict(value)
+
+
+class Copies:
+    """Makes a factory of an estimator that is built already."""
+
+    def __init__(self, estimator: Any) -> None:
+        self.estimator, self.__name__ = estimator, type(estimator).__name__
+
+    def __call__(self) -> Any:
+        return copy.deepcopy(self.estimator)
+
+
 class Family(Config):
     model_package: str | None = None
     """The module that has the class: `sklearn.tree`, `raydata.models`, or a `.py` file of yours."""
     model_class: Function
-    """Its name. In Python, the class itself will do."""
+    """Its name, or that of a function that returns an estimator. In Python, the class, the function
+    or the estimator itself will do."""
     search_grid: dict[str, Annotated[Domain, PlainValidator(parse_domain)]] = {}
     """For each parameter a value, a list, or a `range`, `uniform` or `loguniform`."""
 
@@ -63,6 +85,8 @@ class Family(Config):
         package, name = values.get("model_package"), values.get("model_class")
         if isinstance(package, str) and isinstance(name, str) and ":" not in name:
             return {**values, "model_class": join_reference(package, name)}
+        if hasattr(name, "fit") and not callable(name):
+            return {**values, "model_class": Copies(name)}
         return values
 
 
@@ -83,7 +107,32 @@ class Gate(Config):
         return self
 
 
-class SweepConfig(Config):
+class Loop(Config):
+    """How a torch model is trained. A family's `search_grid` may have these keys too."""
+
+    transform: Function = None
+    """`transform(sample, rng)` for the samples that are trained on."""
+    eval_transform: Function = None
+    """The same for scoring and `predict`. It is saved with the model."""
+    lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the learning rate goes on after the warm-up. The last two reach 0 after `epochs`."""
+    warmup_steps: NonNegativeInt = 0
+    """Optimiser steps over which the learning rate rises to `lr`."""
+    warmup_epochs: NonNegativeFloat = 0
+    """The same in epochs, or a part of one."""
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    """The last two train in mixed precision. Weights and scoring stay in float32."""
+    max_grad_norm: PositiveFloat | None = None
+    """Clip the gradients to this norm."""
+    gradient_accumulation_steps: PositiveInt = 1
+    """Batches for each step of the optimiser."""
+    class_weights: Annotated[Any, PlainValidator(_class_weights)] = None
+    """`balanced`, or weights by your own classes, such as `{fraud: 50}`. The others have 1."""
+    warm_start: str | None = None
+    """Start from the weights of a registered version: `NAME@ALIAS` or `NAME@VERSION`."""
+
+
+class SweepConfig(Loop):
     """A search, and what its winner must do to be promoted."""
 
     synonyms: ClassVar = {
@@ -154,6 +203,8 @@ class SweepConfig(Config):
     """Besides the checkpoints at the end of each epoch and every five minutes."""
     max_failures: NonNegativeInt = 3
     """How often a trial is restarted from its checkpoint after a worker or a node dies."""
+    reuse_workers: bool = True
+    """Whether a trial takes over the last one's workers, which saves the seconds of their start."""
 
     gates: Annotated[tuple[Gate, ...], BeforeValidator(to_list)] = ()
     """Bounds on metrics. Keys such as `min_test_accuracy` or `max_val_rmse` are short for these."""

@@ -1,11 +1,9 @@
-"""What happens to the winner: it is finished, measured, gated, and compared with the holder."""
+"""What happens to the winner: it is finished, measured, gated, and compared."""
 
 import functools
 import math
 from collections.abc import Callable
 from typing import Any, TypeVar
-
-from ray import cloudpickle
 
 from raydata.core.cluster.nodes import works_here
 from raydata.core.cluster.tasks import run_on_worker
@@ -15,17 +13,17 @@ from raydata.objectives.base import Incomparable
 from raydata.objectives.jobs import Job
 from raydata.sweeps.budget import SLIVER
 from raydata.sweeps.config import Gate
-from raydata.sweeps.registry import saved
+from raydata.sweeps.registry import packing
 from raydata.sweeps.registry.client import Registry
 from raydata.sweeps.registry.saved import Files, SavedModel
-from raydata.sweeps.train import estimators
 from raydata.sweeps.train.running import finish_trial
-from raydata.sweeps.train.trials import BEST, Setting, Trial, plain
+from raydata.sweeps.train.trials import Setting, Trial, plain
+from raydata.sweeps.watching import Watcher
 
 T = TypeVar("T")
 
 
-def choose_winner(trials: list[Trial], scratch: str) -> Trial:
+def choose_winner(trials: list[Trial], scratch: str, watcher: Watcher) -> Trial:
     """The best on validation data. One that was stopped early is first trained to the end."""
     while True:
         merits = {}
@@ -37,7 +35,9 @@ def choose_winner(trials: list[Trial], scratch: str) -> Trial:
         winner = trials[max(merits, key=lambda number: merits[number])]
         if winner.read().status == "done":
             return winner
+        watcher.follow(winner)
         _away_from_head(functools.partial(finish_trial, winner, scratch), cpus=SLIVER)
+        watcher.release(winner)
         record = winner.read()
         if record.starved:
             raise RunError(f"The winner cannot be trained to the end: {record.error}.")
@@ -58,19 +58,8 @@ def _away_from_head(work: Callable[[], T], cpus: float = 1, gpus: int = 0) -> T:
     return work() if works_here() and not gpus else run_on_worker(work, cpus, gpus)
 
 
-def _fitted(trial: Trial) -> bytes:
-    return bytes(cloudpickle.dumps(estimators.fit(trial).estimator))
-
-
 def bundle(winner: Trial, facts: dict[str, Any]) -> Files:
-    config = winner.setting.config
-    if winner.recipe.is_torch:
-        trained = {saved.WEIGHTS: storage.read_bytes(winner.path(BEST))}
-    else:
-        trained = {saved.ESTIMATOR: _away_from_head(functools.partial(_fitted, winner))}
-    facts = {"name": config.name, "seed": config.seed, **facts}
-    facts |= {"batch_size": winner.batch_size, "exclude_seen": config.exclude_seen}
-    return saved.pack(winner.objective, winner.recipe, trained, facts)
+    return _away_from_head(functools.partial(packing.pack, winner, facts))
 
 
 def _score(setting: Setting, model: SavedModel, splits: list[str], job: Job) -> dict[str, Any]:
@@ -82,7 +71,7 @@ def _score(setting: Setting, model: SavedModel, splits: list[str], job: Job) -> 
 
 
 def score(setting: Setting, model: SavedModel, splits: list[str], scratch: str) -> dict[str, Any]:
-    """The candidate and the holder both go through this, from the bytes that the registry keeps."""
+    """The candidate and the serving model both go through this, from the registry's bytes."""
     job = Job(scratch, setting.config.global_batch_size, setting.config.num_actors)
     work = functools.partial(_score, setting, model, splits, job)
     return dict(plain(_away_from_head(work, gpus=int(setting.budget.use_gpu))))
@@ -122,12 +111,10 @@ def _compare(
     if not storage.is_folder(rival.facts["store"]):  # moved, with the sweep's folder
         rival = SavedModel(rival.files, holder, setting.data.uri)
     theirs = score(setting, rival, ["test"], scratch)["test"]
-    then, now = rival.data.config, setting.data.config
-    split_keys = setting.objective(setting.data).split_keys
     return {
         "promoted": goal.merit(test) >= goal.merit(theirs),
         "holder_test": theirs,
-        "split_changed": [key for key in split_keys if getattr(then, key) != getattr(now, key)],
+        "split_changed": setting.objective(setting.data).changed_split_keys(rival.data),
         "reason": f"its test {goal.metric} is {format_metric(test[goal.metric])}, against "
         f"{format_metric(theirs[goal.metric])} for version {holder}",
     }

@@ -7,9 +7,9 @@ from typing import Any
 from raydata.core.config.functions import name_of
 from raydata.core.io.secrets import redact
 from raydata.core.versions import Format
-from raydata.sweeps.config import SweepConfig
+from raydata.sweeps.config import Loop, SweepConfig
 from raydata.sweeps.judging import format_metric
-from raydata.sweeps.train.trials import Trial, plain
+from raydata.sweeps.train.trials import Setting, Trial, plain
 
 REPORT_FORMAT = Format("sweep report", 1)
 
@@ -31,9 +31,10 @@ def empty_report(name: str) -> dict[str, Any]:
     }
 
 
-def public_config(config: SweepConfig, data: Any) -> Any:
+def public_config(config: SweepConfig, setting: Setting) -> Any:
     """As JSON, and without secrets."""
     options = config.model_dump(exclude={"data", "model_search_space", "notify"})
+    options |= {key: getattr(setting.config, key) for key in Loop.model_fields}
     space = {
         name: {
             "model_class": name_of(family.model_class),
@@ -41,7 +42,8 @@ def public_config(config: SweepConfig, data: Any) -> Any:
         }
         for name, family in config.model_search_space.items()
     }
-    return redact(plain(options | {"model_search_space": space, "data": data.manifest["config"]}))
+    data = setting.data.manifest["config"]
+    return redact(plain(options | {"model_search_space": space, "data": data}))
 
 
 def leaderboard(trials: list[Trial]) -> list[dict[str, Any]]:

@@ -1,11 +1,10 @@
 """One sweep, from the config to the notice."""
 
 import contextlib
-import json
 import os
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from raydata import report as pages
@@ -30,7 +29,9 @@ from raydata.sweeps.checks import check_families
 from raydata.sweeps.config import SweepConfig
 from raydata.sweeps.notices import Notifier
 from raydata.sweeps.recipes import Recipe
-from raydata.sweeps.registry import saved
+from raydata.sweeps.registry import flavour, packing, saved
+from raydata.sweeps.loading import LoopLoader
+from raydata.sweeps.watching import Watcher
 from raydata.sweeps.registry.client import Registry
 from raydata.sweeps.registry.locating import lasting_registry_uri
 from raydata.sweeps.search import tuning
@@ -91,9 +92,27 @@ class _Sweep:
         data = self._ingest(kind, data_config)
         goal = check_families(config, data, factories)
         report |= {"metric": goal.metric, "mode": goal.mode, "budget": vars(budget)}
-        for_workers = config.model_copy(update={"data": None, "notify": (), "registry_uri": None})
-        winner = self._search(Setting(data, for_workers, goal, budget, self.out), factories)
-        self._judge(winner, registry)
+        loader = LoopLoader(raw, objective_type(data.kind)(data), registry, self.out)
+        loaded = loader.load(config, factories)
+        self._warn(loader.warnings, at_once=True)
+        for_workers = loaded.model_copy(update={"data": None, "notify": (), "registry_uri": None})
+        setting = Setting(data, for_workers, goal, budget, self.out)
+        try:
+            with Watcher(self.progress, registry.log) as watcher:
+                winner, trials = self._search(setting, factories, watcher)
+            self._warn(watcher.warnings)
+            self._judge(winner, trials, registry)
+        except BaseException as error:
+            registry.abandon(config.name, interrupted=not isinstance(error, Exception))
+            raise
+
+    def _warn(self, warnings: Iterable[str], at_once: bool = False) -> None:
+        """All are shown at the end. `at_once` is for those that may make the user stop the sweep."""
+        for warning in warnings:
+            if warning not in self.report["warnings"]:
+                self.report["warnings"].append(warning)
+                if at_once:
+                    self.progress.say(f"warning: {warning}")
 
     def _save_frame(self, frame: Any) -> str:
         claim(self.out, "sweep")
@@ -113,15 +132,17 @@ class _Sweep:
         nodes.require_shared([storage.join(uri, MARKER)])
         return saved.restore_store(uri, data.manifest, objective_type(data.kind)(data).carry(), {})
 
-    def _search(self, setting: Setting, factories: dict[str, Any]) -> Trial:
+    def _search(self, setting: Setting, factories: dict[str, Any], watcher: Watcher) -> tuple[Trial, list[Trial]]:
+        """The winner, and all trials."""
         count, at_once = self.config.trial_count, setting.budget.concurrent_trials
         self.progress.say(self.report["device"])
         self.progress.say(f"Searching: up to {count} trials, {at_once} at a time")
         ledger = Ledger(setting, factories)
         with self.progress.timed("search"):
-            trials = tuning.search(ledger, self.scratch, self.progress)
-        self.report["warnings"] += ledger.warnings
-        starved = [record for record in map(Trial.read, trials) if record.starved]
+            trials = tuning.search(ledger, self.scratch, watcher)
+        records = [trial.read() for trial in trials]
+        self._warn([*ledger.warnings, *(one for record in records for one in record.warnings)])
+        starved = [record for record in records if record.starved]
         if starved:
             self.report["warnings"].append(
                 f"the search ended early, with {len(starved)} of its trials waiting: "
@@ -129,11 +150,11 @@ class _Sweep:
             )
         try:
             with self.progress.timed("train the winner"):
-                return judging.choose_winner(trials, self.scratch)
+                return judging.choose_winner(trials, self.scratch, watcher), trials
         finally:
             self.report["trials"] = reporting.leaderboard(trials)
 
-    def _judge(self, winner: Trial, registry: Registry) -> None:
+    def _judge(self, winner: Trial, trials: list[Trial], registry: Registry) -> None:
         config, report, setting = self.config, self.report, winner.setting
         epoch = winner.read().best(setting.goal)
         assert epoch is not None
@@ -145,17 +166,17 @@ class _Sweep:
             "params": plain(dict(winner.recipe.params)),
         }
         with self.progress.timed("evaluate"):
-            public = reporting.public_config(config, setting.data)
+            public = reporting.public_config(config, setting)
             files = judging.bundle(winner, best | {"config": public})
             found = judging.score(setting, saved.SavedModel(files), config.splits, self.scratch)
         report["metrics"] = metrics = {"train": {}, "val": epoch["val"]} | found
         report["gates"] = [judging.check_gate(gate, metrics) for gate in config.gates]
-        facts = json.loads(files[saved.FACTS]) | {"metrics": metrics}
-        files[saved.FACTS] = json.dumps(facts, indent=1).encode()
+        files = packing.with_facts(files, metrics=metrics)
         missed = [judging.describe_gate(gate) for gate in report["gates"] if not gate["passed"]]
         decision: dict[str, Any]
         with self.progress.timed("promote"):
-            report["version"] = version = registry.register(config.name, files, report)
+            files |= flavour.mlflow_files(saved.SavedModel(files), winner.objective, self.scratch)
+            report["version"] = version = registry.register(config.name, files, report, trials)
             if missed:
                 decision = {"promoted": False, "reason": f"it missed a gate: {'; '.join(missed)}"}
             else:

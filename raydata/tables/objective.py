@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from raydata.core.errors import ConfigError, InputError
 from raydata.core.loader import tensors
+from raydata.core.loader.blocks import transform_rows
 from raydata.core.order.splits import SPLITS
 from raydata.core.store.chunks import ChunkReader, decode_schema
 from raydata.core.store.ingestion import Ingestion
@@ -19,7 +20,7 @@ from raydata.formats.files import ReadOptions, detect
 from raydata.formats.options import match_column
 from raydata.formats.reading import Work
 from raydata.objectives.base import Incomparable
-from raydata.objectives.jobs import Job, Plan, TrainedModel, mark_untyped
+from raydata.objectives.jobs import Column, Job, Plan, TrainedModel, mark_untyped
 from raydata.objectives.tabular import Tabular
 from raydata.tables.config import TableConfig
 from raydata.tables.ingest import files_by_split
@@ -38,8 +39,15 @@ def _slices(table: pa.Table) -> Iterator[pa.Table]:
     return (table.slice(at, _ROWS_AT_ONCE) for at in range(0, table.num_rows, _ROWS_AT_ONCE))
 
 
+def _for_model(trained: TrainedModel, batch: dict[str, Any], position: int) -> Any:
+    if trained.transform:
+        batch = transform_rows(trained.transform, batch, position)
+    return tensors.to_torch(batch) if trained.is_torch else batch
+
+
 class TableObjective(Tabular):
     data: TableStore
+    applies_transform = takes_rows = True
     split_keys = (
         "split_seed",
         "split_key",
@@ -110,14 +118,15 @@ class TableObjective(Tabular):
         classes = theirs.classes
         columns = [step["column"] for step in theirs.preprocessing.steps]
         columns += theirs.config.id_columns
+        position = 0
         for rows in self._rows_with(split, columns, job):
             targets = self.data.targets(rows)
             if classes:
                 targets = self.columns_in(classes)[self.targets({"target": targets})]
             if classes and not isinstance(classes[0], str):  # integer classes keep their values
                 targets = np.append(classes, classes[-1] + 1).take(targets, mode="clip")
-            batch = theirs.encoding.inputs(rows) | {"target": targets}
-            yield tensors.to_torch(batch) if trained.is_torch else batch
+            yield _for_model(trained, theirs.encoding.inputs(rows) | {"target": targets}, position)
+            position += rows.num_rows
 
     def _rows_with(self, split: str, columns: list[str], job: Job) -> Iterator[pa.Table]:
         """A split's rows, read again from the files if it takes columns that are now dropped."""
@@ -137,6 +146,17 @@ class TableObjective(Tabular):
                 present = lengths_of(column) > 0 if is_list(column.type) else pc.is_valid(column)
                 rows = rows.filter(present)
             yield rows
+
+    def request_columns(self, job: Job) -> list[Column]:
+        """Whole numbers and categories get no type, as a client's depends on the rows it sends."""
+        config = self.data.config
+        stored = decode_schema(self.data.content["splits"]["train"]["schema"])
+        steps = self.data.preprocessing.steps
+        fractions = {field.name for field in stored if pa.types.is_floating(field.type)}
+        used = [*(step["column"] for step in steps), *config.id_columns]
+        columns = [Column(name, pa.float64() if name in fractions else None, True) for name in used]
+        others = dict.fromkeys([*stored.names, *config.drop_columns])
+        return columns + [Column(name) for name in others if not match_column(name, used)]
 
     def plan_predictions(self, trained: TrainedModel, path: str, job: Job) -> Plan:
         config, run, steps = self.data.config, job.ingestion(), self.data.preprocessing.steps
@@ -173,7 +193,7 @@ class TableObjective(Tabular):
             for at in range(0, block.table.num_rows, _ROWS_AT_ONCE):
                 rows = block.table.slice(at, _ROWS_AT_ONCE)
                 batch = {name: own[at : at + _ROWS_AT_ONCE] for name, own in inputs.items()}
-                output = trained(tensors.to_torch(batch) if trained.is_torch else batch)
+                output = trained(_for_model(trained, batch, at))
                 found = describe(output, rows.num_rows)
                 kept = {f"input_{n}" if n in found else n: rows[n] for n in names if n not in used}
                 texts = [n for n, own in kept.items() if block.data.dialect and own.type == TEXT]

@@ -92,6 +92,8 @@ class VideoConfig(Config):
     """Random crops and flips, in shuffled passes over `train`."""
     crops_per_clip: PositiveInt = 1
     """In other passes, crops along the frame: 3 gives its left, its centre and its right."""
+    keep_video_index: bool = False
+    """Add `video_index` to batches: the place of the clip's video or segment in its split."""
     shape_meta: ShapeMeta | None = None
     """In place of `size`: `obs` keys of type `rgb` or `low_dim`, and the `action` shape."""
     obs_padding: Literal["none", "same", "random"] = "same"

@@ -1,22 +1,24 @@
 """Models on video clips."""
 
 import functools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 
 from raydata.core.config.base import RawConfig
 from raydata.core.errors import ConfigError
+from raydata.core.io import storage
 from raydata.core.loader import tensors
+from raydata.formats.parquet import parquet_columns
 from raydata.core.order.positions import BatchSlice
-from raydata.core.source import LoadStats
 from raydata.core.store.ingestion import Ingestion
 from raydata.objectives import multilabel
 from raydata.objectives.base import Incomparable, Outcomes
-from raydata.objectives.jobs import Job, Plan, TrainedModel, in_order, with_rejected
+from raydata.objectives.jobs import PATH, Column, Job, Plan, TrainedModel, in_order, load_batch, with_rejected
 from raydata.objectives.supervised import Supervised
+from raydata.video import by_video, requests
 from raydata.video.config import VideoConfig
 from raydata.video.inputs import gather
 from raydata.video.source import ClipSource
@@ -25,8 +27,13 @@ from raydata.video.store import VideoStore
 _VIDEOS_AT_ONCE = 8
 
 
+def _parquet_columns(path: str) -> list[str]:
+    return parquet_columns(path) if path.endswith(".parquet") and storage.stat(path) else []
+
+
 class VideoObjective(Supervised):
     data: VideoStore
+    applies_transform = True
     split_keys = (
         "split_seed",
         "group_pattern",
@@ -57,7 +64,19 @@ class VideoObjective(Supervised):
 
     @property
     def metrics(self) -> tuple[str, ...]:
-        return multilabel.METRICS if self._is_multi and self.classes else super().metrics
+        by_clip = multilabel.METRICS if self._is_multi and self.classes else super().metrics
+        return *by_clip, *(by_video.PREFIX + name for name in by_clip)
+
+    def is_minimised(self, metric: str) -> bool:
+        return super().is_minimised(metric.removeprefix(by_video.PREFIX))
+
+    @property
+    def classifier(self) -> Self | None:
+        return None if self._is_multi or not self.classes else self
+
+    @property
+    def for_evaluation(self) -> VideoStore:
+        return self.data.with_options(keep_video_index=True)
 
     def loss(self, output: Any, batch: Any) -> Any:
         if self._is_multi:
@@ -65,11 +84,26 @@ class VideoObjective(Supervised):
         return super().loss(output, batch)
 
     def judge(self, model: Any, batch: Any) -> Outcomes:
+        output = model(batch)
+        outcomes = self.judge_output(output, batch["label"])
+        if "video_index" in batch:  # a transform may have left it out
+            outcomes |= by_video.sums(self.data.manifest["content_id"], batch, output)
+        return outcomes
+
+    def judge_output(self, output: Any, targets: Any) -> Outcomes:
         if self._is_multi:
-            return multilabel.judge(model(batch), batch["label"], len(self.classes))
-        return super().judge(model, batch)
+            return multilabel.judge(output, targets, len(self.classes))
+        return super().judge_output(output, targets)
 
     def summarise(self, outcomes: Outcomes) -> dict[str, float]:
+        metrics = self._summarise(outcomes)
+        if means := by_video.means(outcomes):
+            whole = self._summarise(self.judge_output(*means))
+            names = [name for name in whole if not name.startswith(by_video.PREFIX)]
+            metrics |= {by_video.PREFIX + name: whole[name] for name in names}
+        return metrics
+
+    def _summarise(self, outcomes: Outcomes) -> dict[str, float]:
         return multilabel.summarise(outcomes) if self._is_multi else super().summarise(outcomes)
 
     def describe(self, outputs: Any, rows: int, top: int | None = None) -> dict[str, Any]:
@@ -87,9 +121,10 @@ class VideoObjective(Supervised):
         # A video that is too short for its clips is still in this split.
         options["on_short"] = "loop" if theirs.on_short == "reject" else theirs.on_short
         options["cache"] = theirs.cache if self.data.can_serve(theirs) else "none"
+        options["keep_video_index"] = True
         known = VideoObjective(trained.data).classes
         columns = tensors.to_torch(self.columns_in(known))
-        for batch in job.batches(self.data.with_options(**options), split):
+        for batch in job.batches(self.data.with_options(**options), split, trained.transform):
             label = batch["label"]
             if label_type == "class":
                 label = columns[label]
@@ -98,6 +133,12 @@ class VideoObjective(Supervised):
                 label = label[:, :1].clamp(max=0).repeat(1, width)
                 label[:, columns[:-1]] = batch["label"]
             yield batch | {"label": label}
+
+    def request_columns(self, job: Job) -> list[Column]:
+        return requests.columns(self.data.config)
+
+    def predict_request(self, rows: pa.Table, predict: Callable[[Any], pa.Table]) -> pa.Table:
+        return requests.answer(self.data.config, rows, predict)
 
     def plan_predictions(self, trained: TrainedModel, path: str, job: Job) -> Plan:
         store = job.ingest(self.data, **self._options_for(path))
@@ -116,8 +157,13 @@ class VideoObjective(Supervised):
         options: dict[str, Any] = {"index_paths": path, "max_bad_fraction": 1, "cache": "none"}
         options |= dict.fromkeys(("val_index_paths", "test_index_paths", "classes"), ())
         options |= dict.fromkeys(("path_column", "label_column", "split_column", "group_pattern"))
-        options |= {"val_ratio": 0, "test_ratio": 0}
-        if not config.path_template:
+        options |= {"val_ratio": 0, "test_ratio": 0, "keep_video_index": True}
+        if columns := _parquet_columns(path):
+            options["split_by_name"] = False
+        if columns == [PATH]:  # whole videos
+            options |= dict.fromkeys(("path_template", "start_column", "end_column"))
+            options["duration_column"] = None
+        if not options.get("path_template", config.path_template):
             options["video_root"] = None
         if config.label_type == "number":
             options["label_type"] = "class"
@@ -139,15 +185,12 @@ class VideoObjective(Supervised):
         source = sources[split]
         done, scores, failed = [], [], []
         for video in videos:
-            source.release()
             clips = BatchSlice(0, video, 0, source.spec.global_batch_size)
-            stats = LoadStats()
-            samples = [sample for _, sample in source.samples(clips, stats)]
-            if samples:
-                output = trained(source.finish(samples, len(samples), clips))
-                done.append(video)
-                scores.append(tensors.to_numpy(output).mean(axis=0))
+            batch, skipped = load_batch(source, clips, trained.transform)
+            if batch is None:
+                failed.append(skipped[-1])
             else:
-                failed.append({key: stats.skipped[-1][key] for key in ("source", "reason")})
+                done.append(video)
+                scores.append(tensors.to_numpy(trained(batch)).mean(axis=0))
         found = describe(np.reshape(scores, (len(done), len(self.classes) or 1)), len(done))
         return with_rejected(pa.table(source.catalog.identify(done) | found), failed)

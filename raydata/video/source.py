@@ -31,6 +31,7 @@ _START, _MAIN_VIEW, _OTHER_VIDEO, _CROP = range(4)
 
 class _Clip(NamedTuple):
     video: Video
+    video_index: int
     clip_index: int
     crop_index: int
     frames: np.ndarray
@@ -40,7 +41,7 @@ class _Clip(NamedTuple):
 class ClipSource(SampleSource):
     """Samples are numbered by video, then by clip, then by crop."""
 
-    provenance = ("path", "clip_index", "crop_index", "frame_indices")
+    provenance = ("path", "video_index", "clip_index", "crop_index", "frame_indices")
 
     def __init__(self, store: Store[VideoConfig, VideoContent], spec: EpochSpec) -> None:
         self._store, self._config = store, store.config
@@ -153,7 +154,7 @@ class ClipSource(SampleSource):
             crop = Crop(along=crop_index / (self._crops - 1) if self._crops > 1 else 0.5)
         if not config.crop:
             crop = crop._replace(box=WHOLE.box)
-        return _Clip(video, clip_index, crop_index, frames, crop)
+        return _Clip(video, index // self.per_video, clip_index, crop_index, frames, crop)
 
     def _decode(self, clips: list[_Clip], stats: LoadStats) -> list[Sample]:
         """The clips are of one video."""
@@ -185,6 +186,8 @@ class ClipSource(SampleSource):
             "clip_index": clip.clip_index,
             "frame_indices": clip.frames,
         }
+        if self._config.keep_video_index:
+            sample["video_index"] = clip.video_index
         if self._config.crops_per_clip > 1:
             sample["crop_index"] = clip.crop_index
         if self._store.content["labelled"]:
@@ -240,7 +243,7 @@ class ClipSource(SampleSource):
             kept={key: type(value)() for key, value in (video.kept or {}).items()},
         )
         frames = np.zeros(self._config.clip_len, np.int64)
-        clip = self._sample(self._zeros, _Clip(video, 0, 0, frames, Crop()))
+        clip = self._sample(self._zeros, _Clip(video, 0, 0, 0, frames, Crop()))
         return self._as_observation(clip, [self._zeros] * len(self._views)) if self._views else clip
 
     def finish(self, samples: list[Sample], keep: int, batch_slice: BatchSlice) -> Any:

@@ -32,7 +32,7 @@ class VideoStore(Store[VideoConfig, VideoContent]):
         (
             *("size", "shape_meta", "obs_padding", "crop", "augment", "crops_per_clip"),
             *("clip_len", "frame_skip", "frame_spacing", "fps", "on_short"),
-            *("clips_per_video", "clips_per_read", "clip_sampling"),
+            *("clips_per_video", "clips_per_read", "clip_sampling", "keep_video_index"),
             *("decoder", "cache", "cache_size"),
         )
     )
@@ -123,7 +123,8 @@ class VideoStore(Store[VideoConfig, VideoContent]):
             for row in rows:
                 label = row["label"]
                 if isinstance(label, list):
-                    row["label"] = [name for name, flag in zip(classes, label, strict=True) if flag]
+                    names = [name for name, flag in zip(classes, label, strict=True) if flag > 0]
+                    row["label"] = names if min(label) >= 0 else None
                 else:
                     row["label"] = classes[label] if label >= 0 else None
         return pa.Table.from_pylist(rows)

@@ -10,7 +10,7 @@ from sweep_cases import tree, write_rows
 
 import raydata
 from raydata.core.config.yaml_text import Located
-from raydata.sweeps.registry.unpickling import MOVED, unpickle
+from raydata.sweeps.registry.unpickling import MOVED, Unpickler
 from raydata.sweeps.search.ledger import Ledger
 from raydata.sweeps.space import grid_points
 from raydata.sweeps.train.trials import Goal, Setting
@@ -55,7 +55,7 @@ RELEASED = {
 
 
 def named(module, name):
-    return unpickle(f"c{module}\n{name}\n.".encode())
+    return Unpickler(f"c{module}\n{name}\n.".encode()).load()
 
 
 @pytest.mark.slow
@@ -73,7 +73,7 @@ def test_a_module_that_a_function_used_is_found_where_it_is_now():
     for old, new in MOVED.items():
         if ":" not in old:
             call = f"cray.cloudpickle.cloudpickle\nsubimport\n(V{old}\ntR."
-            assert unpickle(call.encode()).__name__ == new
+            assert Unpickler(call.encode()).load().__name__ == new
 
 
 def test_a_model_of_a_later_format_is_refused():

@@ -92,25 +92,39 @@ class BlockLoader:
     def _finish(self, sample: Sample, epoch: int, position: int, stats: LoadStats) -> Any:
         if self.transform is not None:
             start = time.perf_counter()
-            key = (self.source.spec.seed, Stream.TRANSFORM, epoch, position)
-            sample = generators.call_seeded(key, self._transform, sample, epoch, position)
+            place = self.source.spec.seed, epoch, position
+            sample = _transformed(self.transform, sample, self.source.sample_type, *place)
             stats.seconds["transform"] += time.perf_counter() - start
         return tensors.without_torch(sample) if self.calls_user_code else sample
 
-    def _transform(self, sample: Sample, epoch: int, position: int) -> Any:
-        assert self.transform is not None
-        rng = np.random.default_rng([self.source.spec.seed, epoch, position])
-        try:
-            result = self.transform(_unshared(sample), rng)
-        except Exception as error:
-            raise RunError(
-                f"`transform` failed at position {position} of epoch {epoch}:\n"
-                f"{traceback.format_exc(limit=-4)}"
-            ) from error
-        if result is None or not isinstance(result, self.source.sample_type):
-            form = ", a dict" if self.source.sample_type is dict else ""
-            raise RunError(f"`transform` returned {result!r:.60}. Return the sample{form}.")
-        return result
+
+def _transformed(
+    transform: Transform, sample: Sample, form: type, seed: int, epoch: int, position: int
+) -> Any:
+    rng = np.random.default_rng([seed, epoch, position])
+    try:
+        key = (seed, Stream.TRANSFORM, epoch, position)
+        result = generators.call_seeded(key, transform, _unshared(sample), rng)
+    except Exception as error:
+        raise RunError(
+            f"`transform` failed at position {position} of epoch {epoch}:\n"
+            f"{traceback.format_exc(limit=-4)}"
+        ) from error
+    if result is None or not isinstance(result, form):
+        hint = ", a dict" if form is dict else ""
+        raise RunError(f"`transform` returned {result!r:.60}. Return the sample{hint}.")
+    return result
+
+
+def transform_rows(transform: Transform, columns: dict[str, Any], first: int) -> dict[str, Any]:
+    """Arrays with an entry for each row, as a loader would transform them from position `first`."""
+    rows = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
+    with generators.turn, generators.preserved():
+        samples = [
+            tensors.without_torch(_transformed(transform, row, dict, 0, 0, position))
+            for position, row in enumerate(rows, first)
+        ]
+    return dict(tensors.stack(samples)) if samples else columns
 
 
 def _unshared(value: Any) -> Any:

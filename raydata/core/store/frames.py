@@ -1,5 +1,6 @@
 """Rows in memory become a Parquet file in the store, which is then read like any other."""
 
+import contextlib
 import hashlib
 import shutil
 import tempfile
@@ -17,13 +18,28 @@ FOLDER = "inputs"
 _GROUP_ROWS = 1 << 17
 
 
+@contextlib.contextmanager
+def _converting(frame: Any) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
+        raise InputError(
+            f"The {type(frame).__name__} makes no table ({error}). Give each column one type "
+            "and a name of its own."
+        ) from error
+
+
+def as_table(frame: Any) -> pa.Table:
+    """A data frame's index is a column if it has a name, and is else left out."""
+    with _converting(frame):
+        if names := getattr(getattr(frame, "index", None), "names", None):
+            return pa.Table.from_pandas(frame, preserve_index=any(n is not None for n in names))
+        return pa.table(frame)
+
+
 def _tables(frame: Any) -> Iterator[pa.Table]:
     if not is_dataset(frame):
-        # Left to itself, Arrow would drop a named index that is evenly spaced.
-        named = any(
-            name is not None for name in getattr(getattr(frame, "index", None), "names", ())
-        )
-        yield pa.Table.from_pandas(frame, preserve_index=True) if named else pa.table(frame)
+        yield as_table(frame)
         return
     from raydata.core.cluster.runtime import ensure_ray_data
 
@@ -51,13 +67,8 @@ def _write(frame: Any, path: str) -> None:
 def save_frame(store: str, frame: Any) -> str:
     """The file is named by its content, so the same rows are not ingested twice."""
     with tempfile.NamedTemporaryFile(prefix="raydata-", suffix=".parquet") as file:
-        try:
+        with _converting(frame):
             _write(frame, file.name)
-        except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
-            raise InputError(
-                f"The {type(frame).__name__} makes no table ({error}). Give each column one type "
-                "and a name of its own."
-            ) from error
         with open(file.name, "rb") as written:
             name = f"{hashlib.file_digest(written, 'sha256').hexdigest()[:32]}.parquet"
 

@@ -4,10 +4,8 @@ import contextlib
 import json
 import logging
 import os
-import re
 import tempfile
-import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +24,9 @@ from raydata.sweeps.registry.locating import (
     sqlite_file,
 )
 from raydata.sweeps.registry.locks import locked, unless
-from raydata.sweeps.registry.saved import ESTIMATOR, WEIGHTS, Files, SavedModel
+from raydata.sweeps.registry.saved import ESTIMATOR, WEIGHTS, Files, SavedModel, files_in
+from raydata.sweeps.registry.runs import SweepRun
+from raydata.sweeps.train.trials import Trial
 
 _ARTIFACTS = "artifacts"
 _TRIAL, _ELIGIBLE = "raydata.trial", "raydata.passed_gates"
@@ -68,6 +68,7 @@ class Registry:
         for name in ("mlflow", "alembic"):
             logging.getLogger(name).setLevel(logging.ERROR)
         self.uri, self._beside = redact(uri), None
+        self._runs: dict[str, SweepRun] = {}
         #: Where new versions keep their files, unless a server decides that.
         self._files = _as_uri(storage.join(out, _ARTIFACTS)) if out and is_database(uri) else None
         with self._errors(), contextlib.ExitStack() as stack:
@@ -108,6 +109,9 @@ class Registry:
         with self._unless("RESOURCE_DOES_NOT_EXIST"):
             return self._client.get_registered_model(name)
         return None
+
+    def has(self, name: str) -> bool:
+        return self._model(name) is not None
 
     def _versions(self, name: str) -> list[Any]:
         found: list[Any] = []
@@ -150,27 +154,43 @@ class Registry:
             for one in self._versions(name)
         ]
 
-    def register(self, name: str, files: Files, report: dict[str, Any]) -> int:
+    def _run(self, name: str) -> SweepRun:
+        if name not in self._runs:
+            self._runs[name] = SweepRun(self._client, name, lambda: self._experiment(name))
+        return self._runs[name]
+
+    def log(self, trial: Trial, ended: bool) -> None:
+        with self._errors():
+            self._run(trial.setting.config.name).update(trial, ended)
+
+    def abandon(self, name: str, interrupted: bool) -> None:
+        """End the runs of a sweep that registers nothing, if the registry still answers."""
+        with contextlib.suppress(RunError), self._errors():
+            self._run(name).abandon("KILLED" if interrupted else "FAILED")
+
+    def register(
+        self, name: str, files: Files, report: dict[str, Any], trials: Iterable[Trial] = ()
+    ) -> int:
         """A run with its trials, and a version. The same winner again keeps its version."""
         best, passed = report["best"], all(gate["passed"] for gate in report["gates"])
-        trained = files.get(WEIGHTS) or files[ESTIMATOR]
+        trained, run = files.get(WEIGHTS) or files[ESTIMATOR], self._run(name)
         key = f"{best['trial']}/{checksum(trained)}"
         with self._unless("RESOURCE_ALREADY_EXISTS"):
             self._client.create_registered_model(name)
         with self._errors():
-            if same := [one for one in self._versions(name) if one.tags.get(_TRIAL) == key]:
+            same = [one for one in self._versions(name) if one.tags.get(_TRIAL) == key]
+            if same:
+                if run.has_started:
+                    run.finish(report, trials)
                 self._client.set_model_version_tag(
                     name, same[-1].version, _ELIGIBLE, json.dumps(passed)
                 )
                 return int(same[-1].version)
-            run = self._client.create_run(self._experiment(name), run_name=name)
-            source = self._upload(run, files)
-            self._log(run, report)
+            run_id, source = run.info.run_id, self._upload(run.info, files)
+            run.finish(report, trials)
             tags = {_TRIAL: key, _ELIGIBLE: json.dumps(passed), "raydata.family": best["family"]}
             tags["raydata.test"] = json.dumps(report["metrics"]["test"])
-            return int(
-                self._client.create_model_version(name, source, run.info.run_id, tags).version
-            )
+            return int(self._client.create_model_version(name, source, run_id, tags).version)
 
     def _experiment(self, name: str) -> str:
         """MLflow keeps the name of a deleted one, so the next is `name (2)`."""
@@ -186,41 +206,14 @@ class Registry:
 
     def _upload(self, run: Any, files: Files) -> str:
         """Returns where to. A local folder that the experiment names may be gone by now."""
-        root = run.info.artifact_uri
+        root = run.artifact_uri
         if self._files and storage.is_local(root.removeprefix("file://")):
-            root = f"{self._files}/{run.info.run_id}/artifacts"
+            root = f"{self._files}/{run.run_id}/artifacts"
         with tempfile.TemporaryDirectory() as folder:
             for path, content in files.items():
                 storage.write_bytes(storage.join(folder, path), content)
             self._repository(root).log_artifacts(folder, "model")
         return f"{root}/model"
-
-    def _log(self, run: Any, report: dict[str, Any]) -> None:
-        client, experiment = self._client, run.info.experiment_id
-        for trial in report["trials"]:
-            tags = {"mlflow.parentRunId": run.info.run_id}
-            child = client.create_run(
-                experiment, tags=tags, run_name=f"{trial['family']}-{trial['id']}"
-            )
-            curves = [({"val": epoch["val"]}, epoch["epoch"]) for epoch in trial["history"]]
-            self._finish(child, trial["params"], curves, failed=trial["status"] == "failed")
-        params = report["best"]["params"] | {"family": report["best"]["family"]}
-        self._finish(run, params, [(report["metrics"], 0)], failed=False)
-
-    def _finish(self, run: Any, params: dict[str, Any], steps: list[Any], failed: bool) -> None:
-        from mlflow.entities import Metric, Param
-
-        now = int(time.time() * 1000)
-        metrics = [
-            Metric(_key(f"{split}_{metric}"), value, now, step)
-            for splits, step in steps
-            for split, own in splits.items()
-            for metric, value in own.items()
-            if value is not None
-        ]
-        given = [Param(_key(key), str(value)[:500]) for key, value in params.items()]
-        self._client.log_batch(run.info.run_id, metrics, given)
-        self._client.set_terminated(run.info.run_id, "FAILED" if failed else "FINISHED")
 
     def _repository(self, uri: str) -> Any:
         from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
@@ -247,12 +240,7 @@ class Registry:
                 f"Version {number} of {name} was not made by raydata. Load it with MLflow."
             )
         with self._errors(), tempfile.TemporaryDirectory() as folder:
-            root = self._download(versions[number], folder)
-            files = {
-                p.relative_to(root).as_posix(): p.read_bytes()
-                for p in root.rglob("*")
-                if p.is_file()
-            }
+            files = files_in(self._download(versions[number], folder))
         return SavedModel(files, number, store)
 
     @contextlib.contextmanager
@@ -316,8 +304,3 @@ def _create_database(file: Path) -> None:
         uri = f"{SQLITE}{folder}/{DATABASE}"
         MlflowClient(uri, uri).search_registered_models(max_results=1)
         os.replace(sqlite_file(uri), file)
-
-
-def _key(name: str) -> str:
-    """MLflow takes few characters in the names of metrics and parameters."""
-    return re.sub(r"[^\w. -]", "_", name.replace("@", "_at_"))[:250]

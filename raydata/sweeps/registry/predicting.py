@@ -1,9 +1,11 @@
 """A saved model over new raw files."""
 
 import json
+import os
+import tempfile
 import uuid
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import pyarrow as pa
@@ -16,6 +18,8 @@ from raydata.core.io import storage
 from raydata.core.io.listing import glob_to_regex
 from raydata.core.progress import Progress
 from raydata.core.store.chunks import conform, merge_schemas
+from raydata.core.store.frames import save_frame
+from raydata.formats.ids import ids_from
 from raydata.core.store.shards import Shards
 from raydata.formats.columns import is_list
 from raydata.objectives.jobs import Job, TrainedModel, rejected_in
@@ -41,6 +45,39 @@ def predictions(
             job.rejected += rejected_in(table)
             advance(1)
             yield table.replace_schema_metadata()
+
+
+def in_memory(saved: TrainedModel, inputs: Any, **options: Any) -> tuple[pa.Table, Job]:
+    """In this process, for a path, rows, or a column of ids. `options` are those of a `Job`."""
+    with tempfile.TemporaryDirectory() as scratch:
+        job = Job(scratch, saved.facts["batch_size"], 0, **options)
+        if isinstance(inputs, str | os.PathLike):
+            tables = list(predictions(saved, storage.absolute(inputs), job))
+        else:
+            tables = _of_rows(saved, inputs, job)
+    passed = PassedThrough()
+    for table in tables:
+        passed.note(table)
+    return pa.concat_tables(map(passed.typed, tables), promote_options="permissive"), job
+
+
+def _of_rows(saved: TrainedModel, rows: Any, job: Job) -> list[pa.Table]:
+    is_column = isinstance(rows, list | tuple | pa.Array | pa.ChunkedArray)
+    if is_column or getattr(rows, "ndim", None) == 1:
+        rows = {"id": ids_from(rows)}
+    rows = dict(rows) if isinstance(rows, Mapping) else rows
+    path = save_frame(storage.join(job.scratch, "rows"), rows)
+    try:
+        tables = list(predictions(saved, path, job))
+    except InputError as error:
+        raise InputError(str(error).replace(path, "The input")) from error
+    for item in job.rejected:
+        item["source"] = item["source"].replace(path, "the input")
+    return tables
+
+
+def warnings_of(job: Job) -> list[str]:
+    return ["Left out {source}: {reason}".format(**item) for item in job.rejected] + job.warnings
 
 
 def _check_output(out: str, path: str) -> str:

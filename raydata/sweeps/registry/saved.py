@@ -3,34 +3,32 @@
 import dataclasses
 import functools
 import json
-import os
-import tempfile
 import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
+from pathlib import Path
 from typing import Any, Self
 
 import pyarrow as pa
 
 from raydata.core.config.base import RawConfig
 from raydata.core.defaults import TOP_K
-from raydata.core.errors import StoreError
-from raydata.core.io import storage
+from raydata.core.errors import RaydataError, StoreError
 from raydata.core.loader import tensors
+from raydata.core.loader.blocks import Transform
 from raydata.core.store.base import Manifest, Store
-from raydata.core.store.shards import Shard, Shards, shards_in
+from raydata.core.store.shards import Shard, Shards
 from raydata.core.versions import Format
-from raydata.formats.ids import ids_from
 from raydata.kinds import objective_type, stored_kind
 from raydata.objectives.base import Objective
-from raydata.objectives.jobs import Job
 from raydata.objectives.tabular import Fitted, Tabular
 from raydata.sweeps.recipes import Recipe
-from raydata.sweeps.registry.passed_through import PassedThrough
-from raydata.sweeps.registry.predicting import predictions
-from raydata.sweeps.registry.unpickling import unpickle
+from raydata.sweeps.registry import packages, predicting
+from raydata.sweeps.registry.unpickling import Unpickler
 
 FACTS, CODE, WEIGHTS, ESTIMATOR = "model.json", "code.pkl", "weights.pt", "estimator.pkl"
-MODEL_FORMAT = Format("saved model", 1)
+SKELETON = "skeleton.pkl"
+#: Version 2 has a transform, which an earlier release would leave out. Other models stay at 1.
+MODEL_FORMAT = Format("saved model", 2)
 Files = dict[str, bytes]
 
 
@@ -56,24 +54,9 @@ def manifest_of(data: Store[Any, Any]) -> dict[str, Any]:
     return {**data.manifest, "config": data.config.model_dump(mode="json", exclude_unset=True)}
 
 
-def pack(objective: Objective, recipe: Recipe, trained: Files, facts: dict[str, Any]) -> Files:
-    from ray import cloudpickle
-
-    data = objective.data
-    code = {"factory": recipe.factory, "params": dict(recipe.params), "carried": objective.carry()}
-    facts = {
-        **MODEL_FORMAT.header,
-        **facts,
-        "store": data.uri,
-        "fingerprint": data.fingerprint,
-        "manifest": manifest_of(data),
-    }
-    shards = {
-        f"shards/{name}": data.shards.buffer(Shard(shard=name, bytes=size)).to_pybytes()
-        for name, size in shards_in(objective.kept_shards()).items()
-    }
-    own = {FACTS: json.dumps(facts, indent=1).encode(), CODE: cloudpickle.dumps(code)}
-    return own | trained | shards
+def files_in(folder: Path) -> Files:
+    paths = filter(Path.is_file, folder.rglob("*"))
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
 
 
 class SavedModel:
@@ -83,6 +66,7 @@ class SavedModel:
         model: the torch module, in evaluation mode, or the estimator.
         data: the store as it was in training. `data.preprocessing`, `data.classes` and its id maps
             work even if the store is gone.
+        transform: the sweep's `eval_transform`, or None. Pass it to a `Loader` for this model.
         facts: its family, parameters, seed, data fingerprint, sweep config and metrics.
     """
 
@@ -91,27 +75,34 @@ class SavedModel:
         self.facts: dict[str, Any] = json.loads(files[FACTS])
         MODEL_FORMAT.check("The model", self.facts)
         self.is_torch, self.device = WEIGHTS in files, "cpu"
+        #: The modules that its pickles have named so far.
+        self.modules: set[str] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SavedModel, (self.files, self.version, self._store)
 
     def __repr__(self) -> str:
-        return (
-            f"<raydata model {self.facts['name']} version {self.version}: {self.facts['family']}>"
-        )
+        version = f" version {self.version}" if self.version else ""
+        return f"<raydata model {self.facts['name']}{version}: {self.facts['family']}>"
 
-    def _unpickle(self, name: str) -> Any:
+    def _unpickle(self, unpickler: Unpickler) -> Any:
         try:
-            return unpickle(self.files[name])
+            return unpickler.load()
         except (ImportError, AttributeError) as error:
             raise StoreError(
                 f"{self!r} needs code that is not here ({error}). Install it, or add its folder to "
                 "PYTHONPATH."
             ) from error
+        finally:
+            self.modules |= unpickler.modules
 
     @functools.cached_property
     def _code(self) -> Any:
-        return self._unpickle(CODE)
+        return self._unpickle(Unpickler(self.files[CODE]))
+
+    @property
+    def transform(self) -> Transform | None:
+        return self._code.get("transform")
 
     @functools.cached_property
     def data(self) -> Any:
@@ -124,12 +115,40 @@ class SavedModel:
         if not self.is_torch:
             objective = self.objective()
             assert isinstance(objective, Tabular)
-            return Fitted(self._unpickle(ESTIMATOR), len(objective.classes))
+            return Fitted(self._unpickle(Unpickler(self.files[ESTIMATOR])), len(objective.classes))
         from raydata.sweeps.train import checkpoints
 
-        model = Recipe(self._code["factory"], self._code["params"]).build(self.data, 0)
-        model.load_state_dict(checkpoints.decode(repr(self), self.files[WEIGHTS])["model"])
+        weights = checkpoints.decode(repr(self), self.files[WEIGHTS])["model"]
+        if SKELETON not in self.files:
+            model = self._built()
+        elif packages.are_installed(self.facts.get("packages", {})):
+            model = self._from_skeleton(weights)
+        else:
+            # Other versions of its packages may expect other attributes than the skeleton has.
+            try:
+                model = self._built()
+            except StoreError:
+                model = self._from_skeleton(weights)
+        model.load_state_dict(weights)
         return model.eval()
+
+    def _from_skeleton(self, weights: Any) -> Any:
+        from raydata.sweeps.registry.skeletons import SkeletonUnpickler
+
+        return self._unpickle(SkeletonUnpickler(self.files[SKELETON], self.data.lead, weights))
+
+    def _built(self) -> Any:
+        recipe, data = Recipe(self._code["factory"], self._code["params"]), self.data
+        try:
+            return recipe.build(data, self.facts["seed"])
+        except RaydataError:
+            raise
+        except Exception as error:
+            raise StoreError(
+                f"{self!r} is built anew before it gets its trained weights, and its `__init__` "
+                f"failed ({type(error).__name__}: {error}). If that reads initial weights or "
+                "another file, put the file back, or make this machine reach it."
+            ) from error
 
     @property
     def model(self) -> Any:
@@ -178,30 +197,8 @@ class SavedModel:
                 a list or an array of node ids.
             top_k, embeddings, node_type: as for `raydata.predict`.
         """
-        from pyarrow import parquet
-
-        with tempfile.TemporaryDirectory() as scratch:
-            if not isinstance(inputs, str | os.PathLike):
-                is_column = isinstance(inputs, list | tuple | pa.Array | pa.ChunkedArray)
-                is_column = is_column or getattr(inputs, "ndim", None) == 1
-                rows = {"id": ids_from(inputs)} if is_column else inputs
-                table = pa.table(dict(rows) if isinstance(rows, Mapping) else rows)
-                inputs = f"{scratch}/rows.parquet"
-                parquet.write_table(table, inputs)
-            job = Job(
-                scratch,
-                self.facts["batch_size"],
-                0,
-                top_k,
-                embeddings=embeddings,
-                node_type=node_type,
-            )
-            tables = list(predictions(self, storage.absolute(inputs), job))
-        for item in job.rejected:
-            warnings.warn("Left out {source}: {reason}".format(**item), stacklevel=2)
-        for warning in job.warnings:
+        options: dict[str, Any] = {"top_k": top_k, "embeddings": embeddings, "node_type": node_type}
+        table, job = predicting.in_memory(self, inputs, **options)
+        for warning in predicting.warnings_of(job):
             warnings.warn(warning, stacklevel=2)
-        passed = PassedThrough()
-        for table in tables:
-            passed.note(table)
-        return pa.concat_tables(map(passed.typed, tables), promote_options="permissive")
+        return table

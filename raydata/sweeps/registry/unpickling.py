@@ -20,14 +20,22 @@ MOVED = {
 }
 
 
-def _import_module(name: str) -> ModuleType:
-    return importlib.import_module(MOVED.get(name, name))
+class Unpickler(pickle.Unpickler):
+    """`load` runs whatever code the pickle holds."""
 
+    def __init__(self, content: bytes) -> None:
+        super().__init__(io.BytesIO(content))
+        #: Those that it has named.
+        self.modules: set[str] = set()
 
-class _Unpickler(pickle.Unpickler):
+    def _import_module(self, name: str) -> ModuleType:
+        self.modules.add(name)
+        return importlib.import_module(MOVED.get(name, name))
+
     def find_class(self, module: str, name: str) -> Any:
+        self.modules.add(module)
         if name == "subimport" and "cloudpickle" in module:  # how it names a whole module
-            return _import_module
+            return self._import_module
         if module.startswith("raydata.") and name[0].isupper():
             package = importlib.import_module("raydata")
             if name in package.__all__:
@@ -35,8 +43,3 @@ class _Unpickler(pickle.Unpickler):
         if moved := MOVED.get(f"{module}:{name}"):
             return super().find_class(*moved.split(":"))
         return super().find_class(MOVED.get(module, module), name)
-
-
-def unpickle(content: bytes) -> Any:
-    """This runs whatever code the pickle holds."""
-    return _Unpickler(io.BytesIO(content)).load()

@@ -9,6 +9,7 @@ from raydata.core.io import storage
 from raydata.core.order.hashing import digest
 from raydata.core.store.shards import read_json, write_json
 from raydata.core.versions import Format
+from raydata.sweeps.config import Loop
 from raydata.sweeps.recipes import Recipe
 from raydata.sweeps.space import Point
 from raydata.sweeps.train.class_params import names_classes
@@ -31,9 +32,16 @@ class Ledger:
         config, data = setting.config, setting.data
         code = self._fingerprint(setting.objective(data).code())
         common = data.fingerprint, code, config.model_dump(include=_SHAPING), vars(setting.goal)
+        loop = {
+            key: getattr(config, key)
+            for key, field in Loop.model_fields.items()
+            if getattr(config, key) != field.default
+        }
         self._family_keys = {}
         for name, factory in factories.items():
             model = self._fingerprint(getattr(factory, "__mro__", factory))
+            if loop and Recipe(factory, {}).is_torch:
+                model = digest(model, self._fingerprint(loop))
             self._family_keys[name] = digest(name, model, common)
         space = {
             name: {key: vars(domain) for key, domain in domains.items()}

@@ -13,28 +13,31 @@ from raydata.core.cluster.tasks import Shipped
 from raydata.core.io import storage
 from raydata.sweeps.recipes import Recipe
 from raydata.sweeps.space import Point
-from raydata.sweeps.train.running import start_trial
+from raydata.sweeps.train.running import Runner
 from raydata.sweeps.train.trials import Record, Setting, Trial
 
 
-def ticket_of(trial: Trial, point: Point) -> dict[str, str]:
-    """A trial as Tune's config. Parameters may be any objects, which Tune would search through."""
-    return {"trial": json.dumps([trial.id, *point])}
+def ticket_of(trial: Trial, point: Point) -> str:
+    """A trial as text. Its parameters may be any objects, which Tune would search through."""
+    return json.dumps([trial.id, *point])
 
 
 @dataclass(frozen=True)
 class Search:
-    """What every actor is sent. It turns a ticket back into its trial."""
+    """What every actor is sent."""
 
     setting: Setting
     factories: dict[str, Any]
     scratch: str
     deadline: float
 
-    def __call__(self, ticket: dict[str, str]) -> tuple[Trial, Self]:
-        name, family, draws = json.loads(ticket["trial"])
+    def __call__(self, _: None) -> Self:
+        return self
+
+    def trial_of(self, ticket: str) -> Trial:
+        name, family, draws = json.loads(ticket)
         params = Point(family, draws).params(self.setting.config.space)
-        return Trial(name, family, Recipe(self.factories[family], params), self.setting), self
+        return Trial(name, family, Recipe(self.factories[family], params), self.setting)
 
 
 class RaydataTrial(tune.Trainable):
@@ -45,20 +48,20 @@ class RaydataTrial(tune.Trainable):
 
     def setup(self, config: dict[str, Any], search: Shipped | None = None) -> None:
         assert search is not None
-        self._search = search
+        self._search, error = search.attempt(None)
+        if error is not None:
+            raise error
+        self._runner = Runner(self._search.trial_of, self._search.scratch, self._search.deadline)
         self._running: Future[None] | None = None
         self.reset_config(config)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
-        self.cleanup()
-        found, error = self._search.attempt(new_config)
-        if error is not None:
-            raise error
-        self._trial, search = found
+        self._stop_trial()
+        self._trial: Trial = self._search.trial_of(new_config["trial"])
         self._reported = 0
         self._record: Record = self._trial.read()
-        if self._record.status in ("unfinished", "failed") and time.time() < search.deadline:
-            self._running = start_trial(self._trial, search.scratch, search.deadline)
+        if self._record.status in ("unfinished", "failed") and time.time() < self._search.deadline:
+            self._running = self._runner.start(new_config["trial"])
         return True
 
     def step(self) -> dict[str, Any]:
@@ -81,6 +84,10 @@ class RaydataTrial(tune.Trainable):
 
     def cleanup(self) -> None:
         """Returns once the workers' CPUs are free."""
+        self._stop_trial()
+        self._runner.close()
+
+    def _stop_trial(self) -> None:
         if self._running and not self._running.done():
             while not wait([self._running], 0.2).done:
                 self._trial.ask_to_stop()

@@ -14,14 +14,14 @@ from ray.tune.search import Searcher
 from raydata.core.cluster import runtime
 from raydata.core.cluster.tasks import Shipped
 from raydata.core.io import storage
-from raydata.core.progress import Progress
 from raydata.sweeps.config import SweepConfig
 from raydata.sweeps.search.ledger import Ledger
 from raydata.sweeps.search.trainable import RaydataTrial, Search, ticket_of
 from raydata.sweeps.space import OptunaPoints, Point, grid_points, random_points
-from raydata.sweeps.train.room import Room
+from raydata.sweeps.train import room
 from raydata.sweeps.train.running import Patience
 from raydata.sweeps.train.trials import Trial
+from raydata.sweeps.watching import Watcher
 
 _TUNE_SETTINGS = {
     "RAY_AIR_NEW_OUTPUT": "0",  # the new one prints a banner even when told to be silent
@@ -35,10 +35,10 @@ _TUNE_SETTINGS = {
 class _Points(Searcher):
     """Chooses points, beginning with those that the ledger has from an earlier run."""
 
-    def __init__(self, ledger: Ledger, scratch: str, progress: Progress) -> None:
+    def __init__(self, ledger: Ledger, watcher: Watcher) -> None:
         super().__init__("merit", "max")
         config = ledger.setting.config
-        self._ledger, self._scratch, self._progress = ledger, scratch, progress
+        self._ledger, self._watcher = ledger, watcher
         self._limit, self._earlier = config.trial_count, list(ledger.points)
         if config.search == "grid":
             self._stream = grid_points(config.space)
@@ -73,7 +73,8 @@ class _Points(Searcher):
         self._ledger.save()
         trial = self.active[trial_id] = self._ledger.trial_at(point)
         self._started.append(trial)
-        return ticket_of(trial, point)
+        self._watcher.follow(trial)
+        return {"trial": ticket_of(trial, point)}
 
     def _choose(self, trial_id: str, known: Point | None) -> Point:
         taken = self._ledger.points[: len(self._started)]
@@ -91,13 +92,13 @@ class _Points(Searcher):
         trial, goal = self.active.pop(trial_id), self._ledger.setting.goal
         if error:
             trial.update(status="failed", error="its process died; Ray's log has the cause")
-            Room(trial, self._scratch).give_back()
         if self._optuna:
             best = trial.read().best(goal)
             self._optuna.tell(trial_id, goal.merit(best["val"]) if best else None)
         self._ledger.save()
         ended = len(self._started) - len(self.active)
-        self._progress.say(f"  trial {ended}/{self._limit}: {trial.describe()}")
+        self._watcher.release(trial)
+        self._watcher.progress.say(f"  trial {ended}/{self._limit}: {trial.describe()}")
 
 
 class _Watchdog(tune.Callback, tune.Stopper):
@@ -180,12 +181,12 @@ def _tuner(ledger: Ledger, points: _Points, scratch: str) -> tune.Tuner:
     )
 
 
-def search(ledger: Ledger, scratch: str, progress: Progress) -> list[Trial]:
-    points = _Points(ledger, scratch, progress)
+def search(ledger: Ledger, scratch: str, watcher: Watcher) -> list[Trial]:
+    points = _Points(ledger, watcher)
     earlier = points.trials()
     ended = [trial for trial in earlier if trial.read().status in ("done", "stopped")]
     if len(ended) == ledger.setting.config.trial_count:
-        progress.say("  every trial is kept from an earlier run")
+        watcher.progress.say("  every trial is kept from an earlier run")
         return ended
     try:
         with _quiet_tune():
@@ -195,4 +196,5 @@ def search(ledger: Ledger, scratch: str, progress: Progress) -> list[Trial]:
         for trial in points.active.values():
             trial.ask_to_stop()
         raise
+    room.give_back_all(scratch)
     return points.trials()

@@ -1,5 +1,6 @@
 """Trials of scikit-learn estimators."""
 
+import copy
 import functools
 import math
 import time
@@ -8,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from raydata.core.config.functions import accepts
 from raydata.core.errors import ConfigError
 from raydata.kinds import objective_type
 from raydata.objectives.tabular import Fitted, Tabular
@@ -15,10 +17,12 @@ from raydata.sweeps.recipes import Recipe
 from raydata.sweeps.train.class_params import as_positions, with_positions
 from raydata.sweeps.train.trials import Record, Trial
 
+_PATIENCE_KEYS = ("early_stopping_rounds", "early_stopping_round", "early_stopping", "n_iter_no_change")
+
 
 def _tabular(data: Any) -> Tabular:
     objective = objective_type(data.kind)(data)
-    assert isinstance(objective, Tabular)  # `Recipe.check` refuses an estimator otherwise
+    assert isinstance(objective, Tabular)  # `check_families` refuses an estimator otherwise
     return objective
 
 
@@ -31,15 +35,62 @@ def _arrays(data: Any, split: str) -> dict[str, np.ndarray]:
 def build(recipe: Recipe, objective: Tabular, seed: int) -> Any:
     if hasattr(recipe.factory, "get_params"):
         return with_positions(recipe.build(objective.data, seed), objective.classes)
+    if not isinstance(recipe.factory, type):
+        estimator = recipe.build(objective.data, seed)
+        if hasattr(estimator, "get_params"):
+            return with_positions(estimator, objective.classes)
     params = {**recipe.params, **as_positions(recipe.params, objective.classes)}
     return Recipe(recipe.factory, params).build(objective.data, seed)
+
+
+def _last_step(estimator: Any) -> tuple[str, Any]:
+    """What predicts, within any pipelines, and the prefix of its parameters."""
+    prefix = ""
+    while hasattr(estimator, "named_steps"):
+        name, estimator = estimator.steps[-1]
+        prefix += f"{name}__"
+    return prefix, estimator
+
+
+def stops_early(estimator: Any) -> bool:
+    """Whether it asks to stop early and needs rows for that, as XGBoost and LightGBM do."""
+    last = _last_step(estimator)[1]
+    if not (hasattr(last, "get_params") and accepts(last.fit, "eval_set")):
+        return False
+    params = last.get_params()
+    return any((params.get(key) or 0) > 0 for key in _PATIENCE_KEYS)
+
+
+def _stopping_rows(
+    estimator: Any, objective: Tabular, features: np.ndarray, targets: np.ndarray
+) -> dict[str, Any]:
+    """Arguments of `fit`: the rows of `val`, as the last step will see them."""
+    prefix, last = _last_step(estimator)
+    batch = _arrays(objective.data, "val")
+    rows, answers = batch["features"], objective.targets(batch)
+    if objective.classes:
+        known = np.isin(answers, targets)
+        rows, answers = rows[known], answers[known]
+    if prefix:
+        steps = copy.deepcopy(estimator).set_params(**{prefix.removesuffix("__"): "passthrough"})
+        rows = steps.fit(features, targets).transform(rows)
+    arguments: dict[str, Any] = {"eval_set": [(rows, answers)]}
+    if accepts(last.fit, "eval_X"):  # LightGBM's newer names
+        arguments = {"eval_X": rows, "eval_y": answers}
+    if accepts(last.fit, "verbose"):
+        arguments["verbose"] = False
+    return {prefix + key: value for key, value in arguments.items()}
 
 
 def fit(trial: Trial, rows: Any = slice(None)) -> Fitted:
     data = trial.setting.data
     objective, batch = _tabular(data), _arrays(data, "train")
     estimator = build(trial.recipe, objective, trial.setting.config.seed)
-    estimator.fit(batch["features"][rows], objective.targets(batch)[rows])
+    features, targets = batch["features"][rows], objective.targets(batch)[rows]
+    arguments = {}
+    if stops_early(estimator):
+        arguments = _stopping_rows(estimator, objective, features, targets)
+    estimator.fit(features, targets, **arguments)
     return Fitted(estimator, len(objective.classes))
 
 

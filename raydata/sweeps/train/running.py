@@ -2,12 +2,16 @@
 
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import TYPE_CHECKING
 
 from raydata.core.cluster import nodes
 from raydata.sweeps.train import estimators
 from raydata.sweeps.train.trials import Trial
+
+if TYPE_CHECKING:
+    from raydata.sweeps.train.crew import Crew
 
 #: Once the time budget is spent, a wait for room lasts only as long as an actor may take to start.
 _LATE_SECONDS = 15
@@ -35,28 +39,41 @@ class Patience:
         return now - self._worked > limit
 
 
-def _run(trial: Trial, scratch: str, deadline: float) -> None:
-    if trial.recipe.is_torch:
-        from raydata.sweeps.train import trainer
+class Runner:
+    """Runs one trial after another, each named by a ticket that `trial_of` takes."""
 
-        trainer.run_trial(trial, scratch, deadline)
-    else:
-        estimators.run_trial(trial)
+    def __init__(self, trial_of: Callable[[str], Trial], scratch: str, deadline: float) -> None:
+        self._trial_of, self._scratch, self._deadline = trial_of, scratch, deadline
+        self._crew: Crew | None = None
 
+    def start(self, ticket: str) -> Future[None]:
+        """How it goes, and how it ends, appears in its record."""
+        trial = self._trial_of(ticket)
+        trial.allow_to_run()
+        trial.update(status="unfinished", error=None)
+        thread = ThreadPoolExecutor(1)
+        running = thread.submit(self._run, trial, ticket)
+        thread.shutdown(wait=False)
+        return running
 
-def start_trial(trial: Trial, scratch: str, deadline: float = math.inf) -> Future[None]:
-    """How it goes, and how it ends, appears in its record."""
-    trial.allow_to_run()
-    trial.update(status="unfinished", error=None)
-    thread = ThreadPoolExecutor(1)
-    running = thread.submit(_run, trial, scratch, deadline)
-    thread.shutdown(wait=False)
-    return running
+    def _run(self, trial: Trial, ticket: str) -> None:
+        if not trial.recipe.is_torch:
+            estimators.run_trial(trial)
+            return
+        from raydata.sweeps.train.crew import Crew
+
+        self._crew = self._crew or Crew(self._trial_of, self._scratch, self._deadline)
+        self._crew.run_trial(trial, ticket)
+
+    def close(self) -> None:
+        if self._crew:
+            self._crew.dismiss()
 
 
 def finish_trial(trial: Trial, scratch: str) -> None:
     """Train to the end, whatever the time budget."""
-    running, patience = start_trial(trial, scratch), Patience()
+    runner, patience = Runner(lambda _: trial, scratch, math.inf), Patience()
+    running = runner.start(trial.id)
     try:
         while not wait([running], 1).done:
             if patience.has_run_out([trial]):
@@ -65,3 +82,6 @@ def finish_trial(trial: Trial, scratch: str) -> None:
     except KeyboardInterrupt:
         trial.ask_to_stop()
         raise
+    finally:
+        # On the trial's thread if it still runs, so that Ctrl-C does not wait for it.
+        running.add_done_callback(lambda _: runner.close())

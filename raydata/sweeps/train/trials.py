@@ -1,11 +1,14 @@
 """A trial, and the folder that lets it go on after any interruption."""
 
 import dataclasses
+import functools
+import inspect
 import math
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from typing import Any, Literal, TypedDict
 
+from raydata.core.config.functions import name_of
 from raydata.core.errors import RunError, suggest
 from raydata.core.io import storage
 from raydata.core.store.shards import read_json, write_json
@@ -51,6 +54,7 @@ class Record:
     error: str | None = None
     #: `training` from the first batch on, `waiting` for data in that time; `overhead` is the rest.
     seconds: dict[str, float] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
 
     def best(self, goal: Goal) -> Epoch | None:
         """The first of the best epochs. A failed trial has none."""
@@ -69,7 +73,7 @@ class Setting:
     """What all trials of a sweep have in common."""
 
     data: Any
-    #: Without its data and its secrets, which workers do not need.
+    #: Without its data and its secrets, which workers do not need, and with the loop's keys loaded.
     config: SweepConfig
     goal: Goal
     budget: Budget
@@ -93,6 +97,11 @@ class Trial:
         return self.setting.objective(self.recipe.view_of(self.setting.data))
 
     @property
+    def config(self) -> Any:
+        """The sweep's, with this trial's values for the loop's keys as `loading` made them."""
+        return self.setting.config.model_copy(update=self.recipe.loop_params)
+
+    @property
     def batch_size(self) -> int:
         return int(self.recipe.params.get(BATCH_SIZE, self.setting.config.global_batch_size))
 
@@ -105,7 +114,8 @@ class Trial:
             return Record()
         saved = read_json(uri)
         RECORD_FORMAT.check(uri, saved)
-        return Record(**{f.name: saved[f.name] for f in dataclasses.fields(Record)})
+        known = {one.name for one in dataclasses.fields(Record)}
+        return Record(**{key: value for key, value in saved.items() if key in known})
 
     def write(self, record: Record) -> None:
         write_json(self.path(_RECORD), {**RECORD_FORMAT.header, **plain(vars(record))})
@@ -130,12 +140,16 @@ class Trial:
     def is_asked_to_stop(self) -> bool:
         return storage.stat(self.path(_STOP)) is not None
 
-    def describe(self) -> str:
-        record, goal = self.read(), self.setting.goal
+    @property
+    def title(self) -> str:
         params = ", ".join(
-            f"{key}={value:.3g}" if isinstance(value, float) else f"{key}={value}"
+            f"{key}={value:.3g}" if isinstance(value, float) else f"{key}={plain(value)}"
             for key, value in self.recipe.params.items()
         )
+        return f"{self.family}({params})"
+
+    def describe(self) -> str:
+        record, goal = self.read(), self.setting.goal
         if best := record.best(goal):
             outcome = f"val {goal.metric} {best['val'][goal.metric]:.4f}"
             if self.recipe.is_torch:
@@ -144,7 +158,7 @@ class Trial:
             outcome = f"failed: {record.error.strip().splitlines()[-1]}"
         else:
             outcome = "out of time"
-        return f"{self.family}({params}): {outcome}"
+        return f"{self.title}: {outcome}"
 
 
 def plain(value: Any) -> Any:
@@ -157,4 +171,9 @@ def plain(value: Any) -> Any:
         return float(value) if math.isfinite(value) else None
     if isinstance(value, str):
         return str(value)
+    if isinstance(value, functools.partial):
+        keywords = ", ".join(f"{key}={plain(own)}" for key, own in value.keywords.items())
+        return f"{name_of(value)}({keywords})"
+    if inspect.isfunction(value):
+        return name_of(value)
     return value if value is None or isinstance(value, int) else repr(value)

@@ -1,0 +1,66 @@
+"""The files that make a saved model an MLflow model. `raydata.pyfunc` loads it."""
+
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from raydata.core.cluster import runtime
+from raydata.formats.columns import is_list
+from raydata.objectives.base import Objective
+from raydata.objectives.jobs import Column, Job
+from raydata.sweeps.registry import packages
+from raydata.sweeps.registry.saved import Files, SavedModel, files_in
+
+
+def _type(kind: pa.DataType | None) -> Any:
+    from mlflow.types.schema import AnyType, Array, DataType
+
+    if kind is None:
+        return AnyType()
+    if is_list(kind):
+        return Array(_type(kind.value_type))
+    known = {
+        DataType.boolean: pa.types.is_boolean(kind),
+        DataType.long: pa.types.is_integer(kind),
+        DataType.double: pa.types.is_floating(kind),
+        DataType.binary: pa.types.is_binary(kind),
+    }
+    return next((own for own, fits in known.items() if fits), DataType.string)
+
+
+def _schema(columns: list[Column]) -> Any:
+    from mlflow.types import ColSpec, Schema
+
+    return Schema([ColSpec(_type(one.type), one.name, one.required) for one in columns])
+
+
+def _signature(objective: Objective, job: Job) -> Any:
+    from mlflow.models import ModelSignature
+    from mlflow.types import ParamSchema, ParamSpec
+
+    params = [ParamSpec("top_k", "long", 0)]
+    if objective.needs_store:
+        params += [ParamSpec("embeddings", "boolean", False), ParamSpec("node_type", "string", "")]
+    columns = objective.request_columns(job), objective.answer_columns()
+    return ModelSignature(*map(_schema, columns), params=ParamSchema(params))
+
+
+def mlflow_files(model: SavedModel, objective: Objective, scratch: str) -> Files:
+    """`objective` has the store that the model was trained on."""
+    from mlflow import pyfunc
+
+    # Or MLflow would take the requirements of whatever project the sweep was started in.
+    alone = runtime.environment(MLFLOW_UV_AUTO_DETECT="false")
+    with tempfile.TemporaryDirectory() as folder, alone, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="mlflow")  # advice for those who call it
+        pyfunc.save_model(
+            folder,
+            loader_module="raydata.pyfunc",
+            signature=_signature(objective, Job(scratch, 1, 0)),
+            pip_requirements=packages.requirements(objective.data, model.facts["packages"]),
+            model_config={"store": objective.data.uri} if objective.needs_store else None,
+        )
+        return files_in(Path(folder))

@@ -1,0 +1,134 @@
+"""From batches to gradients, and from those to a step of the optimiser."""
+
+import contextlib
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, distributed, nn
+
+from raydata.core.errors import RunError
+from raydata.core.loader import tensors
+from raydata.sweeps.train.faults import Guard
+from raydata.sweeps.train.trials import Trial
+
+_HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in _HALVES.values() else tensor
+
+
+class _SummedLoss(nn.Module):
+    """What DDP wraps: the sum of one rank's losses, and their number or their weight."""
+
+    def __init__(self, model: Any, trial: Trial, device: torch.device, guard: Guard) -> None:
+        super().__init__()
+        self.model, self._objective, self._guard = model, trial.objective, guard
+        self._device, self._half = device, _HALVES.get(trial.config.precision)
+        self._class_weights = trial.config.class_weights
+
+    def _call(self, function: Any, batch: Any) -> Any:
+        if self._half is None:
+            return function(batch)
+        with torch.autocast(self._device.type, self._half):
+            output = function(batch)
+        return tensors.map_leaves(_widened, output, tensors.is_tensor)
+
+    def _losses(self, batch: Any) -> Tensor:
+        if not hasattr(self.model, "loss"):
+            return self._objective.loss(self._call(self.model, batch), batch)
+        losses = self._call(self.model.loss, batch)
+        if not (isinstance(losses, Tensor) and losses.requires_grad):
+            raise RunError(f"`loss` returned {losses!r:.60}. Return a tensor that has gradients.")
+        return losses
+
+    def _summed(self, batch: Any) -> tuple[Tensor, float] | None:
+        if not (size := self._objective.size(batch)):
+            return None
+        losses = self._losses(batch)
+        if self._class_weights is not None:
+            return self._weighted(losses, batch)
+        if losses.ndim:
+            return losses.sum(), losses.numel()
+        return losses * size, size  # a single number is taken for a mean over these
+
+    def _weighted(self, losses: Tensor, batch: Any) -> tuple[Tensor, float]:
+        assert self._objective.classifier and self._class_weights
+        targets = torch.as_tensor(self._objective.classifier.targets(batch), device=losses.device)
+        weights = losses.new_tensor(self._class_weights.by_position)[targets[targets >= 0].long()]
+        if losses.shape != weights.shape:
+            raise RunError(
+                f"`loss` returned the shape {list(losses.shape)}. For `class_weights`, return a "
+                f"loss for each of the {len(weights)} labelled examples."
+            )
+        return (losses * weights).sum(), weights.sum().item()
+
+    def forward(self, batch: Any) -> tuple[Tensor, float]:
+        if found := self._guard.attempt(lambda: self._summed(batch)):
+            return found
+        # Nothing to learn from, but the other ranks wait for this one's gradients.
+        first = next(parameter for parameter in self.parameters() if parameter.requires_grad)
+        return first.flatten()[:0].abs().sum(), 0
+
+
+class Learner:
+    """The learning rate follows from the step alone, so a restart has no schedule to restore."""
+
+    def __init__(
+        self, model: Any, trial: Trial, batches: int, device: torch.device, guard: Guard
+    ) -> None:
+        """`batches` is their number in an epoch."""
+        self._model, config = model, trial.config
+        self._schedule, self._max_norm = config.lr_schedule, config.max_grad_norm
+        self._together = config.gradient_accumulation_steps
+        self._steps_in_epoch = math.ceil(batches / self._together)
+        self.steps = config.epochs * self._steps_in_epoch
+        self.warmup = config.warmup_steps or math.ceil(config.warmup_epochs * self._steps_in_epoch)
+        self.optimizer = trial.recipe.optimizer(model)
+        self._rates = [group.get("lr") for group in self.optimizer.param_groups]
+        # Losses are sums here, so torch's first scale, which suits means, would overflow.
+        scale = 2.0 ** max(0, 16 - (trial.batch_size * self._together).bit_length())
+        self.scaler = torch.amp.GradScaler(device.type, scale, enabled=config.precision == "fp16")
+        self._summed_loss: Any = _SummedLoss(model, trial, device, guard)
+
+    def join_ranks(self) -> None:
+        if distributed.get_world_size() > 1:
+            self._summed_loss = nn.parallel.DistributedDataParallel(
+                self._summed_loss, broadcast_buffers=False, find_unused_parameters=True
+            )
+
+    def learn(self, batch: Any, is_last: bool) -> tuple[float, float]:
+        """Adds to the gradients. The ranks exchange them only for a step's last batch."""
+        apart = getattr(self._summed_loss, "no_sync", contextlib.nullcontext)
+        with contextlib.nullcontext() if is_last else apart():
+            loss, count = self._summed_loss(batch)
+            self.scaler.scale(loss).backward()
+        return loss.item(), count
+
+    @property
+    def rate(self) -> float:
+        return float(self.optimizer.param_groups[0].get("lr") or 0)
+
+    def _share_of_rate(self, step: int) -> float:
+        if step < self.warmup:
+            return (step + 1) / self.warmup
+        done = (step - self.warmup) / (self.steps - self.warmup)
+        shares = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+        return shares[self._schedule]
+
+    def step(self, epoch: int, batch: int, count: float) -> None:
+        """After the batches from this one on, in which all ranks had `count` examples."""
+        if self.warmup or self._schedule != "constant":
+            share = self._share_of_rate(epoch * self._steps_in_epoch + batch // self._together)
+            for group, rate in zip(self.optimizer.param_groups, self._rates, strict=True):
+                group["lr"] = rate * share
+        self.scaler.unscale_(self.optimizer)
+        # DDP gave the mean over ranks of sums. This makes it the mean over all examples.
+        for parameter in self._model.parameters():
+            if parameter.grad is not None:
+                parameter.grad.mul_(distributed.get_world_size() / count)
+        if self._max_norm:
+            nn.utils.clip_grad_norm_(self._model.parameters(), self._max_norm)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
