@@ -3,8 +3,10 @@
 import contextlib
 
 import numpy as np
+import pandas as pd
 
 import raydata
+from raydata.core.cluster import runtime
 
 
 def write_rows(path, count=400, labels=("no", "yes"), seed=0):
@@ -42,3 +44,18 @@ def cpus_held(cpus):
         yield
     finally:
         remove_placement_group(group)
+
+
+def served(out, name="m", **options):
+    """The model that is serving, as MLflow loads it."""
+    from mlflow import pyfunc
+
+    uri = f"sqlite:///{out}/mlflow.db"
+    with runtime.environment(MLFLOW_TRACKING_URI=uri, MLFLOW_REGISTRY_URI=uri):
+        return pyfunc.load_model(f"models:/{name}@staging", **options)
+
+
+def assert_same(answer, table):
+    """An answer of MLflow's is a table of raydata's."""
+    assert len(answer)
+    pd.testing.assert_frame_equal(answer, table.to_pandas(), check_like=True)

@@ -2,11 +2,15 @@
 
 import os
 import signal
+import threading
 import time
 from pathlib import Path
 
 import ray
 import torch
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import PolynomialFeatures, StandardScaler
 from sklearn.tree import DecisionTreeClassifier
 from torch import nn
 
@@ -75,3 +79,70 @@ class Autoencoder(nn.Module):
 
     def loss(self, batch):
         return (self.up(self(batch)) - batch.transformed_features["v"] / 45).square().sum(1)
+
+
+class Plain(nn.Module):
+    """Without randomness, and on SGD, which shows any error in the size of a gradient."""
+
+    def __init__(self, data, pids=None, gate=None):
+        super().__init__()
+        self.linear, self.gate = nn.Linear(len(data.feature_names), len(data.classes)), gate
+        self.steps = 0
+        if pids:
+            with open(pids, "a") as file:
+                file.write(f"{os.getpid()}\n")
+
+    def forward(self, batch):
+        self.steps += self.training
+        if self.gate and self.steps > 25 and not os.path.exists(self.gate):
+            time.sleep(0.3)
+        return self.linear(batch["features"])
+
+    def configure_optimizer(self, lr, weight_decay):
+        return torch.optim.SGD(self.parameters(), lr, momentum=0.5)
+
+
+class Complex(nn.Module):
+    def __init__(self, data):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(len(data.feature_names), 2, dtype=torch.cfloat))
+        self.register_buffer("turn", torch.tensor(1j))
+
+    def forward(self, batch):
+        return (batch["features"].cfloat() @ self.weight * self.turn).real
+
+
+class BadOptimizer(Plain):
+    def configure_optimizer(self, lr, weight_decay):
+        optimizer = super().configure_optimizer(lr, weight_decay)
+        optimizer.register_step_pre_hook(lambda *_: 1 / 0)
+        return optimizer
+
+
+class Pretrained(nn.Module):
+    """Reads a file when it is built. A lock keeps it from being pickled."""
+
+    def __init__(self, data, file, lock=False):
+        super().__init__()
+        self.body, self.head = nn.Linear(4, 4), nn.Linear(4, 2)
+        self.body.load_state_dict(torch.load(file))
+        self.again, self.lock = self.body, threading.Lock() if lock else None
+
+    def forward(self, batch):
+        return self.head(self.again(self.body(batch["features"])))
+
+
+def noisy(sample, rng):
+    return sample | {"features": sample["features"] + rng.normal(0, 0.1, 4).astype("float32")}
+
+
+def doubled(sample, rng):
+    return sample | {"features": 2 * sample["features"]}
+
+
+def broken(sample, rng):
+    raise KeyError("in a transform")
+
+
+def scaled_logistic(degree=1):
+    return make_pipeline(PolynomialFeatures(degree), StandardScaler(), LogisticRegression())

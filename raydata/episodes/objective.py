@@ -88,6 +88,10 @@ class CloningObjective(Objective):
     def translate(self, trained: TrainedModel, split: str, job: Job) -> Iterator[Any]:
         return job.batches(_as_in_training(self.data, trained.data), split, trained.transform)
 
+    @property
+    def extras(self) -> list[str]:
+        return ["episodes"]
+
     def plan_predictions(self, trained: TrainedModel, path: str, job: Job) -> Plan:
         job.ranks_nothing("the actions for each step")
         cleared = {"episodes": None, "val_ratio": 0, "test_ratio": 0, "max_bad_fraction": 1}

@@ -148,7 +148,10 @@ class GraphObjective(Supervised):
     def answer_columns(self) -> list[Column]:
         if self._of_links:
             return links.answer_columns()
-        return [*(one._replace(required=False) for one in super().answer_columns()), links.EMBEDDING]
+        return [
+            *(one._replace(required=False) for one in super().answer_columns()),
+            links.EMBEDDING,
+        ]
 
     def plan_predictions(self, trained: TrainedModel, path: str, job: Job) -> Plan:
         return Predictor(self.for_evaluation, trained, job).plan(path, self.describer(job))

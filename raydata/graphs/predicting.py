@@ -64,7 +64,10 @@ class Predictor:
 
     def _plan_nodes(self, path: str, node_type: str, work: Callable[..., pa.Table]) -> Plan:
         types = [nodes["name"] for nodes in self.data.graph.nodes]
-        names = {"id" if own == node_type else f"{own} ids": _names_of(self.data.config, own) for own in types}
+        names = {
+            "id" if own == node_type else f"{own} ids": _names_of(self.data.config, own)
+            for own in types
+        }
         return self._plan(IdFiles(path, names, self.job.ingestion()), {"id": node_type}, work)
 
     def _plan(

@@ -38,7 +38,10 @@ class MixObjective(Objective):
         if not self._judged:
             raise ConfigError("A mix of mixes cannot be swept. List their sources in one mix.")
         self._lead = next(iter(self._judged.values()))
-        self.applies_transform, self.takes_rows = self._lead.applies_transform, self._lead.takes_rows
+        self.applies_transform, self.takes_rows = (
+            self._lead.applies_transform,
+            self._lead.takes_rows,
+        )
 
     @classmethod
     def given_splits(cls, config: MixConfig, run: Ingestion) -> set[str]:
@@ -98,6 +101,10 @@ class MixObjective(Objective):
 
     def plan_predictions(self, trained: TrainedModel, path: str, job: Job) -> Plan:
         return self._lead.plan_predictions(_OnSource(trained, next(iter(self._judged))), path, job)
+
+    @property
+    def extras(self) -> list[str]:
+        return self._lead.extras
 
     def request_columns(self, job: Job) -> list[Column]:
         return self._lead.request_columns(job)

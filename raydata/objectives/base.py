@@ -191,6 +191,11 @@ class Objective(ABC):
         An input that gives no prediction goes to `job.rejected`, or through `with_rejected`.
         """
 
+    @property
+    def extras(self) -> list[str]:
+        """Those of raydata's package that predictions need."""
+        return []
+
     def request_columns(self, job: Job) -> list[Column]:
         """What a request to a served model may have. By default it names files.
 

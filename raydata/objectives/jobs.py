@@ -106,7 +106,9 @@ class Job:
         self.rejected += store.report["rejected"]
         return store
 
-    def batches(self, data: Store[Any, Any], split: str, transform: Transform | None = None) -> Iterator[Any]:
+    def batches(
+        self, data: Store[Any, Any], split: str, transform: Transform | None = None
+    ) -> Iterator[Any]:
         """A whole split, in order."""
         with Loader(
             data,

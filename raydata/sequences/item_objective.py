@@ -56,6 +56,10 @@ class ItemObjective(RecordObjective):
             raise Incomparable("its semantic ids come from other codebooks")
         return job.batches(self.shaped_for(trained, job).with_options(**options), split)
 
+    @property
+    def extras(self) -> list[str]:
+        return ["text"] if self.data.config.text_fields else []
+
     def request_columns(self, job: Job) -> list[Column]:
         return columns_read(plan_reading(self.data.config, job.ingestion())[1])
 

@@ -57,9 +57,11 @@ class _Result(TypedDict):
     unknown: dict[str, str]
 
 
+_NAMING_FIELDS = ("category_maps", "embedding_map", "text_fields", "num_placeholder_tokens_map")
+
+
 def plan_reading(config: ItemsConfig, run: Ingestion) -> tuple[Fields, Reading]:
-    options = ("category_maps", "embedding_map", "text_fields", "num_placeholder_tokens_map")
-    named = [name for option in options for name in getattr(config, option)]
+    named = [name for option in _NAMING_FIELDS for name in getattr(config, option)]
     if config.semantic_ids and config.semantic_ids.vectors:
         named.append(config.semantic_ids.vectors)
     fields = Fields(config, config.item_id_field, named, run.warn)
@@ -80,7 +82,9 @@ def build(config: ItemsConfig, run: Ingestion) -> Built[ItemContent]:
         result for _, result in reading.map("write", writer, writer.key(), version=2, group="items")
     ]
     if not config.preprocessing_functions:
-        checked = {o: getattr(config, o) for o in (*options, "features_to_consider", "feature_map")}
+        checked = {
+            o: getattr(config, o) for o in (*_NAMING_FIELDS, "features_to_consider", "feature_map")
+        }
         check_named(checked, fields, map(fields.name, reading.types))
     if not (splits := join_splits(result["splits"] for result in results)):
         raise InputError(

@@ -27,17 +27,17 @@ from raydata.kinds import objective_type
 from raydata.sweeps import datasets, judging, reporting
 from raydata.sweeps.checks import check_families
 from raydata.sweeps.config import SweepConfig
+from raydata.sweeps.loading import LoopLoader
 from raydata.sweeps.notices import Notifier
 from raydata.sweeps.recipes import Recipe
 from raydata.sweeps.registry import flavour, packing, saved
-from raydata.sweeps.loading import LoopLoader
-from raydata.sweeps.watching import Watcher
 from raydata.sweeps.registry.client import Registry
 from raydata.sweeps.registry.locating import lasting_registry_uri
 from raydata.sweeps.search import tuning
 from raydata.sweeps.search.devices import choose_resources
 from raydata.sweeps.search.ledger import Ledger
 from raydata.sweeps.train.trials import Setting, Trial, plain
+from raydata.sweeps.watching import Watcher
 
 
 def run_sweep(
@@ -107,7 +107,7 @@ class _Sweep:
             raise
 
     def _warn(self, warnings: Iterable[str], at_once: bool = False) -> None:
-        """All are shown at the end. `at_once` is for those that may make the user stop the sweep."""
+        """All are shown at the end. `at_once` is for those that may make the user stop."""
         for warning in warnings:
             if warning not in self.report["warnings"]:
                 self.report["warnings"].append(warning)
@@ -132,7 +132,9 @@ class _Sweep:
         nodes.require_shared([storage.join(uri, MARKER)])
         return saved.restore_store(uri, data.manifest, objective_type(data.kind)(data).carry(), {})
 
-    def _search(self, setting: Setting, factories: dict[str, Any], watcher: Watcher) -> tuple[Trial, list[Trial]]:
+    def _search(
+        self, setting: Setting, factories: dict[str, Any], watcher: Watcher
+    ) -> tuple[Trial, list[Trial]]:
         """The winner, and all trials."""
         count, at_once = self.config.trial_count, setting.budget.concurrent_trials
         self.progress.say(self.report["device"])

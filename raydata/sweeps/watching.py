@@ -63,7 +63,9 @@ class Watcher:
                 try:
                     self._show(one)
                     self._log(one.trial, one.has_ended)
-                except RaydataError as error:  # the results are in the folders, so the search goes on
+                except (
+                    RaydataError
+                ) as error:  # the results are in the folders, so the search goes on
                     self.warnings = self.warnings or [f"progress was not always shown: {error}"]
 
     def _show(self, one: _Followed) -> None:

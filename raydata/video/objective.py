@@ -11,12 +11,21 @@ from raydata.core.config.base import RawConfig
 from raydata.core.errors import ConfigError
 from raydata.core.io import storage
 from raydata.core.loader import tensors
-from raydata.formats.parquet import parquet_columns
 from raydata.core.order.positions import BatchSlice
 from raydata.core.store.ingestion import Ingestion
+from raydata.formats.parquet import parquet_columns
 from raydata.objectives import multilabel
 from raydata.objectives.base import Incomparable, Outcomes
-from raydata.objectives.jobs import PATH, Column, Job, Plan, TrainedModel, in_order, load_batch, with_rejected
+from raydata.objectives.jobs import (
+    PATH,
+    Column,
+    Job,
+    Plan,
+    TrainedModel,
+    in_order,
+    load_batch,
+    with_rejected,
+)
 from raydata.objectives.supervised import Supervised
 from raydata.video import by_video, requests
 from raydata.video.config import VideoConfig
@@ -133,6 +142,10 @@ class VideoObjective(Supervised):
                 label = label[:, :1].clamp(max=0).repeat(1, width)
                 label[:, columns[:-1]] = batch["label"]
             yield batch | {"label": label}
+
+    @property
+    def extras(self) -> list[str]:
+        return ["decord"] if self.data.config.decoder == "decord" else []
 
     def request_columns(self, job: Job) -> list[Column]:
         return requests.columns(self.data.config)

@@ -1,13 +1,15 @@
 """Each kind's model learns, is promoted, predicts, and is scored again on changed data."""
 
+import shutil
+
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from footage import ffmpeg
+from footage import ffmpeg, write_video
 from helpers import epoch, ingest, write_jsonl
 from kinds import items_config
-from sweep_cases import family, sweep, write_rows
+from sweep_cases import assert_same, family, served, sweep, write_rows
 
 import raydata
 from raydata.cli.demo.episodes import write_episodes
@@ -59,6 +61,31 @@ def test_clips(tmp_path):
     assert rescored(saved, later, tmp_path) == pytest.approx(test, 1e-4)
 
 
+def test_scores_by_video_and_top_5_are_scikit_learns_however_the_clips_are_batched(tmp_path):
+    from sklearn.metrics import accuracy_score, top_k_accuracy_score
+
+    write_video(tmp_path / "0.mp4")
+    for number in range(1, 16):
+        shutil.copy(tmp_path / "0.mp4", tmp_path / f"{number}.mp4")
+    (tmp_path / "index.txt").write_text("".join(f"{n}.mp4 {n % 8}\n" for n in range(16)))
+    config = {"kind": "video", "index_paths": tmp_path / "index.txt", "size": [8, 8], "clip_len": 1}
+    objective = objective_type("video")(ingest(config | {"clips_per_video": 3}, tmp_path / "s"))
+    batches = epoch(objective.for_evaluation, 5, drop_last=False)
+    videos, labels = (torch.cat([one[key] for one in batches]) for key in ("video_index", "label"))
+    scores = torch.randn(48, 8, generator=torch.Generator().manual_seed(0))
+    scores[range(48), labels] += 0.5
+    found = objective.measure(
+        objective.outcomes(lambda _, own=own: own, batch)
+        for batch, own in zip(batches, scores.split(5), strict=True)
+    )
+    means = pd.DataFrame(scores).groupby(videos.numpy()).mean().to_numpy()
+    whole = pd.Series(labels).groupby(videos.numpy()).first()
+    assert found["top5_accuracy"] == top_k_accuracy_score(labels, scores, k=5)
+    assert found["video_top5_accuracy"] == top_k_accuracy_score(whole, means, k=5)
+    assert found["video_accuracy"] == accuracy_score(whole, means.argmax(1)) != found["accuracy"]
+    assert found.keys() == set(objective.metrics)
+
+
 def shades(folder):
     """Segments of two videos, in which each third of a second has a colour of its own."""
     rng, rows = np.random.default_rng(0), []
@@ -104,6 +131,10 @@ def test_clips_with_several_labels(tmp_path):
     found = pd.read_parquet(tmp_path / "p.parquet").set_index("id")
     assert found["first_frame"].tolist() == rows["first"].tolist()
     assert (found["prediction"].map(set) == rows["tags"].map(set)).mean() > 0.8
+    index = pd.read_json(data["index_paths"], lines=True)[:5]
+    index["path"] = [str(tmp_path / name) for name in index["path"]]
+    assert_same(served(tmp_path / "out").predict(index), saved.predict(data["index_paths"])[:5])
+    assert len(served(tmp_path / "out").predict(index[["path"]][:1])) == 1  # the whole video
     later = data | {"classes": ["red", "purple", "green", "blue"]}
     again = rescored(saved, later, tmp_path)
     assert (again["map"], again["f1"]) == pytest.approx((test["map"], test["f1"]))
@@ -160,6 +191,7 @@ def test_behaviour_cloning_on_a_mix_whose_weights_are_searched(tmp_path):
 
     raydata.predict(saved, path, tmp_path / "p.parquet")
     found = pd.read_parquet(tmp_path / "p.parquet").set_index(["episode_index", "frame_index"])
+    assert len(served(tmp_path / "out").predict(pd.DataFrame({"path": [path]}))) == len(found)
     plain = {"kind": "episodes", "path": path, "keys": "action", "offsets": {"action": [0, 1, 2]}}
     (true,) = epoch(ingest(plain | {"test_ratio": 0.2}, tmp_path / "s"), 999, split="test")
     places = zip(true["episode_index"].tolist(), true["frame_index"].tolist(), strict=True)
@@ -219,6 +251,9 @@ def test_sequences(tmp_path):
         ["bo", "i39"],
     ]
     assert len(found) == 6
+    with pytest.warns(UserWarning, match="whose items the model does not know"):
+        answer = served(tmp_path / "out").predict(pd.DataFrame(new), {"top_k": 3})
+    pd.testing.assert_frame_equal(answer, found, check_dtype=False)
     # New items renumber all of the old ones, and as answers they are misses.
     more = [{"user": f"v{n}", "items": ["i1", "i2", "i3", f"a{n}"]} for n in range(100)]
     later = data | {"data_folder": write_jsonl(tmp_path / "b.jsonl", cycles() + more)}
@@ -319,6 +354,9 @@ def test_graph_nodes(tmp_path):
     vectors = saved.predict(saved.data.node_ids(), embeddings=True).to_pandas()
     assert vectors["id"].tolist() == nodes["id"].tolist()
     assert np.stack(vectors["embedding"]).shape == (300, 64)
+    model, ids = served(tmp_path / "out"), pd.DataFrame({"id": ["n5", "n5", "n6"]})
+    assert_same(model.predict(ids), saved.predict(ids))
+    assert_same(model.predict(ids, {"embeddings": True}), saved.predict(ids, embeddings=True))
     nodes[::-1].to_csv(tmp_path / "nodes.csv", index=False)
     assert rescored(saved, data | {"test_ratio": 0.2}, tmp_path) == pytest.approx(test, 1e-4)
 
@@ -342,6 +380,8 @@ def test_graph_edges_of_two_types_without_features(tmp_path):
     assert test["rmse"] < 0.5
     found = saved.predict({"source": ["u1", "u1"], "target": [0, 4]})["prediction"].to_pylist()
     assert found == pytest.approx([1, 5], abs=1)
+    pairs = pd.DataFrame({"film": [0, 4], "user": ["u1", "u1"]})
+    assert served(tmp_path / "out").predict(pairs)["prediction"].tolist() == found
 
 
 @sweeps
@@ -374,6 +414,12 @@ def test_relations(tmp_path):
     assert best["head"].tolist() == ["n7"] * 3 + ["n5"] * 3
     assert best["prediction"][3:].tolist() == every["tail"].tolist()
     assert best["probability"][3:].tolist() == pytest.approx(every["probability"].tolist(), 1e-4)
+    moved = {"store": str(shutil.copytree(tmp_path / "out/store", tmp_path / "moved"))}
+    model = served(tmp_path / "out", model_config=moved)
+    (tmp_path / "out/store").rename(tmp_path / "gone")
+    answer = model.predict(best[["relation", "head"]][::3], {"top_k": 3})
+    (tmp_path / "gone").rename(tmp_path / "out/store")
+    pd.testing.assert_frame_equal(answer, best)
     vector = saved.predict(["n5"], embeddings=True)["embedding"][0].as_py()
     assert vector == saved.model.encode()[0][saved.data.node_ids().index("n5").as_py()].tolist()
     # A node and a relation that sort first renumber all the others.
@@ -395,3 +441,5 @@ def test_items(tmp_path):
     )
     assert test["loss"] < 0.01
     assert saved.predict(tmp_path / "raw")["id"].to_pylist() == [f"i{n}" for n in range(45)]
+    rows = pd.read_json(next((tmp_path / "raw").rglob("*.jsonl")), lines=True)
+    assert_same(served(tmp_path / "out").predict(rows), saved.predict(rows))

@@ -31,6 +31,9 @@ def test_a_kill_or_a_stop_changes_no_weight_and_metrics_are_exact_across_ranks(
 ):
     """The run that is killed goes through Train's public API alone, as on a later Ray."""
     options = {"num_workers": 2, "epochs": 3, "global_batch_size": 32, "checkpoint_every_steps": 4}
+    options |= {"lr_schedule": "cosine", "warmup_steps": 8, "gradient_accumulation_steps": 2}
+    options |= {"precision": "fp16", "max_grad_norm": 1, "class_weights": {"yes": 2}}
+    options |= {"transform": "sweep_models:noisy", "num_actors": 0}
     states, steps = [], []
     for fault in (None, "kill", "stop"):
         out, marker = tmp_path / f"out-{fault}", tmp_path / f"steps-{fault}"
@@ -49,7 +52,7 @@ def test_a_kill_or_a_stop_changes_no_weight_and_metrics_are_exact_across_ranks(
     assert steps[2] == steps[0]  # stopped as by ASHA, and then finished as the winner
     for state in states[1:]:
         torch.testing.assert_close(states[0]["model"], state["model"], rtol=0, atol=0)
-        assert states[0]["history"] == state["history"]
+        assert all(states[0][key] == state[key] for key in ("history", "curve", "scaler"))
     assert states[0]["loader"]["epoch"] == 3
 
 

@@ -24,8 +24,8 @@ from raydata.sweeps.registry.locating import (
     sqlite_file,
 )
 from raydata.sweeps.registry.locks import locked, unless
-from raydata.sweeps.registry.saved import ESTIMATOR, WEIGHTS, Files, SavedModel, files_in
 from raydata.sweeps.registry.runs import SweepRun
+from raydata.sweeps.registry.saved import ESTIMATOR, WEIGHTS, Files, SavedModel, files_in
 from raydata.sweeps.train.trials import Trial
 
 _ARTIFACTS = "artifacts"

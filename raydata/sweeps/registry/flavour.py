@@ -44,8 +44,8 @@ def _signature(objective: Objective, job: Job) -> Any:
     params = [ParamSpec("top_k", "long", 0)]
     if objective.needs_store:
         params += [ParamSpec("embeddings", "boolean", False), ParamSpec("node_type", "string", "")]
-    columns = objective.request_columns(job), objective.answer_columns()
-    return ModelSignature(*map(_schema, columns), params=ParamSchema(params))
+    request, answer = objective.request_columns(job), objective.answer_columns()
+    return ModelSignature(_schema(request), _schema(answer), ParamSchema(params))
 
 
 def mlflow_files(model: SavedModel, objective: Objective, scratch: str) -> Files:
@@ -60,7 +60,7 @@ def mlflow_files(model: SavedModel, objective: Objective, scratch: str) -> Files
             folder,
             loader_module="raydata.pyfunc",
             signature=_signature(objective, Job(scratch, 1, 0)),
-            pip_requirements=packages.requirements(objective.data, model.facts["packages"]),
+            pip_requirements=packages.requirements(objective.extras, model.facts["packages"]),
             model_config={"store": objective.data.uri} if objective.needs_store else None,
         )
         return files_in(Path(folder))

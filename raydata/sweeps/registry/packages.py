@@ -2,9 +2,8 @@
 
 import functools
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from importlib import metadata
-from typing import Any
 
 #: raydata has a line of its own, and Ray only lends its pickler.
 _NOT_PINNED = ("raydata", "ray")
@@ -33,20 +32,10 @@ def are_installed(versions: Mapping[str, str]) -> bool:
     return all(_version(name) == version for name, version in versions.items())
 
 
-def _extras(data: Any) -> list[str]:
-    config = data.lead.config
-    needed = {
-        "decord": getattr(config, "decoder", None) == "decord",
-        "episodes": data.lead.kind == "episodes",
-        "text": bool(getattr(config, "text_fields", None)),
-    }
-    return [extra for extra, is_needed in needed.items() if is_needed]
-
-
-def requirements(data: Any, versions: Mapping[str, str]) -> list[str]:
+def requirements(extras: Sequence[str], versions: Mapping[str, str]) -> list[str]:
     """Lines for pip. raydata is taken from where it was installed from."""
     own = metadata.distribution("raydata")
-    name = f"raydata[{','.join(extras)}]" if (extras := _extras(data)) else "raydata"
+    name = f"raydata[{','.join(extras)}]" if extras else "raydata"
     origin = json.loads(own.read_text("direct_url.json") or "{}")
     if vcs := origin.get("vcs_info"):
         first = f"{name} @ {vcs['vcs']}+{origin['url']}@{vcs['commit_id']}"

@@ -19,9 +19,9 @@ from raydata.core.io.listing import glob_to_regex
 from raydata.core.progress import Progress
 from raydata.core.store.chunks import conform, merge_schemas
 from raydata.core.store.frames import save_frame
-from raydata.formats.ids import ids_from
 from raydata.core.store.shards import Shards
 from raydata.formats.columns import is_list
+from raydata.formats.ids import ids_from
 from raydata.objectives.jobs import Job, TrainedModel, rejected_in
 from raydata.sweeps.registry.passed_through import PassedThrough
 

@@ -101,7 +101,9 @@ class SweepRun:
 
         now = int(time.time() * 1000)
         metrics = [
-            Metric(_key(name), value, now, step) for name, value, step in values if value is not None
+            Metric(_key(name), value, now, step)
+            for name, value, step in values
+            if value is not None
         ]
         given = [Param(_key(key), str(value)[:500]) for key, value in (params or {}).items()]
         if metrics or given:

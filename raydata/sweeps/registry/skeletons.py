@@ -34,7 +34,9 @@ class _Pickler(cloudpickle.CloudPickler):
             return self._names[id(value)], is_parameter, value.requires_grad
         is_ours = any(str(kind.__module__).startswith("raydata.") for kind in type(value).__mro__)
         if is_ours and not isinstance(value, str):
-            raise pickle.PicklingError("the attributes of raydata's objects change between releases")
+            raise pickle.PicklingError(
+                "the attributes of raydata's objects change between releases"
+            )
         return None
 
 

@@ -13,8 +13,8 @@ from ray.train.torch import TorchTrainer
 from raydata.core.cluster import runtime
 from raydata.core.cluster.tasks import Shipped
 from raydata.core.io import storage
-from raydata.sweeps.train.room import Room
 from raydata.sweeps.train.orders import Orders, Service, serve
+from raydata.sweeps.train.room import Room
 from raydata.sweeps.train.trials import Setting, Trial
 
 _MAX_FAILED_STARTS = 5

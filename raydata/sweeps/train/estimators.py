@@ -17,7 +17,12 @@ from raydata.sweeps.recipes import Recipe
 from raydata.sweeps.train.class_params import as_positions, with_positions
 from raydata.sweeps.train.trials import Record, Trial
 
-_PATIENCE_KEYS = ("early_stopping_rounds", "early_stopping_round", "early_stopping", "n_iter_no_change")
+_PATIENCE_KEYS = (
+    "early_stopping_rounds",
+    "early_stopping_round",
+    "early_stopping",
+    "n_iter_no_change",
+)
 
 
 def _tabular(data: Any) -> Tabular:

@@ -57,12 +57,26 @@ class Worker:
             options |= {"device": self.device, "pin_memory": True}
         drop_last = data.drops_last and data.splits["train"] >= trial.batch_size
         self.train = stack.enter_context(
-            Loader(data, trial.batch_size, seed=config.seed, drop_last=drop_last, transform=config.transform, **options)
+            Loader(
+                data,
+                trial.batch_size,
+                seed=config.seed,
+                drop_last=drop_last,
+                transform=config.transform,
+                **options,
+            )
         )
         common = {key: getattr(trial.setting.data.config, key) for key in self.objective.judged_by}
         judged = self.objective.for_evaluation.with_options(**common)
         self.val = stack.enter_context(
-            Loader(judged, trial.batch_size, split="val", seed=0, transform=config.eval_transform, **options)
+            Loader(
+                judged,
+                trial.batch_size,
+                split="val",
+                seed=0,
+                transform=config.eval_transform,
+                **options,
+            )
         )
         self.model = trial.recipe.build(data, config.seed)
         if config.warm_start:
@@ -152,7 +166,9 @@ class Worker:
         saved = self.model.state_dict().keys()
         for name, buffer in self.model.named_buffers():
             if name in saved:
-                distributed.broadcast(torch.view_as_real(buffer) if buffer.is_complex() else buffer, 0)
+                distributed.broadcast(
+                    torch.view_as_real(buffer) if buffer.is_complex() else buffer, 0
+                )
         self.model.eval()
         self._seed(self.train.epoch)
         with torch.no_grad():

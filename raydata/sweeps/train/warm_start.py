@@ -33,7 +33,11 @@ class WarmStart:
         ours, fitting, grown = model.state_dict(), {}, []
         for name in ours.keys() & theirs.keys():
             new, old = ours[name], theirs[name]
-            if not torch.is_tensor(new) or torch.nn.parameter.is_lazy(new) or new.shape == old.shape:
+            if (
+                not torch.is_tensor(new)
+                or torch.nn.parameter.is_lazy(new)
+                or new.shape == old.shape
+            ):
                 fitting[name] = old
             elif self.ids_last and new.shape[1:] == old.shape[1:] and new.shape > old.shape:
                 fitting[name] = torch.cat([old.to(new), new[len(old) :]])

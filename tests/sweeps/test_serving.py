@@ -1,0 +1,168 @@
+"""Versions as MLflow loads and serves them."""
+
+import base64
+import contextlib
+import io
+import json
+import os
+import shutil
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import psutil
+import pyarrow as pa
+import pytest
+import requests
+import torch
+from helpers import free_port, wait_for
+from mlflow.exceptions import MlflowException
+from sweep_cases import assert_same, family, served, sweep, tree, write_rows
+
+import raydata
+from raydata.cli.demo.videos import encode
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]
+ROOT = Path(__file__).parents[2]
+
+
+@contextlib.contextmanager
+def server(out, name, folder):
+    """`mlflow models serve`, started in a folder of its own. Yields a function that posts."""
+    folder.mkdir()
+    port, programs = free_port(), Path(sys.executable).parent
+    command = [programs / "mlflow", "models", "serve", "-m", f"models:/{name}@staging"]
+    command += ["--env-manager", "local", "--port", str(port)]
+    env = os.environ | {"MLFLOW_TRACKING_URI": f"sqlite:///{out}/mlflow.db", "PYTHONPATH": ""}
+    env["PATH"] = f"{programs}{os.pathsep}{env['PATH']}"
+    url = f"http://127.0.0.1:{port}"
+
+    def is_up():
+        assert process.poll() is None
+        with contextlib.suppress(requests.ConnectionError):
+            return requests.get(f"{url}/ping").ok
+
+    with psutil.Popen(command, cwd=folder, env=env, stdout=subprocess.DEVNULL) as process:
+        try:
+            wait_for(is_up, 180, 0.5)
+            yield lambda **body: requests.post(f"{url}/invocations", json=body)
+        finally:
+            for one in [*process.children(recursive=True), process]:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    one.kill()
+
+
+def write_stripes(folder):
+    rng = np.random.default_rng(0)
+    for axis, name in enumerate(("lying", "standing")):
+        (folder / name).mkdir(parents=True)
+        for number in range(24):
+            places = np.indices((64, 64))[axis] + np.arange(8)[:, None, None]
+            colours = rng.integers([[0], [150]], [[100], [256]], (2, 3)).astype(np.uint8)
+            frames = colours[places // rng.integers(4, 9) % 2]
+            (folder / name / f"{number:02}.mp4").write_bytes(encode(frames))
+
+
+def test_a_pretrained_backbone_is_swept_promoted_and_served_from_another_folder(tmp_path):
+    write_stripes(videos := tmp_path / "videos")
+    shutil.copytree(ROOT / "tune", tune := tmp_path / "tune")
+    initial = shutil.copy(ROOT / ".models/resnet18.a1_in1k/model.safetensors", tune)
+    given = [f"data.index_paths={videos}", "data.size=[48,48]", "data.clip_len=2", "epochs=5"]
+    given += [f"model_search_space.resnet.search_grid.weights={initial}", "num_actors=0"]
+    given += ["model_search_space.resnet.search_grid.lr=0.001", "min_test_video_accuracy=0.9"]
+    report = raydata.sweep(tune / "backbone.yaml", out := tmp_path / "out", overrides=given)
+    assert report["promoted"] and not report["warnings"]
+    shutil.rmtree(tune)
+    shutil.rmtree(out / "store")
+
+    saved = raydata.load_model("backbone@staging", out)
+    assert f"timm=={version('timm')}" in saved.files["requirements.txt"].decode().split()
+    raydata.predict(saved, videos, tmp_path / "p.parquet", num_actors=0)
+    wanted = pd.read_parquet(tmp_path / "p.parquet").iloc[[30, 2, 30]].reset_index(drop=True)
+    assert wanted["prediction"].tolist() == ["standing", "lying", "standing"]
+    contents = [base64.b64encode(Path(path).read_bytes()).decode() for path in wanted["path"]]
+    with server(out, "backbone", tmp_path / "elsewhere") as post:
+        answer = post(dataframe_records=[{"path": path} for path in wanted["path"]]).json()
+        pd.testing.assert_frame_equal(pd.DataFrame(answer["predictions"]), wanted, atol=1e-5)
+        answer = post(dataframe_records=[{"video": content} for content in contents]).json()
+        by_row = wanted.assign(path=["0", "1", "2"])
+        pd.testing.assert_frame_equal(pd.DataFrame(answer["predictions"]), by_row, atol=1e-5)
+        rows = [{"video": base64.b64encode(bytes(5000)).decode()}, {"video": contents[0]}]
+        refused = post(dataframe_records=rows)
+        assert refused.status_code == 400 and "gave no prediction" in refused.text
+
+
+def test_a_table_model_answers_as_predict_does_whatever_types_a_client_has(tmp_path):
+    rows = write_rows(tmp_path / "rows.csv")
+    frame = pd.read_csv(rows["path"])
+    frame["rooms"], frame["zone"] = frame.index % 5, np.where(frame["label"] == "yes", 7, 10)
+    frame["zone"] = np.where(frame.index % 9, frame["zone"].astype(str), "far")
+    frame.to_csv(rows["path"], index=False)
+    space = {"l": family("sklearn.linear_model", "LogisticRegression", max_iter=999)}
+    sweep(rows | {"drop_na": False}, tmp_path / "out", space)
+    model, saved = served(tmp_path / "out"), raydata.load_model("m@staging", tmp_path / "out")
+    assert model.metadata.get_input_schema().required_input_names() == [
+        *("a", "b", "colour", "rooms", "zone")
+    ]
+    assert_same(model.predict(frame), saved.predict(rows["path"]))
+    assert_same(model.predict(frame, {"top_k": 1}), saved.predict(rows["path"], top_k=1))
+
+    # Alone, these rows have other types: `zone` and `rooms` are floats, as one of each is missing.
+    text = "a,b,colour,rooms,zone\n50.0,1.5,red,,7\n49.0,,,2,10\n50.0,2.5,blue,3,\n"
+    (tmp_path / "few.csv").write_text(text)
+    few = pd.read_csv(io.StringIO(text))
+    assert_same(model.predict(few), saved.predict(tmp_path / "few.csv"))
+    with pytest.raises(MlflowException, match=r"missing inputs.*rooms"):
+        model.predict(few.drop(columns="rooms"))
+    with pytest.raises(MlflowException, match=r"rooms.*many"):
+        model.predict(few.assign(rooms="many"))
+    lines = saved.files["requirements.txt"].decode().splitlines()
+    assert f"scikit-learn=={version('scikit-learn')}" in lines
+    assert any(line.startswith("raydata") for line in lines)
+    assert json.loads(saved.files["model.json"])["format_version"] == 1
+    assert model.get_raw_model().coef_.tolist() == saved.model.coef_.tolist()
+
+
+def test_a_model_keeps_its_transform_and_needs_no_initial_weights_or_says_so(tmp_path):
+    rows, out = write_rows(tmp_path / "rows.csv") | {"normalize": "standard"}, tmp_path / "out"
+    torch.save(torch.nn.Linear(4, 4).state_dict(), file := tmp_path / "initial.pt")
+    space = {"p": family("sweep_models", "Pretrained", file=str(file), lr=0.03)}
+    both = dict.fromkeys(("transform", "eval_transform"), "sweep_models:doubled")
+    report = sweep(rows, out, space, epochs=2, **both)
+    in_training = report["trials"][0]["history"][report["best"]["epoch"] - 1]["val"]
+    assert report["metrics"]["val"] == pytest.approx(in_training)
+    file.unlink()
+
+    saved, frame = raydata.load_model("m@staging", out), pd.read_csv(rows["path"])
+    assert saved.model.again is saved.model.body
+    features = torch.as_tensor(saved.data.preprocessing(pa.table(frame)))
+    wanted = saved({"features": 2 * features}).softmax(1)[:, 1]
+    assert served(out).predict(frame)["probability_yes"].tolist() == pytest.approx(wanted.tolist())
+    assert json.loads(saved.files["model.json"])["format_version"] == 2
+
+    released = {name: own for name, own in saved.files.items() if name != "skeleton.pkl"}
+    with pytest.raises(raydata.StoreError, match=r"initial\.pt.*If that reads initial weights"):
+        raydata.SavedModel(released).predict(frame)
+
+
+def test_a_model_that_cannot_be_pickled_has_no_skeleton(tmp_path):
+    from sweep_models import Pretrained
+
+    from raydata.sweeps.registry import skeletons
+
+    torch.save(torch.nn.Linear(4, 4).state_dict(), file := tmp_path / "initial.pt")
+    assert skeletons.dump(Pretrained(None, file), object())
+    assert skeletons.dump(Pretrained(None, file, lock=True), object()) is None
+
+
+def test_a_sweep_that_fails_leaves_no_run_open(tmp_path):
+    from mlflow import MlflowClient
+
+    with pytest.raises(raydata.RunError, match="No trial succeeded"):
+        sweep(write_rows(tmp_path / "rows.csv"), tmp_path / "out", {"t": tree(max_depth=-1)})
+    client = MlflowClient(f"sqlite:///{tmp_path}/out/mlflow.db")
+    runs = client.search_runs([client.get_experiment_by_name("m").experiment_id])
+    assert [run.info.status for run in runs] == ["FAILED"] * 2
