@@ -37,7 +37,9 @@ lerobot: .venv-lerobot/.installed
 	.venv-lerobot/bin/pip install --quiet "lerobot[dataset]==0.7.1"
 	touch $@
 
+# Tests start hundreds of processes, and where Python may write no bytecode each would compile anew.
 test: install models
+	$(BIN)/python -m compileall -q raydata
 	$(BIN)/pytest -m "not slow" $(ARGS)
 
 test-all: test oldest-ray

@@ -26,6 +26,7 @@ WORKLOADS = {
     "locality": ("locality",),
     "video-details": ("video_details",),
     "sweeps": ("sweeps",),
+    "trial-overhead": ("trial_overhead",),
     "growth": ("growth",),
 }
 

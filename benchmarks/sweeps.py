@@ -1,4 +1,4 @@
-"""The ready sweeps on public data: what they reach, and what a trial costs besides training."""
+"""The ready sweeps on public data: what they reach."""
 
 import json
 import shutil
@@ -35,10 +35,9 @@ def run(_: harness.Session) -> harness.Rows:
                 f"{metric} {report['metrics']['test'][metric]:.4f}",
                 str(len(seconds)),
                 f"{report['seconds']['total']:.0f}",
-                harness.spread(seconds, "overhead"),
                 f"{waiting / training:.0%}",
             ]
         )
-    header = ["Data", "Test", "Trials", "Seconds", "Overhead of a trial, s", "Waiting for data"]
+    header = ["Data", "Test", "Trials", "Seconds", "Waiting for data"]
     harness.print_table(header, rows)
     return []

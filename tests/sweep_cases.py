@@ -1,12 +1,15 @@
 """Small sweeps."""
 
 import contextlib
+from unittest import mock
 
 import numpy as np
 import pandas as pd
 
 import raydata
 from raydata.core.cluster import runtime
+from raydata.core.store.ingestion import run_ingest
+from raydata.sweeps import run
 
 
 def write_rows(path, count=400, labels=("no", "yes"), seed=0):
@@ -29,8 +32,14 @@ def tree(**grid):
 
 
 def sweep(data, out, space, **options):
+    """Ingests without actors, whose start is a third of a small sweep. `raydata.sweep` has them."""
     config = {"name": "m", "data": data, "model_search_space": space, **options}
-    return raydata.sweep(config, out, progress=False)
+    with mock.patch.object(run, "run_ingest", _ingest_here):
+        return raydata.sweep(config, out, progress=False)
+
+
+def _ingest_here(*arguments, **options):
+    return run_ingest(*arguments, **options | {"num_actors": 0})
 
 
 @contextlib.contextmanager

@@ -153,7 +153,7 @@ def test_a_running_trial_shows_its_steps_and_a_warm_start_goes_on_from_it(
     rows, gate = write_rows(tmp_path / "rows.csv", 500), tmp_path / "gate"
     config = {"name": "m", "data": rows | {"normalize": "standard"}, "global_batch_size": BATCH}
     space = {"model_search_space": {"p": plain(gate=str(gate))}, "epochs": 20}
-    Registry(uri := f"sqlite:///{tmp_path}/out/mlflow.db")
+    config["registry_uri"] = uri = Registry(f"sqlite:///{tmp_path}/mlflow.db").uri
     client = MlflowClient(uri)
 
     def logged():
@@ -163,7 +163,7 @@ def test_a_running_trial_shows_its_steps_and_a_warm_start_goes_on_from_it(
 
     with ThreadPoolExecutor(1) as thread:
         running = thread.submit(raydata.sweep, config | space, tmp_path / "out")
-        (run,) = wait_for(lambda: logged() or running.done(), 120, 1)
+        (run,) = wait_for(lambda: logged() or (running.done() and running.result()), 120, 1)
         wait_for(lambda: "/20, step " in capsys.readouterr().err, pause=0.5)
         gate.touch()
         assert run.info.status == "RUNNING"

@@ -47,8 +47,8 @@ def test_a_kill_or_a_stop_changes_no_weight_and_metrics_are_exact_across_ranks(
         # Measured by two ranks in training, and by one process afterwards.
         in_training = report["trials"][0]["history"][report["best"]["epoch"] - 1]["val"]
         assert report["metrics"]["val"] == pytest.approx(in_training, rel=1e-6)
-    assert 12 % (steps[0] // 3), "the checkpoint should lie within an epoch"
-    assert steps[1] == steps[0] + 2  # killed in step 14, and resumed after step 12
+    assert 13 % (steps[0] // 3), "the checkpoint should lie within an epoch"
+    assert steps[1] == steps[0] + 1  # killed in batch 14, and resumed after batch 13
     assert steps[2] == steps[0]  # stopped as by ASHA, and then finished as the winner
     for state in states[1:]:
         torch.testing.assert_close(states[0]["model"], state["model"], rtol=0, atol=0)

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import shlex
 from typing import Any
 
 import torch
@@ -46,16 +47,19 @@ def _sweep(data: dict[str, Any], out: str) -> None:
     mlp = {
         "model_package": "raydata.models",
         "model_class": "MLP",
-        "search_grid": {"lr": [1e-4, 1e-2]},
+        "search_grid": {"lr": [1e-4, 3e-2]},
     }
     config = {"name": "circle", "data": data, "model_search_space": {"mlp": mlp}}
-    raydata.sweep(
-        config
-        | {"num_workers": 2, "epochs": 12, "min_test_accuracy": 0.9, "fail_on_quality_gates": True},
-        out,
-    )
+    training = {"num_workers": 2, "epochs": 12, "lr_schedule": "cosine", "warmup_epochs": 1}
+    gates = {"min_test_accuracy": 0.9, "fail_on_quality_gates": True}
+    raydata.sweep(config | training | gates, out)
     found = raydata.load_model("circle@staging", out).predict({"x": [0.1, 0.9], "y": [0.2, -0.9]})
     print("   circle@staging puts (0.1, 0.2) {} and (0.9, -0.9) {}".format(*found["prediction"]))
+    registry = shlex.quote(f"sqlite:///{out}/mlflow.db")
+    print(
+        f"To serve it: MLFLOW_TRACKING_URI={registry} "
+        "mlflow models serve -m models:/circle@staging --env-manager local"
+    )
 
 
 def _train(data: raydata.Store[Any]) -> None:

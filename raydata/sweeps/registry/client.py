@@ -30,6 +30,8 @@ from raydata.sweeps.train.trials import Trial
 
 _ARTIFACTS = "artifacts"
 _TRIAL, _ELIGIBLE = "raydata.trial", "raydata.passed_gates"
+#: The first release's versions lack it, so their sweep run again gives one that MLflow loads.
+_SERVABLE = "raydata.mlflow_model"
 
 
 def split_reference(model: str) -> tuple[str, str | None]:
@@ -178,7 +180,8 @@ class Registry:
         with self._unless("RESOURCE_ALREADY_EXISTS"):
             self._client.create_registered_model(name)
         with self._errors():
-            same = [one for one in self._versions(name) if one.tags.get(_TRIAL) == key]
+            servable = (one for one in self._versions(name) if _SERVABLE in one.tags)
+            same = [one for one in servable if one.tags.get(_TRIAL) == key]
             if same:
                 if run.has_started:
                     run.finish(report, trials)
@@ -189,7 +192,7 @@ class Registry:
             run_id, source = run.info.run_id, self._upload(run.info, files)
             run.finish(report, trials)
             tags = {_TRIAL: key, _ELIGIBLE: json.dumps(passed), "raydata.family": best["family"]}
-            tags["raydata.test"] = json.dumps(report["metrics"]["test"])
+            tags |= {"raydata.test": json.dumps(report["metrics"]["test"]), _SERVABLE: "true"}
             return int(self._client.create_model_version(name, source, run_id, tags).version)
 
     def _experiment(self, name: str) -> str:
