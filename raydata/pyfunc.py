@@ -5,6 +5,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 import pyarrow as pa
 from mlflow.exceptions import MlflowException
 
@@ -41,7 +42,11 @@ class ServedModel:
                 )
         except (InputError, ConfigError) as error:
             raise MlflowException.invalid_parameter_value(str(error)) from error
-        return answer.to_pandas()
+        frame = answer.to_pandas()
+        for name in answer.column_names:
+            if answer[name].null_count:  # as NaN, they would make the server's JSON invalid
+                frame[name] = pd.Series(answer[name].to_pylist(), dtype=object)
+        return frame
 
     def _predict(self, inputs: Any, options: dict[str, Any]) -> pa.Table:
         table, job = predicting.in_memory(self._saved, inputs, **options)

@@ -159,5 +159,14 @@ def with_rejected(table: pa.Table, rejected: list[dict[str, str]]) -> pa.Table:
     return table.replace_schema_metadata({"rejected": json.dumps(rejected)})
 
 
+def with_warnings(table: pa.Table, warnings: dict[str, str]) -> pa.Table:
+    """Predictions, and warnings by their topics. Only a topic's first is shown."""
+    return table.replace_schema_metadata({"warnings": json.dumps(warnings)})
+
+
+def warnings_in(table: pa.Table) -> dict[str, str]:
+    return dict(json.loads((table.schema.metadata or {}).get(b"warnings", "{}")))
+
+
 def rejected_in(table: pa.Table) -> list[dict[str, str]]:
     return list(json.loads((table.schema.metadata or {}).get(b"rejected", "[]")))

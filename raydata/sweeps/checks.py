@@ -1,7 +1,8 @@
 """What would fail in every trial is better said once, before the search."""
 
+import difflib
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from raydata.core.config.functions import name_of
@@ -44,6 +45,22 @@ def check_families(config: SweepConfig, data: Any, factories: dict[str, Any]) ->
     if metric not in known and not config.mode:
         raise ConfigError(f"{metric!r} is a metric of your own. Set `mode` to min or max.")
     return Goal(metric, config.mode or ("min" if objective.is_minimised(metric) else "max"))
+
+
+def doubtful_params(config: SweepConfig, factories: dict[str, Any]) -> Iterator[str]:
+    """XGBoost and LightGBM take any keyword, and pass over one that they do not know."""
+    for family, domains in config.space.items():
+        recipe = Recipe(factories[family], domains)
+        if recipe.is_torch or not hasattr(recipe.factory, "get_params"):
+            continue
+        inits = [base.__init__ for base in recipe.factory.__mro__]
+        named = {name for init in inits for name in inspect.signature(init).parameters}
+        for key in recipe.factory_params.keys() - named:
+            fact = f"{name_of(recipe.factory)} has no parameter `{key}`, and may ignore it"
+            if close := difflib.get_close_matches(key, named, n=1, cutoff=0.85):
+                yield f"{family}: {fact}; did you mean `{close[0]}`?"
+            elif key in (*Loop.model_fields, "class_weight"):
+                yield f"{family}: {fact}"
 
 
 def _is_estimator(model: Any) -> bool:

@@ -56,8 +56,8 @@ class LoopLoader:
                 families[name] = family.model_copy(update={"search_grid": grid})
             elif given:
                 self.warnings.append(
-                    f"{name} is an estimator, and does not use `{'`, `'.join(given)}`. Set its own "
-                    "parameters in `search_grid`"
+                    f"{name} is an estimator, and does not use `{'`, `'.join(given)}`. If it has "
+                    "a parameter for that, put it in `search_grid`"
                 )
         loaded = dict.fromkeys(given)
         if any(Recipe(factory, {}).is_torch for factory in factories.values()):
@@ -178,8 +178,8 @@ class LoopLoader:
             moved.append("nodes")
         if moved and not start.ids_last:
             self.warnings.append(
-                f"{start} was trained with other numbers for {', '.join(moved)}, so weights that "
-                "belong to one number may start as another's"
+                f"the columns, classes or ids of {', '.join(moved)} are not those that {start} "
+                "was trained on, so a weight that it learned for one may start as another's"
             )
         if changed := self._objective.changed_split_keys(model.data):
             self.warnings.append(

@@ -25,7 +25,7 @@ from raydata.core.store.shards import write_json
 from raydata.core.store.summary import REPORT
 from raydata.kinds import objective_type
 from raydata.sweeps import datasets, judging, reporting
-from raydata.sweeps.checks import check_families
+from raydata.sweeps.checks import check_families, doubtful_params
 from raydata.sweeps.config import SweepConfig
 from raydata.sweeps.loading import LoopLoader
 from raydata.sweeps.notices import Notifier
@@ -94,7 +94,7 @@ class _Sweep:
         report |= {"metric": goal.metric, "mode": goal.mode, "budget": vars(budget)}
         loader = LoopLoader(raw, objective_type(data.kind)(data), registry, self.out)
         loaded = loader.load(config, factories)
-        self._warn(loader.warnings, at_once=True)
+        self._warn([*loader.warnings, *doubtful_params(config, factories)], at_once=True)
         for_workers = loaded.model_copy(update={"data": None, "notify": (), "registry_uri": None})
         setting = Setting(data, for_workers, goal, budget, self.out)
         try:
@@ -137,8 +137,9 @@ class _Sweep:
     ) -> tuple[Trial, list[Trial]]:
         """The winner, and all trials."""
         count, at_once = self.config.trial_count, setting.budget.concurrent_trials
+        trials_word = "1 trial" if count == 1 else f"up to {count} trials"
         self.progress.say(self.report["device"])
-        self.progress.say(f"Searching: up to {count} trials, {at_once} at a time")
+        self.progress.say(f"Searching: {trials_word}, {at_once} at a time")
         ledger = Ledger(setting, factories)
         with self.progress.timed("search"):
             trials = tuning.search(ledger, self.scratch, watcher)

@@ -104,19 +104,19 @@ def files_by_split(config: TableConfig, run: Ingestion) -> dict[str, list[File]]
     return files
 
 
+def only_hashed(config: TableConfig) -> list[str]:
+    """Dropped columns that only feed the split. They are read as text, so nothing is an error."""
+    compared = [*RowFilter(config.filter).columns, config.time_column or ""]
+    return [name for name in config.drop_columns if not match_column(name, compared)]
+
+
 def _plan_reading(config: TableConfig, run: Ingestion) -> Reading:
     keys = (config.split_key,) if config.split_key else ()
-    # A dropped column only feeds the hash, so whatever it holds is no error.
     compared = RowFilter(config.filter).columns
-    dropped = [
-        name
-        for name in config.drop_columns
-        if not match_column(name, [*compared, config.time_column or ""])
-    ]
     options = ReadOptions(
         options=config.text,
         format=config.format,
-        ids=(*dropped, *keys, *config.id_columns),
+        ids=(*only_hashed(config), *keys, *config.id_columns),
         hints=(config.target, *compared),
     )
     reading = Reading(run, files_by_split(config, run), options, config.task_bytes)

@@ -20,10 +20,11 @@ from raydata.formats.files import ReadOptions, detect
 from raydata.formats.options import match_column
 from raydata.formats.reading import Work
 from raydata.objectives.base import Incomparable
-from raydata.objectives.jobs import Column, Job, Plan, TrainedModel, mark_untyped
+from raydata.objectives.jobs import Column, Job, Plan, TrainedModel, mark_untyped, with_warnings
 from raydata.objectives.tabular import Tabular
 from raydata.tables.config import TableConfig
-from raydata.tables.ingest import files_by_split
+from raydata.tables.ingest import files_by_split, only_hashed
+from raydata.tables.new_rows import as_in_training, unknown_categories
 from raydata.tables.rows import tidy_columns
 from raydata.tables.store import TableStore
 
@@ -59,6 +60,14 @@ class TableObjective(Tabular):
         "split_by_name",
     )
     sweep_keys = ("drop_na", "normalize", "drop_columns")
+
+    def changed_split_keys(self, earlier: Any) -> list[str]:
+        """A dropped column is hashed as text, in which a date or an `NA` is another value."""
+        changed, config = super().changed_split_keys(earlier), self.data.config
+        by_all_columns = config.test_size and not (config.split_key or config.time_column)
+        if by_all_columns and set(only_hashed(config)) != set(only_hashed(earlier.config)):
+            changed.append("drop_columns")
+        return changed
 
     @classmethod
     def check_folds(cls, config: TableConfig) -> None:
@@ -125,7 +134,8 @@ class TableObjective(Tabular):
                 targets = self.columns_in(classes)[self.targets({"target": targets})]
             if classes and not isinstance(classes[0], str):  # integer classes keep their values
                 targets = np.append(classes, classes[-1] + 1).take(targets, mode="clip")
-            yield _for_model(trained, theirs.encoding.inputs(rows) | {"target": targets}, position)
+            inputs = theirs.encoding.inputs(as_in_training(rows, theirs))
+            yield _for_model(trained, inputs | {"target": targets}, position)
             position += rows.num_rows
 
     def _rows_with(self, split: str, columns: list[str], job: Job) -> Iterator[pa.Table]:
@@ -135,9 +145,14 @@ class TableObjective(Tabular):
         if dropped == config.drop_columns:
             yield from _tables(self.data, split)
             return
-        # Dropped columns feed the split's hash too, so these are the same rows.
-        wider = job.ingest(self.data, drop_columns=dropped, drop_na=False)
-        required = []
+        # Dropped columns feed the split's hash as text. Read like that, they give the same rows.
+        text = config.text
+        first = files_by_split(config, job.ingestion())["train"][0]
+        if detect(first, ReadOptions(options=text, hints=(config.target,))).dialect:
+            types = dict.fromkeys(only_hashed(config), "text") | text.types
+            text = text.model_copy(update={"types": types})
+        wider = job.ingest(self.data, drop_columns=dropped, drop_na=False, text=text)
+        required, count = [], 0
         if config.drop_na:
             required = decode_schema(self.data.content["splits"][split]["schema"]).names
         for rows in _tables(wider, split):
@@ -145,7 +160,10 @@ class TableObjective(Tabular):
                 column = array_of(rows, name)
                 present = lengths_of(column) > 0 if is_list(column.type) else pc.is_valid(column)
                 rows = rows.filter(present)
+            count += rows.num_rows
             yield rows
+        if count != self.data.splits[split]:
+            raise Incomparable("with the columns that it needs, the files have other rows")
 
     def request_columns(self, job: Job) -> list[Column]:
         """Whole numbers and categories get no type, as a client's depends on the rows it sends."""
@@ -181,13 +199,16 @@ class TableObjective(Tabular):
     ) -> pa.Table:
         """Each row keeps the columns that are no features, such as its id."""
         results, encoding = [], self.data.encoding
+        unknown: dict[str, str] = {}
         for block in named_columns.read_work(options, work):
             names = block.table.column_names
             used = {match_column(step["column"], names) for step in encoding.preprocessing.steps}
             try:
                 wanted = used | set(encoding.ids.columns_in(names))
                 raw = block.table.select([name for name in names if name in wanted])
-                inputs = encoding.inputs(pa.table(tidy_columns(raw, block.data.uri)))
+                raw = as_in_training(pa.table(tidy_columns(raw, block.data.uri)), self.data)
+                inputs = encoding.inputs(raw)
+                unknown = unknown_categories(raw, self.data) | unknown
             except InputError as error:
                 raise InputError(f"{block.data.uri}: {error}") from error
             for at in range(0, block.table.num_rows, _ROWS_AT_ONCE):
@@ -199,4 +220,5 @@ class TableObjective(Tabular):
                 texts = [n for n, own in kept.items() if block.data.dialect and own.type == TEXT]
                 untyped = [n for n in texts if not match_column(n, list(options.options.types))]
                 results.append(mark_untyped(pa.table(kept | found), untyped))
-        return pa.concat_tables(results, promote_options="permissive") if results else pa.table({})
+        table = pa.concat_tables(results or [pa.table({})], promote_options="permissive")
+        return with_warnings(table, unknown)

@@ -1,8 +1,10 @@
 """The preprocessing that is fitted to the training rows."""
 
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
+from decimal import Decimal
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +17,9 @@ from raydata.formats.value_checks import fold_values
 from raydata.tables.config import TableConfig
 from raydata.tables.content import CategoryStep, NumberStep, Step
 from raydata.tables.statistics import Summary, commonest_first, numbers_of
+
+#: How text spells the flags 0 and 1, in any case.
+FLAGS = ("false", "true")
 
 
 @dataclass(frozen=True)
@@ -96,12 +101,37 @@ def _fit_numbers(name: str, moments: np.ndarray, normalize: str | bool | None) -
     return NumberStep(column=name, fill=mean.tolist(), offset=offset.tolist(), scale=scale.tolist())
 
 
-def _encode(column: pa.Array, step: CategoryStep) -> np.ndarray:
-    values = ids_as_text(as_scalars(column, step["column"], "The rows"))
+def category_codes(column: pa.Array, step: CategoryStep) -> np.ndarray:
+    """Each value's place among the categories, or -1."""
+    column = as_scalars(column, step["column"], "The rows")
+    values = ids_as_text(column)
     if step.get("folded"):
         values = fold_values(values)
     places = pc.index_in(values, pa.array(step["categories"], TEXT))
-    codes: np.ndarray = places.fill_null(-1).to_numpy()[:, None]
+    if column.type != TEXT and places.null_count > values.null_count:
+        places = pc.coalesce(places, _by_value(values, step["categories"]))
+    return np.asarray(places.fill_null(-1).to_numpy())
+
+
+def _by_value(numbers: pa.Array, categories: list[str]) -> pa.Array:
+    """A data frame or JSON has a number or a flag where a text file had `007`, `1.50` or `True`."""
+    places = defaultdict(list)
+    for place, category in enumerate(categories):
+        places[_value_of(category)].append(place)
+    only = {value: own[0] for value, own in places.items() if value is not None and len(own) == 1}
+    encoded = numbers.dictionary_encode()
+    found = [only.get(_value_of(text)) for text in encoded.dictionary.to_pylist()]
+    return pa.array(found, pa.int32()).take(encoded.indices)
+
+
+def _value_of(text: str) -> Decimal | None:
+    if text.lower() in FLAGS:
+        return Decimal(FLAGS.index(text.lower()))
+    return Decimal(text) if re.fullmatch(r"[-+]?\d+(\.\d*)?", text) else None
+
+
+def _encode(column: pa.Array, step: CategoryStep) -> np.ndarray:
+    codes = category_codes(column, step)[:, None]
     if step["encoding"] == "ordinal":
         return codes
     return np.asarray(codes == np.arange(len(step["categories"])))
@@ -112,7 +142,7 @@ def _scale(column: pa.Array, step: NumberStep) -> np.ndarray:
     try:
         numbers = numbers_of(column, width)
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
-        raise InputError(f"{name!r} held numbers in training ({error}). Fix it.") from error
+        raise InputError(f"{name!r} held numbers in training ({error}). Give numbers.") from error
     if numbers.shape[1] > width:
         raise InputError(f"{name!r} had at most {width} values in training. Fix the rows.")
     filled = np.where(np.isnan(numbers), step["fill"], numbers)

@@ -34,7 +34,14 @@ def test_each_is_what_its_own_library_fits(tmp_path):
         "lightgbm": family("lightgbm", "LGBMClassifier", verbose=-1, **boosted),
         "pipeline": {"model_class": pipeline, "search_grid": {"xgbclassifier__max_depth": 1}},
     }
+    space["typos"] = family("xgboost", "XGBClassifier", max_dept=1, class_weight=[{1: 5}])
     report = sweep(rows, tmp_path / "out", space, metric="loss")
+    assert sorted(report["warnings"]) == [
+        "typos: XGBClassifier has no parameter `class_weight`, and may ignore it",
+        "typos: XGBClassifier has no parameter `max_dept`, and may ignore it; did you mean "
+        "`max_depth`?",
+    ]
+    assert next(iter(raydata.list_versions("m", tmp_path / "out")[0]["test"])) == "loss"
     found = {trial["family"]: trial["score"] for trial in report["trials"]}
 
     data = raydata.open(tmp_path / "out/store")
@@ -51,7 +58,7 @@ def test_each_is_what_its_own_library_fits(tmp_path):
     stump = clone(pipeline[-1]).set_params(max_depth=1)
     stump.fit(*scaled[0], eval_set=scaled[1:], verbose=False)
     wanted["pipeline"] = log_loss(val[1], stump.predict_proba(scaled[1][0]))
-    assert found == pytest.approx(wanted, rel=1e-4)
+    assert {name: found[name] for name in wanted} == pytest.approx(wanted, rel=1e-4)
     assert np.max([fitted["xgboost"].best_iteration, fitted["lightgbm"].best_iteration_]) < 100
 
 

@@ -18,7 +18,7 @@ import pyarrow as pa
 import pytest
 import requests
 import torch
-from helpers import free_port, wait_for
+from helpers import free_port, ingest, wait_for
 from mlflow.exceptions import MlflowException
 from sweep_cases import assert_same, family, served, sweep, tree, write_rows
 
@@ -124,6 +124,46 @@ def test_a_table_model_answers_as_predict_does_whatever_types_a_client_has(tmp_p
     assert any(line.startswith("raydata") for line in lines)
     assert json.loads(saved.files["model.json"])["format_version"] == 1
     assert model.get_raw_model().coef_.tolist() == saved.model.coef_.tolist()
+
+
+@pytest.mark.parametrize("trained_on", ["csv", "parquet"])
+def test_flags_codes_and_dates_mean_the_same_in_any_type(trained_on, tmp_path):
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"vip": rng.random(300) > 0.5, "zip": rng.choice(["02134", "10001"], 300)})
+    frame["day"] = pd.Timestamp("2020-01-01") + pd.to_timedelta(rng.integers(999, size=300), "D")
+    frame["stars"] = pd.array(np.where(frame.index % 4, frame.index % 5, None), "Int64")
+    frame["label"] = frame["vip"] & (frame["zip"] == "02134") | (frame["day"] > "2022")
+    frame.to_csv(tmp_path / "rows.csv", index=False, na_rep="NA")
+    frame.to_parquet(tmp_path / "rows.parquet")
+    rows = {"kind": "table", "path": tmp_path / f"rows.{trained_on}", "target": "label"}
+    rows |= {"normalize": "standard", "drop_na": False}
+    space = {"l": family("sklearn.linear_model", "LogisticRegression")}
+    sweep(rows, tmp_path / "out", space)
+    model, saved = served(tmp_path / "out"), raydata.load_model("m@staging", tmp_path / "out")
+    wanted = saved.predict(rows["path"])["probability"].to_pylist()
+    plain = pd.read_csv(tmp_path / "rows.csv")
+    for given in (frame, plain, plain.astype({"vip": str})):
+        assert model.predict(given)["probability"].tolist() == pytest.approx(wanted)
+    for other in tmp_path.glob("rows.*"):
+        assert saved.predict(other)["probability"].to_pylist() == pytest.approx(wanted)
+    with pytest.warns(
+        UserWarning, match="'zip' has values .* such as 99999. They count as missing"
+    ):
+        model.predict(plain.assign(zip=99999))
+    with pytest.raises(MlflowException, match="too large for seconds"):
+        model.predict(plain.assign(day=1_600_000_000_000))
+    assert model.predict(plain[:2].assign(label=[1, None]))["label"].tolist() == [1, None]
+
+    # Dropping these moves rows of a text file. The serving model is scored on the new ones.
+    later = sweep(rows, tmp_path / "out", space, drop_columns=["day", "stars"])
+    assert any("`drop_columns` has changed" in warning for warning in later["warnings"])
+    text = {"types": {"day": "text", "stars": "text"}} if trained_on == "csv" else {}
+    same = ingest(rows | {"test_size": 0.2, "val_size": 0.16, "text": text}, tmp_path / "same")
+    test = same.head(999, "test")
+    assert len(test) == later["splits"]["test"]
+    found = saved.predict(test).to_pandas()
+    accuracy = (found["prediction"] == found["label"]).mean()
+    assert later["decision"]["holder_test"]["accuracy"] == pytest.approx(accuracy)
 
 
 def test_a_model_keeps_its_transform_and_needs_no_initial_weights_or_says_so(tmp_path):

@@ -140,7 +140,7 @@ class Registry:
         return model
 
     def describe(self, name: str) -> list[dict[str, Any]]:
-        """Each version's number, aliases, time, family and test metrics."""
+        """Each version's number, aliases, time, family and test metrics, the deciding one first."""
         aliases = self._require(name).aliases
         return [
             {
@@ -192,7 +192,8 @@ class Registry:
             run_id, source = run.info.run_id, self._upload(run.info, files)
             run.finish(report, trials)
             tags = {_TRIAL: key, _ELIGIBLE: json.dumps(passed), "raydata.family": best["family"]}
-            tags |= {"raydata.test": json.dumps(report["metrics"]["test"]), _SERVABLE: "true"}
+            test = sorted(report["metrics"]["test"].items(), key=lambda m: m[0] != report["metric"])
+            tags |= {"raydata.test": json.dumps(dict(test)), _SERVABLE: "true"}
             return int(self._client.create_model_version(name, source, run_id, tags).version)
 
     def _experiment(self, name: str) -> str:

@@ -22,7 +22,7 @@ from raydata.core.store.frames import save_frame
 from raydata.core.store.shards import Shards
 from raydata.formats.columns import is_list
 from raydata.formats.ids import ids_from
-from raydata.objectives.jobs import Job, TrainedModel, rejected_in
+from raydata.objectives.jobs import Job, TrainedModel, rejected_in, warnings_in
 from raydata.sweeps.registry.passed_through import PassedThrough
 
 _SUFFIXES = ("csv", "tsv", "parquet", "jsonl")
@@ -40,11 +40,14 @@ def predictions(
     actors = nodes.cluster_cpus() if job.num_actors is None else job.num_actors
     if actors:
         nodes.require_shared([path, saved.data.uri] if objective.needs_store else [path])
+    told: dict[str, str] = {}
     with (progress or Progress(False)).stage("predict", len(tickets), "blocks") as advance:
         for table in ActorPool(work, actors=actors, ahead=4 * actors).map(tickets):
             job.rejected += rejected_in(table)
+            told = warnings_in(table) | told
             advance(1)
             yield table.replace_schema_metadata()
+    job.warnings += told.values()
 
 
 def in_memory(saved: TrainedModel, inputs: Any, **options: Any) -> tuple[pa.Table, Job]:
