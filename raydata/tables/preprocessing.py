@@ -118,7 +118,8 @@ def _by_value(numbers: pa.Array, categories: list[str]) -> pa.Array:
     places = defaultdict(list)
     for place, category in enumerate(categories):
         places[_value_of(category)].append(place)
-    only = {value: own[0] for value, own in places.items() if value is not None and len(own) == 1}
+    places.pop(None, None)
+    only = {value: own[0] for value, own in places.items() if len(own) == 1}
     encoded = numbers.dictionary_encode()
     found = [only.get(_value_of(text)) for text in encoded.dictionary.to_pylist()]
     return pa.array(found, pa.int32()).take(encoded.indices)
