@@ -14,6 +14,7 @@ def main():
         port = probe.getsockname()[1]
     small = {"object_store_memory": 200 << 20}
     head = {"num_cpus": 0, "include_dashboard": True, "dashboard_port": port, **small}
+    head["dashboard_agent_listen_port"] = 0  # the suite's own Ray may hold the default one
     cluster = Cluster(initialize_head=True, head_node_args=head)
 
     def add_worker():
