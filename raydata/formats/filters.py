@@ -217,7 +217,8 @@ def _as_dates(name: str, column: pa.Array) -> pa.Array:
         return column
     seconds = column.cast(pa.float64(), safe=False)
     low, high = pc.min_max(seconds).as_py().values()
-    if high > LARGEST_SECONDS or (low > 1900_00_00 and high < 2100_00_00):
+    days_or_years = 0 < high < 1e6  # as seconds, the first days of 1970
+    if high > LARGEST_SECONDS or days_or_years or (low > 1900_00_00 and high < 2100_00_00):
         problem = "does not look like seconds since 1970. In `filter`, compare it with a number."
         raise _Mismatch(name, pc.max(column).as_py(), problem)
     return pc.multiply(seconds, 1e6).cast(pa.int64(), safe=False).cast(DATE_TYPE)

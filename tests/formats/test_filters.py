@@ -76,13 +76,15 @@ def test_what_cannot_be_compared_is_refused(condition, message, tmp_path, monkey
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_date_is_compared_with_seconds_and_not_with_milliseconds(tmp_path):
+def test_a_date_is_compared_with_seconds_and_with_no_other_unit(tmp_path):
     seconds = pd.DataFrame({"at": [1704067199, 1704067200], "y": 0.5})
     assert table(seconds, tmp_path, filter="at >= '2024-01-01'").head()["at"].to_pylist() == [
         1704067200
     ]
-    with pytest.raises(raydata.InputError, match="does not look like seconds"):
-        table(seconds * 1000, tmp_path, filter="at >= '2024-01-01'")
+    milliseconds, digits, spreadsheet_days, year = 1704067200000, 20240101, 45292, 2024
+    for time in (milliseconds, digits, spreadsheet_days, year):
+        with pytest.raises(raydata.InputError, match="does not look like seconds"):
+            table(seconds.assign(at=time), tmp_path, filter="at < '2024-01-01'")
 
 
 def test_each_dropped_event_is_counted_under_one_reason(public, tmp_path):
