@@ -71,6 +71,7 @@ class HistoryWriter:
             for split, table in grouping.histories(
                 shards, *bucket, in_order=not self.rules.awaits_maps
             )
+            if table.num_rows
         )
         return self._write(shards, rows, empty_tally())
 

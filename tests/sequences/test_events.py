@@ -75,6 +75,15 @@ def test_a_split_by_time_keeps_the_future_out_and_labels_only_its_window(tmp_pat
     assert sum(map(len, by_ratio.values())) == pytest.approx(720, abs=35)
 
 
+def test_a_short_window_needs_no_event_in_most_buckets(tmp_path, log):
+    late = log.assign(time=log.time.where(log.index != 6, 99))
+    user = int(late.user[6])
+    data = make(tmp_path, late, split="time", test_start=99)
+    assert histories(data, "test") == {user: by_pandas(late)[user]}
+    with pytest.raises(raydata.RaydataError, match=r"No row of .* falls into test"):
+        make(tmp_path, late, split="time", test_start=100)
+
+
 def test_an_event_without_a_time_names_its_line(tmp_path, log):
     with pytest.raises(raydata.InputError, match="line 8, column 'time'"):
         make(tmp_path, log.assign(time=log.time.where(log.index != 6)))
