@@ -59,7 +59,6 @@ class HistoryWriter:
         rows = (
             _Rows(split, data.uri, data.format in ("histories", "delimited"), table)
             for data, table in prepared
-            if table.num_rows
         )
         return self._write(shards, rows, tally)
 
@@ -71,7 +70,6 @@ class HistoryWriter:
             for split, table in grouping.histories(
                 shards, *bucket, in_order=not self.rules.awaits_maps
             )
-            if table.num_rows
         )
         return self._write(shards, rows, empty_tally())
 
@@ -84,6 +82,8 @@ class HistoryWriter:
         item_fields: set[str] = set()
         lengths = Counter[str]()
         for split, where, from_text, table in tables:
+            if not table.num_rows:
+                continue
             users = array_of(table, rules.user_field)
             if config.fold_case is None and narrow_ids(users).type == TEXT:
                 distinct[rules.user_field].add(users)
