@@ -30,7 +30,7 @@ def split_member(path: str) -> tuple[str, str] | None:
     """`a.tar` and `b.mp4` for `a.tar/b.mp4`."""
     scheme, inner, query = uris.split(path)
     match = _MEMBER.fullmatch(inner)
-    return (scheme + match[1] + query, match[2]) if match else None
+    return (scheme + match[1] + query, uris.as_name(match[2], path)) if match else None
 
 
 def list_members(uri: str) -> tuple[dict[str, Member], str | None]:

@@ -7,7 +7,9 @@ import contextlib
 import errno
 import functools
 import hashlib
+import math
 import os
+import re
 import tempfile
 from collections.abc import Iterator
 from typing import IO, Any
@@ -16,10 +18,12 @@ import requests
 import urllib3
 
 from raydata.core.io import secrets
+from raydata.core.io.storage import Throttled
 from raydata.core.order.hashing import hash_text
 
 TIMEOUT_SECONDS = 10
 _BLOCK_BYTES = 1 << 20
+_CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/")
 
 
 @functools.cache
@@ -58,16 +62,26 @@ class HttpFile:
         return hash_text(hint) >> 1
 
     def read_at(self, count: int, offset: int) -> bytes:
-        if self._copy is None:
-            with self._get(offset, offset + count) as response:
-                if response.status_code == 206:
-                    return response.raw.read()
-        return os.pread(self._download().fileno(), count, offset)
+        """A server may send less than it was asked for, so the rest is asked for in turn."""
+        parts: list[bytes] = []
+        position = offset
+        stop = min(offset + count, self._size)
+        while self._copy is None and position < stop:
+            with self._get(position, stop) as response:
+                if response.status_code != 206:
+                    break
+                parts.append(_read_part(response, position, stop))
+            position += len(parts[-1])
+        if position < stop:
+            parts.append(os.pread(self._download().fileno(), stop - position, position))
+        return b"".join(parts)
 
     def _download(self) -> IO[bytes]:
         if self._copy is None:
             copy = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as this object)
             with self._get() as response:
+                if response.status_code == 206:
+                    raise ConnectionError("HTTP 206 in answer to a request for the whole file")
                 copy.writelines(response.raw.stream(_BLOCK_BYTES))
             self._copy = copy
         self._copy.seek(0)
@@ -87,8 +101,31 @@ class HttpFile:
                 if reply.status_code in (401, 403):
                     raise PermissionError(errno.EACCES, status, self._uri)
                 if not reply.ok and reply.status_code != 416:
-                    raise ConnectionError(status)
+                    seconds = _retry_after(reply)
+                    raise Throttled(status, seconds) if seconds else ConnectionError(status)
                 yield reply
         except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
             # Not chained, since its text has the URL's secrets.
             raise ConnectionError(secrets.redact(str(error))) from None
+
+
+def _read_part(response: requests.Response, start: int, stop: int) -> bytes:
+    """The bytes that a 206 has from `start` on: at least one, and none from `stop` on."""
+    header = response.headers.get("Content-Range", "")
+    match = _CONTENT_RANGE.match(header)
+    if match is None or int(match[1]) > start:
+        raise ConnectionError(f"bytes from {start} on were asked for, and {header!r} was sent")
+    first = int(match[1])  # a cache may round it down to one of its blocks
+    response.raw.enforce_content_length = False  # what came before a cut is good
+    part: bytes = response.raw.read(stop - first)[start - first :]
+    if not part:
+        raise ConnectionError(f"HTTP 206 without the bytes from {start} on")
+    return part
+
+
+def _retry_after(response: requests.Response) -> int:
+    """The seconds that the server asks for, or 0."""
+    try:
+        return math.ceil(urllib3.Retry().get_retry_after(response.raw) or 0)
+    except (urllib3.exceptions.InvalidHeader, ValueError, OverflowError):
+        return 0

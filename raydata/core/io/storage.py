@@ -33,6 +33,8 @@ T = TypeVar("T")
 
 #: Each is lengthened by up to a half, so together they take about 10 s.
 RETRY_DELAYS_SECONDS = (0.05, 0.2, 0.5, 1.0, 2.0, 4.0)
+#: How long one request waits, in all, for a server that says when to come back.
+PATIENCE_SECONDS = 300
 PARTIAL_PREFIX = ".raydata-partial-"
 
 #: For this many files of one remote folder, a listing is cheaper than a request for each.
@@ -62,6 +64,14 @@ class File(NamedTuple):
     mtime_ns: int
 
 
+class Throttled(ConnectionError):
+    """The server asks to be left alone for some seconds."""
+
+    def __init__(self, status: str, seconds: float) -> None:
+        super().__init__(status)
+        self.seconds = seconds
+
+
 def locate(uri: str) -> tuple[fs.FileSystem, str]:
     """The filesystem of `uri` and the path in it, for another library, which will not retry."""
     return _locate(uri, sdk_attempts=3)
@@ -74,11 +84,21 @@ def _locate(uri: str, sdk_attempts: int = 1) -> tuple[fs.FileSystem, str]:
 def retry(uri: str, action: Callable[[], T]) -> T:
     """Run `action`, waiting out passing I/O errors. Absent and forbidden files raise at once."""
     delays = iter(RETRY_DELAYS_SECONDS)
+    waited = 0.0
     while True:
         try:
             return action()
         except _ABSENT:
             raise
+        except Throttled as error:
+            waited += error.seconds
+            if waited > PATIENCE_SECONDS:
+                raise StorageError(
+                    f"{secrets.conceal(uri)}: the server has asked for {waited:,.0f} s of waiting "
+                    f"({error}), past the limit of {PATIENCE_SECONDS} s. Run again later; finished "
+                    "work is kept."
+                ) from error
+            time.sleep(error.seconds + random.random())  # so that readers do not return together
         except OSError as error:
             uri = secrets.conceal(uri)
             _raise_if_lasting(uri, error)

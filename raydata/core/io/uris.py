@@ -3,12 +3,18 @@
 import os
 import posixpath
 import re
+from urllib.parse import unquote
 
 from raydata.core.io import secrets
 
 _HTTP = re.compile(r"(https?://)([^?]*)(.*)", re.DOTALL)
 # Elsewhere a question mark may be a wildcard, or part of a name.
 _URI = re.compile(r"([a-zA-Z][\w+.-]+://)(.*?)(\?\w[\w-]*=.*|)", re.DOTALL)
+# What a name may hold and a URL's path reads as something else; S3 takes `+` for a space. The
+# HTTP client quotes the rest.
+_ESCAPES = {"%": "%25", "#": "%23", "?": "%3F", "+": "%2B"}
+_QUOTING = str.maketrans(_ESCAPES)
+_ESCAPE = re.compile("|".join(_ESCAPES.values()))
 
 
 def split(uri: str) -> tuple[str, str, str]:
@@ -38,7 +44,10 @@ def is_http(uri: str) -> bool:
 
 
 def join(folder: str, *names: str) -> str:
+    """`names` are as a filesystem has them, and never quoted."""
     scheme, path, query = split(folder)
+    if is_http(folder):
+        names = tuple(name.translate(_QUOTING) for name in names)
     return scheme + posixpath.normpath(posixpath.join(path, *names)) + query
 
 
@@ -57,5 +66,10 @@ def relative(uri: str, folder: str) -> str:
     if scheme != folder_scheme:
         return scheme + path
     if path.startswith(f"{start}/"):
-        return path[len(start) + 1 :]
-    return posixpath.relpath(f"/{path}", f"/{start}")
+        return as_name(path[len(start) + 1 :], uri)
+    return as_name(posixpath.relpath(f"/{path}", f"/{start}"), uri)
+
+
+def as_name(part: str, uri: str) -> str:
+    """A part of the path of `uri`, as it was before `join` quoted it."""
+    return _ESCAPE.sub(lambda match: unquote(match[0]), part) if is_http(uri) else part
