@@ -36,12 +36,20 @@ class StorageError(RunError):
     """Storage failed, and retrying did not help."""
 
 
+class AccessDenied(StorageError):
+    """Storage refused a request. It is no `OSError`, which readers take for a damaged file."""
+
+
 class LoaderTimeoutError(RunError, TimeoutError):
     """No batch arrived within the loader's `timeout`."""
 
 
 class BadSample(InputError):
     """One input is unusable. It is listed with this reason, and the run goes on."""
+
+
+class MissingFile(BadSample):
+    """A sample's file is gone. Within an ingest, which has just listed it, storage is at fault."""
 
 
 def suggest(name: object, valid: Iterable[str]) -> str:

@@ -18,7 +18,7 @@ from raydata.media.indexing import Summary, summarise
 from raydata.media.packing import pack
 from raydata.media.sources import FrameSource
 
-_VERSION = 1
+_VERSION = 2
 #: A task has the episodes of one such range of numbers, so that new ones disturb no other task.
 _EPISODES_PER_TASK = 64
 _SHARD_BYTES = 64 << 20

@@ -2,7 +2,7 @@
 
 import re
 
-from raydata.core.errors import RaydataError
+from raydata.core.errors import ConfigError, InputError
 from raydata.episodes.config import EpisodesConfig
 from raydata.episodes.readers import find_reader
 from raydata.starter import Evidence, Line, Proposal, Starter
@@ -19,7 +19,7 @@ class EpisodeStarter(Starter):
         try:
             reader = find_reader(EpisodesConfig(path=self.source))
             listing = reader and reader.listing()
-        except RaydataError:
+        except (ConfigError, InputError):
             return None
         if not listing:
             return None

@@ -30,6 +30,7 @@ from raydata.formats.values import Evidence, choose_readings
 
 #: Part of the key of all work that reads files. Raise it when a file comes to give other rows.
 READING_VERSION = 2
+_LAYOUTS_VERSION = 2
 TASK_BYTES = 32 << 20
 #: Less text than this is scanned for its types on the spot, which is quicker than starting workers.
 _SCAN_HERE_BYTES = 8 << 20
@@ -91,7 +92,7 @@ class Reading:
 
     def _recall(self, file: File) -> DataFile:
         key = [READING_VERSION, self._request_key(), file, self._thorough]
-        found = self._run.result("layouts", key, version=1)
+        found = self._run.result("layouts", key, version=_LAYOUTS_VERSION)
         if found is None:
             found = _layouts().dump_python(
                 dataclasses.replace(self._detect(file), file=File(*file)),
@@ -99,7 +100,7 @@ class Reading:
                 exclude_unset=True,
             )
         with self._recording:
-            self._run.remember("layouts", key, lambda: found, version=1)
+            self._run.remember("layouts", key, lambda: found, version=_LAYOUTS_VERSION)
         return dataclasses.replace(_layouts().validate_python(found), file=file)
 
     def _request_key(self) -> dict[str, Any]:

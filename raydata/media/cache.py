@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from raydata.core.cluster.isolation import Sandbox, Transient
-from raydata.core.errors import BadSample, ConfigError
+from raydata.core.errors import BadSample, ConfigError, MissingFile
 from raydata.core.io import storage
 from raydata.core.store.ingestion import Ingestion, Task
 from raydata.core.store.shards import Shard, Shards, shards_in
@@ -204,6 +204,8 @@ class _Builder:
                 pixels, _ = source.decode(
                     self._sandbox, decoding.decoder, seconds, frames, size, [crop]
                 )
+            except MissingFile:
+                raise
             except BadSample as error:
                 retry = isinstance(error, Transient)
                 return {"segments": [], "psnr": None, "reason": str(error), "retry": retry}

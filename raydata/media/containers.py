@@ -7,8 +7,8 @@ from typing import Any
 
 import av
 
-from raydata.core.cluster.isolation import Transient, waiting_for_storage
-from raydata.core.errors import BadSample, StorageError
+from raydata.core.cluster.isolation import waiting_for_storage
+from raydata.core.errors import BadSample, MissingFile
 from raydata.core.io.storage import Reader, is_local
 
 MAX_FRAME_PIXELS = 8192 * 8192
@@ -22,10 +22,8 @@ _FIRST_MP4_BOXES = (b"ftyp", b"moov", b"mdat", b"wide", b"free")
 class _VideoFile(Reader):
     """A file, or with a `size` the part of it from `offset` on.
 
-    It keeps an outage apart from the file's own faults: that is not timed, and not forgotten.
+    Waiting for storage does not count against the decoder's deadline.
     """
-
-    failure: Exception | None = None
 
     def __init__(self, uri: str, offset: int, size: int) -> None:
         with waiting_for_storage():
@@ -38,40 +36,20 @@ class _VideoFile(Reader):
             self.size = max(min(size, self.size - offset), 0)
 
     def read_at(self, offset: int, count: int) -> bytes:
-        if self.failure:
-            raise self.failure
-        try:
-            with waiting_for_storage():
-                return super().read_at(offset, count)
-        except (StorageError, OSError) as error:
-            self.failure = error
-            raise
+        with waiting_for_storage():
+            return super().read_at(offset, count)
 
 
 @contextlib.contextmanager
-def open_video(
-    uri: str, offset: int = 0, size: int = 0, *, indexed: bool = True
-) -> Iterator[Reader]:
-    """Turns what is wrong with the file into BadSample. Storage that keeps failing is not.
-
-    Nor is a remote file that was `indexed` and is now forbidden, as when credentials expire.
-    """
+def open_video(uri: str, offset: int = 0, size: int = 0) -> Iterator[Reader]:
+    """Turns what is wrong with the file into BadSample. Storage that fails or refuses is not."""
     try:
         with _VideoFile(uri, offset, size) as reader:
-            try:
-                yield reader
-            finally:
-                # FFmpeg takes a failed read for damage, or for the end of the file.
-                if reader.failure:
-                    raise reader.failure
+            yield reader
     except av.FFmpegError as error:
         raise BadSample(f"damaged: FFmpeg cannot read it ({error.strerror})") from error
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
-        raise Transient("missing: there is no such file") from error
-    except PermissionError as error:
-        if indexed and not is_local(uri):
-            raise StorageError(f"{uri}: access is denied. Check the credentials.") from error
-        raise Transient("unreadable: permission denied") from error
+        raise MissingFile(f"missing: there is no file {uri}") from error
 
 
 def open_container(reader: Reader) -> Any:

@@ -33,6 +33,8 @@ def decode_clip(
         try:
             pixels = decord.VideoReader(file, num_threads=1).get_batch(frames).asnumpy()
         except (decord.DECORDError, RuntimeError, IndexError, UnicodeError) as error:
+            while by_name and reader.read(1 << 22):
+                pass  # decord read the file by itself, and reports a failing disk as a bad format
             cause = str(error).strip().rpartition("\n")[2][-120:]
             raise BadSample(
                 f"unsupported: decord cannot read it ({cause}); try `decoder: pyav`"

@@ -16,15 +16,16 @@ _SIGNATURE_BYTES = 2
 
 
 class ImageFolder:
-    def __init__(self, uri: str, names: str, *, indexed: bool = True) -> None:
-        self._uri, self._names, self._indexed = uri, names, indexed
+    def __init__(self, uri: str, names: str) -> None:
+        self._uri = uri
+        self._names = names
         #: The time spent reading.
         self.seconds = 0.0
 
     def read(self, number: int) -> bytes:
         name = self._names % number
         try:
-            with open_video(storage.join(self._uri, name), indexed=self._indexed) as reader:
+            with open_video(storage.join(self._uri, name)) as reader:
                 data = reader.read()
         except BadSample as error:
             raise type(error)(f"{error} ({name})") from error
@@ -41,7 +42,7 @@ class ImageFolder:
 
 def probe_images(uri: str, names: str, numbers: range) -> FrameIndex:
     """The index of the images `names % number` in the folder `uri`."""
-    folder, first_name = ImageFolder(uri, names, indexed=False), names % numbers[0]
+    folder, first_name = ImageFolder(uri, names), names % numbers[0]
     sizes, checksums, signature = [], [], folder.read(numbers[0])[:_SIGNATURE_BYTES]
     for number in numbers:
         data = folder.read(number)
@@ -52,7 +53,7 @@ def probe_images(uri: str, names: str, numbers: range) -> FrameIndex:
         sizes.append(len(data))
         checksums.append(zlib.crc32(data))
     with (
-        open_video(storage.join(uri, first_name), indexed=False) as reader,
+        open_video(storage.join(uri, first_name)) as reader,
         open_container(reader) as container,
     ):
         first = next(container.decode(video=0), None) if container.streams.video else None

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from raydata.core.cluster.isolation import Sandbox, Transient
-from raydata.core.errors import BadSample
+from raydata.core.errors import BadSample, MissingFile
 from raydata.core.order.hashing import digest
 from raydata.core.store.ingestion import Ingestion, Task
 from raydata.core.store.shards import Shard, Shards
@@ -114,6 +114,8 @@ class _Indexer:
             outcome = _Outcome(file=recording.key, reason=None, retry=False)
             try:
                 source = self._probe(recording)
+            except MissingFile:
+                raise
             except BadSample as error:
                 outcome["reason"], outcome["retry"] = str(error), isinstance(error, Transient)
                 rows.append(None)

@@ -49,7 +49,7 @@ def probe(
 
     With `check_colours`, a video whose frames cannot be made RGB is a BadSample too.
     """
-    with open_video(uri, offset, size, indexed=False) as reader:
+    with open_video(uri, offset, size) as reader:
         promised = declared_size(reader)
         if promised > reader.size:
             raise BadSample(f"truncated: it has {reader.size:,} of its {promised:,} bytes")
@@ -94,7 +94,7 @@ def probe(
 
 def glance(uri: str, offset: int = 0, size: int = 0) -> tuple[tuple[int, int], float]:
     """The size at which a video or an image is shown, and its frame rate, from its start alone."""
-    with open_video(uri, offset, size, indexed=False) as reader, open_container(reader) as opened:
+    with open_video(uri, offset, size) as reader, open_container(reader) as opened:
         stream = _choose_stream(opened, None)
         facts, frame = _stream_facts(stream), next(opened.decode(stream), None)
         if frame is None:

@@ -1,12 +1,13 @@
 """Reads an index file: a path on each line with an optional label, a table, or records."""
 
 import csv
+import errno
 import re
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from raydata.core.errors import InputError, StorageError
+from raydata.core.errors import AccessDenied, InputError, StorageError
 from raydata.core.io import storage
 from raydata.core.io.storage import File
 from raydata.core.store.ingestion import Ingestion
@@ -115,12 +116,25 @@ def exists(path: str, base: str) -> bool:
     in_tar = split_member(uri)
     try:
         return bool(storage.stat(uri) or images_in(uri) or (in_tar and storage.stat(in_tar[0])))
-    except (PermissionError, pa.ArrowInvalid):
+    except pa.ArrowInvalid:
         return False
-    except StorageError:
-        if storage.is_local(uri):  # a line too long to be a name
+    except AccessDenied:
+        if _denies_missing_files(storage.parent(uri)):
+            return False
+        raise
+    except StorageError as error:
+        if getattr(error.__cause__, "errno", None) == errno.ENAMETOOLONG:
             return False
         raise  # an outage must not change how the index is read
+
+
+def _denies_missing_files(folder: str) -> bool:
+    """A bucket that may be read and not listed answers 403 where others answer 404."""
+    try:
+        storage.stat(storage.join(folder, "raydata-no-such-file"))
+    except AccessDenied:
+        return True
+    return False
 
 
 def _as_table(file: TextFile, lines: list[_Line], base: str, config: VideoConfig) -> Dialect | None:

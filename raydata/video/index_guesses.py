@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from raydata.core.errors import InputError
+from raydata.core.errors import AccessDenied, InputError
 from raydata.core.io import storage, uris
 from raydata.core.io.storage import File
 from raydata.core.progress import Progress
@@ -162,7 +162,7 @@ def videos_near(folder: str) -> list[str]:
         if not waiting:
             break
         current = waiting.pop(0)
-        with contextlib.suppress(OSError, InputError):
+        with contextlib.suppress(OSError, AccessDenied, InputError):  # others' folders
             names = [name for name in storage.list_names(current) if not name.startswith(".")]
             found += [storage.join(current, name) for name in filter(is_video, names)][:3]
             inner = [storage.join(current, name) for name in names if "." not in name]

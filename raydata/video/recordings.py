@@ -14,7 +14,7 @@ from raydata.video.config import VideoConfig
 from raydata.video.entries import Entry
 from raydata.video.tar_samples import Survey, survey
 
-_MISSING = "missing: there is no such file, or no access; check the index, or set video_root"
+_MISSING = "missing: there is no such file; check the index, or set video_root"
 
 
 class Recordings:
@@ -49,15 +49,12 @@ class Recordings:
         """A file, the images of a folder, or a tar and a name in it. No images if it is none."""
         if known := entry.file or entry.images:
             return known
-        try:
-            if in_tar := split_member(entry.uri):
-                if in_tar[0] not in self._tars:
-                    self._tars[in_tar[0]] = storage.stat(in_tar[0])
-                if tar := self._tars[in_tar[0]]:
-                    return tar, in_tar[1]
-            return storage.stat(entry.uri) or images_in(entry.uri)
-        except PermissionError:
-            return []
+        if in_tar := split_member(entry.uri):
+            if in_tar[0] not in self._tars:
+                self._tars[in_tar[0]] = storage.stat(in_tar[0])
+            if tar := self._tars[in_tar[0]]:
+                return tar, in_tar[1]
+        return storage.stat(entry.uri) or images_in(entry.uri)
 
     def _add(self, uri: str, look: File | list[File] | tuple[File, str]) -> None:
         if isinstance(look, File):

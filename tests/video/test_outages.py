@@ -95,18 +95,18 @@ def test_an_outage_that_outlasts_the_deadline_is_waited_for_at_every_stage(serve
 @pytest.mark.parametrize("suffix", ["mp4", "mkv", "ts", "avi"])
 def test_whichever_read_fails_for_good_it_is_not_taken_for_damage(tmp_path, monkeypatch, suffix):
     path = str(write_video(tmp_path / f"a.{suffix}", 40, H264))
-    index, read_at = probe(path, None), storage.Reader.read_at
+    index, retry = probe(path, None), storage.retry
 
     def use():
         probe(path, None)
         decode_clip(path, index, np.array([30]), (8, 8))
 
-    def failing_once(reader, offset, count):
+    def failing_once(uri, action):
         if next(reads) == failing:
             raise raydata.StorageError("down")
-        return read_at(reader, offset, count)
+        return retry(uri, action)
 
-    monkeypatch.setattr(storage.Reader, "read_at", failing_once)
+    monkeypatch.setattr(storage, "retry", failing_once)
     reads, failing = itertools.count(), None
     use()
     total = next(reads)

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, TypeVar
 import pyarrow as pa
 from pyarrow import fs
 
-from raydata.core.errors import InputError, StorageError
+from raydata.core.errors import AccessDenied, InputError, RaydataError, StorageError
 from raydata.core.io import filesystems, secrets
 from raydata.core.io.uris import absolute as absolute
 from raydata.core.io.uris import is_http
@@ -117,10 +117,12 @@ def _raise_if_lasting(uri: str, error: OSError) -> None:
             f"{uri} was given with a secret, which a store does not keep. Put the credentials in "
             "the environment, or get the store from `raydata.ingest`, which reuses finished work."
         ) from error
-    if isinstance(error, PermissionError):
-        raise error
     if denied:
-        raise PermissionError(errno.EACCES, str(error), uri) from error
+        hint = "" if is_local(uri) else " Some buckets say so of a missing file too."
+        raise AccessDenied(
+            f"{uri}: access is denied ({error.strerror or error}).{hint} Check the credentials and "
+            "the permissions, and run again; finished work is kept."
+        ) from error
     if error.errno in _LASTING:
         raise StorageError(
             f"{uri}: {os.strerror(error.errno)}. Free some space or choose another path."
@@ -180,7 +182,7 @@ def stat_all(uris: Iterable[str]) -> dict[str, File | None]:
             remote[parent(uri)].append(uri)
     for folder, members in remote.items():
         if len(members) >= _LISTED_FROM_FILES and not is_http(folder):
-            with contextlib.suppress(PermissionError):  # reading may be allowed and listing not
+            with contextlib.suppress(AccessDenied):  # reading may be allowed and listing not
                 found |= {file.uri: file for file in list_files(folder, recursive=False)}
     rest = [uri for members in remote.values() for uri in members if uri not in found]
     with ThreadPoolExecutor(32) as threads:
@@ -219,12 +221,17 @@ def list_files(folder: str, recursive: bool = True) -> list[File]:
 
 
 class Reader(io.RawIOBase):
-    """A seekable file that reads by range, and reopens itself after a passing error."""
+    """A seekable file that reads by range, and reopens itself after a passing error.
+
+    Libraries take a failed read for damage, or for the end of the file. So once a read has failed
+    for good, the `with` block ends in that failure, whatever was made of it inside.
+    """
 
     def __init__(self, uri: str) -> None:
         self.uri = secrets.conceal(uri)
         self.seconds = 0.0
         self._file: pa.NativeFile | None = None
+        self._failure: Exception | None = None
         self._position = 0
         #: Where offset 0 lies in the file. A subclass may move it, to read only a part.
         self._start = 0
@@ -238,11 +245,27 @@ class Reader(io.RawIOBase):
             self._file = file
             return result
 
+        if self._failure:
+            raise self._failure
         start = time.perf_counter()
         try:
             return retry(self.uri, attempt)
+        except (RaydataError, MemoryError, *_ABSENT) as error:
+            self._failure = error
+            raise
+        except Exception as error:  # fsspec's filesystems pass on the errors of their clients
+            self._failure = StorageError(
+                f"{self.uri}: reading failed ({secrets.redact(repr(error))}). Check the storage "
+                "and run again; finished work is kept."
+            )
+            raise self._failure from error
         finally:
             self.seconds += time.perf_counter() - start
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        self.close()
+        if self._failure and isinstance(error, Exception | None) and error is not self._failure:
+            raise self._failure
 
     def read_at(self, offset: int, count: int) -> bytes:
         count = min(count, self.size - offset)
@@ -304,8 +327,10 @@ def write_stream(uri: str, fill: Callable[[Any], Any], *, durable: bool = False)
             _upload(uri, fill)
         else:
             retry(uri, lambda: _write_and_rename(filesystem, path, fill, durable and is_local(uri)))
-    except (PermissionError, NotADirectoryError) as error:
-        raise StorageError(f"{uri} cannot be written ({error}). Choose another folder.") from error
+    except (AccessDenied, NotADirectoryError) as error:
+        raise StorageError(
+            f"{uri} cannot be written ({error.__cause__ or error}). Choose another folder."
+        ) from error
 
 
 def _upload(uri: str, fill: Callable[[Any], Any]) -> None:

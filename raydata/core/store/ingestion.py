@@ -14,7 +14,14 @@ import pyarrow as pa
 from raydata.core.cluster import nodes, runtime
 from raydata.core.cluster.pool import ActorPool, Pool, TaskPool
 from raydata.core.config.base import Config
-from raydata.core.errors import InputError, RaydataError, RunError, StorageError, StoreError
+from raydata.core.errors import (
+    InputError,
+    MissingFile,
+    RaydataError,
+    RunError,
+    StorageError,
+    StoreError,
+)
 from raydata.core.io import storage
 from raydata.core.io.listing import MARKER
 from raydata.core.io.storage import File
@@ -309,14 +316,17 @@ def _with_receipt(
     name, task_input = ticket
     try:
         result = work(shards, task_input)
-    except (FileNotFoundError, PermissionError) as error:
+    except (FileNotFoundError, PermissionError, MissingFile) as error:
         raise _unreadable(error) from error
     write_receipt(shards.root, name, Receipt(result=result, warnings=[], guesses=[]))
     return result
 
 
-def _unreadable(error: OSError) -> InputError:
-    return InputError(f"{error}. Check the path and its permissions, on every node.")
+def _unreadable(error: Exception) -> StorageError:
+    return StorageError(
+        f"A file cannot be opened ({error}). Check the path and its permissions on every node, "
+        "and run again; finished work is kept."
+    )
 
 
 def _build(kind: type[Store[Any, Any]], config: Config, run: Ingestion) -> Built[Any]:

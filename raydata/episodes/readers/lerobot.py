@@ -146,6 +146,8 @@ class LeRobotReader(Reader):
         uri = episodes[0].uri
         try:
             table = _read_table(uri, list(dict.fromkeys([*self._columns, *_PLACES])))
+        except FileNotFoundError:
+            raise
         except KeyError as error:
             raise BadSample(f"disagrees: {storage.name(uri)} lacks the column {error}") from error
         except (pa.ArrowException, OSError) as error:

@@ -5,12 +5,13 @@ import http.client
 import posixpath
 import shutil
 import tempfile
+import urllib.error
 import urllib.request
 import zipfile
 from collections.abc import Sequence
 from typing import IO, Any
 
-from raydata.core.errors import InputError
+from raydata.core.errors import InputError, StorageError
 from raydata.core.io import storage
 from raydata.core.io.storage import File
 from raydata.core.store.ingestion import Ingestion
@@ -60,7 +61,8 @@ class RawFiles:
                 else:
                     self._put(missing[0], file)
             except (OSError, ValueError, http.client.HTTPException, zipfile.BadZipFile) as error:
-                raise InputError(
+                blame = InputError if _is_absent_or_wrong(error) else StorageError
+                raise blame(
                     f"{storage.join(self.folder, missing[0])} is missing, and {url} could not be "
                     f"fetched ({error}). Put the raw files there, or set `root_dir` or "
                     "`download_from`."
@@ -73,7 +75,7 @@ class RawFiles:
                 while block := response.read(1 << 20):
                     advance(file.write(block))
         if file.tell() < size:
-            raise ValueError(f"it ended after {file.tell():,} of {size:,} bytes")
+            raise ConnectionError(f"it ended after {file.tell():,} of {size:,} bytes")
 
     def _extract(self, archive: zipfile.ZipFile, paths: list[str]) -> None:
         """Only the files asked for, and to the paths asked for, whatever else the zip names."""
@@ -88,6 +90,12 @@ class RawFiles:
 
     def _put(self, path: str, file: IO[bytes]) -> None:
         storage.write_stream(storage.join(self.folder, path), functools.partial(_copy, file))
+
+
+def _is_absent_or_wrong(error: Exception) -> bool:
+    if isinstance(error, urllib.error.HTTPError):
+        return error.code in (404, 410)
+    return isinstance(error, ValueError | zipfile.BadZipFile)
 
 
 def _copy(file: IO[bytes], stream: Any) -> None:
