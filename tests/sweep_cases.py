@@ -32,8 +32,11 @@ def tree(**grid):
 
 
 def sweep(data, out, space, **options):
-    """Ingests without actors, whose start is a third of a small sweep. `raydata.sweep` has them."""
-    config = {"name": "m", "data": data, "model_search_space": space, **options}
+    """In this process, unless the options have `num_workers`.
+
+    It always ingests without actors, whose start is a third of a small sweep on Ray.
+    """
+    config = {"name": "m", "data": data, "model_search_space": space, "num_workers": 0, **options}
     with mock.patch.object(run, "run_ingest", _ingest_here):
         return raydata.sweep(config, out, progress=False)
 

@@ -128,7 +128,7 @@ def _check_batch_sizes(config: SweepConfig, domains: Mapping[str, Domain]) -> No
     if not isinstance(domain, Choice):
         raise ConfigError("`global_batch_size` cannot be drawn from an interval. List its values.")
     for size in domain.values:
-        if not isinstance(size, int) or size % config.num_workers:
+        if not isinstance(size, int) or size % max(config.num_workers, 1):
             raise ConfigError(
                 f"global_batch_size={size} does not split over num_workers={config.num_workers}; "
                 "list multiples of that."

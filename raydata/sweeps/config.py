@@ -189,8 +189,9 @@ class SweepConfig(Loop):
     """End a trial after this many epochs without a better one."""
     global_batch_size: PositiveInt = 64
     """Samples in a step, over all workers."""
-    num_workers: PositiveInt = 1
-    """DDP workers in each trial."""
+    num_workers: NonNegativeInt = 1
+    """DDP workers in each trial. With 0, trials run one after another in this process, without
+    Ray."""
     use_gpu: bool | None = None
     """Give each worker a GPU; by default if a trial fits the GPUs and torch can use them."""
     cpus_per_worker: Annotated[float, Field(ge=0.1)] | None = None
@@ -244,6 +245,10 @@ class SweepConfig(Loop):
         if self.cv_folds and self.val_size:
             raise ValueError("give either `cv_folds` or `val_size`")
         return self
+
+    @property
+    def in_process(self) -> bool:
+        return self.num_workers == 0
 
     @property
     def space(self) -> dict[str, dict[str, Domain]]:

@@ -16,6 +16,7 @@ from raydata.sweeps.config import Gate
 from raydata.sweeps.registry import packing
 from raydata.sweeps.registry.client import Registry
 from raydata.sweeps.registry.saved import Files, SavedModel
+from raydata.sweeps.search import in_process
 from raydata.sweeps.train.running import finish_trial
 from raydata.sweeps.train.trials import Setting, Trial, plain
 from raydata.sweeps.watching import Watcher
@@ -36,7 +37,11 @@ def choose_winner(trials: list[Trial], scratch: str, watcher: Watcher) -> Trial:
         if winner.read().status == "done":
             return winner
         watcher.follow(winner)
-        _away_from_head(functools.partial(finish_trial, winner, scratch), cpus=SLIVER)
+        if winner.setting.config.in_process:
+            in_process.run_trial(winner)
+        else:
+            finish = functools.partial(finish_trial, winner, scratch)
+            _away_from_head(winner.setting, finish, cpus=SLIVER)
         watcher.release(winner)
         record = winner.read()
         if record.starved:
@@ -53,13 +58,15 @@ def _no_winner(trials: list[Trial]) -> RunError:
     return RunError("No trial finished an epoch in time. Raise `time_budget_seconds`.")
 
 
-def _away_from_head(work: Callable[[], T], cpus: float = 1, gpus: int = 0) -> T:
+def _away_from_head(setting: Setting, work: Callable[[], T], cpus: float = 1, gpus: int = 0) -> T:
     """Here, which saves starting a process, unless this node offers no CPUs or lacks the GPUs."""
-    return work() if works_here() and not gpus else run_on_worker(work, cpus, gpus)
+    if setting.config.in_process or (works_here() and not gpus):
+        return work()
+    return run_on_worker(work, cpus, gpus)
 
 
 def bundle(winner: Trial, facts: dict[str, Any]) -> Files:
-    return _away_from_head(functools.partial(packing.pack, winner, facts))
+    return _away_from_head(winner.setting, functools.partial(packing.pack, winner, facts))
 
 
 def _score(setting: Setting, model: SavedModel, splits: list[str], job: Job) -> dict[str, Any]:
@@ -72,9 +79,11 @@ def _score(setting: Setting, model: SavedModel, splits: list[str], job: Job) -> 
 
 def score(setting: Setting, model: SavedModel, splits: list[str], scratch: str) -> dict[str, Any]:
     """The candidate and the serving model both go through this, from the registry's bytes."""
-    job = Job(scratch, setting.config.global_batch_size, setting.config.num_actors)
+    config = setting.config
+    actors = setting.budget.actors if config.in_process else config.num_actors
+    job = Job(scratch, config.global_batch_size, actors)
     work = functools.partial(_score, setting, model, splits, job)
-    return dict(plain(_away_from_head(work, gpus=int(setting.budget.use_gpu))))
+    return dict(plain(_away_from_head(setting, work, gpus=int(setting.budget.use_gpu))))
 
 
 def format_metric(value: float | None) -> str:

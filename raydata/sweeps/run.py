@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from raydata import report as pages
-from raydata.core.cluster import nodes, runtime
+from raydata.core.cluster import nodes
 from raydata.core.config.base import Config, ConfigSource, RawConfig, read_config
 from raydata.core.config.frames import saving_frames
 from raydata.core.config.functions import load_function, name_of
@@ -81,11 +81,10 @@ class _Sweep:
             raise ConfigError(f"SQLite cannot live on {self.out}. Set `registry_uri`.")
         folder = getattr(raw.values.get("registry_uri"), "folder", None)
         registry_uri = lasting_registry_uri(config.registry_uri, self.out, folder)
-        runtime.ensure_ray()
         budget, report["device"] = choose_resources(config, any_torch)
         claim(self.out, "sweep")
         self.claimed = True
-        nodes.require_shared([storage.join(self.out, MARKER)])
+        self._require_shared(self.out)
         registry = Registry(registry_uri, self.out)
         report["registry"] = registry.uri
 
@@ -114,6 +113,10 @@ class _Sweep:
                 if at_once:
                     self.progress.say(f"warning: {warning}")
 
+    def _require_shared(self, folder: str) -> None:
+        if not self.config.in_process:
+            nodes.require_shared([storage.join(folder, MARKER)])
+
     def _save_frame(self, frame: Any) -> str:
         claim(self.out, "sweep")
         return save_frame(self.store, frame)
@@ -121,15 +124,16 @@ class _Sweep:
     def _ingest(self, kind: type[Store[Any, Any]], config: Config) -> Any:
         """The store, with the functions and maps of its config loaded."""
         uri = self.store
+        actors = 0 if self.config.in_process and not self.config.num_actors else None
         with self.progress.timed("ingest"):
             visible = self.progress.visible
             data = run_ingest(
-                kind, config, uri, num_actors=None, visible=visible, publish=pages.publish
+                kind, config, uri, num_actors=actors, visible=visible, publish=pages.publish
             )
         self.report |= {key: data.report[key] for key in ("rows", "rejected", "splits", "warnings")}
         self.report |= {"store": data.uri, "fingerprint": data.fingerprint}
         datasets.require_splits(data, self.config)
-        nodes.require_shared([storage.join(uri, MARKER)])
+        self._require_shared(uri)
         return saved.restore_store(uri, data.manifest, objective_type(data.kind)(data).carry(), {})
 
     def _search(

@@ -205,7 +205,9 @@ def test_a_sweep_keeps_its_checkpoints_on_s3(s3, cluster, tmp_path):
     space = {"mlp": family("raydata.models", "MLP", lr=0.01)}
     with pytest.raises(raydata.ConfigError, match="Set `registry_uri`"):
         sweep(rows, out, space)
-    report = sweep(rows, out, space, epochs=3, registry_uri=str(tmp_path / "registry.db"))
+    report = sweep(
+        rows, out, space, epochs=3, num_workers=1, registry_uri=str(tmp_path / "registry.db")
+    )
     assert report["promoted"]
     assert storage.stat(storage.join(out, "trials", report["best"]["trial"], "checkpoint.pt"))
     target = storage.join(s3.folder(), "p.csv")

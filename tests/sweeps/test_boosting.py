@@ -15,7 +15,7 @@ from xgboost import XGBClassifier
 
 import raydata
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]
+pytestmark = pytest.mark.slow
 
 
 def arrays(data, split):

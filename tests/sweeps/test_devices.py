@@ -27,9 +27,9 @@ def chosen(config):
 paths = pathlib.Path(sys.argv[1]).glob("*.yaml")
 configs = [read_config(path).build(raydata.SweepConfig) for path in paths]
 found["ready"] = [chosen(config) for config in configs if config.num_workers == 2]
-found["report"] = sweep(data, "out", space, epochs=1)
+found["report"] = sweep(data, "out", space, epochs=1, num_workers=1)
 try:
-    sweep(data, "forced", space, use_gpu=True)
+    sweep(data, "forced", space, use_gpu=True, num_workers=1)
 except raydata.ConfigError as error:
     found["forced"] = str(error)
 devices._gpu_problem = lambda: None

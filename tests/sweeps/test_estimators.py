@@ -15,9 +15,10 @@ from sklearn import datasets, metrics
 from sweep_cases import cpus_held, family, sweep, tree, write_rows
 
 import raydata
+from raydata.sweeps.search import in_process
 from raydata.sweeps.train import running
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]
+pytestmark = pytest.mark.slow
 TUNE = Path(__file__).parents[2] / "tune"
 GOOD = {"tree": tree(max_depth=[1, 2])}
 POOR = {"guess": family("sklearn.dummy", "DummyClassifier")}
@@ -43,9 +44,14 @@ def test_forest_and_tree_promote_and_a_worse_candidate_is_declined(name, request
     if name == "cancer":
         datasets.load_breast_cancer(as_frame=True).frame.to_csv(tmp_path / "a.csv", index=False)
         given = [f"data.path={tmp_path / 'a.csv'}", "data.target=target"]
+        request.getfixturevalue("cluster")
     else:
         given = [f"data.path={request.getfixturevalue('public') / 'tabular/titanic_train.csv'}"]
-        given += ["data.target=Survived", "drop_columns=[PassengerId, Name, Ticket]"]
+        given += [
+            "data.target=Survived",
+            "drop_columns=[PassengerId, Name, Ticket]",
+            "num_workers=0",
+        ]
 
     def run(*more):
         return raydata.sweep(TUNE / "sklearn.yaml", tmp_path / "out", overrides=[*given, *more])
@@ -63,7 +69,7 @@ def test_forest_and_tree_promote_and_a_worse_candidate_is_declined(name, request
     assert raydata.load_model("trees@staging", tmp_path / "out").version == 1
 
 
-def test_metrics_are_scikit_learns_and_predictions_keep_ids_and_labels(rows, tmp_path):
+def test_metrics_are_scikit_learns_and_predictions_keep_ids_and_labels(rows, cluster, tmp_path):
     report = sweep(rows, tmp_path / "out", GOOD, normalize=True)
     test = raydata.open(report["store"]).to_dataset("test").to_pandas()
     found = raydata.load_model("m@staging", tmp_path / "out").predict(test).to_pandas()
@@ -179,7 +185,7 @@ def test_the_holder_is_scored_through_its_own_preprocessing(rows, tmp_path):
 
 def test_models_lists_versions_and_rolls_back(rows, searched, tmp_path, monkeypatch):
     out = searched(tmp_path / "out")
-    monkeypatch.delattr("ray.tune.Tuner")  # a search that has ended starts no actor
+    monkeypatch.delattr(in_process, "search")  # a search that has ended is not started again
     assert [sweep(rows, out, space)["version"] for space in (POOR, GOOD, GOOD)] == [1, 2, 2]
     listed = cli("models", "m@staging", "--registry", out, "--rollback").stdout.splitlines()
     assert [line.split()[:2][-1] == "staging" for line in listed[1:]] == [True, False]
@@ -206,7 +212,9 @@ def test_a_sweep_that_is_overtaken_compares_again(rows, searched, tmp_path, monk
     assert raydata.load_model("m@staging", tmp_path / "shared.db").facts["family"] == "tree"
 
 
-def test_an_interrupted_sweep_leaves_no_process_and_goes_on_without_repeating(rows, tmp_path):
+def test_an_interrupted_sweep_leaves_no_process_and_goes_on_without_repeating(
+    rows, cluster, tmp_path
+):
     diary = tmp_path / "diary"
     space = {
         "d": family(
@@ -233,21 +241,25 @@ def test_an_interrupted_sweep_leaves_no_process_and_goes_on_without_repeating(ro
     assert diary.read_text().count("fit") == 10 - done + 1  # the winner is fitted once more
 
 
-def test_a_time_budget_ends_the_search(rows, tmp_path):
+@pytest.mark.parametrize(("workers", "seconds"), [(0, 3), (1, 18)])
+def test_a_time_budget_ends_the_search(workers, seconds, rows, cluster, tmp_path):
     grid = {"diary": str(tmp_path), "pause": 1, "max_depth": {"range": [1, 200]}}
     space = {"d": family("sweep_models", "Diarist", **grid)}
-    report = sweep(rows, tmp_path / "out", space, search="grid", time_budget_seconds=18)
+    options = {"search": "grid", "time_budget_seconds": seconds, "num_workers": workers}
+    report = sweep(rows, tmp_path / "out", space, **options)
     assert report["promoted"]
     assert len(report["trials"]) < 40
 
 
-def test_a_search_that_gets_no_cpu_ends_and_goes_on_once_there_is_one(rows, tmp_path, monkeypatch):
+def test_a_search_that_gets_no_cpu_ends_and_goes_on_once_there_is_one(
+    rows, cluster, tmp_path, monkeypatch
+):
     with monkeypatch.context() as patch, cpus_held(1.5):
         patch.setenv("RAYDATA_WAIT_SECONDS", "1")
         patch.setattr(running, "_LATE_SECONDS", 1)
         with pytest.raises(raydata.RunError, match="needs 1 CPUs, and the cluster had no room"):
-            sweep(rows, tmp_path / "out", GOOD)
-    report = sweep(rows, tmp_path / "out", GOOD)
+            sweep(rows, tmp_path / "out", GOOD, num_workers=1)
+    report = sweep(rows, tmp_path / "out", GOOD, num_workers=1)
     assert [trial["status"] for trial in report["trials"]] == ["done", "done"]
     assert not report["warnings"]
 
@@ -294,11 +306,11 @@ def test_notices_go_out_either_way_and_leak_no_secret(rows, hooks, tmp_path, mon
         ({"t": tree(class_weight=[None, {"yse": 2}])}, {}, "'yse', which is no class"),
         (GOOD, {"metric": "acuracy"}, "did you mean 'accuracy'"),
         (GOOD, {"min_test_rmse": 1}, "no metric 'rmse'"),
-        (GOOD, {"cpus_per_worker": 3}, "1 x 3 = 3 CPUs"),
+        (GOOD, {"cpus_per_worker": 3, "num_workers": 1}, "1 x 3 = 3 CPUs"),
         (GOOD, {"notify": "nowhere://x"}, "not an Apprise URL"),
     ],
 )
-def test_a_bad_sweep_is_refused_before_any_trial(space, options, message, rows, tmp_path):
+def test_a_bad_sweep_is_refused_before_any_trial(space, options, message, rows, cluster, tmp_path):
     with pytest.raises(raydata.ConfigError, match=message):
         sweep(rows, tmp_path / "out", space, **options)
     assert not (tmp_path / "out/trials").exists()

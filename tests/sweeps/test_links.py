@@ -85,7 +85,7 @@ def test_metrics_do_not_depend_on_the_batches(blocks, fanouts, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_rival_is_ranked_among_todays_negatives(blocks, cluster, tmp_path):
+def test_a_rival_is_ranked_among_todays_negatives(blocks, tmp_path):
     space = {"sage": family("raydata.models", "GraphSAGE", lr=0.02, dropout=0)}
     test = sweep(blocks, tmp_path / "out", space, epochs=2)["metrics"]["test"]
     assert test["auroc"] > 0.85

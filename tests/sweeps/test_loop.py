@@ -20,7 +20,7 @@ from raydata.sweeps import watching
 from raydata.sweeps.loading import LoopLoader
 from raydata.sweeps.registry.client import Registry
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]
+pytestmark = pytest.mark.slow
 EPOCHS, BATCH, LR = 3, 26, 0.3
 
 
@@ -152,6 +152,7 @@ def test_a_running_trial_shows_its_steps_and_a_warm_start_goes_on_from_it(
     monkeypatch.setattr(watching, "LINE_INTERVAL_SECONDS", 1)
     rows, gate = write_rows(tmp_path / "rows.csv", 500), tmp_path / "gate"
     config = {"name": "m", "data": rows | {"normalize": "standard"}, "global_batch_size": BATCH}
+    config["num_workers"] = 0
     space = {"model_search_space": {"p": plain(gate=str(gate))}, "epochs": 20}
     config["registry_uri"] = uri = Registry(f"sqlite:///{tmp_path}/mlflow.db").uri
     client = MlflowClient(uri)

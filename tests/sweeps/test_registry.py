@@ -53,7 +53,7 @@ def server(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_server_keeps_the_runs_and_the_model(server, cluster, tmp_path):
+def test_a_server_keeps_the_runs_and_the_model(server, tmp_path):
     from mlflow import MlflowClient
 
     rows = write_rows(tmp_path / "rows.csv")

@@ -60,7 +60,7 @@ def test_a_kill_or_a_stop_changes_no_weight_and_metrics_are_exact_across_ranks(
 def test_a_trial_waits_for_room_and_outlives_a_killed_worker(rows, tmp_path):
     out, marker = tmp_path / "out", tmp_path / "steps"
     space = probe(fault="kill", marker=str(marker))
-    options = {"epochs": 2, "global_batch_size": 32, "checkpoint_every_steps": 4}
+    options = {"num_workers": 1, "epochs": 2, "global_batch_size": 32, "checkpoint_every_steps": 4}
 
     def waiting():
         return any("no room" in path.read_text() for path in out.glob("trials/*/progress.json"))
@@ -79,7 +79,7 @@ def test_a_trial_waits_for_room_and_outlives_a_killed_worker(rows, tmp_path):
 def test_a_trial_whose_own_actor_dies_gets_its_workers_room_back(rows, tmp_path, monkeypatch):
     monkeypatch.setenv("RAYDATA_WAIT_SECONDS", "60")
     marker = tmp_path / "steps"
-    options = {"cpus_per_worker": 2, "epochs": 2, "global_batch_size": 32}
+    options = {"num_workers": 1, "cpus_per_worker": 2, "epochs": 2, "global_batch_size": 32}
     with ThreadPoolExecutor(1) as thread:
         space = probe(marker=str(marker), pause=0.2)
         running = thread.submit(sweep, rows, tmp_path / "out", space, **options)
@@ -94,7 +94,7 @@ def test_a_trial_whose_own_actor_dies_gets_its_workers_room_back(rows, tmp_path,
 def test_a_trial_that_gets_no_workers_ends_with_the_time_budget(rows, tmp_path):
     message = r"No trial succeeded.* it needs .* CPUs, and the cluster had no room in time"
     with cpus_held(1.5), pytest.raises(raydata.RunError, match=message):
-        sweep(rows, tmp_path / "out", probe(), time_budget_seconds=15)
+        sweep(rows, tmp_path / "out", probe(), num_workers=1, time_budget_seconds=15)
 
 
 def test_faulty_trials_are_reported_and_families_of_both_flavours_compete(rows, tmp_path):
@@ -122,7 +122,7 @@ def test_asha_stops_a_poor_trial_and_the_next_gets_its_cpus(rows, tmp_path):
 
 def test_a_users_model_brings_its_loss_and_metrics_and_outlives_its_file(rows, tmp_path):
     shutil.copytree(TUNE, tmp_path / "tune")
-    given = [f"data.path={rows['path']}", "drop_columns=key", "num_trials=1"]
+    given = [f"data.path={rows['path']}", "drop_columns=key", "num_trials=1", "num_workers=0"]
     report = raydata.sweep(tmp_path / "tune/own_model.yaml", tmp_path / "out", overrides=given)
     assert report["gates"][0]["value"] == report["metrics"]["test"]["confidence"] > 0.6
     shutil.rmtree(tmp_path / "tune")

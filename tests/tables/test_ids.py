@@ -102,7 +102,7 @@ def test_a_split_by_time_holds_out_the_latest_rows(by, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_mlp_learns_from_ids_and_an_estimator_is_refused(cluster, tmp_path):
+def test_the_mlp_learns_from_ids_and_an_estimator_is_refused(tmp_path):
     data = {"kind": "table", "path": pa.table(clicks(3000)), "target": "click", "split": "time"}
     data |= {"time_column": "n", "id_columns": {"item": "vocabulary", "site": 1000}}
     with pytest.raises(raydata.ConfigError, match="would not see the `id_columns`"):

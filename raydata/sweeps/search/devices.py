@@ -2,7 +2,7 @@
 
 import ray
 
-from raydata.core.cluster import nodes
+from raydata.core.cluster import nodes, runtime
 from raydata.core.cluster.tasks import cancel_unfinished
 from raydata.core.errors import ConfigError
 from raydata.sweeps.budget import Budget, Demand, plan_budget, resources
@@ -35,16 +35,20 @@ def _gpu_problem() -> str | None:
         cancel_unfinished([answer])
 
 
+def _unusable(gpus: str, problem: str) -> ConfigError:
+    return ConfigError(
+        f"`use_gpu` is set, and torch cannot use {gpus} ({problem}). Install a torch that suits "
+        "the driver, or set `use_gpu: false`."
+    )
+
+
 def _require_usable_gpu() -> None:
     try:
         problem = _gpu_problem()
     except TimeoutError:  # they are busy, and the trials will wait their turn
         return
     if problem:
-        raise ConfigError(
-            f"`use_gpu` is set, and torch cannot use the cluster's GPUs ({problem}). Install a "
-            "torch that suits their driver, or set `use_gpu: false`."
-        )
+        raise _unusable("the cluster's GPUs", problem)
 
 
 def _reason_against_gpus(config: SweepConfig) -> str | None:
@@ -68,8 +72,27 @@ def _budget(demand: Demand) -> Budget:
     return plan_budget(demand, nodes.capacity(), nodes.can_grow())
 
 
+def _this_process(config: SweepConfig, any_torch: bool) -> tuple[Budget, str]:
+    wants_gpu = any_torch and config.use_gpu is not False
+    problem = _try_torch_on_gpu() if wants_gpu else None
+    if problem and config.use_gpu:
+        raise _unusable("a GPU here", problem)
+    cpus = config.cpus_per_worker or 1
+    budget = Budget(
+        concurrent_trials=1,
+        trial_cpus=cpus,
+        worker_cpus=cpus,
+        use_gpu=wants_gpu and not problem,
+        actors=config.num_actors or 0,
+    )
+    return budget, f"Training in this process, on {'a GPU' if budget.use_gpu else 'its CPUs'}"
+
+
 def choose_resources(config: SweepConfig, any_torch: bool) -> tuple[Budget, str]:
     """The budget, and a sentence that says what the trials run on, and why."""
+    if config.in_process:
+        return _this_process(config, any_torch)
+    runtime.ensure_ray()
     if not any_torch:
         unused = ": `use_gpu` is only for torch models" if config.use_gpu else ""
         return _budget(Demand(config, any_torch, use_gpu=False)), f"Training on CPUs{unused}"

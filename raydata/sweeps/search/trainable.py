@@ -14,12 +14,18 @@ from raydata.core.io import storage
 from raydata.sweeps.recipes import Recipe
 from raydata.sweeps.space import Point
 from raydata.sweeps.train.running import Runner
-from raydata.sweeps.train.trials import Record, Setting, Trial
+from raydata.sweeps.train.trials import Epoch, Goal, Record, Setting, Trial
 
 
 def ticket_of(trial: Trial, point: Point) -> str:
     """A trial as text. Its parameters may be any objects, which Tune would search through."""
     return json.dumps([trial.id, *point])
+
+
+def result_of(history: list[Epoch], goal: Goal) -> dict[str, Any]:
+    """What Tune's searcher and scheduler are told of a trial after these epochs."""
+    merit = max((goal.merit(epoch["val"]) for epoch in history), default=math.nan)
+    return {"merit": merit, "epoch": len(history)}
 
 
 @dataclass(frozen=True)
@@ -78,9 +84,7 @@ class RaydataTrial(tune.Trainable):
             self._reported += 1
         elif self._running:
             self._running.result()
-        merits = [goal.merit(epoch["val"]) for epoch in self._record.history[: self._reported]]
-        merit = max(merits, default=math.nan)
-        return {"merit": merit, "epoch": self._reported, "done": not has_news}
+        return result_of(self._record.history[: self._reported], goal) | {"done": not has_news}
 
     def cleanup(self) -> None:
         """Returns once the workers' CPUs are free."""

@@ -5,6 +5,7 @@ import functools
 import math
 import time
 import traceback
+from bdb import BdbQuit
 from typing import Any
 
 import numpy as np
@@ -125,6 +126,8 @@ def run_trial(trial: Trial) -> None:
         record.history.append({"epoch": 1, "train_loss": None, "val": metrics})
         if trial.setting.goal.merit(metrics) == -math.inf:
             record.status, record.error = "failed", f"its {trial.setting.goal.metric} is NaN"
+    except BdbQuit:  # the user has left a breakpoint
+        raise
     except Exception:
         record.status, record.error = "failed", traceback.format_exc(limit=-3)
     record.seconds["training"] = time.perf_counter() - start

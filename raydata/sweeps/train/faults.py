@@ -1,6 +1,7 @@
 """Errors in a torch trial: which are worth a restart, and how all ranks learn of the others."""
 
 import traceback
+from bdb import BdbQuit
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -39,7 +40,7 @@ class Guard:
         try:
             return None if self.error else action()
         except Exception as error:
-            if may_pass(error):
+            if may_pass(error) or isinstance(error, BdbQuit):  # the user has left a breakpoint
                 raise
             self.error = describe(error)
         return None

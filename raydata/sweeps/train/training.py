@@ -1,8 +1,9 @@
-"""One trial, as each Ray Train worker runs it."""
+"""One trial, as each Ray Train worker runs it, or with `num_workers: 0` the sweep's process."""
 
 import contextlib
 import math
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -25,8 +26,17 @@ _CURVE_SECONDS = 3
 
 
 class Worker:
-    def __init__(self, trial: Trial, device: torch.device, deadline: float) -> None:
+    """`falls_behind(record)` is asked after each epoch, where no Tune is there to stop a trial."""
+
+    def __init__(
+        self,
+        trial: Trial,
+        device: torch.device,
+        deadline: float,
+        falls_behind: Callable[[Record], bool] | None = None,
+    ) -> None:
         self.trial, self.device, self.deadline = trial, device, deadline
+        self.falls_behind = falls_behind
         self.config, self.goal = trial.config, trial.setting.goal
         self.objective = trial.objective
         self.rank, self.world_size = distributed.get_rank(), distributed.get_world_size()
@@ -93,6 +103,9 @@ class Worker:
     def _train(self) -> None:
         self.learner.join_ranks()
         while not self._finished():
+            if self.falls_behind and self.falls_behind(self.record):
+                self.record.status = "stopped"
+                return
             self.model.train()
             # A checkpoint may lie between an epoch's last step and its validation.
             while self.train.epoch == len(self.record.history):
