@@ -1,6 +1,5 @@
 """Keeps every test on loopback, and provides Ray and the public test files."""
 
-import collections
 import importlib.metadata
 import os
 import shutil
@@ -67,8 +66,9 @@ def public():
 
 
 @pytest.fixture
-def spare_decoder(monkeypatch):
-    """As in an actor, a loader leaves its decoder's process to the next, which starts sooner."""
-    from raydata.core.cluster.isolation import Sandbox
+def spare_decoder():
+    """As in an actor, loaders share one decoder's process, so that the later ones start sooner."""
+    from raydata.core.cluster.isolation import sharing_child
 
-    monkeypatch.setattr(Sandbox, "spares", collections.deque(maxlen=1))
+    with sharing_child():
+        yield

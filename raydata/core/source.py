@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -133,6 +133,10 @@ class SampleSource(Source, ABC):
     @abstractmethod
     def finish(self, samples: list[Any], keep: int, slots: BatchSlice, /) -> Any:
         """The batch of the first `keep` samples. There is always one, if only a blank."""
+
+    def transformed(self, sample: Any, transform: Callable[[Any], Any]) -> Any:
+        """A sample or a blank after the user's transform."""
+        return transform(sample)
 
     def sample_classes(self) -> tuple[np.ndarray, Sequence[Any]]:
         """Each sample's class, as a place among the names that follow, or -1 if it has none."""

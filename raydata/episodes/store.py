@@ -20,10 +20,11 @@ from raydata.episodes import ingest
 from raydata.episodes.catalog import Catalog
 from raydata.episodes.config import EpisodesConfig
 from raydata.episodes.content import EpisodeContent, Feature
-from raydata.episodes.layout import Layout
+from raydata.episodes.layout import Field, Layout
 from raydata.episodes.source import StepSource, StoredStepSource
 from raydata.episodes.statistics import Scaler
 from raydata.media import cache
+from raydata.media.shape_meta import RATE
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -104,14 +105,38 @@ class EpisodeStore(Store[EpisodesConfig, EpisodeContent]):
         return scaler
 
     def conventions(self) -> dict[str, Any]:
-        found: dict[str, Any] = {"the steps in a second": self.fps} if self.fps else {}
-        action = {"action": self.layout.action} if self.layout.action else {}
-        for name, field in (self.layout.fields | action).items():
-            if field.offsets is not None:
-                found[f"the offsets of {name!r}"] = field.offsets.tolist()
+        conventions = self._timing()
+        for name, field in self._fields_by_name().items():
             if names := self.content["names"].get(field.key):
-                found[f"the dimensions of {name!r}"] = names
-        return found
+                conventions[f"the dimensions of {name!r}"] = names
+        return conventions
+
+    def _timing(self) -> dict[str, Any]:
+        """How far apart a sample's steps lie: in time, or in steps if the rate is not known."""
+        offsets = {
+            name: field.offsets
+            for name, field in self._fields_by_name().items()
+            if field.offsets is not None
+        }
+        if self.config.shape_meta or not any(steps.any() for steps in offsets.values()):
+            if not self.fps:
+                return {"the values of `frame_skip`": self.config.frame_skip}
+            return {RATE: round(self.fps / self.config.frame_skip, 6)}
+        if not self.fps:
+            return {f"the offsets of {name!r}": steps.tolist() for name, steps in offsets.items()}
+        return {
+            f"the offsets of {name!r}, in seconds,": (steps / self.fps).round(6).tolist()
+            for name, steps in offsets.items()
+        }
+
+    def _fields_by_name(self) -> dict[str, Field]:
+        layout = self.layout
+        if layout.action is None:
+            return layout.fields
+        others = {
+            name: field for name, field in layout.fields.items() if field is not layout.action
+        }
+        return others | {"action": layout.action}
 
     def with_options(self, **options: Any) -> Self:
         changed = super().with_options(**options)

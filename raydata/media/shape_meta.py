@@ -6,6 +6,9 @@ from pydantic import NonNegativeInt, PositiveInt, model_validator
 
 from raydata.core.config.base import Config
 
+#: The convention by which a mix compares the rates of videos and episodes.
+RATE = "the steps in a second of a sample"
+
 
 class Observation(Config):
     type: Literal["rgb", "low_dim"]

@@ -3,11 +3,12 @@
 import dataclasses
 import functools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from raydata.core.cluster.isolation import sharing_child
 from raydata.core.errors import ConfigError
 from raydata.core.order.hashing import below, hash_text, mix, permute
 from raydata.core.order.positions import BatchSlice, EpochSpec, Stream, positions_of
@@ -48,7 +49,9 @@ class _Mixed(SampleSource):
         self.calls_user_code = any(source.calls_user_code for source in sources.values())
         self.assembles_with_user_code = any(s.assembles_with_user_code for s in sources.values())
         self.aligner = Aligner(sources, store.config.drop_keys)
-        self.sample_type = dict if self.aligner.is_mapping else object
+        self.sample_type = self.aligner.sample_type
+        # With `by_class` the names are those of classes, and "" stands for none.
+        self._blank_name = "" if store.config.by_class else next(iter(sources))
         self._failed: dict[str, set[str]] = defaultdict(set)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -67,10 +70,15 @@ class _Mixed(SampleSource):
     def blank(self) -> Any:
         return self.aligner.blank(next(iter(self._sources)))
 
+    def transformed(self, sample: Any, transform: Callable[[Any], Any]) -> Any:
+        return self.aligner.transformed(sample, transform, blank_name=self._blank_name)
+
     def finish(self, samples: list[Any], keep: int, slots: BatchSlice) -> Any:
         return self.aligner.finish(samples, keep, slots)
 
     def require_stackable(self) -> None:
+        for source in self._sources.values():
+            source.require_stackable()
         self.aligner.require_stackable()
 
     def release(self) -> None:
@@ -91,10 +99,12 @@ class MixSource(_Mixed):
             seed = int(mix(spec.seed, np.uint64(hash_text(name)))[0]) >> 1
             return dataclasses.replace(spec, seed=seed, drop_last=False)
 
-        stores = store.sources_with(spec.split)
-        super().__init__(
-            store, spec, {n: sample_source(n, own, own_spec(n)) for n, own in stores.items()}
-        )
+        with sharing_child():
+            sources = {
+                name: sample_source(name, source_store, own_spec(name))
+                for name, source_store in store.sources_with(spec.split).items()
+            }
+        super().__init__(store, spec, sources)
         self._starts = offsets_of(np.array([source.total for source in self._sources.values()]))
 
     def samples(self, slots: BatchSlice, stats: LoadStats) -> Iterator[tuple[int, Any]]:

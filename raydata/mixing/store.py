@@ -278,6 +278,7 @@ class MixStore(Store[MixConfig, MixContent]):
 
     def _dataset(self, split: str) -> "ray.data.Dataset":
         """Each source's samples once, one source after another."""
+        self.source(_spec(split, shuffle=False)).aligner.require_same_keys()
         return samples_as_dataset(self, split)
 
     @property

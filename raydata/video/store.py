@@ -14,6 +14,7 @@ from raydata.core.store.base import Built, Store
 from raydata.core.store.figures import Bars, Figure
 from raydata.core.store.ingestion import Ingestion
 from raydata.media import cache
+from raydata.media.shape_meta import RATE
 from raydata.video import ingest
 from raydata.video.clips import shortfall
 from raydata.video.config import VideoConfig
@@ -53,6 +54,10 @@ class VideoStore(Store[VideoConfig, VideoContent]):
 
     def numbering(self) -> dict[str, Any]:
         return {"label": self.classes} if self.content["labelled"] else {}
+
+    def conventions(self) -> dict[str, Any]:
+        """Without `fps`, each video has a rate of its own."""
+        return {RATE: self.config.fps} if self.config.fps else {}
 
     def with_options(self, **options: Any) -> Self:
         changed = super().with_options(**options)

@@ -1,13 +1,11 @@
 """A sandbox's deadline, and the life of its child."""
 
 import os
-from collections import deque
 
 import psutil
 import pytest
 
-from raydata.core.cluster import isolation
-from raydata.core.cluster.isolation import Sandbox, TimedOut
+from raydata.core.cluster.isolation import Sandbox, TimedOut, sharing_child
 from raydata.core.errors import StorageError
 
 pytestmark = pytest.mark.slow
@@ -22,19 +20,29 @@ def test_the_deadline_counts_work_and_not_reads():
         sandbox.call(function, 0.5, 600, 0, 0.1)
 
 
-def test_one_spare_child_outlives_its_sandbox_if_asked_to(monkeypatch):
+def test_a_shared_child_lasts_as_long_as_its_slot_and_sees_new_credentials(monkeypatch):
     child = Sandbox().call("os:getpid", 60)
     assert not psutil.pid_exists(child)
-    monkeypatch.setattr(Sandbox, "spares", deque(maxlen=0))
-    isolation.keep_spare_child()
-    first, second = Sandbox(), Sandbox()
-    children = [first.call("os:getpid", 60), second.call("os:getpid", 60)]
-    del first, second
-    assert [psutil.pid_exists(child) for child in children] == [False, True]
-    child = Sandbox().call("os:getpid", 60)
-    assert child == children[1]
-    monkeypatch.setenv("A_NEW_KEY", "1")
-    assert Sandbox().call("os:getenv", 60, "A_NEW_KEY") == "1"
+    with sharing_child():
+        assert Sandbox().call("os:getpid", 60) == Sandbox().call("os:getpid", 60)
+        monkeypatch.setenv("A_NEW_KEY", "1")
+        assert Sandbox().call("os:getenv", 60, "A_NEW_KEY") == "1"
+        child = Sandbox().call("os:getpid", 60)
+    assert not psutil.pid_exists(child)
+
+
+def test_shared_memory_is_used_again_only_when_every_sandbox_has_released_it():
+    with sharing_child():
+        first = Sandbox()
+        second = Sandbox()
+    ones = first.call("numpy:full", 60, 8, 1)
+    second.release()
+    second.call("numpy:full", 60, 8, 2)
+    assert ones.tolist() == [1] * 8
+    first.release()
+    second.release()
+    second.call("numpy:full", 60, 8, 3)
+    assert ones.tolist() == [3] * 8
 
 
 def test_a_fork_has_a_child_of_its_own_and_spares_its_parents():

@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+import warnings
 from collections import Counter
 from pathlib import Path
 
@@ -184,7 +185,7 @@ def test_stores_of_rows_mix(kind, tmp_path):
 
 def test_what_does_not_line_up_is_named(tmp_path):
     with pytest.raises(raydata.ConfigError, match="a has x; b has y"):
-        raydata.mix({"a": numbers(3, x=1), "b": numbers(3, y=1)})
+        raydata.Loader(raydata.mix({"a": numbers(3, x=1), "b": numbers(3, y=1)}), 2)
     assert epoch(raydata.mix({"a": numbers(3, x=1), "b": numbers(3)}, drop_keys="x"), 6)
     for other, message in (
         (np.zeros(3), "shapes"),
@@ -210,6 +211,84 @@ def test_what_does_not_line_up_is_named(tmp_path):
         raydata.mix(stores)
 
 
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda sample, rng: {"value": sample["of"]},
+        lambda sample, rng: {"value": sample["of"], "source": sample["source"]},
+        lambda sample, rng: {"value": sample[{"a": "x", "b": "y"}[sample["source"]]]},
+    ],
+    ids=["drops the name", "passes it on", "goes by it"],
+)
+def test_a_transform_lines_keys_up_and_the_batch_still_names_the_sources(transform):
+    data = raydata.mix({"a": numbers(3, x=3), "b": numbers(2, y=2, bad=[1])})
+    options = {"shuffle": False, "transform": transform, "even_batches": True}
+    ((batch, mask),) = epoch(data, 5, **options)
+    assert batch["source"] == ["a", "a", "a", "b", ""]
+    assert batch["value"][mask].tolist() == [3, 3, 3, 2]
+
+
+def test_a_transform_lines_up_a_table_and_a_dataset_of_tuples(tmp_path):
+    def transform(sample, rng):
+        return {"y": np.float32(sample["target"] if isinstance(sample, dict) else sample[1])}
+
+    (tmp_path / "a.csv").write_text("x,y\n1,0.5\n2,1.5\n")
+    table = ingest({"kind": "table", "path": tmp_path / "a.csv", "target": "y"}, tmp_path / "a")
+    data = raydata.mix({"rows": table, "pairs": raydata.from_dataset([(0, 7)])})
+    (batch,) = epoch(data, 3, shuffle=False, transform=transform)
+    assert batch["source"] == ["rows", "rows", "pairs"]
+    assert batch["y"].tolist() == [0.5, 1.5, 7]
+
+
+@pytest.mark.parametrize("members", [2, 3], ids=["drops the name", "passes it on"])
+def test_a_transform_of_tuples_keeps_the_names_last(members):
+    data = raydata.mix({name: raydata.from_dataset([(1.0, 7)], name) for name in "ab"})
+    ((_, labels, names),) = epoch(data, 2, shuffle=False, transform=lambda s, _: s[:members])
+    assert (labels.tolist(), names) == ([7, 7], ["a", "b"])
+
+
+@pytest.mark.parametrize("size", [2, 4], ids=["in two batches", "in one"])
+def test_keys_that_still_differ_after_the_transform_are_named(size):
+    data = raydata.mix({"a": numbers(2), "b": numbers(2, y=1)})
+    with pytest.raises(raydata.ConfigError, match="do not line up: b has y"):
+        epoch(data, size, shuffle=False, transform=lambda sample, rng: sample)
+
+
+def test_rates_are_compared_as_the_samples_have_them(tmp_path):
+    def episodes_at(fps):
+        path = Path(write_episodes(str(tmp_path / f"raw{fps}"), 1))
+        info = json.loads((path / "meta/info.json").read_text())
+        (path / "meta/info.json").write_text(json.dumps(info | {"fps": fps}))
+        return ingest({"kind": "episodes", "path": path}, tmp_path / str(fps))
+
+    def warned(first, second):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            raydata.mix({"a": first, "b": second})
+        return [str(warning.message).split(", and their")[0] for warning in caught]
+
+    view = {"type": "rgb", "shape": [8, 8, 3]}
+    clips = {"shape_meta": {"obs": {"top": view}, "action": {"shape": [2]}}, "clip_len": 2}
+    fast = episodes_at(25)
+    slow = episodes_at(5)
+    slow_clips = slow.with_options(**clips)
+    assert warned(fast.with_options(**clips, frame_skip=5), slow_clips) == []
+    assert warned(fast.with_options(**clips), slow_clips) == [
+        "the steps in a second of a sample are 25.0 in a and 5.0 in b"
+    ]
+    assert len(warned(slow.with_options(**clips, frame_skip=5), slow_clips)) == 1
+    assert len(warned(fast, slow)) == 1
+
+    slow_chunks = slow.with_options(offsets={"action": [0, 1, 2]})
+    assert warned(fast.with_options(offsets={"action": [0, 5, 10]}), slow_chunks) == []
+    assert len(warned(fast.with_options(offsets={"action": [0, 1, 2]}), slow_chunks)) == 1
+
+    path = write_video(tmp_path / "videos/a.mp4")
+    videos = ingest({"kind": "video", "index_paths": path, "fps": 4.995, **clips}, tmp_path / "v")
+    assert warned(videos, slow_clips) == []
+    assert len(warned(videos.with_options(fps=10), slow_clips)) == 1
+
+
 def test_a_dropped_key_may_be_of_a_source_that_lacks_a_split():
     split = raydata.from_dataset({"train": Numbers(4), "val": Numbers(2)})
     data = raydata.mix({"a": split, "b": numbers(3, x=1)}, drop_keys="x")
@@ -226,7 +305,7 @@ def test_episodes_at_other_offsets_get_a_warning(tmp_path):
     }
     data = ingest(config | {"offsets": {"action": [0, 1]}}, tmp_path / "store")
     with pytest.warns(
-        UserWarning, match=r"offsets of 'action' are \[0, 1\] in a and \[0, 2\] in b"
+        UserWarning, match=r"'action', in seconds, are \[0.0, 0.04\] in a and \[0.0, 0.08\] in b"
     ):
         raydata.mix({"a": data, "b": data.with_options(offsets={"action": [0, 2]})})
     with pytest.raises(raydata.ConfigError, match="values have"):

@@ -17,7 +17,8 @@ from typing import Any, NamedTuple
 
 import ray
 
-from raydata.core.cluster.isolation import keep_spare_child
+from raydata.core.cluster.isolation import ChildSlot
+from raydata.core.cluster.tasks import Outcome, Shipped
 
 #: How long a closed stream's ticket may keep its actor, before the actor is restarted.
 GRACE_SECONDS = 3
@@ -218,7 +219,8 @@ class RaydataActor:
 
     def __init__(self, dispatcher: Any) -> None:
         self._dispatcher = dispatcher
-        keep_spare_child()
+        #: One decoder serves every stream, and all the sources of a mix.
+        self._child_slot = ChildSlot()
 
     def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
         slot = int(row["slot"][0])
@@ -237,8 +239,12 @@ class RaydataActor:
                 functions = {
                     name: own for name, own in functions.items() if name not in order.forget
                 }
-                gc.collect()  # ends their child processes and unmaps their shards
+                gc.collect()  # unmaps their shards
             if order.work is not None:
                 functions[order.stream] = ray.get(order.work)
             if order.stream is not None:
-                outcome = [ray.put(functions[order.stream].attempt(order.ticket, pickled=True))]
+                outcome = [ray.put(self._attempt(functions[order.stream], order.ticket))]
+                self._child_slot.release()
+
+    def _attempt(self, work: Shipped, ticket: bytes) -> Outcome:
+        return work.attempt(ticket, pickled=True, child_slot=self._child_slot)

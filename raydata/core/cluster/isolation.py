@@ -1,6 +1,7 @@
 """Native code in a child process, so that a crash or a hang costs one call and nothing else."""
 
 import contextlib
+import contextvars
 import ctypes
 import math
 import mmap
@@ -15,10 +16,9 @@ import threading
 import time
 import traceback
 import weakref
-from collections import deque
 from collections.abc import Iterator
 from multiprocessing.connection import Connection, Pipe
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -49,39 +49,76 @@ class TimedOut(Transient):
     """The child missed its deadline twice on the same call."""
 
 
+class ChildSlot:
+    """The child of one sandbox, or of several that take turns. It ends when this is collected."""
+
+    def __init__(self) -> None:
+        self._empty()
+
+    def _empty(self) -> None:
+        self._process = os.getpid()
+        self._turn = threading.Lock()
+        self.child: _Child | None = None
+        #: The sandboxes whose results lie in the child's shared memory.
+        self.holders: weakref.WeakSet[Sandbox] = weakref.WeakSet()
+
+    def turn(self) -> threading.Lock:
+        if self._process != os.getpid():  # a fork leaves its parent's child alone
+            self._empty()
+        return self._turn
+
+    def release(self) -> None:
+        """The results of all its sandboxes may be overwritten."""
+        self.holders.clear()
+
+    def end_child(self) -> None:
+        if self.child is not None:
+            self.child.end()
+            self.child = None
+
+
+_shared_slot = contextvars.ContextVar[ChildSlot | None]("shared_slot", default=None)
+
+
+@contextlib.contextmanager
+def sharing_child(slot: ChildSlot | None = None) -> Iterator[None]:
+    """Sandboxes that are made or unpickled in here have one child, as do those of an outer block.
+
+    Its memory is used again only when all of them have released their results.
+    """
+    token = _shared_slot.set(_shared_slot.get() or slot or ChildSlot())
+    try:
+        yield
+    finally:
+        _shared_slot.reset(token)
+
+
 class Sandbox:
     """Calls functions in a child process, one at a time.
 
     A function is named as `module:function`, so that only the child imports its libraries.
     Arrays in a result are views of shared memory, valid until `release` or the sandbox's end.
-    The child ends, and its memory is freed, when the sandbox is closed or collected.
+    The child ends, and its memory is freed, when the sandbox is closed, or when all that share
+    the child are collected.
     """
-
-    #: The idle children of collected sandboxes. It has no room until `keep_spare_child`.
-    spares: ClassVar["deque[_Child]"] = deque(maxlen=0)
 
     def __init__(self, what: str = "the decoder") -> None:
         self._what = what
-        self._child: _Child | None = None
-
-    def __del__(self) -> None:
-        if self._child is not None:
-            self.release()
-            self.spares.append(self._child)
+        self._slot = _shared_slot.get() or ChildSlot()
+        self._has_called = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Sandbox, (self._what,)
 
     def call(self, function: str, timeout_seconds: float | None, *args: Any) -> Any:
         """A crash or a timeout is tried again in a fresh process, and only a repeat raises."""
-        with contextlib.suppress(Crashed, TimedOut):
+        with self._slot.turn():
+            with contextlib.suppress(Crashed, TimedOut):
+                return self._call_once(function, timeout_seconds, args)
             return self._call_once(function, timeout_seconds, args)
-        return self._call_once(function, timeout_seconds, args)
 
     def _call_once(self, function: str, timeout_seconds: float | None, args: Any) -> Any:
-        if self._child is None or self._child.parent != os.getpid():
-            self._child = self._spare_child() or _Child()
-        child = self._child
+        child = self._ready_child()
         try:
             result, error = child.call(function, args, timeout_seconds or math.inf)
         except TimeoutError as missed:
@@ -104,29 +141,23 @@ class Sandbox:
         finally:
             del error  # or it would hold this frame, and every caller's, in a cycle
 
-    def _spare_child(self) -> "_Child | None":
-        try:
-            child = self.spares.pop()
-        except IndexError:
-            return None
-        # The environment may hold credentials that have come since.
-        usable = child.parent == os.getpid() and child.environment == dict(os.environ)
-        return child if usable and child.process.poll() is None else None
+    def _ready_child(self) -> "_Child":
+        slot = self._slot
+        if slot.child and not self._has_called and slot.child.is_stale():
+            slot.end_child()
+        self._has_called = True
+        slot.child = slot.child or _Child()
+        if not slot.holders:
+            slot.child.used = ctypes.sizeof(_Clock)
+        slot.holders.add(self)
+        return slot.child
 
     def release(self) -> None:
         """Let later results overwrite the arrays of earlier ones."""
-        if self._child is not None:
-            self._child.used = ctypes.sizeof(_Clock)
+        self._slot.holders.discard(self)
 
     def close(self) -> None:
-        if self._child is not None:
-            self._child.end()
-            self._child = None
-
-
-def keep_spare_child() -> None:
-    """From now on the last collected sandbox leaves its child to the next, which starts sooner."""
-    Sandbox.spares = deque(Sandbox.spares, maxlen=1)
+        self._slot.end_child()
 
 
 class _Clock(ctypes.Structure):
@@ -162,14 +193,14 @@ def waiting_for_storage() -> Iterator[None]:
 
 class _Child:
     def __init__(self) -> None:
-        self.parent, self.environment = os.getpid(), dict(os.environ)
+        self.environment = dict(os.environ)
         #: The bytes of shared memory that the clock and unreleased results take.
         self.used = ctypes.sizeof(_Clock)
         self._memory = _SharedMemory(_anonymous_file())
         self._clock = self._memory.clock()
         self._pipe, theirs = Pipe()
         descriptors = (theirs.fileno(), self._memory.descriptor)
-        program = f"from {__name__} import serve; serve(*{descriptors}, {self.parent})"
+        program = f"from {__name__} import serve; serve(*{descriptors}, {os.getpid()})"
         path = os.pathsep.join(map(os.path.abspath, sys.path))
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-c", program],
@@ -179,6 +210,10 @@ class _Child:
         )
         theirs.close()
         self.end = weakref.finalize(self, _end, self.process, self._memory.descriptor)
+
+    def is_stale(self) -> bool:
+        """Whether it has died, or the environment has changed, which may hold new credentials."""
+        return self.process.poll() is not None or self.environment != dict(os.environ)
 
     def call(self, function: str, args: Any, timeout_seconds: float) -> Any:
         carried = secrets.Carried(arg for arg in args if isinstance(arg, str))

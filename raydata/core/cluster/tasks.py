@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
+from raydata.core.cluster.isolation import ChildSlot, sharing_child
 from raydata.core.errors import ConfigError, RaydataError, RunError
 from raydata.core.io import secrets
 
@@ -31,12 +32,15 @@ class Shipped:
         self._import_path = list(map(os.path.abspath, sys.path))
         self._work: Callable[[Any], Any] | None = None
 
-    def attempt(self, ticket: Any, *, pickled: bool = False) -> Outcome:
+    def attempt(
+        self, ticket: Any, *, pickled: bool = False, child_slot: ChildSlot | None = None
+    ) -> Outcome:
         """Errors come back as results, so that they keep their type and their place in order."""
         try:
             if self._work is None:
                 sys.path += [folder for folder in self._import_path if folder not in sys.path]
-                self._work = pickle.loads(self._serialised)
+                with sharing_child(child_slot):
+                    self._work = pickle.loads(self._serialised)
             return self._work(pickle.loads(ticket) if pickled else ticket), None
         except RaydataError as error:
             return None, error

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import time
 import traceback
 from collections.abc import Callable, Iterator
@@ -92,8 +93,15 @@ class BlockLoader:
     def _finish(self, sample: Sample, epoch: int, position: int, stats: LoadStats) -> Any:
         if self.transform is not None:
             start = time.perf_counter()
-            place = self.source.spec.seed, epoch, position
-            sample = _transformed(self.transform, sample, self.source.sample_type, *place)
+            transform = functools.partial(
+                _transformed,
+                self.transform,
+                form=self.source.sample_type,
+                seed=self.source.spec.seed,
+                epoch=epoch,
+                position=position,
+            )
+            sample = self.source.transformed(sample, transform)
             stats.seconds["transform"] += time.perf_counter() - start
         return tensors.without_torch(sample) if self.calls_user_code else sample
 
