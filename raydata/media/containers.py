@@ -2,14 +2,13 @@
 
 import contextlib
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import av
 
-from raydata.core.cluster.isolation import waiting_for_storage
+from raydata.core.cluster.isolation import UntimedReader
 from raydata.core.errors import BadSample, MissingFile
-from raydata.core.io.storage import Reader, is_local
+from raydata.core.io.storage import Reader
 
 MAX_FRAME_PIXELS = 8192 * 8192
 #: What a packet may carry that every later packet needs.
@@ -19,25 +18,14 @@ _EBML, _MATROSKA_SEGMENT = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67"
 _FIRST_MP4_BOXES = (b"ftyp", b"moov", b"mdat", b"wide", b"free")
 
 
-class _VideoFile(Reader):
-    """A file, or with a `size` the part of it from `offset` on.
-
-    Waiting for storage does not count against the decoder's deadline.
-    """
+class _VideoFile(UntimedReader):
+    """A file, or with a `size` the part of it from `offset` on."""
 
     def __init__(self, uri: str, offset: int, size: int) -> None:
-        with waiting_for_storage():
-            is_pipe = is_local(uri) and Path(uri).is_fifo()
-        # A pipe that nobody writes to blocks for ever, and the storage is not to blame.
-        with contextlib.nullcontext() if is_pipe else waiting_for_storage():
-            super().__init__(uri)
+        super().__init__(uri)
         self._start = offset
         if size:
             self.size = max(min(size, self.size - offset), 0)
-
-    def read_at(self, offset: int, count: int) -> bytes:
-        with waiting_for_storage():
-            return super().read_at(offset, count)
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ import mmap
 import os
 import pickle
 import pkgutil
+import resource
 import signal
 import subprocess
 import sys
@@ -18,12 +19,14 @@ import traceback
 import weakref
 from collections.abc import Iterator
 from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from raydata.core.errors import BadSample, RaydataError, RunError, StorageError
 from raydata.core.io import secrets
+from raydata.core.io.storage import Reader, is_local
 
 _START_SECONDS = 300
 #: The longest that one read may take with its retries, as on a mount that has stopped answering.
@@ -191,6 +194,33 @@ def waiting_for_storage() -> Iterator[None]:
         _clock.reading = False
 
 
+class UntimedReader(Reader):
+    """A file whose reads do not count against a call's deadline."""
+
+    def __init__(self, uri: str) -> None:
+        # A pipe that nobody writes to blocks for ever, and the storage is not to blame.
+        with waiting_for_storage():
+            is_pipe = is_local(uri) and Path(uri).is_fifo()
+        with contextlib.nullcontext() if is_pipe else waiting_for_storage():
+            super().__init__(uri)
+
+    def read_at(self, offset: int, count: int) -> bytes:
+        with waiting_for_storage():
+            return super().read_at(offset, count)
+
+
+def allow(seconds: float, memory_bytes: int) -> None:
+    """Puts off a call's deadline. On Linux, the rest of it can take only so much more memory."""
+    if _clock is None:
+        return
+    _clock.deadline += seconds
+    if sys.platform == "linux":
+        mapped = int(Path("/proc/self/statm").read_text().split()[0]) * mmap.PAGESIZE
+        _, hard_limit = resource.getrlimit(resource.RLIMIT_AS)
+        ceiling = sys.maxsize if hard_limit == resource.RLIM_INFINITY else hard_limit
+        resource.setrlimit(resource.RLIMIT_AS, (min(mapped + memory_bytes, ceiling), hard_limit))
+
+
 class _Child:
     def __init__(self) -> None:
         self.environment = dict(os.environ)
@@ -330,12 +360,15 @@ def serve(pipe_descriptor: int, memory_descriptor: int, parent: int) -> None:
 
 
 def _outcome(function: str, args: Any) -> tuple[Any, Exception | None]:
+    memory_limits = resource.getrlimit(resource.RLIMIT_AS)
     try:
         return pkgutil.resolve_name(function)(*args), None
     except RaydataError as error:
         return None, error
     except Exception:
         return None, RunError(f"{function} failed:\n{traceback.format_exc()}")
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, memory_limits)
 
 
 def _exit_with(parent: int) -> None:
