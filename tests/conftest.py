@@ -72,3 +72,9 @@ def spare_decoder():
 
     with sharing_child():
         yield
+
+
+@pytest.fixture
+def no_report_page(monkeypatch):
+    """For tests of hundreds of ingests. Each page's contact sheet would start a decoder."""
+    monkeypatch.setattr("raydata.report.publish", lambda *_: None)
