@@ -1,18 +1,38 @@
-"""The archives that `record.py` wrote with a release."""
+"""The archives that `record.py` wrote with each release."""
 
+import functools
 import json
 import tarfile
 from pathlib import Path
 
-RELEASE = Path(__file__).parent / "0.1.0"
+import pytest
+from compatibility import observe
+
+#: The releases' commits, oldest first. The first two both have the version 0.1.0.
+RELEASES = ("229d825", "c71c693")
+FOLDER = Path(__file__).parent
+
+needs_here = pytest.mark.skipif(
+    not Path(observe.HERE).exists(), reason=f"the records find their sources through {observe.HERE}"
+)
 
 
-def read(archive, name):
-    with tarfile.open(RELEASE / archive) as file:
-        return json.load(file.extractfile(f"./{name}"))
+@functools.cache
+def expected(release, archive):
+    with tarfile.open(FOLDER / release / f"{archive}.tar.xz") as file:
+        return json.load(file.extractfile("./expected.json"))
 
 
-def unpack(archive, folder):
-    with tarfile.open(RELEASE / archive) as file:
+def recorded_names(archive, section):
+    """Pairs of a release and a name, to parametrise a test with."""
+    return [
+        (release, name)
+        for release in RELEASES
+        for name in expected(release, archive).get(section, ())
+    ]
+
+
+def unpack(release, archive, folder):
+    with tarfile.open(FOLDER / release / f"{archive}.tar.xz") as file:
         file.extractall(folder, filter="data")
     return folder

@@ -4,11 +4,11 @@ import sys
 
 import pandas as pd
 import pytest
-from compatibility.released import read, unpack
+from compatibility.released import expected, unpack
 
 import raydata
 
-MODELS = read("models.tar.xz", "expected.json")
+MODELS = expected("229d825", "models")
 
 pytestmark = pytest.mark.skipif(
     MODELS["python"] != list(sys.version_info[:2]),
@@ -47,7 +47,7 @@ def assert_predicts(saved, name, folder):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS["models"])
 def test_a_released_model_loads_and_predicts_the_same(name, tmp_path):
-    unpack("models.tar.xz", tmp_path)
+    unpack("229d825", "models", tmp_path)
     (tmp_path / "sources/mine.py").unlink()  # a version carries its code
     store = tmp_path / "runs" / name / "store"
     saved = raydata.load_model(f"{name}@staging", tmp_path / "registry", store=store)
@@ -56,7 +56,7 @@ def test_a_released_model_loads_and_predicts_the_same(name, tmp_path):
 
 @pytest.mark.slow
 def test_a_released_sweep_goes_on_from_its_checkpoint(cluster, tmp_path):
-    unpack("models.tar.xz", tmp_path)
+    unpack("229d825", "models", tmp_path)
     out = tmp_path / "runs/unfinished"
     (trial,) = out.glob("trials/*")
     report = raydata.sweep(tmp_path / "sources/sweep-own.yaml", out, progress=False)

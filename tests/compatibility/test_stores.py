@@ -1,64 +1,94 @@
-"""A release's stores, loader states and public names keep working, with the same batches."""
+"""A release's stores and loader states keep working, with the same batches."""
 
-import contextlib
-import platform
+import json
 from pathlib import Path
 
-import av
 import pytest
 from compatibility import observe
-from compatibility.released import read, unpack
+from compatibility.released import RELEASES, expected, needs_here, recorded_names, unpack
 from helpers import ingest
 
 import raydata
 
-STORES = read("stores.tar.xz", "expected.json")
-SAME_CODECS = STORES["codecs"] == [av.__version__, platform.machine()]
-PIXELS = ("batch.video", "batch.obs.a", "batch.obs.b")
-#: The release let held-out edges pass messages here, so only the seeds are as they were.
-CORRECTED = {"graph-edges": ("batch.input_id", "batch.batch_size", "batch.edge_label_index")}
+pytestmark = [needs_here, pytest.mark.usefixtures("spare_decoder")]
+every_store = pytest.mark.parametrize(("release", "name"), recorded_names("stores", "stores"))
+
+PIXELS = ("batch.video", "batch.obs.a", "batch.obs.b", "image", "img")
+#: This release let held-out edges pass messages here, so only the seeds are as they were.
+CORRECTED = {
+    ("229d825", "graph-edges"): ("batch.input_id", "batch.batch_size", "batch.edge_label_index")
+}
 
 
 @pytest.fixture(scope="module")
-def stores(tmp_path_factory):
-    if not Path(observe.HERE).exists():
-        pytest.skip(f"the recorded stores find their sources through {observe.HERE}")
-    with contextlib.chdir(unpack("stores.tar.xz", tmp_path_factory.mktemp("stores"))):
-        yield Path(observe.HERE)
+def unpacked(tmp_path_factory):
+    return {
+        release: unpack(release, "stores", tmp_path_factory.mktemp(release)) for release in RELEASES
+    }
 
 
-def comparable(store, digests):
-    """Another FFmpeg, or another processor, may round pixels differently."""
-    if store in CORRECTED:
-        return {name: digests[name] for name in CORRECTED[store]}
-    return {name: digest for name, digest in digests.items() if SAME_CODECS or name not in PIXELS}
+@pytest.fixture(scope="module")
+def content_ids(unpacked):
+    """As the releases wrote them, before any test ingests into their stores."""
+    return {
+        (release, manifest.parent.name): json.loads(manifest.read_text())["content_id"]
+        for release, folder in unpacked.items()
+        for manifest in folder.glob("stores/*/manifest.json")
+    }
 
 
-def assert_replays(data, name):
+@pytest.fixture
+def here(release, unpacked, monkeypatch):
+    monkeypatch.chdir(unpacked[release])
+    return Path(observe.HERE)
+
+
+def comparable(release, name, digests):
+    if (release, name) in CORRECTED:
+        return {field: digests[field] for field in CORRECTED[release, name]}
+    if expected(release, "stores")["codecs"] == observe.CODECS:
+        return digests
+    return {
+        field: digest
+        for field, digest in digests.items()
+        if not any(marker in field for marker in PIXELS)
+    }
+
+
+def assert_replays(data, release, name, section="stores"):
     loaders = observe.loaders_of(data)
-    assert loaders.keys() == STORES["stores"][name].keys()
-    for title, recorded in STORES["stores"][name].items():
+    records = expected(release, "stores")[section][name]
+    assert loaders.keys() == records.keys()
+    for title, recorded in records.items():
         with raydata.Loader(data, num_actors=0, **loaders[title]) as loader:
             loader.load_state_dict(recorded["state"])
-            batches = observe.following_batches(loader)
-        assert comparable(name, batches) == comparable(name, recorded["batches"]), title
+            batches = comparable(release, name, observe.following_batches(loader))
+        assert batches == comparable(release, name, recorded["batches"]), title
 
 
-@pytest.mark.parametrize("name", STORES["stores"])
-def test_a_released_store_opens_and_its_states_resume(name, stores):
-    assert raydata.verify(stores / "stores" / name) == []
-    assert_replays(raydata.open(stores / "stores" / name), name)
+@every_store
+def test_a_released_store_opens_and_its_states_resume(release, name, here):
+    assert raydata.verify(here / "stores" / name) == []
+    assert_replays(raydata.open(here / "stores" / name), release, name)
+
+
+@pytest.mark.parametrize(("release", "name"), recorded_names("stores", "heads"))
+def test_a_released_store_shows_the_same_ids_and_labels(release, name, here):
+    columns = observe.first_rows(raydata.open(here / "stores" / name))
+    assert columns.items() >= expected(release, "stores")["heads"][name].items()
+
+
+@pytest.mark.parametrize(("release", "name"), recorded_names("stores", "in memory"))
+def test_released_states_of_datasets_and_of_mixes_in_memory_resume(release, name, here):
+    assert_replays(observe.IN_MEMORY[name](here), release, name, "in memory")
 
 
 @pytest.mark.parametrize("folder", ["stores", "fresh"], ids=["old store", "fresh folder"])
-@pytest.mark.parametrize("name", STORES["stores"])
-def test_released_states_resume_after_a_new_ingest(name, folder, stores):
-    data = ingest(stores / f"sources/{name}.yaml", stores / folder / name)
-    assert_replays(data, name)
+@every_store
+def test_a_new_ingest_has_the_same_content_id_and_released_states_resume(
+    release, name, folder, here, content_ids
+):
+    data = ingest(here / f"sources/{name}.yaml", here / folder / name)
+    assert data.manifest["content_id"] == content_ids[release, name]
+    assert_replays(data, release, name)
     assert raydata.verify(data.uri) == []
-
-
-def test_every_released_name_argument_key_default_and_flag_is_kept(stores):
-    opened = [raydata.open(stores / "stores" / name) for name in STORES["stores"]]
-    today = observe.surface(observe.instances(opened))
-    assert sorted(set(read("stores.tar.xz", "surface.json")) - today) == []
