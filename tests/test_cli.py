@@ -1,7 +1,10 @@
 """What the commands print, and the registry of kinds behind them."""
 
 import sys
+import warnings
 
+import h5py
+import numpy as np
 import pytest
 from helpers import ingest
 from kinds import KINDS, WINDOWS, documented_kind_installed
@@ -63,6 +66,33 @@ def test_names_with_control_characters_are_escaped_and_still_work(command, tmp_p
         status, printed = command(*arguments)
         assert status == 0, printed
         assert printed.replace("\n", "").isprintable()
+
+
+def test_a_key_cannot_steer_the_terminal_or_forge_a_line(command, tmp_path):
+    key = "\x1b]0;title\x07\nforged"
+    with h5py.File(tmp_path / "a.hdf5", "w") as file:
+        file["data/demo_0/actions"] = np.zeros((4, 2))
+        file[f"data/demo_0/obs/camera{key}"] = np.zeros((4, 16, 16, 3), np.uint8)
+    (tmp_path / "a.yaml").write_text("kind: episodes\npath: a.hdf5\n")
+    for arguments in (["preview", "a.yaml", "--num-actors=0"], ["info", "stores/a"]):
+        status, printed = command(*arguments)
+        assert status == 0, printed
+        assert r"camera\x1b]0;title\x07\nforged" in printed
+        assert "\nforged" not in printed
+        assert printed.replace("\n", "").isprintable()
+
+
+def test_warnings_and_problems_are_one_escaped_line_each(command, monkeypatch):
+    def verify(store):
+        warnings.warn("https://me:hunter2@host/\x1b[2J\nforged", stacklevel=1)
+        return ["a\nforged is gone"]
+
+    monkeypatch.setattr(api, "verify", verify)
+    assert command("verify", "x")[1].splitlines() == [
+        r"warning: https://...@host/\x1b[2J\nforged",
+        "error: x fails its checks:",
+        r"a\nforged is gone",
+    ]
 
 
 def test_profile_takes_a_kinds_own_advice_or_else_the_general_one(tmp_path):

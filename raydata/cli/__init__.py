@@ -2,11 +2,12 @@
 
 import sys
 import traceback
+import warnings
 
 import typer
 
 from raydata.cli import demo, info, ingest, init, models, predict, preview, profile, sweep, verify
-from raydata.cli.terminal import show
+from raydata.cli.terminal import show, show_warning
 from raydata.core.errors import RaydataError
 
 _DEBUG = "--debug"
@@ -34,7 +35,9 @@ app.command()(demo.demo)
 def main() -> None:
     arguments = [argument for argument in sys.argv[1:] if argument != _DEBUG]
     try:
-        app(arguments, prog_name="raydata")
+        with warnings.catch_warnings():
+            warnings.showwarning = show_warning
+            app(arguments, prog_name="raydata")
     except RaydataError as error:
         if _DEBUG in sys.argv:
             show(traceback.format_exc(), file=sys.stderr)

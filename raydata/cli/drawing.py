@@ -57,7 +57,8 @@ def draw(batch: Any, classes: Sequence[Any], out: str, picture_format: str) -> l
 def _leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
     if isinstance(value, Mapping):
         for key, member in value.items():
-            yield from _leaves(member, f"{path}.{key}" if path else str(key))
+            name = printable(str(key), lines=False)
+            yield from _leaves(member, f"{path}.{name}" if path else name)
     else:
         yield path or "batch", to_numpy(value) if is_tensor(value) else value
 

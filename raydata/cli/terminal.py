@@ -1,6 +1,7 @@
 """The one way in which a command prints."""
 
-from typing import TextIO
+import sys
+from typing import Any, TextIO
 
 
 def show(text: str, file: TextIO | None = None) -> None:
@@ -9,3 +10,10 @@ def show(text: str, file: TextIO | None = None) -> None:
     from raydata.core.progress import printable
 
     print(printable(redact(text)), file=file, flush=True)
+
+
+def show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    """In place of `warnings.showwarning`, which would print a file's name as it is."""
+    from raydata.core.progress import printable
+
+    show(printable(f"warning: {message}", lines=False), file=sys.stderr)
