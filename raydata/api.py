@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from raydata import report
 from raydata.core.config.base import ConfigSource, read_config
 from raydata.core.config.frames import saving_frames
+from raydata.core.config.limits import require_actors
 from raydata.core.defaults import TOP_K
 from raydata.core.errors import ConfigError
 from raydata.core.io import storage
@@ -46,8 +47,7 @@ def ingest(
             the store meanwhile.
         progress: show a progress bar and a summary on standard error.
     """
-    if num_actors is not None and num_actors < 0:
-        raise ConfigError(f"num_actors={num_actors} is negative; use 0 or more.")
+    require_actors(num_actors)
     raw = read_config(config, overrides)
     kind = kind_of(raw)
     name = raw.values["kind"]

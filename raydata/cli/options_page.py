@@ -34,11 +34,25 @@ def _choices(annotation: Any) -> list[str]:
     return [choice for member in typing.get_args(annotation) for choice in _choices(member)]
 
 
+def _limits(annotation: Any) -> list[str]:
+    """The upper bounds in a type or in a field, but for those of shares."""
+    upper_bound = getattr(annotation, "le", 1)
+    if upper_bound != 1:
+        return [f"{upper_bound:,}"]
+    if isinstance(annotation, FieldInfo):
+        members = (annotation.annotation, *annotation.metadata)
+    else:
+        members = typing.get_args(annotation)
+    return [limit for member in members for limit in _limits(member)]
+
+
 def _meaning(config: type[Config], key: str, titles: dict[type[Config], str]) -> str:
     field = config.model_fields[key]
     sentences = [" ".join((field.description or "").split()).replace("|", "\\|")]
     if choices := dict.fromkeys(_choices(field.annotation)):
         sentences.append(f"Takes {', '.join(choices)}.")
+    if limits := dict.fromkeys(_limits(field)):
+        sentences.append(f"The limit is {', '.join(limits)}.")
     for inner in _nested(field.annotation):
         sentences.append(f"See [{titles[inner]}](#{titles[inner]}).")
     if others := [f"`{other}`" for other, own in config.synonyms.items() if own == key]:

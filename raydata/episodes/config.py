@@ -12,11 +12,11 @@ from pydantic import (
 )
 
 from raydata.core.config.base import Config, Location, Names, Ratio, Seed, to_list
+from raydata.core.config.limits import Length, Offset, Rate, Size
 from raydata.media.augment import Augment
 from raydata.media.shape_meta import ShapeMeta
 from raydata.media.sources import Decoding
 
-Size = tuple[PositiveInt, PositiveInt]
 Scaling = Literal["none", "mean_std", "min_max", "quantile"]
 
 
@@ -32,7 +32,7 @@ class EpisodesConfig(Config):
     """The dataset's keys to take; by default all."""
     drop_keys: Names = ()
     """Keys to leave out."""
-    fps: PositiveFloat | None = None
+    fps: Rate | None = None
     """Steps in a second, where the dataset does not say. Only `delta_timestamps` needs it."""
     val_ratio: Ratio = 0
     """The share of the training episodes that goes to `val`, by a stable hash of their names."""
@@ -41,7 +41,7 @@ class EpisodesConfig(Config):
     split_seed: Seed = 0
     """Another value gives another split."""
 
-    offsets: dict[str, Annotated[tuple[int, ...], Field(min_length=1)]] = {}
+    offsets: dict[str, Annotated[tuple[Offset, ...], Field(min_length=1)]] = {}
     """For some keys, the steps to give, counted from the sample's own: `{action: [0, 1, 2]}`."""
     delta_timestamps: dict[str, Annotated[tuple[float, ...], Field(min_length=1)]] = {}
     """The same in seconds, as in LeRobot."""
@@ -61,9 +61,9 @@ class EpisodesConfig(Config):
     """Give `obs`, `action` and `action_mask` as `kind: video` does, in place of the keys."""
     obs_keys: dict[str, str] = {}
     """The dataset's key for an `obs` of `shape_meta`; by default the key that ends in its name."""
-    clip_len: PositiveInt = 16
+    clip_len: Length = 16
     """With `shape_meta`, the steps in a sample."""
-    frame_skip: PositiveInt = 1
+    frame_skip: Length = 1
     """The distance between them."""
 
     cache: Literal["none", "compact", "raw"] = "none"

@@ -1,11 +1,13 @@
 """What a sample is made of, given a dataset's features and the options."""
 
+import math
 import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from raydata.core.config.limits import MAX_OFFSET, require_sample_fits
 from raydata.core.errors import ConfigError, suggest
 from raydata.episodes.config import EpisodesConfig, Scaling
 from raydata.episodes.content import Feature
@@ -70,6 +72,18 @@ class Layout:
                 key: self._field(key, offsets.get(key), sizes.get(key)) for key in features
             }
             self.action = self.fields.get(self.action_key or "")
+        self._check_bytes()
+
+    def _check_bytes(self) -> None:
+        if meta := self._config.shape_meta:
+            sample_bytes = self._config.clip_len * meta.step_bytes
+            require_sample_fits(sample_bytes, "`clip_len` or `shape_meta`")
+            return
+        sample_bytes = sum(
+            math.prod(field.sample_shape) * (1 if field.is_camera else 4)
+            for field in self.fields.values()
+        )
+        require_sample_fits(sample_bytes, "`size` or the number of `offsets`")
 
     def _field(self, key: str, offsets: Any, size: tuple[int, ...] | None = None) -> Field:
         return Field(
@@ -105,6 +119,12 @@ class Layout:
         for key, seconds in config.delta_timestamps.items():
             if fps is None:
                 raise ConfigError("The dataset has no rate. Set `fps`, or use `offsets` in steps.")
+            farthest = max(seconds, key=abs)
+            if abs(farthest) * fps > MAX_OFFSET:
+                raise ConfigError(
+                    f"`delta_timestamps` of {key!r}: {farthest:g} s is past the limit of "
+                    f"{MAX_OFFSET:,} steps. Lower it."
+                )
             steps = np.array(seconds) * fps
             offsets[key] = steps.round()
             if (gaps := np.abs(steps - offsets[key])).max() > 0.05:
@@ -142,7 +162,7 @@ class Layout:
             return name if name in fitting else fitting[0]
         raise ConfigError(
             f"`shape_meta` has {name!r}, and no one key of the dataset ends so. Set `obs_keys: "
-            f"{{{name}: KEY}}` to one of: {', '.join(fitting or self._features)}"
+            f"{{{name}: KEY}}` to one of: {', '.join(map(repr, fitting or self._features))}"
         )
 
     def _of_shape(self, key: str, offsets: np.ndarray, shape: tuple[int, ...]) -> Field:

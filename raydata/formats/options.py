@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, NonNegativeInt
+from pydantic import AfterValidator, Field
 
 from raydata.core.config.base import Config, Names
+from raydata.core.config.limits import MAX_SKIPPED_ROWS
 from raydata.core.errors import InputError, suggest
 
 SPACES = " "
@@ -46,7 +47,7 @@ class TextOptions(Config):
     """Whether the first row names the columns."""
     columns: Names = ()
     """Names for the columns, in place of the header's or of `column_0`, `column_1`, ..."""
-    skip_rows: NonNegativeInt | None = None
+    skip_rows: Annotated[int, Field(ge=0, le=MAX_SKIPPED_ROWS)] | None = None
     """The number of lines above the header, or above the data if there is no header."""
     comment: str | None = None
     """What starts a comment line. An empty string means that nothing does."""

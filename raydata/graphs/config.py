@@ -8,7 +8,6 @@ from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
-    NonNegativeInt,
     PositiveInt,
     model_validator,
 )
@@ -16,6 +15,7 @@ from pydantic import (
 from raydata.core.config.base import Config, Location, Names, Ratio, Seed, to_list
 from raydata.core.config.frames import frame_as_path
 from raydata.core.config.functions import PathOrObject
+from raydata.core.config.limits import MAX_WORKERS, Length, LengthOrZero
 from raydata.core.errors import suggest
 from raydata.formats.options import TextOptions
 
@@ -52,7 +52,7 @@ def _sets(value: Any) -> Any:
 
 Name = Annotated[str, AfterValidator(check_name)]
 EdgeType = tuple[Name, Name, Name]
-Fanouts = tuple[Annotated[int, Field(ge=-1)], ...]
+Fanouts = tuple[Annotated[int, Field(ge=-1, le=2**63 - 1)], ...]
 
 
 class _Attributes(Config):
@@ -115,7 +115,7 @@ class NodeSet(_Attributes):
     """By default `id`, or else the first column."""
     split_column: str | None = None
     """A column of `train`, `val` and `test`. A node where it is empty is in no split."""
-    count: PositiveInt | None = None
+    count: Annotated[int, Field(gt=0, le=2**32)] | None = None
     """The number of nodes, whose ids then run from 0."""
     train: PathOrObject = None
     """The nodes of `train`: a list, an array or a file of ids, or a mask."""
@@ -179,7 +179,7 @@ class GraphConfig(Config):
     """`parts` gives each rank the seeds of its own parts, and stores node features by part."""
     seed: Seed = 0
     """Seeds the assignment, and splits by ratio."""
-    threads: PositiveInt | None = None
+    threads: Annotated[int, Field(gt=0, le=MAX_WORKERS)] | None = None
     """KaMinPar's threads; by default 1 up to 500,000 edges, and a node's CPUs above that."""
     memory_limit_bytes: PositiveInt | None = None
     """What `auto` may use in one process; by default the memory of the largest node."""
@@ -206,9 +206,9 @@ class GraphConfig(Config):
     """Which of the neighbours that are no later than the seed are drawn."""
     fixed_neighbors: bool = False
     """Draw the same neighbours for a node in every batch and epoch."""
-    num_negatives: NonNegativeInt = 0
+    num_negatives: LengthOrZero = 0
     """Negatives for each seed edge, to predict links. The seeds are then edges by default."""
-    num_eval_negatives: PositiveInt | None = None
+    num_eval_negatives: Length | None = None
     """The same for `val` and `test`, where an edge is ranked among its own; by default as many."""
     negative_sampling: Literal["uniform", "degree"] = "uniform"
     """`degree` weighs a target by its training degree, to the power 0.75."""

@@ -8,11 +8,14 @@ from typing import TypedDict
 
 import numpy as np
 
+from raydata.core.errors import ConfigError
 from raydata.core.order.hashing import unit
 from raydata.core.order.positions import EpochSpec, Stream
 from raydata.core.ragged import ranges
 
 _REMEMBERED = 16
+#: Counts are found by dealing every step in between.
+_MAX_REPLAYED_STEPS = 10**9
 
 
 class Schedule(TypedDict):
@@ -101,6 +104,11 @@ class Blend:
         known = self._fixed | self._recent
         since = max(own for own in known if own <= tick)
         counts = known[since].copy()
+        if tick - since > _MAX_REPLAYED_STEPS:
+            raise ConfigError(
+                f"That place is {tick - since:,} steps ahead, and a mix can skip at most "
+                f"{_MAX_REPLAYED_STEPS:,}. Resume from a state, or lower `epoch_samples`."
+            )
         if since < tick:
             number = max(n for n, era in enumerate(self._eras) if era["tick"] <= since)
             era, curves = self._eras[number], self._curves[number]

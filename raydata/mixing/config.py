@@ -7,13 +7,13 @@ from typing import Any, Literal, Self
 
 from pydantic import (
     NonNegativeFloat,
-    PositiveInt,
     field_serializer,
     field_validator,
     model_validator,
 )
 
 from raydata.core.config.base import Config, Names, Ratio, to_location
+from raydata.core.config.limits import Total
 from raydata.core.store.base import Store
 
 Weights = dict[str, NonNegativeFloat]
@@ -27,11 +27,11 @@ class MixConfig(Config):
     """For each name a store's folder, a config's file, or a config."""
     weights: Weights = {}
     """Each source's share of the samples, in any scale. By default it goes by their sizes."""
-    schedule: dict[PositiveInt, Weights] = {}
+    schedule: dict[Total, Weights] = {}
     """Other weights from some steps on, counted over all epochs: `{1000: {robot: 1, web: 0}}`."""
     ramp: bool = False
     """Move from one set of weights to the next in a line, and not at once."""
-    epoch_samples: PositiveInt | None = None
+    epoch_samples: Total | None = None
     """The samples in a shuffled epoch; by default as many as the sources have together."""
     by_class: bool = False
     """Mix the classes of the only source. Each weighs 1, unless `weights` names it."""

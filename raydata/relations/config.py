@@ -4,10 +4,11 @@ import math
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, NonNegativeInt, PositiveInt, model_validator
+from pydantic import BeforeValidator, PositiveInt, model_validator
 
 from raydata.core.config.base import Config, Location, Names, Ratio, Seed, to_list
 from raydata.core.config.functions import PathOrObject
+from raydata.core.config.limits import LengthOrZero
 from raydata.core.order.splits import SPLIT_NAMES
 from raydata.formats.options import TextOptions
 
@@ -119,7 +120,7 @@ class RelationsConfig(Config):
     chunk_edges: PositiveInt = 1 << 20
     """About how many edges a task prepares. A relation is never divided."""
 
-    num_negatives: NonNegativeInt = 1
+    num_negatives: LengthOrZero = 1
     """Negatives for each positive."""
     negative_sampling: Literal["uniform", "degree"] = "uniform"
     """`degree` weighs a destination by its training degree in the relation, to the power 0.75."""

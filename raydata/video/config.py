@@ -1,5 +1,6 @@
 """The options of the `video` kind."""
 
+import math
 import re
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -13,6 +14,7 @@ from pydantic import (
 )
 
 from raydata.core.config.base import Config, Location, Locations, Names, Ratio, Seed
+from raydata.core.config.limits import Length, Rate, Size, require_sample_fits
 from raydata.formats.options import TextOptions
 from raydata.formats.templates import PathTemplate
 from raydata.media import cache as caching
@@ -55,7 +57,7 @@ class VideoConfig(Config):
     """In place of `end_column`, the column of its length."""
     time_unit: Literal["seconds", "milliseconds", "frames"] = "seconds"
     """The unit of those columns. Seconds may be written `HH:MM:SS.ff`. Frames count from 0."""
-    source_fps: PositiveFloat | None = None
+    source_fps: Rate | None = None
     """The frame rate of folders of images, which have none of their own."""
     label_column: str | None = None
     """The column of an index that holds the labels, by name or position; detected by default."""
@@ -84,13 +86,13 @@ class VideoConfig(Config):
     split_seed: Seed = 0
     """Another value gives another split."""
 
-    size: tuple[PositiveInt, PositiveInt] | None = None
+    size: Size | None = None
     """`[height, width]`. Frames are resized to cover it, then cropped at the centre."""
     crop: bool = True
     """If false they are not cropped, and a `transform` gives videos of different shapes one."""
     augment: Augment | None = None
     """Random crops and flips, in shuffled passes over `train`."""
-    crops_per_clip: PositiveInt = 1
+    crops_per_clip: Length = 1
     """In other passes, crops along the frame: 3 gives its left, its centre and its right."""
     keep_video_index: bool = False
     """Add `video_index` to batches: the place of the clip's video or segment in its split."""
@@ -98,17 +100,17 @@ class VideoConfig(Config):
     """In place of `size`: `obs` keys of type `rgb` or `low_dim`, and the `action` shape."""
     obs_padding: Literal["none", "same", "random"] = "same"
     """What the other `rgb` keys get: zeros, the same clip, or clips of random videos."""
-    clip_len: PositiveInt = 16
+    clip_len: Length = 16
     """Frames in a clip."""
-    frame_skip: PositiveInt = 2
+    frame_skip: Length = 2
     """The distance between them."""
     frame_spacing: Literal["linspace", "stride", "segments"] = "linspace"
     """Over `clip_len * frame_skip` frames, `frame_skip` apart, or over the whole video."""
-    fps: PositiveFloat | None = None
+    fps: Rate | None = None
     """In place of those two, frames for each second, chosen by their timestamps."""
-    clips_per_video: PositiveInt = 1
+    clips_per_video: Length = 1
     """Clips of each video in an epoch."""
-    clips_per_read: PositiveInt = 1
+    clips_per_read: Length = 1
     """In shuffled passes over `train`, clips of one video that come together, from one decode."""
     clip_sampling: Literal["auto", "random", "even"] = "auto"
     """Where clips start. `auto` is random in shuffled passes over `train`, and even elsewhere."""
@@ -117,7 +119,7 @@ class VideoConfig(Config):
 
     cache: Literal["none", "compact", "raw"] = "none"
     """Decode each video once, at ingest: into lossy H.264 at the clips' size, or exact frames."""
-    cache_size: tuple[PositiveInt, PositiveInt] | None = None
+    cache_size: Size | None = None
     """Cache whole frames that cover this size. One above `size` keeps random crops sharp."""
     cache_max_bytes: PositiveInt = 100 * 10**9
     """The most that the cache may take. An ingest that would pass it stops before it starts."""
@@ -194,6 +196,20 @@ class VideoConfig(Config):
             (height, width), size = self.cache_size, self.frame_size
             if height < size[0] or width < size[1]:
                 raise ValueError(f"`cache_size` is smaller than the clips' {list(size)}; raise it")
+        return self
+
+    @model_validator(mode="after")
+    def _check_bytes(self) -> Self:
+        clip_bytes = self.clip_len * math.prod(self.frame_size) * 3
+        if self.shape_meta:
+            require_sample_fits(
+                self.clip_len * self.shape_meta.step_bytes, "`clip_len` or `shape_meta`"
+            )
+        else:
+            require_sample_fits(clip_bytes, "`clip_len` or `size`")
+        for key in ("crops_per_clip", "clips_per_read"):
+            remedy = f"`{key}`, whose clips are decoded as one"
+            require_sample_fits(clip_bytes * getattr(self, key), remedy)
         return self
 
     @property

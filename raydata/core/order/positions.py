@@ -103,7 +103,8 @@ class LaneShuffle:
         self._total = int(self._starts[-1])
         size, lanes = spec.global_batch_size, min(self.LANES, spec.global_batch_size)
         self._first_slots = np.arange(lanes + 1) * size // lanes
-        self._lane_of_slot = np.searchsorted(self._first_slots, np.arange(size), "right") - 1
+        slots = np.arange(min(size, self._total))
+        self._lane_of_slot = np.searchsorted(self._first_slots, slots, "right") - 1
         # The slots of the last, short batch give their lanes one more row each.
         steps, rest = divmod(self._total, size)
         self._lane_starts = steps * self._first_slots + np.minimum(self._first_slots, rest)
