@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -15,8 +15,10 @@ from raydata.core.store.ingestion import Ingestion
 from raydata.episodes.config import EpisodesConfig
 from raydata.episodes.ingest import chosen_episodes
 from raydata.episodes.readers import require_reader
+from raydata.episodes.requests import save_dataset
 from raydata.episodes.source import StepSource
 from raydata.episodes.store import EpisodeStore
+from raydata.objectives import sent_files
 from raydata.objectives.base import Incomparable, Objective, Outcomes, require_shape
 from raydata.objectives.jobs import Job, Plan, TrainedModel, in_order, load_batch, with_rejected
 from raydata.objectives.metrics import mean
@@ -91,6 +93,9 @@ class CloningObjective(Objective):
     @property
     def extras(self) -> list[str]:
         return ["episodes"]
+
+    def predict_request(self, rows: pa.Table, predict: Callable[[Any], pa.Table]) -> pa.Table:
+        return sent_files.answer(rows, predict, save_dataset)
 
     def plan_predictions(self, trained: TrainedModel, path: str, job: Job) -> Plan:
         job.ranks_nothing("the actions for each step")

@@ -89,7 +89,7 @@ def inexact_id(values: np.ndarray) -> float | None:
     """A float so large that neighbouring integers round to it, if there is one."""
     if values.dtype.kind != "f":
         return None
-    large = values[np.abs(values) > 2.0 ** (np.finfo(values.dtype).nmant + 1)]
+    large = values[np.abs(values) >= 2.0 ** (np.finfo(values.dtype).nmant + 1)]
     return float(large[0]) if len(large) else None
 
 
@@ -124,8 +124,32 @@ def number_ids(values: pa.Array, known: pa.Array | int) -> np.ndarray:
         whole_values, whole_known = whole_numbers(values), whole_numbers(known)
         if whole_values is not None and whole_known is not None:
             values, known = whole_values, whole_known
-    values, known = _alike([values, known])
-    return np.asarray(pc.index_in(values, known).fill_null(-1).to_numpy())
+    places = pc.index_in(*_alike([values, known]))
+    if values.type == TEXT and places.null_count > values.null_count:
+        unknown = pc.if_else(places.is_null(), values, None)
+        places = pc.coalesce(places, _places_by_value(unknown, known))
+    return np.asarray(places.fill_null(-1).to_numpy())
+
+
+def _places_by_value(texts: pa.Array, known: pa.Array) -> pa.Array:
+    """So that 7.0 finds 7 whether or not the ids beside it are numbers."""
+    numbers = whole_numbers(known)
+    if numbers is None or numbers.type != pa.int64():
+        return pa.nulls(len(texts), pa.int32())
+    spellings = pc.unique(texts.filter(pc.match_substring_regex(texts, _WHOLE_NUMBER)))
+    values = pa.array(map(_whole_number, spellings.to_pylist()), pa.int64())
+    places = pc.index_in(values, numbers, skip_nulls=True)
+    return places.take(pc.index_in(texts, spellings))
+
+
+def _whole_number(text: str) -> int | None:
+    """What `whole_numbers` makes of one text that matches its pattern."""
+    if "+" not in text:
+        number = text.partition(".")[0]
+        fits = len(number) <= 20 and -(2**63) <= int(number) < 2**63
+        return int(number) if fits else None
+    value = float(text)
+    return int(value) if value.is_integer() and abs(value) < 2**53 else None
 
 
 def first_repeat(ids: pa.Array) -> object:

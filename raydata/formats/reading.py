@@ -6,7 +6,6 @@ import itertools
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +13,7 @@ import pyarrow as pa
 from pydantic import TypeAdapter
 
 from raydata.core.errors import InputError
-from raydata.core.io import storage
+from raydata.core.io import roots, storage
 from raydata.core.io.storage import File
 from raydata.core.order.hashing import hash_text
 from raydata.core.store.chunks import decode_schema, encode_schema, merge_types
@@ -76,7 +75,7 @@ class Reading:
 
     def _recognise(self) -> None:
         recognise = self._recall if self._apart else self._detect
-        with self._run.progress.stage("detect"), ThreadPoolExecutor(16) as threads:
+        with self._run.progress.stage("detect"), roots.thread_pool(16) as threads:
             remote = any(not storage.is_local(file.uri) for file in self.files)
             found = threads.map(recognise, self.files) if remote else map(recognise, self.files)
             self.data = {data.file: data for data in found}

@@ -112,6 +112,10 @@ class MixObjective(Objective):
     def predict_request(self, rows: pa.Table, predict: Callable[[Any], pa.Table]) -> pa.Table:
         return self._lead.predict_request(rows, predict)
 
+    @property
+    def renamed_columns(self) -> dict[str, str]:
+        return self._lead.renamed_columns
+
     def answer_columns(self) -> list[Column]:
         return self._lead.answer_columns()
 

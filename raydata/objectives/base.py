@@ -10,7 +10,8 @@ import pyarrow as pa
 from raydata.core.errors import ConfigError, InputError, RunError
 from raydata.core.loader.tensors import to_numpy
 from raydata.core.store.ingestion import Ingestion
-from raydata.objectives.jobs import PATH, Column, Job, Plan, TrainedModel
+from raydata.objectives import sent_files
+from raydata.objectives.jobs import Column, Job, Plan, TrainedModel
 from raydata.objectives.metrics import mean
 
 if TYPE_CHECKING:
@@ -197,18 +198,25 @@ class Objective(ABC):
         return []
 
     def request_columns(self, job: Job) -> list[Column]:
-        """What a request to a served model may have. By default it names files.
+        """What a request to a served model may have. By default a file's path or its bytes.
 
         It is asked once, while the training files are still there.
         """
-        return [Column(PATH, pa.string(), required=True)]
+        return sent_files.PATH_OR_FILE
 
     def predict_request(self, rows: pa.Table, predict: Callable[[Any], pa.Table]) -> pa.Table:
-        """The answer to such a request. `predict` takes a path, or rows."""
+        """The answer to such a request. `predict` takes a path, or rows.
+
+        A column whose values differ in type is a union, to which `predict` gives one type.
+        """
         if self.takes_rows:
             return predict(rows)
-        answers = [predict(path) for path in rows[PATH].to_pylist()]
-        return pa.concat_tables(answers, promote_options="permissive")
+        return sent_files.answer(rows, predict, sent_files.save_file)
+
+    @property
+    def renamed_columns(self) -> dict[str, str]:
+        """For a column that an answer repeats under another name, its name in the request."""
+        return {}
 
     def answer_columns(self) -> list[Column]:
         """The columns of predictions, besides those that they take over from the input."""

@@ -93,10 +93,18 @@ class RelationObjective(Objective):
         return self.measure(parts) | self.whole_split_metrics(bridge, split, "cpu")
 
     def request_columns(self, job: Job) -> list[Column]:
-        config = self.data.config
-        given = filter(None, (config.head_column, config.relation_column, config.tail_column))
-        names = ["head", "relation", "tail", "id", *(n for n in given if not is_position(n))]
+        names = ["head", "relation", "tail", "id", *self.renamed_columns.values()]
         return list(map(Column, dict.fromkeys(names)))
+
+    @property
+    def renamed_columns(self) -> dict[str, str]:
+        config = self.data.config
+        names = {
+            "head": config.head_column,
+            "relation": config.relation_column,
+            "tail": config.tail_column,
+        }
+        return {role: name for role, name in names.items() if name and not is_position(name)}
 
     def answer_columns(self) -> list[Column]:
         return links.answer_columns()

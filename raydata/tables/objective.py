@@ -1,7 +1,7 @@
 """Models on tables."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,12 @@ from raydata.objectives.jobs import Column, Job, Plan, TrainedModel, mark_untype
 from raydata.objectives.tabular import Tabular
 from raydata.tables.config import TableConfig
 from raydata.tables.ingest import files_by_split, only_hashed
-from raydata.tables.new_rows import as_in_training, unknown_categories
+from raydata.tables.new_rows import (
+    as_in_training,
+    each_by_itself,
+    require_usable,
+    unknown_categories,
+)
 from raydata.tables.rows import tidy_columns
 from raydata.tables.store import TableStore
 
@@ -166,7 +171,7 @@ class TableObjective(Tabular):
             raise Incomparable("with the columns that it needs, the files have other rows")
 
     def request_columns(self, job: Job) -> list[Column]:
-        """Whole numbers and categories get no type, as a client's depends on the rows it sends."""
+        """Whole numbers and categories get no type, as a client may send any of several."""
         config = self.data.config
         stored = decode_schema(self.data.content["splits"]["train"]["schema"])
         steps = self.data.preprocessing.steps
@@ -175,6 +180,9 @@ class TableObjective(Tabular):
         columns = [Column(name, pa.float64() if name in fractions else None, True) for name in used]
         others = dict.fromkeys([*stored.names, *config.drop_columns])
         return columns + [Column(name) for name in others if not match_column(name, used)]
+
+    def predict_request(self, rows: pa.Table, predict: Callable[[Any], pa.Table]) -> pa.Table:
+        return predict(each_by_itself(rows, self.data))
 
     def plan_predictions(self, trained: TrainedModel, path: str, job: Job) -> Plan:
         config, run, steps = self.data.config, job.ingestion(), self.data.preprocessing.steps
@@ -207,6 +215,7 @@ class TableObjective(Tabular):
                 wanted = used | set(encoding.ids.columns_in(names))
                 raw = block.table.select([name for name in names if name in wanted])
                 raw = as_in_training(pa.table(tidy_columns(raw, block.data.uri)), self.data)
+                require_usable(raw, self.data)
                 inputs = encoding.inputs(raw)
                 unknown = unknown_categories(raw, self.data) | unknown
             except InputError as error:

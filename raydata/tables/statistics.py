@@ -27,7 +27,7 @@ class Summary(TypedDict, total=False):
 
 def numbers_of(column: pa.Array, width: int = 1) -> np.ndarray:
     """`[rows, width]` or wider in float64, with NaN for what is missing. Dates are seconds."""
-    column = map_values(column, _as_floats)
+    column = map_values(column, as_floats)
     if is_list(column.type):
         rows = Ragged.from_arrow(column)
         return rows.padded(max(width, int(rows.lengths.max(initial=1))), np.nan)
@@ -36,7 +36,7 @@ def numbers_of(column: pa.Array, width: int = 1) -> np.ndarray:
     return numbers
 
 
-def _as_floats(values: pa.Array) -> pa.Array:
+def as_floats(values: pa.Array) -> pa.Array:
     if values.type == DATE_TYPE:
         return pc.divide(values.cast(pa.int64()).cast(pa.float64(), safe=False), 1e6)
     return values.cast(pa.float64(), safe=False)

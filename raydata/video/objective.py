@@ -153,6 +153,10 @@ class VideoObjective(Supervised):
     def predict_request(self, rows: pa.Table, predict: Callable[[Any], pa.Table]) -> pa.Table:
         return requests.answer(self.data.config, rows, predict)
 
+    @property
+    def renamed_columns(self) -> dict[str, str]:
+        return self.data.config.kept
+
     def plan_predictions(self, trained: TrainedModel, path: str, job: Job) -> Plan:
         store = job.ingest(self.data, **self._options_for(path))
         clips = store.config.clips_per_video * store.config.crops_per_clip

@@ -1,10 +1,9 @@
 """Finds what each entry names: a file, a member of a tar, or a folder of images."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 from raydata.core.errors import BadSample
-from raydata.core.io import storage
+from raydata.core.io import roots, storage
 from raydata.core.io.storage import File
 from raydata.core.store.ingestion import Ingestion
 from raydata.media.folders import as_one_file, images_in, series_of
@@ -37,7 +36,7 @@ class Recordings:
 
         distinct = {entry.uri: entry for entry in entries if not entry.problem}
         remote = [entry for uri, entry in distinct.items() if not storage.is_local(uri)]
-        with ThreadPoolExecutor(32) as threads:
+        with roots.thread_pool(32) as threads:
             looks = dict(zip((e.uri for e in remote), threads.map(self._look, remote), strict=True))
         for uri, entry in distinct.items():
             self._add(uri, looks[uri] if uri in looks else self._look(entry))

@@ -1,15 +1,15 @@
 """Requests to a served video model. A row names a video, or holds its bytes."""
 
-import tempfile
 from collections.abc import Callable
 from typing import Any
 
 import pyarrow as pa
 
 from raydata.core.errors import InputError
-from raydata.core.io import secrets, storage
+from raydata.core.io import roots, storage
 from raydata.formats.options import is_position
 from raydata.formats.templates import PathTemplate
+from raydata.objectives import sent_files
 from raydata.objectives.jobs import PATH, Column
 from raydata.video.config import VideoConfig
 
@@ -25,23 +25,19 @@ def columns(config: VideoConfig) -> list[Column]:
 
 def answer(config: VideoConfig, rows: pa.Table, predict: Callable[[Any], pa.Table]) -> pa.Table:
     """In the answer, `path` is as it was given. A video that was sent has the number of its row."""
-    given = [name for name in (PATH, VIDEO) if name in rows.column_names]
-    if config.path_template and not given:
+    if config.path_template and not {PATH, VIDEO} & set(rows.column_names):
         return predict(rows)
-    if len(given) != 1 or rows[given[0]].null_count:
-        raise InputError("Give each row a `path`, or else each row a `video`: a file's bytes.")
+    column = sent_files.chosen_column(rows, VIDEO)
     if config.path_template and rows.num_columns > 1:
-        raise InputError(f"Give `{given[0]}` alone, or the columns of {config.path_template}.")
-    values = rows[given[0]].to_pylist()
-    with tempfile.TemporaryDirectory() as folder:
-        if given == [PATH]:
-            uris, names = list(map(storage.absolute, values)), values
+        raise InputError(f"Give `{column}` alone, or the columns of {config.path_template}.")
+    with roots.scratch_folder() as folder:
+        if column == PATH:
+            uris = sent_files.allowed_paths(rows)
+            names = rows[PATH].to_pylist()
         else:
-            names = [str(row) for row in range(len(values))]
+            names = [str(row) for row in range(rows.num_rows)]
             uris = [storage.join(folder, f"{name}.mp4") for name in names]  # any container will do
-            for uri, content in zip(uris, values, strict=True):
+            for uri, content in zip(uris, rows[VIDEO].to_pylist(), strict=True):
                 storage.write_bytes(uri, content)
-        found = predict(rows.drop_columns(given).append_column(PATH, pa.array(uris)))
-    known = dict(zip(map(secrets.conceal, uris), names, strict=True))
-    paths = [known.get(uri, uri) for uri in found[PATH].to_pylist()]
-    return found.set_column(found.column_names.index(PATH), PATH, pa.array(paths, pa.string()))
+        table = predict(rows.drop_columns(column).append_column(PATH, pa.array(uris)))
+    return table.set_column(table.column_names.index(PATH), PATH, pa.array(names, pa.string()))

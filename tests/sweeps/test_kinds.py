@@ -133,8 +133,9 @@ def test_clips_with_several_labels(tmp_path):
     assert (found["prediction"].map(set) == rows["tags"].map(set)).mean() > 0.8
     index = pd.read_json(data["index_paths"], lines=True)[:5]
     index["path"] = [str(tmp_path / name) for name in index["path"]]
-    assert_same(served(tmp_path / "out").predict(index), saved.predict(data["index_paths"])[:5])
-    assert len(served(tmp_path / "out").predict(index[["path"]][:1])) == 1  # the whole video
+    model = served(tmp_path / "out", model_config={"roots": [tmp_path]})
+    assert_same(model.predict(index), saved.predict(data["index_paths"])[:5])
+    assert len(model.predict(index[["path"]][:1])) == 1  # the whole video
     later = data | {"classes": ["red", "purple", "green", "blue"]}
     again = rescored(saved, later, tmp_path)
     assert (again["map"], again["f1"]) == pytest.approx((test["map"], test["f1"]))
@@ -191,7 +192,8 @@ def test_behaviour_cloning_on_a_mix_whose_weights_are_searched(tmp_path):
 
     raydata.predict(saved, path, tmp_path / "p.parquet")
     found = pd.read_parquet(tmp_path / "p.parquet").set_index(["episode_index", "frame_index"])
-    assert len(served(tmp_path / "out").predict(pd.DataFrame({"path": [path]}))) == len(found)
+    model = served(tmp_path / "out", model_config={"roots": [path]})
+    assert len(model.predict(pd.DataFrame({"path": [path]}))) == len(found)
     plain = {"kind": "episodes", "path": path, "keys": "action", "offsets": {"action": [0, 1, 2]}}
     (true,) = epoch(ingest(plain | {"test_ratio": 0.2}, tmp_path / "s"), 999, split="test")
     places = zip(true["episode_index"].tolist(), true["frame_index"].tolist(), strict=True)

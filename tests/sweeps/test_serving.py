@@ -30,7 +30,7 @@ ROOT = Path(__file__).parents[2]
 
 
 @contextlib.contextmanager
-def server(out, name, folder):
+def server(out, name, folder, roots):
     """`mlflow models serve`, started in a folder of its own. Yields a function that posts."""
     folder.mkdir()
     port, programs = free_port(), Path(sys.executable).parent
@@ -38,6 +38,7 @@ def server(out, name, folder):
     command += ["--env-manager", "local", "--port", str(port)]
     env = os.environ | {"MLFLOW_TRACKING_URI": f"sqlite:///{out}/mlflow.db", "PYTHONPATH": ""}
     env["PATH"] = f"{programs}{os.pathsep}{env['PATH']}"
+    env["MLFLOW_PYFUNC_INFERENCE_CONFIG"] = json.dumps({"roots": list(map(str, roots))})
     url = f"http://127.0.0.1:{port}"
 
     def is_up():
@@ -85,7 +86,7 @@ def test_a_pretrained_backbone_is_swept_promoted_and_served_from_another_folder(
     wanted = pd.read_parquet(tmp_path / "p.parquet").iloc[[30, 2, 30]].reset_index(drop=True)
     assert wanted["prediction"].tolist() == ["standing", "lying", "standing"]
     contents = [base64.b64encode(Path(path).read_bytes()).decode() for path in wanted["path"]]
-    with server(out, "backbone", tmp_path / "elsewhere") as post:
+    with server(out, "backbone", tmp_path / "elsewhere", [videos]) as post:
         answer = post(dataframe_records=[{"path": path} for path in wanted["path"]]).json()
         pd.testing.assert_frame_equal(pd.DataFrame(answer["predictions"]), wanted, atol=1e-5)
         answer = post(dataframe_records=[{"video": content} for content in contents]).json()
@@ -94,6 +95,9 @@ def test_a_pretrained_backbone_is_swept_promoted_and_served_from_another_folder(
         rows = [{"video": base64.b64encode(bytes(5000)).decode()}, {"video": contents[0]}]
         refused = post(dataframe_records=rows)
         assert refused.status_code == 400 and "gave no prediction" in refused.text
+        outside = shutil.copy(wanted["path"][0], tmp_path)
+        refused = post(dataframe_records=[{"path": outside}])
+        assert refused.status_code == 400 and "`roots`" in refused.text
 
 
 def test_a_table_model_answers_as_predict_does_whatever_types_a_client_has(tmp_path):

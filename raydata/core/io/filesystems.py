@@ -7,7 +7,7 @@ import pyarrow as pa
 from pyarrow import fs
 
 from raydata.core.errors import ConfigError
-from raydata.core.io import secrets, uris
+from raydata.core.io import roots, secrets, uris
 
 _LOCAL = fs.LocalFileSystem()
 #: What fsspec's filesystems call a file's time.
@@ -16,6 +16,7 @@ _TIME_KEYS = ("mtime", "LastModified", "last_modified")
 
 def locate(uri: str, sdk_attempts: int = 1) -> tuple[fs.FileSystem, str]:
     """The filesystem of `uri`, and the path in it."""
+    roots.require(uri)
     scheme, path, query = uris.split(secrets.conceal(uri))
     if not scheme:
         return _LOCAL, path

@@ -17,7 +17,7 @@ from typing import IO, Any
 import requests
 import urllib3
 
-from raydata.core.io import secrets
+from raydata.core.io import roots, secrets
 from raydata.core.io.storage import Throttled
 from raydata.core.order.hashing import hash_text
 
@@ -26,10 +26,17 @@ _BLOCK_BYTES = 1 << 20
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/")
 
 
+class _Session(requests.Session):
+    def rebuild_auth(self, prepared_request: Any, response: Any) -> None:
+        """`requests` calls this for each redirect, with the very request that it will send."""
+        roots.require(secrets.conceal(prepared_request.url))
+        super().rebuild_auth(prepared_request, response)  # type: ignore[no-untyped-call]
+
+
 @functools.cache
 def _session(process: int) -> requests.Session:
     """One for each process, since a forked child must not share its parent's connections."""
-    return requests.Session()
+    return _Session()
 
 
 class HttpFile:
@@ -89,7 +96,9 @@ class HttpFile:
 
     @contextlib.contextmanager
     def _get(self, start: int = 0, stop: int | None = None) -> Iterator[Any]:
-        url, headers = secrets.reveal(self._uri), {"Accept-Encoding": "identity"}
+        roots.require(self._uri)
+        url = secrets.reveal(self._uri)
+        headers = {"Accept-Encoding": "identity"}
         if stop is not None:
             headers["Range"] = f"bytes={start}-{stop - 1}"
         session = _session(os.getpid())

@@ -28,9 +28,7 @@ def expand(pattern: str) -> Listing:
     if storage.is_folder(pattern):
         root, matcher, recursive = pattern, re.compile(".*", re.DOTALL), True
     elif _WILDCARD.search(pattern) and not uris.is_http(pattern):
-        root = storage.parent(pattern)
-        while _WILDCARD.search(root) and not storage.is_folder(root):
-            root = storage.parent(root)
+        root = before_wildcards(pattern)
         glob = storage.relative(pattern, root)
         matcher, recursive = glob_to_regex(glob), "/" in glob or "**" in glob
     else:
@@ -47,6 +45,13 @@ def expand(pattern: str) -> Listing:
     if not files:
         raise InputError(f"{pattern} matches no files. Check the path.")
     return Listing(root, files)
+
+
+def before_wildcards(pattern: str) -> str:
+    """The folder in which a glob starts. A path that is no glob stays as it is."""
+    while _WILDCARD.search(pattern) and not storage.is_folder(pattern):
+        pattern = storage.parent(pattern)
+    return pattern
 
 
 def glob_to_regex(glob: str) -> re.Pattern[str]:

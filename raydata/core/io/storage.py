@@ -20,7 +20,7 @@ import pyarrow as pa
 from pyarrow import fs
 
 from raydata.core.errors import AccessDenied, InputError, RaydataError, StorageError
-from raydata.core.io import filesystems, secrets
+from raydata.core.io import filesystems, roots, secrets
 from raydata.core.io.uris import absolute as absolute
 from raydata.core.io.uris import is_http
 from raydata.core.io.uris import is_local as is_local
@@ -185,7 +185,7 @@ def stat_all(uris: Iterable[str]) -> dict[str, File | None]:
             with contextlib.suppress(AccessDenied):  # reading may be allowed and listing not
                 found |= {file.uri: file for file in list_files(folder, recursive=False)}
     rest = [uri for members in remote.values() for uri in members if uri not in found]
-    with ThreadPoolExecutor(32) as threads:
+    with roots.thread_pool(32) as threads:
         return found | dict(zip(rest, threads.map(stat, rest), strict=True))
 
 
@@ -201,6 +201,7 @@ def is_folder(uri: str) -> bool:
 
 
 def _entries(folder: str, recursive: bool) -> list[tuple[str, fs.FileInfo]]:
+    roots.require_links_inside(folder, recursive=recursive)
     filesystem, path = _locate(folder)
     selector = fs.FileSelector(path, allow_not_found=True, recursive=recursive)
     infos = retry(folder, lambda: filesystem.get_file_info(selector))
@@ -310,6 +311,7 @@ def map_file(uri: str) -> pa.Buffer:
     """The bytes of a file that never changes, paged in as they are used."""
     if not is_local(uri):
         return pa.py_buffer(read_bytes(uri))
+    roots.require(uri)
     with retry(uri, lambda: pa.memory_map(uri)) as mapped:
         return mapped.read_buffer()
 

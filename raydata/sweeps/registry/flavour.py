@@ -10,9 +10,21 @@ import pyarrow as pa
 from raydata.core.cluster import runtime
 from raydata.formats.columns import is_list
 from raydata.objectives.base import Objective
-from raydata.objectives.jobs import Column, Job
+from raydata.objectives.jobs import PATH, Column, Job
+from raydata.objectives.sent_files import PATH_OR_FILE
 from raydata.sweeps.registry import packages
 from raydata.sweeps.registry.saved import Files, SavedModel, files_in
+
+LOADER_MODULE = "raydata.pyfunc"
+#: The key of `model_config` for the places that a request may name.
+ROOTS = "roots"
+_ARROW_TYPES = {
+    "boolean": pa.bool_(),
+    "long": pa.int64(),
+    "double": pa.float64(),
+    "binary": pa.binary(),
+    "string": pa.string(),
+}
 
 
 def _type(kind: pa.DataType | None) -> Any:
@@ -48,19 +60,35 @@ def _signature(objective: Objective, job: Job) -> Any:
     return ModelSignature(_schema(request), _schema(answer), ParamSchema(params))
 
 
+def request_columns(folder: str) -> list[Column]:
+    """Those of the signature of a saved version. One of lists has no type."""
+    from mlflow.models import Model
+
+    columns = [
+        Column(spec["name"], _ARROW_TYPES.get(spec["type"]), spec["required"])
+        for spec in Model.load(folder).get_input_schema().to_dict()
+    ]
+    # An earlier version that took only a path must still have a use without `roots`.
+    return PATH_OR_FILE if columns == [Column(PATH, pa.string(), required=True)] else columns
+
+
 def mlflow_files(model: SavedModel, objective: Objective, scratch: str) -> Files:
     """`objective` has the store that the model was trained on."""
     from mlflow import pyfunc
 
+    # MLflow lets a user set only the keys that are here.
+    model_config: dict[str, Any] = {ROOTS: []}
+    if objective.needs_store:
+        model_config["store"] = objective.data.uri
     # Or MLflow would take the requirements of whatever project the sweep was started in.
     alone = runtime.environment(MLFLOW_UV_AUTO_DETECT="false")
     with tempfile.TemporaryDirectory() as folder, alone, warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="mlflow")  # advice for those who call it
         pyfunc.save_model(
             folder,
-            loader_module="raydata.pyfunc",
+            loader_module=LOADER_MODULE,
             signature=_signature(objective, Job(scratch, 1, 0)),
             pip_requirements=packages.requirements(objective.extras, model.facts["packages"]),
-            model_config={"store": objective.data.uri} if objective.needs_store else None,
+            model_config=model_config,
         )
         return files_in(Path(folder))

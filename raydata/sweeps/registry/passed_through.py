@@ -3,6 +3,7 @@
 They are read as text. Only once all rows are known can it be said whether they are numbers.
 """
 
+import re
 from collections.abc import Iterable
 
 import pyarrow as pa
@@ -21,6 +22,15 @@ def _type_of(values: pa.Array) -> pa.DataType:
     if narrow_ids(values).type == pa.int64():
         return pa.int64()
     return values.type if pc.match_substring_regex(values, _DECIMAL).false_count else pa.float64()
+
+
+def typed_cell(cell: str | None) -> str | int | float | None:
+    """What a cell is if there are no other rows to go by."""
+    if cell is None:
+        return None
+    if re.fullmatch(r"0|-?[1-9]\d{0,18}", cell, re.ASCII):
+        return int(cell)
+    return float(cell) if re.fullmatch(_DECIMAL, cell, re.ASCII) else cell
 
 
 class PassedThrough:

@@ -2,30 +2,36 @@
 
 import json
 import os
-import tempfile
 import uuid
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from pyarrow import csv, parquet
 
 from raydata.core.cluster import nodes, runtime
 from raydata.core.cluster.pool import ActorPool
 from raydata.core.errors import ConfigError, InputError
-from raydata.core.io import storage
+from raydata.core.io import roots, storage
 from raydata.core.io.listing import glob_to_regex
 from raydata.core.progress import Progress
 from raydata.core.store.chunks import conform, merge_schemas
 from raydata.core.store.frames import save_frame
 from raydata.core.store.shards import Shards
-from raydata.formats.columns import is_list
+from raydata.formats.columns import TEXT, array_of, is_list, lengths_of
 from raydata.formats.ids import ids_from
 from raydata.objectives.jobs import Job, TrainedModel, rejected_in, warnings_in
 from raydata.sweeps.registry.passed_through import PassedThrough
 
 _SUFFIXES = ("csv", "tsv", "parquet", "jsonl")
+_TEXT_TYPES = (TEXT, pa.string(), pa.large_binary(), pa.binary())
+#: Spreadsheets may pass over spaces, and some take the full-width signs for the plain ones.
+_FORMULA = r"^[\s\pZ\pC]*[-+=@\x{ff0d}\x{ff0b}\x{ff1d}\x{ff20}]"
+#: In any locale. It includes a sign alone, which often stands for a missing number.
+_SIGNED_NUMBER = r"^ *[-+]([\d.,' ]*|[\d.,]+([eE][-+]?\d+|%)|(?i:inf|infinity|nan))$"
 
 
 def predictions(
@@ -41,8 +47,12 @@ def predictions(
     if actors:
         nodes.require_shared([path, saved.data.uri] if objective.needs_store else [path])
     told: dict[str, str] = {}
+    outputs = [column.name for column in objective.answer_columns()]
+    rows_before = 0
     with (progress or Progress(False)).stage("predict", len(tickets), "blocks") as advance:
         for table in ActorPool(work, actors=actors, ahead=4 * actors).map(tickets):
+            _require_finite(table, outputs, path, rows_before)
+            rows_before += table.num_rows
             job.rejected += rejected_in(table)
             told = warnings_in(table) | told
             advance(1)
@@ -50,9 +60,28 @@ def predictions(
     job.warnings += told.values()
 
 
+def _require_finite(table: pa.Table, outputs: list[str], path: str, rows_before: int) -> None:
+    """Scores of NaN have no highest, and would give the first class."""
+    for name in filter(table.column_names.__contains__, outputs):
+        values = array_of(table, name)
+        rows = np.arange(len(values))
+        while is_list(values.type):
+            rows = rows.repeat(lengths_of(values))
+            values = values.flatten()
+        if not pa.types.is_floating(values.type):
+            continue
+        place = pc.index(pc.is_finite(values), False).as_py()
+        if place >= 0:
+            raise InputError(
+                f"{path}: the model gives {values[place]} as the `{name}` in row "
+                f"{rows_before + rows[place] + 1} of the predictions. Check that row's input for "
+                "numbers that are missing, or far larger than those in training."
+            )
+
+
 def in_memory(saved: TrainedModel, inputs: Any, **options: Any) -> tuple[pa.Table, Job]:
     """In this process, for a path, rows, or a column of ids. `options` are those of a `Job`."""
-    with tempfile.TemporaryDirectory() as scratch:
+    with roots.scratch_folder() as scratch:
         job = Job(scratch, saved.facts["batch_size"], 0, **options)
         if isinstance(inputs, str | os.PathLike):
             tables = list(predictions(saved, storage.absolute(inputs), job))
@@ -154,13 +183,24 @@ def _write(stream: Any, suffix: str, schema: pa.Schema, tables: Iterable[pa.Tabl
         delimiter = "\t" if suffix == "tsv" else ","
         for number, table in enumerate(tables):
             options = csv.WriteOptions(include_header=number == 0, delimiter=delimiter)
-            csv.write_csv(_flat(table), stream, options)
+            csv.write_csv(_for_spreadsheets(table), stream, options)
 
 
-def _flat(table: pa.Table) -> pa.Table:
-    """With lists as JSON text."""
-    for at, field in enumerate(table.schema):
-        if is_list(field.type):
-            texts = pa.array(map(json.dumps, table[at].to_pylist()))
-            table = table.set_column(at, field.name, texts)
-    return table
+def _for_spreadsheets(table: pa.Table) -> pa.Table:
+    """With lists as JSON text, and no cell or name that a spreadsheet would run."""
+    columns = []
+    for column in table.columns:
+        if is_list(column.type):
+            columns.append(pa.array(map(json.dumps, column.to_pylist())))
+        elif column.type in _TEXT_TYPES:
+            columns.append(_without_formulas(column.cast(TEXT)))
+        else:
+            columns.append(column)
+    names = _without_formulas(pa.array(table.column_names, TEXT))
+    return pa.table(columns, names=names.to_pylist())
+
+
+def _without_formulas(texts: pa.Array) -> pa.Array:
+    """An apostrophe marks a cell as text. Quotes do not, as they are gone once it is read."""
+    marked = pc.replace_substring_regex(texts, _FORMULA, r"'\0", max_replacements=1)
+    return pc.if_else(pc.match_substring_regex(texts, _SIGNED_NUMBER), texts, marked)
