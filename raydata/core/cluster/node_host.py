@@ -11,38 +11,54 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import IO
 
 from filelock import FileLock
 
+from raydata.core.cluster import launchers
 from raydata.core.errors import RunError
 
-#: What tells one launch from another on the same machine.
-_LAUNCH = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "HOME")
 
-
-def shared_address(log_descriptor: int) -> str:
+def shared_address(launch_name: str, log_descriptor: int) -> str:
     """The address of this launch's Ray on this node. The first rank to ask starts it."""
-    folder = _folder()
+    folder = _folder(launch_name)
     # Left open: the host stays for as long as any process holds this lock.
     fcntl.flock(os.open(folder / "ranks", os.O_CREAT | os.O_RDWR), fcntl.LOCK_SH)
+    # Left open too, so that the others can count this rank.
+    fcntl.flock(os.open(folder / f"rank-{os.getpid()}", os.O_CREAT | os.O_RDWR), fcntl.LOCK_SH)
     with FileLock(folder / "start"), (folder / "address").open("a+") as address:
-        try:
-            fcntl.flock(address, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            pass  # a host holds it, and has written its address
-        else:
+        if _try_to_lock(address):  # else a host holds it, and has written its address
             address.truncate(0)
             address.write(_start_host(folder, address.fileno(), log_descriptor))
         address.seek(0)
         return address.read()
 
 
-def _folder() -> Path:
+def ranks_here(launch_name: str) -> int:
+    """The live ranks that have asked for the address. Those in step do so while Ray starts."""
+    count = 0
+    folder = _folder(launch_name)
+    with FileLock(folder / "start"):
+        for path in folder.glob("rank-*"):
+            with path.open() as rank:
+                count += not _try_to_lock(rank)
+    return count
+
+
+def _try_to_lock(file: IO[str]) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _folder(launch_name: str) -> Path:
     own = Path(tempfile.gettempdir(), f"raydata-ranks-{os.getuid()}")
     own.mkdir(0o700, exist_ok=True)
     if own.stat().st_uid != os.getuid():
         raise RunError(f"{own} belongs to another user. Set TMPDIR to a folder of your own.")
-    launch = repr([os.environ.get(name) for name in _LAUNCH])
+    launch = repr([launch_name, os.environ.get("HOME"), sys.prefix])
     folder = own / hashlib.sha256(launch.encode()).hexdigest()[:16]
     folder.mkdir(exist_ok=True)
     return folder
@@ -69,7 +85,7 @@ def _start_host(folder: Path, address_lock: int, log_descriptor: int) -> str:
 def _host(ranks_path: str, answer_descriptor: int) -> None:
     import ray
 
-    ray.init("local", include_dashboard=False)
+    ray.init("local", num_cpus=launchers.allotted_cpus(), include_dashboard=False)
     with open(answer_descriptor, "w") as answer:
         print(ray.get_runtime_context().gcs_address, file=answer)
     # Left open until the exit, so that a rank which comes now waits, and then starts another host.

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from raydata.core.cluster import runtime
+from raydata.core.cluster import launchers, runtime
 from raydata.core.errors import ConfigError, InputError, RunError
 from raydata.core.io import storage
 
@@ -105,8 +105,11 @@ def has_a_free_cpu() -> bool:
 def default_actors(rank: int, world_size: int) -> int:
     """A rank's part of the CPUs, which it divides with the ranks that use the same Ray."""
     cpus = cluster_cpus()
-    if runtime.started_by_launcher() and runtime.is_own_ray():
-        world_size = min(world_size, int(os.environ.get("LOCAL_WORLD_SIZE", world_size)))
+    launch = launchers.current_launch()
+    if launch is not None and runtime.is_own_ray():
+        from raydata.core.cluster.node_host import ranks_here
+
+        world_size = min(world_size, launch.local_size or ranks_here(launch.name) or world_size)
     each, spare = divmod(cpus, world_size)
     return max(1, each + 1 if rank % world_size < spare else each)
 

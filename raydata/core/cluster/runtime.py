@@ -9,7 +9,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from raydata.core.cluster import forks
+from raydata.core.cluster import forks, launchers
 from raydata.core.errors import ConfigError, RunError
 
 _log_path: str | None = None
@@ -22,9 +22,14 @@ def log_path() -> str | None:
     return _log_path
 
 
-def started_by_launcher() -> bool:
-    """Whether this is one of several ranks that torchrun, Lightning or Accelerate started."""
-    return "LOCAL_RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
+def cpus_of_this_rank() -> set[int] | None:
+    """Where this rank's work belongs, if it shares a Ray with the other ranks of its node.
+
+    srun and mpirun bind each rank to CPUs of its own, and that Ray inherits those of the first.
+    """
+    if _shared_by_ranks and sys.platform == "linux":
+        return os.sched_getaffinity(0)
+    return None
 
 
 def is_own_ray() -> bool:
@@ -84,13 +89,14 @@ def _connect(address: str) -> None:
 
     descriptor, _log_path = tempfile.mkstemp(prefix="raydata-", suffix=".log")
     log_to_file(logging.getLogger("ray"))
-    _shared_by_ranks = address == "local" and started_by_launcher()
+    launch = launchers.current_launch() if address == "local" else None
+    _shared_by_ranks = launch is not None
     try:
         with _stderr_to(descriptor), environment(RAY_USAGE_STATS_ENABLED="0"):
-            if _shared_by_ranks:
+            if launch is not None:
                 from raydata.core.cluster.node_host import shared_address
 
-                address = shared_address(descriptor)
+                address = shared_address(launch.name, descriptor)
             ray.init(
                 address,
                 include_dashboard=False if address == "local" else None,

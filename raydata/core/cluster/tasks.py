@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
+from raydata.core.cluster import runtime
 from raydata.core.cluster.isolation import ChildSlot, sharing_child
 from raydata.core.errors import ConfigError, RaydataError, RunError
 from raydata.core.io import secrets
@@ -30,6 +31,7 @@ class Shipped:
             ) from error
         self._secrets = secrets.Carried()
         self._import_path = list(map(os.path.abspath, sys.path))
+        self._cpus = runtime.cpus_of_this_rank()
         self._work: Callable[[Any], Any] | None = None
 
     def attempt(
@@ -39,6 +41,8 @@ class Shipped:
         try:
             if self._work is None:
                 sys.path += [folder for folder in self._import_path if folder not in sys.path]
+                if self._cpus:
+                    os.sched_setaffinity(0, self._cpus)
                 with sharing_child(child_slot):
                     self._work = pickle.loads(self._serialised)
             return self._work(pickle.loads(ticket) if pickled else ticket), None
@@ -49,6 +53,11 @@ class Shipped:
 
 
 def raydata_task(work: Shipped, ticket: Any) -> Outcome:
+    return work.attempt(ticket)
+
+
+def raydata_gpu_task(work: Shipped, ticket: Any) -> Outcome:
+    """A function of its own, since Ray keeps for a function the `max_calls` of its first use."""
     return work.attempt(ticket)
 
 
@@ -65,7 +74,10 @@ def cancel_unfinished(calls: list[Any]) -> None:
 def run_on_worker(work: Callable[[], Any], cpus: float, gpus: int) -> Any:
     import ray
 
-    task = ray.remote(raydata_task).options(num_cpus=cpus, num_gpus=gpus)
+    if gpus:  # only the end of its process frees all of a GPU's memory
+        task = ray.remote(num_cpus=cpus, num_gpus=gpus, max_calls=1)(raydata_gpu_task)
+    else:
+        task = ray.remote(num_cpus=cpus)(raydata_task)
     result, error = ray.get(task.remote(Shipped(lambda _: work()), None))
     if error is not None:
         raise error

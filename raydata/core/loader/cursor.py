@@ -1,6 +1,7 @@
 """The loader: a place in a stream of batches, and the feed that keeps the next ones ready."""
 
 import copy
+import dataclasses
 import functools
 import operator
 import time
@@ -14,11 +15,11 @@ from raydata.core.cluster import nodes
 from raydata.core.cluster.pool import ActorPool
 from raydata.core.config.base import Config, RawConfig, Seed
 from raydata.core.errors import ConfigError, LoaderTimeoutError
-from raydata.core.loader import feeds, generators, tensors
+from raydata.core.loader import feeds, generators, ranks, tensors
 from raydata.core.loader.blocks import BlockLoader, Transform
-from raydata.core.loader.epochs import TrainerEpochs
+from raydata.core.loader.epochs import Place, TrainerEpochs
 from raydata.core.loader.prefetch import Prefetcher
-from raydata.core.loader.ranks import Placement, current_group, resolve_placement
+from raydata.core.loader.ranks import Placement
 from raydata.core.order.positions import BatchSlice, EpochSpec, Stream
 from raydata.core.order.state import make_state, read_state
 from raydata.core.source import BatchSource, LoadStats, SampleSource, Source
@@ -28,6 +29,8 @@ STAGES = ("read", "decode", "transform", "transfer", "wait")
 _BLOCKS_AHEAD_PER_ACTOR = 4
 #: Each holds a batch, and more would mostly wait for memory and for the GIL.
 _MAX_THREADS = 8
+#: The key of `TrainerEpochs.laps`, in a state that has any.
+_LAPS = "laps"
 
 
 class _Numbers(Config):
@@ -55,7 +58,8 @@ class Loader:
         even_batches: give all ranks equally many samples in every step, and yield
             `(batch, mask)`. The mask is false for a sample that only fills the batch.
         rank, world_size: by default from Ray Train, then `torch.distributed`, then torchrun's
-            environment, then 0 and 1. The group may be set up after the loader is made.
+            environment, then 0 and 1. The group may be set up after the loader is made. Under
+            a trainer's tensor parallelism they are those of the data-parallel group.
         transform: `transform(sample, rng)`, run in the actors on each sample. `rng` and the global
             generators of Python, NumPy and torch follow from the seed, the epoch and the
             sample's position.
@@ -67,8 +71,8 @@ class Loader:
         cpus_per_actor: CPUs that each actor reserves. With none reserved, loaders cannot
             deadlock with trainers; reserve some to make a cluster scale up.
         prefetch_batches: finished batches to keep ready.
-        pin_memory: page-lock batches, where there is an accelerator.
-        device: where to move batches.
+        pin_memory: page-lock batches, if the process that iterates has a GPU.
+        device: where to move batches. "cuda" is the current GPU when an iteration starts.
         timeout: seconds to wait for a batch before `LoaderTimeoutError`; None or 0 for no limit.
     """
 
@@ -118,8 +122,12 @@ class Loader:
             drop_last=bool(drop_last),
         )
         self._group: Placement | None = None
+        #: This process's place among those that need different batches, if a trainer knows it.
+        self.data_parallel: Placement | None = None
         self._given_rank, self._given_world_size = numbers.rank, numbers.world_size
-        _check_sizes(self._source, self.world_size)
+        self._placement()  # refuses a rank that cannot be
+        # A trainer may yet split batches over fewer ranks than the group has.
+        _check_sizes(self._source, numbers.world_size or 1)
         if transform is not None and not isinstance(self._source, SampleSource):
             raise ConfigError(
                 f"A {data.kind} batch is not a stack of samples, so it takes no `transform`. "
@@ -128,8 +136,12 @@ class Loader:
         if transform is None and isinstance(self._source, SampleSource):
             self._source.require_stackable()
         self._transform, self._collate_fn = transform, collate_fn
-        self._device = None if device is None else tensors.usable_device(device)
-        self._pin_memory = pin_memory and tensors.can_pin()
+        if device is not None:
+            tensors.check_device_name(device)
+        self._given_device = device
+        self._pin_memory = pin_memory
+        self._device: Any = None
+        self._pinning_gpu: int | None = None
 
         #: The epoch and step of the next batch.
         self.epoch = self.step = 0
@@ -140,7 +152,7 @@ class Loader:
         self._stats = LoadStats()
         self._bad_sources: set[str] = set()
         self._batches = self._samples = 0
-        self._trainer_epochs = TrainerEpochs()
+        self.trainer_epochs = TrainerEpochs()
         self._feed: Prefetcher[feeds.Delivery] | None = None
         self._feed_placement = Placement(0, 1)
 
@@ -149,11 +161,16 @@ class Loader:
         return self._source.steps
 
     def __iter__(self) -> Iterator[Any]:
-        if self._placement() != self._feed_placement:  # a batch was taken before there was a group
-            self.close()
+        self._settle()
+        held = self.trainer_epochs.held
+        if held is not None:
+            self._move(held)
         epoch = self.epoch
         while self.epoch == epoch:
             yield self._next()
+            if self.trainer_epochs.held is not held:  # the trainer has taken a batch since
+                held = self.trainer_epochs.held
+                self._move(held or self.place)
 
     def __enter__(self) -> Self:
         return self
@@ -163,11 +180,16 @@ class Loader:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy keeps the place. It finds its own rank, and starts its own feed."""
-        state = vars(self) | {"_feed": None, "_group": None}
+        state = vars(self) | dict.fromkeys(("_feed", "_group", "data_parallel", "_device"))
         state.pop("_source", None)
-        for name in ("_stats", "_bad_sources", "_trainer_epochs"):
+        for name in ("_stats", "_bad_sources"):
             state[name] = copy.deepcopy(state[name])
+        state["trainer_epochs"] = dataclasses.replace(self.trainer_epochs, held=None, trained=None)
         return state
+
+    @property
+    def place(self) -> Place:
+        return Place(self.epoch, self.step)
 
     @property
     def rank(self) -> int:
@@ -214,8 +236,11 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch handed out. Small, JSON, and the same on every rank."""
-        state = make_state(self.data.fingerprint, self._spec, self.epoch, self.step)
-        return state | self._source.state_at(self.epoch, self.step)
+        place = self.trainer_epochs.trained or self.place
+        state = make_state(self.data.fingerprint, self._spec, *place)
+        if self.trainer_epochs.laps:
+            state[_LAPS] = self.trainer_epochs.laps
+        return state | self._source.state_at(*place)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from a state, which may come from any rank of any world size."""
@@ -224,6 +249,7 @@ class Loader:
             self.close()
             self.data, self._source = resumed, resumed.source(self._spec)
         self.seek(*place)
+        self.trainer_epochs.restore(_count(_LAPS, state.get(_LAPS, 0)))
 
     def seek(self, epoch: int, step: int = 0) -> None:
         """Make the next batch that of `step` in `epoch`. Nothing before it is read."""
@@ -233,15 +259,20 @@ class Loader:
                 f"step={step} is past the {len(self)} steps of an epoch. For a count of steps "
                 "over all epochs, use seek(*divmod(steps, len(loader)))."
             )
-        self._move(epoch, step)
-        self._trainer_epochs.restore(self._batches)
+        self._send(Place(epoch, step))
+        self.trainer_epochs.restore()
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of `epoch`. In that epoch already, stay: a resumed step is kept."""
         if epoch < 0:
             raise ConfigError(f"epoch={epoch} is negative; epochs count from 0.")
         if epoch != self.epoch:
-            self._move(int(epoch), 0)
+            self._send(Place(int(epoch), 0))
+
+    def leave_trainer(self) -> None:
+        """Go back to the first batch that a trainer did not finish, and follow it no longer."""
+        self._move(self.trainer_epochs.trained or self.place)
+        self.trainer_epochs.held = self.trainer_epochs.trained = None
 
     def close(self) -> None:
         """Stop loading, from any thread. The loader keeps its place, and may be used again."""
@@ -254,18 +285,47 @@ class Loader:
         """Answers questions on sizes. Each feed reads from a source of its own."""
         return self.data.source(self._spec)
 
+    def _process(self) -> Placement:
+        """This process's place among all that were launched."""
+        self._group = self._group or ranks.current_group()
+        return self._group or ranks.from_environment()
+
     def _placement(self) -> Placement:
-        self._group = self._group or current_group()
-        return resolve_placement(self._given_rank, self._given_world_size, self._group)
+        group = self.data_parallel or self._process().without_replicas(ranks.accelerate_replicas())
+        return ranks.resolve_placement(self._given_rank, self._given_world_size, group)
+
+    def _among_loading(self) -> Placement:
+        """The place among those that share the CPUs, of which some may load the same batches."""
+        process = self._process()
+        if self._given_world_size == 1 or process.world_size <= self._feed_placement.world_size:
+            return self._feed_placement
+        return process
+
+    def _settle(self) -> None:
+        """Find the rank and the devices, which may have changed since a batch was last taken."""
+        if self._given_device is not None:
+            self._device = tensors.usable_device(self._given_device)
+        gpu = tensors.pinning_gpu(self._device) if self._pin_memory else None
+        if self._placement() != self._feed_placement or gpu != self._pinning_gpu:
+            self.close()
+        self._pinning_gpu = gpu
 
     def _begin_trainer_epoch(self, epoch: int) -> None:
         announced = _count("epoch", epoch)
-        self._move(*self._trainer_epochs.begin(announced, self.epoch, self.step, self._batches))
+        epochs = self.trainer_epochs
+        may_hold_a_batch = epochs.held and epochs.restored and epochs.announced is None
+        place = epochs.begin(announced, self.place)
+        if not may_hold_a_batch:
+            self._send(place)
 
-    def _move(self, epoch: int, step: int) -> None:
-        if (epoch, step) != (self.epoch, self.step):
+    def _send(self, place: Place) -> None:
+        self._move(place)
+        self.trainer_epochs.moved(place)
+
+    def _move(self, place: Place) -> None:
+        if place != self.place:
             self.close()
-            self.epoch, self.step = epoch, step
+            self.epoch, self.step = place
 
     def _next(self) -> Any:
         feed = self._feed
@@ -302,6 +362,7 @@ class Loader:
             self._stats.seconds["transfer"] += time.perf_counter() - start
         self.global_count, self.local_count = count, samples
         self._batches += 1
+        self.trainer_epochs.handed_out()
         self._samples += samples
         self.step += 1
         if self.step == self._source.steps:
@@ -315,7 +376,7 @@ class Loader:
             batch = generators.call_seeded(key, collate_fn, batch)
         collated = time.perf_counter()
         self._stats.seconds["transform"] += collated - start
-        if self._pin_memory:
+        if self._pinning_gpu is not None:
             batch = tensors.pin(batch)
             self._stats.seconds["transfer"] += time.perf_counter() - collated
         return batch
@@ -336,17 +397,17 @@ class Loader:
         _check_sizes(source, placement.world_size)
         slices = placement.slices(source, self.epoch, self.step, even=self.even_batches)
         if isinstance(source, BatchSource) and self._transform is None:
-            groups, interrupt = self._cut(source, slices, placement), None
+            groups, interrupt = self._cut(source, slices, self._among_loading()), None
         else:
             assert isinstance(source, SampleSource)
             work = BlockLoader(source, self._transform, keep_size=self.even_batches)
-            pool = self._pool(work, placement)
+            pool = self._pool(work, self._among_loading())
             size = source.block_samples or self.global_batch_size // placement.world_size
             groups = feeds.gather_batches(source, slices, pool, size)
             interrupt = pool.close
             borrows_generators |= pool.in_process and work.calls_user_code
-        if self._pin_memory and self._collate_fn is None:
-            groups = feeds.pinned(groups)
+        if self._pinning_gpu is not None and self._collate_fn is None:
+            groups = feeds.pinned(groups, self._pinning_gpu)
         depth = 0 if borrows_generators else self._numbers.prefetch_batches
         feed = self._feed = Prefetcher(groups, depth, interrupt, owner=self)
         return feed

@@ -1,6 +1,12 @@
-"""How a trainer's count of epochs maps to a loader's."""
+"""How a trainer's progress maps to a loader's place."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Place(NamedTuple):
+    epoch: int
+    step: int
 
 
 @dataclass
@@ -10,23 +16,58 @@ class TrainerEpochs:
     Usually that is the epoch's first step, so that a pass which was cut short starts again. But a
     restored place is kept, and later epochs count on from it: Lightning counts an epoch that
     `max_steps` cut short as finished, and may announce one in which it then takes no batch.
+
+    A trainer that reports its steps is followed more closely, through `held` and `trained`.
     """
 
     #: The loader's epoch minus the trainer's.
     offset: int = 0
-    #: How many batches the loader had handed out when its place was last restored.
-    restored_at: int | None = None
+    #: Whether no batch has been trained on since the place was last restored.
+    restored: bool = False
     #: The latest epoch announced since then.
     announced: int | None = None
+    #: The passes finished within the trainer's epoch, by a loader that is shorter than another.
+    laps: int = 0
+    #: Where the trainer takes its next batch, whatever else reads from the loader meanwhile.
+    held: Place | None = None
+    #: The place after the last batch whose step has finished, which is what a state must hold.
+    trained: Place | None = None
 
-    def restore(self, batches: int) -> None:
-        self.restored_at, self.announced = batches, None
+    def restore(self, laps: int = 0) -> None:
+        self.restored = True
+        self.announced = None
+        self.laps = laps
 
-    def begin(self, announced: int, epoch: int, step: int, batches: int) -> tuple[int, int]:
-        """The new place of a loader that is at `epoch` and `step`, and has handed out `batches`."""
-        if batches != self.restored_at:
-            return max(announced + self.offset, 0), 0
-        if step and self.announced not in (None, announced):  # the trainer wants no more of it
-            epoch, step = epoch + 1, 0
-        self.announced, self.offset = announced, epoch - announced
-        return epoch, step
+    def begin(self, announced: int, place: Place) -> Place:
+        """The new place of a loader that is at `place`."""
+        if not self.restored:
+            self.laps = 0
+            return Place(max(announced + self.offset, 0), 0)
+        place = self.trained or place
+        under_way = place.step or self.laps
+        if under_way and self.announced not in (None, announced):  # the trainer wants no more of it
+            place = Place(place.epoch - self.laps + 1, 0)
+            self.laps = 0
+        self.announced = announced
+        self.offset = place.epoch - self.laps - announced
+        return place
+
+    def moved(self, place: Place) -> None:
+        """The loader was sent to `place`, and so the trainer goes on from there."""
+        if self.trained is not None:
+            self.trained = place
+        if self.held is not None:
+            self.held = place
+
+    def handed_out(self) -> None:
+        if self.trained is None:
+            self.restored = False
+            self.laps = 0
+
+    def finish_step(self, place: Place, *, ends_epoch: bool) -> None:
+        """The trainer is done with the batches before `place`, and perhaps with its epoch."""
+        assert self.trained is not None
+        began = self.trained.epoch - self.laps
+        self.trained = Place(began + 1, 0) if ends_epoch else place
+        self.laps = 0 if ends_epoch else place.epoch - began
+        self.restored = False

@@ -107,7 +107,10 @@ def _join(source: SampleSource, segments: list[LoadedSegment]) -> Delivery:
     return Delivery(batch, slots.size - len(missing), stats, missing)
 
 
-def pinned(feed: Feed) -> Feed:
+def pinned(feed: Feed, gpu: int) -> Feed:
+    import torch
+
+    torch.cuda.set_device(gpu)  # a new thread is on GPU 0, where every rank would take memory
     for group in feed:
         start = time.perf_counter()
         deliveries = [delivery._replace(batch=tensors.pin(delivery.batch)) for delivery in group]

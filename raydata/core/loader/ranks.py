@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from raydata.core.cluster import launchers
 from raydata.core.errors import ConfigError
 from raydata.core.order.positions import BatchSlice, even_slots, rank_slots
 from raydata.core.source import Source
@@ -28,8 +29,14 @@ class Placement(NamedTuple):
 
     def local_cpus(self) -> int:
         """This rank's part of its machine's CPUs."""
-        neighbours = min(self.world_size, int(os.environ.get("LOCAL_WORLD_SIZE", self.world_size)))
-        return max(1, (os.cpu_count() or 1) // neighbours)
+        launch = launchers.current_launch()
+        local_size = launch.local_size if launch else None
+        neighbours = min(self.world_size, local_size or self.world_size)
+        return max(1, (launchers.allotted_cpus() or os.cpu_count() or 1) // neighbours)
+
+    def without_replicas(self, replicas: int) -> "Placement":
+        """The place among the groups of `replicas` neighbouring ranks that need the same batch."""
+        return Placement(self.rank // replicas, self.world_size // replicas)
 
     def even_mask(self, count: int, missing: Sequence[int]) -> np.ndarray:
         """Which of this rank's even slots of a step hold samples of its own that did not fail."""
@@ -52,18 +59,23 @@ def current_group() -> Placement | None:
     return None
 
 
-def resolve_placement(
-    rank: int | None, world_size: int | None, group: Placement | None
-) -> Placement:
-    """What the caller gave, else the group's, else what torchrun set, else 0 of 1."""
-    if rank is None or world_size is None:
-        found = group or _from_environment()
-        if world_size is None:
-            world_size = found.world_size
-        if rank is None and world_size not in (1, found.world_size):
-            raise ConfigError(f"world_size={world_size} needs a rank too; pass rank=.")
-        if rank is None:
-            rank = found.rank if world_size > 1 else 0
+def accelerate_replicas() -> int:
+    """How many ranks need the same batch, under Accelerate's tensor and context parallelism."""
+    state = sys.modules.get("accelerate.state")
+    if state is None or not state.is_initialized():
+        return 1
+    config = getattr(state.AcceleratorState(), "parallelism_config", None)
+    return int(config.tp_size * config.cp_size) if config else 1
+
+
+def resolve_placement(rank: int | None, world_size: int | None, group: Placement) -> Placement:
+    """What the caller gave, else the group's."""
+    if world_size is None:
+        world_size = group.world_size
+    if rank is None and world_size not in (1, group.world_size):
+        raise ConfigError(f"world_size={world_size} needs a rank too; pass rank=.")
+    if rank is None:
+        rank = group.rank if world_size > 1 else 0
     if not 0 <= rank < world_size:
         raise ConfigError(
             f"rank={rank} is outside world_size={world_size}; ranks run from 0 to world_size - 1."
@@ -71,7 +83,8 @@ def resolve_placement(
     return Placement(rank, world_size)
 
 
-def _from_environment() -> Placement:
+def from_environment() -> Placement:
+    """What torchrun set, else 0 of 1."""
     rank, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
     if rank.isdecimal() and world_size.isdecimal():
         return Placement(int(rank), int(world_size))

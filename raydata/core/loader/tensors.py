@@ -122,17 +122,34 @@ def to_numpy(value: Any) -> np.ndarray:
     return np.asarray(value)
 
 
-def can_pin() -> bool:
+def pinning_gpu(device: Any) -> int | None:
+    """The GPU for which this thread pins batches that go to `device`, if there is any."""
     import torch
 
-    return torch.cuda.is_available()
+    if not torch.cuda.is_available():
+        return None
+    if device is not None and device.type == "cuda":
+        return int(device.index)
+    return torch.cuda.current_device()
 
 
 def pin(batch: Any) -> Any:
     return map_leaves(lambda item: item.pin_memory(), batch, _has_method("pin_memory"))
 
 
+def check_device_name(device: Any) -> None:
+    """Without touching the device, which may exist only in the process that will iterate."""
+    import torch
+
+    if not isinstance(device, int):
+        try:
+            torch.device(device)
+        except (RuntimeError, TypeError) as error:
+            raise ConfigError(f"device={device!r} is no device ({error}); try 'cpu'.") from error
+
+
 def usable_device(device: Any) -> Any:
+    """With its index: "cuda" is the GPU that this thread has chosen by now."""
     import torch
 
     try:
