@@ -25,7 +25,7 @@ from typing import Any
 import numpy as np
 
 from raydata.core.errors import BadSample, RaydataError, RunError, StorageError
-from raydata.core.io import secrets
+from raydata.core.io import roots, secrets
 from raydata.core.io.storage import Reader, is_local
 
 _START_SECONDS = 300
@@ -247,7 +247,7 @@ class _Child:
 
     def call(self, function: str, args: Any, timeout_seconds: float) -> Any:
         carried = secrets.Carried(arg for arg in args if isinstance(arg, str))
-        self._pipe.send((function, args, timeout_seconds, self.used, carried))
+        self._pipe.send((function, args, timeout_seconds, self.used, roots.current(), carried))
         # The child starts the clock once it has imported the function's module.
         if not self._pipe.poll(_START_SECONDS):
             raise TimeoutError
@@ -348,14 +348,16 @@ def serve(pipe_descriptor: int, memory_descriptor: int, parent: int) -> None:
     _clock = memory.clock()
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
-            function, args, timeout_seconds, used, _ = pipe.recv()
+            function, args, timeout_seconds, used, places, _ = pipe.recv()
             with contextlib.suppress(Exception):  # if it fails, the call will say how
                 pkgutil.resolve_name(function)
             _clock.start(timeout_seconds)
             pipe.send(None)
             _results = _Results(memory, used)
             buffers: list[pickle.PickleBuffer] = []
-            head = pickle.dumps(_outcome(function, args), 5, buffer_callback=buffers.append)
+            with roots.confined(places):
+                outcome = _outcome(function, args)
+            head = pickle.dumps(outcome, 5, buffer_callback=buffers.append)
             pipe.send((head, [_results.span_of(buffer) for buffer in buffers]))
 
 
