@@ -2,22 +2,17 @@
 
 import dataclasses
 import hashlib
-import inspect
 import itertools
 import platform
 import random
-import typing
 from collections import defaultdict
 from collections.abc import Mapping
 
 import av
 import numpy as np
-import pydantic
 import torch
-import typer
 
 import raydata
-from raydata.cli import app
 
 #: Stores name their sources by absolute paths. This one is absolute, and leads to wherever the
 #: files are unpacked.
@@ -127,98 +122,3 @@ def _fields(value, name):
             yield from _fields(member, f"{name}[]")
     elif value is not None:
         yield name, repr(value).encode()
-
-
-def surface(instances):
-    """Facts that a program may rely on. A later release may add to them, and keeps them all."""
-    facts = set()
-    for name in raydata.__all__:
-        value = getattr(raydata, name)
-        facts.add(f"raydata.{name}")
-        if not isinstance(value, type):
-            facts.update(_call(name, value))
-        elif issubclass(value, pydantic.BaseModel):
-            facts.update(_keys(name, value))
-        elif issubclass(value, Exception):
-            facts.update(f"{name} is a {base.__name__}" for base in value.__mro__[1:-3])
-            facts.add(f"{name} exits with {value.exit_status}")
-        else:
-            facts.update(_call(name, value))
-            facts.update(_members(name, value))
-    for name, instance in instances.items():
-        facts.update(f"{name}.{key}" for key in dir(instance) if _is_public(key))
-        facts.update(_members(name, type(instance)))
-    facts.update(_flags())
-    return facts
-
-
-#: What only raydata itself calls on a store.
-_INTERNAL = {"arrays", "build", "can_serve", "default_out", "graph", "source", "subgraphs"}
-
-
-def _is_public(name):
-    return not name.startswith("_") and name not in _INTERNAL
-
-
-def _members(name, cls):
-    for base in cls.__mro__:
-        if base.__module__.startswith("raydata"):
-            for key in filter(_is_public, vars(base)):
-                yield f"{name}.{key}"
-                if inspect.isfunction(member := getattr(cls, key)):
-                    yield from _call(f"{name}.{key}", member)
-
-
-def _call(name, function):
-    required = []
-    for place, parameter in enumerate(inspect.signature(function).parameters.values()):
-        yield f"{name} takes {parameter.name}"
-        if parameter.kind == parameter.POSITIONAL_OR_KEYWORD:
-            yield f"{name} takes {parameter.name} in place {place}"
-        if parameter.default is not parameter.empty:
-            yield f"{name} takes {parameter.name}={parameter.default!r}"
-        elif parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
-            required.append(parameter.name)
-    yield f"{name} requires {', '.join(required) or 'nothing'}"
-
-
-def _keys(name, config):
-    for synonym, key in config.synonyms.items():
-        yield f"{name}.{synonym} means {key}"
-    for key, field in config.model_fields.items():
-        yield f"{name}.{key}"
-        if not field.is_required():
-            default = field.get_default(call_default_factory=True)
-            if not isinstance(default, pydantic.BaseModel):
-                yield f"{name}.{key} is {default!r} by default"
-        yield from _values(f"{name}.{key}", field.annotation)
-
-
-def _values(name, annotation):
-    if typing.get_origin(annotation) is typing.Literal:
-        yield from (f"{name} may be {choice!r}" for choice in typing.get_args(annotation))
-    elif isinstance(annotation, type) and issubclass(annotation, pydantic.BaseModel):
-        yield from _keys(name, annotation)
-    else:
-        for member in typing.get_args(annotation):
-            yield from _values(name, member)
-
-
-def _flags():
-    for name, command in typer.main.get_command(app).commands.items():
-        arguments = [one for one in command.params if one.param_type_name == "argument"]
-        for place, argument in enumerate(arguments):
-            yield f"raydata {name} takes {argument.name} in place {place}"
-        for option in command.params:
-            if option not in arguments:
-                for flag in option.opts:
-                    yield f"raydata {name} {flag} is {option.default!r} by default"
-        required = [one.name for one in command.params if one.required]
-        yield f"raydata {name} requires {', '.join(required) or 'nothing'}"
-
-
-def instances(stores):
-    """Objects whose attributes are public, from a store of each kind."""
-    found = {f"{data.kind} store": data for data in stores}
-    found["Loader"] = raydata.Loader(found["table store"], 4, num_actors=0)
-    return found

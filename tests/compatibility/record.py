@@ -2,6 +2,7 @@
 
     PYTHONPATH=RELEASE:RELEASE/tests python tests/compatibility/record.py stores FOLDER
     PYTHONPATH=RELEASE:RELEASE/tests python tests/compatibility/record.py models FOLDER
+    PYTHONPATH=RELEASE:RELEASE/tests python tests/compatibility/record.py surface FOLDER
 
 RELEASE is a checkout, and FOLDER is named by its commit. A record is never made with later code: a
 new release gets a new folder, and this script grows with what that release can store.
@@ -21,6 +22,7 @@ from typing import NamedTuple
 import numpy as np
 import observe
 import pyarrow as pa
+import surface
 import zarr
 from footage import numbered_frames, write_video
 from helpers import write_jsonl, write_tar
@@ -398,6 +400,15 @@ def record_models(out):
     archive(out / "models.tar.xz")
 
 
+def record_surface(out):
+    """It takes its stores from the record in `out`."""
+    with tarfile.open(out / "stores.tar.xz") as file:
+        file.extractall(filter="data")
+    stores = [raydata.open(folder) for folder in sorted(Path("stores").iterdir())]
+    facts = surface.documented(stores, checkout=Path(raydata.__file__).parents[1])
+    (out / "surface.txt").write_text("".join(f"{fact}\n" for fact in sorted(facts)))
+
+
 def forget_origin(registry):
     """A version's requirements name the folder that raydata was installed from."""
     for path in registry.rglob("requirements.txt"):
@@ -426,4 +437,4 @@ if __name__ == "__main__":
     part, out = sys.argv[1], Path(sys.argv[2]).resolve()
     out.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="raydata-") as scratch, contextlib.chdir(scratch):
-        {"stores": record_stores, "models": record_models}[part](out)
+        {"stores": record_stores, "models": record_models, "surface": record_surface}[part](out)

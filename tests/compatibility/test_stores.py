@@ -1,16 +1,16 @@
-"""A release's stores and loader states keep working, with the same batches."""
+"""A release's stores, loader states and documented names keep working, with the same batches."""
 
 import json
 from pathlib import Path
 
 import pytest
-from compatibility import observe
-from compatibility.released import RELEASES, expected, needs_here, recorded_names, unpack
+from compatibility import observe, surface
+from compatibility.released import FOLDER, RELEASES, expected, needs_here, recorded_names, unpack
 from helpers import ingest
 
 import raydata
 
-pytestmark = [needs_here, pytest.mark.usefixtures("spare_decoder")]
+pytestmark = [needs_here, pytest.mark.usefixtures("spare_decoder", "no_report_page")]
 every_store = pytest.mark.parametrize(("release", "name"), recorded_names("stores", "stores"))
 
 PIXELS = ("batch.video", "batch.obs.a", "batch.obs.b", "image", "img")
@@ -83,7 +83,7 @@ def test_released_states_of_datasets_and_of_mixes_in_memory_resume(release, name
     assert_replays(observe.IN_MEMORY[name](here), release, name, "in memory")
 
 
-@pytest.mark.parametrize("folder", ["stores", "fresh"], ids=["old store", "fresh folder"])
+@pytest.mark.parametrize("folder", [pytest.param("stores", marks=pytest.mark.slow), "fresh"])
 @every_store
 def test_a_new_ingest_has_the_same_content_id_and_released_states_resume(
     release, name, folder, here, content_ids
@@ -92,3 +92,11 @@ def test_a_new_ingest_has_the_same_content_id_and_released_states_resume(
     assert data.manifest["content_id"] == content_ids[release, name]
     assert_replays(data, release, name)
     assert raydata.verify(data.uri) == []
+
+
+@pytest.mark.parametrize("release", RELEASES[-1:])
+def test_every_documented_name_argument_key_default_and_flag_is_kept(release, here):
+    stores = [raydata.open(folder) for folder in sorted((here / "stores").iterdir())]
+    today = {fact.text for fact in surface.facts(stores)}
+    promised = (FOLDER / release / "surface.txt").read_text().splitlines()
+    assert [fact for fact in promised if fact not in today] == []
