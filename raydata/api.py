@@ -174,6 +174,7 @@ def predict(
     """
     from raydata.sweeps.registry.predicting import write_predictions
 
+    require_actors(num_actors)
     saved = load_model(model, registry_uri) if isinstance(model, str) else model
     path, out = storage.absolute(inputs), storage.absolute(out)
     options: dict[str, Any] = {"top_k": top_k, "embeddings": embeddings, "node_type": node_type}

@@ -89,3 +89,31 @@ def test_a_mix_refuses_to_replay_for_hours():
         loader.set_epoch(1)
         with pytest.raises(raydata.ConfigError, match="at most 1,000,000,000"):
             next(iter(loader))
+
+
+@pytest.mark.parametrize(
+    ("option", "limit"),
+    [
+        ("global_batch_size", 10**12),
+        ("world_size", 1 << 20),
+        ("num_actors", 4096),
+        ("cpus_per_actor", 4096),
+        ("prefetch_batches", 4096),
+        ("timeout", 10**9),
+    ],
+)
+def test_a_huge_option_of_the_loader_is_refused(option, limit):
+    options = {"global_batch_size": 1, "drop_last": False, option: HUGE}
+    with pytest.raises(
+        raydata.ConfigError, match=f"{option}: should be less than or equal to {limit}"
+    ):
+        raydata.Loader(raydata.from_dataset([1, 2]), **options)
+
+
+def test_the_last_epoch_loads_and_a_later_one_is_refused():
+    with raydata.Loader(raydata.from_dataset([1, 2]), 2, num_actors=0) as loader:
+        loader.seek(2**62)
+        assert sorted(next(iter(loader)).tolist()) == [1, 2]
+        for move in (loader.seek, loader.set_epoch):
+            with pytest.raises(raydata.ConfigError, match="past the limit"):
+                move(2**64)

@@ -13,6 +13,7 @@ MAX_LENGTH = 1 << 20
 MAX_SKIPPED_ROWS = 10**7
 MAX_WORKERS = 4096
 MAX_SECONDS = 10**9
+MAX_EPOCH = 2**62
 
 #: The height or the width of a picture.
 Side = Annotated[int, Field(gt=0, le=MAX_SIDE)]

@@ -7,13 +7,14 @@ import operator
 import time
 from collections.abc import Callable, Iterator, Mapping
 from types import SimpleNamespace
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import Field
 
 from raydata.core.cluster import nodes
 from raydata.core.cluster.pool import ActorPool
 from raydata.core.config.base import Config, RawConfig, Seed
+from raydata.core.config.limits import MAX_EPOCH, MAX_SECONDS, MAX_WORKERS, Length, Total, Workers
 from raydata.core.errors import ConfigError, LoaderTimeoutError
 from raydata.core.loader import feeds, generators, ranks, tensors
 from raydata.core.loader.blocks import BlockLoader, Transform
@@ -34,14 +35,14 @@ _LAPS = "laps"
 
 
 class _Numbers(Config):
-    global_batch_size: PositiveInt
+    global_batch_size: Total
     seed: Seed
     rank: int | None
-    world_size: PositiveInt | None
-    num_actors: NonNegativeInt | None
-    cpus_per_actor: NonNegativeFloat
-    prefetch_batches: PositiveInt
-    timeout: NonNegativeFloat | None
+    world_size: Length | None
+    num_actors: Workers | None
+    cpus_per_actor: Annotated[float, Field(ge=0, le=MAX_WORKERS)]
+    prefetch_batches: Annotated[int, Field(gt=0, le=MAX_WORKERS)]
+    timeout: Annotated[float, Field(ge=0, le=MAX_SECONDS)] | None
 
 
 class Loader:
@@ -267,7 +268,7 @@ class Loader:
         if epoch < 0:
             raise ConfigError(f"epoch={epoch} is negative; epochs count from 0.")
         if epoch != self.epoch:
-            self._send(Place(int(epoch), 0))
+            self._send(Place(_count("epoch", int(epoch)), 0))
 
     def leave_trainer(self) -> None:
         """Go back to the first batch that a trainer did not finish, and follow it no longer."""
@@ -441,6 +442,8 @@ class Loader:
 def _count(name: str, value: Any) -> int:
     if not hasattr(value, "__index__") or value < 0:
         raise ConfigError(f"{name}={value!r} is not a whole number of 0 or more.")
+    if value > MAX_EPOCH:
+        raise ConfigError(f"{name}={value!r} is past the limit of {MAX_EPOCH:,}; lower it.")
     return operator.index(value)
 
 
