@@ -22,6 +22,10 @@ class StoreError(RaydataError):
     """A folder is not a store that this version can use."""
 
 
+class DamagedShard(StoreError):
+    """A shard does not match its checksum. An ingest makes it again."""
+
+
 class StateError(RaydataError):
     """A loader state does not belong to this loader."""
 
@@ -50,6 +54,14 @@ class BadSample(InputError):
 
 class MissingFile(BadSample):
     """A sample's file is gone. Within an ingest, which has just listed it, storage is at fault."""
+
+
+class Throttled(ConnectionError):
+    """The server asks to be left alone for some seconds. Only `storage.retry` sees it."""
+
+    def __init__(self, status: str, seconds: float) -> None:
+        super().__init__(status)
+        self.seconds = seconds
 
 
 def suggest(name: object, valid: Iterable[str]) -> str:

@@ -17,8 +17,8 @@ from typing import IO, Any
 import requests
 import urllib3
 
+from raydata.core.errors import Throttled
 from raydata.core.io import roots, secrets
-from raydata.core.io.storage import Throttled
 from raydata.core.order.hashing import hash_text
 
 TIMEOUT_SECONDS = 10

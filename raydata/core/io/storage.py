@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, TypeVar
 import pyarrow as pa
 from pyarrow import fs
 
-from raydata.core.errors import AccessDenied, InputError, RaydataError, StorageError
+from raydata.core.errors import AccessDenied, InputError, RaydataError, StorageError, Throttled
 from raydata.core.io import filesystems, roots, secrets
 from raydata.core.io.uris import absolute as absolute
 from raydata.core.io.uris import is_http
@@ -62,14 +62,6 @@ class File(NamedTuple):
     size: int
     #: Over HTTP, a hash of the ETag and the time. 0 where the filesystem keeps no time.
     mtime_ns: int
-
-
-class Throttled(ConnectionError):
-    """The server asks to be left alone for some seconds."""
-
-    def __init__(self, status: str, seconds: float) -> None:
-        super().__init__(status)
-        self.seconds = seconds
 
 
 def locate(uri: str) -> tuple[fs.FileSystem, str]:
@@ -240,11 +232,14 @@ class Reader(io.RawIOBase):
 
     def _use(self, action: Callable[[pa.NativeFile], T]) -> T:
         def attempt() -> T:
-            file = _open(self.uri) if self._file is None else self._file
-            self._file = None  # unless it works
-            result = action(file)
-            self._file = file
-            return result
+            file = self._file  # once, since threads may share it
+            if file is None:
+                file = self._file = _open(self.uri)
+            try:
+                return action(file)
+            except BaseException:
+                self._file = None
+                raise
 
         if self._failure:
             raise self._failure
