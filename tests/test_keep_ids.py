@@ -8,6 +8,7 @@ from helpers import epoch, ingest, write_jsonl
 
 import raydata
 from raydata.core.io import storage
+from raydata.core.store.shards import shards_in
 
 
 def add_day(folder, day, suffix="csv"):
@@ -126,3 +127,97 @@ def test_graphs_keep_each_nodes_row_with_its_number(keep, tmp_path):
     if keep:
         with pytest.raises(raydata.InputError, match="number for 'o', which is no longer among"):
             with_nodes("anm")
+
+
+def sequences_of(ids):
+    events = pd.DataFrame({"user": 1, "item": ids, "at": range(len(ids))})
+    return log(events, min_sequence_length=1)
+
+
+def items_of(ids):
+    vectors = [np.random.default_rng(ord(name)).normal(size=4) for name in ids]
+    frame = pd.DataFrame({"id": ids, "v": vectors})
+    config = {"kind": "items", "data_folder": frame, "item_id_field": "id"}
+    return config | {"semantic_ids": {"vectors": "v", "levels": 1, "codes": 2}}
+
+
+def relations_of(ids):
+    triples = pd.DataFrame({"head": ids, "relation": "r", "tail": ids[1:] + ids[:1]})
+    return {"kind": "relations", "triples": triples}
+
+
+def graph_of(ids):
+    edges = pd.DataFrame({"source": ids, "target": ids[1:] + ids[:1]})
+    return {"kind": "graph", "edges": edges, "method": "random"}
+
+
+def digits_by_id(data):
+    return {row["id"]: row["semantic_id"] for row in data.head(99).to_pylist()}
+
+
+def numbers_by_id(ids):
+    return {name: number for number, name in enumerate(ids) if name is not None}
+
+
+#: A kind's config for some ids, the number of each id, and the shards that hold those.
+NUMBERED = {
+    "sequences": (sequences_of, lambda data: numbers_by_id(data.id_map()), "id_maps"),
+    "items": (items_of, digits_by_id, "codebooks"),
+    "relations": (relations_of, lambda data: numbers_by_id(data.node_ids().to_pylist()), "nodes"),
+    "graph": (graph_of, lambda data: numbers_by_id(data.node_ids().to_pylist()), "graph"),
+}
+
+
+class Remembering:
+    """A store of two ingests, whose numbers no ingest into a new folder would give."""
+
+    def __init__(self, kind, uri):
+        self._config, self.numbers_of, key = NUMBERED[kind]
+        self.uri = uri
+        self.ingest("mnop")
+        data = self.ingest("abmnop")
+        self.numbers = self.numbers_of(data)
+        holder = data.content["graph"]["nodes"] if kind == "graph" else data.content[key]
+        self.map_uri = data.shards.uri(next(iter(shards_in(holder))))
+
+    def ingest(self, ids):
+        return ingest(self._config(list(ids)) | {"keep_ids": True}, self.uri, prune=True)
+
+
+@pytest.fixture(params=NUMBERED)
+def store(request, tmp_path, monkeypatch, place):
+    monkeypatch.setenv("RAYDATA_CACHE_BYTES", "0")
+    return Remembering(request.param, f"{place}{tmp_path}/store")
+
+
+@pytest.mark.parametrize("place", ["", "memory://bucket"], ids=["local", "remote"])
+def test_ids_keep_their_numbers_when_every_shard_is_damaged_or_lost(store):
+    shards = storage.join(store.uri, "shards")
+    for file in storage.list_files(shards):
+        storage.write_bytes(file.uri, b"?" * file.size)
+    assert raydata.verify(store.uri)
+    assert store.numbers_of(store.ingest("abmnop")) == store.numbers
+    assert raydata.verify(store.uri) == []
+    storage.delete_folder(shards)
+    assert store.numbers.items() < store.numbers_of(store.ingest("Aabmnop")).items()
+
+
+@pytest.mark.parametrize("place", [""], ids=["local"])
+def test_a_damaged_id_map_with_no_copy_stays_and_both_remedies_work(store):
+    def damage():
+        storage.delete_folder(storage.join(store.uri, "ids"))
+        storage.write_bytes(store.map_uri, backup[::-1])
+        assert raydata.verify(store.uri)
+        for _ in range(2):
+            with pytest.raises(raydata.StoreError, match=r"from a backup, or delete .*manifest"):
+                store.ingest("abmnop")
+        assert storage.read_bytes(store.map_uri) == backup[::-1]
+
+    backup = storage.read_bytes(store.map_uri)
+    damage()
+    storage.write_bytes(store.map_uri, backup)
+    assert store.numbers_of(store.ingest("abmnop")) == store.numbers
+    damage()
+    storage.delete(storage.join(store.uri, "manifest.json"))
+    assert store.numbers_of(store.ingest("abmnop")).keys() == store.numbers.keys()
+    assert raydata.verify(store.uri) == []

@@ -11,6 +11,7 @@ import numpy as np
 from raydata.core.errors import ConfigError
 from raydata.core.io import storage
 from raydata.core.order.hashing import digest
+from raydata.core.store import id_copies
 from raydata.core.store.base import Built
 from raydata.core.store.ingestion import Ingestion, Task
 from raydata.core.store.shards import Shard, Shards, write_json
@@ -22,7 +23,7 @@ from raydata.graphs.graph import Graph, GraphContent, StoredGraph
 from raydata.graphs.inputs import GraphInput
 from raydata.graphs.loading import Loading
 from raydata.graphs.lock import ExportLock
-from raydata.graphs.numbering import Numbering
+from raydata.graphs.numbering import Numbering, id_maps
 from raydata.graphs.rows import Rows, put_rows, row_count
 from raydata.graphs.seeds import SeedChoice, choose_seeds, split_seeds
 from raydata.graphs.survey import Survey
@@ -58,10 +59,14 @@ def build(config: GraphConfig, run: Ingestion) -> Built[GraphContent]:
     key = [given.key, dataclasses.asdict(choice), options]
     previous = run.previous(config.kind, needed=config.keep_ids)
     before = Graph(Shards(run.uri), previous["content"]["graph"]) if previous else None
+    if before and config.keep_ids:
+        id_copies.restore(run.shards, id_maps(before))
     kept = Numbering(before if config.keep_ids else None)
     load = functools.partial(_load, config, given, choice, ready, kept, run)
     loaded = run.remember("graph", key + kept.key, load, version=2)
     graph = Graph(run.shards, loaded["graph"])
+    if config.keep_ids:
+        id_copies.save(run.shards, id_maps(graph))
     Numbering(before).warn_of_moves(graph, run)
     require_one_rule(config, graph)
     links = _find_links(config, graph, run) if graph.seeds_are_edges else None

@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from raydata.core.errors import StoreError
 from raydata.core.store.ingestion import Ingestion
+from raydata.core.store.shards import Shard
 from raydata.formats.numbering import extended, warn_of_moves
 from raydata.graphs.graph import NODE, Graph
 
@@ -21,6 +22,10 @@ def _classes(graph: Graph) -> dict[str, list[str]]:
     found = {nodes["name"]: nodes.get("classes") for nodes in graph.nodes}
     found |= {edges["name"][1]: edges.get("classes") for edges in graph.edges}
     return {name: classes for name, classes in found.items() if classes}
+
+
+def id_maps(graph: Graph) -> list[Shard]:
+    return [nodes["ids"] for nodes in graph.nodes if nodes["ids"]]
 
 
 class Numbering:

@@ -15,6 +15,7 @@ from raydata.core.errors import ConfigError, InputError, StoreError, suggest
 from raydata.core.order.hashing import digest
 from raydata.core.order.splits import SPLITS
 from raydata.core.sorting import pack, sort_into_bins
+from raydata.core.store import id_copies
 from raydata.core.store.base import Built
 from raydata.core.store.ingestion import Ingestion, Task
 from raydata.core.store.shards import Shard, Shards
@@ -51,6 +52,7 @@ def build(config: RelationsConfig, run: Ingestion) -> Built[RelationsContent]:
     before = previous["content"] if previous else None
     kept = before if config.keep_ids else None
     if kept:
+        id_copies.restore(run.shards, _id_maps(kept))
         key = digest(key, kept["nodes"], kept["families"], kept["relations"])
     done = run.remember(
         "relations", key, lambda: _Ingest(config, run, families, counts, kept).run(key), version=2
@@ -73,6 +75,8 @@ def build(config: RelationsConfig, run: Ingestion) -> Built[RelationsContent]:
         run.warn(f"{leaks:,} held-out edges are in train too, or mirrored there; {remedy}")
     sizes = {"nodes": sum(nodes["count"] for nodes in content["nodes"])}
     sizes["relations"] = len(done["edges"])
+    if config.keep_ids:
+        id_copies.save(run.shards, _id_maps(content))
     return Built(
         content=content,
         content_id=digest(content, config.seed),
@@ -82,6 +86,10 @@ def build(config: RelationsConfig, run: Ingestion) -> Built[RelationsContent]:
         counts=sizes | +tally,
         details={"relations": done["edges"], "detected": done["detected"]},
     )
+
+
+def _id_maps(content: RelationsContent) -> list[Shard]:
+    return [nodes["ids"] for nodes in content["nodes"]]
 
 
 def _numbered(shards: Shards, content: RelationsContent | None) -> dict[str, pa.Array]:

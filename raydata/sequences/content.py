@@ -73,3 +73,5 @@ class ItemContent(TypedDict):
     tokenizer: SavedTokenizer | None
     #: With semantic ids, the array `codebooks`, `[levels, codes, width]`.
     codebooks: NotRequired[Shard]
+    #: With `keep_ids` too, each item's digits, as the next ingest looks them up.
+    digits: NotRequired[Shard]

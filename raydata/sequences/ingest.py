@@ -80,6 +80,7 @@ def build(config: SequencesConfig, run: Ingestion) -> Built[SequenceContent]:
     content_id = digest(content, config.split, rules.reserved, *stride)
     if catalogs:
         content["catalogs"] = catalogs
+    numbering.save_copies(content)
     numbering.warn_of_moves(content)
     review_sequences(config, log, fields, content, tally, run)
     if config.fold_case is None:

@@ -38,7 +38,7 @@ from raydata.sequences.fields import Fields, check_named
 from raydata.sequences.histories import as_numbers_or_text
 from raydata.sequences.ids import look_up, shifted, store_ids
 from raydata.sequences.review import review_items
-from raydata.sequences.semantic import EMBEDDING, JOINED_TEXT, add_semantic_ids
+from raydata.sequences.semantic import EMBEDDING, JOINED_TEXT, add_semantic_ids, keep_semantic_ids
 from raydata.sequences.splitting import files_by_split, require_splits, split_rows
 from raydata.sequences.stats import Tally, empty_tally, join_tallies, tally_field
 from raydata.sequences.tokenizing import Tokenizer, prepare_tokenizer
@@ -108,10 +108,13 @@ def build(config: ItemsConfig, run: Ingestion) -> Built[ItemContent]:
     if config.semantic_ids:
         vectors = fields.name(config.semantic_ids.vectors or EMBEDDING)
         counts |= add_semantic_ids(config, content, vectors, run)
+    content_id = digest(content)
+    if config.semantic_ids and config.keep_ids:
+        keep_semantic_ids(content, run.shards)
     maps = [*config.category_maps.values(), *config.embedding_map.values()]
     return Built(
         content=content,
-        content_id=digest(content),
+        content_id=content_id,
         splits=sizes,
         rows=sum(sizes.values()),
         sources=[*reading.files, *given_files(maps)],

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from raydata.core.errors import ConfigError, StoreError
+from raydata.core.store import id_copies
 from raydata.core.store.ingestion import Ingestion
 from raydata.core.store.shards import Shard, Shards
 from raydata.formats.columns import array_of
@@ -43,6 +44,10 @@ def mapped_values(shards: Shards, content: SequenceContent, field: str) -> pa.Ar
     return pa.concat_arrays([pa.nulls(own["first_id"], values.type), values])
 
 
+def _id_maps(content: SequenceContent) -> list[Shard]:
+    return [id_map["file"] for id_map in content["id_maps"].values()]
+
+
 def put_catalog(shards: Shards, ids: pa.Array, tokens: np.ndarray) -> Shard:
     rows = pa.FixedSizeListArray.from_arrays(tokens.reshape(-1), tokens.shape[1])
     return shards.put_table(pa.table({"id": ids, "tokens": rows}))
@@ -64,6 +69,8 @@ class Numbering:
         self._masking = config.masking_token if config.keep_ids else None
         if previous := run.previous(config.kind, needed=config.keep_ids):
             self._before, given = cast(SequenceContent, previous["content"]), previous["config"]
+            if config.keep_ids:
+                id_copies.restore(run.shards, _id_maps(self._before))
             if config.keep_ids and self._masking is None:
                 tokens = given.get("masking_token"), given.get("padding_token", 0)
                 self._masking = masking_token_of(*tokens, self._before)
@@ -108,6 +115,10 @@ class Numbering:
                 return
         if token != free:
             content["masking_token"] = token
+
+    def save_copies(self, content: SequenceContent) -> None:
+        if self._config.keep_ids:
+            id_copies.save(self._run.shards, _id_maps(content))
 
     def warn_of_moves(self, content: SequenceContent) -> None:
         before, run = self._before, self._run

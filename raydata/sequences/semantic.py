@@ -16,6 +16,7 @@ from raydata.core.io import storage
 from raydata.core.order.hashing import below, mix, unit
 from raydata.core.ragged import Ragged, offsets_of
 from raydata.core.sorting import order_by
+from raydata.core.store import id_copies
 from raydata.core.store.chunks import ChunkReader, ChunkWriter, Written, join_splits
 from raydata.core.store.ingestion import Ingestion, Task
 from raydata.core.store.shards import Shard, Shards
@@ -179,20 +180,40 @@ def _earlier(config: ItemsConfig, shape: list[int], run: Ingestion) -> tuple[Sha
     """With `keep_ids`, the store's codebooks. And its digits, for `_assign` and `_number`."""
     assert config.semantic_ids is not None
     previous = run.previous(config.kind, needed=True) if config.keep_ids else None
-    codebooks = previous["content"].get("codebooks") if previous else None
-    hashes, digits = [np.zeros(0, np.uint64)], [np.zeros((0, len(shape) + 1), np.int64)]
-    if previous and codebooks:
-        if list(run.shards.arrays(codebooks)["codebooks"].shape[:2]) != [len(shape), shape[0]]:
-            raise _cannot_keep("`levels` or `codes` has changed")
-        _require_same_vectors(
-            SemanticIds(**previous["config"]["semantic_ids"]), config.semantic_ids, run
-        )
-        for written in previous["content"]["splits"].values():
-            for rows in ChunkReader(run.shards, written).tables():
-                hashes.append(hash_ids(stored_ids(rows)))
-                digits.append(
-                    array_of(rows, SEMANTIC_ID).flatten().to_numpy().reshape(len(rows), -1)
-                )
+    if previous is None or "codebooks" not in previous["content"]:
+        return None, _put_digits({}, shape, run.shards)
+    content: ItemContent = previous["content"]
+    codebooks = content["codebooks"]
+    digits = content.get("digits")
+    chunks = [chunk["file"] for split in content["splits"].values() for chunk in split["chunks"]]
+    id_copies.restore(run.shards, [codebooks, digits] if digits else [codebooks, *chunks])
+    if _shape_of(codebooks, run.shards) != shape:
+        raise _cannot_keep("`levels` or `codes` has changed")
+    before = SemanticIds(**previous["config"]["semantic_ids"])
+    _require_same_vectors(before, config.semantic_ids, run)
+    return codebooks, digits or _put_digits(content["splits"], shape, run.shards)
+
+
+def keep_semantic_ids(content: ItemContent, shards: Shards) -> None:
+    """Set the digits apart from the items' rows, so that the next ingest needs none of those."""
+    shape = _shape_of(content["codebooks"], shards)
+    content["digits"] = _put_digits(content["splits"], shape, shards)
+    id_copies.save(shards, [content["codebooks"], content["digits"]])
+
+
+def _shape_of(codebooks: Shard, shards: Shards) -> list[int]:
+    """The number of codes at each level."""
+    levels, codes, _ = shards.arrays(codebooks)["codebooks"].shape
+    return [codes] * levels
+
+
+def _put_digits(splits: dict[str, Written], shape: list[int], shards: Shards) -> Shard:
+    hashes = [np.zeros(0, np.uint64)]
+    digits = [np.zeros((0, len(shape) + 1), np.int64)]
+    for written in splits.values():
+        for rows in ChunkReader(shards, written).tables():
+            hashes.append(hash_ids(stored_ids(rows)))
+            digits.append(array_of(rows, SEMANTIC_ID).flatten().to_numpy().reshape(len(rows), -1))
     order = np.argsort(keys := np.concatenate(hashes))
     *leading, last = np.concatenate(digits)[order].T
     prefixes = np.ravel_multi_index(leading, shape)
@@ -200,7 +221,7 @@ def _earlier(config: ItemsConfig, shape: list[int], run: Ingestion) -> tuple[Sha
     free = np.zeros(len(used), np.int64)
     np.maximum.at(free, places[1:], last + 1)
     arrays = {"hashes": keys[order], "prefixes": prefixes, "last": last, "used": used, "free": free}
-    return codebooks, run.shards.put_arrays(**arrays)
+    return shards.put_arrays(**arrays)
 
 
 def _with_vectors(

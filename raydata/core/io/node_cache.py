@@ -20,6 +20,8 @@ DEFAULT_BYTES = 10 << 30
 _WEEK_SECONDS = 7 * 24 * 3600
 #: Two writes within this time may leave a file with the same times.
 _TICK_SECONDS = 2
+#: A copy that nobody has opened for this long is not in use.
+_IDLE_SECONDS = 600
 
 #: Stamps that could not be written.
 _own_stamps: set[str] = set()
@@ -86,23 +88,53 @@ def _weeks() -> list[str]:
 
 
 def _has_stamp(stamp: str) -> bool:
-    with contextlib.suppress(OSError):
-        folder = _folder("stamps")
-        if any(os.path.exists(f"{folder}/{week}/{stamp}") for week in _weeks()):
-            return True
-    return stamp in _own_stamps
+    return read_note(stamp) is not None or stamp in _own_stamps
 
 
 def _add_stamp(stamp: str) -> None:
     try:
-        folder, weeks = _folder("stamps"), _weeks()
-        if not (folder / weeks[0]).exists():
-            for lapsed in set(os.listdir(folder)) - set(weeks):
-                shutil.rmtree(folder / lapsed, ignore_errors=True)
-            (folder / weeks[0]).mkdir(exist_ok=True)
-        (folder / weeks[0] / stamp).touch()
+        (_this_week() / stamp).touch()
     except OSError:
         _own_stamps.add(stamp)
+
+
+def _this_week() -> Path:
+    folder = _folder("stamps")
+    weeks = _weeks()
+    if not (folder / weeks[0]).exists():
+        for lapsed in set(os.listdir(folder)) - set(weeks):
+            shutil.rmtree(folder / lapsed, ignore_errors=True)
+        (folder / weeks[0]).mkdir(exist_ok=True)
+    return folder / weeks[0]
+
+
+def write_note(name: str, data: bytes) -> None:
+    """Leave a few bytes for the node's other processes. They lapse as stamps do."""
+    with contextlib.suppress(OSError, StorageError):
+        storage.write_bytes(str(_this_week() / name), data)
+
+
+def read_note(name: str) -> bytes | None:
+    for week in _weeks():
+        with contextlib.suppress(OSError):
+            return (_folder("stamps") / week / name).read_bytes()
+    return None
+
+
+def spare_bytes() -> int:
+    """What the cache can take without deleting a copy that is in use."""
+    from filelock import FileLock
+
+    try:
+        folder = _folder("shards")
+        with FileLock(f"{folder}.lock"):
+            sizes = _sizes(folder)
+            openings = _opening_times()
+    except OSError:
+        return 0
+    since = (time.time() - _IDLE_SECONDS) * 1e9
+    in_use = [name for name, opened in openings.items() if opened > since]
+    return limit_bytes() - sum(sizes.get(name, 0) for name in in_use)
 
 
 def has_copy(uri: str) -> bool:
@@ -112,7 +144,7 @@ def has_copy(uri: str) -> bool:
     return False
 
 
-def fetch_whole(uri: str) -> pa.Buffer | None:
+def fetch_whole(uri: str, keep: bool = True) -> pa.Buffer | None:
     """As `map_whole`, for a remote file. A damaged copy on this node is fetched again."""
     from filelock import FileLock
 
@@ -126,7 +158,7 @@ def fetch_whole(uri: str) -> pa.Buffer | None:
         data = storage.read_bytes(uri)  # it may have been damaged on the way
         if not matches(uri, data):
             return None
-    if len(data) <= limit:
+    if keep and len(data) <= limit:
         with contextlib.suppress(OSError, StorageError):
             folder = _folder("shards")
             with FileLock(f"{folder}.lock"):
@@ -142,13 +174,21 @@ def _mark_used(name: str) -> None:
     (_folder("used") / name).touch()
 
 
+def _sizes(folder: Path) -> dict[str, int]:
+    return {file.name: file.stat().st_size for file in os.scandir(folder)}
+
+
+def _opening_times() -> dict[str, int]:
+    return {mark.name: mark.stat().st_mtime_ns for mark in os.scandir(_folder("used"))}
+
+
 def _make_room(folder: Path, limit: int) -> None:
     """Delete the files that were opened longest ago. A process that has one mapped keeps it."""
-    sizes = {file.name: file.stat().st_size for file in os.scandir(folder)}
+    sizes = _sizes(folder)
     if (excess := sum(sizes.values()) - limit) <= 0:
         return
     marks = _folder("used")
-    used = {mark.name: mark.stat().st_mtime_ns for mark in os.scandir(marks)}
+    used = _opening_times()
     for name in sorted(sizes, key=lambda name: used.get(name, 0)):
         if excess <= 0:
             return

@@ -15,6 +15,7 @@ from raydata.core.cluster import nodes, runtime
 from raydata.core.cluster.pool import ActorPool, Pool, TaskPool
 from raydata.core.config.base import Config
 from raydata.core.errors import (
+    DamagedShard,
     InputError,
     MissingFile,
     RaydataError,
@@ -351,9 +352,26 @@ def run_ingest(
     visible: bool = False,
     publish: Publish | None = None,
 ) -> S:
+    """A remote store's shards are reused unread, so an ingest may meet a damaged one.
+
+    That is then marked, and the ingest starts over from its receipts, which makes the shard again.
+    """
     runtime.require_lasting(uri, "--out")
-    run, started = Ingestion(uri, num_actors, Progress(visible)), time.monotonic()
-    run.prunes = prune
+    met: set[str] = set()
+    while True:
+        run = Ingestion(uri, num_actors, Progress(visible))
+        run.prunes = prune
+        try:
+            return _ingest_once(kind, config, run, publish)
+        except DamagedShard as error:
+            if str(error) in met:  # it is another store's, or cannot be marked
+                raise
+            met.add(str(error))
+
+
+def _ingest_once(kind: type[S], config: Config, run: Ingestion, publish: Publish | None) -> S:
+    uri = run.uri
+    started = time.monotonic()
 
     def report(**fields: Any) -> dict[str, Any]:
         return {
@@ -392,7 +410,7 @@ def run_ingest(
         store = kind(uri, manifest, config)
         write_report(done, store)
         run.progress.say(summarise(uri, done))
-        if prune:
+        if run.prunes:
             freed = run.prune(manifest) + prune_frames(uri, built.sources)
             run.progress.say(f"  pruned: {freed / 1e6:,.1f} MB")
     return store

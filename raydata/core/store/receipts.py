@@ -7,7 +7,14 @@ from typing import Any, TypedDict
 from raydata.core.errors import StoreError
 from raydata.core.io import node_cache, storage
 from raydata.core.order.hashing import digest
-from raydata.core.store.shards import Shards, read_checked, shards_in, write_checked
+from raydata.core.store.shards import (
+    BLOCK_CHECKSUMS,
+    ID_COPIES,
+    Shards,
+    read_checked,
+    shards_in,
+    write_checked,
+)
 from raydata.core.versions import Format
 
 #: In version 1, a receipt was its bare result.
@@ -43,9 +50,7 @@ class Receipts:
 
     @functools.cached_property
     def _shard_sizes(self) -> dict[str, int]:
-        self._shards.remove_damaged()
-        files = storage.list_files(storage.join(self._shards.root, "shards"))
-        return {storage.name(file.uri): file.size for file in files}
+        return self._shards.sizes()
 
     def names(self, folder: str) -> list[str]:
         found = storage.list_names(storage.join(self._folder, folder))
@@ -94,8 +99,9 @@ class Receipts:
                 keep |= shards_in(self._read(name))
             else:
                 stale.append(file)
-        shards = storage.list_files(storage.join(self._shards.root, "shards"))
-        stale += [file for file in shards if storage.name(file.uri) not in keep]
+        for folder in ("shards", ID_COPIES, BLOCK_CHECKSUMS):
+            files = storage.list_files(storage.join(self._shards.root, folder))
+            stale += [file for file in files if storage.name(file.uri) not in keep]
         for file in stale:
             storage.delete(file.uri)
         storage.delete_folder(storage.join(self._shards.root, "scratch"))

@@ -10,12 +10,15 @@ from typing import Any, TypedDict
 import numpy as np
 import pyarrow as pa
 
-from raydata.core.errors import StorageError, StoreError
+from raydata.core.errors import ConfigError, DamagedShard, StorageError, StoreError
 from raydata.core.io import node_cache, secrets, storage
 from raydata.core.order.hashing import checksum
 
 _SHARD_NAME = re.compile(r"[0-9a-f]{32}\.\w+")
 _DAMAGED = "damaged"
+#: Folders whose files have the name of the shard that they belong to, and go when it does.
+ID_COPIES = "ids"
+BLOCK_CHECKSUMS = "checksums"
 
 
 class Shard(TypedDict):
@@ -95,16 +98,23 @@ class Shards:
     def put_arrays(self, **arrays: np.ndarray) -> Shard:
         return self.put_bytes(encode_arrays(**arrays), "arrow")
 
-    def buffer(self, shard: Shard) -> pa.Buffer:
-        """A shard's bytes, once they are known to match its checksum."""
+    def holds(self, uri: str) -> bool:
+        name = storage.name(uri)
+        return _SHARD_NAME.fullmatch(name) is not None and self.uri(name) == uri
+
+    def buffer(self, shard: Shard, *, keep: bool = True) -> pa.Buffer:
+        """A shard's bytes, once they are known to match its checksum.
+
+        A remote one goes into the node cache, unless `keep` is false.
+        """
         uri = self.uri(shard["shard"])
-        read = node_cache.map_whole if storage.is_local(uri) else node_cache.fetch_whole
+        is_local = storage.is_local(uri)
         try:
-            data = read(uri)
+            data = node_cache.map_whole(uri) if is_local else node_cache.fetch_whole(uri, keep)
         except FileNotFoundError as error:
             raise StoreError(f"{uri} is missing. Run the ingest again to restore it.") from error
         if data is None:
-            raise StoreError(self._report_damage(shard["shard"]))
+            raise DamagedShard(self._report_damage(shard["shard"]))
         return data
 
     def problem(self, name: str) -> str | None:
@@ -118,19 +128,26 @@ class Shards:
 
     def _report_damage(self, name: str) -> str:
         """Leave word for the next ingest, which does not download a store to check it."""
-        remedy = "Delete it and run the ingest again."
-        with contextlib.suppress(StorageError, OSError):
+        remedy = "Where the store can be written, run `raydata verify` and then the ingest again."
+        with contextlib.suppress(StorageError, ConfigError, OSError):
             storage.write_bytes(storage.join(self.root, _DAMAGED, name), b"")
             remedy = "Run the ingest again to restore it."
         return f"{self.uri(name)} does not match its checksum. {remedy}"
 
-    def remove_damaged(self) -> None:
-        """Delete the shards that a reader found damaged, unless they have been restored."""
+    def sizes(self) -> dict[str, int]:
+        """Of every shard but those that a reader found damaged, and that still are.
+
+        Those stay until they are written anew, since some may be the last of a store's ids.
+        """
+        files = storage.list_files(storage.join(self.root, "shards"))
+        sizes = {storage.name(file.uri): file.size for file in files}
         folder = storage.join(self.root, _DAMAGED)
         for name in filter(_SHARD_NAME.fullmatch, storage.list_names(folder)):
-            if self.problem(name):
-                storage.delete(self.uri(name))
-            storage.delete(storage.join(folder, name))
+            if name in sizes and self.problem(name):
+                del sizes[name]
+            else:
+                storage.delete(storage.join(folder, name))
+        return sizes
 
     def json(self, shard: Shard) -> Any:
         return json.loads(self.buffer(shard).to_pybytes())
@@ -154,7 +171,12 @@ def encode_arrays(**arrays: np.ndarray) -> pa.Buffer:
 
 def decode_arrays(data: pa.Buffer) -> dict[str, np.ndarray]:
     """Views of `data`."""
-    table, arrays = pa.ipc.open_file(data).read_all(), {}
+    return arrays_of(pa.ipc.open_file(data).read_all())
+
+
+def arrays_of(table: pa.Table) -> dict[str, np.ndarray]:
+    """Views of a table from `encode_arrays`."""
+    arrays = {}
     for name in table.column_names:
         dtype, shape = json.loads(table.schema.metadata[name.encode()])
         arrays[name] = table[name].chunk(0).values.to_numpy().view(dtype).reshape(shape)
