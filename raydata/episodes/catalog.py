@@ -9,8 +9,8 @@ import pyarrow as pa
 from raydata.core.io import storage
 from raydata.core.ragged import offsets_of
 from raydata.core.store.shards import Shard, Shards
-from raydata.episodes.content import EpisodeContent
-from raydata.episodes.reading import stored_columns
+from raydata.core.store.sparse import SparseReader
+from raydata.episodes.content import EpisodeContent, Feature
 from raydata.media.index import FrameIndex
 from raydata.media.sources import FrameSource
 
@@ -37,15 +37,23 @@ class Stored(NamedTuple):
     cameras: dict[str, Camera]
 
 
+def array_names(features: dict[str, Feature]) -> dict[str, str]:
+    """What each key's array is called in a shard: a number, since a key may be any text."""
+    keys = sorted(key for key, feature in features.items() if feature["form"] != "camera")
+    return {key: str(number) for number, key in enumerate(keys)}
+
+
 class Catalog:
     def __init__(self, shards: Shards, content: EpisodeContent, split: str) -> None:
         self._shards, self._content, self._split = shards, content, split
         features = content["features"]
         self._cameras = [key for key, own in features.items() if own["form"] == "camera"]
         self._episodes: dict[int, Stored] = {}
-        # A mapped file keeps its space on the disk even when the node's cache has let it go.
-        remember = functools.lru_cache(4096 if storage.is_local(shards.root) else 32)
-        self._columns = remember(lambda *shard: stored_columns(shards, _shard(*shard), features))
+        self._array_names = array_names(features)
+        self._reader = SparseReader(shards)
+        # These shards are small, and one row of an index would take eight ranges. So they are
+        # read whole, and many are kept.
+        remember = functools.lru_cache(4096 if storage.is_local(shards.root) else 1024)
         self._texts = remember(lambda *shard: shards.json(_shard(*shard)))
         indexes = remember(lambda *shard: shards.table(_shard(*shard))["index"])
         self._index = remember(lambda row, *shard: FrameIndex.from_row(indexes(*shard)[row]))
@@ -74,19 +82,25 @@ class Catalog:
             self._episodes[row] = Stored(**found)
         return self._episodes[row]
 
-    def columns(self, episode: Stored) -> dict[str, np.ndarray]:
-        """Those of its shard, in which it starts at `episode.start`."""
-        columns: dict[str, np.ndarray] = self._columns(*episode.arrays.values())
-        return columns
+    def is_on_node(self, episode: Stored) -> bool:
+        """Whether `values` takes no request."""
+        return self._reader.is_on_node(episode.arrays)
+
+    def values(self, episode: Stored, key: str, steps: np.ndarray) -> np.ndarray:
+        """Text is a place in `texts`."""
+        column = self._reader.arrays(episode.arrays)[self._array_names[key]]
+        return column[episode.start + steps]
 
     def texts(self, episode: Stored) -> list[str]:
         texts: list[str] = self._texts(*episode.texts.values())
         return texts
 
     def source(self, episode: Stored, camera: Camera) -> FrameSource:
-        uri = self._shards.uri(camera.packed["shard"]) if camera.packed else camera.uri
         index = self._index(camera.row, *camera.index_shard.values())
-        return FrameSource(str(uri), index, camera.first, episode.steps)
+        if camera.packed is None:
+            return FrameSource(str(camera.uri), index, camera.first, episode.steps)
+        uri = self._shards.uri(camera.packed["shard"])
+        return FrameSource(uri, index, camera.first, episode.steps, self._shards)
 
 
 def _shard(name: str, size: int) -> Shard:

@@ -15,6 +15,8 @@ from raydata.core.loader.recovery import load_or_replace
 from raydata.core.order.positions import BatchSlice, EpochSpec, Shuffle, Stream, positions_of
 from raydata.core.source import BatchSource, LoadStats, Sample, SampleSource
 from raydata.core.store.base import MANIFEST
+from raydata.core.store.ranges import REQUESTS_AT_ONCE
+from raydata.core.threads import map_in_threads
 from raydata.episodes.catalog import Catalog, Stored
 from raydata.episodes.form import TASK
 from raydata.episodes.layout import Field
@@ -57,13 +59,34 @@ class StepSource(SampleSource):
     def samples(self, slots: BatchSlice, stats: LoadStats) -> Iterator[tuple[int, Sample]]:
         positions = positions_of([slots], self.spec.global_batch_size)
         indices = self._order.indices(slots.epoch, positions)
-        for position, index in zip(positions.tolist(), indices.tolist(), strict=True):
+        for slot, position in enumerate(positions.tolist()):
+            if slot % _BLOCK_SAMPLES == 0:
+                self._read_ahead(indices[slot : slot + _BLOCK_SAMPLES], stats)
             started, read_before = time.perf_counter(), stats.seconds["read"]
-            sample = self._load(index, slots.epoch, position, stats)
+            sample = self._load(int(indices[slot]), slots.epoch, position, stats)
             reading = stats.seconds["read"] - read_before
             stats.seconds["decode"] += time.perf_counter() - started - reading
             if sample is not None:
                 yield position, sample
+
+    def _read_ahead(self, indices: np.ndarray, stats: LoadStats) -> None:
+        """Make several samples' requests at once. The catalog keeps the answers for a while."""
+        if storage.is_local(self._store.uri):
+            return
+
+        def fetch(place: tuple[Stored, int]) -> None:
+            episode, step = place
+
+            def read(field: Field, steps: np.ndarray) -> Any:
+                return steps if field.is_camera else self._values(episode, field, steps)
+
+            self._sample(episode, step, read)
+
+        started = time.perf_counter()
+        places = map(self.catalog.locate, indices.tolist())
+        remote = [place for place in places if not self.catalog.is_on_node(place[0])]
+        map_in_threads(fetch, remote, REQUESTS_AT_ONCE, "raydata-steps")
+        stats.seconds["read"] += time.perf_counter() - started
 
     def _load(self, index: int, epoch: int, position: int, stats: LoadStats) -> Sample | None:
         def load(index: int, attempt: int) -> Sample:
@@ -103,7 +126,7 @@ class StepSource(SampleSource):
             sample["obs"] = {name: take(field)[0] for name, field in self._layout.fields.items()}
             sample["action"], sample["action_is_pad"] = take(self._layout.action)
             sample["action_mask"] = np.True_
-            place = self.catalog.columns(episode)[TASK][episode.start + step]
+            (place,) = self.catalog.values(episode, TASK, np.array([step]))
             sample[TASK] = self.catalog.texts(episode)[place]
         else:
             for key, field in self._layout.fields.items():
@@ -113,7 +136,7 @@ class StepSource(SampleSource):
         return sample | {"episode_index": episode.number, "frame_index": step}
 
     def _values(self, episode: Stored, field: Field, steps: np.ndarray) -> Any:
-        values = self.catalog.columns(episode)[field.key][episode.start + steps]
+        values = self.catalog.values(episode, field.key, steps)
         if self._store.content["features"][field.key]["form"] == "text":
             texts = self.catalog.texts(episode)
             return [texts[place] for place in values.tolist()]

@@ -1,6 +1,7 @@
 """The clip cache: each recording decoded once at the clips' size, and kept in pieces."""
 
 import bisect
+import dataclasses
 import math
 import shutil
 from collections.abc import Iterator, Sequence
@@ -13,7 +14,8 @@ from raydata.core.cluster.isolation import Sandbox, Transient
 from raydata.core.errors import BadSample, ConfigError, MissingFile
 from raydata.core.io import storage
 from raydata.core.store.ingestion import Ingestion, Task
-from raydata.core.store.shards import Shard, Shards, shards_in
+from raydata.core.store.ranges import put_for_ranges
+from raydata.core.store.shards import Shard, Shards, encode_arrays, shards_in
 from raydata.media.crops import CENTRE, WHOLE, cover_size
 from raydata.media.index import FrameIndex
 from raydata.media.indexing import Indexed
@@ -193,6 +195,8 @@ class _Builder:
         decoding, shape = self._decoding, video.shape
         index = video.indexed.read(shards)
         source = FrameSource.whole(video.recording.file.uri, index)
+        if shards.holds(source.uri):
+            source = dataclasses.replace(source, shards=shards)
         size = stored_size(shape, index.shown_size)
         crop = WHOLE if keeps_whole_frames(shape) else CENTRE
         pieces: list[Piece] = []
@@ -210,12 +214,12 @@ class _Builder:
                 retry = isinstance(error, Transient)
                 return {"segments": [], "psnr": None, "reason": str(error), "retry": retry}
             if shape[0] == "raw":
-                written = shards.put_bytes(pixels.reshape(-1).data, "rgb")
+                written = put_for_ranges(shards, pixels.reshape(-1).data, "rgb")
             else:
                 from raydata.media import compact
 
                 arrays, psnr = compact.encode(pixels, MIN_PSNR)
-                written = shards.put_arrays(**arrays)
+                written = put_for_ranges(shards, encode_arrays(**arrays), "arrow")
                 psnrs.append(psnr)
             pieces.append({"start": int(frames[0]), "file": written})
         worst = min(psnrs, default=None)

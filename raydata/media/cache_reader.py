@@ -1,23 +1,23 @@
 """Clips out of the cache."""
 
-import functools
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from raydata.core.io import storage
 from raydata.core.store.shards import Shard, Shards
+from raydata.core.store.sparse import SparseReader, StoredArray, slices_of
 from raydata.media import cache
 from raydata.media.crops import Crop, place
 
 
-def _map_piece(shards: Shards, raw: bool, name: str, size_bytes: int) -> Any:
-    shard = Shard(shard=name, bytes=size_bytes)
-    return np.frombuffer(shards.buffer(shard), np.uint8) if raw else shards.arrays(shard)
+class _Piece(NamedTuple):
+    arrays: Mapping[str, StoredArray]
+    #: The slots of the clips that each of its wanted frames fills.
+    slots: dict[int, list[int]]
 
 
 class Arena:
@@ -41,9 +41,7 @@ class CacheReader:
         self._raw = config.cache == "raw"
         self._at_clip_size = config.cache_size is None
         self._decoder: Any = None
-        # A mapped file keeps its space on the disk even when the node's cache has let it go.
-        remember = functools.lru_cache(1024 if storage.is_local(shards.root) else 8)
-        self._open = remember(functools.partial(_map_piece, shards, self._raw))
+        self._reader = SparseReader(shards)
 
     def fill(
         self,
@@ -56,48 +54,59 @@ class CacheReader:
         """As `decode_clip` would, from frames of `size`. Returns the seconds of reading."""
         started = time.perf_counter()
         pieces = self._pieces(cell, frames)
-        reading = time.perf_counter() - started
-        if self._raw and self._at_clip_size and all(crop.box is None for crop in crops):
-            length = len(out) // len(crops)
-            for pixels, slots in _raw_frames(pieces, size):
-                for slot in slots:
-                    place(out[slot], pixels, crops[slot // length])
+        if self._raw:
+            raw_frames = _raw_frames(pieces, size)
+            reading = time.perf_counter() - started
+            self._place_raw(out, raw_frames, crops)
             return reading
         from raydata.media import compact
+        from raydata.media.geometry import Clips, Picture
+
+        packets = [compact.packets_for(piece.arrays, piece.slots) for piece in pieces]
+        reading = time.perf_counter() - started
+        clips = Clips(out, crops)
+        self._decoder = self._decoder or compact.new_decoder()
+        for piece, piece_packets in zip(pieces, packets, strict=True):
+            for number, frame in compact.decode(self._decoder, piece_packets, piece.slots):
+                clips.put(Picture(frame), piece.slots[number])
+        return reading
+
+    def _place_raw(
+        self, out: np.ndarray, frames: list[tuple[np.ndarray, list[int]]], crops: Sequence[Crop]
+    ) -> None:
+        if self._at_clip_size and all(crop.box is None for crop in crops):
+            length = len(out) // len(crops)
+            for pixels, slots in frames:
+                for slot in slots:
+                    place(out[slot], pixels, crops[slot // length])
+            return
         from raydata.media.geometry import Clips, Picture, as_frame
 
         clips = Clips(out, crops)
-        if self._raw:
-            for pixels, slots in _raw_frames(pieces, size):
-                clips.put(Picture(as_frame(pixels)), slots)
-            return reading
-        self._decoder = self._decoder or compact.new_decoder()
-        for content, wanted in pieces:
-            numbers = sorted(wanted)
-            decoded = compact.decode(self._decoder, content, numbers)
-            for number, frame in zip(numbers, decoded, strict=True):
-                clips.put(Picture(frame), wanted[number])
-        return reading
+        for pixels, slots in frames:
+            clips.put(Picture(as_frame(pixels)), slots)
 
-    def _pieces(
-        self, cell: list[dict[str, Any]], frames: np.ndarray
-    ) -> list[tuple[Any, dict[int, list[int]]]]:
-        """The content of each piece that is needed, and the slots for each of its own frames."""
+    def _pieces(self, cell: list[dict[str, Any]], frames: np.ndarray) -> list[_Piece]:
+        """The pieces that hold these frames."""
         starts = [piece["start"] for piece in cell]
         owners = np.searchsorted(starts, frames, "right") - 1
         wanted: dict[int, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
         for slot, (owner, frame) in enumerate(zip(owners.tolist(), frames.tolist(), strict=True)):
             wanted[owner][frame - starts[owner]].append(slot)
-        return [
-            (self._open(cell[owner]["shard"], cell[owner]["bytes"]), slots)
-            for owner, slots in wanted.items()
-        ]
+        pieces = []
+        for owner, slots in wanted.items():
+            shard = Shard(shard=cell[owner]["shard"], bytes=cell[owner]["bytes"])
+            pieces.append(_Piece(self._reader.arrays(shard), slots))
+        return pieces
 
 
-def _raw_frames(
-    pieces: list[tuple[Any, dict[int, list[int]]]], size: tuple[int, int]
-) -> Iterator[tuple[np.ndarray, list[int]]]:
-    for content, wanted in pieces:
-        frames = content.reshape(-1, *size, 3)
-        for number, slots in wanted.items():
-            yield frames[number], slots
+def _raw_frames(pieces: list[_Piece], size: tuple[int, int]) -> list[tuple[np.ndarray, list[int]]]:
+    """Each frame's pixels, and its slots."""
+    frame_bytes = math.prod(size) * 3
+    frames = []
+    for piece in pieces:
+        spans = [(number * frame_bytes, (number + 1) * frame_bytes) for number in piece.slots]
+        parts = slices_of(piece.arrays["bytes"], spans)
+        for pixels, slots in zip(parts, piece.slots.values(), strict=True):
+            frames.append((pixels.reshape(*size, 3), slots))
+    return frames

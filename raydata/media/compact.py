@@ -1,7 +1,7 @@
 """The format of `cache: compact`: bare H.264 packets that are quick to start from anywhere."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator, Mapping
 from fractions import Fraction
 from typing import Any
 
@@ -11,6 +11,7 @@ from av.video.reformatter import VideoReformatter
 
 from raydata.core.errors import StoreError
 from raydata.core.ragged import offsets_of
+from raydata.core.store.sparse import StoredArray, slices_of
 from raydata.media.geometry import as_frame, to_rgb
 
 KEY_INTERVAL = 8
@@ -66,8 +67,9 @@ def _encode(pixels: np.ndarray, encoder: str, form: str, quantiser: int) -> dict
 
 def _worst_psnr(arrays: dict[str, np.ndarray], pixels: np.ndarray) -> float:
     worst = 0.0
-    frames = decode(new_decoder(), arrays, list(range(len(pixels))))
-    for frame, true in zip(frames, pixels, strict=True):
+    every = range(len(pixels))
+    frames = decode(new_decoder(), packets_for(arrays, every), every)
+    for (_, frame), true in zip(frames, pixels, strict=True):
         ours = to_rgb(frame, true.shape[:2])
         errors = np.subtract(ours, true, dtype=np.int16).reshape(-1)
         worst = max(worst, float(np.einsum("i,i", errors, errors, dtype=np.int64)) / len(errors))
@@ -81,16 +83,26 @@ def new_decoder() -> Any:
     return codec
 
 
-def decode(codec: Any, arrays: dict[str, np.ndarray], wanted: list[int]) -> Iterator[av.VideoFrame]:
-    """The frames with these numbers, which must rise."""
-    data, offsets, following = arrays["data"], arrays["offsets"].tolist(), 0
+def packets_for(arrays: Mapping[str, StoredArray], wanted: Iterable[int]) -> dict[int, np.ndarray]:
+    """The packets that these frames are decoded from, by their numbers, which rise."""
+    runs = (range(target - target % KEY_INTERVAL, target + 1) for target in wanted)
+    numbers = sorted(set[int]().union(*runs))
+    (offsets,) = slices_of(arrays["offsets"], [(0, numbers[-1] + 2)])
+    bounds = offsets.tolist()
+    spans = [(bounds[number], bounds[number + 1]) for number in numbers]
+    return dict(zip(numbers, slices_of(arrays["data"], spans), strict=True))
+
+
+def decode(
+    codec: Any, packets: dict[int, np.ndarray], wanted: Container[int]
+) -> Iterator[tuple[int, av.VideoFrame]]:
+    """The wanted frames, each with its number."""
     try:
-        for target in wanted:
-            for number in range(max(following, target - target % KEY_INTERVAL), target + 1):
-                packet = av.Packet(offsets[number + 1] - offsets[number])
-                packet.update(data[offsets[number] : offsets[number + 1]])  # type: ignore[arg-type]
-                (frame,) = codec.decode(packet)
-            following = target + 1
-            yield frame
+        for number, data in packets.items():
+            packet = av.Packet(len(data))
+            packet.update(data)  # type: ignore[arg-type]
+            (frame,) = codec.decode(packet)
+            if number in wanted:
+                yield number, frame
     except (av.FFmpegError, ValueError) as error:
         raise StoreError("A shard of the clip cache is damaged. Run `raydata verify`.") from error

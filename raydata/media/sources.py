@@ -3,14 +3,18 @@
 That covers a whole video, a segment of a long one, a member of a tar, and a folder of images.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from raydata.core.cluster.isolation import Sandbox
+from raydata.core.cluster.isolation import Crashed, Sandbox, TimedOut, Transient
+from raydata.core.errors import DamagedShard, MissingFile, StorageError
+from raydata.core.io import storage
 from raydata.core.io.storage import File
+from raydata.core.store.shards import Shards
 from raydata.media.crops import CENTRE, Crop
 from raydata.media.folders import Series
 from raydata.media.index import FrameIndex
@@ -73,6 +77,8 @@ class FrameSource:
     index: FrameIndex
     first: int
     count: int
+    #: The store, if the file is one of its shards and no input.
+    shards: Shards | None = None
 
     @classmethod
     def whole(cls, uri: str, index: FrameIndex) -> "FrameSource":
@@ -125,7 +131,23 @@ class FrameSource:
         index, renumbered = self.index.around(frames)
         if decoder == "pyav":  # decord finds the frames in the whole file by itself
             frames = renumbered
-        pixels, reading = sandbox.call(
-            DECODERS[decoder], seconds, self.uri, index, frames, size, crops
+        call = functools.partial(
+            sandbox.call, DECODERS[decoder], seconds, self.uri, index, frames, size, crops
         )
+        pixels, reading = call() if self.shards is None else self._from_shard(call, self.shards)
         return pixels, reading
+
+    def _from_shard(self, decode: Callable[[], Any], shards: Shards) -> Any:
+        """A shard that is gone, or whose packets fail their checksums, is the store's fault.
+
+        Only a picture that was bad before it was stored costs a sample.
+        """
+        for _ in range(2):  # a packet may have been damaged on the way
+            try:
+                return decode()
+            except (Crashed, TimedOut):
+                raise
+            except (Transient, MissingFile) as error:
+                if problem := shards.problem(storage.name(self.uri)):
+                    raise DamagedShard(problem) from error
+        raise StorageError(f"{self.uri} is whole, and was misread twice. Check the storage.")

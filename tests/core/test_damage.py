@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from footage import write_video
 from helpers import epoch, ingest, plain
+from robots import write_hdf5
 
 import raydata
 from raydata.core.io import node_cache, storage
@@ -98,6 +99,28 @@ def test_a_bad_copy_is_fetched_again_and_a_bad_remote_shard_is_mended(table, tmp
         batches(out)
     ingest(table, out)
     assert (raydata.verify(out), batches(out)) == ([], right)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("suffix", ["frames", "rgb"], ids=["pictures", "clip cache"])
+# The decoder's process could not see a bucket in memory, and fsspec's `local` is remote to raydata.
+@pytest.mark.parametrize("place", ["", "local://"], ids=["local", "remote"])
+def test_a_bad_shard_of_frames_is_an_error_that_an_ingest_mends_and_replaces_no_sample(
+    tmp_path, monkeypatch, place, suffix
+):
+    monkeypatch.setenv("RAYDATA_CACHE_BYTES", "0")
+    config = {"kind": "episodes", "path": write_hdf5(tmp_path / "lift.hdf5"), "size": [8, 8]}
+    config["cache"] = "raw" if suffix == "rgb" else "none"
+    out = f"{place}{tmp_path}/store"
+    data = ingest(config, out)
+    right = plain(epoch(data, 2))
+    shards = tmp_path.glob(f"store/shards/*.{suffix}")
+    shard = max(shards, key=lambda path: path.stat().st_size)  # that episode is in train
+    for fault in (lambda: flip(shard, random.Random(0)), shard.unlink):
+        fault()
+        with pytest.raises(raydata.StoreError, match=rf"{shard.name} .*Run the ingest again"):
+            epoch(data, 2)
+        assert plain(epoch(ingest(config, out), 2)) == right
 
 
 def test_a_source_that_is_rewritten_during_an_ingest_stops_it(table, tmp_path, monkeypatch):

@@ -16,11 +16,14 @@ import pyarrow as pa
 from raydata.core.io import storage
 from raydata.core.sorting import sort_into_bins
 from raydata.core.store.chunks import conform, decode_schema, encode_schema, merge_schemas
+from raydata.core.store.ranges import RangeReader, put_for_ranges
 from raydata.core.store.shards import Shard, Shards
 
 _FILE_BYTES = 64 << 20
 #: A reader fetches at most this much that is not its own, at each end of a span.
 _BATCH_BYTES = 128 << 10
+#: The suffix of a file that lasts for one ingest, and has no checksum.
+_SCRATCH = "scratch"
 
 
 class Spill(TypedDict):
@@ -60,7 +63,7 @@ def spill(scratch: Shards, table: pa.Table, bin_rows: np.ndarray) -> Spill:
     No receipt names the file, so it is not named by its checksum, which would take several times
     as long as writing it.
     """
-    name, batches = f"{uuid.uuid4().hex}.spill", _batches(table)
+    name, batches = f"{uuid.uuid4().hex}.{_SCRATCH}", _batches(table)
 
     def fill(stream: pa.NativeFile) -> None:
         for batch in batches:
@@ -114,7 +117,8 @@ class SpillWriter:
         table = _join(self._tables).take(order)
         self._tables, self._bins, self._bytes = [], [], 0
         batches = _batches(table)
-        file = self._shards.put_bytes(b"".join(batch.serialize() for batch in batches), "spill")
+        data = b"".join(batch.serialize() for batch in batches)
+        file = put_for_ranges(self._shards, data, "spill")
         self._spills.append(_describe(file["shard"], table, batches, bin_rows))
 
     def finish(self) -> list[Spill]:
@@ -169,11 +173,18 @@ def _read(shards: Shards, spans: Sequence[Span]) -> Iterator[pa.Table]:
     for span in spans:
         schema, batches = decode_schema(span.schema), []
         if span.rows:
-            with storage.Reader(shards.uri(span.file["shard"])) as reader:
-                data = reader.read_at(span.start, span.stop - span.start)
-            messages = pa.ipc.MessageReader.open_stream(data)
+            messages = pa.ipc.MessageReader.open_stream(_bytes_of(shards, span))
             batches = [pa.ipc.read_record_batch(message, schema) for message in messages]
         yield pa.Table.from_batches(batches, schema).slice(span.skip, span.rows)
+
+
+def _bytes_of(shards: Shards, span: Span) -> bytes:
+    """A local shard of an earlier ingest was checked with its receipt, and a remote one was not."""
+    name = span.file["shard"]
+    if storage.is_local(shards.root) or name.endswith(_SCRATCH):
+        with storage.Reader(shards.uri(name)) as reader:
+            return reader.read_at(span.start, span.stop - span.start)
+    return RangeReader(shards).read(span.file, [(span.start, span.stop)])[0]
 
 
 def gather(shards: Shards, spans: Sequence[Span]) -> pa.Table:
