@@ -127,8 +127,9 @@ def load_model(
 def list_versions(model: str, registry_uri: PathLike | None = None) -> list[dict[str, Any]]:
     """A model's versions, the oldest first. `registry_uri` is as for `load_model`.
 
-    Each has its `version`, `aliases`, `created` (seconds since 1970), `family`, `test` metrics and
-    `passed_gates`.
+    Each has its `version`, `aliases`, `created` (seconds since 1970), `family`, `passed_gates` and
+    `test` metrics, each on its own day's samples. If a sweep compared it with the serving version,
+    `comparison` has the `metric`, its `score`, that `holder`, the `holder_score` and the `samples`.
     """
     from raydata.sweeps.registry import versions
 

@@ -25,7 +25,7 @@ from raydata.core.store.base import Built, Store
 from raydata.core.store.figures import Bars, Figure, HeatMap, Pictures
 from raydata.core.store.ingestion import Ingestion, Task
 from raydata.core.store.shards import Shard, Shards
-from raydata.objectives.base import Incomparable, Objective, Outcomes
+from raydata.objectives.base import Incomparable, Objective, Outcomes, SampleKeys
 from raydata.objectives.jobs import Column, Job, Plan, TrainedModel
 from raydata.objectives.supervised import Supervised
 from raydata.starter import Evidence, Line, Preview, Proposal, Starter
@@ -60,6 +60,7 @@ __all__ = [
     "Proposal",
     "Ratio",
     "Sample",
+    "SampleKeys",
     "SampleSource",
     "Seed",
     "Shard",

@@ -1,6 +1,8 @@
 """Small sweeps."""
 
 import contextlib
+import shutil
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -10,6 +12,7 @@ import raydata
 from raydata.core.cluster import runtime
 from raydata.core.store.ingestion import run_ingest
 from raydata.sweeps import run
+from raydata.sweeps.registry import client
 
 
 def write_rows(path, count=400, labels=("no", "yes"), seed=0):
@@ -37,8 +40,19 @@ def sweep(data, out, space, **options):
     It always ingests without actors, whose start is a third of a small sweep on Ray.
     """
     config = {"name": "m", "data": data, "model_search_space": space, "num_workers": 0, **options}
-    with mock.patch.object(run, "run_ingest", _ingest_here):
+    with (
+        mock.patch.object(run, "run_ingest", _ingest_here),
+        mock.patch.object(client, "_create_database", _copy_database),
+    ):
         return raydata.sweep(config, out, progress=False)
+
+
+def _copy_database(file, create=client._create_database):
+    """MLflow takes longer to make its tables than a small sweep takes."""
+    empty = Path.home() / "empty-registry.db"
+    if not empty.exists():
+        create(empty)
+    shutil.copy(empty, file)
 
 
 def _ingest_here(*arguments, **options):

@@ -155,9 +155,9 @@ def test_the_recommenders_page_runs_as_typed(public, tmp_path):
     config = read_config(tmp_path / "films.yaml").values["data"] | {"semantic_id_map": None}
     saved = raydata.load_model("films@staging", tmp_path / "runs/films")
     objective = objective_type("sequences")(ingest(config, tmp_path / "plain"))
-    assert objective.score(saved, "test", Job(str(tmp_path / "tmp"), 64, 0)) == pytest.approx(
-        test, 1e-3
-    )
+    assert objective.score(
+        saved, "test", Job(str(tmp_path / "tmp"), 64, 0)
+    ).metrics == pytest.approx(test, 1e-3)
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("tune/*.yaml")), ids=lambda path: path.name)

@@ -1,6 +1,6 @@
 """What a store of episodes holds."""
 
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 import pyarrow as pa
 
@@ -62,3 +62,5 @@ class EpisodeContent(TypedDict):
     statistics: dict[str, Statistics]
     #: For each cached camera, what its pixels depend on.
     cache: dict[str, list[Any]]
+    #: For each split that has any, the names of the episodes that could not be read.
+    unreadable: NotRequired[dict[str, list[str]]]

@@ -101,6 +101,7 @@ def build(config: EpisodesConfig, run: Ingestion) -> Built[EpisodeContent]:
             "fps": fps,
             "statistics": fitted,
             "cache": shapes,
+            "unreadable": _unreadable(episodes, usable),
         },
         content_id=digest(identity, features, fps),
         splits=steps,
@@ -115,6 +116,15 @@ def build(config: EpisodesConfig, run: Ingestion) -> Built[EpisodeContent]:
             "cache": cached,
         },
     )
+
+
+def _unreadable(episodes: list[Listed], usable: list[_Usable]) -> dict[str, list[str]]:
+    kept = {episode.listed.number for episode in usable}
+    names: dict[str, list[str]] = {}
+    for episode in episodes:
+        if episode.number not in kept:
+            names.setdefault(episode.split, []).append(episode.name)
+    return names
 
 
 def _with_splits(episodes: list[Listed], config: EpisodesConfig, run: Ingestion) -> list[Listed]:

@@ -10,8 +10,10 @@ import pyarrow as pa
 
 from raydata.core.errors import ConfigError
 from raydata.core.loader.tensors import to_numpy
+from raydata.core.order.hashing import checksum, hash_text
 from raydata.core.order.positions import BatchSlice
 from raydata.core.store.ingestion import Ingestion
+from raydata.episodes.catalog import Catalog
 from raydata.episodes.config import EpisodesConfig
 from raydata.episodes.ingest import chosen_episodes
 from raydata.episodes.readers import require_reader
@@ -19,7 +21,7 @@ from raydata.episodes.requests import save_dataset
 from raydata.episodes.source import StepSource
 from raydata.episodes.store import EpisodeStore
 from raydata.objectives import sent_files
-from raydata.objectives.base import Incomparable, Objective, Outcomes, require_shape
+from raydata.objectives.base import Incomparable, Objective, Outcomes, SampleKeys, require_shape
 from raydata.objectives.jobs import Job, Plan, TrainedModel, in_order, load_batch, with_rejected
 from raydata.objectives.metrics import mean
 
@@ -27,7 +29,6 @@ from raydata.objectives.metrics import mean
 class CloningObjective(Objective):
     data: EpisodeStore
     applies_transform = True
-    split_keys = ("split_seed", "test_ratio", "episodes")
 
     @classmethod
     def given_splits(cls, config: EpisodesConfig, run: Ingestion) -> set[str]:
@@ -87,8 +88,30 @@ class CloningObjective(Objective):
         rmse = math.sqrt(mean(outcomes["squared"]))
         return {"rmse": rmse, "mae": mean(outcomes["absolute"]), "loss": mean(outcomes["loss"])}
 
+    def misses(self, split: str, skipped: list[dict[str, Any]], judge: Objective) -> Outcomes:
+        rejected = self.data.content.get("unreadable", {}).get(split, [])
+        return super().misses(split, [*skipped, *({"source": name} for name in rejected)], judge)
+
+    def sample_keys(self, split: str, earlier: EpisodeStore, job: Job) -> SampleKeys:
+        """The steps of an episode have its keys: its name, and the actions that were taken."""
+        key = earlier.layout.action_key
+        if key not in self.data.features:
+            raise Incomparable(f"The episodes lack {key!r}, which the model was trained with.")
+        catalog = Catalog(self.data.shards, self.data.content, split)
+        names, actions = [], []
+        for episode in map(catalog.episode, range(catalog.table.num_rows)):
+            values = catalog.columns(episode)[key][episode.start :][: episode.steps].astype("f4")
+            names.append(hash_text(episode.name))
+            actions.append(hash_text(checksum(values.tobytes())))
+        steps = np.diff(catalog.starts)
+        return {
+            "name": np.array(names, np.uint64).repeat(steps),
+            "actions": np.array(actions, np.uint64).repeat(steps),
+        }
+
     def translate(self, trained: TrainedModel, split: str, job: Job) -> Iterator[Any]:
-        return job.batches(_as_in_training(self.data, trained.data), split, trained.transform)
+        data = self.data if job.only is None else _only(self.data, split, job.only)
+        return job.batches(_as_in_training(data, trained.data), split, trained.transform)
 
     @property
     def extras(self) -> list[str]:
@@ -123,6 +146,18 @@ class CloningObjective(Objective):
             places = {key: batch[key].numpy() for key in ("episode_index", "frame_index")}
             table = pa.table(places | {"prediction": pa.array(actions.tolist(), kind)})
         return with_rejected(table, failed)
+
+
+def _only(data: EpisodeStore, split: str, flags: np.ndarray) -> EpisodeStore:
+    """With just those episodes in the split of which some step is flagged."""
+    catalog = Catalog(data.shards, data.content, split)
+    kept = catalog.table.filter(np.logical_or.reduceat(flags, catalog.starts[:-1]))
+    return data.with_split(
+        split,
+        int(kept["steps"].to_numpy().sum()),
+        catalogs=data.content["catalogs"] | {split: data.shards.put_table(kept)},
+        episodes=data.content["episodes"] | {split: kept.num_rows},
+    )
 
 
 def _as_in_training(data: EpisodeStore, trained: EpisodeStore) -> EpisodeStore:

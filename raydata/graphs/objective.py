@@ -1,6 +1,7 @@
 """Models on graphs, for the labels of nodes or of edges, or for links."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,16 +9,19 @@ from scipy import special
 
 from raydata.core.errors import ConfigError
 from raydata.core.loader import tensors
+from raydata.core.order.hashing import mix
 from raydata.core.order.splits import SPLITS
 from raydata.core.store.ingestion import Ingestion
+from raydata.formats.columns import hash_ids
 from raydata.formats.ids import number_ids
 from raydata.graphs import ingest, seeds
 from raydata.graphs.config import GraphConfig
 from raydata.graphs.predicting import Predictor, column_names
+from raydata.graphs.rows import put_rows
 from raydata.graphs.store import GraphStore
 from raydata.graphs.subgraphs import fanouts_of
 from raydata.objectives import links
-from raydata.objectives.base import Incomparable, Outcomes
+from raydata.objectives.base import Evaluation, Incomparable, Outcomes, SampleKeys
 from raydata.objectives.jobs import Column, Job, Plan, TrainedModel
 from raydata.objectives.supervised import Supervised
 
@@ -25,7 +29,6 @@ from raydata.objectives.supervised import Supervised
 class GraphObjective(Supervised):
     data: GraphStore
     needs_store = takes_rows = True
-    split_keys = ("test_ratio", "seed")
     judged_by = ("num_negatives", "num_eval_negatives", "negative_sampling")
 
     @classmethod
@@ -111,12 +114,35 @@ class GraphObjective(Supervised):
         ranked = links.summarise_ranks(logits, links.hits_of(self.wanted))
         return links.summarise(logits.reshape(-1), true) | ranked
 
-    def score(self, trained: TrainedModel, split: str, job: Job) -> dict[str, float]:
+    def sample_keys(self, split: str, earlier: Any, job: Job) -> SampleKeys:
+        """A seed is known by the user's ids. Within one type, an edge is the same both ways."""
+        graph = self.data.graph
+        chosen = graph.split(split)
+        if not graph.seeds_are_edges:
+            return {"id": hash_ids(graph.ids_of(graph.nodes[graph.seeds["type"]]).take(chosen))}
+        types = graph.ends_of(graph.seed_type)
+        ends = graph.rows(graph.seed_type, "ends").read()[chosen].T
+        ids = [graph.ids_of(graph.nodes[number]) for number in types]
+        hashes = np.stack([hash_ids(ids[side].take(ends[side])) for side in (0, 1)])
+        return {"id": mix(*(np.sort(hashes, axis=0) if types[0] == types[1] else hashes))}
+
+    def _only(self, split: str, flags: np.ndarray) -> "GraphObjective":
+        graph = self.data.graph
+        chunks = put_rows(self.data.shards, [graph.split(split)[flags]])
+        kept = graph.seeds | {"splits": graph.seeds["splits"] | {split: chunks}}
+        data = self.data.with_split(split, int(flags.sum()), graph=graph.json | {"seeds": kept})
+        return GraphObjective(data, self.wanted, self.exclude_seen).with_decision(self.decision)
+
+    def score(self, trained: TrainedModel, split: str, job: Job) -> Evaluation:
         """A rank among fewer negatives would only look better, so it is left out."""
-        found, config = super().score(trained, split, job), self.data.config
-        if config.negatives(split) == config.negatives("test"):
-            return found
-        return {name: own for name, own in found.items() if not name.startswith(("mrr", "hits@"))}
+        if job.only is not None:
+            return self._only(split, job.only).score(trained, split, replace(job, only=None))
+        evaluation = super().score(trained, split, job)
+        if self.data.config.negatives(split) == self.data.config.negatives("test"):
+            return evaluation
+        metrics = evaluation.metrics.items()
+        unranked = {name: value for name, value in metrics if not name.startswith(("mrr", "hits@"))}
+        return replace(evaluation, metrics=unranked)
 
     def kept_shards(self) -> Any:
         graph = self.data.graph

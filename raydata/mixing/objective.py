@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -15,8 +15,10 @@ from raydata.kinds import objective_type
 from raydata.mixing import inputs
 from raydata.mixing.config import MixConfig
 from raydata.mixing.lining_up import SOURCE
+from raydata.mixing.source import MIX
 from raydata.mixing.store import MixStore
-from raydata.objectives.base import Incomparable, Objective, Outcomes
+from raydata.objectives.base import Incomparable, Objective, Outcomes, SampleKeys
+from raydata.objectives.decisions import Decision
 from raydata.objectives.jobs import Column, Job, Plan, TrainedModel
 from raydata.objectives.supervised import Supervised
 
@@ -25,7 +27,6 @@ class MixObjective(Objective):
     """Each source of the first's kind is judged by its own objective, and so in its own units."""
 
     data: MixStore
-    split_keys = ("test_ratio",)
 
     def __init__(self, data: Any, wanted: Collection[str] = (), exclude_seen: bool = True) -> None:
         super().__init__(data, wanted, exclude_seen)
@@ -62,6 +63,23 @@ class MixObjective(Objective):
     def is_minimised(self, metric: str) -> bool:
         return self._lead.is_minimised(metric)
 
+    def counts_misses(self, metric: str) -> bool:
+        return self._lead.counts_misses(metric)
+
+    def averages_classes(self, metric: str) -> bool:
+        return self._lead.averages_classes(metric)
+
+    def with_decision(self, decision: Decision) -> Self:
+        changed = super().with_decision(decision)
+        changed._judged = {
+            name: part.with_decision(decision) for name, part in self._judged.items()
+        }
+        changed._lead = next(iter(changed._judged.values()))
+        return changed
+
+    def decision_for(self, trained: Objective) -> Decision:
+        return self._lead.decision_for(trained)
+
     @property
     def for_evaluation(self) -> MixStore:
         judged = {name: own.for_evaluation for name, own in self._judged.items()}
@@ -86,18 +104,56 @@ class MixObjective(Objective):
         for name, objective in self._judged.items():
             if rows := [row for row, own in enumerate(batch[SOURCE]) if own == name]:
                 parts.append(objective.judge(model, _take(batch, rows)))
-        return {key: np.concatenate([part[key] for part in parts]) for key in (parts or [{}])[0]}
+        return _joined(parts)
 
     def summarise(self, outcomes: Outcomes) -> dict[str, float]:
         return self._lead.summarise(outcomes)
 
+    def count_samples(self, outcomes: Outcomes) -> int:
+        return self._lead.count_samples(outcomes)
+
+    def classes_in(self, outcomes: Outcomes) -> frozenset[str]:
+        return self._lead.classes_in(outcomes)
+
+    def _with_split(self, split: str) -> dict[str, Objective]:
+        return {name: part for name, part in self._judged.items() if split in part.data.splits}
+
+    def misses(self, split: str, skipped: list[dict[str, Any]], judge: Objective) -> Outcomes:
+        assert isinstance(judge, MixObjective)
+        parts = []
+        for name, objective in self._with_split(split).items():
+            failures = [failure for failure in skipped if failure.get(MIX, name) == name]
+            parts.append(objective.misses(split, failures, judge._judged[name]))
+        return _joined(parts)
+
+    def sample_keys(self, split: str, earlier: Any, job: Job) -> SampleKeys:
+        return _joined(
+            [
+                objective.sample_keys(split, _source_of(earlier, name), job)
+                for name, objective in self._with_split(split).items()
+            ]
+        )
+
+    def changes_move_samples(self, earlier: Any) -> bool:
+        return any(
+            objective.changes_move_samples(_source_of(earlier, name))
+            for name, objective in self._judged.items()
+        )
+
     def translate(self, trained: TrainedModel, split: str, job: Job) -> Iterator[Any]:
-        for name, objective in self._judged.items():
-            if name not in trained.data.sources:
-                raise Incomparable(f"The model was trained without the source {name}.")
-            if split in objective.data.splits:
-                for batch in objective.translate(_OnSource(trained, name), split, job):
-                    yield {**batch, SOURCE: [name] * objective.size(batch)}
+        if lacking := [name for name in self._judged if name not in trained.data.sources]:
+            raise Incomparable(f"The model was trained without the source {lacking[0]}.")
+        start = 0
+        for name, objective in self._with_split(split).items():
+            stop = start + objective.data.splits[split]
+            only = None if job.only is None else job.only[start:stop]
+            start = stop
+            if only is not None and not only.any():
+                continue
+            part = dataclasses.replace(job, only=only, skipped=[])
+            for batch in objective.translate(_OnSource(trained, name), split, part):
+                yield {**batch, SOURCE: [name] * objective.size(batch)}
+            job.skipped += [failure | {MIX: name} for failure in part.skipped]
 
     def plan_predictions(self, trained: TrainedModel, path: str, job: Job) -> Plan:
         return self._lead.plan_predictions(_OnSource(trained, next(iter(self._judged))), path, job)
@@ -120,6 +176,15 @@ class MixObjective(Objective):
         return self._lead.answer_columns()
 
 
+def _joined(parts: list[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
+    return {key: np.concatenate([part[key] for part in parts]) for key in (parts or [{}])[0]}
+
+
+def _source_of(earlier: Any, name: str) -> Any:
+    """What stood for a source in an earlier store, which need not have been a mix."""
+    return earlier.sources.get(name, earlier.lead) if isinstance(earlier, MixStore) else earlier
+
+
 def _with_source(transform: Transform, name: str, sample: Any, rng: np.random.Generator) -> Any:
     return transform(sample | {SOURCE: name}, rng)
 
@@ -138,7 +203,9 @@ class _OnSource:
     name: str
 
     def __post_init__(self) -> None:
-        self.is_torch, self.facts = self.trained.is_torch, self.trained.facts
+        self.is_torch = self.trained.is_torch
+        self.facts = self.trained.facts
+        self.files = self.trained.files
 
     @property
     def data(self) -> Any:

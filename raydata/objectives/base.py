@@ -1,8 +1,11 @@
 """The contract of an objective. Nothing here imports torch, which estimators do without."""
 
+import copy
+import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, ClassVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +14,7 @@ from raydata.core.errors import ConfigError, InputError, RunError
 from raydata.core.loader.tensors import to_numpy
 from raydata.core.store.ingestion import Ingestion
 from raydata.objectives import sent_files
+from raydata.objectives.decisions import Decision
 from raydata.objectives.jobs import Column, Job, Plan, TrainedModel
 from raydata.objectives.metrics import mean
 
@@ -20,12 +24,29 @@ if TYPE_CHECKING:
 #: Values with one entry for each example. Joined over batches and ranks, they give exact metrics.
 Outcomes = dict[str, np.ndarray]
 
+#: For each way of knowing a sample again, such as by its name or its bytes, a uint64 for each.
+SampleKeys = dict[str, np.ndarray]
+
+#: The outcome that names the source of each sample that could not be read.
+UNREADABLE = "unreadable"
 #: Marks the outcomes that a model's own `metrics` method gave.
 _OWN = "own:"
 
 
 class Incomparable(InputError):
     """A trained model cannot be applied to this data."""
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """A model's metrics on a split, and what they rest on."""
+
+    metrics: dict[str, float]
+    #: The labelled samples that were read, and their classes.
+    samples: int
+    classes: frozenset[str]
+    #: The source of each sample that was not.
+    unreadable: list[str]
 
 
 class Objective(ABC):
@@ -43,8 +64,6 @@ class Objective(ABC):
     needs_store: ClassVar[bool] = False
     #: Batch options that a trial may vary in training, but that decide what it is judged on.
     judged_by: ClassVar[tuple[str, ...]] = ()
-    #: Keys of the data config that decide which samples are in `test`.
-    split_keys: ClassVar[tuple[str, ...]] = ()
     #: Keys of the data config that a sweep also takes at its top level.
     sweep_keys: ClassVar[tuple[str, ...]] = ()
     #: Whether `translate` and `plan_predictions` apply a trained model's `transform`.
@@ -53,6 +72,8 @@ class Objective(ABC):
     takes_rows: bool = False
     #: The metrics of which less is better.
     minimised: ClassVar[tuple[str, ...]] = ("loss", "rmse", "mae")
+    #: For two classes, how scores become a prediction.
+    decision = Decision()
 
     def __init__(self, data: Any, wanted: Collection[str] = (), exclude_seen: bool = True) -> None:
         self.data, self.wanted, self.exclude_seen = data, wanted, exclude_seen
@@ -75,10 +96,14 @@ class Objective(ABC):
         """The keys to set for those fractions, and whatever else training needs."""
         return {"val_ratio": val, "test_ratio": test}
 
-    def changed_split_keys(self, earlier: Any) -> list[str]:
-        """Those of `split_keys` that were otherwise in an earlier store."""
-        then, now = earlier.config, self.data.config
-        return [key for key in self.split_keys if getattr(then, key) != getattr(now, key)]
+    def with_decision(self, decision: Decision) -> Self:
+        changed = copy.copy(self)
+        changed.decision = decision
+        return changed
+
+    def decision_for(self, trained: "Objective") -> Decision:
+        """That of a trained model, for metrics that mean what they mean here."""
+        return trained.decision
 
     @property
     @abstractmethod
@@ -87,6 +112,14 @@ class Objective(ABC):
 
     def is_minimised(self, metric: str) -> bool:
         return metric in self.minimised
+
+    def counts_misses(self, metric: str) -> bool:
+        """Whether a sample that cannot be read counts against it. If not, its gates fail."""
+        return False
+
+    def averages_classes(self, metric: str) -> bool:
+        """Whether it is a mean over classes, so that a gate needs samples of each."""
+        return False
 
     @property
     def required_methods(self) -> tuple[str, ...]:
@@ -136,20 +169,37 @@ class Objective(ABC):
         own = {f"{_OWN}{name}": to_numpy(values).reshape(-1) for name, values in own.items()}
         return self.judge(model, batch) | own
 
-    def measure(self, parts: Iterable[Outcomes]) -> dict[str, float]:
-        """The metrics of a split, from the outcomes of its batches."""
+    def misses(self, split: str, skipped: list[dict[str, Any]], judge: "Objective") -> Outcomes:
+        """Outcomes for the samples that could not be read, to join those that `judge` gave."""
+        return {UNREADABLE: np.array([failure["source"] for failure in skipped], object)}
+
+    def count_samples(self, outcomes: Outcomes) -> int:
+        return len(next(iter(outcomes.values())))
+
+    def classes_in(self, outcomes: Outcomes) -> frozenset[str]:
+        return frozenset()
+
+    def evaluate(self, parts: Iterable[Outcomes]) -> Evaluation:
+        """A split, from the outcomes of its batches and then its `misses`."""
         arrays: dict[str, list[np.ndarray]] = {}
         for part in parts:
             for name, values in part.items():
                 arrays.setdefault(name, []).append(values)
-        if not arrays:
-            raise RunError(f"A split of {self.data.uri} has no labelled example. Check the labels.")
         joined = {name: np.concatenate(values) for name, values in arrays.items()}
+        if next(iter(joined), UNREADABLE) == UNREADABLE:
+            raise RunError(
+                f"A split of {self.data.uri} has no labelled example that can be read. Check the "
+                "labels, and run `raydata verify` on the store."
+            )
+        unreadable = joined.pop(UNREADABLE, np.zeros(0)).tolist()
         metrics = self.summarise(joined)
         for name, values in joined.items():
             if name.startswith(_OWN):
                 metrics[name.removeprefix(_OWN)] = mean(values)
-        return metrics
+        return Evaluation(metrics, self.count_samples(joined), self.classes_in(joined), unreadable)
+
+    def measure(self, parts: Iterable[Outcomes]) -> dict[str, float]:
+        return self.evaluate(parts).metrics
 
     def whole_split_metrics(self, model: Any, split: str, device: Any) -> dict[str, float]:
         """The metrics that batches do not give."""
@@ -167,11 +217,27 @@ class Objective(ABC):
         """The data config's functions and maps, loaded, so that they outlive their files."""
         return {}
 
-    def score(self, trained: TrainedModel, split: str, job: Job) -> dict[str, float]:
-        """A trained model's metrics on this data, through the model's own preprocessing."""
+    def sample_keys(self, split: str, earlier: Any, job: Job) -> SampleKeys:
+        """Hashes that stay with a split's samples when the data changes, in their stored order.
+
+        `earlier` is the store of the model that they will be compared with, which may be this one.
+        A kind that gives keys must score only the samples in `job.only`, if that is set. Without
+        keys, models can be compared only as long as the data stays the same.
+        """
+        return {}
+
+    def changes_move_samples(self, earlier: Any) -> bool:
+        """Whether a change to a sample gives it other keys, and may move it into `test` too."""
+        return False
+
+    def score(self, trained: TrainedModel, split: str, job: Job) -> Evaluation:
+        """A trained model on this data, through the model's own preprocessing."""
         theirs: Objective = trained.objective(self.wanted, self.exclude_seen)
+        theirs = theirs.with_decision(self.decision_for(theirs))
+        job = dataclasses.replace(job, skipped=[])
         batches = self.translate(trained, split, job)
-        return theirs.measure(trained.run(theirs.outcomes, batch) for batch in batches)
+        parts = [trained.run(theirs.outcomes, batch) for batch in batches]
+        return theirs.evaluate([*parts, self.misses(split, job.skipped, theirs)])
 
     def translate(self, trained: TrainedModel, split: str, job: Job) -> Iterator[Any]:
         """This data's batches, as the trained model's own store would have made them.

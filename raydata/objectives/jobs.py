@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import pyarrow as pa
 
 from raydata.core.config.base import RawConfig
@@ -42,6 +43,7 @@ class TrainedModel(Protocol):
     is_torch: bool
     #: Its family, parameters, batch size and so on.
     facts: dict[str, Any]
+    files: dict[str, bytes]
 
     @property
     def data(self) -> Any:
@@ -76,6 +78,10 @@ class Job:
     node_type: str | None = None
     #: What the user should be told.
     warnings: list[str] = field(default_factory=list)
+    #: In scoring, a flag for each of the split's `sample_keys`: whether to use that sample.
+    only: np.ndarray | None = None
+    #: The samples that `batches` could not read, as `Loader.skipped` lists them.
+    skipped: list[dict[str, Any]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         if self.top_k < 1:
@@ -121,6 +127,7 @@ class Job:
             num_actors=self.num_actors,
         ) as loader:
             yield from loader
+        self.skipped += loader.skipped
 
 
 def load_batch(

@@ -7,6 +7,9 @@ import numpy as np
 
 from raydata.core.loader.tensors import to_numpy
 
+#: It stands for an infinite score. scikit-learn takes none, and adds the scores up to find out.
+_LARGEST = 1e100
+
 
 def mean(values: np.ndarray) -> float:
     """The same in any order of the values. NaN if there are none, or one is not finite."""
@@ -21,7 +24,7 @@ def _measure_ranking(name: str, scores: Any, targets: Any) -> float:
     scores, targets = to_numpy(scores).astype(np.float64), to_numpy(targets)
     if np.isnan(scores).any() or len(np.unique(targets)) < 2:
         return math.nan
-    return float(getattr(metrics, name)(targets, np.nan_to_num(scores)))
+    return float(getattr(metrics, name)(targets, scores.clip(-_LARGEST, _LARGEST)))
 
 
 def auroc(scores: Any, targets: Any) -> float:

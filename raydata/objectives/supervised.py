@@ -5,7 +5,7 @@ import itertools
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -13,14 +13,38 @@ from scipy import special
 
 from raydata.core.loader.tensors import to_numpy
 from raydata.objectives.base import Objective, Outcomes, require_shape
+from raydata.objectives.decisions import Decision
 from raydata.objectives.jobs import Column, Job, in_order
-from raydata.objectives.metrics import auroc, mean
+from raydata.objectives.metrics import auroc, average_precision, mean
 
 #: The loss for a class that the model rules out or does not know.
 _MAX_LOSS = 100.0
 #: With more classes than this, predictions list the likeliest in place of a column for each.
 _MAX_CLASS_COLUMNS, _USUAL_TOP = 20, 5
 _COUNTED_AT_ONCE = 1024
+_OF_TWO_CLASSES = ("auroc", "average_precision", "precision", "recall")
+#: The outcome that has the target of each example that could not be read.
+MISSED = "missed"
+#: The metrics in which such an example counts as a wrong answer.
+WITH_MISSES = ("accuracy", "balanced_accuracy", "f1", "top5_accuracy", "recall")
+
+
+class Decided(NamedTuple):
+    """The output of a model that does not always predict the class with the highest score."""
+
+    scores: np.ndarray
+    #: A column of the scores for each example.
+    chosen: np.ndarray
+
+
+def _scores_of(output: Any) -> Any:
+    return output.scores if isinstance(output, Decided) else output
+
+
+def _odds(scores: np.ndarray) -> np.ndarray:
+    """With two classes, the log odds of the second."""
+    with np.errstate(invalid="ignore"):  # among more classes, both may be ruled out
+        return np.asarray(scores[:, -1] - scores[:, 0])
 
 
 class Supervised(Objective):
@@ -44,7 +68,14 @@ class Supervised(Objective):
         common = "accuracy", "balanced_accuracy", "f1", "loss"
         if len(self.classes) > _USUAL_TOP:
             return *common, "top5_accuracy"
-        return (*common, "auroc") if len(self.classes) == 2 else common
+        return (*common, *_OF_TWO_CLASSES) if len(self.classes) == 2 else common
+
+    def averages_classes(self, metric: str) -> bool:
+        return metric in ("balanced_accuracy", "f1")
+
+    def classes_in(self, outcomes: Outcomes) -> frozenset[str]:
+        columns = np.unique(outcomes["target"]).tolist() if self.classes else ()
+        return frozenset(str(self.classes[at]) for at in columns if at < len(self.classes))
 
     @property
     def classifier(self) -> Self | None:
@@ -90,7 +121,8 @@ class Supervised(Objective):
 
     def judge_output(self, output: Any, targets: Any) -> Outcomes:
         targets = to_numpy(targets)
-        output = to_numpy(self._checked(output, len(targets))).astype(np.float64)
+        chosen = output.chosen if isinstance(output, Decided) else None
+        output = to_numpy(self._checked(_scores_of(output), len(targets))).astype(np.float64)
         known = targets >= 0 if self.classes else ~np.isnan(targets)
         output, targets = output[known], targets[known]
         if not self.classes:
@@ -102,10 +134,10 @@ class Supervised(Objective):
         earlier = np.arange(logs.shape[1]) < targets[:, None]
         ahead = np.where(earlier, logs >= own[:, None], logs > own[:, None]).sum(axis=1)
         return {
-            "predicted": logs.argmax(1),
+            "predicted": logs.argmax(1) if chosen is None else chosen[known],
             "target": targets,
             "loss": losses,
-            "last": logs[:, -1],
+            "odds": _odds(output),
             "in_top": (ahead < _USUAL_TOP) & (targets < logs.shape[1]),
         }
 
@@ -115,12 +147,38 @@ class Supervised(Objective):
         loss = mean(outcomes["loss"])
         if math.isnan(loss):
             return dict.fromkeys(self.metrics, math.nan)
-        found = _classification_metrics(outcomes["predicted"], outcomes["target"]) | {"loss": loss}
+        decision = self.fit_decision(outcomes)
+        predicted = outcomes["predicted"]
+        if decision.threshold is not None:
+            predicted = decision.choose(decision.odds(outcomes["odds"], self.classes), self.classes)
+        missed = outcomes.get(MISSED, np.zeros(0, np.int64))
+        targets = np.append(outcomes["target"], missed)
+        predicted = np.append(predicted, np.full(len(missed), -1))
+        metrics = _classification_metrics(predicted, targets) | {"loss": loss}
         if "top5_accuracy" in self.metrics:
-            found["top5_accuracy"] = mean(outcomes["in_top"])
-        if "auroc" in self.metrics:
-            found["auroc"] = auroc(outcomes["last"], outcomes["target"] == 1)
-        return found
+            metrics["top5_accuracy"] = float(outcomes["in_top"].sum() / len(targets))
+        if len(self.classes) == 2:
+            positive = decision.column(self.classes)
+            odds = decision.odds(outcomes["odds"], self.classes)
+            is_positive = outcomes["target"] == positive
+            metrics["auroc"] = auroc(odds, is_positive)
+            metrics["average_precision"] = average_precision(odds, is_positive)
+            metrics |= _precision_and_recall(predicted == positive, targets == positive)
+        if self.decision.is_rule and decision.threshold is not None:
+            metrics["threshold"] = decision.threshold
+        return metrics
+
+    def fit_decision(self, outcomes: Outcomes) -> Decision:
+        """With a threshold in place of a rule."""
+        if not self.decision.is_rule:
+            return self.decision
+        odds = self.decision.odds(outcomes["odds"], self.classes)
+        return self.decision.fitted(odds, outcomes["target"] == self.decision.column(self.classes))
+
+    def decision_for(self, trained: Objective) -> Decision:
+        if trained.classifier is None:
+            return trained.decision
+        return trained.decision.seen_from(self.decision.positive, trained.classifier.classes)
 
     def describer(self, job: Job) -> Callable[[Any, int], dict[str, Any]]:
         """`describe`, with the options of a job."""
@@ -130,11 +188,17 @@ class Supervised(Objective):
 
     def describe(self, outputs: Any, rows: int, top: int | None = None) -> dict[str, Any]:
         """Columns of predictions under the user's labels, with the `top` likeliest classes."""
-        outputs = to_numpy(self._checked(outputs, rows)).astype(np.float64)
+        chosen = outputs.chosen if isinstance(outputs, Decided) else None
+        outputs = to_numpy(self._checked(_scores_of(outputs), rows)).astype(np.float64)
         if not self.classes:
             return {"prediction": outputs}
         chances, classes = special.softmax(outputs, axis=1), pa.array(self.classes)
-        found = {"prediction": classes.take(chances.argmax(1)), "probability": chances.max(1)}
+        if self.decision.threshold is not None:
+            odds = self.decision.odds(_odds(outputs), self.classes)
+            chosen = self.decision.choose(odds, self.classes)
+        elif chosen is None:
+            chosen = chances.argmax(1)
+        found = {"prediction": classes.take(chosen), "probability": chances[range(rows), chosen]}
         if len(classes) <= _MAX_CLASS_COLUMNS:
             found |= {f"probability_{name}": chances[:, at] for at, name in enumerate(self.classes)}
         else:
@@ -173,10 +237,20 @@ def _classification_metrics(predicted: np.ndarray, targets: np.ndarray) -> dict[
 
     # This is `balanced_accuracy_score`, without its warning for a class that a split lacks.
     balanced = recall_score(targets, predicted, labels=np.unique(targets), average="macro")
+    classes = np.union1d(targets, predicted[predicted >= 0])  # -1 is no answer
     return {
         "accuracy": float(accuracy_score(targets, predicted)),
         "balanced_accuracy": float(balanced),
-        "f1": float(f1_score(targets, predicted, average="macro")),
+        "f1": float(f1_score(targets, predicted, labels=classes, average="macro")),
+    }
+
+
+def _precision_and_recall(flagged: np.ndarray, positive: np.ndarray) -> dict[str, float]:
+    """As in scikit-learn, a model that flags nothing has a precision of 0."""
+    hits = int((flagged & positive).sum())
+    return {
+        "precision": hits / max(int(flagged.sum()), 1),
+        "recall": hits / int(positive.sum()) if positive.any() else math.nan,
     }
 
 

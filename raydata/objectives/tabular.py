@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from raydata.objectives.supervised import Supervised
+from raydata.objectives.base import Outcomes
+from raydata.objectives.supervised import Decided, Supervised
 
 
 class Tabular(Supervised):
@@ -16,6 +17,9 @@ class Tabular(Supervised):
     @abstractmethod
     def arrays(self, split: str) -> dict[str, np.ndarray]:
         """A whole split as one batch of NumPy arrays, each with an entry for every row."""
+
+    def judge(self, model: Any, batch: Any) -> Outcomes:
+        return self.judge_output(answer(model, batch), self.targets(batch))
 
     def check_estimators(self) -> None:
         """Raise a `ConfigError` if `features` does not hold all that a model should see."""
@@ -47,3 +51,11 @@ class Fitted:
         else:
             scores[np.arange(len(scores)), estimator.predict(features)] = 0
         return scores
+
+
+def answer(model: Any, batch: Mapping[str, Any]) -> Any:
+    """A model's output. An estimator's class is that of its own `predict`, whatever its scores."""
+    if not (isinstance(model, Fitted) and model.classes):
+        return model(batch)
+    chosen = np.asarray(model.estimator.predict(np.asarray(batch["features"])))
+    return Decided(model(batch), chosen.reshape(-1).astype(np.int64))

@@ -8,12 +8,15 @@ import numpy as np
 
 from raydata.core.errors import ConfigError
 from raydata.core.loader import tensors
+from raydata.core.order.hashing import hash_text, mix
 from raydata.core.order.splits import SPLITS
+from raydata.core.sorting import unpack
 from raydata.core.store.ingestion import Ingestion
+from raydata.formats.columns import hash_ids
 from raydata.formats.ids import number_ids
 from raydata.formats.options import is_position
 from raydata.objectives import links
-from raydata.objectives.base import Objective, Outcomes
+from raydata.objectives.base import Evaluation, Objective, Outcomes, SampleKeys
 from raydata.objectives.jobs import Column, Job, Plan, TrainedModel
 from raydata.objectives.metrics import mean
 from raydata.relations import inputs
@@ -28,7 +31,6 @@ class RelationObjective(Objective):
     data: RelationStore
     needs_store = takes_rows = True
     judged_by = ("num_negatives", "negative_sampling", "reverse")
-    split_keys = ("ratios", "seed", "split_by_name")
 
     @classmethod
     def given_splits(cls, config: RelationsConfig, run: Ingestion) -> set[str]:
@@ -81,16 +83,37 @@ class RelationObjective(Objective):
     def kept_shards(self) -> Any:
         return self.data.content["nodes"]
 
-    def score(self, trained: TrainedModel, split: str, job: Job) -> dict[str, float]:
+    def count_samples(self, outcomes: Outcomes) -> int:
+        """Neither its negatives nor its reverse make an edge count for more."""
+        return int(outcomes["true"].sum()) // (2 if self.data.config.reverse else 1)
+
+    def sample_keys(self, split: str, earlier: Any, job: Job) -> SampleKeys:
+        """An edge is known by the user's names for its relation and its ends."""
+        data = self.data
+        ids = [hash_ids(data.node_ids(number)) for number in range(len(data.node_counts))]
+        keys = []
+        for number, relation in enumerate(data.arrays.relations):
+            heads, tails = unpack(data.arrays.positives(number, split))
+            ends = np.stack([ids[relation.row_type][heads], ids[relation.column_type][tails]])
+            ends = np.sort(ends, axis=0) if relation.symmetric else ends
+            keys.append(mix(np.uint64(hash_text(relation.name)), *ends))
+        return {"triple": np.concatenate(keys)}
+
+    def score(self, trained: TrainedModel, split: str, job: Job) -> Evaluation:
         """Both models see the same negatives. An edge that one cannot name gets a logit of 0."""
-        bridge, objective = _Bridge(self.data, trained), trained.objective()
+        data = self.data.with_options()
+        if job.only is not None:
+            data.arrays = data.arrays.only(split, job.only)
+        bridge, objective = _Bridge(data, trained), trained.objective()
         parts = []
-        for batch in job.batches(self.data, split):
+        for batch in job.batches(data, split):
             known, theirs = bridge.translate(batch)
             rest = batch.targets[~known].numpy() > 0
             parts.append({"logit": np.zeros(len(rest), np.float32), "true": rest})
             parts.append(trained.run(objective.outcomes, theirs))
-        return self.measure(parts) | self.whole_split_metrics(bridge, split, "cpu")
+        evaluation = self.evaluate(parts)
+        ranked = RelationObjective(data, self.wanted).whole_split_metrics(bridge, split, "cpu")
+        return dataclasses.replace(evaluation, metrics=evaluation.metrics | ranked)
 
     def request_columns(self, job: Job) -> list[Column]:
         names = ["head", "relation", "tail", "id", *self.renamed_columns.values()]

@@ -1,5 +1,6 @@
 """Batches of typed edges, cut next to the consumer."""
 
+import copy
 import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, TypedDict
@@ -17,7 +18,7 @@ from raydata.relations import kernels
 from raydata.relations.batch import TrainingBatch
 from raydata.relations.config import RelationsConfig
 from raydata.relations.kernels import KEYS, KEYS_END, PAIRED, POSITIVES, TOTAL
-from raydata.relations.prepare import Relation
+from raydata.relations.prepare import Relation, mirrored
 from raydata.relations.schedule import Schedule
 
 _PLANNED_STEPS = 8192
@@ -63,6 +64,32 @@ class Edges:
         lane = self.lanes[relation, SPLITS.index(split), int(back)]
         places = self.arrays[self.shard_of[relation]]["positives"][lane[POSITIVES] :][: lane[TOTAL]]
         return np.asarray(self.known(relation, split, back)[places])
+
+    def only(self, split: str, flags: np.ndarray) -> "Edges":
+        """With fewer positives in a split: those flagged, relation after relation.
+
+        The other edges stay known, so the negatives are the same.
+        """
+        fewer = copy.copy(self)
+        fewer.lanes = self.lanes.copy()
+        places = [arrays["positives"].copy() for arrays in self.arrays]
+        start = 0
+        for number in range(len(self.relations)):
+            forward = self.positives(number, split)
+            kept = forward[flags[start : start + len(forward)]]
+            start += len(forward)
+            for back, keys in enumerate((kept, mirrored(kept))):
+                is_kept = np.isin(self.positives(number, split, bool(back)), keys)
+                lane = fewer.lanes[number, SPLITS.index(split), back]
+                of_lane = places[self.shard_of[number]][lane[POSITIVES] :][: lane[TOTAL]]
+                lane[PAIRED] = is_kept[: lane[PAIRED]].sum()
+                lane[TOTAL] = is_kept.sum()
+                of_lane[: lane[TOTAL]] = of_lane[is_kept]
+        fewer.arrays = [
+            {**arrays, "positives": positives}
+            for arrays, positives in zip(self.arrays, places, strict=True)
+        ]
+        return fewer
 
 
 def head_of(relation: Relation, back: bool) -> Head:

@@ -9,8 +9,9 @@ from raydata.core.config.functions import name_of
 from raydata.core.errors import ConfigError, suggest
 from raydata.kinds import objective_type
 from raydata.objectives.base import Objective
+from raydata.objectives.decisions import Decision, usual_positive
 from raydata.objectives.tabular import Tabular
-from raydata.sweeps.config import Loop, SweepConfig
+from raydata.sweeps.config import Loop, PrecisionRule, SweepConfig
 from raydata.sweeps.recipes import BATCH_SIZE, OPTIMIZER, Recipe
 from raydata.sweeps.space import Choice, Domain, random_points
 from raydata.sweeps.train import estimators
@@ -41,10 +42,45 @@ def check_families(config: SweepConfig, data: Any, factories: dict[str, Any]) ->
         elif isinstance(objective, Tabular):
             _check_classes(domains, objective)
             _check_estimator(where, recipe, objective, config)
-    metric = config.metric or known[0]
+    metric = config.metric or _metric_of_rule(config) or known[0]
     if metric not in known and not config.mode:
         raise ConfigError(f"{metric!r} is a metric of your own. Set `mode` to min or max.")
     return Goal(metric, config.mode or ("min" if objective.is_minimised(metric) else "max"))
+
+
+def _metric_of_rule(config: SweepConfig) -> str | None:
+    if isinstance(config.threshold, PrecisionRule):
+        return "recall"
+    return "f1" if config.threshold == "f1" else None
+
+
+def choose_decision(config: SweepConfig, objective: Objective) -> Decision:
+    classifier = objective.classifier
+    if classifier is None or len(classifier.classes) != 2:
+        for key in ("threshold", "positive_class"):
+            if getattr(config, key) is not None:
+                raise ConfigError(f"`{key}` needs samples that have one of two classes. Remove it.")
+        return Decision()
+    if config.positive_class is None:
+        positive = usual_positive(classifier.classes, classifier.class_counts)
+    else:
+        positive = _named_class(config.positive_class, [str(name) for name in classifier.classes])
+    if isinstance(config.threshold, PrecisionRule):
+        return Decision(positive, is_rule=True, min_precision=config.threshold.min_precision)
+    if config.threshold == "f1":
+        return Decision(positive, is_rule=True)
+    return Decision(positive, config.threshold)
+
+
+def _named_class(value: str | int | bool, classes: list[str]) -> str:
+    """A flag in a file becomes the class 0 or 1, or stays a word in any case."""
+    spellings = {str(value).lower(), str(int(value))} if isinstance(value, bool) else set()
+    for name in classes:
+        if name == str(value) or name.lower() in spellings:
+            return name
+    raise ConfigError(
+        f"`positive_class` is {value!r}, which is no class; {suggest(value, classes)}"
+    )
 
 
 def doubtful_params(config: SweepConfig, factories: dict[str, Any]) -> Iterator[str]:

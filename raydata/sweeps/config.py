@@ -107,6 +107,20 @@ class Gate(Config):
         return self
 
 
+class PrecisionRule(Config):
+    min_precision: Annotated[float, Field(gt=0, le=1)]
+    """The threshold gives the most recall on `val` at this precision or more."""
+
+
+def _threshold(value: Any) -> Any:
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    if isinstance(value, Mapping | PrecisionRule):
+        return PrecisionRule.model_validate(value)
+    if value is None or value == "f1" or (is_number and 0 < value < 1):
+        return value
+    raise ValueError("should be a probability between 0 and 1, `f1`, or as in {min_precision: 0.9}")
+
+
 class Loop(Config):
     """How a torch model is trained. A family's `search_grid` may have these keys too."""
 
@@ -166,6 +180,14 @@ class SweepConfig(Loop):
     """What the winner is chosen and promoted by; by default the first of its kind's metrics."""
     mode: Literal["min", "max"] | None = None
     """Which way is better. Only a metric of your own needs it."""
+    positive_class: str | int | bool | None = None
+    """Of two classes, the one that is looked for; by default the one that says yes, the larger
+    number, or else the rarer in `train`."""
+    threshold: Annotated[
+        float | Literal["f1"] | PrecisionRule | None, BeforeValidator(_threshold)
+    ] = None
+    """The probability from which on `positive_class` is predicted, or a rule that fits it on `val`:
+    `f1`, or `{min_precision: 0.9}`."""
     exclude_seen: bool = True
     """For sequences: items that come earlier in the user's history are not ranked."""
     search: Literal["random", "grid", "optuna"] = "random"
@@ -209,6 +231,8 @@ class SweepConfig(Loop):
 
     gates: Annotated[tuple[Gate, ...], BeforeValidator(to_list)] = ()
     """Bounds on metrics. Keys such as `min_test_accuracy` or `max_val_rmse` are short for these."""
+    min_gate_samples: PositiveInt = 30
+    """The fewest samples on which a gate passes, or two models are compared."""
     fail_on_quality_gates: bool = False
     """Whether a missed gate also fails the run. The model is not promoted either way."""
     registry_uri: Secret | None = Field(default=None, repr=False)

@@ -1,24 +1,24 @@
-"""What happens to the winner: it is finished, measured, gated, and compared."""
+"""What happens to the winner: it is finished, saved and measured."""
 
+import dataclasses
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import numpy as np
+
 from raydata.core.cluster.nodes import works_here
 from raydata.core.cluster.tasks import run_on_worker
-from raydata.core.errors import RaydataError, RunError, suggest
-from raydata.core.io import storage
-from raydata.objectives.base import Incomparable
+from raydata.core.errors import InputError, RunError
+from raydata.objectives.base import Evaluation, Objective
+from raydata.objectives.exposure import UnknownExposure, overlap
 from raydata.objectives.jobs import Job
 from raydata.sweeps.budget import SLIVER
-from raydata.sweeps.config import Gate
 from raydata.sweeps.registry import packing
-from raydata.sweeps.registry.client import Registry
 from raydata.sweeps.registry.saved import Files, SavedModel
 from raydata.sweeps.search import in_process
 from raydata.sweeps.train.running import finish_trial
-from raydata.sweeps.train.trials import Setting, Trial, plain
+from raydata.sweeps.train.trials import Setting, Trial
 from raydata.sweeps.watching import Watcher
 
 T = TypeVar("T")
@@ -65,93 +65,72 @@ def _away_from_head(setting: Setting, work: Callable[[], T], cpus: float = 1, gp
     return run_on_worker(work, cpus, gpus)
 
 
-def bundle(winner: Trial, facts: dict[str, Any]) -> Files:
-    return _away_from_head(winner.setting, functools.partial(packing.pack, winner, facts))
-
-
-def _score(setting: Setting, model: SavedModel, splits: list[str], job: Job) -> dict[str, Any]:
-    if model.data.kind != setting.data.kind:
-        raise Incomparable(f"it is a model for {model.data.kind}")
-    model.to("cuda" if setting.budget.use_gpu else "cpu")
-    objective = setting.objective(setting.data)
-    return {split: objective.score(model, split, job) for split in splits}
-
-
-def score(setting: Setting, model: SavedModel, splits: list[str], scratch: str) -> dict[str, Any]:
-    """The candidate and the serving model both go through this, from the registry's bytes."""
+def with_job(setting: Setting, work: Callable[[Job], T], scratch: str) -> T:
+    """`work(job)`, where it can run saved models."""
     config = setting.config
     actors = setting.budget.actors if config.in_process else config.num_actors
     job = Job(scratch, config.global_batch_size, actors)
-    work = functools.partial(_score, setting, model, splits, job)
-    return dict(plain(_away_from_head(setting, work, gpus=int(setting.budget.use_gpu))))
+    return _away_from_head(setting, functools.partial(work, job), gpus=int(setting.budget.use_gpu))
 
 
-def format_metric(value: float | None) -> str:
-    return "NaN" if value is None else f"{value:.4f}"
+def score(
+    setting: Setting, model: SavedModel, split: str, job: Job, only: np.ndarray | None = None
+) -> Evaluation:
+    """The candidate and the serving model both go through this, from the registry's bytes."""
+    model.to("cuda" if setting.budget.use_gpu else "cpu")
+    job = dataclasses.replace(job, only=only)
+    return setting.objective(setting.data).score(model, split, job)
 
 
-def check_gate(gate: Gate, metrics: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    found = metrics[gate.split]
-    if gate.metric not in found:
-        raise RunError(f"A gate names the metric {gate.metric!r}; {suggest(gate.metric, found)}")
-    value = found[gate.metric]
-    low = -math.inf if gate.min is None else gate.min
-    high = math.inf if gate.max is None else gate.max
-    passed = value is not None and low <= value <= high
-    return gate.model_dump() | {"value": value, "passed": passed}
+@dataclasses.dataclass(frozen=True)
+class Candidate:
+    """The winner as the registry will keep it, and how it does."""
+
+    files: Files
+    evaluations: dict[str, Evaluation]
+    #: If the model that it started from saw some of `test`, flags for the others. Only they count.
+    unseen: np.ndarray | None
+    #: Why it may have seen `test` all the same.
+    doubt: str | None
 
 
-def describe_gate(gate: dict[str, Any]) -> str:
-    bounds = " and ".join(
-        f"at {word} {gate[key]:g}"
-        for key, word in (("min", "least"), ("max", "most"))
-        if gate[key] is not None
-    )
-    value = format_metric(gate["value"])
-    return f"{gate['split']} {gate['metric']} is {value}, and must be {bounds}"
+def examine(
+    winner: Trial, facts: dict[str, Any], ancestor: SavedModel | None, scratch: str
+) -> Candidate:
+    """`ancestor` is the model whose weights it started from."""
+    setting = winner.setting
+    files = _away_from_head(setting, functools.partial(packing.pack, winner, facts))
+    return with_job(setting, functools.partial(_examine, winner, files, ancestor), scratch)
 
 
-def _compare(
-    setting: Setting, registry: Registry, holder: int, test: dict[str, Any], scratch: str
-) -> dict[str, Any]:
-    """The decision, for a candidate with these `test` metrics."""
-    goal = setting.goal
-    rival = registry.load(setting.config.name, holder)
-    if not storage.is_folder(rival.facts["store"]):  # moved, with the sweep's folder
-        rival = SavedModel(rival.files, holder, setting.data.uri)
-    theirs = score(setting, rival, ["test"], scratch)["test"]
-    return {
-        "promoted": goal.merit(test) >= goal.merit(theirs),
-        "holder_test": theirs,
-        "split_changed": setting.objective(setting.data).changed_split_keys(rival.data),
-        "reason": f"its test {goal.metric} is {format_metric(test[goal.metric])}, against "
-        f"{format_metric(theirs[goal.metric])} for version {holder}",
+def _examine(winner: Trial, files: Files, ancestor: SavedModel | None, job: Job) -> Candidate:
+    setting = winner.setting
+    inherited = doubt = None
+    try:
+        inherited = _seen_by(ancestor, winner.objective, job)
+    except UnknownExposure as error:
+        doubt = f"it started from {winner.config.warm_start}, which may have seen `test`: {error}"
+    files = packing.with_exposure(files, winner.objective, inherited, job)
+    unseen = None if inherited is None else ~inherited
+    if unseen is not None and not unseen.any():
+        doubt = f"it started from {winner.config.warm_start}, which trained on all of `test`"
+        unseen = None
+    model = SavedModel(files)
+    evaluations = {
+        split: score(setting, model, split, job, unseen if split == "test" else None)
+        for split in setting.config.splits
     }
+    return Candidate(files, evaluations, unseen, doubt)
 
 
-def contest(
-    setting: Setting, registry: Registry, version: int, test: dict[str, Any], scratch: str
-) -> dict[str, Any]:
-    """Promote `version` if it is no worse than the holder, whoever that is by then."""
-    name, alias, goal = setting.config.name, setting.config.target_env, setting.goal
-    if goal.merit(test) == -math.inf:
-        return {"promoted": False, "reason": f"its test {goal.metric} is NaN"}
-    while True:
-        holder = registry.holder(name, alias)
-        decision: dict[str, Any] = {"holder": holder, "promoted": True}
-        if holder is None:
-            decision["reason"] = "no version had the alias"
-        elif holder == version:
-            decision["reason"] = "it had the alias already"
-        else:
-            try:
-                decision |= _compare(setting, registry, holder, test, scratch)
-            except Exception as error:  # its code is the user's, and may raise anything
-                cause = str(error) if isinstance(error, RaydataError) else repr(error)
-                decision["promoted"] = False
-                decision["reason"] = (
-                    f"version {holder} cannot be scored on this data: {cause.rstrip('.')}. "
-                    f"To replace it anyway, run `raydata models {name}@{alias} --promote {version}`"
-                )
-        if not decision["promoted"] or registry.promote(name, alias, version, expected=holder):
-            return decision
+def _seen_by(ancestor: SavedModel | None, objective: Objective, job: Job) -> np.ndarray | None:
+    """Flags for the test samples, or None if it has seen none."""
+    if ancestor is None or ancestor.data.lead.kind != objective.data.lead.kind:
+        return None
+    try:
+        shared = overlap(objective, ancestor, job)
+    except UnknownExposure:
+        raise
+    except InputError:  # it learned from data of another form
+        return None
+    return shared.seen if shared is not None and shared.seen.any() else None

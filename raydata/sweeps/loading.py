@@ -42,6 +42,8 @@ class LoopLoader:
         self._raw, self._objective, self._registry, self._out = raw, objective, registry, out
         self._warm_start = functools.cache(self._find_warm_start)
         self.warnings: list[str] = []
+        #: The models that trials may start from.
+        self.ancestors: dict[WarmStart | None, SavedModel] = {}
 
     def load(self, config: SweepConfig, factories: Mapping[str, Any]) -> SweepConfig:
         given = {
@@ -167,6 +169,7 @@ class LoopLoader:
         start = WarmStart(f"{name}@{model.version}", checksum(model.files[WEIGHTS]), ids_last)
         if storage.stat(start.file(self._out)) is None:
             storage.write_bytes(start.file(self._out), model.files[WEIGHTS])
+        self.ancestors[start] = model
         if model.data.kind == data.kind:
             self._warn_of_changes(model, start)
         return start
@@ -180,9 +183,4 @@ class LoopLoader:
             self.warnings.append(
                 f"the columns, classes or ids of {', '.join(moved)} are not those that {start} "
                 "was trained on, so a weight that it learned for one may start as another's"
-            )
-        if changed := self._objective.changed_split_keys(model.data):
-            self.warnings.append(
-                f"`{changed[0]}` has changed, so {start} may have trained on some of today's test "
-                "split"
             )

@@ -6,9 +6,12 @@ from typing import Any
 
 from raydata.core.config.functions import name_of
 from raydata.core.io.secrets import redact
+from raydata.core.order.splits import SPLITS
 from raydata.core.versions import Format
+from raydata.objectives.base import Evaluation
 from raydata.sweeps.config import Loop, SweepConfig
-from raydata.sweeps.judging import format_metric
+from raydata.sweeps.gates import count_of, format_metric
+from raydata.sweeps.registry.client import Comparison
 from raydata.sweeps.train.trials import Setting, Trial, plain
 
 REPORT_FORMAT = Format("sweep report", 1)
@@ -64,6 +67,45 @@ def leaderboard(trials: list[Trial]) -> list[dict[str, Any]]:
     return [row for _, row in sorted(rows, key=lambda pair: -pair[0])]
 
 
+def describe_scores(evaluations: dict[str, Evaluation]) -> dict[str, Any]:
+    """For each split its metrics, the samples that they rest on, and those that were unreadable."""
+    ordered = {split: evaluations[split] for split in SPLITS}
+    return {
+        "metrics": {split: scores.metrics for split, scores in ordered.items()},
+        "scored": {split: scores.samples for split, scores in ordered.items()},
+        "unreadable": {split: len(scores.unreadable) for split, scores in ordered.items()},
+        "unreadable_sources": sorted(
+            {source for scores in ordered.values() for source in scores.unreadable}
+        ),
+    }
+
+
+def comparison_of(report: dict[str, Any]) -> Comparison:
+    decision = report["decision"]
+    return Comparison(
+        metric=report["metric"],
+        score=decision["test"][report["metric"]],
+        holder=decision["holder"],
+        holder_score=decision["holder_test"][report["metric"]],
+        samples=decision["samples"],
+    )
+
+
+def _notes(report: dict[str, Any]) -> list[str]:
+    notes = []
+    if report.get("positive_class") is not None:
+        threshold = report["threshold"]
+        start = "" if threshold is None else f", from a probability of {threshold:.4g} on"
+        notes.append(f"The positive class is {report['positive_class']!r}{start}")
+    if sources := report["unreadable_sources"]:
+        counts = report["unreadable"].items()
+        where = ", ".join(f"{count_of(count)} of {split}" for split, count in counts if count)
+        notes.append(f"Could not be read: {where}, such as {sources[0]}")
+    if seen := report.get("seen_by_warm_start"):
+        notes.append(f"Left out of test, as the warm start trained on them: {count_of(seen)}")
+    return notes
+
+
 def summarise(report: dict[str, Any]) -> list[str]:
     if "decision" not in report:
         return []
@@ -77,6 +119,7 @@ def summarise(report: dict[str, Any]) -> list[str]:
     return [
         f"Best: {best['family']} {json.dumps(best['params'])}",
         f"{metric}: {values}",
+        *_notes(report),
         f"Version {report['version']} is {verb} {report['name']}@{decision['alias']}: "
         f"{decision['reason']}",
     ]

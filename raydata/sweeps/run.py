@@ -1,6 +1,8 @@
 """One sweep, from the config to the notice."""
 
 import contextlib
+import dataclasses
+import math
 import os
 import time
 import uuid
@@ -24,11 +26,14 @@ from raydata.core.store.marker import claim
 from raydata.core.store.shards import write_json
 from raydata.core.store.summary import REPORT
 from raydata.kinds import objective_type
+from raydata.objectives.decisions import Decision
 from raydata.sweeps import datasets, judging, reporting
-from raydata.sweeps.checks import check_families, doubtful_params
+from raydata.sweeps.checks import check_families, choose_decision, doubtful_params
 from raydata.sweeps.config import SweepConfig
+from raydata.sweeps.gates import check_gate
 from raydata.sweeps.loading import LoopLoader
 from raydata.sweeps.notices import Notifier
+from raydata.sweeps.promotion import contest
 from raydata.sweeps.recipes import Recipe
 from raydata.sweeps.registry import flavour, packing, saved
 from raydata.sweeps.registry.client import Registry
@@ -60,6 +65,25 @@ def run_sweep(
     return sweep.end(None)
 
 
+def _as_float(value: float | None) -> float:
+    """JSON holds NaN as None."""
+    return math.nan if value is None else value
+
+
+def _decision_facts(decision: Decision, val: dict[str, float]) -> dict[str, Any]:
+    """`val` has the winner's metrics, and with them the threshold that a rule gave."""
+    if decision.positive is None:
+        return {}
+    threshold = val["threshold"] if decision.is_rule else decision.threshold
+    if decision.is_rule and threshold is None:
+        if decision.min_precision is None:
+            remedy = "it has no such sample. Hold out more"
+        else:
+            remedy = f"no threshold reaches a precision of {decision.min_precision:g}. Lower that"
+        raise RunError(f"No threshold fits the class {decision.positive!r} on `val`: {remedy}.")
+    return {"positive_class": decision.positive, "threshold": threshold}
+
+
 class _Sweep:
     def __init__(self, config: SweepConfig, out: str, progress: Progress) -> None:
         self.config, self.out, self.progress = config, out, progress
@@ -89,18 +113,24 @@ class _Sweep:
         report["registry"] = registry.uri
 
         data = self._ingest(kind, data_config)
+        objective = objective_type(data.kind)(data)
+        decision = choose_decision(config, objective)
         goal = check_families(config, data, factories)
         report |= {"metric": goal.metric, "mode": goal.mode, "budget": vars(budget)}
-        loader = LoopLoader(raw, objective_type(data.kind)(data), registry, self.out)
+        loader = LoopLoader(raw, objective, registry, self.out)
         loaded = loader.load(config, factories)
         self._warn([*loader.warnings, *doubtful_params(config, factories)], at_once=True)
         for_workers = loaded.model_copy(update={"data": None, "notify": (), "registry_uri": None})
-        setting = Setting(data, for_workers, goal, budget, self.out)
+        setting = Setting(data, for_workers, goal, budget, self.out, decision)
         try:
             with Watcher(self.progress, registry.log) as watcher:
                 winner, trials = self._search(setting, factories, watcher)
             self._warn(watcher.warnings)
-            self._judge(winner, trials, registry)
+            ancestor = loader.ancestors.get(winner.config.warm_start)
+            with self.progress.timed("evaluate"):
+                candidate = self._examine(winner, ancestor if winner.recipe.is_torch else None)
+            with self.progress.timed("promote"):
+                self._promote(winner, candidate, trials, registry)
         except BaseException as error:
             registry.abandon(config.name, interrupted=not isinstance(error, Exception))
             raise
@@ -161,42 +191,51 @@ class _Sweep:
         finally:
             self.report["trials"] = reporting.leaderboard(trials)
 
-    def _judge(self, winner: Trial, trials: list[Trial], registry: Registry) -> None:
+    def _examine(self, winner: Trial, ancestor: saved.SavedModel | None) -> judging.Candidate:
         config, report, setting = self.config, self.report, winner.setting
         epoch = winner.read().best(setting.goal)
         assert epoch is not None
-        best = report["best"] = {
+        report["best"] = {
             "trial": winner.id,
             "family": winner.family,
             "epoch": epoch["epoch"],
             "model_class": name_of(winner.recipe.factory),
             "params": plain(dict(winner.recipe.params)),
         }
-        with self.progress.timed("evaluate"):
-            public = reporting.public_config(config, setting)
-            files = judging.bundle(winner, best | {"config": public})
-            found = judging.score(setting, saved.SavedModel(files), config.splits, self.scratch)
-        report["metrics"] = metrics = {"train": {}, "val": epoch["val"]} | found
-        report["gates"] = [judging.check_gate(gate, metrics) for gate in config.gates]
-        files = packing.with_facts(files, metrics=metrics)
-        missed = [judging.describe_gate(gate) for gate in report["gates"] if not gate["passed"]]
+        decision = _decision_facts(setting.decision, epoch["val"])
+        report |= decision
+        facts = report["best"] | decision | {"config": reporting.public_config(config, setting)}
+        candidate = judging.examine(winner, facts, ancestor, self.scratch)
+        evaluations = dict(candidate.evaluations)
+        if config.cv_folds:  # each row of `train` was in one fold's `val`
+            metrics = {name: _as_float(value) for name, value in epoch["val"].items()}
+            evaluations["val"] = dataclasses.replace(evaluations["train"], metrics=metrics)
+        report |= plain(reporting.describe_scores(evaluations))
+        if candidate.unseen is not None:
+            report["seen_by_warm_start"] = int((~candidate.unseen).sum())
+        report["gates"] = [
+            plain(check_gate(gate, evaluations, winner.objective, config.min_gate_samples))
+            for gate in config.gates
+        ]
+        return candidate
+
+    def _promote(
+        self, winner: Trial, candidate: judging.Candidate, trials: list[Trial], registry: Registry
+    ) -> None:
+        config, report = self.config, self.report
+        files = packing.with_facts(candidate.files, metrics=report["metrics"])
+        files |= flavour.mlflow_files(saved.SavedModel(files), winner.objective, self.scratch)
+        report["version"] = version = registry.register(config.name, files, report, trials)
+        missed = [gate["reason"] for gate in report["gates"] if not gate["passed"]]
         decision: dict[str, Any]
-        with self.progress.timed("promote"):
-            files |= flavour.mlflow_files(saved.SavedModel(files), winner.objective, self.scratch)
-            report["version"] = version = registry.register(config.name, files, report, trials)
-            if missed:
-                decision = {"promoted": False, "reason": f"it missed a gate: {'; '.join(missed)}"}
-            else:
-                decision = judging.contest(
-                    setting, registry, version, metrics["test"], self.scratch
-                )
+        if missed:
+            decision = {"promoted": False, "reason": f"it missed a gate: {'; '.join(missed)}"}
+        else:
+            decision = plain(contest(winner.setting, registry, version, candidate, self.scratch))
         report["promoted"] = decision.pop("promoted")
-        if changed := decision.pop("split_changed", None):
-            report["warnings"].append(
-                f"`{changed[0]}` has changed, so version {decision['holder']} may have trained on "
-                "some of today's test split"
-            )
         report["decision"] = decision | {"alias": config.target_env}
+        if "holder_test" in decision:
+            registry.note_comparison(config.name, version, reporting.comparison_of(report))
         if missed and config.fail_on_quality_gates:
             raise RunError(
                 f"Version {version} of {config.name} is not promoted, as {decision['reason']}."

@@ -11,17 +11,18 @@ import pyarrow.compute as pc
 from raydata.core.errors import ConfigError, InputError
 from raydata.core.loader import tensors
 from raydata.core.loader.blocks import transform_rows
+from raydata.core.order.hashing import mix
 from raydata.core.order.splits import SPLITS
 from raydata.core.store.chunks import ChunkReader, decode_schema
 from raydata.core.store.ingestion import Ingestion
 from raydata.formats import named_columns
-from raydata.formats.columns import TEXT, array_of, is_list, lengths_of
+from raydata.formats.columns import TEXT, array_of, hash_values, is_list, lengths_of
 from raydata.formats.files import ReadOptions, detect
 from raydata.formats.options import match_column
 from raydata.formats.reading import Work
-from raydata.objectives.base import Incomparable
+from raydata.objectives.base import Incomparable, SampleKeys
 from raydata.objectives.jobs import Column, Job, Plan, TrainedModel, mark_untyped, with_warnings
-from raydata.objectives.tabular import Tabular
+from raydata.objectives.tabular import Tabular, answer
 from raydata.tables.config import TableConfig
 from raydata.tables.ingest import files_by_split, only_hashed
 from raydata.tables.new_rows import (
@@ -45,6 +46,20 @@ def _slices(table: pa.Table) -> Iterator[pa.Table]:
     return (table.slice(at, _ROWS_AT_ONCE) for at in range(0, table.num_rows, _ROWS_AT_ONCE))
 
 
+def _only(tables: Iterator[pa.Table], flags: np.ndarray | None) -> Iterator[pa.Table]:
+    start = 0
+    for rows in tables:
+        kept = rows if flags is None else rows.filter(flags[start : start + rows.num_rows])
+        start += rows.num_rows
+        if kept.num_rows:
+            yield kept
+
+
+def _hash_rows(matrix: np.ndarray) -> np.ndarray:
+    bits = np.ascontiguousarray(matrix).view(f"u{matrix.itemsize}").astype(np.uint64)
+    return np.asarray(bits @ (mix(np.arange(bits.shape[1])) | np.uint64(1)))
+
+
 def _for_model(trained: TrainedModel, batch: dict[str, Any], position: int) -> Any:
     if trained.transform:
         batch = transform_rows(trained.transform, batch, position)
@@ -54,25 +69,7 @@ def _for_model(trained: TrainedModel, batch: dict[str, Any], position: int) -> A
 class TableObjective(Tabular):
     data: TableStore
     applies_transform = takes_rows = True
-    split_keys = (
-        "split_seed",
-        "split_key",
-        "test_size",
-        "split",
-        "time_column",
-        "test_start",
-        "test_path",
-        "split_by_name",
-    )
     sweep_keys = ("drop_na", "normalize", "drop_columns")
-
-    def changed_split_keys(self, earlier: Any) -> list[str]:
-        """A dropped column is hashed as text, in which a date or an `NA` is another value."""
-        changed, config = super().changed_split_keys(earlier), self.data.config
-        by_all_columns = config.test_size and not (config.split_key or config.time_column)
-        if by_all_columns and set(only_hashed(config)) != set(only_hashed(earlier.config)):
-            changed.append("drop_columns")
-        return changed
 
     @classmethod
     def check_folds(cls, config: TableConfig) -> None:
@@ -125,23 +122,45 @@ class TableObjective(Tabular):
         features, targets = map(np.concatenate, zip(*parts, strict=True))
         return {"features": features, "target": targets}
 
+    def sample_keys(self, split: str, earlier: TableStore, job: Job) -> SampleKeys:
+        """A row is known by what the earlier model sees of it, so other columns do not matter."""
+        features, rows_with_targets = [], []
+        for rows in self._rows_for(earlier, split, job):
+            inputs = earlier.encoding.inputs(rows).values()
+            features.append(mix(*map(_hash_rows, inputs)))
+            target = hash_values(array_of(rows, self.data.config.target))
+            rows_with_targets.append(mix(features[-1], target))
+        return {"features": np.concatenate(features), "row": np.concatenate(rows_with_targets)}
+
+    def changes_move_samples(self, earlier: TableStore) -> bool:
+        config = self.data.config
+        if config.split != "hash" or not config.test_size:
+            return False
+        rule = {"split", "split_key", "split_seed", "test_size"}
+        is_same_rule = config.model_dump(include=rule) == earlier.config.model_dump(include=rule)
+        return not (config.split_key and is_same_rule)
+
     def translate(self, trained: TrainedModel, split: str, job: Job) -> Iterator[Any]:
         theirs: TableStore = trained.data
-        if (theirs.task, theirs.config.target) != (self.data.task, self.data.config.target):
-            raise Incomparable(f"it does {theirs.task} on {theirs.config.target!r}")
         classes = theirs.classes
-        columns = [step["column"] for step in theirs.preprocessing.steps]
-        columns += theirs.config.id_columns
         position = 0
-        for rows in self._rows_with(split, columns, job):
+        for rows in _only(self._rows_for(theirs, split, job), job.only):
             targets = self.data.targets(rows)
             if classes:
                 targets = self.columns_in(classes)[self.targets({"target": targets})]
             if classes and not isinstance(classes[0], str):  # integer classes keep their values
                 targets = np.append(classes, classes[-1] + 1).take(targets, mode="clip")
-            inputs = theirs.encoding.inputs(as_in_training(rows, theirs))
+            inputs = theirs.encoding.inputs(rows)
             yield _for_model(trained, inputs | {"target": targets}, position)
             position += rows.num_rows
+
+    def _rows_for(self, theirs: TableStore, split: str, job: Job) -> Iterator[pa.Table]:
+        """A split's rows, with the columns of another store in its types."""
+        if (theirs.task, theirs.config.target) != (self.data.task, self.data.config.target):
+            raise Incomparable(f"it does {theirs.task} on {theirs.config.target!r}")
+        columns = [step["column"] for step in theirs.preprocessing.steps]
+        columns += theirs.config.id_columns
+        return (as_in_training(rows, theirs) for rows in self._rows_with(split, columns, job))
 
     def _rows_with(self, split: str, columns: list[str], job: Job) -> Iterator[pa.Table]:
         """A split's rows, read again from the files if it takes columns that are now dropped."""
@@ -223,7 +242,7 @@ class TableObjective(Tabular):
             for at in range(0, block.table.num_rows, _ROWS_AT_ONCE):
                 rows = block.table.slice(at, _ROWS_AT_ONCE)
                 batch = {name: own[at : at + _ROWS_AT_ONCE] for name, own in inputs.items()}
-                output = trained(_for_model(trained, batch, at))
+                output = trained.run(answer, _for_model(trained, batch, at))
                 found = describe(output, rows.num_rows)
                 kept = {f"input_{n}" if n in found else n: rows[n] for n in names if n not in used}
                 texts = [n for n, own in kept.items() if block.data.dialect and own.type == TEXT]

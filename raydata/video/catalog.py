@@ -50,8 +50,11 @@ class Catalog:
         row["path"] = secrets.conceal(row["path"])  # an older store may hold a secret
         return Video(**row)
 
+    def index(self, shard: int, row: int) -> FrameIndex:
+        return FrameIndex.from_row(self._index_shard(shard)[row])
+
     def source(self, video: Video) -> FrameSource:
-        index = FrameIndex.from_row(self._index_shard(video.shard)[video.row])
+        index = self.index(video.shard, video.row)
         source = FrameSource(video.tar or video.path, index, video.first, video.frames)
         return source.with_rate(self._store.config.source_fps)
 

@@ -49,3 +49,5 @@ class VideoContent(TypedDict):
     #: These are since version 2. `timing` changes with any frame's time.
     shortest: NotRequired[Shortest]
     timing: NotRequired[str]
+    #: If some videos could not be read: JSON that lists each one's split, path and label.
+    unreadable: NotRequired[Shard]

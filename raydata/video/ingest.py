@@ -51,7 +51,8 @@ def build(config: VideoConfig, run: Ingestion) -> Built[VideoContent]:
         recordings = Recordings(entries, inputs.surveys, config, run)
     run.will_read(list(recordings.sources))
     indexed = index_all(list(dict.fromkeys(recordings.found.values())), config.decoding, run)
-    usable = _Vetting(recordings, indexed, config, run).usable(entries)
+    vetting = _Vetting(recordings, indexed, config, run)
+    usable = vetting.usable(entries)
     faults = {tar.uri: found["fault"] for tar, found in inputs.surveys.items() if found["fault"]}
     for uri, fault in faults.items():
         run.reject(uri, fault)
@@ -96,21 +97,26 @@ def build(config: VideoConfig, run: Ingestion) -> Built[VideoContent]:
         counts["files"] = len({video.recording for video in usable})
     if cached:
         counts["cache_bytes"] = cached["bytes"]
-    return Built(
-        content={
-            "index": [shard for _, shard in shards.values()],
-            "catalogs": {
-                split: run.shards.put_table(pa.Table.from_pylist(rows, schema))
-                for split, rows in catalogs.items()
-                if rows
-            },
-            "cache": config.cache_shape,
-            "labelled": labels.labelled,
-            "classes": labels.classes,
-            "num_classes": labels.num_classes,
-            "shortest": _shortest(usable),
-            "timing": digest([(video.summary["timing"], video.seconds) for video in usable]),
+    content: VideoContent = {
+        "index": [shard for _, shard in shards.values()],
+        "catalogs": {
+            split: run.shards.put_table(pa.Table.from_pylist(rows, schema))
+            for split, rows in catalogs.items()
+            if rows
         },
+        "cache": config.cache_shape,
+        "labelled": labels.labelled,
+        "classes": labels.classes,
+        "num_classes": labels.num_classes,
+        "shortest": _shortest(usable),
+        "timing": digest([(video.summary["timing"], video.seconds) for video in usable]),
+    }
+    if vetting.unreadable:
+        content["unreadable"] = run.shards.put_json(
+            [(entries[at].split, entries[at].uri, labels.values[at]) for at in vetting.unreadable]
+        )
+    return Built(
+        content=content,
         content_id=digest(identity),
         splits={split: len(rows) for split, rows in catalogs.items()},
         rows=len(usable),
@@ -123,6 +129,10 @@ def build(config: VideoConfig, run: Ingestion) -> Built[VideoContent]:
             "cache": cached,
         },
     )
+
+
+class _TooShort(BadSample):
+    """A sound video that the options leave out."""
 
 
 class _Vetting:
@@ -138,6 +148,8 @@ class _Vetting:
         self._recordings, self._indexed, self._config, self._run = recordings, indexed, config, run
         self._whole = functools.lru_cache(64)(self._read_index)
         self._clipped: list[Entry] = []
+        #: The places of the entries that are rejected, and not just for being short.
+        self.unreadable: list[int] = []
 
     def usable(self, entries: list[Entry]) -> list[_Usable]:
         found = []
@@ -145,6 +157,8 @@ class _Vetting:
             try:
                 found.append(self._vet(number, entry))
             except BadSample as error:
+                if not isinstance(error, _TooShort):
+                    self.unreadable.append(number)
                 self._run.reject(
                     entry.uri, f"{error} ({entry.place})" if entry.place else str(error)
                 )
@@ -173,7 +187,7 @@ class _Vetting:
         if config.fps and seconds is None:
             raise BadSample(segments.NO_TIMES)
         if config.on_short == "reject" and (lack := shortfall(config, frames, seconds)):
-            raise BadSample(f"too short: {lack}; set on_short to loop or pad to keep it")
+            raise _TooShort(f"too short: {lack}; set on_short to loop or pad to keep it")
         if clipped:
             self._clipped.append(entry)
         return _Usable(number, recording, indexed, summary, first, frames, seconds)

@@ -15,7 +15,7 @@ from raydata.core.order.positions import BatchSlice
 from raydata.core.store.ingestion import Ingestion
 from raydata.formats.parquet import parquet_columns
 from raydata.objectives import multilabel
-from raydata.objectives.base import Incomparable, Outcomes
+from raydata.objectives.base import UNREADABLE, Incomparable, Objective, Outcomes, SampleKeys
 from raydata.objectives.jobs import (
     PATH,
     Column,
@@ -26,8 +26,8 @@ from raydata.objectives.jobs import (
     load_batch,
     with_rejected,
 )
-from raydata.objectives.supervised import Supervised
-from raydata.video import by_video, requests
+from raydata.objectives.supervised import MISSED, WITH_MISSES, Supervised
+from raydata.video import by_video, requests, scoring
 from raydata.video.config import VideoConfig
 from raydata.video.inputs import gather
 from raydata.video.source import ClipSource
@@ -43,14 +43,6 @@ def _parquet_columns(path: str) -> list[str]:
 class VideoObjective(Supervised):
     data: VideoStore
     applies_transform = True
-    split_keys = (
-        "split_seed",
-        "group_pattern",
-        "test_ratio",
-        "test_index_paths",
-        "split_column",
-        "split_by_name",
-    )
 
     @classmethod
     def given_splits(cls, config: VideoConfig, run: Ingestion) -> set[str]:
@@ -79,6 +71,13 @@ class VideoObjective(Supervised):
     def is_minimised(self, metric: str) -> bool:
         return super().is_minimised(metric.removeprefix(by_video.PREFIX))
 
+    def counts_misses(self, metric: str) -> bool:
+        return not self._is_multi and metric.removeprefix(by_video.PREFIX) in WITH_MISSES
+
+    def averages_classes(self, metric: str) -> bool:
+        metric = metric.removeprefix(by_video.PREFIX)
+        return metric == "map" or super().averages_classes(metric)
+
     @property
     def classifier(self) -> Self | None:
         return None if self._is_multi or not self.classes else self
@@ -104,12 +103,51 @@ class VideoObjective(Supervised):
             return multilabel.judge(output, targets, len(self.classes))
         return super().judge_output(output, targets)
 
+    def misses(self, split: str, skipped: list[dict[str, Any]], judge: Objective) -> Outcomes:
+        config = judge.data.config
+        clips = config.clips_per_video * config.crops_per_clip
+        videos = scoring.unreadable_videos(self.data, split, skipped, clips)
+        counts = [video.failed_clips for video in videos]
+        sources = np.array([video.source for video in videos], object)
+        if not isinstance(judge, VideoObjective) or judge.classifier is None:
+            return {UNREADABLE: sources.repeat(counts)}
+        labels = np.array([video.label for video in videos], np.int64)
+        targets = self.columns_in(judge.classes)[labels]
+        return {
+            UNREADABLE: sources.repeat(counts),
+            MISSED: targets.repeat(counts),
+            by_video.PREFIX + MISSED: targets[np.equal(counts, clips)],
+        }
+
+    def _by_video(self, outcomes: Outcomes) -> Outcomes | None:
+        means = by_video.means(outcomes)
+        if means is None:
+            return None
+        missed = outcomes.get(by_video.PREFIX + MISSED, np.zeros(0, np.int64))
+        return self.judge_output(*means) | {MISSED: missed}
+
+    def count_samples(self, outcomes: Outcomes) -> int:
+        """Clips of one video are too much alike to count for several."""
+        return super().count_samples(self._by_video(outcomes) or outcomes)
+
+    def classes_in(self, outcomes: Outcomes) -> frozenset[str]:
+        if not self._is_multi:
+            return super().classes_in(outcomes)
+        columns = np.flatnonzero(outcomes["applies"][:, : len(self.classes)].any(axis=0))
+        return frozenset(str(self.classes[column]) for column in columns.tolist())
+
     def summarise(self, outcomes: Outcomes) -> dict[str, float]:
-        metrics = self._summarise(outcomes)
-        if means := by_video.means(outcomes):
-            whole = self._summarise(self.judge_output(*means))
-            names = [name for name in whole if not name.startswith(by_video.PREFIX)]
-            metrics |= {by_video.PREFIX + name: whole[name] for name in names}
+        videos = self._by_video(outcomes)
+        if videos is None:
+            return self._summarise(outcomes)
+        # A threshold is fitted on whole videos, which is what `predict` applies it to.
+        fitted = self.with_decision(self.fit_decision(videos))
+        metrics = fitted._summarise(outcomes)
+        for name, value in fitted._summarise(videos).items():
+            if not name.startswith(by_video.PREFIX):
+                metrics[by_video.PREFIX + name] = value
+        if self.decision.is_rule and fitted.decision.threshold is not None:
+            metrics["threshold"] = fitted.decision.threshold
         return metrics
 
     def _summarise(self, outcomes: Outcomes) -> dict[str, float]:
@@ -119,6 +157,9 @@ class VideoObjective(Supervised):
         if self._is_multi:
             return multilabel.describe(outputs, rows, self.classes, top)
         return super().describe(outputs, rows, top)
+
+    def sample_keys(self, split: str, earlier: Any, job: Job) -> SampleKeys:
+        return scoring.video_keys(self.data, split)
 
     def translate(self, trained: TrainedModel, split: str, job: Job) -> Iterator[Any]:
         theirs, label_type = trained.data.config, self.data.config.label_type
@@ -133,7 +174,8 @@ class VideoObjective(Supervised):
         options["keep_video_index"] = True
         known = VideoObjective(trained.data).classes
         columns = tensors.to_torch(self.columns_in(known))
-        for batch in job.batches(self.data.with_options(**options), split, trained.transform):
+        data = scoring.only(self.data.with_options(**options), split, job.only)
+        for batch in job.batches(data, split, trained.transform):
             label = batch["label"]
             if label_type == "class":
                 label = columns[label]

@@ -83,6 +83,9 @@ def test_metrics_are_scikit_learns_and_predictions_keep_ids_and_labels(rows, clu
             "f1": metrics.f1_score(true, said, average="macro"),
             "loss": metrics.log_loss(true, yes),
             "auroc": metrics.roc_auc_score(true, yes),
+            "average_precision": metrics.average_precision_score(true, yes, pos_label="yes"),
+            "precision": metrics.precision_score(true, said, pos_label="yes"),
+            "recall": metrics.recall_score(true, said, pos_label="yes"),
         }
     )
     (tmp_path / "new.csv").write_text("Colour;key;B;A\nred;007;1,5;80,5\ngreen;008;?;20,5\n")
@@ -116,7 +119,7 @@ def test_a_parameter_names_the_users_class_and_predictions_join_the_input(tmp_pa
 
     write_rows(tmp_path / "test.csv", 50, labels=(1, 2), seed=1)
     again = sweep(rows | {"test_path": str(tmp_path / "test.csv")}, tmp_path / "out", space)
-    assert any("may have trained on" in warning for warning in again["warnings"])
+    assert (again["decision"]["samples"], again["decision"]["left_out"]) == (50, 0)
 
 
 def test_regression_takes_the_lowest_error(rows, tmp_path):

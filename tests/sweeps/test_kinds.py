@@ -34,9 +34,8 @@ def promoted(data, folder, name, grid, package="raydata.models", **options):
 def rescored(saved, config, folder, wanted=()):
     """The model's metrics on another store's test split, as a later sweep would measure them."""
     data = ingest(config, folder / "later")
-    return objective_type(data.kind)(data, wanted).score(
-        saved, "test", Job(str(folder / "tmp"), 16, 0)
-    )
+    job = Job(str(folder / "tmp"), 16, 0)
+    return objective_type(data.kind)(data, wanted).score(saved, "test", job).metrics
 
 
 @sweeps

@@ -91,6 +91,6 @@ def test_a_rival_is_ranked_among_todays_negatives(blocks, tmp_path):
     assert test["auroc"] > 0.85
     saved = raydata.load_model("m@staging", tmp_path / "out")
     later = ingest(blocks | {"num_eval_negatives": 200}, tmp_path / "later")
-    again = GraphObjective(later).score(saved, "test", Job(str(tmp_path / "tmp"), 64, 0))
+    again = GraphObjective(later).score(saved, "test", Job(str(tmp_path / "tmp"), 64, 0)).metrics
     assert again["auroc"] == pytest.approx(test["auroc"], abs=0.02)
     assert again["mrr"] < test["mrr"] / 2

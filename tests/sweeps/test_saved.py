@@ -77,8 +77,8 @@ def test_a_module_that_a_function_used_is_found_where_it_is_now():
 
 
 def test_a_model_of_a_later_format_is_refused():
-    files = {"model.json": json.dumps({"format_version": 3}).encode()}
-    with pytest.raises(raydata.StoreError, match="saved model of format version 3"):
+    files = {"model.json": json.dumps({"format_version": 4}).encode()}
+    with pytest.raises(raydata.StoreError, match="saved model of format version 4"):
         raydata.SavedModel(files)
 
 

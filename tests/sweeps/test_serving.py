@@ -127,7 +127,6 @@ def test_a_table_model_answers_as_predict_does_whatever_types_a_client_has(tmp_p
     lines = saved.files["requirements.txt"].decode().splitlines()
     assert f"scikit-learn=={version('scikit-learn')}" in lines
     assert any(line.startswith("raydata") for line in lines)
-    assert json.loads(saved.files["model.json"])["format_version"] == 1
     assert model.get_raw_model().coef_.tolist() == saved.model.coef_.tolist()
 
 
@@ -160,12 +159,15 @@ def test_flags_codes_and_dates_mean_the_same_in_any_type(trained_on, tmp_path):
     assert model.predict(plain[:2].assign(label=[1, None]))["label"].tolist() == [1, None]
 
     # Dropping these moves rows of a text file. The serving model is scored on the new ones.
-    later = sweep(rows, tmp_path / "out", space, drop_columns=["day", "stars"])
-    assert any("`drop_columns` has changed" in warning for warning in later["warnings"])
+    later = sweep(rows, tmp_path / "out", space, drop_columns=["day", "stars"], min_gate_samples=5)
     text = {"types": {"day": "text", "stars": "text"}} if trained_on == "csv" else {}
     same = ingest(rows | {"test_size": 0.2, "val_size": 0.16, "text": text}, tmp_path / "same")
     test = same.head(999, "test")
     assert len(test) == later["splits"]["test"]
+    if trained_on == "csv":
+        days = saved.data.head(999, "test").to_pandas()["day"].dt.strftime("%Y-%m-%d")
+        test = test.filter(test.to_pandas()["day"].isin(days).to_numpy())
+    assert later["decision"]["samples"] == len(test)
     found = saved.predict(test).to_pandas()
     accuracy = (found["prediction"] == found["label"]).mean()
     assert later["decision"]["holder_test"]["accuracy"] == pytest.approx(accuracy)
@@ -186,7 +188,7 @@ def test_a_model_keeps_its_transform_and_needs_no_initial_weights_or_says_so(tmp
     features = torch.as_tensor(saved.data.preprocessing(pa.table(frame)))
     wanted = saved({"features": 2 * features}).softmax(1)[:, 1]
     assert served(out).predict(frame)["probability_yes"].tolist() == pytest.approx(wanted.tolist())
-    assert json.loads(saved.files["model.json"])["format_version"] == 2
+    assert json.loads(saved.files["model.json"])["format_version"] == 3
 
     released = {name: own for name, own in saved.files.items() if name != "skeleton.pkl"}
     with pytest.raises(raydata.StoreError, match=r"initial\.pt.*If that reads initial weights"):

@@ -181,6 +181,13 @@ class Store(ABC, Generic[C, Content]):
         config = RawConfig(self.config.given() | options).build(self.config_type)
         return type(self)(self.uri, self.manifest, config, self.shards)
 
+    def with_split(self, split: str, rows: int, **content: Any) -> Self:
+        """A view in which a split has other rows, which these keys of the content describe."""
+        manifest = self.manifest.copy()
+        manifest["splits"] = self.splits | {split: rows}
+        manifest["content"] = self.manifest["content"] | content
+        return type(self)(self.uri, manifest, self.config, self.shards)
+
     def require_split(self, split: str) -> None:
         if split not in SPLITS:
             raise ConfigError(f"split={split!r} is not a split; {suggest(split, SPLITS)}")

@@ -7,7 +7,7 @@ import os
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from filelock import FileLock
 
@@ -29,9 +29,21 @@ from raydata.sweeps.registry.saved import ESTIMATOR, WEIGHTS, Files, SavedModel,
 from raydata.sweeps.train.trials import Trial
 
 _ARTIFACTS = "artifacts"
+_COMPARISON = "raydata.comparison"
 _TRIAL, _ELIGIBLE = "raydata.trial", "raydata.passed_gates"
 #: The first release's versions lack it, so their sweep run again gives one that MLflow loads.
 _SERVABLE = "raydata.mlflow_model"
+
+
+class Comparison(TypedDict):
+    """The two scores that decided whether a version took an alias, on the same samples."""
+
+    metric: str
+    score: float
+    #: The version that had the alias.
+    holder: int
+    holder_score: float | None
+    samples: int
 
 
 def split_reference(model: str) -> tuple[str, str | None]:
@@ -151,10 +163,16 @@ class Registry:
                 "created": one.creation_timestamp / 1000,
                 "family": one.tags.get("raydata.family"),
                 "test": json.loads(one.tags.get("raydata.test", "{}")),
+                "comparison": json.loads(one.tags.get(_COMPARISON, "null")),
                 "passed_gates": one.tags.get(_ELIGIBLE) == "true",
             }
             for one in self._versions(name)
         ]
+
+    def note_comparison(self, name: str, version: int, comparison: Comparison) -> None:
+        with self._errors():
+            text = json.dumps(comparison)
+            self._client.set_model_version_tag(name, str(version), _COMPARISON, text)
 
     def _run(self, name: str) -> SweepRun:
         if name not in self._runs:

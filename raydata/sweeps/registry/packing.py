@@ -3,19 +3,41 @@
 import json
 from typing import Any
 
+import numpy as np
 from ray import cloudpickle
 
 from raydata.core.io import storage
 from raydata.core.store.shards import Shard, shards_in
+from raydata.objectives.base import Objective
+from raydata.objectives.exposure import EXPOSURE, Exposure
+from raydata.objectives.jobs import Job
 from raydata.sweeps.registry import packages, saved
 from raydata.sweeps.registry.saved import Files, SavedModel
 from raydata.sweeps.train import estimators
 from raydata.sweeps.train.trials import BEST, Trial
 
+#: A sample's keys take up to 17 bytes. With more samples, they are left to the store.
+_MAX_SAVED_SAMPLES = 1_000_000
+
 
 def with_facts(files: Files, **facts: Any) -> Files:
     known = json.loads(files.get(saved.FACTS, "{}"))
     return files | {saved.FACTS: json.dumps(known | facts, indent=1).encode()}
+
+
+def with_exposure(
+    files: Files, objective: Objective, inherited: np.ndarray | None, job: Job
+) -> Files:
+    """`inherited` flags the test samples that the model which it started from has seen."""
+    if inherited is None and sum(objective.data.splits.values()) > _MAX_SAVED_SAMPLES:
+        return files
+    exposure = Exposure.of(objective, objective.data, job)
+    if exposure is None:
+        return files
+    if inherited is not None:
+        exposure = exposure.also_seeing(inherited)
+        files = with_facts(files, has_seen_test=True)
+    return files | {EXPOSURE: exposure.encode()}
 
 
 def pack(winner: Trial, facts: dict[str, Any]) -> Files:
@@ -33,7 +55,7 @@ def pack(winner: Trial, facts: dict[str, Any]) -> Files:
         files[saved.ESTIMATOR] = cloudpickle.dumps(estimators.fit(winner).estimator)
     files = with_facts(
         files,
-        format_version=saved.MODEL_FORMAT.version if transform else 1,
+        **saved.MODEL_FORMAT.header,
         name=config.name,
         seed=config.seed,
         **facts,

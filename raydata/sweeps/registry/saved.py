@@ -20,6 +20,7 @@ from raydata.core.store.shards import Shard, Shards
 from raydata.core.versions import Format
 from raydata.kinds import objective_type, stored_kind
 from raydata.objectives.base import Objective
+from raydata.objectives.decisions import Decision
 from raydata.objectives.tabular import Fitted, Tabular
 from raydata.sweeps.recipes import Recipe
 from raydata.sweeps.registry import packages, predicting
@@ -27,8 +28,8 @@ from raydata.sweeps.registry.unpickling import Unpickler
 
 FACTS, CODE, WEIGHTS, ESTIMATOR = "model.json", "code.pkl", "weights.pt", "estimator.pkl"
 SKELETON = "skeleton.pkl"
-#: Version 2 has a transform, which an earlier release would leave out. Other models stay at 1.
-MODEL_FORMAT = Format("saved model", 2)
+#: Version 2 may have a transform, and version 3 a threshold.
+MODEL_FORMAT = Format("saved model", 3)
 Files = dict[str, bytes]
 
 
@@ -67,7 +68,8 @@ class SavedModel:
         data: the store as it was in training. `data.preprocessing`, `data.classes` and its id maps
             work even if the store is gone.
         transform: the sweep's `eval_transform`, or None. Pass it to a `Loader` for this model.
-        facts: its family, parameters, seed, data fingerprint, sweep config and metrics.
+        facts: its family, parameters, seed, data fingerprint, sweep config and metrics, and with
+            two classes its `positive_class` and `threshold`.
     """
 
     def __init__(self, files: Files, version: int | None = None, store: str | None = None) -> None:
@@ -164,10 +166,9 @@ class SavedModel:
         self, wanted: Collection[str] = (), exclude_seen: bool | None = None
     ) -> Objective:
         exclude_seen = self.facts["exclude_seen"] if exclude_seen is None else exclude_seen
-        return objective_type(self.data.kind)(self.data, wanted, exclude_seen)
-
-    #: Its name in the first release.
-    task = objective
+        decision = Decision(self.facts.get("positive_class"), self.facts.get("threshold"))
+        objective = objective_type(self.data.kind)(self.data, wanted, exclude_seen)
+        return objective.with_decision(decision)
 
     def run(self, function: Callable[[Any, Any], Any], batch: Any) -> Any:
         """`function(model, batch)`, on the model's device and without gradients."""

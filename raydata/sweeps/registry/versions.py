@@ -6,7 +6,8 @@ from typing import Any
 
 from raydata.core.errors import ConfigError
 from raydata.sweeps.config import check_alias
-from raydata.sweeps.registry.client import find_registry, split_reference
+from raydata.sweeps.gates import count_of, format_metric
+from raydata.sweeps.registry.client import Comparison, find_registry, split_reference
 
 #: A registry as the user names it, if at all.
 Given = str | os.PathLike[str] | None
@@ -37,13 +38,29 @@ def roll_back(model: str, given: Given) -> int:
     return find_registry(name, given).roll_back(name, alias)
 
 
+def _describe_comparison(comparison: Comparison | None) -> str:
+    if comparison is None:
+        return "none"
+    return (
+        f"{comparison['metric']} {format_metric(comparison['score'])} against "
+        f"{format_metric(comparison['holder_score'])} for version {comparison['holder']}, on "
+        f"{count_of(comparison['samples'])}"
+    )
+
+
 def as_table(versions: list[dict[str, Any]]) -> str:
-    rows = [["version", "alias", "created (UTC)", "family", "gates", "test"]]
-    for one in versions:
-        metrics = [f"{key} {value:.4f}" for key, value in one["test"].items() if value is not None]
-        created = f"{datetime.fromtimestamp(one['created'], UTC):%Y-%m-%d %H:%M}"
-        gates = "passed" if one["passed_gates"] else "missed"
-        number, aliases = str(one["version"]), ", ".join(one["aliases"])
-        rows.append([number, aliases, created, one["family"] or "", gates, ", ".join(metrics[:3])])
+    """Each version's own test metrics are left out, as they come from different samples."""
+    rows = [["version", "alias", "created (UTC)", "family", "gates", "comparison"]]
+    for version in versions:
+        rows.append(
+            [
+                str(version["version"]),
+                ", ".join(version["aliases"]),
+                f"{datetime.fromtimestamp(version['created'], UTC):%Y-%m-%d %H:%M}",
+                version["family"] or "",
+                "passed" if version["passed_gates"] else "missed",
+                _describe_comparison(version["comparison"]),
+            ]
+        )
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -12,12 +12,17 @@ from raydata.core.versions import Format
 from raydata.sweeps.config import Loop
 from raydata.sweeps.recipes import Recipe
 from raydata.sweeps.space import Point
-from raydata.sweeps.train.class_params import names_classes
 from raydata.sweeps.train.trials import Setting, Trial
 
 SEARCH_FORMAT = Format("search", 1)
 #: Keys of the sweep that a trial's result depends on.
 _SHAPING = {"seed", "cv_folds", "exclude_seen", "global_batch_size", "epochs", "patience"}
+
+
+def _is_shaped_by_decision(setting: Setting) -> bool:
+    by_positive_class = setting.goal.metric.endswith(("precision", "recall"))
+    has_two_classes = setting.decision.positive is not None
+    return has_two_classes and (by_positive_class or setting.config.threshold is not None)
 
 
 class Ledger:
@@ -42,6 +47,9 @@ class Ledger:
             model = self._fingerprint(getattr(factory, "__mro__", factory))
             if loop and Recipe(factory, {}).is_torch:
                 model = digest(model, self._fingerprint(loop))
+            # An estimator has no checkpoint to lose, so its name may change with how it is scored.
+            if _is_shaped_by_decision(setting) or not Recipe(factory, {}).is_torch:
+                model = digest(model, vars(setting.decision))
             self._family_keys[name] = digest(name, model, common)
         space = {
             name: {key: vars(domain) for key, domain in domains.items()}
@@ -69,8 +77,6 @@ class Ledger:
     def trial_at(self, point: Point) -> Trial:
         recipe = Recipe(self.factories[point.family], point.params(self.setting.config.space))
         params = self._fingerprint(sorted(recipe.params.items()))
-        if not recipe.is_torch and any(names_classes(*item) for item in recipe.params.items()):
-            params = digest(params, "classes")  # a trial that took them for positions is another
         name = digest(self._family_keys[point.family], params)[:12]
         return Trial(name, point.family, recipe, self.setting)
 

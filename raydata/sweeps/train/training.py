@@ -4,7 +4,7 @@ import contextlib
 import math
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import distributed
@@ -23,6 +23,13 @@ from raydata.sweeps.train.trials import BEST, CHECKPOINT, Epoch, Record, Trial
 _CHECKPOINT_SECONDS = 300
 _STOP_POLL_SECONDS = 0.5
 _CURVE_SECONDS = 3
+
+
+class ValidationPass(NamedTuple):
+    """One rank's."""
+
+    parts: list[Outcomes]
+    skipped: list[dict[str, Any]]
 
 
 class Worker:
@@ -185,9 +192,9 @@ class Worker:
         self.model.eval()
         self._seed(self.train.epoch)
         with torch.no_grad():
-            own = self.guard.attempt(self._outcomes)
-            parts = [part for rank in self.guard.gather(own) for part in rank or ()]
-            measured = self.guard.attempt(lambda: self._measure(parts)) if self.rank == 0 else None
+            gathered = self.guard.gather(self.guard.attempt(self._run_validation))
+            ranks = [one_pass for one_pass in gathered if one_pass is not None]
+            measured = self.guard.attempt(lambda: self._measure(ranks)) if self.rank == 0 else None
         metrics = self.guard.gather(measured)[0]
         assert metrics is not None
         loss = self.losses[0] / max(self.losses[1], 1)
@@ -197,11 +204,16 @@ class Worker:
         if self.rank == 0 and self.record.best(self.goal) is epoch:
             self._put(BEST, {"epoch": epoch["epoch"], "model": self.model.state_dict()})
 
-    def _outcomes(self) -> list[Outcomes]:
-        return [self.objective.outcomes(self.model, batch) for batch in self.val]
+    def _run_validation(self) -> ValidationPass:
+        earlier_failures = len(self.val.skipped)
+        parts = [self.objective.outcomes(self.model, batch) for batch in self.val]
+        return ValidationPass(parts, self.val.skipped[earlier_failures:])
 
-    def _measure(self, parts: list[Outcomes]) -> dict[str, float]:
-        metrics = self.objective.measure(parts)
+    def _measure(self, ranks: list[ValidationPass]) -> dict[str, float]:
+        parts = [part for rank in ranks for part in rank.parts]
+        skipped = [failure for rank in ranks for failure in rank.skipped]
+        misses = self.objective.misses("val", skipped, self.objective)
+        metrics = self.objective.measure([*parts, misses])
         if self.goal.metric not in metrics:
             metrics |= self.objective.whole_split_metrics(self.model, "val", self.device)
         if self.goal.merit(metrics) == -math.inf:

@@ -15,6 +15,7 @@ from raydata.core.store.shards import read_json, write_json
 from raydata.core.versions import Format
 from raydata.kinds import objective_type
 from raydata.objectives.base import Objective
+from raydata.objectives.decisions import Decision
 from raydata.sweeps.budget import Budget
 from raydata.sweeps.config import SweepConfig
 from raydata.sweeps.recipes import BATCH_SIZE, Recipe
@@ -78,11 +79,13 @@ class Setting:
     goal: Goal
     budget: Budget
     out: str
+    decision: Decision = field(default_factory=Decision)
     shortcuts: bool = field(default_factory=lambda: version("ray").startswith(SHORTCUT_VERSIONS))
 
     def objective(self, data: Any) -> Objective:
         wanted = {self.goal.metric, *(gate.metric for gate in self.config.gates)}
-        return objective_type(data.kind)(data, wanted, self.config.exclude_seen)
+        objective = objective_type(data.kind)(data, wanted, self.config.exclude_seen)
+        return objective.with_decision(self.decision)
 
 
 @dataclass(frozen=True)
