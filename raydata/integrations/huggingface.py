@@ -1,7 +1,9 @@
 """Hugging Face's `Trainer` on raydata's loaders."""
 
+import contextlib
 import copy
 import dataclasses
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -12,6 +14,7 @@ from accelerate.utils import recursively_apply
 from raydata.core.errors import ConfigError
 from raydata.core.loader import tensors
 from raydata.core.loader.cursor import Loader
+from raydata.core.loader.ranks import Placement
 
 _STATE_KEY = "raydata.Loader"
 
@@ -36,6 +39,11 @@ class Trainer(transformers.Trainer):
         self.add_callback(_KeepLoaderState)
 
     def get_train_dataloader(self) -> Any:
+        if self.get_sp_size() > 1:
+            raise ConfigError(
+                "DeepSpeed's sequence parallelism cuts up the batches of a torch DataLoader, and "
+                "cannot take a raydata.Loader. Use `cp_size` in place of `sp_size`."
+            )
         return self._epoch_of(self.train_dataset)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
@@ -59,16 +67,30 @@ class Trainer(transformers.Trainer):
             )
         if loader.even_batches:
             raise ConfigError("This Trainer weighs short batches itself; drop even_batches=True.")
-        if loader.world_size > self.args.world_size:
+        group = self._data_parallel()
+        if self.args.world_size > 1:
+            loader.data_parallel = group
+        if loader.world_size > group.world_size:
+            remedy = "On CPUs, pass TrainingArguments(use_cpu=True)"
+            if self.args.world_size > 1:
+                remedy = "Leave out the loader's `rank` and `world_size`"
             raise ConfigError(
                 f"The loader splits batches over {loader.world_size} ranks, and the Trainer has "
-                f"{self.args.world_size}. On CPUs, pass TrainingArguments(use_cpu=True)."
+                f"{group.world_size} that take different batches. {remedy}."
             )
         keys = None
         if self.args.remove_unused_columns:
             self._set_signature_columns_if_needed()
             keys = self._signature_columns
         return _Epoch(loader, keys, self.args.device)
+
+    def _data_parallel(self) -> Placement:
+        """Ranks are laid out by pipeline stage, then by data, then by context and tensor."""
+        distributed = getattr(getattr(self.model, "config", None), "distributed_config", None)
+        stages = getattr(distributed, "pp_size", 1)
+        ranks_of_stage = self.args.world_size // stages
+        in_stage = Placement(self.args.process_index % ranks_of_stage, ranks_of_stage)
+        return in_stage.without_replicas(self.get_tp_size() * self.get_cp_size())
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
         # A loss that is divided by the items of all ranks needs no weight, unless it has none.
@@ -91,7 +113,17 @@ class Trainer(transformers.Trainer):
             _emptied(dict(inputs)) if getattr(inputs, "samples", None) == 0 else inputs
             for inputs in batch_samples
         ]
-        return super()._get_num_items_in_batch(counted, device)
+        items = super()._get_num_items_in_batch(counted, device)
+        if items is None or self.args.average_tokens_across_devices:
+            return items
+        # `Trainer` divides by the ranks that share a batch, even where it has not summed over them.
+        unsplit = 1 if self.model.training else self.get_cp_size() * self.get_sp_size()
+        return items * self.get_tp_size() * unsplit
+
+    def _prepare_context_parallel_inputs(self, model: Any, inputs: Any) -> Any:
+        if not model.training:  # metrics need the outputs of whole sequences
+            return contextlib.nullcontext, inputs
+        return super()._prepare_context_parallel_inputs(model, inputs)
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         if self.args.batch_eval_metrics:
@@ -107,7 +139,7 @@ class Trainer(transformers.Trainer):
         self.args.per_device_eval_batch_size = 1
         self.args.average_tokens_across_devices = False
         self.can_return_loss = True
-        self.gather_function = self._gather_uneven
+        self.gather_function = functools.partial(self._gather_uneven, dataloader.loader.rank)
         try:
             return super().evaluation_loop(dataloader, *args, **kwargs)
         finally:
@@ -119,17 +151,18 @@ class Trainer(transformers.Trainer):
             loss = loss.repeat(inputs.samples)
         return loss, *(outputs if inputs.samples else _emptied(outputs))
 
-    def _gather_uneven(self, outputs: Any) -> Any:
-        """All ranks' tensors in rank order, though they differ in length."""
+    def _gather_uneven(self, share: int, outputs: Any) -> Any:
+        """The tensors of each share of a batch, once and in order, though they differ in length."""
 
         def gather(tensor: torch.Tensor) -> torch.Tensor:
             tensor = torch.atleast_1d(tensor)
-            length = torch.tensor([len(tensor)], device=tensor.device)
-            lengths = self.accelerator.gather(length).tolist()
+            ours = torch.tensor([[share, len(tensor)]], device=tensor.device)
+            shares, lengths = self.accelerator.gather(ours).T.tolist()
             padded = tensor.new_zeros((max(lengths), *tensor.shape[1:]))
             padded[: len(tensor)] = tensor
             parts = self.accelerator.gather(padded).tensor_split(len(lengths))
-            return torch.cat([part[:count] for part, count in zip(parts, lengths, strict=True)])
+            first_ranks = [shares.index(number) for number in sorted(set(shares))]
+            return torch.cat([parts[rank][: lengths[rank]] for rank in first_ranks])
 
         return recursively_apply(gather, outputs)
 
@@ -182,6 +215,7 @@ class _Epoch:
         """For an empty batch, which few models take. A rank cannot sit out a step."""
         with copy.copy(self.loader) as spare:
             spare.rank = 0
+            spare.world_size = self.loader.world_size
             spare.seek(0)
             return next((batch for batch in spare if spare.local_count), None)
 

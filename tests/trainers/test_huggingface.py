@@ -94,3 +94,11 @@ def test_what_would_give_a_wrong_number_is_refused(tmp_path):
     ]:
         with pytest.raises(raydata.ConfigError, match=message):
             make_trainer(AnyBatch(), None, val, tmp_path, **options).evaluate()
+
+
+def test_deepspeeds_sequence_parallelism_is_refused(tmp_path, monkeypatch):
+    loader = raydata.Loader(from_dataset([{"x": 1.0}] * 4), 2, num_actors=0)
+    trainer = make_trainer(AnyBatch(), loader, None, tmp_path)
+    monkeypatch.setattr(trainer, "get_sp_size", lambda: 2)
+    with pytest.raises(raydata.ConfigError, match="`cp_size` in place of `sp_size`"):
+        trainer.train()

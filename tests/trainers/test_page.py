@@ -89,11 +89,11 @@ def test_the_loaders_example_runs():
     assert len(names["first"][0]) == 4
 
 
-def torchrun(script):
+def torchrun(*script, ranks=2):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    launch = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    run("-m", "torch.distributed.run", *launch, script)
+    launch = [f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    run("-m", "torch.distributed.run", *launch, *script)
 
 
 def test_torchrun_with_a_loader_made_before_the_process_group(common):
@@ -110,6 +110,16 @@ def test_accelerate_and_hugging_face(common):
     assert first["actors"] + second["actors"] == max(first["cpus"], 2)
     assert first["weights"] == second["weights"]
     assert first["restored"] == second["restored"] == [2, 0]
+
+
+def test_a_tensor_parallel_model_trains_and_scores_as_in_one_process(tmp_path):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"vocab_size": 16, "hidden_size": 8, "intermediate_size": 8}
+    torch.manual_seed(0)
+    config = LlamaConfig(num_hidden_layers=4, num_attention_heads=2, use_cache=False, **sizes)
+    LlamaForCausalLM(config).save_pretrained(tmp_path)
+    torchrun(Path(__file__).with_name("tensor_parallel.py"), tmp_path, ranks=4)
 
 
 def test_lightning_starts_its_ranks_after_the_loaders_are_made(common, cluster):
