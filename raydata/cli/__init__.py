@@ -7,7 +7,7 @@ import warnings
 import typer
 
 from raydata.cli import demo, info, ingest, init, models, predict, preview, profile, sweep, verify
-from raydata.cli.terminal import show, show_warning
+from raydata.cli.terminal import show_error, show_warning
 from raydata.core.errors import RaydataError
 
 _DEBUG = "--debug"
@@ -40,9 +40,9 @@ def main() -> None:
             app(arguments, prog_name="raydata")
     except RaydataError as error:
         if _DEBUG in sys.argv:
-            show(traceback.format_exc(), file=sys.stderr)
-        show(f"error: {error}", file=sys.stderr)
+            show_error(traceback.format_exc())
+        show_error(f"error: {error}")
         sys.exit(error.exit_status)
     except Exception:  # a traceback may quote names and URLs too
-        show(traceback.format_exc(), file=sys.stderr)
+        show_error(traceback.format_exc())
         sys.exit(1)

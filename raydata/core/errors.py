@@ -71,4 +71,5 @@ def suggest(name: object, valid: Iterable[str]) -> str:
     if close := difflib.get_close_matches(str(name).casefold(), by_folded, n=1):
         return f"did you mean {by_folded[close[0]]!r}?"
     more = ", ..." if len(choices) > 40 else ""
-    return f"use one of: {', '.join(choices[:40])}{more}"
+    shown = (choice if choice.isprintable() else repr(choice) for choice in choices[:40])
+    return f"use one of: {', '.join(shown)}{more}"

@@ -19,7 +19,8 @@ from pydantic import (
 )
 
 from raydata.core.config.base import Config, Location, Names, Ratio, Seed, to_list
-from raydata.core.config.functions import Function, join_reference
+from raydata.core.config.functions import Function, join_reference, name_of
+from raydata.core.config.parameters import protect
 from raydata.sweeps.space import Domain, Interval, parse_domain, size_of
 
 #: Keys that are passed on to the data config, if its objective has them among its `sweep_keys`.
@@ -74,7 +75,8 @@ class Family(Config):
     """Its name, or that of a function that returns an estimator. In Python, the class, the function
     or the estimator itself will do."""
     search_grid: dict[str, Annotated[Domain, PlainValidator(parse_domain)]] = {}
-    """For each parameter a value, a list, or a `range`, `uniform` or `loguniform`."""
+    """For each parameter a value, a list, or a `range`, `uniform` or `loguniform`. `${NAME}` is
+    read from the environment."""
 
     @model_validator(mode="before")
     @classmethod
@@ -83,10 +85,12 @@ class Family(Config):
             return values
         values = {key: value for key, value in values.items() if value is not None}
         package, name = values.get("model_package"), values.get("model_class")
+        owner = name_of(name.get("function") if isinstance(name, Mapping) else name)
+        values["search_grid"] = protect(values.get("search_grid", {}), owner)
         if isinstance(package, str) and isinstance(name, str) and ":" not in name:
             return {**values, "model_class": join_reference(package, name)}
         if hasattr(name, "fit") and not callable(name):
-            return {**values, "model_class": Copies(name)}
+            return {**values, "model_class": Copies(protect(name, owner))}
         return values
 
 

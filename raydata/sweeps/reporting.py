@@ -103,6 +103,8 @@ def _notes(report: dict[str, Any]) -> list[str]:
         notes.append(f"Could not be read: {where}, such as {sources[0]}")
     if seen := report.get("seen_by_warm_start"):
         notes.append(f"Left out of test, as the warm start trained on them: {count_of(seen)}")
+    if names := report["environment"]:
+        notes.append(f"To load it, a process needs {', '.join(names)} in its environment")
     return notes
 
 

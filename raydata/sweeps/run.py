@@ -17,7 +17,7 @@ from raydata.core.config.functions import load_function, name_of
 from raydata.core.errors import ConfigError, RaydataError, RunError, StorageError
 from raydata.core.io import storage
 from raydata.core.io.listing import MARKER
-from raydata.core.io.secrets import redact
+from raydata.core.io.secrets import mask, redact
 from raydata.core.progress import Progress
 from raydata.core.store.base import Store
 from raydata.core.store.frames import save_frame
@@ -56,7 +56,7 @@ def run_sweep(
     try:
         sweep.run(raw, [one.removeprefix("data.") for one in for_data])
     except Exception as error:
-        sweep.end(str(error) if isinstance(error, RaydataError) else repr(error))
+        sweep.end(mask(str(error) if isinstance(error, RaydataError) else repr(error)))
         raise
     finally:
         if sweep.claimed:
@@ -224,7 +224,9 @@ class _Sweep:
     ) -> None:
         config, report = self.config, self.report
         files = packing.with_facts(candidate.files, metrics=report["metrics"])
-        files |= flavour.mlflow_files(saved.SavedModel(files), winner.objective, self.scratch)
+        model = saved.SavedModel(files)
+        report["environment"] = model.environment
+        files |= flavour.mlflow_files(model, winner.objective, self.scratch)
         report["version"] = version = registry.register(config.name, files, report, trials)
         missed = [gate["reason"] for gate in report["gates"] if not gate["passed"]]
         decision: dict[str, Any]
@@ -264,5 +266,5 @@ class _Sweep:
                 if error is None:  # or it would hide the first one
                     raise
         if lines:
-            self.progress.say("\n  ".join([f"{title} after {seconds:.0f} s", *lines]))
+            self.progress.say("\n  ".join(redact([f"{title} after {seconds:.0f} s", *lines])))
         return dict(report)

@@ -20,6 +20,7 @@ from typing import Any
 
 import numpy as np
 
+from raydata.core.config.parameters import Filled
 from raydata.core.io import storage
 from raydata.core.order.hashing import checksum, digest
 
@@ -77,6 +78,8 @@ class _Walk:
         return [self.describe(value) for value in values]
 
     def describe(self, value: Any) -> Any:
+        if isinstance(value, Filled):
+            return [value.template, self._path_or_text(value.without_secrets)]
         if isinstance(value, str | os.PathLike):
             return self._path_or_text(value)
         if value is None or isinstance(value, bool | int | float | bytes | np.generic):

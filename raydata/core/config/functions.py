@@ -13,6 +13,7 @@ from typing import Annotated, Any
 from pydantic import PlainSerializer, PlainValidator, WithJsonSchema
 
 from raydata.core.config.base import to_location
+from raydata.core.config.parameters import protect
 from raydata.core.config.yaml_text import Located
 from raydata.core.errors import ConfigError
 from raydata.core.io import storage
@@ -47,7 +48,10 @@ def _check_reference(value: Any) -> Any:
     if isinstance(value, Mapping) and value.keys() == {"unavailable"}:
         return Unavailable(str(value["unavailable"]))
     if isinstance(value, Mapping) and "function" in value:
-        return {**value, "function": _check_reference(value["function"])}
+        reference = {**value, "function": _check_reference(value["function"])}
+        return protect(reference, name_of(reference)) if _code_allowed.get() else reference
+    if isinstance(value, functools.partial):
+        return protect(value, name_of(value))
     if not isinstance(value, str):
         if callable(value) or isinstance(value, Unavailable):
             return value

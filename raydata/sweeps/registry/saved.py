@@ -13,6 +13,7 @@ import pyarrow as pa
 from raydata.core.config.base import RawConfig
 from raydata.core.defaults import TOP_K
 from raydata.core.errors import RaydataError, StoreError
+from raydata.core.io import secrets
 from raydata.core.loader import tensors
 from raydata.core.loader.blocks import Transform
 from raydata.core.store.base import Manifest, Store
@@ -76,6 +77,9 @@ class SavedModel:
         self.files, self.version, self._store = files, version, store
         self.facts: dict[str, Any] = json.loads(files[FACTS])
         MODEL_FORMAT.check("The model", self.facts)
+        #: The variables that its parameters name.
+        self.environment: list[str] = self.facts.get("environment", [])
+        secrets.require_set(self.environment, repr(self))
         self.is_torch, self.device = WEIGHTS in files, "cpu"
         #: The modules that its pickles have named so far.
         self.modules: set[str] = set()

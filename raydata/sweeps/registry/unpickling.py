@@ -2,9 +2,12 @@
 
 import importlib
 import io
+import json
 import pickle
 from types import ModuleType
 from typing import Any
+
+from raydata.core.config.parameters import Filled
 
 #: What has moved since a release: `module` for a whole one, and `module:name` for a single name.
 #: Strings from YAML are `Located`, and a model's own file may use or be annotated with any of the
@@ -27,6 +30,12 @@ class Unpickler(pickle.Unpickler):
         super().__init__(io.BytesIO(content))
         #: Those that it has named.
         self.modules: set[str] = set()
+
+    def persistent_load(self, key: Any) -> Any:
+        """Text that `pickling.dumps` has cut where the values of variables were."""
+        pieces = json.loads(key)
+        pieces[1::2] = [Filled(f"${{{name}}}", "the model", False) for name in pieces[1::2]]
+        return "".join(pieces)
 
     def _import_module(self, name: str) -> ModuleType:
         self.modules.add(name)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from raydata.core.io import secrets
 from raydata.core.versions import Format
 
 CHECKPOINT_FORMAT = Format("checkpoint", 1)
@@ -13,6 +14,9 @@ CHECKPOINT_FORMAT = Format("checkpoint", 1)
 def encode(content: dict[str, Any]) -> memoryview:
     file = io.BytesIO()
     torch.save({**CHECKPOINT_FORMAT.header, **content}, file)
+    secrets.require_absent(
+        file.getbuffer(), "A checkpoint", "Leave it out of the model's `state_dict`."
+    )
     return file.getbuffer()
 
 

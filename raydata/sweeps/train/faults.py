@@ -9,6 +9,7 @@ from ray.exceptions import RayError
 from torch import distributed
 
 from raydata.core.errors import RaydataError, StorageError
+from raydata.core.io.secrets import mask
 
 T = TypeVar("T")
 
@@ -26,8 +27,8 @@ def may_pass(error: BaseException) -> bool:
 
 def describe(error: BaseException) -> str:
     if isinstance(error, RaydataError):
-        return str(error)
-    return "".join(traceback.format_exception(error, limit=-4))
+        return mask(str(error))
+    return mask("".join(traceback.format_exception(error, limit=-4)))
 
 
 class Guard:

@@ -9,8 +9,9 @@ from importlib.metadata import version
 from typing import Any, Literal, TypedDict
 
 from raydata.core.config.functions import name_of
+from raydata.core.config.parameters import Filled
 from raydata.core.errors import RunError, suggest
-from raydata.core.io import storage
+from raydata.core.io import secrets, storage
 from raydata.core.store.shards import read_json, write_json
 from raydata.core.versions import Format
 from raydata.kinds import objective_type
@@ -121,7 +122,8 @@ class Trial:
         return Record(**{key: value for key, value in saved.items() if key in known})
 
     def write(self, record: Record) -> None:
-        write_json(self.path(_RECORD), {**RECORD_FORMAT.header, **plain(vars(record))})
+        content = plain(vars(record)) | {"error": record.error and secrets.mask(record.error)}
+        write_json(self.path(_RECORD), RECORD_FORMAT.header | content)
 
     def update(self, **changes: Any) -> None:
         self.write(dataclasses.replace(self.read(), **changes))
@@ -173,7 +175,7 @@ def plain(value: Any) -> Any:
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else None
     if isinstance(value, str):
-        return str(value)
+        return value.template if isinstance(value, Filled) else str(value)
     if isinstance(value, functools.partial):
         keywords = ", ".join(f"{key}={plain(own)}" for key, own in value.keywords.items())
         return f"{name_of(value)}({keywords})"
