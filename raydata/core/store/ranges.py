@@ -200,7 +200,7 @@ class RangeReader:
         self, shard: Shard, numbers: list[int], checksums: _Checksums
     ) -> dict[int, bytes]:
         with self._whole_fetches:
-            whole = self._shards.buffer(shard, keep=False)
+            whole = self._shards.download(shard)
             checksums.learn(whole)
             parts = _split(whole, _block_bytes(shard["bytes"]))
             blocks = {number: bytes(parts[number]) for number in numbers}

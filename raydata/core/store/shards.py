@@ -1,9 +1,10 @@
 """The files inside a store. Each is named by its content, so none ever changes."""
 
 import contextlib
+import functools
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
@@ -102,15 +103,19 @@ class Shards:
         name = storage.name(uri)
         return _SHARD_NAME.fullmatch(name) is not None and self.uri(name) == uri
 
-    def buffer(self, shard: Shard, *, keep: bool = True) -> pa.Buffer:
-        """A shard's bytes, once they are known to match its checksum.
+    def buffer(self, shard: Shard) -> pa.Buffer:
+        """A shard's bytes, once they are known to match its checksum."""
+        is_local = storage.is_local(self.root)
+        return self._read(shard, node_cache.map_whole if is_local else node_cache.fetch_whole)
 
-        A remote one goes into the node cache, unless `keep` is false.
-        """
+    def download(self, shard: Shard) -> pa.Buffer:
+        """The same for a remote shard that is to take no room in the node cache."""
+        return self._read(shard, functools.partial(node_cache.fetch_whole, keep=False))
+
+    def _read(self, shard: Shard, read: Callable[[str], pa.Buffer | None]) -> pa.Buffer:
         uri = self.uri(shard["shard"])
-        is_local = storage.is_local(uri)
         try:
-            data = node_cache.map_whole(uri) if is_local else node_cache.fetch_whole(uri, keep)
+            data = read(uri)
         except FileNotFoundError as error:
             raise StoreError(f"{uri} is missing. Run the ingest again to restore it.") from error
         if data is None:
