@@ -100,7 +100,7 @@ class CloningObjective(Objective):
         catalog = Catalog(self.data.shards, self.data.content, split)
         names, actions = [], []
         for episode in map(catalog.episode, range(catalog.table.num_rows)):
-            values = catalog.columns(episode)[key][episode.start :][: episode.steps].astype("f4")
+            values = catalog.values(episode, key, np.arange(episode.steps)).astype(np.float32)
             names.append(hash_text(episode.name))
             actions.append(hash_text(checksum(values.tobytes())))
         steps = np.diff(catalog.starts)
