@@ -226,6 +226,10 @@ class Objective(ABC):
         """
         return {}
 
+    def count_keys(self) -> int:
+        """About how many samples `sample_keys` has for all splits together."""
+        return int(sum(self.data.splits.values()))
+
     def changes_move_samples(self, earlier: Any) -> bool:
         """Whether a change to a sample gives it other keys, and may move it into `test` too."""
         return False

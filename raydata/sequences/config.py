@@ -172,6 +172,8 @@ class ItemFeatures(Config):
 class SequencesConfig(FieldsConfig):
     """User histories, ready-made or grouped from an event log."""
 
+    is_request: ClassVar[bool] = False
+
     kind: Literal["sequences"] = "sequences"
     user_id_field: str
     """The field that says whose history a row is."""
@@ -206,7 +208,9 @@ class SequencesConfig(FieldsConfig):
     labels: dict[str, Labels] = {}
     """For each field, or just for the items: `identity`, `next_item`, `next_k`, `random_mask`."""
     label_last_only: bool = False
-    """With `next_item` or `random_mask`, label only each row's last item. Sweeps judge by it."""
+    """With `next_item` or `random_mask`, label only each row's last item."""
+    for_scoring: bool = False
+    """Batches as sweeps score them: a row for each held-out event, which is asked as the next."""
     keep_earlier_items: bool = False
     """Whether batches have `earlier_items`, which did not fit into `sequence_length`."""
     num_negatives: NonNegativeInt = 0
@@ -271,6 +275,12 @@ class SequencesConfig(FieldsConfig):
         if self.split != "time" and starts:
             raise ValueError("`val_start` and `test_start` need `split: time`")
         return self
+
+
+class RequestConfig(SequencesConfig):
+    """The histories that a model predicts for. They may be empty, and lack fields."""
+
+    is_request: ClassVar[bool] = True
 
 
 class TokenizerConfig(Config):

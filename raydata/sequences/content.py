@@ -37,6 +37,13 @@ class StoredFeatures(TypedDict):
     arrays: Shard
 
 
+class TimeSplit(TypedDict):
+    #: The field of the events' times.
+    field: str
+    #: When each split after `train` begins, in seconds if the times are dates.
+    starts: dict[str, float]
+
+
 class SequenceContent(TypedDict):
     splits: dict[str, Written]
     fields: dict[str, FieldStats]
@@ -54,6 +61,9 @@ class SequenceContent(TypedDict):
     item_features: NotRequired[StoredFeatures]
     #: With `window_stride`, the number of windows in each chunk of `train`.
     windows: NotRequired[list[int]]
+    time_split: NotRequired[TimeSplit]
+    #: With `labels`, the arrays of `ItemCounts`.
+    item_counts: NotRequired[Shard]
 
 
 class SavedTokenizer(TypedDict):

@@ -114,6 +114,10 @@ class Grouping:
 
 def _sort_key(column: pa.Array) -> np.ndarray:
     """Numbers in the order of the values. Text goes by its length first, as integers would."""
+    if column.null_count == len(column):
+        return np.zeros(len(column), np.int64)
+    if column.null_count:  # a request's rows without an event, whose place does not matter
+        column = column.fill_null(column.drop_null()[0])
     if column.type == DATE_TYPE:
         return np.asarray(column.cast(pa.int64()).to_numpy())
     if (column := narrow_ids(column)).type != TEXT:
@@ -191,7 +195,7 @@ def _scatter(
     seconds = []
     for data, table in tables:
         if (table := fields.prepare(table, data, counts)).num_rows:
-            table = _tidy_events(table, grouping, data)
+            table = _tidy_events(table, grouping, data, fields.is_request)
             writer.add(_to_spill(table, grouping), _bins_of(array_of(table, grouping.user), bins))
             if sampled and grouping.time:
                 seconds.append(seconds_of(array_of(table, grouping.time)))
@@ -215,7 +219,8 @@ def _tidy_ids(ids: pa.Array) -> pa.Array:
     return ids_as_text(ids) if has_long_ids(narrow) else narrow
 
 
-def _tidy_events(table: pa.Table, grouping: Grouping, data: DataFile) -> pa.Table:
+def _tidy_events(table: pa.Table, grouping: Grouping, data: DataFile, is_request: bool) -> pa.Table:
+    """In a request, a row without an item only names a user."""
     if data.format == "histories":  # an event for each item of a line
         items = as_lists(array_of(table, grouping.item))
         lines = np.repeat(np.arange(len(items)), lengths_of(items))
@@ -225,13 +230,26 @@ def _tidy_events(table: pa.Table, grouping: Grouping, data: DataFile) -> pa.Tabl
         name: as_text(as_scalars(array_of(table, name), name, data.uri), name, data.uri)
         for name in table.column_names
     }
-    for option, name in (("item_field", grouping.item), ("time_field", grouping.time)):
-        if name and columns[find_column(name, table.column_names, data.uri, option)].null_count:
-            raise InputError(f"{data.place(name, None)}: an event has no value. Fix or remove it.")
-    if grouping.time:
-        columns[grouping.time] = as_times(columns[grouping.time], grouping.time, data)
+    item_column = find_column(grouping.item, table.column_names, data.uri, "item_field")
+    is_event = columns[item_column].is_valid()
+    if is_event.false_count and not is_request:
+        raise _no_value(grouping.item, data)
+    if grouping.time and is_event.true_count:
+        time_column = find_column(grouping.time, table.column_names, data.uri, "time_field")
+        times = columns[time_column]
+        if times.null_count:
+            if (event_times := times.filter(is_event)).null_count:
+                raise _no_value(grouping.time, data)
+            times = times.fill_null(event_times[0])
+        columns[grouping.time] = as_times(times, grouping.time, data)
+    elif grouping.time:
+        columns[grouping.time] = pa.nulls(table.num_rows)
     ids = {name: _tidy_ids(columns[name]) for name in (grouping.user, grouping.item)}
     return pa.table(columns | ids)
+
+
+def _no_value(column: str, data: DataFile) -> InputError:
+    return InputError(f"{data.place(column, None)}: an event has no value. Fix or remove it.")
 
 
 def _k_core(

@@ -20,7 +20,7 @@ from raydata.formats.files import DataFile
 from raydata.formats.filters import RowFilter
 from raydata.formats.options import ReadOptions, find_column, fold, is_position, match_column
 from raydata.formats.value_checks import fold_values
-from raydata.sequences.config import FieldsConfig, ItemsConfig
+from raydata.sequences.config import FieldsConfig, ItemsConfig, RequestConfig
 from raydata.sequences.functions import UserFunctions
 
 
@@ -43,6 +43,11 @@ class Fields:
         self._spellings = [self.id_field, *map(self.name, (*considered, *mentioned))]
         self._functions = UserFunctions(config, warn) if config.preprocessing_functions else None
         self._fold_text = fold_text
+        self.is_request = isinstance(config, RequestConfig)
+        #: Whether a user whose events are all filtered out stays, with an empty history.
+        self._keeps_users = bool(
+            isinstance(config, RequestConfig) and config.events and not self._functions
+        )
         self.filter = RowFilter(config.filter)
         #: Columns that are read for the filter alone.
         self._only_compared = []
@@ -99,6 +104,9 @@ class Fields:
         counts["rows_read"] += table.num_rows
         passed = self.filter(table, data, self.name)
         counts["rows_filtered_out"] += table.num_rows - passed.num_rows
+        if passed.num_rows < table.num_rows and self._keeps_users and self.id_field in names:
+            users = table.select([self.id_field]).group_by(self.id_field).aggregate([])
+            passed = pa.concat_tables([passed, users], promote_options="default")
         compared = {match_column(name, names) for name in self._only_compared}
         names = [name for name in names if name not in compared]
         if not (table := passed.select(names)).num_rows:

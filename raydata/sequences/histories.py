@@ -104,6 +104,10 @@ def tidy(
             n: c if n in rules.mapped else map_values(c, narrow_ids) for n, c in columns.items()
         }
     id_fields = _id_fields(columns, rules, where)
+    if not rules.min_items:  # a history without items is an empty one
+        counts["rows_with_item_field"] += table.num_rows * (id_fields[0] in columns)
+        items = columns.get(id_fields[0], pa.nulls(table.num_rows))
+        columns[id_fields[0]] = as_lists(items)
     if id_fields[0] not in columns:  # no record here has it
         counts["rows_too_short"] += table.num_rows
         return None

@@ -4,6 +4,7 @@ import functools
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import pyarrow as pa
 
@@ -18,12 +19,13 @@ from raydata.formats.columns import sort_ids
 from raydata.formats.reading import Reading
 from raydata.sequences import events, item_tables, joins
 from raydata.sequences.config import SequencesConfig
-from raydata.sequences.content import IdMap, SequenceContent
+from raydata.sequences.content import IdMap, SequenceContent, TimeSplit
 from raydata.sequences.fields import Fields, check_named
 from raydata.sequences.histories import Rules
 from raydata.sequences.inputs import likely_ids, plan_reading
 from raydata.sequences.item_tables import ItemTable
 from raydata.sequences.numbering import Numbering
+from raydata.sequences.popularity import join_counts, put_counts, read_counts, write_counts
 from raydata.sequences.review import review_sequences, review_spellings
 from raydata.sequences.splitting import require_splits
 from raydata.sequences.stats import Tally, join_tallies
@@ -59,13 +61,7 @@ def build(config: SequencesConfig, run: Ingestion) -> Built[SequenceContent]:
 
     tally = join_tallies(result["tally"] for result in results)
     tally["counts"] = event_counts + tally["counts"]
-    if not tally["counts"]["rows_read"] + tally["counts"]["events_read"]:
-        raise InputError(f"{config.data_folder} has no rows. Check the path.")
-    fields.filter.require_columns(map(fields.name, reading.types), fields.name)
-    if not config.preprocessing_functions:
-        named = {option: getattr(config, option) for option in _NAMING_FIELDS}
-        present = [*tally["fields"], fields.id_field, *map(fields.name, reading.types)]
-        check_named(named | {"labels": rules.likely_ids}, fields, present)
+    _check_input(config, rules, fields, reading, tally)
     content = _content(config, rules, results, tally)
     catalogs = joins.put_catalogs(config, content, rules, maps, run)
     numbering.keep_masking_token(content)
@@ -75,12 +71,16 @@ def build(config: SequencesConfig, run: Ingestion) -> Built[SequenceContent]:
         content["catalogs"] = catalogs
     if features:
         content["item_features"] = joins.put_features(config, content, catalogs, features, run)
-    # The catalogs of arrays are left out: loader states from before they were kept stay valid.
+    # What is added below follows from the rest, and loader states from before it stay valid.
     stride = [config.window_stride] if config.window_stride else []
     content_id = digest(content, config.split, rules.reserved, *stride)
     if catalogs:
         content["catalogs"] = catalogs
     numbering.save_copies(content)
+    if log and grouping.time and grouping.starts:
+        content["time_split"] = TimeSplit(field=grouping.time, starts=grouping.starts)
+    if config.labels and "train" in content["splits"]:
+        content["item_counts"] = _count_items(config, content, run)
     numbering.warn_of_moves(content)
     review_sequences(config, log, fields, content, tally, run)
     if config.fold_case is None:
@@ -113,6 +113,25 @@ def build(config: SequencesConfig, run: Ingestion) -> Built[SequenceContent]:
             "detected": reading.describe(),
         },
     )
+
+
+def _check_input(
+    config: SequencesConfig, rules: Rules, fields: Fields, reading: Reading, tally: Tally
+) -> None:
+    counts = tally["counts"]
+    if not counts["rows_read"] + counts["events_read"]:
+        raise InputError(f"{config.data_folder} has no rows. Check the path.")
+    fields.filter.require_columns(map(fields.name, reading.types), fields.name)
+    if config.is_request:  # it is yet to be seen whether the model reads the other fields
+        if tally["fields"] and not counts["rows_with_item_field"]:
+            raise InputError(
+                f"{config.data_folder} has no field {fields.old_name(rules.id_fields[0])!r}. Add "
+                "it, with an empty list for a user who has no items."
+            )
+    elif not config.preprocessing_functions:
+        named = {option: getattr(config, option) for option in _NAMING_FIELDS}
+        present = [*tally["fields"], fields.id_field, *map(fields.name, reading.types)]
+        check_named(named | {"labels": rules.likely_ids}, fields, present)
 
 
 def _item_tables(
@@ -149,12 +168,13 @@ def _rules(
     def put_ids(ids: pa.Array) -> Shard:
         return run.shards.put_table(pa.table({"id": ids}))
 
+    min_items = max(config.min_sequence_length, 3 if config.split == "leave_one_out" else 1)
     rules = Rules(
         user_field=fields.id_field,
         id_fields=tuple(map(fields.name, config.id_fields)),
         likely_ids=tuple(dict.fromkeys(map(fields.name, likely_ids(config)))),
         context_fields=tuple(map(fields.name, config.context_fields)),
-        min_items=max(config.min_sequence_length, 3 if config.split == "leave_one_out" else 1),
+        min_items=0 if config.is_request else min_items,
         oov_token=config.oov_token,
         reserved={option: token for option, token in tokens.items() if token is not None},
         placeholders=placeholders,
@@ -250,22 +270,37 @@ def _content(
     )
 
 
-def _count_windows(
-    config: SequencesConfig, stride: int, content: SequenceContent, run: Ingestion
-) -> list[int]:
+def layout_of_train(config: SequencesConfig, content: SequenceContent) -> tuple[str, int, int]:
+    """The field of the items, the tokens of each, and how many of a row's last are held out."""
     left_out = LEFT_OUT["train"] if config.split == "leave_one_out" else 0
-    key = content["item_field"], content["width"], left_out, stride
-    train = content["splits"]["train"]
-    groups = [
+    return content["item_field"], content["width"], left_out
+
+
+def _over_train(
+    group: str, work: Callable[..., Any], key: tuple[Any, ...], train: Written, run: Ingestion
+) -> list[Any]:
+    """`work(*key, shards, chunks)` for each run of chunks."""
+    parts = [
         Written(chunks=train["chunks"][at : at + _CHUNKS_IN_A_TASK], schema=train["schema"])
         for at in range(0, len(train["chunks"]), _CHUNKS_IN_A_TASK)
     ]
-    tasks, work = (
-        [Task([key, own], own) for own in groups],
-        functools.partial(windows_by_chunk, *key),
-    )
-    counts = run.map("count windows", work, tasks, version=1, group="windows", runner="tasks")
-    return [count for own in counts for count in own]
+    tasks = [Task([key, part], part) for part in parts]
+    work = functools.partial(work, *key)
+    return run.map(f"count {group}", work, tasks, version=1, group=group, runner="tasks")
+
+
+def _count_windows(
+    config: SequencesConfig, stride: int, content: SequenceContent, run: Ingestion
+) -> list[int]:
+    key = *layout_of_train(config, content), stride
+    parts = _over_train("windows", windows_by_chunk, key, content["splits"]["train"], run)
+    return [count for part in parts for count in part]
+
+
+def _count_items(config: SequencesConfig, content: SequenceContent, run: Ingestion) -> Shard:
+    key = layout_of_train(config, content)
+    files = _over_train("popularity", write_counts, key, content["splits"]["train"], run)
+    return put_counts(run.shards, join_counts(read_counts(run.shards, file) for file in files))
 
 
 def _length_histogram(results: list[Result]) -> dict[str, int]:

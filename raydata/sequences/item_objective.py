@@ -4,16 +4,26 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from raydata.core.errors import ConfigError
 from raydata.core.loader.tensors import to_numpy
 from raydata.core.order.positions import BatchSlice
-from raydata.objectives.base import Incomparable, Outcomes
+from raydata.core.store.chunks import ChunkReader
+from raydata.formats.columns import hash_ids
+from raydata.objectives.base import Incomparable, Outcomes, SampleKeys
 from raydata.objectives.jobs import Column, Job, Plan, TrainedModel, in_order
 from raydata.objectives.metrics import mean
+from raydata.sequences.ids import stored_ids
 from raydata.sequences.items import plan_reading
-from raydata.sequences.record_objective import RecordObjective, columns_read, tickets_of
+from raydata.sequences.record_objective import (
+    RecordObjective,
+    batches_of,
+    columns_read,
+    ingest_new,
+    tickets_of,
+)
 from raydata.sequences.store import ItemStore
 
 
@@ -54,7 +64,21 @@ class ItemObjective(RecordObjective):
         options = {key: getattr(trained.data.config, key) for key in ItemStore.batch_options}
         if trained.data.content.get("codebooks") != self.data.content.get("codebooks"):
             raise Incomparable("its semantic ids come from other codebooks")
-        return job.batches(self.shaped_for(trained, job).with_options(**options), split)
+        shaped = self.shaped_for(trained.data, job)
+        source = shaped.with_options(**options).source(in_order(split, job.batch_size))
+        for positions, batch_slice in batches_of(self.positions_in(shaped, split), job):
+            yield source.assemble(source.read(0, positions), batch_slice)
+
+    def owners(self, data: ItemStore, split: str) -> np.ndarray:
+        tables = ChunkReader(data.shards, data.content["splits"][split]).tables()
+        return np.concatenate([hash_ids(stored_ids(rows)) for rows in tables])
+
+    def sample_keys(self, split: str, earlier: ItemStore, job: Job) -> SampleKeys:
+        """An item is known by its id. `positions_in` makes sure that both stores read it alike."""
+        return {"id": self.owners(self.data, split)}
+
+    def changes_move_samples(self, earlier: ItemStore) -> bool:
+        return self.data.content["id_field"] != earlier.content["id_field"]
 
     @property
     def extras(self) -> list[str]:
@@ -70,7 +94,7 @@ class ItemObjective(RecordObjective):
                 "`keep_ids`, and call the model on its batches."
             )
         job.ranks_nothing("the model's output for each item")
-        store, size = self.ingest_new(path, job, keep_item_id=True), job.batch_size
+        store, size = ingest_new(self.data, path, job, keep_item_id=True), job.batch_size
         sources = {split: store.source(in_order(split, size)) for split in store.splits}
         return functools.partial(self._predict, trained, sources), tickets_of(store, size)
 

@@ -1,25 +1,47 @@
 """What models on sequences and on items share: options that run at ingest, and are theirs."""
 
 import json
+from abc import abstractmethod
 from collections.abc import Iterator
 from typing import Any, ClassVar
+
+import numpy as np
 
 from raydata.core.config.fingerprints import identity
 from raydata.core.config.functions import load_function
 from raydata.core.io import storage
+from raydata.core.order.hashing import mix
 from raydata.core.order.positions import BatchSlice
+from raydata.core.store.base import Store
 from raydata.core.store.ingestion import Ingestion
 from raydata.formats.arrays import is_array, load_array
 from raydata.formats.files import columns_of
 from raydata.formats.reading import Reading
 from raydata.objectives.base import Objective
-from raydata.objectives.jobs import Column, Job, TrainedModel
+from raydata.objectives.exposure import UnknownExposure
+from raydata.objectives.jobs import Column, Job
 from raydata.sequences.splitting import files_by_split
 
 
 def slices_of(rows: int, batch_size: int) -> Iterator[BatchSlice]:
     for step, start in enumerate(range(0, rows, batch_size)):
         yield BatchSlice(0, step, 0, min(batch_size, rows - start))
+
+
+def batches_of(positions: np.ndarray, job: Job) -> Iterator[tuple[np.ndarray, BatchSlice]]:
+    """The positions of the samples that the job scores, batch by batch."""
+    positions = positions if job.only is None else positions[job.only]
+    for batch_slice in slices_of(len(positions), job.batch_size):
+        start = batch_slice.step * job.batch_size
+        yield positions[start : start + batch_slice.size], batch_slice
+
+
+def _numbered(owners: np.ndarray) -> np.ndarray:
+    """Hashes of each owner, of its place among its equals, and of their number."""
+    order = np.argsort(owners, kind="stable")
+    first = np.searchsorted(owners[order], owners, "left")
+    stop = np.searchsorted(owners[order], owners, "right")
+    return mix(owners, np.argsort(order) - first, stop - first)
 
 
 def tickets_of(store: Any, batch_size: int) -> list[tuple[str, BatchSlice]]:
@@ -37,6 +59,18 @@ def columns_read(reading: Reading) -> list[Column]:
     return list(map(Column, names))
 
 
+def ingest_new(like: Store[Any, Any], path: str, job: Job, **changes: Any) -> Any:
+    """The files at `path`, as one split, under the config of `like` with `changes`."""
+    unset = dict.fromkeys(("limit_files", "file_format", "format"))
+    unsplit = {"val_ratio": 0, "test_ratio": 0, "split_by_name": False}
+    store = job.ingest(like, data_folder=path, **unset | unsplit | changes)
+    counts = store.report["counts"]
+    if filtered := counts.get("rows_filtered_out") or counts.get("events_filtered_out"):
+        reason = f"{filtered:,} of its rows, by the model's `filter`"
+        job.rejected.append({"source": path, "reason": reason})
+    return store
+
+
 class RecordObjective(Objective):
     takes_rows = True
     #: Keys that shape what a model sees, and take effect at ingest.
@@ -48,7 +82,6 @@ class RecordObjective(Objective):
         "num_placeholder_tokens_map",
         "oov_token",
     )
-    split_keys: ClassVar[tuple[str, ...]] = ("split_seed", "test_ratio", "split_by_name")
 
     @classmethod
     def given_splits(cls, config: Any, run: Ingestion) -> set[str]:
@@ -71,21 +104,31 @@ class RecordObjective(Objective):
             }
         return carried
 
-    def shaped_for(self, trained: TrainedModel, job: Job) -> Any:
-        """This store, or its files ingested again if the trained model reads them another way."""
-        ours, theirs = self.data.config, trained.data.config
-        own = {key: getattr(theirs, key) for key in self.shaping}
-        current = {key: getattr(ours, key) for key in self.shaping} | self.carry()
-        if all(identity(current[key]) == identity(value) for key, value in own.items()):
+    def shaped_for(self, earlier: Any, job: Job) -> Any:
+        """This store, or its files ingested again if an earlier store reads them another way."""
+        if earlier is self.data:
             return self.data
-        return job.ingest(self.data, **own)
+        then = {key: getattr(earlier.config, key) for key in self.shaping}
+        now = {key: getattr(self.data.config, key) for key in self.shaping} | self.carry()
+        if all(identity(now[key]) == identity(value) for key, value in then.items()):
+            return self.data
+        return job.ingest(self.data, **then)
 
-    def ingest_new(self, path: str, job: Job, **changes: Any) -> Any:
-        unset = dict.fromkeys(("limit_files", "file_format", "format"))
-        unsplit = {"val_ratio": 0, "test_ratio": 0, "split_by_name": False}
-        store = job.ingest(self.data, data_folder=path, **unset | unsplit | changes)
-        counts = store.report["counts"]
-        if filtered := counts.get("rows_filtered_out") or counts.get("events_filtered_out"):
-            reason = f"{filtered:,} of its rows, by the model's `filter`"
-            job.rejected.append({"source": path, "reason": reason})
-        return store
+    @abstractmethod
+    def owners(self, data: Any, split: str) -> np.ndarray:
+        """For each sample that is scored in a split, the hash of its row's id."""
+
+    def positions_in(self, shaped: Any, split: str) -> np.ndarray:
+        """Where the store that `shaped_for` gave has each of this one's scored samples."""
+        ours = self.owners(self.data, split)
+        if shaped is self.data:
+            return np.arange(len(ours))
+        ours = _numbered(ours)
+        theirs = _numbered(self.owners(shaped, split)) if split in shaped.splits else ours[:0]
+        if lacking := int(np.sum(~np.isin(ours, theirs))):
+            raise UnknownExposure(
+                f"its options for reading the files change or leave out {lacking:,} of the "
+                f"{len(ours):,} samples in `{split}`"
+            )
+        order = np.argsort(theirs)
+        return np.asarray(order[np.searchsorted(theirs[order], ours)])

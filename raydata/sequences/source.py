@@ -74,6 +74,12 @@ def labels_by_field(
     return plan
 
 
+def items_in_a_row(config: SequencesConfig, content: SequenceContent) -> int:
+    """The last item of a next-item row is only a label, and takes no room."""
+    is_next_item = any(labels.type == "next_item" for labels in config.labels.values())
+    return config.sequence_length // content["width"] + is_next_item
+
+
 def _check_training(
     config: SequencesConfig, content: SequenceContent, labels: Labels | None
 ) -> None:
@@ -98,10 +104,12 @@ def _check_training(
 class SequenceSource(RowSource):
     def __init__(self, store: "SequenceStore", spec: EpochSpec) -> None:
         config, content = store.config, store.content
-        self._cuts = config.subsequences_per_row if spec.split == "train" else 0
-        sliding = spec.split == "train" and not config.label_last_only
+        is_training = spec.split == "train" and not config.for_scoring
+        self._cuts = config.subsequences_per_row if is_training else 0
+        sliding = is_training and not config.label_last_only
         self._stride = (config.window_stride or 0) if sliding else 0
-        windows = content["windows"] if self._stride else None
+        windows = self._chunk_samples(store, spec.split)
+        self._has_windows = windows is not None
         super().__init__(store, spec, content["splits"][spec.split], max(self._cuts, 1), windows)
         self._window_offsets = functools.lru_cache(_COUNTED_CHUNKS)(self._count_windows)
         self._config, self._features = config, store.item_features
@@ -123,18 +131,22 @@ class SequenceSource(RowSource):
         masking = [self._masking] if self._scheme or self._functions else []
         self.types = tensor_types(config, self._stats, config.padding_token, *masking)
         self._left_out = LEFT_OUT[spec.split] if config.split == "leave_one_out" else 0
-        self._max_items = config.sequence_length // self._width
-        # The last item of a next-item row is only a label, and takes no room.
-        if self._scheme is not None and self._scheme.type == "next_item":
-            self._max_items += 1
+        self._max_items = items_in_a_row(config, content)
+
+    def _chunk_samples(self, store: "SequenceStore", split: str) -> list[int] | None:
+        """The windows in each chunk, if a history may have several."""
+        return store.content["windows"] if self._stride else None
+
+    def _samples_in(self, rows: pa.Table) -> np.ndarray:
+        """The windows of each history."""
+        return count_windows(rows, self._items, self._width, self._left_out, self._stride)
 
     def _count_windows(self, chunk: int) -> np.ndarray:
         (rows,) = self._reader.tables([chunk])
-        counts = count_windows(rows, self._items, self._width, self._left_out, self._stride)
-        return offsets_of(counts)
+        return offsets_of(self._samples_in(rows))
 
     def take(self, chunks: np.ndarray, samples: np.ndarray) -> pa.Table:
-        if not self._stride:
+        if not self._has_windows:
             return super().take(chunks, samples)
         rows, later = np.empty((2, len(samples)), np.int64)
         for chunk in np.unique(chunks).tolist():
@@ -145,40 +157,46 @@ class SequenceSource(RowSource):
 
     def columns(self, rows: pa.Table, epoch: int, positions: np.ndarray) -> Columns:
         fields = {name: self._ragged(rows, name) for name in self._stats}
-        stop = fields[self._items].lengths // self._width - self._left_out
-        start = np.zeros_like(stop)
-        history = fields[self._items].cut(start, stop) if self._config.num_negatives else None
-        scheme = self._scheme.type if self._scheme else None
-        asked = self._scheme.next_k if self._scheme and scheme == "next_k" else 0
-        if self._stride:
-            ends = stop - self._stride * array_of(rows, WINDOW).to_numpy()
-            stop = np.maximum(ends, asked // self._width + 1)
-        if self._cuts:
-            at_least = max(self._config.min_subsequence_items, asked // self._width + 1)
-            start, stop = random_runs(
-                stop, at_least, self.spec.bits(Stream.SAMPLE, epoch, positions, _CUT)
-            )
+        items = fields[self._items].lengths // self._width - self._left_out
+        start, stop = self._spans(rows, items, epoch, positions)
         columns: Columns = {
             name: self._context(name, field)
             if self._stats[name].get("context")
             else field.cut(start * self._width, stop * self._width)
             for name, field in fields.items()
         }
-        if self._config.label_last_only:
-            held_out = np.ones(len(stop), np.int64)
-        elif self._stride:  # the items before these are the labels of earlier windows
-            held_out = np.full(len(stop), self._stride if scheme == "next_item" else 0)
-        elif HELD_OUT in rows.column_names:
-            held_out = array_of(rows, HELD_OUT).fill_null(0).to_numpy()
-        else:
-            evaluating = self._config.split == "leave_one_out" and self.spec.split != "train"
-            held_out = np.full(len(stop), int(evaluating))
         if self._config.keep_user_id:
             columns[self._user] = stored_ids(rows).to_numpy(zero_copy_only=False)
-        if history is not None:
-            columns[HISTORY] = history
+        if self._config.num_negatives:
+            columns[HISTORY] = fields[self._items].cut(np.zeros_like(items), items)
         bits = self.spec.bits(Stream.SAMPLE, epoch, positions, _MASK)
-        return columns | {HELD_OUT: held_out, BITS: bits}
+        return columns | {HELD_OUT: self._held_out(rows), BITS: bits}
+
+    def _spans(
+        self, rows: pa.Table, items: np.ndarray, epoch: int, positions: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Where each sample starts and stops among the `items` that its history has."""
+        asked = self._scheme.next_k if self._scheme and self._scheme.type == "next_k" else 0
+        shortest = asked // self._width + 1
+        if self._stride:
+            ends = items - self._stride * array_of(rows, WINDOW).to_numpy()
+            return np.zeros_like(items), np.maximum(ends, shortest)
+        if self._cuts:
+            bits = self.spec.bits(Stream.SAMPLE, epoch, positions, _CUT)
+            return random_runs(items, max(self._config.min_subsequence_items, shortest), bits)
+        return np.zeros_like(items), items
+
+    def _held_out(self, rows: pa.Table) -> np.ndarray:
+        """How many of each sample's last items are labels, or 0 if any may be."""
+        if self._config.label_last_only:
+            return np.ones(rows.num_rows, np.int64)
+        if self._stride:  # the items before these are the labels of earlier windows
+            is_next_item = self._scheme and self._scheme.type == "next_item"
+            return np.full(rows.num_rows, self._stride if is_next_item else 0)
+        if HELD_OUT in rows.column_names:
+            return np.asarray(array_of(rows, HELD_OUT).fill_null(0).to_numpy())
+        evaluating = self._config.split == "leave_one_out" and self.spec.split != "train"
+        return np.full(rows.num_rows, int(evaluating))
 
     def _ragged(self, rows: pa.Table, name: str) -> Ragged:
         missing = np.nan if self._stats[name]["float"] else self._config.padding_token

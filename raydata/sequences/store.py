@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raydata.core.errors import ConfigError, suggest
+from raydata.core.errors import ConfigError, StoreError, suggest
 from raydata.core.order.positions import EpochSpec
-from raydata.core.ragged import Ragged, offsets_of
+from raydata.core.ragged import Ragged, offsets_of, ranges
 from raydata.core.store import chunks
 from raydata.core.store.base import Built, Store
 from raydata.core.store.figures import Bars, Figure, doubling_bins
@@ -18,15 +18,18 @@ from raydata.core.store.ingestion import Ingestion
 from raydata.formats.columns import array_of, as_scalars, lengths_of, map_values, narrow_ids
 from raydata.sequences import ingest, items
 from raydata.sequences.catalog import Catalog
-from raydata.sequences.config import ItemsConfig, SequencesConfig
+from raydata.sequences.config import ItemsConfig, RequestConfig, SequencesConfig
 from raydata.sequences.content import ItemContent, SequenceContent
 from raydata.sequences.ids import stored_ids
 from raydata.sequences.item_source import ItemSource
 from raydata.sequences.item_tables import digits_of_array
 from raydata.sequences.joins import usable_items
 from raydata.sequences.numbering import mapped_values, masking_token_of, read_catalog, shift_of
-from raydata.sequences.source import SequenceSource, labels_by_field
+from raydata.sequences.popularity import Popularity, count_items, read_counts
+from raydata.sequences.scoring import EventSource
+from raydata.sequences.source import SequenceSource, items_in_a_row, labels_by_field
 from raydata.sequences.stats import tensor_types
+from raydata.sequences.windows import count_held_out
 
 if TYPE_CHECKING:
     import ray.data
@@ -45,6 +48,7 @@ class SequenceStore(Store[SequencesConfig, SequenceContent]):
             "subsequences_per_row",
             "min_subsequence_items",
             "label_last_only",
+            "for_scoring",
             "keep_earlier_items",
             "num_negatives",
             "beam_width",
@@ -127,6 +131,53 @@ class SequenceStore(Store[SequencesConfig, SequenceContent]):
             return values.take(pa.array(tokens, mask=tokens < shift))
         return pa.array(tokens - shift, mask=tokens < shift if shift else None)
 
+    def knows(self, tokens: np.ndarray) -> np.ndarray:
+        """Whether a model of this store can tell anything of the items that start with these.
+
+        It can if training shows them, or if they have features or a semantic id to go by.
+        """
+        is_item = (tokens != self.masking_token) & (tokens != self.config.padding_token)
+        if self.item_field in self.semantic_fields:
+            return np.asarray(is_item)
+        if "item_counts" not in self.content:  # an earlier release's store
+            first_item = max(self.content["fields"][self.item_field].get("min", 0), 0)
+            return np.asarray(is_item & (tokens >= first_item))
+        return np.asarray(is_item & np.isin(tokens, self._known_items))
+
+    @functools.cached_property
+    def _known_items(self) -> np.ndarray:
+        config = self.config
+        items = read_counts(self.shards, self.content["item_counts"])
+        tokens = items.tokens[:, 0]
+        slides = config.window_stride and not config.label_last_only
+        if not (slides or config.subsequences_per_row):
+            tokens = tokens[items.later < items_in_a_row(config, self.content)]
+        if "item_features" in self.content:
+            tokens = np.union1d(tokens, self._features[0])
+        return tokens
+
+    @functools.cached_property
+    def popularity(self) -> Popularity | None:
+        """None for an earlier release's model, which has no counts, if its store is gone."""
+        if "item_counts" in self.content:
+            items = read_counts(self.shards, self.content["item_counts"])
+        else:
+            layout = ingest.layout_of_train(self.config, self.content)
+            try:
+                items = count_items(*layout, self.shards, self.content["splits"]["train"])
+            except StoreError:
+                return None
+        if self.item_field not in self.semantic_fields:
+            return Popularity(self.values_of(self.item_field, items.tokens[:, 0]), items.counts)
+        # Items that have the same digits share their events.
+        catalog = self.catalog(self.item_field)
+        leaves = catalog.leaves_of(items.tokens)
+        counts = items.counts[leaves >= 0]
+        leaves = leaves[leaves >= 0]
+        sizes = catalog.sizes[leaves]
+        ids = catalog.ids.take(ranges(catalog.first_items[leaves], sizes))
+        return Popularity(ids, np.repeat(counts / sizes, sizes))
+
     @property
     def vocab_size(self) -> int:
         """The rows that an embedding of the items needs, with the padding and masking tokens."""
@@ -168,7 +219,14 @@ class SequenceStore(Store[SequencesConfig, SequenceContent]):
         yield Bars("Popularity", doubling_bins(bins), note)
 
     def source(self, spec: EpochSpec) -> SequenceSource:
-        return SequenceSource(self, spec)
+        return (EventSource if self.config.for_scoring else SequenceSource)(self, spec)
+
+    def held_out_events(self, split: str) -> list[int] | None:
+        """Their number in each chunk, if the split is a later one by time."""
+        if self.config.split != "time" or split == "train":
+            return None
+        tables = chunks.ChunkReader(self.shards, self.content["splits"][split]).tables()
+        return [int(count_held_out(rows, self.content, split).sum()) for rows in tables]
 
     def _dataset(self, split: str) -> "ray.data.Dataset":
         return chunks.to_dataset(self.shards, self.content["splits"][split], self._finisher(split))
@@ -216,6 +274,10 @@ class SequenceStore(Store[SequencesConfig, SequenceContent]):
             return pa.table(columns)
 
         return finish
+
+
+class RequestStore(SequenceStore):
+    config_type = RequestConfig
 
 
 class ItemStore(Store[ItemsConfig, ItemContent]):

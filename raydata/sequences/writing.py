@@ -99,7 +99,7 @@ class HistoryWriter:
             item_fields.add(histories.id_fields[0])
             sizes = histories.lengths
             tally["counts"][f"{split}_events"] += int(sizes.sum())
-            for power, count in enumerate(np.bincount(np.log2(sizes).astype(int)).tolist()):
+            for power, count in enumerate(np.bincount(np.log2(sizes.clip(1)).astype(int)).tolist()):
                 lengths[str(2**power)] += count
             stored = encode(histories, where, from_text)
             if config.split:

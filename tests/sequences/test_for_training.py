@@ -107,12 +107,13 @@ def test_features_come_beside_their_items_and_are_hidden_with_them(make, form, t
 
 
 def test_an_item_that_was_seen_before_the_window_is_not_ranked(make):
-    data = make([{"user": 0, "items": list(range(1, 31))}, {"user": 1, "items": [40, 41, 42]}])
+    rows = [{"user": 0, "items": list(range(1, 31))}, {"user": 1, "items": [40, 41, 42]}]
+    data = make([*rows, {"user": 2, "items": list(range(1, 45))}], window_stride=8)
 
     def lowest_first(batch):
         return -torch.arange(data.vocab_size).float().expand(2, -1)
 
     for exclude_seen, ranks in ((True, [1, 40]), (False, [30, 42])):
         objective = SequenceObjective(data, exclude_seen=exclude_seen)
-        (batch,) = epoch(objective.for_evaluation, 2, split="test")
+        batch, _ = epoch(objective.for_evaluation, 2, split="test")
         assert objective.outcomes(lowest_first, batch)["rank"].tolist() == ranks

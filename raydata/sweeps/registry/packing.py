@@ -29,7 +29,7 @@ def with_exposure(
     files: Files, objective: Objective, inherited: np.ndarray | None, job: Job
 ) -> Files:
     """`inherited` flags the test samples that the model which it started from has seen."""
-    if inherited is None and sum(objective.data.splits.values()) > _MAX_SAVED_SAMPLES:
+    if inherited is None and objective.count_keys() > _MAX_SAVED_SAMPLES:
         return files
     exposure = Exposure.of(objective, objective.data, job)
     if exposure is None:
