@@ -8,12 +8,13 @@ import os
 import shutil
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import pyarrow as pa
 
 from raydata.core.errors import ConfigError, StorageError
-from raydata.core.io import storage
+from raydata.core.io import roots, storage
 from raydata.core.order.hashing import checksum
 
 DEFAULT_BYTES = 10 << 30
@@ -35,6 +36,13 @@ def _folder(name: str) -> Path:
     if folder.stat().st_uid != os.getuid():
         raise PermissionError(f"{folder} is another user's")
     return folder
+
+
+@contextlib.contextmanager
+def _if_usable() -> Iterator[None]:
+    """For work on the cache's own files, which no request to a server can name."""
+    with contextlib.suppress(OSError, StorageError), roots.confined(None):
+        yield
 
 
 def limit_bytes() -> int:
@@ -110,7 +118,7 @@ def _this_week() -> Path:
 
 def write_note(name: str, data: bytes) -> None:
     """Leave a few bytes for the node's other processes. They lapse as stamps do."""
-    with contextlib.suppress(OSError, StorageError):
+    with _if_usable():
         storage.write_bytes(str(_this_week() / name), data)
 
 
@@ -149,7 +157,8 @@ def fetch_whole(uri: str, keep: bool = True) -> pa.Buffer | None:
     from filelock import FileLock
 
     name, limit = storage.name(uri), limit_bytes()
-    with contextlib.suppress(OSError, StorageError):
+    roots.require(uri)
+    with _if_usable():
         if (copy := map_whole(str(_folder("shards") / name))) is not None:
             _mark_used(name)
             return copy
@@ -159,7 +168,7 @@ def fetch_whole(uri: str, keep: bool = True) -> pa.Buffer | None:
         if not matches(uri, data):
             return None
     if keep and len(data) <= limit:
-        with contextlib.suppress(OSError, StorageError):
+        with _if_usable():
             folder = _folder("shards")
             with FileLock(f"{folder}.lock"):
                 _make_room(folder, limit - len(data))

@@ -15,7 +15,7 @@ import pyarrow as pa
 from raydata.core.errors import InputError
 from raydata.core.ragged import offsets_of
 from raydata.formats.columns import TEXT
-from raydata.objectives.jobs import Column
+from raydata.objectives.jobs import Column, mark_untyped
 from raydata.objectives.requests import as_one_type, text_of
 from raydata.sweeps.registry.passed_through import typed_cell
 
@@ -90,7 +90,7 @@ class Request:
                 arrays[name] = _array(list(map(_decoded, cells)) if name in binary else cells)
             except (ValueError, TypeError, pa.ArrowException) as error:
                 raise InputError(f"{name!r} cannot be read ({error!s:.200}). Fix it.") from error
-        return pa.table(arrays)
+        return mark_untyped(pa.table(arrays), arrays if self.is_untyped else ())
 
     def rows_behind(self, name: str, values: list[Any], ranks: list[int]) -> list[int | None]:
         """For each value that an answer takes over from a column, the row that it came from.
@@ -130,11 +130,11 @@ def _are_columns(data: Mapping[str, Any]) -> bool:
 def _plain(cell: Any, depth: int = 0) -> Any:
     if isinstance(cell, float):
         return None if math.isnan(cell) else float(cell)
-    if isinstance(cell, str | int):
+    if type(cell) in (str, int, bool):
         return cell
     if depth > MAX_DEPTH:
         raise InputError(f"A value is nested more than {MAX_DEPTH} deep. Send flat rows.")
-    if isinstance(cell, np.ndarray | np.number | np.bool_):
+    if isinstance(cell, np.ndarray | np.number | np.bool_ | np.character):
         return _plain(cell.tolist(), depth)
     if isinstance(cell, list | tuple):
         return [_plain(member, depth + 1) for member in cell]
