@@ -1,7 +1,8 @@
 PYTHON ?= python3.11
 BIN := .venv/bin
+LOWEST := .venv-lowest/bin
 
-.PHONY: install models oldest-ray lerobot demo test test-all lint bench constraints
+.PHONY: install models oldest-ray lerobot demo test test-all test-lowest lint bench constraints
 
 install: .venv/.installed
 
@@ -45,6 +46,26 @@ test: install models
 test-all: test oldest-ray
 	$(BIN)/pytest -m slow $(ARGS)
 	PYTHONPATH=$(CURDIR)/.venv-oldest-ray $(BIN)/pytest -m oldest_ray $(ARGS)
+
+# The lowest version of each direct dependency and of each extra that users install. All else is as
+# new as it can be, as in a user's environment.
+.venv-lowest/.installed: pyproject.toml
+	$(PYTHON) -m venv --clear .venv-lowest
+	$(LOWEST)/pip install --quiet uv
+	$(LOWEST)/uv pip compile --quiet --python $(LOWEST)/python --resolution lowest-direct \
+		--extra decord --extra episodes --extra notify --extra text \
+		--output-file .venv-lowest/lowest.txt pyproject.toml
+	$(LOWEST)/uv pip install --quiet --python $(LOWEST)/python --compile-bytecode \
+		--constraint .venv-lowest/lowest.txt --editable ".[dev]"
+	$(LOWEST)/uv pip install --quiet --python $(LOWEST)/python --no-deps \
+		--target .venv-lowest/newest alembic sqlalchemy
+	touch $@
+
+# MLflow sets no bounds on its database's libraries, so the oldest MLflow also meets the newest.
+test-lowest: .venv-lowest/.installed models
+	$(LOWEST)/python -m compileall -q raydata
+	$(LOWEST)/pytest -m "not slow" $(ARGS)
+	PYTHONPATH=$(CURDIR)/.venv-lowest/newest $(LOWEST)/pytest tests/sweeps/test_registry.py
 
 lint: install
 	$(BIN)/ruff check .
