@@ -3,13 +3,15 @@
 from typing import Annotated, Self
 
 import numpy as np
-from pydantic import Field, PositiveFloat, model_validator
+from pydantic import Field, model_validator
 
 from raydata.core.config.base import Config, Ratio
+from raydata.core.config.limits import MAX_SIDE
 from raydata.core.order.hashing import mix, unit
 from raydata.media.crops import BOX_DRAWS, Crop, random_box
 
 _Share = Annotated[float, Field(gt=0, le=1)]
+_Aspect = Annotated[float, Field(ge=1 / MAX_SIDE, le=MAX_SIDE)]
 
 
 class Augment(Config):
@@ -19,7 +21,7 @@ class Augment(Config):
     """Stretch a random part of the whole frame to the clip's size, as torchvision does."""
     scale: tuple[_Share, _Share] = (0.08, 1.0)
     """The least and the most of the frame's area that the part has."""
-    ratio: tuple[PositiveFloat, PositiveFloat] = (3 / 4, 4 / 3)
+    ratio: tuple[_Aspect, _Aspect] = (3 / 4, 4 / 3)
     """The least and the most of its width over its height."""
     flip: Ratio = 0
     """The chance that a clip is mirrored left to right. 0.5 is usual."""

@@ -9,7 +9,6 @@ import numpy as np
 from pydantic import (
     BeforeValidator,
     Field,
-    NonNegativeInt,
     PositiveInt,
     ValidationInfo,
     field_serializer,
@@ -20,6 +19,14 @@ from pydantic import (
 from raydata.core.config.base import Config, Location, Names, Ratio, Seed, to_list, to_location
 from raydata.core.config.frames import frame_as_path
 from raydata.core.config.functions import Function, PathOrObject
+from raydata.core.config.limits import (
+    MAX_LENGTH,
+    Length,
+    LengthOrZero,
+    Token,
+    Total,
+    require_sample_fits,
+)
 from raydata.core.io import storage
 from raydata.core.store.base import Store
 from raydata.formats.config import RecordsConfig
@@ -86,7 +93,7 @@ class FieldsConfig(RecordsConfig):
     """Whether those functions get one row, and may drop it by returning None, or many rows."""
     field_type_map: dict[str, Annotated[str, BeforeValidator(_dtype_name)]] = {}
     """The tensor type of some fields; by default int64 and float32."""
-    num_placeholder_tokens_map: dict[str, NonNegativeInt] = {}
+    num_placeholder_tokens_map: dict[str, Annotated[int, Field(ge=0, le=2**32)]] = {}
     """Added to a field's ids, which frees the lowest ones for padding and masking."""
     val_ratio: Ratio = 0
     """The share for `val`, by a stable hash of the id; of the events, with `split: time`."""
@@ -116,7 +123,7 @@ class EventsConfig(Config):
     """The column of items."""
     time_field: str | None = None
     """The column of times: numbers or dates. Without it, events keep the files' order."""
-    k_core: PositiveInt | None = None
+    k_core: Total | None = None
     """Drop users and items with fewer events than this, until none is left to drop."""
     tie_break: Literal["item", "input"] = "item"
     """The order of a user's events at one time: by item id, or as in the files."""
@@ -191,13 +198,13 @@ class SequencesConfig(FieldsConfig):
     """Vectors that describe the user, and do not run parallel to the items."""
     min_sequence_length: PositiveInt = 10
     """Histories with fewer items are left out, and counted."""
-    sequence_length: PositiveInt = 200
+    sequence_length: Length = 200
     """Tokens in a row of a batch. A longer history keeps its newest items."""
-    padding_token: int = 0
+    padding_token: Token = 0
     """What fills a row after its history."""
-    masking_token: int | None = None
+    masking_token: Token | None = None
     """What stands for a hidden token; by default one more than the highest id."""
-    oov_token: int | None = -1
+    oov_token: Token | None = -1
     """Events with this id are removed, from all parallel fields."""
     semantic_id_map: dict[str, Annotated[PathOrObject, BeforeValidator(_store_as_path)]] = {}
     """Each item becomes its digits: from an `items` store, a table or an array. Or one by field."""
@@ -213,13 +220,13 @@ class SequencesConfig(FieldsConfig):
     """Batches as sweeps score them: a row for each held-out event, which is asked as the next."""
     keep_earlier_items: bool = False
     """Whether batches have `earlier_items`, which did not fit into `sequence_length`."""
-    num_negatives: NonNegativeInt = 0
+    num_negatives: LengthOrZero = 0
     """For each label, this many items that are not in the user's history."""
-    beam_width: PositiveInt = 32
+    beam_width: Length = 32
     """With semantic ids, the prefixes that a search keeps at each digit; at least its K."""
-    window_stride: PositiveInt | None = None
+    window_stride: Length | None = None
     """In `train`, slide a window over each history, by this many items."""
-    subsequences_per_row: NonNegativeInt = 0
+    subsequences_per_row: LengthOrZero = 0
     """In `train`, replace each history by this many random runs of its items, new each epoch."""
     min_subsequence_items: PositiveInt = 2
     """The shortest such run."""
@@ -254,6 +261,8 @@ class SequencesConfig(FieldsConfig):
             raise ValueError("give either `window_stride` or `subsequences_per_row`")
         if self.num_negatives and self.semantic_id_map:
             raise ValueError("digits are scored against all codes; remove `num_negatives`")
+        negatives = self.sequence_length * self.num_negatives
+        require_sample_fits(8 * negatives, "`num_negatives` or `sequence_length`")
         return self
 
     @model_validator(mode="after")
@@ -286,7 +295,7 @@ class RequestConfig(SequencesConfig):
 class TokenizerConfig(Config):
     tokenizer: Any
     """A Hugging Face model name or folder, or a tokenizer object."""
-    max_length: PositiveInt
+    max_length: Length
     """The most tokens in a text."""
     padding: Literal["max_length", "longest", "do_not_pad"] | bool = "max_length"
     """Anything but `max_length` pads to the longest text of the batch."""
@@ -309,11 +318,11 @@ class SemanticIds(Config):
     """A sentence-transformers model, by name or folder, for the `text_fields`."""
     vectors: str | None = None
     """Or the field that has each item's vector; `embedding` by default."""
-    levels: PositiveInt = 3
+    levels: Length = 3
     """Digits from residual k-means. One more tells apart the items that share them."""
-    codes: Annotated[int, Field(ge=2)] = 256
+    codes: Annotated[int, Field(ge=2, le=MAX_LENGTH)] = 256
     """The values of each digit."""
-    fit_items: PositiveInt = 65_536
+    fit_items: Total = 65_536
     """About how many items the codebooks are fitted to."""
     seed: Seed = 0
     """Seeds that sample, and k-means."""
@@ -341,7 +350,7 @@ class ItemsConfig(FieldsConfig):
     """For a field of ids, an ids x d array. Adds `embedding`, or `FIELD_embedding` if several."""
     category_maps: dict[str, PathOrObject] = {}
     """For a field, a mapping (or a JSON file of one) from its values to integers."""
-    oov_token: int | None = 0
+    oov_token: Token | None = 0
     """For values that a category map lacks. With null they are an error."""
     tokenizer_config: TokenizerConfig | None = None
     """Set this to get `ItemTextData`."""

@@ -3,11 +3,13 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, PositiveInt, model_validator
+from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
 from raydata.core.config.base import Location, Names, Ratio, Seed, to_list
 from raydata.formats.config import RecordsConfig
 from raydata.formats.times import Moment
+
+_Buckets = Annotated[int, Field(gt=0, le=2**63 - 1)]
 
 
 def _by_vocabulary(value: Any) -> Any:
@@ -35,7 +37,7 @@ class TableConfig(RecordsConfig):
     task: Literal["classification", "regression"] | None = None
     """By default, text and up to 20 distinct integers are classes."""
     id_columns: Annotated[
-        dict[str, Literal["vocabulary"] | PositiveInt], BeforeValidator(_by_vocabulary)
+        dict[str, Literal["vocabulary"] | _Buckets], BeforeValidator(_by_vocabulary)
     ] = {}
     """Columns that come as `ids`, for embeddings: a list, or for each a number of hash buckets."""
     test_size: Ratio = 0

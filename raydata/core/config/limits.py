@@ -25,6 +25,7 @@ LengthOrZero = Annotated[int, Field(ge=0, le=MAX_LENGTH)]
 Offset = Annotated[int, Field(ge=-MAX_OFFSET, le=MAX_OFFSET)]
 #: A count of samples or of steps that is never held in memory.
 Total = Annotated[int, Field(gt=0, le=10**12)]
+Token = Annotated[int, Field(ge=-(2**63), le=2**63 - 1)]
 #: Frames or steps in a second.
 Rate = Annotated[float, Field(ge=1e-6, le=10**9)]
 Workers = Annotated[int, Field(ge=0, le=MAX_WORKERS)]
