@@ -89,14 +89,22 @@ def protect(value: Any, owner: str, key: str = "", is_secret: bool = False) -> A
         keywords = protect(value.keywords, owner)
         if arguments is not value.args or keywords is not value.keywords:
             return functools.partial(value.func, *arguments, **keywords)
-    elif hasattr(value, "set_params") and not isinstance(value, type):
+    elif (
+        hasattr(value, "get_params")
+        and hasattr(value, "set_params")
+        and not isinstance(value, type)
+    ):
         return _protect_estimator(value)
     return value
 
 
 def _changes(members: Mapping[Any, Any], owner: str, is_secret: bool) -> dict[Any, Any]:
-    protected = {key: protect(value, owner, str(key), is_secret) for key, value in members.items()}
-    return {key: value for key, value in protected.items() if value is not members[key]}
+    changes = {}
+    for key, value in members.items():
+        protected = protect(value, owner, str(key), is_secret)
+        if protected is not value:
+            changes[key] = protected
+    return changes
 
 
 def _protect_estimator(estimator: Any) -> Any:

@@ -4,14 +4,13 @@ import json
 from typing import Any
 
 import numpy as np
-from ray import cloudpickle
 
 from raydata.core.io import storage
 from raydata.core.store.shards import Shard, shards_in
 from raydata.objectives.base import Objective
 from raydata.objectives.exposure import EXPOSURE, Exposure
 from raydata.objectives.jobs import Job
-from raydata.sweeps.registry import packages, saved
+from raydata.sweeps.registry import packages, pickling, saved
 from raydata.sweeps.registry.saved import Files, SavedModel
 from raydata.sweeps.train import estimators
 from raydata.sweeps.train.trials import BEST, Trial
@@ -46,18 +45,21 @@ def pack(winner: Trial, facts: dict[str, Any]) -> Files:
     data, transform = objective.data, config.eval_transform if recipe.is_torch else None
     params = {key: own for key, own in recipe.params.items() if key not in recipe.loop_params}
     code = {"factory": recipe.factory, "params": params, "carried": objective.carry()}
-    files = {saved.CODE: cloudpickle.dumps(code | {"transform": transform})}
+    code["transform"] = transform
+    variables = pickling.variables_of(code)
+    files = {saved.CODE: pickling.dumps(code, variables)}
     for name, size in shards_in(objective.kept_shards()).items():
         files[f"shards/{name}"] = data.shards.buffer(Shard(shard=name, bytes=size)).to_pybytes()
     if recipe.is_torch:
         files[saved.WEIGHTS] = storage.read_bytes(winner.path(BEST))
     else:
-        files[saved.ESTIMATOR] = cloudpickle.dumps(estimators.fit(winner).estimator)
+        files[saved.ESTIMATOR] = pickling.dumps(estimators.fit(winner).estimator, variables)
     files = with_facts(
         files,
         **saved.MODEL_FORMAT.header,
         name=config.name,
         seed=config.seed,
+        environment=sorted(variables),
         **facts,
         batch_size=winner.batch_size,
         exclude_seen=config.exclude_seen,
@@ -67,7 +69,8 @@ def pack(winner: Trial, facts: dict[str, Any]) -> Files:
     )
     model = SavedModel(files)
     built = model.model
-    if recipe.is_torch:
+    # A skeleton would keep whatever `__init__` has made of a variable.
+    if recipe.is_torch and not pickling.variables_of([recipe.factory, recipe.model_params]):
         model = _with_skeleton(model, built)
     used = {*model.modules, "torch" if recipe.is_torch else "sklearn"}
     return with_facts(model.files, packages=packages.versions_of(used))
