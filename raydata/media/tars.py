@@ -15,11 +15,27 @@ _TAR = re.compile(r"(?i)\.(tar(\.\w{2,4})?|tgz)(\?\w[\w-]*=.*)?$")
 _MEMBER = re.compile(r"(?is)(.+?\.tar)/(.+)")
 #: A video's header usually comes in one read with the small members before it.
 _BUFFER_BYTES = 32 << 10
+#: Of a long name, or of a member's extended attributes.
+_MAX_HEADER_BYTES = 1 << 20
 
 
 class Member(NamedTuple):
     offset: int
     size: int
+
+
+class _BadSize(ValueError):
+    def __init__(self, size: int) -> None:
+        super().__init__(f"declares a size of {size:,} bytes")
+
+
+class _Headers(io.BufferedReader):
+    """`tarfile` reads as many bytes as an extended header declares, in one piece."""
+
+    def read(self, size: int | None = -1) -> bytes:
+        if size is None or not 0 <= size <= _MAX_HEADER_BYTES:
+            raise _BadSize(size or 0)
+        return super().read(size)
 
 
 def is_tar(path: str) -> bool:
@@ -45,14 +61,18 @@ def list_members(uri: str) -> tuple[dict[str, Member], str | None]:
             )
         end = 0
         try:
-            stream = io.BufferedReader(reader, _BUFFER_BYTES)
+            stream = _Headers(reader, _BUFFER_BYTES)
             with tarfile.open(fileobj=stream, mode="r:", errors="replace") as archive:
                 for info in archive:
+                    if info.size < 0 or archive.offset < info.offset_data:
+                        raise _BadSize(min(info.size, archive.offset - info.offset_data))
                     if info.offset_data + info.size > reader.size:
                         break
                     _add(members, info, uri)
                     end = archive.offset
-        except tarfile.TarError:
+        except _BadSize as error:
+            return members, f"damaged: the header at byte {end:,} {error}"
+        except (tarfile.TarError, ValueError, OverflowError, IndexError, RecursionError):
             pass  # what follows `end` tells
         return members, _fault_after(reader, end, next(reversed(members), None))
 

@@ -11,6 +11,7 @@ from raydata.core.errors import InputError
 from raydata.core.io import storage
 from raydata.core.io.storage import File, Reader
 from raydata.core.store.ingestion import Ingestion, Task
+from raydata.formats.json_documents import parse_json
 from raydata.formats.options import match_column
 from raydata.formats.value_checks import listed
 from raydata.media.tars import Member, list_members
@@ -20,7 +21,7 @@ from raydata.video.index_rows import entries_of
 from raydata.video.index_table import IndexTable
 from raydata.video.names import is_video
 
-_VERSION = 1
+_VERSION = 2
 _MAX_TEXT_BYTES = 16 << 20
 _PATH, _CAPTION, _CLASS = "path", "txt", "cls"
 
@@ -68,7 +69,7 @@ def _survey(wanted: list[str], encoding: str, _: Any, file: File) -> Survey:
             try:
                 if columns:
                     cells[key] |= _cells(_text(reader, member, encoding), suffix, columns, fields)
-            except (ValueError, RecursionError) as error:
+            except ValueError as error:
                 problems[key] = f"damaged: {name} cannot be read ({error})"
     places = [(name, *member) for name, member in members.items()]
     return {
@@ -90,7 +91,7 @@ def _cells(text: str, suffix: str, columns: list[str], seen: set[str]) -> dict[s
     """`txt` is a member's text, and `json.a.b` a field of one. `seen` gets its top fields."""
     cells: dict[str, Any] = {suffix: text} if suffix in columns else {}
     if fields := [column for column in columns if column != suffix and suffix.endswith("json")]:
-        document = json.loads(text)
+        document = parse_json(text)
         if isinstance(document, dict) and not seen:
             seen.update(f"{suffix}.{field}" for field in document)
         for column in fields:
