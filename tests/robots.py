@@ -1,5 +1,6 @@
 """Frame-numbered LeRobot datasets. Step `t` of episode `e` shows the number `40 * e + t`."""
 
+import io
 import itertools
 import json
 
@@ -7,7 +8,9 @@ import numpy as np
 import pyarrow as pa
 from footage import H264, HEIGHT, WIDTH, ffmpeg, numbered_frames
 from helpers import write_jsonl
+from PIL import Image
 from pyarrow import parquet
+from records import write_records
 
 LENGTHS = (12, 20, 9, 15)
 #: The second has twice the size of the first.
@@ -128,3 +131,44 @@ def write_hdf5(path, demos=3, task="Lift"):
             group["obs/eef_pos"] = group["next_obs/eef_pos"] = -state_of(demo, steps)
         file["mask/valid"] = np.array([b"demo_1"])
     return path
+
+
+def write_zarr(path, zarr_format=2):
+    import zarr
+
+    group = zarr.open_group(path, mode="w", zarr_format=zarr_format)
+    group["meta/episode_ends"] = np.array([3, 8])
+    group.create_array("data/action", data=state_of(0, np.arange(8)), chunks=(4, 3))
+    shards = {"shards": (8, 8, 8, 3)} if zarr_format == 3 else {}
+    frames = numbered_frames(8)[:, :8, :8]
+    group.create_array("data/img", data=frames, chunks=(4, 8, 8, 3), **shards)
+    return path
+
+
+def write_rlds(root):
+    def tensor(dtype, *dimensions):
+        return {"tensor": {"dtype": dtype, "shape": {"dimensions": [*map(str, dimensions)]}}}
+
+    def features(**members):
+        return {"featuresDict": {"features": members}}
+
+    picture = io.BytesIO()
+    Image.fromarray(numbered_frames(1)[0, :8, :8]).save(picture, "PNG")
+    image = {"image": {"dtype": "uint8", "shape": {"dimensions": ["8", "8", "3"]}}}
+    step = features(action=tensor("float32", 3), image=image, instruction={"text": {}})
+    schema = features(steps={"sequence": {"feature": step}}, number=tensor("int64"))
+    for shard in range(2):
+        rows = [
+            {
+                "steps/action": state_of(episode, np.arange(3)).ravel().tolist(),
+                "steps/image": [picture.getvalue()] * 3,
+                "steps/instruction": [TASKS[shard]] * 3,
+                "number": episode,
+            }
+            for episode in (2 * shard, 2 * shard + 1)
+        ]
+        write_records(root / f"toy-train.tfrecord-{shard:05}-of-00002", rows)
+    info = {"name": "toy", "splits": [{"name": "train", "shardLengths": ["2", "2"]}]}
+    (root / "features.json").write_text(json.dumps(schema))
+    (root / "dataset_info.json").write_text(json.dumps(info))
+    return root

@@ -71,7 +71,7 @@ class Episode:
         """An array of any meaning. Pictures are known by their shape."""
         if values.dtype.kind in "SUOT":
             self.columns[key] = [v.decode() if isinstance(v, bytes) else str(v) for v in values]
-        elif values.dtype.kind not in "biuf":
+        elif values.dtype.kind not in "biuf" or values.dtype.itemsize > 8:
             raise BadSample(f"unsupported: {key!r} is of {values.dtype}; list it in `drop_keys`")
         elif (frames := _as_frames(values)) is not None:
             self.images[key] = frames

@@ -8,6 +8,7 @@ from typing import Any, TypedDict
 import numpy as np
 import pyarrow as pa
 
+from raydata.core.cluster.isolation import Transient
 from raydata.core.errors import BadSample
 from raydata.core.store.ingestion import Ingestion, Task
 from raydata.core.store.shards import Shard, Shards
@@ -35,6 +36,8 @@ class Read(TypedDict, total=False):
     """An episode's part of a receipt: a `problem`, or all of the rest."""
 
     problem: str
+    #: Whether the problem may be the machine's, so that the next ingest tries again.
+    retry: bool
     steps: int
     features: dict[str, Feature]
     arrays: Shard
@@ -60,7 +63,8 @@ def read_all(
     for group in groups:
         own = [(listing.files[e.uri], e.number, e.details) for e in group]
         key = [reader.name, reader.schema, config.keys, config.drop_keys, own]
-        tasks.append(Task(key, group, len(group)))
+        earlier: list[Read] = run.result("episodes", key, version=_VERSION) or []
+        tasks.append(Task(key, group, len(group), redo=any(read.get("retry") for read in earlier)))
     results = run.map("episodes", _Copier(reader), tasks, version=_VERSION, unit="episodes")
     pairs = zip(itertools.chain(*groups), itertools.chain(*results), strict=True)
     return {episode.number: read for episode, read in pairs}
@@ -80,7 +84,7 @@ class _Copier:
                         raise episode
                     results.append(writer.add(episode))
                 except BadSample as error:
-                    results.append({"problem": str(error)})
+                    results.append(Read(problem=str(error), retry=isinstance(error, Transient)))
         writer.flush()
         return results
 

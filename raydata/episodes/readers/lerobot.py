@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from raydata.core.io import storage
 from raydata.core.io.storage import File
 from raydata.core.order.splits import SPLIT_NAMES
 from raydata.episodes.form import TASK, Episode, Listed, Listing, Reader, Span
+from raydata.episodes.readers import checks
 from raydata.episodes.readers.metadata import read_json, read_json_lines, understanding
 from raydata.formats.templates import PathTemplate
 
@@ -35,11 +36,9 @@ class LeRobotReader(Reader):
         uri = storage.join(self.root, "meta/info.json")
         self._info = info = read_json(uri, found.sources)
         with understanding(uri):
-            version, found.fps, found.keys = (
-                info["codebase_version"],
-                info["fps"],
-                [*info["features"]],
-            )
+            version = checks.text(info["codebase_version"], "codebase_version")
+            found.fps = checks.rate(info["fps"], "fps")
+            found.keys = [*info["features"]]
             cameras = self._choose_features(found)
         if version[:2] not in ("v2", "v3"):
             raise InputError(f"{uri} is of LeRobot {version}. Convert it to 2.1 or 3.0.")
@@ -66,7 +65,7 @@ class LeRobotReader(Reader):
                 or facts.get("is_depth_map")
                 or 3 not in feature["shape"]
             )
-            if is_depth or not (is_picture or dtype == "string" or dtype in np.sctypeDict):
+            if is_depth or not (is_picture or dtype == "string" or checks.is_number_type(dtype)):
                 what = "depth" if is_depth else dtype
                 found.warnings.append(
                     f"{key!r} was left out, as it holds {what}; list it in `drop_keys`"
@@ -74,17 +73,22 @@ class LeRobotReader(Reader):
             elif dtype == "video":
                 cameras.append(key)
             else:
-                self._columns[key] = {"dtype": dtype, "shape": feature["shape"]}
+                shape = feature["shape"]
+                if dtype not in ("image", "string"):
+                    checks.step_shape(shape, f"{key}.shape")
+                self._columns[key] = {"dtype": dtype, "shape": shape}
                 if feature.get("names") and not is_picture:
                     found.names[key] = feature["names"]
         return cameras
 
     def _path(self, which: str, **fields: Any) -> str:
         template = PathTemplate(self._info[which])
-        return storage.join(self.root, template.fill([str(fields[c]) for c in template.columns]))
+        path = template.fill([str(fields[column]) for column in template.columns])
+        return storage.join(self.root, checks.file_name(path, which))
 
     def _listed(self, row: dict[str, Any], uri: str, videos: dict[str, Span]) -> Listed:
-        number, splits = row["episode_index"], self._info.get("splits") or {}
+        number = row["episode_index"]
+        splits = self._info.get("splits") or {}
         split = "" if "train" in splits else "train"
         for name, span in splits.items():
             if number in range(*map(int, span.split(":"))):
@@ -93,11 +97,13 @@ class LeRobotReader(Reader):
 
     def _list_separate(self, cameras: list[str], sources: list[File]) -> list[Listed]:
         tasks = read_json_lines(storage.join(self.root, "meta/tasks.jsonl"), sources)
-        self._tasks = {row["task_index"]: row["task"] for row in tasks}
+        self._tasks = _by_index((row["task_index"], row["task"]) for row in tasks)
+        chunk_size = checks.whole_number(self._info["chunks_size"], "chunks_size", lowest=1)
         episodes = []
         for row in read_json_lines(storage.join(self.root, "meta/episodes.jsonl"), sources):
+            _check_episode(row)
             number = row["episode_index"]
-            fields = {"episode_index": number, "episode_chunk": number // self._info["chunks_size"]}
+            fields = {"episode_index": number, "episode_chunk": number // chunk_size}
             videos = {
                 key: Span(self._path("video_path", video_key=key, **fields)) for key in cameras
             }
@@ -108,7 +114,7 @@ class LeRobotReader(Reader):
         sources.append(storage.require(storage.join(self.root, "meta/tasks.parquet")))
         tasks = _read_table(sources[-1].uri).to_pydict()
         texts = tasks["task"] if "task" in tasks else tasks["__index_level_0__"]
-        self._tasks = dict(zip(tasks["task_index"], texts, strict=True))
+        self._tasks = _by_index(zip(tasks["task_index"], texts, strict=True))
         files = storage.list_files(storage.join(self.root, "meta/episodes"))
         files = [file for file in files if storage.name(file.uri).endswith(".parquet")]
         sources += files
@@ -118,6 +124,8 @@ class LeRobotReader(Reader):
         ):
             names.append(f"videos/{key}/{field}")
         rows = [row for file in files for row in _read_table(file.uri, names).to_pylist()]
+        for row in rows:
+            _check_episode(row)
         rows.sort(key=lambda row: row["episode_index"])
         spans = {key: self._spans(rows, key) for key in cameras}
         episodes = []
@@ -132,7 +140,8 @@ class LeRobotReader(Reader):
         by_file = defaultdict(list)
         for at, row in enumerate(rows):
             uri = self._path("video_path", video_key=key, **_file(row, f"videos/{key}"))
-            by_file[uri].append((row[f"videos/{key}/from_timestamp"], at))
+            seconds = checks.finite_number(row[f"videos/{key}/from_timestamp"], "from_timestamp")
+            by_file[uri].append((seconds, at))
         spans = {}
         for uri, starts in by_file.items():
             starts.sort()
@@ -143,24 +152,22 @@ class LeRobotReader(Reader):
         return spans
 
     def read(self, episodes: Sequence[Listed]) -> Iterator[Episode | BadSample]:
-        uri = episodes[0].uri
-        try:
-            table = _read_table(uri, list(dict.fromkeys([*self._columns, *_PLACES])))
-        except FileNotFoundError:
-            raise
-        except KeyError as error:
-            raise BadSample(f"disagrees: {storage.name(uri)} lacks the column {error}") from error
-        except (pa.ArrowException, OSError) as error:
-            raise BadSample(f"damaged: {storage.name(uri)} cannot be read ({error})") from error
-        numbers = table["episode_index"].to_numpy()
-        order = np.argsort(numbers, kind="stable")
-        numbers = numbers[order]
+        name = storage.name(episodes[0].uri)
+        table = _read_table(episodes[0].uri, list(dict.fromkeys([*self._columns, *_PLACES])))
+        with checks.as_damage(f"`episode_index` in {name}"):
+            numbers = table["episode_index"].to_numpy()
+            order = np.argsort(numbers, kind="stable")
+            numbers = numbers[order]
         for listed in episodes:
-            start, stop = np.searchsorted(numbers, [listed.number, listed.number + 1])
             try:
-                yield self._episode(table.take(order[start:stop]).combine_chunks(), listed.details)
+                with checks.as_damage(name):
+                    start, stop = np.searchsorted(numbers, [listed.number, listed.number + 1])
+                    rows = table.take(order[start:stop]).combine_chunks()
+                    episode = self._episode(rows, listed.details)
             except BadSample as error:
                 yield error
+            else:
+                yield episode
 
     def _episode(self, rows: pa.Table, length: int) -> Episode:
         if len(rows) != length:
@@ -174,7 +181,8 @@ class LeRobotReader(Reader):
         for key, feature in self._columns.items():
             column = rows[key].combine_chunks()
             if feature["dtype"] == "string":
-                episode.columns[key] = column.fill_null("").to_pylist()
+                texts = column.fill_null("").to_pylist()
+                episode.columns[key] = [checks.text(text, key) for text in texts]
             elif feature["dtype"] != "image":
                 episode.columns[key] = _numbers(column, key, feature["dtype"], feature["shape"])
             elif (
@@ -186,17 +194,38 @@ class LeRobotReader(Reader):
         return episode
 
 
+def _check_episode(row: dict[str, Any]) -> None:
+    checks.whole_number(row["episode_index"], "episode_index")
+    checks.whole_number(row["length"], "length", highest=checks.MAX_STEPS)
+
+
+def _by_index(tasks: Iterable[tuple[Any, Any]]) -> dict[int, str]:
+    return {
+        checks.whole_number(index, "task_index"): checks.text(task, "task") for index, task in tasks
+    }
+
+
 def _file(row: dict[str, Any], prefix: str) -> dict[str, int]:
     return {field: row[f"{prefix}/{field}"] for field in ("chunk_index", "file_index")}
 
 
 def _read_table(uri: str, columns: list[str] | None = None) -> pa.Table:
-    with storage.Reader(uri) as reader, parquet.ParquetFile(reader) as file:
+    file_name = storage.name(uri)
+    with checks.open_listed(uri) as reader, checks.as_damage(file_name):
+        file = parquet.ParquetFile(reader)
         if absent := [name for name in columns or () if name not in file.schema_arrow.names]:
-            raise KeyError(absent[0])
+            raise BadSample(f"disagrees: {file_name} lacks the column {absent[0]!r}")
+        _check_size(file.metadata, file_name, reader.size)
         # A name with dots would also choose the fields of a column that it starts with.
         table = file.read(columns, use_threads=False)
-    return table.select(columns) if columns else table
+        table.validate(full=True)
+        return table.select(columns) if columns else table
+
+
+def _check_size(metadata: parquet.FileMetaData, file_name: str, stored_bytes: int) -> None:
+    groups = map(metadata.row_group, range(metadata.num_row_groups))
+    declared = sum(max(group.total_byte_size, 8 * group.num_rows) for group in groups)
+    checks.check_expansion(f"the rows of {file_name}", declared, stored_bytes)
 
 
 def _numbers(column: pa.Array, key: str, dtype: str, shape: list[int]) -> np.ndarray:

@@ -1,15 +1,15 @@
 """The small files that describe a dataset."""
 
 import contextlib
-import json
 from collections.abc import Iterator
 from typing import Any
 
 import pyarrow as pa
 
-from raydata.core.errors import InputError
+from raydata.core.errors import BadSample, InputError
 from raydata.core.io import storage
 from raydata.core.io.storage import File
+from raydata.formats.json_documents import parse_json
 
 
 @contextlib.contextmanager
@@ -19,7 +19,16 @@ def understanding(uri: str) -> Iterator[None]:
         yield
     except KeyError as error:
         raise InputError(f"{uri} lacks {error}. Restore the file as it was written.") from error
-    except (ValueError, TypeError, AttributeError, IndexError, pa.ArrowException) as error:
+    except BadSample as error:
+        raise InputError(f"{uri}: {error}. Restore it as it was written.") from error
+    except (
+        ValueError,
+        TypeError,
+        AttributeError,
+        IndexError,
+        OverflowError,
+        pa.ArrowException,
+    ) as error:
         raise InputError(
             f"{uri} cannot be read ({error}). Restore it as it was written."
         ) from error
@@ -28,10 +37,10 @@ def understanding(uri: str) -> Iterator[None]:
 def read_json(uri: str, sources: list[File]) -> Any:
     sources.append(storage.require(uri))
     with understanding(uri):
-        return json.loads(storage.read_bytes(uri))
+        return parse_json(storage.read_bytes(uri))
 
 
 def read_json_lines(uri: str, sources: list[File]) -> list[Any]:
     sources.append(storage.require(uri))
     with understanding(uri):
-        return [json.loads(line) for line in storage.read_bytes(uri).splitlines() if line.strip()]
+        return [parse_json(line) for line in storage.read_bytes(uri).splitlines() if line.strip()]

@@ -12,10 +12,14 @@ from raydata.core.errors import BadSample, InputError
 from raydata.core.io import storage
 from raydata.core.order.splits import SPLIT_NAMES
 from raydata.episodes.form import TASK, Episode, Listed, Listing, Reader
+from raydata.episodes.readers import checks
 from raydata.episodes.readers.metadata import read_json, understanding
 
 _STEPS = "steps/"
 _TASKS = ("language_instruction", "natural_language_instruction", "instruction")
+_EMPTY_RECORD_BYTES = 16
+#: A shard may declare so many even if its file is missing or cut short.
+_ALWAYS_PLAUSIBLE_RECORDS = 100_000
 
 
 class _Feature(NamedTuple):
@@ -25,6 +29,12 @@ class _Feature(NamedTuple):
     dtype: str
     shape: tuple[int, ...] = ()
     encoding: str = "none"
+
+
+class _Shard(NamedTuple):
+    name: str
+    split: str
+    records: int
 
 
 class RldsReader(Reader):
@@ -60,26 +70,23 @@ class RldsReader(Reader):
         uri = storage.join(self.root, "dataset_info.json")
         info = read_json(uri, found.sources)
         with understanding(uri):
-            for split in info["splits"]:
-                self._add_split(found, info["name"], split)
-        uris = (episode.uri for episode in found.episodes)
-        found.files = {uri: file for uri, file in storage.stat_all(uris).items() if file}
-        found.sources += found.files.values()
+            shards = [shard for split in info["splits"] for shard in _shards(info["name"], split)]
+            records = sum(shard.records for shard in shards)
+            checks.whole_number(records, "sum(shardLengths)", highest=checks.MAX_EPISODES)
+            self._add_shards(found, [shard for shard in shards if shard.records])
         return found
 
-    def _add_split(self, found: Listing, dataset: str, split: dict[str, Any]) -> None:
-        lengths, name = split["shardLengths"], split["name"]
-        for shard, length in enumerate(lengths):
-            file = f"{dataset}-{name}.tfrecord-{shard:05}-of-{len(lengths):05}"
-            for record in range(int(length)):
-                found.episodes.append(
-                    Listed(
-                        len(found.episodes),
-                        f"{file}, record {record}",
-                        SPLIT_NAMES.get(name, ""),
-                        storage.join(self.root, file),
-                        record,
-                    )
+    def _add_shards(self, listing: Listing, shards: list[_Shard]) -> None:
+        uris = [storage.join(self.root, shard.name) for shard in shards]
+        listing.files = {uri: file for uri, file in storage.stat_all(uris).items() if file}
+        listing.sources += listing.files.values()
+        for shard, uri in zip(shards, uris, strict=True):
+            size = listing.files[uri].size if uri in listing.files else 0
+            highest = max(_ALWAYS_PLAUSIBLE_RECORDS, size // _EMPTY_RECORD_BYTES)
+            for record in range(checks.whole_number(shard.records, "shardLengths", 0, highest)):
+                name = f"{shard.name}, record {record}"
+                listing.episodes.append(
+                    Listed(len(listing.episodes), name, shard.split, uri, record)
                 )
 
     def read(self, episodes: Sequence[Listed]) -> Iterator[Episode | BadSample]:
@@ -99,13 +106,19 @@ class RldsReader(Reader):
                 yield self._episode(record)
             except BadSample as error:
                 yield error
-            except (ValueError, zlib.error) as error:
+            except (ValueError, TypeError, zlib.error) as error:
                 yield BadSample(f"disagrees: it does not fit features.json ({error})")
 
     def _episode(self, record: pa.Table) -> Episode:
         values = {key: _values(record, feature) for key, feature in self._features.items()}
         by_step = [key for key, own in self._features.items() if own.stored.startswith(_STEPS)]
         steps = max((len(values[key]) for key in by_step), default=0)
+        checks.check_steps(steps)
+        for key in [key for key in values if key not in by_step]:
+            size = values[key].nbytes
+            if self._features[key].dtype == "image":
+                size = sum(map(len, values[key]))
+            checks.check_expansion(f"{key!r} for each step", steps * size, record.nbytes)
         episode = Episode()
         for key, own in values.items():
             if self._features[key].dtype == "image":
@@ -115,6 +128,16 @@ class RldsReader(Reader):
         tasks = _values(record, self._task) if self._task else np.array([""], object)
         episode.add(TASK, tasks.repeat(steps) if len(tasks) == 1 else tasks)
         return episode
+
+
+def _shards(dataset: str, split: dict[str, Any]) -> Iterator[_Shard]:
+    lengths = split["shardLengths"]
+    split_name = checks.text(split["name"], "splits.name")
+    prefix = f"{checks.text(dataset, 'name')}-{split_name}.tfrecord"
+    for number, length in enumerate(lengths):
+        name = checks.file_name(f"{prefix}-{number:05}-of-{len(lengths):05}", "name")
+        records = checks.whole_number(int(length), "shardLengths")
+        yield _Shard(name, SPLIT_NAMES.get(split_name, ""), records)
 
 
 def _leaves(node: dict[str, Any], path: str) -> Iterator[tuple[str, _Feature | None]]:
@@ -135,8 +158,11 @@ def _leaves(node: dict[str, Any], path: str) -> Iterator[tuple[str, _Feature | N
     elif "tensor" in node:
         tensor = node["tensor"]
         shape = tuple(map(int, tensor.get("shape", {}).get("dimensions", ())))
-        known = tensor["dtype"] in np.sctypeDict or (tensor["dtype"] == "string" and not shape)
-        feature = _Feature(path, tensor["dtype"], shape, tensor.get("encoding", "none"))
+        checks.step_shape([max(size, 0) for size in shape], f"{path}.shape")
+        is_text = tensor["dtype"] == "string" and not shape
+        known = is_text or checks.is_number_type(tensor["dtype"])
+        encoding = checks.text(tensor.get("encoding", "none"), f"{path}.encoding")
+        feature = _Feature(path, tensor["dtype"], shape, encoding)
         yield path, feature if known and min(shape, default=1) > 0 else None
     elif path:
         yield path, None
@@ -148,6 +174,9 @@ def _values(record: pa.Table, feature: _Feature) -> np.ndarray:
     if feature.stored not in record.column_names or not record[feature.stored][0].is_valid:
         raise BadSample(f"disagrees: it lacks {feature.stored!r}")
     values: np.ndarray = record[feature.stored][0].values.to_numpy(zero_copy_only=False)
+    holds_bytes = feature.dtype in ("image", "string") or feature.encoding != "none"
+    if len(values) and holds_bytes != isinstance(values[0], bytes):
+        raise ValueError(f"{feature.stored!r} is stored as another type than {feature.dtype}")
     if feature.dtype in ("image", "string"):
         return values
     if feature.encoding != "none":
