@@ -61,7 +61,7 @@ class _Unpickler(pickle.Unpickler):
 def _load(uri: str) -> Any:
     data = storage.read_bytes(uri)
     try:
-        if uri.endswith("test.index"):
+        if storage.name(uri).endswith("test.index"):
             return np.array(data.split(), np.int64)
         value = _Unpickler(io.BytesIO(data), encoding="latin1").load()
         return value.dense() if isinstance(value, _Sparse) else value
