@@ -17,6 +17,7 @@ from raydata.objectives.jobs import Column, Job, Plan, TrainedModel, in_order
 from raydata.objectives.metrics import mean
 from raydata.sequences.ids import stored_ids
 from raydata.sequences.items import plan_reading
+from raydata.sequences.new_items import as_trained, unusable_fields
 from raydata.sequences.record_objective import (
     RecordObjective,
     batches_of,
@@ -24,6 +25,7 @@ from raydata.sequences.record_objective import (
     ingest_new,
     tickets_of,
 )
+from raydata.sequences.requests import guarded
 from raydata.sequences.store import ItemStore
 
 
@@ -95,14 +97,22 @@ class ItemObjective(RecordObjective):
             )
         job.ranks_nothing("the model's output for each item")
         store, size = ingest_new(self.data, path, job, keep_item_id=True), job.batch_size
+        unusable = unusable_fields(store, self.data)
+        store = as_trained(store, self.data, unusable)
         sources = {split: store.source(in_order(split, size)) for split in store.splits}
-        return functools.partial(self._predict, trained, sources), tickets_of(store, size)
+        work = functools.partial(self._predict, trained, sources, unusable)
+        return work, tickets_of(store, size)
 
     def _predict(
-        self, trained: TrainedModel, sources: Any, ticket: tuple[str, BatchSlice]
+        self,
+        trained: TrainedModel,
+        sources: Any,
+        unusable: dict[str, str],
+        ticket: tuple[str, BatchSlice],
     ) -> pa.Table:
         split, batch_slice = ticket
         (batch,) = sources[split].batches([batch_slice])
-        ids, output = to_numpy(batch.item_ids), to_numpy(trained(batch))
+        ids = to_numpy(batch.item_ids)
+        output = to_numpy(trained.run(lambda model, items: model(guarded(items, unusable)), batch))
         values = output if output.ndim == 1 else list(output.reshape(len(ids), -1))
         return pa.table({self.data.content["id_field"]: ids, "prediction": pa.array(values)})

@@ -2,10 +2,11 @@
 
 import json
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 import numpy as np
+import pyarrow as pa
 
 from raydata.core.config.fingerprints import identity
 from raydata.core.config.functions import load_function
@@ -20,6 +21,7 @@ from raydata.formats.reading import Reading
 from raydata.objectives.base import Objective
 from raydata.objectives.exposure import UnknownExposure
 from raydata.objectives.jobs import Column, Job
+from raydata.sequences.sent_rows import as_in_training
 from raydata.sequences.splitting import files_by_split
 
 
@@ -86,6 +88,15 @@ class RecordObjective(Objective):
     @classmethod
     def given_splits(cls, config: Any, run: Ingestion) -> set[str]:
         return set(files_by_split(config, run))
+
+    def predict_request(self, rows: pa.Table, predict: Callable[[Any], pa.Table]) -> pa.Table:
+        return predict(as_in_training(rows, self.data))
+
+    @property
+    def renamed_columns(self) -> dict[str, str]:
+        outputs = [column.name for column in self.answer_columns()]
+        renames = self.data.config.feature_map.items()
+        return {new: old for old, new in renames if new not in outputs}
 
     def carry(self) -> dict[str, Any]:
         config = self.data.config

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from raydata.core.errors import InputError
 from raydata.core.store.chunks import ChunkReader
@@ -74,14 +73,21 @@ class RequestReview:
             return None
         if name in self._request.content["id_maps"]:
             return "it has text, where training had numbers. Give numbers"
-        wanted = tensor_types(self._trained.config, {name: then})[name]
-        if (
-            now["float"]
-            and wanted.kind != "f"
-            and pc.not_equal(pc.floor(values), values).true_count
-        ):
-            return "it has fractions, where training had integers. Round them"
+        return problem_of_numbers(values, tensor_types(self._trained.config, {name: then})[name])
+
+
+def problem_of_numbers(values: pa.Array, dtype: np.dtype[Any]) -> str | None:
+    """Why a tensor of this type cannot hold the values, if it cannot."""
+    if not pa.types.is_floating(values.type):
         return None
+    numbers = values.to_numpy(zero_copy_only=False)
+    numbers = numbers[~np.isnan(numbers)]
+    largest = float(np.finfo(dtype).max if dtype.kind == "f" else np.iinfo(np.int64).max)
+    if len(too_large := numbers[np.abs(numbers) > largest]):
+        return f"it has the value {too_large[0]:g}, which does not fit {dtype}. Fix it"
+    if dtype.kind != "f" and (numbers % 1).any():
+        return "it has fractions, where training had integers. Round them"
+    return None
 
 
 class _GuardedFields(Mapping[str, Any]):
@@ -117,9 +123,13 @@ class GuardedModel:
         return self._model(self._guarded(batch))
 
     def _guarded(self, batch: Any) -> Any:
-        return tuple(map(self._with_guards, batch)) if self._unusable else batch
+        return tuple(guarded(part, self._unusable) for part in batch)
 
-    def _with_guards(self, part: Any) -> Any:
-        by_field = {key: value for key, value in vars(part).items() if isinstance(value, dict)}
-        guarded = {key: _GuardedFields(fields, self._unusable) for key, fields in by_field.items()}
-        return dataclasses.replace(part, **guarded)
+
+def guarded(part: Any, unusable: Mapping[str, str]) -> Any:
+    """A batch's dataclass, in which reading an unusable field is an `InputError`."""
+    if not unusable:
+        return part
+    by_field = {key: value for key, value in vars(part).items() if isinstance(value, dict)}
+    guards = {key: _GuardedFields(fields, unusable) for key, fields in by_field.items()}
+    return dataclasses.replace(part, **guards)
