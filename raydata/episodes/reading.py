@@ -11,7 +11,9 @@ import pyarrow as pa
 from raydata.core.cluster.isolation import Transient
 from raydata.core.errors import BadSample
 from raydata.core.store.ingestion import Ingestion, Task
-from raydata.core.store.shards import Shard, Shards
+from raydata.core.store.ranges import put_for_ranges
+from raydata.core.store.shards import Shard, Shards, encode_arrays
+from raydata.episodes.catalog import array_names
 from raydata.episodes.content import Feature
 from raydata.episodes.form import TASK, Episode, Listed, Listing, Reader
 from raydata.media.index import INDEX_TYPE
@@ -155,10 +157,9 @@ class _Writer:
         if self._waiting:
             parts = [arrays for _, arrays in self._waiting]
             joined = {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
-            # Numbered, since a key may be any text.
-            arrays = self._shards.put_arrays(
-                **{str(n): joined[k] for n, k in enumerate(sorted(joined))}
-            )
+            names = array_names(self._waiting[0][0]["features"])
+            data = encode_arrays(**{name: joined[key] for key, name in names.items()})
+            arrays = put_for_ranges(self._shards, data, "arrow")
             texts, start = self._shards.put_json(list(self._texts)), 0
             for read, _ in self._waiting:
                 read.update({"arrays": arrays, "texts": texts, "start": start})
@@ -175,6 +176,5 @@ def _feature(values: np.ndarray | list[str]) -> Feature:
 def stored_columns(
     shards: Shards, shard: Shard, features: dict[str, Feature]
 ) -> dict[str, np.ndarray]:
-    keys = sorted(key for key, feature in features.items() if feature["form"] != "camera")
     arrays = shards.arrays(shard)
-    return {key: arrays[str(number)] for number, key in enumerate(keys)}
+    return {key: arrays[name] for key, name in array_names(features).items()}
