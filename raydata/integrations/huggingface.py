@@ -27,6 +27,7 @@ class Trainer(transformers.Trainer):
     samples, so losses and metrics are those of a single process.
     """
 
+    model: Any
     train_dataset: Any
     eval_dataset: Any
 

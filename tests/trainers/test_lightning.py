@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import itertools
+import pickle
 
 import pytest
 import torch
@@ -246,3 +247,10 @@ class Reloading:
 def test_loaders_that_are_made_anew_for_each_epoch_resume_exactly(tmp_path):
     options = {"mixin": Reloading, "max_epochs": 2, "reload_dataloaders_every_n_epochs": 1}
     assert_every_step_resumes(tmp_path, uninterrupted()[: 2 * STEPS], **options)
+
+
+def test_a_trainer_can_be_pickled_for_ddp_spawn_with_our_callback():
+    from lightning import Trainer
+
+    trainer = pickle.loads(pickle.dumps(Trainer(barebones=True)))
+    assert [type(callback).__name__ for callback in trainer.callbacks] == ["RaydataLoaders"]
