@@ -61,6 +61,21 @@ def repeated(alone, name):
     return [repr(records[0][name]) for records in alone]
 
 
+def test_id_columns_of_a_table(tmp_path):
+    ids = [LONG, LONG + 2, 7] * 40
+    frame = pd.DataFrame({"user": ids, "ad": ids, "x": range(120), "label": ["a", "b"] * 60})
+    frame.to_csv(tmp_path / "rows.csv", index=False)
+    data = {"kind": "table", "path": tmp_path / "rows.csv", "target": "label"}
+    data |= {"id_columns": {"user": "vocabulary", "ad": 1000}}
+    with server(data, tmp_path, "MLP") as client:
+        cells = [7, 7.0, "7", "7.0", LONG, str(LONG), LONG + 2, None, "new", 0.5]
+        rows = [{"user": cell, "ad": cell, "x": 0} for cell in cells]
+        alone = assert_independent(client, rows)
+        assert repeated(alone, "user") == list(map(repr, cells))
+        chances = [records[0]["probability"] for records in alone]
+        assert [chances.index(chance) for chance in chances[:8]] == [0, 0, 0, 0, 4, 4, 6, 7]
+
+
 def test_nodes_of_a_graph(tmp_path):
     ids = [LONG, LONG + 2, *range(58)]
     nodes = pd.DataFrame({"id": ids, "x": np.arange(60) / 60, "side": ["a", "b"] * 30})

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+from decimal import Decimal
 
 import numpy as np
 import pandas as pd
@@ -89,6 +90,12 @@ def test_a_null_rounds_no_id_of_another_row_in_any_format(client):
     text = pd.DataFrame(rows, dtype=object).to_csv(index=False)
     assert_same_records(client.answer(text, "text/csv; charset=UTF-8"), wanted)
     assert_same_records(client.answer(as_parquet(rows), "application/vnd.apache.parquet"), wanted)
+
+
+def test_decimals_of_a_parquet_request_come_back_as_numbers(client):
+    for cell, wanted in ((Decimal(SHOP), SHOP), (Decimal("1.5"), 1.5)):
+        body = as_parquet([ROW | {"order": cell}])
+        assert client.answer(body, "application/vnd.apache.parquet")[0]["order"] == wanted
 
 
 def test_a_null_rounds_no_id_in_the_users_own_process(model, saved):
@@ -205,7 +212,7 @@ def nested(depth):
         ("shop,zip\n1\n", "text/csv", "is not text/csv"),
         ("shop,shop\n1,2\n", "text/csv", "the same name"),
         ("", "text/csv", "is not text/csv"),
-        ("PAR1", "application/vnd.apache.parquet", "is not application/vnd"),
+        ("PAR1", "application/vnd.apache.parquet", "truncated or damaged"),
     ],
     ids=lambda value: str(value)[:20],
 )

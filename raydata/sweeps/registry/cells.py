@@ -6,6 +6,7 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import Any, Self
 
 import numpy as np
@@ -136,6 +137,8 @@ def _plain(cell: Any, depth: int = 0) -> Any:
         raise InputError(f"A value is nested more than {MAX_DEPTH} deep. Send flat rows.")
     if isinstance(cell, np.ndarray | np.number | np.bool_ | np.character):
         return _plain(cell.tolist(), depth)
+    if isinstance(cell, Decimal):
+        return int(cell) if cell.same_quantum(1) else _plain(float(cell))
     if isinstance(cell, list | tuple):
         return [_plain(member, depth + 1) for member in cell]
     if isinstance(cell, dict):

@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import io
 import json
+import tempfile
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,9 +19,11 @@ from mlflow import pyfunc
 from mlflow.exceptions import MlflowException
 from mlflow.pyfunc import scoring_server
 from mlflow.utils.proto_json_utils import NumpyEncoder
-from pyarrow import csv, parquet
+from pyarrow import csv
 
 from raydata.core.errors import InputError
+from raydata.formats.options import ReadOptions, TextOptions
+from raydata.formats.parquet import read_parquet
 from raydata.objectives.jobs import Column
 from raydata.sweeps.registry.cells import MAX_DEPTH, Request
 from raydata.sweeps.registry.flavour import LOADER_MODULE
@@ -69,7 +72,7 @@ def _parse(body: bytes, media_type: str, signature: Sequence[Column]) -> tuple[R
             request = Request.parse(_read_csv(body), signature)
             return dataclasses.replace(request, is_untyped=True), None
         if media_type == _PARQUET:
-            return Request.parse(parquet.read_table(io.BytesIO(body)), signature), None
+            return Request.parse(_read_parquet(body), signature), None
         content = json.loads(body)
     except RecursionError as error:
         raise InputError(f"The JSON is nested more than {MAX_DEPTH} deep. Send rows.") from error
@@ -108,6 +111,15 @@ def _read_csv(body: bytes) -> pa.Table:
         column_types=dict.fromkeys(names, pa.string()), null_values=[""], strings_can_be_null=True
     )
     return csv.read_csv(io.BytesIO(body), convert_options=as_text, **options)
+
+
+def _read_parquet(body: bytes) -> pa.Table:
+    """As a file, which has a limit on how far it expands."""
+    with tempfile.NamedTemporaryFile(prefix="request-") as file:
+        file.write(body)
+        file.flush()
+        options = ReadOptions(options=TextOptions())
+        return pa.concat_tables(read_parquet(file.name, len(body), options, 0, None))
 
 
 def _require_distinct(names: list[str]) -> None:
