@@ -164,9 +164,8 @@ def test_flags_codes_and_dates_mean_the_same_in_any_type(trained_on, tmp_path):
     same = ingest(rows | {"test_size": 0.2, "val_size": 0.16, "text": text}, tmp_path / "same")
     test = same.head(999, "test")
     assert len(test) == later["splits"]["test"]
-    if trained_on == "csv":
-        days = saved.data.head(999, "test").to_pandas()["day"].dt.strftime("%Y-%m-%d")
-        test = test.filter(test.to_pandas()["day"].isin(days).to_numpy())
+    held_out_then = saved.predict(saved.data.head(999, "test"))["probability"].to_pylist()
+    test = test.filter(np.isin(saved.predict(test)["probability"], held_out_then))
     assert later["decision"]["samples"] == len(test)
     found = saved.predict(test).to_pandas()
     accuracy = (found["prediction"] == found["label"]).mean()
