@@ -1,17 +1,21 @@
 """What a sweep stores: its models, which name raydata's code, and its trials."""
 
 import json
+import math
 import threading
 from datetime import date
 
 import pytest
 from helpers import ingest
+from sklearn.tree import DecisionTreeClassifier
 from sweep_cases import tree, write_rows
 
 import raydata
+from raydata.core.cluster.tasks import Shipped
 from raydata.core.config.yaml_text import Located
 from raydata.sweeps.registry.unpickling import MOVED, Unpickler
 from raydata.sweeps.search.ledger import Ledger
+from raydata.sweeps.search.trainable import RaydataTrial, Search
 from raydata.sweeps.space import grid_points
 from raydata.sweeps.train.trials import Goal, Setting
 
@@ -98,3 +102,17 @@ def test_a_trial_is_reused_only_if_all_that_it_depends_on_is_known_to_be_the_sam
     (one, (warning,)), (other, _) = trial_with(local), trial_with(local)
     assert one != other
     assert "cannot be fingerprinted" in warning
+
+
+def test_an_actor_whose_trial_tune_gave_to_another_leaves_that_trial_alone(tmp_path):
+    data = ingest(write_rows(tmp_path / "rows.csv"), tmp_path / "store")
+    config = raydata.SweepConfig(name="m", data={}, model_search_space={"t": tree()})
+    setting = Setting(data, config, Goal("accuracy", "max"), None, str(tmp_path))
+    search = Search(setting, {"t": DecisionTreeClassifier}, str(tmp_path / "scratch"), math.inf)
+    ticket = json.dumps(["first", "t", {}])
+    late, chosen = (RaydataTrial.__new__(RaydataTrial) for _ in range(2))
+    late.setup({"trial": ticket}, Shipped(search))
+    late.cleanup()
+    assert not (tmp_path / "trials").exists()
+    chosen.setup({"trial": ticket}, Shipped(search))
+    assert chosen.step()["done"] and search.trial_of(ticket).read().status == "done"

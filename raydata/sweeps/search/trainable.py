@@ -63,14 +63,22 @@ class RaydataTrial(tune.Trainable):
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self._stop_trial()
-        self._trial: Trial = self._search.trial_of(new_config["trial"])
+        self._ticket: str = new_config["trial"]
+        self._trial: Trial = self._search.trial_of(self._ticket)
         self._reported = 0
-        self._record: Record = self._trial.read()
-        if self._record.status in ("unfinished", "failed") and time.time() < self._search.deadline:
-            self._running = self._runner.start(new_config["trial"])
+        self._has_begun = False
         return True
 
+    def _begin(self) -> None:
+        """Not in `setup`: while an actor starts, Tune may give its trial to one that came free."""
+        self._has_begun = True
+        self._record: Record = self._trial.read()
+        if self._record.status in ("unfinished", "failed") and time.time() < self._search.deadline:
+            self._running = self._runner.start(self._ticket)
+
     def step(self) -> dict[str, Any]:
+        if not self._has_begun:
+            self._begin()
         trial, goal = self._trial, self._trial.setting.goal
         pause = 0.05 if storage.is_local(trial.setting.out) else 1
         while self._running and len(self._record.history) <= self._reported:
