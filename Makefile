@@ -61,10 +61,12 @@ test-all: test oldest-ray
 		--target .venv-lowest/newest alembic sqlalchemy
 	touch $@
 
+# No quick test uses transformers' Trainer.
 # MLflow sets no bounds on its database's libraries, so the oldest MLflow also meets the newest.
 test-lowest: .venv-lowest/.installed models
 	$(LOWEST)/python -m compileall -q raydata
 	$(LOWEST)/pytest -m "not slow" $(ARGS)
+	$(LOWEST)/pytest tests/trainers/test_huggingface.py
 	PYTHONPATH=$(CURDIR)/.venv-lowest/newest $(LOWEST)/pytest tests/sweeps/test_registry.py
 
 lint: install

@@ -11,7 +11,9 @@ ROOT = Path(__file__).parents[1]
 
 #: Versions that are known to fail, and how.
 FAILING = {
+    "kaminpar==3.6.0": "lacks a preset that raydata partitions with",
     "mlflow-skinny==3.8.0": "imports a pool that SQLAlchemy 2.1 lacks",
+    "pymetis==2025.2": "has no zero_copy_dtype",
     "requests==2.32.5": "warns of chardet 7 whenever it is imported",
     "transformers==5.24.1": "has no hook for a Trainer to resume a loader",
     "typer==0.16.0": "crashes on a missing argument with click 8.5",
