@@ -105,7 +105,7 @@ def test_a_trial_is_reused_only_if_all_that_it_depends_on_is_known_to_be_the_sam
 
 
 def test_an_actor_whose_trial_tune_gave_to_another_leaves_that_trial_alone(tmp_path):
-    data = ingest(write_rows(tmp_path / "rows.csv"), tmp_path / "store")
+    data = ingest(write_rows(tmp_path / "rows.csv") | {"val_size": 0.2}, tmp_path / "store")
     config = raydata.SweepConfig(name="m", data={}, model_search_space={"t": tree()})
     setting = Setting(data, config, Goal("accuracy", "max"), None, str(tmp_path))
     search = Search(setting, {"t": DecisionTreeClassifier}, str(tmp_path / "scratch"), math.inf)
