@@ -30,7 +30,7 @@ class _Session(requests.Session):
     def rebuild_auth(self, prepared_request: Any, response: Any) -> None:
         """`requests` calls this for each redirect, with the very request that it will send."""
         roots.require(secrets.conceal(prepared_request.url))
-        super().rebuild_auth(prepared_request, response)  # type: ignore[no-untyped-call]
+        super().rebuild_auth(prepared_request, response)
 
 
 @functools.cache

@@ -7,6 +7,7 @@ no hook that comes before either, so its two functions are wrapped.
 
 import dataclasses
 import functools
+import importlib
 import io
 import json
 import tempfile
@@ -15,7 +16,6 @@ from typing import Any
 
 import pandas as pd
 import pyarrow as pa
-from mlflow import pyfunc
 from mlflow.exceptions import MlflowException
 from mlflow.pyfunc import scoring_server
 from mlflow.utils.proto_json_utils import NumpyEncoder
@@ -35,6 +35,8 @@ _JSON_KEYS = ("dataframe_records", "dataframe_split", "instances", "inputs")
 @functools.cache
 def take_over() -> None:
     scoring_server.invocations = functools.partial(_invocations, scoring_server.invocations)
+    # As an attribute of `mlflow`, it may be a lazy stand-in for the module.
+    pyfunc: Any = importlib.import_module("mlflow.pyfunc")
     pyfunc._enforce_schema = functools.partial(_enforce_schema, pyfunc._enforce_schema)
 
 
