@@ -3,6 +3,7 @@
 import io
 import math
 import pickle
+import tokenize
 from collections.abc import Iterable
 from typing import Any
 
@@ -57,16 +58,23 @@ def _read(uri: str) -> Any:
 
         return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
     shape, fortran, dtype = read_header(head)
-    flat = np.frombuffer(data, dtype, int(np.prod(shape)), head.tell())
+    flat = np.frombuffer(data, dtype, math.prod(shape), head.tell())
     array = flat.reshape(shape, order="F" if fortran else "C")
     return array if dtype.isnative else array.astype(dtype.newbyteorder("="))
 
 
 def read_header(file: Any) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
     """The shape, Fortran order and type of the `.npy` data that follows in `file`."""
+    read = np.lib.format.read_array_header_2_0
     if np.lib.format.read_magic(file) == (1, 0):
-        return np.lib.format.read_array_header_1_0(file)
-    return np.lib.format.read_array_header_2_0(file)
+        read = np.lib.format.read_array_header_1_0
+    try:
+        shape, fortran, dtype = read(file)
+    except (SyntaxError, TypeError, RecursionError, MemoryError, tokenize.TokenError) as error:
+        raise ValueError("its header cannot be parsed") from error
+    if min(shape, default=0) < 0 or math.prod(size or 1 for size in shape) >= 2**56:
+        raise ValueError(f"its header declares the shape {shape}")
+    return shape, fortran, dtype
 
 
 def given_files(sources: Iterable[Any]) -> list[storage.File]:

@@ -138,7 +138,7 @@ def _replay_delta_log(table: str) -> set[str]:
         present = {storage.relative(file.uri, table) for file in storage.list_files(table)}
         if absent := current - present:
             raise ValueError(f"{min(absent)} is not in its folder")
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise InputError(
             f"{table} is a Delta table that cannot be read as files: {error}. {_EXPORT}."
         ) from error

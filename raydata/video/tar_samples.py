@@ -69,7 +69,7 @@ def _survey(wanted: list[str], encoding: str, _: Any, file: File) -> Survey:
             try:
                 if columns:
                     cells[key] |= _cells(_text(reader, member, encoding), suffix, columns, fields)
-            except ValueError as error:
+            except (ValueError, RecursionError) as error:
                 problems[key] = f"damaged: {name} cannot be read ({error})"
     places = [(name, *member) for name, member in members.items()]
     return {
@@ -91,7 +91,7 @@ def _cells(text: str, suffix: str, columns: list[str], seen: set[str]) -> dict[s
     """`txt` is a member's text, and `json.a.b` a field of one. `seen` gets its top fields."""
     cells: dict[str, Any] = {suffix: text} if suffix in columns else {}
     if fields := [column for column in columns if column != suffix and suffix.endswith("json")]:
-        document = parse_json(text)
+        document = json.loads(text)
         if isinstance(document, dict) and not seen:
             seen.update(f"{suffix}.{field}" for field in document)
         for column in fields:
@@ -103,6 +103,7 @@ def _cells(text: str, suffix: str, columns: list[str], seen: set[str]) -> dict[s
                     value = value.get(part) if isinstance(value, dict) else None
             if value is not None:
                 cells[column] = json.dumps(value) if isinstance(value, dict) else value
+                parse_json(json.dumps(cells[column]))  # a field that is not read may hold anything
     return cells
 
 

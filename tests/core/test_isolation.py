@@ -1,12 +1,13 @@
 """A sandbox's deadline, and the life of its child."""
 
 import os
+import sys
 
 import psutil
 import pytest
 
 from raydata.core.cluster.isolation import Sandbox, TimedOut, sharing_child
-from raydata.core.errors import StorageError
+from raydata.core.errors import RunError, StorageError
 
 pytestmark = pytest.mark.slow
 
@@ -55,3 +56,17 @@ def test_a_fork_has_a_child_of_its_own_and_spares_its_parents():
             os._exit(2)
     assert os.waitpid(fork, 0)[1] == 0
     assert sandbox.call("os:getpid", 60) == child
+
+
+def call_in_sandbox(sandbox, seconds, statements):
+    program = f"import time, numpy; from raydata.core.cluster.isolation import allow; {statements}"
+    return sandbox.call("builtins:exec", seconds, program)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux caps a process's memory")
+def test_a_call_can_ask_for_time_and_cap_its_own_memory():
+    sandbox, large = Sandbox(), "numpy.empty(1 << 30, 'u1')"
+    with pytest.raises(RunError, match="Unable to allocate"):
+        call_in_sandbox(sandbox, 60, f"allow(0, 1 << 28); {large}")
+    call_in_sandbox(sandbox, 60, large)
+    call_in_sandbox(sandbox, 1, "allow(60, 1 << 28); time.sleep(1.5)")

@@ -182,6 +182,8 @@ def test_missing_files_are_downloaded_once_and_a_failure_says_where_to_put_them(
         with pytest.raises(raydata.InputError, match=r"edge.csv.gz is missing.*products.zip.*404"):
             named("ogbn-products", tmp_path / "root", download_from=url)
         server.shutdown()
+    with pytest.raises(raydata.StorageError, match=r"products\.zip could not be fetched"):
+        named("ogbn-products", tmp_path / "root", download_from=url)
     assert (
         named("ogbn-arxiv", tmp_path / "root", download_from=url).fingerprint == first.fingerprint
     )

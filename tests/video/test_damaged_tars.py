@@ -85,3 +85,6 @@ def test_an_odd_value_in_a_samples_json_gives_a_store_or_a_refusal(tmp_path):
         write_tar(tmp_path / "a.tar", members | {"1.json": with_odd_value(facts, seed)})
         refusals += bool(reasons_told(config, tmp_path / "store"))
     assert 0 < refusals < ROUNDS
+    half_an_emoji = json.dumps(json.loads(facts) | {"unread": "\ud83d"})
+    write_tar(tmp_path / "a.tar", members | {"1.json": half_an_emoji})
+    assert reasons_told(config, tmp_path / "store") == []

@@ -70,14 +70,14 @@ def whole_number(value: Any, name: str, lowest: int = 0, highest: int = 2**62) -
 def finite_number(value: Any, name: str) -> float:
     if type(value) not in (int, float) or not abs(value) < 1e18:
         raise _unfit(value, name, "a finite number")
-    return value  # type: ignore[no-any-return]
+    return value
 
 
 def rate(value: Any, name: str) -> float | None:
     """Null and 0 both say that there is none."""
     if value is not None and finite_number(value, name) < 0:
         raise _unfit(value, name, "a rate")
-    return value  # type: ignore[no-any-return]
+    return value
 
 
 def text(value: Any, name: str) -> str:
@@ -101,7 +101,7 @@ def step_shape(value: Any, name: str) -> list[int]:
     is_shape = isinstance(value, list) and all(type(size) is int and size >= 0 for size in value)
     if not is_shape or len(value) > 16 or math.prod(size or 1 for size in value) >= 2**31:
         raise _unfit(value, name, "the shape of a step")
-    return value  # type: ignore[no-any-return]
+    return value
 
 
 def _unfit(value: Any, name: str, expected: str) -> ValueError:

@@ -38,7 +38,7 @@ class Contents(NamedTuple):
 def list_contents(uri: str) -> Contents:
     with _opened(uri, "its list of episodes") as file:
         top_names = list(file)
-        data = _member(file, "data") if "data" in top_names else {}
+        data: Any = _member(file, "data") if "data" in top_names else {}
         demos: dict[int, str] = {}
         strays = []
         for name in data:
@@ -116,7 +116,7 @@ def _member(group: Any, path: str, depth: int = 0) -> Any:
 def _splits(masks: Any) -> dict[str, str]:
     arrays = {name: _member(masks, name) for name in masks if name in SPLIT_NAMES}
     _prepare_to_read(arrays, masks.file)
-    splits = {}
+    splits: dict[str, str] = {}
     for name, array in arrays.items():
         if array.ndim != 1 or (array.dtype.kind not in "SO" and array.size):
             raise ValueError(f"`mask/{name}` is no list of names")

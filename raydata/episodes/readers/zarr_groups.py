@@ -154,4 +154,4 @@ def _episode_ends(array: Any, stored_bytes: int) -> list[int]:
     ends = array[:].astype(np.int64)
     if len(falls := np.flatnonzero(ends < np.append(0, ends[:-1]))):
         raise ValueError(f"in `{_ENDS}`, episode {falls[0]} ends before it starts")
-    return ends.tolist()  # type: ignore[no-any-return]
+    return ends.tolist()
