@@ -72,7 +72,7 @@ def test_a_pretrained_backbone_is_swept_promoted_and_served_from_another_folder(
     shutil.copytree(ROOT / "tune", tune := tmp_path / "tune")
     initial = shutil.copy(ROOT / ".models/resnet18.a1_in1k/model.safetensors", tune)
     given = [f"data.index_paths={videos}", "data.size=[48,48]", "data.clip_len=2", "epochs=5"]
-    given += ["num_workers=0"]
+    given += ["num_workers=0", "min_gate_samples=10"]
     given += [f"model_search_space.resnet.search_grid.weights={initial}", "num_actors=0"]
     given += ["model_search_space.resnet.search_grid.lr=0.001", "min_test_video_accuracy=0.9"]
     report = raydata.sweep(tune / "backbone.yaml", out := tmp_path / "out", overrides=given)
