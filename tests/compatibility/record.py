@@ -13,6 +13,7 @@ import io
 import json
 import os
 import re
+import shutil
 import sys
 import tarfile
 import tempfile
@@ -221,7 +222,7 @@ SWEEPS = {
         "raydata.models:ClipClassifier",
         "width: 2, blocks: 1",
         "clips",
-        options=("eval_transform: mine.py:invert",),
+        options=("eval_transform: mine.py:invert", "test_size: 0.4"),
     ),
     "policy": Sweep(
         "episodes-zarr",
@@ -389,6 +390,7 @@ def record_models(out):
         saved = raydata.load_model(f"{name}@staging", "registry")
         table = saved.predict(f"{observe.HERE}/sources/{sweep.inputs}", top_k=2)
         predictions[name] = {"inputs": sweep.inputs, "columns": table.to_pydict()}
+        shutil.rmtree(f"runs/{name}/trials")  # they are large, and the version has the weights
     Path("sources/interrupt").touch()
     with contextlib.suppress(raydata.RunError):
         raydata.sweep("sources/sweep-own.yaml", "runs/unfinished", overrides=registry)
@@ -411,7 +413,7 @@ def record_surface(out):
 
 def forget_origin(registry):
     """A version's requirements name the folder that raydata was installed from."""
-    for path in registry.rglob("requirements.txt"):
+    for path in (*registry.rglob("requirements.txt"), *registry.rglob("conda.yaml")):
         path.write_text(re.sub(r" @ file:\S+", "", path.read_text()))
 
 
