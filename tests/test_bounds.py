@@ -13,6 +13,7 @@ ROOT = Path(__file__).parents[1]
 FAILING = {
     "kaminpar==3.6.0": "lacks a preset that raydata partitions with",
     "mlflow-skinny==3.8.0": "imports a pool that SQLAlchemy 2.1 lacks",
+    "mlflow-skinny==3.10.0": "cannot start its model server with Starlette 1",
     "pymetis==2025.2": "has no zero_copy_dtype",
     "requests==2.32.5": "warns of chardet 7 whenever it is imported",
     "transformers==5.24.1": "has no hook for a Trainer to resume a loader",
