@@ -28,6 +28,12 @@ def _to_moment(value: Any) -> Any:
 Moment = Annotated[float | datetime | None, BeforeValidator(_to_moment)]
 
 
+def seconds_at(moment: float | datetime) -> float:
+    if not isinstance(moment, datetime):
+        return moment
+    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+
+
 def clear_dates(texts: pa.Array) -> tuple[pa.Array, pa.Array]:
     """The dates, and the texts that are missing, no date, or another one with the month first."""
     dates = parse_dates(texts, day_first=True)
@@ -71,10 +77,10 @@ def split_starts(
     earlier = (np.cumsum(weights) - weights) / max(weights.sum(), 1)
 
     def start(moment: Moment, ratio: float, ratio_after: float) -> float | None:
-        if isinstance(moment, datetime):
-            return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
-        if moment is not None or not ratio or not len(times):
-            return moment
+        if moment is not None:
+            return seconds_at(moment)
+        if not ratio or not len(times):
+            return None
         return float(times[min(np.searchsorted(earlier, 1 - ratio_after - 1e-12), len(times) - 1)])
 
     if (

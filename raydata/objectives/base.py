@@ -231,7 +231,7 @@ class Objective(ABC):
         return int(sum(self.data.splits.values()))
 
     def changes_move_samples(self, earlier: Any) -> bool:
-        """Whether a change to a sample gives it other keys, and may move it into `test` too."""
+        """Whether a sample that `earlier` trained on may now be in `test` under other keys."""
         return False
 
     def score(self, trained: TrainedModel, split: str, job: Job) -> Evaluation:

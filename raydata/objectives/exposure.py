@@ -4,8 +4,9 @@ A kind knows a sample again by the keys that `Objective.sample_keys` gives, and 
 samples in `Job.only`. A saved model carries its samples' keys. If it has too many, or comes from a
 release that saved none, they are read from its store.
 
-Samples with equal keys are interchangeable. So if a model trained on five equal rows, and today's
-`train` still has five, a sixth in `test` is one that it has not seen.
+Different samples may have equal keys. If a model trained on five equal rows, and today's `train`
+still has five, a sixth in `test` is taken for one that it has not seen. Once the counts show that
+samples were dealt anew, they settle nothing, and every row with the keys of a seen one is left out.
 """
 
 from dataclasses import dataclass
@@ -22,7 +23,7 @@ from raydata.objectives.jobs import Job, TrainedModel
 
 #: The file of a saved model that holds its `Exposure`.
 EXPOSURE = "exposure.arrow"
-#: So large a share of today's samples may be changed ones that a model saw, and go unnoticed.
+#: So large a share of the samples may have changed, or moved, before that casts doubt on the rest.
 _TOLERATED = 0.01
 
 
@@ -71,6 +72,20 @@ class Overlap(NamedTuple):
     #: Those that may be samples which the model saw, and which have changed since.
     doubtful: np.ndarray
 
+    @property
+    def unseen(self) -> np.ndarray:
+        return np.asarray(~(self.seen | self.doubtful))
+
+    @property
+    def advice(self) -> str:
+        """The end of a message that says that too few samples are left."""
+        if not self.doubtful.any():
+            return ""
+        return (
+            ". Rows that it trained on are gone or changed, and a changed row cannot be told from "
+            "a new one. Versions that share a `split_key` or `split: time` are free of that doubt"
+        )
+
 
 def overlap(objective: Objective, trained: TrainedModel, job: Job) -> Overlap | None:
     """None if the data is still the model's own, so that it has seen nothing of `test`."""
@@ -87,17 +102,21 @@ def overlap(objective: Objective, trained: TrainedModel, job: Job) -> Overlap | 
             "it trained on"
         )
     in_test = ~today.seen
-    seen = np.zeros(in_test.sum(), bool)
-    recognised = np.zeros(in_test.sum(), bool)
+    moved = np.zeros(in_test.sum(), bool)
+    has_seen_twin = np.zeros_like(moved)
+    recognised = np.zeros_like(moved)
     gone = earlier.seen.copy()
     for name, keys in today.keys.items():
         earlier_keys = earlier.keys[name]
-        seen |= _moved_to_test(earlier_keys[earlier.seen], keys[today.seen], keys[in_test])
+        moved |= _moved_to_test(earlier_keys[earlier.seen], keys[today.seen], keys[in_test])
+        has_seen_twin |= np.isin(keys[in_test], earlier_keys[earlier.seen])
         recognised |= np.isin(keys[in_test], earlier_keys)
         gone &= ~np.isin(earlier_keys, keys)
-    if gone.sum() > _TOLERATED * len(today.seen) and objective.changes_move_samples(store):
-        return Overlap(seen, doubtful=~recognised)
-    return Overlap(seen, doubtful=np.zeros_like(seen))
+    if not objective.changes_move_samples(store):
+        return Overlap(moved, doubtful=np.zeros_like(moved))
+    may_be_changed = gone.sum() > _TOLERATED * len(today.seen)
+    was_dealt_anew = may_be_changed or moved.mean() > _TOLERATED
+    return Overlap(has_seen_twin if was_dealt_anew else moved, ~recognised & may_be_changed)
 
 
 def _exposure_of(trained: TrainedModel, job: Job) -> Exposure | None:

@@ -1,4 +1,4 @@
-"""Measures that several objectives use."""
+"""Measures that several objectives use, and how they are shown."""
 
 import math
 from typing import Any
@@ -35,3 +35,11 @@ def auroc(scores: Any, targets: Any) -> float:
 def average_precision(scores: Any, targets: Any) -> float:
     """The area under the precision-recall steps. NaN as for `auroc`."""
     return _measure_ranking("average_precision_score", scores, targets)
+
+
+def format_metric(value: float | None) -> str:
+    return "NaN" if value is None or math.isnan(value) else f"{value:.4f}"
+
+
+def count_of(samples: int) -> str:
+    return "1 sample" if samples == 1 else f"{samples:,} samples"

@@ -12,7 +12,7 @@ import pyarrow as pa
 from scipy import special
 
 from raydata.core.loader.tensors import to_numpy
-from raydata.objectives.base import Objective, Outcomes, require_shape
+from raydata.objectives.base import Incomparable, Objective, Outcomes, require_shape
 from raydata.objectives.decisions import Decision
 from raydata.objectives.jobs import Column, Job, in_order
 from raydata.objectives.metrics import auroc, average_precision, mean
@@ -216,8 +216,12 @@ class Supervised(Objective):
         One more entry at the end keeps -1, for no label, as it is.
         """
         known = {str(name): column for column, name in enumerate(theirs)}
+        names = [str(name) for name in self.classes]
+        new = [name for name in names if name not in known]
+        gone = [name for name in known if name not in names]
+        if gone and new and 2 * len(new) >= len(names):  # respelled, which is no fault of a model
+            raise Incomparable(f"its class {gone[0]!r} is gone, and {new[0]!r} is new")
         unknown = itertools.count(len(theirs))
-        names = map(str, self.classes)
         columns = [known[name] if name in known else next(unknown) for name in names]
         return np.array([*columns, -1])
 

@@ -54,17 +54,21 @@ def _metric_of_rule(config: SweepConfig) -> str | None:
     return "f1" if config.threshold == "f1" else None
 
 
-def choose_decision(config: SweepConfig, objective: Objective) -> Decision:
+def choose_decision(config: SweepConfig, objective: Objective, served: str | None) -> Decision:
+    """`served` is the serving model's positive class, which stays so if the counts change."""
     classifier = objective.classifier
     if classifier is None or len(classifier.classes) != 2:
         for key in ("threshold", "positive_class"):
             if getattr(config, key) is not None:
                 raise ConfigError(f"`{key}` needs samples that have one of two classes. Remove it.")
         return Decision()
-    if config.positive_class is None:
-        positive = usual_positive(classifier.classes, classifier.class_counts)
+    classes = [str(name) for name in classifier.classes]
+    if config.positive_class is not None:
+        positive = _named_class(config.positive_class, classes)
+    elif served is not None and served in classes:
+        positive = served
     else:
-        positive = _named_class(config.positive_class, [str(name) for name in classifier.classes])
+        positive = usual_positive(classes, classifier.class_counts)
     if isinstance(config.threshold, PrecisionRule):
         return Decision(positive, is_rule=True, min_precision=config.threshold.min_precision)
     if config.threshold == "f1":

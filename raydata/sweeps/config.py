@@ -185,8 +185,8 @@ class SweepConfig(Loop):
     mode: Literal["min", "max"] | None = None
     """Which way is better. Only a metric of your own needs it."""
     positive_class: str | int | bool | None = None
-    """Of two classes, the one that is looked for; by default the one that says yes, the larger
-    number, or else the rarer in `train`."""
+    """Of two classes, the one that is looked for; by default the serving model's, the one that
+    says yes, the larger number, or else the rarer in `train`."""
     threshold: Annotated[
         float | Literal["f1"] | PrecisionRule | None, BeforeValidator(_threshold)
     ] = None

@@ -1,32 +1,25 @@
 """Whether the winner's metrics lie within the sweep's bounds, and can be trusted to."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 from raydata.core.errors import RunError, suggest
 from raydata.formats.value_checks import listed
-from raydata.objectives.base import Evaluation, Objective
+from raydata.objectives.base import Objective
+from raydata.objectives.metrics import count_of, format_metric
 from raydata.sweeps.config import Gate
-
-
-def format_metric(value: float | None) -> str:
-    return "NaN" if value is None or math.isnan(value) else f"{value:.4f}"
-
-
-def count_of(samples: int) -> str:
-    return "1 sample" if samples == 1 else f"{samples:,} samples"
+from raydata.sweeps.judging import Candidate
 
 
 def check_gate(
-    gate: Gate, evaluations: Mapping[str, Evaluation], objective: Objective, min_samples: int
+    gate: Gate, candidate: Candidate, objective: Objective, min_samples: int
 ) -> dict[str, Any]:
     """The gate with its `value`, whether it `passed`, and the `reason` if it did not."""
-    metrics = evaluations[gate.split].metrics
+    metrics = candidate.evaluations[gate.split].metrics
     if gate.metric not in metrics:
         raise RunError(f"A gate names the metric {gate.metric!r}; {suggest(gate.metric, metrics)}")
     value = metrics[gate.metric]
-    reason = _outside_bounds(gate, value) or _doubt(gate, evaluations, objective, min_samples)
+    reason = _outside_bounds(gate, value) or _doubt(gate, candidate, objective, min_samples)
     return gate.model_dump() | {"value": value, "passed": reason is None, "reason": reason}
 
 
@@ -40,11 +33,12 @@ def _outside_bounds(gate: Gate, value: float) -> str | None:
     return f"{gate.split} {gate.metric} is {format_metric(value)}, and must be {wanted}"
 
 
-def _doubt(
-    gate: Gate, evaluations: Mapping[str, Evaluation], objective: Objective, min_samples: int
-) -> str | None:
+def _doubt(gate: Gate, candidate: Candidate, objective: Objective, min_samples: int) -> str | None:
+    evaluations = candidate.evaluations
     evaluation = evaluations[gate.split]
     subject = f"{gate.split} {gate.metric}"
+    if gate.split == "test" and candidate.doubt:
+        return f"{subject} proves nothing, as {candidate.doubt}"
     if evaluation.unreadable and not objective.counts_misses(gate.metric):
         return (
             f"{subject} leaves out {count_of(len(evaluation.unreadable))} that cannot be read, "

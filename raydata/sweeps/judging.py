@@ -11,7 +11,7 @@ from raydata.core.cluster.nodes import works_here
 from raydata.core.cluster.tasks import run_on_worker
 from raydata.core.errors import InputError, RunError
 from raydata.objectives.base import Evaluation, Objective
-from raydata.objectives.exposure import UnknownExposure, overlap
+from raydata.objectives.exposure import Overlap, UnknownExposure, overlap
 from raydata.objectives.jobs import Job
 from raydata.sweeps.budget import SLIVER
 from raydata.sweeps.registry import packing
@@ -105,16 +105,18 @@ def examine(
 
 def _examine(winner: Trial, files: Files, ancestor: SavedModel | None, job: Job) -> Candidate:
     setting = winner.setting
-    inherited = doubt = None
+    start = f"it started from {winner.config.warm_start}"
+    inherited = unseen = doubt = None
     try:
-        inherited = _seen_by(ancestor, winner.objective, job)
+        inherited = _inherited(ancestor, winner.objective, job)
     except UnknownExposure as error:
-        doubt = f"it started from {winner.config.warm_start}, which may have seen `test`: {error}"
-    files = packing.with_exposure(files, winner.objective, inherited, job)
-    unseen = None if inherited is None else ~inherited
-    if unseen is not None and not unseen.any():
-        doubt = f"it started from {winner.config.warm_start}, which trained on all of `test`"
-        unseen = None
+        doubt = f"{start}, which may have trained on `test`: {error}"
+    if inherited is not None and inherited.unseen.any():
+        unseen = inherited.unseen
+    elif inherited is not None:
+        doubt = f"{start}, which may have trained on all of `test`{inherited.advice}"
+    seen = None if inherited is None else ~inherited.unseen
+    files = packing.with_exposure(files, winner.objective, seen, job)
     model = SavedModel(files)
     evaluations = {
         split: score(setting, model, split, job, unseen if split == "test" else None)
@@ -123,8 +125,8 @@ def _examine(winner: Trial, files: Files, ancestor: SavedModel | None, job: Job)
     return Candidate(files, evaluations, unseen, doubt)
 
 
-def _seen_by(ancestor: SavedModel | None, objective: Objective, job: Job) -> np.ndarray | None:
-    """Flags for the test samples, or None if it has seen none."""
+def _inherited(ancestor: SavedModel | None, objective: Objective, job: Job) -> Overlap | None:
+    """None if it has seen nothing of `test`."""
     if ancestor is None or ancestor.data.lead.kind != objective.data.lead.kind:
         return None
     try:
@@ -133,4 +135,4 @@ def _seen_by(ancestor: SavedModel | None, objective: Objective, job: Job) -> np.
         raise
     except InputError:  # it learned from data of another form
         return None
-    return shared.seen if shared is not None and shared.seen.any() else None
+    return None if shared is None or shared.unseen.all() else shared

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import shlex
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +13,8 @@ from raydata.core.io import storage
 from raydata.objectives import exposure
 from raydata.objectives.base import Evaluation, Incomparable
 from raydata.objectives.jobs import Job
+from raydata.objectives.metrics import count_of, format_metric
 from raydata.sweeps import judging
-from raydata.sweeps.gates import count_of, format_metric
 from raydata.sweeps.judging import Candidate
 from raydata.sweeps.registry.client import Registry
 from raydata.sweeps.registry.saved import SavedModel
@@ -60,7 +61,9 @@ def _decide(
     test = candidate.evaluations["test"]
 
     def declined(reason: str) -> dict[str, Any]:
-        command = f"raydata models {config.name}@{config.target_env} --promote {version}"
+        model = f"{config.name}@{config.target_env}"
+        options = f"--registry {shlex.quote(registry.uri)} --promote {version}"
+        command = f"raydata models {model} {options}"
         return {"promoted": False, "reason": f"{reason}. To promote it anyway, run `{command}`"}
 
     if goal.merit(test.metrics) == -math.inf:
@@ -77,7 +80,7 @@ def _decide(
         if not storage.is_folder(rival.facts["store"]):  # moved, with the sweep's folder
             rival = SavedModel(rival.files, holder, setting.data.uri)
         compare = functools.partial(_compare, setting, candidate, rival)
-        return _verdict(setting, holder, judging.with_job(setting, compare, scratch))
+        return _verdict(setting, rival, judging.with_job(setting, compare, scratch))
     except (_Undecided, exposure.UnknownExposure) as error:
         return declined(f"it cannot be compared with version {holder}: {error}")
     except Exception as error:  # its code is the user's, and may raise anything
@@ -91,9 +94,8 @@ def _compare(setting: Setting, candidate: Candidate, rival: SavedModel, job: Job
     overlap = exposure.overlap(setting.objective(setting.data), rival, job)
     ours = candidate.evaluations["test"]
     only = candidate.unseen
-    if overlap is not None and (overlap.seen | overlap.doubtful).any():
-        unseen = ~(overlap.seen | overlap.doubtful)
-        only = unseen if only is None else only & unseen
+    if overlap is not None and not overlap.unseen.all():
+        only = overlap.unseen if only is None else only & overlap.unseen
         if not only.any():
             raise _too_few(setting, 0, overlap)
         ours = judging.score(setting, SavedModel(candidate.files), "test", job, only)
@@ -104,19 +106,13 @@ def _compare(setting: Setting, candidate: Candidate, rival: SavedModel, job: Job
 
 
 def _too_few(setting: Setting, samples: int, overlap: exposure.Overlap | None) -> _Undecided:
-    reason = (
+    return _Undecided(
         f"`test` has {count_of(samples)} that neither trained on, and `min_gate_samples` is "
-        f"{setting.config.min_gate_samples:,}"
+        f"{setting.config.min_gate_samples:,}{overlap.advice if overlap else ''}"
     )
-    if overlap is not None and overlap.doubtful.any():
-        reason += (
-            ". Rows that it trained on are gone or changed, and a changed row cannot be told from "
-            "a new one. With `split_key` or `split: time`, later versions can be compared"
-        )
-    return _Undecided(reason)
 
 
-def _verdict(setting: Setting, holder: int, comparison: _Comparison) -> dict[str, Any]:
+def _verdict(setting: Setting, rival: SavedModel, comparison: _Comparison) -> dict[str, Any]:
     goal = setting.goal
     ours = comparison.candidate
     theirs = comparison.holder
@@ -131,12 +127,29 @@ def _verdict(setting: Setting, holder: int, comparison: _Comparison) -> dict[str
         raise _Undecided(
             f"only one of them can read {example}, and {goal.metric} cannot count it as a miss"
         )
+    is_no_worse = goal.merit(ours.metrics) >= goal.merit(theirs.metrics)
+    deciding = goal.metric
+    if not is_no_worse and _falls_short_of_new_precision(setting, rival, comparison):
+        is_no_worse = True
+        deciding = "precision"
     return {
-        "promoted": goal.merit(ours.metrics) >= goal.merit(theirs.metrics),
+        "promoted": is_no_worse,
+        "metric": deciding,
         "test": ours.metrics,
         "holder_test": theirs.metrics,
         "samples": ours.samples,
         "left_out": comparison.left_out,
-        "reason": f"its test {goal.metric} is {format_metric(ours.metrics[goal.metric])}, against "
-        f"{format_metric(theirs.metrics[goal.metric])} for version {holder}, on {samples}",
+        "reason": f"its test {deciding} is {format_metric(ours.metrics[deciding])}, against "
+        f"{format_metric(theirs.metrics[deciding])} for version {rival.version}, on {samples}",
     }
+
+
+def _falls_short_of_new_precision(
+    setting: Setting, rival: SavedModel, comparison: _Comparison
+) -> bool:
+    """A model that was never held to today's `min_precision` gets its recall cheaply."""
+    wanted = setting.decision.min_precision
+    if wanted is None or rival.facts["config"].get("threshold") == {"min_precision": wanted}:
+        return False
+    ours = comparison.candidate.metrics["precision"]
+    return comparison.holder.metrics["precision"] < min(wanted, ours)

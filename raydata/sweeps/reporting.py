@@ -9,8 +9,8 @@ from raydata.core.io.secrets import redact
 from raydata.core.order.splits import SPLITS
 from raydata.core.versions import Format
 from raydata.objectives.base import Evaluation
+from raydata.objectives.metrics import count_of, format_metric
 from raydata.sweeps.config import Loop, SweepConfig
-from raydata.sweeps.gates import count_of, format_metric
 from raydata.sweeps.registry.client import Comparison
 from raydata.sweeps.train.trials import Setting, Trial, plain
 
@@ -83,10 +83,10 @@ def describe_scores(evaluations: dict[str, Evaluation]) -> dict[str, Any]:
 def comparison_of(report: dict[str, Any]) -> Comparison:
     decision = report["decision"]
     return Comparison(
-        metric=report["metric"],
-        score=decision["test"][report["metric"]],
+        metric=decision["metric"],
+        score=decision["test"][decision["metric"]],
         holder=decision["holder"],
-        holder_score=decision["holder_test"][report["metric"]],
+        holder_score=decision["holder_test"][decision["metric"]],
         samples=decision["samples"],
     )
 

@@ -114,7 +114,8 @@ class _Sweep:
 
         data = self._ingest(kind, data_config)
         objective = objective_type(data.kind)(data)
-        decision = choose_decision(config, objective)
+        served_positive = registry.positive_class(config.name, config.target_env)
+        decision = choose_decision(config, objective, served_positive)
         goal = check_families(config, data, factories)
         report |= {"metric": goal.metric, "mode": goal.mode, "budget": vars(budget)}
         loader = LoopLoader(raw, objective, registry, self.out)
@@ -210,11 +211,12 @@ class _Sweep:
         if config.cv_folds:  # each row of `train` was in one fold's `val`
             metrics = {name: _as_float(value) for name, value in epoch["val"].items()}
             evaluations["val"] = dataclasses.replace(evaluations["train"], metrics=metrics)
+        candidate = dataclasses.replace(candidate, evaluations=evaluations)
         report |= plain(reporting.describe_scores(evaluations))
         if candidate.unseen is not None:
             report["seen_by_warm_start"] = int((~candidate.unseen).sum())
         report["gates"] = [
-            plain(check_gate(gate, evaluations, winner.objective, config.min_gate_samples))
+            plain(check_gate(gate, candidate, winner.objective, config.min_gate_samples))
             for gate in config.gates
         ]
         return candidate

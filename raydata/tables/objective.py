@@ -20,6 +20,7 @@ from raydata.formats.columns import TEXT, array_of, hash_values, is_list, length
 from raydata.formats.files import ReadOptions, detect
 from raydata.formats.options import match_column
 from raydata.formats.reading import Work
+from raydata.formats.times import seconds_at
 from raydata.objectives.base import Incomparable, SampleKeys
 from raydata.objectives.jobs import Column, Job, Plan, TrainedModel, mark_untyped, with_warnings
 from raydata.objectives.tabular import Tabular, answer
@@ -133,12 +134,15 @@ class TableObjective(Tabular):
         return {"features": np.concatenate(features), "row": np.concatenate(rows_with_targets)}
 
     def changes_move_samples(self, earlier: TableStore) -> bool:
-        config = self.data.config
-        if config.split != "hash" or not config.test_size:
-            return False
-        rule = {"split", "split_key", "split_seed", "test_size"}
-        is_same_rule = config.model_dump(include=rule) == earlier.config.model_dump(include=rule)
-        return not (config.split_key and is_same_rule)
+        """Only the same key or time keeps a row out of a `test` that takes no more than before."""
+        today = self.data.config
+        then = earlier.config
+        by_time = today.time_column and today.time_column == then.time_column
+        by_key = today.split_key and today.split_key == then.split_key
+        if by_time and today.test_start is not None and then.test_start is not None:
+            return seconds_at(today.test_start) < seconds_at(then.test_start)
+        is_same_rule = by_time or (by_key and today.split_seed == then.split_seed)
+        return not (is_same_rule and 0 < today.test_size <= then.test_size)
 
     def translate(self, trained: TrainedModel, split: str, job: Job) -> Iterator[Any]:
         theirs: TableStore = trained.data

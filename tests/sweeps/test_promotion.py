@@ -1,5 +1,6 @@
 """Two models are compared only on samples that neither has seen."""
 
+import shlex
 import shutil
 
 import numpy as np
@@ -18,6 +19,7 @@ from raydata.objectives import exposure
 from raydata.objectives.jobs import Job
 from raydata.sweeps.registry import packing
 
+pytestmark = pytest.mark.slow
 FOREST = {"forest": family("sklearn.ensemble", "RandomForestClassifier", n_estimators=10)}
 LOGISTIC = {"logistic": family("sklearn.linear_model", "LogisticRegression")}
 
@@ -86,7 +88,7 @@ def test_no_alias_moves_on_too_few_samples_or_on_unknown_ones(table, tmp_path, m
     def reason(data, **options):
         report = sweep(data, out, LOGISTIC, **options)
         assert not report["promoted"]
-        assert report["decision"]["reason"].endswith(f"m@staging --promote {report['version']}`")
+        assert report["decision"]["reason"].endswith(f"--promote {report['version']}`")
         return report["decision"]["reason"]
 
     few = reason(table(split_seed=1), min_gate_samples=200)
@@ -116,6 +118,58 @@ def test_changed_rows_stay_in_their_split_by_a_key(table, tmp_path):
     sweep(keyed(6), tmp_path / "out", FOREST)
     second = sweep(keyed(4), tmp_path / "out", LOGISTIC)
     assert second["promoted"] and second["decision"]["left_out"] == 0
+
+
+@pytest.mark.parametrize(
+    ("then", "today", "is_compared"),
+    [
+        ({}, {"split": "time", "time_column": "id"}, False),
+        ({"split_key": "id"}, {"split_key": "id", "split_seed": 1}, False),
+        ({"split": "time", "time_column": "id"}, {"test_size": 0.4}, False),
+        ({"split": "time", "time_column": "id"}, {}, True),
+    ],
+)
+def test_changed_rows_are_new_only_under_a_rule_that_kept_them_in_place(
+    then, today, is_compared, table, tmp_path
+):
+    def day(digits, **options):
+        return table(lambda frame: frame.round(digits).assign(id=frame.index), **options)
+
+    sweep(day(6, drop_columns="id", **then), tmp_path / "out", FOREST)
+    second = sweep(day(4, drop_columns="id", **then | today), tmp_path / "out", LOGISTIC)
+    assert second["promoted"] == ("holder_test" in second["decision"]) == is_compared
+
+
+def test_after_a_new_deal_no_twin_of_a_seen_row_is_compared(table, tmp_path):
+    def day(**options):
+        return table(lambda frame: frame.round(1).assign(noise=0, id=frame.index), **options)
+
+    first = sweep(day(split_key="id"), tmp_path / "out", FOREST)
+    data = raydata.open(first["store"])
+    seen = pd.concat(data.head(9999, split).to_pandas() for split in ("train", "val"))
+    second = sweep(
+        day(split_key="id", split_seed=1), tmp_path / "out", LOGISTIC, min_gate_samples=5
+    )
+    test = rows_of_test(second).merge(seen[["a", "b"]].drop_duplicates(), "left", indicator=True)
+    assert second["decision"]["samples"] == (test["_merge"] == "left_only").sum()
+
+
+def test_respelled_classes_are_no_win_and_the_remedy_works(table, tmp_path):
+    sweep(table(), tmp_path / "out", FOREST)
+    words = table(lambda f: f.drop(columns="b").replace({"label": {0: "no", 1: "yes"}}))
+    reason = sweep(words, tmp_path / "out", LOGISTIC)["decision"]["reason"]
+    assert "its class '0' is gone, and 'no' is new" in reason
+    assert cli(*shlex.split(reason.split("`")[-2])[1:]).returncode == 0
+    assert raydata.load_model("m@staging", tmp_path / "out").version == 2
+
+
+def test_a_warm_start_that_may_have_seen_changed_rows_passes_no_gate_on_them(table, tmp_path):
+    out, space = tmp_path / "out", {"mlp": family("raydata.models", "MLP")}
+    sweep(table(), out, space, epochs=1)
+    changed = table(lambda frame: frame.drop(columns="b").round(4))
+    options = {"warm_start": "m@1", "name": "tuned", "min_test_accuracy": 0.1}
+    (gate,) = sweep(changed, out, space, epochs=1, **options)["gates"]
+    assert "m@1, which may have trained on all of `test`" in gate["reason"]
 
 
 def test_a_warm_start_inherits_what_was_seen(table, tmp_path):

@@ -179,6 +179,22 @@ def test_the_serving_model_keeps_its_threshold_when_the_positive_class_changes(f
     assert holder["recall"] == pytest.approx(wanted)
 
 
+def test_the_positive_class_stays_when_it_becomes_the_commoner(fraud, tmp_path):
+    sweep(fraud, tmp_path / "out", LOGISTIC, threshold=0.2)
+    frame = pd.read_csv(fraud["path"])
+    frame[(frame["label"] == "fraud") | (frame.index < 100)].to_csv(fraud["path"], index=False)
+    assert sweep(fraud, tmp_path / "out", LOGISTIC, threshold=0.2)["positive_class"] == "fraud"
+    assert sweep(fraud, tmp_path / "out", LOGISTIC, name="other")["positive_class"] == "ok"
+
+
+def test_recall_at_a_lower_precision_does_not_keep_the_alias(fraud, tmp_path):
+    sweep(fraud, tmp_path / "out", LOGISTIC, threshold={"min_precision": 0.3})
+    report = sweep(fraud, tmp_path / "out", LOGISTIC, threshold={"min_precision": 0.7})
+    decision = report["decision"]
+    assert decision["test"]["recall"] < decision["holder_test"]["recall"]
+    assert report["promoted"] and decision["metric"] == "precision"
+
+
 def test_a_threshold_that_cannot_be_had_is_refused(fraud, tmp_path):
     out = tmp_path / "out"
     with pytest.raises(raydata.ConfigError, match="should be a probability between 0 and 1"):

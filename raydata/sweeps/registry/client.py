@@ -30,6 +30,7 @@ from raydata.sweeps.train.trials import Trial
 
 _ARTIFACTS = "artifacts"
 _COMPARISON = "raydata.comparison"
+_POSITIVE_CLASS = "raydata.positive_class"
 _TRIAL, _ELIGIBLE = "raydata.trial", "raydata.passed_gates"
 #: The first release's versions lack it, so their sweep run again gives one that MLflow loads.
 _SERVABLE = "raydata.mlflow_model"
@@ -142,6 +143,14 @@ class Registry:
         model = self._model(name)
         return int(model.aliases[alias]) if model and alias in model.aliases else None
 
+    def positive_class(self, name: str, alias: str) -> str | None:
+        """That of the version which has the alias."""
+        holder = self.holder(name, alias)
+        if holder is None:
+            return None
+        with self._errors():
+            return self._client.get_model_version(name, str(holder)).tags.get(_POSITIVE_CLASS)
+
     def _require(self, name: str) -> Any:
         model = self._model(name)
         if model is None:
@@ -212,6 +221,8 @@ class Registry:
             tags = {_TRIAL: key, _ELIGIBLE: json.dumps(passed), "raydata.family": best["family"]}
             test = sorted(report["metrics"]["test"].items(), key=lambda m: m[0] != report["metric"])
             tags |= {"raydata.test": json.dumps(dict(test)), _SERVABLE: "true"}
+            if "positive_class" in report:
+                tags[_POSITIVE_CLASS] = report["positive_class"]
             return int(self._client.create_model_version(name, source, run_id, tags).version)
 
     def _experiment(self, name: str) -> str:

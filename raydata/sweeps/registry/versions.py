@@ -5,8 +5,8 @@ from datetime import UTC, datetime
 from typing import Any
 
 from raydata.core.errors import ConfigError
+from raydata.objectives.metrics import count_of, format_metric
 from raydata.sweeps.config import check_alias
-from raydata.sweeps.gates import count_of, format_metric
 from raydata.sweeps.registry.client import Comparison, find_registry, split_reference
 
 #: A registry as the user names it, if at all.
