@@ -57,6 +57,7 @@ def _only(tables: Iterator[pa.Table], flags: np.ndarray | None) -> Iterator[pa.T
 
 
 def _hash_rows(matrix: np.ndarray) -> np.ndarray:
+    matrix = matrix + 0  # makes -0.0 and 0.0 one value
     bits = np.ascontiguousarray(matrix).view(f"u{matrix.itemsize}").astype(np.uint64)
     return np.asarray(bits @ (mix(np.arange(bits.shape[1])) | np.uint64(1)))
 
