@@ -14,8 +14,10 @@ FAILING = {
     "kaminpar==3.6.0": "lacks a preset that raydata partitions with",
     "mlflow-skinny==3.8.0": "imports a pool that SQLAlchemy 2.1 lacks",
     "mlflow-skinny==3.10.0": "cannot start its model server with Starlette 1",
+    "pyarrow==25.0.0": "composes no accents in NFC",
     "pymetis==2025.2": "has no zero_copy_dtype",
     "requests==2.32.5": "warns of chardet 7 whenever it is imported",
+    "scipy==1.13.0": "has no `spmatrix` in mmread",
     "transformers==5.24.1": "has no hook for a Trainer to resume a loader",
     "typer==0.16.0": "crashes on a missing argument with click 8.5",
 }
