@@ -225,10 +225,11 @@ def test_nan_is_missing_and_comes_back_as_null(client):
     assert answer[0] == answer[1] and answer[0]["order"] is None
 
 
-def test_other_models_in_the_process_are_still_mlflows_to_serve(model, tmp_path):
+def test_other_models_in_the_process_are_still_mlflows_to_serve(model, tmp_path, monkeypatch):
     from mlflow import pyfunc
     from mlflow.models import infer_signature
 
+    monkeypatch.chdir(tmp_path)  # some versions of MLflow leave a database there
     (tmp_path / "doubler.py").write_text(
         "class Doubler:\n    def predict(self, rows): return 2 * rows\n"
         "def _load_pyfunc(path): return Doubler()\n"

@@ -79,7 +79,8 @@ class SavedModel:
         MODEL_FORMAT.check("The model", self.facts)
         #: The variables that its parameters name.
         self.environment: list[str] = self.facts.get("environment", [])
-        secrets.require_set(self.environment, repr(self))
+        if self.environment:
+            secrets.require_set(self.environment, repr(self))
         self.is_torch, self.device = WEIGHTS in files, "cpu"
         #: The modules that its pickles have named so far.
         self.modules: set[str] = set()
