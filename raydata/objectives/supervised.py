@@ -176,7 +176,7 @@ class Supervised(Objective):
         return self.decision.fitted(odds, outcomes["target"] == self.decision.column(self.classes))
 
     def decision_for(self, trained: Objective) -> Decision:
-        if trained.classifier is None:
+        if trained.classifier is None or self.decision.positive is None:
             return trained.decision
         return trained.decision.seen_from(self.decision.positive, trained.classifier.classes)
 
