@@ -94,7 +94,7 @@ def ingest(size: str, method: str, cap_bytes: int = 0) -> Result:
 
     start = time.perf_counter()  # as for the peer, this process's imports count as start-up
     importlib.import_module("raydata.api")
-    importlib.import_module("raydata.graphs.store")
+    importlib.import_module("raydata.kinds.graphs.store")
 
     first = time.perf_counter() - start + (0 if cap_bytes else harness.start_ray())
     return {"first": first} | _timed(size, work)

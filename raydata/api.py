@@ -17,7 +17,7 @@ from raydata.core.progress import Progress
 from raydata.core.store.base import Store, read_manifest
 from raydata.core.store.frames import save_frame
 from raydata.core.store.ingestion import run_ingest
-from raydata.kinds import kind_of, stored_kind
+from raydata.kinds.registry import kind_of, stored_kind
 
 if TYPE_CHECKING:
     from raydata.sweeps.registry.saved import SavedModel

@@ -25,10 +25,10 @@ from raydata.core.store.base import Built, Store
 from raydata.core.store.figures import Bars, Figure, HeatMap, Pictures
 from raydata.core.store.ingestion import Ingestion, Task
 from raydata.core.store.shards import Shard, Shards
-from raydata.objectives.base import Incomparable, Objective, Outcomes, SampleKeys
-from raydata.objectives.jobs import Column, Job, Plan, TrainedModel
-from raydata.objectives.supervised import Supervised
-from raydata.starter import Evidence, Line, Preview, Proposal, Starter
+from raydata.kinds.detection import Evidence, Line, Preview, Proposal, Starter
+from raydata.tasks.base import Incomparable, Objective, Outcomes, SampleKeys
+from raydata.tasks.jobs import Column, Job, Plan, TrainedModel
+from raydata.tasks.supervised import Supervised
 
 __all__ = [
     "BadSample",

@@ -18,11 +18,11 @@ from raydata.core.defaults import TOP_K
 from raydata.core.errors import AccessDenied, ConfigError, InputError, RaydataError, StorageError
 from raydata.core.io import roots, storage
 from raydata.formats.columns import array_of
-from raydata.objectives.jobs import PATH, Column
-from raydata.objectives.requests import as_one_type
 from raydata.sweeps.registry import flavour, predicting, scoring_server
 from raydata.sweeps.registry.cells import Request, with_values_as_sent
 from raydata.sweeps.registry.saved import SavedModel, files_in
+from raydata.tasks.jobs import PATH, Column
+from raydata.tasks.requests import as_one_type
 
 #: MLflow's variable for `model_config`.
 _CONFIG_VARIABLE = "MLFLOW_PYFUNC_INFERENCE_CONFIG"

@@ -7,9 +7,9 @@ import pandas as pd
 import torch
 from helpers import ingest
 
-from raydata.kinds import objective_type
-from raydata.objectives.jobs import Job
+from raydata.kinds.registry import objective_type
 from raydata.sweeps.registry import predicting
+from raydata.tasks.jobs import Job
 
 VAL_START, TEST_START = 500, 700
 #: Each film's semantic id.

@@ -10,7 +10,7 @@ from footage import H264, HEIGHT, WIDTH, ffmpeg, numbered_frames
 from helpers import write_jsonl
 from PIL import Image
 from pyarrow import parquet
-from records import write_records
+from tfrecord_files import write_records
 
 LENGTHS = (12, 20, 9, 15)
 #: The second has twice the size of the first.

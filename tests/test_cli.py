@@ -7,11 +7,12 @@ import h5py
 import numpy as np
 import pytest
 from helpers import ingest
-from kinds import KINDS, WINDOWS, documented_kind_installed
+from kind_cases import KINDS, WINDOWS, documented_kind_installed
 
 import raydata
-from raydata import api, cli, kinds
+from raydata import api, cli
 from raydata.cli import profiling
+from raydata.kinds import registry
 
 
 @pytest.fixture
@@ -114,7 +115,7 @@ def test_every_command_takes_an_installed_kind(command, tmp_path):
         profiled = command("profile", "raydata.yaml", "--num-actors=0", "--seconds=0.1")
         assert "The bottleneck is" in profiled[1]
         with pytest.raises(raydata.ConfigError, match="has no objective"):
-            kinds.objective_type("windows")
+            registry.objective_type("windows")
     with pytest.raises(raydata.StoreError, match="install the package"):
         raydata.open("stores/raydata")
 
@@ -137,6 +138,6 @@ def test_a_broken_entry_point_is_named_and_spares_the_built_in_kinds(entry, mess
 
 @pytest.mark.parametrize("name", kinds.KINDS)
 def test_every_part_of_a_built_in_kind_loads(name):
-    for reference in filter(None, vars(kinds.find_kind(name)).values()):
-        assert callable(kinds.load_part(reference))
-    assert kinds.store_type(name).config_type.model_fields["kind"].default == name
+    for reference in filter(None, vars(registry.find_kind(name)).values()):
+        assert callable(registry.load_part(reference))
+    assert registry.store_type(name).config_type.model_fields["kind"].default == name

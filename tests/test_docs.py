@@ -18,9 +18,9 @@ from raydata.cli.demo.files import write_files
 from raydata.core.config.base import RawConfig, read_config
 from raydata.core.config.functions import load_function
 from raydata.core.config.yaml_text import parse_yaml
-from raydata.kinds import KINDS, kind_of, objective_type
-from raydata.objectives.jobs import Job
+from raydata.kinds.registry import KINDS, kind_of, objective_type
 from raydata.sweeps.recipes import Recipe
+from raydata.tasks.jobs import Job
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -10,7 +10,7 @@ import av
 import pytest
 from footage import write_video
 from helpers import cli, epoch, ingest
-from kinds import KINDS
+from kind_cases import KINDS
 
 import raydata
 from raydata import report

@@ -7,7 +7,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 from helpers import cli, epoch, ingest, plain
-from kinds import KINDS, ROBOTS, NoisyDataset
+from kind_cases import KINDS, ROBOTS, NoisyDataset
 
 import raydata
 

@@ -2,7 +2,7 @@
 
 import pytest
 from helpers import epoch, ingest
-from kinds import table_config
+from kind_cases import table_config
 
 import raydata
 from raydata.cli.demo.episodes import write_episodes

@@ -10,7 +10,7 @@ import sys
 import pytest
 import ray
 from helpers import epoch, ingest, plain
-from kinds import (
+from kind_cases import (
     KINDS,
     LOCAL_GRAPHS,
     RECOMMENDERS,

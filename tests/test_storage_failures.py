@@ -20,14 +20,14 @@ from footage import numbered_frames, write_video
 from helpers import ingest, write_jsonl, write_tar
 from PIL import Image
 from pyarrow import parquet
-from records import write_records
 from robots import WRIST, write_hdf5, write_lerobot, write_rlds, write_zarr
 from scipy import sparse
+from tfrecord_files import write_records
 
 import raydata
 from raydata.core.io import storage
 from raydata.core.store.ingestion import Ingestion
-from raydata.episodes import reading
+from raydata.kinds.episodes import reading
 
 pytestmark = pytest.mark.usefixtures("spare_decoder", "no_report_page")
 

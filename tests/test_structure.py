@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import raydata
-from raydata.kinds import KINDS
+from raydata.kinds.registry import KINDS
 
 PACKAGE = Path(raydata.__file__).parent
 #: It builds on Ray's private names throughout, so importing it counts as using one.
@@ -56,7 +56,7 @@ def private_ray(node):
 
 def test_shared_code_names_no_kind():
     assert kinds_named(ast.parse("if data.kind == 'table': pass"))
-    assert violations(kinds_named, "core", "sweeps", "objectives", "report") == []
+    assert violations(kinds_named, "core", "sweeps", "records", "tasks", "report") == []
     # The demo makes data of each kind, as a user would.
     assert [place for place in violations(kinds_named, "cli") if "cli/demo/" not in place] == []
 

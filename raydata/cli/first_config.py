@@ -17,11 +17,11 @@ from raydata.core.store.ingestion import Ingestion
 from raydata.formats.columns import array_of
 from raydata.formats.files import detect
 from raydata.formats.listing import list_data
-from raydata.formats.named_columns import USUAL_NAMES, plan_reading, read_work
 from raydata.formats.options import ReadOptions, TextOptions
 from raydata.formats.text import TextFile
-from raydata.kinds import find_kind, load_part, registered
-from raydata.starter import TARGET_NAMES, Evidence, Line, Preview, Proposal, Starter
+from raydata.kinds.detection import TARGET_NAMES, Evidence, Line, Preview, Proposal, Starter
+from raydata.kinds.registry import find_kind, load_part, registered
+from raydata.records.named_columns import USUAL_NAMES, plan_reading, read_work
 
 _HINTS = (*TARGET_NAMES, *itertools.chain(*USUAL_NAMES.values()))
 _FILES_COMPARED, _LINES_SHOWN = 50, 200

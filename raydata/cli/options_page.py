@@ -8,7 +8,7 @@ from typing import Any
 from pydantic.fields import FieldInfo
 
 from raydata.core.config.base import Config
-from raydata.kinds import KINDS, store_type
+from raydata.kinds.registry import KINDS, store_type
 from raydata.sweeps.config import Loop, SweepConfig
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from raydata.core.io import storage
 from raydata.core.loader.cursor import Loader
 from raydata.core.store.base import Store
-from raydata.kinds import find_kind, load_part
+from raydata.kinds.registry import find_kind, load_part
 
 _WORDS = {
     "read": "reading",

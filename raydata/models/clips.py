@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 
 if TYPE_CHECKING:
-    from raydata.video.store import VideoStore
+    from raydata.kinds.video.store import VideoStore
 
 
 class ClipClassifier(nn.Module):

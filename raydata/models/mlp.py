@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 if TYPE_CHECKING:
-    from raydata.tables.store import TableStore
+    from raydata.kinds.tables.store import TableStore
 
 
 class MLP(nn.Module):

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from raydata.core.errors import ConfigError
 
 if TYPE_CHECKING:
-    from raydata.episodes.store import EpisodeStore
+    from raydata.kinds.episodes.store import EpisodeStore
 
 
 class BehaviourCloning(nn.Module):

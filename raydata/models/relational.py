@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from raydata.relations.batch import TrainingBatch
-from raydata.relations.decoders import EdgeDecoder
+from raydata.kinds.relations.batch import TrainingBatch
+from raydata.kinds.relations.decoders import EdgeDecoder
 
 if TYPE_CHECKING:
-    from raydata.relations.store import RelationStore
+    from raydata.kinds.relations.store import RelationStore
 
 
 class RelationalModel(nn.Module):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 if TYPE_CHECKING:
-    from raydata.graphs.store import GraphStore
+    from raydata.kinds.graphs.store import GraphStore
 
 
 def _sum_into(values: Tensor, edges: Tensor, count: int) -> tuple[Tensor, Tensor]:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 if TYPE_CHECKING:
-    from raydata.sequences.store import SequenceStore
+    from raydata.kinds.sequences.store import SequenceStore
 
 
 class _Block(nn.Module):

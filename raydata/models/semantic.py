@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from raydata.models.sasrec import HistoryEncoder, join_features
 
 if TYPE_CHECKING:
-    from raydata.sequences.store import SequenceStore
+    from raydata.kinds.sequences.store import SequenceStore
 
 
 class SemanticSASRec(HistoryEncoder):

@@ -7,16 +7,16 @@ from typing import Any
 
 from raydata.core.config.functions import name_of
 from raydata.core.errors import ConfigError, suggest
-from raydata.kinds import objective_type
-from raydata.objectives.base import Objective
-from raydata.objectives.decisions import Decision, usual_positive
-from raydata.objectives.tabular import Tabular
+from raydata.kinds.registry import objective_type
 from raydata.sweeps.config import Loop, PrecisionRule, SweepConfig
 from raydata.sweeps.recipes import BATCH_SIZE, OPTIMIZER, Recipe
 from raydata.sweeps.space import Choice, Domain, random_points
 from raydata.sweeps.train import estimators
 from raydata.sweeps.train.class_params import as_positions
 from raydata.sweeps.train.trials import Goal
+from raydata.tasks.base import Objective
+from raydata.tasks.decisions import Decision, usual_positive
+from raydata.tasks.tabular import Tabular
 
 
 def check_families(config: SweepConfig, data: Any, factories: dict[str, Any]) -> Goal:

@@ -8,10 +8,10 @@ from raydata.core.errors import ConfigError
 from raydata.core.progress import Progress
 from raydata.core.store.base import Store
 from raydata.core.store.ingestion import Ingestion
-from raydata.kinds import kind_of, objective_type
-from raydata.objectives.base import Objective
-from raydata.objectives.tabular import Tabular
+from raydata.kinds.registry import kind_of, objective_type
 from raydata.sweeps.config import DATA_KEYS, SweepConfig
+from raydata.tasks.base import Objective
+from raydata.tasks.tabular import Tabular
 
 _TEST_FRACTION, _VAL_FRACTION_OF_REST = 0.2, 0.2
 

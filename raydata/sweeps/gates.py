@@ -4,11 +4,11 @@ import math
 from typing import Any
 
 from raydata.core.errors import RunError, suggest
-from raydata.formats.value_checks import listed
-from raydata.objectives.base import Objective
-from raydata.objectives.metrics import count_of, format_metric
+from raydata.records.value_checks import listed
 from raydata.sweeps.config import Gate
 from raydata.sweeps.judging import Candidate
+from raydata.tasks.base import Objective
+from raydata.tasks.metrics import count_of, format_metric
 
 
 def check_gate(

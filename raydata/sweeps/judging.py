@@ -10,9 +10,6 @@ import numpy as np
 from raydata.core.cluster.nodes import works_here
 from raydata.core.cluster.tasks import run_on_worker
 from raydata.core.errors import InputError, RunError
-from raydata.objectives.base import Evaluation, Objective
-from raydata.objectives.exposure import Overlap, UnknownExposure, overlap
-from raydata.objectives.jobs import Job
 from raydata.sweeps.budget import SLIVER
 from raydata.sweeps.registry import packing
 from raydata.sweeps.registry.saved import Files, SavedModel
@@ -20,6 +17,9 @@ from raydata.sweeps.search import in_process
 from raydata.sweeps.train.running import finish_trial
 from raydata.sweeps.train.trials import Setting, Trial
 from raydata.sweeps.watching import Watcher
+from raydata.tasks.base import Evaluation, Objective
+from raydata.tasks.exposure import Overlap, UnknownExposure, overlap
+from raydata.tasks.jobs import Job
 
 T = TypeVar("T")
 

@@ -13,8 +13,6 @@ from raydata.core.errors import ConfigError, StoreError
 from raydata.core.io import storage
 from raydata.core.order.hashing import checksum
 from raydata.core.source import SampleSource
-from raydata.objectives.base import Objective
-from raydata.objectives.jobs import in_order
 from raydata.sweeps.config import Loop, SweepConfig
 from raydata.sweeps.recipes import Recipe
 from raydata.sweeps.registry.client import Registry, find_registry, split_reference
@@ -22,6 +20,8 @@ from raydata.sweeps.registry.saved import WEIGHTS, SavedModel
 from raydata.sweeps.space import Choice, Domain
 from raydata.sweeps.train.class_params import as_positions
 from raydata.sweeps.train.warm_start import WarmStart
+from raydata.tasks.base import Objective
+from raydata.tasks.jobs import in_order
 
 _CONTINUOUS = ("warmup_epochs", "max_grad_norm")
 

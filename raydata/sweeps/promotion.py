@@ -10,15 +10,15 @@ import numpy as np
 
 from raydata.core.errors import RaydataError
 from raydata.core.io import storage
-from raydata.objectives import exposure
-from raydata.objectives.base import Evaluation, Incomparable
-from raydata.objectives.jobs import Job
-from raydata.objectives.metrics import count_of, format_metric
 from raydata.sweeps import judging
 from raydata.sweeps.judging import Candidate
 from raydata.sweeps.registry.client import Registry
 from raydata.sweeps.registry.saved import SavedModel
 from raydata.sweeps.train.trials import Setting
+from raydata.tasks import exposure
+from raydata.tasks.base import Evaluation, Incomparable
+from raydata.tasks.jobs import Job
+from raydata.tasks.metrics import count_of, format_metric
 
 
 class _Undecided(RaydataError):

@@ -8,11 +8,11 @@ from raydata.core.config.functions import name_of
 from raydata.core.io.secrets import redact
 from raydata.core.order.splits import SPLITS
 from raydata.core.versions import Format
-from raydata.objectives.base import Evaluation
-from raydata.objectives.metrics import count_of, format_metric
 from raydata.sweeps.config import Loop, SweepConfig
 from raydata.sweeps.registry.client import Comparison
 from raydata.sweeps.train.trials import Setting, Trial, plain
+from raydata.tasks.base import Evaluation
+from raydata.tasks.metrics import count_of, format_metric
 
 REPORT_FORMAT = Format("sweep report", 1)
 

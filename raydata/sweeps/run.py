@@ -25,8 +25,7 @@ from raydata.core.store.ingestion import run_ingest
 from raydata.core.store.marker import claim
 from raydata.core.store.shards import write_json
 from raydata.core.store.summary import REPORT
-from raydata.kinds import objective_type
-from raydata.objectives.decisions import Decision
+from raydata.kinds.registry import objective_type
 from raydata.sweeps import datasets, judging, reporting
 from raydata.sweeps.checks import check_families, choose_decision, doubtful_params
 from raydata.sweeps.config import SweepConfig
@@ -43,6 +42,7 @@ from raydata.sweeps.search.devices import choose_resources
 from raydata.sweeps.search.ledger import Ledger
 from raydata.sweeps.train.trials import Setting, Trial, plain
 from raydata.sweeps.watching import Watcher
+from raydata.tasks.decisions import Decision
 
 
 def run_sweep(

@@ -11,7 +11,7 @@ import urllib.request
 import psutil
 import pytest
 from helpers import RAY, free_port, ingest, submit, wait_for
-from kinds import video_config
+from kind_cases import video_config
 from sweep_cases import write_rows
 
 import raydata

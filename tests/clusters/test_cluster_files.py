@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from raydata.core.config.base import read_config
-from raydata.kinds import KINDS, kind_of
+from raydata.kinds.registry import KINDS, kind_of
 
 ROOT = Path(__file__).parents[2]
 CLUSTER = yaml.safe_load((ROOT / "cluster.yaml").read_text())

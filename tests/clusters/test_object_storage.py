@@ -13,7 +13,7 @@ import pytest
 import zarr
 from footage import H264, write_video
 from helpers import epoch, ingest, plain, write_tar
-from kinds import KINDS
+from kind_cases import KINDS
 from robots import write_hdf5, write_lerobot
 from sweep_cases import family, sweep, write_rows
 

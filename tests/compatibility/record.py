@@ -29,8 +29,8 @@ from footage import numbered_frames, write_video
 from helpers import write_jsonl, write_tar
 from PIL import Image
 from pyarrow import parquet
-from records import write_records
 from robots import FRONT, WRIST, state_of, write_hdf5, write_lerobot
+from tfrecord_files import write_records
 
 import raydata
 

@@ -15,11 +15,11 @@ import numpy as np
 import pytest
 import torch
 from helpers import epoch, ingest, plain, wait_for
-from kinds import KINDS, sequences_config, table_config
+from kind_cases import KINDS, sequences_config, table_config
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import raydata
-from raydata.datasets.store import from_dataset
+from raydata.kinds.datasets.store import from_dataset
 
 NUMBERS = from_dataset(range(23))
 
@@ -168,7 +168,7 @@ def test_a_label_function_replays_too(tmp_path):
 LAZY_TORCH = """
 import sys
 from raydata.core.loader import blocks, generators
-from raydata.datasets import source
+from raydata.kinds.datasets import source
 
 generators.call_seeded([1], print, "torch" in sys.modules)
 assert "torch" not in sys.modules

@@ -11,7 +11,7 @@ from helpers import epoch, plain
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import raydata
-from raydata.datasets.store import from_dataset
+from raydata.kinds.datasets.store import from_dataset
 
 Pair = collections.namedtuple("Pair", "left right")
 

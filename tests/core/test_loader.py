@@ -5,7 +5,7 @@ import time
 import pytest
 import torch
 from helpers import alive, descendants, epoch, ingest, plain, wait_for
-from kinds import video_config
+from kind_cases import video_config
 
 import raydata
 from raydata.core.cluster import pipeline

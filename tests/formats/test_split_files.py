@@ -4,7 +4,7 @@ import pytest
 
 from raydata.core.io.storage import File
 from raydata.formats.split_files import SplitNaming, other_folders, split_files
-from raydata.formats.value_checks import rounded_integer, warn_of_lookalikes, warn_of_rounding
+from raydata.records.value_checks import rounded_integer, warn_of_lookalikes, warn_of_rounding
 
 
 def split(names, **naming):

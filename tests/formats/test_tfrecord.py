@@ -7,7 +7,7 @@ from google.protobuf.message import DecodeError
 from helpers import read_files
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from records import RECORD, framed, parse, serialise, unframed, write_records
+from tfrecord_files import RECORD, framed, parse, serialise, unframed, write_records
 
 import raydata
 from raydata.formats.tfrecord import TFRecordReader

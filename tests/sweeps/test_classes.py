@@ -12,9 +12,9 @@ from sklearn.preprocessing import StandardScaler
 
 import raydata
 from raydata.formats.columns import TEXT
-from raydata.objectives.jobs import mark_untyped
 from raydata.sweeps.registry.passed_through import PassedThrough
 from raydata.sweeps.train.class_params import as_positions, with_positions
+from raydata.tasks.jobs import mark_untyped
 
 
 @pytest.mark.parametrize("classes", [[1, 2, 3], [-1, 0, 7], ["a", "b", "c"]])

@@ -8,17 +8,17 @@ import pytest
 import torch
 from footage import ffmpeg, write_video
 from helpers import epoch, ingest, write_jsonl
-from kinds import items_config
+from kind_cases import items_config
 from sweep_cases import assert_same, family, served, sweep, write_rows
 
 import raydata
 from raydata.cli.demo.episodes import write_episodes
 from raydata.cli.demo.videos import write_videos
 from raydata.core.order.splits import SPLITS
-from raydata.kinds import objective_type
+from raydata.kinds.registry import objective_type
 from raydata.models import BehaviourCloning
-from raydata.objectives import multilabel
-from raydata.objectives.jobs import Job
+from raydata.tasks import multilabel
+from raydata.tasks.jobs import Job
 
 
 def sweeps(test):

@@ -10,9 +10,9 @@ from helpers import cli, epoch, ingest
 from sweep_cases import family, sweep
 
 import raydata
-from raydata.graphs.objective import GraphObjective
+from raydata.kinds.graphs.view import GraphObjective
 from raydata.models import GraphSAGE
-from raydata.objectives.jobs import Job
+from raydata.tasks.jobs import Job
 
 
 @pytest.mark.slow

@@ -15,7 +15,7 @@ from torch.optim import lr_scheduler
 
 import raydata
 from raydata.core.config.base import read_config
-from raydata.kinds import objective_type
+from raydata.kinds.registry import objective_type
 from raydata.sweeps import watching
 from raydata.sweeps.loading import LoopLoader
 from raydata.sweeps.registry.client import Registry

@@ -14,10 +14,10 @@ from sweep_cases import family, sweep, tree
 
 import raydata
 from raydata.cli.demo.episodes import write_episodes
-from raydata.kinds import objective_type
-from raydata.objectives import exposure
-from raydata.objectives.jobs import Job
+from raydata.kinds.registry import objective_type
 from raydata.sweeps.registry import packing
+from raydata.tasks import exposure
+from raydata.tasks.jobs import Job
 
 pytestmark = pytest.mark.slow
 FOREST = {"forest": family("sklearn.ensemble", "RandomForestClassifier", n_estimators=10)}

@@ -11,8 +11,8 @@ from torch import nn
 
 import raydata
 from raydata.models import SASRec
-from raydata.objectives.exposure import EXPOSURE
 from raydata.sweeps.registry import packing
+from raydata.tasks.exposure import EXPOSURE
 
 
 class WithRatings(nn.Module):

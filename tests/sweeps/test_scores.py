@@ -18,7 +18,7 @@ from sweep_cases import family, served, sweep, tree, write_rows
 
 import raydata
 from raydata.cli.demo.episodes import write_episodes
-from raydata.objectives.decisions import Decision
+from raydata.tasks.decisions import Decision
 
 LOGISTIC = {"logistic": family("sklearn.linear_model", "LogisticRegression")}
 

@@ -26,8 +26,8 @@ from sweep_cases import family, served, sweep, tree, write_rows
 import raydata
 from raydata.cli.demo.episodes import write_episodes
 from raydata.core.io import storage
-from raydata.objectives.base import Objective
-from raydata.tables.objective import TableObjective
+from raydata.kinds.tables.view import TableObjective
+from raydata.tasks.base import Objective
 
 pytestmark = pytest.mark.slow
 OUTSIDE = "leads outside of the places that this server may read"

@@ -3,11 +3,11 @@
 import pytest
 import torch
 from helpers import epoch, ingest, plain
-from kinds import KINDS
+from kind_cases import KINDS
 
 import raydata
 from raydata.core.loader import tensors
-from raydata.datasets.store import from_dataset
+from raydata.kinds.datasets.store import from_dataset
 
 pytestmark = pytest.mark.slow
 

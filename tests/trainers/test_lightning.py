@@ -10,7 +10,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import raydata
-from raydata.datasets.store import from_dataset
+from raydata.kinds.datasets.store import from_dataset
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 

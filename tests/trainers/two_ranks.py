@@ -11,8 +11,8 @@ import torch
 from transformers import TrainingArguments
 
 import raydata
-from raydata.datasets.store import from_dataset
 from raydata.integrations.huggingface import Trainer
+from raydata.kinds.datasets.store import from_dataset
 
 # 9 samples in steps of 4 leave the second rank none, and 7 leave it fewer than the first.
 ITEMS = [{"x": torch.tensor([n / 5, 1]), "labels": n % 2} for n in range(9)]

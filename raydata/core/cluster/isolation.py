@@ -26,7 +26,8 @@ import numpy as np
 
 from raydata.core.errors import BadSample, RaydataError, RunError, StorageError
 from raydata.core.io import roots, secrets
-from raydata.core.io.storage import Reader, is_local
+from raydata.core.io.storage import Reader
+from raydata.core.io.uris import is_local
 
 _START_SECONDS = 300
 #: The longest that one read may take with its retries, as on a mount that has stopped answering.

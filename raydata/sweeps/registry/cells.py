@@ -16,9 +16,9 @@ import pyarrow as pa
 from raydata.core.errors import InputError
 from raydata.core.ragged import offsets_of
 from raydata.formats.columns import TEXT
-from raydata.objectives.jobs import Column, mark_untyped
-from raydata.objectives.requests import as_one_type, text_of
 from raydata.sweeps.registry.passed_through import typed_cell
+from raydata.tasks.jobs import Column, mark_untyped
+from raydata.tasks.requests import as_one_type, text_of
 
 MAX_DEPTH = 32
 _INT64 = range(-(2**63), 2**63)
@@ -83,7 +83,7 @@ class Request:
                 )
 
     def table(self, signature: Sequence[Column]) -> pa.Table:
-        """See `raydata.objectives.requests` for its columns."""
+        """See `raydata.tasks.requests` for its columns."""
         binary = [column.name for column in signature if column.type == pa.binary()]
         arrays = {}
         for name, cells in self.columns.items():

@@ -9,11 +9,11 @@ import pyarrow as pa
 
 from raydata.core.cluster import runtime
 from raydata.formats.columns import is_list
-from raydata.objectives.base import Objective
-from raydata.objectives.jobs import PATH, Column, Job
-from raydata.objectives.sent_files import PATH_OR_FILE
 from raydata.sweeps.registry import packages
 from raydata.sweeps.registry.saved import Files, SavedModel, files_in
+from raydata.tasks.base import Objective
+from raydata.tasks.jobs import PATH, Column, Job
+from raydata.tasks.sent_files import PATH_OR_FILE
 
 LOADER_MODULE = "raydata.pyfunc"
 #: The key of `model_config` for the places that a request may name.

@@ -7,13 +7,13 @@ import numpy as np
 
 from raydata.core.io import storage
 from raydata.core.store.shards import Shard, shards_in
-from raydata.objectives.base import Objective
-from raydata.objectives.exposure import EXPOSURE, Exposure
-from raydata.objectives.jobs import Job
 from raydata.sweeps.registry import packages, pickling, saved
 from raydata.sweeps.registry.saved import Files, SavedModel
 from raydata.sweeps.train import estimators
 from raydata.sweeps.train.trials import BEST, Trial
+from raydata.tasks.base import Objective
+from raydata.tasks.exposure import EXPOSURE, Exposure
+from raydata.tasks.jobs import Job
 
 #: A sample's keys take up to 17 bytes. With more samples, they are left to the store.
 _MAX_SAVED_SAMPLES = 1_000_000

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raydata.formats.columns import array_of, narrow_ids
-from raydata.objectives.jobs import is_untyped
+from raydata.tasks.jobs import is_untyped
 
 #: Without a leading zero, which marks a code, and with no more digits before the point than fit.
 _DECIMAL = r"^-?(0|[1-9]\d{0,14})(\.\d+)?([eE][-+]\d{1,2})?$"

@@ -19,13 +19,13 @@ from raydata.core.loader.blocks import Transform
 from raydata.core.store.base import Manifest, Store
 from raydata.core.store.shards import Shard, Shards
 from raydata.core.versions import Format
-from raydata.kinds import objective_type, stored_kind
-from raydata.objectives.base import Objective
-from raydata.objectives.decisions import Decision
-from raydata.objectives.tabular import Fitted, Tabular
+from raydata.kinds.registry import objective_type, stored_kind
 from raydata.sweeps.recipes import Recipe
 from raydata.sweeps.registry import packages, predicting
 from raydata.sweeps.registry.unpickling import Unpickler
+from raydata.tasks.base import Objective
+from raydata.tasks.decisions import Decision
+from raydata.tasks.tabular import Fitted, Tabular
 
 FACTS, CODE, WEIGHTS, ESTIMATOR = "model.json", "code.pkl", "weights.pt", "estimator.pkl"
 SKELETON = "skeleton.pkl"

@@ -24,9 +24,9 @@ from pyarrow import csv
 from raydata.core.errors import InputError
 from raydata.formats.options import ReadOptions, TextOptions
 from raydata.formats.parquet import read_parquet
-from raydata.objectives.jobs import Column
 from raydata.sweeps.registry.cells import MAX_DEPTH, Request
 from raydata.sweeps.registry.flavour import LOADER_MODULE
+from raydata.tasks.jobs import Column
 
 _JSON, _CSV, _PARQUET = "application/json", "text/csv", "application/vnd.apache.parquet"
 _JSON_KEYS = ("dataframe_records", "dataframe_split", "instances", "inputs")

@@ -5,9 +5,9 @@ from datetime import UTC, datetime
 from typing import Any
 
 from raydata.core.errors import ConfigError
-from raydata.objectives.metrics import count_of, format_metric
 from raydata.sweeps.config import check_alias
 from raydata.sweeps.registry.client import Comparison, find_registry, split_reference
+from raydata.tasks.metrics import count_of, format_metric
 
 #: A registry as the user names it, if at all.
 Given = str | os.PathLike[str] | None

@@ -12,11 +12,11 @@ import numpy as np
 
 from raydata.core.config.functions import accepts
 from raydata.core.errors import ConfigError
-from raydata.kinds import objective_type
-from raydata.objectives.tabular import Fitted, Tabular
+from raydata.kinds.registry import objective_type
 from raydata.sweeps.recipes import Recipe
 from raydata.sweeps.train.class_params import as_positions, with_positions
 from raydata.sweeps.train.trials import Record, Trial
+from raydata.tasks.tabular import Fitted, Tabular
 
 _PATIENCE_KEYS = (
     "early_stopping_rounds",

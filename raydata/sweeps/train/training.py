@@ -13,12 +13,12 @@ from raydata.core.errors import RunError
 from raydata.core.io import storage
 from raydata.core.loader.cursor import Loader
 from raydata.core.order.hashing import mix
-from raydata.objectives.base import Outcomes
 from raydata.sweeps.train import checkpoints
 from raydata.sweeps.train.curves import Curve
 from raydata.sweeps.train.faults import Failed, Guard
 from raydata.sweeps.train.learning import Learner
 from raydata.sweeps.train.trials import BEST, CHECKPOINT, Epoch, Record, Trial
+from raydata.tasks.base import Outcomes
 
 _CHECKPOINT_SECONDS = 300
 _STOP_POLL_SECONDS = 0.5

@@ -14,12 +14,12 @@ from raydata.core.errors import RunError, suggest
 from raydata.core.io import secrets, storage
 from raydata.core.store.shards import read_json, write_json
 from raydata.core.versions import Format
-from raydata.kinds import objective_type
-from raydata.objectives.base import Objective
-from raydata.objectives.decisions import Decision
+from raydata.kinds.registry import objective_type
 from raydata.sweeps.budget import Budget
 from raydata.sweeps.config import SweepConfig
 from raydata.sweeps.recipes import BATCH_SIZE, Recipe
+from raydata.tasks.base import Objective
+from raydata.tasks.decisions import Decision
 
 CHECKPOINT, BEST, _STOP, _RECORD = "checkpoint.pt", "best.pt", "stop", "progress.json"
 RECORD_FORMAT = Format("trial record", 1)

@@ -5,7 +5,7 @@ from typing import Any
 
 from raydata.core.errors import RunError
 from raydata.core.io import storage
-from raydata.formats.value_checks import listed
+from raydata.records.value_checks import listed
 
 
 @dataclass(frozen=True, repr=False)

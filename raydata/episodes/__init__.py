@@ -1,1 +1,0 @@
-"""Robot episodes: every step is a sample."""

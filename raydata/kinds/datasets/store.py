@@ -1,0 +1,155 @@
+"""Datasets that live in the user's program, in the place of a store."""
+
+import sys
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, cast
+
+from raydata.core.cluster.nodes import cluster_cpus
+from raydata.core.config.base import Config, Ratio, RawConfig
+from raydata.core.errors import ConfigError, suggest
+from raydata.core.loader.sample_rows import first_samples
+from raydata.core.order.hashing import digest
+from raydata.core.order.positions import EpochSpec
+from raydata.core.order.splits import SPLIT_NAMES, SPLITS
+from raydata.core.store.base import Built, Manifest, Store
+from raydata.kinds.datasets.source import DatasetSource
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+    import ray.data
+
+    from raydata.core.store.ingestion import Ingestion
+
+
+class DatasetConfig(Config):
+    kind: Literal["dataset"] = "dataset"
+    name: str
+    max_bad_fraction: Ratio
+
+
+class DatasetContent(TypedDict):
+    """Held in memory, and never written."""
+
+    datasets: dict[str, Any]
+    skip_errors: tuple[type[Exception], ...]
+
+
+def from_dataset(
+    dataset: Any,
+    name: str | None = None,
+    *,
+    skip_errors: type[Exception] | tuple[type[Exception], ...] = (),
+    max_bad_fraction: float = 0.5,
+) -> "DatasetStore":
+    """Give a map-style dataset to `raydata.Loader`. Nothing is read or written here.
+
+    Args:
+        dataset: anything with `__len__` and `__getitem__`, which becomes the `train` split, or a
+            dict of such under `train`, `val` and `test`. Items are batched as torch's
+            `default_collate` does.
+        name: stands for the items in a loader's state, together with their number. Change it when
+            they change. By default it is the name of the dataset's class.
+        skip_errors: the exceptions of `__getitem__` that mean a bad item, which is then replaced
+            or left out. Any other stops the run.
+        max_bad_fraction: the share of a split's items that may fail before the run stops.
+    """
+    datasets = _by_split(dataset)
+    if name is None:
+        name = "+".join(sorted({type(one).__name__ for one in datasets.values()}))
+    given = {"name": name, "max_bad_fraction": max_bad_fraction}
+    config = RawConfig(given, "from_dataset").build(DatasetConfig)
+    errors = tuple(skip_errors) if isinstance(skip_errors, tuple | list) else (skip_errors,)
+    if not all(isinstance(error, type) and issubclass(error, Exception) for error in errors):
+        raise ConfigError(f"skip_errors={skip_errors!r} must be exception types, such as OSError.")
+    splits = {split: len(one) for split, one in datasets.items() if len(one)}
+    if not splits:
+        raise ConfigError(f"The dataset {name!r} has no items. Check what it was made from.")
+    manifest = {
+        "format_version": DatasetStore.format_version,
+        "kind": config.kind,
+        "config": given,
+        "splits": splits,
+        "content_id": digest(config.kind, name, splits),
+        "content": DatasetContent(datasets=datasets, skip_errors=errors),
+    }
+    return DatasetStore(f"dataset:{name}", cast(Manifest, manifest), config)
+
+
+def _by_split(given: Any) -> dict[str, Any]:
+    if not (isinstance(given, Mapping) and all(isinstance(key, str) for key in given)):
+        given = {"train": given}
+    datasets = {}
+    for key, dataset in given.items():
+        if (split := SPLIT_NAMES.get(key)) is None:
+            raise ConfigError(f"from_dataset got the split {key!r}; {suggest(key, SPLITS)}")
+        if split in datasets:
+            raise ConfigError(f"from_dataset got the {split} split twice, once as {key!r}.")
+        if not _is_map_style(dataset):
+            raise ConfigError(
+                f"from_dataset needs an object with `__len__` and `__getitem__`, not "
+                f"{dataset!r:.80}. For files, use raydata.ingest."
+            )
+        datasets[split] = dataset
+    return datasets
+
+
+def _is_map_style(dataset: Any) -> bool:
+    torch_data = sys.modules.get("torch.utils.data")
+    if isinstance(dataset, str) or (torch_data and isinstance(dataset, torch_data.IterableDataset)):
+        return False
+    return hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+
+
+class DatasetStore(Store[DatasetConfig, DatasetContent]):
+    config_type = DatasetConfig
+
+    def __repr__(self) -> str:
+        return f"<raydata dataset {self.config.name!r}: {self.splits}>"
+
+    @classmethod
+    def build(cls, config: DatasetConfig, run: "Ingestion") -> Built[DatasetContent]:
+        raise ConfigError("A dataset is not ingested; use raydata.from_dataset(dataset).")
+
+    def require_split(self, split: str) -> None:
+        if split in SPLITS and split not in self.splits:
+            raise ConfigError(
+                f"The dataset {self.config.name!r} has no {split} split. Give it one with "
+                f"from_dataset({{{split!r}: dataset}})."
+            )
+        super().require_split(split)
+
+    def source(self, spec: EpochSpec) -> DatasetSource:
+        if problem := next(self.problems(), None):
+            raise ConfigError(problem)
+        dataset, skip_errors = self.content["datasets"][spec.split], self.content["skip_errors"]
+        config = self.config
+        return DatasetSource(dataset, spec, config.name, skip_errors, config.max_bad_fraction)
+
+    def conventions(self) -> dict[str, Any]:
+        classes = getattr(next(iter(self.content["datasets"].values())), "classes", None)
+        return {"the `classes`": list(classes)} if isinstance(classes, list | tuple) else {}
+
+    def problems(self) -> Iterator[str]:
+        for split, count in self.splits.items():
+            if (now := len(self.content["datasets"][split])) != count:
+                yield (
+                    f"The {split} split of {self.config.name!r} had {count:,} items and now has "
+                    f"{now:,}. Call from_dataset again."
+                )
+
+    @property
+    def report(self) -> dict[str, Any]:
+        raise ConfigError("A dataset is not ingested, so it has no report; see `loader.stats`.")
+
+    def _head(self, split: str, count: int) -> "pa.Table":
+        return first_samples(self, split, count)
+
+    def _dataset(self, split: str) -> "ray.data.Dataset":
+        """One row for each item, as an unshuffled loader gives them."""
+        import ray.data
+
+        spec = EpochSpec(split=split, seed=0, global_batch_size=1, shuffle=False, drop_last=False)
+        source = self.source(spec)
+        blocks = min(source.total, max(cluster_cpus(), min(source.total // 256, 2048)))
+        indices = ray.data.range(source.total, override_num_blocks=blocks)
+        return indices.flat_map(lambda row: source.rows(int(row["id"])))

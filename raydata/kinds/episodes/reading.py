@@ -1,0 +1,180 @@
+"""Copies the steps of episodes into shards, in actors. Videos stay where they are."""
+
+import itertools
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Any, TypedDict
+
+import numpy as np
+import pyarrow as pa
+
+from raydata.core.cluster.isolation import Transient
+from raydata.core.errors import BadSample
+from raydata.core.store.ingestion import Ingestion, Task
+from raydata.core.store.ranges import put_for_ranges
+from raydata.core.store.shards import Shard, Shards, encode_arrays
+from raydata.kinds.episodes.catalog import array_names
+from raydata.kinds.episodes.content import Feature
+from raydata.kinds.episodes.form import TASK, Episode, Listed, Listing, Reader
+from raydata.media.index import INDEX_TYPE
+from raydata.media.indexing import Summary, summarise
+from raydata.media.packing import pack
+from raydata.media.sources import FrameSource
+
+_VERSION = 2
+#: A task has the episodes of one such range of numbers, so that new ones disturb no other task.
+_EPISODES_PER_TASK = 64
+_SHARD_BYTES = 64 << 20
+
+
+class Packed(TypedDict):
+    file: Shard
+    index: Shard
+    row: int
+    summary: Summary
+
+
+class Read(TypedDict, total=False):
+    """An episode's part of a receipt: a `problem`, or all of the rest."""
+
+    problem: str
+    #: Whether the problem may be the machine's, so that the next ingest tries again.
+    retry: bool
+    steps: int
+    features: dict[str, Feature]
+    arrays: Shard
+    start: int
+    texts: Shard
+    packed: dict[str, Packed]
+    checksum: int
+    tasks: list[str]
+
+
+def read_all(
+    reader: Reader, listing: Listing, episodes: list[Listed], run: Ingestion
+) -> dict[int, Read]:
+    """By the episodes' numbers. Their files must exist."""
+    first_in = {episode.uri: episode.number for episode in reversed(episodes)}
+
+    def task_of(episode: Listed) -> int:
+        number = first_in[episode.uri] if reader.reads_whole_files else episode.number
+        return number // _EPISODES_PER_TASK
+
+    groups = [list(group) for _, group in itertools.groupby(episodes, task_of)]
+    config, tasks = reader.config, []
+    for group in groups:
+        own = [(listing.files[e.uri], e.number, e.details) for e in group]
+        key = [reader.name, reader.schema, config.keys, config.drop_keys, own]
+        earlier: list[Read] = run.result("episodes", key, version=_VERSION) or []
+        tasks.append(Task(key, group, len(group), redo=any(read.get("retry") for read in earlier)))
+    results = run.map("episodes", _Copier(reader), tasks, version=_VERSION, unit="episodes")
+    pairs = zip(itertools.chain(*groups), itertools.chain(*results), strict=True)
+    return {episode.number: read for episode, read in pairs}
+
+
+class _Copier:
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+
+    def __call__(self, shards: Shards, group: list[Listed]) -> list[Read]:
+        results: list[Read] = []
+        writer = _Writer(shards)
+        for _, in_file in itertools.groupby(group, lambda episode: episode.uri):
+            for episode in self._episodes(list(in_file)):
+                try:
+                    if isinstance(episode, BadSample):
+                        raise episode
+                    results.append(writer.add(episode))
+                except BadSample as error:
+                    results.append(Read(problem=str(error), retry=isinstance(error, Transient)))
+        writer.flush()
+        return results
+
+    def _episodes(self, listed: Sequence[Listed]) -> Iterator[Episode | BadSample]:
+        given = 0
+        try:
+            for episode in self._reader.read(listed):
+                given += 1
+                yield episode
+        except BadSample as error:
+            yield from [error] * (len(listed) - given)
+
+
+class _Writer:
+    """Joins episodes with the same features into shards. `flush` completes their results."""
+
+    def __init__(self, shards: Shards) -> None:
+        self._shards = shards
+        self._waiting: list[tuple[Read, dict[str, np.ndarray]]] = []
+        self._indexes: list[tuple[dict[str, Any], dict[str, Any]]] = []
+        self._texts: dict[str, int] = {}
+        self._bytes = 0
+
+    def add(self, episode: Episode) -> Read:
+        steps = len(episode.columns[TASK])
+        for key, values in (episode.columns | episode.images).items():
+            if len(values) != steps:
+                raise BadSample(f"disagrees: {key!r} has {len(values)} steps, and it has {steps}")
+        if not steps:
+            raise BadSample("empty: it has no steps")
+        features = {key: _feature(values) for key, values in episode.columns.items()}
+        if self._waiting and (
+            features != self._waiting[0][0]["features"] or self._bytes > _SHARD_BYTES
+        ):
+            self.flush()
+        packed = {key: self._pack(key, pictures) for key, pictures in episode.images.items()}
+        arrays, checksum = {}, 0
+        for key, column in episode.columns.items():
+            if isinstance(column, list):
+                places = [self._texts.setdefault(text, len(self._texts)) for text in column]
+                arrays[key] = np.array(places, np.int32)
+                checksum = zlib.crc32(repr(column).encode(), checksum)
+            else:
+                arrays[key] = column
+                checksum = zlib.crc32(column.tobytes(), checksum)
+            self._bytes += arrays[key].nbytes
+        tasks = sorted(set(map(str, episode.columns[TASK])))
+        read = Read(steps=steps, features=features, packed=packed, checksum=checksum, tasks=tasks)
+        self._waiting.append((read, arrays))
+        return read
+
+    def _pack(self, key: str, pictures: np.ndarray | list[bytes]) -> Any:
+        try:
+            data, index = pack(pictures)
+        except BadSample as error:
+            raise BadSample(f"{error}, in {key!r}") from error
+        file = self._shards.put_bytes(data, "frames")
+        packed = {"file": file, "summary": summarise(FrameSource.whole("", index))}
+        self._indexes.append((packed, vars(index)))
+        return packed
+
+    def flush(self) -> None:
+        if self._indexes:
+            rows = pa.array([index for _, index in self._indexes], INDEX_TYPE)
+            shard = self._shards.put_table(pa.table({"index": rows}))
+            for row, (packed, _) in enumerate(self._indexes):
+                packed |= {"index": shard, "row": row}
+        if self._waiting:
+            parts = [arrays for _, arrays in self._waiting]
+            joined = {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
+            names = array_names(self._waiting[0][0]["features"])
+            data = encode_arrays(**{name: joined[key] for key, name in names.items()})
+            arrays = put_for_ranges(self._shards, data, "arrow")
+            texts, start = self._shards.put_json(list(self._texts)), 0
+            for read, _ in self._waiting:
+                read.update({"arrays": arrays, "texts": texts, "start": start})
+                start += read["steps"]
+        self._waiting, self._indexes, self._texts, self._bytes = [], [], {}, 0
+
+
+def _feature(values: np.ndarray | list[str]) -> Feature:
+    if isinstance(values, list):
+        return {"form": "text", "dtype": "str", "shape": []}
+    return {"form": "numbers", "dtype": values.dtype.name, "shape": list(values.shape[1:])}
+
+
+def stored_columns(
+    shards: Shards, shard: Shard, features: dict[str, Feature]
+) -> dict[str, np.ndarray]:
+    arrays = shards.arrays(shard)
+    return {key: arrays[name] for key, name in array_names(features).items()}

@@ -1,0 +1,211 @@
+"""Steps as samples, each key at its own offsets."""
+
+import math
+import time
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from raydata.core.cluster.isolation import Sandbox
+from raydata.core.errors import RunError
+from raydata.core.io import storage
+from raydata.core.loader import tensors
+from raydata.core.loader.recovery import load_or_replace
+from raydata.core.order.positions import BatchSlice, EpochSpec, Shuffle, Stream, positions_of
+from raydata.core.source import BatchSource, LoadStats, Sample, SampleSource
+from raydata.core.store.base import MANIFEST
+from raydata.core.store.ranges import REQUESTS_AT_ONCE
+from raydata.core.threads import map_in_threads
+from raydata.kinds.episodes.catalog import Catalog, Stored
+from raydata.kinds.episodes.form import TASK
+from raydata.kinds.episodes.layout import Field
+from raydata.media.cache import stored_size
+from raydata.media.cache_reader import Arena, CacheReader
+from raydata.media.crops import CENTRE
+
+if TYPE_CHECKING:
+    from raydata.kinds.episodes.store import EpisodeStore
+
+_BLOCK_BYTES, _BLOCK_SAMPLES = 24 << 20, 64
+
+
+class StepSource(SampleSource):
+    """Samples are numbered by episode, then by step."""
+
+    provenance = ("episode_index", "frame_index", TASK, "action_is_pad")
+
+    def __init__(self, store: "EpisodeStore", spec: EpochSpec) -> None:
+        super().__init__(spec, store.splits[spec.split])
+        self._store, self._config, self._layout = store, store.config, store.layout
+        self.catalog = Catalog(store.shards, store.content, spec.split)
+        self._order = Shuffle(self.total, spec)
+        self._augment = store.config.augment if spec.is_training else None
+        self._scalers = {key: store.scaler(key) for key in self._layout.scalings}
+        self._sandbox, self._arena = Sandbox(), Arena()
+        self._cache = (
+            None if store.config.cache == "none" else CacheReader(store.shards, store.config)
+        )
+        values = sum(math.prod(field.sample_shape) for field in self._layout.fields.values())
+        self.block_samples = int(np.clip(_BLOCK_BYTES // values, 1, _BLOCK_SAMPLES))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._store, self.spec)
+
+    def shared_paths(self) -> list[str]:
+        videos = (camera.uri for camera in self.catalog.episode(0).cameras.values())
+        return [storage.join(self._store.uri, MANIFEST), *filter(None, videos)]
+
+    def samples(self, slots: BatchSlice, stats: LoadStats) -> Iterator[tuple[int, Sample]]:
+        positions = positions_of([slots], self.spec.global_batch_size)
+        indices = self._order.indices(slots.epoch, positions)
+        for slot, position in enumerate(positions.tolist()):
+            if slot % _BLOCK_SAMPLES == 0:
+                self._read_ahead(indices[slot : slot + _BLOCK_SAMPLES], stats)
+            started, read_before = time.perf_counter(), stats.seconds["read"]
+            sample = self._load(int(indices[slot]), slots.epoch, position, stats)
+            reading = stats.seconds["read"] - read_before
+            stats.seconds["decode"] += time.perf_counter() - started - reading
+            if sample is not None:
+                yield position, sample
+
+    def _read_ahead(self, indices: np.ndarray, stats: LoadStats) -> None:
+        """Make several samples' requests at once. The catalog keeps the answers for a while."""
+        if storage.is_local(self._store.uri):
+            return
+
+        def fetch(place: tuple[Stored, int]) -> None:
+            episode, step = place
+
+            def read(field: Field, steps: np.ndarray) -> Any:
+                return steps if field.is_camera else self._values(episode, field, steps)
+
+            self._sample(episode, step, read)
+
+        started = time.perf_counter()
+        places = map(self.catalog.locate, indices.tolist())
+        remote = [place for place in places if not self.catalog.is_on_node(place[0])]
+        map_in_threads(fetch, remote, REQUESTS_AT_ONCE, "raydata-steps")
+        stats.seconds["read"] += time.perf_counter() - started
+
+    def _load(self, index: int, epoch: int, position: int, stats: LoadStats) -> Sample | None:
+        def load(index: int, attempt: int) -> Sample:
+            episode, step = self.catalog.locate(index)
+
+            def read(field: Field, steps: np.ndarray) -> Any:
+                if not field.is_camera:
+                    return self._values(episode, field, steps)
+                return self._frames(episode, field, steps, (epoch, position, attempt), stats)
+
+            return self._sample(episode, step, read)
+
+        return load_or_replace(
+            self,
+            stats,
+            load=load,
+            describe=lambda index: self.catalog.locate(index)[0].name,
+            index=index,
+            epoch=epoch,
+            position=position,
+            replace=self.spec.shuffle,
+        )
+
+    def _sample(self, episode: Stored, step: int, read: Any) -> Sample:
+        """`read(field, steps)` gives a key's values at some steps of the episode."""
+
+        def take(field: Field) -> tuple[Any, np.ndarray | None]:
+            if field.offsets is None:
+                return read(field, np.array([step]))[0], None
+            wanted = step + field.offsets
+            steps = np.minimum(np.maximum(wanted, 0), episode.steps - 1)
+            return read(field, steps), steps != wanted
+
+        sample: Sample = {}
+        if self._config.shape_meta:
+            assert self._layout.action is not None
+            sample["obs"] = {name: take(field)[0] for name, field in self._layout.fields.items()}
+            sample["action"], sample["action_is_pad"] = take(self._layout.action)
+            sample["action_mask"] = np.True_
+            (place,) = self.catalog.values(episode, TASK, np.array([step]))
+            sample[TASK] = self.catalog.texts(episode)[place]
+        else:
+            for key, field in self._layout.fields.items():
+                sample[key], is_pad = take(field)
+                if is_pad is not None:
+                    sample[f"{key}_is_pad"] = is_pad
+        return sample | {"episode_index": episode.number, "frame_index": step}
+
+    def _values(self, episode: Stored, field: Field, steps: np.ndarray) -> Any:
+        values = self.catalog.values(episode, field.key, steps)
+        if self._store.content["features"][field.key]["form"] == "text":
+            texts = self.catalog.texts(episode)
+            return [texts[place] for place in values.tolist()]
+        if scaler := self._scalers.get(field.key):
+            values = scaler.apply(values)
+        if self._config.shape_meta:
+            return values.astype(np.float32, copy=False).reshape(len(steps), *field.shape)
+        return values
+
+    def _frames(
+        self,
+        episode: Stored,
+        field: Field,
+        steps: np.ndarray,
+        place: tuple[int, int, int],
+        stats: LoadStats,
+    ) -> np.ndarray:
+        camera, crop = episode.cameras[field.key], CENTRE
+        if self._augment:
+            bits = self.spec.bits(Stream.SAMPLE, *place, self._layout.cameras.index(field.key))
+            crop = self._augment.draw(camera.shown_size, int(bits[0]))
+        frames = camera.first + steps
+        if self._cache and camera.cache:
+            pixels = self._arena.frames(len(frames), field.size)
+            size = stored_size(self._store.content["cache"][field.key], camera.shown_size)
+            reading = self._cache.fill(pixels, camera.cache, size, frames, [crop])
+        else:
+            seconds = self._config.decode_timeout_seconds
+            pixels, reading = self.catalog.source(episode, camera).decode(
+                self._sandbox, "pyav", seconds, frames, field.size, [crop]
+            )
+        stats.seconds["read"] += reading
+        return pixels
+
+    def blank(self) -> Sample:
+        episode = self.catalog.episode(0)
+
+        def read(field: Field, steps: np.ndarray) -> Any:
+            if field.is_camera:
+                return np.zeros((len(steps), *field.shape), np.uint8)
+            values = self._values(episode, field, steps)
+            return [""] * len(steps) if isinstance(values, list) else np.zeros_like(values)
+
+        return self._sample(episode, 0, read)
+
+    def finish(self, samples: list[Sample], keep: int, slots: BatchSlice) -> Any:
+        return tensors.to_torch(tensors.stack(samples, keep))
+
+    def release(self) -> None:
+        self._sandbox.release()
+        self._arena.release()
+
+    def check_budget(self, bad_sources: int, last: dict[str, Any]) -> None:
+        episodes = self._store.content["episodes"][self.spec.split]
+        limit = self._config.max_bad_fraction
+        # Damage is to some frames of an episode, so a lone one goes on with the rest.
+        if bad_sources > max(limit * episodes, limit > 0):
+            raise RunError(
+                f"{bad_sources:,} of {episodes:,} episodes have failed, past max_bad_fraction="
+                f"{limit}. The last was {last['source']}: {last['reason']}. "
+                "Fix them (see `loader.skipped`), or raise the limit."
+            )
+
+
+class StoredStepSource(StepSource, BatchSource):
+    """Where nothing is decoded or scaled, the consumer makes its batches itself."""
+
+    def batches(self, slices: Sequence[BatchSlice]) -> Iterator[Any]:
+        for slots in slices:
+            self.release()
+            samples = [sample for _, sample in self.samples(slots, self.stats)]
+            yield self.finish(samples or [self.blank()], len(samples), slots)

@@ -1,0 +1,169 @@
+"""The graph that partitioners see: symmetric, with no loops or repeats, in slices of nodes."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from raydata.core.order.hashing import mix
+from raydata.core.sorting import distinct, pack, starts_of_runs, unpack
+from raydata.core.store.ingestion import Ingestion
+from raydata.core.store.shards import Shard, Shards
+from raydata.core.store.shuffle import BinRun, Spill, gather_arrays, runs_of_bins, spill
+from raydata.kinds.graphs.graph import Graph
+from raydata.kinds.graphs.rows import Chunks, Rows, put_rows
+
+#: Edges are shuffled into this many ranges of nodes, and a task takes a run of them.
+BINS = 1024
+#: Even a small graph is cut this finely, so that label propagation can work in waves.
+_MIN_SLICES = 8
+#: Few enough to stay in the processor's cache.
+_HASHED_AT_ONCE = 1 << 15
+
+
+@dataclass(frozen=True)
+class Slice:
+    """The neighbours of nodes [first, stop): `indptr`, `indices`, and `weights` once contracted."""
+
+    shards: Shards
+    file: Shard
+    first: int
+    stop: int
+    arcs: int
+
+    def read(self) -> dict[str, np.ndarray]:
+        return self.shards.arrays(self.file)
+
+    def pairs(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        arrays = self.read()
+        nodes = np.arange(self.first, self.stop, dtype=np.int32)
+        weights = arrays.get("weights", np.ones(self.arcs, np.int64))
+        return np.repeat(nodes, np.diff(arrays["indptr"])), arrays["indices"], weights
+
+
+@dataclass(frozen=True)
+class Adjacency:
+    slices: list[Slice]
+
+    @property
+    def nodes(self) -> int:
+        return self.slices[-1].stop
+
+    @property
+    def arcs(self) -> int:
+        """Twice the number of undirected edges."""
+        return sum(one.arcs for one in self.slices)
+
+
+def _bin_starts(nodes: int) -> np.ndarray:
+    return np.arange(BINS + 1) * nodes // BINS
+
+
+def _merge(keys: np.ndarray, weights: np.ndarray | None = None) -> dict[str, np.ndarray]:
+    if weights is None:
+        return {"keys": distinct(keys)}
+    order = np.argsort(keys)
+    keys = keys[order]
+    starts = np.flatnonzero(starts_of_runs(keys))
+    return {"keys": keys[starts], "weights": np.add.reduceat(weights[order], starts)}
+
+
+def _spill(
+    scratch: Shards, nodes: int, keys: np.ndarray, weights: np.ndarray | None = None
+) -> Spill:
+    merged = _merge(keys, weights)
+    bin_rows = np.searchsorted(merged["keys"], _bin_starts(nodes) << 32)
+    return spill(scratch, pa.table(merged), bin_rows)
+
+
+def _both_ways(sources: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    return np.concatenate([pack(sources, targets), pack(targets, sources)])
+
+
+def _lean(sources: np.ndarray, targets: np.ndarray) -> int:
+    """A hash of the edges, minus that of their mirrors. Over a symmetric graph it adds up to 0."""
+    total = 0
+    for start in range(0, len(sources), _HASHED_AT_ONCE):
+        ends = sources[start : start + _HASHED_AT_ONCE], targets[start : start + _HASHED_AT_ONCE]
+        total += int((mix(pack(*ends).view("u8")) - mix(pack(*ends[::-1]).view("u8"))).sum())
+    return total
+
+
+def _spill_clean(
+    shards: Shards, scratch: Shards, nodes: int, backwards: bool, ticket: tuple[Any, int, int]
+) -> tuple[Spill, int]:
+    chunk, source_offset, target_offset = ticket
+    ends = Rows(shards, [chunk]).chunk(0)
+    sources, targets = ends[:, 0] + source_offset, ends[:, 1] + target_offset
+    if (loops := sources == targets).any():
+        sources, targets = sources[~loops], targets[~loops]
+    if backwards:
+        return _spill(scratch, nodes, pack(targets, sources)), 0
+    return _spill(scratch, nodes, pack(sources, targets)), _lean(sources, targets)
+
+
+def _write_slice(scratch: Shards, nodes: int, bins: BinRun) -> Slice:
+    first, stop = _bin_starts(nodes)[[bins.first, bins.stop]].tolist()
+    merged = _merge(**gather_arrays(scratch, bins.spans))
+    keys = merged.pop("keys")
+    indptr = np.searchsorted(keys, np.arange(first, stop + 1) << 32)
+    file = scratch.put_arrays(indptr=indptr, indices=keys.astype(np.int32), **merged)
+    return Slice(scratch, file, first, stop, len(keys))
+
+
+class Builder:
+    """Makes adjacencies in a scratch folder, with tasks of about `chunk_edges` arcs."""
+
+    def __init__(self, run: Ingestion, folder: str, chunk_edges: int) -> None:
+        self._run, self._scratch, self._chunk_edges = run, Shards(folder), chunk_edges
+
+    def clean(self, graph: Graph) -> Adjacency:
+        offsets = graph.node_offsets.tolist()
+        tickets = [
+            (chunk, *(offsets[end] for end in graph.ends_of(edges)))
+            for edges in graph.edges
+            for chunk in edges["ends"]
+        ]
+        work = functools.partial(_spill_clean, graph.shards, self._scratch, offsets[-1])
+        found = list(self._run.each(functools.partial(work, False), tickets))
+        if sum(lean for _, lean in found) % 2**64:  # or else every edge has its mirror already
+            found += self._run.each(functools.partial(work, True), tickets)
+        return self._build(offsets[-1], [one for one, _ in found])
+
+    def contract(self, adjacency: Adjacency, clusters: np.ndarray, count: int) -> Adjacency:
+        work = functools.partial(_spill_contracted, self._scratch, clusters, count)
+        return self._build(count, list(self._run.each(work, adjacency.slices)))
+
+    def _build(self, nodes: int, spills: list[Spill]) -> Adjacency:
+        arcs = sum(one["bin_rows"][-1] for one in spills)
+        runs = runs_of_bins(spills, min(2 * self._chunk_edges, arcs // _MIN_SLICES + 1), 0, BINS)
+        write = functools.partial(_write_slice, self._scratch, nodes)
+        return Adjacency(list(self._run.each(write, runs)))
+
+    def coalesce(self, ends: Chunks, nodes: int, mirror: bool) -> Chunks:
+        """Edges in sorted order, each once, and both ways if `mirror`. Loops stay."""
+        shards = self._run.shards
+        work = functools.partial(_spill_edges, shards, self._scratch, nodes, mirror)
+        runs = runs_of_bins(list(self._run.each(work, ends)), self._chunk_edges, 0, BINS)
+        written = self._run.each(functools.partial(_write_edges, shards, self._scratch), runs)
+        return [chunk for chunks in written for chunk in chunks]
+
+
+def _spill_contracted(scratch: Shards, clusters: np.ndarray, count: int, nodes: Slice) -> Spill:
+    sources, targets, weights = nodes.pairs()
+    sources, targets = clusters[sources], clusters[targets]
+    apart = sources != targets
+    return _spill(scratch, count, pack(sources[apart], targets[apart]), weights[apart])
+
+
+def _spill_edges(shards: Shards, scratch: Shards, nodes: int, mirror: bool, chunk: Any) -> Spill:
+    ends = Rows(shards, [chunk]).chunk(0)
+    to_keys = _both_ways if mirror else pack
+    return _spill(scratch, nodes, to_keys(ends[:, 0], ends[:, 1]))
+
+
+def _write_edges(shards: Shards, scratch: Shards, bins: BinRun) -> Chunks:
+    ends = np.stack(unpack(distinct(gather_arrays(scratch, bins.spans)["keys"])), axis=1)
+    return put_rows(shards, [ends], max_rows=len(ends))

@@ -1,0 +1,150 @@
+"""A part's edges: those that point to its nodes, in blocks of consecutive targets.
+
+Within a node type, a node's *rank* is its place when nodes are ordered by part and then by number.
+A block holds the edges into ranks [first, stop) as `indptr`, `source`, `edge`, and perhaps `time`
+and `weight`. Each target's edges are in order of time, if there is any, and then of the source's
+rank.
+"""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from raydata.core.ragged import offsets_of
+from raydata.core.sorting import order_by, pack, sort, sort_into_bins, unpack
+from raydata.core.store.ingestion import Ingestion
+from raydata.core.store.shards import Shard, Shards
+from raydata.core.store.shuffle import BinRun, Spill, gather_arrays, runs_of_bins, spill
+from raydata.kinds.graphs.adjacency import BINS
+from raydata.kinds.graphs.graph import EdgeBlock, Graph
+from raydata.kinds.graphs.rows import Chunks, put_rows
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """The nodes of one type: `part` and `rank` by node, `node` by rank, and the parts' `starts`."""
+
+    part: np.ndarray
+    rank: np.ndarray
+    node: np.ndarray
+    starts: np.ndarray
+
+    def nodes_of(self, part: int) -> np.ndarray:
+        return self.node[self.starts[part] : self.starts[part + 1]].astype(np.int64)
+
+    @property
+    def bins_per_part(self) -> int:
+        return max(1, BINS // (len(self.starts) - 1))
+
+    def bin_starts(self) -> np.ndarray:
+        steps = np.arange(self.bins_per_part) * np.diff(self.starts)[:, None] // self.bins_per_part
+        return np.append((self.starts[:-1, None] + steps).reshape(-1), self.starts[-1])
+
+
+def put_rankings(graph: Graph, assignment: np.ndarray, parts: int) -> list[Shard]:
+    rankings = []
+    for part in graph.by_type(assignment):
+        node, starts = sort_into_bins(part, parts)
+        rank = np.empty(len(part), np.int32)
+        rank[node] = np.arange(len(part))
+        ranking = Ranking(part, rank, node.astype(np.int32), starts)
+        rankings.append(graph.shards.put_arrays(**vars(ranking)))
+    return rankings
+
+
+def read_rankings(shards: Shards, files: list[Shard]) -> list[Ranking]:
+    return [Ranking(**shards.arrays(file)) for file in files]
+
+
+def _scatter(graph: Graph, files: list[Shard], scratch: Shards, ticket: tuple[int, int]) -> Spill:
+    edges, rankings = graph.edges[ticket[0]], read_rankings(graph.shards, files)
+    source_type, target_type = graph.ends_of(edges)
+    rows, targets = graph.rows(edges, "ends"), rankings[target_type]
+    ends, first = rows.chunk(ticket[1]), int(rows.starts[ticket[1]])
+    keys = pack(targets.rank.take(ends[:, 1]), np.arange(len(ends), dtype=np.int32))
+    sort(keys, ordered_bits=32)
+    (ranks, order), offsets = unpack(keys), np.searchsorted(keys, targets.bin_starts() << 32)
+    sources = np.ascontiguousarray(ends[:, 0]).take(order)
+    columns = {"target": ranks, "source": rankings[source_type].rank.take(sources)}
+    columns["edge"] = np.add(order, first, dtype=np.int32 if edges["count"] < 2**31 else np.int64)
+    if "time" in edges:
+        columns["time"] = graph.rows(edges, "time").take(columns["edge"])
+    elif "time" in (nodes := graph.nodes[source_type]):
+        columns["time"] = graph.rows(nodes, "time").take(sources)
+    if "weight" in edges:
+        columns["weight"] = graph.rows(edges, "weight").take(columns["edge"])
+    return spill(scratch, pa.table(columns), offsets)
+
+
+def scatter(
+    graph: Graph, files: list[Shard], scratch: Shards, chunk_edges: int, run: Ingestion
+) -> list[list[list[BinRun]]]:
+    """Sort every chunk's edges by owner. Returns the runs of each part and each edge type."""
+    tickets = [(t, c) for t, edges in enumerate(graph.edges) for c in range(len(edges["ends"]))]
+    spills: list[list[Spill]] = [[] for _ in graph.edges]
+    with run.progress.stage("scatter", len(tickets), "chunks") as advance:
+        done = run.each(functools.partial(_scatter, graph, files, scratch), tickets)
+        for (number, _), one in zip(tickets, done, strict=True):
+            spills[number].append(one)
+            advance(1)
+    ranking = read_rankings(graph.shards, files)[0]
+    bins = ranking.bins_per_part
+    return [
+        [runs_of_bins(own, chunk_edges, part * bins, (part + 1) * bins) for own in spills]
+        for part in range(len(ranking.starts) - 1)
+    ]
+
+
+def gather_part(
+    graph: Graph, rankings: list[Ranking], part: int, scratch: Shards, runs: list[list[BinRun]]
+) -> dict[str, Any]:
+    """Write a part's blocks. `sources` counts its edges by the part that they come from."""
+    blocks: list[list[EdgeBlock]] = []
+    sources = np.zeros(len(rankings[0].starts) - 1, np.int64)
+    uses = [np.zeros(len(ranking.part), np.int64) for ranking in rankings]
+    for edges, own in zip(graph.edges, runs, strict=True):
+        source_type, target_type = graph.ends_of(edges)
+        bin_starts = rankings[target_type].bin_starts()
+        blocks.append([])
+        for low, high, spans in own:
+            first, stop = bin_starts[[low, high]].tolist()
+            columns = gather_arrays(scratch, spans)
+            order = order_by(*(columns[k] for k in ("target", "time", "source") if k in columns))
+            degrees = np.bincount(columns.pop("target") - first, minlength=stop - first)
+            columns = {name: column.take(order) for name, column in columns.items()}
+            columns["source"] = rankings[source_type].node.take(columns["source"])
+            uses[source_type] += np.bincount(columns["source"], minlength=len(uses[source_type]))
+            file = graph.shards.put_arrays(indptr=offsets_of(degrees), **columns)
+            blocks[-1].append({"file": file, "first": first, "stop": stop, "edges": len(order)})
+    halo = 0
+    for ranking, used in zip(rankings, uses, strict=True):
+        sources += np.bincount(ranking.part, used, len(sources)).astype(np.int64)
+        halo += int(np.count_nonzero(used[ranking.part != part]))
+    nodes = sum(len(ranking.nodes_of(part)) for ranking in rankings)
+    return {"blocks": blocks, "nodes": nodes, "halo": halo, "sources": sources.tolist()}
+
+
+def put_features(graph: Graph, rankings: list[Ranking], part: int) -> list[Chunks]:
+    """The features of a part's nodes of each type, in chunks that hold no others."""
+    return [
+        put_rows(graph.shards, graph.rows(nodes, "x").take_sorted(own.nodes_of(part)), indexed=True)
+        if "x" in nodes
+        else []
+        for nodes, own in zip(graph.nodes, rankings, strict=True)
+    ]
+
+
+def read_column(
+    shards: Shards, blocks: list[EdgeBlock], name: str, targets: Ranking
+) -> Iterator[np.ndarray]:
+    """`source`, `target`, `edge` or `time` of the blocks' edges."""
+    for block in blocks:
+        arrays = shards.arrays(block["file"])
+        if name == "target":
+            yield np.repeat(targets.node[block["first"] : block["stop"]], np.diff(arrays["indptr"]))
+        else:
+            yield arrays[name]

@@ -1,0 +1,111 @@
+"""A graph's batches: which seeds come at each step, and the subgraphs around them."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from raydata.core.order.hashing import mix
+from raydata.core.order.positions import (
+    BatchSlice,
+    EpochSpec,
+    GroupLanes,
+    Shuffle,
+    Stream,
+    positions_of,
+)
+from raydata.core.source import BatchSource, LoadStats
+from raydata.kinds.graphs import kernels
+from raydata.kinds.graphs.config import GraphConfig
+from raydata.kinds.graphs.gathering import MappedRows
+from raydata.kinds.graphs.subgraphs import Request, Subgraphs, as_tensors
+
+
+class GivenNodes(NamedTuple):
+    """Seeds in place of a split's."""
+
+    type: int
+    numbers: np.ndarray
+
+
+class GraphSource(BatchSource):
+    uses_threads = True
+
+    def __init__(
+        self,
+        subgraphs: Subgraphs,
+        config: GraphConfig,
+        spec: EpochSpec,
+        given: GivenNodes | None = None,
+    ) -> None:
+        self._subgraphs, self._config, graph = subgraphs, config, subgraphs.graph
+        self._seeds: MappedRows | np.ndarray
+        if given is None:
+            self._type, self._of_edges = graph.seeds["type"], graph.seeds_are_edges
+            self._seeds = MappedRows(graph.shards, graph.seeds["splits"][spec.split])
+        else:
+            self._type, self._of_edges, self._seeds = given.type, False, given.numbers
+        self._by_part = config.locality == "parts" and given is None
+        self._parts = config.num_parts
+        super().__init__(spec, len(self._seeds))
+
+    def _inputs(self, epoch: int, positions: np.ndarray) -> np.ndarray:
+        """The places in the split of the seeds at these positions."""
+        if not self._by_part:
+            return Shuffle(self.total, self.spec).indices(epoch, positions)
+        order, sizes = self._subgraphs.seeds_by_part(self.spec.split)
+        return np.asarray(order[GroupLanes(sizes, self.spec).indices(epoch, positions)])
+
+    def batches(self, slices: Sequence[BatchSlice]) -> Iterator[Any]:
+        for one in slices:
+            positions = positions_of([one], self.spec.global_batch_size)
+            inputs = self._inputs(one.epoch, positions)
+            seeds = self._seeds.take(inputs)
+            keys = self.spec.bits(Stream.SAMPLE, one.epoch, positions)
+            shared = self.spec.bits(Stream.SAMPLE, one.epoch, one.step)
+            request = Request(self._config, keys, shared, self.spec.split)
+            if self._of_edges:
+                negatives = self._negatives(one.epoch, seeds)
+                data = self._subgraphs.around_edges(seeds, request, self._of_step(one), negatives)
+            else:
+                data = self._subgraphs.around_nodes(self._type, seeds, request)
+            stores = data.edge_stores if self._of_edges else data.node_stores
+            stores[self._type].update(as_tensors({"input_id": inputs}))
+            self._tally(seeds, data)
+            yield data
+
+    def _of_step(self, slots: BatchSlice) -> np.ndarray:
+        """The seeds of all ranks, so that what is hidden does not depend on their number."""
+        whole = slots._replace(start=0, stop=self.count(slots.epoch, slots.step))
+        positions = positions_of([whole], self.spec.global_batch_size)
+        return self._seeds.take(self._inputs(slots.epoch, positions))
+
+    def _negatives(self, epoch: int, seeds: np.ndarray) -> np.ndarray | None:
+        config, split, subgraphs = self._config, self.spec.split, self._subgraphs
+        if not config.num_negatives:
+            return None
+        if split == "train":
+            keys = self.spec.bits(Stream.NEGATIVES, epoch, seeds)
+        else:
+            keys = mix(config.seed, Stream.NEGATIVES, seeds)
+        sources = subgraphs.rows(subgraphs.graph.seed_type, "ends").take(seeds)[:, 0].copy()
+        by_degree = config.negative_sampling == "degree"
+        return subgraphs.links.negatives(split, sources, keys, config.negatives(split), by_degree)
+
+    def _tally(self, seeds: np.ndarray, data: Any) -> None:
+        subgraphs = self._subgraphs
+        parts = subgraphs.parts_of(self._type, seeds, self._of_edges)
+        nodes = sum(
+            kernels.count_parts(ranking.part, store.n_id.numpy(), self._parts)
+            for ranking, store in zip(subgraphs.rankings, data.node_stores, strict=True)
+        )
+        tallies = {"seed": np.bincount(parts, minlength=self._parts), "node": nodes}
+        self.stats.add(LoadStats(tallies=tallies))
+
+    def describe(self, tallies: dict[str, Any], rank: int, world_size: int) -> dict[str, float]:
+        """A rank's own parts are those whose lanes its slots overlap."""
+        own = slice(rank * self._parts // world_size, -(-(rank + 1) * self._parts // world_size))
+        return {
+            f"local_{name}_share": float(counts[own].sum() / max(counts.sum(), 1))
+            for name, counts in tallies.items()
+        }

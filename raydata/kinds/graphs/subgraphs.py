@@ -1,0 +1,269 @@
+"""Subgraphs as PyG objects: around some seeds, or one whole part."""
+
+import functools
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from raydata.core.errors import ConfigError, suggest
+from raydata.core.io import storage
+from raydata.core.order.hashing import mix
+from raydata.core.sorting import pack, sort_into_bins
+from raydata.core.store.shards import Shards
+from raydata.kinds.graphs import export
+from raydata.kinds.graphs.config import GraphConfig
+from raydata.kinds.graphs.gathering import MappedRows, RemoteRows, Room
+from raydata.kinds.graphs.graph import Graph, GraphContent
+from raydata.kinds.graphs.kernels import Hidden
+from raydata.kinds.graphs.links import Links, find_links
+from raydata.kinds.graphs.parts import read_rankings
+from raydata.kinds.graphs.rows import Chunks
+from raydata.kinds.graphs.sampling import Draws, Neighbours, Reached, Subgraph, comparable, expand
+from raydata.kinds.graphs.torch_file import torch_dtype
+
+# Importing PyG gives this, and users can do nothing about it.
+warnings.filterwarnings("ignore", "`torch.jit.script` is deprecated", FutureWarning)
+
+_NODE_ARRAYS = {"x": "x", "y": "y", "time": "time"}
+_EDGE_ARRAYS = {"x": "edge_attr", "time": "edge_time", "weight": "edge_weight"}
+_NOW = np.iinfo(np.int64).max
+
+
+def fanouts_of(config: GraphConfig, graph: Graph) -> list[tuple[int, ...]]:
+    given = config.num_neighbors
+    if not isinstance(given, dict):
+        return [given] * len(graph.edges)
+    names = [("__".join(edges["name"]), edges["name"][1]) for edges in graph.edges]
+    known = [name for pair in names for name in pair]
+    if unknown := sorted(given.keys() - set(known)):
+        raise ConfigError(f"`num_neighbors` names {unknown[0]!r}; {suggest(unknown[0], known)}")
+    if missing := [short for full, short in names if full not in given and short not in given]:
+        raise ConfigError(f"`num_neighbors` lacks the relation {missing[0]!r}. Add it.")
+    if len({len(hops) for hops in given.values()}) > 1:
+        raise ConfigError("The lists of `num_neighbors` differ in length. Pad them with 0.")
+    return [given[full if full in given else short] for full, short in names]
+
+
+def is_timed(config: GraphConfig, graph: Graph) -> bool:
+    """Whether neighbours are drawn by the seeds' times."""
+    return "time" in graph.seed_type and config.temporal_strategy != "ignore"
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a subgraph follows from, besides its seeds."""
+
+    config: GraphConfig
+    #: One hash for each seed, and one for a subgraph that is not disjoint.
+    keys: np.ndarray
+    shared_key: np.ndarray
+    #: Where seeds are edges, this decides which pass messages. With None all do.
+    split: str | None = None
+
+
+class Subgraphs:
+    """Keeps a store's shards mapped. Several threads may use it at once."""
+
+    def __init__(self, shards: Shards, content: GraphContent) -> None:
+        self.graph = graph = Graph(shards, content["graph"])
+        self.rankings = read_rankings(shards, content["rankings"])
+        self._content, self._room = content, Room()
+        self._rows: dict[tuple[str, str], MappedRows] = {}
+        self._by_part: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+        self.neighbours = [
+            Neighbours(
+                graph,
+                number,
+                [block for part in content["parts"] for block in part[number]],
+                self.rankings[graph.ends_of(edges)[1]],
+            )
+            for number, edges in enumerate(graph.edges)
+        ]
+
+    @functools.cached_property
+    def links(self) -> Links:
+        if "links" in self._content:
+            return Links(self.graph, self.graph.shards.arrays(self._content["links"]))
+        return Links(self.graph, find_links(self.graph, None).arrays)  # an earlier release's store
+
+    def rows(self, owner: Mapping[str, Any], key: str) -> MappedRows:
+        return self._open(str(owner["name"]), key, owner[key])
+
+    def _open(self, name: str, key: str, chunks: Chunks) -> MappedRows:
+        if (name, key) not in self._rows:
+            shards, rows = self.graph.shards, MappedRows(self.graph.shards, chunks)
+            if key == "x" and not storage.is_local(shards.root):
+                rows = RemoteRows(shards, chunks, self._room)
+            self._rows.setdefault((name, key), rows)
+        return self._rows[name, key]
+
+    def seeds_by_part(self, split: str) -> tuple[np.ndarray, np.ndarray]:
+        """The places of a split's seeds, part after part, and how many each part has."""
+        if split not in self._by_part:
+            graph = self.graph
+            parts = self.parts_of(graph.seeds["type"], graph.split(split), graph.seeds_are_edges)
+            order, starts = sort_into_bins(parts, len(self._content["parts"]))
+            self._by_part[split] = order, np.diff(starts)
+        return self._by_part[split]
+
+    def parts_of(self, number: int, seeds: np.ndarray, of_edges: bool) -> np.ndarray:
+        """The parts of nodes or edges of one type. An edge belongs to its target's."""
+        if of_edges:
+            edges = self.graph.edges[number]
+            number, seeds = self.graph.ends_of(edges)[1], self.rows(edges, "ends").take(seeds)[:, 1]
+        return np.asarray(self.rankings[number].part[seeds])
+
+    def around_nodes(self, node_type: int, seeds: np.ndarray, request: Request) -> Any:
+        graph, times, hidden = self.graph, None, {}
+        timed = is_timed(request.config, graph)
+        if timed and "time" in graph.nodes[node_type] and not graph.seeds_are_edges:
+            times = self.rows(graph.nodes[node_type], "time").take(seeds)
+        elif timed:
+            times = np.full(len(seeds), _NOW)
+        if graph.seeds_are_edges:
+            hidden = self.links.hidden(request.split, timed)
+        disjoint = request.config.disjoint or timed
+        nodes = [Reached(own["count"], disjoint) for own in graph.nodes]
+        keys = pack(np.arange(len(seeds)) * disjoint, seeds)
+        nodes[node_type] = Reached(graph.nodes[node_type]["count"], disjoint, keys)
+        data = self._sample(nodes, request, disjoint, times, hidden)
+        data.node_stores[node_type].batch_size = len(seeds)
+        return data
+
+    def around_edges(
+        self, seeds: np.ndarray, request: Request, of_step: np.ndarray, negatives: np.ndarray | None
+    ) -> Any:
+        """`of_step` has the seeds of all ranks, and `negatives` is `[seeds, count]` of targets."""
+        links = export.links(self.graph, seeds, self.rows)
+        if negatives is not None:
+            links = _with_negatives(links, negatives)
+        hidden = self.links.hidden(request.split, is_timed(request.config, self.graph), of_step)
+        return self._around_links(links, request, hidden)
+
+    def around_pairs(self, pairs: np.ndarray, request: Request, *, may_be_joined: bool) -> Any:
+        """Around `[2, pairs]` of nodes, as of now. One that is joined needs `disjoint`."""
+        links = {"edge_label_index": pairs}
+        if "time" in self.graph.seed_type:
+            links["edge_label_time"] = np.full(pairs.shape[1], _NOW)
+        timed = is_timed(request.config, self.graph)
+        hidden = self.links.hidden(None, timed, pairs=pairs) if may_be_joined else {}
+        return self._around_links(links, request, hidden)
+
+    def _around_links(
+        self, links: dict[str, np.ndarray], request: Request, hidden: Mapping[int, Hidden]
+    ) -> Any:
+        graph, count = self.graph, len(request.keys)
+        times = links["edge_label_time"][:count] if is_timed(request.config, graph) else None
+        disjoint = request.config.disjoint or times is not None
+        nodes = [Reached(own["count"], disjoint) for own in graph.nodes]
+        # A negative shares the group of its positive.
+        groups = np.resize(np.arange(count) * disjoint, links["edge_label_index"].shape[1])
+        places = np.stack([pack(groups, ends) for ends in links["edge_label_index"]])
+        for number, own in zip(graph.ends_of(graph.seed_type), places, strict=True):
+            nodes[number].to_places(own)
+        data = self._sample(nodes, request, disjoint, times, hidden)
+        links = as_tensors(links | {"edge_label_index": places})
+        data.edge_stores[graph.seeds["type"]].update(links | {"batch_size": count})
+        return data
+
+    def _sample(
+        self,
+        nodes: list[Reached],
+        request: Request,
+        disjoint: bool,
+        times: np.ndarray | None,
+        hidden: Mapping[int, Hidden],
+    ) -> Any:
+        config, keys = request.config, request.keys if disjoint else request.shared_key
+        draws = Draws(
+            fanouts=fanouts_of(config, self.graph),
+            keys=np.full_like(keys, mix(config.seed)[0]) if config.fixed_neighbors else keys,
+            times=None if times is None else comparable(times),
+            last=config.temporal_strategy == "last",
+            hidden=hidden,
+        )
+        subgraph = expand(self.graph, self.neighbours, nodes, draws)
+        data = self._to_pyg(subgraph)
+        for store, reached, counts in zip(
+            data.node_stores, nodes, subgraph.node_counts, strict=True
+        ):
+            store.num_sampled_nodes = counts
+            if disjoint:
+                store.update(as_tensors({"batch": reached.keys >> 32}))
+        for store, counts in zip(data.edge_stores, subgraph.edge_counts, strict=True):
+            store.num_sampled_edges = counts
+        return data
+
+    def part(self, part: int) -> Any:
+        graph = self.graph
+        nodes = [Reached(len(own.part), False, own.nodes_of(part)) for own in self.rankings]
+        everything = Draws(fanouts=[[-1]] * len(graph.edges), keys=mix(0), by_weight=False)
+        data = self._to_pyg(expand(graph, self.neighbours, nodes, everything))
+        for number, (store, reached) in enumerate(zip(data.node_stores, nodes, strict=True)):
+            masks = {"owned": self.rankings[number].part[reached.keys] == part}
+            if not graph.seeds_are_edges and number == graph.seeds["type"]:
+                for split in graph.seeds["splits"]:
+                    masks[f"{split}_mask"] = (
+                        np.isin(reached.keys, graph.split(split)) & masks["owned"]
+                    )
+            store.update(as_tensors(masks))
+        return data
+
+    def _node_array(self, number: int, key: str, ids: np.ndarray) -> np.ndarray:
+        nodes = self.graph.nodes[number]
+        by_part = self._content.get("features_by_part")
+        if key == "x" and by_part and by_part[number]:
+            rows = self._open(nodes["name"], key, by_part[number])
+            return rows.take(self.rankings[number].rank[ids])
+        return self.rows(nodes, key).take(ids)
+
+    def _to_pyg(self, subgraph: Subgraph) -> Any:
+        from torch_geometric.data import Data, HeteroData
+
+        graph = self.graph
+        data = HeteroData() if graph.typed else Data()
+        for number, nodes in enumerate(graph.nodes):
+            store = data[nodes["name"]] if graph.typed else data
+            ids = subgraph.nodes[number].keys & 0xFFFFFFFF
+            arrays = {
+                name: self._node_array(number, key, ids)
+                for key, name in _NODE_ARRAYS.items()
+                if key in nodes
+            }
+            store.update(as_tensors(arrays | {"n_id": ids}))
+            store.num_nodes = len(ids)
+        for edges, found in zip(graph.edges, subgraph.edges, strict=True):
+            store = data[tuple(edges["name"])] if graph.typed else data
+            arrays = {
+                name: self.rows(edges, key).take(found[2])
+                for key, name in _EDGE_ARRAYS.items()
+                if key in edges
+            }
+            store.update(as_tensors(arrays | {"edge_index": found[:2], "e_id": found[2]}))
+        return data
+
+
+def _with_negatives(links: dict[str, np.ndarray], negatives: np.ndarray) -> dict[str, np.ndarray]:
+    """All positives, then the first negative of each, then the second, and so on."""
+    (sources, targets), turns = links["edge_label_index"], 1 + negatives.shape[1]
+    found = {
+        "edge_label_index": np.stack([np.tile(sources, turns), np.append(targets, negatives.T)]),
+        "edge_label": (np.arange(turns * len(sources)) < len(sources)).astype(np.float32),
+    }
+    if "edge_label" in links:
+        found["positive_label"] = links["edge_label"]
+    if "edge_label_time" in links:
+        found["edge_label_time"] = np.tile(links["edge_label_time"], turns)
+    return found
+
+
+def as_tensors(arrays: dict[str, np.ndarray]) -> dict[str, Any]:
+    import torch
+
+    return {
+        name: torch.from_numpy(array.astype(torch_dtype(array.dtype), copy=False))
+        for name, array in arrays.items()
+    }

@@ -1,0 +1,140 @@
+"""Which source fills each slot of each step. It needs no store, no file and no Ray."""
+
+import dataclasses
+from collections import OrderedDict
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import TypedDict
+
+import numpy as np
+
+from raydata.core.errors import ConfigError
+from raydata.core.order.hashing import unit
+from raydata.core.order.positions import EpochSpec, Stream
+from raydata.core.ragged import ranges
+
+_REMEMBERED = 16
+#: Counts are found by dealing every step in between.
+_MAX_REPLAYED_STEPS = 10**9
+
+
+class Schedule(TypedDict):
+    #: Steps over all epochs, from 0, and the shares at each. They sum to 1.
+    ticks: list[int]
+    shares: list[list[float]]
+    ramp: bool
+
+
+class Era(TypedDict):
+    """A schedule that holds from a tick on. A change of weights on resuming starts a new one."""
+
+    tick: int
+    #: The samples that each source has given before it.
+    counts: list[int]
+    schedule: Schedule
+
+
+class Place(TypedDict):
+    """A mix's part of a loader's state."""
+
+    eras: list[Era]
+    tick: int
+    counts: list[int]
+
+
+def start_of(schedule: Schedule) -> Place:
+    counts = [0] * len(schedule["shares"][0])
+    return {
+        "eras": [{"tick": 0, "counts": counts, "schedule": schedule}],
+        "tick": 0,
+        "counts": counts,
+    }
+
+
+def under(place: Place, schedule: Schedule) -> Place:
+    """The same place, from which `schedule` holds."""
+    if place["eras"][-1]["schedule"] == schedule:
+        return place
+    earlier = [era for era in place["eras"] if era["tick"] < place["tick"]]
+    era = Era(tick=place["tick"], counts=place["counts"], schedule=schedule)
+    return place | {"eras": [*earlier, era]}
+
+
+@dataclasses.dataclass(frozen=True)
+class Slots:
+    """For each slot of a step."""
+
+    sources: np.ndarray
+    #: How many samples its source has given before it, over all epochs.
+    ordinals: np.ndarray
+
+
+class Blend:
+    def __init__(self, place: Place, spec: EpochSpec, epoch_samples: int) -> None:
+        self._eras, self._spec, self._steps = place["eras"], spec, max(spec.steps(epoch_samples), 1)
+        self._epoch_samples = min(epoch_samples, self._steps * spec.global_batch_size)
+        self._curves = [self._curves_of(era["schedule"]) for era in self._eras]
+        self._fixed = {own["tick"]: np.array(own["counts"]) for own in (*self._eras, place)}
+        self._recent: OrderedDict[int, np.ndarray] = OrderedDict()
+
+    def tick(self, epoch: int, step: int) -> int:
+        return epoch * self._steps + step
+
+    def place(self, epoch: int, step: int) -> Place:
+        tick = self.tick(epoch, step)
+        return {"eras": self._eras, "tick": tick, "counts": self.counts(tick).tolist()}
+
+    def _samples(self, tick: int) -> int:
+        epoch, step = divmod(tick, self._steps)
+        return epoch * self._epoch_samples + step * self._spec.global_batch_size
+
+    def _curves_of(self, schedule: Schedule) -> tuple[np.ndarray, np.ndarray]:
+        starts = np.array([*map(self._samples, schedule["ticks"])], np.float64)
+        weights, spans = np.array(schedule["shares"]), np.diff(starts)[:, None]
+        slopes, sums = np.zeros_like(weights), np.zeros_like(weights)
+        if schedule["ramp"]:
+            slopes[:-1] = np.diff(weights, axis=0) / spans
+        sums[1:] = np.cumsum((weights[:-1] + slopes[:-1] * spans / 2) * spans, axis=0)
+        return starts, np.stack([sums, weights, slopes], axis=1)
+
+    def counts(self, tick: int) -> np.ndarray:
+        """The samples that each source has given before a tick."""
+        from raydata.kinds.mixing import kernels
+
+        known = self._fixed | self._recent
+        since = max(own for own in known if own <= tick)
+        counts = known[since].copy()
+        if tick - since > _MAX_REPLAYED_STEPS:
+            raise ConfigError(
+                f"That place is {tick - since:,} steps ahead, and a mix can skip at most "
+                f"{_MAX_REPLAYED_STEPS:,}. Resume from a state, or lower `epoch_samples`."
+            )
+        if since < tick:
+            number = max(n for n, era in enumerate(self._eras) if era["tick"] <= since)
+            era, curves = self._eras[number], self._curves[number]
+            offsets = era["counts"] - kernels.integral(*curves, float(self._samples(era["tick"])))
+            sizes = self._spec.global_batch_size, self._steps, self._epoch_samples
+            kernels.advance(counts, offsets, *curves, (since, tick), sizes)
+        self._recent[tick] = counts
+        self._recent.move_to_end(tick)
+        if len(self._recent) > _REMEMBERED:
+            self._recent.popitem(last=False)
+        return counts
+
+    def slots(self, epoch: int, step: int) -> Slots:
+        """Each source's samples lie evenly over the batch, so that every rank gets the blend."""
+        tick = self.tick(epoch, step)
+        before = self.counts(tick)
+        taken = self.counts(tick + 1) - before
+        sources, within = (
+            np.repeat(np.arange(len(taken)), taken),
+            ranges(np.zeros_like(taken), taken),
+        )
+        phases = unit(self._spec.bits(Stream.ORDER, epoch, step, np.arange(len(taken))))
+        order = np.argsort((within + phases[sources]) / taken[sources], kind="stable")
+        return Slots(sources[order], (before[sources] + within)[order])
+
+
+def shares(weights: Sequence[float]) -> list[float]:
+    total = sum(map(Fraction, weights))
+    return [float(Fraction(weight) / total) for weight in weights]

@@ -1,0 +1,72 @@
+"""From what a config names as a source to a store."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from raydata import report
+from raydata.core.config.base import Config, RawConfig, read_config
+from raydata.core.errors import ConfigError
+from raydata.core.io import storage
+from raydata.core.progress import Progress
+from raydata.core.store.base import Store, read_manifest
+from raydata.core.store.ingestion import Ingestion
+from raydata.kinds.mixing.config import MixConfig
+from raydata.kinds.registry import find_kind, kind_of, objective_type, store_type, stored_kind
+
+FOLDER = "sources"
+
+
+def resolve(name: str, source: Any) -> Store[Any, Any] | Config:
+    if isinstance(source, Store):
+        return source
+    if isinstance(source, str) and storage.stat(source) is None:
+        manifest = read_manifest(source)
+        return stored_kind(source, manifest)(source, manifest)
+    raw = read_config(source)
+    if isinstance(source, Mapping):
+        raw = RawConfig(raw.values, f"sources.{name}")
+    config: Config = raw.build(kind_of(raw).config_type)
+    return config
+
+
+def splits_of(source: Store[Any, Any] | Config) -> set[str]:
+    """Those that it has, or will have by its own options."""
+    if isinstance(source, Store):
+        return set(source.splits)
+    objective = objective_type(_kind(source))
+    ratios = zip(("val", "test"), objective.ratios(source), strict=True)
+    given = objective.given_splits(source, Ingestion("", 0, Progress(False)))
+    return given | {split for split, ratio in ratios if ratio}
+
+
+def _kind(config: Config) -> str:
+    return str(config.kind)  # type: ignore[attr-defined]
+
+
+def _with_ratios(config: Config, mix: MixConfig) -> Config:
+    if not (mix.val_ratio or mix.test_ratio) or not find_kind(_kind(config)).objective:
+        return config
+    objective, splits = objective_type(_kind(config)), splits_of(config)
+    val, test = objective.ratios(config)
+    val = val if "val" in splits else mix.val_ratio
+    test = test if "test" in splits else mix.test_ratio
+    return RawConfig(config.given() | objective.with_ratios(config, val, test)).build(type(config))
+
+
+def ingest_sources(config: MixConfig, run: Ingestion) -> dict[str, Store[Any, Any]]:
+    """A config gets a store inside the mix's. What its ingest says, the mix's says too."""
+    resolved = {name: resolve(name, source) for name, source in config.sources.items()}
+    stores = {}
+    for name, source in resolved.items():
+        if isinstance(source, Store):
+            if "sources" not in source.manifest:
+                raise ConfigError(f"{name} lives in this program only. Use raydata.mix for it.")
+            for split in ("val", "test"):
+                if getattr(config, f"{split}_ratio") and split not in source.splits:
+                    run.warn(f"{name} is a finished store, so `{split}_ratio` does not divide it")
+            stores[name] = source
+            continue
+        uri = storage.join(run.shards.root, FOLDER, name)
+        kind = store_type(_kind(source))
+        stores[name] = run.nested(kind, _with_ratios(source, config), uri, name, report.publish)
+    return stores

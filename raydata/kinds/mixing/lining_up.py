@@ -1,0 +1,214 @@
+"""Makes the samples of several sources alike, or says which keys keep them apart."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from raydata.core.errors import ConfigError, RunError
+from raydata.core.loader import generators, tensors
+from raydata.core.order.positions import BatchSlice
+from raydata.core.source import SampleSource
+from raydata.core.store.base import Store
+from raydata.records.value_checks import listed
+
+SOURCE = "source"
+#: Rates and times this near are the same, as 29.97 and 30 frames in a second are.
+_RATE_TOLERANCE = 0.01
+
+
+def require_same_numbering(stores: Mapping[str, Store[Any, Any]], dropped: tuple[str, ...]) -> None:
+    numberings = {name: store.numbering() for name, store in stores.items()}
+    for key, first, other in _disagreements(numberings):
+        if key not in dropped:
+            raise ConfigError(
+                f"The numbers in {key!r} stand for {first}, and for {other}. Number both alike, as "
+                "`classes` does, or list the key in `drop_keys`."
+            )
+
+
+def warn_of_conventions(stores: Mapping[str, Store[Any, Any]], warn: Callable[[str], None]) -> None:
+    conventions = {name: store.conventions() for name, store in stores.items()}
+    for what, first, other in _disagreements(conventions):
+        warn(f"{what} are {first} and {other}, and their samples are mixed as they are")
+
+
+def _disagreements(by_source: Mapping[str, Mapping[str, Any]]) -> Iterator[tuple[str, str, str]]:
+    """A key, its first value and a later one that differs, both worded as `<value> in <source>`."""
+    first: dict[str, tuple[str, Any]] = {}
+    for name, values in by_source.items():
+        for key, value in values.items():
+            first_name, first_value = first.setdefault(key, (name, value))
+            if not _agree(value, first_value):
+                yield key, f"{first_value!r:.200} in {first_name}", f"{value!r:.200} in {name}"
+
+
+def _agree(value: Any, other: Any) -> bool:
+    if value == other:
+        return True
+    if isinstance(value, list) and isinstance(other, list):
+        return len(value) == len(other) and all(map(_agree, value, other))
+    if isinstance(value, float) and isinstance(other, float):
+        return math.isclose(value, other, rel_tol=_RATE_TOLERANCE)
+    return False
+
+
+class Aligner:
+    """Drops keys, fills in those that only say where a sample came from, and names its source."""
+
+    def __init__(self, sources: Mapping[str, SampleSource], dropped: tuple[str, ...]) -> None:
+        self._dropped = dropped
+        with generators.preserved():
+            self._blanks = {
+                name: tensors.without_torch(source.blank()) for name, source in sources.items()
+            }
+        # A dataset's batches are made by torch's rules, which fit only where all are datasets.
+        self._finisher = min(sources.values(), key=lambda source: source.calls_user_code)
+        mappings = [blank for blank in self._blanks.values() if isinstance(blank, Mapping)]
+        #: What a `transform` must return.
+        self.sample_type = dict if len(mappings) == len(sources) else self._finisher.sample_type
+        self._fillers: dict[str, Any] = {}
+        for name, source in sources.items():
+            blank = self._blanks[name]
+            self._fillers |= {key: _filler(blank[key]) for key in source.provenance if key in blank}
+        #: The keys that some source gives.
+        self.keys = {key for blank in mappings for key in blank}
+        if SOURCE in self.keys - set(self._dropped):
+            raise ConfigError(f"A mix gives `{SOURCE}` itself. List that key in `drop_keys`.")
+        #: The keys of each source's first sample that went into a batch, after any transform.
+        self._batched_keys: dict[str, list[str]] = {}
+
+    def require_same_keys(self) -> None:
+        """For samples that no transform will change."""
+        keys = {name: _keys_of(self._aligned(blank)) for name, blank in self._blanks.items()}
+        _require_same_keys(keys)
+
+    def require_stackable(self) -> None:
+        self.require_same_keys()
+        (first, blank), *others = self._blanks.items()
+        ours = dict(_leaves(self._aligned(blank), ""))
+        for name, other in others:
+            for key, value in _leaves(self._aligned(other), ""):
+                if (types := (_type(ours[key]), _type(value)))[0] != types[1]:
+                    raise ConfigError(
+                        f"{key!r} is {types[0]} in {first} and {types[1]} in {name}. Give it one "
+                        "type, with a `transform` if need be, or list it in `drop_keys`."
+                    )
+            try:
+                self.finish([self.blank(first), self.blank(name)], 2, BatchSlice(0, 0, 0, 2))
+            except (RunError, ValueError) as error:
+                raise ConfigError(f"{first} and {name} do not stack: {error}") from error
+
+    def _aligned(self, sample: Any) -> Any:
+        if not isinstance(sample, Mapping):
+            return sample
+        return {
+            key: own
+            for key, own in (self._fillers | dict(sample)).items()
+            if key not in self._dropped
+        }
+
+    def named(self, sample: Any, name: str) -> Any:
+        return _with_name(self._aligned(sample), name)
+
+    def transformed(self, sample: Any, transform: Callable[[Any], Any], blank_name: str) -> Any:
+        """The result is named as the sample was, whether or not the transform passed the name on.
+
+        A blank has no name, and the transform is told `blank_name`, the source whose keys it has.
+        """
+        name = _name_of(sample)
+        shown_name = name or blank_name
+        result = transform(_with_name(_without_name(sample, name), shown_name))
+        return _with_name(_without_name(result, shown_name), name)
+
+    def blank(self, name: str) -> Any:
+        return self.named(self._blanks[name], "")
+
+    def finish(self, samples: list[Any], keep: int, slots: BatchSlice) -> Any:
+        self._check_batched_keys(samples)
+        if self._finisher.calls_user_code or not isinstance(samples[0], Mapping):
+            batch = self._finisher.finish(samples, keep, slots)
+            return dict(batch) if isinstance(batch, Mapping) else [*batch[:-1], list(batch[-1])]
+        names = [sample.get(SOURCE, "") for sample in samples[:keep]]
+        bare = [{key: own for key, own in sample.items() if key != SOURCE} for sample in samples]
+        batch = self._finisher.finish(bare, keep, slots)
+        if isinstance(batch, Mapping):
+            return {**batch, SOURCE: names}
+        return (*batch, names) if isinstance(batch, tuple) else (batch, names)
+
+    def _check_batched_keys(self, samples: list[Any]) -> None:
+        for sample in samples:
+            name = _name_of(sample)
+            if name in self._blanks and name not in self._batched_keys:
+                keys = self._batched_keys | {name: _keys_of(_without_name(sample, name))}
+                _require_same_keys(keys)
+                self._batched_keys = keys
+
+
+def _require_same_keys(keys_by_source: Mapping[str, list[str]]) -> None:
+    shared = set.intersection(*map(set, keys_by_source.values()))
+    complaints = []
+    for name, keys in sorted(keys_by_source.items()):
+        if extras := [key for key in keys if key not in shared]:
+            complaints.append(f"{name} has {listed(extras)}")
+    if complaints:
+        raise ConfigError(
+            f"The sources' keys do not line up: {'; '.join(complaints)}, and some other source "
+            "has not. Give them one `shape_meta` or the same keys, list those in `drop_keys`, or "
+            "make a `transform` return the same keys for all."
+        )
+
+
+def _keys_of(sample: Any) -> list[str]:
+    return [key for key, _ in _leaves(sample, "")]
+
+
+def _with_name(sample: Any, name: str) -> Any:
+    """A `source` that a transform has set to something else stays."""
+    if isinstance(sample, Mapping):
+        return {**sample, SOURCE: sample.get(SOURCE, name)}
+    return (*sample, name) if isinstance(sample, tuple | list) else (sample, name)
+
+
+def _name_of(sample: Any) -> str:
+    name = sample.get(SOURCE) if isinstance(sample, Mapping) else sample[-1]
+    return name if isinstance(name, str) else ""
+
+
+def _without_name(sample: Any, name: str) -> Any:
+    def is_name(value: Any) -> bool:
+        return isinstance(value, str) and value == name
+
+    if isinstance(sample, Mapping) and is_name(sample.get(SOURCE)):
+        return {key: value for key, value in sample.items() if key != SOURCE}
+    if isinstance(sample, tuple | list) and sample and is_name(sample[-1]):
+        return sample[:-1]
+    return sample
+
+
+def _filler(blank: Any) -> Any:
+    if isinstance(blank, str):
+        return ""
+    if isinstance(blank, int):
+        return -1
+    return np.full_like(blank, False if blank.dtype == bool else -1)
+
+
+def _leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+    if dataclasses.is_dataclass(value):
+        value = vars(value)
+    if isinstance(value, tuple):
+        value = {f"item {number}": member for number, member in enumerate(value)}
+    if isinstance(value, Mapping):
+        for key, member in value.items():
+            yield from _leaves(member, f"{path}.{key}" if path else str(key))
+    else:
+        yield path or "the item", value
+
+
+def _type(value: Any) -> str:
+    if isinstance(value, np.ndarray | np.generic | int | float) and not isinstance(value, str):
+        return np.asarray(value).dtype.name
+    return "text" if isinstance(value, str) else type(value).__name__

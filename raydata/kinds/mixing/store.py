@@ -1,0 +1,302 @@
+"""A mix of stores."""
+
+import functools
+import json
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NotRequired, Self, TypedDict, cast
+
+import numpy as np
+import pyarrow as pa
+
+from raydata.core.config.base import RawConfig
+from raydata.core.errors import ConfigError, StateError, suggest
+from raydata.core.io import storage
+from raydata.core.loader.sample_rows import samples_as_dataset
+from raydata.core.order.hashing import digest
+from raydata.core.order.positions import EpochSpec
+from raydata.core.order.splits import SPLITS
+from raydata.core.store.base import Built, Manifest, Store
+from raydata.core.store.figures import Bars, Figure
+from raydata.core.store.ingestion import Ingestion
+from raydata.kinds.mixing import blend, inputs
+from raydata.kinds.mixing.config import MixConfig
+from raydata.kinds.mixing.lining_up import require_same_numbering, warn_of_conventions
+from raydata.kinds.mixing.source import MIX, BalancedSource, MixSource, classes_of, sample_source
+from raydata.kinds.registry import stored_kind
+
+if TYPE_CHECKING:
+    import ray.data
+
+
+class StoredSource(TypedDict):
+    #: Relative if it lies inside the mix's folder.
+    uri: str
+    #: As JSON text, since its shards are not the mix's.
+    manifest: str
+
+
+class MixContent(TypedDict):
+    sources: dict[str, StoredSource]
+    #: For each split, the samples of each source in a shuffled pass, or of each class.
+    sizes: dict[str, dict[str, int]]
+    #: These two are held in memory only: the sources of `raydata.mix`, and a resumed place.
+    stores: NotRequired[dict[str, Store[Any, Any]]]
+    places: NotRequired[dict[str, blend.Place]]
+
+
+def mix(
+    sources: Mapping[str, Store[Any, Any]],
+    weights: Mapping[str, float] | None = None,
+    epoch_samples: int | None = None,
+    **options: Any,
+) -> "MixStore":
+    """Several stores as one for `raydata.Loader`. Nothing is written.
+
+    Args:
+        sources: by name, what `ingest`, `open` or `from_dataset` returned.
+        weights: each one's share of the samples, in any scale. By default it goes by their sizes.
+        epoch_samples: the samples in a shuffled epoch; by default as many as all have together.
+        options: `schedule`, `ramp`, `by_class` and `drop_keys`, as for `kind: mix`.
+    """
+    given = {"sources": sources, "weights": weights or {}, "epoch_samples": epoch_samples}
+    config = RawConfig(given | options, "raydata.mix").build(MixConfig)
+    if config.val_ratio or config.test_ratio:
+        raise ConfigError(
+            "raydata.mix takes its sources' own splits. Set the ratios at their ingest."
+        )
+    for name, source in config.sources.items():
+        if not isinstance(source, Store):
+            raise ConfigError(
+                f"raydata.mix takes stores; give {name} to raydata.ingest or open first."
+            )
+    return _in_memory(config, config.sources, lambda message: warnings.warn(message, stacklevel=3))
+
+
+def _in_memory(
+    config: MixConfig, stores: dict[str, Store[Any, Any]], warn: Callable[[str], None]
+) -> "MixStore":
+    require_same_numbering(stores, config.drop_keys)
+    warn_of_conventions(stores, warn)
+    sizes = {split: own for split in SPLITS if (own := _sizes(config, stores, split, warn))}
+    manifest = {
+        "format_version": MixStore.format_version,
+        "kind": config.kind,
+        "config": config.model_dump(mode="json", exclude_unset=True),
+        "splits": {split: sum(own.values()) for split, own in sizes.items()},
+        "content_id": digest([(name, store.fingerprint) for name, store in stores.items()]),
+        "content": MixContent(sources={}, sizes=sizes, stores=stores),
+    }
+    data = MixStore(f"mix:{'+'.join(stores)}", cast(Manifest, manifest), config)
+    keys = set()
+    for split in sizes:
+        data.schedule(split)
+        keys |= data.source(_spec(split, shuffle=False)).aligner.keys
+    if unknown := [key for key in config.drop_keys if key not in keys]:
+        raise ConfigError(f"`drop_keys` has {unknown[0]!r}, which no source gives. Remove it.")
+    return data
+
+
+def _spec(split: str, shuffle: bool = True) -> EpochSpec:
+    return EpochSpec(split=split, seed=0, global_batch_size=1, shuffle=shuffle, drop_last=False)
+
+
+def _sizes(
+    config: MixConfig, stores: dict[str, Store[Any, Any]], split: str, warn: Callable[[str], None]
+) -> dict[str, int]:
+    sources = {
+        n: sample_source(n, own, _spec(split)) for n, own in stores.items() if split in own.splits
+    }
+    if not (config.by_class and sources):
+        if split == "train" and sources and (lacking := [n for n in stores if n not in sources]):
+            raise ConfigError(f"{lacking[0]} has no train split. Give it one, or leave it out.")
+        return {name: source.total for name, source in sources.items()}
+    source = next(iter(sources.values()))
+    if split != "train":
+        return {"": source.total}
+    classes, names = classes_of(source)
+    if unlabelled := int((classes < 0).sum()):
+        warn(f"{unlabelled:,} training samples have no class, and `by_class` never draws them")
+    return dict(zip(names, np.bincount(classes[classes >= 0]).tolist(), strict=True))
+
+
+class MixStore(Store[MixConfig, MixContent]):
+    config_type = MixConfig
+    batch_options = frozenset(("weights", "schedule", "ramp", "epoch_samples"))
+
+    def __repr__(self) -> str:
+        return f"<raydata mix of {', '.join(self.sources)}: {self.splits}>"
+
+    @classmethod
+    def build(cls, config: MixConfig, run: Ingestion) -> Built[MixContent]:
+        stores = inputs.ingest_sources(config, run)
+        data, root = _in_memory(config, stores, run.warn), run.shards.root
+        for split in list(data.splits)[:1]:
+            shown = (f"{name} {share:.1%}" for name, share in list(data.shares(split).items())[:12])
+            run.show_guess(f"shares of {split}: {', '.join(shown)}")
+        sources: dict[str, StoredSource] = {}
+        for name, store in stores.items():
+            inside = store.uri == storage.join(root, inputs.FOLDER, name)
+            options = store.config.model_dump(mode="json", exclude_unset=True)
+            sources[name] = {
+                "uri": f"{inputs.FOLDER}/{name}" if inside else store.uri,
+                "manifest": json.dumps(store.manifest | {"config": options}),
+            }
+        return Built(
+            content={"sources": sources, "sizes": data.content["sizes"]},
+            content_id=data.manifest["content_id"],
+            splits=data.splits,
+            rows=sum(data.splits.values()),
+            sources=[],
+        )
+
+    @functools.cached_property
+    def sources(self) -> dict[str, Store[Any, Any]]:
+        if "stores" in self.content:
+            return self.content["stores"]
+        stores = {}
+        for name, stored in self.content["sources"].items():
+            uri, manifest = (
+                storage.absolute(stored["uri"], self.uri),
+                json.loads(stored["manifest"]),
+            )
+            stores[name] = stored_kind(uri, manifest)(uri, manifest)
+        return stores
+
+    def sources_with(self, split: str) -> dict[str, Store[Any, Any]]:
+        return {name: store for name, store in self.sources.items() if split in store.splits}
+
+    @property
+    def lead(self) -> Store[Any, Any]:
+        return next(iter(self.sources.values())).lead
+
+    def numbering(self) -> dict[str, Any]:
+        return self.lead.numbering()
+
+    def shares(self, split: str = "train") -> dict[str, float]:
+        """Each source's share of the samples at the first step."""
+        return dict(
+            zip(self.content["sizes"][split], self.schedule(split)["shares"][0], strict=True)
+        )
+
+    def schedule(self, split: str) -> blend.Schedule:
+        knots = {0: self.config.weights} | dict(sorted(self.config.schedule.items()))
+        shares = [self._shares(weights, split, tick) for tick, weights in knots.items()]
+        return {"ticks": list(knots), "shares": shares, "ramp": self.config.ramp}
+
+    def _shares(self, weights: Mapping[str, float], split: str, tick: int) -> list[float]:
+        sizes, option = (
+            self.content["sizes"][split],
+            f"`schedule` at {tick}" if tick else "`weights`",
+        )
+        by_class = self.config.by_class
+        known = list(self.content["sizes"].get("train", ()) if by_class else self.sources)
+        if unknown := [name for name in weights if name not in known]:
+            raise ConfigError(f"{option} has {unknown[0]!r}; {suggest(unknown[0], known)}")
+        if by_class:
+            found = [weights.get(name, 1) for name in sizes]
+        elif not weights:
+            found = list(sizes.values())
+        elif lacking := [name for name in known if name not in weights]:
+            raise ConfigError(f"{option} lacks {lacking[0]!r}. Give it a weight, which may be 0.")
+        else:
+            found = [weights[name] for name in sizes]
+        if not any(found) and split == "train":
+            raise ConfigError(f"{option} gives every source 0. Raise one.")
+        return blend.shares(found if any(found) else list(sizes.values()))
+
+    def place(self, split: str) -> blend.Place:
+        """A place that is known, from which any other can be reached."""
+        schedule, resumed = self.schedule(split), self.content.get("places", {}).get(split)
+        return blend.under(resumed, schedule) if resumed else blend.start_of(schedule)
+
+    def resumed(self, state: Mapping[str, Any], spec: EpochSpec) -> Self:
+        if not spec.shuffle:
+            return self
+        place = state.get(MIX)
+        if not isinstance(place, Mapping) or place.keys() != blend.Place.__required_keys__:
+            raise StateError(
+                "The state lacks the place of the mix. Pass what `state_dict()` returned."
+            )
+        return self._with_content(places={spec.split: dict(place)})
+
+    def with_sources(self, stores: dict[str, Store[Any, Any]]) -> Self:
+        """With the same samples of its sources, under other options."""
+        return self._with_content(stores=stores)
+
+    def _with_content(self, **changes: Any) -> Self:
+        content = {**self.content, **changes}
+        return type(self)(self.uri, self.manifest | {"content": content}, self.config, self.shards)
+
+    def with_options(self, **options: Any) -> Self:
+        """`weights.NAME` changes one weight, as a sweep's `data.weights.NAME` does."""
+        if single := [key for key in options if key.startswith("weights.")]:
+            whole = options.get("weights") or self.config.weights
+            own = {key.removeprefix("weights."): options.pop(key) for key in single}
+            options["weights"] = {**whole, **own}
+        for key in options.keys() - self.batch_options:
+            if any(key in store.batch_options for store in self.sources.values()):
+                raise ConfigError(f"`{key}` is a source's option. Set it there, and mix again.")
+        changed = super().with_options(**options)
+        for split in self.splits:
+            changed.schedule(split)
+        return changed
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Without the weights, which may change on resuming."""
+        config = self.config
+        options = config.epoch_samples, config.by_class, sorted(config.drop_keys)
+        return digest(self.manifest["content_id"], options)
+
+    def source(self, spec: EpochSpec) -> MixSource | BalancedSource:
+        if not self.config.by_class:
+            return MixSource(self, spec)
+        if spec.shuffle and spec.split != "train":
+            raise ConfigError("`by_class` balances only train. Read other splits unshuffled.")
+        return BalancedSource(self, spec)
+
+    def _head(self, split: str, count: int) -> pa.Table:
+        """The sources' first rows in turn."""
+        heads = {
+            name: store.head(count, split).to_pylist()
+            for name, store in self.sources.items()
+            if split in store.splits
+        }
+        turns = (
+            {"source": name, **own[at]}
+            for at in range(count)
+            for name, own in heads.items()
+            if at < len(own)
+        )
+        rows = list(turns)[:count]
+        columns = {name: [row.get(name) for row in rows] for row in rows for name in row}
+        for name, values in columns.items():
+            if len({type(value) for value in values if value is not None}) > 1:
+                columns[name] = [None if value is None else str(value) for value in values]
+        return pa.table(columns)
+
+    def _dataset(self, split: str) -> "ray.data.Dataset":
+        """Each source's samples once, one source after another."""
+        self.source(_spec(split, shuffle=False)).aligner.require_same_keys()
+        return samples_as_dataset(self, split)
+
+    @property
+    def report(self) -> dict[str, Any]:
+        if "stores" in self.content:
+            raise ConfigError("This mix is not ingested, so it has no report; see `data.sources`.")
+        return super().report
+
+    def figures(self) -> Iterator[Figure]:
+        split = next(iter(self.splits))
+        sizes, shares = self.content["sizes"][split], self.shares(split)
+        samples = self.config.epoch_samples or sum(sizes.values())
+        yield Bars("Shares", shares, "Of the samples, at the first step.")
+        passes = {name: share * samples / sizes[name] for name, share in shares.items()}
+        yield Bars("Passes", passes, "How often an epoch goes through each source.")
+
+    def problems(self) -> Iterator[str]:
+        if "stores" not in self.content:
+            yield from super().problems()
+        for name, store in self.sources.items():
+            yield from (f"{name}: {problem}" for problem in store.problems())

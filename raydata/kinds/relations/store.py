@@ -1,0 +1,145 @@
+"""A store of typed edges."""
+
+import functools
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+
+from raydata.core.errors import ConfigError, suggest
+from raydata.core.order.positions import EpochSpec
+from raydata.core.sorting import unpack
+from raydata.core.store.base import Built, Store
+from raydata.core.store.figures import Bars, Figure, doubling_bins
+from raydata.core.store.ingestion import Ingestion
+from raydata.kinds.relations import ingest
+from raydata.kinds.relations.config import Decoder, RelationsConfig
+from raydata.kinds.relations.source import Edges, RelationsContent, RelationSource
+
+if TYPE_CHECKING:
+    import ray.data
+    import torch
+
+EdgeIndices = dict[tuple[str, str, str], "torch.Tensor"]
+
+
+@dataclass(frozen=True)
+class RelationFamily:
+    name: str
+    node_type_row: int
+    node_type_column: int
+    #: Names, in order of a batch's `relation_type_index`.
+    relation_types: tuple[str, ...]
+    decoder: Decoder
+
+
+class RelationStore(Store[RelationsConfig, RelationsContent]):
+    config_type = RelationsConfig
+    batch_options = frozenset({"num_negatives", "negative_sampling", "reverse", "interleave"})
+    drops_last = False
+
+    @classmethod
+    def build(cls, config: RelationsConfig, run: Ingestion) -> Built[RelationsContent]:
+        return ingest.build(config, run)
+
+    @functools.cached_property
+    def arrays(self) -> Edges:
+        return Edges(self.shards, self.content)
+
+    @property
+    def node_counts(self) -> dict[str, int]:
+        """The number of nodes of each type, in the order that batches number the types."""
+        return {nodes["name"]: nodes["count"] for nodes in self.content["nodes"]}
+
+    @functools.cached_property
+    def families(self) -> list[RelationFamily]:
+        """In order of a batch's `relation_family_index`."""
+        families = []
+        for number, name in enumerate(self.content["families"]):
+            own = [one for one in self.arrays.relations if one.family == number]
+            chosen = self.config.families[number].decoder if self.config.families else None
+            types, names = (own[0].row_type, own[0].column_type), tuple(one.name for one in own)
+            families.append(RelationFamily(name, *types, names, chosen or self.config.decoder))
+        return families
+
+    def node_ids(self, node_type: str | int | None = None) -> pa.Array:
+        """Your own ids of a type's nodes, in order of their numbers."""
+        number = node_type if isinstance(node_type, int) else self.type_number(node_type)
+        return self.shards.table(self.content["nodes"][number]["ids"])["id"].chunk(0)
+
+    def type_number(self, name: str | None) -> int:
+        names = list(self.node_counts)
+        if name not in names and (name or len(names) > 1):
+            raise ConfigError(f"node_type={name!r} is no node type; {suggest(name, names)}")
+        return names.index(name or names[0])
+
+    def ids_of_one_type(self) -> list[pa.Array]:
+        """The ids of each node type, as text unless every type's are integers."""
+        ids = [self.node_ids(number) for number in range(len(self.node_counts))]
+        if len({own.type for own in ids}) > 1:
+            return [own.cast(pa.large_string()) for own in ids]
+        return ids
+
+    def adjacency(self) -> EdgeIndices:
+        """The training edges, for message passing; those of a symmetric relation both ways."""
+        return self._by_type(lambda relation: self.arrays.known(relation, "train"))
+
+    def positives(self, split: str = "train") -> EdgeIndices:
+        """A split's edges, as `[2, edges]` by row type, relation and column type."""
+        self.require_split(split)
+        return self._by_type(lambda relation: self.arrays.positives(relation, split))
+
+    def _by_type(self, keys_of: Any) -> EdgeIndices:
+        import torch
+
+        names = list(self.node_counts)
+        return {
+            (names[one.row_type], one.name, names[one.column_type]): torch.from_numpy(
+                np.stack(unpack(keys_of(number)), dtype=np.int64)
+            )
+            for number, one in enumerate(self.arrays.relations)
+        }
+
+    def figures(self) -> Iterator[Figure]:
+        sizes = {
+            f"{one['relation']} ({one['family']})": one["train"] for one in self.report["relations"]
+        }
+        largest = dict(sorted(sizes.items(), key=lambda item: -item[1])[:20])
+        yield Bars("Largest relations", largest, "Training edges.")
+        bins = Counter(1 << size.bit_length() - 1 for size in sizes.values() if size)
+        yield Bars("Sizes of relations", doubling_bins(bins), "Relations by their training edges.")
+
+    def source(self, spec: EpochSpec) -> RelationSource:
+        return RelationSource(self.arrays, self.config, spec)
+
+    def _dataset(self, split: str) -> "ray.data.Dataset":
+        import ray.data
+
+        relations = ray.data.range(len(self.content["relations"]))
+        return relations.map_batches(functools.partial(self._rows, split))
+
+    def _head(self, split: str, count: int) -> pa.Table:
+        tables: list[pa.Table] = []
+        for table in self._rows(split, {"id": np.arange(len(self.content["relations"]))}):
+            tables.append(table)
+            if sum(map(len, tables)) >= count:
+                break
+        return pa.concat_tables(tables).slice(0, count)
+
+    def _rows(self, split: str, block: dict[str, np.ndarray]) -> Iterator[pa.Table]:
+        """The positives under the user's ids."""
+        ids = self.ids_of_one_type()
+        for number in block["id"].tolist():
+            one = self.arrays.relations[number]
+            rows, columns = unpack(self.arrays.positives(number, split))
+            yield pa.table(
+                {
+                    "head": ids[one.row_type].take(rows),
+                    "relation": pa.repeat(one.name, len(rows)),
+                    "tail": ids[one.column_type].take(columns),
+                    "family": pa.repeat(self.content["families"][one.family], len(rows)),
+                }
+            )

@@ -1,0 +1,157 @@
+"""Histories of one store, under the ids of the store that a model was trained on."""
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from raydata.core.loader.row_source import Columns
+from raydata.core.order.positions import BatchSlice
+from raydata.core.ragged import Ragged, offsets_of, ranges
+from raydata.formats.columns import ids_as_text
+from raydata.kinds.sequences.histories import HELD_OUT
+from raydata.kinds.sequences.numbering import mapped_values, shift_of
+from raydata.kinds.sequences.scoring import widened
+from raydata.kinds.sequences.source import BITS
+from raydata.kinds.sequences.store import SequenceStore
+from raydata.records.ids import as_ids, number_ids
+from raydata.tasks.base import Incomparable
+from raydata.tasks.jobs import in_order
+
+
+def is_numbered(data: SequenceStore, field: str) -> bool:
+    """Whether a field's tokens are ids, which another store may give to other values."""
+    is_mapped = field in data.content["id_maps"] or field in data.semantic_fields
+    return is_mapped or data.content["fields"][field].get("id", False)
+
+
+def ids_in(data: SequenceStore, field: str, values: pa.Array) -> np.ndarray:
+    """The token of each value, or its row in the field's catalog; or -1 if it has none."""
+    present = values.is_valid().to_numpy(zero_copy_only=False)
+    ids = np.full(len(values), -1)
+    if not present.any():
+        return ids
+    values = as_ids(values.drop_null())
+    if field in data.semantic_fields:
+        ids[present] = number_ids(values, data.catalog(field).ids)
+    elif field in data.content["id_maps"]:
+        ids[present] = number_ids(values, mapped_values(data.shards, data.content, field))
+    else:
+        text, stats = ids_as_text(values), data.content["fields"][field]
+        whole = pc.if_else(pc.match_substring_regex(text, r"^\d{1,18}$"), text, None)
+        numbers = whole.cast(pa.int64()).fill_null(-1).to_numpy()
+        tokens = numbers + shift_of(data.config, data.content, field)
+        known = (numbers >= 0) & (tokens >= stats["min"]) & (tokens <= stats["max"])
+        ids[present] = np.where(known, tokens, -1)
+    return ids
+
+
+class Bridge:
+    """Reads the events of one store, and makes the batches of another from them.
+
+    Args:
+        unusable: fields of the other store that no model will read, and that are left empty.
+    """
+
+    def __init__(
+        self,
+        data: SequenceStore,
+        theirs: SequenceStore,
+        split: str,
+        batch_size: int,
+        unusable: Collection[str] = (),
+    ) -> None:
+        self._arguments = data, theirs, split, batch_size, unusable
+        ours = data.content["fields"]
+        self._fields = theirs.content["fields"]
+        self._unusable = unusable
+        if missing := sorted(self._fields.keys() - ours.keys() - set(unusable)):
+            raise Incomparable(f"the model takes the field {missing[0]!r}, which the data lacks")
+        floats = [name for name in ours if ours[name]["float"] or self._wants_floats(name)]
+        self.data = _with_floats(data, floats).with_options(
+            keep_user_id=True,
+            for_scoring=True,
+            field_type_map=dict.fromkeys(floats, "float64"),
+            num_negatives=0,
+        )
+        self._theirs = theirs.with_options(for_scoring=True, keep_earlier_items=True)
+        self._reader = self.data.source(in_order(split, batch_size))
+        self._maker = self._theirs.source(in_order("train", batch_size))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Bridge, self._arguments
+
+    def _wants_floats(self, name: str) -> bool:
+        return name in self._fields and self._fields[name]["float"]
+
+    def read(self, positions: np.ndarray) -> Columns:
+        return self._reader.read(0, positions)
+
+    def batch(self, histories: Columns, batch_slice: BatchSlice, ask_next: bool = False) -> Any:
+        """Each row asks for its history's last item, or with `ask_next` for the one to come."""
+        theirs = self._theirs
+        columns: Columns = {key: histories[key] for key in (HELD_OUT, BITS)}
+        if theirs.config.keep_user_id:
+            columns[theirs.content["user_field"]] = histories[self.data.content["user_field"]]
+        for name, stats in self._fields.items():
+            column = histories.get(name)
+            is_parallel = not stats.get("context")
+            lacks_list = ask_next and is_parallel and not isinstance(column, Ragged)
+            if name in self._unusable or lacks_list:
+                columns[name] = Ragged.from_rows([[]] * batch_slice.size, self._maker.types[name])
+                continue
+            column = self._by_item(name, histories[name])
+            if ask_next and isinstance(column, Ragged):
+                is_items = name == theirs.item_field
+                column = _with_blank(column) if is_items else widened(column, 0, 1, -1)
+            columns[name] = self._as_tokens(name, column)
+        return self._maker.assemble(columns, batch_slice)
+
+    def _by_item(self, name: str, column: Ragged | np.ndarray) -> Ragged | np.ndarray:
+        """With one value for each item. Ids are those that `ids_in` gives for the other store."""
+        ours, theirs, width = self.data, self._theirs, self.data.item_width
+        if isinstance(column, Ragged):
+            flat = column.values if name in ours.semantic_fields else column.values[::width]
+        else:
+            flat = column.reshape(-1)
+        if is_numbered(theirs, name):
+            flat = ids_in(theirs, name, ours.values_of(name, flat))
+        if isinstance(column, Ragged):
+            return Ragged(flat, column.offsets // width)
+        return flat.reshape(column.shape)
+
+    def _as_tokens(self, name: str, column: Ragged | np.ndarray) -> Ragged | np.ndarray:
+        theirs, width = self._theirs, self._theirs.item_width
+        flat = column.values if isinstance(column, Ragged) else column
+        unknown = theirs.masking_token if name == theirs.item_field else theirs.config.padding_token
+        if name in theirs.semantic_fields:
+            flat = np.where(flat[:, None] < 0, unknown, theirs.catalog(name).tokens[flat]).reshape(
+                -1
+            )
+        else:
+            if is_numbered(theirs, name):
+                flat = np.where(flat < 0, unknown, flat)
+            elif not self._wants_floats(name):  # missing integers are the padding token
+                flat = np.nan_to_num(flat, nan=unknown)
+            flat = flat.repeat(width) if isinstance(column, Ragged) else flat
+        flat = flat.astype(self._maker.types[name])
+        return Ragged(flat, column.offsets * width) if isinstance(column, Ragged) else flat
+
+
+def _with_floats(data: SequenceStore, names: Collection[str]) -> SequenceStore:
+    """The store, with NaN for the missing values of these fields even if the rest are integers."""
+    fields = dict(data.content["fields"])
+    for name in names:
+        fields[name] = fields[name] | {"float": True}
+    manifest = data.manifest | {"content": data.content | {"fields": fields}}
+    return type(data)(data.uri, manifest, data.config, data.shards)
+
+
+def _with_blank(items: Ragged) -> Ragged:
+    """With -1, which is no id, after each row, also after an empty one."""
+    offsets = offsets_of(items.lengths + 1)
+    values = np.full(offsets[-1], -1)
+    values[ranges(offsets[:-1], items.lengths)] = items.values
+    return Ragged(values, offsets)

@@ -1,0 +1,362 @@
+"""The options of the kinds `sequences` and `items`."""
+
+import math
+import os
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+import numpy as np
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PositiveInt,
+    ValidationInfo,
+    field_serializer,
+    field_validator,
+    model_validator,
+)
+
+from raydata.core.config.base import Config, Location, Names, Ratio, Seed, to_list, to_location
+from raydata.core.config.frames import frame_as_path
+from raydata.core.config.functions import Function, PathOrObject
+from raydata.core.config.limits import (
+    MAX_LENGTH,
+    Length,
+    LengthOrZero,
+    Token,
+    Total,
+    require_sample_fits,
+)
+from raydata.core.io import storage
+from raydata.core.store.base import Store
+from raydata.records.config import RecordsConfig
+from raydata.records.times import Moment
+
+#: The key of `labels` that stands for the field of items, whatever its name.
+MAIN_FIELD = "*"
+
+REPLACED = {
+    "dataset_class": "set `kind` to sequences or items",
+    "dataset_config": "put its keys at the top level of the config",
+    "data_iterator": "files are recognised by content, or by `format`",
+    "batch_size_per_device": "pass Loader(global_batch_size=...), which is this times the ranks",
+    "num_workers": "pass Loader(num_actors=...), which only a transform needs",
+    "assign_files_by_size": "remove it, as work is always balanced by bytes",
+    "assign_all_files_per_worker": "remove it, as each rank takes its slice of every batch",
+    "should_shuffle_rows": "pass Loader(shuffle=...)",
+    "persistent_workers": "remove it, as actors always live across epochs",
+    "drop_last": "pass Loader(drop_last=...)",
+    "pin_memory": "pass Loader(pin_memory=...)",
+    "timeout": "pass Loader(timeout=...)",
+    "collate_fn": "pass Loader(collate_fn=...); padding, `labels` and sub-sequences are built in",
+}
+
+
+def _dtype_name(value: Any) -> str:
+    name = getattr(value, "__name__", str(value)).removeprefix("torch.")
+    torch_names = {"long": "int64", "int": "int32", "float": "float32", "short": "int16"}
+    name = torch_names.get(name, name)
+    try:
+        if np.dtype(name).kind in "biuf":
+            return np.dtype(name).name
+    except TypeError:
+        pass
+    raise ValueError(f"{value!r} is not a number type; try int64, int32 or float32")
+
+
+def _store_as_path(value: Any) -> Any:
+    return value.uri if isinstance(value, Store) else frame_as_path(value)
+
+
+def _model_name(value: Any) -> Any:
+    """A folder, from where the config lies, or else a name."""
+    if not isinstance(value, str | os.PathLike):
+        return value
+    folder = to_location(value)
+    return folder if storage.is_folder(folder) else os.fspath(value)
+
+
+class FieldsConfig(RecordsConfig):
+    replaced: ClassVar = REPLACED
+
+    data_folder: Location
+    """A file, a folder, a glob or a URI. Files and folders named for the splits are recognised."""
+    split_by_name: bool | None = None
+    """True takes even doubtful names for splits, and false none. By default doubt is a warning."""
+    feature_map: dict[str, str] = {}
+    """New names for fields. Other options take either name."""
+    features_to_consider: Names = ()
+    """The fields to read; all by default."""
+    preprocessing_functions: Annotated[tuple[Function, ...], BeforeValidator(to_list)] = ()
+    """Your functions, run in order at ingest. Each takes and returns a dict of NumPy values."""
+    iterate_per_row: bool = False
+    """Whether those functions get one row, and may drop it by returning None, or many rows."""
+    field_type_map: dict[str, Annotated[str, BeforeValidator(_dtype_name)]] = {}
+    """The tensor type of some fields; by default int64 and float32."""
+    num_placeholder_tokens_map: dict[str, Annotated[int, Field(ge=0, le=2**32)]] = {}
+    """Added to a field's ids, which frees the lowest ones for padding and masking."""
+    val_ratio: Ratio = 0
+    """The share for `val`, by a stable hash of the id; of the events, with `split: time`."""
+    test_ratio: Ratio = 0
+    """The same, for `test`."""
+    split_seed: Seed = 0
+    """Another value gives another split."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _none_is_empty(cls, values: Any) -> Any:
+        if not isinstance(values, Mapping):
+            return values
+        return {k: v for k, v in values.items() if v is not None or not str(k).endswith("_map")}
+
+    @model_validator(mode="after")
+    def _check_fields(self) -> Self:
+        if self.val_ratio + self.test_ratio >= 1:
+            raise ValueError("`val_ratio` and `test_ratio` leave nothing for train; lower them")
+        if len(set(self.feature_map.values())) < len(self.feature_map):
+            raise ValueError("`feature_map` gives two fields one name; change one")
+        return self
+
+
+class EventsConfig(Config):
+    item_field: str
+    """The column of items."""
+    time_field: str | None = None
+    """The column of times: numbers or dates. Without it, events keep the files' order."""
+    k_core: Total | None = None
+    """Drop users and items with fewer events than this, until none is left to drop."""
+    tie_break: Literal["item", "input"] = "item"
+    """The order of a user's events at one time: by item id, or as in the files."""
+
+
+class Labels(Config):
+    type: Literal["identity", "next_k", "next_item", "random_mask", "function"]
+    next_k: PositiveInt = 5
+    """For `next_k`: how many of the last tokens become labels."""
+    probability: Annotated[float, Field(gt=0, le=1)] = 0.15
+    """For `random_mask`: the chance of each item. At least one in a row is masked."""
+    function: Function = None
+    """`function(sequence, padding_token, masking_token)`, which returns a LabelFunctionOutput."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _shorthand(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            return {"type": "function", "function": value} if ":" in value else {"type": value}
+        if isinstance(value, Mapping):
+            implied = {"next_k": "next_k", "probability": "random_mask", "function": "function"}
+            kind = next((kind for key, kind in implied.items() if key in value), None)
+            return {"type": kind, **value}
+        if isinstance(value, Labels):
+            return value
+        holder = getattr(value, "transform", value)
+        return {"type": "function", "function": getattr(holder, "transform_label", holder)}
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.type == "function") != (self.function is not None):
+            raise ValueError("`function` goes with `type: function`, and only with it")
+        return self
+
+    @property
+    def reshapes(self) -> bool:
+        """Whether it hides or shifts tokens, which all parallel fields must then follow."""
+        return self.type not in ("identity", "function")
+
+
+class ItemFeatures(Config):
+    path: Annotated[Location, BeforeValidator(_store_as_path)]
+    """A store of the kind `items`."""
+    fields: Names = ()
+    """Its fields to join; by default all numbers but `semantic_id`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _shorthand(cls, value: Any) -> Any:
+        return value if isinstance(value, Mapping | ItemFeatures) else {"path": value}
+
+
+class SequencesConfig(FieldsConfig):
+    """User histories, ready-made or grouped from an event log."""
+
+    is_request: ClassVar[bool] = False
+
+    kind: Literal["sequences"] = "sequences"
+    user_id_field: str
+    """The field that says whose history a row is."""
+    keep_user_id: bool = False
+    """Whether batches have `user_id_list`."""
+    events: EventsConfig | None = None
+    """Set this if each row is one event."""
+    fold_case: bool | None = None
+    """Whether text ids that differ only in case or padding are one. Unset: no, with a warning."""
+    keep_ids: bool = False
+    """A new ingest into the same store adds numbers for new items, and changes none."""
+    id_fields: Names = ()
+    """The sequences that hold ids, the items first. Guessed from other options and names."""
+    context_fields: Names = ()
+    """Vectors that describe the user, and do not run parallel to the items."""
+    min_sequence_length: PositiveInt = 10
+    """Histories with fewer items are left out, and counted."""
+    sequence_length: Length = 200
+    """Tokens in a row of a batch. A longer history keeps its newest items."""
+    padding_token: Token = 0
+    """What fills a row after its history."""
+    masking_token: Token | None = None
+    """What stands for a hidden token; by default one more than the highest id."""
+    oov_token: Token | None = -1
+    """Events with this id are removed, from all parallel fields."""
+    semantic_id_map: dict[str, Annotated[PathOrObject, BeforeValidator(_store_as_path)]] = {}
+    """Each item becomes its digits: from an `items` store, a table or an array. Or one by field."""
+    item_features: ItemFeatures | None = None
+    """An `items` store, whose fields come beside each item."""
+    unknown_items: Literal["error", "drop"] = "error"
+    """For events whose item has no semantic id or no features."""
+    labels: dict[str, Labels] = {}
+    """For each field, or just for the items: `identity`, `next_item`, `next_k`, `random_mask`."""
+    label_last_only: bool = False
+    """With `next_item` or `random_mask`, label only each row's last item."""
+    for_scoring: bool = False
+    """Batches as sweeps score them: a row for each held-out event, which is asked as the next."""
+    keep_earlier_items: bool = False
+    """Whether batches have `earlier_items`, which did not fit into `sequence_length`."""
+    num_negatives: LengthOrZero = 0
+    """For each label, this many items that are not in the user's history."""
+    beam_width: Length = 32
+    """With semantic ids, the prefixes that a search keeps at each digit; at least its K."""
+    window_stride: Length | None = None
+    """In `train`, slide a window over each history, by this many items."""
+    subsequences_per_row: LengthOrZero = 0
+    """In `train`, replace each history by this many random runs of its items, new each epoch."""
+    min_subsequence_items: PositiveInt = 2
+    """The shortest such run."""
+    split: Literal["leave_one_out", "time"] | None = None
+    """Hold out each user's last two items, or all events from some time on."""
+    val_start: Moment = None
+    """With `split: time`, when `val` begins, in place of `val_ratio`."""
+    test_start: Moment = None
+    """The same, for `test`."""
+
+    @field_validator("labels", mode="before")
+    @classmethod
+    def _one_for_the_items(cls, value: Any) -> Any:
+        by_field = isinstance(value, Mapping) and not value.keys() & Labels.model_fields.keys()
+        if by_field:
+            return value
+        return {} if value is None else {MAIN_FIELD: value}
+
+    @field_validator("semantic_id_map", mode="before")
+    @classmethod
+    def _map_of_the_items(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, Mapping):
+            return value
+        events = info.data.get("events")
+        if not (fields := [events.item_field] if events else info.data.get("id_fields")):
+            raise ValueError("needs the field of the items, as in `{items: PATH}`")
+        return {fields[0]: value}
+
+    @model_validator(mode="after")
+    def _check_training(self) -> Self:
+        if self.window_stride and self.subsequences_per_row:
+            raise ValueError("give either `window_stride` or `subsequences_per_row`")
+        if self.num_negatives and self.semantic_id_map:
+            raise ValueError("digits are scored against all codes; remove `num_negatives`")
+        negatives = self.sequence_length * self.num_negatives
+        require_sample_fits(8 * negatives, "`num_negatives` or `sequence_length`")
+        return self
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        ratios = bool(self.val_ratio or self.test_ratio)
+        starts = self.val_start is not None or self.test_start is not None
+        timed = self.events is not None and self.events.time_field is not None
+        if self.masking_token == self.padding_token:
+            raise ValueError("`masking_token` and `padding_token` are the same; change one")
+        if len({repr(labels) for labels in self.labels.values() if labels.reshapes}) > 1:
+            raise ValueError("parallel fields cannot be masked in different ways; use one `type`")
+        if self.split == "leave_one_out" and ratios:
+            raise ValueError("`split: leave_one_out` takes no ratios; remove them")
+        if self.split == "time" and (not timed or ratios == starts):
+            raise ValueError(
+                "`split: time` needs `events` with a `time_field`, and either `val_ratio` and "
+                "`test_ratio` or `val_start` and `test_start`"
+            )
+        if self.split != "time" and starts:
+            raise ValueError("`val_start` and `test_start` need `split: time`")
+        return self
+
+
+class RequestConfig(SequencesConfig):
+    """The histories that a model predicts for. They may be empty, and lack fields."""
+
+    is_request: ClassVar[bool] = True
+
+
+class TokenizerConfig(Config):
+    tokenizer: Any
+    """A Hugging Face model name or folder, or a tokenizer object."""
+    max_length: Length
+    """The most tokens in a text."""
+    padding: Literal["max_length", "longest", "do_not_pad"] | bool = "max_length"
+    """Anything but `max_length` pads to the longest text of the batch."""
+    truncation: bool = True
+    """If false, a longer text is an error under `padding: max_length`."""
+    special_tokens: dict[str, Any] | None = None
+    """Added to the tokenizer, as in `{pad_token: "[PAD]"}`."""
+    add_special_tokens: bool = True
+    """Whether the tokenizer adds its own marks around a text."""
+    postprocess_eos_token: bool | None = False
+    """End each text with the end-of-sequence token, in place of those marks."""
+
+    @field_serializer("tokenizer")
+    def _name(self, tokenizer: Any) -> str:
+        return str(getattr(tokenizer, "name_or_path", tokenizer))
+
+
+class SemanticIds(Config):
+    encoder: Annotated[str | None, BeforeValidator(_model_name)] = None
+    """A sentence-transformers model, by name or folder, for the `text_fields`."""
+    vectors: str | None = None
+    """Or the field that has each item's vector; `embedding` by default."""
+    levels: Length = 3
+    """Digits from residual k-means. One more tells apart the items that share them."""
+    codes: Annotated[int, Field(ge=2, le=MAX_LENGTH)] = 256
+    """The values of each digit."""
+    fit_items: Total = 65_536
+    """About how many items the codebooks are fitted to."""
+    seed: Seed = 0
+    """Seeds that sample, and k-means."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.encoder and self.vectors:
+            raise ValueError("give either `encoder` or `vectors`")
+        if self.levels * math.log2(self.codes) > 62:
+            raise ValueError("`codes` to the power of `levels` is above 2^62; lower one")
+        return self
+
+
+class ItemsConfig(FieldsConfig):
+    """One row for each item."""
+
+    kind: Literal["items"] = "items"
+    item_id_field: str
+    """The field that identifies an item."""
+    keep_item_id: bool = True
+    """Whether batches have `item_ids`."""
+    iterate_per_row: bool = True
+    """Whether `preprocessing_functions` get one row, and may drop it by returning None."""
+    embedding_map: dict[str, PathOrObject] = {}
+    """For a field of ids, an ids x d array. Adds `embedding`, or `FIELD_embedding` if several."""
+    category_maps: dict[str, PathOrObject] = {}
+    """For a field, a mapping (or a JSON file of one) from its values to integers."""
+    oov_token: Token | None = 0
+    """For values that a category map lacks. With null they are an error."""
+    tokenizer_config: TokenizerConfig | None = None
+    """Set this to get `ItemTextData`."""
+    text_fields: Names = ()
+    """What is joined, to be tokenised or embedded; by default all text but ids and categories."""
+    semantic_ids: SemanticIds | None = None
+    """Set this to add a `semantic_id` to each item, and with an `encoder` an `embedding`."""
+    keep_ids: bool = False
+    """A new ingest into the same store keeps the codebooks, and each known item's semantic id."""

@@ -1,0 +1,113 @@
+"""How `raydata init` recognises histories, event logs and items."""
+
+import re
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from raydata.formats.columns import TEXT, leaf_type
+from raydata.kinds.detection import ID_NAME, KEEP_IDS, Evidence, Line, Preview, Proposal, Starter
+
+_USER = re.compile(r"(?i)user|customer|session|uid")
+_ITEM = re.compile(r"(?i)item|movie|product|asin|song")
+_TIME = re.compile(r"(?i)time|date|^ts$")
+
+_TOKENIZER = {"tokenizer": "sentence-transformers/all-MiniLM-L6-v2", "max_length": 64}
+_HISTORIES = [
+    Line("min_sequence_length", 3, "shorter histories are left out"),
+    Line("sequence_length", 50, "the newest items are kept"),
+    Line("labels", "next_item", "or random_mask, next_k, identity"),
+    Line("split", "leave_one_out", optional=True),
+]
+
+
+class SequenceStarter(Starter):
+    def from_lines(self, path: str, lines: list[list[str]]) -> Proposal | None:
+        lines = [line for line in lines if not line[0].startswith("#")]
+        whole_numbers = all(word.isdecimal() for line in lines for word in line)
+        if not whole_numbers or len(set(map(len, lines))) <= 2:
+            return None
+        user = Line("user_id_field", "user", "the first number on a line")
+        return Proposal(Evidence.LAYOUT, [Line("data_folder", path), user, KEEP_IDS, *_HISTORIES])
+
+    def from_rows(self, preview: Preview) -> Proposal | None:
+        fields = _events(preview) or _lists(preview) or _pairs(preview)
+        if not fields:
+            return None
+        lines = [
+            Line("data_folder", preview.path),
+            *fields,
+            KEEP_IDS,
+            *_HISTORIES,
+            *preview.text_lines,
+        ]
+        return Proposal(Evidence.NAMES, lines)
+
+
+class ItemStarter(Starter):
+    def from_rows(self, preview: Preview) -> Proposal | None:
+        key = _named(preview, _ITEM) or _named(preview, ID_NAME)
+        others = (preview.columns[name] for name in preview.single_valued if name != key)
+        target = preview.target or list(preview.columns)[-1]
+        if key and not preview.target and all(column.type == TEXT for column in others):
+            item = Line("item_id_field", key)
+        elif all(preview.hardly_repeats(name) for name in preview.columns if name != target):
+            # Free text and a label: nothing that a table could encode.
+            item = Line("item_id_field", next(iter(preview.columns)), "an id column is better")
+        else:
+            return None
+        tokenizer = Line("tokenizer_config", _TOKENIZER, optional=True)
+        lines = [Line("data_folder", preview.path), item, tokenizer, *preview.text_lines]
+        return Proposal(Evidence.TYPES, lines)
+
+
+def _named(preview: Preview, pattern: re.Pattern[str]) -> str | None:
+    return next(filter(pattern.search, preview.single_valued), None)
+
+
+def _events(preview: Preview) -> list[Line]:
+    user, item, time = (_named(preview, pattern) for pattern in (_USER, _ITEM, _TIME))
+    if not (user and item and time) or len({user, item, time}) < 3:
+        return []
+    if preview.distinct(user) == preview.rows:
+        return []
+    events = {"item_field": item, "time_field": time}
+    return [Line("user_id_field", user), Line("events", events, "each row is one event")]
+
+
+def _pairs(preview: Preview) -> list[Line]:
+    """A user and an item on each line, with each user's lines together."""
+    if len(preview.columns) != 2 or preview.has_header:
+        return []
+    (user, users), (item, items) = preview.columns.items()
+    if pa.types.is_floating(users.type) or pa.types.is_floating(items.type):
+        return []
+    runs = len(pc.run_end_encode(users).values)
+    if runs != preview.distinct(user) or preview.rows < 3 * runs or preview.distinct(item) <= 20:
+        return []
+    events = Line("events", {"item_field": item}, "in the file's order; is that so?")
+    return [Line("user_id_field", user), events]
+
+
+def _lists(preview: Preview) -> list[Line]:
+    single = set(preview.single_valued)
+    ids = [
+        name
+        for name, column in preview.columns.items()
+        if name not in single and not pa.types.is_floating(leaf_type(column.type))
+    ]
+    items = next(filter(_ITEM.search, ids), None)
+    user = _named(preview, _USER)
+    if items and not user:
+        user = _named(preview, ID_NAME)
+    if not (ids and user):
+        return []
+    items = items or ids[0]
+    lines = [
+        Line("user_id_field", user),
+        Line("features_to_consider", [items], "add any that run parallel"),
+    ]
+    values = preview.columns[items].flatten()
+    if pa.types.is_integer(values.type) and pc.min(values).as_py() == 0:
+        lines.append(Line("num_placeholder_tokens_map", {items: 1}, "frees 0 for padding"))
+    return lines

@@ -1,0 +1,317 @@
+"""Stores of sequences and of items."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from raydata.core.errors import ConfigError, StoreError, suggest
+from raydata.core.order.positions import EpochSpec
+from raydata.core.ragged import Ragged, offsets_of, ranges
+from raydata.core.store import chunks
+from raydata.core.store.base import Built, Store
+from raydata.core.store.figures import Bars, Figure, doubling_bins
+from raydata.core.store.ingestion import Ingestion
+from raydata.formats.columns import array_of, as_scalars, lengths_of, map_values, narrow_ids
+from raydata.kinds.sequences import ingest, items
+from raydata.kinds.sequences.catalog import Catalog
+from raydata.kinds.sequences.config import ItemsConfig, RequestConfig, SequencesConfig
+from raydata.kinds.sequences.content import ItemContent, SequenceContent
+from raydata.kinds.sequences.ids import stored_ids
+from raydata.kinds.sequences.item_source import ItemSource
+from raydata.kinds.sequences.item_tables import digits_of_array
+from raydata.kinds.sequences.joins import usable_items
+from raydata.kinds.sequences.numbering import (
+    mapped_values,
+    masking_token_of,
+    read_catalog,
+    shift_of,
+)
+from raydata.kinds.sequences.popularity import Popularity, count_items, read_counts
+from raydata.kinds.sequences.scoring import EventSource
+from raydata.kinds.sequences.source import SequenceSource, items_in_a_row, labels_by_field
+from raydata.kinds.sequences.stats import tensor_types
+from raydata.kinds.sequences.windows import count_held_out
+
+if TYPE_CHECKING:
+    import ray.data
+
+_SAMPLED_CHUNKS = 4
+
+
+class SequenceStore(Store[SequencesConfig, SequenceContent]):
+    config_type = SequencesConfig
+    batch_options = frozenset(
+        {
+            "sequence_length",
+            "labels",
+            "keep_user_id",
+            "field_type_map",
+            "subsequences_per_row",
+            "min_subsequence_items",
+            "label_last_only",
+            "for_scoring",
+            "keep_earlier_items",
+            "num_negatives",
+            "beam_width",
+        }
+    )
+
+    @classmethod
+    def build(cls, config: SequencesConfig, run: Ingestion) -> Built[SequenceContent]:
+        built = ingest.build(config, run)
+        # What would fail in the first loader is better found now.
+        tensor_types(config, built.content["fields"], config.padding_token)
+        for split in built.splits:
+            labels_by_field(config, built.content, split)
+        return built
+
+    @property
+    def item_field(self) -> str:
+        return self.content["item_field"]
+
+    @property
+    def masking_token(self) -> int:
+        return masking_token_of(self.config.masking_token, self.config.padding_token, self.content)
+
+    @property
+    def item_width(self) -> int:
+        """The tokens of an item, which are several if it has a semantic id."""
+        return self.content["width"]
+
+    @functools.cached_property
+    def semantic_fields(self) -> dict[str, Any]:
+        """The fields of semantic ids, with their entries in `semantic_id_map`."""
+        fields, renames = self.content["fields"], self.config.feature_map
+        maps = self.config.semantic_id_map.items()
+        return {name if name in fields else renames.get(name, name): own for name, own in maps}
+
+    def catalog(self, field: str) -> Catalog:
+        if field not in self._catalogs:
+            if "catalogs" in self.content:
+                ids, tokens = read_catalog(self.shards, self.content["catalogs"][field])
+            else:  # an earlier release's store
+                digits = digits_of_array(self.semantic_fields[field])
+                rows, tokens = usable_items(self.config, self.content, field, digits)
+                ids = pa.array(rows)
+            self._catalogs[field] = Catalog(ids, tokens)
+        return self._catalogs[field]
+
+    @functools.cached_property
+    def _catalogs(self) -> dict[str, Catalog]:
+        return {}
+
+    @functools.cached_property
+    def _features(self) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        stored = self.content["item_features"]
+        return self.shards.arrays(stored["keys"])["keys"], self.shards.arrays(stored["arrays"])
+
+    def item_features(self, tokens: Any) -> dict[str, np.ndarray]:
+        """The joined features of some items as batches have them, with zeros for any other token.
+
+        With semantic ids, the last axis has whole items, and so shrinks by `item_width`.
+        """
+        if "item_features" not in self.content:
+            return {}
+        (known, arrays), keys = self._features, np.asarray(tokens)
+        if self.item_field in self.semantic_fields:
+            count = keys.shape[-1] // self.item_width
+            digits = keys[..., : count * self.item_width].reshape(-1, self.item_width)
+            keys = self.catalog(self.item_field).leaves_of(digits).reshape(*keys.shape[:-1], count)
+        rows = np.searchsorted(known, keys)
+        rows = np.where(known.take(rows, mode="clip") == keys, rows, len(known))
+        return {name: array.take(rows, axis=0) for name, array in arrays.items()}
+
+    def values_of(self, field: str, tokens: np.ndarray) -> pa.Array:
+        """What a field's tokens stand for in the files: a value for each item, or a null."""
+        if field in self.semantic_fields:
+            return self.catalog(field).ids_of(tokens.reshape(-1, self.item_width))
+        shift = shift_of(self.config, self.content, field)
+        tokens = np.nan_to_num(tokens, nan=-1).astype(np.int64)
+        if field in self.content["id_maps"]:
+            values = narrow_ids(mapped_values(self.shards, self.content, field))
+            return values.take(pa.array(tokens, mask=tokens < shift))
+        return pa.array(tokens - shift, mask=tokens < shift if shift else None)
+
+    def knows(self, tokens: np.ndarray) -> np.ndarray:
+        """Whether a model of this store can tell anything of the items that start with these.
+
+        It can if training shows them, or if they have features or a semantic id to go by.
+        """
+        is_item = (tokens != self.masking_token) & (tokens != self.config.padding_token)
+        if self.item_field in self.semantic_fields:
+            return np.asarray(is_item)
+        if "item_counts" not in self.content:  # an earlier release's store
+            first_item = max(self.content["fields"][self.item_field].get("min", 0), 0)
+            return np.asarray(is_item & (tokens >= first_item))
+        return np.asarray(is_item & np.isin(tokens, self._known_items))
+
+    @functools.cached_property
+    def _known_items(self) -> np.ndarray:
+        config = self.config
+        items = read_counts(self.shards, self.content["item_counts"])
+        tokens = items.tokens[:, 0]
+        slides = config.window_stride and not config.label_last_only
+        if not (slides or config.subsequences_per_row):
+            tokens = tokens[items.later < items_in_a_row(config, self.content)]
+        if "item_features" in self.content:
+            tokens = np.union1d(tokens, self._features[0])
+        return tokens
+
+    @functools.cached_property
+    def popularity(self) -> Popularity | None:
+        """None for an earlier release's model, which has no counts, if its store is gone."""
+        if "item_counts" in self.content:
+            items = read_counts(self.shards, self.content["item_counts"])
+        else:
+            layout = ingest.layout_of_train(self.config, self.content)
+            try:
+                items = count_items(*layout, self.shards, self.content["splits"]["train"])
+            except StoreError:
+                return None
+        if self.item_field not in self.semantic_fields:
+            return Popularity(self.values_of(self.item_field, items.tokens[:, 0]), items.counts)
+        # Items that have the same digits share their events.
+        catalog = self.catalog(self.item_field)
+        leaves = catalog.leaves_of(items.tokens)
+        counts = items.counts[leaves >= 0]
+        leaves = leaves[leaves >= 0]
+        sizes = catalog.sizes[leaves]
+        ids = catalog.ids.take(ranges(catalog.first_items[leaves], sizes))
+        return Popularity(ids, np.repeat(counts / sizes, sizes))
+
+    @property
+    def vocab_size(self) -> int:
+        """The rows that an embedding of the items needs, with the padding and masking tokens."""
+        highest = self.content["fields"][self.item_field].get("max", 0)
+        return int(max(highest, self.masking_token, self.config.padding_token)) + 1
+
+    def numbering(self) -> dict[str, Any]:
+        maps = self.content["id_maps"].items()
+        found = {field: f"the ids of map {own['file']['shard'][:8]}" for field, own in maps}
+        listed = self.content.get("shifts", {})
+        catalogs = {
+            name: own for name, own in self.content.get("catalogs", {}).items() if name in listed
+        }
+        return found | {
+            name: f"the digits of map {own['shard'][:8]}" for name, own in catalogs.items()
+        }
+
+    def id_map(self, field: str | None = None) -> list[str | None]:
+        """The value in the files that each id stands for, and None for the reserved ids."""
+        maps, field = self.content["id_maps"], field or self.item_field
+        if field not in maps:
+            raise ConfigError(f"{field!r} kept its own ids, and has no map; {suggest(field, maps)}")
+        return list(mapped_values(self.shards, self.content, field).to_pylist())
+
+    def figures(self) -> Iterator[Figure]:
+        lengths = {int(start): count for start, count in self.report["length_histogram"].items()}
+        yield Bars("Lengths", doubling_bins(lengths), "Histories by their number of items.")
+        reader = chunks.ChunkReader(self.shards, next(iter(self.content["splits"].values())))
+        some = np.unique(np.linspace(0, len(reader.rows) - 1, _SAMPLED_CHUNKS).astype(int))
+        items = [
+            array_of(table, self.item_field).flatten() for table in reader.tables(some.tolist())
+        ]
+        uses = pc.value_counts(pa.chunked_array(items)).field("counts").to_numpy()
+        bins = {
+            1 << power: n for power, n in enumerate(np.bincount(np.log2(uses).astype(int)).tolist())
+        }
+        sample = f"{reader.rows[some].sum():,} of {reader.rows.sum():,} histories"
+        note = f"Items by how often they occur, in {sample}."
+        yield Bars("Popularity", doubling_bins(bins), note)
+
+    def source(self, spec: EpochSpec) -> SequenceSource:
+        return (EventSource if self.config.for_scoring else SequenceSource)(self, spec)
+
+    def held_out_events(self, split: str) -> list[int] | None:
+        """Their number in each chunk, if the split is a later one by time."""
+        if self.config.split != "time" or split == "train":
+            return None
+        tables = chunks.ChunkReader(self.shards, self.content["splits"][split]).tables()
+        return [int(count_held_out(rows, self.content, split).sum()) for rows in tables]
+
+    def _dataset(self, split: str) -> "ray.data.Dataset":
+        return chunks.to_dataset(self.shards, self.content["splits"][split], self._finisher(split))
+
+    def _head(self, split: str, count: int) -> pa.Table:
+        rows = chunks.ChunkReader(self.shards, self.content["splits"][split]).head(count)
+        rows, width = self._finisher(split)(rows), self.item_width
+        columns = {name: array_of(rows, name) for name in rows.column_names}
+        for name, stats in self.content["fields"].items():
+            if name in self.semantic_fields or (width > 1 and not stats.get("context")):
+                own = columns[name]
+                values = own.flatten()[::width]
+                if name in self.semantic_fields:
+                    values = self.values_of(name, own.flatten().to_numpy())
+                columns[name] = pa.LargeListArray.from_arrays(
+                    offsets_of(lengths_of(own) // width), values
+                )
+            if name not in self.semantic_fields and (
+                name in self.content["id_maps"] or shift_of(self.config, self.content, name)
+            ):
+                columns[name] = map_values(columns[name], functools.partial(self._decoded, name))
+        return pa.table(columns)
+
+    def _decoded(self, field: str, tokens: pa.Array) -> pa.Array:
+        return self.values_of(field, tokens.fill_null(-1).to_numpy())
+
+    def _finisher(self, split: str) -> Callable[[pa.Table], pa.Table]:
+        """Stored rows as those of a split, with their users and under their tokens."""
+        user_field = self.content["user_field"]
+        fields = self.content["fields"]
+        width = self.content["width"]
+        left_out = ingest.LEFT_OUT[split] if self.config.split == "leave_one_out" else 0
+
+        def finish(table: pa.Table) -> pa.Table:
+            columns: dict[str, Any] = {user_field: stored_ids(table)}
+            for name, stats in fields.items():
+                column = array_of(table, name)
+                if stats.get("context"):
+                    column = as_scalars(column, name, "") if stats["max_length"] <= 1 else column
+                elif left_out:
+                    rows = Ragged.from_arrow(column)
+                    stops = rows.lengths - left_out * width
+                    column = rows.cut(np.zeros_like(stops), stops).to_arrow()
+                columns[name] = column
+            return pa.table(columns)
+
+        return finish
+
+
+class RequestStore(SequenceStore):
+    config_type = RequestConfig
+
+
+class ItemStore(Store[ItemsConfig, ItemContent]):
+    config_type = ItemsConfig
+    batch_options = frozenset(("keep_item_id", "field_type_map"))
+
+    @classmethod
+    def build(cls, config: ItemsConfig, run: Ingestion) -> Built[ItemContent]:
+        return items.build(config, run)
+
+    def source(self, spec: EpochSpec) -> ItemSource:
+        return ItemSource(self, spec)
+
+    def _dataset(self, split: str) -> "ray.data.Dataset":
+        return chunks.to_dataset(self.shards, self.content["splits"][split], self._finisher())
+
+    def _head(self, split: str, count: int) -> pa.Table:
+        rows = chunks.ChunkReader(self.shards, self.content["splits"][split]).head(count)
+        # A category map or a shift may have numbered the field of the ids too.
+        return self._finisher()(rows).set_column(0, self.content["id_field"], stored_ids(rows))
+
+    def _finisher(self) -> Callable[[pa.Table], pa.Table]:
+        id_field, fields = self.content["id_field"], self.content["fields"]
+
+        def finish(table: pa.Table) -> pa.Table:
+            columns = {name: array_of(table, name) for name in fields}
+            single = {
+                n: as_scalars(columns[n], n, "") for n, s in fields.items() if s["max_length"] <= 1
+            }
+            return pa.table({id_field: stored_ids(table)} | columns | single)
+
+        return finish

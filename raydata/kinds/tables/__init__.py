@@ -1,0 +1,9 @@
+"""The `table` kind: rows of features and a target."""
+
+from raydata.core.kind import Kind
+
+KIND = Kind(
+    store="raydata.kinds.tables.store:TableStore",
+    objective="raydata.kinds.tables.view:TableObjective",
+    starter="raydata.kinds.tables.detect:TableStarter",
+)

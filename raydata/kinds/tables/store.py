@@ -1,0 +1,120 @@
+"""A store of table rows, and its batches."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+
+from raydata.core.errors import ConfigError, suggest
+from raydata.core.loader.row_source import Columns, RowSource, as_output
+from raydata.core.order.hashing import digest
+from raydata.core.order.positions import BatchSlice, EpochSpec
+from raydata.core.store import chunks
+from raydata.core.store.base import Built, Store
+from raydata.core.store.ingestion import Ingestion
+from raydata.formats.columns import array_of, narrow_ids
+from raydata.kinds.tables import ingest
+from raydata.kinds.tables.config import TableConfig
+from raydata.kinds.tables.content import TableContent
+from raydata.kinds.tables.encoding import Encoding
+from raydata.kinds.tables.ids import IdEncoding
+from raydata.kinds.tables.preprocessing import Preprocessing
+
+if TYPE_CHECKING:
+    import ray.data
+
+_RECORD_GROUP_BYTES = 16 << 20
+
+
+class TableStore(Store[TableConfig, TableContent]):
+    config_type = TableConfig
+
+    @classmethod
+    def build(cls, config: TableConfig, run: Ingestion) -> Built[TableContent]:
+        return ingest.build(config, run)
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        """What was fitted on `train`. Call it on an Arrow table of raw rows to get features."""
+        return Preprocessing(self.content["preprocessing"])
+
+    @property
+    def feature_names(self) -> list[str]:
+        return self.preprocessing.feature_names
+
+    @property
+    def task(self) -> str:
+        return self.content["target"]["task"]
+
+    @property
+    def classes(self) -> list[Any]:
+        """Integer classes stay as they are in `target`. Text is numbered in this order."""
+        return list(self.content["target"]["classes"])
+
+    @property
+    def encoding(self) -> Encoding:
+        ids = IdEncoding(self.shards, self.content.get("ids", []))
+        return Encoding(self.preprocessing, ids, self.config.target, self.content["target"])
+
+    @property
+    def id_counts(self) -> list[int]:
+        """For each column of `ids`, the rows that its embedding needs."""
+        return [step["count"] for step in self.content.get("ids", ())]
+
+    def id_map(self, column: str) -> list[Any]:
+        """The value in the files that each id stands for, and None for 0."""
+        steps = {one["column"]: one for one in self.content.get("ids", ()) if one["vocabulary"]}
+        if column not in steps:
+            raise ConfigError(f"{column!r} has no vocabulary; {suggest(column, steps)}")
+        return [None, *self.encoding.ids.vocabulary(steps[column]).to_pylist()]
+
+    def numbering(self) -> dict[str, Any]:
+        ids = {"ids": digest(self.content["ids"])} if "ids" in self.content else {}
+        return {"features": self.feature_names, "target": self.classes, **ids}
+
+    def targets(self, rows: pa.Table) -> np.ndarray:
+        return self.encoding.targets(rows)
+
+    def source(self, spec: EpochSpec) -> RowSource:
+        return _TableSource(self, spec)
+
+    def _dataset(self, split: str) -> "ray.data.Dataset":
+        """The raw columns, before preprocessing."""
+        return chunks.to_dataset(self.shards, self.content["splits"][split])
+
+    def _head(self, split: str, count: int) -> pa.Table:
+        rows = chunks.ChunkReader(self.shards, self.content["splits"][split]).head(count)
+        for at, name in enumerate(rows.column_names):
+            if name in self.config.id_columns:
+                rows = rows.set_column(at, name, narrow_ids(array_of(rows, name)))
+        return rows
+
+
+class _TableSource(RowSource):
+    def __init__(self, store: TableStore, spec: EpochSpec) -> None:
+        content, self._encoding = store.content, store.encoding
+        super().__init__(store, spec, content.get("encoded", content["splits"])[spec.split])
+        if self._encoding.ids.steps:  # records are so cheap that the work for each chunk counts
+            self.group_samples = _RECORD_GROUP_BYTES // self._encoding.record.itemsize
+
+    def _targets(self, rows: pa.Table) -> np.ndarray:
+        encoding = self._encoding
+        return encoding.unpack(rows)["target"] if encoding.ids.steps else encoding.targets(rows)
+
+    def sample_classes(self) -> tuple[np.ndarray, Sequence[Any]]:
+        classes = self._encoding.target["classes"]
+        if not classes:
+            raise ConfigError("`by_class` needs a target of classes, and this one is a quantity.")
+        targets = np.concatenate([self._targets(rows) for rows in self._reader.tables()])
+        if not isinstance(classes[0], str):
+            targets = np.searchsorted(classes, targets)
+        return targets, classes
+
+    def columns(self, rows: pa.Table, epoch: int, positions: np.ndarray) -> Columns:
+        if self._encoding.ids.steps:
+            return {**self._encoding.unpack(rows)}
+        return {**self._encoding.inputs(rows), "target": self._targets(rows)}
+
+    def assemble(self, columns: Columns, batch_slice: BatchSlice) -> Any:
+        return {name: as_output(np.asarray(column)) for name, column in columns.items()}

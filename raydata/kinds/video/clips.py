@@ -1,0 +1,77 @@
+"""Which frames make a clip. Without random bits, a video's clips are evenly spaced."""
+
+import numpy as np
+
+from raydata.core.order.hashing import mix, unit
+from raydata.kinds.video.config import VideoConfig
+from raydata.media.sources import TIME_TOLERANCE, FrameSource
+
+
+def shortfall(config: VideoConfig, frames: int, seconds: float | None) -> str | None:
+    """How a video falls short of one clip, if it does."""
+    if config.fps and seconds is not None:
+        span = (config.clip_len - 1) / config.fps
+        if seconds <= span + 2 * TIME_TOLERANCE:
+            return f"{seconds:.3g} s, and a clip spans more than {span:.3g} s"
+    elif frames < config.clip_span:
+        return f"{frames} frames, and a clip spans {config.clip_span}"
+    return None
+
+
+def frames_by_count(
+    config: VideoConfig, count: int, clip_index: int, random_bits: int | None
+) -> np.ndarray:
+    """Numbers within a video of `count` frames."""
+    if config.frame_spacing == "segments":
+        indices = _one_of_each_part(config, count, clip_index, random_bits)
+    else:
+        start = _start(config, count, clip_index, random_bits)
+        if config.frame_spacing == "stride":
+            indices = start + np.arange(config.clip_len) * config.frame_skip
+        else:
+            # 4 frames with a skip of 2, from 10: 10, 12.67, 15.33, 18 -> 10, 12, 15, 17
+            stop = start + config.clip_span
+            spread = np.linspace(start, stop, config.clip_len)
+            indices = np.minimum(spread, stop - 1).astype(np.int64)
+    return indices % count if config.on_short == "loop" else np.minimum(indices, count - 1)
+
+
+def _start(config: VideoConfig, count: int, clip_index: int, random_bits: int | None) -> int:
+    last = max(count - config.clip_span, 0)
+    if random_bits is not None:
+        return random_bits % (last + 1)
+    if config.clips_per_video == 1:
+        return last // 2
+    return clip_index * last // (config.clips_per_video - 1)
+
+
+def _one_of_each_part(
+    config: VideoConfig, count: int, clip_index: int, random_bits: int | None
+) -> np.ndarray:
+    bounds = np.arange(config.clip_len + 1) * max(count, config.clip_len) // config.clip_len
+    if random_bits is None:
+        within = np.full(config.clip_len, (clip_index + 0.5) / config.clips_per_video)
+    else:
+        within = unit(mix(np.uint64(random_bits), np.arange(config.clip_len)))
+    return bounds[:-1] + (within * np.diff(bounds)).astype(np.int64)
+
+
+def frames_by_time(
+    config: VideoConfig, source: FrameSource, clip_index: int, random_bits: int | None
+) -> np.ndarray:
+    """The frames that are on the screen at each tick of `fps`, by their numbers in the file."""
+    assert config.fps is not None and source.seconds is not None
+    if random_bits is not None:
+        along = float(unit(np.array(random_bits, np.uint64)))
+    else:
+        along = 0.5 if config.clips_per_video == 1 else clip_index / (config.clips_per_video - 1)
+    times, tick = source.times, 1 / config.fps
+    start = along * max(source.seconds - config.clip_len * tick, 0)
+    # From a frame's own time, a tick of two frames never lands on either side of a rounded one.
+    frame_start = times[source.frames_at(times[:1] + start)[0] - source.first] - times[0]
+    if start - frame_start < tick:
+        start = frame_start
+    offsets = start + np.arange(config.clip_len) * tick
+    if config.on_short == "loop":
+        offsets = (offsets + TIME_TOLERANCE) % source.seconds - TIME_TOLERANCE
+    return source.frames_at(times[0] + offsets)

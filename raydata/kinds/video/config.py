@@ -1,0 +1,264 @@
+"""The options of the `video` kind."""
+
+import math
+import re
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from raydata.core.config.base import Config, Location, Locations, Names, Ratio, Seed
+from raydata.core.config.limits import Length, Rate, Size, require_sample_fits
+from raydata.formats.options import TextOptions
+from raydata.media import cache as caching
+from raydata.media.augment import Augment
+from raydata.media.shape_meta import ShapeMeta
+from raydata.media.sources import Decoding
+from raydata.records.templates import PathTemplate
+
+#: The keys that a batch, or a table of predictions, may have of its own.
+_OWN_KEYS = (
+    *("video", "obs", "action", "action_mask", "label", "path", "frame_indices"),
+    *("clip_index", "crop_index", "prediction", "probability", "first_frame", "last_frame"),
+)
+
+
+class VideoConfig(Config):
+    """Clips from video files."""
+
+    synonyms: ClassVar = {"data_folder": "index_paths", "train_index_paths": "index_paths"}
+
+    kind: Literal["video"] = "video"
+    index_paths: Locations = ()
+    """Index files, folders, globs, tars or videos. All are `train` unless something splits them."""
+    val_index_paths: Locations = ()
+    """The same, for `val`."""
+    test_index_paths: Locations = ()
+    """The same, for `test`."""
+    video_root: Location | None = None
+    """Where an index's relative paths start; by default at the index's own folder."""
+    path_column: str | None = None
+    """The column of an index that holds the paths; detected by default."""
+    path_template: str | None = None
+    """In its place, paths made of columns: `{label}/{id}_{start:06d}.mp4`. `.*` is any suffix."""
+    records_key: str | None = None
+    """The member of a JSON index that holds its rows, such as `database`."""
+    start_column: str | None = None
+    """The column that says where a row's segment starts; by default at the video's start."""
+    end_column: str | None = None
+    """The column that says where it ends. A frame that begins then is not in it."""
+    duration_column: str | None = None
+    """In place of `end_column`, the column of its length."""
+    time_unit: Literal["seconds", "milliseconds", "frames"] = "seconds"
+    """The unit of those columns. Seconds may be written `HH:MM:SS.ff`. Frames count from 0."""
+    source_fps: Rate | None = None
+    """The frame rate of folders of images, which have none of their own."""
+    label_column: str | None = None
+    """The column of an index that holds the labels, by name or position; detected by default."""
+    label_type: Literal["class", "multi", "number"] = "class"
+    """One class for each video, any number of classes, or a quantity."""
+    label_separator: Annotated[str, Field(min_length=1)] | None = None
+    """What stands between `multi` labels; by default `,`, `;`, `|`, or spaces between integers."""
+    keep_columns: Names | dict[str, str] = ()
+    """Columns to give in the batch, such as captions: a list, or `{key in the batch: column}`."""
+    split_column: str | None = None
+    """The column of an index in `index_paths` that says `train`, `val` or `test`."""
+    drop_columns: Names = ()
+    """Columns of an index that are not needed. Other unused ones get a warning."""
+    text: TextOptions = TextOptions()
+    """How a CSV index is read."""
+    classes: Names = ()
+    """Class names in the order of their labels; by default the names found, sorted."""
+    split_by_name: bool | None = None
+    """Whether names such as `test/` give splits; by default they do where they leave no doubt."""
+    val_ratio: Ratio = 0
+    """The share of `index_paths` that goes to `val`, by a stable hash of the relative path."""
+    test_ratio: Ratio = 0
+    """The same, for `test`."""
+    group_pattern: str | None = None
+    """A regular expression. Paths on which it (or its groups) match the same text stay together."""
+    split_seed: Seed = 0
+    """Another value gives another split."""
+
+    size: Size | None = None
+    """`[height, width]`. Frames are resized to cover it, then cropped at the centre."""
+    crop: bool = True
+    """If false they are not cropped, and a `transform` gives videos of different shapes one."""
+    augment: Augment | None = None
+    """Random crops and flips, in shuffled passes over `train`."""
+    crops_per_clip: Length = 1
+    """In other passes, crops along the frame: 3 gives its left, its centre and its right."""
+    keep_video_index: bool = False
+    """Add `video_index` to batches: the place of the clip's video or segment in its split."""
+    shape_meta: ShapeMeta | None = None
+    """In place of `size`: `obs` keys of type `rgb` or `low_dim`, and the `action` shape."""
+    obs_padding: Literal["none", "same", "random"] = "same"
+    """What the other `rgb` keys get: zeros, the same clip, or clips of random videos."""
+    clip_len: Length = 16
+    """Frames in a clip."""
+    frame_skip: Length = 2
+    """The distance between them."""
+    frame_spacing: Literal["linspace", "stride", "segments"] = "linspace"
+    """Over `clip_len * frame_skip` frames, `frame_skip` apart, or over the whole video."""
+    fps: Rate | None = None
+    """In place of those two, frames for each second, chosen by their timestamps."""
+    clips_per_video: Length = 1
+    """Clips of each video in an epoch."""
+    clips_per_read: Length = 1
+    """In shuffled passes over `train`, clips of one video that come together, from one decode."""
+    clip_sampling: Literal["auto", "random", "even"] = "auto"
+    """Where clips start. `auto` is random in shuffled passes over `train`, and even elsewhere."""
+    on_short: Literal["reject", "loop", "pad"] = "reject"
+    """For a video shorter than a clip. `pad` repeats its last frame."""
+
+    cache: Literal["none", "compact", "raw"] = "none"
+    """Decode each video once, at ingest: into lossy H.264 at the clips' size, or exact frames."""
+    cache_size: Size | None = None
+    """Cache whole frames that cover this size. One above `size` keeps random crops sharp."""
+    cache_max_bytes: PositiveInt = 100 * 10**9
+    """The most that the cache may take. An ingest that would pass it stops before it starts."""
+
+    decoder: Literal["pyav", "decord"] = "pyav"
+    """`decord` gives the exact pixels of decord with torchvision's resize, and is slower."""
+    stream_index: NonNegativeInt | None = None
+    """The stream of the file to read; by default the one that FFmpeg finds best."""
+    min_file_bytes: NonNegativeInt = 1024
+    """Smaller files are rejected."""
+    max_file_bytes: PositiveInt = 10**9
+    """Larger files are rejected. Unless it is set, files with segments may have any size."""
+    decode_timeout_seconds: PositiveFloat = 30
+    """The deadline for a clip. Indexing a file gets one more second for each 500 kB."""
+    max_bad_fraction: Ratio = 0.5
+    """The share of videos that may be rejected at ingest, or fail in a loader."""
+
+    @field_validator("group_pattern")
+    @classmethod
+    def _check_pattern(cls, pattern: str | None) -> str | None:
+        try:
+            re.compile(pattern or "")
+        except re.error as error:
+            raise ValueError(f"is not a regular expression ({error})") from error
+        return pattern
+
+    @field_validator("path_template")
+    @classmethod
+    def _check_template(cls, template: str | None) -> str | None:
+        if template is not None:
+            PathTemplate(template)
+        return template
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not (self.index_paths or self.val_index_paths or self.test_index_paths):
+            raise ValueError("`index_paths` is required: index files, folders or globs of videos")
+        if (self.size is None) == (self.shape_meta is None):
+            raise ValueError("give either `size: [height, width]` or `shape_meta`")
+        if self.val_ratio + self.test_ratio >= 1:
+            raise ValueError("`val_ratio` and `test_ratio` leave nothing for train; lower them")
+        for split in ("val", "test"):
+            if getattr(self, f"{split}_ratio") and getattr(self, f"{split}_index_paths"):
+                raise ValueError(f"give either `{split}_ratio` or `{split}_index_paths`")
+        if len(set(self.classes)) < len(self.classes):
+            raise ValueError("`classes` names a class twice; keep one")
+        return self
+
+    @model_validator(mode="after")
+    def _check_columns(self) -> Self:
+        for one, other in (("path_column", "path_template"), ("end_column", "duration_column")):
+            if getattr(self, one) and getattr(self, other):
+                raise ValueError(f"give either `{one}` or `{other}`")
+        if self.classes and self.label_type == "number":
+            raise ValueError("`label_type: number` has no classes; remove `classes`")
+        for key, column in self.kept.items():
+            if key in _OWN_KEYS:
+                raise ValueError(
+                    f"a batch has a key `{key}` of its own; give the column another, as in "
+                    f"`keep_columns: {{my_{key}: {column}}}`"
+                )
+        return self
+
+    @model_validator(mode="after")
+    def _check_clips(self) -> Self:
+        if self.fps and self.frame_spacing == "segments":
+            raise ValueError("give either `fps` or `frame_spacing: segments`")
+        if not self.crop and (self.shape_meta or self.crops_per_clip > 1 or self.crops_at_random):
+            raise ValueError(
+                "`crop: false` cannot go with `shape_meta`, `crops_per_clip` or "
+                "`random_resized_crop`, which all crop; remove one"
+            )
+        if self.cache_size and self.cache != "none":
+            (height, width), size = self.cache_size, self.frame_size
+            if height < size[0] or width < size[1]:
+                raise ValueError(f"`cache_size` is smaller than the clips' {list(size)}; raise it")
+        return self
+
+    @model_validator(mode="after")
+    def _check_bytes(self) -> Self:
+        clip_bytes = self.clip_len * math.prod(self.frame_size) * 3
+        if self.shape_meta:
+            require_sample_fits(
+                self.clip_len * self.shape_meta.step_bytes, "`clip_len` or `shape_meta`"
+            )
+        else:
+            require_sample_fits(clip_bytes, "`clip_len` or `size`")
+        for key in ("crops_per_clip", "clips_per_read"):
+            remedy = f"`{key}`, whose clips are decoded as one"
+            require_sample_fits(clip_bytes * getattr(self, key), remedy)
+        return self
+
+    @property
+    def kept(self) -> dict[str, str]:
+        """The column for each key that `keep_columns` adds to a batch."""
+        if isinstance(self.keep_columns, dict):
+            return self.keep_columns
+        return {name: name for name in self.keep_columns}
+
+    @property
+    def time_columns(self) -> dict[str, str]:
+        given = {role: getattr(self, f"{role}_column") for role in ("start", "end", "duration")}
+        return {role: name for role, name in given.items() if name}
+
+    @property
+    def named_columns(self) -> list[str]:
+        """Every column that an option asks for."""
+        in_paths = PathTemplate(self.path_template).columns if self.path_template else []
+        given = (self.path_column, self.label_column, self.split_column)
+        return [*in_paths, *filter(None, given), *self.time_columns.values(), *self.kept.values()]
+
+    @property
+    def crops_at_random(self) -> bool:
+        return self.augment is not None and self.augment.random_resized_crop
+
+    @property
+    def decoding(self) -> Decoding:
+        return Decoding(self.decode_timeout_seconds, self.decoder, self.stream_index)
+
+    @property
+    def cache_shape(self) -> list[Any]:
+        whole = bool(self.augment or self.crops_per_clip > 1 or not self.crop or self.cache_size)
+        return caching.shape_of(self.cache, self.cache_size or self.frame_size, self.decoder, whole)
+
+    @property
+    def frame_size(self) -> tuple[int, int]:
+        if self.shape_meta is not None:
+            height, width = self.shape_meta.obs[self.shape_meta.views[0]].shape[:2]
+            return height, width
+        assert self.size is not None
+        return self.size
+
+    @property
+    def clip_span(self) -> int:
+        """The frames that a video needs for one clip. With `fps` it needs seconds instead."""
+        if self.fps:
+            return 1
+        if self.frame_spacing == "segments":
+            return self.clip_len
+        if self.frame_spacing == "stride":
+            return (self.clip_len - 1) * self.frame_skip + 1
+        return self.clip_len * self.frame_skip

@@ -1,0 +1,195 @@
+"""WebDataset's tars: the members whose names agree up to the first dot are one sample."""
+
+import functools
+import json
+import posixpath
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, TypedDict
+
+from raydata.core.errors import InputError
+from raydata.core.io import storage
+from raydata.core.io.storage import File, Reader
+from raydata.core.store.ingestion import Ingestion, Task
+from raydata.formats.json_documents import parse_json
+from raydata.formats.options import match_column
+from raydata.kinds.video.config import VideoConfig
+from raydata.kinds.video.entries import Entry
+from raydata.kinds.video.index_rows import entries_of
+from raydata.kinds.video.index_table import IndexTable
+from raydata.kinds.video.names import is_video
+from raydata.media.tars import Member, list_members
+from raydata.records.value_checks import listed
+
+_VERSION = 2
+_MAX_TEXT_BYTES = 16 << 20
+_PATH, _CAPTION, _CLASS = "path", "txt", "cls"
+
+
+class Survey(TypedDict):
+    """A tar's receipt."""
+
+    #: The offset and the size of each member, in the tar's order.
+    members: list[tuple[str, int, int]]
+    #: What is wrong with the rest of the tar.
+    fault: str | None
+    #: For each sample's key, the wanted columns that it has; or why they cannot be read.
+    cells: dict[str, dict[str, Any]]
+    problems: dict[str, str]
+    #: The top fields of the JSON members that were read, such as `json.label`.
+    fields: list[str]
+
+
+def survey(files: Sequence[File], config: VideoConfig, run: Ingestion) -> dict[File, Survey]:
+    wanted = sorted({_CAPTION, _CLASS, *config.named_columns} - set(config.drop_columns))
+    work = functools.partial(_survey, wanted, config.text.encoding or "utf-8-sig")
+    if not run.uri:  # there is no store to keep receipts in
+        return {file: work(None, file) for file in files}
+    run.will_read(files)
+    tasks = [Task([file, wanted, config.text.encoding], file) for file in files]
+    surveys = run.map("tars", work, tasks, version=_VERSION, unit="tars")
+    return dict(zip(files, surveys, strict=True))
+
+
+def _key_and_suffix(name: str) -> tuple[str, str] | None:
+    folder, base = posixpath.split(name)
+    stem, _, suffix = base.partition(".")
+    return (posixpath.join(folder, stem), suffix.lower()) if stem else None
+
+
+def _survey(wanted: list[str], encoding: str, _: Any, file: File) -> Survey:
+    members, fault = list_members(file.uri)
+    cells, problems, fields = defaultdict[str, dict[str, Any]](dict), {}, set[str]()
+    with Reader(file.uri) as reader:
+        for name, member in members.items():
+            if is_video(name) or (parts := _key_and_suffix(name)) is None:
+                continue
+            key, suffix = parts
+            columns = [c for c in wanted if c == suffix or c.startswith(f"{suffix}.")]
+            try:
+                if columns:
+                    cells[key] |= _cells(_text(reader, member, encoding), suffix, columns, fields)
+            except (ValueError, RecursionError) as error:
+                problems[key] = f"damaged: {name} cannot be read ({error})"
+    places = [(name, *member) for name, member in members.items()]
+    return {
+        "members": places,
+        "fault": fault,
+        "cells": cells,
+        "problems": problems,
+        "fields": sorted(fields),
+    }
+
+
+def _text(reader: Reader, member: Member, encoding: str) -> str:
+    if member.size > _MAX_TEXT_BYTES:
+        raise ValueError(f"{member.size:,} bytes are too many for text")
+    return reader.read_at(*member).decode(encoding).strip()
+
+
+def _cells(text: str, suffix: str, columns: list[str], seen: set[str]) -> dict[str, Any]:
+    """`txt` is a member's text, and `json.a.b` a field of one. `seen` gets its top fields."""
+    cells: dict[str, Any] = {suffix: text} if suffix in columns else {}
+    if fields := [column for column in columns if column != suffix and suffix.endswith("json")]:
+        document = json.loads(text)
+        if isinstance(document, dict) and not seen:
+            seen.update(f"{suffix}.{field}" for field in document)
+        for column in fields:
+            value = document
+            for part in column.removeprefix(f"{suffix}.").split("."):
+                if isinstance(value, list) and part.isdecimal() and int(part) < len(value):
+                    value = value[int(part)]
+                else:
+                    value = value.get(part) if isinstance(value, dict) else None
+            if value is not None:
+                cells[column] = json.dumps(value) if isinstance(value, dict) else value
+                parse_json(json.dumps(cells[column]))  # a field that is not read may hold anything
+    return cells
+
+
+def tar_entries(
+    surveys: dict[File, Survey], root: str, split: str, config: VideoConfig, run: Ingestion
+) -> list[Entry]:
+    """The samples of some tars, which are read as the rows of one index."""
+    rows: list[dict[str, Any]] = []
+    places, problems, unread = [], {}, set[str]()
+    for file, found in surveys.items():
+        unread.update(found["fields"])
+        for number, (key, names) in enumerate(_samples(found).items(), 1):
+            video = _video_of(file, names, config)
+            path = storage.join(file.uri, names[video] if video else key)
+            cells = found["cells"].get(key, {})
+            rows.append({_PATH: path} | cells)
+            places.append(f"{file.uri}, sample {number}")
+            unread |= names.keys() - {video}
+            if video is None:
+                problems[path] = f"missing: it has no video, only {listed(list(names.values()))}"
+            elif key in found["problems"]:
+                problems[path] = found["problems"][key]
+    if not rows:
+        return []
+    columns = list(dict.fromkeys(name for row in rows for name in row))
+    where = next(iter(surveys)).uri
+    if len(surveys) > 1:
+        where += f" and {len(surveys) - 1:,} more"
+    table = IndexTable(
+        uri=where,
+        columns={name: [row.get(name) for row in rows] for name in columns},
+        options=config.text,
+        delimiter=None,
+        places=places,
+    )
+    _warn_of_unread(where, unread, config, run)
+    entries = entries_of(table, root, split, _with_conventions(config, columns), run)
+    for entry in entries:
+        entry.problem = problems.get(entry.uri)
+    return entries
+
+
+def _samples(found: Survey) -> dict[str, dict[str, str]]:
+    """For each key, its members' names by their suffixes."""
+    samples = defaultdict[str, dict[str, str]](dict)
+    for name, _, _ in found["members"]:
+        if parts := _key_and_suffix(name):
+            samples[parts[0]][parts[1]] = name
+    return samples
+
+
+def _video_of(file: File, names: dict[str, str], config: VideoConfig) -> str | None:
+    videos = [suffix for suffix, name in names.items() if is_video(name)]
+    if config.path_column:
+        return match_column(config.path_column, videos)
+    if len(videos) > 1:
+        raise InputError(
+            f"{file.uri} holds {names[videos[0]]} and {names[videos[1]]}, which are one sample as "
+            f"their names agree up to the first dot. Choose with `path_column: {videos[0]}`, or "
+            f"list the videos in an index, as {storage.name(file.uri)}/{names[videos[0]]}."
+        )
+    return videos[0] if videos else None
+
+
+def _with_conventions(config: VideoConfig, columns: list[str]) -> VideoConfig:
+    changes: dict[str, Any] = {"path_column": _PATH, "path_template": None}
+    if _CLASS in columns and not config.label_column:
+        changes["label_column"] = _CLASS
+    if _CAPTION in columns and _CAPTION not in config.named_columns:
+        changes["keep_columns"] = {_CAPTION: _CAPTION} | config.kept
+    return config.model_copy(update=changes)
+
+
+def _warn_of_unread(where: str, suffixes: set[str], config: VideoConfig, run: Ingestion) -> None:
+    settled = {_CAPTION, *config.named_columns, *config.drop_columns}
+    if not config.label_column:
+        settled.add(_CLASS)
+    unread = [
+        name
+        for name in sorted(suffixes)
+        if not any(
+            f"{own}.".startswith(f"{name}.") or name.startswith(f"{own}.") for own in settled
+        )
+    ]
+    if unread:
+        run.warn(
+            f"{where} has members or fields that were not used: {listed(unread)}; name them, or "
+            "a field such as `json.caption`, in `label_column`, `keep_columns` or `drop_columns`"
+        )

@@ -1,1 +1,0 @@
-"""Several stores as one, by weights."""

@@ -1,7 +1,0 @@
-"""The `mix` kind."""
-
-from raydata.core.kind import Kind
-
-KIND = Kind(
-    store="raydata.mixing.store:MixStore", objective="raydata.mixing.objective:MixObjective"
-)

@@ -1,0 +1,224 @@
+"""Row filters such as `rating >= 4 and day < '2024-03-01'`. They are parsed, and never run."""
+
+import ast
+import functools
+import re
+from collections.abc import Callable, Iterable
+from datetime import UTC, datetime
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from raydata.core.errors import ConfigError, InputError, suggest
+from raydata.formats.columns import TEXT, array_of, as_scalars, as_text, narrow_ids
+from raydata.formats.dates import DATE_TYPE
+from raydata.formats.files import DataFile
+from raydata.formats.options import find_column, match_column
+from raydata.records.times import LARGEST_SECONDS, clear_dates
+
+_FORM = (
+    "compare a column with a value by ==, !=, <, <=, >, >=, `in [...]` or `is None`, and join such "
+    "tests by `and`, `or` and `not`. Text and dates go in quotes, and odd names in backticks"
+)
+_COMPARISONS = {
+    ast.Eq: "equal",
+    ast.NotEq: "not_equal",
+    ast.Lt: "less",
+    ast.LtE: "less_equal",
+    ast.Gt: "greater",
+    ast.GtE: "greater_equal",
+}
+_QUOTED = re.compile(r"""`([^`]+)`|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'""")
+
+#: Gives a column by its name in the filter.
+_Columns = Callable[[str], pa.Array]
+_Test = Callable[[_Columns], pa.Array]
+
+
+class _Mismatch(Exception):
+    """A column's name, one of its values, and why that cannot be compared."""
+
+
+class RowFilter:
+    """All of the conditions must hold. As in SQL, a missing value passes no comparison."""
+
+    def __init__(self, conditions: Iterable[str]) -> None:
+        self._conditions = tuple(conditions)
+        self.columns: list[str] = []
+        self._quoted: dict[str, str] = {}
+        self._tests = [self._parse(text) for text in self._conditions]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RowFilter, (self._conditions,)
+
+    def __call__(
+        self, table: pa.Table, data: DataFile, rename: Callable[[str], str] = str
+    ) -> pa.Table:
+        """The rows that pass. `rename` gives the table's name for a column of the filter."""
+        if not self._tests:
+            return table
+
+        def column(wanted: str) -> pa.Array:
+            names = table.column_names
+            if not (
+                data.dialect or data.format == "parquet" or match_column(rename(wanted), names)
+            ):
+                return pa.nulls(table.num_rows)  # no record here has it
+            name = find_column(rename(wanted), names, data.uri, "filter")
+            return as_text(as_scalars(array_of(table, name), name, data.uri), name, data.uri)
+
+        try:
+            return table.filter(_join(pc.and_kleene, self._tests, column))
+        except _Mismatch as error:
+            name, value, problem = error.args
+            raise InputError(f"{data.place(name, value)}: {value!r} {problem}") from error
+
+    def require_columns(self, found: Iterable[str], rename: Callable[[str], str] = str) -> None:
+        found = list(found)
+        for name in self.columns:
+            if not match_column(rename(name), found):
+                raise ConfigError(
+                    f"`filter` names {name!r}, which no file has; {suggest(name, found)}"
+                )
+
+    def _parse(self, text: str) -> _Test:
+        def name_for(match: re.Match[str]) -> str:
+            if match[1] is None:
+                return match[0]
+            self._quoted[name := f"__quoted_{len(self._quoted)}"] = match[1]
+            return name
+
+        try:
+            return self._test(ast.parse(_QUOTED.sub(name_for, text).strip(), mode="eval").body)
+        except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+            raise ValueError(f"{text!r:.80} is no condition; {_FORM}") from error
+
+    def _name(self, node: ast.expr) -> str | None:
+        if isinstance(node, ast.Attribute) and (parent := self._name(node.value)):
+            return f"{parent}.{node.attr}"
+        if isinstance(node, ast.Name) and node.id not in ("true", "false"):
+            return self._quoted.get(node.id, node.id)
+        return None
+
+    def _test(self, node: ast.expr) -> _Test:
+        if isinstance(node, ast.BoolOp):
+            join = pc.and_kleene if isinstance(node.op, ast.And) else pc.or_kleene
+            return functools.partial(_join, join, [self._test(one) for one in node.values])
+        if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
+            return _negated(self._test(node.operand))
+        if not isinstance(node, ast.Compare):
+            raise ValueError(node)
+        pairs = zip([node.left, *node.comparators], node.ops, node.comparators, strict=False)
+        return functools.partial(_join, pc.and_kleene, [self._compare(*pair) for pair in pairs])
+
+    def _compare(self, left: ast.expr, operator: ast.cmpop, right: ast.expr) -> _Test:
+        turned = self._name(left) is None and type(operator) in _COMPARISONS
+        name, other = (self._name(right), left) if turned else (self._name(left), right)
+        if name is None:
+            raise ValueError(left)
+        self.columns.append(name)
+        if type(operator) in _COMPARISONS:
+            function = _COMPARISONS[type(operator)]
+            return functools.partial(_holds, name, function, _value(other), turned)
+        test: _Test
+        if isinstance(operator, ast.In | ast.NotIn) and isinstance(other, ast.List | ast.Tuple):
+            test = functools.partial(_among, name, [_value(one) for one in other.elts])
+        elif isinstance(operator, ast.Is | ast.IsNot) and ast.literal_eval(other) is None:
+            test = lambda columns: columns(name).is_null(nan_is_null=True)  # noqa: E731
+        else:
+            raise ValueError(operator)
+        return _negated(test) if isinstance(operator, ast.NotIn | ast.IsNot) else test
+
+
+def _value(node: ast.expr) -> Any:
+    if isinstance(node, ast.Name) and node.id in ("true", "false"):
+        return node.id == "true"
+    value = ast.literal_eval(node)
+    if not isinstance(value, str | int | float):
+        raise ValueError(value)
+    return str(value) if isinstance(value, int) and abs(value) >= 2**63 else value
+
+
+def _negated(test: _Test) -> _Test:
+    return lambda columns: pc.invert(test(columns))
+
+
+def _join(join: Any, tests: list[_Test], columns: _Columns) -> pa.Array:
+    return functools.reduce(join, (test(columns) for test in tests))
+
+
+def _holds(name: str, function: str, value: Any, turned: bool, columns: _Columns) -> pa.Array:
+    column = columns(name)
+    if column.null_count == len(column):
+        return pa.nulls(len(column), pa.bool_())
+    sides = _comparable(name, column, value, ordered=function not in ("equal", "not_equal"))
+    return pc.call_function(function, sides[::-1] if turned else sides)
+
+
+def _among(name: str, values: list[Any], columns: _Columns) -> pa.Array:
+    columns = functools.cache(columns)
+    tests: list[_Test] = [functools.partial(_holds, name, "equal", one, False) for one in values]
+    return _join(pc.or_kleene, tests, columns) if tests else pa.repeat(False, len(columns(name)))
+
+
+def _date(value: Any) -> datetime | None:
+    if not (isinstance(value, str) and re.match(r"\d{4}-\d\d-\d\d", value)):
+        return None
+    try:
+        date = datetime.fromisoformat(value)
+    except ValueError:
+        return None
+    return date.astimezone(UTC).replace(tzinfo=None) if date.tzinfo else date
+
+
+def _comparable(name: str, column: pa.Array, value: Any, ordered: bool) -> list[Any]:
+    """The column and the value, in one type."""
+    first = column.drop_null()[0].as_py()
+    if (date := _date(value)) is not None:
+        return [_as_dates(name, column), pa.scalar(date, DATE_TYPE)]
+    if column.type == DATE_TYPE:
+        raise _Mismatch(name, first, f"is a date, and {value!r} is not. Write one as '2024-01-31'.")
+    if column.type == TEXT:
+        if isinstance(value, bool):
+            return [pc.utf8_lower(column), pa.scalar(str(value).lower(), TEXT)]
+        if isinstance(value, str):
+            return [column, pa.scalar(value, TEXT)]
+        column = narrow_ids(column)  # ids are read as text
+        if column.type == TEXT and isinstance(value, int) and not ordered:
+            return [pc.replace_substring_regex(column, r"\.0+$", ""), pa.scalar(str(value), TEXT)]
+        if column.type == TEXT:
+            column = _as_numbers(name, column, value)
+    elif isinstance(value, str):
+        raise _Mismatch(name, first, f"is a number, and {value!r} is text. Remove its quotes.")
+    if pa.types.is_floating(column.type):  # 0.1 in float32 is not 0.1 in float64
+        known = pc.if_else(pc.is_nan(column), None, column)
+        return [known, pa.scalar(float(value), column.type)]
+    if isinstance(value, float):
+        return [column.cast(pa.float64(), safe=False), pa.scalar(value)]
+    return [column.cast(pa.int64()), pa.scalar(int(value))]
+
+
+def _as_numbers(name: str, column: pa.Array, value: Any) -> pa.Array:
+    numeric = pc.match_substring_regex(column, r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$")
+    if len(others := column.filter(pc.invert(numeric))):
+        problem = f"is no number, and `filter` compares it with {value!r}. Fix one of them."
+        raise _Mismatch(name, others[0].as_py(), problem)
+    return column.cast(pa.float64())
+
+
+def _as_dates(name: str, column: pa.Array) -> pa.Array:
+    if column.type == TEXT:
+        dates, unclear = clear_dates(column)
+        if len(unclear := unclear.drop_null()):
+            raise _Mismatch(name, unclear[0].as_py(), "is no clear date, and `filter` needs one.")
+        return dates
+    if column.type == DATE_TYPE:
+        return column
+    seconds = column.cast(pa.float64(), safe=False)
+    low, high = pc.min_max(seconds).as_py().values()
+    days_or_years = 0 < high < 1e6  # as seconds, the first days of 1970
+    if high > LARGEST_SECONDS or days_or_years or (low > 1900_00_00 and high < 2100_00_00):
+        problem = "does not look like seconds since 1970. In `filter`, compare it with a number."
+        raise _Mismatch(name, pc.max(column).as_py(), problem)
+    return pc.multiply(seconds, 1e6).cast(pa.int64(), safe=False).cast(DATE_TYPE)

@@ -1,1 +1,0 @@
-"""The `relations` kind: typed edges with negatives, for link prediction."""

@@ -1,1 +1,0 @@
-"""The kinds `sequences` and `items`: user histories, and the items in them."""

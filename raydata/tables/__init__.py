@@ -1,1 +1,0 @@
-"""The `table` kind: rows of features and a target."""
