@@ -177,6 +177,7 @@ def predict(
 
     require_actors(num_actors)
     saved = load_model(model, registry_uri) if isinstance(model, str) else model
-    path, out = storage.absolute(inputs), storage.absolute(out)
+    path = storage.absolute(inputs)
+    out = storage.absolute(out)
     options: dict[str, Any] = {"top_k": top_k, "embeddings": embeddings, "node_type": node_type}
     return write_predictions(saved, path, out, num_actors, Progress(progress), **options)

@@ -136,7 +136,7 @@ def test_a_broken_entry_point_is_named_and_spares_the_built_in_kinds(entry, mess
         assert ingest(KINDS["table"].config(tmp_path), tmp_path / "table").kind == "table"
 
 
-@pytest.mark.parametrize("name", kinds.KINDS)
+@pytest.mark.parametrize("name", registry.KINDS)
 def test_every_part_of_a_built_in_kind_loads(name):
     for reference in filter(None, vars(registry.find_kind(name)).values()):
         assert callable(registry.load_part(reference))

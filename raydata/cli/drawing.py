@@ -13,7 +13,11 @@ from raydata.core.loader.tensors import is_tensor, to_numpy
 from raydata.core.progress import printable
 
 _FORMATS = {"png": "PNG", "jpg": "JPEG", "jpeg": "JPEG"}
-_MOST_FRAMES, _GAP, _CAPTION_HEIGHT, _LEAST_WIDTH, _LEAST_SIDE = 8, 2, 20, 900, 8
+_MOST_FRAMES = 8
+_GAP = 2
+_CAPTION_HEIGHT = 20
+_LEAST_WIDTH = 900
+_LEAST_SIDE = 8
 
 
 def format_of(out: str) -> str:
@@ -26,7 +30,8 @@ def format_of(out: str) -> str:
 def draw(batch: Any, classes: Sequence[Any], out: str, picture_format: str) -> list[str]:
     """Writes the picture, and returns a line on each key of the batch."""
     members = dict(_leaves(batch, ""))
-    clips, notes = {}, []
+    clips = {}
+    notes = []
     for key, value in members.items():
         if not isinstance(value, np.ndarray):
             notes.append(f"{key}: {type(value).__name__}")
@@ -111,7 +116,9 @@ def _compose(rows: list[tuple[str, np.ndarray]]) -> Image.Image:
     width = max(len(frames) * (frames.shape[2] + _GAP) for _, frames in rows)
     height = sum(_CAPTION_HEIGHT + frames.shape[1] for _, frames in rows)
     picture = Image.new("RGB", (max(width, _LEAST_WIDTH), height), "white")
-    pen, font, top = ImageDraw.Draw(picture), ImageFont.load_default(13), 0
+    pen = ImageDraw.Draw(picture)
+    font = ImageFont.load_default(13)
+    top = 0
     for caption, frames in rows:
         pen.text((_GAP, top + _GAP), caption, "black", font)
         top += _CAPTION_HEIGHT

@@ -24,7 +24,8 @@ from raydata.kinds.registry import find_kind, load_part, registered
 from raydata.records.named_columns import USUAL_NAMES, plan_reading, read_work
 
 _HINTS = (*TARGET_NAMES, *itertools.chain(*USUAL_NAMES.values()))
-_FILES_COMPARED, _LINES_SHOWN = 50, 200
+_FILES_COMPARED = 50
+_LINES_SHOWN = 200
 _PLAIN_SCALAR = re.compile(r"(?i)(?!(null|true|false)$)[a-z_/][\w./-]*")
 
 
@@ -34,7 +35,8 @@ class _Answers(Config):
 
 def write_config(path: str, out: str, answers: Sequence[str] = (), kind: str | None = None) -> str:
     """Returns what to tell the user."""
-    source, target = storage.absolute(path), storage.absolute(out)
+    source = storage.absolute(path)
+    target = storage.absolute(out)
     if storage.stat(target):
         raise ConfigError(f"{out} exists already. Delete it, or choose another --out.")
     written = source
@@ -74,7 +76,8 @@ def _yaml(value: Any) -> str:
 
 class _Look:
     def __init__(self, starters: dict[str, Starter], options: TextOptions) -> None:
-        self._starters, self._options = starters, options
+        self._starters = starters
+        self._options = options
         self._run = Ingestion("", 0, Progress(False))
 
     def at(self, source: str, path: str) -> list[Line]:

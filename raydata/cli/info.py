@@ -7,7 +7,8 @@ import typer
 from raydata.cli.terminal import show
 from raydata.core.errors import ConfigError
 
-_CELL_CHARACTERS, _LIST_ITEMS = 72, 8
+_CELL_CHARACTERS = 72
+_LIST_ITEMS = 8
 
 
 def info(

@@ -3,11 +3,10 @@
 import itertools
 import time
 from dataclasses import dataclass
-from typing import Any
 
 from raydata.core.io import storage
 from raydata.core.loader.cursor import Loader
-from raydata.core.store.base import Store
+from raydata.core.store.base import AnyStore
 from raydata.kinds.registry import find_kind, load_part
 
 _WORDS = {
@@ -73,7 +72,7 @@ def measure(loader: Loader, seconds: float, step_seconds: float) -> Profile:
     )
 
 
-def advice(stage: str, data: Store[Any, Any]) -> str:
+def advice(stage: str, data: AnyStore) -> str:
     reference = find_kind(data.kind).advice
     if reference and (own := load_part(reference)(stage, data)):
         return own
@@ -82,8 +81,9 @@ def advice(stage: str, data: Store[Any, Any]) -> str:
     return _GENERAL_ADVICE[stage]
 
 
-def describe(profile: Profile, data: Store[Any, Any]) -> str:
-    stats, batches = profile.stats, profile.stats["batches"]
+def describe(profile: Profile, data: AnyStore) -> str:
+    stats = profile.stats
+    batches = profile.stats["batches"]
     lines = [
         f"{stats['samples'] / profile.seconds:,.1f} samples/s over {batches:,} batches; "
         f"the first took {profile.first_batch_seconds:.1f} s.",

@@ -32,7 +32,8 @@ def _has(keys: np.ndarray, near: int, key: int) -> bool:
     reach = 16
     while near - reach > 0 and keys[_U(near - reach)] >= key:
         reach *= 8
-    low, reach = max(0, near - reach), 16
+    low = max(0, near - reach)
+    reach = 16
     while near + reach < len(keys) and keys[_U(near + reach)] <= key:
         reach *= 8
     count = min(len(keys), near + reach) - low
@@ -72,7 +73,9 @@ def draw_legal(
     taken = keys[np.searchsorted(keys, source << 32) : np.searchsorted(keys, source << 32 | LOW)]
     if len(taken) >= nodes:
         return -1
-    bits, weights, at = mix_in(seed, _TRIES), np.zeros(len(candidates)), 0
+    bits = mix_in(seed, _TRIES)
+    weights = np.zeros(len(candidates))
+    at = 0
     for number in range(len(candidates)):
         while at < len(taken) and taken[at] & LOW < candidates[number, NODE]:
             at += 1
@@ -114,16 +117,21 @@ def sample(
 @kernel
 def alias_table(nodes: np.ndarray, degrees: np.ndarray) -> np.ndarray:
     """Walker's table: a uniform cell, then its node or its alias, is a draw by weight."""
-    table, masses = np.empty((len(nodes), 4), np.int32), np.empty(len(nodes))
+    table = np.empty((len(nodes), 4), np.int32)
+    masses = np.empty(len(nodes))
     for cell in range(len(nodes)):
         table[cell, NODE] = table[cell, ALIAS] = nodes[cell]
-        table[cell, THRESHOLD], table[cell, DEGREE] = LOW >> 1, min(degrees[cell], LOW >> 1)
+        table[cell, THRESHOLD] = LOW >> 1
+        table[cell, DEGREE] = min(degrees[cell], LOW >> 1)
         masses[cell] = _weight(degrees[cell])
     masses *= len(nodes) / max(masses.sum(), 1)
-    small, large = list(np.flatnonzero(masses < 1)), list(np.flatnonzero(masses >= 1))
+    small = list(np.flatnonzero(masses < 1))
+    large = list(np.flatnonzero(masses >= 1))
     while small and large:
-        cell, donor = int(small.pop()), large[-1]
-        table[cell, ALIAS], table[cell, THRESHOLD] = nodes[donor], int(masses[cell] * 2.0**31)
+        cell = int(small.pop())
+        donor = large[-1]
+        table[cell, ALIAS] = nodes[donor]
+        table[cell, THRESHOLD] = int(masses[cell] * 2.0**31)
         masses[donor] -= 1 - masses[cell]
         if masses[donor] < 1:
             small.append(large.pop())

@@ -14,8 +14,11 @@ def sort(keys: np.ndarray, spare: np.ndarray, ordered_bits: int) -> None:
     differing = 0
     for key in keys:
         differing |= key ^ keys[0]
-    source, target, shift = keys, spare, ordered_bits
-    starts, swapped = np.empty(_MASK + 1, np.uint64), False
+    source = keys
+    target = spare
+    shift = ordered_bits
+    starts = np.empty(_MASK + 1, np.uint64)
+    swapped = False
     while shift < 63 and differing >> shift:
         while not differing >> shift & 1:
             shift += 1

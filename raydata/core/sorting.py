@@ -88,7 +88,8 @@ def _leading_bits(columns: Sequence[np.ndarray], room: int) -> tuple[np.ndarray,
         low = column.min()
         width = (int(column.max()) - int(low)).bit_length()
         if width > room:
-            values, left = (column - low).view(f"u{column.itemsize}"), width - room
+            values = (column - low).view(f"u{column.itemsize}")
+            left = width - room
             keys <<= room
             keys |= (values >> left).astype(np.int64) if room else 0
             return keys, [values & (1 << left) - 1, *columns[at + 1 :]]

@@ -101,7 +101,8 @@ class BatchSource(Source, ABC):
 
     def take_stats(self) -> LoadStats:
         """Failed samples and seconds of reading, since the last call."""
-        stats, self.stats = self.stats, LoadStats()
+        stats = self.stats
+        self.stats = LoadStats()
         return stats
 
 

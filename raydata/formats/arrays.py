@@ -86,14 +86,16 @@ class NpyFile:
     """A `.npy` file that is read in ranges, so that a task fetches only its own part."""
 
     def __init__(self, uri: str, option: str) -> None:
-        self._uri, where = uri, f"{uri} (`{option}`)"
+        self._uri = uri
+        where = f"{uri} (`{option}`)"
         with storage.Reader(uri) as reader:
             head = io.BytesIO(reader.read(1 << 16))
             try:
                 self.shape, self._fortran, self._dtype = read_header(head)
             except ValueError as error:
                 raise InputError(f"{where} is damaged ({error}). Save it again.") from error
-        self._start, self.nbytes = head.tell(), math.prod(self.shape) * self._dtype.itemsize
+        self._start = head.tell()
+        self.nbytes = math.prod(self.shape) * self._dtype.itemsize
         if self._dtype.kind not in "biuf":
             raise InputError(f"{where} holds {self._dtype} values. Save one array of numbers.")
         if self._start + self.nbytes > reader.size:
@@ -103,7 +105,8 @@ class NpyFile:
         """A range along `axis`."""
         shape = self.shape[::-1] if self._fortran else self.shape
         axis = len(shape) - 1 - axis if self._fortran else axis
-        stop, inner = min(stop, shape[axis]), math.prod(shape[axis + 1 :]) * self._dtype.itemsize
+        stop = min(stop, shape[axis])
+        inner = math.prod(shape[axis + 1 :]) * self._dtype.itemsize
         firsts = (
             self._start + (n * shape[axis] + start) * inner for n in range(math.prod(shape[:axis]))
         )

@@ -24,8 +24,12 @@ _QUOTED_LINE = rb'"[^"\n]*(?:""[^"\n]*)*"'
 _TOTALS = ("total", "totals", "total:", "grand total")
 _NO_QUOTING = 'If `"` is an ordinary character here, set `quoting: false` under `text`'
 
-BLANK, COMMENTS, HEADERS = "blank rows", "comment rows", "repeated headers"
-STRAY_QUOTES, TITLES, TOTALS = "rows with stray quotes", "doubtful titles", "rows of totals"
+BLANK = "blank rows"
+COMMENTS = "comment rows"
+HEADERS = "repeated headers"
+STRAY_QUOTES = "rows with stray quotes"
+TITLES = "doubtful titles"
+TOTALS = "rows of totals"
 
 
 @dataclass
@@ -98,7 +102,8 @@ def _normalise(block: bytes, dialect: Dialect) -> bytes:
         return block.replace(b"\n ", b"\n").replace(b" \n", b"\n").removeprefix(b" ")
     mark = dialect.delimiter.encode()
     if len(mark) > 1:
-        block, mark = block.replace(mark, UNIT_SEPARATOR.encode()), UNIT_SEPARATOR.encode()
+        block = block.replace(mark, UNIT_SEPARATOR.encode())
+        mark = UNIT_SEPARATOR.encode()
     if quoted and b' "' in block:
         padded = rb"(?m)(^|%b) *(%b)" % (re.escape(mark), _QUOTED_FIELD)
         block = re.sub(padded, rb"\1\2", block)
@@ -148,7 +153,8 @@ def _complete_rows(
     grammar = _grammar(delimiter, dialect.options.comment, dialect.options.quoting is not False)
     if not _needs_a_closer_look(block, grammar, dialect, delimiter):
         return block, b""
-    kept, at = [], 0
+    kept = []
+    at = 0
     while True:
         plain = grammar.plain_rows.match(block, at)
         assert plain is not None
@@ -212,7 +218,8 @@ def _place(row: str, dialect: Dialect) -> str:
 
 
 def _parse(block: bytes, dialect: Dialect, delimiter: str, oddities: Oddities) -> pa.Table:
-    width, bad = len(dialect.fields), list[Any]()
+    width = len(dialect.fields)
+    bad = list[Any]()
     used = dialect.fields.index(dialect.columns[-1]) + 1 if dialect.columns else width
     refitted: dict[bytes, bytes] = {}
 

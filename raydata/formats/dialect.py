@@ -110,7 +110,8 @@ class _Splitter:
         csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
         quoting: Any = csv.QUOTE_NONE if self.options.quoting is False else csv.QUOTE_MINIMAL
         reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, quoting=quoting)
-        rows, line = [], 1
+        rows = []
+        line = 1
         for cells in reader:
             if any(cells := [cell.strip() for cell in cells]):
                 rows.append(_Row(line, reader.line_num, cells))
@@ -134,12 +135,15 @@ class _Splitter:
 def sniff(source: str | TextFile, options: TextOptions, hints: Sequence[str] = ()) -> Dialect:
     """`hints` are names that a header would be likely to hold."""
     file = TextFile.open(source, options.encoding) if isinstance(source, str) else source
-    uri, skip, marks = file.uri, options.skip_rows or 0, _marks(options)
+    uri = file.uri
+    skip = options.skip_rows or 0
+    marks = _marks(options)
     skipped, sample = _sample(file, skip, marks)
     lines = [""] * skip + sample
     delimiter = options.delimiter
     if sample and (excel := re.fullmatch(r'"?sep=(.)"?\1*', sample[0])):
-        delimiter, lines[skip] = delimiter or excel[1], ""
+        delimiter = delimiter or excel[1]
+        lines[skip] = ""
     plain = ["" if line.lstrip().startswith(marks) else line for line in lines]
     plain = plain if any(plain) else lines
     splitter = _Splitter(delimiter or _choose_delimiter(plain, options), options)
@@ -183,7 +187,10 @@ def sniff(source: str | TextFile, options: TextOptions, hints: Sequence[str] = (
 
 def _sample(file: TextFile, skip: int, marks: tuple[str, ...]) -> tuple[str, list[str]]:
     """The last line that is skipped, and the first lines after it."""
-    skipped, sample, rows, characters = "", [], 0, 0
+    skipped = ""
+    sample = []
+    rows = 0
+    characters = 0
     for number, line in itertools.islice(file.lines(), skip + MAX_LINES_SAMPLED):
         if number <= skip:
             skipped = line
@@ -329,7 +336,8 @@ def _shape(cell: str) -> str:
 
 def _commented_names(above: list[str], first: _Row, splitter: _Splitter) -> list[str] | None:
     """Names from a comment just above the data, as SNAP and `numpy.savetxt` write them."""
-    comment, marks = above[-1].strip() if above else "", _marks(splitter.options)
+    comment = above[-1].strip() if above else ""
+    marks = _marks(splitter.options)
     if not comment.startswith(marks):
         return None
     cells = splitter.cells(comment.lstrip("".join(marks)))

@@ -237,7 +237,9 @@ def read_range(part: FileRange, request: ReadOptions, found: dict[str, Any]) -> 
 def _read_tables(
     part: FileRange, request: ReadOptions, found: dict[str, Any]
 ) -> Iterator[pa.Table]:
-    data, start, stop = part.data, part.start, part.stop
+    data = part.data
+    start = part.start
+    stop = part.stop
     if data.format == "tfrecord":
         from raydata.formats.tfrecord import TFRecordReader
 

@@ -32,7 +32,8 @@ def read_histories(
         if len(words) and fold(words[0][0].as_py()) in (fold(user_field), "user", "user_id"):
             words = words[1:]
         offsets = words.offsets.to_numpy().astype(np.int64)
-        offsets, flat = offsets - offsets[0], words.flatten()
+        offsets = offsets - offsets[0]
+        flat = words.flatten()
         is_item = np.ones(len(flat), bool)
         is_item[offsets[:-1]] = False
         items = pa.LargeListArray.from_arrays(

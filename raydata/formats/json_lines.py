@@ -147,7 +147,10 @@ def _parse_fast(block: bytes, request: ReadOptions, paths: set[str]) -> pa.Table
     """The block by Arrow's parser, or None if that could be wrong or take too much memory."""
     if request.options.types:
         return None
-    tables, own, objects, schema = [], set[str](), 0, None
+    tables = []
+    own = set[str]()
+    objects = 0
+    schema = None
     try:
         for part in _parts(block):
             count = part.count(b"{")
@@ -218,7 +221,10 @@ class _Builder:
 
     def __init__(self, file: TextFile, request: ReadOptions, paths: set[str]) -> None:
         """`paths` gathers the keys that are seen, across blocks."""
-        self._file, self._request, self._paths, self._cells = file, request, paths, 0
+        self._file = file
+        self._request = request
+        self._paths = paths
+        self._cells = 0
 
     def table(self, objects: list[tuple[int, Any]], text: str) -> pa.Table:
         rows = [row for _, row in objects]

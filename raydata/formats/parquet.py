@@ -57,7 +57,8 @@ def read_parquet(
     uri: str, size: int, request: ReadOptions, start: int, stop: int | None
 ) -> Iterator[pa.Table]:
     """The row groups [start, stop) of a file of `size` bytes."""
-    budget, produced = max(MAX_ROW_BYTES, MAX_EXPANSION * size), 0
+    budget = max(MAX_ROW_BYTES, MAX_EXPANSION * size)
+    produced = 0
     with _open(uri) as file:
         named = {*request.only, *request.ids}
         names = [
@@ -81,7 +82,9 @@ def read_parquet(
 
 def _batch_rows(uri: str, file: Any, group: int, names: set[str], budget: int) -> int:
     facts = file.metadata.row_group(group)
-    rows, certain, possible = max(facts.num_rows, 1), 0, 0
+    rows = max(facts.num_rows, 1)
+    certain = 0
+    possible = 0
     for number in range(facts.num_columns):
         chunk = facts.column(number)
         path = chunk.path_in_schema

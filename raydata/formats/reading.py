@@ -62,9 +62,14 @@ class Reading:
 
         With `apart`, no two files share any work, so a new file leaves all of the others unopened.
         """
-        self._receipts, self._apart = receipts, apart
-        self._run, self.request, self._task_bytes = run, request, task_bytes or TASK_BYTES
-        self._groups, self._thorough, self._recording = groups, False, threading.Lock()
+        self._receipts = receipts
+        self._apart = apart
+        self._run = run
+        self.request = request
+        self._task_bytes = task_bytes or TASK_BYTES
+        self._groups = groups
+        self._thorough = False
+        self._recording = threading.Lock()
         self.files = list(dict.fromkeys(file for files in groups.values() for file in files))
         run.will_read(self.files)
         self.data: dict[File, DataFile] = {}
@@ -160,7 +165,8 @@ class Reading:
                 full = size >= 2 * self._task_bytes or draw < 2 * weight or part.stop is not None
                 if full or self._apart:
                     yield tuple(task)
-                    task, size = [], 0
+                    task = []
+                    size = 0
         if task:
             yield tuple(task)
 
@@ -175,7 +181,8 @@ class Reading:
     ) -> list[tuple[Any, Any]]:
         """`function(shards, group, tables)` for each task. `key` covers what shapes its result."""
         plan = self.plan()
-        read, tasks = functools.partial(_read, function, self.request), self._tasks(plan, key)
+        read = functools.partial(_read, function, self.request)
+        tasks = self._tasks(plan, key)
         try:
             results = self._run.map(stage, read, tasks, **how, version=version, unit="bytes")
         except EncodingError as error:
@@ -246,7 +253,8 @@ class Reading:
         declared: dict[str, ColumnType] = {}
         for columns in dict.fromkeys(dialect.columns for dialect in dialects):
             declared |= self.request.declared(columns)
-        options, delimiter = self.request.options, dialects[0].delimiter
+        options = self.request.options
+        delimiter = dialects[0].delimiter
         chosen = choose_readings(evidence, declared, options, delimiter, place)
         for data, dialect in zip(texts, dialects, strict=True):
             readings = {name: chosen[name] for name in self.request.keep(dialect.columns)}
@@ -286,7 +294,8 @@ class Reading:
                         f"{part.data.uri}. Write it in one way, or leave it out."
                     )
                 if merged != self.types.get(field.name):
-                    self.types[field.name], origins[field.name] = merged, part.data.uri
+                    self.types[field.name] = merged
+                    origins[field.name] = part.data.uri
 
 
 @functools.cache
@@ -312,7 +321,8 @@ def _scan_range(
 ) -> dict[str, Any] | None:
     dialect = part.data.dialect
     assert dialect is not None
-    declared, oddities = request.declared(dialect.columns), Oddities()
+    declared = request.declared(dialect.columns)
+    oddities = Oddities()
     evidence = {
         name: Evidence(misfits=dict(misfits[name])) for name in request.keep(dialect.columns)
     }

@@ -93,7 +93,8 @@ def _mentions(path: str, file_names: bool) -> list[_Mention]:
         matches = list(_SPLIT_WORD.finditer(part))
         if len(matches) != 1:
             continue
-        before, after = part[: matches[0].start()], part[matches[0].end() :]
+        before = part[: matches[0].start()]
+        after = part[matches[0].end() :]
         others = re.findall("[a-z]+", _CHECKSUM.sub(" ", f"{before} {after.partition('.')[0]}"))
         rest = " ".join(word for word in others if word not in _FILLER_WORDS)
         mentions.append(_Mention(matches[0][1], depth, rest))

@@ -83,7 +83,8 @@ def estimate_size(uri: str, compression: str) -> int | None:
 
 
 def _inflate(reader: Reader, compression: str, block_bytes: int) -> Iterator[bytes]:
-    inflater, data = None, b""
+    inflater = None
+    data = b""
     while True:
         data = data or reader.read(max(block_bytes // 4, 1 << 16))
         if inflater is None:

@@ -107,7 +107,8 @@ def _describe_row(
     cells = dict(zip(dialect.fields, dialect.first_row, strict=False))
     shown = []
     for name in [name for name in dialect.columns if name in cells][:_SHOWN_COLUMNS]:
-        text, reading = pa.array([cells[name]]), readings.get(name, "text")
+        text = pa.array([cells[name]])
+        reading = readings.get(name, "text")
         value = convert(text, reading, dialect.options, name in declared)[0].as_py()
         shown.append(f"{name}={value[:40]!r}" if isinstance(value, str) else f"{name}={value}")
     if len(dialect.columns) > _SHOWN_COLUMNS:
@@ -116,7 +117,8 @@ def _describe_row(
 
 
 def _warn_of_layout(run: Ingestion, dialect: Dialect, request: ReadOptions) -> None:
-    uri, options = dialect.file.uri, dialect.options
+    uri = dialect.file.uri
+    options = dialect.options
     cells = dict(zip(dialect.fields, dialect.first_row, strict=False))
     for name in sorted(set(request.ids) & set(request.only)):
         if options.delimiter is None and _SEVERAL_NUMBERS.fullmatch(cells.get(name, "")):

@@ -75,7 +75,8 @@ class TextFile:
         raw = read_blocks(self.uri, self.compression, max(start - 1, 0), block_bytes)
         encoding = self.encoding
         if not self.splittable:
-            raw, encoding = (text.encode() for text in codecs.iterdecode(raw, encoding)), "utf-8"
+            raw = (text.encode() for text in codecs.iterdecode(raw, encoding))
+            encoding = "utf-8"
         try:
             for block in self._whole_lines(_lines_within(raw, start, stop)):
                 yield _clean(block, encoding)
@@ -83,7 +84,8 @@ class TextFile:
             raise self._invalid(error) from error
 
     def _whole_lines(self, blocks: Iterator[bytes]) -> Iterator[bytes]:
-        rest, blank = b"", 0
+        rest = b""
+        blank = 0
         for block in blocks:
             blank = blank + len(block) if block.isspace() else 0
             if blank > MAX_BLANK_BYTES:
@@ -131,7 +133,8 @@ class TextFile:
 def _lines_within(blocks: Iterator[bytes], start: int, stop: int | None) -> Iterator[bytes]:
     """From after the first line feed at or past `start - 1`, through the first at or past
     `stop - 1`. The blocks begin at `start - 1`."""
-    offset, started = max(start - 1, 0), start == 0
+    offset = max(start - 1, 0)
+    started = start == 0
     for block in blocks:
         end = block.find(b"\n", max(stop - 1 - offset, 0)) + 1 if stop is not None else 0
         begin = 0 if started else block.find(b"\n") + 1

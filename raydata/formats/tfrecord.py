@@ -38,8 +38,11 @@ class TFRecordReader:
         stop: int | None = None,
         wanted: Callable[[str], bool] = lambda name: True,
     ) -> None:
-        self._uri, self._compression, self._wanted = uri, compression, wanted
-        self._start, self._stop = start, 2**62 if stop is None else stop
+        self._uri = uri
+        self._compression = compression
+        self._wanted = wanted
+        self._start = start
+        self._stop = 2**62 if stop is None else stop
         self._features: list[tuple[str, int]] = []
         self._base = start  # the offset of the data in hand
         #: Where the first record begins and the last one ends. Ranges of a file must join up.
@@ -47,12 +50,14 @@ class TFRecordReader:
         self.end: int | None = None
 
     def __iter__(self) -> Iterator[pa.Table]:
-        pending, needed = bytearray(), 0
+        pending = bytearray()
+        needed = 0
         for block in read_blocks(self._uri, self._compression, self._start):
             pending += block
             if len(pending) < needed:
                 continue
-            data, at = np.frombuffer(pending, np.uint8), 0
+            data = np.frombuffer(pending, np.uint8)
+            at = 0
             if self.first is None:
                 at = kernels.find_header(data, 0)
                 self.first = self._base + at if at >= 0 else None
@@ -66,7 +71,8 @@ class TFRecordReader:
                     raise self._error(at, _PROBLEMS[status])
                 if count < len(spans):
                     break
-            pending, self._base = pending[at:], self._base + at
+            pending = pending[at:]
+            self._base = self._base + at
             if self.first is not None and self._base >= self._stop:
                 self.end = self._base
                 return
@@ -89,7 +95,8 @@ class TFRecordReader:
     def _tables(self, data: np.ndarray, spans: np.ndarray) -> Iterator[pa.Table]:
         while len(spans):
             found = self._locate(data, spans)
-            some, spans = spans[: found.shape[1]], spans[found.shape[1] :]
+            some = spans[: found.shape[1]]
+            spans = spans[found.shape[1] :]
             columns = {
                 name: (self._feature_list if is_list else self._feature)(name, data, entries, some)
                 for (name, is_list), entries in zip(self._features, found, strict=True)
@@ -101,7 +108,8 @@ class TFRecordReader:
 
     def _locate(self, data: np.ndarray, spans: np.ndarray) -> np.ndarray:
         """`[feature, row, 2]` for as many of the first rows as fit in one table."""
-        row, found = 0, np.zeros((0, len(spans), 2), np.int64)
+        row = 0
+        found = np.zeros((0, len(spans), 2), np.int64)
         while True:
             known = len(self._features)
             if known > len(found):
@@ -146,7 +154,8 @@ class TFRecordReader:
         room = int((spans[:, 1] - spans[:, 0]).sum()) + 1
         out: Any = tuple(np.empty(room, t) for t in (np.int64, np.uint32, np.uint8, np.int64))
         out[3][0] = 0
-        offsets, present = np.zeros(len(spans) + 1, np.int64), np.zeros(len(spans), np.bool_)
+        offsets = np.zeros(len(spans) + 1, np.int64)
+        present = np.zeros(len(spans), np.bool_)
         status, row, kind = kernels.read_features(data, spans, in_entries, out, offsets, present)
         if status != kernels.OK:
             record = records[np.searchsorted(records[:, 0], spans[row, 0], "right") - 1]

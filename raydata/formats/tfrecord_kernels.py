@@ -16,7 +16,8 @@ from numpy import int64, uint32, uint64
 
 from raydata.core.jit import kernel
 
-HEADER_BYTES, FOOTER_BYTES = 12, 4
+HEADER_BYTES = 12
+FOOTER_BYTES = 4
 OK, BAD_LENGTH, BAD_DATA, TOO_LONG, MALFORMED, NEW_NAME, MIXED_KINDS = range(7)
 NO_KIND, BYTES, FLOATS, INTEGERS = range(4)
 
@@ -39,7 +40,8 @@ _CRC = _crc_tables()
 
 @kernel
 def _word(data: Array, at: int) -> Any:
-    i, one = uint64(at), uint64(1)
+    i = uint64(at)
+    one = uint64(1)
     low = uint64(data[i]) | uint64(data[i + one]) << uint64(8)
     high = uint64(data[i + uint64(2)]) | uint64(data[i + uint64(3)]) << uint64(8)
     return low | high << uint64(16)
@@ -47,10 +49,14 @@ def _word(data: Array, at: int) -> Any:
 
 @kernel
 def _masked_crc(data: Array, at: int, end: int) -> Any:
-    crc, byte = uint64(0xFFFFFFFF), uint64(255)
-    s8, s16, s24 = uint64(8), uint64(16), uint64(24)
+    crc = uint64(0xFFFFFFFF)
+    byte = uint64(255)
+    s8 = uint64(8)
+    s16 = uint64(16)
+    s24 = uint64(24)
     while at + 8 <= end:
-        a, b = _word(data, at) ^ crc, _word(data, at + 4)
+        a = _word(data, at) ^ crc
+        b = _word(data, at + 4)
         first = _CRC[7, a & byte] ^ _CRC[6, a >> s8 & byte] ^ _CRC[5, a >> s16 & byte]
         second = _CRC[3, b & byte] ^ _CRC[2, b >> s8 & byte] ^ _CRC[1, b >> s16 & byte]
         crc = uint64(first ^ _CRC[4, a >> s24] ^ second ^ _CRC[0, b >> s24])
@@ -80,7 +86,8 @@ def frame(data: Array, at: int, stop: int, max_bytes: int, spans: Array) -> tupl
             break
         if _masked_crc(data, start, end) != _word(data, end):
             return count, at, BAD_DATA
-        spans[count, 0], spans[count, 1] = start, end
+        spans[count, 0] = start
+        spans[count, 1] = end
         count, at = count + 1, end + FOOTER_BYTES  # type: ignore[assignment]
     return count, at, OK
 
@@ -98,7 +105,8 @@ def find_header(data: Array, at: int) -> int:
 
 @kernel
 def _varint(data: Array, at: int, end: int) -> tuple[Any, int]:
-    value, shift = uint64(0), uint64(0)
+    value = uint64(0)
+    shift = uint64(0)
     while at < end and shift < uint64(70):
         byte = uint64(data[uint64(at)])
         value |= (byte & uint64(127)) << shift
@@ -145,7 +153,8 @@ def locate(data: Array, spans: Array, row: int, names: Any, found: Array) -> tup
     """
     guess = 0
     while row < len(spans):
-        at, end = spans[row, 0], spans[row, 1]
+        at = spans[row, 0]
+        end = spans[row, 1]
         while at < end:
             section, entries, at = _message(data, at, end)
             if section != 1 and section != 2:
@@ -154,17 +163,23 @@ def locate(data: Array, spans: Array, row: int, names: Any, found: Array) -> tup
                 number, start, entries = _message(data, entries, at)
                 if number != 1:
                     return MALFORMED, row, 0, 0, 0
-                part, name_start, name_end, keys = start, 0, 0, 0
+                part = start
+                name_start = 0
+                name_end = 0
+                keys = 0
                 while part < entries:
                     number, first, part = _message(data, part, entries)
                     if number == 1:
-                        name_start, name_end, keys = first, part, keys + 1
+                        name_start = first
+                        name_end = part
+                        keys = keys + 1
                     if (number != 1 and number != 2) or keys > 1:
                         return MALFORMED, row, 0, 0, 0
                 feature = _find_name(data, name_start, name_end, section - 1, names, guess)
                 if feature < 0:
                     return NEW_NAME, row, name_start, name_end, section - 1
-                found[feature, row, 0], found[feature, row, 1] = start, entries
+                found[feature, row, 0] = start
+                found[feature, row, 1] = entries
                 guess = feature + 1
         row += 1
     return OK, row, 0, 0, 0
@@ -175,7 +190,8 @@ def split_steps(data: Array, entries: Array, steps: Array, offsets: Array) -> in
     """The span of each step of a feature list. Returns the first malformed row, or -1."""
     count = 0
     for row in range(len(entries)):
-        at, end = entries[row, 0], entries[row, 1]
+        at = entries[row, 0]
+        end = entries[row, 1]
         while at < end:
             number, part, at = _message(data, at, end)
             while number == 2 and part < at:
@@ -198,9 +214,11 @@ def _read_list(data: Array, at: int, end: int, kind: int, out: Any, count: int) 
             number, start, at = _message(data, at, end)
             at = at if number == 1 else -1
         elif tag == 0x08 and kind == INTEGERS:
-            start, at = at + 1, _varint(data, at + 1, end)[1]
+            start = at + 1
+            at = _varint(data, at + 1, end)[1]
         elif tag == 0x0D and kind == FLOATS:
-            start, at = at + 1, at + 5
+            start = at + 1
+            at = at + 5
         else:
             return -1
         if at < 0 or at > end or (kind == FLOATS and (at - start) % 4):
@@ -233,23 +251,28 @@ def read_features(
     Each span is a map entry if `in_entries`, else a bare Feature. `out` must have room for one
     value, and one byte, for each byte of the spans.
     """
-    column_kind, count = NO_KIND, 0
+    column_kind = NO_KIND
+    count = 0
     for row in range(len(spans)):
-        kind, first = NO_KIND, count
-        at, end = spans[row, 0], spans[row, 1]
+        kind = NO_KIND
+        first = count
+        at = spans[row, 0]
+        end = spans[row, 1]
         while at < end:
             if in_entries:
                 number, part, at = _message(data, at, end)
                 if number != 2:
                     continue
             else:
-                part, at = at, end
+                part = at
+                at = end
             while part < at:
                 number, start, part = _message(data, part, at)
                 if number < BYTES or number > INTEGERS:
                     return MALFORMED, row, column_kind
                 if number != kind:  # of a `oneof`, the last wins
-                    kind, count = number, first
+                    kind = number
+                    count = first
                 if kind == BYTES and column_kind > BYTES and count == first:
                     out[3][count] = 0  # no string has been read, so this end was never set
                 count = _read_list(data, start, part, kind, out, count)
@@ -259,5 +282,6 @@ def read_features(
             if column_kind != NO_KIND and column_kind != kind:
                 return MIXED_KINDS, row, column_kind
             column_kind = kind
-        offsets[row + 1], present[row] = count, kind != NO_KIND
+        offsets[row + 1] = count
+        present[row] = kind != NO_KIND
     return OK, 0, column_kind

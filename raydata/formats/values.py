@@ -188,7 +188,8 @@ class Evidence:
         if numbers < len(values):
             dates = pc.sum(_matches(values, _LIKE_A_DATE), min_count=0).as_py()
         self.add(Evidence(len(values), numbers, _first(values, pc.invert(numeric)), dates))
-        distinct, readings = pc.unique(values), {}
+        distinct = pc.unique(values)
+        readings = {}
         for reading in [reading for reading in _OF_TYPE[declared] if reading not in self.misfits]:
             # Most wrong readings fail on the first few values.
             for some in [distinct[:16], distinct] if len(distinct) > 16 else [distinct]:
@@ -272,15 +273,18 @@ def _refuse_near_miss(
         problem = f"is not {'an' if declared == 'integer' else 'a'} {declared}"
         remedy = "Fix it, or list it in `na_values`"
     elif found.not_a_number is not None and found.numbers >= 0.9 * found.values:
-        value, problem = found.not_a_number, "is not a number, unlike most of its column"
+        value = found.not_a_number
+        problem = "is not a number, unlike most of its column"
         remedy = f"Fix it, list it in `na_values`, or {as_text}"
     elif found.dates >= 0.9 * found.values:
-        value, problem = misfits[-1], "is not a date that fits the rest of its column"
+        value = misfits[-1]
+        problem = "is not a date that fits the rest of its column"
         remedy = f"Fix it, list it in `na_values`, or {as_text}"
     elif found.numbers == found.values and all(re.search("[.,]", v) for v in misfits[:2]):
         if any(re.search(r"^0\d|\..*\.|,.*,", value) for value in misfits[:2]):
             return  # versions, addresses and codes
-        value, problem = misfits[0], "has another decimal mark than the rest"
+        value = misfits[0]
+        problem = "has another decimal mark than the rest"
         remedy = f"Use one mark and set `decimal`, or {as_text}"
     else:
         return

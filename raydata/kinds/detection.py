@@ -126,7 +126,8 @@ class Starter:
     """
 
     def __init__(self, source: str, text: TextOptions) -> None:
-        self.source, self.text = source, text
+        self.source = source
+        self.text = text
 
     def from_names(self, path: str, names: list[str]) -> Proposal | None:
         """From the files' paths under `path`. If `path` is one file, this is its name."""

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from raydata.core.config.base import RawConfig
 from raydata.core.errors import ConfigError, StoreError, suggest
 from raydata.core.kind import Kind
-from raydata.core.store.base import Store
+from raydata.core.store.base import AnyStore
 
 if TYPE_CHECKING:
     from raydata.tasks.base import Objective
@@ -64,7 +64,7 @@ def load_part(reference: str) -> Any:
         ) from error
 
 
-def store_type(name: str) -> type[Store[Any, Any]]:
+def store_type(name: str) -> type[AnyStore]:
     return load_part(find_kind(name).store)
 
 
@@ -77,7 +77,7 @@ def objective_type(name: str) -> "type[Objective]":
     return load_part(reference)
 
 
-def kind_of(raw: RawConfig) -> type[Store[Any, Any]]:
+def kind_of(raw: RawConfig) -> type[AnyStore]:
     name = raw.values.get("kind")
     if name is None:
         names = ", ".join(registered())
@@ -88,7 +88,7 @@ def kind_of(raw: RawConfig) -> type[Store[Any, Any]]:
     return store_type(name)
 
 
-def stored_kind(uri: str, manifest: Mapping[str, Any]) -> type[Store[Any, Any]]:
+def stored_kind(uri: str, manifest: Mapping[str, Any]) -> type[AnyStore]:
     name = manifest["kind"]
     if not _is_registered(name):
         raise StoreError(

@@ -88,15 +88,19 @@ def build(
     videos: list[Wanted], config: Options, run: Ingestion
 ) -> tuple[list[list[Piece]], dict[str, Any]]:
     """The pieces of each, and the cache's part of the report."""
-    tasks, written, pixels = [], 0, 0
+    tasks = []
+    written = 0
+    pixels = 0
     for video in videos:
-        summary, ranges = video.indexed.summary, _joined(video.ranges)
+        summary = video.indexed.summary
+        ranges = _joined(video.ranges)
         assert summary is not None
         key = [video.recording.key, video.shape, config.decoding.stream_index]
         if ranges != [(0, summary["frames"])]:
             key.append(ranges)
         earlier: Cached | None = run.result("cache", key, version=_VERSION)
-        frames, redo = sum(stop - start for start, stop in ranges), not earlier or earlier["retry"]
+        frames = sum(stop - start for start, stop in ranges)
+        redo = not earlier or earlier["retry"]
         tasks.append(Task(key, video._replace(ranges=ranges), frames, redo))
         if earlier:
             written += _bytes(earlier)
@@ -189,10 +193,12 @@ class _Builder:
     """Runs in an actor. The frames come from the loader's own decoder, so they are the same."""
 
     def __init__(self, decoding: Decoding) -> None:
-        self._decoding, self._sandbox = decoding, Sandbox()
+        self._decoding = decoding
+        self._sandbox = Sandbox()
 
     def __call__(self, shards: Shards, video: Wanted) -> Cached:
-        decoding, shape = self._decoding, video.shape
+        decoding = self._decoding
+        shape = video.shape
         index = video.indexed.read(shards)
         source = FrameSource.whole(video.recording.file.uri, index)
         if shards.holds(source.uri):

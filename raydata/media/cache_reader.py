@@ -24,10 +24,12 @@ class Arena:
     """Memory that is used again after `release`, since the kernel would zero new pages."""
 
     def __init__(self) -> None:
-        self._memory, self._used = np.empty(0, np.uint8), 0
+        self._memory = np.empty(0, np.uint8)
+        self._used = 0
 
     def frames(self, count: int, size: tuple[int, int]) -> np.ndarray:
-        start, self._used = self._used, self._used + count * math.prod(size) * 3
+        start = self._used
+        self._used = self._used + count * math.prod(size) * 3
         if self._used > len(self._memory):
             self._memory = np.empty(2 * self._used, np.uint8)  # earlier frames keep the old one
         return self._memory[start : self._used].reshape(count, *size, 3)

@@ -30,7 +30,8 @@ def encode(pixels: np.ndarray, min_psnr: float) -> tuple[dict[str, np.ndarray], 
     odd = pixels.shape[1] % 2 or pixels.shape[2] % 2
     *lossy, lossless = (rung for rung in _LADDER if not (odd and rung[1] == "yuv420p"))
     # Two groups of pictures show most failures, at little cost.
-    head, long = pixels[: 2 * KEY_INTERVAL], len(pixels) > 4 * KEY_INTERVAL
+    head = pixels[: 2 * KEY_INTERVAL]
+    long = len(pixels) > 4 * KEY_INTERVAL
     for rung in lossy:
         if long and _worst_psnr(_encode(head, *rung), head) < min_psnr:
             continue
@@ -45,7 +46,9 @@ def encode(pixels: np.ndarray, min_psnr: float) -> tuple[dict[str, np.ndarray], 
 def _encode(pixels: np.ndarray, encoder: str, form: str, quantiser: int) -> dict[str, np.ndarray]:
     codec: Any = av.CodecContext.create(encoder, "w")
     codec.height, codec.width = pixels.shape[1:3]
-    codec.pix_fmt, codec.time_base, codec.thread_count = form, Fraction(1, 25), 1
+    codec.pix_fmt = form
+    codec.time_base = Fraction(1, 25)
+    codec.thread_count = 1
     structure = f"keyint={KEY_INTERVAL}:scenecut=0:bframes=0:ref=1:psy=0:ipratio=1"
     codec.options = {
         "preset": "superfast",
@@ -53,7 +56,8 @@ def _encode(pixels: np.ndarray, encoder: str, form: str, quantiser: int) -> dict
         "qp": str(quantiser),
         "x264-params": structure,
     }
-    packets, convert = [], VideoReformatter()
+    packets = []
+    convert = VideoReformatter()
     for number, picture in enumerate(pixels):
         frame = convert.reformat(as_frame(picture), format=form, threads=1)
         frame.pts = number
@@ -79,7 +83,8 @@ def _worst_psnr(arrays: dict[str, np.ndarray], pixels: np.ndarray) -> float:
 def new_decoder() -> Any:
     """It may serve one piece after another, since every keyframe carries its own parameters."""
     codec: Any = av.CodecContext.create("h264", "r")
-    codec.thread_count, codec.options = 1, {"flags": "low_delay"}
+    codec.thread_count = 1
+    codec.options = {"flags": "low_delay"}
     return codec
 
 

@@ -14,7 +14,8 @@ MAX_FRAME_PIXELS = 8192 * 8192
 #: What a packet may carry that every later packet needs.
 LASTING_SIDE_DATA: tuple[Any, ...] = ("new_extradata", "palette")
 
-_EBML, _MATROSKA_SEGMENT = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67"
+_EBML = b"\x1a\x45\xdf\xa3"
+_MATROSKA_SEGMENT = b"\x18\x53\x80\x67"
 _FIRST_MP4_BOXES = (b"ftyp", b"moov", b"mdat", b"wide", b"free")
 
 

@@ -68,18 +68,21 @@ def random_box(
     shape = size[1] / size[0]
     areas = scale[0] + draws[:_ATTEMPTS] * (scale[1] - scale[0])
     ratios = ratio[0] * (ratio[1] / ratio[0]) ** draws[_ATTEMPTS : 2 * _ATTEMPTS]
-    heights, widths = np.sqrt(areas * shape / ratios), np.sqrt(areas * ratios / shape)
+    heights = np.sqrt(areas * shape / ratios)
+    widths = np.sqrt(areas * ratios / shape)
     for height, width in zip(heights.tolist(), widths.tolist(), strict=True):
         if height <= 1 and width <= 1:
             down, across = draws[-2:].tolist()
             return Box(down * (1 - height), across * (1 - width), height, width)
-    height, width = min(shape / ratio[0], 1), min(ratio[1] / shape, 1)
+    height = min(shape / ratio[0], 1)
+    width = min(ratio[1] / shape, 1)
     return Box((1 - height) / 2, (1 - width) / 2, height, width)
 
 
 def place(out: np.ndarray, pixels: np.ndarray, crop: Crop) -> None:
     """Copy a crop's part of `pixels`, which are scaled already, into the frame `out`."""
-    spare_rows, spare_columns = pixels.shape[0] - out.shape[0], pixels.shape[1] - out.shape[1]
+    spare_rows = pixels.shape[0] - out.shape[0]
+    spare_columns = pixels.shape[1] - out.shape[1]
     down, across = (crop.along, 0.5) if spare_rows > spare_columns else (0.5, crop.along)
     top, left = round(spare_rows * down), round(spare_columns * across)  # as torchvision rounds
     part = pixels[top : top + out.shape[0], left : left + out.shape[1]]

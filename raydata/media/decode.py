@@ -87,7 +87,8 @@ def _fill(
     wanted = set(slots)
     skipping = index.regular and not careful and index.decoder in ("h264", "hevc")
     for run in plan_runs(index, frames, keys_back=int(careful)):
-        key_packet, past_key = int(index.key_packets[run.key]), False
+        key_packet = int(index.key_packets[run.key])
+        past_key = False
         for picture in _decode_run(reader, index, run, wanted if skipping else None):
             frame = picture.frame
             # Frames shown before the keyframe lack their references, and nothing needs them.
@@ -109,9 +110,11 @@ def _decode_run(
     with contextlib.ExitStack() as stack:
         if isinstance(reader, ImageFolder):
             numbers = index.packet_offsets[start : run.stop]
-            codec, packets = _new_decoder(index), reader.packets(numbers)
+            codec = _new_decoder(index)
+            packets = reader.packets(numbers)
         elif index.direct:
-            codec, packets = _new_decoder(index), _read_packets(reader, index, start, run.stop)
+            codec = _new_decoder(index)
+            packets = _read_packets(reader, index, start, run.stop)
         else:
             container = stack.enter_context(open_container(reader))
             codec = container.streams[index.stream].codec_context
@@ -141,7 +144,8 @@ class _PictureDecoder:
         codec.options = {"max_pixels": str(MAX_FRAME_PIXELS)}
         if index.decoder == "hevc" or index.holds_images:  # by default these report no damage
             codec.options["err_detect"] = "explode"
-        self._codec, self._index = codec, index
+        self._codec = codec
+        self._index = index
         last_key = np.searchsorted(index.key_packets, run.stop)
         self._key_packets = set(index.key_packets[run.key : last_key].tolist())
         self._aspects: dict[int | None, float] = {}
@@ -174,8 +178,10 @@ def _new_decoder(index: FrameIndex) -> Any:
     """Opening the container would read its header and decode a frame, for every clip."""
     codec: Any = av.CodecContext.create(index.decoder, "r")
     codec.extradata = index.extradata or None
-    codec.width, codec.height = index.width, index.height
-    codec.colorspace, codec.color_range = index.colorspace, index.color_range
+    codec.width = index.width
+    codec.height = index.height
+    codec.colorspace = index.colorspace
+    codec.color_range = index.color_range
     codec.reorder_depth = index.reorder_depth
     if index.codec_tag:
         codec.codec_tag = index.codec_tag
@@ -183,12 +189,16 @@ def _new_decoder(index: FrameIndex) -> Any:
 
 
 def _read_packets(reader: Reader, index: FrameIndex, start: int, stop: int) -> Iterator[av.Packet]:
-    offsets, sizes = index.packet_offsets[start:stop], index.packet_sizes[start:stop]
-    end, data, data_start = int((offsets + sizes).max()), memoryview(b""), 0
+    offsets = index.packet_offsets[start:stop]
+    sizes = index.packet_sizes[start:stop]
+    end = int((offsets + sizes).max())
+    data = memoryview(b"")
+    data_start = 0
     for offset, size in zip(offsets.tolist(), sizes.tolist(), strict=True):
         if offset < data_start or offset + size > data_start + len(data):
             count = max(size, min(end - offset, _READ_BYTES))
-            data, data_start = memoryview(reader.read_at(offset, count)), offset
+            data = memoryview(reader.read_at(offset, count))
+            data_start = offset
         content = data[offset - data_start :][:size]
         if len(content) < size:
             return
@@ -199,8 +209,10 @@ def _read_packets(reader: Reader, index: FrameIndex, start: int, stop: int) -> I
 
 def _demux_packets(container: Any, index: FrameIndex, key: int) -> Iterator[av.Packet]:
     """Packets from a keyframe on. Seeks are approximate, so the keyframe is known by its bytes."""
-    stream, number = container.streams[index.stream], int(index.key_packets[key])
-    position, checksum = int(index.packet_offsets[number]), int(index.packet_checksums[number])
+    stream = container.streams[index.stream]
+    number = int(index.key_packets[key])
+    position = int(index.packet_offsets[number])
+    checksum = int(index.packet_checksums[number])
     if key == 0 or position < 0:
         return _skip(packets_of(container, stream), number)
     for earlier in (key - 1, 0):

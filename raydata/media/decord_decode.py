@@ -48,7 +48,8 @@ def decode_clip(
 
 
 def _scale(pixels: np.ndarray, crop: Crop, size: tuple[int, int]) -> np.ndarray:
-    clip, whole = torch.from_numpy(pixels).permute(0, 3, 1, 2), pixels.shape[1:3]
+    clip = torch.from_numpy(pixels).permute(0, 3, 1, 2)
+    whole = pixels.shape[1:3]
     if crop.box is None:
         clip = resize(clip, list(cover_size(whole, size)))
     else:

@@ -48,7 +48,8 @@ def series_of(images: Sequence[File]) -> Series:
     places = range(-1, -min(map(len, found.values())) - 1, -1)
     place = next((at for at in places if len({runs[at][0] for runs in found.values()}) > 1), -1)
     order = sorted(found, key=lambda name: int(found[name][place][0]))
-    numbers, first = [int(found[name][place][0]) for name in order], found[order[0]][place]
+    numbers = [int(found[name][place][0]) for name in order]
+    first = found[order[0]][place]
     before, after = (
         part.replace("%", "%%") for part in (order[0][: first.start()], order[0][first.end() :])
     )

@@ -13,7 +13,8 @@ from raydata.core.errors import BadSample
 from raydata.media.crops import Box, Crop, cover_size, place, shown_size
 
 # Colour matrices, by their numbers in H.273.
-_UNSPECIFIED, _RESERVED = 2, 3
+_UNSPECIFIED = 2
+_RESERVED = 3
 _UNCONVERTIBLE = {
     8: "YCgCo",
     10: "BT.2020 constant luminance",
@@ -71,7 +72,8 @@ class Clips:
     """Fills `pixels`, which are clips of one length end to end, each with a crop of its own."""
 
     def __init__(self, pixels: np.ndarray, crops: Sequence[Crop]) -> None:
-        self.pixels, self._crops = pixels, crops
+        self.pixels = pixels
+        self._crops = crops
         self._length = len(pixels) // len(crops)
         self._scalers = {crop.box: _Scaler(crop.box, pixels.shape[1:3]) for crop in crops}
 
@@ -87,7 +89,8 @@ class Clips:
 
 class _Scaler:
     def __init__(self, box: Box | None, size: tuple[int, int]) -> None:
-        self._box, self._size = box, size
+        self._box = box
+        self._size = size
         # A box has a size of its own, for which the scaler builds its filter tables.
         self._reformatter = _thread.reformatter if box is None else VideoReformatter()
         self._graph: tuple[Any, av.filter.Graph] | None = None

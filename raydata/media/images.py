@@ -42,8 +42,11 @@ class ImageFolder:
 
 def probe_images(uri: str, names: str, numbers: range) -> FrameIndex:
     """The index of the images `names % number` in the folder `uri`."""
-    folder, first_name = ImageFolder(uri, names), names % numbers[0]
-    sizes, checksums, signature = [], [], folder.read(numbers[0])[:_SIGNATURE_BYTES]
+    folder = ImageFolder(uri, names)
+    first_name = names % numbers[0]
+    sizes = []
+    checksums = []
+    signature = folder.read(numbers[0])[:_SIGNATURE_BYTES]
     for number in numbers:
         data = folder.read(number)
         if not data:

@@ -88,7 +88,8 @@ class FrameIndex:
         # One keyframe earlier, for a second attempt.
         key = max(int(np.searchsorted(self.key_frames, frames.min(), "right")) - 2, 0)
         keys = slice(key, np.searchsorted(self.key_frames, frames.max(), "right") + 1)
-        first_packet, first_frame = int(self.key_packets[key]), int(self.key_frames[key])
+        first_packet = int(self.key_packets[key])
+        first_frame = int(self.key_frames[key])
         packets = slice(first_packet, self.frame_packets[frames].max() + 1)
         part = replace(
             untimed,

@@ -104,7 +104,8 @@ class _Indexer:
     """Runs in an actor."""
 
     def __init__(self, decoding: Decoding) -> None:
-        self._decoding, self._sandbox = decoding, Sandbox()
+        self._decoding = decoding
+        self._sandbox = Sandbox()
 
     def __call__(self, shards: Shards, recordings: list[Recording]) -> dict[str, Any]:
         self._sandbox.release()
@@ -117,7 +118,8 @@ class _Indexer:
             except MissingFile:
                 raise
             except BadSample as error:
-                outcome["reason"], outcome["retry"] = str(error), isinstance(error, Transient)
+                outcome["reason"] = str(error)
+                outcome["retry"] = isinstance(error, Transient)
                 rows.append(None)
             else:
                 outcome["summary"] = summarise(source)
@@ -127,7 +129,8 @@ class _Indexer:
         return {"shard": shards.put_table(table), "videos": videos}
 
     def _probe(self, recording: Recording) -> FrameSource:
-        decoding, pyav = self._decoding, self._decoding.decoder == "pyav"
+        decoding = self._decoding
+        pyav = self._decoding.decoder == "pyav"
         seconds = decoding.timeout_seconds + recording.size // _INDEXED_BYTES_PER_SECOND
         index = recording.probe(self._sandbox, seconds, decoding.stream_index, check_colours=pyav)
         source = FrameSource.whole(recording.file.uri, index)

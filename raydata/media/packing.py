@@ -11,7 +11,8 @@ from raydata.core.ragged import offsets_of
 from raydata.media.index import FrameIndex
 
 _DECODERS = {"JPEG": "mjpeg", "PNG": "png", "PPM": "ppm"}
-_UNSPECIFIED, _FULL_RANGE = 2, 2
+_UNSPECIFIED = 2
+_FULL_RANGE = 2
 
 
 def pack(pictures: np.ndarray | Sequence[bytes]) -> tuple[bytes, FrameIndex]:
@@ -23,13 +24,15 @@ def pack(pictures: np.ndarray | Sequence[bytes]) -> tuple[bytes, FrameIndex]:
         pictures = [header + picture.tobytes() for picture in pictures]
     try:
         with Image.open(io.BytesIO(pictures[0]), formats=list(_DECODERS)) as first:
-            decoder, (width, height) = _DECODERS[first.format or ""], first.size
+            decoder = _DECODERS[first.format or ""]
+            (width, height) = first.size
     except (OSError, KeyError, Image.DecompressionBombError) as error:
         raise BadSample("damaged: its first image is no JPEG or PNG") from error
     for number, picture in enumerate(pictures):
         if picture[:2] != pictures[0][:2]:
             raise BadSample(f"damaged: its image {number} is not in the format of its first")
-    sizes, every = np.array([*map(len, pictures)]), np.arange(len(pictures), dtype=np.int32)
+    sizes = np.array([*map(len, pictures)])
+    every = np.arange(len(pictures), dtype=np.int32)
     return b"".join(pictures), FrameIndex(
         stream=0,
         decoder=decoder,

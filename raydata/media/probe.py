@@ -65,7 +65,8 @@ def probe(
             if family.endswith("_pipe") and len(packets) == 1:
                 raise BadSample(f"no video: it is one {family.removesuffix('_pipe').upper()} image")
             facts = _stream_facts(stream)
-            tick, zero = float(stream.time_base or 0), (container.start_time or 0) / av.time_base
+            tick = float(stream.time_base or 0)
+            zero = (container.start_time or 0) / av.time_base
         timed = family in _TIMED_CONTAINERS and codec in _SELF_CONTAINED - {"mpeg4"}
         first, order, regular = _frame_order(reader, facts["stream"], packets, timed)
         if check_colours:
@@ -96,7 +97,8 @@ def glance(uri: str, offset: int = 0, size: int = 0) -> tuple[tuple[int, int], f
     """The size at which a video or an image is shown, and its frame rate, from its start alone."""
     with open_video(uri, offset, size) as reader, open_container(reader) as opened:
         stream = _choose_stream(opened, None)
-        facts, frame = _stream_facts(stream), next(opened.decode(stream), None)
+        facts = _stream_facts(stream)
+        frame = next(opened.decode(stream), None)
         if frame is None:
             raise BadSample("damaged: no frame can be decoded")
         turned = (orientation_of(frame) or Orientation()).transpose
@@ -150,9 +152,13 @@ def _choose_stream(container: Any, stream_index: int | None) -> Any:
 
 def _scan(container: Any, stream: Any, reader: Reader) -> Iterator[_Packet]:
     vp8 = stream.codec_context.codec.canonical_name == "vp8"
-    window, window_start, direct, seekable = b"", 0, True, True
+    window = b""
+    window_start = 0
+    direct = True
+    seekable = True
     for packet in packets_of(container, stream):
-        data, found = bytes(packet), -1
+        data = bytes(packet)
+        found = -1
         # A seek would jump over what this packet tells the decoder about the later ones.
         seekable = seekable and not any(map(packet.has_sidedata, LASTING_SIDE_DATA))
         position = packet.pos if seekable and packet.pos is not None else -1
@@ -160,7 +166,8 @@ def _scan(container: Any, stream: Any, reader: Reader) -> Iterator[_Packet]:
             # The demuxer's position may be that of a small header in front of the packet.
             end = min(position + len(data) + 32, reader.size)
             if position < window_start or end > window_start + len(window):
-                window, window_start = reader.read_at(position, len(data) + (1 << 20)), position
+                window = reader.read_at(position, len(data) + (1 << 20))
+                window_start = position
             found = window.find(data, position - window_start, end - window_start)
         direct = found >= 0
         yield _Packet(
@@ -214,7 +221,8 @@ def _decode(
                 yield from stream.codec_context.decode(packet)
         yield from stream.codec_context.decode(None)
 
-    first, numbers = None, []
+    first = None
+    numbers = []
     with open_container(reader) as container:
         shown = (f for f in frames(container) if f.pts is not None and packets[f.pts].shown)
         for frame in itertools.islice(shown, limit):
@@ -251,7 +259,8 @@ def _container_orientation(
     if orientation is None or facts["decoder"] != "h264":
         return orientation or Orientation()
     bare: Any = av.CodecContext.create("h264", "r")
-    bare.extradata, bare.thread_count = facts["extradata"] or None, 1
+    bare.extradata = facts["extradata"] or None
+    bare.thread_count = 1
     with open_container(reader) as container, contextlib.suppress(av.InvalidDataError):
         packet = next(packets_of(container, container.streams[facts["stream"]]))
         if any(map(orientation_of, [*bare.decode(packet), *bare.decode(None)])):

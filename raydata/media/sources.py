@@ -99,7 +99,8 @@ class FrameSource:
     @property
     def end_time(self) -> float:
         """When its last frame ends. The recording's last lasts as long as the one before it."""
-        times, stop = self.index.frame_times, self.first + self.count
+        times = self.index.frame_times
+        stop = self.first + self.count
         if stop < len(times):
             return float(times[stop])
         return float(2 * times[-1] - times[-2] if len(times) > 1 else times[-1])

@@ -15,7 +15,8 @@ class ClipClassifier(nn.Module):
         super().__init__()
         meta = data.config.shape_meta
         self.view = meta.views[0] if meta else None
-        self.layers, channels = nn.Sequential(), 3
+        self.layers = nn.Sequential()
+        channels = 3
         for block in range(blocks):
             convolution = nn.Conv3d(channels, channels := width << block, 3, (1, 2, 2), 1)
             self.layers.extend([convolution, nn.GroupNorm(1, channels), nn.ReLU()])

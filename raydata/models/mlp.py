@@ -21,7 +21,8 @@ class MLP(nn.Module):
         id_dim: int = 16,
     ) -> None:
         super().__init__()
-        self.layers, width = nn.Sequential(), len(data.feature_names)
+        self.layers = nn.Sequential()
+        width = len(data.feature_names)
         self.embeddings = nn.ModuleList()
         for count in data.id_counts:
             embedding = nn.Embedding(count, id_dim, padding_idx=0)

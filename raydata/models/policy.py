@@ -22,7 +22,8 @@ class BehaviourCloning(nn.Module):
 
     def __init__(self, data: "EpisodeStore", width: int = 128, inputs: Sequence[str] = ()) -> None:
         super().__init__()
-        fields, action = data.layout.fields, data.layout.action
+        fields = data.layout.fields
+        action = data.layout.action
         self.in_obs = data.config.shape_meta is not None
         self.inputs = list(inputs) or [
             name
@@ -31,7 +32,8 @@ class BehaviourCloning(nn.Module):
         ]
         if action is None or not self.inputs or not set(self.inputs) <= fields.keys():
             raise ConfigError(f"It needs an `action_key`, and `inputs` among: {', '.join(fields)}")
-        self.shape, self.encoders = action.sample_shape, nn.ModuleList()
+        self.shape = action.sample_shape
+        self.encoders = nn.ModuleList()
         for field in (fields[name] for name in self.inputs):
             steps = 1 if self.in_obs or field.offsets is None else len(field.offsets)
             if field.is_camera:

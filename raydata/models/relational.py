@@ -37,7 +37,8 @@ class RelationalModel(nn.Module):
         super().__init__()
         self.counts = list(data.node_counts.values())
         self.nodes = nn.Parameter(torch.randn(sum(self.counts), dim) / dim**0.5)
-        self.decoder, self.dropout = EdgeDecoder(data, dim, decoder), nn.Dropout(dropout)
+        self.decoder = EdgeDecoder(data, dim, decoder)
+        self.dropout = nn.Dropout(dropout)
         first = {name: sum(self.counts[:at]) for at, name in enumerate(data.node_counts)}
         lanes = [torch.zeros(2, 0, dtype=torch.long)]
         for (row, _, column), edges in (data.adjacency() if layers else {}).items():

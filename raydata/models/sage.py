@@ -19,7 +19,8 @@ def _sum_into(values: Tensor, edges: Tensor, count: int) -> tuple[Tensor, Tensor
 class _Layer(nn.Module):
     def __init__(self, widths: list[int], out: int, ends: list[tuple[int, int]], gcn: bool) -> None:
         super().__init__()
-        self.ends, self.gcn = ends, gcn
+        self.ends = ends
+        self.gcn = gcn
         self.own = nn.ModuleList(nn.Linear(width, out) for width in widths)
         self.neighbours = nn.ModuleList(
             nn.Linear(widths[source], out, bias=False) for source, _ in ([] if gcn else ends)
@@ -27,7 +28,8 @@ class _Layer(nn.Module):
 
     def forward(self, nodes: list[Tensor], edges: list[Tensor]) -> list[Tensor]:
         own = [linear(x) for linear, x in zip(self.own, nodes, strict=True)]
-        totals, counts = list(own), [torch.ones_like(x[:, :1]) for x in own]
+        totals = list(own)
+        counts = [torch.ones_like(x[:, :1]) for x in own]
         for number, (source, target) in enumerate(self.ends):
             values = own[source] if self.gcn else self.neighbours[number](nodes[source])
             sums, degrees = _sum_into(values, edges[number], len(own[target]))
@@ -58,12 +60,11 @@ class GraphSAGE(nn.Module):
         super().__init__()
         if aggregator not in ("mean", "gcn"):
             raise ValueError(f"aggregator={aggregator!r} is unknown; use mean or gcn")
-        graph, outputs = data.graph, data.num_classes or 1
-        self.normalize, self.dropout, self.seed_type = (
-            normalize,
-            nn.Dropout(dropout),
-            graph.seeds["type"],
-        )
+        graph = data.graph
+        outputs = data.num_classes or 1
+        self.normalize = normalize
+        self.dropout = nn.Dropout(dropout)
+        self.seed_type = graph.seeds["type"]
         self.ends = [graph.ends_of(edges) for edges in graph.edges]
         # The first row is for nodes that the model has not seen, whose `n_id` is -1.
         self.embeddings = nn.ModuleDict(

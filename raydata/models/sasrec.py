@@ -17,13 +17,17 @@ class _Block(nn.Module):
 
     def __init__(self, dim: int, heads: int, dropout: float) -> None:
         super().__init__()
-        self.heads, self.dropout = heads, nn.Dropout(dropout)
-        self.project, self.merge = nn.Linear(dim, 3 * dim), nn.Linear(dim, dim)
+        self.heads = heads
+        self.dropout = nn.Dropout(dropout)
+        self.project = nn.Linear(dim, 3 * dim)
+        self.merge = nn.Linear(dim, dim)
         self.feed = nn.Sequential(nn.Linear(dim, 4 * dim), nn.GELU(), nn.Linear(4 * dim, dim))
-        self.first_norm, self.second_norm = nn.LayerNorm(dim), nn.LayerNorm(dim)
+        self.first_norm = nn.LayerNorm(dim)
+        self.second_norm = nn.LayerNorm(dim)
 
     def forward(self, tokens: Tensor, groups: list[tuple[Tensor, Tensor]], order: Tensor) -> Tensor:
-        projected, attended = self.project(tokens), []
+        projected = self.project(tokens)
+        attended = []
         for places, real in groups:
             padded = functional.embedding(places, projected).unflatten(2, (3, self.heads, -1))
             # Padding is on the right, so a causal mask hides it too.
@@ -42,7 +46,9 @@ def _group_by_length(lengths: Tensor, starts: Tensor) -> tuple[list[tuple[Tensor
     Gives each group's token numbers as a padded matrix, with the cells that are real, and the
     order that puts all groups' tokens back.
     """
-    classes, groups, seen = lengths.float().log2().ceil().clamp(min=3), [], []
+    classes = lengths.float().log2().ceil().clamp(min=3)
+    groups = []
+    seen = []
     for own in (classes == size for size in classes.unique()):
         steps = torch.arange(int(lengths[own].max()), device=lengths.device)
         real = steps < lengths[own, None]
@@ -106,7 +112,8 @@ class SASRec(HistoryEncoder):
         negatives: int = 0,
     ) -> None:
         super().__init__()
-        self.field, self.negatives = data.item_field, negatives
+        self.field = data.item_field
+        self.negatives = negatives
         self.items = nn.Embedding(data.vocab_size, dim)
         self.add_encoder(data, dim, layers, heads, dropout, data.config.sequence_length)
         if negatives and data.config.num_negatives:
@@ -142,7 +149,8 @@ class SASRec(HistoryEncoder):
         return lambda labels, prefixes: logits[labels + prefixes.shape[1]]
 
     def loss(self, batch: Any) -> Tensor:
-        labels, given = batch[1].labels[self.field].long(), batch[1].negatives
+        labels = batch[1].labels[self.field].long()
+        given = batch[1].negatives
         if not self.negatives and given is None:
             return functional.cross_entropy(self(batch), labels, reduction="none")
         vectors = self._vectors()

@@ -28,7 +28,9 @@ class SemanticSASRec(HistoryEncoder):
         hidden: int = 256,
     ) -> None:
         super().__init__()
-        self.field, self.width, self.tokens = data.item_field, data.item_width, data.vocab_size
+        self.field = data.item_field
+        self.width = data.item_width
+        self.tokens = data.vocab_size
         self.digits = nn.Embedding(self.width * self.tokens, dim)
         self.add_encoder(
             data, dim, layers, heads, dropout, data.config.sequence_length // self.width
@@ -62,7 +64,8 @@ class SemanticSASRec(HistoryEncoder):
         return logits
 
     def forward(self, batch: Any) -> Tensor:
-        contexts, labels = self._contexts(batch), batch[1].labels[self.field].view(-1, self.width)
+        contexts = self._contexts(batch)
+        labels = batch[1].labels[self.field].view(-1, self.width)
         levels = [self._logits(contexts[:, at], labels[:, :at]) for at in range(self.width)]
         return torch.stack(levels, dim=1).flatten(0, 1)
 

@@ -58,7 +58,8 @@ def warn_of_merged_sides(run: Ingestion, table: RoleColumns, ids: Ids, remedy: s
 
 def warn_of_size_line(run: Ingestion, table: RoleColumns, ids: Ids, rows: int) -> None:
     """Warn if the first edge is the highest node and the number of edges that follow."""
-    dialect, sources = table.first.dialect, ids["source"]
+    dialect = table.first.dialect
+    sources = ids["source"]
     if not dialect or dialect.header or dialect.options.skip_rows is not None:
         return
     if rows > 3 and sources.type == pa.int64():
@@ -96,7 +97,8 @@ def check_triple_order(run: Ingestion, table: RoleColumns, ids: Ids) -> None:
     """Unnamed columns may be head, tail and relation. Then the "tails" are few."""
     if "relation" not in table.by_position:
         return
-    relations, tails = len(ids["relation"]), len(ids["target"])
+    relations = len(ids["relation"])
+    tails = len(ids["target"])
     if relations <= tails:
         return
     problem = (

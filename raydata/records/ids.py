@@ -121,9 +121,11 @@ def number_ids(values: pa.Array, known: pa.Array | int) -> np.ndarray:
             return np.where((numbers >= 0) & (numbers < known), numbers, -1)
         known = pa.array(np.arange(known))
     if {values.type, known.type} == {TEXT, pa.int64()} and not values.null_count:
-        whole_values, whole_known = whole_numbers(values), whole_numbers(known)
+        whole_values = whole_numbers(values)
+        whole_known = whole_numbers(known)
         if whole_values is not None and whole_known is not None:
-            values, known = whole_values, whole_known
+            values = whole_values
+            known = whole_known
     places = pc.index_in(*_alike([values, known]))
     if values.type == TEXT and places.null_count > values.null_count:
         unknown = pc.if_else(places.is_null(), values, None)

@@ -104,7 +104,8 @@ def usual_column(role: str, names: Sequence[str]) -> str | None:
 
 def _choose(data: DataFile, roles: Roles) -> RoleColumns:
     """A column for each role: the one asked for, else one of a usual name, else the next free."""
-    names, usable = columns_of(data), usable_columns(data, roles)
+    names = columns_of(data)
+    usable = usable_columns(data, roles)
     chosen = {
         role: find_column(name, names, data.uri, f"{roles.word(role)}_column")
         for role, name in roles.columns.items()
@@ -121,7 +122,8 @@ def _choose(data: DataFile, roles: Roles) -> RoleColumns:
         dropped = {match_column(name, names) for name in roles.drop}
         free = [name for name in names if name not in chosen.values() and name not in dropped]
     if len(free) < len(by_position):
-        lacking, needed = roles.word(by_position[len(free)]), map(roles.word, roles.columns)
+        lacking = roles.word(by_position[len(free)])
+        needed = map(roles.word, roles.columns)
         raise InputError(
             f"{data.uri} has {len(names)} column(s), and none is left for the {lacking}. Give "
             f"{', '.join(needed)} on each line, or set `delimiter` or `skip_rows` under `text`."
@@ -141,7 +143,8 @@ def _choose(data: DataFile, roles: Roles) -> RoleColumns:
 def plan_table(run: Ingestion, files: Sequence[File], roles: Roles) -> tuple[RoleColumns, Reading]:
     """Give each role a column. The summary gets what was guessed, and what is left unused."""
     table = _choose(first_file(files, roles), roles)
-    uri, names = table.first.uri, columns_of(table.first)
+    uri = table.first.uri
+    names = columns_of(table.first)
     reading = plan_reading(run, list(files), table.options)
     unread = reading.unread_columns()
     dropped = {match_column(name, names) or name for name in roles.drop}
@@ -224,7 +227,9 @@ class IdFiles:
     """
 
     def __init__(self, pattern: str, names: Mapping[str, Sequence[str]], run: Ingestion) -> None:
-        self.pattern, self._run, self._files = pattern, run, files_of(pattern, run)
+        self.pattern = pattern
+        self._run = run
+        self._files = files_of(pattern, run)
         known = tuple(name for own in names.values() for name in own)
         self._roles = Roles(columns=dict.fromkeys([*USUAL_NAMES, "id"]), features=known)
         try:

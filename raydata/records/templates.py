@@ -22,7 +22,8 @@ class PathTemplate:
 
     def fill(self, cells: Sequence[str]) -> str:
         """There is a cell for each of `columns`. A ValueError says what is wrong with one."""
-        values, path = iter(cells), ""
+        values = iter(cells)
+        path = ""
         for literal, name, spec, _ in self._parts:
             path += literal
             if name is None:

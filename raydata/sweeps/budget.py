@@ -90,7 +90,8 @@ def plan_budget(demand: Demand, nodes: list[Nodes], can_grow: bool = False) -> B
     The exception is a `max_concurrent_trials` on a cluster that can grow. There the trials that
     wait are what makes the autoscaler add nodes.
     """
-    config, worker_cpus = demand.config, demand.worker_cpus(nodes)
+    config = demand.config
+    worker_cpus = demand.worker_cpus(nodes)
     if worker_cpus is None:
         raise demand.refusal(nodes)
     fitting = demand.places(nodes, worker_cpus) // demand.workers

@@ -128,7 +128,9 @@ def _check_flavour(where: str, recipe: Recipe, objective: Objective) -> None:
 
 def _check_params(where: str, recipe: Recipe, data: Any) -> None:
     signature = inspect.signature(recipe.factory)
-    call, known, arguments = name_of(recipe.factory), list(signature.parameters), []
+    call = name_of(recipe.factory)
+    known = list(signature.parameters)
+    arguments = []
     if recipe.is_torch:
         call += "(data, **params)"
         known += [*OPTIMIZER, *Loop.model_fields]

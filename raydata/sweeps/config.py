@@ -62,7 +62,8 @@ class Copies:
     """Makes a factory of an estimator that is built already."""
 
     def __init__(self, estimator: Any) -> None:
-        self.estimator, self.__name__ = estimator, type(estimator).__name__
+        self.estimator = estimator
+        self.__name__ = type(estimator).__name__
 
     def __call__(self) -> Any:
         return copy.deepcopy(self.estimator)
@@ -84,7 +85,8 @@ class Family(Config):
         if not isinstance(values, Mapping):
             return values
         values = {key: value for key, value in values.items() if value is not None}
-        package, name = values.get("model_package"), values.get("model_class")
+        package = values.get("model_package")
+        name = values.get("model_class")
         owner = name_of(name.get("function") if isinstance(name, Mapping) else name)
         values["search_grid"] = protect(values.get("search_grid", {}), owner)
         if isinstance(package, str) and isinstance(name, str) and ":" not in name:
@@ -249,7 +251,8 @@ class SweepConfig(Loop):
     def _check_keys(cls, values: Any) -> Any:
         if not isinstance(values, Mapping):
             return values
-        rest, gates = {}, list(to_list(values.get("gates")))
+        rest = {}
+        gates = list(to_list(values.get("gates")))
         for key, value in values.items():
             match = _GATE_KEY.fullmatch(str(key))
             if match is None:

@@ -1,24 +1,24 @@
 """A sweep's data: its config, with splits to judge by, and its store."""
 
 import os
-from typing import Any
 
 from raydata.core.config.base import Config, RawConfig, read_config, to_location
 from raydata.core.errors import ConfigError
 from raydata.core.progress import Progress
-from raydata.core.store.base import Store
+from raydata.core.store.base import AnyStore
 from raydata.core.store.ingestion import Ingestion
 from raydata.kinds.registry import kind_of, objective_type
 from raydata.sweeps.config import DATA_KEYS, SweepConfig
 from raydata.tasks.base import Objective
 from raydata.tasks.tabular import Tabular
 
-_TEST_FRACTION, _VAL_FRACTION_OF_REST = 0.2, 0.2
+_TEST_FRACTION = 0.2
+_VAL_FRACTION_OF_REST = 0.2
 
 
 def data_config(
     config: SweepConfig, raw: RawConfig, overrides: list[str]
-) -> tuple[type[Store[Any, Any]], Config]:
+) -> tuple[type[AnyStore], Config]:
     """`overrides` are for a config that has a file of its own."""
     if isinstance(config.data, str | os.PathLike):
         given = read_config(to_location(config.data), overrides)
@@ -50,7 +50,8 @@ def _ratios(config: SweepConfig, objective: type[Objective], data: Config) -> tu
                 f"The data's splits are given, and stay as they are. Remove `{split}_size`."
             )
     val, test = objective.ratios(data)
-    val, test = config.val_size or val, config.test_size or test
+    val = config.val_size or val
+    test = config.test_size or test
     if not test and "test" not in given:
         test = _TEST_FRACTION
     if not val and "val" not in given and not config.cv_folds:
@@ -58,7 +59,7 @@ def _ratios(config: SweepConfig, objective: type[Objective], data: Config) -> tu
     return val, test
 
 
-def require_splits(data: Store[Any, Any], config: SweepConfig) -> None:
+def require_splits(data: AnyStore, config: SweepConfig) -> None:
     for split in config.splits:
         if not data.splits.get(split):
             raise ConfigError(

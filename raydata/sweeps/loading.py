@@ -39,7 +39,10 @@ class LoopLoader:
     """What cannot work is refused here, before any trial starts."""
 
     def __init__(self, raw: RawConfig, objective: Objective, registry: Registry, out: str) -> None:
-        self._raw, self._objective, self._registry, self._out = raw, objective, registry, out
+        self._raw = raw
+        self._objective = objective
+        self._registry = registry
+        self._out = out
         self._warm_start = functools.cache(self._find_warm_start)
         self.warnings: list[str] = []
         #: The models that trials may start from.
@@ -69,7 +72,8 @@ class LoopLoader:
     def _load_grid(
         self, family: str, factory: Any, grid: Mapping[str, Domain], config: SweepConfig
     ) -> dict[str, Domain]:
-        path, loaded = ("model_search_space", family, "search_grid"), dict(grid)
+        path = ("model_search_space", family, "search_grid")
+        loaded = dict(grid)
         searched = Recipe(factory, grid).loop_params
         for key, domain in searched.items():
             loaded[key] = self._load_domain((*path, key), domain)
@@ -162,7 +166,8 @@ class LoopLoader:
                 f"neither this sweep's registry nor runs/{name} has a model {name!r}. Sweep it "
                 "first, or give both sweeps one `registry_uri`."
             ) from error
-        model, data = registry.load(name, which), self._objective.data
+        model = registry.load(name, which)
+        data = self._objective.data
         if not model.is_torch:
             raise ConfigError(f"{reference} is an estimator. Name a torch model.")
         ids_last = getattr(data.config, "keep_ids", False) and model.facts["store"] == data.uri
@@ -175,7 +180,8 @@ class LoopLoader:
         return start
 
     def _warn_of_changes(self, model: SavedModel, start: WarmStart) -> None:
-        data, then = self._objective.data, model.data.numbering()
+        data = self._objective.data
+        then = model.data.numbering()
         moved = [key for key, now in data.numbering().items() if then.get(key, now) != now]
         if self._objective.needs_store and model.facts["fingerprint"] != data.fingerprint:
             moved.append("nodes")

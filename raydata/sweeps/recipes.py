@@ -9,7 +9,7 @@ from typing import Any
 
 from raydata.core.config.functions import accepts, name_of
 from raydata.core.errors import ConfigError, suggest
-from raydata.core.store.base import Store
+from raydata.core.store.base import AnyStore
 from raydata.sweeps.config import Loop
 
 #: Parameters of a torch trial that are the loop's and not the model's, with their defaults.
@@ -52,7 +52,7 @@ class Recipe:
             k: v for k, v in self.params.items() if k not in loops and not k.startswith(DATA_PREFIX)
         }
 
-    def view_of(self, data: Store[Any, Any]) -> Any:
+    def view_of(self, data: AnyStore) -> Any:
         """The store with this recipe's `data.KEY` options."""
         options = {
             k.removeprefix(DATA_PREFIX): v
@@ -61,7 +61,7 @@ class Recipe:
         }
         return data.with_options(**options) if options else data
 
-    def build(self, data: Store[Any, Any], seed: int) -> Any:
+    def build(self, data: AnyStore, seed: int) -> Any:
         if not self.is_torch:
             return self._estimator(seed % 2**32)
         import torch
@@ -80,7 +80,8 @@ class Recipe:
     def _estimator(self, seed: int) -> Any:
         seeded = {"random_state": seed} if accepts(self.factory, "random_state") else {}
         # Copies, as a pipeline fits its steps in place, and they belong to the search space.
-        given, params = self.factory_params, copy.deepcopy(self.model_params)
+        given = self.factory_params
+        params = copy.deepcopy(self.model_params)
         estimator = self.factory(**seeded | {key: params[key] for key in given})
         later = {key: value for key, value in params.items() if key not in given}
         # The shortest first: `step` replaces what `step__C` then changes.

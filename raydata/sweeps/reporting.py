@@ -53,7 +53,8 @@ def leaderboard(trials: list[Trial]) -> list[dict[str, Any]]:
     """A row for each trial, the best first."""
     rows = []
     for trial in trials:
-        record, goal = trial.read(), trial.setting.goal
+        record = trial.read()
+        goal = trial.setting.goal
         best = record.best(goal)
         row = {
             "id": trial.id,
@@ -111,7 +112,9 @@ def _notes(report: dict[str, Any]) -> list[str]:
 def summarise(report: dict[str, Any]) -> list[str]:
     if "decision" not in report:
         return []
-    best, metric, decision = report["best"], report["metric"], report["decision"]
+    best = report["best"]
+    metric = report["metric"]
+    decision = report["decision"]
     values = ", ".join(
         f"{split} {format_metric(own[metric])}"
         for split, own in report["metrics"].items()

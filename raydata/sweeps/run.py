@@ -19,7 +19,7 @@ from raydata.core.io import storage
 from raydata.core.io.listing import MARKER
 from raydata.core.io.secrets import mask, redact
 from raydata.core.progress import Progress
-from raydata.core.store.base import Store
+from raydata.core.store.base import AnyStore
 from raydata.core.store.frames import save_frame
 from raydata.core.store.ingestion import run_ingest
 from raydata.core.store.marker import claim
@@ -86,15 +86,19 @@ def _decision_facts(decision: Decision, val: dict[str, float]) -> dict[str, Any]
 
 class _Sweep:
     def __init__(self, config: SweepConfig, out: str, progress: Progress) -> None:
-        self.config, self.out, self.progress = config, out, progress
+        self.config = config
+        self.out = out
+        self.progress = progress
         self.notifier = Notifier(config.notify)
-        self.claimed, self.started = False, time.monotonic()
+        self.claimed = False
+        self.started = time.monotonic()
         self.scratch = storage.join(out, "scratch", uuid.uuid4().hex[:8])
         self.store = config.store or storage.join(out, "store")
         self.report = reporting.empty_report(config.name)
 
     def run(self, raw: RawConfig, data_overrides: list[str]) -> None:
-        config, report = self.config, self.report
+        config = self.config
+        report = self.report
         with saving_frames(self._save_frame):
             kind, data_config = datasets.data_config(config, raw, data_overrides)
         factories = {n: load_function(f.model_class) for n, f in config.model_search_space.items()}
@@ -152,7 +156,7 @@ class _Sweep:
         claim(self.out, "sweep")
         return save_frame(self.store, frame)
 
-    def _ingest(self, kind: type[Store[Any, Any]], config: Config) -> Any:
+    def _ingest(self, kind: type[AnyStore], config: Config) -> Any:
         """The store, with the functions and maps of its config loaded."""
         uri = self.store
         actors = 0 if self.config.in_process and not self.config.num_actors else None
@@ -171,7 +175,8 @@ class _Sweep:
         self, setting: Setting, factories: dict[str, Any], watcher: Watcher
     ) -> tuple[Trial, list[Trial]]:
         """The winner, and all trials."""
-        count, at_once = self.config.trial_count, setting.budget.concurrent_trials
+        count = self.config.trial_count
+        at_once = setting.budget.concurrent_trials
         trials_word = "1 trial" if count == 1 else f"up to {count} trials"
         self.progress.say(self.report["device"])
         self.progress.say(f"Searching: {trials_word}, {at_once} at a time")
@@ -193,7 +198,9 @@ class _Sweep:
             self.report["trials"] = reporting.leaderboard(trials)
 
     def _examine(self, winner: Trial, ancestor: saved.SavedModel | None) -> judging.Candidate:
-        config, report, setting = self.config, self.report, winner.setting
+        config = self.config
+        report = self.report
+        setting = winner.setting
         epoch = winner.read().best(setting.goal)
         assert epoch is not None
         report["best"] = {
@@ -224,7 +231,8 @@ class _Sweep:
     def _promote(
         self, winner: Trial, candidate: judging.Candidate, trials: list[Trial], registry: Registry
     ) -> None:
-        config, report = self.config, self.report
+        config = self.config
+        report = self.report
         files = packing.with_facts(candidate.files, metrics=report["metrics"])
         model = saved.SavedModel(files)
         report["environment"] = model.environment
@@ -246,7 +254,8 @@ class _Sweep:
             )
 
     def end(self, error: str | None) -> dict[str, Any]:
-        report, name = self.report, self.config.name
+        report = self.report
+        name = self.config.name
         report |= {"status": "failed", "error": error} if error else {"status": "done"}
         seconds = time.monotonic() - self.started
         report["seconds"] = self.progress.seconds | {"total": round(seconds, 3)}

@@ -122,7 +122,8 @@ def random_points(space: Space, seed: int) -> Iterator[Point]:
         return float(rng.uniform(domain.low, domain.high))
 
     def points(family: str, domains: Mapping[str, Domain]) -> Iterator[Point]:
-        rng, seen = np.random.default_rng([seed, *family.encode()]), set[Any]()
+        rng = np.random.default_rng([seed, *family.encode()])
+        seen = set[Any]()
         while len(seen) < size_of(domains):
             draws = {name: draw(domain, rng) for name, domain in domains.items()}
             if (key := tuple(draws.values())) not in seen:
@@ -138,7 +139,8 @@ class OptunaPoints:
     def __init__(self, space: Space, seed: int, mode: str, trials: int) -> None:
         import optuna
 
-        self._space, self._asked = space, dict[str, Any]()
+        self._space = space
+        self._asked = dict[str, Any]()
         sampler = optuna.samplers.TPESampler(
             seed=seed % 2**32, n_startup_trials=min(10, max(2, trials // 3))
         )

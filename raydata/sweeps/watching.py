@@ -30,10 +30,12 @@ class Watcher:
     """
 
     def __init__(self, progress: Progress, log: Callable[[Trial, bool], None]) -> None:
-        self.progress, self._log = progress, log
+        self.progress = progress
+        self._log = log
         self.warnings: list[str] = []
         self._followed: dict[str, _Followed] = {}
-        self._lock, self._leaving = threading.Lock(), threading.Event()
+        self._lock = threading.Lock()
+        self._leaving = threading.Event()
         self._thread = threading.Thread(target=self._watch, daemon=True)
 
     def __enter__(self) -> Self:
@@ -73,7 +75,8 @@ class Watcher:
             return
         curve = Curve.read(one.trial)
         if curve and curve.step > one.step:
-            one.step, one.shown = curve.step, time.monotonic()
+            one.step = curve.step
+            one.shown = time.monotonic()
             self.progress.say(f"    {_describe(one.trial, curve)}")
 
 

@@ -76,7 +76,9 @@ class Objective(ABC):
     decision = Decision()
 
     def __init__(self, data: Any, wanted: Collection[str] = (), exclude_seen: bool = True) -> None:
-        self.data, self.wanted, self.exclude_seen = data, wanted, exclude_seen
+        self.data = data
+        self.wanted = wanted
+        self.exclude_seen = exclude_seen
 
     @classmethod
     @abstractmethod

@@ -18,7 +18,7 @@ from raydata.core.loader.cursor import Loader
 from raydata.core.order.positions import BatchSlice, EpochSpec
 from raydata.core.progress import Progress
 from raydata.core.source import SampleSource
-from raydata.core.store.base import Store
+from raydata.core.store.base import AnyStore
 from raydata.core.store.ingestion import Ingestion, run_ingest
 
 #: A function that gives a table of predictions for a ticket, and the tickets. Both go to actors.
@@ -105,7 +105,7 @@ class Job:
     def ingestion(self) -> Ingestion:
         return Ingestion(self._new_folder(), self.num_actors, Progress(False))
 
-    def ingest(self, like: Store[Any, Any], **changes: Any) -> Any:
+    def ingest(self, like: AnyStore, **changes: Any) -> Any:
         """A scratch store from the config of `like`, with `changes`."""
         config = RawConfig(like.config.given() | changes).build(like.config_type)
         store = run_ingest(type(like), config, self._new_folder(), num_actors=self.num_actors)
@@ -113,7 +113,7 @@ class Job:
         return store
 
     def batches(
-        self, data: Store[Any, Any], split: str, transform: Transform | None = None
+        self, data: AnyStore, split: str, transform: Transform | None = None
     ) -> Iterator[Any]:
         """A whole split, in order."""
         with Loader(

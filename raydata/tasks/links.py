@@ -49,7 +49,8 @@ def hits_of(wanted: Collection[str]) -> list[int]:
 
 def summarise_ranks(logits: np.ndarray, hits: list[int]) -> dict[str, float]:
     """Each row has a positive and then its negatives. A tie takes the mean of its ranks."""
-    own, rivals = logits[:, :1], logits[:, 1:]
+    own = logits[:, :1]
+    rivals = logits[:, 1:]
     ranks = 1 + (rivals > own).sum(1) + (rivals == own).sum(1) / 2
     undefined = np.where(np.isnan(logits).any(1), np.nan, 0)
     found = {f"hits@{k}": mean((ranks <= k) + undefined) for k in hits if k <= rivals.shape[1]}

@@ -21,7 +21,8 @@ def mean(values: np.ndarray) -> float:
 def _measure_ranking(name: str, scores: Any, targets: Any) -> float:
     from sklearn import metrics
 
-    scores, targets = to_numpy(scores).astype(np.float64), to_numpy(targets)
+    scores = to_numpy(scores).astype(np.float64)
+    targets = to_numpy(targets)
     if np.isnan(scores).any() or len(np.unique(targets)) < 2:
         return math.nan
     return float(getattr(metrics, name)(targets, scores.clip(-_LARGEST, _LARGEST)))

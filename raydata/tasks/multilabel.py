@@ -43,13 +43,16 @@ def judge(output: Any, targets: Any, classes: int) -> Outcomes:
 
 def summarise(outcomes: Outcomes) -> dict[str, float]:
     """`map` and `f1` are means over the classes that occur."""
-    scores, applies = outcomes["scores"].astype(np.float64), outcomes["applies"]
+    scores = outcomes["scores"].astype(np.float64)
+    applies = outcomes["applies"]
     losses = np.logaddexp(0, np.where(applies, -scores, scores)).mean(axis=1)
     if math.isnan(mean(losses)):
         return dict.fromkeys(METRICS, math.nan)
-    precisions, f1s = [], []
+    precisions = []
+    f1s = []
     for column in np.flatnonzero(applies.any(axis=0)):
-        true, said = applies[:, column], scores[:, column] > 0
+        true = applies[:, column]
+        said = scores[:, column] > 0
         precisions.append(1.0 if true.all() else average_precision(scores[:, column], true))
         f1s.append(2 * (true & said).sum() / (true.sum() + said.sum()))
     return {"map": mean(np.array(precisions)), "f1": mean(np.array(f1s)), "loss": mean(losses)}
@@ -58,7 +61,8 @@ def summarise(outcomes: Outcomes) -> dict[str, float]:
 def describe(outputs: Any, rows: int, classes: Sequence[Any], top: int | None) -> dict[str, Any]:
     """The classes that more likely apply than not, the likeliest first, and their probabilities."""
     require_shape(outputs, (rows, len(classes)), _MEANING)
-    names, chances = [], []
+    names = []
+    chances = []
     every = special.expit(to_numpy(outputs).astype(np.float64))
     for row in every:
         columns = np.argsort(-row, kind="stable")[: (row > 0.5).sum()]

@@ -20,7 +20,8 @@ from raydata.tasks.metrics import auroc, average_precision, mean
 #: The loss for a class that the model rules out or does not know.
 _MAX_LOSS = 100.0
 #: With more classes than this, predictions list the likeliest in place of a column for each.
-_MAX_CLASS_COLUMNS, _USUAL_TOP = 20, 5
+_MAX_CLASS_COLUMNS = 20
+_USUAL_TOP = 5
 _COUNTED_AT_ONCE = 1024
 _OF_TWO_CLASSES = ("auroc", "average_precision", "precision", "recall")
 #: The outcome that has the target of each example that could not be read.
@@ -124,7 +125,8 @@ class Supervised(Objective):
         chosen = output.chosen if isinstance(output, Decided) else None
         output = to_numpy(self._checked(_scores_of(output), len(targets))).astype(np.float64)
         known = targets >= 0 if self.classes else ~np.isnan(targets)
-        output, targets = output[known], targets[known]
+        output = output[known]
+        targets = targets[known]
         if not self.classes:
             return {"predicted": output, "target": targets.astype(np.float64)}
         logs = special.log_softmax(output, axis=1)
@@ -192,7 +194,8 @@ class Supervised(Objective):
         outputs = to_numpy(self._checked(_scores_of(outputs), rows)).astype(np.float64)
         if not self.classes:
             return {"prediction": outputs}
-        chances, classes = special.softmax(outputs, axis=1), pa.array(self.classes)
+        chances = special.softmax(outputs, axis=1)
+        classes = pa.array(self.classes)
         if self.decision.threshold is not None:
             odds = self.decision.odds(_odds(outputs), self.classes)
             chosen = self.decision.choose(odds, self.classes)

@@ -38,7 +38,8 @@ class Fitted:
     classes: int
 
     def __call__(self, batch: Mapping[str, Any]) -> np.ndarray:
-        estimator, features = self.estimator, np.asarray(batch["features"])
+        estimator = self.estimator
+        features = np.asarray(batch["features"])
         if not self.classes:
             return np.asarray(estimator.predict(features))
         scores = np.full((len(features), self.classes), -np.inf)

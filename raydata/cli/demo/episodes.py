@@ -10,7 +10,10 @@ from pyarrow import parquet
 from raydata.cli.demo.videos import encode
 from raydata.core.io import storage
 
-_SIDE, _STEPS, _FPS, _CAMERA = 48, 20, 25, "observation.images.top"
+_SIDE = 48
+_STEPS = 20
+_FPS = 25
+_CAMERA = "observation.images.top"
 
 
 def write_episodes(folder: str, count: int = 24) -> str:
@@ -18,7 +21,8 @@ def write_episodes(folder: str, count: int = 24) -> str:
         if storage.stat(uri := storage.join(folder, name)) is None:
             storage.write_bytes(uri, content)
 
-    rng, (rows, columns) = np.random.default_rng(0), np.ogrid[:_SIDE, :_SIDE]
+    rng = np.random.default_rng(0)
+    (rows, columns) = np.ogrid[:_SIDE, :_SIDE]
     for number in range(count):
         places = rng.uniform(-18, 18, 2) * 0.93 ** np.arange(_STEPS)[:, None]
         centres = places + _SIDE / 2

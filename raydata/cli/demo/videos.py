@@ -8,7 +8,9 @@ import numpy as np
 from raydata.core.io import storage
 
 DIRECTIONS = {"down": (1, 0), "left": (0, -1), "right": (0, 1), "up": (-1, 0)}
-_HEIGHT, _WIDTH, _FRAMES = 72, 96, 40
+_HEIGHT = 72
+_WIDTH = 96
+_FRAMES = 40
 
 
 def write_videos(folder: str, per_class: int = 12) -> None:

@@ -64,7 +64,8 @@ class RaydataDispatcher:
     """Lives on its caller's node. The pipeline's actors die with it."""
 
     def __init__(self, cpus_per_actor: float, idle_seconds: float) -> None:
-        self._cpus_per_actor, self._idle_seconds = cpus_per_actor, idle_seconds
+        self._cpus_per_actor = cpus_per_actor
+        self._idle_seconds = idle_seconds
         self._handle = ray.get_runtime_context().current_actor
         self._streams: dict[str, _Stream] = {}
         self._workers: dict[int, _Worker] = {}

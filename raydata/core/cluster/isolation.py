@@ -307,7 +307,8 @@ class _Results:
     """Lays one call's arrays out in the shared memory, after the bytes that are `used`."""
 
     def __init__(self, memory: _SharedMemory, used: int) -> None:
-        self._memory, self._used = memory, used
+        self._memory = memory
+        self._used = used
         #: Where each array from `allocate` starts, by its address.
         self._starts: dict[int, int] = {}
 
@@ -345,7 +346,8 @@ def serve(pipe_descriptor: int, memory_descriptor: int, parent: int) -> None:
     global _clock, _results
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
     threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
-    pipe, memory = Connection(pipe_descriptor), _SharedMemory(memory_descriptor)
+    pipe = Connection(pipe_descriptor)
+    memory = _SharedMemory(memory_descriptor)
     _clock = memory.clock()
     with contextlib.suppress(EOFError, ConnectionError):
         while True:

@@ -55,7 +55,8 @@ def wait_for(bundles: list[dict[str, float]], purpose: str) -> bool:
         flush=True,
     )
     # Every autoscaler serves a pending placement group, and Ray withdraws it if this job dies.
-    demand, deadline = placement_group(bundles), time.monotonic() + seconds
+    demand = placement_group(bundles)
+    deadline = time.monotonic() + seconds
     try:
         while not _hold(bundles) and time.monotonic() < deadline:
             time.sleep(0.5)
@@ -152,7 +153,8 @@ def require_shared(uris: Iterable[str]) -> None:
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     paths = [uri for uri in uris if storage.is_local(uri) and os.path.exists(uri)]
-    here, looks = ray.get_runtime_context().get_node_id(), {}
+    here = ray.get_runtime_context().get_node_id()
+    looks = {}
     for node, own in _alive().items():
         if paths and node != here and own.get("CPU"):
             there = NodeAffinitySchedulingStrategy(node, soft=False)

@@ -23,7 +23,10 @@ class Pool(ABC):
     """
 
     def __init__(self, work: Callable[[Any], Any], workers: int, ahead: int, at_once: int) -> None:
-        self._work, self._workers, self._ahead, self._at_once = work, workers, ahead, at_once
+        self._work = work
+        self._workers = workers
+        self._ahead = ahead
+        self._at_once = at_once
         self._closed = False
         self._process = os.getpid()
         self.in_process = workers == 0
@@ -36,7 +39,8 @@ class Pool(ABC):
         ensure_ray()
         import ray
 
-        source, shipped = iter(tickets), ray.put(Shipped(self._work))
+        source = iter(tickets)
+        shipped = ray.put(Shipped(self._work))
         unanswered: deque[Any] = deque()
         deaths = 0
         while not self._closed:
@@ -128,9 +132,11 @@ class ActorPool(Pool):
         rank: int = 0,
     ) -> None:
         super().__init__(work, actors, ahead, at_once=ahead)
-        self._cpus, self._rank = cpus_per_actor, rank
+        self._cpus = cpus_per_actor
+        self._rank = rank
         self._dispatcher: Any = None
-        self._stream, self._submitted = "", 0
+        self._stream = ""
+        self._submitted = 0
 
     def _connect(self, shipped: Any) -> None:
         import ray

@@ -137,7 +137,8 @@ def log_to_file(logger: logging.Logger) -> None:
     handler.setLevel(logging.INFO)
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
     kept = [old for old in logger.handlers if not isinstance(old, logging.StreamHandler)]
-    logger.handlers, logger.propagate = [*kept, handler], False
+    logger.handlers = [*kept, handler]
+    logger.propagate = False
 
 
 @contextlib.contextmanager

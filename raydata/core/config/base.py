@@ -122,7 +122,8 @@ class RawConfig:
     def explain(self, error: pydantic.ValidationError) -> ConfigError:
         messages = []
         for problem in error.errors()[:5]:
-            path, cause = problem["loc"], problem.get("ctx", {}).get("error")
+            path = problem["loc"]
+            cause = problem.get("ctx", {}).get("error")
             if isinstance(cause, _UnknownKey):
                 path = (*path, cause.key)
             if cause is not None:
@@ -149,7 +150,8 @@ class RawConfig:
 
 def read_config(source: ConfigSource, overrides: Sequence[str] = ()) -> RawConfig:
     """Gather a config's values. Relative paths in overrides start at the working directory."""
-    origin, lines = "config", Lines()
+    origin = "config"
+    lines = Lines()
     if isinstance(source, Config):
         values = source.given()
         if hasattr(source, "kind"):

@@ -61,12 +61,14 @@ class _Walk:
 
     def __init__(self, seen: ChainMap[int, tuple[int, Any]], count: int = 0) -> None:
         #: By id, the number of each object and the object, so that no later one gets its id.
-        self._seen, self._count = seen, count
+        self._seen = seen
+        self._count = count
         self._details: list[Any] = []
         self._bases: list[type] = []
 
     def fingerprint(self, value: Any) -> str:
-        outline, details = self.describe(value), []
+        outline = self.describe(value)
+        details = []
         while self._details or self._bases:
             if self._details:
                 details.append(self.describe(self._details.pop()))
@@ -189,7 +191,8 @@ def _parts(value: Any) -> list[Any]:
 
 def _pickled_parts(value: Any) -> list[Any]:
     """What pickle would save of an object, which is all that a worker gets of it."""
-    kind, torch = type(value), sys.modules.get("torch")
+    kind = type(value)
+    torch = sys.modules.get("torch")
     try:
         if torch and isinstance(value, torch.Tensor):  # its pickle holds a memory address
             flat = value.detach().cpu().to_dense().reshape(-1).contiguous()
@@ -240,7 +243,9 @@ def _imported_inside(function: types.FunctionType) -> Iterator[types.ModuleType]
 
 def _attributes(values: list[Any], names: list[str]) -> list[tuple[str, Any]]:
     """What code with these names may take from the user's modules among `values`."""
-    found, todo, done = [], list(values), set()
+    found = []
+    todo = list(values)
+    done = set()
     while todo:
         module = todo.pop()
         if inspect.ismodule(module) and module not in done and _users_source(module) is not None:

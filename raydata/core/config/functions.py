@@ -163,7 +163,8 @@ def _run_file(uri: str) -> types.ModuleType:
         if storage.is_local(uri) and storage.parent(uri) not in sys.path:
             sys.path.append(storage.parent(uri))  # for the modules beside it
         module = sys.modules[name] = types.ModuleType(name)
-        module.__file__, known = uri, set(sys.modules)
+        module.__file__ = uri
+        known = set(sys.modules)
         try:
             exec(compile(source, uri, "exec"), vars(module))
         except BaseException:

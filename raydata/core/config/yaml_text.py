@@ -79,7 +79,8 @@ def _check_depth(text: str, builder: "_Builder") -> None:
 
 class _Builder:
     def __init__(self, origin: str, folder: str | None) -> None:
-        self.origin, self.folder = origin, folder
+        self.origin = origin
+        self.folder = folder
         self.lines: Lines = {}
         self._values = 0
 
@@ -111,7 +112,8 @@ class _Builder:
         own: dict[str, Any] = {}
         merged: dict[str, Any] = {}
         for key_node, value_node in node.value:
-            key, mark = key_node.value, key_node.start_mark
+            key = key_node.value
+            mark = key_node.start_mark
             if not isinstance(key, str):
                 raise self.error(mark, "a key must be plain text.")
             if key in own:

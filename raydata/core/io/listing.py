@@ -26,11 +26,14 @@ def expand(pattern: str) -> Listing:
     if file := storage.stat(pattern):
         return Listing(storage.parent(pattern), [file])
     if storage.is_folder(pattern):
-        root, matcher, recursive = pattern, re.compile(".*", re.DOTALL), True
+        root = pattern
+        matcher = re.compile(".*", re.DOTALL)
+        recursive = True
     elif _WILDCARD.search(pattern) and not uris.is_http(pattern):
         root = before_wildcards(pattern)
         glob = storage.relative(pattern, root)
-        matcher, recursive = glob_to_regex(glob), "/" in glob or "**" in glob
+        matcher = glob_to_regex(glob)
+        recursive = "/" in glob or "**" in glob
     else:
         raise InputError(f"{pattern} does not exist. Check the path.")
     found = storage.list_files(root, recursive)
@@ -58,7 +61,8 @@ def glob_to_regex(glob: str) -> re.Pattern[str]:
     from fsspec.utils import glob_translate
 
     if stars := _INNER_STARS.search(glob):  # as in `**.csv`, which fsspec refuses
-        before, after = glob[: stars.start()], glob[stars.end() :]
+        before = glob[: stars.start()]
+        after = glob[stars.end() :]
         near, far = (glob_to_regex(before + middle + after) for middle in ("*", "*/**/*"))
         return re.compile(f"{near.pattern}|{far.pattern}")
     return re.compile(glob_translate(glob))

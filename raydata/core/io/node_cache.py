@@ -156,7 +156,8 @@ def fetch_whole(uri: str, keep: bool = True) -> pa.Buffer | None:
     """As `map_whole`, for a remote file. A damaged copy on this node is fetched again."""
     from filelock import FileLock
 
-    name, limit = storage.name(uri), limit_bytes()
+    name = storage.name(uri)
+    limit = limit_bytes()
     roots.require(uri)
     with _if_usable():
         if (copy := map_whole(str(_folder("shards") / name))) is not None:

@@ -39,7 +39,8 @@ class LoadedSegment:
 
 def cut_blocks(slices: Iterator[BatchSlice], size: int) -> Iterator[list[Segment]]:
     """Blocks of `size` samples, wherever the batches end. An empty batch counts as one sample."""
-    block, room = [], size
+    block = []
+    room = size
     for batch in slices:
         start = batch.start
         while True:
@@ -48,7 +49,8 @@ def cut_blocks(slices: Iterator[BatchSlice], size: int) -> Iterator[list[Segment
             room -= max(stop - start, 1)
             if room == 0:
                 yield block
-                block, room = [], size
+                block = []
+                room = size
             if stop == batch.stop:
                 break
             start = stop
@@ -75,7 +77,8 @@ class BlockLoader:
             return [self._load(segment) for segment in block]
 
     def _load(self, segment: Segment) -> LoadedSegment:
-        slots, stats = segment.slots, LoadStats()
+        slots = segment.slots
+        stats = LoadStats()
         first_position = slots.step * self.source.spec.global_batch_size
         by_slot = {
             position - first_position: self._finish(sample, slots.epoch, position, stats)

@@ -24,7 +24,7 @@ from raydata.core.loader.ranks import Placement
 from raydata.core.order.positions import BatchSlice, EpochSpec, Stream
 from raydata.core.order.state import make_state, read_state
 from raydata.core.source import BatchSource, LoadStats, SampleSource, Source
-from raydata.core.store.base import Store
+from raydata.core.store.base import AnyStore, Store
 
 STAGES = ("read", "decode", "transform", "transfer", "wait")
 _BLOCKS_AHEAD_PER_ACTOR = 4
@@ -82,7 +82,7 @@ class Loader:
 
     def __init__(
         self,
-        data: Store[Any, Any],
+        data: AnyStore,
         global_batch_size: int,
         *,
         seed: int = 0,
@@ -125,7 +125,8 @@ class Loader:
         self._group: Placement | None = None
         #: This process's place among those that need different batches, if a trainer knows it.
         self.data_parallel: Placement | None = None
-        self._given_rank, self._given_world_size = numbers.rank, numbers.world_size
+        self._given_rank = numbers.rank
+        self._given_world_size = numbers.world_size
         self._placement()  # refuses a rank that cannot be
         # A trainer may yet split batches over fewer ranks than the group has.
         _check_sizes(self._source, numbers.world_size or 1)
@@ -136,7 +137,8 @@ class Loader:
             )
         if transform is None and isinstance(self._source, SampleSource):
             self._source.require_stackable()
-        self._transform, self._collate_fn = transform, collate_fn
+        self._transform = transform
+        self._collate_fn = collate_fn
         if device is not None:
             tensors.check_device_name(device)
         self._given_device = device
@@ -248,13 +250,15 @@ class Loader:
         place = read_state(state, self.data.fingerprint, self._spec, len(self))
         if (resumed := self.data.resumed(state, self._spec)) is not self.data:
             self.close()
-            self.data, self._source = resumed, resumed.source(self._spec)
+            self.data = resumed
+            self._source = resumed.source(self._spec)
         self.seek(*place)
         self.trainer_epochs.restore(_count(_LAPS, state.get(_LAPS, 0)))
 
     def seek(self, epoch: int, step: int = 0) -> None:
         """Make the next batch that of `step` in `epoch`. Nothing before it is read."""
-        epoch, step = _count("epoch", epoch), _count("step", step)
+        epoch = _count("epoch", epoch)
+        step = _count("step", step)
         if step >= len(self):
             raise ConfigError(
                 f"step={step} is past the {len(self)} steps of an epoch. For a count of steps "
@@ -277,7 +281,8 @@ class Loader:
 
     def close(self) -> None:
         """Stop loading, from any thread. The loader keeps its place, and may be used again."""
-        feed, self._feed = self._feed, None
+        feed = self._feed
+        self._feed = None
         if feed is not None:
             feed.close()
 
@@ -356,18 +361,21 @@ class Loader:
             batch = self._collate(self._collate_fn, batch)
         if self.even_batches:
             mask = self._feed_placement.even_mask(count, missing)
-            batch, samples = (batch, tensors.to_torch(mask)), int(mask.sum())
+            batch = (batch, tensors.to_torch(mask))
+            samples = int(mask.sum())
         if self._device is not None:
             start = time.perf_counter()
             batch = tensors.to_device(batch, self._device)
             self._stats.seconds["transfer"] += time.perf_counter() - start
-        self.global_count, self.local_count = count, samples
+        self.global_count = count
+        self.local_count = samples
         self._batches += 1
         self.trainer_epochs.handed_out()
         self._samples += samples
         self.step += 1
         if self.step == self._source.steps:
-            self.epoch, self.step = self.epoch + 1, 0
+            self.epoch = self.epoch + 1
+            self.step = 0
         return batch
 
     def _collate(self, collate_fn: Callable[[Any], Any], batch: Any) -> Any:
@@ -398,7 +406,8 @@ class Loader:
         _check_sizes(source, placement.world_size)
         slices = placement.slices(source, self.epoch, self.step, even=self.even_batches)
         if isinstance(source, BatchSource) and self._transform is None:
-            groups, interrupt = self._cut(source, slices, self._among_loading()), None
+            groups = self._cut(source, slices, self._among_loading())
+            interrupt = None
         else:
             assert isinstance(source, SampleSource)
             work = BlockLoader(source, self._transform, keep_size=self.even_batches)

@@ -38,7 +38,8 @@ def cut_batches(source: BatchSource, slices: Iterator[BatchSlice], *, keep_size:
     for group in _groups(slices, source.group_samples):
         start = time.perf_counter()
         batches = list(source.batches(group))
-        stats, seconds = source.take_stats(), time.perf_counter() - start
+        stats = source.take_stats()
+        seconds = time.perf_counter() - start
         stats.seconds["decode"] = seconds - stats.seconds["read"]
         if keep_size and stats.left_out and isinstance(source, SampleSource):
             # Only sample by sample is it known which ones failed.
@@ -96,8 +97,11 @@ def gather_batches(
 
 
 def _join(source: SampleSource, segments: list[LoadedSegment]) -> Delivery:
-    start, slots = time.perf_counter(), segments[0].segment.batch
-    samples, missing, stats = [], [], LoadStats()
+    start = time.perf_counter()
+    slots = segments[0].segment.batch
+    samples = []
+    missing = []
+    stats = LoadStats()
     for loaded in segments:
         samples += loaded.samples
         missing += loaded.missing

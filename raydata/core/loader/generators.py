@@ -31,7 +31,8 @@ os.register_at_fork(after_in_child=_renew_turn)
 def preserved() -> Iterator[None]:
     """Put the generators back afterwards. No other thread may draw from them meanwhile."""
     of_torch = _torch_generator()
-    python_state, numpy_state = random.getstate(), np.random.get_state(legacy=False)
+    python_state = random.getstate()
+    numpy_state = np.random.get_state(legacy=False)
     if isinstance(key := numpy_state["state"].get("key"), np.ndarray):
         numpy_state["state"]["key"] = key.tolist()  # NumPy reads a list back ten times faster
     torch_state = None if of_torch is None else of_torch.get_state()

@@ -34,7 +34,9 @@ class Prefetcher(Generic[T]):
         #: Whether nothing more will come: after `close`, and in a forked child.
         self.closed = False
         self._ready: deque[T] = deque()
-        self._groups, self._depth, self._interrupt = groups, depth, interrupt
+        self._groups = groups
+        self._depth = depth
+        self._interrupt = interrupt
         self._changed = threading.Condition()
         self._error: BaseException | None = None
         self._asked = self._resting = False

@@ -85,7 +85,8 @@ def resolve_placement(rank: int | None, world_size: int | None, group: Placement
 
 def from_environment() -> Placement:
     """What torchrun set, else 0 of 1."""
-    rank, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    rank = os.environ.get("RANK", "")
+    world_size = os.environ.get("WORLD_SIZE", "")
     if rank.isdecimal() and world_size.isdecimal():
         return Placement(int(rank), int(world_size))
     return Placement(0, 1)

@@ -13,7 +13,7 @@ from raydata.core.loader import generators, tensors
 from raydata.core.order.positions import BatchSlice, EpochSpec, LaneShuffle, Stream, positions_of
 from raydata.core.ragged import Ragged
 from raydata.core.source import BatchSource, LoadStats, Sample, SampleSource
-from raydata.core.store.base import MANIFEST, Store
+from raydata.core.store.base import MANIFEST, AnyStore
 from raydata.core.store.chunks import ChunkReader, Written
 
 #: Values with one entry for each sample. Text is held in arrays of objects.
@@ -27,7 +27,7 @@ class RowSource(BatchSource, SampleSource):
 
     def __init__(
         self,
-        store: Store[Any, Any],
+        store: AnyStore,
         spec: EpochSpec,
         written: Written,
         samples_per_row: int = 1,
@@ -82,7 +82,8 @@ class RowSource(BatchSource, SampleSource):
 
     def samples(self, slots: BatchSlice, stats: LoadStats) -> Iterator[tuple[int, Sample]]:
         positions = positions_of([slots], self.spec.global_batch_size)
-        start, columns = time.perf_counter(), self.read(slots.epoch, positions)
+        start = time.perf_counter()
+        columns = self.read(slots.epoch, positions)
         reading = self.take_stats().seconds["read"]
         stats.seconds["read"] += reading
         stats.seconds["decode"] += time.perf_counter() - start - reading

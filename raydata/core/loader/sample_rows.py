@@ -12,13 +12,13 @@ from raydata.core.cluster.nodes import cluster_cpus
 from raydata.core.loader import generators, tensors
 from raydata.core.order.positions import BatchSlice, EpochSpec
 from raydata.core.source import LoadStats, SampleSource
-from raydata.core.store.base import Store
+from raydata.core.store.base import AnyStore
 
 if TYPE_CHECKING:
     import ray.data
 
 
-def samples_as_dataset(store: Store[Any, Any], split: str) -> "ray.data.Dataset":
+def samples_as_dataset(store: AnyStore, split: str) -> "ray.data.Dataset":
     """As an unshuffled loader gives them. The members of `obs` are `obs.NAME`."""
     import ray.data
 
@@ -28,7 +28,7 @@ def samples_as_dataset(store: Store[Any, Any], split: str) -> "ray.data.Dataset"
     return indices.map_batches(functools.partial(_rows, source), batch_size=None)
 
 
-def first_samples(store: Store[Any, Any], split: str, count: int) -> pa.Table:
+def first_samples(store: AnyStore, split: str, count: int) -> pa.Table:
     """With a type and a shape in place of each array of several dimensions."""
 
     def cell(column: Any) -> Any:
@@ -45,7 +45,7 @@ def first_samples(store: Store[Any, Any], split: str, count: int) -> pa.Table:
     return pa.Table.from_pylist([cell(row) for row in rows])
 
 
-def _in_order(store: Store[Any, Any], split: str) -> SampleSource:
+def _in_order(store: AnyStore, split: str) -> SampleSource:
     spec = EpochSpec(split=split, seed=0, global_batch_size=1, shuffle=False, drop_last=False)
     source = store.source(spec)
     assert isinstance(source, SampleSource)

@@ -24,7 +24,8 @@ def stack(samples: Sequence[Any], keep: int | None = None, path: str = "sample")
     if isinstance(first, Mapping):
         if any(not isinstance(s, Mapping) or s.keys() != first.keys() for s in samples):
             raise RunError(f"{path} differs in its keys. Make `transform` return the same ones.")
-        stacked, seen = {}, dict[tuple[int, ...], Any]()
+        stacked = {}
+        seen = dict[tuple[int, ...], Any]()
         for key in first:
             values = [sample[key] for sample in samples]
             identity = tuple(map(id, values))

@@ -58,7 +58,8 @@ def permute(index: ArrayLike, size: ArrayLike, key: ArrayLike) -> np.ndarray:
     just large enough for `size`; a value that lands outside the range goes through again.
     """
     values, sizes, keys = np.broadcast_arrays(np.atleast_1d(index), size, mix(key))
-    result, todo = np.empty(len(values), np.int64), np.arange(len(values))
+    result = np.empty(len(values), np.int64)
+    todo = np.arange(len(values))
     while len(todo):
         width = np.ceil(np.sqrt(sizes)).astype(np.int64)
         height = -(-sizes // width)
@@ -71,5 +72,8 @@ def permute(index: ArrayLike, size: ArrayLike, key: ArrayLike) -> np.ndarray:
         values = row * width + column
         result[todo] = values
         outside = values >= sizes
-        todo, values, sizes, keys = todo[outside], values[outside], sizes[outside], keys[outside]
+        todo = todo[outside]
+        values = values[outside]
+        sizes = sizes[outside]
+        keys = keys[outside]
     return result

@@ -98,10 +98,12 @@ class LaneShuffle:
     FULL_SHUFFLE_CHUNKS = 16
 
     def __init__(self, chunk_rows: np.ndarray, spec: EpochSpec) -> None:
-        self._rows, self._spec = chunk_rows, spec
+        self._rows = chunk_rows
+        self._spec = spec
         self._starts = np.concatenate([[0], np.cumsum(chunk_rows)])
         self._total = int(self._starts[-1])
-        size, lanes = spec.global_batch_size, min(self.LANES, spec.global_batch_size)
+        size = spec.global_batch_size
+        lanes = min(self.LANES, spec.global_batch_size)
         self._first_slots = np.arange(lanes + 1) * size // lanes
         slots = np.arange(min(size, self._total))
         self._lane_of_slot = np.searchsorted(self._first_slots, slots, "right") - 1
@@ -143,7 +145,8 @@ class GroupLanes:
     """
 
     def __init__(self, sizes: np.ndarray, spec: EpochSpec) -> None:
-        self._sizes, self._spec = sizes, spec
+        self._sizes = sizes
+        self._spec = spec
         self._steps, rest = divmod(int(sizes.sum()), spec.global_batch_size)
         edges = np.arange(len(sizes) + 1)
         #: Where each lane starts in a full batch, and in the last, short one.
@@ -167,7 +170,8 @@ class GroupLanes:
         giver, given = _find(
             self._surplus, self._lack[lacking] + place[spare] - self._kept[lacking]
         )
-        group[spare], place[spare] = giver, self._kept[giver] + given
+        group[spare] = giver
+        place[spare] = self._kept[giver] + given
         return self._starts[group] + self._shuffled(Stream.ORDER, epoch, group, place, self._sizes)
 
     def _shuffled(
@@ -187,7 +191,8 @@ class Shuffle:
     """A full shuffle, for samples that cost the same wherever they lie."""
 
     def __init__(self, samples: int, spec: EpochSpec) -> None:
-        self.samples, self.spec = samples, spec
+        self.samples = samples
+        self.spec = spec
 
     def indices(self, epoch: int, positions: np.ndarray) -> np.ndarray:
         if not self.spec.shuffle:

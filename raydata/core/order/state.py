@@ -35,7 +35,8 @@ def read_state(state: Any, fingerprint: str, spec: EpochSpec, steps: int) -> tup
             f"The state cannot be replayed: {'; '.join(differences)}. Use the same data and "
             "settings, or start afresh without the state."
         )
-    epoch, step = state["epoch"], state["step"]
+    epoch = state["epoch"]
+    step = state["step"]
     if not (isinstance(epoch, int) and isinstance(step, int) and epoch >= 0 and 0 <= step < steps):
         raise StateError(
             f"The state is at epoch {epoch!r}, step {step!r}, and an epoch has {steps} steps. "

@@ -79,7 +79,8 @@ def read_manifest(uri: str) -> Manifest:
 
 def changed_sources(files: Sequence[File]) -> dict[str, File | None]:
     """The files that are no longer as they were, by URI. None stands for one that is gone."""
-    current, changed = storage.stat_all(uri for uri, _, _ in files), {}
+    current = storage.stat_all(uri for uri, _, _ in files)
+    changed = {}
     for uri, size, mtime_ns in files:
         now = current[uri]
         if now is None or now.size != size or mtime_ns not in (0, now.mtime_ns):
@@ -213,7 +214,7 @@ class Store(ABC, Generic[C, Content]):
         return digest(self.manifest["content_id"], options)
 
     @property
-    def lead(self) -> "Store[Any, Any]":
+    def lead(self) -> "AnyStore":
         """The store that a model is built from. Only a mix gives another: its first source."""
         return self
 
@@ -252,3 +253,7 @@ class Store(ABC, Generic[C, Content]):
     def _content_problems(self) -> Iterator[str]:
         """A kind's own checks, once the shards are known to be whole."""
         yield from ()
+
+
+#: A store of whatever kind.
+AnyStore = Store[Any, Any]

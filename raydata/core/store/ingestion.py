@@ -27,7 +27,14 @@ from raydata.core.io import storage
 from raydata.core.io.listing import MARKER
 from raydata.core.io.storage import File
 from raydata.core.progress import Progress
-from raydata.core.store.base import MANIFEST, Built, Manifest, Store, changed_sources, read_manifest
+from raydata.core.store.base import (
+    MANIFEST,
+    AnyStore,
+    Built,
+    Manifest,
+    changed_sources,
+    read_manifest,
+)
 from raydata.core.store.frames import prune_frames
 from raydata.core.store.marker import claim
 from raydata.core.store.receipts import (
@@ -42,7 +49,7 @@ from raydata.core.store.summary import REPORT, REPORT_FORMAT, summarise
 
 _SOURCES = pa.schema([("uri", pa.string()), ("size", pa.int64()), ("mtime_ns", pa.int64())])
 
-S = TypeVar("S", bound=Store[Any, Any])
+S = TypeVar("S", bound=AnyStore)
 #: Follows each `report.json`: the store's URI, the report, and the store unless the run failed.
 Publish = Callable[[str, dict[str, Any], Any], None]
 Runner = Literal["actors", "tasks", "here"]
@@ -67,7 +74,8 @@ class Ingestion:
     """What a kind's `build` works with."""
 
     def __init__(self, uri: str, num_actors: int | None, progress: Progress) -> None:
-        self.uri, self.progress = uri, progress
+        self.uri = uri
+        self.progress = progress
         self.rejected: list[dict[str, str]] = []
         self.warnings: list[str] = []
         self.guesses: list[str] = []
@@ -188,7 +196,8 @@ class Ingestion:
             self._repeat(receipt)
             return receipt["result"]
         earlier = self.warnings, self.guesses
-        self.warnings, self.guesses = [], []
+        self.warnings = []
+        self.guesses = []
         receipt = Receipt(result=None, warnings=self.warnings, guesses=self.guesses)
         try:
             receipt["result"] = compute()
@@ -330,7 +339,7 @@ def _unreadable(error: Exception) -> StorageError:
     )
 
 
-def _build(kind: type[Store[Any, Any]], config: Config, run: Ingestion) -> Built[Any]:
+def _build(kind: type[AnyStore], config: Config, run: Ingestion) -> Built[Any]:
     try:
         built = kind.build(config, run)
     except (FileNotFoundError, PermissionError) as error:

@@ -92,7 +92,8 @@ class Receipts:
 
     def prune(self, manifest: Any) -> int:
         """Delete what neither the manifest nor a used receipt needs. Returns the bytes freed."""
-        keep, stale = shards_in(manifest), []
+        keep = shards_in(manifest)
+        stale = []
         for file in storage.list_files(self._folder):
             name = storage.relative(file.uri, self._folder)
             if name in self.used:

@@ -29,7 +29,8 @@ class Shard(TypedDict):
 
 def shards_in(value: Any) -> dict[str, int]:
     """The names and sizes of the shards mentioned anywhere in a JSON value."""
-    found, todo = {}, [value]
+    found = {}
+    todo = [value]
     while todo:
         item = todo.pop()
         if isinstance(item, dict):

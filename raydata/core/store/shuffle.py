@@ -63,7 +63,8 @@ def spill(scratch: Shards, table: pa.Table, bin_rows: np.ndarray) -> Spill:
     No receipt names the file, so it is not named by its checksum, which would take several times
     as long as writing it.
     """
-    name, batches = f"{uuid.uuid4().hex}.{_SCRATCH}", _batches(table)
+    name = f"{uuid.uuid4().hex}.{_SCRATCH}"
+    batches = _batches(table)
 
     def fill(stream: pa.NativeFile) -> None:
         for batch in batches:
@@ -97,7 +98,8 @@ class SpillWriter:
     """
 
     def __init__(self, shards: Shards, bins: int) -> None:
-        self._shards, self._bin_count = shards, bins
+        self._shards = shards
+        self._bin_count = bins
         self._tables: list[pa.Table] = []
         self._bins: list[np.ndarray] = []
         self._bytes = 0
@@ -115,7 +117,9 @@ class SpillWriter:
             np.concatenate(self._bins, dtype=np.int32), self._bin_count
         )
         table = _join(self._tables).take(order)
-        self._tables, self._bins, self._bytes = [], [], 0
+        self._tables = []
+        self._bins = []
+        self._bytes = 0
         batches = _batches(table)
         data = b"".join(batch.serialize() for batch in batches)
         file = put_for_ranges(self._shards, data, "spill")
@@ -156,7 +160,8 @@ def runs_of_bins(spills: Sequence[Spill], rows: int, first: int, stop: int) -> l
 
 
 def _span(one: Spill, first_bin: int, stop_bin: int) -> Span:
-    start, stop = one["bin_rows"][first_bin], one["bin_rows"][stop_bin]
+    start = one["bin_rows"][first_bin]
+    stop = one["bin_rows"][stop_bin]
     first_batch = bisect.bisect_right(one["batch_rows"], start) - 1
     stop_batch = bisect.bisect_left(one["batch_rows"], stop)
     return Span(
@@ -171,7 +176,8 @@ def _span(one: Spill, first_bin: int, stop_bin: int) -> Span:
 
 def _read(shards: Shards, spans: Sequence[Span]) -> Iterator[pa.Table]:
     for span in spans:
-        schema, batches = decode_schema(span.schema), []
+        schema = decode_schema(span.schema)
+        batches = []
         if span.rows:
             messages = pa.ipc.MessageReader.open_stream(_bytes_of(shards, span))
             batches = [pa.ipc.read_record_batch(message, schema) for message in messages]
@@ -194,7 +200,8 @@ def gather(shards: Shards, spans: Sequence[Span]) -> pa.Table:
 
 def gather_arrays(shards: Shards, spans: Sequence[Span]) -> dict[str, np.ndarray]:
     """The same for numbers, in half of the memory, as arrays that may be sorted in place."""
-    total, filled = sum(span.rows for span in spans), 0
+    total = sum(span.rows for span in spans)
+    filled = 0
     schema = decode_schema(spans[0].schema)
     arrays = {field.name: np.empty(total, field.type.to_pandas_dtype()) for field in schema}
     for table in _read(shards, spans):

@@ -31,8 +31,10 @@ class DatasetSource(SampleSource):
         max_bad_fraction: float,
     ) -> None:
         super().__init__(spec, len(dataset))
-        self._dataset, self._name = dataset, name
-        self._skip_errors, self._max_bad_fraction = skip_errors, max_bad_fraction
+        self._dataset = dataset
+        self._name = name
+        self._skip_errors = skip_errors
+        self._max_bad_fraction = max_bad_fraction
         self._order = Shuffle(self.total, spec)
 
     def samples(self, slots: BatchSlice, stats: LoadStats) -> Iterator[tuple[int, Any]]:

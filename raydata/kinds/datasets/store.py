@@ -121,7 +121,8 @@ class DatasetStore(Store[DatasetConfig, DatasetContent]):
     def source(self, spec: EpochSpec) -> DatasetSource:
         if problem := next(self.problems(), None):
             raise ConfigError(problem)
-        dataset, skip_errors = self.content["datasets"][spec.split], self.content["skip_errors"]
+        dataset = self.content["datasets"][spec.split]
+        skip_errors = self.content["skip_errors"]
         config = self.config
         return DatasetSource(dataset, spec, config.name, skip_errors, config.max_bad_fraction)
 

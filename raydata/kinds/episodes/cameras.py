@@ -32,7 +32,8 @@ class Cameras:
         self.files = {uri: file for uri, file in storage.stat_all(uris).items() if file}
         run.will_read(list(self.files.values()))
         self._indexed = index_all([Recording(file) for file in self.files.values()], decoding, run)
-        self._shards, self._times = run.shards, functools.lru_cache(16)(self._read_times)
+        self._shards = run.shards
+        self._times = functools.lru_cache(16)(self._read_times)
         #: The videos that have more frames than their episode has steps.
         self.too_long: list[str] = []
 
@@ -51,7 +52,8 @@ class Cameras:
         indexed = self._indexed[recording]
         if indexed.summary is None:
             raise BadSample(f"{indexed.reason} ({span.uri})")
-        first, stop = span.first, indexed.summary["frames"]
+        first = span.first
+        stop = indexed.summary["frames"]
         # If the lengths add up to the file, they place every episode. Only otherwise do times.
         if span.total not in (None, stop):
             first = self._frame_at(recording, span.start_seconds)

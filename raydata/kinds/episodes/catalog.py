@@ -45,7 +45,9 @@ def array_names(features: dict[str, Feature]) -> dict[str, str]:
 
 class Catalog:
     def __init__(self, shards: Shards, content: EpisodeContent, split: str) -> None:
-        self._shards, self._content, self._split = shards, content, split
+        self._shards = shards
+        self._content = content
+        self._split = split
         features = content["features"]
         self._cameras = [key for key, own in features.items() if own["form"] == "camera"]
         self._episodes: dict[int, Stored] = {}

@@ -99,7 +99,8 @@ class Reader(ABC):
     reads_whole_files: ClassVar[bool] = False
 
     def __init__(self, root: str, config: EpisodesConfig) -> None:
-        self.root, self.config = root, config
+        self.root = root
+        self.config = config
 
     @abstractmethod
     def listing(self) -> Listing:

@@ -148,7 +148,8 @@ def _usable(
     episodes: list[Listed], reads: dict[int, Read], cameras: Cameras, run: Ingestion
 ) -> tuple[list[_Usable], dict[str, Feature]]:
     """The episodes that are whole and have the commonest features, and those features."""
-    whole, problems = [], {}
+    whole = []
+    problems = {}
     for episode in episodes:
         read = reads.get(episode.number) or Read(
             problem=f"missing: there is no file {episode.uri}; if only some episodes were "

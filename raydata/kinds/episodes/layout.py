@@ -55,7 +55,8 @@ class Layout:
     def __init__(
         self, config: EpisodesConfig, features: Mapping[str, Feature], fps: float | None
     ) -> None:
-        self._config, self._features = config, features
+        self._config = config
+        self._features = features
         self.cameras = [key for key, own in features.items() if own["form"] == "camera"]
         if config.action_key:
             require_keys([config.action_key], features, "action_key")
@@ -67,7 +68,8 @@ class Layout:
         if config.shape_meta:
             self.fields, self.action = self._by_shape_meta()
         else:
-            offsets, sizes = self._offsets(fps), self._sizes()
+            offsets = self._offsets(fps)
+            sizes = self._sizes()
             self.fields = {
                 key: self._field(key, offsets.get(key), sizes.get(key)) for key in features
             }
@@ -135,11 +137,13 @@ class Layout:
         return offsets
 
     def _by_shape_meta(self) -> tuple[dict[str, Field], Field | None]:
-        config, meta = self._config, self._config.shape_meta
+        config = self._config
+        meta = self._config.shape_meta
         assert meta is not None
         require_keys(config.obs_keys, meta.obs, "obs_keys")
         require_keys(config.obs_keys.values(), self._features, "obs_keys")
-        offsets, fields = np.arange(config.clip_len) * config.frame_skip, {}
+        offsets = np.arange(config.clip_len) * config.frame_skip
+        fields = {}
         for name, observation in meta.obs.items():
             key = config.obs_keys.get(name) or self._key_for(name)
             if (observation.type == "rgb") != (key in self.cameras):
@@ -176,7 +180,8 @@ class Layout:
 
     def cache_shapes(self) -> dict[str, list[Any]]:
         """For each camera that a sample shows."""
-        config, shapes = self._config, {}
+        config = self._config
+        shapes = {}
         for field in (field for field in self.fields.values() if field.is_camera):
             size = config.cache_size or field.size
             if size[0] < field.size[0] or size[1] < field.size[1]:

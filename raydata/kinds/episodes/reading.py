@@ -61,7 +61,8 @@ def read_all(
         return number // _EPISODES_PER_TASK
 
     groups = [list(group) for _, group in itertools.groupby(episodes, task_of)]
-    config, tasks = reader.config, []
+    config = reader.config
+    tasks = []
     for group in groups:
         own = [(listing.files[e.uri], e.number, e.details) for e in group]
         key = [reader.name, reader.schema, config.keys, config.drop_keys, own]
@@ -123,7 +124,8 @@ class _Writer:
         ):
             self.flush()
         packed = {key: self._pack(key, pictures) for key, pictures in episode.images.items()}
-        arrays, checksum = {}, 0
+        arrays = {}
+        checksum = 0
         for key, column in episode.columns.items():
             if isinstance(column, list):
                 places = [self._texts.setdefault(text, len(self._texts)) for text in column]
@@ -160,11 +162,15 @@ class _Writer:
             names = array_names(self._waiting[0][0]["features"])
             data = encode_arrays(**{name: joined[key] for key, name in names.items()})
             arrays = put_for_ranges(self._shards, data, "arrow")
-            texts, start = self._shards.put_json(list(self._texts)), 0
+            texts = self._shards.put_json(list(self._texts))
+            start = 0
             for read, _ in self._waiting:
                 read.update({"arrays": arrays, "texts": texts, "start": start})
                 start += read["steps"]
-        self._waiting, self._indexes, self._texts, self._bytes = [], [], {}, 0
+        self._waiting = []
+        self._indexes = []
+        self._texts = {}
+        self._bytes = 0
 
 
 def _feature(values: np.ndarray | list[str]) -> Feature:

@@ -27,7 +27,8 @@ from raydata.media.crops import CENTRE
 if TYPE_CHECKING:
     from raydata.kinds.episodes.store import EpisodeStore
 
-_BLOCK_BYTES, _BLOCK_SAMPLES = 24 << 20, 64
+_BLOCK_BYTES = 24 << 20
+_BLOCK_SAMPLES = 64
 
 
 class StepSource(SampleSource):
@@ -37,12 +38,15 @@ class StepSource(SampleSource):
 
     def __init__(self, store: "EpisodeStore", spec: EpochSpec) -> None:
         super().__init__(spec, store.splits[spec.split])
-        self._store, self._config, self._layout = store, store.config, store.layout
+        self._store = store
+        self._config = store.config
+        self._layout = store.layout
         self.catalog = Catalog(store.shards, store.content, spec.split)
         self._order = Shuffle(self.total, spec)
         self._augment = store.config.augment if spec.is_training else None
         self._scalers = {key: store.scaler(key) for key in self._layout.scalings}
-        self._sandbox, self._arena = Sandbox(), Arena()
+        self._sandbox = Sandbox()
+        self._arena = Arena()
         self._cache = (
             None if store.config.cache == "none" else CacheReader(store.shards, store.config)
         )
@@ -62,7 +66,8 @@ class StepSource(SampleSource):
         for slot, position in enumerate(positions.tolist()):
             if slot % _BLOCK_SAMPLES == 0:
                 self._read_ahead(indices[slot : slot + _BLOCK_SAMPLES], stats)
-            started, read_before = time.perf_counter(), stats.seconds["read"]
+            started = time.perf_counter()
+            read_before = stats.seconds["read"]
             sample = self._load(int(indices[slot]), slots.epoch, position, stats)
             reading = stats.seconds["read"] - read_before
             stats.seconds["decode"] += time.perf_counter() - started - reading
@@ -154,7 +159,8 @@ class StepSource(SampleSource):
         place: tuple[int, int, int],
         stats: LoadStats,
     ) -> np.ndarray:
-        camera, crop = episode.cameras[field.key], CENTRE
+        camera = episode.cameras[field.key]
+        crop = CENTRE
         if self._augment:
             bits = self.spec.bits(Stream.SAMPLE, *place, self._layout.cameras.index(field.key))
             crop = self._augment.draw(camera.shown_size, int(bits[0]))

@@ -15,8 +15,11 @@ _VALUES_FOR_QUANTILES = 20_000_000
 
 class _Moments:
     def __init__(self, shape: list[int], steps: int) -> None:
-        self.count, self._mean, self._squares = np.zeros(shape), np.zeros(shape), np.zeros(shape)
-        self._min, self._max = np.full(shape, np.inf), np.full(shape, -np.inf)
+        self.count = np.zeros(shape)
+        self._mean = np.zeros(shape)
+        self._squares = np.zeros(shape)
+        self._min = np.full(shape, np.inf)
+        self._max = np.full(shape, -np.inf)
         self._stride = math.ceil(steps * max(math.prod(shape), 1) / _VALUES_FOR_QUANTILES)
         self._seen = 0
         self._sample: list[np.ndarray] = []
@@ -27,7 +30,8 @@ class _Moments:
         count = finite.sum(axis=0)
         mean = np.nansum(values, axis=0) / np.maximum(count, 1)
         # Chan's update, which does not cancel as a sum of squares would.
-        total, shift = np.maximum(self.count + count, 1), mean - self._mean
+        total = np.maximum(self.count + count, 1)
+        shift = mean - self._mean
         self._squares += (
             np.nansum((values - mean) ** 2, axis=0) + shift**2 * self.count * count / total
         )
@@ -74,11 +78,14 @@ class Scaler(NamedTuple):
     def of(cls, statistics: Statistics, scaling: Scaling) -> "Scaler":
         found = {name: np.array(values) for name, values in statistics.items()}
         if scaling == "mean_std":
-            offset, scale = found["mean"], found["std"]
+            offset = found["mean"]
+            scale = found["std"]
         else:
             names = ("min", "max") if scaling == "min_max" else ("q01", "q99")
-            low, high = found[names[0]], found[names[1]]
-            offset, scale = (low + high) / 2, (high - low) / 2
+            low = found[names[0]]
+            high = found[names[1]]
+            offset = (low + high) / 2
+            scale = (high - low) / 2
         # Less than float32 can tell from the value itself is noise.
         constant = scale <= np.maximum(1e-7 * np.abs(offset), 1e-12)
         return cls(offset, np.where(constant, 1.0, scale))

@@ -30,7 +30,9 @@ if TYPE_CHECKING:
     import pyarrow as pa
     import ray.data
 
-_STRIPS, _FRAMES, _HEIGHT = 12, 4, 72
+_STRIPS = 12
+_FRAMES = 4
+_HEIGHT = 72
 
 
 class EpisodeStore(Store[EpisodesConfig, EpisodeContent]):
@@ -96,7 +98,8 @@ class EpisodeStore(Store[EpisodesConfig, EpisodeContent]):
         return scaler.undo(values) if scaler else values
 
     def _scaler_for(self, key: str, values: Any) -> Scaler | None:
-        scaler, shape = self.scaler(key), tuple(np.shape(values))
+        scaler = self.scaler(key)
+        shape = tuple(np.shape(values))
         if scaler and shape[len(shape) - scaler.scale.ndim :] != scaler.scale.shape:
             raise ConfigError(
                 f"{key!r} has the shape {list(scaler.scale.shape)}, and the values have "
@@ -148,7 +151,8 @@ class EpisodeStore(Store[EpisodesConfig, EpisodeContent]):
         return changed
 
     def has_its_cache(self) -> bool:
-        layout, stored = self.layout, self.content["cache"]
+        layout = self.layout
+        stored = self.content["cache"]
         wanted = layout.cache_shapes() if self.config.cache != "none" else {}
         return all(cache.serves(stored.get(key, []), shape) for key, shape in wanted.items())
 

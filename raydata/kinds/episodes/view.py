@@ -98,7 +98,8 @@ class CloningObjective(Objective):
         if key not in self.data.features:
             raise Incomparable(f"The episodes lack {key!r}, which the model was trained with.")
         catalog = Catalog(self.data.shards, self.data.content, split)
-        names, actions = [], []
+        names = []
+        actions = []
         for episode in map(catalog.episode, range(catalog.table.num_rows)):
             values = catalog.values(episode, key, np.arange(episode.steps)).astype(np.float32)
             names.append(hash_text(episode.name))

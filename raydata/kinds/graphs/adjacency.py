@@ -96,9 +96,11 @@ def _spill_clean(
 ) -> tuple[Spill, int]:
     chunk, source_offset, target_offset = ticket
     ends = Rows(shards, [chunk]).chunk(0)
-    sources, targets = ends[:, 0] + source_offset, ends[:, 1] + target_offset
+    sources = ends[:, 0] + source_offset
+    targets = ends[:, 1] + target_offset
     if (loops := sources == targets).any():
-        sources, targets = sources[~loops], targets[~loops]
+        sources = sources[~loops]
+        targets = targets[~loops]
     if backwards:
         return _spill(scratch, nodes, pack(targets, sources)), 0
     return _spill(scratch, nodes, pack(sources, targets)), _lean(sources, targets)
@@ -117,7 +119,9 @@ class Builder:
     """Makes adjacencies in a scratch folder, with tasks of about `chunk_edges` arcs."""
 
     def __init__(self, run: Ingestion, folder: str, chunk_edges: int) -> None:
-        self._run, self._scratch, self._chunk_edges = run, Shards(folder), chunk_edges
+        self._run = run
+        self._scratch = Shards(folder)
+        self._chunk_edges = chunk_edges
 
     def clean(self, graph: Graph) -> Adjacency:
         offsets = graph.node_offsets.tolist()
@@ -153,7 +157,8 @@ class Builder:
 
 def _spill_contracted(scratch: Shards, clusters: np.ndarray, count: int, nodes: Slice) -> Spill:
     sources, targets, weights = nodes.pairs()
-    sources, targets = clusters[sources], clusters[targets]
+    sources = clusters[sources]
+    targets = clusters[targets]
     apart = sources != targets
     return _spill(scratch, count, pack(sources[apart], targets[apart]), weights[apart])
 

@@ -25,7 +25,8 @@ OPTIONS = {"num_parts", "method", "recursive", "balance_train", "seed", "threads
 _SMALL_ARCS = 1_000_000
 #: That preset's local search looks at all of a hub's edges whenever one of its neighbours moves. So
 #: it is used only while the squares of the hubs' degrees add up to a few seconds of work.
-_HUB_DEGREE, _MAX_HUB_WORK = 1000, 10**8
+_HUB_DEGREE = 1000
+_MAX_HUB_WORK = 10**8
 #: Estimated peak bytes for each arc and each node. The benchmark's graph, at 50 arcs a node, takes
 #: about 18 for an arc in all with KaMinPar, and 97 with METIS behind PyG.
 _BYTES = {"kaminpar": (24, 200), "metis": (100, 300)}
@@ -77,7 +78,8 @@ def with_balance(config: GraphConfig, graph: Graph) -> GraphConfig:
 
 
 def assign(config: GraphConfig, graph: Graph, run: Ingestion) -> dict[str, Any]:
-    nodes, parts = int(graph.node_offsets[-1]), config.num_parts
+    nodes = int(graph.node_offsets[-1])
+    parts = config.num_parts
     method = "recursive" if config.recursive else config.method
     train = _train_mask(graph) if config.balance_train else None
     facts: dict[str, Any] = {"method": method}

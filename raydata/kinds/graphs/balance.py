@@ -10,13 +10,15 @@ from raydata.kinds.graphs.moves import Moves, propose, sizes_of, waves, within
 
 TOLERANCE = 0.03
 #: Each pass reads every edge, so a large graph gets few.
-_MAX_PASSES, _ARCS_IN_ALL_PASSES = 12, 200_000_000
+_MAX_PASSES = 12
+_ARCS_IN_ALL_PASSES = 200_000_000
 
 
 def bounds(total: int, parts: int) -> tuple[int, int]:
     """The smallest and largest size of a part. Small parts may differ by one node."""
     mean = total / parts
-    low, high = math.ceil(mean * (1 - TOLERANCE)), math.floor(mean * (1 + TOLERANCE))
+    low = math.ceil(mean * (1 - TOLERANCE))
+    high = math.floor(mean * (1 + TOLERANCE))
     return min(low, total // parts), max(high, -(-total // parts))
 
 
@@ -43,8 +45,11 @@ class Balancer:
         parts: int,
         train: np.ndarray | None,
     ) -> None:
-        self._run, self._adjacency, self._parts = run, adjacency, parts
-        self._assignment, self._train = assignment, train
+        self._run = run
+        self._adjacency = adjacency
+        self._parts = parts
+        self._assignment = assignment
+        self._train = train
         self._everyone = np.ones(len(assignment), bool)
 
     def _sizes(self, members: np.ndarray) -> np.ndarray:

@@ -61,7 +61,8 @@ class GraphStarter(Starter):
 def _from_ends(
     preview: Preview, source: str, target: str, options: dict[str, Any]
 ) -> Proposal | None:
-    sources, targets = preview.columns[source], preview.columns[target]
+    sources = preview.columns[source]
+    targets = preview.columns[target]
     shared = _share_ids(sources, targets)
     apart = not shared and _are_apart(sources, targets)
     usual = len(preview.columns) == 2 and preview.named(USUAL_NAMES["source"]) == source

@@ -73,7 +73,8 @@ def part_files(
 ) -> dict[str, Any]:
     """The content of a part's three files, by path."""
     nodes = {n["name"]: _nodes(graph, t, rankings[t], part) for t, n in enumerate(graph.nodes)}
-    structure, features = {}, dict[Any, Any]()
+    structure = {}
+    features = dict[Any, Any]()
     for number, edges in enumerate(graph.edges):
         name = tuple(edges["name"])
         structure[name], found = _edges(graph, number, rankings, blocks[number])
@@ -87,7 +88,9 @@ def part_files(
 
 
 def _nodes(graph: Graph, number: int, ranking: Ranking, part: int) -> dict[str, Any]:
-    nodes, own, x = graph.nodes[number], ranking.nodes_of(part), None
+    nodes = graph.nodes[number]
+    own = ranking.nodes_of(part)
+    x = None
     if "x" in nodes:
         rows = graph.rows(nodes, "x")
         x = Tensor(rows.dtype, (len(own), *rows.row_shape), lambda: rows.take_sorted(own))
@@ -103,8 +106,10 @@ def _nodes(graph: Graph, number: int, ranking: Ranking, part: int) -> dict[str, 
 def _edges(
     graph: Graph, number: int, rankings: list[Ranking], blocks: list[EdgeBlock]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    edges, count = graph.edges[number], sum(block["edges"] for block in blocks)
-    ends, offset = graph.ends_of(edges), graph.edge_offsets[number]
+    edges = graph.edges[number]
+    count = sum(block["edges"] for block in blocks)
+    ends = graph.ends_of(edges)
+    offset = graph.edge_offsets[number]
     read = functools.partial(read_column, graph.shards, blocks, targets=rankings[ends[1]])
 
     def column(name: str, dtype: Any = np.int64) -> Tensor:
@@ -135,7 +140,8 @@ def owner_files(graph: Graph, layout: Layout, rankings: list[Ranking]) -> dict[s
     }
 
     def owners(edges: StoredEdges) -> Tensor:
-        rows, part = graph.rows(edges, "ends"), rankings[graph.ends_of(edges)[1]].part
+        rows = graph.rows(edges, "ends")
+        part = rankings[graph.ends_of(edges)[1]].part
         return Tensor(np.int64, (len(rows),), lambda: (part[ends[:, 1]] for ends in rows.blocks()))
 
     return files | {layout.owners("edge", edges["name"]): owners(edges) for edges in graph.edges}
@@ -155,7 +161,8 @@ def seed_files(graph: Graph, layout: Layout, parts: int) -> dict[str, Any]:
 
 def links(graph: Graph, seeds: np.ndarray, rows: Any = None) -> dict[str, np.ndarray]:
     """Seed edges as PyG takes them. Each is timed just before itself, so it is not sampled."""
-    edges, rows = graph.seed_type, rows or graph.rows
+    edges = graph.seed_type
+    rows = rows or graph.rows
     found = {"edge_label_index": rows(edges, "ends").take(seeds).T.astype(np.int64, order="C")}
     if "y" in edges:
         found["edge_label"] = rows(edges, "y").take(seeds)

@@ -117,7 +117,9 @@ class MemoryFeed(Feed):
         text = isinstance(value, pa.Array)
         self._role = role
         self._array = value.to_numpy(zero_copy_only=False) if text else load_array(value, name)
-        self.name, self.roles, self.files = f"`{name}`", _roles(role), files
+        self.name = f"`{name}`"
+        self.roles = _roles(role)
+        self.files = files
 
     @property
     def key(self) -> Any:
@@ -138,7 +140,8 @@ class ComputedFeed(Feed):
     rows: int | None = None
 
     def __post_init__(self) -> None:
-        self.name, self.roles = self.files[0].uri, _roles(self.role)
+        self.name = self.files[0].uri
+        self.roles = _roles(self.role)
 
     @property
     def key(self) -> Any:
@@ -155,8 +158,11 @@ class NpyFeed(Feed):
     """A `.npy` file, of which each task reads its own rows."""
 
     def __init__(self, role: str, file: File, option: str) -> None:
-        self._role, self._option = role, option
-        self.name, self.roles, self.files = file.uri, _roles(role), [file]
+        self._role = role
+        self._option = option
+        self.name = file.uri
+        self.roles = _roles(role)
+        self.files = [file]
 
     @property
     def key(self) -> Any:
@@ -191,8 +197,11 @@ class NpzFeed(Feed):
     """Arrays of a `.npz` file, one for each role, streamed by one task."""
 
     def __init__(self, file: File, dtype: Any, **members: str) -> None:
-        self._dtype, self._members = dtype, members
-        self.name, self.roles, self.files = file.uri, tuple(members), [file]
+        self._dtype = dtype
+        self._members = members
+        self.name = file.uri
+        self.roles = tuple(members)
+        self.files = [file]
 
     @property
     def key(self) -> Any:
@@ -232,8 +241,11 @@ class TableFeed(Feed):
     def __init__(
         self, files: list[File], roles: Roles, splits: Mapping[str, str] | None = None
     ) -> None:
-        self._roles, self._splits = roles, splits
-        self.name, self.files, self.roles = files[0].uri, files, tuple(roles.columns)
+        self._roles = roles
+        self._splits = splits
+        self.name = files[0].uri
+        self.files = files
+        self.roles = tuple(roles.columns)
         if roles.features is not None:
             self.roles += ("x",)
         if splits:

@@ -17,7 +17,8 @@ from raydata.kinds.graphs.rows import Chunks, Rows, checksums_of, index_rows
 from raydata.kinds.graphs.sampling import group_by_range
 
 #: With this many requests at once, one takes about as long as these bytes of a whole chunk.
-_REQUESTS_AT_ONCE, _REQUEST_BYTES = 16, 64 << 10
+_REQUESTS_AT_ONCE = 16
+_REQUEST_BYTES = 64 << 10
 #: Rows that lie no further apart share a request.
 _GAP_BYTES = 4 << 10
 
@@ -53,7 +54,8 @@ class Room:
     """What a store's features may take of the node cache. The other half is for its edges."""
 
     def __init__(self) -> None:
-        self._bytes, self._lock = node_cache.limit_bytes() // 2, threading.Lock()
+        self._bytes = node_cache.limit_bytes() // 2
+        self._lock = threading.Lock()
 
     def claim(self, size: int) -> bool:
         with self._lock:
@@ -71,7 +73,9 @@ class RemoteRows(MappedRows):
 
     def __init__(self, shards: Shards, chunks: Chunks, room: Room) -> None:
         super().__init__(shards, chunks)
-        self._room, self._spent, self._lock = room, Counter[int](), threading.Lock()
+        self._room = room
+        self._spent = Counter[int]()
+        self._lock = threading.Lock()
         self._index = functools.cache(self._read_index)
 
     def _fill(self, out: np.ndarray, indices: np.ndarray, places: dict[int, np.ndarray]) -> None:
@@ -101,7 +105,8 @@ class RemoteRows(MappedRows):
 
     def _keeps(self, number: int, rows: int) -> bool:
         chunk = self._chunks[number]
-        size, uri = chunk["file"]["bytes"], self._shards.uri(chunk["file"]["shard"])
+        size = chunk["file"]["bytes"]
+        uri = self._shards.uri(chunk["file"]["shard"])
         self._spent[number] += rows * _REQUEST_BYTES
         worth_it = "index" not in chunk or self._spent[number] >= size or node_cache.has_copy(uri)
         return worth_it and self._room.claim(size)
@@ -122,8 +127,11 @@ class RemoteRows(MappedRows):
         return [(number, own) for own in np.split(places, 1 + np.flatnonzero(gaps > _GAP_BYTES))]
 
     def _read_rows(self, reader: storage.Reader, number: int, rows: np.ndarray) -> np.ndarray:
-        index, dtype = self._index(number), np.dtype(self._chunks[number]["dtype"])
-        first, count, size = int(rows[0]), int(rows[-1] - rows[0]) + 1, self._width * dtype.itemsize
+        index = self._index(number)
+        dtype = np.dtype(self._chunks[number]["dtype"])
+        first = int(rows[0])
+        count = int(rows[-1] - rows[0]) + 1
+        size = self._width * dtype.itemsize
         for _ in range(2):  # they may have been damaged on the way
             data = reader.read_at(int(index["start"][0]) + first * size, count * size)
             found = np.frombuffer(data.ljust(count * size), dtype).reshape(count, -1)[rows - first]

@@ -149,7 +149,8 @@ def _put_links(shards: Shards, job: tuple[StoredGraph, Sequence[str] | None]) ->
 
 
 def _train_by_part(graph: Graph, assignment: np.ndarray, count: int) -> np.ndarray:
-    number, seeds = graph.seeds["type"], graph.split("train")
+    number = graph.seeds["type"]
+    seeds = graph.split("train")
     if graph.seeds_are_edges:
         number = graph.ends_of(graph.seed_type)[1]
         seeds = graph.rows(graph.seed_type, "ends").take(seeds)[:, 1]
@@ -215,14 +216,18 @@ class _Writer:
     features_by_part: bool
 
     def __call__(self, shards: Shards, job: tuple[int | None, Any]) -> dict[str, Any]:
-        (part, runs), graph, layout = job, self.graph, self.layout
+        (part, runs) = job
+        graph = self.graph
+        layout = self.layout
         rankings = parts.read_rankings(shards, self.rankings)
         if part is None:
-            result, paths = {}, export.write_ids(graph, layout)
+            result = {}
+            paths = export.write_ids(graph, layout)
             files = export.owner_files(graph, layout, rankings)
             files |= export.seed_files(graph, layout, len(rankings[0].starts) - 1)
         else:
-            result, paths = parts.gather_part(graph, rankings, part, self.scratch, runs), []
+            result = parts.gather_part(graph, rankings, part, self.scratch, runs)
+            paths = []
             files = export.part_files(graph, layout, rankings, part, result["blocks"])
             if self.features_by_part:
                 result["features"] = parts.put_features(graph, rankings, part)
@@ -238,8 +243,10 @@ def _stamp(root: str, path: str) -> list[int] | None:
 def _write_parts(
     config: GraphConfig, graph: Graph, rankings: list[Shard], run: Ingestion
 ) -> list[dict[str, Any]]:
-    layout, jobs = layout_of(config, graph.typed), [None, *range(config.num_parts)]
-    key, meta = digest(graph.json, rankings, layout.name), storage.join(run.uri, layout.meta)
+    layout = layout_of(config, graph.typed)
+    jobs = [None, *range(config.num_parts)]
+    key = digest(graph.json, rankings, layout.name)
+    meta = storage.join(run.uri, layout.meta)
 
     if config.locality == "parts":
         key = digest(key, config.locality)
@@ -253,7 +260,8 @@ def _write_parts(
     if redo := {job for job in jobs if not intact(job)}:
         storage.delete(meta)
     with run.scratch() as folder:
-        scratch, runs = Shards(folder), {}
+        scratch = Shards(folder)
+        runs = {}
         if redo - {None}:
             runs = dict(enumerate(parts.scatter(graph, rankings, scratch, config.chunk_edges, run)))
         tasks = [Task([key, job], (job, runs.get(job)), redo=job in redo) for job in jobs]  # type: ignore[arg-type]
@@ -284,7 +292,8 @@ def _delete_others(root: str, layout: Layout, current: set[str], parts: int) -> 
 def _measure(graph: Graph, assignment: np.ndarray, written: list[Any]) -> dict[str, Any]:
     edges = [sum(part["sources"]) for part in written]
     cut = sum(edges) - sum(part["sources"][number] for number, part in enumerate(written))
-    nodes, halos = [part["nodes"] for part in written], [part["halo"] for part in written]
+    nodes = [part["nodes"] for part in written]
+    halos = [part["halo"] for part in written]
     sizes = {"nodes": nodes, "edges": edges, "halo": halos}
     if not graph.seeds_are_edges:
         sizes["train_nodes"] = _train_by_part(graph, assignment, len(written)).tolist()

@@ -142,7 +142,8 @@ def _edge_table(entry: EdgeSet, run: Ingestion) -> Feed:
 def _node_table(config: GraphConfig, entry: NodeSet, run: Ingestion) -> Feed:
     """Its files' names give the splits, unless the config does."""
     splits = list_data(str(entry.path), run, naming=SplitNaming(by_name=entry.split_by_name))
-    files, roles = _pooled(splits), _roles(entry, id=entry.id_column)
+    files = _pooled(splits)
+    roles = _roles(entry, id=entry.id_column)
     if splits.keys() == {"train"}:
         return TableFeed(files, roles)
     options = ["val_ratio"] if config.val_ratio and splits.keys() != {"train", "test"} else []
@@ -194,7 +195,8 @@ def from_pyg(data: Any, weight_name: str | None, run: Ingestion) -> GraphInput:
         used.update(found.values())
         return [MemoryFeed(role, store[key], f"data.{key}") for role, key in found.items()]
 
-    nodes, edges = [], []
+    nodes = []
+    edges = []
     for store in data.node_stores:
         roles = {"x": "x", "y": "y"}
         if _per_node(store, typed):

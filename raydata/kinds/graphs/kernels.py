@@ -42,7 +42,8 @@ def group_by_range(values: np.ndarray, starts: np.ndarray) -> tuple[np.ndarray, 
         shift += 1
     # A table gets near the range, where a binary search would mispredict at every step.
     nearby = np.searchsorted(starts, np.arange(4097) << shift, side="right") - 1
-    numbers, bounds = np.empty(len(values), np.int32), np.zeros(len(starts), np.int64)
+    numbers = np.empty(len(values), np.int32)
+    bounds = np.zeros(len(starts), np.int64)
     for at in range(len(values)):
         number = nearby[values[at] >> shift]
         while values[at] >= starts[number + 1]:
@@ -50,7 +51,8 @@ def group_by_range(values: np.ndarray, starts: np.ndarray) -> tuple[np.ndarray, 
         numbers[at] = number
         bounds[number + 1] += 1
     bounds = np.cumsum(bounds)
-    order, filled = np.empty(len(values), np.int64), bounds.copy()
+    order = np.empty(len(values), np.int64)
+    filled = bounds.copy()
     for at in range(len(values)):
         order[filled[numbers[at]]] = at
         filled[numbers[at]] += 1
@@ -62,13 +64,15 @@ def copy_rows(
     chunk: np.ndarray, first: int, indices: np.ndarray, places: np.ndarray, out: np.ndarray
 ) -> None:
     """`out[places] = chunk[indices[places] - first]`."""
-    width, line = out.shape[1], 64 // out.itemsize
+    width = out.shape[1]
+    line = 64 // out.itemsize
     for at in range(len(places)):
         soon = places[min(at + _AHEAD, len(places) - 1)]
         for column in range(0, min(width, 8 * line), line):
             prefetch(chunk, (indices[soon] - first) * width + column)
             prefetch(out, soon * width + column)
-        source, target = chunk[_U(indices[places[at]] - first)], out[_U(places[at])]
+        source = chunk[_U(indices[places[at]] - first)]
+        target = out[_U(places[at])]
         for column in range(len(target)):
             target[column] = source[column]
 
@@ -88,7 +92,8 @@ def find_edges(
     """Where in a block the edges of the targets at `places` start and stop."""
     for place in places:
         row = ranks[place] - first
-        spans[place, 0], spans[place, 1] = indptr[row], indptr[row + 1]
+        spans[place, 0] = indptr[row]
+        spans[place, 1] = indptr[row + 1]
 
 
 @_bare
@@ -101,7 +106,9 @@ def cut_at_times(
 ) -> None:
     """End each span before the first edge that is later than its group's limit."""
     for place in places:
-        low, high, limit = spans[place, 0], spans[place, 1], limits[targets[place] >> 32]
+        low = spans[place, 0]
+        high = spans[place, 1]
+        limit = limits[targets[place] >> 32]
         while low < high:
             middle = (low + high) >> 1
             if times[middle] <= limit:
@@ -180,7 +187,8 @@ def _replace_hidden(
 
 @_bare
 def _choose_last(edges: np.ndarray, hidden: Hidden, group: int, chosen: np.ndarray) -> int:
-    count, at = 0, len(edges)
+    count = 0
+    at = len(edges)
     while at and count < len(chosen):
         at -= 1
         if not _is_hidden(hidden, edges[at], group):
@@ -201,7 +209,9 @@ def _choose_by_weight(
     chosen: np.ndarray,
 ) -> int:
     """Without replacement: the edges that arrive first, at exponential times with their rates."""
-    arrivals, count, latest = np.empty(len(chosen)), 0, 0
+    arrivals = np.empty(len(chosen))
+    count = 0
+    latest = 0
     for at in range(len(edges) if len(chosen) else 0):
         if weights[at] <= 0:
             continue
@@ -214,7 +224,8 @@ def _choose_by_weight(
         if (full and arrival >= arrivals[latest]) or _is_hidden(hidden, edges[at], group):
             continue
         slot = latest if full else count
-        chosen[slot], arrivals[slot] = at, arrival
+        chosen[slot] = at
+        arrivals[slot] = arrival
         count += not full
         if count == len(chosen):
             latest = int(np.argmax(arrivals))
@@ -246,9 +257,12 @@ def choose_again(
 ) -> None:
     """Apply the other rules to the picks of a block's targets. One that finds no edge is -1."""
     for place in places:
-        low, high, group = spans[place, 0], spans[place, 1], targets[place] >> 32
+        low = spans[place, 0]
+        high = spans[place, 1]
+        group = targets[place] >> 32
         key = mix_in(keys[group], targets[place] & _LOW)
-        own, chosen = edges[low:high], picks[offsets[place] : offsets[place + 1]]
+        own = edges[low:high]
+        chosen = picks[offsets[place] : offsets[place + 1]]
         if last:
             count = _choose_last(own, hidden, group, chosen)
         elif len(weights):
@@ -275,11 +289,14 @@ def fetch(
             prefetch(sources, spans[soon, 0] + found[2, at])
             prefetch(edges, spans[soon, 0] + found[2, at])
         place = places[number]
-        low, group = spans[place, 0], targets[place] & ~_LOW
+        low = spans[place, 0]
+        group = targets[place] & ~_LOW
         for at in range(_U(offsets[place]), _U(offsets[place + 1])):
             if found[2, at] >= 0:
                 edge = _U(low + found[2, at])
-                found[0, at], found[1, at], found[2, at] = group | sources[edge], place, edges[edge]
+                found[0, at] = group | sources[edge]
+                found[1, at] = place
+                found[2, at] = edges[edge]
 
 
 @_inline
@@ -317,5 +334,6 @@ def to_places(
         known[count] = keys[at]  # without a branch, which would be mispredicted half of the time
         count += entry == 0
         entry = entry if entry else count
-        table[slot], keys[at] = entry, entry - 1
+        table[slot] = entry
+        keys[at] = entry - 1
     return count

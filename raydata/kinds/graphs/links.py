@@ -68,7 +68,9 @@ def _choose_mirrors(graph: Graph, named: Sequence[str] | None) -> tuple[list[int
             f"`mirror_relations`: {unknown[0]!r} is no other relation between the seeds' two node "
             f"types; {remedy}"
         )
-    own, mirrors, suspects = graph.seed_type["name"][1], [], []
+    own = graph.seed_type["name"][1]
+    mirrors = []
+    suspects = []
     for number, name in names.items():
         if name == f"rev_{own}" or own == f"rev_{name}" or name in (named or ()):
             mirrors.append(number)
@@ -104,7 +106,8 @@ def _known(graph: Graph, sources: np.ndarray, targets: np.ndarray) -> np.ndarray
 
 def find_links(graph: Graph, mirror_relations: Sequence[str] | None) -> Found:
     mirrors, suspects = _choose_mirrors(graph, mirror_relations)
-    seed_type, backwards = graph.seeds["type"], _rivals(graph)
+    seed_type = graph.seeds["type"]
+    backwards = _rivals(graph)
     ends = {n: _ends(graph, n, backwards.get(n, False)) for n in (seed_type, *mirrors)}
     arrays = _number(graph, "pair", {n: _pairs(graph, *own) for n, own in ends.items()})
     if all("time" in graph.edges[number] for number in ends):
@@ -127,7 +130,8 @@ def find_links(graph: Graph, mirror_relations: Sequence[str] | None) -> Found:
 
 class Links:
     def __init__(self, graph: Graph, arrays: dict[str, np.ndarray]) -> None:
-        self._graph, self._arrays = graph, arrays
+        self._graph = graph
+        self._arrays = arrays
         self._targets = graph.nodes[graph.ends_of(graph.seed_type)[1]]["count"]
 
     def hidden(
@@ -141,7 +145,8 @@ class Links:
 
         The links of the edges in `seeds` are hidden too, and from each group its own of `pairs`.
         """
-        arrays, graph = self._arrays, self._graph
+        arrays = self._arrays
+        graph = self._graph
         name = "event" if timed and "event_splits" in arrays else "pair"
         from_all = np.unique(arrays[f"{name}_of_{graph.seeds['type']}"][seeds]).astype(np.int64)
         from_group = _NONE

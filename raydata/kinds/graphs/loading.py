@@ -56,14 +56,17 @@ def _flip(shards: Shards, chunk: Any) -> Chunks:
 
 class Loading:
     def __init__(self, survey: Survey, run: Ingestion, chunk_edges: int) -> None:
-        self._survey, self._run, self._chunk_edges = survey, run, chunk_edges
+        self._survey = survey
+        self._run = run
+        self._chunk_edges = chunk_edges
         self._ids: dict[str, Shard | int] = {
             name: ids if isinstance(ids, int) else run.shards.put_table(pa.table({"id": ids}))
             for name, ids in survey.known.items()
         }
 
     def nodes(self, given: NodeInput) -> dict[str, Any]:
-        ids, count = self._ids[given.name], size_of(self._survey.known[given.name])
+        ids = self._ids[given.name]
+        count = size_of(self._survey.known[given.name])
         nodes: dict[str, Any] = {
             "name": given.name,
             "count": count,
@@ -87,7 +90,8 @@ class Loading:
         edges.setdefault("ends", put_rows(self._run.shards, [np.zeros((0, 2), np.int32)]))
         # Seed edges are drawn from those that were given, which come first.
         edges |= {"name": list(given.name), "given": row_count(edges["ends"])}
-        within, plain = source == target, not edges.keys() & set(ARRAYS)
+        within = source == target
+        plain = not edges.keys() & set(ARRAYS)
         found = [edges]
         if given.coalesce or (given.add_reverse and within and plain):
             nodes = size_of(self._survey.known[source])

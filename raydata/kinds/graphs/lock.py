@@ -23,7 +23,8 @@ _DEAD_SECONDS = 15.0
 
 class ExportLock:
     def __init__(self, root: str, say: Callable[[str], None]) -> None:
-        self._root, self._say = root, say
+        self._root = root
+        self._say = say
         self._folder = storage.join(root, "export-lock")
         self._ticket = storage.join(self._folder, uuid.uuid4().hex)
         #: When each state of another's ticket was first seen. Machines' clocks may differ.

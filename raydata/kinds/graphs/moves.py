@@ -33,7 +33,9 @@ class Moves(NamedTuple):
 def _propose(labels: np.ndarray, is_open: np.ndarray, salt: int, nodes: Slice) -> Moves:
     from scipy import sparse
 
-    arrays, count, total = nodes.read(), nodes.stop - nodes.first, len(labels)
+    arrays = nodes.read()
+    count = nodes.stop - nodes.first
+    total = len(labels)
     weights = arrays.get("weights", np.ones(nodes.arcs, np.int32))
     indptr = arrays["indptr"].astype(np.int32 if nodes.arcs <= _LOW_BITS else np.int64)
     neighbours = sparse.csr_array((weights, arrays["indices"], indptr), (count, total))
@@ -44,7 +46,9 @@ def _propose(labels: np.ndarray, is_open: np.ndarray, salt: int, nodes: Slice) -
     # A weight, then a salted label to break ties: the largest of these names the best label.
     scores = links.data.clip(max=_LOW_BITS).astype(np.int64) << 31 | links.indices ^ salt
     scores *= is_open[links.indices] & ~own
-    best, staying, linked = np.zeros(count, np.int64), np.zeros(count, np.int64), lengths > 0
+    best = np.zeros(count, np.int64)
+    staying = np.zeros(count, np.int64)
+    linked = lengths > 0
     best[linked] = np.maximum.reduceat(scores, links.indptr[:-1][linked])
     staying[linked] = np.add.reduceat(links.data * own, links.indptr[:-1][linked])
     to = np.where(best > 0, best & _LOW_BITS ^ salt, -1).astype(np.int32)
@@ -67,7 +71,8 @@ def waves(adjacency: Adjacency) -> list[list[Slice]]:
 def within(groups: np.ndarray, weights: np.ndarray, room: np.ndarray) -> np.ndarray:
     """Which items fit, when each group takes them in order until its room is used up."""
     order = order_by(groups)
-    groups, weights = groups[order], weights[order]
+    groups = groups[order]
+    weights = weights[order]
     totals = np.cumsum(weights, dtype=np.int64)
     before = np.maximum.accumulate(np.where(starts_of_runs(groups), totals - weights, 0))
     fits = np.empty(len(order), bool)

@@ -13,7 +13,8 @@ from raydata.core.errors import RunError
 #: The package that each method needs. Every platform has a wheel of at least one.
 PACKAGES = {"kaminpar": "kaminpar", "metis": "pymetis", "recursive": "pymetis"}
 # Flags of KaMinPar's ParHIP header. Node numbers have 32 bits, and so do weights, if there are any.
-_UNWEIGHTED, _WEIGHTED = 0b001011, 0b111000
+_UNWEIGHTED = 0b001011
+_WEIGHTED = 0b111000
 _HEADER_BYTES = 24
 
 

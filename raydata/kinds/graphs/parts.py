@@ -61,13 +61,17 @@ def read_rankings(shards: Shards, files: list[Shard]) -> list[Ranking]:
 
 
 def _scatter(graph: Graph, files: list[Shard], scratch: Shards, ticket: tuple[int, int]) -> Spill:
-    edges, rankings = graph.edges[ticket[0]], read_rankings(graph.shards, files)
+    edges = graph.edges[ticket[0]]
+    rankings = read_rankings(graph.shards, files)
     source_type, target_type = graph.ends_of(edges)
-    rows, targets = graph.rows(edges, "ends"), rankings[target_type]
-    ends, first = rows.chunk(ticket[1]), int(rows.starts[ticket[1]])
+    rows = graph.rows(edges, "ends")
+    targets = rankings[target_type]
+    ends = rows.chunk(ticket[1])
+    first = int(rows.starts[ticket[1]])
     keys = pack(targets.rank.take(ends[:, 1]), np.arange(len(ends), dtype=np.int32))
     sort(keys, ordered_bits=32)
-    (ranks, order), offsets = unpack(keys), np.searchsorted(keys, targets.bin_starts() << 32)
+    (ranks, order) = unpack(keys)
+    offsets = np.searchsorted(keys, targets.bin_starts() << 32)
     sources = np.ascontiguousarray(ends[:, 0]).take(order)
     columns = {"target": ranks, "source": rankings[source_type].rank.take(sources)}
     columns["edge"] = np.add(order, first, dtype=np.int32 if edges["count"] < 2**31 else np.int64)

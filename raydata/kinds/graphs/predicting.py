@@ -91,7 +91,8 @@ class Predictor:
         step: int = 0,
         **options: Any,
     ) -> np.ndarray:
-        config, outputs = self.data.config.model_copy(update=options), []
+        config = self.data.config.model_copy(update=options)
+        outputs = []
         step = step or self.job.batch_size
         for start in range(0, seeds.shape[1], step):
             own = seeds[:, start : start + step]
@@ -121,14 +122,17 @@ class Predictor:
         return pa.table({"source": source, "target": target} | columns)
 
     def _best_targets(self, seeds: np.ndarray) -> pa.Table:
-        data, tables = self.data, []
+        data = self.data
+        tables = []
         around = functools.partial(data.subgraphs.around_pairs, may_be_joined=False)
         source_type, _, target_type = data.graph.seed_type["name"]
-        source_ids, target_ids = data.node_ids(source_type), data.node_ids(target_type)
+        source_ids = data.node_ids(source_type)
+        target_ids = data.node_ids(target_type)
         step = 0 if data.is_disjoint else _PAIRS_AT_ONCE
         for source in seeds[0].tolist():
             targets = data.subgraphs.links.new_targets(source)
-            pairs, logits = np.stack([np.full(len(targets), source), targets]), np.zeros(0)
+            pairs = np.stack([np.full(len(targets), source), targets])
+            logits = np.zeros(0)
             if len(targets):
                 logits = links.checked(self._run(_forward, around, pairs, step), len(targets))
             best = links.best_targets(logits, targets, target_ids, self.job.top_k)

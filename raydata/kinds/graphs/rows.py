@@ -38,7 +38,9 @@ def checksums_of(rows: np.ndarray) -> np.ndarray:
 
 class RowsWriter:
     def __init__(self, shards: Shards, max_rows: int | None = None, indexed: bool = False) -> None:
-        self._shards, self._max_rows, self._indexed = shards, max_rows, indexed
+        self._shards = shards
+        self._max_rows = max_rows
+        self._indexed = indexed
         self._pending: list[np.ndarray] = []
         self._chunks: Chunks = []
 
@@ -46,7 +48,8 @@ class RowsWriter:
         self._pending.append(rows)
         limit = self._max_rows or max(1, CHUNK_BYTES // max(rows[:1].nbytes, 1))
         if (count := sum(map(len, self._pending))) >= limit:
-            joined, full = self._join(), count - count % limit
+            joined = self._join()
+            full = count - count % limit
             for start in range(0, full, limit):
                 self._write(joined[start : start + limit])
             self._pending = [joined[full:].copy()]
@@ -85,7 +88,8 @@ class Rows:
     """Reads a stored array. It maps a chunk only while it uses it, as suits a task of ingest."""
 
     def __init__(self, shards: Shards, chunks: Chunks) -> None:
-        self._shards, self._chunks = shards, chunks
+        self._shards = shards
+        self._chunks = chunks
         self.starts = offsets_of(np.array([chunk["shape"][0] for chunk in chunks], np.int64))
         self.dtype = np.result_type(*{chunk["dtype"] for chunk in chunks})
         self.row_shape = tuple(chunks[0]["shape"][1:])

@@ -57,7 +57,9 @@ class Neighbours:
     def __init__(
         self, graph: Graph, number: int, blocks: list[EdgeBlock], targets: Ranking
     ) -> None:
-        self._shards, self._number, self._blocks = graph.shards, number, blocks
+        self._shards = graph.shards
+        self._number = number
+        self._blocks = blocks
         self._rank = targets.rank
         self._starts = np.array([*(block["first"] for block in blocks), len(targets.rank)])
         self._block = functools.cache(self._map)
@@ -73,7 +75,8 @@ class Neighbours:
         fanout = draws.fanouts[self._number][hop]
         if not (fanout and len(targets)):
             return np.zeros((3, 0), np.int64)
-        ranks, spans = self._rank[targets.astype(np.int32)], np.empty((len(targets), 2), np.int64)
+        ranks = self._rank[targets.astype(np.int32)]
+        spans = np.empty((len(targets), 2), np.int64)
         groups = [(n, self._block(n), own) for n, own in group_by_range(ranks, self._starts)]
         timed = draws.times is not None and "time" in groups[0][1]
         for number, block, places in groups:
@@ -82,8 +85,10 @@ class Neighbours:
                 kernels.cut_at_times(block["time"], draws.times, targets, places, spans)
         degrees = spans[:, 1] - spans[:, 0]
         offsets = offsets_of(degrees if fanout < 0 else np.minimum(degrees, fanout))
-        found, keys = np.empty((3, offsets[-1]), np.int64), mix(draws.keys, self._number)
-        hidden, last = draws.hidden.get(self._number, NOTHING_HIDDEN), timed and draws.last
+        found = np.empty((3, offsets[-1]), np.int64)
+        keys = mix(draws.keys, self._number)
+        hidden = draws.hidden.get(self._number, NOTHING_HIDDEN)
+        last = timed and draws.last
         weighted = draws.by_weight and "weight" in groups[0][1]
         picking = targets, keys, spans, offsets, found[2]
         kernels.choose_for_all(*picking)
@@ -102,9 +107,12 @@ class Reached:
 
     def __init__(self, nodes: int, disjoint: bool, seeds: np.ndarray | None = None) -> None:
         """`seeds` are keys, each of which gets a place even if it repeats."""
-        self._nodes, self._disjoint = nodes, disjoint
+        self._nodes = nodes
+        self._disjoint = disjoint
         self._known = np.zeros(0, np.int64) if seeds is None else seeds
-        self._count, self._table, self._direct = len(self._known), np.zeros(0, np.int32), False
+        self._count = len(self._known)
+        self._table = np.zeros(0, np.int32)
+        self._direct = False
 
     @property
     def keys(self) -> np.ndarray:

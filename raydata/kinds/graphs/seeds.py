@@ -35,7 +35,8 @@ def choose_seeds(config: GraphConfig, graph: GraphInput) -> SeedChoice:
     options = graph.defaults | config.given()
     wanted = options.get("seed_type")
     ratios = options.get("val_ratio", 0), options.get("test_ratio", 0)
-    names, edge_names = [nodes.name for nodes in graph.nodes], [e.name for e in graph.edges]
+    names = [nodes.name for nodes in graph.nodes]
+    edge_names = [e.name for e in graph.edges]
     if config.num_negatives and wanted is None:
         wanted = "edges"
     if wanted == "edges" and wanted not in names and len(edge_names) == 1:

@@ -38,13 +38,18 @@ class GraphSource(BatchSource):
         spec: EpochSpec,
         given: GivenNodes | None = None,
     ) -> None:
-        self._subgraphs, self._config, graph = subgraphs, config, subgraphs.graph
+        self._subgraphs = subgraphs
+        self._config = config
+        graph = subgraphs.graph
         self._seeds: MappedRows | np.ndarray
         if given is None:
-            self._type, self._of_edges = graph.seeds["type"], graph.seeds_are_edges
+            self._type = graph.seeds["type"]
+            self._of_edges = graph.seeds_are_edges
             self._seeds = MappedRows(graph.shards, graph.seeds["splits"][spec.split])
         else:
-            self._type, self._of_edges, self._seeds = given.type, False, given.numbers
+            self._type = given.type
+            self._of_edges = False
+            self._seeds = given.numbers
         self._by_part = config.locality == "parts" and given is None
         self._parts = config.num_parts
         super().__init__(spec, len(self._seeds))
@@ -81,7 +86,9 @@ class GraphSource(BatchSource):
         return self._seeds.take(self._inputs(slots.epoch, positions))
 
     def _negatives(self, epoch: int, seeds: np.ndarray) -> np.ndarray | None:
-        config, split, subgraphs = self._config, self.spec.split, self._subgraphs
+        config = self._config
+        split = self.spec.split
+        subgraphs = self._subgraphs
         if not config.num_negatives:
             return None
         if split == "train":

@@ -68,7 +68,8 @@ class GraphStore(Store[GraphConfig, GraphContent]):
 
         Fractions are quantities, and so are numbers on edges, such as ratings.
         """
-        graph, owner = self.graph, self.graph.seed_type
+        graph = self.graph
+        owner = self.graph.seed_type
         if self.classes or "y" not in owner or graph.seeds_are_edges:
             return len(self.classes)
         labels = graph.rows(owner, "y")
@@ -180,7 +181,8 @@ class GraphStore(Store[GraphConfig, GraphContent]):
         return pa.table(columns)
 
     def _rows(self, split: str, block: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        graph, owner = self.graph, self.graph.seed_type
+        graph = self.graph
+        owner = self.graph.seed_type
         seeds = graph.rows(graph.seeds["splits"], split).take(block["id"])
         rows: dict[str, np.ndarray] = {
             key: graph.rows(owner, key).take(seeds) for key in ("x", "y", "time") if key in owner
@@ -192,7 +194,8 @@ class GraphStore(Store[GraphConfig, GraphContent]):
         if not graph.seeds_are_edges:
             parts = self.node_parts(owner["name"])[seeds]
             return {"id": ids(owner["name"], seeds), "n_id": seeds, "part": parts, **rows}
-        (source, _, target), ends = owner["name"], graph.rows(owner, "ends").take(seeds)
+        (source, _, target) = owner["name"]
+        ends = graph.rows(owner, "ends").take(seeds)
         pair = {"source": ids(source, ends[:, 0]), "target": ids(target, ends[:, 1])}
         return pair | {"e_id": seeds, "part": self.node_parts(target)[ends[:, 1]], **rows}
 
@@ -207,7 +210,8 @@ class _OverNodes(GraphStore):
     def __init__(self, store: GraphStore, given: GivenNodes) -> None:
         if not len(given.numbers):
             raise InputError("There are no nodes to load. Give at least one id.")
-        self._store, self._given = store, given
+        self._store = store
+        self._given = given
         super().__init__(store.uri, store.manifest, store.config, store.shards)
         self.splits = dict.fromkeys(SPLITS, len(given.numbers))
         self.fingerprint = digest(store.fingerprint, given.type, checksum(given.numbers))

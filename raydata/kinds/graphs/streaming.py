@@ -27,13 +27,15 @@ def partition(
 ) -> np.ndarray:
     budget = max(_MIN_ARCS, adjacency.nodes)
     largest = max(1, int(adjacency.nodes / parts * _CLUSTER_FRACTION))
-    weights, places = np.ones(adjacency.nodes, np.int64), np.arange(adjacency.nodes, dtype=np.int32)
+    weights = np.ones(adjacency.nodes, np.int64)
+    places = np.arange(adjacency.nodes, dtype=np.int32)
     while adjacency.arcs > budget:
         clusters = _cluster(run, adjacency, weights, largest, seed)
         if (count := int(clusters.max()) + 1) > 0.95 * adjacency.nodes:
             break
         adjacency = builder.contract(adjacency, clusters, count)
-        weights, places = sizes_of(clusters, weights, count), clusters[places]
+        weights = sizes_of(clusters, weights, count)
+        places = clusters[places]
     cut = functools.partial(_cut_coarse, weights, budget, parts, seed)
     (coarse,) = run.each(cut, [adjacency])
     return np.asarray(coarse[places])

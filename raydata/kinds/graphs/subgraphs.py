@@ -70,7 +70,8 @@ class Subgraphs:
     def __init__(self, shards: Shards, content: GraphContent) -> None:
         self.graph = graph = Graph(shards, content["graph"])
         self.rankings = read_rankings(shards, content["rankings"])
-        self._content, self._room = content, Room()
+        self._content = content
+        self._room = Room()
         self._rows: dict[tuple[str, str], MappedRows] = {}
         self._by_part: dict[str, tuple[np.ndarray, np.ndarray]] = {}
         self.neighbours = [
@@ -94,7 +95,8 @@ class Subgraphs:
 
     def _open(self, name: str, key: str, chunks: Chunks) -> MappedRows:
         if (name, key) not in self._rows:
-            shards, rows = self.graph.shards, MappedRows(self.graph.shards, chunks)
+            shards = self.graph.shards
+            rows = MappedRows(self.graph.shards, chunks)
             if key == "x" and not storage.is_local(shards.root):
                 rows = RemoteRows(shards, chunks, self._room)
             self._rows.setdefault((name, key), rows)
@@ -113,11 +115,14 @@ class Subgraphs:
         """The parts of nodes or edges of one type. An edge belongs to its target's."""
         if of_edges:
             edges = self.graph.edges[number]
-            number, seeds = self.graph.ends_of(edges)[1], self.rows(edges, "ends").take(seeds)[:, 1]
+            number = self.graph.ends_of(edges)[1]
+            seeds = self.rows(edges, "ends").take(seeds)[:, 1]
         return np.asarray(self.rankings[number].part[seeds])
 
     def around_nodes(self, node_type: int, seeds: np.ndarray, request: Request) -> Any:
-        graph, times, hidden = self.graph, None, {}
+        graph = self.graph
+        times = None
+        hidden = {}
         timed = is_timed(request.config, graph)
         if timed and "time" in graph.nodes[node_type] and not graph.seeds_are_edges:
             times = self.rows(graph.nodes[node_type], "time").take(seeds)
@@ -155,7 +160,8 @@ class Subgraphs:
     def _around_links(
         self, links: dict[str, np.ndarray], request: Request, hidden: Mapping[int, Hidden]
     ) -> Any:
-        graph, count = self.graph, len(request.keys)
+        graph = self.graph
+        count = len(request.keys)
         times = links["edge_label_time"][:count] if is_timed(request.config, graph) else None
         disjoint = request.config.disjoint or times is not None
         nodes = [Reached(own["count"], disjoint) for own in graph.nodes]
@@ -177,7 +183,8 @@ class Subgraphs:
         times: np.ndarray | None,
         hidden: Mapping[int, Hidden],
     ) -> Any:
-        config, keys = request.config, request.keys if disjoint else request.shared_key
+        config = request.config
+        keys = request.keys if disjoint else request.shared_key
         draws = Draws(
             fanouts=fanouts_of(config, self.graph),
             keys=np.full_like(keys, mix(config.seed)[0]) if config.fixed_neighbors else keys,
@@ -248,7 +255,8 @@ class Subgraphs:
 
 def _with_negatives(links: dict[str, np.ndarray], negatives: np.ndarray) -> dict[str, np.ndarray]:
     """All positives, then the first negative of each, then the second, and so on."""
-    (sources, targets), turns = links["edge_label_index"], 1 + negatives.shape[1]
+    (sources, targets) = links["edge_label_index"]
+    turns = 1 + negatives.shape[1]
     found = {
         "edge_label_index": np.stack([np.tile(sources, turns), np.append(targets, negatives.T)]),
         "edge_label": (np.arange(turns * len(sources)) < len(sources)).astype(np.float32),

@@ -61,7 +61,8 @@ def size_of(known: Known) -> int:
 
 def _look(ticket: tuple[Segment, set[str]]) -> Seen:
     """Of an end in `bounded`, whose ids must run from 0, the lowest and highest are enough."""
-    (segment, bounded), seen = ticket, Seen([])
+    (segment, bounded) = ticket
+    seen = Seen([])
     found: dict[str, list[pa.Array]] = {}
     for columns, _, rounded in segment.read():
         keep_largest(seen.rounded, rounded)
@@ -112,7 +113,8 @@ def _look_at(feed: Feed, run: Ingestion, bounded: set[str], fold_case: bool) -> 
         each: Any = map if feed.in_memory else run.each
         for part in each(_look, tickets):
             keep_largest(seen.rounded, part.rounded)
-            seen.rows, seen.mask = seen.rows + part.rows, part.mask
+            seen.rows = seen.rows + part.rows
+            seen.mask = part.mask
             for role, values in part.values.items():
                 seen.values[role] = _join(role, [seen.values.get(role, values[:0]), values])
             advance(1)
@@ -124,7 +126,9 @@ class Survey:
         self, graph: GraphInput, run: Ingestion, config: GraphConfig, kept: Numbering
     ) -> None:
         self.kept = kept
-        self.graph, self._run, self._config = graph, run, config
+        self.graph = graph
+        self._run = run
+        self._config = config
         #: By the `id` of each feed.
         self.seen: dict[int, Seen] = {}
         given = {nodes.name: self._given_ids(nodes) for nodes in graph.nodes}
@@ -178,11 +182,14 @@ class Survey:
             warn_of_lookalikes(self._run.warn, values, where, "set `fold_case` to true or false")
 
     def _given_ids(self, nodes: NodeInput) -> Known | None:
-        ids, count, origin = nodes.ids, nodes.count, "the count of nodes"
+        ids = nodes.ids
+        count = nodes.count
+        origin = "the count of nodes"
         for feed in nodes.feeds:
             seen = self._see(feed)
             if count is None:
-                count, origin = seen.rows, feed.name
+                count = seen.rows
+                origin = feed.name
             _require_rows(feed, seen.rows, count, origin, "node")
             if "id" in feed.roles:
                 ids = seen.values.get("id", pa.array([], pa.int64()))
@@ -193,13 +200,15 @@ class Survey:
     def _check_edges(
         self, edges: EdgeInput, given: dict[str, Known | None], used: dict[str, list[pa.Array]]
     ) -> int:
-        feed, types = edges.feeds[0], dict(zip(ENDS, edges.name[::2], strict=True))
+        feed = edges.feeds[0]
+        types = dict(zip(ENDS, edges.name[::2], strict=True))
         bounded = {end for end in ENDS if isinstance(given[types[end]], int)}
         seen = self._see(feed, bounded)
         if seen.rows:
             self._check_table(edges, seen, bool(bounded))
             for end, name in types.items():
-                ids, known = seen.values[end], given[name]
+                ids = seen.values[end]
+                known = given[name]
                 used[name].append(ids)
                 if known is not None and (lost := _unknown(ids, known)) is not None:
                     place = _find(seen.segments, end, lost, feed.name)
@@ -225,7 +234,8 @@ class Survey:
                 f"{table.first.uri} numbers its nodes from 1, and `count` or an array of nodes "
                 f"numbers them from 0. Instead, {remedy}."
             )
-        size, linked = max(read_shape(table.first.text)), distinct_ids(seen.values[e] for e in ENDS)
+        size = max(read_shape(table.first.text))
+        linked = distinct_ids(seen.values[e] for e in ENDS)
         if len(linked) < size and not any(nodes.feeds for nodes in self.graph.nodes):
             self._run.warn(
                 f"{table.first.uri} has nodes up to {size:,}, and those without edges were left "
@@ -252,7 +262,8 @@ class Survey:
         return given
 
     def _splits(self, nodes: NodeInput) -> dict[str, np.ndarray]:
-        known, splits = self.known[nodes.name], dict[str, np.ndarray]()
+        known = self.known[nodes.name]
+        splits = dict[str, np.ndarray]()
         taken = np.zeros(size_of(known) if nodes.splits else 0, bool)
         for split, feed in nodes.splits.items():
             seen = self._see(feed)
@@ -270,7 +281,8 @@ class Survey:
                 raise InputError(
                     f"{feed.name}: the node {node!r} is in the splits twice. Keep it in one, once."
                 )
-            taken[numbers], splits[split] = True, numbers
+            taken[numbers] = True
+            splits[split] = numbers
         return splits
 
 

@@ -25,14 +25,17 @@ _STEP = 1 << 21
 
 class _Check:
     def __init__(self, graph: Graph, layout: Layout, parts: int) -> None:
-        self.graph, self.layout, self.parts = graph, layout, parts
+        self.graph = graph
+        self.layout = layout
+        self.parts = parts
         #: The file being looked at.
         self.path = layout.meta
 
     def load(self, path: str) -> Any:
         import torch
 
-        self.path, uri = path, storage.join(self.graph.shards.root, path)
+        self.path = path
+        uri = storage.join(self.graph.shards.root, path)
         with storage.Reader(uri) as reader, zipfile.ZipFile(reader) as archive:
             self.require(archive.testzip() is None, "its checksum is wrong")
         local = storage.is_local(uri)
@@ -60,7 +63,8 @@ class _Check:
         return entry
 
     def own_rows(self, found: Any, owner: Mapping[str, Any], key: str, ids: np.ndarray) -> None:
-        rows, what = self.graph.rows(owner, key), {"x": "features", "time": "times"}[key]
+        rows = self.graph.rows(owner, key)
+        what = {"x": "features", "time": "times"}[key]
         self.require(len(found) == len(ids), f"it has {what} for {len(found)} of {len(ids)}")
         step = max(1, _STEP // int(np.prod(rows.row_shape)))
         for start in range(0, len(ids), step):
@@ -76,7 +80,8 @@ class _Check:
         for part in range(self.parts):
             entry = self.of_type(part, "node_feats")
             for nodes, owner, offset in zip(graph.nodes, owners, graph.node_offsets, strict=False):
-                found, ids = entry(nodes), np.flatnonzero(owner == part)
+                found = entry(nodes)
+                ids = np.flatnonzero(owner == part)
                 self.same(found["global_id"], ids + offset, "its nodes differ from the node map")
                 if "x" in nodes:
                     self.own_rows(found["feats"]["x"], nodes, "x", ids)
@@ -87,11 +92,14 @@ class _Check:
     def edges(self, node_owners: list[np.ndarray]) -> None:
         graph = self.graph
         owners = [self.load(self.layout.owners("edge", edges["name"])) for edges in graph.edges]
-        seen, total = np.zeros(graph.edge_offsets[-1], bool), 0
+        seen = np.zeros(graph.edge_offsets[-1], bool)
+        total = 0
         for part in range(self.parts):
-            structure, numbers = self.of_type(part, "graph"), []
+            structure = self.of_type(part, "graph")
+            numbers = []
             for edges, owner, offset in zip(graph.edges, owners, graph.edge_offsets, strict=False):
-                found, targets = structure(edges), node_owners[graph.ends_of(edges)[1]]
+                found = structure(edges)
+                targets = node_owners[graph.ends_of(edges)[1]]
                 seen[found["edge_id"]] = True
                 ids = found["edge_id"] - offset
                 total += len(ids)
@@ -119,7 +127,8 @@ class _Check:
             self.same(self.load(self.layout.label), labels, "the labels are not the input's")
         for split in SPLITS:
             for part, seeds in enumerate(np.array_split(graph.split(split), self.parts)):
-                found, problem = self.load(self.layout.split(split, part)), "it holds other items"
+                found = self.load(self.layout.split(split, part))
+                problem = "it holds other items"
                 if graph.seeds_are_edges:
                     for name, wanted in export.links(graph, seeds).items():
                         self.same(found[name], wanted, problem)
@@ -128,7 +137,8 @@ class _Check:
 
 
 def export_problems(graph: Graph, layout: Layout, parts: int) -> Iterator[str]:
-    check, root = _Check(graph, layout, parts), graph.shards.root
+    check = _Check(graph, layout, parts)
+    root = graph.shards.root
     malformed = (LookupError, TypeError, ValueError, RuntimeError, AttributeError)
     try:
         written = read_json(storage.join(root, layout.meta))

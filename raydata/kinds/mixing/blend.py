@@ -71,7 +71,9 @@ class Slots:
 
 class Blend:
     def __init__(self, place: Place, spec: EpochSpec, epoch_samples: int) -> None:
-        self._eras, self._spec, self._steps = place["eras"], spec, max(spec.steps(epoch_samples), 1)
+        self._eras = place["eras"]
+        self._spec = spec
+        self._steps = max(spec.steps(epoch_samples), 1)
         self._epoch_samples = min(epoch_samples, self._steps * spec.global_batch_size)
         self._curves = [self._curves_of(era["schedule"]) for era in self._eras]
         self._fixed = {own["tick"]: np.array(own["counts"]) for own in (*self._eras, place)}
@@ -90,8 +92,10 @@ class Blend:
 
     def _curves_of(self, schedule: Schedule) -> tuple[np.ndarray, np.ndarray]:
         starts = np.array([*map(self._samples, schedule["ticks"])], np.float64)
-        weights, spans = np.array(schedule["shares"]), np.diff(starts)[:, None]
-        slopes, sums = np.zeros_like(weights), np.zeros_like(weights)
+        weights = np.array(schedule["shares"])
+        spans = np.diff(starts)[:, None]
+        slopes = np.zeros_like(weights)
+        sums = np.zeros_like(weights)
         if schedule["ramp"]:
             slopes[:-1] = np.diff(weights, axis=0) / spans
         sums[1:] = np.cumsum((weights[:-1] + slopes[:-1] * spans / 2) * spans, axis=0)
@@ -111,7 +115,8 @@ class Blend:
             )
         if since < tick:
             number = max(n for n, era in enumerate(self._eras) if era["tick"] <= since)
-            era, curves = self._eras[number], self._curves[number]
+            era = self._eras[number]
+            curves = self._curves[number]
             offsets = era["counts"] - kernels.integral(*curves, float(self._samples(era["tick"])))
             sizes = self._spec.global_batch_size, self._steps, self._epoch_samples
             kernels.advance(counts, offsets, *curves, (since, tick), sizes)
@@ -126,10 +131,8 @@ class Blend:
         tick = self.tick(epoch, step)
         before = self.counts(tick)
         taken = self.counts(tick + 1) - before
-        sources, within = (
-            np.repeat(np.arange(len(taken)), taken),
-            ranges(np.zeros_like(taken), taken),
-        )
+        sources = np.repeat(np.arange(len(taken)), taken)
+        within = ranges(np.zeros_like(taken), taken)
         phases = unit(self._spec.bits(Stream.ORDER, epoch, step, np.arange(len(taken))))
         order = np.argsort((within + phases[sources]) / taken[sources], kind="stable")
         return Slots(sources[order], (before[sources] + within)[order])

@@ -8,7 +8,7 @@ from raydata.core.config.base import Config, RawConfig, read_config
 from raydata.core.errors import ConfigError
 from raydata.core.io import storage
 from raydata.core.progress import Progress
-from raydata.core.store.base import Store, read_manifest
+from raydata.core.store.base import AnyStore, Store, read_manifest
 from raydata.core.store.ingestion import Ingestion
 from raydata.kinds.mixing.config import MixConfig
 from raydata.kinds.registry import find_kind, kind_of, objective_type, store_type, stored_kind
@@ -16,7 +16,7 @@ from raydata.kinds.registry import find_kind, kind_of, objective_type, store_typ
 FOLDER = "sources"
 
 
-def resolve(name: str, source: Any) -> Store[Any, Any] | Config:
+def resolve(name: str, source: Any) -> AnyStore | Config:
     if isinstance(source, Store):
         return source
     if isinstance(source, str) and storage.stat(source) is None:
@@ -29,7 +29,7 @@ def resolve(name: str, source: Any) -> Store[Any, Any] | Config:
     return config
 
 
-def splits_of(source: Store[Any, Any] | Config) -> set[str]:
+def splits_of(source: AnyStore | Config) -> set[str]:
     """Those that it has, or will have by its own options."""
     if isinstance(source, Store):
         return set(source.splits)
@@ -46,14 +46,15 @@ def _kind(config: Config) -> str:
 def _with_ratios(config: Config, mix: MixConfig) -> Config:
     if not (mix.val_ratio or mix.test_ratio) or not find_kind(_kind(config)).objective:
         return config
-    objective, splits = objective_type(_kind(config)), splits_of(config)
+    objective = objective_type(_kind(config))
+    splits = splits_of(config)
     val, test = objective.ratios(config)
     val = val if "val" in splits else mix.val_ratio
     test = test if "test" in splits else mix.test_ratio
     return RawConfig(config.given() | objective.with_ratios(config, val, test)).build(type(config))
 
 
-def ingest_sources(config: MixConfig, run: Ingestion) -> dict[str, Store[Any, Any]]:
+def ingest_sources(config: MixConfig, run: Ingestion) -> dict[str, AnyStore]:
     """A config gets a store inside the mix's. What its ingest says, the mix's says too."""
     resolved = {name: resolve(name, source) for name, source in config.sources.items()}
     stores = {}

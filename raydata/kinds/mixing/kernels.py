@@ -30,7 +30,8 @@ def _deadline(starts: np.ndarray, curves: np.ndarray, source: int, target: float
     piece = 0
     while piece + 1 < len(starts) and curves[piece + 1, 0, source] < target - _ROUNDING:
         piece += 1
-    rest, weight = target - curves[piece, 0, source], curves[piece, 1, source]
+    rest = target - curves[piece, 0, source]
+    weight = curves[piece, 1, source]
     speeds = weight + math.sqrt(max(weight**2 + 2 * curves[piece, 2, source] * rest, 0.0))
     return float(starts[piece] + 2 * rest / speeds) if speeds > 0 else math.inf
 

@@ -11,7 +11,7 @@ from raydata.core.errors import ConfigError, RunError
 from raydata.core.loader import generators, tensors
 from raydata.core.order.positions import BatchSlice
 from raydata.core.source import SampleSource
-from raydata.core.store.base import Store
+from raydata.core.store.base import AnyStore
 from raydata.records.value_checks import listed
 
 SOURCE = "source"
@@ -19,7 +19,7 @@ SOURCE = "source"
 _RATE_TOLERANCE = 0.01
 
 
-def require_same_numbering(stores: Mapping[str, Store[Any, Any]], dropped: tuple[str, ...]) -> None:
+def require_same_numbering(stores: Mapping[str, AnyStore], dropped: tuple[str, ...]) -> None:
     numberings = {name: store.numbering() for name, store in stores.items()}
     for key, first, other in _disagreements(numberings):
         if key not in dropped:
@@ -29,7 +29,7 @@ def require_same_numbering(stores: Mapping[str, Store[Any, Any]], dropped: tuple
             )
 
 
-def warn_of_conventions(stores: Mapping[str, Store[Any, Any]], warn: Callable[[str], None]) -> None:
+def warn_of_conventions(stores: Mapping[str, AnyStore], warn: Callable[[str], None]) -> None:
     conventions = {name: store.conventions() for name, store in stores.items()}
     for what, first, other in _disagreements(conventions):
         warn(f"{what} are {first} and {other}, and their samples are mixed as they are")

@@ -14,7 +14,7 @@ from raydata.core.order.hashing import below, hash_text, mix, permute
 from raydata.core.order.positions import BatchSlice, EpochSpec, Stream, positions_of
 from raydata.core.ragged import offsets_of
 from raydata.core.source import LoadStats, SampleSource
-from raydata.core.store.base import Store
+from raydata.core.store.base import AnyStore
 from raydata.kinds.mixing.blend import Blend
 from raydata.kinds.mixing.lining_up import Aligner
 
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 MIX = "mix"
 
 
-def sample_source(name: str, store: Store[Any, Any], spec: EpochSpec) -> SampleSource:
+def sample_source(name: str, store: AnyStore, spec: EpochSpec) -> SampleSource:
     source = store.source(spec)
     if not isinstance(source, SampleSource):
         raise ConfigError(
@@ -39,7 +39,8 @@ class _Mixed(SampleSource):
     def __init__(
         self, store: "MixStore", spec: EpochSpec, sources: dict[str, SampleSource]
     ) -> None:
-        self._store, self._sources = store, sources
+        self._store = store
+        self._sources = sources
         together = sum(source.total for source in sources.values())
         super().__init__(
             spec, (store.config.epoch_samples or together) if spec.shuffle else together
@@ -110,8 +111,10 @@ class MixSource(_Mixed):
     def samples(self, slots: BatchSlice, stats: LoadStats) -> Iterator[tuple[int, Any]]:
         positions = positions_of([slots], self.spec.global_batch_size)
         if self.spec.shuffle:
-            dealt, own = self.blend.slots(slots.epoch, slots.step), slice(slots.start, slots.stop)
-            owners, ordinals = dealt.sources[own], dealt.ordinals[own]
+            dealt = self.blend.slots(slots.epoch, slots.step)
+            own = slice(slots.start, slots.stop)
+            owners = dealt.sources[own]
+            ordinals = dealt.ordinals[own]
         else:
             owners = np.searchsorted(self._starts, positions, "right") - 1
             ordinals = positions - self._starts[owners]
@@ -133,7 +136,9 @@ class MixSource(_Mixed):
         self, name: str, start: int, count: int, stats: LoadStats
     ) -> Iterator[tuple[int, Any]]:
         """A source's samples by their ordinals, across the ends of its own steps and epochs."""
-        source, size, stop = self._sources[name], self.spec.global_batch_size, start + count
+        source = self._sources[name]
+        size = self.spec.global_batch_size
+        stop = start + count
         while start < stop:
             epoch, position = divmod(start, source.total)
             step, slot = divmod(position, size)
@@ -185,7 +190,9 @@ class _ClassOrder:
     def __init__(
         self, blend: Blend, spec: EpochSpec, classes: np.ndarray, names: list[str]
     ) -> None:
-        self._blend, self._spec, self._classes = blend, spec, classes
+        self._blend = blend
+        self._spec = spec
+        self._classes = classes
         self._members = np.argsort(classes, kind="stable")
         self._starts = np.searchsorted(classes[self._members], np.arange(len(names) + 1))
 
@@ -193,7 +200,8 @@ class _ClassOrder:
         steps, slots = np.divmod(positions, self._spec.global_batch_size)
         indices = np.empty(len(positions), np.int64)
         for step in np.unique(steps).tolist():
-            dealt, own = self._blend.slots(epoch, step), steps == step
+            dealt = self._blend.slots(epoch, step)
+            own = steps == step
             classes = dealt.sources[slots[own]]
             sizes = np.diff(self._starts)[classes]
             rounds, places = np.divmod(dealt.ordinals[slots[own]], sizes)

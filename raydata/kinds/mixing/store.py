@@ -16,7 +16,7 @@ from raydata.core.loader.sample_rows import samples_as_dataset
 from raydata.core.order.hashing import digest
 from raydata.core.order.positions import EpochSpec
 from raydata.core.order.splits import SPLITS
-from raydata.core.store.base import Built, Manifest, Store
+from raydata.core.store.base import AnyStore, Built, Manifest, Store
 from raydata.core.store.figures import Bars, Figure
 from raydata.core.store.ingestion import Ingestion
 from raydata.kinds.mixing import blend, inputs
@@ -41,12 +41,12 @@ class MixContent(TypedDict):
     #: For each split, the samples of each source in a shuffled pass, or of each class.
     sizes: dict[str, dict[str, int]]
     #: These two are held in memory only: the sources of `raydata.mix`, and a resumed place.
-    stores: NotRequired[dict[str, Store[Any, Any]]]
+    stores: NotRequired[dict[str, AnyStore]]
     places: NotRequired[dict[str, blend.Place]]
 
 
 def mix(
-    sources: Mapping[str, Store[Any, Any]],
+    sources: Mapping[str, AnyStore],
     weights: Mapping[str, float] | None = None,
     epoch_samples: int | None = None,
     **options: Any,
@@ -74,7 +74,7 @@ def mix(
 
 
 def _in_memory(
-    config: MixConfig, stores: dict[str, Store[Any, Any]], warn: Callable[[str], None]
+    config: MixConfig, stores: dict[str, AnyStore], warn: Callable[[str], None]
 ) -> "MixStore":
     require_same_numbering(stores, config.drop_keys)
     warn_of_conventions(stores, warn)
@@ -102,7 +102,7 @@ def _spec(split: str, shuffle: bool = True) -> EpochSpec:
 
 
 def _sizes(
-    config: MixConfig, stores: dict[str, Store[Any, Any]], split: str, warn: Callable[[str], None]
+    config: MixConfig, stores: dict[str, AnyStore], split: str, warn: Callable[[str], None]
 ) -> dict[str, int]:
     sources = {
         n: sample_source(n, own, _spec(split)) for n, own in stores.items() if split in own.splits
@@ -130,7 +130,8 @@ class MixStore(Store[MixConfig, MixContent]):
     @classmethod
     def build(cls, config: MixConfig, run: Ingestion) -> Built[MixContent]:
         stores = inputs.ingest_sources(config, run)
-        data, root = _in_memory(config, stores, run.warn), run.shards.root
+        data = _in_memory(config, stores, run.warn)
+        root = run.shards.root
         for split in list(data.splits)[:1]:
             shown = (f"{name} {share:.1%}" for name, share in list(data.shares(split).items())[:12])
             run.show_guess(f"shares of {split}: {', '.join(shown)}")
@@ -151,23 +152,21 @@ class MixStore(Store[MixConfig, MixContent]):
         )
 
     @functools.cached_property
-    def sources(self) -> dict[str, Store[Any, Any]]:
+    def sources(self) -> dict[str, AnyStore]:
         if "stores" in self.content:
             return self.content["stores"]
         stores = {}
         for name, stored in self.content["sources"].items():
-            uri, manifest = (
-                storage.absolute(stored["uri"], self.uri),
-                json.loads(stored["manifest"]),
-            )
+            uri = storage.absolute(stored["uri"], self.uri)
+            manifest = json.loads(stored["manifest"])
             stores[name] = stored_kind(uri, manifest)(uri, manifest)
         return stores
 
-    def sources_with(self, split: str) -> dict[str, Store[Any, Any]]:
+    def sources_with(self, split: str) -> dict[str, AnyStore]:
         return {name: store for name, store in self.sources.items() if split in store.splits}
 
     @property
-    def lead(self) -> Store[Any, Any]:
+    def lead(self) -> AnyStore:
         return next(iter(self.sources.values())).lead
 
     def numbering(self) -> dict[str, Any]:
@@ -185,10 +184,8 @@ class MixStore(Store[MixConfig, MixContent]):
         return {"ticks": list(knots), "shares": shares, "ramp": self.config.ramp}
 
     def _shares(self, weights: Mapping[str, float], split: str, tick: int) -> list[float]:
-        sizes, option = (
-            self.content["sizes"][split],
-            f"`schedule` at {tick}" if tick else "`weights`",
-        )
+        sizes = self.content["sizes"][split]
+        option = f"`schedule` at {tick}" if tick else "`weights`"
         by_class = self.config.by_class
         known = list(self.content["sizes"].get("train", ()) if by_class else self.sources)
         if unknown := [name for name in weights if name not in known]:
@@ -207,7 +204,8 @@ class MixStore(Store[MixConfig, MixContent]):
 
     def place(self, split: str) -> blend.Place:
         """A place that is known, from which any other can be reached."""
-        schedule, resumed = self.schedule(split), self.content.get("places", {}).get(split)
+        schedule = self.schedule(split)
+        resumed = self.content.get("places", {}).get(split)
         return blend.under(resumed, schedule) if resumed else blend.start_of(schedule)
 
     def resumed(self, state: Mapping[str, Any], spec: EpochSpec) -> Self:
@@ -220,7 +218,7 @@ class MixStore(Store[MixConfig, MixContent]):
             )
         return self._with_content(places={spec.split: dict(place)})
 
-    def with_sources(self, stores: dict[str, Store[Any, Any]]) -> Self:
+    def with_sources(self, stores: dict[str, AnyStore]) -> Self:
         """With the same samples of its sources, under other options."""
         return self._with_content(stores=stores)
 
@@ -289,7 +287,8 @@ class MixStore(Store[MixConfig, MixContent]):
 
     def figures(self) -> Iterator[Figure]:
         split = next(iter(self.splits))
-        sizes, shares = self.content["sizes"][split], self.shares(split)
+        sizes = self.content["sizes"][split]
+        shares = self.shares(split)
         samples = self.config.epoch_samples or sum(sizes.values())
         yield Bars("Shares", shares, "Of the samples, at the first step.")
         passes = {name: share * samples / sizes[name] for name, share in shares.items()}

@@ -39,10 +39,8 @@ class MixObjective(Objective):
         if not self._judged:
             raise ConfigError("A mix of mixes cannot be swept. List their sources in one mix.")
         self._lead = next(iter(self._judged.values()))
-        self.applies_transform, self.takes_rows = (
-            self._lead.applies_transform,
-            self._lead.takes_rows,
-        )
+        self.applies_transform = self._lead.applies_transform
+        self.takes_rows = self._lead.takes_rows
 
     @classmethod
     def given_splits(cls, config: MixConfig, run: Ingestion) -> set[str]:

@@ -57,7 +57,8 @@ def build(config: RelationsConfig, run: Ingestion) -> Built[RelationsContent]:
     done = run.remember(
         "relations", key, lambda: _Ingest(config, run, families, counts, kept).run(key), version=2
     )
-    content, tally = done["content"], Counter(done["counts"])
+    content = done["content"]
+    tally = Counter(done["counts"])
     if before and (before["nodes"], before["relations"]) != (
         content["nodes"],
         content["relations"],
@@ -118,7 +119,8 @@ def _all_given(families: list[FamilyInput]) -> bool:
 
 def _look(edges: EdgeRange) -> tuple[int, dict[str, pa.Array]]:
     """The number of rows, and the distinct ids of each role."""
-    rows, found = 0, defaultdict(list, relation=[pa.array([edges.relation], TEXT).drop_null()])
+    rows = 0
+    found = defaultdict(list, relation=[pa.array([edges.relation], TEXT).drop_null()])
     for columns in edges.read():
         rows += len(columns["source"])
         for role, ids in columns.items():
@@ -171,12 +173,16 @@ def _prepare(
     shards: Shards,
     job: tuple[int, list[Relation], list[Span]],
 ) -> dict[str, Any]:
-    (first, relations, spans), counts, sizes = job, Counter[str](), []
-    edges, packer = gather_arrays(scratch, spans), prepare.Packer([own["count"] for own in nodes])
+    (first, relations, spans) = job
+    counts = Counter[str]()
+    sizes = []
+    edges = gather_arrays(scratch, spans)
+    packer = prepare.Packer([own["count"] for own in nodes])
     order, bounds = sort_into_bins(edges["bins"] - first, len(relations))
     hashes = [hash_values(_ids(shards, own)) for own in nodes]
     for relation, own in zip(relations, np.split(order, bounds[1:-1]), strict=True):
-        keys, codes = edges["keys"][own], edges["codes"][own]
+        keys = edges["keys"][own]
+        codes = edges["codes"][own]
         if divide_train:
             codes[codes == SPLITS.index("train")] = inputs.UNSPLIT
         splits = prepare.split_edges(relation, keys, codes, hashes, ratios, seed)
@@ -209,7 +215,9 @@ class _Ingest:
         kept: RelationsContent | None,
     ) -> None:
         """Reads everything once, so that bad input is found before anything is written."""
-        self._config, self._run, self._families = config, run, families
+        self._config = config
+        self._run = run
+        self._families = families
         ends = (name for family in families for name in (family.row_type, family.column_type))
         self._types = list(dict.fromkeys([*config.node_types, *counts, *ends]))
         if config.node_types and (unknown := self._types[len(set(config.node_types)) :]):
@@ -243,7 +251,8 @@ class _Ingest:
         self, family: FamilyInput, table: EdgeTable, seen: Iterator[Any], advance: Any
     ) -> dict[str, pa.Array]:
         """A table's distinct ids by role, from the next results of `_look`."""
-        rows, found = 0, dict[str, pa.Array]()
+        rows = 0
+        found = dict[str, pa.Array]()
         for count, values in itertools.islice(seen, len(table.ranges)):
             rows += count
             for role, ids in values.items():
@@ -292,7 +301,9 @@ class _Ingest:
             )
 
     def run(self, key: str) -> dict[str, Any]:
-        config, run, relations = self._config, self._run, self._relations
+        config = self._config
+        run = self._run
+        relations = self._relations
         saved: list[Shard] = [run.shards.put_table(pa.table({"id": ids})) for ids in self._ids]
         nodes = [
             StoredNodes(name=name, count=len(ids), ids=file)

@@ -30,9 +30,11 @@ def _half_bits(size: int) -> int:
 @_inline
 def _permute(index: int, size: int, bits: int, key: np.uint64) -> int:
     """A Feistel network on a grid of about `size` cells. What lands outside goes round again."""
-    mask, height = (1 << bits) - 1, (size - 1 >> bits) + 1
+    mask = (1 << bits) - 1
+    height = (size - 1 >> bits) + 1
     while True:
-        row, column = index >> bits, index & mask
+        row = index >> bits
+        column = index & mask
         for turn in range(2):
             row += scale(mix_in(key, 4 * column + turn), height)
             row -= height if row >= height else 0
@@ -56,7 +58,9 @@ def _choose(
     Each stage is a loop of its own, so that the cache misses of many positives overlap. The last
     only fetches the keys that `draw` will need, and returns their sum so that it is not dropped.
     """
-    paired, bits, touched = lane[PAIRED], _half_bits(lane[PAIRED]), 0
+    paired = lane[PAIRED]
+    bits = _half_bits(lane[PAIRED])
+    touched = 0
     for at in range(len(chosen) if shuffle else 0):
         chosen[at] = _permute(chosen[at], paired, bits, order)
     for at in range(len(chosen)):
@@ -87,12 +91,17 @@ def _pair(
         key = keys[_U(chosen[at])]
         node = key & LOW
         if turn:
-            near, seed = chosen[at] - lane[KEYS], mix_in(mix_in(salt, turn), key)
+            near = chosen[at] - lane[KEYS]
+            seed = mix_in(mix_in(salt, turn), key)
             node = draw(known, weighted, lane[NODES], key >> 32, near, seed)
-        edges[out, 0], edges[out, 1], targets[out] = key >> 32, node, turn == 0
-        failures, turn = failures + (node < 0), turn + 1
+        edges[out, 0] = key >> 32
+        edges[out, 1] = node
+        targets[out] = turn == 0
+        failures = failures + (node < 0)
+        turn = turn + 1
         if turn > negatives:
-            at, turn = at + 1, 0
+            at = at + 1
+            turn = 0
     return failures
 
 
@@ -115,20 +124,23 @@ def fill(
     that can have none. `seeds` has one for its order and one for its negatives.
     """
     for number in range(len(lanes)):
-        lane, order, salt = lanes[number], seeds[number, 0], seeds[number, 1]
+        lane = lanes[number]
+        order = seeds[number, 0]
+        salt = seeds[number, 1]
         start, stop, out = spans[number]
-        paired, alone, each = lane[PAIRED], lane[TOTAL] - lane[PAIRED], negatives + 1
-        middle, (first, turn) = paired * each, divmod(start, each)
+        paired = lane[PAIRED]
+        alone = lane[TOTAL] - lane[PAIRED]
+        each = negatives + 1
+        middle = paired * each
+        (first, turn) = divmod(start, each)
         chosen = np.arange(first, -(-min(stop, middle) // each))
         _choose(keys, positives, lane, order, shuffle, chosen)
         end = out + max(min(stop, middle) - start, 0)
         if _pair(
             keys, candidates, lane, chosen, salt, turn, negatives, edges[out:end], targets[out:end]
         ):
-            known, weighted = (
-                keys[lane[KEYS] : lane[KEYS_END]],
-                candidates[lane[WEIGHTED] : lane[WEIGHTED_END]],
-            )
+            known = keys[lane[KEYS] : lane[KEYS_END]]
+            weighted = candidates[lane[WEIGHTED] : lane[WEIGHTED_END]]
             for place in np.flatnonzero(edges[out:end, 1] < 0):
                 key = keys[chosen[(turn + place) // each]]
                 seed = mix_in(mix_in(salt, (turn + place) % each), key)
@@ -136,5 +148,7 @@ def fill(
         for sample in range(max(start, middle) - middle, stop - middle):
             index = _permute(sample, alone, _half_bits(alone), order) if shuffle else sample
             key = keys[lane[KEYS] + positives[lane[POSITIVES] + paired + index]]
-            edges[end, 0], edges[end, 1], targets[end] = key >> 32, key & LOW, 1
+            edges[end, 0] = key >> 32
+            edges[end, 1] = key & LOW
+            targets[end] = 1
             end += 1

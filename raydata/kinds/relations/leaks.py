@@ -35,10 +35,12 @@ def _transposes(edges: Edges) -> Iterator[tuple[int, int]]:
         sizes = np.array([len(sample) for sample in samples])
         keys = np.concatenate(samples)
         order = np.argsort(keys)
-        keys, owners = keys[order], np.repeat(np.arange(len(numbers)), sizes)[order]
+        keys = keys[order]
+        owners = np.repeat(np.arange(len(numbers)), sizes)[order]
         for other in by_types.get((column_type, row_type), ()):
             theirs = edges.known(other, "test")
-            starts, stops = np.searchsorted(keys, theirs), np.searchsorted(keys, theirs, "right")
+            starts = np.searchsorted(keys, theirs)
+            stops = np.searchsorted(keys, theirs, "right")
             places, hits = np.unique(owners[ranges(starts, stops - starts)], return_counts=True)
             for place in places[hits >= _MIN_FRACTION * sizes[places]].tolist():
                 if numbers[place] != other:

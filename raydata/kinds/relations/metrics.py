@@ -11,9 +11,6 @@ from raydata.core.sorting import unpack
 from raydata.kinds.relations.batch import TrainingBatch
 from raydata.kinds.relations.source import head_of
 from raydata.kinds.relations.store import RelationStore
-from raydata.tasks.metrics import auroc, average_precision
-
-__all__ = ["auroc", "average_precision", "filtered_mrr"]
 
 _SCORES_AT_ONCE = 1 << 24
 

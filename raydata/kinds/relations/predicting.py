@@ -22,7 +22,8 @@ from raydata.tasks import links
 from raydata.tasks.base import require_shape
 from raydata.tasks.jobs import Job, Plan, TrainedModel, require_method
 
-_ROWS_AT_ONCE, _SCORES_AT_ONCE = 1 << 16, 1 << 24
+_ROWS_AT_ONCE = 1 << 16
+_SCORES_AT_ONCE = 1 << 24
 #: Rows of the input, and for each the numbers of its relation, its head and any tail.
 Ticket = tuple[pa.Table, np.ndarray]
 
@@ -34,7 +35,9 @@ class Predictor:
     job: Job
 
     def plan(self, path: str) -> Plan:
-        roles, work, rows = ["source", "relation", "target"], self._triples, _ROWS_AT_ONCE
+        roles = ["source", "relation", "target"]
+        work = self._triples
+        rows = _ROWS_AT_ONCE
         config = self.data.config
         columns = config.head_column, config.relation_column, config.tail_column
         names = {
@@ -44,7 +47,8 @@ class Predictor:
         files = IdFiles(path, names, self.job.ingestion())
         if len(files.columns) == 2:
             require_method(self.trained, "score_all")
-            roles, work = roles[:2], self._best_tails
+            roles = roles[:2]
+            work = self._best_tails
             rows = max(1, _SCORES_AT_ONCE // max(self.data.node_counts.values()))
         else:
             self.job.ranks_nothing("a probability for each triple")
@@ -105,12 +109,14 @@ class Predictor:
         return table.append_column("probability", pa.array(special.expit(logits)))
 
     def _best_tails(self, ticket: Ticket) -> pa.Table:
-        (table, (relations, heads)), ids = ticket, self.data.ids_of_one_type()
+        (table, (relations, heads)) = ticket
+        ids = self.data.ids_of_one_type()
         best: dict[int, pa.Table] = {}
         for number in np.unique(relations).tolist():
             rows = np.flatnonzero(relations == number)
             batch = self._batch(number, np.stack([heads[rows], np.zeros_like(rows)]))
-            tails, known = ids[batch.node_type_column], self.data.arrays.known(number, "test")
+            tails = ids[batch.node_type_column]
+            known = self.data.arrays.known(number, "test")
             scores: Any = self.trained.run(lambda model, own: model.score_all(own), batch)
             require_shape(scores, (len(rows), len(tails)), "a logit for each head and each tail")
             for row, logits in zip(rows.tolist(), tensors.to_numpy(scores), strict=True):

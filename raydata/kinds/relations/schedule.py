@@ -9,7 +9,8 @@ from raydata.core.ragged import offsets_of
 
 class Schedule:
     def __init__(self, batches: np.ndarray, spec: EpochSpec, even: bool) -> None:
-        self._spec, self._even = spec, even
+        self._spec = spec
+        self._even = even
         self._starts = offsets_of(batches)
         self.steps = int(self._starts[-1])
         # In turns, lanes of 1, 3 and 3 batches make one round of three and then two rounds of two.

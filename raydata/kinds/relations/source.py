@@ -103,13 +103,15 @@ class RelationSource(BatchSource):
     group_samples = 1 << 18
 
     def __init__(self, edges: Edges, config: RelationsConfig, spec: EpochSpec) -> None:
-        self._edges, self._config = edges, config
+        self._edges = edges
+        self._config = config
         backs = (False, True) if config.reverse else (False,)
         self._directions = len(backs)
         lanes = edges.lanes[:, SPLITS.index(spec.split), : len(backs)].reshape(-1, 8).copy()
         if config.negative_sampling == "uniform":
             lanes[:, kernels.WEIGHTED_END] = lanes[:, kernels.WEIGHTED]
-        self._lanes, self._sizes = lanes, lanes[:, TOTAL] + config.num_negatives * lanes[:, PAIRED]
+        self._lanes = lanes
+        self._sizes = lanes[:, TOTAL] + config.num_negatives * lanes[:, PAIRED]
         self._heads: list[Head] = [
             head_of(relation, back) for relation in edges.relations for back in backs
         ]
@@ -147,12 +149,15 @@ class RelationSource(BatchSource):
         _, _, starts, stops = map(np.array, zip(*slices, strict=True))
         places = offsets_of(stops - starts)
         spans = np.stack([firsts + starts, firsts + stops, places[:-1]], axis=1)
-        edges, targets = np.empty((places[-1], 2), np.int64), np.empty(places[-1], np.float32)
-        seeds, shards = self._seeds(epoch, lanes), self._edges.shard_of[lanes // self._directions]
+        edges = np.empty((places[-1], 2), np.int64)
+        targets = np.empty(places[-1], np.float32)
+        seeds = self._seeds(epoch, lanes)
+        shards = self._edges.shard_of[lanes // self._directions]
 
         def fill(part: np.ndarray) -> None:
             for shard in np.unique(shards[part]).tolist():
-                own, arrays = part[shards[part] == shard], self._edges.arrays[shard]
+                own = part[shards[part] == shard]
+                arrays = self._edges.arrays[shard]
                 kernels.fill(
                     *(arrays["keys"], arrays["positives"], arrays["candidates"]),
                     *(self._lanes[lanes[own]], spans[own], seeds[own]),
@@ -167,7 +172,8 @@ class RelationSource(BatchSource):
         mine, theirs = np.split(np.arange(len(slices)), [len(slices) // 3])
         filled = in_thread(lambda: fill(theirs), "raydata-negatives")
         fill(mine)
-        bounds, heads = places.tolist(), self._heads
+        bounds = places.tolist()
+        heads = self._heads
         batches = [
             TrainingBatch(*heads[lane], from_numpy(edges[a:b]), from_numpy(targets[a:b]))
             for lane, a, b in zip(map(int, lanes.tolist()), bounds, bounds[1:], strict=False)

@@ -61,7 +61,8 @@ class RelationStore(Store[RelationsConfig, RelationsContent]):
         for number, name in enumerate(self.content["families"]):
             own = [one for one in self.arrays.relations if one.family == number]
             chosen = self.config.families[number].decoder if self.config.families else None
-            types, names = (own[0].row_type, own[0].column_type), tuple(one.name for one in own)
+            types = (own[0].row_type, own[0].column_type)
+            names = tuple(one.name for one in own)
             families.append(RelationFamily(name, *types, names, chosen or self.config.decoder))
         return families
 

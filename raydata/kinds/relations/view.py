@@ -104,7 +104,8 @@ class RelationObjective(Objective):
         data = self.data.with_options()
         if job.only is not None:
             data.arrays = data.arrays.only(split, job.only)
-        bridge, objective = _Bridge(data, trained), trained.objective()
+        bridge = _Bridge(data, trained)
+        objective = trained.objective()
         parts = []
         for batch in job.batches(data, split):
             known, theirs = bridge.translate(batch)
@@ -144,7 +145,8 @@ class _Bridge:
 
     def __init__(self, data: RelationStore, trained: TrainedModel) -> None:
         theirs: RelationStore = trained.data
-        self._trained, self._nodes = trained, []
+        self._trained = trained
+        self._nodes = []
         for name, count in data.node_counts.items():
             known = theirs.node_ids(name) if name in theirs.node_counts else 0
             numbers = number_ids(data.node_ids(name), known) if count else np.zeros(0)

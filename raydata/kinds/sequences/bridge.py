@@ -39,7 +39,8 @@ def ids_in(data: SequenceStore, field: str, values: pa.Array) -> np.ndarray:
     elif field in data.content["id_maps"]:
         ids[present] = number_ids(values, mapped_values(data.shards, data.content, field))
     else:
-        text, stats = ids_as_text(values), data.content["fields"][field]
+        text = ids_as_text(values)
+        stats = data.content["fields"][field]
         whole = pc.if_else(pc.match_substring_regex(text, r"^\d{1,18}$"), text, None)
         numbers = whole.cast(pa.int64()).fill_null(-1).to_numpy()
         tokens = numbers + shift_of(data.config, data.content, field)
@@ -111,7 +112,9 @@ class Bridge:
 
     def _by_item(self, name: str, column: Ragged | np.ndarray) -> Ragged | np.ndarray:
         """With one value for each item. Ids are those that `ids_in` gives for the other store."""
-        ours, theirs, width = self.data, self._theirs, self.data.item_width
+        ours = self.data
+        theirs = self._theirs
+        width = self.data.item_width
         if isinstance(column, Ragged):
             flat = column.values if name in ours.semantic_fields else column.values[::width]
         else:
@@ -123,7 +126,8 @@ class Bridge:
         return flat.reshape(column.shape)
 
     def _as_tokens(self, name: str, column: Ragged | np.ndarray) -> Ragged | np.ndarray:
-        theirs, width = self._theirs, self._theirs.item_width
+        theirs = self._theirs
+        width = self._theirs.item_width
         flat = column.values if isinstance(column, Ragged) else column
         unknown = theirs.masking_token if name == theirs.item_field else theirs.config.padding_token
         if name in theirs.semantic_fields:

@@ -32,7 +32,9 @@ class Catalog:
 
     def __init__(self, ids: pa.Array, tokens: np.ndarray) -> None:
         order = order_by(*tokens.T)
-        self.ids, self.tokens, self.width = ids.take(order), tokens[order], tokens.shape[1]
+        self.ids = ids.take(order)
+        self.tokens = tokens[order]
+        self.width = tokens.shape[1]
         starts = np.arange(len(order)) == 0
         #: For each level, the first item of each node, and then the number of items.
         self._items = [np.array([0, len(order)])]
@@ -44,12 +46,14 @@ class Catalog:
             self._items.append(np.append(np.flatnonzero(starts), len(order)))
             self._keys.append(pack(parents[starts], column[starts]))
         #: The first item of each leaf, and how many it has.
-        self.first_items, self.sizes = self._items[-1][:-1], np.diff(self._items[-1])
+        self.first_items = self._items[-1][:-1]
+        self.sizes = np.diff(self._items[-1])
         self._leaves = [np.searchsorted(self._items[-1], own) for own in self._items]
 
     def leaves_of(self, tokens: np.ndarray) -> np.ndarray:
         """The leaf of each row of digits, or -1."""
-        nodes, found = np.zeros(len(tokens), np.int64), np.ones(len(tokens), bool)
+        nodes = np.zeros(len(tokens), np.int64)
+        found = np.ones(len(tokens), bool)
         for keys, column in zip(self._keys, tokens.astype(np.int64).T, strict=True):
             wanted = pack(nodes, column)
             nodes = np.searchsorted(keys, wanted).clip(max=len(keys) - 1)
@@ -67,13 +71,16 @@ class Catalog:
         `barred` has sorted, distinct keys of (row, leaf). A prefix that leads only to those takes
         no place in the beam.
         """
-        rows, nodes, totals = np.arange(count), np.zeros(count, np.int64), np.zeros(count)
+        rows = np.arange(count)
+        nodes = np.zeros(count, np.int64)
+        totals = np.zeros(count)
         for level, keys in enumerate(self._keys):
             if not len(rows):
                 break
             scores = next_digit(rows, self.tokens[self._items[level][nodes], :level])
             low, high = np.searchsorted(keys, [nodes << 32, nodes + 1 << 32])
-            parents, nodes = np.repeat(np.arange(len(nodes)), high - low), ranges(low, high - low)
+            parents = np.repeat(np.arange(len(nodes)), high - low)
+            nodes = ranges(low, high - low)
             rows = rows[parents]
             totals = totals[parents] + scores[parents, keys[nodes].astype(np.int32)]
             first, stop = self._leaves[level + 1][[nodes, nodes + 1]]
@@ -81,5 +88,7 @@ class Catalog:
             order = np.lexsort((-totals, rows))
             order = order[(high - low < stop - first)[order]]
             order = order[np.arange(len(order)) - np.searchsorted(rows[order], rows[order]) < beam]
-            rows, nodes, totals = rows[order], nodes[order], totals[order]
+            rows = rows[order]
+            nodes = nodes[order]
+            totals = totals[order]
         return Found(rows, nodes, totals)

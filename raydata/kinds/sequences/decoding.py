@@ -21,7 +21,9 @@ class Decoder:
     """Ranks the first item that each row of a batch asks for. A row without labels is left out."""
 
     def __init__(self, data: SequenceStore, batch: Any) -> None:
-        self._data, self._batch, self._field = data, batch, data.item_field
+        self._data = data
+        self._batch = batch
+        self._field = data.item_field
         self._catalog = data.catalog(self._field)
         label_rows = to_numpy(batch[1].label_location[self._field][:, 0])
         #: For each row that asks: its first label, and its place in the batch.
@@ -54,17 +56,21 @@ class Decoder:
 
         A tie takes the mean of its ranks, and items that share their digits are tied.
         """
-        labels, count = to_numpy(self._batch[1].labels[self._field]), len(self.rows)
+        labels = to_numpy(self._batch[1].labels[self._field])
+        count = len(self.rows)
         answers = self._catalog.leaves_of(labels[self._first[:, None] + range(self._catalog.width)])
-        own, hit = np.full(count, -np.inf), found.leaves == answers[found.rows]
+        own = np.full(count, -np.inf)
+        hit = found.leaves == answers[found.rows]
         own[found.rows[hit]] = found.log_probabilities[hit]
-        sizes, scores = self._catalog.sizes[found.leaves], found.log_probabilities
+        sizes = self._catalog.sizes[found.leaves]
+        scores = found.log_probabilities
         ahead = np.bincount(found.rows, sizes * (scores > own[found.rows]), count)
         tied = np.bincount(found.rows, sizes * (scores == own[found.rows]), count)
         return np.where(own > -np.inf, ahead + (tied + 1) / 2, np.inf)
 
     def _seen(self) -> np.ndarray:
-        inputs, width = self._batch[0], self._catalog.width
+        inputs = self._batch[0]
+        width = self._catalog.width
         shown = to_numpy(inputs.transformed_sequences[self._field])
         parts = [shown[:, : shown.shape[1] // width * width]]
         if inputs.earlier_items is not None:
@@ -78,7 +84,8 @@ class Decoder:
         """Teacher forcing: each prefix stands in a copy of its row, in place of the labels."""
         import torch
 
-        step, outputs = max(_ROWS_AT_ONCE, len(self.rows)), []
+        step = max(_ROWS_AT_ONCE, len(self.rows))
+        outputs = []
         for first, digits in zip(labels.split(step), prefixes.split(step), strict=True):
             rows = self._batch[1].label_location[self._field][first, 0]
             batch = _take_rows(self._batch, rows)
@@ -103,12 +110,14 @@ def _take_rows(batch: Any, rows: Any) -> Any:
         return None if value is None else value[rows]
 
     inputs, targets = batch
-    labels, locations = {}, {}
+    labels = {}
+    locations = {}
     for name, location in targets.label_location.items():
         counts = np.bincount(to_numpy(location[:, 0]), minlength=len(inputs.mask))
         chosen = to_numpy(rows)
         places = ranges(offsets_of(counts)[chosen], counts[chosen])
-        labels[name], locations[name] = targets.labels[name][places], location[places]
+        labels[name] = targets.labels[name][places]
+        locations[name] = location[places]
         locations[name][:, 0] = torch.from_numpy(np.arange(len(chosen)).repeat(counts[chosen]))
     taken = {"labels": labels, "label_location": locations}
     return (

@@ -26,7 +26,8 @@ class _Events(NamedTuple):
 
 def _events(data: SequenceStore, split: str, only_scored: bool) -> Iterator[_Events]:
     """A split's events, in their stored order."""
-    width, kind = data.item_width, data.config.split
+    width = data.item_width
+    kind = data.config.split
     left_out = LEFT_OUT[split] if kind == "leave_one_out" else 0
     for rows in ChunkReader(data.shards, data.content["splits"][split]).tables():
         histories = Ragged.from_arrow(rows[data.item_field])
@@ -53,7 +54,8 @@ def keys_of_events(
 
     An event is its user and its item. Items that `earlier` cannot tell apart are one.
     """
-    keys, users = [], []
+    keys = []
+    users = []
     for events in _events(data, split, only_scored=split == "test"):
         items = data.values_of(data.item_field, events.tokens)
         if earlier.item_field in earlier.semantic_fields:

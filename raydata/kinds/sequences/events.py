@@ -158,7 +158,8 @@ def scatter(
         d.file.size * (4 if d.compression or not d.text else 1) for d in reading.data.values()
     )
     buckets = bin_count(size, 2 * (config.task_bytes or TASK_BYTES))
-    bins, sampled = max(buckets, _BINS), config.split == "time"
+    bins = max(buckets, _BINS)
+    sampled = config.split == "time"
     work = functools.partial(_scatter, fields, grouping, bins, sampled)
     key = [fields.key(), vars(grouping), bins, sampled]
     results = reading.map("read events", work, key, version=3, group="events")
@@ -176,7 +177,8 @@ def scatter(
         grouping = _k_core(replace(grouping, k_core=log.k_core), spans, run, counts)
     if config.split == "time":
         samples = [sample for _, result in results for sample in result["times"]]
-        ratios, given = (config.val_ratio, config.test_ratio), (config.val_start, config.test_start)
+        ratios = (config.val_ratio, config.test_ratio)
+        given = (config.val_start, config.test_start)
         grouping = replace(grouping, starts=split_starts(samples, ratios, given))
     return grouping, spans
 

@@ -213,7 +213,8 @@ def _find_roles(found: Histories, rules: Rules, where: str) -> None:
 
 def _oov_events(found: Histories, oov_token: int | None) -> np.ndarray | None:
     """Marks the events whose id is out of vocabulary, or whose item is missing."""
-    lengths, drop = found.lengths, None
+    lengths = found.lengths
+    drop = None
     for name in found.fields.keys() & set(found.id_fields):
         values = found.fields[name].flatten()
         plain = values.type == pa.int64() and not values.null_count

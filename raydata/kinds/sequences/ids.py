@@ -14,7 +14,8 @@ from raydata.formats.columns import (
     narrow_ids,
 )
 
-INTEGER_ID, TEXT_ID = "__id__", "__text_id__"
+INTEGER_ID = "__id__"
+TEXT_ID = "__text_id__"
 
 
 def store_ids(ids: pa.Array, from_text: bool) -> dict[str, pa.Array]:

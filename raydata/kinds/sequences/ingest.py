@@ -138,7 +138,8 @@ def _item_tables(
     config: SequencesConfig, fields: Fields, run: Ingestion
 ) -> tuple[dict[str, ItemTable], ItemTable | None]:
     """The semantic ids by field, and the features."""
-    fold_case, maps = bool(config.fold_case), {}
+    fold_case = bool(config.fold_case)
+    maps = {}
     for name, source in config.semantic_id_map.items():
         maps[fields.name(name)] = table = item_tables.read_semantic_ids(source, fold_case, run)
         item_tables.review_digits(table, run)

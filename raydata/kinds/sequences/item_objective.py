@@ -96,7 +96,8 @@ class ItemObjective(RecordObjective):
                 "`keep_ids`, and call the model on its batches."
             )
         job.ranks_nothing("the model's output for each item")
-        store, size = ingest_new(self.data, path, job, keep_item_id=True), job.batch_size
+        store = ingest_new(self.data, path, job, keep_item_id=True)
+        size = job.batch_size
         unusable = unusable_fields(store, self.data)
         store = as_trained(store, self.data, unusable)
         sources = {split: store.source(in_order(split, size)) for split in store.splits}

@@ -34,7 +34,8 @@ def filled(column: pa.Array, dtype: Any, missing: float) -> Ragged:
 class ItemSource(RowSource):
     def __init__(self, store: Store[ItemsConfig, ItemContent], spec: EpochSpec) -> None:
         super().__init__(store, spec, store.content["splits"][spec.split])
-        self._stats, self._tokenizer = store.content["fields"], store.content["tokenizer"]
+        self._stats = store.content["fields"]
+        self._tokenizer = store.content["tokenizer"]
         self._types = tensor_types(store.config, self._stats)
 
     def columns(self, rows: pa.Table, epoch: int, positions: np.ndarray) -> Columns:
@@ -42,7 +43,8 @@ class ItemSource(RowSource):
         if self.store.config.keep_item_id:
             columns[_IDS] = stored_ids(rows).to_numpy(zero_copy_only=False)
         for name, stats in self._stats.items():
-            column, width = array_of(rows, name), stats["max_length"]
+            column = array_of(rows, name)
+            width = stats["max_length"]
             if stats["text"]:
                 column = as_scalars(column, name, "") if width <= 1 else column
                 columns[name] = np.fromiter(column.to_pylist(), object, len(column))

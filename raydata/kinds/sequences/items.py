@@ -221,7 +221,8 @@ class _Writer:
             del columns[self.fields.id_field]
         texts = [name for name, column in columns.items() if leaf_type(column.type) == TEXT]
         texts = list(map(self.fields.name, self.config.text_fields)) or texts
-        texts, hidden = [name for name in texts if name in columns], {}
+        texts = [name for name in texts if name in columns]
+        hidden = {}
         if tokenize is not None or self._embeds_text:
             joined = _joined([columns[name] for name in texts], len(ids))
         if self._embeds_text:
@@ -253,7 +254,8 @@ class _Writer:
 
 
 def _joined(columns: list[pa.Array], rows: int) -> pa.Array:
-    space, empty = pa.scalar(" ", TEXT), pa.scalar("", TEXT)
+    space = pa.scalar(" ", TEXT)
+    empty = pa.scalar("", TEXT)
     parts = [map_values(column, ids_as_text) for column in columns]
     parts = [pc.binary_join(part, space) if is_list(part.type) else part for part in parts]
     joined = pa.nulls(rows, TEXT)

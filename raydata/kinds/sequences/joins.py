@@ -43,7 +43,8 @@ def put_catalogs(
     """Also makes room in `content` for the digits of items that no history has."""
     maps = {name: own for name, own in maps.items() if name in content["fields"]}
     for name in maps.keys() & rules.semantic_ids.keys():
-        stats, shift = content["fields"][name], rules.placeholders[name]
+        stats = content["fields"][name]
+        shift = rules.placeholders[name]
         stats["max"] = int(maps[name].columns["digits"].max()) + shift
         content.setdefault("shifts", {})[name] = shift
     if config.masking_token is None and "masking_token" in rules.reserved:
@@ -69,7 +70,8 @@ def put_features(
     features: ItemTable,
     run: Ingestion,
 ) -> StoredFeatures:
-    field, ids = content["item_field"], features.ids
+    field = content["item_field"]
+    ids = features.ids
     assert ids is not None
     if twice := sorted(features.columns.keys() & {*content["fields"], content["user_field"]}):
         raise ConfigError(
@@ -96,7 +98,8 @@ def put_features(
         masking = masking_token_of(config.masking_token, config.padding_token, content)
         keys = keys[rows]
         rows[np.isin(keys, [config.padding_token, masking])] = -1
-    keys, rows = keys[rows >= 0], rows[rows >= 0]
+    keys = keys[rows >= 0]
+    rows = rows[rows >= 0]
     arrays = {
         name: np.concatenate([column[rows], np.zeros_like(column[:1])])
         for name, column in features.columns.items()

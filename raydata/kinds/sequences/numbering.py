@@ -63,12 +63,14 @@ class Numbering:
     """The store that an ingest replaces, if there is one."""
 
     def __init__(self, config: SequencesConfig, run: Ingestion) -> None:
-        self._config, self._run = config, run
+        self._config = config
+        self._run = run
         self._before: SequenceContent | None = None
         #: With `keep_ids`, the masking token, which no id may take.
         self._masking = config.masking_token if config.keep_ids else None
         if previous := run.previous(config.kind, needed=config.keep_ids):
-            self._before, given = cast(SequenceContent, previous["content"]), previous["config"]
+            self._before = cast(SequenceContent, previous["content"])
+            given = previous["config"]
             if config.keep_ids:
                 id_copies.restore(run.shards, _id_maps(self._before))
             if config.keep_ids and self._masking is None:
@@ -77,7 +79,8 @@ class Numbering:
 
     def id_map(self, field: str, values: pa.Array, first_id: int) -> pa.Array:
         """A field's values in the order to number them, from `first_id`."""
-        before, kept = self._before, 0
+        before = self._before
+        kept = 0
         if self._config.keep_ids and before and before["fields"].get(field):
             if field not in before["id_maps"] or before["id_maps"][field]["first_id"] != first_id:
                 raise ConfigError(
@@ -86,22 +89,23 @@ class Numbering:
                     "tokens, or ingest into another folder."
                 )
             old = mapped_values(self._run.shards, before, field)[first_id:]
-            values, kept = extended(old, values), len(old)
+            values = extended(old, values)
+            kept = len(old)
         if self._masking is not None and kept <= (at := self._masking - first_id) < len(values):
             values = pa.concat_arrays([values[:at], pa.nulls(1, values.type), values[at:]])
         return values
 
     def keep_masking_token(self, content: SequenceContent) -> None:
         """Also widens each map's range to all of its ids, so that no embedding has to shrink."""
-        config, token = self._config, self._masking
+        config = self._config
+        token = self._masking
         if not config.keep_ids:
             return
         for name, own in content["id_maps"].items():
-            stats, last = (
-                content["fields"][name],
-                len(mapped_values(self._run.shards, content, name)) - 1,
-            )
-            stats["min"], stats["max"] = own["first_id"], last
+            stats = content["fields"][name]
+            last = len(mapped_values(self._run.shards, content, name)) - 1
+            stats["min"] = own["first_id"]
+            stats["max"] = last
         if token is None or config.masking_token is not None or "masking_token" in content:
             return
         free = first_free_token(config.padding_token, content)
@@ -121,7 +125,8 @@ class Numbering:
             id_copies.save(self._run.shards, _id_maps(content))
 
     def warn_of_moves(self, content: SequenceContent) -> None:
-        before, run = self._before, self._run
+        before = self._before
+        run = self._run
         if before is None:
             return
         with contextlib.suppress(StoreError):  # the earlier store is damaged
@@ -136,7 +141,8 @@ class Numbering:
     def _warn_of_new_digits(self, name: str, old: Shard, new: Shard) -> None:
         (old_ids, before), (ids, now) = (read_catalog(self._run.shards, one) for one in (old, new))
         places = number_ids(old_ids, ids)
-        before, now = before[places >= 0], now[places[places >= 0]]
+        before = before[places >= 0]
+        now = now[places[places >= 0]]
         if moved := int((before != now).any(1).sum()) if before.shape == now.shape else len(now):
             self._run.warn(
                 f"{moved:,} of the {len(now):,} items in {name!r} have other digits than before, "

@@ -13,7 +13,7 @@ from raydata.core.config.functions import load_function
 from raydata.core.io import storage
 from raydata.core.order.hashing import mix
 from raydata.core.order.positions import BatchSlice
-from raydata.core.store.base import Store
+from raydata.core.store.base import AnyStore
 from raydata.core.store.ingestion import Ingestion
 from raydata.formats.arrays import is_array, load_array
 from raydata.formats.files import columns_of
@@ -61,7 +61,7 @@ def columns_read(reading: Reading) -> list[Column]:
     return list(map(Column, names))
 
 
-def ingest_new(like: Store[Any, Any], path: str, job: Job, **changes: Any) -> Any:
+def ingest_new(like: AnyStore, path: str, job: Job, **changes: Any) -> Any:
     """The files at `path`, as one split, under the config of `like` with `changes`."""
     unset = dict.fromkeys(("limit_files", "file_format", "format"))
     unsplit = {"val_ratio": 0, "test_ratio": 0, "split_by_name": False}

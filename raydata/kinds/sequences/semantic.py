@@ -36,10 +36,12 @@ from raydata.kinds.sequences.ids import stored_ids
 from raydata.records.encoders import load_encoder
 from raydata.records.ids import first_repeat
 
-SEMANTIC_ID, EMBEDDING = "semantic_id", "embedding"
+SEMANTIC_ID = "semantic_id"
+EMBEDDING = "embedding"
 #: The text to embed. It is only in the chunks that come before the join.
 JOINED_TEXT = "__text__"
-_PIECE_ROWS, _BIN_ROWS = 2048, 1 << 21
+_PIECE_ROWS = 2048
+_BIN_ROWS = 1 << 21
 
 
 class _Chunk(TypedDict):
@@ -53,7 +55,8 @@ def _table(shards: Shards, rows: Written) -> pa.Table:
 
 
 def _pieces(shards: Shards, chunk: _Chunk) -> Iterator[tuple[pa.Table, np.ndarray]]:
-    table, source = _table(shards, chunk["rows"]), chunk["vectors"]
+    table = _table(shards, chunk["rows"])
+    source = chunk["vectors"]
     for number, start in enumerate(range(0, len(table), _PIECE_ROWS)):
         rows = table.slice(start, _PIECE_ROWS)
         if not isinstance(source, str):
@@ -94,23 +97,24 @@ def _assign(
     codebooks: Shard, kept: Shard, bins: int, shards: Shards, job: tuple[int, _Chunk]
 ) -> dict[str, Any]:
     """Spills each item's prefix, and its last digit if it has one from before or else -1."""
-    books, before = shards.arrays(codebooks)["codebooks"], shards.arrays(kept)
-    writer, ids, start, squares = (
-        SpillWriter(shards, bins),
-        SpillWriter(shards, bins),
-        0,
-        np.zeros(2),
-    )
+    books = shards.arrays(codebooks)["codebooks"]
+    before = shards.arrays(kept)
+    writer = SpillWriter(shards, bins)
+    ids = SpillWriter(shards, bins)
+    start = 0
+    squares = np.zeros(2)
     for rows, vectors in _pieces(shards, job[1]):
         if vectors.shape[1] != books.shape[2]:
             raise _cannot_keep("the vectors have another length")
         digits, rest = quantising.quantise(vectors, books)
         squares += np.square(rest).sum(), np.square(vectors - books[0].mean(0)).sum()
         prefixes = np.ravel_multi_index(tuple(digits.T), [books.shape[1]] * len(books))
-        last, hashes = np.full(len(rows), -1), hash_ids(stored_ids(rows))
+        last = np.full(len(rows), -1)
+        hashes = hash_ids(stored_ids(rows))
         low, high = (np.searchsorted(before["hashes"], hashes, side) for side in ("left", "right"))
         old = low < high
-        prefixes[old], last[old] = before["prefixes"][low[old]], before["last"][low[old]]
+        prefixes[old] = before["prefixes"][low[old]]
+        last[old] = before["last"][low[old]]
         places = {"chunk": np.full(len(rows), job[0]), "row": start + np.arange(len(rows))}
         writer.add(
             pa.table({"prefix": prefixes, "last": last, **places}), below(mix(prefixes), bins)
@@ -127,7 +131,8 @@ def _repeats(shards: Shards, spans: list[Span]) -> list[object]:
 
 def _number(kept: Shard, chunks: int, shards: Shards, spans: list[Span]) -> dict[str, Any]:
     """New items that share a prefix get the next last digits, in the order of the files."""
-    items, before = gather_arrays(shards, spans), shards.arrays(kept)
+    items = gather_arrays(shards, spans)
+    before = shards.arrays(kept)
     new = np.flatnonzero(items["last"] < 0)
     new = new[order_by(items["prefix"][new])]
     prefixes = items["prefix"][new]
@@ -147,7 +152,9 @@ def _lists(rows: np.ndarray) -> pa.Array:
 def _join(
     shape: list[int], chunk_rows: int | None, shards: Shards, job: tuple[_Chunk, list[Span]]
 ) -> Written:
-    items, writer, start = gather_arrays(shards, job[1]), ChunkWriter(shards, chunk_rows), 0
+    items = gather_arrays(shards, job[1])
+    writer = ChunkWriter(shards, chunk_rows)
+    start = 0
     digits = np.stack([*np.unravel_index(items["prefix"], shape), items["last"]], axis=1)
     digits = digits[np.argsort(items["row"])]
     for rows, vectors in _pieces(shards, job[0]):
@@ -275,7 +282,8 @@ def add_semantic_ids(
         return run.map(name, functools.partial(work, *key), tasks, version=1, runner="tasks")
 
     places = [(s, c, own["schema"]) for s, own in content["splits"].items() for c in own["chunks"]]
-    items, shape = sum(chunk["rows"] for _, chunk, _ in places), [options.codes] * options.levels
+    items = sum(chunk["rows"] for _, chunk, _ in places)
+    shape = [options.codes] * options.levels
     codebooks, kept = _earlier(config, shape, run)
     rows = [Written(chunks=[chunk], schema=schema) for _, chunk, schema in places]
     chunks = _with_vectors(options, rows, content, field, run)

@@ -63,7 +63,8 @@ def _each(column: pa.Array, function: Any) -> pa.Array:
 
 def _is_id(name: str, trained: Any) -> bool:
     """Whether its values are looked up, for which 7 and "7" are the same."""
-    config, content = trained.config, trained.content
+    config = trained.config
+    content = trained.content
     if isinstance(config, ItemsConfig):
         keys = (*config.category_maps, *config.embedding_map)
         return name in (content["id_field"], *(config.feature_map.get(key, key) for key in keys))

@@ -44,7 +44,9 @@ def labels_by_field(
     config: SequencesConfig, content: SequenceContent, split: str
 ) -> dict[str, Labels]:
     """The labels by field, once it is clear that they can be made."""
-    items, stats, width = content["item_field"], content["fields"], content["width"]
+    items = content["item_field"]
+    stats = content["fields"]
+    width = content["width"]
     plan = {}
     for name, labels in config.labels.items():
         name = items if name == MAIN_FIELD else name
@@ -103,7 +105,8 @@ def _check_training(
 
 class SequenceSource(RowSource):
     def __init__(self, store: "SequenceStore", spec: EpochSpec) -> None:
-        config, content = store.config, store.content
+        config = store.config
+        content = store.content
         is_training = spec.split == "train" and not config.for_scoring
         self._cuts = config.subsequences_per_row if is_training else 0
         sliding = is_training and not config.label_last_only
@@ -112,7 +115,8 @@ class SequenceSource(RowSource):
         self._has_windows = windows is not None
         super().__init__(store, spec, content["splits"][spec.split], max(self._cuts, 1), windows)
         self._window_offsets = functools.lru_cache(_COUNTED_CHUNKS)(self._count_windows)
-        self._config, self._features = config, store.item_features
+        self._config = config
+        self._features = store.item_features
         self._stats = content["fields"]
         self._width = content["width"]
         self._items = store.item_field
@@ -150,7 +154,8 @@ class SequenceSource(RowSource):
             return super().take(chunks, samples)
         rows, later = np.empty((2, len(samples)), np.int64)
         for chunk in np.unique(chunks).tolist():
-            offsets, own = self._window_offsets(chunk), chunks == chunk
+            offsets = self._window_offsets(chunk)
+            own = chunks == chunk
             rows[own] = np.searchsorted(offsets, samples[own], "right") - 1
             later[own] = offsets[rows[own] + 1] - 1 - samples[own]
         return self._reader.take(chunks, rows).append_column(WINDOW, pa.array(later))
@@ -211,7 +216,8 @@ class SequenceSource(RowSource):
     def assemble(self, columns: Columns, batch_slice: BatchSlice) -> Any:
         import torch
 
-        config, length = self._config, self._config.sequence_length
+        config = self._config
+        length = self._config.sequence_length
         held_out, bits, users = (columns.pop(name, None) for name in (HELD_OUT, BITS, self._user))
         items = columns.get(self._items)
         history = columns.pop(HISTORY, items)
@@ -265,7 +271,8 @@ class SequenceSource(RowSource):
         """For the labels in these rows, ids from the items' range that are not in `history`."""
         from raydata.core import negatives  # other batches do without the compiler
 
-        low, high = self._stats[self._items]["min"], self._stats[self._items]["max"]
+        low = self._stats[self._items]["min"]
+        high = self._stats[self._items]["max"]
         reserved = [self._config.padding_token, self._masking]
         everyone = np.arange(len(history))
         owners = np.append(everyone.repeat(history.lengths), everyone.repeat(len(reserved)))
@@ -294,7 +301,8 @@ class SequenceSource(RowSource):
     ) -> None:
         import torch
 
-        sequence, padding = inputs.transformed_sequences[name], self._config.padding_token
+        sequence = inputs.transformed_sequences[name]
+        padding = self._config.padding_token
         assert inputs.mask is not None
         targets.attention_mask[name] = inputs.mask
         if name in self._functions:
@@ -316,11 +324,13 @@ class SequenceSource(RowSource):
             return
         if self._labels[name].reshapes:
             has_field = column.lengths[layout.rows] > 0
-            rows, places = layout.rows[has_field], layout.columns[has_field]
+            rows = layout.rows[has_field]
+            places = layout.columns[has_field]
             values = column.values[(column.offsets[:-1] + start)[rows] + layout.answers[has_field]]
         else:
             seen = np.minimum(layout.visible, column.lengths)
-            rows, places = np.repeat(np.arange(len(seen)), seen), ranges(np.zeros_like(seen), seen)
+            rows = np.repeat(np.arange(len(seen)), seen)
+            places = ranges(np.zeros_like(seen), seen)
             values = sequence.numpy()[rows, places]
         targets.labels[name] = torch.from_numpy(values)
         targets.label_location[name] = torch.from_numpy(np.stack([rows, places], axis=1))

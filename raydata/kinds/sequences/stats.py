@@ -34,7 +34,8 @@ def tally_field(tally: Tally, name: str, lists: pa.Array, known: FieldStats) -> 
     stats = FieldStats(min_length=int(lengths.min()), max_length=int(lengths.max()))
     if pa.types.is_integer(values.type) and values.null_count < len(values):
         numbers = values.drop_null().to_numpy()  # NumPy is several times faster at this
-        stats["min"], stats["max"] = int(numbers.min()), int(numbers.max())
+        stats["min"] = int(numbers.min())
+        stats["max"] = int(numbers.max())
     stats["float"] = pa.types.is_floating(values.type)
     stats["missing"] = values.null_count > 0
     if "max" not in stats or max(-stats["min"], stats["max"]) > EXACT_IN_FLOAT32:

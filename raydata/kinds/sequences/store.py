@@ -85,7 +85,8 @@ class SequenceStore(Store[SequencesConfig, SequenceContent]):
     @functools.cached_property
     def semantic_fields(self) -> dict[str, Any]:
         """The fields of semantic ids, with their entries in `semantic_id_map`."""
-        fields, renames = self.content["fields"], self.config.feature_map
+        fields = self.content["fields"]
+        renames = self.config.feature_map
         maps = self.config.semantic_id_map.items()
         return {name if name in fields else renames.get(name, name): own for name, own in maps}
 
@@ -116,7 +117,8 @@ class SequenceStore(Store[SequencesConfig, SequenceContent]):
         """
         if "item_features" not in self.content:
             return {}
-        (known, arrays), keys = self._features, np.asarray(tokens)
+        (known, arrays) = self._features
+        keys = np.asarray(tokens)
         if self.item_field in self.semantic_fields:
             count = keys.shape[-1] // self.item_width
             digits = keys[..., : count * self.item_width].reshape(-1, self.item_width)
@@ -202,7 +204,8 @@ class SequenceStore(Store[SequencesConfig, SequenceContent]):
 
     def id_map(self, field: str | None = None) -> list[str | None]:
         """The value in the files that each id stands for, and None for the reserved ids."""
-        maps, field = self.content["id_maps"], field or self.item_field
+        maps = self.content["id_maps"]
+        field = field or self.item_field
         if field not in maps:
             raise ConfigError(f"{field!r} kept its own ids, and has no map; {suggest(field, maps)}")
         return list(mapped_values(self.shards, self.content, field).to_pylist())
@@ -238,7 +241,8 @@ class SequenceStore(Store[SequencesConfig, SequenceContent]):
 
     def _head(self, split: str, count: int) -> pa.Table:
         rows = chunks.ChunkReader(self.shards, self.content["splits"][split]).head(count)
-        rows, width = self._finisher(split)(rows), self.item_width
+        rows = self._finisher(split)(rows)
+        width = self.item_width
         columns = {name: array_of(rows, name) for name in rows.column_names}
         for name, stats in self.content["fields"].items():
             if name in self.semantic_fields or (width > 1 and not stats.get("context")):
@@ -305,7 +309,8 @@ class ItemStore(Store[ItemsConfig, ItemContent]):
         return self._finisher()(rows).set_column(0, self.content["id_field"], stored_ids(rows))
 
     def _finisher(self) -> Callable[[pa.Table], pa.Table]:
-        id_field, fields = self.content["id_field"], self.content["fields"]
+        id_field = self.content["id_field"]
+        fields = self.content["fields"]
 
         def finish(table: pa.Table) -> pa.Table:
             columns = {name: array_of(table, name) for name in fields}

@@ -76,7 +76,8 @@ class Tokenizer:
         )
 
     def __call__(self, texts: pa.Array, ids: pa.Array, where: str) -> pa.Array:
-        marks, width = self._described["add_special_tokens"], self._described["width"]
+        marks = self._described["add_special_tokens"]
+        width = self._described["width"]
         encoded = self._backend.encode_batch_fast(texts.to_pylist(), add_special_tokens=marks)
         lengths = np.fromiter(map(len, encoded), np.int64)
         if width and lengths.max() > width:

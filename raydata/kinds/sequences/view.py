@@ -259,7 +259,8 @@ class SequenceObjective(RecordObjective):
         return work, list(batches_of(np.arange(request.splits["train"]), job))
 
     def _ingest_request(self, path: str, job: Job) -> Any:
-        config, fields = self.data.config, self.data.content["fields"]
+        config = self.data.config
+        fields = self.data.content["fields"]
         ids = [name for name, stats in fields.items() if stats.get("id")]
         # The new histories keep their own ids, clear of the reserved tokens. The bridge maps them.
         shifts = dict.fromkeys(self.data.semantic_fields, abs(config.padding_token) + 1)
@@ -343,7 +344,8 @@ class SequenceObjective(RecordObjective):
 
     def _best_by_digits(self, top_k: int, model: Any, batch: Any) -> pa.Table:
         """Items that share their digits share their probability too."""
-        decoder, catalog = Decoder(self.data, batch), self.data.catalog(self.data.item_field)
+        decoder = Decoder(self.data, batch)
+        catalog = self.data.catalog(self.data.item_field)
         found = decoder.search(model, max(self.data.config.beam_width, top_k), self.exclude_seen)
         sizes = catalog.sizes[found.leaves]
         items = catalog.ids.take(ranges(catalog.first_items[found.leaves], sizes))

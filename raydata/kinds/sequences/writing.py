@@ -74,7 +74,8 @@ class HistoryWriter:
         return self._write(shards, rows, empty_tally())
 
     def _write(self, shards: Shards, tables: Iterable[_Rows], tally: Tally) -> Result:
-        rules, config = self.rules, self.config
+        rules = self.rules
+        config = self.config
         encode = Encoder(rules, shards, tally)
         writer = SplitWriter(shards, config.chunk_rows)
         distinct = defaultdict[str, _Distinct](_Distinct)

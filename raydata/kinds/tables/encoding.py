@@ -30,7 +30,8 @@ class Encoding:
         return {"features": self.preprocessing(rows), **ids}
 
     def targets(self, rows: pa.Table) -> np.ndarray:
-        column, classes = array_of(rows, self.target_column), self.target["classes"]
+        column = array_of(rows, self.target_column)
+        classes = self.target["classes"]
         if self.target["task"] == "regression":
             return numbers_of(column)[:, 0].astype(np.float32)
         if isinstance(classes[0], str):
@@ -60,11 +61,14 @@ class Encoding:
         }
 
     def _write(self, chunk_rows: int | None, shards: Shards, raw: Written) -> list[object]:
-        tables, writer = list(ChunkReader(shards, raw).tables()), ChunkWriter(shards, chunk_rows)
-        ids, start = self.ids(pa.concat_tables(tables)), 0
+        tables = list(ChunkReader(shards, raw).tables())
+        writer = ChunkWriter(shards, chunk_rows)
+        ids = self.ids(pa.concat_tables(tables))
+        start = 0
         for rows in tables:
             records = np.empty(len(rows), self.record)
-            records["features"], records["target"] = self.preprocessing(rows), self.targets(rows)
+            records["features"] = self.preprocessing(rows)
+            records["target"] = self.targets(rows)
             records["ids"] = ids[start : start + len(rows)]
             start += len(rows)
             buffers = [None, pa.py_buffer(records.view(np.uint8))]
@@ -87,7 +91,8 @@ class Encoding:
         tasks = [Task([key, group], group) for _, group in groups]
         work = functools.partial(self._write, chunk_rows)
         results = run.map("encode", work, tasks, version=1, runner="tasks")
-        counts, parts = Counter[str](), []
+        counts = Counter[str]()
+        parts = []
         for (split, _), (written, zeros) in zip(groups, results, strict=True):
             parts.append({split: written})
             counts[f"missing_or_unknown_ids_in_{split}"] += sum(zeros)

@@ -33,10 +33,12 @@ def tidy_ids(column: pa.Array, where: str) -> pa.Array:
 
 
 def groups_of_chunks(written: Written) -> list[Written]:
-    groups, rows = [Written(chunks=[], schema=written["schema"])], 0
+    groups = [Written(chunks=[], schema=written["schema"])]
+    rows = 0
     for chunk in written["chunks"]:
         if rows >= _TASK_ROWS:
-            groups, rows = [*groups, Written(chunks=[], schema=written["schema"])], 0
+            groups = [*groups, Written(chunks=[], schema=written["schema"])]
+            rows = 0
         groups[-1]["chunks"].append(chunk)
         rows += chunk["rows"]
     return groups
@@ -86,7 +88,8 @@ class IdEncoding:
         """int64 `[rows, columns]`, with 0 for an id that is missing or unknown."""
         numbers = np.zeros((table.num_rows, len(self.steps)), np.int64)
         for at, name in enumerate(self.columns_in(table.column_names)):
-            step, column = self.steps[at], tidy_ids(array_of(table, name), repr(name))
+            step = self.steps[at]
+            column = tidy_ids(array_of(table, name), repr(name))
             present = column.is_valid().to_numpy(zero_copy_only=False)
             ids = as_ids(column.drop_null())
             if step["vocabulary"] is None:

@@ -149,11 +149,13 @@ def _split_starts(config: TableConfig, reading: Reading, run: Ingestion) -> dict
         raise ConfigError("`split: time` holds nothing out. Set `test_size` or `test_start`.")
     samples = []
     if config.val_size or config.test_size:
-        work, key = functools.partial(read_times, config), [config.time_column, config.filter]
+        work = functools.partial(read_times, config)
+        key = [config.time_column, config.filter]
         samples = [
             one for _, own in reading.map("read times", work, key, group="times") for one in own
         ]
-    ratios, given = (config.val_size, config.test_size), (config.val_start, config.test_start)
+    ratios = (config.val_size, config.test_size)
+    given = (config.val_start, config.test_start)
     starts = split_starts(samples, ratios, given)
     if samples:
         moments = ", ".join(f"{split} from {start:.15g}" for split, start in starts.items())

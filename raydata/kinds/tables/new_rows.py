@@ -38,7 +38,8 @@ def as_in_training(rows: pa.Table, trained: TableStore) -> pa.Table:
         name = match_column(step["column"], rows.column_names)
         if name is None or "fill" not in step:
             continue
-        column, is_date = array_of(rows, name), schema.field(step["column"]).type == DATE_TYPE
+        column = array_of(rows, name)
+        is_date = schema.field(step["column"]).type == DATE_TYPE
         if column.type == TEXT:
             column = _read(column, name, "date" if is_date else "float", trained.config.text)
             rows = rows.set_column(rows.column_names.index(name), name, column)

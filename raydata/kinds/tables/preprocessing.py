@@ -92,11 +92,14 @@ def _fit_categories(name: str, counts: Mapping[str, int], config: TableConfig) -
 
 def _fit_numbers(name: str, moments: np.ndarray, normalize: str | bool | None) -> NumberStep:
     count, mean, squares, low, high = moments
-    offset, scale = np.zeros_like(mean), np.ones_like(mean)
+    offset = np.zeros_like(mean)
+    scale = np.ones_like(mean)
     if normalize == "standard":
-        offset, scale = mean, np.sqrt(squares / np.maximum(count, 1))
+        offset = mean
+        scale = np.sqrt(squares / np.maximum(count, 1))
     elif normalize:
-        offset, scale = np.where(count > 0, low, 0), high - low
+        offset = np.where(count > 0, low, 0)
+        scale = high - low
     scale = np.where(scale > 0, scale, 1)
     return NumberStep(column=name, fill=mean.tolist(), offset=offset.tolist(), scale=scale.tolist())
 
@@ -139,7 +142,8 @@ def _encode(column: pa.Array, step: CategoryStep) -> np.ndarray:
 
 
 def _scale(column: pa.Array, step: NumberStep) -> np.ndarray:
-    name, width = step["column"], len(step["fill"])
+    name = step["column"]
+    width = len(step["fill"])
     try:
         numbers = numbers_of(column, width)
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:

@@ -133,7 +133,8 @@ class Review:
                 )
 
     def _cut_categories(self) -> None:
-        cut, needed = [], 0
+        cut = []
+        needed = 0
         for step in self._categories:
             found = len(category_counts(self._tally["train"][step["column"]], self._config))
             if found > len(step["categories"]):
@@ -162,7 +163,8 @@ class Review:
         return list(self._tally["train"][name]["counts"] | held_out)
 
     def _rounding(self) -> None:
-        rounded, target = self._tally["rounded"], self._config.target
+        rounded = self._tally["rounded"]
+        target = self._config.target
         if self._regression:
             remedy = "rescale it, or set `allow_rounding`"
             warn_of_rounding(self._run.warn, rounded.get(target), f"the target {target!r}", remedy)
@@ -173,7 +175,8 @@ class Review:
             warn_of_rounding(self._run.warn, rounded[name], f"the column {name!r}", remedy)
 
     def _idle_options(self) -> None:
-        config, idle = self._config, {}
+        config = self._config
+        idle = {}
         if config.split == "time":
             idle["split_seed"] = "`split: time` draws nothing at random"
         elif not (config.val_size or config.test_size):

@@ -93,7 +93,8 @@ class TableStore(Store[TableConfig, TableContent]):
 
 class _TableSource(RowSource):
     def __init__(self, store: TableStore, spec: EpochSpec) -> None:
-        content, self._encoding = store.content, store.encoding
+        content = store.content
+        self._encoding = store.encoding
         super().__init__(store, spec, content.get("encoded", content["splits"])[spec.split])
         if self._encoding.ids.steps:  # records are so cheap that the work for each chunk counts
             self.group_samples = _RECORD_GROUP_BYTES // self._encoding.record.itemsize

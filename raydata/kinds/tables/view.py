@@ -126,7 +126,8 @@ class TableObjective(Tabular):
 
     def sample_keys(self, split: str, earlier: TableStore, job: Job) -> SampleKeys:
         """A row is known by what the earlier model sees of it, so other columns do not matter."""
-        features, rows_with_targets = [], []
+        features = []
+        rows_with_targets = []
         for rows in self._rows_for(earlier, split, job):
             inputs = earlier.encoding.inputs(rows).values()
             features.append(mix(*map(_hash_rows, inputs)))
@@ -181,7 +182,8 @@ class TableObjective(Tabular):
             types = dict.fromkeys(only_hashed(config), "text") | text.types
             text = text.model_copy(update={"types": types})
         wider = job.ingest(self.data, drop_columns=dropped, drop_na=False, text=text)
-        required, count = [], 0
+        required = []
+        count = 0
         if config.drop_na:
             required = decode_schema(self.data.content["splits"][split]["schema"]).names
         for rows in _tables(wider, split):
@@ -209,7 +211,9 @@ class TableObjective(Tabular):
         return predict(each_by_itself(rows, self.data))
 
     def plan_predictions(self, trained: TrainedModel, path: str, job: Job) -> Plan:
-        config, run, steps = self.data.config, job.ingestion(), self.data.preprocessing.steps
+        config = self.data.config
+        run = job.ingestion()
+        steps = self.data.preprocessing.steps
         files = named_columns.files_of(path, run)
         used = [step["column"] for step in steps]
         hints = (*used, *config.id_columns, config.target, *config.drop_columns)
@@ -230,7 +234,8 @@ class TableObjective(Tabular):
         self, trained: TrainedModel, describe: Any, options: ReadOptions, work: Work
     ) -> pa.Table:
         """Each row keeps the columns that are no features, such as its id."""
-        results, encoding = [], self.data.encoding
+        results = []
+        encoding = self.data.encoding
         unknown: dict[str, str] = {}
         for block in named_columns.read_work(options, work):
             names = block.table.column_names

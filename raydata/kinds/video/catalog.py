@@ -37,7 +37,8 @@ def _read_index_shard(store: Store[VideoConfig, VideoContent], number: int) -> p
 
 class Catalog:
     def __init__(self, store: Store[VideoConfig, VideoContent], split: str) -> None:
-        self._store, self._split = store, split
+        self._store = store
+        self._split = split
         # Not a method: a cycle would keep its owner's decoder alive after that is dropped.
         self._index_shard = functools.lru_cache(1024)(functools.partial(_read_index_shard, store))
 

@@ -65,7 +65,8 @@ def frames_by_time(
         along = float(unit(np.array(random_bits, np.uint64)))
     else:
         along = 0.5 if config.clips_per_video == 1 else clip_index / (config.clips_per_video - 1)
-    times, tick = source.times, 1 / config.fps
+    times = source.times
+    tick = 1 / config.fps
     start = along * max(source.seconds - config.clip_len * tick, 0)
     # From a frame's own time, a tick of two frames never lands on either side of a rounded one.
     frame_start = times[source.frames_at(times[:1] + start)[0] - source.first] - times[0]

@@ -193,7 +193,8 @@ class VideoConfig(Config):
                 "`random_resized_crop`, which all crop; remove one"
             )
         if self.cache_size and self.cache != "none":
-            (height, width), size = self.cache_size, self.frame_size
+            (height, width) = self.cache_size
+            size = self.frame_size
             if height < size[0] or width < size[1]:
                 raise ValueError(f"`cache_size` is smaller than the clips' {list(size)}; raise it")
         return self

@@ -13,14 +13,19 @@ from raydata.kinds.video.catalog import Catalog, Video
 from raydata.kinds.video.config import VideoConfig
 from raydata.kinds.video.content import VideoContent
 
-_VIDEOS, _FRAMES, _HEIGHT = 12, 4, 72
+_VIDEOS = 12
+_FRAMES = 4
+_HEIGHT = 72
 
 
 def contact_sheet(store: Store[VideoConfig, VideoContent]) -> Pictures:
-    config, split = store.config, next(iter(store.splits))
-    catalog, (height, width) = Catalog(store, split), config.frame_size
+    config = store.config
+    split = next(iter(store.splits))
+    catalog = Catalog(store, split)
+    (height, width) = config.frame_size
     size = _HEIGHT, 2 * int(np.clip(_HEIGHT * width // height // 2, 8, _HEIGHT * 2))
-    seconds, items = min(config.decode_timeout_seconds, 5), []
+    seconds = min(config.decode_timeout_seconds, 5)
+    items = []
     # The store is whole by now, so an outage costs only the rest of the pictures.
     with contextlib.closing(Sandbox()) as sandbox, contextlib.suppress(StorageError):
         for number in np.unique(np.linspace(0, store.splits[split] - 1, _VIDEOS).astype(int)):
@@ -34,7 +39,8 @@ def contact_sheet(store: Store[VideoConfig, VideoContent]) -> Pictures:
 
 
 def _caption(video: Video, content: VideoContent) -> str:
-    name, classes = storage.name(video.path), dict(enumerate(content["classes"]))
+    name = storage.name(video.path)
+    classes = dict(enumerate(content["classes"]))
     if not content["labelled"] or video.label is None:
         return name
     labels = video.label if isinstance(video.label, list) else [video.label]

@@ -19,7 +19,9 @@ from raydata.media.tars import is_tar, list_members, split_member
 _INDEX_KEYS = {"train": "index_paths", "val": "val_index_paths", "test": "test_index_paths"}
 _INDEX = re.compile(r"(?i)([^/]+/){0,2}[^/]+\.(txt|csv|tsv|jsonl?|parquet)(\.gz)?")
 _SPLIT_WORD = re.compile(rf"(?i)(?<![a-z])({'|'.join(SPLIT_NAMES)})(list)?(?![a-z])")
-_INDEXES_TRIED, _VIDEOS_SEEN, _SHORTER_SIDE = 12, 8, 224
+_INDEXES_TRIED = 12
+_VIDEOS_SEEN = 8
+_SHORTER_SIDE = 224
 _COMMENTS = {
     "path_template": "from the videos' names",
     "start_column": "each row is a segment",
@@ -67,7 +69,8 @@ class VideoStarter(Starter):
         stems = {name.partition(".")[0] for name in names if is_video(name)}
         files = [n for n in names if _INDEX.fullmatch(n) and n.partition(".")[0] not in stems]
         files += [n for n in names if _INDEX.fullmatch(n) and n.partition(".")[0] in SPLIT_NAMES]
-        nearby, found = videos[:: len(videos) // 200 + 1], {}
+        nearby = videos[:: len(videos) // 200 + 1]
+        found = {}
         for name in sorted(set(files), key=lambda n: (not _split_of(n), n))[:_INDEXES_TRIED]:
             if guess := guess_index(storage.require(storage.join(root, name)), nearby, self.text):
                 found[name] = guess

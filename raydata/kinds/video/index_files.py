@@ -51,7 +51,8 @@ class FrameCounts(InputError):
             "`folder frames label`, set `duration_column: 1`, `time_unit: frames` and "
             "`label_column: 2`."
         )
-        self.place, self.numbers = place, numbers
+        self.place = place
+        self.numbers = numbers
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FrameCounts, (self.place, self.numbers)

@@ -119,7 +119,8 @@ def _with_roles(table: IndexTable, options: dict[str, Any], in_paths: list[str])
     if not table.has_header:
         return options
     names = [name for name in table.columns if name not in table.index_columns]
-    free, used = [name for name in names if name not in in_paths], set(in_paths)
+    free = [name for name in names if name not in in_paths]
+    used = set(in_paths)
     if pair := next((name for name in free if name.rpartition(".")[2] in _PAIRS), None):
         options |= {"start_column": f"{pair}.0", "end_column": f"{pair}.1"}
         used.add(pair)
@@ -155,7 +156,8 @@ def _label_type(table: IndexTable, name: str, one_for_each_segment: bool) -> str
 
 def videos_near(folder: str) -> list[str]:
     """A few from each of the first folders in it, and beside it if it holds only annotations."""
-    waiting, found = [folder], []
+    waiting = [folder]
+    found = []
     if re.search("(?i)annot|label|meta|split|list", storage.name(folder)):
         waiting.append(storage.parent(folder))
     for _ in range(200):

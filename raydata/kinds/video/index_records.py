@@ -89,7 +89,8 @@ class RowsUnder(InputError):
         super().__init__(
             f"{uri} is one JSON object, with rows under {key!r}. Set `records_key: {key}`."
         )
-        self.uri, self.key = uri, key
+        self.uri = uri
+        self.key = key
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RowsUnder, (self.uri, self.key)

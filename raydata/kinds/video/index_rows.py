@@ -40,7 +40,8 @@ def entries_of(
 
 def _with_items(table: IndexTable, config: VideoConfig) -> IndexTable:
     """`segment.0` is the first item of the column `segment`, or of each list in it."""
-    columns, names = dict(table.columns), list(table.columns)
+    columns = dict(table.columns)
+    names = list(table.columns)
     for wanted in config.named_columns:
         whole, _, item = wanted.rpartition(".")
         if item.isdecimal() and whole in names and not match_column(wanted, names):
@@ -104,7 +105,8 @@ def usual_column(usual_names: Sequence[str], names: Sequence[str]) -> str | None
 
 def usual_times(names: Sequence[str]) -> tuple[str, str] | None:
     for usual_start, usual_end in TIME_NAMES:
-        start, end = match_column(usual_start, names), match_column(usual_end, names)
+        start = match_column(usual_start, names)
+        end = match_column(usual_end, names)
         if start and end:
             return start, end
     return None
@@ -125,7 +127,10 @@ def path_column(table: IndexTable) -> str | None:
 
 class _Index:
     def __init__(self, table: IndexTable, base: str, split: str, config: VideoConfig) -> None:
-        self._table, self._base, self._split, self._config = table, base, split, config
+        self._table = table
+        self._base = base
+        self._split = split
+        self._config = config
         self._names = names = list(table.columns)
         self._template = PathTemplate(config.path_template) if config.path_template else None
         fields = self._template.columns if self._template else []
@@ -143,7 +148,8 @@ class _Index:
         self._videos_in = functools.cache(_videos_by_stem)
 
     def _given_roles(self) -> dict[str, str]:
-        config, names = self._config, self._names
+        config = self._config
+        names = self._names
         given = {"path": config.path_column, **config.time_columns}
         # Test sets are often published without their labels.
         if self._split != "test" or match_column(config.label_column or "", names):
@@ -192,7 +198,8 @@ class _Index:
         return others[0]
 
     def entries(self) -> list[Entry]:
-        table, entries = self._table, []
+        table = self._table
+        entries = []
         kept = {key: table.values(name) for key, name in self._kept.items()}
         rows = zip(self._paths(), self._splits(), self._labels(), self._segments(), strict=True)
         for row, (path, split, label, segment) in enumerate(rows):
@@ -252,7 +259,9 @@ class _Index:
         return [SPLIT_NAMES[text.lower()] for text in texts]
 
     def _labels(self) -> Sequence[Label]:
-        table, config, name = self._table, self._config, self._roles.get("label")
+        table = self._table
+        config = self._config
+        name = self._roles.get("label")
         if name is None:
             return [None] * len(table)
         if config.label_type == "number":
@@ -266,7 +275,8 @@ class _Index:
         return [None if text in missing else text for text in table.texts(name, remedy)]
 
     def _segments(self) -> Sequence[Segment | None]:
-        table, unit = self._table, self._config.time_unit
+        table = self._table
+        unit = self._config.time_unit
         read = table.seconds if unit == "seconds" else table.quantities
         times = {role: read(self._roles[role]) for role in self._config.time_columns}
         if not times:
@@ -304,7 +314,8 @@ class _Index:
         return ", ".join(shown)
 
     def warn_of_columns(self, run: Ingestion) -> None:
-        table, unused = self._table, self._unused()
+        table = self._table
+        unused = self._unused()
         for name in [name for name in unused if holds_splits(table, name)]:
             unused.remove(name)
             named = {SPLIT_NAMES[as_text(cell).lower()] for cell in table.columns[name]}

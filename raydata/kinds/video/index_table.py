@@ -89,7 +89,8 @@ class IndexTable:
 
     def lists(self, name: str, separator: str | None) -> list[tuple[str, ...]]:
         """The members of each cell: a list, or text that spells one."""
-        found, missing = [], self.missing
+        found = []
+        missing = self.missing
         for cell in self.columns[name]:
             members = cell if isinstance(cell, list) else _members(as_text(cell), separator)
             texts = (as_text(member).strip() for member in members)
@@ -103,7 +104,8 @@ class IndexTable:
         def place(column: str, value: str) -> str:
             return f"{self.place(texts.index(value))}, column {column!r}"
 
-        values, evidence = pa.array(texts, pa.string()), Evidence()
+        values = pa.array(texts, pa.string())
+        evidence = Evidence()
         if texts:
             evidence.observe(values, self.options, declared)
         types = {name: declared} if declared else {}

@@ -69,11 +69,9 @@ def build(config: VideoConfig, run: Ingestion) -> Built[VideoContent]:
     catalogs: dict[str, list[dict[str, Any]]] = {split: [] for split in SPLITS}
     identity = []
     for video in usable:
-        entry, label, shard = (
-            entries[video.number],
-            labels.values[video.number],
-            video.indexed.shard,
-        )
+        entry = entries[video.number]
+        label = labels.values[video.number]
+        shard = video.indexed.shard
         own = {key: column[video.number] for key, column in values.items()}
         row = {
             "path": entry.uri,
@@ -145,7 +143,10 @@ class _Vetting:
         config: VideoConfig,
         run: Ingestion,
     ) -> None:
-        self._recordings, self._indexed, self._config, self._run = recordings, indexed, config, run
+        self._recordings = recordings
+        self._indexed = indexed
+        self._config = config
+        self._run = run
         self._whole = functools.lru_cache(64)(self._read_index)
         self._clipped: list[Entry] = []
         #: The places of the entries that are rejected, and not just for being short.
@@ -177,11 +178,16 @@ class _Vetting:
         indexed = self._indexed[recording]
         if (summary := indexed.summary) is None:
             raise BadSample(indexed.reason)
-        first, frames, seconds, clipped = 0, summary["frames"], summary["seconds"], False
+        first = 0
+        frames = summary["frames"]
+        seconds = summary["seconds"]
+        clipped = False
         if entry.segment:
             in_frames = config.time_unit == "frames"
             part, clipped = segments.cut(self._whole(recording), entry.segment, in_frames)
-            first, frames, seconds = part.first, part.count, part.seconds
+            first = part.first
+            frames = part.count
+            seconds = part.seconds
         elif seconds is None and config.source_fps:
             seconds = frames / config.source_fps
         if config.fps and seconds is None:

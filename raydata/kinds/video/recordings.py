@@ -93,7 +93,8 @@ class Recordings:
             self.sources |= dict.fromkeys(sources)
 
     def _size_problem(self, recording: Recording) -> str | None:
-        config, size = self._config, recording.size
+        config = self._config
+        size = recording.size
         may_be_long = config.time_columns or recording.series
         if size == 0:
             return "empty: it has 0 bytes"

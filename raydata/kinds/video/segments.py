@@ -8,7 +8,8 @@ from raydata.kinds.video.entries import Segment
 from raydata.media.sources import TIME_TOLERANCE, FrameSource
 
 #: An annotation may run on with the sound, or count frames from 1.
-_SLACK_SECONDS, _SLACK_FRAMES = 0.5, 1
+_SLACK_SECONDS = 0.5
+_SLACK_FRAMES = 1
 NO_TIMES = "no times: its frames have no timestamps; set `source_fps`"
 
 
@@ -18,11 +19,15 @@ def cut(whole: FrameSource, segment: Segment, in_frames: bool) -> tuple[FrameSou
     if math.isnan(start) or (end is not None and math.isnan(end)):
         raise BadSample("no segment: its start or its end is empty")
     if in_frames:
-        length, slack, unit = float(whole.count), float(_SLACK_FRAMES), "frames"
+        length = float(whole.count)
+        slack = float(_SLACK_FRAMES)
+        unit = "frames"
     elif whole.seconds is None:
         raise BadSample(NO_TIMES)
     else:
-        length, slack, unit = whole.end_time, _SLACK_SECONDS, "s"
+        length = whole.end_time
+        slack = _SLACK_SECONDS
+        unit = "s"
     span = f"the segment from {start:.10g} to {'the end' if end is None else f'{end:.10g}'}"
     if end is not None and end <= start:
         raise BadSample(f"no segment: {span} does not end after it starts")
@@ -30,9 +35,11 @@ def cut(whole: FrameSource, segment: Segment, in_frames: bool) -> tuple[FrameSou
     if start < -slack or start >= length or end > length + slack:
         raise BadSample(f"outside: {span} is not within the video's {round(length, 3):.10g} {unit}")
     if in_frames:
-        first, stop = max(int(start), 0), min(int(end), whole.count)
+        first = max(int(start), 0)
+        stop = min(int(end), whole.count)
     else:
-        first, stop = whole.frames_before(start), whole.frames_before(end)
+        first = whole.frames_before(start)
+        stop = whole.frames_before(end)
     if stop <= first:
         raise BadSample(f"too short: no frame begins within {span}")
     clipped = start < 0 or end > length + 2 * TIME_TOLERANCE

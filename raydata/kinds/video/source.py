@@ -44,8 +44,10 @@ class ClipSource(SampleSource):
     provenance = ("path", "video_index", "clip_index", "crop_index", "frame_indices")
 
     def __init__(self, store: Store[VideoConfig, VideoContent], spec: EpochSpec) -> None:
-        self._store, self._config = store, store.config
-        config, training = store.config, spec.is_training
+        self._store = store
+        self._config = store.config
+        config = store.config
+        training = spec.is_training
         self._crops = 1 if training else config.crops_per_clip
         #: So many samples of one video stay side by side in a shuffle.
         self._per_read = config.clips_per_read if training else 1
@@ -63,7 +65,8 @@ class ClipSource(SampleSource):
         fitting = int(np.clip(_BLOCK_BYTES // (decoded * np.prod(self._shape)), 1, 8))
         together = self._per_read * self._crops
         self.block_samples = max(fitting // together, 1) * together
-        self._sandbox, self.catalog = Sandbox(), Catalog(store, spec.split)
+        self._sandbox = Sandbox()
+        self.catalog = Catalog(store, spec.split)
         self._arena = Arena()
         self._cache = None
         if config.cache != "none":
@@ -90,10 +93,8 @@ class ClipSource(SampleSource):
         return np.zeros(self._shape, np.uint8)
 
     def samples(self, batch_slice: BatchSlice, stats: LoadStats) -> Iterator[tuple[int, Sample]]:
-        epoch, positions = (
-            batch_slice.epoch,
-            positions_of([batch_slice], self.spec.global_batch_size),
-        )
+        epoch = batch_slice.epoch
+        positions = positions_of([batch_slice], self.spec.global_batch_size)
         reads, within = np.divmod(positions, self._per_read)
         indices = (self.followed or self._order).indices(epoch, reads) * self._per_read + within
         pairs = zip(positions.tolist(), indices.tolist(), strict=True)
@@ -144,7 +145,8 @@ class ClipSource(SampleSource):
         def bits(purpose: int) -> int:
             return int(self.spec.bits(Stream.SAMPLE, epoch, position, purpose, view, attempt)[0])
 
-        config, video = self._config, self.catalog.video(index // self.per_video)
+        config = self._config
+        video = self.catalog.video(index // self.per_video)
         clip_index, crop_index = divmod(index % self.per_video, self._crops)
         start_bits = bits(_START) if self._random else None
         frames = self.catalog.frames(video, clip_index % config.clips_per_video, start_bits)
@@ -158,8 +160,11 @@ class ClipSource(SampleSource):
 
     def _decode(self, clips: list[_Clip], stats: LoadStats) -> list[Sample]:
         """The clips are of one video."""
-        started, config, video = time.perf_counter(), self._config, clips[0].video
-        frames, crops = np.concatenate([clip.frames for clip in clips]), [c.crop for c in clips]
+        started = time.perf_counter()
+        config = self._config
+        video = clips[0].video
+        frames = np.concatenate([clip.frames for clip in clips])
+        crops = [c.crop for c in clips]
         size = config.frame_size
         if not config.crop:
             size = cover_size(self.catalog.shown_size(video), size)
@@ -210,7 +215,8 @@ class ClipSource(SampleSource):
         def draw(bound: int, *keys: int) -> int:
             return int(below(self.spec.bits(Stream.SAMPLE, epoch, position, *keys), bound)[0])
 
-        main, views = draw(len(self._views), _MAIN_VIEW), []
+        main = draw(len(self._views), _MAIN_VIEW)
+        views = []
         for view in range(len(self._views)):
             if view == main or self._config.obs_padding == "same":
                 views.append(clip["video"])
@@ -224,7 +230,8 @@ class ClipSource(SampleSource):
         return self._as_observation(clip, views)
 
     def _as_observation(self, clip: Sample, views: list[np.ndarray]) -> Sample:
-        meta, length = self._config.shape_meta, self._config.clip_len
+        meta = self._config.shape_meta
+        length = self._config.clip_len
         assert meta is not None
         pixels = dict(zip(self._views, views, strict=True))
         obs = {
@@ -254,7 +261,8 @@ class ClipSource(SampleSource):
         self._arena.release()
 
     def check_budget(self, bad_sources: int, last: dict[str, Any]) -> None:
-        videos, limit = self._store.splits[self.spec.split], self._config.max_bad_fraction
+        videos = self._store.splits[self.spec.split]
+        limit = self._config.max_bad_fraction
         if bad_sources > limit * videos or bad_sources == videos:
             raise RunError(
                 f"{bad_sources:,} of {videos:,} videos have failed, past max_bad_fraction={limit}. "
@@ -272,7 +280,8 @@ class RawClipSource(ClipSource, BatchSource):
     def _room_for(self, frames: int, size: tuple[int, int]) -> np.ndarray:
         if len(self._room) < frames:
             return super()._room_for(frames, size)
-        taken, self._room = self._room[:frames], self._room[frames:]
+        taken = self._room[:frames]
+        self._room = self._room[frames:]
         return taken
 
     def batches(self, slices: Sequence[BatchSlice]) -> Iterator[Any]:

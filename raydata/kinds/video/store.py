@@ -61,7 +61,8 @@ class VideoStore(Store[VideoConfig, VideoContent]):
 
     def with_options(self, **options: Any) -> Self:
         changed = super().with_options(**options)
-        config, shortest = changed.config, self._shortest()
+        config = changed.config
+        shortest = self._shortest()
         if config.fps and shortest["seconds"] is None:
             raise ConfigError(
                 "`fps` needs the times of all frames, and the store lacks some. Ingest again, "

@@ -23,7 +23,9 @@ from raydata.records.value_checks import listed
 
 _VERSION = 2
 _MAX_TEXT_BYTES = 16 << 20
-_PATH, _CAPTION, _CLASS = "path", "txt", "cls"
+_PATH = "path"
+_CAPTION = "txt"
+_CLASS = "cls"
 
 
 class Survey(TypedDict):
@@ -59,7 +61,9 @@ def _key_and_suffix(name: str) -> tuple[str, str] | None:
 
 def _survey(wanted: list[str], encoding: str, _: Any, file: File) -> Survey:
     members, fault = list_members(file.uri)
-    cells, problems, fields = defaultdict[str, dict[str, Any]](dict), {}, set[str]()
+    cells = defaultdict[str, dict[str, Any]](dict)
+    problems = {}
+    fields = set[str]()
     with Reader(file.uri) as reader:
         for name, member in members.items():
             if is_video(name) or (parts := _key_and_suffix(name)) is None:
@@ -112,7 +116,9 @@ def tar_entries(
 ) -> list[Entry]:
     """The samples of some tars, which are read as the rows of one index."""
     rows: list[dict[str, Any]] = []
-    places, problems, unread = [], {}, set[str]()
+    places = []
+    problems = {}
+    unread = set[str]()
     for file, found in surveys.items():
         unread.update(found["fields"])
         for number, (key, names) in enumerate(_samples(found).items(), 1):

@@ -162,7 +162,8 @@ class VideoObjective(Supervised):
         return scoring.video_keys(self.data, split)
 
     def translate(self, trained: TrainedModel, split: str, job: Job) -> Iterator[Any]:
-        theirs, label_type = trained.data.config, self.data.config.label_type
+        theirs = trained.data.config
+        label_type = self.data.config.label_type
         if theirs.label_type != label_type:
             raise Incomparable(
                 f"The model learned `label_type: {theirs.label_type}`, not `{label_type}`."
@@ -242,7 +243,9 @@ class VideoObjective(Supervised):
         """A video's scores are the mean of its clips'."""
         split, videos = ticket
         source = sources[split]
-        done, scores, failed = [], [], []
+        done = []
+        scores = []
+        failed = []
         for video in videos:
             clips = BatchSlice(0, video, 0, source.spec.global_batch_size)
             batch, skipped = load_batch(source, clips, trained.transform)

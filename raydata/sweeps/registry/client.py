@@ -31,7 +31,8 @@ from raydata.sweeps.train.trials import Trial
 _ARTIFACTS = "artifacts"
 _COMPARISON = "raydata.comparison"
 _POSITIVE_CLASS = "raydata.positive_class"
-_TRIAL, _ELIGIBLE = "raydata.trial", "raydata.passed_gates"
+_TRIAL = "raydata.trial"
+_ELIGIBLE = "raydata.passed_gates"
 #: The first release's versions lack it, so their sweep run again gives one that MLflow loads.
 _SERVABLE = "raydata.mlflow_model"
 
@@ -82,7 +83,8 @@ class Registry:
 
         for name in ("mlflow", "alembic"):
             logging.getLogger(name).setLevel(logging.ERROR)
-        self.uri, self._beside = redact(uri), None
+        self.uri = redact(uri)
+        self._beside = None
         self._runs: dict[str, SweepRun] = {}
         #: Where new versions keep their files, unless a server decides that.
         self._files = _as_uri(storage.join(out, _ARTIFACTS)) if out and is_database(uri) else None
@@ -201,8 +203,10 @@ class Registry:
         self, name: str, files: Files, report: dict[str, Any], trials: Iterable[Trial] = ()
     ) -> int:
         """A run with its trials, and a version. The same winner again keeps its version."""
-        best, passed = report["best"], all(gate["passed"] for gate in report["gates"])
-        trained, run = files.get(WEIGHTS) or files[ESTIMATOR], self._run(name)
+        best = report["best"]
+        passed = all(gate["passed"] for gate in report["gates"])
+        trained = files.get(WEIGHTS) or files[ESTIMATOR]
+        run = self._run(name)
         key = f"{best['trial']}/{checksum(trained)}"
         with self._unless("RESOURCE_ALREADY_EXISTS"):
             self._client.create_registered_model(name)
@@ -216,7 +220,8 @@ class Registry:
                     name, same[-1].version, _ELIGIBLE, json.dumps(passed)
                 )
                 return int(same[-1].version)
-            run_id, source = run.info.run_id, self._upload(run.info, files)
+            run_id = run.info.run_id
+            source = self._upload(run.info, files)
             run.finish(report, trials)
             tags = {_TRIAL: key, _ELIGIBLE: json.dumps(passed), "raydata.family": best["family"]}
             test = sorted(report["metrics"]["test"].items(), key=lambda m: m[0] != report["metric"])
@@ -227,7 +232,8 @@ class Registry:
 
     def _experiment(self, name: str) -> str:
         """MLflow keeps the name of a deleted one, so the next is `name (2)`."""
-        title, number = name, 1
+        title = name
+        number = 1
         while True:
             with self._unless("RESOURCE_ALREADY_EXISTS"):
                 self._client.create_experiment(title, self._files)
@@ -255,7 +261,8 @@ class Registry:
 
     def _download(self, version: Any, folder: str) -> Path:
         """From beside a SQLite file wherever that lies now, so that its folder may be moved."""
-        root, own = version.source.removesuffix("/model"), f"{version.run_id}/artifacts"
+        root = version.source.removesuffix("/model")
+        own = f"{version.run_id}/artifacts"
         if self._beside and root.startswith("file:") and root.endswith(f"/{_ARTIFACTS}/{own}"):
             root = f"{self._beside}/{own}"
         return Path(self._repository(root).download_artifacts("model", folder))

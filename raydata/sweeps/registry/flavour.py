@@ -56,7 +56,8 @@ def _signature(objective: Objective, job: Job) -> Any:
     params = [ParamSpec("top_k", "long", 0)]
     if objective.needs_store:
         params += [ParamSpec("embeddings", "boolean", False), ParamSpec("node_type", "string", "")]
-    request, answer = objective.request_columns(job), objective.answer_columns()
+    request = objective.request_columns(job)
+    answer = objective.answer_columns()
     return ModelSignature(_schema(request), _schema(answer), ParamSchema(params))
 
 

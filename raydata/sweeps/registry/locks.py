@@ -27,12 +27,15 @@ def unless(code: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def locked(client: Any, name: str) -> Iterator[None]:
-    lock, me = f"{name}.lock", uuid.uuid4().hex
-    seen, since = None, 0.0
+    lock = f"{name}.lock"
+    me = uuid.uuid4().hex
+    seen = None
+    since = 0.0
     while not _take(client, lock, me):
         # Timed here, as the clocks of two machines may differ.
         if (owner := _owner(client, lock)) != seen:
-            seen, since = owner, time.monotonic()
+            seen = owner
+            since = time.monotonic()
         if owner and time.monotonic() - since > _STALE_SECONDS:
             # Waiters break it in turn, or the second would remove the lock that the first took.
             with locked(client, f"{name}.{owner[:8]}"):

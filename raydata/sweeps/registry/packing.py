@@ -41,8 +41,11 @@ def with_exposure(
 
 def pack(winner: Trial, facts: dict[str, Any]) -> Files:
     """This fits an estimator, or builds a torch model, once more."""
-    config, recipe, objective = winner.config, winner.recipe, winner.objective
-    data, transform = objective.data, config.eval_transform if recipe.is_torch else None
+    config = winner.config
+    recipe = winner.recipe
+    objective = winner.objective
+    data = objective.data
+    transform = config.eval_transform if recipe.is_torch else None
     params = {key: own for key, own in recipe.params.items() if key not in recipe.loop_params}
     code = {"factory": recipe.factory, "params": params, "carried": objective.carry()}
     code["transform"] = transform

@@ -139,10 +139,14 @@ def write_predictions(
     """`options` are those of a `Job`."""
     suffix = _check_output(out, path)
     scratch = storage.join(storage.parent(out), f".raydata-scratch-{uuid.uuid4().hex}")
-    job, shards = Job(scratch, saved.facts["batch_size"], num_actors, **options), Shards(scratch)
+    job = Job(scratch, saved.facts["batch_size"], num_actors, **options)
+    shards = Shards(scratch)
     try:
         # Set aside first: a later table may have a column, or a type, that the first has not.
-        written, empty, passed, rows = [], [], PassedThrough(), 0
+        written = []
+        empty = []
+        passed = PassedThrough()
+        rows = 0
         for table in predictions(saved, path, job, progress):
             if table.num_rows:
                 written.append(shards.put_table(table))

@@ -38,7 +38,9 @@ class SweepRun:
     """Nothing is made in MLflow before there is something to show. For one thread at a time."""
 
     def __init__(self, client: Any, name: str, experiment: Callable[[], str]) -> None:
-        self._client, self._name, self._experiment = client, name, experiment
+        self._client = client
+        self._name = name
+        self._experiment = experiment
         self._run: Any = None
         self._trials: dict[str, _Logged] = {}
 
@@ -54,7 +56,9 @@ class SweepRun:
 
     def update(self, trial: Trial, ended: bool) -> None:
         """Log what is new in the trial's folder."""
-        logged, record, curve = self._run_of(trial), trial.read(), Curve.read(trial)
+        logged = self._run_of(trial)
+        record = trial.read()
+        curve = Curve.read(trial)
         self._log(logged.run_id, list(logged.news(record, curve)))
         logged.epochs = max(logged.epochs, len(record.history))
         if curve and curve.points:
@@ -84,7 +88,8 @@ class SweepRun:
         params = report["best"]["params"] | {"family": report["best"]["family"]}
         self._log(self.info.run_id, list(_values(report["metrics"], 0)), params)
         self._client.set_terminated(self.info.run_id, "FINISHED")
-        self._run, self._trials = None, {}
+        self._run = None
+        self._trials = {}
 
     def abandon(self, status: str) -> None:
         """Leave no run open."""

@@ -16,7 +16,7 @@ from raydata.core.errors import RaydataError, StoreError
 from raydata.core.io import secrets
 from raydata.core.loader import tensors
 from raydata.core.loader.blocks import Transform
-from raydata.core.store.base import Manifest, Store
+from raydata.core.store.base import AnyStore, Manifest
 from raydata.core.store.shards import Shard, Shards
 from raydata.core.versions import Format
 from raydata.kinds.registry import objective_type, stored_kind
@@ -27,7 +27,10 @@ from raydata.tasks.base import Objective
 from raydata.tasks.decisions import Decision
 from raydata.tasks.tabular import Fitted, Tabular
 
-FACTS, CODE, WEIGHTS, ESTIMATOR = "model.json", "code.pkl", "weights.pt", "estimator.pkl"
+FACTS = "model.json"
+CODE = "code.pkl"
+WEIGHTS = "weights.pt"
+ESTIMATOR = "estimator.pkl"
 SKELETON = "skeleton.pkl"
 #: Version 2 may have a transform, and version 3 a threshold.
 MODEL_FORMAT = Format("saved model", 3)
@@ -52,7 +55,7 @@ def restore_store(uri: str, manifest: Manifest, carried: dict[str, Any], files: 
     return kind(uri, manifest, config, _OwnShards(uri, files))
 
 
-def manifest_of(data: Store[Any, Any]) -> dict[str, Any]:
+def manifest_of(data: AnyStore) -> dict[str, Any]:
     return {**data.manifest, "config": data.config.model_dump(mode="json", exclude_unset=True)}
 
 
@@ -74,14 +77,17 @@ class SavedModel:
     """
 
     def __init__(self, files: Files, version: int | None = None, store: str | None = None) -> None:
-        self.files, self.version, self._store = files, version, store
+        self.files = files
+        self.version = version
+        self._store = store
         self.facts: dict[str, Any] = json.loads(files[FACTS])
         MODEL_FORMAT.check("The model", self.facts)
         #: The variables that its parameters name.
         self.environment: list[str] = self.facts.get("environment", [])
         if self.environment:
             secrets.require_set(self.environment, repr(self))
-        self.is_torch, self.device = WEIGHTS in files, "cpu"
+        self.is_torch = WEIGHTS in files
+        self.device = "cpu"
         #: The modules that its pickles have named so far.
         self.modules: set[str] = set()
 
@@ -145,7 +151,8 @@ class SavedModel:
         return self._unpickle(SkeletonUnpickler(self.files[SKELETON], self.data.lead, weights))
 
     def _built(self) -> Any:
-        recipe, data = Recipe(self._code["factory"], self._code["params"]), self.data
+        recipe = Recipe(self._code["factory"], self._code["params"])
+        data = self.data
         try:
             return recipe.build(data, self.facts["seed"])
         except RaydataError:

@@ -28,7 +28,9 @@ from raydata.sweeps.registry.cells import MAX_DEPTH, Request
 from raydata.sweeps.registry.flavour import LOADER_MODULE
 from raydata.tasks.jobs import Column
 
-_JSON, _CSV, _PARQUET = "application/json", "text/csv", "application/vnd.apache.parquet"
+_JSON = "application/json"
+_CSV = "text/csv"
+_PARQUET = "application/vnd.apache.parquet"
 _JSON_KEYS = ("dataframe_records", "dataframe_split", "instances", "inputs")
 
 

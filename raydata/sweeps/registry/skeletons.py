@@ -19,7 +19,8 @@ _STORE = "store"
 class _Pickler(cloudpickle.CloudPickler):
     def __init__(self, file: io.BytesIO, model: torch.nn.Module, store: Any) -> None:
         super().__init__(file)
-        self._store, self._state = store, model.state_dict(keep_vars=True)
+        self._store = store
+        self._state = model.state_dict(keep_vars=True)
         self._names = {
             id(value): name
             for name, value in self._state.items()
@@ -53,7 +54,8 @@ def dump(model: torch.nn.Module, store: Any) -> bytes | None:
 class SkeletonUnpickler(Unpickler):
     def __init__(self, content: bytes, store: Any, weights: Mapping[str, Any]) -> None:
         super().__init__(content)
-        self._store, self._weights = store, weights
+        self._store = store
+        self._weights = weights
         self._made: dict[str, Any] = {}
 
     def persistent_load(self, key: Any) -> Any:

@@ -28,7 +28,8 @@ def describe(model: str, given: Given) -> list[dict[str, Any]]:
 
 def promote(model: str, version: int, given: Given) -> None:
     name, alias = _alias_of(model)
-    registry, moved = find_registry(name, given), False
+    registry = find_registry(name, given)
+    moved = False
     while not moved:  # another may move the alias meanwhile
         moved = registry.promote(name, alias, version, registry.holder(name, alias))
 

@@ -32,9 +32,11 @@ class Ledger:
     """
 
     def __init__(self, setting: Setting, factories: dict[str, Any]) -> None:
-        self.setting, self.factories = setting, factories
+        self.setting = setting
+        self.factories = factories
         self.warnings: list[str] = []
-        config, data = setting.config, setting.data
+        config = setting.config
+        data = setting.data
         code = self._fingerprint(setting.objective(data).code())
         common = data.fingerprint, code, config.model_dump(include=_SHAPING), vars(setting.goal)
         loop = {

@@ -21,8 +21,10 @@ class Points(Searcher):
     def __init__(self, ledger: Ledger, watcher: Watcher) -> None:
         super().__init__("merit", "max")
         config = ledger.setting.config
-        self._ledger, self._watcher = ledger, watcher
-        self._limit, self._earlier = config.trial_count, list(ledger.points)
+        self._ledger = ledger
+        self._watcher = watcher
+        self._limit = config.trial_count
+        self._earlier = list(ledger.points)
         if config.search == "grid":
             self._stream = grid_points(config.space)
         else:
@@ -72,7 +74,8 @@ class Points(Searcher):
         return point
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
-        trial, goal = self.active.pop(trial_id), self._ledger.setting.goal
+        trial = self.active.pop(trial_id)
+        goal = self._ledger.setting.goal
         if error:
             trial.update(status="failed", error="its process died; Ray's log has the cause")
         if self._optuna:

@@ -79,11 +79,13 @@ class RaydataTrial(tune.Trainable):
     def step(self) -> dict[str, Any]:
         if not self._has_begun:
             self._begin()
-        trial, goal = self._trial, self._trial.setting.goal
+        trial = self._trial
+        goal = self._trial.setting.goal
         pause = 0.05 if storage.is_local(trial.setting.out) else 1
         while self._running and len(self._record.history) <= self._reported:
             if wait([self._running], pause).done:
-                running, self._running = self._running, None
+                running = self._running
+                self._running = None
                 running.result()
             self._record = trial.read()
         # An estimator has no epochs, and is not for ASHA to judge.

@@ -32,7 +32,9 @@ class _Watchdog(tune.Callback, tune.Stopper):
     """Ends a search in which no trial gets room, for its own actor or for its workers."""
 
     def __init__(self, points: Points, deadline: float) -> None:
-        self._points, self._patience, self.fired = points, Patience(deadline), False
+        self._points = points
+        self._patience = Patience(deadline)
+        self.fired = False
 
     def __getstate__(self) -> dict[str, Any]:
         return {}
@@ -70,7 +72,8 @@ def _quiet_tune() -> Iterator[None]:
 
 
 def _tuner(ledger: Ledger, points: Points, scratch: str) -> tune.Tuner:
-    config, budget = ledger.setting.config, ledger.setting.budget
+    config = ledger.setting.config
+    budget = ledger.setting.budget
     shipped = Shipped(Search(ledger.setting, ledger.factories, scratch, ledger.deadline))
     trainable = tune.with_parameters(RaydataTrial, search=shipped)
     watchdog = _Watchdog(points, ledger.deadline)

@@ -39,7 +39,8 @@ def _trainer_type(setting: Setting) -> type[TorchTrainer]:
 
 
 def _fit(setting: Setting, service: Service, scratch: str) -> None:
-    config, budget = setting.config, setting.budget
+    config = setting.config
+    budget = setting.budget
     filesystem, path = storage.locate(scratch)
     # Train would count failures over all trials, so `Crew` does the restarts.
     failures = FailureConfig(max_failures=0, controller_failure_limit=0)  # type: ignore[call-arg]
@@ -65,7 +66,8 @@ class _Run:
     """One `TorchTrainer.fit`. It is off the main thread, where Train would take over Ctrl-C."""
 
     def __init__(self, setting: Setting, service: Service, scratch: str) -> None:
-        self.orders, self._given = service.orders, 0
+        self.orders = service.orders
+        self._given = 0
         thread = ThreadPoolExecutor(1)
         self._fitting = thread.submit(_fit, setting, service, scratch)
         thread.shutdown(wait=False)
@@ -76,7 +78,8 @@ class _Run:
 
     def work(self, ticket: str) -> bool:
         """False if the workers left without taking it. Raises what Train raises."""
-        number, self._given = self._given, self._given + 1
+        number = self._given
+        self._given = self._given + 1
         self.orders.give(number, ticket)
         while True:
             ended = wait([self._fitting], self.orders.pause).done
@@ -96,13 +99,16 @@ class Crew:
     """Most of a worker's start is importing torch, which the later trials are spared."""
 
     def __init__(self, trial_of: Callable[[str], Trial], scratch: str, deadline: float) -> None:
-        self._trial_of, self._scratch, self._deadline = Shipped(trial_of), scratch, deadline
+        self._trial_of = Shipped(trial_of)
+        self._scratch = scratch
+        self._deadline = deadline
         self._room = Room(scratch)
         self._run: _Run | None = None
 
     def run_trial(self, trial: Trial, ticket: str) -> None:
         """Train from the trial's checkpoint, until it is done, asked to stop, or out of time."""
-        start, before = time.perf_counter(), trial.read().seconds
+        start = time.perf_counter()
+        before = trial.read().seconds
         self._train(trial, ticket)
         if not trial.setting.config.reuse_workers:
             self.dismiss()
@@ -112,7 +118,8 @@ class Crew:
 
     def dismiss(self) -> None:
         """Returns once the workers' room is free."""
-        run, self._run = self._run, None
+        run = self._run
+        self._run = None
         if run:
             run.end()
 

@@ -9,7 +9,8 @@ from raydata.core.versions import Format
 from raydata.sweeps.train.trials import Trial
 
 CURVE_FORMAT = Format("training curve", 1)
-_FILE, _MAX_POINTS = "curve.json", 500
+_FILE = "curve.json"
+_MAX_POINTS = 500
 
 
 @dataclass
@@ -24,12 +25,14 @@ class Curve:
     losses: tuple[float, float] = (0, 0)
 
     def add(self, step: int, epochs: int, losses: tuple[float, float], rate: float) -> None:
-        total, count = self.losses[0] + losses[0], self.losses[1] + losses[1]
+        total = self.losses[0] + losses[0]
+        count = self.losses[1] + losses[1]
         every = 1 + (epochs * self.steps_in_epoch - 1) // _MAX_POINTS
         if count and step // every > self.step // every:
             self.points.append((step, total / count, rate))
             total = count = 0
-        self.step, self.losses = step, (total, count)
+        self.step = step
+        self.losses = (total, count)
 
     @property
     def latest_loss(self) -> float | None:

@@ -73,10 +73,12 @@ def _stopping_rows(
     """Arguments of `fit`: the rows of `val`, as the last step will see them."""
     prefix, last = _last_step(estimator)
     batch = _arrays(objective.data, "val")
-    rows, answers = batch["features"], objective.targets(batch)
+    rows = batch["features"]
+    answers = objective.targets(batch)
     if objective.classes:
         known = np.isin(answers, targets)
-        rows, answers = rows[known], answers[known]
+        rows = rows[known]
+        answers = answers[known]
     if prefix:
         steps = copy.deepcopy(estimator).set_params(**{prefix.removesuffix("__"): "passthrough"})
         rows = steps.fit(features, targets).transform(rows)
@@ -90,9 +92,11 @@ def _stopping_rows(
 
 def fit(trial: Trial, rows: Any = slice(None)) -> Fitted:
     data = trial.setting.data
-    objective, batch = _tabular(data), _arrays(data, "train")
+    objective = _tabular(data)
+    batch = _arrays(data, "train")
     estimator = build(trial.recipe, objective, trial.setting.config.seed)
-    features, targets = batch["features"][rows], objective.targets(batch)[rows]
+    features = batch["features"][rows]
+    targets = objective.targets(batch)[rows]
     arguments = {}
     if stops_early(estimator):
         arguments = _stopping_rows(estimator, objective, features, targets)
@@ -103,7 +107,8 @@ def fit(trial: Trial, rows: Any = slice(None)) -> Fitted:
 def _validate(trial: Trial) -> dict[str, float]:
     from sklearn.model_selection import GroupKFold
 
-    objective, config = trial.objective, trial.setting.config
+    objective = trial.objective
+    config = trial.setting.config
     if not config.cv_folds:
         return objective.measure([objective.outcomes(fit(trial), _arrays(objective.data, "val"))])
     batch = _arrays(objective.data, "train")
@@ -120,15 +125,18 @@ def _validate(trial: Trial) -> dict[str, float]:
 
 
 def run_trial(trial: Trial) -> None:
-    start, record = time.perf_counter(), Record("done")
+    start = time.perf_counter()
+    record = Record("done")
     try:
         metrics = _validate(trial)
         record.history.append({"epoch": 1, "train_loss": None, "val": metrics})
         if trial.setting.goal.merit(metrics) == -math.inf:
-            record.status, record.error = "failed", f"its {trial.setting.goal.metric} is NaN"
+            record.status = "failed"
+            record.error = f"its {trial.setting.goal.metric} is NaN"
     except BdbQuit:  # the user has left a breakpoint
         raise
     except Exception:
-        record.status, record.error = "failed", traceback.format_exc(limit=-3)
+        record.status = "failed"
+        record.error = traceback.format_exc(limit=-3)
     record.seconds["training"] = time.perf_counter() - start
     trial.write(record)

@@ -24,8 +24,11 @@ class _SummedLoss(nn.Module):
 
     def __init__(self, model: Any, trial: Trial, device: torch.device, guard: Guard) -> None:
         super().__init__()
-        self.model, self._objective, self._guard = model, trial.objective, guard
-        self._device, self._half = device, _HALVES.get(trial.config.precision)
+        self.model = model
+        self._objective = trial.objective
+        self._guard = guard
+        self._device = device
+        self._half = _HALVES.get(trial.config.precision)
         self._class_weights = trial.config.class_weights
 
     def _call(self, function: Any, batch: Any) -> Any:
@@ -79,8 +82,10 @@ class Learner:
         self, model: Any, trial: Trial, batches: int, device: torch.device, guard: Guard
     ) -> None:
         """`batches` is their number in an epoch."""
-        self._model, config = model, trial.config
-        self._schedule, self._max_norm = config.lr_schedule, config.max_grad_norm
+        self._model = model
+        config = trial.config
+        self._schedule = config.lr_schedule
+        self._max_norm = config.max_grad_norm
         self._together = config.gradient_accumulation_steps
         self._steps_in_epoch = math.ceil(batches / self._together)
         self.steps = config.epochs * self._steps_in_epoch

@@ -45,7 +45,8 @@ class Orders:
 
     def take(self, number: int) -> str:
         """After their first trial, workers make way for anyone who waits for room."""
-        began, looked = time.monotonic(), -math.inf
+        began = time.monotonic()
+        looked = -math.inf
         while True:
             if number and time.monotonic() - looked > _LOOK_AROUND_SECONDS:
                 if room.is_wanted() or time.monotonic() - began > _IDLE_SECONDS:
@@ -83,7 +84,8 @@ class Service:
         trial, error = copy.copy(self.trial_of).attempt(ticket)
         if error is not None:
             raise error
-        device, dtype = get_device(), torch.get_default_dtype()
+        device = get_device()
+        dtype = torch.get_default_dtype()
         record = Worker(trial, device, self.deadline).run()
         torch.set_default_dtype(dtype)
         # After some errors a process cannot use CUDA again.
@@ -98,7 +100,8 @@ def _agreed(ticket: str | None) -> str:
 
 
 def serve(config: dict[str, Service]) -> None:
-    service, leads = config["service"], ray.train.get_context().get_world_rank() == 0
+    service = config["service"]
+    leads = ray.train.get_context().get_world_rank() == 0
     orders = service.orders
     if leads and (group := get_current_placement_group()):
         service.room.note(group)

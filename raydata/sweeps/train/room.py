@@ -56,7 +56,8 @@ def is_wanted() -> bool:
 class Room:
     def __init__(self, scratch: str) -> None:
         own = get_current_placement_group()
-        self._scratch, self._owner = scratch, own.id.hex() if own else _SWEEP
+        self._scratch = scratch
+        self._owner = own.id.hex() if own else _SWEEP
 
     def note(self, group: PlacementGroup) -> None:
         uri = storage.join(self._scratch, "groups", self._owner)
@@ -92,7 +93,8 @@ class Room:
         """False if the trial is stopped, or its time ends, before its workers fit."""
         if self.is_free(trial):
             return True
-        budget, workers = trial.setting.budget, trial.setting.config.num_workers
+        budget = trial.setting.budget
+        workers = trial.setting.config.num_workers
         trial.note_waiting(describe_workers(workers, budget.worker_cpus, budget.use_gpu))
         with self._asking(trial) as group:
             while not group.wait(1):

@@ -24,7 +24,8 @@ class Patience:
     """
 
     def __init__(self, deadline: float = math.inf) -> None:
-        self._deadline, self._limit = deadline, nodes.wait_seconds()
+        self._deadline = deadline
+        self._limit = nodes.wait_seconds()
         self._worked = self._looked = time.monotonic()
 
     def has_run_out(self, started: Iterable[Trial]) -> bool:
@@ -43,7 +44,9 @@ class Runner:
     """Runs one trial after another, each named by a ticket that `trial_of` takes."""
 
     def __init__(self, trial_of: Callable[[str], Trial], scratch: str, deadline: float) -> None:
-        self._trial_of, self._scratch, self._deadline = trial_of, scratch, deadline
+        self._trial_of = trial_of
+        self._scratch = scratch
+        self._deadline = deadline
         self._crew: Crew | None = None
 
     def start(self, ticket: str) -> Future[None]:
@@ -72,7 +75,8 @@ class Runner:
 
 def finish_trial(trial: Trial, scratch: str) -> None:
     """Train to the end, whatever the time budget."""
-    runner, patience = Runner(lambda _: trial, scratch, math.inf), Patience()
+    runner = Runner(lambda _: trial, scratch, math.inf)
+    patience = Patience()
     running = runner.start(trial.id)
     try:
         while not wait([running], 1).done:

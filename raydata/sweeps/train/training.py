@@ -42,12 +42,17 @@ class Worker:
         deadline: float,
         falls_behind: Callable[[Record], bool] | None = None,
     ) -> None:
-        self.trial, self.device, self.deadline = trial, device, deadline
+        self.trial = trial
+        self.device = device
+        self.deadline = deadline
         self.falls_behind = falls_behind
-        self.config, self.goal = trial.config, trial.setting.goal
+        self.config = trial.config
+        self.goal = trial.setting.goal
         self.objective = trial.objective
-        self.rank, self.world_size = distributed.get_rank(), distributed.get_world_size()
-        self.guard, self.record = Guard(), Record()
+        self.rank = distributed.get_rank()
+        self.world_size = distributed.get_world_size()
+        self.guard = Guard()
+        self.record = Record()
         #: The epoch's losses so far: their sum, and their number.
         self.losses = [0.0, 0.0]
         self._polled = self._saved = self._shown = time.monotonic()
@@ -62,13 +67,16 @@ class Worker:
                 self._restore()
                 self._train()
             except Failed as error:
-                self.record.status, self.record.error = "failed", str(error)
+                self.record.status = "failed"
+                self.record.error = str(error)
             if self.rank == 0:
                 self.trial.write(self.record)
         return self.record
 
     def _build(self, stack: contextlib.ExitStack) -> None:
-        trial, data, config = self.trial, self.objective.data, self.config
+        trial = self.trial
+        data = self.objective.data
+        config = self.config
         options: dict[str, Any] = {"num_actors": trial.setting.budget.actors}
         if self.device.type == "cuda":
             options |= {"device": self.device, "pin_memory": True}
@@ -126,7 +134,8 @@ class Worker:
         self.record.status = "done"
 
     def _finished(self) -> bool:
-        epochs, best = len(self.record.history), self.record.best(self.goal)
+        epochs = len(self.record.history)
+        best = self.record.best(self.goal)
         waited = epochs - best["epoch"] if best else 0
         return epochs >= self.config.epochs or waited >= (self.config.patience or math.inf)
 
@@ -145,12 +154,15 @@ class Worker:
             self._timed = self._timed or (time.perf_counter(), self._waited())
             self._seed(epoch, step)
             loss, examples = self.learner.learn(batch, is_last=step == steps[-1])
-            total, count = total + loss, count + examples
+            total = total + loss
+            count = count + examples
         return total, count
 
     def _step(self) -> tuple[bool, bool]:
         """A step of the optimiser. Returns whether to stop and to save, on which ranks agree."""
-        epoch, first, config = self.train.epoch, self.train.step, self.config
+        epoch = self.train.epoch
+        first = self.train.step
+        config = self.config
         steps = range(first, min(first + config.gradient_accumulation_steps, len(self.train)))
         flags = [*self._learn(epoch, steps), bool(self.guard.error), *self._due()]
         totals = torch.tensor(flags, dtype=torch.float64, device=self.device)
@@ -229,11 +241,14 @@ class Worker:
     def _save(self) -> None:
         if self.rank:
             return
-        now, waited, seconds = time.perf_counter(), self._waited(), self.record.seconds
+        now = time.perf_counter()
+        waited = self._waited()
+        seconds = self.record.seconds
         then, waited_then = self._timed or (now, waited)
         seconds["training"] = seconds.get("training", 0) + now - then
         seconds["waiting"] = seconds.get("waiting", 0) + waited - waited_then
-        self._timed, self._saved = (now, waited), time.monotonic()
+        self._timed = (now, waited)
+        self._saved = time.monotonic()
         state = {
             "model": self.model.state_dict(),
             "optimizer": self.learner.optimizer.state_dict(),
@@ -259,4 +274,5 @@ class Worker:
         self.curve = Curve(**state.get("curve", vars(self.curve)))
         self.train.load_state_dict(state["loader"])
         self.losses = state["losses"]
-        self.record.history, self.record.seconds = state["history"], state["seconds"]
+        self.record.history = state["history"]
+        self.record.seconds = state["seconds"]

@@ -21,7 +21,10 @@ from raydata.sweeps.recipes import BATCH_SIZE, Recipe
 from raydata.tasks.base import Objective
 from raydata.tasks.decisions import Decision
 
-CHECKPOINT, BEST, _STOP, _RECORD = "checkpoint.pt", "best.pt", "stop", "progress.json"
+CHECKPOINT = "checkpoint.pt"
+BEST = "best.pt"
+_STOP = "stop"
+_RECORD = "progress.json"
 RECORD_FORMAT = Format("trial record", 1)
 #: The versions of Ray on which `shortcuts` is used. Others go through Train's public API alone.
 SHORTCUT_VERSIONS = ("2.58.", "2.59.", "2.60.", "2.61.")
@@ -154,7 +157,8 @@ class Trial:
         return f"{self.family}({params})"
 
     def describe(self) -> str:
-        record, goal = self.read(), self.setting.goal
+        record = self.read()
+        goal = self.setting.goal
         if best := record.best(goal):
             outcome = f"val {goal.metric} {best['val'][goal.metric]:.4f}"
             if self.recipe.is_torch:

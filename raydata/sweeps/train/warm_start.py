@@ -30,9 +30,12 @@ class WarmStart:
         from raydata.sweeps.train import checkpoints
 
         theirs = checkpoints.decode(self.version, storage.read_bytes(self.file(out)))["model"]
-        ours, fitting, grown = model.state_dict(), {}, []
+        ours = model.state_dict()
+        fitting = {}
+        grown = []
         for name in ours.keys() & theirs.keys():
-            new, old = ours[name], theirs[name]
+            new = ours[name]
+            old = theirs[name]
             if (
                 not torch.is_tensor(new)
                 or torch.nn.parameter.is_lazy(new)

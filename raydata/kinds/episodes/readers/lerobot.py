@@ -54,11 +54,13 @@ class LeRobotReader(Reader):
 
     def _choose_features(self, found: Listing) -> list[str]:
         """Notes the wanted columns, and returns the wanted videos."""
-        self._columns, cameras = {}, []
+        self._columns = {}
+        cameras = []
         for key, feature in self._info["features"].items():
             if key in _PLACES[1:] or not self.config.wants(key):
                 continue
-            facts, dtype = feature.get("info") or feature.get("video_info") or {}, feature["dtype"]
+            facts = feature.get("info") or feature.get("video_info") or {}
+            dtype = feature["dtype"]
             is_picture = dtype in ("video", "image")
             is_depth = is_picture and (
                 facts.get("video.is_depth_map")

@@ -55,7 +55,8 @@ class RldsReader(Reader):
             raise InputError(
                 f"{uri} has no `steps`, so it is not RLDS. Name a dataset of episodes."
             )
-        self._features, self._task = {}, None
+        self._features = {}
+        self._task = None
         for stored, feature in leaves.items():
             found.keys.append(key := stored.removeprefix(_STEPS))
             if feature and feature.dtype == "string" and key.rpartition("/")[2] in _TASKS:

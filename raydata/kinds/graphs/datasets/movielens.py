@@ -34,7 +34,8 @@ def describe(config: GraphConfig, run: Ingestion) -> GraphInput:
     raw = RawFiles(config, run, "raw/ml-latest-small", "ratings.csv")
     url = "https://files.grouplens.org/datasets/movielens/ml-latest-small.zip"
     raw.fetch(url, ["movies.csv", "ratings.csv"])
-    movies, ratings = raw["movies.csv"], raw["ratings.csv"]
+    movies = raw["movies.csv"]
+    ratings = raw["ratings.csv"]
     ids, titles, genres = _read(run, movies, ("movieId", "title", "genres"))
     users, stars = _read(run, ratings, ("userId",), "rating")
     arguments = (config.title_model, titles.to_pylist(), genres.to_pylist())

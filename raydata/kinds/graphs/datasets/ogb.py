@@ -49,7 +49,8 @@ def _plain(
 ) -> GraphInput:
     paths = [f"raw/{n}.csv.gz" for n in ("edge", "num-node-list", "node-feat", "node-label")]
     edges, count, features, labels = paths
-    raw, splits = RawFiles(config, run, f"ogbn_{name}", edges), _split_paths(split)
+    raw = RawFiles(config, run, f"ogbn_{name}", edges)
+    splits = _split_paths(split)
     raw.fetch(f"{_HOST}/{name}.zip", [*paths, *splits.values()])
     nodes = NodeInput(
         NODE,
@@ -71,7 +72,8 @@ def arxiv(config: GraphConfig, run: Ingestion) -> GraphInput:
 
 def mag(config: GraphConfig, run: Ingestion) -> GraphInput:
     """Papers have their own features, and the other nodes metapath2vec embeddings."""
-    counts, splits = "raw/num-node-dict.csv.gz", _split_paths("time/paper")
+    counts = "raw/num-node-dict.csv.gz"
+    splits = _split_paths("time/paper")
     features, labels = (f"raw/{name}/paper/{name}.csv.gz" for name in ("node-feat", "node-label"))
     edges = {name: f"raw/relations/{'___'.join(name)}/edge.csv.gz" for name in _MAG_EDGES}
     raw = RawFiles(config, run, "mag", features, other_layout="ogbn_mag")
@@ -80,7 +82,8 @@ def mag(config: GraphConfig, run: Ingestion) -> GraphInput:
         splits = {split: f"raw/{path}" for split, path in splits.items()}
     raw.fetch(f"{_HOST}/mag.zip", [counts, features, labels, *edges.values(), *splits.values()])
     raw.fetch("https://data.pyg.org/datasets/mag_metapath2vec_emb.zip", [_EMBEDDINGS])
-    sizes, file = dict(zip(*_rows(raw, counts), strict=True)), raw[_EMBEDDINGS]
+    sizes = dict(zip(*_rows(raw, counts), strict=True))
+    file = raw[_EMBEDDINGS]
     nodes = [
         NodeInput(
             "paper",

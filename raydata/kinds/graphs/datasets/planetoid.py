@@ -73,11 +73,14 @@ def _load(uri: str) -> Any:
 
 def _by_node(known: str, tested: str, index: str) -> np.ndarray:
     """The rows of test nodes go where the index says. CiteSeer's has gaps, which get zeros."""
-    first, rest, places = _load(known), _load(tested), _load(index)
+    first = _load(known)
+    rest = _load(tested)
+    places = _load(index)
     if len(rest) != len(places) or places.min(initial=len(first)) < len(first):
         raise InputError(f"{index} does not fit {tested}. Delete both to fetch them again.")
     rows = np.zeros((places.max() + 1, first.shape[1]), first.dtype)
-    rows[: len(first)], rows[places] = first, rest
+    rows[: len(first)] = first
+    rows[places] = rest
     return rows
 
 
@@ -88,7 +91,8 @@ def describe(config: GraphConfig, run: Ingestion) -> GraphInput:
         raw.fetch(f"{_HOST}/{prefix}.{name}", [f"{prefix}.{name}"])
     files = [raw[f"{prefix}.{name}"] for name in _FILES]
     allx, tx, y, ally, ty, graph, index = (file.uri for file in files)
-    labels, train = _by_node(ally, ty, index).argmax(axis=1), len(_load(y))
+    labels = _by_node(ally, ty, index).argmax(axis=1)
+    train = len(_load(y))
     feeds: list[Feed] = [
         ComputedFeed("x", _by_node, (allx, tx, index), files, rows=len(labels)),
         MemoryFeed("y", labels, ally),

@@ -32,8 +32,10 @@ class RawFiles:
         telltale: str,
         other_layout: str | None = None,
     ) -> None:
-        self._run, self._mirror = run, config.download_from
-        root, name = config.root_dir or storage.absolute("data"), str(config.dataset)
+        self._run = run
+        self._mirror = config.download_from
+        root = config.root_dir or storage.absolute("data")
+        name = str(config.dataset)
         steps = layout.split("/")
         # Also look where `root_dir` is PyG's own root, or any folder on the way to the files.
         tops = [storage.join(root, "dataset", name), storage.join(root, name), root]

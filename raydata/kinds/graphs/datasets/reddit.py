@@ -15,7 +15,8 @@ def describe(config: GraphConfig, run: Ingestion) -> GraphInput:
     paths = ["reddit_data.npz", "reddit_graph.npz"]
     raw = RawFiles(config, run, "raw", paths[0])
     raw.fetch("https://data.dgl.ai/dataset/reddit.zip", paths)
-    data, graph = raw[paths[0]], raw[paths[1]]
+    data = raw[paths[0]]
+    graph = raw[paths[1]]
     codes, labels = (np.concatenate([*read_member(data.uri, m)]) for m in ("node_types", "label"))
     nodes = NodeInput(
         NODE,
