@@ -1,10 +1,11 @@
 import warnings
+from typing import Annotated
 
 import pydantic
 import pytest
 
 import raydata
-from raydata.core.config.base import read_config
+from raydata.core.config.base import BATCHES, NO_STAGE, Config, Seed, Shapes, read_config
 from raydata.core.config.yaml_text import parse_yaml
 
 GOOD = "kind: video\nindex_paths: [lists/é.txt]\nsize: [18, 32]\n"
@@ -73,3 +74,27 @@ def test_plain_scalars_follow_yaml_1_2():
     text = "base: &b {x: 1}\nv: {<<: *b, y: [no, 010, 1e-3, '5', 12:30, 2024-01-01, TRUE, ~]}"
     values = ["no", "010", 0.001, "5", "12:30", "2024-01-01", True, None]
     assert parse_yaml(text, "text")[0]["v"] == {"x": 1, "y": values}
+
+
+class _Marked(Config):
+    path: Annotated[str, NO_STAGE] = "rows.csv"
+    seed: Annotated[Seed, Shapes("rows", "parts")] = 0
+    parts: Annotated[int | None, Shapes("parts")] = None
+    width: Annotated[int, BATCHES] = 8
+
+
+def test_a_stage_is_keyed_by_the_fields_that_are_marked_with_it():
+    config = _Marked(seed=3, width=4)
+    assert config.stage_key("rows") == {"seed": 3}
+    assert config.stage_key("parts") == {"seed": 3, "parts": None}
+    assert config.keys_shaping("batches") == ("width",)
+
+
+def test_a_forgotten_mark_or_a_misspelt_stage_gives_no_key():
+    class Extended(_Marked):
+        fold_case: bool = False
+
+    with pytest.raises(TypeError, match="fold_case"):
+        Extended().stage_key("rows")
+    with pytest.raises(TypeError, match="rwos"):
+        _Marked().stage_key("rwos")

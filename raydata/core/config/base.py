@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeVar
 
 import pydantic
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic.fields import FieldInfo
 
 from raydata.core.config.frames import frame_as_path
 from raydata.core.config.yaml_text import Lines, Located, parse_yaml, read_yaml
@@ -35,6 +36,24 @@ Locations = Annotated[tuple[Location, ...], BeforeValidator(to_list)]
 Names = Annotated[tuple[str, ...], BeforeValidator(to_list)]
 Ratio = Annotated[float, Field(ge=0, le=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
+
+
+class Shapes:
+    """Marks a field with the stages whose results depend on it: `Annotated[int, Shapes("rows")]`.
+
+    The mark goes on the field's outermost `Annotated`. A field may have several.
+    """
+
+    def __init__(self, *stages: str) -> None:
+        self.stages = stages
+
+
+#: Marks a field that shapes batches and no shard. `with_options` may change it, and a loader's
+#: state is only valid for its value.
+BATCHES = Shapes("batches")
+#: Marks a field that no stage takes from `Config.stage_key`: it changes no stored result, or it
+#: enters a task's key in another form, as a path does through the files that it names.
+NO_STAGE = Shapes()
 
 if TYPE_CHECKING:
     from pydantic._internal._model_construction import ModelMetaclass as _Checked
@@ -99,6 +118,36 @@ class Config(BaseModel, metaclass=_Checked):
     def given(self) -> dict[str, Any]:
         """The keys that were set, with their values."""
         return {key: getattr(self, key) for key in self.model_fields_set}
+
+    @classmethod
+    def keys_shaping(cls, stage: str) -> tuple[str, ...]:
+        """The fields that are marked with `stage`, in the order of their definition."""
+        return tuple(
+            key
+            for key, definition in cls.model_fields.items()
+            if any(stage in mark.stages for mark in _marks_of(definition))
+        )
+
+    def stage_key(self, stage: str) -> dict[str, Any]:
+        """The values that shape `stage`, for the key of its tasks.
+
+        Every field must have a mark, since one that was forgotten would reuse a stale receipt.
+        """
+        config_type = type(self)
+        fields = config_type.model_fields
+        if unmarked := [key for key, definition in fields.items() if not _marks_of(definition)]:
+            raise TypeError(
+                f"{config_type.__name__} does not say which stages these fields shape: "
+                f"{', '.join(unmarked)}. Mark each with Shapes(...), BATCHES or NO_STAGE."
+            )
+        keys = self.keys_shaping(stage)
+        if not keys:
+            raise TypeError(f"No field of {config_type.__name__} is marked Shapes({stage!r}).")
+        return self.model_dump(include=set(keys))
+
+
+def _marks_of(definition: FieldInfo) -> list[Shapes]:
+    return [mark for mark in definition.metadata if isinstance(mark, Shapes)]
 
 
 C = TypeVar("C", bound=Config)

@@ -94,8 +94,6 @@ class Store(ABC, Generic[C, Content]):
     config_type: ClassVar[type[Any]]
     #: Raised when an earlier release would misread the content or the shards written now.
     format_version: ClassVar[int] = 1
-    #: Keys that shape batches and not shards, so that `with_options` may change them.
-    batch_options: ClassVar[frozenset[str]] = frozenset()
     #: Whether a shuffled pass drops its last, short batch unless told otherwise.
     drops_last: ClassVar[bool] = True
 
@@ -172,6 +170,11 @@ class Store(ABC, Generic[C, Content]):
     def _head(self, split: str, count: int) -> "pa.Table":
         """The first `count` rows of a split that has as many."""
         raise ConfigError(f"`kind: {self.kind}` cannot show its rows. Take a batch from a Loader.")
+
+    @property
+    def batch_options(self) -> frozenset[str]:
+        """The keys that the config marks with `BATCHES`, which `with_options` may change."""
+        return frozenset(self.config.keys_shaping("batches"))
 
     def with_options(self, **options: Any) -> Self:
         """The same store, with other values for keys that shape only its batches."""

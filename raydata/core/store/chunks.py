@@ -1,7 +1,6 @@
 """Row stores: tables cut into chunks of a few megabytes, and rows gathered back from them."""
 
 import base64
-import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, TypedDict
@@ -11,7 +10,7 @@ import pyarrow as pa
 
 from raydata.core.errors import InputError
 from raydata.core.order.splits import SPLITS
-from raydata.core.store.shards import Shard, Shards
+from raydata.core.store.shards import Shard, Shards, cached
 
 if TYPE_CHECKING:
     import ray.data
@@ -163,13 +162,10 @@ def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
 class ChunkReader:
     def __init__(self, shards: Shards, written: Written) -> None:
         self._shards = shards
-        self._chunks = written["chunks"]
+        self._files = [chunk["file"] for chunk in written["chunks"]]
         self.schema = decode_schema(written["schema"])
-        self.rows = np.array([chunk["rows"] for chunk in self._chunks], np.int64)
-        self._mapped = functools.lru_cache(_MAPPED_CHUNKS)(self._map)
-
-    def _map(self, number: int) -> pa.Table:
-        return self._shards.table(self._chunks[number]["file"])
+        self.rows = np.array([chunk["rows"] for chunk in written["chunks"]], np.int64)
+        self._mapped = cached(shards.table, _MAPPED_CHUNKS)
 
     def take(self, chunks: np.ndarray, rows: np.ndarray) -> pa.Table:
         """The rows in the order asked for, with one gather for each chunk."""
@@ -180,7 +176,7 @@ class ChunkReader:
         sorted_rows = pa.array(rows[order])
         bounds = [*starts.tolist(), len(rows)]
         parts = [
-            conform(self._mapped(number).take(sorted_rows[start:stop]), self.schema)
+            conform(self._mapped(self._files[number]).take(sorted_rows[start:stop]), self.schema)
             for number, start, stop in zip(numbers.tolist(), bounds, bounds[1:], strict=False)
         ]
         table = pa.concat_tables(parts).combine_chunks()
@@ -192,9 +188,9 @@ class ChunkReader:
 
     def tables(self, numbers: Sequence[int] | None = None) -> Iterable[pa.Table]:
         if numbers is None:
-            numbers = range(len(self._chunks))
+            numbers = range(len(self._files))
         for number in numbers:
-            yield conform(self._map(number), self.schema)
+            yield conform(self._shards.table(self._files[number]), self.schema)
 
 
 def to_dataset(

@@ -23,6 +23,7 @@ from raydata.core.errors import (
     StorageError,
     StoreError,
 )
+from raydata.core.findings import Findings
 from raydata.core.io import storage
 from raydata.core.io.listing import MARKER
 from raydata.core.io.storage import File
@@ -49,6 +50,7 @@ from raydata.core.store.summary import REPORT, REPORT_FORMAT, summarise
 
 _SOURCES = pa.schema([("uri", pa.string()), ("size", pa.int64()), ("mtime_ns", pa.int64())])
 
+T = TypeVar("T")
 S = TypeVar("S", bound=AnyStore)
 #: Follows each `report.json`: the store's URI, the report, and the store unless the run failed.
 Publish = Callable[[str, dict[str, Any], Any], None]
@@ -70,37 +72,19 @@ class Task:
     files: Sequence[str] = ()
 
 
-class Ingestion:
-    """What a kind's `build` works with."""
+class Scan(Findings):
+    """A pass over source files that keeps nothing: its findings, its progress and its workers.
 
-    def __init__(self, uri: str, num_actors: int | None, progress: Progress) -> None:
-        self.uri = uri
-        self.progress = progress
-        self.rejected: list[dict[str, str]] = []
-        self.warnings: list[str] = []
-        self.guesses: list[str] = []
-        self.tasks = {"done": 0, "reused": 0}
-        self.claimed = False
-        #: Whether what this ingest does not use is deleted afterwards.
-        self.prunes = False
-        #: Closed once the manifest is published, or the ingest has failed. For a kind's locks.
-        self.until_published = contextlib.ExitStack()
+    By default it works in this process, and shows nothing.
+    """
+
+    def __init__(self, num_actors: int | None = 0, progress: Progress | None = None) -> None:
+        super().__init__()
+        self.progress = progress or Progress(visible=False)
         self._num_actors = num_actors
-        self._unchecked: list[str] = []
-        self._receipts = Receipts(uri)
         self._sources: list[File] = []
-        #: The keys of the receipts that this ingest wrote, by their names.
-        self._new_keys: dict[str, Any] = {}
-        #: For each source file of a task: whether any such task had to run.
-        self.was_read: dict[str, bool] = {}
-
-    @functools.cached_property
-    def shards(self) -> Shards:
-        """Claims the folder on first use, so that bad input found earlier leaves nothing behind."""
-        claim(self.uri)
-        self.claimed = True
-        self._unchecked.append(storage.join(self.uri, MARKER))
-        return Shards(self.uri)
+        #: Paths that every node must see, and that no node was asked about yet.
+        self._unchecked: list[str] = []
 
     @functools.cached_property
     def workers(self) -> int:
@@ -109,6 +93,61 @@ class Ingestion:
             return 0
         cpus = nodes.cluster_cpus()
         return self._num_actors or cpus
+
+    def will_read(self, files: Sequence[File]) -> None:
+        """Before the next work leaves this process, every node must see a sample of these."""
+        self._sources += files
+        self._unchecked += [file.uri for file in files[:: len(files) // 16 + 1]]
+
+    def each(
+        self, work: Callable[[Any], T], tickets: Iterable[Any], *, here: bool = False
+    ) -> Iterator[T]:
+        """`work(ticket)` in Ray tasks, in order. Nothing is recorded, so any result will do.
+
+        With `here` it runs in this process, which suits data that is small or already in memory.
+        """
+        if here:
+            return map(work, tickets)
+        return self._pool(work, "tasks").map(tickets)
+
+    def _pool(self, work: Callable[[Any], Any], runner: Runner) -> Pool:
+        workers = 0 if runner == "here" else self.workers
+        if workers and self._unchecked:
+            nodes.require_shared(self._unchecked)
+            self._unchecked = []
+        if runner == "tasks":
+            return TaskPool(work, workers=workers, ahead=64 * workers)
+        # Only a reservation makes an autoscaler add nodes.
+        too_few = workers > 0 and workers > nodes.cluster_cpus()
+        grow = too_few and nodes.can_grow() and nodes.has_a_free_cpu()
+        return ActorPool(work, actors=workers, ahead=64 * workers, cpus_per_actor=int(grow))
+
+
+class Ingestion(Scan):
+    """What a kind's `build` works with: a scan that keeps its results in the store at `uri`."""
+
+    def __init__(self, uri: str, num_actors: int | None, progress: Progress) -> None:
+        super().__init__(num_actors, progress)
+        self.uri = uri
+        self.tasks = {"done": 0, "reused": 0}
+        self.claimed = False
+        #: Whether what this ingest does not use is deleted afterwards.
+        self.prunes = False
+        #: Closed once the manifest is published, or the ingest has failed. For a kind's locks.
+        self.until_published = contextlib.ExitStack()
+        #: For each source file of a task: whether any such task had to run.
+        self.was_read: dict[str, bool] = {}
+        self._receipts = Receipts(uri)
+        #: The keys of the receipts that this ingest wrote, by their names.
+        self._new_keys: dict[str, Any] = {}
+
+    @functools.cached_property
+    def shards(self) -> Shards:
+        """Claims the folder on first use, so that bad input found earlier leaves nothing behind."""
+        claim(self.uri)
+        self.claimed = True
+        self._unchecked.append(storage.join(self.uri, MARKER))
+        return Shards(self.uri)
 
     def previous(self, kind: str, *, needed: bool) -> Manifest | None:
         """The store of this kind in the folder. Damage is an error only if it is `needed`."""
@@ -124,36 +163,6 @@ class Ingestion:
                 "Restore that file, or delete it to number the ids anew."
             ) from error
         return manifest if manifest["kind"] == kind else None
-
-    def will_read(self, files: Sequence[File]) -> None:
-        """Before the next work leaves this process, every node must see a sample of these."""
-        self._sources += files
-        self._unchecked += [file.uri for file in files[:: len(files) // 16 + 1]]
-
-    def _pool(self, work: Callable[[Any], Any], runner: Runner) -> Pool:
-        workers = 0 if runner == "here" else self.workers
-        if workers and self._unchecked:
-            nodes.require_shared(self._unchecked)
-            self._unchecked = []
-        if runner == "tasks":
-            return TaskPool(work, workers=workers, ahead=64 * workers)
-        # Only a reservation makes an autoscaler add nodes.
-        too_few = workers > 0 and workers > nodes.cluster_cpus()
-        grow = too_few and nodes.can_grow() and nodes.has_a_free_cpu()
-        return ActorPool(work, actors=workers, ahead=64 * workers, cpus_per_actor=int(grow))
-
-    def warn(self, message: str) -> None:
-        """Name something that was given and not used as given, with the option that settles it."""
-        if message not in self.warnings:
-            self.warnings.append(message)
-
-    def show_guess(self, message: str) -> None:
-        """Say in the summary what was worked out, where the config did not say."""
-        if message not in self.guesses:
-            self.guesses.append(message)
-
-    def reject(self, source: str, reason: str) -> None:
-        self.rejected.append({"source": source, "reason": reason})
 
     def check_budget(self, inputs: int, max_bad_fraction: float) -> None:
         """Stop if no input is usable, or too many are not."""
@@ -210,14 +219,7 @@ class Ingestion:
         return receipt["result"]
 
     def _repeat(self, receipt: Receipt) -> None:
-        for warning in receipt["warnings"]:
-            self.warn(warning)
-        for guess in receipt["guesses"]:
-            self.show_guess(guess)
-
-    def each(self, work: Callable[[Any], Any], tickets: Iterable[Any]) -> Iterator[Any]:
-        """`work(ticket)` in Ray tasks, in order. Nothing is recorded, so any result will do."""
-        return self._pool(work, "tasks").map(tickets)
+        self.include(Findings(warnings=receipt["warnings"], guesses=receipt["guesses"]))
 
     @contextlib.contextmanager
     def scratch(self) -> Iterator[str]:
@@ -289,12 +291,10 @@ class Ingestion:
                 publish=publish,
             )
         report = store.report
-        for warning in report["warnings"]:
-            self.warn(f"{name}: {warning}")
-        for guess in report["guesses"]:
-            self.show_guess(f"{name}: {guess}")
-        for item in report["rejected"]:
-            self.reject(f"{name}: {item['source']}", item["reason"])
+        findings = Findings(
+            warnings=report["warnings"], guesses=report["guesses"], rejected=report["rejected"]
+        )
+        self.include(findings, prefix=f"{name}: ")
         for outcome, count in report["tasks"].items():
             self.tasks[outcome] += count
         return store

@@ -17,7 +17,7 @@ import numpy as np
 
 from raydata.core.errors import ConfigError, StorageError
 from raydata.core.io import node_cache, storage
-from raydata.core.store.shards import BLOCK_CHECKSUMS, Shard, Shards
+from raydata.core.store.shards import BLOCK_CHECKSUMS, Shard, Shards, cached
 from raydata.core.threads import map_in_threads
 
 REQUESTS_AT_ONCE = 16
@@ -91,10 +91,10 @@ class _RecentBlocks:
 class _Checksums:
     """Those of one shard's blocks. Threads take its lock, so that one fetches for all."""
 
-    def __init__(self, shards: Shards, name: str, size: int) -> None:
+    def __init__(self, shards: Shards, shard: Shard) -> None:
         self.lock = threading.Lock()
         self._shards = shards
-        self._shard = Shard(shard=name, bytes=size)
+        self._shard = shard
         self._values: np.ndarray | None = None
 
     def read(self) -> np.ndarray | None:
@@ -130,7 +130,7 @@ class RangeReader:
     def __init__(self, shards: Shards) -> None:
         self._shards = shards
         self._recent = _RecentBlocks()
-        self._checksums = functools.lru_cache(_KNOWN_SHARDS)(functools.partial(_Checksums, shards))
+        self._checksums = cached(functools.partial(_Checksums, shards), _KNOWN_SHARDS)
         self._open = functools.lru_cache(_OPEN_FILES)(storage.Reader)
         self._whole_fetches = threading.Semaphore(_WHOLE_FETCHES_AT_ONCE)
 
@@ -154,7 +154,7 @@ class RangeReader:
         lacking = [number for number in numbers if number not in blocks]
         if not lacking:
             return blocks
-        checksums = self._checksums(shard["shard"], shard["bytes"])
+        checksums = self._checksums(shard)
         with checksums.lock:
             expected = checksums.read()
             if expected is None:

@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypedDict
+from typing import Any, TypedDict, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -20,6 +20,8 @@ _DAMAGED = "damaged"
 #: Folders whose files have the name of the shard that they belong to, and go when it does.
 ID_COPIES = "ids"
 BLOCK_CHECKSUMS = "checksums"
+
+T = TypeVar("T")
 
 
 class Shard(TypedDict):
@@ -41,6 +43,19 @@ def shards_in(value: Any) -> dict[str, int]:
         elif isinstance(item, list | tuple):
             todo.extend(item)
     return found
+
+
+def cached(read: Callable[[Shard], T], limit: int) -> Callable[[Shard], T]:
+    """`read`, which then keeps its results for the `limit` shards that were used last.
+
+    Each reader has a cache of its own, so that its mapped files are let go when it is.
+    """
+
+    @functools.lru_cache(limit)
+    def read_by_name(name: str, size: int) -> T:
+        return read(Shard(shard=name, bytes=size))
+
+    return lambda shard: read_by_name(shard["shard"], shard["bytes"])
 
 
 def read_json(uri: str) -> Any:

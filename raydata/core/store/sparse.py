@@ -17,7 +17,7 @@ import pyarrow as pa
 
 from raydata.core.io import node_cache, storage
 from raydata.core.store.ranges import RangeReader
-from raydata.core.store.shards import Shard, Shards, arrays_of
+from raydata.core.store.shards import Shard, Shards, arrays_of, cached
 
 _KNOWN_SHARDS = 4096
 #: A mapped file keeps its space on the disk even when the node's cache has let it go.
@@ -69,7 +69,7 @@ def slices_of(array: StoredArray, spans: Sequence[tuple[int, int]]) -> list[np.n
 
 
 class _NotOnNode(Exception):
-    """Raised and not returned, so that `lru_cache` does not remember it."""
+    """Raised and not returned, so that the cache does not remember it."""
 
 
 class _Remote:
@@ -89,8 +89,8 @@ class SparseReader:
     def __init__(self, shards: Shards) -> None:
         self._shards = shards
         mapped = _KNOWN_SHARDS if storage.is_local(shards.root) else _MAPPED_COPIES
-        self._map = functools.lru_cache(mapped)(functools.partial(_map, shards))
-        self._remote = functools.lru_cache(_KNOWN_SHARDS)(lambda name: _Remote())
+        self._map = cached(functools.partial(_map, shards), mapped)
+        self._remote = cached(lambda shard: _Remote(), _KNOWN_SHARDS)
         self._ranges = RangeReader(shards)
         self._keeping = threading.Lock()
 
@@ -99,14 +99,14 @@ class SparseReader:
 
     def arrays(self, shard: Shard) -> Mapping[str, StoredArray]:
         with contextlib.suppress(_NotOnNode):
-            return self._map(shard["shard"], shard["bytes"])
-        remote = self._remote(shard["shard"])
+            return self._map(shard)
+        remote = self._remote(shard)
         with remote.lock:
             if remote.may_be_kept:
                 self._keep_if_room(shard)
                 remote.may_be_kept = False
             with contextlib.suppress(_NotOnNode):
-                return self._map(shard["shard"], shard["bytes"])
+                return self._map(shard)
             if not remote.arrays:
                 remote.arrays = self._locate(shard)
             return remote.arrays
@@ -145,10 +145,9 @@ def _is_on_node(shards: Shards, name: str) -> bool:
     return storage.is_local(shards.root) or node_cache.has_copy(shards.uri(name))
 
 
-def _map(shards: Shards, name: str, size: int) -> dict[str, np.ndarray]:
-    if not _is_on_node(shards, name):
+def _map(shards: Shards, shard: Shard) -> dict[str, np.ndarray]:
+    if not _is_on_node(shards, shard["shard"]):
         raise _NotOnNode
-    shard = Shard(shard=name, bytes=size)
-    if _is_arrow(name):
+    if _is_arrow(shard["shard"]):
         return shards.arrays(shard)
     return {"bytes": np.frombuffer(shards.buffer(shard), np.uint8)}
