@@ -21,7 +21,8 @@ from raydata.formats.options import ReadOptions, TextOptions
 from raydata.formats.text import TextFile
 from raydata.kinds.detection import TARGET_NAMES, Evidence, Line, Preview, Proposal, Starter
 from raydata.kinds.registry import find_kind, load_part, registered
-from raydata.records.named_columns import USUAL_NAMES, plan_reading, read_work
+from raydata.records.named_columns import plan_reading, read_work
+from raydata.records.roles import USUAL_NAMES
 
 _HINTS = (*TARGET_NAMES, *itertools.chain(*USUAL_NAMES.values()))
 _FILES_COMPARED = 50

@@ -187,7 +187,7 @@ class Reading:
             results = self._run.map(stage, read, tasks, **how, version=version, unit="bytes")
         except EncodingError as error:
             self._look_further(error)
-            return self.map(stage, function, key, version=version, **how)
+            return Reading.map(self, stage, function, key, version=version, **how)
         ranges = [part for work in plan for part in work.ranges]
         findings = [finding for result in results for finding in result["findings"]]
         histories = defaultdict[str, Oddities](Oddities)

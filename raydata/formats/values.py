@@ -256,6 +256,27 @@ def choose_readings(
     return chosen
 
 
+def typed(
+    column: pa.Array,
+    name: str,
+    options: TextOptions,
+    *,
+    declared: ColumnType | None = None,
+    delimiter: str = ",",
+    place: Callable[[str, str], str] = lambda name, value: repr(name),
+) -> pa.Array:
+    """A whole column of text, with the type that it would get in a delimited file.
+
+    `place(name, value)` says where a value stands, for the message about one that does not fit.
+    """
+    evidence = Evidence()
+    if len(column):
+        evidence.observe(column, options, declared)
+    types = {name: declared} if declared else {}
+    readings = choose_readings({name: evidence}, types, options, delimiter, place)
+    return convert(column, readings[name], options, declared is not None)
+
+
 def _refuse_near_miss(
     name: str,
     found: Evidence,

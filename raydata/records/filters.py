@@ -56,8 +56,14 @@ class RowFilter:
         self, table: pa.Table, data: DataFile, rename: Callable[[str], str] = str
     ) -> pa.Table:
         """The rows that pass. `rename` gives the table's name for a column of the filter."""
+        return table.filter(self.passes(table, data, rename)) if self._tests else table
+
+    def passes(
+        self, table: pa.Table, data: DataFile, rename: Callable[[str], str] = str
+    ) -> pa.Array:
+        """For each row, whether it passes."""
         if not self._tests:
-            return table
+            return pa.repeat(True, table.num_rows)
 
         def column(wanted: str) -> pa.Array:
             names = table.column_names
@@ -69,7 +75,7 @@ class RowFilter:
             return as_text(as_scalars(array_of(table, name), name, data.uri), name, data.uri)
 
         try:
-            return table.filter(_join(pc.and_kleene, self._tests, column))
+            return _join(pc.and_kleene, self._tests, column).fill_null(False)
         except _Mismatch as error:
             name, value, problem = error.args
             raise InputError(f"{data.place(name, value)}: {value!r} {problem}") from error

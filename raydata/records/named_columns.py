@@ -1,209 +1,39 @@
 """Files whose columns play roles, such as an edge's two ends, found by name or by position."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 
 from raydata.core.errors import InputError
-from raydata.core.io import storage
 from raydata.core.io.storage import File
 from raydata.core.store.ingestion import Ingestion
-from raydata.formats.columns import array_of, as_scalars, as_text
-from raydata.formats.files import DataFile, columns_of, detect, read_range
-from raydata.formats.listing import list_data
-from raydata.formats.options import ReadOptions, TextOptions, find_column, match_column
+from raydata.formats.files import read_range
+from raydata.formats.options import ReadOptions, TextOptions, match_column
 from raydata.formats.reading import Reading, Work
-from raydata.formats.split_files import SplitNaming
-from raydata.records.ids import as_ids, inexact_id, join_ids, number_ids
-from raydata.records.value_checks import listed
+from raydata.records.ids import join_ids, number_ids
+from raydata.records.roles import (
+    USUAL_NAMES,
+    RoleColumns,
+    Roles,
+    choose_columns,
+    first_file,
+    review_columns,
+    usable_columns,
+    usual_column,
+)
+from raydata.records.table import Block, files_of
 
-#: What headers call the ends of an edge, and its type.
-USUAL_NAMES = {
-    "source": (
-        *("source", "src", "from", "head", "subject", "source_id", "from_id", "node1"),
-        *("head_id", "src_id"),
-    ),
-    "target": (
-        *("target", "dst", "to", "tail", "object", "target_id", "to_id", "node2"),
-        *("tail_id", "dst_id"),
-    ),
-    "relation": (
-        *("relation", "rel", "predicate", "relation_type", "edge_type"),
-        *("Polypharmacy Side Effect", "relation_id"),
-    ),
-}
-_ID_ROLES = ("source", "target", "relation", "id", "split")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Roles:
-    """What a config says about a table's columns."""
-
-    #: The column of each role, or None to find it.
-    columns: Mapping[str, str | None]
-    text: TextOptions = field(default_factory=TextOptions)
-    #: Columns that are read besides, or an empty tuple for all.
-    features: tuple[str, ...] | None = None
-    #: Columns that are known to be unused.
-    drop: tuple[str, ...] = ()
-    #: The config's word for a role, where it has another: "head" for `head_column`.
-    words: Mapping[str, str] = field(default_factory=dict)
-    #: How to settle an unused column. None means that the table may have none.
-    unused_remedy: str | None = "list them in `drop_columns`"
-
-    @property
-    def hints(self) -> tuple[str, ...]:
-        """Names that a header is likely to hold."""
-        usual = (name for role in self.columns for name in USUAL_NAMES.get(role, (role,)))
-        return (*filter(None, self.columns.values()), *(self.features or ()), *self.drop, *usual)
-
-    def word(self, role: str) -> str:
-        return self.words.get(role, role)
-
-
-@dataclass(frozen=True)
-class RoleColumns:
-    """Which column plays which role in a table's files."""
-
-    first: DataFile
-    options: ReadOptions
-    columns: dict[str, str]
-    features: list[str]
-    #: The roles whose column was chosen for its place alone.
-    by_position: list[str]
-
-
-def files_of(pattern: str, run: Ingestion) -> list[File]:
-    """The files of one table, whatever splits their names suggest."""
-    naming = SplitNaming(file_names=False, remedy="choose the files with a glob")
-    return [file for files in list_data(pattern, run, naming=naming).values() for file in files]
-
-
-def first_file(files: Sequence[File], roles: Roles) -> DataFile:
-    """The file whose columns stand for those of all."""
-    data = detect(files[0], ReadOptions(options=roles.text, hints=roles.hints))
-    if data.format == "tfrecord":
-        raise InputError(f"{data.uri} is not text, JSON Lines or Parquet. Save it as one of them.")
-    return data
-
-
-def usable_columns(data: DataFile, roles: Roles) -> list[str]:
-    """The columns that may be given a role unasked."""
-    if not (names := columns_of(data)):
-        raise InputError(f"{data.uri} has no rows. Check the path.")
-    dropped = {find_column(name, names, data.uri, "drop_columns") for name in roles.drop}
-    return [name for name in names if name not in dropped and name not in data.index_columns]
-
-
-def usual_column(role: str, names: Sequence[str]) -> str | None:
-    usual = (match_column(name, names) for name in USUAL_NAMES.get(role, (role,)))
-    return next(filter(None, usual), None)
-
-
-def _choose(data: DataFile, roles: Roles) -> RoleColumns:
-    """A column for each role: the one asked for, else one of a usual name, else the next free."""
-    names = columns_of(data)
-    usable = usable_columns(data, roles)
-    chosen = {
-        role: find_column(name, names, data.uri, f"{roles.word(role)}_column")
-        for role, name in roles.columns.items()
-        if name
-    }
-    for role in roles.columns:
-        free = [name for name in usable if name not in chosen.values()]
-        if role not in chosen and (name := usual_column(role, free)):
-            chosen[role] = name
-    by_position = [role for role in roles.columns if role not in chosen]
-    free = [name for name in usable if name not in chosen.values()]
-    # pandas' index is a row number, unless nothing else is left, or the rows are those of nodes.
-    if len(free) < len(by_position) or ("id" in by_position and roles.unused_remedy):
-        dropped = {match_column(name, names) for name in roles.drop}
-        free = [name for name in names if name not in chosen.values() and name not in dropped]
-    if len(free) < len(by_position):
-        lacking = roles.word(by_position[len(free)])
-        needed = map(roles.word, roles.columns)
-        raise InputError(
-            f"{data.uri} has {len(names)} column(s), and none is left for the {lacking}. Give "
-            f"{', '.join(needed)} on each line, or set `delimiter` or `skip_rows` under `text`."
-        )
-    chosen |= dict(zip(by_position, free, strict=False))
-    wanted = usable if roles.features == () else roles.features or ()
-    features = [find_column(name, names, data.uri, "feature_columns") for name in wanted]
-    options = ReadOptions(
-        options=roles.text,
-        only=(*chosen.values(), *features),
-        ids=tuple(name for role, name in chosen.items() if role in _ID_ROLES),
-        hints=roles.hints,
-    )
-    return RoleColumns(data, options, chosen, features, by_position)
+__all__ = ["IdFiles", "Roles", "files_of", "first_file", "usable_columns", "usual_column"]
 
 
 def plan_table(run: Ingestion, files: Sequence[File], roles: Roles) -> tuple[RoleColumns, Reading]:
     """Give each role a column. The summary gets what was guessed, and what is left unused."""
-    table = _choose(first_file(files, roles), roles)
-    uri = table.first.uri
-    names = columns_of(table.first)
+    table = choose_columns(first_file(files, roles), roles)
     reading = plan_reading(run, list(files), table.options)
-    unread = reading.unread_columns()
-    dropped = {match_column(name, names) or name for name in roles.drop}
-    if unused := [name for name in unread if name not in dropped]:
-        if roles.unused_remedy is None:
-            raise InputError(
-                f"{uri} has {len(names)} columns in place of one. To match rows by id, make it "
-                "the `path` of `nodes`, and name its columns there."
-            )
-        run.warn(f"{uri}: these columns are not used: {listed(unused)}; {roles.unused_remedy}")
-    if len(names) > 1 and not all(roles.columns.values()):
-        found = (f"{roles.word(role)} = {table.columns[role]!r}" for role in roles.columns)
-        run.show_guess(f"{storage.name(uri)}: {', '.join(found)}")
-    for name in table.first.index_columns:
-        if name not in dropped and name not in table.options.only:
-            _tell_of_index(run, table, roles, name)
+    review_columns(run, table, roles, reading.unread_columns())
     return table, reading
-
-
-def _tell_of_index(run: Ingestion, table: RoleColumns, roles: Roles, name: str) -> None:
-    fact = f"{name!r} has no name of its own, and was left out as a row number"
-    if table.by_position and roles.unused_remedy:
-        option = f"{roles.word(table.by_position[0])}_column"
-        run.warn(f"{table.first.uri}: {fact}; name it in `drop_columns`, or in `{option}`")
-    else:
-        run.show_guess(f"{storage.name(table.first.uri)}: {fact}")
-
-
-@dataclass(frozen=True)
-class Block:
-    """Rows of a file."""
-
-    data: DataFile
-    table: pa.Table
-
-    def column(self, name: str) -> pa.Array:
-        name = find_column(name, self.table.column_names, self.data.uri, "its rows")
-        return as_text(array_of(self.table, name), name, self.data.uri)
-
-    def complete(self, name: str, what: str) -> pa.Array:
-        column = self.column(name)
-        if column.null_count:
-            place = self.data.place(name, None)
-            raise InputError(f"{place}: {what} is missing. Fill it in, or remove the row.")
-        return column
-
-    def ids(self, name: str) -> pa.Array:
-        column = as_scalars(self.complete(name, "an id"), name, self.data.uri)
-        if pa.types.is_floating(column.type):
-            require_exact_ids(column.to_numpy(), self.data.place(name, None))
-        return as_ids(column)
-
-
-def require_exact_ids(ids: np.ndarray, place: str) -> None:
-    if (value := inexact_id(ids)) is not None:
-        raise InputError(
-            f"{place}: the id {value!r} is too large for a {ids.dtype}, so ids may have been "
-            "rounded into one. Save them as integers or as text."
-        )
 
 
 def read_work(options: ReadOptions, work: Work) -> Iterator[Block]:
@@ -252,7 +82,7 @@ class IdFiles:
     def read(self, roles: Sequence[str]) -> dict[str, pa.Array]:
         """A column for each role: the one that is named for it, or else the next."""
         wanted = {role: self.named.get(role) for role in roles}
-        table = _choose(self._first, Roles(columns=wanted, text=self._roles.text))
+        table = choose_columns(self._first, Roles(columns=wanted, text=self._roles.text))
         for role in table.by_position:
             if (name := table.columns[role]) in self.named.values():
                 raise InputError(

@@ -13,7 +13,7 @@ from raydata.formats.options import SPACES
 from raydata.kinds.detection import KEEP_IDS, Evidence, Line, Preview, Proposal, Starter
 from raydata.kinds.graphs.config import DATASETS
 from raydata.records.edge_checks import name_users_and_items
-from raydata.records.named_columns import USUAL_NAMES
+from raydata.records.roles import USUAL_NAMES
 
 _SAMPLING = [Line("num_parts", 2), Line("num_neighbors", [10, 10], "drawn at each hop")]
 _NODES = {"path": "nodes.csv", "feature_columns": ["a", "b"], "label_column": "label"}

@@ -27,7 +27,8 @@ from raydata.formats.reading import READING_VERSION, Work
 from raydata.formats.values import is_number
 from raydata.kinds.graphs.rows import CHUNK_BYTES
 from raydata.records import named_columns
-from raydata.records.named_columns import Block, RoleColumns, Roles, require_exact_ids
+from raydata.records.roles import RoleColumns, Roles
+from raydata.records.table import Block, require_exact_ids
 from raydata.records.value_checks import rounded_integer
 
 ENDS = ("source", "target")

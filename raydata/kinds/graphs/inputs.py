@@ -17,7 +17,8 @@ from raydata.formats.split_files import SplitNaming
 from raydata.kinds.graphs.config import EdgeSet, GraphConfig, NodeSet, check_name
 from raydata.kinds.graphs.feeds import Feed, MemoryFeed, TableFeed, array_feed
 from raydata.kinds.graphs.graph import EDGE, NODE
-from raydata.records.named_columns import Roles, files_of
+from raydata.records.roles import Roles
+from raydata.records.table import files_of
 
 _WORDS = {"y": "label"}
 

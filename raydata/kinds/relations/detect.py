@@ -2,7 +2,7 @@
 
 from raydata.formats.columns import TEXT, is_list
 from raydata.kinds.detection import KEEP_IDS, Evidence, Line, Preview, Proposal, Starter
-from raydata.records.named_columns import USUAL_NAMES
+from raydata.records.roles import USUAL_NAMES
 
 
 class RelationStarter(Starter):

@@ -21,7 +21,7 @@ from raydata.formats.split_files import SplitNaming
 from raydata.kinds.relations.config import Family, RelationsConfig, SplitFiles
 from raydata.records import named_columns
 from raydata.records.ids import fold_ids
-from raydata.records.named_columns import RoleColumns, Roles
+from raydata.records.roles import RoleColumns, Roles
 
 ENTITY = "entity"
 #: The split of edges that `ratios` will place.

@@ -17,7 +17,7 @@ from raydata.kinds.tables.preprocessing import FLAGS, category_codes
 from raydata.kinds.tables.rows import tidy_columns
 from raydata.kinds.tables.statistics import as_floats, numbers_of
 from raydata.kinds.tables.store import TableStore
-from raydata.records.named_columns import require_exact_ids
+from raydata.records.table import require_exact_ids
 from raydata.tasks.requests import by_part, by_type
 
 #: As seconds this is the year 5138, and as milliseconds 1973.

@@ -15,7 +15,7 @@ from raydata.kinds.graphs.datasets.raw import RawFiles
 from raydata.kinds.graphs.feeds import ComputedFeed, Feed, TableFeed
 from raydata.kinds.graphs.graph import EDGE, NODE
 from raydata.kinds.graphs.inputs import EdgeInput, GraphInput, NodeInput
-from raydata.records.named_columns import Roles
+from raydata.records.roles import Roles
 
 _HOST = "https://snap.stanford.edu/ogb/data/nodeproppred"
 _EMBEDDINGS = "raw/mag_metapath2vec_emb.pt"
