@@ -15,7 +15,7 @@ from raydata.formats.columns import TEXT, array_of, as_scalars, as_text, narrow_
 from raydata.formats.dates import DATE_TYPE
 from raydata.formats.files import DataFile
 from raydata.formats.options import find_column, match_column
-from raydata.records.times import LARGEST_SECONDS, clear_dates
+from raydata.records.splits import LARGEST_SECONDS, clear_dates
 
 _FORM = (
     "compare a column with a value by ==, !=, <, <=, >, >=, `in [...]` or `is None`, and join such "

@@ -1,8 +1,4 @@
-"""The three splits, and assignment to them by a stable hash."""
-
-import numpy as np
-
-from raydata.core.order.hashing import unit
+"""The three splits, and their other names."""
 
 SPLITS = ("train", "val", "test")
 
@@ -12,13 +8,3 @@ SPLIT_NAMES = {
     **dict.fromkeys(("val", "valid", "validation", "evaluation", "eval", "dev"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
-
-
-def split_by_hash(hashes: np.ndarray, val_ratio: float, test_ratio: float) -> np.ndarray:
-    """Indices into SPLITS.
-
-    Test takes the bottom of the range and validation the top, so that changing one ratio moves
-    nothing into or out of the other split.
-    """
-    place = unit(hashes)
-    return np.select([place < test_ratio, place >= 1 - val_ratio], [2, 1], 0).astype(np.int8)

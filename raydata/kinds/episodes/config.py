@@ -16,6 +16,7 @@ from raydata.core.config.limits import Length, Offset, Rate, Size
 from raydata.media.augment import Augment
 from raydata.media.shape_meta import ShapeMeta
 from raydata.media.sources import Decoding
+from raydata.records.splits import Splits
 
 Scaling = Literal["none", "mean_std", "min_max", "quantile"]
 
@@ -77,10 +78,13 @@ class EpisodesConfig(Config):
     max_bad_fraction: Ratio = 0.5
     """The share of episodes that may be rejected at ingest, or fail in a loader."""
 
+    @property
+    def splits(self) -> Splits:
+        return Splits(val=self.val_ratio, test=self.test_ratio, seed=self.split_seed)
+
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.val_ratio + self.test_ratio >= 1:
-            raise ValueError("`val_ratio` and `test_ratio` leave nothing for train; lower them")
+        self.splits.check_ratios()
         for key in ("episodes", "keys"):
             if getattr(self, key) == ():
                 raise ValueError(f"`{key}` is empty; list some, or remove it to take all")

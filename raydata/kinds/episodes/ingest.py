@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from raydata.core.errors import BadSample, ConfigError, InputError
 from raydata.core.order.hashing import digest, hash_text, mix
-from raydata.core.order.splits import SPLITS, split_by_hash
+from raydata.core.order.splits import SPLITS
 from raydata.core.store.base import Built
 from raydata.core.store.ingestion import Ingestion
 from raydata.core.store.shards import Shard
@@ -25,6 +25,7 @@ from raydata.kinds.episodes.readers import require_reader
 from raydata.kinds.episodes.reading import Read, read_all, stored_columns
 from raydata.media import cache
 from raydata.media.sources import Recording
+from raydata.records.splits import split_by_hash
 from raydata.records.value_checks import listed, warn_of_idle_options
 
 _STATISTICS_VERSION = 1

@@ -18,6 +18,7 @@ from raydata.core.config.functions import PathOrObject
 from raydata.core.config.limits import MAX_WORKERS, Length, LengthOrZero
 from raydata.core.errors import suggest
 from raydata.formats.options import TextOptions
+from raydata.records.splits import SplitKeys, Splits
 
 DATASETS = (
     "ogbn-products",
@@ -218,6 +219,11 @@ class GraphConfig(Config):
             return self.num_negatives
         return self.num_eval_negatives or self.num_negatives
 
+    @property
+    def splits(self) -> Splits:
+        keys = SplitKeys(seed="seed")
+        return Splits(val=self.val_ratio, test=self.test_ratio, seed=self.seed, keys=keys)
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         if [bool(self.edges), self.data is not None, bool(self.dataset)].count(True) != 1:
@@ -234,8 +240,7 @@ class GraphConfig(Config):
             raise ValueError(f"`recursive` is METIS's; remove it, or `method: {self.method}`")
         if self.assignment is not None and (self.method != "auto" or self.balance_train):
             raise ValueError("an `assignment` is used as it is; remove `method`, `balance_train`")
-        if self.val_ratio + self.test_ratio >= 1:
-            raise ValueError("`val_ratio` and `test_ratio` leave nothing for train; lower them")
+        self.splits.check_ratios()
         return self
 
     @model_validator(mode="after")

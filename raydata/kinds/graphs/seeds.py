@@ -9,13 +9,14 @@ import pyarrow as pa
 
 from raydata.core.errors import ConfigError, InputError, suggest
 from raydata.core.order.hashing import mix
-from raydata.core.order.splits import SPLITS, split_by_hash
+from raydata.core.order.splits import SPLITS
 from raydata.core.store.ingestion import Ingestion
 from raydata.core.store.shards import Shards
 from raydata.formats.columns import hash_values
 from raydata.kinds.graphs.config import GraphConfig
 from raydata.kinds.graphs.inputs import GraphInput, NodeInput
 from raydata.kinds.graphs.rows import Chunks, Rows, put_rows
+from raydata.records.splits import split_by_hash
 
 
 @dataclass(frozen=True)

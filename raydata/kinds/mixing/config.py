@@ -15,6 +15,7 @@ from pydantic import (
 from raydata.core.config.base import Config, Names, Ratio, to_location
 from raydata.core.config.limits import Total
 from raydata.core.store.base import Store
+from raydata.records.splits import SplitKeys, Splits
 
 Weights = dict[str, NonNegativeFloat]
 
@@ -41,6 +42,10 @@ class MixConfig(Config):
     """For the sources that are configs and have no `val` of their own."""
     test_ratio: Ratio = 0
     """The same, for `test`."""
+
+    @property
+    def splits(self) -> Splits:
+        return Splits(val=self.val_ratio, test=self.test_ratio, keys=SplitKeys(seed=None))
 
     @field_validator("sources")
     @classmethod

@@ -11,6 +11,7 @@ from raydata.core.config.functions import PathOrObject
 from raydata.core.config.limits import LengthOrZero
 from raydata.core.order.splits import SPLIT_NAMES
 from raydata.formats.options import TextOptions
+from raydata.records.splits import SplitKeys, Splits
 
 Decoder = Literal["inner_product", "distmult", "bilinear", "dedicom"]
 
@@ -130,6 +131,12 @@ class RelationsConfig(Config):
     """Spread each relation over the epoch, or let all take turns until each runs out."""
     decoder: Decoder = "distmult"
     """How `EdgeDecoder` scores a family that names no decoder of its own."""
+
+    @property
+    def splits(self) -> Splits:
+        _, val, test = self.ratios or (1, 0, 0)
+        keys = SplitKeys(val="ratios", test="ratios", seed="seed")
+        return Splits(val=val, test=test, seed=self.seed, keys=keys)
 
     @model_validator(mode="after")
     def _check(self) -> Self:

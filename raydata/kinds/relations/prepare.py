@@ -8,9 +8,10 @@ import numpy as np
 
 from raydata.core.negatives import by_degree, full_sources
 from raydata.core.order.hashing import hash_text, mix
-from raydata.core.order.splits import SPLITS, split_by_hash
+from raydata.core.order.splits import SPLITS
 from raydata.core.sorting import distinct, pack, unpack
 from raydata.kinds.relations.inputs import UNSPLIT
+from raydata.records.splits import split_by_hash
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -30,7 +31,7 @@ from raydata.core.config.limits import (
 from raydata.core.io import storage
 from raydata.core.store.base import Store
 from raydata.records.config import RecordsConfig
-from raydata.records.times import Moment
+from raydata.records.splits import Moment, Splits
 
 #: The key of `labels` that stands for the field of items, whatever its name.
 MAIN_FIELD = "*"
@@ -102,6 +103,10 @@ class FieldsConfig(RecordsConfig):
     split_seed: Seed = 0
     """Another value gives another split."""
 
+    @property
+    def splits(self) -> Splits:
+        return Splits(val=self.val_ratio, test=self.test_ratio, seed=self.split_seed)
+
     @model_validator(mode="before")
     @classmethod
     def _none_is_empty(cls, values: Any) -> Any:
@@ -111,8 +116,7 @@ class FieldsConfig(RecordsConfig):
 
     @model_validator(mode="after")
     def _check_fields(self) -> Self:
-        if self.val_ratio + self.test_ratio >= 1:
-            raise ValueError("`val_ratio` and `test_ratio` leave nothing for train; lower them")
+        self.splits.check_ratios()
         if len(set(self.feature_map.values())) < len(self.feature_map):
             raise ValueError("`feature_map` gives two fields one name; change one")
         return self
@@ -236,6 +240,10 @@ class SequencesConfig(FieldsConfig):
     """With `split: time`, when `val` begins, in place of `val_ratio`."""
     test_start: Moment = None
     """The same, for `test`."""
+
+    @property
+    def splits(self) -> Splits:
+        return replace(super().splits, val_start=self.val_start, test_start=self.test_start)
 
     @field_validator("labels", mode="before")
     @classmethod

@@ -36,7 +36,7 @@ from raydata.kinds.sequences.config import EventsConfig, SequencesConfig
 from raydata.kinds.sequences.fields import Fields
 from raydata.kinds.sequences.histories import HELD_OUT
 from raydata.kinds.sequences.ids import places_in
-from raydata.records.times import as_times, sample_times, seconds_of, split_starts
+from raydata.records.splits import as_times, sample_times, seconds_of, split_starts
 
 #: Events are spilled into this many bins or more, so that a growing log keeps its spills.
 _BINS = 1024

@@ -7,12 +7,13 @@ import pyarrow as pa
 from raydata.core.errors import ConfigError, InputError
 from raydata.core.io.storage import File
 from raydata.core.order.hashing import mix
-from raydata.core.order.splits import SPLITS, split_by_hash
+from raydata.core.order.splits import SPLITS
 from raydata.core.store.ingestion import Ingestion
 from raydata.formats.columns import hash_values
 from raydata.formats.listing import list_data
 from raydata.formats.split_files import SplitNaming
 from raydata.kinds.sequences.config import FieldsConfig, SequencesConfig
+from raydata.records.splits import split_by_hash
 
 
 def files_by_split(config: FieldsConfig, run: Ingestion) -> dict[str, list[File]]:

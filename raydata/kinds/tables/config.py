@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
 from raydata.core.config.base import Location, Names, Ratio, Seed, to_list
 from raydata.records.config import RecordsConfig
-from raydata.records.times import Moment
+from raydata.records.splits import Moment, SplitKeys, Splits
 
 _Buckets = Annotated[int, Field(gt=0, le=2**63 - 1)]
 
@@ -71,10 +71,20 @@ class TableConfig(RecordsConfig):
     allow_rounding: bool = False
     """Accept without a warning that float32 changes some integers above 16,777,216."""
 
+    @property
+    def splits(self) -> Splits:
+        return Splits(
+            val=self.val_size,
+            test=self.test_size,
+            seed=self.split_seed,
+            val_start=self.val_start,
+            test_start=self.test_start,
+            keys=SplitKeys(val="val_size", test="test_size"),
+        )
+
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.val_size + self.test_size >= 1:
-            raise ValueError("`val_size` and `test_size` leave nothing for train; lower them")
+        self.splits.check_ratios()
         for split in ("val", "test"):
             if getattr(self, f"{split}_size") and getattr(self, f"{split}_path"):
                 raise ValueError(f"give either `{split}_size` or `{split}_path`")

@@ -30,7 +30,7 @@ from raydata.kinds.tables.rows import (
 )
 from raydata.kinds.tables.target import describe_target
 from raydata.records.filters import RowFilter
-from raydata.records.times import split_starts
+from raydata.records.splits import split_starts
 
 #: The options that shape the stored rows.
 _SHAPING = {

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from raydata.core.errors import InputError
 from raydata.core.order.hashing import hash_text, mix
-from raydata.core.order.splits import SPLITS, split_by_hash
+from raydata.core.order.splits import SPLITS
 from raydata.core.store.chunks import SplitWriter, Written
 from raydata.core.store.shards import Shards
 from raydata.formats.columns import (
@@ -31,7 +31,7 @@ from raydata.kinds.tables.config import TableConfig
 from raydata.kinds.tables.ids import tidy_ids
 from raydata.kinds.tables.statistics import MAX_COUNTED, Summary, add_summary, summarise
 from raydata.records.filters import RowFilter
-from raydata.records.times import Samples, as_times, sample_times, seconds_of
+from raydata.records.splits import TimeSamples, as_times, sample_times, seconds_of, split_by_hash
 from raydata.records.value_checks import keep_largest, rounded_integer
 
 
@@ -115,7 +115,7 @@ def _seconds(config: TableConfig, table: pa.Table, data: DataFile) -> np.ndarray
     return seconds_of(as_times(times, name, data))
 
 
-def read_times(config: TableConfig, shards: Shards, group: str, tables: Tables) -> Samples:
+def read_times(config: TableConfig, shards: Shards, group: str, tables: Tables) -> TimeSamples:
     row_filter = RowFilter(config.filter)
     passed = ((row_filter(table, data), data) for data, table in tables)
     return sample_times([_seconds(config, table, data) for table, data in passed if len(table)])

@@ -30,7 +30,7 @@ from raydata.kinds.tables.new_rows import (
 from raydata.kinds.tables.rows import tidy_columns
 from raydata.kinds.tables.store import TableStore
 from raydata.records import named_columns
-from raydata.records.times import seconds_at
+from raydata.records.splits import seconds_at
 from raydata.tasks.base import Incomparable, SampleKeys
 from raydata.tasks.jobs import Column, Job, Plan, TrainedModel, mark_untyped, with_warnings
 from raydata.tasks.tabular import Tabular, answer

@@ -20,6 +20,7 @@ from raydata.media import cache as caching
 from raydata.media.augment import Augment
 from raydata.media.shape_meta import ShapeMeta
 from raydata.media.sources import Decoding
+from raydata.records.splits import Splits
 from raydata.records.templates import PathTemplate
 
 #: The keys that a batch, or a table of predictions, may have of its own.
@@ -137,6 +138,10 @@ class VideoConfig(Config):
     max_bad_fraction: Ratio = 0.5
     """The share of videos that may be rejected at ingest, or fail in a loader."""
 
+    @property
+    def splits(self) -> Splits:
+        return Splits(val=self.val_ratio, test=self.test_ratio, seed=self.split_seed)
+
     @field_validator("group_pattern")
     @classmethod
     def _check_pattern(cls, pattern: str | None) -> str | None:
@@ -159,8 +164,7 @@ class VideoConfig(Config):
             raise ValueError("`index_paths` is required: index files, folders or globs of videos")
         if (self.size is None) == (self.shape_meta is None):
             raise ValueError("give either `size: [height, width]` or `shape_meta`")
-        if self.val_ratio + self.test_ratio >= 1:
-            raise ValueError("`val_ratio` and `test_ratio` leave nothing for train; lower them")
+        self.splits.check_ratios()
         for split in ("val", "test"):
             if getattr(self, f"{split}_ratio") and getattr(self, f"{split}_index_paths"):
                 raise ValueError(f"give either `{split}_ratio` or `{split}_index_paths`")

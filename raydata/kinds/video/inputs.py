@@ -13,7 +13,7 @@ from raydata.core.io import storage
 from raydata.core.io.listing import expand
 from raydata.core.io.storage import File
 from raydata.core.order.hashing import hash_text, mix
-from raydata.core.order.splits import SPLIT_NAMES, SPLITS, split_by_hash
+from raydata.core.order.splits import SPLIT_NAMES, SPLITS
 from raydata.core.progress import Progress
 from raydata.core.store.ingestion import Ingestion
 from raydata.formats.split_files import SplitNaming, other_folders, split_files
@@ -25,6 +25,7 @@ from raydata.kinds.video.names import is_video
 from raydata.kinds.video.tar_samples import Survey, survey, tar_entries
 from raydata.media.folders import is_image
 from raydata.media.tars import is_tar
+from raydata.records.splits import split_by_hash
 from raydata.records.value_checks import warn_of_idle_options
 
 _INDEX_OPTIONS = ("video_root", "path_template", "records_key")
