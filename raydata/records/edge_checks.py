@@ -10,8 +10,8 @@ from raydata.core.errors import InputError
 from raydata.core.store.ingestion import Ingestion
 from raydata.formats.matrix_market import read_shape
 from raydata.formats.options import match_column
-from raydata.records.ids import number_ids, shortened_id, stray_id
 from raydata.records.roles import RoleColumns
+from raydata.records.vocabulary import number_ids, shortened_id, stray_id
 
 #: The distinct ids of `source`, `target` and perhaps `relation`.
 Ids = Mapping[str, pa.Array]

@@ -28,8 +28,8 @@ from raydata.formats.options import ReadOptions, find_column, is_position, match
 from raydata.formats.reading import Reading, Tables
 from raydata.formats.split_files import SplitNaming
 from raydata.records.filters import RowFilter
-from raydata.records.ids import as_ids, inexact_id
 from raydata.records.roles import Roles, choose_columns, first_file, review_columns
+from raydata.records.vocabulary import as_ids, inexact_id
 
 
 @dataclass(frozen=True)

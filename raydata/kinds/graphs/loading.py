@@ -17,7 +17,7 @@ from raydata.kinds.graphs.feeds import ENDS, Feed, Segment
 from raydata.kinds.graphs.inputs import EdgeInput, NodeInput
 from raydata.kinds.graphs.rows import Chunks, Rows, RowsWriter, put_rows, row_count
 from raydata.kinds.graphs.survey import Survey, size_of
-from raydata.records.ids import as_ids, number_ids
+from raydata.records.vocabulary import as_ids, number_ids
 
 ARRAYS = ("x", "y", "time", "weight")
 

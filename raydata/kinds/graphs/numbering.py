@@ -10,7 +10,7 @@ from raydata.core.errors import StoreError
 from raydata.core.store.ingestion import Ingestion
 from raydata.core.store.shards import Shard
 from raydata.kinds.graphs.graph import NODE, Graph
-from raydata.records.numbering import extended, warn_of_moves
+from raydata.records.vocabulary import extended, warn_of_moves
 
 
 def _listed(ids: pa.Array | int) -> pa.Array:

@@ -21,7 +21,7 @@ from raydata.kinds.graphs.graph import Graph, GraphContent
 from raydata.kinds.graphs.source import GivenNodes, GraphSource
 from raydata.kinds.graphs.subgraphs import Subgraphs, fanouts_of, is_timed
 from raydata.kinds.graphs.verify import export_problems
-from raydata.records.ids import ids_from, number_ids
+from raydata.records.vocabulary import ids_from, number_ids
 
 if TYPE_CHECKING:
     import ray.data

@@ -18,7 +18,13 @@ from raydata.kinds.graphs.graph import NODE
 from raydata.kinds.graphs.inputs import EdgeInput, GraphInput, NodeInput
 from raydata.kinds.graphs.numbering import Numbering
 from raydata.records import edge_checks
-from raydata.records.ids import (
+from raydata.records.value_checks import (
+    LARGEST_FLOAT32,
+    keep_largest,
+    warn_of_lookalikes,
+    warn_of_rounding,
+)
+from raydata.records.vocabulary import (
     as_ids,
     distinct_ids,
     first_repeat,
@@ -27,12 +33,6 @@ from raydata.records.ids import (
     merge_spellings,
     number_ids,
     whole_numbers,
-)
-from raydata.records.value_checks import (
-    LARGEST_FLOAT32,
-    keep_largest,
-    warn_of_lookalikes,
-    warn_of_rounding,
 )
 
 MAX_NODES = 2**31 - 1

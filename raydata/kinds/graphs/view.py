@@ -19,7 +19,7 @@ from raydata.kinds.graphs.predicting import Predictor, column_names
 from raydata.kinds.graphs.rows import put_rows
 from raydata.kinds.graphs.store import GraphStore
 from raydata.kinds.graphs.subgraphs import fanouts_of
-from raydata.records.ids import number_ids
+from raydata.records.vocabulary import number_ids
 from raydata.tasks import links
 from raydata.tasks.base import Evaluation, Incomparable, Outcomes, SampleKeys
 from raydata.tasks.jobs import Column, Job, Plan, TrainedModel

@@ -28,9 +28,15 @@ from raydata.kinds.relations.leaks import transposed_leaks
 from raydata.kinds.relations.prepare import Relation
 from raydata.kinds.relations.source import Edges, RelationsContent, StoredNodes
 from raydata.records import edge_checks
-from raydata.records.ids import distinct_ids, join_ids, merge_spellings, number_ids
-from raydata.records.numbering import extended, warn_of_moves
 from raydata.records.value_checks import warn_of_lookalikes
+from raydata.records.vocabulary import (
+    distinct_ids,
+    extended,
+    join_ids,
+    merge_spellings,
+    number_ids,
+    warn_of_moves,
+)
 
 _OPTIONS = {"node_types", "ratios", "seed", "chunk_edges", "fold_case"}
 _TWO_TYPES = "`families: {path: ..., row_type: user, column_type: item}`"

@@ -20,8 +20,8 @@ from raydata.formats.reading import READING_VERSION, Work
 from raydata.formats.split_files import SplitNaming
 from raydata.kinds.relations.config import Family, RelationsConfig, SplitFiles
 from raydata.records import named_columns
-from raydata.records.ids import fold_ids
 from raydata.records.roles import RoleColumns, Roles
+from raydata.records.vocabulary import fold_ids
 
 ENTITY = "entity"
 #: The split of edges that `ratios` will place.

@@ -16,8 +16,8 @@ from raydata.formats.options import is_position
 from raydata.kinds.relations.batch import TrainingBatch
 from raydata.kinds.relations.source import head_of
 from raydata.kinds.relations.store import RelationStore
-from raydata.records.ids import number_ids
 from raydata.records.named_columns import IdFiles
+from raydata.records.vocabulary import number_ids
 from raydata.tasks import links
 from raydata.tasks.base import require_shape
 from raydata.tasks.jobs import Job, Plan, TrainedModel, require_method

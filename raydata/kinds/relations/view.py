@@ -20,7 +20,7 @@ from raydata.kinds.relations.config import RelationsConfig
 from raydata.kinds.relations.predicting import Predictor
 from raydata.kinds.relations.source import head_of
 from raydata.kinds.relations.store import RelationStore
-from raydata.records.ids import number_ids
+from raydata.records.vocabulary import number_ids
 from raydata.tasks import links
 from raydata.tasks.base import Evaluation, Objective, Outcomes, SampleKeys
 from raydata.tasks.jobs import Column, Job, Plan, TrainedModel

@@ -16,7 +16,7 @@ from raydata.kinds.sequences.numbering import mapped_values, shift_of
 from raydata.kinds.sequences.scoring import widened
 from raydata.kinds.sequences.source import BITS
 from raydata.kinds.sequences.store import SequenceStore
-from raydata.records.ids import as_ids, number_ids
+from raydata.records.vocabulary import as_ids, number_ids
 from raydata.tasks.base import Incomparable
 from raydata.tasks.jobs import in_order
 

@@ -14,7 +14,7 @@ from raydata.kinds.sequences.content import FieldStats
 from raydata.kinds.sequences.histories import HELD_OUT, Histories, Rules
 from raydata.kinds.sequences.ids import look_up, places_in, shifted, store_ids
 from raydata.kinds.sequences.stats import Tally, tally_field
-from raydata.records.ids import as_ids, number_ids
+from raydata.records.vocabulary import as_ids, number_ids
 
 
 class Encoder:

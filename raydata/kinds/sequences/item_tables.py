@@ -25,8 +25,8 @@ from raydata.kinds.sequences.item_source import filled
 from raydata.kinds.sequences.items import TOKENS
 from raydata.kinds.sequences.semantic import SEMANTIC_ID
 from raydata.records import named_columns
-from raydata.records.ids import first_repeat, fold_ids, join_ids
 from raydata.records.value_checks import listed
+from raydata.records.vocabulary import first_repeat, fold_ids, join_ids
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from raydata.kinds.sequences.numbering import (
     read_catalog,
     shift_of,
 )
-from raydata.records.ids import number_ids, whole_numbers
+from raydata.records.vocabulary import number_ids, whole_numbers
 
 
 def usable_items(

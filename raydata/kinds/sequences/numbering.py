@@ -13,8 +13,7 @@ from raydata.core.store.shards import Shard, Shards
 from raydata.formats.columns import array_of
 from raydata.kinds.sequences.config import SequencesConfig
 from raydata.kinds.sequences.content import SequenceContent
-from raydata.records.ids import number_ids
-from raydata.records.numbering import extended, warn_of_moves
+from raydata.records.vocabulary import extended, number_ids, warn_of_moves
 
 
 def first_free_token(padding_token: int, content: SequenceContent) -> int:

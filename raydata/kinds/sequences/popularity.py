@@ -9,7 +9,7 @@ import pyarrow as pa
 from raydata.core.ragged import Ragged, ranges
 from raydata.core.store.chunks import ChunkReader, Written
 from raydata.core.store.shards import Shard, Shards
-from raydata.records.ids import number_ids
+from raydata.records.vocabulary import number_ids
 
 _COUNT = "count"
 _LATER = "later"

@@ -34,7 +34,7 @@ from raydata.kinds.sequences.config import ItemsConfig, SemanticIds
 from raydata.kinds.sequences.content import FieldStats, ItemContent
 from raydata.kinds.sequences.ids import stored_ids
 from raydata.records.encoders import load_encoder
-from raydata.records.ids import first_repeat
+from raydata.records.vocabulary import first_repeat
 
 SEMANTIC_ID = "semantic_id"
 EMBEDDING = "embedding"

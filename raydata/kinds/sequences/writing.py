@@ -21,7 +21,7 @@ from raydata.kinds.sequences.fields import Fields
 from raydata.kinds.sequences.histories import Rules, distinct_values, text_fields, tidy
 from raydata.kinds.sequences.splitting import split_rows
 from raydata.kinds.sequences.stats import Tally, empty_tally
-from raydata.records.ids import join_ids
+from raydata.records.vocabulary import join_ids
 
 _SHAPING = {"split", "val_ratio", "test_ratio", "split_seed", "chunk_rows", "fold_case"}
 

@@ -17,8 +17,8 @@ from raydata.formats.columns import array_of, hash_ids
 from raydata.formats.options import match_column
 from raydata.kinds.tables.config import TableConfig
 from raydata.kinds.tables.content import IdStep
-from raydata.records.ids import as_ids, distinct_ids, merge_spellings, number_ids
 from raydata.records.table import require_exact_ids
+from raydata.records.vocabulary import as_ids, distinct_ids, merge_spellings, number_ids
 
 #: A task looks up this many rows at once, since each lookup first hashes the whole vocabulary.
 _TASK_ROWS = 1 << 20

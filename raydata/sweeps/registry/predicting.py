@@ -22,7 +22,7 @@ from raydata.core.store.chunks import conform, merge_schemas
 from raydata.core.store.frames import save_frame
 from raydata.core.store.shards import Shards
 from raydata.formats.columns import TEXT, array_of, is_list, lengths_of
-from raydata.records.ids import ids_from
+from raydata.records.vocabulary import ids_from
 from raydata.sweeps.registry.passed_through import PassedThrough
 from raydata.tasks.jobs import Job, TrainedModel, rejected_in, warnings_in
 

@@ -14,7 +14,7 @@ from raydata.kinds.graphs.feeds import ComputedFeed, Feed, MemoryFeed, TableFeed
 from raydata.kinds.graphs.inputs import EdgeInput, GraphInput, NodeInput
 from raydata.records import named_columns
 from raydata.records.encoders import load_encoder
-from raydata.records.ids import as_ids, number_ids
+from raydata.records.vocabulary import as_ids, number_ids
 
 _RATES = ("user", "rates", "movie")
 _CSV = TextOptions(delimiter=",", header=True)
