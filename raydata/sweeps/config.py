@@ -53,7 +53,9 @@ def _class_weights(value: Any) -> Any:
     if value is None or value == "balanced":
         return value
     weights = value.values() if isinstance(value, Mapping) else [None]
-    if not all(isinstance(one, int | float) and 0 <= one < float("inf") for one in weights):
+    if not all(
+        isinstance(weight, int | float) and 0 <= weight < float("inf") for weight in weights
+    ):
         raise ValueError("should be `balanced`, or weights of 0 or more, as in {fraud: 50}")
     return dict(value)
 
@@ -69,7 +71,7 @@ class Copies:
         return copy.deepcopy(self.estimator)
 
 
-class Family(Config):
+class ModelFamily(Config):
     model_package: str | None = None
     """The module that has the class: `sklearn.tree`, `raydata.models`, or a `.py` file of yours."""
     model_class: Function
@@ -164,7 +166,7 @@ class SweepConfig(Loop):
     """The model's name in the registry."""
     data: Any
     """A data config, inline or as a path."""
-    model_search_space: Annotated[dict[str, Family], Field(min_length=1)]
+    model_search_space: Annotated[dict[str, ModelFamily], Field(min_length=1)]
     """The families of models that compete, by name."""
     target_env: Annotated[str, AfterValidator(check_alias)] = "staging"
     """The alias that the winner may take."""

@@ -3,7 +3,7 @@
 import copy
 import inspect
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,7 +32,10 @@ class Recipe:
 
     def _takes(self, key: str) -> bool:
         parameters = inspect.signature(self.factory).parameters.values()
-        return any(one.name == key or one.kind is one.VAR_KEYWORD for one in parameters)
+        return any(
+            parameter.name == key or parameter.kind is parameter.VAR_KEYWORD
+            for parameter in parameters
+        )
 
     @property
     def loop_params(self) -> dict[str, Any]:
@@ -52,7 +55,7 @@ class Recipe:
             k: v for k, v in self.params.items() if k not in loops and not k.startswith(DATA_PREFIX)
         }
 
-    def view_of(self, data: AnyStore) -> Any:
+    def view_of(self, data: AnyStore) -> AnyStore:
         """The store with this recipe's `data.KEY` options."""
         options = {
             k.removeprefix(DATA_PREFIX): v
@@ -80,10 +83,10 @@ class Recipe:
     def _estimator(self, seed: int) -> Any:
         seeded = {"random_state": seed} if accepts(self.factory, "random_state") else {}
         # Copies, as a pipeline fits its steps in place, and they belong to the search space.
-        given = self.factory_params
+        for_factory = self.factory_params
         params = copy.deepcopy(self.model_params)
-        estimator = self.factory(**seeded | {key: params[key] for key in given})
-        later = {key: value for key, value in params.items() if key not in given}
+        estimator = self.factory(**seeded | {key: params[key] for key in for_factory})
+        later = {key: value for key, value in params.items() if key not in for_factory}
         # The shortest first: `step` replaces what `step__C` then changes.
         for key in sorted(later, key=len):
             known = list(_params_of(estimator))
@@ -111,3 +114,55 @@ class Recipe:
 
 def _params_of(estimator: Any) -> dict[str, Any]:
     return estimator.get_params(deep=True) if hasattr(estimator, "set_params") else {}
+
+
+# An estimator is fitted on the classes' positions, since some libraries take nothing else. Its
+# parameters name the user's classes, and are translated here. These are the parameters that map
+# classes to values, and those that are one class.
+_BY_CLASS = ("class_weight", "class_weights", "sampling_strategy")
+_ONE_CLASS = ("constant", "outlier_label", "pos_label")
+
+
+def names_classes(key: str, value: Any) -> bool:
+    parameter = key.rpartition("__")[2]
+    if parameter in _BY_CLASS:
+        return isinstance(value, Mapping)
+    return parameter in _ONE_CLASS and value is not None and value != "most_frequent"
+
+
+def as_positions(params: Mapping[str, Any], classes: Sequence[Any]) -> dict[str, Any]:
+    """Those of `params` that name classes, with positions in their place."""
+    # As text, since the keys of JSON are text.
+    positions = {str(name): at for at, name in enumerate(classes)}
+    if not any(str(name).lstrip("-").isdecimal() for name in classes):
+        # Where no class is a number, a number can only be a position.
+        positions |= {str(at): at for at in range(len(classes))}
+
+    def position(key: str, name: Any) -> int:
+        if str(name) not in positions:
+            remedy = suggest(name, map(str, classes))
+            raise ConfigError(f"`{key}` names {name!r}, which is no class; {remedy}")
+        return positions[str(name)]
+
+    return {
+        key: {position(key, name): setting for name, setting in value.items()}
+        if isinstance(value, Mapping)
+        else position(key, value)
+        for key, value in params.items()
+        if classes and names_classes(key, value)
+    }
+
+
+def with_positions(estimator: Any, classes: Sequence[Any]) -> Any:
+    """A scikit-learn estimator in which those parameters are positions, at any depth."""
+    params = estimator.get_params(deep=True)
+    # One-against-the-rest and its like give the estimators within them classes of their own.
+    owners = {"": estimator} | {f"{key}__": value for key, value in params.items()}
+    with_own_classes = tuple(
+        key for key, owner in owners.items() if type(owner).__module__ == "sklearn.multiclass"
+    )
+    changes = as_positions(
+        {k: v for k, v in params.items() if not k.startswith(with_own_classes)}, classes
+    )
+    # A copy, as the estimators within it belong to the search space.
+    return copy.deepcopy(estimator).set_params(**changes) if changes else estimator

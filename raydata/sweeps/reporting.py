@@ -1,20 +1,113 @@
-"""The parts of a sweep's report."""
+"""What people learn of a sweep: its progress, its report and its notices."""
 
 import json
+import logging
 import math
-from typing import Any
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 from raydata.core.config.functions import name_of
-from raydata.core.io.secrets import redact
+from raydata.core.errors import ConfigError, RaydataError
+from raydata.core.io.secrets import expand, redact, scheme_of
 from raydata.core.order.splits import SPLITS
+from raydata.core.progress import LINE_INTERVAL_SECONDS, Progress
 from raydata.core.versions import Format
 from raydata.sweeps.config import Loop, SweepConfig
 from raydata.sweeps.registry.client import Comparison
-from raydata.sweeps.train.trials import Setting, Trial, plain
+from raydata.sweeps.train.trials import Curve, SweepContext, Trial, plain
 from raydata.tasks.base import Evaluation
 from raydata.tasks.metrics import count_of, format_metric
 
 REPORT_FORMAT = Format("sweep report", 1)
+_LOOK_SECONDS = 2
+
+log = logging.getLogger("raydata")
+log.addHandler(logging.NullHandler())
+
+
+@dataclass
+class _Followed:
+    trial: Trial
+    has_ended: bool = False
+    #: The step that its last line gave, and when.
+    step: int = 0
+    shown: float = field(default_factory=time.monotonic)
+
+
+class TrialMonitor:
+    """Shows trials while they run, on the console and in MLflow.
+
+    It reads their folders on a thread of its own, so that a slow registry delays no trial.
+    `log(trial, ended)` is called on that thread alone, until the monitor is left.
+    """
+
+    def __init__(self, progress: Progress, log: Callable[[Trial, bool], None]) -> None:
+        self.progress = progress
+        self._log = log
+        self.warnings: list[str] = []
+        self._followed: dict[str, _Followed] = {}
+        self._lock = threading.Lock()
+        self._leaving = threading.Event()
+        self._thread = threading.Thread(target=self._watch, daemon=True)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._leaving.set()
+        self._thread.join()
+
+    def follow(self, trial: Trial) -> None:
+        with self._lock:
+            self._followed[trial.id] = _Followed(trial)
+
+    def release(self, trial: Trial) -> None:
+        with self._lock:
+            self._followed[trial.id] = _Followed(trial, has_ended=True)
+
+    def _watch(self) -> None:
+        is_last = False
+        while not is_last:
+            is_last = self._leaving.wait(_LOOK_SECONDS)
+            with self._lock:
+                snapshot = list(self._followed.values())
+                for followed in snapshot:
+                    if followed.has_ended:
+                        del self._followed[followed.trial.id]
+            for followed in snapshot:
+                try:
+                    self._show(followed)
+                    self._log(followed.trial, followed.has_ended)
+                except RaydataError as error:
+                    # The results are in the folders, so the search goes on.
+                    self.warnings = self.warnings or [f"progress was not always shown: {error}"]
+
+    def _show(self, followed: _Followed) -> None:
+        if followed.has_ended or time.monotonic() - followed.shown < LINE_INTERVAL_SECONDS:
+            return
+        curve = Curve.read(followed.trial)
+        if curve and curve.step > followed.step:
+            followed.step = curve.step
+            followed.shown = time.monotonic()
+            self.progress.say(f"    {_describe(followed.trial, curve)}")
+
+
+def _describe(trial: Trial, curve: Curve) -> str:
+    epoch, step = divmod(curve.step - 1, curve.steps_in_epoch)
+    facts = [
+        f"epoch {epoch + 1}/{trial.config.epochs}",
+        f"step {step + 1:,}/{curve.steps_in_epoch:,}",
+    ]
+    if curve.latest_loss is not None:
+        facts.append(f"loss {curve.latest_loss:.4g}")
+    metric = trial.context.goal.metric
+    if history := trial.read().history:
+        facts.append(f"val {metric} {history[-1]['val'][metric]:.4f}")
+    return f"{trial.title}: {', '.join(facts)}"
 
 
 def empty_report(name: str) -> dict[str, Any]:
@@ -34,10 +127,10 @@ def empty_report(name: str) -> dict[str, Any]:
     }
 
 
-def public_config(config: SweepConfig, setting: Setting) -> Any:
+def public_config(config: SweepConfig, context: SweepContext) -> Any:
     """As JSON, and without secrets."""
     options = config.model_dump(exclude={"data", "model_search_space", "notify"})
-    options |= {key: getattr(setting.config, key) for key in Loop.model_fields}
+    options |= {key: getattr(context.config, key) for key in Loop.model_fields}
     space = {
         name: {
             "model_class": name_of(family.model_class),
@@ -45,7 +138,7 @@ def public_config(config: SweepConfig, setting: Setting) -> Any:
         }
         for name, family in config.model_search_space.items()
     }
-    data = setting.data.manifest["config"]
+    data = context.data.manifest["config"]
     return redact(plain(options | {"model_search_space": space, "data": data}))
 
 
@@ -54,7 +147,7 @@ def leaderboard(trials: list[Trial]) -> list[dict[str, Any]]:
     rows = []
     for trial in trials:
         record = trial.read()
-        goal = trial.setting.goal
+        goal = trial.context.goal
         best = record.best(goal)
         row = {
             "id": trial.id,
@@ -63,8 +156,8 @@ def leaderboard(trials: list[Trial]) -> list[dict[str, Any]]:
             "score": best["val"][goal.metric] if best else None,
             **vars(record),
         }
-        merit = goal.merit(best["val"]) if best else -math.inf
-        rows.append((merit, plain(row)))
+        score = goal.score(best["val"]) if best else -math.inf
+        rows.append((score, plain(row)))
     return [row for _, row in sorted(rows, key=lambda pair: -pair[0])]
 
 
@@ -116,9 +209,9 @@ def summarise(report: dict[str, Any]) -> list[str]:
     metric = report["metric"]
     decision = report["decision"]
     values = ", ".join(
-        f"{split} {format_metric(own[metric])}"
-        for split, own in report["metrics"].items()
-        if metric in own
+        f"{split} {format_metric(scores[metric])}"
+        for split, scores in report["metrics"].items()
+        if metric in scores
     )
     verb = "promoted to" if report["promoted"] else "not promoted to"
     return [
@@ -128,3 +221,40 @@ def summarise(report: dict[str, Any]) -> list[str]:
         f"Version {report['version']} is {verb} {report['name']}@{decision['alias']}: "
         f"{decision['reason']}",
     ]
+
+
+class Notifier:
+    """Checks its URLs at once, so that a typing error does not cost the one notice that matters."""
+
+    def __init__(self, urls: Sequence[str]) -> None:
+        self.urls = [expand(url, "notify") for url in urls]
+        self._services = []
+        if not urls:
+            return
+        try:
+            import apprise
+        except ImportError as error:
+            raise ConfigError("`notify` needs Apprise. Install raydata[notify].") from error
+        # Its messages quote URLs and the servers' replies.
+        logging.getLogger("apprise").propagate = False
+        for number, url in enumerate(self.urls, 1):
+            service = apprise.Apprise()
+            if not service.add(url):
+                raise ConfigError(
+                    f"Entry {number} of `notify` ({scheme_of(url)}) is not an Apprise URL. Fix it."
+                )
+            self._services.append(service)
+
+    def send(self, title: str, body: str, failed: bool) -> list[dict[str, object]]:
+        """Whether each URL took the notice. Nothing here fails the run."""
+        title, body = redact([title, body], self.urls)
+        log.log(logging.ERROR if failed else logging.INFO, "%s: %s", title, body)
+        sent = []
+        for url, service in zip(self.urls, self._services, strict=True):
+            try:
+                kind = "failure" if failed else "success"
+                taken = bool(service.notify(body, title, kind, body_format="text"))
+            except Exception:
+                taken = False
+            sent.append({"to": scheme_of(url), "sent": taken})
+        return sent

@@ -26,35 +26,31 @@ from raydata.core.store.marker import claim
 from raydata.core.store.shards import write_json
 from raydata.core.store.summary import REPORT
 from raydata.kinds.registry import objective_type
-from raydata.sweeps import datasets, judging, reporting
-from raydata.sweeps.checks import check_families, choose_decision, doubtful_params
+from raydata.sweeps import planning, promotion, reporting
 from raydata.sweeps.config import SweepConfig
-from raydata.sweeps.gates import check_gate
-from raydata.sweeps.loading import LoopLoader
-from raydata.sweeps.notices import Notifier
-from raydata.sweeps.promotion import contest
 from raydata.sweeps.recipes import Recipe
 from raydata.sweeps.registry import flavour, packing, saved
 from raydata.sweeps.registry.client import Registry
 from raydata.sweeps.registry.locating import lasting_registry_uri
+from raydata.sweeps.resources import choose_resources
 from raydata.sweeps.search import tuning
-from raydata.sweeps.search.devices import choose_resources
-from raydata.sweeps.search.ledger import Ledger
-from raydata.sweeps.train.trials import Setting, Trial, plain
-from raydata.sweeps.watching import Watcher
+from raydata.sweeps.search.searcher import SearchState
+from raydata.sweeps.train.trials import SweepContext, Trial, plain
 from raydata.tasks.decisions import Decision
 
 
 def run_sweep(
     source: ConfigSource, out: str | None, overrides: Sequence[str], progress: Progress
 ) -> dict[str, Any]:
-    apart = isinstance(read_config(source).values.get("data"), str | os.PathLike)
-    for_data = [one for one in overrides if apart and one.startswith("data.")]
-    raw = read_config(source, [one for one in overrides if one not in for_data])
+    data_has_own_file = isinstance(read_config(source).values.get("data"), str | os.PathLike)
+    for_data = [
+        override for override in overrides if data_has_own_file and override.startswith("data.")
+    ]
+    raw = read_config(source, [override for override in overrides if override not in for_data])
     config = raw.build(SweepConfig)
     sweep = _Sweep(config, storage.absolute(out or f"runs/{config.name}"), progress)
     try:
-        sweep.run(raw, [one.removeprefix("data.") for one in for_data])
+        sweep.run(raw, [override.removeprefix("data.") for override in for_data])
     except Exception as error:
         sweep.end(mask(str(error) if isinstance(error, RaydataError) else repr(error)))
         raise
@@ -89,7 +85,7 @@ class _Sweep:
         self.config = config
         self.out = out
         self.progress = progress
-        self.notifier = Notifier(config.notify)
+        self.notifier = reporting.Notifier(config.notify)
         self.claimed = False
         self.started = time.monotonic()
         self.scratch = storage.join(out, "scratch", uuid.uuid4().hex[:8])
@@ -100,7 +96,7 @@ class _Sweep:
         config = self.config
         report = self.report
         with saving_frames(self._save_frame):
-            kind, data_config = datasets.data_config(config, raw, data_overrides)
+            kind, data_config = planning.data_config(config, raw, data_overrides)
         factories = {n: load_function(f.model_class) for n, f in config.model_search_space.items()}
         any_torch = any(Recipe(factory, {}).is_torch for factory in factories.values())
         if config.cv_folds and any_torch:
@@ -119,18 +115,18 @@ class _Sweep:
         data = self._ingest(kind, data_config)
         objective = objective_type(data.kind)(data)
         served_positive = registry.positive_class(config.name, config.target_env)
-        decision = choose_decision(config, objective, served_positive)
-        goal = check_families(config, data, factories)
+        decision = planning.choose_decision(config, objective, served_positive)
+        goal = planning.check_families(config, data, factories)
         report |= {"metric": goal.metric, "mode": goal.mode, "budget": vars(budget)}
-        loader = LoopLoader(raw, objective, registry, self.out)
+        loader = planning.LoopLoader(raw, objective, registry, self.out)
         loaded = loader.load(config, factories)
-        self._warn([*loader.warnings, *doubtful_params(config, factories)], at_once=True)
+        self._warn([*loader.warnings, *planning.doubtful_params(config, factories)], at_once=True)
         for_workers = loaded.model_copy(update={"data": None, "notify": (), "registry_uri": None})
-        setting = Setting(data, for_workers, goal, budget, self.out, decision)
+        context = SweepContext(data, for_workers, goal, budget, self.out, decision)
         try:
-            with Watcher(self.progress, registry.log) as watcher:
-                winner, trials = self._search(setting, factories, watcher)
-            self._warn(watcher.warnings)
+            with reporting.TrialMonitor(self.progress, registry.log) as monitor:
+                winner, trials = self._search(context, factories, monitor)
+            self._warn(monitor.warnings)
             ancestor = loader.ancestors.get(winner.config.warm_start)
             with self.progress.timed("evaluate"):
                 candidate = self._examine(winner, ancestor if winner.recipe.is_torch else None)
@@ -167,24 +163,26 @@ class _Sweep:
             )
         self.report |= {key: data.report[key] for key in ("rows", "rejected", "splits", "warnings")}
         self.report |= {"store": data.uri, "fingerprint": data.fingerprint}
-        datasets.require_splits(data, self.config)
+        planning.require_splits(data, self.config)
         self._require_shared(uri)
         return saved.restore_store(uri, data.manifest, objective_type(data.kind)(data).carry(), {})
 
     def _search(
-        self, setting: Setting, factories: dict[str, Any], watcher: Watcher
+        self, context: SweepContext, factories: dict[str, Any], monitor: reporting.TrialMonitor
     ) -> tuple[Trial, list[Trial]]:
         """The winner, and all trials."""
         count = self.config.trial_count
-        at_once = setting.budget.concurrent_trials
+        at_once = context.budget.concurrent_trials
         trials_word = "1 trial" if count == 1 else f"up to {count} trials"
         self.progress.say(self.report["device"])
         self.progress.say(f"Searching: {trials_word}, {at_once} at a time")
-        ledger = Ledger(setting, factories)
+        state = SearchState(context, factories)
         with self.progress.timed("search"):
-            trials = tuning.search(ledger, self.scratch, watcher)
+            trials = tuning.search(state, self.scratch, monitor)
         records = [trial.read() for trial in trials]
-        self._warn([*ledger.warnings, *(one for record in records for one in record.warnings)])
+        self._warn(
+            [*state.warnings, *(warning for record in records for warning in record.warnings)]
+        )
         starved = [record for record in records if record.starved]
         if starved:
             self.report["warnings"].append(
@@ -193,15 +191,15 @@ class _Sweep:
             )
         try:
             with self.progress.timed("train the winner"):
-                return judging.choose_winner(trials, self.scratch, watcher), trials
+                return promotion.choose_winner(trials, self.scratch, monitor), trials
         finally:
             self.report["trials"] = reporting.leaderboard(trials)
 
-    def _examine(self, winner: Trial, ancestor: saved.SavedModel | None) -> judging.Candidate:
+    def _examine(self, winner: Trial, ancestor: saved.SavedModel | None) -> promotion.Candidate:
         config = self.config
         report = self.report
-        setting = winner.setting
-        epoch = winner.read().best(setting.goal)
+        context = winner.context
+        epoch = winner.read().best(context.goal)
         assert epoch is not None
         report["best"] = {
             "trial": winner.id,
@@ -210,10 +208,10 @@ class _Sweep:
             "model_class": name_of(winner.recipe.factory),
             "params": plain(dict(winner.recipe.params)),
         }
-        decision = _decision_facts(setting.decision, epoch["val"])
+        decision = _decision_facts(context.decision, epoch["val"])
         report |= decision
-        facts = report["best"] | decision | {"config": reporting.public_config(config, setting)}
-        candidate = judging.examine(winner, facts, ancestor, self.scratch)
+        facts = report["best"] | decision | {"config": reporting.public_config(config, context)}
+        candidate = promotion.examine(winner, facts, ancestor, self.scratch)
         evaluations = dict(candidate.evaluations)
         if config.cv_folds:  # each row of `train` was in one fold's `val`
             metrics = {name: _as_float(value) for name, value in epoch["val"].items()}
@@ -223,13 +221,13 @@ class _Sweep:
         if candidate.unseen is not None:
             report["seen_by_warm_start"] = int((~candidate.unseen).sum())
         report["gates"] = [
-            plain(check_gate(gate, candidate, winner.objective, config.min_gate_samples))
+            plain(promotion.check_gate(gate, candidate, winner.objective, config.min_gate_samples))
             for gate in config.gates
         ]
         return candidate
 
     def _promote(
-        self, winner: Trial, candidate: judging.Candidate, trials: list[Trial], registry: Registry
+        self, winner: Trial, candidate: promotion.Candidate, trials: list[Trial], registry: Registry
     ) -> None:
         config = self.config
         report = self.report
@@ -243,7 +241,9 @@ class _Sweep:
         if missed:
             decision = {"promoted": False, "reason": f"it missed a gate: {'; '.join(missed)}"}
         else:
-            decision = plain(contest(winner.setting, registry, version, candidate, self.scratch))
+            decision = plain(
+                promotion.contest(winner.context, registry, version, candidate, self.scratch)
+            )
         report["promoted"] = decision.pop("promoted")
         report["decision"] = decision | {"alias": config.target_env}
         if "holder_test" in decision:

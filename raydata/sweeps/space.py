@@ -83,15 +83,15 @@ def _native(value: Any) -> Any:
     return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
 
 
-def _bounds(form: str, given: Any) -> tuple[float, float, float]:
+def _bounds(form: str, bounds: Any) -> tuple[float, float, float]:
     keys = ("start", "end", "step") if form == "range" else ("start", "end")
-    if isinstance(given, list | tuple) and len(given) <= len(keys):
-        given = dict(zip(keys, given, strict=False))
-    if not (isinstance(given, Mapping) and {"start", "end"} <= given.keys() <= set(keys)):
+    if isinstance(bounds, list | tuple) and len(bounds) <= len(keys):
+        bounds = dict(zip(keys, bounds, strict=False))
+    if not (isinstance(bounds, Mapping) and {"start", "end"} <= bounds.keys() <= set(keys)):
         raise ValueError(f"`{form}` takes {', '.join(keys)}, as in {{start: 1, end: 10}}")
-    if not all(isinstance(n, int | float) and math.isfinite(n) for n in given.values()):
-        raise ValueError(f"`{form}` takes numbers, not {dict(given)}")
-    return given["start"], given["end"], given.get("step", 1)
+    if not all(isinstance(n, int | float) and math.isfinite(n) for n in bounds.values()):
+        raise ValueError(f"`{form}` takes numbers, not {dict(bounds)}")
+    return bounds["start"], bounds["end"], bounds.get("step", 1)
 
 
 def size_of(domains: Mapping[str, Domain]) -> float:

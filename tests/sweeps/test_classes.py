@@ -12,8 +12,8 @@ from sklearn.preprocessing import StandardScaler
 
 import raydata
 from raydata.formats.columns import TEXT
+from raydata.sweeps.recipes import as_positions, with_positions
 from raydata.sweeps.registry.passed_through import PassedThrough
-from raydata.sweeps.train.class_params import as_positions, with_positions
 from raydata.tasks.jobs import mark_untyped
 
 

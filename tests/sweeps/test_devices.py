@@ -14,14 +14,14 @@ PROGRAM = """
 import json, pathlib, sys
 import ray, raydata
 from raydata.core.config.base import read_config
-from raydata.sweeps.search import devices
+from raydata.sweeps import resources
 from sweep_cases import family, sweep
 
 ray.init("local", num_cpus=2, num_gpus=1, include_dashboard=False, log_to_driver=False)
 data, space, found = json.loads(sys.argv[2]), {"mlp": family("raydata.models", "MLP")}, {}
 
 def chosen(config):
-    budget, sentence = devices.choose_resources(config, any_torch=True)
+    budget, sentence = resources.choose_resources(config, any_torch=True)
     return budget.use_gpu, sentence
 
 paths = pathlib.Path(sys.argv[1]).glob("*.yaml")
@@ -32,7 +32,7 @@ try:
     sweep(data, "forced", space, use_gpu=True, num_workers=1)
 except raydata.ConfigError as error:
     found["forced"] = str(error)
-devices._gpu_problem = lambda: None
+resources._gpu_problem = lambda: None
 found["usable"] = chosen(raydata.SweepConfig(name="m", data=data, model_search_space=space))
 pathlib.Path("found.json").write_text(json.dumps(found))
 """

@@ -16,8 +16,8 @@ from torch.optim import lr_scheduler
 import raydata
 from raydata.core.config.base import read_config
 from raydata.kinds.registry import objective_type
-from raydata.sweeps import watching
-from raydata.sweeps.loading import LoopLoader
+from raydata.sweeps import reporting
+from raydata.sweeps.planning import LoopLoader
 from raydata.sweeps.registry.client import Registry
 
 pytestmark = pytest.mark.slow
@@ -149,7 +149,7 @@ def test_a_trial_takes_over_the_workers_of_the_last(swept):
 def test_a_running_trial_shows_its_steps_and_a_warm_start_goes_on_from_it(
     tmp_path, capsys, monkeypatch
 ):
-    monkeypatch.setattr(watching, "LINE_INTERVAL_SECONDS", 1)
+    monkeypatch.setattr(reporting, "LINE_INTERVAL_SECONDS", 1)
     rows, gate = write_rows(tmp_path / "rows.csv", 500), tmp_path / "gate"
     config = {"name": "m", "data": rows | {"normalize": "standard"}, "global_batch_size": BATCH}
     config["num_workers"] = 0

@@ -10,7 +10,7 @@ from sweep_cases import tree
 
 import raydata
 from raydata.core.config.base import read_config
-from raydata.sweeps.datasets import data_config
+from raydata.sweeps.planning import data_config
 
 NODES = pd.DataFrame({"id": range(60), "part": ["train"] * 45 + ["test"] * 15})
 

@@ -14,10 +14,10 @@ import raydata
 from raydata.core.cluster.tasks import Shipped
 from raydata.core.config.yaml_text import Located
 from raydata.sweeps.registry.unpickling import MOVED, Unpickler
-from raydata.sweeps.search.ledger import Ledger
+from raydata.sweeps.search.searcher import SearchState
 from raydata.sweeps.search.trainable import RaydataTrial, Search
 from raydata.sweeps.space import grid_points
-from raydata.sweeps.train.trials import Goal, Setting
+from raydata.sweeps.train.trials import Goal, SweepContext
 
 #: Every name that a model's parameters, maps and functions, or a file written against the public
 #: API, could put into a pickle of the first release.
@@ -91,9 +91,9 @@ def test_a_trial_is_reused_only_if_all_that_it_depends_on_is_known_to_be_the_sam
 
     def trial_with(value):
         config = raydata.SweepConfig(name="m", data={}, model_search_space={"t": tree(x=[value])})
-        setting = Setting(data, config, Goal("accuracy", "max"), None, str(tmp_path))
-        ledger = Ledger(setting, {"t": dict})
-        return ledger.trial_at(next(grid_points(config.space))).id, ledger.warnings
+        context = SweepContext(data, config, Goal("accuracy", "max"), None, str(tmp_path))
+        state = SearchState(context, {"t": dict})
+        return state.trial_at(next(grid_points(config.space))).id, state.warnings
 
     first = trial_with(date(2020, 1, 1))
     assert first == trial_with(date(2020, 1, 1)) != trial_with(date(2020, 1, 2))
@@ -107,8 +107,8 @@ def test_a_trial_is_reused_only_if_all_that_it_depends_on_is_known_to_be_the_sam
 def test_an_actor_whose_trial_tune_gave_to_another_leaves_that_trial_alone(tmp_path):
     data = ingest(write_rows(tmp_path / "rows.csv") | {"val_size": 0.2}, tmp_path / "store")
     config = raydata.SweepConfig(name="m", data={}, model_search_space={"t": tree()})
-    setting = Setting(data, config, Goal("accuracy", "max"), None, str(tmp_path))
-    search = Search(setting, {"t": DecisionTreeClassifier}, str(tmp_path / "scratch"), math.inf)
+    context = SweepContext(data, config, Goal("accuracy", "max"), None, str(tmp_path))
+    search = Search(context, {"t": DecisionTreeClassifier}, str(tmp_path / "scratch"), math.inf)
     ticket = json.dumps(["first", "t", {}])
     late, chosen = (RaydataTrial.__new__(RaydataTrial) for _ in range(2))
     late.setup({"trial": ticket}, Shipped(search))

@@ -13,7 +13,7 @@ import raydata
 from raydata.core.config.fingerprints import identity
 from raydata.core.config.parameters import protect
 from raydata.core.io import secrets, storage
-from raydata.sweeps.config import Family
+from raydata.sweeps.config import ModelFamily
 
 KEY = "sk-4f9a1c"
 PASSWORD = "pw-77c3e0"
@@ -186,7 +186,7 @@ def test_a_secret_is_found_wherever_it_lies_and_keeps_its_value(value):
 
 
 def test_an_estimator_that_is_built_already_is_searched_too():
-    factory = Family(model_class=make_pipeline(Client(api_key=KEY))).model_class
+    factory = ModelFamily(model_class=make_pipeline(Client(api_key=KEY))).model_class
     assert factory()[0].api_key == KEY
     assert KEY.encode() not in pickle.dumps(factory)
 

@@ -14,7 +14,7 @@ import raydata
 from raydata.core.cluster.nodes import Nodes
 from raydata.core.config.fingerprints import identity
 from raydata.core.config.functions import load_function
-from raydata.sweeps.budget import Demand, plan_budget
+from raydata.sweeps.resources import Demand, plan_budget
 from raydata.sweeps.space import OptunaPoints, grid_points, parse_domain, random_points
 
 

@@ -135,7 +135,9 @@ class _Walk:
         if (source := _users_source(value)) is None:
             if isinstance(value, types.FunctionType) and "<" in value.__qualname__:
                 self._details.append((value.__code__, _closure(value)))  # made while running
-            return f"{getattr(value, '__module__', '')}.{value.__name__}"
+            # A class that has moved since a release says what it was called then.
+            released_name = vars(value).get("fingerprint_name")
+            return released_name or f"{getattr(value, '__module__', '')}.{value.__name__}"
         if isinstance(value, types.ModuleType):
             return source
         if isinstance(value, type):

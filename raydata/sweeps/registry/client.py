@@ -192,7 +192,7 @@ class Registry:
 
     def log(self, trial: Trial, ended: bool) -> None:
         with self._errors():
-            self._run(trial.setting.config.name).update(trial, ended)
+            self._run(trial.context.config.name).update(trial, ended)
 
     def abandon(self, name: str, interrupted: bool) -> None:
         """End the runs of a sweep that registers nothing, if the registry still answers."""

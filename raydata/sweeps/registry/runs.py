@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from raydata.sweeps.train.curves import Curve
-from raydata.sweeps.train.trials import Record, Trial, plain
+from raydata.sweeps.train.trials import Curve, Trial, TrialRecord, plain
 
 _STATUS = {"done": "FINISHED", "stopped": "FINISHED", "failed": "FAILED", "unfinished": "KILLED"}
 #: A metric's name, its value and its step.
@@ -23,7 +22,7 @@ class _Logged:
     epochs: int = 0
     status: str = "RUNNING"
 
-    def news(self, record: Record, curve: Curve | None) -> Iterator[_Value]:
+    def news(self, record: TrialRecord, curve: Curve | None) -> Iterator[_Value]:
         if curve:
             for step, loss, rate in curve.points:
                 if step > self.step:  # a restart comes to the same points again

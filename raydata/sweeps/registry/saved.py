@@ -129,9 +129,9 @@ class SavedModel:
             objective = self.objective()
             assert isinstance(objective, Tabular)
             return Fitted(self._unpickle(Unpickler(self.files[ESTIMATOR])), len(objective.classes))
-        from raydata.sweeps.train import checkpoints
+        from raydata.sweeps.train.trials import decode_checkpoint
 
-        weights = checkpoints.decode(repr(self), self.files[WEIGHTS])["model"]
+        weights = decode_checkpoint(repr(self), self.files[WEIGHTS])["model"]
         if SKELETON not in self.files:
             model = self._built()
         elif packages.are_installed(self.facts.get("packages", {})):

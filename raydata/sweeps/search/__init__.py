@@ -1,1 +1,1 @@
-"""The Tune experiment: its devices, its ledger and its actors."""
+"""The Tune experiment: its devices, its state and its actors."""

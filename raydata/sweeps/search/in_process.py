@@ -15,11 +15,10 @@ from ray.tune.schedulers import TrialScheduler
 
 from raydata.core.errors import ConfigError
 from raydata.sweeps.recipes import Recipe
-from raydata.sweeps.search.ledger import Ledger
-from raydata.sweeps.search.points import Points, scheduler_of
+from raydata.sweeps.search.searcher import PointSearcher, SearchState, scheduler_of
 from raydata.sweeps.search.trainable import result_of
 from raydata.sweeps.train import estimators
-from raydata.sweeps.train.trials import Record, Trial
+from raydata.sweeps.train.trials import Trial, TrialRecord
 
 if TYPE_CHECKING:
     import torch
@@ -30,13 +29,13 @@ class _ScheduledTrial:
 
     def __init__(self, trial: Trial, scheduler: Any) -> None:
         self.trial_id = trial.id  # all that ASHA asks of one of Tune's trials
-        self._goal = trial.setting.goal
+        self._goal = trial.context.goal
         self._scheduler = scheduler if trial.recipe.is_torch else None
         self._reported = 0
         if self._scheduler:
             self._scheduler.on_trial_add(None, self)
 
-    def falls_behind(self, record: Record) -> bool:
+    def falls_behind(self, record: TrialRecord) -> bool:
         while self._scheduler and self._reported < len(record.history):
             self._reported += 1
             result = result_of(record.history[: self._reported], self._goal)
@@ -46,21 +45,23 @@ class _ScheduledTrial:
         return False
 
 
-def search(ledger: Ledger, points: Points) -> None:
-    scheduler = scheduler_of(ledger.setting.config)
+def search(state: SearchState, points: PointSearcher) -> None:
+    scheduler = scheduler_of(state.context.config)
     for name in map(str, itertools.count()):
-        if points.suggest(name) == Points.FINISHED:
+        if points.suggest(name) == PointSearcher.FINISHED:
             return
         trial = points.active[name]
         scheduled = _ScheduledTrial(trial, scheduler)
-        if trial.read().status in ("unfinished", "failed") and time.time() < ledger.deadline:
-            run_trial(trial, ledger.deadline, scheduled.falls_behind)
+        if trial.read().status in ("unfinished", "failed") and time.time() < state.deadline:
+            run_trial(trial, state.deadline, scheduled.falls_behind)
         scheduled.falls_behind(trial.read())
         points.on_trial_complete(name)
 
 
 def run_trial(
-    trial: Trial, deadline: float = math.inf, falls_behind: Callable[[Record], bool] | None = None
+    trial: Trial,
+    deadline: float = math.inf,
+    falls_behind: Callable[[TrialRecord], bool] | None = None,
 ) -> None:
     """How it ends appears in its record."""
     trial.allow_to_run()
@@ -68,19 +69,19 @@ def run_trial(
     if not trial.recipe.is_torch:
         estimators.run_trial(trial)
         return
-    from raydata.sweeps.train import faults
-    from raydata.sweeps.train.training import Worker
+    from raydata.sweeps.train import learning
+    from raydata.sweeps.train.training import TrainingLoop
 
-    with _as_one_worker(trial.setting.budget.use_gpu) as device:
+    with _as_one_worker(trial.context.budget.use_gpu) as device:
         for failures in itertools.count(1):
             try:
-                Worker(_with_fresh_params(trial), device, deadline, falls_behind).run()
+                TrainingLoop(_with_fresh_params(trial), device, deadline, falls_behind).run()
                 return
             except BdbQuit:
                 raise
             except Exception as error:
-                if failures > trial.setting.config.max_failures or not faults.may_pass(error):
-                    trial.update(status="failed", error=faults.describe(error))
+                if failures > trial.context.config.max_failures or not learning.may_pass(error):
+                    trial.update(status="failed", error=learning.describe(error))
                     return
 
 

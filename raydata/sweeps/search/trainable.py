@@ -14,7 +14,7 @@ from raydata.core.io import storage
 from raydata.sweeps.recipes import Recipe
 from raydata.sweeps.space import Point
 from raydata.sweeps.train.running import Runner
-from raydata.sweeps.train.trials import Epoch, Goal, Record, Setting, Trial
+from raydata.sweeps.train.trials import Epoch, Goal, SweepContext, Trial, TrialRecord
 
 
 def ticket_of(trial: Trial, point: Point) -> str:
@@ -24,15 +24,15 @@ def ticket_of(trial: Trial, point: Point) -> str:
 
 def result_of(history: list[Epoch], goal: Goal) -> dict[str, Any]:
     """What Tune's searcher and scheduler are told of a trial after these epochs."""
-    merit = max((goal.merit(epoch["val"]) for epoch in history), default=math.nan)
-    return {"merit": merit, "epoch": len(history)}
+    score = max((goal.score(epoch["val"]) for epoch in history), default=math.nan)
+    return {"score": score, "epoch": len(history)}
 
 
 @dataclass(frozen=True)
 class Search:
     """What every actor is sent."""
 
-    setting: Setting
+    context: SweepContext
     factories: dict[str, Any]
     scratch: str
     deadline: float
@@ -42,8 +42,8 @@ class Search:
 
     def trial_of(self, ticket: str) -> Trial:
         name, family, draws = json.loads(ticket)
-        params = Point(family, draws).params(self.setting.config.space)
-        return Trial(name, family, Recipe(self.factories[family], params), self.setting)
+        params = Point(family, draws).params(self.context.config.space)
+        return Trial(name, family, Recipe(self.factories[family], params), self.context)
 
 
 class RaydataTrial(tune.Trainable):
@@ -72,7 +72,7 @@ class RaydataTrial(tune.Trainable):
     def _begin(self) -> None:
         """Not in `setup`: while an actor starts, Tune may give its trial to one that came free."""
         self._has_begun = True
-        self._record: Record = self._trial.read()
+        self._record: TrialRecord = self._trial.read()
         if self._record.status in ("unfinished", "failed") and time.time() < self._search.deadline:
             self._running = self._runner.start(self._ticket)
 
@@ -80,8 +80,8 @@ class RaydataTrial(tune.Trainable):
         if not self._has_begun:
             self._begin()
         trial = self._trial
-        goal = self._trial.setting.goal
-        pause = 0.05 if storage.is_local(trial.setting.out) else 1
+        goal = self._trial.context.goal
+        pause = 0.05 if storage.is_local(trial.context.out) else 1
         while self._running and len(self._record.history) <= self._reported:
             if wait([self._running], pause).done:
                 running = self._running

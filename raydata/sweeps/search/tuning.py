@@ -10,14 +10,13 @@ from ray import tune
 from raydata.core.cluster import runtime
 from raydata.core.cluster.tasks import Shipped
 from raydata.core.io import storage
+from raydata.sweeps.reporting import TrialMonitor
 from raydata.sweeps.search import in_process
-from raydata.sweeps.search.ledger import Ledger
-from raydata.sweeps.search.points import Points, scheduler_of
+from raydata.sweeps.search.searcher import PointSearcher, SearchState, scheduler_of
 from raydata.sweeps.search.trainable import RaydataTrial, Search
 from raydata.sweeps.train import room
-from raydata.sweeps.train.running import Patience
+from raydata.sweeps.train.running import StallTimeout
 from raydata.sweeps.train.trials import Trial
-from raydata.sweeps.watching import Watcher
 
 _TUNE_SETTINGS = {
     "RAY_AIR_NEW_OUTPUT": "0",  # the new one prints a banner even when told to be silent
@@ -31,9 +30,9 @@ _TUNE_SETTINGS = {
 class _Watchdog(tune.Callback, tune.Stopper):
     """Ends a search in which no trial gets room, for its own actor or for its workers."""
 
-    def __init__(self, points: Points, deadline: float) -> None:
+    def __init__(self, points: PointSearcher, deadline: float) -> None:
         self._points = points
-        self._patience = Patience(deadline)
+        self._patience = StallTimeout(deadline)
         self.fired = False
 
     def __getstate__(self) -> dict[str, Any]:
@@ -55,7 +54,7 @@ class _Watchdog(tune.Callback, tune.Stopper):
         for trial in active.values():
             record = trial.read()
             if record.status == "unfinished" and not record.starved:
-                trial.note_waiting(f"{trial.setting.budget.trial_cpus:g} CPUs")
+                trial.note_waiting(f"{trial.context.budget.trial_cpus:g} CPUs")
             trial.ask_to_stop()
 
 
@@ -71,12 +70,12 @@ def _quiet_tune() -> Iterator[None]:
         log.setLevel(level)
 
 
-def _tuner(ledger: Ledger, points: Points, scratch: str) -> tune.Tuner:
-    config = ledger.setting.config
-    budget = ledger.setting.budget
-    shipped = Shipped(Search(ledger.setting, ledger.factories, scratch, ledger.deadline))
+def _tuner(state: SearchState, points: PointSearcher, scratch: str) -> tune.Tuner:
+    config = state.context.config
+    budget = state.context.budget
+    shipped = Shipped(Search(state.context, state.factories, scratch, state.deadline))
     trainable = tune.with_parameters(RaydataTrial, search=shipped)
-    watchdog = _Watchdog(points, ledger.deadline)
+    watchdog = _Watchdog(points, state.deadline)
     filesystem, path = storage.locate(scratch)
     return tune.Tuner(
         tune.with_resources(trainable, {"CPU": budget.trial_cpus}),
@@ -101,22 +100,22 @@ def _tuner(ledger: Ledger, points: Points, scratch: str) -> tune.Tuner:
     )
 
 
-def search(ledger: Ledger, scratch: str, watcher: Watcher) -> list[Trial]:
-    points = Points(ledger, watcher)
+def search(state: SearchState, scratch: str, monitor: TrialMonitor) -> list[Trial]:
+    points = PointSearcher(state, monitor)
     earlier = points.trials()
     ended = [trial for trial in earlier if trial.read().status in ("done", "stopped")]
-    if len(ended) == ledger.setting.config.trial_count:
-        watcher.progress.say("  every trial is kept from an earlier run")
+    if len(ended) == state.context.config.trial_count:
+        monitor.progress.say("  every trial is kept from an earlier run")
         return ended
     try:
-        if ledger.setting.config.in_process:
-            in_process.search(ledger, points)
+        if state.context.config.in_process:
+            in_process.search(state, points)
         else:
             with _quiet_tune():
-                _tuner(ledger, points, scratch).fit()
+                _tuner(state, points, scratch).fit()
             room.give_back_all(scratch)
     except BaseException:
-        ledger.save()
+        state.save()
         for trial in points.active.values():
             trial.ask_to_stop()
         raise

@@ -15,7 +15,7 @@ from raydata.core.cluster.tasks import Shipped
 from raydata.core.io import storage
 from raydata.sweeps.train.orders import Orders, Service, serve
 from raydata.sweeps.train.room import Room
-from raydata.sweeps.train.trials import Setting, Trial
+from raydata.sweeps.train.trials import SweepContext, Trial
 
 _MAX_FAILED_STARTS = 5
 _SETTINGS = {
@@ -29,8 +29,8 @@ _SETTINGS = {
 }
 
 
-def _trainer_type(setting: Setting) -> type[TorchTrainer]:
-    if setting.shortcuts:
+def _trainer_type(context: SweepContext) -> type[TorchTrainer]:
+    if context.shortcuts:
         with contextlib.suppress(ImportError):
             from raydata.sweeps.train.shortcuts import QuickTrainer
 
@@ -38,14 +38,14 @@ def _trainer_type(setting: Setting) -> type[TorchTrainer]:
     return TorchTrainer
 
 
-def _fit(setting: Setting, service: Service, scratch: str) -> None:
-    config = setting.config
-    budget = setting.budget
+def _fit(context: SweepContext, service: Service, scratch: str) -> None:
+    config = context.config
+    budget = context.budget
     filesystem, path = storage.locate(scratch)
     # Train would count failures over all trials, so `Crew` does the restarts.
     failures = FailureConfig(max_failures=0, controller_failure_limit=0)  # type: ignore[call-arg]
     with runtime.environment(**_SETTINGS):
-        _trainer_type(setting)(
+        _trainer_type(context)(
             serve,
             train_loop_config={"service": service},
             scaling_config=ScalingConfig(
@@ -65,11 +65,11 @@ def _fit(setting: Setting, service: Service, scratch: str) -> None:
 class _Run:
     """One `TorchTrainer.fit`. It is off the main thread, where Train would take over Ctrl-C."""
 
-    def __init__(self, setting: Setting, service: Service, scratch: str) -> None:
+    def __init__(self, context: SweepContext, service: Service, scratch: str) -> None:
         self.orders = service.orders
         self._given = 0
         thread = ThreadPoolExecutor(1)
-        self._fitting = thread.submit(_fit, setting, service, scratch)
+        self._fitting = thread.submit(_fit, context, service, scratch)
         thread.shutdown(wait=False)
 
     @property
@@ -110,7 +110,7 @@ class Crew:
         start = time.perf_counter()
         before = trial.read().seconds
         self._train(trial, ticket)
-        if not trial.setting.config.reuse_workers:
+        if not trial.context.config.reuse_workers:
             self.dismiss()
         seconds = trial.read().seconds
         trained = seconds.get("training", 0) - before.get("training", 0)
@@ -130,7 +130,7 @@ class Crew:
                 return None
             orders = Orders(storage.join(self._scratch, "orders", uuid.uuid4().hex))
             service = Service(self._trial_of, orders, self._room, self._deadline)
-            self._run = _Run(trial.setting, service, self._scratch)
+            self._run = _Run(trial.context, service, self._scratch)
         return self._run
 
     def _train(self, trial: Trial, ticket: str) -> None:
@@ -149,7 +149,7 @@ class Crew:
             except ray.train.TrainingFailedError as error:
                 failures += 1
                 cause = run.orders.fault()
-                if cause is None and failures > trial.setting.config.max_failures:
+                if cause is None and failures > trial.context.config.max_failures:
                     cause = f"its workers failed {failures} times:\n{error}"
         if cause:
             trial.update(status="failed", error=cause)

@@ -13,9 +13,8 @@ import numpy as np
 from raydata.core.config.functions import accepts
 from raydata.core.errors import ConfigError
 from raydata.kinds.registry import objective_type
-from raydata.sweeps.recipes import Recipe
-from raydata.sweeps.train.class_params import as_positions, with_positions
-from raydata.sweeps.train.trials import Record, Trial
+from raydata.sweeps.recipes import Recipe, as_positions, with_positions
+from raydata.sweeps.train.trials import Trial, TrialRecord
 from raydata.tasks.tabular import Fitted, Tabular
 
 _PATIENCE_KEYS = (
@@ -91,10 +90,10 @@ def _stopping_rows(
 
 
 def fit(trial: Trial, rows: Any = slice(None)) -> Fitted:
-    data = trial.setting.data
+    data = trial.context.data
     objective = _tabular(data)
     batch = _arrays(data, "train")
-    estimator = build(trial.recipe, objective, trial.setting.config.seed)
+    estimator = build(trial.recipe, objective, trial.context.config.seed)
     features = batch["features"][rows]
     targets = objective.targets(batch)[rows]
     arguments = {}
@@ -108,7 +107,7 @@ def _validate(trial: Trial) -> dict[str, float]:
     from sklearn.model_selection import GroupKFold
 
     objective = trial.objective
-    config = trial.setting.config
+    config = trial.context.config
     if not config.cv_folds:
         return objective.measure([objective.outcomes(fit(trial), _arrays(objective.data, "val"))])
     batch = _arrays(objective.data, "train")
@@ -126,13 +125,13 @@ def _validate(trial: Trial) -> dict[str, float]:
 
 def run_trial(trial: Trial) -> None:
     start = time.perf_counter()
-    record = Record("done")
+    record = TrialRecord("done")
     try:
         metrics = _validate(trial)
         record.history.append({"epoch": 1, "train_loss": None, "val": metrics})
-        if trial.setting.goal.merit(metrics) == -math.inf:
+        if trial.context.goal.score(metrics) == -math.inf:
             record.status = "failed"
-            record.error = f"its {trial.setting.goal.metric} is NaN"
+            record.error = f"its {trial.context.goal.metric} is NaN"
     except BdbQuit:  # the user has left a breakpoint
         raise
     except Exception:

@@ -1,16 +1,63 @@
-"""From batches to gradients, and from those to a step of the optimiser."""
+"""From batches to a step of the optimiser, and how the ranks learn of each other's errors."""
 
 import contextlib
 import math
-from typing import Any
+import traceback
+from bdb import BdbQuit
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
+from ray.exceptions import RayError
 from torch import Tensor, distributed, nn
 
-from raydata.core.errors import RunError
+from raydata.core.errors import RaydataError, RunError, StorageError
+from raydata.core.io.secrets import mask
 from raydata.core.loader import tensors
-from raydata.sweeps.train.faults import Guard
 from raydata.sweeps.train.trials import Trial
+
+T = TypeVar("T")
+
+
+class TrialFailed(Exception):
+    """The model is at fault, and every rank knows it. A restart would fail alike."""
+
+
+def may_pass(error: BaseException) -> bool:
+    """Whether it comes from storage, from Ray or from the loss of another rank."""
+    if isinstance(error, StorageError | RayError | distributed.DistError):
+        return True
+    return isinstance(error, RuntimeError) and "/gloo/transport/" in str(error)  # it has no type
+
+
+def describe(error: BaseException) -> str:
+    if isinstance(error, RaydataError):
+        return mask(str(error))
+    return mask("".join(traceback.format_exception(error, limit=-4)))
+
+
+class ErrorGuard:
+    """Holds back one rank's error until all ranks meet, so that none waits for it for ever."""
+
+    def __init__(self) -> None:
+        self.error: str | None = None
+
+    def attempt(self, action: Callable[[], T]) -> T | None:
+        try:
+            return None if self.error else action()
+        except Exception as error:
+            if may_pass(error) or isinstance(error, BdbQuit):  # the user has left a breakpoint
+                raise
+            self.error = describe(error)
+        return None
+
+    def gather(self, value: T) -> list[T]:
+        gathered: list[Any] = [None] * distributed.get_world_size()
+        distributed.all_gather_object(gathered, (self.error, value))
+        if errors := [error for error, _ in gathered if error]:
+            raise TrialFailed(errors[0])
+        return [value for _, value in gathered]
+
 
 _HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -22,7 +69,7 @@ def _widened(tensor: Tensor) -> Tensor:
 class _SummedLoss(nn.Module):
     """What DDP wraps: the sum of one rank's losses, and their number or their weight."""
 
-    def __init__(self, model: Any, trial: Trial, device: torch.device, guard: Guard) -> None:
+    def __init__(self, model: Any, trial: Trial, device: torch.device, guard: ErrorGuard) -> None:
         super().__init__()
         self.model = model
         self._objective = trial.objective
@@ -68,8 +115,8 @@ class _SummedLoss(nn.Module):
         return (losses * weights).sum(), weights.sum().item()
 
     def forward(self, batch: Any) -> tuple[Tensor, float]:
-        if found := self._guard.attempt(lambda: self._summed(batch)):
-            return found
+        if summed := self._guard.attempt(lambda: self._summed(batch)):
+            return summed
         # Nothing to learn from, but the other ranks wait for this one's gradients.
         first = next(parameter for parameter in self.parameters() if parameter.requires_grad)
         return first.flatten()[:0].abs().sum(), 0
@@ -79,7 +126,7 @@ class Learner:
     """The learning rate follows from the step alone, so a restart has no schedule to restore."""
 
     def __init__(
-        self, model: Any, trial: Trial, batches: int, device: torch.device, guard: Guard
+        self, model: Any, trial: Trial, batches: int, device: torch.device, guard: ErrorGuard
     ) -> None:
         """`batches` is their number in an epoch."""
         self._model = model

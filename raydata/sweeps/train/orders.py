@@ -15,8 +15,8 @@ from torch import distributed
 
 from raydata.core.cluster.tasks import Shipped
 from raydata.core.io import storage
-from raydata.sweeps.train import faults, room
-from raydata.sweeps.train.training import Worker
+from raydata.sweeps.train import learning, room
+from raydata.sweeps.train.training import TrainingLoop
 
 _LOOK_AROUND_SECONDS = 1
 #: The other ranks wait for rank 0 in a collective call, which fails after half an hour.
@@ -86,7 +86,7 @@ class Service:
             raise error
         device = get_device()
         dtype = torch.get_default_dtype()
-        record = Worker(trial, device, self.deadline).run()
+        record = TrainingLoop(trial, device, self.deadline).run()
         torch.set_default_dtype(dtype)
         # After some errors a process cannot use CUDA again.
         return record.status != "failed" or device.type != "cuda"
@@ -112,9 +112,9 @@ def serve(config: dict[str, Service]) -> None:
         try:
             is_fit = service.train(ticket)
         except (Exception, SystemExit) as error:
-            if not faults.may_pass(error):
-                orders.note_fault(faults.describe(error))
-            raise RuntimeError(faults.describe(error)) from None
+            if not learning.may_pass(error):
+                orders.note_fault(learning.describe(error))
+            raise RuntimeError(learning.describe(error)) from None
         if leads:
             orders.mark_done(number)
         if not is_fit:

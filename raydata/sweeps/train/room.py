@@ -13,7 +13,7 @@ from ray.util import get_current_placement_group, placement_group_table
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 
 from raydata.core.io import storage
-from raydata.sweeps.budget import describe_workers
+from raydata.sweeps.resources import describe_workers
 from raydata.sweeps.train.trials import Trial
 
 #: The owner of the workers that finish the winner, which is no actor of Tune's.
@@ -77,8 +77,8 @@ class Room:
         if self._owner in _owners(self._scratch):
             _give_back(self._scratch, self._owner)
         self._reclaim()
-        setting = trial.setting
-        group = placement_group([setting.budget.worker_resources] * setting.config.num_workers)
+        context = trial.context
+        group = placement_group([context.budget.worker_resources] * context.config.num_workers)
         try:
             self.note(group)
             yield group
@@ -93,8 +93,8 @@ class Room:
         """False if the trial is stopped, or its time ends, before its workers fit."""
         if self.is_free(trial):
             return True
-        budget = trial.setting.budget
-        workers = trial.setting.config.num_workers
+        budget = trial.context.budget
+        workers = trial.context.config.num_workers
         trial.note_waiting(describe_workers(workers, budget.worker_cpus, budget.use_gpu))
         with self._asking(trial) as group:
             while not group.wait(1):

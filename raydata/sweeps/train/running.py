@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 _LATE_SECONDS = 15
 
 
-class Patience:
+class StallTimeout:
     """Says when a sweep has waited long enough for room on the cluster.
 
     While any of its trials works, the others are only waiting their turn.
@@ -76,7 +76,7 @@ class Runner:
 def finish_trial(trial: Trial, scratch: str) -> None:
     """Train to the end, whatever the time budget."""
     runner = Runner(lambda _: trial, scratch, math.inf)
-    patience = Patience()
+    patience = StallTimeout()
     running = runner.start(trial.id)
     try:
         while not wait([running], 1).done:

@@ -13,11 +13,17 @@ from raydata.core.errors import RunError
 from raydata.core.io import storage
 from raydata.core.loader.cursor import Loader
 from raydata.core.order.hashing import mix
-from raydata.sweeps.train import checkpoints
-from raydata.sweeps.train.curves import Curve
-from raydata.sweeps.train.faults import Failed, Guard
-from raydata.sweeps.train.learning import Learner
-from raydata.sweeps.train.trials import BEST, CHECKPOINT, Epoch, Record, Trial
+from raydata.sweeps.train.learning import ErrorGuard, Learner, TrialFailed
+from raydata.sweeps.train.trials import (
+    BEST,
+    CHECKPOINT,
+    Curve,
+    Epoch,
+    Trial,
+    TrialRecord,
+    decode_checkpoint,
+    encode_checkpoint,
+)
 from raydata.tasks.base import Outcomes
 
 _CHECKPOINT_SECONDS = 300
@@ -32,7 +38,7 @@ class ValidationPass(NamedTuple):
     skipped: list[dict[str, Any]]
 
 
-class Worker:
+class TrainingLoop:
     """`falls_behind(record)` is asked after each epoch, where no Tune is there to stop a trial."""
 
     def __init__(
@@ -40,33 +46,33 @@ class Worker:
         trial: Trial,
         device: torch.device,
         deadline: float,
-        falls_behind: Callable[[Record], bool] | None = None,
+        falls_behind: Callable[[TrialRecord], bool] | None = None,
     ) -> None:
         self.trial = trial
         self.device = device
         self.deadline = deadline
         self.falls_behind = falls_behind
         self.config = trial.config
-        self.goal = trial.setting.goal
+        self.goal = trial.context.goal
         self.objective = trial.objective
         self.rank = distributed.get_rank()
         self.world_size = distributed.get_world_size()
-        self.guard = Guard()
-        self.record = Record()
+        self.guard = ErrorGuard()
+        self.record = TrialRecord()
         #: The epoch's losses so far: their sum, and their number.
         self.losses = [0.0, 0.0]
         self._polled = self._saved = self._shown = time.monotonic()
         self._timed: tuple[float, float] | None = None
 
-    def run(self) -> Record:
-        torch.set_num_threads(max(1, round(self.trial.setting.budget.worker_cpus)))
+    def run(self) -> TrialRecord:
+        torch.set_num_threads(max(1, round(self.trial.context.budget.worker_cpus)))
         with contextlib.ExitStack() as stack:
             try:
                 self.guard.attempt(lambda: self._build(stack))
                 self.guard.gather(None)
                 self._restore()
                 self._train()
-            except Failed as error:
+            except TrialFailed as error:
                 self.record.status = "failed"
                 self.record.error = str(error)
             if self.rank == 0:
@@ -77,7 +83,7 @@ class Worker:
         trial = self.trial
         data = self.objective.data
         config = self.config
-        options: dict[str, Any] = {"num_actors": trial.setting.budget.actors}
+        options: dict[str, Any] = {"num_actors": trial.context.budget.actors}
         if self.device.type == "cuda":
             options |= {"device": self.device, "pin_memory": True}
         drop_last = data.drops_last and data.splits["train"] >= trial.batch_size
@@ -91,7 +97,7 @@ class Worker:
                 **options,
             )
         )
-        common = {key: getattr(trial.setting.data.config, key) for key in self.objective.judged_by}
+        common = {key: getattr(trial.context.data.config, key) for key in self.objective.judged_by}
         judged = self.objective.for_evaluation.with_options(**common)
         self.val = stack.enter_context(
             Loader(
@@ -105,7 +111,7 @@ class Worker:
         )
         self.model = trial.recipe.build(data, config.seed)
         if config.warm_start:
-            self.record.warnings += config.warm_start.load_into(self.model, trial.setting.out)
+            self.record.warnings += config.warm_start.load_into(self.model, trial.context.out)
         self.model.to(self.device)
         self.learner = Learner(self.model, trial, len(self.train), self.device, self.guard)
         if self.learner.warmup > self.learner.steps:
@@ -172,7 +178,9 @@ class Worker:
             self.guard.gather(None)
         if not math.isfinite(total):
             remedy = "a lower `lr`" + (", or bf16" if config.precision == "fp16" else "")
-            raise Failed(f"its loss was {total} at step {first} of epoch {epoch + 1}; try {remedy}")
+            raise TrialFailed(
+                f"its loss was {total} at step {first} of epoch {epoch + 1}; try {remedy}"
+            )
         if count:
             self.learner.step(epoch, first, count)
         self.losses = [self.losses[0] + total, self.losses[1] + count]
@@ -228,7 +236,7 @@ class Worker:
         metrics = self.objective.measure([*parts, misses])
         if self.goal.metric not in metrics:
             metrics |= self.objective.whole_split_metrics(self.model, "val", self.device)
-        if self.goal.merit(metrics) == -math.inf:
+        if self.goal.score(metrics) == -math.inf:
             raise RunError(f"its {self.goal.metric} was NaN after epoch {self.train.epoch}")
         return metrics
 
@@ -236,7 +244,7 @@ class Worker:
         return self.train.stats["wait_seconds"] + self.val.stats["wait_seconds"]
 
     def _put(self, name: str, content: dict[str, Any]) -> None:
-        storage.write_bytes(self.trial.path(name), checkpoints.encode(content))
+        storage.write_bytes(self.trial.path(name), encode_checkpoint(content))
 
     def _save(self) -> None:
         if self.rank:
@@ -267,7 +275,7 @@ class Worker:
         uri = self.trial.path(CHECKPOINT)
         if storage.stat(uri) is None:
             return
-        state = checkpoints.decode(uri, storage.read_bytes(uri))
+        state = decode_checkpoint(uri, storage.read_bytes(uri))
         self.model.load_state_dict(state["model"])
         self.learner.optimizer.load_state_dict(state["optimizer"])
         self.learner.scaler.load_state_dict(state.get("scaler", {}))

@@ -1,12 +1,16 @@
-"""A trial, and the folder that lets it go on after any interruption."""
+"""A trial, and the folder that lets it go on after any interruption.
+
+The folder holds its record, its training curve, its last checkpoint and its best weights.
+"""
 
 import dataclasses
 import functools
 import inspect
+import io
 import math
 from dataclasses import dataclass, field
 from importlib.metadata import version
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, Self, TypedDict
 
 from raydata.core.config.functions import name_of
 from raydata.core.config.parameters import Filled
@@ -15,9 +19,10 @@ from raydata.core.io import secrets, storage
 from raydata.core.store.shards import read_json, write_json
 from raydata.core.versions import Format
 from raydata.kinds.registry import objective_type
-from raydata.sweeps.budget import Budget
+from raydata.records.value_checks import listed
 from raydata.sweeps.config import SweepConfig
 from raydata.sweeps.recipes import BATCH_SIZE, Recipe
+from raydata.sweeps.resources import Budget
 from raydata.tasks.base import Objective
 from raydata.tasks.decisions import Decision
 
@@ -25,7 +30,11 @@ CHECKPOINT = "checkpoint.pt"
 BEST = "best.pt"
 _STOP = "stop"
 _RECORD = "progress.json"
+_CURVE = "curve.json"
 RECORD_FORMAT = Format("trial record", 1)
+CURVE_FORMAT = Format("training curve", 1)
+CHECKPOINT_FORMAT = Format("checkpoint", 1)
+_MAX_CURVE_POINTS = 500
 #: The versions of Ray on which `shortcuts` is used. Others go through Train's public API alone.
 SHORTCUT_VERSIONS = ("2.58.", "2.59.", "2.60.", "2.61.")
 
@@ -35,7 +44,7 @@ class Goal:
     metric: str
     mode: Literal["min", "max"]
 
-    def merit(self, metrics: dict[str, Any]) -> float:
+    def score(self, metrics: dict[str, Any]) -> float:
         """Higher is better. NaN, which JSON holds as None, is the worst."""
         if self.metric not in metrics:
             raise RunError(f"There is no metric {self.metric!r}; {suggest(self.metric, metrics)}")
@@ -53,7 +62,7 @@ class Epoch(TypedDict):
 
 
 @dataclass
-class Record:
+class TrialRecord:
     status: Literal["unfinished", "stopped", "done", "failed"] = "unfinished"
     history: list[Epoch] = field(default_factory=list)
     error: str | None = None
@@ -65,7 +74,7 @@ class Record:
         """The first of the best epochs. A failed trial has none."""
         if self.status == "failed" or not self.history:
             return None
-        return max(self.history, key=lambda epoch: goal.merit(epoch["val"]))
+        return max(self.history, key=lambda epoch: goal.score(epoch["val"]))
 
     @property
     def starved(self) -> bool:
@@ -74,7 +83,7 @@ class Record:
 
 
 @dataclass(frozen=True)
-class Setting:
+class SweepContext:
     """What all trials of a sweep have in common."""
 
     data: Any
@@ -97,34 +106,34 @@ class Trial:
     id: str
     family: str
     recipe: Recipe
-    setting: Setting
+    context: SweepContext
 
     @property
     def objective(self) -> Objective:
-        return self.setting.objective(self.recipe.view_of(self.setting.data))
+        return self.context.objective(self.recipe.view_of(self.context.data))
 
     @property
     def config(self) -> Any:
-        """The sweep's, with this trial's values for the loop's keys as `loading` made them."""
-        return self.setting.config.model_copy(update=self.recipe.loop_params)
+        """The sweep's, with this trial's values for the loop's keys as `LoopLoader` made them."""
+        return self.context.config.model_copy(update=self.recipe.loop_params)
 
     @property
     def batch_size(self) -> int:
-        return int(self.recipe.params.get(BATCH_SIZE, self.setting.config.global_batch_size))
+        return int(self.recipe.params.get(BATCH_SIZE, self.context.config.global_batch_size))
 
     def path(self, name: str) -> str:
-        return storage.join(self.setting.out, "trials", self.id, name)
+        return storage.join(self.context.out, "trials", self.id, name)
 
-    def read(self) -> Record:
+    def read(self) -> TrialRecord:
         uri = self.path(_RECORD)
         if storage.stat(uri) is None:
-            return Record()
+            return TrialRecord()
         saved = read_json(uri)
         RECORD_FORMAT.check(uri, saved)
-        known = {one.name for one in dataclasses.fields(Record)}
-        return Record(**{key: value for key, value in saved.items() if key in known})
+        known = {known_field.name for known_field in dataclasses.fields(TrialRecord)}
+        return TrialRecord(**{key: value for key, value in saved.items() if key in known})
 
-    def write(self, record: Record) -> None:
+    def write(self, record: TrialRecord) -> None:
         content = plain(vars(record)) | {"error": record.error and secrets.mask(record.error)}
         write_json(self.path(_RECORD), RECORD_FORMAT.header | content)
 
@@ -158,7 +167,7 @@ class Trial:
 
     def describe(self) -> str:
         record = self.read()
-        goal = self.setting.goal
+        goal = self.context.goal
         if best := record.best(goal):
             outcome = f"val {goal.metric} {best['val'][goal.metric]:.4f}"
             if self.recipe.is_torch:
@@ -181,8 +190,128 @@ def plain(value: Any) -> Any:
     if isinstance(value, str):
         return value.template if isinstance(value, Filled) else str(value)
     if isinstance(value, functools.partial):
-        keywords = ", ".join(f"{key}={plain(own)}" for key, own in value.keywords.items())
+        keywords = ", ".join(f"{key}={plain(argument)}" for key, argument in value.keywords.items())
         return f"{name_of(value)}({keywords})"
     if inspect.isfunction(value):
         return name_of(value)
     return value if value is None or isinstance(value, int) else repr(value)
+
+
+@dataclass
+class Curve:
+    """How far a torch trial has come, and its loss and learning rate along the way.
+
+    Steps count batches, over all epochs.
+    """
+
+    steps_in_epoch: int
+    step: int = 0
+    #: A step, the mean loss since the point before, and the learning rate.
+    points: list[tuple[int, float, float]] = field(default_factory=list)
+    #: The losses since the last point: their sum, and their number.
+    losses: tuple[float, float] = (0, 0)
+
+    def add(self, step: int, epochs: int, losses: tuple[float, float], rate: float) -> None:
+        total = self.losses[0] + losses[0]
+        count = self.losses[1] + losses[1]
+        every = 1 + (epochs * self.steps_in_epoch - 1) // _MAX_CURVE_POINTS
+        if count and step // every > self.step // every:
+            self.points.append((step, total / count, rate))
+            total = 0
+            count = 0
+        self.step = step
+        self.losses = (total, count)
+
+    @property
+    def latest_loss(self) -> float | None:
+        if self.losses[1]:
+            return self.losses[0] / self.losses[1]
+        return self.points[-1][1] if self.points else None
+
+    def write(self, trial: Trial) -> None:
+        write_json(trial.path(_CURVE), {**CURVE_FORMAT.header, "curve": vars(self)})
+
+    @classmethod
+    def read(cls, trial: Trial) -> Self | None:
+        uri = trial.path(_CURVE)
+        if not trial.recipe.is_torch or storage.stat(uri) is None:
+            return None
+        saved = read_json(uri)
+        CURVE_FORMAT.check(uri, saved)
+        return cls(**saved["curve"])
+
+
+def encode_checkpoint(content: dict[str, Any]) -> memoryview:
+    import torch
+
+    file = io.BytesIO()
+    torch.save({**CHECKPOINT_FORMAT.header, **content}, file)
+    secrets.require_absent(
+        file.getbuffer(), "A checkpoint", "Leave it out of the model's `state_dict`."
+    )
+    return file.getbuffer()
+
+
+def decode_checkpoint(where: str, content: bytes) -> dict[str, Any]:
+    import torch
+
+    state: dict[str, Any] = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+    CHECKPOINT_FORMAT.check(where, state)
+    return state
+
+
+@dataclass(frozen=True, repr=False)
+class WarmStart:
+    """The weights of a registered version, which a trial starts from."""
+
+    fingerprint_name = "raydata.sweeps.train.warm_start.WarmStart"
+
+    #: `NAME@VERSION`, since an alias may move.
+    version: str
+    #: The sweep's copy of its weights is in `file(out)`, as workers do not see the registry.
+    checksum: str
+    #: Whether the store kept its numbers, so that an embedding's old rows mean what they meant.
+    ids_last: bool
+
+    def __repr__(self) -> str:
+        return self.version
+
+    def file(self, out: str) -> str:
+        return storage.join(out, "warm_starts", f"{self.checksum}.pt")
+
+    def load_into(self, model: Any, out: str) -> list[str]:
+        """Returns warnings about the weights that do not fit."""
+        import torch
+
+        theirs = decode_checkpoint(self.version, storage.read_bytes(self.file(out)))["model"]
+        ours = model.state_dict()
+        fitting = {}
+        grown = []
+        for name in ours.keys() & theirs.keys():
+            new = ours[name]
+            old = theirs[name]
+            if (
+                not torch.is_tensor(new)
+                or torch.nn.parameter.is_lazy(new)
+                or new.shape == old.shape
+            ):
+                fitting[name] = old
+            elif self.ids_last and new.shape[1:] == old.shape[1:] and new.shape > old.shape:
+                fitting[name] = torch.cat([old.to(new), new[len(old) :]])
+                grown.append(name)
+        if not fitting:
+            raise RunError(
+                f"no weight of {self} has the name and the shape of one of this model's. Use its "
+                "class and its sizes, or remove `warm_start`"
+            )
+        model.load_state_dict(fitting, strict=False)
+        told = {
+            "start fresh, as it has none of that name and shape": ours.keys() - fitting.keys(),
+            "have new rows, which start fresh": grown,
+            "are left out, as the model has none of that name": theirs.keys() - ours.keys(),
+        }
+        return [
+            f"warm start from {self}: these weights {what}: {listed(sorted(names))}"
+            for what, names in told.items()
+            if names
+        ]
