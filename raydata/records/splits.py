@@ -6,7 +6,7 @@ A split is given as its *code*, which is its place in `SPLITS`.
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Annotated, NamedTuple, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from numpy.typing import ArrayLike
 from pydantic import BeforeValidator
 
+from raydata.core.config.base import Config
 from raydata.core.errors import ConfigError, InputError, suggest
 from raydata.core.order.hashing import mix, unit
 from raydata.core.order.splits import SPLIT_NAMES, SPLITS
@@ -223,12 +224,12 @@ class Splits:
         return f"{remedy} (a date counts as seconds since 1970)" if self.has_starts else remedy
 
 
-@runtime_checkable
-class HasSplits(Protocol):
-    """The config of a kind that can hold samples out."""
-
-    @property
-    def splits(self) -> Splits: ...
+def splits_in(config: Config) -> Splits:
+    """Those of any kind. A plugin's config needs only the keys `val_ratio` and `test_ratio`."""
+    splits: Splits | None = getattr(config, "splits", None)
+    if isinstance(splits, Splits):
+        return splits
+    return Splits(val=getattr(config, "val_ratio", 0), test=getattr(config, "test_ratio", 0))
 
 
 def split_by_hash(hashes: np.ndarray, val_ratio: float, test_ratio: float) -> np.ndarray:

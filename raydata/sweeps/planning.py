@@ -23,6 +23,7 @@ from raydata.core.source import SampleSource
 from raydata.core.store.base import AnyStore
 from raydata.core.store.ingestion import Ingestion
 from raydata.kinds.registry import kind_of, objective_type
+from raydata.records.splits import splits_in
 from raydata.sweeps.config import DATA_KEYS, Loop, PrecisionRule, SweepConfig
 from raydata.sweeps.recipes import BATCH_SIZE, OPTIMIZER, Recipe, as_positions
 from raydata.sweeps.registry.client import Registry, find_registry, split_reference
@@ -62,7 +63,8 @@ def data_config(
     )
     if config.cv_folds and issubclass(objective, Tabular):
         objective.check_folds(data)
-    changes = objective.with_ratios(data, *_ratios(config, objective, data))
+    val, test = _ratios(config, objective, data)
+    changes = kind.training_options(data) | splits_in(data).options_for(val, test)
     changes = {key: value for key, value in changes.items() if value != getattr(data, key)}
     with_splits = RawConfig(data.given() | changes, raw_data.origin, raw_data.lines)
     return kind, with_splits.build(kind.config_type)
@@ -76,9 +78,9 @@ def _ratios(config: SweepConfig, objective: type[Objective], data: Config) -> tu
             raise ConfigError(
                 f"The data's splits are given, and stay as they are. Remove `{split}_size`."
             )
-    val, test = objective.ratios(data)
-    val = config.val_size or val
-    test = config.test_size or test
+    splits = splits_in(data)
+    val = config.val_size or splits.val
+    test = config.test_size or splits.test
     if not test and "test" not in given_splits:
         test = _TEST_FRACTION
     if not val and "val" not in given_splits and not config.cv_folds:

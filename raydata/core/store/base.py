@@ -132,6 +132,16 @@ class Store(ABC, Generic[C, Content]):
         """
 
     @classmethod
+    def given_splits(cls, config: C) -> set[str]:
+        """The splits that an ingest would find, whatever the config's ratios. It writes nothing."""
+        return {"train"}
+
+    @classmethod
+    def training_options(cls, config: C) -> dict[str, object]:
+        """Keys to set where splits are made to train on, if the config's defaults do not suit."""
+        return {}
+
+    @classmethod
     def default_out(cls, config: C) -> str | None:
         """Where the store goes if the config itself implies a place."""
         return None

@@ -12,6 +12,7 @@ from raydata.core.store.base import AnyStore, Store, read_manifest
 from raydata.core.store.ingestion import Ingestion
 from raydata.kinds.mixing.config import MixConfig
 from raydata.kinds.registry import find_kind, kind_of, objective_type, store_type, stored_kind
+from raydata.records.splits import splits_in
 
 FOLDER = "sources"
 
@@ -34,9 +35,8 @@ def splits_of(source: AnyStore | Config) -> set[str]:
     if isinstance(source, Store):
         return set(source.splits)
     objective = objective_type(_kind(source))
-    ratios = zip(("val", "test"), objective.ratios(source), strict=True)
-    given = objective.given_splits(source, Ingestion("", 0, Progress(False)))
-    return given | {split for split, ratio in ratios if ratio}
+    splits = objective.given_splits(source, Ingestion("", 0, Progress(False)))
+    return splits | set(splits_in(source).held_out)
 
 
 def _kind(config: Config) -> str:
@@ -46,12 +46,12 @@ def _kind(config: Config) -> str:
 def _with_ratios(config: Config, mix: MixConfig) -> Config:
     if not (mix.val_ratio or mix.test_ratio) or not find_kind(_kind(config)).objective:
         return config
-    objective = objective_type(_kind(config))
-    splits = splits_of(config)
-    val, test = objective.ratios(config)
-    val = val if "val" in splits else mix.val_ratio
-    test = test if "test" in splits else mix.test_ratio
-    return RawConfig(config.given() | objective.with_ratios(config, val, test)).build(type(config))
+    present = splits_of(config)
+    splits = splits_in(config)
+    val = splits.val if "val" in present else mix.val_ratio
+    test = splits.test if "test" in present else mix.test_ratio
+    changes = store_type(_kind(config)).training_options(config) | splits.options_for(val, test)
+    return RawConfig(config.given() | changes).build(type(config))
 
 
 def ingest_sources(config: MixConfig, run: Ingestion) -> dict[str, AnyStore]:

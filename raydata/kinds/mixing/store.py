@@ -128,6 +128,11 @@ class MixStore(Store[MixConfig, MixContent]):
         return f"<raydata mix of {', '.join(self.sources)}: {self.splits}>"
 
     @classmethod
+    def given_splits(cls, config: MixConfig) -> set[str]:
+        name, source = next(iter(config.sources.items()))
+        return inputs.splits_of(inputs.resolve(name, source))
+
+    @classmethod
     def build(cls, config: MixConfig, run: Ingestion) -> Built[MixContent]:
         stores = inputs.ingest_sources(config, run)
         data = _in_memory(config, stores, run.warn)

@@ -10,6 +10,8 @@ import pyarrow.compute as pc
 
 from raydata.core.errors import ConfigError, StoreError, suggest
 from raydata.core.order.positions import EpochSpec
+from raydata.core.order.splits import SPLITS
+from raydata.core.progress import Progress
 from raydata.core.ragged import Ragged, offsets_of, ranges
 from raydata.core.store import chunks
 from raydata.core.store.base import Built, Store
@@ -33,6 +35,7 @@ from raydata.kinds.sequences.numbering import (
 from raydata.kinds.sequences.popularity import Popularity, count_items, read_counts
 from raydata.kinds.sequences.scoring import EventSource
 from raydata.kinds.sequences.source import SequenceSource, items_in_a_row, labels_by_field
+from raydata.kinds.sequences.splitting import files_by_split
 from raydata.kinds.sequences.stats import tensor_types
 from raydata.kinds.sequences.windows import count_held_out
 
@@ -59,6 +62,16 @@ class SequenceStore(Store[SequencesConfig, SequenceContent]):
             "beam_width",
         }
     )
+
+    @classmethod
+    def given_splits(cls, config: SequencesConfig) -> set[str]:
+        if config.split == "leave_one_out" or config.splits.has_starts:
+            return set(SPLITS)
+        return set(files_by_split(config, Ingestion("", 0, Progress(visible=False))))
+
+    @classmethod
+    def training_options(cls, config: SequencesConfig) -> dict[str, object]:
+        return {"labels": config.labels or "next_item"}
 
     @classmethod
     def build(cls, config: SequencesConfig, run: Ingestion) -> Built[SequenceContent]:
@@ -296,6 +309,10 @@ class ItemStore(Store[ItemsConfig, ItemContent]):
     @classmethod
     def build(cls, config: ItemsConfig, run: Ingestion) -> Built[ItemContent]:
         return items.build(config, run)
+
+    @classmethod
+    def given_splits(cls, config: ItemsConfig) -> set[str]:
+        return set(files_by_split(config, Ingestion("", 0, Progress(visible=False))))
 
     def source(self, spec: EpochSpec) -> ItemSource:
         return ItemSource(self, spec)
