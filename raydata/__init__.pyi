@@ -15,7 +15,7 @@ from .core.errors import RunError as RunError
 from .core.errors import StateError as StateError
 from .core.errors import StorageError as StorageError
 from .core.errors import StoreError as StoreError
-from .core.loader.cursor import Loader as Loader
+from .core.loader.loader import Loader as Loader
 from .core.store.base import Store as Store
 from .kinds.datasets.store import from_dataset as from_dataset
 from .kinds.episodes.config import EpisodesConfig as EpisodesConfig

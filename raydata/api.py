@@ -7,15 +7,13 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from raydata import report
-from raydata.core.config.base import ConfigSource, read_config
-from raydata.core.config.frames import saving_frames
-from raydata.core.config.limits import require_actors
+from raydata.core.config.base import ConfigSource, read_config, require_actors, saving_frames
 from raydata.core.defaults import TOP_K
 from raydata.core.errors import ConfigError
+from raydata.core.findings import Progress
 from raydata.core.io import storage
-from raydata.core.progress import Progress
 from raydata.core.store.base import Store, read_manifest
-from raydata.core.store.frames import save_frame
+from raydata.core.store.folder import save_frame
 from raydata.core.store.ingestion import run_ingest
 from raydata.kinds.registry import kind_of, stored_kind
 

@@ -13,18 +13,24 @@ A kind is a `Config`, a `Store` and a `Source`, named by a `Kind` under the entr
 
 from raydata.core.config.base import Config, Location, Locations, Names, Ratio, Seed
 from raydata.core.errors import BadSample
-from raydata.core.io.listing import expand
+from raydata.core.io.inputs import expand
 from raydata.core.io.storage import File, read_bytes
-from raydata.core.kind import Kind
-from raydata.core.loader.recovery import load_or_replace
 from raydata.core.loader.tensors import stack, to_torch
 from raydata.core.order.hashing import digest
 from raydata.core.order.positions import BatchSlice, EpochSpec, Shuffle, Stream, positions_of
-from raydata.core.source import BatchSource, LoadStats, Sample, SampleSource, Source
+from raydata.core.source import (
+    BatchSource,
+    LoadStats,
+    Sample,
+    SampleSource,
+    Source,
+    load_or_replace,
+)
 from raydata.core.store.base import Built, Store
-from raydata.core.store.figures import Bars, Figure, HeatMap, Pictures
 from raydata.core.store.ingestion import Ingestion, Task
+from raydata.core.store.report import Bars, Figure, HeatMap, Pictures
 from raydata.core.store.shards import Shard, Shards
+from raydata.kinds import Kind
 from raydata.kinds.detection import Evidence, Line, Preview, Proposal, Starter
 from raydata.tasks.base import Incomparable, Objective, Outcomes, SampleKeys
 from raydata.tasks.jobs import Column, Job, Plan, TrainedModel

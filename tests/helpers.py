@@ -113,7 +113,7 @@ def write_tar(path, members):
 
 def read_files(pattern, store, task_bytes=None, **options):
     """The rows of some files, as the formats layer gives them to a kind, and its `Reading`."""
-    from raydata.core.progress import Progress
+    from raydata.core.findings import Progress
     from raydata.core.store.ingestion import Ingestion
     from raydata.formats.listing import list_data
     from raydata.formats.options import ReadOptions, TextOptions

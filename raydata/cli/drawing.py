@@ -8,9 +8,9 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from raydata.core.errors import ConfigError
+from raydata.core.findings import printable
 from raydata.core.io import storage
 from raydata.core.loader.tensors import is_tensor, to_numpy
-from raydata.core.progress import printable
 
 _FORMATS = {"png": "PNG", "jpg": "JPEG", "jpeg": "JPEG"}
 _MOST_FRAMES = 8

@@ -9,10 +9,10 @@ from typing import Any
 
 from raydata.core.config.base import Config, read_config
 from raydata.core.errors import ConfigError, InputError
+from raydata.core.findings import Progress, printable
 from raydata.core.io import storage
-from raydata.core.io.listing import expand
+from raydata.core.io.inputs import expand
 from raydata.core.io.storage import File
-from raydata.core.progress import Progress, printable
 from raydata.core.store.ingestion import Ingestion
 from raydata.formats.columns import array_of
 from raydata.formats.files import detect

@@ -18,8 +18,8 @@ def info(
 ) -> None:
     """Show what a store holds, how its inputs were read, and its first rows."""
     from raydata import api
-    from raydata.core.progress import printable
-    from raydata.core.store.summary import describe
+    from raydata.core.findings import printable
+    from raydata.core.store.report import describe
 
     data = api.open(store)
     split = split or next(iter(data.splits))

@@ -29,7 +29,7 @@ def preview(
     from raydata import api
     from raydata.cli import drawing
     from raydata.core.config.functions import load_reference
-    from raydata.core.loader.cursor import Loader
+    from raydata.core.loader.loader import Loader
 
     picture_format = drawing.format_of(out)
     function = load_reference(transform) if transform else None

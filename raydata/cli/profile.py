@@ -26,7 +26,7 @@ def profile(
     from raydata import api
     from raydata.cli import profiling
     from raydata.core.config.functions import load_reference
-    from raydata.core.loader.cursor import Loader
+    from raydata.core.loader.loader import Loader
 
     function = load_reference(transform) if transform else None
     if overrides and not out:  # an experiment must not change the store that training reads

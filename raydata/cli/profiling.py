@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass
 
 from raydata.core.io import storage
-from raydata.core.loader.cursor import Loader
+from raydata.core.loader.loader import Loader
 from raydata.core.store.base import AnyStore
 from raydata.kinds.registry import find_kind, load_part
 

@@ -6,8 +6,8 @@ from typing import Any, TextIO
 
 def show(text: str, file: TextIO | None = None) -> None:
     """Print without secrets, and without control characters that a terminal would obey."""
+    from raydata.core.findings import printable
     from raydata.core.io.secrets import redact
-    from raydata.core.progress import printable
 
     print(printable(redact(text)), file=file, flush=True)
 
@@ -21,6 +21,6 @@ def show_error(text: str) -> None:
 
 def show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
     """In place of `warnings.showwarning`, which would print a file's name as it is."""
-    from raydata.core.progress import printable
+    from raydata.core.findings import printable
 
     show(printable(f"warning: {message}", lines=False), file=sys.stderr)

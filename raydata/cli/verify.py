@@ -11,7 +11,7 @@ from raydata.core.errors import RunError
 def verify(store: Annotated[str, typer.Argument(metavar="DIR")]) -> None:
     """Check a store against its manifest and its sources."""
     from raydata import api
-    from raydata.core.progress import printable
+    from raydata.core.findings import printable
 
     if problems := api.verify(store):
         more = [f"... and {len(problems) - 20:,} more."] if len(problems) > 20 else []

@@ -68,7 +68,8 @@ def suggest(name: object, valid: Iterable[str]) -> str:
     """The remedy for a name that is not among `valid`."""
     choices = list(valid)
     by_folded = {choice.casefold(): choice for choice in choices}
-    if close := difflib.get_close_matches(str(name).casefold(), by_folded, n=1):
+    close = difflib.get_close_matches(str(name).casefold(), by_folded, n=1)
+    if close:
         return f"did you mean {by_folded[close[0]]!r}?"
     more = ", ..." if len(choices) > 40 else ""
     shown = (choice if choice.isprintable() else repr(choice) for choice in choices[:40])

@@ -6,9 +6,8 @@ by weight from the rows of an `alias_table`.
 
 import numpy as np
 
-from raydata.core.jit import kernel
-from raydata.core.order.compiled import mix_in, scale
-from raydata.core.sorting import starts_of_runs, unpack
+from raydata.core.arrays import starts_of_runs, unpack
+from raydata.core.jit import kernel, mix_in, scale
 
 #: The columns of a weighted candidate's row: an alias table, and the degree that it was made from.
 NODE, ALIAS, THRESHOLD, DEGREE = range(4)
@@ -53,8 +52,8 @@ def draw(
         bits = mix_in(seed, attempt)
         if len(candidates):
             cell = scale(bits, len(candidates))
-            own = np.int64(bits & _U(LOW >> 1)) < candidates[cell, THRESHOLD]
-            node = candidates[cell, NODE if own else ALIAS]
+            keeps_node = np.int64(bits & _U(LOW >> 1)) < candidates[cell, THRESHOLD]
+            node = candidates[cell, NODE if keeps_node else ALIAS]
         else:
             node = scale(bits, nodes)
         if not _has(keys, near, source << 32 | node):

@@ -1,16 +1,16 @@
-"""How the loader gets batches from a data kind."""
+"""How the loader gets batches from a data kind, and what happens to a sample that fails."""
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from raydata.core.errors import ConfigError
+from raydata.core.errors import BadSample, ConfigError, RunError
 from raydata.core.order.hashing import below
-from raydata.core.order.positions import BatchSlice, EpochSpec
+from raydata.core.order.positions import BatchSlice, EpochSpec, Stream
 
 Sample = dict[str, Any]
 
@@ -34,7 +34,7 @@ class LoadStats:
             self.tallies[name] = self.tallies.get(name, 0) + tally
 
 
-class Order(Protocol):
+class SampleOrder(Protocol):
     """Which of a source's samples comes at each position, in place of its own shuffle."""
 
     def indices(self, epoch: int, positions: np.ndarray) -> np.ndarray: ...
@@ -49,7 +49,7 @@ class Source:
     #: Whether finishing a batch runs code of the user's, which may use the global generators.
     assembles_with_user_code = False
     #: An order that is set from outside. A source that has `sample_classes` must follow it.
-    followed: Order | None = None
+    followed: SampleOrder | None = None
 
     def __init__(self, spec: EpochSpec, samples: int) -> None:
         self.spec = spec
@@ -148,3 +148,44 @@ class SampleSource(Source, ABC):
 
     def release(self) -> None:
         """The samples made so far have been copied, and their memory may be reused."""
+
+
+T = TypeVar("T")
+
+MAX_REPLACEMENTS = 64
+
+
+def load_or_replace(
+    source: Source,
+    stats: LoadStats,
+    *,
+    load: Callable[[int, int], T],
+    describe: Callable[[int], str],
+    index: int,
+    epoch: int,
+    position: int,
+    part: int = 0,
+    replace: bool,
+    remedy: str = "Run `raydata verify` on the store.",
+) -> T | None:
+    """`load(index, attempt)`, or the same for stand-ins if it fails and `replace` is set.
+
+    Stand-ins follow from the position (and the `part`, for a sample made of several inputs), so
+    a corrupt file replays identically on any worker. Every failure is listed.
+    """
+    for attempt in range(MAX_REPLACEMENTS):
+        try:
+            return load(index, attempt)
+        except BadSample as error:
+            failure = {"source": describe(index), "reason": str(error)}
+            step = position // source.spec.global_batch_size
+            stats.skipped.append(failure | {"epoch": epoch, "step": step})
+        if not replace:
+            stats.left_out += 1
+            return None
+        bits = source.spec.bits(Stream.REPLACEMENT, epoch, position, part, attempt)
+        index = source.stand_in(index, bits)
+    raise RunError(
+        f"{MAX_REPLACEMENTS} samples in a row could not be read. The last was "
+        f"{failure['source']}: {failure['reason']}. {remedy}"
+    )

@@ -1,7 +1,10 @@
-"""Calls on threads of their own."""
+"""Calls on threads of their own.
 
-import functools
-import math
+These work after the main thread has returned, when an executor would refuse. A thread inherits its
+caller's context variables, so it is confined to the same roots.
+"""
+
+import contextvars
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -12,12 +15,13 @@ Item = TypeVar("Item")
 
 
 def in_thread(work: Callable[[], T], name: str) -> Future[T]:
-    """Start `work`. Unlike an executor, this still does so after the main thread has returned."""
+    """Start `work` on a new thread."""
     future: Future[T] = Future()
+    context = contextvars.copy_context()
 
     def run() -> None:
         try:
-            future.set_result(work())
+            future.set_result(context.run(work))
         except BaseException as error:
             future.set_exception(error)
 
@@ -28,14 +32,32 @@ def in_thread(work: Callable[[], T], name: str) -> Future[T]:
 def map_in_threads(
     work: Callable[[Item], T], items: Sequence[Item], threads: int, name: str
 ) -> list[T]:
-    """`work` for each item, in order. The calling thread is one of the `threads`."""
+    """`work` for each item, in order. The calling thread is one of the `threads`.
 
-    def run(share: Sequence[Item]) -> list[T]:
-        return list(map(work, share))
+    No item is begun after a failure, and the error is that of the first item that failed.
+    """
+    results: dict[int, T] = {}
+    errors: dict[int, BaseException] = {}
+    waiting = iter(range(len(items)))  # the threads share it, since `next` on it is atomic
 
-    step = max(1, math.ceil(len(items) / threads))
-    others = [
-        in_thread(functools.partial(run, items[start : start + step]), name)
-        for start in range(step, len(items), step)
-    ]
-    return run(items[:step]) + [result for other in others for result in other.result()]
+    def take_items() -> None:
+        while not errors:
+            number = next(waiting, None)
+            if number is None:
+                return
+            try:
+                results[number] = work(items[number])
+            except Exception as error:
+                errors[number] = error
+
+    helpers = [in_thread(take_items, name) for _ in range(min(threads, len(items)) - 1)]
+    try:
+        take_items()
+    except BaseException as interruption:  # such as Ctrl-C, which must stop the helpers too
+        errors[-1] = interruption
+        raise
+    for helper in helpers:
+        helper.result()
+    if errors:
+        raise errors[min(errors)]
+    return [results[number] for number in range(len(items))]

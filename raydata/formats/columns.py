@@ -6,9 +6,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from raydata.core.arrays import offsets_of, ranges
 from raydata.core.errors import InputError
 from raydata.core.order.hashing import mix
-from raydata.core.ragged import offsets_of, ranges
 from raydata.formats.dates import DATE_TYPE
 from raydata.formats.values import plain_integers
 

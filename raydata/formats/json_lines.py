@@ -17,8 +17,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import json as arrow_json
 
+from raydata.core.arrays import offsets_of
 from raydata.core.errors import InputError
-from raydata.core.ragged import offsets_of
 from raydata.formats.columns import MAX_KEY_CELLS, MAX_KEYS, check_keys
 from raydata.formats.options import ReadOptions
 from raydata.formats.text import TextFile

@@ -10,9 +10,9 @@ import pyarrow as pa
 
 from raydata.core.errors import InputError
 from raydata.core.io import storage
-from raydata.core.io.listing import expand, glob_to_regex
+from raydata.core.io.inputs import expand, glob_to_regex
 from raydata.core.io.storage import File
-from raydata.core.order.splits import SPLIT_NAMES
+from raydata.core.order.positions import SPLIT_NAMES
 from raydata.core.store.ingestion import Ingestion
 from raydata.formats.options import TextOptions
 from raydata.formats.split_files import SplitNaming, other_folders, split_files

@@ -9,8 +9,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from raydata.core.config.base import Config, Names
-from raydata.core.config.limits import MAX_SKIPPED_ROWS
+from raydata.core.config.base import MAX_SKIPPED_ROWS, Config, Names
 from raydata.core.errors import InputError, suggest
 
 SPACES = " "

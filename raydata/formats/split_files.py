@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from raydata.core.io import storage
 from raydata.core.io.storage import File
-from raydata.core.order.splits import SPLIT_NAMES, SPLITS
+from raydata.core.order.positions import SPLIT_NAMES, SPLITS
 
 _HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")
 _SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(SPLIT_NAMES)})(?:set|data)?(?![a-z])")

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import pyarrow as pa
 
-from raydata.core.io.charsets import is_unicode
+from raydata.core.io.inputs import is_unicode
 from raydata.core.store.ingestion import Ingestion
 from raydata.formats.delimited import COMMENTS, STRAY_QUOTES, TITLES, TOTALS, Oddities
 from raydata.formats.dialect import Dialect

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from raydata.core.errors import InputError
-from raydata.core.io.charsets import guess_encoding
+from raydata.core.io.inputs import guess_encoding
 from raydata.core.io.storage import Reader
 from raydata.formats.streams import BLOCK_BYTES, detect_compression, read_blocks
 

@@ -13,7 +13,7 @@ from accelerate.utils import recursively_apply
 
 from raydata.core.errors import ConfigError
 from raydata.core.loader import tensors
-from raydata.core.loader.cursor import Loader
+from raydata.core.loader.loader import Loader
 from raydata.core.loader.ranks import Placement
 
 _STATE_KEY = "raydata.Loader"

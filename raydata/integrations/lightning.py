@@ -11,9 +11,9 @@ import os
 from typing import Any
 
 from raydata.core.errors import StateError
-from raydata.core.loader.cursor import Loader
-from raydata.core.loader.epochs import Place
+from raydata.core.loader.loader import Loader
 from raydata.core.loader.ranks import Placement
+from raydata.core.loader.state import Place
 
 
 def callback(package: str = "lightning.pytorch") -> Any:

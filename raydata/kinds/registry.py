@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from raydata.core.config.base import RawConfig
 from raydata.core.errors import ConfigError, StoreError, suggest
-from raydata.core.kind import Kind
 from raydata.core.store.base import AnyStore
+from raydata.kinds import Kind
 
 if TYPE_CHECKING:
     from raydata.tasks.base import Objective

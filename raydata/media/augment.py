@@ -5,8 +5,7 @@ from typing import Annotated, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from raydata.core.config.base import Config, Ratio
-from raydata.core.config.limits import MAX_SIDE
+from raydata.core.config.base import MAX_SIDE, Config, Ratio
 from raydata.core.order.hashing import mix, unit
 from raydata.media.crops import BOX_DRAWS, Crop, random_box
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from raydata.core.store.ranges import SparseReader, StoredArray, slices_of
 from raydata.core.store.shards import Shard, Shards
-from raydata.core.store.sparse import SparseReader, StoredArray, slices_of
 from raydata.media import cache
 from raydata.media.crops import Crop, place
 

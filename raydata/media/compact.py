@@ -9,9 +9,9 @@ import av
 import numpy as np
 from av.video.reformatter import VideoReformatter
 
+from raydata.core.arrays import offsets_of
 from raydata.core.errors import StoreError
-from raydata.core.ragged import offsets_of
-from raydata.core.store.sparse import StoredArray, slices_of
+from raydata.core.store.ranges import StoredArray, slices_of
 from raydata.media.geometry import as_frame, to_rgb
 
 KEY_INTERVAL = 8

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from raydata.core.arrays import offsets_of
 from raydata.core.errors import BadSample
-from raydata.core.ragged import offsets_of
 from raydata.media.index import FrameIndex
 
 _DECODERS = {"JPEG": "mjpeg", "PNG": "png", "PPM": "ppm"}

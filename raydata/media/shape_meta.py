@@ -5,8 +5,7 @@ from typing import Literal, Self
 
 from pydantic import NonNegativeInt, PositiveInt, model_validator
 
-from raydata.core.config.base import Config
-from raydata.core.config.limits import MAX_SIDE
+from raydata.core.config.base import MAX_SIDE, Config
 
 #: The convention by which a mix compares the rates of videos and episodes.
 RATE = "the steps in a second of a sample"

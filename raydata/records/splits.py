@@ -17,7 +17,7 @@ from pydantic import BeforeValidator
 from raydata.core.config.base import Config
 from raydata.core.errors import ConfigError, InputError, suggest
 from raydata.core.order.hashing import mix, unit
-from raydata.core.order.splits import SPLIT_NAMES, SPLITS
+from raydata.core.order.positions import SPLIT_NAMES, SPLITS
 from raydata.formats.columns import TEXT
 from raydata.formats.dates import DATE_TYPE, parse_dates
 

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raydata.core.sorting import distinct
+from raydata.core.arrays import distinct
 from raydata.formats.columns import TEXT, has_long_ids, ids_as_text, narrow_ids
 from raydata.formats.options import fold
 from raydata.records.value_checks import fold_values

@@ -7,7 +7,7 @@ from typing import Any
 
 from raydata.core.io import storage
 from raydata.core.store.base import Store
-from raydata.core.store.figures import Bars, Figure
+from raydata.core.store.report import Bars, Figure
 from raydata.report import charts
 
 PAGE = "report.html"

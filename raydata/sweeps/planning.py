@@ -16,9 +16,9 @@ import numpy as np
 from raydata.core.config.base import Config, RawConfig, read_config, to_location
 from raydata.core.config.functions import load_function, name_of
 from raydata.core.errors import ConfigError, StoreError, suggest
+from raydata.core.findings import Progress
 from raydata.core.io import storage
 from raydata.core.order.hashing import checksum
-from raydata.core.progress import Progress
 from raydata.core.source import SampleSource
 from raydata.core.store.base import AnyStore
 from raydata.core.store.ingestion import Ingestion

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from raydata.core.cluster.nodes import works_here
-from raydata.core.cluster.tasks import run_on_worker
+from raydata.core.cluster.pool import run_on_worker
 from raydata.core.errors import InputError, RaydataError, RunError, suggest
 from raydata.core.io import storage
 from raydata.records.value_checks import listed

@@ -11,10 +11,10 @@ from typing import Any, Self
 
 from raydata.core.config.functions import name_of
 from raydata.core.errors import ConfigError, RaydataError
+from raydata.core.findings import LINE_INTERVAL_SECONDS, Progress
 from raydata.core.io.secrets import expand, redact, scheme_of
-from raydata.core.order.splits import SPLITS
-from raydata.core.progress import LINE_INTERVAL_SECONDS, Progress
-from raydata.core.versions import Format
+from raydata.core.order.positions import SPLITS
+from raydata.core.store.shards import Format
 from raydata.sweeps.config import Loop, SweepConfig
 from raydata.sweeps.registry.client import Comparison
 from raydata.sweeps.train.trials import Curve, SweepContext, Trial, plain

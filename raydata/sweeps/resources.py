@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from raydata.core.cluster import nodes, runtime
 from raydata.core.cluster.nodes import Nodes
-from raydata.core.cluster.tasks import cancel_unfinished
+from raydata.core.cluster.pool import cancel_unfinished
 from raydata.core.errors import ConfigError
 from raydata.sweeps.config import SweepConfig
 

@@ -11,20 +11,18 @@ from typing import Any
 
 from raydata import report as pages
 from raydata.core.cluster import nodes
-from raydata.core.config.base import Config, ConfigSource, RawConfig, read_config
-from raydata.core.config.frames import saving_frames
+from raydata.core.config.base import Config, ConfigSource, RawConfig, read_config, saving_frames
 from raydata.core.config.functions import load_function, name_of
 from raydata.core.errors import ConfigError, RaydataError, RunError, StorageError
+from raydata.core.findings import Progress
 from raydata.core.io import storage
-from raydata.core.io.listing import MARKER
+from raydata.core.io.inputs import MARKER
 from raydata.core.io.secrets import mask, redact
-from raydata.core.progress import Progress
 from raydata.core.store.base import AnyStore
-from raydata.core.store.frames import save_frame
+from raydata.core.store.folder import claim, save_frame
 from raydata.core.store.ingestion import run_ingest
-from raydata.core.store.marker import claim
+from raydata.core.store.report import REPORT
 from raydata.core.store.shards import write_json
-from raydata.core.store.summary import REPORT
 from raydata.kinds.registry import objective_type
 from raydata.sweeps import planning, promotion, reporting
 from raydata.sweeps.config import SweepConfig

@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 
 from raydata.core.errors import StoreError
-from raydata.core.order.splits import SPLITS
+from raydata.core.order.positions import SPLITS
 from raydata.core.store.shards import decode_arrays, encode_arrays
 from raydata.tasks.base import Incomparable, Objective, SampleKeys
 from raydata.tasks.jobs import Job, TrainedModel

@@ -12,11 +12,11 @@ import pyarrow as pa
 from raydata.core.config.base import RawConfig
 from raydata.core.defaults import TOP_K, Default
 from raydata.core.errors import ConfigError
+from raydata.core.findings import Progress
 from raydata.core.io import storage
-from raydata.core.loader.blocks import BlockLoader, Segment, Transform
-from raydata.core.loader.cursor import Loader
+from raydata.core.loader.blocks import BatchSegment, BlockLoader, Transform
+from raydata.core.loader.loader import Loader
 from raydata.core.order.positions import BatchSlice, EpochSpec
-from raydata.core.progress import Progress
 from raydata.core.source import SampleSource
 from raydata.core.store.base import AnyStore
 from raydata.core.store.ingestion import Ingestion, run_ingest
@@ -134,7 +134,7 @@ def load_batch(
     source: SampleSource, slots: BatchSlice, transform: Transform | None
 ) -> tuple[Any, list[dict[str, str]]]:
     """The batch, which is None if every sample failed, and the samples that failed."""
-    (loaded,) = BlockLoader(source, transform, keep_size=False)([Segment(slots, slots)])
+    (loaded,) = BlockLoader(source, transform, keep_size=False)([BatchSegment(slots, slots)])
     samples = loaded.samples
     failed = [{key: one[key] for key in ("source", "reason")} for one in loaded.stats.skipped]
     return source.finish(samples, len(samples), slots) if samples else None, failed

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from raydata.core.errors import InputError
 from raydata.core.io import roots, storage
-from raydata.core.io.listing import before_wildcards
+from raydata.core.io.inputs import before_wildcards
 from raydata.formats.columns import TEXT, array_of
 from raydata.tasks.jobs import PATH, Column
 

@@ -11,8 +11,8 @@ from helpers import epoch, ingest, plain
 from robots import write_hdf5
 
 import raydata
+from raydata.core.findings import Progress
 from raydata.core.io import node_cache, storage
-from raydata.core.progress import Progress
 from raydata.core.store.ingestion import Ingestion
 
 

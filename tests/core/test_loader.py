@@ -8,7 +8,7 @@ from helpers import alive, descendants, epoch, ingest, plain, wait_for
 from kind_cases import video_config
 
 import raydata
-from raydata.core.cluster import pipeline
+from raydata.core.cluster import dispatcher
 
 ACTOR = "ray::MapWorker"
 
@@ -34,7 +34,7 @@ def expected(data, count, **options):
     "victim", [ACTOR, "raydata.core.cluster.isolation"], ids=["actor", "decoder"]
 )
 def test_sigkill_changes_no_byte_and_close_leaves_no_process(data, victim):
-    pipeline.stop()
+    dispatcher.stop()
     others, batches = set(descendants(victim)), []
     with raydata.Loader(data, 4, num_actors=2) as loader:
         for batch in epochs(loader, 16):
@@ -54,7 +54,7 @@ def test_the_same_actors_serve_every_jump_and_every_loader(data):
     def pids(loader):
         return set(torch.cat([batch["pid"] for batch in loader]).tolist())
 
-    pipeline.stop()
+    dispatcher.stop()
     with raydata.Loader(data, 4, transform=tag, num_actors=1) as loader:
         start, seen = loader.state_dict(), pids(loader)
         loader.set_epoch(5)

@@ -48,7 +48,7 @@ def test_a_death_loses_no_result(pool, tmp_path):
 
 
 def test_streams_share_the_actors_and_outlive_the_dispatcher():
-    from raydata.core.cluster import pipeline
+    from raydata.core.cluster import dispatcher
 
     first, second = (
         ActorPool(lambda number: (number, os.getpid()), actors=1, ahead=2).map(range(10))
@@ -56,7 +56,7 @@ def test_streams_share_the_actors_and_outlive_the_dispatcher():
     )
     before = [next(first), next(second)]
     assert before[0] == before[1]
-    pipeline.stop()
+    dispatcher.stop()
     after = [list(first), list(second)]
     assert [[number for number, _ in own] for own in after] == [list(range(1, 10))] * 2
     assert after[0][-1] == after[1][-1] != (9, before[0][1])

@@ -1,5 +1,5 @@
 import raydata
-from raydata.core.progress import printable
+from raydata.core.findings import printable
 
 
 def test_only_what_a_terminal_would_obey_is_escaped():

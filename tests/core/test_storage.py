@@ -9,7 +9,7 @@ from helpers import epoch, ingest, plain
 
 import raydata
 from raydata.core.io import storage
-from raydata.core.io.listing import expand, glob_to_regex
+from raydata.core.io.inputs import expand, glob_to_regex
 
 
 class Flaky(MemoryFileSystem):

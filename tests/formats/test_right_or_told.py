@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 from pyarrow import feather, parquet
 
 from raydata import InputError
-from raydata.core.progress import Progress
+from raydata.core.findings import Progress
 from raydata.core.store.ingestion import Ingestion
 from raydata.formats import reading as reading_module
 from raydata.formats.columns import ids_as_text

@@ -11,7 +11,7 @@ from sklearn.tree import DecisionTreeClassifier
 from sweep_cases import tree, write_rows
 
 import raydata
-from raydata.core.cluster.tasks import Shipped
+from raydata.core.cluster.pool import SerializedFunction
 from raydata.core.config.yaml_text import Located
 from raydata.sweeps.registry.unpickling import MOVED, Unpickler
 from raydata.sweeps.search.searcher import SearchState
@@ -111,8 +111,8 @@ def test_an_actor_whose_trial_tune_gave_to_another_leaves_that_trial_alone(tmp_p
     search = Search(context, {"t": DecisionTreeClassifier}, str(tmp_path / "scratch"), math.inf)
     ticket = json.dumps(["first", "t", {}])
     late, chosen = (RaydataTrial.__new__(RaydataTrial) for _ in range(2))
-    late.setup({"trial": ticket}, Shipped(search))
+    late.setup({"trial": ticket}, SerializedFunction(search))
     late.cleanup()
     assert not (tmp_path / "trials").exists()
-    chosen.setup({"trial": ticket}, Shipped(search))
+    chosen.setup({"trial": ticket}, SerializedFunction(search))
     assert chosen.step()["done"] and search.trial_of(ticket).read().status == "done"

@@ -30,12 +30,12 @@ def bound():
 
 
 def two_of_many():
-    from raydata.core.cluster import launchers, node_host
+    from raydata.core.cluster import launchers
 
     join_group()
     loader = raydata.Loader(DATA, 64, rank=RANK, world_size=64)
     list(loader)
-    counted = node_host.ranks_here(launchers.current_launch().name)
+    counted = launchers.ranks_here(launchers.current_launch().name)
     torch.distributed.barrier()
     return {"actors": loader.num_actors, "counted": counted}
 

@@ -13,7 +13,7 @@ from raydata.cli.demo.files import write_files
 from raydata.cli.demo.videos import DIRECTIONS, write_videos
 from raydata.core.errors import RunError
 from raydata.core.io import storage
-from raydata.core.store.marker import claim
+from raydata.core.store.folder import claim
 
 
 def run_demo(out: str) -> None:

@@ -13,19 +13,27 @@ import os
 import threading
 import time
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raydata.core.cluster.isolation import ChildSlot
-from raydata.core.cluster.tasks import Outcome, Shipped
+
+if TYPE_CHECKING:
+    from raydata.core.cluster.pool import Outcome, SerializedFunction
+
 
 #: How long a closed stream's ticket may keep its actor, before the actor is restarted.
 GRACE_SECONDS = 3
+#: How long the actors wait for another loader, once the last has closed.
+IDLE_SECONDS = 20
+#: The same for actors that reserve CPUs, which someone else may be waiting for.
+RESERVED_IDLE_SECONDS = 3
 _WATCH_SECONDS = 1
 
 
-class Order(NamedTuple):
+class Assignment(NamedTuple):
     """What an actor is to do next."""
 
     #: Streams that have closed, whose functions the actor can let go.
@@ -53,11 +61,16 @@ class _Stream:
     closed_at: float | None = None
 
 
+class _Running(NamedTuple):
+    stream: _Stream
+    ticket: _Ticket
+
+
 @dataclass
 class _Worker:
     handle: Any
     streams: set[str] = field(default_factory=set)
-    running: tuple[_Stream, _Ticket] | None = None
+    running: _Running | None = None
 
 
 class RaydataDispatcher:
@@ -85,7 +98,8 @@ class RaydataDispatcher:
             self._failure = loop.create_future()
             self._watcher = loop.create_task(self._watch())
         self._streams[name] = _Stream(name, work[0], len(places))
-        if added := dict(list(enumerate(places))[self._slots :]):
+        added = {slot: places[slot] for slot in range(self._slots, len(places))}
+        if added:
             self._slots = len(places)
             self._nodes.update(filter(None, added.values()))
             threading.Thread(target=self._run_pipeline, args=(added, loop), daemon=True).start()
@@ -116,35 +130,38 @@ class RaydataDispatcher:
         earlier = self._workers.get(slot)
         self._workers[slot] = _Worker(handle)
         if earlier and earlier.running:
-            earlier.running[1].outcome.set_result([])
+            earlier.running.ticket.outcome.set_result([])
         await self._announce()
 
-    async def next_order(self, slot: int, outcome: "list[ray.ObjectRef[Any]]") -> Order | None:
+    async def next_assignment(
+        self, slot: int, outcome: "list[ray.ObjectRef[Any]]"
+    ) -> Assignment | None:
         """Take the outcome of an actor's last ticket, and wait until there is more for it to do."""
         worker = self._workers[slot]
         if worker.running:
-            worker.running[1].outcome.set_result(outcome)
+            worker.running.ticket.outcome.set_result(outcome)
             worker.running = None
         async with self._changed:
             while self._workers[slot] is worker:
-                if order := self._deal(slot, worker):
-                    return order
+                if assignment := self._deal(slot, worker):
+                    return assignment
                 await self._changed.wait()
         return None  # the caller has died
 
-    def _deal(self, slot: int, worker: _Worker) -> Order | None:
+    def _deal(self, slot: int, worker: _Worker) -> Assignment | None:
         forget = worker.streams - self._streams.keys()
         worker.streams -= forget
-        ready = [own for own in self._streams.values() if own.waiting and slot < own.actors]
+        streams = self._streams.values()
+        ready = [stream for stream in streams if stream.waiting and slot < stream.actors]
         if not ready:
-            return Order(forget) if forget else None
-        stream = min(ready, key=lambda own: own.served_at)  # streams take turns
+            return Assignment(forget) if forget else None
+        stream = min(ready, key=lambda stream: stream.served_at)  # streams take turns
         stream.served_at = time.monotonic()
         ticket = heapq.heappop(stream.waiting)
         work = None if stream.name in worker.streams else stream.work
         worker.streams.add(stream.name)
-        worker.running = stream, ticket
-        return Order(forget, stream.name, ticket.pickled, work)
+        worker.running = _Running(stream, ticket)
+        return Assignment(forget=forget, stream=stream.name, ticket=ticket.pickled, work=work)
 
     async def _announce(self) -> None:
         async with self._changed:
@@ -234,18 +251,56 @@ class RaydataActor:
         ray.get(self._dispatcher.join.remote(slot, ray.get_runtime_context().current_actor))
         functions: dict[str, Any] = {}
         outcome: list[ray.ObjectRef[Any]] = []
-        while order := ray.get(self._dispatcher.next_order.remote(slot, outcome)):
+        while assignment := ray.get(self._dispatcher.next_assignment.remote(slot, outcome)):
             outcome = []
-            if order.forget:
-                functions = {
-                    name: own for name, own in functions.items() if name not in order.forget
-                }
+            if assignment.forget:
+                for name in assignment.forget:
+                    functions.pop(name, None)
                 gc.collect()  # unmaps their shards
-            if order.work is not None:
-                functions[order.stream] = ray.get(order.work)
-            if order.stream is not None:
-                outcome = [ray.put(self._attempt(functions[order.stream], order.ticket))]
+            if assignment.work is not None:
+                functions[assignment.stream] = ray.get(assignment.work)
+            if assignment.stream is not None:
+                outcome = [ray.put(self._attempt(functions[assignment.stream], assignment.ticket))]
                 self._child_slot.release()
 
-    def _attempt(self, work: Shipped, ticket: bytes) -> Outcome:
+    def _attempt(self, work: "SerializedFunction", ticket: bytes) -> "Outcome":
         return work.attempt(ticket, pickled=True, child_slot=self._child_slot)
+
+
+_lock = threading.Lock()
+#: By node and Ray job, which a new `ray.init` changes, and by the CPUs that each actor reserves.
+_dispatchers: dict[tuple[str, str, float], Any] = {}
+
+
+def current(cpus_per_actor: float) -> Any:
+    """The handle of this process's dispatcher. It may have ended; `discard` it then."""
+    context = ray.get_runtime_context()
+    key = context.get_node_id(), context.get_job_id(), cpus_per_actor
+    with _lock:
+        if key not in _dispatchers:
+            actor = ray.remote(RaydataDispatcher).options(
+                num_cpus=0,
+                enable_task_events=False,
+                max_concurrency=1_000_000,  # every ticket that is read ahead is a waiting call
+                scheduling_strategy=NodeAffinitySchedulingStrategy(key[0], soft=False),
+            )
+            idle_seconds = RESERVED_IDLE_SECONDS if cpus_per_actor else IDLE_SECONDS
+            _dispatchers[key] = actor.remote(cpus_per_actor, idle_seconds)
+        return _dispatchers[key]
+
+
+def discard(handle: Any) -> None:
+    """End a pipeline, so that the next to ask gets a new one."""
+    with _lock:
+        for key in [key for key, known in _dispatchers.items() if known is handle]:
+            del _dispatchers[key]
+    ray.kill(handle)
+
+
+def stop() -> None:
+    """End this process's actors now. A loader that is still open starts new ones."""
+    if ray.is_initialized():
+        context = ray.get_runtime_context()
+        for key, handle in list(_dispatchers.items()):
+            if key[:2] == (context.get_node_id(), context.get_job_id()):
+                discard(handle)

@@ -20,7 +20,7 @@ import weakref
 from collections.abc import Iterator
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -121,7 +121,9 @@ class Sandbox:
                 return self._call_once(function, timeout_seconds, args)
             return self._call_once(function, timeout_seconds, args)
 
-    def _call_once(self, function: str, timeout_seconds: float | None, args: Any) -> Any:
+    def _call_once(
+        self, function: str, timeout_seconds: float | None, args: tuple[Any, ...]
+    ) -> Any:
         child = self._ready_child()
         try:
             result, error = child.call(function, args, timeout_seconds or math.inf)
@@ -183,7 +185,8 @@ _clock: _Clock | None = None
 @contextlib.contextmanager
 def waiting_for_storage() -> Iterator[None]:
     """Time spent in here is not the input's fault, and does not count against a call's deadline."""
-    if _clock is None or not (seconds_left := _clock.seconds_left()):
+    seconds_left = _clock.seconds_left() if _clock is not None else 0
+    if _clock is None or not seconds_left:
         yield
         return
     _clock.start(_STORAGE_SECONDS)
@@ -222,6 +225,19 @@ def allow(seconds: float, memory_bytes: int) -> None:
         resource.setrlimit(resource.RLIMIT_AS, (min(mapped + memory_bytes, ceiling), hard_limit))
 
 
+class _Call(NamedTuple):
+    """What a child is sent."""
+
+    function: str
+    args: tuple[Any, ...]
+    timeout_seconds: float
+    #: The bytes of shared memory that the result must leave alone.
+    used: int
+    places: roots.Roots
+    #: Unpickling it gives the child the secrets of the URIs among `args`.
+    carried: secrets.Carried
+
+
 class _Child:
     def __init__(self) -> None:
         self.environment = dict(os.environ)
@@ -246,9 +262,17 @@ class _Child:
         """Whether it has died, or the environment has changed, which may hold new credentials."""
         return self.process.poll() is not None or self.environment != dict(os.environ)
 
-    def call(self, function: str, args: Any, timeout_seconds: float) -> Any:
+    def call(self, function: str, args: tuple[Any, ...], timeout_seconds: float) -> Any:
         carried = secrets.Carried(arg for arg in args if isinstance(arg, str))
-        self._pipe.send((function, args, timeout_seconds, self.used, roots.current(), carried))
+        call = _Call(
+            function=function,
+            args=args,
+            timeout_seconds=timeout_seconds,
+            used=self.used,
+            places=roots.current(),
+            carried=carried,
+        )
+        self._pipe.send(call)
         # The child starts the clock once it has imported the function's module.
         if not self._pipe.poll(_START_SECONDS):
             raise TimeoutError
@@ -351,20 +375,20 @@ def serve(pipe_descriptor: int, memory_descriptor: int, parent: int) -> None:
     _clock = memory.clock()
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
-            function, args, timeout_seconds, used, places, _ = pipe.recv()
+            call: _Call = pipe.recv()
             with contextlib.suppress(Exception):  # if it fails, the call will say how
-                pkgutil.resolve_name(function)
-            _clock.start(timeout_seconds)
+                pkgutil.resolve_name(call.function)
+            _clock.start(call.timeout_seconds)
             pipe.send(None)
-            _results = _Results(memory, used)
+            _results = _Results(memory, call.used)
             buffers: list[pickle.PickleBuffer] = []
-            with roots.confined(places):
-                outcome = _outcome(function, args)
+            with roots.confined(call.places):
+                outcome = _outcome(call.function, call.args)
             head = pickle.dumps(outcome, 5, buffer_callback=buffers.append)
             pipe.send((head, [_results.span_of(buffer) for buffer in buffers]))
 
 
-def _outcome(function: str, args: Any) -> tuple[Any, Exception | None]:
+def _outcome(function: str, args: tuple[Any, ...]) -> tuple[Any, Exception | None]:
     memory_limits = resource.getrlimit(resource.RLIMIT_AS)
     try:
         return pkgutil.resolve_name(function)(*args), None

@@ -16,12 +16,15 @@ from raydata.core.io import storage
 
 
 class Nodes(NamedTuple):
+    """A number of nodes that each have these resources."""
+
     cpus: float
     gpus: float
     number: int = 1
 
 
 def _alive() -> dict[str, dict[str, float]]:
+    """The resources of each live node, by its id."""
     import ray
 
     return {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
@@ -29,7 +32,9 @@ def _alive() -> dict[str, dict[str, float]]:
 
 def capacity() -> list[Nodes]:
     """The nodes that are up."""
-    return [Nodes(own.get("CPU", 0), own.get("GPU", 0)) for own in _alive().values()]
+    return [
+        Nodes(resources.get("CPU", 0), resources.get("GPU", 0)) for resources in _alive().values()
+    ]
 
 
 def can_grow() -> bool:
@@ -75,7 +80,7 @@ def wait_seconds() -> float:
 
 
 def _hold(bundles: list[dict[str, float]]) -> bool:
-    rooms = [Counter(own) for own in _alive().values()]
+    rooms = [Counter(resources) for resources in _alive().values()]
     for bundle in bundles:
         for room in rooms:
             if all(room[name] + 1e-6 >= amount for name, amount in bundle.items()):
@@ -108,9 +113,8 @@ def default_actors(rank: int, world_size: int) -> int:
     cpus = cluster_cpus()
     launch = launchers.current_launch()
     if launch is not None and runtime.is_own_ray():
-        from raydata.core.cluster.node_host import ranks_here
-
-        world_size = min(world_size, launch.local_size or ranks_here(launch.name) or world_size)
+        local_size = launch.local_size or launchers.ranks_here(launch.name) or world_size
+        world_size = min(world_size, local_size)
     each, spare = divmod(cpus, world_size)
     return max(1, each + 1 if rank % world_size < spare else each)
 
@@ -123,7 +127,7 @@ def works_here() -> bool:
 
 def off_the_head() -> dict[str, Any]:
     """Options that keep work which reserves no CPU away from the nodes that offer none."""
-    idle = ",".join(node for node, own in _alive().items() if not own.get("CPU"))
+    idle = ",".join(node for node, resources in _alive().items() if not resources.get("CPU"))
     return {"label_selector": {"ray.io/node-id": f"!in({idle})"}} if idle else {}
 
 
@@ -133,9 +137,12 @@ def places(actors: int, rank: int, *, reserved: bool) -> list[str | None]:
     Ray itself puts an actor that reserves nothing on a node at random, even on a head and even
     with a soft affinity. Each rank starts where the one before it ended.
     """
-    if reserved or len(alive := _alive()) == 1:
+    if reserved:
         return [None] * actors
-    cpus = {node: math.ceil(own.get("CPU", 0)) for node, own in alive.items()}
+    alive = _alive()
+    if len(alive) == 1:
+        return [None] * actors
+    cpus = {node: math.ceil(resources.get("CPU", 0)) for node, resources in alive.items()}
     turns = sorted(
         ((at + 0.5) / count, node) for node, count in cpus.items() for at in range(count)
     )
@@ -155,15 +162,15 @@ def require_shared(uris: Iterable[str]) -> None:
     paths = [uri for uri in uris if storage.is_local(uri) and os.path.exists(uri)]
     here = ray.get_runtime_context().get_node_id()
     looks = {}
-    for node, own in _alive().items():
-        if paths and node != here and own.get("CPU"):
+    for node, resources in _alive().items():
+        if paths and node != here and resources.get("CPU"):
             there = NodeAffinitySchedulingStrategy(node, soft=False)
             looks[node] = (
                 ray.remote(_unseen).options(num_cpus=0, scheduling_strategy=there).remote(paths)
             )
-    for node, found in looks.items():
+    for node, look in looks.items():
         with contextlib.suppress(ray.exceptions.RayError):  # a node that has just gone needs none
-            if unseen := ray.get(found):
+            if unseen := ray.get(look):
                 raise InputError(
                     f"Node {node[:8]} cannot see {unseen[0]}. On a cluster, inputs and outputs "
                     "must be on shared storage: an s3:// or gs:// URI, or a mount on every node."

@@ -1,19 +1,96 @@
-"""The one ordered map, on the pipeline's actors or on Ray tasks."""
+"""The one ordered map over Ray's workers, on the pipeline's actors or on tasks."""
 
 import os
+import pickle
+import sys
+import traceback
 import uuid
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
-from typing import Any
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import Any, TypeVar, cast
 
-from raydata.core.cluster import nodes, pipeline
-from raydata.core.cluster.runtime import ensure_ray
-from raydata.core.cluster.tasks import Outcome, Shipped, cancel_unfinished, raydata_task
-from raydata.core.errors import ConfigError, RunError
+from raydata.core.cluster import nodes, runtime
+from raydata.core.cluster.isolation import ChildSlot, sharing_child
+from raydata.core.errors import ConfigError, RaydataError, RunError
+from raydata.core.io import secrets
+
+T = TypeVar("T")
 
 MAX_DEATHS_WITHOUT_PROGRESS = 3
 _POLL_SECONDS = 0.25
+
+#: A result, or an error in its place.
+Outcome = tuple[Any, RaydataError | None]
+
+
+class SerializedFunction:
+    """A function on its way to a worker, with the import path that its modules were found on."""
+
+    def __init__(self, work: Callable[[Any], Any]) -> None:
+        from ray import cloudpickle
+
+        try:
+            self._serialised = cloudpickle.dumps(work)
+        except (TypeError, pickle.PicklingError) as error:
+            raise ConfigError(
+                f"A function of yours cannot be sent to Ray's workers ({error}). "
+                "Open files, locks and connections inside the function, not around it."
+            ) from error
+        self._secrets = secrets.Carried()
+        self._import_path = list(map(os.path.abspath, sys.path))
+        self._cpus = runtime.cpus_of_this_rank()
+        self._work: Callable[[Any], Any] | None = None
+
+    def attempt(
+        self, ticket: Any, *, pickled: bool = False, child_slot: ChildSlot | None = None
+    ) -> Outcome:
+        """Errors come back as results, so that they keep their type and their place in order."""
+        try:
+            if self._work is None:
+                sys.path += [folder for folder in self._import_path if folder not in sys.path]
+                if self._cpus:
+                    os.sched_setaffinity(0, self._cpus)
+                with sharing_child(child_slot):
+                    self._work = pickle.loads(self._serialised)
+            return self._work(pickle.loads(ticket) if pickled else ticket), None
+        except RaydataError as error:
+            return None, error
+        except Exception:
+            return None, RunError(f"A Ray worker failed:\n{traceback.format_exc()}")
+
+
+def raydata_task(work: SerializedFunction, ticket: Any) -> Outcome:
+    return work.attempt(ticket)
+
+
+def raydata_gpu_task(work: SerializedFunction, ticket: Any) -> Outcome:
+    """A function of its own, since Ray keeps for a function the `max_calls` of its first use."""
+    return work.attempt(ticket)
+
+
+def cancel_unfinished(calls: list[Any]) -> None:
+    """Ray aborts the calling process if a task is cancelled just as its result comes in."""
+    import ray
+
+    if calls:
+        _, unfinished = ray.wait(calls, num_returns=len(calls), timeout=0, fetch_local=False)
+        for call in unfinished:
+            ray.cancel(call, force=True)
+
+
+def run_on_worker(work: Callable[[], T], cpus: float, gpus: int) -> T:
+    """`work()` in one Ray task that reserves these resources."""
+    import ray
+
+    if gpus:  # only the end of its process frees all of a GPU's memory
+        task = ray.remote(num_cpus=cpus, num_gpus=gpus, max_calls=1)(raydata_gpu_task)
+    else:
+        task = ray.remote(num_cpus=cpus)(raydata_task)
+    result, error = ray.get(task.remote(SerializedFunction(lambda _: work()), None))
+    if error is not None:
+        raise error
+    return cast(T, result)
 
 
 class Pool(ABC):
@@ -36,16 +113,16 @@ class Pool(ABC):
         if self.in_process:
             yield from map(self._work, tickets)
             return
-        ensure_ray()
+        runtime.ensure_ray()
         import ray
 
         source = iter(tickets)
-        shipped = ray.put(Shipped(self._work))
+        function = ray.put(SerializedFunction(self._work))
         unanswered: deque[Any] = deque()
         deaths = 0
         while not self._closed:
             try:
-                self._connect(shipped)
+                self._connect(function)
                 for result in self._results(source, unanswered):
                     deaths = 0
                     yield result
@@ -66,7 +143,7 @@ class Pool(ABC):
 
         return os.getpid() == self._process and ray.is_initialized()
 
-    def _results(self, source: Any, unanswered: deque[Any]) -> Generator[Any, None, None]:
+    def _results(self, source: Iterator[Any], unanswered: deque[Any]) -> Generator[Any, None, None]:
         """Goes on from `unanswered`, the tickets that were drawn and have no result yet."""
         import ray
 
@@ -99,7 +176,7 @@ class Pool(ABC):
             raise RunError("Ray was shut down while raydata was using it. Close loaders first.")
 
     @abstractmethod
-    def _connect(self, shipped: Any) -> None:
+    def _connect(self, function: Any) -> None:
         """Get ready for `_submit`, given a reference to the function. It follows each loss too."""
 
     @abstractmethod
@@ -138,21 +215,23 @@ class ActorPool(Pool):
         self._stream = ""
         self._submitted = 0
 
-    def _connect(self, shipped: Any) -> None:
+    def _connect(self, function: Any) -> None:
         import ray
+
+        from raydata.core.cluster import dispatcher
 
         nodes.cluster_cpus()  # waits for a node, if the last one has gone
         if self._cpus and not nodes.wait_for([{"CPU": self._cpus}], "an actor"):
             raise ConfigError(f"No node has cpus_per_actor={self._cpus:g} CPUs. Lower it.")
         places = nodes.places(self._workers, self._rank, reserved=self._cpus > 0)
         self._stream = uuid.uuid4().hex
-        self._dispatcher = pipeline.dispatcher(self._cpus)
+        self._dispatcher = dispatcher.current(self._cpus)
         try:
-            ray.get(self._dispatcher.open.remote(self._stream, [shipped], places))
+            ray.get(self._dispatcher.open.remote(self._stream, [function], places))
         except ray.exceptions.RayActorError:  # it has been idle for long, and has ended
-            pipeline.discard(self._dispatcher)
-            self._dispatcher = pipeline.dispatcher(self._cpus)
-            ray.get(self._dispatcher.open.remote(self._stream, [shipped], places))
+            dispatcher.discard(self._dispatcher)
+            self._dispatcher = dispatcher.current(self._cpus)
+            ray.get(self._dispatcher.open.remote(self._stream, [function], places))
 
     def _submit(self, ticket: Any) -> Any:
         from ray import cloudpickle
@@ -163,18 +242,20 @@ class ActorPool(Pool):
     def _outcome(self, call: Any) -> Outcome:
         import ray
 
-        if not (outcome := ray.get(call)):
+        outcome = ray.get(call)
+        if not outcome:
             raise ray.exceptions.WorkerCrashedError
         return ray.get(outcome[0])
 
     def _recover(self, error: Exception, deaths: int) -> None:
         import ray
 
+        from raydata.core.cluster import dispatcher
+
         # Ray restarts an actor that has died. Any other loss needs a new pipeline.
-        if not isinstance(
-            error, ray.exceptions.WorkerCrashedError | ray.exceptions.ObjectLostError
-        ):
-            pipeline.discard(self._dispatcher)
+        actor_died = ray.exceptions.WorkerCrashedError | ray.exceptions.ObjectLostError
+        if not isinstance(error, actor_died):
+            dispatcher.discard(self._dispatcher)
         if deaths >= MAX_DEATHS_WITHOUT_PROGRESS:
             raise RunError(
                 f"Ray actors died {deaths} times in a row on the same work. If memory ran out, "
@@ -194,10 +275,10 @@ class TaskPool(Pool):
         super().__init__(work, workers, ahead, at_once=workers)
         self._unread: set[Any] = set()
 
-    def _connect(self, shipped: Any) -> None:
+    def _connect(self, function: Any) -> None:
         import ray
 
-        self._shipped = shipped
+        self._function = function
         # A caller that is itself a task or a trial may hold every CPU.
         self._task = ray.remote(raydata_task).options(
             num_cpus=int(nodes.has_a_free_cpu()),
@@ -206,7 +287,7 @@ class TaskPool(Pool):
         )
 
     def _submit(self, ticket: Any) -> Any:
-        call = self._task.remote(self._shipped, ticket)
+        call = self._task.remote(self._function, ticket)
         self._unread.add(call)
         return call
 

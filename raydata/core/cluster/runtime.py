@@ -1,15 +1,20 @@
-"""Finding or starting Ray."""
+"""Finding or starting Ray, and keeping a forked child away from its parent's.
+
+A child, such as a torch `DataLoader`'s worker, inherits Ray's sockets but none of its threads. If
+it frees one of the parent's handles, the message goes out on the parent's connection, and the
+parent's next call to Ray never returns.
+"""
 
 import contextlib
+import gc
 import logging
 import os
 import sys
 import tempfile
 import threading
 from collections.abc import Iterator
-from typing import Any
 
-from raydata.core.cluster import forks, launchers
+from raydata.core.cluster import launchers
 from raydata.core.errors import ConfigError, RunError
 
 _log_path: str | None = None
@@ -38,16 +43,15 @@ def is_own_ray() -> bool:
 
     if _shared_by_ranks:
         return True
-    # Optional: without it, a local Ray is taken for a cluster, and raydata waits before it refuses.
-    with contextlib.suppress(AttributeError):
-        node: Any = ray._private.worker._global_node
-        return bool(node.is_head())
-    return False
+    # Ray ends a session's name with the id of the process that started it. Should that change, a
+    # local Ray is taken for a cluster, and raydata waits for nodes before it refuses.
+    session = ray.get_runtime_context().get_session_name()
+    return session.endswith(f"_{os.getpid()}") and len(ray.nodes()) == 1
 
 
 def ensure_ray() -> None:
     """Use Ray if it is initialised or RAY_ADDRESS is set, else start a local instance."""
-    if forks.inherited_ray():
+    if _inherited_ray:
         raise RunError(
             "This process was forked from one that uses Ray, and Ray does not survive a fork. "
             'Pass num_actors=0 here, or start the process with the "spawn" method.'
@@ -94,9 +98,7 @@ def _connect(address: str) -> None:
     try:
         with _stderr_to(descriptor), environment(RAY_USAGE_STATS_ENABLED="0"):
             if launch is not None:
-                from raydata.core.cluster.node_host import shared_address
-
-                address = shared_address(launch.name, descriptor)
+                address = launchers.shared_address(launch.name, descriptor)
             ray.init(
                 address,
                 include_dashboard=False if address == "local" else None,
@@ -167,3 +169,42 @@ def _stderr_to(descriptor: int) -> Iterator[None]:
         sys.stderr.flush()
         os.dup2(original, 2)
         os.close(original)
+
+
+class _Fork(threading.local):
+    """What was so when this thread last forked."""
+
+    ray_was_up = False
+    was_collecting = False
+
+
+_fork = _Fork()
+#: Whether this process was forked from one that was connected to Ray.
+_inherited_ray = False
+
+
+def _before_fork() -> None:
+    is_initialized = getattr(sys.modules.get("ray"), "is_initialized", None)
+    _fork.ray_was_up = bool(is_initialized and is_initialized())
+    _fork.was_collecting = gc.isenabled()
+    if _fork.ray_was_up:
+        gc.disable()  # or the child could collect before it has frozen what it inherited
+
+
+def _after_fork_in_parent() -> None:
+    if _fork.was_collecting:
+        gc.enable()
+
+
+def _after_fork_in_child() -> None:
+    global _inherited_ray
+    if _fork.ray_was_up:
+        _inherited_ray = True
+        gc.freeze()  # nothing that the parent made is ever collected here
+    if _fork.was_collecting:
+        gc.enable()
+
+
+os.register_at_fork(
+    before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
+)

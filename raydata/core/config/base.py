@@ -1,7 +1,10 @@
 """Frozen, checked configs, from YAML, dicts or Python, with `key=value` overrides."""
 
+import contextlib
+import contextvars
 import os
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeVar
 
@@ -9,10 +12,84 @@ import pydantic
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic.fields import FieldInfo
 
-from raydata.core.config.frames import frame_as_path
 from raydata.core.config.yaml_text import Lines, Located, parse_yaml, read_yaml
 from raydata.core.errors import ConfigError, suggest
 from raydata.core.io import secrets, storage
+
+# The most that options may be. Past these, numbers would wrap round or memory would run out.
+MAX_SAMPLE_BYTES = 4 << 30
+MAX_SIDE = 16_384
+MAX_OFFSET = 10**9
+MAX_LENGTH = 1 << 20
+MAX_SKIPPED_ROWS = 10**7
+MAX_WORKERS = 4096
+MAX_SECONDS = 10**9
+MAX_EPOCH = 2**62
+
+#: The height or the width of a picture.
+Side = Annotated[int, Field(gt=0, le=MAX_SIDE)]
+Size = tuple[Side, Side]
+#: How many of something one sample has, or how often one input comes.
+Length = Annotated[int, Field(gt=0, le=MAX_LENGTH)]
+LengthOrZero = Annotated[int, Field(ge=0, le=MAX_LENGTH)]
+#: A distance in steps.
+Offset = Annotated[int, Field(ge=-MAX_OFFSET, le=MAX_OFFSET)]
+#: A count of samples or of steps that is never held in memory.
+Total = Annotated[int, Field(gt=0, le=10**12)]
+Token = Annotated[int, Field(ge=-(2**63), le=2**63 - 1)]
+#: Frames or steps in a second.
+Rate = Annotated[float, Field(ge=1e-6, le=10**9)]
+Workers = Annotated[int, Field(ge=0, le=MAX_WORKERS)]
+
+
+def require_sample_fits(sample_bytes: int, options: str) -> None:
+    if sample_bytes > MAX_SAMPLE_BYTES:
+        raise ConfigError(
+            f"One sample would take {sample_bytes:,} bytes, and the limit is "
+            f"{MAX_SAMPLE_BYTES >> 30} GiB. Lower {options}."
+        )
+
+
+def require_actors(num_actors: int | None) -> None:
+    if num_actors is not None and num_actors < 0:
+        raise ConfigError(f"num_actors={num_actors} is negative; use 0 or more.")
+    if num_actors is not None and num_actors > MAX_WORKERS:
+        raise ConfigError(
+            f"num_actors={num_actors} is past the limit of {MAX_WORKERS:,}; lower it."
+        )
+
+
+#: Saves rows in memory as a file, where a config wants a path. See `saving_frames`.
+_saver = contextvars.ContextVar[Callable[[Any], str] | None]("saver", default=None)
+
+
+def is_dataset(value: object) -> bool:
+    return "ray.data" in sys.modules and isinstance(value, sys.modules["ray.data"].Dataset)
+
+
+def is_frame(value: object) -> bool:
+    """Whether it is a data frame, an Arrow table or a Ray dataset."""
+    has_columns = hasattr(type(value), "columns") and hasattr(value, "__arrow_c_stream__")
+    return has_columns or is_dataset(value)
+
+
+@contextlib.contextmanager
+def saving_frames(save: Callable[[Any], str]) -> Iterator[None]:
+    """Configs that are built in here take a frame for a path. `save` makes a file of it."""
+    token = _saver.set(save)
+    try:
+        yield
+    finally:
+        _saver.reset(token)
+
+
+def frame_as_path(value: Any) -> Any:
+    if not is_frame(value):
+        return value
+    save = _saver.get()
+    if save is None:
+        raise ValueError("takes rows in memory only in a dict for raydata.ingest or raydata.sweep")
+    return save(value)
 
 
 def to_location(value: Any) -> Any:
@@ -54,6 +131,7 @@ BATCHES = Shapes("batches")
 #: Marks a field that no stage takes from `Config.stage_key`: it changes no stored result, or it
 #: enters a task's key in another form, as a path does through the files that it names.
 NO_STAGE = Shapes()
+
 
 if TYPE_CHECKING:
     from pydantic._internal._model_construction import ModelMetaclass as _Checked

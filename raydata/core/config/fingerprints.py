@@ -72,7 +72,9 @@ class _Walk:
         while self._details or self._bases:
             if self._details:
                 details.append(self.describe(self._details.pop()))
-            elif id(base := self._bases.pop()) not in self._seen:
+                continue
+            base = self._bases.pop()
+            if id(base) not in self._seen:
                 details.append(self.describe(base))
         return digest(outline, *details)
 
@@ -132,7 +134,8 @@ class _Walk:
         return self.each(_parts(value))
 
     def _definition(self, value: Any) -> Any:
-        if (source := _users_source(value)) is None:
+        source = _users_source(value)
+        if source is None:
             if isinstance(value, types.FunctionType) and "<" in value.__qualname__:
                 self._details.append((value.__code__, _closure(value)))  # made while running
             # A class that has moved since a release says what it was called then.
@@ -245,17 +248,17 @@ def _imported_inside(function: types.FunctionType) -> Iterator[types.ModuleType]
 
 def _attributes(values: list[Any], names: list[str]) -> list[tuple[str, Any]]:
     """What code with these names may take from the user's modules among `values`."""
-    found = []
+    attributes = []
     todo = list(values)
     done = set()
     while todo:
         module = todo.pop()
         if inspect.ismodule(module) and module not in done and _users_source(module) is not None:
             done.add(module)
-            own = [(name, vars(module)[name]) for name in names if name in vars(module)]
-            found += own
-            todo += [value for _, value in own]
-    return found
+            members = [(name, vars(module)[name]) for name in names if name in vars(module)]
+            attributes += members
+            todo += [value for _, value in members]
+    return attributes
 
 
 def _is_library(path: str) -> bool:

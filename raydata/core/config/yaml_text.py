@@ -8,7 +8,7 @@ import yaml
 
 from raydata.core.errors import ConfigError
 from raydata.core.io import storage
-from raydata.core.io.charsets import guess_encoding, is_unicode
+from raydata.core.io.inputs import guess_encoding, is_unicode
 
 MAX_CONFIG_BYTES = 4 << 20
 MAX_CONFIG_DEPTH = 32
@@ -49,7 +49,7 @@ def read_yaml(uri: str) -> tuple[Any, Lines]:
 
 
 def parse_yaml(text: str, origin: str, folder: str | None = None) -> tuple[Any, Lines]:
-    builder = _Builder(origin, folder)
+    builder = _ValueBuilder(origin, folder)
     try:
         _check_depth(text, builder)
         nodes = yaml.compose_all(text, yaml.BaseLoader)
@@ -66,7 +66,7 @@ def parse_yaml(text: str, origin: str, folder: str | None = None) -> tuple[Any, 
     return (values[0] if values else None), builder.lines
 
 
-def _check_depth(text: str, builder: "_Builder") -> None:
+def _check_depth(text: str, builder: "_ValueBuilder") -> None:
     """Refuse deep nesting from the event stream, since composing it would exhaust the stack."""
     depth = 0
     for event in yaml.parse(text, yaml.BaseLoader):
@@ -77,7 +77,7 @@ def _check_depth(text: str, builder: "_Builder") -> None:
         builder.check_depth(depth, event.start_mark)
 
 
-class _Builder:
+class _ValueBuilder:
     def __init__(self, origin: str, folder: str | None) -> None:
         self.origin = origin
         self.folder = folder
@@ -109,25 +109,25 @@ class _Builder:
         return self._scalar(node)
 
     def _mapping(self, node: yaml.MappingNode, path: tuple[str | int, ...]) -> dict[str, Any]:
-        own: dict[str, Any] = {}
+        written: dict[str, Any] = {}
         merged: dict[str, Any] = {}
         for key_node, value_node in node.value:
             key = key_node.value
             mark = key_node.start_mark
             if not isinstance(key, str):
                 raise self.error(mark, "a key must be plain text.")
-            if key in own:
+            if key in written:
                 raise self.error(mark, f"{key!r} is given twice. Keep one.")
             value = self.build(value_node, (*path, key))
             if key != "<<":
-                own[key] = value
+                written[key] = value
                 self.lines[*path, key] = mark.line + 1
                 continue
             for defaults in value if isinstance(value, list) else [value]:
                 if not isinstance(defaults, dict):
                     raise self.error(mark, "`<<` takes a mapping or a list of mappings.")
                 merged = defaults | merged
-        return merged | own
+        return merged | written
 
     def _scalar(self, node: yaml.ScalarNode) -> Any:
         text = node.value

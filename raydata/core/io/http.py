@@ -27,7 +27,7 @@ _CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/")
 
 
 class _Session(requests.Session):
-    def rebuild_auth(self, prepared_request: Any, response: Any) -> None:
+    def rebuild_auth(self, prepared_request: Any, response: requests.Response) -> None:
         """`requests` calls this for each redirect, with the very request that it will send."""
         roots.require(secrets.conceal(prepared_request.url))
         super().rebuild_auth(prepared_request, response)

@@ -25,7 +25,7 @@ _TICK_SECONDS = 2
 _IDLE_SECONDS = 600
 
 #: Stamps that could not be written.
-_own_stamps: set[str] = set()
+_unwritten_stamps: set[str] = set()
 
 
 def _folder(name: str) -> Path:
@@ -67,7 +67,8 @@ def map_whole(path: str) -> pa.Buffer | None:
     """
     status = os.stat(path)
     data = storage.map_file(path)
-    if _has_stamp(stamp := _stamp(path, status)):
+    stamp = _stamp(path, status)
+    if _has_stamp(stamp):
         return data
     if not matches(path, data):
         return None
@@ -96,14 +97,14 @@ def _weeks() -> list[str]:
 
 
 def _has_stamp(stamp: str) -> bool:
-    return read_note(stamp) is not None or stamp in _own_stamps
+    return read_note(stamp) is not None or stamp in _unwritten_stamps
 
 
 def _add_stamp(stamp: str) -> None:
     try:
         (_this_week() / stamp).touch()
     except OSError:
-        _own_stamps.add(stamp)
+        _unwritten_stamps.add(stamp)
 
 
 def _this_week() -> Path:
@@ -160,7 +161,8 @@ def fetch_whole(uri: str, keep: bool = True) -> pa.Buffer | None:
     limit = limit_bytes()
     roots.require(uri)
     with _if_usable():
-        if (copy := map_whole(str(_folder("shards") / name))) is not None:
+        copy = map_whole(str(_folder("shards") / name))
+        if copy is not None:
             _mark_used(name)
             return copy
     data = storage.read_bytes(uri)
@@ -195,7 +197,8 @@ def _opening_times() -> dict[str, int]:
 def _make_room(folder: Path, limit: int) -> None:
     """Delete the files that were opened longest ago. A process that has one mapped keeps it."""
     sizes = _sizes(folder)
-    if (excess := sum(sizes.values()) - limit) <= 0:
+    excess = sum(sizes.values()) - limit
+    if excess <= 0:
         return
     marks = _folder("used")
     used = _opening_times()

@@ -62,12 +62,13 @@ def conceal(uri: str) -> str:
     """`uri` with a placeholder for each of its secrets, which are kept for `reveal`."""
     if "://" not in uri:
         return uri
-    found = {}
+    hidden = {}
 
     def placeholder(secret: str, *name: str) -> str:
         if _PLACEHOLDER.fullmatch(secret):
             return secret
-        found[text := f"hidden-{digest(*name)[:12]}"] = secret
+        text = f"hidden-{digest(*name)[:12]}"
+        hidden[text] = secret
         return text
 
     def parameter(match: re.Match[str]) -> str:
@@ -81,7 +82,7 @@ def conceal(uri: str) -> str:
         uri = uri[:start] + placeholder(login, login.partition(":")[0]) + uri[stop:]
     path, mark, query = uri.partition("?")
     uri = path + _PARAMETERS.sub(parameter, mark + query)
-    _kept.update({(_host(uri), text): secret for text, secret in found.items()})
+    _kept.update({(_host(uri), text): secret for text, secret in hidden.items()})
     return uri
 
 
@@ -98,7 +99,8 @@ def lacks_secret(uri: str) -> bool:
 
 
 def _host(uri: str) -> str:
-    return match[1] if (match := _HOST.search(uri)) else ""
+    match = _HOST.search(uri)
+    return match[1] if match else ""
 
 
 def _keys(uri: str) -> list[tuple[str, str]]:
@@ -118,8 +120,10 @@ class Carried:
     def __getstate__(self) -> Any:
         keys = list(_kept) if self._keys is None else self._keys
         names = list(_wanted) if self._keys is None else []
-        variables = {name: value for name in names if (value := _look_up(name)) is not None}
-        return self._keys, {key: _kept[key] for key in keys if key in _kept}, variables, _PROCESS
+        values = {name: _look_up(name) for name in names}
+        secrets = {key: _kept[key] for key in keys if key in _kept}
+        variables = {name: value for name, value in values.items() if value is not None}
+        return self._keys, secrets, variables, _PROCESS
 
     def __setstate__(self, state: Any) -> None:
         self._keys, secrets, variables, sender = state
@@ -274,4 +278,5 @@ def redact(value: Any, urls: Iterable[str] = ()) -> Any:
 
 
 def scheme_of(url: str) -> str:
-    return f"{match[0]}..." if (match := re.match(r"\w+://", url)) else "..."
+    match = re.match(r"\w+://", url)
+    return f"{match[0]}..." if match else "..."

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import io
 import os
 import posixpath
@@ -13,23 +14,33 @@ import time
 import uuid
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import wait
 from typing import Any, NamedTuple, TypeVar
 
 import pyarrow as pa
 from pyarrow import fs
 
-from raydata.core.errors import AccessDenied, InputError, RaydataError, StorageError, Throttled
-from raydata.core.io import filesystems, roots, secrets
+from raydata.core.errors import (
+    AccessDenied,
+    ConfigError,
+    InputError,
+    RaydataError,
+    StorageError,
+    Throttled,
+)
+from raydata.core.io import roots, secrets
 from raydata.core.io.uris import absolute as absolute
-from raydata.core.io.uris import is_http
+from raydata.core.io.uris import is_http, split
 from raydata.core.io.uris import is_local as is_local
 from raydata.core.io.uris import join as join
 from raydata.core.io.uris import name as name
 from raydata.core.io.uris import parent as parent
 from raydata.core.io.uris import relative as relative
+from raydata.core.threads import in_thread, map_in_threads
 
 T = TypeVar("T")
+#: Writes the content of a file to a stream.
+Fill = Callable[[pa.NativeFile], object]
 
 #: Each is lengthened by up to a half, so together they take about 10 s.
 RETRY_DELAYS_SECONDS = (0.05, 0.2, 0.5, 1.0, 2.0, 4.0)
@@ -43,6 +54,9 @@ _LISTED_FROM_FILES = 1000
 _LARGE_UPLOAD_BYTES = 128 << 20
 #: What a mounted bucket answers to a rename.
 _NO_RENAME = {errno.ENOSYS, errno.ENOTSUP, errno.EPERM, errno.EXDEV}
+_LOCAL = fs.LocalFileSystem()
+#: What fsspec's filesystems call a file's time.
+_TIME_KEYS = ("mtime", "LastModified", "last_modified")
 _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 _LASTING = {
     errno.ENOSPC,
@@ -70,7 +84,7 @@ def locate(uri: str) -> tuple[fs.FileSystem, str]:
 
 
 def _locate(uri: str, sdk_attempts: int = 1) -> tuple[fs.FileSystem, str]:
-    return retry(uri, lambda: filesystems.locate(uri, sdk_attempts))
+    return retry(uri, lambda: _filesystem_of(uri, sdk_attempts))
 
 
 def retry(uri: str, action: Callable[[], T]) -> T:
@@ -94,7 +108,8 @@ def retry(uri: str, action: Callable[[], T]) -> T:
         except OSError as error:
             uri = secrets.conceal(uri)
             _raise_if_lasting(uri, error)
-            if (delay := next(delays, None)) is None:
+            delay = next(delays, None)
+            if delay is None:
                 raise StorageError(
                     f"{uri}: still failing after {len(RETRY_DELAYS_SECONDS)} retries ({error}). "
                     "Check the storage and run again; finished work is kept."
@@ -127,7 +142,7 @@ def _open(uri: str) -> Any:
         from raydata.core.io.http import HttpFile
 
         return HttpFile(uri)
-    filesystem, path = filesystems.locate(uri)
+    filesystem, path = _filesystem_of(uri)
     return filesystem.open_input_file(path)
 
 
@@ -165,26 +180,27 @@ def _stat_url(uri: str) -> File | None:
 
 def stat_all(uris: Iterable[str]) -> dict[str, File | None]:
     """`stat` for each, with few round trips in a row."""
-    found: dict[str, File | None] = {}
+    files: dict[str, File | None] = {}
     remote = defaultdict(list)
     for uri in dict.fromkeys(uris):
         if is_local(uri):
-            found[uri] = stat(uri)
+            files[uri] = stat(uri)
         else:
             remote[parent(uri)].append(uri)
     for folder, members in remote.items():
         if len(members) >= _LISTED_FROM_FILES and not is_http(folder):
             with contextlib.suppress(AccessDenied):  # reading may be allowed and listing not
-                found |= {file.uri: file for file in list_files(folder, recursive=False)}
-    rest = [uri for members in remote.values() for uri in members if uri not in found]
-    with roots.thread_pool(32) as threads:
-        return found | dict(zip(rest, threads.map(stat, rest), strict=True))
+                files |= {file.uri: file for file in list_files(folder, recursive=False)}
+    rest = [uri for members in remote.values() for uri in members if uri not in files]
+    files.update(zip(rest, map_in_threads(stat, rest, 32, "raydata-stat"), strict=True))
+    return files
 
 
 def require(uri: str) -> File:
-    if (file := stat(uri)) is None:
-        found = "is a folder, not a file" if is_folder(uri) else "does not exist"
-        raise InputError(f"{uri} {found}. Check the path.")
+    file = stat(uri)
+    if file is None:
+        problem = "is a folder, not a file" if is_folder(uri) else "does not exist"
+        raise InputError(f"{uri} {problem}. Check the path.")
     return file
 
 
@@ -258,7 +274,7 @@ class Reader(io.RawIOBase):
         finally:
             self.seconds += time.perf_counter() - start
 
-    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.close()
         if self._failure and isinstance(error, Exception | None) and error is not self._failure:
             raise self._failure
@@ -311,12 +327,12 @@ def map_file(uri: str) -> pa.Buffer:
         return mapped.read_buffer()
 
 
-def write_bytes(uri: str, data: Any, *, durable: bool = False) -> None:
+def write_bytes(uri: str, data: bytes | memoryview | pa.Buffer, *, durable: bool = False) -> None:
     """Replace `uri` atomically. A `durable` write reaches the disk before it becomes visible."""
     write_stream(uri, lambda stream: stream.write(data), durable=durable)
 
 
-def write_stream(uri: str, fill: Callable[[Any], Any], *, durable: bool = False) -> None:
+def write_stream(uri: str, fill: Fill, *, durable: bool = False) -> None:
     """Replace `uri` with what `fill` writes to a stream. After a passing error it starts over."""
     filesystem, path = _locate(uri)
     try:
@@ -330,7 +346,7 @@ def write_stream(uri: str, fill: Callable[[Any], Any], *, durable: bool = False)
         ) from error
 
 
-def _upload(uri: str, fill: Callable[[Any], Any]) -> None:
+def _upload(uri: str, fill: Fill) -> None:
     """pyarrow cannot abort an upload: however a stream ends, it publishes what it has.
 
     So the content is finished on the local disk first, and then written in one call, on a thread
@@ -344,20 +360,23 @@ def _upload(uri: str, fill: Callable[[Any], Any]) -> None:
     def send() -> None:
         _write(filesystem, path, lambda stream: stream.write(data))
 
-    if threading.current_thread() is not threading.main_thread():
-        return retry(uri, send)
-    with ThreadPoolExecutor(1) as thread:
-        retry(uri, lambda: thread.submit(send).result())
+    def send_on_another_thread() -> None:
+        sending = in_thread(send, "raydata-upload")
+        try:
+            sending.result()
+        finally:
+            wait([sending])  # also after Ctrl-C
+
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    retry(uri, send_on_another_thread if on_main_thread else send)
 
 
-def _write(filesystem: fs.FileSystem, path: str, fill: Callable[[Any], Any]) -> None:
+def _write(filesystem: fs.FileSystem, path: str, fill: Fill) -> None:
     with filesystem.open_output_stream(path, compression=None) as stream:
         fill(stream)
 
 
-def _write_and_rename(
-    filesystem: fs.FileSystem, path: str, fill: Callable[[Any], Any], sync: bool
-) -> None:
+def _write_and_rename(filesystem: fs.FileSystem, path: str, fill: Fill, sync: bool) -> None:
     folder = posixpath.dirname(path)
     partial = f"{folder}/{PARTIAL_PREFIX}{uuid.uuid4().hex}"
     filesystem.create_dir(folder)
@@ -406,3 +425,50 @@ def delete_folder(uri: str) -> None:
     if is_folder(uri):
         with contextlib.suppress(FileNotFoundError):
             retry(uri, lambda: filesystem.delete_dir(path))
+
+
+def _filesystem_of(uri: str, sdk_attempts: int = 1) -> tuple[fs.FileSystem, str]:
+    """The filesystem of `uri`, and the path in it."""
+    roots.require(uri)
+    scheme, path, query = split(secrets.conceal(uri))
+    if not scheme:
+        return _LOCAL, path
+    if is_http(uri):
+        raise ConfigError(f"{uri}: over HTTP, single files can be read and no more. Name a file.")
+    host, slash, rest = path.partition("/")
+    try:
+        filesystem, root = _connect(secrets.reveal(scheme + host + query), sdk_attempts)
+    except (ImportError, ValueError) as error:
+        # Not chained, since its text may have the URI's secrets.
+        raise ConfigError(
+            f"{secrets.conceal(uri)}: {secrets.redact(str(error))}. "
+            "Check the scheme, or install its fsspec package."
+        ) from None
+    return filesystem, root.rstrip("/") + slash + rest
+
+
+@functools.cache
+def _connect(root: str, sdk_attempts: int) -> tuple[fs.FileSystem, str]:
+    try:
+        filesystem, path = fs.FileSystem.from_uri(root)
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        import fsspec
+
+        other, path = fsspec.url_to_fs(root)
+        return fs.PyFileSystem(_FsspecHandler(other)), path
+    if filesystem.type_name == "s3":
+        # A URI cannot turn off the AWS SDK's retries, which would multiply those of `storage`.
+        _, (settings,) = filesystem.__reduce__()
+        retries = fs.AwsStandardS3RetryStrategy(max_attempts=sdk_attempts)
+        filesystem = fs.S3FileSystem(**settings | {"retry_strategy": retries})
+    return filesystem, path
+
+
+class _FsspecHandler(fs.FSSpecHandler):
+    def open_input_file(self, path: str) -> pa.NativeFile:
+        # pyarrow's own asks `isfile` first, which answers "no" to any error.
+        return pa.PythonFile(self.fs.open(path, mode="rb"), mode="r")
+
+    def _create_file_info(self, path: str, info: dict[str, Any]) -> fs.FileInfo:
+        mtime = next((info[key] for key in _TIME_KEYS if key in info), None)
+        return super()._create_file_info(path, info | {"mtime": mtime})

@@ -19,7 +19,7 @@ from raydata.core.source import LoadStats, Sample, SampleSource
 Transform = Callable[[Any, np.random.Generator], Any]
 
 
-class Segment(NamedTuple):
+class BatchSegment(NamedTuple):
     """Some slots of a rank's batch. Segments let several actors work on one batch."""
 
     slots: BatchSlice
@@ -28,7 +28,7 @@ class Segment(NamedTuple):
 
 @dataclass
 class LoadedSegment:
-    segment: Segment
+    segment: BatchSegment
     samples: list[Sample]
     stats: LoadStats
     #: The slots whose samples failed and were not replaced.
@@ -37,7 +37,7 @@ class LoadedSegment:
     blank: Sample | None
 
 
-def cut_blocks(slices: Iterator[BatchSlice], size: int) -> Iterator[list[Segment]]:
+def cut_blocks(slices: Iterator[BatchSlice], size: int) -> Iterator[list[BatchSegment]]:
     """Blocks of `size` samples, wherever the batches end. An empty batch counts as one sample."""
     block = []
     room = size
@@ -45,7 +45,7 @@ def cut_blocks(slices: Iterator[BatchSlice], size: int) -> Iterator[list[Segment
         start = batch.start
         while True:
             stop = min(batch.stop, start + room)
-            block.append(Segment(batch._replace(start=start, stop=stop), batch))
+            block.append(BatchSegment(batch._replace(start=start, stop=stop), batch))
             room -= max(stop - start, 1)
             if room == 0:
                 yield block
@@ -71,12 +71,12 @@ class BlockLoader:
     def calls_user_code(self) -> bool:
         return self.transform is not None or self.source.calls_user_code
 
-    def __call__(self, block: list[Segment]) -> list[LoadedSegment]:
+    def __call__(self, block: list[BatchSegment]) -> list[LoadedSegment]:
         self.source.release()
         with generators.preserved() if self.calls_user_code else contextlib.nullcontext():
             return [self._load(segment) for segment in block]
 
-    def _load(self, segment: Segment) -> LoadedSegment:
+    def _load(self, segment: BatchSegment) -> LoadedSegment:
         slots = segment.slots
         stats = LoadStats()
         first_position = slots.step * self.source.spec.global_batch_size

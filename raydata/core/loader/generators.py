@@ -33,7 +33,8 @@ def preserved() -> Iterator[None]:
     of_torch = _torch_generator()
     python_state = random.getstate()
     numpy_state = np.random.get_state(legacy=False)
-    if isinstance(key := numpy_state["state"].get("key"), np.ndarray):
+    key = numpy_state["state"].get("key")
+    if isinstance(key, np.ndarray):
         numpy_state["state"]["key"] = key.tolist()  # NumPy reads a list back ten times faster
     torch_state = None if of_torch is None else of_torch.get_state()
     try:
@@ -52,7 +53,8 @@ def call_seeded(key: Sequence[int], function: Callable[..., T], *arguments: Any)
     seeds = struct.unpack("<3I", digest)
     random.seed(seeds[0])
     np.random.seed(seeds[1])
-    if (of_torch := _torch_generator()) is not None:
+    of_torch = _torch_generator()
+    if of_torch is not None:
         of_torch.manual_seed(seeds[2])
     result = function(*arguments)
     if of_torch is None and _torch_generator() is not None:

@@ -34,7 +34,8 @@ def stack(samples: Sequence[Any], keep: int | None = None, path: str = "sample")
             stacked[key] = seen[identity]
         return stacked
     if isinstance(first, np.ndarray | np.number | np.bool_ | int | float):
-        if len(shapes := {np.shape(sample) for sample in samples}) > 1:
+        shapes = {np.shape(sample) for sample in samples}
+        if len(shapes) > 1:
             raise RunError(
                 f"{path} has the shapes {sorted(shapes)} in one batch. "
                 "Make `transform` return one shape."
@@ -93,7 +94,7 @@ def map_leaves(function: Callable[[Any], Any], value: Any, is_leaf: Callable[[An
         done.clear()  # `visit` is in a cycle, which would hold the batch until a collection
 
 
-def is_tensor(value: Any) -> bool:
+def is_tensor(value: object) -> bool:
     """Without importing torch."""
     return hasattr(value, "__torch_function__") and hasattr(value, "numpy")
 

@@ -10,6 +10,16 @@ import numpy as np
 
 from raydata.core.order.hashing import mix, permute
 
+#: A split is stored as its place in this tuple.
+SPLITS = ("train", "val", "test")
+
+#: What people call the splits in folder names and split columns.
+SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "evaluation", "eval", "dev"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+
 
 class Stream(enum.IntEnum):
     """Keeps the uses of one (seed, epoch, position) independent. Values never change."""
@@ -167,11 +177,11 @@ class GroupLanes:
         place = self._shuffled(Stream.WINDOW, epoch, group, place, self._places)
         spare = place >= self._kept[group]
         lacking = group[spare]
-        giver, given = _find(
+        giver, surplus_place = _find(
             self._surplus, self._lack[lacking] + place[spare] - self._kept[lacking]
         )
         group[spare] = giver
-        place[spare] = self._kept[giver] + given
+        place[spare] = self._kept[giver] + surplus_place
         return self._starts[group] + self._shuffled(Stream.ORDER, epoch, group, place, self._sizes)
 
     def _shuffled(

@@ -14,12 +14,10 @@ from raydata.core.errors import ConfigError, StoreError, suggest
 from raydata.core.io import secrets, storage
 from raydata.core.io.storage import File
 from raydata.core.order.hashing import digest
-from raydata.core.order.positions import EpochSpec
-from raydata.core.order.splits import SPLITS
+from raydata.core.order.positions import SPLITS, EpochSpec
 from raydata.core.source import Source
-from raydata.core.store.figures import Figure
-from raydata.core.store.shards import Shard, Shards, read_checked, shards_in
-from raydata.core.versions import Format
+from raydata.core.store.report import Figure
+from raydata.core.store.shards import Format, Shard, Shards, read_checked, shards_in
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -69,8 +67,8 @@ class Built(Generic[Content]):
 def read_manifest(uri: str) -> Manifest:
     path = storage.join(uri, MANIFEST)
     if storage.stat(path) is None:
-        found = "holds no finished store" if storage.is_folder(uri) else "does not exist"
-        raise StoreError(f"{uri} {found}. Run `raydata ingest CONFIG --out {uri}`.")
+        problem = "holds no finished store" if storage.is_folder(uri) else "does not exist"
+        raise StoreError(f"{uri} {problem}. Run `raydata ingest CONFIG --out {uri}`.")
     manifest = read_checked(path)
     if not isinstance(manifest, dict) or not Manifest.__required_keys__ <= manifest.keys():
         raise StoreError(f"{path} is not a raydata manifest. Run the ingest again.")
@@ -261,7 +259,8 @@ class Store(ABC, Generic[C, Content]):
         yield from self._content_problems()
 
     def _damaged(self, shards: Iterable[str]) -> list[str]:
-        return [problem for name in shards if (problem := self.shards.problem(name))]
+        problems = map(self.shards.problem, shards)
+        return [problem for problem in problems if problem]
 
     def _content_problems(self) -> Iterator[str]:
         """A kind's own checks, once the shards are known to be whole."""

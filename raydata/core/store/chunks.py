@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from raydata.core.errors import InputError
-from raydata.core.order.splits import SPLITS
+from raydata.core.order.positions import SPLITS
 from raydata.core.store.shards import Shard, Shards, cached
 
 if TYPE_CHECKING:
@@ -101,11 +101,14 @@ def join_splits(parts: Iterable[Mapping[str, Written]]) -> dict[str, Written]:
             chunks[split] += written["chunks"]
             schemas.append(written["schema"])
     schema = encode_schema(merge_schemas(map(decode_schema, dict.fromkeys(schemas))))
-    return {split: Written(chunks=own, schema=schema) for split, own in chunks.items() if own}
+    return {split: Written(chunks=files, schema=schema) for split, files in chunks.items() if files}
 
 
 def count_rows(splits: Mapping[str, Written]) -> dict[str, int]:
-    return {split: sum(chunk["rows"] for chunk in own["chunks"]) for split, own in splits.items()}
+    return {
+        split: sum(chunk["rows"] for chunk in written["chunks"])
+        for split, written in splits.items()
+    }
 
 
 def encode_schema(schema: pa.Schema) -> str:
@@ -136,7 +139,8 @@ def merge_schemas(schemas: Iterable[pa.Schema]) -> pa.Schema:
     types: dict[str, pa.DataType] = {}
     for schema in schemas:
         for field in schema:
-            if (merged := merge_types(types.get(field.name, field.type), field.type)) is None:
+            merged = merge_types(types.get(field.name, field.type), field.type)
+            if merged is None:
                 raise InputError(
                     f"{field.name!r} is {types[field.name]} in some rows and {field.type} in "
                     "others. Write it in one way, or leave it out."

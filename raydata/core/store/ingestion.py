@@ -23,11 +23,10 @@ from raydata.core.errors import (
     StorageError,
     StoreError,
 )
-from raydata.core.findings import Findings
+from raydata.core.findings import Findings, Progress
 from raydata.core.io import storage
-from raydata.core.io.listing import MARKER
+from raydata.core.io.inputs import MARKER
 from raydata.core.io.storage import File
-from raydata.core.progress import Progress
 from raydata.core.store.base import (
     MANIFEST,
     AnyStore,
@@ -36,8 +35,7 @@ from raydata.core.store.base import (
     changed_sources,
     read_manifest,
 )
-from raydata.core.store.frames import prune_frames
-from raydata.core.store.marker import claim
+from raydata.core.store.folder import claim, prune_frames
 from raydata.core.store.receipts import (
     Receipt,
     Receipts,
@@ -45,15 +43,15 @@ from raydata.core.store.receipts import (
     receipt_name,
     write_receipt,
 )
+from raydata.core.store.report import REPORT, REPORT_FORMAT, summarise
 from raydata.core.store.shards import Shards, write_checked, write_json
-from raydata.core.store.summary import REPORT, REPORT_FORMAT, summarise
 
 _SOURCES = pa.schema([("uri", pa.string()), ("size", pa.int64()), ("mtime_ns", pa.int64())])
 
 T = TypeVar("T")
 S = TypeVar("S", bound=AnyStore)
 #: Follows each `report.json`: the store's URI, the report, and the store unless the run failed.
-Publish = Callable[[str, dict[str, Any], Any], None]
+Publish = Callable[[str, dict[str, Any], AnyStore | None], None]
 Runner = Literal["actors", "tasks", "here"]
 
 
@@ -182,7 +180,8 @@ class Ingestion(Scan):
     def receipts(self, group: str, *, version: int) -> dict[str, Any]:
         """The results of a group's finished tasks whose shards are all whole."""
         names = self._receipts.names(receipt_folder(group, version))
-        return {name: found["result"] for name in names if (found := self._receipts.find(name))}
+        receipts = {name: self._receipts.find(name) for name in names}
+        return {name: receipt["result"] for name, receipt in receipts.items() if receipt}
 
     def reuse(self, receipt: str) -> None:
         if receipt not in self._receipts.used:
@@ -204,14 +203,16 @@ class Ingestion(Scan):
             self.reuse(name)
             self._repeat(receipt)
             return receipt["result"]
-        earlier = self.warnings, self.guesses
+        earlier_warnings = self.warnings
+        earlier_guesses = self.guesses
         self.warnings = []
         self.guesses = []
         receipt = Receipt(result=None, warnings=self.warnings, guesses=self.guesses)
         try:
             receipt["result"] = compute()
         finally:
-            self.warnings, self.guesses = earlier
+            self.warnings = earlier_warnings
+            self.guesses = earlier_guesses
             self._repeat(receipt)
         write_receipt(self.shards.root, name, receipt)
         self._receipts.note_written(name, receipt["result"])
@@ -255,7 +256,8 @@ class Ingestion(Scan):
         results: list[Any] = [None] * len(tasks)
         todo = []
         for index, (name, task) in enumerate(zip(names, tasks, strict=True)):
-            if reusable and not task.redo and (receipt := self._receipts.find(name)):
+            receipt = self._receipts.find(name) if reusable and not task.redo else None
+            if receipt:
                 results[index] = receipt["result"]
             else:
                 todo.append(index)

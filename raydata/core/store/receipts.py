@@ -7,15 +7,16 @@ from typing import Any, TypedDict
 from raydata.core.errors import StoreError
 from raydata.core.io import node_cache, storage
 from raydata.core.order.hashing import digest
+from raydata.core.store.base import Manifest
 from raydata.core.store.shards import (
     BLOCK_CHECKSUMS,
     ID_COPIES,
+    Format,
     Shards,
     read_checked,
     shards_in,
     write_checked,
 )
-from raydata.core.versions import Format
 
 #: In version 1, a receipt was its bare result.
 RECEIPT_FORMAT = Format("receipt", 2)
@@ -53,8 +54,8 @@ class Receipts:
         return self._shards.sizes()
 
     def names(self, folder: str) -> list[str]:
-        found = storage.list_names(storage.join(self._folder, folder))
-        return [f"{folder}/{name}" for name in found if not name.startswith(storage.PARTIAL_PREFIX)]
+        names = storage.list_names(storage.join(self._folder, folder))
+        return [f"{folder}/{name}" for name in names if not name.startswith(storage.PARTIAL_PREFIX)]
 
     def find(self, name: str) -> Receipt | None:
         """The receipt, if it and all of its shards are whole."""
@@ -65,8 +66,9 @@ class Receipts:
         return receipt if all(self._is_whole(*shard) for shard in shards) else None
 
     def _read(self, name: str) -> Receipt | None:
+        uri = storage.join(self._folder, name)
         try:
-            content = read_checked(uri := storage.join(self._folder, name))
+            content = read_checked(uri)
             if not isinstance(content, dict) or "format_version" not in content:
                 return Receipt(result=content, warnings=[], guesses=[])
             RECEIPT_FORMAT.check(uri, content)
@@ -83,14 +85,14 @@ class Receipts:
         uri = self._shards.uri(name)
         return not storage.is_local(uri) or node_cache.map_whole(uri) is not None
 
-    def note_written(self, name: str, result: Any) -> None:
+    def note_written(self, name: str, result: object) -> None:
         self.used.add(name)
         self._shard_sizes.update(shards_in(result))
 
     def delete(self, name: str) -> None:
         storage.delete(storage.join(self._folder, name))
 
-    def prune(self, manifest: Any) -> int:
+    def prune(self, manifest: Manifest) -> int:
         """Delete what neither the manifest nor a used receipt needs. Returns the bytes freed."""
         keep = shards_in(manifest)
         stale = []

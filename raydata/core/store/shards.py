@@ -1,4 +1,4 @@
-"""The files inside a store. Each is named by its content, so none ever changes."""
+"""The files inside a store. A shard is named by its content, so none ever changes."""
 
 import contextlib
 import functools
@@ -11,9 +11,40 @@ from typing import Any, TypedDict, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from raydata.core.errors import ConfigError, DamagedShard, StorageError, StoreError
+from raydata.core.errors import ConfigError, DamagedShard, RaydataError, StorageError, StoreError
 from raydata.core.io import node_cache, secrets, storage
 from raydata.core.order.hashing import checksum
+
+
+@dataclass(frozen=True)
+class Format:
+    """A stored format, declared beside the code that writes it.
+
+    Raise `version` when an earlier release would misread what is written now. Every version up to
+    it must stay readable.
+    """
+
+    name: str
+    version: int
+    error: type[RaydataError] = StoreError
+
+    @property
+    def header(self) -> dict[str, int]:
+        """What a writer puts first in the content."""
+        return {"format_version": self.version}
+
+    def check(self, where: str, content: object) -> int:
+        """The version of `content`, which was read from `where`, if this release can read it."""
+        version = content.get("format_version") if isinstance(content, Mapping) else None
+        if not isinstance(version, int):
+            raise self.error(f"{where} is not a {self.name} that raydata wrote. Check its origin.")
+        if version > self.version:
+            raise self.error(
+                f"{where} is a {self.name} of format version {version}, and this raydata reads up "
+                f"to {self.version}. Upgrade raydata."
+            )
+        return version
+
 
 _SHARD_NAME = re.compile(r"[0-9a-f]{32}\.\w+")
 _DAMAGED = "damaged"
@@ -29,20 +60,20 @@ class Shard(TypedDict):
     bytes: int
 
 
-def shards_in(value: Any) -> dict[str, int]:
+def shards_in(value: object) -> dict[str, int]:
     """The names and sizes of the shards mentioned anywhere in a JSON value."""
-    found = {}
+    sizes = {}
     todo = [value]
     while todo:
         item = todo.pop()
         if isinstance(item, dict):
             if item.keys() == {"shard", "bytes"}:
-                found[item["shard"]] = item["bytes"]
+                sizes[item["shard"]] = item["bytes"]
             else:
                 todo.extend(item.values())
         elif isinstance(item, list | tuple):
             todo.extend(item)
-    return found
+    return sizes
 
 
 def cached(read: Callable[[Shard], T], limit: int) -> Callable[[Shard], T]:
@@ -65,7 +96,7 @@ def read_json(uri: str) -> Any:
         raise StoreError(f"{uri} is damaged ({error}). Run the ingest again.") from error
 
 
-def write_json(uri: str, value: Any, *, durable: bool = False) -> None:
+def write_json(uri: str, value: object, *, durable: bool = False) -> None:
     text = json.dumps(value, indent=1, ensure_ascii=False) + "\n"
     storage.write_bytes(uri, text.encode(errors="backslashreplace"), durable=durable)
 
@@ -105,7 +136,7 @@ class Shards:
         write(self.uri(name), data)
         return Shard(shard=name, bytes=len(data))
 
-    def put_json(self, value: Any) -> Shard:
+    def put_json(self, value: object) -> Shard:
         return self.put_bytes(json.dumps(value).encode(), "json")
 
     def put_table(self, table: pa.Table) -> Shard:

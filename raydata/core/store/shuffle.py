@@ -13,8 +13,8 @@ from typing import NamedTuple, TypedDict
 import numpy as np
 import pyarrow as pa
 
+from raydata.core.arrays import sort_into_bins
 from raydata.core.io import storage
-from raydata.core.sorting import sort_into_bins
 from raydata.core.store.chunks import conform, decode_schema, encode_schema, merge_schemas
 from raydata.core.store.ranges import RangeReader, put_for_ranges
 from raydata.core.store.shards import Shard, Shards
@@ -38,7 +38,7 @@ class Spill(TypedDict):
     batch_bytes: list[int]
 
 
-class Span(NamedTuple):
+class SpillSpan(NamedTuple):
     """`rows` rows of a spill, after the first `skip` in the batches at bytes [start, stop)."""
 
     file: Shard
@@ -54,7 +54,7 @@ class BinRun(NamedTuple):
 
     first: int
     stop: int
-    spans: list[Span]
+    spans: list[SpillSpan]
 
 
 def spill(scratch: Shards, table: pa.Table, bin_rows: np.ndarray) -> Spill:
@@ -136,45 +136,47 @@ def bin_count(size: int, bin_bytes: int) -> int:
     return 1 << (size // bin_bytes).bit_length()
 
 
-def spans_by_bin(spills: Sequence[Spill]) -> list[list[Span]]:
+def spans_by_bin(spills: Sequence[Spill]) -> list[list[SpillSpan]]:
     """The spans of each bin that has rows."""
     bins = len(spills[0]["bin_rows"]) - 1 if spills else 0
-    return [spans for number in range(bins) if (spans := spans_of(spills, number, number + 1))]
+    by_bin = (spans_of(spills, number, number + 1) for number in range(bins))
+    return [spans for spans in by_bin if spans]
 
 
-def spans_of(spills: Sequence[Spill], first: int, stop: int) -> list[Span]:
+def spans_of(spills: Sequence[Spill], first: int, stop: int) -> list[SpillSpan]:
     """Where the rows of bins [first, stop) lie."""
-    return [span for one in spills if (span := _span(one, first, stop)).rows]
+    spans = (_span(spilled, first, stop) for spilled in spills)
+    return [span for span in spans if span.rows]
 
 
 def runs_of_bins(spills: Sequence[Spill], rows: int, first: int, stop: int) -> list[BinRun]:
     """Bins [first, stop) as runs of about `rows` rows. A bin is never divided."""
-    totals = np.sum([one["bin_rows"][first : stop + 1] for one in spills], axis=0)
+    totals = np.sum([spilled["bin_rows"][first : stop + 1] for spilled in spills], axis=0)
     count = max(1, -(-int(totals[-1] - totals[0]) // rows))
     cuts = first + np.searchsorted(totals, np.linspace(totals[0], totals[-1], count + 1)[1:-1])
     bounds = [first, *sorted(set(cuts.tolist()) - {first, stop}), stop]
     return [
-        BinRun(low, high, [_span(one, low, high) for one in spills])
+        BinRun(low, high, [_span(spilled, low, high) for spilled in spills])
         for low, high in itertools.pairwise(bounds)
     ]
 
 
-def _span(one: Spill, first_bin: int, stop_bin: int) -> Span:
-    start = one["bin_rows"][first_bin]
-    stop = one["bin_rows"][stop_bin]
-    first_batch = bisect.bisect_right(one["batch_rows"], start) - 1
-    stop_batch = bisect.bisect_left(one["batch_rows"], stop)
-    return Span(
-        file=one["file"],
-        schema=one["schema"],
-        start=one["batch_bytes"][first_batch],
-        stop=one["batch_bytes"][stop_batch],
-        skip=start - one["batch_rows"][first_batch],
+def _span(spilled: Spill, first_bin: int, stop_bin: int) -> SpillSpan:
+    start = spilled["bin_rows"][first_bin]
+    stop = spilled["bin_rows"][stop_bin]
+    first_batch = bisect.bisect_right(spilled["batch_rows"], start) - 1
+    stop_batch = bisect.bisect_left(spilled["batch_rows"], stop)
+    return SpillSpan(
+        file=spilled["file"],
+        schema=spilled["schema"],
+        start=spilled["batch_bytes"][first_batch],
+        stop=spilled["batch_bytes"][stop_batch],
+        skip=start - spilled["batch_rows"][first_batch],
         rows=stop - start,
     )
 
 
-def _read(shards: Shards, spans: Sequence[Span]) -> Iterator[pa.Table]:
+def _read(shards: Shards, spans: Sequence[SpillSpan]) -> Iterator[pa.Table]:
     for span in spans:
         schema = decode_schema(span.schema)
         batches = []
@@ -184,7 +186,7 @@ def _read(shards: Shards, spans: Sequence[Span]) -> Iterator[pa.Table]:
         yield pa.Table.from_batches(batches, schema).slice(span.skip, span.rows)
 
 
-def _bytes_of(shards: Shards, span: Span) -> bytes:
+def _bytes_of(shards: Shards, span: SpillSpan) -> bytes:
     """A local shard of an earlier ingest was checked with its receipt, and a remote one was not."""
     name = span.file["shard"]
     if storage.is_local(shards.root) or name.endswith(_SCRATCH):
@@ -193,12 +195,12 @@ def _bytes_of(shards: Shards, span: Span) -> bytes:
     return RangeReader(shards).read(span.file, [(span.start, span.stop)])[0]
 
 
-def gather(shards: Shards, spans: Sequence[Span]) -> pa.Table:
+def gather(shards: Shards, spans: Sequence[SpillSpan]) -> pa.Table:
     """The spans' rows in order, under a schema that holds all of theirs."""
     return _join(list(_read(shards, spans)))
 
 
-def gather_arrays(shards: Shards, spans: Sequence[Span]) -> dict[str, np.ndarray]:
+def gather_arrays(shards: Shards, spans: Sequence[SpillSpan]) -> dict[str, np.ndarray]:
     """The same for numbers, in half of the memory, as arrays that may be sorted in place."""
     total = sum(span.rows for span in spans)
     filled = 0

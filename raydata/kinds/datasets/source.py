@@ -11,10 +11,9 @@ import numpy as np
 
 from raydata.core.errors import BadSample, ConfigError, RunError
 from raydata.core.loader import generators, tensors
-from raydata.core.loader.recovery import load_or_replace
-from raydata.core.loader.sample_rows import as_row
+from raydata.core.loader.rows import as_row
 from raydata.core.order.positions import BatchSlice, EpochSpec, Shuffle, Stream, positions_of
-from raydata.core.source import LoadStats, SampleSource
+from raydata.core.source import LoadStats, SampleSource, load_or_replace
 
 
 class DatasetSource(SampleSource):

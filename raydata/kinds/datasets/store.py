@@ -7,10 +7,9 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict, cast
 from raydata.core.cluster.nodes import cluster_cpus
 from raydata.core.config.base import Config, Ratio, RawConfig
 from raydata.core.errors import ConfigError, suggest
-from raydata.core.loader.sample_rows import first_samples
+from raydata.core.loader.rows import first_samples
 from raydata.core.order.hashing import digest
-from raydata.core.order.positions import EpochSpec
-from raydata.core.order.splits import SPLIT_NAMES, SPLITS
+from raydata.core.order.positions import SPLIT_NAMES, SPLITS, EpochSpec
 from raydata.core.store.base import Built, Manifest, Store
 from raydata.kinds.datasets.source import DatasetSource
 

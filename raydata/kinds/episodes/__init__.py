@@ -1,6 +1,6 @@
 """Robot episodes: every step is a sample."""
 
-from raydata.core.kind import Kind
+from raydata.kinds import Kind
 
 KIND = Kind(
     store="raydata.kinds.episodes.store:EpisodeStore",

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from raydata.core.arrays import offsets_of
 from raydata.core.io import storage
-from raydata.core.ragged import offsets_of
+from raydata.core.store.ranges import SparseReader
 from raydata.core.store.shards import Shard, Shards
-from raydata.core.store.sparse import SparseReader
 from raydata.kinds.episodes.content import EpisodeContent, Feature
 from raydata.media.index import FrameIndex
 from raydata.media.sources import FrameSource

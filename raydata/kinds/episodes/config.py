@@ -11,8 +11,18 @@ from pydantic import (
     model_validator,
 )
 
-from raydata.core.config.base import Config, Location, Names, Ratio, Seed, to_list
-from raydata.core.config.limits import Length, Offset, Rate, Size
+from raydata.core.config.base import (
+    Config,
+    Length,
+    Location,
+    Names,
+    Offset,
+    Rate,
+    Ratio,
+    Seed,
+    Size,
+    to_list,
+)
 from raydata.media.augment import Augment
 from raydata.media.shape_meta import ShapeMeta
 from raydata.media.sources import Decoding

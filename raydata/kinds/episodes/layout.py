@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raydata.core.config.limits import MAX_OFFSET, require_sample_fits
+from raydata.core.config.base import MAX_OFFSET, require_sample_fits
 from raydata.core.errors import ConfigError, suggest
 from raydata.kinds.episodes.config import EpisodesConfig, Scaling
 from raydata.kinds.episodes.content import Feature

@@ -10,11 +10,11 @@ import numpy as np
 
 from raydata.core.cluster.isolation import Sandbox
 from raydata.core.errors import BadSample, ConfigError, StorageError, suggest
-from raydata.core.loader.sample_rows import first_samples, samples_as_dataset
+from raydata.core.loader.rows import first_samples, samples_as_dataset
 from raydata.core.order.positions import EpochSpec
 from raydata.core.store.base import Built, Store
-from raydata.core.store.figures import Bars, Figure, Pictures, doubling_bins, jpeg_strip
 from raydata.core.store.ingestion import Ingestion
+from raydata.core.store.report import Bars, Figure, Pictures, doubling_bins, jpeg_strip
 from raydata.core.store.shards import shards_in
 from raydata.kinds.episodes import ingest
 from raydata.kinds.episodes.catalog import Catalog

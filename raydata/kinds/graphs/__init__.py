@@ -1,6 +1,6 @@
 """The `graph` kind: a graph cut into parts, and subgraphs sampled across them."""
 
-from raydata.core.kind import Kind
+from raydata.kinds import Kind
 
 KIND = Kind(
     store="raydata.kinds.graphs.store:GraphStore",

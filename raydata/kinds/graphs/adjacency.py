@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from raydata.core.arrays import distinct, pack, starts_of_runs, unpack
 from raydata.core.order.hashing import mix
-from raydata.core.sorting import distinct, pack, starts_of_runs, unpack
 from raydata.core.store.ingestion import Ingestion
 from raydata.core.store.shards import Shard, Shards
 from raydata.core.store.shuffle import BinRun, Spill, gather_arrays, runs_of_bins, spill

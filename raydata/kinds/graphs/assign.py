@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from raydata.core.arrays import offsets_of
 from raydata.core.errors import ConfigError, InputError
-from raydata.core.ragged import offsets_of
 from raydata.core.store.ingestion import Ingestion
 from raydata.kinds.graphs import native, streaming
 from raydata.kinds.graphs.adjacency import Adjacency, Builder

@@ -12,10 +12,19 @@ from pydantic import (
     model_validator,
 )
 
-from raydata.core.config.base import Config, Location, Names, Ratio, Seed, to_list
-from raydata.core.config.frames import frame_as_path
+from raydata.core.config.base import (
+    MAX_WORKERS,
+    Config,
+    Length,
+    LengthOrZero,
+    Location,
+    Names,
+    Ratio,
+    Seed,
+    frame_as_path,
+    to_list,
+)
 from raydata.core.config.functions import PathOrObject
-from raydata.core.config.limits import MAX_WORKERS, Length, LengthOrZero
 from raydata.core.errors import suggest
 from raydata.formats.options import TextOptions
 from raydata.records.splits import SplitKeys, Splits

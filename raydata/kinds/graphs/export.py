@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from raydata.core.io import storage
-from raydata.core.order.splits import SPLITS
+from raydata.core.order.positions import SPLITS
 from raydata.kinds.graphs import torch_file
 from raydata.kinds.graphs.graph import EdgeBlock, Graph, StoredEdges
 from raydata.kinds.graphs.parts import Ranking, read_column

@@ -18,7 +18,7 @@ from raydata.core.config.fingerprints import identity
 from raydata.core.errors import InputError
 from raydata.core.io import storage
 from raydata.core.io.storage import File
-from raydata.core.order.splits import SPLIT_NAMES, SPLITS
+from raydata.core.order.positions import SPLIT_NAMES, SPLITS
 from raydata.core.store.ingestion import Ingestion
 from raydata.formats.arrays import NpyFile, is_array, load_array, read_header
 from raydata.formats.columns import TEXT, as_lists, as_scalars, is_list, leaf_type, lengths_of

@@ -7,7 +7,7 @@ from typing import Any, NotRequired, TypedDict
 import numpy as np
 import pyarrow as pa
 
-from raydata.core.ragged import offsets_of
+from raydata.core.arrays import offsets_of
 from raydata.core.store.shards import Shard, Shards
 from raydata.kinds.graphs.rows import Chunks, Rows
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 from raydata.core.config.functions import Unavailable
 from raydata.core.errors import ConfigError, suggest
 from raydata.core.io.storage import File
-from raydata.core.order.splits import SPLITS
+from raydata.core.order.positions import SPLITS
 from raydata.core.store.ingestion import Ingestion
 from raydata.formats.listing import list_data
 from raydata.formats.split_files import SplitNaming

@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from raydata.core.jit import kernel, prefetch
-from raydata.core.order.compiled import mix_in, scale
+from raydata.core.jit import kernel, mix_in, prefetch, scale
 
 _U = np.uint64
 _LOW = (1 << 32) - 1

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from raydata.core import negatives
+from raydata.core.arrays import distinct, pack
 from raydata.core.errors import ConfigError, suggest
-from raydata.core.order.splits import SPLITS
-from raydata.core.sorting import distinct, pack
+from raydata.core.order.positions import SPLITS
 from raydata.kinds.graphs.graph import Graph
 from raydata.kinds.graphs.kernels import Hidden
 

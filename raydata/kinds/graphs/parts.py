@@ -14,8 +14,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raydata.core.ragged import offsets_of
-from raydata.core.sorting import order_by, pack, sort, sort_into_bins, unpack
+from raydata.core.arrays import offsets_of, order_by, pack, sort, sort_into_bins, unpack
 from raydata.core.store.ingestion import Ingestion
 from raydata.core.store.shards import Shard, Shards
 from raydata.core.store.shuffle import BinRun, Spill, gather_arrays, runs_of_bins, spill

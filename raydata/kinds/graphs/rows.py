@@ -7,8 +7,7 @@ from typing import NotRequired, TypedDict
 import numpy as np
 import pyarrow as pa
 
-from raydata.core.ragged import offsets_of
-from raydata.core.sorting import sort_into_bins
+from raydata.core.arrays import offsets_of, sort_into_bins
 from raydata.core.store.shards import Shard, Shards, decode_arrays, encode_arrays
 
 CHUNK_BYTES = 16 << 20

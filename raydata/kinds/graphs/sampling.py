@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from raydata.core.arrays import offsets_of
 from raydata.core.order.hashing import mix
-from raydata.core.ragged import offsets_of
 from raydata.kinds.graphs import kernels
 from raydata.kinds.graphs.graph import EdgeBlock, Graph
 from raydata.kinds.graphs.kernels import Hidden

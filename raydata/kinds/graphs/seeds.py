@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from raydata.core.errors import ConfigError, InputError, suggest
 from raydata.core.order.hashing import mix
-from raydata.core.order.splits import SPLITS
+from raydata.core.order.positions import SPLITS
 from raydata.core.store.ingestion import Ingestion
 from raydata.core.store.shards import Shards
 from raydata.formats.columns import hash_values

@@ -10,11 +10,10 @@ import pyarrow as pa
 from raydata.core.errors import ConfigError, InputError, suggest
 from raydata.core.io import storage
 from raydata.core.order.hashing import checksum, digest
-from raydata.core.order.positions import EpochSpec
-from raydata.core.order.splits import SPLITS
+from raydata.core.order.positions import SPLITS, EpochSpec
 from raydata.core.store.base import Built, Store
-from raydata.core.store.figures import Bars, Figure, HeatMap
 from raydata.core.store.ingestion import Ingestion
+from raydata.core.store.report import Bars, Figure, HeatMap
 from raydata.kinds.graphs import ingest
 from raydata.kinds.graphs.config import GraphConfig
 from raydata.kinds.graphs.graph import Graph, GraphContent

@@ -9,8 +9,8 @@ import functools
 
 import numpy as np
 
+from raydata.core.arrays import offsets_of
 from raydata.core.order.hashing import mix, unit
-from raydata.core.ragged import offsets_of
 from raydata.core.store.ingestion import Ingestion
 from raydata.kinds.graphs import native
 from raydata.kinds.graphs.adjacency import Adjacency, Builder, Slice

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from raydata.core.arrays import pack, sort_into_bins
 from raydata.core.errors import ConfigError, suggest
 from raydata.core.io import storage
 from raydata.core.order.hashing import mix
-from raydata.core.sorting import pack, sort_into_bins
 from raydata.core.store.shards import Shards
 from raydata.kinds.graphs import export
 from raydata.kinds.graphs.config import GraphConfig

@@ -14,7 +14,7 @@ import numpy as np
 from raydata.core.errors import StoreError
 from raydata.core.io import storage
 from raydata.core.loader import tensors
-from raydata.core.order.splits import SPLITS
+from raydata.core.order.positions import SPLITS
 from raydata.core.store.shards import read_json
 from raydata.kinds.graphs import export
 from raydata.kinds.graphs.export import Layout

@@ -10,7 +10,7 @@ from scipy import special
 from raydata.core.errors import ConfigError
 from raydata.core.loader import tensors
 from raydata.core.order.hashing import mix
-from raydata.core.order.splits import SPLITS
+from raydata.core.order.positions import SPLITS
 from raydata.core.store.ingestion import Ingestion
 from raydata.formats.columns import hash_ids
 from raydata.kinds.graphs import ingest, seeds

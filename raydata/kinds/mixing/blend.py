@@ -8,10 +8,10 @@ from typing import TypedDict
 
 import numpy as np
 
+from raydata.core.arrays import ranges
 from raydata.core.errors import ConfigError
 from raydata.core.order.hashing import unit
 from raydata.core.order.positions import EpochSpec, Stream
-from raydata.core.ragged import ranges
 
 _REMEMBERED = 16
 #: Counts are found by dealing every step in between.

@@ -12,8 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from raydata.core.config.base import Config, Names, Ratio, to_location
-from raydata.core.config.limits import Total
+from raydata.core.config.base import Config, Names, Ratio, Total, to_location
 from raydata.core.store.base import Store
 from raydata.records.splits import SplitKeys, Splits
 

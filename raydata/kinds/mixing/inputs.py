@@ -6,8 +6,8 @@ from typing import Any
 from raydata import report
 from raydata.core.config.base import Config, RawConfig, read_config
 from raydata.core.errors import ConfigError
+from raydata.core.findings import Progress
 from raydata.core.io import storage
-from raydata.core.progress import Progress
 from raydata.core.store.base import AnyStore, Store, read_manifest
 from raydata.core.store.ingestion import Ingestion
 from raydata.kinds.mixing.config import MixConfig

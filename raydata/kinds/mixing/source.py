@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from raydata.core.arrays import offsets_of
 from raydata.core.cluster.isolation import sharing_child
 from raydata.core.errors import ConfigError
 from raydata.core.order.hashing import below, hash_text, mix, permute
 from raydata.core.order.positions import BatchSlice, EpochSpec, Stream, positions_of
-from raydata.core.ragged import offsets_of
 from raydata.core.source import LoadStats, SampleSource
 from raydata.core.store.base import AnyStore
 from raydata.kinds.mixing.blend import Blend

@@ -12,13 +12,12 @@ import pyarrow as pa
 from raydata.core.config.base import RawConfig
 from raydata.core.errors import ConfigError, StateError, suggest
 from raydata.core.io import storage
-from raydata.core.loader.sample_rows import samples_as_dataset
+from raydata.core.loader.rows import samples_as_dataset
 from raydata.core.order.hashing import digest
-from raydata.core.order.positions import EpochSpec
-from raydata.core.order.splits import SPLITS
+from raydata.core.order.positions import SPLITS, EpochSpec
 from raydata.core.store.base import AnyStore, Built, Manifest, Store
-from raydata.core.store.figures import Bars, Figure
 from raydata.core.store.ingestion import Ingestion
+from raydata.core.store.report import Bars, Figure
 from raydata.kinds.mixing import blend, inputs
 from raydata.kinds.mixing.config import MixConfig
 from raydata.kinds.mixing.lining_up import require_same_numbering, warn_of_conventions

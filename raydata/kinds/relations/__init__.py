@@ -1,6 +1,6 @@
 """The `relations` kind: typed edges with negatives, for link prediction."""
 
-from raydata.core.kind import Kind
+from raydata.kinds import Kind
 
 KIND = Kind(
     store="raydata.kinds.relations.store:RelationStore",

@@ -6,10 +6,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, PositiveInt, model_validator
 
-from raydata.core.config.base import Config, Location, Names, Ratio, Seed, to_list
+from raydata.core.config.base import Config, LengthOrZero, Location, Names, Ratio, Seed, to_list
 from raydata.core.config.functions import PathOrObject
-from raydata.core.config.limits import LengthOrZero
-from raydata.core.order.splits import SPLIT_NAMES
+from raydata.core.order.positions import SPLIT_NAMES
 from raydata.formats.options import TextOptions
 from raydata.records.splits import SplitKeys, Splits
 

@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from raydata.core.arrays import pack, sort_into_bins
 from raydata.core.errors import ConfigError, InputError, StoreError, suggest
 from raydata.core.order.hashing import digest
-from raydata.core.order.splits import SPLITS
-from raydata.core.sorting import pack, sort_into_bins
+from raydata.core.order.positions import SPLITS
 from raydata.core.store import id_copies
 from raydata.core.store.base import Built
 from raydata.core.store.ingestion import Ingestion, Task
 from raydata.core.store.shards import Shard, Shards
-from raydata.core.store.shuffle import Span, Spill, gather_arrays, runs_of_bins, spill
+from raydata.core.store.shuffle import Spill, SpillSpan, gather_arrays, runs_of_bins, spill
 from raydata.formats.columns import TEXT, hash_values, narrow_ids, sort_ids
 from raydata.kinds.relations import inputs, kernels, prepare
 from raydata.kinds.relations.config import RelationsConfig
@@ -177,7 +177,7 @@ def _prepare(
     seed: int,
     divide_train: bool,
     shards: Shards,
-    job: tuple[int, list[Relation], list[Span]],
+    job: tuple[int, list[Relation], list[SpillSpan]],
 ) -> dict[str, Any]:
     (first, relations, spans) = job
     counts = Counter[str]()

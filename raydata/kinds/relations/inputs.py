@@ -12,7 +12,7 @@ import pyarrow as pa
 from raydata.core.config.fingerprints import identity
 from raydata.core.errors import ConfigError, InputError
 from raydata.core.io.storage import File
-from raydata.core.order.splits import SPLITS
+from raydata.core.order.positions import SPLITS
 from raydata.core.store.ingestion import Ingestion
 from raydata.formats.columns import TEXT
 from raydata.formats.listing import list_data

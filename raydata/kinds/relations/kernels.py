@@ -7,9 +7,8 @@ avoid lie next to its positive.
 
 import numpy as np
 
-from raydata.core.jit import kernel
+from raydata.core.jit import kernel, mix_in, scale
 from raydata.core.negatives import LOW, draw, draw_legal
-from raydata.core.order.compiled import mix_in, scale
 
 #: The columns of a lane's row. Ranges are into the arrays of its shard.
 KEYS, KEYS_END, POSITIVES, PAIRED, TOTAL, WEIGHTED, WEIGHTED_END, NODES = range(8)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from raydata.core.ragged import ranges
+from raydata.core.arrays import ranges
 from raydata.kinds.relations.prepare import among, mirrored
 from raydata.kinds.relations.source import Edges
 

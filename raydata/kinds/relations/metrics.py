@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from raydata.core.ragged import ranges
-from raydata.core.sorting import unpack
+from raydata.core.arrays import ranges, unpack
 from raydata.kinds.relations.batch import TrainingBatch
 from raydata.kinds.relations.source import head_of
 from raydata.kinds.relations.store import RelationStore

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from raydata.core.arrays import distinct, pack, unpack
 from raydata.core.negatives import by_degree, full_sources
 from raydata.core.order.hashing import hash_text, mix
-from raydata.core.order.splits import SPLITS
-from raydata.core.sorting import distinct, pack, unpack
+from raydata.core.order.positions import SPLITS
 from raydata.kinds.relations.inputs import UNSPLIT
 from raydata.records.splits import split_by_hash
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from raydata.core.arrays import offsets_of
 from raydata.core.order.hashing import permute
 from raydata.core.order.positions import EpochSpec, Shuffle, Stream
-from raydata.core.ragged import offsets_of
 
 
 class Schedule:

@@ -7,10 +7,9 @@ from typing import Any, TypedDict
 
 import numpy as np
 
+from raydata.core.arrays import offsets_of
 from raydata.core.order.hashing import mix
-from raydata.core.order.positions import BatchSlice, EpochSpec, Stream
-from raydata.core.order.splits import SPLITS
-from raydata.core.ragged import offsets_of
+from raydata.core.order.positions import SPLITS, BatchSlice, EpochSpec, Stream
 from raydata.core.source import BatchSource
 from raydata.core.store.shards import Shard, Shards
 from raydata.core.threads import in_thread

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
+from raydata.core.arrays import unpack
 from raydata.core.errors import ConfigError, suggest
 from raydata.core.order.positions import EpochSpec
-from raydata.core.sorting import unpack
 from raydata.core.store.base import Built, Store
-from raydata.core.store.figures import Bars, Figure, doubling_bins
 from raydata.core.store.ingestion import Ingestion
+from raydata.core.store.report import Bars, Figure, doubling_bins
 from raydata.kinds.relations import ingest
 from raydata.kinds.relations.config import Decoder, RelationsConfig
 from raydata.kinds.relations.source import Edges, RelationsContent, RelationSource

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from raydata.core.arrays import unpack
 from raydata.core.errors import ConfigError
 from raydata.core.loader import tensors
 from raydata.core.order.hashing import hash_text, mix
-from raydata.core.order.splits import SPLITS
-from raydata.core.sorting import unpack
+from raydata.core.order.positions import SPLITS
 from raydata.core.store.ingestion import Ingestion
 from raydata.formats.columns import hash_ids
 from raydata.formats.options import is_position

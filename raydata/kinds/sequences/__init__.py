@@ -1,6 +1,6 @@
 """The kinds `sequences` and `items`: user histories, and the items in them."""
 
-from raydata.core.kind import Kind
+from raydata.kinds import Kind
 
 SEQUENCES = Kind(
     store="raydata.kinds.sequences.store:SequenceStore",

@@ -7,9 +7,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raydata.core.loader.row_source import Columns
+from raydata.core.arrays import Ragged, offsets_of, ranges
+from raydata.core.loader.rows import Columns
 from raydata.core.order.positions import BatchSlice
-from raydata.core.ragged import Ragged, offsets_of, ranges
 from raydata.formats.columns import ids_as_text
 from raydata.kinds.sequences.histories import HELD_OUT
 from raydata.kinds.sequences.numbering import mapped_values, shift_of

@@ -6,8 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from raydata.core.ragged import ranges
-from raydata.core.sorting import order_by, pack, starts_of_runs
+from raydata.core.arrays import order_by, pack, ranges, starts_of_runs
 
 #: From rows `[n]` and the digits so far `[n, level]`, to the next digit's log-probabilities
 #: `[n, tokens]`.

@@ -17,17 +17,23 @@ from pydantic import (
     model_validator,
 )
 
-from raydata.core.config.base import Config, Location, Names, Ratio, Seed, to_list, to_location
-from raydata.core.config.frames import frame_as_path
-from raydata.core.config.functions import Function, PathOrObject
-from raydata.core.config.limits import (
+from raydata.core.config.base import (
     MAX_LENGTH,
+    Config,
     Length,
     LengthOrZero,
+    Location,
+    Names,
+    Ratio,
+    Seed,
     Token,
     Total,
+    frame_as_path,
     require_sample_fits,
+    to_list,
+    to_location,
 )
+from raydata.core.config.functions import Function, PathOrObject
 from raydata.core.io import storage
 from raydata.core.store.base import Store
 from raydata.records.config import RecordsConfig

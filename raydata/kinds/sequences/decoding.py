@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from raydata.core.arrays import distinct, offsets_of, pack, ranges, starts_of_runs
 from raydata.core.loader.tensors import to_numpy
-from raydata.core.ragged import offsets_of, ranges
-from raydata.core.sorting import distinct, pack, starts_of_runs
 from raydata.kinds.sequences.catalog import Found
 from raydata.kinds.sequences.store import SequenceStore
 from raydata.tasks.base import require_shape

@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from raydata.core.arrays import offsets_of
 from raydata.core.errors import InputError
-from raydata.core.ragged import offsets_of
 from raydata.core.store.shards import Shards
 from raydata.formats.columns import array_of, lengths_of, map_values
 from raydata.kinds.sequences.content import FieldStats

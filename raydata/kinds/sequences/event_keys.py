@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from raydata.core.arrays import Ragged
 from raydata.core.order.hashing import mix
-from raydata.core.ragged import Ragged
 from raydata.core.store.chunks import ChunkReader
 from raydata.formats.columns import hash_ids, ids_as_text
 from raydata.kinds.sequences.bridge import ids_in

@@ -10,12 +10,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from raydata.core.arrays import offsets_of, order_by
 from raydata.core.errors import InputError
-from raydata.core.ragged import offsets_of
-from raydata.core.sorting import order_by
 from raydata.core.store.ingestion import Ingestion, Task
 from raydata.core.store.shards import Shard, Shards
-from raydata.core.store.shuffle import Span, SpillWriter, bin_count, gather, spans_of
+from raydata.core.store.shuffle import SpillSpan, SpillWriter, bin_count, gather, spans_of
 from raydata.formats.columns import (
     TEXT,
     array_of,
@@ -58,7 +57,7 @@ class Grouping:
     #: When each split after `train` begins, in seconds if the times are dates.
     starts: dict[str, float] | None = None
 
-    def events(self, shards: Shards, spans: list[Span]) -> pa.Table:
+    def events(self, shards: Shards, spans: list[SpillSpan]) -> pa.Table:
         table = gather(shards, spans)
         for name in (self.user, self.item):
             if (text := name + _AS_TEXT) in table.column_names:
@@ -75,7 +74,7 @@ class Grouping:
         return table
 
     def histories(
-        self, shards: Shards, group: str, spans: list[Span], *, in_order: bool
+        self, shards: Shards, group: str, spans: list[SpillSpan], *, in_order: bool
     ) -> Iterator[tuple[str, pa.Table]]:
         """Unless `in_order`, a history has the right events in any order."""
         table = self.events(shards, spans)
@@ -146,7 +145,7 @@ def scatter(
     reading: Reading,
     run: Ingestion,
     counts: Counter[str],
-) -> tuple[Grouping, list[tuple[str, list[Span]]]]:
+) -> tuple[Grouping, list[tuple[str, list[SpillSpan]]]]:
     """The buckets of each group, and how to turn one into histories."""
     grouping = Grouping(
         user=fields.id_field,
@@ -255,7 +254,10 @@ def _no_value(column: str, data: DataFile) -> InputError:
 
 
 def _k_core(
-    grouping: Grouping, buckets: list[tuple[str, list[Span]]], run: Ingestion, counts: Counter[str]
+    grouping: Grouping,
+    buckets: list[tuple[str, list[SpillSpan]]],
+    run: Ingestion,
+    counts: Counter[str],
 ) -> Grouping:
     """A bucket holds all of its users' events, so only the counts of items cross between rounds."""
     while True:
@@ -278,7 +280,7 @@ def _k_core(
         )
 
 
-def _count_items(grouping: Grouping, shards: Shards, spans: list[Span]) -> Shard:
+def _count_items(grouping: Grouping, shards: Shards, spans: list[SpillSpan]) -> Shard:
     counted = pc.value_counts(array_of(grouping.events(shards, spans), grouping.item))
     items, counts = counted.flatten()
     return shards.put_table(pa.table({"item": ids_as_text(items), "count": counts}))

@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from raydata.core.arrays import offsets_of
 from raydata.core.errors import InputError
-from raydata.core.ragged import offsets_of
 from raydata.core.store.shards import Shard
 from raydata.formats.columns import (
     TEXT,

@@ -14,7 +14,7 @@ from raydata.core.store.base import Built
 from raydata.core.store.chunks import Written, count_rows, join_splits
 from raydata.core.store.ingestion import Ingestion, Task
 from raydata.core.store.shards import Shard
-from raydata.core.store.shuffle import Span
+from raydata.core.store.shuffle import SpillSpan
 from raydata.formats.columns import sort_ids
 from raydata.formats.reading import Reading
 from raydata.kinds.sequences import events, item_tables, joins
@@ -200,7 +200,7 @@ def _over_files(
 
 def _over_buckets(
     grouping: events.Grouping,
-    buckets: list[tuple[str, list[Span]]],
+    buckets: list[tuple[str, list[SpillSpan]]],
     run: Ingestion,
     stage: str,
     writer: HistoryWriter,

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raydata.core.loader.row_source import Columns, RowSource, as_output
+from raydata.core.arrays import Ragged
+from raydata.core.loader.rows import Columns, RowSource, as_output
 from raydata.core.order.positions import BatchSlice, EpochSpec
-from raydata.core.ragged import Ragged
 from raydata.core.store.base import Store
 from raydata.formats.columns import array_of, as_scalars, map_values
 from raydata.kinds.sequences.batches import ItemData, ItemTextData

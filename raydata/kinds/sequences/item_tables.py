@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
+from raydata.core.arrays import order_by
 from raydata.core.errors import ConfigError, InputError
 from raydata.core.io import storage
 from raydata.core.io.storage import File
-from raydata.core.sorting import order_by
 from raydata.core.store.base import MANIFEST, read_manifest
 from raydata.core.store.chunks import ChunkReader
 from raydata.core.store.ingestion import Ingestion

@@ -10,10 +10,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from raydata.core.arrays import Ragged, offsets_of
 from raydata.core.errors import InputError
 from raydata.core.io import storage
 from raydata.core.order.hashing import digest
-from raydata.core.ragged import Ragged, offsets_of
 from raydata.core.store.base import Built
 from raydata.core.store.chunks import SplitWriter, Written, count_rows, join_splits
 from raydata.core.store.ingestion import Ingestion

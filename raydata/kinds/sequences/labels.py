@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from raydata.core.arrays import offsets_of, ranges
 from raydata.core.order.hashing import below, mix, unit
-from raydata.core.ragged import offsets_of, ranges
 from raydata.kinds.sequences.config import Labels
 
 

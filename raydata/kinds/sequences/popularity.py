@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from raydata.core.ragged import Ragged, ranges
+from raydata.core.arrays import Ragged, ranges
 from raydata.core.store.chunks import ChunkReader, Written
 from raydata.core.store.shards import Shard, Shards
 from raydata.records.vocabulary import number_ids

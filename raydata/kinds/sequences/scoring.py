@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
+from raydata.core.arrays import Ragged, offsets_of, ranges
 from raydata.core.errors import RunError
-from raydata.core.loader.row_source import Columns
+from raydata.core.loader.rows import Columns
 from raydata.core.order.positions import BatchSlice, EpochSpec
-from raydata.core.ragged import Ragged, offsets_of, ranges
 from raydata.formats.columns import array_of
 from raydata.kinds.sequences.ingest import LEFT_OUT
 from raydata.kinds.sequences.source import SequenceSource

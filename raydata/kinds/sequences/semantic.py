@@ -11,17 +11,16 @@ from typing import Any, TypedDict
 import numpy as np
 import pyarrow as pa
 
+from raydata.core.arrays import Ragged, offsets_of, order_by
 from raydata.core.errors import ConfigError, InputError, suggest
 from raydata.core.io import storage
 from raydata.core.order.hashing import below, mix, unit
-from raydata.core.ragged import Ragged, offsets_of
-from raydata.core.sorting import order_by
 from raydata.core.store import id_copies
 from raydata.core.store.chunks import ChunkReader, ChunkWriter, Written, join_splits
 from raydata.core.store.ingestion import Ingestion, Task
 from raydata.core.store.shards import Shard, Shards
 from raydata.core.store.shuffle import (
-    Span,
+    SpillSpan,
     SpillWriter,
     bin_count,
     gather,
@@ -124,12 +123,12 @@ def _assign(
     return {"files": writer.finish(), "ids": ids.finish(), "squares": squares.tolist()}
 
 
-def _repeats(shards: Shards, spans: list[Span]) -> list[object]:
+def _repeats(shards: Shards, spans: list[SpillSpan]) -> list[object]:
     repeat = first_repeat(array_of(gather(shards, spans), "id"))
     return [] if repeat is None else [repeat]
 
 
-def _number(kept: Shard, chunks: int, shards: Shards, spans: list[Span]) -> dict[str, Any]:
+def _number(kept: Shard, chunks: int, shards: Shards, spans: list[SpillSpan]) -> dict[str, Any]:
     """New items that share a prefix get the next last digits, in the order of the files."""
     items = gather_arrays(shards, spans)
     before = shards.arrays(kept)
@@ -150,7 +149,7 @@ def _lists(rows: np.ndarray) -> pa.Array:
 
 
 def _join(
-    shape: list[int], chunk_rows: int | None, shards: Shards, job: tuple[_Chunk, list[Span]]
+    shape: list[int], chunk_rows: int | None, shards: Shards, job: tuple[_Chunk, list[SpillSpan]]
 ) -> Written:
     items = gather_arrays(shards, job[1])
     writer = ChunkWriter(shards, chunk_rows)

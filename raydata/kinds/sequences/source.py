@@ -6,14 +6,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
+from raydata.core.arrays import Ragged, distinct, offsets_of, pack, ranges
 from raydata.core.config.functions import load_function
 from raydata.core.errors import ConfigError, InputError, RunError, suggest
 from raydata.core.loader import tensors
-from raydata.core.loader.row_source import Columns, RowSource, as_output
+from raydata.core.loader.rows import Columns, RowSource, as_output
 from raydata.core.order.hashing import mix
 from raydata.core.order.positions import BatchSlice, EpochSpec, Stream
-from raydata.core.ragged import Ragged, offsets_of, ranges
-from raydata.core.sorting import distinct, pack
 from raydata.formats.columns import array_of
 from raydata.kinds.sequences.batches import SequentialModelInputData, SequentialModuleLabelData
 from raydata.kinds.sequences.config import MAIN_FIELD, Labels, SequencesConfig

@@ -7,7 +7,7 @@ import pyarrow as pa
 from raydata.core.errors import ConfigError, InputError
 from raydata.core.io.storage import File
 from raydata.core.order.hashing import mix
-from raydata.core.order.splits import SPLITS
+from raydata.core.order.positions import SPLITS
 from raydata.core.store.ingestion import Ingestion
 from raydata.formats.columns import hash_values
 from raydata.formats.listing import list_data

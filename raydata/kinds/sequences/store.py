@@ -8,15 +8,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from raydata.core.arrays import Ragged, offsets_of, ranges
 from raydata.core.errors import ConfigError, StoreError, suggest
-from raydata.core.order.positions import EpochSpec
-from raydata.core.order.splits import SPLITS
-from raydata.core.progress import Progress
-from raydata.core.ragged import Ragged, offsets_of, ranges
+from raydata.core.findings import Progress
+from raydata.core.order.positions import SPLITS, EpochSpec
 from raydata.core.store import chunks
 from raydata.core.store.base import Built, Store
-from raydata.core.store.figures import Bars, Figure, doubling_bins
 from raydata.core.store.ingestion import Ingestion
+from raydata.core.store.report import Bars, Figure, doubling_bins
 from raydata.formats.columns import array_of, as_scalars, lengths_of, map_values, narrow_ids
 from raydata.kinds.sequences import ingest, items
 from raydata.kinds.sequences.catalog import Catalog

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from raydata.core.arrays import Ragged, offsets_of
 from raydata.core.errors import ConfigError, InputError
 from raydata.core.io import storage
-from raydata.core.ragged import Ragged, offsets_of
 from raydata.core.store.shards import Shards
 from raydata.kinds.sequences.config import TokenizerConfig
 from raydata.kinds.sequences.content import SavedTokenizer

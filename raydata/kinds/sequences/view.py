@@ -9,13 +9,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from raydata.core.arrays import offsets_of, ranges, starts_of_runs
 from raydata.core.config.functions import load_function, name_of
 from raydata.core.errors import ConfigError
 from raydata.core.loader.tensors import to_numpy
-from raydata.core.order.positions import BatchSlice
-from raydata.core.order.splits import SPLITS
-from raydata.core.ragged import offsets_of, ranges
-from raydata.core.sorting import starts_of_runs
+from raydata.core.order.positions import SPLITS, BatchSlice
 from raydata.core.store.ingestion import Ingestion
 from raydata.kinds.sequences.bridge import Bridge
 from raydata.kinds.sequences.config import Labels, SequencesConfig

@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from raydata.core.ragged import Ragged
+from raydata.core.arrays import Ragged
 from raydata.core.store.chunks import ChunkReader, Written
 from raydata.core.store.shards import Shards
 from raydata.formats.columns import array_of, lengths_of

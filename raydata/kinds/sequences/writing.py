@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from raydata.core.store.chunks import SplitWriter, Written
 from raydata.core.store.shards import Shard, Shards
-from raydata.core.store.shuffle import Span
+from raydata.core.store.shuffle import SpillSpan
 from raydata.formats.columns import TEXT, array_of, ids_as_text, narrow_ids
 from raydata.formats.reading import Tables
 from raydata.kinds.sequences.config import SequencesConfig
@@ -63,7 +63,7 @@ class HistoryWriter:
         return self._write(shards, rows, tally)
 
     def from_events(
-        self, grouping: Grouping, shards: Shards, bucket: tuple[str, list[Span]]
+        self, grouping: Grouping, shards: Shards, bucket: tuple[str, list[SpillSpan]]
     ) -> Result:
         rows = (
             _Rows(split, self.config.data_folder, True, table)

@@ -1,6 +1,6 @@
 """The `table` kind: rows of features and a target."""
 
-from raydata.core.kind import Kind
+from raydata.kinds import Kind
 
 KIND = Kind(
     store="raydata.kinds.tables.store:TableStore",

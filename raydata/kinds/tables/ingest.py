@@ -5,7 +5,7 @@ import functools
 from raydata.core.errors import ConfigError, InputError
 from raydata.core.io.storage import File
 from raydata.core.order.hashing import digest
-from raydata.core.order.splits import SPLITS
+from raydata.core.order.positions import SPLITS
 from raydata.core.store.base import Built
 from raydata.core.store.chunks import Written, count_rows, decode_schema, join_splits
 from raydata.core.store.ingestion import Ingestion

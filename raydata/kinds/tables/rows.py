@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from raydata.core.errors import InputError
 from raydata.core.order.hashing import hash_text, mix
-from raydata.core.order.splits import SPLITS
+from raydata.core.order.positions import SPLITS
 from raydata.core.store.chunks import SplitWriter, Written
 from raydata.core.store.shards import Shards
 from raydata.formats.columns import (

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raydata.core.ragged import Ragged
+from raydata.core.arrays import Ragged
 from raydata.formats.columns import TEXT, ids_as_text, is_list, map_values
 from raydata.formats.dates import DATE_TYPE
 

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from raydata.core.errors import ConfigError, suggest
-from raydata.core.loader.row_source import Columns, RowSource, as_output
+from raydata.core.loader.rows import Columns, RowSource, as_output
 from raydata.core.order.hashing import digest
 from raydata.core.order.positions import BatchSlice, EpochSpec
 from raydata.core.store import chunks

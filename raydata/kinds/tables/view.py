@@ -12,7 +12,7 @@ from raydata.core.errors import ConfigError, InputError
 from raydata.core.loader import tensors
 from raydata.core.loader.blocks import transform_rows
 from raydata.core.order.hashing import mix
-from raydata.core.order.splits import SPLITS
+from raydata.core.order.positions import SPLITS
 from raydata.core.store.chunks import ChunkReader, decode_schema
 from raydata.core.store.ingestion import Ingestion
 from raydata.formats.columns import TEXT, array_of, hash_values, is_list, lengths_of

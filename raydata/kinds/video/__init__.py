@@ -1,6 +1,6 @@
 """The `video` kind: an index of frames at ingest, clips decoded in actors at load time."""
 
-from raydata.core.kind import Kind
+from raydata.kinds import Kind
 
 KIND = Kind(
     store="raydata.kinds.video.store:VideoStore",

@@ -13,8 +13,18 @@ from pydantic import (
     model_validator,
 )
 
-from raydata.core.config.base import Config, Location, Locations, Names, Ratio, Seed
-from raydata.core.config.limits import Length, Rate, Size, require_sample_fits
+from raydata.core.config.base import (
+    Config,
+    Length,
+    Location,
+    Locations,
+    Names,
+    Rate,
+    Ratio,
+    Seed,
+    Size,
+    require_sample_fits,
+)
 from raydata.formats.options import TextOptions
 from raydata.media import cache as caching
 from raydata.media.augment import Augment

@@ -8,7 +8,7 @@ from raydata.core.cluster.isolation import Sandbox
 from raydata.core.errors import BadSample, StorageError
 from raydata.core.io import storage
 from raydata.core.store.base import Store
-from raydata.core.store.figures import Pictures, jpeg_strip
+from raydata.core.store.report import Pictures, jpeg_strip
 from raydata.kinds.video.catalog import Catalog, Video
 from raydata.kinds.video.config import VideoConfig
 from raydata.kinds.video.content import VideoContent

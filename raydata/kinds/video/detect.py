@@ -9,7 +9,7 @@ from typing import Any
 from raydata.core.cluster.isolation import Sandbox
 from raydata.core.errors import BadSample, InputError
 from raydata.core.io import storage
-from raydata.core.order.splits import SPLIT_NAMES
+from raydata.core.order.positions import SPLIT_NAMES
 from raydata.kinds.detection import Evidence, Line, Proposal, Starter
 from raydata.kinds.video.index_guesses import Guess, guess_index, videos_near
 from raydata.kinds.video.names import is_video

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from raydata.core.errors import AccessDenied, InputError
+from raydata.core.findings import Progress
 from raydata.core.io import storage, uris
 from raydata.core.io.storage import File
-from raydata.core.progress import Progress
 from raydata.core.store.ingestion import Ingestion
 from raydata.formats.options import TextOptions
 from raydata.kinds.video.config import VideoConfig

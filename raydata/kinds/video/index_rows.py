@@ -10,7 +10,7 @@ from typing import Any
 
 from raydata.core.errors import InputError, suggest
 from raydata.core.io import secrets, storage
-from raydata.core.order.splits import SPLIT_NAMES, SPLITS
+from raydata.core.order.positions import SPLIT_NAMES, SPLITS
 from raydata.core.store.ingestion import Ingestion
 from raydata.formats.options import find_column, match_column
 from raydata.kinds.video.config import VideoConfig

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from raydata.core.errors import BadSample, ConfigError
 from raydata.core.order.hashing import digest
-from raydata.core.order.splits import SPLITS
+from raydata.core.order.positions import SPLITS
 from raydata.core.store.base import Built
 from raydata.core.store.ingestion import Ingestion
 from raydata.core.store.shards import Shard

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from raydata.core.errors import ConfigError, InputError
+from raydata.core.findings import Progress
 from raydata.core.io import storage
-from raydata.core.io.listing import expand
+from raydata.core.io.inputs import expand
 from raydata.core.io.storage import File
 from raydata.core.order.hashing import hash_text, mix
-from raydata.core.order.splits import SPLIT_NAMES, SPLITS
-from raydata.core.progress import Progress
+from raydata.core.order.positions import SPLIT_NAMES, SPLITS
 from raydata.core.store.ingestion import Ingestion
 from raydata.formats.split_files import SplitNaming, other_folders, split_files
 from raydata.kinds.video.config import VideoConfig

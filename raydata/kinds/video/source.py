@@ -13,10 +13,9 @@ from raydata.core.cluster.isolation import Sandbox
 from raydata.core.errors import BadSample, ConfigError, RunError
 from raydata.core.io import storage
 from raydata.core.loader import tensors
-from raydata.core.loader.recovery import load_or_replace
 from raydata.core.order.hashing import below
 from raydata.core.order.positions import BatchSlice, EpochSpec, Shuffle, Stream, positions_of
-from raydata.core.source import BatchSource, LoadStats, Sample, SampleSource
+from raydata.core.source import BatchSource, LoadStats, Sample, SampleSource, load_or_replace
 from raydata.core.store.base import MANIFEST, Store
 from raydata.kinds.video.catalog import Catalog, Video
 from raydata.kinds.video.config import VideoConfig

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any, Self
 import pyarrow as pa
 
 from raydata.core.errors import ConfigError
-from raydata.core.loader.sample_rows import first_samples, samples_as_dataset
+from raydata.core.loader.rows import first_samples, samples_as_dataset
 from raydata.core.order.hashing import digest
 from raydata.core.order.positions import EpochSpec
 from raydata.core.store.base import Built, Store
-from raydata.core.store.figures import Bars, Figure
 from raydata.core.store.ingestion import Ingestion
+from raydata.core.store.report import Bars, Figure
 from raydata.kinds.video import ingest
 from raydata.kinds.video.clips import shortfall
 from raydata.kinds.video.config import VideoConfig

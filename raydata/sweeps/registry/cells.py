@@ -13,8 +13,8 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from raydata.core.arrays import offsets_of
 from raydata.core.errors import InputError
-from raydata.core.ragged import offsets_of
 from raydata.formats.columns import TEXT
 from raydata.sweeps.registry.passed_through import typed_cell
 from raydata.tasks.jobs import Column, mark_untyped

@@ -15,11 +15,11 @@ from pyarrow import csv, parquet
 from raydata.core.cluster import nodes, runtime
 from raydata.core.cluster.pool import ActorPool
 from raydata.core.errors import ConfigError, InputError
+from raydata.core.findings import Progress
 from raydata.core.io import roots, storage
-from raydata.core.io.listing import glob_to_regex
-from raydata.core.progress import Progress
+from raydata.core.io.inputs import glob_to_regex
 from raydata.core.store.chunks import conform, merge_schemas
-from raydata.core.store.frames import save_frame
+from raydata.core.store.folder import save_frame
 from raydata.core.store.shards import Shards
 from raydata.formats.columns import TEXT, array_of, is_list, lengths_of
 from raydata.records.vocabulary import ids_from

@@ -11,8 +11,7 @@ from ray.tune.search import Searcher
 from raydata.core.config.fingerprints import identity
 from raydata.core.io import storage
 from raydata.core.order.hashing import digest
-from raydata.core.store.shards import read_json, write_json
-from raydata.core.versions import Format
+from raydata.core.store.shards import Format, read_json, write_json
 from raydata.sweeps.config import Loop, SweepConfig
 from raydata.sweeps.recipes import Recipe
 from raydata.sweeps.reporting import TrialMonitor

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from ray import tune
 
-from raydata.core.cluster.tasks import Shipped
+from raydata.core.cluster.pool import SerializedFunction
 from raydata.core.io import storage
 from raydata.sweeps.recipes import Recipe
 from raydata.sweeps.space import Point
@@ -52,7 +52,7 @@ class RaydataTrial(tune.Trainable):
     A trial that an earlier run finished only reports, so ASHA and Optuna learn of it again.
     """
 
-    def setup(self, config: dict[str, Any], search: Shipped | None = None) -> None:
+    def setup(self, config: dict[str, Any], search: SerializedFunction | None = None) -> None:
         assert search is not None
         self._search, error = search.attempt(None)
         if error is not None:

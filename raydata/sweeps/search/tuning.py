@@ -8,7 +8,7 @@ from typing import Any
 from ray import tune
 
 from raydata.core.cluster import runtime
-from raydata.core.cluster.tasks import Shipped
+from raydata.core.cluster.pool import SerializedFunction
 from raydata.core.io import storage
 from raydata.sweeps.reporting import TrialMonitor
 from raydata.sweeps.search import in_process
@@ -73,7 +73,7 @@ def _quiet_tune() -> Iterator[None]:
 def _tuner(state: SearchState, points: PointSearcher, scratch: str) -> tune.Tuner:
     config = state.context.config
     budget = state.context.budget
-    shipped = Shipped(Search(state.context, state.factories, scratch, state.deadline))
+    shipped = SerializedFunction(Search(state.context, state.factories, scratch, state.deadline))
     trainable = tune.with_parameters(RaydataTrial, search=shipped)
     watchdog = _Watchdog(points, state.deadline)
     filesystem, path = storage.locate(scratch)

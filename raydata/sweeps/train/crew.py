@@ -11,7 +11,7 @@ from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.torch import TorchTrainer
 
 from raydata.core.cluster import runtime
-from raydata.core.cluster.tasks import Shipped
+from raydata.core.cluster.pool import SerializedFunction
 from raydata.core.io import storage
 from raydata.sweeps.train.orders import Orders, Service, serve
 from raydata.sweeps.train.room import Room
@@ -99,7 +99,7 @@ class Crew:
     """Most of a worker's start is importing torch, which the later trials are spared."""
 
     def __init__(self, trial_of: Callable[[str], Trial], scratch: str, deadline: float) -> None:
-        self._trial_of = Shipped(trial_of)
+        self._trial_of = SerializedFunction(trial_of)
         self._scratch = scratch
         self._deadline = deadline
         self._room = Room(scratch)

@@ -13,7 +13,7 @@ from ray.train.torch import get_device
 from ray.util import get_current_placement_group
 from torch import distributed
 
-from raydata.core.cluster.tasks import Shipped
+from raydata.core.cluster.pool import SerializedFunction
 from raydata.core.io import storage
 from raydata.sweeps.train import learning, room
 from raydata.sweeps.train.training import TrainingLoop
@@ -73,7 +73,7 @@ class Orders:
 @dataclass(frozen=True)
 class Service:
     #: From a ticket to its trial.
-    trial_of: Shipped
+    trial_of: SerializedFunction
     orders: Orders
     room: room.Room
     deadline: float

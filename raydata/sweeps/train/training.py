@@ -11,7 +11,7 @@ from torch import distributed
 
 from raydata.core.errors import RunError
 from raydata.core.io import storage
-from raydata.core.loader.cursor import Loader
+from raydata.core.loader.loader import Loader
 from raydata.core.order.hashing import mix
 from raydata.sweeps.train.learning import ErrorGuard, Learner, TrialFailed
 from raydata.sweeps.train.trials import (

@@ -16,8 +16,7 @@ from raydata.core.config.functions import name_of
 from raydata.core.config.parameters import Filled
 from raydata.core.errors import RunError, suggest
 from raydata.core.io import secrets, storage
-from raydata.core.store.shards import read_json, write_json
-from raydata.core.versions import Format
+from raydata.core.store.shards import Format, read_json, write_json
 from raydata.kinds.registry import objective_type
 from raydata.records.value_checks import listed
 from raydata.sweeps.config import SweepConfig

@@ -6,7 +6,7 @@ from footage import write_video
 from helpers import descendants, epoch, ingest, plain
 
 import raydata
-from raydata.core.cluster import pipeline
+from raydata.core.cluster import dispatcher
 
 DECODER = "raydata.core.cluster.isolation"
 
@@ -38,7 +38,7 @@ def test_an_actor_has_one_decoder_for_all_of_its_loaders(sources, cluster):
         return sample | {"decoders": len(psutil.Process().children())}
 
     stores = [raydata.mix(sources), sources["skip 1"]]
-    pipeline.stop()
+    dispatcher.stop()
     options = {"transform": count_decoders, "num_actors": 1}
     with (
         raydata.Loader(stores[0], 2, **options) as mixed,

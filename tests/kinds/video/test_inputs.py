@@ -6,7 +6,7 @@ from footage import write_video
 from helpers import epoch, ingest
 
 import raydata
-from raydata.core.progress import Progress
+from raydata.core.findings import Progress
 from raydata.core.store.ingestion import Ingestion
 from raydata.kinds.video.inputs import gather
 from raydata.kinds.video.labels import number_labels

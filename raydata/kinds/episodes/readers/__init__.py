@@ -5,7 +5,7 @@ import re
 
 from raydata.core.errors import ConfigError, InputError
 from raydata.core.io import storage
-from raydata.core.io.listing import expand
+from raydata.core.io.inputs import expand
 from raydata.kinds.episodes.config import EpisodesConfig
 from raydata.kinds.episodes.form import Reader
 from raydata.kinds.episodes.readers.hdf5 import Hdf5Reader

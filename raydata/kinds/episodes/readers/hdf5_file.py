@@ -11,7 +11,7 @@ import h5py
 
 from raydata.core.cluster.isolation import allow
 from raydata.core.errors import BadSample, InputError
-from raydata.core.order.splits import SPLIT_NAMES
+from raydata.core.order.positions import SPLIT_NAMES
 from raydata.kinds.episodes.config import EpisodesConfig
 from raydata.kinds.episodes.form import TASK, Episode
 from raydata.kinds.episodes.readers import checks

@@ -13,7 +13,7 @@ from pyarrow import parquet
 from raydata.core.errors import BadSample, InputError
 from raydata.core.io import storage
 from raydata.core.io.storage import File
-from raydata.core.order.splits import SPLIT_NAMES
+from raydata.core.order.positions import SPLIT_NAMES
 from raydata.kinds.episodes.form import TASK, Episode, Listed, Listing, Reader, Span
 from raydata.kinds.episodes.readers import checks
 from raydata.kinds.episodes.readers.metadata import read_json, read_json_lines, understanding

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from raydata.core.errors import BadSample, InputError
 from raydata.core.io import storage
-from raydata.core.order.splits import SPLIT_NAMES
+from raydata.core.order.positions import SPLIT_NAMES
 from raydata.kinds.episodes.form import TASK, Episode, Listed, Listing, Reader
 from raydata.kinds.episodes.readers import checks
 from raydata.kinds.episodes.readers.metadata import read_json, understanding

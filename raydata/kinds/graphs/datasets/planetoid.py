@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from raydata.core.arrays import distinct, pack, unpack
 from raydata.core.errors import InputError
 from raydata.core.io import storage
-from raydata.core.sorting import distinct, pack, unpack
 from raydata.core.store.ingestion import Ingestion
 from raydata.kinds.graphs.config import GraphConfig
 from raydata.kinds.graphs.datasets.raw import RawFiles

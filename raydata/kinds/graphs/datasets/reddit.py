@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from raydata.core.order.splits import SPLITS
+from raydata.core.order.positions import SPLITS
 from raydata.core.store.ingestion import Ingestion
 from raydata.kinds.graphs.config import GraphConfig
 from raydata.kinds.graphs.datasets.raw import RawFiles

@@ -1,5 +1,6 @@
-"""From a file, a folder or a glob to the files that it means."""
+"""The user's input files: which ones a pattern names, and which encoding a text is in."""
 
+import codecs
 import re
 from typing import NamedTuple
 
@@ -16,15 +17,15 @@ _INNER_STARS = re.compile(r"(?<=[^/])\*\*+|\*\*+(?=[^/])")
 _HIDDEN = re.compile(r"(^|/)(\.[^/]|__MACOSX/|_temporary/|_(SUCCESS|(common_)?metadata)$)")
 
 
-class Listing(NamedTuple):
+class FileListing(NamedTuple):
     root: str  # the folder that relative names start from
     files: list[File]
 
 
-def expand(pattern: str) -> Listing:
+def expand(pattern: str) -> FileListing:
     """The visible files that `pattern` names, in order of their paths."""
     if file := storage.stat(pattern):
-        return Listing(storage.parent(pattern), [file])
+        return FileListing(storage.parent(pattern), [file])
     if storage.is_folder(pattern):
         root = pattern
         matcher = re.compile(".*", re.DOTALL)
@@ -36,18 +37,18 @@ def expand(pattern: str) -> Listing:
         recursive = "/" in glob or "**" in glob
     else:
         raise InputError(f"{pattern} does not exist. Check the path.")
-    found = storage.list_files(root, recursive)
+    listed = storage.list_files(root, recursive)
     # raydata's own output, as when the store lies inside the folder that it was made from.
-    marked = (storage.parent(file.uri) for file in found if storage.name(file.uri) == MARKER)
+    marked = (storage.parent(file.uri) for file in listed if storage.name(file.uri) == MARKER)
     outputs = tuple(f"{storage.relative(folder, root)}/" for folder in marked if folder != root)
     files = []
-    for file in found:
+    for file in listed:
         name = storage.relative(file.uri, root)
         if matcher.fullmatch(name) and not _HIDDEN.search(name) and not name.startswith(outputs):
             files.append(file)
     if not files:
         raise InputError(f"{pattern} matches no files. Check the path.")
-    return Listing(root, files)
+    return FileListing(root, files)
 
 
 def before_wildcards(pattern: str) -> str:
@@ -66,3 +67,30 @@ def glob_to_regex(glob: str) -> re.Pattern[str]:
         near, far = (glob_to_regex(before + middle + after) for middle in ("*", "*/**/*"))
         return re.compile(f"{near.pattern}|{far.pattern}")
     return re.compile(glob_translate(glob))
+
+
+#: Below this the detector has too few letters to go by, and its misses are mostly Western text.
+_MIN_CONFIDENCE = 0.06
+
+
+def guess_encoding(data: bytes) -> str | None:
+    """A codec for `data`, which may end in the middle of a character. None if it is not text."""
+    if b"\0" not in data:
+        try:
+            codecs.utf_8_decode(data, "strict", False)
+            return "utf-8-sig" if data.startswith(codecs.BOM_UTF8) else "utf-8"
+        except UnicodeDecodeError:
+            data = b"\n".join(line for line in data.splitlines() if not line.isascii()) + b"\n"
+    import chardet
+
+    guess = chardet.detect(
+        data, encoding_era=chardet.EncodingEra.MODERN_WEB, prefer_superset=True, compat_names=False
+    )
+    if guess["encoding"] is None:
+        return None
+    name = codecs.lookup(guess["encoding"]).name
+    return name if is_unicode(name) or guess["confidence"] >= _MIN_CONFIDENCE else "cp1252"
+
+
+def is_unicode(encoding: str) -> bool:
+    return encoding.startswith("utf")

@@ -1,7 +1,49 @@
-"""How a trainer's progress maps to a loader's place."""
+"""A loader's place: the state that saves it, and how a trainer's epochs map to it."""
 
+import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from raydata.core.errors import StateError
+from raydata.core.order.positions import EpochSpec
+from raydata.core.store.shards import Format
+
+STATE_FORMAT = Format("loader state", 1, StateError)
+_NO_STATE = "This is not a loader state. Pass what `state_dict()` returned."
+
+
+def make_state(fingerprint: str, spec: EpochSpec, epoch: int, step: int) -> dict[str, Any]:
+    identity = {"store": fingerprint, **dataclasses.asdict(spec)}
+    return {**STATE_FORMAT.header, **identity, "epoch": epoch, "step": step}
+
+
+def read_state(state: object, fingerprint: str, spec: EpochSpec, steps: int) -> tuple[int, int]:
+    """The epoch and step of a state that fits this loader."""
+    expected = make_state(fingerprint, spec, 0, 0)
+    if not isinstance(state, Mapping) or "format_version" not in state:
+        raise StateError(_NO_STATE)
+    STATE_FORMAT.check("The state", state)
+    if not expected.keys() <= state.keys():
+        raise StateError(_NO_STATE)
+    differences = [
+        f"{key} was {state[key]!r} and is now {value!r}"
+        for key, value in expected.items()
+        if key not in ("format_version", "epoch", "step") and state[key] != value
+    ]
+    if differences:
+        raise StateError(
+            f"The state cannot be replayed: {'; '.join(differences)}. Use the same data and "
+            "settings, or start afresh without the state."
+        )
+    epoch = state["epoch"]
+    step = state["step"]
+    if not (isinstance(epoch, int) and isinstance(step, int) and epoch >= 0 and 0 <= step < steps):
+        raise StateError(
+            f"The state is at epoch {epoch!r}, step {step!r}, and an epoch has {steps} steps. "
+            "Pass what `state_dict()` returned."
+        )
+    return epoch, step
 
 
 class Place(NamedTuple):

@@ -3,14 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from raydata.core import sorting
-from raydata.core.sorting import distinct, order_by
-
-
-@pytest.fixture(autouse=True, params=["numpy", "radix"])
-def _either_sort(request, monkeypatch):
-    monkeypatch.setattr(sorting, "_MANY", 1)
-    monkeypatch.setattr(sorting, "_numpy_is_slow", lambda: request.param == "radix")
+from raydata.core.arrays import distinct, order_by
 
 
 def test_any_keys_sort_as_in_numpy():
@@ -38,4 +31,4 @@ def test_columns_of_any_range_are_ordered_as_lexsort_does(seed, kinds):
         limits = np.iinfo(kind)
         values = rng.integers(limits.min, limits.max, 5, kind, endpoint=True)
         columns.append(rng.choice(np.append(values, values ^ 1), 300))
-    assert np.array_equal(sorting.order_by(*columns), np.lexsort(columns[::-1]))
+    assert np.array_equal(order_by(*columns), np.lexsort(columns[::-1]))

@@ -13,16 +13,23 @@ from pydantic import Field
 
 from raydata.core.cluster import nodes
 from raydata.core.cluster.pool import ActorPool
-from raydata.core.config.base import Config, RawConfig, Seed
-from raydata.core.config.limits import MAX_EPOCH, MAX_SECONDS, MAX_WORKERS, Length, Total, Workers
+from raydata.core.config.base import (
+    MAX_EPOCH,
+    MAX_SECONDS,
+    MAX_WORKERS,
+    Config,
+    Length,
+    RawConfig,
+    Seed,
+    Total,
+    Workers,
+)
 from raydata.core.errors import ConfigError, LoaderTimeoutError
 from raydata.core.loader import feeds, generators, ranks, tensors
 from raydata.core.loader.blocks import BlockLoader, Transform
-from raydata.core.loader.epochs import Place, TrainerEpochs
-from raydata.core.loader.prefetch import Prefetcher
 from raydata.core.loader.ranks import Placement
+from raydata.core.loader.state import Place, TrainerEpochs, make_state, read_state
 from raydata.core.order.positions import BatchSlice, EpochSpec, Stream
-from raydata.core.order.state import make_state, read_state
 from raydata.core.source import BatchSource, LoadStats, SampleSource, Source
 from raydata.core.store.base import AnyStore, Store
 
@@ -101,8 +108,8 @@ class Loader:
         device: Any = None,
         timeout: float | None = None,
     ) -> None:
-        given = {key: value for key, value in locals().items() if key in _Numbers.model_fields}
-        self._numbers = numbers = RawConfig(given, "Loader").build(_Numbers)
+        arguments = {key: value for key, value in locals().items() if key in _Numbers.model_fields}
+        self._numbers = numbers = RawConfig(arguments, "Loader").build(_Numbers)
         if not isinstance(data, Store):
             raise ConfigError(
                 f"Loader takes a store, not {data!r:.80}; use raydata.open(path), or "
@@ -156,7 +163,7 @@ class Loader:
         self._bad_sources: set[str] = set()
         self._batches = self._samples = 0
         self.trainer_epochs = TrainerEpochs()
-        self._feed: Prefetcher[feeds.Delivery] | None = None
+        self._feed: feeds.Prefetcher[feeds.Delivery] | None = None
         self._feed_placement = Placement(0, 1)
 
     def __len__(self) -> int:
@@ -234,8 +241,8 @@ class Loader:
         """This rank's counts, and seconds in each stage, summed over its actors."""
         counts = {"batches": self._batches, "samples": self._samples}
         seconds = {f"{stage}_seconds": float(self._stats.seconds[stage]) for stage in STAGES}
-        own = self._source.describe(self._stats.tallies, *self._feed_placement)
-        return counts | {"skipped": len(self._stats.skipped)} | seconds | own
+        of_source = self._source.describe(self._stats.tallies, *self._feed_placement)
+        return counts | {"skipped": len(self._stats.skipped)} | seconds | of_source
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch handed out. Small, JSON, and the same on every rank."""
@@ -248,7 +255,8 @@ class Loader:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from a state, which may come from any rank of any world size."""
         place = read_state(state, self.data.fingerprint, self._spec, len(self))
-        if (resumed := self.data.resumed(state, self._spec)) is not self.data:
+        resumed = self.data.resumed(state, self._spec)
+        if resumed is not self.data:
             self.close()
             self.data = resumed
             self._source = resumed.source(self._spec)
@@ -374,7 +382,7 @@ class Loader:
         self._samples += samples
         self.step += 1
         if self.step == self._source.steps:
-            self.epoch = self.epoch + 1
+            self.epoch += 1
             self.step = 0
         return batch
 
@@ -397,7 +405,7 @@ class Loader:
             for failure in reversed(stats.skipped):
                 self._source.check_budget(len(self._bad_sources), failure)
 
-    def _start(self) -> Prefetcher[feeds.Delivery]:
+    def _start(self) -> feeds.Prefetcher[feeds.Delivery]:
         import torch  # noqa: F401  # so that its generator is among those that are put back
 
         placement = self._feed_placement = self._placement()
@@ -419,7 +427,7 @@ class Loader:
         if self._pinning_gpu is not None and self._collate_fn is None:
             groups = feeds.pinned(groups, self._pinning_gpu)
         depth = 0 if borrows_generators else self._numbers.prefetch_batches
-        feed = self._feed = Prefetcher(groups, depth, interrupt, owner=self)
+        feed = self._feed = feeds.Prefetcher(groups, depth, interrupt, owner=self)
         return feed
 
     def _cut(
