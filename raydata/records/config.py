@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, PositiveInt
 
-from raydata.core.config.base import Config, Names
+from raydata.core.config.base import NO_STAGE, Config, Names, Shapes
 from raydata.formats.options import Format, TextOptions
 from raydata.records.filters import RowFilter
 
@@ -14,18 +14,22 @@ def _conditions(texts: tuple[str, ...]) -> tuple[str, ...]:
     return texts
 
 
+#: The type of the option `filter`.
+Conditions = Annotated[Names, AfterValidator(_conditions)]
+
+
 class RecordsConfig(Config):
-    file_format: str | None = None
+    file_format: Annotated[str | None, NO_STAGE] = None
     """Which files of a folder to read: a suffix such as `tfrecord.gz`, or a glob."""
-    format: Format | None = None
+    format: Annotated[Format | None, NO_STAGE] = None
     """How to read them; by default each is recognised by its content."""
-    text: TextOptions = TextOptions()
+    text: Annotated[TextOptions, NO_STAGE] = TextOptions()
     """How delimited text is read."""
-    limit_files: PositiveInt | None = None
+    limit_files: Annotated[PositiveInt | None, NO_STAGE] = None
     """Read only the first files of each split, in order of their names."""
-    filter: Annotated[Names, AfterValidator(_conditions)] = ()
+    filter: Annotated[Conditions, Shapes("table")] = ()
     """Keep only the rows for which this holds, as in `rating >= 4 and day < '2024-03-01'`."""
-    task_bytes: PositiveInt | None = None
+    task_bytes: Annotated[PositiveInt | None, NO_STAGE] = None
     """About how much one task reads; 32 MiB by default, and a quarter of that if compressed."""
-    chunk_rows: PositiveInt | None = None
+    chunk_rows: Annotated[PositiveInt | None, Shapes("table", "sequences", "items")] = None
     """The most rows in a chunk of the store. Chunks end at about 4 MiB anyway."""

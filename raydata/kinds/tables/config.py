@@ -1,18 +1,20 @@
 """The options of the `table` kind."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
-from raydata.core.config.base import Location, Names, Ratio, Seed, to_list
+from raydata.core.config.base import NO_STAGE, Location, Names, Ratio, Seed, Shapes, to_list
 from raydata.records.config import RecordsConfig
 from raydata.records.splits import Moment, SplitKeys, Splits
 
+#: Marks the options that shape the stored rows.
+_ROWS = Shapes("table")
 _Buckets = Annotated[int, Field(gt=0, le=2**63 - 1)]
 
 
-def _by_vocabulary(value: Any) -> Any:
+def _by_vocabulary(value: object) -> object:
     return value if isinstance(value, Mapping) else dict.fromkeys(to_list(value), "vocabulary")
 
 
@@ -21,54 +23,54 @@ class TableConfig(RecordsConfig):
 
     synonyms: ClassVar = {"data_folder": "path", "test_ratio": "test_size", "val_ratio": "val_size"}
 
-    kind: Literal["table"] = "table"
-    path: Location
+    kind: Annotated[Literal["table"], NO_STAGE] = "table"
+    path: Annotated[Location, NO_STAGE]
     """A file, a folder, a glob or a URI. Files and folders named for the splits are recognised."""
-    split_by_name: bool | None = None
+    split_by_name: Annotated[bool | None, NO_STAGE] = None
     """True takes even doubtful names for splits, and false none. By default doubt is a warning."""
-    val_path: Location | None = None
+    val_path: Annotated[Location | None, NO_STAGE] = None
     """Given rows for `val`."""
-    test_path: Location | None = None
+    test_path: Annotated[Location | None, NO_STAGE] = None
     """Given rows for `test`."""
-    target: str
+    target: Annotated[str, _ROWS]
     """The column to predict, by name or by position (-1 is the last)."""
-    target_map: dict[str, str] = {}
+    target_map: Annotated[dict[str, str], _ROWS] = {}
     """Other spellings of classes, and the class that each means."""
-    task: Literal["classification", "regression"] | None = None
+    task: Annotated[Literal["classification", "regression"] | None, NO_STAGE] = None
     """By default, text and up to 20 distinct integers are classes."""
     id_columns: Annotated[
-        dict[str, Literal["vocabulary"] | _Buckets], BeforeValidator(_by_vocabulary)
+        dict[str, Literal["vocabulary"] | _Buckets], BeforeValidator(_by_vocabulary), NO_STAGE
     ] = {}
     """Columns that come as `ids`, for embeddings: a list, or for each a number of hash buckets."""
-    test_size: Ratio = 0
+    test_size: Annotated[Ratio, _ROWS] = 0
     """The share of `path` that goes to `test`."""
-    val_size: Ratio = 0
+    val_size: Annotated[Ratio, _ROWS] = 0
     """The share of `path` that goes to `val`."""
-    split_key: str | None = None
+    split_key: Annotated[str | None, _ROWS] = None
     """An id or group column whose hash decides the split. It is not a feature."""
-    split_seed: Seed = 0
+    split_seed: Annotated[Seed, _ROWS] = 0
     """Another value gives another split."""
-    split: Literal["hash", "time"] = "hash"
+    split: Annotated[Literal["hash", "time"], NO_STAGE] = "hash"
     """With `time`, `test` takes the latest rows, and `val` those before them."""
-    time_column: str | None = None
+    time_column: Annotated[str | None, _ROWS] = None
     """For `split: time`, a column of numbers or dates. It is not a feature."""
-    val_start: Moment = None
+    val_start: Annotated[Moment, NO_STAGE] = None
     """With `split: time`, when `val` begins, in place of `val_size`."""
-    test_start: Moment = None
+    test_start: Annotated[Moment, NO_STAGE] = None
     """The same, for `test`."""
-    drop_na: bool | None = False
+    drop_na: Annotated[bool | None, _ROWS] = False
     """Leave out rows with a missing feature. Otherwise a missing number becomes train's mean."""
-    drop_columns: Names = ()
+    drop_columns: Annotated[Names, _ROWS] = ()
     """Columns that are not features."""
-    normalize: Literal["minmax", "standard"] | bool | None = False
+    normalize: Annotated[Literal["minmax", "standard"] | bool | None, NO_STAGE] = False
     """Scale numbers by train's range (`true` or `minmax`), or by its mean and deviation."""
-    encoding: Literal["one_hot", "ordinal"] = "one_hot"
+    encoding: Annotated[Literal["one_hot", "ordinal"], NO_STAGE] = "one_hot"
     """For text columns. A value that is missing or unknown is all zeros, or -1."""
-    max_categories: PositiveInt = 64
+    max_categories: Annotated[PositiveInt, NO_STAGE] = 64
     """A text column with more values than this keeps the commonest of those that repeat."""
-    fold_case: bool | None = None
+    fold_case: Annotated[bool | None, NO_STAGE] = None
     """Whether categories that differ only in case or padding are one. Unset: no, with a warning."""
-    allow_rounding: bool = False
+    allow_rounding: Annotated[bool, NO_STAGE] = False
     """Accept without a warning that float32 changes some integers above 16,777,216."""
 
     @property
@@ -95,11 +97,11 @@ class TableConfig(RecordsConfig):
 
     @model_validator(mode="after")
     def _check_time(self) -> Self:
-        starts = self.val_start is not None or self.test_start is not None
+        starts = self.splits.has_starts
         if self.split == "hash" and (self.time_column or starts):
             raise ValueError("`time_column`, `val_start` and `test_start` need `split: time`")
         if self.split == "time":
-            if not self.time_column or (starts and (self.val_size or self.test_size)):
+            if not self.time_column or (starts and self.splits.has_ratios):
                 raise ValueError(
                     "`split: time` needs a `time_column`, and either `val_size` and `test_size` "
                     "or `val_start` and `test_start`"
@@ -107,11 +109,3 @@ class TableConfig(RecordsConfig):
             if self.split_key or self.val_path or self.test_path:
                 raise ValueError("`split: time` takes no `split_key`, `val_path` or `test_path`")
         return self
-
-    @property
-    def held_out(self) -> dict[str, str]:
-        """The splits that are taken from `path`, each with the option that asks for it."""
-        starts = {"val_start": self.val_start, "test_start": self.test_start}
-        options = [key for key in ("val_size", "test_size") if getattr(self, key)]
-        options += [key for key, start in starts.items() if start is not None]
-        return {key.partition("_")[0]: key for key in options}

@@ -2,20 +2,131 @@
 
 import functools
 from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from raydata.core.errors import InputError
+from raydata.core.order.hashing import below
 from raydata.core.store.chunks import ChunkReader, ChunkWriter, Written, join_splits
 from raydata.core.store.ingestion import Ingestion, Task
-from raydata.core.store.shards import Shards
-from raydata.formats.columns import TEXT, array_of, ids_as_text
-from raydata.kinds.tables.content import Target
-from raydata.kinds.tables.ids import IdEncoding, groups_of_chunks
-from raydata.kinds.tables.preprocessing import Preprocessing
-from raydata.kinds.tables.statistics import numbers_of
+from raydata.core.store.shards import Shard, Shards
+from raydata.formats.columns import TEXT, array_of, hash_ids, ids_as_text
+from raydata.formats.options import match_column
+from raydata.kinds.tables.config import TableConfig
+from raydata.kinds.tables.preprocessing import Preprocessing, Step, numbers_of
+from raydata.records.table import require_exact_ids
+from raydata.records.vocabulary import as_ids, distinct_ids, merge_spellings, number_ids
+
+
+class IdStep(TypedDict):
+    column: str
+    #: The rows that its embedding needs. The first is for ids that are missing or unknown.
+    count: int
+    #: A column `id`, whose rows are numbered from 1. Without it, ids are hashed.
+    vocabulary: Shard | None
+
+
+class Target(TypedDict):
+    task: str
+    #: Integers or text, sorted. Regression has none.
+    classes: list[Any]
+
+
+class TableContent(TypedDict):
+    """What a table's manifest holds. Loader states depend on a hash of it."""
+
+    #: The raw rows.
+    splits: dict[str, Written]
+    preprocessing: list[Step]
+    target: Target
+    ids: NotRequired[list[IdStep]]
+    #: With ids, the same rows as records of `Encoding`.
+    encoded: NotRequired[dict[str, Written]]
+
+
+#: A task looks up this many rows at once, since each lookup first hashes the whole vocabulary.
+_TASK_ROWS = 1 << 20
+
+
+def tidy_ids(column: pa.Array, where: str) -> pa.Array:
+    """Integers or text."""
+    if not pa.types.is_floating(column.type):
+        return column
+    require_exact_ids(column.to_numpy(zero_copy_only=False), where)
+    return as_ids(column) if column.null_count < len(column) else pa.nulls(len(column))
+
+
+def groups_of_chunks(written: Written) -> list[Written]:
+    """A split's chunks, in a group for each task."""
+    groups = [Written(chunks=[], schema=written["schema"])]
+    rows = 0
+    for chunk in written["chunks"]:
+        if rows >= _TASK_ROWS:
+            groups.append(Written(chunks=[], schema=written["schema"]))
+            rows = 0
+        groups[-1]["chunks"].append(chunk)
+        rows += chunk["rows"]
+    return groups
+
+
+def _distinct(names: list[str], shards: Shards, written: Written) -> dict[str, Shard]:
+    rows = pa.concat_tables(ChunkReader(shards, written).tables())
+    values = {name: as_ids(pc.unique(rows[name]).drop_null()) for name in names}
+    return {name: shards.put_table(pa.table({"id": ids})) for name, ids in values.items()}
+
+
+def fit_ids(config: TableConfig, train: Written, run: Ingestion) -> list[IdStep]:
+    listed = [name for name, how in config.id_columns.items() if how == "vocabulary"]
+    tasks = [Task([listed, group], group) for group in groups_of_chunks(train)] if listed else []
+    work = functools.partial(_distinct, listed)
+    results = run.map("collect ids", work, tasks, version=1, group="vocabulary", runner="tasks")
+    steps = []
+    for name, how in config.id_columns.items():
+        if how != "vocabulary":
+            steps.append(IdStep(column=name, count=how + 1, vocabulary=None))
+            continue
+        parts = (array_of(run.shards.table(result[name]), "id") for result in results)
+        ids = merge_spellings(distinct_ids(parts))
+        if not len(ids):
+            raise InputError(f"{name!r} is empty in train. Remove it from `id_columns`.")
+        file = run.shards.put_table(pa.table({"id": ids}))
+        steps.append(IdStep(column=name, count=len(ids) + 1, vocabulary=file))
+    return steps
+
+
+@dataclass(frozen=True)
+class IdEncoding:
+    shards: Shards
+    steps: Sequence[IdStep]
+
+    def vocabulary(self, step: IdStep) -> pa.Array:
+        assert step["vocabulary"] is not None
+        return array_of(self.shards.table(step["vocabulary"]), "id")
+
+    def columns_in(self, names: Sequence[str]) -> Iterable[str]:
+        for step in self.steps:
+            if (name := match_column(step["column"], names)) is None:
+                raise InputError(f"The rows lack the column {step['column']!r}. Add it.")
+            yield name
+
+    def __call__(self, table: pa.Table) -> np.ndarray:
+        """int64 `[rows, columns]`, with 0 for an id that is missing or unknown."""
+        numbers = np.zeros((table.num_rows, len(self.steps)), np.int64)
+        for at, name in enumerate(self.columns_in(table.column_names)):
+            step = self.steps[at]
+            column = tidy_ids(array_of(table, name), repr(name))
+            present = column.is_valid().to_numpy(zero_copy_only=False)
+            ids = as_ids(column.drop_null())
+            if step["vocabulary"] is None:
+                numbers[present, at] = 1 + below(hash_ids(ids), step["count"] - 1)
+            else:
+                numbers[present, at] = 1 + number_ids(ids, self.vocabulary(step))
+        return numbers
 
 
 @dataclass(frozen=True)
@@ -80,7 +191,7 @@ class Encoding:
         self, splits: dict[str, Written], chunk_rows: int | None, run: Ingestion
     ) -> tuple[dict[str, Written], Counter[str]]:
         """The records of each split, and how many of its ids became 0."""
-        groups = [(split, own) for split in splits for own in groups_of_chunks(splits[split])]
+        groups = [(split, group) for split in splits for group in groups_of_chunks(splits[split])]
         key = [
             self.preprocessing.steps,
             self.ids.steps,

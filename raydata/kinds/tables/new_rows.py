@@ -12,10 +12,14 @@ from raydata.formats.columns import TEXT, array_of, ids_as_text, map_values, sta
 from raydata.formats.dates import DATE_TYPE
 from raydata.formats.options import ColumnType, TextOptions, match_column
 from raydata.formats.values import Evidence, choose_readings, convert
-from raydata.kinds.tables.content import CategoryStep
-from raydata.kinds.tables.preprocessing import FLAGS, category_codes
-from raydata.kinds.tables.rows import tidy_columns
-from raydata.kinds.tables.statistics import as_floats, numbers_of
+from raydata.kinds.tables.ingest import tidy_columns
+from raydata.kinds.tables.preprocessing import (
+    FLAGS,
+    CategoryStep,
+    as_floats,
+    category_codes,
+    numbers_of,
+)
 from raydata.kinds.tables.store import TableStore
 from raydata.records.table import require_exact_ids
 from raydata.tasks.requests import by_part, by_type

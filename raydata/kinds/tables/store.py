@@ -16,9 +16,7 @@ from raydata.core.store.ingestion import Ingestion
 from raydata.formats.columns import array_of, narrow_ids
 from raydata.kinds.tables import ingest
 from raydata.kinds.tables.config import TableConfig
-from raydata.kinds.tables.content import TableContent
-from raydata.kinds.tables.encoding import Encoding
-from raydata.kinds.tables.ids import IdEncoding
+from raydata.kinds.tables.encoding import Encoding, IdEncoding, TableContent
 from raydata.kinds.tables.preprocessing import Preprocessing
 
 if TYPE_CHECKING:
@@ -64,7 +62,7 @@ class TableStore(Store[TableConfig, TableContent]):
 
     def id_map(self, column: str) -> list[Any]:
         """The value in the files that each id stands for, and None for 0."""
-        steps = {one["column"]: one for one in self.content.get("ids", ()) if one["vocabulary"]}
+        steps = {step["column"]: step for step in self.content.get("ids", ()) if step["vocabulary"]}
         if column not in steps:
             raise ConfigError(f"{column!r} has no vocabulary; {suggest(column, steps)}")
         return [None, *self.encoding.ids.vocabulary(steps[column]).to_pylist()]
@@ -117,5 +115,5 @@ class _TableSource(RowSource):
             return {**self._encoding.unpack(rows)}
         return {**self._encoding.inputs(rows), "target": self._targets(rows)}
 
-    def assemble(self, columns: Columns, batch_slice: BatchSlice) -> Any:
+    def assemble(self, columns: Columns, batch_slice: BatchSlice) -> dict[str, object]:
         return {name: as_output(np.asarray(column)) for name, column in columns.items()}

@@ -20,14 +20,13 @@ from raydata.formats.files import detect
 from raydata.formats.options import ReadOptions, match_column
 from raydata.formats.reading import Work
 from raydata.kinds.tables.config import TableConfig
-from raydata.kinds.tables.ingest import files_by_split, only_hashed
+from raydata.kinds.tables.ingest import files_by_split, only_hashed, tidy_columns
 from raydata.kinds.tables.new_rows import (
     as_in_training,
     each_by_itself,
     require_usable,
     unknown_categories,
 )
-from raydata.kinds.tables.rows import tidy_columns
 from raydata.kinds.tables.store import TableStore
 from raydata.records import named_columns
 from raydata.records.splits import seconds_at

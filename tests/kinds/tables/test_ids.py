@@ -9,7 +9,7 @@ from helpers import epoch, ingest
 from sweep_cases import family, sweep, tree
 
 import raydata
-from raydata.kinds.tables import ids as id_columns
+from raydata.kinds.tables import encoding as id_columns
 
 
 def clicks(count=600):
