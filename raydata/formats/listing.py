@@ -9,11 +9,11 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from raydata.core.errors import InputError
+from raydata.core.findings import Findings
 from raydata.core.io import storage
 from raydata.core.io.inputs import expand, glob_to_regex
 from raydata.core.io.storage import File
 from raydata.core.order.positions import SPLIT_NAMES
-from raydata.core.store.ingestion import Ingestion
 from raydata.formats.options import TextOptions
 from raydata.formats.split_files import SplitNaming, other_folders, split_files
 from raydata.formats.values import convert
@@ -31,7 +31,7 @@ class PartitionedFile(File):
 
 def list_data(
     pattern: str,
-    run: Ingestion,
+    findings: Findings,
     file_format: str | None = None,
     limit: int | None = None,
     naming: SplitNaming | None = None,
@@ -39,22 +39,22 @@ def list_data(
     """The files of each split. If no names give splits, all are `train`."""
     root, files = expand(pattern)
     if [file.uri for file in files] != [pattern]:
-        files = _current_files(root, files, run)
+        files = _current_files(root, files, findings)
     kept = []
     for file in files:
         path = storage.relative(file.uri, root)
         if file_format and not _has_format(path, file_format):
             continue
         if not file_format and len(files) > 1 and _NOT_DATA.search(path):
-            run.warn(f"{file.uri} does not look like data, and was left out")
+            findings.warn(f"{file.uri} does not look like data, and was left out")
         elif file.size == 0:
-            run.reject(file.uri, "empty: it has 0 bytes")
+            findings.reject(file.uri, "empty: it has 0 bytes")
         else:
             kept.append(file)
     if not kept:
         cause = f"no file that matches {file_format=}" if file_format else "only empty files"
         raise InputError(f"{pattern} has {cause}. Check the path.")
-    splits = _with_partitions(split_files(kept, root, run.warn, naming or SplitNaming()), root)
+    splits = _with_partitions(split_files(kept, root, findings.warn, naming or SplitNaming()), root)
     return {split: files[:limit] for split, files in splits.items()}
 
 
@@ -98,7 +98,7 @@ def _typed(texts: set[str]) -> dict[str, Any]:
     return missing | {text: text for text in present}
 
 
-def _current_files(root: str, files: list[File], run: Ingestion) -> list[File]:
+def _current_files(root: str, files: list[File], findings: Findings) -> list[File]:
     """A Delta, Iceberg or Hudi table keeps the files of rows that were deleted or replaced."""
     table = root
     while _PARTITION.fullmatch(storage.name(table)):
@@ -114,7 +114,9 @@ def _current_files(root: str, files: list[File], run: Ingestion) -> list[File]:
         )
     if storage.is_folder(storage.join(table, "_delta_log")):
         current = _replay_delta_log(table)
-        run.show_guess(f"{table}: a Delta table, whose newest version has {len(current):,} files")
+        findings.show_guess(
+            f"{table}: a Delta table, whose newest version has {len(current):,} files"
+        )
         return [file for file in files if storage.relative(file.uri, table) in current]
     if inner := next((file.uri for file in files if "/_delta_log/" in file.uri), None):
         raise InputError(f"{storage.join(inner, '../..')} is a Delta table. Name it by itself.")

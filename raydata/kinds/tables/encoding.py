@@ -20,7 +20,7 @@ from raydata.formats.options import match_column
 from raydata.kinds.tables.config import TableConfig
 from raydata.kinds.tables.preprocessing import Preprocessing, Step, numbers_of
 from raydata.records.table import require_exact_ids
-from raydata.records.vocabulary import as_ids, distinct_ids, merge_spellings, number_ids
+from raydata.records.vocabulary import Vocabulary, as_ids
 
 
 class IdStep(TypedDict):
@@ -91,7 +91,7 @@ def fit_ids(config: TableConfig, train: Written, run: Ingestion) -> list[IdStep]
             steps.append(IdStep(column=name, count=how + 1, vocabulary=None))
             continue
         parts = (array_of(run.shards.table(result[name]), "id") for result in results)
-        ids = merge_spellings(distinct_ids(parts))
+        ids = Vocabulary.fit(parts).entries
         if not len(ids):
             raise InputError(f"{name!r} is empty in train. Remove it from `id_columns`.")
         file = run.shards.put_table(pa.table({"id": ids}))
@@ -104,9 +104,9 @@ class IdEncoding:
     shards: Shards
     steps: Sequence[IdStep]
 
-    def vocabulary(self, step: IdStep) -> pa.Array:
+    def vocabulary(self, step: IdStep) -> Vocabulary:
         assert step["vocabulary"] is not None
-        return array_of(self.shards.table(step["vocabulary"]), "id")
+        return Vocabulary(array_of(self.shards.table(step["vocabulary"]), "id"))
 
     def columns_in(self, names: Sequence[str]) -> Iterable[str]:
         for step in self.steps:
@@ -125,7 +125,7 @@ class IdEncoding:
             if step["vocabulary"] is None:
                 numbers[present, at] = 1 + below(hash_ids(ids), step["count"] - 1)
             else:
-                numbers[present, at] = 1 + number_ids(ids, self.vocabulary(step))
+                numbers[present, at] = 1 + self.vocabulary(step).numbers(ids)
         return numbers
 
 

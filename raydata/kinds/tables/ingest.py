@@ -1,24 +1,21 @@
 """Ingest of the `table` kind. The store keeps raw rows; preprocessing is applied as they load."""
 
 import functools
-from raydata.core.errors import ConfigError, InputError
-from raydata.core.io.storage import File
-from raydata.core.order.positions import SPLITS
-from raydata.core.store.base import Built
-from raydata.core.store.ingestion import Ingestion
-from raydata.formats.listing import list_data
-from raydata.formats.split_files import SplitNaming
-from raydata.kinds.tables.config import TableConfig
-from raydata.kinds.tables.preprocessing import Preprocessing
-from raydata.records.filters import RowFilter
 import re
 from collections.abc import Iterable
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+
+from raydata.core.errors import ConfigError, InputError
 from raydata.core.findings import Findings
+from raydata.core.io.storage import File
 from raydata.core.order.hashing import digest, hash_text, mix
+from raydata.core.order.positions import SPLITS
+from raydata.core.store.base import Built
 from raydata.core.store.chunks import SplitWriter, Written, count_rows, decode_schema, join_splits
+from raydata.core.store.ingestion import Ingestion
 from raydata.core.store.shards import Shards
 from raydata.formats.columns import (
     TEXT,
@@ -32,8 +29,12 @@ from raydata.formats.columns import (
     lengths_of,
 )
 from raydata.formats.files import DataFile, columns_of
+from raydata.formats.listing import list_data
 from raydata.formats.options import ReadOptions, find_column, fold, match_column
+from raydata.formats.split_files import SplitNaming
+from raydata.kinds.tables.config import TableConfig
 from raydata.kinds.tables.encoding import Encoding, IdEncoding, TableContent, fit_ids, tidy_ids
+from raydata.kinds.tables.preprocessing import Preprocessing
 from raydata.kinds.tables.review import (
     RowTally,
     TableReview,
@@ -42,6 +43,7 @@ from raydata.kinds.tables.review import (
     empty_tally,
     tally_rows,
 )
+from raydata.records.filters import RowFilter
 from raydata.records.splits import (
     Splits,
     TimeSamples,

@@ -13,15 +13,10 @@ from raydata.formats.dates import DATE_TYPE
 from raydata.formats.options import ColumnType, TextOptions, match_column
 from raydata.formats.values import Evidence, choose_readings, convert
 from raydata.kinds.tables.ingest import tidy_columns
-from raydata.kinds.tables.preprocessing import (
-    FLAGS,
-    CategoryStep,
-    as_floats,
-    category_codes,
-    numbers_of,
-)
+from raydata.kinds.tables.preprocessing import CategoryStep, as_floats, category_codes, numbers_of
 from raydata.kinds.tables.store import TableStore
 from raydata.records.table import require_exact_ids
+from raydata.records.vocabulary import FLAGS
 from raydata.tasks.requests import by_part, by_type
 
 #: As seconds this is the year 5138, and as milliseconds 1973.

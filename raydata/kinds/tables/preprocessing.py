@@ -1,23 +1,22 @@
 """Summaries of columns, which add up across tasks, and the preprocessing fitted to them."""
 
-import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
-from decimal import Decimal
 from typing import NotRequired, TypedDict, final
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from raydata.core.arrays import Ragged
 from raydata.core.errors import InputError
-from raydata.core.ragged import Ragged
 from raydata.formats.columns import TEXT, array_of, as_scalars, ids_as_text, is_list, map_values
 from raydata.formats.dates import DATE_TYPE
 from raydata.formats.options import match_column
 from raydata.kinds.tables.config import TableConfig
 from raydata.records.value_checks import fold_values
+from raydata.records.vocabulary import Vocabulary
 
 
 @final
@@ -128,10 +127,6 @@ def _widened(moments: list[list[float]], width: int) -> np.ndarray:
     return wide
 
 
-#: How text spells the flags 0 and 1, in any case.
-FLAGS = ("false", "true")
-
-
 @dataclass(frozen=True)
 class Preprocessing:
     """Turns raw columns into features. `steps` is JSON, with one entry for each column used."""
@@ -217,31 +212,8 @@ def _fit_numbers(name: str, moments: np.ndarray, normalize: str | bool | None) -
 def category_codes(column: pa.Array, step: CategoryStep) -> np.ndarray:
     """Each value's place among the categories, or -1."""
     column = as_scalars(column, step["column"], "The rows")
-    values = ids_as_text(column)
-    if step.get("folded"):
-        values = fold_values(values)
-    places = pc.index_in(values, pa.array(step["categories"], TEXT))
-    if column.type != TEXT and places.null_count > values.null_count:
-        places = pc.coalesce(places, _by_value(values, step["categories"]))
-    return np.asarray(places.fill_null(-1).to_numpy())
-
-
-def _by_value(numbers: pa.Array, categories: list[str]) -> pa.Array:
-    """A data frame or JSON has a number or a flag where a text file had `007`, `1.50` or `True`."""
-    places = defaultdict(list)
-    for place, category in enumerate(categories):
-        places[_value_of(category)].append(place)
-    places.pop(None, None)
-    only = {value: candidates[0] for value, candidates in places.items() if len(candidates) == 1}
-    encoded = numbers.dictionary_encode()
-    codes = [only.get(_value_of(text)) for text in encoded.dictionary.to_pylist()]
-    return pa.array(codes, pa.int32()).take(encoded.indices)
-
-
-def _value_of(text: str) -> Decimal | None:
-    if text.lower() in FLAGS:
-        return Decimal(FLAGS.index(text.lower()))
-    return Decimal(text) if re.fullmatch(r"[-+]?\d+(\.\d*)?", text) else None
+    vocabulary = Vocabulary(step["categories"], match="category", folded=step.get("folded", False))
+    return vocabulary.numbers(column)
 
 
 def _encode(column: pa.Array, step: CategoryStep) -> np.ndarray:

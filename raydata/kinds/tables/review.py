@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from raydata.core.errors import InputError, suggest
 from raydata.core.findings import Findings
-from raydata.core.order.splits import SPLITS
+from raydata.core.order.positions import SPLITS
 from raydata.core.store.chunks import decode_schema
 from raydata.formats.columns import TEXT, array_of, ids_as_text, is_list, leaf_type
 from raydata.formats.dates import DATE_TYPE

@@ -7,9 +7,10 @@ import numpy as np
 import pyarrow as pa
 
 from raydata.core.errors import ConfigError, suggest
+from raydata.core.findings import Findings
 from raydata.core.loader.rows import Columns, RowSource, as_output
 from raydata.core.order.hashing import digest
-from raydata.core.order.positions import BatchSlice, EpochSpec
+from raydata.core.order.positions import SPLITS, BatchSlice, EpochSpec
 from raydata.core.store import chunks
 from raydata.core.store.base import Built, Store
 from raydata.core.store.ingestion import Ingestion
@@ -31,6 +32,12 @@ class TableStore(Store[TableConfig, TableContent]):
     @classmethod
     def build(cls, config: TableConfig, run: Ingestion) -> Built[TableContent]:
         return ingest.build(config, run)
+
+    @classmethod
+    def given_splits(cls, config: TableConfig) -> set[str]:
+        if config.splits.has_starts:
+            return set(SPLITS)
+        return set(ingest.files_by_split(config, Findings()))
 
     @property
     def preprocessing(self) -> Preprocessing:
@@ -65,7 +72,7 @@ class TableStore(Store[TableConfig, TableContent]):
         steps = {step["column"]: step for step in self.content.get("ids", ()) if step["vocabulary"]}
         if column not in steps:
             raise ConfigError(f"{column!r} has no vocabulary; {suggest(column, steps)}")
-        return [None, *self.encoding.ids.vocabulary(steps[column]).to_pylist()]
+        return [None, *self.encoding.ids.vocabulary(steps[column]).entries.to_pylist()]
 
     def numbering(self) -> dict[str, Any]:
         ids = {"ids": digest(self.content["ids"])} if "ids" in self.content else {}
