@@ -22,10 +22,10 @@ from .kinds.episodes.config import EpisodesConfig as EpisodesConfig
 from .kinds.graphs.config import GraphConfig as GraphConfig
 from .kinds.mixing.config import MixConfig as MixConfig
 from .kinds.mixing.store import mix as mix
-from .kinds.relations.batch import TrainingBatch as TrainingBatch
 from .kinds.relations.config import RelationsConfig as RelationsConfig
 from .kinds.relations.decoders import EdgeDecoder as EdgeDecoder
 from .kinds.relations.metrics import filtered_mrr as filtered_mrr
+from .kinds.relations.source import TrainingBatch as TrainingBatch
 from .kinds.sequences.batches import ItemData as ItemData
 from .kinds.sequences.batches import ItemTextData as ItemTextData
 from .kinds.sequences.batches import LabelFunctionOutput as LabelFunctionOutput

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from raydata.kinds.relations.batch import TrainingBatch
 from raydata.kinds.relations.decoders import EdgeDecoder
+from raydata.kinds.relations.source import TrainingBatch
 
 if TYPE_CHECKING:
     from raydata.kinds.relations.store import RelationStore

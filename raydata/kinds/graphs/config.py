@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -50,14 +50,18 @@ def check_name(name: str) -> str:
 
 
 def _dataset(name: str) -> str:
-    if not (found := [known for known in DATASETS if known.casefold() == name.casefold()]):
-        raise ValueError(f"{name!r} is unknown; {suggest(name, DATASETS)}")
-    return found[0]
+    for known in DATASETS:
+        if known.casefold() == name.casefold():
+            return known
+    raise ValueError(f"{name!r} is unknown; {suggest(name, DATASETS)}")
 
 
-def _sets(value: Any) -> Any:
+def _sets(value: object) -> list[object]:
     """A bare path stands for an entry with that `path`."""
-    return [v if isinstance(v, Mapping | Config) else {"path": v} for v in to_list(value)]
+    return [
+        entry if isinstance(entry, Mapping | Config) else {"path": entry}
+        for entry in to_list(value)
+    ]
 
 
 Name = Annotated[str, AfterValidator(check_name)]
@@ -87,8 +91,12 @@ class _Attributes(Config):
 
     @model_validator(mode="after")
     def _check_once(self) -> Self:
-        pairs = {"features": "feature_columns", "labels": "label_column", "times": "time_column"}
-        pairs["weights"] = "weight_column"
+        pairs = {
+            "features": "feature_columns",
+            "labels": "label_column",
+            "times": "time_column",
+            "weights": "weight_column",
+        }
         for array, column in pairs.items():
             if getattr(self, array, None) is not None and getattr(self, column):
                 raise ValueError(f"give either `{array}` or `{column}`")
@@ -137,9 +145,10 @@ class NodeSet(_Attributes):
     @model_validator(mode="after")
     def _check(self) -> Self:
         columns = [key for key in sorted(self.model_fields_set) if "_column" in key]
-        if self.path is None and (named := [key for key in columns if getattr(self, key)]):
+        named = [key for key in columns if getattr(self, key)]
+        if self.path is None and named:
             raise ValueError(f"`{named[0]}` needs a table; add `path`")
-        if self.split_column and any(v is not None for v in (self.train, self.val, self.test)):
+        if self.split_column and any(ids is not None for ids in (self.train, self.val, self.test)):
             raise ValueError("give either `split_column` or `train`, `val` and `test`")
         return self
 
@@ -254,7 +263,9 @@ class GraphConfig(Config):
 
     @model_validator(mode="after")
     def _check_types(self) -> Self:
-        if len({e.type is None for e in self.edges} | {n.type is None for n in self.nodes}) > 1:
+        untyped = [entry.type is None for entry in self.edges]
+        untyped += [entry.type is None for entry in self.nodes]
+        if any(untyped) and not all(untyped):
             raise ValueError("give a `type` to every entry of `edges` and `nodes`, or to none")
         for entries in (self.edges, self.nodes):
             if len({entry.type for entry in entries}) < len(entries):

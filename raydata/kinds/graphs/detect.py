@@ -106,9 +106,8 @@ def _are_apart(sources: pa.Array, targets: pa.Array) -> bool:
         return False
     if sources.type != targets.type:
         return True
-    (low, high), (their_low, their_high) = (
-        pc.min_max(ids).as_py().values() for ids in (sources, targets)
-    )
+    low, high = pc.min_max(sources).as_py().values()
+    their_low, their_high = pc.min_max(targets).as_py().values()
     return low is not None and their_low is not None and (high < their_low or their_high < low)
 
 

@@ -25,7 +25,7 @@ from raydata.formats.columns import TEXT, as_lists, as_scalars, is_list, leaf_ty
 from raydata.formats.dates import DATE_TYPE
 from raydata.formats.reading import READING_VERSION, Work
 from raydata.formats.values import is_number
-from raydata.kinds.graphs.rows import CHUNK_BYTES
+from raydata.kinds.graphs.graph import CHUNK_BYTES
 from raydata.records import named_columns
 from raydata.records.roles import RoleColumns, Roles
 from raydata.records.table import Block, require_exact_ids

@@ -9,31 +9,24 @@ from typing import Any
 import numpy as np
 
 from raydata.core.errors import ConfigError
-from raydata.core.io import storage
 from raydata.core.order.hashing import digest
 from raydata.core.store import id_copies
 from raydata.core.store.base import Built
 from raydata.core.store.ingestion import Ingestion, Task
-from raydata.core.store.shards import Shard, Shards, write_json
-from raydata.kinds.graphs import assign, export, inputs, parts
+from raydata.core.store.shards import Shard, Shards
+from raydata.kinds.graphs import export, inputs
 from raydata.kinds.graphs.config import GraphConfig
-from raydata.kinds.graphs.export import Layout
 from raydata.kinds.graphs.feeds import Feed
-from raydata.kinds.graphs.graph import Graph, GraphContent, StoredGraph
+from raydata.kinds.graphs.graph import Graph, GraphContent, Rows, StoredGraph, put_rows, row_count
 from raydata.kinds.graphs.inputs import GraphInput
 from raydata.kinds.graphs.loading import Loading
-from raydata.kinds.graphs.lock import ExportLock
 from raydata.kinds.graphs.numbering import Numbering, id_maps
-from raydata.kinds.graphs.rows import Rows, put_rows, row_count
+from raydata.kinds.graphs.partition import assign, parts
 from raydata.kinds.graphs.seeds import SeedChoice, choose_seeds, split_seeds
 from raydata.kinds.graphs.survey import Survey
 
 #: The report counts edges between every two parts up to this many parts.
 _MAX_MATRIX_PARTS = 256
-
-
-def layout_of(config: GraphConfig, typed: bool) -> Layout:
-    return Layout(config.name or config.dataset or "graph", typed)
 
 
 def require_one_rule(config: GraphConfig, graph: Graph) -> None:
@@ -54,7 +47,7 @@ def build(config: GraphConfig, run: Ingestion) -> Built[GraphContent]:
     given = describe(config, run)
     run.will_read(given.files)
     choice = choose_seeds(config, given)
-    ready = assign.given_feeds(config, [nodes.name for nodes in given.nodes], run)
+    ready = inputs.assignment_feeds(config, [nodes.name for nodes in given.nodes], run)
     options = config.model_dump(include={"chunk_edges", "fold_case", "allow_rounding"})
     key = [given.key, dataclasses.asdict(choice), options]
     previous = run.previous(config.kind, needed=config.keep_ids)
@@ -71,7 +64,7 @@ def build(config: GraphConfig, run: Ingestion) -> Built[GraphContent]:
     require_one_rule(config, graph)
     links = _find_links(config, graph, run) if graph.seeds_are_edges else None
     nodes = int(graph.node_offsets[-1])
-    assigned: dict[str, Any]
+    assigned: assign.Assigned
     if (assignment := _check_parts(config, nodes, ready, run)) is not None:
         assigned = {"method": "given", "assignment": put_rows(run.shards, [assignment])}
     else:
@@ -86,7 +79,7 @@ def build(config: GraphConfig, run: Ingestion) -> Built[GraphContent]:
         run.show_guess(f"method: {assigned['method']}, by what is installed and fits in memory")
     assignment = Rows(run.shards, assigned["assignment"]).read()
     rankings = parts.put_rankings(graph, assignment, config.num_parts)
-    written = _write_parts(config, graph, rankings, run)
+    written = export.write_parts(config, graph, rankings, run)
     content = GraphContent(
         graph=graph.json, rankings=rankings, parts=[part["blocks"] for part in written]
     )
@@ -142,7 +135,7 @@ def _find_links(config: GraphConfig, graph: Graph, run: Ingestion) -> Shard:
 
 
 def _put_links(shards: Shards, job: tuple[StoredGraph, Sequence[str] | None]) -> dict[str, Any]:
-    from raydata.kinds.graphs.links import find_links  # other tasks do without the compiler
+    from raydata.kinds.graphs.sample.links import find_links
 
     arrays, mirrors, suspects = find_links(Graph(shards, job[0]), job[1])
     return {"file": shards.put_arrays(**arrays), "mirrors": mirrors, "suspects": suspects}
@@ -177,7 +170,7 @@ def _check_parts(
             f"num_parts={config.num_parts} is more than the graph's {nodes:,} nodes; "
             f"use at most {nodes}."
         )
-    return assign.read_given(ready, nodes, config.num_parts, run) if ready else None
+    return inputs.read_assignment(ready, nodes, config.num_parts, run) if ready else None
 
 
 def _load(
@@ -205,91 +198,9 @@ def _load(
     }
 
 
-@dataclasses.dataclass(frozen=True)
-class _Writer:
-    """Runs in a task, for one part or for the files that all parts share."""
-
-    graph: Graph
-    layout: Layout
-    rankings: list[Shard]
-    scratch: Shards
-    features_by_part: bool
-
-    def __call__(self, shards: Shards, job: tuple[int | None, Any]) -> dict[str, Any]:
-        (part, runs) = job
-        graph = self.graph
-        layout = self.layout
-        rankings = parts.read_rankings(shards, self.rankings)
-        if part is None:
-            result = {}
-            paths = export.write_ids(graph, layout)
-            files = export.owner_files(graph, layout, rankings)
-            files |= export.seed_files(graph, layout, len(rankings[0].starts) - 1)
-        else:
-            result = parts.gather_part(graph, rankings, part, self.scratch, runs)
-            paths = []
-            files = export.part_files(graph, layout, rankings, part, result["blocks"])
-            if self.features_by_part:
-                result["features"] = parts.put_features(graph, rankings, part)
-        paths += export.write(shards.root, files)
-        return result | {"files": {path: _stamp(shards.root, path) for path in paths}}
-
-
-def _stamp(root: str, path: str) -> list[int] | None:
-    file = storage.stat(storage.join(root, path))
-    return [file.size, file.mtime_ns] if file else None
-
-
-def _write_parts(
-    config: GraphConfig, graph: Graph, rankings: list[Shard], run: Ingestion
-) -> list[dict[str, Any]]:
-    layout = layout_of(config, graph.typed)
-    jobs = [None, *range(config.num_parts)]
-    key = digest(graph.json, rankings, layout.name)
-    meta = storage.join(run.uri, layout.meta)
-
-    if config.locality == "parts":
-        key = digest(key, config.locality)
-    # Held until the manifest is written, so that it and the export are of one ingest.
-    lock = run.until_published.enter_context(ExportLock(run.uri, run.progress.say))
-
-    def intact(job: int | None) -> bool:
-        result = run.result("parts", [key, job], version=1)
-        return result and all(_stamp(run.uri, p) == was for p, was in result["files"].items())
-
-    if redo := {job for job in jobs if not intact(job)}:
-        storage.delete(meta)
-    with run.scratch() as folder:
-        scratch = Shards(folder)
-        runs = {}
-        if redo - {None}:
-            runs = dict(enumerate(parts.scatter(graph, rankings, scratch, config.chunk_edges, run)))
-        tasks = [Task([key, job], (job, runs.get(job)), redo=job in redo) for job in jobs]  # type: ignore[arg-type]
-        write = _Writer(graph, layout, rankings, scratch, config.locality == "parts")
-        results = run.map(
-            "write", write, tasks, version=1, unit="parts", group="parts", runner="tasks"
-        )
-    lock.require_held()
-    current = {layout.meta, *(path for result in results for path in result["files"])}
-    _delete_others(run.uri, layout, current, config.num_parts)
-    write_json(meta, export.meta(graph, config.num_parts), durable=True)
-    return results[1:]
-
-
-def _delete_others(root: str, layout: Layout, current: set[str], parts: int) -> None:
-    """A file of an earlier export, such as a part that no longer exists, would be misread."""
-    for name in layout.folders:
-        for file in storage.list_files(storage.join(root, name)):
-            if storage.relative(file.uri, root) not in current:
-                storage.delete(file.uri)
-    for part in itertools.count(parts):
-        folder = storage.parent(storage.join(root, layout.part(part, "graph")))
-        if not storage.is_folder(folder):
-            return
-        storage.delete_folder(folder)
-
-
-def _measure(graph: Graph, assignment: np.ndarray, written: list[Any]) -> dict[str, Any]:
+def _measure(
+    graph: Graph, assignment: np.ndarray, written: list[parts.GatheredPart]
+) -> dict[str, Any]:
     edges = [sum(part["sources"]) for part in written]
     cut = sum(edges) - sum(part["sources"][number] for number, part in enumerate(written))
     nodes = [part["nodes"] for part in written]

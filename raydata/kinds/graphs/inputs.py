@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from raydata.core.config.functions import Unavailable
-from raydata.core.errors import ConfigError, suggest
+from raydata.core.errors import ConfigError, InputError, suggest
 from raydata.core.io.storage import File
 from raydata.core.order.positions import SPLITS
 from raydata.core.store.ingestion import Ingestion
@@ -247,3 +247,28 @@ def _per_node(store: Any, typed: bool) -> bool:
     if typed:
         return isinstance(store._key, str)
     return store.get("time") is None or np.shape(store["time"])[0] == store.num_nodes
+
+
+def assignment_feeds(config: GraphConfig, names: list[str], run: Ingestion) -> list[Feed]:
+    value = config.assignment
+    if isinstance(value, Mapping) and value.keys() != set(names):
+        raise ConfigError(f"`assignment` needs one entry for each of {', '.join(names)}.")
+    values = [value[name] for name in names] if isinstance(value, Mapping) else [value]
+    return [whole_file("y", one, "assignment", run) for one in values if one is not None]
+
+
+def read_assignment(feeds: list[Feed], nodes: int, parts: int, run: Ingestion) -> np.ndarray:
+    segments = (segment for feed in feeds for segment in feed.segments(run))
+    blocks = [np.ravel(batch.columns["y"]) for segment in segments for batch in segment.read()]
+    given = np.concatenate(blocks) if blocks else np.zeros(0)
+    if len(given) != nodes:
+        raise InputError(
+            f"{feeds[0].name} assigns {len(given):,} nodes, and the graph has {nodes:,}. "
+            "Give one part for each."
+        )
+    if len(wrong := np.flatnonzero(~np.isin(given, np.arange(parts)))):
+        raise InputError(
+            f"{feeds[0].name} puts node {wrong[0]} in part {given[wrong[0]]}, and num_parts="
+            f"{parts} allows 0 to {parts - 1}. Fix one of them."
+        )
+    return given.astype(np.int32)

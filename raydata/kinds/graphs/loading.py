@@ -12,10 +12,10 @@ from raydata.core.errors import InputError
 from raydata.core.order.hashing import digest
 from raydata.core.store.ingestion import Ingestion, Task
 from raydata.core.store.shards import Shard, Shards
-from raydata.kinds.graphs.adjacency import Builder
 from raydata.kinds.graphs.feeds import ENDS, Feed, Segment
+from raydata.kinds.graphs.graph import Chunks, Rows, RowsWriter, put_rows, row_count
 from raydata.kinds.graphs.inputs import EdgeInput, NodeInput
-from raydata.kinds.graphs.rows import Chunks, Rows, RowsWriter, put_rows, row_count
+from raydata.kinds.graphs.partition.adjacency import AdjacencyBuilder
 from raydata.kinds.graphs.survey import Survey, size_of
 from raydata.records.vocabulary import as_ids, number_ids
 
@@ -96,7 +96,7 @@ class Loading:
         if given.coalesce or (given.add_reverse and within and plain):
             nodes = size_of(self._survey.known[source])
             with self._run.progress.stage("coalesce"), self._run.scratch() as folder:
-                builder = Builder(self._run, folder, self._chunk_edges)
+                builder = AdjacencyBuilder(self._run, folder, self._chunk_edges)
                 edges["ends"] = builder.coalesce(edges["ends"], nodes, given.add_reverse)
             edges["given"] = row_count(edges["ends"])
         elif given.add_reverse:

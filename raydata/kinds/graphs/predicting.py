@@ -14,8 +14,8 @@ from raydata.core.order.hashing import mix
 from raydata.formats.options import is_position
 from raydata.kinds.graphs.config import GraphConfig
 from raydata.kinds.graphs.graph import NODE
+from raydata.kinds.graphs.sample.subgraphs import SampleRequest
 from raydata.kinds.graphs.store import GraphStore
-from raydata.kinds.graphs.subgraphs import Request
 from raydata.records.named_columns import IdFiles
 from raydata.tasks import links
 from raydata.tasks.jobs import Job, Plan, TrainedModel, require_method
@@ -86,7 +86,7 @@ class Predictor:
     def _run(
         self,
         method: Callable[[Any, Any], Any],
-        around: Callable[[np.ndarray, Request], Any],
+        around: Callable[[np.ndarray, SampleRequest], Any],
         seeds: np.ndarray,
         step: int = 0,
         **options: Any,
@@ -97,7 +97,9 @@ class Predictor:
         for start in range(0, seeds.shape[1], step):
             own = seeds[:, start : start + step]
             # Keyed by the nodes, so that a prediction does not depend on the rest of the input.
-            batch = around(own if len(own) == 2 else own[0], Request(config, mix(*own), mix(0)))
+            batch = around(
+                own if len(own) == 2 else own[0], SampleRequest(config, mix(*own), mix(0))
+            )
             outputs.append(tensors.to_numpy(self.trained.run(method, batch)))
         return np.concatenate(outputs)
 

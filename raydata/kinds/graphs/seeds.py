@@ -14,8 +14,8 @@ from raydata.core.store.ingestion import Ingestion
 from raydata.core.store.shards import Shards
 from raydata.formats.columns import hash_values
 from raydata.kinds.graphs.config import GraphConfig
+from raydata.kinds.graphs.graph import Chunks, Rows, put_rows
 from raydata.kinds.graphs.inputs import GraphInput, NodeInput
-from raydata.kinds.graphs.rows import Chunks, Rows, put_rows
 from raydata.records.splits import split_by_hash
 
 

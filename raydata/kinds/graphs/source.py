@@ -1,7 +1,7 @@
 """A graph's batches: which seeds come at each step, and the subgraphs around them."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,10 +15,10 @@ from raydata.core.order.positions import (
     positions_of,
 )
 from raydata.core.source import BatchSource, LoadStats
-from raydata.kinds.graphs import kernels
 from raydata.kinds.graphs.config import GraphConfig
-from raydata.kinds.graphs.gathering import MappedRows
-from raydata.kinds.graphs.subgraphs import Request, Subgraphs, as_tensors
+from raydata.kinds.graphs.sample import kernels
+from raydata.kinds.graphs.sample.features import MappedRows
+from raydata.kinds.graphs.sample.subgraphs import PygData, SampleRequest, Subgraphs, as_tensors
 
 
 class GivenNodes(NamedTuple):
@@ -36,21 +36,21 @@ class GraphSource(BatchSource):
         subgraphs: Subgraphs,
         config: GraphConfig,
         spec: EpochSpec,
-        given: GivenNodes | None = None,
+        nodes: GivenNodes | None = None,
     ) -> None:
         self._subgraphs = subgraphs
         self._config = config
         graph = subgraphs.graph
         self._seeds: MappedRows | np.ndarray
-        if given is None:
+        if nodes is None:
             self._type = graph.seeds["type"]
             self._of_edges = graph.seeds_are_edges
             self._seeds = MappedRows(graph.shards, graph.seeds["splits"][spec.split])
         else:
-            self._type = given.type
+            self._type = nodes.type
             self._of_edges = False
-            self._seeds = given.numbers
-        self._by_part = config.locality == "parts" and given is None
+            self._seeds = nodes.numbers
+        self._by_part = config.locality == "parts" and nodes is None
         self._parts = config.num_parts
         super().__init__(spec, len(self._seeds))
 
@@ -61,17 +61,19 @@ class GraphSource(BatchSource):
         order, sizes = self._subgraphs.seeds_by_part(self.spec.split)
         return np.asarray(order[GroupLanes(sizes, self.spec).indices(epoch, positions)])
 
-    def batches(self, slices: Sequence[BatchSlice]) -> Iterator[Any]:
-        for one in slices:
-            positions = positions_of([one], self.spec.global_batch_size)
-            inputs = self._inputs(one.epoch, positions)
+    def batches(self, slices: Sequence[BatchSlice]) -> Iterator[PygData]:
+        for slots in slices:
+            positions = positions_of([slots], self.spec.global_batch_size)
+            inputs = self._inputs(slots.epoch, positions)
             seeds = self._seeds.take(inputs)
-            keys = self.spec.bits(Stream.SAMPLE, one.epoch, positions)
-            shared = self.spec.bits(Stream.SAMPLE, one.epoch, one.step)
-            request = Request(self._config, keys, shared, self.spec.split)
+            keys = self.spec.bits(Stream.SAMPLE, slots.epoch, positions)
+            shared = self.spec.bits(Stream.SAMPLE, slots.epoch, slots.step)
+            request = SampleRequest(
+                self._config, keys=keys, shared_key=shared, split=self.spec.split
+            )
             if self._of_edges:
-                negatives = self._negatives(one.epoch, seeds)
-                data = self._subgraphs.around_edges(seeds, request, self._of_step(one), negatives)
+                negatives = self._negatives(slots.epoch, seeds)
+                data = self._subgraphs.around_edges(seeds, request, self._of_step(slots), negatives)
             else:
                 data = self._subgraphs.around_nodes(self._type, seeds, request)
             stores = data.edge_stores if self._of_edges else data.node_stores
@@ -99,7 +101,7 @@ class GraphSource(BatchSource):
         by_degree = config.negative_sampling == "degree"
         return subgraphs.links.negatives(split, sources, keys, config.negatives(split), by_degree)
 
-    def _tally(self, seeds: np.ndarray, data: Any) -> None:
+    def _tally(self, seeds: np.ndarray, data: PygData) -> None:
         subgraphs = self._subgraphs
         parts = subgraphs.parts_of(self._type, seeds, self._of_edges)
         nodes = sum(
@@ -109,10 +111,14 @@ class GraphSource(BatchSource):
         tallies = {"seed": np.bincount(parts, minlength=self._parts), "node": nodes}
         self.stats.add(LoadStats(tallies=tallies))
 
-    def describe(self, tallies: dict[str, Any], rank: int, world_size: int) -> dict[str, float]:
+    def describe(
+        self, tallies: dict[str, np.ndarray], rank: int, world_size: int
+    ) -> dict[str, float]:
         """A rank's own parts are those whose lanes its slots overlap."""
-        own = slice(rank * self._parts // world_size, -(-(rank + 1) * self._parts // world_size))
+        own_parts = slice(
+            rank * self._parts // world_size, -(-(rank + 1) * self._parts // world_size)
+        )
         return {
-            f"local_{name}_share": float(counts[own].sum() / max(counts.sum(), 1))
+            f"local_{name}_share": float(counts[own_parts].sum() / max(counts.sum(), 1))
             for name, counts in tallies.items()
         }

@@ -16,9 +16,10 @@ from raydata.core.store.ingestion import Ingestion
 from raydata.core.store.report import Bars, Figure, HeatMap
 from raydata.kinds.graphs import ingest
 from raydata.kinds.graphs.config import GraphConfig
+from raydata.kinds.graphs.export import ExportLayout
 from raydata.kinds.graphs.graph import Graph, GraphContent
+from raydata.kinds.graphs.sample.subgraphs import PygData, Subgraphs, fanouts_of, is_timed
 from raydata.kinds.graphs.source import GivenNodes, GraphSource
-from raydata.kinds.graphs.subgraphs import Subgraphs, fanouts_of, is_timed
 from raydata.kinds.graphs.verify import export_problems
 from raydata.records.vocabulary import ids_from, number_ids
 
@@ -72,7 +73,9 @@ class GraphStore(Store[GraphConfig, GraphContent]):
         if self.classes or "y" not in owner or graph.seeds_are_edges:
             return len(self.classes)
         labels = graph.rows(owner, "y")
-        return 0 if labels.dtype.kind == "f" else 1 + max(int(b.max()) for b in labels.blocks())
+        if labels.dtype.kind == "f":
+            return 0
+        return 1 + max(int(block.max()) for block in labels.blocks())
 
     @property
     def num_hops(self) -> int:
@@ -83,7 +86,7 @@ class GraphStore(Store[GraphConfig, GraphContent]):
         """Whether each seed gets a subgraph of its own."""
         return self.config.disjoint or is_timed(self.config, self.graph)
 
-    def part(self, part: int) -> Any:
+    def part(self, part: int) -> PygData:
         """A part as a PyG object: its own nodes, then its halo, and every edge into its own.
 
         `owned` tells the two apart. `n_id` and `e_id` are the numbers in the whole graph.
@@ -110,11 +113,12 @@ class GraphStore(Store[GraphConfig, GraphContent]):
         known = self.node_ids(self.graph.nodes[number]["name"])
         numbers = np.arange(len(known))
         if ids is not None:
-            given = ids_from(ids)
-            numbers = number_ids(given, known).astype(np.int64)
-            if len(lost := np.flatnonzero(numbers < 0)):
+            wanted = ids_from(ids)
+            numbers = number_ids(wanted, known).astype(np.int64)
+            lost = np.flatnonzero(numbers < 0)
+            if len(lost):
                 raise InputError(
-                    f"The graph has no node {given[lost[0]].as_py()!r}. Give your own ids, as "
+                    f"The graph has no node {wanted[lost[0]].as_py()!r}. Give your own ids, as "
                     "`node_ids` lists them."
                 )
         return _OverNodes(self, GivenNodes(number, numbers))
@@ -159,7 +163,8 @@ class GraphStore(Store[GraphConfig, GraphContent]):
         if not len(full):
             return
         sources = graph.rows(graph.seed_type, "ends").take(graph.split(split))[:, 0]
-        if len(full := np.intersect1d(full, sources)):
+        full = np.intersect1d(full, sources)
+        if len(full):
             source, _, target = graph.seed_type["name"]
             raise InputError(
                 f"{self.node_ids(source)[full[0]].as_py()!r} has an edge to every {target}, so it "
@@ -187,47 +192,47 @@ class GraphStore(Store[GraphConfig, GraphContent]):
             key: graph.rows(owner, key).take(seeds) for key in ("x", "y", "time") if key in owner
         }
 
-        def ids(name: str, nodes: np.ndarray) -> Any:
-            return self.node_ids(name).take(nodes).to_numpy(zero_copy_only=False)
+        def ids(name: str, nodes: np.ndarray) -> np.ndarray:
+            return np.asarray(self.node_ids(name).take(nodes).to_numpy(zero_copy_only=False))
 
         if not graph.seeds_are_edges:
             parts = self.node_parts(owner["name"])[seeds]
             return {"id": ids(owner["name"], seeds), "n_id": seeds, "part": parts, **rows}
-        (source, _, target) = owner["name"]
+        source, _, target = owner["name"]
         ends = graph.rows(owner, "ends").take(seeds)
         pair = {"source": ids(source, ends[:, 0]), "target": ids(target, ends[:, 1])}
         return pair | {"e_id": seeds, "part": self.node_parts(target)[ends[:, 1]], **rows}
 
     def _content_problems(self) -> Iterator[str]:
-        layout = ingest.layout_of(self.config, self.graph.typed)
+        layout = ExportLayout.of(self.config, self.graph)
         return export_problems(self.graph, layout, self.num_parts)
 
 
 class _OverNodes(GraphStore):
     drops_last = False
 
-    def __init__(self, store: GraphStore, given: GivenNodes) -> None:
-        if not len(given.numbers):
+    def __init__(self, store: GraphStore, nodes: GivenNodes) -> None:
+        if not len(nodes.numbers):
             raise InputError("There are no nodes to load. Give at least one id.")
         self._store = store
-        self._given = given
+        self._nodes = nodes
         super().__init__(store.uri, store.manifest, store.config, store.shards)
-        self.splits = dict.fromkeys(SPLITS, len(given.numbers))
-        self.fingerprint = digest(store.fingerprint, given.type, checksum(given.numbers))
+        self.splits = dict.fromkeys(SPLITS, len(nodes.numbers))
+        self.fingerprint = digest(store.fingerprint, nodes.type, checksum(nodes.numbers))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _OverNodes, (self._store, self._given)
+    def __reduce__(self) -> tuple[object, ...]:
+        return _OverNodes, (self._store, self._nodes)
 
     def with_options(self, **options: Any) -> "_OverNodes":
-        return _OverNodes(self._store.with_options(**options), self._given)
+        return _OverNodes(self._store.with_options(**options), self._nodes)
 
     def source(self, spec: EpochSpec) -> GraphSource:
         self._check_options()
-        return GraphSource(self._store.subgraphs, self.config, spec, self._given)
+        return GraphSource(self._store.subgraphs, self.config, spec, self._nodes)
 
     def _dataset(self, split: str) -> "ray.data.Dataset":
         raise ConfigError("`over_nodes` is for a Loader. Call `to_dataset` on the store itself.")
 
     def _head(self, split: str, count: int) -> pa.Table:
-        ids = self.node_ids(self.graph.nodes[self._given.type]["name"])
-        return pa.table({"id": ids.take(self._given.numbers[:count])})
+        ids = self.node_ids(self.graph.nodes[self._nodes.type]["name"])
+        return pa.table({"id": ids.take(self._nodes.numbers[:count])})

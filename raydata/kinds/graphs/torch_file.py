@@ -9,9 +9,10 @@ import struct
 import zipfile
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import IO
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from raydata.core.io import storage
 
@@ -34,28 +35,25 @@ _WRITE_BYTES = 1 << 20
 class Tensor:
     """A tensor whose rows come from `blocks()` while the file is written."""
 
-    dtype: Any
+    dtype: DTypeLike
     shape: tuple[int, ...]
     blocks: Callable[[], Iterable[np.ndarray]]
 
 
-def torch_dtype(dtype: Any) -> np.dtype[Any]:
+def torch_dtype(dtype: DTypeLike) -> np.dtype[np.generic]:
     """Torch can do little with unsigned integers of over a byte, so they are widened."""
     return np.dtype(dtype if np.dtype(dtype).name in _STORAGES else np.int64)
 
 
-def save(uri: str, value: Any) -> None:
+def save(uri: str, value: object) -> None:
     """`value` is made of dicts, tuples, strings, integers, None, arrays and `Tensor`s."""
     tensors: list[Tensor] = []
     program = pickle.PROTO + b"\x02" + _pickle(value, tensors) + pickle.STOP
+    headers = {"data.pkl": program, "byteorder": b"little", "version": b"3\n"}
 
-    def fill(stream: Any) -> None:
+    def fill(stream: IO[bytes]) -> None:
         with zipfile.ZipFile(stream, "w") as archive:
-            for name, data in {
-                "data.pkl": program,
-                "byteorder": b"little",
-                "version": b"3\n",
-            }.items():
+            for name, data in headers.items():
                 archive.writestr(zipfile.ZipInfo(f"archive/{name}"), data)
             for number, tensor in enumerate(tensors):
                 entry = _aligned(f"archive/data/{number}", stream.tell())
@@ -66,7 +64,7 @@ def save(uri: str, value: Any) -> None:
     storage.write_stream(uri, fill)
 
 
-def _write(file: Any, values: np.ndarray, dtype: np.dtype[Any]) -> None:
+def _write(file: IO[bytes], values: np.ndarray, dtype: np.dtype[np.generic]) -> None:
     step = _WRITE_BYTES // dtype.itemsize  # stays in the cache from conversion to checksum
     for start in range(0, len(values), step):
         file.write(np.ascontiguousarray(values[start : start + step], dtype).view(np.uint8).data)
@@ -80,8 +78,8 @@ def _aligned(name: str, position: int) -> zipfile.ZipInfo:
     return entry
 
 
-def _pickle(value: Any, tensors: list[Tensor]) -> bytes:
-    def each(*items: Any) -> bytes:
+def _pickle(value: object, tensors: list[Tensor]) -> bytes:
+    def each(*items: object) -> bytes:
         return pickle.MARK + b"".join(_pickle(item, tensors) for item in items)
 
     if isinstance(value, bytes):  # opcodes

@@ -6,7 +6,7 @@ It reads the files with torch and compares them with the input's rows, not with 
 import io
 import pickle
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -17,14 +17,14 @@ from raydata.core.loader import tensors
 from raydata.core.order.positions import SPLITS
 from raydata.core.store.shards import read_json
 from raydata.kinds.graphs import export
-from raydata.kinds.graphs.export import Layout
-from raydata.kinds.graphs.graph import Graph
+from raydata.kinds.graphs.export import ExportLayout
+from raydata.kinds.graphs.graph import Graph, NodesOrEdges
 
 _STEP = 1 << 21
 
 
-class _Check:
-    def __init__(self, graph: Graph, layout: Layout, parts: int) -> None:
+class _ExportCheck:
+    def __init__(self, graph: Graph, layout: ExportLayout, parts: int) -> None:
         self.graph = graph
         self.layout = layout
         self.parts = parts
@@ -43,33 +43,35 @@ class _Check:
         value = torch.load(file, weights_only=True, mmap=local)
         return tensors.map_leaves(lambda tensor: tensor.numpy(), value, torch.is_tensor)
 
-    def require(self, holds: Any, problem: str) -> None:
+    def require(self, holds: bool | np.bool_, problem: str) -> None:
         if not holds:
             raise StoreError(problem)
 
-    def same(self, found: Any, wanted: np.ndarray, problem: str) -> None:
-        self.require(np.array_equal(found, wanted, equal_nan=wanted.dtype.kind == "f"), problem)
+    def same(self, exported: np.ndarray, wanted: np.ndarray, problem: str) -> None:
+        self.require(np.array_equal(exported, wanted, equal_nan=wanted.dtype.kind == "f"), problem)
 
-    def of_type(self, part: int, file: str) -> Any:
+    def of_type(self, part: int, file: str) -> Callable[[NodesOrEdges], Any]:
         """A part's file, as a function from a type to its entry."""
         content = self.load(self.layout.part(part, file))
         if not self.graph.typed:
             return lambda owner: content
 
-        def entry(owner: Mapping[str, Any]) -> Any:
+        def entry(owner: NodesOrEdges) -> Any:
             name = owner["name"]
             return content.get(name if isinstance(name, str) else tuple(name))
 
         return entry
 
-    def own_rows(self, found: Any, owner: Mapping[str, Any], key: str, ids: np.ndarray) -> None:
+    def own_rows(
+        self, exported: np.ndarray, owner: NodesOrEdges, key: str, ids: np.ndarray
+    ) -> None:
         rows = self.graph.rows(owner, key)
         what = {"x": "features", "time": "times"}[key]
-        self.require(len(found) == len(ids), f"it has {what} for {len(found)} of {len(ids)}")
+        self.require(len(exported) == len(ids), f"it has {what} for {len(exported)} of {len(ids)}")
         step = max(1, _STEP // int(np.prod(rows.row_shape)))
         for start in range(0, len(ids), step):
-            own = slice(start, start + step)
-            self.same(found[own], rows.take(ids[own]), f"some {what} are not their owner's")
+            block = slice(start, start + step)
+            self.same(exported[block], rows.take(ids[block]), f"some {what} are not their owner's")
 
     def nodes(self) -> list[np.ndarray]:
         graph = self.graph
@@ -80,13 +82,13 @@ class _Check:
         for part in range(self.parts):
             entry = self.of_type(part, "node_feats")
             for nodes, owner, offset in zip(graph.nodes, owners, graph.node_offsets, strict=False):
-                found = entry(nodes)
+                exported = entry(nodes)
                 ids = np.flatnonzero(owner == part)
-                self.same(found["global_id"], ids + offset, "its nodes differ from the node map")
+                self.same(exported["global_id"], ids + offset, "its nodes differ from the node map")
                 if "x" in nodes:
-                    self.own_rows(found["feats"]["x"], nodes, "x", ids)
+                    self.own_rows(exported["feats"]["x"], nodes, "x", ids)
                 if "time" in nodes:
-                    self.own_rows(found["time"], nodes, "time", np.arange(nodes["count"]))
+                    self.own_rows(exported["time"], nodes, "time", np.arange(nodes["count"]))
         return owners
 
     def edges(self, node_owners: list[np.ndarray]) -> None:
@@ -98,17 +100,18 @@ class _Check:
             structure = self.of_type(part, "graph")
             numbers = []
             for edges, owner, offset in zip(graph.edges, owners, graph.edge_offsets, strict=False):
-                found = structure(edges)
+                exported = structure(edges)
                 targets = node_owners[graph.ends_of(edges)[1]]
-                seen[found["edge_id"]] = True
-                ids = found["edge_id"] - offset
+                seen[exported["edge_id"]] = True
+                ids = exported["edge_id"] - offset
                 total += len(ids)
                 numbers.append(ids)
-                for own in (slice(start, start + _STEP) for start in range(0, len(ids), _STEP)):
-                    ends = np.stack([found["row"][own], found["col"][own]], axis=1)
-                    wanted = graph.rows(edges, "ends").take(ids[own])
+                for start in range(0, len(ids), _STEP):
+                    block = slice(start, start + _STEP)
+                    ends = np.stack([exported["row"][block], exported["col"][block]], axis=1)
+                    wanted = graph.rows(edges, "ends").take(ids[block])
                     self.same(ends, wanted, "some edges join other nodes than in the input")
-                    mine = (targets[ends[:, 1]] == part) & (owner[ids[own]] == part)
+                    mine = (targets[ends[:, 1]] == part) & (owner[ids[block]] == part)
                     self.require(mine.all(), "some edges belong to another part, by the maps")
             features = self.of_type(part, "edge_feats")
             for edges, ids in zip(graph.edges, numbers, strict=True):
@@ -127,17 +130,17 @@ class _Check:
             self.same(self.load(self.layout.label), labels, "the labels are not the input's")
         for split in SPLITS:
             for part, seeds in enumerate(np.array_split(graph.split(split), self.parts)):
-                found = self.load(self.layout.split(split, part))
+                exported = self.load(self.layout.split(split, part))
                 problem = "it holds other items"
                 if graph.seeds_are_edges:
-                    for name, wanted in export.links(graph, seeds).items():
-                        self.same(found[name], wanted, problem)
+                    for name, wanted in export.seed_edges(graph, seeds).items():
+                        self.same(exported[name], wanted, problem)
                 else:
-                    self.same(found, seeds, problem)
+                    self.same(exported, seeds, problem)
 
 
-def export_problems(graph: Graph, layout: Layout, parts: int) -> Iterator[str]:
-    check = _Check(graph, layout, parts)
+def export_problems(graph: Graph, layout: ExportLayout, parts: int) -> Iterator[str]:
+    check = _ExportCheck(graph, layout, parts)
     root = graph.shards.root
     malformed = (LookupError, TypeError, ValueError, RuntimeError, AttributeError)
     try:

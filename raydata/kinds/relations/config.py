@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, PositiveInt, model_validator
 
@@ -28,14 +28,14 @@ class SplitFiles(Config):
     """The test edges."""
 
 
-def _split_files(value: Any) -> Any:
+def _split_files(value: object) -> object:
     return SplitFiles(**value) if isinstance(value, Mapping) else value
 
 
 Files = Annotated[SplitFiles | Location, BeforeValidator(_split_files)]
 
 
-class Family(Config):
+class FamilyConfig(Config):
     """Relation types that join the same two types of node."""
 
     synonyms: ClassVar = {
@@ -86,7 +86,7 @@ class RelationsConfig(Config):
     kind: Literal["relations"] = "relations"
     triples: Files | None = None
     """Rows of head, relation and tail: a file, a folder, or a file for each split."""
-    families: Annotated[tuple[Family, ...], BeforeValidator(to_list)] = ()
+    families: Annotated[tuple[FamilyConfig, ...], BeforeValidator(to_list)] = ()
     """Or one entry for each family of relations."""
     data: PathOrObject = None
     """Or a PyG `HeteroData`. Edge types between the same node types make a family."""
@@ -141,8 +141,9 @@ class RelationsConfig(Config):
     def _check(self) -> Self:
         if [self.triples is not None, bool(self.families), self.data is not None].count(True) != 1:
             raise ValueError("give exactly one of `triples`, `families` and `data`")
-        own = ("symmetric", "head_column", "relation_column", "tail_column", "drop_columns")
-        if self.families and (misplaced := [key for key in own if getattr(self, key)]):
+        of_triples = ("symmetric", "head_column", "relation_column", "tail_column", "drop_columns")
+        misplaced = [key for key in of_triples if getattr(self, key)]
+        if self.families and misplaced:
             raise ValueError(f"with `families`, set `{misplaced[0]}` in each family")
         if self.ratios and not (self.ratios[0] and math.isclose(sum(self.ratios), 1, abs_tol=1e-6)):
             raise ValueError(

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from raydata.core.errors import ConfigError, suggest
-from raydata.kinds.relations.batch import TrainingBatch
 from raydata.kinds.relations.config import Decoder
+from raydata.kinds.relations.source import TrainingBatch
 from raydata.kinds.relations.store import RelationStore
 
 #: `[nodes, dim]` for each node type: in the store's order, or by name.
@@ -20,7 +20,8 @@ class _Family(nn.Module):
 
     def __init__(self, kind: str, relations: int, dim: int) -> None:
         super().__init__()
-        if kind not in (kinds := typing.get_args(Decoder)):
+        kinds = typing.get_args(Decoder)
+        if kind not in kinds:
             raise ConfigError(f"{kind!r} is no decoder; {suggest(kind, kinds)}")
         self.kind = kind
         if kind in ("distmult", "dedicom"):

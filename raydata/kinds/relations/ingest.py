@@ -24,9 +24,14 @@ from raydata.formats.columns import TEXT, hash_values, narrow_ids, sort_ids
 from raydata.kinds.relations import inputs, kernels, prepare
 from raydata.kinds.relations.config import RelationsConfig
 from raydata.kinds.relations.inputs import EdgeRange, EdgeTable, FamilyInput
-from raydata.kinds.relations.leaks import transposed_leaks
-from raydata.kinds.relations.prepare import Relation
-from raydata.kinds.relations.source import Edges, RelationsContent, StoredNodes
+from raydata.kinds.relations.layout import (
+    EdgeArrays,
+    Packer,
+    Relation,
+    RelationsContent,
+    StoredNodeType,
+)
+from raydata.kinds.relations.prepare import transposed_leaks
 from raydata.records import edge_checks
 from raydata.records.value_checks import warn_of_lookalikes
 from raydata.records.vocabulary import (
@@ -134,7 +139,7 @@ def _look(edges: EdgeRange) -> tuple[int, dict[str, pa.Array]]:
     return rows, {role: distinct_ids(arrays) for role, arrays in found.items()}
 
 
-def _ids(shards: Shards, nodes: StoredNodes) -> pa.Array:
+def _ids(shards: Shards, nodes: StoredNodeType) -> pa.Array:
     return shards.table(nodes["ids"])["id"].chunk(0)
 
 
@@ -144,7 +149,7 @@ class _Sorter:
 
     shards: Shards
     scratch: Shards
-    nodes: list[StoredNodes]
+    nodes: list[StoredNodeType]
     relations: list[Relation]
 
     def __call__(self, ticket: tuple[int, EdgeRange]) -> list[Spill]:
@@ -172,7 +177,7 @@ class _Sorter:
 
 def _prepare(
     scratch: Shards,
-    nodes: list[StoredNodes],
+    nodes: list[StoredNodeType],
     ratios: tuple[float, float, float],
     seed: int,
     divide_train: bool,
@@ -183,7 +188,7 @@ def _prepare(
     counts = Counter[str]()
     sizes = []
     edges = gather_arrays(scratch, spans)
-    packer = prepare.Packer([own["count"] for own in nodes])
+    packer = Packer([own["count"] for own in nodes])
     order, bounds = sort_into_bins(edges["bins"] - first, len(relations))
     hashes = [hash_values(_ids(shards, own)) for own in nodes]
     for relation, own in zip(relations, np.split(order, bounds[1:-1]), strict=True):
@@ -312,7 +317,7 @@ class _Ingest:
         relations = self._relations
         saved: list[Shard] = [run.shards.put_table(pa.table({"id": ids})) for ids in self._ids]
         nodes = [
-            StoredNodes(name=name, count=len(ids), ids=file)
+            StoredNodeType(name=name, count=len(ids), ids=file)
             for name, ids, file in zip(self._types, self._ids, saved, strict=True)
         ]
         with run.scratch() as folder:
@@ -355,7 +360,7 @@ class _Ingest:
         }
 
     def _warn_of_transposes(self, content: RelationsContent) -> None:
-        leaks = list(transposed_leaks(Edges(self._run.shards, content)))
+        leaks = list(transposed_leaks(EdgeArrays(self._run.shards, content)))
         if not leaks:
             return
         relation, other, _ = max(leaks, key=lambda leak: leak[2])

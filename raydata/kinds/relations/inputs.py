@@ -18,7 +18,7 @@ from raydata.formats.columns import TEXT
 from raydata.formats.listing import list_data
 from raydata.formats.reading import READING_VERSION, Work
 from raydata.formats.split_files import SplitNaming
-from raydata.kinds.relations.config import Family, RelationsConfig, SplitFiles
+from raydata.kinds.relations.config import FamilyConfig, RelationsConfig, SplitFiles
 from raydata.records import named_columns
 from raydata.records.roles import RoleColumns, Roles
 from raydata.records.vocabulary import fold_ids
@@ -84,7 +84,7 @@ def describe(config: RelationsConfig, run: Ingestion) -> tuple[list[FamilyInput]
     return [_from_files(config, head, config.triples, roles, run)], {}
 
 
-def _family(config: RelationsConfig, family: Family, run: Ingestion) -> FamilyInput:
+def _family(config: RelationsConfig, family: FamilyConfig, run: Ingestion) -> FamilyInput:
     columns = {"source": family.source_column, "target": family.target_column}
     if family.relation_column:
         columns["relation"] = family.relation_column

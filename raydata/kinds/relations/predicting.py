@@ -13,8 +13,7 @@ from raydata.core.loader import tensors
 from raydata.core.negatives import new_destinations
 from raydata.formats.columns import ids_as_text
 from raydata.formats.options import is_position
-from raydata.kinds.relations.batch import TrainingBatch
-from raydata.kinds.relations.source import head_of
+from raydata.kinds.relations.source import TrainingBatch, head_of
 from raydata.kinds.relations.store import RelationStore
 from raydata.records.named_columns import IdFiles
 from raydata.records.vocabulary import number_ids

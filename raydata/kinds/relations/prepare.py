@@ -1,39 +1,22 @@
-"""From a relation's numbered edges to its splits, and to the arrays that batches are cut from."""
-
-from collections import Counter
-from dataclasses import dataclass
-from typing import Any
+"""From a relation's numbered edges to its splits, and the held-out edges that those give away."""
 
 import numpy as np
-
 from raydata.core.arrays import distinct, pack, unpack
-from raydata.core.negatives import by_degree, full_sources
 from raydata.core.order.hashing import hash_text, mix
 from raydata.core.order.positions import SPLITS
 from raydata.kinds.relations.inputs import UNSPLIT
 from raydata.records.splits import split_by_hash
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from raydata.core.ragged import ranges
+from raydata.core.sorting import distinct, unpack
+from raydata.kinds.relations.layout import EdgeArrays, Relation, among, mirrored
 
-
-@dataclass(frozen=True)
-class Relation:
-    family: int
-    #: Its place in the family.
-    index: int
-    name: str
-    row_type: int
-    column_type: int
-    symmetric: bool
-
-
-def mirrored(keys: np.ndarray) -> np.ndarray:
-    return pack(*unpack(keys)[::-1])
-
-
-def among(keys: np.ndarray, ordered: np.ndarray) -> np.ndarray:
-    """Which of `keys` are in the sorted array."""
-    if not len(ordered):
-        return np.zeros(len(keys), bool)
-    return np.asarray(ordered.take(np.searchsorted(ordered, keys), mode="clip") == keys)
+#: Comparing every two relations in full would take quadratic time, so each gives a sample.
+_SAMPLE_EDGES = 32
+#: Fewer edges than this could coincide by chance.
+_MIN_EDGES = 5
+_MIN_FRACTION = 0.8
 
 
 def split_edges(
@@ -68,46 +51,37 @@ def overlaps(relation: Relation, splits: list[np.ndarray]) -> Counter[str]:
     return counts
 
 
-class Packer:
-    """Lays relations out in one shard. `lanes` is `[relation, split, direction, column]`."""
-
-    def __init__(self, node_counts: list[int]) -> None:
-        self._node_counts = node_counts
-        self._arrays: dict[str, list[np.ndarray]] = {"keys": [], "positives": [], "candidates": []}
-        self._sizes = Counter[str]()
-        self._lanes: list[np.ndarray] = []
-
-    def _append(self, name: str, array: np.ndarray) -> tuple[int, int]:
-        self._arrays[name].append(array)
-        self._sizes[name] += len(array)
-        return self._sizes[name] - len(array), self._sizes[name]
-
-    def add(self, relation: Relation, splits: list[np.ndarray]) -> np.ndarray:
-        lanes = np.zeros((len(SPLITS), 2, 8), np.int64)
-        for back, destination in enumerate((relation.column_type, relation.row_type)):
-            own = [np.sort(mirrored(keys)) for keys in splits] if back else splits
-            if not (back and relation.symmetric):  # or else both directions know the same edges
-                known = [_known(own[0], relation.symmetric)]
-                ranges = [self._append("keys", known[0])]
-                if len(own[1]) + len(own[2]):
-                    known.append(_known(np.concatenate(own), relation.symmetric))
-                    ranges.append(self._append("keys", known[1]))
-                weighted = self._append("candidates", by_degree(known[0]))
-            nodes = self._node_counts[destination]
-            for code, keys in enumerate(own):
-                which = -1 if code else 0
-                places = np.searchsorted(known[which], keys).astype(np.int32)
-                full = among(keys >> 32, full_sources(known[which], nodes))
-                start, _ = self._append("positives", np.concatenate([places[~full], places[full]]))
-                counts = len(keys) - full.sum(), len(keys)
-                lanes[code, back] = *ranges[which], start, *counts, *weighted, nodes
-        self._lanes.append(lanes)
-        return lanes
-
-    def arrays(self) -> dict[str, Any]:
-        joined = {name: np.concatenate(parts) for name, parts in self._arrays.items()}
-        return joined | {"lanes": np.stack(self._lanes)}
+def transposed_leaks(edges: EdgeArrays) -> Iterator[tuple[int, int, int]]:
+    """A relation, its transpose, and how many of its held-out edges that one has in `train`."""
+    for relation, other in sorted(_transposes(edges)):
+        held_out = np.concatenate([edges.positives(relation, split) for split in ("val", "test")])
+        if count := int(among(mirrored(held_out), edges.known(other, "train")).sum()):
+            yield relation, other, count
 
 
-def _known(keys: np.ndarray, symmetric: bool) -> np.ndarray:
-    return distinct(np.concatenate([keys, mirrored(keys)]) if symmetric else keys.copy())
+def _transposes(edges: EdgeArrays) -> Iterator[tuple[int, int]]:
+    """Pairs of relations of which the second has most of the first one's edges, turned round."""
+    by_types = defaultdict[tuple[int, int], list[int]](list)
+    for number, relation in enumerate(edges.relations):
+        if not relation.symmetric and len(edges.known(number, "test")) >= _MIN_EDGES:
+            by_types[relation.row_type, relation.column_type].append(number)
+    for (row_type, column_type), numbers in by_types.items():
+        samples = [mirrored(_sample(edges.known(number, "test"))) for number in numbers]
+        sizes = np.array([len(sample) for sample in samples])
+        keys = np.concatenate(samples)
+        order = np.argsort(keys)
+        keys = keys[order]
+        owners = np.repeat(np.arange(len(numbers)), sizes)[order]
+        for other in by_types.get((column_type, row_type), ()):
+            theirs = edges.known(other, "test")
+            starts = np.searchsorted(keys, theirs)
+            stops = np.searchsorted(keys, theirs, "right")
+            places, hits = np.unique(owners[ranges(starts, stops - starts)], return_counts=True)
+            for place in places[hits >= _MIN_FRACTION * sizes[places]].tolist():
+                if numbers[place] != other:
+                    yield numbers[place], other
+
+
+def _sample(keys: np.ndarray) -> np.ndarray:
+    count = min(len(keys), _SAMPLE_EDGES)
+    return np.asarray(keys[np.arange(count) * len(keys) // count])

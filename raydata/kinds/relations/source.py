@@ -1,94 +1,73 @@
 """Batches of typed edges, cut next to the consumer."""
 
-import copy
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any, TypedDict
-
 import numpy as np
-
 from raydata.core.arrays import offsets_of
-from raydata.core.order.hashing import mix
 from raydata.core.order.positions import SPLITS, BatchSlice, EpochSpec, Stream
 from raydata.core.source import BatchSource
-from raydata.core.store.shards import Shard, Shards
 from raydata.core.threads import in_thread
 from raydata.kinds.relations import kernels
-from raydata.kinds.relations.batch import TrainingBatch
 from raydata.kinds.relations.config import RelationsConfig
-from raydata.kinds.relations.kernels import KEYS, KEYS_END, PAIRED, POSITIVES, TOTAL
-from raydata.kinds.relations.prepare import Relation, mirrored
-from raydata.kinds.relations.schedule import Schedule
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+from raydata.core.order.hashing import mix, permute
+from raydata.core.order.positions import BatchSlice, EpochSpec, Shuffle, Stream
+from raydata.kinds.relations.kernels import PAIRED, TOTAL
+from raydata.kinds.relations.layout import EdgeArrays, Lane, Relation
+
+if TYPE_CHECKING:
+    import torch
+
 
 _PLANNED_STEPS = 8192
 
 Head = tuple[int, int, int, int, bool]
 
 
-class StoredNodes(TypedDict):
-    name: str
-    count: int
-    #: A table of the users' ids, in order of the nodes' numbers.
-    ids: Shard
+@dataclass
+class TrainingBatch:
+    """Edges of one relation type, in one direction. Each positive is followed by its negatives."""
+
+    relation_family_index: int
+    relation_type_index: int
+    #: The types of `edges[:, 0]` and `edges[:, 1]`, which are swapped in a backward batch.
+    node_type_row: int
+    node_type_column: int
+    back: bool
+    #: int64 `[B, 2]`.
+    edges: "torch.Tensor"
+    #: float32 `[B]`: 1 for a positive and 0 for a negative.
+    targets: "torch.Tensor"
 
 
-class RelationsContent(TypedDict):
-    """What the manifest holds."""
+class LaneSchedule:
+    """Which lane each step of an epoch takes, and which of that lane's batches."""
 
-    nodes: list[StoredNodes]
-    families: list[str]
-    #: The fields of each `Relation`, in order.
-    relations: list[list[Any]]
-    #: What a `Packer` laid out, for consecutive relations.
-    shards: list[Shard]
+    def __init__(self, batches: np.ndarray, spec: EpochSpec, even: bool) -> None:
+        self._spec = spec
+        self._even = even
+        self._starts = offsets_of(batches)
+        self.steps = int(self._starts[-1])
+        # In turns, lanes of 1, 3 and 3 batches make one round of three and then two rounds of two.
+        # Each such stretch of rounds belongs to a leading part of the lanes, longest first.
+        self._longest = np.argsort(-batches, kind="stable")
+        self._rounds = np.unique(np.append(0, batches))
+        self._widths = len(batches) - np.searchsorted(np.sort(batches), self._rounds[:-1], "right")
+        self._stretches = offsets_of(np.diff(self._rounds) * self._widths)
 
-
-class Edges:
-    """A store's arrays, mapped. Relations are numbered over all families."""
-
-    def __init__(self, shards: Shards, content: RelationsContent) -> None:
-        self.relations = [Relation(*row) for row in content["relations"]]
-        self.arrays = [shards.arrays(file) for file in content["shards"]]
-        self.lanes = np.concatenate([arrays["lanes"] for arrays in self.arrays])
-        self.shard_of = np.repeat(
-            np.arange(len(self.arrays)), [len(a["lanes"]) for a in self.arrays]
-        )
-
-    def known(self, relation: int, split: str, back: bool = False) -> np.ndarray:
-        """The keys that negatives avoid: those of `train`, or for another split, of all."""
-        lane = self.lanes[relation, SPLITS.index(split), int(back)]
-        return self.arrays[self.shard_of[relation]]["keys"][lane[KEYS] : lane[KEYS_END]]
-
-    def positives(self, relation: int, split: str, back: bool = False) -> np.ndarray:
-        lane = self.lanes[relation, SPLITS.index(split), int(back)]
-        places = self.arrays[self.shard_of[relation]]["positives"][lane[POSITIVES] :][: lane[TOTAL]]
-        return np.asarray(self.known(relation, split, back)[places])
-
-    def only(self, split: str, flags: np.ndarray) -> "Edges":
-        """With fewer positives in a split: those flagged, relation after relation.
-
-        The other edges stay known, so the negatives are the same.
-        """
-        fewer = copy.copy(self)
-        fewer.lanes = self.lanes.copy()
-        places = [arrays["positives"].copy() for arrays in self.arrays]
-        start = 0
-        for number in range(len(self.relations)):
-            forward = self.positives(number, split)
-            kept = forward[flags[start : start + len(forward)]]
-            start += len(forward)
-            for back, keys in enumerate((kept, mirrored(kept))):
-                is_kept = np.isin(self.positives(number, split, bool(back)), keys)
-                lane = fewer.lanes[number, SPLITS.index(split), back]
-                of_lane = places[self.shard_of[number]][lane[POSITIVES] :][: lane[TOTAL]]
-                lane[PAIRED] = is_kept[: lane[PAIRED]].sum()
-                lane[TOTAL] = is_kept.sum()
-                of_lane[: lane[TOTAL]] = of_lane[is_kept]
-        fewer.arrays = [
-            {**arrays, "positives": positives}
-            for arrays, positives in zip(self.arrays, places, strict=True)
-        ]
-        return fewer
+    def at(self, epoch: int, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        if not self._even:
+            places = Shuffle(self.steps, self._spec).indices(epoch, steps)
+            lanes = np.searchsorted(self._starts, places, "right") - 1
+            return lanes, places - self._starts[lanes]
+        stretch = np.searchsorted(self._stretches, steps, "right") - 1
+        rounds, turns = np.divmod(steps - self._stretches[stretch], self._widths[stretch])
+        rounds += self._rounds[stretch]
+        if self._spec.shuffle:
+            keys = self._spec.bits(Stream.ORDER, epoch, rounds)
+            turns = permute(turns, self._widths[stretch], keys)
+        return self._longest[turns], rounds
 
 
 def head_of(relation: Relation, back: bool) -> Head:
@@ -101,12 +80,13 @@ def head_of(relation: Relation, back: bool) -> Head:
 class RelationSource(BatchSource):
     group_samples = 1 << 18
 
-    def __init__(self, edges: Edges, config: RelationsConfig, spec: EpochSpec) -> None:
+    def __init__(self, edges: EdgeArrays, config: RelationsConfig, spec: EpochSpec) -> None:
         self._edges = edges
         self._config = config
         backs = (False, True) if config.reverse else (False,)
         self._directions = len(backs)
-        lanes = edges.lanes[:, SPLITS.index(spec.split), : len(backs)].reshape(-1, 8).copy()
+        of_split = edges.lanes[:, SPLITS.index(spec.split), : len(backs)]
+        lanes = of_split.reshape(-1, len(Lane._fields)).copy()
         if config.negative_sampling == "uniform":
             lanes[:, kernels.WEIGHTED_END] = lanes[:, kernels.WEIGHTED]
         self._lanes = lanes
@@ -116,7 +96,7 @@ class RelationSource(BatchSource):
         ]
         super().__init__(spec, int(self._sizes.sum()))
         batches = np.array([spec.steps(size) for size in self._sizes.tolist()])
-        self._schedule = Schedule(batches, spec, even=config.interleave == "even")
+        self._schedule = LaneSchedule(batches, spec, even=config.interleave == "even")
         self.steps = self._schedule.steps
         self._plan = functools.lru_cache(4)(self._make_plan)
 
@@ -143,7 +123,10 @@ class RelationSource(BatchSource):
         from torch import from_numpy
 
         epoch = slices[0].epoch
-        plan = [self._plan(epoch, s[1] // _PLANNED_STEPS)[s[1] % _PLANNED_STEPS] for s in slices]
+        plan = [
+            self._plan(epoch, step // _PLANNED_STEPS)[step % _PLANNED_STEPS]
+            for _, step, _, _ in slices
+        ]
         lanes, firsts, _ = map(np.array, zip(*plan, strict=True))
         _, _, starts, stops = map(np.array, zip(*slices, strict=True))
         places = offsets_of(stops - starts)
@@ -155,11 +138,15 @@ class RelationSource(BatchSource):
 
         def fill(part: np.ndarray) -> None:
             for shard in np.unique(shards[part]).tolist():
-                own = part[shards[part] == shard]
+                in_shard = part[shards[part] == shard]
                 arrays = self._edges.arrays[shard]
                 kernels.fill(
-                    *(arrays["keys"], arrays["positives"], arrays["candidates"]),
-                    *(self._lanes[lanes[own]], spans[own], seeds[own]),
+                    arrays["keys"],
+                    arrays["positives"],
+                    arrays["candidates"],
+                    self._lanes[lanes[in_shard]],
+                    spans[in_shard],
+                    seeds[in_shard],
                     self._config.num_negatives,
                     self.spec.shuffle,
                     edges,
@@ -174,8 +161,8 @@ class RelationSource(BatchSource):
         bounds = places.tolist()
         heads = self._heads
         batches = [
-            TrainingBatch(*heads[lane], from_numpy(edges[a:b]), from_numpy(targets[a:b]))
-            for lane, a, b in zip(map(int, lanes.tolist()), bounds, bounds[1:], strict=False)
+            TrainingBatch(*heads[lane], from_numpy(edges[low:high]), from_numpy(targets[low:high]))
+            for lane, low, high in zip(map(int, lanes.tolist()), bounds, bounds[1:], strict=False)
         ]
         filled.result()
         yield from batches

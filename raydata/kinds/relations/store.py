@@ -2,9 +2,9 @@
 
 import functools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +17,8 @@ from raydata.core.store.ingestion import Ingestion
 from raydata.core.store.report import Bars, Figure, doubling_bins
 from raydata.kinds.relations import ingest
 from raydata.kinds.relations.config import Decoder, RelationsConfig
-from raydata.kinds.relations.source import Edges, RelationsContent, RelationSource
+from raydata.kinds.relations.layout import EdgeArrays, RelationsContent
+from raydata.kinds.relations.source import RelationSource
 
 if TYPE_CHECKING:
     import ray.data
@@ -46,8 +47,8 @@ class RelationStore(Store[RelationsConfig, RelationsContent]):
         return ingest.build(config, run)
 
     @functools.cached_property
-    def arrays(self) -> Edges:
-        return Edges(self.shards, self.content)
+    def arrays(self) -> EdgeArrays:
+        return EdgeArrays(self.shards, self.content)
 
     @property
     def node_counts(self) -> dict[str, int]:
@@ -59,11 +60,16 @@ class RelationStore(Store[RelationsConfig, RelationsContent]):
         """In order of a batch's `relation_family_index`."""
         families = []
         for number, name in enumerate(self.content["families"]):
-            own = [one for one in self.arrays.relations if one.family == number]
+            members = [relation for relation in self.arrays.relations if relation.family == number]
             chosen = self.config.families[number].decoder if self.config.families else None
-            types = (own[0].row_type, own[0].column_type)
-            names = tuple(one.name for one in own)
-            families.append(RelationFamily(name, *types, names, chosen or self.config.decoder))
+            family = RelationFamily(
+                name=name,
+                node_type_row=members[0].row_type,
+                node_type_column=members[0].column_type,
+                relation_types=tuple(relation.name for relation in members),
+                decoder=chosen or self.config.decoder,
+            )
+            families.append(family)
         return families
 
     def node_ids(self, node_type: str | int | None = None) -> pa.Array:
@@ -80,8 +86,8 @@ class RelationStore(Store[RelationsConfig, RelationsContent]):
     def ids_of_one_type(self) -> list[pa.Array]:
         """The ids of each node type, as text unless every type's are integers."""
         ids = [self.node_ids(number) for number in range(len(self.node_counts))]
-        if len({own.type for own in ids}) > 1:
-            return [own.cast(pa.large_string()) for own in ids]
+        if len({of_type.type for of_type in ids}) > 1:
+            return [of_type.cast(pa.large_string()) for of_type in ids]
         return ids
 
     def adjacency(self) -> EdgeIndices:
@@ -93,20 +99,19 @@ class RelationStore(Store[RelationsConfig, RelationsContent]):
         self.require_split(split)
         return self._by_type(lambda relation: self.arrays.positives(relation, split))
 
-    def _by_type(self, keys_of: Any) -> EdgeIndices:
+    def _by_type(self, keys_of: Callable[[int], np.ndarray]) -> EdgeIndices:
         import torch
 
         names = list(self.node_counts)
-        return {
-            (names[one.row_type], one.name, names[one.column_type]): torch.from_numpy(
-                np.stack(unpack(keys_of(number)), dtype=np.int64)
-            )
-            for number, one in enumerate(self.arrays.relations)
-        }
+        indices = {}
+        for number, relation in enumerate(self.arrays.relations):
+            edge_type = names[relation.row_type], relation.name, names[relation.column_type]
+            indices[edge_type] = torch.from_numpy(np.stack(unpack(keys_of(number)), dtype=np.int64))
+        return indices
 
     def figures(self) -> Iterator[Figure]:
         sizes = {
-            f"{one['relation']} ({one['family']})": one["train"] for one in self.report["relations"]
+            f"{row['relation']} ({row['family']})": row["train"] for row in self.report["relations"]
         }
         largest = dict(sorted(sizes.items(), key=lambda item: -item[1])[:20])
         yield Bars("Largest relations", largest, "Training edges.")
@@ -134,13 +139,13 @@ class RelationStore(Store[RelationsConfig, RelationsContent]):
         """The positives under the user's ids."""
         ids = self.ids_of_one_type()
         for number in block["id"].tolist():
-            one = self.arrays.relations[number]
+            relation = self.arrays.relations[number]
             rows, columns = unpack(self.arrays.positives(number, split))
             yield pa.table(
                 {
-                    "head": ids[one.row_type].take(rows),
-                    "relation": pa.repeat(one.name, len(rows)),
-                    "tail": ids[one.column_type].take(columns),
-                    "family": pa.repeat(self.content["families"][one.family], len(rows)),
+                    "head": ids[relation.row_type].take(rows),
+                    "relation": pa.repeat(relation.name, len(rows)),
+                    "tail": ids[relation.column_type].take(columns),
+                    "family": pa.repeat(self.content["families"][relation.family], len(rows)),
                 }
             )

@@ -15,10 +15,9 @@ from raydata.core.store.ingestion import Ingestion
 from raydata.formats.columns import hash_ids
 from raydata.formats.options import is_position
 from raydata.kinds.relations import inputs
-from raydata.kinds.relations.batch import TrainingBatch
 from raydata.kinds.relations.config import RelationsConfig
 from raydata.kinds.relations.predicting import Predictor
-from raydata.kinds.relations.source import head_of
+from raydata.kinds.relations.source import TrainingBatch, head_of
 from raydata.kinds.relations.store import RelationStore
 from raydata.records.vocabulary import number_ids
 from raydata.tasks import links

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import raydata
-from raydata.kinds.graphs import native
+from raydata.kinds.graphs.partition import native
 
 METHODS = ["kaminpar", "metis", "recursive", "streaming", "random"]
 # The partitioners run in a child process.

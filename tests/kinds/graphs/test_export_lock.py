@@ -6,7 +6,7 @@ from graph_cases import plain_graph
 from helpers import ingest
 
 import raydata
-from raydata.kinds.graphs import export, lock
+from raydata.kinds.graphs import export
 
 
 def cut(out, seed):
@@ -16,9 +16,9 @@ def cut(out, seed):
 
 @pytest.mark.slow
 def test_an_ingest_waits_for_the_export_of_another(tmp_path, monkeypatch):
-    monkeypatch.setattr(lock, "_RENEW_SECONDS", 0.05)
+    monkeypatch.setattr(export, "_RENEW_SECONDS", 0.05)
     write, writers, second_arrived = export.write, [], threading.Event()
-    has_rivals, first_writes = lock.ExportLock._has_rivals, threading.Event()
+    has_rivals, first_writes = export.ExportLock._has_rivals, threading.Event()
 
     def watched_rivals(self):
         if found := has_rivals(self):
@@ -35,7 +35,7 @@ def test_an_ingest_waits_for_the_export_of_another(tmp_path, monkeypatch):
             second_arrived.set()
         return write(root, files)
 
-    monkeypatch.setattr(lock.ExportLock, "_has_rivals", watched_rivals)
+    monkeypatch.setattr(export.ExportLock, "_has_rivals", watched_rivals)
     monkeypatch.setattr(export, "write", paused_write)
     with ThreadPoolExecutor(2) as pool:
         first = pool.submit(cut, tmp_path, 1)
@@ -48,7 +48,7 @@ def test_an_ingest_waits_for_the_export_of_another(tmp_path, monkeypatch):
 
 
 def test_the_ticket_of_a_dead_ingest_expires(tmp_path, monkeypatch):
-    monkeypatch.setattr(lock, "_DEAD_SECONDS", 0.1)
+    monkeypatch.setattr(export, "_DEAD_SECONDS", 0.1)
     cut(tmp_path, 1)
     (tmp_path / "export-lock/dead").touch()
     cut(tmp_path, 2)
@@ -57,7 +57,7 @@ def test_the_ticket_of_a_dead_ingest_expires(tmp_path, monkeypatch):
 
 
 def test_an_ingest_that_lost_the_lock_publishes_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr(lock, "_RENEW_SECONDS", 1000)
+    monkeypatch.setattr(export, "_RENEW_SECONDS", 1000)
     write = export.write
 
     def write_after_takeover(root, files):

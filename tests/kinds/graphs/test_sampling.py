@@ -11,7 +11,7 @@ from torch_geometric.utils import k_hop_subgraph
 
 import raydata
 from raydata.core.order.hashing import mix
-from raydata.kinds.graphs.kernels import choose
+from raydata.kinds.graphs.sample.kernels import choose
 
 
 def store(graph, out, **options):

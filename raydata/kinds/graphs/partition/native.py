@@ -3,7 +3,7 @@
 import importlib.util
 import tempfile
 from collections.abc import Iterable
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 
@@ -95,7 +95,7 @@ def metis(
 ) -> np.ndarray:
     import pymetis
 
-    def wide(array: np.ndarray | None) -> Any:
+    def wide(array: np.ndarray | None) -> np.ndarray | None:
         return None if array is None else array.astype(pymetis.zero_copy_dtype(), copy=False)
 
     _, assignment = pymetis.part_graph(

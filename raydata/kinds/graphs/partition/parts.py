@@ -9,7 +9,7 @@ rank.
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 import pyarrow as pa
@@ -18,9 +18,8 @@ from raydata.core.arrays import offsets_of, order_by, pack, sort, sort_into_bins
 from raydata.core.store.ingestion import Ingestion
 from raydata.core.store.shards import Shard, Shards
 from raydata.core.store.shuffle import BinRun, Spill, gather_arrays, runs_of_bins, spill
-from raydata.kinds.graphs.adjacency import BINS
-from raydata.kinds.graphs.graph import EdgeBlock, Graph
-from raydata.kinds.graphs.rows import Chunks, put_rows
+from raydata.kinds.graphs.graph import Chunks, EdgeBlock, Graph, put_rows
+from raydata.kinds.graphs.partition.adjacency import BINS
 
 
 @dataclass(frozen=True)
@@ -59,25 +58,30 @@ def read_rankings(shards: Shards, files: list[Shard]) -> list[Ranking]:
     return [Ranking(**shards.arrays(file)) for file in files]
 
 
-def _scatter(graph: Graph, files: list[Shard], scratch: Shards, ticket: tuple[int, int]) -> Spill:
-    edges = graph.edges[ticket[0]]
+class _ChunkPlace(NamedTuple):
+    edge_type: int
+    chunk: int
+
+
+def _scatter(graph: Graph, files: list[Shard], scratch: Shards, place: _ChunkPlace) -> Spill:
+    edges = graph.edges[place.edge_type]
     rankings = read_rankings(graph.shards, files)
     source_type, target_type = graph.ends_of(edges)
     rows = graph.rows(edges, "ends")
     targets = rankings[target_type]
-    ends = rows.chunk(ticket[1])
-    first = int(rows.starts[ticket[1]])
+    ends = rows.chunk(place.chunk)
+    first = int(rows.starts[place.chunk])
     keys = pack(targets.rank.take(ends[:, 1]), np.arange(len(ends), dtype=np.int32))
     sort(keys, ordered_bits=32)
-    (ranks, order) = unpack(keys)
+    ranks, order = unpack(keys)
     offsets = np.searchsorted(keys, targets.bin_starts() << 32)
     sources = np.ascontiguousarray(ends[:, 0]).take(order)
     columns = {"target": ranks, "source": rankings[source_type].rank.take(sources)}
     columns["edge"] = np.add(order, first, dtype=np.int32 if edges["count"] < 2**31 else np.int64)
     if "time" in edges:
         columns["time"] = graph.rows(edges, "time").take(columns["edge"])
-    elif "time" in (nodes := graph.nodes[source_type]):
-        columns["time"] = graph.rows(nodes, "time").take(sources)
+    elif "time" in graph.nodes[source_type]:
+        columns["time"] = graph.rows(graph.nodes[source_type], "time").take(sources)
     if "weight" in edges:
         columns["weight"] = graph.rows(edges, "weight").take(columns["edge"])
     return spill(scratch, pa.table(columns), offsets)
@@ -87,36 +91,53 @@ def scatter(
     graph: Graph, files: list[Shard], scratch: Shards, chunk_edges: int, run: Ingestion
 ) -> list[list[list[BinRun]]]:
     """Sort every chunk's edges by owner. Returns the runs of each part and each edge type."""
-    tickets = [(t, c) for t, edges in enumerate(graph.edges) for c in range(len(edges["ends"]))]
+    places = [
+        _ChunkPlace(edge_type, chunk)
+        for edge_type, edges in enumerate(graph.edges)
+        for chunk in range(len(edges["ends"]))
+    ]
     spills: list[list[Spill]] = [[] for _ in graph.edges]
-    with run.progress.stage("scatter", len(tickets), "chunks") as advance:
-        done = run.each(functools.partial(_scatter, graph, files, scratch), tickets)
-        for (number, _), one in zip(tickets, done, strict=True):
-            spills[number].append(one)
+    with run.progress.stage("scatter", len(places), "chunks") as advance:
+        done = run.each(functools.partial(_scatter, graph, files, scratch), places)
+        for place, spilled in zip(places, done, strict=True):
+            spills[place.edge_type].append(spilled)
             advance(1)
     ranking = read_rankings(graph.shards, files)[0]
     bins = ranking.bins_per_part
     return [
-        [runs_of_bins(own, chunk_edges, part * bins, (part + 1) * bins) for own in spills]
+        [runs_of_bins(of_type, chunk_edges, part * bins, (part + 1) * bins) for of_type in spills]
         for part in range(len(ranking.starts) - 1)
     ]
 
 
+class GatheredPart(TypedDict):
+    #: By edge type.
+    blocks: list[list[EdgeBlock]]
+    nodes: int
+    #: How many nodes of other parts have an edge into this one.
+    halo: int
+    #: Its edges, counted by the part that they come from.
+    sources: list[int]
+    #: With `locality: parts`, what `put_features` gives.
+    features: NotRequired[list[Chunks]]
+
+
 def gather_part(
     graph: Graph, rankings: list[Ranking], part: int, scratch: Shards, runs: list[list[BinRun]]
-) -> dict[str, Any]:
-    """Write a part's blocks. `sources` counts its edges by the part that they come from."""
+) -> GatheredPart:
+    """Write a part's blocks."""
     blocks: list[list[EdgeBlock]] = []
     sources = np.zeros(len(rankings[0].starts) - 1, np.int64)
     uses = [np.zeros(len(ranking.part), np.int64) for ranking in rankings]
-    for edges, own in zip(graph.edges, runs, strict=True):
+    for edges, runs_of_type in zip(graph.edges, runs, strict=True):
         source_type, target_type = graph.ends_of(edges)
         bin_starts = rankings[target_type].bin_starts()
         blocks.append([])
-        for low, high, spans in own:
+        for low, high, spans in runs_of_type:
             first, stop = bin_starts[[low, high]].tolist()
             columns = gather_arrays(scratch, spans)
-            order = order_by(*(columns[k] for k in ("target", "time", "source") if k in columns))
+            sort_keys = [name for name in ("target", "time", "source") if name in columns]
+            order = order_by(*(columns[name] for name in sort_keys))
             degrees = np.bincount(columns.pop("target") - first, minlength=stop - first)
             columns = {name: column.take(order) for name, column in columns.items()}
             columns["source"] = rankings[source_type].node.take(columns["source"])
@@ -133,12 +154,14 @@ def gather_part(
 
 def put_features(graph: Graph, rankings: list[Ranking], part: int) -> list[Chunks]:
     """The features of a part's nodes of each type, in chunks that hold no others."""
-    return [
-        put_rows(graph.shards, graph.rows(nodes, "x").take_sorted(own.nodes_of(part)), indexed=True)
-        if "x" in nodes
-        else []
-        for nodes, own in zip(graph.nodes, rankings, strict=True)
-    ]
+    features: list[Chunks] = []
+    for nodes, ranking in zip(graph.nodes, rankings, strict=True):
+        if "x" in nodes:
+            blocks = graph.rows(nodes, "x").take_sorted(ranking.nodes_of(part))
+            features.append(put_rows(graph.shards, blocks, indexed=True))
+        else:
+            features.append([])
+    return features
 
 
 def read_column(

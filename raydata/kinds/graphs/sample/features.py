@@ -12,9 +12,9 @@ from raydata.core.errors import StoreError
 from raydata.core.io import node_cache, storage
 from raydata.core.store.shards import Shards
 from raydata.core.threads import in_thread
-from raydata.kinds.graphs import kernels
-from raydata.kinds.graphs.rows import Chunks, Rows, checksums_of, index_rows
-from raydata.kinds.graphs.sampling import group_by_range
+from raydata.kinds.graphs.graph import Chunks, Rows, checksums_of, index_rows
+from raydata.kinds.graphs.sample import kernels
+from raydata.kinds.graphs.sample.neighbours import group_by_range
 
 #: With this many requests at once, one takes about as long as these bytes of a whole chunk.
 _REQUESTS_AT_ONCE = 16
@@ -43,14 +43,14 @@ class MappedRows(Rows):
 
     def _fill(self, out: np.ndarray, indices: np.ndarray, places: dict[int, np.ndarray]) -> None:
         """`places` says for each chunk which of the indices lie in it."""
-        for number, own in places.items():
+        for number, in_chunk in places.items():
             if number not in self._mapped:
                 chunk = self.chunk(number).astype(self.dtype, copy=False)
                 self._mapped[number] = self._words(chunk)
-            kernels.copy_rows(self._mapped[number], self.starts[number], indices, own, out)
+            kernels.copy_rows(self._mapped[number], self.starts[number], indices, in_chunk, out)
 
 
-class Room:
+class CacheBudget:
     """What a store's features may take of the node cache. The other half is for its edges."""
 
     def __init__(self) -> None:
@@ -71,9 +71,9 @@ class RemoteRows(MappedRows):
     given up for another: batches touch all chunks, so each would be evicted before its next use.
     """
 
-    def __init__(self, shards: Shards, chunks: Chunks, room: Room) -> None:
+    def __init__(self, shards: Shards, chunks: Chunks, budget: CacheBudget) -> None:
         super().__init__(shards, chunks)
-        self._room = room
+        self._budget = budget
         self._spent = Counter[int]()
         self._lock = threading.Lock()
         self._index = functools.cache(self._read_index)
@@ -82,18 +82,20 @@ class RemoteRows(MappedRows):
         reads = []
         with self._lock:  # or each thread would fetch the same chunks
             for number in sorted(places, key=lambda number: -len(places[number])):
-                own = places[number]
-                if number in self._mapped or self._keeps(number, len(own)):
-                    super()._fill(out, indices, {number: own})
+                in_chunk = places[number]
+                if number in self._mapped or self._keeps(number, len(in_chunk)):
+                    super()._fill(out, indices, {number: in_chunk})
                 else:
                     self._index(number)
-                    reads += self._plan(number, indices, own)
+                    reads += self._plan(number, indices, in_chunk)
 
         def read(share: list[tuple[int, np.ndarray]]) -> None:
             open_file = functools.cache(storage.Reader)
-            for number, own in share:
+            for number, in_chunk in share:
                 reader = open_file(self._shards.uri(self._chunks[number]["file"]["shard"]))
-                out[own] = self._read_rows(reader, number, indices[own] - self.starts[number])
+                out[in_chunk] = self._read_rows(
+                    reader, number, indices[in_chunk] - self.starts[number]
+                )
 
         step = max(1, -(-len(reads) // _REQUESTS_AT_ONCE))
         shares: list[Future[None]] = [
@@ -109,7 +111,7 @@ class RemoteRows(MappedRows):
         uri = self._shards.uri(chunk["file"]["shard"])
         self._spent[number] += rows * _REQUEST_BYTES
         worth_it = "index" not in chunk or self._spent[number] >= size or node_cache.has_copy(uri)
-        return worth_it and self._room.claim(size)
+        return worth_it and self._budget.claim(size)
 
     def _read_index(self, number: int) -> dict[str, np.ndarray]:
         """Only the features that are stored by part have one. Any other chunk is read once."""
@@ -124,7 +126,8 @@ class RemoteRows(MappedRows):
         """For each request: the chunk, and the places of its rows in their stored order."""
         places = places[np.argsort(indices[places])]
         gaps = (np.diff(indices[places]) - 1) * self._width * self.dtype.itemsize
-        return [(number, own) for own in np.split(places, 1 + np.flatnonzero(gaps > _GAP_BYTES))]
+        cuts = 1 + np.flatnonzero(gaps > _GAP_BYTES)
+        return [(number, nearby) for nearby in np.split(places, cuts)]
 
     def _read_rows(self, reader: storage.Reader, number: int, rows: np.ndarray) -> np.ndarray:
         index = self._index(number)
@@ -134,8 +137,9 @@ class RemoteRows(MappedRows):
         size = self._width * dtype.itemsize
         for _ in range(2):  # they may have been damaged on the way
             data = reader.read_at(int(index["start"][0]) + first * size, count * size)
-            found = np.frombuffer(data.ljust(count * size), dtype).reshape(count, -1)[rows - first]
-            if np.array_equal(checksums_of(found), index["checksums"][rows]):
-                return self._words(found.astype(self.dtype, copy=False))
+            stretch = np.frombuffer(data.ljust(count * size), dtype).reshape(count, -1)
+            fetched = stretch[rows - first]
+            if np.array_equal(checksums_of(fetched), index["checksums"][rows]):
+                return self._words(fetched.astype(self.dtype, copy=False))
         shard = self._chunks[number]["file"]["shard"]
         raise StoreError(self._shards.problem(shard) or f"{reader.uri} was misread. Run it again.")

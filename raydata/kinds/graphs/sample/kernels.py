@@ -21,7 +21,7 @@ _bare = kernel(_nrt=False)
 
 
 class Hidden(NamedTuple):
-    """The edges of one type that pass no messages. `graphs.links` says what a link is."""
+    """The edges of one type that pass no messages. `sample.links` says what a link is."""
 
     #: The link of each edge, or -1. Empty if the type has none.
     links: np.ndarray
@@ -137,10 +137,10 @@ def _below(bits: np.uint64, bound: int) -> int:
 
 @_inline
 def _among(values: np.ndarray, count: int, value: int) -> bool:
-    found = False
+    is_there = False
     for at in range(count):
-        found |= values[at] == value
-    return found
+        is_there |= values[at] == value
+    return is_there
 
 
 @_bare
@@ -260,14 +260,14 @@ def choose_again(
         high = spans[place, 1]
         group = targets[place] >> 32
         key = mix_in(keys[group], targets[place] & _LOW)
-        own = edges[low:high]
+        incoming = edges[low:high]
         chosen = picks[offsets[place] : offsets[place + 1]]
         if last:
-            count = _choose_last(own, hidden, group, chosen)
+            count = _choose_last(incoming, hidden, group, chosen)
         elif len(weights):
-            count = _choose_by_weight(own, weights[low:high], hidden, group, key, chosen)
+            count = _choose_by_weight(incoming, weights[low:high], hidden, group, key, chosen)
         else:
-            count = _replace_hidden(own, hidden, group, key, chosen)
+            count = _replace_hidden(incoming, hidden, group, key, chosen)
         chosen[count:] = -1
 
 
@@ -279,23 +279,23 @@ def fetch(
     targets: np.ndarray,
     spans: np.ndarray,
     offsets: np.ndarray,
-    found: np.ndarray,
+    drawn: np.ndarray,
 ) -> None:
-    """From picks in `found[2]` to the source's key, the target's place and the edge's number."""
+    """From picks in `drawn[2]` to the source's key, the target's place and the edge's number."""
     for number in range(len(places)):
         soon = places[min(number + _AHEAD, len(places) - 1)]
         for at in range(offsets[soon], offsets[soon + 1]):
-            prefetch(sources, spans[soon, 0] + found[2, at])
-            prefetch(edges, spans[soon, 0] + found[2, at])
+            prefetch(sources, spans[soon, 0] + drawn[2, at])
+            prefetch(edges, spans[soon, 0] + drawn[2, at])
         place = places[number]
         low = spans[place, 0]
         group = targets[place] & ~_LOW
         for at in range(_U(offsets[place]), _U(offsets[place + 1])):
-            if found[2, at] >= 0:
-                edge = _U(low + found[2, at])
-                found[0, at] = group | sources[edge]
-                found[1, at] = place
-                found[2, at] = edges[edge]
+            if drawn[2, at] >= 0:
+                edge = _U(low + drawn[2, at])
+                drawn[0, at] = group | sources[edge]
+                drawn[1, at] = place
+                drawn[2, at] = edges[edge]
 
 
 @_inline

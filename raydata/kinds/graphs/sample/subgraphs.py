@@ -4,7 +4,7 @@ import functools
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
@@ -15,14 +15,26 @@ from raydata.core.order.hashing import mix
 from raydata.core.store.shards import Shards
 from raydata.kinds.graphs import export
 from raydata.kinds.graphs.config import GraphConfig
-from raydata.kinds.graphs.gathering import MappedRows, RemoteRows, Room
-from raydata.kinds.graphs.graph import Graph, GraphContent
-from raydata.kinds.graphs.kernels import Hidden
-from raydata.kinds.graphs.links import Links, find_links
-from raydata.kinds.graphs.parts import read_rankings
-from raydata.kinds.graphs.rows import Chunks
-from raydata.kinds.graphs.sampling import Draws, Neighbours, Reached, Subgraph, comparable, expand
+from raydata.kinds.graphs.graph import Chunks, Graph, GraphContent, NodesOrEdges
+from raydata.kinds.graphs.partition.parts import read_rankings
+from raydata.kinds.graphs.sample.features import CacheBudget, MappedRows, RemoteRows
+from raydata.kinds.graphs.sample.kernels import Hidden
+from raydata.kinds.graphs.sample.links import Links, find_links
+from raydata.kinds.graphs.sample.neighbours import (
+    Draws,
+    Neighbours,
+    Reached,
+    Subgraph,
+    comparable,
+    expand,
+)
 from raydata.kinds.graphs.torch_file import torch_dtype
+
+if TYPE_CHECKING:
+    import torch
+    from torch_geometric.data import Data, HeteroData
+
+PygData: TypeAlias = "Data | HeteroData"
 
 # Importing PyG gives this, and users can do nothing about it.
 warnings.filterwarnings("ignore", "`torch.jit.script` is deprecated", FutureWarning)
@@ -33,18 +45,18 @@ _NOW = np.iinfo(np.int64).max
 
 
 def fanouts_of(config: GraphConfig, graph: Graph) -> list[tuple[int, ...]]:
-    given = config.num_neighbors
-    if not isinstance(given, dict):
-        return [given] * len(graph.edges)
+    fanouts = config.num_neighbors
+    if not isinstance(fanouts, dict):
+        return [fanouts] * len(graph.edges)
     names = [("__".join(edges["name"]), edges["name"][1]) for edges in graph.edges]
     known = [name for pair in names for name in pair]
-    if unknown := sorted(given.keys() - set(known)):
+    if unknown := sorted(fanouts.keys() - set(known)):
         raise ConfigError(f"`num_neighbors` names {unknown[0]!r}; {suggest(unknown[0], known)}")
-    if missing := [short for full, short in names if full not in given and short not in given]:
+    if missing := [short for full, short in names if full not in fanouts and short not in fanouts]:
         raise ConfigError(f"`num_neighbors` lacks the relation {missing[0]!r}. Add it.")
-    if len({len(hops) for hops in given.values()}) > 1:
+    if len({len(hops) for hops in fanouts.values()}) > 1:
         raise ConfigError("The lists of `num_neighbors` differ in length. Pad them with 0.")
-    return [given[full if full in given else short] for full, short in names]
+    return [fanouts[full if full in fanouts else short] for full, short in names]
 
 
 def is_timed(config: GraphConfig, graph: Graph) -> bool:
@@ -53,7 +65,7 @@ def is_timed(config: GraphConfig, graph: Graph) -> bool:
 
 
 @dataclass(frozen=True)
-class Request:
+class SampleRequest:
     """What a subgraph follows from, besides its seeds."""
 
     config: GraphConfig
@@ -68,10 +80,11 @@ class Subgraphs:
     """Keeps a store's shards mapped. Several threads may use it at once."""
 
     def __init__(self, shards: Shards, content: GraphContent) -> None:
-        self.graph = graph = Graph(shards, content["graph"])
+        graph = Graph(shards, content["graph"])
+        self.graph = graph
         self.rankings = read_rankings(shards, content["rankings"])
         self._content = content
-        self._room = Room()
+        self._budget = CacheBudget()
         self._rows: dict[tuple[str, str], MappedRows] = {}
         self._by_part: dict[str, tuple[np.ndarray, np.ndarray]] = {}
         self.neighbours = [
@@ -90,7 +103,7 @@ class Subgraphs:
             return Links(self.graph, self.graph.shards.arrays(self._content["links"]))
         return Links(self.graph, find_links(self.graph, None).arrays)  # an earlier release's store
 
-    def rows(self, owner: Mapping[str, Any], key: str) -> MappedRows:
+    def rows(self, owner: NodesOrEdges, key: str) -> MappedRows:
         return self._open(str(owner["name"]), key, owner[key])
 
     def _open(self, name: str, key: str, chunks: Chunks) -> MappedRows:
@@ -98,7 +111,7 @@ class Subgraphs:
             shards = self.graph.shards
             rows = MappedRows(self.graph.shards, chunks)
             if key == "x" and not storage.is_local(shards.root):
-                rows = RemoteRows(shards, chunks, self._room)
+                rows = RemoteRows(shards, chunks, self._budget)
             self._rows.setdefault((name, key), rows)
         return self._rows[name, key]
 
@@ -119,7 +132,7 @@ class Subgraphs:
             seeds = self.rows(edges, "ends").take(seeds)[:, 1]
         return np.asarray(self.rankings[number].part[seeds])
 
-    def around_nodes(self, node_type: int, seeds: np.ndarray, request: Request) -> Any:
+    def around_nodes(self, node_type: int, seeds: np.ndarray, request: SampleRequest) -> PygData:
         graph = self.graph
         times = None
         hidden = {}
@@ -131,7 +144,7 @@ class Subgraphs:
         if graph.seeds_are_edges:
             hidden = self.links.hidden(request.split, timed)
         disjoint = request.config.disjoint or timed
-        nodes = [Reached(own["count"], disjoint) for own in graph.nodes]
+        nodes = [Reached(stored["count"], disjoint) for stored in graph.nodes]
         keys = pack(np.arange(len(seeds)) * disjoint, seeds)
         nodes[node_type] = Reached(graph.nodes[node_type]["count"], disjoint, keys)
         data = self._sample(nodes, request, disjoint, times, hidden)
@@ -139,16 +152,22 @@ class Subgraphs:
         return data
 
     def around_edges(
-        self, seeds: np.ndarray, request: Request, of_step: np.ndarray, negatives: np.ndarray | None
-    ) -> Any:
+        self,
+        seeds: np.ndarray,
+        request: SampleRequest,
+        of_step: np.ndarray,
+        negatives: np.ndarray | None,
+    ) -> PygData:
         """`of_step` has the seeds of all ranks, and `negatives` is `[seeds, count]` of targets."""
-        links = export.links(self.graph, seeds, self.rows)
+        links = export.seed_edges(self.graph, seeds, self.rows)
         if negatives is not None:
             links = _with_negatives(links, negatives)
         hidden = self.links.hidden(request.split, is_timed(request.config, self.graph), of_step)
         return self._around_links(links, request, hidden)
 
-    def around_pairs(self, pairs: np.ndarray, request: Request, *, may_be_joined: bool) -> Any:
+    def around_pairs(
+        self, pairs: np.ndarray, request: SampleRequest, *, may_be_joined: bool
+    ) -> PygData:
         """Around `[2, pairs]` of nodes, as of now. One that is joined needs `disjoint`."""
         links = {"edge_label_index": pairs}
         if "time" in self.graph.seed_type:
@@ -158,31 +177,31 @@ class Subgraphs:
         return self._around_links(links, request, hidden)
 
     def _around_links(
-        self, links: dict[str, np.ndarray], request: Request, hidden: Mapping[int, Hidden]
-    ) -> Any:
+        self, links: dict[str, np.ndarray], request: SampleRequest, hidden: Mapping[int, Hidden]
+    ) -> PygData:
         graph = self.graph
         count = len(request.keys)
         times = links["edge_label_time"][:count] if is_timed(request.config, graph) else None
         disjoint = request.config.disjoint or times is not None
-        nodes = [Reached(own["count"], disjoint) for own in graph.nodes]
+        nodes = [Reached(stored["count"], disjoint) for stored in graph.nodes]
         # A negative shares the group of its positive.
         groups = np.resize(np.arange(count) * disjoint, links["edge_label_index"].shape[1])
         places = np.stack([pack(groups, ends) for ends in links["edge_label_index"]])
-        for number, own in zip(graph.ends_of(graph.seed_type), places, strict=True):
-            nodes[number].to_places(own)
+        for number, keys in zip(graph.ends_of(graph.seed_type), places, strict=True):
+            nodes[number].to_places(keys)
         data = self._sample(nodes, request, disjoint, times, hidden)
-        links = as_tensors(links | {"edge_label_index": places})
-        data.edge_stores[graph.seeds["type"]].update(links | {"batch_size": count})
+        labels = as_tensors(links | {"edge_label_index": places})
+        data.edge_stores[graph.seeds["type"]].update({**labels, "batch_size": count})
         return data
 
     def _sample(
         self,
         nodes: list[Reached],
-        request: Request,
+        request: SampleRequest,
         disjoint: bool,
         times: np.ndarray | None,
         hidden: Mapping[int, Hidden],
-    ) -> Any:
+    ) -> PygData:
         config = request.config
         keys = request.keys if disjoint else request.shared_key
         draws = Draws(
@@ -204,18 +223,19 @@ class Subgraphs:
             store.num_sampled_edges = counts
         return data
 
-    def part(self, part: int) -> Any:
+    def part(self, part: int) -> PygData:
         graph = self.graph
-        nodes = [Reached(len(own.part), False, own.nodes_of(part)) for own in self.rankings]
+        nodes = [
+            Reached(len(ranking.part), False, ranking.nodes_of(part)) for ranking in self.rankings
+        ]
         everything = Draws(fanouts=[[-1]] * len(graph.edges), keys=mix(0), by_weight=False)
         data = self._to_pyg(expand(graph, self.neighbours, nodes, everything))
         for number, (store, reached) in enumerate(zip(data.node_stores, nodes, strict=True)):
             masks = {"owned": self.rankings[number].part[reached.keys] == part}
             if not graph.seeds_are_edges and number == graph.seeds["type"]:
                 for split in graph.seeds["splits"]:
-                    masks[f"{split}_mask"] = (
-                        np.isin(reached.keys, graph.split(split)) & masks["owned"]
-                    )
+                    in_split = np.isin(reached.keys, graph.split(split))
+                    masks[f"{split}_mask"] = in_split & masks["owned"]
             store.update(as_tensors(masks))
         return data
 
@@ -227,7 +247,7 @@ class Subgraphs:
             return rows.take(self.rankings[number].rank[ids])
         return self.rows(nodes, key).take(ids)
 
-    def _to_pyg(self, subgraph: Subgraph) -> Any:
+    def _to_pyg(self, subgraph: Subgraph) -> PygData:
         from torch_geometric.data import Data, HeteroData
 
         graph = self.graph
@@ -242,33 +262,33 @@ class Subgraphs:
             }
             store.update(as_tensors(arrays | {"n_id": ids}))
             store.num_nodes = len(ids)
-        for edges, found in zip(graph.edges, subgraph.edges, strict=True):
+        for edges, drawn in zip(graph.edges, subgraph.edges, strict=True):
             store = data[tuple(edges["name"])] if graph.typed else data
             arrays = {
-                name: self.rows(edges, key).take(found[2])
+                name: self.rows(edges, key).take(drawn[2])
                 for key, name in _EDGE_ARRAYS.items()
                 if key in edges
             }
-            store.update(as_tensors(arrays | {"edge_index": found[:2], "e_id": found[2]}))
+            store.update(as_tensors(arrays | {"edge_index": drawn[:2], "e_id": drawn[2]}))
         return data
 
 
 def _with_negatives(links: dict[str, np.ndarray], negatives: np.ndarray) -> dict[str, np.ndarray]:
     """All positives, then the first negative of each, then the second, and so on."""
-    (sources, targets) = links["edge_label_index"]
+    sources, targets = links["edge_label_index"]
     turns = 1 + negatives.shape[1]
-    found = {
+    arrays = {
         "edge_label_index": np.stack([np.tile(sources, turns), np.append(targets, negatives.T)]),
         "edge_label": (np.arange(turns * len(sources)) < len(sources)).astype(np.float32),
     }
     if "edge_label" in links:
-        found["positive_label"] = links["edge_label"]
+        arrays["positive_label"] = links["edge_label"]
     if "edge_label_time" in links:
-        found["edge_label_time"] = np.tile(links["edge_label_time"], turns)
-    return found
+        arrays["edge_label_time"] = np.tile(links["edge_label_time"], turns)
+    return arrays
 
 
-def as_tensors(arrays: dict[str, np.ndarray]) -> dict[str, Any]:
+def as_tensors(arrays: dict[str, np.ndarray]) -> dict[str, "torch.Tensor"]:
     import torch
 
     return {

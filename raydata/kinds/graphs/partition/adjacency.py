@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -12,8 +12,7 @@ from raydata.core.order.hashing import mix
 from raydata.core.store.ingestion import Ingestion
 from raydata.core.store.shards import Shard, Shards
 from raydata.core.store.shuffle import BinRun, Spill, gather_arrays, runs_of_bins, spill
-from raydata.kinds.graphs.graph import Graph
-from raydata.kinds.graphs.rows import Chunks, Rows, put_rows
+from raydata.kinds.graphs.graph import Chunks, Graph, RowChunk, Rows, put_rows
 
 #: Edges are shuffled into this many ranges of nodes, and a task takes a run of them.
 BINS = 1024
@@ -54,7 +53,7 @@ class Adjacency:
     @property
     def arcs(self) -> int:
         """Twice the number of undirected edges."""
-        return sum(one.arcs for one in self.slices)
+        return sum(nodes.arcs for nodes in self.slices)
 
 
 def _bin_starts(nodes: int) -> np.ndarray:
@@ -86,19 +85,29 @@ def _lean(sources: np.ndarray, targets: np.ndarray) -> int:
     """A hash of the edges, minus that of their mirrors. Over a symmetric graph it adds up to 0."""
     total = 0
     for start in range(0, len(sources), _HASHED_AT_ONCE):
-        ends = sources[start : start + _HASHED_AT_ONCE], targets[start : start + _HASHED_AT_ONCE]
-        total += int((mix(pack(*ends).view("u8")) - mix(pack(*ends[::-1]).view("u8"))).sum())
+        block = slice(start, start + _HASHED_AT_ONCE)
+        forward = mix(pack(sources[block], targets[block]).view("u8"))
+        backward = mix(pack(targets[block], sources[block]).view("u8"))
+        total += int((forward - backward).sum())
     return total
 
 
+class _EdgeChunk(NamedTuple):
+    """Edges of one type, and where the types of their ends start among all nodes."""
+
+    ends: RowChunk
+    source_offset: int
+    target_offset: int
+
+
 def _spill_clean(
-    shards: Shards, scratch: Shards, nodes: int, backwards: bool, ticket: tuple[Any, int, int]
+    shards: Shards, scratch: Shards, nodes: int, backwards: bool, chunk: _EdgeChunk
 ) -> tuple[Spill, int]:
-    chunk, source_offset, target_offset = ticket
-    ends = Rows(shards, [chunk]).chunk(0)
-    sources = ends[:, 0] + source_offset
-    targets = ends[:, 1] + target_offset
-    if (loops := sources == targets).any():
+    ends = Rows(shards, [chunk.ends]).chunk(0)
+    sources = ends[:, 0] + chunk.source_offset
+    targets = ends[:, 1] + chunk.target_offset
+    loops = sources == targets
+    if loops.any():
         sources = sources[~loops]
         targets = targets[~loops]
     if backwards:
@@ -115,7 +124,7 @@ def _write_slice(scratch: Shards, nodes: int, bins: BinRun) -> Slice:
     return Slice(scratch, file, first, stop, len(keys))
 
 
-class Builder:
+class AdjacencyBuilder:
     """Makes adjacencies in a scratch folder, with tasks of about `chunk_edges` arcs."""
 
     def __init__(self, run: Ingestion, folder: str, chunk_edges: int) -> None:
@@ -125,23 +134,23 @@ class Builder:
 
     def clean(self, graph: Graph) -> Adjacency:
         offsets = graph.node_offsets.tolist()
-        tickets = [
-            (chunk, *(offsets[end] for end in graph.ends_of(edges)))
-            for edges in graph.edges
-            for chunk in edges["ends"]
-        ]
+        chunks = []
+        for edges in graph.edges:
+            source_type, target_type = graph.ends_of(edges)
+            for ends in edges["ends"]:
+                chunks.append(_EdgeChunk(ends, offsets[source_type], offsets[target_type]))
         work = functools.partial(_spill_clean, graph.shards, self._scratch, offsets[-1])
-        found = list(self._run.each(functools.partial(work, False), tickets))
-        if sum(lean for _, lean in found) % 2**64:  # or else every edge has its mirror already
-            found += self._run.each(functools.partial(work, True), tickets)
-        return self._build(offsets[-1], [one for one, _ in found])
+        results = list(self._run.each(functools.partial(work, False), chunks))
+        if sum(lean for _, lean in results) % 2**64:  # or else every edge has its mirror already
+            results += self._run.each(functools.partial(work, True), chunks)
+        return self._build(offsets[-1], [spilled for spilled, _ in results])
 
     def contract(self, adjacency: Adjacency, clusters: np.ndarray, count: int) -> Adjacency:
         work = functools.partial(_spill_contracted, self._scratch, clusters, count)
         return self._build(count, list(self._run.each(work, adjacency.slices)))
 
     def _build(self, nodes: int, spills: list[Spill]) -> Adjacency:
-        arcs = sum(one["bin_rows"][-1] for one in spills)
+        arcs = sum(spilled["bin_rows"][-1] for spilled in spills)
         runs = runs_of_bins(spills, min(2 * self._chunk_edges, arcs // _MIN_SLICES + 1), 0, BINS)
         write = functools.partial(_write_slice, self._scratch, nodes)
         return Adjacency(list(self._run.each(write, runs)))
@@ -163,7 +172,9 @@ def _spill_contracted(scratch: Shards, clusters: np.ndarray, count: int, nodes: 
     return _spill(scratch, count, pack(sources[apart], targets[apart]), weights[apart])
 
 
-def _spill_edges(shards: Shards, scratch: Shards, nodes: int, mirror: bool, chunk: Any) -> Spill:
+def _spill_edges(
+    shards: Shards, scratch: Shards, nodes: int, mirror: bool, chunk: RowChunk
+) -> Spill:
     ends = Rows(shards, [chunk]).chunk(0)
     to_keys = _both_ways if mirror else pack
     return _spill(scratch, nodes, to_keys(ends[:, 0], ends[:, 1]))

@@ -14,14 +14,14 @@ from raydata.core.arrays import distinct, pack
 from raydata.core.errors import ConfigError, suggest
 from raydata.core.order.positions import SPLITS
 from raydata.kinds.graphs.graph import Graph
-from raydata.kinds.graphs.kernels import Hidden
+from raydata.kinds.graphs.sample.kernels import Hidden
 
 #: The last split whose edges pass messages in a pass over each. None is the whole graph.
 _LAST_SPLIT = {"train": 0, "val": 0, "test": 1, None: 2}
 _NONE = np.zeros(0, np.int64)
 
 
-class Found(NamedTuple):
+class FoundLinks(NamedTuple):
     #: What `Links` reads.
     arrays: dict[str, np.ndarray]
     #: The relations that are taken for mirrors, and those that may be.
@@ -46,11 +46,11 @@ def _pairs(graph: Graph, sources: np.ndarray, targets: np.ndarray) -> np.ndarray
 
 def _rivals(graph: Graph) -> dict[int, bool]:
     """The other edge types between the seeds' two node types, and whether each runs backwards."""
-    own = graph.ends_of(graph.seed_type)
+    seed_ends = graph.ends_of(graph.seed_type)
     return {
-        number: graph.ends_of(edges) == own[::-1]
+        number: graph.ends_of(edges) == seed_ends[::-1]
         for number, edges in enumerate(graph.edges)
-        if number != graph.seeds["type"] and graph.ends_of(edges) in (own, own[::-1])
+        if number != graph.seeds["type"] and graph.ends_of(edges) in (seed_ends, seed_ends[::-1])
     }
 
 
@@ -68,11 +68,11 @@ def _choose_mirrors(graph: Graph, named: Sequence[str] | None) -> tuple[list[int
             f"`mirror_relations`: {unknown[0]!r} is no other relation between the seeds' two node "
             f"types; {remedy}"
         )
-    own = graph.seed_type["name"][1]
+    seed_name = graph.seed_type["name"][1]
     mirrors = []
     suspects = []
     for number, name in names.items():
-        if name == f"rev_{own}" or own == f"rev_{name}" or name in (named or ()):
+        if name == f"rev_{seed_name}" or seed_name == f"rev_{name}" or name in (named or ()):
             mirrors.append(number)
         elif named is None and rivals[number] and graph.edges[number]["count"]:
             seeds = distinct(pack(*_ends(graph, graph.seeds["type"])))
@@ -87,11 +87,11 @@ def _choose_mirrors(graph: Graph, named: Sequence[str] | None) -> tuple[list[int
 def _number(graph: Graph, name: str, keys: dict[int, np.ndarray]) -> dict[str, np.ndarray]:
     """Number the links, from a key for each edge of the seeds' type and of its mirrors."""
     links = distinct(keys[graph.seeds["type"]].copy())
-    numbers = {number: _places(own, links) for number, own in keys.items()}
+    numbers = {number: _places(edge_keys, links) for number, edge_keys in keys.items()}
     splits = np.zeros(len(links), np.int8)
     for code, split in enumerate(SPLITS):  # a link that is in two splits counts for the later
         splits[numbers[graph.seeds["type"]][graph.split(split)]] = code
-    by_type = {f"{name}_of_{number}": own for number, own in numbers.items()}
+    by_type = {f"{name}_of_{number}": of_edges for number, of_edges in numbers.items()}
     return {f"{name}_keys": links, f"{name}_splits": splits, **by_type}
 
 
@@ -104,19 +104,22 @@ def _known(graph: Graph, sources: np.ndarray, targets: np.ndarray) -> np.ndarray
     return distinct(np.concatenate(both_ways))
 
 
-def find_links(graph: Graph, mirror_relations: Sequence[str] | None) -> Found:
+def find_links(graph: Graph, mirror_relations: Sequence[str] | None) -> FoundLinks:
     mirrors, suspects = _choose_mirrors(graph, mirror_relations)
     seed_type = graph.seeds["type"]
     backwards = _rivals(graph)
-    ends = {n: _ends(graph, n, backwards.get(n, False)) for n in (seed_type, *mirrors)}
-    arrays = _number(graph, "pair", {n: _pairs(graph, *own) for n, own in ends.items()})
+    ends = {
+        number: _ends(graph, number, backwards.get(number, False))
+        for number in (seed_type, *mirrors)
+    }
+    arrays = _number(graph, "pair", {number: _pairs(graph, *ends[number]) for number in ends})
     if all("time" in graph.edges[number] for number in ends):
         times = {number: graph.rows(graph.edges[number], "time").read() for number in ends}
         moments = np.unique(times[seed_type])
         # The key is negative for an edge whose pair or time no seed has.
         events = {
-            number: pack(arrays[f"pair_of_{number}"], _places(own, moments))
-            for number, own in times.items()
+            number: pack(arrays[f"pair_of_{number}"], _places(times[number], moments))
+            for number in ends
         }
         arrays |= _number(graph, "event", events)
         del arrays["event_keys"]
@@ -124,8 +127,12 @@ def find_links(graph: Graph, mirror_relations: Sequence[str] | None) -> Found:
     arrays["known_in_train"] = _known(graph, *trained)
     arrays["known"] = _known(graph, *ends[seed_type])
     arrays["candidates"] = negatives.by_degree(arrays["known_in_train"])
-    names = ([graph.edges[number]["name"][1] for number in own] for own in (mirrors, suspects))
-    return Found(arrays, *names)
+    relations = [edges["name"][1] for edges in graph.edges]
+    return FoundLinks(
+        arrays=arrays,
+        mirrors=[relations[number] for number in mirrors],
+        suspects=[relations[number] for number in suspects],
+    )
 
 
 class Links:
@@ -152,9 +159,14 @@ class Links:
         from_group = _NONE
         if pairs is not None and not timed:
             from_group = _places(_pairs(graph, *pairs), arrays["pair_keys"]).astype(np.int64)
-        rule = arrays[f"{name}_splits"], _LAST_SPLIT[split], from_all, from_group
         return {
-            number: Hidden(arrays[f"{name}_of_{number}"], *rule)
+            number: Hidden(
+                links=arrays[f"{name}_of_{number}"],
+                splits=arrays[f"{name}_splits"],
+                last_split=_LAST_SPLIT[split],
+                from_all=from_all,
+                from_group=from_group,
+            )
             for number in range(len(graph.edges))
             if f"{name}_of_{number}" in arrays
         }

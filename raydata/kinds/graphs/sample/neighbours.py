@@ -3,15 +3,13 @@
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-
 import numpy as np
-
 from raydata.core.arrays import offsets_of
 from raydata.core.order.hashing import mix
-from raydata.kinds.graphs import kernels
 from raydata.kinds.graphs.graph import EdgeBlock, Graph
-from raydata.kinds.graphs.kernels import Hidden
-from raydata.kinds.graphs.parts import Ranking
+from raydata.kinds.graphs.partition.parts import Ranking
+from raydata.kinds.graphs.sample import kernels
+from raydata.kinds.graphs.sample.kernels import Hidden
 
 
 def _empty(dtype: type) -> np.ndarray:
@@ -20,7 +18,13 @@ def _empty(dtype: type) -> np.ndarray:
 
 
 _NO_WEIGHTS = _empty(np.float32)
-NOTHING_HIDDEN = Hidden(_empty(np.int32), _empty(np.int8), 0, *np.zeros((2, 0), np.int64))
+NOTHING_HIDDEN = Hidden(
+    links=_empty(np.int32),
+    splits=_empty(np.int8),
+    last_split=0,
+    from_all=np.zeros(0, np.int64),
+    from_group=np.zeros(0, np.int64),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,29 +81,33 @@ class Neighbours:
             return np.zeros((3, 0), np.int64)
         ranks = self._rank[targets.astype(np.int32)]
         spans = np.empty((len(targets), 2), np.int64)
-        groups = [(n, self._block(n), own) for n, own in group_by_range(ranks, self._starts)]
-        timed = draws.times is not None and "time" in groups[0][1]
+        groups = [
+            (number, self._block(number), places)
+            for number, places in group_by_range(ranks, self._starts)
+        ]
+        _, first_block, _ = groups[0]
+        timed = draws.times is not None and "time" in first_block
         for number, block, places in groups:
             kernels.find_edges(block["indptr"], self._starts[number], ranks, places, spans)
             if timed:
                 kernels.cut_at_times(block["time"], draws.times, targets, places, spans)
         degrees = spans[:, 1] - spans[:, 0]
         offsets = offsets_of(degrees if fanout < 0 else np.minimum(degrees, fanout))
-        found = np.empty((3, offsets[-1]), np.int64)
+        drawn = np.empty((3, offsets[-1]), np.int64)
         keys = mix(draws.keys, self._number)
         hidden = draws.hidden.get(self._number, NOTHING_HIDDEN)
         last = timed and draws.last
-        weighted = draws.by_weight and "weight" in groups[0][1]
-        picking = targets, keys, spans, offsets, found[2]
+        weighted = draws.by_weight and "weight" in first_block
+        picking = targets, keys, spans, offsets, drawn[2]
         kernels.choose_for_all(*picking)
         for _, block, places in groups:
             if weighted or last or len(hidden.links):
                 weights = block["weight"] if weighted else _NO_WEIGHTS
                 kernels.choose_again(block["edge"], weights, hidden, last, places, *picking)
-            kernels.fetch(block["source"], block["edge"], places, targets, spans, offsets, found)
+            kernels.fetch(block["source"], block["edge"], places, targets, spans, offsets, drawn)
         if weighted or len(hidden.links):
-            return found.compress(found[2] >= 0, axis=1)
-        return found
+            return drawn.compress(drawn[2] >= 0, axis=1)
+        return drawn
 
 
 class Reached:
@@ -151,7 +159,7 @@ def expand(
 ) -> Subgraph:
     """Grow a subgraph from the seeds in `nodes`."""
     bounds = [[0, len(reached.keys)] for reached in nodes]
-    found = [[np.zeros((3, 0), np.int64)] for _ in neighbours]
+    drawn_by_type = [[np.zeros((3, 0), np.int64)] for _ in neighbours]
     for hop in range(len(draws.fanouts[0])):
         for number, edges in enumerate(graph.edges):
             source_type, target_type = graph.ends_of(edges)
@@ -159,12 +167,12 @@ def expand(
             drawn = neighbours[number].sample(nodes[target_type].keys[start:stop], hop, draws)
             nodes[source_type].to_places(drawn[0])
             drawn[1] += start
-            found[number].append(drawn)
-        for own, reached in zip(bounds, nodes, strict=True):
-            own.append(len(reached.keys))
+            drawn_by_type[number].append(drawn)
+        for hop_bounds, reached in zip(bounds, nodes, strict=True):
+            hop_bounds.append(len(reached.keys))
     return Subgraph(
         nodes,
-        [np.concatenate(hops, axis=1) for hops in found],
-        [np.diff(own).tolist() for own in bounds],
-        [[hop.shape[1] for hop in hops[1:]] for hops in found],
+        [np.concatenate(hops, axis=1) for hops in drawn_by_type],
+        [np.diff(hop_bounds).tolist() for hop_bounds in bounds],
+        [[hop.shape[1] for hop in hops[1:]] for hops in drawn_by_type],
     )

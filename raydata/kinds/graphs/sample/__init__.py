@@ -1,0 +1,1 @@
+"""Samples subgraphs across the parts of a stored graph."""
