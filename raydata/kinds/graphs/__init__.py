@@ -1,7 +1,8 @@
 """The `graph` kind: a graph cut into parts, and subgraphs sampled across them."""
 
-from raydata.kinds import Kind
 from typing import TYPE_CHECKING
+
+from raydata.kinds import Kind
 
 if TYPE_CHECKING:
     from raydata.kinds.graphs.store import GraphStore

@@ -1,27 +1,28 @@
 """The folders that PyG's distributed loaders read. They can be made again from the store."""
 
-import functools
-from dataclasses import dataclass
-import numpy as np
-from raydata.core.io import storage
-from raydata.core.order.positions import SPLITS
-from raydata.kinds.graphs import torch_file
-from raydata.kinds.graphs.torch_file import Tensor
 import contextlib
+import functools
 import itertools
 import random
 import threading
 import time
 import uuid
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import NamedTuple, Self, TypedDict
+
+import numpy as np
 from numpy.typing import DTypeLike
+
 from raydata.core.errors import RunError, StorageError
+from raydata.core.io import storage
 from raydata.core.io.storage import File
 from raydata.core.order.hashing import digest
+from raydata.core.order.positions import SPLITS
 from raydata.core.store.ingestion import Ingestion, Task
 from raydata.core.store.shards import Shard, Shards, write_json
 from raydata.core.store.shuffle import BinRun
+from raydata.kinds.graphs import torch_file
 from raydata.kinds.graphs.config import GraphConfig
 from raydata.kinds.graphs.graph import EdgeBlock, Graph, NodesOrEdges, Rows, StoredEdges
 from raydata.kinds.graphs.partition.parts import (
@@ -33,6 +34,7 @@ from raydata.kinds.graphs.partition.parts import (
     read_rankings,
     scatter,
 )
+from raydata.kinds.graphs.torch_file import Tensor
 
 _RENEW_SECONDS = 1.0
 _DEAD_SECONDS = 15.0

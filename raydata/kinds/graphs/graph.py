@@ -1,13 +1,14 @@
 """A stored graph: its types of nodes and edges, and their arrays."""
 
-from dataclasses import dataclass
-from typing import Any, NotRequired, TypedDict
-import numpy as np
-import pyarrow as pa
-from raydata.core.arrays import offsets_of
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
-from raydata.core.sorting import sort_into_bins
+from dataclasses import dataclass
+from typing import Any, NotRequired, TypedDict
+
+import numpy as np
+import pyarrow as pa
+
+from raydata.core.arrays import offsets_of, sort_into_bins
 from raydata.core.store.shards import Shard, Shards, decode_arrays, encode_arrays
 
 #: The one node type, and the one edge type, of a graph that has no types.
@@ -159,7 +160,7 @@ class StoredEdges(_StoredRows):
     weight: NotRequired[Chunks]
 
 
-#: The `StoredNodes` or `StoredEdges` of one type, for code that takes an array of either by its key.
+#: The `StoredNodes` or `StoredEdges` of one type, for code that reads arrays of either.
 NodesOrEdges = Mapping[str, Any]
 
 

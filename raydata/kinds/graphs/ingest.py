@@ -92,7 +92,7 @@ def build(config: GraphConfig, run: Ingestion) -> Built[GraphContent]:
         by_type = zip(*(part["features"] for part in written), strict=True)
         content["features_by_part"] = [list(itertools.chain(*own)) for own in by_type]
         _check_locality(graph, assignment, config.num_parts, run)
-    partition = _measure(graph, assignment, written) | {
+    partition: dict[str, Any] = _measure(graph, assignment, written) | {
         key: value for key, value in assigned.items() if key != "assignment"
     }
     return Built(

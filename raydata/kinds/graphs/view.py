@@ -3,8 +3,10 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
+
 import numpy as np
 from scipy import special
+
 from raydata.core.errors import ConfigError
 from raydata.core.loader import tensors
 from raydata.core.order.hashing import mix
@@ -13,15 +15,15 @@ from raydata.core.store.ingestion import Ingestion
 from raydata.formats.columns import hash_ids
 from raydata.kinds.graphs import ingest, seeds
 from raydata.kinds.graphs.config import GraphConfig
+from raydata.kinds.graphs.graph import put_rows
 from raydata.kinds.graphs.predicting import Predictor, column_names
+from raydata.kinds.graphs.sample.subgraphs import fanouts_of
 from raydata.kinds.graphs.store import GraphStore
 from raydata.records.vocabulary import number_ids
 from raydata.tasks import links
 from raydata.tasks.base import Evaluation, Incomparable, Outcomes, SampleKeys
 from raydata.tasks.jobs import Column, Job, Plan, TrainedModel
 from raydata.tasks.supervised import Supervised
-from raydata.kinds.graphs.graph import put_rows
-from raydata.kinds.graphs.sample.subgraphs import fanouts_of
 
 
 class GraphObjective(Supervised):

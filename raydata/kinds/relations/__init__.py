@@ -1,7 +1,8 @@
 """The `relations` kind: typed edges with negatives, for link prediction."""
 
-from raydata.kinds import Kind
 from typing import TYPE_CHECKING
+
+from raydata.kinds import Kind
 
 if TYPE_CHECKING:
     from raydata.kinds.relations.store import RelationStore

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
+from raydata.core.arrays import distinct, pack, unpack
 from raydata.core.negatives import by_degree, full_sources
-from raydata.core.order.splits import SPLITS
-from raydata.core.sorting import distinct, pack, unpack
+from raydata.core.order.positions import SPLITS
 from raydata.core.store.shards import Shard, Shards
 from raydata.kinds.relations.kernels import KEYS, KEYS_END, PAIRED, POSITIVES, TOTAL
 

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from typing import Any
+
 import numpy as np
 import torch
+
 from raydata.core.arrays import ranges, unpack
-from raydata.kinds.relations.store import RelationStore
 from raydata.kinds.relations.source import TrainingBatch, head_of
+from raydata.kinds.relations.store import RelationStore
 
 _SCORES_AT_ONCE = 1 << 24
 

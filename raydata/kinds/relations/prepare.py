@@ -1,16 +1,16 @@
 """From a relation's numbered edges to its splits, and the held-out edges that those give away."""
 
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
 import numpy as np
-from raydata.core.arrays import distinct, pack, unpack
+
+from raydata.core.arrays import distinct, ranges, unpack
 from raydata.core.order.hashing import hash_text, mix
 from raydata.core.order.positions import SPLITS
 from raydata.kinds.relations.inputs import UNSPLIT
-from raydata.records.splits import split_by_hash
-from collections import Counter, defaultdict
-from collections.abc import Iterator
-from raydata.core.ragged import ranges
-from raydata.core.sorting import distinct, unpack
 from raydata.kinds.relations.layout import EdgeArrays, Relation, among, mirrored
+from raydata.records.splits import split_by_hash
 
 #: Comparing every two relations in full would take quadratic time, so each gives a sample.
 _SAMPLE_EDGES = 32

@@ -2,17 +2,18 @@
 
 import functools
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
 import numpy as np
+
 from raydata.core.arrays import offsets_of
-from raydata.core.order.positions import SPLITS, BatchSlice, EpochSpec, Stream
+from raydata.core.order.hashing import mix, permute
+from raydata.core.order.positions import SPLITS, BatchSlice, EpochSpec, Shuffle, Stream
 from raydata.core.source import BatchSource
 from raydata.core.threads import in_thread
 from raydata.kinds.relations import kernels
 from raydata.kinds.relations.config import RelationsConfig
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
-from raydata.core.order.hashing import mix, permute
-from raydata.core.order.positions import BatchSlice, EpochSpec, Shuffle, Stream
 from raydata.kinds.relations.kernels import PAIRED, TOTAL
 from raydata.kinds.relations.layout import EdgeArrays, Lane, Relation
 

@@ -7,9 +7,9 @@ from typing import NotRequired, TypedDict
 
 import numpy as np
 
+from raydata.core.arrays import offsets_of
 from raydata.core.errors import ConfigError
 from raydata.core.order.hashing import mix, unit
-from raydata.core.ragged import offsets_of
 from raydata.core.store.ingestion import Ingestion
 from raydata.kinds.graphs.config import GraphConfig
 from raydata.kinds.graphs.graph import Chunks, Graph, put_rows
@@ -80,7 +80,7 @@ def with_balance(config: GraphConfig, graph: Graph) -> GraphConfig:
 def assign(config: GraphConfig, graph: Graph, run: Ingestion) -> Assigned:
     nodes = int(graph.node_offsets[-1])
     parts = config.num_parts
-    method = "recursive" if config.recursive else config.method
+    method: str = "recursive" if config.recursive else config.method
     train = _train_mask(graph) if config.balance_train else None
     choice = MethodChoice(method=method)
     if method == "random" or parts in (1, nodes):

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from raydata.core.arrays import order_by, starts_of_runs
 from raydata.core.order.hashing import below, mix
-from raydata.core.sorting import order_by, starts_of_runs
 from raydata.core.store.ingestion import Ingestion
 from raydata.kinds.graphs.partition.adjacency import Adjacency, Slice
 

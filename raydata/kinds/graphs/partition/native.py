@@ -95,14 +95,14 @@ def metis(
 ) -> np.ndarray:
     import pymetis
 
-    def wide(array: np.ndarray | None) -> np.ndarray | None:
-        return None if array is None else array.astype(pymetis.zero_copy_dtype(), copy=False)
+    def wide(array: np.ndarray) -> np.ndarray:
+        return array.astype(pymetis.zero_copy_dtype(), copy=False)
 
     _, assignment = pymetis.part_graph(
         parts,
         pymetis.CSRAdjacency(wide(indptr), wide(indices)),
-        vweights=wide(node_weights),
-        eweights=wide(edge_weights),
+        vweights=None if node_weights is None else wide(node_weights),
+        eweights=None if edge_weights is None else wide(edge_weights),
         recursive=recursive,
         options=pymetis.Options(seed=seed % 2**31),
     )

@@ -3,7 +3,9 @@
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+
 import numpy as np
+
 from raydata.core.arrays import offsets_of
 from raydata.core.order.hashing import mix
 from raydata.kinds.graphs.graph import EdgeBlock, Graph
