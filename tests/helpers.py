@@ -115,9 +115,9 @@ def read_files(pattern, store, task_bytes=None, **options):
     """The rows of some files, as the formats layer gives them to a kind, and its `Reading`."""
     from raydata.core.findings import Progress
     from raydata.core.store.ingestion import Ingestion
-    from raydata.formats.listing import list_data
     from raydata.formats.options import ReadOptions, TextOptions
     from raydata.formats.reading import Reading
+    from raydata.records.listing import list_data
 
     run, rows = Ingestion(str(store), 0, Progress(visible=False)), []
     wants = ReadOptions(options=TextOptions(**options))

@@ -16,11 +16,11 @@ from raydata.core.io.storage import File
 from raydata.core.store.ingestion import Ingestion
 from raydata.formats.columns import array_of
 from raydata.formats.files import detect
-from raydata.formats.listing import list_data
 from raydata.formats.options import ReadOptions, TextOptions
 from raydata.formats.text import TextFile
 from raydata.kinds.detection import TARGET_NAMES, Evidence, Line, Preview, Proposal, Starter
 from raydata.kinds.registry import find_kind, load_part, registered
+from raydata.records.listing import list_data
 from raydata.records.named_columns import plan_reading, read_work
 from raydata.records.roles import USUAL_NAMES
 

@@ -1,28 +1,30 @@
-"""Arrays from `.npy` and `.pt` files. Neither is ever unpickled freely."""
+"""Arrays from `.npy`, `.pt` and Matrix Market files. None is ever unpickled freely."""
 
 import io
 import math
 import pickle
 import tokenize
 from collections.abc import Iterable
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
+import pyarrow as pa
 
 from raydata.core.config.functions import Unavailable
 from raydata.core.errors import ConfigError, InputError
 from raydata.core.io import storage
+from raydata.formats.text import TextFile
 
 _SUFFIXES = (".pt", ".pth", ".npy", ".npz", ".pkl")
 
 
-def load_array(source: Any, option: str) -> np.ndarray:
+def load_array(source: object, option: str) -> np.ndarray:
     """The numeric array in a file, or one given directly. `.npy` files are mapped."""
     if isinstance(source, Unavailable):
         raise ConfigError(f"`{option}` was an array in memory, which a store does not keep.")
     where = f"{source} (`{option}`)" if isinstance(source, str) else f"`{option}`"
     try:
-        value = _read(source) if isinstance(source, str) else source
+        value: Any = _read_array(source) if isinstance(source, str) else source
         if hasattr(value, "detach"):
             value = value.detach().cpu()
             value = value.float() if str(value.dtype) == "torch.bfloat16" else value
@@ -37,7 +39,7 @@ def load_array(source: Any, option: str) -> np.ndarray:
     return array
 
 
-def is_array(source: Any) -> bool:
+def is_array(source: object) -> bool:
     """Whether it is for `load_array`, and not the path of a table or of a folder."""
     if not isinstance(source, str):
         return True
@@ -49,7 +51,7 @@ def is_array(source: Any) -> bool:
     return head.startswith(np.lib.format.MAGIC_PREFIX) or from_torch or source.endswith(_SUFFIXES)
 
 
-def _read(uri: str) -> Any:
+def _read_array(uri: str) -> Any:
     storage.require(uri)
     data = storage.map_file(uri)
     head = io.BytesIO(data[: 1 << 16].to_pybytes())
@@ -63,7 +65,7 @@ def _read(uri: str) -> Any:
     return array if dtype.isnative else array.astype(dtype.newbyteorder("="))
 
 
-def read_header(file: Any) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+def read_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
     """The shape, Fortran order and type of the `.npy` data that follows in `file`."""
     read = np.lib.format.read_array_header_2_0
     if np.lib.format.read_magic(file) == (1, 0):
@@ -77,7 +79,7 @@ def read_header(file: Any) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
     return shape, fortran, dtype
 
 
-def given_files(sources: Iterable[Any]) -> list[storage.File]:
+def given_files(sources: Iterable[object]) -> list[storage.File]:
     """Those of some options' values that are files, and not objects in memory."""
     return [storage.require(source) for source in sources if isinstance(source, str)]
 
@@ -112,9 +114,49 @@ class NpyFile:
         )
         with storage.Reader(self._uri) as reader:
             data = b"".join(reader.read_at(first, (stop - start) * inner) for first in firsts)
-        array = np.frombuffer(data, self._dtype).reshape(
-            *shape[:axis], stop - start, *shape[axis + 1 :]
-        )
-        return (array.T if self._fortran else array).astype(
-            self._dtype.newbyteorder("="), copy=False
-        )
+        range_shape = (*shape[:axis], stop - start, *shape[axis + 1 :])
+        array = np.frombuffer(data, self._dtype).reshape(range_shape)
+        if self._fortran:
+            array = array.T
+        return array.astype(self._dtype.newbyteorder("="), copy=False)
+
+
+MATRIX_BANNER = "%%matrixmarket"
+#: A Matrix Market file of coordinates is read as a table of these columns.
+MATRIX_COLUMNS = ("row", "column", "value")
+
+
+def read_shape(file: TextFile) -> tuple[int, int]:
+    """The matrix's rows and columns."""
+    rows, columns, _ = _matrix_header(file, next(file.blocks()))
+    return rows, columns
+
+
+def read_matrix(file: TextFile) -> pa.Table:
+    """Rows and columns count from 1, as in the file. A symmetric matrix gives both triangles."""
+    from scipy.io import mmread
+
+    content = b"".join(file.blocks())
+    try:
+        if _matrix_header(file, content)[2] > len(content):
+            raise ValueError("it has fewer entries than its header says")
+        matrix = mmread(io.BytesIO(content), spmatrix=False)
+        return pa.table([matrix.row + 1, matrix.col + 1, matrix.data], MATRIX_COLUMNS)
+    except (ValueError, OverflowError, pa.ArrowException) as error:
+        raise _invalid_matrix(file, error) from error
+
+
+def _matrix_header(file: TextFile, content: bytes) -> tuple[int, int, int]:
+    from scipy.io import mminfo
+
+    try:
+        rows, columns, entries, layout, *_ = mminfo(io.BytesIO(content))
+    except (ValueError, OverflowError) as error:
+        raise _invalid_matrix(file, error) from error
+    if layout != "coordinate":
+        raise InputError(f"{file.uri} is a dense Matrix Market array. Write it as coordinates.")
+    return rows, columns, entries
+
+
+def _invalid_matrix(file: TextFile, error: Exception) -> InputError:
+    return InputError(f"{file.uri} cannot be read as Matrix Market ({error}). Write it again.")

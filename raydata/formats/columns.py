@@ -9,8 +9,7 @@ import pyarrow.compute as pc
 from raydata.core.arrays import offsets_of, ranges
 from raydata.core.errors import InputError
 from raydata.core.order.hashing import mix
-from raydata.formats.dates import DATE_TYPE
-from raydata.formats.values import plain_integers
+from raydata.formats.values import DATE_TYPE, plain_integers
 
 TEXT = pa.large_string()
 #: Keys of objects and maps become columns, which hold a cell for every row.
@@ -179,9 +178,7 @@ def as_text(column: pa.Array, name: str, where: str) -> pa.Array:
     if leaf_type(column.type) != pa.large_binary():
         return column
     try:
-        return map_values(
-            column, lambda v: as_text(v, name, where) if is_list(v.type) else v.cast(TEXT)
-        )
+        return _decoded(column)
     except pa.ArrowInvalid as error:
         raise InputError(
             f"{where}: {name!r} holds bytes that are not text. Leave it out, or decode it in one "
@@ -189,12 +186,17 @@ def as_text(column: pa.Array, name: str, where: str) -> pa.Array:
         ) from error
 
 
+def _decoded(column: pa.Array) -> pa.Array:
+    return map_values(column, _decoded) if is_list(column.type) else column.cast(TEXT)
+
+
 def ids_as_text(values: pa.Array) -> pa.Array:
     """Ids of any type as text, with 7.0 as "7", which is what pandas makes of 7 beside a gap."""
     if pa.types.is_floating(values.type) and pc.all(pc.equal(pc.floor(values), values)).as_py():
         fits = pc.max(pc.abs(values)).as_py() < 2**63
         if not fits:
-            return pa.array([None if v is None else f"{v:.0f}" for v in values.to_pylist()], TEXT)
+            texts = [None if value is None else f"{value:.0f}" for value in values.to_pylist()]
+            return pa.array(texts, TEXT)
         values = values.cast(pa.int64(), safe=False)
     return values.cast(TEXT)
 
@@ -257,7 +259,8 @@ def _hash_strings(strings: pa.Array) -> np.ndarray:
         (r"^(0|-?[1-9]\d{0,17})$", pa.int64()),
         (r"^-?(0|[1-9]\d{0,14})\.\d+$", pa.float64()),
     ):
-        if pc.any(numeric := pc.match_substring_regex(strings, pattern)).as_py():
+        numeric = pc.match_substring_regex(strings, pattern)
+        if pc.any(numeric).as_py():
             numbers = strings.filter(numeric).cast(TEXT).cast(kind)
             hashes[numeric.to_numpy(zero_copy_only=False)] = hash_values(numbers)
     return hashes

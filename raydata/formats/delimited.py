@@ -4,9 +4,9 @@ import functools
 import io
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -15,8 +15,8 @@ from pyarrow import csv
 
 from raydata.core.errors import InputError
 from raydata.formats.dialect import UNIT_SEPARATOR, Dialect
-from raydata.formats.options import SPACES
-from raydata.formats.text import MAX_LINE_BYTES
+from raydata.formats.options import SPACES, ReadOptions, fold
+from raydata.formats.text import MAX_LINE_BYTES, TextFile
 
 _QUOTED_OR_SPACES = re.compile(rb'("[^"\n]*")|[ \t]+')
 _QUOTED_FIELD = rb'"[^"]*(?:""[^"]*)*"'
@@ -41,12 +41,12 @@ class Oddities:
 
     @classmethod
     def above_data(cls, dialect: Dialect) -> "Oddities":
-        found = cls()
+        oddities = cls()
         for line in dialect.doubtful_comments:
-            found.add(COMMENTS, line)
+            oddities.add(COMMENTS, line)
         for line in dialect.doubtful_titles:
-            found.add(TITLES, line)
-        return found
+            oddities.add(TITLES, line)
+        return oddities
 
     def add(self, sort: str, line: str = "", count: int = 1) -> None:
         self.counts[sort] += count
@@ -68,9 +68,8 @@ def read_rows(
     delimiter = dialect.delimiter if len(dialect.delimiter.encode()) == 1 else UNIT_SEPARATOR
     held = b""
     for block in _without_preamble(dialect, start, stop):
-        block, held = _complete_rows(
-            held + _normalise(block, dialect), dialect, delimiter, oddities
-        )
+        block = held + _normalise(block, dialect)
+        block, held = _complete_rows(block, dialect, delimiter, oddities)
         if len(held) > MAX_LINE_BYTES:
             break
         if block.strip():
@@ -160,15 +159,15 @@ def _complete_rows(
         assert plain is not None
         kept.append(plain[0])
         at = plain.end()
-        if found := grammar.comment.match(block, at):
-            oddities.add(COMMENTS, found[0].decode())
-        elif found := grammar.any_row.match(block, at):
-            sound = grammar.sound_row.fullmatch(found[0]) is not None
-            _check_quotes(found[0].decode(), sound, dialect, delimiter, oddities)
-            kept.append(found[0])
+        if match := grammar.comment.match(block, at):
+            oddities.add(COMMENTS, match[0].decode())
+        elif match := grammar.any_row.match(block, at):
+            sound = grammar.sound_row.fullmatch(match[0]) is not None
+            _check_quotes(match[0].decode(), sound, dialect, delimiter, oddities)
+            kept.append(match[0])
         else:
             return b"".join(kept), block[at:]
-        at = found.end()
+        at = match.end()
 
 
 def _needs_a_closer_look(block: bytes, grammar: _Grammar, dialect: Dialect, delimiter: str) -> bool:
@@ -219,11 +218,11 @@ def _place(row: str, dialect: Dialect) -> str:
 
 def _parse(block: bytes, dialect: Dialect, delimiter: str, oddities: Oddities) -> pa.Table:
     width = len(dialect.fields)
-    bad = list[Any]()
+    bad = list[csv.InvalidRow]()
     used = dialect.fields.index(dialect.columns[-1]) + 1 if dialect.columns else width
     refitted: dict[bytes, bytes] = {}
 
-    def on_other_width(row: Any) -> str:
+    def on_other_width(row: csv.InvalidRow) -> str:
         text = row.text.strip()
         if text.startswith(dialect.comment_marks) or not text.replace(delimiter, "").strip():
             oddities.add(COMMENTS if text.startswith(dialect.comment_marks) else BLANK, text)
@@ -265,10 +264,10 @@ def _parse(block: bytes, dialect: Dialect, delimiter: str, oddities: Oddities) -
     return _parse(mended, dialect, delimiter, Oddities())
 
 
-def _wrong_width(text: str, found: int | str, dialect: Dialect) -> InputError:
+def _wrong_width(text: str, fields: int | str, dialect: Dialect) -> InputError:
     opening = text.partition("\n")[0]
     return InputError(
-        f"{_place(text, dialect)}: {opening[:60]!r} has {found} fields, and the other rows have "
+        f"{_place(text, dialect)}: {opening[:60]!r} has {fields} fields, and the other rows have "
         f"{len(dialect.fields)}. Fix the row, or set `delimiter`, `skip_rows`, `comment` or "
         "`quoting`."
     )
@@ -285,7 +284,8 @@ def _tidy(table: pa.Table, dialect: Dialect, oddities: Oddities) -> pa.Table:
     for sort, drop in drops.items():
         if count := pc.sum(drop).as_py():
             oddities.add(sort, count=count)
-    if pc.any(unwanted := pc.or_(*drops.values())).as_py():
+    unwanted = pc.or_(*drops.values())
+    if pc.any(unwanted).as_py():
         table = table.filter(pc.invert(unwanted))
     last = table.column(0)[-1].as_py() if table.num_rows else ""
     if last.lower() in _TOTALS and pc.sum(pc.equal(columns[0], last)).as_py() == 1:
@@ -299,7 +299,7 @@ def _tidy(table: pa.Table, dialect: Dialect, oddities: Oddities) -> pa.Table:
     return table.select(dialect.columns)
 
 
-def _equal_to(columns: list[pa.ChunkedArray], values: Any) -> pa.ChunkedArray:
+def _equal_to(columns: list[pa.ChunkedArray], values: Sequence[str]) -> pa.ChunkedArray:
     if len(values) != len(columns):
         return pc.is_null(columns[0])
     same = pc.equal(columns[0], values[0])
@@ -308,3 +308,39 @@ def _equal_to(columns: list[pa.ChunkedArray], values: Any) -> pa.ChunkedArray:
             break
         same = pc.and_(same, pc.equal(column, value))
     return same
+
+
+_SEPARATORS = bytes.maketrans(b"\t,;|", b"    ")
+
+
+def read_histories(
+    file: TextFile, request: ReadOptions, start: int, stop: int | None, oddities: Oddities
+) -> Iterator[pa.Table]:
+    """Lines of `user item item ...` as users and lists of items, all as text.
+
+    Blank lines, comments and a header are passed over.
+    """
+    assert request.history_fields is not None
+    user_field, item_field = request.history_fields
+    mark = "#" if request.options.comment is None else request.options.comment
+    for block in file.blocks(start, stop):
+        text = pa.array([block.translate(_SEPARATORS, delete=b'"')], pa.large_binary())
+        lines = pc.split_pattern(text.view(pa.large_string()), "\n").flatten()
+        lines = pc.utf8_trim_whitespace(lines)
+        lines = lines.filter(pc.not_equal(lines, ""))
+        comments = pc.starts_with(lines, mark)
+        if mark and comments.true_count:
+            oddities.add(COMMENTS, lines.filter(comments)[0].as_py(), comments.true_count)
+            lines = lines.filter(pc.invert(comments))
+        words = pc.utf8_split_whitespace(lines)
+        if len(words) and fold(words[0][0].as_py()) in (fold(user_field), "user", "user_id"):
+            words = words[1:]
+        offsets = words.offsets.to_numpy().astype(np.int64)
+        offsets = offsets - offsets[0]
+        flat = words.flatten()
+        is_item = np.ones(len(flat), bool)
+        is_item[offsets[:-1]] = False
+        items = pa.LargeListArray.from_arrays(
+            offsets - np.arange(len(offsets)), flat.filter(is_item)
+        )
+        yield pa.table({user_field: flat.take(offsets[:-1]), item_field: items})

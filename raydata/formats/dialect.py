@@ -113,15 +113,15 @@ class _Splitter:
         rows = []
         line = 1
         for cells in reader:
-            if any(cells := [cell.strip() for cell in cells]):
+            cells = [cell.strip() for cell in cells]
+            if any(cells):
                 rows.append(_Row(line, reader.line_num, cells))
             line = reader.line_num + 1
         return rows
 
     def cells(self, line: str) -> list[str]:
-        return next(
-            (row.cells for row in self.rows([line])), [""] * (line.count(self.delimiter) + 1)
-        )
+        rows = self.rows([line])
+        return rows[0].cells if rows else [""] * (line.count(self.delimiter) + 1)
 
     def is_comment(self, line: str, width: int) -> bool:
         # "#1,Bulbasaur" and "#,Name" are rows; "# a note, say" is not.
@@ -308,14 +308,18 @@ def _has_header(first: _Row, body: list[_Row], hints: Sequence[str], uri: str) -
     typed_names = all(map(TYPE_SUFFIX.search, names)) and not _recurs(first, body)
     if typed_names or _hinted(first, hints) == len(names):
         return True
-    typed = shaped = 0
+    typed = 0
+    shaped = 0
     for at, name in enumerate(first.cells):
         below = [row.cells[at] for row in body if at < len(row.cells)]
-        if name in MISSING or not (below := [cell for cell in below if cell not in MISSING]):
+        below = [cell for cell in below if cell not in MISSING]
+        if name in MISSING or not below:
             continue
         if sum(map(looks_typed, below)) > 0.7 * len(below):
             typed += -1 if looks_typed(name) else 1
-        elif len(shapes := set(map(_shape, below))) <= 3 and all("0" in s for s in shapes):
+            continue
+        shapes = set(map(_shape, below))
+        if len(shapes) <= 3 and all("0" in shape for shape in shapes):
             shaped += -1 if _shape(name) in shapes else 1
     if typed > 0 or (_hinted(first, hints) and not _recurs(first, body)):
         return True

@@ -6,19 +6,18 @@ import re
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypedDict
 
 import pyarrow as pa
 
 from raydata.core.errors import InputError
 from raydata.core.io import storage
 from raydata.core.io.storage import File, Reader
-from raydata.formats import matrix_market
+from raydata.formats.arrays import MATRIX_BANNER, MATRIX_COLUMNS, read_matrix
 from raydata.formats.columns import array_of, standardise
-from raydata.formats.delimited import Oddities, read_rows
+from raydata.formats.delimited import Oddities, read_histories, read_rows
 from raydata.formats.dialect import MAX_LINES_SAMPLED, UNIT_SEPARATOR, Dialect, sniff
-from raydata.formats.histories import read_histories
-from raydata.formats.json_lines import json_columns, read_json_array, read_json_lines
+from raydata.formats.json_files import json_columns, read_json_array, read_json_lines
 from raydata.formats.options import SPACES, Format, ReadOptions
 from raydata.formats.parquet import count_row_groups, parquet_columns, read_parquet
 from raydata.formats.streams import detect_compression, estimate_size, read_blocks
@@ -44,7 +43,7 @@ class DataFile:
         return self.file.uri
 
     @property
-    def partitions(self) -> Mapping[str, Any]:
+    def partitions(self) -> Mapping[str, object]:
         """The columns that the file's folders give, each with its one value."""
         return getattr(self.file, "partitions", {})
 
@@ -54,10 +53,10 @@ class DataFile:
         return self.dialect.index_columns if self.dialect else ()
 
     def describe(self) -> dict[str, Any]:
-        found = {"format": self.format, "compression": self.compression}
-        return found | (self.dialect.describe() | {"types": self.readings} if self.dialect else {})
+        facts = {"format": self.format, "compression": self.compression}
+        return facts | (self.dialect.describe() | {"types": self.readings} if self.dialect else {})
 
-    def place(self, column: str, value: Any) -> str:
+    def place(self, column: str, value: object) -> str:
         """The file, and in text also the line where `column` first has `value`."""
         if self.dialect and column in self.dialect.fields:
             return self.dialect.place(column, "" if value is None else str(value))
@@ -75,10 +74,21 @@ class FileRange:
     weight: int
 
     @property
-    def key(self) -> Any:
+    def key(self) -> list[object]:
         data = self.data
         how = [data.format, data.text and data.text.encoding, data.readings, data.partitions]
         return [data.file, self.start, self.stop, *how]
+
+
+class RangeFacts(TypedDict, total=False):
+    """What reading a range shows, to be checked across ranges. It is JSON, for a task's result."""
+
+    #: The encoded schemas of its tables.
+    schemas: list[str]
+    #: Of TFRecord, where the first record begins and the last one ends.
+    joints: list[int | None]
+    #: Of histories, the members of an `Oddities`.
+    oddities: dict[str, Any]
 
 
 def detect(file: File, request: ReadOptions, thorough: bool = False) -> DataFile:
@@ -151,7 +161,7 @@ def _text_format(text: TextFile, request: ReadOptions) -> Format:
         return "jsonl"
     if re.match(r"\[\s*(\{|\]$|$)", opening):
         return "json"
-    if opening.lower().startswith(matrix_market.BANNER) and request.options.skip_rows is None:
+    if opening.lower().startswith(MATRIX_BANNER) and request.options.skip_rows is None:
         return "matrix_market"
     return "histories" if _holds_histories(text, request) else "delimited"
 
@@ -182,7 +192,7 @@ def columns_of(data: DataFile) -> list[str]:
     elif data.format == "parquet":
         names = parquet_columns(data.uri)
     elif data.format == "matrix_market":
-        names = list(matrix_market.COLUMNS)
+        names = list(MATRIX_COLUMNS)
     elif data.format == "tfrecord":
         from raydata.formats.tfrecord import read_names
 
@@ -216,27 +226,30 @@ def cut(data: DataFile, range_bytes: int) -> list[FileRange]:
     return [FileRange(data, *ends, size // len(starts)) for ends in zip(starts, stops, strict=True)]
 
 
-def read_range(part: FileRange, request: ReadOptions, found: dict[str, Any]) -> Iterator[pa.Table]:
-    """Tables of the columns asked for. `found` gets what the caller checks across ranges."""
+def read_range(part: FileRange, request: ReadOptions, facts: RangeFacts) -> Iterator[pa.Table]:
+    """Tables of the columns asked for. `facts` gets what the caller checks across ranges."""
     data = part.data
-    for table in _read_tables(part, request, found):
+    for table in _read_tables(part, request, facts):
         if data.format != "tfrecord":
             table = standardise(table, data.uri)
-        own = table.column_names
-        folders = [name for name in data.partitions if name not in own]
+        in_file = table.column_names
+        folders = [name for name in data.partitions if name not in in_file]
         for name in folders:
             value = data.partitions[name]
             value = pa.scalar(value, pa.large_string() if isinstance(value, str) else None)
             table = table.append_column(name, pa.repeat(value, table.num_rows))
         if data.dialect or data.format == "tfrecord":  # their own columns are chosen already
-            yield table.select([*own, *request.keep(folders)]) if folders else table
+            yield table.select([*in_file, *request.keep(folders)]) if folders else table
         else:
             yield table.select(request.keep(table.column_names))
 
 
-def _read_tables(
-    part: FileRange, request: ReadOptions, found: dict[str, Any]
-) -> Iterator[pa.Table]:
+def read_here(data: DataFile, request: ReadOptions) -> Iterator[pa.Table]:
+    """A whole file, in this process."""
+    return read_range(FileRange(data, 0, None, data.file.size), request, {})
+
+
+def _read_tables(part: FileRange, request: ReadOptions, facts: RangeFacts) -> Iterator[pa.Table]:
     data = part.data
     start = part.start
     stop = part.stop
@@ -247,7 +260,7 @@ def _read_tables(
             data.uri, data.compression, start, stop, lambda name: bool(request.keep([name]))
         )
         yield from records
-        found["joints"] = [records.first, records.end]
+        facts["joints"] = [records.first, records.end]
     elif data.text is None:
         yield from read_parquet(data.uri, data.file.size, request, start, stop)
     elif data.dialect:
@@ -255,9 +268,9 @@ def _read_tables(
     elif data.format == "histories":
         oddities = Oddities()
         yield from read_histories(data.text, request, start, stop, oddities)
-        found["oddities"] = vars(oddities)
+        facts["oddities"] = vars(oddities)
     elif data.format == "matrix_market":
-        yield matrix_market.read_matrix(data.text)
+        yield read_matrix(data.text)
     elif data.format == "json":
         yield from read_json_array(data.text, request)
     else:

@@ -99,7 +99,7 @@ class ReadOptions:
         if any(map(is_position, self.only)):  # it counts among all of the columns
             return set()
         parts = [name.split(".") for name in self.only]
-        return {bare_name(".".join(own[: at + 1])) for own in parts for at in range(len(own))}
+        return {bare_name(".".join(path[: at + 1])) for path in parts for at in range(len(path))}
 
     def declared(self, names: Sequence[str]) -> dict[str, ColumnType]:
         """The type of each of these columns that is not left to its values."""

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -11,6 +11,9 @@ from raydata.core.errors import InputError
 from raydata.core.io.storage import Reader
 from raydata.formats.columns import standardise
 from raydata.formats.options import ReadOptions
+
+if TYPE_CHECKING:
+    from pyarrow import parquet
 
 MAX_ROW_BYTES = 256 << 20
 #: Runs and dictionaries pack far more tightly than compression does.
@@ -21,7 +24,7 @@ _PANDAS_INDEX = "__index_level_"
 
 
 @contextlib.contextmanager
-def _open(uri: str, **options: Any) -> Iterator[Any]:
+def _open(uri: str, **options: object) -> Iterator["parquet.ParquetFile"]:
     from pyarrow import parquet
 
     with Reader(uri) as reader:
@@ -66,7 +69,8 @@ def read_parquet(
             for name in filter(request.may_need, file.schema_arrow.names)
             if name in named or not name.startswith(_PANDAS_INDEX)
         ]
-        opaque = [f.name for f in file.schema_arrow if pa.types.is_map(f.type) and f.name in named]
+        maps = [field.name for field in file.schema_arrow if pa.types.is_map(field.type)]
+        opaque = [name for name in maps if name in named]
         for group in range(file.num_row_groups)[start:stop]:
             rows = _batch_rows(uri, file, group, set(names), budget)
             for batch in file.iter_batches(rows, [group], names, use_threads=False):
@@ -80,7 +84,9 @@ def read_parquet(
                 yield table
 
 
-def _batch_rows(uri: str, file: Any, group: int, names: set[str], budget: int) -> int:
+def _batch_rows(
+    uri: str, file: "parquet.ParquetFile", group: int, names: set[str], budget: int
+) -> int:
     facts = file.metadata.row_group(group)
     rows = max(facts.num_rows, 1)
     certain = 0
@@ -100,7 +106,13 @@ def _batch_rows(uri: str, file: Any, group: int, names: set[str], budget: int) -
     return max(min(usual, safe, 1 << 16), 1)
 
 
-def _longest_value(uri: str, file: Any, group: int, number: int, chunk: Any) -> int:
+def _longest_value(
+    uri: str,
+    file: "parquet.ParquetFile",
+    group: int,
+    number: int,
+    chunk: "parquet.ColumnChunkMetaData",
+) -> int:
     """At most how many bytes a value has that takes no room of its own in the file."""
     leaf = file.schema.column(number)
     if leaf.physical_type != "BYTE_ARRAY":

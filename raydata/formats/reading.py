@@ -25,7 +25,7 @@ from raydata.formats.files import DataFile, FileRange, columns_of, cut, detect, 
 from raydata.formats.options import ColumnType, ReadOptions, find_column
 from raydata.formats.summary import show_layouts, warn_of_oddities
 from raydata.formats.text import EncodingError
-from raydata.formats.values import Evidence, choose_readings
+from raydata.formats.values import TypeEvidence, choose_readings
 
 #: Part of the key of all work that reads files. Raise it when a file comes to give other rows.
 READING_VERSION = 2
@@ -240,11 +240,11 @@ class Reading:
             self.data |= {file: whole(self.data[file]) for file in uncut}
             return self._settle_types()
         self._oddities = {dialect.file.uri: Oddities.above_data(dialect) for dialect in dialects}
-        evidence: dict[str, Evidence] = defaultdict(Evidence)
+        evidence: dict[str, TypeEvidence] = defaultdict(TypeEvidence)
         for part, found in scans:
             self._oddities[part.data.uri].update(**found["oddities"])
             for name, facts in found["columns"].items():
-                evidence[name].add(Evidence(**facts))
+                evidence[name].add(TypeEvidence(**facts))
 
         def place(column: str, value: str) -> str:
             holders = (p for p, found in scans if value in _witnesses(found["columns"].get(column)))
@@ -324,7 +324,7 @@ def _scan_range(
     declared = request.declared(dialect.columns)
     oddities = Oddities()
     evidence = {
-        name: Evidence(misfits=dict(misfits[name])) for name in request.keep(dialect.columns)
+        name: TypeEvidence(misfits=dict(misfits[name])) for name in request.keep(dialect.columns)
     }
     try:
         for table in read_rows(dialect, part.start, part.stop, oddities):
@@ -342,7 +342,7 @@ def _scan_range(
 def _read(
     function: Callable[[Shards, Any, Tables], Any], request: ReadOptions, shards: Shards, work: Work
 ) -> dict[str, Any]:
-    findings: list[dict[str, Any]] = [{"schemas": []} for _ in work.ranges]
+    findings: list[Any] = [{"schemas": []} for _ in work.ranges]
 
     def tables() -> Tables:
         for part, finding in zip(work.ranges, findings, strict=True):
@@ -357,8 +357,3 @@ def _read(
                     yield part.data, table
 
     return {"value": function(shards, work.group, tables()), "findings": findings}
-
-
-def read_here(data: DataFile, request: ReadOptions) -> Iterator[pa.Table]:
-    """A whole file, in this process."""
-    return read_range(FileRange(data, 0, None, data.file.size), request, {})

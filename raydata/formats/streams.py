@@ -5,7 +5,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Iterator
-from typing import Any
+from typing import IO, Any
 
 import pyarrow as pa
 from isal import isal_zlib
@@ -90,7 +90,8 @@ def _inflate(reader: Reader, compression: str, block_bytes: int) -> Iterator[byt
         if inflater is None:
             if not data:
                 return
-            if not (data := data.lstrip(b"\0")):  # tape-style padding after the last member
+            data = data.lstrip(b"\0")  # tape-style padding after the last member
+            if not data:
                 continue
             inflater = isal_zlib.decompressobj(_WINDOW_BITS[compression])
         try:
@@ -123,7 +124,7 @@ def _unpack(reader: Reader, compression: str, block_bytes: int) -> Iterator[byte
         raise _damaged(reader, compression, error) from error
 
 
-def _only_member(reader: Reader) -> Any:
+def _only_member(reader: Reader) -> IO[bytes]:
     try:
         archive = zipfile.ZipFile(reader)
     except zipfile.BadZipFile as error:

@@ -48,13 +48,17 @@ class TextFile:
         with Reader(uri) as reader:
             compression = detect_compression(reader.read(4096))
         blocks = read_blocks(uri, compression, block_bytes=HEAD_BYTES)
-        sample = head = next(blocks, b"")
+        head = next(blocks, b"")
+        sample = head
         for signature, description in _OTHER_FORMATS.items():
             if re.match(signature, head):
                 raise InputError(f"{uri} is {description}.")
         if encoding is None and b"\0" not in head:
             for _ in range(search_bytes // HEAD_BYTES - 1):
-                if not sample.isascii() or not (sample := next(blocks, b"")):
+                if not sample.isascii():
+                    break
+                sample = next(blocks, b"")
+                if not sample:
                     break
         name = codecs.lookup(encoding).name if encoding else guess_encoding(sample)
         if name is None or (b"\0" in head[:4096] and not name.startswith(("utf-16", "utf-32"))):
@@ -126,8 +130,10 @@ class TextFile:
 
     def place(self, is_culprit: Callable[[str], bool], after: int = 0) -> str:
         """The file and its first line that matches, found by a second, slow read."""
-        found = (number for number, line in self.lines() if number > after and is_culprit(line))
-        return f"{self.uri}, line {number}" if (number := next(found, None)) else self.uri
+        for number, line in self.lines():
+            if number > after and is_culprit(line):
+                return f"{self.uri}, line {number}"
+        return self.uri
 
 
 def _lines_within(blocks: Iterator[bytes], start: int, stop: int | None) -> Iterator[bytes]:

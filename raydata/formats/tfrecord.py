@@ -94,12 +94,12 @@ class TFRecordReader:
 
     def _tables(self, data: np.ndarray, spans: np.ndarray) -> Iterator[pa.Table]:
         while len(spans):
-            found = self._locate(data, spans)
-            some = spans[: found.shape[1]]
-            spans = spans[found.shape[1] :]
+            places = self._locate(data, spans)
+            some = spans[: places.shape[1]]
+            spans = spans[places.shape[1] :]
             columns = {
                 name: (self._feature_list if is_list else self._feature)(name, data, entries, some)
-                for (name, is_list), entries in zip(self._features, found, strict=True)
+                for (name, is_list), entries in zip(self._features, places, strict=True)
                 if self._wanted(name)
             }
             # Sorted, since the order of a protobuf map means nothing.
@@ -109,19 +109,19 @@ class TFRecordReader:
     def _locate(self, data: np.ndarray, spans: np.ndarray) -> np.ndarray:
         """`[feature, row, 2]` for as many of the first rows as fit in one table."""
         row = 0
-        found = np.zeros((0, len(spans), 2), np.int64)
+        places = np.zeros((0, len(spans), 2), np.int64)
         while True:
             known = len(self._features)
-            if known > len(found):
-                rows = min(found.shape[1], max(_MAX_CELLS // known, row + 1))
-                larger = np.zeros((2 * known if len(found) else known, rows, 2), np.int64)
-                larger[: len(found)] = found[:, :rows]
-                found = larger
+            if known > len(places):
+                rows = min(places.shape[1], max(_MAX_CELLS // known, row + 1))
+                larger = np.zeros((2 * known if len(places) else known, rows, 2), np.int64)
+                larger[: len(places)] = places[:, :rows]
+                places = larger
             status, row, start, end, is_list = kernels.locate(
-                data, spans[: found.shape[1]], row, self._name_table(), found
+                data, spans[: places.shape[1]], row, self._name_table(), places
             )
             if status == kernels.OK:
-                return found[:known]
+                return places[:known]
             name = data[start:end].tobytes().decode(errors="replace")
             # Other messages with maps in them parse this far, and give names that are not text.
             if status != kernels.NEW_NAME or "\ufffd" in name or min(name, default=" ") < " ":

@@ -41,8 +41,7 @@ _CRC = _crc_tables()
 @kernel
 def _word(data: Array, at: int) -> Any:
     i = uint64(at)
-    one = uint64(1)
-    low = uint64(data[i]) | uint64(data[i + one]) << uint64(8)
+    low = uint64(data[i]) | uint64(data[i + uint64(1)]) << uint64(8)
     high = uint64(data[i + uint64(2)]) | uint64(data[i + uint64(3)]) << uint64(8)
     return low | high << uint64(16)
 
@@ -88,7 +87,8 @@ def frame(data: Array, at: int, stop: int, max_bytes: int, spans: Array) -> tupl
             return count, at, BAD_DATA
         spans[count, 0] = start
         spans[count, 1] = end
-        count, at = count + 1, end + FOOTER_BYTES  # type: ignore[assignment]
+        count += 1
+        at = end + FOOTER_BYTES  # type: ignore[assignment]
     return count, at, OK
 
 
@@ -96,9 +96,9 @@ def frame(data: Array, at: int, stop: int, max_bytes: int, spans: Array) -> tupl
 def find_header(data: Array, at: int) -> int:
     """The first place from `at` on with a length that matches its checksum, or -1."""
     for start in range(at, len(data) - HEADER_BYTES + 1):
-        if _word(data, start + 4) == 0 and _masked_crc(data, start, start + 8) == _word(
-            data, start + 8
-        ):
+        if _word(data, start + 4) != 0:
+            continue
+        if _masked_crc(data, start, start + 8) == _word(data, start + 8):
             return start
     return -1
 
@@ -146,8 +146,8 @@ def _find_name(data: Array, at: int, end: int, is_list: int, names: Any, guess: 
 
 
 @kernel
-def locate(data: Array, spans: Array, row: int, names: Any, found: Array) -> tuple[int, ...]:
-    """Set `found[feature, row]` to the span of each feature's map entry, from `row` on.
+def locate(data: Array, spans: Array, row: int, names: Any, places: Array) -> tuple[int, ...]:
+    """Set `places[feature, row]` to the span of each feature's map entry, from `row` on.
 
     Returns a status and its row; and for a NEW_NAME, its span and whether it is a feature list.
     """
@@ -178,8 +178,8 @@ def locate(data: Array, spans: Array, row: int, names: Any, found: Array) -> tup
                 feature = _find_name(data, name_start, name_end, section - 1, names, guess)
                 if feature < 0:
                     return NEW_NAME, row, name_start, name_end, section - 1
-                found[feature, row, 0] = start
-                found[feature, row, 1] = entries
+                places[feature, row, 0] = start
+                places[feature, row, 1] = entries
                 guess = feature + 1
         row += 1
     return OK, row, 0, 0, 0

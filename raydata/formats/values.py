@@ -4,12 +4,76 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from raydata.core.errors import InputError
-from raydata.formats.dates import DATE_TYPE, parse_dates
 from raydata.formats.options import ColumnType, TextOptions
+
+_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+_MONTH = rf"(?P<month>{'|'.join(_MONTHS)})(?:uary|ruary|ch|il|e|y|ust|t|tember|ober|ember)?\.?"
+_DAY = r"(?P<day>\d{1,2})(?:st|nd|rd|th)?"
+_YEAR = r"(?P<year>\d{4}|\d{2})"
+_WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
+_TIME = (
+    r"(?:(?:t|,? +)(?P<hour>\d{1,2}):(?P<minute>\d{2})"
+    r"(?::(?P<second>\d{2})(?:[.,](?P<fraction>\d{1,9}))?)?\s*(?P<half>[ap]m)?"
+    r"\s*(?:z|utc|gmt)?(?:(?P<sign>[+-])(?P<zone_hour>\d{2}):?(?P<zone_minute>\d{2})?)?)?"
+)
+_UNAMBIGUOUS = (
+    r"(?P<year>\d{4})[-/.](?P<month>\d{1,2})[-/.](?P<day>\d{1,2})",
+    rf"{_WEEKDAY}{_DAY}[-. ]+{_MONTH}[-, ]+{_YEAR}",
+    rf"{_WEEKDAY}{_MONTH}[- ]+{_DAY}[-, ]+{_YEAR}",
+    r"(?P<day>\d{1,2})\. ?(?P<month>\d{1,2})\. ?(?P<year>\d{4})",
+)
+_DAY_FIRST = rf"(?P<day>\d{{1,2}})[-/](?P<month>\d{{1,2}})[-/]{_YEAR}"
+_MONTH_FIRST = rf"(?P<month>\d{{1,2}})[-/](?P<day>\d{{1,2}})[-/]{_YEAR}"
+_NOT_A_TIME = np.iinfo(np.int64).min
+
+DATE_TYPE = pa.timestamp("us")
+
+
+def parse_dates(values: pa.Array, day_first: bool) -> pa.Array:
+    """Timestamps in UTC, with null for whatever is not a date."""
+    try:
+        return values.cast(DATE_TYPE)  # ISO 8601 without a zone
+    except pa.ArrowInvalid:
+        pass
+    lowered = pc.replace_substring(pc.utf8_lower(values), "\u202f", " ")
+    micros = np.full(len(values), _NOT_A_TIME)
+    for spelling in (*_UNAMBIGUOUS, _DAY_FIRST if day_first else _MONTH_FIRST):
+        parts = pc.extract_regex(lowered, f"^{spelling}{_TIME}$")
+        if parts.null_count < len(parts):
+            micros[parts.is_valid().to_numpy(zero_copy_only=False)] = _micros(parts.drop_null())
+    return pa.array(micros, mask=micros == _NOT_A_TIME).cast(DATE_TYPE)
+
+
+def _micros(parts: pa.StructArray) -> np.ndarray:
+    def number(text: pa.Array) -> np.ndarray:
+        return pc.utf8_lpad(text, 1, "0").cast(pa.int64()).to_numpy()
+
+    def holds(name: str, text: str) -> np.ndarray:
+        return pc.equal(parts.field(name), text).to_numpy(zero_copy_only=False)
+
+    year, day, hour, minute, second, zone_hour, zone_minute = (
+        number(parts.field(name))
+        for name in ("year", "day", "hour", "minute", "second", "zone_hour", "zone_minute")
+    )
+    named = pc.index_in(parts.field("month"), pa.array(_MONTHS))
+    month = number(parts.field("month")) if named.null_count else named.to_numpy() + 1
+    short = pc.binary_length(parts.field("year")).to_numpy() == 2
+    year = np.where(short, year + np.where(year < 69, 2000, 1900), year)  # as POSIX does
+    months = ((year - 1970) * 12 + month - 1).astype("datetime64[M]")
+    days = months.astype("datetime64[D]") + (day - 1)
+    valid = (month >= 1) & (month <= 12) & (days.astype("datetime64[M]") == months)
+    valid &= (hour <= 24) & (minute < 60) & (second <= 60)
+    hour = np.where(holds("half", ""), hour, hour % 12 + 12 * holds("half", "pm"))
+    zone = (zone_hour * 60 + zone_minute) * np.where(holds("sign", "-"), -1, 1)
+    seconds = days.astype(np.int64) * 86400 + (hour * 60 + minute - zone) * 60 + second
+    fraction = number(pc.utf8_rpad(parts.field("fraction"), 9, "0")) // 1000
+    return np.where(valid, seconds * 10**6 + fraction, _NOT_A_TIME)
+
 
 MISSING = frozenset(
     ("", "?", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "#N/A", "<NA>", "NaT", "\\N")
@@ -148,7 +212,7 @@ def _without_missing(
 
 
 @dataclass
-class Evidence:
+class TypeEvidence:
     """What a column's values rule out. Evidence from ranges of a file adds up."""
 
     values: int = 0
@@ -162,7 +226,7 @@ class Evidence:
     #: For "decimal" and "day_first", the first value that the two readings disagree on.
     disputed: dict[str, str] = field(default_factory=dict)
 
-    def add(self, other: "Evidence") -> None:
+    def add(self, other: "TypeEvidence") -> None:
         self.values += other.values
         self.numbers += other.numbers
         self.dates += other.dates
@@ -175,11 +239,11 @@ class Evidence:
             return
         if declared != "date" and options.na_values is None and plain_integers(values):
             misfits = dict.fromkeys(_OF_TYPE["date"], values[0].as_py())
-            self.add(Evidence(values=len(values), numbers=len(values), misfits=misfits))
+            self.add(TypeEvidence(values=len(values), numbers=len(values), misfits=misfits))
             return
         settled = {"integer", "decimal comma", *_OF_TYPE["date"]} <= self.misfits.keys()
         if settled and declared is None and options.na_values is None and _plain_floats(values):
-            self.add(Evidence(values=len(values), numbers=len(values)))
+            self.add(TypeEvidence(values=len(values), numbers=len(values)))
             return
         values = _without_missing(values, options, numeric=True).drop_null()
         numeric = _matches(values, rf"^{_UNITS}?[-+\x{{2212}}]?[\d.,]+([eE][-+]?\d+)?{_UNITS}?$")
@@ -187,7 +251,8 @@ class Evidence:
         dates = 0
         if numbers < len(values):
             dates = pc.sum(_matches(values, _LIKE_A_DATE), min_count=0).as_py()
-        self.add(Evidence(len(values), numbers, _first(values, pc.invert(numeric)), dates))
+        word = _first(values, pc.invert(numeric))
+        self.add(TypeEvidence(values=len(values), numbers=numbers, not_a_number=word, dates=dates))
         distinct = pc.unique(values)
         readings = {}
         for reading in [reading for reading in _OF_TYPE[declared] if reading not in self.misfits]:
@@ -210,7 +275,7 @@ def _first(values: pa.Array, mask: pa.Array) -> str | None:
 
 
 def choose_readings(
-    evidence: dict[str, Evidence],
+    evidence: dict[str, TypeEvidence],
     declared: dict[str, ColumnType],
     options: TextOptions,
     delimiter: str,
@@ -229,20 +294,20 @@ def choose_readings(
         for name in evidence
     }
     fitting = {
-        name: [reading for reading in allowed[name] if reading not in found.misfits]
-        for name, found in evidence.items()
+        name: [reading for reading in allowed[name] if reading not in seen.misfits]
+        for name, seen in evidence.items()
     }
     # A column that can be read in only one way shows the convention of the whole file.
     proven = {readings[0] for readings in fitting.values() if len(readings) == 1}
     chosen = {}
-    for name, found in evidence.items():
+    for name, seen in evidence.items():
         readings = fitting[name]
-        if not readings or not found.values:
-            _refuse_near_miss(name, found, declared.get(name), allowed[name], place)
+        if not readings or not seen.values:
+            _refuse_near_miss(name, seen, declared.get(name), allowed[name], place)
             chosen[name] = readings[0] if readings and name in declared else "text"
             continue
         option = "day_first" if readings[0].startswith("date") else "decimal"
-        value = found.disputed.get(option)
+        value = seen.disputed.get(option)
         if readings[0] != "integer" and len(readings) > 1 and value is not None:
             settled = [reading for reading in readings if reading in proven]
             if len(settled) == 1:
@@ -269,7 +334,7 @@ def typed(
 
     `place(name, value)` says where a value stands, for the message about one that does not fit.
     """
-    evidence = Evidence()
+    evidence = TypeEvidence()
     if len(column):
         evidence.observe(column, options, declared)
     types = {name: declared} if declared else {}
@@ -279,29 +344,29 @@ def typed(
 
 def _refuse_near_miss(
     name: str,
-    found: Evidence,
+    seen: TypeEvidence,
     declared: ColumnType | None,
     allowed: list[str],
     place: Callable[[str, str], str],
 ) -> None:
     """A column of numbers or dates with a typo in it must not turn into text unnoticed."""
-    if declared == "text" or not found.values:
+    if declared == "text" or not seen.values:
         return
-    misfits = [found.misfits[reading] for reading in allowed if reading != "integer" or declared]
+    misfits = [seen.misfits[reading] for reading in allowed if reading != "integer" or declared]
     as_text = f"set `types: {{{name}: text}}`"
     if declared:
         value = next((value for value in misfits if not looks_typed(value)), misfits[0])
         problem = f"is not {'an' if declared == 'integer' else 'a'} {declared}"
         remedy = "Fix it, or list it in `na_values`"
-    elif found.not_a_number is not None and found.numbers >= 0.9 * found.values:
-        value = found.not_a_number
+    elif seen.not_a_number is not None and seen.numbers >= 0.9 * seen.values:
+        value = seen.not_a_number
         problem = "is not a number, unlike most of its column"
         remedy = f"Fix it, list it in `na_values`, or {as_text}"
-    elif found.dates >= 0.9 * found.values:
+    elif seen.dates >= 0.9 * seen.values:
         value = misfits[-1]
         problem = "is not a date that fits the rest of its column"
         remedy = f"Fix it, list it in `na_values`, or {as_text}"
-    elif found.numbers == found.values and all(re.search("[.,]", v) for v in misfits[:2]):
+    elif seen.numbers == seen.values and all(re.search("[.,]", v) for v in misfits[:2]):
         if any(re.search(r"^0\d|\..*\.|,.*,", value) for value in misfits[:2]):
             return  # versions, addresses and codes
         value = misfits[0]

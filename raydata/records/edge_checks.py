@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from raydata.core.errors import InputError
 from raydata.core.store.ingestion import Ingestion
-from raydata.formats.matrix_market import read_shape
+from raydata.formats.arrays import read_shape
 from raydata.formats.options import match_column
 from raydata.records.roles import RoleColumns
 from raydata.records.vocabulary import number_ids, shortened_id, stray_id

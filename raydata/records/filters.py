@@ -12,9 +12,9 @@ import pyarrow.compute as pc
 
 from raydata.core.errors import ConfigError, InputError, suggest
 from raydata.formats.columns import TEXT, array_of, as_scalars, as_text, narrow_ids
-from raydata.formats.dates import DATE_TYPE
 from raydata.formats.files import DataFile
 from raydata.formats.options import find_column, match_column
+from raydata.formats.values import DATE_TYPE
 from raydata.records.splits import LARGEST_SECONDS, clear_dates
 
 _FORM = (

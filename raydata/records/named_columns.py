@@ -12,6 +12,7 @@ from raydata.core.store.ingestion import Ingestion
 from raydata.formats.files import read_range
 from raydata.formats.options import ReadOptions, TextOptions, match_column
 from raydata.formats.reading import Reading, Work
+from raydata.records.listing import files_of
 from raydata.records.roles import (
     USUAL_NAMES,
     RoleColumns,
@@ -22,7 +23,7 @@ from raydata.records.roles import (
     usable_columns,
     usual_column,
 )
-from raydata.records.table import Block, files_of
+from raydata.records.table import Block
 from raydata.records.vocabulary import join_ids, number_ids
 
 __all__ = ["IdFiles", "Roles", "files_of", "first_file", "usable_columns", "usual_column"]

@@ -19,7 +19,7 @@ from raydata.core.errors import ConfigError, InputError, suggest
 from raydata.core.order.hashing import mix, unit
 from raydata.core.order.positions import SPLIT_NAMES, SPLITS
 from raydata.formats.columns import TEXT
-from raydata.formats.dates import DATE_TYPE, parse_dates
+from raydata.formats.values import DATE_TYPE, parse_dates
 
 if TYPE_CHECKING:
     from raydata.formats.files import DataFile

@@ -23,10 +23,8 @@ from raydata.core.store.ingestion import Ingestion
 from raydata.core.store.shards import Shards
 from raydata.formats.columns import array_of, as_scalars, as_text
 from raydata.formats.files import DataFile, FileRange, read_range
-from raydata.formats.listing import list_data
 from raydata.formats.options import ReadOptions, find_column, is_position, match_column
 from raydata.formats.reading import Reading, Tables
-from raydata.formats.split_files import SplitNaming
 from raydata.records.filters import RowFilter
 from raydata.records.roles import Roles, choose_columns, first_file, review_columns
 from raydata.records.vocabulary import as_ids, inexact_id
@@ -85,12 +83,6 @@ def require_exact_ids(ids: np.ndarray, place: str) -> None:
             f"{place}: the id {value!r} is too large for a {ids.dtype}, so ids may have been "
             "rounded into one. Save them as integers or as text."
         )
-
-
-def files_of(pattern: str, run: Ingestion) -> list[File]:
-    """The files of one table, whatever splits their names suggest."""
-    naming = SplitNaming(file_names=False, remedy="choose the files with a glob")
-    return [file for files in list_data(pattern, run, naming=naming).values() for file in files]
 
 
 @dataclass(frozen=True)

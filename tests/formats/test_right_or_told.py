@@ -24,9 +24,9 @@ from raydata.core.store.ingestion import Ingestion
 from raydata.formats import reading as reading_module
 from raydata.formats.columns import ids_as_text
 from raydata.formats.files import columns_of
-from raydata.formats.listing import list_data
 from raydata.formats.options import ReadOptions, TextOptions
 from raydata.formats.reading import Reading
+from raydata.records.listing import list_data
 
 CSV = b"x,y\n1,2\n3,4\n"
 ROWS = [{"x": 1, "y": 2}, {"x": 3, "y": 4}]

@@ -7,8 +7,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from raydata.formats.arrays import read_shape
 from raydata.formats.columns import TEXT, is_list
-from raydata.formats.matrix_market import read_shape
 from raydata.formats.options import SPACES
 from raydata.kinds.detection import KEEP_IDS, Evidence, Line, Preview, Proposal, Starter
 from raydata.kinds.graphs.config import DATASETS

@@ -22,9 +22,8 @@ from raydata.core.order.positions import SPLIT_NAMES, SPLITS
 from raydata.core.store.ingestion import Ingestion
 from raydata.formats.arrays import NpyFile, is_array, load_array, read_header
 from raydata.formats.columns import TEXT, as_lists, as_scalars, is_list, leaf_type, lengths_of
-from raydata.formats.dates import DATE_TYPE
 from raydata.formats.reading import READING_VERSION, Work
-from raydata.formats.values import is_number
+from raydata.formats.values import DATE_TYPE, is_number
 from raydata.kinds.graphs.graph import CHUNK_BYTES
 from raydata.records import named_columns
 from raydata.records.roles import RoleColumns, Roles

@@ -12,13 +12,11 @@ from raydata.core.errors import ConfigError, InputError, suggest
 from raydata.core.io.storage import File
 from raydata.core.order.positions import SPLITS
 from raydata.core.store.ingestion import Ingestion
-from raydata.formats.listing import list_data
-from raydata.formats.split_files import SplitNaming
 from raydata.kinds.graphs.config import EdgeSet, GraphConfig, NodeSet, check_name
 from raydata.kinds.graphs.feeds import Feed, MemoryFeed, TableFeed, array_feed
 from raydata.kinds.graphs.graph import EDGE, NODE
+from raydata.records.listing import SplitNaming, files_of, list_data
 from raydata.records.roles import Roles
-from raydata.records.table import files_of
 
 _WORDS = {"y": "label"}
 

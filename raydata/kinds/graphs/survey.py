@@ -10,8 +10,8 @@ import pyarrow as pa
 
 from raydata.core.errors import InputError
 from raydata.core.store.ingestion import Ingestion
+from raydata.formats.arrays import read_shape
 from raydata.formats.columns import TEXT
-from raydata.formats.matrix_market import read_shape
 from raydata.kinds.graphs.config import GraphConfig
 from raydata.kinds.graphs.feeds import ENDS, Batch, Feed, Segment
 from raydata.kinds.graphs.graph import NODE

@@ -15,11 +15,10 @@ from raydata.core.io.storage import File
 from raydata.core.order.positions import SPLITS
 from raydata.core.store.ingestion import Ingestion
 from raydata.formats.columns import TEXT
-from raydata.formats.listing import list_data
 from raydata.formats.reading import READING_VERSION, Work
-from raydata.formats.split_files import SplitNaming
 from raydata.kinds.relations.config import FamilyConfig, RelationsConfig, SplitFiles
 from raydata.records import named_columns
+from raydata.records.listing import SplitNaming, list_data
 from raydata.records.roles import RoleColumns, Roles
 from raydata.records.vocabulary import fold_ids
 

@@ -27,10 +27,10 @@ from raydata.formats.columns import (
     lengths_of,
     narrow_ids,
 )
-from raydata.formats.dates import DATE_TYPE
 from raydata.formats.files import DataFile
 from raydata.formats.options import find_column
 from raydata.formats.reading import TASK_BYTES, Reading, Tables
+from raydata.formats.values import DATE_TYPE
 from raydata.kinds.sequences.config import EventsConfig, SequencesConfig
 from raydata.kinds.sequences.fields import Fields
 from raydata.kinds.sequences.histories import HELD_OUT

@@ -25,7 +25,7 @@ from raydata.formats.columns import (
     map_values,
     narrow_ids,
 )
-from raydata.formats.dates import DATE_TYPE
+from raydata.formats.values import DATE_TYPE
 
 #: How many of a row's last items are to be predicted, in the val and test splits by time.
 HELD_OUT = "__held_out__"

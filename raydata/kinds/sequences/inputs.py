@@ -7,9 +7,9 @@ import pyarrow.compute as pc
 from raydata.core.io.storage import File
 from raydata.core.store.ingestion import Ingestion
 from raydata.formats.columns import array_of, lengths_of
-from raydata.formats.files import detect
+from raydata.formats.files import detect, read_here
 from raydata.formats.options import ReadOptions, match_column
-from raydata.formats.reading import Reading, read_here
+from raydata.formats.reading import Reading
 from raydata.kinds.sequences.config import MAIN_FIELD, EventsConfig, SequencesConfig
 from raydata.kinds.sequences.fields import Fields
 from raydata.kinds.sequences.splitting import files_by_split

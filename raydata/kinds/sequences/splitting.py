@@ -10,9 +10,8 @@ from raydata.core.order.hashing import mix
 from raydata.core.order.positions import SPLITS
 from raydata.core.store.ingestion import Ingestion
 from raydata.formats.columns import hash_values
-from raydata.formats.listing import list_data
-from raydata.formats.split_files import SplitNaming
 from raydata.kinds.sequences.config import FieldsConfig, SequencesConfig
+from raydata.records.listing import SplitNaming, list_data
 from raydata.records.splits import split_by_hash
 
 

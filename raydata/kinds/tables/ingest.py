@@ -29,9 +29,7 @@ from raydata.formats.columns import (
     lengths_of,
 )
 from raydata.formats.files import DataFile, columns_of
-from raydata.formats.listing import list_data
 from raydata.formats.options import ReadOptions, find_column, fold, match_column
-from raydata.formats.split_files import SplitNaming
 from raydata.kinds.tables.config import TableConfig
 from raydata.kinds.tables.encoding import Encoding, IdEncoding, TableContent, fit_ids, tidy_ids
 from raydata.kinds.tables.preprocessing import Preprocessing
@@ -44,6 +42,7 @@ from raydata.kinds.tables.review import (
     tally_rows,
 )
 from raydata.records.filters import RowFilter
+from raydata.records.listing import SplitNaming, list_data
 from raydata.records.splits import (
     Splits,
     TimeSamples,

@@ -9,9 +9,8 @@ import pyarrow.compute as pc
 from raydata.core.errors import InputError
 from raydata.core.store.chunks import decode_schema
 from raydata.formats.columns import TEXT, array_of, ids_as_text, map_values, standardise
-from raydata.formats.dates import DATE_TYPE
 from raydata.formats.options import ColumnType, TextOptions, match_column
-from raydata.formats.values import Evidence, choose_readings, convert
+from raydata.formats.values import DATE_TYPE, TypeEvidence, choose_readings, convert
 from raydata.kinds.tables.ingest import tidy_columns
 from raydata.kinds.tables.preprocessing import CategoryStep, as_floats, category_codes, numbers_of
 from raydata.kinds.tables.store import TableStore
@@ -59,7 +58,7 @@ def _read(column: pa.Array, name: str, kind: ColumnType, options: TextOptions) -
         column = pc.coalesce(flags.cast(TEXT), column)
         # So many digits would be taken for an id, and this column is known to hold numbers.
         column = pc.replace_substring_regex(column, r"^[-+]?\d{16,}$", r"\0.0")
-    evidence = Evidence()
+    evidence = TypeEvidence()
     evidence.observe(column, options, kind)
     readings = choose_readings({name: evidence}, {name: kind}, options, ",", lambda *_: repr(name))
     return convert(column, readings[name], options, declared=True)

@@ -12,8 +12,8 @@ import pyarrow.compute as pc
 from raydata.core.arrays import Ragged
 from raydata.core.errors import InputError
 from raydata.formats.columns import TEXT, array_of, as_scalars, ids_as_text, is_list, map_values
-from raydata.formats.dates import DATE_TYPE
 from raydata.formats.options import match_column
+from raydata.formats.values import DATE_TYPE
 from raydata.kinds.tables.config import TableConfig
 from raydata.records.value_checks import fold_values
 from raydata.records.vocabulary import Vocabulary

@@ -12,8 +12,7 @@ from raydata.core.findings import Findings
 from raydata.core.order.positions import SPLITS
 from raydata.core.store.chunks import decode_schema
 from raydata.formats.columns import TEXT, array_of, ids_as_text, is_list, leaf_type
-from raydata.formats.dates import DATE_TYPE
-from raydata.formats.values import looks_typed
+from raydata.formats.values import DATE_TYPE, looks_typed
 from raydata.kinds.tables.config import TableConfig
 from raydata.kinds.tables.encoding import TableContent, Target
 from raydata.kinds.tables.preprocessing import (

@@ -8,10 +8,9 @@ import pyarrow as pa
 from raydata.core.errors import InputError, suggest
 from raydata.core.store.ingestion import Ingestion
 from raydata.formats.columns import array_of, as_text, standardise
-from raydata.formats.files import DataFile
-from raydata.formats.json_lines import only_object, table_of
+from raydata.formats.files import DataFile, read_here
+from raydata.formats.json_files import only_object, table_of
 from raydata.formats.options import ReadOptions, match_column
-from raydata.formats.reading import read_here
 from raydata.formats.summary import warn_of_encoding
 from raydata.kinds.video.config import VideoConfig
 from raydata.kinds.video.index_table import IndexTable

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from raydata.core.errors import InputError
 from raydata.formats.options import ColumnType, ReadOptions, TextOptions
-from raydata.formats.values import MISSING, Evidence, choose_readings, convert
+from raydata.formats.values import MISSING, TypeEvidence, choose_readings, convert
 
 _CLOCK = re.compile(r"(?:(\d+):(?=[0-5]?\d:))?(\d+):([0-5]?\d(?:[.,]\d+)?)", re.ASCII)
 _QUOTED = re.compile(r"""(['"])((?:\\.|(?!\1).)*)\1""")
@@ -105,7 +105,7 @@ class IndexTable:
             return f"{self.place(texts.index(value))}, column {column!r}"
 
         values = pa.array(texts, pa.string())
-        evidence = Evidence()
+        evidence = TypeEvidence()
         if texts:
             evidence.observe(values, self.options, declared)
         types = {name: declared} if declared else {}

@@ -16,7 +16,6 @@ from raydata.core.io.storage import File
 from raydata.core.order.hashing import hash_text, mix
 from raydata.core.order.positions import SPLIT_NAMES, SPLITS
 from raydata.core.store.ingestion import Ingestion
-from raydata.formats.split_files import SplitNaming, other_folders, split_files
 from raydata.kinds.video.config import VideoConfig
 from raydata.kinds.video.entries import Entry
 from raydata.kinds.video.index_files import read_index
@@ -25,6 +24,7 @@ from raydata.kinds.video.names import is_video
 from raydata.kinds.video.tar_samples import Survey, survey, tar_entries
 from raydata.media.folders import is_image
 from raydata.media.tars import is_tar
+from raydata.records.listing import SplitNaming, other_folders, split_files
 from raydata.records.splits import split_by_hash
 from raydata.records.value_checks import warn_of_idle_options
 

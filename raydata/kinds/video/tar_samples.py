@@ -11,7 +11,7 @@ from raydata.core.errors import InputError
 from raydata.core.io import storage
 from raydata.core.io.storage import File, Reader
 from raydata.core.store.ingestion import Ingestion, Task
-from raydata.formats.json_documents import parse_json
+from raydata.formats.json_files import parse_json
 from raydata.formats.options import match_column
 from raydata.kinds.video.config import VideoConfig
 from raydata.kinds.video.entries import Entry

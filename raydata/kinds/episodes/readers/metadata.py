@@ -9,7 +9,7 @@ import pyarrow as pa
 from raydata.core.errors import BadSample, InputError
 from raydata.core.io import storage
 from raydata.core.io.storage import File
-from raydata.formats.json_documents import parse_json
+from raydata.formats.json_files import parse_json
 
 
 @contextlib.contextmanager

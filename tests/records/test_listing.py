@@ -3,7 +3,7 @@ import pyarrow as pa
 import pytest
 
 from raydata.core.io.storage import File
-from raydata.formats.split_files import SplitNaming, other_folders, split_files
+from raydata.records.listing import SplitNaming, other_folders, split_files
 from raydata.records.value_checks import rounded_integer, warn_of_lookalikes, warn_of_rounding
 
 

@@ -1,4 +1,4 @@
-"""JSON Lines and JSON arrays of objects.
+"""JSON Lines, JSON arrays of objects, and small JSON documents.
 
 Arrow's parser is the fast one, but it rounds large integers, refuses `NaN` and gives every new key
 a column without limit. So it gets small parts of a block, and Python's gets any block that fails.
@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pydantic_core
 from pyarrow import json as arrow_json
 
 from raydata.core.arrays import offsets_of
@@ -35,7 +36,8 @@ class _Unfit(ValueError):
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(members := dict(pairs)) < len(pairs):
+    members = dict(pairs)
+    if len(members) < len(pairs):
         raise _Unfit("a key occurs twice in one object")
     return members
 
@@ -56,7 +58,7 @@ def read_json_lines(
         table = _parse_fast(block, request, paths)
         if table is None:
             text = block.decode()
-            table = _Builder(file, request, paths).table(list(_objects(file, text)), text)
+            table = _ColumnBuilder(file, request, paths).table(list(_objects(file, text)), text)
         yield table
 
 
@@ -65,7 +67,7 @@ def read_json_array(file: TextFile, request: ReadOptions) -> Iterator[pa.Table]:
 
 
 def table_of(file: TextFile, request: ReadOptions, rows: list[dict[str, Any]]) -> pa.Table:
-    return _Builder(file, request, set()).table([(0, row) for row in rows], "")
+    return _ColumnBuilder(file, request, set()).table([(0, row) for row in rows], "")
 
 
 def only_object(file: TextFile) -> dict[str, Any] | None:
@@ -94,7 +96,7 @@ def _paths(values: list[Any], path: str) -> list[str]:
                     members[f"{path}.{key}" if path else key].append(member)
     if path.count(".") > _MAX_DEPTH or (path and not members):
         return [path]
-    return [name for inner, own in members.items() for name in _paths(own, inner)]
+    return [name for inner, inner_values in members.items() for name in _paths(inner_values, inner)]
 
 
 def _objects(file: TextFile, text: str) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -148,7 +150,7 @@ def _parse_fast(block: bytes, request: ReadOptions, paths: set[str]) -> pa.Table
     if request.options.types:
         return None
     tables = []
-    own = set[str]()
+    keys = set[str]()
     objects = 0
     schema = None
     try:
@@ -160,16 +162,16 @@ def _parse_fast(block: bytes, request: ReadOptions, paths: set[str]) -> pa.Table
             table = _parse(part)
             if table.schema != schema:
                 schema = table.schema
-                own.update(_keys(pa.struct(schema), ""))
+                keys.update(_keys(pa.struct(schema), ""))
                 # Arrow turns strings that look like dates into timestamps.
                 as_text = pa.schema(_without_dates(pa.struct(schema)))
-            if len(own) > MAX_KEYS or len(own) * objects > MAX_KEY_CELLS:
+            if len(keys) > MAX_KEYS or len(keys) * objects > MAX_KEY_CELLS:
                 return None
             tables.append(table if as_text == schema else _parse(part, as_text))
         table = pa.concat_tables(tables, promote_options="permissive").combine_chunks()
     except (pa.ArrowException, RecursionError):
         return None
-    paths.update(filter(request.may_need, own))
+    paths.update(filter(request.may_need, keys))
     rounded = any(_may_be_rounded(chunk) for column in table.columns for chunk in column.chunks)
     return None if rounded or len(paths) > MAX_KEYS else table
 
@@ -216,7 +218,7 @@ def _may_be_rounded(values: pa.Array) -> bool:
     return pa.types.is_floating(values.type) and (pc.max(pc.abs(values)).as_py() or 0) >= 2**63
 
 
-class _Builder:
+class _ColumnBuilder:
     """Python's values as Arrow's, without the fields that are not asked for."""
 
     def __init__(self, file: TextFile, request: ReadOptions, paths: set[str]) -> None:
@@ -257,7 +259,8 @@ class _Builder:
             return self._struct(values, path, depth)
         if kinds == [list]:
             offsets = offsets_of(np.array([len(value or ()) for value in values], np.int64))
-            members = self.column([v for value in values for v in value or ()], path, depth + 1)
+            flat = [member for value in values for member in value or ()]
+            members = self.column(flat, path, depth + 1)
             return pa.ListArray.from_arrays(offsets.astype(np.int32), members, mask=_nulls(values))
         declared = self._request.declared([path]).get(path)
         names = list(dict.fromkeys(_KINDS.get(kind, "object") for kind in kinds))
@@ -279,8 +282,8 @@ class _Builder:
 
     def _struct(self, objects: Sequence[Any], path: str, depth: int) -> pa.Array:
         members = defaultdict[str, dict[int, Any]](dict)
-        for row, found in enumerate(objects):
-            for key, value in (found or {}).items():
+        for row, members_of_row in enumerate(objects):
+            for key, value in (members_of_row or {}).items():
                 members[key][row] = value
         paths = {key: f"{path}.{key}" if path else key for key in members}
         paths = {key: inner for key, inner in paths.items() if self._request.may_need(inner)}
@@ -305,5 +308,18 @@ def _nulls(values: Sequence[Any]) -> pa.Array | None:
 
 
 def _as_text(values: Sequence[Any]) -> pa.Array:
-    texts = [v if v is None or isinstance(v, str) else json.dumps(v) for v in values]
+    texts = [
+        value if value is None or isinstance(value, str) else json.dumps(value) for value in values
+    ]
     return pa.array(texts, pa.string())
+
+
+def parse_json(content: bytes | str) -> Any:
+    """A small document, such as a dataset's metadata.
+
+    Unlike `json`, it also raises ValueError for nesting past 200 levels and for half a character.
+    Both would otherwise fail wherever the value is next copied or written.
+    """
+    if isinstance(content, bytes):
+        content = content.decode(json.detect_encoding(content))
+    return pydantic_core.from_json(content)

@@ -1,0 +1,317 @@
+"""The data files that a path means: their splits, and the columns that their folders hold."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+from urllib.parse import unquote
+
+import pyarrow as pa
+
+from raydata.core.errors import InputError
+from raydata.core.findings import Findings
+from raydata.core.io import storage
+from raydata.core.io.inputs import expand, glob_to_regex
+from raydata.core.io.storage import File
+from raydata.core.order.positions import SPLIT_NAMES, SPLITS
+from raydata.formats.options import TextOptions
+from raydata.formats.values import convert
+
+_HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")
+_SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(SPLIT_NAMES)})(?:set|data)?(?![a-z])")
+_SPLIT_FOLDER = re.compile(rf"(?:split[-=])?({'|'.join(SPLIT_NAMES)})/")
+_CHECKSUM = re.compile(r"[0-9a-f]{8,}")
+_FILLER_WORDS = {"of", "part", "shard", "chunk", "split", "set", "subset", "data", "dataset"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SplitNaming:
+    """How far a kind and its config let names decide."""
+
+    #: True takes every name with a split's word in it, and leaves the other files in `train`.
+    #: False takes none. None takes the names that leave no doubt, and warns of the others.
+    by_name: bool | None = None
+    #: Whether files' names count, or only folders'.
+    file_names: bool = True
+    #: For each split that the config makes in another way, the option that makes it.
+    made_by: Mapping[str, str] = field(default_factory=dict)
+    #: The end of each warning: how this kind's config settles the matter.
+    remedy: str = "set `split_by_name` to true or false"
+
+
+class _Mention(NamedTuple):
+    """A split's word in one part of a path."""
+
+    word: str
+    depth: int
+    #: What else that part says, less numbers and suffixes: "sales" in `sales_test_2.csv`.
+    rest: str
+
+    @property
+    def split(self) -> str:
+        return SPLIT_NAMES[self.word]
+
+
+def split_files(
+    files: Sequence[File], root: str, warn: Callable[[str], None], naming: SplitNaming
+) -> dict[str, list[File]]:
+    """The files of each split, in their order. If names give no split, all are `train`.
+
+    A folder directly in `root` that bears a split's name is that split. Other names are splits if
+    they differ in little but that word, as `data_train.csv` and `data_val.csv` do.
+    """
+    if naming.by_name is False:
+        return {"train": list(files)}
+    paths = {file: storage.relative(file.uri, root) for file in files}
+    mentions = {file: _mentions(path, naming.file_names) for file, path in paths.items()}
+    if naming.by_name:
+        chosen = _matching(mentions)
+        words = {
+            file: in_path[0].word if in_path else "train" for file, in_path in mentions.items()
+        }
+        return _grouped(files, words | chosen, warn, naming)
+    folders = {file: _SPLIT_FOLDER.match(path.lower()) for file, path in paths.items()}
+    if words := {file: match[1] for file, match in folders.items() if match}:
+        return _grouped(files, words, warn, naming)
+    words = _matching(mentions)
+    named = {SPLIT_NAMES[word] for word in words.values()}
+    if options := [option for split, option in naming.made_by.items() if split in named]:
+        warn(
+            f"the names in {root} give splits, but `{options[0]}` is set, so all files were read "
+            f"as one; remove it, or {naming.remedy}"
+        )
+    elif words:
+        return _grouped(files, words, warn, naming)
+    else:
+        _warn_of_doubts(mentions, warn, naming)
+    return {"train": list(files)}
+
+
+def other_folders(path: str, split: str) -> list[str]:
+    """The folders of a relative path, without the one that most plainly names `split`."""
+    folders = path.split("/")[:-1]
+    if naming_it := [mention for mention in _mentions(path, False) if mention.split == split]:
+        del folders[min(naming_it, key=lambda mention: bool(mention.rest)).depth]
+    return folders
+
+
+def _mentions(path: str, file_names: bool) -> list[_Mention]:
+    parts = _HUMP.sub("_", path).lower().split("/")
+    mentions = []
+    for depth, part in enumerate(parts if file_names else parts[:-1]):
+        matches = list(_SPLIT_WORD.finditer(part))
+        if len(matches) != 1:
+            continue
+        before = part[: matches[0].start()]
+        after = part[matches[0].end() :]
+        others = re.findall("[a-z]+", _CHECKSUM.sub(" ", f"{before} {after.partition('.')[0]}"))
+        rest = " ".join(word for word in others if word not in _FILLER_WORDS)
+        mentions.append(_Mention(matches[0][1], depth, rest))
+    return mentions
+
+
+def _matching(mentions: Mapping[File, list[_Mention]]) -> dict[File, str]:
+    """The split's word of each file whose name has a counterpart for another split."""
+    splits = defaultdict[tuple[int, str], set[str]](set)
+    for in_path in mentions.values():
+        for mention in in_path:
+            splits[mention.depth, mention.rest].add(mention.split)
+    patterns = {(depth, rest) for (depth, rest), named in splits.items() if len(named) > 1}
+    # Beside `train.txt` and `test.txt`, `train_labels.txt` and `test_labels.txt` are other data.
+    bare = {pattern for pattern in patterns if not pattern[1]}
+    # Without a `train`, `env=dev` and `env=test` are hardly splits.
+    patterns = bare or {pattern for pattern in patterns if "train" in splits[pattern]}
+    words: dict[File, str] = {}
+    for file, in_path in mentions.items():
+        for mention in in_path:
+            if (mention.depth, mention.rest) in patterns:
+                words.setdefault(file, mention.word)
+    return words
+
+
+def _grouped(
+    files: Sequence[File],
+    words: Mapping[File, str],
+    warn: Callable[[str], None],
+    naming: SplitNaming,
+) -> dict[str, list[File]]:
+    if outside := [file.uri for file in files if file not in words]:
+        warn(
+            f"{len(outside):,} files lie outside the named splits and were left out, such as "
+            f"{outside[0]}; move them, or {naming.remedy}"
+        )
+    for split in SPLITS[1:]:
+        spellings = sorted({word for word in words.values() if SPLIT_NAMES[word] == split})
+        if len(spellings) > 1 and not naming.by_name:
+            warn(
+                f"the names {' and '.join(spellings)} were all read as {split}; "
+                f"rename one, or {naming.remedy}"
+            )
+    splits = defaultdict[str, list[File]](list)
+    for file in files:
+        if file in words:
+            splits[SPLIT_NAMES[words[file]]].append(file)
+    return dict(splits)
+
+
+def _warn_of_doubts(
+    mentions: Mapping[File, list[_Mention]], warn: Callable[[str], None], naming: SplitNaming
+) -> None:
+    """A word that every path has, as in `blood_test_1.csv` and `blood_test_2.csv`, is no split."""
+    splits = {file: {mention.split for mention in in_path} for file, in_path in mentions.items()}
+    usual = set(SPLITS).intersection(*splits.values()) | {"train"}
+    if doubtful := [file.uri for file, named in splits.items() if named - usual]:
+        warn(
+            f"{len(doubtful):,} files were read as training data though their names may mean "
+            f"another split, such as {doubtful[0]}; {naming.remedy}"
+        )
+
+
+_NOT_DATA = re.compile(r"(?i)(^|/)(readme|licen[cs]e)[^/]*$|\.(md|crc|py|ya?ml|html|log)$")
+_PARTITION = re.compile(r"([^=]+)=(.*)")
+_EXPORT = "Export its current rows as Parquet, and name those files"
+
+
+class PartitionedFile(File):
+    """A file below `key=value` folders. It equals the plain `File`."""
+
+    partitions: Mapping[str, object]
+
+
+def list_data(
+    pattern: str,
+    findings: Findings,
+    file_format: str | None = None,
+    limit: int | None = None,
+    naming: SplitNaming | None = None,
+) -> dict[str, list[File]]:
+    """The files of each split. If no names give splits, all are `train`."""
+    root, files = expand(pattern)
+    if [file.uri for file in files] != [pattern]:
+        files = _current_files(root, files, findings)
+    kept = []
+    for file in files:
+        path = storage.relative(file.uri, root)
+        if file_format and not _has_format(path, file_format):
+            continue
+        if not file_format and len(files) > 1 and _NOT_DATA.search(path):
+            findings.warn(f"{file.uri} does not look like data, and was left out")
+        elif file.size == 0:
+            findings.reject(file.uri, "empty: it has 0 bytes")
+        else:
+            kept.append(file)
+    if not kept:
+        cause = f"no file that matches {file_format=}" if file_format else "only empty files"
+        raise InputError(f"{pattern} has {cause}. Check the path.")
+    splits = split_files(kept, root, findings.warn, naming or SplitNaming())
+    splits = _with_partitions(splits, root)
+    return {split: files[:limit] for split, files in splits.items()}
+
+
+def files_of(pattern: str, findings: Findings) -> list[File]:
+    """The files of one table, whatever splits their names suggest."""
+    naming = SplitNaming(file_names=False, remedy="choose the files with a glob")
+    splits = list_data(pattern, findings, naming=naming)
+    return [file for files in splits.values() for file in files]
+
+
+def _has_format(path: str, file_format: str) -> bool:
+    # "tfrecord.gz" is a suffix, and "*/*tfrecord.gz" a glob, which may start in a split's folder.
+    glob = glob_to_regex(file_format if "*" in file_format else f"**/*{file_format}")
+    folder, _, below = path.partition("/")
+    in_split = re.sub("^split[-=]", "", folder.lower()) in SPLIT_NAMES
+    return bool(glob.fullmatch(path) or (in_split and glob.fullmatch(below)))
+
+
+def _with_partitions(splits: dict[str, list[File]], root: str) -> dict[str, list[File]]:
+    texts: dict[File, dict[str, str]] = {}
+    for split, files in splits.items():
+        for file in files:
+            path = storage.relative(file.uri, root)
+            folders = other_folders(path, split) if len(splits) > 1 else path.split("/")[:-1]
+            matches = filter(None, map(_PARTITION.fullmatch, folders))
+            texts[file] = {unquote(match[1]): unquote(match[2]) for match in matches}
+    keys = dict.fromkeys(key for folders_of_file in texts.values() for key in folders_of_file)
+    if not keys:
+        return splits
+    values = {
+        key: _folder_values({folders_of_file.get(key, "") for folders_of_file in texts.values()})
+        for key in keys
+    }
+
+    def partitioned(file: File) -> File:
+        copy = PartitionedFile(*file)
+        copy.partitions = {key: values[key][texts[file].get(key, "")] for key in keys}
+        return copy
+
+    return {split: [partitioned(file) for file in files] for split, files in splits.items()}
+
+
+def _folder_values(texts: set[str]) -> dict[str, object]:
+    """What each folder's text stands for: numbers if all of them are, and else text."""
+    missing = dict.fromkeys(["", "__HIVE_DEFAULT_PARTITION__"])
+    present = sorted(texts - missing.keys())
+    for reading in ("integer", "decimal point"):
+        numbers = convert(pa.array(present, pa.string()), reading, TextOptions())
+        if not numbers.null_count:
+            return missing | dict(zip(present, numbers.to_pylist(), strict=True))
+    return missing | {text: text for text in present}
+
+
+def _current_files(root: str, files: list[File], findings: Findings) -> list[File]:
+    """A Delta, Iceberg or Hudi table keeps the files of rows that were deleted or replaced."""
+    table = root
+    while _PARTITION.fullmatch(storage.name(table)):
+        table = storage.parent(table)
+    if storage.is_folder(storage.join(table, ".hoodie")):
+        raise InputError(f"{table} is a Hudi table, whose files hold old rows too. {_EXPORT}.")
+    iceberg = storage.parent(table) if storage.name(table) == "data" else table
+    metadata = storage.join(iceberg, "metadata")
+    names = storage.list_names(metadata) if storage.is_folder(metadata) else []
+    if any(name.endswith(".metadata.json") for name in names):
+        raise InputError(
+            f"{iceberg} is an Iceberg table, whose files hold old rows too. {_EXPORT}."
+        )
+    if storage.is_folder(storage.join(table, "_delta_log")):
+        current = _replay_delta_log(table)
+        findings.show_guess(
+            f"{table}: a Delta table, whose newest version has {len(current):,} files"
+        )
+        return [file for file in files if storage.relative(file.uri, table) in current]
+    if inner := next((file.uri for file in files if "/_delta_log/" in file.uri), None):
+        raise InputError(f"{storage.join(inner, '../..')} is a Delta table. Name it by itself.")
+    return files
+
+
+def _replay_delta_log(table: str) -> set[str]:
+    log = storage.join(table, "_delta_log")
+    commits = [name for name in storage.list_names(log) if re.fullmatch(r"\d{20}\.json", name)]
+    current: set[str] = set()
+    try:
+        if not commits or int(commits[-1][:20]) != len(commits) - 1:
+            raise ValueError("its log does not go back to the first version")
+        for name in commits:
+            lines = storage.read_bytes(storage.join(log, name)).splitlines()
+            actions = [json.loads(line) for line in lines if line.strip()]
+            if any(map(_changes_rows_in_place, actions)):
+                raise ValueError("it uses deletion vectors or column mapping")
+            current -= {
+                unquote(action["remove"]["path"]) for action in actions if "remove" in action
+            }
+            current |= {unquote(action["add"]["path"]) for action in actions if "add" in action}
+        present = {storage.relative(file.uri, table) for file in storage.list_files(table)}
+        if absent := current - present:
+            raise ValueError(f"{min(absent)} is not in its folder")
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise InputError(
+            f"{table} is a Delta table that cannot be read as files: {error}. {_EXPORT}."
+        ) from error
+    return current
+
+
+def _changes_rows_in_place(action: dict[str, Any]) -> bool:
+    settings = action.get("metaData", {}).get("configuration") or {}
+    mapped = settings.get("delta.columnMapping.mode", "none") != "none"
+    return bool(mapped or action.get("add", {}).get("deletionVector"))
