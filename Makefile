@@ -67,7 +67,7 @@ test-lowest: .venv-lowest/.installed models
 	$(LOWEST)/python -m compileall -q raydata
 	$(LOWEST)/pytest -m "not slow" $(ARGS)
 	$(LOWEST)/pytest tests/trainers/test_huggingface.py
-	PYTHONPATH=$(CURDIR)/.venv-lowest/newest $(LOWEST)/pytest tests/sweeps/test_registry.py
+	PYTHONPATH=$(CURDIR)/.venv-lowest/newest $(LOWEST)/pytest tests/sweeps/registry/test_registry.py
 
 lint: install
 	$(BIN)/ruff check .

@@ -112,7 +112,7 @@ def load_model(
             exists, else MLFLOW_REGISTRY_URI or MLFLOW_TRACKING_URI.
         store: where the store of a graph or relations model is, if it has moved.
     """
-    from raydata.sweeps.registry.client import find_registry, split_reference
+    from raydata.sweeps.registry.versions import find_registry, split_reference
 
     name, which = split_reference(model)
     if which is None:

@@ -1,8 +1,10 @@
-"""MLflow's scoring server around a loaded model, on a thread of this process."""
+"""What a saved model names, and MLflow's scoring server on a thread of this process."""
 
 import contextlib
 import json
 import os
+import pickletools
+import re
 import threading
 from unittest import mock
 
@@ -11,6 +13,13 @@ import requests
 import uvicorn
 from helpers import free_port, wait_for
 from mlflow.pyfunc import scoring_server
+
+
+def names_in(content):
+    """Every text of a pickle that names raydata or a part of it, as each of its globals does."""
+    texts = (argument for _, argument, _ in pickletools.genops(content))
+    pattern = re.compile(r"raydata([.: ][\w.: ]+)?")
+    return {text for text in texts if isinstance(text, str) and pattern.fullmatch(text)}
 
 
 def no_constant(name):

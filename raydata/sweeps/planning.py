@@ -26,8 +26,9 @@ from raydata.kinds.registry import kind_of, objective_type
 from raydata.records.splits import splits_in
 from raydata.sweeps.config import DATA_KEYS, Loop, PrecisionRule, SweepConfig
 from raydata.sweeps.recipes import BATCH_SIZE, OPTIMIZER, Recipe, as_positions
-from raydata.sweeps.registry.client import Registry, find_registry, split_reference
+from raydata.sweeps.registry.client import Registry
 from raydata.sweeps.registry.saved import WEIGHTS, SavedModel
+from raydata.sweeps.registry.versions import find_registry, split_reference
 from raydata.sweeps.space import Choice, Domain, random_points
 from raydata.sweeps.train import estimators
 from raydata.sweeps.train.trials import Goal, WarmStart

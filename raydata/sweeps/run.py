@@ -27,9 +27,8 @@ from raydata.kinds.registry import objective_type
 from raydata.sweeps import planning, promotion, reporting
 from raydata.sweeps.config import SweepConfig
 from raydata.sweeps.recipes import Recipe
-from raydata.sweeps.registry import flavour, packing, saved
-from raydata.sweeps.registry.client import Registry
-from raydata.sweeps.registry.locating import lasting_registry_uri
+from raydata.sweeps.registry import packing, saved
+from raydata.sweeps.registry.client import Registry, lasting_registry_uri
 from raydata.sweeps.resources import choose_resources
 from raydata.sweeps.search import tuning
 from raydata.sweeps.search.searcher import SearchState
@@ -232,7 +231,7 @@ class _Sweep:
         files = packing.with_facts(candidate.files, metrics=report["metrics"])
         model = saved.SavedModel(files)
         report["environment"] = model.environment
-        files |= flavour.mlflow_files(model, winner.objective, self.scratch)
+        files |= packing.mlflow_files(model, winner.objective, self.scratch)
         report["version"] = version = registry.register(config.name, files, report, trials)
         missed = [gate["reason"] for gate in report["gates"] if not gate["passed"]]
         decision: dict[str, Any]

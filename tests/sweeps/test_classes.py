@@ -13,7 +13,7 @@ from sklearn.preprocessing import StandardScaler
 import raydata
 from raydata.formats.columns import TEXT
 from raydata.sweeps.recipes import as_positions, with_positions
-from raydata.sweeps.registry.passed_through import PassedThrough
+from raydata.sweeps.registry.predicting import PassedThrough
 from raydata.tasks.jobs import mark_untyped
 
 

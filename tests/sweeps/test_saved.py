@@ -13,7 +13,7 @@ from sweep_cases import tree, write_rows
 import raydata
 from raydata.core.cluster.pool import SerializedFunction
 from raydata.core.config.yaml_text import Located
-from raydata.sweeps.registry.unpickling import MOVED, Unpickler
+from raydata.sweeps.registry.pickles import RENAMED, ModelUnpickler
 from raydata.sweeps.search.searcher import SearchState
 from raydata.sweeps.search.trainable import RaydataTrial, Search
 from raydata.sweeps.space import grid_points
@@ -59,7 +59,7 @@ RELEASED = {
 
 
 def named(module, name):
-    return Unpickler(f"c{module}\n{name}\n.".encode()).load()
+    return ModelUnpickler(f"c{module}\n{name}\n.".encode()).load()
 
 
 @pytest.mark.slow
@@ -74,10 +74,10 @@ def test_every_name_that_a_released_pickle_can_hold_is_found():
 
 
 def test_a_module_that_a_function_used_is_found_where_it_is_now():
-    for old, new in MOVED.items():
+    for old, new in RENAMED.items():
         if ":" not in old:
             call = f"cray.cloudpickle.cloudpickle\nsubimport\n(V{old}\ntR."
-            assert Unpickler(call.encode()).load().__name__ == new
+            assert ModelUnpickler(call.encode()).load().__name__ == new
 
 
 def test_a_model_of_a_later_format_is_refused():

@@ -16,7 +16,7 @@ import pyarrow as pa
 from raydata.core.arrays import offsets_of
 from raydata.core.errors import InputError
 from raydata.formats.columns import TEXT
-from raydata.sweeps.registry.passed_through import typed_cell
+from raydata.sweeps.registry.predicting import typed_cell
 from raydata.tasks.jobs import Column, mark_untyped
 from raydata.tasks.requests import as_one_type, text_of
 
@@ -76,7 +76,8 @@ class Request:
         if missing := [name for name in required if name not in self.columns]:
             raise InputError(f"The request is missing inputs: {', '.join(missing)}. Add them.")
         for name in required:
-            if lacking := self.absent.get(name):
+            lacking = self.absent.get(name)
+            if lacking:
                 raise InputError(
                     f"Row {min(lacking) + 1} of the request lacks {name!r}. Add it, as null if its "
                     "value is missing."

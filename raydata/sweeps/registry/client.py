@@ -1,40 +1,46 @@
-"""Runs, versions and aliases in MLflow."""
+"""A registry in MLflow: where it is, its versions and aliases, and the lock around a promotion."""
 
 import contextlib
 import json
 import logging
 import os
+import re
 import tempfile
+import time
+import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from filelock import FileLock
 
+from raydata.core.cluster import runtime
 from raydata.core.errors import ConfigError, RunError, StoreError, suggest
 from raydata.core.io import storage
-from raydata.core.io.secrets import redact
+from raydata.core.io.secrets import expand, redact
 from raydata.core.order.hashing import checksum
-from raydata.sweeps.config import check_name
-from raydata.sweeps.registry.locating import (
-    DATABASE,
-    SQLITE,
-    is_database,
-    registry_uri,
-    sqlite_file,
-)
-from raydata.sweeps.registry.locks import locked, unless
 from raydata.sweeps.registry.runs import SweepRun
 from raydata.sweeps.registry.saved import ESTIMATOR, WEIGHTS, Files, SavedModel, files_in
 from raydata.sweeps.train.trials import Trial
 
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+    from mlflow.entities import RunInfo
+    from mlflow.entities.model_registry import ModelVersion, RegisteredModel
+
+DATABASE = "mlflow.db"
+SQLITE = "sqlite:///"
 _ARTIFACTS = "artifacts"
 _COMPARISON = "raydata.comparison"
 _POSITIVE_CLASS = "raydata.positive_class"
+_FAMILY = "raydata.family"
+_TEST = "raydata.test"
 _TRIAL = "raydata.trial"
 _ELIGIBLE = "raydata.passed_gates"
 #: The first release's versions lack it, so their sweep run again gives one that MLflow loads.
 _SERVABLE = "raydata.mlflow_model"
+#: The lock is held for two writes, so one this old belongs to a process that died.
+_STALE_SECONDS = 60
 
 
 class Comparison(TypedDict):
@@ -48,26 +54,38 @@ class Comparison(TypedDict):
     samples: int
 
 
-def split_reference(model: str) -> tuple[str, str | None]:
-    name, _, which = model.partition("@")
-    try:
-        return check_name(name), which or None
-    except ValueError as error:
-        raise ConfigError(f"{error}.") from error
-
-
-def find_registry(name: str, given: str | os.PathLike[str] | None) -> "Registry":
-    """The one given, else that of the default output folder, else that of the environment."""
-    ambient = os.environ.get("MLFLOW_REGISTRY_URI") or os.environ.get("MLFLOW_TRACKING_URI")
-    if not given and (os.path.isfile(f"runs/{name}/{DATABASE}") or not ambient):
-        given = f"runs/{name}"
-    uri = registry_uri(os.fspath(given or ambient or ""))
-    if uri.startswith(SQLITE) and not os.path.isfile(sqlite_file(uri)):
-        raise StoreError(
-            f"There is no registry at {uri.removeprefix(SQLITE)}. Give the sweep's output folder "
-            "or its `registry_uri` with --registry."
+def registry_uri(location: str, base: str | None = None) -> str:
+    """A URI from a URI, a SQLite file, or a sweep's output folder."""
+    location = expand(location, "registry_uri")
+    if re.fullmatch(r"databricks(-uc)?(://.*)?|uc:.+", location):
+        raise ConfigError(
+            "A Databricks registry is not supported. Give an MLflow server, a database or a folder."
         )
-    return Registry(uri)
+    if "://" in location.removeprefix(SQLITE):
+        return location
+    path = storage.absolute(location.removeprefix(SQLITE), base)
+    is_file = location.startswith(SQLITE) or path.endswith((".db", ".sqlite", ".sqlite3"))
+    return SQLITE + (path if is_file else storage.join(path, DATABASE))
+
+
+def _is_database(uri: str) -> bool:
+    """A database keeps no files, as a server does."""
+    return bool(re.match(r"(sqlite|postgresql|mysql|mssql)(\+\w+)?://", uri))
+
+
+def sqlite_file(uri: str) -> str:
+    return uri.removeprefix(SQLITE).partition("?")[0]
+
+
+def lasting_registry_uri(location: str | None, out: str, base: str | None) -> str:
+    """The registry of a sweep, unless its models would vanish with a Ray job's working folder."""
+    uri = registry_uri(location or out, base)
+    if uri.startswith((SQLITE, "file://")):
+        path = sqlite_file(uri).removeprefix("file://")
+        runtime.require_lasting(path, "registry_uri" if location else "--out")
+    elif _is_database(uri):
+        runtime.require_lasting(out, "--out")
+    return uri
 
 
 class Registry:
@@ -84,15 +102,17 @@ class Registry:
         for name in ("mlflow", "alembic"):
             logging.getLogger(name).setLevel(logging.ERROR)
         self.uri = redact(uri)
-        self._beside = None
+        #: The folder of files beside a SQLite file.
+        self._beside: str | None = None
         self._runs: dict[str, SweepRun] = {}
         #: Where new versions keep their files, unless a server decides that.
-        self._files = _as_uri(storage.join(out, _ARTIFACTS)) if out and is_database(uri) else None
+        self._files = storage.join(out, _ARTIFACTS) if out and _is_database(uri) else None
         with self._errors(), contextlib.ExitStack() as stack:
             if uri.startswith(SQLITE):
                 file = Path(sqlite_file(uri))
                 file.parent.mkdir(parents=True, exist_ok=True)
-                self._files = self._beside = (file.parent / _ARTIFACTS).as_uri()
+                self._beside = str(file.parent / _ARTIFACTS)
+                self._files = self._beside
                 stack.enter_context(FileLock(f"{file}.lock"))
                 if not file.exists():
                     _create_database(file)
@@ -119,10 +139,10 @@ class Registry:
 
     @contextlib.contextmanager
     def _unless(self, code: str) -> Iterator[None]:
-        with self._errors(), unless(code):
+        with self._errors(), _ignoring(code):
             yield
 
-    def _model(self, name: str) -> Any:
+    def _model(self, name: str) -> "RegisteredModel | None":
         with self._unless("RESOURCE_DOES_NOT_EXIST"):
             return self._client.get_registered_model(name)
         return None
@@ -130,16 +150,16 @@ class Registry:
     def has(self, name: str) -> bool:
         return self._model(name) is not None
 
-    def _versions(self, name: str) -> list[Any]:
-        found: list[Any] = []
-        page: Any = None
+    def _versions(self, name: str) -> list["ModelVersion"]:
+        versions: list[ModelVersion] = []
+        token = None
         with self._errors():
-            while page is None or page.token:
-                page = self._client.search_model_versions(
-                    f"name = '{name}'", page_token=page and page.token
-                )
-                found += page
-        return sorted(found, key=lambda version: int(version.version))
+            while True:
+                page = self._client.search_model_versions(f"name = '{name}'", page_token=token)
+                versions += page
+                token = page.token
+                if not token:
+                    return sorted(versions, key=lambda version: int(version.version))
 
     def holder(self, name: str, alias: str) -> int | None:
         model = self._model(name)
@@ -153,7 +173,7 @@ class Registry:
         with self._errors():
             return self._client.get_model_version(name, str(holder)).tags.get(_POSITIVE_CLASS)
 
-    def _require(self, name: str) -> Any:
+    def _require(self, name: str) -> "RegisteredModel":
         model = self._model(name)
         if model is None:
             with self._errors():
@@ -167,17 +187,17 @@ class Registry:
         aliases = self._require(name).aliases
         return [
             {
-                "version": int(one.version),
+                "version": int(version.version),
                 "aliases": sorted(
-                    a for a, version in aliases.items() if int(version) == int(one.version)
+                    alias for alias in aliases if int(aliases[alias]) == int(version.version)
                 ),
-                "created": one.creation_timestamp / 1000,
-                "family": one.tags.get("raydata.family"),
-                "test": json.loads(one.tags.get("raydata.test", "{}")),
-                "comparison": json.loads(one.tags.get(_COMPARISON, "null")),
-                "passed_gates": one.tags.get(_ELIGIBLE) == "true",
+                "created": version.creation_timestamp / 1000,
+                "family": version.tags.get(_FAMILY),
+                "test": json.loads(version.tags.get(_TEST, "{}")),
+                "comparison": json.loads(version.tags.get(_COMPARISON, "null")),
+                "passed_gates": version.tags.get(_ELIGIBLE) == "true",
             }
-            for one in self._versions(name)
+            for version in self._versions(name)
         ]
 
     def note_comparison(self, name: str, version: int, comparison: Comparison) -> None:
@@ -211,8 +231,11 @@ class Registry:
         with self._unless("RESOURCE_ALREADY_EXISTS"):
             self._client.create_registered_model(name)
         with self._errors():
-            servable = (one for one in self._versions(name) if _SERVABLE in one.tags)
-            same = [one for one in servable if one.tags.get(_TRIAL) == key]
+            same = [
+                version
+                for version in self._versions(name)
+                if _SERVABLE in version.tags and version.tags.get(_TRIAL) == key
+            ]
             if same:
                 if run.has_started:
                     run.finish(report, trials)
@@ -223,9 +246,15 @@ class Registry:
             run_id = run.info.run_id
             source = self._upload(run.info, files)
             run.finish(report, trials)
-            tags = {_TRIAL: key, _ELIGIBLE: json.dumps(passed), "raydata.family": best["family"]}
-            test = sorted(report["metrics"]["test"].items(), key=lambda m: m[0] != report["metric"])
-            tags |= {"raydata.test": json.dumps(dict(test)), _SERVABLE: "true"}
+            test = report["metrics"]["test"]
+            deciding_first = sorted(test, key=lambda metric: metric != report["metric"])
+            tags = {
+                _TRIAL: key,
+                _ELIGIBLE: json.dumps(passed),
+                _FAMILY: best["family"],
+                _TEST: json.dumps({metric: test[metric] for metric in deciding_first}),
+                _SERVABLE: "true",
+            }
             if "positive_class" in report:
                 tags[_POSITIVE_CLASS] = report["positive_class"]
             return int(self._client.create_model_version(name, source, run_id, tags).version)
@@ -236,41 +265,44 @@ class Registry:
         number = 1
         while True:
             with self._unless("RESOURCE_ALREADY_EXISTS"):
-                self._client.create_experiment(title, self._files)
-            found: Any = self._client.get_experiment_by_name(title)
-            if found.lifecycle_stage == "active":
-                return str(found.experiment_id)
+                self._client.create_experiment(title, self._files and _as_uri(self._files))
+            experiment = self._client.get_experiment_by_name(title)
+            assert experiment is not None
+            if experiment.lifecycle_stage == "active":
+                return str(experiment.experiment_id)
             number += 1
             title = f"{name} ({number})"
 
-    def _upload(self, run: Any, files: Files) -> str:
+    def _upload(self, run: "RunInfo", files: Files) -> str:
         """Returns where to. A local folder that the experiment names may be gone by now."""
-        root = run.artifact_uri
-        if self._files and storage.is_local(root.removeprefix("file://")):
-            root = f"{self._files}/{run.run_id}/artifacts"
+        if self._files and storage.is_local(run.artifact_uri.removeprefix("file://")):
+            folder = f"{self._files}/{_model_folder(run.run_id)}"
+            _write_files(folder, files)
+            return _as_uri(folder)
         with tempfile.TemporaryDirectory() as folder:
-            for path, content in files.items():
-                storage.write_bytes(storage.join(folder, path), content)
-            self._repository(root).log_artifacts(folder, "model")
-        return f"{root}/model"
+            _write_files(folder, files)
+            self._client.log_artifacts(run.run_id, folder, "model")
+        return f"{run.artifact_uri}/model"
 
-    def _repository(self, uri: str) -> Any:
-        from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
-
-        return get_artifact_repository(uri, tracking_uri=self._client.tracking_uri)
-
-    def _download(self, version: Any, folder: str) -> Path:
+    def _download(self, version: "ModelVersion") -> Files:
         """From beside a SQLite file wherever that lies now, so that its folder may be moved."""
-        root = version.source.removesuffix("/model")
-        own = f"{version.run_id}/artifacts"
-        if self._beside and root.startswith("file:") and root.endswith(f"/{_ARTIFACTS}/{own}"):
-            root = f"{self._beside}/{own}"
-        return Path(self._repository(root).download_artifacts("model", folder))
+        from mlflow.artifacts import download_artifacts
+
+        source = str(version.source)
+        below = _model_folder(str(version.run_id))
+        was_beside = source.startswith("file:") and source.endswith(f"/{_ARTIFACTS}/{below}")
+        if self._beside and was_beside:
+            source = _as_uri(f"{self._beside}/{below}")
+        with tempfile.TemporaryDirectory() as folder:
+            path = download_artifacts(
+                source, dst_path=folder, tracking_uri=self._client.tracking_uri
+            )
+            return files_in(Path(path))
 
     def load(self, name: str, which: str | int, store: str | None = None) -> SavedModel:
         """By alias or by version."""
         aliases = self._require(name).aliases
-        versions = {int(one.version): one for one in self._versions(name)}
+        versions = {int(version.version): version for version in self._versions(name)}
         number = int(which) if str(which).isdecimal() else int(aliases.get(which, 0))
         if number not in versions:
             remedy = suggest(which, [*aliases, *map(str, versions)])
@@ -279,8 +311,8 @@ class Registry:
             raise StoreError(
                 f"Version {number} of {name} was not made by raydata. Load it with MLflow."
             )
-        with self._errors(), tempfile.TemporaryDirectory() as folder:
-            files = files_in(self._download(versions[number], folder))
+        with self._errors():
+            files = self._download(versions[number])
         return SavedModel(files, number, store)
 
     @contextlib.contextmanager
@@ -300,7 +332,7 @@ class Registry:
 
     def promote(self, name: str, alias: str, version: int, expected: int | None) -> bool:
         """Move the alias, unless its holder is no longer the `expected` one."""
-        known = {one["version"]: one for one in self.describe(name)}
+        known = {row["version"]: row for row in self.describe(name)}
         if version not in known:
             raise ConfigError(
                 f"{name} has no version {version}; {suggest(version, map(str, known))}"
@@ -322,7 +354,7 @@ class Registry:
     def roll_back(self, name: str, alias: str) -> int:
         """Give the alias back to the last version that had it and still passes the gates."""
         with self._lock(name):
-            passing = {one["version"] for one in self.describe(name) if one["passed_gates"]}
+            passing = {row["version"] for row in self.describe(name) if row["passed_gates"]}
             earlier = [old for old in self._earlier(name, alias) if old in passing]
             if not earlier:
                 raise ConfigError(
@@ -330,6 +362,16 @@ class Registry:
                 )
             self._point(name, alias, earlier[-1], earlier[:-1])
             return earlier[-1]
+
+
+def _model_folder(run_id: str) -> str:
+    """Where MLflow puts the model of a run, beneath the folder of its experiment."""
+    return f"{run_id}/artifacts/model"
+
+
+def _write_files(folder: str, files: Files) -> None:
+    for path, content in files.items():
+        storage.write_bytes(storage.join(folder, path), content)
 
 
 def _as_uri(location: str) -> str:
@@ -344,3 +386,61 @@ def _create_database(file: Path) -> None:
         uri = f"{SQLITE}{folder}/{DATABASE}"
         MlflowClient(uri, uri).search_registered_models(max_results=1)
         os.replace(sqlite_file(uri), file)
+
+
+@contextlib.contextmanager
+def _ignoring(code: str) -> Iterator[None]:
+    """Passes over the MLflow errors that have this code."""
+    from mlflow.exceptions import MlflowException
+
+    try:
+        yield
+    except MlflowException as error:
+        if error.error_code != code:
+            raise
+
+
+@contextlib.contextmanager
+def locked(client: "MlflowClient", name: str) -> Iterator[None]:
+    """A lock in a registry, for processes on any machine.
+
+    MLflow's aliases have no compare-and-set, but only one client can create a model of one name.
+    """
+    lock = f"{name}.lock"
+    me = uuid.uuid4().hex
+    seen = None
+    since = 0.0
+    while not _take(client, lock, me):
+        # Timed here, as the clocks of two machines may differ.
+        owner = _owner(client, lock)
+        if owner != seen:
+            seen = owner
+            since = time.monotonic()
+        if owner and time.monotonic() - since > _STALE_SECONDS:
+            # Waiters break it in turn, or the second would remove the lock that the first took.
+            with locked(client, f"{name}.{owner[:8]}"):
+                _release(client, lock, owner)
+        time.sleep(0.1)
+    try:
+        yield
+    finally:
+        _release(client, lock, me)
+
+
+def _take(client: "MlflowClient", lock: str, owner: str) -> bool:
+    with _ignoring("RESOURCE_ALREADY_EXISTS"):
+        client.create_registered_model(lock, {"owner": owner})
+        return True
+    return False
+
+
+def _owner(client: "MlflowClient", lock: str) -> str | None:
+    with _ignoring("RESOURCE_DOES_NOT_EXIST"):
+        return str(client.get_registered_model(lock).tags.get("owner"))
+    return None
+
+
+def _release(client: "MlflowClient", lock: str, owner: str) -> None:
+    if _owner(client, lock) == owner:
+        with _ignoring("RESOURCE_DOES_NOT_EXIST"):
+            client.delete_registered_model(lock)

@@ -1,22 +1,45 @@
-"""From the winning trial to the files of a saved model."""
+"""From the winning trial to the files of a saved model, which is also an MLflow model."""
 
+import functools
 import json
-from typing import Any
+import tempfile
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pyarrow as pa
 
+from raydata.core.cluster import runtime
 from raydata.core.io import storage
 from raydata.core.store.shards import Shard, shards_in
-from raydata.sweeps.registry import packages, pickling, saved
-from raydata.sweeps.registry.saved import Files, SavedModel
+from raydata.formats.columns import is_list
+from raydata.sweeps.registry import pickles, saved
+from raydata.sweeps.registry.saved import (
+    LOADER_MODULE,
+    ROOTS,
+    Files,
+    SavedModel,
+    files_in,
+    installed_version,
+)
 from raydata.sweeps.train import estimators
 from raydata.sweeps.train.trials import BEST, Trial
 from raydata.tasks.base import Objective
 from raydata.tasks.exposure import EXPOSURE, Exposure
-from raydata.tasks.jobs import Job
+from raydata.tasks.jobs import Column, Job
+
+if TYPE_CHECKING:
+    import torch
+    from mlflow.models import ModelSignature
+    from mlflow.types.schema import AnyType, Array, DataType, Schema
 
 #: A sample's keys take up to 17 bytes. With more samples, they are left to the store.
 _MAX_SAVED_SAMPLES = 1_000_000
+#: raydata has a line of its own, and Ray only lends its pickler.
+_NOT_PINNED = ("raydata", "ray")
 
 
 def with_facts(files: Files, **facts: Any) -> Files:
@@ -46,17 +69,21 @@ def pack(winner: Trial, facts: dict[str, Any]) -> Files:
     objective = winner.objective
     data = objective.data
     transform = config.eval_transform if recipe.is_torch else None
-    params = {key: own for key, own in recipe.params.items() if key not in recipe.loop_params}
-    code = {"factory": recipe.factory, "params": params, "carried": objective.carry()}
-    code["transform"] = transform
-    variables = pickling.variables_of(code)
-    files = {saved.CODE: pickling.dumps(code, variables)}
+    params = {key: value for key, value in recipe.params.items() if key not in recipe.loop_params}
+    code = {
+        "factory": recipe.factory,
+        "params": params,
+        "carried": objective.carry(),
+        "transform": transform,
+    }
+    variables = pickles.variables_of(code)
+    files = {saved.CODE: pickles.dumps(code, variables)}
     for name, size in shards_in(objective.kept_shards()).items():
         files[f"shards/{name}"] = data.shards.buffer(Shard(shard=name, bytes=size)).to_pybytes()
     if recipe.is_torch:
         files[saved.WEIGHTS] = storage.read_bytes(winner.path(BEST))
     else:
-        files[saved.ESTIMATOR] = pickling.dumps(estimators.fit(winner).estimator, variables)
+        files[saved.ESTIMATOR] = pickles.dumps(estimators.fit(winner).estimator, variables)
     files = with_facts(
         files,
         **saved.MODEL_FORMAT.header,
@@ -73,20 +100,102 @@ def pack(winner: Trial, facts: dict[str, Any]) -> Files:
     model = SavedModel(files)
     built = model.model
     # A skeleton would keep whatever `__init__` has made of a variable.
-    if recipe.is_torch and not pickling.variables_of([recipe.factory, recipe.model_params]):
+    if recipe.is_torch and not pickles.variables_of([recipe.factory, recipe.model_params]):
         model = _with_skeleton(model, built)
     used = {*model.modules, "torch" if recipe.is_torch else "sklearn"}
-    return with_facts(model.files, packages=packages.versions_of(used))
+    return with_facts(model.files, packages=_versions_of(used))
 
 
-def _with_skeleton(model: SavedModel, built: Any) -> SavedModel:
+def _with_skeleton(model: SavedModel, built: "torch.nn.Module") -> SavedModel:
     """Only a skeleton that is seen to load is kept."""
-    from raydata.sweeps.registry import skeletons
-
-    if (skeleton := skeletons.dump(built, model.data.lead)) is None:
+    skeleton = pickles.dump_skeleton(built, model.data.lead)
+    if skeleton is None:
         return model
     whole = SavedModel(model.files | {saved.SKELETON: skeleton})
     try:
         return whole if type(whole.model).__name__ == type(built).__name__ else model
     except Exception:  # its attributes are the user's, and may raise anything
         return model
+
+
+@functools.cache
+def _providers() -> Mapping[str, list[str]]:
+    return metadata.packages_distributions()
+
+
+def _versions_of(modules: Iterable[str]) -> dict[str, str]:
+    """The installed distributions that these modules come from."""
+    tops = {module.partition(".")[0] for module in modules} - set(_NOT_PINNED)
+    names = {name for top in tops for name in _providers().get(top, ())}
+    return {name: installed_version(name) for name in sorted(names)}
+
+
+def _requirements(extras: Sequence[str], versions: Mapping[str, str]) -> list[str]:
+    """Lines for pip. raydata is taken from where it was installed from."""
+    distribution = metadata.distribution("raydata")
+    name = f"raydata[{','.join(extras)}]" if extras else "raydata"
+    origin = json.loads(distribution.read_text("direct_url.json") or "{}")
+    if vcs := origin.get("vcs_info"):
+        first = f"{name} @ {vcs['vcs']}+{origin['url']}@{vcs['commit_id']}"
+    elif origin:
+        first = f"{name} @ {origin['url']}"
+    else:
+        first = f"{name}=={distribution.version}"
+    return [first, *(f"{package}=={version}" for package, version in versions.items())]
+
+
+def _mlflow_type(kind: pa.DataType | None) -> "DataType | Array | AnyType":
+    from mlflow.types.schema import AnyType, Array, DataType
+
+    if kind is None:
+        return AnyType()
+    if is_list(kind):
+        return Array(_mlflow_type(kind.value_type))
+    known = {
+        DataType.boolean: pa.types.is_boolean(kind),
+        DataType.long: pa.types.is_integer(kind),
+        DataType.double: pa.types.is_floating(kind),
+        DataType.binary: pa.types.is_binary(kind),
+    }
+    return next((candidate for candidate, fits in known.items() if fits), DataType.string)
+
+
+def _schema(columns: list[Column]) -> "Schema":
+    from mlflow.types import ColSpec, Schema
+
+    specs = [ColSpec(_mlflow_type(column.type), column.name, column.required) for column in columns]
+    return Schema([*specs])
+
+
+def _signature(objective: Objective, job: Job) -> "ModelSignature":
+    from mlflow.models import ModelSignature
+    from mlflow.types import ParamSchema, ParamSpec
+
+    params = [ParamSpec("top_k", "long", 0)]
+    if objective.needs_store:
+        params += [ParamSpec("embeddings", "boolean", False), ParamSpec("node_type", "string", "")]
+    request = objective.request_columns(job)
+    answer = objective.answer_columns()
+    return ModelSignature(_schema(request), _schema(answer), ParamSchema(params))
+
+
+def mlflow_files(model: SavedModel, objective: Objective, scratch: str) -> Files:
+    """`objective` has the store that the model was trained on."""
+    from mlflow import pyfunc
+
+    # MLflow lets a user set only the keys that are here.
+    model_config: dict[str, Any] = {ROOTS: []}
+    if objective.needs_store:
+        model_config["store"] = objective.data.uri
+    # Or MLflow would take the requirements of whatever project the sweep was started in.
+    alone = runtime.environment(MLFLOW_UV_AUTO_DETECT="false")
+    with tempfile.TemporaryDirectory() as folder, alone, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="mlflow")  # advice for those who call it
+        pyfunc.save_model(
+            folder,
+            loader_module=LOADER_MODULE,
+            signature=_signature(objective, Job(scratch, 1, 0)),
+            pip_requirements=_requirements(objective.extras, model.facts["packages"]),
+            model_config=model_config,
+        )
+        return files_in(Path(folder))

@@ -1,11 +1,12 @@
-"""A saved model over new raw files."""
+"""A saved model over new raw files or rows, and the files that its predictions are written to."""
 
 import json
 import os
+import re
 import uuid
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
@@ -21,10 +22,9 @@ from raydata.core.io.inputs import glob_to_regex
 from raydata.core.store.chunks import conform, merge_schemas
 from raydata.core.store.folder import save_frame
 from raydata.core.store.shards import Shards
-from raydata.formats.columns import TEXT, array_of, is_list, lengths_of
+from raydata.formats.columns import TEXT, array_of, is_list, lengths_of, narrow_ids
 from raydata.records.vocabulary import ids_from
-from raydata.sweeps.registry.passed_through import PassedThrough
-from raydata.tasks.jobs import Job, TrainedModel, rejected_in, warnings_in
+from raydata.tasks.jobs import Job, TrainedModel, is_untyped, rejected_in, warnings_in
 
 _SUFFIXES = ("csv", "tsv", "parquet", "jsonl")
 _TEXT_TYPES = (TEXT, pa.string(), pa.large_binary(), pa.binary())
@@ -32,6 +32,64 @@ _TEXT_TYPES = (TEXT, pa.string(), pa.large_binary(), pa.binary())
 _FORMULA = r"^[\s\pZ\pC]*[-+=@\x{ff0d}\x{ff0b}\x{ff1d}\x{ff20}]"
 #: In any locale. It includes a sign alone, which often stands for a missing number.
 _SIGNED_NUMBER = r"^ *[-+]([\d.,' ]*|[\d.,]+([eE][-+]?\d+|%)|(?i:inf|infinity|nan))$"
+#: Without a leading zero, which marks a code, and with no more digits before the point than fit.
+_DECIMAL = r"^-?(0|[1-9]\d{0,14})(\.\d+)?([eE][-+]\d{1,2})?$"
+
+
+def _type_of(values: pa.Array) -> pa.DataType:
+    if not len(values):
+        return pa.null()
+    if narrow_ids(values).type == pa.int64():
+        return pa.int64()
+    return values.type if pc.match_substring_regex(values, _DECIMAL).false_count else pa.float64()
+
+
+def typed_cell(cell: str | None) -> str | int | float | None:
+    """What a cell is if there are no other rows to go by."""
+    if cell is None:
+        return None
+    if re.fullmatch(r"0|-?[1-9]\d{0,18}", cell, re.ASCII):
+        return int(cell)
+    return float(cell) if re.fullmatch(_DECIMAL, cell, re.ASCII) else cell
+
+
+class PassedThrough:
+    """The types of the columns that predictions take over from a CSV file.
+
+    They are read as text. Only once all rows are known can it be said whether they are numbers.
+    """
+
+    def __init__(self) -> None:
+        self._types: dict[str, set[pa.DataType]] = {}
+        #: Columns that have an integer which a float would round.
+        self._long: set[str] = set()
+
+    def note(self, table: pa.Table) -> None:
+        for field in filter(is_untyped, table.schema):
+            values = _present(array_of(table, field.name)).drop_null()
+            self._types.setdefault(field.name, set()).add(_type_of(values))
+            if pc.match_substring_regex(values, r"^-?\d{16}").true_count:
+                self._long.add(field.name)
+
+    def _numbers(self) -> Iterable[tuple[str, pa.DataType]]:
+        for name, seen in self._types.items():
+            types = seen - {pa.null()}
+            if types == {pa.int64()}:
+                yield name, pa.int64()
+            elif types - {pa.int64()} == {pa.float64()} and name not in self._long:
+                yield name, pa.float64()
+
+    def typed(self, table: pa.Table) -> pa.Table:
+        """One of the tables that were noted, with numbers where all of them have numbers."""
+        columns = dict(zip(table.column_names, table.columns, strict=True))
+        for name, kind in self._numbers():
+            if name in columns and is_untyped(table.schema.field(name)):
+                columns[name] = _present(array_of(table, name)).cast(kind)
+        return pa.table(columns)
+
+
+def _present(values: pa.Array) -> pa.Array:
+    return pc.if_else(pc.equal(values, ""), None, values)
 
 
 def predictions(
@@ -46,7 +104,7 @@ def predictions(
     actors = nodes.cluster_cpus() if job.num_actors is None else job.num_actors
     if actors:
         nodes.require_shared([path, saved.data.uri] if objective.needs_store else [path])
-    told: dict[str, str] = {}
+    warned: dict[str, str] = {}
     outputs = [column.name for column in objective.answer_columns()]
     rows_before = 0
     with (progress or Progress(False)).stage("predict", len(tickets), "blocks") as advance:
@@ -54,10 +112,10 @@ def predictions(
             _require_finite(table, outputs, path, rows_before)
             rows_before += table.num_rows
             job.rejected += rejected_in(table)
-            told = warnings_in(table) | told
+            warned = warnings_in(table) | warned
             advance(1)
             yield table.replace_schema_metadata()
-    job.warnings += told.values()
+    job.warnings += warned.values()
 
 
 def _require_finite(table: pa.Table, outputs: list[str], path: str, rows_before: int) -> None:
@@ -159,7 +217,7 @@ def write_predictions(
         typed = passed.typed if suffix in ("parquet", "jsonl") else lambda table: table
         schema = merge_schemas([typed(table).schema for table in empty])
 
-        def fill(stream: Any) -> None:
+        def fill(stream: BinaryIO) -> None:
             tables = (conform(typed(shards.table(shard)), schema) for shard in written)
             _write(stream, suffix, schema, tables)
 
@@ -174,7 +232,7 @@ def write_predictions(
     return {"rows": rows, "rejected": job.rejected}
 
 
-def _write(stream: Any, suffix: str, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
+def _write(stream: BinaryIO, suffix: str, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
     if suffix == "parquet":
         with parquet.ParquetWriter(stream, schema) as writer:
             for table in tables:

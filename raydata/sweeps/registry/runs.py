@@ -4,13 +4,21 @@ import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from raydata.sweeps.train.trials import Curve, Trial, TrialRecord, plain
 
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+    from mlflow.entities import Run, RunInfo
+
 _STATUS = {"done": "FINISHED", "stopped": "FINISHED", "failed": "FAILED", "unfinished": "KILLED"}
-#: A metric's name, its value and its step.
-_Value = tuple[str, float | None, int]
+
+
+class _MetricPoint(NamedTuple):
+    name: str
+    value: float | None
+    step: int
 
 
 @dataclass
@@ -22,25 +30,26 @@ class _Logged:
     epochs: int = 0
     status: str = "RUNNING"
 
-    def news(self, record: TrialRecord, curve: Curve | None) -> Iterator[_Value]:
+    def news(self, record: TrialRecord, curve: Curve | None) -> Iterator[_MetricPoint]:
         if curve:
             for step, loss, rate in curve.points:
                 if step > self.step:  # a restart comes to the same points again
-                    yield from (("train_loss", loss, step), ("lr", rate, step))
+                    yield _MetricPoint("train_loss", loss, step)
+                    yield _MetricPoint("lr", rate, step)
         for epoch in record.history[self.epochs :]:
             step = epoch["epoch"] * (curve.steps_in_epoch if curve else 1)
-            yield "epoch", epoch["epoch"], step
+            yield _MetricPoint("epoch", epoch["epoch"], step)
             yield from _values({"val": epoch["val"]}, step)
 
 
 class SweepRun:
     """Nothing is made in MLflow before there is something to show. For one thread at a time."""
 
-    def __init__(self, client: Any, name: str, experiment: Callable[[], str]) -> None:
+    def __init__(self, client: "MlflowClient", name: str, experiment: Callable[[], str]) -> None:
         self._client = client
         self._name = name
         self._experiment = experiment
-        self._run: Any = None
+        self._run: Run | None = None
         self._trials: dict[str, _Logged] = {}
 
     @property
@@ -48,7 +57,7 @@ class SweepRun:
         return self._run is not None
 
     @property
-    def info(self) -> Any:
+    def info(self) -> "RunInfo":
         if self._run is None:
             self._run = self._client.create_run(self._experiment(), run_name=self._name)
         return self._run.info
@@ -99,7 +108,7 @@ class SweepRun:
             self._client.set_terminated(self.info.run_id, status)
 
     def _log(
-        self, run_id: str, values: list[_Value], params: Mapping[str, Any] | None = None
+        self, run_id: str, values: list[_MetricPoint], params: Mapping[str, Any] | None = None
     ) -> None:
         from mlflow.entities import Metric, Param
 
@@ -109,15 +118,15 @@ class SweepRun:
             for name, value, step in values
             if value is not None
         ]
-        given = [Param(_key(key), str(value)[:500]) for key, value in (params or {}).items()]
-        if metrics or given:
-            self._client.log_batch(run_id, metrics, given)
+        settings = [Param(_key(key), str(value)[:500]) for key, value in (params or {}).items()]
+        if metrics or settings:
+            self._client.log_batch(run_id, metrics, settings)
 
 
-def _values(splits: Mapping[str, Mapping[str, Any]], step: int) -> Iterator[_Value]:
+def _values(splits: Mapping[str, Mapping[str, Any]], step: int) -> Iterator[_MetricPoint]:
     for split, metrics in splits.items():
         for name, value in metrics.items():
-            yield f"{split}_{name}", value, step
+            yield _MetricPoint(f"{split}_{name}", value, step)
 
 
 def _key(name: str) -> str:

@@ -4,9 +4,10 @@ import dataclasses
 import functools
 import json
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
+from importlib import metadata
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import pyarrow as pa
 
@@ -20,11 +21,14 @@ from raydata.core.store.base import AnyStore, Manifest
 from raydata.core.store.shards import Format, Shard, Shards
 from raydata.kinds.registry import objective_type, stored_kind
 from raydata.sweeps.recipes import Recipe
-from raydata.sweeps.registry import packages, predicting
-from raydata.sweeps.registry.unpickling import Unpickler
+from raydata.sweeps.registry import predicting
+from raydata.sweeps.registry.pickles import ModelUnpickler, SkeletonUnpickler
 from raydata.tasks.base import Objective
 from raydata.tasks.decisions import Decision
 from raydata.tasks.tabular import Fitted, Tabular
+
+if TYPE_CHECKING:
+    import torch
 
 FACTS = "model.json"
 CODE = "code.pkl"
@@ -33,29 +37,45 @@ ESTIMATOR = "estimator.pkl"
 SKELETON = "skeleton.pkl"
 #: Version 2 may have a transform, and version 3 a threshold.
 MODEL_FORMAT = Format("saved model", 3)
+#: The module that MLflow loads a version with.
+LOADER_MODULE = "raydata.pyfunc"
+#: The key of MLflow's `model_config` for the places that a request may name.
+ROOTS = "roots"
 Files = dict[str, bytes]
 
 
 @dataclasses.dataclass(frozen=True)
-class _OwnShards(Shards):
+class BundledShards(Shards):
     """Looks among a model's own files before it looks in the store."""
 
     files: Files
 
     def buffer(self, shard: Shard) -> pa.Buffer:
-        own = self.files.get(f"shards/{shard['shard']}")
-        return super().buffer(shard) if own is None else pa.py_buffer(own)
+        content = self.files.get(f"shards/{shard['shard']}")
+        return super().buffer(shard) if content is None else pa.py_buffer(content)
 
 
-def restore_store(uri: str, manifest: Manifest, carried: dict[str, Any], files: Files) -> Any:
+def restore_store(uri: str, manifest: Manifest, carried: dict[str, Any], files: Files) -> AnyStore:
     """A store whose config has its code and maps, and none of the arrays that it was made from."""
     kind = stored_kind(uri, manifest)
     config = RawConfig(kind(uri, manifest).config.given() | carried).build(kind.config_type)
-    return kind(uri, manifest, config, _OwnShards(uri, files))
+    return kind(uri, manifest, config, BundledShards(uri, files))
 
 
 def manifest_of(data: AnyStore) -> dict[str, Any]:
     return {**data.manifest, "config": data.config.model_dump(mode="json", exclude_unset=True)}
+
+
+def installed_version(package: str) -> str:
+    """Empty if it is not installed."""
+    try:
+        return metadata.version(package).partition("+")[0]  # an index has no `+cpu`
+    except metadata.PackageNotFoundError:
+        return ""
+
+
+def _are_installed(versions: Mapping[str, str]) -> bool:
+    return all(installed_version(name) == version for name, version in versions.items())
 
 
 def files_in(folder: Path) -> Files:
@@ -86,7 +106,7 @@ class SavedModel:
         if self.environment:
             secrets.require_set(self.environment, repr(self))
         self.is_torch = WEIGHTS in files
-        self.device = "cpu"
+        self.device: str | torch.device = "cpu"
         #: The modules that its pickles have named so far.
         self.modules: set[str] = set()
 
@@ -97,7 +117,7 @@ class SavedModel:
         version = f" version {self.version}" if self.version else ""
         return f"<raydata model {self.facts['name']}{version}: {self.facts['family']}>"
 
-    def _unpickle(self, unpickler: Unpickler) -> Any:
+    def _unpickle(self, unpickler: ModelUnpickler) -> Any:
         try:
             return unpickler.load()
         except (ImportError, AttributeError) as error:
@@ -109,8 +129,8 @@ class SavedModel:
             self.modules |= unpickler.modules
 
     @functools.cached_property
-    def _code(self) -> Any:
-        return self._unpickle(Unpickler(self.files[CODE]))
+    def _code(self) -> dict[str, Any]:
+        return self._unpickle(ModelUnpickler(self.files[CODE]))
 
     @property
     def transform(self) -> Transform | None:
@@ -118,7 +138,9 @@ class SavedModel:
 
     @functools.cached_property
     def data(self) -> Any:
-        shards = {name: own for name, own in self.files.items() if name.startswith("shards/")}
+        shards = {
+            name: content for name, content in self.files.items() if name.startswith("shards/")
+        }
         uri = self._store or self.facts["store"]
         return restore_store(uri, self.facts["manifest"], self._code["carried"], shards)
 
@@ -127,13 +149,14 @@ class SavedModel:
         if not self.is_torch:
             objective = self.objective()
             assert isinstance(objective, Tabular)
-            return Fitted(self._unpickle(Unpickler(self.files[ESTIMATOR])), len(objective.classes))
+            estimator = self._unpickle(ModelUnpickler(self.files[ESTIMATOR]))
+            return Fitted(estimator, len(objective.classes))
         from raydata.sweeps.train.trials import decode_checkpoint
 
         weights = decode_checkpoint(repr(self), self.files[WEIGHTS])["model"]
         if SKELETON not in self.files:
             model = self._built()
-        elif packages.are_installed(self.facts.get("packages", {})):
+        elif _are_installed(self.facts.get("packages", {})):
             model = self._from_skeleton(weights)
         else:
             # Other versions of its packages may expect other attributes than the skeleton has.
@@ -144,12 +167,10 @@ class SavedModel:
         model.load_state_dict(weights)
         return model.eval()
 
-    def _from_skeleton(self, weights: Any) -> Any:
-        from raydata.sweeps.registry.skeletons import SkeletonUnpickler
-
+    def _from_skeleton(self, weights: Mapping[str, "torch.Tensor"]) -> "torch.nn.Module":
         return self._unpickle(SkeletonUnpickler(self.files[SKELETON], self.data.lead, weights))
 
-    def _built(self) -> Any:
+    def _built(self) -> "torch.nn.Module":
         recipe = Recipe(self._code["factory"], self._code["params"])
         data = self.data
         try:
@@ -167,7 +188,7 @@ class SavedModel:
     def model(self) -> Any:
         return self._scorer if self.is_torch else self._scorer.estimator
 
-    def to(self, device: Any) -> Self:
+    def to(self, device: "str | torch.device") -> Self:
         if self.is_torch:
             self._scorer.to(device)
             self.device = device
@@ -192,7 +213,7 @@ class SavedModel:
 
     def __call__(self, batch: Any) -> Any:
         """The scores for a batch of a `Loader`."""
-        return self.run(lambda model, own: model(own), batch)
+        return self.run(lambda model, batch: model(batch), batch)
 
     def predict(
         self,

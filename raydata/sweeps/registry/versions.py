@@ -1,16 +1,45 @@
-"""A model's versions: listing them, and moving an alias by hand."""
+"""A model as users name it: finding its registry, listing its versions, and moving an alias."""
 
 import os
 from datetime import UTC, datetime
 from typing import Any
 
-from raydata.core.errors import ConfigError
-from raydata.sweeps.config import check_alias
-from raydata.sweeps.registry.client import Comparison, find_registry, split_reference
+from raydata.core.errors import ConfigError, StoreError
+from raydata.sweeps.config import check_alias, check_name
+from raydata.sweeps.registry.client import (
+    DATABASE,
+    SQLITE,
+    Comparison,
+    Registry,
+    registry_uri,
+    sqlite_file,
+)
 from raydata.tasks.metrics import count_of, format_metric
 
 #: A registry as the user names it, if at all.
-Given = str | os.PathLike[str] | None
+RegistryLocation = str | os.PathLike[str] | None
+
+
+def split_reference(model: str) -> tuple[str, str | None]:
+    name, _, which = model.partition("@")
+    try:
+        return check_name(name), which or None
+    except ValueError as error:
+        raise ConfigError(f"{error}.") from error
+
+
+def find_registry(name: str, location: RegistryLocation) -> Registry:
+    """The one at `location`, else that of the default output folder, else the environment's."""
+    ambient = os.environ.get("MLFLOW_REGISTRY_URI") or os.environ.get("MLFLOW_TRACKING_URI")
+    if not location and (os.path.isfile(f"runs/{name}/{DATABASE}") or not ambient):
+        location = f"runs/{name}"
+    uri = registry_uri(os.fspath(location or ambient or ""))
+    if uri.startswith(SQLITE) and not os.path.isfile(sqlite_file(uri)):
+        raise StoreError(
+            f"There is no registry at {uri.removeprefix(SQLITE)}. Give the sweep's output folder "
+            "or its `registry_uri` with --registry."
+        )
+    return Registry(uri)
 
 
 def _alias_of(model: str) -> tuple[str, str]:
@@ -21,22 +50,22 @@ def _alias_of(model: str) -> tuple[str, str]:
         raise ConfigError(f"Say which alias to move, as in {name}@staging.") from error
 
 
-def describe(model: str, given: Given) -> list[dict[str, Any]]:
+def describe(model: str, location: RegistryLocation) -> list[dict[str, Any]]:
     name, _ = split_reference(model)
-    return find_registry(name, given).describe(name)
+    return find_registry(name, location).describe(name)
 
 
-def promote(model: str, version: int, given: Given) -> None:
+def promote(model: str, version: int, location: RegistryLocation) -> None:
     name, alias = _alias_of(model)
-    registry = find_registry(name, given)
+    registry = find_registry(name, location)
     moved = False
     while not moved:  # another may move the alias meanwhile
         moved = registry.promote(name, alias, version, registry.holder(name, alias))
 
 
-def roll_back(model: str, given: Given) -> int:
+def roll_back(model: str, location: RegistryLocation) -> int:
     name, alias = _alias_of(model)
-    return find_registry(name, given).roll_back(name, alias)
+    return find_registry(name, location).roll_back(name, alias)
 
 
 def _describe_comparison(comparison: Comparison | None) -> str:

@@ -11,21 +11,14 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from helpers import wait_for
+from helpers import free_port, wait_for
 from sweep_cases import sweep, tree, write_rows
 
 import raydata
 from raydata.core.io.secrets import redact
 from raydata.sweeps.registry import client as registry
-from raydata.sweeps.registry import locks
-from raydata.sweeps.registry.locating import registry_uri
+from raydata.sweeps.registry.client import registry_uri
 from raydata.sweeps.registry.saved import MODEL_FORMAT
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 @pytest.fixture
@@ -98,7 +91,7 @@ def test_of_many_who_saw_the_same_holder_one_moves_the_alias(tmp_path):
 def test_waiters_break_a_dead_process_s_lock_one_at_a_time(tmp_path, monkeypatch):
     client = versions(tmp_path / "r.db", 0)._client
     client.create_registered_model("m.lock", {"owner": "gone"})
-    monkeypatch.setattr(locks, "_STALE_SECONDS", 2)
+    monkeypatch.setattr(registry, "_STALE_SECONDS", 2)
     delete, delays, inside = client.delete_registered_model, [0.8, 0.3], []
 
     def slow_delete(name):
@@ -108,7 +101,7 @@ def test_waiters_break_a_dead_process_s_lock_one_at_a_time(tmp_path, monkeypatch
         delete(name)
 
     def work(_):
-        with locks.locked(client, "m"):
+        with registry.locked(client, "m"):
             inside.append("in")
             time.sleep(1)
             inside.append("out")

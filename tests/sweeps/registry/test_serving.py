@@ -26,7 +26,7 @@ import raydata
 from raydata.cli.demo.videos import encode
 
 pytestmark = pytest.mark.slow
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 
 
 @contextlib.contextmanager
@@ -192,16 +192,6 @@ def test_a_model_keeps_its_transform_and_needs_no_initial_weights_or_says_so(tmp
     released = {name: own for name, own in saved.files.items() if name != "skeleton.pkl"}
     with pytest.raises(raydata.StoreError, match=r"initial\.pt.*If that reads initial weights"):
         raydata.SavedModel(released).predict(frame)
-
-
-def test_a_model_that_cannot_be_pickled_has_no_skeleton(tmp_path):
-    from sweep_models import Pretrained
-
-    from raydata.sweeps.registry import skeletons
-
-    torch.save(torch.nn.Linear(4, 4).state_dict(), file := tmp_path / "initial.pt")
-    assert skeletons.dump(Pretrained(None, file), object())
-    assert skeletons.dump(Pretrained(None, file, lock=True), object()) is None
 
 
 def test_a_sweep_that_fails_leaves_no_run_open(tmp_path):
