@@ -112,19 +112,21 @@ def write_tar(path, members):
 
 
 def read_files(pattern, store, task_bytes=None, **options):
-    """The rows of some files, as the formats layer gives them to a kind, and its `Reading`."""
+    """The rows of some files, as the formats layer gives them to a kind, and its `RoleTable`."""
     from raydata.core.findings import Progress
     from raydata.core.store.ingestion import Ingestion
     from raydata.formats.options import ReadOptions, TextOptions
-    from raydata.formats.reading import Reading
     from raydata.records.listing import list_data
+    from raydata.records.table import RoleTable
 
     run, rows = Ingestion(str(store), 0, Progress(visible=False)), []
     wants = ReadOptions(options=TextOptions(**options))
-    reading = Reading(run, list_data(str(pattern), run), wants, task_bytes)
+    reading = RoleTable(
+        run, list_data(str(pattern), run), wants, task_bytes=task_bytes, receipts=True
+    )
 
-    def collect(shards, group, tables):
-        rows.extend(row for _, table in tables for row in table.to_pylist())
+    def collect(shards, group, blocks):
+        rows.extend(row for block in blocks for row in block.table.to_pylist())
 
     reading.map("read", collect, None, reusable=False)
     return rows, reading

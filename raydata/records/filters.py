@@ -5,7 +5,6 @@ import functools
 import re
 from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -34,6 +33,8 @@ _QUOTED = re.compile(r"""`([^`]+)`|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'""")
 #: Gives a column by its name in the filter.
 _Columns = Callable[[str], pa.Array]
 _Test = Callable[[_Columns], pa.Array]
+#: What a column is compared with.
+_Value = str | int | float
 
 
 class _Mismatch(Exception):
@@ -49,7 +50,7 @@ class RowFilter:
         self._quoted: dict[str, str] = {}
         self._tests = [self._parse(text) for text in self._conditions]
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return RowFilter, (self._conditions,)
 
     def __call__(
@@ -67,9 +68,8 @@ class RowFilter:
 
         def column(wanted: str) -> pa.Array:
             names = table.column_names
-            if not (
-                data.dialect or data.format == "parquet" or match_column(rename(wanted), names)
-            ):
+            has_schema = data.dialect or data.format == "parquet"
+            if not has_schema and not match_column(rename(wanted), names):
                 return pa.nulls(table.num_rows)  # no record here has it
             name = find_column(rename(wanted), names, data.uri, "filter")
             return as_text(as_scalars(array_of(table, name), name, data.uri), name, data.uri)
@@ -80,19 +80,20 @@ class RowFilter:
             name, value, problem = error.args
             raise InputError(f"{data.place(name, value)}: {value!r} {problem}") from error
 
-    def require_columns(self, found: Iterable[str], rename: Callable[[str], str] = str) -> None:
-        found = list(found)
+    def require_columns(self, present: Iterable[str], rename: Callable[[str], str] = str) -> None:
+        present = list(present)
         for name in self.columns:
-            if not match_column(rename(name), found):
+            if not match_column(rename(name), present):
                 raise ConfigError(
-                    f"`filter` names {name!r}, which no file has; {suggest(name, found)}"
+                    f"`filter` names {name!r}, which no file has; {suggest(name, present)}"
                 )
 
     def _parse(self, text: str) -> _Test:
         def name_for(match: re.Match[str]) -> str:
             if match[1] is None:
                 return match[0]
-            self._quoted[name := f"__quoted_{len(self._quoted)}"] = match[1]
+            name = f"__quoted_{len(self._quoted)}"
+            self._quoted[name] = match[1]
             return name
 
         try:
@@ -110,7 +111,7 @@ class RowFilter:
     def _test(self, node: ast.expr) -> _Test:
         if isinstance(node, ast.BoolOp):
             join = pc.and_kleene if isinstance(node.op, ast.And) else pc.or_kleene
-            return functools.partial(_join, join, [self._test(one) for one in node.values])
+            return functools.partial(_join, join, [self._test(operand) for operand in node.values])
         if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
             return _negated(self._test(node.operand))
         if not isinstance(node, ast.Compare):
@@ -129,7 +130,7 @@ class RowFilter:
             return functools.partial(_holds, name, function, _value(other), turned)
         test: _Test
         if isinstance(operator, ast.In | ast.NotIn) and isinstance(other, ast.List | ast.Tuple):
-            test = functools.partial(_among, name, [_value(one) for one in other.elts])
+            test = functools.partial(_among, name, [_value(element) for element in other.elts])
         elif isinstance(operator, ast.Is | ast.IsNot) and ast.literal_eval(other) is None:
             test = lambda columns: columns(name).is_null(nan_is_null=True)  # noqa: E731
         else:
@@ -137,7 +138,7 @@ class RowFilter:
         return _negated(test) if isinstance(operator, ast.NotIn | ast.IsNot) else test
 
 
-def _value(node: ast.expr) -> Any:
+def _value(node: ast.expr) -> _Value:
     if isinstance(node, ast.Name) and node.id in ("true", "false"):
         return node.id == "true"
     value = ast.literal_eval(node)
@@ -150,11 +151,13 @@ def _negated(test: _Test) -> _Test:
     return lambda columns: pc.invert(test(columns))
 
 
-def _join(join: Any, tests: list[_Test], columns: _Columns) -> pa.Array:
+def _join(
+    join: Callable[[pa.Array, pa.Array], pa.Array], tests: list[_Test], columns: _Columns
+) -> pa.Array:
     return functools.reduce(join, (test(columns) for test in tests))
 
 
-def _holds(name: str, function: str, value: Any, turned: bool, columns: _Columns) -> pa.Array:
+def _holds(name: str, function: str, value: _Value, turned: bool, columns: _Columns) -> pa.Array:
     column = columns(name)
     if column.null_count == len(column):
         return pa.nulls(len(column), pa.bool_())
@@ -162,13 +165,15 @@ def _holds(name: str, function: str, value: Any, turned: bool, columns: _Columns
     return pc.call_function(function, sides[::-1] if turned else sides)
 
 
-def _among(name: str, values: list[Any], columns: _Columns) -> pa.Array:
+def _among(name: str, values: list[_Value], columns: _Columns) -> pa.Array:
     columns = functools.cache(columns)
-    tests: list[_Test] = [functools.partial(_holds, name, "equal", one, False) for one in values]
+    tests: list[_Test] = [
+        functools.partial(_holds, name, "equal", value, False) for value in values
+    ]
     return _join(pc.or_kleene, tests, columns) if tests else pa.repeat(False, len(columns(name)))
 
 
-def _date(value: Any) -> datetime | None:
+def _date(value: _Value) -> datetime | None:
     if not (isinstance(value, str) and re.match(r"\d{4}-\d\d-\d\d", value)):
         return None
     try:
@@ -178,10 +183,13 @@ def _date(value: Any) -> datetime | None:
     return date.astimezone(UTC).replace(tzinfo=None) if date.tzinfo else date
 
 
-def _comparable(name: str, column: pa.Array, value: Any, ordered: bool) -> list[Any]:
+def _comparable(
+    name: str, column: pa.Array, value: _Value, ordered: bool
+) -> list[pa.Array | pa.Scalar]:
     """The column and the value, in one type."""
     first = column.drop_null()[0].as_py()
-    if (date := _date(value)) is not None:
+    date = _date(value)
+    if date is not None:
         return [_as_dates(name, column), pa.scalar(date, DATE_TYPE)]
     if column.type == DATE_TYPE:
         raise _Mismatch(name, first, f"is a date, and {value!r} is not. Write one as '2024-01-31'.")
@@ -205,9 +213,10 @@ def _comparable(name: str, column: pa.Array, value: Any, ordered: bool) -> list[
     return [column.cast(pa.int64()), pa.scalar(int(value))]
 
 
-def _as_numbers(name: str, column: pa.Array, value: Any) -> pa.Array:
+def _as_numbers(name: str, column: pa.Array, value: _Value) -> pa.Array:
     numeric = pc.match_substring_regex(column, r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$")
-    if len(others := column.filter(pc.invert(numeric))):
+    others = column.filter(pc.invert(numeric))
+    if len(others):
         problem = f"is no number, and `filter` compares it with {value!r}. Fix one of them."
         raise _Mismatch(name, others[0].as_py(), problem)
     return column.cast(pa.float64())
@@ -216,7 +225,8 @@ def _as_numbers(name: str, column: pa.Array, value: Any) -> pa.Array:
 def _as_dates(name: str, column: pa.Array) -> pa.Array:
     if column.type == TEXT:
         dates, unclear = clear_dates(column)
-        if len(unclear := unclear.drop_null()):
+        unclear = unclear.drop_null()
+        if len(unclear):
             raise _Mismatch(name, unclear[0].as_py(), "is no clear date, and `filter` needs one.")
         return dates
     if column.type == DATE_TYPE:

@@ -11,8 +11,8 @@ from raydata.core.io.storage import File
 from raydata.core.store.ingestion import Ingestion
 from raydata.formats.files import read_range
 from raydata.formats.options import ReadOptions, TextOptions, match_column
-from raydata.formats.reading import Reading, Work
 from raydata.records.listing import files_of
+from raydata.records.reading import Reading, Work
 from raydata.records.roles import (
     USUAL_NAMES,
     RoleColumns,

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from raydata.core.errors import InputError
+from raydata.core.findings import Findings
 from raydata.core.io import storage
 from raydata.core.io.storage import File
-from raydata.core.store.ingestion import Ingestion
 from raydata.formats.files import DataFile, columns_of, detect
 from raydata.formats.options import ReadOptions, TextOptions, find_column, match_column
 from raydata.records.filters import RowFilter
@@ -91,7 +91,8 @@ def first_file(files: Sequence[File], roles: Roles) -> DataFile:
 
 def usable_columns(data: DataFile, roles: Roles) -> list[str]:
     """The columns that may be given a role unasked."""
-    if not (names := columns_of(data)):
+    names = columns_of(data)
+    if not names:
         raise InputError(f"{data.uri} has no rows. Check the path.")
     dropped = {find_column(name, names, data.uri, "drop_columns") for name in roles.drop}
     return [name for name in names if name not in dropped and name not in data.index_columns]
@@ -122,8 +123,9 @@ def choose_columns(data: DataFile, roles: Roles) -> RoleColumns:
     }
     for role in roles.columns:
         free = [name for name in usable if name not in chosen.values()]
-        if role not in chosen and (name := usual_column(role, free)):
-            chosen[role] = name
+        usual = usual_column(role, free)
+        if usual:
+            chosen.setdefault(role, usual)
     by_position = [role for role in roles.columns if role not in chosen]
     free = [name for name in usable if name not in chosen.values()]
     # pandas' index is a row number, unless nothing else is left, or the rows are those of nodes.
@@ -149,10 +151,12 @@ def choose_columns(data: DataFile, roles: Roles) -> RoleColumns:
         ids=tuple(name for role, name in chosen.items() if role in _ID_ROLES),
         hints=roles.hints,
     )
-    return RoleColumns(data, options, chosen, features, by_position)
+    return RoleColumns(
+        first=data, options=options, columns=chosen, features=features, by_position=by_position
+    )
 
 
-def review_columns(run: Ingestion, table: RoleColumns, roles: Roles, unread: list[str]) -> None:
+def review_columns(findings: Findings, table: RoleColumns, roles: Roles, unread: list[str]) -> None:
     """Give the summary what was guessed, and what is left unused."""
     uri = table.first.uri
     names = columns_of(table.first)
@@ -163,19 +167,19 @@ def review_columns(run: Ingestion, table: RoleColumns, roles: Roles, unread: lis
                 f"{uri} has {len(names)} columns in place of one. To match rows by id, make it "
                 "the `path` of `nodes`, and name its columns there."
             )
-        run.warn(f"{uri}: these columns are not used: {listed(unused)}; {roles.unused_remedy}")
+        findings.warn(f"{uri}: these columns are not used: {listed(unused)}; {roles.unused_remedy}")
     if len(names) > 1 and not all(roles.columns.values()):
         pairs = (f"{roles.word(role)} = {table.columns[role]!r}" for role in roles.columns)
-        run.show_guess(f"{storage.name(uri)}: {', '.join(pairs)}")
+        findings.show_guess(f"{storage.name(uri)}: {', '.join(pairs)}")
     for name in table.first.index_columns:
         if name not in dropped and name not in table.options.only:
-            _tell_of_index(run, table, roles, name)
+            _tell_of_index(findings, table, roles, name)
 
 
-def _tell_of_index(run: Ingestion, table: RoleColumns, roles: Roles, name: str) -> None:
+def _tell_of_index(findings: Findings, table: RoleColumns, roles: Roles, name: str) -> None:
     fact = f"{name!r} has no name of its own, and was left out as a row number"
     if table.by_position and roles.unused_remedy:
         option = f"{roles.word(table.by_position[0])}_column"
-        run.warn(f"{table.first.uri}: {fact}; name it in `drop_columns`, or in `{option}`")
+        findings.warn(f"{table.first.uri}: {fact}; name it in `drop_columns`, or in `{option}`")
     else:
-        run.show_guess(f"{storage.name(table.first.uri)}: {fact}")
+        findings.show_guess(f"{storage.name(table.first.uri)}: {fact}")

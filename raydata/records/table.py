@@ -9,23 +9,27 @@ function on each piece and keeps its result as a receipt.
 """
 
 import functools
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, Self, TypedDict
 
 import numpy as np
 import pyarrow as pa
 
 from raydata.core.errors import InputError
 from raydata.core.io.storage import File
-from raydata.core.store.ingestion import Ingestion
+from raydata.core.store.chunks import decode_schema, encode_schema, merge_types
+from raydata.core.store.ingestion import Ingestion, Scan
 from raydata.core.store.shards import Shards
-from raydata.formats.columns import array_of, as_scalars, as_text
-from raydata.formats.files import DataFile, FileRange, read_range
+from raydata.formats.columns import TEXT, array_of, as_scalars, as_text, leaf_type
+from raydata.formats.delimited import BLANK, COMMENTS, HEADERS, Oddities
+from raydata.formats.files import DataFile, FileRange, RangeFacts, columns_of, read_range
 from raydata.formats.options import ReadOptions, find_column, is_position, match_column
-from raydata.formats.reading import Reading, Tables
+from raydata.formats.text import EncodingError
 from raydata.records.filters import RowFilter
+from raydata.records.layouts import FileLayouts, Ranges, warn_of_oddities
 from raydata.records.roles import Roles, choose_columns, first_file, review_columns
 from raydata.records.vocabulary import as_ids, inexact_id
 
@@ -85,56 +89,52 @@ def require_exact_ids(ids: np.ndarray, place: str) -> None:
         )
 
 
-@dataclass(frozen=True)
-class _Selection:
-    """What is made of the rows of any range of a table's files."""
-
-    options: ReadOptions
-    row_filter: RowFilter
-    roles: Mapping[str, str]
-    features: Sequence[str]
-
-
-class Blocks:
-    """The rows that pass the filter, in blocks that are never empty. It can be read once."""
-
-    def __init__(self, tables: Iterable[tuple[DataFile, pa.Table]], selection: _Selection) -> None:
-        self._tables = tables
-        self._selection = selection
-        #: `rows_read` and `rows_filtered_out` so far.
-        self.counts = Counter[str]()
-
-    def __iter__(self) -> Iterator[Block]:
-        selection = self._selection
-        for data, table in self._tables:
-            if not table.num_rows:
-                continue
-            passed = selection.row_filter(table, data)
-            self.counts["rows_read"] += table.num_rows
-            self.counts["rows_filtered_out"] += table.num_rows - passed.num_rows
-            if passed.num_rows:
-                yield Block(data, passed, selection.roles, selection.features)
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TablePart:
     """What one task reads. It can be pickled, and gives the same rows at each read."""
 
     #: The key of its files, such as their split. None if the files were given as a list.
     group: Any
-    ranges: tuple[FileRange, ...]
-    selection: _Selection
+    ranges: Ranges
+    options: ReadOptions
+    row_filter: RowFilter
+    roles: Mapping[str, str]
+    features: Sequence[str]
 
-    def blocks(self) -> Blocks:
-        tables = (
-            (file_range.data, table)
-            for file_range in self.ranges
-            for table in read_range(file_range, self.selection.options, {})
-        )
-        return Blocks(tables, self.selection)
+    def blocks(self) -> "Blocks":
+        return Blocks(self)
 
 
-class RoleTable(Reading):
+class Blocks:
+    """The rows of a part that pass the filter, in blocks that are never empty. Read it once."""
+
+    def __init__(self, part: TablePart) -> None:
+        self._part = part
+        #: `rows_read` and `rows_filtered_out` so far.
+        self.counts = Counter[str]()
+        #: For each range, what reading it has shown so far.
+        self.facts = [RangeFacts(schemas=[]) for _ in part.ranges]
+
+    def __iter__(self) -> Iterator[Block]:
+        part = self._part
+        for file_range, facts in zip(part.ranges, self.facts, strict=True):
+            schema = None
+            for table in read_range(file_range, part.options, facts):
+                if table.schema != schema:
+                    schema = table.schema
+                    encoded = encode_schema(schema)
+                    if encoded not in facts["schemas"]:
+                        facts["schemas"].append(encoded)
+                if not table.num_rows:
+                    continue
+                passed = part.row_filter(table, file_range.data)
+                self.counts["rows_read"] += table.num_rows
+                self.counts["rows_filtered_out"] += table.num_rows - passed.num_rows
+                if passed.num_rows:
+                    yield Block(file_range.data, passed, part.roles, part.features)
+
+
+class RoleTable:
     """Files of records, whose columns have the same types in all of them.
 
     Making one recognises the files, settles the types of their text, and gives the summary what
@@ -150,7 +150,7 @@ class RoleTable(Reading):
 
     def __init__(
         self,
-        run: Ingestion,
+        run: Scan,
         files: Sequence[File] | Mapping[Any, Sequence[File]],
         options: ReadOptions,
         *,
@@ -160,8 +160,13 @@ class RoleTable(Reading):
         apart: bool = False,
     ) -> None:
         groups = files if isinstance(files, Mapping) else {None: files}
-        lists = {group: list(members) for group, members in groups.items()}
-        super().__init__(run, lists, options, task_bytes, receipts, apart)
+        self._groups: Mapping[Any, Sequence[File]] = groups
+        self._run = run
+        self.files = list(dict.fromkeys(itertools.chain(*groups.values())))
+        run.will_read(self.files)
+        self._layouts = FileLayouts(
+            run, self.files, options, task_bytes=task_bytes, receipts=receipts, apart=apart
+        )
         self.options = options
         self.row_filter = RowFilter(filter)
         #: The column of each role.
@@ -169,10 +174,12 @@ class RoleTable(Reading):
         self.features: list[str] = []
         #: The roles whose column was chosen for its place alone.
         self.by_position: list[str] = []
+        #: Each column's type in the files, once `map` has run.
+        self.types: dict[str, pa.DataType] = {}
 
     @classmethod
     def with_roles(
-        cls, run: Ingestion, files: Sequence[File], roles: Roles, task_bytes: int | None = None
+        cls, run: Scan, files: Sequence[File], roles: Roles, task_bytes: int | None = None
     ) -> Self:
         """Give each role a column of the first file, and warn of columns that are left unused."""
         chosen = choose_columns(first_file(files, roles), roles)
@@ -184,31 +191,72 @@ class RoleTable(Reading):
         return table
 
     @property
+    def data(self) -> Mapping[File, DataFile]:
+        """How each file is read."""
+        return self._layouts.data
+
+    @property
     def first(self) -> DataFile:
         """The file whose columns stand for those of all."""
         return self.data[self.files[0]]
 
     def describe(self) -> dict[str, Any]:
-        return super().describe() | ({"columns": self.roles} if self.roles or self.features else {})
+        """What was detected, for the report. Files that are alike have one entry."""
+        alike: dict[str, dict[str, Any]] = {}
+        for data in self.data.values():
+            facts = data.describe()
+            entry = alike.setdefault(repr(facts), {"first_file": data.uri, "files": 0, **facts})
+            entry["files"] += 1
+        counts = Counter[str]()
+        for oddities in self._layouts.oddities.values():
+            counts.update(oddities.counts)
+        passed_over = {
+            "blank and comment rows": counts[BLANK] + counts[COMMENTS],
+            "repeated headers": counts[HEADERS],
+        }
+        detected = {"formats": list(alike.values()), "passed_over": dict(+Counter(passed_over))}
+        return detected | {"columns": self.roles} if self.roles or self.features else detected
 
-    def _selection(self) -> _Selection:
-        return _Selection(self.options, self.row_filter, self.roles, self.features)
+    def unread_columns(self) -> list[str]:
+        """Columns that were not asked for. Of formats without a header, one file is looked at."""
+        if not (self.options.only or self.options.without):
+            return []
+        samples = {
+            (data.format, data.dialect and data.dialect.columns): data
+            for data in self.data.values()
+        }
+        unread: list[str] = []
+        for data in samples.values():
+            names = columns_of(data)
+            known = {*self.options.keep(names), *data.index_columns}
+            unread += [name for name in names if name not in known]
+        return list(dict.fromkeys(unread))
 
     def parts(self) -> list[TablePart]:
-        """All rows, in order."""
-        selection = self._selection()
-        return [TablePart(work.group, work.ranges, selection) for work in self.plan()]
+        """All rows, in order, in pieces of about `task_bytes`."""
+        return [
+            TablePart(
+                group=group,
+                ranges=ranges,
+                options=self.options,
+                row_filter=self.row_filter,
+                roles=self.roles,
+                features=self.features,
+            )
+            for group, files in self._groups.items()
+            for ranges in self._layouts.balance([self.data[file] for file in files])
+        ]
 
     def blocks(self) -> Iterator[Block]:
         """All rows, in order, read in this process."""
         for part in self.parts():
             yield from part.blocks()
 
-    def map(  # type: ignore[override]
+    def map(
         self,
         stage: str,
         function: Callable[[Shards, Any, Blocks], Any],
-        key: Any,
+        key: object,
         *,
         version: int = 1,
         group: str | None = None,
@@ -218,17 +266,95 @@ class RoleTable(Reading):
 
         `key` covers all that shapes the result, the filter included. Afterwards `types` is known.
         """
-        work = functools.partial(_on_blocks, function, self._selection())
-        results = super().map(stage, work, key, version=version, group=group, reusable=reusable)
+        assert isinstance(self._run, Ingestion), "only an ingest keeps receipts"
+        work = functools.partial(_read_part, function)
+        while True:
+            parts = self.parts()
+            tasks = [
+                self._layouts.task(part.ranges, key=key, group=part.group, input=part)
+                for part in parts
+            ]
+            try:
+                results: list[_PartResult] = self._run.map(
+                    stage,
+                    work,
+                    tasks,
+                    version=version,
+                    unit="bytes",
+                    group=group,
+                    reusable=reusable,
+                )
+                break
+            except EncodingError as error:
+                self._layouts.look_further(error)  # which raises it, the second time
+        self._check(parts, results)
+        return [(part.group, result["value"]) for part, result in zip(parts, results, strict=True)]
+
+    def _check(self, parts: list[TablePart], results: list["_PartResult"]) -> None:
+        """What no task can tell by itself."""
+        ranges = [file_range for part in parts for file_range in part.ranges]
+        all_facts = [facts for result in results for facts in result["findings"]]
+        read = list(zip(ranges, all_facts, strict=True))
+        histories = defaultdict[str, Oddities](Oddities)
+        for file_range, facts in read:
+            if "oddities" in facts:
+                histories[file_range.data.uri].update(**facts["oddities"])
+        warn_of_oddities(self._run, histories, self.options.options.comment)
+        _check_joints(read)
+        self.types = _common_types(read)
         self.row_filter.require_columns(self.types)
-        return results
 
 
-def _on_blocks(
-    function: Callable[[Shards, Any, Blocks], Any],
-    selection: _Selection,
-    shards: Shards,
-    group: Any,
-    tables: Tables,
-) -> Any:
-    return function(shards, group, Blocks(tables, selection))
+class _PartResult(TypedDict):
+    value: Any
+    findings: list[RangeFacts]
+
+
+def _read_part(
+    function: Callable[[Shards, Any, Blocks], Any], shards: Shards, part: TablePart
+) -> _PartResult:
+    blocks = part.blocks()
+    return _PartResult(value=function(shards, part.group, blocks), findings=blocks.facts)
+
+
+def _check_joints(read: list[tuple[FileRange, RangeFacts]]) -> None:
+    """Each range of a TFRecord file must begin where the one before it ended."""
+    end = None
+    for file_range, facts in read:
+        first, last = facts.get("joints", (None, None))
+        if first is None:
+            continue
+        if file_range.start and first != end:
+            raise InputError(
+                f"{file_range.data.uri}, offset {end}: bad checksum in a record's header. Copy or "
+                "write the file again. If its records hold other TFRecord files, raise "
+                "`task_bytes` above its size."
+            )
+        end = last
+
+
+def _common_types(read: list[tuple[FileRange, RangeFacts]]) -> dict[str, pa.DataType]:
+    """For each column, the type that holds its values in all ranges."""
+    types: dict[str, pa.DataType] = {}
+    origins: dict[str, str] = {}
+    checked = set[str]()
+    for file_range, facts in read:
+        schemas = [schema for schema in facts["schemas"] if schema not in checked]
+        checked.update(schemas)
+        for column in itertools.chain.from_iterable(map(decode_schema, schemas)):
+            known = types.get(column.name, column.type)
+            merged = merge_types(known, column.type)
+            leaves = {leaf_type(known), leaf_type(column.type)}
+            if file_range.data.format == "tfrecord" and leaves == {pa.int64(), pa.float32()}:
+                merged = None  # an error within one file, so it is one across files too
+            elif merged is None and leaves <= {TEXT, pa.large_binary(), pa.int64(), pa.null()}:
+                continue  # formats differ in how they hold ids and single values
+            if merged is None:
+                raise InputError(
+                    f"{column.name!r} is {known} in {origins[column.name]} and {column.type} in "
+                    f"{file_range.data.uri}. Write it in one way, or leave it out."
+                )
+            if merged != types.get(column.name):
+                types[column.name] = merged
+                origins[column.name] = file_range.data.uri
+    return types

@@ -21,12 +21,12 @@ from pyarrow import feather, parquet
 from raydata import InputError
 from raydata.core.findings import Progress
 from raydata.core.store.ingestion import Ingestion
-from raydata.formats import reading as reading_module
 from raydata.formats.columns import ids_as_text
 from raydata.formats.files import columns_of
 from raydata.formats.options import ReadOptions, TextOptions
-from raydata.formats.reading import Reading
+from raydata.records import layouts
 from raydata.records.listing import list_data
+from raydata.records.table import RoleTable
 
 CSV = b"x,y\n1,2\n3,4\n"
 ROWS = [{"x": 1, "y": 2}, {"x": 3, "y": 4}]
@@ -41,13 +41,15 @@ class Read:
         request = ReadOptions(
             options=TextOptions(**options), only=only, ids=ids, history_fields=names
         )
-        self.reading = Reading(run, list_data(str(path), run), request, task_bytes)
-        self.reading.map("read", self._collect, None, reusable=False)
+        self.table = RoleTable(
+            run, list_data(str(path), run), request, task_bytes=task_bytes, receipts=True
+        )
+        self.table.map("read", self._collect, None, reusable=False)
         self.warnings, self.guesses = "\n".join(run.warnings), "\n".join(run.guesses)
-        self.data = next(iter(self.reading.data.values()))
+        self.data = next(iter(self.table.data.values()))
 
-    def _collect(self, shards, group, tables):
-        self.tables = self.tables + [table for _, table in tables]
+    def _collect(self, shards, group, blocks):
+        self.tables = self.tables + [block.table for block in blocks]
 
     @property
     def rows(self):
@@ -95,9 +97,9 @@ def test_the_summary_shows_each_layout_once_with_a_row(read):
 
 
 def test_guesses_and_warnings_return_when_receipts_are_reused(read, tmp_path, monkeypatch):
-    monkeypatch.setattr(reading_module, "_SCAN_HERE_BYTES", 0)
+    monkeypatch.setattr(layouts, "_SCAN_HERE_BYTES", 0)
     first = read("x,y\n1,2\n# why\n3,4\n")
-    monkeypatch.setattr(reading_module, "_scan_range", None)
+    monkeypatch.setattr(layouts, "_scan_range", None)
     again = Read(tmp_path / "raw", tmp_path / "store")
     assert "'# why'" in first.warnings
     assert (again.warnings, again.guesses) == (first.warnings, first.guesses)
@@ -204,11 +206,11 @@ def test_a_count_line_is_told_with_all_that_it_takes(read):
 def test_row_numbers_are_marked_and_unread_columns_listed(read):
     found = read(",Unnamed: 0,u,i,ts\n0,0,1,8,5\n1,1,2,9,6\n", only=("u", "i"))
     assert found.data.index_columns == ("column_0", "Unnamed: 0")
-    assert found.reading.unread_columns() == ["ts"]
+    assert found.table.unread_columns() == ["ts"]
     rows = [{"u": 1, "at": {"x": 1}}]
-    assert read(as_lines(rows), only=("u",)).reading.unread_columns() == ["at.x"]
+    assert read(as_lines(rows), only=("u",)).table.unread_columns() == ["at.x"]
     content = as_parquet(pa.Table.from_pylist([rows[0] | {"__index_level_0__": 5}]))
-    assert read(content, only=("u",)).reading.unread_columns() == ["at.x"]
+    assert read(content, only=("u",)).table.unread_columns() == ["at.x"]
     assert read(content).rows == [{"u": 1, "at.x": 1}]
 
 
@@ -411,8 +413,8 @@ def test_parquet_that_expands_is_refused_in_bounded_memory(tmp_path, shape):
     )
 
     class Largest(Read):
-        def _collect(self, shards, group, tables):
-            assert all(table.nbytes < 200 << 20 for _, table in tables)
+        def _collect(self, shards, group, blocks):
+            assert all(block.table.nbytes < 200 << 20 for block in blocks)
 
     with pytest.raises(InputError, match="expands more than"):
         Largest(tmp_path / "data", tmp_path / "store")

@@ -200,7 +200,7 @@ def test_work_is_balanced_by_bytes_and_a_new_file_disturbs_little(tmp_path):
     write_jsonl(tmp_path / "raw/huge", [{"n": 0, "pad": "x" * 1000}] * 8000)
 
     def tasks():
-        plan = read_files(tmp_path / "raw", tmp_path / "store", 1 << 20)[1].plan()
+        plan = read_files(tmp_path / "raw", tmp_path / "store", 1 << 20)[1].parts()
         assert max(sum(part.weight for part in work.ranges) for work in plan) < 1.3 * 2**20
         return {repr([part.key for part in work.ranges]) for work in plan}
 

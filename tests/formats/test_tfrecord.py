@@ -103,7 +103,7 @@ def test_compression_is_recognised_by_content_and_any_cut_reads_each_record_once
     (tmp_path / "data.csv").write_bytes(pack(framed(records)))
     rows, reading = read_files(tmp_path / "data.csv", tmp_path / "store", task_bytes)
     assert rows == list(map(parse, records))
-    assert (len(reading.plan()) > 1) == bool(task_bytes)
+    assert (len(reading.parts()) > 1) == bool(task_bytes)
 
 
 def test_records_larger_than_a_block_and_lengths_that_look_like_gzip(tmp_path):

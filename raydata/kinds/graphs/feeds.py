@@ -22,10 +22,11 @@ from raydata.core.order.positions import SPLIT_NAMES, SPLITS
 from raydata.core.store.ingestion import Ingestion
 from raydata.formats.arrays import NpyFile, is_array, load_array, read_header
 from raydata.formats.columns import TEXT, as_lists, as_scalars, is_list, leaf_type, lengths_of
-from raydata.formats.reading import READING_VERSION, Work
 from raydata.formats.values import DATE_TYPE, is_number
 from raydata.kinds.graphs.graph import CHUNK_BYTES
 from raydata.records import named_columns
+from raydata.records.layouts import READING_VERSION
+from raydata.records.reading import Work
 from raydata.records.roles import RoleColumns, Roles
 from raydata.records.table import Block, require_exact_ids
 from raydata.records.value_checks import rounded_integer

@@ -15,10 +15,11 @@ from raydata.core.io.storage import File
 from raydata.core.order.positions import SPLITS
 from raydata.core.store.ingestion import Ingestion
 from raydata.formats.columns import TEXT
-from raydata.formats.reading import READING_VERSION, Work
 from raydata.kinds.relations.config import FamilyConfig, RelationsConfig, SplitFiles
 from raydata.records import named_columns
+from raydata.records.layouts import READING_VERSION
 from raydata.records.listing import SplitNaming, list_data
+from raydata.records.reading import Work
 from raydata.records.roles import RoleColumns, Roles
 from raydata.records.vocabulary import fold_ids
 

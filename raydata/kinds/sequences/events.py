@@ -29,12 +29,13 @@ from raydata.formats.columns import (
 )
 from raydata.formats.files import DataFile
 from raydata.formats.options import find_column
-from raydata.formats.reading import TASK_BYTES, Reading, Tables
 from raydata.formats.values import DATE_TYPE
 from raydata.kinds.sequences.config import EventsConfig, SequencesConfig
 from raydata.kinds.sequences.fields import Fields
 from raydata.kinds.sequences.histories import HELD_OUT
 from raydata.kinds.sequences.ids import places_in
+from raydata.records.layouts import TASK_BYTES
+from raydata.records.reading import Reading, Tables
 from raydata.records.splits import as_times, sample_times, seconds_of, split_starts
 
 #: Events are spilled into this many bins or more, so that a growing log keeps its spills.

@@ -16,7 +16,6 @@ from raydata.core.store.ingestion import Ingestion, Task
 from raydata.core.store.shards import Shard
 from raydata.core.store.shuffle import SpillSpan
 from raydata.formats.columns import sort_ids
-from raydata.formats.reading import Reading
 from raydata.kinds.sequences import events, item_tables, joins
 from raydata.kinds.sequences.config import SequencesConfig
 from raydata.kinds.sequences.content import IdMap, SequenceContent, TimeSplit
@@ -31,6 +30,7 @@ from raydata.kinds.sequences.splitting import require_splits
 from raydata.kinds.sequences.stats import Tally, join_tallies
 from raydata.kinds.sequences.windows import windows_by_chunk
 from raydata.kinds.sequences.writing import HistoryWriter, Result, collected_values
+from raydata.records.reading import Reading
 
 #: history [a, b, c, d]: train on a, b; validate on c; test on d
 LEFT_OUT = {"train": 2, "val": 1, "test": 0}

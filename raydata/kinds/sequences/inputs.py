@@ -9,10 +9,10 @@ from raydata.core.store.ingestion import Ingestion
 from raydata.formats.columns import array_of, lengths_of
 from raydata.formats.files import detect, read_here
 from raydata.formats.options import ReadOptions, match_column
-from raydata.formats.reading import Reading
 from raydata.kinds.sequences.config import MAIN_FIELD, EventsConfig, SequencesConfig
 from raydata.kinds.sequences.fields import Fields
 from raydata.kinds.sequences.splitting import files_by_split
+from raydata.records.reading import Reading
 
 
 def likely_ids(config: SequencesConfig) -> list[str]:

@@ -31,7 +31,6 @@ from raydata.formats.columns import (
     map_values,
 )
 from raydata.formats.options import find_column
-from raydata.formats.reading import Reading, Tables
 from raydata.kinds.sequences.config import ItemsConfig
 from raydata.kinds.sequences.content import FieldStats, ItemContent, SavedTokenizer
 from raydata.kinds.sequences.fields import Fields, check_named
@@ -47,6 +46,7 @@ from raydata.kinds.sequences.semantic import (
 from raydata.kinds.sequences.splitting import files_by_split, require_splits, split_rows
 from raydata.kinds.sequences.stats import Tally, empty_tally, join_tallies, tally_field
 from raydata.kinds.sequences.tokenizing import Tokenizer, prepare_tokenizer
+from raydata.records.reading import Reading, Tables
 
 TOKENS = "text_tokens"
 #: Embeddings and tokens can be far larger than the rows that they come from.

@@ -17,9 +17,9 @@ from raydata.core.store.base import AnyStore
 from raydata.core.store.ingestion import Ingestion
 from raydata.formats.arrays import is_array, load_array
 from raydata.formats.files import columns_of
-from raydata.formats.reading import Reading
 from raydata.kinds.sequences.sent_rows import as_in_training
 from raydata.kinds.sequences.splitting import files_by_split
+from raydata.records.reading import Reading
 from raydata.tasks.base import Objective
 from raydata.tasks.exposure import UnknownExposure
 from raydata.tasks.jobs import Column, Job

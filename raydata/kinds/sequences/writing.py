@@ -13,7 +13,6 @@ from raydata.core.store.chunks import SplitWriter, Written
 from raydata.core.store.shards import Shard, Shards
 from raydata.core.store.shuffle import SpillSpan
 from raydata.formats.columns import TEXT, array_of, ids_as_text, narrow_ids
-from raydata.formats.reading import Tables
 from raydata.kinds.sequences.config import SequencesConfig
 from raydata.kinds.sequences.encoding import Encoder
 from raydata.kinds.sequences.events import Grouping
@@ -21,6 +20,7 @@ from raydata.kinds.sequences.fields import Fields
 from raydata.kinds.sequences.histories import Rules, distinct_values, text_fields, tidy
 from raydata.kinds.sequences.splitting import split_rows
 from raydata.kinds.sequences.stats import Tally, empty_tally
+from raydata.records.reading import Tables
 from raydata.records.vocabulary import join_ids
 
 _SHAPING = {"split", "val_ratio", "test_ratio", "split_seed", "chunk_rows", "fold_case"}

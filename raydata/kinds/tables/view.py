@@ -18,7 +18,6 @@ from raydata.core.store.ingestion import Ingestion
 from raydata.formats.columns import TEXT, array_of, hash_values, is_list, lengths_of
 from raydata.formats.files import detect
 from raydata.formats.options import ReadOptions, match_column
-from raydata.formats.reading import Work
 from raydata.kinds.tables.config import TableConfig
 from raydata.kinds.tables.ingest import files_by_split, only_hashed, tidy_columns
 from raydata.kinds.tables.new_rows import (
@@ -29,6 +28,7 @@ from raydata.kinds.tables.new_rows import (
 )
 from raydata.kinds.tables.store import TableStore
 from raydata.records import named_columns
+from raydata.records.reading import Work
 from raydata.records.splits import seconds_at
 from raydata.tasks.base import Incomparable, SampleKeys
 from raydata.tasks.jobs import Column, Job, Plan, TrainedModel, mark_untyped, with_warnings

@@ -15,7 +15,6 @@ from raydata.formats.delimited import Oddities, read_rows
 from raydata.formats.dialect import UNIT_SEPARATOR, Dialect, sniff
 from raydata.formats.files import detect_records
 from raydata.formats.options import SPACES, ReadOptions, is_position, match_column
-from raydata.formats.summary import show_layout, warn_of_encoding
 from raydata.formats.text import TextFile
 from raydata.kinds.video.config import VideoConfig
 from raydata.kinds.video.index_records import read_records
@@ -23,6 +22,7 @@ from raydata.kinds.video.index_table import IndexTable
 from raydata.kinds.video.names import PATH_NAMES, VIDEO_SUFFIX, is_video
 from raydata.media.folders import images_in
 from raydata.media.tars import split_member
+from raydata.records.layouts import show_layout, warn_of_encoding
 from raydata.records.templates import PathTemplate
 
 _SPELLINGS = (

@@ -11,10 +11,10 @@ from raydata.formats.columns import array_of, as_text, standardise
 from raydata.formats.files import DataFile, read_here
 from raydata.formats.json_files import only_object, table_of
 from raydata.formats.options import ReadOptions, match_column
-from raydata.formats.summary import warn_of_encoding
 from raydata.kinds.video.config import VideoConfig
 from raydata.kinds.video.index_table import IndexTable
 from raydata.kinds.video.names import is_video
+from raydata.records.layouts import warn_of_encoding
 
 #: The column for the keys of a JSON object whose members are the rows.
 KEY = "key"

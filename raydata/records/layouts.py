@@ -1,0 +1,367 @@
+"""How the files of a table are laid out and typed, and what the summary says about that."""
+
+import dataclasses
+import functools
+import itertools
+import re
+import threading
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypedDict
+
+import pyarrow as pa
+from pydantic import TypeAdapter
+
+from raydata.core.errors import InputError
+from raydata.core.findings import Findings
+from raydata.core.io import storage
+from raydata.core.io.inputs import is_unicode
+from raydata.core.io.storage import File
+from raydata.core.order.hashing import hash_text
+from raydata.core.store.ingestion import Ingestion, Scan, Task
+from raydata.core.store.shards import Shards
+from raydata.core.threads import map_in_threads
+from raydata.formats.columns import array_of
+from raydata.formats.delimited import COMMENTS, STRAY_QUOTES, TITLES, TOTALS, Oddities, read_rows
+from raydata.formats.dialect import Dialect
+from raydata.formats.files import DataFile, FileRange, cut, detect, whole
+from raydata.formats.options import ColumnType, ReadOptions, find_column
+from raydata.formats.text import EncodingError, TextFile
+from raydata.formats.values import TypeEvidence, choose_readings, convert
+
+#: Part of the key of all work that reads files. Raise it when a file comes to give other rows.
+READING_VERSION = 2
+_LAYOUTS_VERSION = 2
+TASK_BYTES = 32 << 20
+#: Less text than this is scanned for its types on the spot, which is quicker than starting workers.
+_SCAN_HERE_BYTES = 8 << 20
+
+#: What one task reads.
+Ranges = tuple[FileRange, ...]
+
+
+class _RangeScan(TypedDict):
+    """What a range of delimited text shows. It is JSON, for a task's result."""
+
+    #: For each column, the members of a `TypeEvidence`.
+    columns: dict[str, dict[str, Any]]
+    #: The members of an `Oddities`.
+    oddities: dict[str, Any]
+
+
+class FileLayouts:
+    """How each of some files is read, with one type for each column of text in all of them.
+
+    The arguments are those of `RoleTable`.
+    """
+
+    def __init__(
+        self,
+        run: Scan,
+        files: Sequence[File],
+        options: ReadOptions,
+        *,
+        task_bytes: int | None,
+        receipts: bool,
+        apart: bool,
+    ) -> None:
+        self._run = run
+        #: What keeps the receipts, if any are kept.
+        self._ingestion = run if receipts and isinstance(run, Ingestion) else None
+        self._files = files
+        self._options = options
+        text_options = options.options.model_dump(mode="json")
+        self._options_key = dataclasses.asdict(options) | {"options": text_options}
+        self._task_bytes = task_bytes or TASK_BYTES
+        self._apart = apart
+        #: Whether all of each file is searched for its encoding.
+        self._thorough = False
+        self._recording = threading.Lock()
+        self.data: dict[File, DataFile] = {}
+        #: For each file of delimited text, the lines that are not plain rows.
+        self.oddities: dict[str, Oddities] = {}
+        self._recognise()
+
+    def look_further(self, error: EncodingError) -> None:
+        """A file that starts in ASCII was taken for UTF-8, and may show its encoding later."""
+        if self._thorough or self._options.options.encoding:
+            raise error
+        self._thorough = True
+        self._recognise()
+
+    def balance(self, files: Sequence[DataFile]) -> Iterator[Ranges]:
+        """Tasks end at files chosen by name, so that a new file disturbs only the task it joins."""
+        task: list[FileRange] = []
+        size = 0
+        for data in files:
+            cost = 4 if data.compression or data.format == "parquet" else 1
+            for file_range in cut(data, max(self._task_bytes // cost, 1)):
+                task.append(file_range)
+                weight = file_range.weight * cost + (64 << 10)  # opening a file costs something too
+                size += weight
+                draw = hash_text(storage.name(data.uri)) % self._task_bytes
+                is_full = size >= 2 * self._task_bytes or draw < 2 * weight
+                if is_full or file_range.stop is not None or self._apart:
+                    yield tuple(task)
+                    task = []
+                    size = 0
+        if task:
+            yield tuple(task)
+
+    def task(self, ranges: Ranges, *, key: object, group: object, input: object) -> Task:
+        """A task that reads `ranges`. Its receipt is stale once they would be read otherwise."""
+        range_keys = [file_range.key for file_range in ranges]
+        return Task(
+            key=[READING_VERSION, key, self._options_key, group, range_keys],
+            input=input,
+            weight=sum(file_range.weight for file_range in ranges),
+            files=[file_range.data.uri for file_range in ranges],
+        )
+
+    def _recognise(self) -> None:
+        recognise = self._recall if self._apart else self._detect
+        with self._run.progress.stage("detect"):
+            if all(storage.is_local(file.uri) for file in self._files):
+                recognised = [recognise(file) for file in self._files]
+            else:
+                recognised = map_in_threads(recognise, self._files, 16, "detect")
+        self.data = {data.file: data for data in recognised}
+        try:
+            self._settle_types()
+        except EncodingError as error:
+            return self.look_further(error)
+        _show_layouts(self._run, list(self.data.values()), self._options)
+        warn_of_oddities(self._run, self.oddities, self._options.options.comment)
+
+    def _detect(self, file: File) -> DataFile:
+        return detect(file, self._options, self._thorough)
+
+    def _recall(self, file: File) -> DataFile:
+        """The same from a receipt, so that a file that is known is not opened."""
+        if self._ingestion is None:
+            return self._detect(file)
+        key = [READING_VERSION, self._options_key, file, self._thorough]
+        layout = self._ingestion.result("layouts", key, version=_LAYOUTS_VERSION)
+        if layout is None:
+            data = dataclasses.replace(self._detect(file), file=File(*file))
+            layout = _adapter().dump_python(data, mode="json", exclude_unset=True)
+        with self._recording:
+            self._ingestion.remember("layouts", key, lambda: layout, version=_LAYOUTS_VERSION)
+        return dataclasses.replace(_adapter().validate_python(layout), file=file)
+
+    def _scan_all(self, texts: list[DataFile]) -> list[tuple[FileRange, _RangeScan | None]]:
+        plan = list(self.balance(texts))
+        work = functools.partial(_scan, self._options)
+        small = sum(data.file.size for data in texts) < _SCAN_HERE_BYTES
+        if self._ingestion is not None and (self._apart or not small):
+            results = self._ingestion.map(
+                "scan types",
+                work,
+                [self.task(ranges, key=None, group=None, input=ranges) for ranges in plan],
+                version=1,
+                unit="bytes",
+                group="types",
+                runner="here" if small else "tasks",
+            )
+        else:
+            with self._run.progress.stage("scan types"):
+                results = list(self._run.each(functools.partial(work, None), plan, here=small))
+        return list(zip(itertools.chain(*plan), itertools.chain(*results), strict=True))
+
+    def _settle_types(self) -> None:
+        texts = [data for data in self.data.values() if data.dialect]
+        dialects = [data.dialect for data in texts if data.dialect]
+        if not texts:
+            return
+        options = self._options
+        for name in options.options.types:
+            find_column(name, dialects[0].columns, texts[0].uri, "types")
+        attempts = self._scan_all(texts)
+        if uncut := {file_range.data.file for file_range, scan in attempts if scan is None}:
+            self.data |= {file: whole(self.data[file]) for file in uncut}
+            return self._settle_types()
+        scans = [(file_range.data, scan) for file_range, scan in attempts if scan is not None]
+        self.oddities = {dialect.file.uri: Oddities.above_data(dialect) for dialect in dialects}
+        evidence = defaultdict[str, TypeEvidence](TypeEvidence)
+        for data, scan in scans:
+            self.oddities[data.uri].update(**scan["oddities"])
+            for name, facts in scan["columns"].items():
+                evidence[name].add(TypeEvidence(**facts))
+
+        def place(column: str, value: str) -> str:
+            holders = (data for data, scan in scans if value in _witnesses(scan, column))
+            return next(holders, texts[0]).place(column, value)
+
+        declared: dict[str, ColumnType] = {}
+        for columns in dict.fromkeys(dialect.columns for dialect in dialects):
+            declared |= options.declared(columns)
+        chosen = choose_readings(evidence, declared, options.options, dialects[0].delimiter, place)
+        for data, dialect in zip(texts, dialects, strict=True):
+            readings = {name: chosen[name] for name in options.keep(dialect.columns)}
+            self.data[data.file] = dataclasses.replace(data, readings=readings)
+
+
+@functools.cache
+def _adapter() -> TypeAdapter[DataFile]:
+    """Turns what was recognised into JSON and back."""
+    return TypeAdapter(DataFile)
+
+
+def _witnesses(scan: _RangeScan, column: str) -> list[str]:
+    """The values of a column that a message may quote."""
+    facts = scan["columns"].get(column)
+    if facts is None:
+        return []
+    return [facts["not_a_number"], *facts["misfits"].values(), *facts["disputed"].values()]
+
+
+def _scan(options: ReadOptions, _: Shards | None, ranges: Ranges) -> list[_RangeScan | None]:
+    # What one file rules out need not be tried on the next, which matters when they are tiny.
+    misfits = defaultdict[str, dict[str, str]](dict)
+    return [_scan_range(options, file_range, misfits) for file_range in ranges]
+
+
+def _scan_range(
+    options: ReadOptions, file_range: FileRange, misfits: dict[str, dict[str, str]]
+) -> _RangeScan | None:
+    dialect = file_range.data.dialect
+    assert dialect is not None
+    declared = options.declared(dialect.columns)
+    oddities = Oddities()
+    evidence = {
+        name: TypeEvidence(misfits=dict(misfits[name])) for name in options.keep(dialect.columns)
+    }
+    try:
+        for table in read_rows(dialect, file_range.start, file_range.stop, oddities):
+            for name, seen in evidence.items():
+                seen.observe(array_of(table, name), options.options, declared.get(name))
+    except InputError as error:
+        if isinstance(error, EncodingError) or (file_range.start, file_range.stop) == (0, None):
+            raise
+        return None  # it may only have been cut inside a quoted field
+    misfits |= {name: seen.misfits for name, seen in evidence.items()}
+    columns = {name: vars(seen) for name, seen in evidence.items()}
+    return _RangeScan(columns=columns, oddities=vars(oddities))
+
+
+_SHOWN_COLUMNS = 8
+_SHOWN_LAYOUTS = 5
+_SEVERAL_NUMBERS = re.compile(r"-?[\d.]+([ \t,;|]+-?[\d.]+)+")
+
+
+def _show_layouts(findings: Findings, files: Sequence[DataFile], request: ReadOptions) -> None:
+    """One line for each set of text files that are alike."""
+    alike: dict[tuple[object, ...], list[DataFile]] = {}
+    for data in files:
+        if data.text:
+            layout = (_layout(data.dialect), data.dialect.columns) if data.dialect else ()
+            alike.setdefault((data.format, data.text.encoding, *layout), []).append(data)
+    for number, (first, *others) in enumerate(alike.values()):
+        assert first.text is not None
+        name = f"{first.uri} and {len(others):,} like it" if others else first.uri
+        warn_of_encoding(findings, first.text, name)
+        if first.dialect:
+            _warn_of_layout(findings, first.dialect, request)
+        if number < _SHOWN_LAYOUTS:
+            findings.show_guess(f"{name}: {_reading(first, request)}")
+    if len(alike) > _SHOWN_LAYOUTS:
+        findings.show_guess(
+            f"{len(alike) - _SHOWN_LAYOUTS:,} more layouts, which are in report.json"
+        )
+    changed = request.options.model_dump(exclude_defaults=True)
+    if changed and not alike:
+        findings.warn(f"no file is text, so `{min(changed)}` under `text` was not used; remove it")
+
+
+def show_layout(findings: Findings, dialect: Dialect, oddities: Oddities) -> None:
+    """One line for a file that was read by `read_rows`, with the warnings that it earned."""
+    data = _describe_row(dialect, {}, dict.fromkeys(dialect.columns, "text"))
+    findings.show_guess(f"{dialect.file.uri}: {_layout(dialect)}, {dialect.file.encoding}{data}")
+    warn_of_encoding(findings, dialect.file)
+    all_oddities = Oddities.above_data(dialect)
+    all_oddities.update(oddities.counts, oddities.examples)
+    warn_of_oddities(findings, {dialect.file.uri: all_oddities}, dialect.options.comment)
+
+
+def warn_of_encoding(findings: Findings, file: TextFile, name: str | None = None) -> None:
+    if file.guessed and not is_unicode(file.encoding):
+        findings.warn(
+            f"{name or file.uri}: not Unicode, and read as {file.encoding}, which is a guess; set "
+            f"`encoding: {file.encoding}` under `text` if that is right, or else the true encoding"
+        )
+
+
+def warn_of_oddities(
+    findings: Findings, files: Mapping[str, Oddities], comment: str | None
+) -> None:
+    """`comment` is the option of that name."""
+    messages = {
+        TOTALS: "last row(s) that look like totals were read as data; remove them if they are",
+        TITLES: "line(s) at the top, with as many fields as a row, were passed over as titles; "
+        "set `skip_rows` under `text` to the number of titles, which may be 0",
+        STRAY_QUOTES: "row(s) with quotes that may be stray, which were taken to enclose a field; "
+        'set `quoting: false` under `text` if `"` is an ordinary character, or `quoting: true`',
+    }
+    if comment is None:
+        messages[COMMENTS] = (
+            'line(s) dropped as comments; set `comment: ""` under `text` to read them as rows, or '
+            "set it to the mark that starts a comment"
+        )
+    for sort, message in messages.items():
+        if holders := {uri: oddities for uri, oddities in files.items() if oddities.counts[sort]}:
+            uri, first = next(iter(holders.items()))
+            count = sum(oddities.counts[sort] for oddities in holders.values())
+            where = uri if len(holders) == 1 else f"{uri} and {len(holders) - 1:,} more"
+            line = first.examples.get(sort)
+            example = f" (the first is {line!r})" if line else ""
+            findings.warn(f"{where}: {count:,} {message}{example}")
+
+
+def _layout(dialect: Dialect) -> str:
+    facts = dialect.describe()
+    delimiter = facts["delimiter"]
+    parts = [f"delimiter {delimiter!r}" if delimiter else "one column"]
+    parts.append("a header" if facts["header"] else "no header")
+    if above := dialect.lines_before_data - facts["header"]:
+        parts.append(f"{above:,} line(s) above it passed over")
+    return ", ".join(parts)
+
+
+def _reading(data: DataFile, request: ReadOptions) -> str:
+    assert data.text is not None
+    if data.dialect is None:
+        return f"{data.format.replace('_', ' ')}, {data.text.encoding}"
+    row = _describe_row(data.dialect, data.readings, request.declared(data.dialect.columns))
+    return f"{_layout(data.dialect)}, {data.text.encoding}{row}"
+
+
+def _describe_row(
+    dialect: Dialect, readings: Mapping[str, str], declared: Mapping[str, str]
+) -> str:
+    cells = dict(zip(dialect.fields, dialect.first_row, strict=False))
+    shown = []
+    for name in [name for name in dialect.columns if name in cells][:_SHOWN_COLUMNS]:
+        text = pa.array([cells[name]])
+        reading = readings.get(name, "text")
+        value = convert(text, reading, dialect.options, name in declared)[0].as_py()
+        shown.append(f"{name}={value[:40]!r}" if isinstance(value, str) else f"{name}={value}")
+    if len(dialect.columns) > _SHOWN_COLUMNS:
+        shown.append("...")
+    return f"; first row: {', '.join(shown)}" if shown else ""
+
+
+def _warn_of_layout(findings: Findings, dialect: Dialect, request: ReadOptions) -> None:
+    uri = dialect.file.uri
+    options = dialect.options
+    cells = dict(zip(dialect.fields, dialect.first_row, strict=False))
+    for name in sorted(set(request.ids) & set(request.only)):
+        if options.delimiter is None and _SEVERAL_NUMBERS.fullmatch(cells.get(name, "")):
+            findings.warn(
+                f"{uri}: the id {cells[name]!r} in {name!r} looks like several fields; "
+                "set `delimiter` under `text`"
+            )
+    if dialect.counted and dialect.header is None and len(cells) == 3 and not options.columns:
+        findings.warn(
+            f"{uri} starts with a count, as OpenKE's files do, whose order is head, tail, "
+            "relation; name the columns in their order with `columns` under `text`"
+        )
