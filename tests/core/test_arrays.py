@@ -26,7 +26,8 @@ def test_an_order_by_several_columns_is_stable(count):
     kinds=st.lists(st.sampled_from(["i1", "i4", "i8", "u8"]), min_size=1, max_size=4),
 )
 def test_columns_of_any_range_are_ordered_as_lexsort_does(seed, kinds):
-    rng, columns = np.random.default_rng(seed), []
+    rng = np.random.default_rng(seed)
+    columns = []
     for kind in kinds:
         limits = np.iinfo(kind)
         values = rng.integers(limits.min, limits.max, 5, kind, endpoint=True)

@@ -213,7 +213,8 @@ class Config(BaseModel, metaclass=_Checked):
         """
         config_type = type(self)
         fields = config_type.model_fields
-        if unmarked := [key for key, definition in fields.items() if not _marks_of(definition)]:
+        unmarked = [key for key, definition in fields.items() if not _marks_of(definition)]
+        if unmarked:
             raise TypeError(
                 f"{config_type.__name__} does not say which stages these fields shape: "
                 f"{', '.join(unmarked)}. Mark each with Shapes(...), BATCHES or NO_STAGE."

@@ -39,6 +39,8 @@ from raydata.core.io.uris import relative as relative
 from raydata.core.threads import in_thread, map_in_threads
 
 T = TypeVar("T")
+#: The content of a file, in memory or mapped.
+Bytes = bytes | memoryview | pa.Buffer
 #: Writes the content of a file to a stream.
 Fill = Callable[[pa.NativeFile], object]
 
@@ -327,7 +329,7 @@ def map_file(uri: str) -> pa.Buffer:
         return mapped.read_buffer()
 
 
-def write_bytes(uri: str, data: bytes | memoryview | pa.Buffer, *, durable: bool = False) -> None:
+def write_bytes(uri: str, data: Bytes, *, durable: bool = False) -> None:
     """Replace `uri` atomically. A `durable` write reaches the disk before it becomes visible."""
     write_stream(uri, lambda stream: stream.write(data), durable=durable)
 

@@ -17,7 +17,6 @@ import zlib
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -43,7 +42,7 @@ _OPEN_FILES = 256
 _WHOLE_FETCHES_AT_ONCE = 4
 
 
-def put_for_ranges(shards: Shards, data: Any, suffix: str) -> Shard:
+def put_for_ranges(shards: Shards, data: storage.Bytes, suffix: str) -> Shard:
     """Write a shard that will be read in parts."""
     shard = shards.put_bytes(data, suffix)
     if shard["bytes"] > _SMALL_BYTES:
@@ -61,12 +60,12 @@ def _block_bytes(size: int) -> int:
     return max(_MIN_BLOCK_BYTES, math.ceil(size / _MAX_BLOCKS))
 
 
-def _split(data: Any, block_bytes: int) -> list[memoryview]:
+def _split(data: storage.Bytes, block_bytes: int) -> list[memoryview]:
     view = memoryview(data).cast("B")
     return [view[start : start + block_bytes] for start in range(0, len(view), block_bytes)]
 
 
-def _checksums_of(data: Any) -> np.ndarray:
+def _checksums_of(data: storage.Bytes) -> np.ndarray:
     blocks = _split(data, _block_bytes(len(data)))
     return np.fromiter(map(zlib.crc32, blocks), _CHECKSUM_TYPE)
 
@@ -118,7 +117,7 @@ class _Checksums:
         except (FileNotFoundError, StorageError):  # some buckets deny a file that is absent
             return b""
 
-    def learn(self, whole: Any) -> None:
+    def learn(self, whole: storage.Bytes) -> None:
         """Leave them for other readers: in the store, or on this node if that is read-only."""
         values = _checksums_of(whole)
         known = self._values is not None and np.array_equal(values, self._values)

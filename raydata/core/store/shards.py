@@ -130,7 +130,7 @@ class Shards:
             raise StoreError(f"{self.root} names a shard {name!r}. Run the ingest again.")
         return storage.join(self.root, "shards", name)
 
-    def put_bytes(self, data: Any, suffix: str) -> Shard:
+    def put_bytes(self, data: storage.Bytes, suffix: str) -> Shard:
         name = f"{checksum(data)}.{suffix}"
         write = node_cache.write_whole if storage.is_local(self.root) else storage.write_bytes
         write(self.uri(name), data)

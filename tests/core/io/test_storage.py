@@ -47,7 +47,8 @@ def test_a_store_on_another_filesystem_reads_like_a_local_one(tmp_path):
     config = {"kind": "video", "index_paths": write_video(tmp_path / "a.mp4"), "size": [8, 8]}
     ingest(config, "memory://bucket/store")
     assert raydata.verify("memory://bucket/store") == []
-    remote, local = raydata.open("memory://bucket/store"), ingest(config, tmp_path / "store")
+    remote = raydata.open("memory://bucket/store")
+    local = ingest(config, tmp_path / "store")
     assert plain(epoch(remote, 1)) == plain(epoch(local, 1))
 
 

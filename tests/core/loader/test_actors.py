@@ -1,3 +1,5 @@
+"""The loader with its actors, on real Ray."""
+
 import itertools
 import os
 import time
@@ -35,7 +37,8 @@ def expected(data, count, **options):
 )
 def test_sigkill_changes_no_byte_and_close_leaves_no_process(data, victim):
     dispatcher.stop()
-    others, batches = set(descendants(victim)), []
+    others = set(descendants(victim))
+    batches = []
     with raydata.Loader(data, 4, num_actors=2) as loader:
         for batch in epochs(loader, 16):
             batches.append(batch)
@@ -56,7 +59,8 @@ def test_the_same_actors_serve_every_jump_and_every_loader(data):
 
     dispatcher.stop()
     with raydata.Loader(data, 4, transform=tag, num_actors=1) as loader:
-        start, seen = loader.state_dict(), pids(loader)
+        start = loader.state_dict()
+        seen = pids(loader)
         loader.set_epoch(5)
         seen |= pids(loader)
         loader.seek(2, 3)
@@ -143,7 +147,8 @@ def test_a_state_is_refused_naming_what_differs(data):
 def test_a_running_loader_can_go_back_and_jump(data):
     with raydata.Loader(data, 4, num_actors=0) as loader:
         start = loader.state_dict()
-        first, second = list(loader), list(loader)
+        first = list(loader)
+        second = list(loader)
         loader.load_state_dict(start)
         assert plain(list(loader)) == plain(first)
         loader.set_epoch(0)

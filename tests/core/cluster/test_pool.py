@@ -27,7 +27,8 @@ def test_results_and_errors_come_in_order_and_tickets_are_drawn_a_bounded_way_ah
             raise raydata.InputError("twelve")
         return number
 
-    tickets, seen = itertools.count(), []
+    tickets = itertools.count()
+    seen = []
     with pytest.raises(raydata.InputError, match="twelve"):
         seen.extend(pool(work).map(tickets))
     assert seen == list(range(12))
@@ -58,7 +59,7 @@ def test_streams_share_the_actors_and_outlive_the_dispatcher():
     assert before[0] == before[1]
     dispatcher.stop()
     after = [list(first), list(second)]
-    assert [[number for number, _ in own] for own in after] == [list(range(1, 10))] * 2
+    assert [[number for number, _ in results] for results in after] == [list(range(1, 10))] * 2
     assert after[0][-1] == after[1][-1] != (9, before[0][1])
 
 

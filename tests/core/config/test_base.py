@@ -22,7 +22,9 @@ def test_yaml_dict_and_python_agree_and_paths_start_at_the_file(tmp_path, encodi
     typed = raydata.VideoConfig(**values)
     with warnings.catch_warnings(record=True, action="always", category=UserWarning) as said:
         assert load(tmp_path, GOOD.replace("\n", "\r\n"), encoding=encoding) == typed
-    assert any("Save it as UTF-8" in str(one.message) for one in said) == (encoding == "cp1252")
+    assert any("Save it as UTF-8" in str(warning.message) for warning in said) == (
+        encoding == "cp1252"
+    )
     assert read_config(values).build(raydata.VideoConfig) == typed
     assert read_config(typed).build(raydata.VideoConfig) == typed
     with pytest.raises(pydantic.ValidationError):

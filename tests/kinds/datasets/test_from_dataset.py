@@ -46,7 +46,8 @@ def joined(batches, key="index"):
 @pytest.mark.parametrize("form", ITEMS)
 def test_items_are_batched_as_torch_batches_them(form):
     items = [ITEMS[form](number) for number in range(7)]
-    ours, theirs = epoch(from_dataset(items), 3, shuffle=False), list(DataLoader(items, 3))
+    ours = epoch(from_dataset(items), 3, shuffle=False)
+    theirs = list(DataLoader(items, 3))
     assert plain(ours) == plain(theirs)
     assert type(ours[0]) is type(theirs[0])
 
@@ -63,7 +64,9 @@ def test_random_items_resume_exactly_on_other_ranks():
     data = from_dataset(noisy(), name="noisy")
     with raydata.Loader(data, 6, num_actors=0) as loader:
         first = next(iter(loader))
-        state, rest, later = loader.state_dict(), list(loader), list(loader)
+        state = loader.state_dict()
+        rest = list(loader)
+        later = list(loader)
     assert len(joined([first, *rest, *later], "draws").unique()) == 2 * 18 * 3
     ranks = [raydata.Loader(data, 6, num_actors=0, rank=rank, world_size=3) for rank in range(3)]
     for loader in ranks:

@@ -26,21 +26,26 @@ class Handler(http.server.BaseHTTPRequestHandler):
         site = self.server
         url = urlsplit(self.path)
         name = unquote_plus(url.path) + (f"?{url.query}" if url.query else "")  # as S3 does
-        body, status, headers = site.files.get(name), 200, {}
+        body = site.files.get(name)
+        status = 200
+        headers = {}
         if site.outage:
             site.outage -= 1
             body, status, headers = b"", *site.refusal
         elif self.headers["Authorization"] != site.login:
-            body, status = b"", 401
+            body = b""
+            status = 401
         elif body is None:
-            body, status = b"", 404
+            body = b""
+            status = 404
         elif not site.bare:
             headers["ETag"] = str(zlib.crc32(body))
             if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or ""):
                 start, stop, sent = site.answer(int(span[1]), int(span[2]) + 1)
                 headers["Content-Range"] = f"bytes {start}-{stop - 1}/{len(body)}"
                 headers["Content-Length"] = len(body[start:stop])
-                body, status = body[start:stop][:sent], 206
+                body = body[start:stop][:sent]
+                status = 206
         self.send_response(status)
         for name, value in headers.items():
             self.send_header(name, value)
@@ -56,7 +61,10 @@ def site(monkeypatch):
     monkeypatch.setattr(storage, "RETRY_DELAYS_SECONDS", (0, 0, 0))
     monkeypatch.setattr(secrets, "_kept", {})
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    server.files, server.outage, server.bare, server.login = {}, 0, False, None
+    server.files = {}
+    server.outage = 0
+    server.bare = False
+    server.login = None
     server.refusal = 503, {}
     # The range that it announces, and how many of its bytes it sends.
     server.answer = lambda start, stop: (start, stop, None)
@@ -73,7 +81,8 @@ def table(path):
 @pytest.mark.parametrize("bare", [False, True], ids=["ranges and ETags", "neither"])
 @pytest.mark.parametrize("query", ["", "?download", "?X-Amz-Date=1&X-Amz-Signature=a%2Fb"])
 def test_a_url_reads_like_a_file_and_a_change_is_noticed(site, tmp_path, bare, query):
-    site.bare, config = bare, table(f"{site.url}/rows.csv{query}")
+    site.bare = bare
+    config = table(f"{site.url}/rows.csv{query}")
     for rows in (ROWS, ROWS.replace(b"2", b"7")):
         site.files[f"/rows.csv{query}"] = rows
         if rows != ROWS:
@@ -85,10 +94,12 @@ def test_a_url_reads_like_a_file_and_a_change_is_noticed(site, tmp_path, bare, q
 
 
 def test_an_outage_is_waited_out_and_is_never_a_missing_file(site):
-    site.files["/a?token=SECRET"], uri = ROWS, f"{site.url}/a?token=SECRET"
+    site.files["/a?token=SECRET"] = ROWS
+    uri = f"{site.url}/a?token=SECRET"
     assert storage.stat(f"{site.url}/other") is None
     for read in (storage.stat, storage.read_bytes):
-        right, site.outage = read(uri), 3
+        right = read(uri)
+        site.outage = 3
         assert read(uri) == right
         site.outage = 4
         with pytest.raises(raydata.StorageError, match=r"after 3 retries \(HTTP 503") as caught:
@@ -177,7 +188,8 @@ def test_urls_that_differ_only_in_a_concealed_value_stay_apart(site):
 
 
 def test_a_login_travels_in_a_pickle_and_is_asked_for_where_it_did_not(site):
-    site.files["/a"], site.login = ROWS, "Basic " + base64.b64encode(b"me:S/E@CRET").decode()
+    site.files["/a"] = ROWS
+    site.login = "Basic " + base64.b64encode(b"me:S/E@CRET").decode()
     uri = storage.absolute(site.url.replace("//", "//me:S/E@CRET@") + "/a")
     carried = pickle.dumps(secrets.Carried([uri]))
     assert "CRET" not in uri

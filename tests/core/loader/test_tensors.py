@@ -18,7 +18,7 @@ def test_a_dropped_batch_is_freed_without_the_garbage_collector():
         assert torch.is_tensor(batch["obs"]["left"])
         watched = [weakref.ref(pixels), weakref.ref(batch["obs"]["left"])]
         del pixels, batch
-        assert [one() for one in watched] == [None, None]
+        assert [reference() for reference in watched] == [None, None]
     finally:
         gc.enable()
 
@@ -43,10 +43,10 @@ class Movable:
 
 
 def test_a_batch_moves_through_any_mapping_dataclass_or_object_with_to():
-    one = torch.ones(1)
-    mappings = [OrderedDict(x=one), UserDict(x=one), MappingProxyType({"x": one})]
-    mappings.append(defaultdict(list, x=one))
-    moved = tensors.to_device((mappings, Slotted(one), Movable(), "text"), torch.device("meta"))
+    ones = torch.ones(1)
+    mappings = [OrderedDict(x=ones), UserDict(x=ones), MappingProxyType({"x": ones})]
+    mappings.append(defaultdict(list, x=ones))
+    moved = tensors.to_device((mappings, Slotted(ones), Movable(), "text"), torch.device("meta"))
     assert [type(mapping) for mapping in moved[0]] == [type(mapping) for mapping in mappings]
     assert all(mapping["x"].is_meta for mapping in moved[0])
     assert not any(mapping["x"].is_meta for mapping in mappings)

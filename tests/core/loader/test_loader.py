@@ -60,7 +60,8 @@ def test_seek_gives_the_batch_of_any_step():
 
 
 def test_a_break_goes_on_and_the_sampler_starts_again_unless_restored():
-    whole, loader = plain(list(numbers())), numbers()
+    whole = plain(list(numbers()))
+    loader = numbers()
     assert [first(loader), first(loader)] == whole[:2]
     state = loader.state_dict()
     loader.set_epoch(0)
@@ -113,11 +114,12 @@ def test_the_users_code_replays_and_leaves_the_callers_generators_alone(table):
     seed_all()
     undisturbed = [draw() for _ in range(7 * 101)]
     seed_all()
-    batches, own = [], []
+    batches = []
+    drawn = []
     for batch in raydata.Loader(table, 6, transform=noisy, collate_fn=collate, num_actors=0):
         batches.append(batch)
-        own += [draw() for _ in range(101)]  # an odd number leaves NumPy a spare normal
-    assert own == undisturbed
+        drawn += [draw() for _ in range(101)]  # an odd number leaves NumPy a spare normal
+    assert drawn == undisturbed
     assert plain(batches) == plain(epoch(table, 6, transform=noisy, collate_fn=collate))
     assert len(torch.cat([batch["draws"] for batch in batches]).unique()) == 42 * 3
     assert len({value for batch in batches for value in batch["mix"]}) == 7 * 3
@@ -126,7 +128,8 @@ def test_the_users_code_replays_and_leaves_the_callers_generators_alone(table):
 
 
 def test_without_actors_a_transform_runs_only_while_the_caller_waits():
-    waiting, calls = threading.Event(), []
+    waiting = threading.Event()
+    calls = []
 
     def watch(item, rng):
         calls.append(waiting.is_set())
@@ -253,7 +256,7 @@ def in_forked_child(work):
 def test_a_started_loader_goes_on_in_a_forked_child_and_in_its_parent(table):
     for loader in (numbers(), raydata.Loader(table, 6)):
         first(loader)
-        assert in_forked_child(lambda own=loader: plain(list(own))) == plain(list(loader))
+        assert in_forked_child(lambda started=loader: plain(list(started))) == plain(list(loader))
 
 
 @pytest.mark.slow

@@ -13,7 +13,8 @@ pytestmark = pytest.mark.slow
 
 
 def test_the_deadline_counts_work_and_not_reads():
-    sandbox, function = Sandbox(), "footage:read_then_work"
+    sandbox = Sandbox()
+    function = "footage:read_then_work"
     assert sandbox.call(function, 0.5, 1.5, 0) == "done"
     with pytest.raises(TimedOut):
         sandbox.call(function, 0.5, 0.1, 600)
@@ -65,7 +66,8 @@ def call_in_sandbox(sandbox, seconds, statements):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux caps a process's memory")
 def test_a_call_can_ask_for_time_and_cap_its_own_memory():
-    sandbox, large = Sandbox(), "numpy.empty(1 << 30, 'u1')"
+    sandbox = Sandbox()
+    large = "numpy.empty(1 << 30, 'u1')"
     with pytest.raises(RunError, match="Unable to allocate"):
         call_in_sandbox(sandbox, 60, f"allow(0, 1 << 28); {large}")
     call_in_sandbox(sandbox, 60, large)

@@ -41,7 +41,10 @@ def batches(uri):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["table", "video"])
 def test_a_flipped_bit_anywhere_is_harmless_or_told_and_an_ingest_mends_it(kind, table, tmp_path):
-    config, out, rng, told = table, tmp_path / "store", random.Random(0), 0
+    config = table
+    out = tmp_path / "store"
+    rng = random.Random(0)
+    told = 0
     if kind == "video":
         video = write_video(tmp_path / "a.mp4")
         config = {"kind": "video", "index_paths": video, "size": [8, 8], "cache": "raw"}
@@ -73,7 +76,8 @@ def test_an_ingest_mends_shards_that_nobody_has_read_and_a_lost_marker(table, tm
 
 def test_a_node_hashes_a_shard_once_and_again_when_its_stamp_lapses(table, tmp_path, monkeypatch):
     copy = shutil.copytree(ingest(table, tmp_path / "store").uri, tmp_path / "copy")
-    hashed, matches = [], node_cache.matches
+    hashed = []
+    matches = node_cache.matches
     monkeypatch.setattr(node_cache, "matches", lambda *a: hashed.append(a[0]) or matches(*a))
     batches(tmp_path / "store")
     assert hashed == []
@@ -124,7 +128,8 @@ def test_a_bad_shard_of_frames_is_an_error_that_an_ingest_mends_and_replaces_no_
 
 
 def test_a_source_that_is_rewritten_during_an_ingest_stops_it(table, tmp_path, monkeypatch):
-    source, run_map = Path(table["path"]), Ingestion.map
+    source = Path(table["path"])
+    run_map = Ingestion.map
     right = batches(ingest(table, tmp_path / "right").uri)
     original = shutil.copy2(source, tmp_path / "original")
 

@@ -64,14 +64,15 @@ def function_using(value):
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
-@pytest.mark.parametrize(("one", "other"), PAIRS)
-def test_a_function_is_fingerprinted_with_the_values_that_it_uses(one, other):
-    assert identity(function_using(one)) == identity(function_using(one))
-    assert identity(function_using(one)) != identity(function_using(other))
+@pytest.mark.parametrize(("value", "other"), PAIRS)
+def test_a_function_is_fingerprinted_with_the_values_that_it_uses(value, other):
+    assert identity(function_using(value)) == identity(function_using(value))
+    assert identity(function_using(value)) != identity(function_using(other))
 
 
 def test_what_cannot_be_fingerprinted_is_said_and_never_equal():
-    lock, said = threading.Lock(), []
+    lock = threading.Lock()
+    said = []
 
     def guarded(row):
         with lock:
@@ -111,14 +112,14 @@ def test_modules_bases_files_and_variables_that_a_function_reads_count(tmp_path,
 
 @pytest.mark.slow
 def test_a_fingerprint_is_the_same_in_every_process(tmp_path, monkeypatch):
-    values = ", ".join(one for one, _ in PAIRS)
+    values = ", ".join(value for value, _ in PAIRS)
     (tmp_path / "f.py").write_text(
         f"{PRELUDE}\nimport torch\nfrom raydata.core.config.fingerprints import identity\n"
         f"VALUES = [{values}, torch.ones(2, dtype=torch.bfloat16), torch.nn.ReLU()]\n"
         "print(identity(lambda: VALUES))"
     )
-    found = set()
+    fingerprints = set()
     for seed in "12":
         monkeypatch.setenv("PYTHONHASHSEED", seed)
-        found.add(subprocess.check_output([sys.executable, tmp_path / "f.py"]))
-    assert len(found) == 1
+        fingerprints.add(subprocess.check_output([sys.executable, tmp_path / "f.py"]))
+    assert len(fingerprints) == 1
