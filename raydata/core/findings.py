@@ -7,6 +7,10 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypedDict
 
+LINE_INTERVAL_SECONDS = 10
+# Control characters, line separators, changes of the writing direction, and undecodable bytes.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
 
 class Rejection(TypedDict):
     """An input that was left out."""
@@ -16,7 +20,7 @@ class Rejection(TypedDict):
 
 
 class Findings:
-    """Collects them in the order that they came. A warning or a guess is kept once.
+    """Warnings, guesses and rejected inputs, in order. A warning or a guess is kept once.
 
     It can be pickled, so a worker may fill one of its own and return it.
     """
@@ -59,11 +63,6 @@ class Findings:
         """The rejected inputs and then the warnings, for a caller that writes no report."""
         left_out = ["Left out {source}: {reason}".format(**entry) for entry in self.rejected]
         return left_out + self.warnings
-
-
-LINE_INTERVAL_SECONDS = 10
-# Control characters, line separators, changes of the writing direction, and undecodable bytes.
-_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(text: str, *, lines: bool = True) -> str:

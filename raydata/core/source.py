@@ -14,6 +14,9 @@ from raydata.core.order.positions import BatchSlice, EpochSpec, Stream
 
 Sample = dict[str, Any]
 
+T = TypeVar("T")
+MAX_REPLACEMENTS = 64
+
 
 @dataclass
 class LoadStats:
@@ -148,11 +151,6 @@ class SampleSource(Source, ABC):
 
     def release(self) -> None:
         """The samples made so far have been copied, and their memory may be reused."""
-
-
-T = TypeVar("T")
-
-MAX_REPLACEMENTS = 64
 
 
 def load_or_replace(

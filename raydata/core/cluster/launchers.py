@@ -18,6 +18,8 @@ from typing import IO, NamedTuple
 
 from raydata.core.errors import RunError
 
+_TORCH_NAME = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")
+
 
 class Launch(NamedTuple):
     #: What tells it from another launch on the same machine.
@@ -35,7 +37,6 @@ class _Variables(NamedTuple):
     local_size: str
 
 
-_TORCH_NAME = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")
 #: Each comes before those that may have started it, and whose variables it then inherits.
 _LAUNCHERS = (
     _Variables(name=_TORCH_NAME, world_size="WORLD_SIZE", local_size="LOCAL_WORLD_SIZE"),

@@ -16,6 +16,9 @@ _INNER_STARS = re.compile(r"(?<=[^/])\*\*+|\*\*+(?=[^/])")
 # What file managers, Spark and Hadoop leave beside data.
 _HIDDEN = re.compile(r"(^|/)(\.[^/]|__MACOSX/|_temporary/|_(SUCCESS|(common_)?metadata)$)")
 
+#: Below this the detector has too few letters to go by, and its misses are mostly Western text.
+_MIN_CONFIDENCE = 0.06
+
 
 class FileListing(NamedTuple):
     root: str  # the folder that relative names start from
@@ -67,10 +70,6 @@ def glob_to_regex(glob: str) -> re.Pattern[str]:
         near, far = (glob_to_regex(before + middle + after) for middle in ("*", "*/**/*"))
         return re.compile(f"{near.pattern}|{far.pattern}")
     return re.compile(glob_translate(glob))
-
-
-#: Below this the detector has too few letters to go by, and its misses are mostly Western text.
-_MIN_CONFIDENCE = 0.06
 
 
 def guess_encoding(data: bytes) -> str | None:

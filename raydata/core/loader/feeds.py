@@ -23,6 +23,9 @@ from raydata.core.threads import in_thread
 
 _MAX_GROUP_BATCHES = 512
 
+T = TypeVar("T")
+_JOIN_SECONDS = 5
+
 
 class Delivery(NamedTuple):
     batch: Any
@@ -126,11 +129,6 @@ def pinned(feed: Feed, gpu: int) -> Feed:
         assert deliveries[0].stats is not None
         deliveries[0].stats.seconds["transfer"] += time.perf_counter() - start
         yield deliveries
-
-
-T = TypeVar("T")
-
-_JOIN_SECONDS = 5
 
 
 class Prefetcher(Generic[T]):

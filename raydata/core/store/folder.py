@@ -24,6 +24,9 @@ MARKER_FORMAT = Format("folder marker", 1)
 
 Purpose = Literal["store", "sweep", "demo"]
 
+_FRAMES_FOLDER = "inputs"
+_GROUP_ROWS = 1 << 17
+
 
 def claim(uri: str, purpose: Purpose = "store") -> None:
     """Mark `uri` as raydata's, unless it holds something else. A damaged marker is replaced."""
@@ -64,10 +67,6 @@ def _holds_a_store(uri: str) -> bool:
     with contextlib.suppress(StoreError):
         return bool(read_manifest(uri))
     return False
-
-
-_FRAMES_FOLDER = "inputs"
-_GROUP_ROWS = 1 << 17
 
 
 @contextlib.contextmanager

@@ -41,6 +41,11 @@ _KNOWN_SHARDS = 4096
 _OPEN_FILES = 256
 _WHOLE_FETCHES_AT_ONCE = 4
 
+#: A mapped file keeps its space on the disk even when the node's cache has let it go.
+_MAPPED_COPIES = 32
+#: In an Arrow file: the magic at its start, and the marker and the length before each message.
+_PREFIX_BYTES = 8
+
 
 def put_for_ranges(shards: Shards, data: storage.Bytes, suffix: str) -> Shard:
     """Write a shard that will be read in parts."""
@@ -212,12 +217,6 @@ class RangeReader:
             blocks = {number: bytes(parts[number]) for number in numbers}
         self._recent.add(shard["shard"], blocks)
         return blocks
-
-
-#: A mapped file keeps its space on the disk even when the node's cache has let it go.
-_MAPPED_COPIES = 32
-#: In an Arrow file: the magic at its start, and the marker and the length before each message.
-_PREFIX_BYTES = 8
 
 
 @dataclass(frozen=True)

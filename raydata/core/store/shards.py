@@ -15,6 +15,13 @@ from raydata.core.errors import ConfigError, DamagedShard, RaydataError, Storage
 from raydata.core.io import node_cache, secrets, storage
 from raydata.core.order.hashing import checksum
 
+_SHARD_NAME = re.compile(r"[0-9a-f]{32}\.\w+")
+_DAMAGED = "damaged"
+#: Folders whose files have the name of the shard that they belong to, and go when it does.
+ID_COPIES = "ids"
+BLOCK_CHECKSUMS = "checksums"
+T = TypeVar("T")
+
 
 @dataclass(frozen=True)
 class Format:
@@ -44,15 +51,6 @@ class Format:
                 f"to {self.version}. Upgrade raydata."
             )
         return version
-
-
-_SHARD_NAME = re.compile(r"[0-9a-f]{32}\.\w+")
-_DAMAGED = "damaged"
-#: Folders whose files have the name of the shard that they belong to, and go when it does.
-ID_COPIES = "ids"
-BLOCK_CHECKSUMS = "checksums"
-
-T = TypeVar("T")
 
 
 class Shard(TypedDict):

@@ -31,7 +31,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
         headers = {}
         if site.outage:
             site.outage -= 1
-            body, status, headers = b"", *site.refusal
+            body = b""
+            status, headers = site.refusal
         elif self.headers["Authorization"] != site.login:
             body = b""
             status = 401
