@@ -1,7 +1,7 @@
-"""The videos of a stored split."""
+"""What a video store holds: a catalog of each split's videos."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 import pyarrow as pa
@@ -9,11 +9,57 @@ import pyarrow.compute as pc
 
 from raydata.core.io import secrets
 from raydata.core.store.base import Store
+from raydata.core.store.shards import Shard, cached
 from raydata.kinds.video.clips import frames_by_count, frames_by_time
 from raydata.kinds.video.config import VideoConfig
-from raydata.kinds.video.content import VideoContent
+from raydata.media import cache
 from raydata.media.index import FrameIndex
 from raydata.media.sources import FrameSource
+
+_LABELS = {"class": pa.int64(), "multi": pa.list_(pa.int32()), "number": pa.float32()}
+
+
+def catalog_schema(label_type: str, kept: dict[str, pa.DataType]) -> pa.Schema:
+    """A row for each video of a split. Version 1 has only the first six columns."""
+    return pa.schema(
+        [
+            ("path", pa.string()),
+            ("label", _LABELS[label_type]),
+            ("shard", pa.int32()),  # with `row`, where its recording's `FrameIndex` lies
+            ("row", pa.int32()),
+            ("frames", pa.int32()),
+            ("cache", cache.CELL),  # null if it is not cached
+            ("first", pa.int32()),
+            ("tar", pa.string()),  # null unless `path` lies in one
+            ("shown_size", pa.list_(pa.int32(), 2)),
+            ("kept", pa.struct(kept.items()) if kept else pa.null()),
+        ]
+    )
+
+
+class Shortest(TypedDict):
+    frames: int
+    #: None if some video's frames have no times.
+    seconds: float | None
+
+
+class VideoContent(TypedDict):
+    #: Tables with one column, `index`, that has a `FrameIndex` for each recording.
+    index: list[Shard]
+    #: A catalog for each split that has videos.
+    catalogs: dict[str, Shard]
+    #: What the cached pixels depend on: the mode, the height, the width, the decoder, and then
+    #: "whole" if frames only cover that size and are not cropped to it.
+    cache: list[Any]
+    labelled: bool
+    #: Empty if the labels were given as numbers.
+    classes: list[str]
+    num_classes: int
+    #: These are since version 2. `timing` changes with any frame's time.
+    shortest: NotRequired[Shortest]
+    timing: NotRequired[str]
+    #: If some videos could not be read: JSON that lists each one's split, path and label.
+    unreadable: NotRequired[Shard]
 
 
 class Video(NamedTuple):
@@ -31,16 +77,14 @@ class Video(NamedTuple):
     kept: dict[str, Any] | None = None
 
 
-def _read_index_shard(store: Store[VideoConfig, VideoContent], number: int) -> pa.ChunkedArray:
-    return store.shards.table(store.content["index"][number])["index"]
+class VideoCatalog:
+    """The videos of a stored split."""
 
-
-class Catalog:
     def __init__(self, store: Store[VideoConfig, VideoContent], split: str) -> None:
         self._store = store
         self._split = split
-        # Not a method: a cycle would keep its owner's decoder alive after that is dropped.
-        self._index_shard = functools.lru_cache(1024)(functools.partial(_read_index_shard, store))
+        # This must not refer to `self`: a cycle would keep its owner's decoder alive too long.
+        self._indexes = cached(lambda shard: store.shards.table(shard)["index"], 1024)
 
     @functools.cached_property
     def table(self) -> pa.Table:
@@ -52,7 +96,7 @@ class Catalog:
         return Video(**row)
 
     def index(self, shard: int, row: int) -> FrameIndex:
-        return FrameIndex.from_row(self._index_shard(shard)[row])
+        return FrameIndex.from_row(self._indexes(self._store.content["index"][shard])[row])
 
     def source(self, video: Video) -> FrameSource:
         index = self.index(video.shard, video.row)

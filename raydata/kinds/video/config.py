@@ -14,6 +14,7 @@ from pydantic import (
 )
 
 from raydata.core.config.base import (
+    BATCHES,
     Config,
     Length,
     Location,
@@ -30,11 +31,13 @@ from raydata.media import cache as caching
 from raydata.media.augment import Augment
 from raydata.media.shape_meta import ShapeMeta
 from raydata.media.sources import Decoding
+from raydata.records.config import Conditions
+from raydata.records.filters import RowFilter
 from raydata.records.splits import Splits
 from raydata.records.templates import PathTemplate
 
 #: The keys that a batch, or a table of predictions, may have of its own.
-_OWN_KEYS = (
+_RESERVED_KEYS = (
     *("video", "obs", "action", "action_mask", "label", "path", "frame_indices"),
     *("clip_index", "crop_index", "prediction", "probability", "first_frame", "last_frame"),
 )
@@ -82,6 +85,8 @@ class VideoConfig(Config):
     """The column of an index in `index_paths` that says `train`, `val` or `test`."""
     drop_columns: Names = ()
     """Columns of an index that are not needed. Other unused ones get a warning."""
+    filter: Conditions = ()
+    """Keep only the rows of an index, or the samples of tars, that pass: `duration < 30`."""
     text: TextOptions = TextOptions()
     """How a CSV index is read."""
     classes: Names = ()
@@ -97,45 +102,45 @@ class VideoConfig(Config):
     split_seed: Seed = 0
     """Another value gives another split."""
 
-    size: Size | None = None
+    size: Annotated[Size | None, BATCHES] = None
     """`[height, width]`. Frames are resized to cover it, then cropped at the centre."""
-    crop: bool = True
+    crop: Annotated[bool, BATCHES] = True
     """If false they are not cropped, and a `transform` gives videos of different shapes one."""
-    augment: Augment | None = None
+    augment: Annotated[Augment | None, BATCHES] = None
     """Random crops and flips, in shuffled passes over `train`."""
-    crops_per_clip: Length = 1
+    crops_per_clip: Annotated[Length, BATCHES] = 1
     """In other passes, crops along the frame: 3 gives its left, its centre and its right."""
-    keep_video_index: bool = False
+    keep_video_index: Annotated[bool, BATCHES] = False
     """Add `video_index` to batches: the place of the clip's video or segment in its split."""
-    shape_meta: ShapeMeta | None = None
+    shape_meta: Annotated[ShapeMeta | None, BATCHES] = None
     """In place of `size`: `obs` keys of type `rgb` or `low_dim`, and the `action` shape."""
-    obs_padding: Literal["none", "same", "random"] = "same"
+    obs_padding: Annotated[Literal["none", "same", "random"], BATCHES] = "same"
     """What the other `rgb` keys get: zeros, the same clip, or clips of random videos."""
-    clip_len: Length = 16
+    clip_len: Annotated[Length, BATCHES] = 16
     """Frames in a clip."""
-    frame_skip: Length = 2
+    frame_skip: Annotated[Length, BATCHES] = 2
     """The distance between them."""
-    frame_spacing: Literal["linspace", "stride", "segments"] = "linspace"
+    frame_spacing: Annotated[Literal["linspace", "stride", "segments"], BATCHES] = "linspace"
     """Over `clip_len * frame_skip` frames, `frame_skip` apart, or over the whole video."""
-    fps: Rate | None = None
+    fps: Annotated[Rate | None, BATCHES] = None
     """In place of those two, frames for each second, chosen by their timestamps."""
-    clips_per_video: Length = 1
+    clips_per_video: Annotated[Length, BATCHES] = 1
     """Clips of each video in an epoch."""
-    clips_per_read: Length = 1
+    clips_per_read: Annotated[Length, BATCHES] = 1
     """In shuffled passes over `train`, clips of one video that come together, from one decode."""
-    clip_sampling: Literal["auto", "random", "even"] = "auto"
+    clip_sampling: Annotated[Literal["auto", "random", "even"], BATCHES] = "auto"
     """Where clips start. `auto` is random in shuffled passes over `train`, and even elsewhere."""
-    on_short: Literal["reject", "loop", "pad"] = "reject"
+    on_short: Annotated[Literal["reject", "loop", "pad"], BATCHES] = "reject"
     """For a video shorter than a clip. `pad` repeats its last frame."""
 
-    cache: Literal["none", "compact", "raw"] = "none"
+    cache: Annotated[Literal["none", "compact", "raw"], BATCHES] = "none"
     """Decode each video once, at ingest: into lossy H.264 at the clips' size, or exact frames."""
-    cache_size: Size | None = None
+    cache_size: Annotated[Size | None, BATCHES] = None
     """Cache whole frames that cover this size. One above `size` keeps random crops sharp."""
     cache_max_bytes: PositiveInt = 100 * 10**9
     """The most that the cache may take. An ingest that would pass it stops before it starts."""
 
-    decoder: Literal["pyav", "decord"] = "pyav"
+    decoder: Annotated[Literal["pyav", "decord"], BATCHES] = "pyav"
     """`decord` gives the exact pixels of decord with torchvision's resize, and is slower."""
     stream_index: NonNegativeInt | None = None
     """The stream of the file to read; by default the one that FFmpeg finds best."""
@@ -184,13 +189,13 @@ class VideoConfig(Config):
 
     @model_validator(mode="after")
     def _check_columns(self) -> Self:
-        for one, other in (("path_column", "path_template"), ("end_column", "duration_column")):
-            if getattr(self, one) and getattr(self, other):
-                raise ValueError(f"give either `{one}` or `{other}`")
+        for key, rival in (("path_column", "path_template"), ("end_column", "duration_column")):
+            if getattr(self, key) and getattr(self, rival):
+                raise ValueError(f"give either `{key}` or `{rival}`")
         if self.classes and self.label_type == "number":
             raise ValueError("`label_type: number` has no classes; remove `classes`")
         for key, column in self.kept.items():
-            if key in _OWN_KEYS:
+            if key in _RESERVED_KEYS:
                 raise ValueError(
                     f"a batch has a key `{key}` of its own; give the column another, as in "
                     f"`keep_columns: {{my_{key}: {column}}}`"
@@ -207,7 +212,7 @@ class VideoConfig(Config):
                 "`random_resized_crop`, which all crop; remove one"
             )
         if self.cache_size and self.cache != "none":
-            (height, width) = self.cache_size
+            height, width = self.cache_size
             size = self.frame_size
             if height < size[0] or width < size[1]:
                 raise ValueError(f"`cache_size` is smaller than the clips' {list(size)}; raise it")
@@ -236,15 +241,20 @@ class VideoConfig(Config):
 
     @property
     def time_columns(self) -> dict[str, str]:
-        given = {role: getattr(self, f"{role}_column") for role in ("start", "end", "duration")}
-        return {role: name for role, name in given.items() if name}
+        columns = {role: getattr(self, f"{role}_column") for role in ("start", "end", "duration")}
+        return {role: name for role, name in columns.items() if name}
 
     @property
     def named_columns(self) -> list[str]:
-        """Every column that an option asks for."""
+        """Every column that an option gives a role, or keeps."""
         in_paths = PathTemplate(self.path_template).columns if self.path_template else []
-        given = (self.path_column, self.label_column, self.split_column)
-        return [*in_paths, *filter(None, given), *self.time_columns.values(), *self.kept.values()]
+        roles = [name for name in (self.path_column, self.label_column, self.split_column) if name]
+        return [*in_paths, *roles, *self.time_columns.values(), *self.kept.values()]
+
+    @property
+    def compared_columns(self) -> list[str]:
+        """The columns that `filter` tests."""
+        return RowFilter(self.filter).columns
 
     @property
     def crops_at_random(self) -> bool:

@@ -1,15 +1,43 @@
-"""What the inputs say of one sample, on its way into a store."""
+"""Entries: what the inputs say of each sample. The columns of an index get their roles here."""
 
-from dataclasses import dataclass, field
+import functools
+import math
+import posixpath
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from raydata.core.errors import InputError
+from raydata.core.findings import Findings
+from raydata.core.io import secrets, storage
 from raydata.core.io.storage import File
+from raydata.core.order.positions import SPLIT_NAMES, SPLITS
+from raydata.formats.columns import TEXT
+from raydata.kinds.video.config import VideoConfig
+from raydata.kinds.video.index_files import locate
+from raydata.kinds.video.index_table import (
+    LABEL_NAMES,
+    IndexTable,
+    column_of,
+    is_video,
+    usual_times,
+)
+from raydata.records.filters import RowFilter
+from raydata.records.roles import first_match
+from raydata.records.splits import Splits
+from raydata.records.templates import PathTemplate
+from raydata.records.value_checks import listed
 
 #: A class as it is written, several, or a quantity. None if the video has no label.
 Label = str | tuple[str, ...] | float | None
 
 
-class Segment(NamedTuple):
+class VideoSegment(NamedTuple):
     """In seconds or in frames. NaN stands for an empty cell, and None for the video's end."""
 
     start: float
@@ -18,6 +46,8 @@ class Segment(NamedTuple):
 
 @dataclass(slots=True)
 class Entry:
+    """One sample, on its way into a store."""
+
     uri: str
     #: Relative, so that it survives a move of the data.
     name: str
@@ -28,8 +58,322 @@ class Entry:
     images: list[File] | None = None
     #: The row of an index that names it.
     place: str | None = None
-    segment: Segment | None = None
+    segment: VideoSegment | None = None
     #: The values of the kept columns that its index has.
     kept: dict[str, Any] = field(default_factory=dict)
     #: Why it is rejected, if that is known already.
     problem: str | None = None
+
+
+class IndexEntries(NamedTuple):
+    entries: list[Entry]
+    #: How many rows, or segments of rows, did not pass `filter`.
+    filtered_out: int = 0
+
+
+def entries_of(
+    table: IndexTable, base: str, split: str, config: VideoConfig, findings: Findings
+) -> IndexEntries:
+    """The entries of an index that was given for `split`."""
+    table = _row_for_each_segment(_with_items(table, config), config, findings)
+    if not len(table):
+        return IndexEntries([])
+    # Roles are chosen from all rows, so that a filter never changes what a column means.
+    roles = _IndexRoles(table, split, config)
+    passed = table.filtered(RowFilter(config.filter))
+    entries = _EntryReader(passed, roles, base, split, config).entries()
+    if entries:
+        findings.show_guess(secrets.redact(f"{table.uri}: {roles.describe(passed, entries[0])}"))
+        roles.warn_of_unused(passed, findings)
+    return IndexEntries(entries, len(table) - len(passed))
+
+
+def _with_items(table: IndexTable, config: VideoConfig) -> IndexTable:
+    """`segment.0` is the first item of the column `segment`, or of each list in it."""
+    columns = dict(zip(table.names, table.table.columns, strict=True))
+    for wanted in config.named_columns:
+        whole, _, item = wanted.rpartition(".")
+        if not item.isdecimal() or whole not in table.names or table.match(wanted):
+            continue
+        if table.delimiter is None:
+            cells = table.cells(whole)
+        else:
+            cells = [list(members) for members in table.lists(whole, None)]
+        columns[wanted] = column_of([_item(cell, int(item)) for cell in cells])
+        if whole not in config.named_columns:
+            columns.pop(whole, None)
+    return replace(table, table=pa.table(columns))
+
+
+def _item(cell: Any, number: int) -> Any:
+    if not isinstance(cell, list):
+        return None
+    if any(isinstance(member, list) for member in cell):
+        return [_item(member, number) for member in cell]
+    return cell[number] if number < len(cell) else None
+
+
+def _row_for_each_segment(table: IndexTable, config: VideoConfig, findings: Findings) -> IndexTable:
+    """A row with a list of starts stands for as many. Lists that run beside it are dealt out."""
+    starts = table.match(config.start_column or "")
+    if starts is None or not table.holds_lists(starts):
+        return table
+    counts = table.lengths(starts)
+    repeated = table.take(np.repeat(np.arange(len(table)), counts))
+    columns = {}
+    for name in table.names:
+        if name not in config.drop_columns and _runs_beside(table, name, counts):
+            columns[name] = pc.list_flatten(table.table[name])
+        else:
+            columns[name] = repeated.table[name]
+    empty_rows = np.flatnonzero(counts == 0)
+    if len(empty_rows):
+        findings.warn(
+            f"{len(empty_rows):,} rows have no segment in {starts!r} and give no sample, such as "
+            f"{table.place(empty_rows[0])}"
+        )
+    return replace(repeated, table=pa.table(columns))
+
+
+def _runs_beside(table: IndexTable, name: str, counts: np.ndarray) -> bool:
+    """Whether a column has a value for each segment, and not a list that is the whole video's."""
+    if not table.holds_lists(name):
+        return False
+    lengths = table.lengths(name)
+    uneven = np.flatnonzero(lengths != counts)
+    if 0 < 2 * len(uneven) <= len(table):
+        row = uneven[0]
+        raise InputError(
+            f"{table.place(row)} has {counts[row]} segments and {lengths[row]} values in "
+            f"{name!r}, which most rows have for each segment. Fix the row, or list the column in "
+            "`drop_columns`."
+        )
+    return not len(uneven)
+
+
+class _IndexRoles:
+    """Which column of an index means what."""
+
+    def __init__(self, table: IndexTable, split: str, config: VideoConfig) -> None:
+        self._table = table
+        self._split = split
+        self._config = config
+        self.template = PathTemplate(config.path_template) if config.path_template else None
+        fields = self.template.columns if self.template else []
+        self.in_paths = [table.find(name, "path_template") for name in fields]
+        matches = {key: table.match(wanted) for key, wanted in config.kept.items()}
+        #: The column for each key that the batch gets.
+        self.kept = {key: name for key, name in matches.items() if name}
+        #: The column of `path`, `label`, `split`, `start`, `end` and `duration`, if there is one.
+        self.columns = self._named_roles()
+        if "path" not in self.columns and not self.template:
+            self.columns = {"path": self._path_column()} | self.columns
+        label = None if config.label_column else self._label_column()
+        if label:
+            self.columns["label"] = label
+
+    def _named_roles(self) -> dict[str, str]:
+        config = self._config
+        table = self._table
+        wanted = {"path": config.path_column, **config.time_columns}
+        # Test sets are often published without their labels.
+        if self._split != "test" or table.match(config.label_column or ""):
+            wanted["label"] = config.label_column
+        if self._split == "train" or table.match(config.split_column or ""):
+            wanted["split"] = config.split_column
+        return {role: table.find(name, f"{role}_column") for role, name in wanted.items() if name}
+
+    def _path_column(self) -> str:
+        table = self._table
+        if name := table.path_column():
+            return name
+        raise InputError(
+            f"{table.uri}: none of {listed(table.names)} holds video paths. Set "
+            f"`path_column`, or a `path_template` such as '{{{table.names[0]}}}.mp4'."
+        )
+
+    def _spare(self) -> list[str]:
+        """The columns that hold something and have no role."""
+        table = self._table
+        dropped = map(table.match, self._config.drop_columns)
+        taken = {*self.columns.values(), *dropped, *table.data.index_columns}
+        return [name for name in table.names if name not in taken and not table.is_blank(name)]
+
+    def _unused(self) -> list[str]:
+        used = {*self.in_paths, *self.kept.values()}
+        return [name for name in self._spare() if name not in used]
+
+    def _label_column(self) -> str | None:
+        table = self._table
+        if usual := first_match(LABEL_NAMES, self._spare()):
+            return usual
+        if table.has_header and len(table.names) > 2:
+            return None
+        others = [name for name in self._unused() if not table.holds_splits(name)]
+        if len(others) > 1:
+            raise InputError(
+                f"{table.uri} has no header and {len(table.names)} columns. Set `label_column` "
+                "to the position of the labels, counted from 0."
+            )
+        return others[0] if others else None
+
+    def describe(self, rows: IndexTable, first: Entry) -> str:
+        """Which column became what, with the first row as it was read."""
+        values = {role: rows.table[name][0].as_py() for role, name in self.columns.items()}
+        if isinstance(first.label, tuple):
+            values["label"] = list(first.label)
+        shown = [f"{role} from {name} ({values[role]!r})" for role, name in self.columns.items()]
+        if self.template:
+            shown.insert(0, f"path from `path_template` ({first.name!r})")
+        shown += [f"kept {key} ({value!r:.50})" for key, value in first.kept.items()]
+        return ", ".join(shown)
+
+    def warn_of_unused(self, rows: IndexTable, findings: Findings) -> None:
+        """`rows` are those that passed the filter."""
+        compared = [rows.match(name) for name in self._config.compared_columns]
+        unused = []
+        for name in self._unused():
+            if self._table.holds_splits(name):
+                self._warn_of_split_names(rows, name, findings)
+            elif name not in compared:
+                unused.append(name)
+        if not unused:
+            return
+        remedy = "`label_column` if one holds the labels"
+        times = usual_times(unused)
+        if times and not self._config.time_columns:
+            start, end = times
+            remedy = (
+                f"`start_column: {start}` and `end_column: {end}` if rows are segments, "
+                f"and {remedy}"
+            )
+        findings.warn(
+            f"{rows.uri} has columns that were not used: {listed(unused)}; set {remedy}, and "
+            "list the others in `keep_columns` or `drop_columns`"
+        )
+
+    def _warn_of_split_names(self, rows: IndexTable, name: str, findings: Findings) -> None:
+        if {SPLIT_NAMES[text.lower()] for text in rows.texts(name)} != {self._split}:
+            findings.warn(
+                f"the column {name!r} of {rows.uri} names splits, and all its rows were read "
+                f"as {'training' if self._split == 'train' else self._split} data; set "
+                f"`split_column: {name}`, or list it in `drop_columns`"
+            )
+
+
+class _EntryReader:
+    """Makes an entry of each row."""
+
+    def __init__(
+        self, table: IndexTable, roles: _IndexRoles, base: str, split: str, config: VideoConfig
+    ) -> None:
+        self._table = table
+        self._roles = roles
+        self._base = base
+        self._split = split
+        self._config = config
+        self._videos_in = functools.cache(_videos_by_stem)
+
+    def entries(self) -> list[Entry]:
+        table = self._table
+        kept = {key: table.values(name) for key, name in self._roles.kept.items()}
+        rows = zip(self._paths(), self._splits(), self._labels(), self._segments(), strict=True)
+        entries = []
+        for row, (path, split, label, segment) in enumerate(rows):
+            uri, problem = self._find(path)
+            entry = Entry(
+                uri=uri,
+                name=storage.relative(uri, self._base),
+                split=split,
+                label=label,
+                place=table.place(row),
+                segment=segment,
+                kept={key: values[row] for key, values in kept.items()},
+                problem=problem,
+            )
+            entries.append(entry)
+        return entries
+
+    def _paths(self) -> list[str]:
+        table = self._table
+        if self._roles.template is None:
+            paths = table.texts(self._roles.columns["path"])
+            if "" in paths:
+                place = table.place(paths.index(""))
+                raise InputError(f"{place}: the path is empty. Fix or remove it.")
+            return paths
+        paths = []
+        for row, cells in enumerate(zip(*map(table.texts, self._roles.in_paths), strict=True)):
+            try:
+                paths.append(self._roles.template.fill(cells))
+            except ValueError as error:
+                raise InputError(f"{table.place(row)}: {error}. Fix or remove it.") from error
+        return paths
+
+    def _find(self, path: str) -> tuple[str, str | None]:
+        """The path's URI, and what is wrong if its suffix is left open and several files fit."""
+        uri = locate(path, self._base)
+        if not (self._roles.template and path.endswith(".*")):
+            return uri, None
+        folder = storage.parent(uri)
+        names = self._videos_in(folder).get(storage.name(uri).removesuffix(".*"), [])
+        if len(names) > 1:
+            return uri, f"ambiguous: both {names[0]} and {names[1]} exist; remove one"
+        return (storage.join(folder, names[0]) if names else uri), None
+
+    def _splits(self) -> list[str]:
+        table = self._table
+        if "split" not in self._roles.columns or self._split != "train":
+            return [self._split] * len(table)
+        texts = pa.array(table.texts(self._roles.columns["split"]), TEXT)
+        codes = Splits.by_name(texts, lambda row, _: table.place(row))
+        return [SPLITS[code] for code in codes.tolist()]
+
+    def _labels(self) -> Sequence[Label]:
+        table = self._table
+        config = self._config
+        name = self._roles.columns.get("label")
+        if name is None:
+            return [None] * len(table)
+        if config.label_type == "number":
+            return [None if math.isnan(number) else number for number in table.quantities(name)]
+        if config.label_type == "multi":
+            # A record without the field has no label. An empty cell says that no class applies.
+            lists = zip(table.cells(name), table.lists(name, config.label_separator), strict=True)
+            return [None if cell is None else labels for cell, labels in lists]
+        remedy = "Set `label_type: multi`, or `start_column` if each belongs to a segment"
+        missing = table.missing
+        return [None if text in missing else text for text in table.texts(name, remedy)]
+
+    def _segments(self) -> Sequence[VideoSegment | None]:
+        table = self._table
+        unit = self._config.time_unit
+        read = table.seconds if unit == "seconds" else table.quantities
+        times = {role: read(self._roles.columns[role]) for role in self._config.time_columns}
+        if not times:
+            return [None] * len(table)
+        for role, values in times.items():
+            if unit == "milliseconds":
+                times[role] = [value / 1000 for value in values]
+            elif unit == "frames":
+                self._require_whole(values, self._roles.columns[role])
+        starts = times.get("start", [0.0] * len(table))
+        ends: Sequence[float | None] = times.get("end", [None] * len(table))
+        if "duration" in times:
+            ends = [start + length for start, length in zip(starts, times["duration"], strict=True)]
+        return [VideoSegment(*pair) for pair in zip(starts, ends, strict=True)]
+
+    def _require_whole(self, values: list[float], name: str) -> None:
+        for row, value in enumerate(values):
+            if value % 1 > 0:
+                raise InputError(
+                    f"{self._table.place(row)}: {value} in {name!r} is no frame's number. If these "
+                    "are seconds, remove `time_unit`."
+                )
+
+
+def _videos_by_stem(folder: str) -> dict[str, list[str]]:
+    videos = defaultdict(list)
+    for name in filter(is_video, storage.list_names(folder)):
+        videos[posixpath.splitext(name)[0]].append(name)
+    return videos

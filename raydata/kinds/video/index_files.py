@@ -1,5 +1,6 @@
 """Reads an index file: a path on each line with an optional label, a table, or records."""
 
+import contextlib
 import csv
 import errno
 import re
@@ -7,19 +8,26 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from raydata.core.errors import AccessDenied, InputError, StorageError
+from raydata.core.errors import AccessDenied, InputError, StorageError, suggest
+from raydata.core.findings import Findings
 from raydata.core.io import storage
 from raydata.core.io.storage import File
-from raydata.core.store.ingestion import Ingestion
+from raydata.formats.columns import TEXT, array_of, as_scalars, as_text, standardise
 from raydata.formats.delimited import Oddities, read_rows
 from raydata.formats.dialect import UNIT_SEPARATOR, Dialect, sniff
-from raydata.formats.files import detect_records
+from raydata.formats.files import DataFile, FileRange, detect_records, read_range
+from raydata.formats.json_files import only_object, table_of
 from raydata.formats.options import SPACES, ReadOptions, is_position, match_column
 from raydata.formats.text import TextFile
 from raydata.kinds.video.config import VideoConfig
-from raydata.kinds.video.index_records import read_records
-from raydata.kinds.video.index_table import IndexTable
-from raydata.kinds.video.names import PATH_NAMES, VIDEO_SUFFIX, is_video
+from raydata.kinds.video.index_table import (
+    PATH_NAMES,
+    SAMPLE_ROWS,
+    VIDEO_SUFFIX,
+    IndexTable,
+    is_video,
+    table_from,
+)
 from raydata.media.folders import images_in
 from raydata.media.tars import split_member
 from raydata.records.layouts import show_layout, warn_of_encoding
@@ -33,10 +41,11 @@ _SPELLINGS = (
     re.compile(r"(.+)()"),
 )
 _SEVERAL_NUMBERS = re.compile(r"[-+]?\d[\d.:]*([\s,;|]+[-+]?\d[\d.:]*)+")
-_SAMPLE_ROWS = 20
+#: The column for the keys of a JSON object whose members are the rows.
+_KEY = "key"
 
 
-class _Line(NamedTuple):
+class _ListLine(NamedTuple):
     number: int
     path: str
     #: All that follows the path.
@@ -45,6 +54,8 @@ class _Line(NamedTuple):
 
 
 class FrameCounts(InputError):
+    """A list of folders has several numbers on a line. `raydata init` makes options of this."""
+
     def __init__(self, place: str, numbers: int) -> None:
         super().__init__(
             f"{place} has {numbers} numbers after a folder of frames. Name them by position. For "
@@ -58,41 +69,57 @@ class FrameCounts(InputError):
         return FrameCounts, (self.place, self.numbers)
 
 
+class RowsUnder(InputError):
+    """A JSON object has its rows in a member. `raydata init` makes an option of this."""
+
+    def __init__(self, uri: str, key: str) -> None:
+        super().__init__(
+            f"{uri} is one JSON object, with rows under {key!r}. Set `records_key: {key}`."
+        )
+        self.uri = uri
+        self.key = key
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RowsUnder, (self.uri, self.key)
+
+
 def read_index(
-    index: File, base: str, config: VideoConfig, run: Ingestion
+    index: File, base: str, config: VideoConfig, findings: Findings
 ) -> tuple[IndexTable, dict[str, Any]]:
     """An index whose relative paths start at `base`, and what was detected about its form."""
     if records := detect_records(index, ReadOptions(options=config.text)):
-        return read_records(records, config, run), records.describe()
+        return _read_records(records, config, findings), records.describe()
     if config.records_key:
-        run.warn(f"`records_key` has no effect on {index.uri}, which is not JSON")
+        findings.warn(f"`records_key` has no effect on {index.uri}, which is not JSON")
     file = TextFile.open(index.uri, config.text.encoding)
     lines, comments = _lines(file, base, config)
     detected: dict[str, Any] = {"format": "list", "encoding": file.encoding}
     if not lines:
-        return IndexTable(uri=index.uri, columns={}, options=config.text, delimiter=""), detected
+        return IndexTable(DataFile(index, "delimited"), pa.table({}), options=config.text), detected
     if dialect := _as_table(file, lines, base, config):
-        return _read_table(dialect, base, run), dialect.describe()
-    warn_of_encoding(run, file)
-    _warn_of_comments(index.uri, comments, config, run)
-    return _read_list(index.uri, lines, base, config), detected
+        return _read_table(index, dialect, base, findings), dialect.describe()
+    warn_of_encoding(findings, file)
+    _warn_of_comments(index.uri, comments, config, findings)
+    return _read_list(index, lines, base, config), detected
 
 
 def locate(path: str, base: str) -> str:
     return storage.absolute(path.replace("\\", "/"), base)
 
 
-def _lines(file: TextFile, base: str, config: VideoConfig) -> tuple[list[_Line], list[_Line]]:
+def _lines(
+    file: TextFile, base: str, config: VideoConfig
+) -> tuple[list[_ListLine], list[_ListLine]]:
     """The lines that hold something, and the comments."""
     mark = "#" if config.text.comment is None else config.text.comment
-    lines: list[_Line] = []
-    comments: list[_Line] = []
+    lines: list[_ListLine] = []
+    comments: list[_ListLine] = []
     for number, padded in file.lines():
         text = padded.strip()
         if number <= (config.text.skip_rows or 0) or not text.strip(",;|"):
             continue
         match = next(filter(None, (spelling.fullmatch(text) for spelling in _SPELLINGS)))
-        line = _Line(number, match[1], (match[2] or "").strip(", ;"), text)
+        line = _ListLine(number, match[1], (match[2] or "").strip(", ;"), text)
         if mark and text.startswith(mark) and not exists(line.path, base):
             comments.append(line)
         else:
@@ -100,10 +127,12 @@ def _lines(file: TextFile, base: str, config: VideoConfig) -> tuple[list[_Line],
     return lines, comments
 
 
-def _warn_of_comments(uri: str, comments: list[_Line], config: VideoConfig, run: Ingestion) -> None:
+def _warn_of_comments(
+    uri: str, comments: list[_ListLine], config: VideoConfig, findings: Findings
+) -> None:
     videos = [line for line in comments if is_video(line.path)]
     if videos and config.text.comment is None:
-        run.warn(
+        findings.warn(
             f"{len(videos):,} lines of {uri} name a video and were dropped as comments, such as "
             f"line {videos[0].number}; set `text.comment` to '#', or to '' to keep them"
         )
@@ -138,7 +167,9 @@ def _denies_missing_files(folder: str) -> bool:
     return False
 
 
-def _as_table(file: TextFile, lines: list[_Line], base: str, config: VideoConfig) -> Dialect | None:
+def _as_table(
+    file: TextFile, lines: list[_ListLine], base: str, config: VideoConfig
+) -> Dialect | None:
     """None for a list, whose lines start with a path that may hold spaces and commas."""
     options = config.text
     if config.path_template:
@@ -158,8 +189,8 @@ def _as_table(file: TextFile, lines: list[_Line], base: str, config: VideoConfig
             return None
         witnesses = [line.path for line in lines[-1:] if is_video(line.path)]
     else:
-        witnesses = [line.path for line in lines[:_SAMPLE_ROWS] if _belies(layout.delimiter, line)]
-    if not (options.delimiter or options.columns) and any(exists(p, base) for p in witnesses):
+        witnesses = [line.path for line in lines[:SAMPLE_ROWS] if _belies(layout.delimiter, line)]
+    if not (options.delimiter or options.columns) and any(exists(path, base) for path in witnesses):
         return None
     if options.header is None:
         data = (text for number, text in layout.file.lines() if number > layout.lines_before_data)
@@ -169,41 +200,43 @@ def _as_table(file: TextFile, lines: list[_Line], base: str, config: VideoConfig
     return sniff(file, options, PATH_NAMES)
 
 
-def _belies(delimiter: str, line: _Line) -> bool:
+def _belies(delimiter: str, line: _ListLine) -> bool:
     """Whether it is part of the line's path, as in "run, jump.mp4", or the label does without."""
     if delimiter in line.text:
         return delimiter in line.path and not line.text.startswith('"')
     return bool(line.rest)
 
 
-def _read_table(dialect: Dialect, base: str, run: Ingestion) -> IndexTable:
-    columns: dict[str, list[str]] = {name: [] for name in dialect.columns}
+def _read_table(index: File, dialect: Dialect, base: str, findings: Findings) -> IndexTable:
     oddities = Oddities()
-    for table in read_rows(dialect, skipped=oddities):
-        for name, values in columns.items():
-            values += table[name].to_pylist()
-    show_layout(run, dialect, oddities)
+    blocks = list(read_rows(dialect, skipped=oddities))
+    show_layout(findings, dialect, oddities)
+    table = pa.concat_tables(blocks) if blocks else pa.table(dict.fromkeys(dialect.columns, ()))
     # Folders of frames have no suffix to be known by.
-    first = {n: cells[0] for n, cells in columns.items() if cells and "://" not in cells[0]}
+    first_row = table.slice(0, 1).to_pylist()[0] if len(table) else {}
+    paths = (name for name, cell in first_row.items() if "://" not in cell and exists(cell, base))
     return IndexTable(
-        uri=dialect.file.uri,
-        columns=columns,
+        DataFile(index, "delimited", dialect=dialect),
+        table,
         options=dialect.options,
         delimiter=dialect.delimiter,
         has_header=dialect.header is not None,
-        index_columns=dialect.index_columns,
-        default_path=next((name for name, cell in first.items() if exists(cell, base)), None),
+        default_path=next(paths, None),
     )
 
 
-def _read_list(uri: str, lines: list[_Line], base: str, config: VideoConfig) -> IndexTable:
+def _read_list(index: File, lines: list[_ListLine], base: str, config: VideoConfig) -> IndexTable:
     """What follows a path is one label, unless a header or the config speaks of columns."""
+    uri = index.uri
     words = [word.strip('"') for word in f"{lines[0].path} {lines[0].rest}".split()]
     has_header = config.text.header
     if has_header is None:
         named = match_column(words[0], PATH_NAMES) or words[0] == config.path_column
         has_header = bool(named) and not words[0].isdecimal() and not exists(lines[0].path, base)
-    names, lines = (words, lines[1:]) if has_header else ([], lines)
+    names = []
+    if has_header:
+        names = words
+        lines = lines[1:]
     if len(names) > 2 and lines and len(names) > 1 + len(_fields(lines[0].rest)):
         names = [" ".join(names[:-1]), names[-1]]  # such as "file name label"
     if len(names) > 2 or (not names and set(config.named_columns) - {config.path_column}):
@@ -222,10 +255,10 @@ def _read_list(uri: str, lines: list[_Line], base: str, config: VideoConfig) -> 
                 "a label with spaces, and give each video one label."
             )
         row += [""] * (width - len(row))
-    columns = {name: [row[at] for row in rows] for at, name in enumerate(names)}
+    columns = {name: pa.array([row[at] for row in rows], TEXT) for at, name in enumerate(names)}
     return IndexTable(
-        uri=uri,
-        columns=columns,
+        DataFile(index, "delimited"),
+        pa.table(columns),
         options=config.text,
         delimiter=SPACES,
         has_header=has_header,
@@ -238,7 +271,7 @@ def _fields(text: str) -> list[str]:
     return next(csv.reader([text.replace("\t", " ")], delimiter=" ", skipinitialspace=True))
 
 
-def _refuse_several_numbers(uri: str, lines: list[_Line], config: VideoConfig) -> None:
+def _refuse_several_numbers(uri: str, lines: list[_ListLine], config: VideoConfig) -> None:
     """They may be a frame count and a label, times, or several labels: nothing says which."""
     for line in lines:
         if _SEVERAL_NUMBERS.fullmatch(line.rest) and line.rest not in config.classes:
@@ -250,10 +283,97 @@ def _refuse_several_numbers(uri: str, lines: list[_Line], config: VideoConfig) -
             )
 
 
-def _refuse_frame_counts(uri: str, lines: list[_Line], base: str) -> None:
+def _refuse_frame_counts(uri: str, lines: list[_ListLine], base: str) -> None:
     """Without a suffix to end it, the path in `folder 250 3` would be read as `folder 250`."""
     for line in lines:
         folder, _, rest = line.text.partition(" ")
         numbered = _SEVERAL_NUMBERS.fullmatch(rest) and not is_video(folder)
         if numbered and not exists(line.path, base) and exists(folder, base):
             raise FrameCounts(f"{uri}, line {line.number}", len(rest.split()))
+
+
+def _read_records(data: DataFile, config: VideoConfig, findings: Findings) -> IndexTable:
+    """JSON, JSON Lines, Parquet or TFRecord."""
+    options = ReadOptions(options=config.text)
+    rows = _rows_of_object(data, config, findings)
+    if rows is None:
+        blocks = list(read_range(FileRange(data, 0, None, data.file.size), options, {}))
+    else:
+        assert data.text is not None
+        blocks = [standardise(table_of(data.text, options, rows), data.uri)]
+    table = _joined(blocks)
+    columns = {
+        name: _plain(array_of(table, name), name, data, config) for name in table.column_names
+    }
+    if data.text:
+        warn_of_encoding(findings, data.text)
+    return IndexTable(data, pa.table(columns), options=config.text)
+
+
+def _joined(blocks: list[pa.Table]) -> pa.Table:
+    """The blocks of one file may differ in their columns, and in the type of a column."""
+    with contextlib.suppress(pa.ArrowException):
+        return pa.concat_tables(blocks, promote_options="permissive")
+    return table_from([row for block in blocks for row in block.to_pylist()])
+
+
+def _plain(column: pa.Array, name: str, data: DataFile, config: VideoConfig) -> pa.Array:
+    """With bytes and dates as text."""
+    try:
+        column = as_text(column, name, data.uri)
+    except InputError as error:  # bytes, such as a thumbnail, matter only if they are asked for
+        if any(match_column(wanted, [name]) for wanted in config.named_columns):
+            raise InputError(f"{data.uri}: {name!r} holds bytes that are not text.") from error
+    if pa.types.is_timestamp(column.type):
+        return column.cast(TEXT)
+    if data.format == "tfrecord":
+        with contextlib.suppress(InputError):  # it holds a single value as a list of one
+            return as_scalars(column, name, data.uri)
+    return column
+
+
+def _rows_of_object(
+    data: DataFile, config: VideoConfig, findings: Findings
+) -> list[dict[str, Any]] | None:
+    """The rows of a file that is one JSON object, unless that object is itself the only row."""
+    document = only_object(data.text) if data.text and data.format == "jsonl" else None
+    if document is None:
+        if config.records_key:
+            findings.warn(
+                f"`records_key` has no effect on {data.uri}, which is not one JSON object"
+            )
+        return None
+    holders = [key for key, member in document.items() if _rows_in(member)]
+    if config.records_key:
+        if config.records_key not in holders:
+            remedy = suggest(config.records_key, holders) if holders else "remove that option."
+            raise InputError(
+                f"{data.uri} has no rows under `records_key: {config.records_key}`; {remedy}"
+            )
+        return _rows_in(document[config.records_key])
+    if all(map(is_video, document)):
+        return _rows_in(document)
+    if holders and ".jsonl" not in data.uri and not any(map(_names_video, document.values())):
+        largest = max(holders, key=lambda key: len(document[key]))
+        raise RowsUnder(data.uri, largest)
+    return _rows_in(document)
+
+
+def _names_video(value: Any) -> bool:
+    return isinstance(value, str) and is_video(value)
+
+
+def _rows_in(value: Any) -> list[dict[str, Any]] | None:
+    if isinstance(value, list):
+        return value if all(isinstance(row, dict) for row in value) else None
+    if not isinstance(value, dict):
+        return None
+    if all(isinstance(row, dict) for row in value.values()):
+        # A member of that name keeps its place, and the key takes the next free one.
+        name = _KEY
+        while any(name in row for row in value.values()):
+            name = f"_{name}"
+        return [{name: key} | row for key, row in value.items()]
+    if all(map(is_video, value)):
+        return [{_KEY: key, "value": member} for key, member in value.items()]
+    return None

@@ -1,71 +1,159 @@
-"""An index of any format as columns, and its cells as text, numbers, times and lists."""
+"""The rows of an index, with their cells as text, numbers, times and lists."""
 
 import contextlib
 import json
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from raydata.core.errors import InputError
-from raydata.formats.options import ColumnType, ReadOptions, TextOptions
-from raydata.formats.values import MISSING, TypeEvidence, choose_readings, convert
+from raydata.core.order.positions import SPLIT_NAMES
+from raydata.formats.columns import TEXT, array_of, standardise
+from raydata.formats.options import ColumnType, ReadOptions, TextOptions, match_column
+from raydata.formats.values import MISSING, typed
+from raydata.records.filters import RowFilter
+from raydata.records.roles import first_match
+from raydata.records.table import Block
 
+VIDEO_SUFFIX = r"\.(?i:mp4|m4v|mov|mkv|webm|avi|mpe?g|m2?ts|ts|flv|wmv|ogv|3gp|mxf|ivf|y4m|gif)"
+PATH_NAMES = ("path", "video_path", "file_path", "video", "file", "filename", "video_name", "uri")
+LABEL_NAMES = ("label", "class", "class_name", "class_id", "label_id", "category", "target", "tag")
+#: Columns of where a segment starts and ends.
+TIME_NAMES = (
+    ("start", "end"),
+    ("start", "stop"),
+    ("start_time", "end_time"),
+    ("start_timestamp", "stop_timestamp"),
+    ("start_timestamp", "end_timestamp"),
+    ("start_sec", "end_sec"),
+    ("time_start", "time_end"),
+    ("start_frame", "end_frame"),
+    ("start_frame", "stop_frame"),
+)
+
+_VIDEO = re.compile(rf"{VIDEO_SUFFIX}(\?\w[\w-]*=.*)?$")
 _CLOCK = re.compile(r"(?:(\d+):(?=[0-5]?\d:))?(\d+):([0-5]?\d(?:[.,]\d+)?)", re.ASCII)
 _QUOTED = re.compile(r"""(['"])((?:\\.|(?!\1).)*)\1""")
 _INTEGERS = re.compile(r"-?\d+(\s+-?\d+)*")
+#: How many rows are looked at to tell what a column or a delimiter is.
+SAMPLE_ROWS = 20
 
 
-@dataclass(kw_only=True)
-class IndexTable:
-    uri: str
-    #: The cells of a text file are all `str`. Records also have numbers, lists and None.
-    columns: dict[str, list[Any]]
+def is_video(path: str) -> bool:
+    return _VIDEO.search(path) is not None
+
+
+def usual_times(names: Sequence[str]) -> tuple[str, str] | None:
+    """The columns whose names say that they hold the start and the end of a segment."""
+    for usual_start, usual_end in TIME_NAMES:
+        start = match_column(usual_start, names)
+        end = match_column(usual_end, names)
+        if start and end:
+            return start, end
+    return None
+
+
+@dataclass(frozen=True, kw_only=True)
+class IndexTable(Block):
+    """A whole index. Columns of a text file stay text until their role is known, as `007` must."""
+
     options: TextOptions
-    #: None for records, whose cells have their types.
-    delimiter: str | None
+    #: None for records, whose columns have their types.
+    delimiter: str | None = None
     has_header: bool = True
     #: Where each row came from, if not from the row of its number.
     places: Sequence[str] | None = None
-    #: Columns that only number the rows.
-    index_columns: Sequence[str] = ()
     #: The column of the paths, if no other looks like it.
     default_path: str | None = None
 
     def __len__(self) -> int:
-        return len(next(iter(self.columns.values()), ()))
+        return len(self.table)
+
+    @property
+    def uri(self) -> str:
+        return self.data.uri
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.table.column_names)
+
+    @property
+    def missing(self) -> frozenset[str]:
+        """The texts that stand for no value."""
+        na_values = self.options.na_values
+        return MISSING if na_values is None else frozenset(("", *na_values))
 
     def place(self, row: int) -> str:
         return f"{self.uri}, row {row + 1}" if self.places is None else self.places[row]
 
-    @property
-    def missing(self) -> frozenset[str]:
-        given = self.options.na_values
-        return MISSING if given is None else frozenset(("", *given))
+    def take(self, rows: np.ndarray) -> Self:
+        """These rows, which still know where they came from."""
+        places = [self.place(row) for row in rows.tolist()]
+        return replace(self, table=self.table.take(rows), places=places)
+
+    def filtered(self, row_filter: RowFilter) -> Self:
+        """The rows that pass. Compared columns get the types that they would have in a table."""
+        if not row_filter.columns:
+            return self
+        names = [self.find(wanted, "filter") for wanted in row_filter.columns]
+        compared = pa.table({name: self._typed(name) for name in names})
+        passes = row_filter.passes(standardise(compared, self.uri), self.data, rename=self.find)
+        return self.take(np.flatnonzero(passes.to_numpy(zero_copy_only=False)))
+
+    def holds_lists(self, name: str) -> bool:
+        column = self.table[name]
+        is_list = pa.types.is_list(column.type) or pa.types.is_large_list(column.type)
+        return bool(is_list and column.null_count < len(column))
+
+    def lengths(self, name: str) -> np.ndarray:
+        """Of a column of lists. A missing one has no members."""
+        return np.asarray(pc.list_value_length(self.table[name]).fill_null(0).to_numpy())
+
+    def holds_splits(self, name: str) -> bool:
+        spellings = {cell_text(cell).lower() for cell in self.cells(name)}
+        is_named_so = name.lower() in ("split", "subset")
+        return spellings <= SPLIT_NAMES.keys() and (len(spellings) > 1 or is_named_so)
+
+    def is_blank(self, name: str) -> bool:
+        return all(cell.as_py() in ("", None, []) for cell in self.table[name])
+
+    def path_column(self) -> str | None:
+        """The column that holds the names of videos, or else one that is called so."""
+        for name in self.names:
+            cells = self.table[name][:SAMPLE_ROWS].to_pylist()
+            if any(isinstance(cell, str) and is_video(cell) for cell in cells):
+                return name
+        return first_match(PATH_NAMES, self.names) or self.default_path
+
+    def cells(self, name: str) -> list[Any]:
+        return list(self.table[name].to_pylist())
 
     def texts(self, name: str, remedy: str = "Name another column") -> list[str]:
         """One value for each row, as text. A missing one is empty."""
         texts = []
-        for row, cell in enumerate(self.columns[name]):
+        for row, cell in enumerate(self.cells(name)):
             if isinstance(cell, list):
                 if len(cell) > 1:
                     raise InputError(
                         f"{self.place(row)}: {name!r} holds {len(cell)} values. {remedy}."
                     )
                 cell = cell[0] if cell else None
-            texts.append(as_text(cell))
+            texts.append(cell_text(cell))
         return texts
 
     def values(self, name: str) -> list[Any]:
         """The cells with their types. In a text file, a column of numbers gives numbers."""
-        cells = self.columns[name]
-        if self.delimiter is None or not all(isinstance(cell, str) for cell in cells):
-            return cells
-        declared = ReadOptions(options=self.options).declared(list(self.columns)).get(name)
-        return self._convert(name, cells, declared)
+        if not self.table[name].null_count:
+            column = self._typed(name)
+            if pa.types.is_integer(column.type) or pa.types.is_floating(column.type):
+                return list(column.to_pylist())
+        return self.cells(name)
 
     def quantities(self, name: str) -> list[float]:
         """NaN where a cell is missing."""
@@ -89,35 +177,56 @@ class IndexTable:
 
     def lists(self, name: str, separator: str | None) -> list[tuple[str, ...]]:
         """The members of each cell: a list, or text that spells one."""
-        found = []
+        lists = []
         missing = self.missing
-        for cell in self.columns[name]:
-            members = cell if isinstance(cell, list) else _members(as_text(cell), separator)
-            texts = (as_text(member).strip() for member in members)
-            found.append(tuple(text for text in texts if text not in missing))
-        return found
+        for cell in self.cells(name):
+            members = cell if isinstance(cell, list) else _members(cell_text(cell), separator)
+            texts = (cell_text(member).strip() for member in members)
+            lists.append(tuple(text for text in texts if text not in missing))
+        return lists
+
+    def _typed(self, name: str) -> pa.Array:
+        if self.delimiter is None:
+            return array_of(self.table, name)
+        declared = ReadOptions(options=self.options).declared(self.names).get(name)
+        return self._convert(name, self.texts(name), declared)
 
     def _as_floats(self, name: str, texts: list[str]) -> list[float]:
-        return [math.nan if n is None else n for n in self._convert(name, texts, "float")]
+        numbers = self._convert(name, texts, "float").to_pylist()
+        return [math.nan if number is None else number for number in numbers]
 
-    def _convert(self, name: str, texts: list[str], declared: ColumnType | None) -> list[Any]:
+    def _convert(self, name: str, texts: list[str], declared: ColumnType | None) -> pa.Array:
         def place(column: str, value: str) -> str:
             return f"{self.place(texts.index(value))}, column {column!r}"
 
-        values = pa.array(texts, pa.string())
-        evidence = TypeEvidence()
-        if texts:
-            evidence.observe(values, self.options, declared)
-        types = {name: declared} if declared else {}
-        readings = choose_readings(
-            {name: evidence}, types, self.options, self.delimiter or ",", place
+        return typed(
+            pa.array(texts, pa.string()),
+            name,
+            self.options,
+            declared=declared,
+            delimiter=self.delimiter or ",",
+            place=place,
         )
-        if readings[name] == "text" or readings[name].startswith("date"):
-            return texts
-        return list(convert(values, readings[name], self.options, bool(declared)).to_pylist())
 
 
-def as_text(cell: Any) -> str:
+def table_from(rows: Sequence[dict[str, Any]]) -> pa.Table:
+    names = dict.fromkeys(name for row in rows for name in row)
+    return pa.table({name: column_of([row.get(name) for row in rows]) for name in names})
+
+
+def column_of(cells: Sequence[Any]) -> pa.Array:
+    """Values of any types as one column: of lists if one is a list, and of text if they differ."""
+    has_lists = any(isinstance(cell, list) for cell in cells)
+    if has_lists:
+        cells = [cell if cell is None or isinstance(cell, list) else [cell] for cell in cells]
+    with contextlib.suppress(pa.ArrowException, OverflowError):
+        return pa.array(cells)
+    if has_lists:
+        return pa.array([cell and list(map(cell_text, cell)) for cell in cells])
+    return pa.array([None if cell is None else cell_text(cell) for cell in cells], TEXT)
+
+
+def cell_text(cell: Any) -> str:
     """With 7.0 as "7", which is what pandas makes of 7 beside a gap."""
     if cell is None or cell != cell:
         return ""
@@ -138,5 +247,5 @@ def _members(text: str, separator: str | None) -> list[Any]:
             return list(json.loads(text))
         text = text[1:-1].strip()
         if text.startswith(("'", '"')):  # as pandas and NumPy save a list, with commas or without
-            return [re.sub(r"\\(['\"])", r"\1", found[2]) for found in _QUOTED.finditer(text)]
+            return [re.sub(r"\\(['\"])", r"\1", match[2]) for match in _QUOTED.finditer(text)]
     return text.split() if _INTEGERS.fullmatch(text) else re.split("[,;|]", text)

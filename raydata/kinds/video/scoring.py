@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raydata.core.order.hashing import checksum, hash_text
-from raydata.kinds.video.catalog import Catalog
+from raydata.kinds.video.catalog import VideoCatalog
 from raydata.kinds.video.store import VideoStore
 from raydata.media.index import FrameIndex
 from raydata.tasks.base import SampleKeys
@@ -15,7 +15,7 @@ from raydata.tasks.base import SampleKeys
 
 def video_keys(data: VideoStore, split: str) -> SampleKeys:
     """A video is known again if it was renamed, or encoded anew. Its segments share its keys."""
-    catalog = Catalog(data, split)
+    catalog = VideoCatalog(data, split)
     paths = catalog.table["path"].to_pylist()
     names = [hash_text("/".join(path.split("/")[-2:])) for path in paths]
     places = list(zip(*(catalog.table[key].to_pylist() for key in ("shard", "row")), strict=True))
@@ -34,7 +34,7 @@ def only(data: VideoStore, split: str, flags: np.ndarray | None) -> VideoStore:
     """The store, with just the flagged videos in this split."""
     if flags is None:
         return data
-    catalog = data.shards.put_table(Catalog(data, split).table.filter(flags))
+    catalog = data.shards.put_table(VideoCatalog(data, split).table.filter(flags))
     return data.with_split(
         split, int(flags.sum()), catalogs=data.content["catalogs"] | {split: catalog}
     )
@@ -56,7 +56,7 @@ def unreadable_videos(
             if video_split == split:
                 videos.append(Unreadable(path, label, clips))
     failures = Counter(failure["source"] for failure in skipped)
-    catalog = Catalog(data, split)
+    catalog = VideoCatalog(data, split)
     for number in range(data.splits[split] if failures else 0):
         video = catalog.video(number)
         source = catalog.describe(video)

@@ -17,9 +17,8 @@ from raydata.core.order.hashing import below
 from raydata.core.order.positions import BatchSlice, EpochSpec, Shuffle, Stream, positions_of
 from raydata.core.source import BatchSource, LoadStats, Sample, SampleSource, load_or_replace
 from raydata.core.store.base import MANIFEST, Store
-from raydata.kinds.video.catalog import Catalog, Video
+from raydata.kinds.video.catalog import Video, VideoCatalog, VideoContent
 from raydata.kinds.video.config import VideoConfig
-from raydata.kinds.video.content import VideoContent
 from raydata.media.cache import stored_size
 from raydata.media.cache_reader import Arena, CacheReader
 from raydata.media.crops import WHOLE, Crop, cover_size
@@ -65,7 +64,7 @@ class ClipSource(SampleSource):
         together = self._per_read * self._crops
         self.block_samples = max(fitting // together, 1) * together
         self._sandbox = Sandbox()
-        self.catalog = Catalog(store, spec.split)
+        self.catalog = VideoCatalog(store, spec.split)
         self._arena = Arena()
         self._cache = None
         if config.cache != "none":
@@ -98,10 +97,11 @@ class ClipSource(SampleSource):
         indices = (self.followed or self._order).indices(epoch, reads) * self._per_read + within
         pairs = zip(positions.tolist(), indices.tolist(), strict=True)
         for _, group in itertools.groupby(pairs, lambda pair: pair[1] // self.per_video):
-            own = dict(group)
-            ready = self._load_together(own, epoch, stats)
-            for position, index in own.items():
-                if clip := ready.get(position) or self._load(index, epoch, position, 0, stats):
+            of_video = dict(group)
+            ready = self._load_together(of_video, epoch, stats)
+            for position, index in of_video.items():
+                clip = ready.get(position) or self._load(index, epoch, position, 0, stats)
+                if clip:
                     yield position, self._with_views(clip, epoch, position, stats)
 
     def _load_together(
@@ -155,7 +155,14 @@ class ClipSource(SampleSource):
             crop = Crop(along=crop_index / (self._crops - 1) if self._crops > 1 else 0.5)
         if not config.crop:
             crop = crop._replace(box=WHOLE.box)
-        return _Clip(video, index // self.per_video, clip_index, crop_index, frames, crop)
+        return _Clip(
+            video=video,
+            video_index=index // self.per_video,
+            clip_index=clip_index,
+            crop_index=crop_index,
+            frames=frames,
+            crop=crop,
+        )
 
     def _decode(self, clips: list[_Clip], stats: LoadStats) -> list[Sample]:
         """The clips are of one video."""
@@ -163,7 +170,7 @@ class ClipSource(SampleSource):
         config = self._config
         video = clips[0].video
         frames = np.concatenate([clip.frames for clip in clips])
-        crops = [c.crop for c in clips]
+        crops = [clip.crop for clip in clips]
         size = config.frame_size
         if not config.crop:
             size = cover_size(self.catalog.shown_size(video), size)
@@ -249,7 +256,8 @@ class ClipSource(SampleSource):
             kept={key: type(value)() for key, value in (video.kept or {}).items()},
         )
         frames = np.zeros(self._config.clip_len, np.int64)
-        clip = self._sample(self._zeros, _Clip(video, 0, 0, 0, frames, Crop()))
+        blank = _Clip(video, video_index=0, clip_index=0, crop_index=0, frames=frames, crop=Crop())
+        clip = self._sample(self._zeros, blank)
         return self._as_observation(clip, [self._zeros] * len(self._views)) if self._views else clip
 
     def finish(self, samples: list[Sample], keep: int, batch_slice: BatchSlice) -> Any:
@@ -289,8 +297,9 @@ class RawClipSource(ClipSource, BatchSource):
             video = np.empty((0 if self._views else batch_slice.size, *self._shape), np.uint8)
             self._room = video.reshape(-1, *self._shape[1:])
             samples = [sample for _, sample in self.samples(batch_slice, self.stats)]
+            in_place = sum(sample["video"].base is video for sample in samples) if len(video) else 0
             # Not so if a video that could not be cached was decoded, or left out.
-            if len(video) and sum(s["video"].base is video for s in samples) == len(video):
+            if len(video) and in_place == len(video):
                 rest = tensors.stack([sample | {"video": 0} for sample in samples])
                 yield tensors.to_torch(rest | {"video": video})
             else:

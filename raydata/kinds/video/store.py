@@ -1,23 +1,26 @@
-"""A video store."""
+"""A video store, and its pictures for the report."""
 
+import contextlib
 import functools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
 import pyarrow as pa
 
-from raydata.core.errors import ConfigError
+from raydata.core.cluster.isolation import Sandbox
+from raydata.core.errors import BadSample, ConfigError, StorageError
+from raydata.core.io import storage
 from raydata.core.loader.rows import first_samples, samples_as_dataset
 from raydata.core.order.hashing import digest
 from raydata.core.order.positions import EpochSpec
 from raydata.core.store.base import Built, Store
 from raydata.core.store.ingestion import Ingestion
-from raydata.core.store.report import Bars, Figure
-from raydata.kinds.video import ingest
+from raydata.core.store.report import Bars, Figure, Pictures, jpeg_strip
+from raydata.kinds.video import ingest, inputs
+from raydata.kinds.video.catalog import Shortest, Video, VideoCatalog, VideoContent
 from raydata.kinds.video.clips import shortfall
 from raydata.kinds.video.config import VideoConfig
-from raydata.kinds.video.contact_sheet import contact_sheet
-from raydata.kinds.video.content import Shortest, VideoContent
 from raydata.kinds.video.source import ClipSource, RawClipSource
 from raydata.media import cache
 from raydata.media.shape_meta import RATE
@@ -26,21 +29,23 @@ if TYPE_CHECKING:
     import ray.data
 
 
+_SHEET_VIDEOS = 12
+_SHEET_FRAMES = 4
+_SHEET_HEIGHT = 72
+
+
 class VideoStore(Store[VideoConfig, VideoContent]):
     config_type = VideoConfig
     format_version = 2
-    batch_options = frozenset(
-        (
-            *("size", "shape_meta", "obs_padding", "crop", "augment", "crops_per_clip"),
-            *("clip_len", "frame_skip", "frame_spacing", "fps", "on_short"),
-            *("clips_per_video", "clips_per_read", "clip_sampling", "keep_video_index"),
-            *("decoder", "cache", "cache_size"),
-        )
-    )
+    batch_options = frozenset(VideoConfig.keys_shaping("batches"))
 
     @classmethod
     def build(cls, config: VideoConfig, run: Ingestion) -> Built[VideoContent]:
         return ingest.build(config, run)
+
+    @classmethod
+    def given_splits(cls, config: VideoConfig) -> set[str]:
+        return inputs.given_splits(config)
 
     @property
     def classes(self) -> list[str]:
@@ -68,7 +73,8 @@ class VideoStore(Store[VideoConfig, VideoContent]):
                 "`fps` needs the times of all frames, and the store lacks some. Ingest again, "
                 "with `source_fps` if there are folders of images."
             )
-        if config.on_short == "reject" and (lack := shortfall(config, **shortest)):
+        lack = shortfall(config, **shortest)
+        if lack and config.on_short == "reject":
             raise ConfigError(
                 f"The store's videos may be as short as {lack}. Set on_short to loop or pad, or "
                 "ingest again."
@@ -107,7 +113,7 @@ class VideoStore(Store[VideoConfig, VideoContent]):
             yield from self._damaged(dict.fromkeys(pieces.field("shard").to_pylist()))
 
     def figures(self) -> Iterator[Figure]:
-        yield contact_sheet(self)
+        yield _contact_sheet(self)
         yield Bars("Codecs", self.report["codecs"], "Videos of each.")
 
     def source(self, spec: EpochSpec) -> ClipSource:
@@ -134,3 +140,35 @@ class VideoStore(Store[VideoConfig, VideoContent]):
                 else:
                     row["label"] = classes[label] if label >= 0 else None
         return pa.Table.from_pylist(rows)
+
+
+def _contact_sheet(store: VideoStore) -> Pictures:
+    config = store.config
+    split = next(iter(store.splits))
+    catalog = VideoCatalog(store, split)
+    height, width = config.frame_size
+    size = (
+        _SHEET_HEIGHT,
+        2 * int(np.clip(_SHEET_HEIGHT * width // height // 2, 8, _SHEET_HEIGHT * 2)),
+    )
+    seconds = min(config.decode_timeout_seconds, 5)
+    items = []
+    # The store is whole by now, so an outage costs only the rest of the pictures.
+    with contextlib.closing(Sandbox()) as sandbox, contextlib.suppress(StorageError):
+        for number in np.unique(np.linspace(0, store.splits[split] - 1, _SHEET_VIDEOS).astype(int)):
+            video = catalog.video(number)
+            frames = catalog.frames(video, 0, None)
+            frames = frames[np.linspace(0, len(frames) - 1, _SHEET_FRAMES).astype(int)]
+            with contextlib.suppress(BadSample):  # a loader will say what is wrong with it
+                clip, _ = catalog.source(video).decode(sandbox, "pyav", seconds, frames, size)
+                items.append((_caption(video, store.content), jpeg_strip(clip)))
+    return Pictures("Clips", items, "Four frames of an evaluation clip, cropped at the centre.")
+
+
+def _caption(video: Video, content: VideoContent) -> str:
+    name = storage.name(video.path)
+    classes = dict(enumerate(content["classes"]))
+    if not content["labelled"] or video.label is None:
+        return name
+    labels = video.label if isinstance(video.label, list) else [video.label]
+    return f"{name} ({', '.join(classes.get(label, f'{label:g}') for label in labels)})"

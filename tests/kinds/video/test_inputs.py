@@ -6,8 +6,7 @@ from footage import write_video
 from helpers import epoch, ingest
 
 import raydata
-from raydata.core.findings import Progress
-from raydata.core.store.ingestion import Ingestion
+from raydata.core.store.ingestion import Scan
 from raydata.kinds.video.inputs import gather
 from raydata.kinds.video.labels import number_labels
 
@@ -30,7 +29,7 @@ def root(tmp_path, video):
 def read(root, **options):
     """Each video's path, split and label, and the run with its warnings and guesses."""
     config = raydata.VideoConfig(size=(8, 8), **options)
-    run = Ingestion("", 0, Progress(visible=False))
+    run = Scan()
     entries = gather(config, run).entries
     labels, _ = number_labels(entries, config.classes, run.warn)
     pairs = zip(entries, labels, strict=True)

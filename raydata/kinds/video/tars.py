@@ -8,16 +8,17 @@ from collections.abc import Sequence
 from typing import Any, TypedDict
 
 from raydata.core.errors import InputError
+from raydata.core.findings import Findings
 from raydata.core.io import storage
 from raydata.core.io.storage import File, Reader
-from raydata.core.store.ingestion import Ingestion, Task
+from raydata.core.store.ingestion import Ingestion, Scan, Task
+from raydata.core.store.shards import Shards
+from raydata.formats.files import DataFile
 from raydata.formats.json_files import parse_json
 from raydata.formats.options import match_column
 from raydata.kinds.video.config import VideoConfig
-from raydata.kinds.video.entries import Entry
-from raydata.kinds.video.index_rows import entries_of
-from raydata.kinds.video.index_table import IndexTable
-from raydata.kinds.video.names import is_video
+from raydata.kinds.video.entries import IndexEntries, entries_of
+from raydata.kinds.video.index_table import IndexTable, is_video, table_from
 from raydata.media.tars import Member, list_members
 from raydata.records.value_checks import listed
 
@@ -28,7 +29,7 @@ _CAPTION = "txt"
 _CLASS = "cls"
 
 
-class Survey(TypedDict):
+class TarSurvey(TypedDict):
     """A tar's receipt."""
 
     #: The offset and the size of each member, in the tar's order.
@@ -42,13 +43,14 @@ class Survey(TypedDict):
     fields: list[str]
 
 
-def survey(files: Sequence[File], config: VideoConfig, run: Ingestion) -> dict[File, Survey]:
-    wanted = sorted({_CAPTION, _CLASS, *config.named_columns} - set(config.drop_columns))
+def survey_tars(files: Sequence[File], config: VideoConfig, run: Scan) -> dict[File, TarSurvey]:
+    named = {_CAPTION, _CLASS, *config.named_columns} - set(config.drop_columns)
+    wanted = sorted({*named, *config.compared_columns})
     work = functools.partial(_survey, wanted, config.text.encoding or "utf-8-sig")
-    if not run.uri:  # there is no store to keep receipts in
+    if not isinstance(run, Ingestion):  # there is no store to keep receipts in
         return {file: work(None, file) for file in files}
     run.will_read(files)
-    tasks = [Task([file, wanted, config.text.encoding], file) for file in files]
+    tasks = [Task(key=[file, wanted, config.text.encoding], input=file) for file in files]
     surveys = run.map("tars", work, tasks, version=_VERSION, unit="tars")
     return dict(zip(files, surveys, strict=True))
 
@@ -59,17 +61,18 @@ def _key_and_suffix(name: str) -> tuple[str, str] | None:
     return (posixpath.join(folder, stem), suffix.lower()) if stem else None
 
 
-def _survey(wanted: list[str], encoding: str, _: Any, file: File) -> Survey:
+def _survey(wanted: list[str], encoding: str, _: Shards | None, file: File) -> TarSurvey:
     members, fault = list_members(file.uri)
     cells = defaultdict[str, dict[str, Any]](dict)
     problems = {}
     fields = set[str]()
     with Reader(file.uri) as reader:
         for name, member in members.items():
-            if is_video(name) or (parts := _key_and_suffix(name)) is None:
+            parts = _key_and_suffix(name)
+            if parts is None or is_video(name):
                 continue
             key, suffix = parts
-            columns = [c for c in wanted if c == suffix or c.startswith(f"{suffix}.")]
+            columns = [column for column in wanted if _lies_in(column, suffix)]
             try:
                 if columns:
                     cells[key] |= _cells(_text(reader, member, encoding), suffix, columns, fields)
@@ -83,6 +86,11 @@ def _survey(wanted: list[str], encoding: str, _: Any, file: File) -> Survey:
         "problems": problems,
         "fields": sorted(fields),
     }
+
+
+def _lies_in(column: str, parent: str) -> bool:
+    """Whether it is that member or field, or a field within it."""
+    return column == parent or column.startswith(f"{parent}.")
 
 
 def _text(reader: Reader, member: Member, encoding: str) -> str:
@@ -112,50 +120,44 @@ def _cells(text: str, suffix: str, columns: list[str], seen: set[str]) -> dict[s
 
 
 def tar_entries(
-    surveys: dict[File, Survey], root: str, split: str, config: VideoConfig, run: Ingestion
-) -> list[Entry]:
+    surveys: dict[File, TarSurvey], root: str, split: str, config: VideoConfig, findings: Findings
+) -> IndexEntries:
     """The samples of some tars, which are read as the rows of one index."""
     rows: list[dict[str, Any]] = []
     places = []
     problems = {}
     unread = set[str]()
-    for file, found in surveys.items():
-        unread.update(found["fields"])
-        for number, (key, names) in enumerate(_samples(found).items(), 1):
+    for file, survey in surveys.items():
+        unread.update(survey["fields"])
+        for number, (key, names) in enumerate(_samples(survey).items(), 1):
             video = _video_of(file, names, config)
             path = storage.join(file.uri, names[video] if video else key)
-            cells = found["cells"].get(key, {})
+            cells = survey["cells"].get(key, {})
             rows.append({_PATH: path} | cells)
             places.append(f"{file.uri}, sample {number}")
             unread |= names.keys() - {video}
             if video is None:
                 problems[path] = f"missing: it has no video, only {listed(list(names.values()))}"
-            elif key in found["problems"]:
-                problems[path] = found["problems"][key]
+            elif key in survey["problems"]:
+                problems[path] = survey["problems"][key]
     if not rows:
-        return []
-    columns = list(dict.fromkeys(name for row in rows for name in row))
+        return IndexEntries([])
     where = next(iter(surveys)).uri
     if len(surveys) > 1:
         where += f" and {len(surveys) - 1:,} more"
-    table = IndexTable(
-        uri=where,
-        columns={name: [row.get(name) for row in rows] for name in columns},
-        options=config.text,
-        delimiter=None,
-        places=places,
-    )
-    _warn_of_unread(where, unread, config, run)
-    entries = entries_of(table, root, split, _with_conventions(config, columns), run)
-    for entry in entries:
+    data = DataFile(File(where, 0, 0), "jsonl")
+    table = IndexTable(data, table_from(rows), options=config.text, places=places)
+    _warn_of_unread(where, unread, config, findings)
+    index = entries_of(table, root, split, _with_conventions(config, table.names), findings)
+    for entry in index.entries:
         entry.problem = problems.get(entry.uri)
-    return entries
+    return index
 
 
-def _samples(found: Survey) -> dict[str, dict[str, str]]:
+def _samples(survey: TarSurvey) -> dict[str, dict[str, str]]:
     """For each key, its members' names by their suffixes."""
     samples = defaultdict[str, dict[str, str]](dict)
-    for name, _, _ in found["members"]:
+    for name, _, _ in survey["members"]:
         if parts := _key_and_suffix(name):
             samples[parts[0]][parts[1]] = name
     return samples
@@ -180,22 +182,25 @@ def _with_conventions(config: VideoConfig, columns: list[str]) -> VideoConfig:
         changes["label_column"] = _CLASS
     if _CAPTION in columns and _CAPTION not in config.named_columns:
         changes["keep_columns"] = {_CAPTION: _CAPTION} | config.kept
+    # A field that was read only for the filter must not pass for the label.
+    only_compared = set(config.compared_columns) - {*config.named_columns, _CAPTION, _CLASS}
+    changes["drop_columns"] = (*config.drop_columns, *only_compared)
     return config.model_copy(update=changes)
 
 
-def _warn_of_unread(where: str, suffixes: set[str], config: VideoConfig, run: Ingestion) -> None:
-    settled = {_CAPTION, *config.named_columns, *config.drop_columns}
+def _warn_of_unread(
+    where: str, suffixes: set[str], config: VideoConfig, findings: Findings
+) -> None:
+    settled = {_CAPTION, *config.named_columns, *config.drop_columns, *config.compared_columns}
     if not config.label_column:
         settled.add(_CLASS)
     unread = [
         name
         for name in sorted(suffixes)
-        if not any(
-            f"{own}.".startswith(f"{name}.") or name.startswith(f"{own}.") for own in settled
-        )
+        if not any(_lies_in(column, name) or _lies_in(name, column) for column in settled)
     ]
     if unread:
-        run.warn(
+        findings.warn(
             f"{where} has members or fields that were not used: {listed(unread)}; name them, or "
             "a field such as `json.caption`, in `label_column`, `keep_columns` or `drop_columns`"
         )
