@@ -15,7 +15,7 @@ from raydata.core.io.storage import File
 from raydata.formats.columns import TEXT, array_of, as_scalars, as_text, standardise
 from raydata.formats.delimited import Oddities, read_rows
 from raydata.formats.dialect import UNIT_SEPARATOR, Dialect, sniff
-from raydata.formats.files import DataFile, FileRange, detect_records, read_range
+from raydata.formats.files import DataFile, detect_records, read_here
 from raydata.formats.json_files import only_object, table_of
 from raydata.formats.options import SPACES, ReadOptions, is_position, match_column
 from raydata.formats.text import TextFile
@@ -297,7 +297,7 @@ def _read_records(data: DataFile, config: VideoConfig, findings: Findings) -> In
     options = ReadOptions(options=config.text)
     rows = _rows_of_object(data, config, findings)
     if rows is None:
-        blocks = list(read_range(FileRange(data, 0, None, data.file.size), options, {}))
+        blocks = list(read_here(data, options))
     else:
         assert data.text is not None
         blocks = [standardise(table_of(data.text, options, rows), data.uri)]
