@@ -1,7 +1,15 @@
-"""What the loader yields for sequences and items."""
+"""What the loader yields for sequences and items, and where the labels of a batch lie."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from raydata.core.arrays import offsets_of, ranges
+from raydata.core.errors import ConfigError, suggest
+from raydata.core.order.hashing import below, mix, unit
+from raydata.kinds.sequences.config import MAIN_FIELD, Labels, SequencesConfig
+from raydata.kinds.sequences.content import SequenceContent, left_out_of
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -51,3 +59,155 @@ class ItemData:
 class ItemTextData(ItemData):
     text_tokens: "Tensor | None" = None
     text_masks: "Tensor | None" = None
+
+
+def labels_by_field(
+    config: SequencesConfig, content: SequenceContent, split: str
+) -> dict[str, Labels]:
+    """The labels by field, once it is clear that they can be made."""
+    items = content["item_field"]
+    stats = content["fields"]
+    width = content["width"]
+    plan = {}
+    for name, labels in config.labels.items():
+        name = items if name == MAIN_FIELD else name
+        name = name if name in stats else config.feature_map.get(name, name)
+        if name not in stats or stats[name].get("context"):
+            sequences = [other for other in stats if not stats[other].get("context")]
+            raise ConfigError(
+                f"`labels` names {name!r}, which is no sequence; {suggest(name, sequences)}"
+            )
+        plan[name] = labels
+    if config.sequence_length < width:
+        raise ConfigError(
+            f"sequence_length={config.sequence_length} holds no item of {width} tokens; raise it."
+        )
+    left_out = left_out_of(config, split)
+    shortest = stats[items]["min_length"] - left_out * width
+    room = config.sequence_length // width * width
+    _check_training(config, content, plan.get(items))
+    for labels in plan.values():
+        if labels.type == "next_k" and labels.next_k >= min(shortest, room):
+            raise ConfigError(
+                f"next_k={labels.next_k} needs longer rows, and the shortest in {split} has "
+                f"{min(shortest, config.sequence_length)} tokens. Lower next_k, or raise "
+                f"`min_sequence_length` to {labels.next_k // width + 1 + left_out} and "
+                "`sequence_length` above next_k."
+            )
+    return plan
+
+
+def items_in_a_row(config: SequencesConfig, content: SequenceContent) -> int:
+    """The last item of a next-item row is only a label, and takes no room."""
+    is_next_item = any(labels.type == "next_item" for labels in config.labels.values())
+    return config.sequence_length // content["width"] + is_next_item
+
+
+def _check_training(
+    config: SequencesConfig, content: SequenceContent, labels: Labels | None
+) -> None:
+    room = config.sequence_length // content["width"]
+    if config.window_stride and config.window_stride > room:
+        raise ConfigError(
+            f"window_stride={config.window_stride} would pass over items, as a row has room for "
+            f"{room}. Lower it, or raise `sequence_length`."
+        )
+    if not config.num_negatives:
+        return
+    if labels and labels.type == "function":
+        raise ConfigError("`num_negatives` needs built-in `labels`. Remove one of them.")
+    stats = content["fields"][content["item_field"]]
+    if stats["max"] - stats["min"] >= 2**31:
+        raise ConfigError(
+            "`num_negatives` draws from the range of the items' ids, and yours are too sparse. "
+            "Number them from 1, as `events` does."
+        )
+
+
+class LabelLayout(NamedTuple):
+    """What a scheme does to a batch. Everything is counted in tokens."""
+
+    #: How much of each row the model sees.
+    visible: np.ndarray
+    #: For each label: its row, the column it is predicted from, and the column that holds it.
+    rows: np.ndarray
+    columns: np.ndarray
+    answers: np.ndarray
+    #: Whether the tokens at (rows, columns) are replaced by the masking token.
+    masks: bool
+
+
+def lay_out(
+    labels: Labels | None, lengths: np.ndarray, width: int, held_out: np.ndarray, bits: np.ndarray
+) -> LabelLayout:
+    """A built-in scheme of labels, as a function of the rows' lengths alone.
+
+    Args:
+        width: the tokens of an item.
+        held_out: how many of each row's last items are being evaluated, or 0 in training.
+        bits: each row's own random bits.
+    """
+    if labels is None or not labels.reshapes:
+        nothing = np.zeros(0, np.int64)
+        return LabelLayout(
+            visible=lengths, rows=nothing, columns=nothing, answers=nothing, masks=False
+        )
+    if labels.type == "next_k":
+        return _next_k(lengths, labels.next_k)
+    if labels.type == "next_item":
+        return _next_item(lengths, width, held_out)
+    return _random_mask(lengths, width, held_out, bits, labels.probability)
+
+
+def _next_k(lengths: np.ndarray, k: int) -> LabelLayout:
+    """Of [a, b, c, d] with k = 2, a model sees [a, b, mask] and is asked c and d at the mask."""
+    start = lengths - k
+    rows, answers = _runs(start, np.full(len(lengths), k))
+    return LabelLayout(
+        visible=start + 1, rows=rows, columns=start[rows], answers=answers, masks=True
+    )
+
+
+def _next_item(lengths: np.ndarray, width: int, held_out: np.ndarray) -> LabelLayout:
+    """Of [a, b, c, d], a model sees [a, b, c] and is asked b, c and d, or only what is held out."""
+    visible = np.maximum(lengths - width, 0)
+    count = np.where(held_out > 0, np.minimum(held_out * width, visible), visible)
+    rows, columns = _runs(visible - count, count)
+    return LabelLayout(
+        visible=visible, rows=rows, columns=columns, answers=columns + width, masks=False
+    )
+
+
+def _random_mask(
+    lengths: np.ndarray, width: int, held_out: np.ndarray, bits: np.ndarray, probability: float
+) -> LabelLayout:
+    """Each item is masked by chance, and at least one in a row. Or those that are held out are."""
+    counts = lengths // width
+    rows, places = _runs(np.zeros_like(counts), counts)
+    chosen = unit(mix(bits[rows], places)) < probability
+    has_none = (np.bincount(rows[chosen], minlength=len(counts)) == 0) & (counts > 0)
+    spare = offsets_of(counts)[:-1] + below(mix(bits), np.maximum(counts, 1))
+    chosen[spare[has_none]] = True
+    chosen = np.where(held_out[rows] > 0, places >= (counts - held_out)[rows], chosen)
+    columns = ranges(places[chosen] * width, np.full(chosen.sum(), width))
+    rows = np.repeat(rows[chosen], width)
+    return LabelLayout(visible=lengths, rows=rows, columns=columns, answers=columns, masks=True)
+
+
+def _runs(starts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The row and the column of each place in a run of each row."""
+    return np.repeat(np.arange(len(counts)), counts), ranges(starts, counts)
+
+
+def random_runs(
+    items: np.ndarray, at_least: int, bits: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each row, a run [start, stop) of `at_least` items or more. All are equally likely."""
+    slack = np.maximum(items - at_least, 0)
+    # A run is a pair of different fence posts among slack + 2.
+    first = below(mix(bits, 0), slack + 2)
+    second = below(mix(bits, 1), slack + 1)
+    second += second >= first
+    start = np.minimum(first, second)
+    stop = np.maximum(first, second) - 1 + at_least
+    return start, np.minimum(stop, items)

@@ -11,10 +11,8 @@ from raydata.core.arrays import Ragged, offsets_of, ranges
 from raydata.core.loader.rows import Columns
 from raydata.core.order.positions import BatchSlice
 from raydata.formats.columns import ids_as_text
-from raydata.kinds.sequences.histories import HELD_OUT
-from raydata.kinds.sequences.numbering import mapped_values, shift_of
-from raydata.kinds.sequences.scoring import widened
-from raydata.kinds.sequences.source import BITS
+from raydata.kinds.sequences.content import HELD_OUT, mapped_values, shift_of
+from raydata.kinds.sequences.source import BITS, widened
 from raydata.kinds.sequences.store import SequenceStore
 from raydata.records.vocabulary import as_ids, number_ids
 from raydata.tasks.base import Incomparable

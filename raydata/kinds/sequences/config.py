@@ -18,7 +18,9 @@ from pydantic import (
 )
 
 from raydata.core.config.base import (
+    BATCHES,
     MAX_LENGTH,
+    NO_STAGE,
     Config,
     Length,
     LengthOrZero,
@@ -26,6 +28,7 @@ from raydata.core.config.base import (
     Names,
     Ratio,
     Seed,
+    Shapes,
     Token,
     Total,
     frame_as_path,
@@ -41,6 +44,13 @@ from raydata.records.splits import Moment, Splits
 
 #: The key of `labels` that stands for the field of items, whatever its name.
 MAIN_FIELD = "*"
+
+#: Fields that enter the keys of each kind's stage of writing as they are. The others that shape
+#: shards do so through `Fields` and `HistoryRules`, under the fields' final names.
+_SEQUENCES = Shapes("sequences")
+_ITEMS = Shapes("items")
+#: Fields that take effect at ingest and shape what a model sees, so that it keeps its own values.
+_MODEL = Shapes("model")
 
 REPLACED = {
     "dataset_class": "set `kind` to sequences or items",
@@ -86,27 +96,29 @@ def _model_name(value: Any) -> Any:
 class FieldsConfig(RecordsConfig):
     replaced: ClassVar = REPLACED
 
-    data_folder: Location
+    data_folder: Annotated[Location, NO_STAGE]
     """A file, a folder, a glob or a URI. Files and folders named for the splits are recognised."""
-    split_by_name: bool | None = None
+    split_by_name: Annotated[bool | None, NO_STAGE] = None
     """True takes even doubtful names for splits, and false none. By default doubt is a warning."""
-    feature_map: dict[str, str] = {}
+    feature_map: Annotated[dict[str, str], _MODEL] = {}
     """New names for fields. Other options take either name."""
-    features_to_consider: Names = ()
+    features_to_consider: Annotated[Names, _MODEL] = ()
     """The fields to read; all by default."""
-    preprocessing_functions: Annotated[tuple[Function, ...], BeforeValidator(to_list)] = ()
+    preprocessing_functions: Annotated[tuple[Function, ...], BeforeValidator(to_list), _MODEL] = ()
     """Your functions, run in order at ingest. Each takes and returns a dict of NumPy values."""
-    iterate_per_row: bool = False
+    iterate_per_row: Annotated[bool, _MODEL] = False
     """Whether those functions get one row, and may drop it by returning None, or many rows."""
-    field_type_map: dict[str, Annotated[str, BeforeValidator(_dtype_name)]] = {}
+    field_type_map: Annotated[dict[str, Annotated[str, BeforeValidator(_dtype_name)]], BATCHES] = {}
     """The tensor type of some fields; by default int64 and float32."""
-    num_placeholder_tokens_map: dict[str, Annotated[int, Field(ge=0, le=2**32)]] = {}
+    num_placeholder_tokens_map: Annotated[
+        dict[str, Annotated[int, Field(ge=0, le=2**32)]], _ITEMS, _MODEL
+    ] = {}
     """Added to a field's ids, which frees the lowest ones for padding and masking."""
-    val_ratio: Ratio = 0
+    val_ratio: Annotated[Ratio, _SEQUENCES, _ITEMS] = 0
     """The share for `val`, by a stable hash of the id; of the events, with `split: time`."""
-    test_ratio: Ratio = 0
+    test_ratio: Annotated[Ratio, _SEQUENCES, _ITEMS] = 0
     """The same, for `test`."""
-    split_seed: Seed = 0
+    split_seed: Annotated[Seed, _SEQUENCES, _ITEMS] = 0
     """Another value gives another split."""
 
     @property
@@ -118,7 +130,11 @@ class FieldsConfig(RecordsConfig):
     def _none_is_empty(cls, values: Any) -> Any:
         if not isinstance(values, Mapping):
             return values
-        return {k: v for k, v in values.items() if v is not None or not str(k).endswith("_map")}
+        return {
+            key: value
+            for key, value in values.items()
+            if value is not None or not str(key).endswith("_map")
+        }
 
     @model_validator(mode="after")
     def _check_fields(self) -> Self:
@@ -191,60 +207,62 @@ class SequencesConfig(FieldsConfig):
 
     is_request: ClassVar[bool] = False
 
-    kind: Literal["sequences"] = "sequences"
-    user_id_field: str
+    kind: Annotated[Literal["sequences"], NO_STAGE] = "sequences"
+    user_id_field: Annotated[str, NO_STAGE]
     """The field that says whose history a row is."""
-    keep_user_id: bool = False
+    keep_user_id: Annotated[bool, BATCHES] = False
     """Whether batches have `user_id_list`."""
-    events: EventsConfig | None = None
+    events: Annotated[EventsConfig | None, NO_STAGE] = None
     """Set this if each row is one event."""
-    fold_case: bool | None = None
+    fold_case: Annotated[bool | None, _SEQUENCES, _MODEL] = None
     """Whether text ids that differ only in case or padding are one. Unset: no, with a warning."""
-    keep_ids: bool = False
+    keep_ids: Annotated[bool, NO_STAGE] = False
     """A new ingest into the same store adds numbers for new items, and changes none."""
-    id_fields: Names = ()
+    id_fields: Annotated[Names, NO_STAGE] = ()
     """The sequences that hold ids, the items first. Guessed from other options and names."""
-    context_fields: Names = ()
+    context_fields: Annotated[Names, NO_STAGE] = ()
     """Vectors that describe the user, and do not run parallel to the items."""
-    min_sequence_length: PositiveInt = 10
+    min_sequence_length: Annotated[PositiveInt, NO_STAGE] = 10
     """Histories with fewer items are left out, and counted."""
-    sequence_length: Length = 200
+    sequence_length: Annotated[Length, BATCHES] = 200
     """Tokens in a row of a batch. A longer history keeps its newest items."""
-    padding_token: Token = 0
+    padding_token: Annotated[Token, NO_STAGE] = 0
     """What fills a row after its history."""
-    masking_token: Token | None = None
+    masking_token: Annotated[Token | None, NO_STAGE] = None
     """What stands for a hidden token; by default one more than the highest id."""
-    oov_token: Token | None = -1
+    oov_token: Annotated[Token | None, _MODEL] = -1
     """Events with this id are removed, from all parallel fields."""
-    semantic_id_map: dict[str, Annotated[PathOrObject, BeforeValidator(_store_as_path)]] = {}
+    semantic_id_map: Annotated[
+        dict[str, Annotated[PathOrObject, BeforeValidator(_store_as_path)]], NO_STAGE
+    ] = {}
     """Each item becomes its digits: from an `items` store, a table or an array. Or one by field."""
-    item_features: ItemFeatures | None = None
+    item_features: Annotated[ItemFeatures | None, NO_STAGE] = None
     """An `items` store, whose fields come beside each item."""
-    unknown_items: Literal["error", "drop"] = "error"
+    unknown_items: Annotated[Literal["error", "drop"], NO_STAGE] = "error"
     """For events whose item has no semantic id or no features."""
-    labels: dict[str, Labels] = {}
+    labels: Annotated[dict[str, Labels], BATCHES] = {}
     """For each field, or just for the items: `identity`, `next_item`, `next_k`, `random_mask`."""
-    label_last_only: bool = False
+    label_last_only: Annotated[bool, BATCHES] = False
     """With `next_item` or `random_mask`, label only each row's last item."""
-    for_scoring: bool = False
+    for_scoring: Annotated[bool, BATCHES] = False
     """Batches as sweeps score them: a row for each held-out event, which is asked as the next."""
-    keep_earlier_items: bool = False
+    keep_earlier_items: Annotated[bool, BATCHES] = False
     """Whether batches have `earlier_items`, which did not fit into `sequence_length`."""
-    num_negatives: LengthOrZero = 0
+    num_negatives: Annotated[LengthOrZero, BATCHES] = 0
     """For each label, this many items that are not in the user's history."""
-    beam_width: Length = 32
+    beam_width: Annotated[Length, BATCHES] = 32
     """With semantic ids, the prefixes that a search keeps at each digit; at least its K."""
-    window_stride: Length | None = None
+    window_stride: Annotated[Length | None, NO_STAGE] = None
     """In `train`, slide a window over each history, by this many items."""
-    subsequences_per_row: LengthOrZero = 0
+    subsequences_per_row: Annotated[LengthOrZero, BATCHES] = 0
     """In `train`, replace each history by this many random runs of its items, new each epoch."""
-    min_subsequence_items: PositiveInt = 2
+    min_subsequence_items: Annotated[PositiveInt, BATCHES] = 2
     """The shortest such run."""
-    split: Literal["leave_one_out", "time"] | None = None
+    split: Annotated[Literal["leave_one_out", "time"] | None, _SEQUENCES] = None
     """Hold out each user's last two items, or all events from some time on."""
-    val_start: Moment = None
+    val_start: Annotated[Moment, NO_STAGE] = None
     """With `split: time`, when `val` begins, in place of `val_ratio`."""
-    test_start: Moment = None
+    test_start: Annotated[Moment, NO_STAGE] = None
     """The same, for `test`."""
 
     @property
@@ -281,8 +299,8 @@ class SequencesConfig(FieldsConfig):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        ratios = bool(self.val_ratio or self.test_ratio)
-        starts = self.val_start is not None or self.test_start is not None
+        ratios = self.splits.has_ratios
+        starts = self.splits.has_starts
         timed = self.events is not None and self.events.time_field is not None
         if self.masking_token == self.padding_token:
             raise ValueError("`masking_token` and `padding_token` are the same; change one")
@@ -353,24 +371,24 @@ class SemanticIds(Config):
 class ItemsConfig(FieldsConfig):
     """One row for each item."""
 
-    kind: Literal["items"] = "items"
-    item_id_field: str
+    kind: Annotated[Literal["items"], NO_STAGE] = "items"
+    item_id_field: Annotated[str, NO_STAGE]
     """The field that identifies an item."""
-    keep_item_id: bool = True
+    keep_item_id: Annotated[bool, BATCHES] = True
     """Whether batches have `item_ids`."""
-    iterate_per_row: bool = True
+    iterate_per_row: Annotated[bool, _MODEL] = True
     """Whether `preprocessing_functions` get one row, and may drop it by returning None."""
-    embedding_map: dict[str, PathOrObject] = {}
+    embedding_map: Annotated[dict[str, PathOrObject], _MODEL] = {}
     """For a field of ids, an ids x d array. Adds `embedding`, or `FIELD_embedding` if several."""
-    category_maps: dict[str, PathOrObject] = {}
+    category_maps: Annotated[dict[str, PathOrObject], _MODEL] = {}
     """For a field, a mapping (or a JSON file of one) from its values to integers."""
-    oov_token: Token | None = 0
+    oov_token: Annotated[Token | None, _ITEMS, _MODEL] = 0
     """For values that a category map lacks. With null they are an error."""
-    tokenizer_config: TokenizerConfig | None = None
+    tokenizer_config: Annotated[TokenizerConfig | None, _MODEL] = None
     """Set this to get `ItemTextData`."""
-    text_fields: Names = ()
+    text_fields: Annotated[Names, _ITEMS, _MODEL] = ()
     """What is joined, to be tokenised or embedded; by default all text but ids and categories."""
-    semantic_ids: SemanticIds | None = None
+    semantic_ids: Annotated[SemanticIds | None, NO_STAGE] = None
     """Set this to add a `semantic_id` to each item, and with an `encoder` an `embedding`."""
-    keep_ids: bool = False
+    keep_ids: Annotated[bool, NO_STAGE] = False
     """A new ingest into the same store keeps the codebooks, and each known item's semantic id."""

@@ -1,9 +1,35 @@
-"""What the manifests of sequences and items hold. Loader states depend on a hash of it."""
+"""What stores of sequences and of items hold: their manifests, their columns and their tokens.
 
-from typing import NotRequired, TypedDict
+Loader states depend on a hash of the manifest's content.
+"""
 
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple, NotRequired, TypedDict
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import DTypeLike
+
+from raydata.core.arrays import Ragged, offsets_of
+from raydata.core.errors import ConfigError
 from raydata.core.store.chunks import Written
-from raydata.core.store.shards import Shard
+from raydata.core.store.shards import Shard, Shards
+from raydata.formats.columns import TEXT, array_of, lengths_of, map_values, narrow_ids
+from raydata.kinds.sequences.config import FieldsConfig, SequencesConfig
+from raydata.records.value_checks import EXACT_IN_FLOAT32, keep_largest, rounded_integer
+
+#: The column that says how many of a history's last items are to be predicted, in the val and
+#: test splits by time.
+HELD_OUT = "__held_out__"
+#: The fields that an ingest of items can add.
+TOKENS = "text_tokens"
+SEMANTIC_ID = "semantic_id"
+EMBEDDING = "embedding"
+
+#: With `leave_one_out`, the history [a, b, c, d] trains on a and b, validates on c and tests on d.
+LEFT_OUT = {"train": 2, "val": 1, "test": 0}
 
 
 class FieldStats(TypedDict, total=False):
@@ -85,3 +111,160 @@ class ItemContent(TypedDict):
     codebooks: NotRequired[Shard]
     #: With `keep_ids` too, each item's digits, as the next ingest looks them up.
     digits: NotRequired[Shard]
+
+
+class IdColumns(NamedTuple):
+    """Ids go into one of two columns by their type, so that no two files disagree on a type."""
+
+    integers: str
+    text: str
+
+    def holding(self, ids: pa.Array) -> dict[str, pa.Array]:
+        return {self.text if ids.type == TEXT else self.integers: ids}
+
+    def read(self, table: pa.Table) -> pa.Array:
+        """Integers if every id is one, and otherwise text."""
+        if self.text not in table.column_names:
+            return array_of(table, self.integers)
+        if self.integers not in table.column_names:
+            return array_of(table, self.text)
+        return pc.coalesce(array_of(table, self.text), array_of(table, self.integers).cast(TEXT))
+
+
+_ROW_IDS = IdColumns(integers="__id__", text="__text_id__")
+
+
+def store_ids(ids: pa.Array, from_text: bool) -> dict[str, pa.Array]:
+    """The column for the user or the item of each stored row."""
+    return _ROW_IDS.holding(narrow_ids(ids) if from_text else ids)
+
+
+def stored_ids(rows: pa.Table) -> pa.Array:
+    return _ROW_IDS.read(rows)
+
+
+def rows_as_lists(rows: np.ndarray) -> pa.Array:
+    """A matrix as a stored field."""
+    return Ragged(rows.reshape(-1), offsets_of(np.full(len(rows), rows.shape[1]))).to_arrow()
+
+
+def filled(column: pa.Array, dtype: DTypeLike, missing: float) -> Ragged:
+    """A stored field as numbers of one type, with `missing` for its nulls."""
+    arrow_type = pa.from_numpy_dtype(dtype)
+
+    def fill(values: pa.Array) -> pa.Array:
+        values = values.cast(arrow_type, safe=False)
+        if not values.null_count:
+            return values
+        return values.fill_null(pa.scalar(missing).cast(arrow_type))
+
+    return Ragged.from_arrow(map_values(column, fill))
+
+
+def left_out_of(config: SequencesConfig, split: str) -> int:
+    """How many of a stored history's last items do not belong to this split."""
+    return LEFT_OUT[split] if config.split == "leave_one_out" else 0
+
+
+def first_free_token(padding_token: int, content: SequenceContent) -> int:
+    highest = (stats.get("max", 0) for stats in content["fields"].values() if stats.get("id"))
+    return int(max(padding_token, *highest)) + 1
+
+
+def masking_token_of(configured: int | None, padding_token: int, content: SequenceContent) -> int:
+    if configured is not None:
+        return configured
+    return content.get("masking_token", first_free_token(padding_token, content))
+
+
+def shift_of(config: SequencesConfig, content: SequenceContent, field: str) -> int:
+    """What is added to a field's own ids, to its digits, or to its places in a map."""
+    if field in content["id_maps"]:
+        return int(content["id_maps"][field]["first_id"])
+    configured = config.num_placeholder_tokens_map
+    renamed = {config.feature_map.get(name, name): shift for name, shift in configured.items()}
+    shifts = renamed | configured | content.get("shifts", {})
+    return shifts.get(field, 0)
+
+
+def mapped_values(shards: Shards, content: SequenceContent, field: str) -> pa.Array:
+    """The value at each id of a field's map, from 0, with nulls for the reserved ids."""
+    id_map = content["id_maps"][field]
+    values = array_of(shards.table(id_map["file"]), "value")
+    return pa.concat_arrays([pa.nulls(id_map["first_id"], values.type), values])
+
+
+class FieldTally(TypedDict):
+    """What is known of some rows besides their values."""
+
+    counts: Counter[str]
+    fields: dict[str, FieldStats]
+    #: For a field, an integer of it that float32 changes.
+    rounded: dict[str, int]
+
+
+def empty_tally() -> FieldTally:
+    return FieldTally(counts=Counter(), fields={}, rounded={})
+
+
+def tally_field(tally: FieldTally, name: str, lists: pa.Array, known: FieldStats) -> FieldStats:
+    """Add a column of lists, and what else is `known` of it. Returns the field's stats so far."""
+    lengths = lengths_of(lists)
+    values = lists.flatten()
+    stats = FieldStats(min_length=int(lengths.min()), max_length=int(lengths.max()))
+    if pa.types.is_integer(values.type) and values.null_count < len(values):
+        numbers = values.drop_null().to_numpy()  # NumPy is several times faster at this
+        stats["min"] = int(numbers.min())
+        stats["max"] = int(numbers.max())
+    stats["float"] = pa.types.is_floating(values.type)
+    stats["missing"] = values.null_count > 0
+    if "max" not in stats or max(-stats["min"], stats["max"]) > EXACT_IN_FLOAT32:
+        keep_largest(tally["rounded"], {name: rounded_integer(values)})
+    _widen(tally["fields"].setdefault(name, {}), stats | known)
+    return tally["fields"][name]
+
+
+def _widen(total: Any, more: Mapping[str, Any]) -> None:
+    """Make one field's stats cover another's. A flag holds if it does in either."""
+    for key, value in more.items():
+        widest = min if key.startswith("min") else max
+        total[key] = widest(total.get(key, value), value)
+
+
+def join_tallies(tallies: Iterable[FieldTally]) -> FieldTally:
+    total = empty_tally()
+    for tally in tallies:
+        total["counts"].update(tally["counts"])
+        keep_largest(total["rounded"], tally["rounded"])
+        for name, stats in tally["fields"].items():
+            _widen(total["fields"].setdefault(name, {}), stats)
+    return total
+
+
+def tensor_types(
+    config: FieldsConfig, fields: Mapping[str, FieldStats], *tokens: int
+) -> dict[str, np.dtype]:
+    """Each field's type in a batch, which for ids must hold these `tokens` too.
+
+    An integer type that would change a value is refused.
+    """
+    configured = config.field_type_map
+    chosen = {config.feature_map.get(name, name): dtype for name, dtype in configured.items()}
+    chosen |= {name: dtype for name, dtype in configured.items() if name in fields}
+    types = {}
+    for name, stats in fields.items():
+        types[name] = np.dtype(chosen.get(name, "float32" if stats["float"] else "int64"))
+        if types[name].kind != "f":
+            _require_room(name, stats, types[name], tokens if stats.get("id") else ())
+    return types
+
+
+def _require_room(name: str, stats: FieldStats, dtype: np.dtype, tokens: Iterable[int]) -> None:
+    low = 0 if dtype.kind == "b" else np.iinfo(dtype).min
+    high = 1 if dtype.kind == "b" else np.iinfo(dtype).max
+    values = [stats.get("min", 0), stats.get("max", 0), *tokens]
+    if stats["float"] or min(values) < low or max(values) > high:
+        held = "fractions" if stats["float"] else f"values from {min(values)} to {max(values)}"
+        raise ConfigError(
+            f"`field_type_map`: {name!r} has {held}, which {dtype} cannot hold. Use a wider type."
+        )

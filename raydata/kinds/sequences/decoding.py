@@ -8,7 +8,7 @@ import numpy as np
 
 from raydata.core.arrays import distinct, offsets_of, pack, ranges, starts_of_runs
 from raydata.core.loader.tensors import to_numpy
-from raydata.kinds.sequences.catalog import Found
+from raydata.kinds.sequences.catalog import BestLeaves
 from raydata.kinds.sequences.store import SequenceStore
 from raydata.tasks.base import require_shape
 
@@ -29,7 +29,7 @@ class Decoder:
         self._first = np.flatnonzero(starts_of_runs(label_rows))
         self.rows = label_rows[self._first]
 
-    def search(self, model: Any, beam: int, exclude_seen: bool) -> Found:
+    def search(self, model: Any, beam: int, exclude_seen: bool) -> BestLeaves:
         """The `rows` of the result count among those that ask."""
         import torch
 
@@ -50,7 +50,7 @@ class Decoder:
         barred = self._seen() if exclude_seen else np.zeros(0, np.int64)
         return self._catalog.search(next_digit, len(self.rows), beam, barred)
 
-    def ranks(self, found: Found) -> np.ndarray:
+    def ranks(self, found: BestLeaves) -> np.ndarray:
         """Of each row's answer among all items, or infinity if the beam lacks it.
 
         A tie takes the mean of its ranks, and items that share their digits are tied.

@@ -66,7 +66,10 @@ def _named(preview: Preview, pattern: re.Pattern[str]) -> str | None:
 
 
 def _events(preview: Preview) -> list[Line]:
-    user, item, time = (_named(preview, pattern) for pattern in (_USER, _ITEM, _TIME))
+    """A user, an item and a time in each row, with users that repeat."""
+    user = _named(preview, _USER)
+    item = _named(preview, _ITEM)
+    time = _named(preview, _TIME)
     if not (user and item and time) or len({user, item, time}) < 3:
         return []
     if preview.distinct(user) == preview.rows:
@@ -90,6 +93,7 @@ def _pairs(preview: Preview) -> list[Line]:
 
 
 def _lists(preview: Preview) -> list[Line]:
+    """A user and a list of ids in each row."""
     single = set(preview.single_valued)
     ids = [
         name

@@ -12,10 +12,9 @@ from raydata.core.order.hashing import mix
 from raydata.core.store.chunks import ChunkReader
 from raydata.formats.columns import hash_ids, ids_as_text
 from raydata.kinds.sequences.bridge import ids_in
-from raydata.kinds.sequences.ids import stored_ids
-from raydata.kinds.sequences.ingest import LEFT_OUT
+from raydata.kinds.sequences.content import LEFT_OUT, stored_ids
+from raydata.kinds.sequences.counting import count_held_out
 from raydata.kinds.sequences.store import SequenceStore
-from raydata.kinds.sequences.windows import count_held_out
 
 
 class _Events(NamedTuple):

@@ -4,17 +4,13 @@ import functools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-
 from raydata.core.arrays import offsets_of, order_by
 from raydata.core.errors import InputError
 from raydata.core.store.ingestion import Ingestion, Task
 from raydata.core.store.shards import Shard, Shards
-from raydata.core.store.shuffle import SpillSpan, SpillWriter, bin_count, gather, spans_of
 from raydata.formats.columns import (
     TEXT,
     array_of,
@@ -32,15 +28,31 @@ from raydata.formats.options import find_column
 from raydata.formats.values import DATE_TYPE
 from raydata.kinds.sequences.config import EventsConfig, SequencesConfig
 from raydata.kinds.sequences.fields import Fields
-from raydata.kinds.sequences.histories import HELD_OUT
-from raydata.kinds.sequences.ids import places_in
 from raydata.records.layouts import TASK_BYTES
 from raydata.records.reading import Reading, Tables
-from raydata.records.splits import as_times, sample_times, seconds_of, split_starts
+from typing import NamedTuple, TypedDict
+from raydata.core.store.shuffle import Spill, SpillSpan, SpillWriter, bin_count, gather, spans_of
+from raydata.formats.reading import TASK_BYTES
+from raydata.kinds.sequences.content import HELD_OUT, IdColumns
+from raydata.records.splits import TimeSamples, as_times, sample_times, seconds_of
+from raydata.records.table import Blocks, RoleTable
+from raydata.records.vocabulary import Vocabulary
 
 #: Events are spilled into this many bins or more, so that a growing log keeps its spills.
 _BINS = 1024
-_AS_TEXT = ".__text__"
+
+
+class Bucket(NamedTuple):
+    """All events of some users, in the files of one split."""
+
+    split: str
+    spans: list[SpillSpan]
+
+
+class _Scattered(TypedDict):
+    files: list[Spill]
+    counts: Counter[str]
+    times: TimeSamples
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,26 +71,21 @@ class Grouping:
     starts: dict[str, float] | None = None
 
     def events(self, shards: Shards, spans: list[SpillSpan]) -> pa.Table:
-        table = gather(shards, spans)
-        for name in (self.user, self.item):
-            if (text := name + _AS_TEXT) in table.column_names:
-                ids = pc.coalesce(array_of(table, text), array_of(table, name).cast(TEXT))
-                table = table.set_column(table.column_names.index(name), name, ids).drop_columns(
-                    text
-                )
+        table = _from_spills(gather(shards, spans), self)
         if self.alive is not None:
-            alive = array_of(shards.table(self.alive), "item")
-            table = table.filter(places_in(array_of(table, self.item), alive).is_valid())
+            # Items were counted by their spelling, so 2.0 must not live on because 2 does.
+            alive = Vocabulary(array_of(shards.table(self.alive), "item"), match="exact")
+            table = table.filter(alive.numbers(array_of(table, self.item)) >= 0)
         if self.k_core:
             users = array_of(table, self.user).dictionary_encode().indices.to_numpy()
             table = table.filter(np.bincount(users)[users] >= self.k_core)
         return table
 
     def histories(
-        self, shards: Shards, group: str, spans: list[SpillSpan], *, in_order: bool
+        self, shards: Shards, bucket: Bucket, *, in_order: bool
     ) -> Iterator[tuple[str, pa.Table]]:
-        """Unless `in_order`, a history has the right events in any order."""
-        table = self.events(shards, spans)
+        """Each split and its histories, whose events are in any order unless `in_order`."""
+        table = self.events(shards, bucket.spans)
         if not table.num_rows:
             return
         names = [self.user]
@@ -86,17 +93,19 @@ class Grouping:
             names += [self.time, self.item] if self.by_item else [self.time]
         table = table.take(order_by(*(_sort_key(array_of(table, name)) for name in names)))
         if not (self.starts and self.time):
-            yield group, self._fold(table, None)
+            yield bucket.split, self._fold(table, None)
             return
         seconds = seconds_of(array_of(table, self.time))
         starts = {"train": -np.inf, **self.starts}
         stops = [*self.starts.values(), np.inf]
         for (split, start), stop in zip(starts.items(), stops, strict=True):
-            if (known := seconds < stop).any():
+            known = seconds < stop
+            if known.any():
                 held = None if split == "train" else seconds[known] >= start
                 yield split, self._fold(table.filter(known), held)
 
     def _fold(self, table: pa.Table, held: np.ndarray | None) -> pa.Table:
+        """A row for each run of one user's events. `held` marks the events that are held out."""
         runs = pc.run_end_encode(array_of(table, self.user), run_end_type=pa.int64())
         offsets = np.concatenate([[0], runs.run_ends.to_numpy()])
         columns = {
@@ -120,7 +129,8 @@ def _sort_key(column: pa.Array) -> np.ndarray:
         column = column.fill_null(column.drop_null()[0])
     if column.type == DATE_TYPE:
         return np.asarray(column.cast(pa.int64()).to_numpy())
-    if (column := narrow_ids(column)).type != TEXT:
+    column = narrow_ids(column)
+    if column.type != TEXT:
         return np.asarray(column.to_numpy(zero_copy_only=False))
     encoded = column.dictionary_encode()
     values = pa.table({"length": pc.binary_length(encoded.dictionary), "text": encoded.dictionary})
@@ -139,80 +149,105 @@ def _turned_round(count: int) -> np.ndarray:
     return np.array([int(f"{number:0{bits}b}"[::-1], 2) for number in range(count)], np.int32)
 
 
+class EventLog(NamedTuple):
+    """A log whose events are spilled by user."""
+
+    grouping: Grouping
+    buckets: list[Bucket]
+    counts: Counter[str]
+
+
 def scatter(
-    config: SequencesConfig,
-    log: EventsConfig,
-    fields: Fields,
-    reading: Reading,
-    run: Ingestion,
-    counts: Counter[str],
-) -> tuple[Grouping, list[tuple[str, list[SpillSpan]]]]:
-    """The buckets of each group, and how to turn one into histories."""
+    config: SequencesConfig, events: EventsConfig, fields: Fields, table: RoleTable, run: Ingestion
+) -> EventLog:
     grouping = Grouping(
         user=fields.id_field,
-        item=fields.name(log.item_field),
-        time=log.time_field and fields.name(log.time_field),
-        by_item=log.tie_break == "item",
+        item=fields.name(events.item_field),
+        time=events.time_field and fields.name(events.time_field),
+        by_item=events.tie_break == "item",
     )
-    size = sum(
-        d.file.size * (4 if d.compression or not d.text else 1) for d in reading.data.values()
+    size = sum(map(_expanded_size, table.data.values()))
+    num_buckets = bin_count(size, 2 * (config.task_bytes or TASK_BYTES))
+    bins = max(num_buckets, _BINS)
+    by_time = config.split == "time"
+    work = functools.partial(_scatter, fields, grouping, bins, by_time)
+    key = [fields.key(), vars(grouping), bins, by_time]
+    results: list[tuple[str, _Scattered]] = table.map(
+        "read events", work, key, version=3, group="events"
     )
-    buckets = bin_count(size, 2 * (config.task_bytes or TASK_BYTES))
-    bins = max(buckets, _BINS)
-    sampled = config.split == "time"
-    work = functools.partial(_scatter, fields, grouping, bins, sampled)
-    key = [fields.key(), vars(grouping), bins, sampled]
-    results = reading.map("read events", work, key, version=3, group="events")
-    spans = []
-    for group in dict.fromkeys(group for group, _ in results):
-        files = [file for own, result in results if own == group for file in result["files"]]
-        for first in (_turned_round(buckets) * (bins // buckets)).tolist():
-            if bucket := spans_of(files, first, first + bins // buckets):
-                spans.append((group, bucket))
-    for _, result in results:
+    spills: dict[str, list[Spill]] = {}
+    counts = Counter[str]()
+    for split, result in results:
+        spills.setdefault(split, []).extend(result["files"])
         counts.update(result["counts"])
     counts["events_read"] = counts.pop("rows_read", 0)
     counts["events_filtered_out"] = counts.pop("rows_filtered_out", 0)
-    if log.k_core and spans:
-        grouping = _k_core(replace(grouping, k_core=log.k_core), spans, run, counts)
-    if config.split == "time":
+    buckets = _buckets(spills, num_buckets, bins // num_buckets)
+    if events.k_core and buckets:
+        grouping = _k_core(replace(grouping, k_core=events.k_core), buckets, run, counts)
+    if by_time:
         samples = [sample for _, result in results for sample in result["times"]]
-        ratios = (config.val_ratio, config.test_ratio)
-        given = (config.val_start, config.test_start)
-        grouping = replace(grouping, starts=split_starts(samples, ratios, given))
-    return grouping, spans
+        grouping = replace(grouping, starts=config.splits.starts(samples))
+    return EventLog(grouping, buckets, counts)
+
+
+def _expanded_size(data: DataFile) -> int:
+    """Files that are compressed or binary are taken to hold four times their bytes."""
+    return data.file.size * (4 if data.compression or not data.text else 1)
+
+
+def _buckets(spills: dict[str, list[Spill]], count: int, bins_in_each: int) -> list[Bucket]:
+    buckets = []
+    for split, files in spills.items():
+        for first_bin in (_turned_round(count) * bins_in_each).tolist():
+            if spans := spans_of(files, first_bin, first_bin + bins_in_each):
+                buckets.append(Bucket(split, spans))
+    return buckets
 
 
 def _scatter(
     fields: Fields,
     grouping: Grouping,
     bins: int,
-    sampled: bool,
+    by_time: bool,
     shards: Shards,
-    _: str,
-    tables: Tables,
-) -> dict[str, Any]:
+    split: str,
+    blocks: Blocks,
+) -> _Scattered:
     writer = SpillWriter(shards, bins)
     counts = Counter[str]()
     seconds = []
-    for data, table in tables:
-        if (table := fields.prepare(table, data, counts)).num_rows:
-            table = _tidy_events(table, grouping, data, fields.is_request)
-            writer.add(_to_spill(table, grouping), _bins_of(array_of(table, grouping.user), bins))
-            if sampled and grouping.time:
-                seconds.append(seconds_of(array_of(table, grouping.time)))
-    return {"files": writer.finish(), "counts": counts, "times": sample_times(seconds)}
+    for block in blocks:
+        rows = fields.prepare(block, counts)
+        if not rows.num_rows:
+            continue
+        events = _tidy_events(rows, grouping, block.data, fields.is_request)
+        writer.add(_to_spill(events, grouping), _bins_of(array_of(events, grouping.user), bins))
+        if by_time and grouping.time:
+            seconds.append(seconds_of(array_of(events, grouping.time)))
+    return _Scattered(files=writer.finish(), counts=counts, times=sample_times(seconds))
 
 
-def _to_spill(table: pa.Table, grouping: Grouping) -> pa.Table:
-    """Ids that are text go into a column of their own, so that spills never disagree on a type."""
+def _spilled_ids(name: str) -> IdColumns:
+    return IdColumns(integers=name, text=f"{name}.__text__")
+
+
+def _to_spill(events: pa.Table, grouping: Grouping) -> pa.Table:
+    columns = dict(zip(events.column_names, events.columns, strict=True))
     for name in (grouping.user, grouping.item):
-        if (ids := array_of(table, name)).type == TEXT:
-            table = table.set_column(
-                table.column_names.index(name), name, pa.nulls(len(ids), pa.int64())
-            )
-            table = table.append_column(name + _AS_TEXT, ids)
-    return table
+        if columns[name].type == TEXT:
+            columns[name] = pa.nulls(events.num_rows, pa.int64())  # it keeps the field's place
+            columns |= _spilled_ids(name).holding(array_of(events, name))
+    return pa.table(columns)
+
+
+def _from_spills(events: pa.Table, grouping: Grouping) -> pa.Table:
+    for name in (grouping.user, grouping.item):
+        columns = _spilled_ids(name)
+        if columns.text in events.column_names:
+            events = events.set_column(events.column_names.index(name), name, columns.read(events))
+            events = events.drop_columns(columns.text)
+    return events
 
 
 def _tidy_ids(ids: pa.Array) -> pa.Array:
@@ -240,7 +275,8 @@ def _tidy_events(table: pa.Table, grouping: Grouping, data: DataFile, is_request
         time_column = find_column(grouping.time, table.column_names, data.uri, "time_field")
         times = columns[time_column]
         if times.null_count:
-            if (event_times := times.filter(is_event)).null_count:
+            event_times = times.filter(is_event)
+            if event_times.null_count:
                 raise _no_value(grouping.time, data)
             times = times.fill_null(event_times[0])
         columns[grouping.time] = as_times(times, grouping.time, data)
@@ -255,30 +291,23 @@ def _no_value(column: str, data: DataFile) -> InputError:
 
 
 def _k_core(
-    grouping: Grouping,
-    buckets: list[tuple[str, list[SpillSpan]]],
-    run: Ingestion,
-    counts: Counter[str],
+    grouping: Grouping, buckets: list[Bucket], run: Ingestion, counts: Counter[str]
 ) -> Grouping:
     """A bucket holds all of its users' events, so only the counts of items cross between rounds."""
     while True:
-        tasks = [Task([vars(grouping), spans], spans) for _, spans in buckets]
+        tasks = [Task(key=[vars(grouping), spans], input=spans) for _, spans in buckets]
         work = functools.partial(_count_items, grouping)
-        found = run.map("k-core", work, tasks, version=1, runner="tasks")
-        totals = (
-            pa.concat_tables(map(run.shards.table, found))
-            .group_by("item")
-            .aggregate([("count", "sum")])
-        )
+        files = run.map("k-core", work, tasks, version=1, runner="tasks")
+        by_bucket = pa.concat_tables(map(run.shards.table, files))
+        totals = by_bucket.group_by("item").aggregate([("count", "sum")])
         alive = totals.filter(pc.greater_equal(totals["count_sum"], grouping.k_core))
         if alive.num_rows == totals.num_rows:
             kept = pc.sum(totals["count_sum"], min_count=0).as_py()
-            spilled = sum(span.rows for _, spans in buckets for span in spans)
+            spilled = sum(span.rows for bucket in buckets for span in bucket.spans)
             counts["events_outside_k_core"] = spilled - kept
             return grouping
-        grouping = replace(
-            grouping, alive=run.shards.put_table(alive.select(["item"]).sort_by("item"))
-        )
+        items = alive.select(["item"]).sort_by("item")
+        grouping = replace(grouping, alive=run.shards.put_table(items))
 
 
 def _count_items(grouping: Grouping, shards: Shards, spans: list[SpillSpan]) -> Shard:

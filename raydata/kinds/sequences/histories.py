@@ -2,7 +2,6 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -16,8 +15,6 @@ from raydata.formats.columns import (
     TEXT,
     array_of,
     as_lists,
-    as_scalars,
-    as_text,
     ids_as_text,
     is_list,
     leaf_type,
@@ -25,16 +22,15 @@ from raydata.formats.columns import (
     map_values,
     narrow_ids,
 )
-from raydata.formats.values import DATE_TYPE
+from raydata.kinds.sequences.content import HELD_OUT
+from raydata.kinds.sequences.fields import as_numbers_or_text
 
-#: How many of a row's last items are to be predicted, in the val and test splits by time.
-HELD_OUT = "__held_out__"
-_LIKE_IDS = re.compile(r"(?i)item|(^|[\W_])ids?($|[\W_])|seq|token|hist")
 LIKE_TIMES = re.compile(r"(?i)time|date|(^|[\W_])ts($|[\W_])")
+_LIKE_IDS = re.compile(r"(?i)item|(^|[\W_])ids?($|[\W_])|seq|token|hist")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rules:
+class HistoryRules:
     """The options that shape stored histories, under the fields' final names. All of it is JSON."""
 
     user_field: str
@@ -68,12 +64,16 @@ class Rules:
         return self.placeholders.get(name) or max(1, *low)
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Histories:
+    """Some users' histories, as they are on their way to being stored."""
+
     users: pa.Array
     #: Lists, all of them. A parallel field that a row lacks is empty there.
     fields: dict[str, pa.Array]
+    #: The fields that hold ids, the items first.
     id_fields: list[str]
+    #: The fields that have a value for each item, and those that describe the user.
     parallel: set[str]
     context: set[str]
     held_out: pa.Array | None
@@ -82,66 +82,80 @@ class Histories:
     def lengths(self) -> np.ndarray:
         return lengths_of(self.fields[self.id_fields[0]])
 
+    @property
+    def text_fields(self) -> set[str]:
+        return {name for name, column in self.fields.items() if leaf_type(column.type) == TEXT}
 
-def tidy(
-    table: pa.Table,
-    rules: Rules,
-    where: str,
-    from_text: bool,
-    counts: Counter[str],
-    unknown: Callable[[Histories, str], np.ndarray | None],
+    def distinct_values(self, name: str) -> pa.Array:
+        """As text, unless they are integers, which are far quicker to merge."""
+        values = pc.unique(self.fields[name].flatten())
+        return (values if values.type == pa.int64() else ids_as_text(values)).drop_null()
+
+    def mark_events(self, marks: np.ndarray | None, name: str, chosen: np.ndarray) -> np.ndarray:
+        """`marks`, which has a flag for each event, with those of a field's `chosen` values set."""
+        lengths = self.lengths
+        if marks is None:
+            marks = np.zeros(lengths.sum(), bool)
+        has_field = np.repeat(lengths_of(self.fields[name]) > 0, lengths)
+        marks[has_field] |= chosen
+        return marks
+
+    def remove_events(self, marks: np.ndarray | None) -> int:
+        """Remove the marked events from all parallel fields, and count them."""
+        if marks is None:
+            return 0
+        lengths = self.lengths
+        kept = np.diff(offsets_of(~marks)[offsets_of(lengths)])
+        for name in self.fields.keys() - self.context:
+            present = lengths_of(self.fields[name]) > 0
+            values = self.fields[name].flatten().filter(~marks[np.repeat(present, lengths)])
+            self.fields[name] = pa.LargeListArray.from_arrays(offsets_of(kept * present), values)
+        return int(marks.sum())
+
+    def remove_short(self, min_items: int, counts: Counter[str]) -> None:
+        lengths = self.lengths
+        is_short = lengths < min_items
+        counts["rows_too_short"] += int(is_short.sum())
+        counts["events_in_short_rows"] += int(lengths[is_short].sum())
+        if not is_short.any():
+            return
+        keep = pa.array(~is_short)
+        self.users = self.users.filter(keep)
+        self.fields = {name: column.filter(keep) for name, column in self.fields.items()}
+        if self.held_out is not None:
+            self.held_out = self.held_out.filter(keep)
+
+
+def align(
+    table: pa.Table, rules: HistoryRules, where: str, from_text: bool, counts: Counter[str]
 ) -> Histories | None:
-    """Aligned histories without their out-of-vocabulary events, or None if none is long enough.
-
-    `unknown` marks more events to remove.
-    """
+    """Histories without their out-of-vocabulary events, or None if no row has the items' field."""
     names = [name for name in table.column_names if name not in (rules.user_field, HELD_OUT)]
     columns = {name: as_numbers_or_text(array_of(table, name), name, where) for name in names}
     if not any(is_list(column.type) for column in columns.values()):
         columns = _with_lists(columns, rules)
     if from_text:
-        columns = {
-            n: c if n in rules.mapped else map_values(c, narrow_ids) for n, c in columns.items()
-        }
+        for name in columns.keys() - set(rules.mapped):
+            columns[name] = map_values(columns[name], narrow_ids)
     id_fields = _id_fields(columns, rules, where)
+    item_field = id_fields[0]
     if not rules.min_items:  # a history without items is an empty one
-        counts["rows_with_item_field"] += table.num_rows * (id_fields[0] in columns)
-        items = columns.get(id_fields[0], pa.nulls(table.num_rows))
-        columns[id_fields[0]] = as_lists(items)
-    if id_fields[0] not in columns:  # no record here has it
+        counts["rows_with_item_field"] += table.num_rows if item_field in columns else 0
+        columns[item_field] = as_lists(columns.get(item_field, pa.nulls(table.num_rows)))
+    if item_field not in columns:
         counts["rows_too_short"] += table.num_rows
         return None
-    held_out = array_of(table, HELD_OUT) if HELD_OUT in table.column_names else None
-    fields = {name: as_lists(column) for name, column in columns.items()}
-    scalars = {name for name, column in columns.items() if not is_list(column.type)}
-    found = Histories(
-        array_of(table, rules.user_field), fields, id_fields, set(), scalars, held_out
+    histories = Histories(
+        users=array_of(table, rules.user_field),
+        fields={name: as_lists(column) for name, column in columns.items()},
+        id_fields=id_fields,
+        parallel=set(),
+        context={name for name, column in columns.items() if not is_list(column.type)},
+        held_out=array_of(table, HELD_OUT) if HELD_OUT in table.column_names else None,
     )
-    _find_roles(found, rules, where)
-    counts["oov_events_removed"] += _remove_events(found, _oov_events(found, rules.oov_token))
-    counts["events_of_unknown_items"] += _remove_events(found, unknown(found, where))
-    keep = found.lengths >= rules.min_items
-    counts["rows_too_short"] += int((~keep).sum())
-    counts["events_in_short_rows"] += int(found.lengths[~keep].sum())
-    if not keep.all():
-        mask = pa.array(keep)
-        found.users = found.users.filter(mask)
-        found.held_out = None if held_out is None else held_out.filter(mask)
-        found.fields = {name: column.filter(mask) for name, column in found.fields.items()}
-    return found if keep.any() else None
-
-
-def as_numbers_or_text(column: pa.Array, name: str, where: str) -> pa.Array:
-    """Dates as seconds and flags as integers, in one level of lists at most."""
-    # A SequenceExample's feature list has a list for each step.
-    if is_list(column.type) and is_list(column.type.value_type):
-        column = map_values(column, lambda steps: as_scalars(steps, name, where))
-    column = as_text(column, name, where)
-    if leaf_type(column.type) == DATE_TYPE:
-        return map_values(column, lambda times: pc.divide(times.cast(pa.int64()), 10**6))
-    if pa.types.is_boolean(leaf_type(column.type)):
-        return map_values(column, lambda flags: flags.cast(pa.int64()))
-    return column
+    _find_roles(histories, rules, where)
+    counts["oov_events_removed"] += histories.remove_events(_oov_events(histories, rules.oov_token))
+    return histories
 
 
 def split_cells(cells: pa.Array) -> pa.Array:
@@ -151,7 +165,9 @@ def split_cells(cells: pa.Array) -> pa.Array:
     return words.cast(pa.large_list(TEXT))
 
 
-def _with_lists(columns: dict[str, pa.Array], rules: Rules) -> dict[str, pa.Array]:
+def _with_lists(columns: dict[str, pa.Array], rules: HistoryRules) -> dict[str, pa.Array]:
+    """For a table that has no lists, such as a CSV file, those that are written into cells."""
+
     def holds_lists(name: str, cells: pa.Array) -> bool:
         if cells.type != TEXT or name in rules.context_fields:
             return False
@@ -163,11 +179,13 @@ def _with_lists(columns: dict[str, pa.Array], rules: Rules) -> dict[str, pa.Arra
         return words.cast(pa.float64()) if fractions else words
 
     return {
-        n: map_values(split_cells(c), typed) if holds_lists(n, c) else c for n, c in columns.items()
+        name: map_values(split_cells(column), typed) if holds_lists(name, column) else column
+        for name, column in columns.items()
     }
 
 
-def _id_fields(columns: dict[str, pa.Array], rules: Rules, where: str) -> list[str]:
+def _id_fields(columns: dict[str, pa.Array], rules: HistoryRules, where: str) -> list[str]:
+    """The fields that the config names, or else the likeliest by their lengths and names."""
     if rules.id_fields or rules.likely_ids:
         return list(rules.id_fields or rules.likely_ids)
     lists = [
@@ -187,67 +205,42 @@ def _id_fields(columns: dict[str, pa.Array], rules: Rules, where: str) -> list[s
     return sorted(named, key=lambda name: "item" not in name.lower())
 
 
-def _find_roles(found: Histories, rules: Rules, where: str) -> None:
+def _find_roles(histories: Histories, rules: HistoryRules, where: str) -> None:
     """A field that fits both roles here, as in histories of one item, is left to other tables."""
-    items = found.id_fields[0]
-    lengths = found.lengths
-    found.context |= set(rules.context_fields) & found.fields.keys()
-    for name, column in found.fields.items():
-        own = lengths_of(column)
-        misfits = (own != lengths) & (own > 0)
-        if name in found.context:
+    items = histories.id_fields[0]
+    lengths = histories.lengths
+    histories.context |= set(rules.context_fields) & histories.fields.keys()
+    for name, column in histories.fields.items():
+        if name in histories.context:
             continue
+        sizes = lengths_of(column)
+        misfits = (sizes != lengths) & (sizes > 0)
         if not misfits.any():
-            if name in found.id_fields or own.max() > 1:
-                found.parallel.add(name)
-        elif own.max() <= 1 and name not in found.id_fields:
-            found.context.add(name)
+            if name in histories.id_fields or sizes.max() > 1:
+                histories.parallel.add(name)
+        elif sizes.max() <= 1 and name not in histories.id_fields:
+            histories.context.add(name)
         else:
             row = int(misfits.argmax())
             raise InputError(
-                f"{where}: user {found.users[row]} has {lengths[row]} values in {items!r} and "
-                f"{own[row]} in {name!r}. Make them equally long, leave one out with "
+                f"{where}: user {histories.users[row]} has {lengths[row]} values in {items!r} and "
+                f"{sizes[row]} in {name!r}. Make them equally long, leave one out with "
                 "`features_to_consider`, or name it in `context_fields`."
             )
 
 
-def _oov_events(found: Histories, oov_token: int | None) -> np.ndarray | None:
+def _oov_events(histories: Histories, oov_token: int | None) -> np.ndarray | None:
     """Marks the events whose id is out of vocabulary, or whose item is missing."""
-    lengths = found.lengths
-    drop = None
-    for name in found.fields.keys() & set(found.id_fields):
-        values = found.fields[name].flatten()
+    marks = None
+    for name in histories.fields.keys() & set(histories.id_fields):
+        values = histories.fields[name].flatten()
         plain = values.type == pa.int64() and not values.null_count
         if plain and (oov_token is None or oov_token not in values.to_numpy()):
             continue
-        unwanted = values.is_null() if name == found.id_fields[0] else pa.scalar(False)
+        unwanted = values.is_null() if name == histories.id_fields[0] else pa.scalar(False)
         if oov_token is not None and values.type in (pa.int64(), TEXT):
             token = oov_token if values.type == pa.int64() else str(oov_token)
             unwanted = pc.or_kleene(unwanted, pc.equal(values, token)).fill_null(False)
         if isinstance(unwanted, pa.Array) and unwanted.true_count:
-            drop = np.zeros(lengths.sum(), bool) if drop is None else drop
-            has_field = np.repeat(lengths_of(found.fields[name]) > 0, lengths)
-            drop[has_field] |= unwanted.to_numpy(zero_copy_only=False)
-    return drop
-
-
-def _remove_events(found: Histories, drop: np.ndarray | None) -> int:
-    if drop is None:
-        return 0
-    lengths = found.lengths
-    kept = np.diff(offsets_of(~drop)[offsets_of(lengths)])
-    for name in found.fields.keys() - found.context:
-        present = lengths_of(found.fields[name]) > 0
-        values = found.fields[name].flatten().filter(~drop[np.repeat(present, lengths)])
-        found.fields[name] = pa.LargeListArray.from_arrays(offsets_of(kept * present), values)
-    return int(drop.sum())
-
-
-def text_fields(found: Histories) -> set[str]:
-    return {name for name, column in found.fields.items() if leaf_type(column.type) == TEXT}
-
-
-def distinct_values(found: Histories, name: str) -> pa.Array:
-    """As text, unless they are integers, which are far quicker to merge."""
-    values = pc.unique(found.fields[name].flatten())
-    return (values if values.type == pa.int64() else ids_as_text(values)).drop_null()
+            marks = histories.mark_events(marks, name, unwanted.to_numpy(zero_copy_only=False))
+    return marks

@@ -1,137 +1,216 @@
-"""Ingest of the `sequences` kind."""
+"""Ingest of the `sequences` kind: read histories or events, number the ids, write, and review."""
 
 import functools
-from collections import Counter
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
-
 import pyarrow as pa
-
 from raydata.core.errors import ConfigError, InputError
 from raydata.core.order.hashing import digest
 from raydata.core.store.base import Built
 from raydata.core.store.chunks import Written, count_rows, join_splits
 from raydata.core.store.ingestion import Ingestion, Task
-from raydata.core.store.shards import Shard
-from raydata.core.store.shuffle import SpillSpan
-from raydata.formats.columns import sort_ids
-from raydata.kinds.sequences import events, item_tables, joins
-from raydata.kinds.sequences.config import SequencesConfig
-from raydata.kinds.sequences.content import IdMap, SequenceContent, TimeSplit
-from raydata.kinds.sequences.fields import Fields, check_named
-from raydata.kinds.sequences.histories import Rules
-from raydata.kinds.sequences.inputs import likely_ids, plan_reading
-from raydata.kinds.sequences.item_tables import ItemTable
-from raydata.kinds.sequences.numbering import Numbering
-from raydata.kinds.sequences.popularity import join_counts, put_counts, read_counts, write_counts
-from raydata.kinds.sequences.review import review_sequences, review_spellings
-from raydata.kinds.sequences.splitting import require_splits
-from raydata.kinds.sequences.stats import Tally, join_tallies
-from raydata.kinds.sequences.windows import windows_by_chunk
-from raydata.kinds.sequences.writing import HistoryWriter, Result, collected_values
 from raydata.records.reading import Reading
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
+import pyarrow.compute as pc
+from raydata.core.findings import Findings
+from raydata.core.io.storage import File
+from raydata.core.store.shards import Shard, Shards
+from raydata.formats.columns import array_of, lengths_of, sort_ids
+from raydata.formats.files import detect, read_here
+from raydata.formats.options import ReadOptions, match_column
+from raydata.kinds.sequences import catalog
+from raydata.kinds.sequences.catalog import ItemTable
+from raydata.kinds.sequences.config import MAIN_FIELD, EventsConfig, SequencesConfig
+from raydata.kinds.sequences.content import (
+    LEFT_OUT,
+    FieldTally,
+    IdMap,
+    SequenceContent,
+    TimeSplit,
+    join_tallies,
+)
+from raydata.kinds.sequences.counting import (
+    HistoryLayout,
+    join_counts,
+    put_counts,
+    read_counts,
+    windows_by_chunk,
+    write_counts,
+)
+from raydata.kinds.sequences.events import EventLog, scatter
+from raydata.kinds.sequences.fields import Fields, files_by_split, show_roles
+from raydata.kinds.sequences.histories import LIKE_TIMES, HistoryRules
+from raydata.kinds.sequences.writing import (
+    EarlierIds,
+    HistoryWriter,
+    WrittenHistories,
+    collected_values,
+)
+from raydata.records.table import RoleTable
+from raydata.records.value_checks import (
+    warn_of_idle_options,
+    warn_of_lookalikes,
+)
 
-#: history [a, b, c, d]: train on a, b; validate on c; test on d
-LEFT_OUT = {"train": 2, "val": 1, "test": 0}
+T = TypeVar("T")
 
-#: Runs a writer on all of the data, as the stage of that name.
-_RunStage = Callable[[str, HistoryWriter], list[Result]]
 _STAGE_VERSION = 3
 _CHUNKS_IN_A_TASK = 64
-_NAMING_FIELDS = (
-    *("features_to_consider", "feature_map"),
-    *("id_fields", "context_fields", "semantic_id_map"),
+_OPTIONS_THAT_NAME_FIELDS = (
+    "features_to_consider",
+    "feature_map",
+    "id_fields",
+    "context_fields",
+    "semantic_id_map",
 )
 
 
+class SequenceFiles(NamedTuple):
+    """The files of a config, and how they are read."""
+
+    fields: Fields
+    table: RoleTable
+    #: None if each row is a whole history.
+    events: EventsConfig | None
+
+
+def plan_reading(config: SequencesConfig, run: Ingestion) -> SequenceFiles:
+    events = config.events
+    named = [*config.id_fields, *config.context_fields, *_likely_ids(config)]
+    if events and events.time_field:
+        named.append(events.time_field)
+    fields = Fields(config, config.user_id_field, named, run, fold_text=bool(config.fold_case))
+    files = files_by_split(config, run)
+    first_file = next(iter(files.values()))[0]
+    if events:
+        options = fields.read_options([events.item_field], named)
+        if not events.time_field:
+            pair = (fields.old_name(config.user_id_field), fields.old_name(events.item_field))
+            options = _naming_pairs(options, first_file, pair)
+        # The times of a split by ratio come from each task's quantiles, so other tasks would
+        # move them.
+        by_quantiles = config.split == "time" and config.splits.has_ratios
+        apart = config.keep_ids or not by_quantiles
+    else:
+        line = (config.user_id_field, _name_of_items(config, fields))
+        options = replace(fields.read_options([], named), history_fields=line)
+        apart = False
+    table = RoleTable(run, files, options, task_bytes=config.task_bytes, receipts=True, apart=apart)
+    are_lines = all(data.format == "histories" for data in table.data.values())
+    if not events and are_lines and config.format is None:
+        events = _events_in_lines(table, run)
+    return SequenceFiles(fields, table, events)
+
+
+def _likely_ids(config: SequencesConfig) -> list[str]:
+    """The fields that other options treat as ids."""
+    items = [config.events.item_field] if config.events else []
+    names = [*items, *config.semantic_id_map, *config.labels, *config.num_placeholder_tokens_map]
+    return [name for name in names if name != MAIN_FIELD]
+
+
+def _name_of_items(config: SequencesConfig, fields: Fields) -> str:
+    """What the config calls the items of `user item item ...` text."""
+    if "items" in config.feature_map:
+        return "items"
+    considered = [
+        name for name in config.features_to_consider if fields.name(name) != fields.id_field
+    ]
+    return next(iter([*config.id_fields, *_likely_ids(config), *considered]), "items")
+
+
+def _naming_pairs(options: ReadOptions, file: File, pair: tuple[str, str]) -> ReadOptions:
+    """Two columns without a header are the user and the item."""
+    dialect = detect(file, options).dialect
+    if dialect is None or dialect.header is not None or len(dialect.columns) != 2:
+        return options
+    if options.options.columns or any(match_column(name, dialect.columns) for name in pair):
+        return options
+    return replace(options, options=options.options.model_copy(update={"columns": pair}))
+
+
+def _events_in_lines(table: RoleTable, findings: Findings) -> EventsConfig | None:
+    """Lines that look like histories are something else if their users repeat."""
+    assert table.options.history_fields is not None
+    user, items = table.options.history_fields
+    sample = next((rows for rows in read_here(table.first, table.options) if rows.num_rows), None)
+    if sample is None or items not in sample.column_names:
+        return None
+    if pc.count_distinct(sample[user]).as_py() == sample.num_rows:
+        return None
+    if lengths_of(array_of(sample, items)).max() == 1:
+        findings.show_guess(
+            "each line is a user and one item (`format: histories` keeps lines apart)"
+        )
+        return EventsConfig(item_field=items, tie_break="input")
+    findings.warn(
+        f"{table.first.uri} has several lines for one user, and each became a history of its own; "
+        "if a line is one event, set `events` and name the `columns` under `text`, or else set "
+        "`format: histories`"
+    )
+    return None
+
+
 def build(config: SequencesConfig, run: Ingestion) -> Built[SequenceContent]:
-    fields, reading, log = plan_reading(config, run)
-    numbering = Numbering(config, run)
-    maps, features = _item_tables(config, fields, run)
-    rules = _rules(config, fields, maps, features, run)
-    event_counts = Counter[str]()
-    run_stage: _RunStage = functools.partial(_over_files, fields, reading)
-    if log:
-        grouping, buckets = events.scatter(config, log, fields, reading, run, event_counts)
-        run_stage = functools.partial(_over_buckets, grouping, buckets, run)
-        if config.events and grouping.item not in rules.semantic_maps:
-            rules = replace(rules, mapped=(grouping.item,))
-    rules, results = _write(config, rules, run_stage, numbering, run)
+    files = plan_reading(config, run)
+    earlier = EarlierIds(config, run)
+    maps, features = _item_tables(config, files.fields, run)
+    rules = _rules(config, files.fields, maps, features, run)
+    log = scatter(config, files.events, files.fields, files.table, run) if files.events else None
+    if log and config.events and log.grouping.item not in rules.semantic_maps:
+        rules = replace(rules, mapped=(log.grouping.item,))
+    rules, results = _write(HistoryWriter(config, rules), files, log, earlier, run)
 
     tally = join_tallies(result["tally"] for result in results)
-    tally["counts"] = event_counts + tally["counts"]
-    _check_input(config, rules, fields, reading, tally)
+    # Adding counters also drops the counts that are zero.
+    tally["counts"] = (log.counts if log else Counter[str]()) + tally["counts"]
+    _check_input(config, rules, files, tally)
     content = _content(config, rules, results, tally)
-    catalogs = joins.put_catalogs(config, content, rules, maps, run)
-    numbering.keep_masking_token(content)
+    catalogs = catalog.put_catalogs(config, content, rules, maps, run)
+    earlier.keep_masking_token(content)
     if config.window_stride:
         content["windows"] = _count_windows(config, config.window_stride, content, run)
     if rules.semantic_ids:
         content["catalogs"] = catalogs
     if features:
-        content["item_features"] = joins.put_features(config, content, catalogs, features, run)
-    # What is added below follows from the rest, and loader states from before it stay valid.
+        content["item_features"] = catalog.put_features(config, content, catalogs, features, run)
     stride = [config.window_stride] if config.window_stride else []
     content_id = digest(content, config.split, rules.reserved, *stride)
+
+    # What is added here follows from the rest, and loader states from before it stay valid.
     if catalogs:
         content["catalogs"] = catalogs
-    numbering.save_copies(content)
-    if log and grouping.time and grouping.starts:
-        content["time_split"] = TimeSplit(field=grouping.time, starts=grouping.starts)
+    earlier.save_copies(content)
+    if log and log.grouping.time and log.grouping.starts:
+        content["time_split"] = TimeSplit(field=log.grouping.time, starts=log.grouping.starts)
     if config.labels and "train" in content["splits"]:
         content["item_counts"] = _count_items(config, content, run)
-    numbering.warn_of_moves(content)
-    review_sequences(config, log, fields, content, tally, run)
-    if config.fold_case is None:
-        review_spellings(content, collected_values(rules.user_field, results, run.shards), run)
 
-    counts = tally["counts"]
-    if not log:  # then it is rows that were read, and they are counted already
-        counts.pop("events_in_short_rows", None)
-    total_events = sum(counts.pop(f"{split}_events", 0) for split in LEFT_OUT)
+    earlier.warn_of_moves(content)
+    _review_roles(files, content, run)
+    files.fields.review(tally, run)
+    _review_options(config, run)
+    if config.fold_case is None:
+        _review_spellings(content, collected_values(rules.user_field, results, run.shards), run)
+
     sizes = count_rows(content["splits"])
     rows = sizes["train"] if config.split == "leave_one_out" else sum(sizes.values())
-    # By time, the histories of a later split repeat the events of the earlier ones.
-    totals = {} if config.split == "time" else {"users": rows, "events": total_events}
-    if "windows" in content:
-        totals["training_windows"] = sum(content["windows"])
+    item_tables = [*maps.values(), features] if features else maps.values()
     return Built(
         content=content,
         content_id=content_id,
         splits=sizes,
         rows=rows,
-        sources=[
-            *reading.files,
-            *(file for own in [*maps.values(), features] if own for file in own.files),
-        ],
-        counts={**totals, **counts},
+        sources=[*files.table.files, *(file for table in item_tables for file in table.files)],
+        counts=_summary_counts(config, content, tally["counts"], rows, is_log=log is not None),
         details={
             "fields": content["fields"],
             "item_field": content["item_field"],
             "length_histogram": _length_histogram(results),
-            "detected": reading.describe(),
+            "detected": files.table.describe(),
         },
     )
-
-
-def _check_input(
-    config: SequencesConfig, rules: Rules, fields: Fields, reading: Reading, tally: Tally
-) -> None:
-    counts = tally["counts"]
-    if not counts["rows_read"] + counts["events_read"]:
-        raise InputError(f"{config.data_folder} has no rows. Check the path.")
-    fields.filter.require_columns(map(fields.name, reading.types), fields.name)
-    if config.is_request:  # it is yet to be seen whether the model reads the other fields
-        if tally["fields"] and not counts["rows_with_item_field"]:
-            raise InputError(
-                f"{config.data_folder} has no field {fields.old_name(rules.id_fields[0])!r}. Add "
-                "it, with an empty list for a user who has no items."
-            )
-    elif not config.preprocessing_functions:
-        named = {option: getattr(config, option) for option in _NAMING_FIELDS}
-        present = [*tally["fields"], fields.id_field, *map(fields.name, reading.types)]
-        check_named(named | {"labels": rules.likely_ids}, fields, present)
 
 
 def _item_tables(
@@ -141,11 +220,12 @@ def _item_tables(
     fold_case = bool(config.fold_case)
     maps = {}
     for name, source in config.semantic_id_map.items():
-        maps[fields.name(name)] = table = item_tables.read_semantic_ids(source, fold_case, run)
-        item_tables.review_digits(table, run)
+        table = catalog.read_semantic_ids(source, fold_case, run)
+        catalog.review_digits(table, run)
+        maps[fields.name(name)] = table
     if config.item_features is None:
         return maps, None
-    return maps, item_tables.read_features(config.item_features, fold_case, run)
+    return maps, catalog.read_features(config.item_features, fold_case, run)
 
 
 def _rules(
@@ -154,15 +234,18 @@ def _rules(
     maps: dict[str, ItemTable],
     features: ItemTable | None,
     run: Ingestion,
-) -> Rules:
-    if len(widths := {own.columns["digits"].shape[1] for own in maps.values()}) > 1:
+) -> HistoryRules:
+    widths = {table.columns["digits"].shape[1] for table in maps.values()}
+    if len(widths) > 1:
         raise ConfigError(
             f"The semantic id maps have {sorted(widths)} hierarchies. Use one number."
         )
-    listed = {name: own.ids for name, own in maps.items() if own.ids is not None}
-    placeholders = {fields.name(n): k for n, k in config.num_placeholder_tokens_map.items()}
+    map_ids = {name: table.ids for name, table in maps.items() if table.ids is not None}
+    placeholders = {
+        fields.name(name): shift for name, shift in config.num_placeholder_tokens_map.items()
+    }
     tokens = {"padding_token": config.padding_token, "masking_token": config.masking_token}
-    if listed.keys() - placeholders.keys() and config.masking_token is None:
+    if map_ids.keys() - placeholders.keys() and config.masking_token is None:
         # Below the digits, it stays where it is when they grow.
         tokens["masking_token"] = 0 if config.padding_token == 1 else 1
 
@@ -170,79 +253,99 @@ def _rules(
         return run.shards.put_table(pa.table({"id": ids}))
 
     min_items = max(config.min_sequence_length, 3 if config.split == "leave_one_out" else 1)
-    rules = Rules(
+    rules = HistoryRules(
         user_field=fields.id_field,
         id_fields=tuple(map(fields.name, config.id_fields)),
-        likely_ids=tuple(dict.fromkeys(map(fields.name, likely_ids(config)))),
+        likely_ids=tuple(dict.fromkeys(map(fields.name, _likely_ids(config)))),
         context_fields=tuple(map(fields.name, config.context_fields)),
         min_items=0 if config.is_request else min_items,
         oov_token=config.oov_token,
         reserved={option: token for option, token in tokens.items() if token is not None},
         placeholders=placeholders,
-        semantic_maps={name: run.shards.put_arrays(**own.columns) for name, own in maps.items()},
-        semantic_ids={name: put_ids(ids) for name, ids in listed.items()},
+        semantic_maps={
+            name: run.shards.put_arrays(**table.columns) for name, table in maps.items()
+        },
+        semantic_ids={name: put_ids(ids) for name, ids in map_ids.items()},
         featured=put_ids(features.ids) if features else None,
         drop_unknown=config.unknown_items == "drop",
         width=max(widths, default=1),
     )
-    shifts = {name: rules.first_id(name) for name in listed}
+    shifts = {name: rules.first_id(name) for name in map_ids}
     return replace(rules, placeholders=shifts | placeholders)
 
 
-def _over_files(
-    fields: Fields, reading: Reading, stage: str, writer: HistoryWriter
-) -> list[Result]:
-    work = functools.partial(writer.from_files, fields)
-    key = [writer.key(), fields.key()]
-    results = reading.map(stage, work, key, version=_STAGE_VERSION, group="histories")
-    return [result for _, result in results]
-
-
-def _over_buckets(
-    grouping: events.Grouping,
-    buckets: list[tuple[str, list[SpillSpan]]],
-    run: Ingestion,
-    stage: str,
-    writer: HistoryWriter,
-) -> list[Result]:
-    work = functools.partial(writer.from_events, grouping)
-    tasks = [Task([writer.key(), vars(grouping), bucket], bucket) for bucket in buckets]
-    return run.map(stage, work, tasks, version=_STAGE_VERSION, group="histories", runner="tasks")
-
-
 def _write(
-    config: SequencesConfig,
-    rules: Rules,
-    run_stage: _RunStage,
-    numbering: Numbering,
+    writer: HistoryWriter,
+    files: SequenceFiles,
+    log: EventLog | None,
+    earlier: EarlierIds,
     run: Ingestion,
-) -> tuple[Rules, list[Result]]:
+) -> tuple[HistoryRules, list[WrittenHistories]]:
     """Text needs a map of all its values before any can be encoded, and shows up only when read."""
+    rules = writer.rules
     while True:
-        stage = "collect ids" if rules.awaits_maps else "write"
-        results = run_stage(stage, HistoryWriter(config, rules))
-        if text := {name for result in results for name in result["text"]} - set(rules.mapped):
-            rules = replace(rules, mapped=(*rules.mapped, *sorted(text)), id_maps={})
+        results = _run_writer(replace(writer, rules=rules), files, log, run)
+        unmapped = {name for result in results for name in result["text"]} - set(rules.mapped)
+        if unmapped:
+            rules = replace(rules, mapped=(*rules.mapped, *sorted(unmapped)), id_maps={})
         elif rules.awaits_maps:
             id_maps = {}
             for name in rules.mapped:
                 values = sort_ids(collected_values(name, results, run.shards))
-                values = numbering.id_map(name, values, rules.first_id(name))
+                values = earlier.id_map(name, values, rules.first_id(name))
                 id_maps[name] = run.shards.put_table(pa.table({"value": values}))
             rules = replace(rules, id_maps=id_maps)
         else:
             return rules, results
 
 
+def _run_writer(
+    writer: HistoryWriter, files: SequenceFiles, log: EventLog | None, run: Ingestion
+) -> list[WrittenHistories]:
+    """Run it on all of the data: on the buckets of a log, and otherwise on the files."""
+    stage = "collect ids" if writer.rules.awaits_maps else "write"
+    if log:
+        key = [writer.key(), vars(log.grouping)]
+        tasks = [Task(key=[*key, bucket], input=bucket) for bucket in log.buckets]
+        work = functools.partial(writer.from_events, log.grouping)
+        return run.map(
+            stage, work, tasks, version=_STAGE_VERSION, group="histories", runner="tasks"
+        )
+    key = [writer.key(), files.fields.key()]
+    work = functools.partial(writer.from_files, files.fields)
+    results = files.table.map(stage, work, key, version=_STAGE_VERSION, group="histories")
+    return [result for _, result in results]
+
+
+def _check_input(
+    config: SequencesConfig, rules: HistoryRules, files: SequenceFiles, tally: FieldTally
+) -> None:
+    fields = files.fields
+    counts = tally["counts"]
+    if not counts["rows_read"] + counts["events_read"]:
+        raise InputError(f"{config.data_folder} has no rows. Check the path.")
+    fields.require_compared(files.table.types)
+    if config.is_request:  # it is yet to be seen whether the model reads the other fields
+        if tally["fields"] and not counts["rows_with_item_field"]:
+            raise InputError(
+                f"{config.data_folder} has no field {fields.old_name(rules.id_fields[0])!r}. Add "
+                "it, with an empty list for a user who has no items."
+            )
+    elif not config.preprocessing_functions:
+        named = {option: getattr(config, option) for option in _OPTIONS_THAT_NAME_FIELDS}
+        present = [*tally["fields"], fields.id_field, *map(fields.name, files.table.types)]
+        fields.require_named(named | {"labels": rules.likely_ids}, present)
+
+
 def _content(
-    config: SequencesConfig, rules: Rules, results: list[Result], tally: Tally
+    config: SequencesConfig, rules: HistoryRules, results: list[WrittenHistories], tally: FieldTally
 ) -> SequenceContent:
     splits = join_splits(result["splits"] for result in results)
     if not splits:
         counts = tally["counts"].items()
-        listed = ", ".join(f"{name.replace('_', ' ')}: {count:,}" for name, count in counts)
+        reasons = ", ".join(f"{name.replace('_', ' ')}: {count:,}" for name, count in counts)
         raise InputError(
-            f"No history is left of {config.data_folder} ({listed}). Lower "
+            f"No history is left of {config.data_folder} ({reasons}). Lower "
             f"`min_sequence_length`, which is {config.min_sequence_length}, or check the filters."
         )
     item_fields = sorted({name for result in results for name in result["item_fields"]})
@@ -256,8 +359,8 @@ def _content(
         )
     if config.split == "leave_one_out":
         splits = dict.fromkeys(LEFT_OUT, splits["train"])
-    starts = {"val": config.val_start, "test": config.test_start}
-    require_splits(config, splits, [split for split, start in starts.items() if start is not None])
+    if config.splits.held_out:
+        config.splits.require_filled(splits, "histories", source=config.data_folder)
     return SequenceContent(
         splits=splits,
         fields=tally["fields"],
@@ -271,41 +374,117 @@ def _content(
     )
 
 
-def layout_of_train(config: SequencesConfig, content: SequenceContent) -> tuple[str, int, int]:
-    """The field of the items, the tokens of each, and how many of a row's last are held out."""
-    left_out = LEFT_OUT["train"] if config.split == "leave_one_out" else 0
-    return content["item_field"], content["width"], left_out
-
-
-def _over_train(
-    group: str, work: Callable[..., Any], key: tuple[Any, ...], train: Written, run: Ingestion
-) -> list[Any]:
-    """`work(*key, shards, chunks)` for each run of chunks."""
-    parts = [
-        Written(chunks=train["chunks"][at : at + _CHUNKS_IN_A_TASK], schema=train["schema"])
-        for at in range(0, len(train["chunks"]), _CHUNKS_IN_A_TASK)
-    ]
-    tasks = [Task([key, part], part) for part in parts]
-    work = functools.partial(work, *key)
-    return run.map(f"count {group}", work, tasks, version=1, group=group, runner="tasks")
+def _count_in_train(
+    what: str,
+    work: Callable[[Shards, Written], T],
+    key: Sequence[object],
+    train: Written,
+    run: Ingestion,
+) -> list[T]:
+    """`work(shards, chunks)` for each run of chunks."""
+    tasks = []
+    for start in range(0, len(train["chunks"]), _CHUNKS_IN_A_TASK):
+        chunks = train["chunks"][start : start + _CHUNKS_IN_A_TASK]
+        part = Written(chunks=chunks, schema=train["schema"])
+        tasks.append(Task(key=[key, part], input=part))
+    return run.map(f"count {what}", work, tasks, version=1, group=what, runner="tasks")
 
 
 def _count_windows(
     config: SequencesConfig, stride: int, content: SequenceContent, run: Ingestion
 ) -> list[int]:
-    key = *layout_of_train(config, content), stride
-    parts = _over_train("windows", windows_by_chunk, key, content["splits"]["train"], run)
+    layout = HistoryLayout.of(config, content, "train")
+    work = functools.partial(windows_by_chunk, layout, stride)
+    parts = _count_in_train("windows", work, [*layout, stride], content["splits"]["train"], run)
     return [count for part in parts for count in part]
 
 
 def _count_items(config: SequencesConfig, content: SequenceContent, run: Ingestion) -> Shard:
-    key = layout_of_train(config, content)
-    files = _over_train("popularity", write_counts, key, content["splits"]["train"], run)
+    layout = HistoryLayout.of(config, content, "train")
+    work = functools.partial(write_counts, layout)
+    files = _count_in_train("popularity", work, layout, content["splits"]["train"], run)
     return put_counts(run.shards, join_counts(read_counts(run.shards, file) for file in files))
 
 
-def _length_histogram(results: list[Result]) -> dict[str, int]:
+def _summary_counts(
+    config: SequencesConfig, content: SequenceContent, counts: Counter[str], rows: int, is_log: bool
+) -> dict[str, int | float]:
+    counts = counts.copy()
+    if not is_log:  # then it is rows that were read, and they are counted already
+        counts.pop("events_in_short_rows", None)
+    events = sum(counts.pop(f"{split}_events", 0) for split in LEFT_OUT)
+    # By time, the histories of a later split repeat the events of the earlier ones.
+    totals = {} if config.split == "time" else {"users": rows, "events": events}
+    if "windows" in content:
+        totals["training_windows"] = sum(content["windows"])
+    return {**totals, **counts}
+
+
+def _length_histogram(results: list[WrittenHistories]) -> dict[str, int]:
     lengths = Counter[str]()
     for result in results:
         lengths.update(result["lengths"])
     return {start: lengths[start] for start in sorted(lengths, key=int)}
+
+
+def _review_roles(files: SequenceFiles, content: SequenceContent, findings: Findings) -> None:
+    events = files.events
+    items = content["item_field"]
+    time = files.fields.name(events.time_field) if events and events.time_field else None
+    roles = defaultdict[str, list[str]](list, user=[content["user_field"]], items=[items])
+    if events:
+        roles["time"] = [time or "none, so in the order of the files"]
+    for name, stats in content["fields"].items():
+        if name not in (items, time):
+            roles["context" if stats.get("context") else "parallel to the items"].append(name)
+    roles["numbered anew"] = list(content["id_maps"])
+    show_roles(roles, findings)
+    if events and not time:
+        _review_order(events, roles["parallel to the items"], findings)
+    if not events and content["fields"][items]["max_length"] == content["width"]:
+        findings.warn(
+            f"every history has one item; if each row is an event, set `events: {{item_field: "
+            f"{items}}}`, or if another field holds the items, name it in `id_fields`"
+        )
+
+
+def _review_order(events: EventsConfig, others: list[str], findings: Findings) -> None:
+    if "tie_break" in events.model_fields_set:
+        if events.tie_break == "item":
+            findings.warn("`tie_break: item` has no effect without a `time_field`; remove it")
+    elif times := [name for name in others if LIKE_TIMES.search(name)]:
+        findings.warn(
+            f"events keep the order of the files, not that of {times[0]!r}; under `events`, set "
+            "`time_field`, or `tie_break: input` if that is right"
+        )
+
+
+def _review_options(config: SequencesConfig, findings: Findings) -> None:
+    idle = {}
+    if config.split == "time" and config.splits.has_ratios:
+        idle["split_seed"] = "`split: time` draws nothing at random"
+    if not config.subsequences_per_row:
+        idle["min_subsequence_items"] = "`subsequences_per_row` is 0"
+    if not any(labels.type in ("next_item", "random_mask") for labels in config.labels.values()):
+        idle["label_last_only"] = "`labels` is neither `next_item` nor `random_mask`"
+    if config.label_last_only:
+        idle["window_stride"] = "`label_last_only` takes each history whole"
+    if not config.semantic_id_map:
+        idle["beam_width"] = "there is no `semantic_id_map`"
+        if not config.item_features:
+            idle["unknown_items"] = "there is no `semantic_id_map`, and no `item_features`"
+    warn_of_idle_options(findings.warn, config, idle)
+    for labels in config.labels.values():
+        owners = {"next_k": "next_k", "probability": "random_mask"}
+        reason = f"`labels` has the type {labels.type}"
+        idle = {option: reason for option, owner in owners.items() if owner != labels.type}
+        warn_of_idle_options(findings.warn, labels, idle)
+
+
+def _review_spellings(content: SequenceContent, text_users: pa.Array, run: Ingestion) -> None:
+    ids = {content["user_field"]: text_users}
+    for name, id_map in content["id_maps"].items():
+        ids[name] = array_of(run.shards.table(id_map["file"]), "value").drop_null()
+    for name, values in ids.items():
+        remedy = "set `fold_case` to true or false"
+        warn_of_lookalikes(run.warn, values, f"the field {name!r}", remedy)

@@ -12,7 +12,8 @@ from raydata.core.loader.tensors import to_numpy
 from raydata.core.order.positions import BatchSlice
 from raydata.core.store.chunks import ChunkReader
 from raydata.formats.columns import hash_ids
-from raydata.kinds.sequences.ids import stored_ids
+from raydata.kinds.sequences.content import stored_ids
+from raydata.kinds.sequences.item_store import ItemStore
 from raydata.kinds.sequences.items import plan_reading
 from raydata.kinds.sequences.new_items import as_trained, unusable_fields
 from raydata.kinds.sequences.record_objective import (
@@ -23,7 +24,6 @@ from raydata.kinds.sequences.record_objective import (
     tickets_of,
 )
 from raydata.kinds.sequences.requests import guarded
-from raydata.kinds.sequences.store import ItemStore
 from raydata.tasks.base import Incomparable, Outcomes, SampleKeys
 from raydata.tasks.jobs import Column, Job, Plan, TrainedModel, in_order
 from raydata.tasks.metrics import mean
@@ -63,7 +63,7 @@ class ItemObjective(RecordObjective):
         return super().carry() | ({"tokenizer_config": given.given()} if given else {})
 
     def translate(self, trained: TrainedModel, split: str, job: Job) -> Iterator[Any]:
-        options = {key: getattr(trained.data.config, key) for key in ItemStore.batch_options}
+        options = {key: getattr(trained.data.config, key) for key in self.data.batch_options}
         if trained.data.content.get("codebooks") != self.data.content.get("codebooks"):
             raise Incomparable("its semantic ids come from other codebooks")
         shaped = self.shaped_for(trained.data, job)

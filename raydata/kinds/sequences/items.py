@@ -1,17 +1,12 @@
-"""Ingest of the `items` kind."""
+"""Ingest of the `items` kind: number categories, look up embeddings and tokenise text."""
 
 import json
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, TypedDict
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-
 from raydata.core.arrays import Ragged, offsets_of
-from raydata.core.errors import InputError
 from raydata.core.io import storage
 from raydata.core.order.hashing import digest
 from raydata.core.store.base import Built
@@ -31,85 +26,117 @@ from raydata.formats.columns import (
     map_values,
 )
 from raydata.formats.options import find_column
-from raydata.kinds.sequences.config import ItemsConfig
-from raydata.kinds.sequences.content import FieldStats, ItemContent, SavedTokenizer
-from raydata.kinds.sequences.fields import Fields, check_named
-from raydata.kinds.sequences.histories import as_numbers_or_text
-from raydata.kinds.sequences.ids import look_up, shifted, store_ids
-from raydata.kinds.sequences.review import review_items
-from raydata.kinds.sequences.semantic import (
-    EMBEDDING,
-    JOINED_TEXT,
-    add_semantic_ids,
-    keep_semantic_ids,
-)
-from raydata.kinds.sequences.splitting import files_by_split, require_splits, split_rows
-from raydata.kinds.sequences.stats import Tally, empty_tally, join_tallies, tally_field
-from raydata.kinds.sequences.tokenizing import Tokenizer, prepare_tokenizer
 from raydata.records.reading import Reading, Tables
+import copy
+import itertools
+from collections import Counter, defaultdict
+from typing import Any, NamedTuple, TypedDict
+from raydata.core.errors import ConfigError, InputError
+from raydata.core.findings import Findings
+from raydata.kinds.sequences.config import ItemsConfig, TokenizerConfig
+from raydata.kinds.sequences.content import (
+    EMBEDDING,
+    TOKENS,
+    FieldStats,
+    FieldTally,
+    ItemContent,
+    SavedTokenizer,
+    empty_tally,
+    join_tallies,
+    rows_as_lists,
+    store_ids,
+    tally_field,
+)
+from raydata.kinds.sequences.fields import (
+    Fields,
+    as_numbers_or_text,
+    files_by_split,
+    look_up,
+    shifted,
+    show_roles,
+    split_rows,
+)
+from raydata.kinds.sequences.semantic import JOINED_TEXT, add_semantic_ids, keep_semantic_ids
+from raydata.records.table import Blocks, RoleTable
+from raydata.records.value_checks import listed, warn_of_idle_options
+from raydata.records.vocabulary import Vocabulary
 
-TOKENS = "text_tokens"
 #: Embeddings and tokens can be far larger than the rows that they come from.
 _ROWS_AT_ONCE = 4096
+_OPTIONS_THAT_NAME_FIELDS = (
+    "category_maps",
+    "embedding_map",
+    "text_fields",
+    "num_placeholder_tokens_map",
+)
 
 
-class _Result(TypedDict):
+class ItemFiles(NamedTuple):
+    """The files of a config, and how they are read."""
+
+    fields: Fields
+    table: RoleTable
+
+
+class _WrittenItems(TypedDict):
+    """The result of one task."""
+
     splits: dict[str, Written]
-    tally: Tally
+    tally: FieldTally
     #: For a field, the number of rows in tables that have it.
     rows: Counter[str]
     #: For a field, a value that its category map lacks.
     unknown: dict[str, str]
 
 
-_NAMING_FIELDS = ("category_maps", "embedding_map", "text_fields", "num_placeholder_tokens_map")
-
-
-def plan_reading(config: ItemsConfig, run: Ingestion) -> tuple[Fields, Reading]:
-    named = [name for option in _NAMING_FIELDS for name in getattr(config, option)]
+def plan_reading(config: ItemsConfig, run: Ingestion) -> ItemFiles:
+    named = [name for option in _OPTIONS_THAT_NAME_FIELDS for name in getattr(config, option)]
     if config.semantic_ids and config.semantic_ids.vectors:
         named.append(config.semantic_ids.vectors)
-    fields = Fields(config, config.item_id_field, named, run.warn)
-    read_options = fields.read_options([*config.category_maps, *config.text_fields], named)
-    return fields, Reading(run, files_by_split(config, run), read_options, config.task_bytes)
+    fields = Fields(config, config.item_id_field, named, run)
+    options = fields.read_options([*config.category_maps, *config.text_fields], named)
+    files = files_by_split(config, run)
+    table = RoleTable(run, files, options, task_bytes=config.task_bytes, receipts=True)
+    return ItemFiles(fields, table)
 
 
 def build(config: ItemsConfig, run: Ingestion) -> Built[ItemContent]:
-    fields, reading = plan_reading(config, run)
-    writer = _Writer(
-        config,
-        fields,
-        {fields.name(n): _category_map(m, run.shards) for n, m in config.category_maps.items()},
-        {fields.name(n): _embeddings(m, run.shards) for n, m in config.embedding_map.items()},
-        prepare_tokenizer(config.tokenizer_config, run.shards) if config.tokenizer_config else None,
-    )
-    results: list[_Result] = [
-        result for _, result in reading.map("write", writer, writer.key(), version=2, group="items")
+    fields, table = plan_reading(config, run)
+    writer = _ItemWriter.prepare(config, fields, run.shards)
+    results: list[_WrittenItems] = [
+        result for _, result in table.map("write", writer, writer.key(), version=2, group="items")
     ]
     if not config.preprocessing_functions:
-        checked = {
-            o: getattr(config, o) for o in (*_NAMING_FIELDS, "features_to_consider", "feature_map")
-        }
-        check_named(checked, fields, map(fields.name, reading.types))
-    if not (splits := join_splits(result["splits"] for result in results)):
+        options = [*_OPTIONS_THAT_NAME_FIELDS, "features_to_consider", "feature_map"]
+        named = {option: getattr(config, option) for option in options}
+        fields.require_named(named, [fields.name(name) for name in table.types])
+    splits = join_splits(result["splits"] for result in results)
+    if not splits:
         raise InputError(
             f"No item is left of {config.data_folder}. Check the files and the filters."
         )
-    require_splits(config, splits)
+    if config.splits.held_out:
+        config.splits.require_filled(splits, "items", source=config.data_folder)
     sizes = count_rows(splits)
+    rows = sum(sizes.values())
     tally = join_tallies(result["tally"] for result in results)
     for name, stats in tally["fields"].items():
-        if sum(result["rows"].get(name, 0) for result in results) < sum(sizes.values()):
+        if sum(result["rows"].get(name, 0) for result in results) < rows:
             stats["min_length"] = 0
-        if (stats["min_length"], stats["max_length"]) == (0, 1) and not stats["text"]:
+        if stats["min_length"] == 0 and stats["max_length"] == 1 and not stats["text"]:
             stats["float"] = True  # so that NaN can fill the gaps
     content = ItemContent(
         splits=splits, fields=tally["fields"], id_field=fields.id_field, tokenizer=writer.tokenizer
     )
-    unknown = {name: value for result in results for name, value in result["unknown"].items()}
-    fields.filter.require_columns(map(fields.name, reading.types), fields.name)
+    fields.require_compared(table.types)
+
+    roles = _roles(config, fields, content)
+    show_roles(roles, run)
+    _warn_of_unknown_categories(config, results, run)
+    fields.review(tally, run)
+    _review_options(config, roles["text"], run)
+
     counts: dict[str, int | float] = dict(+tally["counts"])
-    review_items(config, fields, content, tally, unknown, run)
     if config.semantic_ids:
         vectors = fields.name(config.semantic_ids.vectors or EMBEDDING)
         counts |= add_semantic_ids(config, content, vectors, run)
@@ -121,14 +148,199 @@ def build(config: ItemsConfig, run: Ingestion) -> Built[ItemContent]:
         content=content,
         content_id=content_id,
         splits=sizes,
-        rows=sum(sizes.values()),
-        sources=[*reading.files, *given_files(maps)],
+        rows=rows,
+        sources=[*table.files, *given_files(maps)],
         counts=counts,
-        details={"fields": tally["fields"], "detected": reading.describe()},
+        details={"fields": tally["fields"], "detected": table.describe()},
     )
 
 
-def _category_map(source: Any, shards: Shards) -> Shard:
+def _roles(config: ItemsConfig, fields: Fields, content: ItemContent) -> dict[str, list[str]]:
+    categories = set(map(fields.name, config.category_maps))
+    roles = defaultdict[str, list[str]](list, item=[content["id_field"]])
+    for name, stats in content["fields"].items():
+        if name in categories:
+            roles["categories"].append(name)
+        elif stats["text"]:
+            roles["text"].append(name)
+        else:
+            roles["lists" if stats["max_length"] > 1 else "numbers"].append(name)
+    return roles
+
+
+def _warn_of_unknown_categories(
+    config: ItemsConfig, results: list[_WrittenItems], findings: Findings
+) -> None:
+    if "oov_token" in config.model_fields_set:
+        return
+    unknown = {name: value for result in results for name, value in result["unknown"].items()}
+    for name, value in unknown.items():
+        findings.warn(
+            f"values of {name!r} that its category map lacks became {config.oov_token}, such "
+            f"as {value!r}; add them in just that spelling, or set `oov_token`"
+        )
+
+
+def _review_options(config: ItemsConfig, text_fields: list[str], findings: Findings) -> None:
+    idle = {}
+    if config.semantic_ids and config.semantic_ids.encoder:
+        if not (text_fields or config.text_fields or config.tokenizer_config):
+            raise ConfigError(
+                "The items have no text for the `encoder`. Set `vectors` in its place."
+            )
+        findings.show_guess(f"embedded: {listed(config.text_fields or text_fields)}")
+    elif config.tokenizer_config is None:
+        idle["text_fields"] = "there is no `tokenizer_config`, and no `encoder`"
+    if config.semantic_ids is None:
+        idle["keep_ids"] = "`semantic_ids` is not set"
+    if not config.category_maps:
+        idle["oov_token"] = "there are no `category_maps`"
+    warn_of_idle_options(findings.warn, config, idle)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _ItemWriter:
+    """One task of an ingest."""
+
+    config: ItemsConfig
+    fields: Fields
+    categories: dict[str, Shard]
+    embeddings: dict[str, Shard]
+    tokenizer: SavedTokenizer | None
+
+    @classmethod
+    def prepare(cls, config: ItemsConfig, fields: Fields, shards: Shards) -> "_ItemWriter":
+        """Put the maps and the tokeniser into the store, where the tasks find them."""
+        tokenizer = config.tokenizer_config
+        return cls(
+            config=config,
+            fields=fields,
+            categories={
+                fields.name(name): _put_category_map(source, shards)
+                for name, source in config.category_maps.items()
+            },
+            embeddings={
+                fields.name(name): _put_embeddings(source, shards)
+                for name, source in config.embedding_map.items()
+            },
+            tokenizer=_put_tokenizer(tokenizer, shards) if tokenizer else None,
+        )
+
+    def key(self) -> object:
+        return [
+            self.config.stage_key("items"),
+            self.fields.key(),
+            self.categories,
+            self.embeddings,
+            self.tokenizer,
+            self._embeds_text,
+        ]
+
+    @property
+    def _embeds_text(self) -> bool:
+        return bool(self.config.semantic_ids and self.config.semantic_ids.encoder)
+
+    def __call__(self, shards: Shards, split: str, blocks: Blocks) -> _WrittenItems:
+        tokenize = _Tokenizer(self.tokenizer, shards) if self.tokenizer else None
+        writer = SplitWriter(shards, self.config.chunk_rows)
+        result = _WrittenItems(splits={}, tally=empty_tally(), rows=Counter(), unknown={})
+        for block in blocks:
+            table = self.fields.prepare(block, result["tally"]["counts"])
+            for start in range(0, table.num_rows, _ROWS_AT_ONCE):
+                rows = table.slice(start, _ROWS_AT_ONCE)
+                ids = array_of(rows, self.fields.id_field)
+                columns = self._features(rows, shards, tokenize, block.data.uri, result)
+                for name, column in columns.items():
+                    if name == JOINED_TEXT:
+                        continue
+                    is_text = leaf_type(column.type) == TEXT
+                    tally_field(result["tally"], name, column, FieldStats(text=is_text))
+                    result["rows"][name] += len(column)
+                stored = pa.table(store_ids(ids, block.data.dialect is not None) | columns)
+                writer.add(split_rows(stored, ids, split, self.config.splits))
+        result["splits"] = writer.finish()
+        return result
+
+    def _features(
+        self,
+        rows: pa.Table,
+        shards: Shards,
+        tokenize: "_Tokenizer | None",
+        where: str,
+        result: _WrittenItems,
+    ) -> dict[str, pa.Array]:
+        fields = self.fields
+        columns = {name: as_text(array_of(rows, name), name, where) for name in rows.column_names}
+        for name, file in self.categories.items():
+            values = columns.get(name, pa.nulls(rows.num_rows))
+            columns[name] = self._categorise(values, shards.table(file), name, where, result)
+        self._add_embeddings(columns, shards, where)
+        placeholders = self.config.num_placeholder_tokens_map
+        shifts = {fields.name(name): shift for name, shift in placeholders.items()}
+        for name in shifts.keys() & columns.keys():
+            columns[name] = shifted(columns[name], shifts[name], name, where)
+        ids = columns[fields.id_field]
+        if fields.id_field not in self.categories and fields.id_field not in shifts:
+            del columns[fields.id_field]
+
+        texts = self._text_fields(columns)
+        to_embed = {}
+        if tokenize is not None or self._embeds_text:
+            joined = _joined([columns[name] for name in texts], len(ids))
+        if self._embeds_text:
+            to_embed[JOINED_TEXT] = joined
+            result["tally"]["counts"]["items_without_text"] += pc.equal(joined, "").true_count
+        if tokenize is not None:
+            columns = {name: column for name, column in columns.items() if name not in texts}
+            columns[TOKENS] = tokenize(joined, ids, where)
+        lists = {
+            name: as_lists(as_numbers_or_text(column, name, where))
+            for name, column in columns.items()
+        }
+        return lists | to_embed
+
+    def _text_fields(self, columns: dict[str, pa.Array]) -> list[str]:
+        if self.config.text_fields:
+            return [
+                name for name in map(self.fields.name, self.config.text_fields) if name in columns
+            ]
+        return [name for name, column in columns.items() if leaf_type(column.type) == TEXT]
+
+    def _add_embeddings(self, columns: dict[str, pa.Array], shards: Shards, where: str) -> None:
+        for name, file in self.embeddings.items():
+            added = EMBEDDING if len(self.embeddings) == 1 else f"{name}_{EMBEDDING}"
+            if added in columns:
+                raise InputError(
+                    f"{where} has a field {added!r} already. Rename it with `feature_map`."
+                )
+            column = columns[find_column(name, list(columns), where, "embedding_map")]
+            ids = as_scalars(column, name, where)
+            vectors = look_up(ids, shards.arrays(file)["rows"], name, "embedding_map", where)
+            columns[added] = rows_as_lists(vectors)
+
+    def _categorise(
+        self, column: pa.Array, mapping: pa.Table, name: str, where: str, result: _WrittenItems
+    ) -> pa.Array:
+        categories = Vocabulary(array_of(mapping, "value"), match="exact")
+
+        def translate(values: pa.Array) -> pa.Array:
+            places = categories.numbers(values)
+            ids = array_of(mapping, "id").take(pa.array(places, mask=places < 0))
+            unknown = values.filter(places < 0)
+            if len(unknown) and self.config.oov_token is None:
+                raise InputError(
+                    f"{where}: {name!r} has {unknown[0].as_py()!r}, which its category map lacks. "
+                    "Add it, or set `oov_token`."
+                )
+            result["tally"]["counts"]["unknown_categories"] += len(unknown)
+            if unknown.null_count < len(unknown):
+                result["unknown"][name] = str(unknown.drop_null()[0])
+            return ids.fill_null(self.config.oov_token or 0)
+
+        return map_values(column, translate)
+
+
+def _put_category_map(source: object, shards: Shards) -> Shard:
     mapping = source
     if isinstance(source, str):
         try:
@@ -144,116 +356,15 @@ def _category_map(source: Any, shards: Shards) -> Shard:
     return shards.put_table(pa.table(columns))
 
 
-def _embeddings(source: Any, shards: Shards) -> Shard:
-    if (array := load_array(source, "embedding_map")).ndim != 2:
+def _put_embeddings(source: object, shards: Shards) -> Shard:
+    array = load_array(source, "embedding_map")
+    if array.ndim != 2:
         raise InputError(f"`embedding_map` has the shape {array.shape}. Give an ids x d array.")
     return shards.put_arrays(rows=array.astype(np.float32, copy=False))
 
 
-@dataclass(frozen=True)
-class _Writer:
-    config: ItemsConfig
-    fields: Fields
-    categories: dict[str, Shard]
-    embeddings: dict[str, Shard]
-    tokenizer: SavedTokenizer | None
-
-    def key(self) -> Any:
-        options = {"oov_token", "text_fields", "num_placeholder_tokens_map", "chunk_rows"}
-        shaping = self.config.model_dump(
-            include=options | {"val_ratio", "test_ratio", "split_seed"}
-        )
-        maps = [self.categories, self.embeddings]
-        return [shaping, self.fields.key(), *maps, self.tokenizer, self._embeds_text]
-
-    @property
-    def _embeds_text(self) -> bool:
-        return bool(self.config.semantic_ids and self.config.semantic_ids.encoder)
-
-    def __call__(self, shards: Shards, split: str, tables: Tables) -> _Result:
-        tokenize = Tokenizer(self.tokenizer, shards) if self.tokenizer else None
-        writer = SplitWriter(shards, self.config.chunk_rows)
-        result = _Result(splits={}, tally=empty_tally(), rows=Counter(), unknown={})
-        for data, table in tables:
-            table = self.fields.prepare(table, data, result["tally"]["counts"])
-            for start in range(0, table.num_rows, _ROWS_AT_ONCE):
-                part = table.slice(start, _ROWS_AT_ONCE)
-                ids = array_of(part, self.fields.id_field)
-                columns = self._features(part, shards, tokenize, data.uri, result)
-                for name, column in columns.items():
-                    if name == JOINED_TEXT:
-                        continue
-                    is_text = leaf_type(column.type) == TEXT
-                    tally_field(result["tally"], name, column, FieldStats(text=is_text))
-                    result["rows"][name] += len(column)
-                stored = pa.table(store_ids(ids, data.dialect is not None) | columns)
-                writer.add(split_rows(stored, ids, split, self.config))
-        result["splits"] = writer.finish()
-        return result
-
-    def _features(
-        self,
-        table: pa.Table,
-        shards: Shards,
-        tokenize: Tokenizer | None,
-        where: str,
-        result: _Result,
-    ) -> dict[str, pa.Array]:
-        columns = {n: as_text(array_of(table, n), n, where) for n in table.column_names}
-        for name, shard in self.categories.items():
-            raw = columns.get(name, pa.nulls(table.num_rows))
-            columns[name] = self._categorise(raw, shards.table(shard), name, where, result)
-        for name, shard in self.embeddings.items():
-            added = "embedding" if len(self.embeddings) == 1 else f"{name}_embedding"
-            if added in columns:
-                raise InputError(
-                    f"{where} has a field {added!r} already. Rename it with `feature_map`."
-                )
-            column = columns[find_column(name, list(columns), where, "embedding_map")]
-            columns[added] = _embedded(column, shards.arrays(shard)["rows"], name, where)
-        shifts = {
-            self.fields.name(n): by for n, by in self.config.num_placeholder_tokens_map.items()
-        }
-        for name in shifts.keys() & columns.keys():
-            columns[name] = shifted(columns[name], shifts[name], name, where)
-        ids = columns[self.fields.id_field]
-        if self.fields.id_field not in {*self.categories, *shifts}:
-            del columns[self.fields.id_field]
-        texts = [name for name, column in columns.items() if leaf_type(column.type) == TEXT]
-        texts = list(map(self.fields.name, self.config.text_fields)) or texts
-        texts = [name for name in texts if name in columns]
-        hidden = {}
-        if tokenize is not None or self._embeds_text:
-            joined = _joined([columns[name] for name in texts], len(ids))
-        if self._embeds_text:
-            hidden[JOINED_TEXT] = joined
-            result["tally"]["counts"]["items_without_text"] += pc.equal(joined, "").true_count
-        if tokenize is not None:
-            columns = {name: column for name, column in columns.items() if name not in texts}
-            columns[TOKENS] = tokenize(joined, ids, where)
-        return {n: as_lists(as_numbers_or_text(c, n, where)) for n, c in columns.items()} | hidden
-
-    def _categorise(
-        self, column: pa.Array, mapping: pa.Table, name: str, where: str, result: _Result
-    ) -> pa.Array:
-        def translate(values: pa.Array) -> pa.Array:
-            ids = array_of(mapping, "id").take(
-                pc.index_in(ids_as_text(values), array_of(mapping, "value"))
-            )
-            if ids.null_count and self.config.oov_token is None:
-                raise InputError(
-                    f"{where}: {name!r} has {values.filter(ids.is_null())[0].as_py()!r}, which its "
-                    "category map lacks. Add it, or set `oov_token`."
-                )
-            result["tally"]["counts"]["unknown_categories"] += ids.null_count
-            if len(unknown := values.filter(ids.is_null()).drop_null()):
-                result["unknown"][name] = str(unknown[0])
-            return ids.fill_null(self.config.oov_token or 0)
-
-        return map_values(column, translate)
-
-
 def _joined(columns: list[pa.Array], rows: int) -> pa.Array:
+    """Each row's values as one text, with spaces between them."""
     space = pa.scalar(" ", TEXT)
     empty = pa.scalar("", TEXT)
     parts = [map_values(column, ids_as_text) for column in columns]
@@ -264,6 +375,76 @@ def _joined(columns: list[pa.Array], rows: int) -> pa.Array:
     return joined.fill_null(empty)
 
 
-def _embedded(column: pa.Array, embeddings: np.ndarray, name: str, where: str) -> pa.Array:
-    rows = look_up(as_scalars(column, name, where), embeddings, name, "embedding_map", where)
-    return Ragged(rows.ravel(), offsets_of(np.full(len(rows), rows.shape[1]))).to_arrow()
+def _put_tokenizer(config: TokenizerConfig, shards: Shards) -> SavedTokenizer:
+    """Save the configured tokeniser in the store, and describe it."""
+    tokenizer = _load_tokenizer(config.tokenizer)
+    try:
+        tokenizer.add_special_tokens(config.special_tokens or {})
+    except (AssertionError, ValueError, TypeError) as error:
+        raise ConfigError(f"`special_tokens`: {error}. Use keys such as pad_token.") from error
+    needed = ["pad_token", "eos_token"] if config.postprocess_eos_token else ["pad_token"]
+    if missing := [name for name in needed if getattr(tokenizer, name) is None]:
+        raise ConfigError(f"The tokenizer has no {missing[0]}. Add one with `special_tokens`.")
+    backend = tokenizer.backend_tokenizer
+    if config.postprocess_eos_token:
+        from tokenizers.processors import TemplateProcessing
+
+        end = (tokenizer.eos_token, tokenizer.eos_token_id)
+        backend.post_processor = TemplateProcessing(single=["$A", end[0]], special_tokens=[end])
+    backend.no_padding()
+    backend.no_truncation()
+    if config.truncation:
+        backend.enable_truncation(config.max_length, direction=tokenizer.truncation_side)
+    return {
+        "file": shards.put_bytes(backend.to_str().encode(), "json"),
+        "add_special_tokens": config.add_special_tokens,
+        "pad_id": tokenizer.pad_token_id,
+        "pad_left": tokenizer.padding_side == "left",
+        "width": config.max_length if config.padding == "max_length" else None,
+    }
+
+
+def _load_tokenizer(source: Any) -> Any:
+    if isinstance(source, str) or hasattr(source, "__fspath__"):
+        try:
+            from transformers import AutoTokenizer
+        except ImportError as error:
+            raise ConfigError(
+                "`tokenizer_config` needs raydata's `text` extra. Install it."
+            ) from error
+        folder = storage.absolute(source, getattr(source, "folder", None))
+        try:
+            name = folder if storage.is_folder(folder) else str(source)
+            source = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        except (OSError, ValueError) as error:
+            cause = str(error).splitlines()[0]
+            raise ConfigError(
+                f"The tokenizer {source} cannot be loaded ({cause}). Check its name."
+            ) from error
+    if not hasattr(source, "backend_tokenizer"):
+        raise ConfigError(f"{type(source).__name__} is not a fast Hugging Face tokenizer. Use one.")
+    return copy.deepcopy(source)
+
+
+class _Tokenizer:
+    """The driver configures a Hugging Face tokeniser, and a task gets only its Rust backend."""
+
+    def __init__(self, saved: SavedTokenizer, shards: Shards) -> None:
+        import tokenizers
+
+        self._saved = saved
+        definition = shards.buffer(saved["file"]).to_pybytes().decode()
+        self._backend = tokenizers.Tokenizer.from_str(definition)
+
+    def __call__(self, texts: pa.Array, ids: pa.Array, where: str) -> pa.Array:
+        marks = self._saved["add_special_tokens"]
+        width = self._saved["width"]
+        encoded = self._backend.encode_batch_fast(texts.to_pylist(), add_special_tokens=marks)
+        lengths = np.fromiter(map(len, encoded), np.int64)
+        if width and lengths.max() > width:
+            raise InputError(
+                f"{where}: item {ids[int(lengths.argmax())]} has {lengths.max()} tokens, past "
+                f"max_length={width}. Raise it, or set `truncation: true`."
+            )
+        tokens = np.fromiter(itertools.chain.from_iterable(row.ids for row in encoded), np.int64)
+        return Ragged(tokens, offsets_of(lengths)).to_arrow()

@@ -5,11 +5,9 @@ import pyarrow as pa
 
 from raydata.core.store.chunks import ChunkReader
 from raydata.formats.columns import array_of, lengths_of
-from raydata.kinds.sequences.content import FieldStats
-from raydata.kinds.sequences.items import TOKENS
+from raydata.kinds.sequences.content import TOKENS, FieldStats, tensor_types
+from raydata.kinds.sequences.item_store import ItemStore
 from raydata.kinds.sequences.requests import problem_of_numbers
-from raydata.kinds.sequences.stats import tensor_types
-from raydata.kinds.sequences.store import ItemStore
 
 
 def unusable_fields(items: ItemStore, trained: ItemStore) -> dict[str, str]:

@@ -4,10 +4,8 @@ import json
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
-
 import numpy as np
 import pyarrow as pa
-
 from raydata.core.config.fingerprints import identity
 from raydata.core.config.functions import load_function
 from raydata.core.io import storage
@@ -18,11 +16,12 @@ from raydata.core.store.ingestion import Ingestion
 from raydata.formats.arrays import is_array, load_array
 from raydata.formats.files import columns_of
 from raydata.kinds.sequences.sent_rows import as_in_training
-from raydata.kinds.sequences.splitting import files_by_split
 from raydata.records.reading import Reading
 from raydata.tasks.base import Objective
 from raydata.tasks.exposure import UnknownExposure
 from raydata.tasks.jobs import Column, Job
+from raydata.kinds.sequences.fields import files_by_split
+from raydata.records.table import RoleTable
 
 
 def slices_of(rows: int, batch_size: int) -> Iterator[BatchSlice]:
@@ -55,9 +54,9 @@ def tickets_of(store: Any, batch_size: int) -> list[tuple[str, BatchSlice]]:
     ]
 
 
-def columns_read(reading: Reading) -> list[Column]:
+def columns_read(table: RoleTable) -> list[Column]:
     """Those of the first file."""
-    names = columns_of(next(iter(reading.data.values()))) or reading.request.history_fields or ()
+    names = columns_of(table.first) or table.options.history_fields or ()
     return list(map(Column, names))
 
 

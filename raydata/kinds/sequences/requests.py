@@ -12,8 +12,7 @@ from raydata.core.errors import InputError
 from raydata.core.store.chunks import ChunkReader
 from raydata.formats.columns import array_of, lengths_of
 from raydata.kinds.sequences.bridge import ids_in, is_numbered
-from raydata.kinds.sequences.item_source import filled
-from raydata.kinds.sequences.stats import tensor_types
+from raydata.kinds.sequences.content import filled, tensor_types
 from raydata.kinds.sequences.store import SequenceStore
 
 

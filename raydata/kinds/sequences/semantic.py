@@ -1,25 +1,29 @@
 """Semantic ids for stored items: embed, fit, quantise, number the collisions, and join.
 
-Each stage takes a chunk of items or a bin of a shuffle at a time, and the codebooks are fitted to a
-sample. An item's *prefix* is its digits but the last, as one number.
+Digits come from residual k-means: each level's codebook is fitted to what the levels before it
+left over. Each stage takes a chunk of items or a bin of a shuffle at a time, and the codebooks are
+fitted to a sample. An item's *prefix* is its digits but the last, as one number.
 """
 
 import functools
-from collections.abc import Iterator
-from typing import Any, TypedDict
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypedDict, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
-from raydata.core.arrays import Ragged, offsets_of, order_by
+from raydata.core.arrays import Ragged, order_by
 from raydata.core.errors import ConfigError, InputError, suggest
+from raydata.core.findings import Findings
 from raydata.core.io import storage
 from raydata.core.order.hashing import below, mix, unit
 from raydata.core.store import id_copies
-from raydata.core.store.chunks import ChunkReader, ChunkWriter, Written, join_splits
+from raydata.core.store.chunks import ChunkReader, ChunkWriter, Written, count_rows, join_splits
 from raydata.core.store.ingestion import Ingestion, Task
 from raydata.core.store.shards import Shard, Shards
 from raydata.core.store.shuffle import (
+    Spill,
     SpillSpan,
     SpillWriter,
     bin_count,
@@ -28,32 +32,174 @@ from raydata.core.store.shuffle import (
     spans_by_bin,
 )
 from raydata.formats.columns import array_of, hash_ids, ids_as_text
-from raydata.kinds.sequences import quantising
 from raydata.kinds.sequences.config import ItemsConfig, SemanticIds
-from raydata.kinds.sequences.content import FieldStats, ItemContent
-from raydata.kinds.sequences.ids import stored_ids
+from raydata.kinds.sequences.content import (
+    EMBEDDING,
+    SEMANTIC_ID,
+    FieldStats,
+    ItemContent,
+    rows_as_lists,
+    stored_ids,
+)
 from raydata.records.encoders import load_encoder
 from raydata.records.vocabulary import first_repeat
 
-SEMANTIC_ID = "semantic_id"
-EMBEDDING = "embedding"
+T = TypeVar("T")
+
 #: The text to embed. It is only in the chunks that come before the join.
 JOINED_TEXT = "__text__"
 _PIECE_ROWS = 2048
 _BIN_ROWS = 1 << 21
+_ITERATIONS = 25
 
 
-class _Chunk(TypedDict):
+class _ItemChunk(TypedDict):
     rows: Written
     #: Its embedded pieces, or the field that has its vectors.
     vectors: list[Shard] | str
+
+
+class _Quantised(TypedDict):
+    #: The items' prefixes and places, by the hash of the prefix.
+    files: list[Spill]
+    #: The items' ids, by their hash.
+    ids: list[Spill]
+    #: The sums of squares of what the digits leave over, and of the vectors about their centre.
+    squares: list[float]
+
+
+class _Numbered(TypedDict):
+    #: The items' digits, by their chunk.
+    files: list[Spill]
+    #: The highest last digit, and how many items have one above 0.
+    highest: int
+    shared: int
+
+
+def add_semantic_ids(
+    config: ItemsConfig, content: ItemContent, field: str, run: Ingestion
+) -> dict[str, int | float]:
+    """Changes `content` in place, and returns counts. `field` has any given vectors."""
+    options = config.semantic_ids
+    assert options is not None
+    added = [SEMANTIC_ID, EMBEDDING] if options.encoder else [SEMANTIC_ID]
+    if taken := [name for name in added if name in content["fields"]]:
+        raise InputError(
+            f"The items have a field {taken[0]!r} already. Rename it with `feature_map`."
+        )
+    splits = []
+    rows = []
+    for split, written in content["splits"].items():
+        for chunk in written["chunks"]:
+            splits.append(split)
+            rows.append(Written(chunks=[chunk], schema=written["schema"]))
+    items = sum(count_rows(content["splits"]).values())
+    shape = [options.codes] * options.levels
+    codebooks, kept = _earlier(config, shape, run)
+    if options.encoder is None:
+        _require_vectors(content, field)
+        chunks = [_ItemChunk(rows=written, vectors=field) for written in rows]
+    else:
+        chunks = _embedded(options.encoder, rows, run)
+    if codebooks is None:
+        task = Task(key=[options.model_dump(), chunks], input=chunks)
+        work = functools.partial(_fit, options, items)
+        (codebooks,) = run.map("fit codebooks", work, [task], version=1, runner="tasks")
+
+    bins = bin_count(items, _BIN_ROWS)
+    quantised = _run_stage(run, "quantise", _assign, [codebooks, kept, bins], enumerate(chunks))
+    spans = spans_by_bin([file for result in quantised for file in result["ids"]])
+    for repeats in _run_stage(run, "check ids", _repeats, [], spans):
+        if repeats:
+            raise InputError(
+                f"{config.data_folder} has the item {repeats[0]!r} twice. Keep one row."
+            )
+    spans = spans_by_bin([file for result in quantised for file in result["files"]])
+    numbered = _run_stage(run, "number collisions", _number, [kept, len(chunks)], spans)
+    spans = spans_by_bin([file for result in numbered for file in result["files"]])
+    jobs = zip(chunks, spans, strict=True)
+    joined = _run_stage(run, "join", _join, [shape, config.chunk_rows], jobs)
+
+    content["splits"] = join_splits(
+        {split: written} for split, written in zip(splits, joined, strict=True)
+    )
+    content["codebooks"] = codebooks
+    highest = max(result["highest"] for result in numbered)
+    digit_stats = _stats_of_rows(options.levels + 1, is_float=False)
+    digit_range = FieldStats(min=0, max=max(options.codes - 1, highest))
+    content["fields"][SEMANTIC_ID] = digit_stats | digit_range
+    if options.encoder:
+        width = run.shards.arrays(codebooks)["codebooks"].shape[2]
+        content["fields"][EMBEDDING] = _stats_of_rows(width, is_float=True)
+    left, whole = np.sum([result["squares"] for result in quantised], axis=0)
+    return {
+        "items_told_apart_by_the_last_digit": sum(result["shared"] for result in numbered),
+        "most_items_with_one_prefix": highest + 1,
+        "variance_explained": round(float(1 - left / whole), 3) if whole else 1,
+    }
+
+
+def _run_stage(
+    run: Ingestion, name: str, work: Callable[..., T], key: list[object], jobs: Iterable[object]
+) -> list[T]:
+    """`work(*key, shards, job)` for each job."""
+    tasks = [Task(key=[key, job], input=job) for job in jobs]
+    return run.map(name, functools.partial(work, *key), tasks, version=1, runner="tasks")
+
+
+def _stats_of_rows(width: int, is_float: bool) -> FieldStats:
+    return FieldStats(min_length=width, max_length=width, float=is_float, missing=False, text=False)
+
+
+def _require_vectors(content: ItemContent, field: str) -> None:
+    fields = content["fields"]
+    if field not in fields:
+        numbers = [name for name, stats in fields.items() if not stats["text"]]
+        raise ConfigError(
+            f"`semantic_ids` needs an `encoder` for text, or a field of `vectors`, and "
+            f"{field!r} is none; {suggest(field, numbers)}"
+        )
+    stats = fields[field]
+    if stats["text"]:
+        raise InputError(
+            f"{field!r} holds text. Set an `encoder` to embed it, or save vectors as lists of "
+            "numbers, in Parquet or JSON Lines."
+        )
+    if stats["min_length"] != stats["max_length"] or not stats["min_length"]:
+        raise InputError(
+            f"{field!r} has from {stats['min_length']} to {stats['max_length']} values. Give "
+            "every item a vector of one length."
+        )
+
+
+def _embedded(encoder: str, rows: list[Written], run: Ingestion) -> list[_ItemChunk]:
+    def starts(written: Written) -> range:
+        return range(0, written["chunks"][0]["rows"], _PIECE_ROWS)
+
+    files = storage.list_files(encoder) if storage.is_folder(encoder) else []
+    jobs = [(written, start) for written in rows for start in starts(written)]
+    tasks = [Task(key=[encoder, files, job], input=job) for job in jobs]
+    work = functools.partial(_embed, encoder)
+    pieces = iter(run.map("embed", work, tasks, version=1, unit="pieces"))
+    return [
+        _ItemChunk(rows=written, vectors=[next(pieces) for _ in starts(written)])
+        for written in rows
+    ]
+
+
+def _embed(encoder: str, shards: Shards, job: tuple[Written, int]) -> Shard:
+    rows, start = job
+    texts = _table(shards, rows)[JOINED_TEXT].slice(start, _PIECE_ROWS).to_pylist()
+    vectors = load_encoder(encoder, "encoder").encode(texts, batch_size=64, show_progress_bar=False)
+    return shards.put_arrays(vectors=vectors.astype(np.float32))
 
 
 def _table(shards: Shards, rows: Written) -> pa.Table:
     return next(iter(ChunkReader(shards, rows).tables()))
 
 
-def _pieces(shards: Shards, chunk: _Chunk) -> Iterator[tuple[pa.Table, np.ndarray]]:
+def _pieces(shards: Shards, chunk: _ItemChunk) -> Iterator[tuple[pa.Table, np.ndarray]]:
+    """A chunk's rows and their vectors, a few at a time."""
     table = _table(shards, chunk["rows"])
     source = chunk["vectors"]
     for number, start in enumerate(range(0, len(table), _PIECE_ROWS)):
@@ -62,7 +208,8 @@ def _pieces(shards: Shards, chunk: _Chunk) -> Iterator[tuple[pa.Table, np.ndarra
             yield rows, shards.arrays(source[number])["vectors"]
             continue
         values = Ragged.from_arrow(rows[source]).values.astype(np.float32).reshape(len(rows), -1)
-        if len(wrong := np.flatnonzero(~np.isfinite(values).all(1))):
+        wrong = np.flatnonzero(~np.isfinite(values).all(axis=1))
+        if len(wrong):
             item = stored_ids(rows)[wrong[0]].as_py()
             raise InputError(
                 f"Item {item!r} has a missing or infinite value in {source!r}. Fix it."
@@ -70,57 +217,89 @@ def _pieces(shards: Shards, chunk: _Chunk) -> Iterator[tuple[pa.Table, np.ndarra
         yield rows, values
 
 
-def _embed(encoder: str, shards: Shards, job: tuple[Written, int]) -> Shard:
-    texts = _table(shards, job[0])[JOINED_TEXT].slice(job[1], _PIECE_ROWS).to_pylist()
-    vectors = load_encoder(encoder, "encoder").encode(texts, batch_size=64, show_progress_bar=False)
-    return shards.put_arrays(vectors=vectors.astype(np.float32))
-
-
-def _fit(config: SemanticIds, items: int, shards: Shards, chunks: list[_Chunk]) -> Shard:
-    sample = [
-        vectors[unit(mix(config.seed, hash_ids(stored_ids(rows)))) < config.fit_items / items]
-        for chunk in chunks
-        for rows, vectors in _pieces(shards, chunk)
-    ]
+def _fit(config: SemanticIds, items: int, shards: Shards, chunks: list[_ItemChunk]) -> Shard:
+    sample = []
+    for chunk in chunks:
+        for rows, vectors in _pieces(shards, chunk):
+            draws = unit(mix(config.seed, hash_ids(stored_ids(rows))))
+            sample.append(vectors[draws < config.fit_items / items])
     vectors = np.concatenate(sample)
     if len(vectors) < config.codes:
         raise ConfigError(
             f"`semantic_ids` has {config.codes} codes, and only {len(vectors):,} items to fit them "
             "to. Lower `codes`, or raise `fit_items`."
         )
-    codebooks = quantising.fit(vectors, config.levels, config.codes, config.seed)
+    codebooks = _fit_codebooks(vectors, config.levels, config.codes, config.seed)
     return shards.put_arrays(codebooks=codebooks)
 
 
+def _fit_codebooks(vectors: np.ndarray, levels: int, codes: int, seed: int) -> np.ndarray:
+    """`[levels, codes, width]`."""
+    from sklearn.cluster import KMeans
+    from sklearn.exceptions import ConvergenceWarning
+    from threadpoolctl import threadpool_limits
+
+    codebooks = []
+    # Several threads would add in any order. Fewer distinct vectors than codes are no fault.
+    with (
+        threadpool_limits(1),
+        warnings.catch_warnings(action="ignore", category=ConvergenceWarning),
+    ):
+        for _ in range(levels):
+            means = KMeans(codes, n_init=1, max_iter=_ITERATIONS, random_state=seed % 2**32)
+            codebooks.append(means.fit(vectors).cluster_centers_)
+            vectors = vectors - codebooks[-1][_nearest(vectors, codebooks[-1])]
+    return np.stack(codebooks)
+
+
+def _nearest(vectors: np.ndarray, codebook: np.ndarray) -> np.ndarray:
+    return np.asarray((np.square(codebook).sum(1) - 2 * vectors @ codebook.T).argmin(1))
+
+
+def _quantise(vectors: np.ndarray, codebooks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The digits `[rows, levels]`, and what is left of each vector."""
+    digits = np.empty((len(vectors), len(codebooks)), np.int64)
+    for level, codebook in enumerate(codebooks):
+        digits[:, level] = _nearest(vectors, codebook)
+        vectors = vectors - codebook[digits[:, level]]
+    return digits, vectors
+
+
 def _assign(
-    codebooks: Shard, kept: Shard, bins: int, shards: Shards, job: tuple[int, _Chunk]
-) -> dict[str, Any]:
+    codebooks: Shard, kept: Shard, bins: int, shards: Shards, job: tuple[int, _ItemChunk]
+) -> _Quantised:
     """Spills each item's prefix, and its last digit if it has one from before or else -1."""
+    chunk_number, chunk = job
     books = shards.arrays(codebooks)["codebooks"]
+    levels, codes, width = books.shape
     before = shards.arrays(kept)
-    writer = SpillWriter(shards, bins)
-    ids = SpillWriter(shards, bins)
+    by_prefix = SpillWriter(shards, bins)
+    by_id = SpillWriter(shards, bins)
     start = 0
     squares = np.zeros(2)
-    for rows, vectors in _pieces(shards, job[1]):
-        if vectors.shape[1] != books.shape[2]:
+    for rows, vectors in _pieces(shards, chunk):
+        if vectors.shape[1] != width:
             raise _cannot_keep("the vectors have another length")
-        digits, rest = quantising.quantise(vectors, books)
-        squares += np.square(rest).sum(), np.square(vectors - books[0].mean(0)).sum()
-        prefixes = np.ravel_multi_index(tuple(digits.T), [books.shape[1]] * len(books))
+        digits, rest = _quantise(vectors, books)
+        squares += [np.square(rest).sum(), np.square(vectors - books[0].mean(0)).sum()]
+        prefixes = np.ravel_multi_index(tuple(digits.T), [codes] * levels)
         last = np.full(len(rows), -1)
-        hashes = hash_ids(stored_ids(rows))
-        low, high = (np.searchsorted(before["hashes"], hashes, side) for side in ("left", "right"))
-        old = low < high
-        prefixes[old] = before["prefixes"][low[old]]
-        last[old] = before["last"][low[old]]
-        places = {"chunk": np.full(len(rows), job[0]), "row": start + np.arange(len(rows))}
-        writer.add(
-            pa.table({"prefix": prefixes, "last": last, **places}), below(mix(prefixes), bins)
-        )
-        ids.add(pa.table({"id": ids_as_text(stored_ids(rows))}), below(hashes, bins))
+        ids = stored_ids(rows)
+        hashes = hash_ids(ids)
+        places = np.searchsorted(before["hashes"], hashes, "left")
+        is_known = places < np.searchsorted(before["hashes"], hashes, "right")
+        prefixes[is_known] = before["prefixes"][places[is_known]]
+        last[is_known] = before["last"][places[is_known]]
+        columns = {
+            "prefix": prefixes,
+            "last": last,
+            "chunk": np.full(len(rows), chunk_number),
+            "row": start + np.arange(len(rows)),
+        }
+        by_prefix.add(pa.table(columns), below(mix(prefixes), bins))
+        by_id.add(pa.table({"id": ids_as_text(ids)}), below(hashes, bins))
         start += len(rows)
-    return {"files": writer.finish(), "ids": ids.finish(), "squares": squares.tolist()}
+    return _Quantised(files=by_prefix.finish(), ids=by_id.finish(), squares=squares.tolist())
 
 
 def _repeats(shards: Shards, spans: list[SpillSpan]) -> list[object]:
@@ -128,7 +307,7 @@ def _repeats(shards: Shards, spans: list[SpillSpan]) -> list[object]:
     return [] if repeat is None else [repeat]
 
 
-def _number(kept: Shard, chunks: int, shards: Shards, spans: list[SpillSpan]) -> dict[str, Any]:
+def _number(kept: Shard, chunks: int, shards: Shards, spans: list[SpillSpan]) -> _Numbered:
     """New items that share a prefix get the next last digits, in the order of the files."""
     items = gather_arrays(shards, spans)
     before = shards.arrays(kept)
@@ -141,45 +320,36 @@ def _number(kept: Shard, chunks: int, shards: Shards, spans: list[SpillSpan]) ->
     writer = SpillWriter(shards, chunks)
     writer.add(pa.table(items), items["chunk"])
     last = items["last"]
-    return {"files": writer.finish(), "highest": int(last.max()), "shared": int((last > 0).sum())}
-
-
-def _lists(rows: np.ndarray) -> pa.Array:
-    return Ragged(rows.reshape(-1), offsets_of(np.full(len(rows), rows.shape[1]))).to_arrow()
+    return _Numbered(files=writer.finish(), highest=int(last.max()), shared=int((last > 0).sum()))
 
 
 def _join(
-    shape: list[int], chunk_rows: int | None, shards: Shards, job: tuple[_Chunk, list[SpillSpan]]
+    shape: list[int],
+    chunk_rows: int | None,
+    shards: Shards,
+    job: tuple[_ItemChunk, list[SpillSpan]],
 ) -> Written:
-    items = gather_arrays(shards, job[1])
+    """Write a chunk again, with its items' digits and any vectors that were made for them."""
+    chunk, spans = job
+    items = gather_arrays(shards, spans)
     writer = ChunkWriter(shards, chunk_rows)
     start = 0
     digits = np.stack([*np.unravel_index(items["prefix"], shape), items["last"]], axis=1)
     digits = digits[np.argsort(items["row"])]
-    for rows, vectors in _pieces(shards, job[0]):
+    for rows, vectors in _pieces(shards, chunk):
         if JOINED_TEXT in rows.column_names:
-            rows = rows.drop_columns(JOINED_TEXT).append_column(EMBEDDING, _lists(vectors))
-        writer.add(rows.append_column(SEMANTIC_ID, _lists(digits[start : start + len(rows)])))
+            rows = rows.drop_columns(JOINED_TEXT).append_column(EMBEDDING, rows_as_lists(vectors))
+        semantic_ids = rows_as_lists(digits[start : start + len(rows)])
+        writer.add(rows.append_column(SEMANTIC_ID, semantic_ids))
         start += len(rows)
     return writer.finish()
 
 
-def _cannot_keep(cause: str) -> ConfigError:
-    return ConfigError(
-        f"`keep_ids` cannot keep the semantic ids, as {cause}. Undo that, or ingest into another "
-        "folder."
-    )
-
-
-def _require_same_vectors(before: SemanticIds, now: SemanticIds, run: Ingestion) -> None:
-    encoders = (storage.name(own.encoder or "-") for own in (before, now))  # a folder may move
-    if len(set(encoders)) > 1 or before.vectors != now.vectors:
-        raise _cannot_keep("the `encoder` or the field of `vectors` has changed")
-    for key in ("seed", "fit_items"):
-        if getattr(before, key) != getattr(now, key):
-            run.warn(
-                f"another `{key}` has no effect, as `keep_ids` keeps the codebooks; remove one"
-            )
+def keep_semantic_ids(content: ItemContent, shards: Shards) -> None:
+    """Set the digits apart from the items' rows, so that the next ingest needs none of those."""
+    shape = _shape_of(content["codebooks"], shards)
+    content["digits"] = _put_digits(content["splits"], shape, shards)
+    id_copies.save(shards, [content["codebooks"], content["digits"]])
 
 
 def _earlier(config: ItemsConfig, shape: list[int], run: Ingestion) -> tuple[Shard | None, Shard]:
@@ -200,11 +370,23 @@ def _earlier(config: ItemsConfig, shape: list[int], run: Ingestion) -> tuple[Sha
     return codebooks, digits or _put_digits(content["splits"], shape, run.shards)
 
 
-def keep_semantic_ids(content: ItemContent, shards: Shards) -> None:
-    """Set the digits apart from the items' rows, so that the next ingest needs none of those."""
-    shape = _shape_of(content["codebooks"], shards)
-    content["digits"] = _put_digits(content["splits"], shape, shards)
-    id_copies.save(shards, [content["codebooks"], content["digits"]])
+def _require_same_vectors(before: SemanticIds, now: SemanticIds, findings: Findings) -> None:
+    # An encoder's folder may move, so only its name counts.
+    same_encoder = storage.name(before.encoder or "-") == storage.name(now.encoder or "-")
+    if not same_encoder or before.vectors != now.vectors:
+        raise _cannot_keep("the `encoder` or the field of `vectors` has changed")
+    for key in ("seed", "fit_items"):
+        if getattr(before, key) != getattr(now, key):
+            findings.warn(
+                f"another `{key}` has no effect, as `keep_ids` keeps the codebooks; remove one"
+            )
+
+
+def _cannot_keep(cause: str) -> ConfigError:
+    return ConfigError(
+        f"`keep_ids` cannot keep the semantic ids, as {cause}. Undo that, or ingest into another "
+        "folder."
+    )
 
 
 def _shape_of(codebooks: Shard, shards: Shards) -> list[int]:
@@ -214,110 +396,18 @@ def _shape_of(codebooks: Shard, shards: Shards) -> list[int]:
 
 
 def _put_digits(splits: dict[str, Written], shape: list[int], shards: Shards) -> Shard:
+    """Each item's digits by the hash of its id, and the first `free` last digit of each prefix."""
     hashes = [np.zeros(0, np.uint64)]
     digits = [np.zeros((0, len(shape) + 1), np.int64)]
     for written in splits.values():
         for rows in ChunkReader(shards, written).tables():
             hashes.append(hash_ids(stored_ids(rows)))
             digits.append(array_of(rows, SEMANTIC_ID).flatten().to_numpy().reshape(len(rows), -1))
-    order = np.argsort(keys := np.concatenate(hashes))
+    keys = np.concatenate(hashes)
+    order = np.argsort(keys)
     *leading, last = np.concatenate(digits)[order].T
     prefixes = np.ravel_multi_index(leading, shape)
     used, places = np.unique(np.append(-1, prefixes), return_inverse=True)
     free = np.zeros(len(used), np.int64)
     np.maximum.at(free, places[1:], last + 1)
-    arrays = {"hashes": keys[order], "prefixes": prefixes, "last": last, "used": used, "free": free}
-    return shards.put_arrays(**arrays)
-
-
-def _with_vectors(
-    config: SemanticIds, rows: list[Written], content: ItemContent, field: str, run: Ingestion
-) -> list[_Chunk]:
-    if config.encoder is None:
-        stats = content["fields"].get(field)
-        if stats and stats["text"]:
-            raise InputError(
-                f"{field!r} holds text. Set an `encoder` to embed it, or save vectors as lists of "
-                "numbers, in Parquet or JSON Lines."
-            )
-        if stats is None:
-            numbers = [name for name, own in content["fields"].items() if not own["text"]]
-            raise ConfigError(
-                f"`semantic_ids` needs an `encoder` for text, or a field of `vectors`, and "
-                f"{field!r} is none; {suggest(field, numbers)}"
-            )
-        if stats["min_length"] != stats["max_length"] or not stats["min_length"]:
-            raise InputError(
-                f"{field!r} has from {stats['min_length']} to {stats['max_length']} values. Give "
-                "every item a vector of one length."
-            )
-        return [_Chunk(rows=own, vectors=field) for own in rows]
-    files = storage.list_files(config.encoder) if storage.is_folder(config.encoder) else []
-    starts = [range(0, own["chunks"][0]["rows"], _PIECE_ROWS) for own in rows]
-    jobs = [(own, start) for own, some in zip(rows, starts, strict=True) for start in some]
-    tasks = [Task([config.encoder, files, job], job) for job in jobs]
-    work = functools.partial(_embed, config.encoder)
-    pieces = iter(run.map("embed", work, tasks, version=1, unit="pieces"))
-    return [
-        _Chunk(rows=own, vectors=[next(pieces) for _ in some])
-        for own, some in zip(rows, starts, strict=True)
-    ]
-
-
-def add_semantic_ids(
-    config: ItemsConfig, content: ItemContent, field: str, run: Ingestion
-) -> dict[str, int | float]:
-    """Changes `content` in place, and returns counts. `field` has any given vectors."""
-    options = config.semantic_ids
-    assert options is not None
-    added = [SEMANTIC_ID, EMBEDDING] if options.encoder else [SEMANTIC_ID]
-    if taken := [name for name in added if name in content["fields"]]:
-        raise InputError(
-            f"The items have a field {taken[0]!r} already. Rename it with `feature_map`."
-        )
-
-    def stage(name: str, work: Any, key: Any, jobs: list[Any]) -> list[Any]:
-        tasks = [Task([key, job], job) for job in jobs]
-        return run.map(name, functools.partial(work, *key), tasks, version=1, runner="tasks")
-
-    places = [(s, c, own["schema"]) for s, own in content["splits"].items() for c in own["chunks"]]
-    items = sum(chunk["rows"] for _, chunk, _ in places)
-    shape = [options.codes] * options.levels
-    codebooks, kept = _earlier(config, shape, run)
-    rows = [Written(chunks=[chunk], schema=schema) for _, chunk, schema in places]
-    chunks = _with_vectors(options, rows, content, field, run)
-    if codebooks is None:
-        task = Task([options.model_dump(), chunks], chunks)
-        work = functools.partial(_fit, options, items)
-        (codebooks,) = run.map("fit codebooks", work, [task], version=1, runner="tasks")
-    bins = bin_count(items, _BIN_ROWS)
-    assigned = stage("quantise", _assign, [codebooks, kept, bins], list(enumerate(chunks)))
-    spans = spans_by_bin([file for own in assigned for file in own["ids"]])
-    if twice := [item for own in stage("check ids", _repeats, [], spans) for item in own]:
-        raise InputError(f"{config.data_folder} has the item {twice[0]!r} twice. Keep one row.")
-    spans = spans_by_bin([file for own in assigned for file in own["files"]])
-    numbered = stage("number collisions", _number, [kept, len(chunks)], spans)
-    spans = spans_by_bin([file for own in numbered for file in own["files"]])
-    joined = stage("join", _join, [shape, config.chunk_rows], list(zip(chunks, spans, strict=True)))
-
-    content["splits"] = join_splits(
-        {split: own} for (split, _, _), own in zip(places, joined, strict=True)
-    )
-    content["codebooks"] = codebooks
-    highest = max(own["highest"] for own in numbered)
-    widths = {
-        SEMANTIC_ID: options.levels + 1,
-        EMBEDDING: run.shards.arrays(codebooks)["codebooks"].shape[2],
-    }
-    for name in added:
-        sizes = FieldStats(min_length=widths[name], max_length=widths[name])
-        content["fields"][name] = sizes | FieldStats(
-            float=name == EMBEDDING, missing=False, text=False
-        )
-    content["fields"][SEMANTIC_ID].update(FieldStats(min=0, max=max(options.codes - 1, highest)))
-    left, whole = np.sum([own["squares"] for own in assigned], axis=0)
-    return {
-        "items_told_apart_by_the_last_digit": sum(own["shared"] for own in numbered),
-        "most_items_with_one_prefix": highest + 1,
-        "variance_explained": round(float(1 - left / whole), 3) if whole else 1,
-    }
+    return shards.put_arrays(hashes=keys[order], prefixes=prefixes, last=last, used=used, free=free)

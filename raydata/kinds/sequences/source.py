@@ -1,108 +1,55 @@
 """Batches of histories: cut, trim, pad and label, with no Python work for a row."""
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 
 from raydata.core.arrays import Ragged, distinct, offsets_of, pack, ranges
 from raydata.core.config.functions import load_function
-from raydata.core.errors import ConfigError, InputError, RunError, suggest
+from raydata.core.errors import ConfigError, InputError, RunError
 from raydata.core.loader import tensors
 from raydata.core.loader.rows import Columns, RowSource, as_output
 from raydata.core.order.hashing import mix
 from raydata.core.order.positions import BatchSlice, EpochSpec, Stream
 from raydata.formats.columns import array_of
-from raydata.kinds.sequences.batches import SequentialModelInputData, SequentialModuleLabelData
-from raydata.kinds.sequences.config import MAIN_FIELD, Labels, SequencesConfig
-from raydata.kinds.sequences.content import SequenceContent
-from raydata.kinds.sequences.histories import HELD_OUT
-from raydata.kinds.sequences.ids import stored_ids
-from raydata.kinds.sequences.ingest import LEFT_OUT
-from raydata.kinds.sequences.item_source import filled
-from raydata.kinds.sequences.labels import Layout, lay_out, random_runs
-from raydata.kinds.sequences.stats import tensor_types
-from raydata.kinds.sequences.windows import WINDOW, count_windows
+from raydata.kinds.sequences.batches import (
+    LabelLayout,
+    SequentialModelInputData,
+    SequentialModuleLabelData,
+    items_in_a_row,
+    labels_by_field,
+    lay_out,
+    random_runs,
+)
+from raydata.kinds.sequences.config import Labels
+from raydata.kinds.sequences.content import HELD_OUT, filled, left_out_of, stored_ids, tensor_types
+from raydata.kinds.sequences.counting import HistoryLayout, count_held_out, count_windows
 
 if TYPE_CHECKING:
     from raydata.kinds.sequences.store import SequenceStore
 
+#: Each sample's own random bits.
 BITS = "__bits__"
 #: All of a user's items in the split, of which a sample may show only some.
 HISTORY = "__history__"
+#: How many windows of its history come after this one.
+WINDOW = "__window__"
 _COUNTED_CHUNKS = 384
+#: What a sample's random bits are drawn for.
 _CUT, _MASK = range(2)
+
+SequenceBatch = tuple[SequentialModelInputData, SequentialModuleLabelData]
 
 
 def label_plan(store: "SequenceStore", split: str) -> dict[str, Labels]:
     return labels_by_field(store.config, store.content, split)
 
 
-def labels_by_field(
-    config: SequencesConfig, content: SequenceContent, split: str
-) -> dict[str, Labels]:
-    """The labels by field, once it is clear that they can be made."""
-    items = content["item_field"]
-    stats = content["fields"]
-    width = content["width"]
-    plan = {}
-    for name, labels in config.labels.items():
-        name = items if name == MAIN_FIELD else name
-        name = name if name in stats else config.feature_map.get(name, name)
-        if name not in stats or stats[name].get("context"):
-            sequences = [field for field, found in stats.items() if not found.get("context")]
-            raise ConfigError(
-                f"`labels` names {name!r}, which is no sequence; {suggest(name, sequences)}"
-            )
-        plan[name] = labels
-    if config.sequence_length < width:
-        raise ConfigError(
-            f"sequence_length={config.sequence_length} holds no item of {width} tokens; raise it."
-        )
-    left_out = LEFT_OUT[split] if config.split == "leave_one_out" else 0
-    shortest = stats[items]["min_length"] - left_out * width
-    room = config.sequence_length // width * width
-    _check_training(config, content, plan.get(items))
-    for labels in plan.values():
-        if labels.type == "next_k" and labels.next_k >= min(shortest, room):
-            raise ConfigError(
-                f"next_k={labels.next_k} needs longer rows, and the shortest in {split} has "
-                f"{min(shortest, config.sequence_length)} tokens. Lower next_k, or raise "
-                f"`min_sequence_length` to {labels.next_k // width + 1 + left_out} and "
-                "`sequence_length` above next_k."
-            )
-    return plan
-
-
-def items_in_a_row(config: SequencesConfig, content: SequenceContent) -> int:
-    """The last item of a next-item row is only a label, and takes no room."""
-    is_next_item = any(labels.type == "next_item" for labels in config.labels.values())
-    return config.sequence_length // content["width"] + is_next_item
-
-
-def _check_training(
-    config: SequencesConfig, content: SequenceContent, labels: Labels | None
-) -> None:
-    room = config.sequence_length // content["width"]
-    if config.window_stride and config.window_stride > room:
-        raise ConfigError(
-            f"window_stride={config.window_stride} would pass over items, as a row has room for "
-            f"{room}. Lower it, or raise `sequence_length`."
-        )
-    if not config.num_negatives:
-        return
-    if labels and labels.type == "function":
-        raise ConfigError("`num_negatives` needs built-in `labels`. Remove one of them.")
-    stats = content["fields"][content["item_field"]]
-    if stats["max"] - stats["min"] >= 2**31:
-        raise ConfigError(
-            "`num_negatives` draws from the range of the items' ids, and yours are too sparse. "
-            "Number them from 1, as `events` does."
-        )
-
-
 class SequenceSource(RowSource):
+    """A sample is a history, or in training perhaps a window or a random run of one."""
+
     def __init__(self, store: "SequenceStore", spec: EpochSpec) -> None:
         config = store.config
         content = store.content
@@ -130,10 +77,12 @@ class SequenceSource(RowSource):
             if labels.type == "function"
         }
         self.assembles_with_user_code = bool(self._functions)
+        #: The labels that hide or shift tokens, which all parallel fields follow.
         self._scheme = next((labels for labels in self._labels.values() if labels.reshapes), None)
+        self._next_k = self._scheme.next_k if self._scheme and self._scheme.type == "next_k" else 0
         masking = [self._masking] if self._scheme or self._functions else []
         self.types = tensor_types(config, self._stats, config.padding_token, *masking)
-        self._left_out = LEFT_OUT[spec.split] if config.split == "leave_one_out" else 0
+        self._stored = HistoryLayout.of(config, content, spec.split)
         self._max_items = items_in_a_row(config, content)
 
     def _chunk_samples(self, store: "SequenceStore", split: str) -> list[int] | None:
@@ -142,7 +91,7 @@ class SequenceSource(RowSource):
 
     def _samples_in(self, rows: pa.Table) -> np.ndarray:
         """The windows of each history."""
-        return count_windows(rows, self._items, self._width, self._left_out, self._stride)
+        return count_windows(rows, self._stored, self._stride)
 
     def _count_windows(self, chunk: int) -> np.ndarray:
         (rows,) = self._reader.tables([chunk])
@@ -154,21 +103,21 @@ class SequenceSource(RowSource):
         rows, later = np.empty((2, len(samples)), np.int64)
         for chunk in np.unique(chunks).tolist():
             offsets = self._window_offsets(chunk)
-            own = chunks == chunk
-            rows[own] = np.searchsorted(offsets, samples[own], "right") - 1
-            later[own] = offsets[rows[own] + 1] - 1 - samples[own]
+            in_chunk = chunks == chunk
+            rows[in_chunk] = np.searchsorted(offsets, samples[in_chunk], "right") - 1
+            later[in_chunk] = offsets[rows[in_chunk] + 1] - 1 - samples[in_chunk]
         return self._reader.take(chunks, rows).append_column(WINDOW, pa.array(later))
 
     def columns(self, rows: pa.Table, epoch: int, positions: np.ndarray) -> Columns:
         fields = {name: self._ragged(rows, name) for name in self._stats}
-        items = fields[self._items].lengths // self._width - self._left_out
+        items = fields[self._items].lengths // self._width - self._stored.left_out
         start, stop = self._spans(rows, items, epoch, positions)
-        columns: Columns = {
-            name: self._context(name, field)
-            if self._stats[name].get("context")
-            else field.cut(start * self._width, stop * self._width)
-            for name, field in fields.items()
-        }
+        columns: Columns = {}
+        for name, field in fields.items():
+            if self._stats[name].get("context"):
+                columns[name] = self._context(name, field)
+            else:
+                columns[name] = field.cut(start * self._width, stop * self._width)
         if self._config.keep_user_id:
             columns[self._user] = stored_ids(rows).to_numpy(zero_copy_only=False)
         if self._config.num_negatives:
@@ -180,8 +129,7 @@ class SequenceSource(RowSource):
         self, rows: pa.Table, items: np.ndarray, epoch: int, positions: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """Where each sample starts and stops among the `items` that its history has."""
-        asked = self._scheme.next_k if self._scheme and self._scheme.type == "next_k" else 0
-        shortest = asked // self._width + 1
+        shortest = self._next_k // self._width + 1
         if self._stride:
             ends = items - self._stride * array_of(rows, WINDOW).to_numpy()
             return np.zeros_like(items), np.maximum(ends, shortest)
@@ -212,12 +160,14 @@ class SequenceSource(RowSource):
         dense = field.padded(max(stats["max_length"], 1), missing)
         return dense if stats["max_length"] > 1 else dense[:, 0]
 
-    def assemble(self, columns: Columns, batch_slice: BatchSlice) -> Any:
+    def assemble(self, columns: Columns, batch_slice: BatchSlice) -> SequenceBatch:
         import torch
 
         config = self._config
-        length = self._config.sequence_length
-        held_out, bits, users = (columns.pop(name, None) for name in (HELD_OUT, BITS, self._user))
+        length = config.sequence_length
+        held_out = columns.pop(HELD_OUT, None)
+        bits = columns.pop(BITS, None)
+        users = columns.pop(self._user, None)
         items = columns.get(self._items)
         history = columns.pop(HISTORY, items)
         if not (
@@ -230,7 +180,9 @@ class SequenceSource(RowSource):
         start = np.maximum(full - self._max_items * self._width, 0)
         layout = lay_out(self._scheme, full - start, self._width, held_out, bits)
         mask = torch.from_numpy(Ragged.mask_of(layout.visible, length))
-        inputs = SequentialModelInputData(None if users is None else as_output(users), mask=mask)  # type: ignore[arg-type]
+        inputs = SequentialModelInputData(mask=mask)
+        if users is not None:
+            inputs.user_id_list = as_output(users)  # type: ignore[arg-type]
         targets = SequentialModuleLabelData()
         for name, column in columns.items():
             if not isinstance(column, Ragged):
@@ -243,28 +195,25 @@ class SequenceSource(RowSource):
             dense = column.cut(start, start + layout.visible).padded(length, config.padding_token)
             if layout.masks:  # in every field, or a parallel one would give the answer away
                 hides = name in self._labels or self._stats.get(name, {}).get("id")
-                dense[layout.rows, layout.columns] = (
-                    self._masking if hides else config.padding_token
-                )
+                token = self._masking if hides else config.padding_token
+                dense[layout.rows, layout.columns] = token
             inputs.transformed_sequences[name] = torch.from_numpy(dense)
-            if name in self._labels:
+            if name in self._functions:
+                self._label_by_function(name, inputs, targets)
+            elif name in self._labels:
                 self._label(name, column, start, layout, inputs, targets)
-        self._add_extras(
-            items.cut(np.zeros_like(start), start) if config.keep_earlier_items else None, inputs
-        )
+        if config.keep_earlier_items:
+            earlier = items.cut(np.zeros_like(start), start)
+            longest = int(earlier.lengths.max(initial=0))
+            inputs.earlier_items = as_output(earlier.padded(longest, config.padding_token))
+        # Features are joined to what the model sees, so a hidden item has none.
+        features = self._features(inputs.transformed_sequences[self._items])
+        inputs.transformed_sequences |= tensors.to_torch(features)
         if config.num_negatives:
             assert isinstance(history, Ragged)
             rows = targets.label_location[self._items][:, 0].numpy()
             targets.negatives = torch.from_numpy(self._negatives(history, rows, bits))
         return inputs, targets
-
-    def _add_extras(self, earlier: Ragged | None, inputs: SequentialModelInputData) -> None:
-        """Features are joined to what the model sees, so a hidden item has none."""
-        if earlier is not None:
-            longest = int(earlier.lengths.max(initial=0))
-            inputs.earlier_items = as_output(earlier.padded(longest, self._config.padding_token))
-        features = self._features(inputs.transformed_sequences[self._items])
-        inputs.transformed_sequences |= tensors.to_torch(features)
 
     def _negatives(self, history: Ragged, rows: np.ndarray, bits: np.ndarray) -> np.ndarray:
         """For the labels in these rows, ids from the items' range that are not in `history`."""
@@ -278,9 +227,8 @@ class SequenceSource(RowSource):
         taken = np.append(history.values.astype(np.int64), np.tile(reserved, len(history))) - low
         inside = (taken >= 0) & (taken <= high - low)
         keys = distinct(pack(owners[inside], taken[inside]))
-        seeds = mix(
-            bits[rows], Stream.NEGATIVES, np.arange(len(rows)) - np.searchsorted(rows, rows)
-        )
+        places_in_row = np.arange(len(rows)) - np.searchsorted(rows, rows)
+        seeds = mix(bits[rows], Stream.NEGATIVES, places_in_row)
         count = self._config.num_negatives
         drawn = negatives.sample(keys, negatives.UNIFORM, high - low + 1, rows.copy(), seeds, count)
         if (drawn < 0).any():
@@ -294,33 +242,14 @@ class SequenceSource(RowSource):
         name: str,
         column: Ragged,
         start: np.ndarray,
-        layout: Layout,
+        layout: LabelLayout,
         inputs: SequentialModelInputData,
         targets: SequentialModuleLabelData,
     ) -> None:
         import torch
 
-        sequence = inputs.transformed_sequences[name]
-        padding = self._config.padding_token
         assert inputs.mask is not None
         targets.attention_mask[name] = inputs.mask
-        if name in self._functions:
-            output = self._functions[name](
-                sequence=sequence, padding_token=padding, masking_token=self._masking
-            )
-            if not (hasattr(output, "sequence") and hasattr(output, "labels")):
-                raise RunError(
-                    f"The label function returned {output!r:.60}. Return a LabelFunctionOutput."
-                )
-            inputs.transformed_sequences[name] = output.sequence
-            targets.labels[name] = output.labels
-            if output.label_location is not None:
-                targets.label_location[name] = output.label_location
-            if name == self._items and output.sequence.shape == sequence.shape:
-                inputs.mask = (output.sequence != padding).long()
-            given = output.attention_mask
-            targets.attention_mask[name] = inputs.mask if given is None else given
-            return
         if self._labels[name].reshapes:
             has_field = column.lengths[layout.rows] > 0
             rows = layout.rows[has_field]
@@ -330,6 +259,118 @@ class SequenceSource(RowSource):
             seen = np.minimum(layout.visible, column.lengths)
             rows = np.repeat(np.arange(len(seen)), seen)
             places = ranges(np.zeros_like(seen), seen)
-            values = sequence.numpy()[rows, places]
+            values = inputs.transformed_sequences[name].numpy()[rows, places]
         targets.labels[name] = torch.from_numpy(values)
         targets.label_location[name] = torch.from_numpy(np.stack([rows, places], axis=1))
+
+    def _label_by_function(
+        self, name: str, inputs: SequentialModelInputData, targets: SequentialModuleLabelData
+    ) -> None:
+        sequence = inputs.transformed_sequences[name]
+        padding = self._config.padding_token
+        output = self._functions[name](
+            sequence=sequence, padding_token=padding, masking_token=self._masking
+        )
+        if not (hasattr(output, "sequence") and hasattr(output, "labels")):
+            raise RunError(
+                f"The label function returned {output!r:.60}. Return a LabelFunctionOutput."
+            )
+        inputs.transformed_sequences[name] = output.sequence
+        targets.labels[name] = output.labels
+        if output.label_location is not None:
+            targets.label_location[name] = output.label_location
+        if name == self._items and output.sequence.shape == sequence.shape:
+            inputs.mask = (output.sequence != padding).long()
+        assert inputs.mask is not None
+        attention_mask = output.attention_mask
+        targets.attention_mask[name] = inputs.mask if attention_mask is None else attention_mask
+
+
+class EventSource(SequenceSource):
+    """Batches that ask for one event in each row, as a model is scored and served.
+
+    A sample is a history up to one held-out event, or up to its last if none is held out.
+    """
+
+    store: "SequenceStore"
+
+    def __init__(self, store: "SequenceStore", spec: EpochSpec) -> None:
+        super().__init__(store, spec)
+        # Each event copies its history, so the size of a stored row says little of a group's.
+        self.group_samples = 1
+        next_k = self._next_k
+        #: The items that `next_k` asks for after the event.
+        self._blanks = next_k // self._width - 1 if next_k and not next_k % self._width else 0
+        #: The fewest items, with the event, that the labels can be made from.
+        self._shortest = max(2, next_k // self._width + 1 - self._blanks)
+        if self._functions:
+            left_out = left_out_of(self._config, "train")
+            in_training = self._stats[self._items]["min_length"] // self._width - left_out
+            self._shortest = max(self._shortest, in_training)
+
+    def _chunk_samples(self, store: "SequenceStore", split: str) -> list[int] | None:
+        return store.held_out_events(split)
+
+    def _samples_in(self, rows: pa.Table) -> np.ndarray:
+        return count_held_out(rows, self.store.content, self.spec.split)
+
+    def _spans(
+        self, rows: pa.Table, items: np.ndarray, epoch: int, positions: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        later = array_of(rows, WINDOW).to_numpy() if WINDOW in rows.column_names else 0
+        return np.zeros_like(items), items - later
+
+    def _held_out(self, rows: pa.Table) -> np.ndarray:
+        return np.ones(rows.num_rows, np.int64)
+
+    def assemble(self, columns: Columns, batch_slice: BatchSlice) -> SequenceBatch:
+        columns = self._without_unknown(columns)
+        items = columns[self._items]
+        assert isinstance(items, Ragged)
+        # A model needs something before the event, and gets masking tokens where there is nothing.
+        before = np.maximum(self._shortest * self._width - items.lengths, 0)
+        for name in self._stats:
+            column = columns[name]
+            if isinstance(column, Ragged):
+                filler = self._masking if name == self._items else self._config.padding_token
+                columns[name] = widened(column, before, self._blanks * self._width, filler)
+        inputs, targets = super().assemble(columns, batch_slice)
+        if self._items in self._functions and self._config.split:
+            self._require_events(items, targets)
+        return inputs, targets
+
+    def _without_unknown(self, columns: Columns) -> Columns:
+        """Items that the model has not learnt leave the history. The event itself stays."""
+        items = columns[self._items]
+        assert isinstance(items, Ragged)
+        keep = self.store.knows(items.values[:: self._width])
+        keep[items.offsets[1:] // self._width - 1] = True
+        keep = keep.repeat(self._width)
+        kept = dict(columns)
+        for name in self._stats:
+            column = columns[name]
+            if isinstance(column, Ragged):
+                kept[name] = column.where(keep[np.repeat(column.lengths > 0, items.lengths)])
+        return kept
+
+    def _require_events(self, items: Ragged, targets: SequentialModuleLabelData) -> None:
+        location = targets.label_location.get(self._items)
+        if location is None:
+            return
+        rows = np.asarray(location[:, 0])
+        is_last = np.diff(rows, append=-1) != 0
+        asked = np.asarray(targets.labels[self._items])[is_last]
+        if not np.array_equal(asked, items.values[items.offsets[1:] - 1]):
+            raise RunError(
+                "Under `split` only a row's last item is held out, and the label function did not "
+                "ask for it. Make that each row's last label, or use `labels: random_mask`."
+            )
+
+
+def widened(rows: Ragged, before: np.ndarray | int, after: int, filler: int) -> Ragged:
+    """With so many of `filler` around each row. An empty row, which lacks the field, stays so."""
+    lengths = rows.lengths
+    offsets = offsets_of((before + lengths + after) * (lengths > 0))
+    values = np.full(offsets[-1], filler).astype(rows.values.dtype)
+    values[ranges(offsets[:-1] + before, lengths)] = rows.values
+    return Ragged(values, offsets)

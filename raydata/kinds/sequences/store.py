@@ -1,4 +1,4 @@
-"""Stores of sequences and of items."""
+"""A store of sequences."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -10,33 +10,41 @@ import pyarrow.compute as pc
 
 from raydata.core.arrays import Ragged, offsets_of, ranges
 from raydata.core.errors import ConfigError, StoreError, suggest
-from raydata.core.findings import Progress
+from raydata.core.findings import Findings
 from raydata.core.order.positions import SPLITS, EpochSpec
 from raydata.core.store import chunks
 from raydata.core.store.base import Built, Store
 from raydata.core.store.ingestion import Ingestion
 from raydata.core.store.report import Bars, Figure, doubling_bins
 from raydata.formats.columns import array_of, as_scalars, lengths_of, map_values, narrow_ids
-from raydata.kinds.sequences import ingest, items
-from raydata.kinds.sequences.catalog import Catalog
-from raydata.kinds.sequences.config import ItemsConfig, RequestConfig, SequencesConfig
-from raydata.kinds.sequences.content import ItemContent, SequenceContent
-from raydata.kinds.sequences.ids import stored_ids
-from raydata.kinds.sequences.item_source import ItemSource
-from raydata.kinds.sequences.item_tables import digits_of_array
-from raydata.kinds.sequences.joins import usable_items
-from raydata.kinds.sequences.numbering import (
+from raydata.kinds.sequences import ingest
+from raydata.kinds.sequences.batches import items_in_a_row, labels_by_field
+from raydata.kinds.sequences.catalog import (
+    SemanticCatalog,
+    digits_of_array,
+    read_catalog,
+    usable_items,
+)
+from raydata.kinds.sequences.config import RequestConfig, SequencesConfig
+from raydata.kinds.sequences.content import (
+    SequenceContent,
+    left_out_of,
     mapped_values,
     masking_token_of,
-    read_catalog,
     shift_of,
+    stored_ids,
+    tensor_types,
 )
-from raydata.kinds.sequences.popularity import Popularity, count_items, read_counts
-from raydata.kinds.sequences.scoring import EventSource
-from raydata.kinds.sequences.source import SequenceSource, items_in_a_row, labels_by_field
-from raydata.kinds.sequences.splitting import files_by_split
-from raydata.kinds.sequences.stats import tensor_types
-from raydata.kinds.sequences.windows import count_held_out
+from raydata.kinds.sequences.counting import (
+    HistoryLayout,
+    Popularity,
+    count_held_out,
+    count_items,
+    read_counts,
+)
+from raydata.kinds.sequences.fields import files_by_split
+from raydata.kinds.sequences.source import EventSource, SequenceSource
+from raydata.records.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     import ray.data
@@ -46,31 +54,6 @@ _SAMPLED_CHUNKS = 4
 
 class SequenceStore(Store[SequencesConfig, SequenceContent]):
     config_type = SequencesConfig
-    batch_options = frozenset(
-        {
-            "sequence_length",
-            "labels",
-            "keep_user_id",
-            "field_type_map",
-            "subsequences_per_row",
-            "min_subsequence_items",
-            "label_last_only",
-            "for_scoring",
-            "keep_earlier_items",
-            "num_negatives",
-            "beam_width",
-        }
-    )
-
-    @classmethod
-    def given_splits(cls, config: SequencesConfig) -> set[str]:
-        if config.split == "leave_one_out" or config.splits.has_starts:
-            return set(SPLITS)
-        return set(files_by_split(config, Ingestion("", 0, Progress(visible=False))))
-
-    @classmethod
-    def training_options(cls, config: SequencesConfig) -> dict[str, object]:
-        return {"labels": config.labels or "next_item"}
 
     @classmethod
     def build(cls, config: SequencesConfig, run: Ingestion) -> Built[SequenceContent]:
@@ -80,6 +63,16 @@ class SequenceStore(Store[SequencesConfig, SequenceContent]):
         for split in built.splits:
             labels_by_field(config, built.content, split)
         return built
+
+    @classmethod
+    def given_splits(cls, config: SequencesConfig) -> set[str]:
+        if config.split == "leave_one_out" or config.splits.has_starts:
+            return set(SPLITS)
+        return set(files_by_split(config, Findings()))
+
+    @classmethod
+    def training_options(cls, config: SequencesConfig) -> dict[str, object]:
+        return {"labels": config.labels or "next_item"}
 
     @property
     def item_field(self) -> str:
@@ -100,9 +93,11 @@ class SequenceStore(Store[SequencesConfig, SequenceContent]):
         fields = self.content["fields"]
         renames = self.config.feature_map
         maps = self.config.semantic_id_map.items()
-        return {name if name in fields else renames.get(name, name): own for name, own in maps}
+        return {
+            name if name in fields else renames.get(name, name): source for name, source in maps
+        }
 
-    def catalog(self, field: str) -> Catalog:
+    def catalog(self, field: str) -> SemanticCatalog:
         if field not in self._catalogs:
             if "catalogs" in self.content:
                 ids, tokens = read_catalog(self.shards, self.content["catalogs"][field])
@@ -110,11 +105,11 @@ class SequenceStore(Store[SequencesConfig, SequenceContent]):
                 digits = digits_of_array(self.semantic_fields[field])
                 rows, tokens = usable_items(self.config, self.content, field, digits)
                 ids = pa.array(rows)
-            self._catalogs[field] = Catalog(ids, tokens)
+            self._catalogs[field] = SemanticCatalog(ids, tokens)
         return self._catalogs[field]
 
     @functools.cached_property
-    def _catalogs(self) -> dict[str, Catalog]:
+    def _catalogs(self) -> dict[str, SemanticCatalog]:
         return {}
 
     @functools.cached_property
@@ -129,7 +124,7 @@ class SequenceStore(Store[SequencesConfig, SequenceContent]):
         """
         if "item_features" not in self.content:
             return {}
-        (known, arrays) = self._features
+        known, arrays = self._features
         keys = np.asarray(tokens)
         if self.item_field in self.semantic_fields:
             count = keys.shape[-1] // self.item_width
@@ -147,7 +142,7 @@ class SequenceStore(Store[SequencesConfig, SequenceContent]):
         tokens = np.nan_to_num(tokens, nan=-1).astype(np.int64)
         if field in self.content["id_maps"]:
             values = narrow_ids(mapped_values(self.shards, self.content, field))
-            return values.take(pa.array(tokens, mask=tokens < shift))
+            return Vocabulary(values).values(tokens)
         return pa.array(tokens - shift, mask=tokens < shift if shift else None)
 
     def knows(self, tokens: np.ndarray) -> np.ndarray:
@@ -181,9 +176,9 @@ class SequenceStore(Store[SequencesConfig, SequenceContent]):
         if "item_counts" in self.content:
             items = read_counts(self.shards, self.content["item_counts"])
         else:
-            layout = ingest.layout_of_train(self.config, self.content)
+            layout = HistoryLayout.of(self.config, self.content, "train")
             try:
-                items = count_items(*layout, self.shards, self.content["splits"]["train"])
+                items = count_items(layout, self.shards, self.content["splits"]["train"])
             except StoreError:
                 return None
         if self.item_field not in self.semantic_fields:
@@ -203,16 +198,14 @@ class SequenceStore(Store[SequencesConfig, SequenceContent]):
         highest = self.content["fields"][self.item_field].get("max", 0)
         return int(max(highest, self.masking_token, self.config.padding_token)) + 1
 
-    def numbering(self) -> dict[str, Any]:
-        maps = self.content["id_maps"].items()
-        found = {field: f"the ids of map {own['file']['shard'][:8]}" for field, own in maps}
-        listed = self.content.get("shifts", {})
-        catalogs = {
-            name: own for name, own in self.content.get("catalogs", {}).items() if name in listed
-        }
-        return found | {
-            name: f"the digits of map {own['shard'][:8]}" for name, own in catalogs.items()
-        }
+    def numbering(self) -> dict[str, str]:
+        numbering = {}
+        for field, id_map in self.content["id_maps"].items():
+            numbering[field] = f"the ids of map {id_map['file']['shard'][:8]}"
+        for field, catalog in self.content.get("catalogs", {}).items():
+            if field in self.content.get("shifts", {}):  # its map is no array
+                numbering[field] = f"the digits of map {catalog['shard'][:8]}"
+        return numbering
 
     def id_map(self, field: str | None = None) -> list[str | None]:
         """The value in the files that each id stands for, and None for the reserved ids."""
@@ -226,15 +219,13 @@ class SequenceStore(Store[SequencesConfig, SequenceContent]):
         lengths = {int(start): count for start, count in self.report["length_histogram"].items()}
         yield Bars("Lengths", doubling_bins(lengths), "Histories by their number of items.")
         reader = chunks.ChunkReader(self.shards, next(iter(self.content["splits"].values())))
-        some = np.unique(np.linspace(0, len(reader.rows) - 1, _SAMPLED_CHUNKS).astype(int))
-        items = [
-            array_of(table, self.item_field).flatten() for table in reader.tables(some.tolist())
-        ]
+        sampled = np.unique(np.linspace(0, len(reader.rows) - 1, _SAMPLED_CHUNKS).astype(int))
+        tables = reader.tables(sampled.tolist())
+        items = [array_of(table, self.item_field).flatten() for table in tables]
         uses = pc.value_counts(pa.chunked_array(items)).field("counts").to_numpy()
-        bins = {
-            1 << power: n for power, n in enumerate(np.bincount(np.log2(uses).astype(int)).tolist())
-        }
-        sample = f"{reader.rows[some].sum():,} of {reader.rows.sum():,} histories"
+        counts = np.bincount(np.log2(uses).astype(int)).tolist()
+        bins = {2**power: count for power, count in enumerate(counts)}
+        sample = f"{reader.rows[sampled].sum():,} of {reader.rows.sum():,} histories"
         note = f"Items by how often they occur, in {sample}."
         yield Bars("Popularity", doubling_bins(bins), note)
 
@@ -254,35 +245,38 @@ class SequenceStore(Store[SequencesConfig, SequenceContent]):
     def _head(self, split: str, count: int) -> pa.Table:
         rows = chunks.ChunkReader(self.shards, self.content["splits"][split]).head(count)
         rows = self._finisher(split)(rows)
-        width = self.item_width
         columns = {name: array_of(rows, name) for name in rows.column_names}
-        for name, stats in self.content["fields"].items():
-            if name in self.semantic_fields or (width > 1 and not stats.get("context")):
-                own = columns[name]
-                values = own.flatten()[::width]
-                if name in self.semantic_fields:
-                    values = self.values_of(name, own.flatten().to_numpy())
-                columns[name] = pa.LargeListArray.from_arrays(
-                    offsets_of(lengths_of(own) // width), values
-                )
-            if name not in self.semantic_fields and (
-                name in self.content["id_maps"] or shift_of(self.config, self.content, name)
-            ):
-                columns[name] = map_values(columns[name], functools.partial(self._decoded, name))
+        for field in self.content["fields"]:
+            columns[field] = self._as_in_files(field, columns[field])
         return pa.table(columns)
 
-    def _decoded(self, field: str, tokens: pa.Array) -> pa.Array:
-        return self.values_of(field, tokens.fill_null(-1).to_numpy())
+    def _as_in_files(self, field: str, column: pa.Array) -> pa.Array:
+        """A field with one value for each item, and with the users' ids in place of tokens."""
+        width = self.item_width
+
+        def by_item(values: pa.Array) -> pa.Array:
+            return pa.LargeListArray.from_arrays(offsets_of(lengths_of(column) // width), values)
+
+        def decoded(tokens: pa.Array) -> pa.Array:
+            return self.values_of(field, tokens.fill_null(-1).to_numpy())
+
+        if field in self.semantic_fields:
+            return by_item(self.values_of(field, column.flatten().to_numpy()))
+        if width > 1 and not self.content["fields"][field].get("context"):
+            column = by_item(column.flatten()[::width])
+        if field in self.content["id_maps"] or shift_of(self.config, self.content, field):
+            return map_values(column, decoded)
+        return column
 
     def _finisher(self, split: str) -> Callable[[pa.Table], pa.Table]:
         """Stored rows as those of a split, with their users and under their tokens."""
         user_field = self.content["user_field"]
         fields = self.content["fields"]
         width = self.content["width"]
-        left_out = ingest.LEFT_OUT[split] if self.config.split == "leave_one_out" else 0
+        left_out = left_out_of(self.config, split)
 
         def finish(table: pa.Table) -> pa.Table:
-            columns: dict[str, Any] = {user_field: stored_ids(table)}
+            columns = {user_field: stored_ids(table)}
             for name, stats in fields.items():
                 column = array_of(table, name)
                 if stats.get("context"):
@@ -298,41 +292,6 @@ class SequenceStore(Store[SequencesConfig, SequenceContent]):
 
 
 class RequestStore(SequenceStore):
+    """The histories that a model predicts for."""
+
     config_type = RequestConfig
-
-
-class ItemStore(Store[ItemsConfig, ItemContent]):
-    config_type = ItemsConfig
-    batch_options = frozenset(("keep_item_id", "field_type_map"))
-
-    @classmethod
-    def build(cls, config: ItemsConfig, run: Ingestion) -> Built[ItemContent]:
-        return items.build(config, run)
-
-    @classmethod
-    def given_splits(cls, config: ItemsConfig) -> set[str]:
-        return set(files_by_split(config, Ingestion("", 0, Progress(visible=False))))
-
-    def source(self, spec: EpochSpec) -> ItemSource:
-        return ItemSource(self, spec)
-
-    def _dataset(self, split: str) -> "ray.data.Dataset":
-        return chunks.to_dataset(self.shards, self.content["splits"][split], self._finisher())
-
-    def _head(self, split: str, count: int) -> pa.Table:
-        rows = chunks.ChunkReader(self.shards, self.content["splits"][split]).head(count)
-        # A category map or a shift may have numbered the field of the ids too.
-        return self._finisher()(rows).set_column(0, self.content["id_field"], stored_ids(rows))
-
-    def _finisher(self) -> Callable[[pa.Table], pa.Table]:
-        id_field = self.content["id_field"]
-        fields = self.content["fields"]
-
-        def finish(table: pa.Table) -> pa.Table:
-            columns = {name: array_of(table, name) for name in fields}
-            single = {
-                n: as_scalars(columns[n], n, "") for n, s in fields.items() if s["max_length"] <= 1
-            }
-            return pa.table({id_field: stored_ids(table)} | columns | single)
-
-        return finish

@@ -17,10 +17,10 @@ from raydata.core.order.positions import SPLITS, BatchSlice
 from raydata.core.store.ingestion import Ingestion
 from raydata.kinds.sequences.bridge import Bridge
 from raydata.kinds.sequences.config import Labels, SequencesConfig
+from raydata.kinds.sequences.counting import read_counts
 from raydata.kinds.sequences.decoding import Decoder
 from raydata.kinds.sequences.event_keys import keys_of_events, users_of_scored
-from raydata.kinds.sequences.inputs import plan_reading
-from raydata.kinds.sequences.popularity import read_counts
+from raydata.kinds.sequences.ingest import plan_reading
 from raydata.kinds.sequences.record_objective import (
     RecordObjective,
     batches_of,

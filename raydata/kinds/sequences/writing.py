@@ -1,45 +1,63 @@
-"""One task of an ingest of sequences: write its histories, or first collect their ids."""
+"""From aligned histories to stored tokens, and how these carry over to a store's next ingest."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple, TypedDict
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-
 from raydata.core.store.chunks import SplitWriter, Written
 from raydata.core.store.shards import Shard, Shards
-from raydata.core.store.shuffle import SpillSpan
-from raydata.formats.columns import TEXT, array_of, ids_as_text, narrow_ids
 from raydata.kinds.sequences.config import SequencesConfig
-from raydata.kinds.sequences.encoding import Encoder
-from raydata.kinds.sequences.events import Grouping
-from raydata.kinds.sequences.fields import Fields
-from raydata.kinds.sequences.histories import Rules, distinct_values, text_fields, tidy
-from raydata.kinds.sequences.splitting import split_rows
-from raydata.kinds.sequences.stats import Tally, empty_tally
 from raydata.records.reading import Tables
-from raydata.records.vocabulary import join_ids
+import contextlib
+import functools
+from typing import NamedTuple, TypedDict, cast
+from raydata.core.arrays import offsets_of
+from raydata.core.errors import ConfigError, InputError, StoreError
+from raydata.core.store import id_copies
+from raydata.core.store.ingestion import Ingestion
+from raydata.formats.columns import TEXT, array_of, ids_as_text, lengths_of, map_values, narrow_ids
+from raydata.kinds.sequences.catalog import read_catalog
+from raydata.kinds.sequences.content import (
+    HELD_OUT,
+    FieldStats,
+    FieldTally,
+    SequenceContent,
+    empty_tally,
+    first_free_token,
+    mapped_values,
+    masking_token_of,
+    store_ids,
+    tally_field,
+)
+from raydata.kinds.sequences.events import Bucket, Grouping
+from raydata.kinds.sequences.fields import Fields, look_up, shifted, split_rows
+from raydata.kinds.sequences.histories import Histories, HistoryRules, align
+from raydata.records.table import Blocks
+from raydata.records.vocabulary import (
+    Vocabulary,
+    join_ids,
+)
 
-_SHAPING = {"split", "val_ratio", "test_ratio", "split_seed", "chunk_rows", "fold_case"}
 
-
-class _Rows(NamedTuple):
+class _HistoryRows(NamedTuple):
+    table: pa.Table
     split: str
+    #: What a message calls their source.
     where: str
     ids_from_text: bool
-    table: pa.Table
 
 
-class Result(TypedDict):
+class WrittenHistories(TypedDict):
+    """The result of one task."""
+
     #: Fields that turned out to be text and have no map. If there are any, the task stopped there.
     text: list[str]
     #: A column `value` of distinct ids: for each field that awaits its map, and for users in text.
     values: dict[str, Shard]
     splits: dict[str, Written]
-    tally: Tally
+    tally: FieldTally
     item_fields: list[str]
     #: The number of histories, by the power of two at or below their length.
     lengths: dict[str, int]
@@ -47,83 +65,103 @@ class Result(TypedDict):
 
 @dataclass(frozen=True)
 class HistoryWriter:
+    """One task of an ingest. It writes histories, or collects their ids if the maps are to come."""
+
     config: SequencesConfig
-    rules: Rules
+    rules: HistoryRules
 
     def key(self) -> object:
-        return [vars(self.rules), self.config.model_dump(include=_SHAPING)]
+        return [vars(self.rules), self.config.stage_key("sequences")]
 
-    def from_files(self, fields: Fields, shards: Shards, split: str, tables: Tables) -> Result:
+    def from_files(
+        self, fields: Fields, shards: Shards, split: str, blocks: Blocks
+    ) -> WrittenHistories:
         tally = empty_tally()
-        prepared = ((data, fields.prepare(table, data, tally["counts"])) for data, table in tables)
-        rows = (
-            _Rows(split, data.uri, data.format in ("histories", "delimited"), table)
-            for data, table in prepared
+        parts = (
+            _HistoryRows(
+                table=fields.prepare(block, tally["counts"]),
+                split=split,
+                where=block.data.uri,
+                ids_from_text=block.data.format in ("histories", "delimited"),
+            )
+            for block in blocks
         )
-        return self._write(shards, rows, tally)
+        return self._write(shards, parts, tally)
 
-    def from_events(
-        self, grouping: Grouping, shards: Shards, bucket: tuple[str, list[SpillSpan]]
-    ) -> Result:
-        rows = (
-            _Rows(split, self.config.data_folder, True, table)
+    def from_events(self, grouping: Grouping, shards: Shards, bucket: Bucket) -> WrittenHistories:
+        parts = (
+            _HistoryRows(table, split, where=self.config.data_folder, ids_from_text=True)
             for split, table in grouping.histories(
-                shards, *bucket, in_order=not self.rules.awaits_maps
+                shards, bucket, in_order=not self.rules.awaits_maps
             )
         )
-        return self._write(shards, rows, empty_tally())
+        return self._write(shards, parts, empty_tally())
 
-    def _write(self, shards: Shards, tables: Iterable[_Rows], tally: Tally) -> Result:
+    def _write(
+        self, shards: Shards, parts: Iterable[_HistoryRows], tally: FieldTally
+    ) -> WrittenHistories:
         rules = self.rules
         config = self.config
-        encode = Encoder(rules, shards, tally)
+        counts = tally["counts"]
+        encoder = _HistoryEncoder(rules, shards, tally)
         writer = SplitWriter(shards, config.chunk_rows)
-        distinct = defaultdict[str, _Distinct](_Distinct)
-        text: set[str] = set()
+        distinct = defaultdict[str, _DistinctIds](_DistinctIds)
+        unmapped_text: set[str] = set()
         item_fields: set[str] = set()
-        lengths = Counter[str]()
-        for split, where, from_text, table in tables:
+        histogram = Counter[str]()
+        for table, split, where, from_text in parts:
             if not table.num_rows:
                 continue
             users = array_of(table, rules.user_field)
             if config.fold_case is None and narrow_ids(users).type == TEXT:
                 distinct[rules.user_field].add(users)
-            histories = tidy(table, rules, where, from_text, tally["counts"], encode.unknown_events)
+            histories = align(table, rules, where, from_text, counts)
             if histories is None:
                 continue
-            if text := text_fields(histories) - set(rules.mapped) - rules.semantic_maps.keys():
+            unknown = encoder.unknown_events(histories, where)
+            counts["events_of_unknown_items"] += histories.remove_events(unknown)
+            histories.remove_short(rules.min_items, counts)
+            if not len(histories.users):
+                continue
+            unmapped_text = histories.text_fields - set(rules.mapped) - rules.semantic_maps.keys()
+            if unmapped_text:
                 break
             if rules.awaits_maps:
                 for name in histories.fields.keys() & set(rules.mapped):
-                    distinct[name].add(distinct_values(histories, name))
+                    distinct[name].add(histories.distinct_values(name))
                 continue
             item_fields.add(histories.id_fields[0])
-            sizes = histories.lengths
-            tally["counts"][f"{split}_events"] += int(sizes.sum())
-            for power, count in enumerate(np.bincount(np.log2(sizes.clip(1)).astype(int)).tolist()):
-                lengths[str(2**power)] += count
-            stored = encode(histories, where, from_text)
+            lengths = histories.lengths
+            counts[f"{split}_events"] += int(lengths.sum())
+            histogram.update(_by_power_of_two(lengths))
+            stored = encoder.encode(histories, where, from_text)
             if config.split:
                 writer.add({split: stored})
             else:
-                writer.add(split_rows(stored, histories.users, split, config))
-        values = {name: pa.table({"value": own.values()}) for name, own in distinct.items()}
-        return Result(
-            text=sorted(text),
+                writer.add(split_rows(stored, histories.users, split, config.splits))
+        values = {name: pa.table({"value": ids.values()}) for name, ids in distinct.items()}
+        return WrittenHistories(
+            text=sorted(unmapped_text),
             values={name: shards.put_table(table) for name, table in values.items()},
             splits=writer.finish(),
             tally=tally,
             item_fields=sorted(item_fields),
-            lengths=lengths,
+            lengths=histogram,
         )
 
 
-class _Distinct:
+def _by_power_of_two(lengths: np.ndarray) -> dict[str, int]:
+    counts = np.bincount(np.log2(lengths.clip(1)).astype(int))
+    return {str(2**power): count for power, count in enumerate(counts.tolist())}
+
+
+class _DistinctIds:
     """Drops repeats only when what it holds has doubled, so that many small arrays cost little."""
 
     def __init__(self) -> None:
         self._arrays: list[pa.Array] = []
-        self._settled = self._added = 0
+        self._settled = 0
+        self._added = 0
 
     def add(self, values: pa.Array) -> None:
         self._arrays.append(values)
@@ -137,7 +175,239 @@ class _Distinct:
         return pc.unique(join_ids(self._arrays))
 
 
-def collected_values(name: str, results: Iterable[Result], shards: Shards) -> pa.Array:
+def collected_values(name: str, results: Iterable[WrittenHistories], shards: Shards) -> pa.Array:
     files = [result["values"][name] for result in results if name in result["values"]]
     arrays = [array_of(shards.table(file), "value") for file in files]
     return ids_as_text(pc.unique(join_ids(arrays)))
+
+
+class _HistoryEncoder:
+    """Applies the maps, checks for collisions, and keeps what the loader needs to know."""
+
+    def __init__(self, rules: HistoryRules, shards: Shards, tally: FieldTally) -> None:
+        def vocabulary(file: Shard, column: str) -> Vocabulary:
+            return Vocabulary(array_of(shards.table(file), column))
+
+        self._rules = rules
+        self._tally = tally
+        self._id_maps = {name: vocabulary(file, "value") for name, file in rules.id_maps.items()}
+        self._digits = {
+            name: shards.arrays(file)["digits"] for name, file in rules.semantic_maps.items()
+        }
+        #: The item at each row of the digits, unless those are an array with a row for each id.
+        self._digit_ids = {
+            name: vocabulary(file, "id") for name, file in rules.semantic_ids.items()
+        }
+        self._featured = vocabulary(rules.featured, "id") if rules.featured else None
+
+    def unknown_events(self, histories: Histories, where: str) -> np.ndarray | None:
+        """Marks the events whose item has no digits or no features, if they are to be dropped."""
+        checks = [(name, "semantic_id_map") for name in self._digits]
+        if self._featured is not None:
+            checks.append((histories.id_fields[0], "item_features"))
+        marks = None
+        for name, option in checks:
+            if name not in histories.fields or name in histories.context:
+                continue
+            items = histories.fields[name].flatten()
+            if option == "item_features" and self._featured is not None:
+                is_known = self._featured.numbers(items) >= 0
+            else:
+                is_known = self._has_digits(name, items)
+            if is_known.all():
+                continue
+            if not self._rules.drop_unknown:
+                raise InputError(
+                    f"{where}: {name!r} has the item {items[int(is_known.argmin())].as_py()!r}, "
+                    f"which `{option}` lacks. Add it there, or set `unknown_items: drop`."
+                )
+            marks = histories.mark_events(marks, name, ~is_known)
+        return marks
+
+    def _has_digits(self, name: str, items: pa.Array) -> np.ndarray:
+        if name in self._digit_ids:
+            return self._digit_ids[name].numbers(items) >= 0
+        digits = self._digits[name]
+        rows = Vocabulary(len(digits)).numbers(items)
+        is_hole = (rows >= 0) & (digits[rows, :] < 0).any(axis=1)
+        # `look_up` says more of an id that lies outside an array.
+        return ~is_hole & ((rows >= 0) | (not self._rules.drop_unknown))
+
+    def encode(self, histories: Histories, where: str, from_text: bool) -> pa.Table:
+        columns = store_ids(histories.users, from_text)
+        for name, values in histories.fields.items():
+            tokens = self._tokens(name, values, name not in histories.context, where)
+            roles = FieldStats()
+            if name in histories.parallel:
+                roles["parallel"] = True
+            if name in histories.context:
+                roles["context"] = True
+            if name in histories.id_fields:
+                roles["id"] = True
+            stats = tally_field(self._tally, name, tokens, roles)
+            if name in histories.id_fields:
+                self._refuse_collisions(name, tokens, stats, histories.users, where)
+            if _fits_int32(stats):
+                tokens = tokens.cast(pa.large_list(pa.int32()), safe=False)
+            columns[name] = tokens
+        if histories.held_out is not None:
+            columns[HELD_OUT] = histories.held_out
+        return pa.table(columns)
+
+    def _tokens(self, name: str, column: pa.Array, is_parallel: bool, where: str) -> pa.Array:
+        rules = self._rules
+        if name in self._id_maps:
+            numbers = map_values(column, functools.partial(_numbers_in, self._id_maps[name]))
+            column = shifted(numbers, rules.first_id(name), name, where)
+        if name in self._digits:
+            items = column.flatten()
+            if name in self._digit_ids:
+                items = _numbers_in(self._digit_ids[name], items)
+            digits = look_up(items, self._digits[name], name, "semantic_id_map", where)
+            column = self._widened(column, digits.ravel())
+        elif is_parallel and rules.width > 1:  # each value stays beside all the digits of its item
+            values = column.flatten()
+            column = self._widened(column, values.take(np.arange(len(values)).repeat(rules.width)))
+        if name in self._id_maps:
+            return column
+        return shifted(column, rules.placeholders.get(name, 0), name, where)
+
+    def _widened(self, column: pa.Array, tokens: pa.Array | np.ndarray) -> pa.Array:
+        """The column's lists, with the tokens of a whole item in place of each value."""
+        offsets = offsets_of(lengths_of(column) * self._rules.width)
+        return pa.LargeListArray.from_arrays(offsets, tokens)
+
+    def _refuse_collisions(
+        self, name: str, column: pa.Array, stats: FieldStats, users: pa.Array, where: str
+    ) -> None:
+        for option, token in self._rules.reserved.items():
+            if "max" not in stats or not stats["min"] <= token <= stats["max"]:
+                continue
+            place = pc.index(column.flatten(), token).as_py()
+            if place >= 0:
+                user = users[int(np.searchsorted(np.cumsum(lengths_of(column)), place, "right"))]
+                room = max(self._rules.reserved.values()) + 1
+                raise InputError(
+                    f"{where}: user {user} has the id {token} in {name!r}, and that is the "
+                    f"`{option}`. Shift the ids with `num_placeholder_tokens_map: "
+                    f"{{{name}: {max(room, 1)}}}`, or choose another `{option}`. If the field "
+                    "holds no ids, name those that do in `id_fields`."
+                )
+
+
+def _numbers_in(vocabulary: Vocabulary, values: pa.Array) -> pa.Array:
+    """As int64, with a null for a value that is missing."""
+    numbers = vocabulary.numbers(values)
+    is_missing = numbers < 0
+    return pa.array(numbers.astype(np.int64), mask=is_missing if is_missing.any() else None)
+
+
+def _fits_int32(stats: FieldStats) -> bool:
+    if stats["float"] or "max" not in stats:
+        return False
+    return stats["min"] >= -(2**31) and stats["max"] < 2**31
+
+
+class EarlierIds:
+    """The ids of the store that an ingest replaces, if there is one."""
+
+    def __init__(self, config: SequencesConfig, run: Ingestion) -> None:
+        self._config = config
+        self._run = run
+        self._before: SequenceContent | None = None
+        #: With `keep_ids`, the masking token, which no id may take.
+        self._masking = config.masking_token if config.keep_ids else None
+        previous = run.previous(config.kind, needed=config.keep_ids)
+        if not previous:
+            return
+        self._before = cast(SequenceContent, previous["content"])
+        if config.keep_ids:
+            id_copies.restore(run.shards, _id_map_files(self._before))
+        if config.keep_ids and self._masking is None:
+            self._masking = masking_token_of(
+                previous["config"].get("masking_token"),
+                previous["config"].get("padding_token", 0),
+                self._before,
+            )
+
+    def id_map(self, field: str, values: pa.Array, first_id: int) -> pa.Array:
+        """A field's values in the order to number them, from `first_id`."""
+        before = self._before
+        kept = 0
+        if self._config.keep_ids and before and before["fields"].get(field):
+            if field not in before["id_maps"] or before["id_maps"][field]["first_id"] != first_id:
+                raise ConfigError(
+                    f"`keep_ids`: the ids of {field!r} cannot stay, as they are now numbered in "
+                    f"another way, from {first_id}. Undo what changed its type or the reserved "
+                    "tokens, or ingest into another folder."
+                )
+            earlier = Vocabulary(mapped_values(self._run.shards, before, field)[first_id:])
+            values = earlier.extend(Vocabulary(values)).entries
+            kept = len(earlier)
+        if self._masking is None:
+            return values
+        gap = self._masking - first_id
+        if kept <= gap < len(values):
+            values = pa.concat_arrays([values[:gap], pa.nulls(1, values.type), values[gap:]])
+        return values
+
+    def keep_masking_token(self, content: SequenceContent) -> None:
+        """Also widens each map's range to all of its ids, so that no embedding has to shrink."""
+        config = self._config
+        token = self._masking
+        if not config.keep_ids:
+            return
+        for name, id_map in content["id_maps"].items():
+            stats = content["fields"][name]
+            stats["min"] = id_map["first_id"]
+            stats["max"] = len(mapped_values(self._run.shards, content, name)) - 1
+        if token is None or config.masking_token is not None or "masking_token" in content:
+            return
+        free = first_free_token(config.padding_token, content)
+        for name, stats in content["fields"].items():
+            has_raw_ids = stats.get("id") and name not in content["id_maps"]
+            if has_raw_ids and stats.get("min", 0) <= token <= stats.get("max", 0):
+                self._run.warn(
+                    f"the ids of {name!r} are your own, and have reached the masking token, so "
+                    f"that moved from {token} to {free}; set `masking_token` above all ids to come"
+                )
+                return
+        if token != free:
+            content["masking_token"] = token
+
+    def save_copies(self, content: SequenceContent) -> None:
+        if self._config.keep_ids:
+            id_copies.save(self._run.shards, _id_map_files(content))
+
+    def warn_of_moves(self, content: SequenceContent) -> None:
+        before = self._before
+        run = self._run
+        if before is None:
+            return
+        with contextlib.suppress(StoreError):  # the earlier store is damaged
+            for name in before["id_maps"].keys() & content["id_maps"].keys():
+                if before["id_maps"][name] != content["id_maps"][name]:
+                    earlier = Vocabulary(mapped_values(run.shards, before, name))
+                    now = Vocabulary(mapped_values(run.shards, content, name))
+                    now.warn_of_moves(earlier, repr(name), run.warn)
+            for name, file in content.get("catalogs", {}).items():
+                earlier_file = before.get("catalogs", {}).get(name, file)
+                if earlier_file != file:
+                    self._warn_of_new_digits(name, earlier_file, file)
+
+    def _warn_of_new_digits(self, name: str, earlier_file: Shard, file: Shard) -> None:
+        earlier_ids, before = read_catalog(self._run.shards, earlier_file)
+        ids, now = read_catalog(self._run.shards, file)
+        rows = Vocabulary(ids).numbers(earlier_ids)
+        before = before[rows >= 0]
+        now = now[rows[rows >= 0]]
+        moved = int((before != now).any(axis=1).sum()) if before.shape == now.shape else len(now)
+        if moved:
+            self._run.warn(
+                f"{moved:,} of the {len(now):,} items in {name!r} have other digits than before, "
+                "so earlier checkpoints misread them; set `keep_ids: true` in the items' config"
+            )
+
+
+def _id_map_files(content: SequenceContent) -> list[Shard]:
+    return [id_map["file"] for id_map in content["id_maps"].values()]

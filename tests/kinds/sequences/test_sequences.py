@@ -14,8 +14,8 @@ from pyarrow import parquet
 from tfrecord_files import framed, serialise, write_records
 
 import raydata
+from raydata.kinds.sequences.batches import random_runs
 from raydata.kinds.sequences.config import REPLACED
-from raydata.kinds.sequences.labels import random_runs
 
 ROWS = [
     {"user": 1, "items": [5, 6, 7, 8, 9], "stars": [0.5, 1.0, 1.5, 2.0, 2.5]},

@@ -1,38 +1,70 @@
-"""Batches of items."""
+"""A store of items, and its batches."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 
 from raydata.core.arrays import Ragged
+from raydata.core.findings import Findings
 from raydata.core.loader.rows import Columns, RowSource, as_output
 from raydata.core.order.positions import BatchSlice, EpochSpec
-from raydata.core.store.base import Store
-from raydata.formats.columns import array_of, as_scalars, map_values
+from raydata.core.store import chunks
+from raydata.core.store.base import Built, Store
+from raydata.core.store.ingestion import Ingestion
+from raydata.formats.columns import array_of, as_scalars
+from raydata.kinds.sequences import items
 from raydata.kinds.sequences.batches import ItemData, ItemTextData
 from raydata.kinds.sequences.config import ItemsConfig
-from raydata.kinds.sequences.content import ItemContent
-from raydata.kinds.sequences.ids import stored_ids
-from raydata.kinds.sequences.items import TOKENS
-from raydata.kinds.sequences.stats import tensor_types
+from raydata.kinds.sequences.content import TOKENS, ItemContent, filled, stored_ids, tensor_types
+from raydata.kinds.sequences.fields import files_by_split
+
+if TYPE_CHECKING:
+    import ray.data
 
 _IDS = "item_ids"
 
 
-def filled(column: pa.Array, dtype: Any, missing: float) -> Ragged:
-    """A stored field as numbers of one type, with `missing` for its nulls."""
-    kind = pa.from_numpy_dtype(dtype)
+class ItemStore(Store[ItemsConfig, ItemContent]):
+    config_type = ItemsConfig
 
-    def fill(values: pa.Array) -> pa.Array:
-        values = values.cast(kind, safe=False)
-        return values.fill_null(pa.scalar(missing).cast(kind)) if values.null_count else values
+    @classmethod
+    def build(cls, config: ItemsConfig, run: Ingestion) -> Built[ItemContent]:
+        return items.build(config, run)
 
-    return Ragged.from_arrow(map_values(column, fill))
+    @classmethod
+    def given_splits(cls, config: ItemsConfig) -> set[str]:
+        return set(files_by_split(config, Findings()))
+
+    def source(self, spec: EpochSpec) -> "ItemSource":
+        return ItemSource(self, spec)
+
+    def _dataset(self, split: str) -> "ray.data.Dataset":
+        return chunks.to_dataset(self.shards, self.content["splits"][split], self._finisher())
+
+    def _head(self, split: str, count: int) -> pa.Table:
+        rows = chunks.ChunkReader(self.shards, self.content["splits"][split]).head(count)
+        # A category map or a shift may have numbered the field of the ids too.
+        return self._finisher()(rows).set_column(0, self.content["id_field"], stored_ids(rows))
+
+    def _finisher(self) -> Callable[[pa.Table], pa.Table]:
+        """Stored rows with their ids, and with single values in place of lists of one."""
+        id_field = self.content["id_field"]
+        fields = self.content["fields"]
+
+        def finish(table: pa.Table) -> pa.Table:
+            columns = {id_field: stored_ids(table)}
+            for name, stats in fields.items():
+                column = array_of(table, name)
+                columns[name] = as_scalars(column, name, "") if stats["max_length"] <= 1 else column
+            return pa.table(columns)
+
+        return finish
 
 
 class ItemSource(RowSource):
-    def __init__(self, store: Store[ItemsConfig, ItemContent], spec: EpochSpec) -> None:
+    def __init__(self, store: ItemStore, spec: EpochSpec) -> None:
         super().__init__(store, spec, store.content["splits"][spec.split])
         self._stats = store.content["fields"]
         self._tokenizer = store.content["tokenizer"]
@@ -58,7 +90,7 @@ class ItemSource(RowSource):
                 columns[name] = dense if width > 1 else dense[:, 0]
         return columns
 
-    def assemble(self, columns: Columns, batch_slice: BatchSlice) -> Any:
+    def assemble(self, columns: Columns, batch_slice: BatchSlice) -> ItemData:
         batch = ItemTextData() if self._tokenizer else ItemData()
         for name, column in columns.items():
             if not isinstance(column, Ragged):
@@ -74,8 +106,7 @@ class ItemSource(RowSource):
             else:
                 width = max(self._stats[name]["max_length"], longest)
                 batch.transformed_features[name] = as_output(column.padded(width, 0))
-                batch.transformed_features[f"{name}_mask"] = as_output(
-                    Ragged.mask_of(column.lengths, width)
-                )
+                mask = Ragged.mask_of(column.lengths, width)
+                batch.transformed_features[f"{name}_mask"] = as_output(mask)
         batch.item_ids = batch.transformed_features.pop(_IDS, None)
         return batch
