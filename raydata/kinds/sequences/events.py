@@ -4,13 +4,17 @@ import functools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple, TypedDict
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+
 from raydata.core.arrays import offsets_of, order_by
 from raydata.core.errors import InputError
 from raydata.core.store.ingestion import Ingestion, Task
 from raydata.core.store.shards import Shard, Shards
+from raydata.core.store.shuffle import Spill, SpillSpan, SpillWriter, bin_count, gather, spans_of
 from raydata.formats.columns import (
     TEXT,
     array_of,
@@ -27,13 +31,9 @@ from raydata.formats.files import DataFile
 from raydata.formats.options import find_column
 from raydata.formats.values import DATE_TYPE
 from raydata.kinds.sequences.config import EventsConfig, SequencesConfig
+from raydata.kinds.sequences.content import HELD_OUT, IdColumns
 from raydata.kinds.sequences.fields import Fields
 from raydata.records.layouts import TASK_BYTES
-from raydata.records.reading import Reading, Tables
-from typing import NamedTuple, TypedDict
-from raydata.core.store.shuffle import Spill, SpillSpan, SpillWriter, bin_count, gather, spans_of
-from raydata.formats.reading import TASK_BYTES
-from raydata.kinds.sequences.content import HELD_OUT, IdColumns
 from raydata.records.splits import TimeSamples, as_times, sample_times, seconds_of
 from raydata.records.table import Blocks, RoleTable
 from raydata.records.vocabulary import Vocabulary

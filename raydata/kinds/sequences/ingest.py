@@ -1,20 +1,21 @@
 """Ingest of the `sequences` kind: read histories or events, number the ids, write, and review."""
 
 import functools
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import NamedTuple, TypeVar
+
 import pyarrow as pa
+import pyarrow.compute as pc
+
 from raydata.core.errors import ConfigError, InputError
+from raydata.core.findings import Findings
+from raydata.core.io.storage import File
 from raydata.core.order.hashing import digest
 from raydata.core.store.base import Built
 from raydata.core.store.chunks import Written, count_rows, join_splits
 from raydata.core.store.ingestion import Ingestion, Task
-from raydata.records.reading import Reading
-from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
-import pyarrow.compute as pc
-from raydata.core.findings import Findings
-from raydata.core.io.storage import File
 from raydata.core.store.shards import Shard, Shards
 from raydata.formats.columns import array_of, lengths_of, sort_ids
 from raydata.formats.files import detect, read_here

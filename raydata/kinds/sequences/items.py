@@ -1,12 +1,20 @@
 """Ingest of the `items` kind: number categories, look up embeddings and tokenise text."""
 
+import copy
+import itertools
 import json
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any, NamedTuple, TypedDict
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+
 from raydata.core.arrays import Ragged, offsets_of
+from raydata.core.errors import ConfigError, InputError
+from raydata.core.findings import Findings
 from raydata.core.io import storage
 from raydata.core.order.hashing import digest
 from raydata.core.store.base import Built
@@ -26,13 +34,6 @@ from raydata.formats.columns import (
     map_values,
 )
 from raydata.formats.options import find_column
-from raydata.records.reading import Reading, Tables
-import copy
-import itertools
-from collections import Counter, defaultdict
-from typing import Any, NamedTuple, TypedDict
-from raydata.core.errors import ConfigError, InputError
-from raydata.core.findings import Findings
 from raydata.kinds.sequences.config import ItemsConfig, TokenizerConfig
 from raydata.kinds.sequences.content import (
     EMBEDDING,

@@ -4,8 +4,10 @@ import json
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
+
 import numpy as np
 import pyarrow as pa
+
 from raydata.core.config.fingerprints import identity
 from raydata.core.config.functions import load_function
 from raydata.core.io import storage
@@ -15,13 +17,12 @@ from raydata.core.store.base import AnyStore
 from raydata.core.store.ingestion import Ingestion
 from raydata.formats.arrays import is_array, load_array
 from raydata.formats.files import columns_of
+from raydata.kinds.sequences.fields import files_by_split
 from raydata.kinds.sequences.sent_rows import as_in_training
-from raydata.records.reading import Reading
+from raydata.records.table import RoleTable
 from raydata.tasks.base import Objective
 from raydata.tasks.exposure import UnknownExposure
 from raydata.tasks.jobs import Column, Job
-from raydata.kinds.sequences.fields import files_by_split
-from raydata.records.table import RoleTable
 
 
 def slices_of(rows: int, batch_size: int) -> Iterator[BatchSlice]:

@@ -1,24 +1,25 @@
 """From aligned histories to stored tokens, and how these carry over to a store's next ingest."""
 
+import contextlib
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple, TypedDict, cast
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from raydata.core.store.chunks import SplitWriter, Written
-from raydata.core.store.shards import Shard, Shards
-from raydata.kinds.sequences.config import SequencesConfig
-from raydata.records.reading import Tables
-import contextlib
-import functools
-from typing import NamedTuple, TypedDict, cast
+
 from raydata.core.arrays import offsets_of
 from raydata.core.errors import ConfigError, InputError, StoreError
 from raydata.core.store import id_copies
+from raydata.core.store.chunks import SplitWriter, Written
 from raydata.core.store.ingestion import Ingestion
+from raydata.core.store.shards import Shard, Shards
 from raydata.formats.columns import TEXT, array_of, ids_as_text, lengths_of, map_values, narrow_ids
 from raydata.kinds.sequences.catalog import read_catalog
+from raydata.kinds.sequences.config import SequencesConfig
 from raydata.kinds.sequences.content import (
     HELD_OUT,
     FieldStats,

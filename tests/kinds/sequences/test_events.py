@@ -80,7 +80,7 @@ def test_a_short_window_needs_no_event_in_most_buckets(tmp_path, log):
     user = int(late.user[6])
     data = make(tmp_path, late, split="time", test_start=99)
     assert histories(data, "test") == {user: by_pandas(late)[user]}
-    with pytest.raises(raydata.RaydataError, match=r"No row of .* falls into test"):
+    with pytest.raises(raydata.RaydataError, match=r"The test split of .* is empty"):
         make(tmp_path, late, split="time", test_start=100)
 
 

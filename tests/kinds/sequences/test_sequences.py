@@ -177,7 +177,7 @@ def test_fields_are_renamed_chosen_and_typed(make):
         (ROWS, {"field_type_map": {"stars": "long"}}, "fractions"),
         (ROWS, {"semantic_id_map": {"items": np.ones((2, 9))}}, "the id 9.*covers 0 to 8"),
         (ROWS, {"preprocessing_functions": lambda batch: 1 / 0}, "(?s)rows.jsonl.*ZeroDivision"),
-        (ROWS, {"val_ratio": 1e-9}, "falls into val"),
+        (ROWS, {"val_ratio": 1e-9}, "The val split of .* is empty"),
     ],
 )
 def test_mistakes_get_a_remedy(make, rows, options, message):
