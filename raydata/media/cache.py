@@ -1,11 +1,13 @@
-"""The clip cache: each recording decoded once at the clips' size, and kept in pieces."""
+"""The clip cache: each recording decoded once at the clips' size, kept in pieces, and read back."""
 
 import bisect
 import dataclasses
 import math
 import shutil
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, Protocol, TypedDict
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypedDict
 
 import numpy as np
 import pyarrow as pa
@@ -14,12 +16,15 @@ from raydata.core.cluster.isolation import Sandbox, Transient
 from raydata.core.errors import BadSample, ConfigError, MissingFile
 from raydata.core.io import storage
 from raydata.core.store.ingestion import Ingestion, Task
-from raydata.core.store.ranges import put_for_ranges
+from raydata.core.store.ranges import SparseReader, StoredArray, put_for_ranges, slices_of
 from raydata.core.store.shards import Shard, Shards, encode_arrays, shards_in
-from raydata.media.crops import CENTRE, WHOLE, cover_size
+from raydata.media.crops import CENTRE, WHOLE, Crop, cover_size, place
 from raydata.media.index import FrameIndex
-from raydata.media.indexing import Indexed
-from raydata.media.sources import Decoding, FrameSource, Recording
+from raydata.media.recordings import Recording
+from raydata.media.sources import Decoding, FrameSource, Indexed
+
+if TYPE_CHECKING:
+    import av
 
 MIN_PSNR = 38.0
 _PIECE_BYTES = 64 << 20
@@ -27,12 +32,14 @@ _PIECE_BYTES = 64 << 20
 _BYTES_PER_PIXEL = {"raw": 3, "compact": 0.25}
 _VERSION = 2
 _WHOLE = "whole"
+#: What cached pixels depend on, as JSON: the mode, height, width and decoder, and perhaps `_WHOLE`.
+CacheShape = list[Any]
 
 
 class Wanted(NamedTuple):
     recording: Recording
     indexed: Indexed
-    shape: list[Any]
+    shape: CacheShape
     #: The frames that samples use, as starts and stops.
     ranges: list[tuple[int, int]]
 
@@ -66,20 +73,20 @@ class Cached(TypedDict):
     retry: bool
 
 
-def shape_of(mode: str, size: tuple[int, int], decoder: str, whole: bool) -> list[Any]:
+def shape_of(mode: str, size: tuple[int, int], decoder: str, whole: bool) -> CacheShape:
     """What cached pixels depend on, besides the file. `whole` frames only cover the size."""
     return [mode, *size, decoder, _WHOLE] if whole else [mode, *size, decoder]
 
 
-def keeps_whole_frames(shape: list[Any]) -> bool:
+def keeps_whole_frames(shape: CacheShape) -> bool:
     return shape[-1] == _WHOLE
 
 
-def serves(shape: list[Any], wanted: list[Any]) -> bool:
+def serves(shape: CacheShape, wanted: CacheShape) -> bool:
     return shape in (wanted, [*wanted, _WHOLE])
 
 
-def stored_size(shape: list[Any], shown_size: Sequence[int]) -> tuple[int, int]:
+def stored_size(shape: CacheShape, shown_size: Sequence[int]) -> tuple[int, int]:
     size = shape[1], shape[2]
     return cover_size((shown_size[0], shown_size[1]), size) if keeps_whole_frames(shape) else size
 
@@ -101,7 +108,7 @@ def build(
         earlier: Cached | None = run.result("cache", key, version=_VERSION)
         frames = sum(stop - start for start, stop in ranges)
         redo = not earlier or earlier["retry"]
-        tasks.append(Task(key, video._replace(ranges=ranges), frames, redo))
+        tasks.append(Task(key, video._replace(ranges=ranges), frames, redo=redo))
         if earlier:
             written += _bytes(earlier)
         if redo:
@@ -114,10 +121,15 @@ def build(
         _check_room(config, written, 0, run.uri)
 
     results = run.map(
-        "cache", _Builder(config.decoding), tasks, version=_VERSION, unit="frames", on_result=count
+        "cache",
+        _CacheBuilder(config.decoding),
+        tasks,
+        version=_VERSION,
+        unit="frames",
+        on_result=count,
     )
-    found = [(video.recording, result) for video, result in zip(videos, results, strict=True)]
-    return [result["segments"] for result in results], _report(found, config, run)
+    outcomes = [(video.recording, result) for video, result in zip(videos, results, strict=True)]
+    return [result["segments"] for result in results], _report(outcomes, config, run)
 
 
 def _joined(ranges: list[tuple[int, int]]) -> list[tuple[int, int]]:
@@ -131,21 +143,26 @@ def _joined(ranges: list[tuple[int, int]]) -> list[tuple[int, int]]:
 
 
 def _report(
-    found: list[tuple[Recording, Cached]], config: Options, run: Ingestion
+    outcomes: list[tuple[Recording, Cached]], config: Options, run: Ingestion
 ) -> dict[str, Any]:
     receipts = storage.join(run.uri, "receipts")
     folders = [name for name in storage.list_names(receipts) if name.startswith("cache")]
-    others = sum(len(storage.list_names(storage.join(receipts, f))) for f in folders) - len(found)
+    kept = sum(len(storage.list_names(storage.join(receipts, folder))) for folder in folders)
+    others = kept - len(outcomes)
     if others > 0:
         run.warn(
             f"{others:,} cached videos are of other files, options or versions; --prune frees them"
         )
-    failed = [f"{one.file.uri}: {own['reason']}" for one, own in found if own["reason"]]
+    failed = [
+        f"{recording.file.uri}: {cached['reason']}"
+        for recording, cached in outcomes
+        if cached["reason"]
+    ]
     if failed:
         run.warn(
             f"{len(failed):,} videos are not cached, and will be decoded as they are; {failed[0]}"
         )
-    psnr = min((own["psnr"] for _, own in found if own["psnr"]), default=None)
+    psnr = min((cached["psnr"] for _, cached in outcomes if cached["psnr"]), default=None)
     if psnr:
         run.warn(f"`cache: compact` is lossy: its worst frame has a PSNR of {psnr:.1f} dB")
     if config.crops_at_random and not config.cache_size:
@@ -153,7 +170,7 @@ def _report(
             "random crops are enlarged from frames that are cached at the clips' size, so they "
             "are softer than without a cache; set `cache_size` to say how much detail to keep"
         )
-    size = sum(shards_in([own for _, own in found]).values())
+    size = sum(shards_in([cached for _, cached in outcomes]).values())
     return {"mode": config.cache, "bytes": size, "min_psnr": psnr, "uncached": len(failed)}
 
 
@@ -170,7 +187,10 @@ def _check_room(config: Options, written: int, expected: int, uri: str) -> None:
             f"`cache: {config.cache}` would take {(written + expected) / 1e6:,.1f} MB, past "
             f"cache_max_bytes={config.cache_max_bytes:,}. Raise that, or use {smaller}."
         )
-    if expected and storage.is_local(uri) and expected > (free := shutil.disk_usage(uri).free):
+    if not expected or not storage.is_local(uri):
+        return
+    free = shutil.disk_usage(uri).free
+    if expected > free:
         raise ConfigError(
             f"`cache: {config.cache}` needs {expected / 1e6:,.0f} MB more, and the disk of {uri} "
             f"has {free / 1e6:,.0f} MB free. Choose another folder, or use {smaller}."
@@ -189,7 +209,7 @@ def _runs(index: FrameIndex, ranges: list[tuple[int, int]], limit: int) -> Itera
             start = stop
 
 
-class _Builder:
+class _CacheBuilder:
     """Runs in an actor. The frames come from the loader's own decoder, so they are the same."""
 
     def __init__(self, decoding: Decoding) -> None:
@@ -241,3 +261,107 @@ def as_cell(pieces: list[Piece], first: int, count: int) -> list[dict[str, Any]]
     start = max(bisect.bisect_right(pieces, first, key=lambda piece: piece["start"]) - 1, 0)
     stop = bisect.bisect_left(pieces, first + count, key=lambda piece: piece["start"])
     return [{"start": piece["start"], **piece["file"]} for piece in pieces[start:stop]] or None
+
+
+class _WantedPiece(NamedTuple):
+    arrays: Mapping[str, StoredArray]
+    #: The slots of the clips that each of its wanted frames fills.
+    slots: dict[int, list[int]]
+
+
+class Arena:
+    """Memory that is used again after `release`, since the kernel would zero new pages."""
+
+    def __init__(self) -> None:
+        self._memory = np.empty(0, np.uint8)
+        self._used = 0
+
+    def frames(self, count: int, size: tuple[int, int]) -> np.ndarray:
+        start = self._used
+        self._used += count * math.prod(size) * 3
+        if self._used > len(self._memory):
+            self._memory = np.empty(2 * self._used, np.uint8)  # earlier frames keep the old one
+        return self._memory[start : self._used].reshape(count, *size, 3)
+
+    def release(self) -> None:
+        self._used = 0
+
+
+class CacheReader:
+    """Cuts clips out of the cache."""
+
+    def __init__(self, shards: Shards, config: Options) -> None:
+        self._raw = config.cache == "raw"
+        self._at_clip_size = config.cache_size is None
+        self._decoder: av.VideoCodecContext | None = None
+        self._reader = SparseReader(shards)
+
+    def fill(
+        self,
+        out: np.ndarray,
+        cell: list[dict[str, Any]],
+        size: tuple[int, int],
+        frames: np.ndarray,
+        crops: Sequence[Crop],
+    ) -> float:
+        """As `decode_clip` would, from frames of `size`. Returns the seconds of reading."""
+        started = time.perf_counter()
+        pieces = self._pieces(cell, frames)
+        if self._raw:
+            raw_frames = _raw_frames(pieces, size)
+            reading = time.perf_counter() - started
+            self._place_raw(out, raw_frames, crops)
+            return reading
+        from raydata.media import compact
+        from raydata.media.ffmpeg import Clips, Picture
+
+        packets = [compact.packets_for(piece.arrays, piece.slots) for piece in pieces]
+        reading = time.perf_counter() - started
+        clips = Clips(out, crops)
+        self._decoder = self._decoder or compact.new_decoder()
+        for piece, piece_packets in zip(pieces, packets, strict=True):
+            for number, frame in compact.decode(self._decoder, piece_packets, piece.slots):
+                clips.put(Picture(frame), piece.slots[number])
+        return reading
+
+    def _place_raw(
+        self, out: np.ndarray, frames: list[tuple[np.ndarray, list[int]]], crops: Sequence[Crop]
+    ) -> None:
+        if self._at_clip_size and all(crop.box is None for crop in crops):
+            length = len(out) // len(crops)
+            for pixels, slots in frames:
+                for slot in slots:
+                    place(out[slot], pixels, crops[slot // length])
+            return
+        from raydata.media.ffmpeg import Clips, Picture, as_frame
+
+        clips = Clips(out, crops)
+        for pixels, slots in frames:
+            clips.put(Picture(as_frame(pixels)), slots)
+
+    def _pieces(self, cell: list[dict[str, Any]], frames: np.ndarray) -> list[_WantedPiece]:
+        """The pieces that hold these frames."""
+        starts = [piece["start"] for piece in cell]
+        owners = np.searchsorted(starts, frames, "right") - 1
+        wanted: dict[int, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+        for slot, (owner, frame) in enumerate(zip(owners.tolist(), frames.tolist(), strict=True)):
+            wanted[owner][frame - starts[owner]].append(slot)
+        pieces = []
+        for owner, slots in wanted.items():
+            shard = Shard(shard=cell[owner]["shard"], bytes=cell[owner]["bytes"])
+            pieces.append(_WantedPiece(self._reader.arrays(shard), slots))
+        return pieces
+
+
+def _raw_frames(
+    pieces: list[_WantedPiece], size: tuple[int, int]
+) -> list[tuple[np.ndarray, list[int]]]:
+    """Each frame's pixels, and its slots."""
+    frame_bytes = math.prod(size) * 3
+    frames = []
+    for piece in pieces:
+        spans = [(number * frame_bytes, (number + 1) * frame_bytes) for number in piece.slots]
+        parts = slices_of(piece.arrays["bytes"], spans)
+        for pixels, slots in zip(parts, piece.slots.values(), strict=True):
+            frames.append((pixels.reshape(*size, 3), slots))
+    return frames

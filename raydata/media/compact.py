@@ -3,7 +3,7 @@
 import math
 from collections.abc import Container, Iterable, Iterator, Mapping
 from fractions import Fraction
-from typing import Any
+from typing import NamedTuple
 
 import av
 import numpy as np
@@ -12,15 +12,29 @@ from av.video.reformatter import VideoReformatter
 from raydata.core.arrays import offsets_of
 from raydata.core.errors import StoreError
 from raydata.core.store.ranges import StoredArray, slices_of
-from raydata.media.geometry import as_frame, to_rgb
+from raydata.media.ffmpeg import (
+    as_frame,
+    as_packet,
+    create_codec,
+    to_rgb,
+)
 
 KEY_INTERVAL = 8
-#: Tried in turn until every frame is good enough: encoder, pixel format, quantiser. 0 is lossless.
+
+
+class _Quality(NamedTuple):
+    encoder: str
+    pixel_format: str
+    #: 0 is lossless.
+    quantiser: int
+
+
+#: Tried in turn until every frame is good enough.
 _LADDER = (
-    ("libx264", "yuv420p", 18),
-    ("libx264", "yuv420p", 13),
-    ("libx264", "yuv444p", 12),
-    ("libx264rgb", "rgb24", 0),
+    _Quality("libx264", "yuv420p", quantiser=18),
+    _Quality("libx264", "yuv420p", quantiser=13),
+    _Quality("libx264", "yuv444p", quantiser=12),
+    _Quality("libx264rgb", "rgb24", quantiser=0),
 )
 _LOSSLESS_PSNR = 99.0
 
@@ -28,38 +42,38 @@ _LOSSLESS_PSNR = 99.0
 def encode(pixels: np.ndarray, min_psnr: float) -> tuple[dict[str, np.ndarray], float]:
     """The packets of `[frames, height, width, 3]`, and the PSNR of their worst frame."""
     odd = pixels.shape[1] % 2 or pixels.shape[2] % 2
-    *lossy, lossless = (rung for rung in _LADDER if not (odd and rung[1] == "yuv420p"))
+    *lossy, lossless = (rung for rung in _LADDER if not (odd and rung.pixel_format == "yuv420p"))
     # Two groups of pictures show most failures, at little cost.
     head = pixels[: 2 * KEY_INTERVAL]
     long = len(pixels) > 4 * KEY_INTERVAL
     for rung in lossy:
-        if long and _worst_psnr(_encode(head, *rung), head) < min_psnr:
+        if long and _worst_psnr(_encode(head, rung), head) < min_psnr:
             continue
-        arrays = _encode(pixels, *rung)
+        arrays = _encode(pixels, rung)
         psnr = _worst_psnr(arrays, pixels)
         if psnr >= min_psnr:
             return arrays, psnr
-    arrays = _encode(pixels, *lossless)
+    arrays = _encode(pixels, lossless)
     return arrays, _worst_psnr(arrays, pixels)
 
 
-def _encode(pixels: np.ndarray, encoder: str, form: str, quantiser: int) -> dict[str, np.ndarray]:
-    codec: Any = av.CodecContext.create(encoder, "w")
+def _encode(pixels: np.ndarray, quality: _Quality) -> dict[str, np.ndarray]:
+    codec = create_codec(quality.encoder, "w")
     codec.height, codec.width = pixels.shape[1:3]
-    codec.pix_fmt = form
+    codec.pix_fmt = quality.pixel_format
     codec.time_base = Fraction(1, 25)
     codec.thread_count = 1
     structure = f"keyint={KEY_INTERVAL}:scenecut=0:bframes=0:ref=1:psy=0:ipratio=1"
     codec.options = {
         "preset": "superfast",
         "tune": "fastdecode",
-        "qp": str(quantiser),
+        "qp": str(quality.quantiser),
         "x264-params": structure,
     }
     packets = []
     convert = VideoReformatter()
     for number, picture in enumerate(pixels):
-        frame = convert.reformat(as_frame(picture), format=form, threads=1)
+        frame = convert.reformat(as_frame(picture), format=quality.pixel_format, threads=1)
         frame.pts = number
         packets += codec.encode(frame)
     data = [bytes(packet) for packet in (*packets, *codec.encode(None))]
@@ -80,9 +94,9 @@ def _worst_psnr(arrays: dict[str, np.ndarray], pixels: np.ndarray) -> float:
     return 10 * math.log10(255**2 / worst) if worst else _LOSSLESS_PSNR
 
 
-def new_decoder() -> Any:
+def new_decoder() -> av.VideoCodecContext:
     """It may serve one piece after another, since every keyframe carries its own parameters."""
-    codec: Any = av.CodecContext.create("h264", "r")
+    codec = create_codec("h264", "r")
     codec.thread_count = 1
     codec.options = {"flags": "low_delay"}
     return codec
@@ -99,14 +113,12 @@ def packets_for(arrays: Mapping[str, StoredArray], wanted: Iterable[int]) -> dic
 
 
 def decode(
-    codec: Any, packets: dict[int, np.ndarray], wanted: Container[int]
+    codec: av.VideoCodecContext, packets: dict[int, np.ndarray], wanted: Container[int]
 ) -> Iterator[tuple[int, av.VideoFrame]]:
     """The wanted frames, each with its number."""
     try:
         for number, data in packets.items():
-            packet = av.Packet(len(data))
-            packet.update(data)  # type: ignore[arg-type]
-            (frame,) = codec.decode(packet)
+            (frame,) = codec.decode(as_packet(data))
             if number in wanted:
                 yield number, frame
     except (av.FFmpegError, ValueError) as error:

@@ -84,7 +84,8 @@ def place(out: np.ndarray, pixels: np.ndarray, crop: Crop) -> None:
     spare_rows = pixels.shape[0] - out.shape[0]
     spare_columns = pixels.shape[1] - out.shape[1]
     down, across = (crop.along, 0.5) if spare_rows > spare_columns else (0.5, crop.along)
-    top, left = round(spare_rows * down), round(spare_columns * across)  # as torchvision rounds
+    top = round(spare_rows * down)  # as torchvision rounds
+    left = round(spare_columns * across)
     part = pixels[top : top + out.shape[0], left : left + out.shape[1]]
     if crop.flip:
         part = part[:, ::-1]

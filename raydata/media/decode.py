@@ -4,31 +4,38 @@ import contextlib
 import itertools
 import zlib
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import av
 import numpy as np
+from av.container import InputContainer
 
 from raydata.core.cluster.isolation import Transient, empty_result
 from raydata.core.errors import BadSample
 from raydata.core.io.storage import Reader
-from raydata.media.containers import (
+from raydata.media.crops import CENTRE, Crop
+from raydata.media.ffmpeg import (
     LASTING_SIDE_DATA,
     MAX_FRAME_PIXELS,
+    Clips,
+    ImageFolder,
+    Orientation,
+    Picture,
+    as_packet,
+    create_codec,
     open_container,
     open_video,
+    orientation_of,
     packets_of,
+    video_stream,
 )
-from raydata.media.crops import CENTRE, Crop
-from raydata.media.geometry import Clips, Orientation, Picture, orientation_of
-from raydata.media.images import ImageFolder
 from raydata.media.index import FrameIndex
 
 _READ_BYTES = 16 << 20
 _CHANGED = "changed: the file is not what was ingested; run the ingest again"
 
 
-class _Run(NamedTuple):
+class _PacketRun(NamedTuple):
     """Packets to decode in one go, from a keyframe on."""
 
     key: int
@@ -64,17 +71,17 @@ def decode_clip(
         return clips.pixels, reader.seconds
 
 
-def plan_runs(index: FrameIndex, frames: np.ndarray, keys_back: int = 0) -> list[_Run]:
+def plan_runs(index: FrameIndex, frames: np.ndarray, keys_back: int = 0) -> list[_PacketRun]:
     """The runs that yield `frames`. Whole groups of pictures between them are jumped over."""
     keys = np.maximum(np.searchsorted(index.key_frames, frames, "right") - 1 - keys_back, 0)
-    runs: list[_Run] = []
+    runs: list[_PacketRun] = []
     for key, packet in sorted(
         zip(keys.tolist(), index.frame_packets[frames].tolist(), strict=True)
     ):
         if runs and index.key_packets[key] <= runs[-1].stop:
-            runs[-1] = _Run(runs[-1].key, max(runs[-1].stop, packet + 1))
+            runs[-1] = _PacketRun(runs[-1].key, max(runs[-1].stop, packet + 1))
         else:
-            runs.append(_Run(key, packet + 1))
+            runs.append(_PacketRun(key, packet + 1))
     return runs
 
 
@@ -103,7 +110,7 @@ def _fill(
 
 
 def _decode_run(
-    reader: Reader | ImageFolder, index: FrameIndex, run: _Run, only: set[int] | None
+    reader: Reader | ImageFolder, index: FrameIndex, run: _PacketRun, only: set[int] | None
 ) -> Iterator[Picture]:
     """Pictures whose frame's `pts` is the number of its packet."""
     start = int(index.key_packets[run.key])
@@ -117,7 +124,7 @@ def _decode_run(
             packets = _read_packets(reader, index, start, run.stop)
         else:
             container = stack.enter_context(open_container(reader))
-            codec = container.streams[index.stream].codec_context
+            codec = video_stream(container, index.stream).codec_context
             packets = _demux_packets(container, index, run.key)
         decoder = _PictureDecoder(codec, index, run)
         checksums = index.packet_checksums[start : run.stop].tolist()
@@ -139,7 +146,7 @@ def _decode_run(
 class _PictureDecoder:
     """Follows the changes of pixel shape and orientation that a bitstream announces."""
 
-    def __init__(self, codec: Any, index: FrameIndex, run: _Run) -> None:
+    def __init__(self, codec: av.VideoCodecContext, index: FrameIndex, run: _PacketRun) -> None:
         codec.thread_count = 1
         codec.options = {"max_pixels": str(MAX_FRAME_PIXELS)}
         if index.decoder == "hevc" or index.holds_images:  # by default these report no damage
@@ -153,7 +160,8 @@ class _PictureDecoder:
         self._since_key = self._default
 
     def decode(self, packet: av.Packet, number: int) -> Iterator[Picture]:
-        packet.pts = packet.dts = number
+        packet.pts = number
+        packet.dts = number
         if self._index.holds_images:
             packet.is_keyframe = True  # or a PNG would be added to the picture before it
         frames = self._codec.decode(packet)
@@ -167,16 +175,16 @@ class _PictureDecoder:
         return map(self._picture, self._codec.decode(None))
 
     def _picture(self, frame: av.VideoFrame) -> Picture:
-        own = orientation_of(frame)
+        announced = orientation_of(frame)
         if frame.pts in self._key_packets:
-            self._since_key = own or self._default
+            self._since_key = announced or self._default
         aspect = self._aspects.get(frame.pts, self._index.pixel_aspect)
-        return Picture(frame, aspect, own or self._since_key)
+        return Picture(frame, aspect, announced or self._since_key)
 
 
-def _new_decoder(index: FrameIndex) -> Any:
+def _new_decoder(index: FrameIndex) -> av.VideoCodecContext:
     """Opening the container would read its header and decode a frame, for every clip."""
-    codec: Any = av.CodecContext.create(index.decoder, "r")
+    codec = create_codec(index.decoder, "r")
     codec.extradata = index.extradata or None
     codec.width = index.width
     codec.height = index.height
@@ -202,12 +210,10 @@ def _read_packets(reader: Reader, index: FrameIndex, start: int, stop: int) -> I
         content = data[offset - data_start :][:size]
         if len(content) < size:
             return
-        packet = av.Packet(size)  # a copy, with the zero padding that decoders read into
-        packet.update(content)  # type: ignore[arg-type]
-        yield packet
+        yield as_packet(content)
 
 
-def _demux_packets(container: Any, index: FrameIndex, key: int) -> Iterator[av.Packet]:
+def _demux_packets(container: InputContainer, index: FrameIndex, key: int) -> Iterator[av.Packet]:
     """Packets from a keyframe on. Seeks are approximate, so the keyframe is known by its bytes."""
     stream = container.streams[index.stream]
     number = int(index.key_packets[key])

@@ -13,8 +13,8 @@ import decord  # isort: skip  (loaded before torch, its libraries crash torch's)
 from raydata.core.cluster.isolation import empty_result
 from raydata.core.errors import BadSample
 from raydata.core.io import storage
-from raydata.media.containers import open_video
 from raydata.media.crops import CENTRE, Crop, cover_size, place
+from raydata.media.ffmpeg import open_video
 from raydata.media.index import FrameIndex
 
 

@@ -1,12 +1,23 @@
 """What a store knows about one video: enough to decode any frame without opening its container."""
 
+import io
+import zlib
+from collections.abc import Sequence
 from dataclasses import Field, dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from raydata.core.arrays import offsets_of
+from raydata.core.errors import BadSample
 from raydata.media.crops import shown_size
+
+#: FFmpeg's decoder for each of Pillow's formats.
+_IMAGE_DECODERS = {"JPEG": "mjpeg", "PNG": "png", "PPM": "ppm"}
+#: A colour matrix and a range of values, by FFmpeg's numbers.
+UNSPECIFIED_MATRIX = 2
+_FULL_RANGE = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +72,45 @@ class FrameIndex:
         }
         return cls(**values)
 
+    @classmethod
+    def of_images(
+        cls,
+        *,
+        decoder: str,
+        width: int,
+        height: int,
+        offsets: np.ndarray,
+        sizes: np.ndarray,
+        checksums: np.ndarray,
+    ) -> "FrameIndex":
+        """Each packet is an image file, and so a keyframe."""
+        every = np.arange(len(sizes), dtype=np.int32)
+        return cls(
+            stream=0,
+            decoder=decoder,
+            codec_tag="",
+            extradata=b"",
+            reorder_depth=0,
+            colorspace=UNSPECIFIED_MATRIX,
+            color_range=_FULL_RANGE,
+            width=width,
+            height=height,
+            pixel_aspect=1,
+            transpose=False,
+            flip_rows=False,
+            flip_columns=False,
+            fps=0,
+            direct=True,
+            regular=False,
+            packet_offsets=offsets.astype(np.int64),
+            packet_sizes=sizes.astype(np.int32),
+            packet_checksums=checksums.astype(np.uint32),
+            frame_packets=every,
+            key_packets=every,
+            key_frames=every,
+            key_times=every.astype(np.int64),
+        )
+
     @property
     def shown_size(self) -> tuple[int, int]:
         """The height and width of the first frame, upright and with square pixels."""
@@ -69,7 +119,7 @@ class FrameIndex:
     @property
     def holds_images(self) -> bool:
         """Whether its packets are image files, in a folder or end to end."""
-        return bool(self.image_names) or (self.direct and self.decoder in ("mjpeg", "png", "ppm"))
+        return bool(self.image_names) or (self.direct and self.decoder in _IMAGE_DECODERS.values())
 
     def place_of(self, packet: int) -> str:
         """Words for where a packet lies, which hold for a part of the index too."""
@@ -104,7 +154,7 @@ class FrameIndex:
         return part, frames - first_frame
 
 
-_SCALARS: dict[Any, pa.DataType] = {
+_SCALARS: dict[object, pa.DataType] = {
     int: pa.int32(),
     float: pa.float64(),
     bool: pa.bool_(),
@@ -119,10 +169,41 @@ _NUMBERS = {
 }
 
 
-def _arrow_type(member: Field[Any]) -> pa.DataType:
+def _arrow_type(member: Field[object]) -> pa.DataType:
     if member.type is np.ndarray:
         return pa.list_(_NUMBERS.get(member.name, pa.int32()))
     return _NUMBERS.get(member.name, _SCALARS[member.type])
 
 
 INDEX_TYPE = pa.struct((member.name, _arrow_type(member)) for member in fields(FrameIndex))
+
+
+def pack(pictures: np.ndarray | Sequence[bytes]) -> tuple[bytes, FrameIndex]:
+    """Pictures that lie in no video file, end to end in one file, and that file's index.
+
+    They are image files, which stay as they are, or uint8 `[count, height, width, 3]`.
+    """
+    from PIL import Image
+
+    if isinstance(pictures, np.ndarray):
+        header = f"P6\n{pictures.shape[2]} {pictures.shape[1]}\n255\n".encode()
+        pictures = [header + picture.tobytes() for picture in pictures]
+    try:
+        with Image.open(io.BytesIO(pictures[0]), formats=list(_IMAGE_DECODERS)) as first:
+            decoder = _IMAGE_DECODERS[first.format or ""]
+            width, height = first.size
+    except (OSError, KeyError, Image.DecompressionBombError) as error:
+        raise BadSample("damaged: its first image is no JPEG or PNG") from error
+    for number, picture in enumerate(pictures):
+        if picture[:2] != pictures[0][:2]:
+            raise BadSample(f"damaged: its image {number} is not in the format of its first")
+    sizes = np.array([*map(len, pictures)])
+    index = FrameIndex.of_images(
+        decoder=decoder,
+        width=width,
+        height=height,
+        offsets=offsets_of(sizes)[:-1],
+        sizes=sizes,
+        checksums=np.array([*map(zlib.crc32, pictures)]),
+    )
+    return b"".join(pictures), index

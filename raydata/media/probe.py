@@ -1,26 +1,34 @@
 """Builds a video's frame index. It runs in a sandbox, since FFmpeg may crash or hang."""
 
 import contextlib
+import dataclasses
 import itertools
 import zlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict
 
 import av
 import numpy as np
+from av.container import InputContainer
 
 from raydata.core.errors import BadSample
+from raydata.core.io import storage
 from raydata.core.io.storage import Reader
-from raydata.media.containers import (
+from raydata.media.crops import shown_size
+from raydata.media.ffmpeg import (
     LASTING_SIDE_DATA,
     MAX_FRAME_PIXELS,
+    ImageFolder,
+    Orientation,
+    create_codec,
     declared_size,
     open_container,
     open_video,
+    orientation_of,
     packets_of,
+    to_rgb,
+    video_stream,
 )
-from raydata.media.crops import shown_size
-from raydata.media.geometry import Orientation, orientation_of, to_rgb
 from raydata.media.index import FrameIndex
 
 # These need nothing from the container but their packets and their extradata.
@@ -29,6 +37,7 @@ _SELF_CONTAINED = {"h264", "hevc", "vp8", "vp9", "av1", "mpeg4"}
 # MPEG-4 part 2 is the exception: it has packets of two frames, and of none.
 _TIMED_CONTAINERS = {"mov", "matroska"}
 _FRAMES_TO_CONFIRM = 8
+_SIGNATURE_BYTES = 2
 
 
 class _Packet(NamedTuple):
@@ -40,6 +49,25 @@ class _Packet(NamedTuple):
     key: bool
     shown: bool
     direct: bool
+
+
+class _StreamFacts(TypedDict):
+    """The fields of a `FrameIndex` that a stream's header gives."""
+
+    stream: int
+    decoder: str
+    codec_tag: str
+    extradata: bytes
+    reorder_depth: int
+    pixel_aspect: float
+    coded_aspect: float
+    fps: float
+
+
+class _Keyframes(TypedDict):
+    key_packets: np.ndarray
+    key_frames: np.ndarray
+    key_times: np.ndarray
 
 
 def probe(
@@ -93,6 +121,47 @@ def probe(
         )
 
 
+def probe_images(uri: str, names: str, numbers: range) -> FrameIndex:
+    """The index of the images `names % number` in the folder `uri`."""
+    folder = ImageFolder(uri, names)
+    first_name = names % numbers[0]
+    sizes = []
+    checksums = []
+    signature = folder.read(numbers[0])[:_SIGNATURE_BYTES]
+    for number in numbers:
+        data = folder.read(number)
+        if not data:
+            raise BadSample(f"empty: {names % number} has 0 bytes")
+        if not data.startswith(signature):
+            raise BadSample(f"damaged: {names % number} is not in the format of {first_name}")
+        sizes.append(len(data))
+        checksums.append(zlib.crc32(data))
+    with (
+        open_video(storage.join(uri, first_name)) as reader,
+        open_container(reader) as container,
+    ):
+        first = next(container.decode(video=0), None) if container.streams.video else None
+        if first is None:
+            raise BadSample(f"damaged: {first_name} cannot be decoded")
+        to_rgb(first, (16, 16))
+        decoder = container.streams.video[0].codec_context.name
+    index = FrameIndex.of_images(
+        decoder=decoder,
+        width=first.width,
+        height=first.height,
+        offsets=np.array(numbers),
+        sizes=np.array(sizes),
+        checksums=np.array(checksums),
+    )
+    return dataclasses.replace(
+        index,
+        image_names=names,
+        colorspace=int(first.colorspace),
+        color_range=int(first.color_range),
+        **(orientation_of(first) or Orientation())._asdict(),
+    )
+
+
 def glance(uri: str, offset: int = 0, size: int = 0) -> tuple[tuple[int, int], float]:
     """The size at which a video or an image is shown, and its frame rate, from its start alone."""
     with open_video(uri, offset, size) as reader, open_container(reader) as opened:
@@ -132,9 +201,11 @@ def _demuxer_errors() -> Iterator[list[tuple[int, str, str]]]:
         av.logging.set_level(level)
 
 
-def _choose_stream(container: Any, stream_index: int | None) -> Any:
+def _choose_stream(container: InputContainer, stream_index: int | None) -> av.VideoStream:
     cover = av.stream.Disposition.attached_pic
-    videos = {s.index: s for s in container.streams.video if not s.disposition & cover}
+    videos = {
+        stream.index: stream for stream in container.streams.video if not stream.disposition & cover
+    }
     if not videos:
         raise BadSample(f"no video: it has {'only audio' if container.streams.audio else 'none'}")
     if stream_index is None:
@@ -150,7 +221,7 @@ def _choose_stream(container: Any, stream_index: int | None) -> Any:
     return videos[stream_index]
 
 
-def _scan(container: Any, stream: Any, reader: Reader) -> Iterator[_Packet]:
+def _scan(container: InputContainer, stream: av.VideoStream, reader: Reader) -> Iterator[_Packet]:
     vp8 = stream.codec_context.codec.canonical_name == "vp8"
     window = b""
     window_start = 0
@@ -158,7 +229,7 @@ def _scan(container: Any, stream: Any, reader: Reader) -> Iterator[_Packet]:
     seekable = True
     for packet in packets_of(container, stream):
         data = bytes(packet)
-        found = -1
+        in_window = -1
         # A seek would jump over what this packet tells the decoder about the later ones.
         seekable = seekable and not any(map(packet.has_sidedata, LASTING_SIDE_DATA))
         position = packet.pos if seekable and packet.pos is not None else -1
@@ -168,10 +239,10 @@ def _scan(container: Any, stream: Any, reader: Reader) -> Iterator[_Packet]:
             if position < window_start or end > window_start + len(window):
                 window = reader.read_at(position, len(data) + (1 << 20))
                 window_start = position
-            found = window.find(data, position - window_start, end - window_start)
-        direct = found >= 0
+            in_window = window.find(data, position - window_start, end - window_start)
+        direct = in_window >= 0
         yield _Packet(
-            offset=window_start + found if direct else position,
+            offset=window_start + in_window if direct else position,
             size=len(data),
             checksum=zlib.crc32(data),
             pts=packet.pts,
@@ -211,8 +282,8 @@ def _decode(
 ) -> tuple[av.VideoFrame, list[int]]:
     """The first frame, and the packets of the first `limit` frames or of all."""
 
-    def frames(container: Any) -> Iterator[av.VideoFrame]:
-        stream = container.streams[stream_index]
+    def frames(container: InputContainer) -> Iterator[av.VideoFrame]:
+        stream = video_stream(container, stream_index)
         stream.codec_context.thread_count = 1
         for number, packet in enumerate(packets_of(container, stream)):
             packet.pts = packet.dts = number
@@ -224,7 +295,11 @@ def _decode(
     first = None
     numbers = []
     with open_container(reader) as container:
-        shown = (f for f in frames(container) if f.pts is not None and packets[f.pts].shown)
+        shown = (
+            frame
+            for frame in frames(container)
+            if frame.pts is not None and packets[frame.pts].shown
+        )
         for frame in itertools.islice(shown, limit):
             first = first or frame
             numbers.append(frame.pts)
@@ -233,7 +308,7 @@ def _decode(
     return first, numbers  # type: ignore[return-value]
 
 
-def _stream_facts(stream: Any) -> dict[str, Any]:
+def _stream_facts(stream: av.VideoStream) -> _StreamFacts:
     codec = stream.codec_context
     try:
         tag = codec.codec_tag
@@ -252,13 +327,13 @@ def _stream_facts(stream: Any) -> dict[str, Any]:
 
 
 def _container_orientation(
-    reader: Reader, facts: dict[str, Any], first: av.VideoFrame
+    reader: Reader, facts: _StreamFacts, first: av.VideoFrame
 ) -> Orientation:
     """H.264 may turn its own frames, and that holds only until the next keyframe."""
     orientation = orientation_of(first)
     if orientation is None or facts["decoder"] != "h264":
         return orientation or Orientation()
-    bare: Any = av.CodecContext.create("h264", "r")
+    bare = create_codec("h264", "r")
     bare.extradata = facts["extradata"] or None
     bare.thread_count = 1
     with open_container(reader) as container, contextlib.suppress(av.InvalidDataError):
@@ -268,7 +343,7 @@ def _container_orientation(
     return orientation
 
 
-def _keyframes(packets: list[_Packet], order: np.ndarray) -> dict[str, Any]:
+def _keyframes(packets: list[_Packet], order: np.ndarray) -> _Keyframes:
     frame_of = {number: frame for frame, number in enumerate(order.tolist())}
     keys = [(0, 0)]
     for number, packet in enumerate(packets):

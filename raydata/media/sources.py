@@ -1,24 +1,27 @@
-"""Frames to take clips from: a file, a byte offset, a first frame and a count of frames.
+"""Frames to take clips from, and the indexing that finds them, once for each recording, in actors.
 
-That covers a whole video, a segment of a long one, a member of a tar, and a folder of images.
+A source is a file, a byte offset, a first frame and a count of frames. That covers a whole video, a
+segment of a long one, a member of a tar, and a folder of images.
 """
 
 import functools
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 import numpy as np
+import pyarrow as pa
 
 from raydata.core.cluster.isolation import Crashed, Sandbox, TimedOut, Transient
-from raydata.core.errors import DamagedShard, MissingFile, StorageError
+from raydata.core.errors import BadSample, DamagedShard, MissingFile, StorageError
 from raydata.core.io import storage
-from raydata.core.io.storage import File
-from raydata.core.store.shards import Shards
+from raydata.core.order.hashing import digest
+from raydata.core.store.ingestion import Ingestion, Task
+from raydata.core.store.shards import Shard, Shards
 from raydata.media.crops import CENTRE, Crop
-from raydata.media.folders import Series
-from raydata.media.index import FrameIndex
-from raydata.media.tars import Member
+from raydata.media.index import INDEX_TYPE, FrameIndex
+from raydata.media.recordings import Recording
 
 DECODERS = {
     "pyav": "raydata.media.decode:decode_clip",
@@ -26,6 +29,10 @@ DECODERS = {
 }
 #: Matroska keeps times in milliseconds, so a frame's may be this far from the true one.
 TIME_TOLERANCE = 0.000501
+_FILES_PER_SHARD = 128
+_BYTES_PER_SHARD = 512 << 20
+_INDEXED_BYTES_PER_SECOND = 500_000
+_INDEX_VERSION = 3
 
 
 class Decoding(NamedTuple):
@@ -35,37 +42,6 @@ class Decoding(NamedTuple):
     timeout_seconds: float
     decoder: str = "pyav"
     stream_index: int | None = None
-
-
-class Recording(NamedTuple):
-    """What has one `FrameIndex`, however many sources lie in it."""
-
-    file: File
-    #: Where it lies, if the file is a tar.
-    member: Member | None = None
-    #: Its images, if the file stands for a folder.
-    series: Series | None = None
-
-    @property
-    def size(self) -> int:
-        return self.member.size if self.member else self.file.size
-
-    @property
-    def key(self) -> tuple[Any, ...]:
-        """Changes with its content. As JSON it is a flat list."""
-        return (*self.file, *(self.member or ()))
-
-    def probe(
-        self, sandbox: Sandbox, seconds: float, stream_index: int | None, check_colours: bool
-    ) -> FrameIndex:
-        uri = self.file.uri
-        index: FrameIndex
-        if self.series:
-            index = sandbox.call("raydata.media.images:probe_images", seconds, uri, *self.series)
-        else:
-            arguments = uri, stream_index, check_colours, *(self.member or ())
-            index = sandbox.call("raydata.media.probe:probe", seconds, *arguments)
-        return index
 
 
 @dataclass(frozen=True)
@@ -138,7 +114,9 @@ class FrameSource:
         pixels, reading = call() if self.shards is None else self._from_shard(call, self.shards)
         return pixels, reading
 
-    def _from_shard(self, decode: Callable[[], Any], shards: Shards) -> Any:
+    def _from_shard(
+        self, decode: Callable[[], tuple[np.ndarray, float]], shards: Shards
+    ) -> tuple[np.ndarray, float]:
         """A shard that is gone, or whose packets fail their checksums, is the store's fault.
 
         Only a picture that was bad before it was stored costs a sample.
@@ -152,3 +130,147 @@ class FrameSource:
                 if problem := shards.problem(storage.name(self.uri)):
                     raise DamagedShard(problem) from error
         raise StorageError(f"{self.uri} is whole, and was misread twice. Check the storage.")
+
+
+class RecordingSummary(TypedDict):
+    """What an ingest needs to know of most recordings, without reading their indexes again."""
+
+    frames: int
+    #: None if its frames have no times.
+    seconds: float | None
+    shown_size: tuple[int, int]
+    codec: str
+    #: Of its packets and their order, and of its frames' times.
+    checksum: int
+    timing: int
+
+
+class _Outcome(TypedDict):
+    #: The recording's `key`.
+    file: Sequence[str | int | float]
+    reason: str | None
+    retry: bool
+    summary: NotRequired[RecordingSummary]
+
+
+class _IndexReceipt(TypedDict):
+    """A shard of indexes, and an outcome for each of its rows."""
+
+    shard: Shard
+    videos: list[_Outcome]
+
+
+class Indexed(NamedTuple):
+    receipt: str | None
+    shard: Shard
+    row: int
+    #: Why it has no index and no summary.
+    reason: str | None
+    summary: RecordingSummary | None
+
+    def read(self, shards: Shards) -> FrameIndex:
+        return FrameIndex.from_row(shards.table(self.shard)["index"][self.row])
+
+
+def index_all(
+    recordings: list[Recording], decoding: Decoding, run: Ingestion
+) -> dict[Recording, Indexed]:
+    """Each one's row, from any earlier shard that has it, or else from a new one."""
+    group = f"index-{digest(decoding.stream_index, decoding.decoder)[:8]}"
+    known: dict[tuple[str | int | float, ...], Indexed] = {}
+
+    def learn(receipt: str | None, result: _IndexReceipt) -> None:
+        for row, outcome in enumerate(result["videos"]):
+            if receipt is None or not outcome["retry"]:
+                known[tuple(outcome["file"])] = Indexed(
+                    receipt=receipt,
+                    shard=result["shard"],
+                    row=row,
+                    reason=outcome["reason"],
+                    summary=outcome.get("summary"),
+                )
+
+    for receipt, result in run.receipts(group, version=_INDEX_VERSION).items():
+        learn(receipt, result)
+    for recording in recordings:
+        earlier = known.get(recording.key)
+        if earlier and earlier.receipt:
+            run.reuse(earlier.receipt)
+    batches = _batches([recording for recording in recordings if recording.key not in known])
+    tasks = [Task([recording.key for recording in batch], batch, len(batch)) for batch in batches]
+    results = run.map(
+        "index",
+        _Indexer(decoding),
+        tasks,
+        version=_INDEX_VERSION,
+        unit="videos",
+        group=group,
+        reusable=False,
+    )
+    for result in results:
+        learn(None, result)
+    return {recording: known[recording.key] for recording in recordings}
+
+
+def _batches(recordings: list[Recording]) -> list[list[Recording]]:
+    limit = max(1, min(_FILES_PER_SHARD, len(recordings) // 16))
+    batches: list[list[Recording]] = []
+    size = 0
+    for recording in recordings:
+        if not batches or len(batches[-1]) == limit or size + recording.size > _BYTES_PER_SHARD:
+            batches.append([])
+            size = 0
+        batches[-1].append(recording)
+        size += recording.size
+    return batches
+
+
+class _Indexer:
+    """Runs in an actor."""
+
+    def __init__(self, decoding: Decoding) -> None:
+        self._decoding = decoding
+        self._sandbox = Sandbox()
+
+    def __call__(self, shards: Shards, recordings: list[Recording]) -> _IndexReceipt:
+        self._sandbox.release()
+        rows: list[dict[str, Any] | None] = []
+        videos = []
+        for recording in recordings:
+            outcome = _Outcome(file=recording.key, reason=None, retry=False)
+            try:
+                source = self._probe(recording)
+            except MissingFile:
+                raise
+            except BadSample as error:
+                outcome["reason"] = str(error)
+                outcome["retry"] = isinstance(error, Transient)
+                rows.append(None)
+            else:
+                outcome["summary"] = summarise(source)
+                rows.append(vars(source.index))
+            videos.append(outcome)
+        table = pa.table({"index": pa.array(rows, INDEX_TYPE)})
+        return {"shard": shards.put_table(table), "videos": videos}
+
+    def _probe(self, recording: Recording) -> FrameSource:
+        decoding = self._decoding
+        pyav = self._decoding.decoder == "pyav"
+        seconds = decoding.timeout_seconds + recording.size // _INDEXED_BYTES_PER_SECOND
+        index = recording.probe(self._sandbox, seconds, decoding.stream_index, check_colours=pyav)
+        source = FrameSource.whole(recording.file.uri, index)
+        if not pyav:
+            source.decode(self._sandbox, decoding.decoder, seconds, np.zeros(1, np.int64), (8, 8))
+        return source
+
+
+def summarise(source: FrameSource) -> RecordingSummary:
+    index: FrameIndex = source.index
+    return {
+        "frames": source.count,
+        "seconds": source.seconds,
+        "shown_size": index.shown_size,
+        "codec": index.decoder,
+        "checksum": zlib.crc32(index.packet_checksums.tobytes() + index.frame_packets.tobytes()),
+        "timing": zlib.crc32(index.frame_times.tobytes()),
+    }

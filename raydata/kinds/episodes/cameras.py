@@ -13,14 +13,14 @@ from raydata.core.store.ingestion import Ingestion
 from raydata.core.store.shards import Shard
 from raydata.kinds.episodes.form import Listed, Span
 from raydata.kinds.episodes.reading import Read
-from raydata.media.indexing import Indexed, Summary, index_all
-from raydata.media.sources import Decoding, Recording
+from raydata.media.recordings import Recording
+from raydata.media.sources import Decoding, Indexed, RecordingSummary, index_all
 
 
 class Frames(NamedTuple):
     recording: Recording
     indexed: Indexed
-    summary: Summary
+    summary: RecordingSummary
     first: int = 0
     #: The shard that it is, if it is no video of the dataset's.
     packed: Shard | None = None

@@ -23,8 +23,7 @@ from raydata.core.config.base import (
     Size,
     to_list,
 )
-from raydata.media.augment import Augment
-from raydata.media.shape_meta import ShapeMeta
+from raydata.media.config import Augment, ShapeMeta
 from raydata.media.sources import Decoding
 from raydata.records.splits import Splits
 

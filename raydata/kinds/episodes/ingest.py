@@ -24,7 +24,7 @@ from raydata.kinds.episodes.layout import Layout, is_float, require_keys
 from raydata.kinds.episodes.readers import require_reader
 from raydata.kinds.episodes.reading import Read, read_all, stored_columns
 from raydata.media import cache
-from raydata.media.sources import Recording
+from raydata.media.recordings import Recording
 from raydata.records.splits import split_by_hash
 from raydata.records.value_checks import listed, warn_of_idle_options
 

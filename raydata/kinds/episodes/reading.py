@@ -16,10 +16,8 @@ from raydata.core.store.shards import Shard, Shards, encode_arrays
 from raydata.kinds.episodes.catalog import array_names
 from raydata.kinds.episodes.content import Feature
 from raydata.kinds.episodes.form import TASK, Episode, Listed, Listing, Reader
-from raydata.media.index import INDEX_TYPE
-from raydata.media.indexing import Summary, summarise
-from raydata.media.packing import pack
-from raydata.media.sources import FrameSource
+from raydata.media.index import INDEX_TYPE, pack
+from raydata.media.sources import FrameSource, RecordingSummary, summarise
 
 _VERSION = 2
 #: A task has the episodes of one such range of numbers, so that new ones disturb no other task.
@@ -31,7 +29,7 @@ class Packed(TypedDict):
     file: Shard
     index: Shard
     row: int
-    summary: Summary
+    summary: RecordingSummary
 
 
 class Read(TypedDict, total=False):

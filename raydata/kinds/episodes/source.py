@@ -19,8 +19,7 @@ from raydata.core.threads import map_in_threads
 from raydata.kinds.episodes.catalog import Catalog, Stored
 from raydata.kinds.episodes.form import TASK
 from raydata.kinds.episodes.layout import Field
-from raydata.media.cache import stored_size
-from raydata.media.cache_reader import Arena, CacheReader
+from raydata.media.cache import Arena, CacheReader, stored_size
 from raydata.media.crops import CENTRE
 
 if TYPE_CHECKING:

@@ -24,7 +24,7 @@ from raydata.kinds.episodes.layout import Field, Layout
 from raydata.kinds.episodes.source import StepSource, StoredStepSource
 from raydata.kinds.episodes.statistics import Scaler
 from raydata.media import cache
-from raydata.media.shape_meta import RATE
+from raydata.media.config import RATE
 
 if TYPE_CHECKING:
     import pyarrow as pa

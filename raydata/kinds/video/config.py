@@ -28,8 +28,7 @@ from raydata.core.config.base import (
 )
 from raydata.formats.options import TextOptions
 from raydata.media import cache as caching
-from raydata.media.augment import Augment
-from raydata.media.shape_meta import ShapeMeta
+from raydata.media.config import Augment, ShapeMeta
 from raydata.media.sources import Decoding
 from raydata.records.config import Conditions
 from raydata.records.filters import RowFilter

@@ -5,9 +5,7 @@ import importlib.util
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
-
 import pyarrow as pa
-
 from raydata.core.errors import BadSample, ConfigError
 from raydata.core.findings import Findings
 from raydata.core.io import storage
@@ -27,10 +25,10 @@ from raydata.kinds.video.labels import VideoLabels, kept_columns, read_labels
 from raydata.kinds.video.tars import TarSurvey, survey_tars
 from raydata.media import cache
 from raydata.media.folders import as_one_file, images_in, series_of
-from raydata.media.indexing import Indexed, Summary, index_all
-from raydata.media.sources import FrameSource, Recording
 from raydata.media.tars import Member, split_member
 from raydata.records.value_checks import warn_of_idle_options
+from raydata.media.recordings import Recording
+from raydata.media.sources import FrameSource, Indexed, RecordingSummary, index_all
 
 _MISSING = "missing: there is no such file; check the index, or set video_root"
 
@@ -40,7 +38,7 @@ class _UsableVideo(NamedTuple):
     number: int
     recording: Recording
     indexed: Indexed
-    summary: Summary
+    summary: RecordingSummary
     first: int
     frames: int
     seconds: float | None

@@ -23,7 +23,7 @@ from raydata.kinds.video.clips import shortfall
 from raydata.kinds.video.config import VideoConfig
 from raydata.kinds.video.source import ClipSource, RawClipSource
 from raydata.media import cache
-from raydata.media.shape_meta import RATE
+from raydata.media.config import RATE
 
 if TYPE_CHECKING:
     import ray.data

@@ -10,7 +10,7 @@ from helpers import write_tar
 from mutations import flipped, reasons_told, with_odd_value
 
 from raydata import InputError
-from raydata.media.tars import list_members
+from raydata.media.recordings import list_members
 
 pytestmark = pytest.mark.usefixtures("spare_decoder", "no_report_page")
 

@@ -8,7 +8,7 @@ from helpers import cli, epoch, ingest, plain
 from PIL import Image
 
 import raydata
-from raydata.media.augment import Augment
+from raydata.media.config import Augment
 from raydata.media.crops import Box, Crop
 from raydata.media.decode import decode_clip
 from raydata.media.probe import probe

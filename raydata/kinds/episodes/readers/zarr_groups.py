@@ -14,7 +14,7 @@ from raydata.core.errors import BadSample, InputError
 from raydata.core.io import storage
 from raydata.kinds.episodes.form import TASK, Episode, Listed, Listing, Reader
 from raydata.kinds.episodes.readers import checks
-from raydata.media.folders import as_one_file
+from raydata.media.recordings import as_one_file
 
 if TYPE_CHECKING:
     from raydata.kinds.episodes.readers.zarr_store import ListedFiles

@@ -1,14 +1,17 @@
-"""The options of augmentation in the decoder, and the crop that they give for some random bits."""
+"""The options that videos and episodes share: augmentation, and the shapes of a policy's data."""
 
-from typing import Annotated, Self
+import math
+from typing import Annotated, Literal, Self
 
 import numpy as np
-from pydantic import Field, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from raydata.core.config.base import MAX_SIDE, Config, Ratio
 from raydata.core.order.hashing import mix, unit
 from raydata.media.crops import BOX_DRAWS, Crop, random_box
 
+#: The convention by which a mix compares the rates of videos and episodes.
+RATE = "the steps in a second of a sample"
 _Share = Annotated[float, Field(gt=0, le=1)]
 _Aspect = Annotated[float, Field(ge=1 / MAX_SIDE, le=MAX_SIDE)]
 
@@ -35,7 +38,8 @@ class Augment(Config):
     @model_validator(mode="after")
     def _check(self) -> Self:
         for name in ("scale", "ratio"):
-            low, high = value = getattr(self, name)
+            value = getattr(self, name)
+            low, high = value
             if low > high:
                 raise ValueError(f"`{name}` is [least, most]; write [{high}, {low}]")
             if value != Augment.model_fields[name].default and not self.random_resized_crop:
@@ -48,3 +52,45 @@ class Augment(Config):
         if self.random_resized_crop:
             box = random_box(shown_size, self.scale, self.ratio, draws[1:])
         return Crop(box, flip=bool(draws[0] < self.flip))
+
+
+class Observation(Config):
+    type: Literal["rgb", "low_dim"]
+    shape: tuple[PositiveInt, ...]
+    """`[height, width, 3]` for `rgb`."""
+
+
+class Action(Config):
+    shape: tuple[NonNegativeInt, ...]
+
+
+class ShapeMeta(Config):
+    obs: dict[str, Observation]
+    action: Action
+
+    @model_validator(mode="after")
+    def _check_views(self) -> Self:
+        shapes = {self.obs[key].shape for key in self.views}
+        if len(shapes) != 1:
+            raise ValueError(f"needs `rgb` keys that all have one shape, not {sorted(shapes)}")
+        shape = shapes.pop()
+        if shape[2:] not in ((), (3,)) or len(shape) < 2:
+            raise ValueError(f"an `rgb` shape is [height, width, 3], not {list(shape)}")
+        if max(shape) > MAX_SIDE:
+            raise ValueError(f"a side of {list(shape)} is past the limit of {MAX_SIDE:,}; lower it")
+        return self
+
+    @property
+    def step_bytes(self) -> int:
+        """Of one step's pictures, and of its other values as float32."""
+        total = 4 * math.prod(self.action.shape)
+        for observation in self.obs.values():
+            if observation.type == "rgb":
+                total += 3 * math.prod(observation.shape[:2])
+            else:
+                total += 4 * math.prod(observation.shape)
+        return total
+
+    @property
+    def views(self) -> list[str]:
+        return [key for key, observation in self.obs.items() if observation.type == "rgb"]

@@ -1,20 +1,33 @@
-"""From a decoded frame to upright RGB of the size that a crop needs."""
+"""FFmpeg's two ends: opening files, with the checks that it does not make, and frames to RGB."""
 
+import contextlib
 import threading
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, NamedTuple, cast
 
 import av
 import numpy as np
+from av.container import InputContainer
 from av.sidedata.sidedata import SideDataContainer
 from av.video.reformatter import VideoReformatter
 
-from raydata.core.errors import BadSample
+from raydata.core.cluster.isolation import UntimedReader
+from raydata.core.errors import BadSample, MissingFile
+from raydata.core.io import storage
+from raydata.core.io.storage import Reader
 from raydata.media.crops import Box, Crop, cover_size, place, shown_size
+from raydata.media.index import UNSPECIFIED_MATRIX
+
+MAX_FRAME_PIXELS = 8192 * 8192
+#: What a packet may carry that every later packet needs.
+LASTING_SIDE_DATA: tuple[Any, ...] = ("new_extradata", "palette")
+
+_EBML = b"\x1a\x45\xdf\xa3"
+_MATROSKA_SEGMENT = b"\x18\x53\x80\x67"
+_FIRST_MP4_BOXES = (b"ftyp", b"moov", b"mdat", b"wide", b"free")
 
 # Colour matrices, by their numbers in H.273.
-_UNSPECIFIED = 2
-_RESERVED = 3
+_RESERVED_MATRIX = 3
 _UNCONVERTIBLE = {
     8: "YCgCo",
     10: "BT.2020 constant luminance",
@@ -23,6 +36,120 @@ _UNCONVERTIBLE = {
     13: "chroma-derived constant luminance",
     14: "ICtCp",
 }
+
+
+class _VideoFile(UntimedReader):
+    """A file, or with a `size` the part of it from `offset` on."""
+
+    def __init__(self, uri: str, offset: int, size: int) -> None:
+        super().__init__(uri)
+        self._start = offset
+        if size:
+            self.size = max(min(size, self.size - offset), 0)
+
+
+@contextlib.contextmanager
+def open_video(uri: str, offset: int = 0, size: int = 0) -> Iterator[Reader]:
+    """Turns what is wrong with the file into BadSample. Storage that fails or refuses is not."""
+    try:
+        with _VideoFile(uri, offset, size) as reader:
+            yield reader
+    except av.FFmpegError as error:
+        raise BadSample(f"damaged: FFmpeg cannot read it ({error.strerror})") from error
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
+        raise MissingFile(f"missing: there is no file {uri}") from error
+
+
+def open_container(reader: Reader) -> InputContainer:
+    reader.seek(0)
+    # No protocols: a playlist dressed up as a video must not make FFmpeg open what it names.
+    options = {"protocol_whitelist": "none", "max_pixels": str(MAX_FRAME_PIXELS)}
+    return av.open(reader, "r", options=options, metadata_errors="ignore", buffer_size=1 << 18)
+
+
+def video_stream(container: InputContainer, number: int) -> av.VideoStream:
+    return cast(av.VideoStream, container.streams[number])
+
+
+def create_codec(name: str, mode: Literal["r", "w"]) -> av.VideoCodecContext:
+    """A decoder or an encoder that belongs to no container."""
+    return cast(av.VideoCodecContext, av.CodecContext.create(name, mode))
+
+
+def as_packet(data: bytes | memoryview | np.ndarray) -> av.Packet:
+    """A copy, with the zero padding that decoders read into."""
+    packet = av.Packet(len(data))
+    packet.update(data)  # type: ignore[arg-type]
+    return packet
+
+
+def packets_of(container: InputContainer, stream: av.stream.Stream) -> Iterator[av.Packet]:
+    return (packet for packet in container.demux(stream) if packet.size)
+
+
+def declared_size(reader: Reader) -> int:
+    """The least size that the container's header promises.
+
+    FFmpeg plays a cut-off file as far as it goes, without a word.
+    """
+    head = reader.read_at(0, 256)
+    if head[:4] == b"RIFF":
+        size = int.from_bytes(head[4:8], "little")
+        return 0 if size == 0xFFFFFFFF else size  # some writers count the 8 header bytes too
+    if head[:4] == _EBML:
+        return _matroska_size(head)
+    return _mp4_size(reader) if head[4:8] in _FIRST_MP4_BOXES else 0
+
+
+def _matroska_size(head: bytes) -> int:
+    at = head.find(_MATROSKA_SEGMENT) + 4  # its size follows, in a variable length
+    if at < 4 or at + 8 > len(head) or not head[at]:
+        return 0
+    length = 9 - head[at].bit_length()
+    unknown = (1 << 7 * length) - 1
+    size = int.from_bytes(head[at : at + length]) & unknown
+    return 0 if size == unknown else at + length + size
+
+
+def _mp4_size(reader: Reader) -> int:
+    offset = 0
+    while True:
+        box = reader.read_at(offset, 16)
+        if len(box) < 8:
+            break
+        size = int.from_bytes(box[:4])
+        if size == 1:  # the true size follows, in 64 bits
+            size = int.from_bytes(box[8:])
+        if size < 8:
+            break
+        offset += size
+        if offset > reader.size and box[4:8] in (b"mdat", b"moov", b"moof"):
+            return offset
+    return 0
+
+
+class ImageFolder:
+    """A folder of numbered images as a video, in which every frame is a keyframe."""
+
+    def __init__(self, uri: str, names: str) -> None:
+        self._uri = uri
+        self._names = names
+        #: The time spent reading.
+        self.seconds = 0.0
+
+    def read(self, number: int) -> bytes:
+        name = self._names % number
+        try:
+            with open_video(storage.join(self._uri, name)) as reader:
+                data = reader.read()
+        except BadSample as error:
+            raise type(error)(f"{error} ({name})") from error
+        self.seconds += reader.seconds
+        return data
+
+    def packets(self, numbers: np.ndarray) -> Iterator[av.Packet]:
+        for number in numbers.tolist():
+            yield as_packet(self.read(number))
 
 
 class _PerThread(threading.local):
@@ -93,7 +220,9 @@ class _Scaler:
         self._size = size
         # A box has a size of its own, for which the scaler builds its filter tables.
         self._reformatter = _thread.reformatter if box is None else VideoReformatter()
-        self._graph: tuple[Any, av.filter.Graph] | None = None
+        self._graph: av.filter.Graph | None = None
+        #: The frames and the cut that the graph was made for.
+        self._graph_key: tuple[dict[str, str], str] | None = None
 
     def scale(self, picture: Picture) -> np.ndarray:
         """Scales and converts the colours in one step. Turning is only a view of the result.
@@ -129,14 +258,15 @@ class _Scaler:
             "range": str(frame.color_range),
         }
         cut = f"{width}:{height}:{left}:{top}:exact=1"
-        if self._graph is None or self._graph[0] != (source, cut):
+        if self._graph is None or self._graph_key != (source, cut):
             graph = av.filter.Graph()
             graph.threads = 1
             start = graph.add("buffer", None, time_base="1/1", **source)
             graph.link_nodes(start, graph.add("crop", cut), graph.add("buffersink")).configure()
-            self._graph = (source, cut), graph
-        self._graph[1].vpush(frame)
-        return self._graph[1].vpull()
+            self._graph = graph
+            self._graph_key = source, cut
+        self._graph.vpush(frame)
+        return self._graph.vpull()
 
 
 def _as_stored(box: Box, orientation: Orientation) -> Box:
@@ -153,8 +283,8 @@ def to_rgb(
     frame: av.VideoFrame, size: tuple[int, int], reformatter: VideoReformatter | None = None
 ) -> np.ndarray:
     reformatter = reformatter or _thread.reformatter
-    if frame.colorspace == _RESERVED:  # it names no matrix, and some encoders write it
-        frame.colorspace = _UNSPECIFIED
+    if frame.colorspace == _RESERVED_MATRIX:  # it names no matrix, and some encoders write it
+        frame.colorspace = UNSPECIFIED_MATRIX
     try:
         return reformatter.reformat(frame, size[1], size[0], "rgb24", threads=1).to_ndarray()
     except av.FFmpegError as error:
