@@ -2,7 +2,7 @@ PYTHON ?= python3.11
 BIN := .venv/bin
 LOWEST := .venv-lowest/bin
 
-.PHONY: install models oldest-ray lerobot demo test test-all test-lowest lint bench constraints
+.PHONY: install models oldest-ray lerobot demo test test-all test-lowest lint options bench constraints
 
 install: .venv/.installed
 
@@ -74,6 +74,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+options: install
+	$(BIN)/raydata options > docs/options.md
 
 # TensorFlow is only a peer, and its pins clash with ours, so it gets an environment of its own.
 .venv-tf/.installed:

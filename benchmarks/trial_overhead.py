@@ -18,7 +18,7 @@ SETUPS = {
 def overheads(options: dict[str, Any], public: bool) -> list[float]:
     """For each trial, the time since the last one ended, less its own training."""
     import raydata
-    from raydata.cli.demo.files import write_files
+    from raydata.cli.demo.data import write_files
     from raydata.sweeps.train import trials
 
     if public:

@@ -12,9 +12,8 @@ from footage import write_video
 from helpers import cli, epoch, ingest, write_jsonl
 
 import raydata
-from raydata import reference
-from raydata.cli.demo.episodes import write_episodes
-from raydata.cli.demo.files import write_files
+from raydata.cli import options_page
+from raydata.cli.demo.data import write_episodes, write_files
 from raydata.core.config.base import RawConfig, read_config
 from raydata.core.config.functions import load_function
 from raydata.core.config.yaml_text import parse_yaml
@@ -63,7 +62,7 @@ def test_configs_are_valid_and_links_lead_somewhere(page):
 
 
 def test_the_page_of_options_is_current():
-    assert (ROOT / "docs/options.md").read_text() == reference.render()
+    assert (ROOT / "docs/options.md").read_text() == options_page.render()
 
 
 @pytest.fixture

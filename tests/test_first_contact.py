@@ -14,7 +14,7 @@ from kind_cases import KINDS
 
 import raydata
 from raydata import report
-from raydata.cli.demo.files import write_files
+from raydata.cli.demo.data import write_files
 from raydata.cli.first_config import write_config
 
 

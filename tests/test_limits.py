@@ -5,7 +5,7 @@ from helpers import epoch, ingest
 from kind_cases import table_config
 
 import raydata
-from raydata.cli.demo.episodes import write_episodes
+from raydata.cli.demo.data import write_episodes
 
 HUGE = 2**63 - 1
 VIEW = {"type": "rgb", "shape": [48, 48, 3]}

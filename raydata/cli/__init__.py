@@ -1,4 +1,4 @@
-"""The `raydata` command. Each subcommand imports what it needs, so that `--help` is instant."""
+"""The `raydata` command."""
 
 import sys
 import traceback
@@ -6,8 +6,8 @@ import warnings
 
 import typer
 
-from raydata.cli import demo, info, ingest, init, models, predict, preview, profile, sweep, verify
-from raydata.cli.terminal import show_error, show_warning
+from raydata.cli import commands
+from raydata.cli.commands import show_error, show_warning
 from raydata.core.errors import RaydataError
 
 _DEBUG = "--debug"
@@ -20,16 +20,17 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command()(ingest.ingest)
-app.command()(info.info)
-app.command()(verify.verify)
-app.command()(init.init)
-app.command()(preview.preview)
-app.command()(profile.profile)
-app.command()(sweep.sweep)
-app.command()(predict.predict)
-app.command()(models.models)
-app.command()(demo.demo)
+app.command()(commands.ingest)
+app.command()(commands.info)
+app.command()(commands.verify)
+app.command()(commands.init)
+app.command()(commands.preview)
+app.command()(commands.profile)
+app.command()(commands.sweep)
+app.command()(commands.predict)
+app.command()(commands.models)
+app.command()(commands.demo)
+app.command(hidden=True)(commands.options)
 
 
 def main() -> None:

@@ -27,7 +27,7 @@ def format_of(out: str) -> str:
     return _FORMATS[suffix]
 
 
-def draw(batch: Any, classes: Sequence[Any], out: str, picture_format: str) -> list[str]:
+def draw(batch: object, classes: Sequence[object], out: str, picture_format: str) -> list[str]:
     """Writes the picture, and returns a line on each key of the batch."""
     members = dict(_leaves(batch, ""))
     clips = {}
@@ -37,7 +37,8 @@ def draw(batch: Any, classes: Sequence[Any], out: str, picture_format: str) -> l
             notes.append(f"{key}: {type(value).__name__}")
             continue
         notes.append(f"{key}: {value.dtype} {list(value.shape)}")
-        if (frames := _channels_last(value)) is not None:
+        frames = _channels_last(value)
+        if frames is not None:
             shown = np.unique(np.linspace(0, frames.shape[1] - 1, _MOST_FRAMES).astype(int))
             clips[key] = _as_bytes(frames[:, shown])
             if len(shown) < frames.shape[1]:
@@ -50,11 +51,12 @@ def draw(batch: Any, classes: Sequence[Any], out: str, picture_format: str) -> l
         raise ConfigError(f"The batch has no frames to draw, only {'; '.join(notes)}.")
     others = {key: value for key, value in members.items() if key not in clips}
     rows = [
-        (_caption(others, sample, classes, key if len(clips) > 1 else None), own[sample])
+        (_caption(others, sample, classes, key if len(clips) > 1 else None), drawn[sample])
         for sample in range(len(next(iter(clips.values()))))
-        for key, own in clips.items()
+        for key, drawn in clips.items()
     ]
-    _compose(rows).save(buffer := io.BytesIO(), picture_format)
+    buffer = io.BytesIO()
+    _compose(rows).save(buffer, picture_format)
     storage.write_bytes(storage.absolute(out), buffer.getvalue())
     return notes
 
@@ -89,7 +91,9 @@ def _as_bytes(frames: np.ndarray) -> np.ndarray:
     return np.round(255 * (values - values.min()) / (np.ptp(values) or 1)).astype(np.uint8)
 
 
-def _caption(members: dict[str, Any], sample: int, classes: Sequence[Any], view: str | None) -> str:
+def _caption(
+    members: dict[str, Any], sample: int, classes: Sequence[object], view: str | None
+) -> str:
     parts = [view] if view else []
     for key, values in members.items():
         value = values[sample]
@@ -105,7 +109,7 @@ def _caption(members: dict[str, Any], sample: int, classes: Sequence[Any], view:
     return printable("    ".join(parts), lines=False)
 
 
-def _label(value: Any, classes: Sequence[Any]) -> Any:
+def _label(value: Any, classes: Sequence[object]) -> object:
     names = dict(enumerate(classes))
     if np.ndim(value) == 1:
         return ", ".join(str(names.get(at, at)) for at in np.flatnonzero(value > 0).tolist())

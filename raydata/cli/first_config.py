@@ -5,15 +5,14 @@ import json
 import os
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from raydata.core.config.base import Config, read_config
 from raydata.core.errors import ConfigError, InputError
-from raydata.core.findings import Progress, printable
+from raydata.core.findings import printable
 from raydata.core.io import storage
 from raydata.core.io.inputs import expand
 from raydata.core.io.storage import File
-from raydata.core.store.ingestion import Ingestion
+from raydata.core.store.ingestion import Scan
 from raydata.formats.columns import array_of
 from raydata.formats.files import detect
 from raydata.formats.options import ReadOptions, TextOptions
@@ -21,8 +20,8 @@ from raydata.formats.text import TextFile
 from raydata.kinds.detection import TARGET_NAMES, Evidence, Line, Preview, Proposal, Starter
 from raydata.kinds.registry import find_kind, load_part, registered
 from raydata.records.listing import list_data
-from raydata.records.named_columns import plan_reading, read_work
 from raydata.records.roles import USUAL_NAMES
+from raydata.records.table import RoleTable
 
 _HINTS = (*TARGET_NAMES, *itertools.chain(*USUAL_NAMES.values()))
 _FILES_COMPARED = 50
@@ -45,8 +44,12 @@ def write_config(path: str, out: str, answers: Sequence[str] = (), kind: str | N
         written = storage.relative(source, storage.parent(target))
     options = read_config({}, answers).build(_Answers).text
     references = {name: find_kind(name).starter for name in ([kind] if kind else registered())}
-    starters = {name: load_part(own)(source, options) for name, own in references.items() if own}
-    lines = _Look(starters, options).at(source, written)
+    starters = {
+        name: load_part(reference)(source, options)
+        for name, reference in references.items()
+        if reference
+    }
+    lines = _Detection(starters, options).config_for(source, written)
     if not lines:
         raise InputError(
             f"{path} does not look like `kind: {kind}`. Leave out --kind, or write the config "
@@ -65,9 +68,11 @@ def _render(line: Line) -> str:
     return f"{entry:<38}  # {printable(line.comment, lines=False)}" if line.comment else entry
 
 
-def _yaml(value: Any) -> str:
+def _yaml(value: object) -> str:
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{_yaml(key)}: {_yaml(own)}" for key, own in value.items()) + "}"
+        return (
+            "{" + ", ".join(f"{_yaml(key)}: {_yaml(member)}" for key, member in value.items()) + "}"
+        )
     if isinstance(value, list):
         return f"[{', '.join(map(_yaml, value))}]"
     if isinstance(value, str) and _PLAIN_SCALAR.fullmatch(value):
@@ -75,23 +80,26 @@ def _yaml(value: Any) -> str:
     return json.dumps(value, ensure_ascii=not str(value).isprintable())
 
 
-class _Look:
+class _Detection:
+    """Shows the kinds the data ever more closely, until one of them proposes a config."""
+
     def __init__(self, starters: dict[str, Starter], options: TextOptions) -> None:
         self._starters = starters
         self._options = options
-        self._run = Ingestion("", 0, Progress(False))
+        self._scan = Scan()
 
-    def at(self, source: str, path: str) -> list[Line]:
+    def config_for(self, source: str, path: str) -> list[Line]:
         """The config for `source`, which it calls `path`. Empty if no kind proposes one."""
         listing = expand(source)
         names = [storage.relative(file.uri, listing.root) for file in listing.files]
         if lines := self._best(lambda starter: starter.from_names(path, names)):
             return lines
-        splits = list_data(source, self._run)
+        splits = list_data(source, self._scan)
         files = list(itertools.chain(*splits.values()))
         largest = max(files, key=lambda file: file.size)
         layout = self._layout(largest)
-        odd = next((f for f in files[:_FILES_COMPARED] if self._layout(f) != layout), None)
+        compared = files[:_FILES_COMPARED]
+        odd = next((file for file in compared if self._layout(file) != layout), None)
         if odd is None:
             return self._at_content(largest, path, has_splits=len(splits) > 1)
         if storage.is_folder(source):
@@ -106,7 +114,8 @@ class _Look:
 
     def _at_content(self, file: File, path: str, has_splits: bool) -> list[Line]:
         words = self._first_lines(file)
-        if words and (lines := self._best(lambda starter: starter.from_lines(path, words))):
+        lines = self._best(lambda starter: starter.from_lines(path, words)) if words else []
+        if lines:
             return lines
         try:
             preview = self._preview(file, path, has_splits)
@@ -118,7 +127,8 @@ class _Look:
         return self._best(lambda starter: starter.from_rows(preview))
 
     def _best(self, ask: Callable[[Starter], Proposal | None]) -> list[Line]:
-        proposals = {name: own for name, starter in self._starters.items() if (own := ask(starter))}
+        answers = {name: ask(starter) for name, starter in self._starters.items()}
+        proposals = {name: proposal for name, proposal in answers.items() if proposal}
         if not proposals:
             return []
         best, *others = sorted(proposals, key=lambda name: -proposals[name].evidence)
@@ -126,7 +136,7 @@ class _Look:
         comment = f"if not, try {' or '.join(rivals)}" if rivals else ""
         return [Line("kind", best, comment), *proposals[best].lines]
 
-    def _layout(self, file: File) -> Any:
+    def _layout(self, file: File) -> str | set[str] | None:
         """Equal for files that can be read together. Records may lack fields, and text may not."""
         try:
             dialect = detect(file, ReadOptions(options=self._options, hints=_HINTS)).dialect
@@ -154,8 +164,7 @@ class _Look:
             if "column names or data" not in str(error):
                 raise
             reading = ReadOptions(options=TextOptions(**self._options.given(), header=False))
-        plan = plan_reading(self._run, [file], reading).plan()
-        block = next((block for work in plan for block in read_work(reading, work)), None)
+        block = next(RoleTable(self._scan, [file], reading).blocks(), None)
         if block is None:
             raise InputError(f"{file.uri} has no rows. Check the path.")
         names = [name for name in block.table.column_names if name not in block.data.index_columns]

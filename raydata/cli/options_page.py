@@ -3,7 +3,6 @@
 import json
 import typing
 from collections.abc import Iterator
-from typing import Any
 
 from pydantic.fields import FieldInfo
 
@@ -12,7 +11,7 @@ from raydata.kinds.registry import KINDS, store_type
 from raydata.sweeps.config import Loop, SweepConfig
 
 
-def _nested(annotation: Any) -> Iterator[type[Config]]:
+def _nested(annotation: object) -> Iterator[type[Config]]:
     if isinstance(annotation, type) and issubclass(annotation, Config):
         yield annotation
     for member in typing.get_args(annotation):
@@ -28,13 +27,13 @@ def _default(field: FieldInfo) -> str:
     return f"`{default if isinstance(default, str) else json.dumps(default)}`"
 
 
-def _choices(annotation: Any) -> list[str]:
+def _choices(annotation: object) -> list[str]:
     if typing.get_origin(annotation) is typing.Literal:
         return [f"`{choice}`" for choice in typing.get_args(annotation)]
     return [choice for member in typing.get_args(annotation) for choice in _choices(member)]
 
 
-def _limits(annotation: Any) -> list[str]:
+def _limits(annotation: object) -> list[str]:
     """The upper bounds in a type or in a field, but for those of shares."""
     upper_bound = getattr(annotation, "le", 1)
     if upper_bound != 1:
@@ -55,7 +54,7 @@ def _meaning(config: type[Config], key: str, titles: dict[type[Config], str]) ->
         sentences.append(f"The limit is {', '.join(limits)}.")
     for inner in _nested(field.annotation):
         sentences.append(f"See [{titles[inner]}](#{titles[inner]}).")
-    if others := [f"`{other}`" for other, own in config.synonyms.items() if own == key]:
+    if others := [f"`{other}`" for other, meant in config.synonyms.items() if meant == key]:
         sentences.append(f"Also {', '.join(others)}.")
     return " ".join(sentences).strip()
 
@@ -80,7 +79,7 @@ def _fields(config: type[Config]) -> list[tuple[str, FieldInfo]]:
 
 
 def render() -> str:
-    lines = ["# Options", "", "Generated from the config classes by `python -m raydata.reference`."]
+    lines = ["# Options", "", "Generated from the config classes by `make options`."]
     titles = _titles()
     for config, title in titles.items():
         lines += ["", f"## {title}", "", "| Key | Default | Meaning |", "|---|---|---|"]

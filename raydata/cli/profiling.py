@@ -65,17 +65,18 @@ def measure(loader: Loader, seconds: float, step_seconds: float) -> Profile:
     before = loader.stats
     elapsed = run(seconds)
     return Profile(
-        first,
-        elapsed,
-        {key: value - before[key] for key, value in loader.stats.items()},
-        loader.num_actors,
+        first_batch_seconds=first,
+        seconds=elapsed,
+        stats={key: value - before[key] for key, value in loader.stats.items()},
+        actors=loader.num_actors,
     )
 
 
 def advice(stage: str, data: AnyStore) -> str:
     reference = find_kind(data.kind).advice
-    if reference and (own := load_part(reference)(stage, data)):
-        return own
+    particular: str | None = load_part(reference)(stage, data) if reference else None
+    if particular:
+        return particular
     if stage == "read" and not storage.is_local(data.uri):
         return "Raise RAYDATA_CACHE_BYTES until this node's part of the store fits."
     return _GENERAL_ADVICE[stage]
@@ -88,8 +89,11 @@ def describe(profile: Profile, data: AnyStore) -> str:
         f"{stats['samples'] / profile.seconds:,.1f} samples/s over {batches:,} batches; "
         f"the first took {profile.first_batch_seconds:.1f} s.",
         "Milliseconds for a batch, summed over actors:",
-        *(f"  {_WORDS[s]:<13}{1000 * stats[f'{s}_seconds'] / batches:10.3f}" for s in _WORDS),
     ]
-    if (stage := profile.bottleneck) is None:
+    for name, words in _WORDS.items():
+        milliseconds = 1000 * stats[f"{name}_seconds"] / batches
+        lines.append(f"  {words:<13}{milliseconds:10.3f}")
+    stage = profile.bottleneck
+    if stage is None:
         return "\n".join([*lines, "The bottleneck is the training step: the loader keeps up."])
     return "\n".join([*lines, f"The bottleneck is {_WORDS[stage]}. {advice(stage, data)}"])

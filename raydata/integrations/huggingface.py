@@ -58,10 +58,10 @@ class Trainer(transformers.Trainer):
     def get_test_dataloader(self, test_dataset: Any) -> Any:
         return self._epoch_of(test_dataset)
 
-    def get_total_train_batch_size(self, args: Any) -> int:
+    def get_total_train_batch_size(self, args: transformers.TrainingArguments) -> int:
         return self.train_dataset.global_batch_size * args.gradient_accumulation_steps
 
-    def _epoch_of(self, loader: Any) -> "_Epoch":
+    def _epoch_of(self, loader: object) -> "_Epoch":
         if not isinstance(loader, Loader):
             raise ConfigError(
                 f"This Trainer takes raydata.Loader objects as its datasets, not {loader!r:.60}."
@@ -93,7 +93,9 @@ class Trainer(transformers.Trainer):
         in_stage = Placement(self.args.process_index % ranks_of_stage, ranks_of_stage)
         return in_stage.without_replicas(self.get_tp_size() * self.get_cp_size())
 
-    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
+    def training_step(
+        self, model: torch.nn.Module, inputs: Any, num_items_in_batch: Any = None
+    ) -> Any:
         # A loss that is divided by the items of all ranks needs no weight, unless it has none.
         weight = inputs.weight if num_items_in_batch is None or not inputs.samples else 1
         if weight == 1:
@@ -109,7 +111,7 @@ class Trainer(transformers.Trainer):
         finally:
             del self.compute_loss
 
-    def _get_num_items_in_batch(self, batch_samples: list[Any], device: Any) -> Any:
+    def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
         counted = [
             _emptied(dict(inputs)) if getattr(inputs, "samples", None) == 0 else inputs
             for inputs in batch_samples
@@ -121,7 +123,7 @@ class Trainer(transformers.Trainer):
         unsplit = 1 if self.model.training else self.get_cp_size() * self.get_sp_size()
         return items * self.get_tp_size() * unsplit
 
-    def _prepare_context_parallel_inputs(self, model: Any, inputs: Any) -> Any:
+    def _prepare_context_parallel_inputs(self, model: torch.nn.Module, inputs: Any) -> Any:
         if not model.training:  # metrics need the outputs of whole sequences
             return contextlib.nullcontext, inputs
         return super()._prepare_context_parallel_inputs(model, inputs)
@@ -134,7 +136,8 @@ class Trainer(transformers.Trainer):
                 "compute_metrics needs labels. Name the batch's keys that hold them, as in "
                 "TrainingArguments(label_names=['target'])."
             )
-        before = self.args, self.can_return_loss
+        original_args = self.args
+        could_return_loss = self.can_return_loss
         # Each rank's loss is then its own batch's, and counts once for each of its samples.
         self.args = copy.copy(self.args)
         self.args.per_device_eval_batch_size = 1
@@ -144,9 +147,12 @@ class Trainer(transformers.Trainer):
         try:
             return super().evaluation_loop(dataloader, *args, **kwargs)
         finally:
-            self.args, self.can_return_loss = before
+            self.args = original_args
+            self.can_return_loss = could_return_loss
 
-    def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    def prediction_step(
+        self, model: torch.nn.Module, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         loss, *outputs = super().prediction_step(model, inputs, *args, **kwargs)
         if loss is not None:
             loss = loss.repeat(inputs.samples)
@@ -221,22 +227,37 @@ class _Epoch:
             return next((batch for batch in spare if spare.local_count), None)
 
     def _as_inputs(self, batch: Any) -> _Inputs:
-        given = batch if isinstance(batch, Mapping) else {"batch": batch}
-        taken = {key: given[key] for key in given if self.keys is None or key in self.keys}
+        arguments = batch if isinstance(batch, Mapping) else {"batch": batch}
+        taken = {key: arguments[key] for key in arguments if self.keys is None or key in self.keys}
         if not taken:
             raise ConfigError(
-                f"The model's `forward` takes none of {', '.join(given)}. Name its arguments so, "
-                "or rename the batch's keys with the loader's `collate_fn`."
+                f"The model's `forward` takes none of {', '.join(arguments)}. Name its arguments "
+                "so, or rename the batch's keys with the loader's `collate_fn`."
             )
         return _Inputs(tensors.to_device(taken, self.device))
 
 
 class _KeepLoaderState(transformers.TrainerCallback):
-    """`Trainer` works out the place by itself. The saved state refuses other data or batching."""
+    """`Trainer` works out the place by itself. The saved state refuses other data or batching.
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    The `stateful_callbacks` of a `TrainerState` are declared as a list, and are a dict by now.
+    """
+
+    def on_train_begin(
+        self,
+        args: transformers.TrainingArguments,
+        state: Any,
+        control: transformers.TrainerControl,
+        **kwargs: Any,
+    ) -> None:
         if _STATE_KEY in state.stateful_callbacks and not args.ignore_data_skip:
             kwargs["train_dataloader"].loader.load_state_dict(state.stateful_callbacks[_STATE_KEY])
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_step_end(
+        self,
+        args: transformers.TrainingArguments,
+        state: Any,
+        control: transformers.TrainerControl,
+        **kwargs: Any,
+    ) -> None:
         state.stateful_callbacks[_STATE_KEY] = kwargs["train_dataloader"].loader.state_dict()

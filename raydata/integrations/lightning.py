@@ -8,21 +8,24 @@ import importlib
 import inspect
 import math
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from raydata.core.errors import StateError
 from raydata.core.loader.loader import Loader
 from raydata.core.loader.ranks import Placement
 from raydata.core.loader.state import Place
 
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback, LightningModule, Trainer
 
-def callback(package: str = "lightning.pytorch") -> Any:
+
+def callback(package: str = "lightning.pytorch") -> "Callback":
     """Lightning is published as two packages, each with a `Callback` class of its own."""
     base = importlib.import_module(package).Callback
     return type("RaydataLoaders", (_Hooks, base), {})(package)
 
 
-def standalone_callback() -> Any:
+def standalone_callback() -> "Callback":
     return callback("pytorch_lightning")
 
 
@@ -42,17 +45,19 @@ class _Hooks:
     def __reduce__(self) -> tuple[Any, ...]:
         return callback, (self._package,)
 
-    def setup(self, trainer: Any, module: Any, stage: str) -> None:
+    def setup(self, trainer: Any, module: "LightningModule", stage: str) -> None:
         self._saved = []
         # First, so that the loaders are right when another callback reads or saves them.
         trainer.callbacks = [self, *(other for other in trainer.callbacks if other is not self)]
 
-    def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+    def on_load_checkpoint(
+        self, trainer: "Trainer", module: "LightningModule", checkpoint: dict[str, Any]
+    ) -> None:
         fit_loop = checkpoint.get("loops", {}).get("fit_loop", {})
         if trainer.state.fn == "fit":
             self._saved = fit_loop.get("state_dict", {}).get("combined_loader", [])
 
-    def on_train_start(self, trainer: Any, module: Any) -> None:
+    def on_train_start(self, trainer: "Trainer", module: "LightningModule") -> None:
         loaders = self._join(trainer, trainer.train_dataloader)
         if not loaders:
             return
@@ -64,10 +69,10 @@ class _Hooks:
             self._load_states(trainer)
             self._follow(trainer)
 
-    def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
+    def on_train_epoch_start(self, trainer: "Trainer", module: "LightningModule") -> None:
         self._follow(trainer)
 
-    def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
+    def on_train_batch_start(self, trainer: "Trainer", *_: object) -> None:
         # After a checkpoint of an epoch's last batch, `on_train_epoch_start` is not called.
         self._follow(trainer, taken=int(not self._step_fetches))
         if not self._loaders:
@@ -78,46 +83,47 @@ class _Hooks:
             for loader in self._loaders:
                 loader.trainer_epochs.held = loader.place
 
-    def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: "Trainer", *_: object) -> None:
         self._finish_step(trainer)
 
-    def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
+    def on_train_epoch_end(self, trainer: "Trainer", module: "LightningModule") -> None:
         self._finish_step(trainer)  # of a batch for which `on_train_batch_start` returned -1
 
-    def on_exception(self, trainer: Any, *_: Any) -> None:
+    def on_exception(self, trainer: "Trainer", *_: object) -> None:
         self._finish_step(trainer)  # if the error came after it, as from a scheduler
         self._release()
 
-    def on_train_end(self, trainer: Any, module: Any) -> None:
+    def on_train_end(self, trainer: "Trainer", module: "LightningModule") -> None:
         self._release()
 
-    def on_fit_end(self, trainer: Any, module: Any) -> None:
+    def on_fit_end(self, trainer: "Trainer", module: "LightningModule") -> None:
         self._load_states(trainer)  # if there was nothing left to train, for a later checkpoint
 
-    def on_validation_start(self, trainer: Any, module: Any) -> None:
+    def on_validation_start(self, trainer: "Trainer", module: "LightningModule") -> None:
         self._join(trainer, trainer.val_dataloaders)
 
-    def on_test_start(self, trainer: Any, module: Any) -> None:
+    def on_test_start(self, trainer: "Trainer", module: "LightningModule") -> None:
         self._join(trainer, trainer.test_dataloaders)
 
-    def on_predict_start(self, trainer: Any, module: Any) -> None:
+    def on_predict_start(self, trainer: "Trainer", module: "LightningModule") -> None:
         self._join(trainer, trainer.predict_dataloaders)
 
     def _flattened(self, collection: Any) -> list[Any]:
         utilities = importlib.import_module(f"{self._package}.utilities")
         return list(utilities.CombinedLoader(collection).flattened)
 
-    def _join(self, trainer: Any, collection: Any) -> list[Loader]:
+    def _join(self, trainer: "Trainer", collection: Any) -> list[Loader]:
         """raydata's loaders in a collection, which now know the trainer's ranks."""
         loaders = [loader for loader in self._flattened(collection) if isinstance(loader, Loader)]
         if loaders and trainer.world_size > 1:
             os.environ.setdefault("LOCAL_WORLD_SIZE", str(trainer.num_devices))
             group = trainer.distributed_sampler_kwargs
+            assert group is not None
             for loader in loaders:
                 loader.data_parallel = Placement(group["rank"], group["num_replicas"])
         return loaders
 
-    def _load_states(self, trainer: Any) -> None:
+    def _load_states(self, trainer: "Trainer") -> None:
         """Lightning does not, if `estimated_stepping_batches` made it set up its data early."""
         states = self._saved
         self._saved = []
@@ -136,11 +142,11 @@ class _Hooks:
             if isinstance(loader, Loader):
                 loader.load_state_dict(state)
 
-    def _reads_ahead(self, trainer: Any) -> bool:
+    def _reads_ahead(self, trainer: "Trainer") -> bool:
         """Beside a loader without a length, Lightning holds one batch more than it trains on."""
         return math.isinf(trainer.num_training_batches) and not self._step_fetches
 
-    def _start_one_batch_ahead(self, trainer: Any, loaders: list[Loader]) -> None:
+    def _start_one_batch_ahead(self, trainer: "Trainer", loaders: list[Loader]) -> None:
         places = [loader.place for loader in loaders]
         for loader in loaders:
             loader.seek(*_previous(loader, loader.place))
@@ -155,7 +161,7 @@ class _Hooks:
                 )
             loader.trainer_epochs.held = place
 
-    def _follow(self, trainer: Any, taken: int = 0) -> None:
+    def _follow(self, trainer: "Trainer", taken: int = 0) -> None:
         """Take up the loaders, which are new after a reload and have given `taken` batches."""
         if trainer.train_dataloader is self._collection:
             return
@@ -168,7 +174,7 @@ class _Hooks:
             )
             loader.trainer_epochs.held = None if self._step_fetches else loader.place
 
-    def _finish_step(self, trainer: Any) -> None:
+    def _finish_step(self, trainer: "Trainer") -> None:
         if self._steps_before in (None, _progress(trainer).total.processed):
             return
         self._steps_before = None
@@ -186,7 +192,7 @@ class _Hooks:
         self._steps_before = None
 
 
-def _progress(trainer: Any) -> Any:
+def _progress(trainer: "Trainer") -> Any:
     return trainer.fit_loop.epoch_loop.batch_progress
 
 
@@ -194,15 +200,16 @@ def _previous(loader: Loader, place: Place) -> Place:
     return Place(*divmod(place.epoch * len(loader) + place.step - 1, len(loader)))
 
 
-def _count_epoch_as_begun(trainer: Any) -> None:
+def _count_epoch_as_begun(trainer: "Trainer") -> None:
     """Lightning does not, after a checkpoint of a last batch, and later ones then lose the step."""
-    epochs = trainer.fit_loop.epoch_progress
+    epochs: Any = trainer.fit_loop.epoch_progress
     if epochs.current.started == epochs.current.processed:
         epochs.increment_ready()
         epochs.increment_started()
 
 
-def _forget_unfinished_step(trainer: Any) -> None:
+def _forget_unfinished_step(trainer: "Trainer") -> None:
     """Lightning would go on counting a step that raised, and misread every later checkpoint."""
     total = _progress(trainer).total
-    total.ready = total.started = total.processed
+    total.ready = total.processed
+    total.started = total.processed

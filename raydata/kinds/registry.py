@@ -30,14 +30,14 @@ KINDS = {
 
 def registered() -> dict[str, str]:
     """Every kind's name, and where its `Kind` is."""
-    found = dict(KINDS)
+    references = dict(KINDS)
     for entry in metadata.entry_points(group=ENTRY_POINTS):
-        if found.setdefault(entry.name, entry.value) != entry.value:
+        if references.setdefault(entry.name, entry.value) != entry.value:
             raise ConfigError(
-                f"Both {found[entry.name]} and {entry.value} are registered as the kind "
+                f"Both {references[entry.name]} and {entry.value} are registered as the kind "
                 f"{entry.name!r}. Uninstall the second, or rename its entry point."
             )
-    return found
+    return references
 
 
 def _is_registered(name: str) -> bool:

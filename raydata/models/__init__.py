@@ -1,4 +1,8 @@
-"""Small reference models, one for each kind. Each is built as `Model(data, **params)`."""
+"""Small reference models, one for each kind. Each is built as `Model(data, **params)`.
+
+A trial's folder is named by its model's module and class, and saved weights by its attributes. So
+renaming any of these loses what users have stored.
+"""
 
 from raydata.models.clips import ClipClassifier
 from raydata.models.mlp import MLP

@@ -18,7 +18,8 @@ class ClipClassifier(nn.Module):
         self.layers = nn.Sequential()
         channels = 3
         for block in range(blocks):
-            convolution = nn.Conv3d(channels, channels := width << block, 3, (1, 2, 2), 1)
+            convolution = nn.Conv3d(channels, width << block, 3, stride=(1, 2, 2), padding=1)
+            channels = convolution.out_channels
             self.layers.extend([convolution, nn.GroupNorm(1, channels), nn.ReLU()])
         self.head = nn.Linear(channels, data.num_classes or 1)
 

@@ -35,6 +35,6 @@ class MLP(nn.Module):
         self.layers.append(nn.Linear(width, len(data.classes) or 1))
 
     def forward(self, batch: dict[str, Tensor]) -> Tensor:
-        vectors = [own(batch["ids"][:, at]) for at, own in enumerate(self.embeddings)]
+        vectors = [embed(batch["ids"][:, column]) for column, embed in enumerate(self.embeddings)]
         scores: Tensor = self.layers(torch.cat([batch["features"], *vectors], dim=1))
         return scores

@@ -46,7 +46,7 @@ class BehaviourCloning(nn.Module):
 
     def forward(self, batch: dict[str, Any]) -> Tensor:
         values = (batch["obs"][name][:, 0] if self.in_obs else batch[name] for name in self.inputs)
-        joined = sum(encode(own) for encode, own in zip(self.encoders, values, strict=True))
+        joined = sum(encode(value) for encode, value in zip(self.encoders, values, strict=True))
         actions: Tensor = self.head(joined).reshape(-1, *self.shape)
         return actions
 
@@ -66,7 +66,9 @@ class _Camera(nn.Module):
     def __init__(self, channels: int, width: int) -> None:
         super().__init__()
         self.features = nn.Sequential(
-            nn.Conv2d(channels, 16, 5, 2, 2), nn.ReLU(), nn.Conv2d(16, 16, 3, 2, 1)
+            nn.Conv2d(channels, 16, 5, stride=2, padding=2),
+            nn.ReLU(),
+            nn.Conv2d(16, 16, 3, stride=2, padding=1),
         )
         self.out = nn.Linear(32, width)
 

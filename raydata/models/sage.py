@@ -1,11 +1,14 @@
 """A model for graphs: GraphSAGE, after Hamilton, Ying and Leskovec (2017)."""
 
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 import torch
 from torch import Tensor, nn
 
 if TYPE_CHECKING:
+    from torch_geometric.data import Data, HeteroData
+    from torch_geometric.data.storage import NodeStorage
+
     from raydata.kinds.graphs.store import GraphStore
 
 
@@ -27,12 +30,12 @@ class _Layer(nn.Module):
         )
 
     def forward(self, nodes: list[Tensor], edges: list[Tensor]) -> list[Tensor]:
-        own = [linear(x) for linear, x in zip(self.own, nodes, strict=True)]
-        totals = list(own)
-        counts = [torch.ones_like(x[:, :1]) for x in own]
+        projected = [linear(x) for linear, x in zip(self.own, nodes, strict=True)]
+        totals = list(projected)
+        counts = [torch.ones_like(x[:, :1]) for x in projected]
         for number, (source, target) in enumerate(self.ends):
-            values = own[source] if self.gcn else self.neighbours[number](nodes[source])
-            sums, degrees = _sum_into(values, edges[number], len(own[target]))
+            values = projected[source] if self.gcn else self.neighbours[number](nodes[source])
+            sums, degrees = _sum_into(values, edges[number], len(projected[target]))
             totals[target] = totals[target] + (sums if self.gcn else sums / degrees.clamp(min=1))
             counts[target] = counts[target] + degrees * self.gcn
         return [total / count for total, count in zip(totals, counts, strict=True)]
@@ -92,33 +95,33 @@ class GraphSAGE(nn.Module):
                 nn.Linear(2 * hidden, hidden), nn.ReLU(), nn.Linear(hidden, outputs)
             )
 
-    def _inputs(self, number: int, store: Any) -> Tensor:
+    def _inputs(self, number: int, store: "NodeStorage") -> Tensor:
         if str(number) in self.embeddings:
             return self.embeddings[str(number)](store.n_id + 1)
         x: Tensor = store.x.float()
         return nn.functional.normalize(x) if self.normalize else x
 
-    def _encode(self, batch: Any, layers: int) -> list[Tensor]:
+    def _encode(self, batch: "Data | HeteroData", layers: int) -> list[Tensor]:
         nodes = [self._inputs(number, store) for number, store in enumerate(batch.node_stores)]
         edges = [store.edge_index for store in batch.edge_stores]
         for depth, layer in enumerate(list(self.layers)[:layers]):
             nodes = layer([self.dropout(x.relu()) for x in nodes] if depth else nodes, edges)
         return nodes
 
-    def embed(self, batch: Any) -> Tensor:
+    def embed(self, batch: "Data | HeteroData") -> Tensor:
         """The seed nodes' vectors: what is compared for edges, or else the last hidden layer."""
         layers = len(self.layers) if self.of_edges else max(len(self.layers) - 1, 1)
         stores = zip(self._encode(batch, layers), batch.node_stores, strict=True)
         return next(x[: store.batch_size] for x, store in stores if "batch_size" in store)
 
-    def forward(self, batch: Any) -> Tensor:
+    def forward(self, batch: "Data | HeteroData") -> Tensor:
         nodes = self._encode(batch, len(self.layers))
         if not self.of_edges:
             return nodes[self.seed_type][: batch.node_stores[self.seed_type].batch_size]
         places = batch.edge_stores[self.seed_type].edge_label_index
         sources, targets = (
-            nodes[end].index_select(0, own)
-            for end, own in zip(self.ends[self.seed_type], places, strict=True)
+            nodes[end].index_select(0, rows)
+            for end, rows in zip(self.ends[self.seed_type], places, strict=True)
         )
         if self.pairs is None:
             return (sources * targets).sum(dim=1) + self.bias

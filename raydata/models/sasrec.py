@@ -1,7 +1,7 @@
 """A model for sequences: SASRec, after Kang and McAuley (2018)."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -9,7 +9,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 if TYPE_CHECKING:
+    from raydata.kinds.sequences.batches import SequentialModelInputData, SequentialModuleLabelData
     from raydata.kinds.sequences.store import SequenceStore
+
+    HistoryBatch = tuple[SequentialModelInputData, SequentialModuleLabelData]
 
 
 class _Block(nn.Module):
@@ -49,10 +52,10 @@ def _group_by_length(lengths: Tensor, starts: Tensor) -> tuple[list[tuple[Tensor
     classes = lengths.float().log2().ceil().clamp(min=3)
     groups = []
     seen = []
-    for own in (classes == size for size in classes.unique()):
-        steps = torch.arange(int(lengths[own].max()), device=lengths.device)
-        real = steps < lengths[own, None]
-        places = (starts[own, None] + steps) * real
+    for in_group in (classes == size for size in classes.unique()):
+        steps = torch.arange(int(lengths[in_group].max()), device=lengths.device)
+        real = steps < lengths[in_group, None]
+        places = (starts[in_group, None] + steps) * real
         groups.append((places, real.flatten().nonzero()[:, 0]))
         seen.append(places[real])
     return groups, torch.cat(seen).argsort()
@@ -60,7 +63,9 @@ def _group_by_length(lengths: Tensor, starts: Tensor) -> tuple[list[tuple[Tensor
 
 def join_features(features: list[Tensor]) -> Tensor:
     """`[items, all of their values]`, with 0 for those that are missing."""
-    return torch.cat([own[:, None] if own.ndim == 1 else own for own in features], 1).nan_to_num()
+    return torch.cat(
+        [values[:, None] if values.ndim == 1 else values for values in features], 1
+    ).nan_to_num()
 
 
 class HistoryEncoder(nn.Module):
@@ -73,7 +78,7 @@ class HistoryEncoder(nn.Module):
         self.entry = nn.Sequential(nn.LayerNorm(dim), nn.Dropout(dropout))
         self.blocks = nn.ModuleList(_Block(dim, heads, dropout) for _ in range(layers))
         blank = data.item_features(np.zeros(data.item_width, np.int64))
-        self.feature_names = [name for name, own in blank.items() if own.dtype.kind == "f"]
+        self.feature_names = [name for name, values in blank.items() if values.dtype.kind == "f"]
         width = sum(blank[name].size for name in self.feature_names)
         self.features = nn.Linear(width, dim, bias=False) if width else None
         for module in self.modules():
@@ -121,8 +126,8 @@ class SASRec(HistoryEncoder):
         if self.features is not None:
             if data.item_width > 1:
                 raise ValueError("digits have no features; use SemanticSASRec")
-            found = data.item_features(np.arange(data.vocab_size))
-            table = join_features([torch.from_numpy(found[name]) for name in self.feature_names])
+            features = data.item_features(np.arange(data.vocab_size))
+            table = join_features([torch.from_numpy(features[name]) for name in self.feature_names])
             self.register_buffer("table", table, persistent=False)
 
     def _vectors(self) -> Tensor:
@@ -132,33 +137,34 @@ class SASRec(HistoryEncoder):
             else self.items.weight + self.features(self.table)
         )
 
-    def _states(self, batch: Any, vectors: Tensor) -> Tensor:
+    def _states(self, batch: "HistoryBatch", vectors: Tensor) -> Tensor:
         """The state at each label's place."""
         inputs, targets = batch
+        assert inputs.mask is not None
         tokens = inputs.transformed_sequences[self.field][inputs.mask.bool()].long()
         items = functional.embedding(tokens, vectors)
         return self.encode(items, inputs.mask, *targets.label_location[self.field].T)
 
-    def forward(self, batch: Any) -> Tensor:
+    def forward(self, batch: "HistoryBatch") -> Tensor:
         vectors = self._vectors()
         return self._states(batch, vectors) @ vectors.T
 
-    def next_digit(self, batch: Any) -> Callable[[Tensor, Tensor], Tensor]:
+    def next_digit(self, batch: "HistoryBatch") -> Callable[[Tensor, Tensor], Tensor]:
         """With semantic ids. No digit depends on those before it."""
         logits = self(batch)
         return lambda labels, prefixes: logits[labels + prefixes.shape[1]]
 
-    def loss(self, batch: Any) -> Tensor:
+    def loss(self, batch: "HistoryBatch") -> Tensor:
         labels = batch[1].labels[self.field].long()
-        given = batch[1].negatives
-        if not self.negatives and given is None:
+        negatives = batch[1].negatives
+        if not self.negatives and negatives is None:
             return functional.cross_entropy(self(batch), labels, reduction="none")
         vectors = self._vectors()
         states = self._states(batch, vectors)
-        if given is None:
+        if negatives is None:
             drawn = torch.randint(len(vectors), (self.negatives,), device=labels.device)
             rivals = states @ functional.embedding(drawn, vectors).T
         else:
-            rivals = (functional.embedding(given.long(), vectors) @ states[:, :, None])[:, :, 0]
-        own = (states * functional.embedding(labels, vectors)).sum(1)
-        return torch.logaddexp(own, rivals.logsumexp(1)) - own
+            rivals = (functional.embedding(negatives.long(), vectors) @ states[:, :, None])[:, :, 0]
+        positives = (states * functional.embedding(labels, vectors)).sum(1)
+        return torch.logaddexp(positives, rivals.logsumexp(1)) - positives

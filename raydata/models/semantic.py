@@ -1,7 +1,7 @@
 """A model for histories of semantic ids."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,7 @@ from raydata.models.sasrec import HistoryEncoder, join_features
 
 if TYPE_CHECKING:
     from raydata.kinds.sequences.store import SequenceStore
+    from raydata.models.sasrec import HistoryBatch
 
 
 class SemanticSASRec(HistoryEncoder):
@@ -43,17 +44,18 @@ class SemanticSASRec(HistoryEncoder):
     def _by_level(self, digits: Tensor) -> Tensor:
         return digits.long() + self.tokens * torch.arange(digits.shape[-1], device=digits.device)
 
-    def _contexts(self, batch: Any) -> Tensor:
+    def _contexts(self, batch: "HistoryBatch") -> Tensor:
         """`[items asked for, width, hidden]`."""
         inputs, targets = batch
+        assert inputs.mask is not None
         count = inputs.mask.shape[1] // self.width
         mask = inputs.mask[:, :: self.width][:, :count]
         digits = inputs.transformed_sequences[self.field][:, : count * self.width]
         real = mask.bool()
         items = self.digits(self._by_level(digits.unflatten(1, (count, -1))[real])).sum(1)
         if self.features is not None:
-            own = [inputs.transformed_sequences[name][real] for name in self.feature_names]
-            items = items + self.features(join_features(own))
+            features = [inputs.transformed_sequences[name][real] for name in self.feature_names]
+            items = items + self.features(join_features(features))
         rows, columns = targets.label_location[self.field][:: self.width].T
         contexts: Tensor = self.context(self.encode(items, mask, rows, columns // self.width))
         return contexts.unflatten(1, (self.width, -1))
@@ -63,13 +65,13 @@ class SemanticSASRec(HistoryEncoder):
         logits: Tensor = self.outputs[prefixes.shape[1]](self.mix(contexts + told))
         return logits
 
-    def forward(self, batch: Any) -> Tensor:
+    def forward(self, batch: "HistoryBatch") -> Tensor:
         contexts = self._contexts(batch)
         labels = batch[1].labels[self.field].view(-1, self.width)
         levels = [self._logits(contexts[:, at], labels[:, :at]) for at in range(self.width)]
         return torch.stack(levels, dim=1).flatten(0, 1)
 
-    def next_digit(self, batch: Any) -> Callable[[Tensor, Tensor], Tensor]:
+    def next_digit(self, batch: "HistoryBatch") -> Callable[[Tensor, Tensor], Tensor]:
         contexts = self._contexts(batch)
 
         def ask(labels: Tensor, prefixes: Tensor) -> Tensor:

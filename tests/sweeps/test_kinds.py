@@ -12,8 +12,7 @@ from kind_cases import items_config
 from sweep_cases import assert_same, family, served, sweep, write_rows
 
 import raydata
-from raydata.cli.demo.episodes import write_episodes
-from raydata.cli.demo.videos import write_videos
+from raydata.cli.demo.data import write_episodes, write_videos
 from raydata.core.order.positions import SPLITS
 from raydata.kinds.registry import objective_type
 from raydata.models import BehaviourCloning

@@ -13,7 +13,7 @@ from sklearn import metrics
 from sweep_cases import family, sweep, tree
 
 import raydata
-from raydata.cli.demo.episodes import write_episodes
+from raydata.cli.demo.data import write_episodes
 from raydata.kinds.registry import objective_type
 from raydata.sweeps.registry import packing
 from raydata.tasks import exposure

@@ -17,7 +17,7 @@ from sklearn.model_selection import FixedThresholdClassifier
 from sweep_cases import family, served, sweep, tree, write_rows
 
 import raydata
-from raydata.cli.demo.episodes import write_episodes
+from raydata.cli.demo.data import write_episodes
 from raydata.tasks.decisions import Decision
 
 LOGISTIC = {"logistic": family("sklearn.linear_model", "LogisticRegression")}

@@ -8,11 +8,10 @@ from typing import Any
 import torch
 
 import raydata
-from raydata.cli.demo.episodes import write_episodes
-from raydata.cli.demo.files import write_files
-from raydata.cli.demo.videos import DIRECTIONS, write_videos
+from raydata.cli.demo.data import DIRECTIONS, write_episodes, write_files, write_videos
 from raydata.core.errors import RunError
 from raydata.core.io import storage
+from raydata.core.store.base import AnyStore
 from raydata.core.store.folder import claim
 
 
@@ -53,8 +52,8 @@ def _sweep(data: dict[str, Any], out: str) -> None:
     training = {"num_workers": 2, "epochs": 12, "lr_schedule": "cosine", "warmup_epochs": 1}
     gates = {"min_test_accuracy": 0.9, "fail_on_quality_gates": True}
     raydata.sweep(config | training | gates, out)
-    found = raydata.load_model("circle@staging", out).predict({"x": [0.1, 0.9], "y": [0.2, -0.9]})
-    print("   circle@staging puts (0.1, 0.2) {} and (0.9, -0.9) {}".format(*found["prediction"]))
+    answer = raydata.load_model("circle@staging", out).predict({"x": [0.1, 0.9], "y": [0.2, -0.9]})
+    print("   circle@staging puts (0.1, 0.2) {} and (0.9, -0.9) {}".format(*answer["prediction"]))
     registry = shlex.quote(f"sqlite:///{out}/mlflow.db")
     print(
         f"To serve it: MLFLOW_TRACKING_URI={registry} "
@@ -62,7 +61,7 @@ def _sweep(data: dict[str, Any], out: str) -> None:
     )
 
 
-def _train(data: raydata.Store[Any]) -> None:
+def _train(data: AnyStore) -> None:
     torch.manual_seed(0)
     model = torch.nn.Sequential(
         torch.nn.Conv3d(3, 16, (3, 5, 5), stride=(1, 2, 2)),
@@ -85,12 +84,14 @@ def _train(data: raydata.Store[Any]) -> None:
                 print(f"   epoch {epoch}: training accuracy {correct / (8 * len(loader)):.2f}")
 
 
-def _resume(data: raydata.Store[Any]) -> None:
+def _resume(data: AnyStore) -> None:
     def run(ranks: int, steps: int, state: Any = None) -> tuple[list[torch.Tensor], Any]:
         with contextlib.ExitStack() as stack:
             loaders = [
-                stack.enter_context(raydata.Loader(data, 6, rank=r, world_size=ranks, num_actors=0))
-                for r in range(ranks)
+                stack.enter_context(
+                    raydata.Loader(data, 6, rank=rank, world_size=ranks, num_actors=0)
+                )
+                for rank in range(ranks)
             ]
             if state:
                 for loader in loaders:

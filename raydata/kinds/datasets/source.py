@@ -5,7 +5,7 @@ import time
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -16,6 +16,11 @@ from raydata.core.order.positions import BatchSlice, EpochSpec, Shuffle, Stream,
 from raydata.core.source import LoadStats, SampleSource, load_or_replace
 
 
+class MapDataset(Protocol):
+    def __len__(self) -> int: ...
+    def __getitem__(self, index: int, /) -> Any: ...
+
+
 class DatasetSource(SampleSource):
     block_samples = None  # the size of an item is unknown, but a batch of them fits in memory
     sample_type = object
@@ -23,7 +28,7 @@ class DatasetSource(SampleSource):
 
     def __init__(
         self,
-        dataset: Any,
+        dataset: MapDataset,
         spec: EpochSpec,
         name: str,
         skip_errors: tuple[type[Exception], ...],
@@ -53,11 +58,11 @@ class DatasetSource(SampleSource):
             raise ConfigError(
                 f"`by_class` needs {self._name!r} to have `targets`, with one class for each item."
             )
-        found, places = np.unique(np.asarray(targets), return_inverse=True)
-        if found.dtype.kind == "i":  # a negative target means that there is none
-            places = np.where(found[places] < 0, -1, places)
+        distinct, places = np.unique(np.asarray(targets), return_inverse=True)
+        if distinct.dtype.kind == "i":  # a negative target means that there is none
+            places = np.where(distinct[places] < 0, -1, places)
         names = dict(enumerate(getattr(self._dataset, "classes", ())))
-        return places, [names.get(target, target) for target in found.tolist()]
+        return places, [names.get(target, target) for target in distinct.tolist()]
 
     def blank(self) -> Any:
         return self._load(0, 0, 0, LoadStats(), replace=True)
@@ -128,15 +133,17 @@ class DatasetSource(SampleSource):
         """The items of a step as rows."""
         stats = LoadStats()
         with generators.preserved():
-            samples = list(self.samples(BatchSlice(0, step, 0, self.count(0, step)), stats))
+            slots = BatchSlice(epoch=0, step=step, start=0, stop=self.count(0, step))
+            samples = list(self.samples(slots, stats))
         for failure in stats.skipped:
             warnings.warn("Left out {source}: {reason}".format(**failure), stacklevel=1)
         return [as_row(tensors.without_torch(item)) for _, item in samples]
 
 
-def _stack(arrays: Sequence[np.ndarray], **_: Any) -> Any:
+def _stack(arrays: Sequence[np.ndarray], **_: object) -> Any:
     """Unlike torch's own, this takes the read-only arrays that come from actors."""
-    if len(shapes := {array.shape for array in arrays}) > 1:
+    shapes = {array.shape for array in arrays}
+    if len(shapes) > 1:
         raise ValueError(f"one value has the shapes {sorted(shapes)}")
     return tensors.to_torch(np.ascontiguousarray(np.stack(arrays)))
 

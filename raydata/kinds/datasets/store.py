@@ -11,7 +11,7 @@ from raydata.core.loader.rows import first_samples
 from raydata.core.order.hashing import digest
 from raydata.core.order.positions import SPLIT_NAMES, SPLITS, EpochSpec
 from raydata.core.store.base import Built, Manifest, Store
-from raydata.kinds.datasets.source import DatasetSource
+from raydata.kinds.datasets.source import DatasetSource, MapDataset
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -29,7 +29,7 @@ class DatasetConfig(Config):
 class DatasetContent(TypedDict):
     """Held in memory, and never written."""
 
-    datasets: dict[str, Any]
+    datasets: dict[str, MapDataset]
     skip_errors: tuple[type[Exception], ...]
 
 
@@ -54,19 +54,19 @@ def from_dataset(
     """
     datasets = _by_split(dataset)
     if name is None:
-        name = "+".join(sorted({type(one).__name__ for one in datasets.values()}))
-    given = {"name": name, "max_bad_fraction": max_bad_fraction}
-    config = RawConfig(given, "from_dataset").build(DatasetConfig)
+        name = "+".join(sorted({type(items).__name__ for items in datasets.values()}))
+    options = {"name": name, "max_bad_fraction": max_bad_fraction}
+    config = RawConfig(options, "from_dataset").build(DatasetConfig)
     errors = tuple(skip_errors) if isinstance(skip_errors, tuple | list) else (skip_errors,)
     if not all(isinstance(error, type) and issubclass(error, Exception) for error in errors):
         raise ConfigError(f"skip_errors={skip_errors!r} must be exception types, such as OSError.")
-    splits = {split: len(one) for split, one in datasets.items() if len(one)}
+    splits = {split: len(items) for split, items in datasets.items() if len(items)}
     if not splits:
         raise ConfigError(f"The dataset {name!r} has no items. Check what it was made from.")
     manifest = {
         "format_version": DatasetStore.format_version,
         "kind": config.kind,
-        "config": given,
+        "config": options,
         "splits": splits,
         "content_id": digest(config.kind, name, splits),
         "content": DatasetContent(datasets=datasets, skip_errors=errors),
@@ -74,12 +74,13 @@ def from_dataset(
     return DatasetStore(f"dataset:{name}", cast(Manifest, manifest), config)
 
 
-def _by_split(given: Any) -> dict[str, Any]:
-    if not (isinstance(given, Mapping) and all(isinstance(key, str) for key in given)):
-        given = {"train": given}
+def _by_split(by_key: Any) -> dict[str, MapDataset]:
+    if not (isinstance(by_key, Mapping) and all(isinstance(key, str) for key in by_key)):
+        by_key = {"train": by_key}
     datasets = {}
-    for key, dataset in given.items():
-        if (split := SPLIT_NAMES.get(key)) is None:
+    for key, dataset in by_key.items():
+        split = SPLIT_NAMES.get(key)
+        if split is None:
             raise ConfigError(f"from_dataset got the split {key!r}; {suggest(key, SPLITS)}")
         if split in datasets:
             raise ConfigError(f"from_dataset got the {split} split twice, once as {key!r}.")
@@ -92,7 +93,7 @@ def _by_split(given: Any) -> dict[str, Any]:
     return datasets
 
 
-def _is_map_style(dataset: Any) -> bool:
+def _is_map_style(dataset: object) -> bool:
     torch_data = sys.modules.get("torch.utils.data")
     if isinstance(dataset, str) or (torch_data and isinstance(dataset, torch_data.IterableDataset)):
         return False
@@ -120,10 +121,13 @@ class DatasetStore(Store[DatasetConfig, DatasetContent]):
     def source(self, spec: EpochSpec) -> DatasetSource:
         if problem := next(self.problems(), None):
             raise ConfigError(problem)
-        dataset = self.content["datasets"][spec.split]
-        skip_errors = self.content["skip_errors"]
-        config = self.config
-        return DatasetSource(dataset, spec, config.name, skip_errors, config.max_bad_fraction)
+        return DatasetSource(
+            self.content["datasets"][spec.split],
+            spec,
+            name=self.config.name,
+            skip_errors=self.content["skip_errors"],
+            max_bad_fraction=self.config.max_bad_fraction,
+        )
 
     def conventions(self) -> dict[str, Any]:
         classes = getattr(next(iter(self.content["datasets"].values())), "classes", None)
@@ -131,7 +135,8 @@ class DatasetStore(Store[DatasetConfig, DatasetContent]):
 
     def problems(self) -> Iterator[str]:
         for split, count in self.splits.items():
-            if (now := len(self.content["datasets"][split])) != count:
+            now = len(self.content["datasets"][split])
+            if now != count:
                 yield (
                     f"The {split} split of {self.config.name!r} had {count:,} items and now has "
                     f"{now:,}. Call from_dataset again."

@@ -34,7 +34,7 @@ class Era(TypedDict):
     schedule: Schedule
 
 
-class Place(TypedDict):
+class MixPlace(TypedDict):
     """A mix's part of a loader's state."""
 
     eras: list[Era]
@@ -42,7 +42,7 @@ class Place(TypedDict):
     counts: list[int]
 
 
-def start_of(schedule: Schedule) -> Place:
+def start_of(schedule: Schedule) -> MixPlace:
     counts = [0] * len(schedule["shares"][0])
     return {
         "eras": [{"tick": 0, "counts": counts, "schedule": schedule}],
@@ -51,7 +51,7 @@ def start_of(schedule: Schedule) -> Place:
     }
 
 
-def under(place: Place, schedule: Schedule) -> Place:
+def under(place: MixPlace, schedule: Schedule) -> MixPlace:
     """The same place, from which `schedule` holds."""
     if place["eras"][-1]["schedule"] == schedule:
         return place
@@ -70,19 +70,19 @@ class Slots:
 
 
 class Blend:
-    def __init__(self, place: Place, spec: EpochSpec, epoch_samples: int) -> None:
+    def __init__(self, place: MixPlace, spec: EpochSpec, epoch_samples: int) -> None:
         self._eras = place["eras"]
         self._spec = spec
         self._steps = max(spec.steps(epoch_samples), 1)
         self._epoch_samples = min(epoch_samples, self._steps * spec.global_batch_size)
         self._curves = [self._curves_of(era["schedule"]) for era in self._eras]
-        self._fixed = {own["tick"]: np.array(own["counts"]) for own in (*self._eras, place)}
+        self._fixed = {start["tick"]: np.array(start["counts"]) for start in (*self._eras, place)}
         self._recent: OrderedDict[int, np.ndarray] = OrderedDict()
 
     def tick(self, epoch: int, step: int) -> int:
         return epoch * self._steps + step
 
-    def place(self, epoch: int, step: int) -> Place:
+    def place(self, epoch: int, step: int) -> MixPlace:
         tick = self.tick(epoch, step)
         return {"eras": self._eras, "tick": tick, "counts": self.counts(tick).tolist()}
 
@@ -106,7 +106,7 @@ class Blend:
         from raydata.kinds.mixing import kernels
 
         known = self._fixed | self._recent
-        since = max(own for own in known if own <= tick)
+        since = max(known_tick for known_tick in known if known_tick <= tick)
         counts = known[since].copy()
         if tick - since > _MAX_REPLAYED_STEPS:
             raise ConfigError(
@@ -114,7 +114,7 @@ class Blend:
                 f"{_MAX_REPLAYED_STEPS:,}. Resume from a state, or lower `epoch_samples`."
             )
         if since < tick:
-            number = max(n for n, era in enumerate(self._eras) if era["tick"] <= since)
+            number = max(index for index, era in enumerate(self._eras) if era["tick"] <= since)
             era = self._eras[number]
             curves = self._curves[number]
             offsets = era["counts"] - kernels.integral(*curves, float(self._samples(era["tick"])))
@@ -135,7 +135,7 @@ class Blend:
         within = ranges(np.zeros_like(taken), taken)
         phases = unit(self._spec.bits(Stream.ORDER, epoch, step, np.arange(len(taken))))
         order = np.argsort((within + phases[sources]) / taken[sources], kind="stable")
-        return Slots(sources[order], (before[sources] + within)[order])
+        return Slots(sources=sources[order], ordinals=(before[sources] + within)[order])
 
 
 def shares(weights: Sequence[float]) -> list[float]:

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     NonNegativeFloat,
@@ -12,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from raydata.core.config.base import Config, Names, Ratio, Total, to_location
+from raydata.core.config.base import BATCHES, Config, Names, Ratio, Total, to_location
 from raydata.core.store.base import Store
 from raydata.records.splits import SplitKeys, Splits
 
@@ -25,13 +25,13 @@ class MixConfig(Config):
     kind: Literal["mix"] = "mix"
     sources: dict[str, Any]
     """For each name a store's folder, a config's file, or a config."""
-    weights: Weights = {}
+    weights: Annotated[Weights, BATCHES] = {}
     """Each source's share of the samples, in any scale. By default it goes by their sizes."""
-    schedule: dict[Total, Weights] = {}
+    schedule: Annotated[dict[Total, Weights], BATCHES] = {}
     """Other weights from some steps on, counted over all epochs: `{1000: {robot: 1, web: 0}}`."""
-    ramp: bool = False
+    ramp: Annotated[bool, BATCHES] = False
     """Move from one set of weights to the next in a line, and not at once."""
-    epoch_samples: Total | None = None
+    epoch_samples: Annotated[Total | None, BATCHES] = None
     """The samples in a shuffled epoch; by default as many as the sources have together."""
     by_class: bool = False
     """Mix the classes of the only source. Each weighs 1, unless `weights` names it."""
@@ -64,7 +64,9 @@ class MixConfig(Config):
     @field_serializer("sources")
     def _name_sources(self, sources: dict[str, Any]) -> dict[str, str]:
         """A config may hold secrets and code. Its own store has what can be kept of it."""
-        return {name: own if isinstance(own, str) else name for name, own in sources.items()}
+        return {
+            name: source if isinstance(source, str) else name for name, source in sources.items()
+        }
 
     @model_validator(mode="after")
     def _check(self) -> Self:

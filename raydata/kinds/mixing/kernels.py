@@ -20,8 +20,8 @@ def integral(starts: np.ndarray, curves: np.ndarray, samples: float) -> np.ndarr
     """From `starts[k]` on, `curves[k]` has each source's integral so far, weight, and its slope."""
     piece = np.searchsorted(starts, samples, side="right") - 1
     span = samples - starts[piece]
-    found: np.ndarray = curves[piece, 0] + (curves[piece, 1] + curves[piece, 2] * span / 2) * span
-    return found
+    totals: np.ndarray = curves[piece, 0] + (curves[piece, 1] + curves[piece, 2] * span / 2) * span
+    return totals
 
 
 @kernel

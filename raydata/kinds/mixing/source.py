@@ -16,7 +16,7 @@ from raydata.core.order.positions import BatchSlice, EpochSpec, Stream, position
 from raydata.core.source import LoadStats, SampleSource
 from raydata.core.store.base import AnyStore
 from raydata.kinds.mixing.blend import Blend
-from raydata.kinds.mixing.lining_up import Aligner
+from raydata.kinds.mixing.schema import Aligner
 
 if TYPE_CHECKING:
     from raydata.kinds.mixing.store import MixStore
@@ -35,20 +35,21 @@ def sample_source(name: str, store: AnyStore, spec: EpochSpec) -> SampleSource:
     return source
 
 
-class _Mixed(SampleSource):
+class _MixedSource(SampleSource):
     def __init__(
         self, store: "MixStore", spec: EpochSpec, sources: dict[str, SampleSource]
     ) -> None:
         self._store = store
         self._sources = sources
         together = sum(source.total for source in sources.values())
-        super().__init__(
-            spec, (store.config.epoch_samples or together) if spec.shuffle else together
-        )
+        epoch_samples = store.config.epoch_samples if spec.shuffle else None
+        super().__init__(spec, epoch_samples or together)
         blocks = [source.block_samples for source in sources.values() if source.block_samples]
         self.block_samples = min(blocks, default=None)
         self.calls_user_code = any(source.calls_user_code for source in sources.values())
-        self.assembles_with_user_code = any(s.assembles_with_user_code for s in sources.values())
+        self.assembles_with_user_code = any(
+            source.assembles_with_user_code for source in sources.values()
+        )
         self.aligner = Aligner(sources, store.config.drop_keys)
         self.sample_type = self.aligner.sample_type
         # With `by_class` the names are those of classes, and "" stands for none.
@@ -92,17 +93,17 @@ class _Mixed(SampleSource):
         self._sources[name].check_budget(len(self._failed[name]), last)
 
 
-class MixSource(_Mixed):
+class MixSource(_MixedSource):
     """An unshuffled pass has each source's samples once, one source after another."""
 
     def __init__(self, store: "MixStore", spec: EpochSpec) -> None:
-        def own_spec(name: str) -> EpochSpec:
+        def spec_of(name: str) -> EpochSpec:
             seed = int(mix(spec.seed, np.uint64(hash_text(name)))[0]) >> 1
             return dataclasses.replace(spec, seed=seed, drop_last=False)
 
         with sharing_child():
             sources = {
-                name: sample_source(name, source_store, own_spec(name))
+                name: sample_source(name, source_store, spec_of(name))
                 for name, source_store in store.sources_with(spec.split).items()
             }
         super().__init__(store, spec, sources)
@@ -112,25 +113,25 @@ class MixSource(_Mixed):
         positions = positions_of([slots], self.spec.global_batch_size)
         if self.spec.shuffle:
             dealt = self.blend.slots(slots.epoch, slots.step)
-            own = slice(slots.start, slots.stop)
-            owners = dealt.sources[own]
-            ordinals = dealt.ordinals[own]
+            taken = slice(slots.start, slots.stop)
+            owners = dealt.sources[taken]
+            ordinals = dealt.ordinals[taken]
         else:
             owners = np.searchsorted(self._starts, positions, "right") - 1
             ordinals = positions - self._starts[owners]
-        found = {}
+        by_position = {}
         for number, name in enumerate(self._sources):
-            places = dict(
-                zip(*(a[owners == number].tolist() for a in (ordinals, positions)), strict=True)
-            )
-            own_stats = LoadStats()
-            for ordinal, sample in self._run(name, min(places, default=0), len(places), own_stats):
-                found[places[ordinal]] = self.aligner.named(sample, name)
-            for failure in own_stats.skipped:
+            owned = owners == number
+            places = dict(zip(ordinals[owned].tolist(), positions[owned].tolist(), strict=True))
+            source_stats = LoadStats()
+            start = min(places, default=0)
+            for ordinal, sample in self._run(name, start, len(places), source_stats):
+                by_position[places[ordinal]] = self.aligner.named(sample, name)
+            for failure in source_stats.skipped:
                 failure |= {MIX: name, "epoch": slots.epoch, "step": slots.step}
-            stats.add(own_stats)
-            stats.left_out += own_stats.left_out
-        yield from sorted(found.items())
+            stats.add(source_stats)
+            stats.left_out += source_stats.left_out
+        yield from sorted(by_position.items())
 
     def _run(
         self, name: str, start: int, count: int, stats: LoadStats
@@ -143,12 +144,13 @@ class MixSource(_Mixed):
             epoch, position = divmod(start, source.total)
             step, slot = divmod(position, size)
             length = min(stop - start, source.count(epoch, step) - slot)
-            for own, sample in source.samples(BatchSlice(epoch, step, slot, slot + length), stats):
-                yield epoch * source.total + own, sample
+            slots = BatchSlice(epoch=epoch, step=step, start=slot, stop=slot + length)
+            for position, sample in source.samples(slots, stats):
+                yield epoch * source.total + position, sample
             start += length
 
 
-class BalancedSource(_Mixed):
+class BalancedSource(_MixedSource):
     """The classes of one store are the sources. Shuffled, that store follows a `_ClassOrder`."""
 
     def __init__(self, store: "MixStore", spec: EpochSpec) -> None:
@@ -167,23 +169,20 @@ class BalancedSource(_Mixed):
         classes, names = self._classes
         dealt = self.blend.slots(slots.epoch, slots.step) if self.spec.shuffle else None
         for position, sample in self._source.samples(slots, stats):
-            own = (
-                dealt.sources[position % self.spec.global_batch_size]
-                if dealt
-                else classes[position]
-            )
-            yield position, self.aligner.named(sample, names[own] if own >= 0 else "")
+            slot = position % self.spec.global_batch_size
+            label = dealt.sources[slot] if dealt else classes[position]
+            yield position, self.aligner.named(sample, names[label] if label >= 0 else "")
 
 
 def classes_of(source: SampleSource) -> tuple[np.ndarray, list[str]]:
     """Each sample's place among the names of the classes that occur, or -1."""
     labels, names = source.sample_classes()
-    found = np.unique(labels[labels >= 0])
-    if not len(found):
+    present = np.unique(labels[labels >= 0])
+    if not len(present):
         raise ConfigError(f"No sample of {source.spec.split} has a class. Label them.")
-    places = np.where(labels >= 0, np.searchsorted(found, labels), -1)
+    places = np.where(labels >= 0, np.searchsorted(present, labels), -1)
     known: Mapping[int, Any] = dict(enumerate(names))
-    return places, [str(known.get(label, label)) for label in found.tolist()]
+    return places, [str(known.get(label, label)) for label in present.tolist()]
 
 
 class _ClassOrder:
@@ -201,12 +200,12 @@ class _ClassOrder:
         indices = np.empty(len(positions), np.int64)
         for step in np.unique(steps).tolist():
             dealt = self._blend.slots(epoch, step)
-            own = steps == step
-            classes = dealt.sources[slots[own]]
+            in_step = steps == step
+            classes = dealt.sources[slots[in_step]]
             sizes = np.diff(self._starts)[classes]
-            rounds, places = np.divmod(dealt.ordinals[slots[own]], sizes)
+            rounds, places = np.divmod(dealt.ordinals[slots[in_step]], sizes)
             keys = mix(self._spec.seed, Stream.WINDOW, classes, rounds)
-            indices[own] = self._members[self._starts[classes] + permute(places, sizes, keys)]
+            indices[in_step] = self._members[self._starts[classes] + permute(places, sizes, keys)]
         return indices
 
     def stand_in(self, index: int, bits: np.ndarray) -> int:

@@ -18,9 +18,9 @@ from raydata.core.order.positions import SPLITS, EpochSpec
 from raydata.core.store.base import AnyStore, Built, Manifest, Store
 from raydata.core.store.ingestion import Ingestion
 from raydata.core.store.report import Bars, Figure
-from raydata.kinds.mixing import blend, inputs
+from raydata.kinds.mixing import blend, ingest
 from raydata.kinds.mixing.config import MixConfig
-from raydata.kinds.mixing.lining_up import require_same_numbering, warn_of_conventions
+from raydata.kinds.mixing.schema import require_same_numbering, warn_of_conventions
 from raydata.kinds.mixing.source import MIX, BalancedSource, MixSource, classes_of, sample_source
 from raydata.kinds.registry import stored_kind
 
@@ -41,7 +41,7 @@ class MixContent(TypedDict):
     sizes: dict[str, dict[str, int]]
     #: These two are held in memory only: the sources of `raydata.mix`, and a resumed place.
     stores: NotRequired[dict[str, AnyStore]]
-    places: NotRequired[dict[str, blend.Place]]
+    places: NotRequired[dict[str, blend.MixPlace]]
 
 
 def mix(
@@ -58,8 +58,8 @@ def mix(
         epoch_samples: the samples in a shuffled epoch; by default as many as all have together.
         options: `schedule`, `ramp`, `by_class` and `drop_keys`, as for `kind: mix`.
     """
-    given = {"sources": sources, "weights": weights or {}, "epoch_samples": epoch_samples}
-    config = RawConfig(given | options, "raydata.mix").build(MixConfig)
+    arguments = {"sources": sources, "weights": weights or {}, "epoch_samples": epoch_samples}
+    config = RawConfig(arguments | options, "raydata.mix").build(MixConfig)
     if config.val_ratio or config.test_ratio:
         raise ConfigError(
             "raydata.mix takes its sources' own splits. Set the ratios at their ingest."
@@ -77,12 +77,13 @@ def _in_memory(
 ) -> "MixStore":
     require_same_numbering(stores, config.drop_keys)
     warn_of_conventions(stores, warn)
-    sizes = {split: own for split in SPLITS if (own := _sizes(config, stores, split, warn))}
+    sizes = {split: _sizes(config, stores, split, warn) for split in SPLITS}
+    sizes = {split: counts for split, counts in sizes.items() if counts}
     manifest = {
         "format_version": MixStore.format_version,
         "kind": config.kind,
         "config": config.model_dump(mode="json", exclude_unset=True),
-        "splits": {split: sum(own.values()) for split, own in sizes.items()},
+        "splits": {split: sum(counts.values()) for split, counts in sizes.items()},
         "content_id": digest([(name, store.fingerprint) for name, store in stores.items()]),
         "content": MixContent(sources={}, sizes=sizes, stores=stores),
     }
@@ -104,10 +105,13 @@ def _sizes(
     config: MixConfig, stores: dict[str, AnyStore], split: str, warn: Callable[[str], None]
 ) -> dict[str, int]:
     sources = {
-        n: sample_source(n, own, _spec(split)) for n, own in stores.items() if split in own.splits
+        name: sample_source(name, store, _spec(split))
+        for name, store in stores.items()
+        if split in store.splits
     }
     if not (config.by_class and sources):
-        if split == "train" and sources and (lacking := [n for n in stores if n not in sources]):
+        lacking = [name for name in stores if name not in sources]
+        if split == "train" and sources and lacking:
             raise ConfigError(f"{lacking[0]} has no train split. Give it one, or leave it out.")
         return {name: source.total for name, source in sources.items()}
     source = next(iter(sources.values()))
@@ -121,7 +125,6 @@ def _sizes(
 
 class MixStore(Store[MixConfig, MixContent]):
     config_type = MixConfig
-    batch_options = frozenset(("weights", "schedule", "ramp", "epoch_samples"))
 
     def __repr__(self) -> str:
         return f"<raydata mix of {', '.join(self.sources)}: {self.splits}>"
@@ -129,11 +132,11 @@ class MixStore(Store[MixConfig, MixContent]):
     @classmethod
     def given_splits(cls, config: MixConfig) -> set[str]:
         name, source = next(iter(config.sources.items()))
-        return inputs.splits_of(inputs.resolve(name, source))
+        return ingest.splits_of(ingest.resolve(name, source))
 
     @classmethod
     def build(cls, config: MixConfig, run: Ingestion) -> Built[MixContent]:
-        stores = inputs.ingest_sources(config, run)
+        stores = ingest.ingest_sources(config, run)
         data = _in_memory(config, stores, run.warn)
         root = run.shards.root
         for split in list(data.splits)[:1]:
@@ -141,10 +144,10 @@ class MixStore(Store[MixConfig, MixContent]):
             run.show_guess(f"shares of {split}: {', '.join(shown)}")
         sources: dict[str, StoredSource] = {}
         for name, store in stores.items():
-            inside = store.uri == storage.join(root, inputs.FOLDER, name)
+            inside = store.uri == storage.join(root, ingest.FOLDER, name)
             options = store.config.model_dump(mode="json", exclude_unset=True)
             sources[name] = {
-                "uri": f"{inputs.FOLDER}/{name}" if inside else store.uri,
+                "uri": f"{ingest.FOLDER}/{name}" if inside else store.uri,
                 "manifest": json.dumps(store.manifest | {"config": options}),
             }
         return Built(
@@ -195,18 +198,18 @@ class MixStore(Store[MixConfig, MixContent]):
         if unknown := [name for name in weights if name not in known]:
             raise ConfigError(f"{option} has {unknown[0]!r}; {suggest(unknown[0], known)}")
         if by_class:
-            found = [weights.get(name, 1) for name in sizes]
+            chosen = [weights.get(name, 1) for name in sizes]
         elif not weights:
-            found = list(sizes.values())
+            chosen = list(sizes.values())
         elif lacking := [name for name in known if name not in weights]:
             raise ConfigError(f"{option} lacks {lacking[0]!r}. Give it a weight, which may be 0.")
         else:
-            found = [weights[name] for name in sizes]
-        if not any(found) and split == "train":
+            chosen = [weights[name] for name in sizes]
+        if not any(chosen) and split == "train":
             raise ConfigError(f"{option} gives every source 0. Raise one.")
-        return blend.shares(found if any(found) else list(sizes.values()))
+        return blend.shares(chosen if any(chosen) else list(sizes.values()))
 
-    def place(self, split: str) -> blend.Place:
+    def place(self, split: str) -> blend.MixPlace:
         """A place that is known, from which any other can be reached."""
         schedule = self.schedule(split)
         resumed = self.content.get("places", {}).get(split)
@@ -216,7 +219,7 @@ class MixStore(Store[MixConfig, MixContent]):
         if not spec.shuffle:
             return self
         place = state.get(MIX)
-        if not isinstance(place, Mapping) or place.keys() != blend.Place.__required_keys__:
+        if not isinstance(place, Mapping) or place.keys() != blend.MixPlace.__required_keys__:
             raise StateError(
                 "The state lacks the place of the mix. Pass what `state_dict()` returned."
             )
@@ -234,8 +237,8 @@ class MixStore(Store[MixConfig, MixContent]):
         """`weights.NAME` changes one weight, as a sweep's `data.weights.NAME` does."""
         if single := [key for key in options if key.startswith("weights.")]:
             whole = options.get("weights") or self.config.weights
-            own = {key.removeprefix("weights."): options.pop(key) for key in single}
-            options["weights"] = {**whole, **own}
+            changes = {key.removeprefix("weights."): options.pop(key) for key in single}
+            options["weights"] = {**whole, **changes}
         for key in options.keys() - self.batch_options:
             if any(key in store.batch_options for store in self.sources.values()):
                 raise ConfigError(f"`{key}` is a source's option. Set it there, and mix again.")
@@ -266,10 +269,10 @@ class MixStore(Store[MixConfig, MixContent]):
             if split in store.splits
         }
         turns = (
-            {"source": name, **own[at]}
+            {"source": name, **head[at]}
             for at in range(count)
-            for name, own in heads.items()
-            if at < len(own)
+            for name, head in heads.items()
+            if at < len(head)
         )
         rows = list(turns)[:count]
         columns = {name: [row.get(name) for row in rows] for row in rows for name in row}

@@ -11,9 +11,9 @@ import pyarrow as pa
 from raydata.core.errors import ConfigError
 from raydata.core.loader.blocks import Transform
 from raydata.core.store.ingestion import Ingestion
-from raydata.kinds.mixing import inputs
+from raydata.kinds.mixing import ingest
 from raydata.kinds.mixing.config import MixConfig
-from raydata.kinds.mixing.lining_up import SOURCE
+from raydata.kinds.mixing.schema import SOURCE
 from raydata.kinds.mixing.source import MIX
 from raydata.kinds.mixing.store import MixStore
 from raydata.kinds.registry import objective_type
@@ -44,7 +44,7 @@ class MixObjective(Objective):
 
     @classmethod
     def given_splits(cls, config: MixConfig, run: Ingestion) -> set[str]:
-        return inputs.splits_of(inputs.resolve(*next(iter(config.sources.items()))))
+        return ingest.splits_of(ingest.resolve(*next(iter(config.sources.items()))))
 
     @property
     def metrics(self) -> tuple[str, ...]:

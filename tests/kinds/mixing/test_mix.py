@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from kind_cases import KINDS
 
 import raydata
-from raydata.cli.demo.episodes import write_episodes
+from raydata.cli.demo.data import write_episodes
 from raydata.core.order.positions import EpochSpec
 from raydata.kinds.mixing import blend
 

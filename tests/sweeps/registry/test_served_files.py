@@ -24,7 +24,7 @@ from serving_cases import assert_same_records, serving
 from sweep_cases import family, served, sweep, tree, write_rows
 
 import raydata
-from raydata.cli.demo.episodes import write_episodes
+from raydata.cli.demo.data import write_episodes
 from raydata.core.io import storage
 from raydata.kinds.tables.view import TableObjective
 from raydata.tasks.base import Objective

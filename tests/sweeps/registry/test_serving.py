@@ -23,7 +23,7 @@ from mlflow.exceptions import MlflowException
 from sweep_cases import assert_same, family, served, sweep, tree, write_rows
 
 import raydata
-from raydata.cli.demo.videos import encode
+from raydata.cli.demo.data import encode
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[3]

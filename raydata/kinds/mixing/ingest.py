@@ -1,10 +1,9 @@
 """From what a config names as a source to a store."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from raydata import report
-from raydata.core.config.base import Config, RawConfig, read_config
+from raydata.core.config.base import Config, ConfigSource, RawConfig, read_config
 from raydata.core.errors import ConfigError
 from raydata.core.findings import Progress
 from raydata.core.io import storage
@@ -17,7 +16,7 @@ from raydata.records.splits import splits_in
 FOLDER = "sources"
 
 
-def resolve(name: str, source: Any) -> AnyStore | Config:
+def resolve(name: str, source: AnyStore | ConfigSource) -> AnyStore | Config:
     if isinstance(source, Store):
         return source
     if isinstance(source, str) and storage.stat(source) is None:

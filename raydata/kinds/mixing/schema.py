@@ -35,9 +35,9 @@ def warn_of_conventions(stores: Mapping[str, AnyStore], warn: Callable[[str], No
         warn(f"{what} are {first} and {other}, and their samples are mixed as they are")
 
 
-def _disagreements(by_source: Mapping[str, Mapping[str, Any]]) -> Iterator[tuple[str, str, str]]:
+def _disagreements(by_source: Mapping[str, Mapping[str, object]]) -> Iterator[tuple[str, str, str]]:
     """A key, its first value and a later one that differs, both worded as `<value> in <source>`."""
-    first: dict[str, tuple[str, Any]] = {}
+    first: dict[str, tuple[str, object]] = {}
     for name, values in by_source.items():
         for key, value in values.items():
             first_name, first_value = first.setdefault(key, (name, value))
@@ -45,7 +45,7 @@ def _disagreements(by_source: Mapping[str, Mapping[str, Any]]) -> Iterator[tuple
                 yield key, f"{first_value!r:.200} in {first_name}", f"{value!r:.200} in {name}"
 
 
-def _agree(value: Any, other: Any) -> bool:
+def _agree(value: object, other: object) -> bool:
     if value == other:
         return True
     if isinstance(value, list) and isinstance(other, list):
@@ -88,16 +88,19 @@ class Aligner:
     def require_stackable(self) -> None:
         self.require_same_keys()
         (first, blank), *others = self._blanks.items()
-        ours = dict(_leaves(self._aligned(blank), ""))
+        first_values = dict(_leaves(self._aligned(blank), ""))
         for name, other in others:
             for key, value in _leaves(self._aligned(other), ""):
-                if (types := (_type(ours[key]), _type(value)))[0] != types[1]:
+                first_type = _type(first_values[key])
+                other_type = _type(value)
+                if first_type != other_type:
                     raise ConfigError(
-                        f"{key!r} is {types[0]} in {first} and {types[1]} in {name}. Give it one "
-                        "type, with a `transform` if need be, or list it in `drop_keys`."
+                        f"{key!r} is {first_type} in {first} and {other_type} in {name}. Give it "
+                        "one type, with a `transform` if need be, or list it in `drop_keys`."
                     )
             try:
-                self.finish([self.blank(first), self.blank(name)], 2, BatchSlice(0, 0, 0, 2))
+                slots = BatchSlice(epoch=0, step=0, start=0, stop=2)
+                self.finish([self.blank(first), self.blank(name)], keep=2, slots=slots)
             except (RunError, ValueError) as error:
                 raise ConfigError(f"{first} and {name} do not stack: {error}") from error
 
@@ -105,8 +108,8 @@ class Aligner:
         if not isinstance(sample, Mapping):
             return sample
         return {
-            key: own
-            for key, own in (self._fillers | dict(sample)).items()
+            key: value
+            for key, value in (self._fillers | dict(sample)).items()
             if key not in self._dropped
         }
 
@@ -132,7 +135,9 @@ class Aligner:
             batch = self._finisher.finish(samples, keep, slots)
             return dict(batch) if isinstance(batch, Mapping) else [*batch[:-1], list(batch[-1])]
         names = [sample.get(SOURCE, "") for sample in samples[:keep]]
-        bare = [{key: own for key, own in sample.items() if key != SOURCE} for sample in samples]
+        bare = [
+            {key: value for key, value in sample.items() if key != SOURCE} for sample in samples
+        ]
         batch = self._finisher.finish(bare, keep, slots)
         if isinstance(batch, Mapping):
             return {**batch, SOURCE: names}
@@ -161,7 +166,7 @@ def _require_same_keys(keys_by_source: Mapping[str, list[str]]) -> None:
         )
 
 
-def _keys_of(sample: Any) -> list[str]:
+def _keys_of(sample: object) -> list[str]:
     return [key for key, _ in _leaves(sample, "")]
 
 
@@ -178,7 +183,7 @@ def _name_of(sample: Any) -> str:
 
 
 def _without_name(sample: Any, name: str) -> Any:
-    def is_name(value: Any) -> bool:
+    def is_name(value: object) -> bool:
         return isinstance(value, str) and value == name
 
     if isinstance(sample, Mapping) and is_name(sample.get(SOURCE)):
@@ -188,7 +193,7 @@ def _without_name(sample: Any, name: str) -> Any:
     return sample
 
 
-def _filler(blank: Any) -> Any:
+def _filler(blank: str | int | np.ndarray) -> str | int | np.ndarray:
     if isinstance(blank, str):
         return ""
     if isinstance(blank, int):
@@ -196,7 +201,7 @@ def _filler(blank: Any) -> Any:
     return np.full_like(blank, False if blank.dtype == bool else -1)
 
 
-def _leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+def _leaves(value: object, path: str) -> Iterator[tuple[str, object]]:
     if dataclasses.is_dataclass(value):
         value = vars(value)
     if isinstance(value, tuple):
@@ -208,7 +213,7 @@ def _leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
         yield path or "the item", value
 
 
-def _type(value: Any) -> str:
+def _type(value: object) -> str:
     if isinstance(value, np.ndarray | np.generic | int | float) and not isinstance(value, str):
         return np.asarray(value).dtype.name
     return "text" if isinstance(value, str) else type(value).__name__

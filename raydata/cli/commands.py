@@ -1,0 +1,300 @@
+"""The commands, and the one way in which they print.
+
+Each imports what it needs when it runs, so that `--help` is instant.
+"""
+
+import sys
+import warnings
+from pathlib import PurePath
+from typing import Annotated, TextIO
+
+import typer
+
+from raydata.core.defaults import TOP_K
+from raydata.core.errors import ConfigError, RunError
+
+_CELL_CHARACTERS = 72
+_LIST_ITEMS = 8
+_LISTED_PROBLEMS = 20
+
+ConfigPath = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="Values that replace the config's."),
+]
+Actors = Annotated[
+    int | None,
+    typer.Option(min=0, help="Ray actors to use; one for each CPU by default, 0 for no Ray."),
+]
+RegistryPath = Annotated[
+    str | None,
+    typer.Option(help="A sweep's output folder or an MLflow URI; runs/MODEL by default."),
+]
+
+
+def show(text: str, file: TextIO | None = None) -> None:
+    """Print without secrets, and without control characters that a terminal would obey."""
+    from raydata.core.findings import printable
+    from raydata.core.io.secrets import redact
+
+    print(printable(redact(text)), file=file, flush=True)
+
+
+def show_error(text: str) -> None:
+    """A model's error may quote any value that it was given."""
+    from raydata.core.io.secrets import mask
+
+    show(mask(text), file=sys.stderr)
+
+
+def show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    """In place of `warnings.showwarning`, which would print a file's name as it is."""
+    from raydata.core.findings import printable
+
+    show(printable(f"warning: {message}", lines=False), file=sys.stderr)
+
+
+def ingest(
+    config: ConfigPath,
+    overrides: Overrides = None,
+    out: Annotated[str | None, typer.Option(help="The store; stores/NAME by default.")] = None,
+    num_actors: Actors = None,
+    prune: Annotated[bool, typer.Option("--prune", help="Delete shards no longer used.")] = False,
+) -> None:
+    """Read raw files into a store, doing only what is missing or changed."""
+    from raydata import api
+
+    api.ingest(config, out, overrides=overrides or (), num_actors=num_actors, prune=prune)
+
+
+def info(
+    store: Annotated[str, typer.Argument(metavar="STORE")],
+    rows: Annotated[int, typer.Option(min=0, help="How many rows to show.")] = 5,
+    split: Annotated[str | None, typer.Option(help="By default the first.")] = None,
+) -> None:
+    """Show what a store holds, how its inputs were read, and its first rows."""
+    from raydata import api
+    from raydata.core.findings import printable
+    from raydata.core.store.report import describe
+
+    data = api.open(store)
+    split = split or next(iter(data.splits))
+    data.require_split(split)
+    sources = data.shards.table(data.manifest["sources"])["uri"].to_pylist()
+    sizes = ", ".join(f"{name} {count:,}" for name, count in data.splits.items())
+    lines = [f"{data.uri}: {data.kind} ({sizes})"]
+    if sources:
+        others = f" and {len(sources) - 1:,} more" if len(sources) > 1 else ""
+        lines.append(f"from {sources[0]}{others}")
+    lines += describe(data.report)
+    show("\n  ".join(printable(line, lines=False) for line in lines))
+    if not rows:
+        return
+    try:
+        table = data.head(rows, split)
+    except ConfigError as error:
+        show(f"\n{error}")
+        return
+    width = max(map(len, table.column_names))
+    for number, row in enumerate(table.to_pylist()):
+        show(f"\n{split}[{number}]")
+        for name, value in row.items():
+            show(printable(f"  {name:<{width}}  {_cell(value)}", lines=False))
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, list):
+        more = f", ... {len(value):,} in all" if len(value) > _LIST_ITEMS else ""
+        return f"[{', '.join(map(_cell, value[:_LIST_ITEMS]))}{more}]"
+    text = f"{value:.7g}" if isinstance(value, float) and value % 1 else str(value)
+    if len(text) <= _CELL_CHARACTERS:
+        return text
+    return f"{text[: _CELL_CHARACTERS // 2]} ... {text[-_CELL_CHARACTERS // 2 :]}"
+
+
+def verify(store: Annotated[str, typer.Argument(metavar="DIR")]) -> None:
+    """Check a store against its manifest and its sources."""
+    from raydata import api
+    from raydata.core.findings import printable
+
+    if problems := api.verify(store):
+        lines = [f"{store} fails its checks:", *problems[:_LISTED_PROBLEMS]]
+        if len(problems) > _LISTED_PROBLEMS:
+            lines.append(f"... and {len(problems) - _LISTED_PROBLEMS:,} more.")
+        raise RunError("\n".join(printable(line, lines=False) for line in lines))
+    show(f"{store} matches its manifest and its sources.")
+
+
+def init(
+    path: Annotated[str, typer.Argument(metavar="PATH", help="A file, a folder or a glob.")],
+    answers: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[text.KEY=VALUE]...", help="How to read text that is ambiguous."),
+    ] = None,
+    out: Annotated[str, typer.Option(help="The config to write.")] = "raydata.yaml",
+    kind: Annotated[str | None, typer.Option(help="The kind of data, if you know it.")] = None,
+) -> None:
+    """Look at your data, and write a config for it."""
+    from raydata.cli.first_config import write_config
+
+    show(write_config(path, out, answers or (), kind))
+
+
+def preview(
+    config: ConfigPath,
+    overrides: Overrides = None,
+    out: Annotated[str, typer.Option(help="The picture: a .png or a .jpg.")] = "preview.png",
+    store: Annotated[
+        str | None,
+        typer.Option(help="The store; stores/NAME, or with overrides stores/NAME-preview."),
+    ] = None,
+    split: Annotated[
+        str | None, typer.Option(help="By default the first. Only train is shuffled.")
+    ] = None,
+    global_batch_size: Annotated[int, typer.Option(min=1, max=256)] = 8,
+    seed: Annotated[int, typer.Option(min=0)] = 0,
+    transform: Annotated[str | None, typer.Option(help="Yours, as file.py:name.")] = None,
+    num_actors: Actors = None,
+) -> None:
+    """Draw the first batch as the model gets it, after augmentation and the transform."""
+    from raydata import api
+    from raydata.cli import drawing
+    from raydata.core.config.functions import load_reference
+    from raydata.core.loader.loader import Loader
+
+    picture_format = drawing.format_of(out)
+    function = load_reference(transform) if transform else None
+    if overrides and not store:  # an experiment must not change the store that training reads
+        store = f"stores/{PurePath(config).stem}-preview"
+    data = api.ingest(config, store, overrides=overrides or (), num_actors=num_actors)
+    split = split or next(iter(data.splits))
+    with Loader(
+        data,
+        global_batch_size,
+        split=split,
+        seed=seed,
+        shuffle=split == "train",
+        drop_last=False,
+        transform=function,
+        num_actors=0,
+    ) as loader:
+        batch = next(iter(loader))
+    for line in drawing.draw(batch, getattr(data, "classes", []), out, picture_format):
+        show(line)
+    show(f"Wrote {out}")
+
+
+def profile(
+    config: ConfigPath,
+    overrides: Overrides = None,
+    out: Annotated[
+        str | None,
+        typer.Option(help="The store; stores/NAME, or with overrides stores/NAME-profile."),
+    ] = None,
+    global_batch_size: Annotated[int, typer.Option(min=1)] = 32,
+    seconds: Annotated[float, typer.Option(min=0.1, help="How long to measure.")] = 8,
+    step_seconds: Annotated[float, typer.Option(min=0, help="Your training step's time.")] = 0,
+    transform: Annotated[str | None, typer.Option(help="Yours, as file.py:name.")] = None,
+    num_actors: Actors = None,
+) -> None:
+    """Run the loader briefly, and say where its time goes and what to change."""
+    from raydata import api
+    from raydata.cli import profiling
+    from raydata.core.config.functions import load_reference
+    from raydata.core.loader.loader import Loader
+
+    function = load_reference(transform) if transform else None
+    if overrides and not out:  # an experiment must not change the store that training reads
+        out = f"stores/{PurePath(config).stem}-profile"
+    data = api.ingest(config, out, overrides=overrides or (), num_actors=num_actors)
+    with Loader(
+        data,
+        global_batch_size,
+        split=next(iter(data.splits)),
+        shuffle=True,
+        drop_last=False,
+        transform=function,
+        num_actors=num_actors,
+    ) as loader:
+        measured = profiling.measure(loader, seconds, step_seconds)
+        show(profiling.describe(measured, data))
+
+
+def sweep(
+    config: ConfigPath,
+    overrides: Overrides = None,
+    out: Annotated[str | None, typer.Option(help="The output; runs/NAME by default.")] = None,
+) -> None:
+    """Search, train, gate and promote. Run it again to go on after an interruption."""
+    from raydata import api
+
+    api.sweep(config, out, overrides=overrides or ())
+
+
+def predict(
+    model: Annotated[str, typer.Argument(metavar="MODEL@ALIAS")],
+    inputs: Annotated[str, typer.Argument(metavar="INPUT", help="A file, a folder or a glob.")],
+    out: Annotated[str, typer.Option(help="A .csv, .tsv, .parquet or .jsonl file.")],
+    registry: RegistryPath = None,
+    store: Annotated[str | None, typer.Option(help="The model's store, if it has moved.")] = None,
+    top_k: Annotated[
+        int | None,
+        typer.Option(min=1, help="Results for each history or source (10), or classes to list."),
+    ] = None,
+    embeddings: Annotated[
+        bool, typer.Option("--embeddings", help="Write each node's vector.")
+    ] = False,
+    node_type: Annotated[str | None, typer.Option(help="The type of those nodes.")] = None,
+    num_actors: Actors = None,
+) -> None:
+    """Run a promoted model over new raw files."""
+    from raydata import api
+
+    saved = api.load_model(model, registry, store=store)
+    if store and not saved.objective().needs_store:
+        warnings.warn("--store is not used, as this model reads no store. Remove it.", stacklevel=1)
+    api.predict(
+        saved,
+        inputs,
+        out,
+        top_k=top_k or TOP_K,
+        embeddings=embeddings,
+        node_type=node_type,
+        num_actors=num_actors,
+    )
+
+
+def models(
+    model: Annotated[str, typer.Argument(metavar="MODEL[@ALIAS]")],
+    registry: RegistryPath = None,
+    rollback: Annotated[
+        bool, typer.Option("--rollback", help="Give the alias back to the version before.")
+    ] = False,
+    promote: Annotated[int | None, typer.Option(help="Give the alias to this version.")] = None,
+) -> None:
+    """List a model's versions, or move an alias."""
+    from raydata.sweeps.registry import versions
+
+    if rollback and promote is not None:
+        raise ConfigError("Give either --rollback or --promote.")
+    if rollback:
+        versions.roll_back(model, registry)
+    elif promote is not None:
+        versions.promote(model, promote, registry)
+    show(versions.as_table(versions.describe(model, registry)))
+
+
+def demo(
+    out: Annotated[str, typer.Option(help="Where the demo's files go.")] = "raydata-demo",
+) -> None:
+    """Run raydata on built-in data."""
+    from raydata.cli.demo.tour import run_demo
+
+    run_demo(out)
+
+
+def options() -> None:
+    """Print docs/options.md, the page of every config key."""
+    from raydata.cli import options_page
+
+    print(options_page.render(), end="")
