@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raydata.core.arrays import offsets_of
 from raydata.core.errors import BadSample
 from raydata.media.crops import shown_size
 
@@ -202,7 +201,7 @@ def pack(pictures: np.ndarray | Sequence[bytes]) -> tuple[bytes, FrameIndex]:
         decoder=decoder,
         width=width,
         height=height,
-        offsets=offsets_of(sizes)[:-1],
+        offsets=np.cumsum(sizes) - sizes,
         sizes=sizes,
         checksums=np.array([*map(zlib.crc32, pictures)]),
     )

@@ -7,6 +7,7 @@ import re
 import statistics
 from collections.abc import Iterator
 from typing import Any, NamedTuple
+
 from raydata.core.cluster.isolation import Sandbox
 from raydata.core.errors import AccessDenied, BadSample, InputError
 from raydata.core.findings import Findings
@@ -24,9 +25,9 @@ from raydata.kinds.video.index_table import (
     is_video,
     usual_times,
 )
+from raydata.media.recordings import images_in, is_image, is_tar, list_members, split_member
 from raydata.records.roles import first_match
 from raydata.records.templates import PathTemplate
-from raydata.media.recordings import images_in, is_image, is_tar, list_members, split_member
 
 _ROWS_TRIED = 20
 #: Before the usual names: Something-Something's `label` is a sentence, and its `template` a class.

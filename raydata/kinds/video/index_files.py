@@ -5,7 +5,9 @@ import csv
 import errno
 import re
 from typing import Any, NamedTuple
+
 import pyarrow as pa
+
 from raydata.core.errors import AccessDenied, InputError, StorageError, suggest
 from raydata.core.findings import Findings
 from raydata.core.io import storage
@@ -26,9 +28,9 @@ from raydata.kinds.video.index_table import (
     is_video,
     table_from,
 )
+from raydata.media.recordings import images_in, split_member
 from raydata.records.layouts import show_layout, warn_of_encoding
 from raydata.records.templates import PathTemplate
-from raydata.media.recordings import images_in, split_member
 
 _SPELLINGS = (
     re.compile(r'"([^"]+)"(?:[\s,;|]+(.+))?'),

@@ -5,7 +5,9 @@ import importlib.util
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+
 import pyarrow as pa
+
 from raydata.core.errors import BadSample, ConfigError
 from raydata.core.findings import Findings
 from raydata.core.io import storage
@@ -24,11 +26,16 @@ from raydata.kinds.video.inputs import gather
 from raydata.kinds.video.labels import VideoLabels, kept_columns, read_labels
 from raydata.kinds.video.tars import TarSurvey, survey_tars
 from raydata.media import cache
-from raydata.media.folders import as_one_file, images_in, series_of
-from raydata.media.tars import Member, split_member
-from raydata.records.value_checks import warn_of_idle_options
-from raydata.media.recordings import Recording
+from raydata.media.recordings import (
+    Member,
+    Recording,
+    as_one_file,
+    images_in,
+    series_of,
+    split_member,
+)
 from raydata.media.sources import FrameSource, Indexed, RecordingSummary, index_all
+from raydata.records.value_checks import warn_of_idle_options
 
 _MISSING = "missing: there is no such file; check the index, or set video_root"
 

@@ -4,7 +4,9 @@ import re
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+
 import numpy as np
+
 from raydata.core.errors import ConfigError, InputError
 from raydata.core.io import storage
 from raydata.core.io.inputs import expand
@@ -17,9 +19,9 @@ from raydata.kinds.video.entries import Entry, IndexEntries, entries_of
 from raydata.kinds.video.index_files import read_index
 from raydata.kinds.video.index_table import is_video
 from raydata.kinds.video.tars import TarSurvey, survey_tars, tar_entries
+from raydata.media.recordings import is_image, is_tar
 from raydata.records.listing import SplitNaming, other_folders, split_files
 from raydata.records.value_checks import warn_of_idle_options
-from raydata.media.recordings import is_image, is_tar
 
 _INDEX_OPTIONS = ("video_root", "path_template", "records_key")
 _COLUMN_OPTIONS = (

@@ -6,7 +6,9 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
+
 import numpy as np
+
 from raydata.core.cluster.isolation import Sandbox
 from raydata.core.errors import BadSample, ConfigError, RunError
 from raydata.core.io import storage
@@ -17,8 +19,8 @@ from raydata.core.source import BatchSource, LoadStats, Sample, SampleSource, lo
 from raydata.core.store.base import MANIFEST, Store
 from raydata.kinds.video.catalog import Video, VideoCatalog, VideoContent
 from raydata.kinds.video.config import VideoConfig
-from raydata.media.crops import WHOLE, Crop, cover_size
 from raydata.media.cache import Arena, CacheReader, stored_size
+from raydata.media.crops import WHOLE, Crop, cover_size
 
 _BLOCK_BYTES = 24 << 20
 _START, _MAIN_VIEW, _OTHER_VIDEO, _CROP = range(4)

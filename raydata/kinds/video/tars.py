@@ -6,6 +6,7 @@ import posixpath
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, TypedDict
+
 from raydata.core.errors import InputError
 from raydata.core.findings import Findings
 from raydata.core.io import storage
@@ -18,8 +19,8 @@ from raydata.formats.options import match_column
 from raydata.kinds.video.config import VideoConfig
 from raydata.kinds.video.entries import IndexEntries, entries_of
 from raydata.kinds.video.index_table import IndexTable, is_video, table_from
-from raydata.records.value_checks import listed
 from raydata.media.recordings import Member, list_members
+from raydata.records.value_checks import listed
 
 _VERSION = 2
 _MAX_TEXT_BYTES = 16 << 20
