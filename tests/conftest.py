@@ -23,6 +23,7 @@ os.environ.update(
     RAY_USAGE_STATS_ENABLED="0",
     RAY_USAGE_STATS_REPORT_URL="http://127.0.0.1:9/",
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # makes Ray take loopback as the node's address
+    RAY_worker_niceness="0",  # or the tests that run beside them would starve Ray's workers
     AWS_EC2_METADATA_DISABLED="true",
     AWS_ACCESS_KEY_ID="testing",
     AWS_SECRET_ACCESS_KEY="testing",
