@@ -29,7 +29,8 @@ def log(folder, **options):
 
 def test_a_new_day_adds_numbers_and_keeps_the_masking_token(tmp_path):
     config = log(tmp_path / "log", keep_ids=True, labels="random_mask", num_negatives=9)
-    maps, tokens = [], []
+    maps = []
+    tokens = []
     for day in range(4):
         add_day(tmp_path / "log", day)
         data = ingest(config, tmp_path / "store", prune=True)
@@ -38,7 +39,7 @@ def test_a_new_day_adds_numbers_and_keeps_the_masking_token(tmp_path):
         assert data.report["warnings"] == []
         assert data.head(9) == ingest(log(tmp_path / "log"), tmp_path / f"fresh{day}").head(9)
         assert ingest(config, tmp_path / "store").fingerprint == data.fingerprint
-    assert all(maps[-1][: len(own)] == own for own in maps)
+    assert all(maps[-1][: len(earlier)] == earlier for earlier in maps)
     assert {token for token, _ in tokens} == {len(maps[0])} and maps[-1][len(maps[0])] is None
     assert tokens[-1][1] == len(maps[-1])
     ((_, targets),) = epoch(data, 9)
@@ -67,7 +68,8 @@ def test_without_it_a_warning_counts_the_numbers_that_moved(tmp_path):
 def test_a_new_day_opens_no_old_file(suffix, tmp_path, monkeypatch, capsys):
     config = log(tmp_path / "log", keep_ids=True, task_bytes=6000, split="time", test_ratio=0.1)
     config["task_bytes"] = 6000 if suffix == "csv" else 24_000  # the buckets double meanwhile
-    opened, plain_open = set(), storage._open
+    opened = set()
+    plain_open = storage._open
     monkeypatch.setattr(storage, "_open", lambda uri: opened.add(uri) or plain_open(uri))
     for day in range(7):
         add_day(tmp_path / "log", day, suffix)
@@ -75,6 +77,15 @@ def test_a_new_day_opens_no_old_file(suffix, tmp_path, monkeypatch, capsys):
         ingest(config, tmp_path / "store", progress=True, prune=True)
         assert {uri for uri in opened if "/log/" in uri} == {f"{tmp_path}/log/day{day}.{suffix}"}
     assert "source files: 1 read, 6 reused" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("later", [[7, 2, 3], ["7", "2.00", "3"]])
+def test_an_item_keeps_its_number_when_a_later_file_spells_it_otherwise(later, tmp_path):
+    ingest(sequences_of(["2.0", "7.0"]) | {"keep_ids": True}, tmp_path)
+    data = ingest(sequences_of(later) | {"keep_ids": True}, tmp_path)
+    ((inputs, _),) = epoch(data, 1)
+    tokens = inputs.transformed_sequences["item"][inputs.mask == 1]
+    assert [data.id_map()[token] for token in tokens] == ["7.0", "2.0", "3"]
 
 
 def test_own_ids_that_reach_the_masking_token_are_told_of(tmp_path):

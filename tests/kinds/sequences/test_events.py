@@ -25,15 +25,16 @@ def make(tmp_path, log, events=None, num_actors=0, **options):
 
 
 def histories(data, split="train"):
-    ids, found = data.id_map(), {}
+    ids = data.id_map()
+    by_user = {}
     for inputs, _ in epoch(data, 256, split=split, shuffle=False):
         fields = inputs.transformed_sequences
         for row, user in enumerate(inputs.user_id_list.tolist()):
             count = int(inputs.mask[row].sum())
-            found[user] = [int(ids[token]) for token in fields[data.item_field][row, :count]]
+            by_user[user] = [int(ids[token]) for token in fields[data.item_field][row, :count]]
             if "x" in fields:
-                assert (2 * fields["x"][row, :count]).tolist() == found[user]
-    return found
+                assert (2 * fields["x"][row, :count]).tolist() == by_user[user]
+    return by_user
 
 
 def by_pandas(log, order=("time", "item")):
@@ -48,15 +49,27 @@ def test_histories_match_pandas_whatever_the_order_of_the_rows(tmp_path, log, cl
 
 
 def test_the_k_core_is_the_fixed_point(tmp_path, log):
-    core, rounds = log, 0
-    while not (
-        keep := (core.groupby("user").x.transform("size") >= 4)
-        & (core.groupby("item").x.transform("size") >= 4)
-    ).all():
-        core, rounds = core[keep], rounds + 1
+    core = log
+    rounds = 0
+    while True:
+        keep = core.groupby("user").x.transform("size") >= 4
+        keep &= core.groupby("item").x.transform("size") >= 4
+        if keep.all():
+            break
+        core = core[keep]
+        rounds += 1
     data = make(tmp_path, log, {"k_core": 4})
     assert rounds > 2 and histories(data) == by_pandas(core)
     assert data.report["counts"]["events_outside_k_core"] == len(log) - len(core)
+
+
+def test_two_spellings_of_a_number_stay_two_items_and_are_counted_apart(tmp_path):
+    items = ["2", "2", "2.0", "7", "7", "7.0", "7.0"]
+    log = pd.DataFrame({"user": 1, "item": items, "time": range(7)})
+    data = make(tmp_path, log, {"k_core": 2})
+    ((inputs, _),) = epoch(data, 1)
+    tokens = inputs.transformed_sequences["item"][inputs.mask == 1]
+    assert [data.id_map()[token] for token in tokens] == ["2", "2", "7", "7", "7.0", "7.0"]
 
 
 def test_a_split_by_time_keeps_the_future_out_and_labels_only_its_window(tmp_path, log):

@@ -30,11 +30,13 @@ def make(tmp_path):
 @pytest.mark.parametrize("chunk_rows", [1, 50])
 @pytest.mark.parametrize("stride", [1, 3, 8])
 def test_windows_label_each_training_item_once_and_no_held_out_one(make, stride, chunk_rows):
-    data, labels = make(window_stride=stride, chunk_rows=chunk_rows), []
+    data = make(window_stride=stride, chunk_rows=chunk_rows)
+    labels = []
     for inputs, targets in epoch(data, 7, drop_last=False):
-        (rows, columns), own = targets.label_location["items"].T, targets.labels["items"]
-        assert torch.equal(inputs.transformed_sequences["items"][rows, columns] + 1, own)
-        labels += own.tolist()
+        rows, columns = targets.label_location["items"].T
+        asked = targets.labels["items"]
+        assert torch.equal(inputs.transformed_sequences["items"][rows, columns] + 1, asked)
+        labels += asked.tolist()
         last = inputs.transformed_sequences["items"].max(1).values
         assert torch.equal(inputs.mask.sum(1), (last % 100).clamp(max=8))
     assert sorted(labels) == [item for row in ROWS for item in row["items"][1:-2]]
@@ -48,15 +50,15 @@ def test_a_stride_that_would_skip_items_is_refused(make):
 
 
 def negatives(data, ranks=1, **options):
-    found = {}
+    by_label = {}
     for rank in range(ranks):
         for inputs, targets in epoch(
             data, 6, rank=rank, world_size=ranks, drop_last=False, **options
         ):
             users = inputs.user_id_list[targets.label_location["items"][:, 0]].tolist()
             keys = zip(users, targets.labels["items"].tolist(), strict=True)
-            found |= dict(zip(keys, targets.negatives.tolist(), strict=True))
-    return found
+            by_label |= dict(zip(keys, targets.negatives.tolist(), strict=True))
+    return by_label
 
 
 def test_negatives_avoid_the_whole_history_and_replay(make):
@@ -65,7 +67,8 @@ def test_negatives_avoid_the_whole_history_and_replay(make):
     data = make(rows, num_negatives=50, window_stride=4)
     train = negatives(data)
     for user, row in enumerate(rows):
-        drawn = Counter(item for (own, _), items in train.items() if own == user for item in items)
+        lists = [items for (owner, _), items in train.items() if owner == user]
+        drawn = Counter(item for items in lists for item in items)
         # Held-out items are among them, or training could tell those by their absence.
         assert drawn.keys() == set(range(1, 41)) - set(row["items"][:-2])
         assert stats.chisquare(list(drawn.values())).pvalue > 1e-4

@@ -16,7 +16,7 @@ ROWS = [
 ]
 
 
-def batch(tmp_path, path=None, **options):
+def first_batch(tmp_path, path=None, **options):
     config = {"kind": "items", "item_id_field": "id"}
     config |= {"data_folder": path or write_jsonl(tmp_path / "items", ROWS)} | options
     ingest(config, tmp_path / "store")
@@ -43,11 +43,11 @@ def test_features_categories_and_embeddings(tmp_path, write):
         "category_maps": {"tags": tmp_path / "tags.json"},
         "embedding_map": {"id": tmp_path / "e.npy"},
     }
-    found = batch(
+    batch = first_batch(
         tmp_path, write(tmp_path / "raw", ROWS), num_placeholder_tokens_map={"tags": 1}, **maps
     )
-    features = found.transformed_features
-    assert type(found) is raydata.ItemData and found.item_ids.tolist() == [2, 0]
+    features = batch.transformed_features
+    assert type(batch) is raydata.ItemData and batch.item_ids.tolist() == [2, 0]
     assert features.pop("title") == [row["title"] for row in ROWS]
     assert features.pop("price").nan_to_num(-1).tolist() == [-1, 9.5]
     assert {name: tensor.tolist() for name, tensor in features.items()} == {
@@ -62,8 +62,8 @@ def test_functions_get_rows_and_ids_can_be_left_out(tmp_path):
     def norm(row):
         return {"id": row["id"], "sum": torch.tensor(row["v"]).sum()} if row["id"] else None
 
-    found = batch(tmp_path, preprocessing_functions=[norm], keep_item_id=False)
-    assert (found.item_ids, found.transformed_features["sum"].tolist()) == (None, [3])
+    batch = first_batch(tmp_path, preprocessing_functions=[norm], keep_item_id=False)
+    assert (batch.item_ids, batch.transformed_features["sum"].tolist()) == (None, [3])
 
 
 @pytest.mark.parametrize(
@@ -77,11 +77,11 @@ def test_functions_get_rows_and_ids_can_be_left_out(tmp_path):
 def test_tokens_are_those_of_transformers(tmp_path, tokenizer, options):
     bert = tokenizer("all-MiniLM-L6-v2")
     config = {"tokenizer": str(MODELS / "all-MiniLM-L6-v2"), **options}
-    found = batch(tmp_path, tokenizer_config=config, text_fields=["title", "tags"])
+    batch = first_batch(tmp_path, tokenizer_config=config, text_fields=["title", "tags"])
     expected = bert([" ".join([row["title"], *row["tags"]]) for row in ROWS], **options)
-    assert type(found) is raydata.ItemTextData
-    assert found.text_tokens.tolist() == expected["input_ids"]
-    assert found.text_masks.tolist() == expected["attention_mask"]
+    assert type(batch) is raydata.ItemTextData
+    assert batch.text_tokens.tolist() == expected["input_ids"]
+    assert batch.text_masks.tolist() == expected["attention_mask"]
 
 
 @pytest.mark.slow
@@ -89,15 +89,17 @@ def test_special_tokens_and_an_end_token_leave_the_callers_tokenizer_alone(tmp_p
     gpt = tokenizer("gpt2")
     config = {"tokenizer": gpt, "max_length": 9, "postprocess_eos_token": True}
     with pytest.raises(raydata.ConfigError, match="no pad_token"):
-        batch(tmp_path, tokenizer_config=config)
+        first_batch(tmp_path, tokenizer_config=config)
     config |= {"special_tokens": {"pad_token": "[PAD]"}}
-    found = batch(tmp_path, tokenizer_config=raydata.TokenizerConfig(**config), text_fields="title")
-    for tokens, row in zip(found.text_tokens.tolist(), ROWS, strict=True):
+    batch = first_batch(
+        tmp_path, tokenizer_config=raydata.TokenizerConfig(**config), text_fields="title"
+    )
+    for tokens, row in zip(batch.text_tokens.tolist(), ROWS, strict=True):
         text = [*gpt(row["title"])["input_ids"][:8], gpt.eos_token_id]
         assert tokens == text + [len(gpt)] * (9 - len(text))
     assert gpt.pad_token is None
     with pytest.raises(raydata.InputError, match=r"item 2 has .* past max_length=9"):
-        batch(tmp_path, tokenizer_config=config | {"truncation": False})
+        first_batch(tmp_path, tokenizer_config=config | {"truncation": False})
 
 
 def test_a_map_file_is_never_unpickled(tmp_path):
@@ -105,14 +107,14 @@ def test_a_map_file_is_never_unpickled(tmp_path):
     torch.save(Path("x"), tmp_path / "e.pt")
     for name in ("e.npy", "e.pt"):
         with pytest.raises(raydata.InputError, match="not a plain array"):
-            batch(tmp_path, embedding_map={"id": tmp_path / name})
+            first_batch(tmp_path, embedding_map={"id": tmp_path / name})
 
 
 def test_movies_and_taxis(public, tmp_path):
-    movies = batch(
+    movies = first_batch(
         tmp_path, public / "interactions/ml-latest-small/movies.csv", item_id_field="movieId"
     )
     assert movies.transformed_features["title"][10] == "American President, The (1995)"
     config = {"kind": "items", "data_folder": public / "tfrecord/taxi"}
     data = ingest(config | {"item_id_field": "trip_start_timestamp"}, tmp_path / "taxi")
-    assert sum(len(found.item_ids) for found in epoch(data, 500, shuffle=False)) == 3 * 826
+    assert sum(len(batch.item_ids) for batch in epoch(data, 500, shuffle=False)) == 3 * 826

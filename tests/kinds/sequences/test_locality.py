@@ -41,8 +41,16 @@ def test_users_sorted_by_id_come_out_well_mixed(data):
 
 
 def test_an_epoch_at_eight_ranks_reads_at_most_twice_the_store(data, monkeypatch):
-    chunks, read, map_file = data.content["splits"]["train"]["chunks"], [], storage.map_file
-    monkeypatch.setattr(storage, "map_file", lambda uri: read.append(b := map_file(uri)) or b)
+    chunks = data.content["splits"]["train"]["chunks"]
+    read = []
+    map_file = storage.map_file
+
+    def recording(uri):
+        buffer = map_file(uri)
+        read.append(buffer)
+        return buffer
+
+    monkeypatch.setattr(storage, "map_file", recording)
     for rank in range(8):
         epoch(data, 256, rank=rank, world_size=8)
     assert len(chunks) >= 1000

@@ -37,9 +37,9 @@ def make(tmp_path):
 def first(data, split="train", **options):
     """Everything in a split, as lists."""
     ((inputs, targets),) = epoch(data, 1000, split=split, shuffle=False, **options)
-    found = {name: tensor.tolist() for name, tensor in inputs.transformed_sequences.items()}
+    fields = {name: tensor.tolist() for name, tensor in inputs.transformed_sequences.items()}
     users = inputs.user_id_list
-    return found | {
+    return fields | {
         "users": users.tolist() if torch.is_tensor(users) else users,
         "mask": inputs.mask.tolist(),
         "labels": {name: tensor.tolist() for name, tensor in targets.labels.items()},
@@ -92,18 +92,19 @@ def test_every_format_gives_the_same_batches_with_the_newest_events(make, tmp_pa
     ],
 )
 def test_labels(make, labels, items, stars, answers, where):
-    found = first(make(labels=labels))
-    assert (found["items"], found["stars"]) == (items, stars)
-    assert (found["labels"], found["where"]) == ({"items": answers}, {"items": where})
-    assert found["mask"] == (np.array(items) != 0).astype(int).tolist()
+    batch = first(make(labels=labels))
+    assert (batch["items"], batch["stars"]) == (items, stars)
+    assert (batch["labels"], batch["where"]) == ({"items": answers}, {"items": where})
+    assert batch["mask"] == (np.array(items) != 0).astype(int).tolist()
 
 
 def test_random_masking_hides_its_share_and_at_least_one_item(make):
     rows = [{"user": n, "items": list(range(2, 22 if n % 2 else 3))} for n in range(600)]
-    found = first(make(rows, labels={"probability": 0.25}, masking_token=1, sequence_length=20))
-    items, where = np.array(found["items"]), np.array(found["where"]["items"])
+    batch = first(make(rows, labels={"probability": 0.25}, masking_token=1, sequence_length=20))
+    items = np.array(batch["items"])
+    where = np.array(batch["where"]["items"])
     assert np.argwhere(items == 1).tolist() == where.tolist()
-    assert found["labels"]["items"] == (where[:, 1] + 2).tolist()
+    assert batch["labels"]["items"] == (where[:, 1] + 2).tolist()
     assert (items == 1).any(1).all() and (items[1::2] == 1).mean() == pytest.approx(0.25, abs=0.02)
 
 
@@ -133,10 +134,10 @@ def test_oov_events_leave_all_parallel_fields_and_short_rows_are_counted(make, t
         {"user": "007", "items": [8, 9, token]},
     ]
     data = make(rows, oov_token=token, min_sequence_length=2)
-    found = first(data)
-    assert (found["users"], found["age"]) == (["a", "007"], [30, 0])
-    assert found["items"] == [[5, 6, 0, 0], [8, 9, 0, 0]]
-    assert found["time"] == [[1, 3, 0, 0], [0, 0, 0, 0]]
+    batch = first(data)
+    assert (batch["users"], batch["age"]) == (["a", "007"], [30, 0])
+    assert batch["items"] == [[5, 6, 0, 0], [8, 9, 0, 0]]
+    assert batch["time"] == [[1, 3, 0, 0], [0, 0, 0, 0]]
     counts = {"users": 2, "events": 4, "rows_read": 3, "oov_events_removed": 4, "rows_too_short": 1}
     assert data.report["counts"] == counts
 
@@ -197,13 +198,13 @@ def test_semantic_ids_are_flattened_trimmed_by_item_and_stale_when_the_map_chang
     digits = torch.tensor([list(range(10)), list(range(100, 110))])
     torch.save(digits, tmp_path / "map.pt")
     options = {"semantic_id_map": {"items": tmp_path / "map.pt"}, "sequence_length": 5}
-    found = first(make(num_placeholder_tokens_map={"items": 1}, **options))
-    assert found["items"] == [[9, 109, 10, 110, 0], [5, 105, 3, 103, 0]]
-    assert found["stars"] == [[2, 2, 2.5, 2.5, 0], [4, 4, 5, 5, 0]]
+    batch = first(make(num_placeholder_tokens_map={"items": 1}, **options))
+    assert batch["items"] == [[9, 109, 10, 110, 0], [5, 105, 3, 103, 0]]
+    assert batch["stars"] == [[2, 2, 2.5, 2.5, 0], [4, 4, 5, 5, 0]]
     path = tmp_path / "rows.jsonl"
     assert [make(path, **options).report["tasks"]["done"] for _ in range(2)] == [1, 0]
     torch.save(digits + 1, tmp_path / "map.pt")
-    assert first(make(path, **options)) == found
+    assert first(make(path, **options)) == batch
 
 
 @pytest.mark.parametrize("per_row", [True, False])
@@ -235,12 +236,13 @@ def test_preprocessing_functions_run_at_ingest_and_editing_one_makes_shards_stal
 def test_text_ids_that_appear_late_get_a_saved_map(make, tmp_path):
     (tmp_path / "h").write_text("".join(f"{n} 10 9\n" for n in range(50)) + "u B07 9 007\n")
     data = make(tmp_path / "h", task_bytes=100, masking_token=1)
-    found, ids = first(raydata.open(data.uri)), data.id_map()
-    assert [[ids[token] for token in found["items"][row]] for row in (0, -1)] == [
+    batch = first(raydata.open(data.uri))
+    ids = data.id_map()
+    assert [[ids[token] for token in batch["items"][row]] for row in (0, -1)] == [
         ["10", "9", None, None],
         ["B07", "9", "007", None],
     ]
-    assert (found["users"][0], found["users"][-1], ids[:2]) == ("0", "u", [None, None])
+    assert (batch["users"][0], batch["users"][-1], ids[:2]) == ("0", "u", [None, None])
 
 
 @pytest.mark.parametrize("names", ["train validation test", "training evaluation testing"])
@@ -257,9 +259,9 @@ def test_split_folders_file_format_and_limit_files(make, tmp_path, names):
 
 def test_leave_one_out_evaluates_only_the_held_out_item(make):
     data = make(split="leave_one_out", labels="next_item")
-    found = [first(data, split) for split in ("train", "val", "test")]
-    assert [part["labels"]["items"] for part in found] == [[6, 7], [8, 4], [9, 2]]
-    assert [part["items"][0] for part in found] == [[5, 6, 0, 0], [5, 6, 7, 0], [5, 6, 7, 8]]
+    batches = [first(data, split) for split in ("train", "val", "test")]
+    assert [batch["labels"]["items"] for batch in batches] == [[6, 7], [8, 4], [9, 2]]
+    assert [batch["items"][0] for batch in batches] == [[5, 6, 0, 0], [5, 6, 7, 0], [5, 6, 7, 8]]
     assert first(data.with_options(labels="random_mask"), "val")["labels"]["items"] == [8, 4]
 
 
@@ -267,11 +269,13 @@ def test_subsequences_are_runs_of_whole_items_and_change_each_epoch(make):
     digits = np.array([np.arange(10) + 1, np.arange(10) + 101])
     data = make(ROWS[:1], semantic_id_map={"items": digits}, sequence_length=10)
     with raydata.Loader(data.with_options(subsequences_per_row=300), 300) as loader:
-        one, two = (next(iter(loader))[0].transformed_sequences["items"] for _ in range(2))
+        first_epoch, second_epoch = (
+            next(iter(loader))[0].transformed_sequences["items"] for _ in range(2)
+        )
     tokens = digits.T[5:].ravel().tolist()
     runs = {tuple(tokens[2 * a : 2 * b]) for a in range(5) for b in range(a + 2, 6)}
-    assert {tuple(row[row > 0].tolist()) for row in one} == runs
-    assert not torch.equal(one, two)
+    assert {tuple(row[row > 0].tolist()) for row in first_epoch} == runs
+    assert not torch.equal(first_epoch, second_epoch)
 
 
 @given(st.integers(0, 6), st.integers(1, 3))
@@ -289,8 +293,8 @@ def test_a_transform_sees_whole_histories_in_actors_and_collate_fn_sees_batches(
         return sample | {name: sample[name][::-1] for name in ("items", "stars")}
 
     data = make(labels="next_item")
-    found = first(data, transform=reverse, num_actors=1)
-    assert found["items"] == [[9, 8, 7, 6], [2, 4, 0, 0]]
+    batch = first(data, transform=reverse, num_actors=1)
+    assert batch["items"] == [[9, 8, 7, 6], [2, 4, 0, 0]]
     assert plain(epoch(data, 2, transform=lambda sample, rng: sample)) == plain(epoch(data, 2))
     assert epoch(data, 2, collate_fn=lambda batch: len(batch[0].mask)) == [2]
 
