@@ -9,7 +9,6 @@ import os
 import re
 import tempfile
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from urllib.parse import unquote
 
@@ -34,7 +33,7 @@ def current() -> Roots:
 
 @contextlib.contextmanager
 def confined(roots: Iterable[str] | None) -> Iterator[None]:
-    """Holds for this thread, for its `thread_pool`s and for its calls into a sandbox."""
+    """Holds for this thread, for those that it starts with `in_thread`, and in its sandboxes."""
     token = _roots.set(None if roots is None else tuple(roots))
     try:
         yield
@@ -51,11 +50,6 @@ def scratch_folder() -> Iterator[str]:
         confined(None if roots is None else (*roots, folder)),
     ):
         yield folder
-
-
-def thread_pool(threads: int) -> ThreadPoolExecutor:
-    """Its threads are confined as the caller is."""
-    return ThreadPoolExecutor(threads, initializer=_roots.set, initargs=(current(),))
 
 
 def require(uri: str) -> None:
