@@ -20,9 +20,7 @@ from raydata.sweeps.registry import packing
 from raydata.sweeps.registry.client import Registry
 from raydata.sweeps.registry.saved import Files, SavedModel
 from raydata.sweeps.reporting import TrialMonitor
-from raydata.sweeps.resources import SLIVER
-from raydata.sweeps.search import in_process
-from raydata.sweeps.train.running import finish_trial
+from raydata.sweeps.search.tuning import finish_trial
 from raydata.sweeps.train.trials import SweepContext, Trial
 from raydata.tasks.base import Evaluation, Incomparable, Objective
 from raydata.tasks.exposure import Overlap, UnknownExposure, overlap
@@ -45,11 +43,7 @@ def choose_winner(trials: list[Trial], scratch: str, monitor: TrialMonitor) -> T
         if winner.read().status == "done":
             return winner
         monitor.follow(winner)
-        if winner.context.config.in_process:
-            in_process.run_trial(winner)
-        else:
-            finish = functools.partial(finish_trial, winner, scratch)
-            _away_from_head(winner.context, finish, cpus=SLIVER)
+        finish_trial(winner, scratch)
         monitor.release(winner)
         record = winner.read()
         if record.starved:
@@ -66,13 +60,11 @@ def _no_winner(trials: list[Trial]) -> RunError:
     return RunError("No trial finished an epoch in time. Raise `time_budget_seconds`.")
 
 
-def _away_from_head(
-    context: SweepContext, work: Callable[[], T], cpus: float = 1, gpus: int = 0
-) -> T:
+def _away_from_head(context: SweepContext, work: Callable[[], T], gpus: int = 0) -> T:
     """Here, which saves starting a process, unless this node offers no CPUs or lacks the GPUs."""
     if context.config.in_process or (works_here() and not gpus):
         return work()
-    return run_on_worker(work, cpus, gpus)
+    return run_on_worker(work, cpus=1, gpus=gpus)
 
 
 def with_job(context: SweepContext, work: Callable[[Job], T], scratch: str) -> T:

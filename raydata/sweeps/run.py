@@ -178,7 +178,10 @@ class _Sweep:
             trials = tuning.search(state, self.scratch, monitor)
         records = [trial.read() for trial in trials]
         self._warn(
-            [*state.warnings, *(warning for record in records for warning in record.warnings)]
+            [
+                *state.findings.warnings,
+                *(warning for record in records for warning in record.warnings),
+            ]
         )
         starved = [record for record in records if record.starved]
         if starved:

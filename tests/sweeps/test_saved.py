@@ -7,6 +7,7 @@ from datetime import date
 
 import pytest
 from helpers import ingest
+from raydata.sweeps.search.trainable import Search
 from sklearn.tree import DecisionTreeClassifier
 from sweep_cases import tree, write_rows
 
@@ -15,7 +16,7 @@ from raydata.core.cluster.pool import SerializedFunction
 from raydata.core.config.yaml_text import Located
 from raydata.sweeps.registry.pickles import RENAMED, ModelUnpickler
 from raydata.sweeps.search.searcher import SearchState
-from raydata.sweeps.search.trainable import RaydataTrial, Search
+from raydata.sweeps.search.tuning import RaydataTrial
 from raydata.sweeps.space import grid_points
 from raydata.sweeps.train.trials import Goal, SweepContext
 

@@ -1,1 +1,1 @@
-"""The Tune experiment: its devices, its state and its actors."""
+"""The search: what it tries next, and the Tune experiment that runs it."""

@@ -1,23 +1,26 @@
 """What a search tries next, which trials it stops early, and what lets it go on after a break."""
 
+import json
 import math
 import time
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ray.tune.schedulers import ASHAScheduler
 from ray.tune.search import Searcher
 
 from raydata.core.config.fingerprints import identity
+from raydata.core.findings import Findings
 from raydata.core.io import storage
 from raydata.core.order.hashing import digest
 from raydata.core.store.shards import Format, read_json, write_json
 from raydata.sweeps.config import Loop, SweepConfig
 from raydata.sweeps.recipes import Recipe
-from raydata.sweeps.reporting import TrialMonitor
-from raydata.sweeps.search.trainable import ticket_of
 from raydata.sweeps.space import OptunaPoints, Point, grid_points, random_points
-from raydata.sweeps.train.trials import SweepContext, Trial
+from raydata.sweeps.train.trials import Epoch, Goal, SweepContext, Trial
+
+if TYPE_CHECKING:
+    from raydata.sweeps.reporting import TrialMonitor
 
 SEARCH_FORMAT = Format("search", 1)
 #: Keys of the sweep that a trial's result depends on.
@@ -39,7 +42,7 @@ class SearchState:
     def __init__(self, context: SweepContext, factories: dict[str, Any]) -> None:
         self.context = context
         self.factories = factories
-        self.warnings: list[str] = []
+        self.findings = Findings()
         config = context.config
         data = context.data
         code = self._fingerprint(context.objective(data).code())
@@ -75,11 +78,7 @@ class SearchState:
 
     def _fingerprint(self, value: Any) -> str:
         """What has none gets a name that no run has had, so its trials are not reused."""
-        return identity(value, self._warn)
-
-    def _warn(self, warning: str) -> None:
-        if warning not in self.warnings:
-            self.warnings.append(warning)
+        return identity(value, self.findings.warn)
 
     def trial_at(self, point: Point) -> Trial:
         recipe = Recipe(self.factories[point.family], point.params(self.context.config.space))
@@ -93,9 +92,9 @@ class SearchState:
 
 
 class PointSearcher(Searcher):
-    """Chooses points, beginning with those that the state has from an earlier run."""
+    """Chooses points, beginning with those that an earlier run had started."""
 
-    def __init__(self, state: SearchState, monitor: TrialMonitor) -> None:
+    def __init__(self, state: SearchState, monitor: "TrialMonitor") -> None:
         super().__init__("score", "max")
         config = state.context.config
         self._state = state
@@ -114,7 +113,7 @@ class PointSearcher(Searcher):
         self.active: dict[str, Trial] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {}  # Tune saves its searcher for `Tuner.restore`, and the state does that job
+        return {}  # Tune saves its searcher for `Tuner.restore`, and SearchState does that
 
     def save(self, checkpoint_path: str) -> None:
         Path(checkpoint_path).touch()
@@ -133,10 +132,12 @@ class PointSearcher(Searcher):
         if known is None:
             self._state.points.append(point)
         self._state.save()
-        trial = self.active[trial_id] = self._state.trial_at(point)
+        trial = self._state.trial_at(point)
+        self.active[trial_id] = trial
         self._started.append(trial)
         self._monitor.follow(trial)
-        return {"trial": ticket_of(trial, point)}
+        # A ticket is a trial as text: Tune would search through parameters that are objects.
+        return {"trial": json.dumps([trial.id, *point])}
 
     def _choose(self, trial_id: str, known: Point | None) -> Point:
         taken = self._state.points[: len(self._started)]
@@ -162,6 +163,12 @@ class PointSearcher(Searcher):
         ended = len(self._started) - len(self.active)
         self._monitor.release(trial)
         self._monitor.progress.say(f"  trial {ended}/{self._limit}: {trial.describe()}")
+
+
+def result_of(history: list[Epoch], goal: Goal) -> dict[str, Any]:
+    """What Tune's searcher and scheduler are told of a trial after these epochs."""
+    score = max((goal.score(epoch["val"]) for epoch in history), default=math.nan)
+    return {"score": score, "epoch": len(history)}
 
 
 def scheduler_of(config: SweepConfig) -> ASHAScheduler | None:

@@ -124,6 +124,8 @@ def _validate(trial: Trial) -> dict[str, float]:
 
 
 def run_trial(trial: Trial) -> None:
+    """How it ends appears in its record."""
+    trial.begin()
     start = time.perf_counter()
     record = TrialRecord("done")
     try:

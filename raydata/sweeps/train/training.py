@@ -1,19 +1,25 @@
 """One trial, as each Ray Train worker runs it, or with `num_workers: 0` the sweep's process."""
 
 import contextlib
+import copy
+import dataclasses
+import itertools
 import math
+import sys
 import time
-from collections.abc import Callable
+from bdb import BdbQuit
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import distributed
 
-from raydata.core.errors import RunError
+from raydata.core.errors import ConfigError, RunError
 from raydata.core.io import storage
 from raydata.core.loader.loader import Loader
 from raydata.core.order.hashing import mix
-from raydata.sweeps.train.learning import ErrorGuard, Learner, TrialFailed
+from raydata.sweeps.recipes import Recipe
+from raydata.sweeps.train.learning import ErrorGuard, Learner, TrialFailed, describe, may_pass
 from raydata.sweeps.train.trials import (
     BEST,
     CHECKPOINT,
@@ -39,18 +45,22 @@ class ValidationPass(NamedTuple):
 
 
 class TrainingLoop:
-    """`falls_behind(record)` is asked after each epoch, where no Tune is there to stop a trial."""
+    """One rank's part of a trial.
+
+    Rank 0 asks `should_stop()` twice a second, and every rank asks `falls_behind(record)` before
+    each epoch.
+    """
 
     def __init__(
         self,
         trial: Trial,
         device: torch.device,
-        deadline: float,
-        falls_behind: Callable[[TrialRecord], bool] | None = None,
+        should_stop: Callable[[], bool],
+        falls_behind: Callable[[TrialRecord], bool],
     ) -> None:
         self.trial = trial
         self.device = device
-        self.deadline = deadline
+        self.should_stop = should_stop
         self.falls_behind = falls_behind
         self.config = trial.config
         self.goal = trial.context.goal
@@ -61,7 +71,11 @@ class TrainingLoop:
         self.record = TrialRecord()
         #: The epoch's losses so far: their sum, and their number.
         self.losses = [0.0, 0.0]
-        self._polled = self._saved = self._shown = time.monotonic()
+        now = time.monotonic()
+        self._polled = now
+        self._saved = now
+        self._shown = now
+        #: The time of the last checkpoint or the first batch, and the wait for data until then.
         self._timed: tuple[float, float] | None = None
 
     def run(self) -> TrialRecord:
@@ -124,7 +138,7 @@ class TrainingLoop:
     def _train(self) -> None:
         self.learner.join_ranks()
         while not self._finished():
-            if self.falls_behind and self.falls_behind(self.record):
+            if self.falls_behind(self.record):
                 self.record.status = "stopped"
                 return
             self.model.train()
@@ -153,15 +167,16 @@ class TrainingLoop:
 
     def _learn(self, epoch: int, steps: range) -> tuple[float, float]:
         """The sum of this rank's losses in these batches, and their number."""
-        total = count = 0.0
+        total = 0.0
+        count = 0.0
         self.learner.optimizer.zero_grad()
         for step in steps:
             batch = self.guard.attempt(lambda: next(iter(self.train)))
             self._timed = self._timed or (time.perf_counter(), self._waited())
             self._seed(epoch, step)
             loss, examples = self.learner.learn(batch, is_last=step == steps[-1])
-            total = total + loss
-            count = count + examples
+            total += loss
+            count += examples
         return total, count
 
     def _step(self) -> tuple[bool, bool]:
@@ -184,7 +199,8 @@ class TrainingLoop:
         if count:
             self.learner.step(epoch, first, count)
         self.losses = [self.losses[0] + total, self.losses[1] + count]
-        before, after = (epoch * len(self.train) + step for step in (steps.start, steps.stop))
+        before = epoch * len(self.train) + steps.start
+        after = before + len(steps)
         self.curve.add(after, config.epochs, (total, count), self.learner.rate)
         every = config.checkpoint_every_steps
         return bool(stop), bool(save or (every and after // every > before // every))
@@ -198,8 +214,7 @@ class TrainingLoop:
         if now - self._shown > _CURVE_SECONDS:
             self._shown = now
             self.curve.write(self.trial)
-        stop = time.time() > self.deadline or self.trial.is_asked_to_stop()
-        return stop, now - self._saved > _CHECKPOINT_SECONDS
+        return self.should_stop(), now - self._saved > _CHECKPOINT_SECONDS
 
     def _validate(self) -> None:
         # Statistics such as batch norm's differ by rank, and it is rank 0's that are saved.
@@ -284,3 +299,53 @@ class TrainingLoop:
         self.losses = state["losses"]
         self.record.history = state["history"]
         self.record.seconds = state["seconds"]
+
+
+def train_in_process(
+    trial: Trial, deadline: float, falls_behind: Callable[[TrialRecord], bool]
+) -> None:
+    """For `num_workers: 0`. How it ends appears in its record."""
+
+    def is_late() -> bool:
+        return time.time() > deadline
+
+    trial.begin()
+    with _as_one_worker(trial.context.budget.use_gpu) as device:
+        for failures in itertools.count(1):
+            try:
+                TrainingLoop(_with_fresh_params(trial), device, is_late, falls_behind).run()
+                return
+            except BdbQuit:
+                raise
+            except Exception as error:
+                if failures > trial.context.config.max_failures or not may_pass(error):
+                    trial.update(status="failed", error=describe(error))
+                    return
+
+
+def _with_fresh_params(trial: Trial) -> Trial:
+    """A parameter may be a module, which a trial trains in place."""
+    params = {**trial.recipe.params, **copy.deepcopy(trial.recipe.model_params)}
+    return dataclasses.replace(trial, recipe=Recipe(trial.recipe.factory, params))
+
+
+@contextlib.contextmanager
+def _as_one_worker(use_gpu: bool) -> Iterator[torch.device]:
+    """A process group of one rank, as a Train worker has. Torch's global state is put back."""
+    if distributed.is_initialized() and distributed.get_world_size() > 1:
+        raise ConfigError(
+            "`num_workers: 0` trains in this process alone, and it is one rank of several. Run "
+            "the sweep without torchrun, or set `num_workers` to 1 or more."
+        )
+    gpus = [torch.cuda.current_device()] if use_gpu else []
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng(devices=gpus))
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        if not distributed.is_initialized():
+            stack.callback(setattr, sys, "excepthook", sys.excepthook)  # torch adds a prefix
+            backend = "nccl" if use_gpu else "gloo"
+            store = distributed.HashStore()
+            distributed.init_process_group(backend, store=store, rank=0, world_size=1)
+            stack.callback(distributed.destroy_process_group)
+        yield torch.device("cuda", gpus[0]) if use_gpu else torch.device("cpu")

@@ -8,8 +8,8 @@ import functools
 import inspect
 import io
 import math
+import time
 from dataclasses import dataclass, field
-from importlib.metadata import version
 from typing import Any, Literal, Self, TypedDict
 
 from raydata.core.config.functions import name_of
@@ -27,15 +27,12 @@ from raydata.tasks.decisions import Decision
 
 CHECKPOINT = "checkpoint.pt"
 BEST = "best.pt"
-_STOP = "stop"
 _RECORD = "progress.json"
 _CURVE = "curve.json"
 RECORD_FORMAT = Format("trial record", 1)
 CURVE_FORMAT = Format("training curve", 1)
 CHECKPOINT_FORMAT = Format("checkpoint", 1)
 _MAX_CURVE_POINTS = 500
-#: The versions of Ray on which `shortcuts` is used. Others go through Train's public API alone.
-SHORTCUT_VERSIONS = ("2.58.", "2.59.", "2.60.", "2.61.")
 
 
 @dataclass(frozen=True)
@@ -92,7 +89,6 @@ class SweepContext:
     budget: Budget
     out: str
     decision: Decision = field(default_factory=Decision)
-    shortcuts: bool = field(default_factory=lambda: version("ray").startswith(SHORTCUT_VERSIONS))
 
     def objective(self, data: Any) -> Objective:
         wanted = {self.goal.metric, *(gate.metric for gate in self.config.gates)}
@@ -139,22 +135,22 @@ class Trial:
     def update(self, **changes: Any) -> None:
         self.write(dataclasses.replace(self.read(), **changes))
 
+    def is_due(self, deadline: float) -> bool:
+        """Whether a search with this deadline should run it now. A failed one is tried again."""
+        return self.read().status in ("unfinished", "failed") and time.time() < deadline
+
+    def begin(self) -> TrialRecord:
+        """Forget how its last run ended, and return the record that it goes on from."""
+        record = dataclasses.replace(self.read(), status="unfinished", error=None)
+        self.write(record)
+        return record
+
     def note_waiting(self, needed: str) -> None:
         """The note stays as the trial's error, unless it gets the resources that it `needed`."""
         self.update(
             error=f"it needs {needed}, and the cluster had no room in time. Free or add nodes, or "
             "raise RAYDATA_WAIT_SECONDS or `time_budget_seconds`, and run the sweep again"
         )
-
-    def ask_to_stop(self) -> None:
-        """The workers then save a checkpoint and return."""
-        storage.write_bytes(self.path(_STOP), b"")
-
-    def allow_to_run(self) -> None:
-        storage.delete(self.path(_STOP))
-
-    def is_asked_to_stop(self) -> bool:
-        return storage.stat(self.path(_STOP)) is not None
 
     @property
     def title(self) -> str:
