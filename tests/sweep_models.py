@@ -16,13 +16,24 @@ from torch import nn
 
 
 class Probe(nn.Module):
-    """With dropout and batch norm, so that a replay needs the randomness and the buffers too."""
+    """With dropout and batch norm, so that a replay needs the randomness and the buffers too.
 
-    def __init__(self, data, fault=None, marker=None, blind=False, pause=0):
+    It notes each step in `marker`. After `free_steps`, its steps are slow until `gate` exists.
+    Both are names in `folder`, since a file's path would put its size into the trial's name.
+    """
+
+    def __init__(
+        self, data, fault=None, blind=False, folder=None, marker=None, gate=None, free_steps=0
+    ):
         super().__init__()
         if fault == "build":
             raise ValueError("cannot be built")
-        self.fault, self.marker, self.blind, self.pause, self.steps = fault, marker, blind, pause, 0
+        self.fault = fault
+        self.marker = marker and f"{folder}/{marker}"
+        self.blind = blind
+        self.gate = gate and f"{folder}/{gate}"
+        self.free_steps = free_steps
+        self.steps = 0
         width = len(data.feature_names)
         self.layers = nn.Sequential(
             nn.Linear(width, 8), nn.BatchNorm1d(8), nn.Dropout(0.2), nn.Linear(8, len(data.classes))
@@ -33,7 +44,6 @@ class Probe(nn.Module):
         if not self.training:
             return scores
         self.steps += 1
-        time.sleep(self.pause)
         last = torch.distributed.get_rank() == torch.distributed.get_world_size() - 1
         if self.marker and last:
             with open(self.marker, "a") as file:
@@ -42,9 +52,8 @@ class Probe(nn.Module):
                 Path(f"{self.marker}.node").write_text(ray.get_runtime_context().get_node_id())
             if self.fault == "kill" and Path(self.marker).stat().st_size == 14:
                 os.kill(os.getpid(), signal.SIGKILL)
-            if self.fault == "stop" and Path(self.marker).stat().st_size == 14:
-                (next(Path(self.marker).parent.glob("out-stop/trials/*")) / "stop").touch()
-                time.sleep(1)
+        if self.gate and self.steps > self.free_steps and not os.path.exists(self.gate):
+            time.sleep(0.6)
         if self.fault == "raise" and last and self.steps == 3:
             raise KeyError("only on one rank")
         return scores * float("nan") if self.fault == "nan" and self.steps > 2 else scores

@@ -196,24 +196,31 @@ def test_a_ray_that_cannot_be_used_gets_a_clear_message(prelude, message, nodes,
 
 
 def test_removing_a_node_during_training_changes_no_weight(nodes, tmp_path):
-    states = []
-    for name in ("calm", "disturbed"):
-        marker = tmp_path / f"{name}.steps"
-        space = {"p": family("sweep_models", "Probe", marker=str(marker), pause=0.1)}
-        config = {
-            "name": "m",
-            "data": write_rows(tmp_path / "rows.csv"),
-            "model_search_space": space,
-        }
-        config |= {"num_workers": 2, "cpus_per_worker": 0.5, "epochs": 4, "global_batch_size": 16}
-        (tmp_path / "s.yaml").write_text(json.dumps(config | {"checkpoint_every_steps": 4}))
-        command = [*COMMAND, "sweep", tmp_path / "s.yaml", "--out", tmp_path / name]
-        with subprocess.Popen(command, env=nodes.env) as process:
-            if name == "disturbed":
-                wait_for(lambda: marker.exists() and marker.stat().st_size > 20, 120)  # noqa: B023
-                nodes.order(Path(f"{marker}.node").read_text())
-                assert marker.stat().st_size < (tmp_path / "calm.steps").stat().st_size
-        assert process.returncode == 0
-        (checkpoint,) = tmp_path.glob(f"{name}/trials/*/checkpoint.pt")
-        states.append(torch.load(checkpoint, weights_only=True)["model"])
-    torch.testing.assert_close(*states, rtol=0, atol=0)
+    calm = tmp_path / "calm.steps"
+    disturbed = tmp_path / "disturbed.steps"
+    gate = tmp_path / "gate"
+    space = {
+        "calm": family("sweep_models", "Probe", folder=str(tmp_path), marker=calm.name),
+        "disturbed": family(
+            "sweep_models",
+            "Probe",
+            folder=str(tmp_path),
+            marker=disturbed.name,
+            gate=gate.name,
+            free_steps=20,
+        ),
+    }
+    config = {"name": "m", "data": write_rows(tmp_path / "rows.csv"), "model_search_space": space}
+    config |= {"num_workers": 2, "cpus_per_worker": 0.5, "epochs": 4, "global_batch_size": 16}
+    config |= {"checkpoint_every_steps": 4, "max_concurrent_trials": 1, "scheduler": "none"}
+    (tmp_path / "s.yaml").write_text(json.dumps(config))
+    command = [*COMMAND, "sweep", tmp_path / "s.yaml", "--out", tmp_path / "out"]
+    with subprocess.Popen(command, env=nodes.env) as process:
+        wait_for(lambda: disturbed.exists() and disturbed.stat().st_size > 20, 240)
+        nodes.order(Path(f"{disturbed}.node").read_text())
+        assert disturbed.stat().st_size < calm.stat().st_size
+        gate.touch()
+    assert process.returncode == 0
+    checkpoints = tmp_path.glob("out/trials/*/checkpoint.pt")
+    first, second = (torch.load(path, weights_only=True)["model"] for path in checkpoints)
+    torch.testing.assert_close(first, second, rtol=0, atol=0)

@@ -27,6 +27,7 @@ def chosen(config):
 paths = pathlib.Path(sys.argv[1]).glob("*.yaml")
 configs = [read_config(path).build(raydata.SweepConfig) for path in paths]
 found["ready"] = [chosen(config) for config in configs if config.num_workers == 2]
+sweep(data, "out", space, epochs=1)  # the next sweep keeps this trial, and starts no workers
 found["report"] = sweep(data, "out", space, epochs=1, num_workers=1)
 try:
     sweep(data, "forced", space, use_gpu=True, num_workers=1)

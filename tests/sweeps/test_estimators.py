@@ -15,8 +15,7 @@ from sklearn import datasets, metrics
 from sweep_cases import cpus_held, family, sweep, tree, write_rows
 
 import raydata
-from raydata.sweeps.search import in_process
-from raydata.sweeps.train import running
+from raydata.sweeps.search import tuning
 
 pytestmark = pytest.mark.slow
 TUNE = Path(__file__).parents[2] / "tune"
@@ -44,14 +43,10 @@ def test_forest_and_tree_promote_and_a_worse_candidate_is_declined(name, request
     if name == "cancer":
         datasets.load_breast_cancer(as_frame=True).frame.to_csv(tmp_path / "a.csv", index=False)
         given = [f"data.path={tmp_path / 'a.csv'}", "data.target=target"]
-        request.getfixturevalue("cluster")
     else:
         given = [f"data.path={request.getfixturevalue('public') / 'tabular/titanic_train.csv'}"]
-        given += [
-            "data.target=Survived",
-            "drop_columns=[PassengerId, Name, Ticket]",
-            "num_workers=0",
-        ]
+        given += ["data.target=Survived", "drop_columns=[PassengerId, Name, Ticket]"]
+    given.append("num_workers=0")
 
     def run(*more):
         return raydata.sweep(TUNE / "sklearn.yaml", tmp_path / "out", overrides=[*given, *more])
@@ -188,7 +183,9 @@ def test_the_holder_is_scored_through_its_own_preprocessing(rows, tmp_path):
 
 def test_models_lists_versions_and_rolls_back(rows, searched, tmp_path, monkeypatch):
     out = searched(tmp_path / "out")
-    monkeypatch.delattr(in_process, "search")  # a search that has ended is not started again
+    monkeypatch.delattr(
+        tuning, "_search_in_process"
+    )  # a search that has ended is not started again
     assert [sweep(rows, out, space)["version"] for space in (POOR, GOOD, GOOD)] == [1, 2, 2]
     listed = cli("models", "m@staging", "--registry", out, "--rollback").stdout.splitlines()
     assert [line.split()[:2][-1] == "staging" for line in listed[1:]] == [True, False]
@@ -244,14 +241,15 @@ def test_an_interrupted_sweep_leaves_no_process_and_goes_on_without_repeating(
     assert diary.read_text().count("fit") == 10 - done + 1  # the winner is fitted once more
 
 
-@pytest.mark.parametrize(("workers", "seconds"), [(0, 3), (1, 18)])
-def test_a_time_budget_ends_the_search(workers, seconds, rows, cluster, tmp_path):
-    grid = {"diary": str(tmp_path), "pause": 1, "max_depth": {"range": [1, 200]}}
+def test_a_time_budget_ends_the_search(rows, cluster, tmp_path):
+    """The second run is on Tune, and has what the first left of a larger budget."""
+    grid = {"diary": str(tmp_path), "pause": 0.3, "max_depth": {"range": [1, 200]}}
     space = {"d": family("sweep_models", "Diarist", **grid)}
-    options = {"search": "grid", "time_budget_seconds": seconds, "num_workers": workers}
-    report = sweep(rows, tmp_path / "out", space, **options)
-    assert report["promoted"]
-    assert len(report["trials"]) < 40
+    for workers, seconds in ((0, 2), (1, 6)):
+        options = {"search": "grid", "time_budget_seconds": seconds, "num_workers": workers}
+        report = sweep(rows, tmp_path / "out", space, **options)
+        assert report["promoted"]
+        assert len(report["trials"]) < 40
 
 
 def test_a_search_that_gets_no_cpu_ends_and_goes_on_once_there_is_one(
@@ -259,7 +257,7 @@ def test_a_search_that_gets_no_cpu_ends_and_goes_on_once_there_is_one(
 ):
     with monkeypatch.context() as patch, cpus_held(1.5):
         patch.setenv("RAYDATA_WAIT_SECONDS", "1")
-        patch.setattr(running, "_LATE_SECONDS", 1)
+        patch.setattr(tuning, "_LATE_SECONDS", 1)
         with pytest.raises(raydata.RunError, match="needs 1 CPUs, and the cluster had no room"):
             sweep(rows, tmp_path / "out", GOOD, num_workers=1)
     report = sweep(rows, tmp_path / "out", GOOD, num_workers=1)

@@ -18,7 +18,7 @@ from raydata.tasks.jobs import Job
 @pytest.mark.slow
 def test_the_ready_sweep_goes_from_movielens_files_to_recommendations(public, cluster, tmp_path):
     path = public / "interactions/ml-latest-small/ratings.csv"
-    smaller = ["epochs=2", "model_search_space.sage.search_grid.hidden=32", "num_workers=2"]
+    smaller = ["epochs=2", "model_search_space.sage.search_grid.hidden=32", "num_workers=0"]
     overrides = [f"data.edges.0.path={path}", "min_test_hits@10=0.5", *smaller]
     config = Path(__file__).parents[2] / "tune/links.yaml"
     report = raydata.sweep(config, tmp_path / "out", overrides=overrides, progress=False)

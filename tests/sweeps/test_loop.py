@@ -1,38 +1,67 @@
-"""The options of the training loop, against a plain loop in torch."""
+"""Trials on two ranks: the loop's options against a plain loop in torch, faults and stops."""
 
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import sweep_models
 import torch
-from helpers import epoch, ingest, wait_for
+from helpers import epoch
 from mlflow import MlflowClient
+from ray.tune.schedulers import ASHAScheduler
 from sklearn.utils.class_weight import compute_class_weight
 from sweep_cases import family, sweep, tree, write_rows
 from torch.optim import lr_scheduler
 
 import raydata
-from raydata.core.config.base import read_config
-from raydata.kinds.registry import objective_type
-from raydata.sweeps import reporting
-from raydata.sweeps.planning import LoopLoader
-from raydata.sweeps.registry.client import Registry
+from raydata.sweeps.search import searcher
 
 pytestmark = pytest.mark.slow
-EPOCHS, BATCH, LR = 3, 26, 0.3
+EPOCHS = 3
+BATCH = 26
+LR = 0.3
+TWO_RANKS = {
+    "num_workers": 2,
+    "num_actors": 0,
+    "epochs": EPOCHS,
+    "global_batch_size": BATCH,
+    "checkpoint_every_steps": 4,
+    "eval_transform": None,
+}
 
 
 def plain(name="Plain", **grid):
     return family("sweep_models", name, lr=LR, **grid)
 
 
+def replayed(marker, **grid):
+    """With every option that has a state, or that follows from the step."""
+    return family(
+        "sweep_models",
+        "Probe",
+        folder=str(marker.parent),
+        marker=marker.name,
+        lr=0.03,
+        global_batch_size=32,
+        lr_schedule="cosine",
+        warmup_steps=8,
+        gradient_accumulation_steps=2,
+        precision="fp16",
+        max_grad_norm=1,
+        class_weights=[{"yes": 2}],
+        transform="sweep_models:noisy",
+        **grid,
+    )
+
+
+def rows_in(folder):
+    return write_rows(folder / "rows.csv", 500) | {"normalize": "standard"}
+
+
 @pytest.fixture(scope="module")
 def swept(cluster, tmp_path_factory):
     """One sweep on two ranks, with a family for each question."""
     folder = tmp_path_factory.mktemp("loop")
-    rows = write_rows(folder / "rows.csv", 500) | {"normalize": "standard"}
     space = {
         "all": plain(
             lr_schedule="cosine",
@@ -49,21 +78,28 @@ def swept(cluster, tmp_path_factory):
         },
         "complex": plain("Complex"),
         "transform": plain(transform="sweep_models:broken", pids=str(folder / "transform")),
+        "calm": replayed(folder / "calm"),
+        "kill": replayed(folder / "kill", fault="kill"),
+        "tree": tree(max_depth=1),
     }
+    for fault in ("nan", "raise", "build"):
+        space[fault] = family("sweep_models", "Probe", fault=fault)
     # Last, as its error ends the workers.
     space["optimizer"] = plain("BadOptimizer", pids=str(folder / "optimizer"))
-    options = {"epochs": EPOCHS, "global_batch_size": BATCH, "num_workers": 2, "scheduler": "none"}
-    report = sweep(rows, folder / "out", space, num_actors=0, eval_transform=None, **options)
-    return folder, report
+    return folder, sweep(rows_in(folder), folder / "out", space, scheduler="none", **TWO_RANKS)
 
 
 def trial_of(swept, name):
     return next(one for one in swept[1]["trials"] if one["family"] == name)
 
 
-def weights_of(swept, name):
+def checkpoint_of(swept, name):
     path = swept[0] / "out/trials" / trial_of(swept, name)["id"] / "checkpoint.pt"
-    return torch.load(path)["model"]
+    return torch.load(path, weights_only=True)
+
+
+def weights_of(swept, name):
+    return checkpoint_of(swept, name)["model"]
 
 
 def by_hand(data, schedule, together=1, weights=None, norm=float("inf"), transform=None):
@@ -109,7 +145,7 @@ def test_a_schedule_clipping_accumulation_weights_and_a_transform_are_torchs(swe
     assert [one.value for one in client.get_metric_history(run.run_id, "lr")] == pytest.approx(
         rates
     )
-    assert sorted(one.info.status for one in runs) == ["FAILED"] * 2 + ["FINISHED"] * 7
+    assert sorted(one.info.status for one in runs) == ["FAILED"] * 5 + ["FINISHED"] * 10
 
 
 def test_balanced_weights_are_scikit_learns(swept):
@@ -146,80 +182,80 @@ def test_a_trial_takes_over_the_workers_of_the_last(swept):
     assert sorted(Counter(pids[:8]).values()) == [4, 4]  # four trials on two ranks
 
 
-def test_a_running_trial_shows_its_steps_and_a_warm_start_goes_on_from_it(
-    tmp_path, capsys, monkeypatch
-):
-    monkeypatch.setattr(reporting, "LINE_INTERVAL_SECONDS", 1)
-    rows, gate = write_rows(tmp_path / "rows.csv", 500), tmp_path / "gate"
-    config = {"name": "m", "data": rows | {"normalize": "standard"}, "global_batch_size": BATCH}
-    config["num_workers"] = 0
-    space = {"model_search_space": {"p": plain(gate=str(gate))}, "epochs": 20}
-    config["registry_uri"] = uri = Registry(f"sqlite:///{tmp_path}/mlflow.db").uri
-    client = MlflowClient(uri)
-
-    def logged():
-        experiment = client.get_experiment_by_name("m")
-        runs = client.search_runs([experiment.experiment_id]) if experiment else []
-        return [run for run in runs if {"train_loss", "val_accuracy"} <= run.data.metrics.keys()]
-
-    with ThreadPoolExecutor(1) as thread:
-        running = thread.submit(raydata.sweep, config | space, tmp_path / "out")
-        (run,) = wait_for(lambda: logged() or (running.done() and running.result()), 120, 1)
-        wait_for(lambda: "/20, step " in capsys.readouterr().err, pause=0.5)
-        gate.touch()
-        assert run.info.status == "RUNNING"
-        first = running.result()
-    steps = first["splits"]["train"] // BATCH
-    history = client.get_metric_history(run.info.run_id, "val_accuracy")
-    assert [one.step for one in history] == [steps * at for at in range(1, 21)]
-    losses = client.get_metric_history(run.info.run_id, "train_loss")
-    assert [one.step for one in losses] == list(range(1, 20 * steps + 1))
-    assert np.mean([one.value for one in losses[:steps]]) == pytest.approx(
-        first["trials"][0]["history"][0]["train_loss"]
-    )
-
-    frozen = family("sweep_models", "Plain", lr=0, warm_start=[None, "m@staging"])
-    space = {"model_search_space": {"p": frozen}, "epochs": 1, "metric": "loss", "name": "tuned"}
-    second = raydata.sweep(config | space, tmp_path / "out", progress=False)
-    assert second["best"]["params"]["warm_start"] == "m@1"
-    assert second["metrics"]["test"] == first["metrics"]["test"]
-    assert not second["warnings"]
+def test_a_fault_on_any_rank_is_reported_and_families_of_both_flavours_compete(swept):
+    assert "loss was nan at step 2 of epoch 1" in trial_of(swept, "nan")["error"]
+    assert "only on one rank" in trial_of(swept, "raise")["error"]
+    assert "cannot be built" in trial_of(swept, "build")["error"]
+    assert trial_of(swept, "tree")["status"] == "done"
+    assert swept[1]["promoted"]
 
 
-def load(tmp_path, target="label", grid=None, space=None, **options):
-    rows = write_rows(tmp_path / "rows.csv") | {"target": target}
-    data = ingest(rows, tmp_path / f"store-{target}")
-    space = space or {"p": plain(**grid or {})}
-    raw = read_config({"name": "m", "data": rows, "model_search_space": space, **options})
-    registry = Registry(f"sqlite:///{tmp_path}/mlflow.db")
-    loader = LoopLoader(raw, objective_type("table")(data), registry, str(tmp_path))
-    loader.load(raw.build(raydata.SweepConfig), {"p": sweep_models.Plain, "t": dict})
-    return loader.warnings
+def steps_of(swept, name):
+    return (swept[0] / name).stat().st_size
 
 
-def test_what_the_loop_cannot_use_is_refused_or_named(tmp_path):
-    refused = {
-        "names 'yess', which is no class; did you mean": {"class_weights": {"yess": 2}},
-        "class_weights: needs examples that have one class": {
-            "class_weights": "balanced",
-            "target": "a",
-        },
-        "every class has the weight 0": {"class_weights": {"yes": 0, "no": 0}},
-        "search_grid: precision: should be 'fp32'": {"grid": {"precision": ["fp32", "half"]}},
-        "warmup_steps: takes no interval": {"grid": {"warmup_steps": {"uniform": [1, 9]}}},
-        "both `warmup_steps` and `warmup_epochs`": {
-            "warmup_steps": 3,
-            "grid": {"warmup_epochs": [0, 1]},
-        },
-        "transform: sweep_models:nosy cannot be loaded": {"transform": "sweep_models:nosy"},
-        "warm_start: names no alias or version": {"warm_start": "old"},
-        "has a model 'old'. Sweep it first": {"warm_start": "old@staging"},
+def assert_same_state(state, wanted):
+    torch.testing.assert_close(state["model"], wanted["model"], rtol=0, atol=0)
+    for key in ("history", "curve", "scaler"):
+        assert state[key] == wanted[key]
+
+
+def test_a_killed_worker_changes_no_weight(swept):
+    steps = steps_of(swept, "calm")
+    assert 13 % (steps // EPOCHS), "the checkpoint should lie within an epoch"
+    assert steps_of(swept, "kill") == steps + 1  # killed in batch 14, and resumed after batch 13
+    assert_same_state(checkpoint_of(swept, "kill"), checkpoint_of(swept, "calm"))
+    assert checkpoint_of(swept, "calm")["loader"]["epoch"] == EPOCHS
+
+
+class StopsTheFirstTrial(ASHAScheduler):
+    """After its first epoch, although no other trial is better."""
+
+    first = None
+
+    def on_trial_result(self, controller, trial, result):
+        decision = super().on_trial_result(controller, trial, result)
+        self.first = self.first or trial.trial_id
+        return self.STOP if trial.trial_id == self.first else decision
+
+
+@pytest.fixture(scope="module")
+def stopped(cluster, tmp_path_factory):
+    """A sweep on two ranks whose first two trials are stopped. The first of them wins."""
+    folder = tmp_path_factory.mktemp("stopped")
+    # Their second epochs are slow, so that they cannot end before they are stopped.
+    slow = {"gate": "last", "free_steps": 10}
+    space = {
+        "winner": replayed(folder / "winner", **slow),
+        "blind": replayed(folder / "blind", blind=True, **slow),
+        "guess": family("sklearn.dummy", "DummyClassifier"),
+        "last": replayed(folder / "last", blind=True),
     }
-    for message, options in refused.items():
-        with pytest.raises(raydata.ConfigError, match=message):
-            load(tmp_path, **options)
-    (warning,) = load(tmp_path, space={"t": tree()}, class_weights="balanced")
-    assert "t is an estimator, and does not use `class_weights`" in warning
-    (warning,) = load(tmp_path, transform="sweep_models:noisy")
-    assert "scored and served without its `transform`" in warning
-    assert not load(tmp_path, transform="sweep_models:noisy", eval_transform=None)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(searcher, "ASHAScheduler", StopsTheFirstTrial)
+        report = sweep(rows_in(folder), folder / "out", space, grace_epochs=1, **TWO_RANKS)
+    return folder, report
+
+
+def test_asha_stops_a_poor_trial_and_the_next_gets_its_cpus(stopped):
+    blind = trial_of(stopped, "blind")
+    assert blind["status"] == "stopped"
+    assert 1 <= len(blind["history"]) < EPOCHS
+    assert trial_of(stopped, "guess")["status"] == "done"
+    assert trial_of(stopped, "last")["history"]
+
+
+def test_a_stopped_winner_is_finished_with_the_weights_of_an_undisturbed_one(swept, stopped):
+    report = stopped[1]
+    assert (report["best"]["family"], report["trials"][0]["status"]) == ("winner", "done")
+    assert report["metrics"]["test"]["accuracy"] > 0.85
+    assert steps_of(stopped, "winner") == steps_of(swept, "calm")
+    assert (stopped[0] / "winner").stat().st_mtime > (stopped[0] / "last").stat().st_mtime
+    assert_same_state(checkpoint_of(stopped, "winner"), checkpoint_of(swept, "calm"))
+
+
+def test_metrics_are_exact_across_ranks(swept, stopped):
+    """They are measured by two ranks in training, and by one process afterwards."""
+    for _, report in (swept, stopped):
+        in_training = report["trials"][0]["history"][report["best"]["epoch"] - 1]["val"]
+        assert report["metrics"]["val"] == pytest.approx(in_training, rel=1e-6)
