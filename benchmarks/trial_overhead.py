@@ -6,23 +6,19 @@ from typing import Any
 
 from benchmarks import harness
 
-#: Keys of the sweep, and whether Ray Train is used through its public API alone.
-SETUPS = {
-    "1 worker": ({"num_workers": 1}, False),
-    "2 workers": ({"num_workers": 2}, False),
-    "2 workers, public API alone": ({"num_workers": 2}, True),
-    "2 workers, `reuse_workers: false`": ({"num_workers": 2, "reuse_workers": False}, False),
+#: Keys of the sweep.
+SETUPS: dict[str, dict[str, Any]] = {
+    "1 worker": {"num_workers": 1},
+    "2 workers": {"num_workers": 2},
+    "2 workers, `reuse_workers: false`": {"num_workers": 2, "reuse_workers": False},
 }
 
 
-def overheads(options: dict[str, Any], public: bool) -> list[float]:
+def overheads(options: dict[str, Any]) -> list[float]:
     """For each trial, the time since the last one ended, less its own training."""
     import raydata
     from raydata.cli.demo.data import write_files
-    from raydata.sweeps.train import trials
 
-    if public:
-        trials.SHORTCUT_VERSIONS = ()
     shutil.rmtree(folder := harness.store_path("trial-overhead"), ignore_errors=True)
     mlp = {"model_class": "raydata.models:MLP", "search_grid": {"lr": {"loguniform": [1e-3, 1e-1]}}}
     config = {
@@ -46,7 +42,7 @@ def overheads(options: dict[str, Any], public: bool) -> list[float]:
 def run(_: harness.Session) -> harness.Rows:
     rows = []
     for name, setup in SETUPS.items():
-        first, *later = harness.fresh(overheads, *setup)
+        first, *later = harness.fresh(overheads, setup)
         rows.append([name, f"{first:.1f}", harness.spread([{"s": one} for one in later], "s")])
     harness.print_table(["A trial has", "The first, s", "Each later one, s"], rows)
     return []

@@ -12,8 +12,6 @@ import raydata
 from raydata.kinds.registry import KINDS
 
 PACKAGE = Path(raydata.__file__).parent
-#: It builds on Ray's private names throughout, so importing it counts as using one.
-SHORTCUTS = "raydata.sweeps.train.shortcuts"
 
 
 def violations(rule, *folders):
@@ -46,8 +44,6 @@ def private_ray(node):
         names = [f"{node.module}.{alias.name}" for alias in node.names]
     elif isinstance(node, ast.Attribute):
         names = [ast.unparse(node)]
-    if any(name.startswith(SHORTCUTS) for name in names):
-        return [node]
     for top, *parts in (name.split(".") for name in names):
         if top == "ray" and any(part.startswith("_") and part[-2:] != "__" for part in parts):
             return [node]
@@ -64,7 +60,7 @@ def test_shared_code_names_no_kind():
 def test_nothing_private_to_ray_is_needed():
     assert private_ray(ast.parse("from ray.data._internal import plan"))
     assert private_ray(ast.parse("ray._private.worker.global_worker"))
-    assert [place for place in violations(private_ray, ".") if "/shortcuts.py" not in place] == []
+    assert violations(private_ray, ".") == []
 
 
 @pytest.mark.slow

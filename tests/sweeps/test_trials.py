@@ -4,6 +4,7 @@ import json
 import math
 import threading
 from datetime import date
+from unittest import mock
 
 from helpers import ingest
 from sklearn.tree import DecisionTreeClassifier

@@ -19,7 +19,6 @@ from ray.util.placement_group import (
     get_current_placement_group,
     remove_placement_group,
 )
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raydata.core.cluster import switches
 from raydata.core.errors import RunError
@@ -111,9 +110,9 @@ class Mailbox:
     """
 
     def __enter__(self) -> Self:
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        actor_type = ray.remote(num_cpus=0, scheduling_strategy=here)(MailboxActor)
-        self.actor: Any = actor_type.remote()
+        here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+        actor_type: Any = ray.remote(num_cpus=0, label_selector=here)(MailboxActor)
+        self.actor = actor_type.remote()
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *details: object) -> None:
