@@ -24,8 +24,8 @@ from .kinds.mixing.config import MixConfig as MixConfig
 from .kinds.mixing.store import mix as mix
 from .kinds.relations.config import RelationsConfig as RelationsConfig
 from .kinds.relations.decoders import EdgeDecoder as EdgeDecoder
-from .kinds.relations.metrics import filtered_mrr as filtered_mrr
 from .kinds.relations.source import TrainingBatch as TrainingBatch
+from .kinds.relations.view import filtered_mrr as filtered_mrr
 from .kinds.sequences.batches import ItemData as ItemData
 from .kinds.sequences.batches import ItemTextData as ItemTextData
 from .kinds.sequences.batches import LabelFunctionOutput as LabelFunctionOutput
@@ -38,5 +38,5 @@ from .kinds.tables.config import TableConfig as TableConfig
 from .kinds.video.config import VideoConfig as VideoConfig
 from .sweeps.config import SweepConfig as SweepConfig
 from .sweeps.registry.saved import SavedModel as SavedModel
-from .tasks.metrics import auroc as auroc
-from .tasks.metrics import average_precision as average_precision
+from .tasks.base import auroc as auroc
+from .tasks.base import average_precision as average_precision

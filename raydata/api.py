@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 from raydata import report
 from raydata.core.config.base import ConfigSource, read_config, require_actors, saving_frames
-from raydata.core.defaults import TOP_K
 from raydata.core.errors import ConfigError
 from raydata.core.findings import Progress
 from raydata.core.io import storage
@@ -154,7 +153,7 @@ def predict(
     out: PathLike,
     *,
     registry_uri: PathLike | None = None,
-    top_k: int = TOP_K,
+    top_k: int | None = None,
     embeddings: bool = False,
     node_type: str | None = None,
     num_actors: int | None = None,
@@ -166,7 +165,7 @@ def predict(
         model: `name@alias`, or what `load_model` returned.
         inputs: a file, a folder, a glob or a URI.
         out: a `.csv`, `.tsv`, `.parquet` or `.jsonl` file.
-        top_k: the items to give for each history, or the targets for each source.
+        top_k: the items to give for each history, or the targets for each source: 10 by default.
             For a classifier, the classes to list.
         embeddings: write a vector for each node in `inputs`, in place of a prediction.
         node_type: the type of those nodes, if the model has several.

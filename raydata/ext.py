@@ -32,8 +32,11 @@ from raydata.core.store.report import Bars, Figure, HeatMap, Pictures
 from raydata.core.store.shards import Shard, Shards
 from raydata.kinds import Kind
 from raydata.kinds.detection import Evidence, Line, Preview, Proposal, Starter
-from raydata.tasks.base import Incomparable, Objective, Outcomes, SampleKeys
-from raydata.tasks.jobs import Column, Job, Plan, TrainedModel
+from raydata.tasks.base import Column, LearningTask, Outcomes
+from raydata.tasks.classification import Classification, MultiLabel
+from raydata.tasks.jobs import Job, Plan, Predictions, TrainedModel
+from raydata.tasks.objective import Incomparable, Objective, SampleKeys
+from raydata.tasks.regression import Regression
 from raydata.tasks.supervised import Supervised
 
 __all__ = [
@@ -42,6 +45,7 @@ __all__ = [
     "BatchSlice",
     "BatchSource",
     "Built",
+    "Classification",
     "Column",
     "Config",
     "EpochSpec",
@@ -53,18 +57,22 @@ __all__ = [
     "Ingestion",
     "Job",
     "Kind",
+    "LearningTask",
     "Line",
     "LoadStats",
     "Location",
     "Locations",
+    "MultiLabel",
     "Names",
     "Objective",
     "Outcomes",
     "Pictures",
     "Plan",
+    "Predictions",
     "Preview",
     "Proposal",
     "Ratio",
+    "Regression",
     "Sample",
     "SampleKeys",
     "SampleSource",

@@ -32,7 +32,6 @@ from mlflow.pyfunc import PyFuncModel, scoring_server
 from mlflow.types import Schema
 from pyarrow import csv
 
-from raydata.core.defaults import TOP_K
 from raydata.core.errors import AccessDenied, ConfigError, InputError, RaydataError, StorageError
 from raydata.core.io import roots, storage
 from raydata.formats.columns import array_of
@@ -41,9 +40,8 @@ from raydata.formats.parquet import read_parquet
 from raydata.sweeps.registry import predicting
 from raydata.sweeps.registry.cells import MAX_DEPTH, Request, with_values_as_sent
 from raydata.sweeps.registry.saved import LOADER_MODULE, ROOTS, SavedModel, files_in
-from raydata.tasks.jobs import PATH, Column
-from raydata.tasks.requests import as_one_type
-from raydata.tasks.sent_files import PATH_OR_FILE
+from raydata.tasks.base import Column
+from raydata.tasks.requests import PATH, PATH_OR_FILE, as_one_type
 
 #: MLflow's variable for `model_config`.
 _CONFIG_VARIABLE = "MLFLOW_PYFUNC_INFERENCE_CONFIG"
@@ -72,7 +70,7 @@ class ServedModel:
     def __init__(self, saved: SavedModel, signature: list[Column], places: Sequence[str]) -> None:
         self._signature = signature
         self._saved = saved
-        self._objective = saved.objective()
+        self._objective = saved.objective().lead
         self._model = saved.model  # now, so that a server which cannot load it does not start
         self._turn = threading.Lock()
         self._roots: roots.Roots = None
@@ -94,7 +92,7 @@ class ServedModel:
         """The options of a `Job`. As in MLflow, a param that the signature lacks is dropped."""
         if not isinstance(params, Mapping):
             raise InputError('`params` must be an object, such as {"top_k": 3}. Fix it.')
-        options: dict[str, Any] = {"top_k": TOP_K}
+        options: dict[str, Any] = {}
         for name in _PARAMS if self._objective.needs_store else ["top_k"]:
             value = params.get(name)
             if isinstance(value, np.generic):
@@ -121,9 +119,11 @@ class ServedModel:
             inputs = self._as_declared(inputs)
         table, job = predicting.in_memory(self._saved, inputs, **options)
         # A client sees no warnings, and would take the next file's answer for this one's.
-        if job.rejected and not self._objective.takes_rows:
-            raise InputError("{source} gave no prediction: {reason}".format(**job.rejected[0]))
-        for warning in predicting.warnings_of(job):
+        if job.findings.rejected and not self._objective.takes_rows:
+            raise InputError(
+                "{source} gave no prediction: {reason}".format(**job.findings.rejected[0])
+            )
+        for warning in job.findings.as_warnings():
             warnings.warn(warning, stacklevel=1)
         return table
 

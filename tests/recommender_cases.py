@@ -86,4 +86,4 @@ class Untrained:
     def outcomes_on(self, data, split, scratch):
         """As the winner and its rival are scored."""
         objective = objective_type(data.kind)(data)
-        return self.outcomes(objective.translate(self, split, Job(str(scratch), 7, 0)))
+        return self.outcomes(objective.batches_for(self, split, Job(str(scratch), 7, 0)))

@@ -10,7 +10,6 @@ from typing import Annotated, TextIO
 
 import typer
 
-from raydata.core.defaults import TOP_K
 from raydata.core.errors import ConfigError, RunError
 
 _CELL_CHARACTERS = 72
@@ -257,7 +256,7 @@ def predict(
         saved,
         inputs,
         out,
-        top_k=top_k or TOP_K,
+        top_k=top_k,
         embeddings=embeddings,
         node_type=node_type,
         num_actors=num_actors,

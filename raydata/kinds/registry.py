@@ -11,7 +11,7 @@ from raydata.core.store.base import AnyStore
 from raydata.kinds import Kind
 
 if TYPE_CHECKING:
-    from raydata.tasks.base import Objective
+    from raydata.tasks.objective import Objective
 
 ENTRY_POINTS = "raydata.kinds"
 

@@ -32,10 +32,10 @@ from raydata.sweeps.registry.versions import find_registry, split_reference
 from raydata.sweeps.space import Choice, Domain, random_points
 from raydata.sweeps.train import estimators
 from raydata.sweeps.train.trials import Goal, WarmStart
-from raydata.tasks.base import Objective
-from raydata.tasks.decisions import Decision, usual_positive
+from raydata.tasks.classification import Decision, usual_positive
 from raydata.tasks.jobs import in_order
-from raydata.tasks.tabular import Tabular
+from raydata.tasks.objective import Objective
+from raydata.tasks.supervised import Tabular, count_classes
 
 _TEST_FRACTION = 0.2
 _VAL_FRACTION_OF_REST = 0.2
@@ -111,7 +111,7 @@ def check_families(config: SweepConfig, data: AnyStore, factories: dict[str, Any
         where = f"model_search_space.{family}"
         _check_flavour(where, recipe, objective)
         _check_params(where, recipe, data)
-        known = type(objective)(recipe.view_of(data), wanted).metrics
+        known = type(objective)(recipe.view_of(data), wanted).task.metrics
         unknown = [metric for metric in wanted if metric not in known]
         if unknown and not hasattr(recipe.factory, "metrics"):
             remedy = suggest(unknown[0], known)
@@ -124,7 +124,7 @@ def check_families(config: SweepConfig, data: AnyStore, factories: dict[str, Any
     metric = config.metric or _metric_of_rule(config) or known[0]
     if metric not in known and not config.mode:
         raise ConfigError(f"{metric!r} is a metric of your own. Set `mode` to min or max.")
-    return Goal(metric, config.mode or ("min" if objective.is_minimised(metric) else "max"))
+    return Goal(metric, config.mode or ("min" if objective.task.is_minimised(metric) else "max"))
 
 
 def _metric_of_rule(config: SweepConfig) -> str | None:
@@ -135,7 +135,7 @@ def _metric_of_rule(config: SweepConfig) -> str | None:
 
 def choose_decision(config: SweepConfig, objective: Objective, served: str | None) -> Decision:
     """`served` is the serving model's positive class, which stays so if the counts change."""
-    classifier = objective.classifier
+    classifier = objective.task.classifier
     if classifier is None or len(classifier.classes) != 2:
         for key in ("threshold", "positive_class"):
             if getattr(config, key) is not None:
@@ -147,7 +147,7 @@ def choose_decision(config: SweepConfig, objective: Objective, served: str | Non
     elif served is not None and served in classes:
         positive = served
     else:
-        positive = usual_positive(classes, classifier.class_counts)
+        positive = usual_positive(classes, lambda: count_classes(objective))
     if isinstance(config.threshold, PrecisionRule):
         return Decision(positive, is_rule=True, min_precision=config.threshold.min_precision)
     if config.threshold == "f1":
@@ -188,7 +188,7 @@ def _is_estimator(model: Any) -> bool:
 
 def _check_flavour(where: str, recipe: Recipe, objective: Objective) -> None:
     if recipe.is_torch:
-        for method in objective.required_methods:
+        for method in objective.task.required_methods:
             if not hasattr(recipe.factory, method):
                 raise ConfigError(f"{where}: this sweep needs a `{method}` method. Add it.")
     elif isinstance(recipe.factory, type) and not _is_estimator(recipe.factory):
@@ -325,7 +325,7 @@ class LoopLoader:
         if is_used("warmup_steps") and is_used("warmup_epochs"):
             raise ConfigError(f"{family} has both `warmup_steps` and `warmup_epochs`. Remove one.")
         decided = "eval_transform" in searched or "eval_transform" in self._raw.values
-        if is_used("transform") and self._objective.applies_transform and not decided:
+        if is_used("transform") and self._objective.lead.applies_transform and not decided:
             self.warnings.append(
                 f"{family} is scored and served without its `transform`. If that also scales or "
                 "reshapes, set `eval_transform`; if not, set it to null"
@@ -369,23 +369,23 @@ class LoopLoader:
         return load_function(reference)
 
     def _eval_transform(self, reference: Any) -> Any:
-        if not self._objective.applies_transform:
+        if not self._objective.lead.applies_transform:
             kind = self._objective.data.lead.kind
             raise ConfigError(f"`predict` cannot apply it to {kind}. Do this in `forward`.")
         return load_function(reference)
 
     def _class_weights(self, wanted: Any) -> ClassWeights:
-        classifier = self._objective.classifier
+        classifier = self._objective.task.classifier
         if classifier is None:
             raise ConfigError("needs examples that have one class each. Remove it.")
         weights = np.ones(len(classifier.classes))
         if wanted != "balanced":
             named = as_positions({"class_weights": wanted}, classifier.classes)["class_weights"]
             weights[list(named)] = list(named.values())
-        elif classifier is not self._objective:
+        elif self._objective.lead is not self._objective:
             raise ConfigError("a mix sets its own shares. Give weights, or use its `by_class`.")
         else:
-            counts = classifier.class_counts()
+            counts = count_classes(self._objective)
             weights[counts > 0] = counts[counts > 0].mean() / counts[counts > 0]
         if not weights.any():
             raise ConfigError("every class has the weight 0. Raise one.")

@@ -22,10 +22,10 @@ from raydata.sweeps.registry.saved import Files, SavedModel
 from raydata.sweeps.reporting import TrialMonitor
 from raydata.sweeps.search.tuning import finish_trial
 from raydata.sweeps.train.trials import SweepContext, Trial
-from raydata.tasks.base import Evaluation, Incomparable, Objective
+from raydata.tasks.base import count_of, format_metric
 from raydata.tasks.exposure import Overlap, UnknownExposure, overlap
 from raydata.tasks.jobs import Job
-from raydata.tasks.metrics import count_of, format_metric
+from raydata.tasks.objective import Evaluation, Incomparable, Objective
 
 T = TypeVar("T")
 

@@ -18,8 +18,8 @@ from raydata.core.store.shards import Format
 from raydata.sweeps.config import Loop, SweepConfig
 from raydata.sweeps.registry.client import Comparison
 from raydata.sweeps.train.trials import Curve, SweepContext, Trial, plain
-from raydata.tasks.base import Evaluation
-from raydata.tasks.metrics import count_of, format_metric
+from raydata.tasks.base import count_of, format_metric
+from raydata.tasks.objective import Evaluation
 
 REPORT_FORMAT = Format("sweep report", 1)
 _LOOK_SECONDS = 2

@@ -33,7 +33,7 @@ from raydata.sweeps.resources import choose_resources
 from raydata.sweeps.search import tuning
 from raydata.sweeps.search.searcher import SearchState
 from raydata.sweeps.train.trials import SweepContext, Trial, plain
-from raydata.tasks.decisions import Decision
+from raydata.tasks.classification import Decision
 
 
 def run_sweep(

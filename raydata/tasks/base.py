@@ -1,160 +1,83 @@
-"""The contract of an objective. Nothing here imports torch, which estimators do without."""
+"""The contract of a learning task, and the measures that tasks share.
 
-import copy
-import dataclasses
+No module here imports torch until it is needed, since estimators do without it.
+"""
+
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import ArrayLike
 
-from raydata.core.errors import ConfigError, InputError, RunError
+from raydata.core.errors import RunError
 from raydata.core.loader.tensors import to_numpy
-from raydata.core.store.ingestion import Ingestion
-from raydata.tasks import sent_files
-from raydata.tasks.decisions import Decision
-from raydata.tasks.jobs import Column, Job, Plan, TrainedModel
-from raydata.tasks.metrics import mean
 
 if TYPE_CHECKING:
-    from raydata.tasks.supervised import Supervised
+    from torch import Tensor
+
+    from raydata.tasks.classification import Classification
 
 #: Values with one entry for each example. Joined over batches and ranks, they give exact metrics.
 Outcomes = dict[str, np.ndarray]
 
-#: For each way of knowing a sample again, such as by its name or its bytes, a uint64 for each.
-SampleKeys = dict[str, np.ndarray]
+#: Columns of predictions by their names, each with a value for every row.
+PredictedColumns = dict[str, np.ndarray | pa.Array]
 
-#: The outcome that names the source of each sample that could not be read.
-UNREADABLE = "unreadable"
-#: Marks the outcomes that a model's own `metrics` method gave.
-_OWN = "own:"
+#: It stands for an infinite score. scikit-learn takes none, and adds the scores up to find out.
+_LARGEST = 1e100
 
 
-class Incomparable(InputError):
-    """A trained model cannot be applied to this data."""
+class Column(NamedTuple):
+    """A column of a request to a served model, or of its answer."""
+
+    name: str
+    #: None if it may have any.
+    type: pa.DataType | None = None
+    required: bool = False
 
 
-@dataclass(frozen=True)
-class Evaluation:
-    """A model's metrics on a split, and what they rest on."""
+class LearningTask(ABC):
+    """What a model learns: the way from its output and the targets to a loss and to metrics.
 
-    metrics: dict[str, float]
-    #: The labelled samples that were read, and their classes.
-    samples: int
-    classes: frozenset[str]
-    #: The source of each sample that was not.
-    unreadable: list[str]
-
-
-class Objective(ABC):
-    """What it means to train, judge and serve a model on one kind of data.
-
-    It is all that a sweep knows of a kind. It is made anew in each process, and keeps no state.
-
-    Args:
-        data: the store.
-        wanted: the metrics that the sweep names. A costly one may be left out unless it is here.
-        exclude_seen: whether a ranking leaves out what the model was shown.
+    A task never sees a store or a batch. `Objective.targets` takes the targets out of a batch.
     """
 
-    #: Whether a trained model reads its store to predict.
-    needs_store: ClassVar[bool] = False
-    #: Batch options that a trial may vary in training, but that decide what it is judged on.
-    judged_by: ClassVar[tuple[str, ...]] = ()
-    #: Keys of the data config that a sweep also takes at its top level.
-    sweep_keys: ClassVar[tuple[str, ...]] = ()
-    #: Whether `translate` and `plan_predictions` apply a trained model's `transform`.
-    applies_transform: bool = False
-    #: Whether a request to a served model is rows of a file, and not the paths of files.
-    takes_rows: bool = False
-    #: The metrics of which less is better.
-    minimised: ClassVar[tuple[str, ...]] = ("loss", "rmse", "mae")
-    #: For two classes, how scores become a prediction.
-    decision = Decision()
-
-    def __init__(self, data: Any, wanted: Collection[str] = (), exclude_seen: bool = True) -> None:
-        self.data = data
-        self.wanted = wanted
-        self.exclude_seen = exclude_seen
-
-    @classmethod
-    @abstractmethod
-    def given_splits(cls, config: Any, run: Ingestion) -> set[str]:
-        """The splits that the files have, whatever the config's ratios.
-
-        It is asked before the ingest, so `run` serves to list files and not to write shards.
-        """
-
-    @classmethod
-    def ratios(cls, config: Any) -> tuple[float, float]:
-        """The fractions that the config holds out for `val` and `test`."""
-        return config.val_ratio, config.test_ratio
-
-    @classmethod
-    def with_ratios(cls, config: Any, val: float, test: float) -> dict[str, Any]:
-        """The keys to set for those fractions, and whatever else training needs."""
-        return {"val_ratio": val, "test_ratio": test}
-
-    def with_decision(self, decision: Decision) -> Self:
-        changed = copy.copy(self)
-        changed.decision = decision
-        return changed
-
-    def decision_for(self, trained: "Objective") -> Decision:
-        """That of a trained model, for metrics that mean what they mean here."""
-        return trained.decision
+    #: The methods that a torch model must have besides `forward`.
+    required_methods: tuple[str, ...] = ()
 
     @property
     @abstractmethod
     def metrics(self) -> tuple[str, ...]:
-        """The built-in ones, the default first. A `ConfigError` if there is nothing to learn."""
+        """The names of the built-in metrics, the default first."""
 
     def is_minimised(self, metric: str) -> bool:
-        return metric in self.minimised
+        return metric in ("loss", "rmse", "mae")
 
     def counts_misses(self, metric: str) -> bool:
-        """Whether a sample that cannot be read counts against it. If not, its gates fail."""
+        """Whether a sample that cannot be read counts against the metric. If not, gates fail."""
         return False
 
     def averages_classes(self, metric: str) -> bool:
-        """Whether it is a mean over classes, so that a gate needs samples of each."""
+        """Whether the metric is a mean over classes, so that a gate needs samples of each."""
         return False
 
     @property
-    def required_methods(self) -> tuple[str, ...]:
-        """The methods that a torch model must have besides `forward`."""
-        return ()
-
-    @property
-    def classifier(self) -> "Supervised | None":
-        """What gives each example's class, if an example has just one."""
+    def classifier(self) -> "Classification | None":
+        """The task that gives each example's class, if an example has just one."""
         return None
 
-    @property
-    def for_evaluation(self) -> Any:
-        """The store, with options under which no result depends on the number of ranks."""
-        return self.data
+    def loss(self, output: Any, targets: Any) -> "Tensor":
+        """One loss for each labelled example, from what `forward` returned.
 
-    @abstractmethod
-    def size(self, batch: Any) -> int:
-        """The number of examples in one rank's batch. If it is 0, no model sees the batch."""
-
-    def loss(self, output: Any, batch: Any) -> Any:
-        """A tensor with one loss for each example, from what `forward` returned.
-
-        An objective without one lists `loss` in `required_methods`.
+        A task without one lists `loss` in `required_methods`.
         """
         raise NotImplementedError
 
     @abstractmethod
-    def judge(self, model: Any, batch: Any) -> Outcomes:
-        """Run the model on a batch, and give what `summarise` needs to know of each example.
-
-        An example's outcome must not depend on the rest of its batch. Gradients are off.
-        """
+    def outcomes(self, output: Any, targets: Any) -> Outcomes:
+        """What `summarise` needs to know of each example, whatever else its batch holds."""
 
     @abstractmethod
     def summarise(self, outcomes: Outcomes) -> dict[str, float]:
@@ -163,144 +86,97 @@ class Objective(ABC):
         A metric that they leave undefined is NaN.
         """
 
-    def outcomes(self, model: Any, batch: Any) -> Outcomes:
-        """Those of `judge`, and those of the model's own `metrics` method."""
-        if not self.size(batch):
-            return {}
-        own = model.metrics(batch) if hasattr(model, "metrics") else {}
-        own = {f"{_OWN}{name}": to_numpy(values).reshape(-1) for name, values in own.items()}
-        return self.judge(model, batch) | own
-
-    def misses(self, split: str, skipped: list[dict[str, Any]], judge: "Objective") -> Outcomes:
-        """Outcomes for the samples that could not be read, to join those that `judge` gave."""
-        return {UNREADABLE: np.array([failure["source"] for failure in skipped], object)}
-
     def count_samples(self, outcomes: Outcomes) -> int:
+        """How many samples the metrics rest on."""
         return len(next(iter(outcomes.values())))
 
     def classes_in(self, outcomes: Outcomes) -> frozenset[str]:
+        """The classes that those samples have."""
         return frozenset()
 
-    def evaluate(self, parts: Iterable[Outcomes]) -> Evaluation:
-        """A split, from the outcomes of its batches and then its `misses`."""
-        arrays: dict[str, list[np.ndarray]] = {}
-        for part in parts:
-            for name, values in part.items():
-                arrays.setdefault(name, []).append(values)
-        joined = {name: np.concatenate(values) for name, values in arrays.items()}
-        if next(iter(joined), UNREADABLE) == UNREADABLE:
-            raise RunError(
-                f"A split of {self.data.uri} has no labelled example that can be read. Check the "
-                "labels, and run `raydata verify` on the store."
-            )
-        unreadable = joined.pop(UNREADABLE, np.zeros(0)).tolist()
-        metrics = self.summarise(joined)
-        for name, values in joined.items():
-            if name.startswith(_OWN):
-                metrics[name.removeprefix(_OWN)] = mean(values)
-        return Evaluation(metrics, self.count_samples(joined), self.classes_in(joined), unreadable)
-
-    def measure(self, parts: Iterable[Outcomes]) -> dict[str, float]:
-        return self.evaluate(parts).metrics
-
-    def whole_split_metrics(self, model: Any, split: str, device: Any) -> dict[str, float]:
-        """The metrics that batches do not give."""
-        return {}
-
-    def code(self) -> Any:
-        """The user's functions that shape batches. The store's fingerprint has only their names."""
-        return None
-
-    def kept_shards(self) -> Any:
-        """JSON that mentions the shards which a trained model carries: its id maps."""
-        return None
-
-    def carry(self) -> dict[str, Any]:
-        """The data config's functions and maps, loaded, so that they outlive their files."""
-        return {}
-
-    def sample_keys(self, split: str, earlier: Any, job: Job) -> SampleKeys:
-        """Hashes that stay with a split's samples when the data changes, in their stored order.
-
-        `earlier` is the store of the model that they will be compared with, which may be this one.
-        A kind that gives keys must score only the samples in `job.only`, if that is set. Without
-        keys, models can be compared only as long as the data stays the same.
-        """
-        return {}
-
-    def count_keys(self) -> int:
-        """About how many samples `sample_keys` has for all splits together."""
-        return int(sum(self.data.splits.values()))
-
-    def changes_move_samples(self, earlier: Any) -> bool:
-        """Whether a sample that `earlier` trained on may now be in `test` under other keys."""
-        return False
-
-    def score(self, trained: TrainedModel, split: str, job: Job) -> Evaluation:
-        """A trained model on this data, through the model's own preprocessing."""
-        theirs: Objective = trained.objective(self.wanted, self.exclude_seen)
-        theirs = theirs.with_decision(self.decision_for(theirs))
-        job = dataclasses.replace(job, skipped=[])
-        batches = self.translate(trained, split, job)
-        parts = [trained.run(theirs.outcomes, batch) for batch in batches]
-        return theirs.evaluate([*parts, self.misses(split, job.skipped, theirs)])
-
-    def translate(self, trained: TrainedModel, split: str, job: Job) -> Iterator[Any]:
-        """This data's batches, as the trained model's own store would have made them.
-
-        Override it if a store numbers or scales anything, and raise `Incomparable` where the two
-        stores cannot be reconciled.
-        """
-        keys = self.data.batch_options - set(self.judged_by)
-        options = {key: getattr(trained.data.config, key) for key in keys}
-        data = type(self)(self.data.with_options(**options)).for_evaluation
-        return job.batches(data, split, trained.transform)
-
-    @abstractmethod
-    def plan_predictions(self, trained: TrainedModel, path: str, job: Job) -> Plan:
-        """How to predict for the raw files at `path`. `self.data` is the model's own store.
-
-        The tickets' tables follow the order of the input, under the user's own ids and labels.
-        An input that gives no prediction goes to `job.rejected`, or through `with_rejected`.
-        """
-
-    @property
-    def extras(self) -> list[str]:
-        """Those of raydata's package that predictions need."""
-        return []
-
-    def request_columns(self, job: Job) -> list[Column]:
-        """What a request to a served model may have. By default a file's path or its bytes.
-
-        It is asked once, while the training files are still there.
-        """
-        return sent_files.PATH_OR_FILE
-
-    def predict_request(self, rows: pa.Table, predict: Callable[[Any], pa.Table]) -> pa.Table:
-        """The answer to such a request. `predict` takes a path, or rows.
-
-        A column whose values differ in type is a union, to which `predict` gives one type.
-        """
-        if self.takes_rows:
-            return predict(rows)
-        return sent_files.answer(rows, predict, sent_files.save_file)
-
-    @property
-    def renamed_columns(self) -> dict[str, str]:
-        """For a column that an answer repeats under another name, its name in the request."""
-        return {}
+    def describe(self, output: Any, rows: int, top_k: int | None = None) -> PredictedColumns:
+        """The columns of predictions for so many rows. By default that is the output itself."""
+        values = to_numpy(output)
+        cells = values if values.ndim == 1 else list(values.reshape(rows, -1))
+        return {"prediction": pa.array(cells)}
 
     def answer_columns(self) -> list[Column]:
-        """The columns of predictions, besides those that they take over from the input."""
+        """The columns that predictions have, for the signature of a served model."""
         return [Column("prediction", required=True)]
 
-    def plan_embeddings(self, trained: TrainedModel, path: str, job: Job) -> Plan:
-        """The same for a vector of each node that `path` lists, if the kind has nodes."""
-        raise ConfigError(f"A model of `kind: {self.data.kind}` has no nodes. Remove `embeddings`.")
+
+class SelfSupervised(LearningTask):
+    """There are no targets. The model has a `loss` method, and that is all it is scored by."""
+
+    metrics = ("loss",)
+    required_methods = ("loss",)
+
+    def outcomes(self, output: Any, targets: None) -> Outcomes:
+        """`output` is what the model's `loss` returned."""
+        return {"loss": to_numpy(output).reshape(-1)}
+
+    def summarise(self, outcomes: Outcomes) -> dict[str, float]:
+        return {"loss": mean(outcomes["loss"])}
 
 
-def require_shape(output: Any, shape: tuple[int, ...], meaning: str) -> None:
-    found = tuple(getattr(output, "shape", ()))
-    if found != shape:
-        got = f"the shape {list(found)}" if found else f"{output!r:.60}"
-        raise RunError(f"The model returned {got}. Return {list(shape)}: {meaning}.")
+def shape_of(output: object) -> tuple[int, ...]:
+    return tuple(getattr(output, "shape", ()))
+
+
+def require_shape(output: object, shape: tuple[int, ...], meaning: str) -> None:
+    actual = shape_of(output)
+    if actual != shape:
+        returned = f"the shape {list(actual)}" if actual else f"{output!r:.60}"
+        raise RunError(f"The model returned {returned}. Return {list(shape)}: {meaning}.")
+
+
+def as_vector(output: Any, rows: int, meaning: str) -> Any:
+    """A model's output of one number for each row, which may come as a column."""
+    if shape_of(output) == (rows, 1):
+        output = output[:, 0]
+    require_shape(output, (rows,), meaning)
+    return output
+
+
+def required_columns(example: PredictedColumns) -> list[Column]:
+    """The names and types of some predictions, which every answer has."""
+    return [Column(field.name, field.type, required=True) for field in pa.table(example).schema]
+
+
+def mean(values: np.ndarray) -> float:
+    """The same in any order of the values. NaN if there are none, or one is not finite."""
+    if not len(values) or not np.isfinite(values).all():
+        return math.nan
+    return math.fsum(values.tolist()) / len(values)
+
+
+def auroc(scores: ArrayLike, targets: ArrayLike) -> float:
+    """The area under the ROC curve. NaN if a score is, or if the targets are all alike."""
+    return _area_under("roc_auc_score", to_numpy(scores), to_numpy(targets))
+
+
+def average_precision(scores: ArrayLike, targets: ArrayLike) -> float:
+    """The area under the precision-recall steps. NaN as for `auroc`."""
+    return _area_under("average_precision_score", to_numpy(scores), to_numpy(targets))
+
+
+def _area_under(function: str, scores: np.ndarray, targets: np.ndarray) -> float:
+    from sklearn import metrics
+
+    scores = scores.astype(np.float64)
+    if np.isnan(scores).any() or len(np.unique(targets)) < 2:
+        return math.nan
+    return float(getattr(metrics, function)(targets, scores.clip(-_LARGEST, _LARGEST)))
+
+
+def binary_losses(logits: np.ndarray, is_true: np.ndarray) -> np.ndarray:
+    """The cross entropy of each logit."""
+    return np.asarray(np.logaddexp(0, np.where(is_true, -logits, logits)))
+
+
+def format_metric(value: float | None) -> str:
+    return "NaN" if value is None or math.isnan(value) else f"{value:.4f}"
+
+
+def count_of(samples: int) -> str:
+    return "1 sample" if samples == 1 else f"{samples:,} samples"

@@ -10,16 +10,17 @@ samples were dealt anew, they settle nothing, and every row with the keys of a s
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 
 from raydata.core.errors import StoreError
 from raydata.core.order.positions import SPLITS
+from raydata.core.store.base import AnyStore
 from raydata.core.store.shards import decode_arrays, encode_arrays
-from raydata.tasks.base import Incomparable, Objective, SampleKeys
 from raydata.tasks.jobs import Job, TrainedModel
+from raydata.tasks.objective import Incomparable, Objective, SampleKeys, concatenate
 
 #: The file of a saved model that holds its `Exposure`.
 EXPOSURE = "exposure.arrow"
@@ -40,15 +41,15 @@ class Exposure:
     seen: np.ndarray
 
     @classmethod
-    def of(cls, objective: Objective, earlier: Any, job: Job) -> Self | None:
+    def of(cls, objective: Objective, earlier: AnyStore, job: Job) -> Self | None:
         """For a model that trains on the data of `objective`, with keys for the store `earlier`."""
         splits = [split for split in SPLITS if split in objective.data.splits]
         parts = [objective.sample_keys(split, earlier, job) for split in splits]
         if not all(parts):
             return None
-        keys = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
         sizes = [len(next(iter(part.values()))) for part in parts]
-        return cls(keys, np.repeat([split != "test" for split in splits], sizes))
+        seen = np.repeat([split != "test" for split in splits], sizes)
+        return cls(concatenate(parts), seen)
 
     @classmethod
     def decode(cls, content: bytes) -> Self:

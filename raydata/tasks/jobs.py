@@ -1,40 +1,52 @@
 """Running a trained model over data."""
 
-import json
+import functools
 import uuid
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
 from raydata.core.config.base import RawConfig
-from raydata.core.defaults import TOP_K, Default
 from raydata.core.errors import ConfigError
-from raydata.core.findings import Progress
+from raydata.core.findings import Findings, Progress, Rejection
 from raydata.core.io import storage
 from raydata.core.loader.blocks import BatchSegment, BlockLoader, Transform
 from raydata.core.loader.loader import Loader
 from raydata.core.order.positions import BatchSlice, EpochSpec
-from raydata.core.source import SampleSource
+from raydata.core.source import SampleSource, Source
 from raydata.core.store.base import AnyStore
 from raydata.core.store.ingestion import Ingestion, run_ingest
 
-#: A function that gives a table of predictions for a ticket, and the tickets. Both go to actors.
-Plan = tuple[Callable[[Any], pa.Table], Sequence[Any]]
+if TYPE_CHECKING:
+    from raydata.tasks.objective import Objective
 
-_UNTYPED = b"untyped"
-PATH = "path"
+StoreType = TypeVar("StoreType", bound=AnyStore)
+
+#: The samples that could not be read, as `Loader.skipped` lists them.
+Skipped = list[dict[str, Any]]
+
+_USUAL_TOP_K = 10
 
 
-class Column(NamedTuple):
-    """A column of a request to a served model, or of its answer."""
+@dataclass(frozen=True)
+class Predictions:
+    """A table of predictions, with what the user should be told about its inputs."""
 
-    name: str
-    #: None if it may have any.
-    type: pa.DataType | None = None
-    required: bool = False
+    table: pa.Table
+    #: The inputs that gave none.
+    rejected: list[Rejection] = field(default_factory=list)
+    #: By their topics. Of all tickets, only a topic's first warning is shown.
+    warnings: dict[str, str] = field(default_factory=dict)
+
+
+#: A function that gives the predictions for a ticket, and the tickets. Both go to actors.
+Plan = tuple[Callable[[Any], pa.Table | Predictions], Sequence[Any]]
+
+#: Gives the predictions for some batches of a source.
+PredictBatches = Callable[[Any, list[BatchSlice]], pa.Table | Predictions]
 
 
 class TrainedModel(Protocol):
@@ -53,7 +65,9 @@ class TrainedModel(Protocol):
     def transform(self) -> Transform | None:
         """What its samples go through before they are batched, except in training."""
 
-    def objective(self, wanted: Collection[str] = (), exclude_seen: bool | None = None) -> Any:
+    def objective(
+        self, wanted: Collection[str] = (), exclude_seen: bool | None = None
+    ) -> "Objective":
         """The objective on that store."""
 
     def run(self, function: Callable[[Any, Any], Any], batch: Any) -> Any:
@@ -71,33 +85,33 @@ class Job:
     scratch: str
     batch_size: int
     num_actors: int | None
-    top_k: int = TOP_K
-    rejected: list[dict[str, str]] = field(default_factory=list)
+    #: How many results or classes to list for each input, if the user said so.
+    top_k: int | None = None
     #: Whether to write the vectors of nodes in place of predictions, and of which type.
     embeddings: bool = False
     node_type: str | None = None
     #: What the user should be told.
-    warnings: list[str] = field(default_factory=list)
+    findings: Findings = field(default_factory=Findings)
     #: In scoring, a flag for each of the split's `sample_keys`: whether to use that sample.
     only: np.ndarray | None = None
-    #: The samples that `batches` could not read, as `Loader.skipped` lists them.
-    skipped: list[dict[str, Any]] = field(default_factory=list)
+    #: The samples that `batches` could not read.
+    skipped: Skipped = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        if self.top_k < 1:
+        if self.top_k is not None and self.top_k < 1:
             raise ConfigError(f"top_k={self.top_k} asks for nothing; use 1 or more.")
         if self.node_type and not self.embeddings:
             raise ConfigError("`node_type` is for `embeddings`. Set that too, or remove it.")
 
     @property
-    def top_classes(self) -> int | None:
-        """How many of a classifier's classes the user wants listed."""
-        return None if isinstance(self.top_k, Default) else self.top_k
+    def ranking_length(self) -> int:
+        """How many items or targets a ranking lists."""
+        return self.top_k or _USUAL_TOP_K
 
     def ranks_nothing(self, output: str) -> None:
         """For a plan that has no use for `top_k`, as it writes `output`."""
-        if not isinstance(self.top_k, Default):
-            self.warnings.append(f"`top_k` is not used, as the result is {output}. Remove it.")
+        if self.top_k is not None:
+            self.findings.warn(f"`top_k` is not used, as the result is {output}. Remove it.")
 
     def _new_folder(self) -> str:
         return storage.join(self.scratch, uuid.uuid4().hex)
@@ -105,11 +119,11 @@ class Job:
     def ingestion(self) -> Ingestion:
         return Ingestion(self._new_folder(), self.num_actors, Progress(False))
 
-    def ingest(self, like: AnyStore, **changes: Any) -> Any:
+    def ingest(self, like: StoreType, **changes: Any) -> StoreType:
         """A scratch store from the config of `like`, with `changes`."""
         config = RawConfig(like.config.given() | changes).build(like.config_type)
         store = run_ingest(type(like), config, self._new_folder(), num_actors=self.num_actors)
-        self.rejected += store.report["rejected"]
+        self.findings.rejected += store.report["rejected"]
         return store
 
     def batches(
@@ -130,50 +144,47 @@ class Job:
         self.skipped += loader.skipped
 
 
-def load_batch(
-    source: SampleSource, slots: BatchSlice, transform: Transform | None
-) -> tuple[Any, list[dict[str, str]]]:
-    """The batch, which is None if every sample failed, and the samples that failed."""
-    (loaded,) = BlockLoader(source, transform, keep_size=False)([BatchSegment(slots, slots)])
-    samples = loaded.samples
-    failed = [{key: one[key] for key in ("source", "reason")} for one in loaded.stats.skipped]
-    return source.finish(samples, len(samples), slots) if samples else None, failed
-
-
-def require_method(trained: TrainedModel, name: str) -> None:
-    if not trained.run(lambda model, _: hasattr(model, name), None):
-        raise ConfigError(f"The model has no `{name}` method. Add one, and sweep again.")
-
-
 def in_order(split: str, batch_size: int) -> EpochSpec:
     return EpochSpec(
         split=split, seed=0, global_batch_size=batch_size, shuffle=False, drop_last=False
     )
 
 
-def mark_untyped(table: pa.Table, names: Collection[str]) -> pa.Table:
-    """These columns are text only because their file has no types."""
-    fields = [f.with_metadata({_UNTYPED: b""}) if f.name in names else f for f in table.schema]
-    return pa.table(table.columns, schema=pa.schema(fields))
+def plan_batches(
+    data: AnyStore, batch_size: int, predict: PredictBatches, batches_at_once: int = 1
+) -> Plan:
+    """The plan that calls `predict(source, slices)` for every batch of a store, in order."""
+    sources = {split: data.source(in_order(split, batch_size)) for split in data.splits}
+    tickets = [
+        (split, range(source.steps)[first : first + batches_at_once])
+        for split, source in sources.items()
+        for first in range(0, source.steps, batches_at_once)
+    ]
+    return functools.partial(_predict_steps, sources, predict), tickets
 
 
-def is_untyped(column: pa.Field) -> bool:
-    return _UNTYPED in (column.metadata or {})
+def _predict_steps(
+    sources: dict[str, Source], predict: PredictBatches, ticket: tuple[str, range]
+) -> pa.Table | Predictions:
+    split, steps = ticket
+    source = sources[split]
+    return predict(source, [BatchSlice(0, step, 0, source.count(0, step)) for step in steps])
 
 
-def with_rejected(table: pa.Table, rejected: list[dict[str, str]]) -> pa.Table:
-    """Predictions, and the inputs beside them that gave none."""
-    return table.replace_schema_metadata({"rejected": json.dumps(rejected)})
+def load_batch(
+    source: SampleSource, slots: BatchSlice, transform: Transform | None
+) -> tuple[Any, list[Rejection]]:
+    """The batch, which is None if every sample failed, and the samples that failed."""
+    (loaded,) = BlockLoader(source, transform, keep_size=False)([BatchSegment(slots, slots)])
+    rejected = [
+        Rejection(source=failure["source"], reason=failure["reason"])
+        for failure in loaded.stats.skipped
+    ]
+    if not loaded.samples:
+        return None, rejected
+    return source.finish(loaded.samples, len(loaded.samples), slots), rejected
 
 
-def with_warnings(table: pa.Table, warnings: dict[str, str]) -> pa.Table:
-    """Predictions, and warnings by their topics. Only a topic's first is shown."""
-    return table.replace_schema_metadata({"warnings": json.dumps(warnings)})
-
-
-def warnings_in(table: pa.Table) -> dict[str, str]:
-    return dict(json.loads((table.schema.metadata or {}).get(b"warnings", "{}")))
-
-
-def rejected_in(table: pa.Table) -> list[dict[str, str]]:
-    return list(json.loads((table.schema.metadata or {}).get(b"rejected", "[]")))
+def require_method(trained: TrainedModel, name: str) -> None:
+    if not trained.run(lambda model, _: hasattr(model, name), None):
+        raise ConfigError(f"The model has no `{name}` method. Add one, and sweep again.")

@@ -1,219 +1,46 @@
-"""Classification and regression, which tables, videos and graphs share."""
+"""Objectives whose samples have a label each, and the estimators that learn from rows of them."""
 
 import functools
 import itertools
-import math
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-import pyarrow as pa
-from scipy import special
 
 from raydata.core.loader.tensors import to_numpy
-from raydata.tasks.base import Incomparable, Objective, Outcomes, require_shape
-from raydata.tasks.decisions import Decision
-from raydata.tasks.jobs import Column, Job, in_order
-from raydata.tasks.metrics import auroc, average_precision, mean
+from raydata.tasks.base import LearningTask, Outcomes, PredictedColumns
+from raydata.tasks.classification import Classes, Classification, Decided
+from raydata.tasks.jobs import Job, in_order
+from raydata.tasks.objective import Incomparable, Objective
+from raydata.tasks.regression import Regression
 
-#: The loss for a class that the model rules out or does not know.
-_MAX_LOSS = 100.0
-#: With more classes than this, predictions list the likeliest in place of a column for each.
-_MAX_CLASS_COLUMNS = 20
-_USUAL_TOP = 5
+#: From a model's output and its number of rows, to the columns of predictions.
+Describe = Callable[[Any, int], PredictedColumns]
+
 _COUNTED_AT_ONCE = 1024
-_OF_TWO_CLASSES = ("auroc", "average_precision", "precision", "recall")
-#: The outcome that has the target of each example that could not be read.
-MISSED = "missed"
-#: The metrics in which such an example counts as a wrong answer.
-WITH_MISSES = ("accuracy", "balanced_accuracy", "f1", "top5_accuracy", "recall")
-
-
-class Decided(NamedTuple):
-    """The output of a model that does not always predict the class with the highest score."""
-
-    scores: np.ndarray
-    #: A column of the scores for each example.
-    chosen: np.ndarray
-
-
-def _scores_of(output: Any) -> Any:
-    return output.scores if isinstance(output, Decided) else output
-
-
-def _odds(scores: np.ndarray) -> np.ndarray:
-    """With two classes, the log odds of the second."""
-    with np.errstate(invalid="ignore"):  # among more classes, both may be ruled out
-        return np.asarray(scores[:, -1] - scores[:, 0])
 
 
 class Supervised(Objective):
+    """Its task is `Classification` if it has `classes`, and `Regression` if not."""
+
     @property
     @abstractmethod
-    def classes(self) -> Sequence[Any]:
+    def classes(self) -> Classes:
         """The user's label for each column of the scores. Empty for regression."""
 
-    @abstractmethod
-    def targets(self, batch: Any) -> Any:
-        """For each example a quantity, or a column of the scores.
+    @functools.cached_property
+    def task(self) -> LearningTask:
+        return Classification(self.classes, self.decision) if self.classes else Regression()
 
-        NaN or a negative column means no label. A column past the last is a class that the model
-        does not know.
-        """
-
-    @property
-    def metrics(self) -> tuple[str, ...]:
-        if not self.classes:
-            return "rmse", "mae", "r2", "loss"
-        common = "accuracy", "balanced_accuracy", "f1", "loss"
-        if len(self.classes) > _USUAL_TOP:
-            return *common, "top5_accuracy"
-        return (*common, *_OF_TWO_CLASSES) if len(self.classes) == 2 else common
-
-    def averages_classes(self, metric: str) -> bool:
-        return metric in ("balanced_accuracy", "f1")
-
-    def classes_in(self, outcomes: Outcomes) -> frozenset[str]:
-        columns = np.unique(outcomes["target"]).tolist() if self.classes else ()
-        return frozenset(str(self.classes[at]) for at in columns if at < len(self.classes))
-
-    @property
-    def classifier(self) -> Self | None:
-        return self if self.classes else None
-
-    def class_counts(self) -> np.ndarray:
-        """The training examples of each class."""
-        source = self.data.source(in_order("train", _COUNTED_AT_ONCE))
-        if hasattr(source, "sample_classes"):
-            targets = source.sample_classes()[0]
-        else:
-            batches = Job("", _COUNTED_AT_ONCE, 0).batches(self.data, "train")
-            targets = np.concatenate([to_numpy(self.targets(batch)) for batch in batches])
-        return np.bincount(targets[targets >= 0], minlength=len(self.classes))
-
-    def size(self, batch: Any) -> int:
-        return len(self.targets(batch))
-
-    def _checked(self, output: Any, rows: int) -> Any:
-        if self.classes:
-            require_shape(output, (rows, len(self.classes)), "a score for each class")
-            return output
-        if tuple(getattr(output, "shape", ())) == (rows, 1):
-            output = output[:, 0]
-        require_shape(output, (rows,), "a number for each sample")
-        return output
-
-    def loss(self, output: Any, batch: Any) -> Any:
-        import torch
-
-        targets = torch.as_tensor(self.targets(batch))
-        output, targets = self._checked(output, len(targets)), targets.to(output.device)
-        if not self.classes:
-            known = ~targets.isnan()
-            return (output[known] - targets[known]) ** 2
-        known = targets >= 0
-        return torch.nn.functional.cross_entropy(
-            output[known], targets[known].long(), reduction="none"
-        )
-
-    def judge(self, model: Any, batch: Any) -> Outcomes:
-        return self.judge_output(model(batch), self.targets(batch))
-
-    def judge_output(self, output: Any, targets: Any) -> Outcomes:
-        targets = to_numpy(targets)
-        chosen = output.chosen if isinstance(output, Decided) else None
-        output = to_numpy(self._checked(_scores_of(output), len(targets))).astype(np.float64)
-        known = targets >= 0 if self.classes else ~np.isnan(targets)
-        output = output[known]
-        targets = targets[known]
-        if not self.classes:
-            return {"predicted": output, "target": targets.astype(np.float64)}
-        logs = special.log_softmax(output, axis=1)
-        own = logs[np.arange(len(logs)), np.minimum(targets, logs.shape[1] - 1)]
-        losses = np.where(targets < logs.shape[1], np.minimum(-own, _MAX_LOSS), _MAX_LOSS)
-        # Of equal scores the first ranks higher, as in `predict`.
-        earlier = np.arange(logs.shape[1]) < targets[:, None]
-        ahead = np.where(earlier, logs >= own[:, None], logs > own[:, None]).sum(axis=1)
-        return {
-            "predicted": logs.argmax(1) if chosen is None else chosen[known],
-            "target": targets,
-            "loss": losses,
-            "odds": _odds(output),
-            "in_top": (ahead < _USUAL_TOP) & (targets < logs.shape[1]),
-        }
-
-    def summarise(self, outcomes: Outcomes) -> dict[str, float]:
-        if not self.classes:
-            return _regression_metrics(outcomes["predicted"], outcomes["target"])
-        loss = mean(outcomes["loss"])
-        if math.isnan(loss):
-            return dict.fromkeys(self.metrics, math.nan)
-        decision = self.fit_decision(outcomes)
-        predicted = outcomes["predicted"]
-        if decision.threshold is not None:
-            predicted = decision.choose(decision.odds(outcomes["odds"], self.classes), self.classes)
-        missed = outcomes.get(MISSED, np.zeros(0, np.int64))
-        targets = np.append(outcomes["target"], missed)
-        predicted = np.append(predicted, np.full(len(missed), -1))
-        metrics = _classification_metrics(predicted, targets) | {"loss": loss}
-        if "top5_accuracy" in self.metrics:
-            metrics["top5_accuracy"] = float(outcomes["in_top"].sum() / len(targets))
-        if len(self.classes) == 2:
-            positive = decision.column(self.classes)
-            odds = decision.odds(outcomes["odds"], self.classes)
-            is_positive = outcomes["target"] == positive
-            metrics["auroc"] = auroc(odds, is_positive)
-            metrics["average_precision"] = average_precision(odds, is_positive)
-            metrics |= _precision_and_recall(predicted == positive, targets == positive)
-        if self.decision.is_rule and decision.threshold is not None:
-            metrics["threshold"] = decision.threshold
-        return metrics
-
-    def fit_decision(self, outcomes: Outcomes) -> Decision:
-        """With a threshold in place of a rule."""
-        if not self.decision.is_rule:
-            return self.decision
-        odds = self.decision.odds(outcomes["odds"], self.classes)
-        return self.decision.fitted(odds, outcomes["target"] == self.decision.column(self.classes))
-
-    def decision_for(self, trained: Objective) -> Decision:
-        if trained.classifier is None or self.decision.positive is None:
-            return trained.decision
-        return trained.decision.seen_from(self.decision.positive, trained.classifier.classes)
-
-    def describer(self, job: Job) -> Callable[[Any, int], dict[str, Any]]:
-        """`describe`, with the options of a job."""
+    def describer(self, job: Job) -> Describe:
+        """The task's `describe`, with the options of a job."""
         if not self.classes:
             job.ranks_nothing("one number for each input")
-        return functools.partial(self.describe, top=job.top_classes)
+        return functools.partial(self.task.describe, top_k=job.top_k)
 
-    def describe(self, outputs: Any, rows: int, top: int | None = None) -> dict[str, Any]:
-        """Columns of predictions under the user's labels, with the `top` likeliest classes."""
-        chosen = outputs.chosen if isinstance(outputs, Decided) else None
-        outputs = to_numpy(self._checked(_scores_of(outputs), rows)).astype(np.float64)
-        if not self.classes:
-            return {"prediction": outputs}
-        chances = special.softmax(outputs, axis=1)
-        classes = pa.array(self.classes)
-        if self.decision.threshold is not None:
-            odds = self.decision.odds(_odds(outputs), self.classes)
-            chosen = self.decision.choose(odds, self.classes)
-        elif chosen is None:
-            chosen = chances.argmax(1)
-        found = {"prediction": classes.take(chosen), "probability": chances[range(rows), chosen]}
-        if len(classes) <= _MAX_CLASS_COLUMNS:
-            found |= {f"probability_{name}": chances[:, at] for at, name in enumerate(self.classes)}
-        else:
-            top = top or _USUAL_TOP
-        return found | (top_classes(chances, classes, top) if top else {})
-
-    def answer_columns(self) -> list[Column]:
-        shape = (1, len(self.classes)) if self.classes else (1,)
-        schema = pa.table(self.describe(np.zeros(shape), 1)).schema
-        return [Column(field.name, field.type, required=True) for field in schema]
-
-    def columns_in(self, theirs: Sequence[Any]) -> np.ndarray:
+    def columns_in(self, theirs: Classes) -> np.ndarray:
         """For each of these classes its column among `theirs`, or one past their last.
 
         One more entry at the end keeps -1, for no label, as it is.
@@ -229,44 +56,65 @@ class Supervised(Objective):
         return np.array([*columns, -1])
 
 
-def top_classes(chances: np.ndarray, classes: pa.Array, top: int) -> dict[str, Any]:
-    best = np.argsort(-chances, axis=1, kind="stable")[:, :top]
-    offsets = np.arange(len(best) + 1) * best.shape[1]
-    lists = {
-        "top_classes": classes.take(best.reshape(-1)),
-        "top_probabilities": np.take_along_axis(chances, best, 1).reshape(-1),
-    }
-    return {name: pa.LargeListArray.from_arrays(offsets, own) for name, own in lists.items()}
+def count_classes(objective: Objective) -> np.ndarray:
+    """The training examples of each class of a classifier. Of a mix, those of its first source."""
+    lead = objective.lead
+    assert lead.task.classifier is not None
+    source = lead.data.source(in_order("train", _COUNTED_AT_ONCE))
+    if hasattr(source, "sample_classes"):
+        targets = source.sample_classes()[0]
+    else:
+        batches = Job("", _COUNTED_AT_ONCE, num_actors=0).batches(lead.data, "train")
+        targets = np.concatenate([to_numpy(lead.targets(batch)) for batch in batches])
+    return np.bincount(targets[targets >= 0], minlength=len(lead.task.classifier.classes))
 
 
-def _classification_metrics(predicted: np.ndarray, targets: np.ndarray) -> dict[str, float]:
-    from sklearn.metrics import accuracy_score, f1_score, recall_score
+class Tabular(Supervised):
+    """Its batches are mappings with a `[rows, features]` matrix, which estimators take too."""
 
-    # This is `balanced_accuracy_score`, without its warning for a class that a split lacks.
-    balanced = recall_score(targets, predicted, labels=np.unique(targets), average="macro")
-    classes = np.union1d(targets, predicted[predicted >= 0])  # -1 is no answer
-    return {
-        "accuracy": float(accuracy_score(targets, predicted)),
-        "balanced_accuracy": float(balanced),
-        "f1": float(f1_score(targets, predicted, labels=classes, average="macro")),
-    }
+    @abstractmethod
+    def arrays(self, split: str) -> dict[str, np.ndarray]:
+        """A whole split as one batch of NumPy arrays, each with an entry for every row."""
 
+    def evaluate_batch(self, model: Any, batch: Mapping[str, Any]) -> Outcomes:
+        return self.task.outcomes(output_of(model, batch), self.targets(batch))
 
-def _precision_and_recall(flagged: np.ndarray, positive: np.ndarray) -> dict[str, float]:
-    """As in scikit-learn, a model that flags nothing has a precision of 0."""
-    hits = int((flagged & positive).sum())
-    return {
-        "precision": hits / max(int(flagged.sum()), 1),
-        "recall": hits / int(positive.sum()) if positive.any() else math.nan,
-    }
+    def check_estimators(self) -> None:
+        """Raise a `ConfigError` if `features` does not hold all that a model should see."""
+
+    @classmethod
+    def check_folds(cls, config: Any) -> None:
+        """Raise a `ConfigError` if this data must not be cross-validated by rows."""
 
 
-def _regression_metrics(predicted: np.ndarray, targets: np.ndarray) -> dict[str, float]:
-    squared_error = mean((predicted - targets) ** 2)
-    variance = mean((targets - mean(targets)) ** 2)
-    return {
-        "rmse": math.sqrt(squared_error),
-        "mae": mean(np.abs(predicted - targets)),
-        "r2": 1 - squared_error / variance if variance else math.nan,
-        "loss": squared_error,
-    }
+@dataclass(frozen=True)
+class Fitted:
+    """Makes an estimator answer as a torch model does: with a score for each class."""
+
+    estimator: Any
+    #: The number of classes, which `fit` saw as 0, 1 and so on. For regression it is 0.
+    classes: int
+
+    def __call__(self, batch: Mapping[str, Any]) -> np.ndarray:
+        estimator = self.estimator
+        features = np.asarray(batch["features"])
+        if not self.classes:
+            return np.asarray(estimator.predict(features))
+        scores = np.full((len(features), self.classes), -np.inf)
+        columns = getattr(estimator, "classes_", range(self.classes))  # a fold may lack a class
+        if hasattr(estimator, "predict_proba"):
+            with np.errstate(divide="ignore"):
+                scores[:, columns] = np.log(estimator.predict_proba(features))
+        elif len(columns) == 2 and hasattr(estimator, "decision_function"):
+            scores[:, columns] = np.outer(estimator.decision_function(features), [0, 1])
+        else:
+            scores[np.arange(len(scores)), estimator.predict(features)] = 0
+        return scores
+
+
+def output_of(model: Any, batch: Mapping[str, Any]) -> Any:
+    """A model's output. An estimator's class is that of its own `predict`, whatever its scores."""
+    if not (isinstance(model, Fitted) and model.classes):
+        return model(batch)
+    chosen = np.asarray(model.estimator.predict(np.asarray(batch["features"])))
+    return Decided(model(batch), chosen.reshape(-1).astype(np.int64))

@@ -14,7 +14,7 @@ import raydata
 from raydata.formats.columns import TEXT
 from raydata.sweeps.recipes import as_positions, with_positions
 from raydata.sweeps.registry.predicting import PassedThrough
-from raydata.tasks.jobs import mark_untyped
+from raydata.tasks.requests import mark_untyped
 
 
 @pytest.mark.parametrize("classes", [[1, 2, 3], [-1, 0, 7], ["a", "b", "c"]])

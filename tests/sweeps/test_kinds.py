@@ -9,14 +9,13 @@ import torch
 from footage import ffmpeg, write_video
 from helpers import epoch, ingest, write_jsonl
 from kind_cases import items_config
-from sweep_cases import assert_same, family, served, sweep, write_rows
+from sweep_cases import assert_same, family, served, sweep
 
 import raydata
 from raydata.cli.demo.data import write_episodes, write_videos
 from raydata.core.order.positions import SPLITS
 from raydata.kinds.registry import objective_type
 from raydata.models import BehaviourCloning
-from raydata.tasks import multilabel
 from raydata.tasks.jobs import Job
 
 
@@ -72,16 +71,16 @@ def test_scores_by_video_and_top_5_are_scikit_learns_however_the_clips_are_batch
     videos, labels = (torch.cat([one[key] for one in batches]) for key in ("video_index", "label"))
     scores = torch.randn(48, 8, generator=torch.Generator().manual_seed(0))
     scores[range(48), labels] += 0.5
-    found = objective.measure(
+    found = objective.evaluate(
         objective.outcomes(lambda _, own=own: own, batch)
         for batch, own in zip(batches, scores.split(5), strict=True)
-    )
+    ).metrics
     means = pd.DataFrame(scores).groupby(videos.numpy()).mean().to_numpy()
     whole = pd.Series(labels).groupby(videos.numpy()).first()
     assert found["top5_accuracy"] == top_k_accuracy_score(labels, scores, k=5)
     assert found["video_top5_accuracy"] == top_k_accuracy_score(whole, means, k=5)
     assert found["video_accuracy"] == accuracy_score(whole, means.argmax(1)) != found["accuracy"]
-    assert found.keys() == set(objective.metrics)
+    assert found.keys() == set(objective.task.metrics)
 
 
 def shades(folder):
@@ -152,20 +151,6 @@ def test_clips_with_a_number(tmp_path):
     assert test["mae"] == pytest.approx(errors[rows["part"] == "test"].abs().mean(), 1e-3)
 
 
-def test_metrics_of_several_labels_are_scikit_learns():
-    from sklearn import metrics
-
-    rng = np.random.default_rng(0)
-    scores, targets = torch.tensor(rng.normal(size=(50, 4))).float(), rng.integers(2, size=(50, 4))
-    targets = torch.tensor(targets).float()
-    targets[0] = -1
-    found = multilabel.summarise(multilabel.judge(scores, targets, 4))
-    assert found["loss"] == pytest.approx(float(multilabel.loss(scores, targets).mean()))
-    scores, targets = scores[1:].numpy(), targets[1:].numpy()
-    assert found["map"] == pytest.approx(metrics.average_precision_score(targets, scores))
-    assert found["f1"] == pytest.approx(metrics.f1_score(targets, scores > 0, average="macro"))
-
-
 @sweeps
 def test_behaviour_cloning_on_a_mix_whose_weights_are_searched(tmp_path):
     path, view = write_episodes(str(tmp_path / "robot")), {"type": "rgb", "shape": [24, 24, 3]}
@@ -215,12 +200,14 @@ def test_the_cloning_model_learns_from_the_datasets_own_keys(tmp_path):
     torch.manual_seed(0)
     model, objective = BehaviourCloning(data), objective_type("episodes")(data)
     optimizer, (batch,) = torch.optim.Adam(model.parameters(), 0.003), epoch(data, 120)
-    before = objective.measure([objective.outcomes(model, batch)])
+    before = objective.evaluate([objective.outcomes(model, batch)]).metrics
     for _ in range(40):
         optimizer.zero_grad()
         objective.loss(model(batch), batch).mean().backward()
         optimizer.step()
-    assert objective.measure([objective.outcomes(model, batch)])["rmse"] < before["rmse"] / 4
+    assert (
+        objective.evaluate([objective.outcomes(model, batch)]).metrics["rmse"] < before["rmse"] / 4
+    )
 
 
 def cycles(users=300, items=40):
@@ -275,22 +262,9 @@ def test_ranking_metrics_are_those_of_a_plain_sort(tmp_path):
         ]
         ranks.append(order.index(answer) + 1)
     objective, ranks = objective_type("sequences")(store), np.array(ranks)
-    found = objective.measure([objective.outcomes(lambda _: scores, (inputs, targets))])
+    found = objective.evaluate([objective.outcomes(lambda _: scores, (inputs, targets))]).metrics
     assert found["recall@10"] == np.mean(ranks <= 10) > 0
     assert found["ndcg@10"] == pytest.approx(np.mean((ranks <= 10) / np.log2(ranks + 1)))
-
-
-def test_a_class_that_a_model_or_a_split_lacks_counts_as_by_hand(tmp_path, recwarn):
-    objective = objective_type("table")(ingest(write_rows(tmp_path / "r.csv"), tmp_path / "s"))
-    # The model never knew class 2, and no example is of class 1.
-    scores = np.array([[1, 0], [1, 0], [0, 1], [1, 0]])
-    batch = {"target": np.array([0, 0, 0, 2])}
-    found = objective.measure([objective.outcomes(lambda _: scores, batch)])
-    assert found["accuracy"] == 2 / 4
-    assert found["balanced_accuracy"] == pytest.approx((2 / 3 + 0) / 2)
-    assert found["f1"] == pytest.approx((2 / 3 + 0 + 0) / 3)
-    assert np.isnan(found["auroc"])
-    assert not [warning for warning in recwarn if "sklearn" in warning.filename]
 
 
 def test_a_models_window_does_not_decide_which_items_it_is_judged_on(tmp_path):

@@ -8,8 +8,6 @@ import pytest
 import torch
 from footage import damage, write_video
 from helpers import ingest
-from hypothesis import given
-from hypothesis import strategies as st
 from scipy import special
 from sklearn import metrics
 from sklearn.linear_model import LogisticRegression
@@ -18,7 +16,6 @@ from sweep_cases import family, served, sweep, tree, write_rows
 
 import raydata
 from raydata.cli.demo.data import write_episodes
-from raydata.tasks.decisions import Decision
 
 LOGISTIC = {"logistic": family("sklearn.linear_model", "LogisticRegression")}
 
@@ -205,18 +202,3 @@ def test_a_threshold_that_cannot_be_had_is_refused(fraud, tmp_path):
         sweep(write_rows(tmp_path / "r.csv") | {"target": "a"}, out, LOGISTIC, threshold=0.5)
     with pytest.raises(raydata.RunError, match=r"no threshold reaches a precision of 0\.99"):
         sweep(fraud, out, {"t": tree(max_depth=1)}, threshold={"min_precision": 0.99})
-
-
-@given(st.lists(st.tuples(st.integers(0, 10), st.booleans()), min_size=1, max_size=30))
-def test_a_fitted_threshold_has_the_best_f1_of_all(votes):
-    chances = np.array([count / 10 for count, _ in votes])
-    true = np.array([flag for _, flag in votes] + [True])
-    odds = special.logit(np.append(chances, 0.3))
-
-    def f1(decision):
-        flagged = decision.choose(odds, [0, 1]) == 1
-        return 2 * (flagged & true).sum() / (flagged.sum() + true.sum())
-
-    best = max(f1(Decision(threshold=tenths / 10)) for tenths in range(11))
-    assert f1(Decision(is_rule=True).fitted(odds, true)) == pytest.approx(best)
-    assert Decision(threshold=0.3).choose(odds, [0, 1])[-1] == 1

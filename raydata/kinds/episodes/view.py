@@ -1,14 +1,17 @@
 """Behaviour cloning: a model gives the actions of a sample."""
 
 import functools
-import math
-from collections.abc import Callable, Iterator
+import io
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from raydata.core.errors import ConfigError
+from raydata.core.errors import ConfigError, InputError
 from raydata.core.loader.tensors import to_numpy
 from raydata.core.order.hashing import checksum, hash_text
 from raydata.core.order.positions import BatchSlice
@@ -17,13 +20,27 @@ from raydata.kinds.episodes.catalog import Catalog
 from raydata.kinds.episodes.config import EpisodesConfig
 from raydata.kinds.episodes.ingest import chosen_episodes
 from raydata.kinds.episodes.readers import require_reader
-from raydata.kinds.episodes.requests import save_dataset
 from raydata.kinds.episodes.source import StepSource
 from raydata.kinds.episodes.store import EpisodeStore
-from raydata.tasks import sent_files
-from raydata.tasks.base import Incomparable, Objective, Outcomes, SampleKeys, require_shape
-from raydata.tasks.jobs import Job, Plan, TrainedModel, in_order, load_batch, with_rejected
-from raydata.tasks.metrics import mean
+from raydata.tasks.base import Outcomes
+from raydata.tasks.jobs import (
+    Job,
+    Plan,
+    Predictions,
+    Skipped,
+    TrainedModel,
+    load_batch,
+    plan_batches,
+)
+from raydata.tasks.objective import Incomparable, Objective, SampleKeys
+from raydata.tasks.regression import ActionRegression, Actions
+from raydata.tasks.requests import Predict, answer_for_files
+
+#: A zip that a client sends may unpack to so many times its size, and always to so many bytes.
+_MAX_EXPANSION = 100
+_SMALL_BYTES = 64 << 20
+#: Python unpacks the others without a bound on memory.
+_ZIP_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
 
 
 class CloningObjective(Objective):
@@ -34,63 +51,43 @@ class CloningObjective(Objective):
     def given_splits(cls, config: EpisodesConfig, run: Ingestion) -> set[str]:
         listing = require_reader(config).listing()
         return {
-            one.split or "train"
-            for one in chosen_episodes(listing, config)
-            if one.uri in listing.files
+            episode.split or "train"
+            for episode in chosen_episodes(listing, config)
+            if episode.uri in listing.files
         }
 
-    @property
-    def _key(self) -> str:
+    @functools.cached_property
+    def task(self) -> ActionRegression:
         if self.data.layout.action_key is None:
             raise ConfigError(
                 "The episodes have no `action`. Set `action_key` to the key to learn."
             )
-        return "action" if self.data.config.shape_meta else self.data.layout.action_key
+        scaler = self.data.scaler("action")
+        return ActionRegression(scale=scaler.scale if scaler else None)
 
     @property
-    def metrics(self) -> tuple[str, ...]:
-        """`rmse` and `mae` are in the dataset's units, however it is normalised."""
-        assert self._key
-        return "rmse", "mae", "loss"
+    def _key(self) -> str:
+        """That of the actions in a batch."""
+        return "action" if self.data.config.shape_meta else str(self.data.layout.action_key)
 
-    def size(self, batch: Any) -> int:
+    def targets(self, batch: Mapping[str, Any]) -> Actions:
+        values = batch[self._key]
+        is_padding = batch.get(f"{self._key}_is_pad")
+        known = values.new_ones(len(values), 1).bool() if is_padding is None else ~is_padding
+        if "action_mask" in batch:
+            known = known & batch["action_mask"][:, None]
+        return Actions(values, known)
+
+    def size(self, batch: Mapping[str, Any]) -> int:
         return len(batch[self._key])
 
-    def _by_example(self, errors: Any, batch: Any) -> Any:
-        """The mean over a sample's steps that are no padding, for the samples that have any."""
-        import torch
-
-        everywhere = torch.zeros(len(errors), 1, dtype=torch.bool, device=errors.device)
-        known = ~batch.get(f"{self._key}_is_pad", everywhere).to(errors.device)
-        if "action_mask" in batch:
-            known = known & batch["action_mask"].to(errors.device)[:, None]
-        steps = errors.reshape(*known.shape, -1).mean(dim=2)
-        counted = known.any(dim=1)
-        return torch.where(known, steps, 0).sum(dim=1)[counted] / known.sum(dim=1)[counted]
-
-    def _target(self, output: Any, batch: Any) -> Any:
-        target = batch[self._key]
-        require_shape(output, tuple(target.shape), "the actions, as the batch has them")
-        return target.to(output.device)
-
-    def loss(self, output: Any, batch: Any) -> Any:
-        return self._by_example((output - self._target(output, batch).to(output.dtype)) ** 2, batch)
-
-    def judge(self, model: Any, batch: Any) -> Outcomes:
-        output = model(batch)
-        errors = output.cpu().double() - self._target(output, batch).cpu().double()
-        scaler = self.data.scaler("action")
-        in_units = errors * errors.new_tensor(scaler.scale) if scaler else errors
-        found = {"loss": errors**2, "squared": in_units**2, "absolute": in_units.abs()}
-        return {name: to_numpy(self._by_example(own, batch)) for name, own in found.items()}
-
-    def summarise(self, outcomes: Outcomes) -> dict[str, float]:
-        rmse = math.sqrt(mean(outcomes["squared"]))
-        return {"rmse": rmse, "mae": mean(outcomes["absolute"]), "loss": mean(outcomes["loss"])}
-
-    def misses(self, split: str, skipped: list[dict[str, Any]], judge: Objective) -> Outcomes:
+    def misses(self, split: str, skipped: Skipped, scored: Objective) -> Outcomes:
         rejected = self.data.content.get("unreadable", {}).get(split, [])
-        return super().misses(split, [*skipped, *({"source": name} for name in rejected)], judge)
+        return super().misses(split, [*skipped, *({"source": name} for name in rejected)], scored)
+
+    def batches_for(self, trained: TrainedModel, split: str, job: Job) -> Iterator[dict[str, Any]]:
+        data = self.data if job.only is None else _with_only(self.data, split, job.only)
+        return job.batches(_as_in_training(data, trained.data), split, trained.transform)
 
     def sample_keys(self, split: str, earlier: EpisodeStore, job: Job) -> SampleKeys:
         """The steps of an episode have its keys: its name, and the actions that were taken."""
@@ -110,46 +107,43 @@ class CloningObjective(Objective):
             "actions": np.array(actions, np.uint64).repeat(steps),
         }
 
-    def translate(self, trained: TrainedModel, split: str, job: Job) -> Iterator[Any]:
-        data = self.data if job.only is None else _only(self.data, split, job.only)
-        return job.batches(_as_in_training(data, trained.data), split, trained.transform)
+    def plan_predictions(self, trained: TrainedModel, path: str, job: Job) -> Plan:
+        job.ranks_nothing("the actions for each step")
+        store = job.ingest(
+            self.data,
+            path=path,
+            episodes=None,
+            val_ratio=0,
+            test_ratio=0,
+            max_bad_fraction=1,
+            cache="none",
+            normalize="none",
+        )
+        predict = functools.partial(self._predict, trained)
+        return plan_batches(_as_in_training(store, self.data), job.batch_size, predict)
+
+    def _predict(
+        self, trained: TrainedModel, source: StepSource, slices: list[BatchSlice]
+    ) -> Predictions:
+        (slots,) = slices
+        batch, rejected = load_batch(source, slots, trained.transform)
+        if batch is None:
+            return Predictions(pa.table({}), rejected)
+        output = trained(batch)
+        self.targets(batch).require_like(output)
+        actions = self.data.unnormalize("action", to_numpy(output).astype(np.float64))
+        places = {key: batch[key].numpy() for key in ("episode_index", "frame_index")}
+        return Predictions(pa.table(places | self.task.describe(actions, len(actions))), rejected)
+
+    def predict_request(self, rows: pa.Table, predict: Predict) -> pa.Table:
+        return answer_for_files(rows, predict, save_dataset)
 
     @property
     def extras(self) -> list[str]:
         return ["episodes"]
 
-    def predict_request(self, rows: pa.Table, predict: Callable[[Any], pa.Table]) -> pa.Table:
-        return sent_files.answer(rows, predict, save_dataset)
 
-    def plan_predictions(self, trained: TrainedModel, path: str, job: Job) -> Plan:
-        job.ranks_nothing("the actions for each step")
-        cleared = {"episodes": None, "val_ratio": 0, "test_ratio": 0, "max_bad_fraction": 1}
-        store = job.ingest(self.data, path=path, cache="none", normalize="none", **cleared)
-        store = _as_in_training(store, self.data)
-        sources = {split: store.source(in_order(split, job.batch_size)) for split in store.splits}
-        tickets = [(split, step) for split, own in sources.items() for step in range(own.steps)]
-        return functools.partial(self._predict, trained, sources), tickets
-
-    def _predict(
-        self, trained: TrainedModel, sources: dict[str, StepSource], ticket: tuple[str, int]
-    ) -> pa.Table:
-        split, step = ticket
-        slots = BatchSlice(0, step, 0, sources[split].count(0, step))
-        batch, failed = load_batch(sources[split], slots, trained.transform)
-        table = pa.table({})
-        if batch is not None:
-            output = trained(batch)
-            self._target(output, batch)
-            actions = self.data.unnormalize("action", to_numpy(output).astype(np.float64))
-            kind = pa.float64()
-            for _ in actions.shape[1:]:
-                kind = pa.large_list(kind)
-            places = {key: batch[key].numpy() for key in ("episode_index", "frame_index")}
-            table = pa.table(places | {"prediction": pa.array(actions.tolist(), kind)})
-        return with_rejected(table, failed)
-
-
-def _only(data: EpisodeStore, split: str, flags: np.ndarray) -> EpisodeStore:
+def _with_only(data: EpisodeStore, split: str, flags: np.ndarray) -> EpisodeStore:
     """With just those episodes in the split of which some step is flagged."""
     catalog = Catalog(data.shards, data.content, split)
     kept = catalog.table.filter(np.logical_or.reduceat(flags, catalog.starts[:-1]))
@@ -172,10 +166,42 @@ def _as_in_training(data: EpisodeStore, trained: EpisodeStore) -> EpisodeStore:
             features[field.key] = theirs
         elif features[field.key]["shape"] != theirs["shape"]:
             raise Incomparable(f"{field.key!r} had the shape {theirs['shape']} in training.")
-    if lacking := [f.key for f in trained.layout.fields.values() if f.key not in features]:
-        raise Incomparable(f"The episodes lack {lacking[0]!r}, which the model was trained with.")
+    for field in trained.layout.fields.values():
+        if field.key not in features:
+            raise Incomparable(
+                f"The episodes lack {field.key!r}, which the model was trained with."
+            )
     content = data.content | {"statistics": trained.content["statistics"], "features": features}
-    options = {key: getattr(trained.config, key) for key in EpisodeStore.batch_options}
+    options = {key: getattr(trained.config, key) for key in data.batch_options}
     options["normalize"] = trained.layout.scalings
     config = data.config.model_copy(update=options | {"cache": "none"})
     return EpisodeStore(data.uri, data.manifest | {"content": content}, config, data.shards)
+
+
+def save_dataset(content: bytes, folder: str) -> str:
+    """Save what a client sent, an HDF5 file or a zip of any dataset, and return its path."""
+    if not content.startswith(b"PK"):
+        file = Path(folder, "episodes.hdf5")
+        file.write_bytes(content)
+        return str(file)
+    try:
+        _unpack(content, folder)
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OSError) as error:
+        raise InputError(f"The zip cannot be unpacked ({error}). Make it again.") from error
+    entries = [entry for entry in Path(folder).iterdir() if entry.name != "__MACOSX"]
+    return str(entries[0]) if len(entries) == 1 else folder
+
+
+def _unpack(content: bytes, folder: str) -> None:
+    """`extractall` makes no links, keeps every name in `folder`, and stops at a declared size."""
+    with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        members = archive.infolist()
+        if any(member.compress_type not in _ZIP_METHODS for member in members):
+            raise InputError("The zip is not compressed with deflate. Make it with `zip -r`.")
+        size = sum(member.file_size for member in members)
+        if size > max(_MAX_EXPANSION * len(content), _SMALL_BYTES):
+            raise InputError(
+                f"The zip unpacks to {size:,} bytes, more than {_MAX_EXPANSION} times its size. "
+                "Make it without compression."
+            )
+        archive.extractall(folder)

@@ -1,34 +1,64 @@
-"""Models that score typed edges."""
+"""Models that score typed edges: their filtered ranks, their rivals and their predictions."""
 
 import dataclasses
+import functools
 import math
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
-from raydata.core.arrays import unpack
-from raydata.core.errors import ConfigError
-from raydata.core.loader import tensors
+from raydata.core.arrays import ranges, unpack
+from raydata.core.errors import ConfigError, InputError
+from raydata.core.loader.tensors import to_numpy, to_torch
+from raydata.core.negatives import new_destinations
 from raydata.core.order.hashing import hash_text, mix
 from raydata.core.order.positions import SPLITS
 from raydata.core.store.ingestion import Ingestion
-from raydata.formats.columns import hash_ids
+from raydata.formats.columns import hash_ids, ids_as_text
 from raydata.formats.options import is_position
 from raydata.kinds.relations import inputs
 from raydata.kinds.relations.config import RelationsConfig
-from raydata.kinds.relations.predicting import Predictor
+from raydata.kinds.relations.layout import Relation
 from raydata.kinds.relations.source import TrainingBatch, head_of
 from raydata.kinds.relations.store import RelationStore
-from raydata.records.vocabulary import number_ids
-from raydata.tasks import links
-from raydata.tasks.base import Evaluation, Objective, Outcomes, SampleKeys
-from raydata.tasks.jobs import Column, Job, Plan, TrainedModel
-from raydata.tasks.metrics import mean
+from raydata.records.named_columns import IdFiles
+from raydata.records.vocabulary import Vocabulary
+from raydata.tasks.base import Column, require_shape
+from raydata.tasks.jobs import Job, Plan, TrainedModel, require_method
+from raydata.tasks.objective import Evaluation, Objective, SampleKeys
+from raydata.tasks.ranking import (
+    PooledLinks,
+    beside_queries,
+    best_targets,
+    edge_logits,
+    embedding_table,
+    rank_among,
+)
+
+if TYPE_CHECKING:
+    import torch
+
+_ROWS_AT_ONCE = 1 << 16
+_SCORES_AT_ONCE = 1 << 24
+#: The role of each column of triples, and its name in predictions.
+_ROLES = {"source": "head", "relation": "relation", "target": "tail"}
+
+
+class _Triples(NamedTuple):
+    """A ticket: rows of the input, with the numbers that the model has for them."""
+
+    rows: pa.Table
+    relations: np.ndarray
+    #: The heads, and in a second row the tails if the input has any.
+    ends: np.ndarray
 
 
 class RelationObjective(Objective):
     data: RelationStore
-    needs_store = takes_rows = True
+    needs_store = True
+    takes_rows = True
     judged_by = ("num_negatives", "negative_sampling", "reverse")
 
     @classmethod
@@ -38,55 +68,44 @@ class RelationObjective(Objective):
             return {"train"}
         return set(SPLITS) if any(family.has_val for family in families) else {"train", "test"}
 
-    @classmethod
-    def ratios(cls, config: RelationsConfig) -> tuple[float, float]:
-        return config.ratios[1:] if config.ratios else (0, 0)
-
-    @classmethod
-    def with_ratios(cls, config: RelationsConfig, val: float, test: float) -> dict[str, Any]:
-        return {"ratios": (1 - val - test, val, test)} if val or test else {}
-
-    @property
-    def metrics(self) -> tuple[str, ...]:
+    @functools.cached_property
+    def task(self) -> PooledLinks:
         if not self.data.config.num_negatives:
             raise ConfigError("A sweep needs negatives. Set `num_negatives` to 1 or more.")
-        return "auroc", "average_precision", "accuracy", "loss", "mrr"
+        return PooledLinks(self.wanted, directions=2 if self.data.config.reverse else 1)
 
-    @property
-    def required_methods(self) -> tuple[str, ...]:
-        return ("score_all",) if "mrr" in self.wanted else ()
+    def targets(self, batch: TrainingBatch) -> "torch.Tensor":
+        return batch.targets
 
-    def size(self, batch: TrainingBatch) -> int:
-        return len(batch.targets)
-
-    def loss(self, output: Any, batch: TrainingBatch) -> Any:
-        return links.loss(output, batch.targets)
-
-    def judge(self, model: Any, batch: TrainingBatch) -> Outcomes:
-        output = links.checked(model(batch), len(batch.targets))
-        return {"logit": tensors.to_numpy(output), "true": tensors.to_numpy(batch.targets) > 0}
-
-    def summarise(self, outcomes: Outcomes) -> dict[str, float]:
-        found = links.summarise(outcomes["logit"], outcomes["true"])
-        right = (outcomes["logit"] > 0) == outcomes["true"]
-        return found | {"accuracy": math.nan if math.isnan(found["loss"]) else mean(right)}
-
-    def whole_split_metrics(self, model: Any, split: str, device: Any) -> dict[str, float]:
+    def whole_split_metrics(
+        self, model: Any, split: str, device: "torch.device | str"
+    ) -> dict[str, float]:
         """Ranking every node is slow, so it is done only on request."""
-        from raydata.kinds.relations.metrics import filtered_mrr
-
         if "mrr" not in self.wanted:
             return {}
         return {"mrr": filtered_mrr(self.data, model.score_all, split, device)}
 
-    def kept_shards(self) -> Any:
+    def kept_shards(self) -> object:
         return self.data.content["nodes"]
 
-    def count_samples(self, outcomes: Outcomes) -> int:
-        """Neither its negatives nor its reverse make an edge count for more."""
-        return int(outcomes["true"].sum()) // (2 if self.data.config.reverse else 1)
+    def score(self, trained: TrainedModel, split: str, job: Job) -> Evaluation:
+        """Both models see the same negatives. An edge that one cannot name gets a logit of 0."""
+        data = self.data.with_options()
+        if job.only is not None:
+            data.arrays = data.arrays.only(split, job.only)
+        remapper = _EdgeRemapper(data, trained)
+        scored = trained.objective()
+        parts = []
+        for batch in job.batches(data, split):
+            is_known, their_batch = remapper.remap(batch)
+            unknown = batch.targets[~is_known]
+            parts.append(self.task.outcomes(unknown.new_zeros(len(unknown)), unknown))
+            parts.append(trained.run(scored.outcomes, their_batch))
+        evaluation = self.evaluate(parts)
+        ranked = RelationObjective(data, self.wanted).whole_split_metrics(remapper, split, "cpu")
+        return dataclasses.replace(evaluation, metrics=evaluation.metrics | ranked)
 
-    def sample_keys(self, split: str, earlier: Any, job: Job) -> SampleKeys:
+    def sample_keys(self, split: str, earlier: RelationStore, job: Job) -> SampleKeys:
         """An edge is known by the user's names for its relation and its ends."""
         data = self.data
         ids = [hash_ids(data.node_ids(number)) for number in range(len(data.node_counts))]
@@ -94,29 +113,105 @@ class RelationObjective(Objective):
         for number, relation in enumerate(data.arrays.relations):
             heads, tails = unpack(data.arrays.positives(number, split))
             ends = np.stack([ids[relation.row_type][heads], ids[relation.column_type][tails]])
-            ends = np.sort(ends, axis=0) if relation.symmetric else ends
+            if relation.symmetric:
+                ends = np.sort(ends, axis=0)
             keys.append(mix(np.uint64(hash_text(relation.name)), *ends))
         return {"triple": np.concatenate(keys)}
 
-    def score(self, trained: TrainedModel, split: str, job: Job) -> Evaluation:
-        """Both models see the same negatives. An edge that one cannot name gets a logit of 0."""
-        data = self.data.with_options()
-        if job.only is not None:
-            data.arrays = data.arrays.only(split, job.only)
-        bridge = _Bridge(data, trained)
-        objective = trained.objective()
-        parts = []
-        for batch in job.batches(data, split):
-            known, theirs = bridge.translate(batch)
-            rest = batch.targets[~known].numpy() > 0
-            parts.append({"logit": np.zeros(len(rest), np.float32), "true": rest})
-            parts.append(trained.run(objective.outcomes, theirs))
-        evaluation = self.evaluate(parts)
-        ranked = RelationObjective(data, self.wanted).whole_split_metrics(bridge, split, "cpu")
-        return dataclasses.replace(evaluation, metrics=evaluation.metrics | ranked)
+    def plan_predictions(self, trained: TrainedModel, path: str, job: Job) -> Plan:
+        """A probability for each triple, or the best tails for each head and relation."""
+        renamed = self.renamed_columns
+        names = {role: [renamed[name]] if name in renamed else [] for role, name in _ROLES.items()}
+        files = IdFiles(path, names, job.ingestion())
+        if len(files.columns) == 2:
+            require_method(trained, "score_all")
+            columns = files.read(["source", "relation"])
+            predict = functools.partial(self._best_tails, trained, job.ranking_length)
+            size = _queries_at_once(self.data)
+        else:
+            job.ranks_nothing("a probability for each triple")
+            columns = files.read(list(_ROLES))
+            predict = functools.partial(self._predict_triples, trained)
+            size = _ROWS_AT_ONCE
+        table = pa.table({_ROLES[role]: ids for role, ids in columns.items()})
+        numbers = self._numbers_of(columns, path)
+        # A slice of the table would pickle all of its rows.
+        tickets = [
+            _Triples(rows=table.take(rows), relations=numbers[0, rows], ends=numbers[1:, rows])
+            for rows in _cut(np.arange(len(table)), size)
+        ]
+        return predict, tickets
+
+    def _numbers_of(self, columns: dict[str, pa.Array], path: str) -> np.ndarray:
+        """A row each for the numbers of the relations, of the heads, and of any tails."""
+        names = ids_as_text(columns["relation"])
+        nodes = functools.cache(lambda node_type: Vocabulary(self.data.node_ids(node_type)))
+        numbers = np.full((len(columns), len(names)), -1)
+        for number, relation in enumerate(self.data.arrays.relations):
+            rows = np.flatnonzero(Vocabulary([relation.name]).numbers(names) == 0)
+            types = {"source": relation.row_type, "target": relation.column_type}
+            ends = [
+                nodes(node_type).numbers(columns[role].take(rows))
+                for role, node_type in types.items()
+                if role in columns
+            ]
+            triples = np.stack([np.full(len(rows), number), *ends])
+            is_known = (triples >= 0).all(0)
+            numbers[:, rows[is_known]] = triples[:, is_known]
+        unknown = np.flatnonzero(numbers[0] < 0)
+        if len(unknown):
+            row = tuple(column[unknown[0]].as_py() for column in columns.values())
+            raise InputError(
+                f"{path}, row {unknown[0] + 1}: the model does not know the relation or a node of "
+                f"{row}. Remove it, or sweep on data that has them."
+            )
+        return numbers
+
+    def _predict_triples(self, trained: TrainedModel, ticket: _Triples) -> pa.Table:
+        logits = np.empty(len(ticket.rows))
+        for number in np.unique(ticket.relations).tolist():
+            rows = np.flatnonzero(ticket.relations == number)
+            batch = _batch_of(self.data.arrays.relations[number], ticket.ends[:, rows])
+            logits[rows] = edge_logits(trained(batch), len(rows))
+        rows_by_name = dict(zip(ticket.rows.column_names, ticket.rows.columns, strict=True))
+        return pa.table(rows_by_name | self.task.describe(logits, len(logits)))
+
+    def _best_tails(self, trained: TrainedModel, count: int, ticket: _Triples) -> pa.Table:
+        (heads,) = ticket.ends
+        ids = self.data.ids_of_one_type()
+        answers = {}
+        for number in np.unique(ticket.relations).tolist():
+            rows = np.flatnonzero(ticket.relations == number)
+            ends = np.stack([heads[rows], np.zeros_like(rows)])
+            batch = _batch_of(self.data.arrays.relations[number], ends)
+            tails = ids[batch.node_type_column]
+            known = self.data.arrays.known(number, "test")
+            scores = trained.run(_score_all, batch)
+            require_shape(scores, (len(rows), len(tails)), "a logit for each head and each tail")
+            for row, logits in zip(rows.tolist(), to_numpy(scores), strict=True):
+                new = new_destinations(known, len(tails), heads[row])
+                answers[row] = best_targets(logits[new], new, tails, count)
+        return beside_queries(ticket.rows, [answers[row] for row in sorted(answers)])
+
+    def plan_embeddings(self, trained: TrainedModel, path: str, job: Job) -> Plan:
+        require_method(trained, "encode")
+        type_number = self.data.type_number(job.node_type)
+        node_type = list(self.data.node_counts)[type_number]
+        names = {
+            "id" if name == node_type else f"{name} ids": [name, f"{name}_id"]
+            for name in self.data.node_counts
+        }
+        files = IdFiles(path, names, job.ingestion())
+        ids = files.read(["id"])["id"]
+        nodes = files.numbers(ids, self.data.node_ids(type_number), "the model", node_type)
+        return functools.partial(self._embed, trained, type_number), _cut(nodes, _ROWS_AT_ONCE)
+
+    def _embed(self, trained: TrainedModel, type_number: int, nodes: np.ndarray) -> pa.Table:
+        vectors = trained.run(lambda model, rows: model.encode()[type_number][rows], nodes)
+        return embedding_table(self.data.node_ids(type_number).take(nodes), vectors)
 
     def request_columns(self, job: Job) -> list[Column]:
-        names = ["head", "relation", "tail", "id", *self.renamed_columns.values()]
+        names = [*_ROLES.values(), "id", *self.renamed_columns.values()]
         return list(map(Column, dict.fromkeys(names)))
 
     @property
@@ -129,54 +224,115 @@ class RelationObjective(Objective):
         }
         return {role: name for role, name in names.items() if name and not is_position(name)}
 
-    def answer_columns(self) -> list[Column]:
-        return links.answer_columns()
 
-    def plan_predictions(self, trained: TrainedModel, path: str, job: Job) -> Plan:
-        return Predictor(self.data, trained, job).plan(path)
-
-    def plan_embeddings(self, trained: TrainedModel, path: str, job: Job) -> Plan:
-        return Predictor(self.data, trained, job).plan_embeddings(path)
+def _cut(values: np.ndarray, size: int) -> list[np.ndarray]:
+    return np.split(values, np.arange(size, len(values), size))
 
 
-class _Bridge:
-    """From this store's numbers of nodes and relations to a trained model's."""
+def _queries_at_once(data: RelationStore) -> int:
+    return max(1, _SCORES_AT_ONCE // max(data.node_counts.values()))
+
+
+def _batch_of(relation: Relation, ends: np.ndarray, back: bool = False) -> TrainingBatch:
+    """Positives, from a row of sources and a row of destinations."""
+    edges = to_torch(np.array(ends.T, np.int64, order="C"))
+    targets = to_torch(np.ones(len(edges), np.float32))
+    return TrainingBatch(*head_of(relation, back), edges, targets)
+
+
+def _score_all(model: Any, batch: TrainingBatch) -> "torch.Tensor":
+    return model.score_all(batch)
+
+
+def filtered_mrr(
+    data: RelationStore,
+    score_all: Callable[[TrainingBatch], "torch.Tensor"],
+    split: str = "test",
+    device: "torch.device | str" = "cpu",
+) -> float:
+    """The mean reciprocal rank of a split's heads and tails, among nodes that make no true edge.
+
+    `score_all` gives `[B, destinations]`, as `EdgeDecoder.score_all` does. A tie takes the mean of
+    its ranks, so a model that scores everything alike gains nothing.
+    """
+    import torch
+
+    data.require_split(split)
+    ranks = []
+    for batch, known in _queries(data, split):
+        sources, answers = batch.edges.numpy().T
+        queries = np.arange(len(sources))
+        starts = np.searchsorted(known, sources << 32)
+        counts = np.searchsorted(known, (sources + 1) << 32) - starts
+        _, true_destinations = unpack(known[ranges(starts, counts)])
+        batch.edges = batch.edges.to(device)
+        with torch.no_grad():
+            scores = score_all(batch).cpu()
+        if scores.isnan().any():
+            return math.nan
+        is_candidate = torch.ones_like(scores, dtype=torch.bool)
+        is_candidate[queries.repeat(counts), true_destinations] = False
+        is_candidate[queries, answers] = True
+        ranks.append(rank_among(scores.where(is_candidate, math.nan), scores[queries, answers]))
+    return float(torch.from_numpy(1 / np.concatenate(ranks)).mean())
+
+
+def _queries(data: RelationStore, split: str) -> Iterator[tuple[TrainingBatch, np.ndarray]]:
+    """A split's edges in both directions, each batch with the sorted keys of all true edges."""
+    size = _queries_at_once(data)
+    for number, relation in enumerate(data.arrays.relations):
+        for back in (False, True):
+            keys = data.arrays.positives(number, split, back)
+            for start in range(0, len(keys), size):
+                batch = _batch_of(relation, np.stack(unpack(keys[start : start + size])), back)
+                yield batch, data.arrays.known(number, "test", back)
+
+
+class _EdgeRemapper:
+    """From a store's numbers of nodes and relations to a trained model's."""
 
     def __init__(self, data: RelationStore, trained: TrainedModel) -> None:
         theirs: RelationStore = trained.data
         self._trained = trained
+        #: For each node type, the model's number of each node, or -1.
         self._nodes = []
         for name, count in data.node_counts.items():
-            known = theirs.node_ids(name) if name in theirs.node_counts else 0
-            numbers = number_ids(data.node_ids(name), known) if count else np.zeros(0)
-            self._nodes.append(tensors.to_torch(np.array(numbers, np.int64)))
-        named = _by_name(theirs)
+            known = Vocabulary(theirs.node_ids(name) if name in theirs.node_counts else 0)
+            numbers = known.numbers(data.node_ids(name)) if count else np.zeros(0)
+            self._nodes.append(to_torch(np.array(numbers, np.int64)))
+        their_relations = _relations_by_name(theirs)
         self._relations = {
-            (r.family, r.index): named.get(name) for name, r in _by_name(data).items()
+            (relation.family, relation.index): their_relations.get(name)
+            for name, relation in _relations_by_name(data).items()
         }
 
-    def translate(self, batch: TrainingBatch, ends: int = 2) -> tuple[Any, TrainingBatch]:
+    def remap(self, batch: TrainingBatch, ends: int = 2) -> tuple["torch.Tensor", TrainingBatch]:
         """Which edges the model can name, by their first `ends` ends, and those as a batch."""
         edges = batch.edges.clone()
-        for side, kind in enumerate((batch.node_type_row, batch.node_type_column)):
-            edges[:, side] = self._nodes[kind][edges[:, side]]
+        for side, node_type in enumerate((batch.node_type_row, batch.node_type_column)):
+            edges[:, side] = self._nodes[node_type][edges[:, side]]
         relation = self._relations[batch.relation_family_index, batch.relation_type_index]
-        known = (edges[:, :ends] >= 0).all(1) & (relation is not None)
-        kept = edges[known].clamp(min=0), batch.targets[known]
+        is_known = (edges[:, :ends] >= 0).all(1) & (relation is not None)
+        edges = edges[is_known].clamp(min=0)
+        targets = batch.targets[is_known]
         if relation is None:
-            return known, dataclasses.replace(batch, edges=kept[0], targets=kept[1])
-        return known, TrainingBatch(*head_of(relation, batch.back), *kept)
+            return is_known, dataclasses.replace(batch, edges=edges, targets=targets)
+        return is_known, TrainingBatch(*head_of(relation, batch.back), edges, targets)
 
-    def score_all(self, batch: TrainingBatch) -> Any:
-        known, theirs = self.translate(batch, ends=1)
+    def score_all(self, batch: TrainingBatch) -> "torch.Tensor":
+        """The model's scores under this store's numbers. What it cannot name comes last."""
+        is_known, their_batch = self.remap(batch, ends=1)
         columns = self._nodes[batch.node_type_column]
-        scores = batch.targets.new_full((len(known), len(columns)), -math.inf)
-        if known.any():
-            found = self._trained.run(lambda model, own: model.score_all(own), theirs).cpu()
-            scores[known] = found[:, columns].masked_fill(columns < 0, -math.inf).float()
+        scores = batch.targets.new_full((len(is_known), len(columns)), -math.inf)
+        if is_known.any():
+            their_scores = self._trained.run(_score_all, their_batch).cpu()
+            scores[is_known] = their_scores[:, columns].masked_fill(columns < 0, -math.inf).float()
         return scores
 
 
-def _by_name(data: RelationStore) -> dict[tuple[str, str, str], Any]:
+def _relations_by_name(data: RelationStore) -> dict[tuple[str, str, str], Relation]:
     types = list(data.node_counts)
-    return {(types[r.row_type], r.name, types[r.column_type]): r for r in data.arrays.relations}
+    return {
+        (types[relation.row_type], relation.name, types[relation.column_type]): relation
+        for relation in data.arrays.relations
+    }

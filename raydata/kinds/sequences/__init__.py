@@ -21,7 +21,7 @@ SEQUENCES = Kind(
 
 ITEMS = Kind(
     store="raydata.kinds.sequences.item_store:ItemStore",
-    objective="raydata.kinds.sequences.item_objective:ItemObjective",
+    objective="raydata.kinds.sequences.view:ItemObjective",
     starter="raydata.kinds.sequences.detect:ItemStarter",
 )
 

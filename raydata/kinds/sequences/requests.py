@@ -1,4 +1,4 @@
-"""What the histories in a request lack, and a model that is kept from reading it."""
+"""New rows for a trained model: their types, what they lack, and a guard against reading that."""
 
 import dataclasses
 from collections import Counter
@@ -7,13 +7,25 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from raydata.core.errors import InputError
+from raydata.core.findings import Findings
 from raydata.core.store.chunks import ChunkReader
-from raydata.formats.columns import array_of, lengths_of
-from raydata.kinds.sequences.bridge import ids_in, is_numbered
-from raydata.kinds.sequences.content import filled, tensor_types
+from raydata.formats.columns import TEXT, array_of, lengths_of, map_values
+from raydata.formats.options import match_column
+from raydata.formats.values import MISSING
+from raydata.kinds.sequences.config import ItemsConfig
+from raydata.kinds.sequences.content import TOKENS, FieldStats, filled, tensor_types
+from raydata.kinds.sequences.histories import split_cells
+from raydata.kinds.sequences.item_store import ItemStore
+from raydata.kinds.sequences.recommending import SequenceBatch
+from raydata.kinds.sequences.remapping import ids_in, is_numbered
 from raydata.kinds.sequences.store import SequenceStore
+from raydata.records.filters import RowFilter
+from raydata.tasks.requests import as_one_type, as_texts, by_type, is_untyped, map_each_type
+
+_HAS_TEXT = "it has text, where training had numbers. Give numbers"
 
 
 class RequestReview:
@@ -52,6 +64,21 @@ class RequestReview:
                 ids = ids_in(self._trained, name, self._request.values_of(name, tokens))
                 self.unknown_values[name] += int((ids < 0).sum())
 
+    def report(self, path: str, findings: Findings) -> None:
+        """Tell the user what is left out of the request at `path`, and what counts as missing."""
+        if self.unknown_events:
+            reason = f"{self.unknown_events:,} of its events, whose items the model does not know"
+            findings.reject(path, reason)
+        if self.bare_histories and not self._trained.popularity:
+            reason = (
+                f"{self.bare_histories:,} of its histories, which have no known item. This "
+                "version keeps no popular items, and its store is gone; run its sweep again"
+            )
+            findings.reject(path, reason)
+        for name, count in sorted(self.unknown_values.items()):
+            if count:
+                findings.warn(f"{count:,} values of {name!r} are new, and count as missing.")
+
     def _problem(self, name: str, rows: pa.Table) -> str | None:
         if name not in self._request.content["fields"]:
             return "the input lacks it. Add it"
@@ -71,18 +98,19 @@ class RequestReview:
         if is_numbered(self._trained, name):
             return None
         if name in self._request.content["id_maps"]:
-            return "it has text, where training had numbers. Give numbers"
-        return problem_of_numbers(values, tensor_types(self._trained.config, {name: then})[name])
+            return _HAS_TEXT
+        return _problem_of_numbers(values, tensor_types(self._trained.config, {name: then})[name])
 
 
-def problem_of_numbers(values: pa.Array, dtype: np.dtype[Any]) -> str | None:
+def _problem_of_numbers(values: pa.Array, dtype: np.dtype[Any]) -> str | None:
     """Why a tensor of this type cannot hold the values, if it cannot."""
     if not pa.types.is_floating(values.type):
         return None
     numbers = values.to_numpy(zero_copy_only=False)
     numbers = numbers[~np.isnan(numbers)]
     largest = float(np.finfo(dtype).max if dtype.kind == "f" else np.iinfo(np.int64).max)
-    if len(too_large := numbers[np.abs(numbers) > largest]):
+    too_large = numbers[np.abs(numbers) > largest]
+    if len(too_large):
         return f"it has the value {too_large[0]:g}, which does not fit {dtype}. Fix it"
     if dtype.kind != "f" and (numbers % 1).any():
         return "it has fractions, where training had integers. Round them"
@@ -118,11 +146,12 @@ class GuardedModel:
         if hasattr(model, "next_digit"):
             self.next_digit = lambda batch: model.next_digit(self._guarded(batch))
 
-    def __call__(self, batch: Any) -> Any:
+    def __call__(self, batch: SequenceBatch) -> Any:
         return self._model(self._guarded(batch))
 
-    def _guarded(self, batch: Any) -> Any:
-        return tuple(guarded(part, self._unusable) for part in batch)
+    def _guarded(self, batch: SequenceBatch) -> SequenceBatch:
+        inputs, targets = batch
+        return guarded(inputs, self._unusable), guarded(targets, self._unusable)
 
 
 def guarded(part: Any, unusable: Mapping[str, str]) -> Any:
@@ -132,3 +161,111 @@ def guarded(part: Any, unusable: Mapping[str, str]) -> Any:
     by_field = {key: value for key, value in vars(part).items() if isinstance(value, dict)}
     guards = {key: _GuardedFields(fields, unusable) for key, fields in by_field.items()}
     return dataclasses.replace(part, **guards)
+
+
+def unusable_fields(items: ItemStore, trained: ItemStore) -> dict[str, str]:
+    """The fields of new items that the model cannot be given as it was trained on them, and why."""
+    fields = trained.content["fields"]
+    types = tensor_types(trained.config, fields)
+    problems: dict[str, str] = {}
+    for rows in ChunkReader(items.shards, items.content["splits"]["train"]).tables():
+        for name, stats in items.content["fields"].items():
+            if name not in fields or name == TOKENS or fields[name]["text"]:
+                continue
+            if stats["text"]:
+                problems[name] = _HAS_TEXT
+            elif problem := _problem_of_item_field(array_of(rows, name), fields[name], types[name]):
+                problems.setdefault(name, problem)
+    return problems
+
+
+def _problem_of_item_field(
+    lists: pa.Array, trained: FieldStats, dtype: np.dtype[np.generic]
+) -> str | None:
+    width = trained["max_length"]
+    lengths = lengths_of(lists)
+    has_mask = width > 1 and trained["min_length"] < width
+    misfits = lengths[(lengths < trained["min_length"]) | (lengths > max(width, 1))]
+    if len(misfits) and not has_mask:
+        return f"an item has {misfits[0]} values of it. Give {width}, as in training"
+    return _problem_of_numbers(lists.flatten(), dtype)
+
+
+def in_trained_shapes(items: ItemStore, trained: ItemStore, unusable: dict[str, str]) -> ItemStore:
+    """New items, whose own statistics would make each one's shape and type depend on the others."""
+    fields = dict(items.content["fields"])
+    for name, stats in trained.content["fields"].items():
+        if name in fields and name not in unusable:
+            fields[name] = stats
+    manifest = items.manifest | {"content": items.content | {"fields": fields}}
+    return ItemStore(items.uri, manifest, items.config, items.shards)
+
+
+def in_trained_types(rows: pa.Table, trained: Any) -> pa.Table:
+    """The rows of a request, in the types of `trained`, a store of sequences or of items.
+
+    An ingest decides from all of a column's values whether it holds lists, numbers or text. For a
+    request the model's store decides, so that no row changes how another is read.
+    """
+    config = trained.config
+    columns = {field.name: _typed_column(rows, field, trained) for field in rows.schema}
+    if isinstance(config, ItemsConfig) and not config.preprocessing_functions:
+        old_names = {new: old for old, new in config.feature_map.items()}
+        for name, stats in trained.content["fields"].items():
+            if not stats["min_length"]:
+                columns.setdefault(old_names.get(name, name), pa.nulls(rows.num_rows))
+    return pa.table(columns)
+
+
+def _typed_column(rows: pa.Table, field: pa.Field, trained: Any) -> pa.Array:
+    config = trained.config
+    column = array_of(rows, field.name)
+    name = config.feature_map.get(field.name, field.name)
+    name = match_column(name, list(trained.content["fields"])) or name
+    stats = trained.content["fields"].get(name)
+    is_id = _is_id(name, trained)
+    is_text = bool(stats and stats.get("text"))
+    if config.preprocessing_functions or stats is None:
+        # The store does not say what the column was. Only a format without types needs a guess.
+        is_compared = {field.name, name} & set(RowFilter(config.filter).columns)
+        is_computed_with = config.preprocessing_functions or is_compared
+        if is_computed_with and is_untyped(field) and not (is_id or is_text):
+            return _numbers_if_all_are(column)
+        is_tokenized = trained.content.get("tokenizer") and not (is_computed_with or is_id)
+        return map_each_type(column, as_texts) if is_tokenized else column
+    if _holds_lists(stats, trained):
+        column = by_type(column, lambda cells: split_cells(cells) if cells.type == TEXT else cells)
+    if is_text:
+        return map_each_type(column, as_texts)
+    if is_id:
+        return column
+    return map_values(as_one_type(column), _numbers_if_all_are)
+
+
+def _is_id(name: str, trained: Any) -> bool:
+    """Whether its values are looked up, for which 7 and "7" are the same."""
+    config = trained.config
+    content = trained.content
+    if isinstance(config, ItemsConfig):
+        keys = (*config.category_maps, *config.embedding_map)
+        return name in (content["id_field"], *(config.feature_map.get(key, key) for key in keys))
+    is_token = content["fields"].get(name, {}).get("id", False)
+    return is_token or name in (content["user_field"], *content["id_maps"])
+
+
+def _holds_lists(stats: FieldStats, trained: SequenceStore | ItemStore) -> bool:
+    """Whether a text in its place stands for a list, as "3 1 4" does."""
+    if isinstance(trained.config, ItemsConfig):
+        return bool(stats["max_length"] > 1 and not stats["text"])
+    return not (trained.config.events or stats.get("context"))
+
+
+def _numbers_if_all_are(values: pa.Array) -> pa.Array:
+    if values.type != TEXT:
+        return values
+    present = pc.if_else(pc.is_in(values, pa.array(MISSING, TEXT)), None, values)
+    is_whole = not pc.match_substring_regex(present, r"^-?\d{1,18}$").false_count
+    try:
+        return present.cast(pa.int64() if is_whole else pa.float64())
+    except pa.ArrowInvalid:
+        return values  # dates, or else it is refused if the model reads it

@@ -1,229 +1,200 @@
-"""Models that rank the next item."""
+"""Models that rank the next item of a history, and models on items, which bring their own loss."""
 
 import functools
-import math
-import re
+import json
+from abc import abstractmethod
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from raydata.core.arrays import offsets_of, ranges, starts_of_runs
+from raydata.core.config.fingerprints import identity
 from raydata.core.config.functions import load_function, name_of
 from raydata.core.errors import ConfigError
+from raydata.core.io import storage
 from raydata.core.loader.tensors import to_numpy
+from raydata.core.order.hashing import mix
 from raydata.core.order.positions import SPLITS, BatchSlice
+from raydata.core.store.chunks import ChunkReader
 from raydata.core.store.ingestion import Ingestion
-from raydata.kinds.sequences.bridge import Bridge
-from raydata.kinds.sequences.config import Labels, SequencesConfig
+from raydata.formats.arrays import is_array, load_array
+from raydata.formats.columns import hash_ids
+from raydata.formats.files import columns_of
+from raydata.kinds.sequences.batches import ItemData
+from raydata.kinds.sequences.config import SequencesConfig
+from raydata.kinds.sequences.content import stored_ids
 from raydata.kinds.sequences.counting import read_counts
-from raydata.kinds.sequences.decoding import Decoder
-from raydata.kinds.sequences.event_keys import keys_of_events, users_of_scored
-from raydata.kinds.sequences.ingest import plan_reading
-from raydata.kinds.sequences.record_objective import (
-    RecordObjective,
-    batches_of,
-    columns_read,
-    ingest_new,
+from raydata.kinds.sequences.fields import files_by_split
+from raydata.kinds.sequences.ingest import plan_reading as read_histories
+from raydata.kinds.sequences.item_store import ItemSource, ItemStore
+from raydata.kinds.sequences.items import plan_reading as read_items
+from raydata.kinds.sequences.recommending import Recommender, SequenceBatch
+from raydata.kinds.sequences.remapping import IdRemapper, keys_of_events, users_of_scored
+from raydata.kinds.sequences.requests import (
+    GuardedModel,
+    RequestReview,
+    guarded,
+    in_trained_shapes,
+    in_trained_types,
+    unusable_fields,
 )
-from raydata.kinds.sequences.requests import GuardedModel, RequestReview
 from raydata.kinds.sequences.source import label_plan
 from raydata.kinds.sequences.store import RequestStore, SequenceStore
-from raydata.tasks.base import Incomparable, Outcomes, SampleKeys, require_shape
-from raydata.tasks.jobs import Column, Job, Plan, TrainedModel
-from raydata.tasks.metrics import mean
+from raydata.records.table import RoleTable
+from raydata.tasks.base import Column, Outcomes, SelfSupervised
+from raydata.tasks.exposure import UnknownExposure
+from raydata.tasks.jobs import Job, Plan, StoreType, TrainedModel, in_order, plan_batches
+from raydata.tasks.objective import Incomparable, Objective, SampleKeys
+from raydata.tasks.ranking import ItemRanking, RankedItems
+from raydata.tasks.requests import Predict
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
+#: The keys of a store's content that mention the shards which a trained model needs.
 _KEPT = ("id_maps", "catalogs", "item_features", "item_counts")
-_AT_K = re.compile(r"(recall|ndcg)@([1-9]\d*)")
+
+
+class _Samples(NamedTuple):
+    """The positions of one batch's samples in their split."""
+
+    positions: np.ndarray
+    slots: BatchSlice
+
+
+class RecordObjective(Objective):
+    """What both kinds share: some options that shape what a model sees take effect at ingest."""
+
+    takes_rows = True
+
+    @classmethod
+    def given_splits(cls, config: Any, run: Ingestion) -> set[str]:
+        return set(files_by_split(config, run))
+
+    def bundled_config(self) -> dict[str, Any]:
+        config = self.data.config
+        bundled: dict[str, Any] = {
+            "preprocessing_functions": tuple(map(load_function, config.preprocessing_functions))
+        }
+        for key in {"semantic_id_map", "embedding_map"} & config.model_fields_set:
+            bundled[key] = {
+                name: load_array(source, key).copy() if is_array(source) else source
+                for name, source in getattr(config, key).items()
+            }
+        return bundled
+
+    def _shaped_for(self, earlier: StoreType, job: Job) -> StoreType:
+        """This store, or its files ingested again if an earlier store reads them another way."""
+        if earlier is self.data:
+            return self.data
+        then = {key: getattr(earlier.config, key) for key in earlier.config.keys_shaping("model")}
+        now = {key: getattr(self.data.config, key) for key in then} | self.bundled_config()
+        if all(identity(now[key]) == identity(value) for key, value in then.items()):
+            return self.data
+        return job.ingest(self.data, **then)
+
+    @abstractmethod
+    def _owners(self, data: Any, split: str) -> np.ndarray:
+        """For each sample that is scored in a split, the hash of its row's id."""
+
+    def _positions_in(self, shaped: SequenceStore | ItemStore, split: str) -> np.ndarray:
+        """Where the store that `_shaped_for` gave has each of this one's scored samples."""
+        ours = self._owners(self.data, split)
+        if shaped is self.data:
+            return np.arange(len(ours))
+        ours = _numbered(ours)
+        theirs = _numbered(self._owners(shaped, split)) if split in shaped.splits else ours[:0]
+        lacking = int(np.sum(~np.isin(ours, theirs)))
+        if lacking:
+            raise UnknownExposure(
+                f"its options for reading the files change or leave out {lacking:,} of the "
+                f"{len(ours):,} samples in `{split}`"
+            )
+        order = np.argsort(theirs)
+        return np.asarray(order[np.searchsorted(theirs[order], ours)])
+
+    def predict_request(self, rows: pa.Table, predict: Predict) -> pa.Table:
+        return predict(in_trained_types(rows, self.data))
+
+    @property
+    def renamed_columns(self) -> dict[str, str]:
+        outputs = [column.name for column in self.answer_columns()]
+        renames = self.data.config.feature_map.items()
+        return {new: old for old, new in renames if new not in outputs}
 
 
 class SequenceObjective(RecordObjective):
     data: SequenceStore
-    shaping = (*RecordObjective.shaping, "fold_case")
 
     @classmethod
     def given_splits(cls, config: SequencesConfig, run: Ingestion) -> set[str]:
-        by_start = config.val_start is not None or config.test_start is not None
-        if config.split == "leave_one_out" or by_start:
+        if config.split == "leave_one_out" or config.splits.has_starts:
             return set(SPLITS)
         return super().given_splits(config, run)
 
-    @classmethod
-    def with_ratios(cls, config: SequencesConfig, val: float, test: float) -> dict[str, Any]:
-        return super().with_ratios(config, val, test) | {"labels": config.labels or "next_item"}
+    @functools.cached_property
+    def _recommender(self) -> Recommender:
+        return Recommender(self.data, self.exclude_seen)
 
-    def _scheme(self) -> Labels:
-        labels = label_plan(self.data, "train").get(self.data.item_field)
-        if labels is None or labels.type == "identity":
-            raise ConfigError("A sweep hides items and ranks them. Set `labels: next_item`.")
-        return labels
+    @functools.cached_property
+    def task(self) -> ItemRanking:
+        has_ranks = self._recommender.ranks_items
+        if not has_ranks and any(map(ItemRanking.needs_ranks, self.wanted)):
+            raise ConfigError(
+                "Semantic ids are ranked as whole items. Set `labels` to `next_item`, or to a "
+                f"`next_k` of {self.data.item_width}; or else judge by `loss`."
+            )
+        return ItemRanking(self.data.vocab_size, self.wanted, has_ranks)
 
-    @property
-    def _is_semantic(self) -> bool:
-        return self.data.item_field in self.data.semantic_fields
-
-    @property
-    def _ranks_items(self) -> bool:
-        """Whether the labels are whole items, of which the model is shown no digit."""
-        labels = self._scheme()
-        if labels.type == "next_k":
-            return labels.next_k % self.data.item_width == 0
-        return labels.type != "function" or not self._is_semantic
-
-    @property
-    def _asks_next(self) -> bool:
-        """Whether the first labels of a row are the next item, as `predict` needs."""
-        return self._ranks_items and self._scheme().type != "function"
-
-    @property
-    def metrics(self) -> tuple[str, ...]:
-        if not self._ranks_items:
-            if any(_AT_K.fullmatch(name) or name in ("mrr", "accuracy") for name in self.wanted):
-                raise ConfigError(
-                    "Semantic ids are ranked as whole items. Set `labels` to `next_item`, or to a "
-                    f"`next_k` of {self.data.item_width}; or else judge by `loss`."
-                )
-            return ("loss",)
-        usual = ("recall@10", "ndcg@10", "recall@5", "ndcg@5", "mrr", "accuracy", "loss")
-        return tuple(dict.fromkeys((*usual, *filter(_AT_K.fullmatch, sorted(self.wanted)))))
+    def targets(self, batch: SequenceBatch) -> "Tensor":
+        return self._recommender.answers(batch)
 
     @property
     def for_evaluation(self) -> SequenceStore:
         """A row for each event, so that `sequence_length` does not decide which are scored."""
         return self.data.with_options(for_scoring=True, keep_earlier_items=self.exclude_seen)
 
-    def code(self) -> Any:
+    def evaluate_batch(self, model: Any, batch: SequenceBatch) -> Outcomes:
+        output = model(batch)
+        losses = self._recommender.by_event(to_numpy(self.loss(output, batch)), batch)
+        ranks = None
+        if self.task.has_ranks:
+            ranks = self._recommender.ranks(model, batch, output, self.task.largest_k)
+        return self.task.outcomes(RankedItems(losses, ranks))
+
+    def code(self) -> object:
         return [labels.function for labels in self.data.config.labels.values()]
 
-    def _labels(self, batch: Any) -> Any:
-        return batch[1].labels[self.data.item_field].long()
+    def bundled_config(self) -> dict[str, Any]:
+        bundled = {}
+        for name, labels in self.data.config.labels.items():
+            bundled[name] = labels.given()
+            if labels.function:
+                bundled[name]["function"] = load_function(labels.function)
+        return super().bundled_config() | {"labels": bundled}
 
-    def size(self, batch: Any) -> int:
-        return len(self._labels(batch))
-
-    def _checked(self, output: Any, batch: Any) -> Any:
-        shape = self.size(batch), self.data.vocab_size
-        require_shape(output, shape, "for each label, a score for each token")
-        return output
-
-    def loss(self, output: Any, batch: Any) -> Any:
-        from torch.nn.functional import cross_entropy
-
-        return cross_entropy(self._checked(output, batch), self._labels(batch), reduction="none")
-
-    def _scored_labels(self, batch: Any) -> tuple[np.ndarray, np.ndarray]:
-        """For each event, the first of the labels that stand for it, and their number."""
-        location = batch[1].label_location.get(self.data.item_field)
-        # A label function need not say where its labels are, and each then counts for itself.
-        rows = np.arange(self.size(batch)) if location is None else to_numpy(location[:, 0])
-        starts = np.flatnonzero(starts_of_runs(rows))
-        stops = np.append(starts[1:], len(rows))
-        counts = np.minimum(stops - starts, self.data.item_width)
-        return (starts if self._asks_next else stops - counts), counts
-
-    def _lacks_history(self, batch: Any) -> np.ndarray:
-        """For each row, whether the model knows no item of it."""
-        first_tokens = batch[0].transformed_sequences[self.data.item_field][:, 0]
-        return np.asarray(to_numpy(first_tokens) == self.data.masking_token)
-
-    def _eligible(self, output: Any, batch: Any, labels: np.ndarray) -> Any:
-        """The scores at these labels, with minus infinity for what is never recommended."""
-        field = self.data.item_field
-        scores = output[labels].float()
-        scores[:, ~self.data.knows(np.arange(scores.shape[1]))] = -math.inf
-        if self.exclude_seen:
-            rows, columns = batch[1].label_location[field][labels].T
-            seen = batch[0].transformed_sequences[field][rows].long()
-            later = columns.new_tensor(range(seen.shape[1])) > columns[:, None]
-            scores.scatter_(1, seen.masked_fill(later, self.data.masking_token), -math.inf)
-            if batch[0].earlier_items is not None:
-                scores.scatter_(1, batch[0].earlier_items[rows].long(), -math.inf)
-        return scores
-
-    def judge(self, model: Any, batch: Any) -> Outcomes:
-        output = self._checked(model(batch), batch)
-        first_labels, counts = self._scored_labels(batch)
-        scored = ranges(first_labels, counts)
-        by_label = to_numpy(self.loss(output, batch))[scored].astype(np.float64)
-        losses = np.add.reduceat(by_label, offsets_of(counts)[:-1]) / counts
-        if not self._ranks_items:
-            return {"loss": losses}
-        if self._is_semantic:
-            ranks = self._ranks_by_digits(model, batch)
-        else:
-            ranks = self._ranks(output, batch, first_labels)
-        if self._asks_next:
-            rows = to_numpy(batch[1].label_location[self.data.item_field][first_labels, 0])
-            is_bare = self._lacks_history(batch)[rows]
-            answers = to_numpy(self._labels(batch))[scored].reshape(len(ranks), -1)
-            ranks[is_bare] = self._ranks_by_popularity(answers[is_bare])
-        return {"rank": ranks, "loss": losses}
-
-    def _ranks(self, output: Any, batch: Any, labels: np.ndarray) -> np.ndarray:
-        scores = self._eligible(output, batch, labels)
-        of_answer = scores.gather(1, self._labels(batch)[labels, None])
-        # A tie takes the mean of its ranks, so a model that scores everything alike gains nothing.
-        ranks = ((scores > of_answer).sum(1) + (scores >= of_answer).sum(1) + 1) / 2
-        ranks[of_answer[:, 0] == -math.inf] = math.inf
-        return np.array(to_numpy(ranks), np.float64)
-
-    def _ranks_by_digits(self, model: Any, batch: Any) -> np.ndarray:
-        asked = [int(match[2]) for match in map(_AT_K.fullmatch, self.metrics) if match]
-        decoder = Decoder(self.data, batch)
-        beam = max(self.data.config.beam_width, *asked)
-        return decoder.ranks(decoder.search(model, beam, self.exclude_seen))
-
-    def _ranks_by_popularity(self, answers: np.ndarray) -> np.ndarray:
-        """Of items, by their tokens, in what `predict` gives for an empty history."""
-        ranks = np.full(len(answers), math.inf)
-        is_item = answers[:, 0] != self.data.masking_token
-        if is_item.any() and (popularity := self.data.popularity):
-            ids = self.data.values_of(self.data.item_field, answers[is_item].reshape(-1))
-            ranks[is_item] = popularity.ranks(ids)
-        return ranks
-
-    def summarise(self, outcomes: Outcomes) -> dict[str, float]:
-        if math.isnan(loss := mean(outcomes["loss"])):
-            return dict.fromkeys(self.metrics, math.nan)
-        if "rank" not in outcomes:
-            return {"loss": loss}
-        ranks = outcomes["rank"].astype(np.float64)
-        found = {"mrr": mean(1 / ranks), "accuracy": mean(ranks <= 1), "loss": loss}
-        for match in filter(None, map(_AT_K.fullmatch, self.metrics)):
-            gains = 1 if match[1] == "recall" else 1 / np.log2(ranks + 1)
-            found[match[0]] = mean((ranks <= int(match[2])) * gains)
-        return {name: found[name] for name in self.metrics}
-
-    def kept_shards(self) -> Any:
+    def kept_shards(self) -> object:
         return [self.data.content.get(key) for key in _KEPT]
 
-    def carry(self) -> dict[str, Any]:
-        labels = {}
-        for name, one in self.data.config.labels.items():
-            labels[name] = one.given()
-            if one.function:
-                labels[name]["function"] = load_function(one.function)
-        return super().carry() | {"labels": labels}
-
-    def translate(self, trained: TrainedModel, split: str, job: Job) -> Iterator[Any]:
-        if _asked(trained.data) != _asked(self.data):
+    def batches_for(self, trained: TrainedModel, split: str, job: Job) -> Iterator[SequenceBatch]:
+        if _tokens_asked(trained.data) != _tokens_asked(self.data):
             raise Incomparable("its `labels` ask for other tokens")
-        shaped = self.shaped_for(trained.data, job)
-        bridge = Bridge(shaped, trained.data, split, job.batch_size)
-        for positions, batch_slice in batches_of(self.positions_in(shaped, split), job):
-            yield bridge.batch(bridge.read(positions), batch_slice)
+        shaped = self._shaped_for(trained.data, job)
+        remapper = IdRemapper(shaped, trained.data, split, job.batch_size)
+        for samples in _in_batches(self._positions_in(shaped, split), job):
+            yield remapper.batch(remapper.read(samples.positions), samples.slots)
 
-    def owners(self, data: SequenceStore, split: str) -> np.ndarray:
+    def _owners(self, data: SequenceStore, split: str) -> np.ndarray:
         return users_of_scored(data, split)
 
     def sample_keys(self, split: str, earlier: SequenceStore, job: Job) -> SampleKeys:
         """Where whole users are held out, one that the earlier model trained on is seen too."""
-        shaped = self.shaped_for(earlier, job)
+        shaped = self._shaped_for(earlier, job)
         events, users = keys_of_events(shaped, split, earlier)
         if split != "test":
             return {"event": events, "user": users}
-        positions = self.positions_in(shaped, split)
+        positions = self._positions_in(shaped, split)
         # Under `split` both models have trained on a user's past, and the user tells nothing.
         users = events if self.data.config.split else users
         return {"event": events[positions], "user": users[positions]}
@@ -235,34 +206,28 @@ class SequenceObjective(RecordObjective):
     def changes_move_samples(self, earlier: SequenceStore) -> bool:
         return self.data.content["user_field"] != earlier.content["user_field"]
 
-    def request_columns(self, job: Job) -> list[Column]:
-        return columns_read(plan_reading(self.data.config, job.ingestion())[1])
-
-    def answer_columns(self) -> list[Column]:
-        types = {"rank": pa.int64(), "prediction": None, "probability": pa.float64()}
-        types["by_popularity"] = pa.bool_()
-        return [Column(name, kind, required=True) for name, kind in types.items()]
-
     def plan_predictions(self, trained: TrainedModel, path: str, job: Job) -> Plan:
-        if not self._asks_next:
+        if not self._recommender.asks_next:
             raise ConfigError(
                 "`predict` needs `labels` that ask for whole items: `next_item`, `random_mask` or "
                 "`next_k`. Load the model with raydata.load_model, and call it on batches."
             )
         request = self._ingest_request(path, job)
         review = RequestReview(request, self.data)
-        self._tell(review, path, job)
-        bridge = Bridge(request, self.data, "train", job.batch_size, list(review.unusable))
-        work = functools.partial(self._predict, trained, bridge, review.unusable, job.top_k)
-        return work, list(batches_of(np.arange(request.splits["train"]), job))
+        review.report(path, job.findings)
+        remapper = IdRemapper(request, self.data, "train", job.batch_size, list(review.unusable))
+        predict = functools.partial(
+            self._predict, trained, remapper, review.unusable, job.ranking_length
+        )
+        return predict, list(_in_batches(np.arange(request.splits["train"]), job))
 
-    def _ingest_request(self, path: str, job: Job) -> Any:
+    def _ingest_request(self, path: str, job: Job) -> SequenceStore:
         config = self.data.config
         fields = self.data.content["fields"]
         ids = [name for name, stats in fields.items() if stats.get("id")]
-        # The new histories keep their own ids, clear of the reserved tokens. The bridge maps them.
+        # The new histories keep their own ids, clear of the reserved tokens, until `IdRemapper`.
         shifts = dict.fromkeys(self.data.semantic_fields, abs(config.padding_token) + 1)
-        return ingest_new(
+        return _ingest_new(
             RequestStore(self.data.uri, self.data.manifest, config),
             path,
             job,
@@ -276,44 +241,30 @@ class SequenceObjective(RecordObjective):
             num_negatives=0,
         )
 
-    def _tell(self, review: RequestReview, path: str, job: Job) -> None:
-        if review.unknown_events:
-            reason = f"{review.unknown_events:,} of its events, whose items the model does not know"
-            job.rejected.append({"source": path, "reason": reason})
-        if review.bare_histories and not self.data.popularity:
-            reason = (
-                f"{review.bare_histories:,} of its histories, which have no known item. This "
-                "version keeps no popular items, and its store is gone; run its sweep again"
-            )
-            job.rejected.append({"source": path, "reason": reason})
-        for name, count in sorted((+review.unknown_values).items()):
-            job.warnings.append(f"{count:,} values of {name!r} are new, and count as missing.")
-
     def _predict(
         self,
         trained: TrainedModel,
-        bridge: Bridge,
+        remapper: IdRemapper,
         unusable: dict[str, str],
-        top_k: int,
-        ticket: tuple[np.ndarray, BatchSlice],
+        count: int,
+        samples: _Samples,
     ) -> pa.Table:
-        positions, batch_slice = ticket
-        histories = bridge.read(positions)
-        batch = bridge.batch(histories, batch_slice, ask_next=True)
-        is_bare = self._lacks_history(batch)
-        best = self._best_by_digits if self._is_semantic else self._best
+        recommender = self._recommender
+        histories = remapper.read(samples.positions)
+        batch = remapper.batch(histories, samples.slots, ask_next=True)
+        is_bare = recommender.lacks_history(batch)
 
-        def ask(model: Any, on_device: Any) -> pa.Table:
-            return best(top_k, GuardedModel(model, unusable), on_device)
+        def ask(model: Any, on_device: SequenceBatch) -> pa.Table:
+            return recommender.best(GuardedModel(model, unusable), on_device, count)
 
-        parts = [self._most_popular(top_k, np.flatnonzero(is_bare))]
+        parts = [recommender.most_popular(np.flatnonzero(is_bare), count)]
         if not is_bare.all():
-            ranked = trained.run(ask, batch)
-            parts.append(ranked.filter(~is_bare[ranked["row"].to_numpy()]))
+            best = trained.run(ask, batch)
+            parts.append(best.filter(~is_bare[best["row"].to_numpy()]))
         table = pa.concat_tables(parts).sort_by("row")
         rows = table["row"].to_numpy()
         ranks = 1 + np.arange(len(rows)) - np.searchsorted(rows, rows)
-        user = bridge.data.content["user_field"]
+        user = remapper.data.content["user_field"]
         columns = {
             user: pa.array(histories[user]).take(rows),
             "rank": ranks,
@@ -321,42 +272,92 @@ class SequenceObjective(RecordObjective):
             "probability": table["probability"],
             "by_popularity": is_bare[rows],
         }
-        return pa.table(columns).filter(ranks <= top_k)
+        return pa.table(columns).filter(ranks <= count)
 
-    def _most_popular(self, top_k: int, rows: np.ndarray) -> pa.Table:
-        if not (len(rows) and (popularity := self.data.popularity)):
-            nothing = np.zeros(0, np.int64)
-            return _listed(nothing, self.data.values_of(self.data.item_field, nothing), nothing)
-        count = min(top_k, len(popularity.ids))
-        places = np.tile(np.arange(count), len(rows))
-        return _listed(rows.repeat(count), popularity.ids.take(places), popularity.shares[places])
-
-    def _best(self, top_k: int, model: Any, batch: Any) -> pa.Table:
-        first_labels, _ = self._scored_labels(batch)
-        scores = self._eligible(model(batch), batch, first_labels)
-        best = scores.topk(min(top_k, scores.shape[1]))
-        probabilities = to_numpy(scores.softmax(1).gather(1, best.indices))
-        rows, ranks = np.nonzero(to_numpy(best.values) > -np.inf)
-        items = self.data.values_of(self.data.item_field, to_numpy(best.indices)[rows, ranks])
-        return _listed(rows, items, probabilities[rows, ranks])
-
-    def _best_by_digits(self, top_k: int, model: Any, batch: Any) -> pa.Table:
-        """Items that share their digits share their probability too."""
-        decoder = Decoder(self.data, batch)
-        catalog = self.data.catalog(self.data.item_field)
-        found = decoder.search(model, max(self.data.config.beam_width, top_k), self.exclude_seen)
-        sizes = catalog.sizes[found.leaves]
-        items = catalog.ids.take(ranges(catalog.first_items[found.leaves], sizes))
-        probabilities = np.exp(found.log_probabilities) / sizes
-        return _listed(decoder.rows[found.rows].repeat(sizes), items, probabilities.repeat(sizes))
+    def request_columns(self, job: Job) -> list[Column]:
+        return _columns_read(read_histories(self.data.config, job.ingestion())[1])
 
 
-def _listed(rows: np.ndarray, items: pa.Array, probabilities: np.ndarray) -> pa.Table:
-    """Recommendations, row after row and the best first."""
-    return pa.table({"row": rows, "item": items, "probability": probabilities.astype(np.float64)})
+class ItemObjective(RecordObjective):
+    data: ItemStore
+    task = SelfSupervised()
+
+    def targets(self, batch: ItemData) -> None:
+        return None
+
+    def size(self, batch: ItemData) -> int:
+        tokens = getattr(batch, "text_tokens", None)
+        columns = (batch.item_ids, tokens, *batch.transformed_features.values())
+        return next(len(column) for column in columns if column is not None)
+
+    def evaluate_batch(self, model: Any, batch: ItemData) -> Outcomes:
+        return self.task.outcomes(model.loss(batch), None)
+
+    def bundled_config(self) -> dict[str, Any]:
+        config = self.data.config
+        bundled = super().bundled_config()
+        if config.category_maps:
+            bundled["category_maps"] = {
+                name: json.loads(storage.read_bytes(source)) if isinstance(source, str) else source
+                for name, source in config.category_maps.items()
+            }
+        if config.tokenizer_config:
+            bundled["tokenizer_config"] = config.tokenizer_config.given()
+        return bundled
+
+    def batches_for(self, trained: TrainedModel, split: str, job: Job) -> Iterator[ItemData]:
+        if trained.data.content.get("codebooks") != self.data.content.get("codebooks"):
+            raise Incomparable("its semantic ids come from other codebooks")
+        options = {key: getattr(trained.data.config, key) for key in self.data.batch_options}
+        shaped = self._shaped_for(trained.data, job)
+        source = shaped.with_options(**options).source(in_order(split, job.batch_size))
+        for samples in _in_batches(self._positions_in(shaped, split), job):
+            yield source.assemble(source.read(0, samples.positions), samples.slots)
+
+    def _owners(self, data: ItemStore, split: str) -> np.ndarray:
+        tables = ChunkReader(data.shards, data.content["splits"][split]).tables()
+        return np.concatenate([hash_ids(stored_ids(rows)) for rows in tables])
+
+    def sample_keys(self, split: str, earlier: ItemStore, job: Job) -> SampleKeys:
+        """An item is known by its id. `_positions_in` makes sure that both stores read it alike."""
+        return {"id": self._owners(self.data, split)}
+
+    def changes_move_samples(self, earlier: ItemStore) -> bool:
+        return self.data.content["id_field"] != earlier.content["id_field"]
+
+    def plan_predictions(self, trained: TrainedModel, path: str, job: Job) -> Plan:
+        if self.data.config.semantic_ids:
+            raise ConfigError(
+                "New items would get other semantic ids. Ingest them into the model's store with "
+                "`keep_ids`, and call the model on its batches."
+            )
+        job.ranks_nothing("the model's output for each item")
+        items = _ingest_new(self.data, path, job, keep_item_id=True)
+        unusable = unusable_fields(items, self.data)
+        predict = functools.partial(self._predict, trained, unusable)
+        return plan_batches(in_trained_shapes(items, self.data, unusable), job.batch_size, predict)
+
+    def _predict(
+        self,
+        trained: TrainedModel,
+        unusable: dict[str, str],
+        source: ItemSource,
+        slices: list[BatchSlice],
+    ) -> pa.Table:
+        (batch,) = source.batches(slices)
+        ids = to_numpy(batch.item_ids)
+        output = trained.run(lambda model, items: model(guarded(items, unusable)), batch)
+        return pa.table({self.data.content["id_field"]: ids} | self.task.describe(output, len(ids)))
+
+    def request_columns(self, job: Job) -> list[Column]:
+        return _columns_read(read_items(self.data.config, job.ingestion())[1])
+
+    @property
+    def extras(self) -> list[str]:
+        return ["text"] if self.data.config.text_fields else []
 
 
-def _asked(data: SequenceStore) -> Any:
+def _tokens_asked(data: SequenceStore) -> int | str | None:
     """What decides which tokens are labels, besides the next item."""
     labels = label_plan(data, "train").get(data.item_field)
     if labels and labels.type == "next_k":
@@ -364,3 +365,37 @@ def _asked(data: SequenceStore) -> Any:
     if labels and labels.type == "function":
         return name_of(labels.function)
     return None
+
+
+def _in_batches(positions: np.ndarray, job: Job) -> Iterator[_Samples]:
+    """The samples that the job scores, batch by batch."""
+    if job.only is not None:
+        positions = positions[job.only]
+    for step, start in enumerate(range(0, len(positions), job.batch_size)):
+        in_batch = positions[start : start + job.batch_size]
+        yield _Samples(in_batch, BatchSlice(0, step, 0, len(in_batch)))
+
+
+def _numbered(owners: np.ndarray) -> np.ndarray:
+    """Hashes of each owner, of its place among its equals, and of their number."""
+    order = np.argsort(owners, kind="stable")
+    first = np.searchsorted(owners[order], owners, "left")
+    stop = np.searchsorted(owners[order], owners, "right")
+    return mix(owners, np.argsort(order) - first, stop - first)
+
+
+def _columns_read(table: RoleTable) -> list[Column]:
+    names = columns_of(table.first) or table.options.history_fields or ()
+    return list(map(Column, names))
+
+
+def _ingest_new(like: StoreType, path: str, job: Job, **changes: Any) -> StoreType:
+    """The files at `path`, as one split, under the config of `like` with `changes`."""
+    unset = dict.fromkeys(("limit_files", "file_format", "format"))
+    unsplit = {"val_ratio": 0, "test_ratio": 0, "split_by_name": False}
+    store = job.ingest(like, data_folder=path, **unset | unsplit | changes)
+    counts = store.report["counts"]
+    filtered = counts.get("rows_filtered_out") or counts.get("events_filtered_out")
+    if filtered:
+        job.findings.reject(path, f"{filtered:,} of its rows, by the model's `filter`")
+    return store

@@ -1,7 +1,7 @@
-"""Models on tables."""
+"""Models on tables, and new rows for them, whose columns may come in other types."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,67 +9,57 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raydata.core.errors import ConfigError, InputError
+from raydata.core.io.storage import File
 from raydata.core.loader import tensors
 from raydata.core.loader.blocks import transform_rows
 from raydata.core.order.hashing import mix
 from raydata.core.order.positions import SPLITS
 from raydata.core.store.chunks import ChunkReader, decode_schema
 from raydata.core.store.ingestion import Ingestion
-from raydata.formats.columns import TEXT, array_of, hash_values, is_list, lengths_of
+from raydata.formats.columns import (
+    TEXT,
+    array_of,
+    hash_values,
+    ids_as_text,
+    is_list,
+    lengths_of,
+    map_values,
+    standardise,
+)
 from raydata.formats.files import detect
-from raydata.formats.options import ReadOptions, match_column
+from raydata.formats.options import ColumnType, ReadOptions, TextOptions, match_column
+from raydata.formats.values import DATE_TYPE, convert, typed
 from raydata.kinds.tables.config import TableConfig
 from raydata.kinds.tables.ingest import files_by_split, only_hashed, tidy_columns
-from raydata.kinds.tables.new_rows import (
-    as_in_training,
-    each_by_itself,
-    require_usable,
-    unknown_categories,
-)
+from raydata.kinds.tables.preprocessing import CategoryStep, as_floats, category_codes, numbers_of
 from raydata.kinds.tables.store import TableStore
-from raydata.records import named_columns
-from raydata.records.reading import Work
+from raydata.records.listing import files_of
 from raydata.records.splits import seconds_at
-from raydata.tasks.base import Incomparable, SampleKeys
-from raydata.tasks.jobs import Column, Job, Plan, TrainedModel, mark_untyped, with_warnings
-from raydata.tasks.tabular import Tabular, answer
+from raydata.records.table import RoleTable, TablePart, require_exact_ids
+from raydata.records.vocabulary import FLAGS
+from raydata.tasks.base import Column
+from raydata.tasks.classification import Classes
+from raydata.tasks.jobs import Job, Plan, Predictions, TrainedModel
+from raydata.tasks.objective import Incomparable, SampleKeys
+from raydata.tasks.requests import Predict, by_part, by_type, mark_untyped
+from raydata.tasks.supervised import Describe, Tabular, output_of
 
 _ROWS_AT_ONCE = 8192
-
-
-def _tables(data: TableStore, split: str) -> Iterator[pa.Table]:
-    for table in ChunkReader(data.shards, data.content["splits"][split]).tables():
-        yield from _slices(table)
-
-
-def _slices(table: pa.Table) -> Iterator[pa.Table]:
-    return (table.slice(at, _ROWS_AT_ONCE) for at in range(0, table.num_rows, _ROWS_AT_ONCE))
-
-
-def _only(tables: Iterator[pa.Table], flags: np.ndarray | None) -> Iterator[pa.Table]:
-    start = 0
-    for rows in tables:
-        kept = rows if flags is None else rows.filter(flags[start : start + rows.num_rows])
-        start += rows.num_rows
-        if kept.num_rows:
-            yield kept
-
-
-def _hash_rows(matrix: np.ndarray) -> np.ndarray:
-    matrix = matrix + 0  # makes -0.0 and 0.0 one value
-    bits = np.ascontiguousarray(matrix).view(f"u{matrix.itemsize}").astype(np.uint64)
-    return np.asarray(bits @ (mix(np.arange(bits.shape[1])) | np.uint64(1)))
-
-
-def _for_model(trained: TrainedModel, batch: dict[str, Any], position: int) -> Any:
-    if trained.transform:
-        batch = transform_rows(trained.transform, batch, position)
-    return tensors.to_torch(batch) if trained.is_torch else batch
+#: As seconds this is the year 5138, and as milliseconds 1973.
+_LATEST = 1e11
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+#: A number past float32 is usable if `normalize` brings it below this, as training had its like.
+_LARGEST_NORMALISED = 1e9
+_READINGS: dict[ColumnType, tuple[str, str]] = {
+    "float": ("decimal point", "decimal comma"),
+    "date": ("date, day first", "date, month first"),
+}
 
 
 class TableObjective(Tabular):
     data: TableStore
-    applies_transform = takes_rows = True
+    applies_transform = True
+    takes_rows = True
     sweep_keys = ("drop_na", "normalize", "drop_columns")
 
     @classmethod
@@ -83,22 +73,13 @@ class TableObjective(Tabular):
 
     @classmethod
     def given_splits(cls, config: TableConfig, run: Ingestion) -> set[str]:
-        by_start = config.val_start is not None or config.test_start is not None
-        return set(SPLITS) if by_start else set(files_by_split(config, run))
-
-    @classmethod
-    def ratios(cls, config: TableConfig) -> tuple[float, float]:
-        return config.val_size, config.test_size
-
-    @classmethod
-    def with_ratios(cls, config: TableConfig, val: float, test: float) -> dict[str, Any]:
-        return {"val_size": val, "test_size": test}
+        return set(SPLITS) if config.splits.has_starts else set(files_by_split(config, run))
 
     @property
-    def classes(self) -> list[Any]:
+    def classes(self) -> Classes:
         return self.data.classes
 
-    def targets(self, batch: Any) -> Any:
+    def targets(self, batch: Mapping[str, Any]) -> Any:
         classes = self.classes
         if not classes or isinstance(classes[0], str):
             return batch["target"]
@@ -114,7 +95,7 @@ class TableObjective(Tabular):
                 "torch model such as raydata.models.MLP, or remove `id_columns`."
             )
 
-    def kept_shards(self) -> Any:
+    def kept_shards(self) -> object:
         return self.data.content.get("ids")
 
     def arrays(self, split: str) -> dict[str, np.ndarray]:
@@ -145,7 +126,7 @@ class TableObjective(Tabular):
         is_same_rule = by_time or (by_key and today.split_seed == then.split_seed)
         return not (is_same_rule and 0 < today.test_size <= then.test_size)
 
-    def translate(self, trained: TrainedModel, split: str, job: Job) -> Iterator[Any]:
+    def batches_for(self, trained: TrainedModel, split: str, job: Job) -> Iterator[dict[str, Any]]:
         theirs: TableStore = trained.data
         classes = theirs.classes
         position = 0
@@ -163,9 +144,8 @@ class TableObjective(Tabular):
         """A split's rows, with the columns of another store in its types."""
         if (theirs.task, theirs.config.target) != (self.data.task, self.data.config.target):
             raise Incomparable(f"it does {theirs.task} on {theirs.config.target!r}")
-        columns = [step["column"] for step in theirs.preprocessing.steps]
-        columns += theirs.config.id_columns
-        return (as_in_training(rows, theirs) for rows in self._rows_with(split, columns, job))
+        tables = self._rows_with(split, _columns_used(theirs), job)
+        return (_as_in_training(rows, theirs) for rows in tables)
 
     def _rows_with(self, split: str, columns: list[str], job: Job) -> Iterator[pa.Table]:
         """A split's rows, read again from the files if it takes columns that are now dropped."""
@@ -197,65 +177,245 @@ class TableObjective(Tabular):
 
     def request_columns(self, job: Job) -> list[Column]:
         """Whole numbers and categories get no type, as a client may send any of several."""
-        config = self.data.config
-        stored = decode_schema(self.data.content["splits"]["train"]["schema"])
-        steps = self.data.preprocessing.steps
+        stored = _stored_schema(self.data)
         fractions = {field.name for field in stored if pa.types.is_floating(field.type)}
-        used = [*(step["column"] for step in steps), *config.id_columns]
-        columns = [Column(name, pa.float64() if name in fractions else None, True) for name in used]
-        others = dict.fromkeys([*stored.names, *config.drop_columns])
+        used = _columns_used(self.data)
+        columns = [
+            Column(name, pa.float64() if name in fractions else None, required=True)
+            for name in used
+        ]
+        others = dict.fromkeys([*stored.names, *self.data.config.drop_columns])
         return columns + [Column(name) for name in others if not match_column(name, used)]
 
-    def predict_request(self, rows: pa.Table, predict: Callable[[Any], pa.Table]) -> pa.Table:
-        return predict(each_by_itself(rows, self.data))
+    def predict_request(self, rows: pa.Table, predict: Predict) -> pa.Table:
+        return predict(_each_by_itself(rows, self.data))
 
     def plan_predictions(self, trained: TrainedModel, path: str, job: Job) -> Plan:
-        config = self.data.config
         run = job.ingestion()
+        files = files_of(path, run)
+        parts = RoleTable(run, files, self._read_options(files[0])).parts()
+        job.findings.rejected += run.rejected
+        return functools.partial(self._predict, trained, self.describer(job)), parts
+
+    def _read_options(self, first_file: File) -> ReadOptions:
+        """In a file without types, every column is text unless the model had numbers in it."""
+        config = self.data.config
         steps = self.data.preprocessing.steps
-        files = named_columns.files_of(path, run)
-        used = [step["column"] for step in steps]
-        hints = (*used, *config.id_columns, config.target, *config.drop_columns)
-        first = detect(files[0], ReadOptions(options=config.text, hints=hints))
-        names = list(first.dialect.columns) if first.dialect else []
+        hints = (*_columns_used(self.data), config.target, *config.drop_columns)
+        dialect = detect(first_file, ReadOptions(options=config.text, hints=hints)).dialect
+        names = list(dialect.columns) if dialect else []
         numbers = {match_column(step["column"], names) for step in steps if "fill" in step}
-        types = {n: t for n, t in config.text.types.items() if match_column(n, names)}
-        options = ReadOptions(
+        declared = config.text.types
+        types = {name: declared[name] for name in declared if match_column(name, names)}
+        return ReadOptions(
             options=config.text.model_copy(update={"types": types}),
             ids=tuple(name for name in names if name not in numbers),
             hints=hints,
         )
-        plan = named_columns.plan_reading(run, files, options).plan()
-        job.rejected += run.rejected
-        return functools.partial(self._predict, trained, self.describer(job), options), plan
 
-    def _predict(
-        self, trained: TrainedModel, describe: Any, options: ReadOptions, work: Work
-    ) -> pa.Table:
+    def _predict(self, trained: TrainedModel, describe: Describe, part: TablePart) -> Predictions:
         """Each row keeps the columns that are no features, such as its id."""
-        results = []
         encoding = self.data.encoding
-        unknown: dict[str, str] = {}
-        for block in named_columns.read_work(options, work):
+        declared = list(self.data.config.text.types)
+        tables = []
+        warnings: dict[str, str] = {}
+        for block in part.blocks():
             names = block.table.column_names
             used = {match_column(step["column"], names) for step in encoding.preprocessing.steps}
             try:
-                wanted = used | set(encoding.ids.columns_in(names))
-                raw = block.table.select([name for name in names if name in wanted])
-                raw = as_in_training(pa.table(tidy_columns(raw, block.data.uri)), self.data)
-                require_usable(raw, self.data)
-                inputs = encoding.inputs(raw)
-                unknown = unknown_categories(raw, self.data) | unknown
+                needed = used | set(encoding.ids.columns_in(names))
+                rows = block.table.select([name for name in names if name in needed])
+                rows = _as_in_training(pa.table(tidy_columns(rows, block.data.uri)), self.data)
+                _require_usable(rows, self.data)
+                inputs = encoding.inputs(rows)
+                warnings = _unknown_categories(rows, self.data) | warnings
             except InputError as error:
                 raise InputError(f"{block.data.uri}: {error}") from error
-            for at in range(0, block.table.num_rows, _ROWS_AT_ONCE):
-                rows = block.table.slice(at, _ROWS_AT_ONCE)
-                batch = {name: own[at : at + _ROWS_AT_ONCE] for name, own in inputs.items()}
-                output = trained.run(answer, _for_model(trained, batch, at))
-                found = describe(output, rows.num_rows)
-                kept = {f"input_{n}" if n in found else n: rows[n] for n in names if n not in used}
-                texts = [n for n, own in kept.items() if block.data.dialect and own.type == TEXT]
-                untyped = [n for n in texts if not match_column(n, list(options.options.types))]
-                results.append(mark_untyped(pa.table(kept | found), untyped))
-        table = pa.concat_tables(results or [pa.table({})], promote_options="permissive")
-        return with_warnings(table, unknown)
+            others = block.table.select([name for name in names if name not in used])
+            for start in range(0, block.table.num_rows, _ROWS_AT_ONCE):
+                batch = {name: inputs[name][start : start + _ROWS_AT_ONCE] for name in inputs}
+                output = trained.run(output_of, _for_model(trained, batch, start))
+                count = min(_ROWS_AT_ONCE, block.table.num_rows - start)
+                predicted = describe(output, count)
+                kept = {
+                    f"input_{name}" if name in predicted else name: others[name].slice(start, count)
+                    for name in others.column_names
+                }
+                untyped = [
+                    name
+                    for name, column in kept.items()
+                    if block.data.dialect
+                    and column.type == TEXT
+                    and not match_column(name, declared)
+                ]
+                tables.append(mark_untyped(pa.table(kept | predicted), untyped))
+        table = pa.concat_tables(tables or [pa.table({})], promote_options="permissive")
+        return Predictions(table, warnings=warnings)
+
+
+def _columns_used(data: TableStore) -> list[str]:
+    return [*(step["column"] for step in data.preprocessing.steps), *data.config.id_columns]
+
+
+def _tables(data: TableStore, split: str) -> Iterator[pa.Table]:
+    for table in ChunkReader(data.shards, data.content["splits"][split]).tables():
+        for start in range(0, table.num_rows, _ROWS_AT_ONCE):
+            yield table.slice(start, _ROWS_AT_ONCE)
+
+
+def _only(tables: Iterator[pa.Table], flags: np.ndarray | None) -> Iterator[pa.Table]:
+    start = 0
+    for rows in tables:
+        kept = rows if flags is None else rows.filter(flags[start : start + rows.num_rows])
+        start += rows.num_rows
+        if kept.num_rows:
+            yield kept
+
+
+def _hash_rows(matrix: np.ndarray) -> np.ndarray:
+    matrix = matrix + 0  # makes -0.0 and 0.0 one value
+    bits = np.ascontiguousarray(matrix).view(f"u{matrix.itemsize}").astype(np.uint64)
+    return np.asarray(bits @ (mix(np.arange(bits.shape[1])) | np.uint64(1)))
+
+
+def _for_model(trained: TrainedModel, batch: dict[str, Any], position: int) -> dict[str, Any]:
+    if trained.transform:
+        batch = transform_rows(trained.transform, batch, position)
+    return tensors.to_torch(batch) if trained.is_torch else batch
+
+
+def _stored_schema(data: TableStore) -> pa.Schema:
+    return decode_schema(data.content["splits"]["train"]["schema"])
+
+
+def _as_in_training(rows: pa.Table, trained: TableStore) -> pa.Table:
+    """New rows, with numbers and dates wherever the store had those."""
+    schema = _stored_schema(trained)
+    for step in trained.preprocessing.steps:
+        name = match_column(step["column"], rows.column_names)
+        if name is None or "fill" not in step:
+            continue
+        column = array_of(rows, name)
+        is_date = schema.field(step["column"]).type == DATE_TYPE
+        if column.type == TEXT:
+            column = _read(column, name, "date" if is_date else "float", trained.config.text)
+            rows = rows.set_column(rows.column_names.index(name), name, column)
+        if column.type == DATE_TYPE and not is_date:
+            raise InputError(f"{name!r} holds dates, and held numbers in training. Give numbers.")
+        if is_date and column.type != DATE_TYPE and (np.abs(numbers_of(column)) > _LATEST).any():
+            raise InputError(
+                f"{name!r} held dates in training, and these numbers are too large for seconds "
+                "since 1970. Write the dates as in 2024-01-31."
+            )
+    return rows
+
+
+def _read(column: pa.Array, name: str, column_type: ColumnType, options: TextOptions) -> pa.Array:
+    """As a text file's column of that type is read."""
+    if column_type == "float":
+        flags = pc.index_in(pc.utf8_lower(column), pa.array(FLAGS, TEXT))
+        column = pc.coalesce(flags.cast(TEXT), column)
+        # So many digits would be taken for an id, and this column is known to hold numbers.
+        column = pc.replace_substring_regex(column, r"^[-+]?\d{16,}$", r"\0.0")
+    return typed(column, name, options, declared=column_type)
+
+
+def _each_by_itself(rows: pa.Table, trained: TableStore) -> pa.Table:
+    """A request's features, with each value read as if its row had come alone."""
+    schema = _stored_schema(trained)
+    for step in trained.preprocessing.steps:
+        name = step["column"]
+        column = array_of(rows, name)
+        if "categories" in step:
+            if pa.types.is_union(column.type) or pa.types.is_floating(column.type):
+                column = by_type(column, functools.partial(_as_categories, step))
+        else:
+            column_type: ColumnType = "date" if schema.field(name).type == DATE_TYPE else "float"
+            column = by_type(column, functools.partial(_as_numbers, trained, name, column_type))
+        rows = rows.set_column(rows.column_names.index(name), name, column)
+    return rows
+
+
+def _tidied(values: pa.Array, name: str) -> pa.Array:
+    table = standardise(pa.table({name: values}), "The input")
+    return tidy_columns(table, "The input")[name]
+
+
+def _as_numbers(
+    trained: TableStore, name: str, column_type: ColumnType, values: pa.Array
+) -> pa.Array:
+    def read(texts: pa.Array) -> pa.Array:
+        if texts.type != TEXT:
+            return texts
+        # In a file, one value settles how the others are read. Here only its like are beside it.
+        options = trained.config.text
+        traits = [
+            convert(texts, reading, options, True).is_valid() for reading in _READINGS[column_type]
+        ]
+        traits.append(pc.match_substring(texts, ",").fill_null(False))
+        parts = np.packbits(np.stack(traits, axis=1), axis=1)[:, 0]
+        return by_part(texts, parts, lambda part: _read(part, name, column_type, options))
+
+    values = _tidied(map_values(values, read), name)
+    values = array_of(_as_in_training(pa.table({name: values}), trained), name)
+    return map_values(values, as_floats)
+
+
+def _as_categories(step: CategoryStep, values: pa.Array) -> pa.Array:
+    """As text. A number or a flag becomes the category that it finds by its value."""
+
+    def spelled(part: pa.Array) -> pa.Array:
+        _require_exact(part, step["column"])
+        codes = category_codes(part, step)
+        categories = pa.array(step["categories"], TEXT).take(pa.array(codes, mask=codes < 0))
+        return pc.coalesce(categories, ids_as_text(part))
+
+    values = _tidied(values, step["column"])
+    if not pa.types.is_floating(values.type):
+        return spelled(values)
+    numbers = values.to_numpy(zero_copy_only=False)
+    return by_part(values, numbers == np.floor(numbers), spelled)
+
+
+def _require_exact(categories: pa.Array, name: str) -> None:
+    if pa.types.is_floating(categories.type):
+        require_exact_ids(categories.to_numpy(zero_copy_only=False), repr(name))
+
+
+def _require_usable(rows: pa.Table, trained: TableStore) -> None:
+    """Refuse numbers that no model can take, and codes that a float has rounded."""
+    for step in trained.preprocessing.steps:
+        name = match_column(step["column"], rows.column_names)
+        if name is None:
+            continue
+        if "categories" in step:
+            _require_exact(array_of(rows, name), name)
+            continue
+        width = len(step["fill"])
+        numbers = numbers_of(array_of(rows, name), width)[:, :width]
+        with np.errstate(over="ignore"):
+            scaled = np.abs((numbers - step["offset"]) / step["scale"])
+        limits = np.where(np.abs(numbers) > _LARGEST_FLOAT32, _LARGEST_NORMALISED, _LARGEST_FLOAT32)
+        too_large = numbers[scaled > limits]
+        if len(too_large):
+            raise InputError(
+                f"{name!r} has the value {too_large[0]:g}, and a feature must fit a float32, which "
+                f"ends at {_LARGEST_FLOAT32:.1e}. Fix it, or leave it empty."
+            )
+
+
+def _unknown_categories(rows: pa.Table, trained: TableStore) -> dict[str, str]:
+    """A warning for each column that has one."""
+    warnings = {}
+    for step in trained.preprocessing.steps:
+        name = match_column(step["column"], rows.column_names)
+        if name is None or "categories" not in step:
+            continue
+        column = array_of(rows, name)
+        unknown = column.filter(category_codes(column, step) < 0).drop_null()
+        if len(unknown):
+            warnings[name] = (
+                f"{name!r} has values that the model has no category for, such as "
+                f"{unknown[0].as_py()!r}. They count as missing."
+            )
+    return warnings

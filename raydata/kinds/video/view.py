@@ -1,43 +1,134 @@
-"""Models on video clips."""
+"""Models on video clips. They are scored by clip and by video, and predict for whole videos."""
 
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any, Self
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from raydata.core.config.base import RawConfig
-from raydata.core.errors import ConfigError
-from raydata.core.io import storage
-from raydata.core.loader import tensors
+from raydata.core.errors import ConfigError, InputError
+from raydata.core.io import roots, storage
+from raydata.core.loader.tensors import to_numpy, to_torch
+from raydata.core.order.hashing import checksum, hash_text, mix
 from raydata.core.order.positions import BatchSlice
 from raydata.core.store.ingestion import Ingestion
+from raydata.formats.options import is_position
 from raydata.formats.parquet import parquet_columns
-from raydata.kinds.video import by_video, requests, scoring
+from raydata.kinds.video.catalog import VideoCatalog
 from raydata.kinds.video.config import VideoConfig
 from raydata.kinds.video.inputs import gather
 from raydata.kinds.video.source import ClipSource
 from raydata.kinds.video.store import VideoStore
-from raydata.tasks import multilabel
-from raydata.tasks.base import UNREADABLE, Incomparable, Objective, Outcomes, SampleKeys
+from raydata.media.index import FrameIndex
+from raydata.records.templates import PathTemplate
+from raydata.tasks.base import Column, LearningTask, Outcomes, PredictedColumns
+from raydata.tasks.classification import MISSED, Classes, Classification, MultiLabel
 from raydata.tasks.jobs import (
-    PATH,
-    Column,
     Job,
     Plan,
+    Predictions,
+    Skipped,
     TrainedModel,
-    in_order,
     load_batch,
-    with_rejected,
+    plan_batches,
 )
-from raydata.tasks.supervised import MISSED, WITH_MISSES, Supervised
+from raydata.tasks.objective import UNREADABLE, Incomparable, Objective, SampleKeys
+from raydata.tasks.regression import Regression
+from raydata.tasks.requests import PATH, Predict, allowed_paths, chosen_column
+from raydata.tasks.supervised import Describe, Supervised
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
+#: The column of a request that has a video's bytes.
+_VIDEO = "video"
+#: Begins the name of a metric or an outcome that is of whole videos.
+_BY_VIDEO = "video_"
 _VIDEOS_AT_ONCE = 8
 
 
-def _parquet_columns(path: str) -> list[str]:
-    return parquet_columns(path) if path.endswith(".parquet") and storage.stat(path) else []
+@dataclass(frozen=True)
+class ByVideo(LearningTask):
+    """A task on clips, with each of its metrics for whole videos too.
+
+    A video's scores are the mean of its clips', which may lie in many batches and on any rank.
+    """
+
+    by_clip: LearningTask
+
+    @property
+    def metrics(self) -> tuple[str, ...]:
+        names = self.by_clip.metrics
+        return (*names, *(_BY_VIDEO + name for name in names))
+
+    def is_minimised(self, metric: str) -> bool:
+        return self.by_clip.is_minimised(metric.removeprefix(_BY_VIDEO))
+
+    def counts_misses(self, metric: str) -> bool:
+        return self.by_clip.counts_misses(metric.removeprefix(_BY_VIDEO))
+
+    def averages_classes(self, metric: str) -> bool:
+        return self.by_clip.averages_classes(metric.removeprefix(_BY_VIDEO))
+
+    @property
+    def classifier(self) -> Classification | None:
+        return self.by_clip.classifier
+
+    def loss(self, output: "Tensor", targets: "Tensor") -> "Tensor":
+        return self.by_clip.loss(output, targets)
+
+    def outcomes(self, output: "Tensor", targets: "Tensor") -> Outcomes:
+        return self.by_clip.outcomes(output, targets)
+
+    def _of_videos(self, outcomes: Outcomes) -> Outcomes | None:
+        """The outcomes of whole videos, if the batches said which video each clip is from."""
+        if "videos" not in outcomes:
+            return None
+        whole = _summed_by_video(outcomes)
+        means = (whole["sums"].T / whole["clips"]).T
+        missed = outcomes.get(_BY_VIDEO + MISSED, np.zeros(0, np.int64))
+        return self.by_clip.outcomes(means, whole["labels"]) | {MISSED: missed}
+
+    def summarise(self, outcomes: Outcomes) -> dict[str, float]:
+        videos = self._of_videos(outcomes)
+        if videos is None:
+            return self.by_clip.summarise(outcomes)
+        task = self.by_clip
+        fitted = {}
+        if self.classifier and self.classifier.decision.is_rule:
+            # A threshold is fitted on whole videos, which is what `predict` applies it to.
+            task = self.classifier.with_fitted_threshold(videos)
+            assert task.decision.threshold is not None
+            fitted["threshold"] = task.decision.threshold
+        by_video = {_BY_VIDEO + name: value for name, value in task.summarise(videos).items()}
+        return task.summarise(outcomes) | by_video | fitted
+
+    def count_samples(self, outcomes: Outcomes) -> int:
+        """Clips of one video are too much alike to count for several."""
+        return self.by_clip.count_samples(self._of_videos(outcomes) or outcomes)
+
+    def classes_in(self, outcomes: Outcomes) -> frozenset[str]:
+        return self.by_clip.classes_in(outcomes)
+
+    def describe(self, output: object, rows: int, top_k: int | None = None) -> PredictedColumns:
+        return self.by_clip.describe(output, rows, top_k)
+
+    def answer_columns(self) -> list[Column]:
+        return self.by_clip.answer_columns()
+
+
+def _summed_by_video(parts: Outcomes) -> Outcomes:
+    """From rows that each have the `sums` of some `clips` of a video, to one for each video."""
+    videos, first, places = np.unique(parts["videos"], return_index=True, return_inverse=True)
+    sums = np.zeros((len(videos), *parts["sums"].shape[1:]))
+    np.add.at(sums, places, parts["sums"])
+    clips = np.bincount(places, parts["clips"])
+    return {"videos": videos, "sums": sums, "clips": clips, "labels": parts["labels"][first]}
 
 
 class VideoObjective(Supervised):
@@ -46,179 +137,116 @@ class VideoObjective(Supervised):
 
     @classmethod
     def given_splits(cls, config: VideoConfig, run: Ingestion) -> set[str]:
-        unsplit = config.model_copy(update={"val_ratio": 0, "test_ratio": 0})
-        return {entry.split for entry in gather(unsplit).entries}
+        return VideoStore.given_splits(config)
 
     @property
-    def classes(self) -> list[Any]:
+    def classes(self) -> Classes:
         if not self.data.content["labelled"]:
             raise ConfigError("The videos have no labels. Use class folders, or label the index.")
         names = self.data.classes
         return names if len(names) == self.data.num_classes else list(range(self.data.num_classes))
 
-    def targets(self, batch: Any) -> Any:
+    @functools.cached_property
+    def task(self) -> ByVideo:
+        if not self.classes:
+            return ByVideo(Regression())
+        if self.data.config.label_type == "multi":
+            return ByVideo(MultiLabel(self.classes))
+        return ByVideo(Classification(self.classes, self.decision, has_misses=True))
+
+    def targets(self, batch: Mapping[str, Any]) -> "Tensor":
         return batch["label"]
-
-    @property
-    def _is_multi(self) -> bool:
-        return self.data.config.label_type == "multi"
-
-    @property
-    def metrics(self) -> tuple[str, ...]:
-        by_clip = multilabel.METRICS if self._is_multi and self.classes else super().metrics
-        return *by_clip, *(by_video.PREFIX + name for name in by_clip)
-
-    def is_minimised(self, metric: str) -> bool:
-        return super().is_minimised(metric.removeprefix(by_video.PREFIX))
-
-    def counts_misses(self, metric: str) -> bool:
-        return not self._is_multi and metric.removeprefix(by_video.PREFIX) in WITH_MISSES
-
-    def averages_classes(self, metric: str) -> bool:
-        metric = metric.removeprefix(by_video.PREFIX)
-        return metric == "map" or super().averages_classes(metric)
-
-    @property
-    def classifier(self) -> Self | None:
-        return None if self._is_multi or not self.classes else self
 
     @property
     def for_evaluation(self) -> VideoStore:
         return self.data.with_options(keep_video_index=True)
 
-    def loss(self, output: Any, batch: Any) -> Any:
-        if self._is_multi:
-            return multilabel.loss(output, batch["label"])
-        return super().loss(output, batch)
-
-    def judge(self, model: Any, batch: Any) -> Outcomes:
+    def evaluate_batch(self, model: Any, batch: Mapping[str, Any]) -> Outcomes:
         output = model(batch)
-        outcomes = self.judge_output(output, batch["label"])
-        if "video_index" in batch:  # a transform may have left it out
-            outcomes |= by_video.sums(self.data.manifest["content_id"], batch, output)
-        return outcomes
+        outcomes = self.task.outcomes(output, batch["label"])
+        if "video_index" not in batch:  # a transform may have left it out
+            return outcomes
+        # The store's id keeps apart the videos of a mix's sources.
+        store_key = int(checksum(self.data.manifest["content_id"].encode())[:15], 16)
+        videos = mix(store_key, to_numpy(batch["video_index"]))
+        clips = {
+            "videos": videos,
+            "sums": to_numpy(output),
+            "clips": np.ones(len(videos)),
+            "labels": to_numpy(batch["label"]),
+        }
+        return outcomes | _summed_by_video(clips)
 
-    def judge_output(self, output: Any, targets: Any) -> Outcomes:
-        if self._is_multi:
-            return multilabel.judge(output, targets, len(self.classes))
-        return super().judge_output(output, targets)
-
-    def misses(self, split: str, skipped: list[dict[str, Any]], judge: Objective) -> Outcomes:
-        config = judge.data.config
-        clips = config.clips_per_video * config.crops_per_clip
-        videos = scoring.unreadable_videos(self.data, split, skipped, clips)
+    def misses(self, split: str, skipped: Skipped, scored: Objective) -> Outcomes:
+        clips = _clips_in_video(scored.data.config)
+        videos = _unreadable_videos(self.data, split, skipped, clips)
         counts = [video.failed_clips for video in videos]
-        sources = np.array([video.source for video in videos], object)
-        if not isinstance(judge, VideoObjective) or judge.classifier is None:
-            return {UNREADABLE: sources.repeat(counts)}
+        sources = np.array([video.source for video in videos], object).repeat(counts)
+        classifier = scored.task.classifier
+        if classifier is None:
+            return {UNREADABLE: sources}
         labels = np.array([video.label for video in videos], np.int64)
-        targets = self.columns_in(judge.classes)[labels]
+        targets = self.columns_in(classifier.classes)[labels]
         return {
-            UNREADABLE: sources.repeat(counts),
+            UNREADABLE: sources,
             MISSED: targets.repeat(counts),
-            by_video.PREFIX + MISSED: targets[np.equal(counts, clips)],
+            _BY_VIDEO + MISSED: targets[np.equal(counts, clips)],
         }
 
-    def _by_video(self, outcomes: Outcomes) -> Outcomes | None:
-        means = by_video.means(outcomes)
-        if means is None:
-            return None
-        missed = outcomes.get(by_video.PREFIX + MISSED, np.zeros(0, np.int64))
-        return self.judge_output(*means) | {MISSED: missed}
-
-    def count_samples(self, outcomes: Outcomes) -> int:
-        """Clips of one video are too much alike to count for several."""
-        return super().count_samples(self._by_video(outcomes) or outcomes)
-
-    def classes_in(self, outcomes: Outcomes) -> frozenset[str]:
-        if not self._is_multi:
-            return super().classes_in(outcomes)
-        columns = np.flatnonzero(outcomes["applies"][:, : len(self.classes)].any(axis=0))
-        return frozenset(str(self.classes[column]) for column in columns.tolist())
-
-    def summarise(self, outcomes: Outcomes) -> dict[str, float]:
-        videos = self._by_video(outcomes)
-        if videos is None:
-            return self._summarise(outcomes)
-        # A threshold is fitted on whole videos, which is what `predict` applies it to.
-        fitted = self.with_decision(self.fit_decision(videos))
-        metrics = fitted._summarise(outcomes)
-        for name, value in fitted._summarise(videos).items():
-            if not name.startswith(by_video.PREFIX):
-                metrics[by_video.PREFIX + name] = value
-        if self.decision.is_rule and fitted.decision.threshold is not None:
-            metrics["threshold"] = fitted.decision.threshold
-        return metrics
-
-    def _summarise(self, outcomes: Outcomes) -> dict[str, float]:
-        return multilabel.summarise(outcomes) if self._is_multi else super().summarise(outcomes)
-
-    def describe(self, outputs: Any, rows: int, top: int | None = None) -> dict[str, Any]:
-        if self._is_multi:
-            return multilabel.describe(outputs, rows, self.classes, top)
-        return super().describe(outputs, rows, top)
-
-    def sample_keys(self, split: str, earlier: Any, job: Job) -> SampleKeys:
-        return scoring.video_keys(self.data, split)
-
-    def translate(self, trained: TrainedModel, split: str, job: Job) -> Iterator[Any]:
-        theirs = trained.data.config
+    def batches_for(self, trained: TrainedModel, split: str, job: Job) -> Iterator[dict[str, Any]]:
+        theirs: VideoConfig = trained.data.config
         label_type = self.data.config.label_type
         if theirs.label_type != label_type:
             raise Incomparable(
                 f"The model learned `label_type: {theirs.label_type}`, not `{label_type}`."
             )
-        options = {key: getattr(theirs, key) for key in VideoStore.batch_options}
+        options = {key: getattr(theirs, key) for key in self.data.batch_options}
         # A video that is too short for its clips is still in this split.
         options["on_short"] = "loop" if theirs.on_short == "reject" else theirs.on_short
         options["cache"] = theirs.cache if self.data.can_serve(theirs) else "none"
         options["keep_video_index"] = True
-        known = VideoObjective(trained.data).classes
-        columns = tensors.to_torch(self.columns_in(known))
-        data = scoring.only(self.data.with_options(**options), split, job.only)
+        their_classes = VideoObjective(trained.data).classes
+        columns = to_torch(self.columns_in(their_classes))
+        data = self.data.with_options(**options)
+        if job.only is not None:
+            data = _with_only(data, split, job.only)
         for batch in job.batches(data, split, trained.transform):
             label = batch["label"]
             if label_type == "class":
                 label = columns[label]
             elif label_type == "multi":
-                width = max(len(known), int(columns.max()) + 1)
+                width = max(len(their_classes), int(columns.max()) + 1)
                 label = label[:, :1].clamp(max=0).repeat(1, width)
                 label[:, columns[:-1]] = batch["label"]
             yield batch | {"label": label}
 
-    @property
-    def extras(self) -> list[str]:
-        return ["decord"] if self.data.config.decoder == "decord" else []
-
-    def request_columns(self, job: Job) -> list[Column]:
-        return requests.columns(self.data.config)
-
-    def predict_request(self, rows: pa.Table, predict: Callable[[Any], pa.Table]) -> pa.Table:
-        return requests.answer(self.data.config, rows, predict)
-
-    @property
-    def renamed_columns(self) -> dict[str, str]:
-        return self.data.config.kept
+    def sample_keys(self, split: str, earlier: VideoStore, job: Job) -> SampleKeys:
+        """A video is known again if it was renamed or encoded anew. Its segments share its keys."""
+        catalog = VideoCatalog(self.data, split)
+        table = catalog.table
+        names = [hash_text("/".join(path.split("/")[-2:])) for path in table["path"].to_pylist()]
+        places = list(zip(table["shard"].to_pylist(), table["row"].to_pylist(), strict=True))
+        contents = {place: _content_key(catalog.index(*place)) for place in set(places)}
+        return {
+            "name": np.array(names, np.uint64),
+            "content": np.array([contents[place] for place in places], np.uint64),
+        }
 
     def plan_predictions(self, trained: TrainedModel, path: str, job: Job) -> Plan:
         store = job.ingest(self.data, **self._options_for(path))
-        clips = store.config.clips_per_video * store.config.crops_per_clip
-        sources = {split: store.source(in_order(split, clips)) for split in store.splits}
-        tickets = [
-            (split, range(count)[start : start + _VIDEOS_AT_ONCE])
-            for split, count in store.splits.items()
-            for start in range(0, count, _VIDEOS_AT_ONCE)
-        ]
-        return functools.partial(self._predict, trained, self.describer(job), sources), tickets
+        predict = functools.partial(self._predict, trained, self.describer(job))
+        return plan_batches(store, _clips_in_video(store.config), predict, _VIDEOS_AT_ONCE)
 
     def _options_for(self, path: str) -> dict[str, Any]:
         """An index is read as in training, but needs no labels, splits or kept columns."""
         config = self.data.config
         options: dict[str, Any] = {"index_paths": path, "max_bad_fraction": 1, "cache": "none"}
-        options |= dict.fromkeys(("val_index_paths", "test_index_paths", "classes"), ())
+        options |= dict.fromkeys(("val_index_paths", "test_index_paths", "classes", "filter"), ())
         options |= dict.fromkeys(("path_column", "label_column", "split_column", "group_pattern"))
         options |= {"val_ratio": 0, "test_ratio": 0, "keep_video_index": True}
-        if columns := _parquet_columns(path):
+        is_parquet = path.endswith(".parquet") and storage.stat(path)
+        columns = parquet_columns(path) if is_parquet else []
+        if columns:
             options["split_by_name"] = False
         if columns == [PATH]:  # whole videos
             options |= dict.fromkeys(("path_template", "start_column", "end_column"))
@@ -229,30 +257,116 @@ class VideoObjective(Supervised):
             options["label_type"] = "class"
         if config.kept:
             entries = gather(RawConfig(config.given() | options).build(VideoConfig)).entries
-            found = {key for entry in entries for key in entry.kept}
-            options["keep_columns"] = {k: name for k, name in config.kept.items() if k in found}
+            present = {key for entry in entries for key in entry.kept}
+            options["keep_columns"] = {
+                key: name for key, name in config.kept.items() if key in present
+            }
         return options
 
     def _predict(
         self,
         trained: TrainedModel,
-        describe: Any,
-        sources: dict[str, ClipSource],
-        ticket: tuple[str, range],
-    ) -> pa.Table:
-        """A video's scores are the mean of its clips'."""
-        split, videos = ticket
-        source = sources[split]
-        done = []
+        describe: Describe,
+        source: ClipSource,
+        videos: list[BatchSlice],
+    ) -> Predictions:
+        """Each batch has the clips of one video, whose scores are the mean of theirs."""
+        numbers = []
         scores = []
-        failed = []
-        for video in videos:
-            clips = BatchSlice(0, video, 0, source.spec.global_batch_size)
-            batch, skipped = load_batch(source, clips, trained.transform)
+        rejected = []
+        for clips in videos:
+            batch, failures = load_batch(source, clips, trained.transform)
             if batch is None:
-                failed.append(skipped[-1])
+                rejected.append(failures[-1])
             else:
-                done.append(video)
-                scores.append(tensors.to_numpy(trained(batch)).mean(axis=0))
-        found = describe(np.reshape(scores, (len(done), len(self.classes) or 1)), len(done))
-        return with_rejected(pa.table(source.catalog.identify(done) | found), failed)
+                numbers.append(clips.step)
+                scores.append(to_numpy(trained(batch)).mean(axis=0))
+        output = np.reshape(scores, (len(numbers), len(self.classes) or 1))
+        table = pa.table(source.catalog.identify(numbers) | describe(output, len(numbers)))
+        return Predictions(table, rejected)
+
+    def request_columns(self, job: Job) -> list[Column]:
+        config = self.data.config
+        in_paths = PathTemplate(config.path_template).columns if config.path_template else []
+        named = dict.fromkeys([*in_paths, *config.time_columns.values(), *config.kept.values()])
+        others = [name for name in named if name not in (PATH, _VIDEO) and not is_position(name)]
+        return [Column(PATH, pa.string()), Column(_VIDEO, pa.binary()), *map(Column, others)]
+
+    def predict_request(self, rows: pa.Table, predict: Predict) -> pa.Table:
+        """In the answer, `path` is as it was given. A video that was sent has its row's number."""
+        template = self.data.config.path_template
+        if template and not {PATH, _VIDEO} & set(rows.column_names):
+            return predict(rows)
+        column = chosen_column(rows, _VIDEO)
+        if template and rows.num_columns > 1:
+            raise InputError(f"Give `{column}` alone, or the columns of {template}.")
+        with roots.scratch_folder() as folder:
+            if column == PATH:
+                uris = allowed_paths(rows)
+                names = rows[PATH].to_pylist()
+            else:
+                names = [str(row) for row in range(rows.num_rows)]
+                # The suffix will do for any container.
+                uris = [storage.join(folder, f"{name}.mp4") for name in names]
+                for uri, content in zip(uris, rows[_VIDEO].to_pylist(), strict=True):
+                    storage.write_bytes(uri, content)
+            table = predict(rows.drop_columns(column).append_column(PATH, pa.array(uris)))
+        return table.set_column(table.column_names.index(PATH), PATH, pa.array(names, pa.string()))
+
+    @property
+    def renamed_columns(self) -> dict[str, str]:
+        return self.data.config.kept
+
+    @property
+    def extras(self) -> list[str]:
+        return ["decord"] if self.data.config.decoder == "decord" else []
+
+
+def _clips_in_video(config: VideoConfig) -> int:
+    return config.clips_per_video * config.crops_per_clip
+
+
+def _content_key(index: FrameIndex) -> int:
+    return hash_text(checksum(index.packet_checksums.tobytes()))
+
+
+def _with_only(data: VideoStore, split: str, flags: np.ndarray) -> VideoStore:
+    """The store, with just the flagged videos in this split."""
+    catalog = data.shards.put_table(VideoCatalog(data, split).table.filter(flags))
+    catalogs = data.content["catalogs"] | {split: catalog}
+    return data.with_split(split, int(flags.sum()), catalogs=catalogs)
+
+
+class _Unreadable(NamedTuple):
+    source: str
+    label: Any
+    failed_clips: int
+
+
+def _unreadable_videos(
+    data: VideoStore, split: str, skipped: Skipped, clips: int
+) -> list[_Unreadable]:
+    """The labelled ones that failed at ingest or in a pass, of which each has so many `clips`."""
+    videos = []
+    if "unreadable" in data.content:
+        for video_split, path, label in data.shards.json(data.content["unreadable"]):
+            if video_split == split:
+                videos.append(_Unreadable(path, label, clips))
+    failures = Counter(failure["source"] for failure in skipped)
+    catalog = VideoCatalog(data, split)
+    for number in range(data.splits[split] if failures else 0):
+        video = catalog.video(number)
+        source = catalog.describe(video)
+        failed_clips = min(failures[source], clips)
+        failures[source] -= failed_clips
+        if failed_clips:
+            videos.append(_Unreadable(source, video.label, failed_clips))
+    return [video for video in videos if _is_labelled(video, data.config.label_type)]
+
+
+def _is_labelled(video: _Unreadable, label_type: str) -> bool:
+    if video.label is None:
+        return False
+    if label_type == "number":
+        return not math.isnan(video.label)
+    return label_type == "multi" or video.label >= 0

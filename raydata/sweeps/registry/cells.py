@@ -17,8 +17,8 @@ from raydata.core.arrays import offsets_of
 from raydata.core.errors import InputError
 from raydata.formats.columns import TEXT
 from raydata.sweeps.registry.predicting import typed_cell
-from raydata.tasks.jobs import Column, mark_untyped
-from raydata.tasks.requests import as_one_type, text_of
+from raydata.tasks.base import Column
+from raydata.tasks.requests import as_one_type, mark_untyped, text_of
 
 MAX_DEPTH = 32
 _INT64 = range(-(2**63), 2**63)

@@ -27,9 +27,10 @@ from raydata.sweeps.registry.saved import (
 )
 from raydata.sweeps.train import estimators
 from raydata.sweeps.train.trials import BEST, Trial
-from raydata.tasks.base import Objective
+from raydata.tasks.base import Column
 from raydata.tasks.exposure import EXPOSURE, Exposure
-from raydata.tasks.jobs import Column, Job
+from raydata.tasks.jobs import Job
+from raydata.tasks.objective import Objective
 
 if TYPE_CHECKING:
     import torch
@@ -73,7 +74,7 @@ def pack(winner: Trial, facts: dict[str, Any]) -> Files:
     code = {
         "factory": recipe.factory,
         "params": params,
-        "carried": objective.carry(),
+        "carried": objective.bundled_config(),
         "transform": transform,
     }
     variables = pickles.variables_of(code)
@@ -174,8 +175,8 @@ def _signature(objective: Objective, job: Job) -> "ModelSignature":
     params = [ParamSpec("top_k", "long", 0)]
     if objective.needs_store:
         params += [ParamSpec("embeddings", "boolean", False), ParamSpec("node_type", "string", "")]
-    request = objective.request_columns(job)
-    answer = objective.answer_columns()
+    request = objective.lead.request_columns(job)
+    answer = objective.lead.answer_columns()
     return ModelSignature(_schema(request), _schema(answer), ParamSchema(params))
 
 
@@ -195,7 +196,7 @@ def mlflow_files(model: SavedModel, objective: Objective, scratch: str) -> Files
             folder,
             loader_module=LOADER_MODULE,
             signature=_signature(objective, Job(scratch, 1, 0)),
-            pip_requirements=_requirements(objective.extras, model.facts["packages"]),
+            pip_requirements=_requirements(objective.lead.extras, model.facts["packages"]),
             model_config=model_config,
         )
         return files_in(Path(folder))

@@ -24,7 +24,8 @@ from raydata.core.store.folder import save_frame
 from raydata.core.store.shards import Shards
 from raydata.formats.columns import TEXT, array_of, is_list, lengths_of, narrow_ids
 from raydata.records.vocabulary import ids_from
-from raydata.tasks.jobs import Job, TrainedModel, is_untyped, rejected_in, warnings_in
+from raydata.tasks.jobs import Job, Predictions, TrainedModel
+from raydata.tasks.requests import is_untyped
 
 _SUFFIXES = ("csv", "tsv", "parquet", "jsonl")
 _TEXT_TYPES = (TEXT, pa.string(), pa.large_binary(), pa.binary())
@@ -105,17 +106,19 @@ def predictions(
     if actors:
         nodes.require_shared([path, saved.data.uri] if objective.needs_store else [path])
     warned: dict[str, str] = {}
-    outputs = [column.name for column in objective.answer_columns()]
+    outputs = [column.name for column in objective.lead.answer_columns()]
     rows_before = 0
     with (progress or Progress(False)).stage("predict", len(tickets), "blocks") as advance:
-        for table in ActorPool(work, actors=actors, ahead=4 * actors).map(tickets):
-            _require_finite(table, outputs, path, rows_before)
-            rows_before += table.num_rows
-            job.rejected += rejected_in(table)
-            warned = warnings_in(table) | warned
+        for result in ActorPool(work, actors=actors, ahead=4 * actors).map(tickets):
+            predicted = result if isinstance(result, Predictions) else Predictions(result)
+            _require_finite(predicted.table, outputs, path, rows_before)
+            rows_before += predicted.table.num_rows
+            job.findings.rejected += predicted.rejected
+            warned = predicted.warnings | warned
             advance(1)
-            yield table.replace_schema_metadata()
-    job.warnings += warned.values()
+            yield predicted.table
+    for warning in warned.values():
+        job.findings.warn(warning)
 
 
 def _require_finite(table: pa.Table, outputs: list[str], path: str, rows_before: int) -> None:
@@ -161,13 +164,9 @@ def _of_rows(saved: TrainedModel, rows: Any, job: Job) -> list[pa.Table]:
         tables = list(predictions(saved, path, job))
     except InputError as error:
         raise InputError(str(error).replace(path, "The input")) from error
-    for item in job.rejected:
+    for item in job.findings.rejected:
         item["source"] = item["source"].replace(path, "the input")
     return tables
-
-
-def warnings_of(job: Job) -> list[str]:
-    return ["Left out {source}: {reason}".format(**item) for item in job.rejected] + job.warnings
 
 
 def _check_output(out: str, path: str) -> str:
@@ -225,11 +224,11 @@ def write_predictions(
     finally:
         storage.delete_folder(scratch)
     progress.say(f"Wrote {rows:,} predictions: {out}")
-    for item in job.rejected:
+    for item in job.findings.rejected:
         progress.say("  left out {source}: {reason}".format(**item))
-    for warning in job.warnings:
+    for warning in job.findings.warnings:
         warnings.warn(warning, stacklevel=3)
-    return {"rows": rows, "rejected": job.rejected}
+    return {"rows": rows, "rejected": job.findings.rejected}
 
 
 def _write(stream: BinaryIO, suffix: str, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any, Self
 import pyarrow as pa
 
 from raydata.core.config.base import RawConfig
-from raydata.core.defaults import TOP_K
 from raydata.core.errors import RaydataError, StoreError
 from raydata.core.io import secrets
 from raydata.core.loader import tensors
@@ -23,9 +22,9 @@ from raydata.kinds.registry import objective_type, stored_kind
 from raydata.sweeps.recipes import Recipe
 from raydata.sweeps.registry import predicting
 from raydata.sweeps.registry.pickles import ModelUnpickler, SkeletonUnpickler
-from raydata.tasks.base import Objective
-from raydata.tasks.decisions import Decision
-from raydata.tasks.tabular import Fitted, Tabular
+from raydata.tasks.classification import Decision
+from raydata.tasks.objective import Objective
+from raydata.tasks.supervised import Fitted, Tabular
 
 if TYPE_CHECKING:
     import torch
@@ -199,8 +198,7 @@ class SavedModel:
     ) -> Objective:
         exclude_seen = self.facts["exclude_seen"] if exclude_seen is None else exclude_seen
         decision = Decision(self.facts.get("positive_class"), self.facts.get("threshold"))
-        objective = objective_type(self.data.kind)(self.data, wanted, exclude_seen)
-        return objective.with_decision(decision)
+        return objective_type(self.data.kind)(self.data, wanted, exclude_seen, decision)
 
     def run(self, function: Callable[[Any, Any], Any], batch: Any) -> Any:
         """`function(model, batch)`, on the model's device and without gradients."""
@@ -218,7 +216,7 @@ class SavedModel:
     def predict(
         self,
         inputs: Any,
-        top_k: int = TOP_K,
+        top_k: int | None = None,
         *,
         embeddings: bool = False,
         node_type: str | None = None,
@@ -232,6 +230,6 @@ class SavedModel:
         """
         options: dict[str, Any] = {"top_k": top_k, "embeddings": embeddings, "node_type": node_type}
         table, job = predicting.in_memory(self, inputs, **options)
-        for warning in predicting.warnings_of(job):
+        for warning in job.findings.as_warnings():
             warnings.warn(warning, stacklevel=2)
         return table

@@ -14,7 +14,7 @@ from raydata.sweeps.registry.client import (
     registry_uri,
     sqlite_file,
 )
-from raydata.tasks.metrics import count_of, format_metric
+from raydata.tasks.base import count_of, format_metric
 
 #: A registry as the user names it, if at all.
 RegistryLocation = str | os.PathLike[str] | None

@@ -15,7 +15,7 @@ from raydata.core.errors import ConfigError
 from raydata.kinds.registry import objective_type
 from raydata.sweeps.recipes import Recipe, as_positions, with_positions
 from raydata.sweeps.train.trials import Trial, TrialRecord
-from raydata.tasks.tabular import Fitted, Tabular
+from raydata.tasks.supervised import Fitted, Tabular
 
 _PATIENCE_KEYS = (
     "early_stopping_rounds",

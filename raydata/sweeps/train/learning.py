@@ -104,8 +104,8 @@ class _SummedLoss(nn.Module):
         return losses * size, size  # a single number is taken for a mean over these
 
     def _weighted(self, losses: Tensor, batch: Any) -> tuple[Tensor, float]:
-        assert self._objective.classifier and self._class_weights
-        targets = torch.as_tensor(self._objective.classifier.targets(batch), device=losses.device)
+        assert self._class_weights
+        targets = torch.as_tensor(self._objective.targets(batch), device=losses.device)
         weights = losses.new_tensor(self._class_weights.by_position)[targets[targets >= 0].long()]
         if losses.shape != weights.shape:
             raise RunError(

@@ -22,8 +22,8 @@ from raydata.records.value_checks import listed
 from raydata.sweeps.config import SweepConfig
 from raydata.sweeps.recipes import BATCH_SIZE, Recipe
 from raydata.sweeps.resources import Budget
-from raydata.tasks.base import Objective
-from raydata.tasks.decisions import Decision
+from raydata.tasks.classification import Decision
+from raydata.tasks.objective import Objective
 
 CHECKPOINT = "checkpoint.pt"
 BEST = "best.pt"

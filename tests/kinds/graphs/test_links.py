@@ -1,7 +1,6 @@
 """With edges as seeds, no batch holds its answers, and no negative is an edge."""
 
 import itertools
-import sys
 import tempfile
 from collections import Counter
 
@@ -16,7 +15,6 @@ from scipy import stats
 from torch_geometric.data import HeteroData
 
 import raydata
-from raydata.tasks import links
 
 BUYS = ("user", "buys", "item")
 FORMS = ["directed", "both ways", "mirrored", "mirrored with labels", "reversed", "given reverse"]
@@ -213,14 +211,3 @@ def test_a_store_from_before_links_were_kept_gives_the_same_batches(tmp_path):
     content = {key: value for key, value in data.content.items() if key != "links"}
     earlier = type(data)(data.uri, data.manifest | {"content": content})
     assert plain(epoch(earlier, 16)) == plain(epoch(data, 16))
-
-
-def test_ranks_are_those_of_ogbs_evaluator(monkeypatch):
-    monkeypatch.setitem(sys.modules, "outdated", None)
-    from ogb.linkproppred import Evaluator
-
-    logits = np.random.default_rng(0).integers(12, size=(200, 31)).astype(np.float32)
-    given = {"y_pred_pos": torch.tensor(logits[:, 0]), "y_pred_neg": torch.tensor(logits[:, 1:])}
-    theirs = Evaluator("ogbl-citation2").eval(given)
-    wanted = {name.removesuffix("_list"): float(own.mean()) for name, own in theirs.items()}
-    assert links.summarise_ranks(logits, [1, 3, 10, 50]) == pytest.approx(wanted)

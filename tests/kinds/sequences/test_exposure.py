@@ -10,8 +10,8 @@ from recommender_cases import TEST_START, Untrained, log_store, ratings
 from raydata.kinds.registry import objective_type
 from raydata.models import SASRec
 from raydata.tasks import exposure
-from raydata.tasks.base import Incomparable
 from raydata.tasks.jobs import Job
+from raydata.tasks.objective import Incomparable
 
 LOG = ratings(60)
 UNTIMED = {"split": None, "val_start": None, "test_start": None}
@@ -93,7 +93,7 @@ def test_only_the_flagged_events_are_scored(tmp_path):
     whole = trained.outcomes_on(data, "test", tmp_path)
     only = np.arange(len(whole["rank"])) % 3 == 1
     job = Job(str(tmp_path), 7, 0, only=only)
-    some = trained.outcomes(trained.objective().translate(trained, "test", job))
+    some = trained.outcomes(trained.objective().batches_for(trained, "test", job))
     np.testing.assert_allclose(some["loss"], whole["loss"][only], rtol=1e-5)
 
 

@@ -183,7 +183,7 @@ def test_missing_values_and_new_categories_come_as_in_training(tmp_path):
     trained.predict(events(rating=[None, 2], genre=["drama", "opera"]))
     np.testing.assert_array_equal(trained.model.values["rating"][0, :2], [np.nan, 2])
     assert trained.model.values["genre"][0, :2].tolist() == [1, 0]
-    assert trained.job.warnings == ["1 values of 'genre' are new, and count as missing."]
+    assert trained.job.findings.warnings == ["1 values of 'genre' are new, and count as missing."]
 
 
 def test_a_model_without_counts_takes_them_from_its_store_while_that_lasts(tmp_path):
@@ -195,5 +195,8 @@ def test_a_model_without_counts_takes_them_from_its_store_while_that_lasts(tmp_p
         shutil.move(data.shards.uri(chunk["file"]["shard"]), tmp_path)
     trained = Untrained(data.with_options(), SASRec)
     assert set(trained.predict(request)["user"]) == {1}
-    assert "1 of its histories, which have no known item" in trained.job.rejected[-1]["reason"]
+    assert (
+        "1 of its histories, which have no known item"
+        in trained.job.findings.rejected[-1]["reason"]
+    )
     assert trained.predict(events(film=[7777, 8888])).empty

@@ -245,6 +245,8 @@ def test_random_histories_give_chance_even_to_a_model_that_reads_its_labels(tmp_
 
     torch.manual_seed(0)
     batches = epoch(objective.for_evaluation, 200, split="test")
-    assert objective.measure(objective.outcomes(cheat, b) for b in batches)["recall@10"] < 0.1
+    assert (
+        objective.evaluate(objective.outcomes(cheat, b) for b in batches).metrics["recall@10"] < 0.1
+    )
     with pytest.raises(raydata.ConfigError, match="`next_k` of 3"):
-        _ = SequenceObjective(data.with_options(labels={"next_k": 2}), ["recall@10"]).metrics
+        _ = SequenceObjective(data.with_options(labels={"next_k": 2}), ["recall@10"]).task.metrics

@@ -27,7 +27,7 @@ import raydata
 from raydata.cli.demo.data import write_episodes
 from raydata.core.io import storage
 from raydata.kinds.tables.view import TableObjective
-from raydata.tasks.base import Objective
+from raydata.tasks.objective import Objective
 
 pytestmark = pytest.mark.slow
 OUTSIDE = "leads outside of the places that this server may read"

@@ -1,7 +1,10 @@
-"""Histories of one store, under the ids of the store that a model was trained on."""
+"""Events of one store as another store knows them, whatever the numbering of each.
 
-from collections.abc import Collection
-from typing import Any
+A model is given them under its own ids, and hashes of the users' ids tell which it has seen.
+"""
+
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -9,14 +12,18 @@ import pyarrow.compute as pc
 
 from raydata.core.arrays import Ragged, offsets_of, ranges
 from raydata.core.loader.rows import Columns
+from raydata.core.order.hashing import mix
 from raydata.core.order.positions import BatchSlice
-from raydata.formats.columns import ids_as_text
-from raydata.kinds.sequences.content import HELD_OUT, mapped_values, shift_of
+from raydata.core.store.chunks import ChunkReader
+from raydata.formats.columns import hash_ids, ids_as_text
+from raydata.kinds.sequences.content import HELD_OUT, LEFT_OUT, mapped_values, shift_of, stored_ids
+from raydata.kinds.sequences.counting import count_held_out
+from raydata.kinds.sequences.recommending import SequenceBatch
 from raydata.kinds.sequences.source import BITS, widened
 from raydata.kinds.sequences.store import SequenceStore
-from raydata.records.vocabulary import as_ids, number_ids
-from raydata.tasks.base import Incomparable
+from raydata.records.vocabulary import Vocabulary, as_ids
 from raydata.tasks.jobs import in_order
+from raydata.tasks.objective import Incomparable
 
 
 def is_numbered(data: SequenceStore, field: str) -> bool:
@@ -27,27 +34,24 @@ def is_numbered(data: SequenceStore, field: str) -> bool:
 
 def ids_in(data: SequenceStore, field: str, values: pa.Array) -> np.ndarray:
     """The token of each value, or its row in the field's catalog; or -1 if it has none."""
-    present = values.is_valid().to_numpy(zero_copy_only=False)
-    ids = np.full(len(values), -1)
-    if not present.any():
-        return ids
-    values = as_ids(values.drop_null())
+    if values.null_count == len(values):
+        return np.full(len(values), -1)
     if field in data.semantic_fields:
-        ids[present] = number_ids(values, data.catalog(field).ids)
-    elif field in data.content["id_maps"]:
-        ids[present] = number_ids(values, mapped_values(data.shards, data.content, field))
-    else:
-        text = ids_as_text(values)
-        stats = data.content["fields"][field]
-        whole = pc.if_else(pc.match_substring_regex(text, r"^\d{1,18}$"), text, None)
-        numbers = whole.cast(pa.int64()).fill_null(-1).to_numpy()
-        tokens = numbers + shift_of(data.config, data.content, field)
-        known = (numbers >= 0) & (tokens >= stats["min"]) & (tokens <= stats["max"])
-        ids[present] = np.where(known, tokens, -1)
-    return ids
+        return Vocabulary(data.catalog(field).ids).numbers(values).astype(np.int64)
+    if field in data.content["id_maps"]:
+        entries = mapped_values(data.shards, data.content, field)
+        return Vocabulary(entries).numbers(values).astype(np.int64)
+    # The field has no map: its ids are its tokens, after the reserved ones.
+    text = ids_as_text(as_ids(values))
+    digits = pc.if_else(pc.match_substring_regex(text, r"^\d{1,18}$"), text, None)
+    numbers = digits.cast(pa.int64()).fill_null(-1).to_numpy()
+    tokens = numbers + shift_of(data.config, data.content, field)
+    stats = data.content["fields"][field]
+    is_known = (numbers >= 0) & (tokens >= stats["min"]) & (tokens <= stats["max"])
+    return np.where(is_known, tokens, -1)
 
 
-class Bridge:
+class IdRemapper:
     """Reads the events of one store, and makes the batches of another from them.
 
     Args:
@@ -62,11 +66,12 @@ class Bridge:
         batch_size: int,
         unusable: Collection[str] = (),
     ) -> None:
-        self._arguments = data, theirs, split, batch_size, unusable
+        self._arguments = (data, theirs, split, batch_size, unusable)
         ours = data.content["fields"]
         self._fields = theirs.content["fields"]
         self._unusable = unusable
-        if missing := sorted(self._fields.keys() - ours.keys() - set(unusable)):
+        missing = sorted(self._fields.keys() - ours.keys() - set(unusable))
+        if missing:
             raise Incomparable(f"the model takes the field {missing[0]!r}, which the data lacks")
         floats = [name for name in ours if ours[name]["float"] or self._wants_floats(name)]
         self.data = _with_floats(data, floats).with_options(
@@ -79,8 +84,8 @@ class Bridge:
         self._reader = self.data.source(in_order(split, batch_size))
         self._maker = self._theirs.source(in_order("train", batch_size))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Bridge, self._arguments
+    def __reduce__(self) -> tuple[object, ...]:
+        return IdRemapper, self._arguments
 
     def _wants_floats(self, name: str) -> bool:
         return name in self._fields and self._fields[name]["float"]
@@ -88,7 +93,9 @@ class Bridge:
     def read(self, positions: np.ndarray) -> Columns:
         return self._reader.read(0, positions)
 
-    def batch(self, histories: Columns, batch_slice: BatchSlice, ask_next: bool = False) -> Any:
+    def batch(
+        self, histories: Columns, batch_slice: BatchSlice, ask_next: bool = False
+    ) -> SequenceBatch:
         """Each row asks for its history's last item, or with `ask_next` for the one to come."""
         theirs = self._theirs
         columns: Columns = {key: histories[key] for key in (HELD_OUT, BITS)}
@@ -129,9 +136,8 @@ class Bridge:
         flat = column.values if isinstance(column, Ragged) else column
         unknown = theirs.masking_token if name == theirs.item_field else theirs.config.padding_token
         if name in theirs.semantic_fields:
-            flat = np.where(flat[:, None] < 0, unknown, theirs.catalog(name).tokens[flat]).reshape(
-                -1
-            )
+            digits = theirs.catalog(name).tokens[flat]
+            flat = np.where(flat[:, None] < 0, unknown, digits).reshape(-1)
         else:
             if is_numbered(theirs, name):
                 flat = np.where(flat < 0, unknown, flat)
@@ -157,3 +163,57 @@ def _with_blank(items: Ragged) -> Ragged:
     values = np.full(offsets[-1], -1)
     values[ranges(offsets[:-1], items.lengths)] = items.values
     return Ragged(values, offsets)
+
+
+class _Events(NamedTuple):
+    #: The hash of each one's user.
+    users: np.ndarray
+    tokens: np.ndarray
+
+
+def _events(data: SequenceStore, split: str, only_scored: bool) -> Iterator[_Events]:
+    """A split's events, in their stored order."""
+    width = data.item_width
+    rule = data.config.split
+    left_out = LEFT_OUT[split] if rule == "leave_one_out" else 0
+    for rows in ChunkReader(data.shards, data.content["splits"][split]).tables():
+        histories = Ragged.from_arrow(rows[data.item_field])
+        stops = histories.lengths // width - left_out
+        is_whole = split == "train" or rule is None
+        if rule == "time" and not is_whole:
+            counts = count_held_out(rows, data.content, split)
+            if not only_scored:  # `train` lacks a history that was too short at its end
+                counts = np.where(stops - counts < data.config.min_sequence_length, stops, counts)
+        else:
+            counts = stops if is_whole and not only_scored else np.ones_like(stops)
+        tokens = histories.cut((stops - counts) * width, stops * width).values
+        yield _Events(hash_ids(stored_ids(rows)).repeat(counts), tokens)
+
+
+def users_of_scored(data: SequenceStore, split: str) -> np.ndarray:
+    return np.concatenate([events.users for events in _events(data, split, only_scored=True)])
+
+
+def keys_of_events(
+    data: SequenceStore, split: str, earlier: SequenceStore
+) -> tuple[np.ndarray, np.ndarray]:
+    """Hashes of the events, and of their users. Of `test`, only those that are scored.
+
+    An event is its user and its item. Items that `earlier` cannot tell apart are one.
+    """
+    keys = []
+    users = []
+    for events in _events(data, split, only_scored=split == "test"):
+        items = data.values_of(data.item_field, events.tokens)
+        if earlier.item_field in earlier.semantic_fields:
+            items = _first_with_same_digits(items, earlier)
+        keys.append(mix(events.users, hash_ids(items)))
+        users.append(events.users)
+    return np.concatenate(keys), np.concatenate(users)
+
+
+def _first_with_same_digits(items: pa.Array, data: SequenceStore) -> pa.Array:
+    catalog = data.catalog(data.item_field)
+    places = ids_in(data, data.item_field, items)
+    firsts = ids_as_text(catalog.ids_of(catalog.tokens[places]))
+    return pc.if_else(places >= 0, firsts, ids_as_text(items))
