@@ -170,7 +170,7 @@ def _doubt(gate: Gate, candidate: Candidate, objective: Objective, min_samples: 
     subject = f"{gate.split} {gate.metric}"
     if gate.split == "test" and candidate.doubt:
         return f"{subject} proves nothing, as {candidate.doubt}"
-    if evaluation.unreadable and not objective.counts_misses(gate.metric):
+    if evaluation.unreadable and not objective.task.counts_misses(gate.metric):
         return (
             f"{subject} leaves out {count_of(len(evaluation.unreadable))} that cannot be read, "
             f"such as {evaluation.unreadable[0]}. Repair or remove them"
@@ -180,7 +180,7 @@ def _doubt(gate: Gate, candidate: Candidate, objective: Objective, min_samples: 
             f"{subject} rests on {count_of(evaluation.samples)}, and `min_gate_samples` is "
             f"{min_samples:,}. Hold out more, or lower that"
         )
-    if objective.averages_classes(gate.metric):
+    if objective.task.averages_classes(gate.metric):
         every_class = frozenset().union(*(other.classes for other in evaluations.values()))
         if absent := sorted(every_class - evaluation.classes):
             return (
@@ -294,7 +294,7 @@ def _verdict(context: SweepContext, serving: SavedModel, comparison: _Comparison
         samples += " that neither trained on"
     if goal.score(ours.metrics) == -math.inf:
         raise _Undecided(f"{goal.metric} is NaN on the {samples}")
-    counts_misses = context.objective(context.data).counts_misses(goal.metric)
+    counts_misses = context.objective(context.data).task.counts_misses(goal.metric)
     if not counts_misses and set(ours.unreadable) != set(theirs.unreadable):
         example = min(set(ours.unreadable) ^ set(theirs.unreadable))
         raise _Undecided(

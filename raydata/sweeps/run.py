@@ -162,7 +162,8 @@ class _Sweep:
         self.report |= {"store": data.uri, "fingerprint": data.fingerprint}
         planning.require_splits(data, self.config)
         self._require_shared(uri)
-        return saved.restore_store(uri, data.manifest, objective_type(data.kind)(data).carry(), {})
+        bundled = objective_type(data.kind)(data).bundled_config()
+        return saved.restore_store(uri, data.manifest, bundled, {})
 
     def _search(
         self, context: SweepContext, factories: dict[str, Any], monitor: reporting.TrialMonitor

@@ -90,25 +90,6 @@ class Objective(ABC):
         """
         return {"train"}
 
-    def with_decision(self, decision: Decision) -> "Objective":
-        return type(self)(self.data, self.wanted, self.exclude_seen, decision)
-
-    @property
-    def metrics(self) -> tuple[str, ...]:
-        return self.task.metrics
-
-    def counts_misses(self, metric: str) -> bool:
-        return self.task.counts_misses(metric)
-
-    def averages_classes(self, metric: str) -> bool:
-        return self.task.averages_classes(metric)
-
-    def carry(self) -> dict[str, Any]:
-        return self.bundled_config()
-
-    def measure(self, parts: Iterable[Outcomes]) -> dict[str, float]:
-        return self.evaluate(parts).metrics
-
     # How batches look to the task.
 
     @property

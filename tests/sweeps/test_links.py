@@ -76,12 +76,14 @@ def test_metrics_do_not_depend_on_the_batches(blocks, fanouts, tmp_path):
         options = {"split": "test", "world_size": ranks}
         passes = (epoch(objective.for_evaluation, size, rank=r, **options) for r in range(ranks))
         with torch.no_grad():
-            return objective.measure(objective.outcomes(model, b) for own in passes for b in own)
+            return objective.evaluate(
+                objective.outcomes(model, b) for own in passes for b in own
+            ).metrics
 
-    assert set(measured(600, 1)) == set(objective.metrics)
+    assert set(measured(600, 1)) == set(objective.task.metrics)
     assert measured(48, 3) == pytest.approx(measured(600, 1), abs=2e-3)
     with pytest.raises(raydata.ConfigError, match="Raise `num_eval_negatives`"):
-        _ = GraphObjective(data, ["hits@50"]).metrics
+        _ = GraphObjective(data, ["hits@50"]).task.metrics
 
 
 @pytest.mark.slow

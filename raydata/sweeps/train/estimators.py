@@ -109,7 +109,8 @@ def _validate(trial: Trial) -> dict[str, float]:
     objective = trial.objective
     config = trial.context.config
     if not config.cv_folds:
-        return objective.measure([objective.outcomes(fit(trial), _arrays(objective.data, "val"))])
+        outcomes = objective.outcomes(fit(trial), _arrays(objective.data, "val"))
+        return objective.evaluate([outcomes]).metrics
     batch = _arrays(objective.data, "train")
     # Rows that look alike stay in one fold.
     groups = np.unique(batch["features"], axis=0, return_inverse=True)[1].reshape(-1)
@@ -120,7 +121,7 @@ def _validate(trial: Trial) -> dict[str, float]:
     for seen, held_out in folds.split(groups, groups=groups):
         fold = {name: column[held_out] for name, column in batch.items()}
         parts.append(objective.outcomes(fit(trial, seen), fold))
-    return objective.measure(parts)
+    return objective.evaluate(parts).metrics
 
 
 def run_trial(trial: Trial) -> None:

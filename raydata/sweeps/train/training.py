@@ -248,7 +248,7 @@ class TrainingLoop:
         parts = [part for rank in ranks for part in rank.parts]
         skipped = [failure for rank in ranks for failure in rank.skipped]
         misses = self.objective.misses("val", skipped, self.objective)
-        metrics = self.objective.measure([*parts, misses])
+        metrics = self.objective.evaluate([*parts, misses]).metrics
         if self.goal.metric not in metrics:
             metrics |= self.objective.whole_split_metrics(self.model, "val", self.device)
         if self.goal.score(metrics) == -math.inf:

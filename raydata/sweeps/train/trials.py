@@ -92,8 +92,7 @@ class SweepContext:
 
     def objective(self, data: Any) -> Objective:
         wanted = {self.goal.metric, *(gate.metric for gate in self.config.gates)}
-        objective = objective_type(data.kind)(data, wanted, self.config.exclude_seen)
-        return objective.with_decision(self.decision)
+        return objective_type(data.kind)(data, wanted, self.config.exclude_seen, self.decision)
 
 
 @dataclass(frozen=True)
