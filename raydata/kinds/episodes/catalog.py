@@ -1,7 +1,7 @@
-"""The episodes of a stored split. What is kept in memory is bounded."""
+"""What a store of episodes holds: a catalog of each split's episodes."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 import pyarrow as pa
@@ -9,10 +9,68 @@ import pyarrow as pa
 from raydata.core.arrays import offsets_of
 from raydata.core.io import storage
 from raydata.core.store.ranges import SparseReader
-from raydata.core.store.shards import Shard, Shards
-from raydata.kinds.episodes.content import EpisodeContent, Feature
+from raydata.core.store.shards import Shard, Shards, cached
+from raydata.media import cache
 from raydata.media.index import FrameIndex
 from raydata.media.sources import FrameSource
+
+_SHARD = pa.struct([("shard", pa.string()), ("bytes", pa.int64())])
+_CAMERA = pa.struct(
+    [
+        ("uri", pa.string()),  # of a video; null if its images are `packed` into the store
+        ("packed", _SHARD),
+        ("index", _SHARD),  # with `row`, where its `FrameIndex` lies
+        ("row", pa.int32()),
+        ("first", pa.int32()),
+        ("shown_size", pa.list_(pa.int32(), 2)),
+        ("cache", cache.CELL),
+    ]
+)
+#: A row for each episode of a split.
+CATALOG = pa.schema(
+    [
+        ("number", pa.int64()),
+        ("name", pa.string()),
+        ("steps", pa.int64()),
+        ("arrays", _SHARD),  # its columns, from the row `start` on. Text is a place in `texts`.
+        ("start", pa.int64()),
+        ("texts", _SHARD),
+        ("cameras", pa.list_(_CAMERA)),  # in the order of the features
+    ]
+)
+
+
+class Feature(TypedDict):
+    form: Literal["numbers", "text", "camera"]
+    dtype: str
+    #: Of one step. A camera's is the commonest height and width, then 3.
+    shape: list[int]
+
+
+class Statistics(TypedDict):
+    """Of the finite values in `train`. Each has the shape of one step."""
+
+    mean: Any
+    std: Any
+    min: Any
+    max: Any
+    q01: Any
+    q99: Any
+
+
+class EpisodeContent(TypedDict):
+    catalogs: dict[str, Shard]
+    episodes: dict[str, int]
+    features: dict[str, Feature]
+    #: What the dataset calls the dimensions of some keys.
+    names: dict[str, Any]
+    fps: float | None
+    #: For each key of floats.
+    statistics: dict[str, Statistics]
+    #: For each cached camera, what its pixels depend on.
+    cache: dict[str, list[Any]]
+    #: For each split that has any, the names of the episodes that could not be read.
+    unreadable: NotRequired[dict[str, list[str]]]
 
 
 class Camera(NamedTuple):
@@ -25,7 +83,7 @@ class Camera(NamedTuple):
     cache: list[dict[str, Any]] | None
 
 
-class Stored(NamedTuple):
+class StoredEpisode(NamedTuple):
     """A row of a catalog."""
 
     number: int
@@ -43,22 +101,24 @@ def array_names(features: dict[str, Feature]) -> dict[str, str]:
     return {key: str(number) for number, key in enumerate(keys)}
 
 
-class Catalog:
+class EpisodeCatalog:
+    """The episodes of a stored split. What is kept in memory is bounded."""
+
     def __init__(self, shards: Shards, content: EpisodeContent, split: str) -> None:
         self._shards = shards
         self._content = content
         self._split = split
         features = content["features"]
-        self._cameras = [key for key, own in features.items() if own["form"] == "camera"]
-        self._episodes: dict[int, Stored] = {}
+        self._cameras = [key for key, feature in features.items() if feature["form"] == "camera"]
+        self._episodes: dict[int, StoredEpisode] = {}
         self._array_names = array_names(features)
         self._reader = SparseReader(shards)
         # These shards are small, and one row of an index would take eight ranges. So they are
         # read whole, and many are kept.
-        remember = functools.lru_cache(4096 if storage.is_local(shards.root) else 1024)
-        self._texts = remember(lambda *shard: shards.json(_shard(*shard)))
-        indexes = remember(lambda *shard: shards.table(_shard(*shard))["index"])
-        self._index = remember(lambda row, *shard: FrameIndex.from_row(indexes(*shard)[row]))
+        self._limit = 4096 if storage.is_local(shards.root) else 1024
+        self._texts = cached(shards.json, self._limit)
+        self._indexes = cached(lambda shard: shards.table(shard)["index"], self._limit)
+        self._parsed: dict[tuple[str, int], FrameIndex] = {}
 
     @functools.cached_property
     def table(self) -> pa.Table:
@@ -69,41 +129,46 @@ class Catalog:
         """The number of each episode's first sample."""
         return offsets_of(self.table["steps"].to_numpy())
 
-    def locate(self, index: int) -> tuple[Stored, int]:
+    def locate(self, index: int) -> tuple[StoredEpisode, int]:
         """A sample's episode, and its step."""
         row = int(self.starts.searchsorted(index, "right")) - 1
         return self.episode(row), index - int(self.starts[row])
 
-    def episode(self, row: int) -> Stored:
+    def episode(self, row: int) -> StoredEpisode:
         if row not in self._episodes:
             if len(self._episodes) >= 4096:
                 self._episodes.clear()
-            (found,) = self.table.slice(row, 1).to_pylist()
-            cameras = (Camera(*own.values()) for own in found["cameras"])
-            found["cameras"] = dict(zip(self._cameras, cameras, strict=True))
-            self._episodes[row] = Stored(**found)
+            (fields,) = self.table.slice(row, 1).to_pylist()
+            cameras = (Camera(*camera.values()) for camera in fields["cameras"])
+            fields["cameras"] = dict(zip(self._cameras, cameras, strict=True))
+            self._episodes[row] = StoredEpisode(**fields)
         return self._episodes[row]
 
-    def is_on_node(self, episode: Stored) -> bool:
+    def is_on_node(self, episode: StoredEpisode) -> bool:
         """Whether `values` takes no request."""
         return self._reader.is_on_node(episode.arrays)
 
-    def values(self, episode: Stored, key: str, steps: np.ndarray) -> np.ndarray:
+    def values(self, episode: StoredEpisode, key: str, steps: np.ndarray) -> np.ndarray:
         """Text is a place in `texts`."""
         column = self._reader.arrays(episode.arrays)[self._array_names[key]]
         return column[episode.start + steps]
 
-    def texts(self, episode: Stored) -> list[str]:
-        texts: list[str] = self._texts(*episode.texts.values())
+    def texts(self, episode: StoredEpisode) -> list[str]:
+        texts: list[str] = self._texts(episode.texts)
         return texts
 
-    def source(self, episode: Stored, camera: Camera) -> FrameSource:
-        index = self._index(camera.row, *camera.index_shard.values())
+    def source(self, episode: StoredEpisode, camera: Camera) -> FrameSource:
+        index = self._frame_index(camera)
         if camera.packed is None:
             return FrameSource(str(camera.uri), index, camera.first, episode.steps)
         uri = self._shards.uri(camera.packed["shard"])
         return FrameSource(uri, index, camera.first, episode.steps, self._shards)
 
-
-def _shard(name: str, size: int) -> Shard:
-    return Shard(shard=name, bytes=size)
+    def _frame_index(self, camera: Camera) -> FrameIndex:
+        """Every sample of an episode needs it, so it is parsed once."""
+        key = camera.index_shard["shard"], camera.row
+        if key not in self._parsed:
+            if len(self._parsed) >= self._limit:
+                del self._parsed[next(iter(self._parsed))]
+            self._parsed[key] = FrameIndex.from_row(self._indexes(camera.index_shard)[camera.row])
+        return self._parsed[key]

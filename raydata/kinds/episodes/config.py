@@ -12,6 +12,8 @@ from pydantic import (
 )
 
 from raydata.core.config.base import (
+    BATCHES,
+    NO_STAGE,
     Config,
     Length,
     Location,
@@ -20,6 +22,7 @@ from raydata.core.config.base import (
     Rate,
     Ratio,
     Seed,
+    Shapes,
     Size,
     to_list,
 )
@@ -30,61 +33,70 @@ from raydata.records.splits import Splits
 Scaling = Literal["none", "mean_std", "min_max", "quantile"]
 
 
+def _flag_as_scaling(value: object) -> object:
+    if isinstance(value, bool):
+        return "mean_std" if value else "none"
+    return value
+
+
+_Scalings = Annotated[Scaling | dict[str, Scaling], BeforeValidator(_flag_as_scaling)]
+_Numbers = Annotated[tuple[NonNegativeInt, ...], BeforeValidator(to_list)]
+_Steps = Annotated[tuple[Offset, ...], Field(min_length=1)]
+_Seconds = Annotated[tuple[float, ...], Field(min_length=1)]
+
+
 class EpisodesConfig(Config):
     """Steps of robot episodes."""
 
-    kind: Literal["episodes"] = "episodes"
-    path: Location
+    kind: Annotated[Literal["episodes"], NO_STAGE] = "episodes"
+    path: Annotated[Location, NO_STAGE]
     """A LeRobot or RLDS folder, a zarr, or HDF5 files."""
-    episodes: Annotated[tuple[NonNegativeInt, ...], BeforeValidator(to_list)] | None = None
+    episodes: Annotated[_Numbers | None, NO_STAGE] = None
     """The numbers of the episodes to take; by default all."""
-    keys: Names | None = None
+    keys: Annotated[Names | None, Shapes("episodes")] = None
     """The dataset's keys to take; by default all."""
-    drop_keys: Names = ()
+    drop_keys: Annotated[Names, Shapes("episodes")] = ()
     """Keys to leave out."""
-    fps: Rate | None = None
+    fps: Annotated[Rate | None, NO_STAGE] = None
     """Steps in a second, where the dataset does not say. Only `delta_timestamps` needs it."""
-    val_ratio: Ratio = 0
+    val_ratio: Annotated[Ratio, NO_STAGE] = 0
     """The share of the training episodes that goes to `val`, by a stable hash of their names."""
-    test_ratio: Ratio = 0
+    test_ratio: Annotated[Ratio, NO_STAGE] = 0
     """The same, for `test`."""
-    split_seed: Seed = 0
+    split_seed: Annotated[Seed, NO_STAGE] = 0
     """Another value gives another split."""
 
-    offsets: dict[str, Annotated[tuple[Offset, ...], Field(min_length=1)]] = {}
+    offsets: Annotated[dict[str, _Steps], BATCHES] = {}
     """For some keys, the steps to give, counted from the sample's own: `{action: [0, 1, 2]}`."""
-    delta_timestamps: dict[str, Annotated[tuple[float, ...], Field(min_length=1)]] = {}
+    delta_timestamps: Annotated[dict[str, _Seconds], BATCHES] = {}
     """The same in seconds, as in LeRobot."""
-    normalize: Annotated[
-        Scaling | dict[str, Scaling],
-        BeforeValidator(lambda v: ("mean_std" if v else "none") if isinstance(v, bool) else v),
-    ] = "none"
+    normalize: Annotated[_Scalings, BATCHES] = "none"
     """How the floats of actions and observations are scaled, or how each key is."""
-    action_key: str | None = None
+    action_key: Annotated[str | None, BATCHES] = None
     """The key of the actions; by default `action` or `actions`."""
-    size: Size | dict[str, Size] | None = None
+    size: Annotated[Size | dict[str, Size] | None, BATCHES] = None
     """`[height, width]` for all cameras, or for each. By default each keeps its own."""
-    augment: Augment | None = None
+    augment: Annotated[Augment | None, BATCHES] = None
     """Random crops and flips, in shuffled passes over `train`. Each camera has its own draw."""
 
-    shape_meta: ShapeMeta | None = None
+    shape_meta: Annotated[ShapeMeta | None, BATCHES] = None
     """Give `obs`, `action` and `action_mask` as `kind: video` does, in place of the keys."""
-    obs_keys: dict[str, str] = {}
+    obs_keys: Annotated[dict[str, str], BATCHES] = {}
     """The dataset's key for an `obs` of `shape_meta`; by default the key that ends in its name."""
-    clip_len: Length = 16
+    clip_len: Annotated[Length, BATCHES] = 16
     """With `shape_meta`, the steps in a sample."""
-    frame_skip: Length = 1
+    frame_skip: Annotated[Length, BATCHES] = 1
     """The distance between them."""
 
-    cache: Literal["none", "compact", "raw"] = "none"
+    cache: Annotated[Literal["none", "compact", "raw"], BATCHES] = "none"
     """Decode each frame once, at ingest: into lossy H.264 at the batch's size, or exact frames."""
-    cache_size: Size | None = None
+    cache_size: Annotated[Size | None, BATCHES] = None
     """Cache whole frames that cover this size. One above `size` keeps random crops sharp."""
-    cache_max_bytes: PositiveInt = 100 * 10**9
+    cache_max_bytes: Annotated[PositiveInt, NO_STAGE] = 100 * 10**9
     """The most that the cache may take. An ingest that would pass it stops before it starts."""
-    decode_timeout_seconds: PositiveFloat = 30
+    decode_timeout_seconds: Annotated[PositiveFloat, NO_STAGE] = 30
     """The deadline for the frames of one camera in one sample."""
-    max_bad_fraction: Ratio = 0.5
+    max_bad_fraction: Annotated[Ratio, NO_STAGE] = 0.5
     """The share of episodes that may be rejected at ingest, or fail in a loader."""
 
     @property
@@ -105,10 +117,8 @@ class EpisodesConfig(Config):
                 "`delta_timestamps` and `size`"
             )
         for key in ("obs_keys", "clip_len", "frame_skip"):
-            if (
-                not self.shape_meta
-                and getattr(self, key) != EpisodesConfig.model_fields[key].default
-            ):
+            is_changed = getattr(self, key) != EpisodesConfig.model_fields[key].default
+            if is_changed and not self.shape_meta:
                 raise ValueError(f"`{key}` goes with `shape_meta`; without it, use `offsets`")
         return self
 

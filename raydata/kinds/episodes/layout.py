@@ -6,11 +6,12 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from raydata.core.config.base import MAX_OFFSET, require_sample_fits
 from raydata.core.errors import ConfigError, suggest
+from raydata.kinds.episodes.catalog import Feature
 from raydata.kinds.episodes.config import EpisodesConfig, Scaling
-from raydata.kinds.episodes.content import Feature
 from raydata.media import cache
 
 #: Floats that are neither observed nor acted.
@@ -19,7 +20,7 @@ _BOOKKEEPING = re.compile(
 )
 
 
-class Field(NamedTuple):
+class SampleField(NamedTuple):
     #: The dataset's key.
     key: str
     #: Steps from the sample's own. None gives that step without an axis for it.
@@ -45,26 +46,26 @@ def is_bookkeeping(key: str) -> bool:
     return _BOOKKEEPING.fullmatch(key) is not None
 
 
-def require_keys(given: Iterable[str], known: Collection[str], option: str) -> None:
-    for key in given:
+def require_keys(keys: Iterable[str], known: Collection[str], option: str) -> None:
+    for key in keys:
         if key not in known:
             raise ConfigError(f"`{option}` cannot have {key!r}; {suggest(key, known)}")
 
 
-class Layout:
+class SampleLayout:
     def __init__(
         self, config: EpisodesConfig, features: Mapping[str, Feature], fps: float | None
     ) -> None:
         self._config = config
         self._features = features
-        self.cameras = [key for key, own in features.items() if own["form"] == "camera"]
+        self.cameras = [key for key, feature in features.items() if feature["form"] == "camera"]
         if config.action_key:
             require_keys([config.action_key], features, "action_key")
         usual = (key for key in ("action", "actions") if key in features)
         self.action_key = config.action_key or next(usual, None)
         self.scalings = self._scalings()
         #: By their names in the batch. With `shape_meta`, those of its `obs`.
-        self.fields: dict[str, Field]
+        self.fields: dict[str, SampleField]
         if config.shape_meta:
             self.fields, self.action = self._by_shape_meta()
         else:
@@ -87,8 +88,10 @@ class Layout:
         )
         require_sample_fits(sample_bytes, "`size` or the number of `offsets`")
 
-    def _field(self, key: str, offsets: Any, size: tuple[int, ...] | None = None) -> Field:
-        return Field(
+    def _field(
+        self, key: str, offsets: ArrayLike | None, size: tuple[int, ...] | None = None
+    ) -> SampleField:
+        return SampleField(
             key,
             None if offsets is None else np.array(offsets, np.int64),
             (*size[:2], 3) if size else tuple(self._features[key]["shape"]),
@@ -96,13 +99,13 @@ class Layout:
         )
 
     def _scalings(self) -> dict[str, Scaling]:
-        given = self._config.normalize
+        scalings = self._config.normalize
         floats = [key for key, feature in self._features.items() if is_float(feature)]
-        if isinstance(given, dict):
-            require_keys(given, floats, "normalize")
+        if isinstance(scalings, dict):
+            require_keys(scalings, floats, "normalize")
         else:
-            given = dict.fromkeys((key for key in floats if not is_bookkeeping(key)), given)
-        return {key: scaling for key, scaling in given.items() if scaling != "none"}
+            scalings = dict.fromkeys((key for key in floats if not is_bookkeeping(key)), scalings)
+        return {key: scaling for key, scaling in scalings.items() if scaling != "none"}
 
     def _sizes(self) -> Mapping[str, tuple[int, int] | None]:
         size = self._config.size
@@ -113,11 +116,11 @@ class Layout:
             raise ConfigError("The episodes have no camera. Remove `size` and `augment`.")
         return dict.fromkeys(self.cameras, size)
 
-    def _offsets(self, fps: float | None) -> dict[str, Any]:
+    def _offsets(self, fps: float | None) -> dict[str, ArrayLike]:
         config = self._config
         require_keys(config.offsets, self._features, "offsets")
         require_keys(config.delta_timestamps, self._features, "delta_timestamps")
-        offsets: dict[str, Any] = dict(config.offsets)
+        offsets: dict[str, ArrayLike] = dict(config.offsets)
         for key, seconds in config.delta_timestamps.items():
             if fps is None:
                 raise ConfigError("The dataset has no rate. Set `fps`, or use `offsets` in steps.")
@@ -129,14 +132,15 @@ class Layout:
                 )
             steps = np.array(seconds) * fps
             offsets[key] = steps.round()
-            if (gaps := np.abs(steps - offsets[key])).max() > 0.05:
+            gaps = np.abs(steps - steps.round())
+            if gaps.max() > 0.05:
                 raise ConfigError(
                     f"`delta_timestamps` of {key!r}: {seconds[gaps.argmax()]} s lies between two "
                     f"steps, at {fps:g} in a second. Use multiples of {1 / fps:.4g}, or `offsets`."
                 )
         return offsets
 
-    def _by_shape_meta(self) -> tuple[dict[str, Field], Field | None]:
+    def _by_shape_meta(self) -> tuple[dict[str, SampleField], SampleField | None]:
         config = self._config
         meta = self._config.shape_meta
         assert meta is not None
@@ -169,7 +173,7 @@ class Layout:
             f"{{{name}: KEY}}` to one of: {', '.join(map(repr, fitting or self._features))}"
         )
 
-    def _of_shape(self, key: str, offsets: np.ndarray, shape: tuple[int, ...]) -> Field:
+    def _of_shape(self, key: str, offsets: np.ndarray, shape: tuple[int, ...]) -> SampleField:
         feature = self._features[key]
         if feature["form"] != "numbers" or (feature["shape"] or [1]) != list(shape):
             raise ConfigError(

@@ -13,9 +13,14 @@ from raydata.core.errors import BadSample
 from raydata.core.store.ingestion import Ingestion, Task
 from raydata.core.store.ranges import put_for_ranges
 from raydata.core.store.shards import Shard, Shards, encode_arrays
-from raydata.kinds.episodes.catalog import array_names
-from raydata.kinds.episodes.content import Feature
-from raydata.kinds.episodes.form import TASK, Episode, Listed, Listing, Reader
+from raydata.kinds.episodes.catalog import Feature, array_names
+from raydata.kinds.episodes.readers.base import (
+    TASK,
+    Episode,
+    EpisodeListing,
+    EpisodeReader,
+    ListedEpisode,
+)
 from raydata.media.index import INDEX_TYPE, pack
 from raydata.media.sources import FrameSource, RecordingSummary, summarise
 
@@ -25,14 +30,14 @@ _EPISODES_PER_TASK = 64
 _SHARD_BYTES = 64 << 20
 
 
-class Packed(TypedDict):
+class PackedCamera(TypedDict):
     file: Shard
     index: Shard
     row: int
     summary: RecordingSummary
 
 
-class Read(TypedDict, total=False):
+class EpisodeReceipt(TypedDict, total=False):
     """An episode's part of a receipt: a `problem`, or all of the rest."""
 
     problem: str
@@ -43,41 +48,44 @@ class Read(TypedDict, total=False):
     arrays: Shard
     start: int
     texts: Shard
-    packed: dict[str, Packed]
+    packed: dict[str, PackedCamera]
     checksum: int
     tasks: list[str]
 
 
 def read_all(
-    reader: Reader, listing: Listing, episodes: list[Listed], run: Ingestion
-) -> dict[int, Read]:
+    reader: EpisodeReader, listing: EpisodeListing, episodes: list[ListedEpisode], run: Ingestion
+) -> dict[int, EpisodeReceipt]:
     """By the episodes' numbers. Their files must exist."""
     first_in = {episode.uri: episode.number for episode in reversed(episodes)}
 
-    def task_of(episode: Listed) -> int:
+    def task_of(episode: ListedEpisode) -> int:
         number = first_in[episode.uri] if reader.reads_whole_files else episode.number
         return number // _EPISODES_PER_TASK
 
     groups = [list(group) for _, group in itertools.groupby(episodes, task_of)]
-    config = reader.config
+    options = reader.config.stage_key("episodes").values()
     tasks = []
     for group in groups:
-        own = [(listing.files[e.uri], e.number, e.details) for e in group]
-        key = [reader.name, reader.schema, config.keys, config.drop_keys, own]
-        earlier: list[Read] = run.result("episodes", key, version=_VERSION) or []
-        tasks.append(Task(key, group, len(group), redo=any(read.get("retry") for read in earlier)))
+        inputs = [
+            (listing.files[episode.uri], episode.number, episode.details) for episode in group
+        ]
+        key = [reader.name, reader.schema, *options, inputs]
+        earlier: list[EpisodeReceipt] = run.result("episodes", key, version=_VERSION) or []
+        redo = any(read.get("retry") for read in earlier)
+        tasks.append(Task(key=key, input=group, weight=len(group), redo=redo))
     results = run.map("episodes", _Copier(reader), tasks, version=_VERSION, unit="episodes")
     pairs = zip(itertools.chain(*groups), itertools.chain(*results), strict=True)
     return {episode.number: read for episode, read in pairs}
 
 
 class _Copier:
-    def __init__(self, reader: Reader) -> None:
+    def __init__(self, reader: EpisodeReader) -> None:
         self._reader = reader
 
-    def __call__(self, shards: Shards, group: list[Listed]) -> list[Read]:
-        results: list[Read] = []
-        writer = _Writer(shards)
+    def __call__(self, shards: Shards, group: list[ListedEpisode]) -> list[EpisodeReceipt]:
+        results: list[EpisodeReceipt] = []
+        writer = _EpisodeWriter(shards)
         for _, in_file in itertools.groupby(group, lambda episode: episode.uri):
             for episode in self._episodes(list(in_file)):
                 try:
@@ -85,31 +93,33 @@ class _Copier:
                         raise episode
                     results.append(writer.add(episode))
                 except BadSample as error:
-                    results.append(Read(problem=str(error), retry=isinstance(error, Transient)))
+                    results.append(
+                        EpisodeReceipt(problem=str(error), retry=isinstance(error, Transient))
+                    )
         writer.flush()
         return results
 
-    def _episodes(self, listed: Sequence[Listed]) -> Iterator[Episode | BadSample]:
-        given = 0
+    def _episodes(self, listed: Sequence[ListedEpisode]) -> Iterator[Episode | BadSample]:
+        yielded = 0
         try:
             for episode in self._reader.read(listed):
-                given += 1
+                yielded += 1
                 yield episode
         except BadSample as error:
-            yield from [error] * (len(listed) - given)
+            yield from [error] * (len(listed) - yielded)
 
 
-class _Writer:
+class _EpisodeWriter:
     """Joins episodes with the same features into shards. `flush` completes their results."""
 
     def __init__(self, shards: Shards) -> None:
         self._shards = shards
-        self._waiting: list[tuple[Read, dict[str, np.ndarray]]] = []
+        self._waiting: list[tuple[EpisodeReceipt, dict[str, np.ndarray]]] = []
         self._indexes: list[tuple[dict[str, Any], dict[str, Any]]] = []
         self._texts: dict[str, int] = {}
         self._bytes = 0
 
-    def add(self, episode: Episode) -> Read:
+    def add(self, episode: Episode) -> EpisodeReceipt:
         steps = len(episode.columns[TASK])
         for key, values in (episode.columns | episode.images).items():
             if len(values) != steps:
@@ -134,7 +144,9 @@ class _Writer:
                 checksum = zlib.crc32(column.tobytes(), checksum)
             self._bytes += arrays[key].nbytes
         tasks = sorted(set(map(str, episode.columns[TASK])))
-        read = Read(steps=steps, features=features, packed=packed, checksum=checksum, tasks=tasks)
+        read = EpisodeReceipt(
+            steps=steps, features=features, packed=packed, checksum=checksum, tasks=tasks
+        )
         self._waiting.append((read, arrays))
         return read
 

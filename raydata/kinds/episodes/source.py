@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,9 +16,9 @@ from raydata.core.source import BatchSource, LoadStats, Sample, SampleSource, lo
 from raydata.core.store.base import MANIFEST
 from raydata.core.store.ranges import REQUESTS_AT_ONCE
 from raydata.core.threads import map_in_threads
-from raydata.kinds.episodes.catalog import Catalog, Stored
-from raydata.kinds.episodes.form import TASK
-from raydata.kinds.episodes.layout import Field
+from raydata.kinds.episodes.catalog import EpisodeCatalog, StoredEpisode
+from raydata.kinds.episodes.layout import SampleField
+from raydata.kinds.episodes.readers.base import TASK
 from raydata.media.cache import Arena, CacheReader, stored_size
 from raydata.media.crops import CENTRE
 
@@ -27,6 +27,10 @@ if TYPE_CHECKING:
 
 _BLOCK_BYTES = 24 << 20
 _BLOCK_SAMPLES = 64
+
+_Values = np.ndarray | list[str]
+#: Gives a key's numbers, frames or texts at some steps of an episode.
+_ReadSteps = Callable[[SampleField, np.ndarray], _Values]
 
 
 class StepSource(SampleSource):
@@ -39,7 +43,7 @@ class StepSource(SampleSource):
         self._store = store
         self._config = store.config
         self._layout = store.layout
-        self.catalog = Catalog(store.shards, store.content, spec.split)
+        self.catalog = EpisodeCatalog(store.shards, store.content, spec.split)
         self._order = Shuffle(self.total, spec)
         self._augment = store.config.augment if spec.is_training else None
         self._scalers = {key: store.scaler(key) for key in self._layout.scalings}
@@ -77,10 +81,10 @@ class StepSource(SampleSource):
         if storage.is_local(self._store.uri):
             return
 
-        def fetch(place: tuple[Stored, int]) -> None:
+        def fetch(place: tuple[StoredEpisode, int]) -> None:
             episode, step = place
 
-            def read(field: Field, steps: np.ndarray) -> Any:
+            def read(field: SampleField, steps: np.ndarray) -> _Values:
                 return steps if field.is_camera else self._values(episode, field, steps)
 
             self._sample(episode, step, read)
@@ -95,7 +99,7 @@ class StepSource(SampleSource):
         def load(index: int, attempt: int) -> Sample:
             episode, step = self.catalog.locate(index)
 
-            def read(field: Field, steps: np.ndarray) -> Any:
+            def read(field: SampleField, steps: np.ndarray) -> _Values:
                 if not field.is_camera:
                     return self._values(episode, field, steps)
                 return self._frames(episode, field, steps, (epoch, position, attempt), stats)
@@ -113,10 +117,8 @@ class StepSource(SampleSource):
             replace=self.spec.shuffle,
         )
 
-    def _sample(self, episode: Stored, step: int, read: Any) -> Sample:
-        """`read(field, steps)` gives a key's values at some steps of the episode."""
-
-        def take(field: Field) -> tuple[Any, np.ndarray | None]:
+    def _sample(self, episode: StoredEpisode, step: int, read: _ReadSteps) -> Sample:
+        def take(field: SampleField) -> tuple[Any, np.ndarray | None]:
             if field.offsets is None:
                 return read(field, np.array([step]))[0], None
             wanted = step + field.offsets
@@ -138,7 +140,7 @@ class StepSource(SampleSource):
                     sample[f"{key}_is_pad"] = is_pad
         return sample | {"episode_index": episode.number, "frame_index": step}
 
-    def _values(self, episode: Stored, field: Field, steps: np.ndarray) -> Any:
+    def _values(self, episode: StoredEpisode, field: SampleField, steps: np.ndarray) -> _Values:
         values = self.catalog.values(episode, field.key, steps)
         if self._store.content["features"][field.key]["form"] == "text":
             texts = self.catalog.texts(episode)
@@ -151,8 +153,8 @@ class StepSource(SampleSource):
 
     def _frames(
         self,
-        episode: Stored,
-        field: Field,
+        episode: StoredEpisode,
+        field: SampleField,
         steps: np.ndarray,
         place: tuple[int, int, int],
         stats: LoadStats,
@@ -178,7 +180,7 @@ class StepSource(SampleSource):
     def blank(self) -> Sample:
         episode = self.catalog.episode(0)
 
-        def read(field: Field, steps: np.ndarray) -> Any:
+        def read(field: SampleField, steps: np.ndarray) -> _Values:
             if field.is_camera:
                 return np.zeros((len(steps), *field.shape), np.uint8)
             values = self._values(episode, field, steps)

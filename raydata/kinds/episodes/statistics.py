@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from raydata.kinds.episodes.catalog import Statistics
 from raydata.kinds.episodes.config import Scaling
-from raydata.kinds.episodes.content import Statistics
 
 #: Quantiles are of evenly spaced steps, with at most this many values for a key.
 _VALUES_FOR_QUANTILES = 20_000_000
@@ -62,10 +62,10 @@ def fit(
     """For the keys of `shapes`, and those of them that have values which are not finite."""
     moments = {key: _Moments(shape, steps) for key, shape in shapes.items()}
     for episode in episodes:
-        for key, own in moments.items():
-            own.add(episode[key])
-    flawed = [key for key, own in moments.items() if (own.count < steps).any()]
-    return {key: own.result() for key, own in moments.items()}, flawed
+        for key, of_key in moments.items():
+            of_key.add(episode[key])
+    flawed = [key for key, of_key in moments.items() if (of_key.count < steps).any()]
+    return {key: of_key.result() for key, of_key in moments.items()}, flawed
 
 
 class Scaler(NamedTuple):
@@ -76,14 +76,14 @@ class Scaler(NamedTuple):
 
     @classmethod
     def of(cls, statistics: Statistics, scaling: Scaling) -> "Scaler":
-        found = {name: np.array(values) for name, values in statistics.items()}
+        values_of = {name: np.array(values) for name, values in statistics.items()}
         if scaling == "mean_std":
-            offset = found["mean"]
-            scale = found["std"]
+            offset = values_of["mean"]
+            scale = values_of["std"]
         else:
             names = ("min", "max") if scaling == "min_max" else ("q01", "q99")
-            low = found[names[0]]
-            high = found[names[1]]
+            low = values_of[names[0]]
+            high = values_of[names[1]]
             offset = (low + high) / 2
             scale = (high - low) / 2
         # Less than float32 can tell from the value itself is noise.

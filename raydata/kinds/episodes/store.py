@@ -17,10 +17,9 @@ from raydata.core.store.ingestion import Ingestion
 from raydata.core.store.report import Bars, Figure, Pictures, doubling_bins, jpeg_strip
 from raydata.core.store.shards import shards_in
 from raydata.kinds.episodes import ingest
-from raydata.kinds.episodes.catalog import Catalog
+from raydata.kinds.episodes.catalog import EpisodeCatalog, EpisodeContent, Feature
 from raydata.kinds.episodes.config import EpisodesConfig
-from raydata.kinds.episodes.content import EpisodeContent, Feature
-from raydata.kinds.episodes.layout import Field, Layout
+from raydata.kinds.episodes.layout import SampleField, SampleLayout
 from raydata.kinds.episodes.source import StepSource, StoredStepSource
 from raydata.kinds.episodes.statistics import Scaler
 from raydata.media import cache
@@ -37,16 +36,15 @@ _HEIGHT = 72
 
 class EpisodeStore(Store[EpisodesConfig, EpisodeContent]):
     config_type = EpisodesConfig
-    batch_options = frozenset(
-        (
-            *("offsets", "delta_timestamps", "normalize", "action_key", "size", "augment"),
-            *("shape_meta", "obs_keys", "clip_len", "frame_skip", "cache", "cache_size"),
-        )
-    )
+    batch_options = frozenset(EpisodesConfig.keys_shaping("batches"))
 
     @classmethod
     def build(cls, config: EpisodesConfig, run: Ingestion) -> Built[EpisodeContent]:
         return ingest.build(config, run)
+
+    @classmethod
+    def given_splits(cls, config: EpisodesConfig) -> set[str]:
+        return ingest.given_splits(config)
 
     @property
     def features(self) -> dict[str, Feature]:
@@ -65,27 +63,27 @@ class EpisodeStore(Store[EpisodesConfig, EpisodeContent]):
     def statistics(self) -> dict[str, dict[str, np.ndarray]]:
         """`mean`, `std`, `min`, `max`, `q01` and `q99` of each key of floats, in `train`."""
         return {
-            key: {name: np.array(values) for name, values in own.items()}
-            for key, own in self.content["statistics"].items()
+            key: {name: np.array(values) for name, values in of_key.items()}
+            for key, of_key in self.content["statistics"].items()
         }
 
     @functools.cached_property
-    def layout(self) -> Layout:
-        return Layout(self.config, self.content["features"], self.fps)
+    def layout(self) -> SampleLayout:
+        return SampleLayout(self.config, self.content["features"], self.fps)
 
     def scaler(self, key: str) -> Scaler | None:
         """`key` is the dataset's, or with `shape_meta` also the batch's."""
         named = {name: field.key for name, field in self.layout.fields.items()}
         if self.layout.action_key:
             named["action"] = self.layout.action_key
-        own = key if key in self.content["features"] else named.get(key)
-        if own is None:
+        dataset_key = key if key in self.content["features"] else named.get(key)
+        if dataset_key is None:
             raise ConfigError(f"There is no key {key!r}; {suggest(key, self.content['features'])}")
-        if own not in self.layout.scalings:
+        if dataset_key not in self.layout.scalings:
             return None
-        if own not in self.content["statistics"]:
+        if dataset_key not in self.content["statistics"]:
             raise ConfigError("`normalize` is fitted on train, which has no episode. Add some.")
-        return Scaler.of(self.content["statistics"][own], self.layout.scalings[own])
+        return Scaler.of(self.content["statistics"][dataset_key], self.layout.scalings[dataset_key])
 
     def normalize(self, key: str, values: Any) -> Any:
         """An array or a tensor in the dataset's units, as a batch would have it."""
@@ -132,7 +130,7 @@ class EpisodeStore(Store[EpisodesConfig, EpisodeContent]):
             for name, steps in offsets.items()
         }
 
-    def _fields_by_name(self) -> dict[str, Field]:
+    def _fields_by_name(self) -> dict[str, SampleField]:
         layout = self.layout
         if layout.action is None:
             return layout.fields
@@ -182,26 +180,27 @@ class EpisodeStore(Store[EpisodesConfig, EpisodeContent]):
     def _content_problems(self) -> Iterator[str]:
         for catalog in self.content["catalogs"].values():
             rows = self.shards.table(catalog).to_pylist()
-            pieces = (p for row in rows for camera in row["cameras"] for p in camera["cache"] or ())
+            cameras = (camera for row in rows for camera in row["cameras"])
+            pieces = (piece for camera in cameras for piece in camera["cache"] or ())
             yield from self._damaged({*shards_in(rows), *(piece["shard"] for piece in pieces)})
 
     def figures(self) -> Iterator[Figure]:
-        catalog = Catalog(self.shards, self.content, next(iter(self.splits)))
+        catalog = EpisodeCatalog(self.shards, self.content, next(iter(self.splits)))
         if self.cameras:
             yield self._contact_sheet(catalog)
         powers = np.log2(catalog.table["steps"].to_numpy()).astype(int)
         lengths = doubling_bins({1 << power: n for power, n in Counter(powers.tolist()).items()})
         yield Bars("Lengths", lengths, "Episodes of the first split, by their number of steps.")
-        if any(tasks := self.report["tasks_by_episodes"]):
+        tasks = self.report["tasks_by_episodes"]
+        if any(tasks):
             yield Bars("Tasks", tasks, "Episodes of each of the commonest tasks.")
 
-    def _contact_sheet(self, catalog: Catalog) -> Pictures:
+    def _contact_sheet(self, catalog: EpisodeCatalog) -> Pictures:
         count = max(_STRIPS // len(self.cameras), 1)
+        rows = np.unique(np.linspace(0, len(catalog.table) - 1, count).astype(int))
         items = []
         with contextlib.closing(Sandbox()) as sandbox, contextlib.suppress(StorageError):
-            for row in np.unique(
-                np.linspace(0, len(catalog.table) - 1, count).astype(int)
-            ).tolist():
+            for row in rows.tolist():
                 episode = catalog.episode(row)
                 steps = np.linspace(0, episode.steps - 1, _FRAMES).astype(int)
                 for key, camera in episode.cameras.items():

@@ -16,7 +16,7 @@ from raydata.core.loader.tensors import to_numpy
 from raydata.core.order.hashing import checksum, hash_text
 from raydata.core.order.positions import BatchSlice
 from raydata.core.store.ingestion import Ingestion
-from raydata.kinds.episodes.catalog import Catalog
+from raydata.kinds.episodes.catalog import EpisodeCatalog
 from raydata.kinds.episodes.config import EpisodesConfig
 from raydata.kinds.episodes.ingest import chosen_episodes
 from raydata.kinds.episodes.readers import require_reader
@@ -94,7 +94,7 @@ class CloningObjective(Objective):
         key = earlier.layout.action_key
         if key not in self.data.features:
             raise Incomparable(f"The episodes lack {key!r}, which the model was trained with.")
-        catalog = Catalog(self.data.shards, self.data.content, split)
+        catalog = EpisodeCatalog(self.data.shards, self.data.content, split)
         names = []
         actions = []
         for episode in map(catalog.episode, range(catalog.table.num_rows)):
@@ -145,7 +145,7 @@ class CloningObjective(Objective):
 
 def _with_only(data: EpisodeStore, split: str, flags: np.ndarray) -> EpisodeStore:
     """With just those episodes in the split of which some step is flagged."""
-    catalog = Catalog(data.shards, data.content, split)
+    catalog = EpisodeCatalog(data.shards, data.content, split)
     kept = catalog.table.filter(np.logical_or.reduceat(flags, catalog.starts[:-1]))
     return data.with_split(
         split,

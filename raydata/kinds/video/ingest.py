@@ -144,7 +144,7 @@ class _Catalogs:
         label = self._labels.values[video.number]
         kept = {key: column[video.number] for key, column in self._kept.items()}
         pieces = self._pieces.get(video.recording, [])
-        row = {
+        row: dict[str, object] = {
             "path": entry.uri,
             "label": label,
             "shard": self._number_of(video.indexed.shard),

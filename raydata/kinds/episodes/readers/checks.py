@@ -1,4 +1,4 @@
-"""What all readers check: whose fault an error is, and whether a dataset's claims are plausible."""
+"""What all readers check: whose fault an error is, and whether a dataset's metadata is sound."""
 
 import contextlib
 import math
@@ -7,10 +7,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from raydata.core.cluster.isolation import Transient, UntimedReader
-from raydata.core.errors import BadSample, RaydataError, StorageError
+from raydata.core.errors import BadSample, InputError, RaydataError, StorageError
 from raydata.core.io import storage
+from raydata.core.io.storage import File
+from raydata.formats.json_files import parse_json
 
 MAX_EPISODES = 10_000_000
 #: Of one episode.
@@ -106,3 +109,37 @@ def step_shape(value: Any, name: str) -> list[int]:
 
 def _unfit(value: Any, name: str, expected: str) -> ValueError:
     return ValueError(f"`{name}` is {reprlib.repr(value)}, and should be {expected}")
+
+
+@contextlib.contextmanager
+def understanding(uri: str) -> Iterator[None]:
+    """Blames the file for a member that is absent or of another form."""
+    try:
+        yield
+    except KeyError as error:
+        raise InputError(f"{uri} lacks {error}. Restore the file as it was written.") from error
+    except BadSample as error:
+        raise InputError(f"{uri}: {error}. Restore it as it was written.") from error
+    except (
+        ValueError,
+        TypeError,
+        AttributeError,
+        IndexError,
+        OverflowError,
+        pa.ArrowException,
+    ) as error:
+        raise InputError(
+            f"{uri} cannot be read ({error}). Restore it as it was written."
+        ) from error
+
+
+def read_json(uri: str, sources: list[File]) -> Any:
+    sources.append(storage.require(uri))
+    with understanding(uri):
+        return parse_json(storage.read_bytes(uri))
+
+
+def read_json_lines(uri: str, sources: list[File]) -> list[Any]:
+    sources.append(storage.require(uri))
+    with understanding(uri):
+        return [parse_json(line) for line in storage.read_bytes(uri).splitlines() if line.strip()]

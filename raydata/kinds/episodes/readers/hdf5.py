@@ -9,17 +9,22 @@ from raydata.core.errors import BadSample, InputError
 from raydata.core.io import storage
 from raydata.core.io.storage import File
 from raydata.kinds.episodes.config import EpisodesConfig
-from raydata.kinds.episodes.form import Episode, Listed, Listing, Reader
+from raydata.kinds.episodes.readers.base import (
+    Episode,
+    EpisodeListing,
+    EpisodeReader,
+    ListedEpisode,
+)
 
 if TYPE_CHECKING:
-    from raydata.kinds.episodes.readers.hdf5_file import Contents
+    from raydata.kinds.episodes.readers.hdf5_file import Hdf5Contents
 
 _REPEATED = "next_obs/"
 #: For a file's groups, or an episode's. Reading from storage and copying arrays come on top.
 _DEADLINE_SECONDS = 10
 
 
-class Hdf5Reader(Reader):
+class Hdf5Reader(EpisodeReader):
     name = "HDF5"
 
     def __init__(self, root: str, config: EpisodesConfig, files: list[File]) -> None:
@@ -35,9 +40,9 @@ class Hdf5Reader(Reader):
         finally:
             self._sandbox.release()
 
-    def listing(self) -> Listing:
+    def listing(self) -> EpisodeListing:
         files = {file.uri: file for file in self._files}
-        listing = Listing(episodes=[], files=files, sources=list(self._files))
+        listing = EpisodeListing(episodes=[], files=files, sources=list(self._files))
         for uri in files:
             try:
                 contents = self._call("list_contents", uri)
@@ -47,34 +52,37 @@ class Hdf5Reader(Reader):
                     f"{uri} is damaged: {reason}. Copy it again, or leave it out."
                 ) from error
             self._add_file(listing, uri, contents)
-        listing.guesses.append(f"{self.root}: HDF5 with `data/demo_N`")
+        listing.findings.show_guess(f"{self.root}: HDF5 with `data/demo_N`")
         if not self.config.keys and any(key.startswith(_REPEATED) for key in listing.keys):
-            listing.guesses.append(
+            listing.findings.show_guess(
                 f"`{_REPEATED}` is left out, as an offset of 1 on `obs/` gives it"
             )
         return listing
 
-    def _add_file(self, listing: Listing, uri: str, contents: "Contents") -> None:
+    def _add_file(self, listing: EpisodeListing, uri: str, contents: "Hdf5Contents") -> None:
         name = storage.relative(uri, self.root)
         unlisted_split = "" if "train" in contents.splits.values() else "train"
         for demo_number, demo in sorted(contents.demos.items()):
             number = demo_number if len(self._files) == 1 else len(listing.episodes)
             split = contents.splits.get(demo, unlisted_split)
-            listing.episodes.append(Listed(number, f"{name}/{demo}", split, uri, demo))
+            episode = ListedEpisode(
+                number=number, name=f"{name}/{demo}", split=split, uri=uri, details=demo
+            )
+            listing.episodes.append(episode)
         listing.keys += [key for key in contents.keys if key not in listing.keys]
         listing.fps = listing.fps or contents.fps
         if contents.strays:
-            listing.warnings.append(
+            listing.findings.warn(
                 f"{uri} has {len(contents.strays):,} groups in `data` that are not named `demo_N` "
                 f"and were left out, such as {contents.strays[0]!r}; rename those that are episodes"
             )
         if contents.upside_down:
-            listing.warnings.append(
+            listing.findings.warn(
                 "the images are stored upside down, as OpenGL gives them, and stay so; turn them "
                 "in a `transform` if the policy is to see them upright"
             )
 
-    def read(self, episodes: Sequence[Listed]) -> Iterator[Episode | BadSample]:
+    def read(self, episodes: Sequence[ListedEpisode]) -> Iterator[Episode | BadSample]:
         unwanted = () if self.config.keys else (_REPEATED,)
         for listed in episodes:
             try:

@@ -13,8 +13,8 @@ from raydata.core.cluster.isolation import allow
 from raydata.core.errors import BadSample, InputError
 from raydata.core.order.positions import SPLIT_NAMES
 from raydata.kinds.episodes.config import EpisodesConfig
-from raydata.kinds.episodes.form import TASK, Episode
 from raydata.kinds.episodes.readers import checks
+from raydata.kinds.episodes.readers.base import TASK, Episode
 
 #: What the library may take besides the arrays that it is asked for.
 _WORKING_BYTES = 2 << 30
@@ -22,7 +22,7 @@ _SLOWEST_BYTES_PER_SECOND = 2_000_000
 _MAX_LINKS = 16
 
 
-class Contents(NamedTuple):
+class Hdf5Contents(NamedTuple):
     #: The names of the episodes' groups, by their numbers.
     demos: dict[int, str]
     #: The other groups beside them.
@@ -35,7 +35,7 @@ class Contents(NamedTuple):
     upside_down: bool
 
 
-def list_contents(uri: str) -> Contents:
+def list_contents(uri: str) -> Hdf5Contents:
     with _opened(uri, "its list of episodes") as file:
         top_names = list(file)
         data: Any = _member(file, "data") if "data" in top_names else {}
@@ -50,7 +50,7 @@ def list_contents(uri: str) -> Contents:
         if not demos:
             raise InputError(f"{uri} has no group `data/demo_0`. Write it as robomimic does.")
         settings = _json(data, "env_args").get("env_kwargs") or {}
-        return Contents(
+        return Hdf5Contents(
             demos=demos,
             strays=strays,
             splits=_splits(_member(file, "mask")) if "mask" in top_names else {},

@@ -14,45 +14,54 @@ from raydata.core.errors import BadSample, InputError
 from raydata.core.io import storage
 from raydata.core.io.storage import File
 from raydata.core.order.positions import SPLIT_NAMES
-from raydata.kinds.episodes.form import TASK, Episode, Listed, Listing, Reader, Span
 from raydata.kinds.episodes.readers import checks
-from raydata.kinds.episodes.readers.metadata import read_json, read_json_lines, understanding
+from raydata.kinds.episodes.readers.base import (
+    TASK,
+    Episode,
+    EpisodeListing,
+    EpisodeReader,
+    ListedEpisode,
+    VideoSpan,
+)
 from raydata.records.templates import PathTemplate
 
-#: They are checked against the metadata. A sample has the last two of its own.
+#: They are checked against the metadata. A sample gets the last two from the catalog.
 _PLACES = ("task_index", "episode_index", "frame_index")
 
 
-class LeRobotReader(Reader):
+class LeRobotReader(EpisodeReader):
     name = "LeRobot"
     reads_whole_files = True
 
     @property
-    def schema(self) -> Any:
+    def schema(self) -> object:
         return self._columns, self._tasks
 
-    def listing(self) -> Listing:
-        found = Listing(episodes=[], files={}, sources=[])
+    def listing(self) -> EpisodeListing:
+        listing = EpisodeListing(episodes=[], files={}, sources=[])
         uri = storage.join(self.root, "meta/info.json")
-        self._info = info = read_json(uri, found.sources)
-        with understanding(uri):
+        info = checks.read_json(uri, listing.sources)
+        self._info = info
+        with checks.understanding(uri):
             version = checks.text(info["codebase_version"], "codebase_version")
-            found.fps = checks.rate(info["fps"], "fps")
-            found.keys = [*info["features"]]
-            cameras = self._choose_features(found)
+            listing.fps = checks.rate(info["fps"], "fps")
+            listing.keys = [*info["features"]]
+            cameras = self._choose_features(listing)
         if version[:2] not in ("v2", "v3"):
             raise InputError(f"{uri} is of LeRobot {version}. Convert it to 2.1 or 3.0.")
-        with understanding(storage.join(self.root, "meta")):
+        with checks.understanding(storage.join(self.root, "meta")):
             list_all = self._list_shared if version[:2] == "v3" else self._list_separate
-            found.episodes = list_all(cameras, found.sources)
-        found.guesses.append(f"{self.root}: LeRobot {version}")
+            listing.episodes = list_all(cameras, listing.sources)
+        listing.findings.show_guess(f"{self.root}: LeRobot {version}")
         wanted = set(self.config.episodes or ())
-        uris = (e.uri for e in found.episodes if not wanted or e.number in wanted)
-        found.files = {uri: file for uri, file in storage.stat_all(uris).items() if file}
-        found.sources += found.files.values()
-        return found
+        uris = (
+            episode.uri for episode in listing.episodes if not wanted or episode.number in wanted
+        )
+        listing.files = {uri: file for uri, file in storage.stat_all(uris).items() if file}
+        listing.sources += listing.files.values()
+        return listing
 
-    def _choose_features(self, found: Listing) -> list[str]:
+    def _choose_features(self, listing: EpisodeListing) -> list[str]:
         """Notes the wanted columns, and returns the wanted videos."""
         self._columns = {}
         cameras = []
@@ -69,7 +78,7 @@ class LeRobotReader(Reader):
             )
             if is_depth or not (is_picture or dtype == "string" or checks.is_number_type(dtype)):
                 what = "depth" if is_depth else dtype
-                found.warnings.append(
+                listing.findings.warn(
                     f"{key!r} was left out, as it holds {what}; list it in `drop_keys`"
                 )
             elif dtype == "video":
@@ -80,7 +89,7 @@ class LeRobotReader(Reader):
                     checks.step_shape(shape, f"{key}.shape")
                 self._columns[key] = {"dtype": dtype, "shape": shape}
                 if feature.get("names") and not is_picture:
-                    found.names[key] = feature["names"]
+                    listing.names[key] = feature["names"]
         return cameras
 
     def _path(self, which: str, **fields: Any) -> str:
@@ -88,31 +97,38 @@ class LeRobotReader(Reader):
         path = template.fill([str(fields[column]) for column in template.columns])
         return storage.join(self.root, checks.file_name(path, which))
 
-    def _listed(self, row: dict[str, Any], uri: str, videos: dict[str, Span]) -> Listed:
+    def _listed(self, row: dict[str, Any], uri: str, videos: dict[str, VideoSpan]) -> ListedEpisode:
         number = row["episode_index"]
         splits = self._info.get("splits") or {}
         split = "" if "train" in splits else "train"
         for name, span in splits.items():
             if number in range(*map(int, span.split(":"))):
                 split = SPLIT_NAMES.get(name, "")
-        return Listed(number, f"episode {number}", split, uri, row["length"], videos)
+        return ListedEpisode(
+            number=number,
+            name=f"episode {number}",
+            split=split,
+            uri=uri,
+            details=row["length"],
+            videos=videos,
+        )
 
-    def _list_separate(self, cameras: list[str], sources: list[File]) -> list[Listed]:
-        tasks = read_json_lines(storage.join(self.root, "meta/tasks.jsonl"), sources)
+    def _list_separate(self, cameras: list[str], sources: list[File]) -> list[ListedEpisode]:
+        tasks = checks.read_json_lines(storage.join(self.root, "meta/tasks.jsonl"), sources)
         self._tasks = _by_index((row["task_index"], row["task"]) for row in tasks)
         chunk_size = checks.whole_number(self._info["chunks_size"], "chunks_size", lowest=1)
         episodes = []
-        for row in read_json_lines(storage.join(self.root, "meta/episodes.jsonl"), sources):
+        for row in checks.read_json_lines(storage.join(self.root, "meta/episodes.jsonl"), sources):
             _check_episode(row)
             number = row["episode_index"]
             fields = {"episode_index": number, "episode_chunk": number // chunk_size}
             videos = {
-                key: Span(self._path("video_path", video_key=key, **fields)) for key in cameras
+                key: VideoSpan(self._path("video_path", video_key=key, **fields)) for key in cameras
             }
             episodes.append(self._listed(row, self._path("data_path", **fields), videos))
         return episodes
 
-    def _list_shared(self, cameras: list[str], sources: list[File]) -> list[Listed]:
+    def _list_shared(self, cameras: list[str], sources: list[File]) -> list[ListedEpisode]:
         sources.append(storage.require(storage.join(self.root, "meta/tasks.parquet")))
         tasks = _read_table(sources[-1].uri).to_pydict()
         texts = tasks["task"] if "task" in tasks else tasks["__index_level_0__"]
@@ -121,10 +137,8 @@ class LeRobotReader(Reader):
         files = [file for file in files if storage.name(file.uri).endswith(".parquet")]
         sources += files
         names = ["episode_index", "length", "data/chunk_index", "data/file_index"]
-        for key, field in itertools.product(
-            cameras, ("chunk_index", "file_index", "from_timestamp")
-        ):
-            names.append(f"videos/{key}/{field}")
+        fields = ("chunk_index", "file_index", "from_timestamp")
+        names += [f"videos/{key}/{field}" for key in cameras for field in fields]
         rows = [row for file in files for row in _read_table(file.uri, names).to_pylist()]
         for row in rows:
             _check_episode(row)
@@ -132,13 +146,13 @@ class LeRobotReader(Reader):
         spans = {key: self._spans(rows, key) for key in cameras}
         episodes = []
         for at, row in enumerate(rows):
-            videos = {key: own[at] for key, own in spans.items()}
+            videos = {key: by_row[at] for key, by_row in spans.items()}
             episodes.append(
                 self._listed(row, self._path("data_path", **_file(row, "data")), videos)
             )
         return episodes
 
-    def _spans(self, rows: list[dict[str, Any]], key: str) -> dict[int, Span]:
+    def _spans(self, rows: list[dict[str, Any]], key: str) -> dict[int, VideoSpan]:
         by_file = defaultdict(list)
         for at, row in enumerate(rows):
             uri = self._path("video_path", video_key=key, **_file(row, f"videos/{key}"))
@@ -150,10 +164,12 @@ class LeRobotReader(Reader):
             firsts = [0, *itertools.accumulate(rows[at]["length"] for _, at in starts)]
             following = [seconds for seconds, _ in starts[1:]] + [None]
             for (seconds, at), first, after in zip(starts, firsts, following, strict=False):
-                spans[at] = Span(uri, first, firsts[-1], seconds, after)
+                spans[at] = VideoSpan(
+                    uri, first=first, total=firsts[-1], start_seconds=seconds, next_seconds=after
+                )
         return spans
 
-    def read(self, episodes: Sequence[Listed]) -> Iterator[Episode | BadSample]:
+    def read(self, episodes: Sequence[ListedEpisode]) -> Iterator[Episode | BadSample]:
         name = storage.name(episodes[0].uri)
         table = _read_table(episodes[0].uri, list(dict.fromkeys([*self._columns, *_PLACES])))
         with checks.as_damage(f"`episode_index` in {name}"):

@@ -11,9 +11,14 @@ import pyarrow as pa
 from raydata.core.errors import BadSample, InputError
 from raydata.core.io import storage
 from raydata.core.order.positions import SPLIT_NAMES
-from raydata.kinds.episodes.form import TASK, Episode, Listed, Listing, Reader
 from raydata.kinds.episodes.readers import checks
-from raydata.kinds.episodes.readers.metadata import read_json, understanding
+from raydata.kinds.episodes.readers.base import (
+    TASK,
+    Episode,
+    EpisodeListing,
+    EpisodeReader,
+    ListedEpisode,
+)
 
 _STEPS = "steps/"
 _TASKS = ("language_instruction", "natural_language_instruction", "instruction")
@@ -22,7 +27,7 @@ _EMPTY_RECORD_BYTES = 16
 _ALWAYS_PLAUSIBLE_RECORDS = 100_000
 
 
-class _Feature(NamedTuple):
+class _StoredFeature(NamedTuple):
     #: Its name in the `Example`.
     stored: str
     #: `image`, `string` or a NumPy type.
@@ -31,25 +36,26 @@ class _Feature(NamedTuple):
     encoding: str = "none"
 
 
-class _Shard(NamedTuple):
+class _RecordFile(NamedTuple):
     name: str
     split: str
     records: int
 
 
-class RldsReader(Reader):
+class RldsReader(EpisodeReader):
     name = "RLDS"
     reads_whole_files = True
 
     @property
-    def schema(self) -> Any:
+    def schema(self) -> object:
         return self._features, self._task
 
-    def listing(self) -> Listing:
-        found = Listing(episodes=[], files={}, sources=[], guesses=[f"{self.root}: RLDS"])
+    def listing(self) -> EpisodeListing:
+        listing = EpisodeListing(episodes=[], files={}, sources=[])
+        listing.findings.show_guess(f"{self.root}: RLDS")
         uri = storage.join(self.root, "features.json")
-        schema = read_json(uri, found.sources)
-        with understanding(uri):
+        schema = checks.read_json(uri, listing.sources)
+        with checks.understanding(uri):
             leaves = dict(_leaves(schema, ""))
         if not any(name.startswith(_STEPS) for name in leaves):
             raise InputError(
@@ -58,26 +64,27 @@ class RldsReader(Reader):
         self._features = {}
         self._task = None
         for stored, feature in leaves.items():
-            found.keys.append(key := stored.removeprefix(_STEPS))
+            key = stored.removeprefix(_STEPS)
+            listing.keys.append(key)
             if feature and feature.dtype == "string" and key.rpartition("/")[2] in _TASKS:
                 self._task = self._task or feature
             if feature and self.config.wants(key):
                 self._features[key] = feature
             elif self.config.wants(key):
-                found.warnings.append(
+                listing.findings.warn(
                     f"{key!r} was left out, as it is no RGB image, text or array of one shape; "
                     "list it in `drop_keys`"
                 )
         uri = storage.join(self.root, "dataset_info.json")
-        info = read_json(uri, found.sources)
-        with understanding(uri):
+        info = checks.read_json(uri, listing.sources)
+        with checks.understanding(uri):
             shards = [shard for split in info["splits"] for shard in _shards(info["name"], split)]
             records = sum(shard.records for shard in shards)
             checks.whole_number(records, "sum(shardLengths)", highest=checks.MAX_EPISODES)
-            self._add_shards(found, [shard for shard in shards if shard.records])
-        return found
+            self._add_shards(listing, [shard for shard in shards if shard.records])
+        return listing
 
-    def _add_shards(self, listing: Listing, shards: list[_Shard]) -> None:
+    def _add_shards(self, listing: EpisodeListing, shards: list[_RecordFile]) -> None:
         uris = [storage.join(self.root, shard.name) for shard in shards]
         listing.files = {uri: file for uri, file in storage.stat_all(uris).items() if file}
         listing.sources += listing.files.values()
@@ -85,12 +92,16 @@ class RldsReader(Reader):
             size = listing.files[uri].size if uri in listing.files else 0
             highest = max(_ALWAYS_PLAUSIBLE_RECORDS, size // _EMPTY_RECORD_BYTES)
             for record in range(checks.whole_number(shard.records, "shardLengths", 0, highest)):
-                name = f"{shard.name}, record {record}"
-                listing.episodes.append(
-                    Listed(len(listing.episodes), name, shard.split, uri, record)
+                episode = ListedEpisode(
+                    number=len(listing.episodes),
+                    name=f"{shard.name}, record {record}",
+                    split=shard.split,
+                    uri=uri,
+                    details=record,
                 )
+                listing.episodes.append(episode)
 
-    def read(self, episodes: Sequence[Listed]) -> Iterator[Episode | BadSample]:
+    def read(self, episodes: Sequence[ListedEpisode]) -> Iterator[Episode | BadSample]:
         from raydata.formats.tfrecord import TFRecordReader
 
         stored = {feature.stored for feature in (*self._features.values(), self._task) if feature}
@@ -112,7 +123,9 @@ class RldsReader(Reader):
 
     def _episode(self, record: pa.Table) -> Episode:
         values = {key: _values(record, feature) for key, feature in self._features.items()}
-        by_step = [key for key, own in self._features.items() if own.stored.startswith(_STEPS)]
+        by_step = [
+            key for key, feature in self._features.items() if feature.stored.startswith(_STEPS)
+        ]
         steps = max((len(values[key]) for key in by_step), default=0)
         checks.check_steps(steps)
         for key in [key for key in values if key not in by_step]:
@@ -121,27 +134,27 @@ class RldsReader(Reader):
                 size = sum(map(len, values[key]))
             checks.check_expansion(f"{key!r} for each step", steps * size, record.nbytes)
         episode = Episode()
-        for key, own in values.items():
+        for key, column in values.items():
             if self._features[key].dtype == "image":
-                episode.images[key] = list(own) * (1 if key in by_step else steps)
+                episode.images[key] = list(column) * (1 if key in by_step else steps)
             else:
-                episode.add(key, own if key in by_step else own.repeat(steps, axis=0))
+                episode.add(key, column if key in by_step else column.repeat(steps, axis=0))
         tasks = _values(record, self._task) if self._task else np.array([""], object)
         episode.add(TASK, tasks.repeat(steps) if len(tasks) == 1 else tasks)
         return episode
 
 
-def _shards(dataset: str, split: dict[str, Any]) -> Iterator[_Shard]:
+def _shards(dataset: str, split: dict[str, Any]) -> Iterator[_RecordFile]:
     lengths = split["shardLengths"]
     split_name = checks.text(split["name"], "splits.name")
     prefix = f"{checks.text(dataset, 'name')}-{split_name}.tfrecord"
     for number, length in enumerate(lengths):
         name = checks.file_name(f"{prefix}-{number:05}-of-{len(lengths):05}", "name")
         records = checks.whole_number(int(length), "shardLengths")
-        yield _Shard(name, SPLIT_NAMES.get(split_name, ""), records)
+        yield _RecordFile(name, SPLIT_NAMES.get(split_name, ""), records)
 
 
-def _leaves(node: dict[str, Any], path: str) -> Iterator[tuple[str, _Feature | None]]:
+def _leaves(node: dict[str, Any], path: str) -> Iterator[tuple[str, _StoredFeature | None]]:
     """None for a feature that no array could hold."""
     if "featuresDict" in node:
         for name, inner in sorted(node["featuresDict"]["features"].items()):
@@ -149,13 +162,13 @@ def _leaves(node: dict[str, Any], path: str) -> Iterator[tuple[str, _Feature | N
     elif "sequence" in node and path == _STEPS[:-1]:
         yield from _leaves(node["sequence"]["feature"], path)
     elif "text" in node:
-        yield path, _Feature(path, "string")
+        yield path, _StoredFeature(path, "string")
     elif "classLabel" in node:
-        yield path, _Feature(path, "int64")
+        yield path, _StoredFeature(path, "int64")
     elif "image" in node:
         image = node["image"]
         is_rgb = image["dtype"] == "uint8" and int(image["shape"]["dimensions"][-1]) == 3
-        yield path, _Feature(path, "image") if is_rgb else None
+        yield path, _StoredFeature(path, "image") if is_rgb else None
     elif "tensor" in node:
         tensor = node["tensor"]
         shape = tuple(map(int, tensor.get("shape", {}).get("dimensions", ())))
@@ -163,7 +176,7 @@ def _leaves(node: dict[str, Any], path: str) -> Iterator[tuple[str, _Feature | N
         is_text = tensor["dtype"] == "string" and not shape
         known = is_text or checks.is_number_type(tensor["dtype"])
         encoding = checks.text(tensor.get("encoding", "none"), f"{path}.encoding")
-        feature = _Feature(path, tensor["dtype"], shape, encoding)
+        feature = _StoredFeature(path, tensor["dtype"], shape, encoding)
         yield path, feature if known and min(shape, default=1) > 0 else None
     elif path:
         yield path, None
@@ -171,7 +184,7 @@ def _leaves(node: dict[str, Any], path: str) -> Iterator[tuple[str, _Feature | N
         raise KeyError("featuresDict")
 
 
-def _values(record: pa.Table, feature: _Feature) -> np.ndarray:
+def _values(record: pa.Table, feature: _StoredFeature) -> np.ndarray:
     if feature.stored not in record.column_names or not record[feature.stored][0].is_valid:
         raise BadSample(f"disagrees: it lacks {feature.stored!r}")
     values: np.ndarray = record[feature.stored][0].values.to_numpy(zero_copy_only=False)

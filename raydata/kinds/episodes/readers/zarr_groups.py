@@ -12,8 +12,14 @@ import numpy as np
 
 from raydata.core.errors import BadSample, InputError
 from raydata.core.io import storage
-from raydata.kinds.episodes.form import TASK, Episode, Listed, Listing, Reader
 from raydata.kinds.episodes.readers import checks
+from raydata.kinds.episodes.readers.base import (
+    TASK,
+    Episode,
+    EpisodeListing,
+    EpisodeReader,
+    ListedEpisode,
+)
 from raydata.media.recordings import as_one_file
 
 if TYPE_CHECKING:
@@ -27,10 +33,10 @@ _FREE_CHUNKS = 10_000
 _CHUNKS_PER_FILE = 100
 
 
-class ZarrReader(Reader):
+class ZarrReader(EpisodeReader):
     name = "zarr"
 
-    def listing(self) -> Listing:
+    def listing(self) -> EpisodeListing:
         archive = storage.stat(self.root)
         sources = [archive] if archive else storage.list_files(self.root)
         self._sizes = {storage.relative(file.uri, self.root): file.size for file in sources}
@@ -48,21 +54,20 @@ class ZarrReader(Reader):
         except BadSample as error:
             raise InputError(f"{self.root} is {error}. Restore it as it was written.") from error
         episodes = [
-            Listed(number, f"episode {number}", "train", self.root, span)
+            ListedEpisode(
+                number=number, name=f"episode {number}", split="train", uri=self.root, details=span
+            )
             for number, span in enumerate(zip([0, *ends], ends, strict=False))
         ]
-        return Listing(
-            episodes=episodes,
-            files={self.root: as_one_file(self.root, sources)},
-            sources=sources,
-            keys=list(arrays),
-            warnings=[
+        files = {self.root: as_one_file(self.root, sources)}
+        listing = EpisodeListing(episodes=episodes, files=files, sources=sources, keys=list(arrays))
+        listing.findings.show_guess(f"{self.root}: zarr with `{_ENDS}`")
+        for key in lacking:
+            listing.findings.warn(
                 f"some chunks of {key!r} have no file, and read as its fill value. zarr saves "
                 "chunks of only that value so; if these had others, copy the dataset again"
-                for key in lacking
-            ],
-            guesses=[f"{self.root}: zarr with `{_ENDS}`"],
-        )
+            )
+        return listing
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[tuple["ListedFiles", Any]]:
@@ -83,7 +88,7 @@ class ZarrReader(Reader):
                 store = ListedFiles(self.root, sizes, archive)
             yield store, zarr.open_group(store, mode="r")
 
-    def read(self, episodes: Sequence[Listed]) -> Iterator[Episode | BadSample]:
+    def read(self, episodes: Sequence[ListedEpisode]) -> Iterator[Episode | BadSample]:
         with self._opened() as (store, group):
             arrays = _arrays_in(store, group)
             wanted = {key: array for key, array in arrays.items() if self.config.wants(key)}
@@ -152,6 +157,7 @@ def _episode_ends(array: Any, stored_bytes: int) -> list[int]:
     highest = min(checks.MAX_EPISODES, stored_bytes)
     checks.whole_number(array.shape[0], f"len({_ENDS})", highest=highest)
     ends = array[:].astype(np.int64)
-    if len(falls := np.flatnonzero(ends < np.append(0, ends[:-1]))):
+    falls = np.flatnonzero(ends < np.append(0, ends[:-1]))
+    if len(falls):
         raise ValueError(f"in `{_ENDS}`, episode {falls[0]} ends before it starts")
     return ends.tolist()

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from raydata.core.errors import BadSample
+from raydata.core.findings import Findings
 from raydata.core.io.storage import File
 from raydata.kinds.episodes.config import EpisodesConfig
 
@@ -15,7 +16,7 @@ from raydata.kinds.episodes.config import EpisodesConfig
 TASK = "task"
 
 
-class Span(NamedTuple):
+class VideoSpan(NamedTuple):
     """Where an episode's frames lie in a video file."""
 
     uri: str
@@ -27,7 +28,7 @@ class Span(NamedTuple):
     next_seconds: float | None = None
 
 
-class Listed(NamedTuple):
+class ListedEpisode(NamedTuple):
     """An episode as the metadata has it. All of this is JSON."""
 
     number: int
@@ -39,12 +40,12 @@ class Listed(NamedTuple):
     uri: str
     #: Whatever else the reader needs.
     details: Any = None
-    videos: dict[str, Span] = {}
+    videos: dict[str, VideoSpan] = {}
 
 
 @dataclass(kw_only=True)
-class Listing:
-    episodes: list[Listed]
+class EpisodeListing:
+    episodes: list[ListedEpisode]
     #: The files that they name and that exist, by URI.
     files: dict[str, File]
     #: Every file that is read, besides videos.
@@ -54,8 +55,7 @@ class Listing:
     keys: list[str] = field(default_factory=list)
     #: What it calls the dimensions of some.
     names: dict[str, Any] = field(default_factory=dict)
-    warnings: list[str] = field(default_factory=list)
-    guesses: list[str] = field(default_factory=list)
+    findings: Findings = field(default_factory=Findings)
 
 
 @dataclass
@@ -70,13 +70,19 @@ class Episode:
     def add(self, key: str, values: np.ndarray) -> None:
         """An array of any meaning. Pictures are known by their shape."""
         if values.dtype.kind in "SUOT":
-            self.columns[key] = [v.decode() if isinstance(v, bytes) else str(v) for v in values]
-        elif values.dtype.kind not in "biuf" or values.dtype.itemsize > 8:
+            self.columns[key] = list(map(_as_text, values))
+            return
+        if values.dtype.kind not in "biuf" or values.dtype.itemsize > 8:
             raise BadSample(f"unsupported: {key!r} is of {values.dtype}; list it in `drop_keys`")
-        elif (frames := _as_frames(values)) is not None:
+        frames = _as_frames(values)
+        if frames is not None:
             self.images[key] = frames
         else:
             self.columns[key] = values.astype(values.dtype.newbyteorder("="), copy=False)
+
+
+def _as_text(value: object) -> str:
+    return value.decode() if isinstance(value, bytes) else str(value)
 
 
 def _as_frames(values: np.ndarray) -> np.ndarray | None:
@@ -91,7 +97,7 @@ def _as_frames(values: np.ndarray) -> np.ndarray | None:
     return as_bytes if frames.dtype == np.uint8 or np.array_equal(as_bytes, frames) else None
 
 
-class Reader(ABC):
+class EpisodeReader(ABC):
     """One format. It is made in the driver, and sent to the actors once it has listed."""
 
     name: ClassVar[str]
@@ -103,17 +109,17 @@ class Reader(ABC):
         self.config = config
 
     @abstractmethod
-    def listing(self) -> Listing:
+    def listing(self) -> EpisodeListing:
         """Every episode that the metadata names, without reading any of their steps."""
 
     @abstractmethod
-    def read(self, episodes: Sequence[Listed]) -> Iterator[Episode | BadSample]:
+    def read(self, episodes: Sequence[ListedEpisode]) -> Iterator[Episode | BadSample]:
         """For each of these episodes, which are in one file, its wanted keys or its fault.
 
         A `BadSample` that is raised holds for all that were not given yet.
         """
 
     @property
-    def schema(self) -> Any:
+    def schema(self) -> object:
         """JSON for whatever else shapes what `read` gives."""
         return None
