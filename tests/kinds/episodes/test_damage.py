@@ -86,7 +86,9 @@ def test_a_flipped_byte_in_hdf5_gives_a_store_or_a_refusal(tmp_path, monkeypatch
     path = tmp_path / "a.hdf5"
     with h5py.File(write_hdf5(path, demos=2)) as file:
         pictures = [file[f"data/demo_{n}/obs/agentview_image"].id for n in range(2)]
-        chunks = [own.get_chunk_info(n) for own in pictures for n in range(own.get_num_chunks())]
+        chunks = [
+            array.get_chunk_info(n) for array in pictures for n in range(array.get_num_chunks())
+        ]
     in_use = np.frombuffer(path.read_bytes(), np.uint8) != 0
     for chunk in chunks:
         in_use[chunk.byte_offset : chunk.byte_offset + chunk.size] = False
@@ -144,7 +146,8 @@ def test_hdf5_groups_that_are_no_episode_of_this_file_are_named(tmp_path):
 def test_an_episode_that_crashed_the_library_is_tried_again_by_the_next_ingest(
     tmp_path, monkeypatch
 ):
-    config, call = config_of(write_hdf5(tmp_path / "a.hdf5")), hdf5.Hdf5Reader._call
+    config = config_of(write_hdf5(tmp_path / "a.hdf5"))
+    call = hdf5.Hdf5Reader._call
 
     def crashing(reader, function, *args):
         if "demo_2" in args:

@@ -49,7 +49,8 @@ def test_each_key_has_its_own_offsets_clamped_to_the_episode(version, roots, tmp
     data = ingest(config_of(roots[version], **OFFSETS), tmp_path)
     assert (data.report["warnings"], data.report["rejected"]) == ([], [])
     (batch,) = epoch(data, STEPS)
-    episodes, steps = batch["episode_index"].numpy()[:, None], batch["frame_index"].numpy()[:, None]
+    episodes = batch["episode_index"].numpy()[:, None]
+    steps = batch["frame_index"].numpy()[:, None]
     assert sorted(40 * episodes.ravel() + steps.ravel()) == numbers_of(0, 1, 2, 3)
 
     def at(*offsets):
@@ -77,15 +78,18 @@ def test_statistics_are_of_train_alone_survive_a_constant_and_can_be_undone(
 ):
     options = {"val_ratio": 0.5, "normalize": scaling, "keys": ["observation.state", "timestamp"]}
     ingest(config_of(roots["v3.0"], **options), tmp_path)
-    data, key = raydata.open(tmp_path), "observation.state"
+    data = raydata.open(tmp_path)
+    key = "observation.state"
     train, val = (epoch(data, STEPS, split=s, shuffle=False)[0] for s in ("train", "val"))
     assert not set(train["episode_index"].tolist()) & set(val["episode_index"].tolist())
     true = state_of(train["episode_index"].numpy(), train["frame_index"].numpy())
     if scaling == "mean_std":
-        offset, scale = true.mean(0), true.std(0)
+        offset = true.mean(0)
+        scale = true.std(0)
     else:
         low, high = np.quantile(true, [0, 1] if scaling == "min_max" else [0.01, 0.99], axis=0)
-        offset, scale = (low + high) / 2, (high - low) / 2
+        offset = (low + high) / 2
+        scale = (high - low) / 2
     for batch in (train, val):
         true = state_of(batch["episode_index"].numpy(), batch["frame_index"].numpy())
         assert np.allclose(batch[key][:, :2], (true - offset)[:, :2] / scale[:2], atol=1e-4)
@@ -100,9 +104,9 @@ def test_statistics_are_numpys_however_the_steps_are_cut():
     values = rng.normal(1e6, 0.5, (500, 2, 3))
     values[rng.random(values.shape) < 0.05] = np.nan
     parts = np.split(values, np.sort(rng.choice(np.arange(1, 500), 20, replace=False)))
-    found, flawed = statistics.fit(({"x": part} for part in parts), {"x": [2, 3]}, 500)
+    fitted, flawed = statistics.fit(({"x": part} for part in parts), {"x": [2, 3]}, 500)
     for name, oracle in (("mean", np.nanmean), ("std", np.nanstd), ("max", np.nanmax)):
-        assert np.allclose(found["x"][name], oracle(values, axis=0), rtol=1e-8)
+        assert np.allclose(fitted["x"][name], oracle(values, axis=0), rtol=1e-8)
     assert flawed == ["x"]
 
 
@@ -118,10 +122,10 @@ def test_bad_episodes_are_rejected_by_name(roots, tmp_path):
     with pytest.raises(raydata.RunError, match="3 of 4 inputs"):
         ingest(config_of(root), tmp_path / "store")
     data = ingest(config_of(root, max_bad_fraction=1), tmp_path / "store")
-    found = reasons(data)
-    assert found["episode 0"].startswith("missing: there is no video")
-    assert found["episode 1"].startswith("too short: it has 20 steps, and 19 frames")
-    assert found["episode 2"] == "disagrees: it has 8 rows, and the metadata says 9"
+    told = reasons(data)
+    assert told["episode 0"].startswith("missing: there is no video")
+    assert told["episode 1"].startswith("too short: it has 20 steps, and 19 frames")
+    assert told["episode 2"] == "disagrees: it has 8 rows, and the metadata says 9"
     assert data.splits == {"train": 15} and raydata.verify(data.uri) == []
     assert (
         reasons(ingest(config_of(root, episodes=[0, 3], drop_keys=WRIST), tmp_path / "store")) == {}
@@ -143,7 +147,8 @@ def test_in_a_joined_file_a_lost_frame_costs_only_its_episode(roots, tmp_path):
 @pytest.mark.slow
 def test_damaged_frames_are_replaced_alike_on_every_run(roots, tmp_path):
     root = copy_of(roots["v2.1"], tmp_path)
-    data, runs = ingest(config_of(root), tmp_path / "store"), []
+    data = ingest(config_of(root), tmp_path / "store")
+    runs = []
     damage(root / f"videos/chunk-000/{WRIST}/episode_000001.mp4")
     for _ in range(2):
         with raydata.Loader(data, STEPS, num_actors=0) as loader:
@@ -156,7 +161,8 @@ def test_damaged_frames_are_replaced_alike_on_every_run(roots, tmp_path):
 def test_the_caches_and_augmentation_of_video_serve_episodes(cache, roots, tmp_path):
     config = config_of(roots["v3.0"], size={WRIST: [HEIGHT, WIDTH]}, cache=cache, **OFFSETS)
     data = ingest(config, tmp_path)
-    (ours,), (true,) = epoch(data, STEPS), epoch(data.with_options(cache="none"), STEPS)
+    (ours,) = epoch(data, STEPS)
+    (true,) = epoch(data.with_options(cache="none"), STEPS)
     assert all(
         np.array_equal(numbers_in(ours[key]), numbers_in(true[key])) for key in (FRONT, WRIST)
     )
@@ -165,7 +171,8 @@ def test_the_caches_and_augmentation_of_video_serve_episodes(cache, roots, tmp_p
     with pytest.raises(raydata.ConfigError, match=f"no {cache} cache"):
         data.with_options(**augment)
     data = ingest(config | augment, tmp_path, prune=True)
-    (ours,), (cold,) = epoch(data, STEPS), epoch(data.with_options(cache="none"), STEPS)
+    (ours,) = epoch(data, STEPS)
+    (cold,) = epoch(data.with_options(cache="none"), STEPS)
     gaps = [(ours[FRONT].float() - other[FRONT]).abs().mean() for other in (cold, true)]
     assert gaps[0] < 5 and gaps[1] > 20 and raydata.verify(tmp_path) == []
 

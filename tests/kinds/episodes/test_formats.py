@@ -50,7 +50,8 @@ def test_samples_equal_lerobots_for_its_sample_and_for_its_own_conversion(public
     python = Path(os.environ.get("RAYDATA_LEROBOT", ROOT / ".venv-lerobot/bin/python"))
     if not python.exists():
         pytest.skip("`make lerobot` has not been run")
-    camera, sample = "observation.images.cam_high", public / "robot/lerobot_g1"
+    camera = "observation.images.cam_high"
+    sample = public / "robot/lerobot_g1"
     deltas = {
         camera: [-0.1, 0],
         "action": [n / 30 for n in range(50)],
@@ -80,7 +81,8 @@ def test_samples_equal_lerobots_for_its_sample_and_for_its_own_conversion(public
 def test_hdf5_equals_h5pys_reading(tmp_path):
     path = write_hdf5(tmp_path / "lift.hdf5", demos=12)
     data = stored(path, tmp_path / "store", delta_timestamps={"actions": [0.05]})
-    batch, val = whole(data), whole(data, "val")
+    batch = whole(data)
+    val = whole(data, "val")
     assert set(val["episode_index"].tolist()) == {1} and set(batch["task"]) == {"Lift"}
     with h5py.File(path) as file:
         demos = [file[f"data/demo_{number}"] for number in range(12) if number != 1]
@@ -100,7 +102,8 @@ def test_several_hdf5_files_and_an_episode_that_disagrees(tmp_path):
         file["data"].attrs["problem_info"] = json.dumps({"language_instruction": "open it"})
         file["data"].attrs["macros_image_convention"] = "opengl"
         del file["data/demo_0/dones"], file["data/demo_2/actions"]
-        file["data/demo_0/dones"], file["data/demo_2/actions"] = [True], np.zeros((7, 4))
+        file["data/demo_0/dones"] = [True]
+        file["data/demo_2/actions"] = np.zeros((7, 4))
     data = stored(tmp_path / "raw", tmp_path / "store")
     short, wide = data.report["rejected"]
     assert short == {
@@ -119,8 +122,9 @@ def test_several_hdf5_files_and_an_episode_that_disagrees(tmp_path):
 @pytest.mark.parametrize("zipped", [False, True])
 def test_push_t_equals_zarrs_reading(zipped, public, tmp_path):
     path = public / "robot/pusht.zarr"
-    given = shutil.make_archive(tmp_path / "pusht.zarr", "zip", path) if zipped else path
-    data, group = stored(given, tmp_path / "store"), zarr.open_group(path, mode="r")
+    source = shutil.make_archive(tmp_path / "pusht.zarr", "zip", path) if zipped else path
+    data = stored(source, tmp_path / "store")
+    group = zarr.open_group(path, mode="r")
     batch = whole(data)
     for key, array in group["data"].arrays():
         assert np.array_equal(batch[key], array[:]), key
@@ -145,7 +149,8 @@ def test_a_lost_chunk_of_a_zarr_is_told(tmp_path):
 
 def test_a_zarr_of_pickles_is_not_opened(tmp_path):
     group = zarr.open_group(tmp_path / "a.zarr", mode="w", zarr_format=2)
-    group["meta/episode_ends"], group["data/action"] = np.array([2]), np.zeros(2)
+    group["meta/episode_ends"] = np.array([2])
+    group["data/action"] = np.zeros(2)
     metadata = json.loads((path := tmp_path / "a.zarr/data/action/.zarray").read_text())
     path.write_text(json.dumps(metadata | {"compressor": {"id": "pickle"}}))
     with pytest.raises(raydata.InputError, match=r"cannot be read .*pickle"):
@@ -160,7 +165,8 @@ def test_rlds_equals_protobufs_reading(public, tmp_path):
         and "-val.tfrecord" in data.report["rejected"][0]["source"]
     )
     (shard,) = (public / "robot/rlds_bridge").glob("*/*train.tfrecord*")
-    records, batch = [parse(record) for record in unframed(shard.read_bytes())], whole(data)
+    records = [parse(record) for record in unframed(shard.read_bytes())]
+    batch = whole(data)
 
     def true(key):
         return [value for record in records for value in record[f"steps/{key}"]]
@@ -178,7 +184,8 @@ def test_rlds_equals_protobufs_reading(public, tmp_path):
 
 
 def test_lerobots_images_in_parquet_and_a_moved_store(tmp_path):
-    root, frames = write_lerobot(tmp_path / "raw", "v2.1"), numbered_frames(LENGTHS[0])
+    root = write_lerobot(tmp_path / "raw", "v2.1")
+    frames = numbered_frames(LENGTHS[0])
     files = [io.BytesIO() for _ in frames]
     for frame, file in zip(frames, files, strict=True):
         Image.fromarray(frame).save(file, "PNG")

@@ -52,8 +52,10 @@ def test_unusable_files_are_rejected_with_path_and_reason(config, tmp_path):
     with pytest.raises(raydata.RunError, match=r"12 of 13 inputs .* max_bad_fraction=0\.5"):
         ingest(config, tmp_path / "store")
     report = ingest(config | {"max_bad_fraction": 1}, tmp_path / "store").report
-    found = {Path(item["source"]).name: item["reason"].split(":")[0] for item in report["rejected"]}
-    assert (found, report["rows"]) == (reasons, 1)
+    rejected = {
+        Path(item["source"]).name: item["reason"].split(":")[0] for item in report["rejected"]
+    }
+    assert (rejected, report["rows"]) == (reasons, 1)
 
 
 def test_a_corrupt_file_replays_identically_and_costs_only_its_sample(config, tmp_path, cluster):
@@ -80,7 +82,8 @@ def test_a_corrupt_file_replays_identically_and_costs_only_its_sample(config, tm
 @pytest.mark.parametrize("fault", ["timed out", "crashed", "changed", "missing"])
 def test_a_file_that_goes_bad_after_ingest_costs_one_sample(config, tmp_path, monkeypatch, fault):
     data = ingest(config | {"decode_timeout_seconds": 1}, tmp_path / "store")
-    good, bad = video_samples(epoch(data, 6, shuffle=False)[0]), tmp_path / "raw/class/03.mp4"
+    good = video_samples(epoch(data, 6, shuffle=False)[0])
+    bad = tmp_path / "raw/class/03.mp4"
     if fault == "crashed":
         monkeypatch.setitem(sources.DECODERS, "pyav", "footage:crashing_decoder")
     elif fault == "changed":

@@ -25,7 +25,8 @@ def worst_psnr(ours, true):
 
 
 def test_raw_gives_the_uncached_bytes_and_takes_its_states(config, tmp_path):
-    cached, cold = ingest(config | {"cache": "raw"}, tmp_path / "a"), ingest(config, tmp_path / "b")
+    cached = ingest(config | {"cache": "raw"}, tmp_path / "a")
+    cold = ingest(config, tmp_path / "b")
     assert cached.fingerprint == cold.fingerprint
     longer = {"clip_len": 20, "on_short": "loop"}
     expected = [plain(epoch(data, 6)) for data in (cold, cold.with_options(**longer))]
@@ -79,10 +80,11 @@ def test_the_budget_is_checked_before_anything_is_cached(config, tmp_path):
 @pytest.mark.parametrize("shuffle", [True, False])
 def test_a_damaged_video_stays_uncached_and_fails_as_it_would(shuffle, config, tmp_path):
     damage(tmp_path / "raw/class1/03.mp4")
-    data, runs = ingest(config | {"cache": "raw"}, tmp_path / "a"), []
+    data = ingest(config | {"cache": "raw"}, tmp_path / "a")
+    runs = []
     assert data.report["cache"]["uncached"] == 1
-    for own in (data, data.with_options(cache="none")):
-        with raydata.Loader(own, 4, shuffle=shuffle, num_actors=0) as loader:
+    for store in (data, data.with_options(cache="none")):
+        with raydata.Loader(store, 4, shuffle=shuffle, num_actors=0) as loader:
             runs.append((plain(list(loader)), loader.skipped, loader.stats["samples"]))
     assert runs[0] == runs[1]
     assert runs[0][1]

@@ -21,7 +21,9 @@ ROUNDS = int(os.environ.get("RAYDATA_MUTATIONS", 40))
 
 def header(name, length, kind=tarfile.REGTYPE, form=tarfile.GNU_FORMAT, **records):
     info = tarfile.TarInfo(name)
-    info.size, info.type, info.pax_headers = length, kind, records
+    info.size = length
+    info.type = kind
+    info.pax_headers = records
     return info.tobuf(form)
 
 
@@ -57,7 +59,8 @@ def test_no_flipped_byte_places_a_member_outside_its_tar(form, tmp_path):
     records = {"size": "1", "mtime": "1.5"}
     whole = b"".join(member(name, form, **records) for name in ("a", "é" * 80, "c"))
     places = [at for at, byte in enumerate(whole) if byte or 124 <= at % BLOCK < 157]
-    path, faults = tmp_path / "a.tar", 0
+    path = tmp_path / "a.tar"
+    faults = 0
     for seed in range(25 * ROUNDS):
         content = flipped(whole, seed, places)
         blocks = [content[at : at + BLOCK] for at in range(0, len(content), BLOCK)]
@@ -76,7 +79,8 @@ def test_no_flipped_byte_places_a_member_outside_its_tar(form, tmp_path):
 
 @pytest.mark.slow
 def test_an_odd_value_in_a_samples_json_gives_a_store_or_a_refusal(tmp_path):
-    video, refusals = write_video(tmp_path / "a.mp4", 8).read_bytes(), 0
+    video = write_video(tmp_path / "a.mp4", 8).read_bytes()
+    refusals = 0
     facts = json.dumps({"label": "cat", "caption": "a cat", "tags": [1, 2]})
     config = CLIPS | {"index_paths": tmp_path / "a.tar", "label_column": "json.label"}
     config |= {"keep_columns": {"caption": "json.caption", "tags": "json.tags"}}

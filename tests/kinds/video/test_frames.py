@@ -62,7 +62,8 @@ def error_but_for_chroma_edges(clip, expected):
 
 
 def check_against_ffmpeg(path, size=(HEIGHT, WIDTH), every=1, numbered=True, **oracle):
-    index, expected = probe(str(path), None), decode_all(path, size, **oracle)
+    index = probe(str(path), None)
+    expected = decode_all(path, size, **oracle)
     assert len(index.frame_packets) == len(expected)
     count = len(expected)
     singles = [np.array([frame]) for frame in [*range(0, count, every), count - 1]]
@@ -102,7 +103,8 @@ def test_a_file_cut_without_reencoding_has_the_frames_that_ffmpeg_shows(tmp_path
 @pytest.mark.parametrize("flip", [[], ["-display_hflip"]], ids=["plain", "mirrored"])
 @pytest.mark.parametrize("degrees", [0, 90, 180, 270])
 def test_frames_are_upright(tmp_path, degrees, flip):
-    source, turned = write_video(tmp_path / "a.mp4", 6), tmp_path / "b.mp4"
+    source = write_video(tmp_path / "a.mp4", 6)
+    turned = tmp_path / "b.mp4"
     ffmpeg("-display_rotation", str(degrees), *flip, "-i", source, "-c", "copy", turned)
     size = (WIDTH, HEIGHT) if degrees % 180 else (HEIGHT, WIDTH)
     check_against_ffmpeg(turned, size, numbered=False)
@@ -115,7 +117,8 @@ def test_wide_pixels_are_made_square_before_the_crop(tmp_path):
 
 
 def test_a_cover_picture_audio_and_tags_in_latin_1_are_ignored(tmp_path):
-    source, path = write_video(tmp_path / "a.mp4", 20), tmp_path / "b.mp4"
+    source = write_video(tmp_path / "a.mp4", 20)
+    path = tmp_path / "b.mp4"
     others = ["-f", "lavfi", "-i", "sine=d=1", "-f", "lavfi", "-i", "color=s=320x320:d=0.04"]
     layout = shlex.split(
         "-map 1 -map 2 -map 0 -c:v:0 png -disposition:v:0 attached_pic -c:v:1 copy"

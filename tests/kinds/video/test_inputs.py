@@ -7,6 +7,7 @@ from helpers import epoch, ingest
 
 import raydata
 from raydata.core.store.ingestion import Scan
+from raydata.kinds.video.index_table import column_of
 from raydata.kinds.video.inputs import gather
 from raydata.kinds.video.labels import number_labels
 
@@ -42,8 +43,8 @@ def listed(root, **options):
 
 def read_list(root, text, /, **options):
     (root / "list.txt").write_text(text.format(*NAMES))
-    found, run = read(root, index_paths=root / "list.txt", **options)
-    return [label for _, _, label in found], run.warnings
+    videos, run = read(root, index_paths=root / "list.txt", **options)
+    return [label for _, _, label in videos], run.warnings
 
 
 def touch(root, *names):
@@ -104,8 +105,8 @@ def test_split_folders_share_their_classes(root):
     (root / "dog/c.mp4").rename(root / "validation/dog/c.mp4")
     for name in ("cat", "dog"):
         (root / name).rename(root / "train" / name)
-    found = [entry[1:] for entry in listed(root, index_paths=root)]
-    assert found == [("train", 0), ("train", 1), ("val", 1)]
+    videos = [entry[1:] for entry in listed(root, index_paths=root)]
+    assert videos == [("train", 0), ("train", 1), ("val", 1)]
     assert [e[2] for e in listed(root, index_paths=root, classes=["dog", "cat"])] == [1, 0, 0]
     with pytest.raises(raydata.InputError, match="did you mean 'cats'"):
         listed(root, index_paths=root, classes=["dog", "cats"])
@@ -116,8 +117,8 @@ def test_ratios_keep_groups_together_and_adding_files_moves_none(tmp_path):
         folder.mkdir()
         names = [f"v_g{group}_c{clip}.avi" for group in groups for clip in range(3)]
         (folder / "list.txt").write_text("\n".join(names))
-        found = listed(folder, index_paths=folder / "list.txt", val_ratio=0.1, **options)
-        return {name: split for name, split, _ in found}
+        videos = listed(folder, index_paths=folder / "list.txt", val_ratio=0.1, **options)
+        return {name: split for name, split, _ in videos}
 
     few = splits(tmp_path / "a", range(100), test_ratio=0.2)
     many = splits(tmp_path / "b", range(999, -1, -1), test_ratio=0.2)
@@ -189,8 +190,8 @@ def test_a_header_names_the_fields_of_a_list(root):
 def test_what_is_doubtful_gets_a_warning_that_an_option_settles(
     root, text, warning, remedy, labels
 ):
-    (found,) = read_list(root, text)[1]
-    assert warning in found
+    (told,) = read_list(root, text)[1]
+    assert warning in told
     assert read_list(root, text, **remedy) == (labels, [])
 
 
@@ -213,8 +214,8 @@ def test_a_column_of_splits_is_neither_the_label_nor_passed_over(root):
     text = 'path,subset\n{},training\n"{}",Test\n{},val\n'
     labels, (warning,) = read_list(root, text)
     assert labels == [-1] * 3 and "`split_column: subset`" in warning
-    found, run = read(root, index_paths=root / "list.txt", split_column="subset")
-    assert ([split for _, split, _ in found], run.warnings) == (["train", "test", "val"], [])
+    videos, run = read(root, index_paths=root / "list.txt", split_column="subset")
+    assert ([split for _, split, _ in videos], run.warnings) == (["train", "test", "val"], [])
     with pytest.raises(raydata.InputError, match=r"row 3: 'vall' .* did you mean 'val'"):
         read_list(root, text.replace("val", "vall"), split_column="subset")
 
@@ -236,8 +237,8 @@ def test_names_give_splits_and_a_split_is_no_class(tmp_path, layout):
         for label, name in enumerate(("cat", "dog"))
     ]
     touch(tmp_path, *(path for path, _, _ in expected))
-    found, run = read(tmp_path, index_paths=tmp_path)
-    assert (sorted(found), run.warnings) == (sorted(expected), [])
+    videos, run = read(tmp_path, index_paths=tmp_path)
+    assert (sorted(videos), run.warnings) == (sorted(expected), [])
     assert "has the class 'cat'" in run.guesses[0]
     if layout.startswith("{split}/"):
         assert listed(tmp_path, test_index_paths=tmp_path / "tes?/**") == expected[2:]
@@ -247,19 +248,19 @@ def test_names_give_splits_and_a_split_is_no_class(tmp_path, layout):
 
 def test_a_video_beside_the_splits_does_not_turn_them_into_classes(tmp_path):
     touch(tmp_path, "train/cat/a.mp4", "test/cat/b.mp4", "demo.mp4")
-    found, run = read(tmp_path, index_paths=tmp_path)
-    assert found == [("test/cat/b.mp4", "test", 0), ("train/cat/a.mp4", "train", 0)]
+    videos, run = read(tmp_path, index_paths=tmp_path)
+    assert videos == [("test/cat/b.mp4", "test", 0), ("train/cat/a.mp4", "train", 0)]
     assert "demo.mp4" in run.warnings[0]
 
 
 def test_a_lone_folder_with_a_splits_name_may_be_a_class(tmp_path):
     touch(tmp_path / "a", "car/a.mp4", "train/b.mp4")
-    found, run = read(tmp_path / "a", index_paths=tmp_path / "a")
-    assert ([entry[1:] for entry in found], run.warnings) == ([("train", 0), ("train", 1)], [])
+    videos, run = read(tmp_path / "a", index_paths=tmp_path / "a")
+    assert ([entry[1:] for entry in videos], run.warnings) == ([("train", 0), ("train", 1)], [])
     touch(root := tmp_path / "b", "car/a.mp4", "test/car/b.mp4")
     assert "`split_by_name`" in read(root, index_paths=root)[1].warnings[0]
-    found, run = read(root, index_paths=root, split_by_name=True)
-    assert ([entry[1:] for entry in found], run.warnings) == ([("train", 0), ("test", 0)], [])
+    videos, run = read(root, index_paths=root, split_by_name=True)
+    assert ([entry[1:] for entry in videos], run.warnings) == ([("train", 0), ("test", 0)], [])
 
 
 def test_index_files_and_the_folders_in_them_may_name_splits(tmp_path):
@@ -270,3 +271,17 @@ def test_index_files_and_the_folders_in_them_may_name_splits(tmp_path):
     (both := tmp_path / "all.csv").write_text("test/b.mp4,1\ntrain/a.mp4,0\n")
     assert "all were read as training data" in read(tmp_path, index_paths=both)[1].warnings[0]
     assert listed(tmp_path, index_paths=both, split_by_name=True) == expected
+
+
+@pytest.mark.parametrize(
+    ("cells", "column"),
+    [
+        ([1, None, 2.5], [1.0, None, 2.5]),
+        ([7.0, None, "cat"], ["7", None, "cat"]),
+        ([2**70, 1], [str(2**70), "1"]),
+        (["a", ["b", "c"], None], [["a"], ["b", "c"], None]),
+        ([[1, "cat"], []], [["1", "cat"], []]),
+    ],
+)
+def test_fields_that_differ_in_type_between_samples_make_one_column(cells, column):
+    assert column_of(cells).to_pylist() == column

@@ -31,13 +31,15 @@ class Bucket(BaseHTTPRequestHandler):
     def do_GET(self):
         server = self.server
         if server.armed:
-            server.armed, server.back_at = False, time.monotonic() + 2 * DEADLINE_SECONDS + 0.5
+            server.armed = False
+            server.back_at = time.monotonic() + 2 * DEADLINE_SECONDS + 0.5
         if time.monotonic() < server.back_at:
             body = b"<Error><Code>SlowDown</Code></Error>"
             self.answer(503, body, {})
         else:
             start, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
-            body, size = server.content[start : last + 1], len(server.content)
+            body = server.content[start : last + 1]
+            size = len(server.content)
             self.answer(206, body, {"Content-Range": f"bytes {start}-{last}/{size}"})
         self.wfile.write(body)
 
@@ -56,7 +58,9 @@ class Bucket(BaseHTTPRequestHandler):
 def server(tmp_path):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Bucket)
     server.content = write_video(tmp_path / "a.mp4").read_bytes()
-    server.armed, server.back_at, server.user = False, 0, "user"
+    server.armed = False
+    server.back_at = 0
+    server.user = "user"
     threading.Thread(target=server.serve_forever, daemon=True).start()
     yield server
     server.shutdown()
@@ -95,7 +99,8 @@ def test_an_outage_that_outlasts_the_deadline_is_waited_for_at_every_stage(serve
 @pytest.mark.parametrize("suffix", ["mp4", "mkv", "ts", "avi"])
 def test_whichever_read_fails_for_good_it_is_not_taken_for_damage(tmp_path, monkeypatch, suffix):
     path = str(write_video(tmp_path / f"a.{suffix}", 40, H264))
-    index, retry = probe(path, None), storage.retry
+    index = probe(path, None)
+    retry = storage.retry
 
     def use():
         probe(path, None)
@@ -107,7 +112,8 @@ def test_whichever_read_fails_for_good_it_is_not_taken_for_damage(tmp_path, monk
         return retry(uri, action)
 
     monkeypatch.setattr(storage, "retry", failing_once)
-    reads, failing = itertools.count(), None
+    reads = itertools.count()
+    failing = None
     use()
     total = next(reads)
     assert total > 4

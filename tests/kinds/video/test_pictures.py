@@ -11,7 +11,8 @@ from raydata.media.probe import probe
 
 pytestmark = pytest.mark.slow
 
-PART_FRAMES, SIZE = 10, (48, 48)
+PART_FRAMES = 10
+SIZE = (48, 48)
 X264 = "-c:v libx264 -g 5 -bf 2 -x264-params b-adapt=0:scenecut=0"
 X265 = "-c:v libx265 -x265-params log-level=none:keyint=5:repeat-headers=1"
 
@@ -19,7 +20,8 @@ X265 = "-c:v libx265 -x265-params log-level=none:keyint=5:repeat-headers=1"
 def write_disc(path, options, shown=(160, 96), filters="null"):
     """A white disc, half as high as the shorter side, with a dark notch at its top left."""
     x, y = np.ogrid[: shown[0], : shown[1]]
-    x, y = (x + 0.5 - shown[0] / 2) / min(shown), (y + 0.5 - shown[1] / 2) / min(shown)
+    x = (x + 0.5 - shown[0] / 2) / min(shown)
+    y = (y + 0.5 - shown[1] / 2) / min(shown)
     disc = (np.hypot(x, y) < 0.25) & (np.hypot(x + 0.12, y + 0.06) > 0.06)
     raw = f"-f rawvideo -pix_fmt gray -s {shown[0]}x{shown[1]} -i - -pix_fmt yuv420p".split()
     feed = (disc.T * 255).astype(np.uint8).tobytes() * PART_FRAMES
@@ -35,7 +37,8 @@ def join(parts, path):
 
 def assert_the_same_disc_throughout(path, parts):
     plain = write_disc(path.with_name("plain.mkv"), "-c:v ffv1", (96, 96), "scale=48:48")
-    expected, index = decode_all(plain, SIZE)[0].astype(int), probe(str(path), None)
+    expected = decode_all(plain, SIZE)[0].astype(int)
+    index = probe(str(path), None)
     frames = np.arange(parts * PART_FRAMES)
     assert len(index.frame_packets) == len(frames)
     together, _ = decode_clip(str(path), index, frames, SIZE)
@@ -154,7 +157,8 @@ PIXEL_FORMATS = {
 
 
 @pytest.mark.parametrize(
-    ("name", "form"), [(name, form) for name, own in PIXEL_FORMATS.items() for form in own.split()]
+    ("name", "form"),
+    [(name, form) for name, forms in PIXEL_FORMATS.items() for form in forms.split()],
 )
 def test_every_pixel_format_gives_ffmpegs_frames(tmp_path, name, form):
     path = write_video(tmp_path / name, 4, f"-c:v {name.split('.')[0]} -pix_fmt {form}")

@@ -162,7 +162,7 @@ def assert_as_documented(title, data, folder):
     (folder / "page.yaml").write_text(text)
     ours = ingest(folder / "page.yaml", folder / "store", overrides=["size=[8, 8]", "clip_len=2"])
     assert ours.report["rejected"] == []
-    mine, theirs = (whole(own, next(iter(own.splits))) for own in (ours, data))
+    mine, theirs = (whole(store, next(iter(store.splits))) for store in (ours, data))
     assert plain([mine["path"], mine.get("label")]) == plain([theirs["path"], theirs.get("label")])
 
 
@@ -217,7 +217,8 @@ def test_activitynet(wrapped, public, ten_minutes, tmp_path):
         document = {"version": "1.3", "taxonomy": [{"nodeId": 0}], "database": database}
     (tmp_path / "index.json").write_text(json.dumps(document, indent=1))
     data = started(tmp_path / "index.json", tmp_path)
-    batch, segments = whole(data), [s for video in videos.values() for s in video["annotations"]]
+    batch = whole(data)
+    segments = [s for video in videos.values() for s in video["annotations"]]
     assert [data.classes[label] for label in batch["label"]] == [s["label"] for s in segments]
     middles = [sum(s["segment"]) / 2 for s in segments]
     assert (batch["frame_indices"][:, 1] / 10).tolist() == pytest.approx(middles, abs=0.2)

@@ -82,7 +82,8 @@ def test_boxes_are_distributed_as_torchvisions(size):
     from torchvision.transforms import RandomResizedCrop
 
     torch.manual_seed(0)
-    augment, picture = Augment(random_resized_crop=True), torch.empty(3, *size)
+    augment = Augment(random_resized_crop=True)
+    picture = torch.empty(3, *size)
     theirs = [
         RandomResizedCrop.get_params(picture, augment.scale, augment.ratio) for _ in range(2000)
     ]
@@ -108,7 +109,8 @@ def test_a_box_is_what_ffmpeg_crops_and_scales(rotation, flip, config, tmp_path)
         path,
     )
     index = probe(str(path), None)
-    (height, width), frames = index.shown_size, np.array([3, 40])
+    (height, width) = index.shown_size
+    frames = np.array([3, 40])
     crop = Crop(Box(20 / height, 8 / width, 40 / height, 48 / width), flip=flip)
     ours, _ = decode_clip(str(path), index, frames, (56, 56), [crop])
     filters = "crop=48:40:8:20,scale=56:56:flags=bilinear" + (",hflip" if flip else "")
@@ -122,7 +124,8 @@ def test_one_draw_holds_for_a_clip_and_only_training_is_augmented(tmp_path):
     config = {"kind": "video", "index_paths": path, "size": [32, 32], "clip_len": 4}
     data = ingest(config | {"clips_per_video": 40, "min_file_bytes": 0}, tmp_path / "store")
     augmented = data.with_options(augment=AUGMENT)
-    (batch,), (usual,) = epoch(augmented, 40), epoch(data, 40)
+    (batch,) = epoch(augmented, 40)
+    (usual,) = epoch(data, 40)
     assert (batch["video"] == batch["video"][:, :1]).all()
     assert len(batch["video"].unique(dim=0)) == 40
     assert torch.equal(batch["frame_indices"], usual["frame_indices"])

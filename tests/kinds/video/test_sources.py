@@ -55,7 +55,8 @@ def test_a_segment_has_the_frames_that_ffmpeg_cuts(name, options, tmp_path):
     config = VIDEO | TIMES | EVERY_FRAME | {"index_paths": tmp_path / "index.csv"}
     data = ingest(config, tmp_path / "store")
     assert (data.report["counts"]["files"], data.report["warnings"]) == (1, [])
-    (batch,), whole = epoch(data, len(spans), shuffle=False), decode_all(path, SIZE)
+    (batch,) = epoch(data, len(spans), shuffle=False)
+    whole = decode_all(path, SIZE)
     for sample, (start, end) in enumerate(spans):
         true = decode_all(path, SIZE, f"select='gte(t,{start})*lt(t,{end})'")
         assert_same_frames(distinct(batch, sample), true)
@@ -95,11 +96,11 @@ def test_a_segment_outside_its_video_is_rejected_with_its_row(long_video, tmp_pa
     rows = ["1,2", "9,10", "7,8.3", "7,12", "3,3", ",4", "-2,1", "1,1.1"]
     text = "path,start,end\n" + "".join(f"a.mp4,{row}\n" for row in rows)
     data = segments(long_video, tmp_path, text, **TIMES)
-    found = [item["reason"] for item in data.report["rejected"]]
+    told = [item["reason"] for item in data.report["rejected"]]
     causes = {2: "outside", 4: "outside", 5: "no segment", 6: "no segment", 7: "outside"}
-    for reason, (row, cause) in zip(found, (causes | {8: "too short"}).items(), strict=True):
+    for reason, (row, cause) in zip(told, (causes | {8: "too short"}).items(), strict=True):
         assert reason.startswith(cause) and reason.endswith(f"index.csv, row {row})")
-    assert "from 9 to 10 is not within the video's 8 s" in found[0]
+    assert "from 9 to 10 is not within the video's 8 s" in told[0]
     (warning,) = data.report["warnings"]
     assert "1 segments reach a little past" in warning and "row 3" in warning
 
@@ -126,7 +127,8 @@ def test_a_file_with_segments_may_pass_a_gigabyte(tmp_path):
 def test_a_cache_keeps_only_the_frames_of_segments(cache, long_video, tmp_path):
     text = "path,start,end\na.mp4,1,2\na.mp4,1.6,2.4\na.mp4,6,7\n"
     data = segments(long_video, tmp_path, text, **TIMES, cache=cache, clips_per_video=5)
-    (ours,), (true,) = epoch(data, 15), epoch(data.with_options(cache="none"), 15)
+    (ours,) = epoch(data, 15)
+    (true,) = epoch(data.with_options(cache="none"), 15)
     assert numbers_in(ours["video"]).tolist() == true["frame_indices"].tolist()
     if cache == "raw":
         assert plain(ours) == plain(true)
@@ -177,11 +179,11 @@ def test_bad_members_are_rejected_with_their_sample_or_row(tmp_path):
     with tarfile.open(tar) as archive:
         os.truncate(tar, archive.getmember("e.mp4").offset_data + 100)
     config = VIDEO | {"max_bad_fraction": 1}
-    found = reasons(ingest(config | {"index_paths": tar}, tmp_path / "store"))
-    assert found.keys() == {"b", "c.mp4", "d.mp4", "x.tar"}
-    assert found["b"] == f"missing: it has no video, only b.txt ({tar}, sample 2)"
-    assert found["c.mp4"] == f"no video: it is one JPEG image ({tar}, sample 3)"
-    assert "d.txt cannot be read" in found["d.mp4"] and found["x.tar"].startswith("truncated")
+    told = reasons(ingest(config | {"index_paths": tar}, tmp_path / "store"))
+    assert told.keys() == {"b", "c.mp4", "d.mp4", "x.tar"}
+    assert told["b"] == f"missing: it has no video, only b.txt ({tar}, sample 2)"
+    assert told["c.mp4"] == f"no video: it is one JPEG image ({tar}, sample 3)"
+    assert "d.txt cannot be read" in told["d.mp4"] and told["x.tar"].startswith("truncated")
 
     (tmp_path / "f.mp4").write_bytes(jpeg)
     (index := tmp_path / "list.txt").write_text("x.tar/a.mp4 0\n\nx.tar/z.mp4 1\nf.mp4 1\n")
