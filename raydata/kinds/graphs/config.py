@@ -13,7 +13,9 @@ from pydantic import (
 )
 
 from raydata.core.config.base import (
+    BATCHES,
     MAX_WORKERS,
+    NO_STAGE,
     Config,
     Length,
     LengthOrZero,
@@ -21,12 +23,14 @@ from raydata.core.config.base import (
     Names,
     Ratio,
     Seed,
+    Shapes,
     frame_as_path,
     to_list,
 )
 from raydata.core.config.functions import PathOrObject
 from raydata.core.errors import suggest
 from raydata.formats.options import TextOptions
+from raydata.records.config import Conditions
 from raydata.records.splits import SplitKeys, Splits
 
 DATASETS = (
@@ -120,6 +124,8 @@ class EdgeSet(_Attributes):
     """An array of such numbers, in place of the column."""
     add_reverse: bool = False
     """Add each edge's mirror. Between two node types the mirrors are the relation `rev_NAME`."""
+    filter: Conditions = ()
+    """Keep only the edges for which this holds, as in `rating >= 4 and day < '2024-03-01'`."""
 
 
 class NodeSet(_Attributes):
@@ -158,78 +164,85 @@ class GraphConfig(Config):
 
     synonyms: ClassVar = {"num_partitions": "num_parts", "dataset_name": "dataset"}
 
-    kind: Literal["graph"] = "graph"
-    edges: Annotated[tuple[EdgeSet, ...], BeforeValidator(_sets)] = ()
+    kind: Annotated[Literal["graph"], NO_STAGE] = "graph"
+    edges: Annotated[tuple[EdgeSet, ...], BeforeValidator(_sets), NO_STAGE] = ()
     """An edge list, or one entry for each type of edge."""
-    nodes: Annotated[tuple[NodeSet, ...], BeforeValidator(_sets)] = ()
+    nodes: Annotated[tuple[NodeSet, ...], BeforeValidator(_sets), NO_STAGE] = ()
     """What is known about the nodes, with one entry for each type."""
-    data: PathOrObject = None
+    data: Annotated[PathOrObject, NO_STAGE] = None
     """A PyG `Data` or `HeteroData`, in place of `edges` and `nodes`."""
-    dataset: Annotated[str, AfterValidator(_dataset)] | None = None
+    dataset: Annotated[Annotated[str, AfterValidator(_dataset)] | None, NO_STAGE] = None
     """Or one of ogbn-products, ogbn-arxiv, ogbn-mag, Reddit, MovieLens, Cora, CiteSeer, PubMed."""
-    root_dir: Location | None = None
+    root_dir: Annotated[Location | None, NO_STAGE] = None
     """Where a dataset's raw files are, or are downloaded to; `data` by default."""
-    download_from: str | None = None
+    download_from: Annotated[str | None, NO_STAGE] = None
     """The URL of a folder that holds a dataset's downloads, in place of their usual hosts."""
-    title_model: str = "all-MiniLM-L6-v2"
+    title_model: Annotated[str, NO_STAGE] = "all-MiniLM-L6-v2"
     """The sentence-transformers model for MovieLens titles: a name or a folder."""
-    name: Name | None = None
+    name: Annotated[Name | None, NO_STAGE] = None
     """What the exported folders' names start with; by default the dataset's, or `graph`."""
-    fold_case: bool | None = None
+    fold_case: Annotated[bool | None, Shapes("graph")] = None
     """Whether ids or labels that differ only in case or padding are one. By default a warning."""
-    keep_ids: bool = False
+    keep_ids: Annotated[bool, NO_STAGE] = False
     """A new ingest into the same store adds numbers for new nodes and classes, and changes none."""
-    allow_rounding: bool = False
+    allow_rounding: Annotated[bool, Shapes("graph")] = False
     """Accept integers in `feature_columns` that float32 cannot hold, without a warning."""
 
-    weight_column: str | None = None
+    weight_column: Annotated[str | None, NO_STAGE] = None
     """For every edge list that names none of its own; or the attribute of `data` with weights."""
-    num_parts: PositiveInt = 2
+    filter: Annotated[Conditions, NO_STAGE] = ()
+    """For every edge list that has none of its own: keep only the edges for which it holds."""
+    num_parts: Annotated[PositiveInt, Shapes("assignment")] = 2
     """The number of parts."""
-    method: Literal["auto", "kaminpar", "metis", "recursive", "streaming", "random"] = "auto"
+    method: Annotated[
+        Literal["auto", "kaminpar", "metis", "recursive", "streaming", "random"],
+        Shapes("assignment"),
+    ] = "auto"
     """How nodes are assigned to parts."""
-    recursive: bool = False
+    recursive: Annotated[bool, Shapes("assignment")] = False
     """The same as `method: recursive`, which is METIS by recursive bisection."""
-    assignment: PathOrObject = None
+    assignment: Annotated[PathOrObject, NO_STAGE] = None
     """The part of each node, with node types one after another, or a mapping by type."""
-    balance_train: bool = False
+    balance_train: Annotated[bool, Shapes("assignment")] = False
     """Also keep the parts within 3% in training nodes. `locality` does so unless this is false."""
-    locality: Literal["none", "parts"] = "none"
+    locality: Annotated[Literal["none", "parts"], NO_STAGE] = "none"
     """`parts` gives each rank the seeds of its own parts, and stores node features by part."""
-    seed: Seed = 0
+    seed: Annotated[Seed, Shapes("assignment")] = 0
     """Seeds the assignment, and splits by ratio."""
-    threads: Annotated[int, Field(gt=0, le=MAX_WORKERS)] | None = None
+    threads: Annotated[Annotated[int, Field(gt=0, le=MAX_WORKERS)] | None, Shapes("assignment")] = (
+        None
+    )
     """KaMinPar's threads; by default 1 up to 500,000 edges, and a node's CPUs above that."""
-    memory_limit_bytes: PositiveInt | None = None
+    memory_limit_bytes: Annotated[PositiveInt | None, Shapes("assignment")] = None
     """What `auto` may use in one process; by default the memory of the largest node."""
-    chunk_edges: PositiveInt = 1 << 21
+    chunk_edges: Annotated[PositiveInt, Shapes("graph")] = 1 << 21
     """About how many edges a task holds at once."""
 
-    seed_type: Name | EdgeType | None = None
+    seed_type: Annotated[Name | EdgeType | None, NO_STAGE] = None
     """The node type that splits are of, or an edge type (`edges` if there is only one)."""
-    mirror_relations: Names | None = None
+    mirror_relations: Annotated[Names | None, NO_STAGE] = None
     """Relations that repeat the seed edges, besides `rev_NAME`; by default any exact mirror."""
-    val_ratio: Ratio = 0
+    val_ratio: Annotated[Ratio, NO_STAGE] = 0
     """The fraction of seeds for `val`: by a hash of the id, or for edges with times, by time.
 
     Where nodes have splits but no `val`, it is the fraction of `train`.
     """
-    test_ratio: Ratio = 0
+    test_ratio: Annotated[Ratio, NO_STAGE] = 0
     """The same, for `test`, which takes the latest edges."""
 
-    num_neighbors: Fanouts | dict[str, Fanouts] = (10, 10)
+    num_neighbors: Annotated[Fanouts | dict[str, Fanouts], BATCHES] = (10, 10)
     """Neighbours to draw at each hop, or -1 for all; or such a list for each relation."""
-    disjoint: bool = False
+    disjoint: Annotated[bool, BATCHES] = False
     """Give each seed a subgraph of its own. Sampling by time always does."""
-    temporal_strategy: Literal["uniform", "last", "ignore"] = "uniform"
+    temporal_strategy: Annotated[Literal["uniform", "last", "ignore"], BATCHES] = "uniform"
     """Which of the neighbours that are no later than the seed are drawn."""
-    fixed_neighbors: bool = False
+    fixed_neighbors: Annotated[bool, BATCHES] = False
     """Draw the same neighbours for a node in every batch and epoch."""
-    num_negatives: LengthOrZero = 0
+    num_negatives: Annotated[LengthOrZero, BATCHES] = 0
     """Negatives for each seed edge, to predict links. The seeds are then edges by default."""
-    num_eval_negatives: Length | None = None
+    num_eval_negatives: Annotated[Length | None, BATCHES] = None
     """The same for `val` and `test`, where an edge is ranked among its own; by default as many."""
-    negative_sampling: Literal["uniform", "degree"] = "uniform"
+    negative_sampling: Annotated[Literal["uniform", "degree"], BATCHES] = "uniform"
     """`degree` weighs a target by its training degree, to the power 0.75."""
 
     def negatives(self, split: str) -> int:
@@ -248,6 +261,8 @@ class GraphConfig(Config):
             raise ValueError("give exactly one of `edges`, `data` and `dataset`")
         if self.nodes and not self.edges:
             raise ValueError("`nodes` goes with `edges`; remove it")
+        if self.filter and not self.edges:
+            raise ValueError("`filter` chooses rows of the tables in `edges`; remove it")
         if self.dataset and self.weight_column:
             raise ValueError("a named `dataset` has no weights; remove `weight_column`")
         if not self.num_negatives and (

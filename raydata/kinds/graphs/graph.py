@@ -11,10 +11,7 @@ import pyarrow as pa
 from raydata.core.arrays import offsets_of, sort_into_bins
 from raydata.core.store.shards import Shard, Shards, decode_arrays, encode_arrays
 
-#: The one node type, and the one edge type, of a graph that has no types.
-NODE = "node"
-EDGE = (NODE, "to", NODE)
-CHUNK_BYTES = 16 << 20
+_CHUNK_BYTES = 16 << 20
 
 
 class RowChunk(TypedDict):
@@ -49,7 +46,7 @@ class RowsWriter:
 
     def add(self, rows: np.ndarray) -> None:
         self._pending.append(rows)
-        limit = self._max_rows or max(1, CHUNK_BYTES // max(rows[:1].nbytes, 1))
+        limit = self._max_rows or max(1, _CHUNK_BYTES // max(rows[:1].nbytes, 1))
         count = sum(map(len, self._pending))
         if count >= limit:
             joined = self._join()

@@ -1,29 +1,27 @@
 """Ingest of the `graph` kind: read, assign, then gather and export each part."""
 
-import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NotRequired, TypedDict, cast
 
 import numpy as np
 
 from raydata.core.errors import ConfigError
 from raydata.core.order.hashing import digest
-from raydata.core.store import id_copies
 from raydata.core.store.base import Built
-from raydata.core.store.ingestion import Ingestion, Task
+from raydata.core.store.ingestion import Ingestion, Scan, Task
 from raydata.core.store.shards import Shard, Shards
 from raydata.kinds.graphs import export, inputs
 from raydata.kinds.graphs.config import GraphConfig
-from raydata.kinds.graphs.feeds import Feed
 from raydata.kinds.graphs.graph import Graph, GraphContent, Rows, StoredGraph, put_rows, row_count
 from raydata.kinds.graphs.inputs import GraphInput
-from raydata.kinds.graphs.loading import Loading
-from raydata.kinds.graphs.numbering import Numbering, id_maps
+from raydata.kinds.graphs.loading import Entry, GraphSurvey, GraphWriter, classes_of
 from raydata.kinds.graphs.partition import assign, parts
 from raydata.kinds.graphs.seeds import SeedChoice, choose_seeds, split_seeds
-from raydata.kinds.graphs.survey import Survey
+from raydata.records.edge_feeds import Feed
+from raydata.records.edges import Renumbering, StoredNumbers
+from raydata.records.vocabulary import Vocabulary
 
 #: The report counts edges between every two parts up to this many parts.
 _MAX_MATRIX_PARTS = 256
@@ -44,39 +42,16 @@ def build(config: GraphConfig, run: Ingestion) -> Built[GraphContent]:
         raise ConfigError(
             "An `assignment` goes by the nodes' order, which `keep_ids` changes. Remove one."
         )
-    given = describe(config, run)
-    run.will_read(given.files)
-    choice = choose_seeds(config, given)
-    ready = inputs.assignment_feeds(config, [nodes.name for nodes in given.nodes], run)
-    options = config.model_dump(include={"chunk_edges", "fold_case", "allow_rounding"})
-    key = [given.key, dataclasses.asdict(choice), options]
-    previous = run.previous(config.kind, needed=config.keep_ids)
-    before = Graph(Shards(run.uri), previous["content"]["graph"]) if previous else None
-    if before and config.keep_ids:
-        id_copies.restore(run.shards, id_maps(before))
-    kept = Numbering(before if config.keep_ids else None)
-    load = functools.partial(_load, config, given, choice, ready, kept, run)
-    loaded = run.remember("graph", key + kept.key, load, version=2)
+    source = describe(config, run)
+    run.will_read(source.files)
+    choice = choose_seeds(config, source)
+    assignment_feeds = inputs.assignment_feeds(config, [nodes.name for nodes in source.nodes], run)
+    loaded = _load_once(config, source, choice, assignment_feeds, run)
     graph = Graph(run.shards, loaded["graph"])
-    if config.keep_ids:
-        id_copies.save(run.shards, id_maps(graph))
-    Numbering(before).warn_of_moves(graph, run)
     require_one_rule(config, graph)
     links = _find_links(config, graph, run) if graph.seeds_are_edges else None
-    nodes = int(graph.node_offsets[-1])
-    assigned: assign.Assigned
-    if (assignment := _check_parts(config, nodes, ready, run)) is not None:
-        assigned = {"method": "given", "assignment": put_rows(run.shards, [assignment])}
-    else:
-        config = assign.with_balance(config, graph)
-        options = config.model_dump(include=assign.OPTIONS | {"memory_limit_bytes"})
-        ends = [[edges["name"], edges["ends"]] for edges in graph.edges]
-        key = [graph.node_offsets.tolist(), ends, config.balance_train and graph.seeds, options]
-        assigned = run.remember(
-            "assignment", key, lambda: assign.assign(config, graph, run), version=1
-        )
-    if "estimate" in assigned:
-        run.show_guess(f"method: {assigned['method']}, by what is installed and fits in memory")
+
+    assigned = _assign(config, graph, assignment_feeds, run)
     assignment = Rows(run.shards, assigned["assignment"]).read()
     rankings = parts.put_rankings(graph, assignment, config.num_parts)
     written = export.write_parts(config, graph, rankings, run)
@@ -90,54 +65,169 @@ def build(config: GraphConfig, run: Ingestion) -> Built[GraphContent]:
         content["links"] = links
     if config.locality == "parts":
         by_type = zip(*(part["features"] for part in written), strict=True)
-        content["features_by_part"] = [list(itertools.chain(*own)) for own in by_type]
+        content["features_by_part"] = [list(itertools.chain(*by_part)) for by_part in by_type]
         _check_locality(graph, assignment, config.num_parts, run)
-    partition: dict[str, Any] = _measure(graph, assignment, written) | {
-        key: value for key, value in assigned.items() if key != "assignment"
-    }
+
+    partition = _measure(graph, assignment, written)
+    partition |= {key: value for key, value in assigned.items() if key != "assignment"}
+    nodes = int(graph.node_offsets[-1])
+    counts = {"nodes": nodes, "edges": int(graph.edge_offsets[-1]), "parts": config.num_parts}
+    measures = {name: partition[name] for name in ("cut_edges", "balance", "halo_nodes")}
     return Built(
         content=content,
         content_id=content_id,
         splits={split: row_count(chunks) for split, chunks in graph.seeds["splits"].items()},
         rows=graph.seed_type["count"] if graph.seeds_are_edges else nodes,
-        sources=given.files + [file for feed in ready for file in feed.files],
-        counts={"nodes": nodes, "edges": int(graph.edge_offsets[-1]), "parts": config.num_parts}
-        | {name: partition[name] for name in ("cut_edges", "balance", "halo_nodes")},
+        sources=source.files + [file for feed in assignment_feeds for file in feed.files],
+        counts={**counts, **measures, **loaded.get("counts", {})},
         details={"partition": partition, "detected": loaded["detected"]},
     )
 
 
-def describe(config: GraphConfig, run: Ingestion) -> GraphInput:
+def describe(config: GraphConfig, run: Scan) -> GraphInput:
     if config.dataset:
         from raydata.kinds.graphs import datasets
 
         return datasets.describe(config, run)
     if config.edges:
         return inputs.from_files(config, run)
-    return inputs.from_pyg(config.data, config.weight_column, run)
+    return inputs.from_pyg(config, run)
+
+
+class _Loaded(TypedDict):
+    graph: StoredGraph
+    #: For the report: how each table was read, and how many rows were left out.
+    detected: dict[str, dict[str, Any]]
+    counts: NotRequired[dict[str, int]]
+
+
+def _load_once(
+    config: GraphConfig,
+    source: GraphInput,
+    choice: SeedChoice,
+    assignment_feeds: list[Feed],
+    run: Ingestion,
+) -> _Loaded:
+    """Store the graph's arrays and its seeds, unless the same input has a receipt."""
+    key: list[object] = [source.key, choice.key, config.stage_key("graph")]
+    previous = run.previous(config.kind, needed=config.keep_ids)
+    before: StoredGraph | None = previous["content"]["graph"] if previous else None
+    renumbering = Renumbering(run, _numbers(before) if before else None, keep_ids=config.keep_ids)
+    if before and config.keep_ids:
+        key.append([[nodes["name"], nodes["ids"], nodes["count"]] for nodes in before["nodes"]])
+        key.append(_classes(before))
+
+    def load() -> _Loaded:
+        survey = GraphSurvey(source, config, renumbering, run)
+        _ready_assignment(config, survey.node_count, assignment_feeds, run)  # only to check it
+        writer = GraphWriter(survey, renumbering, config.chunk_edges, run)
+        nodes = [writer.nodes(entry) for entry in source.nodes]
+        edges = _write_edges(source, writer)
+        owner = (edges if choice.of == "edges" else nodes)[choice.type]
+        listed = survey.splits[owner["name"]] if choice.of == "nodes" else {}
+        seeds = split_seeds(choice, owner, listed, run)
+        graph = {"typed": source.typed, "nodes": nodes, "edges": edges, "seeds": seeds}
+        return _Loaded(
+            graph=cast(StoredGraph, graph),
+            detected={feed.name: feed.table.describe() for feed in source.feeds if feed.table},
+            counts=survey.tables.counts,
+        )
+
+    loaded: _Loaded = run.remember("graph", key, load, version=2)
+    renumbering.finish(_numbers(loaded["graph"]))
+    return loaded
+
+
+def _write_edges(source: GraphInput, writer: GraphWriter) -> list[Entry]:
+    """The types that were given, and then those that `add_reverse` makes."""
+    written = [writer.edges(entry) for entry in source.edges]
+    edges = [types[0] for types in written]
+    edges += [mirrors for types in written for mirrors in types[1:]]
+    if len({tuple(entry["name"]) for entry in edges}) < len(edges):
+        raise ConfigError("`add_reverse` makes an edge type that is given too. Remove one.")
+    return edges
+
+
+def _classes(graph: StoredGraph) -> dict[str, list[str]]:
+    """By the name of a node type or a relation."""
+    by_owner = {nodes["name"]: nodes.get("classes") for nodes in graph["nodes"]}
+    by_owner |= {edges["name"][1]: edges.get("classes") for edges in graph["edges"]}
+    return {owner: classes for owner, classes in by_owner.items() if classes}
+
+
+def _numbers(graph: StoredGraph) -> StoredNumbers:
+    return StoredNumbers(
+        nodes={nodes["name"]: nodes["ids"] or nodes["count"] for nodes in graph["nodes"]},
+        names={
+            classes_of(owner): Vocabulary(classes, match="exact")
+            for owner, classes in _classes(graph).items()
+        },
+    )
+
+
+def _ready_assignment(
+    config: GraphConfig, nodes: int, feeds: list[Feed], run: Ingestion
+) -> np.ndarray | None:
+    """Checks `num_parts`, and returns the assignment if one was given."""
+    if config.num_parts > nodes:
+        raise ConfigError(
+            f"num_parts={config.num_parts} is more than the graph's {nodes:,} nodes; "
+            f"use at most {nodes}."
+        )
+    return inputs.read_assignment(feeds, nodes, config.num_parts, run) if feeds else None
+
+
+def _assign(
+    config: GraphConfig, graph: Graph, feeds: list[Feed], run: Ingestion
+) -> assign.Assigned:
+    ready = _ready_assignment(config, int(graph.node_offsets[-1]), feeds, run)
+    if ready is not None:
+        return {"method": "given", "assignment": put_rows(run.shards, [ready])}
+    config = assign.with_balance(config, graph)
+    key = [
+        graph.node_offsets.tolist(),
+        [[edges["name"], edges["ends"]] for edges in graph.edges],
+        config.balance_train and graph.seeds,
+        config.stage_key("assignment"),
+    ]
+    compute = functools.partial(assign.assign, config, graph, run)
+    assigned: assign.Assigned = run.remember("assignment", key, compute, version=1)
+    if "estimate" in assigned:
+        run.show_guess(f"method: {assigned['method']}, by what is installed and fits in memory")
+    return assigned
+
+
+class _StoredLinks(TypedDict):
+    """A `FoundLinks`, whose arrays are in `file`."""
+
+    file: Shard
+    mirrors: list[str]
+    suspects: list[str]
 
 
 def _find_links(config: GraphConfig, graph: Graph, run: Ingestion) -> Shard:
     named = config.mirror_relations
-    task = Task([graph.json, named], (graph.json, named))
-    (found,) = run.map("links", _put_links, [task], version=1, runner="tasks")
+    task = Task(key=[graph.json, named], input=graph.json)
+    work = functools.partial(_put_links, named)
+    links: _StoredLinks = run.map("links", work, [task], version=1, runner="tasks")[0]
     seeds = graph.seed_type["name"][1]
-    for name in found["mirrors"]:
+    for name in links["mirrors"]:
         if named is None and name != f"rev_{seeds}":
             run.show_guess(f"{name!r} mirrors {seeds!r}, so held-out edges are hidden in it too")
-    for name in found["suspects"]:
+    for name in links["suspects"]:
         run.warn(
             f"most {seeds!r} edges have a mirror in {name!r}, which may give them away; set "
             f"`mirror_relations` to [{name}] to hide those too, or to []"
         )
-    file: Shard = found["file"]
-    return file
+    return links["file"]
 
 
-def _put_links(shards: Shards, job: tuple[StoredGraph, Sequence[str] | None]) -> dict[str, Any]:
+def _put_links(
+    mirror_relations: Sequence[str] | None, shards: Shards, graph: StoredGraph
+) -> _StoredLinks:
     from raydata.kinds.graphs.sample.links import find_links
 
-    arrays, mirrors, suspects = find_links(Graph(shards, job[0]), job[1])
+    arrays, mirrors, suspects = find_links(Graph(shards, graph), mirror_relations)
     return {"file": shards.put_arrays(**arrays), "mirrors": mirrors, "suspects": suspects}
 
 
@@ -159,43 +249,6 @@ def _check_locality(graph: Graph, assignment: np.ndarray, count: int, run: Inges
             f"as few as {sizes.min() / sizes.mean():.0%} of its seeds from its own; {remedy}fewer "
             "parts or an `assignment` can even that out"
         )
-
-
-def _check_parts(
-    config: GraphConfig, nodes: int, ready: list[Feed], run: Ingestion
-) -> np.ndarray | None:
-    """Returns the assignment, if one was given."""
-    if config.num_parts > nodes:
-        raise ConfigError(
-            f"num_parts={config.num_parts} is more than the graph's {nodes:,} nodes; "
-            f"use at most {nodes}."
-        )
-    return inputs.read_assignment(ready, nodes, config.num_parts, run) if ready else None
-
-
-def _load(
-    config: GraphConfig,
-    given: GraphInput,
-    choice: SeedChoice,
-    ready: list[Feed],
-    kept: Numbering,
-    run: Ingestion,
-) -> dict[str, Any]:
-    survey = Survey(given, run, config, kept)
-    _check_parts(config, survey.node_count, ready, run)
-    loading = Loading(survey, run, config.chunk_edges)
-    nodes = [loading.nodes(entry) for entry in given.nodes]
-    found = [loading.edges(entry) for entry in given.edges]
-    edges = [own[0] for own in found] + [mirrors for own in found for mirrors in own[1:]]
-    if len({tuple(one["name"]) for one in edges}) < len(edges):
-        raise ConfigError("`add_reverse` makes an edge type that is given too. Remove one.")
-    owner = (edges if choice.of == "edges" else nodes)[choice.type]
-    splits = survey.splits[owner["name"]] if choice.of == "nodes" else {}
-    seeds = split_seeds(choice, owner, splits, run)
-    return {
-        "graph": {"typed": given.typed, "nodes": nodes, "edges": edges, "seeds": seeds},
-        "detected": {feed.name: feed.detected for feed in given.feeds if feed.detected},
-    }
 
 
 def _measure(

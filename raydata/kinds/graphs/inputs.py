@@ -7,18 +7,19 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raydata.core.config.functions import Unavailable
 from raydata.core.errors import ConfigError, InputError, suggest
 from raydata.core.io.storage import File
 from raydata.core.order.positions import SPLITS
-from raydata.core.store.ingestion import Ingestion
+from raydata.core.store.ingestion import Scan
 from raydata.kinds.graphs.config import EdgeSet, GraphConfig, NodeSet, check_name
-from raydata.kinds.graphs.feeds import Feed, MemoryFeed, TableFeed, array_feed
-from raydata.kinds.graphs.graph import EDGE, NODE
+from raydata.records.edge_feeds import Feed, MemoryFeed, PygGraph, PygStore, TableFeed, array_feed
+from raydata.records.edges import EDGE, NODE
 from raydata.records.listing import SplitNaming, files_of, list_data
 from raydata.records.roles import Roles
 
 _WORDS = {"y": "label"}
+#: The role of each option that takes an array with a row for each node or edge.
+_ARRAY_ROLES = {"features": "x", "labels": "y", "times": "time", "weights": "weight"}
 
 
 @dataclass
@@ -60,46 +61,60 @@ class GraphInput:
         return sorted({file for feed in self.feeds for file in feed.files})
 
     @property
-    def key(self) -> Any:
-        nodes = [[n.name, n.count, list(n.splits), len(n.feeds)] for n in self.nodes]
-        edges = [[e.name, e.add_reverse, e.coalesce, len(e.feeds)] for e in self.edges]
+    def key(self) -> list[object]:
+        nodes = [
+            [entry.name, entry.count, list(entry.splits), len(entry.feeds)] for entry in self.nodes
+        ]
+        edges = [
+            [entry.name, entry.add_reverse, entry.coalesce, len(entry.feeds)]
+            for entry in self.edges
+        ]
         return [nodes, edges, self.typed, [feed.key for feed in self.feeds]]
 
 
-def from_files(config: GraphConfig, run: Ingestion) -> GraphInput:
-    edges = [_edges(_weighted(entry, config.weight_column), run) for entry in config.edges]
+def from_files(config: GraphConfig, run: Scan) -> GraphInput:
+    edges = [_edges(_with_defaults(entry, config), run) for entry in config.edges]
     nodes = {entry.type or NODE: _nodes(config, entry, run) for entry in config.nodes}
     for name in (name for entry in edges for name in entry.name[::2]):
         nodes.setdefault(name, NodeInput(name))
     return GraphInput(list(nodes.values()), edges, typed=config.edges[0].type is not None)
 
 
-def _weighted(entry: EdgeSet, column: str | None) -> EdgeSet:
-    if column is None or entry.weight_column or entry.weights is not None:
-        return entry
-    return entry.model_copy(update={"weight_column": column})
+def _with_defaults(entry: EdgeSet, config: GraphConfig) -> EdgeSet:
+    """Give an entry the graph's `weight_column` and `filter`, where it has none of its own."""
+    defaults: dict[str, object] = {}
+    if config.weight_column is not None and not entry.weight_column and entry.weights is None:
+        defaults["weight_column"] = config.weight_column
+    if config.filter and not entry.filter:
+        defaults["filter"] = config.filter
+    return entry.model_copy(update=defaults)
 
 
-def whole_file(role: str, value: Any, option: str, run: Ingestion) -> Feed:
+def whole_file(role: str, value: object, option: str, run: Scan) -> Feed:
     """An array, or a table that holds nothing else."""
     if role == "id" and isinstance(value, list | tuple) and any(map(_needs_text, value)):
         return MemoryFeed(role, pa.array(map(str, value)), option)
     if feed := array_feed(role, value, option):
         return feed
-    files = files_of(value, run)
+    files = files_of(str(value), run)
     if role == "x":
         return TableFeed(files, Roles(columns={}, features=()))
     return TableFeed(files, Roles(columns={role: None}, words=_WORDS, unused_remedy=None))
 
 
-def _needs_text(value: Any) -> bool:
+def _needs_text(value: object) -> bool:
     return isinstance(value, str) or (isinstance(value, int) and abs(value) >= 2**63)
 
 
-def _arrays(entry: NodeSet | EdgeSet, run: Ingestion) -> list[Feed]:
-    roles = {"features": "x", "labels": "y", "times": "time", "weights": "weight"}
-    given = {key: value for key in roles if (value := getattr(entry, key, None)) is not None}
-    return [whole_file(roles[option], value, option, run) for option, value in given.items()]
+def _array_options(entry: NodeSet | EdgeSet) -> list[str]:
+    return [option for option in _ARRAY_ROLES if getattr(entry, option, None) is not None]
+
+
+def _arrays(entry: NodeSet | EdgeSet, run: Scan) -> list[Feed]:
+    return [
+        whole_file(_ARRAY_ROLES[option], getattr(entry, option), option, run)
+        for option in _array_options(entry)
+    ]
 
 
 def _roles(entry: NodeSet | EdgeSet, **ids: str | None) -> Roles:
@@ -111,6 +126,7 @@ def _roles(entry: NodeSet | EdgeSet, **ids: str | None) -> Roles:
         text=entry.text,
         features=entry.feature_columns or None,
         drop=entry.drop_columns,
+        filter=getattr(entry, "filter", ()),
         words=_WORDS,
         unused_remedy="name them in `feature_columns`, `label_column`, `time_column` or "
         "an edge's `weight_column`, or in `drop_columns`",
@@ -121,7 +137,7 @@ def _pooled(splits: dict[str, list[File]]) -> list[File]:
     return sorted(file for files in splits.values() for file in files)
 
 
-def _edge_table(entry: EdgeSet, run: Ingestion) -> Feed:
+def _edge_table(entry: EdgeSet, run: Scan) -> Feed:
     if entry.split_by_name:
         raise ConfigError(
             "A graph's edges are not split by file. Remove `split_by_name`, or use the kind "
@@ -138,7 +154,7 @@ def _edge_table(entry: EdgeSet, run: Ingestion) -> Feed:
     return TableFeed(_pooled(splits), roles)
 
 
-def _node_table(config: GraphConfig, entry: NodeSet, run: Ingestion) -> Feed:
+def _node_table(config: GraphConfig, entry: NodeSet, run: Scan) -> Feed:
     """Its files' names give the splits, unless the config does."""
     splits = list_data(str(entry.path), run, naming=SplitNaming(by_name=entry.split_by_name))
     files = _pooled(splits)
@@ -154,119 +170,130 @@ def _node_table(config: GraphConfig, entry: NodeSet, run: Ingestion) -> Feed:
             "read as one; remove it, or set `split_by_name: false`"
         )
         return TableFeed(files, roles)
-    return TableFeed(files, roles, {file.uri: name for name, own in splits.items() for file in own})
+    split_of = {file.uri: split for split, members in splits.items() for file in members}
+    return TableFeed(files, roles, split_of)
 
 
-def _edges(entry: EdgeSet, run: Ingestion) -> EdgeInput:
+def _edges(entry: EdgeSet, run: Scan) -> EdgeInput:
     if isinstance(entry.path, Mapping):
         raise ConfigError(
             "A graph's edges are not split by file. Give one `path` and ratios, or use the kind "
             "`relations`, which keeps given splits."
         )
-    if (ends := array_feed("ends", entry.path, "edges")) is None:
-        ends = _edge_table(entry, run)
-    elif named := [key for key, value in entry.given().items() if "_column" in key and value]:
-        raise ConfigError(f"{ends.name} is an array, and has no columns. Remove `{named[0]}`.")
-    return EdgeInput(entry.type or EDGE, [ends, *_arrays(entry, run)], entry.add_reverse)
-
-
-def _nodes(config: GraphConfig, entry: NodeSet, run: Ingestion) -> NodeInput:
-    table = [_node_table(config, entry, run)] if entry.path else []
-    given = {split: value for split in SPLITS if (value := getattr(entry, split)) is not None}
-    splits = {split: whole_file("id", value, split, run) for split, value in given.items()}
-    return NodeInput(entry.type or NODE, table + _arrays(entry, run), entry.count, splits=splits)
-
-
-def from_pyg(data: Any, weight_name: str | None, run: Ingestion) -> GraphInput:
-    """`edge_label` counts as the labels of edges if there is one for each."""
-    if isinstance(data, str | Unavailable) or not hasattr(data, "node_stores"):
+    ends = array_feed("ends", entry.path, "edges")
+    of_columns = [
+        key
+        for key, value in entry.given().items()
+        if value and ("_column" in key or key == "filter")
+    ]
+    if ends is not None and of_columns:
+        raise ConfigError(f"{ends.name} is an array, and has no columns. Remove `{of_columns[0]}`.")
+    arrays = _array_options(entry)
+    if entry.filter and arrays:
         raise ConfigError(
-            "`data` takes a PyG Data or HeteroData object. A saved one is a pickle, which raydata "
-            "does not open: load it yourself and pass it to raydata.ingest."
+            f"`filter` drops rows of {entry.path}, which then no longer line up with those of "
+            f"`{arrays[0]}`. Give those as columns of that table, or remove `filter`."
         )
-    typed = hasattr(data, "node_types")
-    if typed:
-        _check_type_names(data)
+    feeds = [ends or _edge_table(entry, run), *_arrays(entry, run)]
+    return EdgeInput(entry.type or EDGE, feeds, add_reverse=entry.add_reverse)
+
+
+def _nodes(config: GraphConfig, entry: NodeSet, run: Scan) -> NodeInput:
+    table = [_node_table(config, entry, run)] if entry.path else []
+    splits = {
+        split: whole_file("id", getattr(entry, split), split, run)
+        for split in SPLITS
+        if getattr(entry, split) is not None
+    }
+    feeds = table + _arrays(entry, run)
+    return NodeInput(entry.type or NODE, feeds, count=entry.count, splits=splits)
+
+
+def from_pyg(config: GraphConfig, run: Scan) -> GraphInput:
+    pyg = PygGraph.read(config.data, untyped=EDGE)
+    _check_type_names(pyg)
     used = {"edge_index", "num_nodes"}
 
-    def feeds(store: Any, **roles: str) -> list[Feed]:
-        found = {role: key for key, role in roles.items() if store.get(key) is not None}
-        used.update(found.values())
-        return [MemoryFeed(role, store[key], f"data.{key}") for role, key in found.items()]
+    def feeds_of(store: PygStore, roles: dict[str, str]) -> list[Feed]:
+        """`roles` is by attribute. Of two attributes with one role, the later is taken."""
+        attributes = {role: attribute for attribute, role in roles.items() if store.has(attribute)}
+        used.update(attributes.values())
+        return [store.feed(role, attribute) for role, attribute in attributes.items()]
 
     nodes = []
-    edges = []
-    for store in data.node_stores:
+    for name, store in pyg.nodes.items():
         roles = {"x": "x", "y": "y"}
-        if _per_node(store, typed):
+        if pyg.typed or _times_are_of_nodes(store):
             roles["time"] = "time"
-        masks = {split: feeds(store, **{f"{split}_mask": "id"}) for split in SPLITS}
-        splits = {split: found[0] for split, found in masks.items() if found}
-        name = store._key if typed else NODE
-        nodes.append(NodeInput(name, feeds(store, **roles), store.num_nodes, splits=splits))
-    for store in data.edge_stores:
-        if store.get("edge_index") is None:
-            raise ConfigError("`data` has no `edge_index`. Give it one.")
-        roles = _edge_roles(store, typed) | ({weight_name: "weight"} if weight_name else {})
-        edges.append(EdgeInput(store._key if typed else EDGE, feeds(store, **roles)))
-    if weight_name and weight_name not in used:
+        masks = {split: feeds_of(store, {f"{split}_mask": "id"}) for split in SPLITS}
+        splits = {split: feeds[0] for split, feeds in masks.items() if feeds}
+        count = store.attributes.num_nodes
+        nodes.append(NodeInput(name, feeds_of(store, roles), count=count, splits=splits))
+    edges = [
+        EdgeInput(name, feeds_of(store, _edge_roles(store, pyg.typed, config.weight_column)))
+        for name, store in pyg.edges.items()
+    ]
+    attributes = config.data.keys()
+    if config.weight_column and config.weight_column not in used:
         raise ConfigError(
-            f"`weight_column`: no edges of `data` have {weight_name!r}; "
-            f"{suggest(weight_name, data.keys())}"
+            f"`weight_column`: no edges of `data` have {config.weight_column!r}; "
+            f"{suggest(config.weight_column, attributes)}"
         )
-    named = {name for entry in edges for name in entry.name[::2]}
-    nodes += map(NodeInput, sorted(named - {entry.name for entry in nodes}))
-    if unused := sorted(set(data.keys()) - used):
+    linked = {name for entry in edges for name in entry.name[::2]}
+    nodes += map(NodeInput, sorted(linked - pyg.nodes.keys()))
+    if unused := sorted(set(attributes) - used):
         run.warn(f"these attributes of `data` are not kept: {', '.join(unused)}")
-    return GraphInput(nodes, edges, typed)
+    return GraphInput(nodes, edges, typed=pyg.typed)
 
 
-def _check_type_names(data: Any) -> None:
+def _check_type_names(pyg: PygGraph) -> None:
     try:
-        for name in [*data.node_types, *(relation for _, relation, _ in data.edge_types)]:
+        for name in [*pyg.nodes, *(relation for _, relation, _ in pyg.edges)]:
             check_name(name)
     except ValueError as error:
         raise ConfigError(f"`data`: the type {error}.") from error
 
 
-def _edge_roles(store: Any, typed: bool) -> dict[str, str]:
+def _edge_roles(store: PygStore, typed: bool, weights: str | None) -> dict[str, str]:
     """The role of each attribute that a store of edges may have."""
     roles = {"edge_index": "ends", "edge_attr": "x"}
-    if not _per_node(store, typed):
+    if typed or not _times_are_of_nodes(store):
         roles["time"] = "time"
     roles["edge_time"] = "time"
-    if "edge_label_index" not in store:
+    if "edge_label_index" not in store.attributes:  # so there is a label for each edge
         roles["edge_label"] = "y"
+    if weights:
+        roles[weights] = "weight"
     return roles
 
 
-def _per_node(store: Any, typed: bool) -> bool:
-    """Whether a store's `time` is that of nodes. In a graph without types it may be either's."""
-    if typed:
-        return isinstance(store._key, str)
-    return store.get("time") is None or np.shape(store["time"])[0] == store.num_nodes
+def _times_are_of_nodes(store: PygStore) -> bool:
+    """In a graph without types, `time` may be that of the nodes or that of the edges."""
+    attributes = store.attributes
+    return not store.has("time") or np.shape(attributes["time"])[0] == attributes.num_nodes
 
 
-def assignment_feeds(config: GraphConfig, names: list[str], run: Ingestion) -> list[Feed]:
+def assignment_feeds(config: GraphConfig, names: list[str], run: Scan) -> list[Feed]:
     value = config.assignment
     if isinstance(value, Mapping) and value.keys() != set(names):
         raise ConfigError(f"`assignment` needs one entry for each of {', '.join(names)}.")
     values = [value[name] for name in names] if isinstance(value, Mapping) else [value]
-    return [whole_file("y", one, "assignment", run) for one in values if one is not None]
+    return [whole_file("y", parts, "assignment", run) for parts in values if parts is not None]
 
 
-def read_assignment(feeds: list[Feed], nodes: int, parts: int, run: Ingestion) -> np.ndarray:
+def read_assignment(feeds: list[Feed], nodes: int, parts: int, run: Scan) -> np.ndarray:
     segments = (segment for feed in feeds for segment in feed.segments(run))
-    blocks = [np.ravel(batch.columns["y"]) for segment in segments for batch in segment.read()]
-    given = np.concatenate(blocks) if blocks else np.zeros(0)
-    if len(given) != nodes:
+    blocks = [np.ravel(block.columns["y"]) for segment in segments for block in segment.read()]
+    assignment = np.concatenate(blocks) if blocks else np.zeros(0)
+    if len(assignment) != nodes:
         raise InputError(
-            f"{feeds[0].name} assigns {len(given):,} nodes, and the graph has {nodes:,}. "
+            f"{feeds[0].name} assigns {len(assignment):,} nodes, and the graph has {nodes:,}. "
             "Give one part for each."
         )
-    if len(wrong := np.flatnonzero(~np.isin(given, np.arange(parts)))):
+    wrong = np.flatnonzero(~np.isin(assignment, np.arange(parts)))
+    if len(wrong):
         raise InputError(
-            f"{feeds[0].name} puts node {wrong[0]} in part {given[wrong[0]]}, and num_parts="
+            f"{feeds[0].name} puts node {wrong[0]} in part {assignment[wrong[0]]}, and num_parts="
             f"{parts} allows 0 to {parts - 1}. Fix one of them."
         )
-    return given.astype(np.int32)
+    return assignment.astype(np.int32)

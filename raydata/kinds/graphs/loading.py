@@ -1,4 +1,4 @@
-"""From surveyed feeds to a stored graph."""
+"""From a graph's feeds to its stored arrays: first a survey that writes nothing, then the rows."""
 
 import functools
 from dataclasses import dataclass
@@ -6,128 +6,314 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from raydata.core.errors import InputError
 from raydata.core.order.hashing import digest
 from raydata.core.store.ingestion import Ingestion, Task
-from raydata.core.store.shards import Shard, Shards
-from raydata.kinds.graphs.feeds import ENDS, Feed, Segment
-from raydata.kinds.graphs.graph import Chunks, Rows, RowsWriter, put_rows, row_count
-from raydata.kinds.graphs.inputs import EdgeInput, NodeInput
+from raydata.core.store.shards import Shards
+from raydata.kinds.graphs.config import GraphConfig
+from raydata.kinds.graphs.graph import Chunks, RowChunk, Rows, RowsWriter, put_rows, row_count
+from raydata.kinds.graphs.inputs import EdgeInput, GraphInput, NodeInput
 from raydata.kinds.graphs.partition.adjacency import AdjacencyBuilder
-from raydata.kinds.graphs.survey import Survey, size_of
-from raydata.records.vocabulary import as_ids, number_ids
+from raydata.records import edge_checks
+from raydata.records.edge_feeds import ENDS, Feed, FeedSegment
+from raydata.records.edges import (
+    NODE,
+    EdgeList,
+    EdgeTables,
+    Renumbering,
+    StoredIds,
+    nodes_of,
+    put_ids,
+    read_ids,
+)
+from raydata.records.value_checks import LARGEST_FLOAT32, warn_of_rounding
+from raydata.records.vocabulary import Vocabulary, distinct_ids, first_repeat, whole_numbers
 
-ARRAYS = ("x", "y", "time", "weight")
+_MAX_NODES = 2**31 - 1
+_TWO_TYPES = "`edges: {path: ..., type: [user, rates, item]}`"
+#: The roles that are stored as they are read, with a row for each node or edge.
+_ARRAYS = ("x", "y", "time", "weight")
+
+#: A `StoredNodes` or a `StoredEdges`, while its keys are being added.
+Entry = dict[str, Any]
 
 
-@dataclass(frozen=True)
-class _Job:
-    segment: Segment
-    #: For each end, a shard of its type's ids, or their number if they run from 0.
-    ends: list[Shard | int]
+def classes_of(owner: str) -> str:
+    """What a message calls the classes of a node type or a relation."""
+    return "the classes" if owner == NODE else f"the classes of {owner!r}"
+
+
+class GraphSurvey:
+    """Numbers the nodes, and finds what is wrong with a graph before any of it is written."""
+
+    def __init__(
+        self, graph: GraphInput, config: GraphConfig, renumbering: Renumbering, run: Ingestion
+    ) -> None:
+        self._graph = graph
+        self._config = config
+        self._run = run
+        self.tables = EdgeTables(
+            run, renumbering, fold_case=config.fold_case, two_types=_TWO_TYPES, typed=graph.typed
+        )
+        #: By node type, the ids in the order of their numbers.
+        self.ids: dict[str, Vocabulary] = {}
+        #: For a type whose rows are not in the order of its numbers: the row of each number.
+        self.row_order: dict[str, np.ndarray] = {}
+
+        declared = self._scan_nodes()
+        edge_count = self._scan_edges(declared)
+        for nodes in graph.nodes:
+            self._number(nodes, declared.get(nodes.name))
+        self.node_count = sum(map(len, self.ids.values()))
+        if not edge_count:
+            name = graph.edges[0].feeds[0].name if graph.edges else "The graph"
+            raise InputError(f"{name} has no edges, so there is nothing to cut. Check the input.")
+        if self.node_count > _MAX_NODES:
+            raise InputError(
+                f"The graph has {self.node_count:,} nodes; the limit is {_MAX_NODES:,}."
+            )
+        #: By node type, the numbers of the nodes in each split that lists them.
+        self.splits = {nodes.name: self._listed_splits(nodes) for nodes in graph.nodes}
+        for feed in graph.feeds:
+            self._warn_of_values(feed)
+
+    def _scan_nodes(self) -> dict[str, Vocabulary]:
+        """The ids of the types that have a table, an array or a count."""
+        self.tables.scan([feed for nodes in self._graph.nodes for feed in nodes.feeds])
+        declared = {nodes.name: self._declared_ids(nodes) for nodes in self._graph.nodes}
+        return {name: Vocabulary(ids) for name, ids in declared.items() if ids is not None}
+
+    def _declared_ids(self, nodes: NodeInput) -> pa.Array | int | None:
+        ids = nodes.ids
+        count = nodes.count
+        origin = "the count of nodes"
+        for feed in nodes.feeds:
+            summary = self.tables.summaries[feed]
+            if count is None:
+                count = summary.rows
+                origin = feed.name
+            _require_rows(feed, summary.rows, count, origin, "node")
+            if "id" in feed.roles:
+                ids = summary.values.get("id", pa.array([], pa.int64()))
+                repeat = first_repeat(ids)
+                if repeat is not None:
+                    raise InputError(f"{feed.name} has the id {repeat!r} twice. Keep one row.")
+        return count if ids is None else ids
+
+    def _scan_edges(self, declared: dict[str, Vocabulary]) -> int:
+        """Returns the number of edges."""
+        graph = self._graph
+        lists = [EdgeList(edges.feeds[0], edges.name[0], edges.name[2]) for edges in graph.edges]
+        self.tables.scan_edges(lists, declared)
+        self.tables.scan([feed for edges in graph.edges for feed in edges.feeds[1:]])
+        summaries = self.tables.summaries
+        has_node_rows = any(nodes.feeds for nodes in graph.nodes)
+        for edges in graph.edges:
+            ends, *arrays = edges.feeds
+            if ends.table and summaries[ends].rows and not has_node_rows:
+                edge_checks.warn_of_unlinked_nodes(self._run, ends.table, summaries[ends].values)
+            for feed in arrays:
+                _require_rows(feed, summaries[feed].rows, summaries[ends].rows, ends.name, "edge")
+        return sum(summaries[edges.feed].rows for edges in lists)
+
+    def _number(self, nodes: NodeInput, declared: Vocabulary | None) -> None:
+        if declared is not None and declared.is_range and nodes.count is None:
+            self._warn_of_spare_rows(nodes.name, len(declared))
+        ids = self.tables.node_ids(nodes.name)
+        self.ids[nodes.name] = ids
+        if declared is None or ids is declared or not (nodes.feeds or nodes.count):
+            return
+        rows = declared.numbers(ids.entries)
+        gone = np.flatnonzero(rows < 0)
+        if len(gone):
+            raise InputError(
+                f"`keep_ids`: the store has a number for {ids.entries[gone[0]].as_py()!r}, which "
+                f"is no longer among the {nodes_of(nodes.name)}. Keep its row, or ingest into "
+                "another folder."
+            )
+        self.row_order[nodes.name] = rows
+
+    def _warn_of_spare_rows(self, node_type: str, rows: int) -> None:
+        linked = distinct_ids(map(whole_numbers, self.tables.linked[node_type]))
+        if len(linked) and linked[-1].as_py() < rows - 1:
+            self._run.warn(
+                f"there are rows for {rows:,} {nodes_of(node_type)}, and no edge names one past "
+                f"{linked[-1].as_py()}; set `count` if that is right"
+            )
+
+    def _listed_splits(self, nodes: NodeInput) -> dict[str, np.ndarray]:
+        known = self.ids[nodes.name]
+        self.tables.scan(list(nodes.splits.values()))
+        splits = dict[str, np.ndarray]()
+        taken = np.zeros(len(known) if nodes.splits else 0, bool)
+        for split, feed in nodes.splits.items():
+            summary = self.tables.summaries[feed]
+            ids = summary.values.get("id", pa.array([], pa.int64()))
+            if summary.is_mask:
+                _require_rows(feed, len(ids), len(known), "the count of nodes", "node")
+                order = self.row_order.get(nodes.name, slice(None))
+                numbers = np.flatnonzero(ids.to_numpy()[order])
+            else:
+                self.tables.require_known(feed, "id", nodes.name, known)
+                numbers = known.numbers(ids).astype(np.int64)
+            twice = np.flatnonzero(np.bincount(numbers, minlength=len(taken)) + taken > 1)
+            if len(twice):
+                node = known.entries[twice[0]].as_py()
+                raise InputError(
+                    f"{feed.name}: the node {node!r} is in the splits twice. Keep it in one, once."
+                )
+            taken[numbers] = True
+            splits[split] = numbers
+        return splits
+
+    def _warn_of_values(self, feed: Feed) -> None:
+        summary = self.tables.summaries[feed]
+        if "y" in summary.values:
+            self.tables.warn_of_lookalikes(summary.values["y"], f"the labels in {feed.name}")
+        remedy = "give `features` as an array, whose type is kept, or set `allow_rounding`"
+        for name, integer in summary.rounded.items():
+            if not self._config.allow_rounding or abs(integer) > LARGEST_FLOAT32:
+                warn_of_rounding(self._run.warn, integer, f"{name!r} in {feed.name}", remedy)
+
+
+def _require_rows(feed: Feed, rows: int, wanted: int, origin: str, what: str) -> None:
+    if rows != wanted:
+        raise InputError(
+            f"{feed.name} has {rows:,} rows, and {origin} gives {wanted:,}. "
+            f"Give one row for each {what}."
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class _WriteJob:
+    segment: FeedSegment
+    #: The ids of the types of both ends, if the segment has ends.
+    ends: list[StoredIds]
     classes: list[str]
     chunk_edges: int
 
 
-def _write(shards: Shards, job: _Job) -> dict[str, Chunks]:
+def _write_segment(shards: Shards, job: _WriteJob) -> dict[str, Chunks]:
     writers = {"ends": RowsWriter(shards, job.chunk_edges)}
-    known = [e if isinstance(e, int) else shards.table(e)["id"].chunk(0) for e in job.ends]
-    for columns, _, _ in job.segment.read():
+    known = [read_ids(shards, ids) for ids in job.ends]
+    classes = Vocabulary(job.classes, match="exact")
+    for block in job.segment.read():
         if known:
-            ends = np.empty((len(columns["source"]), 2), np.int32)
+            ends = np.empty((block.num_rows, 2), np.int32)
             for side, end in enumerate(ENDS):
-                ends[:, side] = number_ids(as_ids(columns[end]), known[side])
+                ends[:, side] = known[side].numbers(block.ids(end))
             writers["ends"].add(ends)
-        for role in columns.keys() & {*ARRAYS, "split"}:
-            column = columns[role]
-            if isinstance(column, pa.Array):
-                numbers = pc.index_in(column, pa.array(job.classes, column.type))
-                column = numbers.fill_null(-1).cast(pa.int64()).to_numpy()
+        for role in block.columns.keys() & {*_ARRAYS, "split"}:
+            column = block.columns[role]
+            if not isinstance(column, np.ndarray):
+                column = classes.numbers(column).astype(np.int64)
             writers.setdefault(role, RowsWriter(shards)).add(column)
     return {role: writer.finish() for role, writer in sorted(writers.items())}
 
 
-def _flip(shards: Shards, chunk: Any) -> Chunks:
+def _flip(shards: Shards, chunk: RowChunk) -> Chunks:
     ends = Rows(shards, [chunk]).chunk(0)
     return put_rows(shards, [ends[:, ::-1]], max_rows=len(ends))
 
 
-class Loading:
-    def __init__(self, survey: Survey, run: Ingestion, chunk_edges: int) -> None:
+class GraphWriter:
+    """Stores the rows of a surveyed graph, one type at a time."""
+
+    def __init__(
+        self, survey: GraphSurvey, renumbering: Renumbering, chunk_edges: int, run: Ingestion
+    ) -> None:
         self._survey = survey
-        self._run = run
+        self._renumbering = renumbering
         self._chunk_edges = chunk_edges
-        self._ids: dict[str, Shard | int] = {
-            name: ids if isinstance(ids, int) else run.shards.put_table(pa.table({"id": ids}))
-            for name, ids in survey.known.items()
+        self._run = run
+        self._ids: dict[str, StoredIds] = {
+            name: len(ids) if ids.is_range else put_ids(run.shards, ids)
+            for name, ids in survey.ids.items()
         }
 
-    def nodes(self, given: NodeInput) -> dict[str, Any]:
-        ids = self._ids[given.name]
-        count = size_of(self._survey.known[given.name])
-        nodes: dict[str, Any] = {
-            "name": given.name,
-            "count": count,
+    def nodes(self, nodes: NodeInput) -> Entry:
+        ids = self._ids[nodes.name]
+        entry: Entry = {
+            "name": nodes.name,
+            "count": len(self._survey.ids[nodes.name]),
             "ids": None if isinstance(ids, int) else ids,
         }
-        for feed in given.feeds:
-            nodes |= self._arrays(feed, [], given.name)
-        if (order := self._survey.rows.get(given.name)) is not None:
-            for key in nodes.keys() & {*ARRAYS, "split"}:
-                rows = Rows(self._run.shards, nodes[key])
+        for feed in nodes.feeds:
+            entry |= self._arrays(feed, [], nodes.name)
+        order = self._survey.row_order.get(nodes.name)
+        if order is not None:
+            for role in entry.keys() & {*_ARRAYS, "split"}:
+                rows = Rows(self._run.shards, entry[role])
                 blocks = map(rows.take, np.split(order, rows.starts[1:-1]))
-                nodes[key] = put_rows(self._run.shards, blocks)
-        return nodes
+                entry[role] = put_rows(self._run.shards, blocks)
+        return entry
 
-    def edges(self, given: EdgeInput) -> list[dict[str, Any]]:
+    def edges(self, edges: EdgeInput) -> list[Entry]:
         """The edge type, and after it the type of its mirrors if they make one."""
-        source, relation, target = given.name
-        edges = self._arrays(given.feeds[0], [self._ids[source], self._ids[target]], relation)
-        for feed in given.feeds[1:]:
-            edges |= self._arrays(feed, [], relation)
-        edges.setdefault("ends", put_rows(self._run.shards, [np.zeros((0, 2), np.int32)]))
+        source, relation, target = edges.name
+        shards = self._run.shards
+        entry = self._arrays(edges.feeds[0], [self._ids[source], self._ids[target]], relation)
+        for feed in edges.feeds[1:]:
+            entry |= self._arrays(feed, [], relation)
+        entry.setdefault("ends", put_rows(shards, [np.zeros((0, 2), np.int32)]))
         # Seed edges are drawn from those that were given, which come first.
-        edges |= {"name": list(given.name), "given": row_count(edges["ends"])}
-        within = source == target
-        plain = not edges.keys() & set(ARRAYS)
-        found = [edges]
-        if given.coalesce or (given.add_reverse and within and plain):
-            nodes = size_of(self._survey.known[source])
+        entry |= {"name": list(edges.name), "given": row_count(entry["ends"])}
+        within_type = source == target
+        has_arrays = bool(entry.keys() & set(_ARRAYS))
+        entries = [entry]
+        if edges.coalesce or (edges.add_reverse and within_type and not has_arrays):
+            nodes = len(self._survey.ids[source])
             with self._run.progress.stage("coalesce"), self._run.scratch() as folder:
                 builder = AdjacencyBuilder(self._run, folder, self._chunk_edges)
-                edges["ends"] = builder.coalesce(edges["ends"], nodes, given.add_reverse)
-            edges["given"] = row_count(edges["ends"])
-        elif given.add_reverse:
-            flipped = self._run.each(functools.partial(_flip, self._run.shards), edges["ends"])
-            mirrors = edges | {"ends": [chunk for chunks in flipped for chunk in chunks]}
-            if within:
-                edges |= {k: edges[k] + mirrors[k] for k in ("ends", *ARRAYS) if k in edges}
+                entry["ends"] = builder.coalesce(entry["ends"], nodes, mirror=edges.add_reverse)
+            entry["given"] = row_count(entry["ends"])
+        elif edges.add_reverse:
+            flipped = self._run.each(functools.partial(_flip, shards), entry["ends"])
+            mirrors = entry | {"ends": [chunk for chunks in flipped for chunk in chunks]}
+            if within_type:
+                for role in entry.keys() & {"ends", *_ARRAYS}:
+                    entry[role] = entry[role] + mirrors[role]
             else:
-                found.append(mirrors | {"name": [target, f"rev_{relation}", source]})
-        return [one | {"count": row_count(one["ends"])} for one in found]
+                entries.append(mirrors | {"name": [target, f"rev_{relation}", source]})
+        return [stored | {"count": row_count(stored["ends"])} for stored in entries]
 
-    def _arrays(self, feed: Feed, ends: list[Shard | int], owner: str) -> dict[str, Any]:
+    def _arrays(self, feed: Feed, ends: list[StoredIds], owner: str) -> Entry:
         if feed.roles == ("id",):
             return {}
-        seen = self._survey.seen[id(feed)]
-        classes = seen.values["y"].to_pylist() if "y" in seen.values else []
-        classes = self._survey.kept.classes(owner, classes)
-        key = digest(feed.key, ends, classes, self._chunk_edges, len(seen.segments))
+        segments = self._survey.tables.segments[feed]
+        classes = self._classes(feed, owner)
+        key = digest(feed.key, ends, classes, self._chunk_edges, len(segments))
+        job = functools.partial(
+            _WriteJob, ends=ends, classes=classes, chunk_edges=self._chunk_edges
+        )
         tasks = [
-            Task([key, number], _Job(segment, ends, classes, self._chunk_edges))
-            for number, segment in enumerate(seen.segments)
+            Task(key=[key, number], input=job(segment=segment))
+            for number, segment in enumerate(segments)
         ]
-        runner: Any = "here" if feed.in_memory else "tasks"
-        arrays: dict[str, Any] = {}
-        for result in self._run.map(
-            "read", _write, tasks, version=2, unit="segments", runner=runner
-        ):
+        results = self._run.map(
+            "read",
+            _write_segment,
+            tasks,
+            version=2,
+            unit="segments",
+            runner="here" if feed.in_memory else "tasks",
+        )
+        arrays: Entry = {}
+        for result in results:
             for role, chunks in result.items():
                 if chunks:
-                    arrays[role] = arrays.get(role, []) + chunks
+                    arrays.setdefault(role, []).extend(chunks)
         for chunks in arrays.values():
-            if len(shapes := {tuple(chunk["shape"][1:]) for chunk in chunks}) > 1:
+            shapes = {tuple(chunk["shape"][1:]) for chunk in chunks}
+            if len(shapes) > 1:
                 raise InputError(f"The rows of {feed.name} have the shapes {shapes}. Use one.")
         return arrays | ({"classes": classes} if classes else {})
+
+    def _classes(self, feed: Feed, owner: str) -> list[str]:
+        """A feed's text labels, in the order to number them."""
+        labels = self._survey.tables.summaries[feed].values.get("y")
+        if labels is None or not len(labels):
+            return []
+        classes = self._renumbering.names(classes_of(owner), Vocabulary(labels, match="exact"))
+        return list(classes.entries.to_pylist())

@@ -12,16 +12,17 @@ from raydata.core.io import storage
 from raydata.core.order.hashing import checksum, digest
 from raydata.core.order.positions import SPLITS, EpochSpec
 from raydata.core.store.base import Built, Store
-from raydata.core.store.ingestion import Ingestion
+from raydata.core.store.ingestion import Ingestion, Scan
 from raydata.core.store.report import Bars, Figure, HeatMap
 from raydata.kinds.graphs import ingest
 from raydata.kinds.graphs.config import GraphConfig
 from raydata.kinds.graphs.export import ExportLayout
 from raydata.kinds.graphs.graph import Graph, GraphContent
 from raydata.kinds.graphs.sample.subgraphs import PygData, Subgraphs, fanouts_of, is_timed
+from raydata.kinds.graphs.seeds import given_splits
 from raydata.kinds.graphs.source import GivenNodes, GraphSource
 from raydata.kinds.graphs.verify import export_problems
-from raydata.records.vocabulary import ids_from, number_ids
+from raydata.records.vocabulary import Vocabulary, ids_from
 
 if TYPE_CHECKING:
     import ray.data
@@ -29,14 +30,19 @@ if TYPE_CHECKING:
 
 class GraphStore(Store[GraphConfig, GraphContent]):
     config_type = GraphConfig
-    batch_options = frozenset(
-        {"num_neighbors", "disjoint", "temporal_strategy", "fixed_neighbors"}
-        | {"num_negatives", "num_eval_negatives", "negative_sampling"}
-    )
 
     @classmethod
     def build(cls, config: GraphConfig, run: Ingestion) -> Built[GraphContent]:
         return ingest.build(config, run)
+
+    @classmethod
+    def given_splits(cls, config: GraphConfig) -> set[str]:
+        if config.dataset:
+            return set(SPLITS)
+        unsplit = config.model_copy(update={"val_ratio": 0, "test_ratio": 0})
+        scan = Scan()
+        splits = given_splits(unsplit, ingest.describe(unsplit, scan), scan)
+        return splits | {"test"} if splits else {"train"}  # only `val` is ever added to them
 
     @classmethod
     def default_out(cls, config: GraphConfig) -> str | None:
@@ -114,7 +120,7 @@ class GraphStore(Store[GraphConfig, GraphContent]):
         numbers = np.arange(len(known))
         if ids is not None:
             wanted = ids_from(ids)
-            numbers = number_ids(wanted, known).astype(np.int64)
+            numbers = Vocabulary(known).numbers(wanted).astype(np.int64)
             lost = np.flatnonzero(numbers < 0)
             if len(lost):
                 raise InputError(

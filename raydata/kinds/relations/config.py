@@ -6,10 +6,22 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, PositiveInt, model_validator
 
-from raydata.core.config.base import Config, LengthOrZero, Location, Names, Ratio, Seed, to_list
+from raydata.core.config.base import (
+    BATCHES,
+    NO_STAGE,
+    Config,
+    LengthOrZero,
+    Location,
+    Names,
+    Ratio,
+    Seed,
+    Shapes,
+    to_list,
+)
 from raydata.core.config.functions import PathOrObject
 from raydata.core.order.positions import SPLIT_NAMES
 from raydata.formats.options import TextOptions
+from raydata.records.config import Conditions
 from raydata.records.splits import SplitKeys, Splits
 
 Decoder = Literal["inner_product", "distmult", "bilinear", "dedicom"]
@@ -62,6 +74,8 @@ class FamilyConfig(Config):
     """The relation type. Without one, the family is a single relation of its own name."""
     drop_columns: Names = ()
     """Columns that are not wanted. Any other unused column is a warning."""
+    filter: Conditions = ()
+    """Keep only the edges for which this holds, as in `rating >= 4 and day < '2024-03-01'`."""
     decoder: Decoder | None = None
     """How `EdgeDecoder` scores this family, in place of the config's `decoder`."""
     text: TextOptions = TextOptions()
@@ -83,52 +97,54 @@ class RelationsConfig(Config):
     replaced: ClassVar = {"batch_size": "pass global_batch_size to the Loader"}
     synonyms: ClassVar = {"relation_families": "families"}
 
-    kind: Literal["relations"] = "relations"
-    triples: Files | None = None
+    kind: Annotated[Literal["relations"], NO_STAGE] = "relations"
+    triples: Annotated[Files | None, NO_STAGE] = None
     """Rows of head, relation and tail: a file, a folder, or a file for each split."""
-    families: Annotated[tuple[FamilyConfig, ...], BeforeValidator(to_list)] = ()
+    families: Annotated[tuple[FamilyConfig, ...], BeforeValidator(to_list), NO_STAGE] = ()
     """Or one entry for each family of relations."""
-    data: PathOrObject = None
+    data: Annotated[PathOrObject, NO_STAGE] = None
     """Or a PyG `HeteroData`. Edge types between the same node types make a family."""
-    node_types: Names = ()
+    node_types: Annotated[Names, Shapes("relations")] = ()
     """The node types in the order that batches number them; by default as they first appear."""
-    symmetric: bool | tuple[str, ...] = False
+    symmetric: Annotated[bool | tuple[str, ...], NO_STAGE] = False
     """For `triples` and `data`: whether every relation is symmetric, or the ones that are."""
-    head_column: str | None = None
+    head_column: Annotated[str | None, NO_STAGE] = None
     """For `triples`; by default a column with a name such as `head`, or else the first."""
-    relation_column: str | None = None
+    relation_column: Annotated[str | None, NO_STAGE] = None
     """The same, for the relation; or else the second."""
-    tail_column: str | None = None
+    tail_column: Annotated[str | None, NO_STAGE] = None
     """The same, for the tail; or else the third."""
-    drop_columns: Names = ()
+    drop_columns: Annotated[Names, NO_STAGE] = ()
     """Columns of `triples` that are not wanted. Any other unused column is a warning."""
-    text: TextOptions = TextOptions()
+    filter: Annotated[Conditions, NO_STAGE] = ()
+    """Keep only the `triples` for which this holds, as in `relation != 'same_as'`."""
+    text: Annotated[TextOptions, NO_STAGE] = TextOptions()
     """How `triples` are read if they are delimited text."""
-    split_by_name: bool | None = None
+    split_by_name: Annotated[bool | None, NO_STAGE] = None
     """True takes even doubtful names for splits, and false none. By default doubt is a warning."""
-    fold_case: bool | None = None
+    fold_case: Annotated[bool | None, Shapes("relations")] = None
     """Whether ids that differ only in case or padding are one. By default they are a warning."""
-    keep_ids: bool = False
+    keep_ids: Annotated[bool, NO_STAGE] = False
     """A new ingest into the same store numbers new nodes and relations, and changes no number."""
-    ratios: tuple[Ratio, Ratio, Ratio] | None = None
+    ratios: Annotated[tuple[Ratio, Ratio, Ratio] | None, Shapes("relations")] = None
     """The fractions of train, val and test in each relation whose splits are not given.
 
     Where only `train` and `test` are given, `[0.9, 0.1, 0]` takes `val` from `train`.
     """
-    seed: Seed = 0
+    seed: Annotated[Seed, Shapes("relations")] = 0
     """Seeds the splits, and the negatives of `val` and `test`."""
-    chunk_edges: PositiveInt = 1 << 20
+    chunk_edges: Annotated[PositiveInt, Shapes("relations")] = 1 << 20
     """About how many edges a task prepares. A relation is never divided."""
 
-    num_negatives: LengthOrZero = 1
+    num_negatives: Annotated[LengthOrZero, BATCHES] = 1
     """Negatives for each positive."""
-    negative_sampling: Literal["uniform", "degree"] = "uniform"
+    negative_sampling: Annotated[Literal["uniform", "degree"], BATCHES] = "uniform"
     """`degree` weighs a destination by its training degree in the relation, to the power 0.75."""
-    reverse: bool = False
+    reverse: Annotated[bool, BATCHES] = False
     """Also give backward batches, with the ends and the node types swapped."""
-    interleave: Literal["proportional", "even"] = "proportional"
+    interleave: Annotated[Literal["proportional", "even"], BATCHES] = "proportional"
     """Spread each relation over the epoch, or let all take turns until each runs out."""
-    decoder: Decoder = "distmult"
+    decoder: Annotated[Decoder, NO_STAGE] = "distmult"
     """How `EdgeDecoder` scores a family that names no decoder of its own."""
 
     @property
@@ -141,10 +157,19 @@ class RelationsConfig(Config):
     def _check(self) -> Self:
         if [self.triples is not None, bool(self.families), self.data is not None].count(True) != 1:
             raise ValueError("give exactly one of `triples`, `families` and `data`")
-        of_triples = ("symmetric", "head_column", "relation_column", "tail_column", "drop_columns")
+        of_triples = (
+            "symmetric",
+            "head_column",
+            "relation_column",
+            "tail_column",
+            "drop_columns",
+            "filter",
+        )
         misplaced = [key for key in of_triples if getattr(self, key)]
         if self.families and misplaced:
             raise ValueError(f"with `families`, set `{misplaced[0]}` in each family")
+        if self.filter and self.data is not None:
+            raise ValueError("`filter` chooses rows of a table, and `data` is none; remove it")
         if self.ratios and not (self.ratios[0] and math.isclose(sum(self.ratios), 1, abs_tol=1e-6)):
             raise ValueError(
                 "`ratios` should add up to 1 and leave some for train: [0.8, 0.1, 0.1]"

@@ -2,15 +2,15 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from raydata.core.arrays import distinct, ranges, unpack
-from raydata.core.order.hashing import hash_text, mix
+from raydata.core.order.hashing import hash_text
 from raydata.core.order.positions import SPLITS
-from raydata.kinds.relations.inputs import UNSPLIT
 from raydata.kinds.relations.layout import EdgeArrays, Relation, among, mirrored
-from raydata.records.splits import split_by_hash
+from raydata.records.splits import NO_SPLIT, Splits
 
 #: Comparing every two relations in full would take quadratic time, so each gives a sample.
 _SAMPLE_EDGES = 32
@@ -24,12 +24,11 @@ def split_edges(
     keys: np.ndarray,
     codes: np.ndarray,
     hashes: list[np.ndarray],
-    ratios: tuple[float, float, float],
-    seed: int,
+    splits: Splits,
 ) -> list[np.ndarray]:
     """The sorted, distinct keys of each split. `hashes` are those of each node type's own ids."""
-    given = [distinct(keys[codes == code]) for code in range(len(SPLITS))]
-    keys = distinct(keys[codes == UNSPLIT])
+    placed = [distinct(keys[codes == code]) for code in range(len(SPLITS))]
+    keys = distinct(keys[codes == NO_SPLIT])
     if relation.symmetric:  # an edge that is given both ways is kept once
         mirrors = mirrored(keys)
         keys = keys[(keys <= mirrors) | ~among(mirrors, keys)]
@@ -37,8 +36,10 @@ def split_edges(
     ends = hashes[relation.row_type][rows], hashes[relation.column_type][columns]
     if relation.symmetric:
         ends = np.minimum(*ends), np.maximum(*ends)
-    codes = split_by_hash(mix(seed, np.uint64(hash_text(relation.name)), *ends), *ratios[1:])
-    return [own if len(own) else keys[codes == code] for code, own in enumerate(given)]
+    codes = splits.by_hash(np.uint64(hash_text(relation.name)), *ends)
+    return [
+        placed[code] if len(placed[code]) else keys[codes == code] for code in range(len(SPLITS))
+    ]
 
 
 def overlaps(relation: Relation, splits: list[np.ndarray]) -> Counter[str]:
@@ -51,12 +52,20 @@ def overlaps(relation: Relation, splits: list[np.ndarray]) -> Counter[str]:
     return counts
 
 
-def transposed_leaks(edges: EdgeArrays) -> Iterator[tuple[int, int, int]]:
-    """A relation, its transpose, and how many of its held-out edges that one has in `train`."""
+class Leak(NamedTuple):
+    relation: int
+    #: Another relation, which has most of this one's edges the other way round.
+    transpose: int
+    #: How many of this one's held-out edges the transpose has in `train`.
+    edges: int
+
+
+def transposed_leaks(edges: EdgeArrays) -> Iterator[Leak]:
     for relation, other in sorted(_transposes(edges)):
         held_out = np.concatenate([edges.positives(relation, split) for split in ("val", "test")])
-        if count := int(among(mirrored(held_out), edges.known(other, "train")).sum()):
-            yield relation, other, count
+        count = int(among(mirrored(held_out), edges.known(other, "train")).sum())
+        if count:
+            yield Leak(relation=relation, transpose=other, edges=count)
 
 
 def _transposes(edges: EdgeArrays) -> Iterator[tuple[int, int]]:

@@ -11,14 +11,16 @@ import pyarrow as pa
 
 from raydata.core.arrays import unpack
 from raydata.core.errors import ConfigError, suggest
-from raydata.core.order.positions import EpochSpec
+from raydata.core.findings import Findings
+from raydata.core.order.positions import SPLITS, EpochSpec
 from raydata.core.store.base import Built, Store
 from raydata.core.store.ingestion import Ingestion
 from raydata.core.store.report import Bars, Figure, doubling_bins
-from raydata.kinds.relations import ingest
+from raydata.kinds.relations import ingest, inputs
 from raydata.kinds.relations.config import Decoder, RelationsConfig
 from raydata.kinds.relations.layout import EdgeArrays, RelationsContent
 from raydata.kinds.relations.source import RelationSource
+from raydata.records.edges import read_ids
 
 if TYPE_CHECKING:
     import ray.data
@@ -39,12 +41,18 @@ class RelationFamily:
 
 class RelationStore(Store[RelationsConfig, RelationsContent]):
     config_type = RelationsConfig
-    batch_options = frozenset({"num_negatives", "negative_sampling", "reverse", "interleave"})
     drops_last = False
 
     @classmethod
     def build(cls, config: RelationsConfig, run: Ingestion) -> Built[RelationsContent]:
         return ingest.build(config, run)
+
+    @classmethod
+    def given_splits(cls, config: RelationsConfig) -> set[str]:
+        families, _ = inputs.describe(config, Findings())
+        if not all(family.given_splits for family in families):
+            return {"train"}
+        return set(SPLITS) if any(family.has_val for family in families) else {"train", "test"}
 
     @functools.cached_property
     def arrays(self) -> EdgeArrays:
@@ -75,7 +83,7 @@ class RelationStore(Store[RelationsConfig, RelationsContent]):
     def node_ids(self, node_type: str | int | None = None) -> pa.Array:
         """Your own ids of a type's nodes, in order of their numbers."""
         number = node_type if isinstance(node_type, int) else self.type_number(node_type)
-        return self.shards.table(self.content["nodes"][number]["ids"])["id"].chunk(0)
+        return read_ids(self.shards, self.content["nodes"][number]["ids"]).entries
 
     def type_number(self, name: str | None) -> int:
         names = list(self.node_counts)

@@ -24,7 +24,6 @@ from raydata.kinds.graphs.partition.balance import (
     within,
 )
 
-OPTIONS = {"num_parts", "method", "recursive", "balance_train", "seed", "threads"}
 #: Up to here KaMinPar takes a second or so even on one thread with its slower preset.
 _SMALL_ARCS = 1_000_000
 #: That preset's local search looks at all of a hub's edges whenever one of its neighbours moves. So

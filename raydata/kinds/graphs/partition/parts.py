@@ -14,7 +14,7 @@ from typing import NamedTuple, NotRequired, TypedDict
 import numpy as np
 import pyarrow as pa
 
-from raydata.core.arrays import offsets_of, order_by, pack, sort, sort_into_bins, unpack
+from raydata.core.arrays import offsets_of, order_by, pack, sort_into_bins, unpack
 from raydata.core.store.ingestion import Ingestion
 from raydata.core.store.shards import Shard, Shards
 from raydata.core.store.shuffle import BinRun, Spill, gather_arrays, runs_of_bins, spill
@@ -72,7 +72,7 @@ def _scatter(graph: Graph, files: list[Shard], scratch: Shards, place: _ChunkPla
     ends = rows.chunk(place.chunk)
     first = int(rows.starts[place.chunk])
     keys = pack(targets.rank.take(ends[:, 1]), np.arange(len(ends), dtype=np.int32))
-    sort(keys, ordered_bits=32)
+    keys.sort()
     ranks, order = unpack(keys)
     offsets = np.searchsorted(keys, targets.bin_starts() << 32)
     sources = np.ascontiguousarray(ends[:, 0]).take(order)

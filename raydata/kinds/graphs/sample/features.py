@@ -4,14 +4,13 @@ import functools
 import math
 import threading
 from collections import Counter
-from concurrent.futures import Future
 
 import numpy as np
 
 from raydata.core.errors import StoreError
 from raydata.core.io import node_cache, storage
 from raydata.core.store.shards import Shards
-from raydata.core.threads import in_thread
+from raydata.core.threads import map_in_threads
 from raydata.kinds.graphs.graph import Chunks, Rows, checksums_of, index_rows
 from raydata.kinds.graphs.sample import kernels
 from raydata.kinds.graphs.sample.neighbours import group_by_range
@@ -98,12 +97,8 @@ class RemoteRows(MappedRows):
                 )
 
         step = max(1, -(-len(reads) // _REQUESTS_AT_ONCE))
-        shares: list[Future[None]] = [
-            in_thread(functools.partial(read, reads[start : start + step]), "raydata-rows")
-            for start in range(0, len(reads), step)
-        ]
-        for share in shares:
-            share.result()
+        shares = [reads[start : start + step] for start in range(0, len(reads), step)]
+        map_in_threads(read, shares, _REQUESTS_AT_ONCE, "raydata-rows")
 
     def _keeps(self, number: int, rows: int) -> bool:
         chunk = self._chunks[number]

@@ -1,0 +1,316 @@
+"""The one reader of edge tables: it checks them, and numbers the nodes that they name.
+
+A first pass over all feeds finds the distinct ids and every fault, and writes nothing. A kind then
+reads the same segments again, in tasks, and stores their rows in its own layout.
+"""
+
+import contextlib
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+
+from raydata.core.errors import InputError, StoreError
+from raydata.core.store import id_copies
+from raydata.core.store.ingestion import Ingestion, Scan
+from raydata.core.store.shards import Shard, Shards
+from raydata.records import edge_checks
+from raydata.records.edge_feeds import ENDS, Feed, FeedSegment, PygFeed
+from raydata.records.value_checks import keep_largest, warn_of_lookalikes
+from raydata.records.vocabulary import Vocabulary, as_ids, distinct_ids, join_ids
+
+#: The one node type, and the one edge type, of a graph that has no types.
+NODE = "node"
+EDGE = (NODE, "to", NODE)
+
+#: A table of a node type's ids in the order of their numbers, or their count if they run from 0.
+StoredIds: TypeAlias = Shard | int
+
+
+def nodes_of(node_type: str) -> str:
+    """What a message calls the nodes of a type."""
+    return "nodes" if node_type == NODE else f"{node_type!r} nodes"
+
+
+def put_ids(shards: Shards, ids: Vocabulary) -> Shard:
+    return shards.put_table(pa.table({"id": ids.entries}))
+
+
+def read_ids(shards: Shards, ids: StoredIds) -> Vocabulary:
+    return Vocabulary(ids if isinstance(ids, int) else shards.table(ids)["id"].chunk(0))
+
+
+@dataclass(frozen=True)
+class StoredNumbers:
+    """All that a store has given numbers to."""
+
+    #: By node type.
+    nodes: Mapping[str, StoredIds]
+    #: Its lists of relations or of classes, by what a message calls each.
+    names: Mapping[str, Vocabulary]
+
+    @property
+    def id_maps(self) -> list[Shard]:
+        return [ids for ids in self.nodes.values() if not isinstance(ids, int)]
+
+
+class Renumbering:
+    """From the numbers of a store's last ingest to this one's. With `keep_ids`, none changes."""
+
+    def __init__(self, run: Ingestion, before: StoredNumbers | None, *, keep_ids: bool) -> None:
+        self._run = run
+        self._before = before or StoredNumbers(nodes={}, names={})
+        self._keep_ids = keep_ids
+        if before and keep_ids:
+            id_copies.restore(run.shards, before.id_maps)
+
+    def nodes(self, node_type: str, ids: Vocabulary) -> Vocabulary:
+        """The ids in the order to number them. That is `ids` itself if no number would move."""
+        if not self._keep_ids or node_type not in self._before.nodes:
+            return ids
+        return read_ids(self._run.shards, self._before.nodes[node_type]).extend(ids)
+
+    def names(self, what: str, names: Vocabulary) -> Vocabulary:
+        """The same, for relations or classes."""
+        if not self._keep_ids or what not in self._before.names:
+            return names
+        return self._before.names[what].extend(names)
+
+    def finish(self, now: StoredNumbers) -> None:
+        """Warn of the numbers that moved, and copy the id maps that the next ingest will need."""
+        shards = self._run.shards
+        if self._keep_ids:
+            id_copies.save(shards, now.id_maps)
+        for node_type, ids in now.nodes.items():
+            before = self._before.nodes.get(node_type, ids)
+            if before == ids or (isinstance(before, int) and isinstance(ids, int)):
+                continue
+            what = f"the {nodes_of(node_type)}"
+            with contextlib.suppress(StoreError):  # the earlier store is damaged
+                read_ids(shards, ids).warn_of_moves(read_ids(shards, before), what, self._run.warn)
+        for what, names in now.names.items():
+            if what in self._before.names:
+                names.warn_of_moves(self._before.names[what], what, self._run.warn)
+
+
+@dataclass
+class FeedSummary:
+    """What the first pass saw in a feed, or in one of its segments."""
+
+    rows: int = 0
+    #: The rows that `filter` dropped, which count nowhere else.
+    filtered_out: int = 0
+    #: By role: all values of `id`, and the distinct ones of the ends, relations and text labels.
+    values: dict[str, pa.Array] = field(default_factory=dict)
+    #: Whether `id` held flags, which are then 0 and 1 in `values`.
+    is_mask: bool = False
+    #: As in `FeedBlock`.
+    rounded: dict[str, int] = field(default_factory=dict)
+
+    def add(self, later: "FeedSummary") -> None:
+        self.rows += later.rows
+        self.filtered_out += later.filtered_out
+        self.is_mask = later.is_mask
+        keep_largest(self.rounded, later.rounded)
+        for role, values in later.values.items():
+            self.values[role] = _join(role, [self.values.get(role, values[:0]), values])
+
+
+def _join(role: str, arrays: list[pa.Array]) -> pa.Array:
+    return join_ids(arrays) if role == "id" else distinct_ids(arrays)
+
+
+class _SegmentJob(NamedTuple):
+    segment: FeedSegment
+    #: The ends whose ids must run from 0, so that their lowest and highest are enough.
+    bounded: Sequence[str]
+
+
+def _summarise(job: _SegmentJob) -> FeedSummary:
+    summary = FeedSummary()
+    counts = Counter[str]()
+    by_role = defaultdict[str, list[pa.Array]](list)
+    for block in job.segment.read(counts):
+        keep_largest(summary.rounded, block.rounded)
+        summary.rows += block.num_rows
+        for role, column in block.columns.items():
+            if role == "id":
+                summary.is_mask = isinstance(column, np.ndarray) and column.dtype == np.bool_
+                by_role[role].append(block.ids(role))
+            elif role in ENDS:
+                ids = block.ids(role)
+                if role in job.bounded and ids.type == pa.int64() and len(ids):
+                    ids = pa.array([ids.to_numpy().min(), ids.to_numpy().max()])
+                by_role[role].append(distinct_ids([ids]))
+            elif isinstance(column, pa.Array):
+                by_role[role].append(distinct_ids([column.drop_null()]))
+    summary.filtered_out = counts["rows_filtered_out"]
+    summary.values = {role: _join(role, arrays) for role, arrays in by_role.items()}
+    return summary
+
+
+class EdgeList(NamedTuple):
+    """A feed with the roles `source` and `target`, and the node types of those."""
+
+    feed: Feed
+    source_type: str
+    target_type: str
+
+    @property
+    def types(self) -> dict[str, str]:
+        return {"source": self.source_type, "target": self.target_type}
+
+
+class EdgeTables:
+    """The first pass over the feeds of one store.
+
+    Args:
+        fold_case: the option of that name.
+        two_types: how the kind's config gives the two ends of an edge different types.
+        typed: whether the user has said what types the nodes have.
+    """
+
+    def __init__(
+        self,
+        run: Scan,
+        renumbering: Renumbering,
+        *,
+        fold_case: bool | None,
+        two_types: str,
+        typed: bool = True,
+    ) -> None:
+        self._run = run
+        self._renumbering = renumbering
+        self._fold_case = fold_case
+        self._two_types = two_types
+        self._typed = typed
+        self._declared: Mapping[str, Vocabulary] = {}
+        #: For each feed that was scanned: its rows, ready to be read again, and what they hold.
+        self.segments: dict[Feed, list[FeedSegment]] = {}
+        self.summaries: dict[Feed, FeedSummary] = {}
+        #: By node type, the distinct ids at each end of each edge list. Of a type whose ids are
+        #: declared to run from 0, there may be just the lowest and the highest of each block.
+        self.linked = defaultdict[str, list[pa.Array]](list)
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """For the report."""
+        filtered_out = sum(summary.filtered_out for summary in self.summaries.values())
+        return {"rows_filtered_out": filtered_out} if filtered_out else {}
+
+    def scan(
+        self, feeds: Sequence[Feed], bounded: Mapping[Feed, Sequence[str]] | None = None
+    ) -> None:
+        """Cut the feeds into segments and summarise them, with the tasks of all side by side."""
+        jobs: list[tuple[Feed, _SegmentJob]] = []
+        for feed in feeds:
+            segments = feed.segments(self._run)
+            if self._fold_case:
+                segments = [replace(segment, fold_case=True) for segment in segments]
+            self.segments[feed] = segments
+            self.summaries[feed] = FeedSummary()
+            if "id" not in feed.roles and all(segment.rows is not None for segment in segments):
+                self.summaries[feed].rows = sum(segment.rows or 0 for segment in segments)
+            else:
+                ends = bounded[feed] if bounded else ()
+                jobs += [(feed, _SegmentJob(segment, ends)) for segment in segments]
+        if not jobs:
+            return
+        with self._run.progress.stage("check", len(jobs), "segments") as advance:
+            for in_memory, group in itertools.groupby(jobs, lambda job: job[0].in_memory):
+                owners, alike = zip(*group, strict=True)
+                summaries = self._run.each(_summarise, alike, here=in_memory)
+                for feed, summary in zip(owners, summaries, strict=True):
+                    self.summaries[feed].add(summary)
+                    advance(1)
+
+    def scan_edges(self, lists: Sequence[EdgeList], declared: Mapping[str, Vocabulary]) -> None:
+        """Scan and check edge lists. An edge may name only the `declared` ids of a type, if any."""
+        self._declared = declared
+        counted = {node_type for node_type, ids in declared.items() if ids.is_range}
+        bounded = {
+            edges.feed: [end for end in ENDS if edges.types[end] in counted] for edges in lists
+        }
+        self.scan([edges.feed for edges in lists], bounded)
+        for edges in lists:
+            summary = self.summaries[edges.feed]
+            if summary.rows:
+                self._check_table(edges, summary, from_zero=bool(bounded[edges.feed]))
+                for end, node_type in edges.types.items():
+                    self.linked[node_type].append(summary.values[end])
+                    if node_type in declared:
+                        self.require_known(edges.feed, end, node_type, declared[node_type])
+            elif summary.filtered_out:
+                raise InputError(
+                    f"`filter` leaves none of the {summary.filtered_out:,} edges in "
+                    f"{edges.feed.name}. Change it, or leave that table out."
+                )
+
+    def _check_table(self, edges: EdgeList, summary: FeedSummary, *, from_zero: bool) -> None:
+        table = edges.feed.table
+        if table is None:
+            return
+        run = self._run
+        ids = summary.values
+        if edges.source_type == edges.target_type:
+            edge_checks.require_one_numbering(table, self._two_types)
+        if not self._typed:
+            edge_checks.warn_of_merged_sides(run, table, ids, self._two_types)
+        edge_checks.warn_of_size_line(run, table, ids, summary.rows + summary.filtered_out)
+        edge_checks.warn_of_stray_ids(run, table, ids)
+        edge_checks.check_triple_order(run, table, ids)
+        if from_zero:
+            edge_checks.require_no_matrix(table)
+
+    def require_known(self, feed: Feed, role: str, node_type: str, known: Vocabulary) -> None:
+        """Refuse a scanned feed in which `role` has an id that is not among the `known`."""
+        ids = self.summaries[feed].values.get(role, pa.array([], pa.int64()))
+        unknown = np.flatnonzero(known.numbers(ids) < 0)
+        if not len(unknown):
+            return
+        value = ids[unknown[0]].as_py()
+        problem = f"{self._place(feed, role, value)}: the id {value!r} is"
+        nodes = f"{len(known):,} {nodes_of(node_type)}"
+        if not known.is_range:
+            raise InputError(f"{problem} not among the {nodes}. Add the node, or fix the id.")
+        nodes += f", with ids from 0 to {len(known) - 1}"
+        if isinstance(feed, PygFeed):
+            raise InputError(f"{problem} out of range: there are {nodes}. Fix it or `num_nodes`.")
+        raise InputError(
+            f"{problem} out of range: `count`, or the rows of the features, give {nodes}. Fix the "
+            "id or the features; for other ids, list them in the `path` of `nodes`."
+        )
+
+    def _place(self, feed: Feed, role: str, value: int | str) -> str:
+        """Where an id first stands. Only a fault is worth reading the feed again for."""
+        wanted = Vocabulary(as_ids(pa.array([value])))
+        for segment in self.segments[feed]:
+            for block in segment.read():
+                if (wanted.numbers(block.ids(role)) == 0).any():
+                    return block.place(role, value)
+        return feed.name
+
+    def node_ids(self, node_type: str) -> Vocabulary:
+        """A type's declared ids, or else those that its edges name, in the order to number them."""
+        ids = self._declared.get(node_type)
+        if ids is None:
+            ids = _as_range_if_possible(Vocabulary.fit(self.linked[node_type]))
+        if not ids.is_range:
+            self.warn_of_lookalikes(ids.entries, f"the ids of {nodes_of(node_type)}")
+        return self._renumbering.nodes(node_type, ids)
+
+    def warn_of_lookalikes(self, values: pa.Array, where: str) -> None:
+        if self._fold_case is None:
+            warn_of_lookalikes(self._run.warn, values, where, "set `fold_case` to true or false")
+
+
+def _as_range_if_possible(sorted_ids: Vocabulary) -> Vocabulary:
+    entries = sorted_ids.entries
+    count = len(entries)
+    if count == 0 or (entries[0].as_py() == 0 and entries[-1].as_py() == count - 1):
+        return Vocabulary(count)
+    return sorted_ids
