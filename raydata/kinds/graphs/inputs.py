@@ -184,7 +184,7 @@ def _edges(entry: EdgeSet, run: Scan) -> EdgeInput:
     of_columns = [
         key
         for key, value in entry.given().items()
-        if value and ("_column" in key or key == "filter")
+        if ("_column" in key or key == "filter") and value
     ]
     if ends is not None and of_columns:
         raise ConfigError(f"{ends.name} is an array, and has no columns. Remove `{of_columns[0]}`.")

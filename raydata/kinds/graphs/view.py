@@ -17,9 +17,10 @@ from raydata.formats.columns import hash_ids
 from raydata.formats.options import is_position
 from raydata.kinds.graphs import ingest, seeds
 from raydata.kinds.graphs.config import GraphConfig
-from raydata.kinds.graphs.graph import NODE, put_rows
+from raydata.kinds.graphs.graph import put_rows
 from raydata.kinds.graphs.sample.subgraphs import SampleRequest, fanouts_of
 from raydata.kinds.graphs.store import GraphStore
+from raydata.records.edges import NODE
 from raydata.records.named_columns import IdFiles
 from raydata.records.vocabulary import Vocabulary
 from raydata.tasks.base import Column, LearningTask
