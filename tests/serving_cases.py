@@ -14,12 +14,26 @@ import uvicorn
 from helpers import free_port, wait_for
 from mlflow.pyfunc import scoring_server
 
+import raydata
+from raydata import ext, models
+
 
 def names_in(content):
     """Every text of a pickle that names raydata or a part of it, as each of its globals does."""
     texts = (argument for _, argument, _ in pickletools.genops(content))
     pattern = re.compile(r"raydata([.: ][\w.: ]+)?")
     return {text for text in texts if isinstance(text, str) and pattern.fullmatch(text)}
+
+
+def assert_lasting_names(saved):
+    """All that a saved model names of raydata is public, but for text that has a variable."""
+    public = {"raydata:Filled"}
+    for package in (raydata, ext, models):
+        public |= {package.__name__, *(f"{package.__name__}:{name}" for name in package.__all__)}
+    pickled = [content for name, content in saved.files.items() if name.endswith(".pkl")]
+    assert pickled
+    assert set().union(*map(names_in, pickled)) <= public
+    assert b"raydata." not in saved.files.get("weights.pt", b"")
 
 
 def no_constant(name):

@@ -42,12 +42,12 @@ def sweep(data, out, space, **options):
     config = {"name": "m", "data": data, "model_search_space": space, "num_workers": 0, **options}
     with (
         mock.patch.object(run, "run_ingest", _ingest_here),
-        mock.patch.object(client, "_create_database", _copy_database),
+        mock.patch.object(client, "_create_database", copy_database),
     ):
         return raydata.sweep(config, out, progress=False)
 
 
-def _copy_database(file, create=client._create_database):
+def copy_database(file, create=client._create_database):
     """MLflow takes longer to make its tables than a small sweep takes."""
     empty = Path.home() / "empty-registry.db"
     if not empty.exists():

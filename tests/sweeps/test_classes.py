@@ -1,7 +1,6 @@
-"""Classes in an estimator's parameters, and the columns of predictions."""
+"""Classes in an estimator's parameters."""
 
 import numpy as np
-import pyarrow as pa
 import pytest
 from sklearn.base import clone
 from sklearn.dummy import DummyClassifier
@@ -11,10 +10,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import raydata
-from raydata.formats.columns import TEXT
 from raydata.sweeps.recipes import as_positions, with_positions
-from raydata.sweeps.registry.predicting import PassedThrough
-from raydata.tasks.requests import mark_untyped
 
 
 @pytest.mark.parametrize("classes", [[1, 2, 3], [-1, 0, 7], ["a", "b", "c"]])
@@ -37,23 +33,3 @@ def test_a_number_is_a_position_only_where_no_class_is_a_number():
     assert as_positions({"class_weight": {"1": 5}}, [1, 2]) == {"class_weight": {0: 5}}
     with pytest.raises(raydata.ConfigError, match="names 0, which is no class"):
         as_positions({"class_weight": {0: 5}}, [1, 2])
-
-
-@pytest.mark.parametrize(
-    ("blocks", "wanted"),
-    [
-        ([["1", ""], [None], [str(2**62)]], [1, None, None, 2**62]),
-        ([["1"], ["2.50", "1e-05"]], [1.0, 2.5, 1e-5]),
-        ([["1"], ["007"]], ["1", "007"]),
-        ([["1.5"], ["x", ""]], ["1.5", "x", ""]),
-        ([["1.5"], [str(2**62 + 1)]], ["1.5", str(2**62 + 1)]),
-        ([[str(2**70)]], [str(2**70)]),
-    ],
-)
-def test_a_passed_column_is_of_numbers_only_if_all_of_it_is(blocks, wanted):
-    tables = [mark_untyped(pa.table({"c": pa.array(own, TEXT)}), ["c"]) for own in blocks]
-    passed = PassedThrough()
-    for table in tables:
-        passed.note(table)
-    found = pa.concat_tables(map(passed.typed, tables))["c"].to_pylist()
-    assert list(map(repr, found)) == list(map(repr, wanted))

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from helpers import free_port, wait_for
-from sweep_cases import sweep, tree, write_rows
+from sweep_cases import copy_database, sweep, tree, write_rows
 
 import raydata
 from raydata.core.io.secrets import redact
@@ -23,8 +23,9 @@ from raydata.sweeps.registry.saved import MODEL_FORMAT
 
 @pytest.fixture
 def server(tmp_path):
-    """MLflow's own application, as `mlflow server` runs it."""
+    """MLflow's models application, as `mlflow server` runs it."""
     port = free_port()
+    copy_database(tmp_path / "server.db")
     env = os.environ | {
         "_MLFLOW_SERVER_FILE_STORE": f"sqlite:///{tmp_path}/server.db",
         "_MLFLOW_SERVER_ARTIFACT_ROOT": "mlflow-artifacts:/",
@@ -61,30 +62,32 @@ def test_a_server_keeps_the_runs_and_the_model(server, tmp_path):
     assert raydata.load_model("m@staging", server).predict(rows["path"]).num_rows == 400
 
 
-def register(own, number):
+def register(models, number):
     best = {"trial": str(number), "epoch": 1, "family": "f", "params": {}}
     files = {"estimator.pkl": b"x", "model.json": json.dumps(MODEL_FORMAT.header).encode()}
-    return own.register(
+    return models.register(
         "m", files, {"best": best, "gates": [], "trials": [], "metrics": {"test": {}}}
     )
 
 
-def versions(path, count):
-    own = registry.Registry(f"sqlite:///{path}")
+def versions(path, count, copied=True):
+    if copied:
+        copy_database(path)
+    models = registry.Registry(f"sqlite:///{path}")
     for number in range(count):
-        register(own, number)
-    return own
+        register(models, number)
+    return models
 
 
 @pytest.mark.slow
 def test_of_many_who_saw_the_same_holder_one_moves_the_alias(tmp_path):
-    own = versions(tmp_path / "r.db", 6)
+    models = versions(tmp_path / "r.db", 6)
     with ThreadPoolExecutor(6) as threads:
         won = list(
-            threads.map(lambda version: own.promote("m", "live", version, None), range(1, 7))
+            threads.map(lambda version: models.promote("m", "live", version, None), range(1, 7))
         )
     assert sum(won) == 1
-    assert own.holder("m", "live") == won.index(True) + 1
+    assert models.holder("m", "live") == won.index(True) + 1
 
 
 @pytest.mark.slow
@@ -92,7 +95,9 @@ def test_waiters_break_a_dead_process_s_lock_one_at_a_time(tmp_path, monkeypatch
     client = versions(tmp_path / "r.db", 0)._client
     client.create_registered_model("m.lock", {"owner": "gone"})
     monkeypatch.setattr(registry, "_STALE_SECONDS", 2)
-    delete, delays, inside = client.delete_registered_model, [0.8, 0.3], []
+    delete = client.delete_registered_model
+    delays = [0.8, 0.3]
+    inside = []
 
     def slow_delete(name):
         """Both waiters find the lock stale, and one is slower to remove it."""
@@ -120,27 +125,27 @@ def test_an_interrupted_creation_and_a_deleted_experiment_block_nothing(tmp_path
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr("alembic.op.create_table", interrupt)
-        versions(tmp_path / "r.db", 0)
+        versions(tmp_path / "r.db", 0, copied=False)
     assert [path.name for path in tmp_path.iterdir() if path.suffix != ".lock"] == []
-    own = versions(tmp_path / "r.db", 1)
-    own._client.delete_experiment(own._client.get_experiment_by_name("m").experiment_id)
-    assert register(own, 1) == 2
+    models = versions(tmp_path / "r.db", 1, copied=False)
+    models._client.delete_experiment(models._client.get_experiment_by_name("m").experiment_id)
+    assert register(models, 1) == 2
 
     for version in (1, 2):
         raydata.promote("m@live", version, tmp_path / "r.db")
         assert raydata.load_model("m@live", tmp_path / "r.db").version == version
     assert raydata.roll_back("m@live", tmp_path / "r.db") == 1
-    assert [one["aliases"] for one in raydata.list_versions("m", tmp_path / "r.db")] == [
-        ["live"],
-        [],
-    ]
+    listed = raydata.list_versions("m", tmp_path / "r.db")
+    assert [version["aliases"] for version in listed] == [["live"], []]
 
 
 @pytest.mark.slow
 def test_with_a_database_the_weights_go_to_the_output_folder(tmp_path):
     """Named with its driver, SQLite stands for any database."""
-    uri, job = f"sqlite+pysqlite:///{tmp_path}/r.db", tmp_path / "job"
+    uri = f"sqlite+pysqlite:///{tmp_path}/r.db"
+    job = tmp_path / "job"
     job.mkdir()
+    copy_database(tmp_path / "r.db")
     with contextlib.chdir(job):
         first = registry.Registry(uri, str(tmp_path / "first"))
         first._client.create_experiment("m")  # its files would go to ./mlruns
@@ -150,6 +155,14 @@ def test_with_a_database_the_weights_go_to_the_output_folder(tmp_path):
     assert raydata.load_model("m@1", uri).files["estimator.pkl"] == b"x"
     shutil.rmtree(tmp_path / "first")
     assert raydata.load_model("m@2", uri).files["estimator.pkl"] == b"x"
+
+
+def test_a_folder_with_its_registry_can_be_moved(tmp_path):
+    (tmp_path / "a b").mkdir()
+    versions(tmp_path / "a b/mlflow.db", 1)
+    assert raydata.load_model("m@1", tmp_path / "a b").files["estimator.pkl"] == b"x"
+    moved = (tmp_path / "a b").rename(tmp_path / "c #d")
+    assert raydata.load_model("m@1", moved).files["estimator.pkl"] == b"x"
 
 
 @pytest.mark.parametrize("uri", ["databricks", "databricks://profile", "databricks-uc"])
@@ -164,12 +177,12 @@ def test_credentials_are_taken_out_of_urls():
     assert redact(text) == "at postgresql://...@db/x and https://host/a?sig=...&page=2"
 
 
-@pytest.mark.parametrize("given", ["models.db", "sqlite:///models.db", "file://{}/models"])
-def test_a_registry_in_a_jobs_temporary_folder_is_refused(given, tmp_path, monkeypatch):
+@pytest.mark.parametrize("location", ["models.db", "sqlite:///models.db", "file://{}/models"])
+def test_a_registry_in_a_jobs_temporary_folder_is_refused(location, tmp_path, monkeypatch):
     folder = tmp_path / "runtime_resources/working_dir_files/_ray_pkg_0"
     folder.mkdir(parents=True)
     monkeypatch.chdir(folder)
     rows = write_rows(tmp_path / "rows.csv")
     with pytest.raises(raydata.ConfigError, match=r"temporary working folder.*Set registry_uri"):
-        sweep(rows, tmp_path / "out", {"t": tree()}, registry_uri=given.format(folder))
+        sweep(rows, tmp_path / "out", {"t": tree()}, registry_uri=location.format(folder))
     assert not (tmp_path / "out").exists()

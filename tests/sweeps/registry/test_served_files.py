@@ -20,11 +20,12 @@ from footage import write_video
 from mlflow import pyfunc
 from mlflow.exceptions import MlflowException
 from robots import write_hdf5
-from serving_cases import assert_same_records, serving
+from serving_cases import assert_lasting_names, assert_same_records, serving
 from sweep_cases import family, served, sweep, tree, write_rows
 
 import raydata
 from raydata.cli.demo.data import write_episodes
+from raydata.core.cluster.isolation import sharing_child
 from raydata.core.io import storage
 from raydata.kinds.tables.view import TableObjective
 from raydata.tasks.objective import Objective
@@ -56,6 +57,13 @@ class Handler(http.server.SimpleHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_decoder():
+    """For the sweeps and the user's own predictions. A server's thread starts its own."""
+    with sharing_child():
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -225,6 +233,11 @@ def mix_out(robot, tmp_path_factory):
 def episodes(mix_out, home):
     with serving(served(mix_out, model_config={"roots": [home / "public"]})) as client:
         yield client
+
+
+def test_saved_models_of_videos_and_episodes_name_nothing_by_its_module(video_out, mix_out):
+    for out in (video_out, mix_out):
+        assert_lasting_names(raydata.load_model("m@staging", out))
 
 
 def zipped(folder):

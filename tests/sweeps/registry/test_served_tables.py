@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+from datetime import datetime
 from decimal import Decimal
 
 import numpy as np
@@ -18,7 +19,8 @@ import raydata
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*has no category for")
 #: Neighbours that no float64 tells from the even numbers beside them.
-SHOP, OTHER_SHOP = 2**53 + 1, 2**53 + 3
+SHOP = 2**53 + 1
+OTHER_SHOP = 2**53 + 3
 ROW = {"shop": SHOP, "zip": "02134", "vip": True, "count": 3, "price": 1.5, "day": "2021-02-01"}
 SPELLINGS = {
     "shop": [SHOP, OTHER_SHOP, str(SHOP), None, 1.5, "new", 10**30],
@@ -90,6 +92,12 @@ def test_a_null_rounds_no_id_of_another_row_in_any_format(client):
     text = pd.DataFrame(rows, dtype=object).to_csv(index=False)
     assert_same_records(client.answer(text, "text/csv; charset=UTF-8"), wanted)
     assert_same_records(client.answer(as_parquet(rows), "application/vnd.apache.parquet"), wanted)
+
+
+def test_bytes_and_dates_of_a_parquet_request_come_back_as_text(client):
+    for cell, wanted in ((b"\xff", "/w==\n"), (datetime(2021, 2, 1, 9), "2021-02-01T09:00:00")):
+        body = as_parquet([ROW | {"order": cell}])
+        assert client.answer(body, "application/vnd.apache.parquet")[0]["order"] == wanted
 
 
 def test_decimals_of_a_parquet_request_come_back_as_numbers(client):
@@ -207,6 +215,7 @@ def nested(depth):
         ({"inputs": {"shop": [1], "zip": []}}, "application/json", "differ in length"),
         ({"dataframe_split": {"columns": ["a"], "data": [[]]}}, "application/json", "Row 1"),
         ({"instances": [ROW], "params": {"top_k": "x"}}, "application/json", "top_k"),
+        ({"instances": [ROW], "params": [1]}, "application/json", "must be an object"),
         ("[]", "application/json", "must be an object"),
         (b"\xff{", "application/json", "is not application/json"),
         ("shop,zip\n1\n", "text/csv", "is not text/csv"),

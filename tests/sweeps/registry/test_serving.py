@@ -20,7 +20,8 @@ import requests
 import torch
 from helpers import free_port, ingest, wait_for
 from mlflow.exceptions import MlflowException
-from sweep_cases import assert_same, family, served, sweep, tree, write_rows
+from serving_cases import assert_lasting_names
+from sweep_cases import assert_same, copy_database, family, served, sweep, tree, write_rows
 
 import raydata
 from raydata.cli.demo.data import encode
@@ -30,13 +31,14 @@ ROOT = Path(__file__).parents[3]
 
 
 @contextlib.contextmanager
-def server(out, name, folder, roots):
+def server(registry, name, folder, roots):
     """`mlflow models serve`, started in a folder of its own. Yields a function that posts."""
     folder.mkdir()
-    port, programs = free_port(), Path(sys.executable).parent
+    port = free_port()
+    programs = Path(sys.executable).parent
     command = [programs / "mlflow", "models", "serve", "-m", f"models:/{name}@staging"]
     command += ["--env-manager", "local", "--port", str(port)]
-    env = os.environ | {"MLFLOW_TRACKING_URI": f"sqlite:///{out}/mlflow.db", "PYTHONPATH": ""}
+    env = os.environ | {"MLFLOW_TRACKING_URI": f"sqlite:///{registry}", "PYTHONPATH": ""}
     env["PATH"] = f"{programs}{os.pathsep}{env['PATH']}"
     env["MLFLOW_PYFUNC_INFERENCE_CONFIG"] = json.dumps({"roots": list(map(str, roots))})
     url = f"http://127.0.0.1:{port}"
@@ -67,6 +69,7 @@ def write_stripes(folder):
             (folder / name / f"{number:02}.mp4").write_bytes(encode(frames))
 
 
+@pytest.mark.usefixtures("spare_decoder", "no_report_page")
 def test_a_pretrained_backbone_is_swept_promoted_and_served_from_another_folder(tmp_path):
     write_stripes(videos := tmp_path / "videos")
     shutil.copytree(ROOT / "tune", tune := tmp_path / "tune")
@@ -75,18 +78,23 @@ def test_a_pretrained_backbone_is_swept_promoted_and_served_from_another_folder(
     given += ["num_workers=0", "min_gate_samples=10"]
     given += [f"model_search_space.resnet.search_grid.weights={initial}", "num_actors=0"]
     given += ["model_search_space.resnet.search_grid.lr=0.001", "min_test_video_accuracy=0.9"]
-    report = raydata.sweep(tune / "backbone.yaml", out := tmp_path / "out", overrides=given)
+    out = tmp_path / "out"
+    registry = tmp_path / "mlflow.db"
+    copy_database(registry)
+    overrides = [*given, f"registry_uri={registry}"]
+    report = raydata.sweep(tune / "backbone.yaml", out, overrides=overrides)
     assert report["promoted"] and not report["warnings"]
     shutil.rmtree(tune)
     shutil.rmtree(out / "store")
 
-    saved = raydata.load_model("backbone@staging", out)
+    saved = raydata.load_model("backbone@staging", registry)
+    assert_lasting_names(saved)
     assert f"timm=={version('timm')}" in saved.files["requirements.txt"].decode().split()
     raydata.predict(saved, videos, tmp_path / "p.parquet", num_actors=0)
     wanted = pd.read_parquet(tmp_path / "p.parquet").iloc[[30, 2, 30]].reset_index(drop=True)
     assert wanted["prediction"].tolist() == ["standing", "lying", "standing"]
     contents = [base64.b64encode(Path(path).read_bytes()).decode() for path in wanted["path"]]
-    with server(out, "backbone", tmp_path / "elsewhere", [videos]) as post:
+    with server(registry, "backbone", tmp_path / "elsewhere", [videos]) as post:
         answer = post(dataframe_records=[{"path": path} for path in wanted["path"]]).json()
         pd.testing.assert_frame_equal(pd.DataFrame(answer["predictions"]), wanted, atol=1e-5)
         answer = post(dataframe_records=[{"video": content} for content in contents]).json()
@@ -108,7 +116,8 @@ def test_a_table_model_answers_as_predict_does_whatever_types_a_client_has(tmp_p
     frame.to_csv(rows["path"], index=False)
     space = {"l": family("sklearn.linear_model", "LogisticRegression", max_iter=999)}
     sweep(rows | {"drop_na": False}, tmp_path / "out", space)
-    model, saved = served(tmp_path / "out"), raydata.load_model("m@staging", tmp_path / "out")
+    model = served(tmp_path / "out")
+    saved = raydata.load_model("m@staging", tmp_path / "out")
     assert model.metadata.get_input_schema().required_input_names() == [
         *("a", "b", "colour", "rooms", "zone")
     ]
@@ -143,7 +152,8 @@ def test_flags_codes_and_dates_mean_the_same_in_any_type(trained_on, tmp_path):
     rows |= {"normalize": "standard", "drop_na": False}
     space = {"l": family("sklearn.linear_model", "LogisticRegression")}
     sweep(rows, tmp_path / "out", space)
-    model, saved = served(tmp_path / "out"), raydata.load_model("m@staging", tmp_path / "out")
+    model = served(tmp_path / "out")
+    saved = raydata.load_model("m@staging", tmp_path / "out")
     wanted = saved.predict(rows["path"])["probability"].to_pylist()
     plain = pd.read_csv(tmp_path / "rows.csv")
     for given in (frame, plain, plain.astype({"vip": str})):
@@ -173,7 +183,8 @@ def test_flags_codes_and_dates_mean_the_same_in_any_type(trained_on, tmp_path):
 
 
 def test_a_model_keeps_its_transform_and_needs_no_initial_weights_or_says_so(tmp_path):
-    rows, out = write_rows(tmp_path / "rows.csv") | {"normalize": "standard"}, tmp_path / "out"
+    rows = write_rows(tmp_path / "rows.csv") | {"normalize": "standard"}
+    out = tmp_path / "out"
     torch.save(torch.nn.Linear(4, 4).state_dict(), file := tmp_path / "initial.pt")
     space = {"p": family("sweep_models", "Pretrained", file=str(file), lr=0.03)}
     both = dict.fromkeys(("transform", "eval_transform"), "sweep_models:doubled")
@@ -182,7 +193,8 @@ def test_a_model_keeps_its_transform_and_needs_no_initial_weights_or_says_so(tmp
     assert report["metrics"]["val"] == pytest.approx(in_training)
     file.unlink()
 
-    saved, frame = raydata.load_model("m@staging", out), pd.read_csv(rows["path"])
+    saved = raydata.load_model("m@staging", out)
+    frame = pd.read_csv(rows["path"])
     assert saved.model.again is saved.model.body
     features = torch.as_tensor(saved.data.preprocessing(pa.table(frame)))
     wanted = saved({"features": 2 * features}).softmax(1)[:, 1]

@@ -6,6 +6,7 @@ import pickle
 
 import pytest
 from secret_models import Client, proof, scaled
+from serving_cases import assert_lasting_names
 from sklearn.pipeline import make_pipeline
 from sweep_cases import family, served, sweep, tree, write_rows
 
@@ -116,6 +117,7 @@ def test_a_torch_model_and_its_transform_keep_no_secret(
     assert leaks(out, KEY, PASSWORD) == []
     saved = raydata.load_model("m@staging", out)
     assert saved.model.header == f"Bearer {KEY}"
+    assert_lasting_names(saved)
     raydata.predict(saved, rows["path"], tmp_path / "p.csv", num_actors=workers, progress=False)
     assert len((tmp_path / "p.csv").read_text().splitlines()) == 401
 
