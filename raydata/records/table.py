@@ -12,7 +12,7 @@ import functools
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypedDict
 
 import numpy as np
@@ -26,12 +26,22 @@ from raydata.core.store.shards import Shards
 from raydata.formats.columns import TEXT, array_of, as_scalars, as_text, leaf_type
 from raydata.formats.delimited import BLANK, COMMENTS, HEADERS, Oddities
 from raydata.formats.files import DataFile, FileRange, RangeFacts, columns_of, read_range
-from raydata.formats.options import ReadOptions, find_column, is_position, match_column
+from raydata.formats.options import ReadOptions, TextOptions, find_column, is_position, match_column
 from raydata.formats.text import EncodingError
 from raydata.records.filters import RowFilter
 from raydata.records.layouts import FileLayouts, Ranges, warn_of_oddities
-from raydata.records.roles import Roles, choose_columns, first_file, review_columns
-from raydata.records.vocabulary import as_ids, inexact_id
+from raydata.records.listing import files_of
+from raydata.records.roles import (
+    USUAL_NAMES,
+    Roles,
+    choose_columns,
+    first_file,
+    first_match,
+    review_columns,
+    usable_columns,
+    usual_names,
+)
+from raydata.records.vocabulary import Vocabulary, as_ids, inexact_id, join_ids
 
 
 @dataclass(frozen=True)
@@ -358,3 +368,60 @@ def _common_types(read: list[tuple[FileRange, RangeFacts]]) -> dict[str, pa.Data
                 types[column.name] = merged
                 origins[column.name] = file_range.data.uri
     return types
+
+
+class IdFiles:
+    """Files of ids for a trained model, read in this process.
+
+    Args:
+        names: for each role, what its column may be called besides its usual names.
+    """
+
+    def __init__(self, pattern: str, names: Mapping[str, Sequence[str]], run: Scan) -> None:
+        self.pattern = pattern
+        self._run = run
+        self._files = files_of(pattern, run)
+        known = tuple(name for aliases in names.values() for name in aliases)
+        self._roles = Roles(columns=dict.fromkeys([*USUAL_NAMES, "id"]), features=known)
+        try:
+            self._first = first_file(self._files, self._roles)
+        except InputError:  # a first row that has none of the usual names is one of ids
+            self._roles = replace(self._roles, text=TextOptions(header=False))
+            self._first = first_file(self._files, self._roles)
+        self.columns = usable_columns(self._first, self._roles)
+        #: The roles that a column is named for.
+        self.named: dict[str, str] = {}
+        for role, aliases in names.items():
+            name = first_match([*aliases, *usual_names(role)], self.columns)
+            if name:
+                self.named[role] = name
+
+    def read(self, roles: Sequence[str]) -> dict[str, pa.Array]:
+        """A column for each role: the one that is named for it, or else the next."""
+        wanted = {role: self.named.get(role) for role in roles}
+        table = choose_columns(self._first, Roles(columns=wanted, text=self._roles.text))
+        for role in table.by_position:
+            name = table.columns[role]
+            if name in self.named.values():
+                raise InputError(
+                    f"{self.pattern}: by its name, {name!r} does not hold the {role}, and no other "
+                    f"column does. Give a column named {role}."
+                )
+        options = replace(table.options, hints=self._roles.hints)
+        blocks = list(RoleTable(self._run, self._files, options).blocks())
+        if not blocks:
+            raise InputError(f"{self.pattern} has no rows. Check the path.")
+        return {
+            role: join_ids(block.ids(table.columns[role]) for block in blocks) for role in roles
+        }
+
+    def numbers(self, ids: pa.Array, known: pa.Array, owner: str, node_type: str) -> np.ndarray:
+        """The place of each id among the nodes of a type that `owner` has."""
+        numbers = Vocabulary(known).numbers(ids).astype(np.int64)
+        lost = np.flatnonzero(numbers < 0)
+        if len(lost):
+            raise InputError(
+                f"{self.pattern}, row {lost[0] + 1}: {owner} has no {node_type} "
+                f"{ids[lost[0]].as_py()!r}. Remove it, or sweep on data that has it."
+            )
+        return numbers

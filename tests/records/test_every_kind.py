@@ -139,14 +139,24 @@ for form in ("csv", "json lines", "parquet"):
     CASES[f"a filter on {form}"] = Case(FORMS[form], Gives(RING[1:]), {"filter": "score >= 1"})
 CASES |= {
     "a filter on ids": Case(CSV, Gives(RING[:2]), {"filter": ["source != 3", "target in [2, 3]"]}),
-    "a filter on a partition": Case(PARTITIONS, Gives(RING[1:]), {"filter": "score >= 1"}),
+    "a filter on a partition": Case(
+        PARTITIONS,
+        Gives(RING[1:]),
+        {"filter": "score >= 1"},
+        but={"video": Refuses("no column 'score'")},
+    ),
     "a filter on a missing value": Case(
         "source,target,score,stars\n1,2,0,NA\n2,3,1,4\n3,1,2,5\n",
         Gives(RING[1:]),
         {"filter": "stars != 1"},
     ),
     "a filter on no column": Case(CSV, Refuses("'scores'"), {"filter": "scores > 1"}),
-    "a filter on no field": Case(as_lines(RING), Refuses("'scores'"), {"filter": "scores > 1"}),
+    "a filter on no field": Case(
+        as_lines(RING),
+        Refuses("'scores'"),
+        {"filter": "scores > 1"},
+        but={"items": Refuses("No item is left")},
+    ),
     "a filter that is code": Case(CSV, Refuses("is no condition"), {"filter": "print(1) == 1"}),
     "a filter of another type": Case(CSV, Refuses("is a number"), {"filter": "score > 'good'"}),
     "a filter that leaves nothing": Case(CSV, Refuses("filter"), {"filter": "score > 9"}),
