@@ -208,8 +208,8 @@ for stray in ("n/a", "#DIV/0!", "about 1"):
 
 CODES = [("100", "200"), ("200", "300"), ("300", "007"), ("007", "100")]
 ROUNDED = [("1.23457E+15", 7), ("1.23457E+15", 8)]
-CASED = [("Ann", "Tea"), ("ann", "tea")]
-ACCENTS = [("zo\xeb", "bo"), ("zoe\u0308", "cy")]
+CASED = [("Ann", "Tea"), ("ann ", "tea"), ("tea", "Ann")]
+ACCENTS = [("zo\xeb", "bo"), ("zoe\u0308", "cy"), ("cy", "zoe\u0308")]
 NO_FOLD_CASE = {("items", "video"): Refuses("fold_case: unknown key")}
 CASES |= {
     "codes with leading zeros": Case(as_csv(CODES), Gives(CODES)),
@@ -233,23 +233,23 @@ CASES |= {
         but={"table": Gives([(1, 2), (None, 3), (3, 1)]), "video": Refuses("row 2: 'source'")},
     ),
     "ids in two cases": Case(
-        as_csv(CASED),
+        as_lines(CASED),
         Gives(CASED),
         but={
-            EDGE_KINDS: Gives(CASED, warnings=("'Ann' and 'ann'",)),
-            "sequences": Gives(CASED, warnings=("'Ann' and 'ann'", "'Tea' and 'tea'")),
+            EDGE_KINDS: Gives(CASED, warnings=("'Ann' and 'ann '",)),
+            "sequences": Gives(CASED, warnings=("'Ann' and 'ann '", "'Tea' and 'tea'")),
         },
     ),
     "ids in two cases, apart": Case(
-        as_csv(CASED), Gives(CASED), {"fold_case": False}, but=NO_FOLD_CASE
+        as_lines(CASED), Gives(CASED), {"fold_case": False}, but=NO_FOLD_CASE
     ),
     "ids in two cases, folded": Case(
-        as_csv(CASED),
-        Gives([("ann", "tea"), ("ann", "tea")]),
+        as_lines(CASED),
+        Gives([("ann", "tea"), ("ann", "tea"), ("tea", "ann")]),
         {"fold_case": True},
         but={
             "table": Gives(CASED, warnings=("`fold_case` has no effect",)),
-            "relations": Gives([("ann", "tea")]),  # a fact is kept once
+            "relations": Gives([("ann", "tea"), ("tea", "ann")]),  # a fact is kept once
             **NO_FOLD_CASE,
         },
     ),
@@ -260,7 +260,7 @@ CASES |= {
     ),
     "an accent in two forms, folded": Case(
         as_csv(ACCENTS),
-        Gives([("zo\xeb", "bo"), ("zo\xeb", "cy")]),
+        Gives([("zo\xeb", "bo"), ("zo\xeb", "cy"), ("cy", "zo\xeb")]),
         {"fold_case": True},
         but={"table": Gives(ACCENTS, warnings=("`fold_case` has no effect",)), **NO_FOLD_CASE},
     ),

@@ -23,7 +23,7 @@ from raydata.kinds.relations.config import RelationsConfig
 from raydata.kinds.relations.layout import Relation
 from raydata.kinds.relations.source import TrainingBatch, head_of
 from raydata.kinds.relations.store import RelationStore
-from raydata.records.named_columns import IdFiles
+from raydata.records.table import IdFiles
 from raydata.records.vocabulary import Vocabulary
 from raydata.tasks.base import Column, require_shape
 from raydata.tasks.jobs import Job, Plan, TrainedModel, require_method

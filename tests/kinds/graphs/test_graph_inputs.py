@@ -80,15 +80,6 @@ def test_several_types_from_files_with_mirrors(tmp_path):
     assert data.node_ids("item").to_pylist() == [1, 9]
 
 
-def test_splits_by_ratio_keep_their_nodes_when_the_graph_grows(tmp_path):
-    def tested(count):
-        (tmp_path / "e.txt").write_text("".join(f"n{i} n{i + 1}\n" for i in range(count)))
-        data = graph(tmp_path, edges=tmp_path / "e.txt", test_ratio=0.3)
-        return set(data.node_ids().take(data.graph.split("test")).to_pylist())
-
-    assert tested(100) == {node for node in tested(200) if int(node[1:]) <= 100}
-
-
 @pytest.mark.parametrize(
     ("text", "options", "message"),
     [

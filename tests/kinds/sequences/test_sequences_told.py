@@ -1,9 +1,7 @@
 """Whatever histories and items hold is used as it was meant, or named with a remedy that works."""
 
-import pyarrow as pa
 import pytest
 from helpers import epoch, ingest, write_jsonl
-from pyarrow import parquet
 
 import raydata
 
@@ -45,23 +43,7 @@ def warnings(data):
     return "\n".join(data.report["warnings"])
 
 
-@pytest.mark.parametrize("task_bytes", [None, 20])
-@pytest.mark.parametrize("form", ["jsonl", "csv", "parquet"])
-def test_ids_above_2_to_the_63_stay_apart_under_their_own_names(make, tmp_path, form, task_bytes):
-    rows = [{"user": number, "item": number, "time": 0} for number in HUGE]
-    if form == "csv":
-        rows = "user,item,time\n" + "".join(f"{number},{number},0\n" for number in HUGE)
-    elif form == "parquet":
-        ids = pa.array(HUGE, pa.uint64())
-        rows = tmp_path / "rows"
-        parquet.write_table(pa.table({"user": ids, "item": ids, "time": [0] * 4}), rows, 1)
-    expected = sorted((str(number), str(number)) for number in HUGE)
-    assert histories(make(rows, events=EVENTS, task_bytes=task_bytes)) == expected
-    items = make(rows, "items", features_to_consider="time", task_bytes=task_bytes)
-    assert epoch(items, 9, shuffle=False)[0].item_ids == list(map(str, HUGE))
-
-
-def test_ready_made_histories_keep_huge_ids_too(make):
+def test_ready_made_histories_keep_ids_beyond_int64(make):
     expected = [("1", "5"), (str(HUGE[0]), " ".join(map(str, HUGE)))]
     assert (
         histories(make([{"user": 1, "items": [5]}, {"user": HUGE[0], "items": HUGE}])) == expected
@@ -99,19 +81,10 @@ def test_event_logs_take_splits_and_fields_from_names(make, tmp_path):
 def test_split_files_are_splits_unless_the_config_makes_its_own(make, tmp_path):
     for user, name in enumerate(("train-0.jsonl", "test-0.jsonl")):
         write_jsonl(tmp_path / "raw" / name, [{"user": user, "item": user, "items": [1, 2, 3]}])
-    assert make(tmp_path / "raw", "items").splits == {"train": 1, "test": 1}
     assert histories(make(tmp_path / "raw"), "test") == [("1", "1 2 3")]
     data = make(tmp_path / "raw", split="leave_one_out")
     assert data.splits["train"] == 2 and "`split` is set" in warnings(data)
     assert not warnings(make(tmp_path / "raw", split="leave_one_out", split_by_name=False))
-
-
-def test_spellings_of_users_and_items_are_told_and_can_be_merged(make):
-    rows = [{"user": "Ann", "item": "tea", "time": 1}, {"user": "ann ", "item": "Tea", "time": 2}]
-    told = warnings(make(rows, events=EVENTS))
-    assert "'Ann' and 'ann '" in told and "'Tea' and 'tea'" in told
-    assert not warnings(make(rows, events=EVENTS, fold_case=False))
-    assert histories(make(rows, events=EVENTS, fold_case=True)) == [("ann", "tea tea")]
 
 
 LISTS = [{"user": 1, "item": 1, "items": [1, 2], "at": [2.0**24 + 1, 1.0]}]

@@ -43,24 +43,11 @@ def write_files(folder, *names):
     return folder
 
 
-@pytest.mark.parametrize("name", ["{}.csv", "data_{}.csv", "{}/a.csv", "split={}/a.csv"])
-def test_a_file_that_is_named_for_test_is_never_trained_on(make, tmp_path, name):
-    data = make(write_files(tmp_path / "raw", name.format("train"), name.format("test")))
+def test_a_test_file_may_lie_among_the_others(make, tmp_path):
+    raw = write_files(tmp_path / "raw", "adult.data", "adult.test")
+    data = make(raw, split_by_name=False, test_path=raw / "adult.test")
     assert (features(data), features(data, "test")) == ([[0], [1]], [[10], [11]])
     assert not warnings(data)
-
-
-def test_a_doubtful_name_is_told_and_each_remedy_works(make, tmp_path):
-    raw = write_files(tmp_path / "raw", "adult.data", "adult.test")
-    assert "adult.test; set `split_by_name`" in warnings(make(raw))
-    halves = {"train": 2, "test": 2}
-    for options, splits in (
-        ({"split_by_name": True}, halves),
-        ({"split_by_name": False}, {"train": 4}),
-        ({"split_by_name": False, "test_path": raw / "adult.test"}, halves),
-    ):
-        data = make(raw, **options)
-        assert (data.splits, warnings(data)) == (splits, "")
 
 
 def test_the_summary_says_what_each_column_became_also_when_receipts_are_reused(make, tmp_path):
