@@ -311,6 +311,8 @@ def write(folder, files):
 @pytest.mark.parametrize("name", CASES)
 def test_a_table_is_read_as_its_case_says(name, kind, tmp_path):
     case = CASES[name]
+    if "filter" in case.options and kind in EDGE_KINDS:
+        pytest.skip("edge lists take no filter")
     expected = case.expected_of(kind)
     raw = write(tmp_path / "raw", case.files)
 

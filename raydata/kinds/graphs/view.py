@@ -4,8 +4,10 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeAlias
+
 import numpy as np
 import pyarrow as pa
+
 from raydata.core.errors import ConfigError, InputError
 from raydata.core.loader.tensors import to_numpy, to_torch
 from raydata.core.order.hashing import mix
@@ -19,6 +21,7 @@ from raydata.kinds.graphs.graph import put_rows
 from raydata.kinds.graphs.sample.subgraphs import SampleRequest, fanouts_of
 from raydata.kinds.graphs.store import GraphStore
 from raydata.records.edges import NODE
+from raydata.records.table import IdFiles
 from raydata.records.vocabulary import Vocabulary
 from raydata.tasks.base import Column, LearningTask
 from raydata.tasks.classification import Classes
@@ -33,7 +36,6 @@ from raydata.tasks.ranking import (
     embedding_table,
 )
 from raydata.tasks.supervised import Describe, Supervised
-from raydata.records.table import IdFiles
 
 if TYPE_CHECKING:
     from torch import Tensor
