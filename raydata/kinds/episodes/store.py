@@ -36,7 +36,6 @@ _HEIGHT = 72
 
 class EpisodeStore(Store[EpisodesConfig, EpisodeContent]):
     config_type = EpisodesConfig
-    batch_options = frozenset(EpisodesConfig.keys_shaping("batches"))
 
     @classmethod
     def build(cls, config: EpisodesConfig, run: Ingestion) -> Built[EpisodeContent]:

@@ -37,7 +37,6 @@ _SHEET_HEIGHT = 72
 class VideoStore(Store[VideoConfig, VideoContent]):
     config_type = VideoConfig
     format_version = 2
-    batch_options = frozenset(VideoConfig.keys_shaping("batches"))
 
     @classmethod
     def build(cls, config: VideoConfig, run: Ingestion) -> Built[VideoContent]:
