@@ -106,7 +106,9 @@ class Splits:
         Test takes the bottom of the range and validation the top, so that changing one ratio
         moves nothing into or out of the other split.
         """
-        return split_by_hash(mix(self.seed, *hashes), self.val, self.test)
+        place = unit(mix(self.seed, *hashes))
+        conditions = [place < self.test, place >= 1 - self.val]
+        return np.select(conditions, [TEST, VAL], TRAIN).astype(np.int8)
 
     def by_order(self, times: np.ndarray) -> dict[str, np.ndarray]:
         """The places of each split's samples, oldest first. Shares are exact, so ties are cut."""
@@ -226,23 +228,10 @@ class Splits:
 
 def splits_in(config: Config) -> Splits:
     """Those of any kind. A plugin's config needs only the keys `val_ratio` and `test_ratio`."""
-    splits: Splits | None = getattr(config, "splits", None)
+    splits = getattr(config, "splits", None)
     if isinstance(splits, Splits):
         return splits
     return Splits(val=getattr(config, "val_ratio", 0), test=getattr(config, "test_ratio", 0))
-
-
-def split_by_hash(hashes: np.ndarray, val_ratio: float, test_ratio: float) -> np.ndarray:
-    place = unit(hashes)
-    conditions = [place < test_ratio, place >= 1 - val_ratio]
-    return np.select(conditions, [TEST, VAL], TRAIN).astype(np.int8)
-
-
-def split_starts(
-    samples: TimeSamples, ratios: tuple[float, float], moments: tuple[Moment, Moment]
-) -> dict[str, float]:
-    splits = Splits(val=ratios[0], test=ratios[1], val_start=moments[0], test_start=moments[1])
-    return splits.starts(samples)
 
 
 def seconds_at(moment: float | datetime) -> float:

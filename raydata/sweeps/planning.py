@@ -16,12 +16,10 @@ import numpy as np
 from raydata.core.config.base import Config, RawConfig, read_config, to_location
 from raydata.core.config.functions import load_function, name_of
 from raydata.core.errors import ConfigError, StoreError, suggest
-from raydata.core.findings import Progress
 from raydata.core.io import storage
 from raydata.core.order.hashing import checksum
 from raydata.core.source import SampleSource
 from raydata.core.store.base import AnyStore
-from raydata.core.store.ingestion import Ingestion
 from raydata.kinds.registry import kind_of, objective_type
 from raydata.records.splits import splits_in
 from raydata.sweeps.config import DATA_KEYS, Loop, PrecisionRule, SweepConfig
@@ -64,16 +62,16 @@ def data_config(
     )
     if config.cv_folds and issubclass(objective, Tabular):
         objective.check_folds(data)
-    val, test = _ratios(config, objective, data)
+    val, test = _ratios(config, kind, data)
     changes = kind.training_options(data) | splits_in(data).options_for(val, test)
     changes = {key: value for key, value in changes.items() if value != getattr(data, key)}
     with_splits = RawConfig(data.given() | changes, raw_data.origin, raw_data.lines)
     return kind, with_splits.build(kind.config_type)
 
 
-def _ratios(config: SweepConfig, objective: type[Objective], data: Config) -> tuple[float, float]:
+def _ratios(config: SweepConfig, kind: type[AnyStore], data: Config) -> tuple[float, float]:
     """The fractions to hold out for `val` and `test`: the sweep's, the data's, or the usual."""
-    given_splits = objective.given_splits(data, Ingestion("", 0, Progress(False)))
+    given_splits = kind.given_splits(data)
     for split in given_splits & {"val", "test"}:
         if getattr(config, f"{split}_size"):
             raise ConfigError(

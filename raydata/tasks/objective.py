@@ -12,7 +12,6 @@ import pyarrow as pa
 from raydata.core.errors import ConfigError, InputError, RunError
 from raydata.core.loader.tensors import to_numpy
 from raydata.core.store.base import AnyStore
-from raydata.core.store.ingestion import Ingestion
 from raydata.tasks.base import Column, LearningTask, Outcomes, mean
 from raydata.tasks.classification import Decision
 from raydata.tasks.jobs import Job, Plan, Skipped, TrainedModel
@@ -81,14 +80,6 @@ class Objective(ABC):
         self.wanted = wanted
         self.exclude_seen = exclude_seen
         self.decision = decision or Decision()
-
-    @classmethod
-    def given_splits(cls, config: Any, run: Ingestion) -> set[str]:
-        """The splits that the files have, whatever the config's ratios.
-
-        It is asked before the ingest, so `run` serves to list files and not to write shards.
-        """
-        return {"train"}
 
     # How batches look to the task.
 

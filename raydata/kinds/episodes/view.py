@@ -15,11 +15,7 @@ from raydata.core.errors import ConfigError, InputError
 from raydata.core.loader.tensors import to_numpy
 from raydata.core.order.hashing import checksum, hash_text
 from raydata.core.order.positions import BatchSlice
-from raydata.core.store.ingestion import Ingestion
 from raydata.kinds.episodes.catalog import EpisodeCatalog
-from raydata.kinds.episodes.config import EpisodesConfig
-from raydata.kinds.episodes.ingest import chosen_episodes
-from raydata.kinds.episodes.readers import require_reader
 from raydata.kinds.episodes.source import StepSource
 from raydata.kinds.episodes.store import EpisodeStore
 from raydata.tasks.base import Outcomes
@@ -46,15 +42,6 @@ _ZIP_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
 class CloningObjective(Objective):
     data: EpisodeStore
     applies_transform = True
-
-    @classmethod
-    def given_splits(cls, config: EpisodesConfig, run: Ingestion) -> set[str]:
-        listing = require_reader(config).listing()
-        return {
-            episode.split or "train"
-            for episode in chosen_episodes(listing, config)
-            if episode.uri in listing.files
-        }
 
     @functools.cached_property
     def task(self) -> ActionRegression:

@@ -11,11 +11,8 @@ import pyarrow as pa
 from raydata.core.errors import ConfigError, InputError
 from raydata.core.loader.tensors import to_numpy, to_torch
 from raydata.core.order.hashing import mix
-from raydata.core.order.positions import SPLITS
-from raydata.core.store.ingestion import Ingestion
 from raydata.formats.columns import hash_ids
 from raydata.formats.options import is_position
-from raydata.kinds.graphs import ingest, seeds
 from raydata.kinds.graphs.config import GraphConfig
 from raydata.kinds.graphs.graph import put_rows
 from raydata.kinds.graphs.sample.subgraphs import SampleRequest, fanouts_of
@@ -54,15 +51,6 @@ class GraphObjective(Supervised):
     needs_store = True
     takes_rows = True
     judged_by = ("num_negatives", "num_eval_negatives", "negative_sampling")
-
-    @classmethod
-    def given_splits(cls, config: GraphConfig, run: Ingestion) -> set[str]:
-        if config.dataset:
-            return set(SPLITS)
-        unsplit = config.model_copy(update={"val_ratio": 0, "test_ratio": 0})
-        splits = seeds.given_splits(unsplit, ingest.describe(unsplit, run), run)
-        # Only `val` is ever added to given splits.
-        return splits | {"test"} if splits else {"train"}
 
     @property
     def _of_links(self) -> bool:

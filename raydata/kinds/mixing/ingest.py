@@ -5,12 +5,11 @@ from collections.abc import Mapping
 from raydata import report
 from raydata.core.config.base import Config, ConfigSource, RawConfig, read_config
 from raydata.core.errors import ConfigError
-from raydata.core.findings import Progress
 from raydata.core.io import storage
 from raydata.core.store.base import AnyStore, Store, read_manifest
 from raydata.core.store.ingestion import Ingestion
 from raydata.kinds.mixing.config import MixConfig
-from raydata.kinds.registry import find_kind, kind_of, objective_type, store_type, stored_kind
+from raydata.kinds.registry import find_kind, kind_of, store_type, stored_kind
 from raydata.records.splits import splits_in
 
 FOLDER = "sources"
@@ -33,8 +32,7 @@ def splits_of(source: AnyStore | Config) -> set[str]:
     """Those that it has, or will have by its own options."""
     if isinstance(source, Store):
         return set(source.splits)
-    objective = objective_type(_kind(source))
-    splits = objective.given_splits(source, Ingestion("", 0, Progress(False)))
+    splits = store_type(_kind(source)).given_splits(source)
     return splits | set(splits_in(source).held_out)
 
 

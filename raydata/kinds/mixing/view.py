@@ -10,8 +10,6 @@ import numpy as np
 from raydata.core.errors import ConfigError
 from raydata.core.loader.blocks import Transform
 from raydata.core.store.base import AnyStore
-from raydata.core.store.ingestion import Ingestion
-from raydata.kinds.mixing.config import MixConfig
 from raydata.kinds.mixing.schema import SOURCE
 from raydata.kinds.mixing.source import MIX
 from raydata.kinds.mixing.store import MixStore
@@ -25,10 +23,6 @@ class MixObjective(Objective):
     """Each source of the first's kind is scored by its own objective, and so in its own units."""
 
     data: MixStore
-
-    @classmethod
-    def given_splits(cls, config: MixConfig, run: Ingestion) -> set[str]:
-        return MixStore.given_splits(config)
 
     @functools.cached_property
     def _scored(self) -> dict[str, Objective]:

@@ -14,12 +14,8 @@ from raydata.core.errors import ConfigError, InputError
 from raydata.core.loader.tensors import to_numpy, to_torch
 from raydata.core.negatives import new_destinations
 from raydata.core.order.hashing import hash_text, mix
-from raydata.core.order.positions import SPLITS
-from raydata.core.store.ingestion import Ingestion
 from raydata.formats.columns import hash_ids, ids_as_text
 from raydata.formats.options import is_position
-from raydata.kinds.relations import inputs
-from raydata.kinds.relations.config import RelationsConfig
 from raydata.kinds.relations.layout import Relation
 from raydata.kinds.relations.source import TrainingBatch, head_of
 from raydata.kinds.relations.store import RelationStore
@@ -60,13 +56,6 @@ class RelationObjective(Objective):
     needs_store = True
     takes_rows = True
     judged_by = ("num_negatives", "negative_sampling", "reverse")
-
-    @classmethod
-    def given_splits(cls, config: RelationsConfig, run: Ingestion) -> set[str]:
-        families = inputs.describe(config, run)[0]
-        if not all(family.given_splits for family in families):
-            return {"train"}
-        return set(SPLITS) if any(family.has_val for family in families) else {"train", "test"}
 
     @functools.cached_property
     def task(self) -> PooledLinks:

@@ -15,17 +15,14 @@ from raydata.core.errors import ConfigError
 from raydata.core.io import storage
 from raydata.core.loader.tensors import to_numpy
 from raydata.core.order.hashing import mix
-from raydata.core.order.positions import SPLITS, BatchSlice
+from raydata.core.order.positions import BatchSlice
 from raydata.core.store.chunks import ChunkReader
-from raydata.core.store.ingestion import Ingestion
 from raydata.formats.arrays import is_array, load_array
 from raydata.formats.columns import hash_ids
 from raydata.formats.files import columns_of
 from raydata.kinds.sequences.batches import ItemData
-from raydata.kinds.sequences.config import SequencesConfig
 from raydata.kinds.sequences.content import stored_ids
 from raydata.kinds.sequences.counting import read_counts
-from raydata.kinds.sequences.fields import files_by_split
 from raydata.kinds.sequences.ingest import plan_reading as read_histories
 from raydata.kinds.sequences.item_store import ItemSource, ItemStore
 from raydata.kinds.sequences.items import plan_reading as read_items
@@ -67,10 +64,6 @@ class RecordObjective(Objective):
     """What both kinds share: some options that shape what a model sees take effect at ingest."""
 
     takes_rows = True
-
-    @classmethod
-    def given_splits(cls, config: Any, run: Ingestion) -> set[str]:
-        return set(files_by_split(config, run))
 
     def bundled_config(self) -> dict[str, Any]:
         config = self.data.config
@@ -126,12 +119,6 @@ class RecordObjective(Objective):
 
 class SequenceObjective(RecordObjective):
     data: SequenceStore
-
-    @classmethod
-    def given_splits(cls, config: SequencesConfig, run: Ingestion) -> set[str]:
-        if config.split == "leave_one_out" or config.splits.has_starts:
-            return set(SPLITS)
-        return super().given_splits(config, run)
 
     @functools.cached_property
     def _recommender(self) -> Recommender:

@@ -13,9 +13,7 @@ from raydata.core.io.storage import File
 from raydata.core.loader import tensors
 from raydata.core.loader.blocks import transform_rows
 from raydata.core.order.hashing import mix
-from raydata.core.order.positions import SPLITS
 from raydata.core.store.chunks import ChunkReader, decode_schema
-from raydata.core.store.ingestion import Ingestion
 from raydata.formats.columns import (
     TEXT,
     array_of,
@@ -70,10 +68,6 @@ class TableObjective(Tabular):
             raise ConfigError(
                 "Folds would not keep the groups of `split_key` together. Remove `cv_folds`."
             )
-
-    @classmethod
-    def given_splits(cls, config: TableConfig, run: Ingestion) -> set[str]:
-        return set(SPLITS) if config.splits.has_starts else set(files_by_split(config, run))
 
     @property
     def classes(self) -> Classes:

@@ -16,7 +16,6 @@ from raydata.core.io import roots, storage
 from raydata.core.loader.tensors import to_numpy, to_torch
 from raydata.core.order.hashing import checksum, hash_text, mix
 from raydata.core.order.positions import BatchSlice
-from raydata.core.store.ingestion import Ingestion
 from raydata.formats.options import is_position
 from raydata.formats.parquet import parquet_columns
 from raydata.kinds.video.catalog import VideoCatalog
@@ -134,10 +133,6 @@ def _summed_by_video(parts: Outcomes) -> Outcomes:
 class VideoObjective(Supervised):
     data: VideoStore
     applies_transform = True
-
-    @classmethod
-    def given_splits(cls, config: VideoConfig, run: Ingestion) -> set[str]:
-        return VideoStore.given_splits(config)
 
     @property
     def classes(self) -> Classes:
