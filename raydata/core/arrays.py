@@ -153,7 +153,3 @@ def _leading_bits(columns: Sequence[np.ndarray], room: int) -> tuple[np.ndarray,
         keys -= low.astype(np.int64)
         room -= width
     return keys, []
-
-
-def sort(keys: np.ndarray, ordered_bits: int = 0) -> None:
-    keys.sort()

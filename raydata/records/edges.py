@@ -15,8 +15,8 @@ import numpy as np
 import pyarrow as pa
 
 from raydata.core.errors import InputError, StoreError
-from raydata.core.store import id_copies
 from raydata.core.store.ingestion import Ingestion, Scan
+from raydata.core.store.receipts import restore_id_copies, save_id_copies
 from raydata.core.store.shards import Shard, Shards
 from raydata.records import edge_checks
 from raydata.records.edge_feeds import ENDS, Feed, FeedSegment, PygFeed
@@ -66,7 +66,7 @@ class Renumbering:
         self._before = before or StoredNumbers(nodes={}, names={})
         self._keep_ids = keep_ids
         if before and keep_ids:
-            id_copies.restore(run.shards, before.id_maps)
+            restore_id_copies(run.shards, before.id_maps)
 
     def nodes(self, node_type: str, ids: Vocabulary) -> Vocabulary:
         """The ids in the order to number them. That is `ids` itself if no number would move."""
@@ -84,7 +84,7 @@ class Renumbering:
         """Warn of the numbers that moved, and copy the id maps that the next ingest will need."""
         shards = self._run.shards
         if self._keep_ids:
-            id_copies.save(shards, now.id_maps)
+            save_id_copies(shards, now.id_maps)
         for node_type, ids in now.nodes.items():
             before = self._before.nodes.get(node_type, ids)
             if before == ids or (isinstance(before, int) and isinstance(ids, int)):

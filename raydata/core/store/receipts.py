@@ -1,17 +1,23 @@
-"""Receipts: what each finished task returned, under a name made from all that shaped it."""
+"""What an ingest keeps for the next one: receipts, and second copies of the maps of ids.
+
+A receipt holds what a finished task returned, under a name made from all that shaped it.
+"""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypedDict
+
+import pyarrow as pa
 
 from raydata.core.errors import StoreError
 from raydata.core.io import node_cache, storage
 from raydata.core.order.hashing import digest
-from raydata.core.store.base import Manifest
+from raydata.core.store.base import MANIFEST, Manifest
 from raydata.core.store.shards import (
     BLOCK_CHECKSUMS,
     ID_COPIES,
     Format,
+    Shard,
     Shards,
     read_checked,
     shards_in,
@@ -109,3 +115,39 @@ class Receipts:
             storage.delete(file.uri)
         storage.delete_folder(storage.join(self._shards.root, "scratch"))
         return sum(file.size for file in stale)
+
+
+def save_id_copies(shards: Shards, maps: Iterable[Shard]) -> None:
+    """Give each shard that numbers the store's ids a whole second copy, for `keep_ids`.
+
+    Any other shard can be made again from the sources. These follow from all earlier ingests too.
+    """
+    for shard in maps:
+        copy = storage.join(shards.root, ID_COPIES, shard["shard"])
+        if _read_whole(copy) is None:
+            storage.write_bytes(copy, shards.buffer(shard))
+
+
+def restore_id_copies(shards: Shards, maps: Iterable[Shard]) -> None:
+    """Make each of these shards whole, from its copy if need be, or say what to do."""
+    for shard in maps:
+        uri = shards.uri(shard["shard"])
+        if _read_whole(uri) is not None:
+            continue
+        data = _read_whole(storage.join(shards.root, ID_COPIES, shard["shard"]))
+        if data is None:
+            raise StoreError(
+                f"{uri} is damaged or missing, and the store has no whole copy of it, so "
+                "`keep_ids` cannot keep the numbers. Put that file back from a backup, or delete "
+                f"{storage.join(shards.root, MANIFEST)} to number the ids anew, which earlier "
+                "checkpoints may then misread."
+            )
+        storage.write_bytes(uri, data)
+
+
+def _read_whole(uri: str) -> pa.Buffer | None:
+    try:
+        data = storage.map_file(uri)
+    except FileNotFoundError:
+        return None
+    return data if node_cache.matches(uri, data) else None

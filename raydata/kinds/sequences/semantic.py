@@ -18,9 +18,9 @@ from raydata.core.errors import ConfigError, InputError, suggest
 from raydata.core.findings import Findings
 from raydata.core.io import storage
 from raydata.core.order.hashing import below, mix, unit
-from raydata.core.store import id_copies
 from raydata.core.store.chunks import ChunkReader, ChunkWriter, Written, count_rows, join_splits
 from raydata.core.store.ingestion import Ingestion, Task
+from raydata.core.store.receipts import restore_id_copies, save_id_copies
 from raydata.core.store.shards import Shard, Shards
 from raydata.core.store.shuffle import (
     Spill,
@@ -349,7 +349,7 @@ def keep_semantic_ids(content: ItemContent, shards: Shards) -> None:
     """Set the digits apart from the items' rows, so that the next ingest needs none of those."""
     shape = _shape_of(content["codebooks"], shards)
     content["digits"] = _put_digits(content["splits"], shape, shards)
-    id_copies.save(shards, [content["codebooks"], content["digits"]])
+    save_id_copies(shards, [content["codebooks"], content["digits"]])
 
 
 def _earlier(config: ItemsConfig, shape: list[int], run: Ingestion) -> tuple[Shard | None, Shard]:
@@ -362,7 +362,7 @@ def _earlier(config: ItemsConfig, shape: list[int], run: Ingestion) -> tuple[Sha
     codebooks = content["codebooks"]
     digits = content.get("digits")
     chunks = [chunk["file"] for split in content["splits"].values() for chunk in split["chunks"]]
-    id_copies.restore(run.shards, [codebooks, digits] if digits else [codebooks, *chunks])
+    restore_id_copies(run.shards, [codebooks, digits] if digits else [codebooks, *chunks])
     if _shape_of(codebooks, run.shards) != shape:
         raise _cannot_keep("`levels` or `codes` has changed")
     before = SemanticIds(**previous["config"]["semantic_ids"])

@@ -13,9 +13,9 @@ import pyarrow.compute as pc
 
 from raydata.core.arrays import offsets_of
 from raydata.core.errors import ConfigError, InputError, StoreError
-from raydata.core.store import id_copies
 from raydata.core.store.chunks import SplitWriter, Written
 from raydata.core.store.ingestion import Ingestion
+from raydata.core.store.receipts import restore_id_copies, save_id_copies
 from raydata.core.store.shards import Shard, Shards
 from raydata.formats.columns import TEXT, array_of, ids_as_text, lengths_of, map_values, narrow_ids
 from raydata.kinds.sequences.catalog import read_catalog
@@ -323,7 +323,7 @@ class EarlierIds:
             return
         self._before = cast(SequenceContent, previous["content"])
         if config.keep_ids:
-            id_copies.restore(run.shards, _id_map_files(self._before))
+            restore_id_copies(run.shards, _id_map_files(self._before))
         if config.keep_ids and self._masking is None:
             self._masking = masking_token_of(
                 previous["config"].get("masking_token"),
@@ -378,7 +378,7 @@ class EarlierIds:
 
     def save_copies(self, content: SequenceContent) -> None:
         if self._config.keep_ids:
-            id_copies.save(self._run.shards, _id_map_files(content))
+            save_id_copies(self._run.shards, _id_map_files(content))
 
     def warn_of_moves(self, content: SequenceContent) -> None:
         before = self._before
