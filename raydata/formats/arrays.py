@@ -16,6 +16,9 @@ from raydata.core.io import storage
 from raydata.formats.text import TextFile
 
 _SUFFIXES = (".pt", ".pth", ".npy", ".npz", ".pkl")
+MATRIX_BANNER = "%%matrixmarket"
+#: A Matrix Market file of coordinates is read as a table of these columns.
+MATRIX_COLUMNS = ("row", "column", "value")
 
 
 def load_array(source: object, option: str) -> np.ndarray:
@@ -119,11 +122,6 @@ class NpyFile:
         if self._fortran:
             array = array.T
         return array.astype(self._dtype.newbyteorder("="), copy=False)
-
-
-MATRIX_BANNER = "%%matrixmarket"
-#: A Matrix Market file of coordinates is read as a table of these columns.
-MATRIX_COLUMNS = ("row", "column", "value")
 
 
 def read_shape(file: TextFile) -> tuple[int, int]:

@@ -30,6 +30,8 @@ HEADERS = "repeated headers"
 STRAY_QUOTES = "rows with stray quotes"
 TITLES = "doubtful titles"
 TOTALS = "rows of totals"
+#: All of these separate the words of a history.
+_SEPARATORS = bytes.maketrans(b"\t,;|", b"    ")
 
 
 @dataclass
@@ -308,9 +310,6 @@ def _equal_to(columns: list[pa.ChunkedArray], values: Sequence[str]) -> pa.Chunk
             break
         same = pc.and_(same, pc.equal(column, value))
     return same
-
-
-_SEPARATORS = bytes.maketrans(b"\t,;|", b"    ")
 
 
 def read_histories(

@@ -36,6 +36,11 @@ TASK_BYTES = 32 << 20
 #: Less text than this is scanned for its types on the spot, which is quicker than starting workers.
 _SCAN_HERE_BYTES = 8 << 20
 
+_SHOWN_COLUMNS = 8
+_SHOWN_LAYOUTS = 5
+_SEVERAL_NUMBERS = re.compile(r"-?[\d.]+([ \t,;|]+-?[\d.]+)+")
+
+
 #: What one task reads.
 Ranges = tuple[FileRange, ...]
 
@@ -242,11 +247,6 @@ def _scan_range(
     misfits |= {name: seen.misfits for name, seen in evidence.items()}
     columns = {name: vars(seen) for name, seen in evidence.items()}
     return _RangeScan(columns=columns, oddities=vars(oddities))
-
-
-_SHOWN_COLUMNS = 8
-_SHOWN_LAYOUTS = 5
-_SEVERAL_NUMBERS = re.compile(r"-?[\d.]+([ \t,;|]+-?[\d.]+)+")
 
 
 def _show_layouts(findings: Findings, files: Sequence[DataFile], request: ReadOptions) -> None:

@@ -24,6 +24,9 @@ _SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(SPLIT_NAMES)})(?:set|data)?(?![
 _SPLIT_FOLDER = re.compile(rf"(?:split[-=])?({'|'.join(SPLIT_NAMES)})/")
 _CHECKSUM = re.compile(r"[0-9a-f]{8,}")
 _FILLER_WORDS = {"of", "part", "shard", "chunk", "split", "set", "subset", "data", "dataset"}
+_NOT_DATA = re.compile(r"(?i)(^|/)(readme|licen[cs]e)[^/]*$|\.(md|crc|py|ya?ml|html|log)$")
+_PARTITION = re.compile(r"([^=]+)=(.*)")
+_EXPORT = "Export its current rows as Parquet, and name those files"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -167,11 +170,6 @@ def _warn_of_doubts(
             f"{len(doubtful):,} files were read as training data though their names may mean "
             f"another split, such as {doubtful[0]}; {naming.remedy}"
         )
-
-
-_NOT_DATA = re.compile(r"(?i)(^|/)(readme|licen[cs]e)[^/]*$|\.(md|crc|py|ya?ml|html|log)$")
-_PARTITION = re.compile(r"([^=]+)=(.*)")
-_EXPORT = "Export its current rows as Parquet, and name those files"
 
 
 class PartitionedFile(File):

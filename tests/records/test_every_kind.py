@@ -149,6 +149,7 @@ CASES |= {
         "source,target,score,stars\n1,2,0,NA\n2,3,1,4\n3,1,2,5\n",
         Gives(RING[1:]),
         {"filter": "stars != 1"},
+        but={"relations": Refuses("Set `relation_column`")},  # as for any third column
     ),
     "a filter on no column": Case(CSV, Refuses("'scores'"), {"filter": "scores > 1"}),
     "a filter on no field": Case(
@@ -311,8 +312,6 @@ def write(folder, files):
 @pytest.mark.parametrize("name", CASES)
 def test_a_table_is_read_as_its_case_says(name, kind, tmp_path):
     case = CASES[name]
-    if "filter" in case.options and kind in EDGE_KINDS:
-        pytest.skip("edge lists take no filter")
     expected = case.expected_of(kind)
     raw = write(tmp_path / "raw", case.files)
 

@@ -22,6 +22,9 @@ from raydata.kinds.tables.preprocessing import Preprocessing, Step, numbers_of
 from raydata.records.table import require_exact_ids
 from raydata.records.vocabulary import Vocabulary, as_ids
 
+#: A task looks up this many rows at once, since each lookup first hashes the whole vocabulary.
+_TASK_ROWS = 1 << 20
+
 
 class IdStep(TypedDict):
     column: str
@@ -47,10 +50,6 @@ class TableContent(TypedDict):
     ids: NotRequired[list[IdStep]]
     #: With ids, the same rows as records of `Encoding`.
     encoded: NotRequired[dict[str, Written]]
-
-
-#: A task looks up this many rows at once, since each lookup first hashes the whole vocabulary.
-_TASK_ROWS = 1 << 20
 
 
 def tidy_ids(column: pa.Array, where: str) -> pa.Array:

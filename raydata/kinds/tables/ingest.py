@@ -355,7 +355,10 @@ def _respelled(target: pa.Array, target_map: dict[str, str], tally: RowTally) ->
 
 def _refuse_infinities(column: pa.Array, name: str, data: DataFile) -> None:
     values = column.flatten() if is_list(column.type) else column
-    if pa.types.is_floating(values.type) and (infinite := pc.is_inf(values)).true_count:
+    if not pa.types.is_floating(values.type):
+        return
+    infinite = pc.is_inf(values)
+    if infinite.true_count:
         place = data.place(name, values.filter(infinite)[0].as_py())
         raise InputError(f"{place}: an infinite value. Fix it, or list it in `na_values`.")
 

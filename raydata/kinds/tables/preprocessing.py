@@ -18,6 +18,10 @@ from raydata.kinds.tables.config import TableConfig
 from raydata.records.value_checks import fold_values
 from raydata.records.vocabulary import Vocabulary
 
+#: Distinct values counted in one column. Past that, the rarest are forgotten.
+MAX_COUNTED = 20_000
+_NO_MOMENTS = np.array([[0], [0], [0], [np.inf], [-np.inf]])
+
 
 @final
 class NumberStep(TypedDict):
@@ -40,11 +44,6 @@ class CategoryStep(TypedDict):
 
 
 Step = NumberStep | CategoryStep
-
-
-#: Distinct values counted in one column. Past that, the rarest are forgotten.
-MAX_COUNTED = 20_000
-_NO_MOMENTS = np.array([[0], [0], [0], [np.inf], [-np.inf]])
 
 
 class ColumnSummary(TypedDict, total=False):

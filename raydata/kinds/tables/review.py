@@ -34,6 +34,12 @@ from raydata.records.value_checks import (
     warn_of_rounding,
 )
 
+_MAX_INTEGER_CLASSES = 20
+#: The most columns that get a warning of one sort each.
+_MAX_WARNINGS = 10
+#: Past this, a column's squares can overflow float64.
+_LARGEST_NORMALIZED = 1e140
+
 
 class RowTally(TypedDict):
     """What is known of some rows besides their values."""
@@ -101,9 +107,6 @@ def tally_rows(tally: RowTally, rows: pa.Table, split: str, target: str) -> None
             add_summary(tally["held_out"][name], summarise(column))
 
 
-_MAX_INTEGER_CLASSES = 20
-
-
 def describe_target(
     config: TableConfig, kind: pa.DataType, tally: RowTally, findings: Findings
 ) -> Target:
@@ -144,12 +147,6 @@ def _check_classes(name: str, train: Collection[str], val: set[str], test: set[s
 def _bare(classes: pa.Array) -> pa.Array:
     """Some files end each line, and so its class, with a full stop."""
     return pc.utf8_rtrim(fold_values(classes), ". ")
-
-
-#: The most columns that get a warning of one sort each.
-_MAX_WARNINGS = 10
-#: Past this, a column's squares can overflow float64.
-_LARGEST_NORMALIZED = 1e140
 
 
 class TableReview:
