@@ -306,19 +306,3 @@ def inexact_id(values: np.ndarray) -> float | None:
         return None
     large = values[np.abs(values) >= 2.0 ** (np.finfo(values.dtype).nmant + 1)]
     return float(large[0]) if len(large) else None
-
-
-def merge_spellings(ids: pa.Array) -> pa.Array:
-    return Vocabulary.fit([ids]).entries
-
-
-def number_ids(values: pa.Array, known: pa.Array | int) -> np.ndarray:
-    return Vocabulary(known).numbers(values)
-
-
-def extended(before: pa.Array, ids: pa.Array) -> pa.Array:
-    return Vocabulary(before).extend(Vocabulary(ids)).entries
-
-
-def warn_of_moves(warn: Callable[[str], None], what: str, before: pa.Array, now: pa.Array) -> None:
-    Vocabulary(now).warn_of_moves(Vocabulary(before), what, warn)

@@ -12,7 +12,6 @@ from raydata.core.store.shards import Shard, Shards
 from raydata.formats.columns import array_of, lengths_of
 from raydata.kinds.sequences.config import SequencesConfig
 from raydata.kinds.sequences.content import HELD_OUT, SequenceContent, left_out_of
-from raydata.records.vocabulary import Vocabulary
 
 _COUNT = "count"
 _LATER = "later"
@@ -129,10 +128,3 @@ class Popularity:
         order = np.argsort(-counts, kind="stable")
         self.ids = ids.take(order)
         self.shares = counts[order] / counts.sum()
-
-    def ranks(self, ids: pa.Array) -> np.ndarray:
-        """A tie takes the mean of its ranks, and an item that `train` lacks has infinity."""
-        places = Vocabulary(self.ids).numbers(ids)
-        ahead = np.searchsorted(-self.shares, -self.shares[places], "left")
-        ahead_or_tied = np.searchsorted(-self.shares, -self.shares[places], "right")
-        return np.where(places >= 0, (ahead + ahead_or_tied + 1) / 2, np.inf)

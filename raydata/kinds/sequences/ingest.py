@@ -15,7 +15,7 @@ from raydata.core.io.storage import File
 from raydata.core.order.hashing import digest
 from raydata.core.store.base import Built
 from raydata.core.store.chunks import Written, count_rows, join_splits
-from raydata.core.store.ingestion import Ingestion, Task
+from raydata.core.store.ingestion import Ingestion, Scan, Task
 from raydata.core.store.shards import Shard, Shards
 from raydata.formats.columns import array_of, lengths_of, sort_ids
 from raydata.formats.files import detect, read_here
@@ -76,7 +76,7 @@ class SequenceFiles(NamedTuple):
     events: EventsConfig | None
 
 
-def plan_reading(config: SequencesConfig, run: Ingestion) -> SequenceFiles:
+def sequence_files(config: SequencesConfig, run: Scan) -> SequenceFiles:
     events = config.events
     named = [*config.id_fields, *config.context_fields, *_likely_ids(config)]
     if events and events.time_field:
@@ -154,7 +154,7 @@ def _events_in_lines(table: RoleTable, findings: Findings) -> EventsConfig | Non
 
 
 def build(config: SequencesConfig, run: Ingestion) -> Built[SequenceContent]:
-    files = plan_reading(config, run)
+    files = sequence_files(config, run)
     earlier = EarlierIds(config, run)
     maps, features = _item_tables(config, files.fields, run)
     rules = _rules(config, files.fields, maps, features, run)

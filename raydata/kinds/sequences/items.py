@@ -19,7 +19,7 @@ from raydata.core.io import storage
 from raydata.core.order.hashing import digest
 from raydata.core.store.base import Built
 from raydata.core.store.chunks import SplitWriter, Written, count_rows, join_splits
-from raydata.core.store.ingestion import Ingestion
+from raydata.core.store.ingestion import Ingestion, Scan
 from raydata.core.store.shards import Shard, Shards
 from raydata.formats.arrays import given_files, load_array
 from raydata.formats.columns import (
@@ -90,7 +90,7 @@ class _WrittenItems(TypedDict):
     unknown: dict[str, str]
 
 
-def plan_reading(config: ItemsConfig, run: Ingestion) -> ItemFiles:
+def item_files(config: ItemsConfig, run: Scan) -> ItemFiles:
     named = [name for option in _OPTIONS_THAT_NAME_FIELDS for name in getattr(config, option)]
     if config.semantic_ids and config.semantic_ids.vectors:
         named.append(config.semantic_ids.vectors)
@@ -102,7 +102,7 @@ def plan_reading(config: ItemsConfig, run: Ingestion) -> ItemFiles:
 
 
 def build(config: ItemsConfig, run: Ingestion) -> Built[ItemContent]:
-    fields, table = plan_reading(config, run)
+    fields, table = item_files(config, run)
     writer = _ItemWriter.prepare(config, fields, run.shards)
     results: list[_WrittenItems] = [
         result for _, result in table.map("write", writer, writer.key(), version=2, group="items")

@@ -13,7 +13,6 @@ from raydata.core.errors import ConfigError
 from raydata.core.loader.tensors import to_numpy
 from raydata.kinds.sequences.batches import SequentialModelInputData, SequentialModuleLabelData
 from raydata.kinds.sequences.catalog import BestLeaves
-from raydata.kinds.sequences.source import label_plan
 from raydata.kinds.sequences.store import SequenceStore
 from raydata.records.vocabulary import Vocabulary
 from raydata.tasks.base import require_shape
@@ -45,7 +44,7 @@ class Recommender:
     """
 
     def __init__(self, data: SequenceStore, exclude_seen: bool) -> None:
-        labels = label_plan(data, "train").get(data.item_field)
+        labels = data.label_plan("train").get(data.item_field)
         if labels is None or labels.type == "identity":
             raise ConfigError("A sweep hides items and ranks them. Set `labels: next_item`.")
         self._data = data

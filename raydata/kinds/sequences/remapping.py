@@ -16,7 +16,13 @@ from raydata.core.order.hashing import mix
 from raydata.core.order.positions import BatchSlice
 from raydata.core.store.chunks import ChunkReader
 from raydata.formats.columns import hash_ids, ids_as_text
-from raydata.kinds.sequences.content import HELD_OUT, LEFT_OUT, mapped_values, shift_of, stored_ids
+from raydata.kinds.sequences.content import (
+    HELD_OUT,
+    left_out_of,
+    mapped_values,
+    shift_of,
+    stored_ids,
+)
 from raydata.kinds.sequences.counting import count_held_out
 from raydata.kinds.sequences.recommending import SequenceBatch
 from raydata.kinds.sequences.source import BITS, widened
@@ -175,7 +181,7 @@ def _events(data: SequenceStore, split: str, only_scored: bool) -> Iterator[_Eve
     """A split's events, in their stored order."""
     width = data.item_width
     rule = data.config.split
-    left_out = LEFT_OUT[split] if rule == "leave_one_out" else 0
+    left_out = left_out_of(data.config, split)
     for rows in ChunkReader(data.shards, data.content["splits"][split]).tables():
         histories = Ragged.from_arrow(rows[data.item_field])
         stops = histories.lengths // width - left_out

@@ -19,11 +19,9 @@ from raydata.kinds.sequences.batches import (
     SequentialModelInputData,
     SequentialModuleLabelData,
     items_in_a_row,
-    labels_by_field,
     lay_out,
     random_runs,
 )
-from raydata.kinds.sequences.config import Labels
 from raydata.kinds.sequences.content import HELD_OUT, filled, left_out_of, stored_ids, tensor_types
 from raydata.kinds.sequences.counting import HistoryLayout, count_held_out, count_windows
 
@@ -41,10 +39,6 @@ _COUNTED_CHUNKS = 384
 _CUT, _MASK = range(2)
 
 SequenceBatch = tuple[SequentialModelInputData, SequentialModuleLabelData]
-
-
-def label_plan(store: "SequenceStore", split: str) -> dict[str, Labels]:
-    return labels_by_field(store.config, store.content, split)
 
 
 class SequenceSource(RowSource):
@@ -68,7 +62,7 @@ class SequenceSource(RowSource):
         self._items = store.item_field
         self._user = content["user_field"]
         self._masking = store.masking_token
-        self._labels = label_plan(store, spec.split)
+        self._labels = store.label_plan(spec.split)
         if config.num_negatives and self._items not in self._labels:
             raise ConfigError("`num_negatives` is for each label. Set `labels: next_item`.")
         self._functions = {

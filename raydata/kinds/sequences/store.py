@@ -25,7 +25,7 @@ from raydata.kinds.sequences.catalog import (
     read_catalog,
     usable_items,
 )
-from raydata.kinds.sequences.config import RequestConfig, SequencesConfig
+from raydata.kinds.sequences.config import Labels, RequestConfig, SequencesConfig
 from raydata.kinds.sequences.content import (
     SequenceContent,
     left_out_of,
@@ -228,6 +228,9 @@ class SequenceStore(Store[SequencesConfig, SequenceContent]):
         sample = f"{reader.rows[sampled].sum():,} of {reader.rows.sum():,} histories"
         note = f"Items by how often they occur, in {sample}."
         yield Bars("Popularity", doubling_bins(bins), note)
+
+    def label_plan(self, split: str) -> dict[str, Labels]:
+        return labels_by_field(self.config, self.content, split)
 
     def source(self, spec: EpochSpec) -> SequenceSource:
         return (EventSource if self.config.for_scoring else SequenceSource)(self, spec)

@@ -23,9 +23,9 @@ from raydata.formats.files import columns_of
 from raydata.kinds.sequences.batches import ItemData
 from raydata.kinds.sequences.content import stored_ids
 from raydata.kinds.sequences.counting import read_counts
-from raydata.kinds.sequences.ingest import plan_reading as read_histories
+from raydata.kinds.sequences.ingest import sequence_files
 from raydata.kinds.sequences.item_store import ItemSource, ItemStore
-from raydata.kinds.sequences.items import plan_reading as read_items
+from raydata.kinds.sequences.items import item_files
 from raydata.kinds.sequences.recommending import Recommender, SequenceBatch
 from raydata.kinds.sequences.remapping import IdRemapper, keys_of_events, users_of_scored
 from raydata.kinds.sequences.requests import (
@@ -36,7 +36,6 @@ from raydata.kinds.sequences.requests import (
     in_trained_types,
     unusable_fields,
 )
-from raydata.kinds.sequences.source import label_plan
 from raydata.kinds.sequences.store import RequestStore, SequenceStore
 from raydata.records.table import RoleTable
 from raydata.tasks.base import Column, Outcomes, SelfSupervised
@@ -262,7 +261,7 @@ class SequenceObjective(RecordObjective):
         return pa.table(columns).filter(ranks <= count)
 
     def request_columns(self, job: Job) -> list[Column]:
-        return _columns_read(read_histories(self.data.config, job.ingestion())[1])
+        return _columns_read(sequence_files(self.data.config, job.ingestion()).table)
 
 
 class ItemObjective(RecordObjective):
@@ -337,7 +336,7 @@ class ItemObjective(RecordObjective):
         return pa.table({self.data.content["id_field"]: ids} | self.task.describe(output, len(ids)))
 
     def request_columns(self, job: Job) -> list[Column]:
-        return _columns_read(read_items(self.data.config, job.ingestion())[1])
+        return _columns_read(item_files(self.data.config, job.ingestion()).table)
 
     @property
     def extras(self) -> list[str]:
@@ -346,7 +345,7 @@ class ItemObjective(RecordObjective):
 
 def _tokens_asked(data: SequenceStore) -> int | str | None:
     """What decides which tokens are labels, besides the next item."""
-    labels = label_plan(data, "train").get(data.item_field)
+    labels = data.label_plan("train").get(data.item_field)
     if labels and labels.type == "next_k":
         return labels.next_k if labels.next_k % data.item_width else None
     if labels and labels.type == "function":

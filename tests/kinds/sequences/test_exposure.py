@@ -61,9 +61,9 @@ def test_just_the_seen_events_are_left_out_after_growth_and_any_change_of_split(
         wanted = [
             user in users if "users" in now else (user, film) in events for user, film in scored
         ]
-        found = overlap(today, rival, tmp_path)
-        assert found.seen.tolist() == wanted, now
-        assert not found.doubtful.any()
+        exposure = overlap(today, rival, tmp_path)
+        assert exposure.seen.tolist() == wanted, now
+        assert not exposure.doubtful.any()
         left_out += sum(wanted)
     assert left_out
 
@@ -136,7 +136,8 @@ def test_items_that_a_model_has_seen_are_left_out_after_another_seed(tmp_path):
         options = {"val_ratio": 0.2, "test_ratio": 0.4, "split_seed": seed}
         return ingest(config | options, tmp_path / str(seed))
 
-    rival, today = Untrained(catalogue(80, 0), Price), catalogue(100, 1)
+    rival = Untrained(catalogue(80, 0), Price)
+    today = catalogue(100, 1)
     seen = pd.concat(rival.data.head(100, split).to_pandas() for split in ("train", "val"))
     test = today.head(100, "test").to_pandas()
     flags = overlap(today, rival, tmp_path).seen

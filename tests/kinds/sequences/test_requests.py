@@ -128,7 +128,8 @@ class Reading(torch.nn.Module):
 
     def __init__(self, data, read):
         super().__init__()
-        self.inner, self.read = SASRec(data), read
+        self.inner = SASRec(data)
+        self.read = read
 
     def forward(self, batch):
         self.values = self.read(batch[0].transformed_sequences)

@@ -50,7 +50,9 @@ def ranks_by_brute_force(trained, training_log, log, split):
     popularity = pd.Series([film for films in training for film in films]).value_counts()
     known = {film for films in training for film in films[-WINDOW - 1 :]}
     known = set(DIGITS) if trained.data.item_width > 1 else known
-    (start, stop), tokens, ranks = PERIODS[split], tokens_of(trained.data), []
+    (start, stop) = PERIODS[split]
+    tokens = tokens_of(trained.data)
+    ranks = []
     for events in histories_before(log, stop):
         for event in events[events.time >= start].itertuples():
             history = [film for film in events.film[events.time < event.time] if film in known]
@@ -111,7 +113,8 @@ def held_out_films(log, split):
 
 
 def last_item(sequence, padding_token, masking_token):
-    rows, columns = torch.arange(len(sequence)), (sequence != padding_token).sum(1) - 1
+    rows = torch.arange(len(sequence))
+    columns = (sequence != padding_token).sum(1) - 1
     hidden = sequence.index_put((rows, columns), torch.tensor(masking_token))
     location = torch.stack([rows, columns], 1)
     return raydata.LabelFunctionOutput(hidden, sequence[rows, columns], location)

@@ -56,7 +56,8 @@ def test_digits_are_residual_k_means_and_a_last_one_against_collisions(tmp_path,
     monkeypatch.setattr(semantic, "_BIN_ROWS", 40)
     frame = catalogue()
     store = items(frame, tmp_path)
-    digits, left = np.array([*map(digits_of(store).get, frame["id"])]), np.stack(frame["v"])
+    digits = np.array([*map(digits_of(store).get, frame["id"])])
+    left = np.stack(frame["v"])
     for level in range(2):
         theirs = KMeans(6, n_init=1, random_state=0).fit(left)
         assert digits[:, level].tolist() == theirs.labels_.tolist()
@@ -121,12 +122,16 @@ def test_vectors_that_cannot_be_quantised_are_refused(frame, options, message, t
 def test_a_store_or_a_table_is_the_map_for_text_and_sparse_ids(form, text, tmp_path):
     frame = catalogue(30)
     store = items(frame.assign(id=[f"é{n}" for n in range(30)]) if text else frame, tmp_path / "i")
-    digits, source = digits_of(store), store
+    digits = digits_of(store)
+    source = store
     if form == "list":
         source = pd.DataFrame({"item": list(digits), "sid": map(list, digits.values())})
     elif form != "store":
-        gap, source = "," if form == "columns" else " ", tmp_path / "map.csv"
-        lines = (f"{item},{gap.join(map(str, own))}\n" for item, own in digits.items())
+        gap = "," if form == "columns" else " "
+        source = tmp_path / "map.csv"
+        lines = (
+            f"{item},{gap.join(map(str, semantic_id))}\n" for item, semantic_id in digits.items()
+        )
         source.write_text(("id,a,b,c\n" if form == "columns" else "id,digits\n") + "".join(lines))
     data, rows = histories(list(digits), tmp_path / "h", semantic_id_map={"items": source})
     ((inputs, targets),) = epoch(data, 40, split="test")
@@ -178,9 +183,10 @@ class Forced(torch.nn.Module):
 
 def exhaustive_ranks(model, data, batch, rows, digits, exclude_seen):
     """Each item's digits take a turn as every row's labels."""
-    scores, (inputs, targets) = {}, batch
-    for item, own in digits.items():
-        labels = torch.tensor(own).repeat(len(rows)) + 2
+    scores = {}
+    (inputs, targets) = batch
+    for item, semantic_id in digits.items():
+        labels = torch.tensor(semantic_id).repeat(len(rows)) + 2
         logs = model((inputs, type(targets)({"items": labels}, targets.label_location)))
         scores[item] = (
             logs.log_softmax(1).double().gather(1, labels[:, None]).view(len(rows), -1).sum(1)
@@ -198,11 +204,13 @@ def exhaustive_ranks(model, data, batch, rows, digits, exclude_seen):
 @pytest.mark.parametrize("build", [SemanticSASRec, Forced, SASRec])
 def test_the_beam_search_equals_exhaustive_scoring(build, labels, exclude_seen, tmp_path):
     store = items(catalogue(30), tmp_path / "i")
-    digits, options = digits_of(store), {"semantic_id_map": {"items": store}, "labels": labels}
+    digits = digits_of(store)
+    options = {"semantic_id_map": {"items": store}, "labels": labels}
     data, rows = histories(list(digits), tmp_path / "h", users=12, **options)
     objective = SequenceObjective(data, exclude_seen=exclude_seen)
     torch.manual_seed(0)
-    model, (batch,) = build(data).eval(), epoch(objective.for_evaluation, 12, split="test")
+    model = build(data).eval()
+    (batch,) = epoch(objective.for_evaluation, 12, split="test")
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.normal_(std=0.3)
@@ -213,25 +221,29 @@ def test_the_beam_search_equals_exhaustive_scoring(build, labels, exclude_seen, 
 def test_a_narrow_beam_is_the_plain_algorithm_and_spends_no_place_on_seen_items(tmp_path):
     store = items(catalogue(), tmp_path / "i")
     data, _ = histories(list(digits_of(store)), tmp_path / "h", semantic_id_map={"items": store})
-    catalog, rng = data.catalog("items"), np.random.default_rng(0)
+    catalog = data.catalog("items")
+    rng = np.random.default_rng(0)
     table = {}
 
     def logs(row, prefix):
         return table.setdefault((row, *prefix), np.log(rng.dirichlet(np.ones(data.vocab_size))))
 
     def next_digit(rows, prefixes):
-        return np.stack([logs(*own) for own in zip(rows.tolist(), prefixes.tolist(), strict=True)])
+        return np.stack(
+            [logs(*pair) for pair in zip(rows.tolist(), prefixes.tolist(), strict=True)]
+        )
 
     seen = rng.random((3, 120)) < 0.8
     barred = np.array([row << 32 | leaf for row, leaf in np.argwhere(seen).tolist()])
-    found = catalog.search(next_digit, 3, 4, barred)
+    best = catalog.search(next_digit, 3, 4, barred)
     for row in range(3):
-        new, beam = list(map(tuple, catalog.tokens[~seen[row]].tolist())), {(): 0.0}
+        new = list(map(tuple, catalog.tokens[~seen[row]].tolist()))
+        beam = {(): 0.0}
         for level in range(3):
-            longer = {own[: level + 1] for own in new if own[:level] in beam}
-            scores = {own: beam[own[:-1]] + logs(row, own[:-1])[own[-1]] for own in longer}
+            longer = {path[: level + 1] for path in new if path[:level] in beam}
+            scores = {path: beam[path[:-1]] + logs(row, path[:-1])[path[-1]] for path in longer}
             beam = dict(sorted(scores.items(), key=lambda pair: -pair[1])[:4])
-        assert list(map(tuple, catalog.tokens[found.leaves[found.rows == row]])) == list(beam)
+        assert list(map(tuple, catalog.tokens[best.leaves[best.rows == row]])) == list(beam)
 
 
 def test_random_histories_give_chance_even_to_a_model_that_reads_its_labels(tmp_path):
