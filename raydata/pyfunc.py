@@ -119,10 +119,9 @@ class ServedModel:
             inputs = self._as_declared(inputs)
         table, job = predicting.in_memory(self._saved, inputs, **options)
         # A client sees no warnings, and would take the next file's answer for this one's.
-        if job.findings.rejected and not self._objective.takes_rows:
-            raise InputError(
-                "{source} gave no prediction: {reason}".format(**job.findings.rejected[0])
-            )
+        rejected = job.findings.rejected
+        if rejected and not self._objective.takes_rows:
+            raise InputError("{source} gave no prediction: {reason}".format(**rejected[0]))
         for warning in job.findings.as_warnings():
             warnings.warn(warning, stacklevel=1)
         return table
@@ -165,7 +164,7 @@ def _roots_in(model_config: dict[str, Any]) -> list[str]:
 def _request_columns(schema: Schema) -> list[Column]:
     """Those of the signature of a saved version. A column of lists has no type."""
     columns = [
-        Column(spec["name"], _ARROW_TYPES.get(spec["type"]), spec["required"])
+        Column(spec["name"], _ARROW_TYPES.get(spec["type"]), required=spec["required"])
         for spec in schema.to_dict()
     ]
     # An earlier version that took only a path must still have a use without `roots`.

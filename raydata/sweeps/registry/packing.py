@@ -195,7 +195,7 @@ def mlflow_files(model: SavedModel, objective: Objective, scratch: str) -> Files
         pyfunc.save_model(
             folder,
             loader_module=LOADER_MODULE,
-            signature=_signature(objective, Job(scratch, 1, 0)),
+            signature=_signature(objective, Job(scratch, batch_size=1, num_actors=0)),
             pip_requirements=_requirements(objective.lead.extras, model.facts["packages"]),
             model_config=model_config,
         )

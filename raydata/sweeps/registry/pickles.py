@@ -103,7 +103,7 @@ def _lasting_name(definition: type | FunctionType) -> str | None:
 class ModelPickler(cloudpickle.CloudPickler):
     """Writes raydata's code under names that last."""
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> Any:
         if isinstance(value, Located):
             return str, (str(value),)
         name = _lasting_name(value) if isinstance(value, type | FunctionType) else None
@@ -126,7 +126,9 @@ class ModelUnpickler(pickle.Unpickler):
     def persistent_load(self, key: Any) -> Any:
         """Text that `dumps` has cut where the values of variables were."""
         pieces = json.loads(key)
-        pieces[1::2] = [Filled(f"${{{name}}}", "the model", False) for name in pieces[1::2]]
+        pieces[1::2] = [
+            Filled(f"${{{name}}}", key="the model", is_secret=False) for name in pieces[1::2]
+        ]
         return "".join(pieces)
 
     def find_class(self, module: str, name: str) -> Any:
@@ -157,7 +159,7 @@ class _VariableCollector(cloudpickle.CloudPickler):
         super().__init__(io.BytesIO())
         self.variables: dict[str, str] = {}
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> Any:
         if isinstance(value, Filled):
             self.variables |= value.variables
         return super().reducer_override(value)
@@ -175,7 +177,7 @@ class _CuttingPickler(ModelPickler):
         longest_first = sorted(names_by_value, key=len, reverse=True)
         self._pattern = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
 
-    def persistent_id(self, value: Any) -> str | None:
+    def persistent_id(self, value: object) -> str | None:
         if type(value) is not str or not self._pattern.search(value):
             return None
         pieces = self._pattern.split(value)
@@ -183,14 +185,14 @@ class _CuttingPickler(ModelPickler):
         return json.dumps(pieces)
 
 
-def variables_of(value: Any) -> dict[str, str]:
+def variables_of(value: object) -> dict[str, str]:
     """The values, by their names, of all the variables that `value` names at any depth."""
     collector = _VariableCollector()
     collector.dump(value)
     return collector.variables
 
 
-def dumps(value: Any, variables: dict[str, str]) -> bytes:
+def dumps(value: object, variables: dict[str, str]) -> bytes:
     """A pickle of `value` that holds the names of these variables in place of their values."""
     file = io.BytesIO()
     names_by_value = {text: name for name, text in variables.items() if secrets.is_distinct(text)}
@@ -221,7 +223,7 @@ class _SkeletonPickler(ModelPickler):
             if type(value) in (torch.Tensor, torch.nn.Parameter)
         }
 
-    def persistent_id(self, value: Any) -> str | tuple[str, bool, bool] | None:
+    def persistent_id(self, value: object) -> str | tuple[str, bool, bool] | None:
         if value is self._store:
             return _STORE
         if id(value) in self._keys:

@@ -58,6 +58,8 @@ class PassedThrough:
     """The types of the columns that predictions take over from a CSV file.
 
     They are read as text. Only once all rows are known can it be said whether they are numbers.
+    A table's own rules would not do: they make null of `NA` and numbers of `$5` and `1,5`, and
+    refuse a column with a typo, while these cells must come back as they were written.
     """
 
     def __init__(self) -> None:
@@ -143,7 +145,7 @@ def _require_finite(table: pa.Table, outputs: list[str], path: str, rows_before:
 def in_memory(saved: TrainedModel, inputs: Any, **options: Any) -> tuple[pa.Table, Job]:
     """In this process, for a path, rows, or a column of ids. `options` are those of a `Job`."""
     with roots.scratch_folder() as scratch:
-        job = Job(scratch, saved.facts["batch_size"], 0, **options)
+        job = Job(scratch, saved.facts["batch_size"], num_actors=0, **options)
         if isinstance(inputs, str | os.PathLike):
             tables = list(predictions(saved, storage.absolute(inputs), job))
         else:

@@ -145,6 +145,7 @@ class SavedModel:
 
     @functools.cached_property
     def _scorer(self) -> Any:
+        """What gives the scores of a batch: the torch module, or the estimator as a `Fitted`."""
         if not self.is_torch:
             objective = self.objective()
             assert isinstance(objective, Tabular)

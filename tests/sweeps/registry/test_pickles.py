@@ -2,6 +2,9 @@
 
 import json
 import pickle
+import re
+from collections import Counter
+from pathlib import Path
 
 import pytest
 import torch
@@ -109,6 +112,14 @@ def test_every_name_that_a_released_pickle_can_hold_is_found(released):
             if name in PUBLIC:
                 assert definition is getattr(PUBLIC[name], name)
     assert named("raydata.core.yaml_text", "Located") is Located
+
+
+def test_a_name_is_enough_to_find_a_class():
+    sources = (path.read_text() for path in Path(raydata.__file__).parent.rglob("*.py"))
+    names = Counter(name for text in sources for name in re.findall(r"(?m)^class (\w+)", text))
+    assert [name for name, count in names.items() if count > 1] == []
+    assert names.keys() >= set(pickles.RENAMED.values())
+    assert names.keys().isdisjoint(pickles.RENAMED)
 
 
 def test_a_module_that_a_function_used_still_has_its_members():

@@ -53,9 +53,9 @@ def server(registry, name, folder, roots):
             wait_for(is_up, 180, 0.5)
             yield lambda **body: requests.post(f"{url}/invocations", json=body)
         finally:
-            for one in [*process.children(recursive=True), process]:
+            for member in [*process.children(recursive=True), process]:
                 with contextlib.suppress(psutil.NoSuchProcess):
-                    one.kill()
+                    member.kill()
 
 
 def write_stripes(folder):
@@ -74,14 +74,14 @@ def test_a_pretrained_backbone_is_swept_promoted_and_served_from_another_folder(
     write_stripes(videos := tmp_path / "videos")
     shutil.copytree(ROOT / "tune", tune := tmp_path / "tune")
     initial = shutil.copy(ROOT / ".models/resnet18.a1_in1k/model.safetensors", tune)
-    given = [f"data.index_paths={videos}", "data.size=[48,48]", "data.clip_len=2", "epochs=5"]
-    given += ["num_workers=0", "min_gate_samples=10"]
-    given += [f"model_search_space.resnet.search_grid.weights={initial}", "num_actors=0"]
-    given += ["model_search_space.resnet.search_grid.lr=0.001", "min_test_video_accuracy=0.9"]
+    settings = [f"data.index_paths={videos}", "data.size=[48,48]", "data.clip_len=2", "epochs=5"]
+    settings += ["num_workers=0", "min_gate_samples=10"]
+    settings += [f"model_search_space.resnet.search_grid.weights={initial}", "num_actors=0"]
+    settings += ["model_search_space.resnet.search_grid.lr=0.001", "min_test_video_accuracy=0.9"]
     out = tmp_path / "out"
     registry = tmp_path / "mlflow.db"
     copy_database(registry)
-    overrides = [*given, f"registry_uri={registry}"]
+    overrides = [*settings, f"registry_uri={registry}"]
     report = raydata.sweep(tune / "backbone.yaml", out, overrides=overrides)
     assert report["promoted"] and not report["warnings"]
     shutil.rmtree(tune)
@@ -156,8 +156,8 @@ def test_flags_codes_and_dates_mean_the_same_in_any_type(trained_on, tmp_path):
     saved = raydata.load_model("m@staging", tmp_path / "out")
     wanted = saved.predict(rows["path"])["probability"].to_pylist()
     plain = pd.read_csv(tmp_path / "rows.csv")
-    for given in (frame, plain, plain.astype({"vip": str})):
-        assert model.predict(given)["probability"].tolist() == pytest.approx(wanted)
+    for request in (frame, plain, plain.astype({"vip": str})):
+        assert model.predict(request)["probability"].tolist() == pytest.approx(wanted)
     for other in tmp_path.glob("rows.*"):
         assert saved.predict(other)["probability"].to_pylist() == pytest.approx(wanted)
     with pytest.warns(
@@ -177,8 +177,8 @@ def test_flags_codes_and_dates_mean_the_same_in_any_type(trained_on, tmp_path):
     held_out_then = saved.predict(saved.data.head(999, "test"))["probability"].to_pylist()
     test = test.filter(np.isin(saved.predict(test)["probability"], held_out_then))
     assert later["decision"]["samples"] == len(test)
-    found = saved.predict(test).to_pandas()
-    accuracy = (found["prediction"] == found["label"]).mean()
+    predicted = saved.predict(test).to_pandas()
+    accuracy = (predicted["prediction"] == predicted["label"]).mean()
     assert later["decision"]["holder_test"]["accuracy"] == pytest.approx(accuracy)
 
 
@@ -201,7 +201,7 @@ def test_a_model_keeps_its_transform_and_needs_no_initial_weights_or_says_so(tmp
     assert served(out).predict(frame)["probability_yes"].tolist() == pytest.approx(wanted.tolist())
     assert json.loads(saved.files["model.json"])["format_version"] == 3
 
-    released = {name: own for name, own in saved.files.items() if name != "skeleton.pkl"}
+    released = {name: content for name, content in saved.files.items() if name != "skeleton.pkl"}
     with pytest.raises(raydata.StoreError, match=r"initial\.pt.*If that reads initial weights"):
         raydata.SavedModel(released).predict(frame)
 
