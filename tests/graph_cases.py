@@ -23,7 +23,8 @@ def floats(rng, *shape):
 def plain_graph(seed=0, nodes=60, edges=300, time=None):
     rng = np.random.default_rng(seed)
     data = Data(x=floats(rng, nodes, 3), edge_index=random_edges(rng, nodes, nodes, edges))
-    data.y, data.edge_attr = torch.from_numpy(rng.integers(0, 4, nodes)), floats(rng, edges, 2)
+    data.y = torch.from_numpy(rng.integers(0, 4, nodes))
+    data.edge_attr = floats(rng, edges, 2)
     if time == "node":
         data.time = torch.from_numpy(rng.permutation(nodes))
     if time == "edge":
@@ -32,7 +33,8 @@ def plain_graph(seed=0, nodes=60, edges=300, time=None):
 
 
 def typed_graph(seed=0, time=None, widths=(3, 3)):
-    rng, data = np.random.default_rng(seed), HeteroData()
+    rng = np.random.default_rng(seed)
+    data = HeteroData()
     sizes = {"user": 25, "item": 40}
     for (name, count), width in zip(sizes.items(), widths, strict=True):
         data[name].x = floats(rng, count, width)

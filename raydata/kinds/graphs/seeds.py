@@ -14,7 +14,7 @@ from raydata.kinds.graphs.config import GraphConfig
 from raydata.kinds.graphs.graph import Chunks, NodesOrEdges, Rows, StoredSeeds, put_rows
 from raydata.kinds.graphs.inputs import GraphInput, NodeInput
 from raydata.records.edges import read_ids
-from raydata.records.splits import NO_SPLIT, VAL, Splits
+from raydata.records.splits import NO_SPLIT, VAL, SplitKeys, Splits
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,10 @@ def split_seeds(
         (seeds,) = run.each(functools.partial(_split_edges, run.shards, choice.splits), [owner])
     else:
         seeds = _put(run.shards, _split_nodes(run.shards, choice.splits, owner, listed))
-    choice.splits.require_filled(seeds, choice.of, also=())
+    splits = choice.splits
+    if choice.of == "edges" and "time" in owner:  # another seed would be no remedy
+        splits = replace(splits, keys=SplitKeys(seed=None))
+    splits.require_filled(seeds, choice.of, also=())
     if not seeds:
         raise InputError(f"None of the {choice.of} is in any split. Check the splits.")
     return {"of": choice.of, "type": choice.type, "splits": seeds}

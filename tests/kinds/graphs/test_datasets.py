@@ -105,10 +105,10 @@ def test_mag_is_what_pyg_reads(tmp_path):
         assert np.array_equal(array(data, "x", nodes), theirs[nodes["name"]].x)
     assert sorted(data.graph.split("val")) == np.flatnonzero(theirs["paper"].val_mask).tolist()
     assert raydata.verify(data.uri) == []
-    own = tmp_path / "ogb/ogbn_mag"  # as OGB's own package lays it out
-    shutil.copytree(raw, own / "raw")
-    (own / "raw/split").rename(own / "split")
-    assert named("ogbn-mag", own.parent).fingerprint == data.fingerprint
+    as_ogb = tmp_path / "ogb/ogbn_mag"  # as OGB's own package lays it out
+    shutil.copytree(raw, as_ogb / "raw")
+    (as_ogb / "raw/split").rename(as_ogb / "split")
+    assert named("ogbn-mag", as_ogb.parent).fingerprint == data.fingerprint
 
 
 def assert_same_as_pyg(data, theirs):
@@ -146,7 +146,8 @@ def test_a_planetoid_file_cannot_run_code(tmp_path):
 
 
 def test_movielens_is_what_pyg_reads_and_is_split_by_time(public, tmp_path):
-    source, raw = public / "interactions/ml-latest-small", tmp_path / "ml/raw/ml-latest-small"
+    source = public / "interactions/ml-latest-small"
+    raw = tmp_path / "ml/raw/ml-latest-small"
     raw.mkdir(parents=True)
     movies = (source / "movies.csv").read_text().splitlines()[:400]
     known = {line.partition(",")[0] for line in movies}
@@ -158,15 +159,16 @@ def test_movielens_is_what_pyg_reads_and_is_split_by_time(public, tmp_path):
     data = named("MovieLens", tmp_path / "ml", title_model=str(MODEL))
     theirs = datasets.MovieLens(str(tmp_path / "ml"), model_name=str(MODEL))[0]
     assert np.allclose(array(data, "x"), theirs["movie"].x, atol=1e-5)
-    rates, order = theirs["rates"], theirs["rates"].time.argsort(stable=True)
+    rates = theirs["rates"]
+    order = theirs["rates"].time.argsort(stable=True)
     bounds = [int(share * len(order)) for share in (0.8, 0.9)]
     for split, edges in zip(("train", "val", "test"), order.tensor_split(bounds), strict=True):
         folder = f"{data.uri}/MovieLens-{split}-partitions"
         slices = [torch.load(f"{folder}/partition{i}.pt", weights_only=True) for i in range(2)]
-        found = {key: torch.cat([piece[key] for piece in slices], -1) for key in slices[0]}
-        assert torch.equal(found["edge_label_index"], rates.edge_index[:, edges])
-        assert torch.equal(found["edge_label"], rates.edge_label[edges])
-        assert torch.equal(found["edge_label_time"], rates.time[edges] - 1)
+        exported = {key: torch.cat([piece[key] for piece in slices], -1) for key in slices[0]}
+        assert torch.equal(exported["edge_label_index"], rates.edge_index[:, edges])
+        assert torch.equal(exported["edge_label"], rates.edge_label[edges])
+        assert torch.equal(exported["edge_label_time"], rates.time[edges] - 1)
     assert epoch(data, 512, split="test")[0]["rates"].edge_label_index.shape == (2, 512)
     assert raydata.verify(data.uri) == []
 

@@ -1,6 +1,8 @@
-"""The exported folders, against PyG's own partitioner and stores."""
+"""The exported folders, against PyG's own partitioner and stores, and the lock on them."""
 
 import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ from helpers import cli, ingest, plain
 from torch_geometric.distributed import LocalFeatureStore, LocalGraphStore
 
 import raydata
-from raydata.kinds.graphs import torch_file
+from raydata.kinds.graphs import export, torch_file
 
 GRAPHS = {
     "plain": plain_graph,
@@ -35,7 +37,8 @@ def test_the_same_assignment_gives_what_pyg_writes(name, tmp_path, monkeypatch):
     graph = GRAPHS[name]()
     assignment = np.random.default_rng(1).integers(0, 3, graph.num_nodes)
     cut(graph, tmp_path / "ours", assignment=assignment, chunk_edges=50)
-    ours, theirs = tmp_path / "ours/g-partitions", tmp_path / "theirs"
+    ours = tmp_path / "ours/g-partitions"
+    theirs = tmp_path / "theirs"
     pyg_partition(graph, assignment, 3, theirs, monkeypatch)
     files = sorted(path.relative_to(theirs) for path in theirs.rglob("*.pt"))
     assert files == sorted(path.relative_to(ours) for path in ours.rglob("*.pt"))
@@ -59,8 +62,8 @@ def test_pygs_stores_load_every_part(name, tmp_path):
         edges += sum(len(structure.get_edge_index(a)[0]) for a in structure.get_all_edge_attrs())
         for group in getattr(graph, "node_types", [None]):
             x = features.get_tensor(group_name=group, attr_name="x", index=None)
-            own = torch.from_numpy(data.node_parts(group) == part)
-            assert torch.equal(x, (graph[group] if group else graph).x[own])
+            in_part = torch.from_numpy(data.node_parts(group) == part)
+            assert torch.equal(x, (graph[group] if group else graph).x[in_part])
             nodes += len(x)
     assert (nodes, edges) == (graph.num_nodes, graph.num_edges)
     assert raydata.verify(tmp_path) == []
@@ -132,7 +135,73 @@ def test_fewer_parts_leave_no_file_of_the_earlier_export(tmp_path):
 def test_written_tensors_are_what_torch_reads(dtype, tmp_path):
     array = (np.arange(24).reshape(2, 3, 4) % 5).astype(dtype)
     torch_file.save(str(tmp_path / "a.pt"), {("é", 1): array, "none": None, "empty": array[:0]})
-    found = torch.load(tmp_path / "a.pt", weights_only=True, mmap=True)
-    assert np.array_equal(found["é", 1], array)
-    assert found["none"] is None
-    assert found["empty"].shape == (0, 3, 4)
+    loaded = torch.load(tmp_path / "a.pt", weights_only=True, mmap=True)
+    assert np.array_equal(loaded["é", 1], array)
+    assert loaded["none"] is None
+    assert loaded["empty"].shape == (0, 3, 4)
+
+
+def cut_at_random(out, seed):
+    config = {"kind": "graph", "data": plain_graph(), "method": "random", "num_parts": 3}
+    return ingest(config | {"seed": seed}, out)
+
+
+@pytest.mark.slow
+def test_an_ingest_waits_for_the_export_of_another(tmp_path, monkeypatch):
+    monkeypatch.setattr(export, "_RENEW_SECONDS", 0.05)
+    write = export.write
+    writers = []
+    second_arrived = threading.Event()
+    has_rivals = export.ExportLock._has_rivals
+    first_writes = threading.Event()
+
+    def watched_rivals(self):
+        if rivals := has_rivals(self):
+            second_arrived.set()
+        return rivals
+
+    def paused_write(root, files):
+        """The first ingest stops halfway, until the second has met the lock or has written."""
+        writers.append(threading.get_ident())
+        if len(writers) == 2:
+            first_writes.set()
+            assert second_arrived.wait(60)
+        elif len(set(writers)) == 2:
+            second_arrived.set()
+        return write(root, files)
+
+    monkeypatch.setattr(export.ExportLock, "_has_rivals", watched_rivals)
+    monkeypatch.setattr(export, "write", paused_write)
+    with ThreadPoolExecutor(2) as pool:
+        first = pool.submit(cut_at_random, tmp_path, 1)
+        assert first_writes.wait(60)
+        second = pool.submit(cut_at_random, tmp_path, 2)
+    assert writers == [writers[0]] * 4 + [writers[-1]] * 4
+    assert raydata.open(tmp_path).fingerprint == second.result().fingerprint
+    assert first.result().fingerprint != second.result().fingerprint
+    assert raydata.verify(tmp_path) == []
+
+
+def test_the_ticket_of_a_dead_ingest_expires(tmp_path, monkeypatch):
+    monkeypatch.setattr(export, "_DEAD_SECONDS", 0.1)
+    cut_at_random(tmp_path, 1)
+    (tmp_path / "export-lock/dead").touch()
+    cut_at_random(tmp_path, 2)
+    assert raydata.verify(tmp_path) == []
+    assert not list((tmp_path / "export-lock").iterdir())
+
+
+def test_an_ingest_that_lost_the_lock_publishes_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(export, "_RENEW_SECONDS", 1000)
+    write = export.write
+
+    def write_after_takeover(root, files):
+        for ticket in (tmp_path / "export-lock").iterdir():
+            ticket.unlink()
+        return write(root, files)
+
+    monkeypatch.setattr(export, "write", write_after_takeover)
+    with pytest.raises(raydata.RunError, match="took over"):
+        cut_at_random(tmp_path, 1)
+    assert not (tmp_path / "manifest.json").exists()
+    assert not (tmp_path / "graph-partitions/META.json").exists()

@@ -27,26 +27,28 @@ def store(out, **config):
 
 def config_of(form, edges, times):
     """Every way in which an edge comes to have a mirror."""
-    one = {"path": edges} | ({} if times is None else {"times": times})
+    entry = {"path": edges} | ({} if times is None else {"times": times})
     if form == "both ways":
-        one = {key: np.concatenate([own, own]) for key, own in one.items()}
-        one["path"][len(edges) :] = edges[:, ::-1]
+        entry = {key: np.concatenate([array, array]) for key, array in entry.items()}
+        entry["path"][len(edges) :] = edges[:, ::-1]
     if form.startswith("mirrored"):
-        one["add_reverse"] = True
+        entry["add_reverse"] = True
     if form == "mirrored with labels":
-        one["labels"] = np.arange(len(edges))
+        entry["labels"] = np.arange(len(edges))
     if form == "reversed":
-        return {"edges": [one | {"type": BUYS, "add_reverse": True}], "seed_type": BUYS}
+        return {"edges": [entry | {"type": BUYS, "add_reverse": True}], "seed_type": BUYS}
     if form == "given reverse":
-        back = {key: own[::-1] for key, own in one.items()} | {"path": edges[::-1, ::-1]}
+        back = {key: array[::-1] for key, array in entry.items()} | {"path": edges[::-1, ::-1]}
         sold = back | {"type": ["item", "sold", "user"]}
-        return {"edges": [one | {"type": BUYS}, sold], "seed_type": BUYS}
-    return {"edges": one, "seed_type": "edges"}
+        return {"edges": [entry | {"type": BUYS}, sold], "seed_type": BUYS}
+    return {"edges": entry, "seed_type": "edges"}
 
 
 def facts(batch, timed):
     """What the batch's seeds say and what its messages say, whichever way they point."""
-    typed, seeds, messages = isinstance(batch, HeteroData), [], []
+    typed = isinstance(batch, HeteroData)
+    seeds = []
+    messages = []
 
     def read(store, index, times):
         names = store._key[::2] if typed else (None, None)
@@ -77,7 +79,8 @@ def facts(batch, timed):
 )
 def test_no_held_out_edge_or_target_passes_messages(seed, form, strategy, fanouts, disjoint, ranks):
     rng = np.random.default_rng(seed)
-    edges, times = rng.integers(14, size=(90, 2)), rng.integers(30, size=90) if strategy else None
+    edges = rng.integers(14, size=(90, 2))
+    times = rng.integers(30, size=90) if strategy else None
     options = {"val_ratio": 0.25, "test_ratio": 0.25, "num_neighbors": fanouts}
     options |= {"disjoint": disjoint, "temporal_strategy": strategy or "uniform"}
     timed = strategy in ("uniform", "last")
@@ -91,14 +94,14 @@ def test_no_held_out_edge_or_target_passes_messages(seed, form, strategy, fanout
             for split in HELD_OUT
         }
     seeds = {
-        split: {fact for rank in own for found, _ in rank for fact in found}
+        split: {fact for rank in own for seen, _ in rank for fact in seen}
         for split, own in passes.items()
     }
     for split, own in passes.items():
         held_out = set().union(*(seeds[name] for name in HELD_OUT[split]))
         for step in zip(*own, strict=True):
-            targets = {fact for found, _ in step for fact in found}
-            assert not {fact for _, found in step for fact in found} & (held_out | targets)
+            targets = {fact for seen, _ in step for fact in seen}
+            assert not {fact for _, seen in step for fact in seen} & (held_out | targets)
     assert any(messages for _, messages in passes["test"][0])
 
 
@@ -111,8 +114,8 @@ def test_every_other_edge_does_pass_messages(split, fanout, tmp_path):
     pairs = graph.edge_index.min(0).values * 60 + graph.edge_index.max(0).values
     held_out = torch.cat([pairs[data.graph.split(name).copy()] for name in HELD_OUT[split]])
     for batch in epoch(data, 20, split=split):
-        own = pairs[data.graph.split(split)[batch.input_id]]
-        visible = graph.edge_index[1, ~torch.isin(pairs, torch.cat([held_out, own]))]
+        of_batch = pairs[data.graph.split(split)[batch.input_id]]
+        visible = graph.edge_index[1, ~torch.isin(pairs, torch.cat([held_out, of_batch]))]
         seeds = batch.n_id[: batch.num_sampled_nodes[0]]
         wanted = torch.bincount(visible, minlength=60)[seeds].clamp(max=fanout % 1000)
         assert torch.equal(torch.bincount(batch.edge_index[1], minlength=len(seeds)), wanted)
@@ -131,7 +134,8 @@ def test_the_visible_neighbours_are_equally_likely(test_ratio, tmp_path):
 
 
 def test_a_mirror_is_shown_and_a_likely_one_is_a_question(tmp_path):
-    graph, options = typed_graph(), {"seed_type": BUYS, "test_ratio": 0.5, "num_neighbors": [-1]}
+    graph = typed_graph()
+    options = {"seed_type": BUYS, "test_ratio": 0.5, "num_neighbors": [-1]}
     assert store(tmp_path, data=graph, **options).report["warnings"] == []
     graph["sold"].edge_index = graph["buys"].edge_index.flip(0)
     assert "'sold' mirrors 'buys'" in store(tmp_path, data=graph, **options).report["guesses"][0]
@@ -159,23 +163,25 @@ def test_negatives_keep_their_source_and_are_no_edges(sampling, time, tmp_path):
     edges = list(map(tuple, graph["buys"].edge_index.T.tolist()))
 
     def drawn(split, count, ranks=1, **more):
-        found = {}
+        by_edge = {}
         for rank in range(ranks):
             for batch in epoch(data, 6, split=split, rank=rank, world_size=ranks, **more):
-                own = batch["buys"]
-                users = batch["user"].n_id[own.edge_label_index[0]].view(1 + count, -1)
-                items = batch["item"].n_id[own.edge_label_index[1]].view(1 + count, -1)
+                buys = batch["buys"]
+                users = batch["user"].n_id[buys.edge_label_index[0]].view(1 + count, -1)
+                items = batch["item"].n_id[buys.edge_label_index[1]].view(1 + count, -1)
                 assert (
-                    own.edge_label.tolist() == [1] * own.batch_size + [0] * own.batch_size * count
+                    buys.edge_label.tolist()
+                    == [1] * buys.batch_size + [0] * buys.batch_size * count
                 )
                 assert (users == users[0]).all()
                 assert torch.equal(batch["item"].x, graph["item"].x[batch["item"].n_id])
-                for at, edge in enumerate(own.positive_label.tolist()):
+                for at, edge in enumerate(buys.positive_label.tolist()):
                     assert edges[edge] == (users[0, at], items[0, at])
-                    found[edge] = [(edges[edge][0], item) for item in items[1:, at].tolist()]
-        return found
+                    by_edge[edge] = [(edges[edge][0], item) for item in items[1:, at].tolist()]
+        return by_edge
 
-    train, test = drawn("train", 3, drop_last=False), drawn("test", 30)
+    train = drawn("train", 3, drop_last=False)
+    test = drawn("test", 30)
     in_training = set(itertools.chain(*train.values()))
     assert not in_training & {edges[edge] for edge in train}
     assert in_training & {edges[edge] for edge in test}  # or training could tell them by absence

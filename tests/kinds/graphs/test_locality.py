@@ -21,7 +21,8 @@ def test_each_seed_comes_once_and_lanes_take_all_that_they_can_of_their_own(size
     spec = EpochSpec(
         split="train", seed=1, global_batch_size=batch, shuffle=shuffle, drop_last=False
     )
-    total, count = sum(sizes), len(sizes)
+    total = sum(sizes)
+    count = len(sizes)
     order = GroupLanes(np.array(sizes), spec).indices(3, np.arange(total))
     assert sorted(order) == list(range(total))
     lanes = np.concatenate(
@@ -37,7 +38,8 @@ def test_each_seed_comes_once_and_lanes_take_all_that_they_can_of_their_own(size
 @pytest.fixture(scope="module")
 def stores(tmp_path_factory):
     """The training nodes crowd into a few of the communities."""
-    edges, features = communities(0), np.arange(8000, dtype=np.float32).reshape(-1, 2)
+    edges = communities(0)
+    features = np.arange(8000, dtype=np.float32).reshape(-1, 2)
     config = {"kind": "graph", "edges": edges, "num_parts": 8, "num_neighbors": [3, 3]}
     parts = ingest(config, tmp_path_factory.mktemp("first")).node_parts()
     train = np.random.default_rng(0).random(4000) < np.where(parts < 2, 0.6, 0.3)
@@ -45,7 +47,8 @@ def stores(tmp_path_factory):
     options = {"none": {}, "parts": {"locality": "parts"}}
     options["uneven"] = {"locality": "parts", "assignment": parts}
     return {
-        name: ingest(config | own, tmp_path_factory.mktemp(name)) for name, own in options.items()
+        name: ingest(config | settings, tmp_path_factory.mktemp(name))
+        for name, settings in options.items()
     }
 
 
@@ -57,9 +60,9 @@ def shares(data, rank, world_size):
     owner = data.node_parts() * world_size // 8
     seeds = np.concatenate([owner[batch.n_id[: batch.batch_size]] for batch in batches])
     nodes = np.concatenate([owner[batch.n_id] for batch in batches])
-    found = loader.stats["local_seed_share"], loader.stats["local_node_share"]
-    assert found == pytest.approx((np.mean(seeds == rank), np.mean(nodes == rank)))
-    return found
+    reported = loader.stats["local_seed_share"], loader.stats["local_node_share"]
+    assert reported == pytest.approx((np.mean(seeds == rank), np.mean(nodes == rank)))
+    return reported
 
 
 @pytest.mark.parametrize("world_size", [2, 4, 8])
@@ -76,11 +79,12 @@ def test_uneven_parts_are_told_and_lose_no_seed(stores):
     assert "so a rank may take as few as" in data.report["warnings"][0]
     seeds = torch.cat([b.n_id[: b.batch_size] for b in epoch(data, 64, drop_last=False)])
     assert seeds.sort().values.tolist() == data.graph.split("train").tolist()
-    assert len({own.fingerprint for own in stores.values()}) == 3
+    assert len({store.fingerprint for store in stores.values()}) == 3
 
 
 def test_seed_edges_go_with_their_targets_in_a_graph_of_several_types(tmp_path):
-    graph, parts = typed_graph(), {"user": np.zeros(25, int), "item": np.arange(40) % 2}
+    graph = typed_graph()
+    parts = {"user": np.zeros(25, int), "item": np.arange(40) % 2}
     config = {"kind": "graph", "data": graph, "assignment": parts, "locality": "parts"}
     data = ingest(config | {"seed_type": ["user", "buys", "item"]}, tmp_path)
     batches = epoch(data, 12, rank=1, world_size=2)

@@ -55,7 +55,8 @@ def test_typed_batches_follow_each_relations_fanout(tmp_path):
     for batch in epoch(store(graph, tmp_path, seed_type="item", num_neighbors=fanouts), 5):
         assert batch["item"].batch_size == 5
         for name in graph.edge_types:
-            (sources, targets), edges = batch[name].edge_index, batch[name].e_id
+            (sources, targets) = batch[name].edge_index
+            edges = batch[name].e_id
             ends = torch.stack([batch[name[0]].n_id[sources], batch[name[2]].n_id[targets]])
             assert torch.equal(ends, graph[name].edge_index[:, edges])
         assert batch["sold"].num_sampled_edges[0] == batch["like"].num_sampled_edges[1] == 0
@@ -78,12 +79,13 @@ def test_nothing_later_than_a_seed_node_is_sampled(tmp_path):
 def test_seed_edges_see_only_their_past(strategy, tmp_path):
     graph = plain_graph(time="edge")
     options = {"seed_type": "edges", "test_ratio": 0.2, "temporal_strategy": strategy}
-    data, seen = store(graph, tmp_path, num_neighbors=[2, 2], **options), []
+    data = store(graph, tmp_path, num_neighbors=[2, 2], **options)
+    seen = []
     for batch in epoch(data, 7, split="test"):
         times = batch.edge_label_time
         seen += (times + 1).tolist()
-        own = graph.edge_time.argsort()[times + 1]
-        assert torch.equal(batch.n_id[batch.edge_label_index], graph.edge_index[:, own])
+        seeds = graph.edge_time.argsort()[times + 1]
+        assert torch.equal(batch.n_id[batch.edge_label_index], graph.edge_index[:, seeds])
         assert (batch.edge_time <= times[batch.batch[batch.edge_index[1]]]).all()
         if strategy == "last":
             into = graph.edge_time[graph.edge_index[1] == batch.n_id[0]]
@@ -135,8 +137,8 @@ def test_parts_with_their_halos_cover_the_graph(tmp_path):
 @pytest.mark.parametrize("disjoint", [False, True])
 def test_any_number_of_threads_gives_the_same_batches(disjoint, tmp_path):
     data = store(typed_graph(), tmp_path, num_neighbors=[3, 2], disjoint=disjoint)
-    one, *others = (plain(epoch(data, 2, num_actors=threads)) for threads in (1, 2, 5))
-    assert others == [one, one]
+    first, *others = (plain(epoch(data, 2, num_actors=threads)) for threads in (1, 2, 5))
+    assert others == [first, first]
 
 
 def test_neighbours_are_drawn_by_weight_as_numpy_draws_them(tmp_path):
@@ -199,7 +201,8 @@ def test_a_loader_goes_over_all_nodes_of_any_type_and_resumes_from_a_copy(tmp_pa
 
 
 def test_fixed_neighbours_are_the_same_in_every_batch(tmp_path):
-    data, seen = store(plain_graph(), tmp_path, num_neighbors=[2, 2], fixed_neighbors=True), {}
+    data = store(plain_graph(), tmp_path, num_neighbors=[2, 2], fixed_neighbors=True)
+    seen = {}
     for batch in epoch(data, 7) + epoch(data.with_options(disjoint=True), 4, seed=3):
         for place in batch.edge_index[1].unique():
             edges = batch.e_id[batch.edge_index[1] == place].tolist()

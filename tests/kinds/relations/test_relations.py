@@ -68,31 +68,34 @@ def test_split_and_negative_rules_hold_on_dense_graphs(
     options |= {"ratios": [0.6, 0.2, 0.2], "symmetric": ["p"], "reverse": True, "chunk_edges": 30}
     data = store(tmp_path_factory.mktemp("kg"), triples, **options)
     splits = {split: triples_of(data, data.positives(split)) for split in data.splits}
-    closed = {split: set(own) | mirrors(own, "p") for split, own in splits.items()}
+    closed = {
+        split: set(positives) | mirrors(positives, "p") for split, positives in splits.items()
+    }
     everything = set(triples) | mirrors(triples, "p")
     assert set().union(*closed.values()) == everything
     assert sum(map(len, closed.values())) == len(everything)
     assert sorted(triples_of(data, data.adjacency())) == sorted(closed["train"])
     alone = Counter()
-    for split, own in splits.items():
+    for split, positives in splits.items():
         forbidden = closed["train"] if split == "train" else everything
-        found = list(samples(data, epoch(data, size, split=split)))
-        assert not {triple for triple, _, target in found if not target} & forbidden
+        loaded = list(samples(data, epoch(data, size, split=split)))
+        assert not {triple for triple, _, target in loaded if not target} & forbidden
         for back in (False, True):
-            assert sorted(t for t, b, target in found if target and b == back) == sorted(own)
+            assert sorted(t for t, b, target in loaded if target and b == back) == sorted(positives)
             expected = Counter()
-            for head, relation, tail in own:
+            for head, relation, tail in positives:
                 options = {(n, relation, tail) if back else (head, relation, n) for n in range(6)}
                 expected[tail if back else head, relation] += negatives * bool(options - forbidden)
                 alone[back] += not options - forbidden
-            drawn = [(t[2 * back], t[1]) for t, b, target in found if not target and b == back]
+            drawn = [(t[2 * back], t[1]) for t, b, target in loaded if not target and b == back]
             assert Counter(drawn) == expected
     assert data.report["counts"]["positives_without_negatives"] == alone[False]
     assert data.report["counts"]["backward_positives_without_negatives"] == alone[True]
 
 
 def test_no_edge_changes_its_split_when_the_data_grows(tmp_path):
-    triples, options = random_triples(0, 900, 400), {"ratios": [0.8, 0.1, 0.1], "symmetric": True}
+    triples = random_triples(0, 900, 400)
+    options = {"ratios": [0.8, 0.1, 0.1], "symmetric": True}
     small = store(tmp_path / "a", triples[:300], **options)
     large = store(tmp_path / "b", triples[::-1], **options)
     for split, share in zip(("train", "val", "test"), options["ratios"], strict=True):
@@ -108,7 +111,8 @@ def test_training_negatives_are_fresh_and_held_out_ones_are_fixed(tmp_path):
         return Counter(triple for triple, _, target in samples(data, batches) if not target)
 
     loader = raydata.Loader(data, 16)
-    first, second = negatives(loader), negatives(loader)
+    first = negatives(loader)
+    second = negatives(loader)
     assert (first & second).total() < first.total() / 4
     other = epoch(data, 7, split="val", seed=5, shuffle=True)
     assert negatives(other) == negatives(epoch(data, 16, split="val"))
@@ -208,8 +212,10 @@ def test_public_graphs_load_with_their_given_splits(name, nodes, mirrored, publi
     data = ingest({"kind": "relations", "triples": folder, "negative_sampling": "degree"}, tmp_path)
     ids = data.node_ids().to_pylist()
     for split, file in {"train": "train", "val": "valid", "test": "test"}.items():
-        found = data.positives(split).items()
-        lines = [f"{ids[a]}\t{key[1]}\t{ids[b]}" for key, ends in found for a, b in ends.T.tolist()]
+        by_type = data.positives(split).items()
+        lines = [
+            f"{ids[a]}\t{key[1]}\t{ids[b]}" for key, ends in by_type for a, b in ends.T.tolist()
+        ]
         assert sorted(lines) == sorted((folder / f"{file}.txt").read_text().splitlines())
     assert len(ids) == nodes
     assert data.report["counts"]["test_mirrors_in_train"] == mirrored
@@ -236,7 +242,8 @@ def test_each_decoder_gives_its_dense_formula(kind, tmp_path):
     graph["user", "views", "item"].edge_index = graph["buys"].edge_index[:, :9]
     data = ingest({"kind": "relations", "data": graph, "reverse": True}, tmp_path)
     nodes = {name: torch.randn(count, 5) for name, count in data.node_counts.items()}
-    decoder, tables = raydata.EdgeDecoder(data, 5, kind), list(nodes.values())
+    decoder = raydata.EdgeDecoder(data, 5, kind)
+    tables = list(nodes.values())
     for batch in epoch(data, 64):
         family = data.families[batch.relation_family_index]
         matrix = DENSE[kind](
@@ -250,14 +257,16 @@ def test_each_decoder_gives_its_dense_formula(kind, tmp_path):
 
 def test_metrics_match_their_definitions(tmp_path):
     data = store(tmp_path, random_triples(3, 500, 15), ratios=[0.6, 0.2, 0.2])
-    table, true = torch.randint(0, 6, (3, 15, 15)).float(), defaultdict(set)
+    table = torch.randint(0, 6, (3, 15, 15)).float()
+    true = defaultdict(set)
     for split in data.splits:
         for relation, ends in enumerate(data.positives(split).values()):
             true[split] |= {(relation, *pair) for pair in ends.T.tolist()}
-    ranks, everything = [], set().union(*true.values())
+    ranks = []
+    everything = set().union(*true.values())
     for edge, end in itertools.product(true["test"], (1, 2)):
         rivals = {(*edge[:end], node, *edge[end + 1 :]) for node in range(15)} - everything
-        ranks.append(stats.rankdata([-table[one] for one in (edge, *rivals)])[0])
+        ranks.append(stats.rankdata([-table[ranked] for ranked in (edge, *rivals)])[0])
 
     def score_all(batch):
         scores = table[batch.relation_type_index]

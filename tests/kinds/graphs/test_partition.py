@@ -29,7 +29,8 @@ def test_parts_are_balanced_and_hold_exactly_the_inputs_edges(method, tmp_path):
     data = cut(edges, tmp_path, {"count": 4100}, num_parts=5, method=method, chunk_edges=9000)
     assert raydata.verify(tmp_path) == []
     assert np.array_equal(stored_edges(data), edges)
-    owner, facts = data.node_parts(), data.report["partition"]
+    owner = data.node_parts()
+    facts = data.report["partition"]
     assert_balanced(np.bincount(owner))
     crossing = owner[edges[0]] != owner[edges[1]]
     assert facts["cut_edges"] == crossing.sum()
@@ -80,7 +81,8 @@ def test_auto_streams_a_graph_that_does_not_fit(tmp_path):
 
 
 def test_hubs_do_not_get_the_search_that_is_quadratic_in_their_degree(tmp_path, monkeypatch):
-    presets, call = [], native.call
+    presets = []
+    call = native.call
 
     def watched(function, *args):
         presets.append(args[4])
@@ -96,7 +98,8 @@ def test_hubs_do_not_get_the_search_that_is_quadratic_in_their_degree(tmp_path, 
 @pytest.mark.parametrize(("present", "absent"), [("kaminpar", "metis"), ("metis", "kaminpar")])
 def test_either_partitioner_serves_alone(present, absent, tmp_path, monkeypatch):
     monkeypatch.setitem(native.PACKAGES, absent, "a_package_without_a_wheel")
-    functions, call = [], native.call
+    functions = []
+    call = native.call
     monkeypatch.setattr(native, "call", lambda *args: functions.append(args[0]) or call(*args))
     edges = communities(3, edges=150_000)
     with pytest.raises(raydata.ConfigError, match=f"`method: {absent}` needs the package"):

@@ -74,7 +74,8 @@ def test_several_types_from_files_with_mirrors(tmp_path):
     entry = {"path": tmp_path / "buys.csv", "type": ["user", "buys", "item"], "add_reverse": True}
     data = graph(tmp_path, edges=[entry | {"time_column": "when"}], num_parts=1)
     whole = data.part(0)
-    forward, back = whole["user", "buys", "item"], whole["item", "rev_buys", "user"]
+    forward = whole["user", "buys", "item"]
+    back = whole["item", "rev_buys", "user"]
     assert forward.edge_index.tolist() == back.edge_index.flip(0).tolist() == [[0, 1, 1], [0, 0, 1]]
     assert back.edge_time.tolist() == [5, 6, 7]
     assert data.node_ids("item").to_pylist() == [1, 9]

@@ -53,8 +53,8 @@ def pairs(data):
 
 def facts(data):
     ids = data.node_ids().to_pylist()
-    found = data.positives().items()
-    return sorted((ids[a], key[1], ids[b]) for key, ends in found for a, b in ends.T.tolist())
+    by_type = data.positives().items()
+    return sorted((ids[a], key[1], ids[b]) for key, ends in by_type for a, b in ends.T.tolist())
 
 
 def warning(data):
