@@ -3,7 +3,8 @@
 A split is given as its *code*, which is its place in `SPLITS`.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Annotated, NamedTuple
@@ -19,6 +20,7 @@ from raydata.core.errors import ConfigError, InputError, suggest
 from raydata.core.order.hashing import mix, unit
 from raydata.core.order.positions import SPLIT_NAMES, SPLITS
 from raydata.formats.columns import TEXT
+from raydata.formats.options import bare_name
 from raydata.formats.values import DATE_TYPE, parse_dates
 
 if TYPE_CHECKING:
@@ -26,6 +28,12 @@ if TYPE_CHECKING:
 
 TRAIN, VAL, TEST = range(len(SPLITS))
 NO_SPLIT = -1
+#: A column with more distinct values than this names no splits.
+MOST_SPLIT_VALUES = 12
+#: What a column of split names is usually called, without case and gaps.
+_SPLIT_HEADER = re.compile(
+    r".*split(name|type)?|(sub|data|eval)?set(name|type)?|partition|fold|usage|traintest"
+)
 
 #: As seconds, this is after the year 5000.
 LARGEST_SECONDS = 1e11
@@ -110,6 +118,32 @@ class Splits:
         conditions = [place < self.test, place >= 1 - self.val]
         return np.select(conditions, [TEST, VAL], TRAIN).astype(np.int8)
 
+    @staticmethod
+    def together(codes: np.ndarray, *keys: np.ndarray) -> np.ndarray:
+        """The codes, with equal samples in the split of the first of them.
+
+        Each of `keys` has a value for every sample, such as its group or a hash of its bytes.
+        Samples are equal if they share one, directly or through others. The rest keep their codes.
+        """
+        groups = [np.unique(key, return_inverse=True)[1] for key in keys]
+        first = np.arange(len(codes))
+        while True:
+            before = first
+            for group in groups:
+                lowest = np.full(len(codes), len(codes))
+                np.minimum.at(lowest, group, first)
+                first = lowest[group]
+            first = first[first]
+            if np.array_equal(first, before):
+                return np.asarray(codes[first])
+
+    @staticmethod
+    def first_apart(codes: np.ndarray, key: np.ndarray) -> tuple[int, int] | None:
+        """The places of two samples that have the same key and lie in different splits, if any."""
+        _, firsts, groups = np.unique(key, return_index=True, return_inverse=True)
+        apart = np.flatnonzero(codes != codes[firsts[groups]])
+        return (int(firsts[groups[apart[0]]]), int(apart[0])) if len(apart) else None
+
     def by_order(self, times: np.ndarray) -> dict[str, np.ndarray]:
         """The places of each split's samples, oldest first. Shares are exact, so ties are cut."""
         order = np.argsort(times, kind="stable")
@@ -161,7 +195,8 @@ class Splits:
         `place` takes the row and the text of a value that is no split, and says where it is.
         """
         texts = column.cast(TEXT)
-        spellings = pc.index_in(pc.utf8_lower(texts), pa.array(SPLIT_NAMES, TEXT))
+        words = pc.utf8_lower(pc.utf8_trim_whitespace(texts))
+        spellings = pc.index_in(words, pa.array(SPLIT_NAMES, TEXT))
         is_unknown = pc.and_(spellings.is_null(), texts.is_valid())
         row = pc.index(is_unknown, True).as_py()
         if row >= 0:
@@ -224,6 +259,53 @@ class Splits:
         quoted = [f"`{key}`" for key in dict.fromkeys([*keys, *other_keys])]
         remedy = f"{samples}, or change {' or '.join(quoted)}" if quoted else samples
         return f"{remedy} (a date counts as seconds since 1970)" if self.has_starts else remedy
+
+
+def named_splits(values: Iterable[object]) -> set[str | None]:
+    """The splits that a column's distinct values name, with None if one of them names none."""
+    words = {str(value).strip().lower() for value in values if value is not None}
+    return {SPLIT_NAMES.get(word) for word in words - {""}}
+
+
+def holds_split_names(name: str, values: Collection[object]) -> bool:
+    """Whether a column with these distinct values may say which split each row is in.
+
+    It takes `train` and another split, or a split under a usual header. So means of transport and
+    a server's environments are no splits. Nor is free text in which the words happen to occur.
+    """
+    if len(values) > MOST_SPLIT_VALUES:
+        return False
+    splits = named_splits(values) - {None}
+    if _SPLIT_HEADER.fullmatch(bare_name(name)):
+        return bool(splits)
+    others = [value for value in values if None in named_splits([value])]
+    return "train" in splits and len(splits) > 1 and len(others) <= len(splits)
+
+
+def choose_split_column(
+    columns: Mapping[str, Collection[object]], where: str, otherwise: str
+) -> str | None:
+    """The column that gives the splits, where no option names one. Doubt is an error.
+
+    Args:
+        columns: the distinct values of each column that has no other role. More than
+            `MOST_SPLIT_VALUES` + 1 need not be collected.
+        where: the file.
+        otherwise: how the kind's config says that the column gives no splits.
+    """
+    holders = [name for name, values in columns.items() if holds_split_names(name, values)]
+    if not holders:
+        return None
+    name = holders[0]
+    has_other_values = None in named_splits(columns[name])
+    if len(holders) == 1 and _SPLIT_HEADER.fullmatch(bare_name(name)) and not has_other_values:
+        return name
+    values = ", ".join(sorted(repr(value) for value in columns[name] if value is not None))
+    respell = "write each value as train, val or test, and " if has_other_values else ""
+    raise InputError(
+        f"{where}: the column {name!r} holds the names of splits ({values}). If it gives the "
+        f"splits, {respell}set `split_column: {name}`. If not, {otherwise}."
+    )
 
 
 def splits_in(config: Config) -> Splits:

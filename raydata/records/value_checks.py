@@ -1,4 +1,4 @@
-"""Warnings that kinds share, of values and options that do not come out as they were meant."""
+"""Rules for values that kinds share: the spellings of a word, and what float32 can hold."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from unicodedata import normalize
@@ -6,12 +6,16 @@ from unicodedata import normalize
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import ArrayLike
 
 from raydata.core.config.base import Config
 
 #: float32 holds every integer up to this, and only some beyond.
 EXACT_IN_FLOAT32 = 1 << 24
 LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+_STEPS_IN_A_SPREAD = 1024
+#: One character, or a code of letters and digits. A numbered word such as `Type2` is no code.
+_CODE = r"^(.|\S*\d\pL\S*|\pL{1,3}[-_]?\d\S*|\S*\p{Ll}\p{Lu}\S*\d\S*)$"
 
 
 def listed(names: Sequence[str], most: int = 12) -> str:
@@ -33,6 +37,34 @@ def warn_of_idle_options(
 def fold_values(values: pa.Array) -> pa.Array:
     """Text in lower case and without padding, with accents joined to their letters."""
     return pc.utf8_normalize(pc.utf8_lower(pc.utf8_trim_whitespace(values)), "NFC")
+
+
+def fold_words(values: pa.Array) -> pa.Array:
+    """A key for each text, which is the same for words that differ only in case or padding.
+
+    Single letters and codes keep their case, since `m` and `M`, or `a1B` and `A1b`, often mean
+    different things. Columns of ids do not go through this at all.
+    """
+    trimmed = pc.utf8_normalize(pc.utf8_trim_whitespace(values), "NFC")
+    return pc.if_else(pc.match_substring_regex(trimmed, _CODE), trimmed, pc.utf8_lower(trimmed))
+
+
+def usual_spellings(counts: Mapping[str, int]) -> dict[str, str]:
+    """For each text the commonest spelling of its word. Of equally common ones, the first in order.
+
+    A spelling without padding goes before any that has some.
+    """
+    ranked = sorted(counts, key=lambda text: (text != text.strip(), -counts[text], text))
+    keys = fold_words(pa.array(ranked, pa.large_string())).to_pylist()
+    usual: dict[str, str] = {}
+    return {text: usual.setdefault(key, text) for text, key in zip(ranked, keys, strict=True)}
+
+
+def show_folded(show: Callable[[str], None], spellings: Mapping[str, str], where: str) -> None:
+    """Say what `usual_spellings` joined, if anything. `where` is as in "the column 'city'"."""
+    joined = [f"{text!r} as {usual!r}" for text, usual in spellings.items() if text != usual]
+    if joined:
+        show(f"in {where}, read {listed(joined, 4)}")
 
 
 def warn_of_lookalikes(
@@ -61,6 +93,18 @@ def warn_of_lookalikes(
             f"values of {where} that differ only in case or padding were kept apart, "
             f"such as {show(first)} and {show(second)}; {remedy}"
         )
+
+
+def float32_centre(mean: ArrayLike, spread: ArrayLike) -> np.ndarray:
+    """What to subtract from columns, in float64, before they become float32. For most it is 0.
+
+    `spread` is the standard deviation, or a quarter of the range where only that is known. A column
+    is centred if float32 has fewer than 1,024 values within one spread of its mean.
+    """
+    rounded = np.clip(mean, -LARGEST_FLOAT32 / 2, LARGEST_FLOAT32 / 2).astype(np.float32)
+    step = np.spacing(np.abs(rounded)).astype(np.float64)
+    is_blurred = np.greater(spread, 0) & np.less(spread, step * _STEPS_IN_A_SPREAD)
+    return np.where(is_blurred, rounded.astype(np.float64), 0)
 
 
 def rounded_integer(values: pa.Array | np.ndarray) -> int | None:

@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 from raydata.core.arrays import distinct
 from raydata.formats.columns import TEXT, has_long_ids, ids_as_text, narrow_ids
 from raydata.formats.options import fold
-from raydata.records.value_checks import fold_values
+from raydata.records.value_checks import fold_values, fold_words
 
 #: How text spells the flags 0 and 1, in any case.
 FLAGS = ("false", "true")
@@ -25,7 +25,7 @@ _INTEGER = r"-?(0|[1-9]\d*)"
 #: As pandas, R and `numpy.savetxt` write whole numbers: 2.0, 1e+05 and 2.000000000000000000e+00.
 _WHOLE_NUMBER = rf"^{_INTEGER}(\.0+|(\.\d+)?[eE]\+\d+)?$"
 
-Match = Literal["id", "category", "label", "exact"]
+Match = Literal["id", "category", "word", "label", "exact"]
 
 
 class Vocabulary:
@@ -41,6 +41,7 @@ class Vocabulary:
             `id`: the same whole number, if all entries are whole numbers. 2 finds "2.0".
             `category`: for a number or a flag, the only entry of the same value. A data frame has
             7, 1.5 and True where a text file had `007`, `1.50` and `TRUE`.
+            `word`: the same, and for text the only entry with the same `fold_words`.
             `label`: the only entry that differs from it just in case or padding.
             `exact`: nothing.
         folded: the entries are in lower case and without padding, so text is looked up that way.
@@ -94,7 +95,7 @@ class Vocabulary:
         numbers = self._by_spelling(values)
         if numbers.null_count > values.null_count and self._may_match(values.type, is_text):
             unknown = pc.unique(values.filter(numbers.is_null()).drop_null())
-            others = self._by_match(unknown)
+            others = self._by_match(unknown, is_text)
             numbers = pc.coalesce(numbers, others.take(pc.index_in(values, unknown)))
         return np.asarray(numbers.fill_null(-1).to_numpy())
 
@@ -162,15 +163,24 @@ class Vocabulary:
         """Whether a value of this type can find an entry that is spelled otherwise."""
         if self._match == "id":
             return TEXT in (id_type, self._ids.type) and self._whole_numbers is not None
-        return self._match == "label" or (self._match == "category" and not is_text)
+        return self._match in ("word", "label") or (self._match == "category" and not is_text)
 
-    def _by_match(self, unknown: pa.Array) -> pa.Array:
+    def _by_match(self, unknown: pa.Array, is_text: bool) -> pa.Array:
         """The number of each of these distinct values, which no entry spells, or a null."""
         if self._match == "label":
             return self._by_key(unknown, fold)
-        if self._match == "category":
+        if self._match == "word" and is_text:
+            return self._by_word(unknown.cast(TEXT))
+        if self._match in ("category", "word"):
             return self._by_key(unknown, _value_of)
         return pc.index_in(_each_whole_number(unknown), self._whole_numbers, skip_nulls=True)
+
+    def _by_word(self, texts: pa.Array) -> pa.Array:
+        words = fold_words(self._ids.cast(TEXT))
+        counted = pc.value_counts(words)
+        shared = counted.field("values").filter(pc.greater(counted.field("counts"), 1))
+        words = pc.if_else(pc.is_in(words, shared), None, words)
+        return pc.index_in(fold_words(texts), words, skip_nulls=True)
 
     def _by_key(self, values: pa.Array, key_of: Callable[[str], Hashable]) -> pa.Array:
         """For each value the only entry with the same key. The key None matches nothing."""

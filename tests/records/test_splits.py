@@ -8,7 +8,15 @@ from raydata.core.errors import ConfigError, InputError
 from raydata.kinds.relations.config import RelationsConfig
 from raydata.kinds.tables.config import TableConfig
 from raydata.kinds.video.config import VideoConfig
-from raydata.records.splits import NO_SPLIT, TEST, TRAIN, VAL, Splits, sample_times
+from raydata.records.splits import (
+    NO_SPLIT,
+    TEST,
+    TRAIN,
+    VAL,
+    Splits,
+    choose_split_column,
+    sample_times,
+)
 
 
 def test_changing_one_ratio_moves_nothing_into_or_out_of_the_other_split():
@@ -57,3 +65,33 @@ def test_splits_speak_in_the_keys_of_their_kind(config_type, options, key):
     splits.require_filled(["train", "val", "test"], "rows")
     with pytest.raises(InputError, match=f"The val split is empty. Add rows, or change `{key}`"):
         splits.require_filled(["train", "test"], "rows")
+
+
+def test_samples_that_share_any_key_take_the_split_of_the_first():
+    codes = np.array([TEST, TRAIN, VAL, TRAIN, VAL])
+    groups = np.array(["a", "b", "b", "c", "d"])
+    contents = np.array([1, 2, 1, 2, 3])
+    joined = Splits.together(codes, groups, contents)
+    assert joined.tolist() == [TEST, TEST, TEST, TEST, VAL]
+    assert Splits.first_apart(codes, contents) == (0, 2)
+    assert Splits.first_apart(joined, contents) is None
+
+
+def test_a_column_of_split_names_is_used_where_its_header_agrees():
+    others = {"transport": ["train", "bus"], "env": ["dev", "test", "prod"], "set": ["A", "B"]}
+    assert choose_split_column(others, "a.csv", "drop it") is None
+    columns = others | {"Data Split": ["Training", " test", None]}
+    assert choose_split_column(columns, "a.csv", "drop it") == "Data Split"
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"phase": ["train", "test"]},
+        {"Usage": ["Training", "PublicTest", "PrivateTest"]},
+        {"split": ["train", "test"], "old_split": ["train", "val"]},
+    ],
+)
+def test_a_doubtful_column_of_split_names_is_asked_about(columns):
+    with pytest.raises(InputError, match=r"a\.csv.*`split_column: \w+`. If not, drop it"):
+        choose_split_column(columns, "a.csv", "drop it")
