@@ -46,7 +46,10 @@ def with_odd_value(text, seed):
 def reasons_told(config, out):
     """Why inputs were refused. Anything but a store or a refusal raises."""
     try:
-        return [item["reason"] for item in ingest(config, out).report["rejected"]]
+        return [
+            item["reason"]
+            for item in ingest({"max_bad_fraction": 0.5} | config, out).report["rejected"]
+        ]
     except (raydata.InputError, raydata.ConfigError) as error:
         return [str(error)]
     except raydata.RunError as error:

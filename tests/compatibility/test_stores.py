@@ -99,4 +99,20 @@ def test_every_documented_name_argument_key_default_and_flag_is_kept(release, he
     stores = [raydata.open(folder) for folder in sorted((here / "stores").iterdir())]
     today = {fact.text for fact in surface.facts(stores)}
     promised = (FOLDER / release / "surface.txt").read_text().splitlines()
-    assert [fact for fact in promised if fact not in today] == []
+    changelog = (Path(__file__).parents[2] / "CHANGELOG.md").read_text()
+    with_defaults = {fact.partition(" is ")[0] for fact in today if fact.endswith(" by default")}
+
+    def is_announced(fact):
+        """A default may change, with a step in the changelog."""
+        option = fact.partition(" is ")[0]
+        return option in with_defaults and f"`{option.rpartition('.')[2]}`" in changelog
+
+    assert [fact for fact in promised if fact not in today and not is_announced(fact)] == []
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_released_store_keeps_the_defaults_of_its_day(release, here, tmp_path):
+    released = raydata.open(here / "stores/video").config
+    assert (released.on_short, released.max_bad_fraction) == ("reject", 0.5)
+    today = raydata.open(ingest(here / "sources/video.yaml", tmp_path).uri).config
+    assert (today.on_short, today.max_bad_fraction) == ("pad", 0.02)

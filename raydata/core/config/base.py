@@ -172,6 +172,8 @@ class Config(BaseModel, metaclass=_Checked):
     synonyms: ClassVar[Mapping[str, str]] = {}
     #: Keys that people bring from other tools, and what to use in their place.
     replaced: ClassVar[Mapping[str, str]] = {}
+    #: Keys whose default has changed, with the first one. A store from before keeps that.
+    earlier_defaults: ClassVar[Mapping[str, object]] = {}
 
     @model_validator(mode="before")
     @classmethod

@@ -4,7 +4,7 @@ import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypedDict, cast
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NotRequired, Self, TypedDict, cast
 
 from typing_extensions import TypeVar
 
@@ -40,6 +40,8 @@ class Manifest(TypedDict):
     kind: str
     #: The keys that the user set. Functions and arrays are only named.
     config: dict[str, Any]
+    #: The keys of `Config.earlier_defaults` that had their new default when it was written.
+    changed_defaults: NotRequired[list[str]]
     splits: dict[str, int]
     content_id: str
     content: Any
@@ -157,8 +159,11 @@ class Store(ABC, Generic[C, Content]):
 
     def stored_config(self) -> C:
         origin = storage.join(self.uri, MANIFEST)
+        changed = self.manifest.get("changed_defaults", ())
+        defaults = self.config_type.earlier_defaults
+        earlier = {key: value for key, value in defaults.items() if key not in changed}
         with without_code():
-            return RawConfig(self.manifest["config"], origin).build(self.config_type)
+            return RawConfig(earlier | self.manifest["config"], origin).build(self.config_type)
 
     def to_dataset(self, split: str = "train") -> "ray.data.Dataset":
         """A split as a `ray.data.Dataset`."""
@@ -217,11 +222,16 @@ class Store(ABC, Generic[C, Content]):
     @functools.cached_property
     def fingerprint(self) -> str:
         """Changes when the samples or the options that shape batches do."""
-        # Defaults are left out, so that an option added in a later release changes nothing. A
+        # A key with its first default is left out, so that a later release changes nothing. A
         # function counts by its name: what it did at ingest is in `content_id`.
-        options = self.config.model_dump(
-            mode="json", include=set(self.batch_options), exclude_defaults=True
-        )
+        config = self.config
+        earlier = config.earlier_defaults
+        steady = set(self.batch_options - earlier.keys())
+        changed = {
+            key for key in self.batch_options - steady if getattr(config, key) != earlier[key]
+        }
+        options = config.model_dump(mode="json", include=steady, exclude_defaults=True)
+        options |= config.model_dump(mode="json", include=changed)
         return digest(self.manifest["content_id"], options)
 
     @property

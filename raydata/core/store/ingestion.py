@@ -162,21 +162,6 @@ class Ingestion(Scan):
             ) from error
         return manifest if manifest["kind"] == kind else None
 
-    def check_budget(self, inputs: int, max_bad_fraction: float) -> None:
-        """Stop if no input is usable, or too many are not."""
-        bad = len(self.rejected)
-        if bad < inputs and bad <= max_bad_fraction * inputs:
-            return
-        shown = "".join(f"\n  {item['source']}: {item['reason']}" for item in self.rejected[:5])
-        headline = (
-            f"None of the {inputs:,} inputs is usable. Fix them or the config."
-            if bad >= inputs
-            else f"{bad:,} of {inputs:,} inputs are unusable, past max_bad_fraction="
-            f"{max_bad_fraction}. Fix them, or raise the limit."
-        )
-        assert self.shards  # the report needs the folder
-        raise RunError(f"{headline}{shown}\nAll are listed in {storage.join(self.uri, REPORT)}.")
-
     def receipts(self, group: str, *, version: int) -> dict[str, Any]:
         """The results of a group's finished tasks whose shards are all whole."""
         names = self._receipts.names(receipt_folder(group, version))
@@ -435,6 +420,7 @@ def _manifest(
         "format_version": version,
         "kind": report["kind"],
         "config": config.model_dump(mode="json", exclude_unset=True),
+        "changed_defaults": list(config.earlier_defaults),
         "splits": report["splits"],
         "content_id": built.content_id,
         "content": built.content,

@@ -14,6 +14,7 @@ from raydata.core.loader import generators, tensors
 from raydata.core.loader.rows import as_row
 from raydata.core.order.positions import BatchSlice, EpochSpec, Shuffle, Stream, positions_of
 from raydata.core.source import LoadStats, SampleSource, load_or_replace
+from raydata.records.budget import check_loader
 
 
 class MapDataset(Protocol):
@@ -122,12 +123,7 @@ class DatasetSource(SampleSource):
             ) from error
 
     def check_budget(self, bad_sources: int, last: dict[str, Any]) -> None:
-        if bad_sources > self._max_bad_fraction * self.total or bad_sources == self.total:
-            raise RunError(
-                f"{bad_sources:,} of {self.total:,} items have failed, past max_bad_fraction="
-                f"{self._max_bad_fraction}. The last was {last['source']}: {last['reason']}. "
-                "Fix them (see `loader.skipped`), or raise the limit."
-            )
+        check_loader(bad_sources, self.total, "items", self._max_bad_fraction, last)
 
     def rows(self, step: int) -> list[dict[str, Any]]:
         """The items of a step as rows."""

@@ -12,6 +12,7 @@ from raydata.core.order.hashing import digest
 from raydata.core.order.positions import SPLIT_NAMES, SPLITS, EpochSpec
 from raydata.core.store.base import Built, Manifest, Store
 from raydata.kinds.datasets.source import DatasetSource, MapDataset
+from raydata.records.budget import MAX_BAD_FRACTION
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -38,7 +39,7 @@ def from_dataset(
     name: str | None = None,
     *,
     skip_errors: type[Exception] | tuple[type[Exception], ...] = (),
-    max_bad_fraction: float = 0.5,
+    max_bad_fraction: float = MAX_BAD_FRACTION,
 ) -> "DatasetStore":
     """Give a map-style dataset to `raydata.Loader`. Nothing is read or written here.
 

@@ -1,6 +1,6 @@
 """The options of the `episodes` kind."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import (
     BeforeValidator,
@@ -28,6 +28,7 @@ from raydata.core.config.base import (
 )
 from raydata.media.config import Augment, ShapeMeta
 from raydata.media.sources import Decoding
+from raydata.records.budget import MAX_BAD_FRACTION
 from raydata.records.splits import Splits
 
 Scaling = Literal["none", "mean_std", "min_max", "quantile"]
@@ -47,6 +48,8 @@ _Seconds = Annotated[tuple[float, ...], Field(min_length=1)]
 
 class EpisodesConfig(Config):
     """Steps of robot episodes."""
+
+    earlier_defaults: ClassVar = {"max_bad_fraction": 0.5}
 
     kind: Annotated[Literal["episodes"], NO_STAGE] = "episodes"
     path: Annotated[Location, NO_STAGE]
@@ -96,8 +99,8 @@ class EpisodesConfig(Config):
     """The most that the cache may take. An ingest that would pass it stops before it starts."""
     decode_timeout_seconds: Annotated[PositiveFloat, NO_STAGE] = 30
     """The deadline for the frames of one camera in one sample."""
-    max_bad_fraction: Annotated[Ratio, NO_STAGE] = 0.5
-    """The share of episodes that may be rejected at ingest, or fail in a loader."""
+    max_bad_fraction: Annotated[Ratio, NO_STAGE] = MAX_BAD_FRACTION
+    """The share of each split's episodes that may be rejected at ingest, or fail in a loader."""
 
     @property
     def splits(self) -> Splits:

@@ -28,6 +28,7 @@ from raydata.kinds.episodes.reading import EpisodeReceipt, read_all, stored_colu
 from raydata.media import cache
 from raydata.media.recordings import Recording
 from raydata.media.sources import Decoding, Indexed, RecordingSummary, index_all
+from raydata.records.budget import InputOutcome, check_ingest
 from raydata.records.value_checks import listed, warn_of_idle_options
 
 _STATISTICS_VERSION = 1
@@ -144,7 +145,9 @@ def build(config: EpisodesConfig, run: Ingestion) -> Built[EpisodeContent]:
     reads = read_all(reader, listing, present, run)
     cameras = Cameras(present, config.decoding, run)
     usable = _usable(episodes, reads, cameras, run)
-    run.check_budget(len(episodes), config.max_bad_fraction)
+    kept = {episode.listed.number for episode in usable}
+    outcomes = [InputOutcome(episode.split, episode.number in kept) for episode in episodes]
+    check_ingest(run, outcomes, config.max_bad_fraction)
 
     features = _features(usable)
     fps = listing.fps or config.fps

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from raydata.core.cluster.isolation import Sandbox
-from raydata.core.errors import RunError
 from raydata.core.io import storage
 from raydata.core.loader import tensors
 from raydata.core.order.positions import BatchSlice, EpochSpec, Shuffle, Stream, positions_of
@@ -21,6 +20,7 @@ from raydata.kinds.episodes.layout import SampleField
 from raydata.kinds.episodes.readers.base import TASK
 from raydata.media.cache import Arena, CacheReader, stored_size
 from raydata.media.crops import CENTRE
+from raydata.records.budget import check_loader
 
 if TYPE_CHECKING:
     from raydata.kinds.episodes.store import EpisodeStore
@@ -199,12 +199,8 @@ class StepSource(SampleSource):
         episodes = self._store.content["episodes"][self.spec.split]
         limit = self._config.max_bad_fraction
         # Damage is to some frames of an episode, so a lone one goes on with the rest.
-        if bad_sources > max(limit * episodes, limit > 0):
-            raise RunError(
-                f"{bad_sources:,} of {episodes:,} episodes have failed, past max_bad_fraction="
-                f"{limit}. The last was {last['source']}: {last['reason']}. "
-                "Fix them (see `loader.skipped`), or raise the limit."
-            )
+        if bad_sources > 1 or not limit:
+            check_loader(bad_sources, episodes, "episodes", limit, last)
 
 
 class StoredStepSource(StepSource, BatchSource):

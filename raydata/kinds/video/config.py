@@ -30,6 +30,7 @@ from raydata.formats.options import TextOptions
 from raydata.media import cache as caching
 from raydata.media.config import Augment, ShapeMeta
 from raydata.media.sources import Decoding
+from raydata.records.budget import MAX_BAD_FRACTION
 from raydata.records.config import Conditions
 from raydata.records.filters import RowFilter
 from raydata.records.splits import Splits
@@ -46,6 +47,7 @@ class VideoConfig(Config):
     """Clips from video files."""
 
     synonyms: ClassVar = {"data_folder": "index_paths", "train_index_paths": "index_paths"}
+    earlier_defaults: ClassVar = {"max_bad_fraction": 0.5, "on_short": "reject"}
 
     kind: Literal["video"] = "video"
     index_paths: Locations = ()
@@ -129,7 +131,7 @@ class VideoConfig(Config):
     """In shuffled passes over `train`, clips of one video that come together, from one decode."""
     clip_sampling: Annotated[Literal["auto", "random", "even"], BATCHES] = "auto"
     """Where clips start. `auto` is random in shuffled passes over `train`, and even elsewhere."""
-    on_short: Annotated[Literal["reject", "loop", "pad"], BATCHES] = "reject"
+    on_short: Annotated[Literal["reject", "loop", "pad"], BATCHES] = "pad"
     """For a video shorter than a clip. `pad` repeats its last frame."""
 
     cache: Annotated[Literal["none", "compact", "raw"], BATCHES] = "none"
@@ -143,14 +145,14 @@ class VideoConfig(Config):
     """`decord` gives the exact pixels of decord with torchvision's resize, and is slower."""
     stream_index: NonNegativeInt | None = None
     """The stream of the file to read; by default the one that FFmpeg finds best."""
-    min_file_bytes: NonNegativeInt = 1024
+    min_file_bytes: NonNegativeInt = 0
     """Smaller files are rejected."""
-    max_file_bytes: PositiveInt = 10**9
-    """Larger files are rejected. Unless it is set, files with segments may have any size."""
+    max_file_bytes: PositiveInt | None = None
+    """Larger files are rejected."""
     decode_timeout_seconds: PositiveFloat = 30
     """The deadline for a clip. Indexing a file gets one more second for each 500 kB."""
-    max_bad_fraction: Ratio = 0.5
-    """The share of videos that may be rejected at ingest, or fail in a loader."""
+    max_bad_fraction: Ratio = MAX_BAD_FRACTION
+    """The share of each split's videos that may be rejected at ingest, or fail in a loader."""
 
     @property
     def splits(self) -> Splits:

@@ -200,7 +200,6 @@ _COMMENTS = {
     "drop_columns": "or move some to keep_columns",
 }
 _OPTIONAL = [
-    Line("on_short", "loop", "or reject videos that are shorter than a clip"),
     Line("augment", {"random_resized_crop": True, "flip": 0.5}, optional=True),
     Line("val_ratio", 0.1, optional=True),
     Line("cache", "compact", "lossy, and many times faster for each epoch", optional=True),

@@ -35,6 +35,7 @@ from raydata.media.recordings import (
     split_member,
 )
 from raydata.media.sources import FrameSource, Indexed, RecordingSummary, index_all
+from raydata.records.budget import InputOutcome, check_ingest
 from raydata.records.value_checks import warn_of_idle_options
 
 _MISSING = "missing: there is no such file; check the index, or set video_root"
@@ -67,7 +68,13 @@ def build(config: VideoConfig, run: Ingestion) -> Built[VideoContent]:
     usable = vetting.usable(entries)
     for uri, fault in inputs.faults.items():
         run.reject(uri, fault)
-    run.check_budget(len(entries) + len(inputs.faults), config.max_bad_fraction)
+    kept_numbers = {video.number for video in usable}
+    outcomes = [
+        InputOutcome(entry.split, number in kept_numbers, labels.classes_of(number))
+        for number, entry in enumerate(entries)
+    ]
+    outcomes += [InputOutcome(split, False) for split in inputs.lost_samples.elements()]
+    check_ingest(run, outcomes, config.max_bad_fraction)
 
     pieces: dict[Recording, list[cache.Piece]] = {}
     cache_report = None
@@ -388,11 +395,10 @@ class Recordings:
     def _size_problem(self, recording: Recording) -> str | None:
         config = self._config
         size = recording.size
-        may_be_long = config.time_columns or recording.series
         if size == 0:
             return "empty: it has 0 bytes"
         if size < config.min_file_bytes:
             return f"too small: {size:,} bytes, below min_file_bytes={config.min_file_bytes}"
-        if size > config.max_file_bytes and ("max_file_bytes" in config.given() or not may_be_long):
+        if config.max_file_bytes and size > config.max_file_bytes:
             return f"too large: {size:,} bytes, above max_file_bytes={config.max_file_bytes}"
         return None

@@ -1,7 +1,7 @@
 """From index files, folders, tars and globs to a list of videos with labels and splits."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
@@ -18,7 +18,7 @@ from raydata.kinds.video.config import VideoConfig
 from raydata.kinds.video.entries import Entry, IndexEntries, entries_of
 from raydata.kinds.video.index_files import read_index
 from raydata.kinds.video.index_table import is_video
-from raydata.kinds.video.tars import TarSurvey, survey_tars, tar_entries
+from raydata.kinds.video.tars import TarSurvey, count_lost, survey_tars, tar_entries
 from raydata.media.recordings import is_image, is_tar
 from raydata.records.listing import SplitNaming, other_folders, split_files
 from raydata.records.value_checks import warn_of_idle_options
@@ -39,6 +39,8 @@ class VideoInputs:
     detected: dict[str, dict[str, object]] = field(default_factory=dict)
     surveys: dict[File, TarSurvey] = field(default_factory=dict)
     filtered_out: int = 0
+    #: For each split, about how many samples lay in the parts of tars that cannot be read.
+    lost_samples: Counter[str] = field(default_factory=Counter)
 
     def add(self, index: IndexEntries) -> None:
         self.entries += index.entries
@@ -143,6 +145,7 @@ def _add_tars(
     for named_split, tars in _by_split(root, files, split, config, run).items():
         surveys = survey_tars(tars if needs_all else tars[:1], config, run)
         inputs.surveys |= surveys
+        inputs.lost_samples[named_split] += count_lost(list(surveys.values()))
         inputs.add(tar_entries(surveys, root, named_split, config, run))
 
 

@@ -41,6 +41,17 @@ class VideoLabels(NamedTuple):
     def labelled(self) -> bool:
         return any(value != self.missing for value in self.values)
 
+    def classes_of(self, entry: int) -> list[str | int]:
+        """By their names, if they have some."""
+        value = self.values[entry]
+        numbers = value if isinstance(value, list) else [value]
+        names = self.classes
+        return [
+            names[number] if number < len(names) else number
+            for number in numbers
+            if isinstance(number, int) and number >= 0
+        ]
+
 
 def read_labels(
     entries: list[Entry], config: VideoConfig, warn: Callable[[str], None]

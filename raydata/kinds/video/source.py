@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raydata.core.cluster.isolation import Sandbox
-from raydata.core.errors import BadSample, ConfigError, RunError
+from raydata.core.errors import BadSample, ConfigError
 from raydata.core.io import storage
 from raydata.core.loader import tensors
 from raydata.core.order.hashing import below
@@ -21,6 +21,7 @@ from raydata.kinds.video.catalog import Video, VideoCatalog, VideoContent
 from raydata.kinds.video.config import VideoConfig
 from raydata.media.cache import Arena, CacheReader, stored_size
 from raydata.media.crops import WHOLE, Crop, cover_size
+from raydata.records.budget import check_loader
 
 _BLOCK_BYTES = 24 << 20
 _START, _MAIN_VIEW, _OTHER_VIDEO, _CROP = range(4)
@@ -268,13 +269,7 @@ class ClipSource(SampleSource):
 
     def check_budget(self, bad_sources: int, last: dict[str, Any]) -> None:
         videos = self._store.splits[self.spec.split]
-        limit = self._config.max_bad_fraction
-        if bad_sources > limit * videos or bad_sources == videos:
-            raise RunError(
-                f"{bad_sources:,} of {videos:,} videos have failed, past max_bad_fraction={limit}. "
-                f"The last was {last['source']}: {last['reason']}. "
-                "Fix them (see `loader.skipped`), or raise the limit."
-            )
+        check_loader(bad_sources, videos, "videos", self._config.max_bad_fraction, last)
 
 
 class RawClipSource(ClipSource, BatchSource):

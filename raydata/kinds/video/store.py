@@ -102,6 +102,9 @@ class VideoStore(Store[VideoConfig, VideoContent]):
         """A raw cache of clips changes no pixel, so a state goes on with it or without it."""
         if self.config.cache == "raw" and not cache.keeps_whole_frames(self.content["cache"]):
             return self.with_options(cache="none").fingerprint
+        # Where nothing is padded, a state goes on that was saved when `reject` was the default.
+        if "on_short" not in self.config.given() and not shortfall(self.config, **self._shortest()):
+            return self.with_options(on_short="reject").fingerprint
         if self.config.fps:
             return digest(super().fingerprint, self.content["timing"])
         return super().fingerprint

@@ -163,6 +163,14 @@ def _samples(survey: TarSurvey) -> dict[str, dict[str, str]]:
     return samples
 
 
+def count_lost(surveys: Sequence[TarSurvey]) -> int:
+    """A broken tar is taken to have been as full as a whole one, or else twice what is left."""
+    whole = [len(_samples(survey)) for survey in surveys if not survey["fault"]]
+    broken = [len(_samples(survey)) for survey in surveys if survey["fault"]]
+    full = max(whole, default=0)
+    return sum(max(full - count if whole else count, 1) for count in broken)
+
+
 def _video_of(file: File, names: dict[str, str], config: VideoConfig) -> str | None:
     videos = [suffix for suffix, name in names.items() if is_video(name)]
     if config.path_column:

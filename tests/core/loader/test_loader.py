@@ -204,7 +204,11 @@ def test_even_batches_are_equally_long_and_their_masks_leave_each_sample_once(na
 
 
 def test_a_failed_sample_is_masked_in_an_even_batch():
-    data = from_dataset({n: n for n in range(8) if n not in (1, 4)} | {-1: 0}, skip_errors=KeyError)
+    data = from_dataset(
+        {n: n for n in range(8) if n not in (1, 4)} | {-1: 0},
+        skip_errors=KeyError,
+        max_bad_fraction=0.5,
+    )
     options = {"shuffle": False, "even_batches": True, "world_size": 2}
     steps = list(zip(*(epoch(data, 4, rank=rank, **options) for rank in (0, 1)), strict=True))
     assert {len(batch) for step in steps for batch, _ in step} == {2}

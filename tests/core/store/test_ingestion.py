@@ -94,7 +94,7 @@ def test_a_store_from_a_later_release_is_refused(config, tmp_path):
 def test_a_failed_ingest_reports_and_leaves_the_earlier_store(config, tmp_path):
     data = ingest(config, tmp_path / "store")
     with pytest.raises(raydata.RunError, match="None of the 4 inputs"):
-        ingest(config | {"clip_len": 500}, data.uri)
+        ingest(config | {"clip_len": 500, "on_short": "reject"}, data.uri)
     report = json.loads((tmp_path / "store/report.json").read_text())
     assert (report["status"], len(report["rejected"])) == ("failed", 4)
     assert plain(epoch(raydata.open(data.uri), 2)) == plain(epoch(data, 2))

@@ -89,7 +89,7 @@ def test_a_transform_gets_the_item_and_cannot_write_into_the_dataset():
 def test_only_the_errors_that_are_named_mean_a_bad_item():
     with pytest.raises(raydata.RunError, match=r"(?s)mine\[3\].*skip_errors=OSError.*identify"):
         epoch(from_dataset(noisy(bad={3}), name="mine"), 4)
-    data = from_dataset(noisy(bad={0, 3}), name="mine", skip_errors=OSError)
+    data = from_dataset(noisy(bad={0, 3}), name="mine", skip_errors=OSError, max_bad_fraction=0.1)
     with raydata.Loader(data, 4, num_actors=0) as loader:
         batches = list(loader)
     assert len(joined(batches)) == 20
@@ -158,7 +158,7 @@ def test_items_that_cannot_be_batched_and_a_changed_length_are_told():
 
 @pytest.mark.slow
 def test_actors_and_ray_data_give_the_same_items(cluster):
-    data = from_dataset(noisy(bad={3}), skip_errors=OSError)
+    data = from_dataset(noisy(bad={3}), skip_errors=OSError, max_bad_fraction=0.1)
     assert plain(epoch(data, 4, num_actors=2)) == plain(epoch(data, 4))
     rows = sorted(data.to_dataset().take_all(), key=lambda row: row["index"])
     draws = joined(epoch(data, 4, shuffle=False), "draws")

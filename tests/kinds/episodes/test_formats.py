@@ -104,7 +104,7 @@ def test_several_hdf5_files_and_an_episode_that_disagrees(tmp_path):
         del file["data/demo_0/dones"], file["data/demo_2/actions"]
         file["data/demo_0/dones"] = [True]
         file["data/demo_2/actions"] = np.zeros((7, 4))
-    data = stored(tmp_path / "raw", tmp_path / "store")
+    data = stored(tmp_path / "raw", tmp_path / "store", max_bad_fraction=1)
     short, wide = data.report["rejected"]
     assert short == {
         "source": "b.hdf5/demo_0",
@@ -159,7 +159,7 @@ def test_a_zarr_of_pickles_is_not_opened(tmp_path):
 
 @pytest.mark.slow
 def test_rlds_equals_protobufs_reading(public, tmp_path):
-    data = stored(public / "robot/rlds_bridge", tmp_path)
+    data = stored(public / "robot/rlds_bridge", tmp_path, max_bad_fraction=1)
     assert (
         len(data.report["rejected"]) == 25
         and "-val.tfrecord" in data.report["rejected"][0]["source"]

@@ -38,7 +38,9 @@ class Numbers:
 
 
 def numbers(count, **options):
-    return raydata.from_dataset(Numbers(count, **options), f"n{count}", skip_errors=OSError)
+    return raydata.from_dataset(
+        Numbers(count, **options), f"n{count}", skip_errors=OSError, max_bad_fraction=0.5
+    )
 
 
 def joined(lists):
