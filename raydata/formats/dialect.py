@@ -185,6 +185,21 @@ def sniff(source: str | TextFile, options: TextOptions, hints: Sequence[str] = (
     )
 
 
+def has_even_rows(uri: str) -> bool:
+    """Whether a file holds records and not prose: all of its first lines have the same fields."""
+    try:
+        _, lines = _sample(TextFile.open(uri), 0, _COMMENT_MARKS)
+    except InputError:  # it is binary, and so no prose
+        return True
+    lines = [line for line in lines if not line.startswith(_COMMENT_MARKS)]
+    if lines and lines[0].startswith(('{"', "[{")):
+        return True
+    options = TextOptions()
+    rows = _Splitter(_choose_delimiter(lines, options), options).rows(lines)
+    width, fraction = _usual_width(rows)
+    return len(rows) > 1 and width > 1 and fraction == 1
+
+
 def _sample(file: TextFile, skip: int, marks: tuple[str, ...]) -> tuple[str, list[str]]:
     """The last line that is skipped, and the first lines after it."""
     skipped = ""

@@ -20,6 +20,7 @@ import pyarrow as pa
 
 from raydata.core.errors import InputError
 from raydata.core.io.storage import File
+from raydata.core.order.positions import SPLITS
 from raydata.core.store.chunks import decode_schema, encode_schema, merge_types
 from raydata.core.store.ingestion import Ingestion, Scan
 from raydata.core.store.shards import Shards
@@ -30,7 +31,7 @@ from raydata.formats.options import ReadOptions, TextOptions, find_column, is_po
 from raydata.formats.text import EncodingError
 from raydata.records.filters import RowFilter
 from raydata.records.layouts import FileLayouts, Ranges, warn_of_oddities
-from raydata.records.listing import files_of
+from raydata.records.listing import files_of, require_apart
 from raydata.records.roles import (
     USUAL_NAMES,
     Roles,
@@ -171,6 +172,7 @@ class RoleTable:
     ) -> None:
         groups = files if isinstance(files, Mapping) else {None: files}
         self._groups: Mapping[Any, Sequence[File]] = groups
+        require_apart({split: groups[split] for split in SPLITS if split in groups})
         self._run = run
         self.files = list(dict.fromkeys(itertools.chain(*groups.values())))
         run.will_read(self.files)

@@ -277,12 +277,15 @@ for name in ("{}.csv", "data_{}.csv", "{}-0.csv", "{}/0.csv", "split={}/0.csv"):
     CASES[f"splits named {name}"] = Case(named, Gives(TRAIN, TEST), but={"graph": ONE_GRAPH})
 
 NAMED = {"train.csv": as_csv(TRAIN), "test.csv": as_csv(TEST)}
-DOUBTFUL = {"adult.data": as_csv(TRAIN), "adult.test": as_csv(TEST)}
+DOUBTFUL = {"sales.csv": as_csv(TRAIN), "sales_test.csv": as_csv(TEST)}
+UCI_GRAPH = Gives(TRAIN + TEST, warnings=ONE_GRAPH.warnings)
+UCI = {"adult.data": as_csv(TRAIN), "adult.test": as_csv(TEST)}
 CASES |= {
     "names of splits, ignored": Case(NAMED, Gives(TEST + TRAIN), {"split_by_name": False}),
-    "a doubtful name": Case(
-        DOUBTFUL, Gives(TRAIN + TEST, warnings=(r"adult\.test; set `split_by_name",))
-    ),
+    "splits named by suffix": Case(UCI, Gives(TRAIN, TEST), but={"graph": UCI_GRAPH}),
+    "a file beside the splits": Case(NAMED | {"more.csv": CSV}, Refuses(r"more\.csv: the name")),
+    "a test file that is a copy": Case({"train.csv": CSV, "test.csv": CSV}, Refuses("and also in")),
+    "a doubtful name": Case(DOUBTFUL, Refuses(r"sales_test\.csv may be held-out")),
     "a doubtful name, taken": Case(
         DOUBTFUL,
         Gives(TRAIN, TEST),

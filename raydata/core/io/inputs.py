@@ -1,8 +1,11 @@
 """The user's input files: which ones a pattern names, and which encoding a text is in."""
 
 import codecs
+import itertools
 import re
 from typing import NamedTuple
+
+from braceexpand import UnbalancedBracesError, braceexpand
 
 from raydata.core.errors import InputError
 from raydata.core.io import storage, uris
@@ -12,6 +15,8 @@ from raydata.core.io.storage import File
 MARKER = ".raydata"
 
 _WILDCARD = re.compile(r"\*|\?(?!\w+=)|\[[^]/]+\]")
+_BRACES = re.compile(r"(?<!\$)\{[^{}]*(,|\.\.)[^{}]*\}")
+_MAX_BRACE_PATHS = 1_000_000
 _INNER_STARS = re.compile(r"(?<=[^/])\*\*+|\*\*+(?=[^/])")
 # What file managers, Spark and Hadoop leave beside data.
 _HIDDEN = re.compile(r"(^|/)(\.[^/]|__MACOSX/|_temporary/|_(SUCCESS|(common_)?metadata)$)")
@@ -33,6 +38,8 @@ def expand(pattern: str) -> FileListing:
         root = pattern
         matcher = re.compile(".*", re.DOTALL)
         recursive = True
+    elif _BRACES.search(pattern):
+        return _expand_braces(pattern)
     elif _WILDCARD.search(pattern) and not uris.is_http(pattern):
         root = before_wildcards(pattern)
         glob = storage.relative(pattern, root)
@@ -54,11 +61,38 @@ def expand(pattern: str) -> FileListing:
     return FileListing(root, files)
 
 
+def _expand_braces(pattern: str) -> FileListing:
+    """`shard-{000..099}.tar` or `{train,test}.csv`. Each path that it spells out must exist."""
+    scheme, path, query = uris.split(pattern)
+    try:
+        paths = list(itertools.islice(braceexpand(path, escape=False), _MAX_BRACE_PATHS + 1))
+    except UnbalancedBracesError as error:
+        raise InputError(f"{pattern} has a brace without its partner. Check the path.") from error
+    if len(paths) > _MAX_BRACE_PATHS:
+        raise InputError(f"{pattern} names over {_MAX_BRACE_PATHS:,} paths. Use a glob.")
+    if any(map(_BRACES.search, paths)):  # such as `{1..b}`, which is no range
+        raise InputError(f"{pattern} does not exist. Write a range as in {{000..099}}.")
+    root = before_wildcards(pattern)
+    members = [storage.absolute(scheme + path + query) for path in paths]
+    plain_files = storage.stat_all(members)
+    files = set[File]()
+    for member in members:
+        file = plain_files[member]
+        files.update([file] if file else expand(member).files)
+    return FileListing(root, sorted(files))
+
+
 def before_wildcards(pattern: str) -> str:
     """The folder in which a glob starts. A path that is no glob stays as it is."""
-    while _WILDCARD.search(pattern) and not storage.is_folder(pattern):
+    while _is_glob(pattern) and not storage.is_folder(pattern):
         pattern = storage.parent(pattern)
     return pattern
+
+
+def _is_glob(pattern: str) -> bool:
+    # Braces may hold slashes, so a parent may have only the opening one.
+    path = uris.split(pattern)[1]
+    return bool(_WILDCARD.search(path) or re.search(r"(?<!\$)\{", path))
 
 
 def glob_to_regex(glob: str) -> re.Pattern[str]:
