@@ -1,6 +1,6 @@
 """Users' ids, categories and classes as numbers from zero.
 
-Ids are integers if all of them are, and otherwise text.
+Ids are integers if all of them are, and otherwise text, whose case counts. 2 and 2.0 are one id.
 """
 
 import re
@@ -14,8 +14,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raydata.core.arrays import distinct
+from raydata.core.errors import InputError
 from raydata.formats.columns import TEXT, has_long_ids, ids_as_text, narrow_ids
-from raydata.formats.options import fold
+from raydata.formats.options import TextOptions, fold, match_column
+from raydata.formats.values import MISSING
 from raydata.records.value_checks import fold_values, fold_words
 
 #: How text spells the flags 0 and 1, in any case.
@@ -24,6 +26,19 @@ FLAGS = ("false", "true")
 _INTEGER = r"-?(0|[1-9]\d*)"
 #: As pandas, R and `numpy.savetxt` write whole numbers: 2.0, 1e+05 and 2.000000000000000000e+00.
 _WHOLE_NUMBER = rf"^{_INTEGER}(\.0+|(\.\d+)?[eE]\+\d+)?$"
+#: Beside a code such as 250.1, the codes 250 and 250.0 need not be the same.
+_DECIMAL_CODE = r"^\d+\.\d*[1-9]\d*$"
+#: What a spreadsheet shows for a formula that failed, such as #REF! and #DIV/0!.
+_FORMULA_ERROR = r"^#[A-Z/0]+[!?]$"
+_SHORTENED = "|".join(
+    (
+        r"^\d([.,]\d{1,5})?E\+0?(1[1-9]|[2-9]\d)$",  # as Excel shows 12 digits or more
+        r"^\d\.\d{5}e\+(0[6-9]|1\d)$",  # as awk and %g print 7 digits or more
+        r"^\d[.,]\d+[eE]\+0?(1[6-9]|[2-9]\d)$|^\d{17,}\.0+$",  # a float beyond 2^53
+    )
+)
+#: The digits of a number that a spreadsheet keeps.
+_SPREADSHEET_DIGITS = 15
 
 Match = Literal["id", "category", "word", "label", "exact"]
 
@@ -38,7 +53,7 @@ class Vocabulary:
         entries: the value at each number, or a null where the number is reserved. A count stands
             for the ids from 0 up to it, which need no lookup.
         match: what a value finds if no entry is spelled as it is.
-            `id`: the same whole number, if all entries are whole numbers. 2 finds "2.0".
+            `id`: the same whole number, unless there are codes such as 250.1. 2 finds "2.0".
             `category`: for a number or a flag, the only entry of the same value. A data frame has
             7, 1.5 and True where a text file had `007`, `1.50` and `TRUE`.
             `word`: the same, and for text the only entry with the same `fold_words`.
@@ -56,16 +71,12 @@ class Vocabulary:
 
     @classmethod
     def fit(cls, parts: Iterable[pa.Array]) -> "Vocabulary":
-        """The ids that occur in `parts`, in sorted order.
-
-        They become integers if all are whole numbers and one is there both as 2 and as 2.0.
-        """
+        """The ids that occur in `parts`, in sorted order, with whole numbers written plainly."""
         ids = distinct_ids(parts)
-        numbers = whole_numbers(ids) if ids.type == TEXT else None
-        if numbers is None:
+        if ids.type != TEXT or _has_decimal_codes(ids):
             return cls(ids)
-        merged = distinct_ids([numbers])
-        return cls(merged if len(merged) < len(ids) else ids)
+        plain = narrow_ids(plain_ids(ids))
+        return cls(ids if plain is ids else distinct_ids([plain]))
 
     def __len__(self) -> int:
         return self._entries if isinstance(self._entries, int) else len(self._entries)
@@ -109,7 +120,7 @@ class Vocabulary:
         That is `later` itself if it moves no number, so a range that grows stays a range.
         """
         extended = self
-        # New text can end the matching of 2.0 with 2. A second round then adds 2.0 too.
+        # A decimal code can end the matching of 2.0 with 2. A second round then adds 2.0 too.
         for _ in range(2):
             new = later.entries.filter(extended.numbers(later.entries) < 0).drop_null()
             if not len(new):
@@ -150,7 +161,8 @@ class Vocabulary:
 
     @cached_property
     def _whole_numbers(self) -> pa.Array | None:
-        return whole_numbers(self._ids)
+        """The entries as int64, with a null for text. None if 2.0 is not to find 2."""
+        return None if _has_decimal_codes(self._ids) else _each_whole_number(self._ids)
 
     def _by_spelling(self, values: pa.Array) -> pa.Array:
         if values.type == self._ids.type:
@@ -206,12 +218,18 @@ def _value_of(text: str) -> Decimal | None:
     return Decimal(text) if re.fullmatch(r"[-+]?\d+(\.\d*)?", text) else None
 
 
+def _has_decimal_codes(ids: pa.Array) -> bool:
+    return ids.type == TEXT and bool(pc.match_substring_regex(ids, _DECIMAL_CODE).true_count)
+
+
 def _each_whole_number(ids: pa.Array) -> pa.Array:
     """As int64, with a null for text, so that 7.0 finds 7 whatever the ids beside it are."""
     if (numbers := whole_numbers(ids)) is not None:
         return numbers
-    is_whole = pc.match_substring_regex(ids, _WHOLE_NUMBER)
-    numbers = pa.array(map(_whole_number, ids.filter(is_whole).to_pylist()), pa.int64())
+    is_whole = pc.match_substring_regex(ids, _WHOLE_NUMBER).fill_null(False)
+    numbers = whole_numbers(ids.filter(is_whole))
+    if numbers is None:
+        numbers = pa.array(map(_whole_number, ids.filter(is_whole).to_pylist()), pa.int64())
     return pc.replace_with_mask(pa.nulls(len(ids), pa.int64()), is_whole, numbers)
 
 
@@ -231,6 +249,26 @@ def as_ids(values: pa.Array | np.ndarray) -> pa.Array:
     if pa.types.is_integer(values.type) and values.type != pa.uint64():
         return values.cast(pa.int64())
     return narrow_ids(ids_as_text(values))
+
+
+def plain_ids(ids: pa.Array) -> pa.Array:
+    """The ids in their type, with "2.0" and "2e+00" as "2", whatever the ids beside them are.
+
+    It is for ids that are grouped or hashed. A `Vocabulary` needs no such help.
+    """
+    if ids.type != TEXT or not _has_byte(ids, b".+"):
+        return ids
+    encoded = ids.dictionary_encode()
+    spellings = encoded.dictionary
+    plain = pc.coalesce(_each_whole_number(spellings).cast(TEXT), spellings)
+    is_shortened = pc.match_substring_regex(spellings, _SHORTENED)  # left for `require_ids` to see
+    return pc.if_else(is_shortened, spellings, plain).take(encoded.indices)
+
+
+def _has_byte(texts: pa.Array, wanted: bytes) -> bool:
+    """False only if no text has any of these bytes. It is far quicker than a pattern."""
+    data = np.frombuffer(texts.buffers()[2] or b"", np.uint8)
+    return any((data == byte).any() for byte in wanted)
 
 
 def ids_from(values: Any) -> pa.Array:
@@ -286,28 +324,94 @@ def distinct_ids(arrays: Iterable[pa.Array]) -> pa.Array:
 
 def first_repeat(ids: pa.Array) -> object:
     """An id that occurs more than once, or None."""
-    numbers = whole_numbers(ids)
-    counted = pc.value_counts(ids if numbers is None else numbers)
+    counted = pc.value_counts(ids if _has_decimal_codes(ids) else narrow_ids(plain_ids(ids)))
     repeated = counted.field("values").filter(pc.greater(counted.field("counts"), 1))
     return repeated[0].as_py() if len(repeated) else None
 
 
+def require_ids(ids: pa.Array, column: str, text: TextOptions, place: Callable[[str], str]) -> None:
+    """Refuse a column of ids that has `NULL`, a word among numbers, or ids that were rounded.
+
+    Args:
+        ids: the distinct values of the whole column.
+        text: the config's options for text. A column that has a type there is taken as it is,
+            in files of any format.
+        place: says where a value stands.
+    """
+    if is_declared(column, text):
+        return
+    as_it_is = f"set `types: {{{column}: text}}` under `text`"
+    if (value := shortened_id(ids)) is not None:
+        raise InputError(
+            f"{place(value)}: ids such as {value!r} have lost their last digits, as in a "
+            "spreadsheet, so different ids may have become one. Export the column again as text. "
+            f"If the ids are right, {as_it_is}."
+        )
+    missing = ids.filter(is_no_id(ids, text))
+    if len(missing):
+        value = missing[0].as_py()
+        raise InputError(
+            f"{place(value)}: {value!r} stands for a missing value, and is no id. Fix or remove "
+            f"those rows. If it is an id, {as_it_is}."
+        )
+    if (value := stray_id(ids)) is not None:
+        raise InputError(
+            f"{place(value)}: {value!r} is not a number, unlike most ids in {column!r}. Fix or "
+            f"remove those rows. If it is an id, {as_it_is}."
+        )
+
+
+def is_declared(column: str, text: TextOptions) -> bool:
+    """Whether the config gives the column a type."""
+    return any(match_column(name, [column]) for name in text.types if not name.isdecimal())
+
+
+def is_no_id(ids: pa.Array, text: TextOptions) -> pa.Array:
+    """Marks those of a column's distinct ids that stand for a missing value, such as `NULL`."""
+    if ids.type != TEXT:
+        return pa.array(np.zeros(len(ids), bool))
+    if text.na_values is not None:
+        return pc.is_in(ids, pa.array(["", *text.na_values], TEXT))
+    words = MISSING | {"None", "Null"}
+    if pc.match_substring_regex(ids, "^[A-Z]{2}$").true_count > 1:  # beside DE, NA is Namibia
+        words -= {"NA"}
+    is_error = pc.match_substring_regex(ids, _FORMULA_ERROR).fill_null(False)
+    return pc.or_(pc.is_in(ids, pa.array(sorted(words), TEXT)), is_error)
+
+
 def stray_id(ids: pa.Array) -> str | None:
-    """Of distinct ids, one that is no whole number although three quarters of them are."""
+    """Of distinct ids, a word or a phrase where most are numbers and none is a code like 85123A."""
     if ids.type != TEXT:
         return None
-    strays = ids.filter(pc.invert(pc.match_substring_regex(ids, _WHOLE_NUMBER)))
-    # Codes of a fixed width, such as 007 beside 120, are no mistake.
-    strays = strays.filter(pc.invert(pc.ascii_is_decimal(strays)))
-    return str(strays[0]) if 0 < 4 * len(strays) <= len(ids) else None
+    ids = ids.drop_null()
+    # Codes of a fixed width, such as 007 beside 120, are numbers too.
+    is_number = pc.or_(pc.ascii_is_decimal(ids), pc.match_substring_regex(ids, _WHOLE_NUMBER))
+    strays = ids.filter(pc.invert(is_number))
+    if not 0 < 2 * len(strays) < len(ids):
+        return None
+    has_codes = pc.match_substring_regex(strays, r"^[\w.-]*\d[\w.-]*$").true_count
+    return None if has_codes else str(strays[0])
 
 
 def shortened_id(ids: pa.Array) -> str | None:
-    """An id that Excel has saved as it shows a long number, which loses its last digits."""
+    """Of distinct ids, one that has lost its last digits on its way through a float."""
     if ids.type != TEXT:
+        limit = 10**_SPREADSHEET_DIGITS
+        ids = ids.filter(pc.greater_equal(ids, limit)).cast(TEXT)
+    shortened = ids.filter(pc.match_substring_regex(ids, _SHORTENED))
+    if len(shortened):
+        return str(shortened[0])
+    long_ids = ids.filter(pc.match_substring_regex(ids, rf"^[1-9]\d{{{_SPREADSHEET_DIGITS},}}$"))
+    tails = pc.utf8_slice_codeunits(long_ids, _SPREADSHEET_DIGITS)
+    # One or two zeros may be chance.
+    zeros = pc.sum(pc.binary_length(tails), min_count=0).as_py()
+    if zeros < 3 or pc.match_substring_regex(tails, "[1-9]").true_count:
         return None
-    shortened = ids.filter(pc.match_substring_regex(ids, r"^\d[.,]\d{1,5}E\+\d\d$"))
-    return str(shortened[0]) if len(shortened) else None
+    # Ids that are round by design, such as times in nanoseconds, do not fill the digits before.
+    cut = long_ids.filter(
+        pc.match_substring_regex(long_ids, rf"^\d{{{_SPREADSHEET_DIGITS - 1}}}[1-9]")
+    )
+    return str(cut[0]) if len(cut) else None
 
 
 def inexact_id(values: np.ndarray) -> float | None:

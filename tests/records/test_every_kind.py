@@ -189,9 +189,11 @@ for form, write_form in {
 FLOATS = [(source, float(target)) for source, target in RING]
 for spelling in ("{}.0", "{:.18e}", "{}e+00"):
     spelled = [(source, spelling.format(target)) for source, target in RING]
-    # Only the ends of edges share a vocabulary, in which 2.0 meets 2. To items, it is a feature.
+    # To items it is a feature, and to a video a label.
     CASES[f"whole numbers as {spelling}"] = Case(
-        as_csv(spelled), Gives(spelled), but={EDGE_KINDS: Gives(RING), "items": Gives(FLOATS)}
+        as_csv(spelled),
+        Gives(RING),
+        but={("sequences", "video"): Gives(spelled), "items": Gives(FLOATS)},
     )
 
 for stray in ("n/a", "#DIV/0!", "about 1"):
