@@ -116,7 +116,9 @@ def named_ends(data, ends):
 
 
 def graph_pairs(data, split):
-    """A graph's splits are of nodes. An edge is counted with its source."""
+    """Where the splits are of nodes, an edge is counted with its source."""
+    if data.graph.seeds_are_edges:
+        return named_ends(data, stored_edges(data)[:, data.graph.split(split)])
     ends = stored_edges(data)
     nodes = set(data.graph.split(split).tolist())
     return named_ends(data, ends[:, [source in nodes for source in ends[0].tolist()]])

@@ -17,6 +17,13 @@ from raydata.formats.arrays import MATRIX_BANNER, MATRIX_COLUMNS, read_matrix
 from raydata.formats.columns import array_of, standardise
 from raydata.formats.delimited import Oddities, read_histories, read_rows
 from raydata.formats.dialect import MAX_LINES_SAMPLED, UNIT_SEPARATOR, Dialect, sniff
+from raydata.formats.graph_text import (
+    TRIPLE_COLUMNS,
+    edge_columns,
+    graph_format,
+    read_edges,
+    read_triples,
+)
 from raydata.formats.json_files import json_columns, read_json_array, read_json_lines
 from raydata.formats.options import SPACES, Format, ReadOptions
 from raydata.formats.parquet import count_row_groups, parquet_columns, read_parquet
@@ -163,6 +170,9 @@ def _text_format(text: TextFile, request: ReadOptions) -> Format:
         return "json"
     if opening.lower().startswith(MATRIX_BANNER) and request.options.skip_rows is None:
         return "matrix_market"
+    of_edges = graph_format(text.uri, first)
+    if of_edges:
+        return of_edges
     return "histories" if _holds_histories(text, request) else "delimited"
 
 
@@ -193,6 +203,10 @@ def columns_of(data: DataFile) -> list[str]:
         names = parquet_columns(data.uri)
     elif data.format == "matrix_market":
         names = list(MATRIX_COLUMNS)
+    elif data.format == "ntriples":
+        names = list(TRIPLE_COLUMNS)
+    elif data.text and data.format == "networkx":
+        names = edge_columns(data.text)
     elif data.format == "tfrecord":
         from raydata.formats.tfrecord import read_names
 
@@ -271,6 +285,10 @@ def _read_tables(part: FileRange, request: ReadOptions, facts: RangeFacts) -> It
         facts["oddities"] = vars(oddities)
     elif data.format == "matrix_market":
         yield read_matrix(data.text)
+    elif data.format == "ntriples":
+        yield from read_triples(data.text, start, stop)
+    elif data.format == "networkx":
+        yield from read_edges(data.text, request, start, stop)
     elif data.format == "json":
         yield from read_json_array(data.text, request)
     else:

@@ -14,7 +14,17 @@ from raydata.core.errors import InputError, suggest
 
 SPACES = " "
 ColumnType = Literal["integer", "float", "text", "date"]
-Format = Literal["tfrecord", "parquet", "jsonl", "json", "delimited", "histories", "matrix_market"]
+Format = Literal[
+    "tfrecord",
+    "parquet",
+    "jsonl",
+    "json",
+    "delimited",
+    "histories",
+    "matrix_market",
+    "networkx",
+    "ntriples",
+]
 #: What RecBole and Neo4j put after a column's name.
 TYPE_SUFFIX = re.compile(
     r":((token|float)(_seq)?|int|long|double|string|boolean|(start_|end_)?id|type|label)$", re.I

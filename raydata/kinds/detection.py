@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from raydata.formats.columns import TEXT, is_list, lengths_of
 from raydata.formats.files import DataFile
 from raydata.formats.options import TextOptions, match_column
+from raydata.records.splits import holds_split_names
 
 TARGET_NAMES = (
     *("label", "target", "class", "y", "outcome"),
@@ -90,6 +91,14 @@ class Preview:
         """The column that is named like something to predict."""
         by_ending = (name for name in self.columns if re.search("(?i)(label|class|target)$", name))
         return self.named(TARGET_NAMES) or next(by_ending, None)
+
+    @functools.cached_property
+    def split_column(self) -> str | None:
+        """The column that holds the names of splits."""
+        for name, column in self.columns.items():
+            if column.type == TEXT and holds_split_names(name, pc.unique(column).to_pylist()):
+                return name
+        return None
 
     @property
     def text_lines(self) -> list[Line]:

@@ -1,24 +1,45 @@
-"""Edge lists that can be read, but probably not as their writers meant."""
+"""Tables of edges and nodes that would be misread: their sides, their order and their splits."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from raydata.core.errors import InputError
-from raydata.core.findings import Findings
-from raydata.formats.arrays import read_shape
-from raydata.formats.options import match_column
+from raydata.core.io.storage import File
+from raydata.formats.arrays import MATRIX_COLUMNS, read_shape
+from raydata.formats.columns import TEXT
+from raydata.formats.delimited import read_rows
+from raydata.formats.files import columns_of, read_here
+from raydata.formats.options import ReadOptions, bare_name, match_column
+from raydata.records.filters import RowFilter
+from raydata.records.roles import Roles, first_file, usable_columns
+from raydata.records.splits import (
+    MOST_SPLIT_VALUES,
+    choose_split_column,
+    holds_split_names,
+    named_splits,
+)
 from raydata.records.table import RoleTable
-from raydata.records.vocabulary import Vocabulary, distinct_ids, shortened_id, stray_id
+from raydata.records.vocabulary import Vocabulary
 
 #: The distinct ids of `source`, `target` and perhaps `relation`.
 Ids = Mapping[str, pa.Array]
 
 _LIST_NODES = "list the ids in the `path` of `nodes`"
 _USERS = re.compile(r"(?i)user|customer|reviewer|^u(id)?$")
-_ITEMS = re.compile(r"(?i)item|movie|product|book|artist|song|track|business|asin|^i(id)?$")
+_ITEMS = re.compile(
+    r"(?i)item|movie|product|(?<!face)book|artist|song|track|business|asin|^i(id)?$"
+)
+_MASK = re.compile(r"(?i)(is[_ ]?(train|val|valid|test))|((train|val|valid|test)[_ ]?mask)")
+_TIME = re.compile(
+    r"ts|.*timestamp|(event|unix|unixreview|review|rating)?(date|time|datetime)|createdat"
+)
+#: So many nodes are cheap to number, whether or not they have edges.
+_FEW_NODES = 10_000_000
 
 
 def _first_line(table: RoleTable) -> str:
@@ -50,17 +71,19 @@ def require_no_matrix(table: RoleTable) -> None:
         )
 
 
-def warn_of_unlinked_nodes(findings: Findings, table: RoleTable, ids: Ids) -> None:
-    """For nodes that only their edges name: warn if a matrix has rows or columns without any."""
-    data = table.first
-    if data.text is None or data.format != "matrix_market":
-        return
-    size = max(read_shape(data.text))
-    if len(distinct_ids([ids["source"], ids["target"]])) < size:
-        findings.warn(
-            f"{data.uri} has nodes up to {size:,}, and those without edges were left out; to keep "
-            f"them, {_LIST_NODES}"
-        )
+def matrix_nodes(table: RoleTable, end: str) -> list[pa.Array]:
+    """The ids of each matrix's rows or columns, since those without edges are nodes too."""
+    ids = []
+    for data in table.data.values():
+        if data.text and data.format == "matrix_market" and table.roles[end] in MATRIX_COLUMNS[:2]:
+            count = read_shape(data.text)[MATRIX_COLUMNS.index(table.roles[end])]
+            if count > max(_FEW_NODES, 100 * data.file.size):
+                raise InputError(
+                    f"{data.uri} declares {count:,} nodes, far more than its edges can name. Fix "
+                    f"its size, or {_LIST_NODES}."
+                )
+            ids.append(pa.array(np.arange(1, count + 1)))
+    return ids
 
 
 def name_users_and_items(*names: str) -> bool:
@@ -69,20 +92,31 @@ def name_users_and_items(*names: str) -> bool:
     return sides == {(True, False), (False, True)}
 
 
-def warn_of_merged_sides(findings: Findings, table: RoleTable, ids: Ids, remedy: str) -> None:
-    """For edges without types: warn if users and items, by their columns' names, have one id."""
+def _overlap(ids: pa.Array, others: pa.Array) -> bool:
+    return bool((Vocabulary(others).numbers(ids) >= 0).any())
+
+
+def require_one_sort(table: RoleTable, ids: Ids, remedy: str, has_negatives: bool) -> None:
+    """For edges without types: refuse users and items that would be taken for one another."""
     names = table.roles["source"], table.roles["target"]
-    if not name_users_and_items(*names):
+    # TGN and its successors save `u`, `i` and `ts`, with one numbering for both sides.
+    is_tgn = {*names, "ts"} == {"u", "i", "ts"} <= set(columns_of(table.first))
+    if is_tgn or not name_users_and_items(*names):
         return
-    if (Vocabulary(ids["target"]).numbers(ids["source"]) >= 0).any():
-        findings.warn(
-            f"{table.first.uri}: an id that is both in {names[0]!r} and in {names[1]!r} is one "
-            f"node; if they are different things, give them types: {remedy}"
-        )
+    if _overlap(ids["source"], ids["target"]):
+        problem = "an id that is in both would be one node"
+    elif has_negatives:
+        problem = "negatives would be drawn from both"
+    else:
+        return
+    raise InputError(
+        f"{table.first.uri}: {names[0]!r} and {names[1]!r} seem to hold different things, and "
+        f"{problem}. Give the two sides their types, which may be the same: {remedy}."
+    )
 
 
-def warn_of_size_line(findings: Findings, table: RoleTable, ids: Ids, rows: int) -> None:
-    """Warn if the first edge is the highest node and the number of edges that follow."""
+def require_no_size_line(table: RoleTable, ids: Ids, rows: int) -> None:
+    """Refuse a first edge that is the highest node and the number of edges that follow."""
     dialect = table.first.dialect
     sources = ids["source"]
     if not dialect or dialect.header or dialect.options.skip_rows is not None:
@@ -90,49 +124,92 @@ def warn_of_size_line(findings: Findings, table: RoleTable, ids: Ids, rows: int)
     if rows > 3 and sources.type == pa.int64():
         line = _first_line(table)
         if re.split(r"[\s,;]+", line) == [str(pc.max(sources).as_py()), str(rows - 1)]:
-            findings.warn(
-                f"{table.first.uri}: the first line, {line!r}, was read as an edge, but may count "
-                "the nodes and the edges; set `skip_rows` under `text` to 1 or to 0"
+            raise InputError(
+                f"{table.first.uri}, line 1: {line!r} may be an edge, or may count the nodes and "
+                "the edges. Under `text`, set `skip_rows: 1` if it counts them, or `skip_rows: 0`."
             )
 
 
-def warn_of_stray_ids(findings: Findings, table: RoleTable, ids: Ids) -> None:
-    """Warn of `n/a`, `#REF!`, a row of units or `1.23457E+15` among numbered nodes."""
-    dialect = table.first.dialect
-    if not dialect:
-        return
-    declared = {match_column(name, dialect.columns) for name in dialect.options.types}
-    for role in ("source", "target"):
-        name = table.roles[role]
-        if name in declared:
-            continue
-        if (shortened := shortened_id(ids[role])) is not None:
-            findings.warn(
-                f"{table.first.uri}: a spreadsheet seems to have rounded ids in {name!r}, such as "
-                f"{shortened!r}, which joins different nodes; export the column as text, or set "
-                f"`types: {{{name}: text}}` under `text` if it is an id"
-            )
-        elif (stray := stray_id(ids[role])) is not None:
-            findings.warn(
-                f"{table.first.uri}: most ids in {name!r} are numbers, and {stray!r} became a node "
-                f"too; fix those rows, or set `types: {{{name}: text}}` under `text` if it is an id"
-            )
+def may_end_in_relation(heads: pa.Array, middle: pa.Array, last: pa.Array) -> bool:
+    """From the distinct values of three columns: whether they may be head, tail and relation.
+
+    The last column then has fewer values than the middle one. So has a small world with many
+    relations, but there the last column shares ids with the first, and the middle one does not.
+    """
+    if len(middle) <= len(last):
+        return False
+    return _overlap(middle, heads) or not _overlap(last, heads)
 
 
-def check_triple_order(findings: Findings, table: RoleTable, ids: Ids) -> None:
-    """Unnamed columns may be head, tail and relation. Then the "tails" are few."""
+def require_triple_order(table: RoleTable, ids: Ids) -> None:
     if "relation" not in table.by_position:
         return
-    relations = len(ids["relation"])
-    tails = len(ids["target"])
-    if relations <= tails:
-        return
-    problem = (
-        f"{table.first.uri} has {relations:,} relations in {table.roles['relation']!r} and only "
-        f"{tails:,} tails in {table.roles['target']!r}"
-    )
-    remedy = "`relation_column: 2` if the order is head, tail, relation, and to 1 if it is not"
-    if _first_line(table).isdecimal():
-        raise InputError(f"{problem}, and starts with a count, as OpenKE's files do. Set {remedy}.")
-    if tails > 1:
-        findings.warn(f"{problem}; set {remedy}")
+    if may_end_in_relation(ids["source"], ids["relation"], ids["target"]):
+        raise InputError(
+            f"{table.first.uri} has {len(ids['relation']):,} relations in "
+            f"{table.roles['relation']!r} and only {len(ids['target']):,} tails in "
+            f"{table.roles['target']!r}. Set `relation_column: 2` if the order is head, tail, "
+            "relation, as in OpenKE's files, and `relation_column: 1` if it is not."
+        )
+
+
+def with_split_column(files: Sequence[File], roles: Roles, *, of_folders: bool) -> Roles:
+    """The roles, with `split` for a column that has no role and plainly names splits.
+
+    `of_folders` says whether a column that `key=value` folders give may be that one.
+    """
+    if "split" in roles.columns:
+        return roles
+    data = first_file(files, roles)
+    names = columns_of(data)
+    named = [*filter(None, roles.columns.values()), *(roles.features or ())]
+    named += [*RowFilter(roles.filter).columns, *(() if of_folders else data.partitions)]
+    taken = {match_column(name, names) for name in named}
+    free = [name for name in usable_columns(data, roles) if name not in taken]
+    unnamed_roles = list(roles.columns.values()).count(None)
+    if len(free) <= unnamed_roles or data.format == "matrix_market":
+        return roles
+    if masks := list(filter(_MASK.fullmatch, free)):
+        raise InputError(
+            f"{data.uri}: the column {masks[0]!r} seems to mark a split. Give the splits as one "
+            "column of train, val and test, in `split_column`, or list it in `drop_columns`."
+        )
+    values = _few_values(files, roles, free)
+    name = choose_split_column(values, data.uri, "list it in `drop_columns`")
+    return replace(roles, columns={**roles.columns, "split": name}) if name else roles
+
+
+def _few_values(files: Sequence[File], roles: Roles, names: list[str]) -> dict[str, set[object]]:
+    """Distinct values of some columns. Reading goes on only while one has just a split's name."""
+    values: dict[str, set[object]] = {name: set() for name in names}
+    options = ReadOptions(options=roles.text, only=tuple(names))
+    for file in files:
+        data = first_file([file], roles)
+        for name in values.keys() & data.partitions.keys():
+            values[name].add(data.partitions[name])
+        for table in read_rows(data.dialect, 0, None) if data.dialect else read_here(data, options):
+            for name in values.keys() & set(table.column_names):
+                if table[name].type in (TEXT, pa.string()):
+                    distinct = pc.unique(table[name].drop_null())
+                    values[name].update(distinct[: MOST_SPLIT_VALUES + 1].to_pylist())
+            undecided = [
+                named_splits(seen)
+                for name, seen in values.items()
+                if not holds_split_names(name, seen)
+            ]
+            if not any(len(splits) == 1 and None not in splits for splits in undecided):
+                return values
+    return values
+
+
+def require_no_unused_times(table: RoleTable, dropped: Sequence[str]) -> None:
+    """For edges that a hash splits: a log would then be trained on the future of its test edges."""
+    unread = table.unread_columns()
+    known = {match_column(name, columns_of(table.first)) for name in dropped}
+    for name in unread:
+        if name not in known and _TIME.fullmatch(bare_name(name)):
+            raise InputError(
+                f"{table.first.uri}: {name!r} seems to hold the edges' times, and no option names "
+                f"it. Set `time_column: {name}` to hold out the latest edges, or list it in "
+                "`drop_columns` to hold out edges of any time."
+            )

@@ -9,27 +9,25 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from raydata.core.config.fingerprints import identity
-from raydata.core.config.functions import Unavailable
 from raydata.core.errors import ConfigError, InputError
 from raydata.core.io import storage
 from raydata.core.io.storage import File
 from raydata.core.order.positions import SPLITS
 from raydata.core.store.ingestion import Scan
 from raydata.formats.arrays import NpyFile, is_array, load_array
-from raydata.formats.columns import TEXT, as_lists, as_scalars, is_list, leaf_type, lengths_of
+from raydata.formats.columns import TEXT, as_lists, as_scalars, leaf_type, lengths_of
 from raydata.formats.values import DATE_TYPE, is_number
 from raydata.records.layouts import READING_VERSION
 from raydata.records.roles import Roles
-from raydata.records.splits import Splits
+from raydata.records.splits import Splits, as_times, holds_split_names, seconds_of
 from raydata.records.table import Block, RoleTable, TablePart, require_exact_ids
-from raydata.records.value_checks import rounded_integer
 from raydata.records.vocabulary import as_ids, fold_ids
 
 ENDS = ("source", "target")
@@ -41,12 +39,12 @@ class FeedBlock(NamedTuple):
     """Consecutive rows of a feed."""
 
     #: By role: `source`, `target`, `relation`, `id`, `x`, `y`, `time`, `weight` and `split`. Ids,
-    #: relations and text labels may be Arrow arrays.
+    #: relations and a table's labels may be Arrow arrays. A table's `x` is not yet float32.
     columns: dict[str, np.ndarray | pa.Array]
     #: Says where a role's value stands, for a message.
     place: Callable[[str, object], str]
-    #: By the name of a table's column, an integer that float32 has changed.
-    rounded: Mapping[str, int] = {}
+    #: For each column of a table's `x`, the name of the column in the file that it comes from.
+    features: Sequence[str] = ()
 
     @property
     def num_rows(self) -> int:
@@ -247,6 +245,11 @@ class TableFeed(Feed):
         self.roles = tuple(roles.columns)
         if roles.features is not None:
             self.roles += ("x",)
+        if splits and "split" in roles.columns:
+            raise ConfigError(
+                f"Names such as {self.name} give the splits, and so does `split_column`. Remove "
+                "it, or set `split_by_name: false`."
+            )
         if splits:
             self.roles += ("split",)
 
@@ -283,33 +286,28 @@ class _TableBlocks:
                 role: readers.get(role, Block.ids)(block, name)
                 for role, name in block.roles.items()
             }
-            if block.features:
-                features = [_numbers(block, name) for name in block.features]
-                columns["x"] = np.hstack(features, dtype=np.float32)
+            features = {name: _numbers(block, name) for name in block.features}
+            if features:
+                columns["x"] = np.hstack(list(features.values()))
+            names = [name for name, values in features.items() for _ in range(values.shape[1])]
             if self._splits:
                 code = SPLITS.index(self._splits[block.data.uri])
                 columns["split"] = np.full(block.table.num_rows, code, np.int8)
-            yield FeedBlock(columns, functools.partial(_place, block), _rounded(block))
+            yield FeedBlock(columns, functools.partial(_place, block), names)
 
 
 def _place(block: Block, role: str, value: object) -> str:
     return block.data.place(block.roles[role], value)
 
 
-def _rounded(block: Block) -> dict[str, int]:
-    integers = {name: rounded_integer(_flat(block.column(name))) for name in block.features}
-    return {name: integer for name, integer in integers.items() if integer is not None}
-
-
-def _flat(column: pa.Array) -> pa.Array:
-    return column.flatten() if is_list(column.type) else column
-
-
 def _require_numbers(block: Block, name: str, column: pa.Array) -> None:
     if leaf_type(column.type) == TEXT:
         values = pc.unique(as_lists(column).flatten()).to_pylist()
         value = next(itertools.filterfalse(is_number, filter(None, values)), values[0])
-        raise InputError(f"{block.data.place(name, value)}: {value!r} is not a number. Fix it.")
+        remedy = "Fix it"
+        if holds_split_names(name, values):
+            remedy = f"The column names splits, so give it only as `split_column: {name}`"
+        raise InputError(f"{block.data.place(name, value)}: {value!r} is not a number. {remedy}.")
 
 
 def _numbers(block: Block, name: str) -> np.ndarray:
@@ -319,15 +317,19 @@ def _numbers(block: Block, name: str) -> np.ndarray:
     if np.ptp(lengths_of(lists)) or lists.flatten().null_count:
         raise InputError(f"{block.data.uri}: the lists in {name!r} differ in length. Pad them.")
     values = lists.flatten().to_numpy(zero_copy_only=False)
-    return np.asarray(values.astype(np.float32).reshape(len(column), -1))
+    if values.dtype.kind == "M":
+        values = values.astype(np.int64) / 10**6
+    return np.asarray(values.reshape(len(column), -1))
 
 
 def _times(block: Block, name: str) -> np.ndarray:
     column = block.complete(name, "a time")
-    _require_numbers(block, name, column)
-    if column.type == DATE_TYPE:
-        return np.asarray(column.cast(pa.int64()).to_numpy() // 10**6)
-    return np.asarray(as_scalars(column, name, block.data.uri).to_numpy())
+    column = as_times(as_scalars(column, name, block.data.uri), name, block.data)
+    if column.type != DATE_TYPE:
+        return np.asarray(column.to_numpy())
+    # Seconds, as integers if they are whole. float64 tells microseconds apart for two centuries.
+    microseconds = column.cast(pa.int64()).to_numpy()
+    return seconds_of(column) if (microseconds % 10**6).any() else microseconds // 10**6
 
 
 def _weights(block: Block, name: str) -> np.ndarray:
@@ -340,10 +342,10 @@ def _weights(block: Block, name: str) -> np.ndarray:
 def _labels(block: Block, name: str) -> np.ndarray | pa.Array:
     column = block.column(name)
     if column.type != leaf_type(column.type):
-        return _numbers(block, name)
+        return _numbers(block, name).astype(np.float32)
     if pa.types.is_floating(column.type):
         return column.to_numpy(zero_copy_only=False).astype(np.float32)
-    return column if column.type == TEXT else column.cast(pa.int64()).fill_null(-1).to_numpy()
+    return column if column.type == TEXT else column.cast(pa.int64())
 
 
 def _relations(block: Block, name: str) -> pa.Array:
@@ -352,6 +354,16 @@ def _relations(block: Block, name: str) -> pa.Array:
 
 def _splits(block: Block, name: str) -> np.ndarray:
     return Splits.by_name(block.column(name), lambda _, text: block.data.place(name, text))
+
+
+def splits_named(feed: Feed, run: Scan) -> set[str]:
+    """The splits that a feed puts rows in. It is read for this, if it has any."""
+    splits = set[str]()
+    for segment in feed.segments(run) if "split" in feed.roles else ():
+        for block in segment.read():
+            codes = np.unique(block.columns["split"])
+            splits.update(SPLITS[code] for code in codes[codes >= 0])
+    return splits
 
 
 def array_feed(role: str, value: object, option: str) -> Feed | None:
@@ -366,55 +378,3 @@ def array_feed(role: str, value: object, option: str) -> Feed | None:
     if head == np.lib.format.MAGIC_PREFIX:
         return NpyFeed(role, file, option)
     return ComputedFeed(role, load_array, (value, option), [file])
-
-
-class PygFeed(MemoryFeed):
-    """An attribute of a PyG object."""
-
-
-@dataclass(frozen=True)
-class PygStore:
-    """What a PyG object has for one type of node or of edge."""
-
-    #: How Python reaches it, for messages.
-    name: str
-    #: PyG's own storage, which has no types.
-    attributes: Any
-
-    def has(self, attribute: str) -> bool:
-        return self.attributes.get(attribute) is not None
-
-    def feed(self, role: str, attribute: str) -> Feed:
-        return PygFeed(role, self.attributes[attribute], f"{self.name}.{attribute}")
-
-
-@dataclass(frozen=True)
-class PygGraph:
-    """A `Data` or a `HeteroData`. The first has one store, for the types that it is given."""
-
-    typed: bool
-    nodes: dict[str, PygStore]
-    edges: dict[tuple[str, str, str], PygStore]
-
-    @classmethod
-    def read(cls, data: Any, untyped: tuple[str, str, str] | None = None) -> "PygGraph":
-        """`untyped` is the edge type to give a `Data`. Without it, that is refused."""
-        typed = hasattr(data, "edge_types")
-        is_pyg = not isinstance(data, str | Unavailable) and hasattr(data, "node_stores")
-        if is_pyg and typed:
-            nodes = {name: PygStore(f"data[{name!r}]", store) for name, store in data.node_items()}
-            edges = {name: PygStore(f"data{[*name]}", store) for name, store in data.edge_items()}
-        elif is_pyg and untyped:
-            store = PygStore("data", data.node_stores[0])
-            nodes = {untyped[0]: store}
-            edges = {untyped: store}
-        else:
-            classes = "Data or HeteroData" if untyped else "HeteroData"
-            raise ConfigError(
-                f"`data` takes a PyG {classes} object. A saved one is a pickle, which raydata does "
-                "not open: load it yourself and pass it to raydata.ingest."
-            )
-        for store in edges.values():
-            if not store.has("edge_index"):
-                raise ConfigError(f"`{store.name}` has no `edge_index`. Give it one.")
-        return cls(typed, nodes, edges)

@@ -5,6 +5,7 @@ reads the same segments again, in tasks, and stores their rows in its own layout
 """
 
 import contextlib
+import functools
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -13,15 +14,18 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from raydata.core.errors import InputError, StoreError
 from raydata.core.store.ingestion import Ingestion, Scan
 from raydata.core.store.receipts import restore_id_copies, save_id_copies
 from raydata.core.store.shards import Shard, Shards
+from raydata.formats.columns import TEXT
 from raydata.records import edge_checks
-from raydata.records.edge_feeds import ENDS, Feed, FeedSegment, PygFeed
-from raydata.records.value_checks import keep_largest, warn_of_lookalikes
-from raydata.records.vocabulary import Vocabulary, as_ids, distinct_ids, join_ids
+from raydata.records.edge_feeds import ENDS, Feed, FeedSegment
+from raydata.records.edge_objects import PygFeed
+from raydata.records.value_checks import warn_of_lookalikes
+from raydata.records.vocabulary import Vocabulary, as_ids, distinct_ids, join_ids, require_ids
 
 #: The one node type, and the one edge type, of a graph that has no types.
 NODE = "node"
@@ -104,20 +108,47 @@ class FeedSummary:
     rows: int = 0
     #: The rows that `filter` dropped, which count nowhere else.
     filtered_out: int = 0
-    #: By role: all values of `id`, and the distinct ones of the ends, relations and text labels.
+    #: By role: all values of `id`, and the distinct ends, relations and labels of a table.
     values: dict[str, pa.Array] = field(default_factory=dict)
     #: Whether `id` held flags, which are then 0 and 1 in `values`.
     is_mask: bool = False
-    #: As in `FeedBlock`.
-    rounded: dict[str, int] = field(default_factory=dict)
+    #: How often each text label occurs, and how many labels are missing.
+    label_counts: Counter[str] = field(default_factory=Counter)
+    missing_labels: int = 0
+    #: Of a table's features: their names as in `FeedBlock`, and `[2, features]` of their lowest
+    #: and highest values.
+    features: Sequence[str] = ()
+    bounds: np.ndarray | None = None
 
     def add(self, later: "FeedSummary") -> None:
         self.rows += later.rows
         self.filtered_out += later.filtered_out
         self.is_mask = later.is_mask
-        keep_largest(self.rounded, later.rounded)
+        self.label_counts.update(later.label_counts)
+        self.missing_labels += later.missing_labels
+        if later.bounds is not None:
+            self.note_features(later.features, later.bounds)
         for role, values in later.values.items():
             self.values[role] = _join(role, [self.values.get(role, values[:0]), values])
+
+    def note_features(self, names: Sequence[str], rows: np.ndarray) -> None:
+        if self.features and names != self.features:
+            widths = Counter(self.features)
+            name = next(name for name, width in Counter(names).items() if widths[name] != width)
+            raise InputError(f"The lists in {name!r} differ in length. Pad them.")
+        self.features = names
+        lowest = rows.min(axis=0)
+        highest = rows.max(axis=0)
+        if self.bounds is not None:
+            lowest = np.minimum(lowest, self.bounds[0])
+            highest = np.maximum(highest, self.bounds[1])
+        self.bounds = np.array([lowest, highest], np.float64)
+
+    def note_labels(self, labels: pa.Array) -> None:
+        self.missing_labels += labels.null_count
+        if labels.type == TEXT:
+            texts, counts = pc.value_counts(labels.drop_null()).flatten()
+            self.label_counts.update(dict(zip(texts.to_pylist(), counts.to_pylist(), strict=True)))
 
 
 def _join(role: str, arrays: list[pa.Array]) -> pa.Array:
@@ -135,7 +166,10 @@ def _summarise(job: _SegmentJob) -> FeedSummary:
     counts = Counter[str]()
     by_role = defaultdict[str, list[pa.Array]](list)
     for block in job.segment.read(counts):
-        keep_largest(summary.rounded, block.rounded)
+        if block.features:
+            summary.note_features(block.features, block.columns["x"])
+        if isinstance(block.columns.get("y"), pa.Array):
+            summary.note_labels(block.columns["y"])
         summary.rows += block.num_rows
         for role, column in block.columns.items():
             if role == "id":
@@ -172,6 +206,7 @@ class EdgeTables:
         fold_case: the option of that name.
         two_types: how the kind's config gives the two ends of an edge different types.
         typed: whether the user has said what types the nodes have.
+        has_negatives: whether negatives will be drawn among all nodes of the targets' type.
     """
 
     def __init__(
@@ -181,13 +216,15 @@ class EdgeTables:
         *,
         fold_case: bool | None,
         two_types: str,
-        typed: bool = True,
+        typed: bool,
+        has_negatives: bool,
     ) -> None:
         self._run = run
         self._renumbering = renumbering
         self._fold_case = fold_case
         self._two_types = two_types
         self._typed = typed
+        self._has_negatives = has_negatives
         self._declared: Mapping[str, Vocabulary] = {}
         #: For each feed that was scanned: its rows, ready to be read again, and what they hold.
         self.segments: dict[Feed, list[FeedSegment]] = {}
@@ -236,6 +273,10 @@ class EdgeTables:
             edges.feed: [end for end in ENDS if edges.types[end] in counted] for edges in lists
         }
         self.scan([edges.feed for edges in lists], bounded)
+        triples = [edges.feed for edges in lists if "relation" in edges.feed.roles]
+        largest = max(triples, key=lambda feed: self.summaries[feed].rows, default=None)
+        if largest and largest.table and self.summaries[largest].rows:
+            edge_checks.require_triple_order(largest.table, self.summaries[largest].values)
         for edges in lists:
             summary = self.summaries[edges.feed]
             if summary.rows:
@@ -254,17 +295,26 @@ class EdgeTables:
         table = edges.feed.table
         if table is None:
             return
-        run = self._run
         ids = summary.values
         if edges.source_type == edges.target_type:
             edge_checks.require_one_numbering(table, self._two_types)
         if not self._typed:
-            edge_checks.warn_of_merged_sides(run, table, ids, self._two_types)
-        edge_checks.warn_of_size_line(run, table, ids, summary.rows + summary.filtered_out)
-        edge_checks.warn_of_stray_ids(run, table, ids)
-        edge_checks.check_triple_order(run, table, ids)
+            edge_checks.require_one_sort(table, ids, self._two_types, self._has_negatives)
+        edge_checks.require_no_size_line(table, ids, summary.rows + summary.filtered_out)
         if from_zero:
             edge_checks.require_no_matrix(table)
+        for end, node_type in edges.types.items():
+            if node_type not in self._declared:  # or else only ids that were checked are taken
+                self.require_ids(edges.feed, end)
+                self.linked[node_type] += edge_checks.matrix_nodes(table, end)
+
+    def require_ids(self, feed: Feed, role: str) -> None:
+        """Refuse a scanned table in which `role` has `NULL`, or ids that were rounded."""
+        ids = self.summaries[feed].values.get(role)
+        if feed.table and ids is not None:
+            place = functools.partial(self.place, feed, role)
+            ids = ids if role in ENDS else distinct_ids([ids])
+            require_ids(ids, feed.table.roles[role], feed.table.options.options, place)
 
     def require_known(self, feed: Feed, role: str, node_type: str, known: Vocabulary) -> None:
         """Refuse a scanned feed in which `role` has an id that is not among the `known`."""
@@ -273,7 +323,7 @@ class EdgeTables:
         if not len(unknown):
             return
         value = ids[unknown[0]].as_py()
-        problem = f"{self._place(feed, role, value)}: the id {value!r} is"
+        problem = f"{self.place(feed, role, value)}: the id {value!r} is"
         nodes = f"{len(known):,} {nodes_of(node_type)}"
         if not known.is_range:
             raise InputError(f"{problem} not among the {nodes}. Add the node, or fix the id.")
@@ -285,8 +335,8 @@ class EdgeTables:
             "id or the features; for other ids, list them in the `path` of `nodes`."
         )
 
-    def _place(self, feed: Feed, role: str, value: int | str) -> str:
-        """Where an id first stands. Only a fault is worth reading the feed again for."""
+    def place(self, feed: Feed, role: str, value: int | str) -> str:
+        """Where an id or a label first stands. Only a fault is worth reading the feed again for."""
         wanted = Vocabulary(as_ids(pa.array([value])))
         for segment in self.segments[feed]:
             for block in segment.read():

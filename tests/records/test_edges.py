@@ -133,7 +133,10 @@ def test_matrix_market_gives_its_entries_and_not_its_size(kind, tmp_path):
 def test_the_nodes_of_a_matrix_are_not_lost_or_shifted_in_silence(tmp_path):
     text = "%%MatrixMarket matrix coordinate pattern general\n5 5 3\n1 2\n2 3\n3 1\n"
     path = write(tmp_path / "m.mtx", text)
-    assert any("without edges" in line for line in graph(tmp_path, path).report["warnings"])
+    for kind in KINDS:
+        assert either(kind, tmp_path, path).node_ids().to_pylist() == [1, 2, 3, 4, 5]
+    with pytest.raises(raydata.InputError, match="declares 900,000,000 nodes"):
+        graph(tmp_path, write(tmp_path / "huge.mtx", text.replace("5 5", "900000000 900000000")))
     with pytest.raises(raydata.InputError, match="numbers its nodes from 1"):
         graph(tmp_path, path, nodes={"features": np.ones((5, 2))})
     listed = graph(tmp_path, path, nodes={"path": write(tmp_path / "n.csv", "id\n1\n2\n3\n4\n5\n")})
@@ -153,16 +156,12 @@ def test_the_sides_of_a_bipartite_file_are_never_merged(top, tmp_path):
     assert data.report["counts"]["nodes"] == 5
 
 
-def test_users_and_items_that_have_one_id_are_a_warning(tmp_path):
-    path = write(tmp_path / "e.csv", "userId,movieId\n1,1\n2,3\n")
-    assert "type: [user, rates, item]" in warning(graph(tmp_path, path))
-    assert graph(tmp_path, write(path, "userId,movieId\n1,4\n2,3\n")).report["warnings"] == []
-
-
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_line_of_counts_above_the_edges_is_told(kind, tmp_path):
+def test_a_line_of_counts_above_the_edges_is_a_question(kind, tmp_path):
     path = write(tmp_path / "e.txt", "3 3\n1 2\n2 3\n3 1\n")
-    assert "skip_rows" in warning(either(kind, tmp_path, path))
+    with pytest.raises(raydata.InputError, match=r"`skip_rows: 1`.*`skip_rows: 0`"):
+        either(kind, tmp_path, path)
+    assert len(pairs(either(kind, tmp_path, path, {"text": {"skip_rows": 0}}))) == 4
     data = either(kind, tmp_path, path, {"text": {"skip_rows": 1}})
     assert (pairs(data), data.report["warnings"]) == (RING, [])
 
@@ -176,7 +175,8 @@ def test_tails_do_not_become_relations_in_silence(tmp_path):
         triples(tmp_path, path, text={"skip_rows": 1})
     data = triples(tmp_path, path, text={"skip_rows": 1}, relation_column=2)
     assert facts(data) == [(0, "0", 1), (1, "0", 2), (2, "1", 3), (3, "1", 4)]
-    assert "relation_column: 2" in warning(triples(tmp_path, write(path, rows)))
+    with pytest.raises(raydata.InputError, match="relation_column: 2"):
+        triples(tmp_path, write(path, rows))
     assert triples(tmp_path, path, relation_column=1).report["warnings"] == []
 
 
@@ -207,11 +207,10 @@ def test_a_title_that_could_be_a_row_is_told(tmp_path):
     assert graph(tmp_path, {"path": edges, "text": {"skip_rows": 1}}).report["warnings"] == []
 
 
-@pytest.mark.filterwarnings("ignore:overflow")
-def test_a_feature_beyond_float32_is_told_even_if_rounding_is_allowed(tmp_path):
+def test_a_feature_beyond_float32_is_refused_even_if_rounding_is_allowed(tmp_path):
     path = write(tmp_path / "e.csv", "source,target,weight\n0,1,0.5\n1,2,-1e50\n")
-    data = graph(tmp_path, {"path": path, "feature_columns": "weight"}, allow_rounding=True)
-    assert "-1e+50, which becomes infinite" in warning(data)
+    with pytest.raises(raydata.InputError, match=r"'weight' has the value -1e\+50"):
+        graph(tmp_path, {"path": path, "feature_columns": "weight"}, allow_rounding=True)
 
 
 def test_nodes_labels_and_relations_that_differ_in_case_are_told_and_can_be_merged(tmp_path):
@@ -220,19 +219,14 @@ def test_nodes_labels_and_relations_that_differ_in_case_are_told_and_can_be_merg
     nodes = {"path": table, "label_column": "y", "train": ["BO"]}
     data = graph(tmp_path, edges, nodes=nodes, fold_case=True)
     assert (data.classes, data.graph.split("train").tolist()) == (["cat"], [1])
-    write(edges, "source,target\nAnn,bo\n")
-    assert "'Cat' and 'cat'" in warning(graph(tmp_path, edges, nodes=nodes | {"train": ["bo"]}))
+    assert "'Ann' and 'ann'" in warning(graph(tmp_path, edges))
     path = write(tmp_path / "k.csv", "head,relation,tail\na,IsA,b\nb,isa,c\n")
     assert "'IsA' and 'isa'" in warning(triples(tmp_path, path))
     assert facts(triples(tmp_path, path, fold_case=True)) == [("a", "isa", "b"), ("b", "isa", "c")]
 
 
-def test_integer_features_that_float32_rounds_are_told(tmp_path):
+def test_an_array_of_features_keeps_its_type(tmp_path):
     path = write(tmp_path / "e.csv", "source,target,at\n0,1,1700000001\n1,2,3\n")
-    data = graph(tmp_path, {"path": path, "feature_columns": "at"})
-    assert "1700000001 becomes 1700000000" in warning(data)
-    allowed = graph(tmp_path, {"path": path, "feature_columns": "at"}, allow_rounding=True)
-    assert allowed.report["warnings"] == []
     entry = {"path": path, "features": np.array([1700000001, 3]), "drop_columns": "at"}
     exact = graph(tmp_path, entry, num_parts=1)
     assert (exact.part(0).edge_attr.max(), exact.report["warnings"]) == (1700000001, [])
@@ -249,7 +243,7 @@ def test_partition_folders_are_columns(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["{}.csv", "kg_{}.csv", "{}/0.csv", "split={}/0.csv"])
-def test_files_named_after_splits_are_splits_or_told(name, tmp_path):
+def test_files_named_after_splits_are_splits(name, tmp_path):
     for split, edges in {"train": "1,r,2\n2,r,3\n", "test": "3,r,4\n"}.items():
         write(tmp_path / "kg" / name.format(split), "head,relation,tail\n" + edges)
     for split, ids in {"train": "1\n2\n4\n", "test": "3\n"}.items():
@@ -257,30 +251,33 @@ def test_files_named_after_splits_are_splits_or_told(name, tmp_path):
     assert triples(tmp_path, tmp_path / "kg").splits == {"train": 2, "test": 1}
     assert triples(tmp_path, tmp_path / "kg", split_by_name=False).splits == {"train": 3}
     edges = {"path": tmp_path / "kg", "drop_columns": "relation"}
-    data = graph(tmp_path, edges, nodes={"path": tmp_path / "nodes"})
-    assert data.splits == {"train": 3, "test": 1}
-    assert data.node_ids().take(data.graph.split("test")).to_pylist() == [3]
-    assert "all of the edges make one graph" in warning(data)
+    assert graph(tmp_path, edges).splits == {"train": 2, "test": 1}
     if name.startswith("split="):  # a folder that gives no split is a column
         edges["drop_columns"] = ["relation", "split"]
-    assert graph(tmp_path, edges | {"split_by_name": False}).report["warnings"] == []
+    data = graph(tmp_path, edges | {"split_by_name": False}, nodes={"path": tmp_path / "nodes"})
+    assert data.splits == {"train": 3, "test": 1}
+    assert data.node_ids().take(data.graph.split("test")).to_pylist() == [3]
+    assert data.report["warnings"] == []
 
 
-@pytest.mark.parametrize("transposed", [True, False])
-def test_a_family_that_is_another_turned_round_is_a_warning(transposed, tmp_path):
-    rng = np.random.default_rng(0)
-    forward = rng.integers(40, size=(200, 2))
-    backward = forward[:, ::-1] if transposed else rng.integers(40, size=(200, 2))
+def test_a_family_that_is_another_turned_round_is_split_with_it_or_told(tmp_path):
+    forward = np.random.default_rng(0).integers(40, size=(200, 2))
     families = []
-    for edges, (row, column) in ((forward, ("drug", "gene")), (backward, ("gene", "drug"))):
+    for edges, (row, column) in ((forward, ("drug", "gene")), (forward[:, ::-1], ("gene", "drug"))):
         np.savetxt(tmp_path / f"{row}.txt", edges, "%d")
         families.append({"path": tmp_path / f"{row}.txt", "row_type": row, "column_type": column})
-    config = {"kind": "relations", "families": families, "ratios": [0.7, 0, 0.3]}
+
+    def leaks(data):
+        train = {(key[0], *e) for key, ends in data.positives().items() for e in ends.T.tolist()}
+        test = data.positives("test").items()
+        return sum((key[2], b, a) in train for key, ends in test for a, b in ends.T.tolist())
+
+    config = {"kind": "relations", "families": families}
+    data = ingest(config | {"ratios": [0.7, 0, 0.3]}, tmp_path / "store")
+    assert (leaks(data), data.report["warnings"]) == (0, [])
+    distinct = np.unique(forward, axis=0)
+    families[0]["path"] = {split: tmp_path / f"{split}.txt" for split in ("train", "test")}
+    for path, edges in zip(families[0]["path"].values(), np.split(distinct, [150]), strict=True):
+        np.savetxt(path, edges, "%d")
     data = ingest(config, tmp_path / "store")
-    if not transposed:
-        assert data.report["warnings"] == []
-        return
-    train = {(key[0], *e) for key, ends in data.positives().items() for e in ends.T.tolist()}
-    test = data.positives("test").items()
-    leaks = sum((key[2], b, a) in train for key, ends in test for a, b in ends.T.tolist())
-    assert warning(data).startswith(f"{leaks} held-out edges are in train too, turned round")
+    assert warning(data).startswith(f"{leaks(data)} held-out edges are in train too, turned round")

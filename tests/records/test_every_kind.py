@@ -198,7 +198,7 @@ for spelling in ("{}.0", "{:.18e}", "{}e+00"):
 
 for stray in ("n/a", "#DIV/0!", "about 1"):
     pairs = [(1, 2), (2, 3), (3, 4), (4, stray), (5, 1)]
-    among_numbers = {EDGE_KINDS: Gives(pairs, warnings=(re.escape(f"{stray!r} became a node"),))}
+    among_numbers = {EDGE_KINDS: Refuses(f"line 5, column 'target': {re.escape(repr(stray))}")}
     among_text = {}
     if stray == "n/a":  # a missing value, where the column is not one of ids
         among_numbers["items"] = Gives([(1, 2.0), (2, 3.0), (3, 4.0), (4, math.nan), (5, 1.0)])
@@ -219,7 +219,7 @@ CASES |= {
     "ids that Excel has rounded": Case(
         as_csv(ROUNDED),
         Gives(ROUNDED),
-        but={EDGE_KINDS: Gives(ROUNDED, warnings=(r"such as '1\.23457E\+15'",))},
+        but={EDGE_KINDS: Refuses(r"such as '1\.23457E\+15'")},
     ),
     "ids that floats have rounded": Case(
         as_parquet([(2.0**60, 1.0)], "float64"),
@@ -273,27 +273,20 @@ CASES |= {
 
 TRAIN = [(1, 2), (2, 3)]
 TEST = [(3, 4)]
-ONE_GRAPH = Gives(TEST + TRAIN, warnings=("all of the edges make one graph",))
 for name in ("{}.csv", "data_{}.csv", "{}-0.csv", "{}/0.csv", "split={}/0.csv"):
     named = {name.format("train"): as_csv(TRAIN), name.format("test"): as_csv(TEST)}
-    CASES[f"splits named {name}"] = Case(named, Gives(TRAIN, TEST), but={"graph": ONE_GRAPH})
+    CASES[f"splits named {name}"] = Case(named, Gives(TRAIN, TEST))
 
 NAMED = {"train.csv": as_csv(TRAIN), "test.csv": as_csv(TEST)}
 DOUBTFUL = {"sales.csv": as_csv(TRAIN), "sales_test.csv": as_csv(TEST)}
-UCI_GRAPH = Gives(TRAIN + TEST, warnings=ONE_GRAPH.warnings)
 UCI = {"adult.data": as_csv(TRAIN), "adult.test": as_csv(TEST)}
 CASES |= {
     "names of splits, ignored": Case(NAMED, Gives(TEST + TRAIN), {"split_by_name": False}),
-    "splits named by suffix": Case(UCI, Gives(TRAIN, TEST), but={"graph": UCI_GRAPH}),
+    "splits named by suffix": Case(UCI, Gives(TRAIN, TEST)),
     "a file beside the splits": Case(NAMED | {"more.csv": CSV}, Refuses(r"more\.csv: the name")),
     "a test file that is a copy": Case({"train.csv": CSV, "test.csv": CSV}, Refuses("and also in")),
     "a doubtful name": Case(DOUBTFUL, Refuses(r"sales_test\.csv may be held-out")),
-    "a doubtful name, taken": Case(
-        DOUBTFUL,
-        Gives(TRAIN, TEST),
-        {"split_by_name": True},
-        but={"graph": Refuses("not split by file")},
-    ),
+    "a doubtful name, taken": Case(DOUBTFUL, Gives(TRAIN, TEST), {"split_by_name": True}),
     "a doubtful name, ignored": Case(DOUBTFUL, Gives(TRAIN + TEST), {"split_by_name": False}),
     "an empty split": Case(
         CSV,

@@ -79,7 +79,9 @@ class _Attributes(Config):
     label_column: str | None = None
     """A column of labels. Text is numbered in sorted order."""
     time_column: str | None = None
-    """A column of numbers or dates. Dates become seconds."""
+    """A column of numbers or dates. Dates become seconds, with any fraction."""
+    split_column: str | None = None
+    """A column of `train`, `val` and `test`. A row where it is empty is in no split."""
     drop_columns: Names = ()
     """Columns that are not wanted. Any other unused column is a warning."""
     features: PathOrObject = None
@@ -137,8 +139,6 @@ class NodeSet(_Attributes):
     """A table with a row for each node. Nodes are numbered in its order."""
     id_column: str | None = None
     """By default `id`, or else the first column."""
-    split_column: str | None = None
-    """A column of `train`, `val` and `test`. A node where it is empty is in no split."""
     count: Annotated[int, Field(gt=0, le=2**32)] | None = None
     """The number of nodes, whose ids then run from 0."""
     train: PathOrObject = None
@@ -170,7 +170,7 @@ class GraphConfig(Config):
     nodes: Annotated[tuple[NodeSet, ...], BeforeValidator(_sets), NO_STAGE] = ()
     """What is known about the nodes, with one entry for each type."""
     data: Annotated[PathOrObject, NO_STAGE] = None
-    """A PyG `Data` or `HeteroData`, in place of `edges` and `nodes`."""
+    """A PyG `Data` or `HeteroData`, or the three that `RandomLinkSplit` gives."""
     dataset: Annotated[Annotated[str, AfterValidator(_dataset)] | None, NO_STAGE] = None
     """Or one of ogbn-products, ogbn-arxiv, ogbn-mag, Reddit, MovieLens, Cora, CiteSeer, PubMed."""
     root_dir: Annotated[Location | None, NO_STAGE] = None
@@ -182,11 +182,11 @@ class GraphConfig(Config):
     name: Annotated[Name | None, NO_STAGE] = None
     """What the exported folders' names start with; by default the dataset's, or `graph`."""
     fold_case: Annotated[bool | None, Shapes("graph")] = None
-    """Whether ids or labels that differ only in case or padding are one. By default a warning."""
+    """True joins ids and labels that differ in case or padding, false none; by default labels."""
     keep_ids: Annotated[bool, NO_STAGE] = False
     """A new ingest into the same store adds numbers for new nodes and classes, and changes none."""
     allow_rounding: Annotated[bool, Shapes("graph")] = False
-    """Accept integers in `feature_columns` that float32 cannot hold, without a warning."""
+    """Leave `feature_columns` that float32 blurs as they are, in place of centring them."""
 
     weight_column: Annotated[str | None, NO_STAGE] = None
     """For every edge list that names none of its own; or the attribute of `data` with weights."""
@@ -221,11 +221,11 @@ class GraphConfig(Config):
     seed_type: Annotated[Name | EdgeType | None, NO_STAGE] = None
     """The node type that splits are of, or an edge type (`edges` if there is only one)."""
     mirror_relations: Annotated[Names | None, NO_STAGE] = None
-    """Relations that repeat the seed edges, besides `rev_NAME`; by default any exact mirror."""
+    """The other relations in which a held-out pair of nodes is hidden; by default all."""
     val_ratio: Annotated[Ratio, NO_STAGE] = 0
     """The fraction of seeds for `val`: by a hash of the id, or for edges with times, by time.
 
-    Where nodes have splits but no `val`, it is the fraction of `train`.
+    Where the seeds have splits but no `val`, it is the fraction of `train`.
     """
     test_ratio: Annotated[Ratio, NO_STAGE] = 0
     """The same, for `test`, which takes the latest edges."""

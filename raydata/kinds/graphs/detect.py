@@ -18,6 +18,7 @@ from raydata.records.roles import USUAL_NAMES
 _SAMPLING = [Line("num_parts", 2), Line("num_neighbors", [10, 10], "drawn at each hop")]
 _NODES = {"path": "nodes.csv", "feature_columns": ["a", "b"], "label_column": "label"}
 _TWO_SIDES = {"type": ["left", "to", "right"], "add_reverse": True}
+_ONE_WAY = "the edges seem to be stored one way; if they are directed, set it to false"
 _TYPE_NAME = re.compile(r"[^\W_]+(_[^\W_]+)*")
 
 
@@ -39,23 +40,40 @@ class GraphStarter(Starter):
         return None
 
     def from_rows(self, preview: Preview) -> Proposal | None:
-        if any(is_list(column.type) for column in preview.columns.values()):
+        has_lists = any(is_list(column.type) for column in preview.columns.values())
+        if has_lists and preview.file.format != "networkx":
             return None
-        options = {"text": preview.text} if preview.text else {}
-        names = list(preview.columns)
-        if preview.file.format == "matrix_market":
-            assert preview.file.text is not None
-            rows, columns = read_shape(preview.file.text)
-            return _propose(Evidence.LAYOUT, preview.path, {} if rows == columns else _TWO_SIDES)
-        if names[:3] == ["u", "i", "ts"]:  # as TGN and its successors save interactions
-            ends = {"source_column": "u", "target_column": "i"}
-            return _propose(Evidence.LAYOUT, preview.path, options | ends)
-        source, target = (preview.named(USUAL_NAMES[role]) for role in ("source", "target"))
-        if not (source and target):
-            if not _may_be_pairs(preview):
-                return None
-            source, target = names
-        return _from_ends(preview, source, target, options)
+        options: dict[str, Any] = {"text": preview.text} if preview.text else {}
+        if preview.split_column and not preview.has_splits:
+            options["split_column"] = preview.split_column
+        proposal = _from_columns(preview, options)
+        if proposal and (preview.has_splits or preview.split_column):
+            lines = [line for line in proposal.lines if line.key != "seed_type"]
+            lines.append(Line("num_negatives", 1, "the edges have splits, so links are predicted"))
+            return Proposal(proposal.evidence, lines)
+        return proposal
+
+
+def _from_columns(preview: Preview, options: dict[str, Any]) -> Proposal | None:
+    names = [name for name in preview.columns if name != preview.split_column]
+    if preview.file.format == "matrix_market":
+        assert preview.file.text is not None
+        rows, columns = read_shape(preview.file.text)
+        return _propose(Evidence.LAYOUT, preview.path, {} if rows == columns else _TWO_SIDES)
+    if preview.file.format == "networkx":
+        if _has_mirrors(preview.columns["source"], preview.columns["target"]):
+            return _propose(Evidence.METADATA, preview.path, options)
+        options["add_reverse"] = True
+        return _propose(Evidence.METADATA, preview.path, options, _ONE_WAY)
+    if names[:3] == ["u", "i", "ts"]:  # as TGN and its successors save interactions
+        ends = {"source_column": "u", "target_column": "i"}
+        return _propose(Evidence.LAYOUT, preview.path, options | ends)
+    source, target = (preview.named(USUAL_NAMES[role]) for role in ("source", "target"))
+    if not (source and target):
+        if not _may_be_pairs(preview, names):
+            return None
+        source, target = names
+    return _from_ends(preview, source, target, options)
 
 
 def _from_ends(
@@ -65,7 +83,8 @@ def _from_ends(
     targets = preview.columns[target]
     shared = _share_ids(sources, targets)
     apart = not shared and _are_apart(sources, targets)
-    usual = len(preview.columns) == 2 and preview.named(USUAL_NAMES["source"]) == source
+    is_bare = preview.columns.keys() - {preview.split_column} == {source, target}
+    usual = is_bare and preview.named(USUAL_NAMES["source"]) == source
     if name_users_and_items(source, target) or (apart and usual):
         why = "no id is in both columns" if apart else "by the columns' names"
         sides = _TWO_SIDES
@@ -76,7 +95,7 @@ def _from_ends(
         return None
     if _has_mirrors(sources, targets):
         return _propose(Evidence.VALUES, preview.path, options)
-    comment = "the edges seem to be stored one way; if they are directed, set it to false"
+    comment = _ONE_WAY
     if preview.has_header and preview.named(USUAL_NAMES["source"]) != source:
         comment += f". If {source} and {target} are different things, add `type: [a, to, b]`"
     return _propose(Evidence.VALUES, preview.path, options | {"add_reverse": True}, comment)
@@ -91,13 +110,13 @@ def _propose(evidence: Evidence, path: str, options: dict[str, Any], comment: st
     return Proposal(evidence, [*lines, KEEP_IDS, *_SAMPLING])
 
 
-def _may_be_pairs(preview: Preview) -> bool:
-    if len(preview.columns) != 2:
+def _may_be_pairs(preview: Preview, names: list[str]) -> bool:
+    if len(names) != 2:
         return False
     dialect = preview.file.dialect
     if dialect and dialect.delimiter == SPACES and not preview.has_header:
         return True
-    return min(map(preview.distinct, preview.columns)) > 20
+    return min(map(preview.distinct, names)) > 20
 
 
 def _are_apart(sources: pa.Array, targets: pa.Array) -> bool:

@@ -208,9 +208,9 @@ def seed_edges(
     if "time" in edges:
         times = rows(edges, "time").take(seeds)
         times = times.astype(torch_file.torch_dtype(times.dtype))
-        arrays["edge_label_time"] = (
-            np.nextafter(times, -np.inf) if times.dtype.kind == "f" else times - 1
-        )
+        if "pairs" not in graph.seeds:  # whose `edge_label_time` is the user's own
+            times = np.nextafter(times, -np.inf) if times.dtype.kind == "f" else times - 1
+        arrays["edge_label_time"] = times
     return arrays
 
 

@@ -136,14 +136,16 @@ class _StoredRows(TypedDict):
     time: NotRequired[Chunks]
     #: The labels in order of their numbers, if they were text.
     classes: NotRequired[list[str]]
+    #: What was subtracted from each feature, if from any.
+    centres: NotRequired[list[float]]
+    #: Each one's place in `SPLITS`, or -1, if the input gave the splits.
+    split: NotRequired[Chunks]
 
 
 class StoredNodes(_StoredRows):
     name: str
     #: A table of the users' ids, unless they run from 0.
     ids: Shard | None
-    #: Each node's place in `SPLITS`, or -1, if its table gave the splits.
-    split: NotRequired[Chunks]
 
 
 class StoredEdges(_StoredRows):
@@ -157,6 +159,14 @@ class StoredEdges(_StoredRows):
     weight: NotRequired[Chunks]
 
 
+class StoredPairs(StoredEdges):
+    """Seeds that are given apart from the edges of their type, and pass no messages."""
+
+    #: Whether a label is 0, which PyG gives to a pair that is no edge; and whether the rest are 1.
+    has_negatives: bool
+    is_binary: bool
+
+
 #: The `StoredNodes` or `StoredEdges` of one type, for code that reads arrays of either.
 NodesOrEdges = Mapping[str, Any]
 
@@ -166,6 +176,7 @@ class StoredSeeds(TypedDict):
     of: str
     type: int
     splits: dict[str, Chunks]
+    pairs: NotRequired[StoredPairs]
 
 
 class StoredGraph(TypedDict):
@@ -225,7 +236,9 @@ class Graph:
 
     @property
     def seed_type(self) -> NodesOrEdges:
-        """The type that the splits are of."""
+        """What the splits are of: a type of node or of edge, or the pairs given for one."""
+        if "pairs" in self.seeds:
+            return self.seeds["pairs"]
         types = self.edges if self.seeds_are_edges else self.nodes
         return types[self.seeds["type"]]
 

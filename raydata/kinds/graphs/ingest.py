@@ -12,15 +12,17 @@ from raydata.core.order.hashing import digest
 from raydata.core.store.base import Built
 from raydata.core.store.ingestion import Ingestion, Scan, Task
 from raydata.core.store.shards import Shard, Shards
-from raydata.kinds.graphs import export, inputs
+from raydata.kinds.graphs import export, inputs, pyg_inputs
 from raydata.kinds.graphs.config import GraphConfig
 from raydata.kinds.graphs.graph import Graph, GraphContent, Rows, StoredGraph, put_rows, row_count
 from raydata.kinds.graphs.inputs import GraphInput
-from raydata.kinds.graphs.loading import Entry, GraphSurvey, GraphWriter, classes_of
+from raydata.kinds.graphs.loading import Entry, GraphSurvey, GraphWriter, classes_of, label_match
 from raydata.kinds.graphs.partition import assign, parts
-from raydata.kinds.graphs.seeds import SeedChoice, choose_seeds, split_seeds
+from raydata.kinds.graphs.seeds import SeedChoice, choose_seeds, require_neighbours, split_seeds
+from raydata.records.edge_checks import require_no_unused_times
 from raydata.records.edge_feeds import Feed
 from raydata.records.edges import Renumbering, StoredNumbers
+from raydata.records.value_checks import listed
 from raydata.records.vocabulary import Vocabulary
 
 #: The report counts edges between every two parts up to this many parts.
@@ -33,6 +35,11 @@ def require_one_rule(config: GraphConfig, graph: Graph) -> None:
         raise ConfigError(
             "`temporal_strategy: last` takes the latest neighbours, whatever their weights. Remove "
             "it, or the weights."
+        )
+    if config.num_negatives and graph.seed_type.get("has_negatives"):
+        raise ConfigError(
+            "`edge_label` has zeros, so the pairs of `edge_label_index` have their negatives "
+            "already. Remove `num_negatives`, or those pairs."
         )
 
 
@@ -49,6 +56,7 @@ def build(config: GraphConfig, run: Ingestion) -> Built[GraphContent]:
     loaded = _load_once(config, source, choice, assignment_feeds, run)
     graph = Graph(run.shards, loaded["graph"])
     require_one_rule(config, graph)
+    require_neighbours(config, graph)
     links = _find_links(config, graph, run) if graph.seeds_are_edges else None
 
     assigned = _assign(config, graph, assignment_feeds, run)
@@ -62,7 +70,9 @@ def build(config: GraphConfig, run: Ingestion) -> Built[GraphContent]:
     if config.locality == "parts" or config.mirror_relations is not None:
         content_id = digest(content_id, config.locality, config.mirror_relations)
     if links:
-        content["links"] = links
+        content["links"] = links["file"]
+        if links["mirrors"]:
+            content_id = digest(content_id, links["mirrors"])
     if config.locality == "parts":
         by_type = zip(*(part["features"] for part in written), strict=True)
         content["features_by_part"] = [list(itertools.chain(*by_part)) for by_part in by_type]
@@ -91,7 +101,7 @@ def describe(config: GraphConfig, run: Scan) -> GraphInput:
         return datasets.describe(config, run)
     if config.edges:
         return inputs.from_files(config, run)
-    return inputs.from_pyg(config, run)
+    return pyg_inputs.from_pyg(config, run)
 
 
 class _Loaded(TypedDict):
@@ -112,7 +122,8 @@ def _load_once(
     key: list[object] = [source.key, choice.key, config.stage_key("graph")]
     previous = run.previous(config.kind, needed=config.keep_ids)
     before: StoredGraph | None = previous["content"]["graph"] if previous else None
-    renumbering = Renumbering(run, _numbers(before) if before else None, keep_ids=config.keep_ids)
+    numbers = _numbers(before, config) if before else None
+    renumbering = Renumbering(run, numbers, keep_ids=config.keep_ids)
     if before and config.keep_ids:
         key.append([[nodes["name"], nodes["ids"], nodes["count"]] for nodes in before["nodes"]])
         key.append(_classes(before))
@@ -120,12 +131,20 @@ def _load_once(
     def load() -> _Loaded:
         survey = GraphSurvey(source, config, renumbering, run)
         _ready_assignment(config, survey.node_count, assignment_feeds, run)  # only to check it
+        _require_named_times(config, source, choice)
         writer = GraphWriter(survey, renumbering, config.chunk_edges, run)
         nodes = [writer.nodes(entry) for entry in source.nodes]
         edges = _write_edges(source, writer)
         owner = (edges if choice.of == "edges" else nodes)[choice.type]
-        listed = survey.splits[owner["name"]] if choice.of == "nodes" else {}
-        seeds = split_seeds(choice, owner, listed, run)
+        members = survey.splits[owner["name"]] if choice.of == "nodes" else {}
+        pairs = {}
+        for number, entry in enumerate(source.edges):
+            if entry.pairs and (choice.of, choice.type) == ("edges", number):
+                owner = writer.pairs(entry)
+                pairs["pairs"] = owner
+            elif entry.pairs:
+                run.warn(f"{entry.pairs[0].name} is not kept, since `seed_type` is another type")
+        seeds = {**split_seeds(choice, owner, members, run), **pairs}
         graph = {"typed": source.typed, "nodes": nodes, "edges": edges, "seeds": seeds}
         return _Loaded(
             graph=cast(StoredGraph, graph),
@@ -133,9 +152,17 @@ def _load_once(
             counts=survey.tables.counts,
         )
 
-    loaded: _Loaded = run.remember("graph", key, load, version=2)
-    renumbering.finish(_numbers(loaded["graph"]))
+    loaded: _Loaded = run.remember("graph", key, load, version=3)
+    renumbering.finish(_numbers(loaded["graph"], config))
     return loaded
+
+
+def _require_named_times(config: GraphConfig, source: GraphInput, choice: SeedChoice) -> None:
+    if not (config.edges and choice.of == "edges" and choice.splits.has_ratios):
+        return
+    feeds = source.edges[choice.type].feeds
+    if feeds[0].table and not any({"time", "split"} & set(feed.roles) for feed in feeds):
+        require_no_unused_times(feeds[0].table, config.edges[choice.type].drop_columns)
 
 
 def _write_edges(source: GraphInput, writer: GraphWriter) -> list[Entry]:
@@ -155,11 +182,11 @@ def _classes(graph: StoredGraph) -> dict[str, list[str]]:
     return {owner: classes for owner, classes in by_owner.items() if classes}
 
 
-def _numbers(graph: StoredGraph) -> StoredNumbers:
+def _numbers(graph: StoredGraph, config: GraphConfig) -> StoredNumbers:
     return StoredNumbers(
         nodes={nodes["name"]: nodes["ids"] or nodes["count"] for nodes in graph["nodes"]},
         names={
-            classes_of(owner): Vocabulary(classes, match="exact")
+            classes_of(owner): Vocabulary(classes, match=label_match(config))
             for owner, classes in _classes(graph).items()
         },
     )
@@ -198,37 +225,37 @@ def _assign(
 
 
 class _StoredLinks(TypedDict):
-    """A `FoundLinks`, whose arrays are in `file`."""
-
+    #: The arrays of `find_links`.
     file: Shard
+    #: The relations in which held-out pairs are hidden too, besides the seeds' own `rev_NAME`.
     mirrors: list[str]
-    suspects: list[str]
 
 
-def _find_links(config: GraphConfig, graph: Graph, run: Ingestion) -> Shard:
+def _find_links(config: GraphConfig, graph: Graph, run: Ingestion) -> _StoredLinks:
     named = config.mirror_relations
     task = Task(key=[graph.json, named], input=graph.json)
     work = functools.partial(_put_links, named)
-    links: _StoredLinks = run.map("links", work, [task], version=1, runner="tasks")[0]
-    seeds = graph.seed_type["name"][1]
-    for name in links["mirrors"]:
-        if named is None and name != f"rev_{seeds}":
-            run.show_guess(f"{name!r} mirrors {seeds!r}, so held-out edges are hidden in it too")
-    for name in links["suspects"]:
-        run.warn(
-            f"most {seeds!r} edges have a mirror in {name!r}, which may give them away; set "
-            f"`mirror_relations` to [{name}] to hide those too, or to []"
+    links: _StoredLinks = run.map("links", work, [task], version=2, runner="tasks")[0]
+    if named is None and links["mirrors"]:
+        run.show_guess(
+            f"held-out pairs of {graph.seed_type['name'][1]!r} are hidden in "
+            f"{listed(links['mirrors'])} too; `mirror_relations` chooses among those"
         )
-    return links["file"]
+    return links
 
 
 def _put_links(
-    mirror_relations: Sequence[str] | None, shards: Shards, graph: StoredGraph
+    mirror_relations: Sequence[str] | None, shards: Shards, stored: StoredGraph
 ) -> _StoredLinks:
-    from raydata.kinds.graphs.sample.links import find_links
+    from raydata.kinds.graphs.sample.links import choose_mirrors, find_links
 
-    arrays, mirrors, suspects = find_links(Graph(shards, graph), mirror_relations)
-    return {"file": shards.put_arrays(**arrays), "mirrors": mirrors, "suspects": suspects}
+    graph = Graph(shards, stored)
+    mirrors = choose_mirrors(graph, mirror_relations)
+    names = {graph.edges[number]["name"][1] for number in mirrors}
+    return {
+        "file": shards.put_arrays(**find_links(graph, mirrors)),
+        "mirrors": sorted(names - {f"rev_{graph.seed_type['name'][1]}"}),
+    }
 
 
 def _train_by_part(graph: Graph, assignment: np.ndarray, count: int) -> np.ndarray:

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raydata.core.errors import ConfigError, InputError, suggest
+from raydata.core.errors import ConfigError, InputError
 from raydata.core.io.storage import File
 from raydata.core.order.positions import SPLITS
 from raydata.core.store.ingestion import Scan
-from raydata.kinds.graphs.config import EdgeSet, GraphConfig, NodeSet, check_name
-from raydata.records.edge_feeds import Feed, MemoryFeed, PygGraph, PygStore, TableFeed, array_feed
+from raydata.kinds.graphs.config import EdgeSet, GraphConfig, NodeSet
+from raydata.records.edge_checks import with_split_column
+from raydata.records.edge_feeds import Feed, MemoryFeed, TableFeed, array_feed
 from raydata.records.edges import EDGE, NODE
 from raydata.records.listing import SplitNaming, files_of, list_data
 from raydata.records.roles import Roles
@@ -40,6 +41,8 @@ class EdgeInput:
     add_reverse: bool = False
     #: Sort the edges and merge repeats, as some named datasets do.
     coalesce: bool = False
+    #: Pairs of nodes that are to be the seeds, and need not be edges: their ends, then the rest.
+    pairs: list[Feed] = field(default_factory=list)
 
 
 @dataclass
@@ -54,7 +57,8 @@ class GraphInput:
     def feeds(self) -> list[Feed]:
         splits = [feed for nodes in self.nodes for feed in nodes.splits.values()]
         owners: list[NodeInput | EdgeInput] = [*self.nodes, *self.edges]
-        return [feed for owner in owners for feed in owner.feeds] + splits
+        pairs = [feed for edges in self.edges for feed in edges.pairs]
+        return [feed for owner in owners for feed in owner.feeds] + splits + pairs
 
     @property
     def files(self) -> list[File]:
@@ -66,7 +70,7 @@ class GraphInput:
             [entry.name, entry.count, list(entry.splits), len(entry.feeds)] for entry in self.nodes
         ]
         edges = [
-            [entry.name, entry.add_reverse, entry.coalesce, len(entry.feeds)]
+            [entry.name, entry.add_reverse, entry.coalesce, len(entry.feeds), len(entry.pairs)]
             for entry in self.edges
         ]
         return [nodes, edges, self.typed, [feed.key for feed in self.feeds]]
@@ -74,7 +78,7 @@ class GraphInput:
 
 def from_files(config: GraphConfig, run: Scan) -> GraphInput:
     edges = [_edges(_with_defaults(entry, config), run) for entry in config.edges]
-    nodes = {entry.type or NODE: _nodes(config, entry, run) for entry in config.nodes}
+    nodes = {entry.type or NODE: _nodes(entry, run) for entry in config.nodes}
     for name in (name for entry in edges for name in entry.name[::2]):
         nodes.setdefault(name, NodeInput(name))
     return GraphInput(list(nodes.values()), edges, typed=config.edges[0].type is not None)
@@ -118,8 +122,7 @@ def _arrays(entry: NodeSet | EdgeSet, run: Scan) -> list[Feed]:
 
 
 def _roles(entry: NodeSet | EdgeSet, **ids: str | None) -> Roles:
-    named = {"y": entry.label_column, "time": entry.time_column}
-    named["split"] = getattr(entry, "split_column", None)
+    named = {"y": entry.label_column, "time": entry.time_column, "split": entry.split_column}
     named["weight"] = getattr(entry, "weight_column", None)
     return Roles(
         columns={role: name for role, name in named.items() if name} | ids,
@@ -133,52 +136,24 @@ def _roles(entry: NodeSet | EdgeSet, **ids: str | None) -> Roles:
     )
 
 
-def _pooled(splits: dict[str, list[File]]) -> list[File]:
-    return sorted(file for files in splits.values() for file in files)
-
-
-def _edge_table(entry: EdgeSet, run: Scan) -> Feed:
-    if entry.split_by_name:
-        raise ConfigError(
-            "A graph's edges are not split by file. Remove `split_by_name`, or use the kind "
-            "`relations`, which keeps given splits."
-        )
-    naming = SplitNaming(by_name=entry.split_by_name, remedy="set `split_by_name: false`")
-    splits = list_data(entry.path, run, naming=naming)
-    if splits.keys() != {"train"}:
-        run.warn(
-            f"the names in {entry.path} give splits, but all of the edges make one graph; name "
-            f"only the training files, use the kind `relations`, or {naming.remedy}"
-        )
-    roles = _roles(entry, source=entry.source_column, target=entry.target_column)
-    return TableFeed(_pooled(splits), roles)
-
-
-def _node_table(config: GraphConfig, entry: NodeSet, run: Scan) -> Feed:
-    """Its files' names give the splits, unless the config does."""
+def _table(entry: NodeSet | EdgeSet, run: Scan, **ids: str | None) -> Feed:
+    """It has the role `split` if its files' names or a column give the splits."""
     splits = list_data(str(entry.path), run, naming=SplitNaming(by_name=entry.split_by_name))
-    files = _pooled(splits)
-    roles = _roles(entry, id=entry.id_column)
-    if splits.keys() == {"train"}:
-        return TableFeed(files, roles)
-    options = ["val_ratio"] if config.val_ratio and splits.keys() != {"train", "test"} else []
-    options += ["test_ratio"] if config.test_ratio else []
-    options += [key for key in ("split_column", *SPLITS) if getattr(entry, key) is not None]
-    if options:
-        run.warn(
-            f"the names in {entry.path} give splits, but `{options[0]}` is set, so all files were "
-            "read as one; remove it, or set `split_by_name: false`"
-        )
-        return TableFeed(files, roles)
-    split_of = {file.uri: split for split, members in splits.items() for file in members}
-    return TableFeed(files, roles, split_of)
+    split_of = {file.uri: split for split, files in splits.items() for file in files}
+    files = sorted(file for files in splits.values() for file in files)
+    roles = _roles(entry, **ids)
+    if splits.keys() != {"train"}:
+        return TableFeed(files, roles, split_of)
+    if all(getattr(entry, split, None) is None for split in SPLITS):
+        roles = with_split_column(files, roles, of_folders=entry.split_by_name is not False)
+    return TableFeed(files, roles)
 
 
 def _edges(entry: EdgeSet, run: Scan) -> EdgeInput:
     if isinstance(entry.path, Mapping):
         raise ConfigError(
-            "A graph's edges are not split by file. Give one `path` and ratios, or use the kind "
-            "`relations`, which keeps given splits."
+            "An edge list has one `path`. For splits, give a folder or a glob of files with names "
+            "such as train.csv and test.csv, or set `split_column`."
         )
     ends = array_feed("ends", entry.path, "edges")
     of_columns = [
@@ -194,83 +169,25 @@ def _edges(entry: EdgeSet, run: Scan) -> EdgeInput:
             f"`filter` drops rows of {entry.path}, which then no longer line up with those of "
             f"`{arrays[0]}`. Give those as columns of that table, or remove `filter`."
         )
-    feeds = [ends or _edge_table(entry, run), *_arrays(entry, run)]
+    ends = ends or _table(entry, run, source=entry.source_column, target=entry.target_column)
+    feeds = [ends, *_arrays(entry, run)]
     return EdgeInput(entry.type or EDGE, feeds, add_reverse=entry.add_reverse)
 
 
-def _nodes(config: GraphConfig, entry: NodeSet, run: Scan) -> NodeInput:
-    table = [_node_table(config, entry, run)] if entry.path else []
+def _nodes(entry: NodeSet, run: Scan) -> NodeInput:
+    table = [_table(entry, run, id=entry.id_column)] if entry.path else []
     splits = {
         split: whole_file("id", getattr(entry, split), split, run)
         for split in SPLITS
         if getattr(entry, split) is not None
     }
+    if splits and table and "split" in table[0].roles:
+        raise ConfigError(
+            f"The names in {entry.path} give the splits, and so does `{next(iter(splits))}`. "
+            "Remove it, or set `split_by_name: false`."
+        )
     feeds = table + _arrays(entry, run)
     return NodeInput(entry.type or NODE, feeds, count=entry.count, splits=splits)
-
-
-def from_pyg(config: GraphConfig, run: Scan) -> GraphInput:
-    pyg = PygGraph.read(config.data, untyped=EDGE)
-    _check_type_names(pyg)
-    used = {"edge_index", "num_nodes"}
-
-    def feeds_of(store: PygStore, roles: dict[str, str]) -> list[Feed]:
-        """`roles` is by attribute. Of two attributes with one role, the later is taken."""
-        attributes = {role: attribute for attribute, role in roles.items() if store.has(attribute)}
-        used.update(attributes.values())
-        return [store.feed(role, attribute) for role, attribute in attributes.items()]
-
-    nodes = []
-    for name, store in pyg.nodes.items():
-        roles = {"x": "x", "y": "y"}
-        if pyg.typed or _times_are_of_nodes(store):
-            roles["time"] = "time"
-        masks = {split: feeds_of(store, {f"{split}_mask": "id"}) for split in SPLITS}
-        splits = {split: feeds[0] for split, feeds in masks.items() if feeds}
-        count = store.attributes.num_nodes
-        nodes.append(NodeInput(name, feeds_of(store, roles), count=count, splits=splits))
-    edges = [
-        EdgeInput(name, feeds_of(store, _edge_roles(store, pyg.typed, config.weight_column)))
-        for name, store in pyg.edges.items()
-    ]
-    attributes = config.data.keys()
-    if config.weight_column and config.weight_column not in used:
-        raise ConfigError(
-            f"`weight_column`: no edges of `data` have {config.weight_column!r}; "
-            f"{suggest(config.weight_column, attributes)}"
-        )
-    linked = {name for entry in edges for name in entry.name[::2]}
-    nodes += map(NodeInput, sorted(linked - pyg.nodes.keys()))
-    if unused := sorted(set(attributes) - used):
-        run.warn(f"these attributes of `data` are not kept: {', '.join(unused)}")
-    return GraphInput(nodes, edges, typed=pyg.typed)
-
-
-def _check_type_names(pyg: PygGraph) -> None:
-    try:
-        for name in [*pyg.nodes, *(relation for _, relation, _ in pyg.edges)]:
-            check_name(name)
-    except ValueError as error:
-        raise ConfigError(f"`data`: the type {error}.") from error
-
-
-def _edge_roles(store: PygStore, typed: bool, weights: str | None) -> dict[str, str]:
-    """The role of each attribute that a store of edges may have."""
-    roles = {"edge_index": "ends", "edge_attr": "x"}
-    if typed or not _times_are_of_nodes(store):
-        roles["time"] = "time"
-    roles["edge_time"] = "time"
-    if "edge_label_index" not in store.attributes:  # so there is a label for each edge
-        roles["edge_label"] = "y"
-    if weights:
-        roles[weights] = "weight"
-    return roles
-
-
-def _times_are_of_nodes(store: PygStore) -> bool:
-    """In a graph without types, `time` may be that of the nodes or that of the edges."""
-    attributes = store.attributes
-    return not store.has("time") or np.shape(attributes["time"])[0] == attributes.num_nodes
 
 
 def assignment_feeds(config: GraphConfig, names: list[str], run: Scan) -> list[Feed]:

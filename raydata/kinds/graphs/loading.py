@@ -11,11 +11,11 @@ from raydata.core.errors import InputError
 from raydata.core.order.hashing import digest
 from raydata.core.store.ingestion import Ingestion, Task
 from raydata.core.store.shards import Shards
+from raydata.formats.columns import TEXT
 from raydata.kinds.graphs.config import GraphConfig
 from raydata.kinds.graphs.graph import Chunks, RowChunk, Rows, RowsWriter, put_rows, row_count
 from raydata.kinds.graphs.inputs import EdgeInput, GraphInput, NodeInput
 from raydata.kinds.graphs.partition.adjacency import AdjacencyBuilder
-from raydata.records import edge_checks
 from raydata.records.edge_feeds import ENDS, Feed, FeedSegment
 from raydata.records.edges import (
     NODE,
@@ -27,13 +27,19 @@ from raydata.records.edges import (
     put_ids,
     read_ids,
 )
-from raydata.records.value_checks import LARGEST_FLOAT32, warn_of_rounding
-from raydata.records.vocabulary import Vocabulary, distinct_ids, first_repeat, whole_numbers
+from raydata.records.value_checks import (
+    LARGEST_FLOAT32,
+    float32_centre,
+    listed,
+    show_folded,
+    usual_spellings,
+)
+from raydata.records.vocabulary import Match, Vocabulary, distinct_ids, first_repeat, whole_numbers
 
 _MAX_NODES = 2**31 - 1
 _TWO_TYPES = "`edges: {path: ..., type: [user, rates, item]}`"
 #: The roles that are stored as they are read, with a row for each node or edge.
-_ARRAYS = ("x", "y", "time", "weight")
+_ARRAYS = ("x", "y", "time", "weight", "split")
 
 #: A `StoredNodes` or a `StoredEdges`, while its keys are being added.
 Entry = dict[str, Any]
@@ -42,6 +48,10 @@ Entry = dict[str, Any]
 def classes_of(owner: str) -> str:
     """What a message calls the classes of a node type or a relation."""
     return "the classes" if owner == NODE else f"the classes of {owner!r}"
+
+
+def label_match(config: GraphConfig) -> Match:
+    return "word" if config.fold_case is None else "exact"
 
 
 class GraphSurvey:
@@ -54,7 +64,12 @@ class GraphSurvey:
         self._config = config
         self._run = run
         self.tables = EdgeTables(
-            run, renumbering, fold_case=config.fold_case, two_types=_TWO_TYPES, typed=graph.typed
+            run,
+            renumbering,
+            fold_case=config.fold_case,
+            two_types=_TWO_TYPES,
+            typed=graph.typed,
+            has_negatives=bool(config.num_negatives),
         )
         #: By node type, the ids in the order of their numbers.
         self.ids: dict[str, Vocabulary] = {}
@@ -75,8 +90,12 @@ class GraphSurvey:
             )
         #: By node type, the numbers of the nodes in each split that lists them.
         self.splits = {nodes.name: self._listed_splits(nodes) for nodes in graph.nodes}
-        for feed in graph.feeds:
-            self._warn_of_values(feed)
+        #: For each table with features, what is subtracted from each before it becomes float32.
+        self.centres = {feed: self._centres(feed) for feed in graph.feeds}
+        #: How a text label finds its class.
+        self.label_match = label_match(config)
+        for feed in (feed for nodes in graph.nodes for feed in nodes.feeds):
+            self._require_classes(feed)
 
     def _scan_nodes(self) -> dict[str, Vocabulary]:
         """The ids of the types that have a table, an array or a count."""
@@ -95,6 +114,7 @@ class GraphSurvey:
                 origin = feed.name
             _require_rows(feed, summary.rows, count, origin, "node")
             if "id" in feed.roles:
+                self.tables.require_ids(feed, "id")
                 ids = summary.values.get("id", pa.array([], pa.int64()))
                 repeat = first_repeat(ids)
                 if repeat is not None:
@@ -105,14 +125,12 @@ class GraphSurvey:
         """Returns the number of edges."""
         graph = self._graph
         lists = [EdgeList(edges.feeds[0], edges.name[0], edges.name[2]) for edges in graph.edges]
-        self.tables.scan_edges(lists, declared)
-        self.tables.scan([feed for edges in graph.edges for feed in edges.feeds[1:]])
+        pairs = [EdgeList(edges.pairs[0], *edges.name[::2]) for edges in graph.edges if edges.pairs]
+        self.tables.scan_edges(lists + pairs, declared)
+        groups = [feeds for edges in graph.edges for feeds in (edges.feeds, edges.pairs) if feeds]
+        self.tables.scan([feed for feeds in groups for feed in feeds[1:]])
         summaries = self.tables.summaries
-        has_node_rows = any(nodes.feeds for nodes in graph.nodes)
-        for edges in graph.edges:
-            ends, *arrays = edges.feeds
-            if ends.table and summaries[ends].rows and not has_node_rows:
-                edge_checks.warn_of_unlinked_nodes(self._run, ends.table, summaries[ends].values)
+        for ends, *arrays in groups:
             for feed in arrays:
                 _require_rows(feed, summaries[feed].rows, summaries[ends].rows, ends.name, "edge")
         return sum(summaries[edges.feed].rows for edges in lists)
@@ -167,14 +185,44 @@ class GraphSurvey:
             splits[split] = numbers
         return splits
 
-    def _warn_of_values(self, feed: Feed) -> None:
+    def _centres(self, feed: Feed) -> list[float]:
         summary = self.tables.summaries[feed]
-        if "y" in summary.values:
-            self.tables.warn_of_lookalikes(summary.values["y"], f"the labels in {feed.name}")
-        remedy = "give `features` as an array, whose type is kept, or set `allow_rounding`"
-        for name, integer in summary.rounded.items():
-            if not self._config.allow_rounding or abs(integer) > LARGEST_FLOAT32:
-                warn_of_rounding(self._run.warn, integer, f"{name!r} in {feed.name}", remedy)
+        if summary.bounds is None:
+            return []
+        is_wrong = ~(np.abs(summary.bounds) <= LARGEST_FLOAT32)
+        if is_wrong.any():
+            side, column = np.argwhere(is_wrong)[0]
+            raise InputError(
+                f"{feed.name}: the feature {summary.features[column]!r} has the value "
+                f"{summary.bounds[side, column]:.3g}, which is no finite float32. Fix it."
+            )
+        lowest, highest = summary.bounds
+        if self._config.allow_rounding:
+            return [0.0] * len(lowest)
+        centres: list[float] = float32_centre(
+            (lowest + highest) / 2, (highest - lowest) / 4
+        ).tolist()
+        pairs = zip(summary.features, centres, strict=True)
+        if shown := [f"{name!r} less {centre:.17g}" for name, centre in pairs if centre]:
+            self._run.show_guess(
+                f"{feed.name}: float32 would blur some features, so batches have {listed(shown, 4)}"
+            )
+        return centres
+
+    def _require_classes(self, feed: Feed) -> None:
+        """The integer labels of nodes are classes from 0, and -1 is stored for a missing one."""
+        labels = self.tables.summaries[feed].values.get("y")
+        if feed.table is None or labels is None or labels.type == TEXT or not len(labels):
+            return
+        lowest = labels[0].as_py()
+        if lowest < 0:
+            name = feed.table.roles["y"]
+            raise InputError(
+                f"{self.tables.place(feed, 'y', lowest)}: the label {lowest} may be a class, a "
+                f"quantity or no label. Under `text` of the table in `nodes`, set "
+                f"`types: {{{name}: text}}`, `types: {{{name}: float}}` or "
+                f"`na_values: ['{lowest}']` to say which."
+            )
 
 
 def _require_rows(feed: Feed, rows: int, wanted: int, origin: str, what: str) -> None:
@@ -191,25 +239,40 @@ class _WriteJob:
     #: The ids of the types of both ends, if the segment has ends.
     ends: list[StoredIds]
     classes: list[str]
+    label_match: Match
+    #: What stands for a missing label that is a number.
+    no_label: float
+    #: As in `GraphSurvey`. Empty for arrays, whose type is kept.
+    centres: list[float]
     chunk_edges: int
 
 
 def _write_segment(shards: Shards, job: _WriteJob) -> dict[str, Chunks]:
     writers = {"ends": RowsWriter(shards, job.chunk_edges)}
     known = [read_ids(shards, ids) for ids in job.ends]
-    classes = Vocabulary(job.classes, match="exact")
+    classes = Vocabulary(job.classes, match=job.label_match)
     for block in job.segment.read():
         if known:
             ends = np.empty((block.num_rows, 2), np.int32)
             for side, end in enumerate(ENDS):
                 ends[:, side] = known[side].numbers(block.ids(end))
             writers["ends"].add(ends)
-        for role in block.columns.keys() & {*_ARRAYS, "split"}:
+        for role in block.columns.keys() & set(_ARRAYS):
             column = block.columns[role]
-            if not isinstance(column, np.ndarray):
-                column = classes.numbers(column).astype(np.int64)
+            if role == "y" and job.classes:
+                column = classes.numbers(pa.array(column)).astype(np.int64)
+            elif role == "y" and isinstance(column, pa.Array):
+                column = _label_numbers(column, job.no_label)
+            elif role == "x" and job.centres:
+                centred = column - np.array(job.centres) if any(job.centres) else column
+                column = centred.astype(np.float32, copy=False)
             writers.setdefault(role, RowsWriter(shards)).add(column)
     return {role: writer.finish() for role, writer in sorted(writers.items())}
+
+
+def _label_numbers(labels: pa.Array, no_label: float) -> np.ndarray:
+    dtype = pa.float32() if np.isnan(no_label) else pa.int64()
+    return np.asarray(labels.cast(dtype, safe=False).fill_null(no_label).to_numpy())
 
 
 def _flip(shards: Shards, chunk: RowChunk) -> Chunks:
@@ -240,25 +303,41 @@ class GraphWriter:
             "ids": None if isinstance(ids, int) else ids,
         }
         for feed in nodes.feeds:
-            entry |= self._arrays(feed, [], nodes.name)
+            entry |= self._arrays(feed, [], nodes.name, of_edges=False)
         order = self._survey.row_order.get(nodes.name)
         if order is not None:
-            for role in entry.keys() & {*_ARRAYS, "split"}:
+            for role in entry.keys() & set(_ARRAYS):
                 rows = Rows(self._run.shards, entry[role])
                 blocks = map(rows.take, np.split(order, rows.starts[1:-1]))
                 entry[role] = put_rows(self._run.shards, blocks)
         return entry
 
+    def _edge_arrays(self, name: tuple[str, str, str], feeds: list[Feed]) -> Entry:
+        source, relation, target = name
+        entry = self._arrays(feeds[0], [self._ids[source], self._ids[target]], relation)
+        for feed in feeds[1:]:
+            entry |= self._arrays(feed, [], relation)
+        entry.setdefault("ends", put_rows(self._run.shards, [np.zeros((0, 2), np.int32)]))
+        # Seed edges are drawn from those that were given, which come first.
+        return entry | {"name": list(name), "given": row_count(entry["ends"])}
+
+    def pairs(self, edges: EdgeInput) -> Entry:
+        """A `StoredPairs`."""
+        entry = self._edge_arrays(edges.name, edges.pairs)
+        labels = Rows(self._run.shards, entry["y"]).read() if "y" in entry else np.ones(0)
+        has_negatives = bool((labels == 0).any())
+        is_binary = has_negatives and bool(np.isin(labels, (0, 1)).all())
+        return entry | {
+            "count": entry["given"],
+            "has_negatives": has_negatives,
+            "is_binary": is_binary,
+        }
+
     def edges(self, edges: EdgeInput) -> list[Entry]:
         """The edge type, and after it the type of its mirrors if they make one."""
         source, relation, target = edges.name
         shards = self._run.shards
-        entry = self._arrays(edges.feeds[0], [self._ids[source], self._ids[target]], relation)
-        for feed in edges.feeds[1:]:
-            entry |= self._arrays(feed, [], relation)
-        entry.setdefault("ends", put_rows(shards, [np.zeros((0, 2), np.int32)]))
-        # Seed edges are drawn from those that were given, which come first.
-        entry |= {"name": list(edges.name), "given": row_count(entry["ends"])}
+        entry = self._edge_arrays(edges.name, edges.feeds)
         within_type = source == target
         has_arrays = bool(entry.keys() & set(_ARRAYS))
         entries = [entry]
@@ -278,15 +357,25 @@ class GraphWriter:
                 entries.append(mirrors | {"name": [target, f"rev_{relation}", source]})
         return [stored | {"count": row_count(stored["ends"])} for stored in entries]
 
-    def _arrays(self, feed: Feed, ends: list[StoredIds], owner: str) -> Entry:
+    def _arrays(
+        self, feed: Feed, ends: list[StoredIds], owner: str, *, of_edges: bool = True
+    ) -> Entry:
         if feed.roles == ("id",):
             return {}
         segments = self._survey.tables.segments[feed]
         classes = self._classes(feed, owner)
-        key = digest(feed.key, ends, classes, self._chunk_edges, len(segments))
-        job = functools.partial(
-            _WriteJob, ends=ends, classes=classes, chunk_edges=self._chunk_edges
-        )
+        # Numbers on edges are quantities, so -1 may be one of them.
+        has_gaps = of_edges and self._survey.tables.summaries[feed].missing_labels
+        options: dict[str, Any] = {
+            "ends": ends,
+            "classes": classes,
+            "label_match": self._survey.label_match,
+            "no_label": np.nan if has_gaps else -1,
+            "centres": self._survey.centres[feed],
+            "chunk_edges": self._chunk_edges,
+        }
+        key = digest(feed.key, options, [segment.fold_case for segment in segments])
+        job = functools.partial(_WriteJob, **options)
         tasks = [
             Task(key=[key, number], input=job(segment=segment))
             for number, segment in enumerate(segments)
@@ -295,7 +384,7 @@ class GraphWriter:
             "read",
             _write_segment,
             tasks,
-            version=2,
+            version=3,
             unit="segments",
             runner="here" if feed.in_memory else "tasks",
         )
@@ -308,12 +397,19 @@ class GraphWriter:
             shapes = {tuple(chunk["shape"][1:]) for chunk in chunks}
             if len(shapes) > 1:
                 raise InputError(f"The rows of {feed.name} have the shapes {shapes}. Use one.")
+        if any(options["centres"]):
+            arrays["centres"] = options["centres"]
         return arrays | ({"classes": classes} if classes else {})
 
     def _classes(self, feed: Feed, owner: str) -> list[str]:
         """A feed's text labels, in the order to number them."""
         labels = self._survey.tables.summaries[feed].values.get("y")
-        if labels is None or not len(labels):
+        if labels is None or labels.type != TEXT or not len(labels):
             return []
+        if self._survey.label_match == "word":
+            counts = self._survey.tables.summaries[feed].label_counts
+            spellings = usual_spellings({label: counts[label] for label in labels.to_pylist()})
+            show_folded(self._run.show_guess, spellings, f"the labels of {feed.name}")
+            labels = pa.array(sorted(set(spellings.values())), TEXT)
         classes = self._renumbering.names(classes_of(owner), Vocabulary(labels, match="exact"))
         return list(classes.entries.to_pylist())

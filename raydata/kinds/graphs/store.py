@@ -72,10 +72,13 @@ class GraphStore(Store[GraphConfig, GraphContent]):
     def num_classes(self) -> int:
         """One more than the highest label of a seed; 0 if the labels are quantities, or absent.
 
-        Fractions are quantities, and so are numbers on edges, such as ratings.
+        Fractions are quantities, and so are numbers on edges, such as ratings. An `edge_label` of
+        0 and 1 beside an `edge_label_index` has two classes.
         """
         graph = self.graph
         owner = self.graph.seed_type
+        if owner.get("is_binary"):
+            return 2
         if self.classes or "y" not in owner or graph.seeds_are_edges:
             return len(self.classes)
         labels = graph.rows(owner, "y")

@@ -123,6 +123,7 @@ class GraphObjective(Supervised):
         for batch in super().batches_for(trained, split, job):
             for nodes, numbers in zip(batch.node_stores, their_numbers, strict=True):
                 nodes.n_id = numbers[nodes.n_id]
+            _move_centres(batch, self.data, theirs)
             if self.classes:
                 labelled = self._seeds(batch)
                 labelled[self._label_key] = columns[labelled[self._label_key].long().clamp(min=-1)]
@@ -198,6 +199,18 @@ def _form(data: GraphStore) -> object:
     has_classes = bool(data.num_classes)
     has_negatives = bool(data.config.num_negatives)
     return features, graph.seed_type["name"], has_classes, has_negatives
+
+
+def _move_centres(batch: "Subgraph", ours: GraphStore, theirs: GraphStore) -> None:
+    """Give a batch of our store the features that theirs would have, in place."""
+    for key, stores, our_types, their_types in (
+        ("x", batch.node_stores, ours.graph.nodes, theirs.graph.nodes),
+        ("edge_attr", batch.edge_stores, ours.graph.edges, theirs.graph.edges),
+    ):
+        for store, our_type, their_type in zip(stores, our_types, their_types, strict=True):
+            shift = np.subtract(our_type.get("centres", 0), their_type.get("centres", 0))
+            if np.any(shift):
+                store[key] = (store[key] + to_torch(shift)).float()
 
 
 def _with_only(data: GraphStore, split: str, flags: np.ndarray) -> GraphStore:

@@ -72,6 +72,8 @@ class FamilyConfig(Config):
     """The column node's id; by default one with a name such as `target`, or else the next."""
     relation_column: str | None = None
     """The relation type. Without one, the family is a single relation of its own name."""
+    split_column: str | None = None
+    """A column of `train`, `val` and `test`."""
     drop_columns: Names = ()
     """Columns that are not wanted. Any other unused column is a warning."""
     filter: Conditions = ()
@@ -114,6 +116,8 @@ class RelationsConfig(Config):
     """The same, for the relation; or else the second."""
     tail_column: Annotated[str | None, NO_STAGE] = None
     """The same, for the tail; or else the third."""
+    split_column: Annotated[str | None, NO_STAGE] = None
+    """A column of `triples` that holds `train`, `val` and `test`."""
     drop_columns: Annotated[Names, NO_STAGE] = ()
     """Columns of `triples` that are not wanted. Any other unused column is a warning."""
     filter: Annotated[Conditions, NO_STAGE] = ()
@@ -121,13 +125,13 @@ class RelationsConfig(Config):
     text: Annotated[TextOptions, NO_STAGE] = TextOptions()
     """How `triples` are read if they are delimited text."""
     split_by_name: Annotated[bool | None, NO_STAGE] = None
-    """True takes even doubtful names for splits, and false none. By default doubt is a warning."""
+    """True takes even doubtful names of files for splits, and false none."""
     fold_case: Annotated[bool | None, Shapes("relations")] = None
     """Whether ids that differ only in case or padding are one. By default they are a warning."""
     keep_ids: Annotated[bool, NO_STAGE] = False
     """A new ingest into the same store numbers new nodes and relations, and changes no number."""
     ratios: Annotated[tuple[Ratio, Ratio, Ratio] | None, Shapes("relations")] = None
-    """The fractions of train, val and test in each relation whose splits are not given.
+    """The fractions of train, val and test, where splits are not given. A pair is in only one.
 
     Where only `train` and `test` are given, `[0.9, 0.1, 0]` takes `val` from `train`.
     """
@@ -162,6 +166,7 @@ class RelationsConfig(Config):
             "head_column",
             "relation_column",
             "tail_column",
+            "split_column",
             "drop_columns",
             "filter",
         )

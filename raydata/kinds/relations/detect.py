@@ -2,19 +2,29 @@
 
 from raydata.formats.columns import TEXT, is_list
 from raydata.kinds.detection import KEEP_IDS, Evidence, Line, Preview, Proposal, Starter
+from raydata.records.edge_checks import may_end_in_relation
 from raydata.records.roles import USUAL_NAMES
+from raydata.records.vocabulary import as_ids, distinct_ids
 
 
 class RelationStarter(Starter):
     def from_rows(self, preview: Preview) -> Proposal | None:
-        types = [column.type for column in preview.columns.values()]
-        if len(types) != 3 or any(map(is_list, types)):
+        columns = [
+            column for name, column in preview.columns.items() if name != preview.split_column
+        ]
+        if len(columns) != 3 or any(is_list(column.type) for column in columns):
             return None
-        named = preview.named([*USUAL_NAMES["relation"], "relation_id"])
-        if not named and (preview.has_header or types[1] != TEXT):
+        named = preview.named(USUAL_NAMES["relation"])
+        if not named and (preview.has_header or columns[1].type != TEXT):
             return None
         lines = [Line("triples", preview.path, "head, relation, tail")]
-        if not preview.has_splits:
+        ids = (distinct_ids([as_ids(column.drop_null())]) for column in columns)
+        if not named and may_end_in_relation(*ids):
+            lines = [Line("triples", preview.path, "head, tail, relation")]
+            lines.append(Line("relation_column", 2, "it has the fewest values; if not, set 1"))
+        if preview.split_column and not preview.has_splits:
+            lines.append(Line("split_column", preview.split_column))
+        elif not preview.has_splits:
             lines.append(Line("ratios", [0.8, 0.1, 0.1], "train, val and test"))
         lines.append(KEEP_IDS)
         lines.append(Line("num_negatives", 1, "for each positive"))

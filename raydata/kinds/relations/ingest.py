@@ -27,7 +27,7 @@ from raydata.kinds.relations.layout import (
     RelationsContent,
     StoredNodeType,
 )
-from raydata.records.edge_feeds import FeedSegment
+from raydata.records.edge_feeds import FeedBlock, FeedSegment
 from raydata.records.edges import (
     EdgeList,
     EdgeTables,
@@ -55,7 +55,7 @@ class _Ingested(TypedDict):
 
 def build(config: RelationsConfig, run: Ingestion) -> Built[RelationsContent]:
     families, node_counts = inputs.describe(config, run)
-    _check_ratios(config, families)
+    _check_ratios(config, families, run)
     key = digest([family.key for family in families], node_counts, config.stage_key("relations"))
     previous = run.previous(config.kind, needed=config.keep_ids)
     before: RelationsContent | None = previous["content"] if previous else None
@@ -70,13 +70,13 @@ def build(config: RelationsConfig, run: Ingestion) -> Built[RelationsContent]:
         survey = _RelationSurvey(config, families, node_types, node_counts, renumbering, run)
         return _write(config, survey, key, run)
 
-    ingested: _Ingested = run.remember("relations", key, ingest, version=2)
+    ingested: _Ingested = run.remember("relations", key, ingest, version=3)
     content = ingested["content"]
     renumbering.finish(_numbers(content))
     counts = Counter(ingested["counts"])
     splits = {split: counts.pop(split, 0) for split in SPLITS}
     config.splits.require_filled([split for split in SPLITS if splits[split]], "edges")
-    _warn_of_overlaps(counts, families, run)
+    _warn_of_overlaps(counts, run)
     sizes = {
         "nodes": sum(nodes["count"] for nodes in content["nodes"]),
         "relations": len(content["relations"]),
@@ -96,13 +96,14 @@ def _all_given(families: list[FamilyInput]) -> bool:
     return bool(families) and all(family.given_splits for family in families)
 
 
-def _check_ratios(config: RelationsConfig, families: list[FamilyInput]) -> None:
+def _check_ratios(config: RelationsConfig, families: list[FamilyInput], run: Ingestion) -> None:
     if not (config.ratios and _all_given(families)):
         return
-    if config.splits.test or any(family.has_val for family in families):
+    if config.splits.test or any(family.has_val(run) for family in families):
         raise ConfigError(
             "The splits are given, and only a missing `val` can be taken from `train`. Remove "
-            "`ratios`, or set `split_by_name: false` if only the files' names give the splits."
+            "`ratios`, or pass over the names that give them with `split_by_name: false` or "
+            "`drop_columns`."
         )
 
 
@@ -143,14 +144,19 @@ def _numbers(content: RelationsContent) -> StoredNumbers:
     return StoredNumbers(nodes=nodes, names=names)
 
 
-def _warn_of_overlaps(counts: Counter[str], families: list[FamilyInput], run: Ingestion) -> None:
-    leaks = sum(count for name, count in counts.items() if name.endswith("_in_train"))
-    if not leaks:
-        return
-    remedy = "is a relation `symmetric`?"
-    if any(family.given_splits for family in families):
-        remedy = "given splits are kept as they are"
-    run.warn(f"{leaks:,} held-out edges are in train too, or mirrored there; {remedy}")
+def _warn_of_overlaps(counts: Counter[str], run: Ingestion) -> None:
+    """Only splits that were given have any."""
+    if counts["edges_in_two_splits"]:
+        run.warn(
+            f"{counts['edges_in_two_splits']:,} edges are in a later split too, and were kept "
+            "only there"
+        )
+    mirrors = counts["val_mirrors_in_train"] + counts["test_mirrors_in_train"]
+    if mirrors:
+        run.warn(
+            f"the given splits have the mirrors of {mirrors:,} held-out edges in train; if a "
+            "relation is `symmetric`, say so, and its mirrors are taken out of train"
+        )
 
 
 class _SortJob(NamedTuple):
@@ -175,7 +181,14 @@ class _RelationSurvey:
     ) -> None:
         self.families = families
         self._renumbering = renumbering
-        self.tables = EdgeTables(run, renumbering, fold_case=config.fold_case, two_types=_TWO_TYPES)
+        self.tables = EdgeTables(
+            run,
+            renumbering,
+            fold_case=config.fold_case,
+            two_types=_TWO_TYPES,
+            typed=config.triples is None,
+            has_negatives=False,
+        )
         lists = [
             EdgeList(edges.feed, family.row_type, family.column_type)
             for family in families
@@ -278,8 +291,19 @@ class _EdgeSorter:
             bins = np.full(len(keys), first_bin + names.index(job.relation))
         order, offsets = sort_into_bins(bins, len(self.relations))
         codes = np.full(len(keys), job.split, np.int8)
+        if "split" in blocks[0].columns:
+            codes = np.concatenate(list(map(_split_codes, blocks)))[order]
         edges = {"keys": keys[order], "codes": codes, "bins": bins[order].astype(np.int32)}
         return [spill(self.scratch, pa.table(edges), offsets)]
+
+
+def _split_codes(block: FeedBlock) -> np.ndarray:
+    codes = block.columns["split"]
+    if (codes == NO_SPLIT).any():
+        raise InputError(
+            f"{block.place('split', None)}: the split is missing. Fill it in, or remove the row."
+        )
+    return codes
 
 
 class _PrepareJob(NamedTuple):
@@ -319,13 +343,14 @@ class _RelationWriter:
             codes = edges["codes"][places]
             if self.divide_train:
                 codes[codes == TRAIN] = NO_SPLIT
-            by_split = prepare.split_edges(relation, keys, codes, hashes, self.splits)
+            by_split, repeats = prepare.split_edges(relation, keys, codes, hashes, self.splits)
             lanes = packer.add(relation, by_split)
             unpaired = lanes[..., kernels.TOTAL] - lanes[..., kernels.PAIRED]
             forward, backward = unpaired.sum(axis=0).tolist()
             sizes.append(dict(zip(SPLITS, map(len, by_split), strict=True)))
             counts.update(sizes[-1] | prepare.overlaps(relation, by_split))
-            counts["merged_duplicates"] += len(places) - sum(map(len, by_split))
+            counts["merged_duplicates"] += len(places) - sum(map(len, by_split)) - repeats
+            counts["edges_in_two_splits"] += repeats
             counts["positives_without_negatives"] += forward
             counts["backward_positives_without_negatives"] += backward
             counts["relations_without_training_edges"] += not len(by_split[TRAIN])
@@ -346,7 +371,7 @@ def _write(config: RelationsConfig, survey: _RelationSurvey, key: str, run: Inge
         shards=[result["file"] for result in prepared],
     )
     counts = sum((Counter(result["counts"]) for result in prepared), Counter[str]())
-    if counts["val"] or counts["test"]:
+    if any(edges.is_placed for family in survey.families for edges in family.edges):
         _warn_of_transposes(EdgeArrays(run.shards, content), run)
     sizes = [of_relation for result in prepared for of_relation in result["sizes"]]
     return _Ingested(
@@ -387,7 +412,7 @@ def _sort_and_prepare(
             splits=config.splits,
             divide_train=bool(config.ratios) and _all_given(survey.families),
         )
-        return run.map("prepare", writer, tasks, version=1, unit="relations", runner="tasks")
+        return run.map("prepare", writer, tasks, version=2, unit="relations", runner="tasks")
 
 
 def _warn_of_transposes(edges: EdgeArrays, run: Ingestion) -> None:
@@ -398,6 +423,6 @@ def _warn_of_transposes(edges: EdgeArrays, run: Ingestion) -> None:
     run.warn(
         f"{sum(leak.edges for leak in leaks):,} held-out edges are in train too, turned round in "
         f"another relation: {edges.relations[worst.transpose].name!r} mirrors "
-        f"{edges.relations[worst.relation].name!r}, for one; leave out one of each such pair, and "
-        "set `reverse` for backward batches"
+        f"{edges.relations[worst.relation].name!r}, for one; given splits are kept as they are, so "
+        "leave out one of each such pair, and set `reverse` for backward batches"
     )

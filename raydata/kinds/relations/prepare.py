@@ -7,10 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from raydata.core.arrays import distinct, ranges, unpack
-from raydata.core.order.hashing import hash_text
 from raydata.core.order.positions import SPLITS
 from raydata.kinds.relations.layout import EdgeArrays, Relation, among, mirrored
-from raydata.records.splits import NO_SPLIT, Splits
+from raydata.records.splits import NO_SPLIT, TEST, VAL, Splits
 
 #: Comparing every two relations in full would take quadratic time, so each gives a sample.
 _SAMPLE_EDGES = 32
@@ -19,34 +18,54 @@ _MIN_EDGES = 5
 _MIN_FRACTION = 0.8
 
 
+class SplitEdges(NamedTuple):
+    #: The sorted, distinct keys of each split.
+    keys: list[np.ndarray]
+    #: How many were taken out of a split, because a later one was given the same fact.
+    repeats: int
+
+
 def split_edges(
     relation: Relation,
     keys: np.ndarray,
     codes: np.ndarray,
     hashes: list[np.ndarray],
     splits: Splits,
-) -> list[np.ndarray]:
-    """The sorted, distinct keys of each split. `hashes` are those of each node type's own ids."""
+) -> SplitEdges:
+    """Place the edges that have no split. `hashes` are those of each node type's own ids.
+
+    The hash is of the two nodes alone, in either order. So all edges between them fall together,
+    whichever relation or family they are in, and none gives another away.
+    """
     placed = [distinct(keys[codes == code]) for code in range(len(SPLITS))]
     keys = distinct(keys[codes == NO_SPLIT])
     if relation.symmetric:  # an edge that is given both ways is kept once
         mirrors = mirrored(keys)
         keys = keys[(keys <= mirrors) | ~among(mirrors, keys)]
+    repeats = 0
+    for code in (VAL, TEST):
+        held_out = placed[code]
+        if not len(held_out):
+            continue
+        if relation.symmetric:
+            held_out = distinct(np.concatenate([held_out, mirrored(held_out)]))
+        kept = [earlier[~among(earlier, held_out)] for earlier in (keys, *placed[:code])]
+        repeats += len(keys) + sum(map(len, placed[:code])) - sum(map(len, kept))
+        keys, *placed[:code] = kept
     rows, columns = unpack(keys)
     ends = hashes[relation.row_type][rows], hashes[relation.column_type][columns]
-    if relation.symmetric:
-        ends = np.minimum(*ends), np.maximum(*ends)
-    codes = splits.by_hash(np.uint64(hash_text(relation.name)), *ends)
-    return [
-        placed[code] if len(placed[code]) else keys[codes == code] for code in range(len(SPLITS))
+    codes = splits.by_hash(np.minimum(*ends), np.maximum(*ends))
+    by_split = [
+        given_keys if len(given_keys) else keys[codes == code]
+        for code, given_keys in enumerate(placed)
     ]
+    return SplitEdges(by_split, repeats)
 
 
 def overlaps(relation: Relation, splits: list[np.ndarray]) -> Counter[str]:
-    """How many held-out edges are training edges too, as they are or mirrored."""
+    """How many held-out edges have their mirror among the relation's training edges."""
     counts = Counter[str]()
     for split, keys in zip(SPLITS[1:], splits[1:], strict=True):
-        counts[f"{split}_edges_in_train"] = int(among(keys, splits[0]).sum())
         if relation.row_type == relation.column_type:
             counts[f"{split}_mirrors_in_train"] = int(among(mirrored(keys), splits[0]).sum())
     return counts

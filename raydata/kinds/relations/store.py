@@ -14,7 +14,7 @@ from raydata.core.errors import ConfigError, suggest
 from raydata.core.findings import Findings
 from raydata.core.order.positions import SPLITS, EpochSpec
 from raydata.core.store.base import Built, Store
-from raydata.core.store.ingestion import Ingestion
+from raydata.core.store.ingestion import Ingestion, Scan
 from raydata.core.store.report import Bars, Figure, doubling_bins
 from raydata.kinds.relations import ingest, inputs
 from raydata.kinds.relations.config import Decoder, RelationsConfig
@@ -52,7 +52,8 @@ class RelationStore(Store[RelationsConfig, RelationsContent]):
         families, _ = inputs.describe(config, Findings())
         if not all(family.given_splits for family in families):
             return {"train"}
-        return set(SPLITS) if any(family.has_val for family in families) else {"train", "test"}
+        has_val = any(family.has_val(Scan()) for family in families)
+        return set(SPLITS) if has_val else {"train", "test"}
 
     @functools.cached_property
     def arrays(self) -> EdgeArrays:

@@ -44,7 +44,10 @@ def test_parquet_and_both_shapes_of_npy_read_alike(tmp_path):
 
 @pytest.mark.parametrize(
     "pairs",
-    [[("007", "7"), ("7", "x y"), ("x y", "007")], [(10**12, 5), (5, -3), (-3, 10**12)]],
+    [
+        [("007", "7"), ("7", "x y"), ("x y", "z"), ("z", "007")],
+        [(10**12, 5), (5, -3), (-3, 10**12)],
+    ],
 )
 def test_string_and_sparse_ids_are_mapped_and_saved(pairs, tmp_path):
     (tmp_path / "e.csv").write_text("from,to\n" + "".join(f"{a},{b}\n" for a, b in pairs))

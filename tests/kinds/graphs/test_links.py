@@ -133,22 +133,29 @@ def test_the_visible_neighbours_are_equally_likely(test_ratio, tmp_path):
     assert stats.chisquare(list(counts.values())).pvalue > 0.001
 
 
-def test_a_mirror_is_shown_and_a_likely_one_is_a_question(tmp_path):
-    graph = typed_graph()
+@pytest.mark.parametrize("untimed", [(), ("sold",), ("sold", "buys")])
+@pytest.mark.parametrize("relation", [("item", "sold", "user"), ("user", "sold", "item")])
+def test_a_held_out_pair_is_hidden_in_every_relation_unless_some_are_named(
+    relation, untimed, tmp_path
+):
+    graph = typed_graph(time="edge")
+    del graph["sold"]
+    ends = graph["buys"].edge_index[:, :40]
+    graph[relation].edge_index = ends if relation[0] == "user" else ends.flip(0)
+    graph[relation].edge_time = graph["buys"].edge_time[:40]
+    for name in untimed:
+        del graph[name].edge_time
     options = {"seed_type": BUYS, "test_ratio": 0.5, "num_neighbors": [-1]}
-    assert store(tmp_path, data=graph, **options).report["warnings"] == []
-    graph["sold"].edge_index = graph["buys"].edge_index.flip(0)
-    assert "'sold' mirrors 'buys'" in store(tmp_path, data=graph, **options).report["guesses"][0]
-    graph["sold"].edge_index[:, :10] = 0
 
     def leaks(data):
         (batch,) = epoch(data, 200, split="test")
         return len(set.intersection(*map(set, facts(batch, False))))
 
     data = store(tmp_path, data=graph, **options)
-    assert "set `mirror_relations` to [sold]" in data.report["warnings"][0] and leaks(data)
-    data = store(tmp_path, data=graph, mirror_relations="sold", **options)
+    assert "are hidden in sold too" in data.report["guesses"][0]
     assert data.report["warnings"] == [] and not leaks(data)
+    assert leaks(store(tmp_path, data=graph, mirror_relations=[], **options))
+    assert not leaks(store(tmp_path, data=graph, mirror_relations="sold", **options))
     with pytest.raises(raydata.ConfigError, match="'like' is no other relation"):
         store(tmp_path, data=graph, mirror_relations="like", **options)
 
@@ -213,7 +220,8 @@ def test_negatives_that_cannot_be_had_are_refused(tmp_path):
 
 
 def test_a_store_from_before_links_were_kept_gives_the_same_batches(tmp_path):
-    data = store(tmp_path, data=plain_graph(), num_negatives=2, test_ratio=0.2)
+    options = {"seed_type": BUYS, "mirror_relations": [], "num_negatives": 2, "test_ratio": 0.2}
+    data = store(tmp_path, data=typed_graph(), **options)
     content = {key: value for key, value in data.content.items() if key != "links"}
     earlier = type(data)(data.uri, data.manifest | {"content": content})
     assert plain(epoch(earlier, 16)) == plain(epoch(data, 16))

@@ -1,11 +1,11 @@
 """Which edges would give a seed edge away, and which pairs are no negatives.
 
 A *link* is what a seed edge says: that two nodes are joined, or, when sampling is by time, that
-they are joined at that time. Its edges are the seed, the seed's repeats, and the mirrors of those.
+they are joined at that time. Its edges are all that say so, in any relation and direction.
 """
 
+import functools
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -13,20 +13,13 @@ from raydata.core import negatives
 from raydata.core.arrays import distinct, pack
 from raydata.core.errors import ConfigError, suggest
 from raydata.core.order.positions import SPLITS
-from raydata.kinds.graphs.graph import Graph
+from raydata.kinds.graphs.graph import Graph, NodesOrEdges
 from raydata.kinds.graphs.sample.kernels import Hidden
+from raydata.records.splits import TRAIN
 
 #: The last split whose edges pass messages in a pass over each. None is the whole graph.
 _LAST_SPLIT = {"train": 0, "val": 0, "test": 1, None: 2}
 _NONE = np.zeros(0, np.int64)
-
-
-class FoundLinks(NamedTuple):
-    #: What `Links` reads.
-    arrays: dict[str, np.ndarray]
-    #: The relations that are taken for mirrors, and those that may be.
-    mirrors: list[str]
-    suspects: list[str]
 
 
 def _places(values: np.ndarray, ordered: np.ndarray) -> np.ndarray:
@@ -54,44 +47,62 @@ def _rivals(graph: Graph) -> dict[int, bool]:
     }
 
 
-def _ends(graph: Graph, number: int, backwards: bool = False) -> np.ndarray:
-    ends = graph.rows(graph.edges[number], "ends").read().T
+def _ends(graph: Graph, edges: NodesOrEdges, backwards: bool = False) -> np.ndarray:
+    ends = graph.rows(edges, "ends").read().T
     return ends[::-1] if backwards else ends
 
 
-def _choose_mirrors(graph: Graph, named: Sequence[str] | None) -> tuple[list[int], list[int]]:
-    rivals = _rivals(graph)
-    names = {number: graph.edges[number]["name"][1] for number in rivals}
-    if unknown := [name for name in named or () if name not in names.values()]:
+def _seeds_name(graph: Graph) -> int | str:
+    """What the arrays call the seeds: the number of their edge type, unless they are pairs."""
+    return "pairs" if "pairs" in graph.seeds else graph.seeds["type"]
+
+
+def choose_mirrors(graph: Graph, named: Sequence[str] | None) -> list[int]:
+    """The other edge types in which a link is hidden. A relation and its `rev_NAME` go together."""
+    names = {number: graph.edges[number]["name"][1] for number in _rivals(graph)}
+    if named is None:
+        return list(names)
+    if unknown := [name for name in named if name not in names.values()]:
         remedy = suggest(unknown[0], list(names.values())) if names else "remove it"
         raise ConfigError(
             f"`mirror_relations`: {unknown[0]!r} is no other relation between the seeds' two node "
             f"types; {remedy}"
         )
-    seed_name = graph.seed_type["name"][1]
-    mirrors = []
-    suspects = []
-    for number, name in names.items():
-        if name == f"rev_{seed_name}" or seed_name == f"rev_{name}" or name in (named or ()):
-            mirrors.append(number)
-        elif named is None and rivals[number] and graph.edges[number]["count"]:
-            seeds = distinct(pack(*_ends(graph, graph.seeds["type"])))
-            theirs = distinct(pack(*_ends(graph, number, backwards=True)))
-            if np.array_equal(seeds, theirs):
-                mirrors.append(number)
-            elif np.mean(_places(seeds, theirs) >= 0) > 0.5:
-                suspects.append(number)
-    return mirrors, suspects
+    chosen = {name.removeprefix("rev_") for name in (graph.seed_type["name"][1], *named)}
+    return [number for number, name in names.items() if name.removeprefix("rev_") in chosen]
 
 
-def _number(graph: Graph, name: str, keys: dict[int, np.ndarray]) -> dict[str, np.ndarray]:
-    """Number the links, from a key for each edge of the seeds' type and of its mirrors."""
-    links = distinct(keys[graph.seeds["type"]].copy())
-    numbers = {number: _places(edge_keys, links) for number, edge_keys in keys.items()}
+def links_of_earlier_store(graph: Graph) -> dict[str, np.ndarray]:
+    """One that kept no links takes only exact mirrors, and goes by time only if all have times."""
+    mirrors = choose_mirrors(graph, ())
+    seeds = distinct(pack(*_ends(graph, graph.seed_type)))
+    for number, backwards in _rivals(graph).items():
+        if backwards and number not in mirrors:
+            theirs = distinct(pack(*_ends(graph, graph.edges[number], backwards)))
+            mirrors += [number] if np.array_equal(seeds, theirs) else []
+    arrays = find_links(graph, mirrors)
+    if all("time" in graph.edges[number] for number in mirrors):
+        return arrays
+    return {name: array for name, array in arrays.items() if not name.startswith("event")}
+
+
+def _number(graph: Graph, name: str, keys: dict[int | str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Number the links, from a key for each seed and for each edge that may have to be hidden."""
+    seeds = _seeds_name(graph)
+    links = distinct(keys[seeds].copy())
+    numbers = {owner: _places(edge_keys, links) for owner, edge_keys in keys.items()}
     splits = np.zeros(len(links), np.int8)
     for code, split in enumerate(SPLITS):  # a link that is in two splits counts for the later
-        splits[numbers[graph.seeds["type"]][graph.split(split)]] = code
-    by_type = {f"{name}_of_{number}": of_edges for number, of_edges in numbers.items()}
+        splits[numbers[seeds][graph.split(split)]] = code
+    # Other edges may have been given splits too. One more link for each split holds those out.
+    splits = np.append(splits, np.arange(len(SPLITS), dtype=np.int8))
+    for number, edges in enumerate(graph.edges):
+        if "split" in edges and number in numbers and number != seeds:
+            of_edges = numbers[number]
+            codes = graph.rows(edges, "split").read().astype(of_edges.dtype)
+            is_later = codes > np.where(of_edges < 0, TRAIN, splits[of_edges])
+            of_edges[is_later] = len(links) + codes[is_later]
+    by_type = {f"{name}_of_{owner}": of_edges for owner, of_edges in numbers.items()}
     return {f"{name}_keys": links, f"{name}_splits": splits, **by_type}
 
 
@@ -104,35 +115,43 @@ def _known(graph: Graph, sources: np.ndarray, targets: np.ndarray) -> np.ndarray
     return distinct(np.concatenate(both_ways))
 
 
-def find_links(graph: Graph, mirror_relations: Sequence[str] | None) -> FoundLinks:
-    mirrors, suspects = _choose_mirrors(graph, mirror_relations)
+def find_links(graph: Graph, mirrors: Sequence[int]) -> dict[str, np.ndarray]:
+    """The arrays that `Links` reads."""
     seed_type = graph.seeds["type"]
+    seeds = _seeds_name(graph)
     backwards = _rivals(graph)
-    ends = {
-        number: _ends(graph, number, backwards.get(number, False))
-        for number in (seed_type, *mirrors)
-    }
-    arrays = _number(graph, "pair", {number: _pairs(graph, *ends[number]) for number in ends})
-    if all("time" in graph.edges[number] for number in ends):
-        times = {number: graph.rows(graph.edges[number], "time").read() for number in ends}
-        moments = np.unique(times[seed_type])
+    owners: dict[int | str, NodesOrEdges] = {seeds: graph.seed_type}
+    ends = {seeds: _ends(graph, graph.seed_type)}
+    for number in {seed_type, *mirrors} - {seeds}:
+        owners[number] = graph.edges[number]
+        ends[number] = _ends(graph, graph.edges[number], backwards.get(number, False))
+    keys = {owner: _pairs(graph, *ends[owner]) for owner in ends}
+    for number, edges in enumerate(graph.edges):
+        if "split" in edges and number not in keys:
+            keys[number] = np.full(edges["count"], -1)
+    arrays = _number(graph, "pair", keys)
+    if "time" in graph.seed_type:
+        timed = [owner for owner, edges in owners.items() if "time" in edges]
+        times = {owner: graph.rows(owners[owner], "time").read() for owner in timed}
+        moments = np.unique(times[seeds])
         # The key is negative for an edge whose pair or time no seed has.
         events = {
-            number: pack(arrays[f"pair_of_{number}"], _places(times[number], moments))
-            for number in ends
+            owner: pack(arrays[f"pair_of_{owner}"], _places(times[owner], moments))
+            for owner in timed
         }
         arrays |= _number(graph, "event", events)
         del arrays["event_keys"]
-    trained = ends[seed_type][:, graph.split("train")]
+    known = ends[seeds]
+    trained = known[:, graph.split("train")]
+    if "pairs" in graph.seeds or "split" in graph.seed_type:  # some edges are in no split
+        links = arrays[f"pair_of_{seed_type}"]
+        is_trained = (links < 0) | (arrays["pair_splits"][links] == TRAIN)
+        trained = np.hstack([trained, ends[seed_type][:, is_trained]])
+        known = np.hstack([known, ends[seed_type]])
     arrays["known_in_train"] = _known(graph, *trained)
-    arrays["known"] = _known(graph, *ends[seed_type])
+    arrays["known"] = _known(graph, *known)
     arrays["candidates"] = negatives.by_degree(arrays["known_in_train"])
-    relations = [edges["name"][1] for edges in graph.edges]
-    return FoundLinks(
-        arrays=arrays,
-        mirrors=[relations[number] for number in mirrors],
-        suspects=[relations[number] for number in suspects],
-    )
+    return dict(sorted(arrays.items()))
 
 
 class Links:
@@ -154,22 +173,26 @@ class Links:
         """
         arrays = self._arrays
         graph = self._graph
-        name = "event" if timed and "event_splits" in arrays else "pair"
-        from_all = np.unique(arrays[f"{name}_of_{graph.seeds['type']}"][seeds]).astype(np.int64)
         from_group = _NONE
         if pairs is not None and not timed:
             from_group = _places(_pairs(graph, *pairs), arrays["pair_keys"]).astype(np.int64)
-        return {
-            number: Hidden(
-                links=arrays[f"{name}_of_{number}"],
-                splits=arrays[f"{name}_splits"],
-                last_split=_LAST_SPLIT[split],
-                from_all=from_all,
-                from_group=from_group,
-            )
-            for number in range(len(graph.edges))
-            if f"{name}_of_{number}" in arrays
-        }
+
+        @functools.cache
+        def links_of_seeds(name: str) -> np.ndarray:
+            return np.unique(arrays[f"{name}_of_{_seeds_name(graph)}"][seeds]).astype(np.int64)
+
+        hidden = {}
+        for number in range(len(graph.edges)):
+            name = "event" if timed and f"event_of_{number}" in arrays else "pair"
+            if f"{name}_of_{number}" in arrays:
+                hidden[number] = Hidden(
+                    links=arrays[f"{name}_of_{number}"],
+                    splits=arrays[f"{name}_splits"],
+                    last_split=_LAST_SPLIT[split],
+                    from_all=links_of_seeds(name),
+                    from_group=from_group,
+                )
+        return hidden
 
     def _known(self, split: str | None) -> np.ndarray:
         """Training must not learn from the negatives which edges are held out."""

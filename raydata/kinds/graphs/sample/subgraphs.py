@@ -19,7 +19,7 @@ from raydata.kinds.graphs.graph import Chunks, Graph, GraphContent, NodesOrEdges
 from raydata.kinds.graphs.partition.parts import read_rankings
 from raydata.kinds.graphs.sample.features import CacheBudget, MappedRows, RemoteRows
 from raydata.kinds.graphs.sample.kernels import Hidden
-from raydata.kinds.graphs.sample.links import Links, find_links
+from raydata.kinds.graphs.sample.links import Links, links_of_earlier_store
 from raydata.kinds.graphs.sample.neighbours import (
     Draws,
     Neighbours,
@@ -101,10 +101,11 @@ class Subgraphs:
     def links(self) -> Links:
         if "links" in self._content:
             return Links(self.graph, self.graph.shards.arrays(self._content["links"]))
-        return Links(self.graph, find_links(self.graph, None).arrays)  # an earlier release's store
+        return Links(self.graph, links_of_earlier_store(self.graph))
 
     def rows(self, owner: NodesOrEdges, key: str) -> MappedRows:
-        return self._open(str(owner["name"]), key, owner[key])
+        is_pairs = owner is self.graph.seeds.get("pairs")
+        return self._open("" if is_pairs else str(owner["name"]), key, owner[key])
 
     def _open(self, name: str, key: str, chunks: Chunks) -> MappedRows:
         if (name, key) not in self._rows:
@@ -125,9 +126,9 @@ class Subgraphs:
         return self._by_part[split]
 
     def parts_of(self, number: int, seeds: np.ndarray, of_edges: bool) -> np.ndarray:
-        """The parts of nodes or edges of one type. An edge belongs to its target's."""
+        """The parts of a type's nodes, or of the seed edges. An edge belongs to its target's."""
         if of_edges:
-            edges = self.graph.edges[number]
+            edges = self.graph.seed_type
             number = self.graph.ends_of(edges)[1]
             seeds = self.rows(edges, "ends").take(seeds)[:, 1]
         return np.asarray(self.rankings[number].part[seeds])
