@@ -38,7 +38,7 @@ _SHORTENED = "|".join(
     )
 )
 #: The digits of a number that a spreadsheet keeps.
-_SPREADSHEET_DIGITS = 15
+SPREADSHEET_DIGITS = 15
 
 Match = Literal["id", "category", "word", "label", "exact"]
 
@@ -396,20 +396,20 @@ def stray_id(ids: pa.Array) -> str | None:
 def shortened_id(ids: pa.Array) -> str | None:
     """Of distinct ids, one that has lost its last digits on its way through a float."""
     if ids.type != TEXT:
-        limit = 10**_SPREADSHEET_DIGITS
+        limit = 10**SPREADSHEET_DIGITS
         ids = ids.filter(pc.greater_equal(ids, limit)).cast(TEXT)
     shortened = ids.filter(pc.match_substring_regex(ids, _SHORTENED))
     if len(shortened):
         return str(shortened[0])
-    long_ids = ids.filter(pc.match_substring_regex(ids, rf"^[1-9]\d{{{_SPREADSHEET_DIGITS},}}$"))
-    tails = pc.utf8_slice_codeunits(long_ids, _SPREADSHEET_DIGITS)
+    long_ids = ids.filter(pc.match_substring_regex(ids, rf"^[1-9]\d{{{SPREADSHEET_DIGITS},}}$"))
+    tails = pc.utf8_slice_codeunits(long_ids, SPREADSHEET_DIGITS)
     # One or two zeros may be chance.
     zeros = pc.sum(pc.binary_length(tails), min_count=0).as_py()
     if zeros < 3 or pc.match_substring_regex(tails, "[1-9]").true_count:
         return None
     # Ids that are round by design, such as times in nanoseconds, do not fill the digits before.
     cut = long_ids.filter(
-        pc.match_substring_regex(long_ids, rf"^\d{{{_SPREADSHEET_DIGITS - 1}}}[1-9]")
+        pc.match_substring_regex(long_ids, rf"^\d{{{SPREADSHEET_DIGITS - 1}}}[1-9]")
     )
     return str(cut[0]) if len(cut) else None
 

@@ -193,12 +193,13 @@ for spelling in ("{}.0", "{:.18e}", "{}e+00"):
     CASES[f"whole numbers as {spelling}"] = Case(
         as_csv(spelled),
         Gives(RING),
-        but={("sequences", "video"): Gives(spelled), "items": Gives(FLOATS)},
+        but={"video": Gives(spelled), "items": Gives(FLOATS)},
     )
 
 for stray in ("n/a", "#DIV/0!", "about 1"):
     pairs = [(1, 2), (2, 3), (3, 4), (4, stray), (5, 1)]
-    among_numbers = {EDGE_KINDS: Refuses(f"line 5, column 'target': {re.escape(repr(stray))}")}
+    is_no_id = Refuses(f"line 5, column 'target': {re.escape(repr(stray))}")
+    among_numbers = {(*EDGE_KINDS, "sequences"): is_no_id}
     among_text = {}
     if stray == "n/a":  # a missing value, where the column is not one of ids
         among_numbers["items"] = Gives([(1, 2.0), (2, 3.0), (3, 4.0), (4, math.nan), (5, 1.0)])
@@ -213,21 +214,20 @@ CODES = [("100", "200"), ("200", "300"), ("300", "007"), ("007", "100")]
 ROUNDED = [("1.23457E+15", 7), ("1.23457E+15", 8)]
 CASED = [("Ann", "Tea"), ("ann ", "tea"), ("tea", "Ann")]
 ACCENTS = [("zo\xeb", "bo"), ("zoe\u0308", "cy"), ("cy", "zoe\u0308")]
-NO_FOLD_CASE = {("items", "video"): Refuses("fold_case: unknown key")}
+NO_FOLD_CASE = {"video": Refuses("fold_case: unknown key")}
 CASES |= {
     "codes with leading zeros": Case(as_csv(CODES), Gives(CODES)),
     "ids that Excel has rounded": Case(
         as_csv(ROUNDED),
         Gives(ROUNDED),
-        but={EDGE_KINDS: Refuses(r"such as '1\.23457E\+15'")},
+        but={(*EDGE_KINDS, "sequences", "items"): Refuses(r"such as '1\.23457E\+15'")},
     ),
     "ids that floats have rounded": Case(
         as_parquet([(2.0**60, 1.0)], "float64"),
         Refuses("column 'source'.*too large for a float64"),
         but={
             "table": Refuses("'source'.*too large for a float64"),
-            ("sequences", "video"): Gives([(2**60, 1)]),
-            "items": Gives([(2**60, 1.0)]),
+            "video": Gives([(2**60, 1)]),
         },
     ),
     "a missing id": Case(
@@ -253,6 +253,7 @@ CASES |= {
         but={
             "table": Gives(CASED, warnings=("`fold_case` has no effect",)),
             "relations": Gives([("ann", "tea"), ("tea", "ann")]),  # a fact is kept once
+            "items": Gives(CASED),  # it is for category maps
             **NO_FOLD_CASE,
         },
     ),
@@ -265,7 +266,11 @@ CASES |= {
         as_csv(ACCENTS),
         Gives([("zo\xeb", "bo"), ("zo\xeb", "cy"), ("cy", "zo\xeb")]),
         {"fold_case": True},
-        but={"table": Gives(ACCENTS, warnings=("`fold_case` has no effect",)), **NO_FOLD_CASE},
+        but={
+            "table": Gives(ACCENTS, warnings=("`fold_case` has no effect",)),
+            "items": Gives(ACCENTS),
+            **NO_FOLD_CASE,
+        },
     ),
 }
 

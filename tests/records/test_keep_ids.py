@@ -85,7 +85,7 @@ def test_an_item_keeps_its_number_when_a_later_file_spells_it_otherwise(later, t
     data = ingest(sequences_of(later) | {"keep_ids": True}, tmp_path)
     ((inputs, _),) = epoch(data, 1)
     tokens = inputs.transformed_sequences["item"][inputs.mask == 1]
-    assert [data.id_map()[token] for token in tokens] == ["7.0", "2.0", "3"]
+    assert [data.id_map()[token] for token in tokens] == ["7", "2", "3"]
 
 
 def test_own_ids_that_reach_the_masking_token_are_told_of(tmp_path):

@@ -160,10 +160,17 @@ class Store(ABC, Generic[C, Content]):
     def stored_config(self) -> C:
         origin = storage.join(self.uri, MANIFEST)
         changed = self.manifest.get("changed_defaults", ())
-        defaults = self.config_type.earlier_defaults
-        earlier = {key: value for key, value in defaults.items() if key not in changed}
+        values = dict(self.manifest["config"])
+        for key, default in self.config_type.earlier_defaults.items():
+            section, _, name = key.rpartition(".")
+            if key in changed:
+                continue
+            if not section:
+                values.setdefault(name, default)
+            elif values.get(section) is not None:
+                values[section] = {name: default} | values[section]
         with without_code():
-            return RawConfig(earlier | self.manifest["config"], origin).build(self.config_type)
+            return RawConfig(values, origin).build(self.config_type)
 
     def to_dataset(self, split: str = "train") -> "ray.data.Dataset":
         """A split as a `ray.data.Dataset`."""

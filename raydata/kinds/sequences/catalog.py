@@ -37,7 +37,7 @@ from raydata.kinds.sequences.histories import HistoryRules, split_cells
 from raydata.records.listing import files_of
 from raydata.records.roles import Roles, first_file
 from raydata.records.table import RoleTable
-from raydata.records.value_checks import listed
+from raydata.records.value_checks import LARGEST_FLOAT32, float32_centre, listed
 from raydata.records.vocabulary import Vocabulary, first_repeat, fold_ids, join_ids, whole_numbers
 
 #: From rows `[n]` and the digits so far `[n, level]`, to the next digit's log-probabilities
@@ -194,12 +194,30 @@ def read_features(config: ItemFeatures, fold_case: bool, findings: Findings) -> 
     ids, rows = _read_store(config.path, content, names)
     columns = {}
     for name in names:
-        dtype = np.float32 if fields[name]["float"] else np.int64
+        dtype: type = np.float32 if fields[name]["float"] else np.int64
+        if fields[name].get("wide"):
+            dtype = np.float64
         missing = np.nan if fields[name]["float"] else 0
         width = fields[name]["max_length"]
         dense = filled(array_of(rows, name), dtype, missing).padded(max(width, 1), missing)
+        if fields[name].get("wide"):
+            dense = _centred(dense, name, findings)
         columns[name] = dense if width > 1 else dense[:, 0]
     return _checked(ItemTable(ids, columns, files), config.path, fold_case)
+
+
+def _centred(values: np.ndarray, name: str, findings: Findings) -> np.ndarray:
+    """As float32, which models add to their embeddings, less their mean if that would blur them."""
+    finite = values[np.isfinite(values)]
+    if np.abs(finite).max(initial=0) > LARGEST_FLOAT32:
+        raise InputError(
+            f"`item_features`: {name!r} has {np.abs(finite).max():.3g}, which float32 cannot hold. "
+            "Scale it, or list the other `fields`."
+        )
+    centre = float(float32_centre(finite.mean(), finite.std())) if len(finite) else 0
+    if centre:
+        findings.show_guess(f"item features: {name!r} less {centre:.17g}, so that float32 holds it")
+    return (values - centre).astype(np.float32)
 
 
 def read_semantic_ids(source: object, fold_case: bool, run: Ingestion) -> ItemTable:

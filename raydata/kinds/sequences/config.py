@@ -95,11 +95,15 @@ def _model_name(value: Any) -> Any:
 
 class FieldsConfig(RecordsConfig):
     replaced: ClassVar = REPLACED
+    #: Whether these are new rows for a trained model, which are looked up and not judged.
+    is_request: ClassVar[bool] = False
 
     data_folder: Annotated[Location, NO_STAGE]
     """A file, a folder, a glob or a URI. Files and folders named for the splits are recognised."""
     split_by_name: Annotated[bool | None, NO_STAGE] = None
-    """True takes even doubtful names for splits, and false none. By default doubt is a warning."""
+    """True takes even doubtful names for splits, and false none. By default doubt is an error."""
+    split_column: Annotated[Literal[False] | str | None, NO_STAGE] = None
+    """The column that names each row's split. One with a usual name is found, unless false."""
     feature_map: Annotated[dict[str, str], _MODEL] = {}
     """New names for fields. Other options take either name."""
     features_to_consider: Annotated[Names, _MODEL] = ()
@@ -109,7 +113,7 @@ class FieldsConfig(RecordsConfig):
     iterate_per_row: Annotated[bool, _MODEL] = False
     """Whether those functions get one row, and may drop it by returning None, or many rows."""
     field_type_map: Annotated[dict[str, Annotated[str, BeforeValidator(_dtype_name)]], BATCHES] = {}
-    """The tensor type of some fields; by default int64 and float32."""
+    """The tensor type of some fields; by default int64, and float32 or where needed float64."""
     num_placeholder_tokens_map: Annotated[
         dict[str, Annotated[int, Field(ge=0, le=2**32)]], _ITEMS, _MODEL
     ] = {}
@@ -151,8 +155,8 @@ class EventsConfig(Config):
     """The column of times: numbers or dates. Without it, events keep the files' order."""
     k_core: Total | None = None
     """Drop users and items with fewer events than this, until none is left to drop."""
-    tie_break: Literal["item", "input"] = "item"
-    """The order of a user's events at one time: by item id, or as in the files."""
+    tie_break: Literal["item", "input"] = "input"
+    """The order of a user's events at one time: as in the files, or by item id."""
 
 
 class Labels(Config):
@@ -189,6 +193,10 @@ class Labels(Config):
         """Whether it hides or shifts tokens, which all parallel fields must then follow."""
         return self.type not in ("identity", "function")
 
+    def fewest_items(self, width: int) -> int:
+        """The shortest row that has a label."""
+        return {"next_item": 2, "next_k": self.next_k // width + 1}.get(self.type, 1)
+
 
 class ItemFeatures(Config):
     path: Annotated[Location, BeforeValidator(_store_as_path)]
@@ -205,7 +213,7 @@ class ItemFeatures(Config):
 class SequencesConfig(FieldsConfig):
     """User histories, ready-made or grouped from an event log."""
 
-    is_request: ClassVar[bool] = False
+    earlier_defaults: ClassVar = {"min_sequence_length": 10, "events.tie_break": "item"}
 
     kind: Annotated[Literal["sequences"], NO_STAGE] = "sequences"
     user_id_field: Annotated[str, NO_STAGE]
@@ -215,15 +223,15 @@ class SequencesConfig(FieldsConfig):
     events: Annotated[EventsConfig | None, NO_STAGE] = None
     """Set this if each row is one event."""
     fold_case: Annotated[bool | None, _SEQUENCES, _MODEL] = None
-    """Whether text ids that differ only in case or padding are one. Unset: no, with a warning."""
+    """Whether texts that differ only in case or padding are one. Unset: words are, ids are not."""
     keep_ids: Annotated[bool, NO_STAGE] = False
     """A new ingest into the same store adds numbers for new items, and changes none."""
     id_fields: Annotated[Names, NO_STAGE] = ()
     """The sequences that hold ids, the items first. Guessed from other options and names."""
     context_fields: Annotated[Names, NO_STAGE] = ()
     """Vectors that describe the user, and do not run parallel to the items."""
-    min_sequence_length: Annotated[PositiveInt, NO_STAGE] = 10
-    """Histories with fewer items are left out, and counted."""
+    min_sequence_length: Annotated[PositiveInt | None, NO_STAGE] = None
+    """Shorter histories are left out; by default the least that `labels` and `split` need."""
     sequence_length: Annotated[Length, BATCHES] = 200
     """Tokens in a row of a batch. A longer history keeps its newest items."""
     padding_token: Annotated[Token, NO_STAGE] = 0
@@ -268,6 +276,14 @@ class SequencesConfig(FieldsConfig):
     @property
     def splits(self) -> Splits:
         return replace(super().splits, val_start=self.val_start, test_start=self.test_start)
+
+    def fewest_items(self, width: int) -> int:
+        """The shortest history that is kept, if an item has `width` tokens."""
+        held_out = 2 if self.split == "leave_one_out" else 0
+        if self.min_sequence_length:
+            return max(self.min_sequence_length, held_out + 1)
+        needed = (labels.fewest_items(width) for labels in self.labels.values())
+        return held_out + max(needed, default=1)
 
     @field_validator("labels", mode="before")
     @classmethod
@@ -371,6 +387,8 @@ class SemanticIds(Config):
 class ItemsConfig(FieldsConfig):
     """One row for each item."""
 
+    earlier_defaults: ClassVar = {"fold_case": False}
+
     kind: Annotated[Literal["items"], NO_STAGE] = "items"
     item_id_field: Annotated[str, NO_STAGE]
     """The field that identifies an item."""
@@ -382,6 +400,8 @@ class ItemsConfig(FieldsConfig):
     """For a field of ids, an ids x d array. Adds `embedding`, or `FIELD_embedding` if several."""
     category_maps: Annotated[dict[str, PathOrObject], _MODEL] = {}
     """For a field, a mapping (or a JSON file of one) from its values to integers."""
+    fold_case: Annotated[bool, _ITEMS, _MODEL] = True
+    """Whether a word finds the entry of its category map that differs only in case or padding."""
     oov_token: Annotated[Token | None, _ITEMS, _MODEL] = 0
     """For values that a category map lacks. With null they are an error."""
     tokenizer_config: Annotated[TokenizerConfig | None, _MODEL] = None
@@ -392,3 +412,9 @@ class ItemsConfig(FieldsConfig):
     """Set this to add a `semantic_id` to each item, and with an `encoder` an `embedding`."""
     keep_ids: Annotated[bool, NO_STAGE] = False
     """A new ingest into the same store keeps the codebooks, and each known item's semantic id."""
+
+
+class ItemRequestConfig(ItemsConfig):
+    """The items that a model predicts for."""
+
+    is_request: ClassVar[bool] = True

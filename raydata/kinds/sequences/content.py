@@ -4,7 +4,7 @@ Loader states depend on a hash of the manifest's content.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple, NotRequired, TypedDict
 
 import numpy as np
@@ -18,7 +18,14 @@ from raydata.core.store.chunks import Written
 from raydata.core.store.shards import Shard, Shards
 from raydata.formats.columns import TEXT, array_of, lengths_of, map_values, narrow_ids
 from raydata.kinds.sequences.config import FieldsConfig, SequencesConfig
-from raydata.records.value_checks import EXACT_IN_FLOAT32, keep_largest, rounded_integer
+from raydata.kinds.sequences.names import names_a_time
+from raydata.records.value_checks import (
+    EXACT_IN_FLOAT32,
+    float32_centre,
+    keep_largest,
+    rounded_integer,
+)
+from raydata.records.vocabulary import Match
 
 #: The column that says how many of a history's last items are to be predicted, in the val and
 #: test splits by time.
@@ -41,6 +48,9 @@ class FieldStats(TypedDict, total=False):
     min: int
     max: int
     float: bool
+    #: Only where it holds: float32 would blur it; and it has dates with fractions of a second.
+    wide: bool
+    date: bool
     missing: bool
     #: In sequences: it has a value for each item, or describes the user; and it holds ids.
     parallel: bool
@@ -90,6 +100,11 @@ class SequenceContent(TypedDict):
     time_split: NotRequired[TimeSplit]
     #: With `labels`, the arrays of `ItemCounts`.
     item_counts: NotRequired[Shard]
+    #: The fields in whose maps a word is found whatever its case and padding.
+    categories: NotRequired[list[str]]
+    split_column: NotRequired[str]
+    #: Whether a loader refuses `labels` that would ask for training events in `val` or `test`.
+    guards_labels: NotRequired[bool]
 
 
 class SavedTokenizer(TypedDict):
@@ -111,6 +126,7 @@ class ItemContent(TypedDict):
     codebooks: NotRequired[Shard]
     #: With `keep_ids` too, each item's digits, as the next ingest looks them up.
     digits: NotRequired[Shard]
+    split_column: NotRequired[str]
 
 
 class IdColumns(NamedTuple):
@@ -194,6 +210,11 @@ def mapped_values(shards: Shards, content: SequenceContent, field: str) -> pa.Ar
     return pa.concat_arrays([pa.nulls(id_map["first_id"], values.type), values])
 
 
+def match_of(field: str, categories: Collection[str]) -> Match:
+    """How a value finds its entry in a field's map."""
+    return "word" if field in categories else "id"
+
+
 class FieldTally(TypedDict):
     """What is known of some rows besides their values."""
 
@@ -201,10 +222,12 @@ class FieldTally(TypedDict):
     fields: dict[str, FieldStats]
     #: For a field, an integer of it that float32 changes.
     rounded: dict[str, int]
+    #: The `min` and the `max` of each field that has float64 values.
+    ranges: dict[str, dict[str, float]]
 
 
 def empty_tally() -> FieldTally:
-    return FieldTally(counts=Counter(), fields={}, rounded={})
+    return FieldTally(counts=Counter(), fields={}, rounded={}, ranges={})
 
 
 def tally_field(tally: FieldTally, name: str, lists: pa.Array, known: FieldStats) -> FieldStats:
@@ -220,6 +243,10 @@ def tally_field(tally: FieldTally, name: str, lists: pa.Array, known: FieldStats
     stats["missing"] = values.null_count > 0
     if "max" not in stats or max(-stats["min"], stats["max"]) > EXACT_IN_FLOAT32:
         keep_largest(tally["rounded"], {name: rounded_integer(values)})
+    if values.type == pa.float64():
+        extremes = pc.min_max(values.filter(pc.is_finite(values))).as_py()
+        if extremes["min"] is not None:
+            _widen(tally["ranges"].setdefault(name, {}), extremes)
     _widen(tally["fields"].setdefault(name, {}), stats | known)
     return tally["fields"][name]
 
@@ -238,7 +265,26 @@ def join_tallies(tallies: Iterable[FieldTally]) -> FieldTally:
         keep_largest(total["rounded"], tally["rounded"])
         for name, stats in tally["fields"].items():
             _widen(total["fields"].setdefault(name, {}), stats)
+        for name, extremes in tally["ranges"].items():
+            _widen(total["ranges"].setdefault(name, {}), extremes)
     return total
+
+
+def mark_wide_fields(tally: FieldTally, time_field: str | None = None) -> None:
+    """Mark the fields of floats that need float64: times, and whatever float32 would blur."""
+    for name, stats in tally["fields"].items():
+        if not stats["float"]:
+            continue
+        extremes = list(tally["ranges"].get(name, {}).values())
+        if "max" in stats:
+            extremes += [stats["min"], stats["max"]]
+        low = min(extremes, default=0)
+        high = max(extremes, default=0)
+        is_time = name == time_field or stats.get("date")
+        is_time = is_time or (names_a_time(name) and high > EXACT_IN_FLOAT32)
+        is_blurred = float32_centre(low / 2 + high / 2, high / 4 - low / 4) != 0
+        if is_time or is_blurred or name in tally["rounded"]:
+            stats["wide"] = True
 
 
 def tensor_types(
@@ -253,7 +299,8 @@ def tensor_types(
     chosen |= {name: dtype for name, dtype in configured.items() if name in fields}
     types = {}
     for name, stats in fields.items():
-        types[name] = np.dtype(chosen.get(name, "float32" if stats["float"] else "int64"))
+        floats = "float64" if stats.get("wide") else "float32"
+        types[name] = np.dtype(chosen.get(name, floats if stats["float"] else "int64"))
         if types[name].kind != "f":
             _require_room(name, stats, types[name], tokens if stats.get("id") else ())
     return types

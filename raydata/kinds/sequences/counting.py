@@ -51,7 +51,7 @@ def count_held_out(rows: pa.Table, content: SequenceContent, split: str) -> np.n
     """For each history of a later split by time, how many of its last events are in that split."""
     width = content["width"]
     lengths = lengths_of(array_of(rows, content["item_field"])) // width
-    # The stored number includes events that were removed later, such as those of unknown items.
+    # An earlier store also counts events that were removed, such as those of unknown items.
     counts = np.minimum(array_of(rows, HELD_OUT).to_numpy(), lengths)
     if "time_split" not in content:  # an earlier release's store
         return np.asarray(counts)

@@ -1,20 +1,21 @@
 """How `raydata init` recognises histories, event logs and items."""
 
 import re
+from dataclasses import replace
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from raydata.formats.columns import TEXT, leaf_type
+from raydata.formats.values import DATE_TYPE
 from raydata.kinds.detection import ID_NAME, KEEP_IDS, Evidence, Line, Preview, Proposal, Starter
+from raydata.kinds.sequences.names import names_a_time, names_an_id
 
 _USER = re.compile(r"(?i)user|customer|session|uid")
 _ITEM = re.compile(r"(?i)item|movie|product|asin|song")
-_TIME = re.compile(r"(?i)time|date|^ts$")
 
 _TOKENIZER = {"tokenizer": "sentence-transformers/all-MiniLM-L6-v2", "max_length": 64}
 _HISTORIES = [
-    Line("min_sequence_length", 3, "shorter histories are left out"),
     Line("sequence_length", 50, "the newest items are kept"),
     Line("labels", "next_item", "or random_mask, next_k, identity"),
     Line("split", "leave_one_out", optional=True),
@@ -53,7 +54,11 @@ class ItemStarter(Starter):
             item = Line("item_id_field", key)
         elif all(preview.hardly_repeats(name) for name in preview.columns if name != target):
             # Free text and a label: nothing that a table could encode.
-            item = Line("item_id_field", next(iter(preview.columns)), "an id column is better")
+            key = next(iter(preview.columns))
+            item = Line("item_id_field", key, "an id column is better")
+            # Free text may well be "None" or "N/A".
+            types = preview.text.get("types", {}) | {key: "text"}
+            preview = replace(preview, text=preview.text | {"types": types})
         else:
             return None
         tokenizer = Line("tokenizer_config", _TOKENIZER, optional=True)
@@ -62,14 +67,28 @@ class ItemStarter(Starter):
 
 
 def _named(preview: Preview, pattern: re.Pattern[str]) -> str | None:
-    return next(filter(pattern.search, preview.single_valued), None)
+    """Of `user_age` and `user_id`, the id."""
+    names = list(filter(pattern.search, preview.single_valued))
+    plain = [name for name in names if pattern.fullmatch(name) or names_an_id(name)]
+    return next(iter(plain or names), None)
+
+
+def _time_column(preview: Preview) -> str | None:
+    """Of `date` and `timestamp`, the one that tells the most events apart."""
+    columns = {name: preview.columns[name] for name in preview.single_valued}
+    times = [
+        name for name, column in columns.items() if names_a_time(name) or column.type == DATE_TYPE
+    ]
+    return max(
+        times, key=lambda name: (columns[name].type != TEXT, preview.distinct(name)), default=None
+    )
 
 
 def _events(preview: Preview) -> list[Line]:
     """A user, an item and a time in each row, with users that repeat."""
     user = _named(preview, _USER)
     item = _named(preview, _ITEM)
-    time = _named(preview, _TIME)
+    time = _time_column(preview)
     if not (user and item and time) or len({user, item, time}) < 3:
         return []
     if preview.distinct(user) == preview.rows:

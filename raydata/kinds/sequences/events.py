@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 
 from raydata.core.arrays import offsets_of, order_by
 from raydata.core.errors import InputError
+from raydata.core.order.positions import SPLITS
 from raydata.core.store.ingestion import Ingestion, Task
 from raydata.core.store.shards import Shard, Shards
 from raydata.core.store.shuffle import Spill, SpillSpan, SpillWriter, bin_count, gather, spans_of
@@ -32,14 +33,16 @@ from raydata.formats.options import find_column
 from raydata.formats.values import DATE_TYPE
 from raydata.kinds.sequences.config import EventsConfig, SequencesConfig
 from raydata.kinds.sequences.content import HELD_OUT, IdColumns
-from raydata.kinds.sequences.fields import Fields
+from raydata.kinds.sequences.fields import Fields, exact_text
 from raydata.records.layouts import TASK_BYTES
-from raydata.records.splits import TimeSamples, as_times, sample_times, seconds_of
+from raydata.records.splits import TRAIN, Splits, TimeSamples, as_times, sample_times, seconds_of
 from raydata.records.table import Blocks, RoleTable
 from raydata.records.vocabulary import Vocabulary
 
 #: Events are spilled into this many bins or more, so that a growing log keeps its spills.
 _BINS = 1024
+#: The code of each event's split, if a column gives it.
+_SPLIT = "__split__"
 
 
 class Bucket(NamedTuple):
@@ -73,7 +76,7 @@ class Grouping:
     def events(self, shards: Shards, spans: list[SpillSpan]) -> pa.Table:
         table = _from_spills(gather(shards, spans), self)
         if self.alive is not None:
-            # Items were counted by their spelling, so 2.0 must not live on because 2 does.
+            # It lists every spelling of the items that live on.
             alive = Vocabulary(array_of(shards.table(self.alive), "item"), match="exact")
             table = table.filter(alive.numbers(array_of(table, self.item)) >= 0)
         if self.k_core:
@@ -88,21 +91,24 @@ class Grouping:
         table = self.events(shards, bucket.spans)
         if not table.num_rows:
             return
-        names = [self.user]
+        by_column = _SPLIT in table.column_names
+        names = [self.user, _SPLIT] if by_column else [self.user]
         if self.time and in_order:
             names += [self.time, self.item] if self.by_item else [self.time]
         table = table.take(order_by(*(_sort_key(array_of(table, name)) for name in names)))
-        if not (self.starts and self.time):
+        if self.starts and self.time:
+            codes = Splits.by_time(seconds_of(array_of(table, self.time)), self.starts)
+        elif by_column:
+            codes = array_of(table, _SPLIT).to_numpy()
+        else:
             yield bucket.split, self._fold(table, None)
             return
-        seconds = seconds_of(array_of(table, self.time))
-        starts = {"train": -np.inf, **self.starts}
-        stops = [*self.starts.values(), np.inf]
-        for (split, start), stop in zip(starts.items(), stops, strict=True):
-            known = seconds < stop
-            if known.any():
-                held = None if split == "train" else seconds[known] >= start
-                yield split, self._fold(table.filter(known), held)
+        if by_column:
+            table = table.drop_columns(_SPLIT)
+        for code in np.flatnonzero(np.bincount(codes)).tolist():
+            known = codes <= code
+            held = None if code == TRAIN else codes[known] == code
+            yield SPLITS[code], self._fold(table.filter(known), held)
 
     def _fold(self, table: pa.Table, held: np.ndarray | None) -> pa.Table:
         """A row for each run of one user's events. `held` marks the events that are held out."""
@@ -116,8 +122,11 @@ class Grouping:
         if held is None:
             return histories
         counts = np.diff(offsets_of(held)[offsets])
-        # Something must be held out, and something must come before it.
-        usable = (counts > 0) & (np.diff(offsets) > 1)
+        usable = counts > 0
+        if self.starts:  # something must come before what is held out
+            usable &= np.diff(offsets) > 1
+        else:  # a user who is held out whole is labelled as in training
+            counts[counts == np.diff(offsets)] = 0
         return histories.append_column(HELD_OUT, pa.array(counts)).filter(usable)
 
 
@@ -173,7 +182,7 @@ def scatter(
     work = functools.partial(_scatter, fields, grouping, bins, by_time)
     key = [fields.key(), vars(grouping), bins, by_time]
     results: list[tuple[str, _Scattered]] = table.map(
-        "read events", work, key, version=3, group="events"
+        "read events", work, key, version=4, group="events"
     )
     spills: dict[str, list[Spill]] = {}
     counts = Counter[str]()
@@ -184,7 +193,8 @@ def scatter(
     counts["events_filtered_out"] = counts.pop("rows_filtered_out", 0)
     buckets = _buckets(spills, num_buckets, bins // num_buckets)
     if events.k_core and buckets:
-        grouping = _k_core(replace(grouping, k_core=events.k_core), buckets, run, counts)
+        grouping = replace(grouping, k_core=events.k_core)
+        grouping = _k_core(grouping, buckets, run, counts, fields.is_declared(grouping.item))
     if by_time:
         samples = [sample for _, result in results for sample in result["times"]]
         grouping = replace(grouping, starts=config.splits.starts(samples))
@@ -217,11 +227,14 @@ def _scatter(
     writer = SpillWriter(shards, bins)
     counts = Counter[str]()
     seconds = []
-    for block in blocks:
+    for named_split, block in fields.blocks_by_split(blocks, split):
         rows = fields.prepare(block, counts)
         if not rows.num_rows:
             continue
         events = _tidy_events(rows, grouping, block.data, fields.is_request)
+        if fields.split_column and split == "train" and not fields.is_request:
+            codes = np.full(events.num_rows, SPLITS.index(named_split), np.int8)
+            events = events.append_column(_SPLIT, pa.array(codes))
         writer.add(_to_spill(events, grouping), _bins_of(array_of(events, grouping.user), bins))
         if by_time and grouping.time:
             seconds.append(seconds_of(array_of(events, grouping.time)))
@@ -250,9 +263,9 @@ def _from_spills(events: pa.Table, grouping: Grouping) -> pa.Table:
     return events
 
 
-def _tidy_ids(ids: pa.Array) -> pa.Array:
+def _tidy_ids(ids: pa.Array, name: str, data: DataFile) -> pa.Array:
     """Integers where they hash and sort as their text does, since they are many times faster."""
-    narrow = ids if ids.type == pa.int64() else narrow_ids(ids_as_text(ids))
+    narrow = ids if ids.type == pa.int64() else narrow_ids(exact_text(ids, name, data))
     return ids_as_text(ids) if has_long_ids(narrow) else narrow
 
 
@@ -274,6 +287,8 @@ def _tidy_events(table: pa.Table, grouping: Grouping, data: DataFile, is_request
     if grouping.time and is_event.true_count:
         time_column = find_column(grouping.time, table.column_names, data.uri, "time_field")
         times = columns[time_column]
+        if pa.types.is_floating(times.type):
+            times = pc.if_else(pc.is_nan(times), None, times)
         if times.null_count:
             event_times = times.filter(is_event)
             if event_times.null_count:
@@ -282,7 +297,7 @@ def _tidy_events(table: pa.Table, grouping: Grouping, data: DataFile, is_request
         columns[grouping.time] = as_times(times, grouping.time, data)
     elif grouping.time:
         columns[grouping.time] = pa.nulls(table.num_rows)
-    ids = {name: _tidy_ids(columns[name]) for name in (grouping.user, grouping.item)}
+    ids = {name: _tidy_ids(columns[name], name, data) for name in (grouping.user, grouping.item)}
     return pa.table(columns | ids)
 
 
@@ -291,7 +306,11 @@ def _no_value(column: str, data: DataFile) -> InputError:
 
 
 def _k_core(
-    grouping: Grouping, buckets: list[Bucket], run: Ingestion, counts: Counter[str]
+    grouping: Grouping,
+    buckets: list[Bucket],
+    run: Ingestion,
+    counts: Counter[str],
+    as_spelled: bool,
 ) -> Grouping:
     """A bucket holds all of its users' events, so only the counts of items cross between rounds."""
     while True:
@@ -300,7 +319,12 @@ def _k_core(
         files = run.map("k-core", work, tasks, version=1, runner="tasks")
         by_bucket = pa.concat_tables(map(run.shards.table, files))
         totals = by_bucket.group_by("item").aggregate([("count", "sum")])
-        alive = totals.filter(pc.greater_equal(totals["count_sum"], grouping.k_core))
+        events = totals["count_sum"].to_numpy()
+        spellings = array_of(totals, "item")
+        if not as_spelled:
+            numbers = Vocabulary.fit([spellings]).numbers(spellings)
+            events = np.bincount(numbers, events)[numbers]
+        alive = totals.filter(events >= grouping.k_core)
         if alive.num_rows == totals.num_rows:
             kept = pc.sum(totals["count_sum"], min_count=0).as_py()
             spilled = sum(span.rows for bucket in buckets for span in bucket.spans)

@@ -1,11 +1,12 @@
 """From files to the config's fields, for sequences and items alike.
 
-Fields are chosen, renamed, filtered and passed through users' functions. Rows get their splits.
+Fields are chosen, renamed, filtered and passed through users' functions.
 """
 
 import traceback
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,14 +17,12 @@ from raydata.core.config.fingerprints import identity
 from raydata.core.config.functions import accepts, load_function, name_of
 from raydata.core.errors import ConfigError, InputError, RunError, suggest
 from raydata.core.findings import Findings
-from raydata.core.io.storage import File
-from raydata.core.order.positions import SPLITS
+from raydata.core.store.ingestion import Scan
 from raydata.formats.columns import (
     TEXT,
     array_of,
     as_scalars,
     as_text,
-    hash_values,
     ids_as_text,
     is_list,
     leaf_type,
@@ -35,13 +34,13 @@ from raydata.formats.columns import (
 from raydata.formats.files import DataFile
 from raydata.formats.options import ReadOptions, find_column, fold, is_position, match_column
 from raydata.formats.values import DATE_TYPE
-from raydata.kinds.sequences.config import FieldsConfig, ItemsConfig, RequestConfig, SequencesConfig
+from raydata.kinds.sequences.config import FieldsConfig, ItemsConfig, RequestConfig
 from raydata.kinds.sequences.content import FieldTally, tensor_types
+from raydata.kinds.sequences.splitting import GivenSplits, blocks_by_split, given_splits
 from raydata.records.filters import RowFilter
-from raydata.records.listing import SplitNaming, list_data
-from raydata.records.splits import Splits
-from raydata.records.table import Block
+from raydata.records.table import Block, require_exact_ids
 from raydata.records.value_checks import fold_values, listed, warn_of_idle_options, warn_of_rounding
+from raydata.records.vocabulary import is_declared, plain_ids
 
 
 class Fields:
@@ -71,14 +70,17 @@ class Fields:
         if config.preprocessing_functions:
             self._functions = UserFunctions(config, findings.warn)
         self._fold_text = fold_text
-        self.is_request = isinstance(config, RequestConfig)
+        self.is_request = config.is_request
+        #: The column that names each row's split, which is no field.
+        self.split_column: str | None = None
+        self._ids_as_spelled = self.is_declared(id_field)
         #: Whether a user whose events are all filtered out stays, with an empty history.
         self._keeps_users = bool(
             isinstance(config, RequestConfig) and config.events and not self._functions
         )
         # The table does not filter, since conditions may use the new names.
         self._filter = RowFilter(config.filter)
-        #: Columns that are read for the filter alone.
+        #: Columns that are read for the filter or for the splits alone.
         self._only_compared = []
         if config.features_to_consider:
             compared = map(self.name, self._filter.columns)
@@ -86,12 +88,26 @@ class Fields:
                 name for name in compared if not match_column(name, self._spellings)
             ]
 
+    def find_splits(self, run: Scan, reading: ReadOptions) -> tuple[GivenSplits, ReadOptions]:
+        """The splits that the data gives, and `reading` with any column that names them."""
+        splits = given_splits(self._config, run, reading)
+        self.split_column = splits.column
+        if splits.column:
+            self._only_compared.append(self.name(splits.column))
+            if reading.only:
+                reading = replace(reading, only=(*reading.only, splits.column))
+        return splits, reading
+
     def name(self, either: str) -> str:
         """A field's new name, from its old or its new one."""
         return either if either in self._renames.values() else self._renames.get(either, either)
 
     def old_name(self, either: str) -> str:
         return next((old for old, new in self._renames.items() if new == either), either)
+
+    def is_declared(self, either: str) -> bool:
+        """Whether `types` names the field, so that its ids are taken as they are spelled."""
+        return is_declared(self.old_name(either), self._config.text)
 
     def read_options(self, ids: Sequence[str], needed: Sequence[str]) -> ReadOptions:
         config = self._config
@@ -106,11 +122,18 @@ class Fields:
             hints=(*only, *self._renames),
         )
 
+    def blocks_by_split(self, blocks: Iterable[Block], split: str) -> Iterator[tuple[str, Block]]:
+        """The rows of files of `split`, under the splits that they name, if they do."""
+        column = None if self.is_request else self.split_column
+        for block in blocks:
+            yield from blocks_by_split(block, split, column)
+
     def key(self) -> object:
         """What this shapes shards by."""
         functions = self._functions.key if self._functions else None
         filtered = [self._config.filter, self._only_compared]
-        return [self._renames, self._spellings, functions, self._fold_text, filtered]
+        spelling = [self._fold_text, self._ids_as_spelled]
+        return [self._renames, self._spellings, functions, spelling, filtered, self.split_column]
 
     def prepare(self, block: Block, counts: Counter[str]) -> pa.Table:
         """The rows that are kept, each with its id. It adds to `counts` those that are not."""
@@ -169,7 +192,9 @@ class Fields:
         if not narrow and ids.null_count:
             raise InputError(f"{data.place(name, None)}: a row has no id. Fix or remove it.")
         if ids.type != pa.int64():
-            ids = ids_as_text(ids)
+            ids = exact_text(ids, name, data)
+        if not self._ids_as_spelled:
+            ids = plain_ids(ids)
         if narrow and data.text and data.format != "jsonl":
             ids = narrow_ids(ids)
         return table.set_column(table.column_names.index(name), self.id_field, ids)
@@ -188,7 +213,7 @@ class Fields:
                     )
 
     def review(self, tally: FieldTally, findings: Findings) -> None:
-        """Warn of values that batches would round, and of options that have no effect."""
+        """Warn of values that `field_type_map` rounds, and of options that have no effect."""
         config = self._config
         types = tensor_types(config, tally["fields"])
         for name, integer in tally["rounded"].items():
@@ -201,9 +226,18 @@ class Fields:
                 findings.warn(
                     f"`{option}` has no effect on {listed(absent)}, which is no feature; remove it"
                 )
+        if wide := [name for name, stats in tally["fields"].items() if stats.get("wide")]:
+            findings.show_guess(f"too fine for float32: {listed(wide)}")
         if not config.splits.has_ratios:
             reason = "neither `val_ratio` nor `test_ratio` is set"
             warn_of_idle_options(findings.warn, config, {"split_seed": reason})
+
+
+def exact_text(ids: pa.Array, name: str, data: DataFile) -> pa.Array:
+    """Ids as text, unless they are floats that may have been rounded."""
+    if pa.types.is_floating(ids.type):
+        require_exact_ids(ids.to_numpy(zero_copy_only=False), f"{data.uri}, column {name!r}")
+    return ids_as_text(ids)
 
 
 def show_roles(roles: Mapping[str, list[str]], findings: Findings) -> None:
@@ -300,10 +334,23 @@ def as_numbers_or_text(column: pa.Array, name: str, where: str) -> pa.Array:
         column = map_values(column, lambda steps: as_scalars(steps, name, where))
     column = as_text(column, name, where)
     if leaf_type(column.type) == DATE_TYPE:
-        return map_values(column, lambda times: pc.divide(times.cast(pa.int64()), 10**6))
+        return map_values(column, _seconds)
     if pa.types.is_boolean(leaf_type(column.type)):
         return map_values(column, lambda flags: flags.cast(pa.int64()))
     return column
+
+
+def _seconds(dates: pa.Array) -> pa.Array:
+    """Integers if all are whole. Otherwise float64, which keeps microseconds until 2242."""
+    micros = dates.cast(pa.int64())
+    whole = pc.divide(micros, 10**6)
+    if pc.equal(pc.multiply(whole, 10**6), micros).false_count:
+        return pc.divide(micros.cast(pa.float64(), safe=False), 1e6)
+    return whole
+
+
+def date_fields(table: pa.Table) -> set[str]:
+    return {field.name for field in table.schema if leaf_type(field.type) == DATE_TYPE}
 
 
 def look_up(column: pa.Array, array: np.ndarray, name: str, option: str, where: str) -> np.ndarray:
@@ -334,24 +381,3 @@ def shifted(column: pa.Array, by: int, name: str, where: str) -> pa.Array:
         return pc.add_checked(values.cast(pa.int64()), by)
 
     return map_values(column, shift) if by else column
-
-
-def files_by_split(config: FieldsConfig, findings: Findings) -> dict[str, list[File]]:
-    cuts_histories = isinstance(config, SequencesConfig) and config.split is not None
-    made_by = dict.fromkeys(SPLITS, "split") if cuts_histories else config.splits.held_out
-    naming = SplitNaming(by_name=config.split_by_name, made_by=made_by)
-    files = list_data(config.data_folder, findings, config.file_format, config.limit_files, naming)
-    if cuts_histories and len(files) > 1:
-        raise ConfigError(
-            f"{config.data_folder} has split folders or files, so `split` cannot be set. "
-            "Remove it, or set `split_by_name: false`."
-        )
-    return files
-
-
-def split_rows(rows: pa.Table, ids: pa.Array, split: str, splits: Splits) -> dict[str, pa.Table]:
-    """Move some rows of the files of `train` to `val` and `test`, by their ids."""
-    if split != "train" or not splits.has_ratios:
-        return {split: rows}
-    codes = splits.by_hash(hash_values(ids))
-    return {name: rows.filter(codes == code) for code, name in enumerate(SPLITS)}

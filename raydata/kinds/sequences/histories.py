@@ -24,8 +24,10 @@ from raydata.formats.columns import (
 )
 from raydata.kinds.sequences.content import HELD_OUT
 from raydata.kinds.sequences.fields import as_numbers_or_text
+from raydata.records.table import require_exact_ids
+from raydata.records.vocabulary import plain_ids
 
-LIKE_TIMES = re.compile(r"(?i)time|date|(^|[\W_])ts($|[\W_])")
+_LIKE_TIMES = re.compile(r"(?i)time|date|(^|[\W_])ts($|[\W_])")
 _LIKE_IDS = re.compile(r"(?i)item|(^|[\W_])ids?($|[\W_])|seq|token|hist")
 
 
@@ -53,6 +55,8 @@ class HistoryRules:
     #: Fields whose values are numbered from a saved list: text, and the items of an event log.
     mapped: tuple[str, ...] = ()
     id_maps: dict[str, Shard] = field(default_factory=dict)
+    #: Those of them that hold words, whose case and padding do not count.
+    categories: tuple[str, ...] = ()
 
     @property
     def awaits_maps(self) -> bool:
@@ -76,7 +80,10 @@ class Histories:
     #: The fields that have a value for each item, and those that describe the user.
     parallel: set[str]
     context: set[str]
-    held_out: pa.Array | None
+    #: How many of each history's last events are held out. With 0, all of them are.
+    held_out: np.ndarray | None
+    #: Marks the histories that have lost all of those events.
+    is_spent: np.ndarray | None = None
 
     @property
     def lengths(self) -> np.ndarray:
@@ -105,7 +112,14 @@ class Histories:
         if marks is None:
             return 0
         lengths = self.lengths
-        kept = np.diff(offsets_of(~marks)[offsets_of(lengths)])
+        kept_before = offsets_of(~marks)
+        kept = np.diff(kept_before[offsets_of(lengths)])
+        if self.held_out is not None:
+            ends = np.cumsum(lengths)
+            still_held = kept_before[ends] - kept_before[ends - self.held_out]
+            is_spent = (still_held == 0) & (self.held_out > 0)
+            self.is_spent = is_spent if self.is_spent is None else self.is_spent | is_spent
+            self.held_out = still_held
         for name in self.fields.keys() - self.context:
             present = lengths_of(self.fields[name]) > 0
             values = self.fields[name].flatten().filter(~marks[np.repeat(present, lengths)])
@@ -117,13 +131,23 @@ class Histories:
         is_short = lengths < min_items
         counts["rows_too_short"] += int(is_short.sum())
         counts["events_in_short_rows"] += int(lengths[is_short].sum())
-        if not is_short.any():
+        self._remove(is_short)
+
+    def remove_spent(self) -> None:
+        """Remove the histories of a later split that have only training events left."""
+        if self.is_spent is not None:
+            self._remove(self.is_spent)
+
+    def _remove(self, rows: np.ndarray) -> None:
+        if not rows.any():
             return
-        keep = pa.array(~is_short)
+        keep = pa.array(~rows)
         self.users = self.users.filter(keep)
         self.fields = {name: column.filter(keep) for name, column in self.fields.items()}
         if self.held_out is not None:
-            self.held_out = self.held_out.filter(keep)
+            self.held_out = self.held_out[~rows]
+        if self.is_spent is not None:
+            self.is_spent = self.is_spent[~rows]
 
 
 def align(
@@ -139,6 +163,10 @@ def align(
             columns[name] = map_values(columns[name], narrow_ids)
     id_fields = _id_fields(columns, rules, where)
     item_field = id_fields[0]
+    if item_field in columns and (rules.id_fields or _LIKE_IDS.search(item_field)):
+        columns[item_field] = map_values(
+            columns[item_field], lambda items: _whole_items(items, f"{where}, field {item_field!r}")
+        )
     if not rules.min_items:  # a history without items is an empty one
         counts["rows_with_item_field"] += table.num_rows if item_field in columns else 0
         columns[item_field] = as_lists(columns.get(item_field, pa.nulls(table.num_rows)))
@@ -151,11 +179,22 @@ def align(
         id_fields=id_fields,
         parallel=set(),
         context={name for name, column in columns.items() if not is_list(column.type)},
-        held_out=array_of(table, HELD_OUT) if HELD_OUT in table.column_names else None,
+        held_out=array_of(table, HELD_OUT).to_numpy() if HELD_OUT in table.column_names else None,
     )
     _find_roles(histories, rules, where)
     counts["oov_events_removed"] += histories.remove_events(_oov_events(histories, rules.oov_token))
     return histories
+
+
+def _whole_items(items: pa.Array, place: str) -> pa.Array:
+    """Ids as integers if they were saved as floats."""
+    if not pa.types.is_floating(items.type):
+        return items
+    numbers = items.to_numpy(zero_copy_only=False)
+    require_exact_ids(numbers, place)
+    if (numbers % 1 > 0).any():
+        return items
+    return pa.array(numbers, from_pandas=True).cast(pa.int64())
 
 
 def split_cells(cells: pa.Array) -> pa.Array:
@@ -192,15 +231,16 @@ def _id_fields(columns: dict[str, pa.Array], rules: HistoryRules, where: str) ->
         name
         for name, column in columns.items()
         if is_list(column.type) and name not in rules.context_fields
-        if not pa.types.is_floating(leaf_type(column.type))
     ]
+    floats = [name for name in lists if pa.types.is_floating(leaf_type(columns[name].type))]
+    lists = [name for name in lists if name not in floats] or list(filter(_LIKE_IDS.search, floats))
     if not lists:
         raise InputError(
             f"{where} has no field with a list of ids, only {', '.join(columns) or 'the user'}. "
             "If each row is one event, set `events: {item_field: ...}`, with any `time_field`."
         )
     lists = [name for name in lists if lengths_of(columns[name]).max() > 1] or lists
-    lists = [name for name in lists if not LIKE_TIMES.search(name)] or lists
+    lists = [name for name in lists if not _LIKE_TIMES.search(name)] or lists
     named = [name for name in lists if _LIKE_IDS.search(name)] or lists
     return sorted(named, key=lambda name: "item" not in name.lower())
 
@@ -233,7 +273,7 @@ def _oov_events(histories: Histories, oov_token: int | None) -> np.ndarray | Non
     """Marks the events whose id is out of vocabulary, or whose item is missing."""
     marks = None
     for name in histories.fields.keys() & set(histories.id_fields):
-        values = histories.fields[name].flatten()
+        values = plain_ids(histories.fields[name].flatten())
         plain = values.type == pa.int64() and not values.null_count
         if plain and (oov_token is None or oov_token not in values.to_numpy()):
             continue

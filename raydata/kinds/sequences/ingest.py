@@ -1,7 +1,7 @@
 """Ingest of the `sequences` kind: read histories or events, number the ids, write, and review."""
 
 import functools
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
@@ -17,10 +17,10 @@ from raydata.core.store.base import Built
 from raydata.core.store.chunks import Written, count_rows, join_splits
 from raydata.core.store.ingestion import Ingestion, Scan, Task
 from raydata.core.store.shards import Shard, Shards
-from raydata.formats.columns import array_of, lengths_of, sort_ids
+from raydata.formats.columns import array_of, lengths_of
 from raydata.formats.files import detect, read_here
 from raydata.formats.options import ReadOptions, match_column
-from raydata.kinds.sequences import catalog
+from raydata.kinds.sequences import catalog, review
 from raydata.kinds.sequences.catalog import ItemTable
 from raydata.kinds.sequences.config import MAIN_FIELD, EventsConfig, SequencesConfig
 from raydata.kinds.sequences.content import (
@@ -30,6 +30,7 @@ from raydata.kinds.sequences.content import (
     SequenceContent,
     TimeSplit,
     join_tallies,
+    mark_wide_fields,
 )
 from raydata.kinds.sequences.counting import (
     HistoryLayout,
@@ -40,23 +41,22 @@ from raydata.kinds.sequences.counting import (
     write_counts,
 )
 from raydata.kinds.sequences.events import EventLog, scatter
-from raydata.kinds.sequences.fields import Fields, files_by_split, show_roles
-from raydata.kinds.sequences.histories import LIKE_TIMES, HistoryRules
+from raydata.kinds.sequences.fields import Fields
+from raydata.kinds.sequences.histories import HistoryRules
+from raydata.kinds.sequences.names import names_an_id
+from raydata.kinds.sequences.numbering import EarlierIds, category_values, id_values
+from raydata.kinds.sequences.splitting import GivenSplits, refuse_split_names
 from raydata.kinds.sequences.writing import (
-    EarlierIds,
     HistoryWriter,
     WrittenHistories,
     collected_values,
 )
+from raydata.records.splits import MOST_SPLIT_VALUES
 from raydata.records.table import RoleTable
-from raydata.records.value_checks import (
-    warn_of_idle_options,
-    warn_of_lookalikes,
-)
 
 T = TypeVar("T")
 
-_STAGE_VERSION = 3
+_STAGE_VERSION = 4
 _CHUNKS_IN_A_TASK = 64
 _OPTIONS_THAT_NAME_FIELDS = (
     "features_to_consider",
@@ -74,34 +74,41 @@ class SequenceFiles(NamedTuple):
     table: RoleTable
     #: None if each row is a whole history.
     events: EventsConfig | None
+    splits: GivenSplits
 
 
-def sequence_files(config: SequencesConfig, run: Scan) -> SequenceFiles:
+def fields_and_splits(
+    config: SequencesConfig, run: Scan
+) -> tuple[Fields, GivenSplits, ReadOptions]:
     events = config.events
     named = [*config.id_fields, *config.context_fields, *_likely_ids(config)]
     if events and events.time_field:
         named.append(events.time_field)
     fields = Fields(config, config.user_id_field, named, run, fold_text=bool(config.fold_case))
-    files = files_by_split(config, run)
-    first_file = next(iter(files.values()))[0]
     if events:
         options = fields.read_options([events.item_field], named)
-        if not events.time_field:
-            pair = (fields.old_name(config.user_id_field), fields.old_name(events.item_field))
-            options = _naming_pairs(options, first_file, pair)
-        # The times of a split by ratio come from each task's quantiles, so other tasks would
-        # move them.
-        by_quantiles = config.split == "time" and config.splits.has_ratios
-        apart = config.keep_ids or not by_quantiles
     else:
         line = (config.user_id_field, _name_of_items(config, fields))
         options = replace(fields.read_options([], named), history_fields=line)
-        apart = False
-    table = RoleTable(run, files, options, task_bytes=config.task_bytes, receipts=True, apart=apart)
+    return fields, *fields.find_splits(run, options)
+
+
+def sequence_files(config: SequencesConfig, run: Scan) -> SequenceFiles:
+    events = config.events
+    fields, splits, options = fields_and_splits(config, run)
+    if events and not events.time_field:
+        pair = (fields.old_name(config.user_id_field), fields.old_name(events.item_field))
+        options = _naming_pairs(options, next(iter(splits.files.values()))[0], pair)
+    # The times of a split by ratio come from each task's quantiles, so other tasks would move them.
+    by_quantiles = config.split == "time" and config.splits.has_ratios
+    apart = bool(events) and (config.keep_ids or not by_quantiles)
+    table = RoleTable(
+        run, splits.files, options, task_bytes=config.task_bytes, receipts=True, apart=apart
+    )
     are_lines = all(data.format == "histories" for data in table.data.values())
     if not events and are_lines and config.format is None:
-        events = _events_in_lines(table, run)
-    return SequenceFiles(fields, table, events)
+        events = _events_in_lines(table, run, config.is_request)
+    return SequenceFiles(fields, table, events, splits)
 
 
 def _likely_ids(config: SequencesConfig) -> list[str]:
@@ -131,7 +138,7 @@ def _naming_pairs(options: ReadOptions, file: File, pair: tuple[str, str]) -> Re
     return replace(options, options=options.options.model_copy(update={"columns": pair}))
 
 
-def _events_in_lines(table: RoleTable, findings: Findings) -> EventsConfig | None:
+def _events_in_lines(table: RoleTable, findings: Findings, is_request: bool) -> EventsConfig | None:
     """Lines that look like histories are something else if their users repeat."""
     assert table.options.history_fields is not None
     user, items = table.options.history_fields
@@ -145,12 +152,13 @@ def _events_in_lines(table: RoleTable, findings: Findings) -> EventsConfig | Non
             "each line is a user and one item (`format: histories` keeps lines apart)"
         )
         return EventsConfig(item_field=items, tie_break="input")
-    findings.warn(
-        f"{table.first.uri} has several lines for one user, and each became a history of its own; "
-        "if a line is one event, set `events` and name the `columns` under `text`, or else set "
-        "`format: histories`"
+    if is_request:
+        return None
+    raise InputError(
+        f"{table.first.uri} has several lines for one user. If each line is a history of its own, "
+        "set `format: histories`. If it is one event, set `events`, and name the `columns` under "
+        "`text`."
     )
-    return None
 
 
 def build(config: SequencesConfig, run: Ingestion) -> Built[SequenceContent]:
@@ -167,7 +175,13 @@ def build(config: SequencesConfig, run: Ingestion) -> Built[SequenceContent]:
     # Adding counters also drops the counts that are zero.
     tally["counts"] = (log.counts if log else Counter[str]()) + tally["counts"]
     _check_input(config, rules, files, tally)
-    content = _content(config, rules, results, tally)
+    users = collected_values(rules.user_field, results, run.shards)
+    review.require_field_ids(config, files.fields, files.table, rules.user_field, users)
+    time_field = log.grouping.time if log else None
+    _make_room_for_gaps(config, rules, files.fields, tally)
+    mark_wide_fields(tally, time_field)
+    content = _content(config, rules, results, tally, files)
+    review.require_roles(config, files.events, files.fields, files.table, content)
     catalogs = catalog.put_catalogs(config, content, rules, maps, run)
     earlier.keep_masking_token(content)
     if config.window_stride:
@@ -182,6 +196,11 @@ def build(config: SequencesConfig, run: Ingestion) -> Built[SequenceContent]:
     # What is added here follows from the rest, and loader states from before it stay valid.
     if catalogs:
         content["catalogs"] = catalogs
+    if rules.categories:
+        content["categories"] = list(rules.categories)
+    if files.splits.column:
+        content["split_column"] = files.splits.column
+    content["guards_labels"] = True
     earlier.save_copies(content)
     if log and log.grouping.time and log.grouping.starts:
         content["time_split"] = TimeSplit(field=log.grouping.time, starts=log.grouping.starts)
@@ -189,11 +208,11 @@ def build(config: SequencesConfig, run: Ingestion) -> Built[SequenceContent]:
         content["item_counts"] = _count_items(config, content, run)
 
     earlier.warn_of_moves(content)
-    _review_roles(files, content, run)
+    review.show_fields(files.events, time_field, content, run)
     files.fields.review(tally, run)
-    _review_options(config, run)
+    review.review_options(config, run)
     if config.fold_case is None:
-        _review_spellings(content, collected_values(rules.user_field, results, run.shards), run)
+        review.review_spellings(content, users, run)
 
     sizes = count_rows(content["splits"])
     rows = sizes["train"] if config.split == "leave_one_out" else sum(sizes.values())
@@ -253,13 +272,13 @@ def _rules(
     def put_ids(ids: pa.Array) -> Shard:
         return run.shards.put_table(pa.table({"id": ids}))
 
-    min_items = max(config.min_sequence_length, 3 if config.split == "leave_one_out" else 1)
+    width = max(widths, default=1)
     rules = HistoryRules(
         user_field=fields.id_field,
         id_fields=tuple(map(fields.name, config.id_fields)),
         likely_ids=tuple(dict.fromkeys(map(fields.name, _likely_ids(config)))),
         context_fields=tuple(map(fields.name, config.context_fields)),
-        min_items=0 if config.is_request else min_items,
+        min_items=0 if config.is_request else config.fewest_items(width),
         oov_token=config.oov_token,
         reserved={option: token for option, token in tokens.items() if token is not None},
         placeholders=placeholders,
@@ -269,7 +288,7 @@ def _rules(
         semantic_ids={name: put_ids(ids) for name, ids in map_ids.items()},
         featured=put_ids(features.ids) if features else None,
         drop_unknown=config.unknown_items == "drop",
-        width=max(widths, default=1),
+        width=width,
     )
     shifts = {name: rules.first_id(name) for name in map_ids}
     return replace(rules, placeholders=shifts | placeholders)
@@ -290,14 +309,40 @@ def _write(
         if unmapped:
             rules = replace(rules, mapped=(*rules.mapped, *sorted(unmapped)), id_maps={})
         elif rules.awaits_maps:
-            id_maps = {}
-            for name in rules.mapped:
-                values = sort_ids(collected_values(name, results, run.shards))
-                values = earlier.id_map(name, values, rules.first_id(name))
-                id_maps[name] = run.shards.put_table(pa.table({"value": values}))
-            rules = replace(rules, id_maps=id_maps)
+            rules = _with_maps(writer.config, rules, results, files, earlier, run)
         else:
             return rules, results
+
+
+def _with_maps(
+    config: SequencesConfig,
+    rules: HistoryRules,
+    results: list[WrittenHistories],
+    files: SequenceFiles,
+    earlier: EarlierIds,
+    run: Ingestion,
+) -> HistoryRules:
+    """The rules, with a map for each field whose values the `results` have collected."""
+    id_fields = {*rules.id_fields, *(name for result in results for name in result["item_fields"])}
+    id_maps = {}
+    categories = []
+    for name in rules.mapped:
+        spellings = collected_values(name, results, run.shards)
+        if name in id_fields:
+            review.require_field_ids(config, files.fields, files.table, name, spellings)
+        else:
+            refuse_split_names(config, {name: spellings[: MOST_SPLIT_VALUES + 1].to_pylist()})
+        if name in id_fields or names_an_id(name):
+            # A request's ids are looked up in the model's map, which may have both 2 and 2.0.
+            values = id_values(spellings, config.is_request or files.fields.is_declared(name))
+        elif config.fold_case is not None or config.is_request:
+            values = id_values(spellings, as_spelled=True)
+        else:
+            values = category_values(spellings, name, run)
+            categories.append(name)
+        entries = earlier.id_map(name, values, rules.first_id(name))
+        id_maps[name] = run.shards.put_table(pa.table({"value": entries}))
+    return replace(rules, id_maps=id_maps, categories=tuple(categories))
 
 
 def _run_writer(
@@ -338,17 +383,26 @@ def _check_input(
         fields.require_named(named | {"labels": rules.likely_ids}, present)
 
 
+def _make_room_for_gaps(
+    config: SequencesConfig, rules: HistoryRules, fields: Fields, tally: FieldTally
+) -> None:
+    """Numbers with gaps become floats, so that NaN fills those. Tokens get the padding token."""
+    tokens = {*rules.mapped, *rules.placeholders, *map(fields.name, config.field_type_map)}
+    for name, stats in tally["fields"].items():
+        has_gaps = stats["missing"] or (stats.get("context") and not stats["min_length"])
+        if has_gaps and name not in tokens and not stats.get("id") and not config.is_request:
+            stats["float"] = True
+
+
 def _content(
-    config: SequencesConfig, rules: HistoryRules, results: list[WrittenHistories], tally: FieldTally
+    config: SequencesConfig,
+    rules: HistoryRules,
+    results: list[WrittenHistories],
+    tally: FieldTally,
+    files: SequenceFiles,
 ) -> SequenceContent:
     splits = join_splits(result["splits"] for result in results)
-    if not splits:
-        counts = tally["counts"].items()
-        reasons = ", ".join(f"{name.replace('_', ' ')}: {count:,}" for name, count in counts)
-        raise InputError(
-            f"No history is left of {config.data_folder} ({reasons}). Lower "
-            f"`min_sequence_length`, which is {config.min_sequence_length}, or check the filters."
-        )
+    review.require_histories(config, rules, files.splits.names, splits, tally["counts"])
     item_fields = sorted({name for result in results for name in result["item_fields"]})
     both = [
         name for name, stats in tally["fields"].items() if {"parallel", "context"} <= stats.keys()
@@ -414,8 +468,9 @@ def _summary_counts(
     if not is_log:  # then it is rows that were read, and they are counted already
         counts.pop("events_in_short_rows", None)
     events = sum(counts.pop(f"{split}_events", 0) for split in LEFT_OUT)
-    # By time, the histories of a later split repeat the events of the earlier ones.
-    totals = {} if config.split == "time" else {"users": rows, "events": events}
+    # The histories of a later split may repeat the events of the earlier ones.
+    repeats = config.split == "time" or (is_log and "split_column" in content)
+    totals = {} if repeats else {"users": rows, "events": events}
     if "windows" in content:
         totals["training_windows"] = sum(content["windows"])
     return {**totals, **counts}
@@ -426,66 +481,3 @@ def _length_histogram(results: list[WrittenHistories]) -> dict[str, int]:
     for result in results:
         lengths.update(result["lengths"])
     return {start: lengths[start] for start in sorted(lengths, key=int)}
-
-
-def _review_roles(files: SequenceFiles, content: SequenceContent, findings: Findings) -> None:
-    events = files.events
-    items = content["item_field"]
-    time = files.fields.name(events.time_field) if events and events.time_field else None
-    roles = defaultdict[str, list[str]](list, user=[content["user_field"]], items=[items])
-    if events:
-        roles["time"] = [time or "none, so in the order of the files"]
-    for name, stats in content["fields"].items():
-        if name not in (items, time):
-            roles["context" if stats.get("context") else "parallel to the items"].append(name)
-    roles["numbered anew"] = list(content["id_maps"])
-    show_roles(roles, findings)
-    if events and not time:
-        _review_order(events, roles["parallel to the items"], findings)
-    if not events and content["fields"][items]["max_length"] == content["width"]:
-        findings.warn(
-            f"every history has one item; if each row is an event, set `events: {{item_field: "
-            f"{items}}}`, or if another field holds the items, name it in `id_fields`"
-        )
-
-
-def _review_order(events: EventsConfig, others: list[str], findings: Findings) -> None:
-    if "tie_break" in events.model_fields_set:
-        if events.tie_break == "item":
-            findings.warn("`tie_break: item` has no effect without a `time_field`; remove it")
-    elif times := [name for name in others if LIKE_TIMES.search(name)]:
-        findings.warn(
-            f"events keep the order of the files, not that of {times[0]!r}; under `events`, set "
-            "`time_field`, or `tie_break: input` if that is right"
-        )
-
-
-def _review_options(config: SequencesConfig, findings: Findings) -> None:
-    idle = {}
-    if config.split == "time" and config.splits.has_ratios:
-        idle["split_seed"] = "`split: time` draws nothing at random"
-    if not config.subsequences_per_row:
-        idle["min_subsequence_items"] = "`subsequences_per_row` is 0"
-    if not any(labels.type in ("next_item", "random_mask") for labels in config.labels.values()):
-        idle["label_last_only"] = "`labels` is neither `next_item` nor `random_mask`"
-    if config.label_last_only:
-        idle["window_stride"] = "`label_last_only` takes each history whole"
-    if not config.semantic_id_map:
-        idle["beam_width"] = "there is no `semantic_id_map`"
-        if not config.item_features:
-            idle["unknown_items"] = "there is no `semantic_id_map`, and no `item_features`"
-    warn_of_idle_options(findings.warn, config, idle)
-    for labels in config.labels.values():
-        owners = {"next_k": "next_k", "probability": "random_mask"}
-        reason = f"`labels` has the type {labels.type}"
-        idle = {option: reason for option, owner in owners.items() if owner != labels.type}
-        warn_of_idle_options(findings.warn, labels, idle)
-
-
-def _review_spellings(content: SequenceContent, text_users: pa.Array, run: Ingestion) -> None:
-    ids = {content["user_field"]: text_users}
-    for name, id_map in content["id_maps"].items():
-        ids[name] = array_of(run.shards.table(id_map["file"]), "value").drop_null()
-    for name, values in ids.items():
-        remedy = "set `fold_case` to true or false"
-        warn_of_lookalikes(run.warn, values, f"the field {name!r}", remedy)

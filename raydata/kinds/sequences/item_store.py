@@ -7,18 +7,16 @@ import numpy as np
 import pyarrow as pa
 
 from raydata.core.arrays import Ragged
-from raydata.core.findings import Findings
 from raydata.core.loader.rows import Columns, RowSource, as_output
 from raydata.core.order.positions import BatchSlice, EpochSpec
 from raydata.core.store import chunks
 from raydata.core.store.base import Built, Store
-from raydata.core.store.ingestion import Ingestion
+from raydata.core.store.ingestion import Ingestion, Scan
 from raydata.formats.columns import array_of, as_scalars
 from raydata.kinds.sequences import items
 from raydata.kinds.sequences.batches import ItemData, ItemTextData
-from raydata.kinds.sequences.config import ItemsConfig
+from raydata.kinds.sequences.config import ItemRequestConfig, ItemsConfig
 from raydata.kinds.sequences.content import TOKENS, ItemContent, filled, stored_ids, tensor_types
-from raydata.kinds.sequences.fields import files_by_split
 
 if TYPE_CHECKING:
     import ray.data
@@ -35,7 +33,7 @@ class ItemStore(Store[ItemsConfig, ItemContent]):
 
     @classmethod
     def given_splits(cls, config: ItemsConfig) -> set[str]:
-        return set(files_by_split(config, Findings()))
+        return items.fields_and_splits(config, Scan())[1].names
 
     def source(self, spec: EpochSpec) -> "ItemSource":
         return ItemSource(self, spec)
@@ -61,6 +59,12 @@ class ItemStore(Store[ItemsConfig, ItemContent]):
             return pa.table(columns)
 
         return finish
+
+
+class ItemRequestStore(ItemStore):
+    """The items that a model predicts for."""
+
+    config_type = ItemRequestConfig
 
 
 class ItemSource(RowSource):

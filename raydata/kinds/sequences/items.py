@@ -32,8 +32,10 @@ from raydata.formats.columns import (
     is_list,
     leaf_type,
     map_values,
+    narrow_ids,
 )
-from raydata.formats.options import find_column
+from raydata.formats.files import DataFile
+from raydata.formats.options import ReadOptions, find_column, match_column
 from raydata.kinds.sequences.config import ItemsConfig, TokenizerConfig
 from raydata.kinds.sequences.content import (
     EMBEDDING,
@@ -44,6 +46,7 @@ from raydata.kinds.sequences.content import (
     SavedTokenizer,
     empty_tally,
     join_tallies,
+    mark_wide_fields,
     rows_as_lists,
     store_ids,
     tally_field,
@@ -51,16 +54,22 @@ from raydata.kinds.sequences.content import (
 from raydata.kinds.sequences.fields import (
     Fields,
     as_numbers_or_text,
-    files_by_split,
+    date_fields,
     look_up,
     shifted,
     show_roles,
+)
+from raydata.kinds.sequences.names import names_an_id
+from raydata.kinds.sequences.semantic import JOINED_TEXT, add_semantic_ids, keep_semantic_ids
+from raydata.kinds.sequences.splitting import (
+    GivenSplits,
+    add_values,
+    refuse_split_names,
     split_rows,
 )
-from raydata.kinds.sequences.semantic import JOINED_TEXT, add_semantic_ids, keep_semantic_ids
 from raydata.records.table import Blocks, RoleTable
 from raydata.records.value_checks import listed, warn_of_idle_options
-from raydata.records.vocabulary import Vocabulary
+from raydata.records.vocabulary import Match, Vocabulary, require_ids
 
 #: Embeddings and tokens can be far larger than the rows that they come from.
 _ROWS_AT_ONCE = 4096
@@ -88,16 +97,22 @@ class _WrittenItems(TypedDict):
     rows: Counter[str]
     #: For a field, a value that its category map lacks.
     unknown: dict[str, str]
+    #: The first few distinct values of each field of text.
+    words: dict[str, list[object]]
 
 
-def item_files(config: ItemsConfig, run: Scan) -> ItemFiles:
+def fields_and_splits(config: ItemsConfig, run: Scan) -> tuple[Fields, GivenSplits, ReadOptions]:
     named = [name for option in _OPTIONS_THAT_NAME_FIELDS for name in getattr(config, option)]
     if config.semantic_ids and config.semantic_ids.vectors:
         named.append(config.semantic_ids.vectors)
     fields = Fields(config, config.item_id_field, named, run)
     options = fields.read_options([*config.category_maps, *config.text_fields], named)
-    files = files_by_split(config, run)
-    table = RoleTable(run, files, options, task_bytes=config.task_bytes, receipts=True)
+    return fields, *fields.find_splits(run, options)
+
+
+def item_files(config: ItemsConfig, run: Scan) -> ItemFiles:
+    fields, splits, options = fields_and_splits(config, run)
+    table = RoleTable(run, splits.files, options, task_bytes=config.task_bytes, receipts=True)
     return ItemFiles(fields, table)
 
 
@@ -105,7 +120,7 @@ def build(config: ItemsConfig, run: Ingestion) -> Built[ItemContent]:
     fields, table = item_files(config, run)
     writer = _ItemWriter.prepare(config, fields, run.shards)
     results: list[_WrittenItems] = [
-        result for _, result in table.map("write", writer, writer.key(), version=2, group="items")
+        result for _, result in table.map("write", writer, writer.key(), version=3, group="items")
     ]
     if not config.preprocessing_functions:
         options = [*_OPTIONS_THAT_NAME_FIELDS, "features_to_consider", "feature_map"]
@@ -126,6 +141,12 @@ def build(config: ItemsConfig, run: Ingestion) -> Built[ItemContent]:
             stats["min_length"] = 0
         if stats["min_length"] == 0 and stats["max_length"] == 1 and not stats["text"]:
             stats["float"] = True  # so that NaN can fill the gaps
+    mark_wide_fields(tally)
+    words: dict[str, list[object]] = {}
+    for result in results:
+        for name, values in result["words"].items():
+            add_values(words, name, values)
+    refuse_split_names(config, words)
     content = ItemContent(
         splits=splits, fields=tally["fields"], id_field=fields.id_field, tokenizer=writer.tokenizer
     )
@@ -142,6 +163,8 @@ def build(config: ItemsConfig, run: Ingestion) -> Built[ItemContent]:
         vectors = fields.name(config.semantic_ids.vectors or EMBEDDING)
         counts |= add_semantic_ids(config, content, vectors, run)
     content_id = digest(content)
+    if fields.split_column:
+        content["split_column"] = fields.split_column
     if config.semantic_ids and config.keep_ids:
         keep_semantic_ids(content, run.shards)
     maps = [*config.category_maps.values(), *config.embedding_map.values()]
@@ -178,7 +201,7 @@ def _warn_of_unknown_categories(
     for name, value in unknown.items():
         findings.warn(
             f"values of {name!r} that its category map lacks became {config.oov_token}, such "
-            f"as {value!r}; add them in just that spelling, or set `oov_token`"
+            f"as {value!r}; add them, or set `oov_token`"
         )
 
 
@@ -235,6 +258,7 @@ class _ItemWriter:
             self.embeddings,
             self.tokenizer,
             self._embeds_text,
+            "oov_token" in self.config.model_fields_set,
         ]
 
     @property
@@ -244,9 +268,12 @@ class _ItemWriter:
     def __call__(self, shards: Shards, split: str, blocks: Blocks) -> _WrittenItems:
         tokenize = _Tokenizer(self.tokenizer, shards) if self.tokenizer else None
         writer = SplitWriter(shards, self.config.chunk_rows)
-        result = _WrittenItems(splits={}, tally=empty_tally(), rows=Counter(), unknown={})
-        for block in blocks:
+        result = _WrittenItems(splits={}, tally=empty_tally(), rows=Counter(), unknown={}, words={})
+        for named_split, block in self.fields.blocks_by_split(blocks, split):
             table = self.fields.prepare(block, result["tally"]["counts"])
+            if table.num_rows and not self.config.is_request:
+                self._review(table, block.data, result)
+            dates = date_fields(table)
             for start in range(0, table.num_rows, _ROWS_AT_ONCE):
                 rows = table.slice(start, _ROWS_AT_ONCE)
                 ids = array_of(rows, self.fields.id_field)
@@ -254,13 +281,28 @@ class _ItemWriter:
                 for name, column in columns.items():
                     if name == JOINED_TEXT:
                         continue
-                    is_text = leaf_type(column.type) == TEXT
-                    tally_field(result["tally"], name, column, FieldStats(text=is_text))
+                    known = FieldStats(text=leaf_type(column.type) == TEXT)
+                    if name in dates and pa.types.is_floating(leaf_type(column.type)):
+                        known["date"] = True
+                    tally_field(result["tally"], name, column, known)
                     result["rows"][name] += len(column)
                 stored = pa.table(store_ids(ids, block.data.dialect is not None) | columns)
-                writer.add(split_rows(stored, ids, split, self.config.splits))
+                writer.add(split_rows(stored, ids, named_split, self.config.splits))
         result["splits"] = writer.finish()
         return result
+
+    def _review(self, table: pa.Table, data: DataFile, result: _WrittenItems) -> None:
+        """Refuse what is no id, and note the values of fields that could name splits."""
+        id_field = self.fields.id_field
+        column = self.fields.old_name(id_field)
+        in_file = match_column(column, data.dialect.columns) if data.dialect else None
+        ids = pc.unique(narrow_ids(array_of(table, id_field)))
+        require_ids(
+            ids, column, self.config.text, lambda value: data.place(in_file or column, value)
+        )
+        for field in table.schema:
+            if field.type == TEXT and field.name != id_field:
+                add_values(result["words"], field.name, array_of(table, field.name))
 
     def _features(
         self,
@@ -322,7 +364,13 @@ class _ItemWriter:
     def _categorise(
         self, column: pa.Array, mapping: pa.Table, name: str, where: str, result: _WrittenItems
     ) -> pa.Array:
-        categories = Vocabulary(array_of(mapping, "value"), match="exact")
+        match: Match = "id" if name == self.fields.id_field or names_an_id(name) else "word"
+        categories = Vocabulary(
+            array_of(mapping, "value"), match=match if self.config.fold_case else "exact"
+        )
+        # By default such values become 0, which must then stand for nothing else.
+        is_unset = "oov_token" not in self.config.model_fields_set and not self.config.is_request
+        is_taken = is_unset and pc.index(mapping["id"], 0).as_py() >= 0
 
         def translate(values: pa.Array) -> pa.Array:
             places = categories.numbers(values)
@@ -332,6 +380,11 @@ class _ItemWriter:
                 raise InputError(
                     f"{where}: {name!r} has {unknown[0].as_py()!r}, which its category map lacks. "
                     "Add it, or set `oov_token`."
+                )
+            if len(unknown) and is_taken:
+                raise InputError(
+                    f"{where}: {name!r} has {unknown[0].as_py()!r}, which its category map lacks, "
+                    "and 0 is one of the map's categories. Add it, or set `oov_token` to a free id."
                 )
             result["tally"]["counts"]["unknown_categories"] += len(unknown)
             if unknown.null_count < len(unknown):

@@ -20,6 +20,7 @@ from raydata.kinds.sequences.content import (
     HELD_OUT,
     left_out_of,
     mapped_values,
+    match_of,
     shift_of,
     stored_ids,
 )
@@ -27,7 +28,7 @@ from raydata.kinds.sequences.counting import count_held_out
 from raydata.kinds.sequences.recommending import SequenceBatch
 from raydata.kinds.sequences.source import BITS, widened
 from raydata.kinds.sequences.store import SequenceStore
-from raydata.records.vocabulary import Vocabulary, as_ids
+from raydata.records.vocabulary import Vocabulary, as_ids, plain_ids
 from raydata.tasks.jobs import in_order
 from raydata.tasks.objective import Incomparable
 
@@ -46,9 +47,10 @@ def ids_in(data: SequenceStore, field: str, values: pa.Array) -> np.ndarray:
         return Vocabulary(data.catalog(field).ids).numbers(values).astype(np.int64)
     if field in data.content["id_maps"]:
         entries = mapped_values(data.shards, data.content, field)
-        return Vocabulary(entries).numbers(values).astype(np.int64)
+        match = match_of(field, data.content.get("categories", ()))
+        return Vocabulary(entries, match=match).numbers(values).astype(np.int64)
     # The field has no map: its ids are its tokens, after the reserved ones.
-    text = ids_as_text(as_ids(values))
+    text = plain_ids(ids_as_text(as_ids(values)))
     digits = pc.if_else(pc.match_substring_regex(text, r"^\d{1,18}$"), text, None)
     numbers = digits.cast(pa.int64()).fill_null(-1).to_numpy()
     tokens = numbers + shift_of(data.config, data.content, field)
@@ -189,7 +191,7 @@ def _events(data: SequenceStore, split: str, only_scored: bool) -> Iterator[_Eve
         if rule == "time" and not is_whole:
             counts = count_held_out(rows, data.content, split)
             if not only_scored:  # `train` lacks a history that was too short at its end
-                counts = np.where(stops - counts < data.config.min_sequence_length, stops, counts)
+                counts = np.where(stops - counts < data.config.fewest_items(width), stops, counts)
         else:
             counts = stops if is_whole and not only_scored else np.ones_like(stops)
         tokens = histories.cut((stops - counts) * width, stops * width).values

@@ -99,6 +99,8 @@ class RequestReview:
             return None
         if name in self._request.content["id_maps"]:
             return _HAS_TEXT
+        if now.get("date"):  # it is cut to whole seconds if training had those
+            return None
         return _problem_of_numbers(values, tensor_types(self._trained.config, {name: then})[name])
 
 
@@ -170,7 +172,7 @@ def unusable_fields(items: ItemStore, trained: ItemStore) -> dict[str, str]:
     problems: dict[str, str] = {}
     for rows in ChunkReader(items.shards, items.content["splits"]["train"]).tables():
         for name, stats in items.content["fields"].items():
-            if name not in fields or name == TOKENS or fields[name]["text"]:
+            if name not in fields or name == TOKENS or fields[name]["text"] or stats.get("date"):
                 continue
             if stats["text"]:
                 problems[name] = _HAS_TEXT

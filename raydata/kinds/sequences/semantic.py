@@ -102,8 +102,11 @@ def add_semantic_ids(
     else:
         chunks = _embedded(options.encoder, rows, run)
     if codebooks is None:
-        task = Task(key=[options.model_dump(), chunks], input=chunks)
-        work = functools.partial(_fit, options, items)
+        sizes = count_rows(content["splits"])
+        fitted = "train" if "train" in sizes else splits[0]
+        sample = [chunk for split, chunk in zip(splits, chunks, strict=True) if split == fitted]
+        task = Task(key=[options.model_dump(), sample], input=sample)
+        work = functools.partial(_fit, options, sizes[fitted])
         (codebooks,) = run.map("fit codebooks", work, [task], version=1, runner="tasks")
 
     bins = bin_count(items, _BIN_ROWS)

@@ -13,6 +13,7 @@ from raydata.core.loader import tensors
 from raydata.core.loader.rows import Columns, RowSource, as_output
 from raydata.core.order.hashing import mix
 from raydata.core.order.positions import BatchSlice, EpochSpec, Stream
+from raydata.core.store.chunks import Written, decode_schema
 from raydata.formats.columns import array_of
 from raydata.kinds.sequences.batches import (
     LabelLayout,
@@ -74,10 +75,22 @@ class SequenceSource(RowSource):
         #: The labels that hide or shift tokens, which all parallel fields follow.
         self._scheme = next((labels for labels in self._labels.values() if labels.reshapes), None)
         self._next_k = self._scheme.next_k if self._scheme and self._scheme.type == "next_k" else 0
+        if content.get("guards_labels") and spec.split != "train" and not config.for_scoring:
+            self._require_held_out_labels(content["splits"][spec.split])
         masking = [self._masking] if self._scheme or self._functions else []
         self.types = tensor_types(config, self._stats, config.padding_token, *masking)
         self._stored = HistoryLayout.of(config, content, spec.split)
         self._max_items = items_in_a_row(config, content)
+
+    def _require_held_out_labels(self, written: Written) -> None:
+        """Where a history goes on from `train`, `next_k` must not reach back into that part."""
+        goes_on = self._config.split or HELD_OUT in decode_schema(written["schema"]).names
+        if goes_on and self._next_k > self._width:
+            raise ConfigError(
+                f"In {self.spec.split}, next_k={self._next_k} would ask for items that are in "
+                "train. Load `data.with_options(for_scoring=True)`, which has a row for each "
+                "held-out event."
+            )
 
     def _chunk_samples(self, store: "SequenceStore", split: str) -> list[int] | None:
         """The windows in each chunk, if a history may have several."""

@@ -10,11 +10,10 @@ import pyarrow.compute as pc
 
 from raydata.core.arrays import Ragged, offsets_of, ranges
 from raydata.core.errors import ConfigError, StoreError, suggest
-from raydata.core.findings import Findings
 from raydata.core.order.positions import SPLITS, EpochSpec
 from raydata.core.store import chunks
 from raydata.core.store.base import Built, Store
-from raydata.core.store.ingestion import Ingestion
+from raydata.core.store.ingestion import Ingestion, Scan
 from raydata.core.store.report import Bars, Figure, doubling_bins
 from raydata.formats.columns import array_of, as_scalars, lengths_of, map_values, narrow_ids
 from raydata.kinds.sequences import ingest
@@ -42,7 +41,6 @@ from raydata.kinds.sequences.counting import (
     count_items,
     read_counts,
 )
-from raydata.kinds.sequences.fields import files_by_split
 from raydata.kinds.sequences.source import EventSource, SequenceSource
 from raydata.records.vocabulary import Vocabulary
 
@@ -68,7 +66,7 @@ class SequenceStore(Store[SequencesConfig, SequenceContent]):
     def given_splits(cls, config: SequencesConfig) -> set[str]:
         if config.split == "leave_one_out" or config.splits.has_starts:
             return set(SPLITS)
-        return set(files_by_split(config, Findings()))
+        return ingest.fields_and_splits(config, Scan())[1].names
 
     @classmethod
     def training_options(cls, config: SequencesConfig) -> dict[str, object]:

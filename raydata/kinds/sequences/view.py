@@ -21,10 +21,10 @@ from raydata.formats.arrays import is_array, load_array
 from raydata.formats.columns import hash_ids
 from raydata.formats.files import columns_of
 from raydata.kinds.sequences.batches import ItemData
-from raydata.kinds.sequences.content import stored_ids
+from raydata.kinds.sequences.content import stored_ids, tensor_types
 from raydata.kinds.sequences.counting import read_counts
 from raydata.kinds.sequences.ingest import sequence_files
-from raydata.kinds.sequences.item_store import ItemSource, ItemStore
+from raydata.kinds.sequences.item_store import ItemRequestStore, ItemSource, ItemStore
 from raydata.kinds.sequences.items import item_files
 from raydata.kinds.sequences.recommending import Recommender, SequenceBatch
 from raydata.kinds.sequences.remapping import IdRemapper, keys_of_events, users_of_scored
@@ -296,6 +296,10 @@ class ItemObjective(RecordObjective):
             raise Incomparable("its semantic ids come from other codebooks")
         options = {key: getattr(trained.data.config, key) for key in self.data.batch_options}
         shaped = self._shaped_for(trained.data, job)
+        # Which floats need float64 depends on the data, and the model knows only its own types.
+        types = tensor_types(trained.data.config, trained.data.content["fields"])
+        floats = {name: dtype.name for name, dtype in types.items() if dtype.kind == "f"}
+        options["field_type_map"] = floats | options["field_type_map"]
         source = shaped.with_options(**options).source(in_order(split, job.batch_size))
         for samples in _in_batches(self._positions_in(shaped, split), job):
             yield source.assemble(source.read(0, samples.positions), samples.slots)
@@ -318,7 +322,8 @@ class ItemObjective(RecordObjective):
                 "`keep_ids`, and call the model on its batches."
             )
         job.ranks_nothing("the model's output for each item")
-        items = _ingest_new(self.data, path, job, keep_item_id=True)
+        like = ItemRequestStore(self.data.uri, self.data.manifest, self.data.config)
+        items = _ingest_new(like, path, job, keep_item_id=True)
         unusable = unusable_fields(items, self.data)
         predict = functools.partial(self._predict, trained, unusable)
         return plan_batches(in_trained_shapes(items, self.data, unusable), job.batch_size, predict)
@@ -378,7 +383,8 @@ def _columns_read(table: RoleTable) -> list[Column]:
 def _ingest_new(like: StoreType, path: str, job: Job, **changes: Any) -> StoreType:
     """The files at `path`, as one split, under the config of `like` with `changes`."""
     unset = dict.fromkeys(("limit_files", "file_format", "format"))
-    unsplit = {"val_ratio": 0, "test_ratio": 0, "split_by_name": False}
+    unsplit: dict[str, object] = {"val_ratio": 0, "test_ratio": 0, "split_by_name": False}
+    unsplit["split_column"] = like.content.get("split_column", False)  # only to be left out
     store = job.ingest(like, data_folder=path, **unset | unsplit | changes)
     counts = store.report["counts"]
     filtered = counts.get("rows_filtered_out") or counts.get("events_filtered_out")

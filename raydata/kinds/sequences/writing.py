@@ -1,45 +1,44 @@
-"""From aligned histories to stored tokens, and how these carry over to a store's next ingest."""
+"""From aligned histories to stored tokens."""
 
-import contextlib
 import functools
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple, TypedDict, cast
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from raydata.core.arrays import offsets_of
-from raydata.core.errors import ConfigError, InputError, StoreError
+from raydata.core.errors import InputError
 from raydata.core.store.chunks import SplitWriter, Written
-from raydata.core.store.ingestion import Ingestion
-from raydata.core.store.receipts import restore_id_copies, save_id_copies
 from raydata.core.store.shards import Shard, Shards
 from raydata.formats.columns import TEXT, array_of, ids_as_text, lengths_of, map_values, narrow_ids
-from raydata.kinds.sequences.catalog import read_catalog
 from raydata.kinds.sequences.config import SequencesConfig
 from raydata.kinds.sequences.content import (
     HELD_OUT,
     FieldStats,
     FieldTally,
-    SequenceContent,
     empty_tally,
-    first_free_token,
-    mapped_values,
-    masking_token_of,
+    match_of,
     store_ids,
     tally_field,
 )
 from raydata.kinds.sequences.events import Bucket, Grouping
-from raydata.kinds.sequences.fields import Fields, look_up, shifted, split_rows
+from raydata.kinds.sequences.fields import Fields, date_fields, look_up, shifted
 from raydata.kinds.sequences.histories import Histories, HistoryRules, align
+from raydata.kinds.sequences.splitting import split_rows
 from raydata.records.table import Blocks
 from raydata.records.vocabulary import (
+    SPREADSHEET_DIGITS,
+    Match,
     Vocabulary,
     join_ids,
 )
+
+#: So many long integers of each table show whether a spreadsheet has rounded them.
+_LONG_IDS_CHECKED = 64
 
 
 class _HistoryRows(NamedTuple):
@@ -55,7 +54,8 @@ class WrittenHistories(TypedDict):
 
     #: Fields that turned out to be text and have no map. If there are any, the task stopped there.
     text: list[str]
-    #: A column `value` of distinct ids: for each field that awaits its map, and for users in text.
+    #: A column `value` of distinct ids: for each field that awaits its map, and for the users.
+    #: Of users that are integers, it has only some long ones.
     values: dict[str, Shard]
     splits: dict[str, Written]
     tally: FieldTally
@@ -81,11 +81,11 @@ class HistoryWriter:
         parts = (
             _HistoryRows(
                 table=fields.prepare(block, tally["counts"]),
-                split=split,
+                split=named_split,
                 where=block.data.uri,
                 ids_from_text=block.data.format in ("histories", "delimited"),
             )
-            for block in blocks
+            for named_split, block in fields.blocks_by_split(blocks, split)
         )
         return self._write(shards, parts, tally)
 
@@ -113,29 +113,31 @@ class HistoryWriter:
         for table, split, where, from_text in parts:
             if not table.num_rows:
                 continue
-            users = array_of(table, rules.user_field)
-            if config.fold_case is None and narrow_ids(users).type == TEXT:
+            users = _users_to_check(array_of(table, rules.user_field))
+            if len(users):
                 distinct[rules.user_field].add(users)
             histories = align(table, rules, where, from_text, counts)
             if histories is None:
                 continue
             unknown = encoder.unknown_events(histories, where)
             counts["events_of_unknown_items"] += histories.remove_events(unknown)
+            if not rules.awaits_maps:  # until then, the events are in any order
+                histories.remove_spent()
             histories.remove_short(rules.min_items, counts)
             if not len(histories.users):
                 continue
             unmapped_text = histories.text_fields - set(rules.mapped) - rules.semantic_maps.keys()
             if unmapped_text:
                 break
+            item_fields.add(histories.id_fields[0])
             if rules.awaits_maps:
                 for name in histories.fields.keys() & set(rules.mapped):
                     distinct[name].add(histories.distinct_values(name))
                 continue
-            item_fields.add(histories.id_fields[0])
             lengths = histories.lengths
             counts[f"{split}_events"] += int(lengths.sum())
             histogram.update(_by_power_of_two(lengths))
-            stored = encoder.encode(histories, where, from_text)
+            stored = encoder.encode(histories, where, from_text, date_fields(table))
             if config.split:
                 writer.add({split: stored})
             else:
@@ -149,6 +151,13 @@ class HistoryWriter:
             item_fields=sorted(item_fields),
             lengths=histogram,
         )
+
+
+def _users_to_check(users: pa.Array) -> pa.Array:
+    numbers = narrow_ids(users)
+    if numbers.type == TEXT:
+        return users
+    return numbers.filter(pc.greater_equal(numbers, 10**SPREADSHEET_DIGITS))[:_LONG_IDS_CHECKED]
 
 
 def _by_power_of_two(lengths: np.ndarray) -> dict[str, int]:
@@ -186,12 +195,15 @@ class _HistoryEncoder:
     """Applies the maps, checks for collisions, and keeps what the loader needs to know."""
 
     def __init__(self, rules: HistoryRules, shards: Shards, tally: FieldTally) -> None:
-        def vocabulary(file: Shard, column: str) -> Vocabulary:
-            return Vocabulary(array_of(shards.table(file), column))
+        def vocabulary(file: Shard, column: str, match: Match = "id") -> Vocabulary:
+            return Vocabulary(array_of(shards.table(file), column), match=match)
 
         self._rules = rules
         self._tally = tally
-        self._id_maps = {name: vocabulary(file, "value") for name, file in rules.id_maps.items()}
+        self._id_maps = {
+            name: vocabulary(file, "value", match_of(name, rules.categories))
+            for name, file in rules.id_maps.items()
+        }
         self._digits = {
             name: shards.arrays(file)["digits"] for name, file in rules.semantic_maps.items()
         }
@@ -234,7 +246,9 @@ class _HistoryEncoder:
         # `look_up` says more of an id that lies outside an array.
         return ~is_hole & ((rows >= 0) | (not self._rules.drop_unknown))
 
-    def encode(self, histories: Histories, where: str, from_text: bool) -> pa.Table:
+    def encode(
+        self, histories: Histories, where: str, from_text: bool, dates: set[str]
+    ) -> pa.Table:
         columns = store_ids(histories.users, from_text)
         for name, values in histories.fields.items():
             tokens = self._tokens(name, values, name not in histories.context, where)
@@ -245,6 +259,8 @@ class _HistoryEncoder:
                 roles["context"] = True
             if name in histories.id_fields:
                 roles["id"] = True
+            if name in dates and pa.types.is_floating(tokens.type.value_type):
+                roles["date"] = True
             stats = tally_field(self._tally, name, tokens, roles)
             if name in histories.id_fields:
                 self._refuse_collisions(name, tokens, stats, histories.users, where)
@@ -307,108 +323,3 @@ def _fits_int32(stats: FieldStats) -> bool:
     if stats["float"] or "max" not in stats:
         return False
     return stats["min"] >= -(2**31) and stats["max"] < 2**31
-
-
-class EarlierIds:
-    """The ids of the store that an ingest replaces, if there is one."""
-
-    def __init__(self, config: SequencesConfig, run: Ingestion) -> None:
-        self._config = config
-        self._run = run
-        self._before: SequenceContent | None = None
-        #: With `keep_ids`, the masking token, which no id may take.
-        self._masking = config.masking_token if config.keep_ids else None
-        previous = run.previous(config.kind, needed=config.keep_ids)
-        if not previous:
-            return
-        self._before = cast(SequenceContent, previous["content"])
-        if config.keep_ids:
-            restore_id_copies(run.shards, _id_map_files(self._before))
-        if config.keep_ids and self._masking is None:
-            self._masking = masking_token_of(
-                previous["config"].get("masking_token"),
-                previous["config"].get("padding_token", 0),
-                self._before,
-            )
-
-    def id_map(self, field: str, values: pa.Array, first_id: int) -> pa.Array:
-        """A field's values in the order to number them, from `first_id`."""
-        before = self._before
-        kept = 0
-        if self._config.keep_ids and before and before["fields"].get(field):
-            if field not in before["id_maps"] or before["id_maps"][field]["first_id"] != first_id:
-                raise ConfigError(
-                    f"`keep_ids`: the ids of {field!r} cannot stay, as they are now numbered in "
-                    f"another way, from {first_id}. Undo what changed its type or the reserved "
-                    "tokens, or ingest into another folder."
-                )
-            earlier = Vocabulary(mapped_values(self._run.shards, before, field)[first_id:])
-            values = earlier.extend(Vocabulary(values)).entries
-            kept = len(earlier)
-        if self._masking is None:
-            return values
-        gap = self._masking - first_id
-        if kept <= gap < len(values):
-            values = pa.concat_arrays([values[:gap], pa.nulls(1, values.type), values[gap:]])
-        return values
-
-    def keep_masking_token(self, content: SequenceContent) -> None:
-        """Also widens each map's range to all of its ids, so that no embedding has to shrink."""
-        config = self._config
-        token = self._masking
-        if not config.keep_ids:
-            return
-        for name, id_map in content["id_maps"].items():
-            stats = content["fields"][name]
-            stats["min"] = id_map["first_id"]
-            stats["max"] = len(mapped_values(self._run.shards, content, name)) - 1
-        if token is None or config.masking_token is not None or "masking_token" in content:
-            return
-        free = first_free_token(config.padding_token, content)
-        for name, stats in content["fields"].items():
-            has_raw_ids = stats.get("id") and name not in content["id_maps"]
-            if has_raw_ids and stats.get("min", 0) <= token <= stats.get("max", 0):
-                self._run.warn(
-                    f"the ids of {name!r} are your own, and have reached the masking token, so "
-                    f"that moved from {token} to {free}; set `masking_token` above all ids to come"
-                )
-                return
-        if token != free:
-            content["masking_token"] = token
-
-    def save_copies(self, content: SequenceContent) -> None:
-        if self._config.keep_ids:
-            save_id_copies(self._run.shards, _id_map_files(content))
-
-    def warn_of_moves(self, content: SequenceContent) -> None:
-        before = self._before
-        run = self._run
-        if before is None:
-            return
-        with contextlib.suppress(StoreError):  # the earlier store is damaged
-            for name in before["id_maps"].keys() & content["id_maps"].keys():
-                if before["id_maps"][name] != content["id_maps"][name]:
-                    earlier = Vocabulary(mapped_values(run.shards, before, name))
-                    now = Vocabulary(mapped_values(run.shards, content, name))
-                    now.warn_of_moves(earlier, repr(name), run.warn)
-            for name, file in content.get("catalogs", {}).items():
-                earlier_file = before.get("catalogs", {}).get(name, file)
-                if earlier_file != file:
-                    self._warn_of_new_digits(name, earlier_file, file)
-
-    def _warn_of_new_digits(self, name: str, earlier_file: Shard, file: Shard) -> None:
-        earlier_ids, before = read_catalog(self._run.shards, earlier_file)
-        ids, now = read_catalog(self._run.shards, file)
-        rows = Vocabulary(ids).numbers(earlier_ids)
-        before = before[rows >= 0]
-        now = now[rows[rows >= 0]]
-        moved = int((before != now).any(axis=1).sum()) if before.shape == now.shape else len(now)
-        if moved:
-            self._run.warn(
-                f"{moved:,} of the {len(now):,} items in {name!r} have other digits than before, "
-                "so earlier checkpoints misread them; set `keep_ids: true` in the items' config"
-            )
-
-
-def _id_map_files(content: SequenceContent) -> list[Shard]:
-    return [id_map["file"] for id_map in content["id_maps"].values()]

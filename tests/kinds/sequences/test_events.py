@@ -37,15 +37,23 @@ def histories(data, split="train"):
     return by_user
 
 
-def by_pandas(log, order=("time", "item")):
+def by_pandas(log, order=("time",)):
     return log.sort_values(list(order), kind="stable").groupby("user").item.apply(list).to_dict()
 
 
 @pytest.mark.slow
-def test_histories_match_pandas_whatever_the_order_of_the_rows(tmp_path, log, cluster):
+def test_ties_keep_the_order_of_the_rows_with_any_number_of_actors(tmp_path, log, cluster):
     assert histories(make(tmp_path, log, num_actors=2)) == by_pandas(log)
-    assert histories(make(tmp_path, log[::-1])) == by_pandas(log)
-    assert histories(make(tmp_path, log, {"tie_break": "input"})) == by_pandas(log, ["time"])
+
+
+@pytest.mark.parametrize("task_bytes", [500, 4000, None])
+def test_ties_keep_the_order_of_the_rows_with_any_number_of_tasks(tmp_path, log, task_bytes):
+    assert histories(make(tmp_path, log[::-1], task_bytes=task_bytes)) == by_pandas(log[::-1])
+
+
+def test_ties_go_by_item_if_asked(tmp_path, log):
+    data = make(tmp_path, log[::-1], {"tie_break": "item"})
+    assert histories(data) == by_pandas(log, ["time", "item"])
 
 
 def test_the_k_core_is_the_fixed_point(tmp_path, log):
@@ -63,13 +71,12 @@ def test_the_k_core_is_the_fixed_point(tmp_path, log):
     assert data.report["counts"]["events_outside_k_core"] == len(log) - len(core)
 
 
-def test_two_spellings_of_a_number_stay_two_items_and_are_counted_apart(tmp_path):
+def test_two_spellings_of_a_number_are_one_item_unless_the_column_is_declared(tmp_path):
     items = ["2", "2", "2.0", "7", "7", "7.0", "7.0"]
     log = pd.DataFrame({"user": 1, "item": items, "time": range(7)})
-    data = make(tmp_path, log, {"k_core": 2})
-    ((inputs, _),) = epoch(data, 1)
-    tokens = inputs.transformed_sequences["item"][inputs.mask == 1]
-    assert [data.id_map()[token] for token in tokens] == ["2", "2", "7", "7", "7.0", "7.0"]
+    assert histories(make(tmp_path, log, {"k_core": 3})) == {1: [2, 2, 2, 7, 7, 7, 7]}
+    data = make(tmp_path, log, {"k_core": 2}, text={"types": {"item": "text"}})
+    assert data.head()["item"].to_pylist() == [["2", "2", "7", "7", "7.0", "7.0"]]
 
 
 def test_a_split_by_time_keeps_the_future_out_and_labels_only_its_window(tmp_path, log):

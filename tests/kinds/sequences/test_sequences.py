@@ -135,7 +135,7 @@ def test_oov_events_leave_all_parallel_fields_and_short_rows_are_counted(make, t
     ]
     data = make(rows, oov_token=token, min_sequence_length=2)
     batch = first(data)
-    assert (batch["users"], batch["age"]) == (["a", "007"], [30, 0])
+    assert (batch["users"], str(batch["age"])) == (["a", "007"], "[30.0, nan]")
     assert batch["items"] == [[5, 6, 0, 0], [8, 9, 0, 0]]
     assert batch["time"] == [[1, 3, 0, 0], [0, 0, 0, 0]]
     counts = {"users": 2, "events": 4, "rows_read": 3, "oov_events_removed": 4, "rows_too_short": 1}
@@ -234,7 +234,7 @@ def test_preprocessing_functions_run_at_ingest_and_editing_one_makes_shards_stal
 
 
 def test_text_ids_that_appear_late_get_a_saved_map(make, tmp_path):
-    (tmp_path / "h").write_text("".join(f"{n} 10 9\n" for n in range(50)) + "u B07 9 007\n")
+    (tmp_path / "h").write_text("".join(f"{n} 10 9\n" for n in range(50)) + "u7 B07 9 007\n")
     data = make(tmp_path / "h", task_bytes=100, masking_token=1)
     batch = first(raydata.open(data.uri))
     ids = data.id_map()

@@ -82,8 +82,9 @@ def test_split_files_are_splits_unless_the_config_makes_its_own(make, tmp_path):
     for user, name in enumerate(("train-0.jsonl", "test-0.jsonl")):
         write_jsonl(tmp_path / "raw" / name, [{"user": user, "item": user, "items": [1, 2, 3]}])
     assert histories(make(tmp_path / "raw"), "test") == [("1", "1 2 3")]
-    data = make(tmp_path / "raw", split="leave_one_out")
-    assert data.splits["train"] == 2 and "`split` is set" in warnings(data)
+    for option in ({"split": "leave_one_out"}, {"test_ratio": 0.5}):
+        with pytest.raises(raydata.ConfigError, match="has a test split already"):
+            make(tmp_path / "raw", **option)
     assert not warnings(make(tmp_path / "raw", split="leave_one_out", split_by_name=False))
 
 
@@ -95,21 +96,7 @@ PLAIN = [{"user": 1, "item": 1, "items": [1, 2], "brand": "Acme"}]
 @pytest.mark.parametrize(
     ("rows", "options", "message", "remedy"),
     [
-        (LISTS, {}, "16777217 becomes 16777216", EXACT),
-        ([{"item": 1, "at": 2**24 + 1}, {"item": 2}], {"kind": "items"}, "16777217", EXACT),
-        ("1 5 4\n1 6 3\n", {}, "several lines for one user", {"format": "histories"}),
-        (
-            [{"user": 1, "item": [2]}, {"user": 1, "item": [3]}],
-            {},
-            "every history has one item",
-            {"events": {"item_field": "item"}},
-        ),
-        (
-            "user,item,time\n1,2,9\n1,3,8\n",
-            {"events": {"item_field": "item"}},
-            "not that of 'time'",
-            {"events": {"item_field": "item", "tie_break": "input"}},
-        ),
+        (LISTS, {"field_type_map": {"at": "float32"}}, "16777217 becomes 16777216", EXACT),
         (PLAIN, {"field_type_map": {"itmes": "int32"}}, "on 'itmes'", {"field_type_map": {}}),
         (PLAIN, {"split_seed": 1}, "`split_seed` has no effect", {"split_seed": 0}),
         (PLAIN, {"label_last_only": True}, "has no effect", {"labels": "next_item"}),
@@ -117,7 +104,7 @@ PLAIN = [{"user": 1, "item": 1, "items": [1, 2], "brand": "Acme"}]
         (PLAIN, {"kind": "items", "text_fields": "brand"}, "has no effect", {"text_fields": []}),
         (
             PLAIN,
-            {"kind": "items", "category_maps": {"brand": {"acme": 1}}},
+            {"kind": "items", "category_maps": {"brand": {"Apex": 1}}},
             "became 0, such as 'Acme'",
             {"oov_token": 0},
         ),
@@ -128,6 +115,72 @@ def test_each_warning_has_a_remedy_that_ends_it(make, tmp_path, rows, options, m
     again = make(tmp_path / "rows", **options)
     assert again.report["tasks"]["done"] == 0 and message in warnings(again)
     assert not warnings(make(rows, **options | remedy))
+
+
+UNORDERED = {"events": {"item_field": "item"}}
+AS_IN_FILES = {"events": {"item_field": "item", "tie_break": "input"}}
+ONE_EACH = [{"user": 1, "item": [2]}, {"user": 1, "item": [3]}]
+STAGES = "user,item,time,stage\n1,2,1,train\n1,3,2,test\n"
+SPLITS = STAGES.replace("stage", "split")
+
+
+@pytest.mark.parametrize(
+    ("rows", "options", "message", "remedy"),
+    [
+        ("1 5 4\n1 6 3\n", {}, "several lines for one user", {"format": "histories"}),
+        (ONE_EACH, {}, "just one item", UNORDERED),
+        (ONE_EACH, {}, "`id_fields`", {"id_fields": "item"}),
+        ("user,item,time\n1,2,9\n1,3,8\n", UNORDERED, "`time_field: time`", {"events": EVENTS}),
+        ("user,item,createdAt\n1,2,9\n1,3,8\n", UNORDERED, "'createdAt'", AS_IN_FILES),
+        ("user,item,when\n1,2,2024-01-31\n", UNORDERED, "'when'", AS_IN_FILES),
+        ("user,item,c\n1,2,881250949\n1,3,881250940\n", UNORDERED, "'c'", AS_IN_FILES),
+        (
+            "user,item,time\n1,2,9\n1,3,8\n",
+            UNORDERED | {"features_to_consider": "item"},
+            "'time' seems to say when",
+            {"events": EVENTS},
+        ),
+        (STAGES, {"events": EVENTS}, "`split_column: stage`", {"split_column": "stage"}),
+        (STAGES, {"events": EVENTS}, "`split_column: false`", {"split_column": False}),
+        (STAGES, {"kind": "items"}, "`split_column: stage`", {"split_column": "stage"}),
+        (SPLITS, {"kind": "items", "test_ratio": 0.5}, "Remove `test_ratio`", {"test_ratio": 0}),
+        (SPLITS, {"events": EVENTS, "split": "leave_one_out"}, "Remove `split`", {"split": None}),
+        (SPLITS, {"kind": "items", "split_column": "fold"}, "no file has", {"split_column": None}),
+        (
+            "user,item,time\nann,2,1\nNULL,3,2\n",
+            {"events": EVENTS},
+            "line 3, column 'user': 'NULL' stands for a missing value",
+            {"text": {"types": {"user": "text"}}},
+        ),
+        (
+            [{"user": 1, "items": ["a", "None"]}],
+            {},
+            "'None' stands for a missing value",
+            {"text": {"types": {"items": "text"}}},
+        ),
+        (
+            "user,item,time\n1234567890123450000,2,1\n",
+            {"events": EVENTS},
+            "lost their last digits",
+            {"text": {"types": {"user": "text"}}},
+        ),
+        (
+            PLAIN,
+            {"kind": "items", "category_maps": {"brand": {"Apex": 0}}},
+            "0 is one of the map's categories",
+            {"oov_token": 1},
+        ),
+    ],
+)
+def test_each_refusal_has_a_remedy_that_ends_it(make, rows, options, message, remedy):
+    with pytest.raises(raydata.RaydataError, match=message):
+        make(rows, **options)
+    assert not warnings(make(rows, **options | remedy))
+
+
+def test_a_length_of_time_is_not_taken_for_a_logs_times(make):
+    data = make("user,item,watch_time,candidate\n1,3,9,1\n1,2,8,0\n", **UNORDERED)
+    assert histories(data) == [("1", "3 2")]
 
 
 def test_a_field_that_is_not_read_cannot_be_wrong(make):
@@ -141,7 +194,7 @@ def test_a_key_that_only_a_users_function_reads_makes_shards_stale(make, tmp_pat
         return row | {"items": row["items"][: dataset_config.sequence_length]}
 
     path = write_jsonl(tmp_path / "rows", PLAIN)
-    options = {"preprocessing_functions": cut, "iterate_per_row": True}
+    options = {"preprocessing_functions": cut, "iterate_per_row": True, "id_fields": "items"}
     for length, items, done in ((1, "1", True), (1, "1", False), (2, "1 2", True)):
         data = make(path, sequence_length=length, **options)
         assert histories(data) == [("1", items)]
