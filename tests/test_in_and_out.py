@@ -1,5 +1,7 @@
 """Rows from memory into a store, and a store's rows back under the user's ids."""
 
+import contextlib
+import sqlite3
 import subprocess
 import sys
 
@@ -34,6 +36,24 @@ def test_rows_in_memory_give_the_batches_of_their_file(form, request, tmp_path):
     assert ingest(config | {"path": rows}, tmp_path / "store").report["tasks"]["done"] == 0
     ingest(config | {"path": FRAME[:40]}, tmp_path / "store", prune=True)
     assert len(list(tmp_path.glob("store/inputs/*"))) == 1 and raydata.verify(data.uri) == []
+
+
+@pytest.mark.slow
+def test_ray_data_writes_a_dataset_into_the_store_by_itself(cluster, tmp_path, monkeypatch):
+    import ray.data
+
+    database = tmp_path / "shop.db"
+    with contextlib.closing(sqlite3.connect(database)) as connection:
+        FRAME.to_sql("sales", connection, index=False)
+    rows = ray.data.read_sql("SELECT * FROM sales", lambda: sqlite3.connect(database))
+    rows = rows.union(rows)  # equal blocks stay two
+    monkeypatch.setattr("pyarrow.parquet.write_table", None)  # here, and not in the workers
+    data = ingest({"kind": "table", "target": "y", "path": rows}, tmp_path / "store")
+    assert sorted(data.head(200)["a"].to_pylist()) == sorted([*range(50)] * 2)
+    (folder,) = (tmp_path / "store/inputs").iterdir()
+    assert len(list(folder.iterdir())) > 1
+    with pytest.raises(raydata.InputError, match="has no rows"):
+        ingest({"kind": "table", "target": "y", "path": ray.data.range(0)}, tmp_path / "store")
 
 
 def test_an_index_is_a_column_if_it_has_a_name(tmp_path):

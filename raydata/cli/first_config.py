@@ -150,9 +150,8 @@ class _Detection:
         """The words on each, if the file is plain text."""
         if self._layout(file) == "records":
             return []
-        lines = (
-            line.strip() for _, line in TextFile.open(file.uri, self._options.encoding).lines()
-        )
+        text = TextFile.open(file.uri, self._options.encoding, self._options.sheet)
+        lines = (line.strip() for _, line in text.lines())
         first = itertools.islice(filter(None, lines), _LINES_SHOWN)
         return [re.split(r"[\s,;|]+", line) for line in first]
 

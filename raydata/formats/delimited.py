@@ -2,6 +2,7 @@
 
 import functools
 import io
+import itertools
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -14,21 +15,20 @@ import pyarrow.compute as pc
 from pyarrow import csv
 
 from raydata.core.errors import InputError
-from raydata.formats.dialect import UNIT_SEPARATOR, Dialect
-from raydata.formats.options import SPACES, ReadOptions, fold
+from raydata.formats.dialect import UNIT_SEPARATOR, Dialect, comment_or_row, escape_stray_quotes
+from raydata.formats.options import SPACES, ReadOptions, Unsettled, fold
 from raydata.formats.text import MAX_LINE_BYTES, TextFile
+from raydata.formats.values import looks_typed
 
 _QUOTED_OR_SPACES = re.compile(rb'("[^"\n]*")|[ \t]+')
 _QUOTED_FIELD = rb'"[^"]*(?:""[^"]*)*"'
 _QUOTED_LINE = rb'"[^"\n]*(?:""[^"\n]*)*"'
-_TOTALS = ("total", "totals", "total:", "grand total")
+_LINES_COMPARED = 1000
 _NO_QUOTING = 'If `"` is an ordinary character here, set `quoting: false` under `text`'
 
 BLANK = "blank rows"
 COMMENTS = "comment rows"
 HEADERS = "repeated headers"
-STRAY_QUOTES = "rows with stray quotes"
-TITLES = "doubtful titles"
 TOTALS = "rows of totals"
 #: All of these separate the words of a history.
 _SEPARATORS = bytes.maketrans(b"\t,;|", b"    ")
@@ -40,15 +40,6 @@ class Oddities:
 
     counts: Counter[str] = field(default_factory=Counter)
     examples: dict[str, str] = field(default_factory=dict)
-
-    @classmethod
-    def above_data(cls, dialect: Dialect) -> "Oddities":
-        oddities = cls()
-        for line in dialect.doubtful_comments:
-            oddities.add(COMMENTS, line)
-        for line in dialect.doubtful_titles:
-            oddities.add(TITLES, line)
-        return oddities
 
     def add(self, sort: str, line: str = "", count: int = 1) -> None:
         self.counts[sort] += count
@@ -76,7 +67,10 @@ def read_rows(
             break
         if block.strip():
             yield _tidy(_parse(block, dialect, delimiter, oddities), dialect, oddities)
-    if held:
+    if held and stop is None and _is_stray_in_tsv(held, dialect):
+        escaped = b"".join(_escaped(line, "\t") for line in held.splitlines(keepends=True))
+        yield _tidy(_parse(escaped, dialect, delimiter, oddities), dialect, oddities)
+    elif held:
         place = _place(held.decode(), dialect)
         raise InputError(f"{place}: a quote is never closed. {_NO_QUOTING}. Otherwise close it.")
 
@@ -162,14 +156,55 @@ def _complete_rows(
         kept.append(plain[0])
         at = plain.end()
         if match := grammar.comment.match(block, at):
-            oddities.add(COMMENTS, match[0].decode())
-        elif match := grammar.any_row.match(block, at):
-            sound = grammar.sound_row.fullmatch(match[0]) is not None
-            _check_quotes(match[0].decode(), sound, dialect, delimiter, oddities)
-            kept.append(match[0])
+            _pass_over_comment(match[0].decode(), dialect, oddities)
+            at = match.end()
+            continue
+        match = grammar.any_row.match(block, at)
+        row = match[0] if match else block[at:]
+        line = block[at : block.find(b"\n", at) + 1]
+        is_sound = bool(match and grammar.sound_row.fullmatch(row))
+        if line and _starts_with_stray_quote(row, line, bool(match), is_sound, dialect, delimiter):
+            kept.append(_escaped(line, delimiter))
+            at += len(line)
+        elif match:
+            _refuse_runaway_quote(row.decode(), is_sound, dialect, delimiter, block)
+            kept.append(row)
+            at = match.end()
         else:
-            return b"".join(kept), block[at:]
-        at = match.end()
+            return b"".join(kept), row
+
+
+def _pass_over_comment(line: str, dialect: Dialect, oddities: Oddities) -> None:
+    """Where rows start with a number, none starts with a comment's mark."""
+    starts_with_text = not (dialect.first_row and looks_typed(dialect.first_row[0]))
+    cells = dialect.split(line.rstrip("\n"))
+    is_full = dialect.could_be_a_row(UNIT_SEPARATOR.join(cells), UNIT_SEPARATOR)
+    if dialect.options.comment is None and starts_with_text and is_full:
+        raise comment_or_row(_place(line, dialect), line)
+    oddities.add(COMMENTS, line)
+
+
+def _starts_with_stray_quote(
+    row: bytes, line: bytes, is_closed: bool, is_sound: bool, dialect: Dialect, delimiter: str
+) -> bool:
+    """Whether the quotes in the first line of a row are ordinary characters."""
+    if dialect.options.quoting or line.count(delimiter.encode()) + 1 != len(dialect.fields):
+        return False
+    if is_closed and not is_sound:  # no writer of quoted fields makes this
+        return row == line or delimiter == "\t"
+    return len(row) > len(line) and _is_stray_in_tsv(row, dialect)
+
+
+def _is_stray_in_tsv(row: bytes, dialect: Dialect) -> bool:
+    """Tabs are rare within text, so lines that each have a row's tabs are rows."""
+    if dialect.delimiter != "\t" or dialect.options.quoting:
+        return False
+    lines = filter(bytes.strip, itertools.islice(io.BytesIO(row), _LINES_COMPARED))
+    return all(line.count(b"\t") + 1 == len(dialect.fields) for line in lines)
+
+
+def _escaped(line: bytes, delimiter: str) -> bytes:
+    return f"{escape_stray_quotes(line.decode()[:-1], delimiter)}\n".encode()
 
 
 def _needs_a_closer_look(block: bytes, grammar: _Grammar, dialect: Dialect, delimiter: str) -> bool:
@@ -191,23 +226,43 @@ def _needs_a_closer_look(block: bytes, grammar: _Grammar, dialect: Dialect, deli
     lines = pc.split_pattern(whole, "\n").flatten()
     full = pc.count_substring(lines, delimiter).to_numpy() + 1 == len(dialect.fields)
     open_ended = pc.count_substring(lines, '"').to_numpy() % 2 == 1
-    return bool(np.any(open_ended[:-1] & full[:-1] & full[1:]))
+    full_or_blank = full | (pc.binary_length(lines).to_numpy() == 0)
+    return bool(np.any(open_ended[:-1] & full[:-1] & full_or_blank[1:]))
 
 
-def _check_quotes(
-    row: str, sound: bool, dialect: Dialect, delimiter: str, oddities: Oddities
+def _refuse_runaway_quote(
+    row: str, is_sound: bool, dialect: Dialect, delimiter: str, block: bytes
 ) -> None:
     """Two stray quotes make one field of all that lies between them."""
     if dialect.options.quoting:
         return
     lines = row[:-1].split("\n")
-    if len(lines) > 1 and not sound:
-        raise InputError(
-            f"{_place(row, dialect)}: a quote opens a field that runs over {len(lines):,} lines "
-            f"and ends in the middle of a value. {_NO_QUOTING}. Otherwise set `quoting: true`."
-        )
-    if not sound or all(line.count(delimiter) + 1 == len(dialect.fields) for line in lines):
-        oddities.add(STRAY_QUOTES, row)
+    are_rows = all(dialect.could_be_a_row(line, delimiter) for line in lines if line)
+    if not is_sound:
+        problem = "ends in the middle of a value"
+    elif (
+        are_rows
+        and len(lines) > 1
+        and (len(lines) > 3 or not _needs_quotes(block, dialect, delimiter))
+    ):
+        problem = "each of them could be a row"
+    else:
+        return
+    raise Unsettled(
+        f"{_place(row, dialect)}: a quote opens a field that runs over {len(lines):,} line(s), "
+        f"and {problem}. {_NO_QUOTING}. Otherwise set `quoting: true`.",
+        {"quoting": not are_rows},
+    )
+
+
+@functools.lru_cache(maxsize=1)
+def _delimiters_in_lines(block: bytes, delimiter: str) -> set[int]:
+    return {line.count(delimiter.encode()) for line in block.splitlines() if b'"' in line}
+
+
+def _needs_quotes(block: bytes, dialect: Dialect, delimiter: str) -> bool:
+    """Whether some line makes no row unless its quotes enclose fields."""
+    return _delimiters_in_lines(block, delimiter) != {len(dialect.fields) - 1}
 
 
 def _place(row: str, dialect: Dialect) -> str:
@@ -276,22 +331,21 @@ def _wrong_width(text: str, fields: int | str, dialect: Dialect) -> InputError:
 
 
 def _tidy(table: pa.Table, dialect: Dialect, oddities: Oddities) -> pa.Table:
-    """Trim the values, and drop blank rows and repeats of the header."""
+    """Trim the values, and drop blank rows, repeats of the header and totals."""
     columns = [pc.utf8_trim_whitespace(column) for column in table.columns]
     table = pa.table(columns, names=table.column_names)
     drops = {
         BLANK: _equal_to(columns, [""] * len(columns)),
         HEADERS: _equal_to(columns, dialect.header or ()),
     }
+    if dialect.totals:
+        drops[TOTALS] = _equal_to([table[name] for name in dialect.columns], dialect.totals)
     for sort, drop in drops.items():
         if count := pc.sum(drop).as_py():
             oddities.add(sort, count=count)
-    unwanted = pc.or_(*drops.values())
+    unwanted = functools.reduce(pc.or_, drops.values())
     if pc.any(unwanted).as_py():
         table = table.filter(pc.invert(unwanted))
-    last = table.column(0)[-1].as_py() if table.num_rows else ""
-    if last.lower() in _TOTALS and pc.sum(pc.equal(columns[0], last)).as_py() == 1:
-        oddities.add(TOTALS, last)
     for name in set(dialect.fields) - set(dialect.columns):
         if values := table[name].filter(pc.not_equal(table[name], "")):
             raise InputError(
@@ -329,6 +383,8 @@ def read_histories(
         lines = lines.filter(pc.not_equal(lines, ""))
         comments = pc.starts_with(lines, mark)
         if mark and comments.true_count:
+            if request.options.comment is None:
+                _refuse_marked_user(lines.filter(comments), file)
             oddities.add(COMMENTS, lines.filter(comments)[0].as_py(), comments.true_count)
             lines = lines.filter(pc.invert(comments))
         words = pc.utf8_split_whitespace(lines)
@@ -343,3 +399,12 @@ def read_histories(
             offsets - np.arange(len(offsets)), flat.filter(is_item)
         )
         yield pa.table({user_field: flat.take(offsets[:-1]), item_field: items})
+
+
+def _refuse_marked_user(comments: pa.Array, file: TextFile) -> None:
+    """`#2 a b` could be the history of the user `#2`, unlike `# a note`."""
+    doubtful = comments.filter(pc.match_substring_regex(comments, r"^#\w"))
+    if len(doubtful):
+        line = doubtful[0].as_py()
+        user = line.split()[0]
+        raise comment_or_row(file.place(lambda text: text.lstrip(' "').startswith(user)), line)

@@ -9,7 +9,15 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from raydata.core.errors import InputError
-from raydata.formats.options import SPACES, TYPE_SUFFIX, TextOptions, bare_name, fold, is_position
+from raydata.formats.options import (
+    SPACES,
+    TYPE_SUFFIX,
+    TextOptions,
+    Unsettled,
+    bare_name,
+    fold,
+    is_position,
+)
 from raydata.formats.text import MAX_LINE_BYTES, TextFile
 from raydata.formats.values import MISSING, is_number, looks_typed
 
@@ -21,6 +29,7 @@ _DELIMITERS = ("\t", "::", ";", "|", ",")
 _COMMENT_MARKS = ("#", "%", "//")
 _SAMPLE_LINES = 500
 _SAMPLE_CHARACTERS = 1 << 20
+_QUOTED = re.compile(r' *"[^"]*(""[^"]*)*" *')
 #: Blank lines and comments count too.
 MAX_LINES_SAMPLED = 100_000
 
@@ -45,12 +54,8 @@ class Dialect:
     multiline: bool
     #: The first row of data, with a cell for each field that it has.
     first_row: tuple[str, ...] = ()
-    #: Comments above the data that could as well be rows.
-    doubtful_comments: tuple[str, ...] = ()
-    #: Likewise for titles.
-    doubtful_titles: tuple[str, ...] = ()
-    #: Whether a lone number stands just above the data, as OpenKE writes it.
-    counted: bool = False
+    #: The cells of a last row that sums up the others, and is left out.
+    totals: tuple[str, ...] = ()
 
     @property
     def index_columns(self) -> tuple[str, ...]:
@@ -64,6 +69,16 @@ class Dialect:
     @property
     def comment_marks(self) -> tuple[str, ...]:
         return _marks(self.options)
+
+    def could_be_a_row(self, line: str, delimiter: str) -> bool:
+        """Whether a line, with quotes as ordinary characters, has the fields of the first row."""
+        cells = [cell.strip(' "') for cell in line.split(delimiter)]
+        # Stray quotes may have spoiled the first row too.
+        is_whole = len(self.first_row) == len(self.fields)
+        pairs = zip(cells, self.first_row if is_whole else (), strict=False)
+        return len(cells) == len(self.fields) and all(
+            looks_typed(cell) or cell in MISSING for cell, usual in pairs if looks_typed(usual)
+        )
 
     def split(self, line: str) -> list[str]:
         return _Splitter(self.delimiter, self.options).cells(line)
@@ -83,11 +98,22 @@ class Dialect:
             "encoding": self.file.encoding,
             "compression": self.file.compression,
             "delimiter": names.get(self.delimiter, self.delimiter),
+            **({} if self.file.sheet is None else {"sheet": self.file.sheet}),
             "header": self.header is not None,
             "title_rows": list(self.titles),
             "lines_before_data": self.lines_before_data,
             "columns": list(self.columns),
         }
+
+
+def escape_stray_quotes(line: str, delimiter: str) -> str:
+    """The line as a parser must see it to keep each quote that does not enclose a whole field."""
+
+    def escape(cell: str) -> str:
+        is_stray = cell.lstrip(" ").startswith('"') and not _QUOTED.fullmatch(cell)
+        return '"{}"'.format(cell.replace('"', '""')) if is_stray else cell
+
+    return delimiter.join(map(escape, line.split(delimiter)))
 
 
 def _marks(options: TextOptions) -> tuple[str, ...]:
@@ -107,6 +133,8 @@ class _Splitter:
         elif len(delimiter) > 1:
             lines = [line.replace(delimiter, UNIT_SEPARATOR) for line in lines]
             delimiter = UNIT_SEPARATOR
+        elif delimiter == "\t" and self.options.quoting is None:
+            lines = _without_runaway_quotes(lines)
         csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
         quoting: Any = csv.QUOTE_NONE if self.options.quoting is False else csv.QUOTE_MINIMAL
         reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, quoting=quoting)
@@ -132,13 +160,34 @@ class _Splitter:
         return line.lstrip(mark)[:1] in ("", " ") or len(self.cells(line)) != width
 
 
-def sniff(source: str | TextFile, options: TextOptions, hints: Sequence[str] = ()) -> Dialect:
-    """`hints` are names that a header would be likely to hold."""
-    file = TextFile.open(source, options.encoding) if isinstance(source, str) else source
+def _without_runaway_quotes(lines: Sequence[str]) -> list[str]:
+    """A quote does not join lines that each have the usual number of tabs."""
+    tabs = [line.count("\t") for line in lines]
+    usual = Counter(filter(None, tabs)).most_common(1)
+    is_full = [bool(usual) and count == usual[0][0] for count in tabs] + [True]
+    return [
+        escape_stray_quotes(line, "\t") if '"' in line and all(is_full[at : at + 2]) else line
+        for at, line in enumerate(lines)
+    ]
+
+
+def sniff(
+    source: str | TextFile, options: TextOptions, hints: Sequence[str] = (), *, probe: bool = False
+) -> Dialect:
+    """`hints` are names that a header would be likely to hold.
+
+    A `probe` only asks whether the file is a table, and so takes any doubtful line for a title.
+    """
+    file = source
+    if isinstance(file, str):
+        file = TextFile.open(file, options.encoding, options.sheet)
+    if file.sheet is not None:
+        settled = {"delimiter": ",", "quoting": True, "comment": options.comment or ""}
+        options = options.model_copy(update=settled)
     uri = file.uri
     skip = options.skip_rows or 0
     marks = _marks(options)
-    skipped, sample = _sample(file, skip, marks)
+    sample = _sample(file, skip, marks)
     lines = [""] * skip + sample
     delimiter = options.delimiter
     if sample and (excel := re.fullmatch(r'"?sep=(.)"?\1*', sample[0])):
@@ -159,6 +208,10 @@ def sniff(source: str | TextFile, options: TextOptions, hints: Sequence[str] = (
     has_header = _has_header(first, body, hints, uri) if options.header is None else options.header
     data = body if has_header else [first, *body]
     above = lines[: first.line - 1]
+    if not probe:
+        _refuse_doubtful_titles(titles, first, data, has_header, uri)
+    if not (probe or has_header):
+        _refuse_doubtful_comments(above, data, splitter, uri)
     names = first.cells if has_header else _commented_names(above, first, splitter)
     width = width if body and has_header else len(first.cells)
     fields, columns = _name_fields(names, width, data, uri, first)
@@ -175,20 +228,13 @@ def sniff(source: str | TextFile, options: TextOptions, hints: Sequence[str] = (
         lines_before_data=first.last_line if has_header else first.line - 1,
         multiline=any(row.last_line > row.line for row in rows),
         first_row=tuple(data[0].cells) if data else (),
-        doubtful_comments=() if has_header else _doubtful_comments(above, data, splitter),
-        doubtful_titles=tuple(
-            lines[row.line - 1]
-            for row in titles
-            if len(row.cells) == width and (all(row.cells) or not has_header)
-        ),
-        counted=skipped.strip().isdecimal(),
     )
 
 
 def has_even_rows(uri: str) -> bool:
     """Whether a file holds records and not prose: all of its first lines have the same fields."""
     try:
-        _, lines = _sample(TextFile.open(uri), 0, _COMMENT_MARKS)
+        lines = _sample(TextFile.open(uri), 0, _COMMENT_MARKS)
     except InputError:  # it is binary, and so no prose
         return True
     lines = [line for line in lines if not line.startswith(_COMMENT_MARKS)]
@@ -200,22 +246,20 @@ def has_even_rows(uri: str) -> bool:
     return len(rows) > 1 and width > 1 and fraction == 1
 
 
-def _sample(file: TextFile, skip: int, marks: tuple[str, ...]) -> tuple[str, list[str]]:
-    """The last line that is skipped, and the first lines after it."""
-    skipped = ""
+def _sample(file: TextFile, skip: int, marks: tuple[str, ...]) -> list[str]:
+    """The first lines after those that are skipped."""
     sample = []
     rows = 0
     characters = 0
     for number, line in itertools.islice(file.lines(), skip + MAX_LINES_SAMPLED):
         if number <= skip:
-            skipped = line
             continue
         sample.append(line)
         rows += bool(line.strip()) and not line.startswith(marks)
         characters += len(line) + 1
         if rows >= _SAMPLE_LINES or (characters > _SAMPLE_CHARACTERS and rows > 3):
             break
-    return skipped, sample
+    return sample
 
 
 def _usual_width(rows: list[_Row]) -> tuple[int, float]:
@@ -255,18 +299,55 @@ def _is_mixed_spacing(by_tabs: list[_Row], by_spaces: list[_Row]) -> bool:
 
 def _refuse_count_line(first: _Row, width: int, uri: str) -> None:
     if width > 1 and len(first.cells) == 1 and first.cells[0].isdecimal():
-        raise InputError(
+        raise Unsettled(
             f"{uri}, line {first.line} has one number, and the rows below it have {width} fields. "
             f"If it counts them, set `skip_rows: {first.line}` under `text`, and name the columns "
-            "in their order. OpenKE's files have `columns: [head, tail, relation]`."
+            "in their order. OpenKE's files have `columns: [head, tail, relation]`.",
+            {"skip_rows": first.line},
         )
 
 
-def _doubtful_comments(above: list[str], data: list[_Row], splitter: _Splitter) -> tuple[str, ...]:
+def _refuse_doubtful_titles(
+    titles: list[_Row], first: _Row, data: list[_Row], has_header: bool, uri: str
+) -> None:
+    """Above a header, only a full row could be data. Without one, so could a row with gaps."""
+    width = len(first.cells)
+    for row in titles:
+        filled = [cell for cell in row.cells if cell]
+        if has_header:
+            is_doubtful = len(filled) == width
+        else:
+            is_word = " " not in filled[0] and not looks_typed(data[0].cells[0])
+            is_doubtful = 1 < len(filled) <= width or is_word or row.last_line > row.line
+        if is_doubtful:
+            raise Unsettled(
+                f"{uri}, line {row.line}: {', '.join(filled)[:80]!r} could be a title or a row. "
+                f"Under `text`, set `skip_rows: {first.line - 1}` if the table starts on line "
+                f"{first.line}, or `skip_rows: {row.line - 1}` if it starts here.",
+                {"skip_rows": first.line - 1},
+            )
+
+
+def _refuse_doubtful_comments(
+    above: list[str], data: list[_Row], splitter: _Splitter, uri: str
+) -> None:
+    """A comment above the data could be a row if it has the rows' fields and a value of theirs."""
     if splitter.options.comment is not None or all(looks_typed(row.cells[0]) for row in data):
-        return ()
-    comments = (line for line in above if line.lstrip().startswith(_COMMENT_MARKS))
-    return tuple(line for line in comments if len(splitter.cells(line)) == len(data[0].cells))
+        return
+    for number, line in enumerate(above, 1):
+        if line.lstrip().startswith(_COMMENT_MARKS):
+            row = _Row(number, number, splitter.cells(line))
+            if len(row.cells) == len(data[0].cells) and _recurs(row, data):
+                raise comment_or_row(f"{uri}, line {number}", line)
+
+
+def comment_or_row(place: str, line: str) -> Unsettled:
+    mark = next(filter(line.lstrip().startswith, _COMMENT_MARKS))
+    return Unsettled(
+        f"{place}: {line.strip()[:60]!r} could be a comment or a row. Under `text`, set "
+        f'`comment: ""` to read it, or `comment: "{mark}"` to pass over it.',
+        {"comment": ""},
+    )
 
 
 def _rename(
@@ -286,7 +367,8 @@ def _title_rows(rows: list[_Row], width: int, hints: Sequence[str]) -> list[_Row
     hinted_at_top = _hinted(rows[0], hints)
     for at, row in enumerate(rows[1:20], 1):
         more_hinted = len(row.cells) == width and _hinted(row, hints) > hinted_at_top
-        if more_hinted and (_hinted(row, hints) == width or not _recurs(row, rows)):
+        is_name_among_data = _recurs(row, rows) or _recurs(rows[0], rows)
+        if more_hinted and (_hinted(row, hints) == width or not is_name_among_data):
             return rows[:at]
     titles: list[_Row] = []
     for row, following in itertools.pairwise(rows):

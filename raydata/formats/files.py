@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 import re
-import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypedDict
@@ -26,10 +25,20 @@ from raydata.formats.graph_text import (
 )
 from raydata.formats.json_files import json_columns, read_json_array, read_json_lines
 from raydata.formats.options import SPACES, Format, ReadOptions
-from raydata.formats.parquet import count_row_groups, parquet_columns, read_parquet
+from raydata.formats.parquet import (
+    ARROW_SIGNATURES,
+    arrow_columns,
+    count_arrow_parts,
+    count_row_groups,
+    parquet_columns,
+    read_arrow,
+    read_parquet,
+)
 from raydata.formats.streams import detect_compression, estimate_size, read_blocks
-from raydata.formats.text import HEAD_BYTES, EncodingError, TextFile
+from raydata.formats.text import TextFile
+from raydata.formats.typed_columns import apply_options
 from raydata.formats.values import convert
+from raydata.formats.workbooks import is_workbook
 
 # Each range of a compressed file has to decompress, and discard, all that comes before it.
 _MAX_COMPRESSED_RANGES = 4
@@ -55,6 +64,11 @@ class DataFile:
         return getattr(self.file, "partitions", {})
 
     @property
+    def has_schema(self) -> bool:
+        """Whether all of its rows have the same columns."""
+        return self.dialect is not None or self.format in ("parquet", "arrow")
+
+    @property
     def index_columns(self) -> tuple[str, ...]:
         """Columns of row numbers, which are data only if the user names them."""
         return self.dialect.index_columns if self.dialect else ()
@@ -72,7 +86,7 @@ class DataFile:
 
 @dataclass(frozen=True)
 class FileRange:
-    """Uncompressed bytes [start, stop) of a file; of a Parquet file, those row groups."""
+    """Uncompressed bytes [start, stop) of a file; of Parquet or Arrow, those groups of rows."""
 
     data: DataFile
     start: int
@@ -83,7 +97,9 @@ class FileRange:
     @property
     def key(self) -> list[object]:
         data = self.data
-        how = [data.format, data.text and data.text.encoding, data.readings, data.partitions]
+        partitions = {name: repr(value) for name, value in data.partitions.items()}
+        totals = data.dialect and data.dialect.totals
+        how = [data.format, data.text and data.text.encoding, data.readings, partitions, totals]
         return [data.file, self.start, self.stop, *how]
 
 
@@ -98,28 +114,22 @@ class RangeFacts(TypedDict, total=False):
     oddities: dict[str, Any]
 
 
-def detect(file: File, request: ReadOptions, thorough: bool = False) -> DataFile:
-    """Recognise a file by its content. If `thorough`, search all of it for its encoding."""
+def detect(file: File, request: ReadOptions) -> DataFile:
+    """Recognise a file by its content."""
     compression, head = _start_of(file)
     kind = request.format or _binary_format(file, head)
-    if kind == "parquet" and compression:
-        raise InputError(f"{file.uri} is a Parquet file inside {compression}. Unpack it.")
-    if kind in ("parquet", "tfrecord"):
+    if kind in ("parquet", "arrow") and compression:
+        raise InputError(f"{file.uri} is {kind.title()} inside {compression}. Unpack it.")
+    if kind in ("parquet", "arrow", "tfrecord"):
         return DataFile(file, kind, compression)
-    search_bytes = sys.maxsize if thorough else HEAD_BYTES
-    text = TextFile.open(file.uri, request.options.encoding, search_bytes)
-    try:
-        kind = kind or _text_format(text, request)
-        if kind == "histories" and request.history_fields is None:
-            raise InputError(f"{file.uri}: `format: histories` is for the `sequences` kind.")
-        if kind != "delimited":
-            return DataFile(file, kind, compression, text)
-        hints = (*request.only, *request.without, *request.ids, *request.hints)
-        return DataFile(file, kind, compression, text, sniff(text, request.options, hints))
-    except EncodingError:
-        if thorough:
-            raise
-        return detect(file, request, thorough=True)
+    text = TextFile.open(file.uri, request.options.encoding, request.options.sheet)
+    kind = kind or _text_format(text, request)
+    if kind == "histories" and request.history_fields is None:
+        raise InputError(f"{file.uri}: `format: histories` is for the `sequences` kind.")
+    if kind != "delimited":
+        return DataFile(file, kind, compression, text)
+    hints = (*request.only, *request.without, *request.ids, *request.unused, *request.hints)
+    return DataFile(file, kind, compression, text, sniff(text, request.options, hints))
 
 
 def detect_records(file: File, request: ReadOptions) -> DataFile | None:
@@ -128,16 +138,19 @@ def detect_records(file: File, request: ReadOptions) -> DataFile | None:
     if not head:
         return None
     if _binary_format(file, head) is None:
-        kind = _text_format(TextFile.open(file.uri, request.options.encoding), request)
+        text = TextFile.open(file.uri, request.options.encoding, request.options.sheet)
+        kind = _text_format(text, request)
         if kind not in ("json", "jsonl"):
             return None
-    return detect(file, request, thorough=True)
+    return detect(file, request)
 
 
 def _start_of(file: File) -> tuple[str | None, bytes]:
     """Its compression, and the first bytes of its content."""
     with Reader(file.uri) as reader:
         raw = reader.read(4096)
+        if is_workbook(reader):
+            return None, raw[:4]
     # A record's length may look like the start of compressed data, but its high bytes are zero.
     compression = detect_compression(raw)
     if not compression or (raw[4:8] == bytes(4) and _has_record_header(raw)):
@@ -148,6 +161,8 @@ def _start_of(file: File) -> tuple[str | None, bytes]:
 def _binary_format(file: File, head: bytes) -> Format | None:
     if head.startswith(b"PAR1"):
         return "parquet"
+    if head.startswith(ARROW_SIGNATURES) and (head[:4] != b"FEA1" or b"\0" in head):
+        return "arrow"
     if not head:
         return "tfrecord"
     if head[5:8] != bytes(3):
@@ -188,7 +203,7 @@ def _holds_histories(text: TextFile, request: ReadOptions) -> bool:
     if request.history_fields is None or request.options.columns:
         return False
     try:
-        dialect = sniff(text, request.options, request.history_fields)
+        dialect = sniff(text, request.options, request.history_fields, probe=True)
     except InputError:
         return True
     return dialect.header is None or dialect.delimiter in (SPACES, UNIT_SEPARATOR)
@@ -201,6 +216,8 @@ def columns_of(data: DataFile) -> list[str]:
         names = list(data.dialect.columns)
     elif data.format == "parquet":
         names = parquet_columns(data.uri)
+    elif data.format == "arrow":
+        names = arrow_columns(data.uri)
     elif data.format == "matrix_market":
         names = list(MATRIX_COLUMNS)
     elif data.format == "ntriples":
@@ -225,8 +242,8 @@ def cut(data: DataFile, range_bytes: int) -> list[FileRange]:
     if data.text and not data.text.splittable:
         count = 1
     extent = size
-    if count > 1 and data.format == "parquet":
-        extent = count_row_groups(data.uri)
+    if count > 1 and data.format in ("parquet", "arrow"):
+        extent = (count_row_groups if data.format == "parquet" else count_arrow_parts)(data.uri)
         count = max(1, min(count, extent))
     elif count > 1 and data.compression:
         extent = estimate_size(data.uri, data.compression) or 0
@@ -246,6 +263,8 @@ def read_range(part: FileRange, request: ReadOptions, facts: RangeFacts) -> Iter
     for table in _read_tables(part, request, facts):
         if data.format != "tfrecord":
             table = standardise(table, data.uri)
+        if not data.dialect and data.format != "histories":
+            table = apply_options(table, request, data.uri)
         in_file = table.column_names
         folders = [name for name in data.partitions if name not in in_file]
         for name in folders:
@@ -275,6 +294,8 @@ def _read_tables(part: FileRange, request: ReadOptions, facts: RangeFacts) -> It
         )
         yield from records
         facts["joints"] = [records.first, records.end]
+    elif data.format == "arrow":
+        yield from read_arrow(data.uri, data.file.size, request, start, stop)
     elif data.text is None:
         yield from read_parquet(data.uri, data.file.size, request, start, stop)
     elif data.dialect:

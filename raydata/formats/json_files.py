@@ -254,6 +254,8 @@ class _ColumnBuilder:
     def column(self, values: Sequence[Any], path: str, depth: int = 0) -> pa.Array:
         if depth > _MAX_DEPTH:
             raise _Unfit(f"values are nested more than {_MAX_DEPTH} deep. Flatten them")
+        if markers := self._request.options.na_values:
+            values = [None if value in markers else value for value in values]
         kinds = [kind for kind in dict.fromkeys(map(type, values)) if kind is not type(None)]
         if kinds == [dict]:
             return self._struct(values, path, depth)
@@ -264,10 +266,10 @@ class _ColumnBuilder:
             return pa.ListArray.from_arrays(offsets.astype(np.int32), members, mask=_nulls(values))
         declared = self._request.declared([path]).get(path)
         names = list(dict.fromkeys(_KINDS.get(kind, "object") for kind in kinds))
-        if len(names) > 1 and declared != "text":
+        if len(names) > 1 and declared is None:
             raise _Unfit(
-                f"{path!r} changed from {names[0]} to {names[1]}. Give it one type on every line, "
-                f"or set `types: {{{path}: text}}` under `text`"
+                f"{path!r} changed from {names[0]} to {names[1]}. Under `text`, list what means "
+                f"missing in `na_values`, or set `types: {{{path}: text}}`"
             )
         try:
             if len(names) > 1 or self._request.options.types.get(path) == "text":

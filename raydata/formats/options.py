@@ -5,7 +5,7 @@ import functools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
@@ -17,6 +17,7 @@ ColumnType = Literal["integer", "float", "text", "date"]
 Format = Literal[
     "tfrecord",
     "parquet",
+    "arrow",
     "jsonl",
     "json",
     "delimited",
@@ -29,6 +30,15 @@ Format = Literal[
 TYPE_SUFFIX = re.compile(
     r":((token|float)(_seq)?|int|long|double|string|boolean|(start_|end_)?id|type|label)$", re.I
 )
+
+
+class Unsettled(InputError):
+    """The input can be read in two ways. `raydata init` makes options of this."""
+
+    def __init__(self, message: str, text: dict[str, Any] | None = None) -> None:
+        super().__init__(message)
+        #: The options under `text` that settle it, in the likelier way.
+        self.text = text or {}
 
 
 def _delimiter(value: str) -> str:
@@ -61,7 +71,11 @@ class TextOptions(Config):
     comment: str | None = None
     """What starts a comment line. An empty string means that nothing does."""
     quoting: bool | None = None
-    """Whether `"` encloses a field. By default it does, and stray quotes are reported."""
+    """Whether `"` encloses a field. By default it does, unless it is plainly a stray one."""
+    totals: bool | None = None
+    """Whether a last row that starts with `Total` is left out. By default its sums decide."""
+    sheet: str | None = None
+    """Which sheet of a workbook to read, if several hold something."""
     encoding: Annotated[str, AfterValidator(_encoding)] | None = None
     """A Python codec name. Bytes that are not valid in it are an error."""
     decimal: Literal[".", ","] | None = None
@@ -69,9 +83,9 @@ class TextOptions(Config):
     day_first: bool | None = None
     """Whether 01/02/2024 is the first of February."""
     na_values: Names | None = None
-    """What means a missing value, besides an empty field, in place of `?`, `NA` and the like."""
+    """What means a missing value, in any format. In text, it replaces `?`, `NA` and the like."""
     types: dict[str, ColumnType] = {}
-    """The types of some columns: `integer`, `float`, `text` or `date`."""
+    """The types of some columns, in any format: `integer`, `float`, `text` or `date`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,6 +99,10 @@ class ReadOptions:
     without: tuple[str, ...] = ()
     #: Columns of ids, which are read as text whatever they look like.
     ids: tuple[str, ...] = ()
+    #: Columns that are read and not used. They are text too, and a file may lack them.
+    unused: tuple[str, ...] = ()
+    #: Columns that may hold classes, where a missing value costs its row.
+    labels: tuple[str, ...] = ()
     #: Other names that a header is likely to hold.
     hints: tuple[str, ...] = ()
     #: The names of the user and the items, if `user item item ...` text is expected.
@@ -113,7 +131,7 @@ class ReadOptions:
 
     def declared(self, names: Sequence[str]) -> dict[str, ColumnType]:
         """The type of each of these columns that is not left to its values."""
-        types: dict[str, ColumnType] = dict.fromkeys(self.ids, "text")
+        types: dict[str, ColumnType] = dict.fromkeys((*self.ids, *self.unused), "text")
         types |= self.options.types
         matched = ((match_column(name, names), kind) for name, kind in types.items())
         return {column: kind for column, kind in matched if column}

@@ -1,8 +1,8 @@
-"""Parquet files, by row groups, in batches whose decoded size is known beforehand."""
+"""Parquet files by row groups, and Arrow files by record batches, in tables of bounded size."""
 
 import contextlib
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -20,6 +20,8 @@ MAX_ROW_BYTES = 256 << 20
 MAX_EXPANSION = 10_000
 _BATCH_BYTES = 8 << 20
 _MAX_BATCH_BYTES = 128 << 20
+#: Arrow's file format, which is Feather 2; Feather 1; and Arrow's stream format.
+ARROW_SIGNATURES = (b"ARROW1\0", b"FEA1", b"\xff\xff\xff\xff")
 _PANDAS_INDEX = "__index_level_"
 
 
@@ -38,9 +40,11 @@ def _open(uri: str, **options: object) -> Iterator["parquet.ParquetFile"]:
                 **options,
             )
         except (pa.ArrowException, OSError) as error:
-            raise InputError(
-                f"{uri} is truncated or damaged ({error}). Copy or write the file again."
-            ) from error
+            raise _damaged(uri, error) from error
+
+
+def _damaged(uri: str, error: Exception) -> InputError:
+    return InputError(f"{uri} is truncated or damaged ({error}). Copy or write the file again.")
 
 
 def count_row_groups(uri: str) -> int:
@@ -50,7 +54,11 @@ def count_row_groups(uri: str) -> int:
 
 def parquet_columns(uri: str) -> list[str]:
     with _open(uri) as file:
-        fields = [field for field in file.schema_arrow if not field.name.startswith(_PANDAS_INDEX)]
+        return _columns(file.schema_arrow, uri)
+
+
+def _columns(schema: pa.Schema, uri: str) -> list[str]:
+    fields = [field for field in schema if not field.name.startswith(_PANDAS_INDEX)]
     empty = pa.table([pa.nulls(0, field.type) for field in fields], schema=pa.schema(fields))
     maps = [field.name for field in fields if pa.types.is_map(field.type)]
     return [*standardise(empty, uri).column_names, *maps]
@@ -63,25 +71,34 @@ def read_parquet(
     budget = max(MAX_ROW_BYTES, MAX_EXPANSION * size)
     produced = 0
     with _open(uri) as file:
-        named = {*request.only, *request.ids}
-        names = [
-            name
-            for name in filter(request.may_need, file.schema_arrow.names)
-            if name in named or not name.startswith(_PANDAS_INDEX)
-        ]
-        maps = [field.name for field in file.schema_arrow if pa.types.is_map(field.type)]
-        opaque = [name for name in maps if name in named]
+        names = _needed(file.schema_arrow, request)
         for group in range(file.num_row_groups)[start:stop]:
             rows = _batch_rows(uri, file, group, set(names), budget)
             for batch in file.iter_batches(rows, [group], names, use_threads=False):
                 produced += batch.get_total_buffer_size()
                 if produced > budget:
                     raise _expands(uri)
-                table = pa.Table.from_batches([batch])
-                for name in opaque:  # a map that is named whole, as in `drop_columns`
-                    text = pa.array([str(value) for value in table[name].to_pylist()], pa.string())
-                    table = table.set_column(table.column_names.index(name), name, text)
-                yield table
+                yield _as_table(batch, request)
+
+
+def _needed(schema: pa.Schema, request: ReadOptions) -> list[str]:
+    named = {*request.only, *request.ids, *request.unused}
+    return [
+        name
+        for name in filter(request.may_need, schema.names)
+        if name in named or not name.startswith(_PANDAS_INDEX)
+    ]
+
+
+def _as_table(batch: pa.RecordBatch, request: ReadOptions) -> pa.Table:
+    """A map that is named whole, as in `drop_columns`, becomes text."""
+    table = pa.Table.from_batches([batch])
+    named = {*request.only, *request.ids, *request.unused}
+    for at, field in enumerate(batch.schema):
+        if field.name in named and pa.types.is_map(field.type):
+            text = pa.array([str(value) for value in table[at].to_pylist()], pa.string())
+            table = table.set_column(at, field.name, text)
+    return table
 
 
 def _batch_rows(
@@ -139,3 +156,64 @@ def _expands(uri: str) -> InputError:
         f"{MAX_ROW_BYTES >> 20} MiB. If it really is data, write smaller rows, without "
         "dictionaries or compression."
     )
+
+
+class _ArrowFile(NamedTuple):
+    schema: pa.Schema
+    #: How many parts a reader can start at. A stream has one.
+    parts: int
+    read_part: Callable[[int], Iterable[pa.RecordBatch]]
+
+
+@contextlib.contextmanager
+def _open_arrow(uri: str) -> Iterator[_ArrowFile]:
+    with Reader(uri) as reader:
+        try:
+            magic = reader.read_at(0, 4)
+            if magic == b"ARRO":
+                file = pa.ipc.open_file(reader)
+                yield _ArrowFile(
+                    file.schema, file.num_record_batches, lambda at: [file.get_batch(at)]
+                )
+            elif magic == b"FEA1":
+                from pyarrow import feather
+
+                table = feather.read_table(pa.BufferReader(reader.read()))
+                yield _ArrowFile(table.schema, 1, lambda _: table.to_batches())
+            else:
+                stream = pa.ipc.open_stream(reader)
+                yield _ArrowFile(stream.schema, 1, lambda _: stream)
+        except (pa.ArrowException, OSError) as error:
+            raise _damaged(uri, error) from error
+
+
+def count_arrow_parts(uri: str) -> int:
+    with _open_arrow(uri) as file:
+        return file.parts
+
+
+def arrow_columns(uri: str) -> list[str]:
+    with _open_arrow(uri) as file:
+        return _columns(file.schema, uri)
+
+
+def read_arrow(
+    uri: str, size: int, request: ReadOptions, start: int, stop: int | None
+) -> Iterator[pa.Table]:
+    """The parts [start, stop) of a file of `size` bytes."""
+    budget = max(MAX_ROW_BYTES, MAX_EXPANSION * size)
+    produced = 0
+    with _open_arrow(uri) as file:
+        names = set(_needed(file.schema, request))
+        places = [at for at, name in enumerate(file.schema.names) if name in names]
+        for part in range(file.parts)[start:stop]:
+            for whole_batch in file.read_part(part):
+                batch = whole_batch.select(places)
+                batch.validate(full=True)  # Arrow trusts a file's offsets
+                batch_bytes = batch.get_total_buffer_size()
+                produced += batch_bytes
+                if produced > budget:
+                    raise _expands(uri)
+                rows = min(batch.num_rows * _BATCH_BYTES // max(batch_bytes, 1), 1 << 16) or 1
+                for first in range(0, batch.num_rows, rows):
+                    yield _as_table(batch.slice(first, rows), request)

@@ -131,7 +131,7 @@ def _only_member(reader: Reader) -> IO[bytes]:
         raise _damaged(reader, "ZIP or Excel", error) from error
     names = [name for name in archive.namelist() if not re.search(r"^__MACOSX/|/$", name)]
     if "[Content_Types].xml" in names or "mimetype" in names:
-        raise InputError(f"{reader.uri} is an Excel or other office file. Save it as CSV.")
+        raise InputError(f"{reader.uri} is an office document. Save its rows as CSV.")
     if len(names) != 1:
         raise InputError(
             f"{reader.uri} is a ZIP archive of {len(names)} files ({', '.join(names[:3])}), and "

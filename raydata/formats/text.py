@@ -9,16 +9,17 @@ from raydata.core.errors import InputError
 from raydata.core.io.inputs import guess_encoding
 from raydata.core.io.storage import Reader
 from raydata.formats.streams import BLOCK_BYTES, detect_compression, read_blocks
+from raydata.formats.workbooks import is_workbook, read_sheet
 
 MAX_LINE_BYTES = 64 << 20
 MAX_BLANK_BYTES = 16 << 20
 HEAD_BYTES = 256 << 10
+#: How far into a file its first character past ASCII is looked for.
+_ENCODING_BYTES = 4 << 20
 _CONVERT = "Save its rows as Parquet, CSV or JSON Lines"
 _OTHER_FORMATS = {
-    rb"\xd0\xcf\x11\xe0": "an Excel file. Save it as CSV",
     rb"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull`",
     rb"(?s).{257}ustar[\0 ]|7z\xbc\xaf|Rar!\x1a": "an archive of files. Unpack it",
-    rb"ARROW1\0|FEA1\0|\xff{4}": f"an Arrow or Feather file. {_CONVERT}",
     rb"Obj\x01": f"an Avro file. {_CONVERT}",
     rb"\x93NUMPY": f"a NumPy array. {_CONVERT}",
     rb"\x89HDF": f"an HDF5 file. {_CONVERT}",
@@ -28,10 +29,6 @@ _OTHER_FORMATS = {
 }
 
 
-class EncodingError(InputError):
-    """Some bytes are not valid in the encoding that was given or guessed."""
-
-
 @dataclass(frozen=True)
 class TextFile:
     uri: str
@@ -39,14 +36,16 @@ class TextFile:
     encoding: str
     #: Whether the encoding was worked out, and not given.
     guessed: bool = False
+    #: Of a workbook, the sheet whose rows are read as CSV.
+    sheet: str | None = None
 
     @classmethod
-    def open(
-        cls, uri: str, encoding: str | None = None, search_bytes: int = 64 << 20
-    ) -> "TextFile":
-        """The first text past ASCII shows the encoding. With none in `search_bytes`, UTF-8."""
+    def open(cls, uri: str, encoding: str | None = None, sheet: str | None = None) -> "TextFile":
+        """The first text past ASCII shows the encoding. With none near the start, it is UTF-8."""
         with Reader(uri) as reader:
             compression = detect_compression(reader.read(4096))
+            if is_workbook(reader):
+                return cls(uri, None, "utf-8", sheet=read_sheet(uri, sheet).name)
         blocks = read_blocks(uri, compression, block_bytes=HEAD_BYTES)
         head = next(blocks, b"")
         sample = head
@@ -54,7 +53,7 @@ class TextFile:
             if re.match(signature, head):
                 raise InputError(f"{uri} is {description}.")
         if encoding is None and b"\0" not in head:
-            for _ in range(search_bytes // HEAD_BYTES - 1):
+            for _ in range(_ENCODING_BYTES // HEAD_BYTES - 1):
                 if not sample.isascii():
                     break
                 sample = next(blocks, b"")
@@ -68,6 +67,8 @@ class TextFile:
     @property
     def splittable(self) -> bool:
         """Whether a reader can start at any byte. A given encoding may be one that has a state."""
+        if self.sheet is not None:
+            return False
         if self.guessed:
             return not self.encoding.startswith(("utf-16", "utf-32", "iso2022"))
         return self.encoding in ("utf-8", "utf-8-sig")
@@ -76,7 +77,11 @@ class TextFile:
         self, start: int = 0, stop: int | None = None, block_bytes: int = BLOCK_BYTES
     ) -> Iterator[bytes]:
         """The lines that begin in bytes [start, stop), each ending in a line feed."""
-        raw = read_blocks(self.uri, self.compression, max(start - 1, 0), block_bytes)
+        if self.sheet is None:
+            raw = read_blocks(self.uri, self.compression, max(start - 1, 0), block_bytes)
+        else:
+            content = read_sheet(self.uri, self.sheet).csv
+            raw = (content[at : at + block_bytes] for at in range(0, len(content), block_bytes))
         encoding = self.encoding
         if not self.splittable:
             raw = (text.encode() for text in codecs.iterdecode(raw, encoding))
@@ -110,7 +115,7 @@ class TextFile:
         if rest := rest.removesuffix(b"\x1a"):  # the end-of-file mark of DOS
             yield rest + b"\n"
 
-    def _invalid(self, error: UnicodeError) -> EncodingError:
+    def _invalid(self, error: UnicodeError) -> InputError:
         blocks = read_blocks(self.uri, self.compression)
         line = 1
         for text in codecs.iterdecode(blocks, self.encoding, "replace"):
@@ -118,7 +123,7 @@ class TextFile:
             line += valid.count("\n")
             if replaced:
                 break
-        return EncodingError(
+        return InputError(
             f"{self.uri}, line {line} is not valid {self.encoding} ({error}). Set `encoding` under "
             "`text` to the file's own, such as cp1252 or cp1251, or save all of it as UTF-8."
         )

@@ -1,44 +1,30 @@
 """The type of a text column, decided from all of its values and never from the first few."""
 
+import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from raydata.core.errors import InputError
-from raydata.formats.options import ColumnType, TextOptions
-
-_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
-_MONTH = rf"(?P<month>{'|'.join(_MONTHS)})(?:uary|ruary|ch|il|e|y|ust|t|tember|ober|ember)?\.?"
-_DAY = r"(?P<day>\d{1,2})(?:st|nd|rd|th)?"
-_YEAR = r"(?P<year>\d{4}|\d{2})"
-_WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
-_TIME = (
-    r"(?:(?:t|,? +)(?P<hour>\d{1,2}):(?P<minute>\d{2})"
-    r"(?::(?P<second>\d{2})(?:[.,](?P<fraction>\d{1,9}))?)?\s*(?P<half>[ap]m)?"
-    r"\s*(?:z|utc|gmt)?(?:(?P<sign>[+-])(?P<zone_hour>\d{2}):?(?P<zone_minute>\d{2})?)?)?"
-)
-_UNAMBIGUOUS = (
-    r"(?P<year>\d{4})[-/.](?P<month>\d{1,2})[-/.](?P<day>\d{1,2})",
-    rf"{_WEEKDAY}{_DAY}[-. ]+{_MONTH}[-, ]+{_YEAR}",
-    rf"{_WEEKDAY}{_MONTH}[- ]+{_DAY}[-, ]+{_YEAR}",
-    r"(?P<day>\d{1,2})\. ?(?P<month>\d{1,2})\. ?(?P<year>\d{4})",
-)
-_DAY_FIRST = rf"(?P<day>\d{{1,2}})[-/](?P<month>\d{{1,2}})[-/]{_YEAR}"
-_MONTH_FIRST = rf"(?P<month>\d{{1,2}})[-/](?P<day>\d{{1,2}})[-/]{_YEAR}"
-_NOT_A_TIME = np.iinfo(np.int64).min
-
-DATE_TYPE = pa.timestamp("us")
-
+from raydata.formats.dates import DATE_TYPE as DATE_TYPE
+from raydata.formats.dates import parse_dates as parse_dates
+from raydata.formats.options import ColumnType, TextOptions, Unsettled
 
 MISSING = frozenset(
     ("", "?", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "#N/A", "<NA>", "NaT", "\\N")
 )
 # Among numbers these mean missing too. Among words they may be a category.
 _MISSING_AMONG_NUMBERS = frozenset(("None", "none", "-", "\u2013", "\u2014", ".", "na", "Null"))
+
+# Among classes, these may be one.
+_PERHAPS_CLASSES = frozenset(("NA", "N/A", "n/a", "NULL", "null", "?"))
+#: How many of a column's words are kept to be shown.
+_MOST_WORDS = 8
+#: With fewer different numbers, a column such as 0, 1, 2, 3+ may well be one of categories.
+_MANY_NUMBERS = 10
 
 _UNITS = "[$€£¥%]"
 _GAPS = "['\u2019 \u00a0\u202f]"
@@ -52,6 +38,14 @@ def _number(decimal: str, thousands: str) -> str:
 
 
 _NUMBERS = {"decimal point": _number(r"\.", ","), "decimal comma": _number(",", r"\.")}
+_LIKE_A_NUMBER = (
+    rf"^({_UNITS}{_GAPS}?)?[-+\x{{2212}}]?{_UNITS}?[.,]?\d([\d.,]|{_GAPS}\d{{3}})*([eE][-+]?\d+)?"
+    rf"({_GAPS}?{_UNITS})?$"
+)
+# C123, 85123A, 68fd1e6b and PC 17599, but not 12kg, 3+, <5 or #DIV/0!.
+_CODE = re.compile(r"[A-Za-z\d][\w./-]*(\d|\d{3}[A-Z]{1,2})|[\da-f]{6,}|[A-Z][A-Z\d./ ]* \d+")
+# Beside EU or US, NA is a region or a country.
+_ABBREVIATION = re.compile("(?!NO|OK)[A-Z]{2}")
 _LIKE_A_DATE = r"^(\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[-/]\d\d?[-/]\d{4})($|[ T])"
 _TYPED = re.compile(
     rf"{_UNITS}?[-+\u2212]?{_UNITS}?[.,]?\d[\d.,' \u00a0\u202f]*([eE][-+]?\d+)?{_UNITS}?"
@@ -67,13 +61,18 @@ READINGS = {
     "date, day first": DATE_TYPE,
     "date, month first": DATE_TYPE,
     "text": pa.string(),
+    "text with NA": pa.string(),
 }
 _OF_TYPE = {
     "integer": ["integer"],
     "float": ["decimal point", "decimal comma"],
     "date": ["date, day first", "date, month first"],
     "text": [],
-    None: [reading for reading in READINGS if reading != "text"],
+    None: [reading for reading in READINGS if not reading.startswith("text")],
+}
+_MEANINGS: dict[str, dict[str, object]] = {
+    "decimal": {"decimal point": ".", "decimal comma": ","},
+    "day_first": {"date, day first": True, "date, month first": False},
 }
 _CHOICES = {
     "day_first": "`day_first: true` or `day_first: false`",
@@ -101,8 +100,8 @@ def convert(
         return integers
     if reading == "decimal point" and not options.na_values and (floats := _plain_floats(values)):
         return floats
-    values = _without_missing(values, options, reading != "text", declared and reading == "text")
-    if reading == "text":
+    values = _without(values, _missing_marks(reading, options, declared))
+    if reading.startswith("text"):
         return values
     if reading.startswith("date"):
         return parse_dates(values, day_first=reading.endswith("day first"))
@@ -158,16 +157,17 @@ def _only(values: pa.Array, pattern: str) -> pa.Array:
     return pc.if_else(_matches(values, pattern), values, None)
 
 
-def _without_missing(
-    values: pa.Array, options: TextOptions, numeric: bool, verbatim: bool = False
-) -> pa.Array:
-    if options.na_values is not None:
-        missing = {"", *options.na_values}
-    elif verbatim:
-        missing = {""}
-    else:
-        missing = set(MISSING | _MISSING_AMONG_NUMBERS if numeric else MISSING)
-    return pc.if_else(pc.is_in(values, pa.array(sorted(missing))), None, values)
+def _missing_marks(reading: str, options: TextOptions, declared: bool = False) -> set[str]:
+    given = {"", *(options.na_values or ())}
+    if not reading.startswith("text"):
+        return given | MISSING | _MISSING_AMONG_NUMBERS
+    if declared or options.na_values is not None:
+        return given
+    return set(MISSING - {"NA"} if reading == "text with NA" else MISSING)
+
+
+def _without(values: pa.Array, marks: Collection[str]) -> pa.Array:
+    return pc.if_else(pc.is_in(values, pa.array(sorted(marks))), None, values)
 
 
 @dataclass
@@ -175,9 +175,19 @@ class TypeEvidence:
     """What a column's values rule out. Evidence from ranges of a file adds up."""
 
     values: int = 0
-    #: How many values are numbers, and the first that is not.
+    #: How many values are numbers, and at least how many different ones there are.
     numbers: int = 0
-    not_a_number: str | None = None
+    different_numbers: int = 0
+    #: The first values that are no numbers.
+    words: list[str] = field(default_factory=list)
+    #: Of a sample of those, how many more are codes than are not.
+    surplus_of_codes: int = 0
+    #: Whether one of them is like EU or US.
+    abbreviated: bool = False
+    #: The values that count as missing, and could be classes.
+    perhaps_classes: list[str] = field(default_factory=list)
+    #: For each currency or percent sign, and "" for none, a number that has it.
+    units: dict[str, str] = field(default_factory=dict)
     #: How many values have the look of a date.
     dates: int = 0
     #: For each reading that is ruled out, the first value that does not fit it.
@@ -189,30 +199,85 @@ class TypeEvidence:
         self.values += other.values
         self.numbers += other.numbers
         self.dates += other.dates
-        self.not_a_number = self.not_a_number or other.not_a_number
+        self.different_numbers = max(self.different_numbers, other.different_numbers)
+        self.words = list(dict.fromkeys(self.words + other.words))[:_MOST_WORDS]
+        self.surplus_of_codes += other.surplus_of_codes
+        self.abbreviated |= other.abbreviated
+        self.perhaps_classes = list(dict.fromkeys(self.perhaps_classes + other.perhaps_classes))
+        self.units = other.units | self.units
         self.misfits = other.misfits | self.misfits
         self.disputed = other.disputed | self.disputed
+
+    @property
+    def is_spoiled(self) -> bool:
+        """Whether these are numbers with some text among them, and not codes or words."""
+        if not self.words or self.surplus_of_codes > 0:
+            return False
+        has_few_words = len(self.words) < _MOST_WORDS and self.different_numbers >= _MANY_NUMBERS
+        return has_few_words or 2 * self.numbers > self.values
+
+    @property
+    def has_gaps_only(self) -> bool:
+        """Whether its words are likelier to stand for missing numbers than for categories."""
+        has_digits = any(re.search(r"\d", word) and word[0] != "#" for word in self.words)
+        is_error = all(word.startswith("#") for word in self.words)
+        is_varied = self.different_numbers >= _MANY_NUMBERS
+        return len(self.words) < _MOST_WORDS and not has_digits and (is_varied or is_error)
+
+    @classmethod
+    def of_numbers(cls, values: pa.Array) -> "TypeEvidence":
+        """Of values that are known to be plain numbers."""
+        sample = set(values[:64].to_pylist())
+        units = _units(pa.array(sorted(sample), pa.string()))
+        return cls(
+            values=len(values), numbers=len(values), different_numbers=len(sample), units=units
+        )
+
+    @classmethod
+    def of_texts(cls, values: pa.Array, distinct: pa.Array) -> "TypeEvidence":
+        """Of values of which none is missing."""
+        is_numeric = _matches(distinct, _LIKE_A_NUMBER)
+        numbers = distinct.filter(is_numeric)
+        others = distinct.filter(pc.invert(is_numeric))
+        dates = others.filter(_matches(others, _LIKE_A_DATE))
+        words = others[:64].to_pylist()
+
+        def count(some: pa.Array) -> int:
+            if len(some) in (0, len(distinct)):
+                return len(values) if len(some) else 0
+            return int(pc.is_in(values, some).true_count)
+
+        return cls(
+            values=len(values),
+            numbers=count(numbers),
+            different_numbers=len(numbers),
+            words=words[:_MOST_WORDS],
+            surplus_of_codes=sum(1 if _CODE.fullmatch(word) else -1 for word in words),
+            abbreviated=any(map(_ABBREVIATION.fullmatch, words)),
+            units=_units(numbers),
+            dates=count(dates),
+        )
 
     def observe(self, values: pa.Array, options: TextOptions, declared: ColumnType | None) -> None:
         if declared == "text":
             return
         if declared != "date" and options.na_values is None and plain_integers(values):
-            misfits = dict.fromkeys(_OF_TYPE["date"], values[0].as_py())
-            self.add(TypeEvidence(values=len(values), numbers=len(values), misfits=misfits))
+            self.add(TypeEvidence.of_numbers(values))
+            self.misfits = dict.fromkeys(_OF_TYPE["date"], values[0].as_py()) | self.misfits
             return
         settled = {"integer", "decimal comma", *_OF_TYPE["date"]} <= self.misfits.keys()
         if settled and declared is None and options.na_values is None and _plain_floats(values):
-            self.add(TypeEvidence(values=len(values), numbers=len(values)))
+            self.add(TypeEvidence.of_numbers(values))
             return
-        values = _without_missing(values, options, numeric=True).drop_null()
-        numeric = _matches(values, rf"^{_UNITS}?[-+\x{{2212}}]?[\d.,]+([eE][-+]?\d+)?{_UNITS}?$")
-        numbers = pc.sum(numeric, min_count=0).as_py()
-        dates = 0
-        if numbers < len(values):
-            dates = pc.sum(_matches(values, _LIKE_A_DATE), min_count=0).as_py()
-        word = _first(values, pc.invert(numeric))
-        self.add(TypeEvidence(values=len(values), numbers=numbers, not_a_number=word, dates=dates))
+        marks = pa.array(sorted(_missing_marks("integer", options)))
+        is_missing = pc.is_in(values, marks)
+        absent = pc.unique(values.filter(is_missing)).to_pylist()
+        self.add(
+            TypeEvidence(perhaps_classes=[mark for mark in absent if mark in _PERHAPS_CLASSES])
+        )
+        values = values.filter(pc.invert(is_missing)).drop_null()
         distinct = pc.unique(values)
+        self.add(TypeEvidence.of_texts(values, distinct))
         readings = {}
         for reading in [reading for reading in _OF_TYPE[declared] if reading not in self.misfits]:
             # Most wrong readings fail on the first few values.
@@ -230,6 +295,18 @@ class TypeEvidence:
                     self.disputed.setdefault(option, value)
 
 
+def _units(numbers: pa.Array) -> dict[str, str]:
+    """Zero is the same in any unit."""
+    numbers = numbers.filter(_matches(numbers, "[1-9]"))
+    has_unit = _matches(numbers, _UNITS)
+    examples = {"": _first(numbers, pc.invert(has_unit))}
+    if has_unit.true_count:
+        examples |= {
+            unit: _first(numbers, pc.match_substring(numbers, unit)) for unit in _UNITS[1:-1]
+        }
+    return {unit: number for unit, number in examples.items() if number is not None}
+
+
 def _first(values: pa.Array, mask: pa.Array) -> str | None:
     at = pc.index(mask, True).as_py()
     return None if at < 0 else str(values[at].as_py())
@@ -241,8 +318,12 @@ def choose_readings(
     options: TextOptions,
     delimiter: str,
     place: Callable[[str, str], str],
+    labels: Collection[str] = (),
 ) -> dict[str, str]:
-    """One reading for each column. `place(column, value)` says where a value stands."""
+    """One reading for each column. `place(column, value)` says where a value stands.
+
+    `labels` are the columns that may hold classes.
+    """
     wrong = {
         ".": "decimal comma",
         ",": "decimal point",
@@ -265,8 +346,13 @@ def choose_readings(
         readings = fitting[name]
         if not readings or not seen.values:
             _refuse_near_miss(name, seen, declared.get(name), allowed[name], place)
-            chosen[name] = readings[0] if readings and name in declared else "text"
+            if name in declared:
+                chosen[name] = readings[0] if readings else "text"
+            else:
+                chosen[name] = _text_reading(name, seen, options, name in labels, place)
             continue
+        if name not in declared:
+            _refuse_mixed_units(name, seen, place)
         option = "day_first" if readings[0].startswith("date") else "decimal"
         value = seen.disputed.get(option)
         if readings[0] != "integer" and len(readings) > 1 and value is not None:
@@ -282,6 +368,59 @@ def choose_readings(
     return chosen
 
 
+def proven_options(evidence: dict[str, TypeEvidence], chosen: dict[str, str]) -> dict[str, object]:
+    """`decimal` and `day_first`, where the other choice would have read some column otherwise."""
+    proven: dict[str, object] = {}
+    for option, readings in _MEANINGS.items():
+        choices = {
+            readings[reading]
+            for name, reading in chosen.items()
+            if reading in readings
+            and (option in evidence[name].disputed or readings.keys() & evidence[name].misfits)
+        }
+        if len(choices) == 1:
+            proven[option] = choices.pop()
+    return proven
+
+
+def _text_reading(
+    name: str,
+    seen: TypeEvidence,
+    options: TextOptions,
+    is_label: bool,
+    place: Callable[[str, str], str],
+) -> str:
+    if options.na_values is not None or not seen.values:
+        return "text"
+    has_region = seen.abbreviated and "NA" in seen.perhaps_classes
+    doubtful = [mark for mark in seen.perhaps_classes if not (has_region and mark == "NA")]
+    if is_label and doubtful:
+        raise Unsettled(
+            f"{place(name, doubtful[0])}: {doubtful[0]!r} could be a class or a missing value. "
+            f"Under `text`, set `types: {{{name}: text}}` to keep it as a class, or "
+            f"`na_values: {as_yaml(doubtful)}` to leave such rows without one.",
+            {"types": {name: "text"}},
+        )
+    return "text with NA" if has_region else "text"
+
+
+def _refuse_mixed_units(name: str, seen: TypeEvidence, place: Callable[[str, str], str]) -> None:
+    """A price may lack its sign. Beside 50%, though, 0.5 could be either."""
+    examples = [number for unit, number in seen.units.items() if unit or "%" in seen.units]
+    if len(examples) > 1:
+        raise Unsettled(
+            f"{place(name, examples[-1])}: {examples[-1]!r} has another unit than {examples[0]!r}. "
+            f"Convert the column to one unit, or if the signs mean nothing, set "
+            f"`types: {{{name}: float}}` under `text`.",
+            {"types": {name: "text"}},
+        )
+
+
+def as_yaml(texts: Collection[str]) -> str:
+    """A list, as a config would have it."""
+    return json.dumps(list(texts), ensure_ascii=False)
+
+
 def typed(
     column: pa.Array,
     name: str,
@@ -289,6 +428,7 @@ def typed(
     *,
     declared: ColumnType | None = None,
     delimiter: str = ",",
+    is_label: bool = False,
     place: Callable[[str, str], str] = lambda name, value: repr(name),
 ) -> pa.Array:
     """A whole column of text, with the type that it would get in a delimited file.
@@ -299,7 +439,8 @@ def typed(
     if len(column):
         evidence.observe(column, options, declared)
     types = {name: declared} if declared else {}
-    readings = choose_readings({name: evidence}, types, options, delimiter, place)
+    labels = [name] if is_label else []
+    readings = choose_readings({name: evidence}, types, options, delimiter, place, labels)
     return convert(column, readings[name], options, declared is not None)
 
 
@@ -315,15 +456,18 @@ def _refuse_near_miss(
         return
     misfits = [seen.misfits[reading] for reading in allowed if reading != "integer" or declared]
     as_text = f"set `types: {{{name}: text}}`"
+    settings: dict[str, object] = {} if declared else {"types": {name: "text"}}
     if declared:
         value = next((value for value in misfits if not looks_typed(value)), misfits[0])
         problem = f"is not {'an' if declared == 'integer' else 'a'} {declared}"
         remedy = "Fix it, or list it in `na_values`"
-    elif seen.not_a_number is not None and seen.numbers >= 0.9 * seen.values:
-        value = seen.not_a_number
-        problem = "is not a number, unlike most of its column"
-        remedy = f"Fix it, list it in `na_values`, or {as_text}"
-    elif seen.dates >= 0.9 * seen.values:
+    elif seen.is_spoiled or (seen.words and seen.numbers >= 0.9 * seen.values):
+        value = seen.words[0]
+        problem = "is not a number, unlike the rest of its column"
+        remedy = f"Fix it, set `na_values: {as_yaml(seen.words)}` if it is missing, or {as_text}"
+        if seen.has_gaps_only:
+            settings = {"na_values": seen.words}
+    elif 2 * seen.dates > seen.values:
         value = misfits[-1]
         problem = "is not a date that fits the rest of its column"
         remedy = f"Fix it, list it in `na_values`, or {as_text}"
@@ -335,47 +479,7 @@ def _refuse_near_miss(
         remedy = f"Use one mark and set `decimal`, or {as_text}"
     else:
         return
-    raise InputError(
-        f"{place(name, value)}: {value!r} {problem}. {remedy}. Such options go under `text`."
+    raise Unsettled(
+        f"{place(name, value)}: {value!r} {problem}. {remedy}. Such options go under `text`.",
+        settings,
     )
-
-
-def parse_dates(values: pa.Array, day_first: bool) -> pa.Array:
-    """Timestamps in UTC, with null for whatever is not a date."""
-    try:
-        return values.cast(DATE_TYPE)  # ISO 8601 without a zone
-    except pa.ArrowInvalid:
-        pass
-    lowered = pc.replace_substring(pc.utf8_lower(values), "\u202f", " ")
-    micros = np.full(len(values), _NOT_A_TIME)
-    for spelling in (*_UNAMBIGUOUS, _DAY_FIRST if day_first else _MONTH_FIRST):
-        parts = pc.extract_regex(lowered, f"^{spelling}{_TIME}$")
-        if parts.null_count < len(parts):
-            micros[parts.is_valid().to_numpy(zero_copy_only=False)] = _micros(parts.drop_null())
-    return pa.array(micros, mask=micros == _NOT_A_TIME).cast(DATE_TYPE)
-
-
-def _micros(parts: pa.StructArray) -> np.ndarray:
-    def number(text: pa.Array) -> np.ndarray:
-        return pc.utf8_lpad(text, 1, "0").cast(pa.int64()).to_numpy()
-
-    def holds(name: str, text: str) -> np.ndarray:
-        return pc.equal(parts.field(name), text).to_numpy(zero_copy_only=False)
-
-    year, day, hour, minute, second, zone_hour, zone_minute = (
-        number(parts.field(name))
-        for name in ("year", "day", "hour", "minute", "second", "zone_hour", "zone_minute")
-    )
-    named = pc.index_in(parts.field("month"), pa.array(_MONTHS))
-    month = number(parts.field("month")) if named.null_count else named.to_numpy() + 1
-    short = pc.binary_length(parts.field("year")).to_numpy() == 2
-    year = np.where(short, year + np.where(year < 69, 2000, 1900), year)  # as POSIX does
-    months = ((year - 1970) * 12 + month - 1).astype("datetime64[M]")
-    days = months.astype("datetime64[D]") + (day - 1)
-    valid = (month >= 1) & (month <= 12) & (days.astype("datetime64[M]") == months)
-    valid &= (hour <= 24) & (minute < 60) & (second <= 60)
-    hour = np.where(holds("half", ""), hour, hour % 12 + 12 * holds("half", "pm"))
-    zone = (zone_hour * 60 + zone_minute) * np.where(holds("sign", "-"), -1, 1)
-    seconds = days.astype(np.int64) * 86400 + (hour * 60 + minute - zone) * 60 + second
-    fraction = number(pc.utf8_rpad(parts.field("fraction"), 9, "0")) // 1000
-    return np.where(valid, seconds * 10**6 + fraction, _NOT_A_TIME)

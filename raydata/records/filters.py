@@ -68,8 +68,7 @@ class RowFilter:
 
         def column(wanted: str) -> pa.Array:
             names = table.column_names
-            has_schema = data.dialect or data.format == "parquet"
-            if not has_schema and not match_column(rename(wanted), names):
+            if not data.has_schema and not match_column(rename(wanted), names):
                 return pa.nulls(table.num_rows)  # no record here has it
             name = find_column(rename(wanted), names, data.uri, "filter")
             return as_text(as_scalars(array_of(table, name), name, data.uri), name, data.uri)

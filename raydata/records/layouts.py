@@ -15,23 +15,30 @@ from pydantic import TypeAdapter
 from raydata.core.errors import InputError
 from raydata.core.findings import Findings
 from raydata.core.io import storage
-from raydata.core.io.inputs import is_unicode
 from raydata.core.io.storage import File
 from raydata.core.order.hashing import hash_text
 from raydata.core.store.ingestion import Ingestion, Scan, Task
 from raydata.core.store.shards import Shards
 from raydata.core.threads import map_in_threads
 from raydata.formats.columns import array_of
-from raydata.formats.delimited import COMMENTS, STRAY_QUOTES, TITLES, TOTALS, Oddities, read_rows
+from raydata.formats.delimited import COMMENTS, TOTALS, Oddities, read_rows
 from raydata.formats.dialect import Dialect
 from raydata.formats.files import DataFile, FileRange, cut, detect, whole
-from raydata.formats.options import ColumnType, ReadOptions, find_column
-from raydata.formats.text import EncodingError, TextFile
-from raydata.formats.values import TypeEvidence, choose_readings, convert
+from raydata.formats.options import ColumnType, ReadOptions, Unsettled, find_column, match_column
+from raydata.formats.text import TextFile
+from raydata.formats.totals import are_totals, possible_totals
+from raydata.formats.values import (
+    TypeEvidence,
+    as_yaml,
+    choose_readings,
+    convert,
+    looks_typed,
+    proven_options,
+)
 
 #: Part of the key of all work that reads files. Raise it when a file comes to give other rows.
-READING_VERSION = 2
-_LAYOUTS_VERSION = 2
+READING_VERSION = 3
+_LAYOUTS_VERSION = 3
 TASK_BYTES = 32 << 20
 #: Less text than this is scanned for its types on the spot, which is quicker than starting workers.
 _SCAN_HERE_BYTES = 8 << 20
@@ -52,6 +59,8 @@ class _RangeScan(TypedDict):
     columns: dict[str, dict[str, Any]]
     #: The members of an `Oddities`.
     oddities: dict[str, Any]
+    #: The cells of the range's last row, if they may be totals. None if it has no rows.
+    totals: list[str] | None
 
 
 class FileLayouts:
@@ -79,19 +88,14 @@ class FileLayouts:
         self._options_key = dataclasses.asdict(options) | {"options": text_options}
         self._task_bytes = task_bytes or TASK_BYTES
         self._apart = apart
-        #: Whether all of each file is searched for its encoding.
-        self._thorough = False
         self._recording = threading.Lock()
         self.data: dict[File, DataFile] = {}
         #: For each file of delimited text, the lines that are not plain rows.
         self.oddities: dict[str, Oddities] = {}
-        self._recognise()
-
-    def look_further(self, error: EncodingError) -> None:
-        """A file that starts in ASCII was taken for UTF-8, and may show its encoding later."""
-        if self._thorough or self._options.options.encoding:
-            raise error
-        self._thorough = True
+        #: For each column of numbers that has one, its currency or percent sign.
+        self.units: dict[str, str] = {}
+        #: The options `decimal` and `day_first`, as far as the values settled them.
+        self.proven: dict[str, object] = {}
         self._recognise()
 
     def balance(self, files: Sequence[DataFile]) -> Iterator[Ranges]:
@@ -131,21 +135,18 @@ class FileLayouts:
             else:
                 recognised = map_in_threads(recognise, self._files, 16, "detect")
         self.data = {data.file: data for data in recognised}
-        try:
-            self._settle_types()
-        except EncodingError as error:
-            return self.look_further(error)
+        self._settle_types()
         _show_layouts(self._run, list(self.data.values()), self._options)
-        warn_of_oddities(self._run, self.oddities, self._options.options.comment)
+        show_oddities(self._run, self.oddities)
 
     def _detect(self, file: File) -> DataFile:
-        return detect(file, self._options, self._thorough)
+        return detect(file, self._options)
 
     def _recall(self, file: File) -> DataFile:
         """The same from a receipt, so that a file that is known is not opened."""
         if self._ingestion is None:
             return self._detect(file)
-        key = [READING_VERSION, self._options_key, file, self._thorough]
+        key = [READING_VERSION, self._options_key, file]
         layout = self._ingestion.result("layouts", key, version=_LAYOUTS_VERSION)
         if layout is None:
             data = dataclasses.replace(self._detect(file), file=File(*file))
@@ -163,7 +164,7 @@ class FileLayouts:
                 "scan types",
                 work,
                 [self.task(ranges, key=None, group=None, input=ranges) for ranges in plan],
-                version=1,
+                version=2,
                 unit="bytes",
                 group="types",
                 runner="here" if small else "tasks",
@@ -186,7 +187,10 @@ class FileLayouts:
             self.data |= {file: whole(self.data[file]) for file in uncut}
             return self._settle_types()
         scans = [(file_range.data, scan) for file_range, scan in attempts if scan is not None]
-        self.oddities = {dialect.file.uri: Oddities.above_data(dialect) for dialect in dialects}
+        if summed := _with_totals(scans):
+            self.data |= summed
+            return self._settle_types()
+        self.oddities = {dialect.file.uri: Oddities() for dialect in dialects}
         evidence = defaultdict[str, TypeEvidence](TypeEvidence)
         for data, scan in scans:
             self.oddities[data.uri].update(**scan["oddities"])
@@ -200,7 +204,15 @@ class FileLayouts:
         declared: dict[str, ColumnType] = {}
         for columns in dict.fromkeys(dialect.columns for dialect in dialects):
             declared |= options.declared(columns)
-        chosen = choose_readings(evidence, declared, options.options, dialects[0].delimiter, place)
+        _refuse_row_of_units(dialects[0], evidence)
+        labels = {match_column(name, list(evidence)) or name for name in options.labels}
+        delimiter = dialects[0].delimiter
+        chosen = choose_readings(evidence, declared, options.options, delimiter, place, labels)
+        self.proven = proven_options(evidence, chosen)
+        for name, seen in evidence.items():
+            signs = [unit for unit in seen.units if unit]
+            if len(signs) == 1 and chosen[name].startswith("decimal"):
+                self.units[name] = signs[0]
         for data, dialect in zip(texts, dialects, strict=True):
             readings = {name: chosen[name] for name in options.keep(dialect.columns)}
             self.data[data.file] = dataclasses.replace(data, readings=readings)
@@ -212,12 +224,44 @@ def _adapter() -> TypeAdapter[DataFile]:
     return TypeAdapter(DataFile)
 
 
+def _with_totals(scans: Sequence[tuple[DataFile, _RangeScan]]) -> dict[File, DataFile]:
+    """The files that turn out to end in a row of totals, marked to leave it out."""
+    marked = {}
+    ends = {data.file: (data, scan["totals"]) for data, scan in scans if scan["totals"] is not None}
+    for data, cells in ends.values():
+        assert data.dialect is not None
+        if cells and not data.dialect.totals and are_totals(data.dialect, cells):
+            dialect = dataclasses.replace(data.dialect, totals=tuple(cells))
+            marked[data.file] = dataclasses.replace(data, dialect=dialect)
+    return marked
+
+
+def _refuse_row_of_units(dialect: Dialect, evidence: Mapping[str, TypeEvidence]) -> None:
+    """A first row without a number, above columns of nothing else, is more of the header."""
+    cells = dict(zip(dialect.fields, dialect.first_row, strict=False))
+    spoiled = [
+        name
+        for name, seen in evidence.items()
+        if seen.words == [cells.get(name)] and seen.numbers == seen.values - 1 and seen.is_spoiled
+    ]
+    if spoiled and dialect.header and not any(map(looks_typed, dialect.first_row)):
+        skipped = dialect.lines_before_data + 1
+        raise Unsettled(
+            f"{dialect.place(spoiled[0], cells[spoiled[0]])}: {cells[spoiled[0]]!r} is not a "
+            "number, unlike the rest of its column. If this row holds units or more names, set "
+            f"`skip_rows: {skipped}`, `header: false` and `columns: {as_yaml(dialect.columns)}` "
+            "under `text`. Otherwise list it in `na_values`.",
+            {"skip_rows": skipped, "header": False, "columns": list(dialect.columns)},
+        )
+
+
 def _witnesses(scan: _RangeScan, column: str) -> list[str]:
     """The values of a column that a message may quote."""
     facts = scan["columns"].get(column)
     if facts is None:
         return []
-    return [facts["not_a_number"], *facts["misfits"].values(), *facts["disputed"].values()]
+    examples = (facts[sort].values() for sort in ("misfits", "disputed", "units"))
+    return [*facts["words"], *facts["perhaps_classes"], *itertools.chain(*examples)]
 
 
 def _scan(options: ReadOptions, _: Shards | None, ranges: Ranges) -> list[_RangeScan | None]:
@@ -236,17 +280,20 @@ def _scan_range(
     evidence = {
         name: TypeEvidence(misfits=dict(misfits[name])) for name in options.keep(dialect.columns)
     }
+    totals = None
     try:
         for table in read_rows(dialect, file_range.start, file_range.stop, oddities):
+            if table.num_rows:
+                totals = possible_totals(table)
             for name, seen in evidence.items():
                 seen.observe(array_of(table, name), options.options, declared.get(name))
-    except InputError as error:
-        if isinstance(error, EncodingError) or (file_range.start, file_range.stop) == (0, None):
+    except InputError:
+        if (file_range.start, file_range.stop) == (0, None):
             raise
         return None  # it may only have been cut inside a quoted field
     misfits |= {name: seen.misfits for name, seen in evidence.items()}
     columns = {name: vars(seen) for name, seen in evidence.items()}
-    return _RangeScan(columns=columns, oddities=vars(oddities))
+    return _RangeScan(columns=columns, oddities=vars(oddities), totals=totals)
 
 
 def _show_layouts(findings: Findings, files: Sequence[DataFile], request: ReadOptions) -> None:
@@ -259,68 +306,51 @@ def _show_layouts(findings: Findings, files: Sequence[DataFile], request: ReadOp
     for number, (first, *others) in enumerate(alike.values()):
         assert first.text is not None
         name = f"{first.uri} and {len(others):,} like it" if others else first.uri
-        warn_of_encoding(findings, first.text, name)
         if first.dialect:
-            _warn_of_layout(findings, first.dialect, request)
-        if number < _SHOWN_LAYOUTS:
+            _refuse_joined_ids(first.dialect, request)
+        if number < _SHOWN_LAYOUTS or first.text.encoding != "utf-8":
             findings.show_guess(f"{name}: {_reading(first, request)}")
     if len(alike) > _SHOWN_LAYOUTS:
         findings.show_guess(
             f"{len(alike) - _SHOWN_LAYOUTS:,} more layouts, which are in report.json"
         )
-    changed = request.options.model_dump(exclude_defaults=True)
+    changed = request.options.model_dump(exclude_defaults=True, exclude={"types", "na_values"})
+    if request.options.types:  # which may read text as numbers or dates
+        changed = {key: changed[key] for key in changed.keys() - {"decimal", "day_first"}}
     if changed and not alike:
         findings.warn(f"no file is text, so `{min(changed)}` under `text` was not used; remove it")
 
 
 def show_layout(findings: Findings, dialect: Dialect, oddities: Oddities) -> None:
-    """One line for a file that was read by `read_rows`, with the warnings that it earned."""
+    """One line for a file that was read by `read_rows`, and one for what was passed over."""
     data = _describe_row(dialect, {}, dict.fromkeys(dialect.columns, "text"))
     findings.show_guess(f"{dialect.file.uri}: {_layout(dialect)}, {dialect.file.encoding}{data}")
-    warn_of_encoding(findings, dialect.file)
-    all_oddities = Oddities.above_data(dialect)
-    all_oddities.update(oddities.counts, oddities.examples)
-    warn_of_oddities(findings, {dialect.file.uri: all_oddities}, dialect.options.comment)
+    show_oddities(findings, {dialect.file.uri: oddities})
 
 
-def warn_of_encoding(findings: Findings, file: TextFile, name: str | None = None) -> None:
-    if file.guessed and not is_unicode(file.encoding):
-        findings.warn(
-            f"{name or file.uri}: not Unicode, and read as {file.encoding}, which is a guess; set "
-            f"`encoding: {file.encoding}` under `text` if that is right, or else the true encoding"
-        )
+def show_encoding(findings: Findings, file: TextFile) -> None:
+    """For a file that gets no line for its layout."""
+    if file.guessed and file.encoding != "utf-8":
+        findings.show_guess(f"{file.uri}: {file.encoding}")
 
 
-def warn_of_oddities(
-    findings: Findings, files: Mapping[str, Oddities], comment: str | None
-) -> None:
-    """`comment` is the option of that name."""
-    messages = {
-        TOTALS: "last row(s) that look like totals were read as data; remove them if they are",
-        TITLES: "line(s) at the top, with as many fields as a row, were passed over as titles; "
-        "set `skip_rows` under `text` to the number of titles, which may be 0",
-        STRAY_QUOTES: "row(s) with quotes that may be stray, which were taken to enclose a field; "
-        'set `quoting: false` under `text` if `"` is an ordinary character, or `quoting: true`',
-    }
-    if comment is None:
-        messages[COMMENTS] = (
-            'line(s) dropped as comments; set `comment: ""` under `text` to read them as rows, or '
-            "set it to the mark that starts a comment"
-        )
-    for sort, message in messages.items():
+def show_oddities(findings: Findings, files: Mapping[str, Oddities]) -> None:
+    for sort, what in {COMMENTS: "comment(s)", TOTALS: "row(s) of totals"}.items():
         if holders := {uri: oddities for uri, oddities in files.items() if oddities.counts[sort]}:
             uri, first = next(iter(holders.items()))
             count = sum(oddities.counts[sort] for oddities in holders.values())
             where = uri if len(holders) == 1 else f"{uri} and {len(holders) - 1:,} more"
             line = first.examples.get(sort)
-            example = f" (the first is {line!r})" if line else ""
-            findings.warn(f"{where}: {count:,} {message}{example}")
+            example = f", such as {line!r}" if line else ""
+            findings.show_guess(f"{where}: {count:,} {what} passed over{example}")
 
 
 def _layout(dialect: Dialect) -> str:
     facts = dialect.describe()
     delimiter = facts["delimiter"]
     parts = [f"delimiter {delimiter!r}" if delimiter else "one column"]
+    if dialect.file.sheet is not None:
+        parts = [f"sheet {dialect.file.sheet!r}"]
     parts.append("a header" if facts["header"] else "no header")
     if above := dialect.lines_before_data - facts["header"]:
         parts.append(f"{above:,} line(s) above it passed over")
@@ -350,18 +380,12 @@ def _describe_row(
     return f"; first row: {', '.join(shown)}" if shown else ""
 
 
-def _warn_of_layout(findings: Findings, dialect: Dialect, request: ReadOptions) -> None:
-    uri = dialect.file.uri
-    options = dialect.options
+def _refuse_joined_ids(dialect: Dialect, request: ReadOptions) -> None:
     cells = dict(zip(dialect.fields, dialect.first_row, strict=False))
     for name in sorted(set(request.ids) & set(request.only)):
-        if options.delimiter is None and _SEVERAL_NUMBERS.fullmatch(cells.get(name, "")):
-            findings.warn(
-                f"{uri}: the id {cells[name]!r} in {name!r} looks like several fields; "
-                "set `delimiter` under `text`"
+        is_joined = _SEVERAL_NUMBERS.fullmatch(cells.get(name, ""))
+        if is_joined and dialect.options.delimiter is None and dialect.header is None:
+            raise InputError(
+                f"{dialect.place(name, cells[name])}: the id {cells[name]!r} could be several "
+                "fields. Set `delimiter` under `text` to spaces or to tab."
             )
-    if dialect.counted and dialect.header is None and len(cells) == 3 and not options.columns:
-        findings.warn(
-            f"{uri} starts with a count, as OpenKE's files do, whose order is head, tail, "
-            "relation; name the columns in their order with `columns` under `text`"
-        )

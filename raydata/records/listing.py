@@ -1,13 +1,12 @@
 """The data files that a path means: their splits, and the columns that their folders hold."""
 
 import itertools
-import json
 import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from urllib.parse import unquote
 
 import pyarrow as pa
@@ -21,6 +20,7 @@ from raydata.core.order.positions import SPLIT_NAMES, SPLITS
 from raydata.formats.dialect import has_even_rows
 from raydata.formats.options import TextOptions
 from raydata.formats.streams import read_blocks
+from raydata.formats.table_folders import PARTITION, PartitionedFile, current_files
 from raydata.formats.values import convert
 
 _HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")
@@ -32,8 +32,6 @@ _FILLER_WORDS = {"of", "part", "shard", "chunk", "split", "set", "subset", "data
 _TRAINING_SUFFIX = re.compile(r"\.(?:data|base)(?=(\.\w+)?$)")
 _NOT_DATA = re.compile(r"(?i)\.(md|rst|pdf|html|names|crc|py|ipynb|ya?ml)$")
 _NOTICE = re.compile(r"(?i)(^|[/.])(readme|licen[cs]e|copying|notice)([-_][^/.]*)?(\.txt)?$")
-_PARTITION = re.compile(r"([^=]+)=(.*)")
-_EXPORT = "Export its current rows as Parquet, and name those files"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -290,12 +288,6 @@ def _refuse_doubtful_names(files: Sequence[File], root: str, naming: SplitNaming
             )
 
 
-class PartitionedFile(File):
-    """A file below `key=value` folders. It equals the plain `File`."""
-
-    partitions: Mapping[str, object]
-
-
 def list_data(
     pattern: str,
     findings: Findings,
@@ -306,7 +298,7 @@ def list_data(
     """The files of each split. If no names give splits, all are `train`."""
     root, files = expand(pattern)
     if [file.uri for file in files] != [pattern]:
-        files = _current_files(root, files, findings)
+        files = current_files(root, files, findings)
     kept = []
     for file in files:
         path = storage.relative(file.uri, root)
@@ -318,6 +310,8 @@ def list_data(
             findings.reject(file.uri, "empty: it has 0 bytes")
         else:
             kept.append(file)
+    if not files:
+        raise InputError(f"{pattern} names no file that holds current rows. Check the path.")
     if not kept:
         cause = f"no file that matches {file_format=}" if file_format else "only empty files"
         raise InputError(f"{pattern} has {cause}. Check the path.")
@@ -347,27 +341,37 @@ def _has_format(path: str, file_format: str) -> bool:
 
 
 def _with_partitions(splits: dict[str, list[File]], root: str) -> dict[str, list[File]]:
+    """A `key=value` folder is a column, unless it names the split. A table's own values hold."""
     texts: dict[File, dict[str, str]] = {}
+    stated: dict[File, dict[str, object]] = {}
     for split, files in splits.items():
         for file in files:
             path = storage.relative(file.uri, root)
-            folders = other_folders(path, split) if len(splits) > 1 else path.split("/")[:-1]
-            matches = filter(None, map(_PARTITION.fullmatch, folders))
-            texts[file] = {unquote(match[1]): unquote(match[2]) for match in matches}
+            all_keys = _partition_texts(path.split("/")[:-1])
+            texts[file] = (
+                _partition_texts(other_folders(path, split)) if len(splits) > 1 else all_keys
+            )
+            split_keys = all_keys.keys() - texts[file].keys()
+            of_table = getattr(file, "partitions", {})
+            stated[file] = {key: of_table[key] for key in of_table if key not in split_keys}
     keys = dict.fromkeys(key for folders_of_file in texts.values() for key in folders_of_file)
-    if not keys:
-        return splits
     values = {
         key: _folder_values({folders_of_file.get(key, "") for folders_of_file in texts.values()})
         for key in keys
     }
 
     def partitioned(file: File) -> File:
-        copy = PartitionedFile(*file)
-        copy.partitions = {key: values[key][texts[file].get(key, "")] for key in keys}
-        return copy
+        if not keys and not isinstance(file, PartitionedFile):
+            return file
+        of_folders = {key: values[key][texts[file].get(key, "")] for key in keys}
+        return PartitionedFile.of(file, of_folders | stated[file])
 
     return {split: [partitioned(file) for file in files] for split, files in splits.items()}
+
+
+def _partition_texts(folders: Sequence[str]) -> dict[str, str]:
+    matches = filter(None, map(PARTITION.fullmatch, folders))
+    return {unquote(match[1]): unquote(match[2]) for match in matches}
 
 
 def _folder_values(texts: set[str]) -> dict[str, object]:
@@ -379,60 +383,3 @@ def _folder_values(texts: set[str]) -> dict[str, object]:
         if not numbers.null_count:
             return missing | dict(zip(present, numbers.to_pylist(), strict=True))
     return missing | {text: text for text in present}
-
-
-def _current_files(root: str, files: list[File], findings: Findings) -> list[File]:
-    """A Delta, Iceberg or Hudi table keeps the files of rows that were deleted or replaced."""
-    table = root
-    while _PARTITION.fullmatch(storage.name(table)):
-        table = storage.parent(table)
-    if storage.is_folder(storage.join(table, ".hoodie")):
-        raise InputError(f"{table} is a Hudi table, whose files hold old rows too. {_EXPORT}.")
-    iceberg = storage.parent(table) if storage.name(table) == "data" else table
-    metadata = storage.join(iceberg, "metadata")
-    names = storage.list_names(metadata) if storage.is_folder(metadata) else []
-    if any(name.endswith(".metadata.json") for name in names):
-        raise InputError(
-            f"{iceberg} is an Iceberg table, whose files hold old rows too. {_EXPORT}."
-        )
-    if storage.is_folder(storage.join(table, "_delta_log")):
-        current = _replay_delta_log(table)
-        findings.show_guess(
-            f"{table}: a Delta table, whose newest version has {len(current):,} files"
-        )
-        return [file for file in files if storage.relative(file.uri, table) in current]
-    if inner := next((file.uri for file in files if "/_delta_log/" in file.uri), None):
-        raise InputError(f"{storage.join(inner, '../..')} is a Delta table. Name it by itself.")
-    return files
-
-
-def _replay_delta_log(table: str) -> set[str]:
-    log = storage.join(table, "_delta_log")
-    commits = [name for name in storage.list_names(log) if re.fullmatch(r"\d{20}\.json", name)]
-    current: set[str] = set()
-    try:
-        if not commits or int(commits[-1][:20]) != len(commits) - 1:
-            raise ValueError("its log does not go back to the first version")
-        for name in commits:
-            lines = storage.read_bytes(storage.join(log, name)).splitlines()
-            actions = [json.loads(line) for line in lines if line.strip()]
-            if any(map(_changes_rows_in_place, actions)):
-                raise ValueError("it uses deletion vectors or column mapping")
-            current -= {
-                unquote(action["remove"]["path"]) for action in actions if "remove" in action
-            }
-            current |= {unquote(action["add"]["path"]) for action in actions if "add" in action}
-        present = {storage.relative(file.uri, table) for file in storage.list_files(table)}
-        if absent := current - present:
-            raise ValueError(f"{min(absent)} is not in its folder")
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise InputError(
-            f"{table} is a Delta table that cannot be read as files: {error}. {_EXPORT}."
-        ) from error
-    return current
-
-
-def _changes_rows_in_place(action: dict[str, Any]) -> bool:
-    settings = action.get("metaData", {}).get("configuration") or {}
-    mapped = settings.get("delta.columnMapping.mode", "none") != "none"
-    return bool(mapped or action.get("add", {}).get("deletionVector"))

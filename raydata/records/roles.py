@@ -149,6 +149,7 @@ def choose_columns(data: DataFile, roles: Roles) -> RoleColumns:
         options=roles.text,
         only=(*chosen.values(), *features, *compared),
         ids=tuple(name for role, name in chosen.items() if role in _ID_ROLES),
+        labels=tuple(name for role, name in chosen.items() if role == "y"),
         hints=roles.hints,
     )
     return RoleColumns(
@@ -177,9 +178,17 @@ def review_columns(findings: Findings, table: RoleColumns, roles: Roles, unread:
 
 
 def _tell_of_index(findings: Findings, table: RoleColumns, roles: Roles, name: str) -> None:
-    fact = f"{name!r} has no name of its own, and was left out as a row number"
-    if table.by_position and roles.unused_remedy:
+    """Row numbers start at 0 or 1. Other values may be the ids that a role is looking for."""
+    dialect = table.first.dialect
+    assert dialect is not None
+    cells = dict(zip(dialect.fields, dialect.first_row, strict=False))
+    if table.by_position and roles.unused_remedy and cells.get(name, "0") not in ("0", "1"):
         option = f"{roles.word(table.by_position[0])}_column"
-        findings.warn(f"{table.first.uri}: {fact}; name it in `drop_columns`, or in `{option}`")
-    else:
-        findings.show_guess(f"{storage.name(table.first.uri)}: {fact}")
+        raise InputError(
+            f"{table.first.uri}: {name!r} has no name of its own, and could hold row numbers or "
+            f"ids. Name it in `drop_columns`, or in `{option}`."
+        )
+    findings.show_guess(
+        f"{storage.name(table.first.uri)}: {name!r} has no name of its own, and was left out as a "
+        "row number"
+    )

@@ -21,16 +21,16 @@ import pyarrow as pa
 from raydata.core.errors import InputError
 from raydata.core.io.storage import File
 from raydata.core.order.positions import SPLITS
-from raydata.core.store.chunks import decode_schema, encode_schema, merge_types
+from raydata.core.store.chunks import encode_schema
 from raydata.core.store.ingestion import Ingestion, Scan
 from raydata.core.store.shards import Shards
-from raydata.formats.columns import TEXT, array_of, as_scalars, as_text, leaf_type
-from raydata.formats.delimited import BLANK, COMMENTS, HEADERS, Oddities
-from raydata.formats.files import DataFile, FileRange, RangeFacts, columns_of, read_range
+from raydata.formats.columns import array_of, as_scalars, as_text
+from raydata.formats.delimited import BLANK, COMMENTS, HEADERS, TOTALS, Oddities
+from raydata.formats.files import DataFile, RangeFacts, columns_of, read_range
 from raydata.formats.options import ReadOptions, TextOptions, find_column, is_position, match_column
-from raydata.formats.text import EncodingError
+from raydata.records.file_checks import check_joints, common_types, require_same_columns
 from raydata.records.filters import RowFilter
-from raydata.records.layouts import FileLayouts, Ranges, warn_of_oddities
+from raydata.records.layouts import FileLayouts, Ranges, show_oddities
 from raydata.records.listing import files_of, require_apart
 from raydata.records.roles import (
     USUAL_NAMES,
@@ -157,6 +157,7 @@ class RoleTable:
         filter: conditions that a row must meet. `options` must include their columns.
         receipts: whether settling the types leaves receipts, and so claims the store's folder.
         apart: no two files share any work, so a new file leaves all of the others unopened.
+        leave_out: how this kind's config leaves out a column that some files lack.
     """
 
     def __init__(
@@ -169,11 +170,13 @@ class RoleTable:
         task_bytes: int | None = None,
         receipts: bool = False,
         apart: bool = False,
+        leave_out: str = "list it in `drop_columns`",
     ) -> None:
         groups = files if isinstance(files, Mapping) else {None: files}
         self._groups: Mapping[Any, Sequence[File]] = groups
-        require_apart({split: groups[split] for split in SPLITS if split in groups})
+        require_apart({split: self._groups[split] for split in SPLITS if split in groups})
         self._run = run
+        self._leave_out = leave_out
         self.files = list(dict.fromkeys(itertools.chain(*groups.values())))
         run.will_read(self.files)
         self._layouts = FileLayouts(
@@ -208,6 +211,16 @@ class RoleTable:
         return self._layouts.data
 
     @property
+    def units(self) -> Mapping[str, str]:
+        """The currency or percent sign of each column of text whose numbers have one."""
+        return self._layouts.units
+
+    @property
+    def proven(self) -> Mapping[str, object]:
+        """The options under `text` that the values settled: `decimal` and `day_first`."""
+        return self._layouts.proven
+
+    @property
     def first(self) -> DataFile:
         """The file whose columns stand for those of all."""
         return self.data[self.files[0]]
@@ -225,6 +238,7 @@ class RoleTable:
         passed_over = {
             "blank and comment rows": counts[BLANK] + counts[COMMENTS],
             "repeated headers": counts[HEADERS],
+            "rows of totals": counts[TOTALS],
         }
         detected = {"formats": list(alike.values()), "passed_over": dict(+Counter(passed_over))}
         return detected | {"columns": self.roles} if self.roles or self.features else detected
@@ -280,25 +294,13 @@ class RoleTable:
         """
         assert isinstance(self._run, Ingestion), "only an ingest keeps receipts"
         work = functools.partial(_read_part, function)
-        while True:
-            parts = self.parts()
-            tasks = [
-                self._layouts.task(part.ranges, key=key, group=part.group, input=part)
-                for part in parts
-            ]
-            try:
-                results: list[_PartResult] = self._run.map(
-                    stage,
-                    work,
-                    tasks,
-                    version=version,
-                    unit="bytes",
-                    group=group,
-                    reusable=reusable,
-                )
-                break
-            except EncodingError as error:
-                self._layouts.look_further(error)  # which raises it, the second time
+        parts = self.parts()
+        tasks = [
+            self._layouts.task(part.ranges, key=key, group=part.group, input=part) for part in parts
+        ]
+        results: list[_PartResult] = self._run.map(
+            stage, work, tasks, version=version, unit="bytes", group=group, reusable=reusable
+        )
         self._check(parts, results)
         return [(part.group, result["value"]) for part, result in zip(parts, results, strict=True)]
 
@@ -311,9 +313,10 @@ class RoleTable:
         for file_range, facts in read:
             if "oddities" in facts:
                 histories[file_range.data.uri].update(**facts["oddities"])
-        warn_of_oddities(self._run, histories, self.options.options.comment)
-        _check_joints(read)
-        self.types = _common_types(read)
+        show_oddities(self._run, histories)
+        check_joints(read)
+        self.types = common_types(read)
+        require_same_columns(read, self._groups, self.options, self._leave_out, self._run)
         self.row_filter.require_columns(self.types)
 
 
@@ -327,49 +330,6 @@ def _read_part(
 ) -> _PartResult:
     blocks = part.blocks()
     return _PartResult(value=function(shards, part.group, blocks), findings=blocks.facts)
-
-
-def _check_joints(read: list[tuple[FileRange, RangeFacts]]) -> None:
-    """Each range of a TFRecord file must begin where the one before it ended."""
-    end = None
-    for file_range, facts in read:
-        first, last = facts.get("joints", (None, None))
-        if first is None:
-            continue
-        if file_range.start and first != end:
-            raise InputError(
-                f"{file_range.data.uri}, offset {end}: bad checksum in a record's header. Copy or "
-                "write the file again. If its records hold other TFRecord files, raise "
-                "`task_bytes` above its size."
-            )
-        end = last
-
-
-def _common_types(read: list[tuple[FileRange, RangeFacts]]) -> dict[str, pa.DataType]:
-    """For each column, the type that holds its values in all ranges."""
-    types: dict[str, pa.DataType] = {}
-    origins: dict[str, str] = {}
-    checked = set[str]()
-    for file_range, facts in read:
-        schemas = [schema for schema in facts["schemas"] if schema not in checked]
-        checked.update(schemas)
-        for column in itertools.chain.from_iterable(map(decode_schema, schemas)):
-            known = types.get(column.name, column.type)
-            merged = merge_types(known, column.type)
-            leaves = {leaf_type(known), leaf_type(column.type)}
-            if file_range.data.format == "tfrecord" and leaves == {pa.int64(), pa.float32()}:
-                merged = None  # an error within one file, so it is one across files too
-            elif merged is None and leaves <= {TEXT, pa.large_binary(), pa.int64(), pa.null()}:
-                continue  # formats differ in how they hold ids and single values
-            if merged is None:
-                raise InputError(
-                    f"{column.name!r} is {known} in {origins[column.name]} and {column.type} in "
-                    f"{file_range.data.uri}. Write it in one way, or leave it out."
-                )
-            if merged != types.get(column.name):
-                types[column.name] = merged
-                origins[column.name] = file_range.data.uri
-    return types
 
 
 class IdFiles:

@@ -31,5 +31,5 @@ def test_a_delta_log_that_is_nested_too_deeply_is_refused(tmp_path):
     (tmp_path / "raw/_delta_log").mkdir(parents=True)
     (tmp_path / "raw/a.csv").write_text("x\n1\n")
     (tmp_path / f"raw/_delta_log/{0:020}.json").write_text("[" * 100_000)
-    with pytest.raises(InputError, match=r"Delta table .*recursion"):
+    with pytest.raises(InputError, match=r"Delta table that cannot be read"):
         read_files(tmp_path / "raw", tmp_path / "store")

@@ -7,7 +7,6 @@ import json
 import lzma
 import pickle
 import tarfile
-import zipfile
 from datetime import datetime, time
 from decimal import Decimal
 
@@ -16,75 +15,18 @@ import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pyarrow import feather, parquet
+from reading_cases import Read, as_lines, as_parquet, as_zip
 
 from raydata import InputError
-from raydata.core.findings import Progress
-from raydata.core.store.ingestion import Ingestion
+from raydata.formats import text
 from raydata.formats.columns import ids_as_text
 from raydata.formats.files import columns_of
-from raydata.formats.options import ReadOptions, TextOptions
+from raydata.formats.options import ReadOptions
 from raydata.records import layouts
-from raydata.records.listing import list_data
-from raydata.records.table import RoleTable
 
 CSV = b"x,y\n1,2\n3,4\n"
 ROWS = [{"x": 1, "y": 2}, {"x": 3, "y": 4}]
 LARGE = [2**63 + 11, 2**63 + 12, 7]
-
-
-class Read:
-    """The tables of `path`, and what the summary would say."""
-
-    def __init__(self, path, store, task_bytes=None, only=(), ids=(), names=None, **options):
-        run, self.tables = Ingestion(str(store), 0, Progress(visible=False)), []
-        request = ReadOptions(
-            options=TextOptions(**options), only=only, ids=ids, history_fields=names
-        )
-        self.table = RoleTable(
-            run, list_data(str(path), run), request, task_bytes=task_bytes, receipts=True
-        )
-        self.table.map("read", self._collect, None, reusable=False)
-        self.warnings, self.guesses = "\n".join(run.warnings), "\n".join(run.guesses)
-        self.data = next(iter(self.table.data.values()))
-
-    def _collect(self, shards, group, blocks):
-        self.tables = self.tables + [block.table for block in blocks]
-
-    @property
-    def rows(self):
-        return [row for table in self.tables for row in table.to_pylist()]
-
-
-@pytest.fixture
-def read(tmp_path):
-    def read(content, **options):
-        files = content if isinstance(content, dict) else {"data": content}
-        for name, own in files.items():
-            path = tmp_path / "raw" / name
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(own.encode() if isinstance(own, str) else own)
-        return Read(tmp_path / "raw", tmp_path / "store", **options)
-
-    return read
-
-
-def as_parquet(columns, **options):
-    buffer = io.BytesIO()
-    parquet.write_table(pa.table(columns), buffer, **options)
-    return buffer.getvalue()
-
-
-def as_lines(rows):
-    return "".join(f"{json.dumps(row)}\n" for row in rows)
-
-
-def as_zip(files):
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
-        for name, content in files.items():
-            archive.writestr(name, content)
-    return buffer.getvalue()
 
 
 def test_the_summary_shows_each_layout_once_with_a_row(read):
@@ -101,7 +43,7 @@ def test_guesses_and_warnings_return_when_receipts_are_reused(read, tmp_path, mo
     first = read("x,y\n1,2\n# why\n3,4\n")
     monkeypatch.setattr(layouts, "_scan_range", None)
     again = Read(tmp_path / "raw", tmp_path / "store")
-    assert "'# why'" in first.warnings
+    assert "'# why'" in first.guesses
     assert (again.warnings, again.guesses) == (first.warnings, first.guesses)
 
 
@@ -113,16 +55,17 @@ def test_guesses_and_warnings_return_when_receipts_are_reused(read, tmp_path, mo
         (["北京", "上海", "广州"], "gbk"),
         (["Müller", "Straße"], "cp1252"),
         (["naïve", "Niño"], "cp1252"),
-        (["25°C", "3µm", "a £"], "cp1252"),
+        (["Łódź", "Kraków", "Gdańsk", "Poznań", "Wrocław", "Białystok"], "cp1250"),
+        (["x"] * 3000 + ["Łódź", "Kraków", "Gdańsk"], "cp1250"),
     ],
 )
-def test_text_that_is_not_unicode_is_read_with_a_warning(read, words, encoding):
+def test_text_that_is_not_unicode_is_read_as_the_summary_says(read, words, encoding):
     content = ("word,y\n" + "".join(f"{word},1\n" for word in words)).encode(encoding)
     guessed, given = read(content), read(content, encoding=encoding)
     assert [row["word"] for row in guessed.rows] == words
-    assert "set `encoding: " in guessed.warnings
+    assert f"a header, {guessed.data.text.encoding};" in guessed.guesses and not guessed.warnings
     assert (given.rows, given.warnings) == (guessed.rows, "")
-    with pytest.raises(InputError, match="line 2 is not valid utf-8"):
+    with pytest.raises(InputError, match="2 is not valid utf-8"):
         read(content, encoding="utf-8")
 
 
@@ -131,7 +74,14 @@ def test_an_encoding_that_shows_late_is_found(read, line):
     content = line.format(1, "x" * 500) * 1200 + line.format(2, "café")
     found = read(content.encode("cp1252"))
     assert list(found.rows[-1].values()) == [2, "café"]
-    assert "read as cp1252" in found.warnings
+
+
+def test_an_encoding_that_shows_too_late_is_asked_for(read, monkeypatch):
+    monkeypatch.setattr(text, "_ENCODING_BYTES", 0)
+    content = ("n,word\n" + f"1,{'x' * 500}\n" * 600 + "2,café\n").encode("cp1252")
+    with pytest.raises(InputError, match=r"line 602 is not valid utf-8.*`encoding`"):
+        read(content)
+    assert read(content, encoding="cp1252").rows[-1] == {"n": 2, "word": "café"}
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-32", "utf-8-sig"])
@@ -141,10 +91,11 @@ def test_unicode_gives_no_warning(read, encoding):
 
 
 @pytest.mark.parametrize("at", [0, 1])
-def test_rows_dropped_as_comments_are_named(read, at):
+def test_a_line_that_could_be_a_comment_or_a_row_is_asked_about(read, at):
     lines = ["song\tisa\twork\n", "album\tisa\twork\n"]
     lines.insert(at, "# 1 Hits\tisa\talbum\n")
-    assert "1 line(s) dropped as comments" in read("".join(lines)).warnings
+    with pytest.raises(InputError, match=f"line {at + 1}: .* a comment or a row"):
+        read("".join(lines))
     for comment, rows in (("", 3), ("#", 2)):
         found = read("".join(lines), comment=comment)
         assert (len(found.rows), found.warnings) == (rows, "")
@@ -157,27 +108,15 @@ def test_a_preamble_and_quoted_text_give_no_warning(read):
     assert not read("# Nodes: 3 Edges: 2\n# From\tTo\n1\t2\n2\t3\n").warnings
 
 
-def test_comments_among_histories_are_named(read):
+def test_comments_among_histories_are_told_from_users(read):
     content, names = "u1 a b c\n#2 a b\n", ("user", "items")
-    assert "'#2 a b'" in read(content, names=names).warnings
+    with pytest.raises(InputError, match="line 2: '#2 a b' could be a comment"):
+        read(content, names=names)
+    assert len(read("# users\nu1 a b c\n", names=names).rows) == 1
     assert len(read(content, names=names, comment="").rows) == 2
 
 
-def test_stray_quotes_are_told_and_quoting_can_be_switched_off(read):
-    def titles(last):
-        return f'title\ty\na\t0\n"Open end\t1\nb\t0\n{last}\t1\nc\t0\n'
-
-    with pytest.raises(InputError, match=r"line 3: a quote opens .*quoting: false"):
-        read(titles('The 12" mix'))
-    assert "quoting: false" in read(titles('The 12"')).warnings
-    assert "quoting: false" in read('title\ty\n"Weird Al" sings\t1\nb\t0\n').warnings
-    found = read(titles('The 12" mix'), quoting=False)
-    assert [row["title"] for row in found.rows] == ["a", '"Open end', "b", 'The 12" mix', "c"]
-    assert not found.warnings and not read(titles('The 12"'), quoting=True).warnings
-
-
-def test_a_row_of_totals_and_a_comment_in_json_are_told(read):
-    assert "totals" in read("item,n\na,1\nb,2\nTotal,3\n").warnings
+def test_a_comment_in_json_is_refused(read):
     with pytest.raises(InputError, match="line 1 is not a JSON object"):
         read(f"# Exported today\n{as_lines(ROWS)}")
 
@@ -191,14 +130,16 @@ def test_tabs_and_spaces_may_both_separate_numbers(read):
     assert list(read("% asym\n1\t2 1 101\n2\t3 1 102\n").rows[0].values()) == [1, 2, 1, 101]
     assert list(read("1\t2 101\n2\t3 102\n").rows[0].values()) == [1, 2101]
     ends = ("column_0", "column_1")
-    assert "several fields" in read("1\t2 101\n2\t3 102\n", only=ends, ids=ends).warnings
+    with pytest.raises(InputError, match="several fields"):
+        read("1\t2 101\n2\t3 102\n", only=ends, ids=ends)
+    found = read("1\t2 101\n2\t3 102\n", only=ends, ids=ends, delimiter="spaces")
+    assert found.column("column_1") == ["2", "3"]
 
 
 def test_a_count_line_is_told_with_all_that_it_takes(read):
     content = "3\n0 1 0\n1 2 0\n2 3 1\n"
     with pytest.raises(InputError, match=r"skip_rows: 1.*columns: \[head, tail, relation\]"):
         read(content)
-    assert "head, tail, relation" in read(content, skip_rows=1).warnings
     found = read(content, skip_rows=1, columns=["head", "tail", "relation"])
     assert (found.rows[2], found.warnings) == ({"head": 2, "tail": 3, "relation": 1}, "")
 
@@ -253,27 +194,6 @@ def test_partition_folders_are_columns(read):
         ("007", 30),
     }
     assert columns_of(pickle.loads(pickle.dumps(found.data))) == ["x", "y", "region", "n"]
-
-
-def test_a_delta_table_gives_its_current_rows_and_other_tables_are_told(read, tmp_path):
-    files = {
-        "old": as_parquet({"x": [1]}),
-        "new 1": as_parquet({"x": [2]}),
-        f"_delta_log/{0:020}.json": as_lines([{"add": {"path": "old"}}]),
-        f"_delta_log/{1:020}.json": as_lines(
-            [{"remove": {"path": "old"}}, {"add": {"path": "new%201"}}]
-        ),
-    }
-    assert read(files).rows == [{"x": 2}]
-    assert Read(tmp_path / "raw/*", tmp_path / "store").rows == [{"x": 2}]
-    deleted = as_lines([{"add": {"path": "new%201", "deletionVector": {"cardinality": 1}}}])
-    for name, content, message in (
-        (f"_delta_log/{2:020}.json", deleted, "Delta table .*deletion vectors"),
-        ("metadata/v1.metadata.json", "{}", "Iceberg table"),
-        (".hoodie/hoodie.properties", "a=b", "Hudi table"),
-    ):
-        with pytest.raises(InputError, match=message):
-            read({name: content})
 
 
 def test_far_dates_keep_their_year(read):
@@ -359,19 +279,18 @@ def test_each_usual_compression_is_read_whole_or_refused(read, compress):
 
 def test_no_file_gets_the_advice_of_another_format(read):
     assert read(as_zip({"rows.csv": CSV, "__MACOSX/._rows.csv": "x"})).rows == ROWS
-    tar, arrow, array = io.BytesIO(), io.BytesIO(), io.BytesIO()
+    tar = io.BytesIO()
+    array = io.BytesIO()
     with tarfile.open(fileobj=tar, mode="w:gz") as archive:
         archive.addfile(tarfile.TarInfo("a"))
-    feather.write_feather(pa.table({"x": [1]}), arrow)
     np.save(array, np.zeros(3))
     for content, message in (
         (as_zip({"a.csv": CSV, "b.csv": CSV}), r"ZIP archive of 2 files \(a.csv"),
-        (as_zip({"[Content_Types].xml": ""}), "Excel"),
+        (as_zip({"[Content_Types].xml": ""}), "office document"),
         (tar.getvalue(), "an archive"),
-        (arrow.getvalue(), "Feather"),
         (array.getvalue(), "NumPy"),
         (pickle.dumps(ROWS), "pickle"),
-        (gzip.compress(as_parquet({"x": [1]})), "Parquet file inside gzip"),
+        (gzip.compress(as_parquet({"x": [1]})), "Parquet inside gzip"),
         (np.arange(99).tobytes(), "binary"),
     ):
         with pytest.raises(InputError, match=message):

@@ -91,10 +91,14 @@ def test_a_row_number_is_no_end_of_an_edge(kind, tmp_path):
     pd.DataFrame(RING, columns=["a", "b"]).to_csv(tmp_path / "e.csv")
     data = either(kind, tmp_path, tmp_path / "e.csv")
     assert pairs(data) == RING
-    assert "row number" in warning(data)
+    assert any("row number" in guess for guess in data.report["guesses"])
     assert "e.csv: source = 'a', target = 'b'" in data.report["guesses"]
     settled = either(kind, tmp_path, tmp_path / "e.csv", {"drop_columns": [0]})
     assert (pairs(settled), settled.report["warnings"]) == (RING, [])
+    pd.DataFrame(RING, columns=["a", "b"], index=range(7, 7 + len(RING))).to_csv(tmp_path / "e.csv")
+    with pytest.raises(raydata.InputError, match="row numbers or ids"):
+        either(kind, tmp_path, tmp_path / "e.csv")
+    assert pairs(either(kind, tmp_path, tmp_path / "e.csv", {"drop_columns": [0]})) == RING
 
 
 def test_a_row_number_is_no_feature_or_label_but_may_be_a_nodes_id(tmp_path):
@@ -189,7 +193,8 @@ def test_a_header_with_types_names_its_columns(tmp_path):
 def test_triples_that_look_like_comments_are_read_or_told(tmp_path):
     text = "song\tisa\twork\n# 1 Hits\tisa\talbum\n% abv\tisa\tunit\nalbum\tisa\twork\n"
     path = write(tmp_path / "kg.tsv", text)
-    assert "comment" in warning(triples(tmp_path, path))
+    with pytest.raises(raydata.InputError, match="a comment or a row"):
+        triples(tmp_path, path)
     assert len(facts(triples(tmp_path, path, text={"comment": ""}))) == 4
 
 
@@ -203,7 +208,8 @@ def test_a_relation_that_is_named_like_a_column_does_not_hide_the_rows_above(tmp
 
 def test_a_title_that_could_be_a_row_is_told(tmp_path):
     edges = write(tmp_path / "e.csv", "alice,\nbo,cy\ncy,bo\n")
-    assert "passed over as titles" in warning(graph(tmp_path, edges))
+    with pytest.raises(raydata.InputError, match="a title or a row"):
+        graph(tmp_path, edges)
     assert graph(tmp_path, {"path": edges, "text": {"skip_rows": 1}}).report["warnings"] == []
 
 

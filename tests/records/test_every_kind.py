@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 import pyarrow as pa
 import pytest
 from pyarrow import parquet
+from reading_cases import as_feather, as_workbook
 from table_kinds import KINDS
 
 import raydata
@@ -96,6 +97,12 @@ FORMS = {
     "json lines": as_lines(RING),
     "a json array": json.dumps(as_records(RING)),
     "parquet": as_parquet(RING),
+    "feather": as_feather(pa.Table.from_pylist(as_records(RING))),
+    "a workbook": as_workbook(
+        {"Edges": [HEADER.strip().split(","), *(record.values() for record in as_records(RING))]}
+    ),
+    "a row of totals": CSV + "Total,,3\n",
+    "a file called license": {"a.csv": as_csv(RING[:1]), "license.csv": as_csv(RING[1:])},
     "several files": {"a.csv": as_csv(RING[:1]), "b.csv": as_csv(RING[1:])},
 }
 for form, files in FORMS.items():
@@ -109,11 +116,9 @@ CASES |= {
     "no header, and names": Case(
         CSV.removeprefix(HEADER), Gives(RING), {"text": {"columns": ["source", "target", "score"]}}
     ),
-    "a comment among the rows": Case(COMMENTED, Gives(RING, warnings=("dropped as comments",))),
+    "a comment among the rows": Case(COMMENTED, Gives(RING)),
     "a comment with its mark": Case(COMMENTED, Gives(RING), {"text": {"comment": "#"}}),
-    "a guessed encoding": Case(
-        as_csv(WORDS).encode("cp1252"), Gives(WORDS, warnings=("set `encoding: ",))
-    ),
+    "a guessed encoding": Case(as_csv(WORDS).encode("cp1252"), Gives(WORDS)),
     "a given encoding": Case(
         as_csv(WORDS).encode("cp1252"), Gives(WORDS), {"text": {"encoding": "cp1252"}}
     ),
@@ -132,6 +137,11 @@ CASES |= {
     ),
     "partition folders": Case(PARTITIONS, Gives(RING)),
 }
+
+QUOTED = [('"Weird', "a"), ("b", "c"), ("c", '12"'), ('"Al" Y', "b")]
+CASES["stray quotes in tsv"] = Case(as_csv(QUOTED).replace(",", "\t"), Gives(QUOTED))
+CASES["stray quotes in csv"] = Case(as_csv(QUOTED), Refuses("line 2: .*quoting: false"))
+CASES["a row that could be a title"] = Case(f"7,8,9\n{CSV}", Refuses("line 1: .*skip_rows: 1"))
 
 # Filters
 
@@ -200,6 +210,7 @@ for stray in ("n/a", "#DIV/0!", "about 1"):
     pairs = [(1, 2), (2, 3), (3, 4), (4, stray), (5, 1)]
     is_no_id = Refuses(f"line 5, column 'target': {re.escape(repr(stray))}")
     among_numbers = {(*EDGE_KINDS, "sequences"): is_no_id}
+    among_numbers["items"] = Refuses("is not a number")
     among_text = {}
     if stray == "n/a":  # a missing value, where the column is not one of ids
         among_numbers["items"] = Gives([(1, 2.0), (2, 3.0), (3, 4.0), (4, math.nan), (5, 1.0)])

@@ -5,7 +5,7 @@ import itertools
 import re
 from typing import NamedTuple
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from raydata.core.errors import InputError
 from raydata.core.io import storage, uris
@@ -18,11 +18,8 @@ _WILDCARD = re.compile(r"\*|\?(?!\w+=)|\[[^]/]+\]")
 _BRACES = re.compile(r"(?<!\$)\{[^{}]*(,|\.\.)[^{}]*\}")
 _MAX_BRACE_PATHS = 1_000_000
 _INNER_STARS = re.compile(r"(?<=[^/])\*\*+|\*\*+(?=[^/])")
-# What file managers, Spark and Hadoop leave beside data.
-_HIDDEN = re.compile(r"(^|/)(\.[^/]|__MACOSX/|_temporary/|_(SUCCESS|(common_)?metadata)$)")
-
-#: Below this the detector has too few letters to go by, and its misses are mostly Western text.
-_MIN_CONFIDENCE = 0.06
+# What file managers, Excel, Spark and Hadoop leave beside data.
+_HIDDEN = re.compile(r"(^|/)(\.[^/]|~\$|__MACOSX/|_temporary/|_(SUCCESS|(common_)?metadata)$)")
 
 
 class FileListing(NamedTuple):
@@ -66,7 +63,7 @@ def _expand_braces(pattern: str) -> FileListing:
     scheme, path, query = uris.split(pattern)
     try:
         paths = list(itertools.islice(braceexpand(path, escape=False), _MAX_BRACE_PATHS + 1))
-    except UnbalancedBracesError as error:
+    except ValueError as error:
         raise InputError(f"{pattern} has a brace without its partner. Check the path.") from error
     if len(paths) > _MAX_BRACE_PATHS:
         raise InputError(f"{pattern} names over {_MAX_BRACE_PATHS:,} paths. Use a glob.")
@@ -112,17 +109,14 @@ def guess_encoding(data: bytes) -> str | None:
         try:
             codecs.utf_8_decode(data, "strict", False)
             return "utf-8-sig" if data.startswith(codecs.BOM_UTF8) else "utf-8"
-        except UnicodeDecodeError:
+        except UnicodeDecodeError:  # rows of numbers would drown the few words that tell
             data = b"\n".join(line for line in data.splitlines() if not line.isascii()) + b"\n"
     import chardet
 
     guess = chardet.detect(
         data, encoding_era=chardet.EncodingEra.MODERN_WEB, prefer_superset=True, compat_names=False
     )
-    if guess["encoding"] is None:
-        return None
-    name = codecs.lookup(guess["encoding"]).name
-    return name if is_unicode(name) or guess["confidence"] >= _MIN_CONFIDENCE else "cp1252"
+    return guess["encoding"] and codecs.lookup(guess["encoding"]).name
 
 
 def is_unicode(encoding: str) -> bool:

@@ -416,6 +416,21 @@ def _discard(filesystem: fs.FileSystem, path: str) -> None:
         filesystem.delete_file(path)
 
 
+def move(old: str, new: str) -> None:
+    """Within one filesystem. An object store copies the file by itself."""
+    filesystem, source = _locate(old)
+    _, target = _locate(new)
+
+    def attempt() -> None:
+        if filesystem.type_name not in ("s3", "gcs"):
+            filesystem.create_dir(posixpath.dirname(target))
+        if not _rename(filesystem, source, target):
+            filesystem.copy_file(source, target)
+            _discard(filesystem, source)
+
+    retry(new, attempt)
+
+
 def delete(uri: str) -> None:
     filesystem, path = _locate(uri)
     with contextlib.suppress(FileNotFoundError):

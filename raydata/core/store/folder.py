@@ -1,24 +1,28 @@
 """The folder that raydata writes to: the marker that claims it, and rows that were given in memory.
 
-Such rows become a Parquet file in the store, which is then read like any other.
+Such rows become Parquet files in the store, which are then read like any others.
 """
 
 import contextlib
+import functools
 import hashlib
 import shutil
 import tempfile
+import uuid
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, get_args
 
 import pyarrow as pa
 
-from raydata.core.cluster import runtime
+from raydata.core.cluster import nodes, runtime
 from raydata.core.config.base import is_dataset
 from raydata.core.errors import InputError, StoreError
-from raydata.core.io import storage
+from raydata.core.io import secrets, storage, uris
 from raydata.core.io.inputs import MARKER
+from raydata.core.order.hashing import digest
 from raydata.core.store.base import read_manifest
 from raydata.core.store.shards import Format, read_checked, write_checked
+from raydata.core.threads import map_in_threads
 
 MARKER_FORMAT = Format("folder marker", 1)
 
@@ -83,6 +87,10 @@ def _converting(frame: Any) -> Iterator[None]:
 def as_table(frame: Any) -> pa.Table:
     """A data frame's index is a column if it has a name, and is else left out."""
     with _converting(frame):
+        if is_dataset(frame):
+            runtime.ensure_ray_data()
+            blocks = list(_in_order(frame)) or [pa.table({})]
+            return pa.concat_tables(blocks, promote_options="permissive")
         index_names = getattr(getattr(frame, "index", None), "names", None)
         if index_names:
             is_named = any(name is not None for name in index_names)
@@ -90,59 +98,93 @@ def as_table(frame: Any) -> pa.Table:
         return pa.table(frame)
 
 
-def _tables(frame: Any) -> Iterator[pa.Table]:
-    if not is_dataset(frame):
-        yield as_table(frame)
-        return
-    runtime.ensure_ray_data()
-    options = frame.context.execution_options
-    preserved_order = options.preserve_order
-    options.preserve_order = True
-    try:
-        yield from frame.iter_batches(batch_size=_GROUP_ROWS, batch_format="pyarrow")
-    finally:
-        options.preserve_order = preserved_order
-
-
-def _write(frame: Any, path: str) -> None:
-    from pyarrow import parquet
-
-    tables = _tables(frame)
-    first = next(tables, None)
-    if first is None or not first.num_rows:
+def _require_rows(frame: Any, has_rows: object) -> None:
+    if not has_rows:
         raise InputError(f"The {type(frame).__name__} has no rows. Give it some.")
-    # pandas' metadata has the range of the index and a version, which are no part of the rows.
-    schema = first.schema.remove_metadata()
-    with parquet.ParquetWriter(path, schema) as writer:
-        writer.write_table(first.replace_schema_metadata(), _GROUP_ROWS)
-        for table in tables:
-            writer.write_table(table.cast(schema), _GROUP_ROWS)
 
 
 def save_frame(store: str, frame: Any) -> str:
-    """The file is named by its content, so the same rows are not ingested twice."""
+    """The path of the rows. It is named by their content, so they are not ingested twice."""
+    if is_dataset(frame):
+        return _save_dataset(store, frame)
+    table = as_table(frame)
+    _require_rows(frame, table.num_rows)
+    claim(store)
+    folder = storage.join(store, _FRAMES_FOLDER)
+    with _converting(frame):
+        return storage.join(folder, _save_table(folder, table))
+
+
+def _save_table(folder: str, table: pa.Table, prefix: str = "") -> str:
+    """Returns the name of the file."""
+    from pyarrow import parquet
+
     with tempfile.NamedTemporaryFile(prefix="raydata-", suffix=".parquet") as file:
-        with _converting(frame):
-            _write(frame, file.name)
+        # pandas' metadata has the range of the index and a version, which are no part of the rows.
+        parquet.write_table(table.replace_schema_metadata(), file.name, _GROUP_ROWS)
         with open(file.name, "rb") as written:
-            name = f"{hashlib.file_digest(written, 'sha256').hexdigest()[:32]}.parquet"
+            name = f"{prefix}{hashlib.file_digest(written, 'sha256').hexdigest()[:32]}.parquet"
 
             def copy(stream: pa.NativeFile) -> None:
                 written.seek(0)
                 shutil.copyfileobj(written, stream)
 
-            claim(store)
-            uri = storage.join(store, _FRAMES_FOLDER, name)
+            if storage.stat(storage.join(folder, name)) is None:
+                storage.write_stream(storage.join(folder, name), copy)
+    return name
+
+
+def _save_block(folder: str, _: secrets.Carried, block: pa.Table) -> pa.Table:
+    """Runs in a task of Ray Data. Two blocks may be equal, so each file has a prefix of its own."""
+    names = [_save_table(folder, block, f"{uuid.uuid4().hex}-")] if block.num_rows else []
+    return pa.table({"name": pa.array(names, pa.string())})
+
+
+def _in_order(dataset: Any) -> Iterator[pa.Table]:
+    options = dataset.context.execution_options
+    preserved_order = options.preserve_order
+    options.preserve_order = True
+    try:
+        yield from dataset.iter_batches(batch_size=None, batch_format="pyarrow")
+    finally:
+        options.preserve_order = preserved_order
+
+
+def _save_dataset(store: str, dataset: Any) -> str:
+    """Ray Data writes each block where it is made. Only the files' names come to this process."""
+    runtime.ensure_ray_data()
+    claim(store)
+    nodes.require_shared([storage.join(store, MARKER)])
+    staging = storage.join(store, _FRAMES_FOLDER, f"{storage.PARTIAL_PREFIX}{uuid.uuid4().hex}")
+    save = functools.partial(_save_block, staging, secrets.Carried([store]))
+    try:
+        saved = dataset.map_batches(save, batch_size=None, batch_format="pyarrow")
+        names = [name for block in _in_order(saved) if len(block) for name in block[0].to_pylist()]
+        _require_rows(dataset, names)
+        content = digest([name.partition("-")[2] for name in names])
+        folder = storage.join(store, _FRAMES_FOLDER, content)
+
+        def publish(number: int) -> None:
+            uri = storage.join(folder, f"{number:08d}.parquet")
             if storage.stat(uri) is None:
-                storage.write_stream(uri, copy)
-    return uri
+                storage.move(storage.join(staging, names[number]), uri)
+
+        list(map_in_threads(publish, range(len(names)), 16, "raydata-move"))
+    finally:
+        storage.delete_folder(staging)
+    return storage.join(folder, "*.parquet")
 
 
 def prune_frames(store: str, sources: Sequence[storage.File]) -> int:
     """Delete the files that are no sources any more. Returns the bytes freed."""
-    used = {storage.name(uri) for uri, _, _ in sources}
-    files = storage.list_files(storage.join(store, _FRAMES_FOLDER))
-    stale = [file for file in files if storage.name(file.uri) not in used]
+    folder = storage.join(store, _FRAMES_FOLDER)
+    # By the end of the path, since the store may be reached by another one than the sources were.
+    used = {uris.split(uri)[1].rpartition(f"/{_FRAMES_FOLDER}/")[2] for uri, _, _ in sources}
+    files = storage.list_files(folder)
+    stale = [file for file in files if storage.relative(file.uri, folder) not in used]
     for file in stale:
         storage.delete(file.uri)
+    for emptied in {storage.parent(file.uri) for file in stale} - {folder}:
+        if not storage.list_names(emptied):
+            storage.delete_folder(emptied)
     return sum(file.size for file in stale)

@@ -103,7 +103,13 @@ def sequence_files(config: SequencesConfig, run: Scan) -> SequenceFiles:
     by_quantiles = config.split == "time" and config.splits.has_ratios
     apart = bool(events) and (config.keep_ids or not by_quantiles)
     table = RoleTable(
-        run, splits.files, options, task_bytes=config.task_bytes, receipts=True, apart=apart
+        run,
+        splits.files,
+        options,
+        task_bytes=config.task_bytes,
+        leave_out="name only the others in `features_to_consider`",
+        receipts=True,
+        apart=apart,
     )
     are_lines = all(data.format == "histories" for data in table.data.values())
     if not events and are_lines and config.format is None:

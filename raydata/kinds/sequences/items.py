@@ -112,7 +112,14 @@ def fields_and_splits(config: ItemsConfig, run: Scan) -> tuple[Fields, GivenSpli
 
 def item_files(config: ItemsConfig, run: Scan) -> ItemFiles:
     fields, splits, options = fields_and_splits(config, run)
-    table = RoleTable(run, splits.files, options, task_bytes=config.task_bytes, receipts=True)
+    table = RoleTable(
+        run,
+        splits.files,
+        options,
+        task_bytes=config.task_bytes,
+        leave_out="name only the others in `features_to_consider`",
+        receipts=True,
+    )
     return ItemFiles(fields, table)
 
 

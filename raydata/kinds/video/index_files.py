@@ -19,6 +19,7 @@ from raydata.formats.files import DataFile, detect_records, read_here
 from raydata.formats.json_files import only_object, table_of
 from raydata.formats.options import SPACES, ReadOptions, is_position, match_column
 from raydata.formats.text import TextFile
+from raydata.formats.totals import without_totals
 from raydata.kinds.video.config import VideoConfig
 from raydata.kinds.video.index_table import (
     PATH_NAMES,
@@ -29,7 +30,7 @@ from raydata.kinds.video.index_table import (
     table_from,
 )
 from raydata.media.recordings import images_in, split_member
-from raydata.records.layouts import show_layout, warn_of_encoding
+from raydata.records.layouts import show_encoding, show_layout
 from raydata.records.templates import PathTemplate
 
 _SPELLINGS = (
@@ -90,14 +91,14 @@ def read_index(
         return _read_records(records, config, findings), records.describe()
     if config.records_key:
         findings.warn(f"`records_key` has no effect on {index.uri}, which is not JSON")
-    file = TextFile.open(index.uri, config.text.encoding)
+    file = TextFile.open(index.uri, config.text.encoding, config.text.sheet)
     lines, comments = _lines(file, base, config)
     detected: dict[str, Any] = {"format": "list", "encoding": file.encoding}
     if not lines:
         return IndexTable(DataFile(index, "delimited"), pa.table({}), options=config.text), detected
     if dialect := _as_table(file, lines, base, config):
         return _read_table(index, dialect, base, findings), dialect.describe()
-    warn_of_encoding(findings, file)
+    show_encoding(findings, file)
     _warn_of_comments(index.uri, comments, config, findings)
     return _read_list(index, lines, base, config), detected
 
@@ -178,7 +179,7 @@ def _as_table(
         return sniff(file, options, config.named_columns)
     declared = config.named_columns or options.delimiter
     try:
-        layout = sniff(file, options.model_copy(update={"header": False}), PATH_NAMES)
+        layout = sniff(file, options.model_copy(update={"header": False}), PATH_NAMES, probe=True)
     except InputError:
         if declared:
             raise
@@ -209,8 +210,9 @@ def _belies(delimiter: str, line: _ListLine) -> bool:
 def _read_table(index: File, dialect: Dialect, base: str, findings: Findings) -> IndexTable:
     oddities = Oddities()
     blocks = list(read_rows(dialect, skipped=oddities))
-    show_layout(findings, dialect, oddities)
     table = pa.concat_tables(blocks) if blocks else pa.table(dict.fromkeys(dialect.columns, ()))
+    table = without_totals(table, dialect, oddities)
+    show_layout(findings, dialect, oddities)
     # Folders of frames have no suffix to be known by.
     first_row = table.slice(0, 1).to_pylist()[0] if len(table) else {}
     paths = (name for name, cell in first_row.items() if "://" not in cell and exists(cell, base))
@@ -305,7 +307,7 @@ def _read_records(data: DataFile, config: VideoConfig, findings: Findings) -> In
         name: _plain(array_of(table, name), name, data, config) for name in table.column_names
     }
     if data.text:
-        warn_of_encoding(findings, data.text)
+        show_encoding(findings, data.text)
     return IndexTable(data, pa.table(columns), options=config.text)
 
 

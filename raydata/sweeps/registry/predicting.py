@@ -15,12 +15,13 @@ from pyarrow import csv, parquet
 
 from raydata.core.cluster import nodes, runtime
 from raydata.core.cluster.pool import ActorPool
+from raydata.core.config.base import is_dataset
 from raydata.core.errors import ConfigError, InputError
 from raydata.core.findings import Progress
 from raydata.core.io import roots, storage
 from raydata.core.io.inputs import glob_to_regex
 from raydata.core.store.chunks import conform, merge_schemas
-from raydata.core.store.folder import save_frame
+from raydata.core.store.folder import as_table, save_frame
 from raydata.core.store.shards import Shards
 from raydata.formats.columns import TEXT, array_of, is_list, lengths_of, narrow_ids
 from raydata.records.vocabulary import ids_from
@@ -161,7 +162,10 @@ def _of_rows(saved: TrainedModel, rows: Any, job: Job) -> list[pa.Table]:
     if is_column or getattr(rows, "ndim", None) == 1:
         rows = {"id": ids_from(rows)}
     rows = dict(rows) if isinstance(rows, Mapping) else rows
-    path = save_frame(storage.join(job.scratch, "rows"), rows)
+    # Other nodes may not see the scratch folder, so a Ray dataset is collected here.
+    path = save_frame(
+        storage.join(job.scratch, "rows"), as_table(rows) if is_dataset(rows) else rows
+    )
     try:
         tables = list(predictions(saved, path, job))
     except InputError as error:
