@@ -201,3 +201,37 @@ def test_a_model_without_counts_takes_them_from_its_store_while_that_lasts(tmp_p
         in trained.job.findings.rejected[-1]["reason"]
     )
     assert trained.predict(events(film=[7777, 8888])).empty
+
+
+def test_a_request_is_read_by_the_rules_of_training(tmp_path):
+    dates = pd.to_datetime(LOG.time.astype(int), unit="s")
+    log = LOG.assign(genre="Drama", time=dates)
+    trained = Untrained(log_store(log, tmp_path / "s"), lambda data: Reading(data, dict))
+    times = ["1970-01-01 00:00:01.5", "1970-01-01 00:00:02"]
+    trained.predict(events(film=["100.0", "101"], genre=["DRAMA", " drama"], time=times))
+    seen = {name: values[0, :2].tolist() for name, values in trained.model.values.items()}
+    assert (seen["film"], seen["genre"], seen["time"]) == ([1, 2], [1, 1], [1, 2])
+    assert not trained.job.findings.warnings
+    del trained.data.content["categories"]  # as in an earlier release's store
+    trained.predict(events(genre=["DRAMA", "Drama"], time=times))
+    assert trained.model.values["genre"][0, :2].tolist() == [0, 1]
+
+
+class Fields(torch.nn.Module):
+    """Answers with each item's `x`, and keeps the names of its fields."""
+
+    def __init__(self, data):
+        super().__init__()
+
+    def forward(self, batch):
+        self.names = list(batch.transformed_features)
+        return batch.transformed_features["x"]
+
+
+def test_new_items_are_neither_split_nor_judged_by_their_ids(tmp_path):
+    rows = pd.DataFrame({"id": ["a", "b"], "x": [1e9 + 0.25, 1e9], "split": ["train", "test"]})
+    data = ingest({"kind": "items", "data_folder": rows, "item_id_field": "id"}, tmp_path / "s")
+    trained = Untrained(data, Fields)
+    for request in (rows.assign(id=["NULL", "b"]), rows.drop(columns="split")):
+        assert trained.predict(request, top_k=None)["id"].tolist() == request["id"].tolist()
+        assert trained.model.names == ["x"]

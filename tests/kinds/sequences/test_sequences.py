@@ -242,7 +242,7 @@ def test_text_ids_that_appear_late_get_a_saved_map(make, tmp_path):
         ["10", "9", None, None],
         ["B07", "9", "007", None],
     ]
-    assert (batch["users"][0], batch["users"][-1], ids[:2]) == ("0", "u", [None, None])
+    assert (batch["users"][0], batch["users"][-1], ids[:2]) == ("0", "u7", [None, None])
 
 
 @pytest.mark.parametrize("names", ["train validation test", "training evaluation testing"])
