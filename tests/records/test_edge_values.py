@@ -230,3 +230,16 @@ def test_init_writes_a_config_that_keeps_the_splits(form, tmp_path):
     data = from_init(tmp_path / "raw", tmp_path)
     assert (data.splits, data.report["warnings"]) == ({"train": 30, "test": 10}, [])
     assert epoch(data, 8)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("path", "kind", "splits"),
+    [
+        ("UMLS", "relations", {"train": 5216, "val": 652, "test": 661}),
+        ("decagon/bio-decagon-targets.csv", "graph", {"train": 284}),
+    ],
+)
+def test_public_graphs_load_from_the_config_of_init(path, kind, splits, public, tmp_path):
+    data = from_init(public / "graph" / path, tmp_path)
+    assert (data.kind, data.splits) == (kind, splits)

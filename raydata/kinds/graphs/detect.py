@@ -85,7 +85,7 @@ def _from_ends(
     apart = not shared and _are_apart(sources, targets)
     is_bare = preview.columns.keys() - {preview.split_column} == {source, target}
     usual = is_bare and preview.named(USUAL_NAMES["source"]) == source
-    if name_users_and_items(source, target) or (apart and usual):
+    if name_users_and_items(source, target) or (apart and (usual or _is_many_to_many(preview))):
         why = "no id is in both columns" if apart else "by the columns' names"
         sides = _TWO_SIDES
         if preview.has_header and all(map(_TYPE_NAME.fullmatch, (source, target))):
@@ -117,6 +117,16 @@ def _may_be_pairs(preview: Preview, names: list[str]) -> bool:
     if dialect and dialect.delimiter == SPACES and not preview.has_header:
         return True
     return min(map(preview.distinct, names)) > 20
+
+
+def _is_many_to_many(preview: Preview) -> bool:
+    """Whether the values of two columns repeat and their pairs do not, unlike a table's samples."""
+    if len(preview.columns) != 2 or preview.target:
+        return False
+    if max(map(preview.distinct, preview.columns)) > 0.5 * preview.rows:
+        return False
+    pairs = zip(*(column.to_pylist() for column in preview.columns.values()), strict=True)
+    return len(set(pairs)) == preview.rows
 
 
 def _are_apart(sources: pa.Array, targets: pa.Array) -> bool:
