@@ -18,6 +18,8 @@ PIXELS = ("batch.video", "batch.obs.a", "batch.obs.b", "image", "img")
 CORRECTED = {
     ("229d825", "graph-edges"): ("batch.input_id", "batch.batch_size", "batch.edge_label_index")
 }
+#: Releases parted edges from their mirrors here, so a new ingest has the same rows in other splits.
+RESPLIT = {"relations"}
 
 
 @pytest.fixture(scope="module")
@@ -88,7 +90,12 @@ def test_released_states_of_datasets_and_of_mixes_in_memory_resume(release, name
 def test_a_new_ingest_has_the_same_content_id_and_released_states_resume(
     release, name, folder, here, content_ids
 ):
+    released = raydata.open(here / "stores" / name).splits
     data = ingest(here / f"sources/{name}.yaml", here / folder / name)
+    if name in RESPLIT:
+        assert data.manifest["content_id"] != content_ids[release, name]
+        assert (sum(data.splits.values()), raydata.verify(data.uri)) == (sum(released.values()), [])
+        return
     assert data.manifest["content_id"] == content_ids[release, name]
     assert_replays(data, release, name)
     assert raydata.verify(data.uri) == []
