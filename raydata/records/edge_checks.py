@@ -182,7 +182,7 @@ def with_split_column(files: Sequence[File], roles: Roles, *, of_folders: bool) 
 def _few_values(files: Sequence[File], roles: Roles, names: list[str]) -> dict[str, set[object]]:
     """Distinct values of some columns. Reading goes on only while one has just a split's name."""
     values: dict[str, set[object]] = {name: set() for name in names}
-    options = ReadOptions(options=roles.text, only=tuple(names))
+    options = ReadOptions(options=roles.text, only=tuple(names), unused=tuple(names))
     for file in files:
         data = first_file([file], roles)
         for name in values.keys() & data.partitions.keys():

@@ -99,6 +99,30 @@ def test_a_class_keeps_its_number_when_another_spelling_becomes_the_commonest(tm
         assert (data.classes, data.head(6)["y"].to_pylist()[1:]) == (["ant", "cat"], ["cat"] * 5)
 
 
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_numbers_with_some_text_never_become_classes(suffix, tmp_path):
+    labels = {"y": ["1.5", "2.5", "3.5", "unknown", "5.5", "6.5"]}
+    with pytest.raises(raydata.InputError, match="unknown"):
+        with_nodes(tmp_path, labels, {"label_column": "y"}, suffix)
+    entry = {"label_column": "y", "text": {"na_values": ["unknown"], "types": {"y": "float"}}}
+    data = with_nodes(tmp_path, labels, entry, suffix)
+    assert data.head(6)["y"].to_pylist() == [1.5, 2.5, 3.5, 5.5, 6.5]
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_a_negative_label_of_a_node_is_a_question(suffix, tmp_path):
+    labels = {"y": [1, -1, 1, -1, 0, 1]}
+
+    def read(**text):
+        return with_nodes(tmp_path, labels, {"label_column": "y", "text": text}, suffix)
+
+    with pytest.raises(raydata.InputError, match="the label -1 may be a class"):
+        read()
+    assert read(types={"y": "text"}).classes == ["-1", "0", "1"]
+    assert read(types={"y": "float"}).part(0).y.tolist() == labels["y"]
+    assert read(na_values=["-1"]).head(6)["id"].to_pylist() == [0, 2, 4, 5]
+
+
 def test_a_missing_rating_is_not_minus_one_and_no_seed(tmp_path):
     path = write(tmp_path / "e.csv", "source,target,stars\n0,1,-1\n1,2,\n2,0,4\n")
     data = graph(tmp_path, {"path": path, "label_column": "stars"}, seed_type="edges")
@@ -137,6 +161,16 @@ def test_a_feature_that_float32_would_blur_is_centred(tmp_path):
     assert "'at' less 1700000000" in data.report["guesses"][-1]
     as_it_is = with_nodes(tmp_path, columns, entry, allow_rounding=True)
     assert np.array_equal(as_it_is.part(0).x, wanted.astype(np.float32))
+
+
+def test_quotes_in_a_tsv_of_triples_are_letters(tmp_path):
+    rows = [(f"song{n}", "by", f"band{n % 3}") for n in range(12)]
+    rows[2:2] = [('"Heroes', "by", "band0"), ("a", "by", "band1"), ("b", "by", "band1")]
+    rows.insert(5, ('Single 12"', "by", "band2"))
+    path = write(tmp_path / "kg.tsv", "".join("\t".join(row) + "\n" for row in rows))
+    assert facts(ingest({"kind": "relations", "triples": path}, tmp_path / "r")) == set(rows)
+    data = graph(tmp_path, {"path": path, "target_column": 2, "drop_columns": 1})
+    assert data.report["counts"]["edges"] == len(rows)
 
 
 def karate_club():

@@ -90,6 +90,7 @@ def relations(tmp_path_factory):
     pd.DataFrame(triples, columns=["h", "r", "t"]).to_csv(folder / "kg.csv", index=False)
     data = {"kind": "relations", "triples": folder / "kg.csv"}
     data |= {"head_column": "h", "relation_column": "r", "tail_column": "t"}
+    data["text"] = {"types": {"h": "text", "t": "text"}}
     return train(data, folder, "RelationalModel", dim=4)
 
 
