@@ -14,8 +14,9 @@ from raydata.formats.arrays import MATRIX_COLUMNS, read_shape
 from raydata.formats.columns import TEXT
 from raydata.formats.delimited import read_rows
 from raydata.formats.files import columns_of, read_here
-from raydata.formats.options import ReadOptions, bare_name, match_column
+from raydata.formats.options import ReadOptions, match_column
 from raydata.records.filters import RowFilter
+from raydata.records.names import names_a_time
 from raydata.records.roles import Roles, first_file, usable_columns
 from raydata.records.splits import (
     MOST_SPLIT_VALUES,
@@ -35,9 +36,6 @@ _ITEMS = re.compile(
     r"(?i)item|movie|product|(?<!face)book|artist|song|track|business|asin|^i(id)?$"
 )
 _MASK = re.compile(r"(?i)(is[_ ]?(train|val|valid|test))|((train|val|valid|test)[_ ]?mask)")
-_TIME = re.compile(
-    r"ts|.*timestamp|(event|unix|unixreview|review|rating)?(date|time|datetime)|createdat"
-)
 #: So many nodes are cheap to number, whether or not they have edges.
 _FEW_NODES = 10_000_000
 
@@ -207,7 +205,7 @@ def require_no_unused_times(table: RoleTable, dropped: Sequence[str]) -> None:
     unread = table.unread_columns()
     known = {match_column(name, columns_of(table.first)) for name in dropped}
     for name in unread:
-        if name not in known and _TIME.fullmatch(bare_name(name)):
+        if name not in known and names_a_time(name):
             raise InputError(
                 f"{table.first.uri}: {name!r} seems to hold the edges' times, and no option names "
                 f"it. Set `time_column: {name}` to hold out the latest edges, or list it in "

@@ -18,7 +18,7 @@ from raydata.core.store.chunks import Written
 from raydata.core.store.shards import Shard, Shards
 from raydata.formats.columns import TEXT, array_of, lengths_of, map_values, narrow_ids
 from raydata.kinds.sequences.config import FieldsConfig, SequencesConfig
-from raydata.kinds.sequences.names import names_a_time
+from raydata.records.names import names_a_time
 from raydata.records.value_checks import (
     EXACT_IN_FLOAT32,
     float32_centre,

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from raydata.formats.columns import TEXT, leaf_type
 from raydata.formats.values import DATE_TYPE
 from raydata.kinds.detection import ID_NAME, KEEP_IDS, Evidence, Line, Preview, Proposal, Starter
-from raydata.kinds.sequences.names import names_a_time, names_an_id
+from raydata.records.names import names_a_time, names_an_id
 
 _USER = re.compile(r"(?i)user|customer|session|uid")
 _ITEM = re.compile(r"(?i)item|movie|product|asin|song")

@@ -43,7 +43,6 @@ from raydata.kinds.sequences.counting import (
 from raydata.kinds.sequences.events import EventLog, scatter
 from raydata.kinds.sequences.fields import Fields
 from raydata.kinds.sequences.histories import HistoryRules
-from raydata.kinds.sequences.names import names_an_id
 from raydata.kinds.sequences.numbering import EarlierIds, category_values, id_values
 from raydata.kinds.sequences.splitting import GivenSplits, refuse_split_names
 from raydata.kinds.sequences.writing import (
@@ -51,6 +50,7 @@ from raydata.kinds.sequences.writing import (
     WrittenHistories,
     collected_values,
 )
+from raydata.records.names import names_an_id
 from raydata.records.splits import MOST_SPLIT_VALUES
 from raydata.records.table import RoleTable
 

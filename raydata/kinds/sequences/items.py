@@ -59,7 +59,6 @@ from raydata.kinds.sequences.fields import (
     shifted,
     show_roles,
 )
-from raydata.kinds.sequences.names import names_an_id
 from raydata.kinds.sequences.semantic import JOINED_TEXT, add_semantic_ids, keep_semantic_ids
 from raydata.kinds.sequences.splitting import (
     GivenSplits,
@@ -67,6 +66,7 @@ from raydata.kinds.sequences.splitting import (
     refuse_split_names,
     split_rows,
 )
+from raydata.records.names import names_an_id
 from raydata.records.table import Blocks, RoleTable
 from raydata.records.value_checks import listed, warn_of_idle_options
 from raydata.records.vocabulary import Match, Vocabulary, require_ids

@@ -16,7 +16,7 @@ from raydata.kinds.sequences.config import EventsConfig, SequencesConfig
 from raydata.kinds.sequences.content import SequenceContent
 from raydata.kinds.sequences.fields import Fields, show_roles
 from raydata.kinds.sequences.histories import HistoryRules
-from raydata.kinds.sequences.names import names_a_time, names_an_id, spans_unix_times
+from raydata.records.names import names_a_time, names_an_id, spans_unix_times
 from raydata.records.table import RoleTable
 from raydata.records.value_checks import warn_of_idle_options, warn_of_lookalikes
 from raydata.records.vocabulary import require_ids
