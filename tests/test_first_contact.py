@@ -122,6 +122,47 @@ def test_init_asks_a_question_whose_answer_works(tmp_path):
     assert (data.report["counts"]["nodes"], data.report["counts"]["relations"]) == (31, 2)
 
 
+ROWS = "".join(f"{n / 2},{n % 2}\n" for n in range(40))
+
+
+@pytest.mark.parametrize(
+    ("files", "said", "splits"),
+    [
+        ({"a.csv": f"x,y\n{ROWS}unknown,1\n"}, "'unknown' is not a number", {"train": 41}),
+        ({"a.csv": f"x,y\nkg,flag\n{ROWS}"}, "holds units", {"train": 40}),
+        ({"a.csv": f"x,y\n{ROWS}Total,7\n"}, "totals: true", {"train": 40}),
+        (
+            {"train.csv": f"x,y\n{ROWS}", "test.csv": "x,y\n3,0\n#DIV/0!,1\n"},
+            "#DIV/0!",
+            {"train": 40, "test": 2},
+        ),
+        (
+            {"train.csv": f"x,y\n{ROWS}", "test.csv": "x,y\n99,0\n", "stores.csv": "a\n1\n"},
+            "Only the named splits are read",
+            {"train": 40, "test": 1},
+        ),
+        (
+            {"train.csv": f"x,y\n{ROWS}", "test.csv": "x\n" + "1.5\n" * 99},
+            "test.csv has other columns",
+            {"train": 40},
+        ),
+        (
+            {"log.csv": "user,item,time,stage\n1,5,1,train\n1,6,2,train\n1,7,3,test\n"},
+            "split_column: stage",
+            {"train": 1, "test": 1},
+        ),
+    ],
+    ids=range(7),
+)
+def test_init_settles_doubts_in_the_config_and_says_so(files, said, splits, tmp_path):
+    raw = tmp_path / "raw"
+    raw.mkdir()
+    for name, text in files.items():
+        (raw / name).write_text(text)
+    assert started(raw, tmp_path).splits == splits
+    assert said in (tmp_path / "first.yaml").read_text()
+
+
 def test_init_names_a_rival_kind_and_takes_it_when_told(tmp_path):
     path = tmp_path / "pairs.txt"
     path.write_text(PAIRS + "3 1\n")

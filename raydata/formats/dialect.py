@@ -302,8 +302,7 @@ def _refuse_count_line(first: _Row, width: int, uri: str) -> None:
         raise Unsettled(
             f"{uri}, line {first.line} has one number, and the rows below it have {width} fields. "
             f"If it counts them, set `skip_rows: {first.line}` under `text`, and name the columns "
-            "in their order. OpenKE's files have `columns: [head, tail, relation]`.",
-            {"skip_rows": first.line},
+            "in their order. OpenKE's files have `columns: [head, tail, relation]`."
         )
 
 

@@ -18,8 +18,8 @@ _TOKENIZER = {"tokenizer": "sentence-transformers/all-MiniLM-L6-v2", "max_length
 _HISTORIES = [
     Line("sequence_length", 50, "the newest items are kept"),
     Line("labels", "next_item", "or random_mask, next_k, identity"),
-    Line("split", "leave_one_out", optional=True),
 ]
+_SPLIT_HISTORIES = [*_HISTORIES, Line("split", "leave_one_out", optional=True)]
 
 
 class SequenceStarter(Starter):
@@ -29,7 +29,9 @@ class SequenceStarter(Starter):
         if not whole_numbers or len(set(map(len, lines))) <= 2:
             return None
         user = Line("user_id_field", "user", "the first number on a line")
-        return Proposal(Evidence.LAYOUT, [Line("data_folder", path), user, KEEP_IDS, *_HISTORIES])
+        return Proposal(
+            Evidence.LAYOUT, [Line("data_folder", path), user, KEEP_IDS, *_SPLIT_HISTORIES]
+        )
 
     def from_rows(self, preview: Preview) -> Proposal | None:
         fields = _events(preview) or _lists(preview) or _pairs(preview)
@@ -39,7 +41,8 @@ class SequenceStarter(Starter):
             Line("data_folder", preview.path),
             *fields,
             KEEP_IDS,
-            *_HISTORIES,
+            *(_HISTORIES if preview.has_splits or preview.split_column else _SPLIT_HISTORIES),
+            *_split_lines(preview),
             *preview.text_lines,
         ]
         return Proposal(Evidence.NAMES, lines)
@@ -62,8 +65,19 @@ class ItemStarter(Starter):
         else:
             return None
         tokenizer = Line("tokenizer_config", _TOKENIZER, optional=True)
-        lines = [Line("data_folder", preview.path), item, tokenizer, *preview.text_lines]
+        lines = [
+            Line("data_folder", preview.path),
+            item,
+            tokenizer,
+            *_split_lines(preview),
+            *preview.text_lines,
+        ]
         return Proposal(Evidence.TYPES, lines)
+
+
+def _split_lines(preview: Preview) -> list[Line]:
+    name = preview.split_column
+    return [Line("split_column", name, "it holds the names of splits")] if name else []
 
 
 def _named(preview: Preview, pattern: re.Pattern[str]) -> str | None:

@@ -94,6 +94,7 @@ class Fields:
         self.split_column = splits.column
         if splits.column:
             self._only_compared.append(self.name(splits.column))
+            reading = replace(reading, unused=(splits.column,))
             if reading.only:
                 reading = replace(reading, only=(*reading.only, splits.column))
         return splits, reading
