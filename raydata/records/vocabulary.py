@@ -370,11 +370,10 @@ def is_no_id(ids: pa.Array, text: TextOptions) -> pa.Array:
     """Marks those of a column's distinct ids that stand for a missing value, such as `NULL`."""
     if ids.type != TEXT:
         return pa.array(np.zeros(len(ids), bool))
-    if text.na_values is not None:
-        return pc.is_in(ids, pa.array(["", *text.na_values], TEXT))
     words = MISSING | {"None", "Null"}
     if pc.match_substring_regex(ids, "^[A-Z]{2}$").true_count > 1:  # beside DE, NA is Namibia
         words -= {"NA"}
+    words |= set(text.na_values or ())
     is_error = pc.match_substring_regex(ids, _FORMULA_ERROR).fill_null(False)
     return pc.or_(pc.is_in(ids, pa.array(sorted(words), TEXT)), is_error)
 
