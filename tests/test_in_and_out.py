@@ -56,6 +56,32 @@ def test_ray_data_writes_a_dataset_into_the_store_by_itself(cluster, tmp_path, m
         ingest({"kind": "table", "target": "y", "path": ray.data.range(0)}, tmp_path / "store")
 
 
+@pytest.mark.slow
+def test_iceberg_and_lance_give_their_current_rows_through_ray_data(cluster, tmp_path):
+    import lance
+    import ray.data
+    from pyiceberg.catalog import load_catalog
+
+    rows = pa.table(FRAME).replace_schema_metadata()
+    lance.write_dataset(rows, tmp_path / "lance").delete("a >= 40")
+    settings = {"name": "shop", "type": "sql", "uri": f"sqlite:///{tmp_path}/catalog.db"}
+    settings["warehouse"] = (tmp_path / "iceberg").as_uri()
+    catalog = load_catalog(**settings)
+    catalog.create_namespace("shop")
+    table = catalog.create_table("shop.sales", rows.schema)
+    table.append(rows)
+    table.delete("a >= 40")
+    config = {"kind": "table", "target": "y"}
+    for dataset in (
+        ray.data.read_lance(str(tmp_path / "lance")),
+        ray.data.read_iceberg(table_identifier="shop.sales", catalog_kwargs=settings),
+    ):
+        data = ingest(config | {"path": dataset}, tmp_path / "store")
+        assert data.head(50)["a"].to_pylist() == list(range(40))
+    with pytest.raises(raydata.InputError, match="is an Iceberg table"):
+        ingest(config | {"path": tmp_path / "iceberg"}, tmp_path / "store")
+
+
 def test_an_index_is_a_column_if_it_has_a_name(tmp_path):
     config = {"kind": "table", "target": "y"}
     assert "a" in ingest(config | {"path": FRAME.set_index("a")}, tmp_path).feature_names

@@ -75,7 +75,7 @@ class TextOptions(Config):
     totals: bool | None = None
     """Whether a last row that starts with `Total` is left out. By default its sums decide."""
     sheet: str | None = None
-    """Which sheet of a workbook to read, if several hold something."""
+    """Which sheet of a workbook to read, if several hold a table."""
     encoding: Annotated[str, AfterValidator(_encoding)] | None = None
     """A Python codec name. Bytes that are not valid in it are an error."""
     decimal: Literal[".", ","] | None = None

@@ -13,7 +13,7 @@ from raydata.formats.values import DATE_TYPE, MISSING, TypeEvidence, as_yaml, lo
 
 _SAMPLE_ROWS = 32
 #: With more different fractions than this, a column of text is hardly one of categories.
-_MOST_FRACTIONS = 20
+_MOST_FRACTIONS = 10
 _TYPES = {"integer": pa.int64(), "float": pa.float64(), "date": DATE_TYPE}
 
 
@@ -25,8 +25,7 @@ def apply_options(table: pa.Table, request: ReadOptions, uri: str) -> pa.Table:
     options = request.options
     names = table.column_names
     given = {match_column(name, names): kind for name, kind in options.types.items()}
-    texts = [field.name for field in table.schema if field.type == TEXT]
-    if texts:
+    if TEXT in table.schema.types:
         declared = request.declared(names)
         for name in request.keep(names):
             if name not in declared and table.schema.field(name).type == TEXT:

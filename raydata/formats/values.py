@@ -26,7 +26,8 @@ _MOST_WORDS = 8
 #: With fewer different numbers, a column such as 0, 1, 2, 3+ may well be one of categories.
 _MANY_NUMBERS = 10
 
-_UNITS = "[$€£¥%]"
+_SIGNS = "$€£¥%"
+_UNITS = f"[{_SIGNS}]"
 _GAPS = "['\u2019 \u00a0\u202f]"
 
 
@@ -228,7 +229,7 @@ class TypeEvidence:
     def of_numbers(cls, values: pa.Array) -> "TypeEvidence":
         """Of values that are known to be plain numbers."""
         sample = set(values[:64].to_pylist())
-        units = _units(pa.array(sorted(sample), pa.string()))
+        units = _units(sorted(sample)[-1:])
         return cls(
             values=len(values), numbers=len(values), different_numbers=len(sample), units=units
         )
@@ -239,8 +240,13 @@ class TypeEvidence:
         is_numeric = _matches(distinct, _LIKE_A_NUMBER)
         numbers = distinct.filter(is_numeric)
         others = distinct.filter(pc.invert(is_numeric))
-        dates = others.filter(_matches(others, _LIKE_A_DATE))
         words = others[:64].to_pylist()
+        examples = numbers[:8].to_pylist()
+        if len(numbers) > 8 and _matches(numbers, _UNITS).true_count:
+            patterns = [*map(re.escape, _SIGNS), rf"^[^{_SIGNS}]*[1-9][^{_SIGNS}]*$"]
+            examples += filter(
+                None, (_first(numbers, _matches(numbers, sign)) for sign in patterns)
+            )
 
         def count(some: pa.Array) -> int:
             if len(some) in (0, len(distinct)):
@@ -254,8 +260,8 @@ class TypeEvidence:
             words=words[:_MOST_WORDS],
             surplus_of_codes=sum(1 if _CODE.fullmatch(word) else -1 for word in words),
             abbreviated=any(map(_ABBREVIATION.fullmatch, words)),
-            units=_units(numbers),
-            dates=count(dates),
+            units=_units(examples),
+            dates=count(others.filter(_matches(others, _LIKE_A_DATE))) if words else 0,
         )
 
     def observe(self, values: pa.Array, options: TextOptions, declared: ColumnType | None) -> None:
@@ -269,13 +275,16 @@ class TypeEvidence:
         if settled and declared is None and options.na_values is None and _plain_floats(values):
             self.add(TypeEvidence.of_numbers(values))
             return
-        marks = pa.array(sorted(_missing_marks("integer", options)))
-        is_missing = pc.is_in(values, marks)
-        absent = pc.unique(values.filter(is_missing)).to_pylist()
-        self.add(
-            TypeEvidence(perhaps_classes=[mark for mark in absent if mark in _PERHAPS_CLASSES])
+        is_missing = pc.is_in(
+            values, pa.array(sorted(_missing_marks("integer", options)), pa.string())
         )
-        values = values.filter(pc.invert(is_missing)).drop_null()
+        if is_missing.true_count:
+            marks = pc.unique(values.filter(is_missing)).to_pylist()
+            self.add(
+                TypeEvidence(perhaps_classes=[mark for mark in marks if mark in _PERHAPS_CLASSES])
+            )
+            values = values.filter(pc.invert(is_missing))
+        values = values.drop_null() if values.null_count else values
         distinct = pc.unique(values)
         self.add(TypeEvidence.of_texts(values, distinct))
         readings = {}
@@ -295,16 +304,14 @@ class TypeEvidence:
                     self.disputed.setdefault(option, value)
 
 
-def _units(numbers: pa.Array) -> dict[str, str]:
-    """Zero is the same in any unit."""
-    numbers = numbers.filter(_matches(numbers, "[1-9]"))
-    has_unit = _matches(numbers, _UNITS)
-    examples = {"": _first(numbers, pc.invert(has_unit))}
-    if has_unit.true_count:
-        examples |= {
-            unit: _first(numbers, pc.match_substring(numbers, unit)) for unit in _UNITS[1:-1]
-        }
-    return {unit: number for unit, number in examples.items() if number is not None}
+def _units(numbers: list[str]) -> dict[str, str]:
+    """The first number with each sign. A bare zero is the same in any unit."""
+    units: dict[str, str] = {}
+    for number in numbers:
+        sign = next((sign for sign in _SIGNS if sign in number), "")
+        if sign or number.strip("0.,+-"):
+            units.setdefault(sign, number)
+    return units
 
 
 def _first(values: pa.Array, mask: pa.Array) -> str | None:

@@ -41,7 +41,7 @@ def is_workbook(reader: Reader) -> bool:
 
 
 def read_sheet(uri: str, name: str | None) -> Sheet:
-    """The sheet of that name, or else the only visible one that holds something."""
+    """The sheet of that name, or else the only visible one that holds a table."""
     return _read_sheet(storage.require(uri), name)
 
 
@@ -99,13 +99,14 @@ def _column_number(letters: bytes) -> int:
 def _only_sheet(workbook: "CalamineWorkbook", uri: str) -> str:
     from python_calamine import SheetTypeEnum, SheetVisibleEnum
 
-    filled = [
-        sheet.name
+    sheets = [
+        workbook.get_sheet_by_name(sheet.name)
         for sheet in workbook.sheets_metadata
-        if sheet.typ == SheetTypeEnum.WorkSheet
-        and sheet.visible == SheetVisibleEnum.Visible
-        and workbook.get_sheet_by_name(sheet.name).start
+        if sheet.typ == SheetTypeEnum.WorkSheet and sheet.visible == SheetVisibleEnum.Visible
     ]
+    # Beside a table, a sheet of one column holds notes.
+    tables = [sheet.name for sheet in sheets if sheet.width > 1]
+    filled = tables or [sheet.name for sheet in sheets if sheet.start]
     if not filled:
         raise InputError(f"{uri} has no rows. Check the path, or leave the file out.")
     if len(filled) > 1:

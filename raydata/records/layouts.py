@@ -23,7 +23,7 @@ from raydata.core.threads import map_in_threads
 from raydata.formats.columns import array_of
 from raydata.formats.delimited import COMMENTS, TOTALS, Oddities, read_rows
 from raydata.formats.dialect import Dialect
-from raydata.formats.files import DataFile, FileRange, cut, detect, whole
+from raydata.formats.files import DataFile, FileRange, columns_of, cut, detect, whole
 from raydata.formats.options import ColumnType, ReadOptions, Unsettled, find_column, match_column
 from raydata.formats.text import TextFile
 from raydata.formats.totals import are_totals, possible_totals
@@ -174,11 +174,19 @@ class FileLayouts:
                 results = list(self._run.each(functools.partial(work, None), plan, here=small))
         return list(zip(itertools.chain(*plan), itertools.chain(*results), strict=True))
 
+    def _warn_of_idle_types(self) -> None:
+        first = next(iter(self.data.values()), None)
+        types = self._options.options.types
+        if types and first and first.has_schema:
+            columns = columns_of(first)
+            for name in (name for name in types if not match_column(name, columns)):
+                self._run.warn(f"`types` names {name!r}, which {first.uri} lacks; remove it")
+
     def _settle_types(self) -> None:
         texts = [data for data in self.data.values() if data.dialect]
         dialects = [data.dialect for data in texts if data.dialect]
         if not texts:
-            return
+            return self._warn_of_idle_types()
         options = self._options
         for name in options.options.types:
             find_column(name, dialects[0].columns, texts[0].uri, "types")

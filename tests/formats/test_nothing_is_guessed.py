@@ -172,9 +172,12 @@ def test_a_row_of_units_is_asked_about(read):
     assert found.column("mass") == proposed(read, content).column("size") == [0, 1, 2, 3]
 
 
-@pytest.mark.parametrize("values", [["$5", "€6"], ["50%", "0.5"], [*range(1, 99), "50%"]])
+@pytest.mark.parametrize(
+    "values",
+    [["$5", "€6"], ["50%", "0.5"], [*range(1, 99), "50%"], [*(f"${n}" for n in range(20)), "€6"]],
+)
 def test_mixed_units_are_refused(read, values):
-    (floats,) = remedies(read, as_column(values), "has another unit", task_bytes=100)
+    (floats,) = remedies(read, as_column(values), "has another unit", task_bytes=200)
     assert read(as_column(values), **floats).column("x")[-1] in (6, 0.5, 50)
 
 
@@ -207,8 +210,14 @@ def test_na_values_and_types_apply_to_every_format(read, write):
     assert read(write([[1.5, math.inf]]), na_values=marks).column("x") == [[1.5, None]]
     assert read(write([7, 8]), types={"x": "text"}).column("x") == ["7", "8"]
     assert read(write(["1 Feb 2024"]), types={"x": "date"}).column("x") == [datetime(2024, 2, 1)]
+    with pytest.raises(InputError, match="numbers as text, such as"):
+        read(write(list(map(str, NUMBERS))))
     with pytest.raises(InputError, match="not all values are integers"):
         read(write([1.5]), types={"x": "integer"})
+
+
+def test_a_type_for_no_column_of_parquet_is_told(read):
+    assert "`types` names 'z'" in read(as_parquet({"x": [1]}), types={"z": "text"}).warnings
 
 
 def test_a_word_among_the_numbers_of_json_may_be_missing(read):

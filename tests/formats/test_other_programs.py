@@ -74,7 +74,12 @@ def test_a_sheet_follows_the_rules_of_text(read):
         ["010", 2.5, date(2024, 2, 1), None, 3],
         ["Total", None, None, None, 5],
     ]
-    found = read({"a.xlsx": as_workbook({"Empty": [], "Sales": rows}), "~$a.xlsx": "a lock"})
+    found = read(
+        {
+            "a.xlsx": as_workbook({"Empty": [], "Notes": [["Prices in euros"]], "Sales": rows}),
+            "~$a.xlsx": "a lock",
+        }
+    )
     assert [list(row.values()) for row in found.rows] == [
         rows[3],
         ["010", 2.5, datetime(2024, 2, 1), None, 3],
