@@ -16,6 +16,7 @@ import raydata
 from raydata.core.store.ingestion import Scan
 from raydata.formats.columns import narrow_ids
 from raydata.kinds.video.inputs import gather
+from raydata.kinds.video.labels import read_labels
 
 #: More than any case has.
 ALL_ROWS = 10_000
@@ -147,14 +148,18 @@ class VideoIndex:
         config = raydata.VideoConfig(
             index_paths=path / "**/*.*",
             path_template="{source}.mp4",
+            label_type="class",
             label_column="target",
             size=(8, 8),
             **options,
         )
         scan = Scan()
         pairs = {}
-        for entry in gather(config, scan).entries:
-            pairs.setdefault(entry.split, []).append((Path(entry.uri).stem, str(entry.label)))
+        entries = gather(config, scan).entries
+        labels = read_labels(entries, config, scan)
+        for row, entry in enumerate(entries):
+            (label,) = labels.classes_of(row) or [None]
+            pairs.setdefault(entry.split, []).append((Path(entry.uri).stem, str(label)))
         return Outcome(pairs, scan.warnings, scan.guesses, tasks_done=0)
 
 

@@ -71,7 +71,7 @@ def files(tmp_path):
     write_files(str(tmp_path))
     (tmp_path / "triples.tsv").rename(tmp_path / "kg.tsv")
     for number in range(3):
-        write_video(tmp_path / f"{number}.mp4")
+        write_video(tmp_path / f"{number}.mp4", seed=number)
     write_episodes(str(tmp_path / "raydata-demo/episodes"), count=8)
     pairs = [(a, (a * a + 3 * b) % 40) for a in range(40) for b in range(30)]
 

@@ -35,7 +35,7 @@ def test_init_recognises_each_kind_and_its_config_works(kind, tmp_path):
 @pytest.mark.parametrize(
     ("path", "kind", "rows"),
     [
-        ("video", "video", 13),
+        ("video", "video", 14),
         ("tabular/titanic_train.csv", "table", 891),
         ("tabular/adult-train.csv", "table", 32561),
         ("interactions/s3rec/Beauty.txt", "sequences", 22363),

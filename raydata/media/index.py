@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from raydata.core.errors import BadSample
+from raydata.core.order.hashing import checksum
 from raydata.media.crops import shown_size
 
 #: FFmpeg's decoder for each of Pillow's formats.
@@ -114,6 +115,11 @@ class FrameIndex:
     def shown_size(self) -> tuple[int, int]:
         """The height and width of the first frame, upright and with square pixels."""
         return shown_size((self.height, self.width), self.pixel_aspect, self.transpose)
+
+    @property
+    def content_key(self) -> str:
+        """The same for recordings that have the same packets."""
+        return checksum(self.packet_checksums.tobytes() + self.packet_sizes.tobytes())
 
     @property
     def holds_images(self) -> bool:

@@ -37,6 +37,8 @@ _SELF_CONTAINED = {"h264", "hevc", "vp8", "vp9", "av1", "mpeg4"}
 # MPEG-4 part 2 is the exception: it has packets of two frames, and of none.
 _TIMED_CONTAINERS = {"mov", "matroska"}
 _FRAMES_TO_CONFIRM = 8
+#: FFmpeg's AVFMT_NOTIMESTAMPS.
+_NO_TIMESTAMPS = 0x80
 _SIGNATURE_BYTES = 2
 
 
@@ -93,7 +95,7 @@ def probe(
             if family.endswith("_pipe") and len(packets) == 1:
                 raise BadSample(f"no video: it is one {family.removesuffix('_pipe').upper()} image")
             facts = _stream_facts(stream)
-            tick = float(stream.time_base or 0)
+            tick = 0.0 if _is_raw(stream) else float(stream.time_base or 0)
             zero = (container.start_time or 0) / av.time_base
         timed = family in _TIMED_CONTAINERS and codec in _SELF_CONTAINED - {"mpeg4"}
         first, order, regular = _frame_order(reader, facts["stream"], packets, timed)
@@ -162,8 +164,11 @@ def probe_images(uri: str, names: str, numbers: range) -> FrameIndex:
     )
 
 
-def glance(uri: str, offset: int = 0, size: int = 0) -> tuple[tuple[int, int], float]:
-    """The size at which a video or an image is shown, and its frame rate, from its start alone."""
+def glance(uri: str, offset: int = 0, size: int = 0) -> tuple[tuple[int, int], float | None]:
+    """The size at which a video is shown, and its frame rate, from its start alone.
+
+    The rate is 0 if it is not known, and None for an image.
+    """
     with open_video(uri, offset, size) as reader, open_container(reader) as opened:
         stream = _choose_stream(opened, None)
         facts = _stream_facts(stream)
@@ -171,7 +176,7 @@ def glance(uri: str, offset: int = 0, size: int = 0) -> tuple[tuple[int, int], f
         if frame is None:
             raise BadSample("damaged: no frame can be decoded")
         turned = (orientation_of(frame) or Orientation()).transpose
-        rate = 0 if opened.format.name.endswith("_pipe") else facts["fps"]
+        rate = None if opened.format.name.endswith("_pipe") else facts["fps"]
         return shown_size((frame.height, frame.width), facts["pixel_aspect"], turned), rate
 
 
@@ -180,11 +185,11 @@ def _frame_times(
 ) -> np.ndarray:
     """Seconds from the start of the file, as a player counts them."""
     shown = np.array([packets[number].pts for number in order], np.float64) * tick
-    if np.isfinite(shown).all() and (np.diff(shown) > 0).all():
+    if tick and np.isfinite(shown).all() and (np.diff(shown) > 0).all():
         return shown - zero
     # AVI has times only for decoding. They still show where frames were dropped.
     decoded = np.array([packets[number].dts for number in np.sort(order)], np.float64) * tick
-    if np.isfinite(decoded).all() and (np.diff(decoded) > 0).all():
+    if tick and np.isfinite(decoded).all() and (np.diff(decoded) > 0).all():
         return decoded - decoded[0]
     return np.arange(len(order)) / fps if fps else np.zeros(0)
 
@@ -308,8 +313,14 @@ def _decode(
     return first, numbers  # type: ignore[return-value]
 
 
+def _is_raw(stream: av.VideoStream) -> bool:
+    """Without a container there are no timestamps, and FFmpeg makes up 25 for each second."""
+    return bool(stream.container.format.flags & _NO_TIMESTAMPS)
+
+
 def _stream_facts(stream: av.VideoStream) -> _StreamFacts:
     codec = stream.codec_context
+    rate = codec.framerate if _is_raw(stream) else stream.average_rate or stream.guessed_rate
     try:
         tag = codec.codec_tag
     except UnicodeError:
@@ -322,7 +333,7 @@ def _stream_facts(stream: av.VideoStream) -> _StreamFacts:
         "reorder_depth": codec.reorder_depth,
         "pixel_aspect": float(stream.sample_aspect_ratio or 1),
         "coded_aspect": float(codec.sample_aspect_ratio or 1),
-        "fps": float(stream.average_rate or stream.guessed_rate or 0),
+        "fps": float(rate or 0),
     }
 
 

@@ -1,25 +1,27 @@
 """What has one index of frames: a file, a folder of numbered images, or a member of a tar."""
 
+import contextlib
 import io
 import itertools
+import math
 import posixpath
 import re
 import tarfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from raydata.core.cluster.isolation import Sandbox
 from raydata.core.errors import BadSample, InputError
-from raydata.core.io import storage, uris
+from raydata.core.io import roots, storage, uris
 from raydata.core.io.storage import File, Reader
 from raydata.core.order.hashing import hash_text
-from raydata.formats.streams import detect_compression
+from raydata.formats.streams import detect_compression, read_blocks
 from raydata.media.index import FrameIndex
 
 _IMAGE = re.compile(r"(?i)[^.].*\.(jpe?g|png|webp|bmp|tiff?)")
 _DIGITS = re.compile(r"\d{1,18}", re.ASCII)
-_TAR = re.compile(r"(?i)\.(tar(\.\w{2,4})?|tgz)(\?\w[\w-]*=.*)?$")
-_MEMBER = re.compile(r"(?is)(.+?\.tar)/(.+)")
+_TAR = re.compile(r"(?i)\.(tar(\.(gz|bz2|xz|zstd?|lz4))?|tgz)(\?\w[\w-]*=.*)?$")
+_MEMBER = re.compile(r"(?is)(.+?\.(?:tar(?:\.(?:gz|bz2|xz|zstd?|lz4))?|tgz))/(.+)")
 #: A video's header usually comes in one read with the small members before it.
 _BUFFER_BYTES = 32 << 10
 #: Of a long name, or of a member's extended attributes.
@@ -46,6 +48,8 @@ class Recording(NamedTuple):
     member: Member | None = None
     #: Its images, if the file stands for a folder.
     series: Series | None = None
+    #: The file's name among the store's shards, if it is a copy that the ingest made.
+    shard: str | None = None
 
     @property
     def size(self) -> int:
@@ -142,17 +146,32 @@ def split_member(path: str) -> tuple[str, str] | None:
     return (scheme + match[1] + query, uris.as_name(match[2], path)) if match else None
 
 
-def list_members(uri: str) -> tuple[dict[str, Member], str | None]:
-    """The whole files in a tar by name, in its order, and what is wrong with the rest of it."""
-    members: dict[str, Member] = {}
+@contextlib.contextmanager
+def plain_tar(uri: str, most_bytes: float = math.inf) -> Iterator[str]:
+    """The tar itself, or if it is compressed, a temporary copy of about so many of its bytes."""
     with Reader(uri) as reader:
         head = reader.read_at(0, tarfile.BLOCKSIZE)
-        compression = None if b"ustar" in head else detect_compression(head)
-        if compression:
-            raise InputError(
-                f"{uri} is compressed with {compression}, so its videos cannot be read in place. "
-                "Decompress it to a plain .tar, which is hardly larger."
-            )
+    compression = None if b"ustar" in head else detect_compression(head)
+    if compression is None:
+        yield uri
+        return
+    with roots.scratch_folder() as folder:
+        path = storage.join(folder, "plain.tar")
+        with open(path, "wb") as file:
+            for block in read_blocks(uri, compression):
+                file.write(block)
+                if file.tell() > most_bytes:
+                    break
+        yield path
+
+
+def list_members(uri: str, plain: str | None = None) -> tuple[dict[str, Member], str | None]:
+    """The whole files in a tar by name, in its order, and what is wrong with the rest of it.
+
+    `plain` is what `plain_tar` gave for it.
+    """
+    members: dict[str, Member] = {}
+    with Reader(plain or uri) as reader:
         end = 0
         try:
             stream = _Headers(reader, _BUFFER_BYTES)

@@ -20,6 +20,8 @@ CORRECTED = {
 }
 #: Releases parted edges from their mirrors here, so a new ingest has the same rows in other splits.
 RESPLIT = {"relations"}
+#: What the changelog says to set, for the sources that are refused or read otherwise today.
+UPGRADE_STEPS = {"video-segments": ["on_overlap=keep"]}
 
 
 @pytest.fixture(scope="module")
@@ -74,6 +76,14 @@ def test_a_released_store_opens_and_its_states_resume(release, name, here):
     assert_replays(raydata.open(here / "stores" / name), release, name)
 
 
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_released_store_keeps_the_defaults_of_its_day(release, here, tmp_path):
+    released = raydata.open(here / "stores/video").config
+    assert (released.on_short, released.max_bad_fraction) == ("reject", 0.5)
+    today = raydata.open(ingest(here / "sources/video.yaml", tmp_path).uri).config
+    assert (today.on_short, today.max_bad_fraction) == ("pad", 0.02)
+
+
 @pytest.mark.parametrize(("release", "name"), recorded_names("stores", "heads"))
 def test_a_released_store_shows_the_same_ids_and_labels(release, name, here):
     columns = observe.first_rows(raydata.open(here / "stores" / name))
@@ -91,7 +101,8 @@ def test_a_new_ingest_has_the_same_content_id_and_released_states_resume(
     release, name, folder, here, content_ids
 ):
     released = raydata.open(here / "stores" / name).splits
-    data = ingest(here / f"sources/{name}.yaml", here / folder / name)
+    overrides = UPGRADE_STEPS.get(name, ())
+    data = ingest(here / f"sources/{name}.yaml", here / folder / name, overrides=overrides)
     if name in RESPLIT:
         assert data.manifest["content_id"] != content_ids[release, name]
         assert (sum(data.splits.values()), raydata.verify(data.uri)) == (sum(released.values()), [])
@@ -115,11 +126,3 @@ def test_every_documented_name_argument_key_default_and_flag_is_kept(release, he
         return option in with_defaults and f"`{option.rpartition('.')[2]}`" in changelog
 
     assert [fact for fact in promised if fact not in today and not is_announced(fact)] == []
-
-
-@pytest.mark.parametrize("release", RELEASES)
-def test_a_released_store_keeps_the_defaults_of_its_day(release, here, tmp_path):
-    released = raydata.open(here / "stores/video").config
-    assert (released.on_short, released.max_bad_fraction) == ("reject", 0.5)
-    today = raydata.open(ingest(here / "sources/video.yaml", tmp_path).uri).config
-    assert (today.on_short, today.max_bad_fraction) == ("pad", 0.02)

@@ -199,26 +199,24 @@ for form, write_form in {
 FLOATS = [(source, float(target)) for source, target in RING]
 for spelling in ("{}.0", "{:.18e}", "{}e+00"):
     spelled = [(source, spelling.format(target)) for source, target in RING]
-    # To items it is a feature, and to a video a label.
+    # To items it is a feature.
     CASES[f"whole numbers as {spelling}"] = Case(
         as_csv(spelled),
         Gives(RING),
-        but={"video": Gives(spelled), "items": Gives(FLOATS)},
+        but={"items": Gives(FLOATS)},
     )
 
 for stray in ("n/a", "#DIV/0!", "about 1"):
     pairs = [(1, 2), (2, 3), (3, 4), (4, stray), (5, 1)]
     is_no_id = Refuses(f"line 5, column 'target': {re.escape(repr(stray))}")
     among_numbers = {(*EDGE_KINDS, "sequences"): is_no_id}
-    among_numbers["items"] = Refuses("is not a number")
-    among_text = {}
+    among_numbers["items"] = among_numbers["video"] = Refuses("is not a number")
     if stray == "n/a":  # a missing value, where the column is not one of ids
         among_numbers["items"] = Gives([(1, 2.0), (2, 3.0), (3, 4.0), (4, math.nan), (5, 1.0)])
         among_numbers["video"] = Gives([*pairs[:3], (4, None), (5, 1)])
-        among_text["video"] = among_numbers["video"]
     CASES[f"{stray} among numbers"] = Case(as_csv(pairs), Gives(pairs), but=among_numbers)
     CASES[f"{stray} among text"] = Case(
-        as_csv(pairs), Gives(pairs), {"text": {"types": {"target": "text"}}}, but=among_text
+        as_csv(pairs), Gives(pairs), {"text": {"types": {"target": "text"}}}
     )
 
 CODES = [("100", "200"), ("200", "300"), ("300", "007"), ("007", "100")]
@@ -227,7 +225,11 @@ CASED = [("Ann", "Tea"), ("ann ", "tea"), ("tea", "Ann")]
 ACCENTS = [("zo\xeb", "bo"), ("zoe\u0308", "cy"), ("cy", "zoe\u0308")]
 NO_FOLD_CASE = {"video": Refuses("fold_case: unknown key")}
 CASES |= {
-    "codes with leading zeros": Case(as_csv(CODES), Gives(CODES)),
+    "codes with leading zeros": Case(
+        as_csv(CODES),
+        Gives(CODES),
+        but={"video": Gives([(name, int(label)) for name, label in CODES])},
+    ),
     "ids that Excel has rounded": Case(
         as_csv(ROUNDED),
         Gives(ROUNDED),
@@ -252,6 +254,7 @@ CASES |= {
         but={
             EDGE_KINDS: Gives(CASED, warnings=("'Ann' and 'ann '",)),
             "sequences": Gives(CASED, warnings=("'Ann' and 'ann '", "'Tea' and 'tea'")),
+            "video": Gives([("Ann", "Tea"), ("ann ", "Tea"), ("tea", "Ann")]),  # these are classes
         },
     ),
     "ids in two cases, apart": Case(

@@ -46,6 +46,7 @@ def test_a_video_that_cannot_be_read_is_a_miss(tmp_path):
                 elif name == "dog" and number in (7, 8):
                     path.write_bytes(bytes(5000))
     data = {"kind": "video", "index_paths": tmp_path / "videos", "size": [8, 8], "clip_len": 25}
+    data |= {"max_bad_fraction": 0.5, "on_overlap": "keep"}
     gates = {"min_test_accuracy": 0.9, "min_test_video_f1": 0.3, "max_test_loss": 5}
     options = {"epochs": 1, "global_batch_size": 4, "min_gate_samples": 10, **gates}
     report = sweep(data, tmp_path / "out", {"cat": {"model_class": AlwaysCat}}, **options)

@@ -6,6 +6,7 @@ Such rows become Parquet files in the store, which are then read like any others
 import contextlib
 import functools
 import hashlib
+import re
 import shutil
 import tempfile
 import uuid
@@ -173,6 +174,13 @@ def _save_dataset(store: str, dataset: Any) -> str:
     finally:
         storage.delete_folder(staging)
     return storage.join(folder, "*.parquet")
+
+
+def is_saved_frame(uri: str) -> bool:
+    """Whether a file holds rows that were given in memory."""
+    store, _, name = uri.rpartition(f"/{_FRAMES_FOLDER}/")
+    is_checksum = re.match("[0-9a-f]{32}", name) is not None
+    return is_checksum and storage.stat(storage.join(store, MARKER)) is not None
 
 
 def prune_frames(store: str, sources: Sequence[storage.File]) -> int:

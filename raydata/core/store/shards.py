@@ -134,6 +134,10 @@ class Shards:
         write(self.uri(name), data)
         return Shard(shard=name, bytes=len(data))
 
+    def put_file(self, path: str, suffix: str) -> Shard:
+        """A local file of any size. It is mapped, and not read into memory."""
+        return self.put_bytes(storage.map_file(path), suffix)
+
     def put_json(self, value: object) -> Shard:
         return self.put_bytes(json.dumps(value).encode(), "json")
 

@@ -16,7 +16,12 @@ from raydata.media import cache
 from raydata.media.index import FrameIndex
 from raydata.media.sources import FrameSource
 
-_LABELS = {"class": pa.int64(), "multi": pa.list_(pa.int32()), "number": pa.float32()}
+_LABELS = {
+    "class": pa.int64(),
+    "multi": pa.list_(pa.int32()),
+    "number": pa.float32(),
+    "none": pa.null(),
+}
 
 
 def catalog_schema(label_type: str, kept: dict[str, pa.DataType]) -> pa.Schema:
@@ -32,6 +37,7 @@ def catalog_schema(label_type: str, kept: dict[str, pa.DataType]) -> pa.Schema:
             ("first", pa.int32()),
             ("tar", pa.string()),  # null unless `path` lies in one
             ("shown_size", pa.list_(pa.int32(), 2)),
+            ("copy", pa.string()),  # the shard with its bytes, unless it is read in place
             ("kept", pa.struct(kept.items()) if kept else pa.null()),
         ]
     )
@@ -60,10 +66,12 @@ class VideoContent(TypedDict):
     timing: NotRequired[str]
     #: If some videos could not be read: JSON that lists each one's split, path and label.
     unreadable: NotRequired[Shard]
+    #: Since version 3: the shards with the videos of compressed tars, and of columns of bytes.
+    copies: NotRequired[list[Shard]]
 
 
 class Video(NamedTuple):
-    """A row of a catalog. The defaults stand for the columns that version 1 lacks."""
+    """A row of a catalog. The defaults stand for the columns that earlier versions lack."""
 
     path: str
     label: Any
@@ -74,6 +82,7 @@ class Video(NamedTuple):
     first: int = 0
     tar: str | None = None
     shown_size: tuple[int, int] | None = None
+    copy: str | None = None
     kept: dict[str, Any] | None = None
 
 
@@ -100,8 +109,12 @@ class VideoCatalog:
 
     def source(self, video: Video) -> FrameSource:
         index = self.index(video.shard, video.row)
-        source = FrameSource(video.tar or video.path, index, video.first, video.frames)
+        shards = self._store.shards if video.copy else None
+        source = FrameSource(self.file_of(video), index, video.first, video.frames, shards)
         return source.with_rate(self._store.config.source_fps)
+
+    def file_of(self, video: Video) -> str:
+        return self._store.shards.uri(video.copy) if video.copy else video.tar or video.path
 
     def frames(self, video: Video, clip_index: int, random_bits: int | None) -> np.ndarray:
         """A clip's frames, by their numbers in the file."""

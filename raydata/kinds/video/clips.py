@@ -11,7 +11,7 @@ from raydata.kinds.video.config import VideoConfig
 from raydata.kinds.video.entries import VideoSegment
 from raydata.media.sources import TIME_TOLERANCE, FrameSource
 
-#: An annotation may run on with the sound, or count frames from 1.
+#: How far before its video an annotation may start.
 _SLACK_SECONDS = 0.5
 _SLACK_FRAMES = 1
 NO_TIMES = "no times: its frames have no timestamps; set `source_fps`"
@@ -20,7 +20,7 @@ NO_TIMES = "no times: its frames have no timestamps; set `source_fps`"
 def cut_segment(
     whole: FrameSource, segment: VideoSegment, in_frames: bool
 ) -> tuple[FrameSource, bool]:
-    """The frames that begin within the segment, and whether it reached a little past the video."""
+    """The frames that begin within the segment, and whether it reached past the video."""
     start, end = segment
     if math.isnan(start) or (end is not None and math.isnan(end)):
         raise BadSample("no segment: its start or its end is empty")
@@ -38,11 +38,11 @@ def cut_segment(
     if end is not None and end <= start:
         raise BadSample(f"no segment: {span} does not end after it starts")
     end = length if end is None else end
-    if start < -slack or start >= length or end > length + slack:
+    if start < -slack or start >= length:
         raise BadSample(f"outside: {span} is not within the video's {round(length, 3):.10g} {unit}")
     if in_frames:
         first = max(int(start), 0)
-        stop = min(int(end), whole.count)
+        stop = int(min(end, whole.count))
     else:
         first = whole.frames_before(start)
         stop = whole.frames_before(end)
@@ -54,6 +54,8 @@ def cut_segment(
 
 def shortfall(config: VideoConfig, frames: int, seconds: float | None) -> str | None:
     """How a video falls short of one clip, if it does."""
+    if config.clip_len == 1:
+        return None
     if config.fps and seconds is not None:
         span = (config.clip_len - 1) / config.fps
         if seconds <= span + 2 * TIME_TOLERANCE:
@@ -118,6 +120,6 @@ def frames_by_time(
     if start - frame_start < tick:
         start = frame_start
     offsets = start + np.arange(config.clip_len) * tick
-    if config.on_short == "loop":
+    if config.on_short == "loop" and source.seconds:
         offsets = (offsets + TIME_TOLERANCE) % source.seconds - TIME_TOLERANCE
     return source.frames_at(times[0] + offsets)

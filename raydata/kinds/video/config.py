@@ -57,9 +57,9 @@ class VideoConfig(Config):
     test_index_paths: Locations = ()
     """The same, for `test`."""
     video_root: Location | None = None
-    """Where an index's relative paths start; by default at the index's own folder."""
+    """Where an index's relative paths start; by default its folder, or the working directory."""
     path_column: str | None = None
-    """The column of an index that holds the paths; detected by default."""
+    """The column of an index that holds the paths or the videos' bytes; detected by default."""
     path_template: str | None = None
     """In its place, paths made of columns: `{label}/{id}_{start:06d}.mp4`. `.*` is any suffix."""
     records_key: str | None = None
@@ -73,17 +73,17 @@ class VideoConfig(Config):
     time_unit: Literal["seconds", "milliseconds", "frames"] = "seconds"
     """The unit of those columns. Seconds may be written `HH:MM:SS.ff`. Frames count from 0."""
     source_fps: Rate | None = None
-    """The frame rate of folders of images, which have none of their own."""
+    """The frame rate of folders of images, and of raw streams that state none."""
     label_column: str | None = None
     """The column of an index that holds the labels, by name or position; detected by default."""
-    label_type: Literal["class", "multi", "number"] = "class"
-    """One class for each video, any number of classes, or a quantity."""
+    label_type: Literal["class", "multi", "number", "none"] = "class"
+    """One class for each video, any number of classes, a quantity, or no labels at all."""
     label_separator: Annotated[str, Field(min_length=1)] | None = None
     """What stands between `multi` labels; by default `,`, `;`, `|`, or spaces between integers."""
     keep_columns: Names | dict[str, str] = ()
     """Columns to give in the batch, such as captions: a list, or `{key in the batch: column}`."""
     split_column: str | None = None
-    """The column of an index in `index_paths` that says `train`, `val` or `test`."""
+    """The column of an index that says `train`, `val` or `test`; detected by default."""
     drop_columns: Names = ()
     """Columns of an index that are not needed. Other unused ones get a warning."""
     filter: Conditions = ()
@@ -93,7 +93,7 @@ class VideoConfig(Config):
     classes: Names = ()
     """Class names in the order of their labels; by default the names found, sorted."""
     split_by_name: bool | None = None
-    """Whether names such as `test/` give splits; by default they do where they leave no doubt."""
+    """Whether names such as `test/` give splits. False also passes over a column of them."""
     val_ratio: Ratio = 0
     """The share of `index_paths` that goes to `val`, by a stable hash of the relative path."""
     test_ratio: Ratio = 0
@@ -102,6 +102,8 @@ class VideoConfig(Config):
     """A regular expression. Paths on which it (or its groups) match the same text stay together."""
     split_seed: Seed = 0
     """Another value gives another split."""
+    on_overlap: Literal["refuse", "drop", "keep"] = "refuse"
+    """For frames that are in two given splits. `drop` keeps them in `test`, or else in `val`."""
 
     size: Annotated[Size | None, BATCHES] = None
     """`[height, width]`. Frames are resized to cover it, then cropped at the centre."""
@@ -193,8 +195,10 @@ class VideoConfig(Config):
         for key, rival in (("path_column", "path_template"), ("end_column", "duration_column")):
             if getattr(self, key) and getattr(self, rival):
                 raise ValueError(f"give either `{key}` or `{rival}`")
-        if self.classes and self.label_type == "number":
-            raise ValueError("`label_type: number` has no classes; remove `classes`")
+        if self.classes and self.label_type in ("number", "none"):
+            raise ValueError(f"`label_type: {self.label_type}` has no classes; remove `classes`")
+        if self.label_column and self.label_type == "none":
+            raise ValueError("`label_type: none` reads no labels; remove `label_column`")
         for key, column in self.kept.items():
             if key in _RESERVED_KEYS:
                 raise ValueError(

@@ -1,172 +1,41 @@
-"""How `raydata init` recognises videos, tars and folders of frames, and the options of an index."""
+"""How `raydata init` recognises videos, tars and folders of frames."""
 
 import contextlib
-import itertools
+import functools
+import math
 import posixpath
 import re
 import statistics
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from raydata.core.cluster.isolation import Sandbox
-from raydata.core.errors import AccessDenied, BadSample, InputError
+from raydata.core.config.base import RawConfig
+from raydata.core.errors import AccessDenied, BadSample, InputError, RaydataError
 from raydata.core.findings import Findings
-from raydata.core.io import storage, uris
-from raydata.core.io.storage import File
+from raydata.core.io import storage
 from raydata.core.order.positions import SPLIT_NAMES
-from raydata.formats.options import TextOptions
+from raydata.formats.files import detect_records, read_here
+from raydata.formats.options import ReadOptions, Unsettled
 from raydata.kinds.detection import Evidence, Line, Proposal, Starter
 from raydata.kinds.video.config import VideoConfig
-from raydata.kinds.video.index_files import FrameCounts, RowsUnder, exists, locate, read_index
+from raydata.kinds.video.embedded import find_bytes_column
+from raydata.kinds.video.index_guess import IndexGuess, guess_index
 from raydata.kinds.video.index_table import (
-    LABEL_NAMES,
-    IndexTable,
-    cell_text,
+    VideoQuestion,
     is_video,
-    usual_times,
 )
-from raydata.media.recordings import images_in, is_image, is_tar, list_members, split_member
-from raydata.records.roles import first_match
-from raydata.records.templates import PathTemplate
-
-_ROWS_TRIED = 20
-#: Before the usual names: Something-Something's `label` is a sentence, and its `template` a class.
-_LABELS = ("template", *LABEL_NAMES, "annotations.label", "verb_class", "labels", "tags")
-_CAPTIONS = ("caption", "narration", "sentence", "sentences", "description", "text", "name")
-_PAIRS = ("segment", "timestamps")
-
-
-class _IndexGuess(NamedTuple):
-    options: dict[str, Any]
-    #: Some of the videos that it names, and that exist.
-    videos: list[str]
-
-
-def _guess_index(file: File, nearby: list[str], text: TextOptions) -> _IndexGuess | None:
-    """None unless most rows name something that exists. `nearby` are the URIs of some videos."""
-    base = storage.parent(file.uri)
-    try:
-        table, options = _read(file, base, text)
-    except InputError:
-        return None
-    if not len(table):
-        return None
-    column = table.path_column()
-    direct = [f"{{{column}}}"] if column else []
-    near = [storage.relative(uri, base) for uri in nearby]
-    for template in itertools.chain(direct, _templates(table, near)):
-        if videos := _existing(table, template, base):
-            if template not in direct:
-                options["path_template"] = template
-            return _IndexGuess(_with_roles(table, options, PathTemplate(template).columns), videos)
-    return None
-
-
-def _read(file: File, base: str, text: TextOptions) -> tuple[IndexTable, dict[str, Any]]:
-    def read(**options: Any) -> tuple[IndexTable, dict[str, Any]]:
-        config = VideoConfig(index_paths=(file.uri,), size=(1, 1), text=text, **options)
-        return read_index(file, base, config, Findings())[0], options
-
-    try:
-        return read()
-    except RowsUnder as error:
-        return read(records_key=error.key)
-    except FrameCounts as error:
-        roles = ("start_column", "duration_column", "label_column")[-error.numbers :]
-        return read(time_unit="frames", **{role: at for at, role in enumerate(roles, 1)})
-
-
-def _existing(table: IndexTable, text: str, base: str) -> list[str]:
-    """Only the index's own storage is asked, and no address that a row gives."""
-    try:
-        template = PathTemplate(text)
-        rows = range(0, len(table), len(table) // _ROWS_TRIED + 1)
-        sample = [_texts_of_row(table, row) for row in rows]
-        cells = ([row[name] for name in template.columns] for row in sample)
-        paths = [locate(template.fill(row), base) for row in cells]
-    except (ValueError, KeyError):
-        return []
-    home = uris.split(base)[0]
-    at_home = [path for path in paths if uris.split(path)[0] == home and not uris.is_http(path)]
-    existing = [path for path in at_home if exists(path, base)]
-    return existing if 2 * len(existing) >= len(paths) else []
-
-
-def _texts_of_row(table: IndexTable, row: int) -> dict[str, str]:
-    return {name: cell_text(table.table[name][row].as_py()) for name in table.names}
-
-
-def _templates(table: IndexTable, paths: list[str]) -> Iterator[str]:
-    """For each path, what it is with the cells of its own row taken out."""
-    rows: dict[str, int] = {}
-    for cells in map(table.cells, table.names):
-        rows |= {
-            cell_text(cell): row for row, cell in enumerate(cells) if isinstance(cell, str | int)
-        }
-    for path in paths:
-        name = posixpath.basename(path)
-        marks = re.finditer(r"[\W_]", name)
-        edges = [0, *(at for mark in marks for at in mark.span()), len(name)]
-        parts = {name[start:end] for start, end in itertools.combinations(edges, 2)}
-        known = rows.keys() & (parts | {part.lstrip("0") for part in parts}) - {""}
-        for part in sorted(known, key=lambda part: (-len(part), part))[:3]:
-            yield _template(path, _texts_of_row(table, rows[part]))
-
-
-def _template(path: str, cells: dict[str, str]) -> str:
-    columns: dict[str, str] = {}
-    for name, cell in cells.items():
-        if cell:
-            columns.setdefault(cell, name)
-    longest_first = sorted(columns, key=len, reverse=True)
-    forms = (f"0*{cell}" if cell.isdecimal() else re.escape(cell) for cell in longest_first)
-
-    def field(match: re.Match[str]) -> str:
-        if match[0] in columns:
-            return f"{{{columns[match[0]]}}}"
-        return f"{{{columns.get(match[0].lstrip('0') or '0')}:0{len(match[0])}d}}"
-
-    return re.sub(rf"(?<![^\W_])({'|'.join(forms)})(?![^\W_])", field, path)
-
-
-def _with_roles(table: IndexTable, options: dict[str, Any], in_paths: list[str]) -> dict[str, Any]:
-    """Times that are part of a file's name say where it was cut from, and cut nothing."""
-    if not table.has_header:
-        return options
-    names = [name for name in table.names if name not in table.data.index_columns]
-    free = [name for name in names if name not in in_paths]
-    used = set(in_paths)
-    if pair := next((name for name in free if name.rpartition(".")[2] in _PAIRS), None):
-        options |= {"start_column": f"{pair}.0", "end_column": f"{pair}.1"}
-        used.add(pair)
-    elif times := usual_times(free):
-        options |= {"start_column": times[0], "end_column": times[1]}
-        if "frame" in times[0].lower():
-            options["time_unit"] = "frames"
-        used.update(times)
-    if label := first_match(_LABELS, names):
-        options["label_column"] = label
-        if label_type := _label_type(table, label, bool(pair)):
-            options["label_type"] = label_type
-    split = next((name for name in names if table.holds_splits(name)), None)
-    if split and len(set(table.texts(split))) > 1:
-        options["split_column"] = split
-        used.add(split)
-    if caption := first_match(_CAPTIONS, free):
-        options["keep_columns"] = [caption]
-    unused = [name for name in names if name not in {*used, label, caption}]
-    if unused and len(names) > 2:
-        options["drop_columns"] = unused
-    return options
-
-
-def _label_type(table: IndexTable, name: str, one_for_each_segment: bool) -> str | None:
-    if any(isinstance(cell, list) or cell_text(cell).startswith("[") for cell in table.cells(name)):
-        return None if one_for_each_segment else "multi"
-    with contextlib.suppress(InputError):
-        if any(value % 1 > 0 for value in table.quantities(name)):
-            return "number"
-    return None
+from raydata.kinds.video.inputs import gather
+from raydata.kinds.video.labels import read_labels
+from raydata.media.recordings import (
+    images_in,
+    is_image,
+    is_tar,
+    list_members,
+    plain_tar,
+    series_of,
+    split_member,
+)
+from raydata.records.listing import UnplacedFiles
 
 
 def _videos_near(folder: str) -> list[str]:
@@ -188,14 +57,23 @@ def _videos_near(folder: str) -> list[str]:
 
 
 _INDEX_KEYS = {"train": "index_paths", "val": "val_index_paths", "test": "test_index_paths"}
-_INDEX = re.compile(r"(?i)([^/]+/){0,2}[^/]+\.(txt|csv|tsv|jsonl?|parquet)(\.gz)?")
+_INDEX = re.compile(
+    r"(?i)([^/]+/){0,2}[^/]+\.(txt|csv|tsv|jsonl?|parquet|arrow|feather|xlsx)(\.gz)?"
+)
 _SPLIT_WORD = re.compile(rf"(?i)(?<![a-z])({'|'.join(SPLIT_NAMES)})(list)?(?![a-z])")
 _INDEXES_TRIED = 12
-_VIDEOS_SEEN = 8
+_VIDEOS_SEEN = 16
+_QUESTIONS_ANSWERED = 8
+_TAR_BYTES_SEEN = 64 << 20
+#: UCF101 cut the clips of a group from one recording.
+_GROUP = r"v_(\w+_g\d+)_c\d+"
 _SHORTER_SIDE = 224
 _COMMENTS = {
     "path_template": "from the videos' names",
     "start_column": "each row is a segment",
+    "split_by_name": "folders such as test/ are held out",
+    "group_pattern": "clips of one group stay in one split",
+    "max_bad_fraction": "some of the videos tried are missing or unreadable",
     "keep_columns": "given in the batch",
     "drop_columns": "or move some to keep_columns",
 }
@@ -207,19 +85,23 @@ _OPTIONAL = [
 
 
 class VideoStarter(Starter):
+    #: The source, as the config gives it.
+    _written = ""
+
     def from_names(self, path: str, names: list[str]) -> Proposal | None:
+        self._written = path
         is_one_index = len(names) == 1 and _INDEX.fullmatch(names[0])
         file = storage.stat(self.source) if is_one_index else None
         if file:
-            guess = _guess_index(file, _videos_near(storage.parent(file.uri)), self.text)
+            guess = guess_index(file, _videos_near(storage.parent(file.uri)), self.text)
             return guess and self._proposal({"index_paths": path}, guess)
         root = self.source if storage.is_folder(self.source) else _start_of(self.source, names)
         videos = _videos(root, names)
         if not videos:
-            return None
+            return self._with_bytes(path, root, names)
         indexes = self._indexes(root, names, videos) if root == self.source else {}
         if "train" not in indexes:
-            return self._proposal({"index_paths": path}, _IndexGuess({}, videos))
+            return self._proposal({"index_paths": path}, IndexGuess({}, videos))
         guess = indexes["train"][1]
         paths = {
             _INDEX_KEYS[split]: posixpath.join(path, name)
@@ -229,14 +111,34 @@ class VideoStarter(Starter):
         return self._proposal(paths, guess)
 
     def from_lines(self, path: str, lines: list[list[str]]) -> Proposal | None:
+        self._written = path
         with_video = sum(any(is_video(word.strip('"')) for word in line) for line in lines)
         if with_video <= len(lines) / 2:
             return None
-        return self._proposal({"index_paths": path}, _IndexGuess({}, []))
+        return self._proposal({"index_paths": path}, IndexGuess({}, []))
+
+    def _with_bytes(self, path: str, root: str, names: list[str]) -> Proposal | None:
+        """Files of records that hold the videos themselves."""
+        records = [name for name in names if name.endswith((".parquet", ".arrow"))]
+        file = storage.stat(storage.join(root, records[0])) if records else None
+        if file is None:
+            return None
+        try:
+            data = detect_records(file, ReadOptions(options=self.text))
+            first = data and next(read_here(data, ReadOptions(options=self.text)), None)
+        except InputError:
+            return None
+        config = VideoConfig(index_paths=(file.uri,), size=(1, 1))
+        if first is None or not find_bytes_column(first, config):
+            return None
+        if storage.is_folder(self.source):
+            path = posixpath.join(path, f"**/*{posixpath.splitext(records[0])[1]}")
+        guess = guess_index(file, [], self.text)
+        return guess and self._proposal({"index_paths": path}, guess)
 
     def _indexes(
         self, root: str, names: list[str], videos: list[str]
-    ) -> dict[str, tuple[str, _IndexGuess]]:
+    ) -> dict[str, tuple[str, IndexGuess]]:
         """For each split, the first file that names it and is an index. A lone one is `train`."""
         stems = {name.partition(".")[0] for name in names if is_video(name)}
         # A file with a video's own stem describes that video, unless the stem is a split's name.
@@ -247,19 +149,65 @@ class VideoStarter(Starter):
         nearby = videos[:: len(videos) // 200 + 1]
         guesses = {}
         for name in sorted(files, key=lambda name: (not _split_of(name), name))[:_INDEXES_TRIED]:
-            if guess := _guess_index(storage.require(storage.join(root, name)), nearby, self.text):
+            if guess := guess_index(storage.require(storage.join(root, name)), nearby, self.text):
                 guesses[name] = guess
         if len(guesses) == 1:
             return {"train": guesses.popitem()}
         splits = {_split_of(name): (name, guess) for name, guess in reversed(guesses.items())}
         return {split: index for split, index in splits.items() if split}
 
-    def _proposal(self, paths: dict[str, str], guess: _IndexGuess) -> Proposal:
-        lines = [Line(key, [path]) for key, path in sorted(paths.items())]
+    def _proposal(self, paths: dict[str, str], guess: IndexGuess) -> Proposal:
+        options: dict[str, Any] = {key: [path] for key, path in sorted(paths.items())}
         if text := self.text.model_dump(mode="json", exclude_unset=True):
-            lines.append(Line("text", text))
-        lines += [Line(key, value, _COMMENTS.get(key, "")) for key, value in guess.options.items()]
-        return Proposal(Evidence.LAYOUT, [*lines, *_clip_lines(guess.videos), *_OPTIONAL])
+            options["text"] = text
+        options |= guess.options
+        options |= self._answers(options)
+        if guess.videos and all(re.search(_GROUP, uri) for uri in guess.videos):
+            options.setdefault("group_pattern", _GROUP)
+        glances = _glance_at_some(guess.videos)
+        if bad_share := guess.missing + glances.bad_share:
+            options["max_bad_fraction"] = min(math.floor(10 * bad_share + 1) / 10, 0.9)
+        lines = [Line(key, value, _COMMENTS.get(key, "")) for key, value in options.items()]
+        if options.get("label_type") == "none":
+            lines = [line for line in lines if line.key != "label_type"]
+            comment = "each folder is the frames of one video; photos by class are not read"
+            lines.append(Line("label_type", "none", comment, optional=_are_photos(guess.videos)))
+        return Proposal(Evidence.LAYOUT, [*lines, *_clip_lines(glances), *_OPTIONAL])
+
+    def _answers(self, options: dict[str, Any]) -> dict[str, Any]:
+        """The likeliest answer to each question that an ingest asks before it opens a video."""
+        answers: dict[str, Any] = {}
+        for _ in range(_QUESTIONS_ANSWERED):
+            asked = options | answers
+            try:
+                config = RawConfig(asked | self._absolute(asked) | {"size": (1, 1)}).build(
+                    VideoConfig
+                )
+                read_labels(gather(config).entries, config, Findings())
+            except VideoQuestion as question:
+                answers |= question.options
+            except Unsettled as question:
+                answers["text"] = asked.get("text", {}) | question.text
+            except UnplacedFiles as question:
+                answers["index_paths"] = [question.pattern]
+            except RaydataError:
+                break
+            if options | answers == asked:
+                break
+        return answers
+
+    def _absolute(self, options: dict[str, Any]) -> dict[str, list[str]]:
+        """The config gives the source as `_written`, which starts at the config's own folder."""
+        return {
+            key: [
+                path
+                if storage.absolute(path) == path
+                else self.source + path.removeprefix(self._written)
+                for path in options[key]
+            ]
+            for key in _INDEX_KEYS.values()
+            if key in options
+        }
 
 
 def _split_of(name: str) -> str | None:
@@ -280,31 +228,78 @@ def _videos(root: str, names: list[str]) -> list[str]:
     if videos := [storage.join(root, name) for name in names if is_video(name)]:
         return videos
     if tar := next((storage.join(root, name) for name in names if is_tar(name)), None):
-        with contextlib.suppress(InputError):
-            return [storage.join(tar, name) for name in list_members(tar)[0] if is_video(name)]
+        with contextlib.suppress(InputError), plain_tar(tar, _TAR_BYTES_SEEN) as plain:
+            members, _ = list_members(tar, plain)
+            return [
+                storage.join(tar, name)
+                for name in members
+                if is_video(name) and storage.name(name)[0] != "."
+            ]
     images = [storage.join(root, name) for name in names if is_image(name)]
     if len(images) > max(len(names) / 2, 1):
         return list(dict.fromkeys(map(storage.parent, images)))
     return []
 
 
-def _glance_at(uri: str) -> tuple[str | int, ...]:
-    """The arguments of `glance`."""
+class _Glances(NamedTuple):
+    #: The size and the rate of each video that could be opened.
+    seen: list[tuple[tuple[int, int], float]]
+    bad_share: float
+
+
+def _glance(uri: str, sandbox: Sandbox) -> tuple[tuple[int, int], float | None]:
+    call = functools.partial(sandbox.call, "raydata.media.probe:glance", 30)
     in_tar = split_member(uri)
     if in_tar and storage.stat(in_tar[0]):
         tar, name = in_tar
-        members, _ = list_members(tar)
-        return tar, *members.get(name, ())
-    images = images_in(uri)
-    return (images[0].uri if images else uri,)
+        with plain_tar(tar, _TAR_BYTES_SEEN) as plain:
+            members, _ = list_members(tar, plain)
+            if name not in members:
+                raise InputError(f"{name} is not at the start of {tar}.")
+            size, rate = call(plain, *members[name])
+    elif images := images_in(uri):
+        size, _ = call(images[0].uri)
+        rate = 0
+    else:
+        size, rate = call(uri)
+    return size, rate
 
 
-def _clip_lines(videos: list[str]) -> list[Line]:
+def _glance_at_some(videos: list[str]) -> _Glances:
+    tried = videos[:: len(videos) // _VIDEOS_SEEN + 1]
     seen = []
+    bad = 0
     with contextlib.closing(Sandbox()) as sandbox:
-        for uri in videos[:: len(videos) // _VIDEOS_SEEN + 1]:
-            with contextlib.suppress(BadSample, InputError):
-                seen.append(sandbox.call("raydata.media.probe:glance", 30, *_glance_at(uri)))
+        for uri in tried:
+            try:
+                size, rate = _glance(uri, sandbox)
+            except BadSample:
+                bad += 1
+            except InputError:
+                continue
+            else:
+                bad += rate is None
+                seen += [] if rate is None else [(size, rate)]
+    return _Glances(seen, bad / len(tried) if seen else 0)
+
+
+def _are_photos(folders: list[str]) -> bool:
+    """The frames of a video are a numbered series, and of one size."""
+    with contextlib.closing(Sandbox()) as sandbox:
+        for images in filter(None, map(images_in, folders[:2])):
+            tried = images[:: len(images) // _VIDEOS_SEEN + 1]
+            try:
+                series_of(images)
+                sizes = {_glance(image.uri, sandbox)[0] for image in tried}
+            except BadSample:
+                return True
+            if len(sizes) > 1:
+                return True
+    return False
+
+
+def _clip_lines(glances: _Glances) -> list[Line]:
+    seen = glances.seen
     if not seen:
         size = Line("size", [180, 320], "height and width; a guess, as no video could be opened")
         return [size, Line("clip_len", 16), Line("frame_skip", 2)]
@@ -313,8 +308,8 @@ def _clip_lines(videos: list[str]) -> list[Line]:
     scale = min(_SHORTER_SIDE / min(height, width), 1)
     scaled = [max(2 * round(side * scale / 2), 2) for side in (height, width)]
     lines = [Line("size", scaled, f"height and width; the videos have {height} and {width}")]
-    rates = [rate for _, rate in seen if rate]
-    if not rates:
+    rates = [rate for _, rate in seen]
+    if not all(rates):
         return [*lines, Line("clip_len", 16), Line("frame_skip", 2)]
     rate = statistics.median_low(rates)
     fps = round(rate / max(round(rate / 15), 1), 3)

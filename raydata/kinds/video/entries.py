@@ -16,20 +16,23 @@ from raydata.core.errors import InputError
 from raydata.core.findings import Findings
 from raydata.core.io import secrets, storage
 from raydata.core.io.storage import File
-from raydata.core.order.positions import SPLIT_NAMES, SPLITS
+from raydata.core.order.positions import SPLITS
+from raydata.core.store.shards import Shard
 from raydata.formats.columns import TEXT
 from raydata.kinds.video.config import VideoConfig
 from raydata.kinds.video.index_files import locate
 from raydata.kinds.video.index_table import (
     LABEL_NAMES,
     IndexTable,
+    VideoQuestion,
     column_of,
     is_video,
     usual_times,
 )
+from raydata.media.recordings import Member
 from raydata.records.filters import RowFilter
 from raydata.records.roles import first_match
-from raydata.records.splits import Splits
+from raydata.records.splits import Splits, choose_split_column, holds_split_names, named_splits
 from raydata.records.templates import PathTemplate
 from raydata.records.value_checks import listed
 
@@ -56,6 +59,14 @@ class Entry:
     #: The file at `uri`, or the images in that folder, where a listing has shown them already.
     file: File | None = None
     images: list[File] | None = None
+    #: Its bytes, if the ingest has copied them out of a column.
+    copy: tuple[Shard, Member] | None = None
+    #: The folders that it lies in, but for its split's, if those give the label.
+    folders: Sequence[str] = ()
+    #: The column that gave the label.
+    label_column: str | None = None
+    #: What was hashed to choose its split, if the ratios chose it.
+    group: int | None = None
     #: The row of an index that names it.
     place: str | None = None
     segment: VideoSegment | None = None
@@ -69,6 +80,8 @@ class IndexEntries(NamedTuple):
     entries: list[Entry]
     #: How many rows, or segments of rows, did not pass `filter`.
     filtered_out: int = 0
+    #: Whether a column gave the splits.
+    has_splits: bool = False
 
 
 def entries_of(
@@ -81,11 +94,12 @@ def entries_of(
     # Roles are chosen from all rows, so that a filter never changes what a column means.
     roles = _IndexRoles(table, split, config)
     passed = table.filtered(RowFilter(config.filter))
+    roles.refuse_mixed_splits(passed)
     entries = _EntryReader(passed, roles, base, split, config).entries()
     if entries:
         findings.show_guess(secrets.redact(f"{table.uri}: {roles.describe(passed, entries[0])}"))
         roles.warn_of_unused(passed, findings)
-    return IndexEntries(entries, len(table) - len(passed))
+    return IndexEntries(entries, len(table) - len(passed), "split" in roles.columns)
 
 
 def _with_items(table: IndexTable, config: VideoConfig) -> IndexTable:
@@ -168,14 +182,19 @@ class _IndexRoles:
         self.columns = self._named_roles()
         if "path" not in self.columns and not self.template:
             self.columns = {"path": self._path_column()} | self.columns
-        label = None if config.label_column else self._label_column()
-        if label:
+        seeks_label = not config.label_column and config.label_type != "none"
+        if seeks_label and (usual := first_match(LABEL_NAMES, self._spare())):
+            self.columns["label"] = usual
+        if "split" not in self.columns and (splits := self._split_column()):
+            self.columns["split"] = splits
+        self._refuse_unnamed_times()
+        if seeks_label and "label" not in self.columns and (label := self._only_other_column()):
             self.columns["label"] = label
 
     def _named_roles(self) -> dict[str, str]:
         config = self._config
         table = self._table
-        wanted = {"path": config.path_column, **config.time_columns}
+        wanted = {"path": table.bytes_column or config.path_column, **config.time_columns}
         # Test sets are often published without their labels.
         if self._split != "test" or table.match(config.label_column or ""):
             wanted["label"] = config.label_column
@@ -197,19 +216,67 @@ class _IndexRoles:
         table = self._table
         dropped = map(table.match, self._config.drop_columns)
         taken = {*self.columns.values(), *dropped, *table.data.index_columns}
+        if table.bytes_column:  # the other member of Hugging Face's struct
+            taken.add(f"{table.bytes_column.removesuffix('.bytes')}.path")
         return [name for name in table.names if name not in taken and not table.is_blank(name)]
 
     def _unused(self) -> list[str]:
         used = {*self.in_paths, *self.kept.values()}
         return [name for name in self._spare() if name not in used]
 
-    def _label_column(self) -> str | None:
+    def _split_column(self) -> str | None:
         table = self._table
-        if usual := first_match(LABEL_NAMES, self._spare()):
-            return usual
+        if self._config.split_by_name is False:
+            return None
+        columns = {name: table.few_values(name) for name in self._spare()}
+        otherwise = "name it in `label_column` or `drop_columns`"
+        try:
+            return choose_split_column(columns, table.uri, otherwise)
+        except InputError as error:
+            name = next(name for name in columns if holds_split_names(name, columns[name]))
+            raise VideoQuestion(str(error), {"split_column": name}) from error
+
+    def refuse_mixed_splits(self, rows: IndexTable) -> None:
+        """An index that is given for `val` or `test` is that split, so it must hold only one."""
+        name = self.columns.get("split")
+        if name and self._split != "train" and len(named_splits(rows.few_values(name))) > 1:
+            raise InputError(
+                f"{rows.uri} is given as {self._split}, and its column {name!r} names several "
+                "splits. Name it alone in `index_paths` to split by that column, or list the "
+                "column in `drop_columns` and not in `split_column`."
+            )
+
+    def _refuse_unnamed_times(self) -> None:
+        """A row's label may be true of only a few seconds of its video."""
+        config = self._config
+        unused = self._unused()
+        options = usual_times([*unused, *config.time_columns.values()])
+        named = {f"{role}_column" for role in config.time_columns}
+        if named - {"start_column"}:
+            named |= {"end_column", "duration_column"}
+        lacking = {
+            option: name
+            for option, name in options.items()
+            if option not in named and (name in unused or name.rpartition(".")[0] in unused)
+        }
+        if not lacking:
+            return
+        if "time_unit" in options and not named:
+            lacking["time_unit"] = options["time_unit"]
+        settings = " and ".join(f"`{option}: {name}`" for option, name in lacking.items())
+        raise VideoQuestion(
+            f"{self._table.uri} has columns of times that no option names. If each row is a "
+            f"segment, set {settings}. If not, list them in `drop_columns`, or remove them.",
+            lacking,
+        )
+
+    def _only_other_column(self) -> str | None:
+        table = self._table
         if table.has_header and len(table.names) > 2:
             return None
-        others = [name for name in self._unused() if not table.holds_splits(name)]
+        others = [
+            name for name in self._unused() if not holds_split_names(name, table.few_values(name))
+        ]
         if len(others) > 1:
             raise InputError(
                 f"{table.uri} has no header and {len(table.names)} columns. Set `label_column` "
@@ -231,33 +298,11 @@ class _IndexRoles:
     def warn_of_unused(self, rows: IndexTable, findings: Findings) -> None:
         """`rows` are those that passed the filter."""
         compared = [rows.match(name) for name in self._config.compared_columns]
-        unused = []
-        for name in self._unused():
-            if self._table.holds_splits(name):
-                self._warn_of_split_names(rows, name, findings)
-            elif name not in compared:
-                unused.append(name)
-        if not unused:
-            return
-        remedy = "`label_column` if one holds the labels"
-        times = usual_times(unused)
-        if times and not self._config.time_columns:
-            start, end = times
-            remedy = (
-                f"`start_column: {start}` and `end_column: {end}` if rows are segments, "
-                f"and {remedy}"
-            )
-        findings.warn(
-            f"{rows.uri} has columns that were not used: {listed(unused)}; set {remedy}, and "
-            "list the others in `keep_columns` or `drop_columns`"
-        )
-
-    def _warn_of_split_names(self, rows: IndexTable, name: str, findings: Findings) -> None:
-        if {SPLIT_NAMES[text.lower()] for text in rows.texts(name)} != {self._split}:
+        unused = [name for name in self._unused() if name not in compared]
+        if unused:
             findings.warn(
-                f"the column {name!r} of {rows.uri} names splits, and all its rows were read "
-                f"as {'training' if self._split == 'train' else self._split} data; set "
-                f"`split_column: {name}`, or list it in `drop_columns`"
+                f"{rows.uri} has columns that were not used: {listed(unused)}; set `label_column` "
+                "if one holds the labels, and list the others in `keep_columns` or `drop_columns`"
             )
 
 
@@ -286,6 +331,7 @@ class _EntryReader:
                 name=storage.relative(uri, self._base),
                 split=split,
                 label=label,
+                label_column=self._roles.columns.get("label"),
                 place=table.place(row),
                 segment=segment,
                 kept={key: values[row] for key, values in kept.items()},
@@ -343,7 +389,7 @@ class _EntryReader:
             return [None if cell is None else labels for cell, labels in lists]
         remedy = "Set `label_type: multi`, or `start_column` if each belongs to a segment"
         missing = table.missing
-        return [None if text in missing else text for text in table.texts(name, remedy)]
+        return [None if text.strip() in missing else text for text in table.texts(name, remedy)]
 
     def _segments(self) -> Sequence[VideoSegment | None]:
         table = self._table

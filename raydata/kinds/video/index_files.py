@@ -4,6 +4,7 @@ import contextlib
 import csv
 import errno
 import re
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -21,11 +22,13 @@ from raydata.formats.options import SPACES, ReadOptions, is_position, match_colu
 from raydata.formats.text import TextFile
 from raydata.formats.totals import without_totals
 from raydata.kinds.video.config import VideoConfig
+from raydata.kinds.video.embedded import find_bytes_column
 from raydata.kinds.video.index_table import (
     PATH_NAMES,
     SAMPLE_ROWS,
     VIDEO_SUFFIX,
     IndexTable,
+    VideoQuestion,
     is_video,
     table_from,
 )
@@ -51,36 +54,6 @@ class _ListLine(NamedTuple):
     #: All that follows the path.
     rest: str
     text: str
-
-
-class FrameCounts(InputError):
-    """A list of folders has several numbers on a line. `raydata init` makes options of this."""
-
-    def __init__(self, place: str, numbers: int) -> None:
-        super().__init__(
-            f"{place} has {numbers} numbers after a folder of frames. Name them by position. For "
-            "`folder frames label`, set `duration_column: 1`, `time_unit: frames` and "
-            "`label_column: 2`."
-        )
-        self.place = place
-        self.numbers = numbers
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return FrameCounts, (self.place, self.numbers)
-
-
-class RowsUnder(InputError):
-    """A JSON object has its rows in a member. `raydata init` makes an option of this."""
-
-    def __init__(self, uri: str, key: str) -> None:
-        super().__init__(
-            f"{uri} is one JSON object, with rows under {key!r}. Set `records_key: {key}`."
-        )
-        self.uri = uri
-        self.key = key
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return RowsUnder, (self.uri, self.key)
 
 
 def read_index(
@@ -244,7 +217,7 @@ def _read_list(index: File, lines: list[_ListLine], base: str, config: VideoConf
         rows = [[line.path, *_fields(line.rest)] for line in lines]
     else:
         _refuse_frame_counts(uri, lines[:1], base)
-        if config.label_type != "multi":
+        if config.label_type not in ("multi", "none"):
             _refuse_several_numbers(uri, lines, config)
         rows = [[line.path, line.rest.strip('"')] for line in lines]
     width = max(len(names), len(rows[0]) if rows else 1)
@@ -274,13 +247,15 @@ def _fields(text: str) -> list[str]:
 
 def _refuse_several_numbers(uri: str, lines: list[_ListLine], config: VideoConfig) -> None:
     """They may be a frame count and a label, times, or several labels: nothing says which."""
+    widths = {len(line.rest.split()) for line in lines}
     for line in lines:
         if _SEVERAL_NUMBERS.fullmatch(line.rest) and line.rest not in config.classes:
-            raise InputError(
+            raise VideoQuestion(
                 f"{uri}, line {line.number} has several numbers after the path ({line.rest}), and "
                 "a video has one label. Set `label_column` to its position, counted from 0 at the "
                 "path: -1 is the last, as in `path frames label`. If all are labels, set "
-                "`label_type: multi`."
+                "`label_type: multi`.",
+                {"label_column": -1} if len(widths) == 1 else {"label_type": "multi"},
             )
 
 
@@ -290,15 +265,29 @@ def _refuse_frame_counts(uri: str, lines: list[_ListLine], base: str) -> None:
         folder, _, rest = line.text.partition(" ")
         numbered = _SEVERAL_NUMBERS.fullmatch(rest) and not is_video(folder)
         if numbered and not exists(line.path, base) and exists(folder, base):
-            raise FrameCounts(f"{uri}, line {line.number}", len(rest.split()))
+            numbers = len(rest.split())
+            roles = ("start_column", "duration_column", "label_column")[-numbers:]
+            raise VideoQuestion(
+                f"{uri}, line {line.number} has {numbers} numbers after a folder of frames. Name "
+                "them by position. For `folder frames label`, set `duration_column: 1`, "
+                "`time_unit: frames` and `label_column: 2`.",
+                {"time_unit": "frames"} | {role: at for at, role in enumerate(roles, 1)},
+            )
 
 
 def _read_records(data: DataFile, config: VideoConfig, findings: Findings) -> IndexTable:
     """JSON, JSON Lines, Parquet or TFRecord."""
     options = ReadOptions(options=config.text)
     rows = _rows_of_object(data, config, findings)
+    bytes_column = None
     if rows is None:
-        blocks = list(read_here(data, options))
+        first = next(iter(read_here(data, options)), None)
+        bytes_column = None if first is None else find_bytes_column(first, config)
+        without = (bytes_column,) if bytes_column else ()
+        if first is not None and first.num_columns == len(without):  # the rows must be counted
+            blocks = [pa.table({_KEY: pa.nulls(len(block))}) for block in read_here(data, options)]
+        else:
+            blocks = list(read_here(data, replace(options, without=without)))
     else:
         assert data.text is not None
         blocks = [standardise(table_of(data.text, options, rows), data.uri)]
@@ -308,7 +297,10 @@ def _read_records(data: DataFile, config: VideoConfig, findings: Findings) -> In
     }
     if data.text:
         show_encoding(findings, data.text)
-    return IndexTable(data, pa.table(columns), options=config.text)
+    if bytes_column:
+        paths = [storage.join(data.uri, str(row)) for row in range(len(table))]
+        columns[bytes_column] = pa.array(paths, TEXT)
+    return IndexTable(data, pa.table(columns), options=config.text, bytes_column=bytes_column)
 
 
 def _joined(blocks: list[pa.Table]) -> pa.Table:
@@ -356,7 +348,11 @@ def _rows_of_object(
         return _rows_in(document)
     if holders and ".jsonl" not in data.uri and not any(map(_names_video, document.values())):
         largest = max(holders, key=lambda key: len(document[key]))
-        raise RowsUnder(data.uri, largest)
+        raise VideoQuestion(
+            f"{data.uri} is one JSON object, with rows under {largest!r}. Set "
+            f"`records_key: {largest}`.",
+            {"records_key": largest},
+        )
     return _rows_in(document)
 
 

@@ -4,7 +4,7 @@ import contextlib
 import json
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -13,29 +13,33 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raydata.core.errors import InputError
-from raydata.core.order.positions import SPLIT_NAMES
 from raydata.formats.columns import TEXT, array_of, standardise
-from raydata.formats.options import ColumnType, ReadOptions, TextOptions, match_column
-from raydata.formats.values import MISSING, typed
+from raydata.formats.options import ColumnType, ReadOptions, TextOptions
+from raydata.formats.values import typed
 from raydata.records.filters import RowFilter
 from raydata.records.roles import first_match
+from raydata.records.splits import MOST_SPLIT_VALUES
 from raydata.records.table import Block
 
-VIDEO_SUFFIX = r"\.(?i:mp4|m4v|mov|mkv|webm|avi|mpe?g|m2?ts|ts|flv|wmv|ogv|3gp|mxf|ivf|y4m|gif)"
+VIDEO_SUFFIX = (
+    r"\.(?i:mp4|m4v|mov|qt|mkv|webm|avi|divx|mpe?g|m2v|vob|m2?ts|ts|flv|f4v|wmv|asf|rmvb|ogv|ogm|"
+    r"3gp|3g2|mxf|dv|nut|ivf|y4m|gif|h?26[45]|hevc|obu|mjpe?g)"
+)
 PATH_NAMES = ("path", "video_path", "file_path", "video", "file", "filename", "video_name", "uri")
 LABEL_NAMES = ("label", "class", "class_name", "class_id", "label_id", "category", "target", "tag")
-#: Columns of where a segment starts and ends.
-TIME_NAMES = (
-    ("start", "end"),
-    ("start", "stop"),
-    ("start_time", "end_time"),
-    ("start_timestamp", "stop_timestamp"),
-    ("start_timestamp", "end_timestamp"),
-    ("start_sec", "end_sec"),
-    ("time_start", "time_end"),
-    ("start_frame", "end_frame"),
-    ("start_frame", "stop_frame"),
+#: What the start and the end of a segment are called, in one kind of unit after another.
+_TIME_NAMES = (
+    (("start", "begin"), ("end", "stop")),
+    (("start_time", "time_start", "t_start"), ("end_time", "stop_time", "time_end", "t_end")),
+    (("start_timestamp",), ("stop_timestamp", "end_timestamp")),
+    (("start_sec", "start_seconds", "start_s"), ("end_sec", "stop_sec", "end_seconds", "end_s")),
+    (("start_ms",), ("end_ms", "stop_ms")),
+    (("start_frame", "frame_start"), ("end_frame", "stop_frame", "frame_end")),
 )
+#: Columns that hold both.
+_PAIR_NAMES = ("segment", "timestamps")
+USUAL_TIME_NAMES = (*_PAIR_NAMES, *(name for starts, ends in _TIME_NAMES for name in starts + ends))
+_UNITS = {"start_ms": "milliseconds", "start_frame": "frames"}
 
 _VIDEO = re.compile(rf"{VIDEO_SUFFIX}(\?\w[\w-]*=.*)?$")
 _CLOCK = re.compile(r"(?:(\d+):(?=[0-5]?\d:))?(\d+):([0-5]?\d(?:[.,]\d+)?)", re.ASCII)
@@ -49,14 +53,31 @@ def is_video(path: str) -> bool:
     return _VIDEO.search(path) is not None
 
 
-def usual_times(names: Sequence[str]) -> tuple[str, str] | None:
-    """The columns whose names say that they hold the start and the end of a segment."""
-    for usual_start, usual_end in TIME_NAMES:
-        start = match_column(usual_start, names)
-        end = match_column(usual_end, names)
-        if start and end:
-            return start, end
-    return None
+class VideoQuestion(InputError):
+    """The input may mean several things. `options` are the likeliest answer, for `raydata init`."""
+
+    def __init__(self, message: str, options: Mapping[str, object] | None = None) -> None:
+        super().__init__(message)
+        self.options = dict(options or {})
+
+
+def usual_times(names: Sequence[str]) -> dict[str, str]:
+    """The options that the names of these columns suggest, if they speak of segments."""
+    if pair := next((name for name in names if name.rpartition(".")[2] in _PAIR_NAMES), None):
+        return {"start_column": f"{pair}.0", "end_column": f"{pair}.1"}
+    candidates = []
+    for starts, ends in _TIME_NAMES:
+        columns = {
+            "start_column": first_match(starts, names),
+            "end_column": first_match(ends, names),
+        }
+        if columns["start_column"] and not columns["end_column"]:
+            columns["duration_column"] = first_match(("duration", "length"), names)
+        options = {option: name for option, name in columns.items() if name}
+        if options and (unit := _UNITS.get(starts[0])):
+            options["time_unit"] = unit
+        candidates.append(options)
+    return max(candidates, key=lambda options: len(options.keys() - {"time_unit"}))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +92,8 @@ class IndexTable(Block):
     places: Sequence[str] | None = None
     #: The column of the paths, if no other looks like it.
     default_path: str | None = None
+    #: The column that had the videos' bytes, and has a path within the file for each row instead.
+    bytes_column: str | None = None
 
     def __len__(self) -> int:
         return len(self.table)
@@ -85,9 +108,8 @@ class IndexTable(Block):
 
     @property
     def missing(self) -> frozenset[str]:
-        """The texts that stand for no value."""
-        na_values = self.options.na_values
-        return MISSING if na_values is None else frozenset(("", *na_values))
+        """The texts that stand for no label. What `NA` means depends on all the others."""
+        return frozenset(("", *(self.options.na_values or ())))
 
     def place(self, row: int) -> str:
         return f"{self.uri}, row {row + 1}" if self.places is None else self.places[row]
@@ -115,16 +137,20 @@ class IndexTable(Block):
         """Of a column of lists. A missing one has no members."""
         return np.asarray(pc.list_value_length(self.table[name]).fill_null(0).to_numpy())
 
-    def holds_splits(self, name: str) -> bool:
-        spellings = {cell_text(cell).lower() for cell in self.cells(name)}
-        is_named_so = name.lower() in ("split", "subset")
-        return spellings <= SPLIT_NAMES.keys() and (len(spellings) > 1 or is_named_so)
+    def few_values(self, name: str) -> set[str]:
+        """A column's distinct texts, as far as it takes to tell whether they name splits."""
+        column = self.table[name]
+        if column.type not in (TEXT, pa.string()):
+            return set()
+        return set(pc.unique(column).drop_null()[: MOST_SPLIT_VALUES + 1].to_pylist())
 
     def is_blank(self, name: str) -> bool:
         return all(cell.as_py() in ("", None, []) for cell in self.table[name])
 
     def path_column(self) -> str | None:
         """The column that holds the names of videos, or else one that is called so."""
+        if self.bytes_column:
+            return self.bytes_column
         for name in self.names:
             cells = self.table[name][:SAMPLE_ROWS].to_pylist()
             if any(isinstance(cell, str) and is_video(cell) for cell in cells):

@@ -3,42 +3,32 @@
 import functools
 import importlib.util
 from collections import Counter
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from raydata.core.errors import BadSample, ConfigError
 from raydata.core.findings import Findings
-from raydata.core.io import storage
-from raydata.core.io.storage import File
 from raydata.core.order.hashing import digest
 from raydata.core.order.positions import SPLITS
 from raydata.core.store.base import Built
 from raydata.core.store.ingestion import Ingestion
 from raydata.core.store.shards import Shard, Shards
-from raydata.core.threads import map_in_threads
 from raydata.kinds.video.catalog import Shortest, VideoContent, catalog_schema
 from raydata.kinds.video.clips import NO_TIMES, cut_segment, shortfall
 from raydata.kinds.video.config import VideoConfig
 from raydata.kinds.video.entries import Entry
-from raydata.kinds.video.inputs import gather
+from raydata.kinds.video.inputs import VideoInputs, gather
 from raydata.kinds.video.labels import VideoLabels, kept_columns, read_labels
-from raydata.kinds.video.tars import TarSurvey, survey_tars
+from raydata.kinds.video.locating import Recordings
+from raydata.kinds.video.splitting import Footage, keep_apart
 from raydata.media import cache
 from raydata.media.recordings import (
-    Member,
     Recording,
-    as_one_file,
-    images_in,
-    series_of,
-    split_member,
 )
 from raydata.media.sources import FrameSource, Indexed, RecordingSummary, index_all
 from raydata.records.budget import InputOutcome, check_ingest
 from raydata.records.value_checks import warn_of_idle_options
-
-_MISSING = "missing: there is no such file; check the index, or set video_root"
 
 
 class _UsableVideo(NamedTuple):
@@ -59,7 +49,7 @@ def build(config: VideoConfig, run: Ingestion) -> Built[VideoContent]:
     with run.progress.stage("list"):
         inputs = gather(config, run)
         entries = inputs.entries
-        labels = read_labels(entries, config, run.warn)
+        labels = read_labels(entries, config, run)
         kept = kept_columns(entries, config, run.warn)
         recordings = Recordings(entries, inputs.surveys, config, run)
     run.will_read(list(recordings.sources))
@@ -68,13 +58,13 @@ def build(config: VideoConfig, run: Ingestion) -> Built[VideoContent]:
     usable = vetting.usable(entries)
     for uri, fault in inputs.faults.items():
         run.reject(uri, fault)
-    kept_numbers = {video.number for video in usable}
-    outcomes = [
-        InputOutcome(entry.split, number in kept_numbers, labels.classes_of(number))
-        for number, entry in enumerate(entries)
+    footage = [
+        Footage(entries[video.number], video.indexed, video.first, video.first + video.frames)
+        for video in usable
     ]
-    outcomes += [InputOutcome(split, False) for split in inputs.lost_samples.elements()]
-    check_ingest(run, outcomes, config.max_bad_fraction)
+    overlapping = {usable[place].number for place in keep_apart(footage, config, run)}
+    _check_budget(inputs, labels, {video.number for video in usable}, config, run)
+    usable = [video for video in usable if video.number not in overlapping]
 
     pieces: dict[Recording, list[cache.Piece]] = {}
     cache_report = None
@@ -103,11 +93,17 @@ def build(config: VideoConfig, run: Ingestion) -> Built[VideoContent]:
         content["unreadable"] = run.shards.put_json(
             [(entries[at].split, entries[at].uri, labels.values[at]) for at in vetting.unreadable]
         )
+    if recordings.copies:
+        content["copies"] = list(recordings.copies.values())
     counts: dict[str, int | float] = {"frames": sum(video.frames for video in usable)}
     if config.time_columns:
         counts["files"] = len({video.recording for video in usable})
     if inputs.filtered_out:
         counts["rows_filtered_out"] = inputs.filtered_out
+    if short := sum(bool(shortfall(config, video.frames, video.seconds)) for video in usable):
+        counts["shorter_than_a_clip"] = short
+    if overlapping:
+        counts["overlaps_dropped"] = len(overlapping)
     if cache_report:
         counts["cache_bytes"] = cache_report["bytes"]
     return Built(
@@ -124,6 +120,17 @@ def build(config: VideoConfig, run: Ingestion) -> Built[VideoContent]:
             "cache": cache_report,
         },
     )
+
+
+def _check_budget(
+    inputs: VideoInputs, labels: VideoLabels, usable: set[int], config: VideoConfig, run: Ingestion
+) -> None:
+    outcomes = [
+        InputOutcome(entry.split, number in usable, labels.classes_of(number))
+        for number, entry in enumerate(inputs.entries)
+    ]
+    outcomes += [InputOutcome(split, False) for split in inputs.lost_samples.elements()]
+    check_ingest(run, outcomes, config.max_bad_fraction)
 
 
 class _Catalogs:
@@ -150,7 +157,8 @@ class _Catalogs:
     def add(self, entry: Entry, video: _UsableVideo) -> None:
         label = self._labels.values[video.number]
         kept = {key: column[video.number] for key, column in self._kept.items()}
-        pieces = self._pieces.get(video.recording, [])
+        recording = video.recording
+        pieces = self._pieces.get(recording, [])
         row: dict[str, object] = {
             "path": entry.uri,
             "label": label,
@@ -159,7 +167,8 @@ class _Catalogs:
             "frames": video.frames,
             "cache": cache.as_cell(pieces, video.first, video.frames),
             "first": video.first,
-            "tar": video.recording.file.uri if video.recording.member else None,
+            "tar": recording.file.uri if recording.member and not recording.shard else None,
+            "copy": recording.shard,
             "shown_size": video.summary["shown_size"],
             "kept": kept or None,
         }
@@ -191,7 +200,7 @@ class _Vetting:
 
     def __init__(
         self,
-        recordings: "Recordings",
+        recordings: Recordings,
         indexed: dict[Recording, Indexed],
         config: VideoConfig,
         run: Ingestion,
@@ -218,8 +227,8 @@ class _Vetting:
                 )
         if self._clipped:
             self._run.warn(
-                f"{len(self._clipped):,} segments reach a little past their video and were cut to "
-                f"it, such as {self._clipped[0].place}"
+                f"{len(self._clipped):,} segments reach past their video and were cut to it, "
+                f"such as {self._clipped[0].place}"
             )
         return videos
 
@@ -306,99 +315,8 @@ def _warn_of_options(
         idle["time_unit"] = "no `start_column`, `end_column` or `duration_column` is set"
     if config.label_type != "multi":
         idle["label_separator"] = "`label_type` is not `multi`"
-    if not labels.labelled:
+    if not labels.labelled and config.label_type != "none":
         idle["label_type"] = "no video has a label"
     if config.cache == "none":
         idle["cache_size"] = "no `cache` is set"
     warn_of_idle_options(findings.warn, config, idle)
-
-
-class Recordings:
-    """Finds what each entry names: a file, a member of a tar, or a folder of images."""
-
-    def __init__(
-        self,
-        entries: Sequence[Entry],
-        surveys: dict[File, TarSurvey],
-        config: VideoConfig,
-        run: Ingestion,
-    ) -> None:
-        """`surveys` are those of the tars that have been looked into already."""
-        self._config = config
-        #: By the entries' URIs: the usable recordings, and why the others are not.
-        self.usable: dict[str, Recording] = {}
-        self.problems: dict[str, str] = {}
-        #: The files to watch for changes. Of a folder, only its first image and its last.
-        self.sources: dict[File, None] = {}
-        self._tars: dict[str, File | None] = {file.uri: file for file in surveys}
-        self._in_tars: dict[str, tuple[File, str]] = {}
-
-        distinct = {entry.uri: entry for entry in entries if not entry.problem}
-        remote = [entry for uri, entry in distinct.items() if not storage.is_local(uri)]
-        answers = map_in_threads(self._look, remote, 32, "raydata-videos")
-        looks = {entry.uri: answer for entry, answer in zip(remote, answers, strict=True)}
-        for uri, entry in distinct.items():
-            self._add(uri, looks[uri] if uri in looks else self._look(entry))
-        tars = dict.fromkeys(tar for tar, _ in self._in_tars.values())
-        surveys = surveys | survey_tars([tar for tar in tars if tar not in surveys], config, run)
-        self._add_members(surveys)
-
-    def _look(self, entry: Entry) -> File | list[File] | tuple[File, str]:
-        """A file, the images of a folder, or a tar and a name in it. No images if it is none."""
-        if known := entry.file or entry.images:
-            return known
-        if in_tar := split_member(entry.uri):
-            tar_uri, name = in_tar
-            if tar_uri not in self._tars:
-                self._tars[tar_uri] = storage.stat(tar_uri)
-            if tar := self._tars[tar_uri]:
-                return tar, name
-        return storage.stat(entry.uri) or images_in(entry.uri)
-
-    def _add(self, uri: str, look: File | list[File] | tuple[File, str]) -> None:
-        if isinstance(look, File):
-            self._accept(uri, Recording(look), [look])
-        elif isinstance(look, tuple):
-            self._in_tars[uri] = look
-        elif not look:
-            self.problems[uri] = _MISSING
-        else:
-            try:
-                recording = Recording(as_one_file(uri, look), series=series_of(look))
-            except BadSample as error:
-                self.problems[uri] = str(error)
-            else:
-                self._accept(uri, recording, [look[0], look[-1]])
-
-    def _add_members(self, surveys: dict[File, TarSurvey]) -> None:
-        members = {
-            tar: {name: Member(offset, size) for name, offset, size in survey["members"]}
-            for tar, survey in surveys.items()
-        }
-        self.sources |= dict.fromkeys(surveys)
-        for uri, (tar, name) in self._in_tars.items():
-            if member := members[tar].get(name):
-                self._accept(uri, Recording(tar, member), [])
-            else:
-                fault = surveys[tar]["fault"]
-                self.problems[uri] = f"missing: {storage.name(tar.uri)} has no member {name}"
-                if fault:
-                    self.problems[uri] += f", and is {fault}"
-
-    def _accept(self, uri: str, recording: Recording, sources: list[File]) -> None:
-        if problem := self._size_problem(recording):
-            self.problems[uri] = problem
-        else:
-            self.usable[uri] = recording
-            self.sources |= dict.fromkeys(sources)
-
-    def _size_problem(self, recording: Recording) -> str | None:
-        config = self._config
-        size = recording.size
-        if size == 0:
-            return "empty: it has 0 bytes"
-        if size < config.min_file_bytes:
-            return f"too small: {size:,} bytes, below min_file_bytes={config.min_file_bytes}"
-        if config.max_file_bytes and size > config.max_file_bytes:
-            return f"too large: {size:,} bytes, above max_file_bytes={config.max_file_bytes}"
-        return None

@@ -1,34 +1,42 @@
 """From index files, folders, tars and globs to a list of videos with labels and splits."""
 
-import re
+import os
+import posixpath
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-
-import numpy as np
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from raydata.core.errors import ConfigError, InputError
 from raydata.core.io import storage
 from raydata.core.io.inputs import expand
 from raydata.core.io.storage import File
-from raydata.core.order.hashing import hash_text
 from raydata.core.order.positions import SPLIT_NAMES, SPLITS
+from raydata.core.store.folder import is_saved_frame
 from raydata.core.store.ingestion import Ingestion, Scan
 from raydata.kinds.video.config import VideoConfig
+from raydata.kinds.video.embedded import BytesColumn, copy_videos
 from raydata.kinds.video.entries import Entry, IndexEntries, entries_of
 from raydata.kinds.video.index_files import read_index
-from raydata.kinds.video.index_table import is_video
+from raydata.kinds.video.index_table import VideoQuestion, is_video
+from raydata.kinds.video.splitting import naming_of, split_by_ratio, splits_by_path
 from raydata.kinds.video.tars import TarSurvey, count_lost, survey_tars, tar_entries
-from raydata.media.recordings import is_image, is_tar
-from raydata.records.listing import SplitNaming, other_folders, split_files
-from raydata.records.value_checks import warn_of_idle_options
+from raydata.media.recordings import Member, is_image, is_tar
+from raydata.records.listing import other_folders, split_files
+from raydata.records.value_checks import listed, warn_of_idle_options
 
 _INDEX_OPTIONS = ("video_root", "path_template", "records_key")
 _COLUMN_OPTIONS = (
-    *("path_column", "label_column", "split_column", "drop_columns", "filter"),
+    *("path_column", "label_column", "drop_columns"),
     *("start_column", "end_column", "duration_column"),
 )
-_SPLIT_WORD = re.compile("|".join(SPLIT_NAMES), re.IGNORECASE)
+
+
+class _EmbeddedIndex(NamedTuple):
+    column: BytesColumn
+    entries: list[Entry]
+    #: For each row the name that its video had as a file, if the index says.
+    names: list[str] | None
 
 
 @dataclass
@@ -38,6 +46,7 @@ class VideoInputs:
     #: For each index file, what was detected about its form.
     detected: dict[str, dict[str, object]] = field(default_factory=dict)
     surveys: dict[File, TarSurvey] = field(default_factory=dict)
+    embedded: list[_EmbeddedIndex] = field(default_factory=list)
     filtered_out: int = 0
     #: For each split, about how many samples lay in the parts of tars that cannot be read.
     lost_samples: Counter[str] = field(default_factory=Counter)
@@ -63,15 +72,11 @@ def gather(config: VideoConfig, run: Scan | None = None) -> VideoInputs:
     if not inputs.entries:
         raise _no_videos(inputs, ", ".join(sum(lists, ())))
     if not inputs.index_files:
-        idle = _INDEX_OPTIONS if inputs.surveys else (*_INDEX_OPTIONS, *_COLUMN_OPTIONS)
-        reasons = dict.fromkeys(idle, "`index_paths` names videos and no index file")
-        warn_of_idle_options(run.warn, config, reasons)
-    _split_by_ratio([entry for entry in inputs.entries if entry.split == "train"], config)
-    splits_by_uri = defaultdict(set)
-    for entry in inputs.entries:
-        splits_by_uri[entry.uri].add(entry.split)
-    if leaked := [uri for uri, splits in splits_by_uri.items() if len(splits) > 1]:
-        run.warn(f"{len(leaked):,} videos are in two splits, such as {leaked[0]}")
+        _check_options_without_index(inputs, config, run)
+    _label_by_folder(inputs.entries, config, run)
+    if inputs.embedded and isinstance(run, Ingestion):
+        _copy_embedded(inputs.embedded, config, run)
+    split_by_ratio(inputs.entries, config)
     return inputs
 
 
@@ -90,9 +95,10 @@ def _no_videos(inputs: VideoInputs, paths: str) -> InputError:
 
 
 def _add(inputs: VideoInputs, pattern: str, split: str, config: VideoConfig, run: Scan) -> None:
-    """A folder or a glob means its videos; if it has none, its tars; or else its images."""
+    """A folder or a glob means its videos, or its tars; if it has neither, its images."""
     root, files = expand(pattern)
     if any(is_video(file.uri) for file in files):
+        _refuse_tars_among_videos(root, files, split)
         videos = _only(is_video, "video", files, run)
         inputs.entries += _from_folders(root, videos, split, config, run)
     elif any(is_tar(file.uri) for file in files):
@@ -103,9 +109,10 @@ def _add(inputs: VideoInputs, pattern: str, split: str, config: VideoConfig, run
             folders[storage.parent(image.uri)].append(image)
         start = storage.parent(root) if root in folders and len(folders) == 1 else root
         entries = _from_folders(start, [File(uri, 0, 0) for uri in folders], split, config, run)
-        inputs.entries += [
-            replace(entry, file=None, images=folders[entry.uri]) for entry in entries
-        ]
+        for entry in entries:
+            entry.file = None
+            entry.images = folders[entry.uri]
+        inputs.entries += entries
     elif storage.is_folder(pattern):
         _only(is_video, "video", files, run)
     else:
@@ -120,20 +127,36 @@ def _only(is_wanted: Callable[[str], bool], what: str, files: list[File], run: S
     return [file for file in files if is_wanted(file.uri)]
 
 
-def _naming(config: VideoConfig, *, file_names: bool) -> SplitNaming:
-    made_by = config.splits.held_out
-    if config.val_index_paths:
-        made_by["val"] = "val_index_paths"
-    if config.test_index_paths:
-        made_by["test"] = "test_index_paths"
-    return SplitNaming(by_name=config.split_by_name, file_names=file_names, made_by=made_by)
+def _refuse_tars_among_videos(root: str, files: list[File], split: str) -> None:
+    """They may be the archives that the videos came out of, or hold more."""
+    tar = next((file.uri for file in files if is_tar(file.uri)), None)
+    if tar is None:
+        return
+    suffixes = sorted({posixpath.splitext(file.uri)[1] for file in files if is_video(file.uri)})
+    ending = suffixes[0] if len(suffixes) == 1 else f"{{{','.join(suffixes)}}}"
+    videos = storage.join(root, f"**/*{ending}")
+    option = "index_paths" if split == "train" else f"{split}_index_paths"
+    raise VideoQuestion(
+        f"{root} holds videos and also tars, such as {tar}. Choose with a glob in `{option}`, "
+        f"such as '{videos}', or give one for each to read both.",
+        {option: [videos]},
+    )
+
+
+def _check_options_without_index(inputs: VideoInputs, config: VideoConfig, run: Scan) -> None:
+    reason = "`index_paths` names videos and no index file"
+    for option in () if inputs.surveys else ("filter", "split_column"):
+        if getattr(config, option):
+            raise ConfigError(f"`{option}` needs columns, and {reason}. Remove it, or name one.")
+    idle = _INDEX_OPTIONS if inputs.surveys else (*_INDEX_OPTIONS, *_COLUMN_OPTIONS)
+    warn_of_idle_options(run.warn, config, dict.fromkeys(idle, reason))
 
 
 def _by_split(
     root: str, files: list[File], split: str, config: VideoConfig, run: Scan
 ) -> dict[str, list[File]]:
     if split == "train" and len(files) > 1:
-        return split_files(files, root, run.warn, _naming(config, file_names=True))
+        return split_files(files, root, run.warn, naming_of(config, file_names=True))
     return {split: files}
 
 
@@ -142,103 +165,113 @@ def _add_tars(
 ) -> None:
     # Without a store, the caller only asks which splits and columns there are.
     needs_all = isinstance(run, Ingestion) or config.split_column or config.filter
-    for named_split, tars in _by_split(root, files, split, config, run).items():
+    by_split = _by_split(root, files, split, config, run)
+    for named_split, tars in by_split.items():
         surveys = survey_tars(tars if needs_all else tars[:1], config, run)
         inputs.surveys |= surveys
         inputs.lost_samples[named_split] += count_lost(list(surveys.values()))
-        inputs.add(tar_entries(surveys, root, named_split, config, run))
+        index = tar_entries(surveys, root, named_split, config, run)
+        if by_split.keys() == {"train"}:
+            _split_listed(index, root, config, run)
+        inputs.add(index)
 
 
 def _add_indexes(
     inputs: VideoInputs, root: str, files: list[File], split: str, config: VideoConfig, run: Scan
 ) -> None:
-    for named_split, indexes in _by_split(root, files, split, config, run).items():
+    by_split = _by_split(root, files, split, config, run)
+    for named_split, indexes in by_split.items():
         for file in indexes:
-            base = config.video_root or storage.parent(file.uri)
+            base = config.video_root or _start_of_paths(file.uri)
             table, inputs.detected[file.uri] = read_index(file, base, config, run)
             index = entries_of(table, base, named_split, config, run)
-            if named_split == "train" and not config.split_column:
-                _split_listed(index.entries, file.uri, base, config, run)
+            if table.bytes_column:
+                paths = table.match(f"{table.bytes_column.removesuffix('.bytes')}.path")
+                column = BytesColumn(table.data, table.bytes_column)
+                names = table.texts(paths) if paths else None
+                inputs.embedded.append(_EmbeddedIndex(column, index.entries, names))
+            elif by_split.keys() == {"train"}:
+                _split_listed(index, base, config, run)
             inputs.index_files.append(file)
             inputs.add(index)
 
 
-def _split_listed(
-    entries: list[Entry], uri: str, base: str, config: VideoConfig, run: Scan
-) -> None:
-    """A list may join splits on purpose, so its videos' folders decide only if asked to."""
-    files = [File(entry.uri, 0, 0) for entry in entries]
-    naming = replace(_naming(config, file_names=False), made_by={})
-    named = split_files(files, base, lambda _: None, naming)
-    if config.split_by_name:
-        splits = {file.uri: split for split, members in named.items() for file in members}
-        for entry in entries:
+def _start_of_paths(index: str) -> str:
+    return os.getcwd() if is_saved_frame(index) else storage.parent(index)
+
+
+def _copy_embedded(indexes: list[_EmbeddedIndex], config: VideoConfig, run: Ingestion) -> None:
+    """A video is then known by its name or its checksum, since its row's number may change."""
+    copies = copy_videos([index.column for index in indexes], config, run)
+    for index, copy in zip(indexes, copies, strict=True):
+        for entry in index.entries:
+            row = int(storage.name(entry.uri))
+            offset, size, checksum = copy["videos"][row]
+            entry.copy = copy["shard"], Member(offset, size)
+            entry.name = (index.names and index.names[row]) or checksum
+
+
+def _split_listed(index: IndexEntries, base: str, config: VideoConfig, run: Scan) -> None:
+    """The videos of an index, or of a tar, may lie in the folders of several splits."""
+    if index.has_splits or not index.entries:
+        return
+    # What all have in common, such as a folder outside of `base`, names no split.
+    shared = posixpath.commonprefix([entry.uri for entry in index.entries]).rpartition("/")[0]
+    root = shared if storage.is_local(shared) and shared else base
+    splits = splits_by_path([entry.uri for entry in index.entries], root, config, run, listed=True)
+    if splits:
+        for entry in index.entries:
             entry.split = splits[entry.uri]
-    elif len(named) > 1:
-        run.warn(
-            f"{uri} lists videos in folders for {' and '.join(named)}, and all were read as "
-            f"training data; {naming.remedy}"
-        )
+        run.show_guess(f"{root}: the names in the videos' paths give the splits")
 
 
 def _from_folders(
     root: str, videos: list[File], split: str, config: VideoConfig, run: Scan
 ) -> list[Entry]:
     """root/train/cat/a.mp4 gives a split and a class; root/cat/a.mp4 only a class."""
-    named = _named_splits(root, videos, config, run) if split == "train" else None
-    splits = named or dict.fromkeys(videos, split)
-    tops = {storage.relative(file.uri, root).partition("/")[0].lower() for file in videos}
+    uris = [file.uri for file in videos]
+    named = splits_by_path(uris, root, config, run) if split == "train" else None
+    tops = {storage.relative(uri, root).partition("/")[0].lower() for uri in uris}
     only_this_split = all(SPLIT_NAMES.get(top) == split for top in tops)
     has_split_folders = named or (only_this_split and config.split_by_name is not False)
     entries = []
-    for file in (file for file in videos if file in splits):
+    for file in videos:
         name = storage.relative(file.uri, root)
-        folders = other_folders(name, splits[file]) if has_split_folders else name.split("/")[:-1]
-        label = folders[0] if folders else None
-        entries.append(Entry(uri=file.uri, name=name, split=splits[file], label=label, file=file))
-    if entries and (named or entries[0].label):
-        first = entries[0]
-        shown = f"the class {first.label!r}" if first.label else "no class"
-        run.show_guess(f"{root}: by its names, {first.name} is in {first.split} and has {shown}")
+        entry = Entry(file.uri, name, named[file.uri] if named else split, label=None, file=file)
+        entry.folders = (
+            other_folders(name, entry.split) if has_split_folders else name.split("/")[:-1]
+        )
+        entries.append(entry)
     return entries
 
 
-def _named_splits(
-    root: str, videos: list[File], config: VideoConfig, run: Scan
-) -> dict[File, str] | None:
-    """The split of each video to keep, or None if the names give no splits."""
-    # A video's own name is free text, and counts only if every one mentions a split.
-    file_names = all(_SPLIT_WORD.search(storage.name(file.uri)) for file in videos)
-    naming = _naming(config, file_names=file_names and len(videos) > 1)
-    warnings: list[str] = []
-    named = split_files(videos, root, warnings.append, naming)
-    splits = {file: split for split, members in named.items() for file in members}
-    if len(splits) < len(videos) and len(named) == 1:
-        # One such folder among others may be a class, as `train` is beside `car`.
-        if "train" not in named:
-            run.warn(
-                f"the folder of {next(iter(splits)).uri} has a split's name, and was read as a "
-                f"class of training data; {naming.remedy}"
-            )
-        return None
-    for warning in warnings:
-        run.warn(warning)
-    return None if named.keys() == {"train"} else splits
-
-
-def _split_by_ratio(entries: list[Entry], config: VideoConfig) -> None:
-    if not config.splits.has_ratios:
+def _label_by_folder(entries: list[Entry], config: VideoConfig, run: Scan) -> None:
+    """The class is a video's first folder, after those that all have and that hold more."""
+    listed_entries = [entry for entry in entries if entry.place is None]
+    if not listed_entries or config.label_type == "none":
         return
-    groups = [_group(entry.name, config.group_pattern) for entry in entries]
-    codes = config.splits.by_hash(np.array(list(map(hash_text, groups)), np.uint64))
-    for entry, code in zip(entries, codes, strict=True):
-        entry.split = SPLITS[code]
+    paths = [entry.folders for entry in listed_entries if entry.folders]
+    depth = 0
+    while len({path[depth] for path in paths}) == 1 and min(map(len, paths)) > depth + 1:
+        if paths[0][depth] in config.classes:
+            break
+        depth += 1
+    for entry in listed_entries:
+        entry.label = entry.folders[depth] if entry.folders else None
+    _refuse_photos([entry for entry in listed_entries if entry.images], config)
+    first = listed_entries[0]
+    if first.label or any(entry.split != "train" for entry in listed_entries):
+        shown = f"the class {first.label!r}" if first.label else "no class"
+        run.show_guess(f"by its names, {first.name} is in {first.split} and has {shown}")
 
 
-def _group(name: str, pattern: str | None) -> str:
-    if pattern is None:
-        return name
-    match = re.search(pattern, name)
-    if match is None:
-        raise ConfigError(f"group_pattern {pattern!r} does not match {name!r}. Widen the pattern.")
-    return "/".join(match.groups("")) or match[0]
+def _refuse_photos(folders: list[Entry], config: VideoConfig) -> None:
+    """`cat/1.jpg` and `dog/1.jpg` are laid out as the frames of two videos without a class are."""
+    if len(folders) < 2 or config.source_fps or len({entry.label for entry in folders}) > 1:
+        return
+    raise VideoQuestion(
+        f"The images in {listed([entry.uri for entry in folders], 2)} may be photos by class, "
+        "which the video kind does not read. If each folder holds the frames of one video, set "
+        "`label_type: none`.",
+        {"label_type": "none"},
+    )

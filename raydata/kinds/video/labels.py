@@ -1,8 +1,9 @@
 """Labels as numbers, and kept columns with one type over all indexes."""
 
+import itertools
 import posixpath
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,22 +12,32 @@ import pyarrow as pa
 
 from raydata.core.config.base import to_list
 from raydata.core.errors import InputError, suggest
+from raydata.core.findings import Findings
 from raydata.formats.columns import TEXT
+from raydata.formats.options import ReadOptions
+from raydata.formats.values import MISSING, typed
 from raydata.kinds.video.config import VideoConfig
 from raydata.kinds.video.entries import Entry
-from raydata.kinds.video.index_table import cell_text
+from raydata.kinds.video.index_table import VideoQuestion, cell_text
 from raydata.records.value_checks import (
     LARGEST_FLOAT32,
-    rounded_integer,
-    warn_of_lookalikes,
-    warn_of_rounding,
+    float32_centre,
+    show_folded,
+    usual_spellings,
 )
-from raydata.records.vocabulary import Vocabulary
+from raydata.records.vocabulary import Vocabulary, plain_ids
 
 UNLABELLED = -1
 
 _INTEGER = re.compile(r"[-+]?\d{1,18}(\.0*)?")
 _NUMERIC_FIELD = re.compile(r"(?<![^\s,;|\[])[-+]?\d[\d.:]*(?![^\s,;|\]])")
+
+
+class _Written(NamedTuple):
+    """A class as an input spells it."""
+
+    entry: Entry
+    text: str
 
 
 class VideoLabels(NamedTuple):
@@ -53,48 +64,74 @@ class VideoLabels(NamedTuple):
         ]
 
 
-def read_labels(
-    entries: list[Entry], config: VideoConfig, warn: Callable[[str], None]
-) -> VideoLabels:
-    if config.label_type == "number":
-        return VideoLabels(
-            values=_quantities(entries, warn), missing=None, classes=[], num_classes=0
-        )
+def read_labels(entries: list[Entry], config: VideoConfig, findings: Findings) -> VideoLabels:
+    if config.label_type in ("number", "none"):
+        return VideoLabels(values=_quantities(entries), missing=None, classes=[], num_classes=0)
     if config.label_type == "multi":
-        return _several(entries, config.classes, warn)
-    numbers, classes = number_labels(entries, config.classes, warn)
-    num_classes = max(len(classes), max(numbers) + 1)
-    return VideoLabels(values=numbers, missing=UNLABELLED, classes=classes, num_classes=num_classes)
+        return _several(entries, config, findings)
+    return _single(entries, config, findings)
 
 
-def _quantities(entries: list[Entry], warn: Callable[[str], None]) -> list[float | None]:
+def _quantities(entries: list[Entry]) -> list[float | None]:
     """The name of a folder is no quantity."""
     values = [entry.label if isinstance(entry.label, float) else None for entry in entries]
     for entry, value in zip(entries, values, strict=True):
         if value is not None and abs(value) > LARGEST_FLOAT32:
             raise InputError(f"{entry.place}: the label {value} is past float32. Fix the value.")
     known = np.array([value for value in values if value is not None])
-    warn_of_rounding(warn, rounded_integer(known), "the label", "scale the labels down")
+    centre = float(float32_centre(known.mean(), known.std())) if len(known) else 0
+    if centre:
+        raise InputError(
+            f"{entries[0].place}: the labels lie so close to {centre:.10g} that float32 would blur "
+            "them. Subtract that, or list the column in `keep_columns`, which gives float64, and "
+            "set `label_type: none`."
+        )
     return values
 
 
-def _several(
-    entries: list[Entry], classes: tuple[str, ...], warn: Callable[[str], None]
-) -> VideoLabels:
+def _single(entries: list[Entry], config: VideoConfig, findings: Findings) -> VideoLabels:
+    labels = _written_or_by_folder(entries)
+    pairs = zip(entries, labels, strict=True)
+    written = [_Written(entry, label) for entry, label in pairs if label is not None]
+    numbers, names = _numbering(written, config, findings)
+    values = [numbers.get(label, UNLABELLED) for label in labels]
+    _refuse_negative_classes(entries, values, -1 in numbers.values())
+    num_classes = max(len(names), max(values) + 1)
+    return VideoLabels(values=values, missing=UNLABELLED, classes=names, num_classes=num_classes)
+
+
+def _refuse_negative_classes(entries: list[Entry], values: list[int], is_written: bool) -> None:
+    """-1 stands for no label, unless the labels are a sentiment or a side: -1 and 1."""
+    training = {
+        value for entry, value in zip(entries, values, strict=True) if entry.split == "train"
+    }
+    lowest = min(values)
+    if lowest < UNLABELLED or (is_written and training in ({-1, 1}, {-1, 0, 1})):
+        classes = sorted(set(values))
+        entry = entries[values.index(lowest)]
+        raise VideoQuestion(
+            f"{entry.place or entry.uri} has the label {lowest}. If that is a class, set "
+            f"`classes: {classes}`. If it means no label, set `text.na_values: [{lowest}]`.",
+            {"classes": classes},
+        )
+
+
+def _several(entries: list[Entry], config: VideoConfig, findings: Findings) -> VideoLabels:
     lists = [_as_several(entry) for entry in entries]
     written = [
-        (entry, label)
+        _Written(entry, label)
         for entry, labels in zip(entries, lists, strict=True)
         for label in labels or ()
     ]
-    numbers, names = _numbering(written, classes, warn)
+    numbers, names = _numbering(written, config, findings)
     for entry, label in written:
-        if numbers[label] < 0:
+        if numbers.get(label, 0) < 0:
             raise InputError(
                 f"{entry.place}: {label} is no class's number. If none applies, leave it empty."
             )
     values = [
-        None if labels is None else sorted({numbers[label] for label in labels}) for labels in lists
+        None if labels is None else sorted({numbers[label] for label in labels if label in numbers})
+        for labels in lists
     ]
     num_classes = max(len(names), max(numbers.values(), default=-1) + 1)
     return VideoLabels(values=values, missing=None, classes=names, num_classes=num_classes)
@@ -114,38 +151,109 @@ def _as_several(entry: Entry) -> tuple[str, ...] | None:
     return entry.label
 
 
-def number_labels(
-    entries: list[Entry], classes: tuple[str, ...], warn: Callable[[str], None]
-) -> tuple[list[int], list[str]]:
-    """Each entry's class, and the class names."""
-    labels = _written_or_by_folder(entries)
-    pairs = zip(entries, labels, strict=True)
-    written = [(entry, label) for entry, label in pairs if label is not None]
-    numbers, names = _numbering(written, classes, warn)
-    return [UNLABELLED if label is None else numbers[label] for label in labels], names
-
-
 def _numbering(
-    written: list[tuple[Entry, str]], classes: tuple[str, ...], warn: Callable[[str], None]
+    written: list[_Written], config: VideoConfig, findings: Findings
 ) -> tuple[dict[str, int], list[str]]:
-    """Each label's number, and the class names. Labels written as integers are kept."""
-    spellings = sorted({label for _, label in written})
-    if all(map(_INTEGER.fullmatch, spellings)) and not set(spellings) <= set(classes):
-        return {label: int(label.partition(".")[0]) for label in spellings}, list(classes)
-    names = list(classes) or spellings
-    if not classes:
-        warn_of_lookalikes(warn, names, "the labels", "list the spellings to keep in `classes`")
-        _warn_of_numbers(names, warn)
-        _warn_of_joined(names, warn)
-    places = Vocabulary(names, match="label").numbers(pa.array(spellings, TEXT))
-    numbers = dict(zip(spellings, places.tolist(), strict=True))
-    for entry, label in written:
-        if numbers[label] < 0:
+    """The number of each text that is a label, and the class names. Integers are kept."""
+    written = _without_missing(written, config)
+    counts = Counter(label.text for label in written)
+    texts = list(counts)
+    plain = dict(zip(texts, _plain(texts), strict=True))
+    names = list(config.classes)
+    if names:
+        numbers = _places_among(names, texts)
+        if min(numbers.values(), default=0) >= 0:
+            return numbers, names
+    if all(map(_INTEGER.fullmatch, plain.values())):
+        numbers = {text: int(plain[text].partition(".")[0]) for text in texts}
+        _require_within(names, numbers, written)
+        return numbers, names
+    if names:
+        entry, text = next(label for label in written if numbers[label.text] < 0)
+        raise InputError(
+            f"{entry.uri} has the label {text!r}, which is not in `classes`; {suggest(text, names)}"
+        )
+    totals = Counter[str]()
+    for text, count in counts.items():
+        totals[plain[text]] += count
+    usual = usual_spellings(totals)
+    show_folded(findings.show_guess, {text: usual[plain[text]] for text in texts}, "the labels")
+    names = sorted(set(usual.values()))
+    _refuse_doubtful_classes(
+        [label for label in written if label.entry.label_column], names, config
+    )
+    places = {name: place for place, name in enumerate(names)}
+    return {text: places[usual[plain[text]]] for text in texts}, names
+
+
+def _plain(texts: list[str]) -> list[str]:
+    """Without padding, and with 2.0 as 2."""
+    return list(plain_ids(pa.array([text.strip() for text in texts], TEXT)).cast(TEXT).to_pylist())
+
+
+def _places_among(classes: list[str], texts: list[str]) -> dict[str, int]:
+    """-1 for a text that is none of them."""
+    values = pa.array(texts, TEXT)
+    as_words = Vocabulary(classes, match="word").numbers(values)
+    as_numbers = Vocabulary(classes, match="id").numbers(values)
+    places = np.where(as_words >= 0, as_words, as_numbers)
+    return dict(zip(texts, places.tolist(), strict=True))
+
+
+def _require_within(classes: list[str], numbers: dict[str, int], written: list[_Written]) -> None:
+    for entry, text in written if classes else ():
+        if numbers[text] >= len(classes):
             raise InputError(
-                f"{entry.uri} has the label {label!r}, which is not in `classes`; "
-                f"{suggest(label, names)}"
+                f"{entry.place or entry.uri} has the label {text}, and `classes` names only 0 to "
+                f"{len(classes) - 1}. Add names to it. If labels count from 1, put one first for 0."
             )
-    return numbers, names
+
+
+def _without_missing(written: list[_Written], config: VideoConfig) -> list[_Written]:
+    """A column's labels are judged together, as in a table: a word among numbers is refused."""
+    cells = [label for label in written if label.entry.label_column]
+    marks = MISSING - set(config.classes) if config.text.na_values is None else frozenset()
+    if not config.classes:
+        # A test set often has one placeholder in every row.
+        labelled = {label.entry.split for label in cells if label.text not in marks}
+        cells = [label for label in cells if label.entry.split in labelled]
+        kept = _present(cells, config) if cells else set()
+        marks = frozenset(label.text for label in written if label.text not in kept)
+    return [label for label in written if not (label.entry.label_column and label.text in marks)]
+
+
+def _present(cells: list[_Written], config: VideoConfig) -> set[str]:
+    """The texts that stand for a value."""
+    column = cells[0].entry.label_column or ""
+    texts = pa.array([label.text.strip() for label in cells], pa.string())
+
+    def place(_: str, text: str) -> str:
+        entries = (label.entry for label in cells if label.text.strip() == text)
+        return f"{next(entries, cells[0].entry).place}, column {column!r}"
+
+    declared = ReadOptions(options=config.text).declared([column]).get(column)
+    values = typed(texts, column, config.text, declared=declared, is_label=True, place=place)
+    is_valid = values.is_valid().to_pylist()
+    return {label.text for label in itertools.compress(cells, is_valid)}
+
+
+def _refuse_doubtful_classes(
+    written: list[_Written], names: list[str], config: VideoConfig
+) -> None:
+    """Refuse the texts of a column that are more likely numbers, or several labels, than names."""
+    if not written or "label_type" in config.given():
+        return
+    if ReadOptions(options=config.text).declared([written[0].entry.label_column or ""]):
+        return
+    places = {label.text: label.entry.place for label in reversed(written)}
+    if name := _with_numbers(names) or _joined(names):
+        is_quantity = re.fullmatch(r"[-+]?\d*\.\d+", name) is not None
+        raise VideoQuestion(
+            f"{places.get(name, written[0].entry.place)}: the label {name!r} may be a class, "
+            "several classes or a quantity. Set `label_type` to class, multi or number. If it is "
+            "several fields, set `label_column` to the position of the label.",
+            {"label_type": "number" if is_quantity else "multi" if _joined(names) else "class"},
+        )
 
 
 def _written_or_by_folder(entries: list[Entry]) -> list[Any]:
@@ -163,29 +271,23 @@ def _written_or_by_folder(entries: list[Entry]) -> list[Any]:
     ]
 
 
-def _warn_of_numbers(names: list[str], warn: Callable[[str], None]) -> None:
+def _with_numbers(names: list[str]) -> str | None:
     """Scores, several labels and extra columns all look like this. `class 1`, `class 2` do not."""
     numeric = [name for name in names if _NUMERIC_FIELD.search(name)]
     words = {_NUMERIC_FIELD.sub("", name).strip(" ,;|[]") for name in numeric}
     if 2 * len(numeric) > len(names) and (len(words) > 1 or words == {""}):
-        example = next((name for name in names if not _INTEGER.fullmatch(name)), names[0])
-        warn(
-            f"the labels hold numbers but are not all integers, so each of the {len(names):,} "
-            f"texts became a class, such as {example!r}; set `label_column` or `label_type`, or "
-            "list them in `classes`"
-        )
+        return next((name for name in numeric if not _INTEGER.fullmatch(name)), numeric[0])
+    return None
 
 
-def _warn_of_joined(names: list[str], warn: Callable[[str], None]) -> None:
+def _joined(names: list[str]) -> str | None:
+    """A name that is written as a list, or whose parts are classes too."""
     known = set(names)
     for name in names:
         parts = re.split(r"[\s,;|]+", name)
-        if len(parts) > 1 and known.issuperset(parts):
-            warn(
-                f"{name!r} became one class, and its parts are classes too; if they are several "
-                "labels, set `label_type: multi` and `label_separator`, or else list `classes`"
-            )
-            return
+        if (len(parts) > 1 and known.issuperset(parts)) or re.fullmatch(r"\['.*'\]", name):
+            return name
+    return None
 
 
 def kept_columns(
@@ -200,6 +302,12 @@ def kept_columns(
             raise InputError(
                 f"No index has a column {name!r} for `keep_columns`. Check its name against "
                 f"{entries[0].place or entries[0].uri}."
+            )
+        needed = [entry for entry in lacking if entry.split != "test" and key in config.kept]
+        if needed:
+            raise InputError(
+                f"{needed[0].place or needed[0].uri} has no column {name!r}, which only a test "
+                "index may lack. Add it there, or take it out of `keep_columns`."
             )
         if lacking:
             where = lacking[0].place or lacking[0].uri

@@ -84,7 +84,7 @@ class ClipSource(SampleSource):
 
     def shared_paths(self) -> list[str]:
         first = self.catalog.video(0)
-        return [storage.join(self._store.uri, MANIFEST), first.tar or first.path]
+        return [storage.join(self._store.uri, MANIFEST), self.catalog.file_of(first)]
 
     @functools.cached_property
     def _zeros(self) -> np.ndarray:

@@ -36,7 +36,7 @@ _SHEET_HEIGHT = 72
 
 class VideoStore(Store[VideoConfig, VideoContent]):
     config_type = VideoConfig
-    format_version = 2
+    format_version = 3
 
     @classmethod
     def build(cls, config: VideoConfig, run: Ingestion) -> Built[VideoContent]:
@@ -70,7 +70,7 @@ class VideoStore(Store[VideoConfig, VideoContent]):
         if config.fps and shortest["seconds"] is None:
             raise ConfigError(
                 "`fps` needs the times of all frames, and the store lacks some. Ingest again, "
-                "with `source_fps` if there are folders of images."
+                "with `source_fps` if there are folders of images or raw streams."
             )
         lack = shortfall(config, **shortest)
         if lack and config.on_short == "reject":

@@ -1,28 +1,27 @@
-"""WebDataset's tars: the members whose names agree up to the first dot are one sample."""
+"""WebDataset's tars: a video and the members that are named after it are one sample."""
 
 import functools
 import json
 import posixpath
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypedDict
 
-from raydata.core.errors import InputError
 from raydata.core.findings import Findings
 from raydata.core.io import storage
 from raydata.core.io.storage import File, Reader
 from raydata.core.store.ingestion import Ingestion, Scan, Task
-from raydata.core.store.shards import Shards
+from raydata.core.store.shards import Shard, Shards
 from raydata.formats.files import DataFile
 from raydata.formats.json_files import parse_json
 from raydata.formats.options import match_column
 from raydata.kinds.video.config import VideoConfig
 from raydata.kinds.video.entries import IndexEntries, entries_of
-from raydata.kinds.video.index_table import IndexTable, is_video, table_from
-from raydata.media.recordings import Member, list_members
+from raydata.kinds.video.index_table import IndexTable, VideoQuestion, is_video, table_from
+from raydata.media.recordings import Member, list_members, plain_tar
 from raydata.records.value_checks import listed
 
-_VERSION = 2
+_VERSION = 3
 _MAX_TEXT_BYTES = 16 << 20
 _PATH = "path"
 _CAPTION = "txt"
@@ -36,55 +35,112 @@ class TarSurvey(TypedDict):
     members: list[tuple[str, int, int]]
     #: What is wrong with the rest of the tar.
     fault: str | None
+    #: Each sample's key, with its members' names by their suffixes.
+    samples: list[tuple[str, dict[str, str]]]
     #: For each sample's key, the wanted columns that it has; or why they cannot be read.
     cells: dict[str, dict[str, Any]]
     problems: dict[str, str]
     #: The top fields of the JSON members that were read, such as `json.label`.
     fields: list[str]
+    #: The tar without its compression, if it has any.
+    copy: Shard | None
 
 
 def survey_tars(files: Sequence[File], config: VideoConfig, run: Scan) -> dict[File, TarSurvey]:
     named = {_CAPTION, _CLASS, *config.named_columns} - set(config.drop_columns)
     wanted = sorted({*named, *config.compared_columns})
-    work = functools.partial(_survey, wanted, config.text.encoding or "utf-8-sig")
+    work = functools.partial(
+        _survey, wanted, config.text.encoding or "utf-8-sig", _has_views(config)
+    )
     if not isinstance(run, Ingestion):  # there is no store to keep receipts in
         return {file: work(None, file) for file in files}
     run.will_read(files)
-    tasks = [Task(key=[file, wanted, config.text.encoding], input=file) for file in files]
+    options = [wanted, config.text.encoding, _has_views(config)]
+    tasks = [Task(key=[file, *options], input=file) for file in files]
     surveys = run.map("tars", work, tasks, version=_VERSION, unit="tars")
     return dict(zip(files, surveys, strict=True))
 
 
-def _key_and_suffix(name: str) -> tuple[str, str] | None:
-    folder, base = posixpath.split(name)
-    stem, _, suffix = base.partition(".")
-    return (posixpath.join(folder, stem), suffix.lower()) if stem else None
+def _has_views(config: VideoConfig) -> bool:
+    """Whether the config chooses among the videos of a sample, as with `left.mp4`."""
+    return bool(config.path_column and is_video(f".{config.path_column}"))
 
 
-def _survey(wanted: list[str], encoding: str, _: Shards | None, file: File) -> TarSurvey:
-    members, fault = list_members(file.uri)
+def _group(names: Iterable[str], has_views: bool) -> dict[str, dict[str, str]]:
+    """For each sample's key, its members' names by their suffixes.
+
+    A key ends at the first dot of a name, unless the members show that the dot is part of it.
+    """
+    by_key = defaultdict[str, dict[str, str]](dict)
+    for name in names:
+        folder, base = posixpath.split(name)
+        stem, _, suffix = base.partition(".")
+        if stem:
+            by_key[posixpath.join(folder, stem)][suffix.lower()] = name
+    if has_views:
+        return by_key
+    are_alike = len({frozenset(members) for members in by_key.values()}) == 1
+    samples: dict[str, dict[str, str]] = {}
+    for key, members in by_key.items():
+        samples |= _by_whole_names(key, members, are_alike) or {key: members}
+    return samples
+
+
+def _by_whole_names(
+    key: str, members: dict[str, str], are_alike: bool
+) -> dict[str, dict[str, str]] | None:
+    """The samples if each video's key is all of its name, as with `take 2.0.mp4`.
+
+    None if they look like views of one sample: they share a member, or every key has the same.
+    """
+    stems = [posixpath.splitext(name)[0] for name in members.values() if is_video(name)]
+    if stems in ([], [key]):
+        return None
+    samples: dict[str, dict[str, str]] = {stem: {} for stem in stems}
+    for suffix, name in members.items():
+        stem = name
+        while stem not in samples and len(stem) > len(key):
+            stem = stem.rpartition(".")[0]
+        if stem in samples:
+            samples[stem][name[len(stem) + 1 :].lower()] = name
+        elif len(stems) == 1:
+            samples[stems[0]].setdefault(suffix, name)
+        else:
+            return None
+    described = [len(sample) > 1 for sample in samples.values()]
+    if len(stems) == 1 or all(described) or not (any(described) or are_alike):
+        return samples
+    return None
+
+
+def _survey(
+    wanted: list[str], encoding: str, has_views: bool, shards: Shards | None, file: File
+) -> TarSurvey:
     cells = defaultdict[str, dict[str, Any]](dict)
     problems = {}
     fields = set[str]()
-    with Reader(file.uri) as reader:
-        for name, member in members.items():
-            parts = _key_and_suffix(name)
-            if parts is None or is_video(name):
-                continue
-            key, suffix = parts
-            columns = [column for column in wanted if _lies_in(column, suffix)]
-            try:
-                if columns:
-                    cells[key] |= _cells(_text(reader, member, encoding), suffix, columns, fields)
-            except (ValueError, RecursionError) as error:
-                problems[key] = f"damaged: {name} cannot be read ({error})"
-    places = [(name, *member) for name, member in members.items()]
+    with plain_tar(file.uri) as plain, Reader(plain) as reader:
+        members, fault = list_members(file.uri, plain)
+        samples = _group(members, has_views)
+        for key, names in samples.items():
+            for suffix, name in names.items():
+                columns = [column for column in wanted if _lies_in(column, suffix)]
+                if not columns or is_video(name):
+                    continue
+                try:
+                    text = _text(reader, members[name], encoding)
+                    cells[key] |= _cells(text, suffix, columns, fields)
+                except (ValueError, RecursionError) as error:
+                    problems[key] = f"damaged: {name} cannot be read ({error})"
+        copy = shards.put_file(plain, "tar") if shards and plain != file.uri else None
     return {
-        "members": places,
+        "members": [(name, *member) for name, member in members.items()],
         "fault": fault,
+        "samples": list(samples.items()),
         "cells": cells,
         "problems": problems,
         "fields": sorted(fields),
+        "copy": copy,
     }
 
 
@@ -129,7 +185,7 @@ def tar_entries(
     unread = set[str]()
     for file, survey in surveys.items():
         unread.update(survey["fields"])
-        for number, (key, names) in enumerate(_samples(survey).items(), 1):
+        for number, (key, names) in enumerate(survey["samples"], 1):
             video = _video_of(file, names, config)
             path = storage.join(file.uri, names[video] if video else key)
             cells = survey["cells"].get(key, {})
@@ -154,19 +210,10 @@ def tar_entries(
     return index
 
 
-def _samples(survey: TarSurvey) -> dict[str, dict[str, str]]:
-    """For each key, its members' names by their suffixes."""
-    samples = defaultdict[str, dict[str, str]](dict)
-    for name, _, _ in survey["members"]:
-        if parts := _key_and_suffix(name):
-            samples[parts[0]][parts[1]] = name
-    return samples
-
-
 def count_lost(surveys: Sequence[TarSurvey]) -> int:
     """A broken tar is taken to have been as full as a whole one, or else twice what is left."""
-    whole = [len(_samples(survey)) for survey in surveys if not survey["fault"]]
-    broken = [len(_samples(survey)) for survey in surveys if survey["fault"]]
+    whole = [len(survey["samples"]) for survey in surveys if not survey["fault"]]
+    broken = [len(survey["samples"]) for survey in surveys if survey["fault"]]
     full = max(whole, default=0)
     return sum(max(full - count if whole else count, 1) for count in broken)
 
@@ -176,17 +223,18 @@ def _video_of(file: File, names: dict[str, str], config: VideoConfig) -> str | N
     if config.path_column:
         return match_column(config.path_column, videos)
     if len(videos) > 1:
-        raise InputError(
+        raise VideoQuestion(
             f"{file.uri} holds {names[videos[0]]} and {names[videos[1]]}, which are one sample as "
             f"their names agree up to the first dot. Choose with `path_column: {videos[0]}`, or "
-            f"list the videos in an index, as {storage.name(file.uri)}/{names[videos[0]]}."
+            f"list the videos in an index, as {storage.name(file.uri)}/{names[videos[0]]}.",
+            {"path_column": videos[0]},
         )
     return videos[0] if videos else None
 
 
 def _with_conventions(config: VideoConfig, columns: list[str]) -> VideoConfig:
     changes: dict[str, Any] = {"path_column": _PATH, "path_template": None}
-    if _CLASS in columns and not config.label_column:
+    if _CLASS in columns and not config.label_column and config.label_type != "none":
         changes["label_column"] = _CLASS
     if _CAPTION in columns and _CAPTION not in config.named_columns:
         changes["keep_columns"] = {_CAPTION: _CAPTION} | config.kept

@@ -20,6 +20,7 @@ from raydata.formats.options import is_position
 from raydata.formats.parquet import parquet_columns
 from raydata.kinds.video.catalog import VideoCatalog
 from raydata.kinds.video.config import VideoConfig
+from raydata.kinds.video.index_table import USUAL_TIME_NAMES
 from raydata.kinds.video.inputs import gather
 from raydata.kinds.video.source import ClipSource
 from raydata.kinds.video.store import VideoStore
@@ -239,17 +240,16 @@ class VideoObjective(Supervised):
         options |= dict.fromkeys(("val_index_paths", "test_index_paths", "classes", "filter"), ())
         options |= dict.fromkeys(("path_column", "label_column", "split_column", "group_pattern"))
         options |= {"val_ratio": 0, "test_ratio": 0, "keep_video_index": True}
+        options |= {"label_type": "none", "split_by_name": False}
         is_parquet = path.endswith(".parquet") and storage.stat(path)
         columns = parquet_columns(path) if is_parquet else []
-        if columns:
-            options["split_by_name"] = False
         if columns == [PATH]:  # whole videos
             options |= dict.fromkeys(("path_template", "start_column", "end_column"))
             options["duration_column"] = None
         if not options.get("path_template", config.path_template):
             options["video_root"] = None
-        if config.label_type == "number":
-            options["label_type"] = "class"
+        if "changed_defaults" not in self.data.manifest:  # it passed over the times in an index
+            options["drop_columns"] = (*config.drop_columns, *USUAL_TIME_NAMES)
         if config.kept:
             entries = gather(RawConfig(config.given() | options).build(VideoConfig)).entries
             present = {key for entry in entries for key in entry.kept}

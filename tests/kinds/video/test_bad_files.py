@@ -24,7 +24,8 @@ pytestmark = pytest.mark.slow
 def config(tmp_path):
     for number in range(6):
         write_video(tmp_path / "raw/class" / f"{number:02}.mp4", 60, seed=number)
-    return {"kind": "video", "index_paths": tmp_path / "raw", "size": [16, 24], "clip_len": 25}
+    options = {"size": [16, 24], "clip_len": 25, "max_bad_fraction": 0.5}
+    return {"kind": "video", "index_paths": tmp_path / "raw", **options}
 
 
 def test_unusable_files_are_rejected_with_path_and_reason(config, tmp_path):
@@ -48,7 +49,8 @@ def test_unusable_files_are_rejected_with_path_and_reason(config, tmp_path):
         **{"page.mp4": "damaged", "list.mp4": "damaged"},
     }
     (tmp_path / "list.txt").write_text("\n".join([*reasons, "raw/class/00.mp4"]))
-    config |= {"index_paths": tmp_path / "list.txt"}
+    config |= {"index_paths": tmp_path / "list.txt", "on_short": "reject"}
+    config |= {"min_file_bytes": 1024, "max_file_bytes": 10**9}
     with pytest.raises(raydata.RunError, match=r"12 of 13 inputs .* max_bad_fraction=0\.5"):
         ingest(config, tmp_path / "store")
     report = ingest(config | {"max_bad_fraction": 1}, tmp_path / "store").report
@@ -138,10 +140,9 @@ def test_matroska_with_a_hole_is_rejected_and_not_renumbered(tmp_path):
 def test_the_public_folder_ingests_and_loads(public, tmp_path, cluster):
     config = {"kind": "video", "index_paths": public / "video", "size": [180, 320]}
     data = raydata.ingest(config, tmp_path)
-    assert all(item["reason"].startswith("too s") for item in data.report["rejected"])
-    with raydata.Loader(data, 3) as loader:
-        assert [batch["video"].shape for batch in loader] == [(3, 16, 180, 320, 3)] * 3
-    assert (data.report["rows"], loader.skipped) == (9, [])
+    with raydata.Loader(data, 7) as loader:
+        assert [batch["video"].shape for batch in loader] == [(7, 16, 180, 320, 3)] * 2
+    assert (data.report["rejected"], loader.skipped) == ([], [])
 
 
 def test_colours_that_cannot_be_converted_are_told_at_ingest(config, tmp_path):

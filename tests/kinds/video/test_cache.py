@@ -80,7 +80,7 @@ def test_the_budget_is_checked_before_anything_is_cached(config, tmp_path):
 @pytest.mark.parametrize("shuffle", [True, False])
 def test_a_damaged_video_stays_uncached_and_fails_as_it_would(shuffle, config, tmp_path):
     damage(tmp_path / "raw/class1/03.mp4")
-    data = ingest(config | {"cache": "raw"}, tmp_path / "a")
+    data = ingest(config | {"cache": "raw", "max_bad_fraction": 0.1}, tmp_path / "a")
     runs = []
     assert data.report["cache"]["uncached"] == 1
     for store in (data, data.with_options(cache="none")):

@@ -54,7 +54,7 @@ def test_training_clips_start_anywhere_that_fits(data):
 
 def test_options_that_the_store_was_not_vetted_for_are_refused(data):
     with pytest.raises(raydata.ConfigError, match="20 frames, and a clip spans 40"):
-        data.with_options(clip_len=20)
+        data.with_options(clip_len=20, on_short="reject")
     with pytest.raises(raydata.ConfigError, match="without a new ingest"):
         data.with_options(val_ratio=0.5)
 

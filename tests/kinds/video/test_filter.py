@@ -65,8 +65,8 @@ def test_a_filter_changes_no_columns_role(tmp_path):
     index.write_text("a.mp4 ice dancing\nb.mp4 diving\n")
     entries, _ = read(index, filter="column_1 != 'diving'")
     assert [entry.label for entry in entries] == ["ice dancing"]
-    index.write_text("path,part\na.mp4,train\nb.mp4,test\n")
-    (entry,), scan = read(index, filter="part == 'train'")
+    index.write_text("path,subset\na.mp4,train\nb.mp4,test\n")
+    (entry,), scan = read(index, filter="subset == 'train'")
     assert entry.label is None
     assert not scan.warnings
 
@@ -102,12 +102,6 @@ def test_samples_of_a_tar_are_filtered_by_their_fields(tmp_path):
 def test_a_filter_that_cannot_hold_is_refused(tmp_path, condition, message):
     with pytest.raises(raydata.RaydataError, match=message):
         read(write_index(tmp_path, "csv"), filter=condition)
-
-
-def test_a_filter_on_a_folder_gets_a_warning(tmp_path):
-    (tmp_path / "a.mp4").touch()
-    _, scan = read(tmp_path, filter="score > 1")
-    assert "`filter` has no effect" in scan.warnings[0]
 
 
 def test_a_filtered_index_gives_the_store_of_its_remaining_rows(tmp_path):

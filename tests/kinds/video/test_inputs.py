@@ -9,7 +9,7 @@ import raydata
 from raydata.core.store.ingestion import Scan
 from raydata.kinds.video.index_table import column_of
 from raydata.kinds.video.inputs import gather
-from raydata.kinds.video.labels import number_labels
+from raydata.kinds.video.labels import read_labels
 
 NAMES = ["cat/a 1.mp4", "dog/é, b.mp4", "dog/c.mp4"]
 
@@ -32,7 +32,7 @@ def read(root, **options):
     config = raydata.VideoConfig(size=(8, 8), **options)
     run = Scan()
     entries = gather(config, run).entries
-    labels, _ = number_labels(entries, config.classes, run.warn)
+    labels = read_labels(entries, config, run).values
     pairs = zip(entries, labels, strict=True)
     return [(os.path.relpath(e.uri, root), e.split, label) for e, label in pairs], run
 
@@ -137,7 +137,7 @@ def test_ratios_keep_groups_together_and_adding_files_moves_none(tmp_path):
     [
         (b"\n\n", "no video is listed"),
         (b"a.mp4,1,2\nb.mp4,3,4\n", "Set `label_column`"),
-        (b"youtube_id,start\nabc,1\n", "Set `path_column`"),
+        (b"youtube_id,seconds\nabc,1\n", "Set `path_column`"),
         (b"path,label\na.mp4,1\nb.mp4,2,3\nc.mp4,1\n", "line 3"),
         (b"PK\x03\x04", "Excel"),
     ],
@@ -176,23 +176,113 @@ def test_a_header_names_the_fields_of_a_list(root):
 @pytest.mark.parametrize(
     ("text", "warning", "remedy", "labels"),
     [
-        ('path,y,start,end\n{},1,0,2\n"{}",0,0,3\n{},1,1,2\n', "not used: y, start, end",
-         {"label_column": "y", "drop_columns": ["start", "End"]}, [1, 0, 1]),
-        ("{} Cat\n{} cat\n{} dog\n", "'Cat' and 'cat'", {"classes": ["dog", "cat"]}, [1, 1, 0]),
-        ("{} Cat\n{} cat\n{} dog\n", "case", {"classes": ["Cat", "cat", "dog"]}, [0, 1, 2]),
-        ("{} 250 cat\n{} 97 dog\n{} 8 cat\n", "such as '250 cat'",
-         {"label_column": "2", "drop_columns": ["1"]}, [0, 1, 0]),
-        ("{} 0.5\n{} 1.5\n{} 2\n", "not all integers", {"classes": ["2", "1.5", "0.5"]}, [2, 1, 0]),
+        ('path,y,size\n{},1,2\n"{}",0,3\n{},1,2\n', "not used: y, size",
+         {"label_column": "y", "drop_columns": ["Size"]}, [1, 0, 1]),
         ("{} 1\n#{} 0\n{} 2\n", "line 2", {"text": {"comment": "#"}}, [1, 2]),
         ("{} 1\n#{} 0\n{} 2\n", "comments", {"text": {"comment": ""}}, [1, 0, 2]),
     ],
 )  # fmt: skip
-def test_what_is_doubtful_gets_a_warning_that_an_option_settles(
+def test_what_is_passed_over_gets_a_warning_that_an_option_settles(
     root, text, warning, remedy, labels
 ):
     (told,) = read_list(root, text)[1]
     assert warning in told
     assert read_list(root, text, **remedy) == (labels, [])
+
+
+def read_column(folder, labels, **options):
+    """The numbers and the class names of these labels."""
+    rows = "".join(f'{row}.mp4,"{label}"\n' for row, label in enumerate(labels))
+    (folder / "index.csv").write_text(f"path,label\n{rows}")
+    config = raydata.VideoConfig(size=(8, 8), index_paths=folder / "index.csv", **options)
+    run = Scan()
+    numbered = read_labels(gather(config, run).entries, config, run)
+    assert run.warnings == []
+    return numbered.values, numbered.classes
+
+
+@pytest.mark.parametrize(
+    ("labels", "options", "numbers", "classes"),
+    [
+        (["cat", "Cat ", "dog", "cat", " DOG", "dog"], {}, [0, 0, 1, 0, 1, 1], ["cat", "dog"]),
+        (["Cat", "cat", "dog"], {"classes": ["dog", "cat"]}, [1, 1, 0], ["dog", "cat"]),
+        (["Cat", "cat"], {"classes": ["Cat", "cat"]}, [0, 1], ["Cat", "cat"]),
+        (["a", "A", "b"], {}, [1, 0, 2], ["A", "a", "b"]),
+        (["EU", "NA", "", "US"], {}, [0, 1, -1, 2], ["EU", "NA", "US"]),
+        (["cat", "NA", "?"], {"classes": ["NA", "cat"]}, [1, 0, -1], ["NA", "cat"]),
+        (["3", "NA", "1"], {}, [3, -1, 1], []),
+        (["2", "2.0", "1.000000000000000000e+00"], {}, [2, 2, 1], []),
+        (["2", "2.0", "cat", "dog", "owl"], {}, [0, 0, 1, 2, 3], ["2", "cat", "dog", "owl"]),
+        (["5.0", "2.0", "5"], {"classes": [2, 5]}, [1, 0, 1], ["2", "5"]),
+        (["0", "1", "2", "3", "-1"], {}, [0, 1, 2, 3, -1], []),
+        (["Cat;dog", "cat", "cat"], {"label_type": "multi"}, [[0, 1], [0], [0]], ["cat", "dog"]),
+    ],
+)
+def test_spellings_of_a_class_are_one(labels, options, numbers, classes, tmp_path):
+    assert read_column(tmp_path, labels, **options) == (numbers, classes)
+
+
+@pytest.mark.parametrize(
+    ("labels", "question", "answer", "numbers"),
+    [
+        (["0", "1", "unknown", "1"], "row 3.*'unknown'.*na_values",
+         {"text": {"na_values": ["unknown"]}}, [0, 1, -1, 1]),
+        (["0", "1", "#DIV/0!", "1"], "row 3.*types", {"text": {"types": {"label": "text"}}},
+         [1, 2, 0, 2]),
+        (["cat", "NA", "dog"], "row 2.*a class or a missing value",
+         {"text": {"types": {"label": "text"}}}, [1, 0, 2]),
+        (["cat", "NA", "dog"], "na_values", {"text": {"na_values": ["NA"]}}, [0, -1, 1]),
+        (["0.5", "1.5", "2"], "row 1.*`label_type`", {"label_type": "number"}, [0.5, 1.5, 2]),
+        (["0.5", "1.5", "2"], "`label_type`", {"label_type": "class"}, [0, 1, 2]),
+        (["a;b", "a", "b"], "row 1.*'a;b'", {"label_type": "multi"}, [[0, 1], [0], [1]]),
+        (["-1", "1", "1"], r"`classes: \[-1, 1\]`", {"classes": [-1, 1]}, [0, 1, 1]),
+        (["-1", "0", "1"], "na_values", {"text": {"na_values": [-1]}}, [-1, 0, 1]),
+    ],
+)  # fmt: skip
+def test_labels_that_may_be_no_classes_are_asked_about(labels, question, answer, numbers, tmp_path):
+    with pytest.raises(raydata.InputError, match=question):
+        read_column(tmp_path, labels)
+    assert read_column(tmp_path, labels, **answer)[0] == numbers
+
+
+def test_labels_that_would_get_a_wrong_name_or_value_are_refused(root):
+    with pytest.raises(raydata.InputError, match=r"row 2 has the label 2.*count from 1"):
+        read_column(root, ["1", "2"], classes=["cat", "dog"])
+    assert read_column(root, ["1", "2"], classes=["none", "cat", "dog"])[0] == [1, 2]
+    with pytest.raises(raydata.InputError, match="float32 would blur"):
+        read_column(root, ["1700000001", "1700000002"], label_type="number")
+    text = "{} 250 cat\n{} 97 dog\n{} 8 cat\n"
+    with pytest.raises(raydata.InputError, match=r"'250 cat'.*`label_column`"):
+        read_list(root, text)
+    assert read_list(root, text, label_column="2", drop_columns=["1"]) == ([0, 1, 0], [])
+
+
+def test_a_test_lists_placeholder_is_no_class(tmp_path):
+    (tmp_path / "train.txt").write_text("a.mp4 cat\nb.mp4 dog\n")
+    (tmp_path / "test.txt").write_text("c.mp4 ?\n")
+    videos = listed(tmp_path, index_paths=tmp_path / "*.txt")
+    assert sorted(videos) == [("a.mp4", "train", 0), ("b.mp4", "train", 1), ("c.mp4", "test", -1)]
+
+
+@pytest.mark.parametrize(
+    ("header", "named", "answer"),
+    [
+        ("start,end", {}, {"start_column": "start", "end_column": "end"}),
+        ("Start Time,duration", {}, {"start_column": "Start Time", "duration_column": "duration"}),
+        ("start,end", {"start_column": "start"}, {"end_column": "end"}),
+        ("start_frame,stop_frame", {},
+         {"start_column": "start_frame", "end_column": "stop_frame", "time_unit": "frames"}),
+    ],
+)  # fmt: skip
+def test_times_that_no_option_names_are_asked_about(header, named, answer, tmp_path):
+    (index := tmp_path / "index.csv").write_text(f"path,label,{header}\na.mp4,0,0,2\n")
+    config = {"size": (8, 8), "index_paths": index}
+    settings = " and ".join(f"`{key}: {value}`" for key, value in answer.items())
+    with pytest.raises(raydata.InputError, match=settings):
+        gather(raydata.VideoConfig(**config, **named))
+    assert gather(raydata.VideoConfig(**config, **named, **answer)).entries[0].segment == (0, 2)
+    whole = gather(raydata.VideoConfig(**config, drop_columns=header.split(",")))
+    assert whole.entries[0].segment is None
 
 
 @pytest.mark.parametrize(
@@ -212,10 +302,22 @@ def test_an_ordinary_index_gets_no_warning(root, text):
 
 def test_a_column_of_splits_is_neither_the_label_nor_passed_over(root):
     text = 'path,subset\n{},training\n"{}",Test\n{},val\n'
-    labels, (warning,) = read_list(root, text)
-    assert labels == [-1] * 3 and "`split_column: subset`" in warning
-    videos, run = read(root, index_paths=root / "list.txt", split_column="subset")
-    assert ([split for _, split, _ in videos], run.warnings) == (["train", "test", "val"], [])
+    assert read_list(root, text) == ([-1] * 3, [])
+    index = root / "list.txt"
+
+    def splits(**options):
+        return [split for _, split, _ in listed(root, index_paths=index, **options)]
+
+    assert splits() == ["train", "test", "val"]
+    assert splits(drop_columns="subset") == splits(split_by_name=False) == ["train"] * 3
+    with pytest.raises(raydata.ConfigError, match=r"test split already.*Remove `test_ratio`"):
+        splits(test_ratio=0.2)
+    with pytest.raises(raydata.InputError, match=r"given as val, and .* names several"):
+        listed(root, val_index_paths=index)
+    for unclear in (text.replace("subset", "stage"), "{} train\n{} test\n{} val\n"):
+        with pytest.raises(raydata.InputError, match=r"`split_column: \w+`") as asked:
+            read_list(root, unclear)
+        assert splits(**asked.value.options) == ["train", "test", "val"]
     with pytest.raises(raydata.InputError, match=r"row 3: 'vall' .* did you mean 'val'"):
         read_list(root, text.replace("val", "vall"), split_column="subset")
 
@@ -248,9 +350,27 @@ def test_names_give_splits_and_a_split_is_no_class(tmp_path, layout):
 
 def test_a_video_beside_the_splits_does_not_turn_them_into_classes(tmp_path):
     touch(tmp_path, "train/cat/a.mp4", "test/cat/b.mp4", "demo.mp4")
-    videos, run = read(tmp_path, index_paths=tmp_path)
-    assert videos == [("test/cat/b.mp4", "test", 0), ("train/cat/a.mp4", "train", 0)]
-    assert "demo.mp4" in run.warnings[0]
+    with pytest.raises(raydata.InputError, match=r"demo\.mp4: the name gives no split") as asked:
+        listed(tmp_path, index_paths=tmp_path)
+    expected = [("test/cat/b.mp4", "test", 0), ("train/cat/a.mp4", "train", 0)]
+    assert sorted(listed(tmp_path, index_paths=asked.value.pattern)) == expected
+    touch(other := tmp_path / "other", "train/cat/a.mp4", "holdout/cat/b.mp4")
+    with pytest.raises(raydata.InputError, match=r"holdout/cat/b\.mp4 in no split"):
+        listed(other, index_paths=other)
+
+
+def test_a_folder_that_all_videos_share_is_no_class(tmp_path):
+    touch(tmp_path, "UCF/videos/Cat/x/a.mp4", "UCF/videos/cat/b.mp4", "UCF/videos/dog/c.mp4")
+    assert [label for _, _, label in listed(tmp_path, index_paths=tmp_path)] == [0, 0, 1]
+
+
+def test_what_would_be_passed_over_in_a_folder_is_refused(tmp_path):
+    touch(tmp_path, "a.mp4", "b.mkv", "more.tar")
+    with pytest.raises(raydata.InputError, match="videos and also tars") as asked:
+        listed(tmp_path, index_paths=tmp_path)
+    assert len(listed(tmp_path, **asked.value.options)) == 2
+    with pytest.raises(raydata.ConfigError, match="`filter` needs columns"):
+        listed(tmp_path, **asked.value.options, filter="duration < 30")
 
 
 def test_a_lone_folder_with_a_splits_name_may_be_a_class(tmp_path):
@@ -258,7 +378,8 @@ def test_a_lone_folder_with_a_splits_name_may_be_a_class(tmp_path):
     videos, run = read(tmp_path / "a", index_paths=tmp_path / "a")
     assert ([entry[1:] for entry in videos], run.warnings) == ([("train", 0), ("train", 1)], [])
     touch(root := tmp_path / "b", "car/a.mp4", "test/car/b.mp4")
-    assert "`split_by_name`" in read(root, index_paths=root)[1].warnings[0]
+    with pytest.raises(raydata.InputError, match="`split_by_name: true`"):
+        read(root, index_paths=root)
     videos, run = read(root, index_paths=root, split_by_name=True)
     assert ([entry[1:] for entry in videos], run.warnings) == ([("train", 0), ("test", 0)], [])
 
@@ -269,8 +390,11 @@ def test_index_files_and_the_folders_in_them_may_name_splits(tmp_path):
     expected = [("test/b.mp4", "test", 1), ("train/a.mp4", "train", 0)]
     assert sorted(listed(tmp_path, index_paths=tmp_path / "*.txt")) == expected
     (both := tmp_path / "all.csv").write_text("test/b.mp4,1\ntrain/a.mp4,0\n")
-    assert "all were read as training data" in read(tmp_path, index_paths=both)[1].warnings[0]
-    assert listed(tmp_path, index_paths=both, split_by_name=True) == expected
+    assert listed(tmp_path, index_paths=both) == expected
+    pooled = listed(tmp_path, index_paths=both, split_by_name=False)
+    assert {split for _, split, _ in pooled} == {"train"}
+    both.write_text("crash test/b.mp4,1\ntraining dog/a.mp4,0\n")
+    assert listed(tmp_path, index_paths=both)[0][1] == "train"
 
 
 @pytest.mark.parametrize(

@@ -114,8 +114,6 @@ def test_labels_and_lists_that_would_be_misread_are_told(video, tmp_path):
         index = write_jsonl(tmp_path / "a.jsonl", [{"path": "a.mp4"} | row for row in rows])
         return ingest(VIDEO | {"index_paths": index} | options, tmp_path / "store")
 
-    (warning,) = read({"label": text} for text in ("cat;dog", "cat", "dog")).report["warnings"]
-    assert "'cat;dog' became one class" in warning
     with pytest.raises(raydata.InputError, match="row 1: the labels are only 0 and 1"):
         read([{"label": [0, 1, 0, 1]}], label_type="multi")
     rows = [{"at": [0, 1], "says": ["x", "y"]}, {"at": [0, 0.5, 1], "says": ["z"]}]
@@ -137,7 +135,8 @@ def test_numbers_are_read_by_the_files_own_convention_or_refused(video, tmp_path
 
 
 def test_a_test_index_may_lack_the_labels_and_the_kept_columns(video, tmp_path):
-    link(video, tmp_path, ["a.mp4", "b.mp4"])
+    link(video, tmp_path, ["a.mp4"])
+    write_video(tmp_path / "b.mp4", seed=1)
     (tmp_path / "train.csv").write_text("id,verb,text\na,3,stir\n")
     (tmp_path / "test.csv").write_text("id\nb\n")
     config = VIDEO | {"index_paths": tmp_path / "t*.csv", "path_template": "{id}.mp4"}
@@ -178,7 +177,8 @@ def test_kinetics_times_name_the_file_and_cut_nothing(public, video, tmp_path):
     name = "val/{0[label]}/{0[youtube_id]}_{0[time_start]:0>6}_{0[time_end]:0>6}.mp4"
     link(video, tmp_path, map(name.format, rows))
     data = started(tmp_path, tmp_path)
-    batch = whole(data)
+    assert data.splits == {"val": len(rows)}
+    batch = whole(data, "val")
     assert batch["path"] == [f"{tmp_path}/{name.format(row)}" for row in rows]
     assert [data.classes[label] for label in batch["label"]] == [row["label"] for row in rows]
     assert "size: [64, 96]" in (text := (tmp_path / "first.yaml").read_text())
@@ -217,7 +217,7 @@ def test_activitynet(wrapped, public, ten_minutes, tmp_path):
         document = {"version": "1.3", "taxonomy": [{"nodeId": 0}], "database": database}
     (tmp_path / "index.json").write_text(json.dumps(document, indent=1))
     data = started(tmp_path / "index.json", tmp_path)
-    batch = whole(data)
+    batch = whole(data, "val")
     segments = [s for video in videos.values() for s in video["annotations"]]
     assert [data.classes[label] for label in batch["label"]] == [s["label"] for s in segments]
     middles = [sum(s["segment"]) / 2 for s in segments]
@@ -235,7 +235,7 @@ def test_webvid_takes_the_downloads_and_not_the_addresses(public, video, tmp_pat
     assert_as_documented("WebVid", data, tmp_path)
 
 
-def test_something_something(video, tmp_path):
+def test_something_something(tmp_path):
     (tmp_path / "labels").mkdir()
     for split, ids in (("train", [78687, 42326]), ("validation", [74225])):
         rows = [
@@ -243,6 +243,7 @@ def test_something_something(video, tmp_path):
         ]
         rows = [row | {"placeholders": [row["id"]]} for row in rows]
         (tmp_path / f"labels/{split}.json").write_text(json.dumps(rows))
+        video = write_video(tmp_path.with_name(f"{tmp_path.name}-{split}.mp4"), seed=ids[0])
         link(video, tmp_path, [f"20bn-something-something-v2/{n}.webm" for n in ids])
     (tmp_path / "labels/labels.json").write_text('{"Holding something": "0"}')
     data = started(tmp_path, tmp_path)

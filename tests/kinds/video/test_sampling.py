@@ -66,7 +66,7 @@ def test_at_a_variable_rate_a_clip_shows_what_ffmpegs_fps_filter_does(name, tmp_
     true = numbers_in(decode_all(path, SIZE, "fps=7:round=up"))[:24]
     assert numbers_in(epoch(data, 1, shuffle=False)[0]["video"][0]).tolist() == true.tolist()
     with pytest.raises(raydata.ConfigError, match="as short as"):
-        data.with_options(fps=2)
+        data.with_options(fps=2, on_short="reject")
 
 
 def test_half_of_an_ntsc_rate_is_every_other_frame_from_any_start(tmp_path):

@@ -95,14 +95,14 @@ def test_times_as_people_write_them(text, options, long_video, tmp_path):
 def test_a_segment_outside_its_video_is_rejected_with_its_row(long_video, tmp_path):
     rows = ["1,2", "9,10", "7,8.3", "7,12", "3,3", ",4", "-2,1", "1,1.1"]
     text = "path,start,end\n" + "".join(f"a.mp4,{row}\n" for row in rows)
-    data = segments(long_video, tmp_path, text, **TIMES)
+    data = segments(long_video, tmp_path, text, **TIMES, on_short="reject")
     told = [item["reason"] for item in data.report["rejected"]]
-    causes = {2: "outside", 4: "outside", 5: "no segment", 6: "no segment", 7: "outside"}
+    causes = {2: "outside", 5: "no segment", 6: "no segment", 7: "outside"}
     for reason, (row, cause) in zip(told, (causes | {8: "too short"}).items(), strict=True):
         assert reason.startswith(cause) and reason.endswith(f"index.csv, row {row})")
     assert "from 9 to 10 is not within the video's 8 s" in told[0]
     (warning,) = data.report["warnings"]
-    assert "1 segments reach a little past" in warning and "row 3" in warning
+    assert "2 segments reach past" in warning and "row 3" in warning
 
 
 def test_a_time_that_is_none_stops_the_ingest_at_its_row(long_video, tmp_path):
@@ -110,13 +110,12 @@ def test_a_time_that_is_none_stops_the_ingest_at_its_row(long_video, tmp_path):
         segments(long_video, tmp_path, "path,start,end\na.mp4,0,1\na.mp4,1,1:75\n", **TIMES)
 
 
-def test_a_file_with_segments_may_pass_a_gigabyte(tmp_path):
+def test_a_file_may_pass_a_gigabyte(tmp_path):
     path = write_video(tmp_path / "a.mp4", 100)
     with path.open("ab") as file:  # a box that players skip, and that takes no room on the disk
         file.write((2**30).to_bytes(4) + b"free")
         file.truncate(file.tell() + 2**30 - 8)
-    (tmp_path / "index.csv").write_text("path,start,end\na.mp4,1,2\n")
-    config = VIDEO | TIMES | {"index_paths": tmp_path / "index.csv"}
+    config = VIDEO | {"index_paths": path}
     assert ingest(config, tmp_path / "store").splits == {"train": 1}
     with pytest.raises(raydata.RunError, match="too large"):
         ingest(config | {"max_file_bytes": 10**9}, tmp_path / "store")
@@ -139,7 +138,8 @@ def test_a_cache_keeps_only_the_frames_of_segments(cache, long_video, tmp_path):
 def test_damage_costs_only_the_segments_that_reach_it(tmp_path):
     damage(write_video(tmp_path / "a.mp4", 200))
     (tmp_path / "index.csv").write_text("path,start,end\na.mp4,0,1\na.mp4,4,5\na.mp4,1,2\n")
-    data = ingest(VIDEO | TIMES | {"index_paths": tmp_path / "index.csv"}, tmp_path / "store")
+    config = VIDEO | TIMES | {"index_paths": tmp_path / "index.csv", "max_bad_fraction": 0.5}
+    data = ingest(config, tmp_path / "store")
     with raydata.Loader(data, 3, shuffle=False, num_actors=0) as loader:
         assert len(next(iter(loader))["video"]) == 2
     assert loader.skipped[0]["source"].endswith("a.mp4, frames 100 to 124")
@@ -201,16 +201,13 @@ def test_tars_that_cannot_be_read_as_they_are_say_why(tmp_path):
         ingest(VIDEO | {"index_paths": tar}, tmp_path / "store")
     data = ingest(VIDEO | {"index_paths": tar, "path_column": "right.mp4"}, tmp_path / "store")
     assert epoch(data, 1)[0]["path"] == [f"{tar}/a.right.mp4"]
-    with tarfile.open(tmp_path / "y.tar.gz", "w:gz") as archive:
-        archive.add(tmp_path / "raw.mp4", "a.mp4")
-    with pytest.raises(raydata.InputError, match="compressed with gzip"):
-        ingest(VIDEO | {"index_paths": tmp_path / "y.tar.gz"}, tmp_path / "store")
 
 
 @pytest.mark.slow
 def test_video2datasets_tar(public, tmp_path):
     tar = public / "video-sets/return_all_test.tar"
-    data = ingest(VIDEO | {"index_paths": tar, "keep_columns": ["json.key"]}, tmp_path)
+    config = VIDEO | {"index_paths": tar, "keep_columns": ["json.key"], "max_bad_fraction": 0.5}
+    data = ingest(config, tmp_path)
     assert [reason.partition(" (")[0] for reason in reasons(data).values()] == [
         "no video: it is one JPEG image"
     ] * 3
@@ -230,7 +227,7 @@ def test_folders_of_frames_are_videos(names, tmp_path):
         (tmp_path / "frames" / name).mkdir(parents=True)
         ffmpeg("-i", video, "-q:v", "1", tmp_path / "frames" / name / names)
     (tmp_path / "frames/dog/gap" / (names % 7)).unlink()
-    config = VIDEO | {"index_paths": tmp_path / "frames"}
+    config = VIDEO | {"index_paths": tmp_path / "frames", "max_bad_fraction": 0.5}
     data = ingest(config, tmp_path / "store")
     assert reasons(data) == {"gap": f"missing: its frames lack {names % 7}"}
     (batch,) = epoch(data, 2, shuffle=False)

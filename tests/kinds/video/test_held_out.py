@@ -1,0 +1,116 @@
+"""No frame is in two splits, and no split or class is lost."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from footage import ffmpeg, write_video
+from helpers import ingest, write_tar
+
+import raydata
+from raydata.kinds.video.catalog import VideoCatalog
+
+pytestmark = pytest.mark.usefixtures("spare_decoder", "no_report_page")
+
+VIDEO = {"kind": "video", "size": [8, 8], "clip_len": 2}
+TIMES = {"start_column": "start", "end_column": "end"}
+
+
+@pytest.fixture(scope="module")
+def originals(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("originals")
+    return [write_video(folder / f"{seed}.mp4", 50, seed=seed) for seed in range(5)]
+
+
+@pytest.fixture
+def copy(originals, tmp_path):
+    def copy(number, name):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        return shutil.copy(originals[number], tmp_path / name)
+
+    return copy
+
+
+def names_by_split(data):
+    catalogs = {split: VideoCatalog(data, split).table for split in data.splits}
+    return {
+        split: [Path(path).name for path in table["path"].to_pylist()]
+        for split, table in catalogs.items()
+    }
+
+
+@pytest.mark.parametrize("twin", ["a.mp4", "copy.mp4", "remuxed.mkv", "shard.tar/in.mp4"])
+def test_a_video_in_two_given_splits_is_refused(twin, copy, tmp_path):
+    video = copy(0, "a.mp4")
+    copy(0, "copy.mp4")
+    copy(1, "b.mp4")
+    ffmpeg("-i", video, "-c", "copy", tmp_path / "remuxed.mkv")
+    write_tar(tmp_path / "shard.tar", {"in.mp4": video.read_bytes()})
+    (tmp_path / "train.txt").write_text("a.mp4\nb.mp4\n")
+    (tmp_path / "test.txt").write_text(twin)
+    config = VIDEO | {"index_paths": tmp_path / "t*.txt"}
+    with pytest.raises(raydata.InputError, match=rf"a\.mp4 .* is in train, and .*{twin} .*in test"):
+        ingest(config, tmp_path / "store")
+    data = ingest(config | {"on_overlap": "drop"}, tmp_path / "store")
+    assert names_by_split(data) == {"train": ["b.mp4"], "test": [Path(twin).name]}
+    assert data.report["counts"]["overlaps_dropped"] == 1
+    kept = ingest(config | {"on_overlap": "keep"}, tmp_path / "store")
+    assert kept.splits == {"train": 2, "test": 1} and "share frames" in kept.report["warnings"][0]
+
+
+def test_segments_of_a_file_may_be_in_two_splits_unless_they_overlap(copy, tmp_path):
+    copy(0, "a.mp4")
+    rows = "path,start,end,split\na.mp4,0,0.4,train\na.mp4,0.4,1.6,val\na.mp4,1.6,2,train\n"
+    (index := tmp_path / "index.csv").write_text(rows)
+    config = VIDEO | TIMES | {"index_paths": index}
+    assert ingest(config, tmp_path / "store").splits == {"train": 2, "val": 1}
+    index.write_text(f"{rows}a.mp4,0.5,0.6,val\na.mp4,1.5,1.7,train\n")
+    with pytest.raises(
+        raydata.InputError, match=r"^1 videos .*row 5\) is in train.*row 2\) in val"
+    ):
+        ingest(config, tmp_path / "store")
+
+
+def test_ratios_keep_copies_together_whatever_the_order_of_the_rows(copy, tmp_path):
+    names = [copy(video, f"{video}-{twin}.mp4").name for video in range(5) for twin in range(6)]
+    config = VIDEO | {"index_paths": tmp_path / "list.txt", "val_ratio": 0.3, "test_ratio": 0.3}
+    outcomes = []
+    for rows in (names, names[::-1]):
+        (tmp_path / "list.txt").write_text("\n".join(rows))
+        by_split = names_by_split(ingest(config, tmp_path / "store"))
+        outcomes.append({(name[0], split) for split in by_split for name in by_split[split]})
+    assert outcomes[0] == outcomes[1]
+    assert len(outcomes[0]) == 5 and len({split for _, split in outcomes[0]}) > 1
+
+
+def test_the_folders_in_a_tar_give_splits(originals, tmp_path):
+    names = ("set/train/cat/a.mp4", "set/test/cat/b.mp4")
+    members = {name: video.read_bytes() for name, video in zip(names, originals, strict=False)}
+    tar = write_tar(tmp_path / "all.tar", members)
+    data = ingest(VIDEO | {"index_paths": tar}, tmp_path / "store")
+    assert names_by_split(data) == {"train": ["a.mp4"], "test": ["b.mp4"]}
+
+
+def test_missing_videos_count_against_their_own_split_and_class(copy, tmp_path):
+    copy(0, "a.mp4")
+    copy(1, "b.mp4")
+    rows = "path,label,split\n" + "a.mp4,cat,train\n" * 300 + "b.mp4,cat,test\n"
+    config = VIDEO | {"index_paths": (index := tmp_path / "index.csv")}
+    index.write_text(rows + "gone.mp4,cat,train\n" * 4)
+    assert ingest(config, tmp_path / "store").splits == {"train": 300, "test": 1}
+    index.write_text(rows + "gone.mp4,cat,test\n" * 4)
+    with pytest.raises(raydata.RunError, match="4 of 5 inputs of the test split"):
+        ingest(config, tmp_path / "store")
+    index.write_text(rows + "gone.mp4,owl,train\n")
+    with pytest.raises(raydata.RunError, match="class 'owl' in the train split"):
+        ingest(config, tmp_path / "store")
+
+
+def test_a_cut_tar_counts_for_the_samples_that_it_has_lost(originals, tmp_path):
+    members = {f"{number}.mp4": originals[0].read_bytes() for number in range(10)}
+    (tmp_path / "tars").mkdir()
+    write_tar(tmp_path / "tars/0.tar", members)
+    whole = write_tar(tmp_path / "tars/1.tar", members)
+    whole.write_bytes(whole.read_bytes()[: int(2.5 * originals[0].stat().st_size)])
+    with pytest.raises(raydata.RunError, match="8 of 20 inputs"):
+        ingest(VIDEO | {"index_paths": tmp_path / "tars"}, tmp_path / "store")
