@@ -285,5 +285,8 @@ def test_a_family_that_is_another_turned_round_is_split_with_it_or_told(tmp_path
     families[0]["path"] = {split: tmp_path / f"{split}.txt" for split in ("train", "test")}
     for path, edges in zip(families[0]["path"].values(), np.split(distinct, [150]), strict=True):
         np.savetxt(path, edges, "%d")
+    with pytest.raises(raydata.InputError, match="Leave out 'gene-drug'"):
+        ingest(config, tmp_path / "store")
+    families[1]["path"] = {"train": families[1]["path"]}
     data = ingest(config, tmp_path / "store")
     assert warning(data).startswith(f"{leaks(data)} held-out edges are in train too, turned round")

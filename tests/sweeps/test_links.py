@@ -1,6 +1,7 @@
 """Link prediction, from files to the best targets."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -8,6 +9,8 @@ import pytest
 import torch
 from helpers import cli, epoch, ingest
 from sweep_cases import family, sweep
+from torch_geometric.data import Data
+from torch_geometric.transforms import RandomLinkSplit
 
 import raydata
 from raydata.kinds.graphs.view import GraphObjective
@@ -96,3 +99,29 @@ def test_a_rival_is_ranked_among_todays_negatives(blocks, tmp_path):
     again = GraphObjective(later).score(saved, "test", Job(str(tmp_path / "tmp"), 64, 0)).metrics
     assert again["auroc"] == pytest.approx(test["auroc"], abs=0.02)
     assert again["mrr"] < test["mrr"] / 2
+
+
+@pytest.mark.slow
+def test_a_sweep_tells_pygs_labelled_pairs_apart_as_two_classes(blocks, tmp_path):
+    edges = torch.from_numpy(blocks["edges"]["path"]).unique(dim=1)
+    torch.manual_seed(0)
+    parts = RandomLinkSplit()(Data(torch.from_numpy(blocks["nodes"]["features"]), edges))
+    space = {"sage": family("raydata.models", "GraphSAGE", lr=0.02, dropout=0)}
+    config = {"kind": "graph", "method": "random", "data": parts, "num_neighbors": [3]}
+    report = sweep(config, tmp_path, space, epochs=3, global_batch_size=128)
+    assert report["metrics"]["test"]["accuracy"] > 0.8
+
+
+def test_a_rival_gets_features_less_its_own_centres(tmp_path):
+    stores = []
+    for start in (1_700_000_000, 1_700_001_024):
+        path = tmp_path / f"{start}.csv"
+        nodes = {"id": range(4), "at": start + np.arange(4), "y": [0, 1, 0, 1]}
+        pd.DataFrame(nodes).to_csv(path, index=False)
+        table = {"path": path, "feature_columns": "at", "label_column": "y"}
+        config = {"kind": "graph", "method": "random", "edges": np.array([[0, 1, 2], [1, 2, 3]])}
+        stores.append(ingest(config | {"nodes": table}, tmp_path / str(start)))
+    earlier, later = stores
+    rival = SimpleNamespace(data=earlier, transform=None)
+    (batch,) = GraphObjective(later).batches_for(rival, "train", Job(str(tmp_path / "tmp"), 64, 0))
+    assert batch.x[:4, 0].tolist() == [1024, 1025, 1026, 1027]

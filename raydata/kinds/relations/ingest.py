@@ -372,7 +372,7 @@ def _write(config: RelationsConfig, survey: _RelationSurvey, key: str, run: Inge
     )
     counts = sum((Counter(result["counts"]) for result in prepared), Counter[str]())
     if any(edges.is_placed for family in survey.families for edges in family.edges):
-        _warn_of_transposes(EdgeArrays(run.shards, content), run)
+        _check_transposes(EdgeArrays(run.shards, content), survey.families, run)
     sizes = [of_relation for result in prepared for of_relation in result["sizes"]]
     return _Ingested(
         content=content,
@@ -415,10 +415,19 @@ def _sort_and_prepare(
         return run.map("prepare", writer, tasks, version=2, unit="relations", runner="tasks")
 
 
-def _warn_of_transposes(edges: EdgeArrays, run: Ingestion) -> None:
+def _check_transposes(edges: EdgeArrays, families: list[FamilyInput], run: Ingestion) -> None:
     leaks = list(prepare.transposed_leaks(edges))
     if not leaks:
         return
+    for leak in leaks:
+        pair = [families[edges.relations[number].family] for number in leak[:2]]
+        unsplit, placed = sorted(pair, key=lambda family: family.given_splits)
+        if placed.given_splits and not unsplit.given_splits:
+            raise InputError(
+                f"{unsplit.name!r} mirrors {placed.name!r}, but only that has its splits given, so "
+                f"{leak.edges:,} held-out edges would be trained on. Leave out {unsplit.name!r}, "
+                "and set `reverse` for backward batches."
+            )
     worst = max(leaks, key=lambda leak: leak.edges)
     run.warn(
         f"{sum(leak.edges for leak in leaks):,} held-out edges are in train too, turned round in "
