@@ -365,15 +365,16 @@ def _title_rows(rows: list[_Row], width: int, hints: Sequence[str]) -> list[_Row
     """Leading rows of prose. A broken row of data is not one, and fails later with its line."""
     hinted_at_top = _hinted(rows[0], hints)
     for at, row in enumerate(rows[1:20], 1):
-        more_hinted = len(row.cells) == width and _hinted(row, hints) > hinted_at_top
-        is_name_among_data = _recurs(row, rows) or _recurs(rows[0], rows)
-        if more_hinted and (_hinted(row, hints) == width or not is_name_among_data):
+        if len(row.cells) != width or _hinted(row, hints) <= hinted_at_top:
+            continue
+        if _hinted(row, hints) == width or not (_recurs(row, rows) or _recurs(rows[0], rows)):
             return rows[:at]
     titles: list[_Row] = []
     for row, following in itertools.pairwise(rows):
         filled = [cell for cell in row.cells if cell]
         widest = max(sum(map(bool, later.cells)) for later in rows[len(titles) + 1 :][:20])
         padded = len(row.cells) == width and len(filled) == 1 and bool(row.cells[0]) and widest > 1
+        padded = padded or _groups_columns(rows[len(titles) :][:3], width)
         # A header may lack the name of an index column, or the data's trailing delimiter.
         short_header = len(row.cells) == width - 1 > 1 and any(map(looks_typed, following.cells))
         if (len(row.cells) == width and not padded) or short_header or _hinted(row, hints) > 1:
@@ -382,6 +383,16 @@ def _title_rows(rows: list[_Row], width: int, hints: Sequence[str]) -> list[_Row
             break
         titles.append(row)
     return titles
+
+
+def _groups_columns(rows: list[_Row], width: int) -> bool:
+    """Whether the first row has merged cells, above a row of names and then one with numbers."""
+    if len(rows) < 3 or any(len(row.cells) != width for row in rows):
+        return False
+    groups, names, values = (row.cells for row in rows)
+    has_gaps = any(name and not group for group, name in zip(groups[1:], names[1:], strict=True))
+    are_names = not any(cell in MISSING or looks_typed(cell) for cell in names)
+    return has_gaps and are_names and any(map(looks_typed, values))
 
 
 def _hinted(row: _Row, hints: Sequence[str]) -> int:

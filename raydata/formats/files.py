@@ -23,7 +23,13 @@ from raydata.formats.graph_text import (
     read_edges,
     read_triples,
 )
-from raydata.formats.json_files import json_columns, read_json_array, read_json_lines
+from raydata.formats.json_files import (
+    holds_rows,
+    json_columns,
+    only_object,
+    read_json_array,
+    read_json_lines,
+)
 from raydata.formats.options import SPACES, Format, ReadOptions
 from raydata.formats.parquet import (
     ARROW_SIGNATURES,
@@ -139,9 +145,10 @@ def detect_records(file: File, request: ReadOptions) -> DataFile | None:
         return None
     if _binary_format(file, head) is None:
         text = TextFile.open(file.uri, request.options.encoding, request.options.sheet)
-        kind = _text_format(text, request)
+        kind = _text_format(text, request, unpack=False)
         if kind not in ("json", "jsonl"):
             return None
+        request = dataclasses.replace(request, format=kind)
     return detect(file, request)
 
 
@@ -174,13 +181,16 @@ def _binary_format(file: File, head: bytes) -> Format | None:
     return None
 
 
-def _text_format(text: TextFile, request: ReadOptions) -> Format:
+def _text_format(text: TextFile, request: ReadOptions, unpack: bool = True) -> Format:
+    """If `unpack`, a lone JSON object may hold the rows."""
     lines = (line.strip() for _, line in itertools.islice(text.lines(), MAX_LINES_SAMPLED))
     first = list(itertools.islice(filter(None, lines), 20))
     opening = "".join(line[:100] for line in first[:2])
     uncommented = next((line for line in first if not line.startswith(("#", "//"))), "")
     if opening.startswith("{") or uncommented.startswith('{"'):
-        return "jsonl"
+        is_indented = first[0] == "{"
+        content = only_object(text) if unpack and (is_indented or len(first) == 1) else None
+        return "json" if content and (is_indented or holds_rows(content)) else "jsonl"
     if re.match(r"\[\s*(\{|\]$|$)", opening):
         return "json"
     if opening.lower().startswith(MATRIX_BANNER) and request.options.skip_rows is None:

@@ -26,6 +26,8 @@ from raydata.formats.text import TextFile
 
 MAX_ARRAY_BYTES = 64 << 20
 _MAX_DEPTH = 32
+#: The keys of a lone object with more lists or objects than this are ids.
+_MOST_FIELDS = 100
 _PART_BYTES = 64 << 10
 _START = re.compile(r"\S")
 _KINDS = {int: "number", float: "number", str: "string", bool: "boolean", list: "array"}
@@ -77,6 +79,28 @@ def only_object(file: TextFile) -> dict[str, Any] | None:
         return None
     objects = list(itertools.islice(_objects(file, content), 2))
     return objects[0][1] if len(objects) == 1 else None
+
+
+def holds_rows(content: dict[str, Any]) -> bool:
+    return _rows_in(content) is not None
+
+
+def _rows_in(content: dict[str, Any]) -> list[dict[str, Any]] | None:
+    """The rows of an object that is keyed by id, or by column as pandas writes it."""
+    members = list(content.values())
+    are_objects = all(isinstance(member, dict) for member in members)
+    are_lists = all(isinstance(member, list) for member in members)
+    if not members or not (are_objects or are_lists):
+        return None
+    index = members[0].keys() if are_objects else ()
+    is_numbered = bool(index) and all(row.isdecimal() for row in index)
+    if is_numbered and all(member.keys() == index for member in members):
+        return [{name: content[name][row] for name in content} for row in index]
+    if len(members) <= _MOST_FIELDS and not all(key.isdecimal() for key in content):
+        return None
+    if are_lists:
+        return [{"key": key, "value": member} for key, member in content.items()]
+    return [{"key": key} | member for key, member in content.items()]
 
 
 def json_columns(file: TextFile, is_array: bool) -> list[str]:
@@ -135,6 +159,8 @@ def _array(file: TextFile) -> list[dict[str, Any]]:
         rows = _DECODER.decode(content)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{file.uri} is not one JSON array ({error}). Correct it.") from error
+    if isinstance(rows, dict):
+        rows = _rows_in(rows) or [rows]
     if not isinstance(rows, list) or not all(isinstance(row, dict) for row in rows):
         raise InputError(f"{file.uri} is not a JSON array of objects. Write each row as one.")
     return rows

@@ -9,7 +9,15 @@ import pyarrow.compute as pc
 from raydata.core.errors import InputError
 from raydata.formats.columns import TEXT, array_of, ids_as_text, map_values
 from raydata.formats.options import ColumnType, ReadOptions, TextOptions, Unsettled, match_column
-from raydata.formats.values import DATE_TYPE, MISSING, TypeEvidence, as_yaml, looks_typed, typed
+from raydata.formats.values import (
+    DATE_TYPE,
+    MISSING,
+    TypeEvidence,
+    as_yaml,
+    is_code,
+    looks_typed,
+    typed,
+)
 
 _SAMPLE_ROWS = 32
 #: With more different fractions than this, a column of text is hardly one of categories.
@@ -86,7 +94,8 @@ def _refuse_numbers_as_text(column: pa.Array, name: str, uri: str) -> None:
     """Whole numbers that are all text are taken to be meant so, as codes."""
     rows = range(0, len(column), len(column) // _SAMPLE_ROWS + 1)
     sample = column.take(pa.array(rows, pa.int64())).drop_null().to_pylist()
-    if 8 * sum(looks_typed(text[:64]) for text in sample) <= len(sample):
+    words = [text[:64] for text in sample if not looks_typed(text[:64])]
+    if 8 * len(words) >= 7 * len(sample) or 2 * sum(map(is_code, words)) > max(len(words), 8):
         return
     values = pc.utf8_trim_whitespace(column.drop_null())
     distinct = pc.unique(values)

@@ -90,6 +90,10 @@ def looks_typed(cell: str) -> bool:
     return _TYPED.fullmatch(cell) is not None
 
 
+def is_code(cell: str) -> bool:
+    return _CODE.fullmatch(cell) is not None
+
+
 def convert(
     values: pa.Array, reading: str, options: TextOptions, declared: bool = False
 ) -> pa.Array:
@@ -258,7 +262,7 @@ class TypeEvidence:
             numbers=count(numbers),
             different_numbers=len(numbers),
             words=words[:_MOST_WORDS],
-            surplus_of_codes=sum(1 if _CODE.fullmatch(word) else -1 for word in words),
+            surplus_of_codes=sum(1 if is_code(word) else -1 for word in words),
             abbreviated=any(map(_ABBREVIATION.fullmatch, words)),
             units=_units(examples),
             dates=count(others.filter(_matches(others, _LIKE_A_DATE))) if words else 0,

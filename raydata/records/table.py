@@ -172,8 +172,10 @@ class RoleTable:
         apart: bool = False,
         leave_out: str = "list it in `drop_columns`",
     ) -> None:
-        groups = files if isinstance(files, Mapping) else {None: files}
-        self._groups: Mapping[Any, Sequence[File]] = groups
+        groups: Mapping[Any, Sequence[File]] = (
+            files if isinstance(files, Mapping) else {None: files}
+        )
+        self._groups = groups
         require_apart({split: self._groups[split] for split in SPLITS if split in groups})
         self._run = run
         self._leave_out = leave_out

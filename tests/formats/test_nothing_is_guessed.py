@@ -98,6 +98,11 @@ def test_a_first_row_with_gaps_is_no_title(read, first):
         assert len(read(content, **keep, header=False).rows) == 4
 
 
+def test_merged_cells_above_the_names_are_a_title(read):
+    assert read("Who,,Values,\nuser,item,at,stars\na,b,1,2\n").rows[0]["stars"] == 2
+    assert read("user,,at\na,b,1\nc,d,2\n").column("at") == [1, 2]
+
+
 @pytest.mark.parametrize("title", ["|1x3 Cross validator", "Sales", "Sales of 2024,,"])
 def test_prose_above_rows_without_a_header_is_a_title(read, title):
     assert len(read(f"{title}\n25,a,1\n38,b,0\n44,a,1\n").rows) == 3

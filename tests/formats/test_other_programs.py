@@ -47,6 +47,18 @@ def test_the_index_of_pandas_is_no_column_of_feather(read):
     assert read(as_feather(pd.DataFrame({"x": [1, 2, 3]}, index=[5, 9, 2]))).rows[0] == {"x": 1}
 
 
+@pytest.mark.parametrize("indent", [None, 2])
+def test_one_json_object_may_hold_all_rows(read, indent):
+    frame = pd.DataFrame({"x": [1.5, 2.5], "y": ["a", "b"]}, index=[4, 9])
+    assert read(frame.to_json(indent=indent)).rows == frame.to_dict("records")
+    by_id = read(frame.to_json(orient="index", indent=indent))
+    assert by_id.rows[1] == {"key": "9", "x": 2.5, "y": "b"}
+    lists = read(json.dumps({"1": [5, 6], "2": [7]}, indent=indent))
+    assert lists.rows == [{"key": "1", "value": [5, 6]}, {"key": "2", "value": [7]}]
+    record = {"items": [5, 6], "times": [1, 2]}
+    assert read(json.dumps(record, indent=indent)).rows == [record]
+
+
 @pytest.mark.slow
 def test_a_saved_hugging_face_dataset_gives_its_splits_and_no_caches(tmp_path):
     import datasets

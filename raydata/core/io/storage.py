@@ -15,7 +15,7 @@ import uuid
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from concurrent.futures import wait
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import pyarrow as pa
 from pyarrow import fs
@@ -40,7 +40,7 @@ from raydata.core.threads import in_thread, map_in_threads
 
 T = TypeVar("T")
 #: The content of a file, in memory or mapped.
-Bytes = bytes | memoryview | pa.Buffer
+Bytes: TypeAlias = bytes | memoryview | pa.Buffer
 #: Writes the content of a file to a stream.
 Fill = Callable[[pa.NativeFile], object]
 
