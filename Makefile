@@ -1,6 +1,8 @@
 PYTHON ?= python3.11
 BIN := .venv/bin
 LOWEST := .venv-lowest/bin
+# A file's tests share their stores and models, so they stay in one process.
+SIDE_BY_SIDE := --numprocesses=2 --dist=loadfile
 
 .PHONY: install models oldest-ray lerobot demo test test-all test-lowest lint options bench constraints
 
@@ -41,10 +43,10 @@ lerobot: .venv-lerobot/.installed
 # Tests start hundreds of processes, and where Python may write no bytecode each would compile anew.
 test: install models
 	$(BIN)/python -m compileall -q raydata
-	$(BIN)/pytest -m "not slow" $(ARGS)
+	$(BIN)/pytest $(SIDE_BY_SIDE) -m "not slow" $(ARGS)
 
 test-all: test oldest-ray
-	$(BIN)/pytest -m slow $(ARGS)
+	$(BIN)/pytest $(SIDE_BY_SIDE) --no-loadscope-reorder -m slow $(ARGS)
 	PYTHONPATH=$(CURDIR)/.venv-oldest-ray $(BIN)/pytest -m oldest_ray $(ARGS)
 
 # The lowest version of each direct dependency and of each extra that users install. All else is as
@@ -65,7 +67,7 @@ test-all: test oldest-ray
 # MLflow sets no bounds on its database's libraries, so the oldest MLflow also meets the newest.
 test-lowest: .venv-lowest/.installed models
 	$(LOWEST)/python -m compileall -q raydata
-	$(LOWEST)/pytest -m "not slow" $(ARGS)
+	$(LOWEST)/pytest $(SIDE_BY_SIDE) -m "not slow" $(ARGS)
 	$(LOWEST)/pytest tests/trainers/test_huggingface.py
 	PYTHONPATH=$(CURDIR)/.venv-lowest/newest $(LOWEST)/pytest tests/sweeps/registry/test_registry.py
 

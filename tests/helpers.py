@@ -65,7 +65,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def wait_for(condition, seconds=45, pause=0.02):
+def wait_for(condition, seconds=120, pause=0.02):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never held"

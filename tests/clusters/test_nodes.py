@@ -121,7 +121,7 @@ def test_a_path_that_only_the_driver_sees_is_an_error_at_the_start(private, node
 def test_removing_a_node_during_an_ingest_changes_nothing(nodes, histories, tmp_path):
     command = [*COMMAND, "ingest", *histories, "--out", tmp_path / "store"]
     with subprocess.Popen(command, cwd=ROOT, env=nodes.env) as process:
-        wait_for(lambda: len(list((tmp_path / "nodes").iterdir())) == 2, 90)
+        wait_for(lambda: len(list((tmp_path / "nodes").iterdir())) == 2)
         nodes.order(nodes.workers[0])
         assert not (tmp_path / "store/manifest.json").exists()
     assert process.returncode == 0
@@ -216,7 +216,7 @@ def test_removing_a_node_during_training_changes_no_weight(nodes, tmp_path):
     (tmp_path / "s.yaml").write_text(json.dumps(config))
     command = [*COMMAND, "sweep", tmp_path / "s.yaml", "--out", tmp_path / "out"]
     with subprocess.Popen(command, env=nodes.env) as process:
-        wait_for(lambda: disturbed.exists() and disturbed.stat().st_size > 20, 240)
+        wait_for(lambda: disturbed.exists() and disturbed.stat().st_size > 20, 480)
         nodes.order(Path(f"{disturbed}.node").read_text())
         assert disturbed.stat().st_size < calm.stat().st_size
         gate.touch()

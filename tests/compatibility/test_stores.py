@@ -95,7 +95,8 @@ def test_released_states_of_datasets_and_of_mixes_in_memory_resume(release, name
     assert_replays(observe.IN_MEMORY[name](here), release, name, "in memory")
 
 
-@pytest.mark.parametrize("folder", [pytest.param("stores", marks=pytest.mark.slow), "fresh"])
+@pytest.mark.slow
+@pytest.mark.parametrize("folder", ["stores", "fresh"])
 @every_store
 def test_a_new_ingest_has_the_same_content_id_and_released_states_resume(
     release, name, folder, here, content_ids

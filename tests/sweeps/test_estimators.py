@@ -227,7 +227,7 @@ def test_an_interrupted_sweep_leaves_no_process_and_goes_on_without_repeating(
     with subprocess.Popen(
         [*COMMAND, "sweep", "s.yaml"], cwd=tmp_path, stderr=subprocess.PIPE
     ) as process:
-        wait_for(lambda: diary.exists() and diary.read_text().count("predict") >= 4, 90)
+        wait_for(lambda: diary.exists() and diary.read_text().count("predict") >= 4)
         started = set(descendants("")) - before
         process.send_signal(signal.SIGINT)
         assert b"Traceback" not in process.communicate()[1]

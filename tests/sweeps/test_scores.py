@@ -33,6 +33,7 @@ def reasons(report):
     return {gate["metric"]: gate["reason"] for gate in report["gates"]}
 
 
+@pytest.mark.slow
 def test_a_video_that_cannot_be_read_is_a_miss(tmp_path):
     """Of ten dogs in `val` and in `test`, seven fail as they load and two at the ingest."""
     sound = write_video(tmp_path / "sound.mp4", 60)
@@ -65,6 +66,7 @@ def test_a_video_that_cannot_be_read_is_a_miss(tmp_path):
     assert "samples unreadable" in (tmp_path / "out/report.html").read_text()
 
 
+@pytest.mark.slow
 def test_an_episode_that_cannot_be_read_fails_the_gates_of_its_split(tmp_path):
     data = {"kind": "episodes", "path": write_episodes(str(tmp_path / "robot"), 20)}
     data |= {"size": [8, 8], "keys": ["observation.images.top", "action"], "cache": "raw"}

@@ -129,7 +129,7 @@ def test_a_stopped_ingest_leaves_no_process_and_finishes_without_redoing(config,
             with contextlib.suppress(psutil.NoSuchProcess):
                 member.kill()
     errors = process.communicate()[1]
-    wait_for(lambda: not alive(family), seconds=10)
+    wait_for(lambda: not alive(family), seconds=30)
     assert process.returncode in (130, -signal.SIGKILL) and "Traceback" not in errors
     assert len(family) > 4
 

@@ -145,6 +145,7 @@ def test_a_planetoid_file_cannot_run_code(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.slow
 def test_movielens_is_what_pyg_reads_and_is_split_by_time(public, tmp_path):
     source = public / "interactions/ml-latest-small"
     raw = tmp_path / "ml/raw/ml-latest-small"

@@ -202,6 +202,7 @@ def exhaustive_ranks(model, data, batch, rows, digits, exclude_seen):
 @pytest.mark.parametrize("exclude_seen", [True, False])
 @pytest.mark.parametrize("labels", ["next_item", {"next_k": 3}, "random_mask"], ids=range(3))
 @pytest.mark.parametrize("build", [SemanticSASRec, Forced, SASRec])
+@pytest.mark.slow
 def test_the_beam_search_equals_exhaustive_scoring(build, labels, exclude_seen, tmp_path):
     store = items(catalogue(30), tmp_path / "i")
     digits = digits_of(store)
