@@ -50,6 +50,15 @@ def test_a_breakpoint_is_reached_and_leaving_it_ends_the_sweep(rows, tmp_path, m
     assert not torch.distributed.is_initialized()
 
 
+@pytest.fixture
+def three_threads():
+    """The suite runs on one, which is also what a trial would leave behind."""
+    torch.set_num_threads(3)
+    yield
+    torch.set_num_threads(1)
+
+
+@pytest.mark.usefixtures("three_threads")
 def test_asha_stops_a_poor_trial_a_fault_ends_one_and_torch_is_left_as_it_was(rows, tmp_path):
     space = {
         "probe": family("sweep_models", "Probe", lr=0.03, blind=[False, True]),
