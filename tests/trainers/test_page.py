@@ -43,7 +43,8 @@ def store(tmp_path_factory):
     folder = tmp_path_factory.mktemp("videos")
     for split, count in {"train": 8, "val": 9}.items():
         for number in range(count):
-            write_video(folder / split / f"class{number % 2}" / f"{number}.mp4", 8, seed=number)
+            path = folder / split / f"class{number % 2}" / f"{number}.mp4"
+            write_video(path, 8, seed=100 * count + number)
     paths = {"index_paths": folder / "train", "val_index_paths": folder / "val"}
     return ingest({"kind": "video", "size": [32, 48], "clip_len": 2, **paths}, folder / "store")
 

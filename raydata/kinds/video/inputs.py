@@ -168,6 +168,8 @@ def _add_tars(
     by_split = _by_split(root, files, split, config, run)
     for named_split, tars in by_split.items():
         surveys = survey_tars(tars if needs_all else tars[:1], config, run)
+        if not needs_all and surveys[tars[0]]["has_split_field"]:
+            surveys |= survey_tars(tars[1:], config, run)
         inputs.surveys |= surveys
         inputs.lost_samples[named_split] += count_lost(list(surveys.values()))
         index = tar_entries(surveys, root, named_split, config, run)

@@ -19,13 +19,15 @@ from raydata.kinds.video.config import VideoConfig
 from raydata.kinds.video.entries import IndexEntries, entries_of
 from raydata.kinds.video.index_table import IndexTable, VideoQuestion, is_video, table_from
 from raydata.media.recordings import Member, list_members, plain_tar
+from raydata.records.splits import holds_split_names
 from raydata.records.value_checks import listed
 
-_VERSION = 3
+_VERSION = 4
 _MAX_TEXT_BYTES = 16 << 20
 _PATH = "path"
 _CAPTION = "txt"
 _CLASS = "cls"
+_JSON = "json"
 
 
 class TarSurvey(TypedDict):
@@ -44,6 +46,7 @@ class TarSurvey(TypedDict):
     fields: list[str]
     #: The tar without its compression, if it has any.
     copy: Shard | None
+    has_split_field: bool
 
 
 def survey_tars(files: Sequence[File], config: VideoConfig, run: Scan) -> dict[File, TarSurvey]:
@@ -122,6 +125,9 @@ def _survey(
     with plain_tar(file.uri) as plain, Reader(plain) as reader:
         members, fault = list_members(file.uri, plain)
         samples = _group(members, has_views)
+        first_json = next((names[_JSON] for names in samples.values() if _JSON in names), None)
+        split_fields = _split_fields(reader, members[first_json], encoding) if first_json else []
+        wanted = sorted({*wanted, *split_fields})
         for key, names in samples.items():
             for suffix, name in names.items():
                 columns = [column for column in wanted if _lies_in(column, suffix)]
@@ -141,7 +147,22 @@ def _survey(
         "problems": problems,
         "fields": sorted(fields),
         "copy": copy,
+        "has_split_field": bool(split_fields),
     }
+
+
+def _split_fields(reader: Reader, member: Member, encoding: str) -> list[str]:
+    """Fields such as `json.split` are read unasked, so that held-out samples stay held out."""
+    try:
+        document = json.loads(_text(reader, member, encoding))
+    except (ValueError, RecursionError):
+        return []
+    fields = document.items() if isinstance(document, dict) else ()
+    return [
+        f"{_JSON}.{name}"
+        for name, value in fields
+        if isinstance(value, str) and holds_split_names(name, [value])
+    ]
 
 
 def _lies_in(column: str, parent: str) -> bool:
@@ -203,8 +224,9 @@ def tar_entries(
         where += f" and {len(surveys) - 1:,} more"
     data = DataFile(File(where, 0, 0), "jsonl")
     table = IndexTable(data, table_from(rows), options=config.text, places=places)
-    _warn_of_unread(where, unread, config, findings)
-    index = entries_of(table, root, split, _with_conventions(config, table.names), findings)
+    conventional = _with_conventions(config, table.names)
+    _warn_of_unread(where, unread, conventional, findings)
+    index = entries_of(table, root, split, conventional, findings)
     for entry in index.entries:
         entry.problem = problems.get(entry.uri)
     return index
@@ -238,9 +260,14 @@ def _with_conventions(config: VideoConfig, columns: list[str]) -> VideoConfig:
         changes["label_column"] = _CLASS
     if _CAPTION in columns and _CAPTION not in config.named_columns:
         changes["keep_columns"] = {_CAPTION: _CAPTION} | config.kept
+    unasked = [name for name in columns if name.startswith(f"{_JSON}.")]
+    unasked = [name for name in unasked if holds_split_names(name.partition(".")[2], ["train"])]
+    is_declined = config.split_by_name is False or {_JSON, *unasked} & set(config.drop_columns)
+    if unasked and not (config.split_column or is_declined):
+        changes["split_column"] = unasked[0]
     # A field that was read only for the filter must not pass for the label.
     only_compared = set(config.compared_columns) - {*config.named_columns, _CAPTION, _CLASS}
-    changes["drop_columns"] = (*config.drop_columns, *only_compared)
+    changes["drop_columns"] = (*config.drop_columns, *only_compared, *unasked)
     return config.model_copy(update=changes)
 
 

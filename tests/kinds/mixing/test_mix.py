@@ -344,7 +344,7 @@ def test_the_docs_co_train_on_robot_data_and_video(tmp_path, monkeypatch, cluste
     monkeypatch.chdir(tmp_path)
     write_episodes(str(tmp_path / "raydata-demo/episodes"))
     for number in range(3):
-        write_video(tmp_path / f"raydata-demo/videos/up/{number}.mp4")
+        write_video(tmp_path / f"raydata-demo/videos/up/{number}.mp4", seed=number)
     page = (Path(__file__).parents[3] / "docs/mixing.md").read_text()
     found = {}
     exec(re.search(r"(?s)```python\n(.*?)```", page)[1], found)

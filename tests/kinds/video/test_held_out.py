@@ -91,6 +91,22 @@ def test_the_folders_in_a_tar_give_splits(originals, tmp_path):
     assert names_by_split(data) == {"train": ["a.mp4"], "test": ["b.mp4"]}
 
 
+def test_a_field_of_a_tars_samples_gives_splits(originals, tmp_path):
+    for number, split in enumerate(("train", "test")):
+        members = {f"{number}.mp4": originals[number].read_bytes()}
+        members[f"{number}.json"] = f'{{"subset": "{split}"}}'
+        write_tar(tmp_path / f"{number}.tar", members)
+    config = VIDEO | {"index_paths": tmp_path / "*.tar"}
+    data = ingest(config, tmp_path / "store")
+    assert (names_by_split(data), data.report["warnings"]) == (
+        {"train": ["0.mp4"], "test": ["1.mp4"]},
+        [],
+    )
+    assert data.given_splits(data.config) == {"train", "test"}
+    pooled = ingest(config | {"drop_columns": "json.subset"}, tmp_path / "store")
+    assert (pooled.splits, pooled.content["labelled"]) == ({"train": 2}, False)
+
+
 def test_missing_videos_count_against_their_own_split_and_class(copy, tmp_path):
     copy(0, "a.mp4")
     copy(1, "b.mp4")

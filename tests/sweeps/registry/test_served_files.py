@@ -112,7 +112,7 @@ def video_out(home, tmp_path_factory):
     (folder / "index.csv").write_text("\n".join(rows))
     data = {"kind": "video", "index_paths": folder / "index.csv", "size": [8, 8], "clip_len": 2}
     data |= {"video_root": home / "public", "path_template": "{name}.mp4"}
-    data |= {"label_column": "label", "split_column": "part"}
+    data |= {"label_column": "label", "split_column": "part", "on_overlap": "keep"}
     space = {"c": family("raydata.models", "ClipClassifier")}
     sweep(data, folder / "out", space, epochs=1, global_batch_size=2, num_actors=0)
     return folder / "out"
