@@ -28,7 +28,7 @@ class BehaviourCloning(nn.Module):
         self.inputs = list(inputs) or [
             name
             for name, field in fields.items()
-            if self.in_obs or field.is_camera or _is_observed(name, data.features[name]["dtype"])
+            if self.in_obs or _is_observed(name, data.features[name]["dtype"], field.is_camera)
         ]
         if action is None or not self.inputs or not set(self.inputs) <= fields.keys():
             raise ConfigError(f"It needs an `action_key`, and `inputs` among: {', '.join(fields)}")
@@ -39,7 +39,10 @@ class BehaviourCloning(nn.Module):
             if field.is_camera:
                 self.encoders.append(_Camera(3 * steps, width))
             else:
-                self.encoders.append(_Vector(steps * math.prod(field.shape), width))
+                vector = _Vector(steps * math.prod(field.shape), width)
+                if (centre := data.centre_for_float32(field.key)) is not None:
+                    vector.register_buffer("centre", torch.from_numpy(centre))
+                self.encoders.append(vector)
         self.head = nn.Sequential(
             nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, math.prod(self.shape))
         )
@@ -51,12 +54,19 @@ class BehaviourCloning(nn.Module):
         return actions
 
 
-def _is_observed(key: str, dtype: str) -> bool:
+def _is_observed(key: str, dtype: str, is_camera: bool) -> bool:
+    """`next_obs/`, and Isaac Lab's `states/`, are recorded after the action, and give it away."""
+    if key.startswith(("next", "states/")):
+        return False
+    if is_camera:
+        return True
     return dtype.startswith("float") and key.startswith(("obs", "state", "agent_pos", "robot"))
 
 
 class _Vector(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
+        if hasattr(self, "centre"):
+            input = input.double() - self.get_buffer("centre")
         return super().forward(input.reshape(len(input), -1).float())
 
 

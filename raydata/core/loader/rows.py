@@ -127,6 +127,19 @@ def as_output(column: np.ndarray) -> Any:
     return column.tolist() if column.dtype == object else tensors.to_torch(np.array(column))
 
 
+class LeftOut:
+    """The inputs that failed in one task of a Ray Dataset, which has no loader to count them."""
+
+    def __init__(self) -> None:
+        self._inputs: set[str] = set()
+
+    def add(self, source: SampleSource, stats: LoadStats) -> None:
+        for failure in stats.skipped:
+            self._inputs.add(failure["source"])
+            source.check_budget(len(self._inputs), failure)
+            warnings.warn("Left out {source}: {reason}".format(**failure), stacklevel=1)
+
+
 def samples_as_dataset(store: AnyStore, split: str) -> "ray.data.Dataset":
     """As an unshuffled loader gives them. The members of `obs` are `obs.NAME`."""
     import ray.data
@@ -172,6 +185,7 @@ def as_row(item: Any) -> dict[str, Any]:
 
 
 def _rows(source: SampleSource, block: dict[str, np.ndarray]) -> Iterator[Any]:
+    left_out = LeftOut()
     for step in block["id"].tolist():
         source.release()
         stats = LoadStats()
@@ -182,5 +196,4 @@ def _rows(source: SampleSource, block: dict[str, np.ndarray]) -> Iterator[Any]:
             views = sample.pop("obs") if isinstance(sample.get("obs"), Mapping) else {}
             views = {f"obs.{key}": value for key, value in views.items()}
             yield tensors.stack([views | sample])
-        for item in stats.skipped:
-            warnings.warn("Left out {source}: {reason}".format(**item), stacklevel=1)
+        left_out.add(source, stats)

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
     from raydata.core.store.ingestion import Ingestion
 
+#: The convention by which a mix compares the names of classes, in the order of their numbers.
+CLASSES = "the `classes`"
 MANIFEST = "manifest.json"
 
 C = TypeVar("C", bound=Config)

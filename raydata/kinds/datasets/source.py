@@ -3,7 +3,6 @@
 import functools
 import time
 import traceback
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
@@ -11,7 +10,7 @@ import numpy as np
 
 from raydata.core.errors import BadSample, ConfigError, RunError
 from raydata.core.loader import generators, tensors
-from raydata.core.loader.rows import as_row
+from raydata.core.loader.rows import LeftOut, as_row
 from raydata.core.order.positions import BatchSlice, EpochSpec, Shuffle, Stream, positions_of
 from raydata.core.source import LoadStats, SampleSource, load_or_replace
 from raydata.records.budget import check_loader
@@ -125,14 +124,13 @@ class DatasetSource(SampleSource):
     def check_budget(self, bad_sources: int, last: dict[str, Any]) -> None:
         check_loader(bad_sources, self.total, "items", self._max_bad_fraction, last)
 
-    def rows(self, step: int) -> list[dict[str, Any]]:
+    def rows(self, step: int, left_out: LeftOut) -> list[dict[str, Any]]:
         """The items of a step as rows."""
         stats = LoadStats()
         with generators.preserved():
             slots = BatchSlice(epoch=0, step=step, start=0, stop=self.count(0, step))
             samples = list(self.samples(slots, stats))
-        for failure in stats.skipped:
-            warnings.warn("Left out {source}: {reason}".format(**failure), stacklevel=1)
+        left_out.add(self, stats)
         return [as_row(tensors.without_torch(item)) for _, item in samples]
 
 

@@ -1,16 +1,20 @@
 """Datasets that live in the user's program, in the place of a store."""
 
+import itertools
+import os
 import sys
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, cast
 
+import numpy as np
+
 from raydata.core.cluster.nodes import cluster_cpus
 from raydata.core.config.base import Config, Ratio, RawConfig
 from raydata.core.errors import ConfigError, suggest
-from raydata.core.loader.rows import first_samples
+from raydata.core.loader.rows import LeftOut, first_samples
 from raydata.core.order.hashing import digest
 from raydata.core.order.positions import SPLIT_NAMES, SPLITS, EpochSpec
-from raydata.core.store.base import Built, Manifest, Store
+from raydata.core.store.base import CLASSES, Built, Manifest, Store
 from raydata.kinds.datasets.source import DatasetSource, MapDataset
 from raydata.records.budget import MAX_BAD_FRACTION
 
@@ -54,6 +58,9 @@ def from_dataset(
         max_bad_fraction: the share of a split's items that may fail before the run stops.
     """
     datasets = _by_split(dataset)
+    for (split, items), (other_split, other_items) in itertools.combinations(datasets.items(), 2):
+        _require_apart(items, other_items, f"{split} and {other_split}")
+        _require_same_classes(items, other_items, f"{split} and {other_split}")
     if name is None:
         name = "+".join(sorted({type(items).__name__ for items in datasets.values()}))
     options = {"name": name, "max_bad_fraction": max_bad_fraction}
@@ -94,6 +101,55 @@ def _by_split(by_key: Any) -> dict[str, MapDataset]:
     return datasets
 
 
+def _require_apart(items: MapDataset, other_items: MapDataset, splits: str) -> None:
+    """As far as can be told without loading any item."""
+    base, indices = _unwrapped(items)
+    other_base, other_indices = _unwrapped(other_items)
+    if base is other_base:
+        shared = (f"item {index}" for index in np.intersect1d(indices, other_indices)[:1])
+    else:
+        other_files = set(_files_of(other_base, other_indices))
+        shared = (file for file in _files_of(base, indices) if file in other_files)
+    if item := next(shared, None):
+        raise ConfigError(
+            f"from_dataset got {item} in both {splits}. Give each split items of its own; to score "
+            "the training items, read `train` with shuffle=False."
+        )
+
+
+def _unwrapped(dataset: MapDataset) -> tuple[MapDataset, np.ndarray | range]:
+    """The dataset beneath any of torch's `Subset`s, and the places of these items in it."""
+    torch_data = sys.modules.get("torch.utils.data")
+    indices = None
+    while torch_data and isinstance(dataset, torch_data.Subset):
+        chosen = np.asarray(dataset.indices, np.int64)
+        indices = chosen if indices is None else chosen[indices]
+        dataset = dataset.dataset
+    return dataset, range(len(dataset)) if indices is None else indices
+
+
+def _files_of(dataset: MapDataset, indices: np.ndarray | range) -> Iterator[str]:
+    """By the convention of torchvision's folders."""
+    folders = sys.modules.get("torchvision.datasets.folder")
+    if folders and isinstance(dataset, folders.DatasetFolder):
+        yield from (os.path.abspath(dataset.samples[index][0]) for index in indices)
+
+
+def _require_same_classes(items: MapDataset, other_items: MapDataset, splits: str) -> None:
+    pairs = zip(_classes_of(items), _classes_of(other_items), strict=False)
+    for number, (name, other_name) in enumerate(pairs):
+        if name != other_name:
+            raise ConfigError(
+                f"In the `classes` of {splits}, {number} is {name!r} and {other_name!r}. Give both "
+                "the same classes; ImageFolder needs a folder for each, with allow_empty=True."
+            )
+
+
+def _classes_of(dataset: MapDataset) -> list[str]:
+    classes = getattr(dataset, "classes", None)
+    return list(map(str, classes)) if isinstance(classes, list | tuple) else []
+
+
 def _is_map_style(dataset: object) -> bool:
     torch_data = sys.modules.get("torch.utils.data")
     if isinstance(dataset, str) or (torch_data and isinstance(dataset, torch_data.IterableDataset)):
@@ -131,8 +187,8 @@ class DatasetStore(Store[DatasetConfig, DatasetContent]):
         )
 
     def conventions(self) -> dict[str, Any]:
-        classes = getattr(next(iter(self.content["datasets"].values())), "classes", None)
-        return {"the `classes`": list(classes)} if isinstance(classes, list | tuple) else {}
+        classes = max(map(_classes_of, self.content["datasets"].values()), key=len)
+        return {CLASSES: classes} if classes else {}
 
     def problems(self) -> Iterator[str]:
         for split, count in self.splits.items():
@@ -158,4 +214,5 @@ class DatasetStore(Store[DatasetConfig, DatasetContent]):
         source = self.source(spec)
         blocks = min(source.total, max(cluster_cpus(), min(source.total // 256, 2048)))
         indices = ray.data.range(source.total, override_num_blocks=blocks)
-        return indices.flat_map(lambda row: source.rows(int(row["id"])))
+        left_out = LeftOut()
+        return indices.flat_map(lambda row: source.rows(int(row["id"]), left_out))

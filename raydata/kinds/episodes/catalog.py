@@ -24,6 +24,7 @@ _CAMERA = pa.struct(
         ("first", pa.int32()),
         ("shown_size", pa.list_(pa.int32(), 2)),
         ("cache", cache.CELL),
+        ("is_bgr", pa.bool_()),
     ]
 )
 #: A row for each episode of a split.
@@ -36,6 +37,7 @@ CATALOG = pa.schema(
         ("start", pa.int64()),
         ("texts", _SHARD),
         ("cameras", pa.list_(_CAMERA)),  # in the order of the features
+        ("final_steps", pa.int64()),  # how many of the last have no value for the `padded` keys
     ]
 )
 
@@ -56,6 +58,9 @@ class Statistics(TypedDict):
     max: Any
     q01: Any
     q99: Any
+    #: Whether float32 would round any value. The first releases did not say, and their statistics
+    #: scale as they did then: with no bound on `quantile`, and with no centre.
+    exceeds_float32: NotRequired[bool]
 
 
 class EpisodeContent(TypedDict):
@@ -65,12 +70,14 @@ class EpisodeContent(TypedDict):
     #: What the dataset calls the dimensions of some keys.
     names: dict[str, Any]
     fps: float | None
-    #: For each key of floats.
+    #: For each key of floats, or of integers that float32 cannot hold.
     statistics: dict[str, Statistics]
     #: For each cached camera, what its pixels depend on.
     cache: dict[str, list[Any]]
     #: For each split that has any, the names of the episodes that could not be read.
     unreadable: NotRequired[dict[str, list[str]]]
+    #: The keys that are padding on an episode's `final_steps`, if any episode has such.
+    padded: NotRequired[list[str]]
 
 
 class Camera(NamedTuple):
@@ -81,6 +88,11 @@ class Camera(NamedTuple):
     first: int
     shown_size: tuple[int, int]
     cache: list[dict[str, Any]] | None
+    #: Whether its frames decode with red and blue swapped.
+    is_bgr: bool = False
+
+    def in_rgb(self, frames: np.ndarray) -> np.ndarray:
+        return frames.take([2, 1, 0], axis=-1) if self.is_bgr else frames
 
 
 class StoredEpisode(NamedTuple):
@@ -93,6 +105,7 @@ class StoredEpisode(NamedTuple):
     start: int
     texts: Shard
     cameras: dict[str, Camera]
+    final_steps: int = 0
 
 
 def array_names(features: dict[str, Feature]) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """The options of the `episodes` kind."""
 
+from collections.abc import Collection
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import (
@@ -29,6 +30,7 @@ from raydata.core.config.base import (
 from raydata.media.config import Augment, ShapeMeta
 from raydata.media.sources import Decoding
 from raydata.records.budget import MAX_BAD_FRACTION
+from raydata.records.key_patterns import matching_keys
 from raydata.records.splits import Splits
 
 Scaling = Literal["none", "mean_std", "min_max", "quantile"]
@@ -57,9 +59,17 @@ class EpisodesConfig(Config):
     episodes: Annotated[_Numbers | None, NO_STAGE] = None
     """The numbers of the episodes to take; by default all."""
     keys: Annotated[Names | None, Shapes("episodes")] = None
-    """The dataset's keys to take; by default all."""
+    """The keys to take, their groups, or globs; by default all."""
     drop_keys: Annotated[Names, Shapes("episodes")] = ()
-    """Keys to leave out."""
+    """Keys, groups or globs to leave out. They are never opened."""
+    bgr_keys: Annotated[Names | None, NO_STAGE] = None
+    """The cameras whose red and blue are stored swapped; by default ALOHA's compressed ones."""
+    last_step: Annotated[Literal["pad", "keep"], Shapes("episodes")] = "pad"
+    """Whether the action, reward and discount of RLDS's `is_last` step are padding or true."""
+    unwritten: Annotated[Literal["reject", "fill"] | None, Shapes("episodes")] = None
+    """What an absent chunk of HDF5 or zarr does. By default it fills only if zarr 3 wrote it."""
+    max_extra_frames: Annotated[NonNegativeInt | None, NO_STAGE] = None
+    """How far a video may run on after its episode; by default 2 frames, or 2% if that is more."""
     fps: Annotated[Rate | None, NO_STAGE] = None
     """Steps in a second, where the dataset does not say. Only `delta_timestamps` needs it."""
     val_ratio: Annotated[Ratio, NO_STAGE] = 0
@@ -68,6 +78,12 @@ class EpisodesConfig(Config):
     """The same, for `test`."""
     split_seed: Annotated[Seed, NO_STAGE] = 0
     """Another value gives another split."""
+    unplaced: Annotated[Literal["train", "val", "test", "drop"] | None, NO_STAGE] = None
+    """Where episodes go that the dataset's own splits leave out. By default they are refused."""
+    split_by_name: Annotated[bool | None, NO_STAGE] = None
+    """Whether the names of HDF5 files give splits. By default those do that leave no doubt."""
+    ignore_splits: Annotated[bool, NO_STAGE] = False
+    """Take all episodes as train, whatever the dataset says, for the ratios to divide."""
 
     offsets: Annotated[dict[str, _Steps], BATCHES] = {}
     """For some keys, the steps to give, counted from the sample's own: `{action: [0, 1, 2]}`."""
@@ -125,8 +141,11 @@ class EpisodesConfig(Config):
                 raise ValueError(f"`{key}` goes with `shape_meta`; without it, use `offsets`")
         return self
 
-    def wants(self, key: str) -> bool:
-        return (not self.keys or key in self.keys) and key not in self.drop_keys
+    def chosen(self, keys: Collection[str]) -> list[str]:
+        """Those of a dataset's keys that `keys` and `drop_keys` leave, in their order."""
+        wanted = matching_keys(self.keys, keys) if self.keys else set(keys)
+        wanted -= matching_keys(self.drop_keys, keys)
+        return [key for key in keys if key in wanted]
 
     @property
     def crops_at_random(self) -> bool:

@@ -1,162 +1,75 @@
 """Lists, reads and checks episodes, finds their frames, splits them, and fits the statistics."""
 
-import functools
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from raydata.core.errors import BadSample, ConfigError, InputError
+from raydata.core.errors import BadSample, ConfigError, InputError, suggest
 from raydata.core.findings import Findings
-from raydata.core.io import storage
-from raydata.core.io.storage import File
-from raydata.core.order.hashing import digest, hash_text
+from raydata.core.order.hashing import digest
 from raydata.core.order.positions import SPLITS
 from raydata.core.store.base import Built
 from raydata.core.store.ingestion import Ingestion
-from raydata.core.store.shards import Shard, cached
-from raydata.kinds.episodes import statistics
+from raydata.core.store.shards import cached
+from raydata.kinds.episodes import splitting, statistics
+from raydata.kinds.episodes.cameras import CameraFrames, Cameras, UsableEpisode
 from raydata.kinds.episodes.catalog import CATALOG, EpisodeContent, Feature, Statistics
 from raydata.kinds.episodes.config import EpisodesConfig
-from raydata.kinds.episodes.layout import SampleLayout, is_float, require_keys
+from raydata.kinds.episodes.keys import NEXT_OBSERVATION, follows_observation, is_action
+from raydata.kinds.episodes.layout import SampleLayout, is_float
 from raydata.kinds.episodes.readers import require_reader
-from raydata.kinds.episodes.readers.base import EpisodeListing, ListedEpisode, VideoSpan
+from raydata.kinds.episodes.readers.base import EpisodeListing, ListedEpisode
 from raydata.kinds.episodes.reading import EpisodeReceipt, read_all, stored_columns
+from raydata.kinds.episodes.statistics import Scaler
 from raydata.media import cache
 from raydata.media.recordings import Recording
-from raydata.media.sources import Decoding, Indexed, RecordingSummary, index_all
 from raydata.records.budget import InputOutcome, check_ingest
+from raydata.records.key_patterns import is_named, matching_keys
 from raydata.records.value_checks import listed, warn_of_idle_options
 
-_STATISTICS_VERSION = 1
+_STATISTICS_VERSION = 2
 
 
-class CameraFrames(NamedTuple):
-    recording: Recording
-    indexed: Indexed
-    summary: RecordingSummary
-    first: int = 0
-    #: The shard that it is, if it is no video of the dataset's.
-    packed: Shard | None = None
-
-
-class Cameras:
-    """Finds the frames of each camera of an episode."""
-
-    def __init__(
-        self, episodes: Iterable[ListedEpisode], decoding: Decoding, run: Ingestion
-    ) -> None:
-        uris = (span.uri for episode in episodes for span in episode.videos.values())
-        self.files = {uri: file for uri, file in storage.stat_all(uris).items() if file}
-        run.will_read(list(self.files.values()))
-        self._indexed = index_all([Recording(file) for file in self.files.values()], decoding, run)
-        self._shards = run.shards
-        self._times = functools.lru_cache(16)(self._read_times)
-        #: The videos that have more frames than their episode has steps.
-        self.too_long: list[str] = []
-
-    def of(self, episode: ListedEpisode, read: EpisodeReceipt) -> dict[str, CameraFrames]:
-        cameras = {key: self._in_video(span, read["steps"]) for key, span in episode.videos.items()}
-        for key, packed in read["packed"].items():
-            file = File(self._shards.uri(packed["file"]["shard"]), packed["file"]["bytes"], 0)
-            indexed = Indexed(None, packed["index"], packed["row"], None, packed["summary"])
-            cameras[key] = CameraFrames(
-                Recording(file), indexed, packed["summary"], packed=packed["file"]
-            )
-        return cameras
-
-    def _in_video(self, span: VideoSpan, steps: int) -> CameraFrames:
-        if span.uri not in self.files:
-            raise BadSample(f"missing: there is no video {span.uri}")
-        recording = Recording(self.files[span.uri])
-        indexed = self._indexed[recording]
-        if indexed.summary is None:
-            raise BadSample(f"{indexed.reason} ({span.uri})")
-        first = span.first
-        stop = indexed.summary["frames"]
-        # If the lengths add up to the file, they place every episode. Only otherwise do times.
-        if span.total not in (None, stop):
-            first = self._frame_at(recording, span.start_seconds)
-            if span.next_seconds is not None:
-                stop = self._frame_at(recording, span.next_seconds)
-        elif span.total is not None:
-            stop = first + steps
-        if stop - first < steps:
-            raise BadSample(
-                f"too short: it has {steps} steps, and {stop - first} frames in {span.uri}"
-            )
-        if stop - first > steps:
-            self.too_long.append(span.uri)
-        return CameraFrames(recording, indexed, indexed.summary, first)
-
-    def _frame_at(self, recording: Recording, seconds: float) -> int:
-        """The nearest one, or the count of frames for a time past them all."""
-        times = self._times(recording)
-        half = float(np.median(np.diff(times))) / 2 if len(times) > 1 else 0
-        return int(np.searchsorted(times, seconds - half))
-
-    def _read_times(self, recording: Recording) -> np.ndarray:
-        return self._indexed[recording].read(self._shards).frame_times
-
-
-class _UsableEpisode(NamedTuple):
-    listed: ListedEpisode
-    read: EpisodeReceipt
-    cameras: dict[str, CameraFrames]
-
-
-def chosen_episodes(listing: EpisodeListing, config: EpisodesConfig) -> list[ListedEpisode]:
-    numbers = {episode.number for episode in listing.episodes}
-    if not numbers:
-        raise ConfigError(f"{config.path} lists no episode. Check the path.")
-    if len(numbers) < len(listing.episodes):
-        twice = Counter(episode.number for episode in listing.episodes).most_common(1)[0][0]
-        raise InputError(
-            f"{config.path} lists episode {twice} twice. Remove one from its metadata."
-        )
-    if unknown := sorted(set(config.episodes or ()) - numbers):
-        raise ConfigError(
-            f"`episodes` has {unknown[0]}, and the dataset's run from {min(numbers)} to "
-            f"{max(numbers)}. Remove it."
-        )
-    wanted = set(config.episodes or numbers)
-    return [episode for episode in listing.episodes if episode.number in wanted]
-
-
-def given_splits(config: EpisodesConfig) -> set[str]:
-    listing = require_reader(config).listing()
-    episodes = chosen_episodes(listing, config)
-    return {episode.split or "train" for episode in episodes if episode.uri in listing.files}
-
-
-def build(config: EpisodesConfig, run: Ingestion) -> Built[EpisodeContent]:
+def build(
+    config: EpisodesConfig, run: Ingestion, *, is_for_training: bool = True
+) -> Built[EpisodeContent]:
+    """Episodes to predict need no true actions, and only the keys that the model reads."""
     with run.progress.stage("list"):
         reader = require_reader(config)
         listing = reader.listing()
-    require_keys(config.keys or (), listing.keys, "keys")
-    require_keys(config.drop_keys, listing.keys, "drop_keys")
-    episodes = _with_splits(chosen_episodes(listing, config), config, run)
+    if is_for_training:
+        _check_keys(listing, config)
+    placed = splitting.in_given_splits(listing, config, run)
+    episodes = splitting.with_ratios(placed, listing, config)
     present = [episode for episode in episodes if episode.uri in listing.files]
     run.include(listing.findings)
     run.will_read(listing.sources)
     reads = read_all(reader, listing, present, run)
-    cameras = Cameras(present, config.decoding, run)
-    usable = _usable(episodes, reads, cameras, run)
+    cameras = Cameras(present, config, run)
+    usable = _usable(episodes, reads, cameras, config if is_for_training else None, run)
     kept = {episode.listed.number for episode in usable}
     outcomes = [InputOutcome(episode.split, episode.number in kept) for episode in episodes]
     check_ingest(run, outcomes, config.max_bad_fraction)
 
+    usable = splitting.with_copies_together(usable, placed, cameras, config, run)
     features = _features(usable)
     fps = listing.fps or config.fps
     layout = SampleLayout(config, features, fps)
+    if is_for_training:
+        layout.refuse_flip()
+        _require_matches(config.bgr_keys or (), layout.cameras, "bgr_keys")
     by_split = _by_split(usable)
     fitted = _fit(by_split.get("train", []), features, layout, run)
     shapes = layout.cache_shapes() if config.cache != "none" else {}
     pieces, cache_report = _cache(usable, shapes, config, run)
+    padded = _padded_keys(usable, features)
     _show_guesses(features, layout, config, run)
+    _show_changes(usable, padded, fitted, layout, config, run)
+    _warn_of_values(usable, run)
     _warn_of_frames(usable, cameras, run)
     config.splits.warn_of_empty(by_split, "episodes", run.warn)
     _warn_of_options(listing, usable, config, run)
@@ -173,6 +86,7 @@ def build(config: EpisodesConfig, run: Ingestion) -> Built[EpisodeContent]:
         statistics=fitted,
         cache=shapes,
         unreadable=_unreadable(episodes, usable),
+        padded=padded,
     )
     steps = {
         split: sum(episode.read["steps"] for episode in members)
@@ -184,7 +98,7 @@ def build(config: EpisodesConfig, run: Ingestion) -> Built[EpisodeContent]:
     tasks = Counter(task for episode in usable for task in episode.read["tasks"])
     return Built(
         content=content,
-        content_id=digest(list(map(_identity, usable)), features, fps),
+        content_id=digest(list(map(_identity, usable)), features, fps, *_rescaled(fitted, layout)),
         splits=steps,
         rows=sum(steps.values()),
         sources=[*listing.sources, *cameras.files.values()],
@@ -197,24 +111,65 @@ def build(config: EpisodesConfig, run: Ingestion) -> Built[EpisodeContent]:
     )
 
 
-def _by_split(usable: list[_UsableEpisode]) -> dict[str, list[_UsableEpisode]]:
+def _check_keys(listing: EpisodeListing, config: EpisodesConfig) -> None:
+    # A dropped group is not opened, so nothing is known of what lies in it.
+    closed = tuple(f"{key}/" for key in listing.keys if is_named(key, config.drop_keys))
+    for option in ("keys", "drop_keys"):
+        patterns = (name for name in getattr(config, option) or () if not name.startswith(closed))
+        _require_matches(patterns, listing.keys, option)
+    for key in config.chosen(listing.keys):
+        if key in listing.unreadable:
+            raise InputError(
+                f"{config.path}: {key!r} {listing.unreadable[key]}, so it cannot be read. To go on "
+                "without it, list it in `drop_keys`."
+            )
+
+
+def _require_matches(patterns: Iterable[str], keys: list[str], option: str) -> None:
+    for pattern in patterns:
+        if not matching_keys([pattern], keys):
+            raise ConfigError(f"`{option}` cannot have {pattern!r}; {suggest(pattern, keys)}")
+
+
+def _by_split(usable: list[UsableEpisode]) -> dict[str, list[UsableEpisode]]:
     """Only the splits that have episodes."""
-    by_split: dict[str, list[_UsableEpisode]] = {split: [] for split in SPLITS}
+    by_split: dict[str, list[UsableEpisode]] = {split: [] for split in SPLITS}
     for episode in usable:
         by_split[episode.listed.split].append(episode)
     return {split: members for split, members in by_split.items() if members}
 
 
-def _identity(episode: _UsableEpisode) -> tuple[object, ...]:
+def _identity(episode: UsableEpisode) -> tuple[object, ...]:
     """All that the episode's samples depend on."""
     entry = episode.listed
     cameras = [(frames.summary["checksum"], frames.first) for frames in episode.cameras.values()]
-    return entry.number, entry.name, entry.split, episode.read["checksum"], cameras
+    identity = entry.number, entry.name, entry.split, episode.read["checksum"], cameras
+    final_steps = episode.read["final_steps"]
+    swapped = [key for key, frames in episode.cameras.items() if frames.is_bgr]
+    return (*identity, final_steps, swapped) if final_steps or swapped else identity
 
 
-def _unreadable(
-    episodes: list[ListedEpisode], usable: list[_UsableEpisode]
-) -> dict[str, list[str]]:
+def _rescaled(fitted: dict[str, Statistics], layout: SampleLayout) -> list[str]:
+    """The keys that earlier releases scaled otherwise, so that their states must not go on."""
+    keys = []
+    for key, of_key in fitted.items():
+        earlier = of_key.copy()
+        del earlier["exceeds_float32"]
+        scaling = layout.scalings.get(key)
+        if (
+            scaling
+            and (Scaler.of(earlier, scaling).scale != Scaler.of(of_key, scaling).scale).any()
+        ):
+            keys.append(key)
+    return keys
+
+
+def _padded_keys(usable: list[UsableEpisode], features: dict[str, Feature]) -> list[str]:
+    has_final_steps = any(episode.read["final_steps"] for episode in usable)
+    return list(filter(follows_observation, features)) if has_final_steps else []
+
+
+def _unreadable(episodes: list[ListedEpisode], usable: list[UsableEpisode]) -> dict[str, list[str]]:
     kept = {episode.listed.number for episode in usable}
     names: dict[str, list[str]] = {}
     for episode in episodes:
@@ -223,31 +178,17 @@ def _unreadable(
     return names
 
 
-def _with_splits(
-    episodes: list[ListedEpisode], config: EpisodesConfig, findings: Findings
-) -> list[ListedEpisode]:
-    """The ratios divide what the dataset calls train."""
-    strays = [episode.name for episode in episodes if not episode.split]
-    if strays and not config.episodes:
-        findings.warn(
-            f"{len(strays):,} episodes are not in the dataset's train, val or test, and were read "
-            f"as training data, such as {strays[0]}; list those to take in `episodes`"
-        )
-    hashes = np.array([hash_text(episode.name) for episode in episodes], np.uint64)
-    codes = config.splits.by_hash(hashes)
-    return [
-        episode._replace(split=SPLITS[code]) if episode.split in ("train", "") else episode
-        for episode, code in zip(episodes, codes, strict=True)
-    ]
-
-
 def _usable(
     episodes: list[ListedEpisode],
     reads: dict[int, EpisodeReceipt],
     cameras: Cameras,
+    training: EpisodesConfig | None,
     findings: Findings,
-) -> list[_UsableEpisode]:
-    """The episodes that are whole and have the commonest features. The others are rejected."""
+) -> list[UsableEpisode]:
+    """The episodes that are whole and have the commonest features. The others are rejected.
+
+    With the config for `training`, their actions must be numbers too.
+    """
     whole = []
     problems = {}
     for episode in episodes:
@@ -258,17 +199,20 @@ def _usable(
         try:
             if "problem" in read:
                 raise BadSample(read["problem"])
-            whole.append(_UsableEpisode(episode, read, cameras.of(episode, read)))
+            for key, step in read["not_finite"].items():
+                if training and (is_action(key) or key == training.action_key):
+                    raise BadSample(f"not finite: {key!r} is NaN or infinite at step {step}")
+            whole.append(UsableEpisode(episode, read, cameras.of(episode, read)))
         except BadSample as error:
             problems[episode.number] = str(error)
-    problems |= _disagreements(whole)
+    problems |= _disagreements(whole) | _cut_to_one_row(whole)
     for episode in episodes:
         if episode.number in problems:
             findings.reject(episode.name, problems[episode.number])
     return [episode for episode in whole if episode.listed.number not in problems]
 
 
-def _disagreements(episodes: list[_UsableEpisode]) -> dict[int, str]:
+def _disagreements(episodes: list[UsableEpisode]) -> dict[int, str]:
     """By their numbers, how episodes differ from the commonest features."""
     forms = list(map(_form, episodes))
     commonest = Counter(map(json.dumps, forms)).most_common(1)
@@ -284,7 +228,25 @@ def _disagreements(episodes: list[_UsableEpisode]) -> dict[int, str]:
     return problems
 
 
-def _form(episode: _UsableEpisode) -> dict[str, str]:
+def _cut_to_one_row(episodes: list[UsableEpisode]) -> dict[int, str]:
+    """One row stands for all steps only if no episode has a row for each."""
+    stepwise = {
+        key
+        for episode in episodes
+        if episode.read["steps"] > 1
+        for key in (*episode.read["features"], *episode.cameras)
+        if key not in episode.read["constants"]
+    }
+    return {
+        episode.listed.number: f"disagrees: {key!r} has 1 step, and it has "
+        f"{episode.read['steps']}; list it in `drop_keys` to keep the episode"
+        for episode in episodes
+        for key in episode.read["constants"]
+        if key in stepwise
+    }
+
+
+def _form(episode: UsableEpisode) -> dict[str, str]:
     columns = {
         key: f"{feature['dtype']} {feature['shape']}"
         for key, feature in episode.read["features"].items()
@@ -292,7 +254,7 @@ def _form(episode: _UsableEpisode) -> dict[str, str]:
     return dict(sorted((columns | dict.fromkeys(episode.cameras, "a camera")).items()))
 
 
-def _features(usable: list[_UsableEpisode]) -> dict[str, Feature]:
+def _features(usable: list[UsableEpisode]) -> dict[str, Feature]:
     features: dict[str, Feature] = {}
     for key in usable[0].cameras:
         sizes = Counter(tuple(episode.cameras[key].summary["shown_size"]) for episode in usable)
@@ -305,40 +267,49 @@ def _features(usable: list[_UsableEpisode]) -> dict[str, Feature]:
 
 
 def _fit(
-    train: list[_UsableEpisode], features: dict[str, Feature], layout: SampleLayout, run: Ingestion
+    train: list[UsableEpisode], features: dict[str, Feature], layout: SampleLayout, run: Ingestion
 ) -> dict[str, Statistics]:
     if not train:
         if layout.scalings:
             raise ConfigError("`normalize` is fitted on train, which has no episode. Add some.")
         return {}
-    shapes = {key: feature["shape"] for key, feature in features.items() if is_float(feature)}
+    large = {key for episode in train for key in episode.read["large_integers"]}
+    shapes = {
+        key: feature["shape"]
+        for key, feature in features.items()
+        if is_float(feature) or key in large
+    }
     places = [
-        (episode.read["arrays"], episode.read["start"], episode.read["steps"]) for episode in train
+        (read["arrays"], read["start"], read["steps"], read["final_steps"])
+        for read in (episode.read for episode in train)
     ]
-
+    padded = set(filter(follows_observation, shapes))
     columns_in = cached(lambda shard: stored_columns(run.shards, shard, features), 1)
 
     def episodes() -> Iterator[dict[str, np.ndarray]]:
-        for shard, start, steps in places:
+        for shard, start, steps, final_steps in places:
             stored = columns_in(shard)
-            yield {key: stored[key][start : start + steps] for key in shapes}
+            yield {
+                key: stored[key][start : start + steps - (final_steps if key in padded else 0)]
+                for key in shapes
+            }
 
     def compute() -> dict[str, Statistics]:
-        total_steps = sum(steps for _, _, steps in places)
-        by_key, flawed = statistics.fit(episodes(), shapes, total_steps)
-        if flawed:
-            run.warn(f"{listed(flawed)} has NaN or infinite values, which stay so in batches")
-        return by_key
+        return statistics.fit(episodes(), shapes, sum(episode.read["steps"] for episode in train))
 
     with run.progress.stage("statistics"):
         fitted: dict[str, Statistics] = run.remember(
             "statistics", [places, shapes], compute, version=_STATISTICS_VERSION
         )
-    return fitted
+    # An observation is scaled alike as this step's and as the next one of the step before.
+    return {
+        key: fitted.get(key.replace(NEXT_OBSERVATION, "obs/", 1), of_key)
+        for key, of_key in fitted.items()
+    }
 
 
 def _cache(
-    usable: list[_UsableEpisode],
+    usable: list[UsableEpisode],
     shapes: dict[str, list[Any]],
     config: EpisodesConfig,
     run: Ingestion,
@@ -357,7 +328,7 @@ def _cache(
 
 
 def _catalog(
-    episodes: list[_UsableEpisode],
+    episodes: list[UsableEpisode],
     cameras: list[str],
     pieces: dict[tuple[str, Recording], list[cache.Piece]],
 ) -> pa.Table:
@@ -370,6 +341,7 @@ def _catalog(
             "first": frames.first,
             "shown_size": frames.summary["shown_size"],
             "cache": cache.as_cell(pieces.get((key, frames.recording), []), frames.first, steps),
+            "is_bgr": frames.is_bgr,
         }
 
     rows = [
@@ -399,11 +371,48 @@ def _show_guesses(
         findings.show_guess(f"normalised: {listed(list(layout.scalings))}")
 
 
-def _warn_of_frames(usable: list[_UsableEpisode], cameras: Cameras, findings: Findings) -> None:
+def _show_changes(
+    usable: list[UsableEpisode],
+    padded: list[str],
+    fitted: dict[str, Statistics],
+    layout: SampleLayout,
+    config: EpisodesConfig,
+    findings: Findings,
+) -> None:
+    """Where a batch has other values than the files."""
+    if padded:
+        findings.show_guess(
+            f"padding on `is_last` steps, as RLDS defines them: {listed(padded)}; if this dataset "
+            "has true values there, set `last_step: keep`"
+        )
+    if swapped := [key for key, frames in usable[0].cameras.items() if frames.is_bgr]:
+        findings.show_guess(f"red and blue swapped back: {listed(swapped)}; `bgr_keys` chooses")
+    if constants := usable[0].read["constants"]:
+        findings.show_guess(f"the same at each step of an episode: {listed(constants)}")
+    if config.shape_meta:
+        shown = (field.key for field in (*layout.fields.values(), layout.action) if field)
+        unscaled = (key for key in shown if key in fitted and key not in layout.scalings)
+        if centred := [key for key in unscaled if Scaler.centring(fitted[key])]:
+            findings.show_guess(
+                f"centred, since float32 would blur them: {listed(centred)}; `data.normalize` "
+                "does that to live values, and `data.unnormalize` undoes it"
+            )
+
+
+def _warn_of_values(usable: list[UsableEpisode], findings: Findings) -> None:
+    flawed = {key: entry.listed.name for entry in usable[::-1] for key in entry.read["not_finite"]}
+    for key, name in sorted(flawed.items()):
+        findings.warn(
+            f"{key!r} has NaN or infinite values, as in {name}. They stay so in batches and out "
+            "of the statistics; replace them in a `transform`, or list the key in `drop_keys`"
+        )
+
+
+def _warn_of_frames(usable: list[UsableEpisode], cameras: Cameras, findings: Findings) -> None:
     if cameras.too_long:
         findings.warn(
-            f"{len(cameras.too_long):,} videos have more frames than their episode has steps, and "
-            f"the first were taken, such as {cameras.too_long[0]}"
+            f"{len(cameras.too_long):,} videos run on a little after their episode, whose steps "
+            f"have the first frames, such as {cameras.too_long[0]}"
         )
     for key in usable[0].cameras:
         if len({tuple(episode.cameras[key].summary["shown_size"]) for episode in usable}) > 1:
@@ -414,12 +423,10 @@ def _warn_of_frames(usable: list[_UsableEpisode], cameras: Cameras, findings: Fi
 
 def _warn_of_options(
     listing: EpisodeListing,
-    usable: list[_UsableEpisode],
+    usable: list[UsableEpisode],
     config: EpisodesConfig,
     findings: Findings,
 ) -> None:
-    if config.augment and config.augment.flip:
-        findings.warn("`flip` mirrors the frames, and not the actions or the states")
     idle = {}
     if listing.fps and listing.fps != config.fps:
         idle["fps"] = f"the dataset has its own rate, {listing.fps:g}"

@@ -12,12 +12,8 @@ from raydata.core.config.base import MAX_OFFSET, require_sample_fits
 from raydata.core.errors import ConfigError, suggest
 from raydata.kinds.episodes.catalog import Feature
 from raydata.kinds.episodes.config import EpisodesConfig, Scaling
+from raydata.kinds.episodes.keys import NEXT_OBSERVATION, is_bookkeeping
 from raydata.media import cache
-
-#: Floats that are neither observed nor acted.
-_BOOKKEEPING = re.compile(
-    r"timestamp|rewards?|discount|dones?|next\..*|episode_metadata/.*|.*embedding"
-)
 
 
 class SampleField(NamedTuple):
@@ -40,10 +36,6 @@ class SampleField(NamedTuple):
 
 def is_float(feature: Feature) -> bool:
     return feature["dtype"].startswith("float")
-
-
-def is_bookkeeping(key: str) -> bool:
-    return _BOOKKEEPING.fullmatch(key) is not None
 
 
 def require_keys(keys: Iterable[str], known: Collection[str], option: str) -> None:
@@ -76,6 +68,14 @@ class SampleLayout:
             }
             self.action = self.fields.get(self.action_key or "")
         self._check_bytes()
+
+    def refuse_flip(self) -> None:
+        """Not part of making a layout, since a store that was ingested with it must still open."""
+        if self._config.augment and self._config.augment.flip and self.action_key:
+            raise ConfigError(
+                f"`flip` would mirror the frames and not {self.action_key!r}, which teaches the "
+                "opposite move. Remove it; a `transform` can mirror both."
+            )
 
     def _check_bytes(self) -> None:
         if meta := self._config.shape_meta:
@@ -166,6 +166,7 @@ class SampleLayout:
 
     def _key_for(self, name: str) -> str:
         fitting = [key for key in self._features if re.search(rf"(^|[./]){re.escape(name)}$", key)]
+        fitting = [key for key in fitting if not key.startswith(NEXT_OBSERVATION)] or fitting
         if name in fitting or len(fitting) == 1:
             return name if name in fitting else fitting[0]
         raise ConfigError(

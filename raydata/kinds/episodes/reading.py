@@ -10,10 +10,13 @@ import pyarrow as pa
 
 from raydata.core.cluster.isolation import Transient
 from raydata.core.errors import BadSample
+from raydata.core.order.hashing import checksum as checksum_of
+from raydata.core.order.hashing import digest
 from raydata.core.store.ingestion import Ingestion, Task
 from raydata.core.store.ranges import put_for_ranges
 from raydata.core.store.shards import Shard, Shards, encode_arrays
 from raydata.kinds.episodes.catalog import Feature, array_names
+from raydata.kinds.episodes.keys import follows_observation, is_recorded
 from raydata.kinds.episodes.readers.base import (
     TASK,
     Episode,
@@ -23,8 +26,9 @@ from raydata.kinds.episodes.readers.base import (
 )
 from raydata.media.index import INDEX_TYPE, pack
 from raydata.media.sources import FrameSource, RecordingSummary, summarise
+from raydata.records.value_checks import EXACT_IN_FLOAT32
 
-_VERSION = 2
+_VERSION = 3
 #: A task has the episodes of one such range of numbers, so that new ones disturb no other task.
 _EPISODES_PER_TASK = 64
 _SHARD_BYTES = 64 << 20
@@ -51,6 +55,18 @@ class EpisodeReceipt(TypedDict, total=False):
     packed: dict[str, PackedCamera]
     checksum: int
     tasks: list[str]
+    #: As `Episode` has them.
+    constants: list[str]
+    bgr_keys: list[str]
+    final_steps: int
+    #: For each key with a NaN or an infinite value, the first such step.
+    not_finite: dict[str, int]
+    #: The keys of integers that float32 may not hold.
+    large_integers: list[str]
+    #: A hash of the numbers that a copy of the episode would share, and whether any float of
+    #: those changes over time, so that no other episode has them by chance.
+    recording: str
+    moves: bool
 
 
 def read_all(
@@ -123,7 +139,10 @@ class _EpisodeWriter:
         steps = len(episode.columns[TASK])
         for key, values in (episode.columns | episode.images).items():
             if len(values) != steps:
-                raise BadSample(f"disagrees: {key!r} has {len(values)} steps, and it has {steps}")
+                raise BadSample(
+                    f"disagrees: {key!r} has {len(values)} steps, and it has {steps}; list it in "
+                    "`drop_keys` to keep the episode"
+                )
         if not steps:
             raise BadSample("empty: it has no steps")
         features = {key: _feature(values) for key, values in episode.columns.items()}
@@ -147,6 +166,7 @@ class _EpisodeWriter:
         read = EpisodeReceipt(
             steps=steps, features=features, packed=packed, checksum=checksum, tasks=tasks
         )
+        read.update(_review(episode, steps))
         self._waiting.append((read, arrays))
         return read
 
@@ -181,6 +201,40 @@ class _EpisodeWriter:
         self._indexes = []
         self._texts = {}
         self._bytes = 0
+
+
+def _review(episode: Episode, steps: int) -> EpisodeReceipt:
+    """What the ingest must know of an episode's numbers, without reading them again."""
+    numbers = {
+        key: column[: steps - episode.final_steps] if follows_observation(key) else column
+        for key, column in sorted(episode.columns.items())
+        if isinstance(column, np.ndarray) and column.size
+    }
+    floats = {key: values for key, values in numbers.items() if values.dtype.kind == "f"}
+    not_finite = {}
+    for key, values in floats.items():
+        is_finite = np.isfinite(values).reshape(len(values), -1).all(axis=1)
+        if not is_finite.all():
+            not_finite[key] = int(is_finite.argmin())
+    large_integers = [
+        key
+        for key, values in numbers.items()
+        if key not in floats and max(int(values.max()), -int(values.min())) > EXACT_IN_FLOAT32
+    ]
+    recorded = {key: values for key, values in numbers.items() if is_recorded(key)}
+    return EpisodeReceipt(
+        constants=episode.constants,
+        bgr_keys=episode.bgr_keys,
+        final_steps=episode.final_steps,
+        not_finite=not_finite,
+        large_integers=large_integers,
+        recording=digest(steps, [checksum_of(values.tobytes()) for values in recorded.values()]),
+        moves=any(_varies(values) for key, values in recorded.items() if key in floats),
+    )
+
+
+def _varies(values: np.ndarray) -> bool:
+    return bool((np.fmax.reduce(values) > np.fmin.reduce(values)).any())
 
 
 def _feature(values: np.ndarray | list[str]) -> Feature:

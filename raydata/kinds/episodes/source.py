@@ -36,8 +36,6 @@ _ReadSteps = Callable[[SampleField, np.ndarray], _Values]
 class StepSource(SampleSource):
     """Samples are numbered by episode, then by step."""
 
-    provenance = ("episode_index", "frame_index", TASK, "action_is_pad")
-
     def __init__(self, store: "EpisodeStore", spec: EpochSpec) -> None:
         super().__init__(spec, store.splits[spec.split])
         self._store = store
@@ -46,7 +44,10 @@ class StepSource(SampleSource):
         self.catalog = EpisodeCatalog(store.shards, store.content, spec.split)
         self._order = Shuffle(self.total, spec)
         self._augment = store.config.augment if spec.is_training else None
-        self._scalers = {key: store.scaler(key) for key in self._layout.scalings}
+        self._scalers = {key: store.scaler(key) for key in store.content["features"]}
+        self._padded = store.content.get("padded", [])
+        masks = (f"{key}_is_pad" for key in ("action", *self._padded))
+        self.provenance = ("episode_index", "frame_index", TASK, *masks)
         self._sandbox = Sandbox()
         self._arena = Arena()
         self._cache = (
@@ -118,11 +119,14 @@ class StepSource(SampleSource):
         )
 
     def _sample(self, episode: StoredEpisode, step: int, read: _ReadSteps) -> Sample:
-        def take(field: SampleField) -> tuple[Any, np.ndarray | None]:
+        def take(field: SampleField) -> tuple[Any, np.ndarray | np.bool_ | None]:
+            is_padded = field.key in self._padded
+            last = episode.steps - 1 - (episode.final_steps if is_padded else 0)
             if field.offsets is None:
-                return read(field, np.array([step]))[0], None
+                value = read(field, np.array([min(step, last)]))[0]
+                return value, np.bool_(step > last) if is_padded else None
             wanted = step + field.offsets
-            steps = np.minimum(np.maximum(wanted, 0), episode.steps - 1)
+            steps = np.minimum(np.maximum(wanted, 0), last)
             return read(field, steps), steps != wanted
 
         sample: Sample = {}
@@ -175,7 +179,7 @@ class StepSource(SampleSource):
                 self._sandbox, "pyav", seconds, frames, field.size, [crop]
             )
         stats.seconds["read"] += reading
-        return pixels
+        return camera.in_rgb(pixels)
 
     def blank(self) -> Sample:
         episode = self.catalog.episode(0)

@@ -16,12 +16,12 @@ from raydata.core.store.base import Built, Store
 from raydata.core.store.ingestion import Ingestion
 from raydata.core.store.report import Bars, Figure, Pictures, doubling_bins, jpeg_strip
 from raydata.core.store.shards import shards_in
-from raydata.kinds.episodes import ingest
+from raydata.kinds.episodes import ingest, splitting
 from raydata.kinds.episodes.catalog import EpisodeCatalog, EpisodeContent, Feature
 from raydata.kinds.episodes.config import EpisodesConfig
 from raydata.kinds.episodes.layout import SampleField, SampleLayout
 from raydata.kinds.episodes.source import StepSource, StoredStepSource
-from raydata.kinds.episodes.statistics import Scaler
+from raydata.kinds.episodes.statistics import NAMES, Scaler, fitted_centre
 from raydata.media import cache
 from raydata.media.config import RATE
 
@@ -43,7 +43,7 @@ class EpisodeStore(Store[EpisodesConfig, EpisodeContent]):
 
     @classmethod
     def given_splits(cls, config: EpisodesConfig) -> set[str]:
-        return ingest.given_splits(config)
+        return splitting.given_splits(config)
 
     @property
     def features(self) -> dict[str, Feature]:
@@ -62,7 +62,7 @@ class EpisodeStore(Store[EpisodesConfig, EpisodeContent]):
     def statistics(self) -> dict[str, dict[str, np.ndarray]]:
         """`mean`, `std`, `min`, `max`, `q01` and `q99` of each key of floats, in `train`."""
         return {
-            key: {name: np.array(values) for name, values in of_key.items()}
+            key: {name: np.array(values) for name, values in of_key.items() if name in NAMES}
             for key, of_key in self.content["statistics"].items()
         }
 
@@ -79,10 +79,16 @@ class EpisodeStore(Store[EpisodesConfig, EpisodeContent]):
         if dataset_key is None:
             raise ConfigError(f"There is no key {key!r}; {suggest(key, self.content['features'])}")
         if dataset_key not in self.layout.scalings:
-            return None
+            statistics = self.content["statistics"].get(dataset_key)
+            return Scaler.centring(statistics) if statistics and self.config.shape_meta else None
         if dataset_key not in self.content["statistics"]:
             raise ConfigError("`normalize` is fitted on train, which has no episode. Add some.")
         return Scaler.of(self.content["statistics"][dataset_key], self.layout.scalings[dataset_key])
+
+    def centre_for_float32(self, key: str) -> np.ndarray | None:
+        """What a model must subtract from a batch's key before it casts it, if anything."""
+        statistics = self.content["statistics"].get(key)
+        return fitted_centre(statistics) if statistics and not self.scaler(key) else None
 
     def normalize(self, key: str, values: Any) -> Any:
         """An array or a tensor in the dataset's units, as a batch would have it."""
@@ -140,6 +146,8 @@ class EpisodeStore(Store[EpisodesConfig, EpisodeContent]):
 
     def with_options(self, **options: Any) -> Self:
         changed = super().with_options(**options)
+        if "augment" in options:
+            changed.layout.refuse_flip()
         if not changed.has_its_cache():
             raise ConfigError(
                 f"The store has no {changed.config.cache} cache for these sizes and crops. Pass "
@@ -208,5 +216,5 @@ class EpisodeStore(Store[EpisodesConfig, EpisodeContent]):
                     with contextlib.suppress(BadSample):  # a loader will say what is wrong with it
                         source = catalog.source(episode, camera)
                         frames, _ = source.decode(sandbox, "pyav", 5, camera.first + steps, size)
-                        items.append((f"{episode.name}: {key}", jpeg_strip(frames)))
+                        items.append((f"{episode.name}: {key}", jpeg_strip(camera.in_rgb(frames))))
         return Pictures("Episodes", items, "Four frames from the first to the last, uncropped.")

@@ -15,7 +15,11 @@ from raydata.core.errors import ConfigError, InputError
 from raydata.core.loader.tensors import to_numpy
 from raydata.core.order.hashing import checksum, hash_text
 from raydata.core.order.positions import BatchSlice
-from raydata.kinds.episodes.catalog import EpisodeCatalog
+from raydata.core.store.base import Built
+from raydata.core.store.ingestion import Ingestion
+from raydata.kinds.episodes import ingest
+from raydata.kinds.episodes.catalog import EpisodeCatalog, EpisodeContent
+from raydata.kinds.episodes.config import EpisodesConfig
 from raydata.kinds.episodes.source import StepSource
 from raydata.kinds.episodes.store import EpisodeStore
 from raydata.tasks.base import Outcomes
@@ -37,6 +41,12 @@ _MAX_EXPANSION = 100
 _SMALL_BYTES = 64 << 20
 #: Python unpacks the others without a bound on memory.
 _ZIP_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+
+
+class _EpisodesToPredict(EpisodeStore):
+    @classmethod
+    def build(cls, config: EpisodesConfig, run: Ingestion) -> Built[EpisodeContent]:
+        return ingest.build(config, run, is_for_training=False)
 
 
 class CloningObjective(Objective):
@@ -61,6 +71,8 @@ class CloningObjective(Objective):
         values = batch[self._key]
         is_padding = batch.get(f"{self._key}_is_pad")
         known = values.new_ones(len(values), 1).bool() if is_padding is None else ~is_padding
+        if known.ndim == 1:
+            known = known[:, None]
         if "action_mask" in batch:
             known = known & batch["action_mask"][:, None]
         return Actions(values, known)
@@ -96,10 +108,12 @@ class CloningObjective(Objective):
 
     def plan_predictions(self, trained: TrainedModel, path: str, job: Job) -> Plan:
         job.ranks_nothing("the actions for each step")
+        data = self.data
         store = job.ingest(
-            self.data,
+            _EpisodesToPredict(data.uri, data.manifest, data.config, data.shards),
             path=path,
             episodes=None,
+            ignore_splits=True,
             val_ratio=0,
             test_ratio=0,
             max_bad_fraction=1,

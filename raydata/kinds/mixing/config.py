@@ -36,7 +36,9 @@ class MixConfig(Config):
     by_class: bool = False
     """Mix the classes of the only source. Each weighs 1, unless `weights` names it."""
     drop_keys: Names = ()
-    """Keys of the sources' samples to leave out, such as a `label` that only some have."""
+    """Keys, groups or globs to leave out, such as a `label` that only some sources have."""
+    check_names: bool = True
+    """Refuse sources whose names show that a class's number or a dimension means another thing."""
     val_ratio: Ratio = 0
     """For the sources that are configs and have no `val` of their own."""
     test_ratio: Ratio = 0

@@ -2,8 +2,9 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,7 +12,9 @@ from raydata.core.errors import ConfigError, RunError
 from raydata.core.loader import generators, tensors
 from raydata.core.order.positions import BatchSlice
 from raydata.core.source import SampleSource
-from raydata.core.store.base import AnyStore
+from raydata.core.store.base import CLASSES, AnyStore
+from raydata.kinds.mixing.config import MixConfig
+from raydata.records.key_patterns import matching_keys
 from raydata.records.value_checks import listed
 
 SOURCE = "source"
@@ -19,30 +22,80 @@ SOURCE = "source"
 _RATE_TOLERANCE = 0.01
 
 
+class _Disagreement(NamedTuple):
+    """Two sources' values for one key."""
+
+    key: str
+    first: object
+    other: object
+    first_source: str
+    other_source: str
+
+    def worded(self, joint: str) -> str:
+        first = f"{self.first!r:.200} in {self.first_source}"
+        return f"{first}{joint}{self.other!r:.200} in {self.other_source}"
+
+
 def require_same_numbering(stores: Mapping[str, AnyStore], dropped: tuple[str, ...]) -> None:
     numberings = {name: store.numbering() for name, store in stores.items()}
-    for key, first, other in _disagreements(numberings):
-        if key not in dropped:
+    for clash in _disagreements(numberings):
+        if not matching_keys(dropped, [clash.key]):
             raise ConfigError(
-                f"The numbers in {key!r} stand for {first}, and for {other}. Number both alike, as "
-                "`classes` does, or list the key in `drop_keys`."
+                f"The numbers in {clash.key!r} stand for {clash.worded(', and for ')}. Number both "
+                "alike, as `classes` does, or list the key in `drop_keys`."
             )
 
 
-def warn_of_conventions(stores: Mapping[str, AnyStore], warn: Callable[[str], None]) -> None:
+def check_conventions(
+    stores: Mapping[str, AnyStore], config: MixConfig, warn: Callable[[str], None]
+) -> None:
+    """Other rates or other robots may well be mixed. One place with two meanings may not."""
     conventions = {name: store.conventions() for name, store in stores.items()}
-    for what, first, other in _disagreements(conventions):
-        warn(f"{what} are {first} and {other}, and their samples are mixed as they are")
+    for clash in _disagreements(conventions):
+        quoted = re.search("'(.*)'", clash.key)
+        if quoted and matching_keys(config.drop_keys, [quoted[1]]):
+            continue
+        difference = f"{clash.key} are {clash.worded(' and ')}"
+        if config.check_names and _changes_meaning(clash):
+            raise ConfigError(
+                f"The sources would give one place two meanings: {difference}. Number them alike. "
+                "If a `transform` does, or only the names differ, set `check_names: false`."
+            )
+        warn(f"{difference}, and their samples are mixed as they are")
 
 
-def _disagreements(by_source: Mapping[str, Mapping[str, object]]) -> Iterator[tuple[str, str, str]]:
-    """A key, its first value and a later one that differs, both worded as `<value> in <source>`."""
-    first: dict[str, tuple[str, object]] = {}
+def _changes_meaning(clash: _Disagreement) -> bool:
+    """Whether a number has two classes, or a dimension's name has two places."""
+    first = _names_in(clash.first)
+    other = _names_in(clash.other)
+    if clash.key == CLASSES:
+        return any(name != other_name for name, other_name in zip(first, other, strict=False))
+    places = {name: place for place, name in enumerate(first)}
+    return first != other and any(
+        places.get(name, place) != place for place, name in enumerate(other)
+    )
+
+
+def _names_in(value: object) -> list[str]:
+    """LeRobot gives the names of dimensions as a list, or in groups such as `motors`."""
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list):
+        return [name for member in value for name in _names_in(member)]
+    return [value] if isinstance(value, str) else []
+
+
+def _disagreements(by_source: Mapping[str, Mapping[str, object]]) -> Iterator[_Disagreement]:
+    """Each value of a key, against each earlier one that differs."""
+    earlier: dict[str, list[tuple[str, object]]] = {}
     for name, values in by_source.items():
         for key, value in values.items():
-            first_name, first_value = first.setdefault(key, (name, value))
-            if not _agree(value, first_value):
-                yield key, f"{first_value!r:.200} in {first_name}", f"{value!r:.200} in {name}"
+            distinct = earlier.setdefault(key, [])
+            if not any(_agree(value, seen) for _, seen in distinct):
+                yield from (
+                    _Disagreement(key, seen, value, source, name) for source, seen in distinct
+                )
+                distinct.append((name, value))
 
 
 def _agree(value: object, other: object) -> bool:
@@ -59,7 +112,6 @@ class Aligner:
     """Drops keys, fills in those that only say where a sample came from, and names its source."""
 
     def __init__(self, sources: Mapping[str, SampleSource], dropped: tuple[str, ...]) -> None:
-        self._dropped = dropped
         with generators.preserved():
             self._blanks = {
                 name: tensors.without_torch(source.blank()) for name, source in sources.items()
@@ -75,7 +127,9 @@ class Aligner:
             self._fillers |= {key: _filler(blank[key]) for key in source.provenance if key in blank}
         #: The keys that some source gives.
         self.keys = {key for blank in mappings for key in blank}
-        if SOURCE in self.keys - set(self._dropped):
+        named = [key for key in self.keys if isinstance(key, str)]
+        self._dropped = {*dropped, *matching_keys(dropped, named)}
+        if SOURCE in self.keys - self._dropped:
             raise ConfigError(f"A mix gives `{SOURCE}` itself. List that key in `drop_keys`.")
         #: The keys of each source's first sample that went into a batch, after any transform.
         self._batched_keys: dict[str, list[str]] = {}

@@ -20,9 +20,10 @@ from raydata.core.store.ingestion import Ingestion
 from raydata.core.store.report import Bars, Figure
 from raydata.kinds.mixing import blend, ingest
 from raydata.kinds.mixing.config import MixConfig
-from raydata.kinds.mixing.schema import require_same_numbering, warn_of_conventions
+from raydata.kinds.mixing.schema import check_conventions, require_same_numbering
 from raydata.kinds.mixing.source import MIX, BalancedSource, MixSource, classes_of, sample_source
 from raydata.kinds.registry import stored_kind
+from raydata.records.key_patterns import matching_keys
 
 if TYPE_CHECKING:
     import ray.data
@@ -56,7 +57,7 @@ def mix(
         sources: by name, what `ingest`, `open` or `from_dataset` returned.
         weights: each one's share of the samples, in any scale. By default it goes by their sizes.
         epoch_samples: the samples in a shuffled epoch; by default as many as all have together.
-        options: `schedule`, `ramp`, `by_class` and `drop_keys`, as for `kind: mix`.
+        options: `schedule`, `ramp`, `by_class`, `drop_keys` and `check_names`, as for `kind: mix`.
     """
     arguments = {"sources": sources, "weights": weights or {}, "epoch_samples": epoch_samples}
     config = RawConfig(arguments | options, "raydata.mix").build(MixConfig)
@@ -76,7 +77,7 @@ def _in_memory(
     config: MixConfig, stores: dict[str, AnyStore], warn: Callable[[str], None]
 ) -> "MixStore":
     require_same_numbering(stores, config.drop_keys)
-    warn_of_conventions(stores, warn)
+    check_conventions(stores, config, warn)
     sizes = {split: _sizes(config, stores, split, warn) for split in SPLITS}
     sizes = {split: counts for split, counts in sizes.items() if counts}
     manifest = {
@@ -91,8 +92,8 @@ def _in_memory(
     keys = set()
     for split in sizes:
         data.schedule(split)
-        keys |= data.source(_spec(split, shuffle=False)).aligner.keys
-    if unknown := [key for key in config.drop_keys if key not in keys]:
+        keys |= set(map(str, data.source(_spec(split, shuffle=False)).aligner.keys))
+    if unknown := [key for key in config.drop_keys if not matching_keys([key], keys)]:
         raise ConfigError(f"`drop_keys` has {unknown[0]!r}, which no source gives. Remove it.")
     return data
 

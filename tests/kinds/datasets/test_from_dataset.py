@@ -163,3 +163,37 @@ def test_actors_and_ray_data_give_the_same_items(cluster):
     rows = sorted(data.to_dataset().take_all(), key=lambda row: row["index"])
     draws = joined(epoch(data, 4, shuffle=False), "draws")
     assert np.array_equal([row["draws"] for row in rows], draws)
+
+
+def test_an_item_in_two_splits_is_refused():
+    items = list(range(10))
+    subset = torch.utils.data.Subset
+    with pytest.raises(raydata.ConfigError, match="item 0 in both train and val"):
+        from_dataset({"train": items, "val": items})
+    nested = subset(subset(items, [4, 5, 6]), [2])
+    with pytest.raises(raydata.ConfigError, match="item 6 in both train and test"):
+        from_dataset({"train": subset(items, range(7)), "test": nested})
+    assert from_dataset({"train": subset(items, range(6)), "test": nested}).splits["test"] == 1
+
+
+@pytest.mark.slow
+def test_folders_that_share_a_file_or_number_classes_otherwise_are_refused(tmp_path):
+    from torchvision.datasets import ImageFolder
+
+    for name in ("train/cat", "train/dog", "val/dog"):
+        (tmp_path / name).mkdir(parents=True)
+        (tmp_path / name / "a.png").touch()
+    train = ImageFolder(tmp_path / "train")
+    with pytest.raises(raydata.ConfigError, match=r"cat/a\.png in both train and val"):
+        from_dataset({"train": train, "val": ImageFolder(tmp_path / "train")})
+    with pytest.raises(raydata.ConfigError, match="0 is 'cat' and 'dog'"):
+        from_dataset({"train": train, "val": ImageFolder(tmp_path / "val")})
+    (tmp_path / "val/cat").mkdir()
+    val = ImageFolder(tmp_path / "val", allow_empty=True)
+    assert from_dataset({"train": train, "val": val}).splits == {"train": 2, "val": 1}
+
+
+def test_rows_are_not_left_out_past_the_limit():
+    data = from_dataset(noisy(bad={0, 1}), skip_errors=OSError)
+    with pytest.raises(raydata.RunError, match="past max_bad_fraction"):
+        data.head(5)

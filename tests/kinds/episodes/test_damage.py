@@ -20,7 +20,7 @@ pytestmark = pytest.mark.usefixtures("spare_decoder", "no_report_page")
 
 
 def config_of(path, **options):
-    return {"kind": "episodes", "path": path, **options}
+    return {"kind": "episodes", "path": path, "max_bad_fraction": 0.5, **options}
 
 
 def told(path, tmp_path):
@@ -132,12 +132,16 @@ def test_odd_attributes_in_hdf5_are_named(settings, reason, tmp_path):
     assert reason in told(path, tmp_path)
 
 
-def test_hdf5_groups_that_are_no_episode_of_this_file_are_named(tmp_path):
+def test_an_hdf5_group_with_actions_is_an_episode_unless_it_is_in_another_file(tmp_path):
     with h5py.File(write_hdf5(path := tmp_path / "a.hdf5"), "a") as file:
         file.move("data/demo_2", "data/demn_2")
         file["data/demo_3"] = h5py.SoftLink("/data/demo_0")
     data = ingest(config_of(path), tmp_path / "store")
-    assert data.report["counts"]["episodes"] == 3 and "'demn_2'" in data.report["warnings"][0]
+    assert data.report["warnings"] == []
+    (batch,) = epoch(data, data.splits["train"], shuffle=False)
+    firsts = batch["frame_index"] == 0
+    assert batch["episode_index"][firsts].tolist() == [0, 3, 4]
+    assert batch["actions"][firsts, 0].tolist() == [0, 0, 200]
     with h5py.File(path, "a") as file:
         file["data/demo_4"] = h5py.ExternalLink(write_hdf5(tmp_path / "b.hdf5"), "data/demo_0")
     assert "/data/demo_4 is a link to" in told(path, tmp_path)
@@ -150,7 +154,7 @@ def test_an_episode_that_crashed_the_library_is_tried_again_by_the_next_ingest(
     call = hdf5.Hdf5Reader._call
 
     def crashing(reader, function, *args):
-        if "demo_2" in args:
+        if "/data/demo_2" in args:
             return reader._sandbox.call("os:abort", 60)
         return call(reader, function, *args)
 

@@ -104,10 +104,9 @@ def test_statistics_are_numpys_however_the_steps_are_cut():
     values = rng.normal(1e6, 0.5, (500, 2, 3))
     values[rng.random(values.shape) < 0.05] = np.nan
     parts = np.split(values, np.sort(rng.choice(np.arange(1, 500), 20, replace=False)))
-    fitted, flawed = statistics.fit(({"x": part} for part in parts), {"x": [2, 3]}, 500)
+    fitted = statistics.fit(({"x": part} for part in parts), {"x": [2, 3]}, 500)
     for name, oracle in (("mean", np.nanmean), ("std", np.nanstd), ("max", np.nanmax)):
         assert np.allclose(fitted["x"][name], oracle(values, axis=0), rtol=1e-8)
-    assert flawed == ["x"]
 
 
 def reasons(data):
@@ -138,7 +137,7 @@ def test_in_a_joined_file_a_lost_frame_costs_only_its_episode(roots, tmp_path):
     numbers.remove(88)
     gap = "-vf setpts=N+gte(N\\,28) -fps_mode vfr"
     write_frames(root / f"videos/{WRIST}/chunk-000/file-001.mp4", numbers, WRIST, gap)
-    data = ingest(config_of(root, size=[HEIGHT, WIDTH]), tmp_path / "store")
+    data = ingest(config_of(root, size=[HEIGHT, WIDTH], max_bad_fraction=0.5), tmp_path / "store")
     assert list(reasons(data)) == ["episode 2"]
     (batch,) = epoch(data, STEPS, shuffle=False)
     assert numbers_in(batch[WRIST]).tolist() == numbers_of(0, 1, 3)
@@ -208,13 +207,15 @@ def test_options_that_do_not_fit_the_dataset_are_refused(options, message, roots
         ingest(config_of(roots["v3.0"], drop_keys=WRIST, **options), tmp_path)
 
 
-def test_episodes_outside_the_splits_or_listed_twice_are_told(roots, tmp_path):
+def test_episodes_outside_the_splits_or_listed_twice_are_refused(roots, tmp_path):
     root = copy_of(roots["v2.1"], tmp_path)
     info = json.loads((root / "meta/info.json").read_text())
     splits = {"train": "0:2", "val": "2:3", "holdout": "3:4"}
     (root / "meta/info.json").write_text(json.dumps(info | {"splits": splits}))
-    data = ingest(config_of(root, keys="action"), tmp_path / "store")
-    assert data.splits["val"] == 9 and "such as episode 3" in data.report["warnings"][0]
+    with pytest.raises(raydata.InputError, match=r"held out: episode 3\. Set `unplaced`"):
+        ingest(config_of(root, keys="action"), tmp_path / "store")
+    data = ingest(config_of(root, keys="action", unplaced="test"), tmp_path / "store")
+    assert data.splits == {"train": 32, "val": 9, "test": 15}
     with (root / "meta/episodes.jsonl").open("a") as file:
         file.write('{"episode_index": 1, "length": 20}')
     with pytest.raises(raydata.InputError, match="episode 1 twice"):

@@ -86,13 +86,10 @@ def test_hdf5_equals_h5pys_reading(tmp_path):
     assert set(val["episode_index"].tolist()) == {1} and set(batch["task"]) == {"Lift"}
     with h5py.File(path) as file:
         demos = [file[f"data/demo_{number}"] for number in range(12) if number != 1]
-        for key in ("obs/agentview_image", "obs/eef_pos", "dones"):
+        for key in ("obs/agentview_image", "obs/eef_pos", "next_obs/eef_pos", "dones"):
             true = torch.from_numpy(np.concatenate([demo[key] for demo in demos]))
             assert torch.equal(batch[key], true) and batch[key].dtype == true.dtype
         assert np.array_equal(batch["actions"][:4, 0], demos[0]["actions"][1:])
-    assert "next_obs/eef_pos" not in batch and "`next_obs/` is left out" in str(
-        data.report["guesses"]
-    )
 
 
 def test_several_hdf5_files_and_an_episode_that_disagrees(tmp_path):
@@ -106,10 +103,8 @@ def test_several_hdf5_files_and_an_episode_that_disagrees(tmp_path):
         file["data/demo_2/actions"] = np.zeros((7, 4))
     data = stored(tmp_path / "raw", tmp_path / "store", max_bad_fraction=1)
     short, wide = data.report["rejected"]
-    assert short == {
-        "source": "b.hdf5/demo_0",
-        "reason": "disagrees: 'dones' has 1 steps, and it has 5",
-    }
+    assert short["source"] == "b.hdf5/demo_0"
+    assert short["reason"].startswith("disagrees: 'dones' has 1 step, and it has 5")
     assert "its 'actions' is float64 [4]" in wide["reason"]
     assert set(whole(data, "val")["task"]) == {"Lift", "open it"}
     assert "upside down" in data.report["warnings"][0]
@@ -135,18 +130,6 @@ def test_push_t_equals_zarrs_reading(zipped, public, tmp_path):
         data.with_options(delta_timestamps={"action": [0.1]})
 
 
-def test_a_lost_chunk_of_a_zarr_is_told(tmp_path):
-    group = zarr.open_group(tmp_path / "a.zarr", mode="w", zarr_format=2)
-    group["meta/episode_ends"] = np.array([4])
-    group.create_array("data/action", data=np.ones(4), chunks=(2,))
-    assert stored(tmp_path / "a.zarr", tmp_path / "store").report["warnings"] == []
-    (tmp_path / "a.zarr/data/action/1").unlink()
-    assert (
-        "'action' have no file"
-        in stored(tmp_path / "a.zarr", tmp_path / "store").report["warnings"][0]
-    )
-
-
 def test_a_zarr_of_pickles_is_not_opened(tmp_path):
     group = zarr.open_group(tmp_path / "a.zarr", mode="w", zarr_format=2)
     group["meta/episode_ends"] = np.array([2])
@@ -159,11 +142,9 @@ def test_a_zarr_of_pickles_is_not_opened(tmp_path):
 
 @pytest.mark.slow
 def test_rlds_equals_protobufs_reading(public, tmp_path):
-    data = stored(public / "robot/rlds_bridge", tmp_path, max_bad_fraction=1)
-    assert (
-        len(data.report["rejected"]) == 25
-        and "-val.tfrecord" in data.report["rejected"][0]["source"]
-    )
+    with pytest.raises(raydata.RunError, match=r"(?s)25 of 25 inputs of the val.*-val\.tfrecord"):
+        stored(public / "robot/rlds_bridge", tmp_path, last_step="keep")
+    data = stored(public / "robot/rlds_bridge", tmp_path, last_step="keep", episodes=[*range(25)])
     (shard,) = (public / "robot/rlds_bridge").glob("*/*train.tfrecord*")
     records = [parse(record) for record in unframed(shard.read_bytes())]
     batch = whole(data)
@@ -197,7 +178,9 @@ def test_lerobots_images_in_parquet_and_a_moved_store(tmp_path):
     info["features"][FRONT]["dtype"] = "image"
     info["features"][WRIST]["info"] = {"video.is_depth_map": True}
     (root / "meta/info.json").write_text(json.dumps(info))
-    assert "holds depth" in stored(root, tmp_path / "a", episodes=0).report["warnings"][0]
+    with pytest.raises(raydata.InputError, match=f"'{WRIST}' is a video of depth.*`drop_keys`"):
+        stored(root, tmp_path / "a", episodes=0)
+    stored(root, tmp_path / "a", episodes=0, drop_keys=WRIST)
     (tmp_path / "a").rename(tmp_path / "b")
     pairs = whole(raydata.open(tmp_path / "b").with_options(offsets={FRONT: [-1, 0]}))[FRONT]
     assert np.array_equal(pairs[:, 1], frames) and np.array_equal(pairs[1:, 0], frames[:-1])

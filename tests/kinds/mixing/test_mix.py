@@ -359,3 +359,31 @@ def test_the_docs_co_train_on_robot_data_and_video(tmp_path, monkeypatch, cluste
     (tmp_path / "a").rename(tmp_path / "b")
     assert plain(epoch(raydata.open(tmp_path / "b"), 16)) == expected
     assert raydata.verify(tmp_path / "b") == []
+
+
+def test_a_number_or_a_dimension_with_two_meanings_is_refused(tmp_path):
+    def labelled(*classes):
+        items = Numbers(2)
+        items.classes = classes
+        return raydata.from_dataset(items)
+
+    def robot(*names):
+        path = Path(write_episodes(str(tmp_path / "-".join(names)), 1))
+        info = json.loads((path / "meta/info.json").read_text())
+        info["features"]["action"]["names"] = {"motors": names}
+        (path / "meta/info.json").write_text(json.dumps(info))
+        config = {"kind": "episodes", "path": path, "keys": ["action", "observation.state"]}
+        return ingest(config, path.with_suffix(".store"))
+
+    classes = {"a": labelled("cat"), "b": labelled("cat", "dog"), "c": labelled("cat", "eel")}
+    robots = {"a": robot("x", "y"), "b": robot("y", "x")}
+    for sources in (classes, robots):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            with pytest.raises(raydata.ConfigError, match=r"two meanings.*`check_names: false`"):
+                raydata.mix(sources)
+        with pytest.warns(UserWarning, match="mixed as they are"):
+            raydata.mix(sources, check_names=False)
+    with pytest.warns(UserWarning, match="mixed as they are"):
+        raydata.mix({"a": robots["a"], "b": robot("left", "right")})
+    assert "action" not in epoch(raydata.mix(robots, drop_keys="act*"), 4)[0]

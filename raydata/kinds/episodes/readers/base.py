@@ -11,9 +11,12 @@ from raydata.core.errors import BadSample
 from raydata.core.findings import Findings
 from raydata.core.io.storage import File
 from raydata.kinds.episodes.config import EpisodesConfig
+from raydata.kinds.episodes.readers import arrays, checks
 
 #: The text column that every episode has.
 TASK = "task"
+#: In HDF5, the path of an episode that has a file to itself.
+WHOLE_FILE = "/"
 
 
 class VideoSpan(NamedTuple):
@@ -26,6 +29,8 @@ class VideoSpan(NamedTuple):
     total: int | None = None
     start_seconds: float = 0
     next_seconds: float | None = None
+    #: The second at which it ends, if the metadata says.
+    end_seconds: float | None = None
 
 
 class ListedEpisode(NamedTuple):
@@ -41,6 +46,8 @@ class ListedEpisode(NamedTuple):
     #: Whatever else the reader needs.
     details: Any = None
     videos: dict[str, VideoSpan] = {}
+    #: Another split that the dataset puts it in too.
+    second_split: str = ""
 
 
 @dataclass(kw_only=True)
@@ -53,6 +60,8 @@ class EpisodeListing:
     fps: float | None = None
     #: The keys that the dataset has, whether they are wanted or not.
     keys: list[str] = field(default_factory=list)
+    #: Why some of them cannot be read, as in "holds depth". A reader leaves these out.
+    unreadable: dict[str, str] = field(default_factory=dict)
     #: What it calls the dimensions of some.
     names: dict[str, Any] = field(default_factory=dict)
     findings: Findings = field(default_factory=Findings)
@@ -66,35 +75,43 @@ class Episode:
     columns: dict[str, np.ndarray | list[str]] = field(default_factory=dict)
     #: Cameras that are not in video files: uint8 `[steps, height, width, 3]`, or image files.
     images: dict[str, np.ndarray | list[bytes]] = field(default_factory=dict)
+    #: The keys that have one value for the whole episode, which was repeated.
+    constants: list[str] = field(default_factory=list)
+    #: The cameras whose writer is known to swap red and blue.
+    bgr_keys: list[str] = field(default_factory=list)
+    #: How many of the last steps hold an observation and no action.
+    final_steps: int = 0
 
     def add(self, key: str, values: np.ndarray) -> None:
-        """An array of any meaning. Pictures are known by their shape."""
-        if values.dtype.kind in "SUOT":
-            self.columns[key] = list(map(_as_text, values))
+        """An array of any meaning. Pictures are known by their shape, or by their first bytes."""
+        if files := arrays.image_files(values):
+            if arrays.shows_colours(key, files[0]):
+                self.images[key] = files
+            else:
+                self.columns[key] = arrays.decode_exactly(key, files)
             return
-        if values.dtype.kind not in "biuf" or values.dtype.itemsize > 8:
-            raise BadSample(f"unsupported: {key!r} is of {values.dtype}; list it in `drop_keys`")
-        frames = _as_frames(values)
-        if frames is not None:
-            self.images[key] = frames
+        column = arrays.as_column(key, values)
+        frames = None if isinstance(column, list) else arrays.as_frames(column)
+        if frames is None:
+            self.columns[key] = column
         else:
-            self.columns[key] = values.astype(values.dtype.newbyteorder("="), copy=False)
+            self.images[key] = frames
 
+    def length_of(self, key: str) -> int:
+        return len(self.images[key] if key in self.images else self.columns[key])
 
-def _as_text(value: object) -> str:
-    return value.decode() if isinstance(value, bytes) else str(value)
-
-
-def _as_frames(values: np.ndarray) -> np.ndarray | None:
-    """Floats count only if they are whole numbers up to 255, which lose nothing as bytes."""
-    if values.ndim != 4 or 3 not in (values.shape[1], values.shape[3]):
-        return None
-    frames = values if values.shape[3] == 3 else values.transpose(0, 2, 3, 1)
-    if min(frames.shape[1:3]) < 8:
-        return None
-    with np.errstate(invalid="ignore"):
-        as_bytes = frames.astype(np.uint8, copy=False)
-    return as_bytes if frames.dtype == np.uint8 or np.array_equal(as_bytes, frames) else None
+    def repeat(self, key: str, steps: int, stored_bytes: int) -> None:
+        """Gives every step a key's only value. `stored_bytes` is the episode's size in its file."""
+        holder: dict[str, Any] = self.images if key in self.images else self.columns
+        values = holder[key]
+        if isinstance(values, np.ndarray):
+            checks.check_expansion(f"{key!r} for each step", steps * values.nbytes, stored_bytes)
+            holder[key] = values.repeat(steps, axis=0)
+        else:
+            size = sum(map(len, values))
+            checks.check_expansion(f"{key!r} for each step", steps * size, stored_bytes)
+            holder[key] = values * steps
+        self.constants.append(key)
 
 
 class EpisodeReader(ABC):

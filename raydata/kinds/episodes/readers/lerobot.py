@@ -1,5 +1,6 @@
 """LeRobot 2.x, with files for each episode, and 3.0, in which episodes share files."""
 
+import contextlib
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,7 +15,8 @@ from raydata.core.errors import BadSample, InputError
 from raydata.core.io import storage
 from raydata.core.io.storage import File
 from raydata.core.order.positions import SPLIT_NAMES
-from raydata.kinds.episodes.readers import checks
+from raydata.core.threads import map_in_threads
+from raydata.kinds.episodes.readers import arrays, checks
 from raydata.kinds.episodes.readers.base import (
     TASK,
     Episode,
@@ -23,10 +25,14 @@ from raydata.kinds.episodes.readers.base import (
     ListedEpisode,
     VideoSpan,
 )
+from raydata.kinds.episodes.statistics import centre_of
 from raydata.records.templates import PathTemplate
 
 #: They are checked against the metadata. A sample gets the last two from the catalog.
 _PLACES = ("task_index", "episode_index", "frame_index")
+#: The first that a file has tells whether its rows are in order.
+_ORDERS = ("frame_index", "index", "timestamp")
+_FILES_AT_ONCE = 8
 
 
 class LeRobotReader(EpisodeReader):
@@ -45,8 +51,7 @@ class LeRobotReader(EpisodeReader):
         with checks.understanding(uri):
             version = checks.text(info["codebase_version"], "codebase_version")
             listing.fps = checks.rate(info["fps"], "fps")
-            listing.keys = [*info["features"]]
-            cameras = self._choose_features(listing)
+            cameras = self._choose_features(info["features"], listing)
         if version[:2] not in ("v2", "v3"):
             raise InputError(f"{uri} is of LeRobot {version}. Convert it to 2.1 or 3.0.")
         with checks.understanding(storage.join(self.root, "meta")):
@@ -54,20 +59,26 @@ class LeRobotReader(EpisodeReader):
             listing.episodes = list_all(cameras, listing.sources)
         listing.findings.show_guess(f"{self.root}: LeRobot {version}")
         wanted = set(self.config.episodes or ())
-        uris = (
-            episode.uri for episode in listing.episodes if not wanted or episode.number in wanted
-        )
+        episodes = [entry for entry in listing.episodes if not wanted or entry.number in wanted]
+        if version[:2] == "v3":
+            episodes = self._relocate(episodes, listing)
+        uris = (episode.uri for episode in episodes)
         listing.files = {uri: file for uri, file in storage.stat_all(uris).items() if file}
         listing.sources += listing.files.values()
+        if listing.files:
+            with contextlib.suppress(BadSample), checks.as_damage("its columns"):
+                self._follow_files(listing)  # a damaged file costs its episodes, when they are read
         return listing
 
-    def _choose_features(self, listing: EpisodeListing) -> list[str]:
+    def _choose_features(self, features: dict[str, Any], listing: EpisodeListing) -> list[str]:
         """Notes the wanted columns, and returns the wanted videos."""
-        self._columns = {}
+        listing.keys = list(features)
+        self._columns: dict[str, dict[str, Any]] = {}
         cameras = []
-        for key, feature in self._info["features"].items():
-            if key in _PLACES[1:] or not self.config.wants(key):
+        for key in self.config.chosen(features):
+            if key in _PLACES[1:]:
                 continue
+            feature = features[key]
             facts = feature.get("info") or feature.get("video_info") or {}
             dtype = feature["dtype"]
             is_picture = dtype in ("video", "image")
@@ -76,21 +87,77 @@ class LeRobotReader(EpisodeReader):
                 or facts.get("is_depth_map")
                 or 3 not in feature["shape"]
             )
-            if is_depth or not (is_picture or dtype == "string" or checks.is_number_type(dtype)):
-                what = "depth" if is_depth else dtype
-                listing.findings.warn(
-                    f"{key!r} was left out, as it holds {what}; list it in `drop_keys`"
-                )
+            if is_depth and dtype == "video":
+                listing.unreadable[key] = "is a video of depth or of one channel"
             elif dtype == "video":
                 cameras.append(key)
-            else:
-                shape = feature["shape"]
-                if dtype not in ("image", "string"):
-                    checks.step_shape(shape, f"{key}.shape")
+            elif is_picture or dtype == "string":
+                self._columns[key] = {"dtype": "depth" if is_depth else dtype}
+            elif checks.is_number_type(dtype):
+                shape = checks.step_shape(feature["shape"], f"{key}.shape")
                 self._columns[key] = {"dtype": dtype, "shape": shape}
-                if feature.get("names") and not is_picture:
+                if feature.get("names"):
                     listing.names[key] = feature["names"]
+            else:
+                listing.unreadable[key] = f"holds {dtype}"
         return cameras
+
+    def _follow_files(self, listing: EpisodeListing) -> None:
+        """Where the first and the last file have other columns or types than `info.json` says."""
+        uris = list(listing.files)
+        first, last = (_read_schema(uri) for uri in (uris[0], uris[-1]))
+        declared = self._info["features"]
+        extras = {
+            column.name: {"dtype": _dtype_of(column.type), "shape": [3]}
+            for column in first
+            if column.name in last.names and column.name not in (*declared, *_PLACES)
+            if not column.name.startswith("__index_level_")
+        }
+        self._choose_features(declared | extras, listing)
+        stored_types = {column.name: _dtype_of(column.type) for column in first}
+        for key, feature in list(self._columns.items()):
+            if key not in (*first.names, *last.names):
+                listing.unreadable[key] = "is in `meta/info.json` and not in the Parquet files"
+                del self._columns[key]
+            elif "shape" in feature and key in extras:
+                value = _read_table(uris[0], [key])[key][0].as_py()
+                feature["shape"] = list(np.shape(value)) or [1]
+            elif "shape" in feature and stored_types.get(key, feature["dtype"]) != feature["dtype"]:
+                column = _read_table(uris[0], [key])[key].combine_chunks()
+                values = _numbers(column, key, feature["shape"])
+                if _would_change(values, feature["dtype"]):
+                    feature["dtype"] = values.dtype.name
+
+    def _relocate(
+        self, episodes: list[ListedEpisode], listing: EpisodeListing
+    ) -> list[ListedEpisode]:
+        """LeRobot's converter and its merge have left a stale `data/file_index` in datasets.
+
+        Its own loader reads all files and never notices. So the rows say where an episode is.
+        """
+        named = storage.stat_all(episode.uri for episode in episodes)
+        held = _episodes_in([uri for uri, file in named.items() if file])
+        lost = {entry.number for entry in episodes if entry.number not in held.get(entry.uri, ())}
+        if not lost:
+            return episodes
+        folder = storage.join(self.root, "data")
+        files = storage.list_files(folder) if storage.is_folder(folder) else []
+        uris = (file.uri for file in files if storage.name(file.uri).endswith(".parquet"))
+        held |= _episodes_in([uri for uri in uris if uri not in held])
+        holders = defaultdict(list)
+        for uri, numbers in held.items():
+            for number in numbers & lost:
+                holders[number].append(uri)
+        moved = {number: uris[0] for number, uris in holders.items() if len(uris) == 1}
+        if moved:
+            listing.findings.show_guess(
+                f"{len(moved):,} episodes have a stale `data/file_index` and were found by their "
+                f"rows, such as episode {min(moved)}"
+            )
+        listing.episodes = [
+            entry._replace(uri=moved.get(entry.number, entry.uri)) for entry in listing.episodes
+        ]
+        return [entry._replace(uri=moved.get(entry.number, entry.uri)) for entry in episodes]
 
     def _path(self, which: str, **fields: Any) -> str:
         template = PathTemplate(self._info[which])
@@ -100,14 +167,18 @@ class LeRobotReader(EpisodeReader):
     def _listed(self, row: dict[str, Any], uri: str, videos: dict[str, VideoSpan]) -> ListedEpisode:
         number = row["episode_index"]
         splits = self._info.get("splits") or {}
-        split = "" if "train" in splits else "train"
-        for name, span in splits.items():
-            if number in range(*map(int, span.split(":"))):
-                split = SPLIT_NAMES.get(name, "")
+        holding = [
+            SPLIT_NAMES.get(name, "")
+            for name, span in splits.items()
+            if number in range(*map(int, span.split(":")))
+        ]
+        known = list(dict.fromkeys(filter(None, holding)))
+        is_outside = "train" in splits or (holding and len(splits) > 1)
         return ListedEpisode(
             number=number,
             name=f"episode {number}",
-            split=split,
+            split=known[0] if known else ("" if is_outside else "train"),
+            second_split=known[1] if known[1:] else "",
             uri=uri,
             details=row["length"],
             videos=videos,
@@ -139,7 +210,8 @@ class LeRobotReader(EpisodeReader):
         names = ["episode_index", "length", "data/chunk_index", "data/file_index"]
         fields = ("chunk_index", "file_index", "from_timestamp")
         names += [f"videos/{key}/{field}" for key in cameras for field in fields]
-        rows = [row for file in files for row in _read_table(file.uri, names).to_pylist()]
+        ends = [f"videos/{key}/to_timestamp" for key in cameras]
+        rows = [row for file in files for row in _read_table(file.uri, names, ends).to_pylist()]
         for row in rows:
             _check_episode(row)
         rows.sort(key=lambda row: row["episode_index"])
@@ -164,14 +236,20 @@ class LeRobotReader(EpisodeReader):
             firsts = [0, *itertools.accumulate(rows[at]["length"] for _, at in starts)]
             following = [seconds for seconds, _ in starts[1:]] + [None]
             for (seconds, at), first, after in zip(starts, firsts, following, strict=False):
+                end = rows[at].get(f"videos/{key}/to_timestamp")
                 spans[at] = VideoSpan(
-                    uri, first=first, total=firsts[-1], start_seconds=seconds, next_seconds=after
+                    uri,
+                    first=first,
+                    total=firsts[-1],
+                    start_seconds=seconds,
+                    next_seconds=after,
+                    end_seconds=None if end is None else checks.finite_number(end, "to_timestamp"),
                 )
         return spans
 
     def read(self, episodes: Sequence[ListedEpisode]) -> Iterator[Episode | BadSample]:
         name = storage.name(episodes[0].uri)
-        table = _read_table(episodes[0].uri, list(dict.fromkeys([*self._columns, *_PLACES])))
+        table = _read_table(episodes[0].uri, [*self._columns, *_PLACES[:2]], _ORDERS)
         with checks.as_damage(f"`episode_index` in {name}"):
             numbers = table["episode_index"].to_numpy()
             order = np.argsort(numbers, kind="stable")
@@ -190,8 +268,7 @@ class LeRobotReader(EpisodeReader):
     def _episode(self, rows: pa.Table, length: int) -> Episode:
         if len(rows) != length:
             raise BadSample(f"disagrees: it has {len(rows)} rows, and the metadata says {length}")
-        if rows["frame_index"].to_pylist() != list(range(length)):
-            raise BadSample("disagrees: its `frame_index` does not count from 0 without a gap")
+        _check_order(rows)
         tasks = rows["task_index"].to_pylist()
         if unknown := set(tasks) - self._tasks.keys():
             raise BadSample(f"disagrees: its task {unknown.pop()} is not among the dataset's tasks")
@@ -201,15 +278,36 @@ class LeRobotReader(EpisodeReader):
             if feature["dtype"] == "string":
                 texts = column.fill_null("").to_pylist()
                 episode.columns[key] = [checks.text(text, key) for text in texts]
-            elif feature["dtype"] != "image":
-                episode.columns[key] = _numbers(column, key, feature["dtype"], feature["shape"])
-            elif (
-                pa.types.is_struct(column.type) and not pc.struct_field(column, "bytes").null_count
-            ):
-                episode.images[key] = pc.struct_field(column, "bytes").to_pylist()
-            else:
+            elif "shape" in feature:
+                episode.columns[key] = _as_declared(column, key, feature["dtype"], feature["shape"])
+            elif not pa.types.is_struct(column.type) or pc.struct_field(column, "bytes").null_count:
                 raise BadSample(f"missing: the images of {key!r} are not in its Parquet file")
+            elif feature["dtype"] == "depth":
+                files = pc.struct_field(column, "bytes").to_pylist()
+                episode.columns[key] = arrays.decode_exactly(key, files)
+            else:
+                episode.images[key] = pc.struct_field(column, "bytes").to_pylist()
         return episode
+
+
+def _check_order(rows: pa.Table) -> None:
+    """GR00T writes no `frame_index`."""
+    name = next((name for name in _ORDERS if name in rows.column_names), None)
+    if name == "frame_index":
+        if rows[name].to_pylist() != list(range(len(rows))):
+            raise BadSample("disagrees: its `frame_index` does not count from 0 without a gap")
+    elif name and (np.diff(np.ravel(rows[name].to_pylist())) < 0).any():
+        raise BadSample(f"disagrees: its rows are not in the order of their `{name}`")
+
+
+def _episodes_in(uris: list[str]) -> dict[str, set[int]]:
+    def numbers(uri: str) -> set[int]:
+        with contextlib.suppress(BadSample), checks.as_damage(uri):
+            return set(_read_table(uri, ["episode_index"])["episode_index"].unique().to_pylist())
+        return set()
+
+    held = map_in_threads(numbers, uris, _FILES_AT_ONCE, "raydata-episodes")
+    return dict(zip(uris, held, strict=True))
 
 
 def _check_episode(row: dict[str, Any]) -> None:
@@ -227,12 +325,22 @@ def _file(row: dict[str, Any], prefix: str) -> dict[str, int]:
     return {field: row[f"{prefix}/{field}"] for field in ("chunk_index", "file_index")}
 
 
-def _read_table(uri: str, columns: list[str] | None = None) -> pa.Table:
+def _read_schema(uri: str) -> pa.Schema:
+    with checks.open_listed(uri) as reader, checks.as_damage(storage.name(uri)):
+        return parquet.ParquetFile(reader).schema_arrow
+
+
+def _read_table(
+    uri: str, columns: list[str] | None = None, optional: Sequence[str] = ()
+) -> pa.Table:
     file_name = storage.name(uri)
     with checks.open_listed(uri) as reader, checks.as_damage(file_name):
         file = parquet.ParquetFile(reader)
         if absent := [name for name in columns or () if name not in file.schema_arrow.names]:
             raise BadSample(f"disagrees: {file_name} lacks the column {absent[0]!r}")
+        if columns:
+            present = (name for name in optional if name in file.schema_arrow.names)
+            columns = list(dict.fromkeys([*columns, *present]))
         _check_size(file.metadata, file_name, reader.size)
         # A name with dots would also choose the fields of a column that it starts with.
         table = file.read(columns, use_threads=False)
@@ -246,7 +354,44 @@ def _check_size(metadata: parquet.FileMetaData, file_name: str, stored_bytes: in
     checks.check_expansion(f"the rows of {file_name}", declared, stored_bytes)
 
 
-def _numbers(column: pa.Array, key: str, dtype: str, shape: list[int]) -> np.ndarray:
+def _dtype_of(stored: pa.DataType) -> str:
+    """As `info.json` would call the values of a column."""
+    if isinstance(stored, pa.BaseExtensionType):
+        stored = stored.storage_type
+    if stored in (pa.string(), pa.large_string()):
+        return "string"
+    if pa.types.is_struct(stored) and "bytes" in stored.names:
+        return "image"
+    values = stored
+    while hasattr(values, "value_type"):
+        values = values.value_type
+    if pa.types.is_integer(values) or pa.types.is_floating(values) or values == pa.bool_():
+        return np.dtype(values.to_pandas_dtype()).name
+    return str(stored)
+
+
+def _would_change(values: np.ndarray, dtype: str) -> bool:
+    """Whether a cast loses more than the last digits of a float."""
+    if values.dtype == dtype or not values.size:
+        return False
+    with np.errstate(all="ignore"):
+        if np.array_equal(values.astype(dtype), values, equal_nan=True):
+            return False
+        is_float = np.dtype(dtype).kind == "f"
+        return not is_float or bool(centre_of(values.mean(axis=0), values.std(axis=0)).any())
+
+
+def _as_declared(column: pa.Array, key: str, dtype: str, shape: list[int]) -> np.ndarray:
+    values = _numbers(column, key, shape)
+    if _would_change(values, dtype):
+        raise BadSample(
+            f"disagrees: {dtype} cannot hold the values of {key!r}; set its `dtype` to "
+            f"{values.dtype} in meta/info.json"
+        )
+    return values.astype(dtype)
+
+
+def _numbers(column: pa.Array, key: str, shape: list[int]) -> np.ndarray:
     """A feature of the shape [1] is one number for each step, as LeRobot gives it."""
     steps = len(column)
     if isinstance(column.type, pa.BaseExtensionType):
@@ -262,5 +407,5 @@ def _numbers(column: pa.Array, key: str, dtype: str, shape: list[int]) -> np.nda
             f"disagrees: {key!r} has {len(column) // max(steps, 1)} values for a step, and the "
             f"metadata says {shape}"
         )
-    values: np.ndarray = column.to_numpy(zero_copy_only=False).astype(dtype)
+    values: np.ndarray = column.to_numpy(zero_copy_only=False)
     return values if shape == [1] else values.reshape(steps, *shape)

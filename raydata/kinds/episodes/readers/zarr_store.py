@@ -30,6 +30,7 @@ class ListedFiles(MemoryStore):
         self.sizes = sizes
         self._root = root
         self._archive = archive
+        self._small_files: dict[str, bytes] = {}
         self._blosc_folders: tuple[str, ...] = ()
 
     def check_chunks_of(self, array: Any) -> None:
@@ -52,6 +53,13 @@ class ListedFiles(MemoryStore):
             if len(data) < max(declared, _BLOSC_SIZE.stop):
                 raise ValueError(f"{key} is cut short, at {len(data):,} bytes")
         return (prototype or default_buffer_prototype()).buffer.from_bytes(data)
+
+    def read(self, key: str) -> bytes:
+        """A small file, or nothing if there is none."""
+        if key not in self._small_files:
+            is_listed = key in self.sizes
+            self._small_files[key] = self._read(key, range(self.sizes[key])) if is_listed else b""
+        return self._small_files[key]
 
     def _read(self, key: str, span: range) -> bytes:
         file: IO[bytes] | storage.Reader

@@ -1,0 +1,129 @@
+"""Finds the frames of each camera of an episode, and checks that they are in step with it."""
+
+import functools
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from raydata.core.errors import BadSample
+from raydata.core.io import storage
+from raydata.core.io.storage import File
+from raydata.core.order.hashing import checksum
+from raydata.core.store.ingestion import Ingestion
+from raydata.core.store.shards import Shard
+from raydata.kinds.episodes.config import EpisodesConfig
+from raydata.kinds.episodes.readers.base import ListedEpisode, VideoSpan
+from raydata.kinds.episodes.reading import EpisodeReceipt
+from raydata.media.index import FrameIndex
+from raydata.media.recordings import Recording
+from raydata.media.sources import Indexed, RecordingSummary, index_all
+from raydata.records.key_patterns import matching_keys
+
+#: A recorder may stop this much later than the episode: so many frames, or such a share of them.
+_EXTRA_FRAMES = 2
+_EXTRA_SHARE = 0.02
+
+
+class CameraFrames(NamedTuple):
+    recording: Recording
+    indexed: Indexed
+    summary: RecordingSummary
+    first: int = 0
+    #: The shard that it is, if it is no video of the dataset's.
+    packed: Shard | None = None
+    is_bgr: bool = False
+
+
+class UsableEpisode(NamedTuple):
+    listed: ListedEpisode
+    read: EpisodeReceipt
+    cameras: dict[str, CameraFrames]
+
+
+class Cameras:
+    def __init__(
+        self, episodes: Iterable[ListedEpisode], config: EpisodesConfig, run: Ingestion
+    ) -> None:
+        uris = (span.uri for episode in episodes for span in episode.videos.values())
+        self.files = {uri: file for uri, file in storage.stat_all(uris).items() if file}
+        run.will_read(list(self.files.values()))
+        recordings = [Recording(file) for file in self.files.values()]
+        self._indexed = index_all(recordings, config.decoding, run)
+        self._config = config
+        self._shards = run.shards
+        self._index_of = functools.lru_cache(16)(self._read_index)
+        #: The videos that have a few more frames than their episode has steps.
+        self.too_long: list[str] = []
+
+    def of(self, episode: ListedEpisode, read: EpisodeReceipt) -> dict[str, CameraFrames]:
+        cameras = {key: self._in_video(span, read["steps"]) for key, span in episode.videos.items()}
+        for key, packed in read["packed"].items():
+            file = File(self._shards.uri(packed["file"]["shard"]), packed["file"]["bytes"], 0)
+            indexed = Indexed(None, packed["index"], packed["row"], None, packed["summary"])
+            cameras[key] = CameraFrames(
+                Recording(file), indexed, packed["summary"], packed=packed["file"]
+            )
+        named = self._config.bgr_keys
+        swapped = read["bgr_keys"] if named is None else matching_keys(named, cameras)
+        return {key: frames._replace(is_bgr=key in swapped) for key, frames in cameras.items()}
+
+    def hash_of(self, episode: UsableEpisode) -> str:
+        """The same for the same encoded frames, wherever in their files they lie."""
+        packets = b""
+        for _, frames in sorted(episode.cameras.items()):
+            if frames.packed:
+                index = frames.indexed.read(self._shards)
+            else:
+                index = self._index_of(frames.recording)
+            shown = index.frame_packets[frames.first : frames.first + episode.read["steps"]]
+            packets += index.packet_checksums[shown].tobytes()
+        return checksum(packets)
+
+    def _in_video(self, span: VideoSpan, steps: int) -> CameraFrames:
+        if span.uri not in self.files:
+            raise BadSample(
+                f"missing: there is no video {span.uri}; if its camera was not downloaded, list it "
+                "in `drop_keys`"
+            )
+        recording = Recording(self.files[span.uri])
+        indexed = self._indexed[recording]
+        if indexed.summary is None:
+            raise BadSample(f"{indexed.reason} ({span.uri})")
+        first = span.first
+        stop = indexed.summary["frames"]
+        # If the lengths add up to the file, they place every episode. Only otherwise do times.
+        if span.total not in (None, stop):
+            first = self._frame_at(recording, span.start_seconds)
+            if span.next_seconds is not None:
+                stop = self._frame_at(recording, span.next_seconds)
+        elif span.total is not None:
+            stop = first + steps
+        if stop - first < steps:
+            raise BadSample(
+                f"too short: it has {steps} steps, and {stop - first} frames in {span.uri}"
+            )
+        # An episode that was deleted from the metadata leaves its frames behind this one's.
+        if span.end_seconds is not None and stop - first > steps:
+            stop = min(stop, self._frame_at(recording, span.end_seconds))
+        if stop - first > steps + self._most_extra(steps):
+            raise BadSample(
+                f"too long: it has {steps} steps, and {stop - first} frames in {span.uri}; if they "
+                "start together and have one rate, raise `max_extra_frames`"
+            )
+        if stop - first > steps:
+            self.too_long.append(span.uri)
+        return CameraFrames(recording, indexed, indexed.summary, first)
+
+    def _most_extra(self, steps: int) -> float:
+        limit = self._config.max_extra_frames
+        return max(_EXTRA_FRAMES, _EXTRA_SHARE * steps) if limit is None else limit
+
+    def _frame_at(self, recording: Recording, seconds: float) -> int:
+        """The nearest one, or the count of frames for a time past them all."""
+        times = self._index_of(recording).frame_times
+        half = float(np.median(np.diff(times))) / 2 if len(times) > 1 else 0
+        return int(np.searchsorted(times, seconds - half))
+
+    def _read_index(self, recording: Recording) -> FrameIndex:
+        return self._indexed[recording].read(self._shards)
