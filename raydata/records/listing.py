@@ -4,7 +4,7 @@ import itertools
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -45,8 +45,6 @@ class SplitNaming:
     file_names: bool = True
     #: For each split that the config makes in another way, the option that makes it.
     made_by: Mapping[str, str] = field(default_factory=dict)
-    #: The end of each warning: how this kind's config settles the matter.
-    remedy: str = "set `split_by_name` to true or false"
 
 
 class _Mention(NamedTuple):
@@ -75,9 +73,7 @@ def named_splits(files: Sequence[File], root: str, naming: SplitNaming) -> dict[
     return {file: SPLIT_NAMES[word] for file, word in words.items()}
 
 
-def split_files(
-    files: Sequence[File], root: str, warn: Callable[[str], None], naming: SplitNaming
-) -> dict[str, list[File]]:
+def split_files(files: Sequence[File], root: str, naming: SplitNaming) -> dict[str, list[File]]:
     """The files of each split, in their order. If names give no split, all are `train`.
 
     A folder directly in `root` that bears a split's name is that split. Other names are splits if
@@ -315,7 +311,7 @@ def list_data(
     if not kept:
         cause = f"no file that matches {file_format=}" if file_format else "only empty files"
         raise InputError(f"{pattern} has {cause}. Check the path.")
-    splits = split_files(kept, root, findings.warn, naming or SplitNaming())
+    splits = split_files(kept, root, naming or SplitNaming())
     splits = _with_partitions(splits, root)
     return {split: files[:limit] for split, files in splits.items()}
 

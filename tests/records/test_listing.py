@@ -23,7 +23,7 @@ from raydata.records.value_checks import rounded_integer, warn_of_lookalikes, wa
 def split(names, **naming):
     """Each name's split."""
     files = [File(f"/tests/{name}", size, 0) for size, name in enumerate(names.split())]
-    groups = split_files(files, "/tests", pytest.fail, SplitNaming(**naming))
+    groups = split_files(files, "/tests", SplitNaming(**naming))
     splits = {file: name for name, members in groups.items() for file in members}
     return " ".join(splits[file] for file in files)
 

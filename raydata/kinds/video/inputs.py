@@ -156,7 +156,7 @@ def _by_split(
     root: str, files: list[File], split: str, config: VideoConfig, run: Scan
 ) -> dict[str, list[File]]:
     if split == "train" and len(files) > 1:
-        return split_files(files, root, run.warn, naming_of(config, file_names=True))
+        return split_files(files, root, naming_of(config, file_names=True))
     return {split: files}
 
 

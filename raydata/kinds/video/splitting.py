@@ -67,7 +67,7 @@ def splits_by_path(
             "`split_by_name: true` to train on those in none, or false if names give no splits.",
             {"split_by_name": True},
         )
-    groups = split_files(files, root, run.warn, naming)
+    groups = split_files(files, root, naming)
     if groups.keys() == {"train"}:
         return None
     return {file.uri: split for split, members in groups.items() for file in members}

@@ -119,7 +119,7 @@ class Hdf5Reader(EpisodeReader):
         naming = SplitNaming(by_name=not self.config.ignore_splits and self.config.split_by_name)
         named = named_splits(self._files, self.root, naming)
         files = list(named) or self._files
-        splits = split_files(files, self.root, listing.findings.warn, naming)
+        splits = split_files(files, self.root, naming)
         return {file.uri: split for split, members in splits.items() for file in members}
 
     def _rate(self, contents: dict[str, "Hdf5Contents"]) -> float | None:
