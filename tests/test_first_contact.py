@@ -163,6 +163,17 @@ def test_init_settles_doubts_in_the_config_and_says_so(files, said, splits, tmp_
     assert said in (tmp_path / "first.yaml").read_text()
 
 
+def test_init_makes_no_categories_of_amounts(tmp_path):
+    path = tmp_path / "a.csv"
+    path.write_text(f"x,y\n{ROWS}about 7,1\n")
+    with pytest.raises(raydata.InputError, match="'about 7' is not a number"):
+        started(path, tmp_path)
+    assert started(path, tmp_path, "text.na_values=[about 7]").splits == {"train": 41}
+    path.write_text("doors,y\n" + "2,0\n3,1\n4,0\n" * 9 + "5 or more,1\n")
+    (tmp_path / "first.yaml").unlink()
+    assert started(path, tmp_path).head(28)["doors"][-1].as_py() == "5 or more"
+
+
 def test_init_names_a_rival_kind_and_takes_it_when_told(tmp_path):
     path = tmp_path / "pairs.txt"
     path.write_text(PAIRS + "3 1\n")

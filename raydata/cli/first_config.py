@@ -7,6 +7,8 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import pyarrow.compute as pc
+
 from raydata.core.config.base import Config, read_config
 from raydata.core.errors import ConfigError, InputError
 from raydata.core.findings import printable
@@ -14,7 +16,7 @@ from raydata.core.io import storage
 from raydata.core.io.inputs import expand
 from raydata.core.io.storage import File
 from raydata.core.store.ingestion import Scan
-from raydata.formats.columns import array_of
+from raydata.formats.columns import TEXT, array_of
 from raydata.formats.files import detect
 from raydata.formats.options import ReadOptions, TextOptions, Unsettled
 from raydata.formats.text import TextFile
@@ -30,6 +32,7 @@ _BYTES_COMPARED = 64 << 20
 #: The layout of a file that raises a doubt.
 _UNSETTLED = "unsettled"
 _LINES_SHOWN = 200
+_MOST_GRADES = 12
 _PLAIN_SCALAR = re.compile(r"(?i)(?!(null|true|false)$)[a-z_/][\w./-]*")
 
 
@@ -93,6 +96,15 @@ def _beneath(path: str, source: str, uri: str) -> str:
 
 def _alike(first: object, second: object) -> bool:
     return first == second or _UNSETTLED in (first, second)
+
+
+def _holds_amounts(preview: Preview, name: str) -> bool:
+    """Whether a column of numbers and words is more than a few grades, such as 2, 3 and `5more`."""
+    column = preview.columns.get(name)
+    if column is None or column.type != TEXT:
+        return False
+    has_fractions = pc.match_substring_regex(column, r"\d[.,]\d").true_count > 0
+    return has_fractions or preview.distinct(name) > _MOST_GRADES
 
 
 def _with_answer(options: dict[str, Any], answer: dict[str, Any]) -> dict[str, Any]:
@@ -162,15 +174,25 @@ class _Detection:
         sizes = itertools.accumulate(file.size for file in files[1:])
         files = files[: 1 + sum(size <= _BYTES_COMPARED for size in sizes)]
         answers = self._options.given()
+        doubts = []
         while True:
             try:
-                return self._preview(files, TextOptions(**answers), path, has_splits)
+                preview = self._preview(files, TextOptions(**answers), path, has_splits)
+                break
             except Unsettled as doubt:
                 settled = _with_answer(answers, doubt.text)
                 if settled == answers:
                     raise
                 answers = settled
-                self.notes.append(f"Answered with {_yaml(doubt.text)}: {doubt}")
+                doubts.append(doubt)
+        for answered in doubts:
+            as_text = [
+                name for name, kind in answered.text.get("types", {}).items() if kind == "text"
+            ]
+            if any(_holds_amounts(preview, name) for name in as_text):
+                raise answered
+            self.notes.append(f"Answered with {_yaml(answered.text)}: {answered}")
+        return preview
 
     def _best(self, ask: Callable[[Starter], Proposal | None]) -> list[Line]:
         answers = {name: ask(starter) for name, starter in self._starters.items()}
