@@ -214,7 +214,8 @@ def _centred(values: np.ndarray, name: str, findings: Findings) -> np.ndarray:
             f"`item_features`: {name!r} has {np.abs(finite).max():.3g}, which float32 cannot hold. "
             "Scale it, or list the other `fields`."
         )
-    centre = float(float32_centre(finite.mean(), finite.std())) if len(finite) else 0
+    is_blurred = len(finite) and float32_centre(finite.mean(), finite.std())
+    centre = float(finite.mean()) if is_blurred else 0
     if centre:
         findings.show_guess(f"item features: {name!r} less {centre:.17g}, so that float32 holds it")
     return (values - centre).astype(np.float32)

@@ -126,10 +126,10 @@ def test_only_what_float32_would_blur_is_float64(make, kind):
 
 
 def test_joined_features_that_float32_would_blur_are_centred(make):
-    items = make([{"item": n, "x": 1e9 + n / 4} for n in (1, 2, 3)], "items", "items")
+    items = make([{"item": n, "x": 1.7e15 + n / 4} for n in (1, 2, 3)], "items", "items")
     joined = field(make([{"user": 1, "items": [1, 2, 3]}], item_features=items), "x")
     assert joined.dtype == torch.float32
-    assert joined.diff().tolist() == [0.25, 0.25]
+    assert joined.diff().tolist() == [0.25, 0.25] and joined.abs().max() <= 0.5
 
 
 def test_a_missing_number_is_nan_and_not_zero(make):
