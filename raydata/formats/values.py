@@ -26,8 +26,8 @@ _MOST_WORDS = 8
 #: With fewer different numbers, a column such as 0, 1, 2, 3+ may well be one of categories.
 _MANY_NUMBERS = 10
 
-_SIGNS = "$€£¥%"
-_UNITS = f"[{_SIGNS}]"
+SIGNS = "$€£¥%"
+_UNITS = f"[{SIGNS}]"
 _GAPS = "['\u2019 \u00a0\u202f]"
 
 
@@ -247,7 +247,7 @@ class TypeEvidence:
         words = others[:64].to_pylist()
         examples = numbers[:8].to_pylist()
         if len(numbers) > 8 and _matches(numbers, _UNITS).true_count:
-            patterns = [*map(re.escape, _SIGNS), rf"^[^{_SIGNS}]*[1-9][^{_SIGNS}]*$"]
+            patterns = [*map(re.escape, SIGNS), rf"^[^{SIGNS}]*[1-9][^{SIGNS}]*$"]
             examples += filter(
                 None, (_first(numbers, _matches(numbers, sign)) for sign in patterns)
             )
@@ -312,7 +312,7 @@ def _units(numbers: list[str]) -> dict[str, str]:
     """The first number with each sign. A bare zero is the same in any unit."""
     units: dict[str, str] = {}
     for number in numbers:
-        sign = next((sign for sign in _SIGNS if sign in number), "")
+        sign = next((sign for sign in SIGNS if sign in number), "")
         if sign or number.strip("0.,+-"):
             units.setdefault(sign, number)
     return units

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
+from raydata.core.errors import ConfigError
+
 if TYPE_CHECKING:
     from raydata.kinds.tables.store import TableStore
 
@@ -21,6 +23,8 @@ class MLP(nn.Module):
         id_dim: int = 16,
     ) -> None:
         super().__init__()
+        if data.config.missing == "keep":
+            raise ConfigError("`MLP` cannot take NaN. Remove `missing: keep`, or use trees.")
         self.layers = nn.Sequential()
         width = len(data.feature_names)
         self.embeddings = nn.ModuleList()

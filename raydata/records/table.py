@@ -120,14 +120,14 @@ class Blocks:
     """The rows of a part that pass the filter, in blocks that are never empty. Read it once."""
 
     def __init__(self, part: TablePart) -> None:
-        self._part = part
+        self.part = part
         #: `rows_read` and `rows_filtered_out` so far.
         self.counts = Counter[str]()
         #: For each range, what reading it has shown so far.
         self.facts = [RangeFacts(schemas=[]) for _ in part.ranges]
 
     def __iter__(self) -> Iterator[Block]:
-        part = self._part
+        part = self.part
         for file_range, facts in zip(part.ranges, self.facts, strict=True):
             schema = None
             for table in read_range(file_range, part.options, facts):

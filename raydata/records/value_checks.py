@@ -104,7 +104,8 @@ def float32_centre(mean: ArrayLike, spread: ArrayLike) -> np.ndarray:
     rounded = np.clip(mean, -LARGEST_FLOAT32 / 2, LARGEST_FLOAT32 / 2).astype(np.float32)
     step = np.spacing(np.abs(rounded)).astype(np.float64)
     is_blurred = np.greater(spread, 0) & np.less(spread, step * _STEPS_IN_A_SPREAD)
-    return np.where(is_blurred, rounded.astype(np.float64), 0)
+    centre = np.where(np.less(spread, 1), mean, np.round(np.asarray(mean, np.float64)))
+    return np.where(is_blurred, centre, 0)
 
 
 def rounded_integer(values: pa.Array | np.ndarray) -> int | None:

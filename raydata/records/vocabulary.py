@@ -183,7 +183,10 @@ class Vocabulary:
             return self._by_key(unknown, fold)
         if self._match == "word" and is_text:
             return self._by_word(unknown.cast(TEXT))
-        if self._match in ("category", "word"):
+        if self._match == "word":
+            by_word = self._by_word(unknown.cast(TEXT))
+            return pc.coalesce(by_word, self._by_key(unknown, _value_of))
+        if self._match == "category":
             return self._by_key(unknown, _value_of)
         return pc.index_in(_each_whole_number(unknown), self._whole_numbers, skip_nulls=True)
 

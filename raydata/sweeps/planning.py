@@ -62,8 +62,12 @@ def data_config(
     )
     if config.cv_folds and issubclass(objective, Tabular):
         objective.check_folds(data)
+    splits = splits_in(data)
     val, test = _ratios(config, kind, data)
-    changes = kind.training_options(data) | splits_in(data).options_for(val, test)
+    is_split_by_sweep = config.cv_folds or (val, test) != (splits.val, splits.test)
+    if test and is_split_by_sweep:
+        objective.check_random_split(data)
+    changes = kind.training_options(data) | splits.options_for(val, test)
     changes = {key: value for key, value in changes.items() if value != getattr(data, key)}
     with_splits = RawConfig(data.given() | changes, raw_data.origin, raw_data.lines)
     return kind, with_splits.build(kind.config_type)

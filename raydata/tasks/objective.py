@@ -81,6 +81,11 @@ class Objective(ABC):
         self.exclude_seen = exclude_seen
         self.decision = decision or Decision()
 
+    @classmethod
+    def check_random_split(cls, config: Any) -> None:
+        """Raise a `ConfigError` if a sweep must be told how to split the data of this config."""
+        return None
+
     # How batches look to the task.
 
     @property

@@ -8,8 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from raydata.core.loader.tensors import to_numpy
+from raydata.formats.columns import TEXT
+from raydata.records.vocabulary import Vocabulary
 from raydata.tasks.base import LearningTask, Outcomes, PredictedColumns
 from raydata.tasks.classification import Classes, Classification, Decided
 from raydata.tasks.jobs import Job, in_order
@@ -47,6 +50,12 @@ class Supervised(Objective):
         """
         known = {str(name): column for column, name in enumerate(theirs)}
         names = [str(name) for name in self.classes]
+        # The commonest spelling of a class may have changed since.
+        places = Vocabulary(list(known), match="word").numbers(pa.array(names, TEXT))
+        pairs = zip(places, names, strict=True)
+        spelled = [str(theirs[place]) if place >= 0 else name for place, name in pairs]
+        if len(set(spelled)) == len(names):
+            names = spelled
         new = [name for name in names if name not in known]
         gone = [name for name in known if name not in names]
         if gone and new and 2 * len(new) >= len(names):  # respelled, which is no fault of a model

@@ -11,6 +11,8 @@ from compatibility import observe
 #: The releases' commits, oldest first. The first two both have the version 0.1.0.
 RELEASES = ("229d825", "c71c693")
 FOLDER = Path(__file__).parent
+#: The changelog's steps, with which a new ingest gives the splits that a release gave.
+UPGRADES = {"sources/table.yaml": ("test_size", "split_on: [key, a, b, colour], test_size")}
 
 needs_here = pytest.mark.skipif(
     not Path(observe.HERE).exists(), reason=f"the records find their sources through {observe.HERE}"
@@ -35,4 +37,7 @@ def recorded_names(archive, section):
 def unpack(release, archive, folder):
     with tarfile.open(FOLDER / release / f"{archive}.tar.xz") as file:
         file.extractall(folder, filter="data")
+    for name, (key, upgraded) in UPGRADES.items():
+        if (folder / name).exists():
+            (folder / name).write_text((folder / name).read_text().replace(key, upgraded))
     return folder

@@ -211,6 +211,9 @@ for stray in ("n/a", "#DIV/0!", "about 1"):
     is_no_id = Refuses(f"line 5, column 'target': {re.escape(repr(stray))}")
     among_numbers = {(*EDGE_KINDS, "sequences"): is_no_id}
     among_numbers["items"] = among_numbers["video"] = Refuses("is not a number")
+    among_numbers["table"] = Gives([*pairs[:3], (4, None), (5, 1)])  # a missing id
+    if stray == "about 1":
+        among_numbers["table"] = Refuses("is not a number")
     if stray == "n/a":  # a missing value, where the column is not one of ids
         among_numbers["items"] = Gives([(1, 2.0), (2, 3.0), (3, 4.0), (4, math.nan), (5, 1.0)])
         among_numbers["video"] = Gives([*pairs[:3], (4, None), (5, 1)])
@@ -233,7 +236,7 @@ CASES |= {
     "ids that Excel has rounded": Case(
         as_csv(ROUNDED),
         Gives(ROUNDED),
-        but={(*EDGE_KINDS, "sequences", "items"): Refuses(r"such as '1\.23457E\+15'")},
+        but={(*EDGE_KINDS, "table", "sequences", "items"): Refuses(r"such as '1\.23457E\+15'")},
     ),
     "ids that floats have rounded": Case(
         as_parquet([(2.0**60, 1.0)], "float64"),

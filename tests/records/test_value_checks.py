@@ -42,3 +42,9 @@ def test_only_a_column_that_float32_would_blur_is_centred():
     centre = float32_centre(columns.mean(0), columns.std(0))
     assert centre[1:].tolist() == [0, 0]
     assert np.array_equal((columns - centre).astype(np.float32)[:, 0] + centre[0], columns[:, 0])
+
+
+def test_a_centre_is_as_exact_as_float64():
+    times = 1.7e15 + 123_456_789 + np.arange(100)
+    centred = (times - float32_centre(times.mean(), times.std())).astype(np.float32)
+    assert np.diff(centred).tolist() == [1] * 99

@@ -9,11 +9,13 @@ import numpy as np
 
 from raydata.core.errors import ConfigError
 from raydata.core.loader.blocks import Transform
-from raydata.core.store.base import AnyStore
+from raydata.core.store.base import AnyStore, Store
+from raydata.kinds.mixing.config import MixConfig
+from raydata.kinds.mixing.ingest import resolve, splits_of
 from raydata.kinds.mixing.schema import SOURCE
 from raydata.kinds.mixing.source import MIX
 from raydata.kinds.mixing.store import MixStore
-from raydata.kinds.registry import objective_type
+from raydata.kinds.registry import find_kind, objective_type
 from raydata.tasks.base import LearningTask, Outcomes
 from raydata.tasks.jobs import Job, Plan, Skipped, TrainedModel
 from raydata.tasks.objective import Incomparable, Objective, SampleKeys, concatenate
@@ -23,6 +25,16 @@ class MixObjective(Objective):
     """Each source of the first's kind is scored by its own objective, and so in its own units."""
 
     data: MixStore
+
+    @classmethod
+    def check_random_split(cls, config: MixConfig) -> None:
+        for name, entry in config.sources.items():
+            source = resolve(name, entry)
+            if isinstance(source, Store) or "test" in splits_of(source):
+                continue
+            kind = source.kind  # type: ignore[attr-defined]
+            if find_kind(kind).objective:
+                objective_type(kind).check_random_split(source)
 
     @functools.cached_property
     def _scored(self) -> dict[str, Objective]:

@@ -27,7 +27,7 @@ class TableConfig(RecordsConfig):
     path: Annotated[Location, NO_STAGE]
     """A file, a folder, a glob or a URI. Files and folders named for the splits are recognised."""
     split_by_name: Annotated[bool | None, NO_STAGE] = None
-    """True takes even doubtful names for splits, and false none. By default doubt is a warning."""
+    """True takes even doubtful names for splits, and false none. By default doubt is an error."""
     val_path: Annotated[Location | None, NO_STAGE] = None
     """Given rows for `val`."""
     test_path: Annotated[Location | None, NO_STAGE] = None
@@ -47,7 +47,11 @@ class TableConfig(RecordsConfig):
     val_size: Annotated[Ratio, _ROWS] = 0
     """The share of `path` that goes to `val`."""
     split_key: Annotated[str | None, _ROWS] = None
-    """An id or group column whose hash decides the split. It is not a feature."""
+    """An id or group column, no value of which is in two splits. It is not a feature."""
+    split_on: Annotated[Names, _ROWS] = ()
+    """The columns whose values decide a row's split. By default they are the features."""
+    split_column: Annotated[str | Literal[False] | None, _ROWS] = None
+    """A column of split names, which is no feature. By default it is recognised; false has none."""
     split_seed: Annotated[Seed, _ROWS] = 0
     """Another value gives another split."""
     split: Annotated[Literal["hash", "time"], NO_STAGE] = "hash"
@@ -59,7 +63,9 @@ class TableConfig(RecordsConfig):
     test_start: Annotated[Moment, NO_STAGE] = None
     """The same, for `test`."""
     drop_na: Annotated[bool | None, _ROWS] = False
-    """Leave out rows with a missing feature. Otherwise a missing number becomes train's mean."""
+    """Leave out rows with a missing feature. Otherwise `missing` says what stands for it."""
+    missing: Annotated[Literal["mean", "keep"], NO_STAGE] = "mean"
+    """A missing number becomes train's mean, or stays NaN for models that take it."""
     drop_columns: Annotated[Names, _ROWS] = ()
     """Columns that are not features."""
     normalize: Annotated[Literal["minmax", "standard"] | bool | None, NO_STAGE] = False
@@ -67,11 +73,11 @@ class TableConfig(RecordsConfig):
     encoding: Annotated[Literal["one_hot", "ordinal"], NO_STAGE] = "one_hot"
     """For text columns. A value that is missing or unknown is all zeros, or -1."""
     max_categories: Annotated[PositiveInt, NO_STAGE] = 64
-    """A text column with more values than this keeps the commonest of those that repeat."""
-    fold_case: Annotated[bool | None, NO_STAGE] = None
-    """Whether categories that differ only in case or padding are one. Unset: no, with a warning."""
+    """A text column with more values than this keeps the commonest, and the rest are `(other)`."""
+    fold_case: Annotated[bool | None, _ROWS] = None
+    """Words that differ only in case or padding are one. True folds codes too, and false none."""
     allow_rounding: Annotated[bool, NO_STAGE] = False
-    """Accept without a warning that float32 changes some integers above 16,777,216."""
+    """Let float32 blur a column. Otherwise such a feature is centred, and such a target refused."""
 
     @property
     def splits(self) -> Splits:
@@ -90,7 +96,9 @@ class TableConfig(RecordsConfig):
         for split in ("val", "test"):
             if getattr(self, f"{split}_size") and getattr(self, f"{split}_path"):
                 raise ValueError(f"give either `{split}_size` or `{split}_path`")
-        roles = [self.target, self.time_column, *self.drop_columns]
+        if self.split_key and self.split_on:
+            raise ValueError("give either `split_key` or `split_on`")
+        roles = [self.target, self.time_column, self.split_column, *self.drop_columns]
         if twice := [name for name in self.id_columns if name in roles]:
             raise ValueError(f"{twice[0]!r} is in `id_columns` and has another role; keep one")
         return self
@@ -106,6 +114,7 @@ class TableConfig(RecordsConfig):
                     "`split: time` needs a `time_column`, and either `val_size` and `test_size` "
                     "or `val_start` and `test_start`"
                 )
-            if self.split_key or self.val_path or self.test_path:
-                raise ValueError("`split: time` takes no `split_key`, `val_path` or `test_path`")
+            for key in ("split_on", "split_column", "val_path", "test_path"):
+                if getattr(self, key):
+                    raise ValueError(f"`split: time` takes no `{key}`")
         return self

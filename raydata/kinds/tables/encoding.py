@@ -15,12 +15,19 @@ from raydata.core.order.hashing import below
 from raydata.core.store.chunks import ChunkReader, ChunkWriter, Written, join_splits
 from raydata.core.store.ingestion import Ingestion, Task
 from raydata.core.store.shards import Shard, Shards
-from raydata.formats.columns import TEXT, array_of, hash_ids, ids_as_text
+from raydata.formats.columns import TEXT, array_of, hash_ids, ids_as_text, narrow_ids
 from raydata.formats.options import match_column
 from raydata.kinds.tables.config import TableConfig
 from raydata.kinds.tables.preprocessing import Preprocessing, Step, numbers_of
 from raydata.records.table import require_exact_ids
-from raydata.records.vocabulary import Vocabulary, as_ids
+from raydata.records.vocabulary import (
+    Vocabulary,
+    as_ids,
+    distinct_ids,
+    is_declared,
+    is_no_id,
+    require_ids,
+)
 
 #: A task looks up this many rows at once, since each lookup first hashes the whole vocabulary.
 _TASK_ROWS = 1 << 20
@@ -38,6 +45,17 @@ class Target(TypedDict):
     task: str
     #: Integers or text, sorted. Regression has none.
     classes: list[Any]
+    #: The class of each stored target that is spelled otherwise.
+    spellings: NotRequired[dict[str, str]]
+
+
+class Notation(TypedDict):
+    """How the training files wrote their numbers and dates. New rows are read in the same way."""
+
+    #: The options under `text` that their values proved.
+    options: dict[str, Any]
+    #: The sign, such as %, of each column that has one.
+    units: dict[str, str]
 
 
 class TableContent(TypedDict):
@@ -47,6 +65,7 @@ class TableContent(TypedDict):
     splits: dict[str, Written]
     preprocessing: list[Step]
     target: Target
+    notation: NotRequired[Notation]
     ids: NotRequired[list[IdStep]]
     #: With ids, the same rows as records of `Encoding`.
     encoded: NotRequired[dict[str, Written]]
@@ -79,6 +98,10 @@ def _distinct(names: list[str], shards: Shards, written: Written) -> dict[str, S
     return {name: shards.put_table(pa.table({"id": ids})) for name, ids in values.items()}
 
 
+def check_ids(distinct: pa.Array, name: str, config: TableConfig) -> None:
+    require_ids(distinct, name, config.text, lambda _: f"{config.path}, column {name!r}")
+
+
 def fit_ids(config: TableConfig, train: Written, run: Ingestion) -> list[IdStep]:
     listed = [name for name, how in config.id_columns.items() if how == "vocabulary"]
     tasks = [Task([listed, group], group) for group in groups_of_chunks(train)] if listed else []
@@ -90,7 +113,11 @@ def fit_ids(config: TableConfig, train: Written, run: Ingestion) -> list[IdStep]
             steps.append(IdStep(column=name, count=how + 1, vocabulary=None))
             continue
         parts = (array_of(run.shards.table(result[name]), "id") for result in results)
-        ids = Vocabulary.fit(parts).entries
+        ids = distinct_ids(parts)
+        if not is_declared(name, config.text):  # so NULL is unknown, and gets the number 0
+            ids = ids.filter(pc.invert(is_no_id(ids, config.text)))
+        check_ids(ids, name, config)
+        ids = Vocabulary.fit([narrow_ids(ids)]).entries
         if not len(ids):
             raise InputError(f"{name!r} is empty in train. Remove it from `id_columns`.")
         file = run.shards.put_table(pa.table({"id": ids}))
@@ -145,7 +172,11 @@ class Encoding:
         if self.target["task"] == "regression":
             return numbers_of(column)[:, 0].astype(np.float32)
         if isinstance(classes[0], str):
-            column = pc.index_in(ids_as_text(column), pa.array(classes, TEXT))
+            others = self.target.get("spellings", {})
+            column = pc.index_in(ids_as_text(column), pa.array([*classes, *others], TEXT))
+            if others:
+                numbers = [*range(len(classes)), *map(classes.index, others.values())]
+                column = pa.array(numbers).take(column)
         return np.asarray(column.cast(pa.int64()).to_numpy())
 
     @functools.cached_property

@@ -1,7 +1,8 @@
 """Summaries of columns, which add up across tasks, and the preprocessing fitted to them."""
 
+import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NotRequired, TypedDict, final
 
@@ -12,14 +13,22 @@ import pyarrow.compute as pc
 from raydata.core.arrays import Ragged
 from raydata.core.errors import InputError
 from raydata.formats.columns import TEXT, array_of, as_scalars, ids_as_text, is_list, map_values
-from raydata.formats.options import match_column
-from raydata.formats.values import DATE_TYPE
+from raydata.formats.options import bare_name, match_column
+from raydata.formats.values import DATE_TYPE, MISSING
 from raydata.kinds.tables.config import TableConfig
-from raydata.records.value_checks import fold_values
+from raydata.records.value_checks import float32_centre, fold_values, fold_words, usual_spellings
 from raydata.records.vocabulary import Vocabulary
 
 #: Distinct values counted in one column. Past that, the rarest are forgotten.
 MAX_COUNTED = 20_000
+#: The name of the category that stands for all that were not kept.
+OTHER = "(other)"
+#: What a column of ids is called: `user_id`, `PatientID`, `subject` or `Customer No`.
+ID_HEADER = re.compile(
+    r"(?i:(^|[\W_])(id|uuid|guid)$)|[a-z](Id|ID)$|(?i:^(patient|subject|participant|person|user"
+    r"|customer|client|account|member|student|speaker|session|household)[\W_]?"
+    r"(id|no|nr|nbr|num|number|code|key|name)?$)"
+)
 _NO_MOMENTS = np.array([[0], [0], [0], [np.inf], [-np.inf]])
 
 
@@ -32,6 +41,8 @@ class NumberStep(TypedDict):
     fill: list[float]
     offset: list[float]
     scale: list[float]
+    #: Present if a missing value stays NaN, in place of `fill`.
+    keeps_missing: NotRequired[bool]
 
 
 @final
@@ -41,6 +52,12 @@ class CategoryStep(TypedDict):
     encoding: str
     #: Present if values are put in lower case and stripped of padding first.
     folded: NotRequired[bool]
+    #: Present if a word finds its category whatever its case and padding.
+    words: NotRequired[bool]
+    #: Present if there is one more category, for all values but these, which are missing ones.
+    other_except: NotRequired[list[str]]
+    #: Present if a code is NaN for a missing value.
+    keeps_missing: NotRequired[bool]
 
 
 Step = NumberStep | CategoryStep
@@ -52,6 +69,8 @@ class ColumnSummary(TypedDict, total=False):
     #: Of numbers, for each place in a vector: their count, mean, sum of squared deviations,
     #: minimum and maximum.
     moments: list[list[float]]
+    #: Whether float32 changes any of the numbers.
+    inexact: bool
 
 
 def numbers_of(column: pa.Array, width: int = 1) -> np.ndarray:
@@ -90,7 +109,10 @@ def summarise(column: pa.Array) -> ColumnSummary:
     squares = (np.where(known, numbers - mean, 0) ** 2).sum(0)
     low = np.where(known, numbers, np.inf).min(0)
     high = np.where(known, numbers, -np.inf).max(0)
-    return ColumnSummary(moments=np.stack([count, mean, squares, low, high]).tolist())
+    with np.errstate(over="ignore"):
+        inexact = bool(((numbers.astype(np.float32) != numbers) & known).any())
+    moments = np.stack([count, mean, squares, low, high]).tolist()
+    return ColumnSummary(moments=moments, inexact=inexact)
 
 
 def add_summary(total: ColumnSummary, more: ColumnSummary) -> None:
@@ -101,6 +123,8 @@ def add_summary(total: ColumnSummary, more: ColumnSummary) -> None:
             counts[value] = counts.get(value, 0) + count
         if len(counts) > MAX_COUNTED:
             total["counts"] = dict(commonest_first(counts)[:MAX_COUNTED])
+    if more.get("inexact"):
+        total["inexact"] = True
     if "moments" in more and "moments" in total:
         total["moments"] = _add_moments(total["moments"], more["moments"])
     elif "moments" in more:
@@ -137,11 +161,11 @@ class Preprocessing:
         steps: list[Step] = []
         for name, summary in summaries.items():
             if summary.get("counts"):
-                step = _fit_categories(name, category_counts(summary, config), config)
+                step = fit_categories(name, summary, config)
                 if step["categories"]:
                     steps.append(step)
             elif "moments" in summary and any(summary["moments"][0]):
-                steps.append(_fit_numbers(name, np.array(summary["moments"]), config.normalize))
+                steps.append(_fit_numbers(name, summary, config))
         return cls(steps)
 
     @property
@@ -150,7 +174,8 @@ class Preprocessing:
         for step in self.steps:
             column = step["column"]
             if "categories" in step and step["encoding"] == "one_hot":
-                names += [f"{column}={value}" for value in step["categories"]]
+                other = [OTHER] if "other_except" in step else []
+                names += [f"{column}={value}" for value in [*step["categories"], *other]]
             elif "fill" in step and len(step["fill"]) > 1:
                 names += [f"{column}[{place}]" for place in range(len(step["fill"]))]
             else:
@@ -172,54 +197,97 @@ class Preprocessing:
         return np.concatenate(blocks, axis=1, dtype=np.float32)
 
 
-def category_counts(summary: ColumnSummary, config: TableConfig) -> Mapping[str, int]:
-    counts = summary.get("counts", {})
-    if not config.fold_case:
-        return counts
-    merged = Counter[str]()
-    folded = fold_values(pa.array(counts, TEXT)).to_pylist()
-    for value, count in zip(folded, counts.values(), strict=True):
-        merged[value] += count
-    return merged
-
-
-def _fit_categories(name: str, counts: Mapping[str, int], config: TableConfig) -> CategoryStep:
-    kept = list(counts)
-    if len(kept) > config.max_categories:
-        commonest = commonest_first(counts)[: config.max_categories]
-        kept = [value for value, count in commonest if count > 1]
-    step = CategoryStep(column=name, categories=sorted(kept), encoding=config.encoding)
+def folding_of(name: str, config: TableConfig) -> Callable[[pa.Array], pa.Array] | None:
+    """What makes the spellings of a text column's categories equal. Ids are left as they are."""
+    is_id = any(bare_name(name) == bare_name(ids) for ids in config.id_columns)
+    if config.fold_case is False or is_id:
+        return None
     if config.fold_case:
+        return fold_values
+    return None if ID_HEADER.search(name) else fold_words
+
+
+def category_spellings(name: str, counts: Mapping[str, int], config: TableConfig) -> dict[str, str]:
+    """The category of each value of a text column."""
+    folding = folding_of(name, config)
+    if folding is fold_words:
+        return usual_spellings(counts)
+    categories = folding(pa.array(counts, TEXT)).to_pylist() if folding else counts
+    return dict(zip(counts, categories, strict=True))
+
+
+def fit_categories(name: str, summary: ColumnSummary, config: TableConfig) -> CategoryStep:
+    counts = Counter[str]()
+    for value, category in category_spellings(name, summary["counts"], config).items():
+        counts[category] += summary["counts"][value]
+    step = CategoryStep(column=name, categories=sorted(counts), encoding=config.encoding)
+    if len(counts) > config.max_categories:
+        commonest = commonest_first(counts)[: config.max_categories]
+        step["categories"] = sorted(value for value, count in commonest if count > 1)
+        marks = MISSING if config.text.na_values is None else {"", *config.text.na_values}
+        step["other_except"] = sorted(marks)
+    folding = folding_of(name, config)
+    if folding is fold_words:
+        step["words"] = True
+    elif folding:
         step["folded"] = True
+    if config.missing == "keep" and config.encoding == "ordinal":
+        step["keeps_missing"] = True
     return step
 
 
-def _fit_numbers(name: str, moments: np.ndarray, normalize: str | bool | None) -> NumberStep:
-    count, mean, squares, low, high = moments
+def blurred_centres(summary: ColumnSummary) -> np.ndarray:
+    """For each place in a column's vectors its centre, if float32 would blur it, and else 0."""
+    count, mean, squares, _, _ = np.array(summary["moments"])
+    if not summary.get("inexact"):
+        return np.zeros_like(mean)
+    return float32_centre(mean, np.sqrt(squares / np.maximum(count, 1)))
+
+
+def _fit_numbers(name: str, summary: ColumnSummary, config: TableConfig) -> NumberStep:
+    count, mean, squares, low, high = np.array(summary["moments"])
     offset = np.zeros_like(mean)
     scale = np.ones_like(mean)
-    if normalize == "standard":
+    if config.normalize == "standard":
         offset = mean
         scale = np.sqrt(squares / np.maximum(count, 1))
-    elif normalize:
+    elif config.normalize:
         offset = np.where(count > 0, low, 0)
         scale = high - low
+    elif not config.allow_rounding:
+        offset = blurred_centres(summary)
     scale = np.where(scale > 0, scale, 1)
-    return NumberStep(column=name, fill=mean.tolist(), offset=offset.tolist(), scale=scale.tolist())
+    step = NumberStep(column=name, fill=mean.tolist(), offset=offset.tolist(), scale=scale.tolist())
+    if config.missing == "keep":
+        step["keeps_missing"] = True
+    return step
 
 
 def category_codes(column: pa.Array, step: CategoryStep) -> np.ndarray:
     """Each value's place among the categories, or -1."""
     column = as_scalars(column, step["column"], "The rows")
-    vocabulary = Vocabulary(step["categories"], match="category", folded=step.get("folded", False))
+    vocabulary = Vocabulary(
+        step["categories"],
+        match="word" if step.get("words") else "category",
+        folded=step.get("folded", False),
+    )
     return vocabulary.numbers(column)
 
 
 def _encode(column: pa.Array, step: CategoryStep) -> np.ndarray:
-    codes = category_codes(column, step)[:, None]
-    if step["encoding"] == "ordinal":
-        return codes
-    return np.asarray(codes == np.arange(len(step["categories"])))
+    column = as_scalars(column, step["column"], "The rows")
+    codes = category_codes(column, step)
+    count = len(step["categories"])
+    if "other_except" in step:
+        is_mark = pc.is_in(ids_as_text(column), pa.array(step["other_except"], TEXT))
+        is_missing = pc.or_(is_mark, column.is_null(nan_is_null=True))
+        codes = np.where((codes < 0) & ~is_missing.to_numpy(zero_copy_only=False), count, codes)
+        count += 1
+    if step["encoding"] == "one_hot":
+        return np.asarray(codes[:, None] == np.arange(count))
+    if step.get("keeps_missing"):
+        codes = np.where(codes < 0, np.nan, codes)
+    return codes[:, None]
 
 
 def _scale(column: pa.Array, step: NumberStep) -> np.ndarray:
@@ -231,5 +299,6 @@ def _scale(column: pa.Array, step: NumberStep) -> np.ndarray:
         raise InputError(f"{name!r} held numbers in training ({error}). Give numbers.") from error
     if numbers.shape[1] > width:
         raise InputError(f"{name!r} had at most {width} values in training. Fix the rows.")
-    filled = np.where(np.isnan(numbers), step["fill"], numbers)
-    return np.asarray((filled - step["offset"]) / step["scale"])
+    if not step.get("keeps_missing"):
+        numbers = np.where(np.isnan(numbers), step["fill"], numbers)
+    return np.asarray((numbers - step["offset"]) / step["scale"])

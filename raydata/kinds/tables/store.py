@@ -7,7 +7,6 @@ import numpy as np
 import pyarrow as pa
 
 from raydata.core.errors import ConfigError, suggest
-from raydata.core.findings import Findings
 from raydata.core.loader.rows import Columns, RowSource, as_output
 from raydata.core.order.hashing import digest
 from raydata.core.order.positions import SPLITS, BatchSlice, EpochSpec
@@ -15,7 +14,7 @@ from raydata.core.store import chunks
 from raydata.core.store.base import Built, Store
 from raydata.core.store.ingestion import Ingestion
 from raydata.formats.columns import array_of, narrow_ids
-from raydata.kinds.tables import ingest
+from raydata.kinds.tables import ingest, survey
 from raydata.kinds.tables.config import TableConfig
 from raydata.kinds.tables.encoding import Encoding, IdEncoding, TableContent
 from raydata.kinds.tables.preprocessing import Preprocessing
@@ -37,7 +36,7 @@ class TableStore(Store[TableConfig, TableContent]):
     def given_splits(cls, config: TableConfig) -> set[str]:
         if config.splits.has_starts:
             return set(SPLITS)
-        return set(ingest.files_by_split(config, Findings()))
+        return survey.given_splits(config)
 
     @property
     def preprocessing(self) -> Preprocessing:

@@ -13,6 +13,7 @@ import numpy as np
 from raydata.core.config.functions import accepts
 from raydata.core.errors import ConfigError
 from raydata.kinds.registry import objective_type
+from raydata.records import twins
 from raydata.sweeps.recipes import Recipe, as_positions, with_positions
 from raydata.sweeps.train.trials import Trial, TrialRecord
 from raydata.tasks.supervised import Fitted, Tabular
@@ -103,6 +104,19 @@ def fit(trial: Trial, rows: Any = slice(None)) -> Fitted:
     return Fitted(estimator, len(objective.classes))
 
 
+def _fold_groups(features: np.ndarray, folds: int) -> np.ndarray:
+    """A number for each row. Rows that a split would keep together share one."""
+    comparable = np.nan_to_num(features, nan=np.inf)
+    groups = np.unique(comparable, axis=0, return_inverse=True)[1].reshape(-1)
+    counts = twins.frequent_hashes(groups)
+    common = twins.common_hashes(counts, len(groups), too_few=groups.max() + 1 < folds)
+    if not common:
+        return groups
+    is_divided = np.isin(groups, twins.without_copies(common, groups, comparable))
+    apart = np.where(is_divided, len(groups) + np.arange(len(groups)), groups)
+    return np.unique(apart, return_inverse=True)[1]
+
+
 def _validate(trial: Trial) -> dict[str, float]:
     from sklearn.model_selection import GroupKFold
 
@@ -112,8 +126,7 @@ def _validate(trial: Trial) -> dict[str, float]:
         outcomes = objective.outcomes(fit(trial), _arrays(objective.data, "val"))
         return objective.evaluate([outcomes]).metrics
     batch = _arrays(objective.data, "train")
-    # Rows that look alike stay in one fold.
-    groups = np.unique(batch["features"], axis=0, return_inverse=True)[1].reshape(-1)
+    groups = _fold_groups(batch["features"], config.cv_folds)
     if groups.max() + 1 < config.cv_folds:
         raise ConfigError(f"`train` has only {groups.max() + 1} distinct rows. Lower `cv_folds`.")
     folds = GroupKFold(config.cv_folds, shuffle=True, random_state=config.seed % 2**32)

@@ -80,6 +80,20 @@ def test_ids_that_floats_have_rounded_are_refused(tmp_path):
         table(clicks().astype({"item": float}), tmp_path, id_columns="item")
 
 
+def test_null_is_a_missing_id_and_ids_that_a_spreadsheet_rounded_are_refused(tmp_path):
+    path = tmp_path / "a.csv"
+    path.write_text("item,click\n10,0\nNULL,1\n9,0\n9.0,1\n")
+    data = table(path, tmp_path / "store", id_columns="item")
+    assert (data.id_map("item"), joined(data)["ids"].tolist()) == (
+        [None, 9, 10],
+        [[2], [0], [1], [1]],
+    )
+    path.write_text("item,click\n1.23457E+15,0\n1.23457E+15,1\n")
+    for how in ("vocabulary", 100):
+        with pytest.raises(raydata.InputError, match="lost their last digits"):
+            table(path, tmp_path / "store", id_columns={"item": how})
+
+
 @pytest.mark.parametrize("by", ["sizes", "starts"])
 def test_a_split_by_time_holds_out_the_latest_rows(by, tmp_path):
     frame = clicks(100).sample(frac=1, random_state=0)

@@ -98,7 +98,7 @@ def test_missing_values_are_filled_or_dropped_and_counted(make):
         ({"target": "lable"}, "no column 'lable' for `target`; did you mean 'label'"),
         ({"drop_columns": "color"}, "`drop_columns`; did you mean 'colour'"),
         ({"test_size": 1e-9}, "The test split of .* is empty"),
-        ({"target": "n", "task": "classification", "test_size": 0.5}, "in test but not in train"),
+        ({"target": "n", "task": "classification", "test_size": 0.5}, "test split of .* is empty"),
         ({"target": "colour", "task": "regression"}, "holds text"),
         ({"drop_columns": ["n", "x", "colour"]}, "no usable column"),
     ],
@@ -119,9 +119,6 @@ def test_titanic_adult_and_mnist(public, tmp_path):
 
     adult = {"kind": "table", "target": -1, "path": public / "tabular/adult-train.csv"}
     adult["test_path"] = public / "tabular/adult-test.csv"
-    with pytest.raises(raydata.InputError, match=r"'<=50K\.' .*did you mean '<=50K'.*target_map"):
-        ingest(adult, tmp_path)
-    adult["target_map"] = {"<=50K.": "<=50K", ">50K.": ">50K"}
     data = ingest(adult, tmp_path)
     assert (data.splits, data.classes) == ({"train": 32_561, "test": 16_281}, ["<=50K", ">50K"])
     assert data.report["detected"]["formats"][0]["header"] is False

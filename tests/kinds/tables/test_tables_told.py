@@ -12,6 +12,7 @@ from helpers import epoch, ingest, write_jsonl
 from pyarrow import parquet
 
 import raydata
+from raydata.models import MLP
 
 
 @pytest.fixture
@@ -63,31 +64,6 @@ def test_the_summary_says_what_each_column_became_also_when_receipts_are_reused(
 @pytest.mark.parametrize(
     ("columns", "options", "message", "remedies"),
     [
-        (
-            {"c": ["a", "a", "b", "c"]},
-            {"max_categories": 2},
-            "1 of 3 in c), and the others count as missing; set `max_categories: 3`",
-            [{"max_categories": 3}, {"drop_columns": "c", "max_categories": 64}],
-        ),
-        (
-            {"c": ["Rome", "rome ", "Oslo", "Oslo"]},
-            {},
-            "'Rome' and 'rome '",
-            [{"fold_case": True}, {"fold_case": False}],
-        ),
-        (
-            {"n": [1, 2, 3, 2**24 + 1]},
-            {},
-            "16777217 becomes 16777216",
-            [{"normalize": True}, {"allow_rounding": True}, {"drop_columns": "n"}],
-        ),
-        (
-            {"y": [1, 2, 3, 2**24 + 1]},
-            {"task": "regression", "normalize": True},
-            "the target 'y' has integers",
-            [{"allow_rounding": True}],
-        ),
-        ({"y": ["no", "No", "yes", "yes"]}, {}, "'No' and 'no'", [{"target_map": {"No": "no"}}]),
         ({"gap": [None] * 4}, {}, "no features come from gap", [{"drop_columns": "gap"}]),
         ({}, {"target_map": {"7": "1"}}, "names '7', which no row has", [{"target_map": {}}]),
         ({}, {"split_seed": 3}, "`split_seed` has no effect", [{"split_seed": 0}]),
@@ -105,17 +81,11 @@ def test_each_warning_has_a_remedy_that_ends_it(make, columns, options, message,
 def test_spellings_are_compared_across_splits_and_folded_in_new_rows_too(make, tmp_path):
     write_jsonl(tmp_path / "raw/train.jsonl", [{"c": "red", "y": 0}, {"c": "blue", "y": 1}])
     write_jsonl(tmp_path / "raw/test.jsonl", [{"c": "RED ", "y": 0}])
-    assert "'RED ' and 'red'" in warnings(make(tmp_path / "raw"))
-    data = raydata.open(make(tmp_path / "raw", fold_case=True).uri)
-    assert features(data, "test") == [[0, 1]]
-    assert data.preprocessing(pa.table({"c": [" Blue"]})).tolist() == [[1, 0]]
-
-
-def test_a_column_that_one_file_lacks_is_told(make, tmp_path):
-    raw = write_files(tmp_path / "raw", "test.csv")
-    (raw / "train.csv").write_text("x,z,y\n1,2,0\n3,4,1\n")
-    assert "test.csv lacks z" in warnings(make(raw))
-    assert not warnings(make(raw / "train.csv"))
+    for fold_case in (None, True):
+        data = raydata.open(make(tmp_path / "raw", fold_case=fold_case).uri)
+        assert features(data, "test") == [[0, 1]]
+        assert data.preprocessing(pa.table({"c": [" Blue"]})).tolist() == [[1, 0]]
+    assert features(make(tmp_path / "raw", fold_case=False), "test") == [[0, 0]]
 
 
 @pytest.mark.parametrize("rounds", [1, 2])
@@ -222,12 +192,65 @@ def test_a_no_data_mark_does_not_flatten_a_normalized_column(make):
         make({"x": [1.5, -sys.float_info.max, 2.5], "y": [0, 1, 0]}, normalize="standard")
 
 
-@pytest.mark.parametrize("target", ["x", "y"])
-def test_numbers_with_much_text_among_them_are_told_and_each_remedy_works(make, tmp_path, target):
-    path = tmp_path / "rows.csv"
-    rows = [f"{n + 0.5 if n % 4 else '#DIV/0!'},{n % 2}\n" for n in range(24)]
-    path.write_text("x,y\n" + "".join(rows))
-    assert "read as text because of '#DIV/0!'" in warnings(make(path, target=target))
-    assert not warnings(make(path, target=target, text={"types": {"x": "text"}}))
-    numeric = make(path, target=target, text={"na_values": ["#DIV/0!"]})
-    assert (len(numeric.feature_names), warnings(numeric)) == (1, "")
+def test_words_in_another_case_are_one_category_or_class_and_letters_and_ids_are_not(make):
+    rows = {
+        "city": ["Rome", "rome ", "Rome", "OSLO"],
+        "size": ["m", "M", "m", "M"],
+        "shop_id": ["abc", "ABC", "abc", "abc"],
+        "y": ["Yes", "yes.", "yes", " NO"],
+    }
+    data = raydata.open(make(rows).uri)
+    names = ["city=OSLO", "city=Rome", "size=M", "size=m", "shop_id=ABC", "shop_id=abc"]
+    assert (data.feature_names, warnings(data)) == (names, "")
+    assert [row[1] for row in features(data)] == [1, 1, 1, 0]
+    assert (data.classes, epoch(data, 9, shuffle=False)[0]["target"].tolist()) == (
+        [" NO", "Yes"],
+        [1, 1, 1, 0],
+    )
+    assert "in the column 'city', read 'rome ' as 'Rome'" in data.report["guesses"]
+    assert len(make(rows, fold_case=False).classes) == 4
+
+
+def test_categories_past_the_limit_are_told_from_missing_ones(make):
+    rows = {"c": ["a", "a", "b", "c", None], "y": [0, 1, 0, 1, 0]}
+    data = make(rows, max_categories=2)
+    assert (data.feature_names, warnings(data)) == (["c=a", "c=(other)"], "")
+    assert features(data) == [[1, 0], [1, 0], [0, 1], [0, 1], [0, 0]]
+    assert data.preprocessing(pa.table({"c": ["new", "NA"]})).tolist() == [[0, 1], [0, 0]]
+    assert features(make(rows, max_categories=2, encoding="ordinal")) == [[0], [0], [1], [1], [-1]]
+
+
+def test_missing_values_can_stay_nan(make):
+    rows = {"x": [1, None, 3], "c": ["a", "b", None], "y": [0, 1, 0]}
+    data = make(rows, missing="keep", normalize=True, encoding="ordinal")
+    np.testing.assert_array_equal(features(data), [[0, 0], [np.nan, 1], [1, np.nan]])
+    with pytest.raises(raydata.ConfigError, match="Remove `missing: keep`"):
+        MLP(data)
+
+
+def test_a_column_that_float32_would_blur_is_centred_and_no_other(make):
+    steps = np.arange(50)
+    rows = {"at": 1_700_000_000 + steps, "month": 202_401 + steps % 12, "wide": steps * (2**24 + 1)}
+    data = make(rows | {"y": steps % 2})
+    at, month, wide = np.array(features(data)).T
+    assert np.diff(at).tolist() == [1] * 49 and month.tolist() == rows["month"].tolist()
+    assert wide == pytest.approx(rows["wide"], rel=1e-6) and not warnings(data)
+    assert data.preprocessing(pa.table(rows))[:, 0].tolist() == at.tolist()
+    assert features(make(rows | {"y": steps % 2}, allow_rounding=True))[1][0] == 1_700_000_000
+
+
+def test_a_target_that_float32_would_blur_is_refused(make):
+    rows = {"x": np.arange(50), "y": 1e9 + np.arange(50)}
+    with pytest.raises(raydata.InputError, match=r"'y' varies so little.*`allow_rounding: true`"):
+        make(rows)
+    assert make(rows, allow_rounding=True).task == "regression"
+    assert not warnings(make(rows | {"y": np.arange(50) * (2**24 + 1)}))
+
+
+def test_no_class_vanishes_with_its_incomplete_rows(make):
+    rows = {"x": [1, 2, None], "y": ["a", "b", "rare"]}
+    with pytest.raises(
+        raydata.InputError, match="`drop_na` leaves train no row of the class 'rare'"
+    ):
+        make(rows, drop_na=True)
+    assert make(rows, drop_na=True, filter="y != 'rare'").classes == ["a", "b"]

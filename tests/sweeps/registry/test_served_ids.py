@@ -66,7 +66,7 @@ def table(tmp_path_factory):
     frame = pd.DataFrame({"user": ids, "ad": ids, "x": range(120), "label": ["a", "b"] * 60})
     frame.to_csv(folder / "rows.csv", index=False)
     data = {"kind": "table", "path": folder / "rows.csv", "target": "label"}
-    data |= {"id_columns": {"user": "vocabulary", "ad": 1000}}
+    data |= {"id_columns": {"user": "vocabulary", "ad": 1000}, "split": "hash"}
     return train(data, folder, "MLP")
 
 

@@ -26,7 +26,7 @@ SPELLINGS = {
     "shop": [SHOP, OTHER_SHOP, str(SHOP), None, 1.5, "new", 10**30],
     "zip": ["02134", 2134, 2134.0, "2134", 10**12, 1e12, "abc", 0.5, None],
     "vip": [True, False, "True", 1, 0.0, "maybe", None],
-    "count": [3, 2.5, "4", "1,5", "1.500", True, "NA", SHOP, str(SHOP), None],
+    "count": [3, 2.5, "4", "1,500", "1.500", True, "NA", SHOP, str(SHOP), None],
     "price": [1.5, 2, "2.25", None],
     "day": ["2021-02-01", "13/02/2021", "02/14/2021", 1_612_137_600, None],
     "order": [SHOP, 7, 7.0, "7", "007", 2.5, True, None, "", 10**30, [1, "a"], [7], {"a": 1}],
@@ -46,7 +46,11 @@ def out(tmp_path_factory):
     frame["label"] = np.where(frame["shop"] == SHOP, "a", "b")
     frame.to_csv(folder / "rows.csv", index=False)
     data = {"kind": "table", "path": folder / "rows.csv", "target": "label"}
-    data |= {"drop_columns": ["order"], "text": {"types": {"shop": "text"}}}
+    data |= {
+        "split": "hash",
+        "drop_columns": ["order"],
+        "text": {"types": {"shop": "text", "zip": "text"}},
+    }
     space = {"l": family("sklearn.linear_model", "LogisticRegression")}
     sweep(data | {"normalize": "standard"}, folder / "out", space)
     return folder / "out"
@@ -142,7 +146,7 @@ def test_a_row_is_answered_the_same_whatever_the_others_hold(client):
         ("zip", ["02134", 2134, 2134.0], "2134"),
         ("zip", [str(10**12), 10**12, 1e12], 0.5),
         ("vip", ["True", True, 1], "maybe"),
-        ("count", [1.5, "1,5", "1.500"], None),
+        ("count", [1.5, "1.5", "1.500"], None),
         ("count", [SHOP, str(SHOP)], None),
         ("day", ["2021-02-13", "13/02/2021", "02/13/2021", 1_613_174_400], None),
     ],
@@ -158,6 +162,38 @@ def test_no_row_settles_what_is_unclear_or_lacking_in_another(client):
     assert "two ways" in client.refusal([ROW | {"day": "13/02/2021"}, ROW | {"day": "01/02/2021"}])
     without = {name: value for name, value in ROW.items() if name != "count"}
     assert "Row 2 of the request lacks 'count'" in client.refusal([ROW, without])
+
+
+@pytest.mark.parametrize("text", ["15%", "$15", "1,5"])
+def test_a_number_in_another_notation_than_in_training_is_refused(client, saved, tmp_path, text):
+    rows = [ROW | {"count": text}]
+    assert "'count'" in client.refusal(rows)
+    pd.DataFrame(rows).to_csv(tmp_path / "new.csv", index=False)
+    for inputs in (pd.DataFrame(rows), tmp_path / "new.csv"):
+        with pytest.raises(raydata.InputError, match="'count'"):
+            saved.predict(inputs)
+
+
+@pytest.mark.slow
+def test_new_rows_are_read_in_the_notation_of_training_everywhere(tmp_path):
+    rows = (
+        f"{n},5;{n}%;{n % 28 + 1:02}/02/2021;{['Rome', 'Oslo'][n % 2]};{'ab'[n % 3 == 0]}\n"
+        for n in range(200)
+    )
+    (tmp_path / "rows.csv").write_text("size;share;day;city;label\n" + "".join(rows))
+    data = {"kind": "table", "path": tmp_path / "rows.csv", "target": "label", "split": "hash"}
+    space = {"l": family("sklearn.linear_model", "LogisticRegression")}
+    sweep(data | {"normalize": "standard"}, tmp_path / "out", space)
+    saved = raydata.load_model("m@staging", tmp_path / "out")
+    plain = {"size": [1.25], "share": [15], "day": [datetime(2021, 2, 1)], "city": ["Rome"]}
+    written = pd.DataFrame(
+        {"size": ["1,250"], "share": ["15%"], "day": ["01/02/2021"], "city": [" ROME"]}
+    )
+    written.to_csv(tmp_path / "new.csv", index=False)
+    wanted = pytest.approx(saved.predict(plain)["probability_a"].to_pylist(), rel=1e-7)
+    assert saved.predict(written)["probability_a"].to_pylist() == wanted
+    assert saved.predict(tmp_path / "new.csv")["probability_a"].to_pylist() == wanted
+    assert served(tmp_path / "out").predict(written)["probability_a"].tolist() == wanted
 
 
 def test_csv_is_answered_as_the_same_file_is(client, saved, out):

@@ -149,7 +149,7 @@ def test_flags_codes_and_dates_mean_the_same_in_any_type(trained_on, tmp_path):
     frame.to_csv(tmp_path / "rows.csv", index=False, na_rep="NA")
     frame.to_parquet(tmp_path / "rows.parquet")
     rows = {"kind": "table", "path": tmp_path / f"rows.{trained_on}", "target": "label"}
-    rows |= {"normalize": "standard", "drop_na": False}
+    rows |= {"normalize": "standard", "drop_na": False, "split": "hash"}
     space = {"l": family("sklearn.linear_model", "LogisticRegression")}
     sweep(rows, tmp_path / "out", space)
     model = served(tmp_path / "out")

@@ -1,0 +1,224 @@
+"""What an ingest learns of a table's rows as it writes them, and what that says of the target."""
+
+from collections import Counter, defaultdict
+from typing import TypedDict
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from raydata.core.errors import InputError, suggest
+from raydata.core.findings import Findings
+from raydata.core.order.positions import SPLITS
+from raydata.formats.columns import TEXT, array_of, ids_as_text, is_list
+from raydata.kinds.tables.config import TableConfig
+from raydata.kinds.tables.encoding import Target
+from raydata.kinds.tables.preprocessing import (
+    MAX_COUNTED,
+    ColumnSummary,
+    add_summary,
+    blurred_centres,
+    summarise,
+)
+from raydata.records.value_checks import keep_largest, rounded_integer, show_folded, usual_spellings
+
+_MAX_INTEGER_CLASSES = 20
+#: Stands among the splits for the rows that are in none, though they have a target.
+LEFT_OUT = "left out"
+
+
+class RowTally(TypedDict):
+    """What is known of some rows besides their values. It is JSON, for a task's result."""
+
+    counts: Counter[str]
+    #: What the files call the target.
+    target_name: str
+    #: The training rows' columns, and the columns of text in the other splits.
+    train: dict[str, ColumnSummary]
+    held_out: dict[str, ColumnSummary]
+    #: Of the training rows' target, if it is numbers.
+    target: ColumnSummary
+    #: How often each split has each target, as text, until there are more than MAX_COUNTED.
+    targets: dict[str, dict[str, int]]
+    #: For those targets that a ratio held out, the lowest hash of such a row.
+    examples: dict[str, int]
+    #: The keys of `target_map` that occurred.
+    spellings: dict[str, None]
+    #: For a column, an integer of it that float32 changes.
+    rounded: dict[str, int]
+    #: The splits that the split column names.
+    named: dict[str, None]
+    #: How many rows were split by their features, and the frequent hashes with their counts.
+    hashed: int
+    frequent: list[tuple[int, int]]
+    #: One task's rows of each file, where rows are split by their features.
+    rows: dict[str, int]
+
+
+def empty_tally() -> RowTally:
+    return RowTally(
+        counts=Counter(),
+        target_name="",
+        train=defaultdict(ColumnSummary),
+        held_out=defaultdict(ColumnSummary),
+        target=ColumnSummary(),
+        targets={split: {} for split in (*SPLITS, LEFT_OUT)},
+        examples={},
+        spellings={},
+        rounded={},
+        named={},
+        hashed=0,
+        frequent=[],
+        rows={},
+    )
+
+
+def add_tally(total: RowTally, more: RowTally) -> None:
+    """Add `more` to `total`, in place."""
+    total["counts"].update(more["counts"])
+    total["target_name"] = total["target_name"] or more["target_name"]
+    for name, summary in more["train"].items():
+        add_summary(total["train"][name], summary)
+    for name, summary in more["held_out"].items():
+        add_summary(total["held_out"][name], summary)
+    add_summary(total["target"], more["target"])
+    for split, counts in more["targets"].items():
+        _add_counts(total["targets"][split], counts)
+    _add_examples(total["examples"], more["examples"])
+    total["spellings"] |= more["spellings"]
+    keep_largest(total["rounded"], more["rounded"])
+    total["named"] |= more["named"]
+    total["hashed"] += more["hashed"]
+    total["frequent"] += more["frequent"]
+
+
+def _add_counts(total: dict[str, int], more: dict[str, int]) -> None:
+    if len(total) <= MAX_COUNTED:
+        for value, count in more.items():
+            total[value] = total.get(value, 0) + count
+
+
+def _add_examples(total: dict[str, int], more: dict[str, int]) -> None:
+    if len(total) <= MAX_COUNTED:
+        for value, row_hash in more.items():
+            total[value] = min(row_hash, total.get(value, row_hash))
+
+
+def tally_rows(tally: RowTally, rows: pa.Table, split: str, target: str) -> None:
+    """Add some rows of a split to `tally`, in place."""
+    for name in rows.column_names:
+        column = array_of(rows, name)
+        values = column.flatten() if is_list(column.type) else column
+        keep_largest(tally["rounded"], {name: rounded_integer(values)})
+        if name == target:
+            tally_targets(tally, column, split)
+            if split == "train" and column.type != TEXT:
+                add_summary(tally["target"], summarise(column))
+        elif split == "train":
+            add_summary(tally["train"][name], summarise(column))
+        elif column.type == TEXT:
+            add_summary(tally["held_out"][name], summarise(column))
+
+
+def tally_targets(tally: RowTally, targets: pa.Array, split: str) -> None:
+    if len(targets) and len(tally["targets"][split]) <= MAX_COUNTED:
+        values, counts = pc.value_counts(targets)[: MAX_COUNTED + 1].flatten()
+        texts = ids_as_text(values).to_pylist()
+        _add_counts(tally["targets"][split], dict(zip(texts, counts.to_pylist(), strict=True)))
+
+
+def tally_examples(tally: RowTally, targets: pa.Array, hashes: np.ndarray) -> None:
+    """Note rows that a ratio held out."""
+    if len(targets) and len(tally["examples"]) <= MAX_COUNTED:
+        encoded = targets.dictionary_encode()
+        lowest = np.full(len(encoded.dictionary), np.iinfo(np.uint64).max, np.uint64)
+        np.minimum.at(lowest, encoded.indices.to_numpy(), hashes)
+        texts = ids_as_text(encoded.dictionary[: MAX_COUNTED + 1]).to_pylist()
+        _add_examples(tally["examples"], dict(zip(texts, lowest.tolist(), strict=False)))
+
+
+def _are_integers(kind: pa.DataType, tally: RowTally) -> bool:
+    values = (value for split in SPLITS for value in tally["targets"][split])
+    return kind != TEXT and all(value.removeprefix("-").isdecimal() for value in values)
+
+
+def task_of(config: TableConfig, kind: pa.DataType, tally: RowTally) -> str:
+    """`kind` is the type of the stored target."""
+    distinct = {value for split in SPLITS for value in tally["targets"][split]}
+    are_few_integers = len(distinct) <= _MAX_INTEGER_CLASSES and _are_integers(kind, tally)
+    return config.task or ("classification" if kind == TEXT or are_few_integers else "regression")
+
+
+def class_spellings(config: TableConfig, tally: RowTally) -> dict[str, str]:
+    """The class of each target, which is the spelling that is commonest in `train`."""
+    counts = {value: 0 for split_counts in tally["targets"].values() for value in split_counts}
+    counts |= tally["targets"]["train"]
+    if config.fold_case is False:
+        return {value: value for value in counts}
+    spellings = usual_spellings(counts)
+    for value in counts:  # some files end each line, and so its class, with a full stop
+        bare = value.rstrip().removesuffix(".")
+        if bare in counts:
+            spellings[value] = spellings[bare]
+    return spellings
+
+
+def describe_target(
+    config: TableConfig, kind: pa.DataType, tally: RowTally, findings: Findings
+) -> Target:
+    """What there is to predict: classes or numbers. `kind` is the type of the stored column."""
+    name = tally["target_name"]
+    task = task_of(config, kind, tally)
+    guessed = "" if config.task else " (a guess; `task` overrides it)"
+    if task == "regression":
+        _check_quantity(config, kind, tally)
+        findings.show_guess(f"target: {name}, for regression{guessed}")
+        return Target(task=task, classes=[])
+    spellings = class_spellings(config, tally)
+    classes = sorted({spellings[value] for value in tally["targets"]["train"]})
+    _check_classes(config, classes, spellings, tally)
+    findings.show_guess(f"target: {name}, with {len(classes):,} classes{guessed}")
+    if _are_integers(kind, tally):
+        return Target(task=task, classes=sorted(map(int, classes)))
+    target = Target(task=task, classes=classes)
+    others = {value: usual for value, usual in sorted(spellings.items()) if value != usual}
+    if others:
+        target["spellings"] = others
+        show_folded(findings.show_guess, others, f"the target {name!r}")
+    return target
+
+
+def _check_quantity(config: TableConfig, kind: pa.DataType, tally: RowTally) -> None:
+    name = tally["target_name"]
+    if kind == TEXT:
+        raise InputError(f"The target {name!r} holds text, so it cannot be regressed on.")
+    (centre,) = blurred_centres(tally["target"])
+    if centre and not config.allow_rounding:
+        raise InputError(
+            f"{config.path}: the target {name!r} varies so little around {centre:.15g} that "
+            "float32 would blur it. Subtract that from the column, or set `allow_rounding: true`."
+        )
+
+
+def _check_classes(
+    config: TableConfig, classes: list[str], spellings: dict[str, str], tally: RowTally
+) -> None:
+    name = tally["target_name"]
+    if len(tally["targets"]["train"]) > MAX_COUNTED:
+        raise InputError(
+            f"The target {name!r} has over {MAX_COUNTED:,} classes. Check `target` and `task`."
+        )
+    for split in (LEFT_OUT, "val", "test"):
+        absent = sorted({spellings[value] for value in tally["targets"][split]} - set(classes))
+        if absent and split == LEFT_OUT:
+            option = "`drop_na`" if config.drop_na else "`split_key`"
+            raise InputError(
+                f"{config.path}: {option} leaves train no row of the class {absent[0]!r} of "
+                f"{name!r}. Remove {option}, or leave the class out with `filter`."
+            )
+        if absent:
+            raise InputError(
+                f"The class {absent[0]!r} of {name!r} is in {split} but not in train; "
+                f"{suggest(absent[0], classes)} If it is another spelling, set `target_map`. "
+                "If not, add rows of it to train, or leave it out with `filter`."
+            )
