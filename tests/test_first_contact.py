@@ -31,30 +31,54 @@ def test_init_recognises_each_kind_and_its_config_works(kind, tmp_path):
     assert started(path, tmp_path).kind == kind
 
 
+#: Every public dataset, but for two indexes whose videos are not among the files: ActivityNet's,
+#: and `test_webvid.csv`, whose rows are URLs that a test must not fetch.
+PUBLIC = [
+    ("video", "video", 14),
+    ("video-sets/return_all_test.tar", "video", 3),
+    ("video-sets/mmaction2/imgs", "video", 1),
+    ("video-sets/mmaction2/rawframe_test_list.txt", "video", 2),
+    ("video-sets/mmaction2/rawframe_test_list_with_offset.txt", "video", 2),
+    ("video-sets/EPIC_100_validation.csv", "table", 200),  # no videos lie beside these two
+    ("video-sets/kinetics-400_val.csv", "table", 200),
+    ("robot/pusht.zarr", "episodes", 1133),
+    ("robot/lerobot_g1", "episodes", 736),
+    ("robot/rlds_bridge", "episodes", 250),
+    ("tabular/titanic_train.csv", "table", 891),
+    ("tabular/adult-train.csv", "table", 32561),
+    ("tabular/adult-test.csv", "table", 16281),
+    ("interactions/s3rec", "sequences", 22363),
+    ("interactions/s3rec/Beauty_item2attributes.json", "items", 12101),
+    ("interactions/ml-latest-small", "sequences", 610),
+    ("interactions/ml-latest-small/movies.csv", "items", 9742),
+    ("interactions/ml-latest-small/tags.csv", "sequences", 50),
+    ("graph/cora", "graph", 2708),
+    ("graph/decagon", "graph", 3932),
+    ("graph/snap", "graph", 22470),
+    ("graph/snap/email-Eu-core.txt", "graph", 1005),
+    ("graph/UMLS", "relations", 6529),
+    ("graph/WN18RR", "relations", 93003),
+    ("tfrecord/mnist.tfrecord", "table", 1000),
+    ("tfrecord/next_page.tfrecord.gz", "table", 100),
+    ("tfrecord/taxi", "table", 2478),
+]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("path", "kind", "rows"),
-    [
-        ("video", "video", 14),
-        ("tabular/titanic_train.csv", "table", 891),
-        ("tabular/adult-train.csv", "table", 32561),
-        ("interactions/s3rec/Beauty.txt", "sequences", 22363),
-        ("interactions/ml-latest-small/ratings.csv", "sequences", 610),
-        ("interactions/ml-latest-small/movies.csv", "items", 9742),
-        ("interactions/ml-latest-small", "sequences", 610),
-        ("interactions/s3rec", "sequences", 22363),
-        ("graph/snap", "graph", 22470),
-        ("graph/cora", "graph", 2708),
-        ("graph/snap/email-Eu-core.txt", "graph", 1005),
-        ("graph/snap/facebook_edges.csv", "graph", 22470),
-        ("graph/UMLS", "relations", 6529),
-        ("graph/WN18RR", "relations", 93003),
-        ("tfrecord/mnist.tfrecord", "table", 1000),
-    ],
-)
+@pytest.mark.usefixtures("spare_decoder", "no_report_page")
+@pytest.mark.parametrize(("path", "kind", "rows"), PUBLIC)
 def test_init_on_public_files(path, kind, rows, public, tmp_path):
-    data = started(public / path, tmp_path)
+    write_config(str(public / path), str(tmp_path / "first.yaml"))
+    data = ingest(tmp_path / "first.yaml", tmp_path / "store")
     assert (data.kind, data.report["rows"]) == (kind, rows)
+    for split in data.splits:
+        with raydata.Loader(data, 2, split=split, num_actors=0, drop_last=False) as loader:
+            assert next(iter(loader)) is not None
+
+
+def test_init_refuses_public_records_that_are_no_examples(public, tmp_path):
+    with pytest.raises(raydata.InputError, match="not an Example or a SequenceExample"):
+        write_config(str(public / "tfrecord/train_elwc.tfrecord"), str(tmp_path / "first.yaml"))
 
 
 @pytest.mark.parametrize(
