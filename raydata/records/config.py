@@ -27,9 +27,9 @@ class RecordsConfig(Config):
     """How delimited text is read."""
     limit_files: Annotated[PositiveInt | None, NO_STAGE] = None
     """Read only the first files of each split, in order of their names."""
-    filter: Annotated[Conditions, Shapes("table")] = ()
+    filter: Annotated[Conditions, Shapes("chunks")] = ()
     """Keep only the rows for which this holds, as in `rating >= 4 and day < '2024-03-01'`."""
     task_bytes: Annotated[PositiveInt | None, NO_STAGE] = None
     """About how much one task reads; 32 MiB by default, and a quarter of that if compressed."""
-    chunk_rows: Annotated[PositiveInt | None, Shapes("table", "sequences", "items")] = None
+    chunk_rows: Annotated[PositiveInt | None, Shapes("chunks")] = None
     """The most rows in a chunk of the store. Chunks end at about 4 MiB anyway."""

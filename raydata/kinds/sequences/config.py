@@ -47,8 +47,8 @@ MAIN_FIELD = "*"
 
 #: Fields that enter the keys of each kind's stage of writing as they are. The others that shape
 #: shards do so through `Fields` and `HistoryRules`, under the fields' final names.
-_SEQUENCES = Shapes("sequences")
-_ITEMS = Shapes("items")
+_SEQUENCES = Shapes("chunks")
+_ITEMS = Shapes("chunks")
 #: Fields that take effect at ingest and shape what a model sees, so that it keeps its own values.
 _MODEL = Shapes("model")
 

@@ -259,7 +259,7 @@ class _ItemWriter:
 
     def key(self) -> object:
         return [
-            self.config.stage_key("items"),
+            self.config.stage_key("chunks"),
             self.fields.key(),
             self.categories,
             self.embeddings,

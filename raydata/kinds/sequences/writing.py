@@ -72,7 +72,7 @@ class HistoryWriter:
     rules: HistoryRules
 
     def key(self) -> object:
-        return [vars(self.rules), self.config.stage_key("sequences")]
+        return [vars(self.rules), self.config.stage_key("chunks")]
 
     def from_files(
         self, fields: Fields, shards: Shards, split: str, blocks: Blocks

@@ -10,7 +10,7 @@ from raydata.records.config import RecordsConfig
 from raydata.records.splits import Moment, SplitKeys, Splits
 
 #: Marks the options that shape the stored rows.
-_ROWS = Shapes("table")
+_ROWS = Shapes("chunks")
 _Buckets = Annotated[int, Field(gt=0, le=2**63 - 1)]
 
 

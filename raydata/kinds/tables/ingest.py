@@ -173,7 +173,7 @@ def _write(config: TableConfig, table: RoleTable, run: Ingestion) -> WrittenRows
 def _write_by(rule: RowRule, config: TableConfig, table: RoleTable) -> WrittenRows:
     work = functools.partial(_write_rows, config, rule)
     ids = [[name, how == "vocabulary"] for name, how in config.id_columns.items()]
-    key = [config.stage_key("table"), ids, vars(rule)]
+    key = [config.stage_key("chunks"), ids, vars(rule)]
     results = [result for _, result in table.map("write", work, key, version=3, group="rows")]
     columns = list(table.types)
     for name in config.drop_columns:
