@@ -55,7 +55,7 @@ test-all: test oldest-ray
 	$(PYTHON) -m venv --clear .venv-lowest
 	$(LOWEST)/pip install --quiet uv
 	$(LOWEST)/uv pip compile --quiet --python $(LOWEST)/python --resolution lowest-direct \
-		--extra decord --extra episodes --extra notify --extra text \
+		--extra decord --extra delta --extra episodes --extra notify --extra text \
 		--output-file .venv-lowest/lowest.txt pyproject.toml
 	$(LOWEST)/uv pip install --quiet --python $(LOWEST)/python --compile-bytecode \
 		--constraint .venv-lowest/lowest.txt --editable ".[dev]"
