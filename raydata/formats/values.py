@@ -447,8 +447,8 @@ def typed(
     `place(name, value)` says where a value stands, for the message about one that does not fit.
     """
     evidence = TypeEvidence()
-    if len(column):
-        evidence.observe(column, options, declared)
+    if column.null_count < len(column):
+        evidence.observe(column.drop_null(), options, declared)
     types = {name: declared} if declared else {}
     labels = [name] if is_label else []
     readings = choose_readings({name: evidence}, types, options, delimiter, place, labels)

@@ -319,7 +319,8 @@ def next_rule(
     common = [] if rule.common else _common_rows(config, table, written, shards)
     if common:
         return replace(rule, common=common, first_rows=_first_rows(table, written.task_rows))
-    return replace(rule, to_train=_rows_of_absent_classes(config, written))
+    to_train = _rows_of_absent_classes(config, written)
+    return replace(rule, to_train=to_train) if to_train else rule
 
 
 def _texts_of(tally: RowTally) -> dict[str, Collection[str]]:
