@@ -45,8 +45,7 @@ PUBLIC = [
     ("robot/lerobot_g1", "episodes", 736),
     ("robot/rlds_bridge", "episodes", 250),
     ("tabular/titanic_train.csv", "table", 891),
-    ("tabular/adult-train.csv", "table", 32561),
-    ("tabular/adult-test.csv", "table", 16281),
+    ("tabular", "table", 32561 + 16281),  # Adult's two splits
     ("interactions/s3rec", "sequences", 22363),
     ("interactions/s3rec/Beauty_item2attributes.json", "items", 12101),
     ("interactions/ml-latest-small", "sequences", 610),
@@ -61,6 +60,7 @@ PUBLIC = [
     ("tfrecord/mnist.tfrecord", "table", 1000),
     ("tfrecord/next_page.tfrecord.gz", "table", 100),
     ("tfrecord/taxi", "table", 2478),
+    ("tfrecord/tfx_sequence_example.gz", "table", 4050),  # 450 records lack the target
 ]
 
 
