@@ -89,7 +89,12 @@ def test_a_date_is_compared_with_seconds_and_with_no_other_unit(tmp_path):
 
 def test_each_dropped_event_is_counted_under_one_reason(public, tmp_path):
     path = public / "interactions/ml-latest-small/ratings.csv"
-    config = {"kind": "sequences", "data_folder": path, "user_id_field": "userId"}
+    config = {
+        "kind": "sequences",
+        "data_folder": path,
+        "min_sequence_length": 10,
+        "user_id_field": "userId",
+    }
     config |= {"events": {"item_field": "movieId", "time_field": "timestamp", "k_core": 5}}
     config |= {"filter": "rating >= 4", "features_to_consider": "movieId"}
     data = ingest(config, tmp_path)
