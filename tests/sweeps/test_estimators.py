@@ -164,6 +164,7 @@ def test_a_missed_gate_blocks_promotion_and_the_flag_fails_the_run(rows, searche
 def test_the_holder_is_scored_through_its_own_preprocessing(rows, tmp_path):
     """It needs a column that is now dropped, another scale, and other numbers for the classes."""
     space = {"l": family("sklearn.linear_model", "LogisticRegression")}
+    rows = rows | {"split_on": "key"}
     first = sweep(rows, tmp_path / "out", space, normalize="standard")
     with open(rows["path"], "a") as file:
         file.writelines(f"x{n},50,{900 + n},red,maybe\n" for n in range(20))

@@ -213,9 +213,10 @@ def _write_rows(
             if split_rows.num_rows:
                 tally_rows(tally, split_rows.drop_columns(ids), split, config.target)
         targets = array_of(rows, config.target)
-        tally_targets(tally, targets.filter(codes == NO_SPLIT).drop_null(), LEFT_OUT)
-        by_ratio = (codes > TRAIN) & (hashes != 0)
-        tally_examples(tally, targets.filter(by_ratio), hashes[by_ratio])
+        left_out = np.flatnonzero(codes == NO_SPLIT)
+        tally_targets(tally, targets.take(left_out).drop_null(), LEFT_OUT)
+        by_ratio = np.flatnonzero((codes > TRAIN) & (hashes != 0))
+        tally_examples(tally, targets.take(by_ratio), hashes[by_ratio])
     splitter.finish()
     return writer.finish(), tally
 

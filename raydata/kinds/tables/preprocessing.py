@@ -109,8 +109,12 @@ def summarise(column: pa.Array) -> ColumnSummary:
     squares = (np.where(known, numbers - mean, 0) ** 2).sum(0)
     low = np.where(known, numbers, np.inf).min(0)
     high = np.where(known, numbers, -np.inf).max(0)
-    with np.errstate(over="ignore"):
-        inexact = bool(((numbers.astype(np.float32) != numbers) & known).any())
+    with np.errstate(over="ignore"):  # most columns of fractions show it in their first rows
+        parts = (slice(64), slice(None))
+        inexact = any(
+            ((numbers[rows].astype(np.float32) != numbers[rows]) & known[rows]).any()
+            for rows in parts
+        )
     moments = np.stack([count, mean, squares, low, high]).tolist()
     return ColumnSummary(moments=moments, inexact=inexact)
 

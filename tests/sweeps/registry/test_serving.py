@@ -115,6 +115,7 @@ def test_a_table_model_answers_as_predict_does_whatever_types_a_client_has(tmp_p
     frame["zone"] = np.where(frame.index % 9, frame["zone"].astype(str), "far")
     frame.to_csv(rows["path"], index=False)
     space = {"l": family("sklearn.linear_model", "LogisticRegression", max_iter=999)}
+    rows |= {"text": {"types": {"zone": "text"}}}
     sweep(rows | {"drop_na": False}, tmp_path / "out", space)
     model = served(tmp_path / "out")
     saved = raydata.load_model("m@staging", tmp_path / "out")
@@ -168,10 +169,11 @@ def test_flags_codes_and_dates_mean_the_same_in_any_type(trained_on, tmp_path):
         model.predict(plain.assign(day=1_600_000_000_000))
     assert model.predict(plain[:2].assign(label=[1, None]))["label"].tolist() == [1, None]
 
-    # Dropping these moves rows of a text file. The serving model is scored on the new ones.
+    # Dropping these moves rows. The serving model is scored on the new ones.
     later = sweep(rows, tmp_path / "out", space, drop_columns=["day", "stars"], min_gate_samples=5)
     text = {"types": {"day": "text", "stars": "text"}} if trained_on == "csv" else {}
-    same = ingest(rows | {"test_size": 0.2, "val_size": 0.16, "text": text}, tmp_path / "same")
+    sizes = {"test_size": 0.2, "val_size": 0.16, "split_on": ["vip", "zip"]}
+    same = ingest(rows | sizes | {"text": text}, tmp_path / "same")
     test = same.head(999, "test")
     assert len(test) == later["splits"]["test"]
     held_out_then = saved.predict(saved.data.head(999, "test"))["probability"].to_pylist()
