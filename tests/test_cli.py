@@ -114,8 +114,7 @@ def test_every_command_takes_an_installed_kind(command, tmp_path):
         assert command("verify", "stores/raydata")[0] == 0
         profiled = command("profile", "raydata.yaml", "--num-actors=0", "--seconds=0.1")
         assert "The bottleneck is" in profiled[1]
-        with pytest.raises(raydata.ConfigError, match="has no objective"):
-            registry.objective_type("windows")
+        assert registry.objective_type("windows").__name__ == "LastByte"
     with pytest.raises(raydata.StoreError, match="install the package"):
         raydata.open("stores/raydata")
 

@@ -14,7 +14,7 @@ from raydata.formats.arrays import MATRIX_COLUMNS, read_shape
 from raydata.formats.columns import TEXT
 from raydata.formats.delimited import read_rows
 from raydata.formats.files import columns_of, read_here
-from raydata.formats.options import ReadOptions, match_column
+from raydata.formats.options import ReadOptions, bare_name, match_column
 from raydata.records.filters import RowFilter
 from raydata.records.names import names_a_time
 from raydata.records.roles import Roles, first_file, usable_columns
@@ -23,8 +23,10 @@ from raydata.records.splits import (
     choose_split_column,
     holds_split_names,
     named_splits,
+    require_no_split_marks,
 )
 from raydata.records.table import RoleTable
+from raydata.records.value_checks import listed
 from raydata.records.vocabulary import Vocabulary
 
 #: The distinct ids of `source`, `target` and perhaps `relation`.
@@ -35,7 +37,9 @@ _USERS = re.compile(r"(?i)user|customer|reviewer|^u(id)?$")
 _ITEMS = re.compile(
     r"(?i)item|movie|product|(?<!face)book|artist|song|track|business|asin|^i(id)?$"
 )
-_MASK = re.compile(r"(?i)(is[_ ]?(train|val|valid|test))|((train|val|valid|test)[_ ]?mask)")
+#: Without case and gaps: a column that numbers the rows, and one that may tell true from false.
+_ROW_IDS = re.compile(r"(edge|row|link|rel|relationship|event|transaction)?(id|index)")
+_TRUTH = re.compile(r"label|y|class|exists?|(is|has)?(link|edge|true|positive)|column\d+")
 #: So many nodes are cheap to number, whether or not they have edges.
 _FEW_NODES = 10_000_000
 
@@ -128,6 +132,67 @@ def require_no_size_line(table: RoleTable, ids: Ids, rows: int) -> None:
             )
 
 
+def require_plain_ends(table: RoleTable, roles: Roles, rows: int) -> None:
+    """Refuse ends that were chosen for their place alone, where other columns are as likely."""
+    guessed = [end for end in ("source", "target") if end in table.by_position]
+    unused = _unused_columns(table, roles.drop)
+    if not guessed or not unused:
+        return
+    options = " and ".join(f"`{roles.word(end)}_column`" for end in guessed)
+    names = [table.roles[end] for end in guessed]
+    dialect = table.first.dialect
+    if dialect and not dialect.header and rows == len(columns_of(table.first)) > 4:
+        raise InputError(
+            f"{table.first.uri} has {rows:,} rows and as many columns, as an adjacency matrix has. "
+            f"Save one as a sparse matrix with scipy.io.mmwrite. If a row is an edge, set {options}."
+        )
+    names_no_node = any(names_a_time(name) or _ROW_IDS.fullmatch(bare_name(name)) for name in names)
+    # Where the relation has a name and stands first, the order is not head, relation and tail.
+    is_reordered = table.roles.get("relation") == columns_of(table.first)[0]
+    if names_no_node or (is_reordered and "relation" not in table.by_position):
+        raise InputError(
+            f"{table.first.uri}: by place alone, edges would end in {listed(names)}, and "
+            f"{listed(unused)} would be left out. Set {options}."
+        )
+
+
+def _unused_columns(table: RoleTable, dropped: Sequence[str]) -> list[str]:
+    known = {match_column(name, columns_of(table.first)) for name in dropped}
+    return [name for name in table.unread_columns() if name not in known]
+
+
+def may_say_truth(name: str) -> bool:
+    return bool(_TRUTH.fullmatch(bare_name(name)))
+
+
+def require_true_edges(table: RoleTable, roles: Roles) -> None:
+    """For link prediction: refuse an unused column of 1 and 0 or -1, which may mark non-edges."""
+    for name in filter(may_say_truth, _unused_columns(table, roles.drop)):
+        if _has_two_flags(table, name):
+            raise InputError(
+                f"{table.first.uri}: {name!r} may tell true edges from false ones, which would be "
+                f"taken for true. Remove the false rows, as `filter: {name} == 1` does where all "
+                "files have that column. If all rows are edges, list it in `drop_columns`."
+            )
+
+
+def _has_two_flags(table: RoleTable, name: str) -> bool:
+    """Reading ends at the first value that is no flag."""
+    seen = set[object]()
+    options = ReadOptions(options=table.options.options, only=(name,), unused=(name,))
+    for data in table.data.values():
+        if name not in columns_of(data):
+            continue
+        for rows in read_rows(data.dialect, 0, None) if data.dialect else read_here(data, options):
+            if pa.types.is_nested(rows[name].type):
+                return False
+            distinct = pc.unique(rows[name].drop_null())[:4].to_pylist()
+            seen.update(str(value).strip().removesuffix(".0") for value in distinct)
+            if not seen <= {"1", "0", "-1"}:
+                return False
+    return len(seen) == 2 and "1" in seen
+
+
 def may_end_in_relation(heads: pa.Array, middle: pa.Array, last: pa.Array) -> bool:
     """From the distinct values of three columns: whether they may be head, tail and relation.
 
@@ -167,11 +232,7 @@ def with_split_column(files: Sequence[File], roles: Roles, *, of_folders: bool) 
     unnamed_roles = list(roles.columns.values()).count(None)
     if len(free) <= unnamed_roles or data.format == "matrix_market":
         return roles
-    if masks := list(filter(_MASK.fullmatch, free)):
-        raise InputError(
-            f"{data.uri}: the column {masks[0]!r} seems to mark a split. Give the splits as one "
-            "column of train, val and test, in `split_column`, or list it in `drop_columns`."
-        )
+    require_no_split_marks(free, data.uri)
     values = _few_values(files, roles, free)
     name = choose_split_column(values, data.uri, "list it in `drop_columns`")
     return replace(roles, columns={**roles.columns, "split": name}) if name else roles
@@ -202,10 +263,8 @@ def _few_values(files: Sequence[File], roles: Roles, names: list[str]) -> dict[s
 
 def require_no_unused_times(table: RoleTable, dropped: Sequence[str]) -> None:
     """For edges that a hash splits: a log would then be trained on the future of its test edges."""
-    unread = table.unread_columns()
-    known = {match_column(name, columns_of(table.first)) for name in dropped}
-    for name in unread:
-        if name not in known and names_a_time(name):
+    for name in _unused_columns(table, dropped):
+        if names_a_time(name):
             raise InputError(
                 f"{table.first.uri}: {name!r} seems to hold the edges' times, and no option names "
                 f"it. Set `time_column: {name}` to hold out the latest edges, or list it in "

@@ -26,7 +26,7 @@ from raydata.formats.columns import TEXT, as_lists, as_scalars, leaf_type, lengt
 from raydata.formats.values import DATE_TYPE, is_number
 from raydata.records.layouts import READING_VERSION
 from raydata.records.roles import Roles
-from raydata.records.splits import Splits, as_times, holds_split_names, seconds_of
+from raydata.records.splits import Splits, as_split_names, as_times, holds_split_names, seconds_of
 from raydata.records.table import Block, RoleTable, TablePart, require_exact_ids
 from raydata.records.vocabulary import as_ids, fold_ids
 
@@ -254,6 +254,11 @@ class TableFeed(Feed):
             self.roles += ("split",)
 
     @property
+    def options(self) -> Roles:
+        """What the config says about its columns."""
+        return self._roles
+
+    @property
     def key(self) -> list[object]:
         return [READING_VERSION, self.files, self._roles.key, self._splits]
 
@@ -353,7 +358,8 @@ def _relations(block: Block, name: str) -> pa.Array:
 
 
 def _splits(block: Block, name: str) -> np.ndarray:
-    return Splits.by_name(block.column(name), lambda _, text: block.data.place(name, text))
+    names = as_split_names(name, block.column(name))
+    return Splits.by_name(names, lambda _, text: block.data.place(name, text))
 
 
 def splits_named(feed: Feed, run: Scan) -> set[str]:

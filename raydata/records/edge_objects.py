@@ -94,6 +94,11 @@ class PygGraph:
             store = PygStore("data", data.node_stores[0])
             nodes = {untyped[0]: store}
             edges = {untyped: store}
+        elif is_pyg:
+            raise ConfigError(
+                "`data` is a PyG Data, and this kind takes a HeteroData. Convert it with "
+                "`data.to_heterogeneous()`."
+            )
         else:
             classes = "Data or HeteroData" if untyped else "HeteroData"
             raise ConfigError(

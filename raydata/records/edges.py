@@ -22,9 +22,9 @@ from raydata.core.store.receipts import restore_id_copies, save_id_copies
 from raydata.core.store.shards import Shard, Shards
 from raydata.formats.columns import TEXT
 from raydata.records import edge_checks
-from raydata.records.edge_feeds import ENDS, Feed, FeedSegment
+from raydata.records.edge_feeds import ENDS, Feed, FeedSegment, TableFeed
 from raydata.records.edge_objects import PygFeed
-from raydata.records.value_checks import warn_of_lookalikes
+from raydata.records.value_checks import EXACT_IN_FLOAT32, warn_of_lookalikes
 from raydata.records.vocabulary import Vocabulary, as_ids, distinct_ids, join_ids, require_ids
 
 #: The one node type, and the one edge type, of a graph that has no types.
@@ -115,6 +115,8 @@ class FeedSummary:
     #: How often each text label occurs, and how many labels are missing.
     label_counts: Counter[str] = field(default_factory=Counter)
     missing_labels: int = 0
+    #: Of labels that are floats: the distinct ones, or None if some are not whole.
+    whole_labels: np.ndarray | None = field(default_factory=lambda: np.zeros(0))
     #: Of a table's features: their names as in `FeedBlock`, and `[2, features]` of their lowest
     #: and highest values.
     features: Sequence[str] = ()
@@ -126,6 +128,7 @@ class FeedSummary:
         self.is_mask = later.is_mask
         self.label_counts.update(later.label_counts)
         self.missing_labels += later.missing_labels
+        self.note_float_labels(later.whole_labels)
         if later.bounds is not None:
             self.note_features(later.features, later.bounds)
         for role, values in later.values.items():
@@ -143,6 +146,16 @@ class FeedSummary:
             lowest = np.minimum(lowest, self.bounds[0])
             highest = np.maximum(highest, self.bounds[1])
         self.bounds = np.array([lowest, highest], np.float64)
+
+    def note_float_labels(self, labels: np.ndarray | None) -> None:
+        if labels is None or self.whole_labels is None or labels.ndim != 1:
+            self.whole_labels = None
+            return
+        present = labels[~np.isnan(labels)]
+        are_whole = (np.abs(present) < EXACT_IN_FLOAT32).all() and (
+            present == np.rint(present)
+        ).all()
+        self.whole_labels = np.union1d(self.whole_labels, present) if are_whole else None
 
     def note_labels(self, labels: pa.Array) -> None:
         self.missing_labels += labels.null_count
@@ -170,6 +183,8 @@ def _summarise(job: _SegmentJob) -> FeedSummary:
             summary.note_features(block.features, block.columns["x"])
         if isinstance(block.columns.get("y"), pa.Array):
             summary.note_labels(block.columns["y"])
+        elif "y" in block.columns and block.columns["y"].dtype == np.float32:
+            summary.note_float_labels(block.columns["y"])
         summary.rows += block.num_rows
         for role, column in block.columns.items():
             if role == "id":
@@ -207,6 +222,7 @@ class EdgeTables:
         two_types: how the kind's config gives the two ends of an edge different types.
         typed: whether the user has said what types the nodes have.
         has_negatives: whether negatives will be drawn among all nodes of the targets' type.
+        predicts_links: whether every edge is taken for a true one.
     """
 
     def __init__(
@@ -218,6 +234,7 @@ class EdgeTables:
         two_types: str,
         typed: bool,
         has_negatives: bool,
+        predicts_links: bool,
     ) -> None:
         self._run = run
         self._renumbering = renumbering
@@ -225,6 +242,7 @@ class EdgeTables:
         self._two_types = two_types
         self._typed = typed
         self._has_negatives = has_negatives
+        self._predicts_links = predicts_links
         self._declared: Mapping[str, Vocabulary] = {}
         #: For each feed that was scanned: its rows, ready to be read again, and what they hold.
         self.segments: dict[Feed, list[FeedSegment]] = {}
@@ -293,14 +311,18 @@ class EdgeTables:
 
     def _check_table(self, edges: EdgeList, summary: FeedSummary, *, from_zero: bool) -> None:
         table = edges.feed.table
-        if table is None:
+        if table is None or not isinstance(edges.feed, TableFeed):
             return
         ids = summary.values
+        rows = summary.rows + summary.filtered_out
+        edge_checks.require_plain_ends(table, edges.feed.options, rows)
+        if self._predicts_links:
+            edge_checks.require_true_edges(table, edges.feed.options)
         if edges.source_type == edges.target_type:
             edge_checks.require_one_numbering(table, self._two_types)
         if not self._typed:
             edge_checks.require_one_sort(table, ids, self._two_types, self._has_negatives)
-        edge_checks.require_no_size_line(table, ids, summary.rows + summary.filtered_out)
+        edge_checks.require_no_size_line(table, ids, rows)
         if from_zero:
             edge_checks.require_no_matrix(table)
         for end, node_type in edges.types.items():

@@ -126,12 +126,20 @@ def choose_columns(data: DataFile, roles: Roles) -> RoleColumns:
         usual = usual_column(role, free)
         if usual:
             chosen.setdefault(role, usual)
+    wanted = usable if roles.features == () else roles.features or ()
+    features = [find_column(name, names, data.uri, "feature_columns") for name in wanted]
+    if chosen.get("y") in features:
+        raise InputError(
+            f"{data.uri}: {chosen['y']!r} is the label, and as a feature would give it away. "
+            "Remove it from `feature_columns`."
+        )
     by_position = [role for role in roles.columns if role not in chosen]
-    free = [name for name in usable if name not in chosen.values()]
+    taken = {*chosen.values(), *features}
+    free = [name for name in usable if name not in taken]
     # pandas' index is a row number, unless nothing else is left, or the rows are those of nodes.
     if len(free) < len(by_position) or ("id" in by_position and roles.unused_remedy):
         dropped = {match_column(name, names) for name in roles.drop}
-        free = [name for name in names if name not in chosen.values() and name not in dropped]
+        free = [name for name in names if name not in taken and name not in dropped]
     if len(free) < len(by_position):
         lacking = roles.word(by_position[len(free)])
         needed = map(roles.word, roles.columns)
@@ -140,8 +148,6 @@ def choose_columns(data: DataFile, roles: Roles) -> RoleColumns:
             f"{', '.join(needed)} on each line, or set `delimiter` or `skip_rows` under `text`."
         )
     chosen |= dict(zip(by_position, free, strict=False))
-    wanted = usable if roles.features == () else roles.features or ()
-    features = [find_column(name, names, data.uri, "feature_columns") for name in wanted]
     compared = [
         find_column(name, names, data.uri, "filter") for name in RowFilter(roles.filter).columns
     ]

@@ -34,6 +34,11 @@ MOST_SPLIT_VALUES = 12
 _SPLIT_HEADER = re.compile(
     r".*split(name|type)?|(sub|data|eval)?set(name|type)?|partition|fold|usage|traintest"
 )
+#: A column of flags that puts rows in one split.
+_SPLIT_FLAGS = re.compile(r"is(train|val|valid|test)|(train|val|valid|test)mask")
+_FLAGS = dict.fromkeys(("true", "1", "1.0", "yes"), True) | dict.fromkeys(
+    ("false", "0", "0.0", "no"), False
+)
 
 #: As seconds, this is after the year 5000.
 LARGEST_SECONDS = 1e11
@@ -306,6 +311,40 @@ def choose_split_column(
         f"{where}: the column {name!r} holds the names of splits ({values}). If it gives the "
         f"splits, {respell}set `split_column: {name}`. If not, {otherwise}."
     )
+
+
+def flagged_split(name: str) -> str | None:
+    """The split that a column such as `is_test` or `val_mask` marks, by its name."""
+    match = _SPLIT_FLAGS.fullmatch(bare_name(name))
+    return SPLIT_NAMES[match[1] or match[2]] if match else None
+
+
+def require_no_split_marks(names: Sequence[str], where: str) -> None:
+    """Refuse a column without a role that marks splits by flags, since all would be trained on."""
+    flags = list(filter(flagged_split, names))
+    if not flags:
+        return
+    remedy = f"Set `split_column: {flags[0]}`"
+    if len(flags) > 1:
+        remedy = "Give the splits as one column of train, val and test, in `split_column`"
+    raise InputError(
+        f"{where}: the column {flags[0]!r} seems to mark a split. {remedy}, or list it in "
+        "`drop_columns`."
+    )
+
+
+def as_split_names(name: str, column: pa.Array) -> pa.Array:
+    """Flags as the names of splits: the other rows are `train`, or beside `is_train`, `test`."""
+    split = flagged_split(name)
+    if split is None:
+        return column
+    rest = "test" if split == "train" else "train"
+    encoded = column.cast(TEXT).dictionary_encode()
+    names = [
+        {True: split, False: rest, None: text}[_FLAGS.get(text.strip().lower())]
+        for text in encoded.dictionary.to_pylist()
+    ]
+    return pa.array(names, TEXT).take(encoded.indices)
 
 
 def splits_in(config: Config) -> Splits:

@@ -12,6 +12,8 @@ from raydata.core.config.base import Config
 
 #: float32 holds every integer up to this, and only some beyond.
 EXACT_IN_FLOAT32 = 1 << 24
+#: Whole numbers with no more distinct values than this are classes, however they are written.
+MOST_INTEGER_CLASSES = 20
 LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 _STEPS_IN_A_SPREAD = 1024
 #: One character, or a code of letters and digits. A numbered word such as `Type2` is no code.

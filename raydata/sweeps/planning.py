@@ -68,7 +68,12 @@ def data_config(
     if test and is_split_by_sweep:
         objective.check_random_split(data)
     changes = kind.training_options(data) | splits.options_for(val, test)
-    changes = {key: value for key, value in changes.items() if value != getattr(data, key)}
+    changes = {key: value for key, value in changes.items() if value != getattr(data, key, 0)}
+    if lacking := [key for key in changes if key not in type(data).model_fields]:
+        raise ConfigError(
+            f"A sweep holds out data through `{'` and `'.join(lacking)}`, which "
+            f"{type(data).__name__} lacks. Add them, or name the kind's splits in `given_splits`."
+        )
     with_splits = RawConfig(data.given() | changes, raw_data.origin, raw_data.lines)
     return kind, with_splits.build(kind.config_type)
 

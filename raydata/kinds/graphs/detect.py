@@ -1,5 +1,6 @@
 """How `raydata init` recognises edge lists and known datasets."""
 
+import contextlib
 import posixpath
 import re
 from typing import Any
@@ -7,18 +8,37 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from raydata.core.errors import InputError
+from raydata.core.io import storage
+from raydata.core.store.ingestion import Scan
 from raydata.formats.arrays import read_shape
-from raydata.formats.columns import TEXT, is_list
-from raydata.formats.options import SPACES
-from raydata.kinds.detection import KEEP_IDS, Evidence, Line, Preview, Proposal, Starter
+from raydata.formats.columns import TEXT, array_of, is_list
+from raydata.formats.options import SPACES, ReadOptions
+from raydata.kinds.detection import (
+    KEEP_IDS,
+    TARGET_NAMES,
+    Evidence,
+    Line,
+    Preview,
+    Proposal,
+    Starter,
+)
 from raydata.kinds.graphs.config import DATASETS
-from raydata.records.edge_checks import name_users_and_items
-from raydata.records.roles import USUAL_NAMES
+from raydata.records.edge_checks import may_say_truth, name_users_and_items
+from raydata.records.names import names_an_id
+from raydata.records.roles import USUAL_NAMES, first_match, usual_column
+from raydata.records.splits import flagged_split
+from raydata.records.table import RoleTable
 
 _SAMPLING = [Line("num_parts", 2), Line("num_neighbors", [10, 10], "drawn at each hop")]
 _NODES = {"path": "nodes.csv", "feature_columns": ["a", "b"], "label_column": "label"}
 _TWO_SIDES = {"type": ["left", "to", "right"], "add_reverse": True}
 _ONE_WAY = "the edges seem to be stored one way; if they are directed, set it to false"
+_EDGE_LIST = re.compile(r"\.(edges|edgelist)(\.gz)?$")
+_EDGES_AND_NODES = [
+    re.compile(rf"(?i)([^/]*[_ .-])?({words})\.(csv|tsv|jsonl|parquet)(\.gz)?")
+    for words in ("edges|edge_?list|links", "nodes|node_?list|vertices")
+]
 _TYPE_NAME = re.compile(r"[^\W_]+(_[^\W_]+)*")
 
 
@@ -29,7 +49,43 @@ class GraphStarter(Starter):
             if f"ind.{dataset.lower()}.graph" in files:
                 lines = [Line("dataset", dataset), Line("root_dir", path), *_SAMPLING]
                 return Proposal(Evidence.LAYOUT, lines)
+        edges, nodes = (list(filter(pattern.fullmatch, names)) for pattern in _EDGES_AND_NODES)
+        if len(edges) == len(nodes) == 1 and storage.is_folder(self.source):
+            with contextlib.suppress(InputError):
+                return self._with_nodes(path, edges[0], nodes[0])
         return None
+
+    def _with_nodes(self, path: str, edges: str, nodes: str) -> Proposal | None:
+        """A table of edges beside a table of nodes."""
+        edge_rows = self._first_rows(edges)
+        node_rows = self._first_rows(nodes)
+        if edge_rows.num_columns < 2 or not node_rows.num_columns:
+            return None
+        ends = [usual_column(end, edge_rows.column_names) for end in ("source", "target")]
+        if not all(ends):
+            ends = edge_rows.column_names[:2]
+        edge_options: dict[str, Any] = {"path": posixpath.join(path, edges)}
+        edge_options |= {"source_column": ends[0], "target_column": ends[1]}
+        comment = ""
+        if not _has_mirrors(*(array_of(edge_rows, str(end)) for end in ends)):
+            edge_options["add_reverse"] = True
+            comment = _ONE_WAY
+        node_options = {"path": posixpath.join(path, nodes)} | _node_columns(node_rows)
+        if text := self.text.model_dump(mode="json", exclude_unset=True):
+            edge_options["text"] = text
+            node_options["text"] = dict(text)
+        lines = [Line("edges", edge_options, comment), Line("nodes", node_options)]
+        return Proposal(Evidence.LAYOUT, [*lines, KEEP_IDS, *_SAMPLING])
+
+    def _first_rows(self, name: str) -> pa.Table:
+        file = storage.require(storage.join(self.source, name))
+        hints = ("id", *USUAL_NAMES["source"])
+        table = RoleTable(Scan(), [file], ReadOptions(options=self.text, hints=hints))
+        block = next(table.blocks(), None)
+        if block is None:
+            return pa.table({})
+        names = block.table.column_names
+        return block.table.select([name for name in names if name not in block.data.index_columns])
 
     def from_lines(self, path: str, lines: list[list[str]]) -> Proposal | None:
         """KONECT's files say on their first line what they are."""
@@ -46,12 +102,44 @@ class GraphStarter(Starter):
         options: dict[str, Any] = {"text": preview.text} if preview.text else {}
         if preview.split_column and not preview.has_splits:
             options["split_column"] = preview.split_column
+        predicts_links = preview.has_splits or preview.split_column
+        if predicts_links and (truth := _truth_column(preview)):
+            options["filter"] = f"{truth} == 1"
         proposal = _from_columns(preview, options)
-        if proposal and (preview.has_splits or preview.split_column):
+        if proposal and predicts_links:
             lines = [line for line in proposal.lines if line.key != "seed_type"]
             lines.append(Line("num_negatives", 1, "the edges have splits, so links are predicted"))
             return Proposal(proposal.evidence, lines)
         return proposal
+
+
+def _node_columns(rows: pa.Table) -> dict[str, Any]:
+    """Complete columns of numbers are features. Gephi's `Label` is a node's name, and no class."""
+    names = rows.column_names
+    id_column = usual_column("id", names) or next(filter(names_an_id, names), names[0])
+    options: dict[str, Any] = {"id_column": id_column}
+    others = [name for name in names if name != id_column]
+    label = first_match(TARGET_NAMES, others)
+    if label and (rows[label].type != TEXT or len(pc.unique(rows[label])) < len(rows)):
+        options["label_column"] = label
+    marks = list(filter(flagged_split, others))
+    if len(marks) == 1:
+        options["split_column"] = marks[0]
+    features = [
+        name
+        for name in others
+        if name not in (label, *marks) and not names_an_id(name) and not rows[name].null_count
+        if pa.types.is_integer(rows[name].type) or pa.types.is_floating(rows[name].type)
+    ]
+    return options | ({"feature_columns": features} if features else {})
+
+
+def _truth_column(preview: Preview) -> str | None:
+    """One that seems to tell true edges from false ones."""
+    for name in filter(may_say_truth, list(preview.columns)[2:]):
+        if set(pc.unique(preview.columns[name].drop_null())[:3].to_pylist()) in ({0, 1}, {-1, 1}):
+            return name
+    return None
 
 
 def _from_columns(preview: Preview, options: dict[str, Any]) -> Proposal | None:
@@ -69,6 +157,9 @@ def _from_columns(preview: Preview, options: dict[str, Any]) -> Proposal | None:
         ends = {"source_column": "u", "target_column": "i"}
         return _propose(Evidence.LAYOUT, preview.path, options | ends)
     source, target = (preview.named(USUAL_NAMES[role]) for role in ("source", "target"))
+    if not (source and target) and len(names) > 2 and _EDGE_LIST.search(preview.file.uri):
+        source, target = names[:2]
+        options |= {"source_column": source, "target_column": target}
     if not (source and target):
         if not _may_be_pairs(preview, names):
             return None

@@ -157,6 +157,9 @@ class StoredEdges(_StoredRows):
     given: int
     #: float32, for sampling.
     weight: NotRequired[Chunks]
+    #: PyG's attributes of these names, which only batches have.
+    edge_weight: NotRequired[Chunks]
+    edge_type: NotRequired[Chunks]
 
 
 class StoredPairs(StoredEdges):

@@ -152,7 +152,7 @@ def _load_once(
             counts=survey.tables.counts,
         )
 
-    loaded: _Loaded = run.remember("graph", key, load, version=3)
+    loaded: _Loaded = run.remember("graph", key, load, version=4)
     renumbering.finish(_numbers(loaded["graph"], config))
     return loaded
 

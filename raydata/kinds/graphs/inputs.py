@@ -16,8 +16,11 @@ from raydata.records.edge_checks import with_split_column
 from raydata.records.edge_feeds import Feed, MemoryFeed, TableFeed, array_feed
 from raydata.records.edges import EDGE, NODE
 from raydata.records.listing import SplitNaming, files_of, list_data
-from raydata.records.roles import Roles
+from raydata.records.names import names_an_id
+from raydata.records.roles import Roles, first_file, usable_columns
 
+#: Attributes of PyG's edges that reach the batches as they are, and steer nothing.
+CARRIED = ("edge_weight", "edge_type")
 _WORDS = {"y": "label"}
 #: The role of each option that takes an array with a row for each node or edge.
 _ARRAY_ROLES = {"features": "x", "labels": "y", "times": "time", "weights": "weight"}
@@ -102,7 +105,14 @@ def whole_file(role: str, value: object, option: str, run: Scan) -> Feed:
         return feed
     files = files_of(str(value), run)
     if role == "x":
-        return TableFeed(files, Roles(columns={}, features=()))
+        roles = Roles(columns={}, features=())
+        if ids := list(filter(names_an_id, usable_columns(first_file(files, roles), roles))):
+            raise InputError(
+                f"{files[0].uri}: {ids[0]!r} seems to hold ids, and `{option}` takes every column "
+                "for a feature and the rows in their order. Make the table the entry's `path`, "
+                "and list its `feature_columns`."
+            )
+        return TableFeed(files, roles)
     return TableFeed(files, Roles(columns={role: None}, words=_WORDS, unused_remedy=None))
 
 

@@ -14,7 +14,7 @@ from raydata.core.store.shards import Shards
 from raydata.formats.columns import TEXT
 from raydata.kinds.graphs.config import GraphConfig
 from raydata.kinds.graphs.graph import Chunks, RowChunk, Rows, RowsWriter, put_rows, row_count
-from raydata.kinds.graphs.inputs import EdgeInput, GraphInput, NodeInput
+from raydata.kinds.graphs.inputs import CARRIED, EdgeInput, GraphInput, NodeInput
 from raydata.kinds.graphs.partition.adjacency import AdjacencyBuilder
 from raydata.records.edge_feeds import ENDS, Feed, FeedSegment
 from raydata.records.edges import (
@@ -29,6 +29,7 @@ from raydata.records.edges import (
 )
 from raydata.records.value_checks import (
     LARGEST_FLOAT32,
+    MOST_INTEGER_CLASSES,
     float32_centre,
     listed,
     show_folded,
@@ -39,7 +40,7 @@ from raydata.records.vocabulary import Match, Vocabulary, distinct_ids, first_re
 _MAX_NODES = 2**31 - 1
 _TWO_TYPES = "`edges: {path: ..., type: [user, rates, item]}`"
 #: The roles that are stored as they are read, with a row for each node or edge.
-_ARRAYS = ("x", "y", "time", "weight", "split")
+_ARRAYS = ("x", "y", "time", "weight", "split", *CARRIED)
 
 #: A `StoredNodes` or a `StoredEdges`, while its keys are being added.
 Entry = dict[str, Any]
@@ -70,6 +71,7 @@ class GraphSurvey:
             two_types=_TWO_TYPES,
             typed=graph.typed,
             has_negatives=bool(config.num_negatives),
+            predicts_links=bool(config.num_negatives),
         )
         #: By node type, the ids in the order of their numbers.
         self.ids: dict[str, Vocabulary] = {}
@@ -94,7 +96,10 @@ class GraphSurvey:
         self.centres = {feed: self._centres(feed) for feed in graph.feeds}
         #: How a text label finds its class.
         self.label_match = label_match(config)
-        for feed in (feed for nodes in graph.nodes for feed in nodes.feeds):
+        node_feeds = [feed for nodes in graph.nodes for feed in nodes.feeds]
+        #: The tables of nodes whose classes are written as floats.
+        self.float_classes = set(filter(self._has_float_classes, node_feeds))
+        for feed in node_feeds:
             self._require_classes(feed)
 
     def _scan_nodes(self) -> dict[str, Vocabulary]:
@@ -168,7 +173,7 @@ class GraphSurvey:
         for split, feed in nodes.splits.items():
             summary = self.tables.summaries[feed]
             ids = summary.values.get("id", pa.array([], pa.int64()))
-            if summary.is_mask:
+            if summary.is_mask or _are_flags(ids, len(known)):
                 _require_rows(feed, len(ids), len(known), "the count of nodes", "node")
                 order = self.row_order.get(nodes.name, slice(None))
                 numbers = np.flatnonzero(ids.to_numpy()[order])
@@ -209,20 +214,44 @@ class GraphSurvey:
             )
         return centres
 
+    def _has_float_classes(self, feed: Feed) -> bool:
+        """Beside a gap, pandas writes 1 as 1.0. Classes are few, or are numbered without a hole."""
+        labels = self.tables.summaries[feed].whole_labels
+        if feed.table is None or labels is None or not len(labels):
+            return False
+        name = feed.table.roles["y"]
+        if feed.table.options.declared([name]).get(name) == "float":
+            return False
+        is_numbering = labels[0] >= 0 and labels[-1] <= len(labels)
+        return len(labels) <= MOST_INTEGER_CLASSES or bool(is_numbering)
+
     def _require_classes(self, feed: Feed) -> None:
         """The integer labels of nodes are classes from 0, and -1 is stored for a missing one."""
-        labels = self.tables.summaries[feed].values.get("y")
+        summary = self.tables.summaries[feed]
+        labels = summary.values.get("y")
+        if feed in self.float_classes:
+            labels = pa.array(summary.whole_labels).cast(pa.int64())
         if feed.table is None or labels is None or labels.type == TEXT or not len(labels):
             return
         lowest = labels[0].as_py()
         if lowest < 0:
             name = feed.table.roles["y"]
+            spellings = (
+                [str(lowest), f"{lowest}.0"] if feed in self.float_classes else [str(lowest)]
+            )
             raise InputError(
                 f"{self.tables.place(feed, 'y', lowest)}: the label {lowest} may be a class, a "
                 f"quantity or no label. Under `text` of the table in `nodes`, set "
                 f"`types: {{{name}: text}}`, `types: {{{name}: float}}` or "
-                f"`na_values: ['{lowest}']` to say which."
+                f"`na_values: {spellings}` to say which."
             )
+
+
+def _are_flags(ids: pa.Array, nodes: int) -> bool:
+    """A mask that was saved as numbers. As ids, these would name a node twice."""
+    if ids.type != pa.int64() or not len(ids) == nodes > 2:
+        return False
+    return bool(np.isin(ids.to_numpy(), (0, 1)).all())
 
 
 def _require_rows(feed: Feed, rows: int, wanted: int, origin: str, what: str) -> None:
@@ -242,6 +271,7 @@ class _WriteJob:
     label_match: Match
     #: What stands for a missing label that is a number.
     no_label: float
+    has_float_classes: bool
     #: As in `GraphSurvey`. Empty for arrays, whose type is kept.
     centres: list[float]
     chunk_edges: int
@@ -261,6 +291,8 @@ def _write_segment(shards: Shards, job: _WriteJob) -> dict[str, Chunks]:
             column = block.columns[role]
             if role == "y" and job.classes:
                 column = classes.numbers(pa.array(column)).astype(np.int64)
+            elif role == "y" and job.has_float_classes:
+                column = _label_numbers(pa.array(column, from_pandas=True), job.no_label)
             elif role == "y" and isinstance(column, pa.Array):
                 column = _label_numbers(column, job.no_label)
             elif role == "x" and job.centres:
@@ -371,6 +403,7 @@ class GraphWriter:
             "classes": classes,
             "label_match": self._survey.label_match,
             "no_label": np.nan if has_gaps else -1,
+            "has_float_classes": feed in self._survey.float_classes,
             "centres": self._survey.centres[feed],
             "chunk_edges": self._chunk_edges,
         }

@@ -6,7 +6,7 @@ from raydata.core.errors import ConfigError, InputError, suggest
 from raydata.core.order.positions import SPLITS
 from raydata.core.store.ingestion import Scan
 from raydata.kinds.graphs.config import GraphConfig, check_name
-from raydata.kinds.graphs.inputs import EdgeInput, GraphInput, NodeInput
+from raydata.kinds.graphs.inputs import CARRIED, EdgeInput, GraphInput, NodeInput
 from raydata.records.edge_feeds import Feed
 from raydata.records.edge_objects import PygFeed, PygGraph, PygStore
 from raydata.records.edges import EDGE
@@ -49,7 +49,10 @@ def from_pyg(config: GraphConfig, run: Scan) -> GraphInput:
     linked = {name for entry in edges for name in entry.name[::2]}
     nodes += map(NodeInput, sorted(linked - pyg.nodes.keys()))
     if unused := sorted(set(attributes) - reader.used):
-        run.warn(f"these attributes of `data` are not kept: {', '.join(unused)}")
+        run.warn(
+            f"these attributes of `data` are not kept: {', '.join(unused)}; put those that the "
+            "model needs in `x` or `edge_attr`"
+        )
     return GraphInput(nodes, edges, typed=pyg.typed)
 
 
@@ -82,7 +85,9 @@ class _AttributeReader:
         roles["edge_time"] = "time"
         if not store.has("edge_label_index"):  # so there is a label for each edge
             roles["edge_label"] = "y"
+        roles |= {attribute: attribute for attribute in CARRIED}
         if weights:
+            del roles["edge_weight"]  # batches have these weights under that name
             roles[weights] = "weight"
         feeds = self._feeds(store, roles)
         if store.masks and (self._typed or _masks_are_of_edges(store)):

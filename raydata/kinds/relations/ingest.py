@@ -70,7 +70,7 @@ def build(config: RelationsConfig, run: Ingestion) -> Built[RelationsContent]:
         survey = _RelationSurvey(config, families, node_types, node_counts, renumbering, run)
         return _write(config, survey, key, run)
 
-    ingested: _Ingested = run.remember("relations", key, ingest, version=3)
+    ingested: _Ingested = run.remember("relations", key, ingest, version=4)
     content = ingested["content"]
     renumbering.finish(_numbers(content))
     counts = Counter(ingested["counts"])
@@ -188,6 +188,7 @@ class _RelationSurvey:
             two_types=_TWO_TYPES,
             typed=config.triples is None,
             has_negatives=False,
+            predicts_links=True,
         )
         lists = [
             EdgeList(edges.feed, family.row_type, family.column_type)

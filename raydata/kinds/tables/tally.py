@@ -20,9 +20,14 @@ from raydata.kinds.tables.preprocessing import (
     blurred_centres,
     summarise,
 )
-from raydata.records.value_checks import keep_largest, rounded_integer, show_folded, usual_spellings
+from raydata.records.value_checks import (
+    MOST_INTEGER_CLASSES,
+    keep_largest,
+    rounded_integer,
+    show_folded,
+    usual_spellings,
+)
 
-_MAX_INTEGER_CLASSES = 20
 #: Stands among the splits for the rows that are in none, though they have a target.
 LEFT_OUT = "left out"
 
@@ -145,7 +150,7 @@ def _are_integers(kind: pa.DataType, tally: RowTally) -> bool:
 def task_of(config: TableConfig, kind: pa.DataType, tally: RowTally) -> str:
     """`kind` is the type of the stored target."""
     distinct = {value for split in SPLITS for value in tally["targets"][split]}
-    are_few_integers = len(distinct) <= _MAX_INTEGER_CLASSES and _are_integers(kind, tally)
+    are_few_integers = len(distinct) <= MOST_INTEGER_CLASSES and _are_integers(kind, tally)
     return config.task or ("classification" if kind == TEXT or are_few_integers else "regression")
 
 

@@ -23,6 +23,7 @@ from raydata.kinds.video.index_guess import IndexGuess, guess_index
 from raydata.kinds.video.index_table import (
     VideoQuestion,
     is_video,
+    split_word,
 )
 from raydata.kinds.video.inputs import gather
 from raydata.kinds.video.labels import read_labels
@@ -57,10 +58,10 @@ def _videos_near(folder: str) -> list[str]:
 
 
 _INDEX_KEYS = {"train": "index_paths", "val": "val_index_paths", "test": "test_index_paths"}
+_PATH_KEYS = ("path_template", "video_root")
 _INDEX = re.compile(
     r"(?i)([^/]+/){0,2}[^/]+\.(txt|csv|tsv|jsonl?|parquet|arrow|feather|xlsx)(\.gz)?"
 )
-_SPLIT_WORD = re.compile(rf"(?i)(?<![a-z])({'|'.join(SPLIT_NAMES)})(list)?(?![a-z])")
 _INDEXES_TRIED = 12
 _VIDEOS_SEEN = 16
 _QUESTIONS_ANSWERED = 8
@@ -106,7 +107,7 @@ class VideoStarter(Starter):
         paths = {
             _INDEX_KEYS[split]: posixpath.join(path, name)
             for split, (name, other) in indexes.items()
-            if other.options.get("path_template") == guess.options.get("path_template")
+            if all(other.options.get(key) == guess.options.get(key) for key in _PATH_KEYS)
         }
         return self._proposal(paths, guess)
 
@@ -161,6 +162,8 @@ class VideoStarter(Starter):
         if text := self.text.model_dump(mode="json", exclude_unset=True):
             options["text"] = text
         options |= guess.options
+        if root := options.get("video_root"):
+            options["video_root"] = storage.join(posixpath.dirname(paths["index_paths"]), root)
         options |= self._answers(options)
         if guess.videos and all(re.search(_GROUP, uri) for uri in guess.videos):
             options.setdefault("group_pattern", _GROUP)
@@ -196,23 +199,26 @@ class VideoStarter(Starter):
                 break
         return answers
 
-    def _absolute(self, options: dict[str, Any]) -> dict[str, list[str]]:
+    def _absolute(self, options: dict[str, Any]) -> dict[str, Any]:
         """The config gives the source as `_written`, which starts at the config's own folder."""
-        return {
-            key: [
-                path
-                if storage.absolute(path) == path
-                else self.source + path.removeprefix(self._written)
-                for path in options[key]
-            ]
-            for key in _INDEX_KEYS.values()
-            if key in options
+
+        def absolute(path: str) -> str:
+            if storage.absolute(path) == path:
+                return path
+            return storage.absolute(posixpath.relpath(path, self._written), self.source)
+
+        paths: dict[str, Any] = {
+            key: list(map(absolute, options[key])) for key in _INDEX_KEYS.values() if key in options
         }
+        if "video_root" in options:
+            paths["video_root"] = absolute(options["video_root"])
+        return paths
 
 
 def _split_of(name: str) -> str | None:
-    match = _SPLIT_WORD.search(posixpath.basename(name))
-    return SPLIT_NAMES[match[1].lower()] if match else None
+    """By an index's name, or else by its folder's, as in Hugging Face's `test/metadata.csv`."""
+    folder, base = posixpath.split(name)
+    return SPLIT_NAMES.get((split_word(base) or posixpath.basename(folder)).lower())
 
 
 def _start_of(pattern: str, names: list[str]) -> str:

@@ -27,12 +27,20 @@ from raydata.kinds.video.index_table import (
     VideoQuestion,
     column_of,
     is_video,
+    split_word,
     usual_times,
 )
 from raydata.media.recordings import Member
 from raydata.records.filters import RowFilter
 from raydata.records.roles import first_match
-from raydata.records.splits import Splits, choose_split_column, holds_split_names, named_splits
+from raydata.records.splits import (
+    Splits,
+    as_split_names,
+    choose_split_column,
+    holds_split_names,
+    named_splits,
+    require_no_split_marks,
+)
 from raydata.records.templates import PathTemplate
 from raydata.records.value_checks import listed
 
@@ -165,6 +173,14 @@ def _runs_beside(table: IndexTable, name: str, counts: np.ndarray) -> bool:
     return not len(uneven)
 
 
+def _template_for(table: IndexTable, text: str | None) -> PathTemplate | None:
+    """Without a column of that name, `{split}` is the split's word in the index's own name."""
+    word = split_word(storage.name(table.uri))
+    if text and word and not table.match("split"):
+        text = text.replace("{split}", word)
+    return PathTemplate(text) if text else None
+
+
 class _IndexRoles:
     """Which column of an index means what."""
 
@@ -172,7 +188,7 @@ class _IndexRoles:
         self._table = table
         self._split = split
         self._config = config
-        self.template = PathTemplate(config.path_template) if config.path_template else None
+        self.template = _template_for(table, config.path_template)
         fields = self.template.columns if self.template else []
         self.in_paths = [table.find(name, "path_template") for name in fields]
         matches = {key: table.match(wanted) for key, wanted in config.kept.items()}
@@ -187,7 +203,9 @@ class _IndexRoles:
             self.columns["label"] = usual
         if "split" not in self.columns and (splits := self._split_column()):
             self.columns["split"] = splits
+        self._refuse_unread_splits()
         self._refuse_unnamed_times()
+        self._refuse_other_unit()
         if seeks_label and "label" not in self.columns and (label := self._only_other_column()):
             self.columns["label"] = label
 
@@ -235,6 +253,32 @@ class _IndexRoles:
         except InputError as error:
             name = next(name for name in columns if holds_split_names(name, columns[name]))
             raise VideoQuestion(str(error), {"split_column": name}) from error
+
+    def _refuse_unread_splits(self) -> None:
+        """Flags or numbers may mark the rows that are held out."""
+        table = self._table
+        if "split" in self.columns or self._split != "train" or self._config.split_by_name is False:
+            return
+        compared = [table.match(name) for name in self._config.compared_columns]
+        unused = [name for name in self._unused() if name not in compared]
+        require_no_split_marks(unused, table.uri)
+        name = first_match(("split",), unused)
+        if name and len(set(map(str, table.cells(name)))) > 1:
+            raise InputError(
+                f"{table.uri}: the column {name!r} seems to give splits, and does not name them. "
+                "Write each value as train, val or test, or list it in `drop_columns`."
+            )
+
+    def _refuse_other_unit(self) -> None:
+        """Frames that are taken for seconds give other segments, which may still fit the video."""
+        names = list(self._config.time_columns.values())
+        unit = usual_times(names).get("time_unit")
+        if unit and "time_unit" not in self._config.given():
+            raise VideoQuestion(
+                f"{self._table.uri}: by its name, {names[0]!r} holds {unit}, and times are seconds "
+                f"by default. Set `time_unit: {unit}`, or `time_unit: seconds`.",
+                {"time_unit": unit},
+            )
 
     def refuse_mixed_splits(self, rows: IndexTable) -> None:
         """An index that is given for `val` or `test` is that split, so it must hold only one."""
@@ -371,7 +415,8 @@ class _EntryReader:
         table = self._table
         if "split" not in self._roles.columns or self._split != "train":
             return [self._split] * len(table)
-        texts = pa.array(table.texts(self._roles.columns["split"]), TEXT)
+        name = self._roles.columns["split"]
+        texts = as_split_names(name, pa.array(table.texts(name), TEXT))
         codes = Splits.by_name(texts, lambda row, _: table.place(row))
         return [SPLITS[code] for code in codes.tolist()]
 

@@ -7,6 +7,8 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import pyarrow as pa
+
 from raydata.core.errors import InputError
 from raydata.core.findings import Findings
 from raydata.core.io import storage, uris
@@ -19,10 +21,11 @@ from raydata.kinds.video.index_table import (
     IndexTable,
     VideoQuestion,
     cell_text,
+    split_word,
     usual_times,
 )
 from raydata.records.roles import first_match
-from raydata.records.splits import holds_split_names
+from raydata.records.splits import as_split_names, flagged_split, holds_split_names
 from raydata.records.templates import PathTemplate
 
 _ROWS_TRIED = 20
@@ -53,13 +56,34 @@ def guess_index(file: File, nearby: list[str], text: TextOptions) -> IndexGuess 
     column = table.path_column()
     direct = [f"{{{column}}}"] if column else []
     near = [storage.relative(uri, base) for uri in nearby]
+    # The videos of several splits may have the same names.
+    word = split_word(storage.name(file.uri))
+    near.sort(key=lambda path: not word or word.lower() not in path.lower())
     for template in itertools.chain(direct, _templates(table, near)):
         if videos := _existing(table, template, base):
             if template not in direct:
-                options["path_template"] = template
+                options |= _path_options(template, word, table)
             options = _with_roles(table, options, PathTemplate(template).columns)
             return IndexGuess(options, videos, 1 - len(videos) / len(_rows_tried(table)))
     return None
+
+
+def _path_options(template: str, word: str | None, table: IndexTable) -> dict[str, str]:
+    """`video_root` starts at the index's folder. Without a header, fields are positions."""
+    general = _with_split_field(template, word, table)
+    if table.has_header:
+        return {"path_template": general}
+    root, _, name = general.rpartition("/")
+    if name == f"{{{table.path_column()}}}" and "{" not in root:
+        return {"video_root": root}
+    return {"path_template": re.sub(r"\{column_(?=\d)", "{", template)}
+
+
+def _with_split_field(template: str, word: str | None, table: IndexTable) -> str:
+    """So that one template serves the indexes of all splits."""
+    if word is None or table.match("split"):
+        return template
+    return re.sub(rf"(?<![^\W_]){word}(?![^\W_])(?![^{{]*}})", "{split}", template)
 
 
 def _read(file: File, base: str, text: TextOptions) -> tuple[IndexTable, dict[str, Any]]:
@@ -108,6 +132,8 @@ def _templates(table: IndexTable, paths: list[str]) -> Iterator[str]:
         marks = re.finditer(r"[\W_]", name)
         edges = [0, *(at for mark in marks for at in mark.span()), len(name)]
         parts = {name[start:end] for start, end in itertools.combinations(edges, 2)}
+        folders = path.split("/")
+        parts |= {"/".join(folders[start:]) for start in range(len(folders))}
         known = rows.keys() & (parts | {part.lstrip("0") for part in parts}) - {""}
         for part in sorted(known, key=lambda part: (-len(part), part))[:3]:
             yield _template(path, _texts_of_row(table, rows[part]))
@@ -152,12 +178,24 @@ def _with_roles(table: IndexTable, options: dict[str, Any], in_paths: list[str])
     ):
         options["split_column"] = split
         used.add(split)
+    elif flags := _split_flags(table, free):
+        options["split_column"] = flags
+        used.add(flags)
     if caption := first_match(_CAPTIONS, free):
         options["keep_columns"] = [caption]
     unused = [name for name in names if name not in {*used, label, caption}]
     if unused and (len(names) > 2 or table.bytes_column):
         options["drop_columns"] = unused
     return options
+
+
+def _split_flags(table: IndexTable, names: list[str]) -> str | None:
+    """A lone column such as `is_test`. Most rows being `is_valid` says that they are sound."""
+    flags = list(filter(flagged_split, names))
+    if len(flags) != 1:
+        return None
+    splits = as_split_names(flags[0], pa.array(table.texts(flags[0]))).to_pylist()
+    return flags[0] if 2 * splits.count("val") <= len(splits) else None
 
 
 def _are_in_name(table: IndexTable, times: dict[str, str], path: str) -> bool:

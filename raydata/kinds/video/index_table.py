@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raydata.core.errors import InputError
+from raydata.core.order.positions import SPLIT_NAMES
 from raydata.formats.columns import TEXT, array_of, standardise
 from raydata.formats.options import ColumnType, ReadOptions, TextOptions
 from raydata.formats.values import typed
@@ -42,6 +43,7 @@ USUAL_TIME_NAMES = (*_PAIR_NAMES, *(name for starts, ends in _TIME_NAMES for nam
 _UNITS = {"start_ms": "milliseconds", "start_frame": "frames"}
 
 _VIDEO = re.compile(rf"{VIDEO_SUFFIX}(\?\w[\w-]*=.*)?$")
+_SPLIT_WORD = re.compile(rf"(?i)(?<![a-z])({'|'.join(SPLIT_NAMES)})(list)?(?![a-z])")
 _CLOCK = re.compile(r"(?:(\d+):(?=[0-5]?\d:))?(\d+):([0-5]?\d(?:[.,]\d+)?)", re.ASCII)
 _QUOTED = re.compile(r"""(['"])((?:\\.|(?!\1).)*)\1""")
 _INTEGERS = re.compile(r"-?\d+(\s+-?\d+)*")
@@ -51,6 +53,12 @@ SAMPLE_ROWS = 20
 
 def is_video(path: str) -> bool:
     return _VIDEO.search(path) is not None
+
+
+def split_word(name: str) -> str | None:
+    """The word for a split in the name of an index, as it is spelt there."""
+    match = _SPLIT_WORD.search(name)
+    return match[1] if match else None
 
 
 class VideoQuestion(InputError):

@@ -21,7 +21,7 @@ from raydata.kinds.video.index_files import read_index
 from raydata.kinds.video.index_table import VideoQuestion, is_video
 from raydata.kinds.video.splitting import naming_of, split_by_ratio, splits_by_path
 from raydata.kinds.video.tars import TarSurvey, count_lost, survey_tars, tar_entries
-from raydata.media.recordings import Member, is_image, is_tar
+from raydata.media.recordings import Member, is_image, is_tar, split_member
 from raydata.records.listing import other_folders, split_files
 from raydata.records.value_checks import listed, warn_of_idle_options
 
@@ -176,6 +176,20 @@ def _add_tars(
         if by_split.keys() == {"train"}:
             _split_listed(index, root, config, run)
         inputs.add(index)
+        if all(len(names) == 1 for survey in surveys.values() for _, names in survey["samples"]):
+            _note_folders_in_tars(index.entries)
+
+
+def _note_folders_in_tars(entries: list[Entry]) -> None:
+    """Tars that hold nothing but videos are packed folders, whose names may be classes."""
+    names = [(split_member(entry.uri) or ("", ""))[1] for entry in entries]
+    folders = [name.split("/")[:-1] for name in names]
+    others = [other_folders(name, entry.split) for name, entry in zip(names, entries, strict=True)]
+    if all(len(rest) < len(whole) for rest, whole in zip(others, folders, strict=True)):
+        folders = others
+    if len({tuple(path) for path in folders if path}) > 1:
+        for entry, path in zip(entries, folders, strict=True):
+            entry.folders = path
 
 
 def _add_indexes(
@@ -249,7 +263,7 @@ def _from_folders(
 
 def _label_by_folder(entries: list[Entry], config: VideoConfig, run: Scan) -> None:
     """The class is a video's first folder, after those that all have and that hold more."""
-    listed_entries = [entry for entry in entries if entry.place is None]
+    listed_entries = [entry for entry in entries if entry.place is None or entry.folders]
     if not listed_entries or config.label_type == "none":
         return
     paths = [entry.folders for entry in listed_entries if entry.folders]

@@ -4,10 +4,12 @@ import shutil
 from pathlib import Path
 
 import pytest
+import yaml
 from footage import ffmpeg, write_video
 from helpers import ingest, write_tar
 
 import raydata
+from raydata.cli.first_config import write_config
 from raydata.kinds.video.catalog import VideoCatalog
 
 pytestmark = pytest.mark.usefixtures("spare_decoder", "no_report_page")
@@ -130,3 +132,107 @@ def test_a_cut_tar_counts_for_the_samples_that_it_has_lost(originals, tmp_path):
     whole.write_bytes(whole.read_bytes()[: int(2.5 * originals[0].stat().st_size)])
     with pytest.raises(raydata.RunError, match="8 of 20 inputs"):
         ingest(VIDEO | {"index_paths": tmp_path / "tars"}, tmp_path / "store")
+
+
+def from_init(path, folder):
+    write_config(str(path), str(folder / "config.yaml"))
+    return ingest(yaml.safe_load((folder / "config.yaml").read_text()), folder / "store")
+
+
+@pytest.mark.parametrize(
+    ("column", "flags", "held_out"),
+    [
+        ("is_test", "0 0 1", "test"),
+        ("is_valid", "False False True", "val"),
+        ("is_train", "1 1 0", "test"),
+    ],
+)
+def test_flags_of_a_split_are_asked_about_and_then_used(column, flags, held_out, copy, tmp_path):
+    rows = [f"{copy(n, f'{n}.mp4').name},cat,{flag}" for n, flag in enumerate(flags.split())]
+    index = tmp_path / "index.csv"
+    index.write_text("\n".join([f"path,label,{column}", *rows]))
+    with pytest.raises(raydata.InputError, match=f"Set `split_column: {column}`"):
+        ingest(VIDEO | {"index_paths": index}, tmp_path / "store")
+    expected = {"train": ["0.mp4", "1.mp4"], held_out: ["2.mp4"]}
+    assert names_by_split(from_init(index, tmp_path)) == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "message", "remedy"),
+    [
+        (
+            {"drop_columns": "start_frame"},
+            "seems to give splits",
+            {"drop_columns": ["start_frame", "split"]},
+        ),
+        (
+            {"drop_columns": "split", "start_column": "start_frame"},
+            "`time_unit: frames`",
+            {"time_unit": "frames"},
+        ),
+    ],
+)
+def test_numbered_splits_and_frames_are_asked_about(options, message, remedy, copy, tmp_path):
+    copy(0, "a.mp4")
+    copy(1, "b.mp4")
+    (tmp_path / "index.csv").write_text("path,split,start_frame\na.mp4,0,1\nb.mp4,1,1\n")
+    config = VIDEO | {"index_paths": tmp_path / "index.csv"} | options
+    with pytest.raises(raydata.InputError, match=message):
+        ingest(config, tmp_path / "store")
+    assert ingest(config | remedy, tmp_path / "store").splits == {"train": 2}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("videos", "indexes"),
+    [
+        (  # as on Kaggle, with one name in both folders
+            ["train/a.mp4", "train/b.mp4", "test/a.mp4"],
+            {
+                "train.csv": "video_name,tag\na.mp4,cat\nb.mp4,dog",
+                "test.csv": "video_name,tag\na.mp4,dog",
+            },
+        ),
+        (  # Hugging Face's VideoFolder
+            ["train/a.mp4", "train/b.mp4", "test/c.mp4"],
+            {
+                "train/metadata.csv": "file_name,label\na.mp4,cat\nb.mp4,dog",
+                "test/metadata.csv": "file_name,label\nc.mp4,dog",
+            },
+        ),
+        (  # UCF101
+            ["UCF-101/cat/a.mp4", "UCF-101/dog/b.mp4", "UCF-101/dog/c.mp4"],
+            {
+                "lists/trainlist01.txt": "cat/a.mp4 0\ndog/b.mp4 1\n",
+                "lists/testlist01.txt": "dog/c.mp4\n",
+            },
+        ),
+    ],
+)
+def test_init_finds_the_index_and_the_videos_of_each_split(videos, indexes, copy, tmp_path):
+    paths = [str(copy(number, f"set/{name}")) for number, name in enumerate(videos)]
+    for name, text in indexes.items():
+        (tmp_path / "set" / name).parent.mkdir(exist_ok=True)
+        (tmp_path / "set" / name).write_text(text)
+    data = from_init(tmp_path / "set", tmp_path)
+    tables = [VideoCatalog(data, split).table for split in ("train", "test")]
+    assert [table["path"].to_pylist() for table in tables] == [paths[:2], paths[2:]]
+    assert [table["label"].to_pylist() for table in tables] == [[0, 1], [1]]
+
+
+@pytest.mark.parametrize("tops", [["set"] * 3, ["train", "train", "test"]])
+def test_a_packed_folder_keeps_its_classes(tops, originals, tmp_path):
+    names = [
+        f"{top}/{name}"
+        for top, name in zip(tops, ["cat/a.mp4", "dog/b.mp4", "dog/c.mp4"], strict=True)
+    ]
+    write_tar(
+        tmp_path / "set.tar", {name: originals[n].read_bytes() for n, name in enumerate(names)}
+    )
+    data = ingest(VIDEO | {"index_paths": tmp_path / "set.tar"}, tmp_path / "store")
+    labels = [
+        label
+        for split in data.splits
+        for label in VideoCatalog(data, split).table["label"].to_pylist()
+    ]
+    assert [data.classes[label] for label in labels] == ["cat", "dog", "dog"]

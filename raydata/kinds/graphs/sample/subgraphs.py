@@ -16,6 +16,7 @@ from raydata.core.store.shards import Shards
 from raydata.kinds.graphs import export
 from raydata.kinds.graphs.config import GraphConfig
 from raydata.kinds.graphs.graph import Chunks, Graph, GraphContent, NodesOrEdges
+from raydata.kinds.graphs.inputs import CARRIED
 from raydata.kinds.graphs.partition.parts import read_rankings
 from raydata.kinds.graphs.sample.features import CacheBudget, MappedRows, RemoteRows
 from raydata.kinds.graphs.sample.kernels import Hidden
@@ -41,6 +42,7 @@ warnings.filterwarnings("ignore", "`torch.jit.script` is deprecated", FutureWarn
 
 _NODE_ARRAYS = {"x": "x", "y": "y", "time": "time"}
 _EDGE_ARRAYS = {"x": "edge_attr", "time": "edge_time", "weight": "edge_weight"}
+_EDGE_ARRAYS |= {attribute: attribute for attribute in CARRIED}
 _NOW = np.iinfo(np.int64).max
 
 
