@@ -22,6 +22,16 @@ CORRECTED = {
 RESPLIT = {"relations"}
 #: What the changelog says to set, for the sources that are refused or read otherwise today.
 UPGRADE_STEPS = {"video-segments": ["on_overlap=keep"]}
+#: Each has its upgrade step in the changelog.
+CHANGED_DEFAULTS = {
+    "episodes config.max_bad_fraction",
+    "sequences config.events.tie_break",
+    "sequences config.min_sequence_length",
+    "video config.max_bad_fraction",
+    "video config.max_file_bytes",
+    "video config.min_file_bytes",
+    "video config.on_short",
+}
 
 
 @pytest.fixture(scope="module")
@@ -119,11 +129,7 @@ def test_every_documented_name_argument_key_default_and_flag_is_kept(release, he
     today = {fact.text for fact in surface.facts(stores)}
     promised = (FOLDER / release / "surface.txt").read_text().splitlines()
     changelog = (Path(__file__).parents[2] / "CHANGELOG.md").read_text()
-    with_defaults = {fact.partition(" is ")[0] for fact in today if fact.endswith(" by default")}
-
-    def is_announced(fact):
-        """A default may change, with a step in the changelog."""
-        option = fact.partition(" is ")[0]
-        return option in with_defaults and f"`{option.rpartition('.')[2]}`" in changelog
-
-    assert [fact for fact in promised if fact not in today and not is_announced(fact)] == []
+    changed = {fact.partition(" is ")[0] for fact in promised if fact not in today}
+    assert changed == CHANGED_DEFAULTS
+    assert changed <= {fact.partition(" is ")[0] for fact in today}
+    assert [option for option in changed if f"`{option.split('.')[-1]}" not in changelog] == []

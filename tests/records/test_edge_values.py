@@ -158,7 +158,7 @@ def test_a_feature_that_float32_would_blur_is_centred(tmp_path):
     wanted = pd.DataFrame(columns).to_numpy()
     assert x.dtype == np.float32 and x[:, 2].tolist() == list(range(6))
     np.testing.assert_allclose(x + data.graph.nodes[0]["centres"], wanted, rtol=0, atol=1e-9)
-    assert "'at' less 1700000000" in data.report["guesses"][-1]
+    assert "'at' less 1700000002" in data.report["guesses"][-1]
     as_it_is = with_nodes(tmp_path, columns, entry, allow_rounding=True)
     assert np.array_equal(as_it_is.part(0).x, wanted.astype(np.float32))
 

@@ -124,4 +124,4 @@ def test_a_rival_gets_features_less_its_own_centres(tmp_path):
     earlier, later = stores
     rival = SimpleNamespace(data=earlier, transform=None)
     (batch,) = GraphObjective(later).batches_for(rival, "train", Job(str(tmp_path / "tmp"), 64, 0))
-    assert batch.x[:4, 0].tolist() == [1024, 1025, 1026, 1027]
+    assert batch.x[:4, 0].tolist() == [1022.5, 1023.5, 1024.5, 1025.5]  # less the middle

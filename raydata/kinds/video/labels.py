@@ -33,7 +33,7 @@ _INTEGER = re.compile(r"[-+]?\d{1,18}(\.0*)?")
 _NUMERIC_FIELD = re.compile(r"(?<![^\s,;|\[])[-+]?\d[\d.:]*(?![^\s,;|\]])")
 
 
-class _Written(NamedTuple):
+class _Spelling(NamedTuple):
     """A class as an input spells it."""
 
     entry: Entry
@@ -92,7 +92,7 @@ def _quantities(entries: list[Entry]) -> list[float | None]:
 def _single(entries: list[Entry], config: VideoConfig, findings: Findings) -> VideoLabels:
     labels = _written_or_by_folder(entries)
     pairs = zip(entries, labels, strict=True)
-    written = [_Written(entry, label) for entry, label in pairs if label is not None]
+    written = [_Spelling(entry, label) for entry, label in pairs if label is not None]
     numbers, names = _numbering(written, config, findings)
     values = [numbers.get(label, UNLABELLED) for label in labels]
     _refuse_negative_classes(entries, values, -1 in numbers.values())
@@ -119,7 +119,7 @@ def _refuse_negative_classes(entries: list[Entry], values: list[int], is_written
 def _several(entries: list[Entry], config: VideoConfig, findings: Findings) -> VideoLabels:
     lists = [_as_several(entry) for entry in entries]
     written = [
-        _Written(entry, label)
+        _Spelling(entry, label)
         for entry, labels in zip(entries, lists, strict=True)
         for label in labels or ()
     ]
@@ -152,7 +152,7 @@ def _as_several(entry: Entry) -> tuple[str, ...] | None:
 
 
 def _numbering(
-    written: list[_Written], config: VideoConfig, findings: Findings
+    written: list[_Spelling], config: VideoConfig, findings: Findings
 ) -> tuple[dict[str, int], list[str]]:
     """The number of each text that is a label, and the class names. Integers are kept."""
     written = _without_missing(written, config)
@@ -200,7 +200,7 @@ def _places_among(classes: list[str], texts: list[str]) -> dict[str, int]:
     return dict(zip(texts, places.tolist(), strict=True))
 
 
-def _require_within(classes: list[str], numbers: dict[str, int], written: list[_Written]) -> None:
+def _require_within(classes: list[str], numbers: dict[str, int], written: list[_Spelling]) -> None:
     for entry, text in written if classes else ():
         if numbers[text] >= len(classes):
             raise InputError(
@@ -209,7 +209,7 @@ def _require_within(classes: list[str], numbers: dict[str, int], written: list[_
             )
 
 
-def _without_missing(written: list[_Written], config: VideoConfig) -> list[_Written]:
+def _without_missing(written: list[_Spelling], config: VideoConfig) -> list[_Spelling]:
     """A column's labels are judged together, as in a table: a word among numbers is refused."""
     cells = [label for label in written if label.entry.label_column]
     marks = MISSING - set(config.classes) if config.text.na_values is None else frozenset()
@@ -222,7 +222,7 @@ def _without_missing(written: list[_Written], config: VideoConfig) -> list[_Writ
     return [label for label in written if not (label.entry.label_column and label.text in marks)]
 
 
-def _present(cells: list[_Written], config: VideoConfig) -> set[str]:
+def _present(cells: list[_Spelling], config: VideoConfig) -> set[str]:
     """The texts that stand for a value."""
     column = cells[0].entry.label_column or ""
     texts = pa.array([label.text.strip() for label in cells], pa.string())
@@ -238,7 +238,7 @@ def _present(cells: list[_Written], config: VideoConfig) -> set[str]:
 
 
 def _refuse_doubtful_classes(
-    written: list[_Written], names: list[str], config: VideoConfig
+    written: list[_Spelling], names: list[str], config: VideoConfig
 ) -> None:
     """Refuse the texts of a column that are more likely numbers, or several labels, than names."""
     if not written or "label_type" in config.given():
