@@ -144,7 +144,7 @@ def require_plain_ends(table: RoleTable, roles: Roles, rows: int) -> None:
     if dialect and not dialect.header and rows == len(columns_of(table.first)) > 4:
         raise InputError(
             f"{table.first.uri} has {rows:,} rows and as many columns, as an adjacency matrix has. "
-            f"Save one as a sparse matrix with scipy.io.mmwrite. If a row is an edge, set {options}."
+            f"Save one with scipy.io.mmwrite, as a sparse matrix. If rows are edges, set {options}."
         )
     names_no_node = any(names_a_time(name) or _ROW_IDS.fullmatch(bare_name(name)) for name in names)
     # Where the relation has a name and stands first, the order is not head, relation and tail.
