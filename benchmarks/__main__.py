@@ -47,25 +47,27 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def main() -> None:
-    arguments, rows = parse_arguments(), []
+    arguments = parse_arguments()
+    rows = []
     trees = {"raydata": harness.ROOT}
     if arguments.baseline:
         trees["raydata, baseline"] = arguments.baseline.resolve()
     session = harness.Session(arguments.repeats, trees, not arguments.no_peers, arguments.search)
     for name in arguments.names or WORKLOADS:
-        module_name, *own = WORKLOADS[name]
-        module, start = importlib.import_module(f"benchmarks.{module_name}"), time.monotonic()
+        module_name, *workload_arguments = WORKLOADS[name]
+        module = importlib.import_module(f"benchmarks.{module_name}")
+        start = time.monotonic()
         print(f"## {name}\n", flush=True)
         for tree in trees.values():
             marker = harness.stores_of(tree) / f"{name}.prepared"
             if hasattr(module, "prepare") and (arguments.prepare or not marker.exists()):
-                harness.fresh(module.prepare, *own, tree=tree)
+                harness.fresh(module.prepare, *workload_arguments, tree=tree)
                 marker.touch()
         if arguments.search and hasattr(module, "search"):
-            module.search(session, *own)
+            module.search(session, *workload_arguments)
         elif not (arguments.prepare or arguments.search):
-            rows += (own_rows := module.run(session, *own))
-            harness.print_table(harness.HEADER, own_rows)
+            rows += (workload_rows := module.run(session, *workload_arguments))
+            harness.print_table(harness.HEADER, workload_rows)
         print(f"{name} took {time.monotonic() - start:.0f} s\n", flush=True)
     if rows:
         print("## Against peers\n")

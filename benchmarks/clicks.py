@@ -13,7 +13,10 @@ import raydata
 from benchmarks import harness
 from benchmarks.harness import Result, Rows, Session, fresh
 
-ROWS, NUMBERS, BATCH, SECONDS = 5_000_000, 13, 4096, 6
+ROWS = 5_000_000
+NUMBERS = 13
+BATCH = 4096
+SECONDS = 6
 #: The values that each of the 26 columns of ids may have.
 VALUES = np.geomspace(4, 10_000_000, 26).astype(int)
 PATH = harness.WORK / "clicks.parquet"
@@ -65,7 +68,7 @@ def data_loader(vectorised: bool) -> Result:
             return iter(torch.randperm(ROWS).split(BATCH))
 
         def __getitem__(self, rows: Any) -> dict[str, Any]:
-            return {name: own.index_select(0, rows) for name, own in tensors.items()}
+            return {name: tensor.index_select(0, rows) for name, tensor in tensors.items()}
 
     return _rate(DataLoader(Batches(), batch_size=None, sampler=Batches()))
 
@@ -74,13 +77,13 @@ def ray_data(buffer_rows: int, prefetch: int, seconds: float = SECONDS) -> Resul
     """Materialised blocks in a random order, and then a local shuffle of `buffer_rows`."""
     import ray.data
 
-    arrays = {name: own.numpy() for name, own in _tensors().items()}
+    arrays = {name: tensor.numpy() for name, tensor in _tensors().items()}
     harness.start_ray()
     ray.data.DataContext.get_current().enable_progress_bars = False
 
     def block(starts: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         start = int(starts["id"][0]) * (ROWS // 50)
-        return {name: own[start : start + ROWS // 50] for name, own in ray.get(shared).items()}
+        return {name: array[start : start + ROWS // 50] for name, array in ray.get(shared).items()}
 
     shared = ray.put(arrays)
     blocks = ray.data.range(50, override_num_blocks=50).map_batches(block, batch_size=None)
@@ -97,7 +100,8 @@ def search(session: Session) -> Any:
 
 
 def run(session: Session) -> Rows:
-    contenders, once = session.ours(ours), {}
+    contenders = session.ours(ours)
+    once = {}
     if session.peers:
         rows, prefetch = search(session)
         contenders[f"iter_torch_batches (buffer of {rows:,})"] = partial(

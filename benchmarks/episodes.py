@@ -14,7 +14,9 @@ import raydata
 from benchmarks import harness, lerobot_peer
 from benchmarks.harness import CORES, Result, Rows, Session, fresh
 
-EPISODES, BATCH, SECONDS = 12, 32, 8
+EPISODES = 12
+BATCH = 32
+SECONDS = 8
 DELTAS = {lerobot_peer.CAMERA: [-1 / 30, 0], "action": [step / 30 for step in range(50)]}
 CORPUS = harness.WORK / "lerobot"
 CACHES = ("none", "compact", "raw")
@@ -60,9 +62,9 @@ def plan(steps: int) -> Result:
         start = time.perf_counter()
         with raydata.Loader(
             raydata.open(data.uri), 512, rank=0, world_size=64, num_actors=0
-        ) as own:
-            own.seek(0, len(own) - 1)
-            next(iter(own))
+        ) as batches:
+            batches.seek(0, len(batches) - 1)
+            next(iter(batches))
             seconds = time.perf_counter() - start
     finally:
         manifest.write_bytes(original)
@@ -72,7 +74,8 @@ def plan(steps: int) -> Result:
 
 def run(session: Session) -> Rows:
     print(fresh(plan, 30_000_000))
-    peer, how = partial(_lerobot, lerobot_peer.rate, CORPUS, DELTAS, BATCH), ""
+    peer = partial(_lerobot, lerobot_peer.rate, CORPUS, DELTAS, BATCH)
+    how = ""
     contenders: harness.Contenders = {"raydata": partial(fresh, ours)}
     if session.peers:
         candidates = [["torchcodec", CORES], ["torchcodec", CORES + 1], ["pyav", CORES]]
@@ -83,8 +86,9 @@ def run(session: Session) -> Rows:
         )
         how = "LeRobot ({}, workers {})".format(*best)
         contenders[how] = partial(peer, *best, SECONDS)
-    results, rows = session.alternate(contenders, {}), []
+    results = session.alternate(contenders, {})
+    rows = []
     for cache in CACHES:
-        own = results | {"raydata": [one[cache] for one in results["raydata"]]}
-        rows += harness.rows_of(f"Episodes, cache {cache}, samples/s", own, 0)
+        cache_results = results | {"raydata": [measured[cache] for measured in results["raydata"]]}
+        rows += harness.rows_of(f"Episodes, cache {cache}, samples/s", cache_results, 0)
     return rows

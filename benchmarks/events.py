@@ -12,7 +12,10 @@ import raydata
 from benchmarks import harness
 from benchmarks.harness import CORES, Result, Rows, Session, fresh
 
-DAYS, EVENTS, USERS, ITEMS = 20, 100_000_000, 5_000_000, 500_000
+DAYS = 20
+EVENTS = 100_000_000
+USERS = 5_000_000
+ITEMS = 500_000
 FOLDER = harness.WORK / "events"
 #: What DuckDB collects for each event, and how it gets the item and the time back from that.
 ELEMENTS = {
@@ -27,7 +30,8 @@ def prepare() -> None:
     """Users and items by power laws, with sparse ids; a file for each day, in order of time."""
     FOLDER.mkdir(exist_ok=True)
     for day in range(DAYS):
-        rng, count = np.random.default_rng(day), EVENTS // DAYS
+        rng = np.random.default_rng(day)
+        count = EVENTS // DAYS
         columns = {
             "user": (USERS * rng.random(count) ** 2).astype(np.int64) * 7,
             "item": (ITEMS * rng.random(count) ** 3).astype(np.int64) * 13,
@@ -52,7 +56,8 @@ def duckdb(element: str, passes: int, days: str = "*") -> Result:
 
     packed, item, moment = ELEMENTS[element]
     with harness.scratch_folder() as out, harness.PeakMemory() as memory:
-        start, users = time.perf_counter(), 0
+        start = time.perf_counter()
+        users = 0
         settings = {"threads": CORES, "preserve_insertion_order": False, "temp_directory": str(out)}
         database = library.connect(config=settings | {"autoinstall_known_extensions": False})
         database.read_parquet(f"{FOLDER}/{days}.parquet").create_view("events")

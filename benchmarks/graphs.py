@@ -17,16 +17,20 @@ from benchmarks.harness import Result, Rows, Session, fresh
 
 #: Nodes and directed edges. The full size is that of ogbn-products.
 SIZES = {"tenth": (245_000, 12_400_000), "full": (2_450_000, 124_000_000)}
-FEATURES, PARTS, MIXING = 100, 8, 0.1
+FEATURES = 100
+PARTS = 8
+MIXING = 0.1
 
 
 def write_graph(size: str) -> None:
     """Power-law degrees and community sizes; a tenth of the edges leave their community."""
-    (nodes, edges), rng = SIZES[size], np.random.default_rng(0)
+    (nodes, edges) = SIZES[size]
+    rng = np.random.default_rng(0)
     sizes = np.minimum(100 * (1 + rng.pareto(1.5, nodes // 100)), nodes / 50).astype(int)
     starts = np.append(0, (ends := np.cumsum(sizes))[ends < nodes])
     totals = np.append(0, np.cumsum(np.minimum(1 + rng.pareto(1.8, nodes), 300)))
-    bounds, names = totals[np.append(starts, nodes)], rng.permutation(nodes)
+    bounds = totals[np.append(starts, nodes)]
+    names = rng.permutation(nodes)
     keys = np.zeros(0, np.int64)
     while len(keys) < edges // 2:
         count = min(edges // 8, 2 * (edges // 2 - len(keys)) + 1000)
@@ -138,7 +142,8 @@ def pyg(size: str, partitioner: str) -> Result:
     resource.setrlimit(resource.RLIMIT_DATA, (harness.available_bytes(),) * 2)
 
     def work(out: Path) -> Result:
-        x, edges = np.load(files(size) / "x.npy"), np.load(files(size) / "edges.npy")
+        x = np.load(files(size) / "x.npy")
+        edges = np.load(files(size) / "edges.npy")
         parts = _assign(partitioner, edges, len(x), out)
         ClusterData._metis = lambda *_: torch.from_numpy(parts)
         data = Data(x=torch.from_numpy(x), edge_index=torch.from_numpy(edges))
@@ -146,19 +151,23 @@ def pyg(size: str, partitioner: str) -> Result:
         return {"parts": parts}
 
     result = _timed(size, work)
-    parts, (sources, targets) = result.pop("parts"), np.load(files(size) / "edges.npy")
+    parts = result.pop("parts")
+    (sources, targets) = np.load(files(size) / "edges.npy")
     return result | {"first": first, "cut": float(np.mean(parts[sources] != parts[targets]))}
 
 
 def run(session: Session, size: str) -> Rows:
-    edges, contenders = SIZES[size][1], session.ours(ingest, size, "auto")
+    edges = SIZES[size][1]
+    contenders = session.ours(ingest, size, "auto")
     once = {}
     if session.peers:
         contenders["PyG with KaMinPar"] = partial(fresh, pyg, size, "KaMinPar")
         once["PyG with METIS, its default"] = partial(fresh, pyg, size, "METIS")
     results = session.alternate(contenders, once)
     # Writing KaMinPar's input file and running it, within raydata's own runs.
-    floor = [{"rate": edges / one["stages"]["assign"] / 1e6} for one in results["raydata"]]
+    floor = [
+        {"rate": edges / measured["stages"]["assign"] / 1e6} for measured in results["raydata"]
+    ]
     rows = harness.rows_of(f"Graph, {size}, M edges/s", results | {"bare KaMinPar": floor}, 2)
     if size == "full":
         cap = (files(size) / "edges.npy").stat().st_size // 2

@@ -19,7 +19,8 @@ from benchmarks.harness import Result, Rows, Session, fresh
 
 
 def _config(kind: str, scale: int) -> dict[str, Any]:
-    path, rng = harness.WORK / f"growth-{kind}-{scale}", np.random.default_rng(0)
+    path = harness.WORK / f"growth-{kind}-{scale}"
+    rng = np.random.default_rng(0)
     if kind == "sequences":
         return histories.config(scale * 1_000_000)
     if kind == "relations":
@@ -69,11 +70,13 @@ def ingest_and_load(config: dict[str, Any], scale: int) -> Result:
 def simulate(kind: str) -> Result:
     """A store of 10M videos, or of 1B rows, whose entries all lead to the same few files."""
     data = raydata.open(harness.store_path(f"growth-{kind}-1"))
-    manifest, content = data.manifest, data.content
+    manifest = data.manifest
+    content = data.content
     if kind == "video":
         catalog = data.shards.table(content["catalogs"]["train"])
         rows = catalog.take(np.arange(10_000_000) % len(catalog))
-        content["catalogs"]["train"], total = data.shards.put_table(rows), len(rows)
+        content["catalogs"]["train"] = data.shards.put_table(rows)
+        total = len(rows)
     else:
         first = content["splits"]["train"]["chunks"][0]
         content["splits"]["train"]["chunks"] = chunks = [first] * -(-(10**9) // first["rows"])
@@ -100,21 +103,22 @@ def delivery() -> Result:
     from raydata.core.cluster.pool import ActorPool
 
     harness.start_ray()
-    found = {}
+    by_size = {}
     for size in (1, 22_000_000):
         blocks = ActorPool(functools.partial(np.zeros, dtype=np.uint8), actors=2, ahead=8).map(
             [size] * 400
         )
         for _ in itertools.islice(blocks, 100):
             pass
-        start, cpu = time.perf_counter(), time.process_time()
+        start = time.perf_counter()
+        cpu = time.process_time()
         count = sum(len(block.copy()) > 0 for block in itertools.islice(blocks, 250))
-        found[size] = {
+        by_size[size] = {
             "wall_ms": 1e3 * (time.perf_counter() - start) / count,
             "consumer_ms": 1e3 * (time.process_time() - cpu) / count,
         }
         blocks.close()
-    return {str(size): costs for size, costs in found.items()}
+    return {str(size): costs for size, costs in by_size.items()}
 
 
 def run(session: Session) -> Rows:
@@ -123,16 +127,14 @@ def run(session: Session) -> Rows:
     for kind, scale in itertools.product(kinds, (1, 10)):
         config = fresh(write_inputs, kind, scale)
         for name, measure in session.ours(ingest_and_load, config, scale).items():
-            found = measure()
-            figures = "{rows:,} {seconds:.1f} {net_mb:,.0f} {rate:,.0f}".format(**found)
+            measured = measure()
+            figures = "{rows:,} {seconds:.1f} {net_mb:,.0f} {rate:,.0f}".format(**measured)
             rows.append([kind, name, *figures.split()])
     harness.print_table(["Kind", "Tool", "Rows", "Ingest, s", "Peak MB", "Samples/s"], rows)
     rows = []
     for kind in ("video", "sequences"):
-        total, ends = (
-            fresh(simulate, kind)["rows"],
-            [fresh(first_batch, kind, end) for end in (False, True)],
-        )
+        total = fresh(simulate, kind)["rows"]
+        ends = [fresh(first_batch, kind, end) for end in (False, True)]
         rows.append(
             [
                 kind,
@@ -144,7 +146,7 @@ def run(session: Session) -> Rows:
     harness.print_table(["Kind", "Rows", "First step, s", "Last step, s", "Peak MB"], rows)
     costs = fresh(delivery)
     rows = [
-        [f"{int(size):,}", *(f"{ms:.1f}" for ms in own.values())] for size, own in costs.items()
+        [f"{int(size):,}", *(f"{ms:.1f}" for ms in times.values())] for size, times in costs.items()
     ]
     harness.print_table(["Bytes in a block", "Milliseconds", "Of the consumer's CPU"], rows)
     return []

@@ -96,7 +96,8 @@ class Session:
 
         It is searched for once, and remembered beside the corpora.
         """
-        path, key = WORK / "settings.json", f"{name}, {CORES} cores"
+        path = WORK / "settings.json"
+        key = f"{name}, {CORES} cores"
         known = json.loads(path.read_text()) if path.exists() else {}
         if self.search_again or known.get(key, {}).get("candidates") != list(candidates):
             known[key] = {"candidates": list(candidates), "rates": trial(candidates)}
@@ -158,7 +159,8 @@ def steady_rate(counts: Iterator[int], warm_up: int, seconds: float, multiple: i
     first = time.perf_counter() - start
     for _ in range(warm_up - 1):
         next(counts)
-    start, items = time.perf_counter(), 0
+    start = time.perf_counter()
+    items = 0
     for batches, count in enumerate(counts, 1):
         items += count
         if batches % multiple == 0 and time.perf_counter() - start >= seconds:

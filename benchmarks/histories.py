@@ -12,7 +12,9 @@ import numpy as np
 
 from benchmarks import harness
 
-FILES, ROWS_PER_FILE, LENGTH = 40, 250_000, 200
+FILES = 40
+ROWS_PER_FILE = 250_000
+LENGTH = 200
 ROWS = FILES * ROWS_PER_FILE
 
 
@@ -36,7 +38,8 @@ def _crc(data: bytes) -> bytes:
 @functools.cache
 def _framing(item_bytes: int, user_bytes: int) -> tuple[bytes, bytes, bytes]:
     """What precedes a record, its items and its user. It depends only on their lengths."""
-    items, user = _feature(b"items", bytes(item_bytes)), _feature(b"user_id", bytes(user_bytes))
+    items = _feature(b"items", bytes(item_bytes))
+    user = _feature(b"user_id", bytes(user_bytes))
     record = _field(1, items + user)
     size = struct.pack("<Q", len(record))
     return size + _crc(size), record[: -len(user) - item_bytes], user[:-user_bytes]
@@ -47,12 +50,14 @@ def _write_file(folder: Path, number: int) -> None:
     lines = (harness.public_data() / "interactions/s3rec/Beauty.txt").read_text().splitlines()
     beauty = [[int(item) for item in line.split()[1:]] for line in lines]
     varints = np.array([_varint(item + 1) for item in range(12_102)], object)
-    rng, parts = np.random.default_rng(number), []
+    rng = np.random.default_rng(number)
+    parts = []
     for first in range(0, ROWS_PER_FILE, 1000):
         codes = varints[rng.permutation(len(varints))].tolist()
         picks = rng.integers(len(beauty), size=1000).tolist()
         for user_id, pick in enumerate(picks, number * ROWS_PER_FILE + first):
-            items, user = b"".join([codes[item] for item in beauty[pick]]), _varint(user_id)
+            items = b"".join([codes[item] for item in beauty[pick]])
+            user = _varint(user_id)
             header, before_items, before_user = _framing(len(items), len(user))
             record = before_items + items + before_user + user
             parts += (header, record, _crc(record))

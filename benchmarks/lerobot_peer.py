@@ -20,12 +20,15 @@ def convert(sample: str, out: str, count: int) -> None:
     from lerobot.scripts.convert_dataset_v21_to_v30 import convert_dataset
     from pyarrow import parquet
 
-    source, root = Path(sample), Path(out)
+    source = Path(sample)
+    root = Path(out)
     for folder in ("meta", "data/chunk-000", f"videos/chunk-000/{CAMERA}"):
         (root / folder).mkdir(parents=True)
-    origins, steps = list(itertools.islice(itertools.cycle(PRESENT), count)), 0
+    origins = list(itertools.islice(itertools.cycle(PRESENT), count))
+    steps = 0
     for number, origin in enumerate(origins):
-        old, new = f"episode_{origin:06}", f"episode_{number:06}"
+        old = f"episode_{origin:06}"
+        new = f"episode_{number:06}"
         table = parquet.read_table(source / f"data/chunk-000/{old}.parquet")
         places = {"episode_index": [number] * len(table), "index": range(steps, steps + len(table))}
         for name, values in places.items():
@@ -81,7 +84,8 @@ def rate(
     batches = iter(DataLoader(dataset, batch, sampler=sampler, num_workers=workers))
     for _ in range(2 * workers):
         next(batches)
-    start, samples = time.perf_counter(), 0
+    start = time.perf_counter()
+    samples = 0
     while time.perf_counter() - start < seconds:  # in whole rounds, as workers deliver in turn
         samples += sum(len(next(batches)["action"]) for _ in range(workers))
     return {"rate": samples / (time.perf_counter() - start)}

@@ -15,9 +15,16 @@ import raydata
 from benchmarks import graphs, harness
 from benchmarks.harness import Result, Rows, Session, fresh
 
-RANKS, BATCH, BATCHES, FANOUTS, SMALL_CACHE = 8, 1024, 50, [10, 10], 100e6
-NODES, FEATURES, NEAREST = 245_000, 400, 10
-GRAPHS, LOCALITIES = ("spatial", "communities"), ("none", "parts")
+RANKS = 8
+BATCH = 1024
+BATCHES = 50
+FANOUTS = [10, 10]
+SMALL_CACHE = 100e6
+NODES = 245_000
+FEATURES = 400
+NEAREST = 10
+GRAPHS = ("spatial", "communities")
+LOCALITIES = ("none", "parts")
 
 
 def _edges(name: str) -> np.ndarray:
@@ -118,7 +125,10 @@ def run(session: Session) -> Rows:
             table.append([name, f"{cache / 1e6:,.0f}", locality, *figures])
     header = ["Graph", "Cache, MB", "`locality`", "Cut", "Own seeds", "Own nodes", "MB", "Seconds"]
     harness.print_table([*header, "Then MB a batch", "Batches/s"], table)
-    found = {locality: fresh(cora, locality, 20) for locality in LOCALITIES}
-    rows = [[name, f"{own['mean']:.3f}", f"{own['deviation']:.3f}"] for name, own in found.items()]
+    scores = {locality: fresh(cora, locality, 20) for locality in LOCALITIES}
+    rows = [
+        [name, f"{score['mean']:.3f}", f"{score['deviation']:.3f}"]
+        for name, score in scores.items()
+    ]
     harness.print_table(["`locality`", "Accuracy on Cora", "Deviation"], rows)
     return []

@@ -13,11 +13,13 @@ import numpy as np
 from benchmarks import harness
 from benchmarks.harness import CORES, Result
 
-BATCH, WARM_UP, SECONDS = 1024, 6, 6
+BATCH = 1024
+WARM_UP = 6
+SECONDS = 6
 #: Each node of the typed graph has two relations, and so about as many neighbours in all.
 FANOUTS = dict.fromkeys(("tenth", "full", "temporal"), (15, 10, 5)) | {"typed": (8, 5, 3)}
 #: Worker processes, and whether they also gather the features.
-RECIPES = [[0, False], *([n, own] for n in range(1, CORES + 2) for own in (True, False))]
+RECIPES = [[0, False], *([n, gathers] for n in range(1, CORES + 2) for gathers in (True, False))]
 
 
 def graph(name: str) -> Any:
@@ -31,12 +33,13 @@ def graph(name: str) -> Any:
         return Data(x=x, edge_index=edges, time=times)
     if name != "typed":
         return Data(x=x, edge_index=edges)
-    data, types = HeteroData(), ("even", "odd")
-    for parity, own in enumerate(types):
-        data[own].x = x[parity::2].contiguous()
+    data = HeteroData()
+    types = ("even", "odd")
+    for parity, type_name in enumerate(types):
+        data[type_name].x = x[parity::2].contiguous()
     for source, target in itertools.product(range(2), repeat=2):
-        own = edges[:, (edges[0] % 2 == source) & (edges[1] % 2 == target)] // 2
-        data[types[source], f"to{source}{target}", types[target]].edge_index = own
+        type_edges = edges[:, (edges[0] % 2 == source) & (edges[1] % 2 == target)] // 2
+        data[types[source], f"to{source}{target}", types[target]].edge_index = type_edges
     return data
 
 
@@ -59,10 +62,13 @@ def rates(name: str, recipes: list[Any], seconds: float = SECONDS) -> list[Resul
     from torch_geometric.sampler import NeighborSampler
 
     assert typing.WITH_PYG_LIB
-    start, data, results = time.perf_counter(), graph(name), []
+    start = time.perf_counter()
+    data = graph(name)
+    results = []
     options = {"time_attr": "time"} if name == "temporal" else {}
     sampler = NeighborSampler(data, list(FANOUTS[name]), share_memory=True, **options)
-    ready, seeds = time.perf_counter() - start, len(data.node_stores[0].x)
+    ready = time.perf_counter() - start
+    seeds = len(data.node_stores[0].x)
     for recipe in recipes:
         workers, gathers = (0, False) if recipe == "threads" else recipe
         torch.set_num_threads(CORES if recipe == [0, False] else 1)

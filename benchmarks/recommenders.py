@@ -51,8 +51,8 @@ def popular(ratings: Path) -> Result:
     films = histories.str[:-2].explode().value_counts().index
     ranks = np.array(
         [
-            np.append(films[~films.isin(own[:-1])], own[-1]).tolist().index(own[-1]) + 1
-            for own in histories
+            np.append(films[~films.isin(history[:-1])], history[-1]).tolist().index(history[-1]) + 1
+            for history in histories
         ]
     )
     return {
@@ -64,6 +64,9 @@ def popular(ratings: Path) -> Result:
 def run(_: Session) -> Rows:
     results = {model: fresh(swept, model) for model in MODELS}
     results["The most popular"] = popular(FOLDER / "ratings.csv")
-    rows = [[name, f"{own['recall']:.3f}", f"{own['ndcg']:.3f}"] for name, own in results.items()]
+    rows = [
+        [name, f"{scores['recall']:.3f}", f"{scores['ndcg']:.3f}"]
+        for name, scores in results.items()
+    ]
     harness.print_table(["Model", "Recall@10", "NDCG@10"], rows)
     return []

@@ -19,14 +19,17 @@ from benchmarks.harness import CORES, Result, Rows, Session, fresh
 
 #: Nodes, relation types, edges, and whether they are symmetric.
 GRAPHS = {"Decagon": (645, 964, 4_600_000, True), "sparse": (1_000_000, 16, 5_000_000, False)}
-BATCH, SECONDS = 512, 3
+BATCH = 512
+SECONDS = 3
 
 
 def config(name: str, scale: int = 1) -> dict[str, Any]:
-    (nodes, relations, edges, symmetric), rng = GRAPHS[name], np.random.default_rng(0)
+    (nodes, relations, edges, symmetric) = GRAPHS[name]
+    rng = np.random.default_rng(0)
     path = harness.WORK / f"triples-{name}-{scale}.parquet"
     if not path.exists():
-        relations, edges = relations * scale, edges * scale
+        relations = relations * scale
+        edges = edges * scale
         shares = rng.lognormal(0, 0.8, relations)
         counts = (shares / shares.sum() * edges).astype(int)
         lower = np.tril_indices(nodes, -1) if symmetric else None
@@ -53,7 +56,8 @@ def prepare() -> None:
         data = harness.prepare_store(config(name), f"relations-{name}")
         with raydata.Loader(data, BATCH) as batches:
             next(iter(batches))  # compiles the kernels
-        positives, nodes = next(iter(data.positives().values())), data.node_counts["entity"]
+        positives = next(iter(data.positives().values()))
+        nodes = data.node_counts["entity"]
         known = set(map(tuple, positives.T.tolist()))
         for recipe in (*_pyg_recipes(name), *_numpy_recipes(name)):
             edges, targets = map(torch.cat, zip(*_sampler(recipe, positives, nodes)(), strict=True))
@@ -68,7 +72,8 @@ def _whole_epochs(epoch: Callable[[], Iterable[torch.Tensor]], seconds: float) -
     edges = len(next(batches))
     first = time.perf_counter() - start
     edges += sum(map(len, batches))
-    start, done = time.perf_counter(), 0
+    start = time.perf_counter()
+    done = 0
     while not done or time.perf_counter() - start < seconds:
         done += sum(targets.shape[0] for targets in epoch())
     return {"rate": done / (time.perf_counter() - start) / 1e6, "first": first, "edges": edges}
@@ -122,7 +127,9 @@ class _NumpySampler:
         # Positives, then their heads again. Sorted heads keep the look-ups in the CPU's cache.
         self._edges = np.tile(np.stack(np.divmod(self._keys, nodes), axis=1), (2, 1))
         self._row_starts = self._edges[: len(self._keys), 0] * nodes
-        self._nodes, self._rng, self._table = nodes, np.random.default_rng(0), None
+        self._nodes = nodes
+        self._rng = np.random.default_rng(0)
+        self._table = None
         if table:
             self._table = np.zeros(nodes * nodes, bool)
             self._table[self._keys] = True
@@ -141,7 +148,8 @@ class _NumpySampler:
             again = again[self._known(self._row_starts[again] + tails[again])]
         self._edges[count:, 1] = tails
         order = self._rng.permutation(2 * count)
-        edges, targets = self._edges.take(order, axis=0), (order < count).astype(np.float32)
+        edges = self._edges.take(order, axis=0)
+        targets = (order < count).astype(np.float32)
         return _batches(torch.from_numpy(edges), torch.from_numpy(targets))
 
 
@@ -152,8 +160,8 @@ def _peer(name: str, recipe: str, threads: int, seconds: float) -> Result:
     samplers = [_sampler(recipe, positives, nodes) for positives in data.positives().values()]
     torch.set_num_threads(1)  # the relations are spread over the threads
 
-    def sample(own: list[Any]) -> list[Any]:
-        return [batch for sampler in own for batch in sampler()]
+    def sample(share: list[Any]) -> list[Any]:
+        return [batch for sampler in share for batch in sampler()]
 
     def epoch() -> Iterable[torch.Tensor]:
         batches = list(itertools.chain(*pool.map(sample, groups)))
@@ -188,13 +196,14 @@ def search(session: Session) -> dict[str, dict[str, list[Any]]]:
 
 def run(session: Session) -> Rows:
     settings = search(session) if session.peers else {}
-    peers = {tool: partial(fresh, peer, own) for tool, own in settings.items()}
-    results, rows = session.alternate(session.ours(loader) | peers, {}), []
+    peers = {tool: partial(fresh, peer, setting) for tool, setting in settings.items()}
+    results = session.alternate(session.ours(loader) | peers, {})
+    rows = []
     for name in GRAPHS:
-        own = {}
+        workload_results = {}
         for tool, runs in results.items():
             assert abs(runs[0][name]["edges"] / results["raydata"][0][name]["edges"] - 1) < 0.001
             how = " ({}, threads {})".format(*settings[tool][name]) if tool in settings else ""
-            own[tool + how] = [one[name] for one in runs]
-        rows += harness.rows_of(f"Relations, {name}, M edges/s", own, 2)
+            workload_results[tool + how] = [measured[name] for measured in runs]
+        rows += harness.rows_of(f"Relations, {name}, M edges/s", workload_results, 2)
     return rows

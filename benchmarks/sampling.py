@@ -44,7 +44,9 @@ def run(session: Session, name: str) -> Rows:
     if session.peers:
         best = search(session, name)
         for title, recipe in {f"{best[0]} workers": best, "on threads, by hand": "threads"}.items():
-            contenders[f"pyg-lib, {title}"] = partial(lambda own: _peer(name, [own])[0], recipe)
+            contenders[f"pyg-lib, {title}"] = partial(
+                lambda chosen: _peer(name, [chosen])[0], recipe
+            )
     results = session.alternate(contenders, {})
     sizes = [
         [tool, *(f"{harness.median(runs, key):,.0f}" for key in ("nodes", "edges"))]

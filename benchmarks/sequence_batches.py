@@ -15,7 +15,8 @@ from benchmarks import harness, histories
 from benchmarks.harness import CORES, Result, Rows, Session, fresh
 from benchmarks.histories import LENGTH
 
-BATCH, SECONDS = 256, 4
+BATCH = 256
+SECONDS = 4
 _ARRAYS = harness.WORK / "histories.npz"
 
 
@@ -27,7 +28,8 @@ def prepare() -> None:
     np.savez(_ARRAYS, items=lists.flatten().to_numpy(), offsets=lists.offsets.to_numpy())
     with raydata.Loader(data, BATCH, shuffle=False) as batches:
         inputs, targets = next(iter(batches))
-    labels, places = targets.labels["items"], targets.label_location["items"]
+    labels = targets.labels["items"]
+    places = targets.label_location["items"]
     ours = inputs.transformed_sequences["items"], inputs.mask, labels, places
     peer = Histories()
     for theirs in (peer[np.arange(BATCH)], _collate(peer.rows(BATCH))):
@@ -35,8 +37,8 @@ def prepare() -> None:
 
 
 def loader() -> Result:
-    with raydata.Loader(raydata.open(harness.store_path("histories")), BATCH) as own:
-        batches = itertools.chain.from_iterable(itertools.repeat(own))
+    with raydata.Loader(raydata.open(harness.store_path("histories")), BATCH) as history_loader:
+        batches = itertools.chain.from_iterable(itertools.repeat(history_loader))
         return harness.steady_rate((len(inputs.mask) for inputs, _ in batches), 200, SECONDS, 32)
 
 
@@ -45,7 +47,8 @@ class Histories(Dataset[tuple[torch.Tensor, ...]]):
 
     def __init__(self) -> None:
         with np.load(_ARRAYS) as arrays:
-            self._items, self._offsets = arrays["items"], arrays["offsets"].astype(np.int64)
+            self._items = arrays["items"]
+            self._offsets = arrays["offsets"].astype(np.int64)
 
     def __len__(self) -> int:
         return len(self._offsets) - 1
@@ -56,11 +59,13 @@ class Histories(Dataset[tuple[torch.Tensor, ...]]):
         lengths = lasts - starts
         rows = np.repeat(np.arange(len(chosen)), lengths)
         columns = np.arange(len(rows)) - np.repeat(np.cumsum(lengths) - lengths, lengths)
-        sources, slots = starts[rows] + columns, rows * LENGTH + columns
+        sources = starts[rows] + columns
+        slots = rows * LENGTH + columns
         inputs, mask = np.zeros((2, len(chosen), LENGTH), np.int64)
         inputs.ravel()[slots] = self._items[sources]
         mask.ravel()[slots] = 1
-        labels, places = self._items[sources + 1].astype(np.int64), np.stack([rows, columns], 1)
+        labels = self._items[sources + 1].astype(np.int64)
+        places = np.stack([rows, columns], 1)
         return tuple(map(torch.from_numpy, (inputs, mask, labels, places)))
 
     def rows(self, count: int) -> list[torch.Tensor]:
@@ -103,7 +108,8 @@ def search(session: Session) -> Any:
 
 
 def run(session: Session) -> Rows:
-    contenders, once = session.ours(loader), {}
+    contenders = session.ours(loader)
+    once = {}
     if session.peers:
         workers = search(session)
         name = f"DataLoader (vectorised, workers {workers})"

@@ -50,7 +50,8 @@ def _inflate(path: Path) -> int:
 
 
 def bare_inflate() -> Result:
-    files, start = _files(histories.FILES), time.perf_counter()
+    files = _files(histories.FILES)
+    start = time.perf_counter()
     with ProcessPoolExecutor() as processes:
         list(processes.map(_inflate, files))
     return {"rate": histories.ROWS / (time.perf_counter() - start)}
@@ -63,7 +64,8 @@ def search(session: Session) -> Any:
 
 
 def run(session: Session) -> Rows:
-    contenders, once = session.ours(ingest), {}
+    contenders = session.ours(ingest)
+    once = {}
     if session.peers:
         recipe, batch = search(session)
         parse = partial(_tensorflow, tf_parse.tf_data)
@@ -76,5 +78,5 @@ def run(session: Session) -> Rows:
         once["bare decompression"] = partial(fresh, bare_inflate)
     results = session.alternate(contenders, once)
     counts = [results[name][0]["counts"] for name in contenders]
-    assert all(own == counts[0] for own in counts), "the rows or the events differ"
+    assert all(count == counts[0] for count in counts), "the rows or the events differ"
     return harness.rows_of("Sequence ingest, rows/s", results, 0)

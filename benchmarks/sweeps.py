@@ -19,7 +19,8 @@ SWEEPS = {
 def run(_: harness.Session) -> harness.Rows:
     rows = []
     for name in SWEEPS:
-        (file, key, path, metric), out = SWEEPS[name], harness.WORK / f"sweep-{name}"
+        (file, key, path, metric) = SWEEPS[name]
+        out = harness.WORK / f"sweep-{name}"
         shutil.rmtree(out, ignore_errors=True)
         config = Path(__file__).parent.parent / f"tune/{file}.yaml"
         data = f"data.{key}={harness.public_data() / path}"
@@ -28,7 +29,9 @@ def run(_: harness.Session) -> harness.Rows:
         )
         report = json.loads((out / "report.json").read_text())
         seconds = [trial["seconds"] for trial in report["trials"]]
-        waiting, training = (sum(own[key] for own in seconds) for key in ("waiting", "training"))
+        waiting, training = (
+            sum(times[key] for times in seconds) for key in ("waiting", "training")
+        )
         rows.append(
             [
                 name,

@@ -11,7 +11,8 @@ def tf_data(files: list[str], recipe: str, batch: int) -> dict[str, Any]:
     start = time.perf_counter()
     import tensorflow as tf
 
-    cores, auto = os.cpu_count(), tf.data.AUTOTUNE
+    cores = os.cpu_count()
+    auto = tf.data.AUTOTUNE
     items = tf.io.VarLenFeature if recipe.endswith("sparse") else tf.io.RaggedFeature
     features = {"user_id": tf.io.FixedLenFeature([], tf.int64), "items": items(tf.int64)}
 
@@ -28,7 +29,7 @@ def tf_data(files: list[str], recipe: str, batch: int) -> dict[str, Any]:
         parsed = tf.data.Dataset.from_tensor_slices(files).interleave(
             parse_file, cycle_length=cores, num_parallel_calls=cores, deterministic=False
         )
-    sizes = ((len(one["user_id"]), len(one["items"].values)) for one in parsed.prefetch(auto))
+    sizes = ((len(batch["user_id"]), len(batch["items"].values)) for batch in parsed.prefetch(auto))
     head = next(sizes)
     started = time.perf_counter()
     rows, events = map(sum, zip(*sizes, strict=True))

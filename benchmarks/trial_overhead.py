@@ -35,7 +35,9 @@ def overheads(options: dict[str, Any]) -> list[float]:
         ((folder / f"out/trials/{trial['id']}/progress.json").stat().st_mtime, trial["seconds"])
         for trial in report["trials"]
     )
-    later = [now - then - own["training"] for (then, _), (now, own) in itertools.pairwise(ends)]
+    later = [
+        now - then - seconds["training"] for (then, _), (now, seconds) in itertools.pairwise(ends)
+    ]
     return [ends[0][1]["overhead"], *later]
 
 
@@ -43,6 +45,8 @@ def run(_: harness.Session) -> harness.Rows:
     rows = []
     for name, setup in SETUPS.items():
         first, *later = harness.fresh(overheads, setup)
-        rows.append([name, f"{first:.1f}", harness.spread([{"s": one} for one in later], "s")])
+        rows.append(
+            [name, f"{first:.1f}", harness.spread([{"s": seconds} for seconds in later], "s")]
+        )
     harness.print_table(["A trial has", "The first, s", "Each later one, s"], rows)
     return []

@@ -31,7 +31,8 @@ CACHES = [(name, cache) for name in ("256p", "720p") for cache in ("compact", "r
 #: The caches hold this many of a corpus's files, with more clips of each in an epoch.
 CACHED_FILES = 12
 IN_TARS = "Kinetics"
-TARS, ONE_PER_READ = "raydata, from tars", "raydata, 1 clip from a read"
+TARS = "raydata, from tars"
+ONE_PER_READ = "raydata, 1 clip from a read"
 _RANDOM_CROPS = {"size": CROP_SIZE, "augment": {"random_resized_crop": True, "flip": 0.5}}
 
 
@@ -72,7 +73,7 @@ def build_caches() -> Result:
         out = harness.store_path(f"video-{name}-{cache}")
         shutil.rmtree(out, ignore_errors=True)
         data = raydata.ingest(config, out, progress=False)
-        ours, true = (_first_clips(own) for own in (data, data.with_options(cache="none")))
+        ours, true = (_first_clips(store) for store in (data, data.with_options(cache="none")))
         psnr = float(10 * torch.log10(255**2 / (ours - true).square().mean()))
         assert psnr >= (math.inf if cache == "raw" else 38), "the cache has other frames"
         results[f"{name}-{cache}"] = {
@@ -175,38 +176,43 @@ def run(session: Session) -> Rows:
     built = {name: build() for name, build in session.ours(build_caches).items()}
     settings = search(session) if session.peers else {}
     peers: Contenders = {
-        library: partial(fresh, video_peers.peer, library, own) for library, own in settings.items()
+        library: partial(fresh, video_peers.peer, library, setting)
+        for library, setting in settings.items()
     }
     others: Contenders = {"bare decode": partial(fresh, bare)} if session.peers else {}
-    for library, own in settings.items():
-        cropping = {name: own[name] for name in own if WORKLOADS[name].random_crops}
+    for library, setting in settings.items():
+        cropping = {name: setting[name] for name in setting if WORKLOADS[name].random_crops}
         together = partial(fresh, video_peers.peer, library, cropping, PER_READ)
         others[f"{library}, {PER_READ} clips from a read"] = together
     results = session.alternate(session.ours(through_ray) | peers | others, {})
 
     def runs_of(tool: str, name: str) -> list[Result]:
-        return [one[name] for one in results[tool] if name in one]
+        return [measured[name] for measured in results[tool] if name in measured]
 
     rows = []
     for number, name in enumerate(WORKLOADS):
-        own = {}
+        workload_results = {}
         for tool in results:
             how = ""
             if tool in peers:
                 how = " ({}, workers {}, threads {})".format(*settings[tool][name])
-            own[tool + how] = runs_of(tool, name)
-        own |= {how: runs_of("raydata", f"{name}: {how}") for how in (TARS, ONE_PER_READ)}
+            workload_results[tool + how] = runs_of(tool, name)
+        workload_results |= {
+            how: runs_of("raydata", f"{name}: {how}") for how in (TARS, ONE_PER_READ)
+        }
         # Only a process's first loader shows the start-up.
-        own = {
+        workload_results = {
             tool: [{"rate": r["rate"]} if number or tool == TARS else r for r in runs]
-            for tool, runs in own.items()
+            for tool, runs in workload_results.items()
             if runs
         }
-        rows += harness.rows_of(f"Video, {name}, clips/s", own)
+        rows += harness.rows_of(f"Video, {name}, clips/s", workload_results)
     caches = []
     for (name, cache), tool in itertools.product(CACHES, built):
-        runs, facts = runs_of(tool, f"{name}-{cache}"), built[tool][f"{name}-{cache}"]
-        rate, cold = harness.median(runs, "rate"), harness.median(runs_of(tool, name), "rate")
+        runs = runs_of(tool, f"{name}-{cache}")
+        facts = built[tool][f"{name}-{cache}"]
+        rate = harness.median(runs, "rate")
+        cold = harness.median(runs_of(tool, name), "rate")
         best_peer = max(
             (harness.median(runs_of(peer, name), "rate") for peer in peers), default=None
         )

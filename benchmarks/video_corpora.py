@@ -16,9 +16,14 @@ import numpy as np
 from benchmarks import harness
 from benchmarks.harness import Result
 
-SIZE, CLIP_LEN, SKIP, BATCH, FILES = (180, 320), 16, 2, 8, 96
+SIZE = (180, 320)
+CLIP_LEN = 16
+SKIP = 2
+BATCH = 8
+FILES = 96
 #: The standard training recipe: random resized crops to this size, and so many clips from a read.
-CROP_SIZE, PER_READ = (224, 224), 4
+CROP_SIZE = (224, 224)
+PER_READ = 4
 #: The batches that raydata gives before the clock starts.
 WARM_UP = 6
 
@@ -56,13 +61,15 @@ Clip = tuple[str, list[int]]
 
 def corpus(name: str) -> Path:
     """A few pieces of real footage, linked under many names."""
-    folder, (footage, height, encoded, _) = harness.WORK / f"video-{name}", CORPORA[name]
+    folder = harness.WORK / f"video-{name}"
+    (footage, height, encoded, _) = CORPORA[name]
     if (folder / f"{FILES - 1:03}.mp4").exists():
         return folder
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     for number, file in enumerate(footage):
-        source, path = harness.public_data() / "video" / file, folder / f"{number:03}.mp4"
+        source = harness.public_data() / "video" / file
+        path = folder / f"{number:03}.mp4"
         if encoded:
             options = f"-t 10 -an -sn -vf scale=-2:{height},setsar=1 -c:v libx264".split()
             ffmpeg = [imageio_ffmpeg.get_ffmpeg_exe(), "-v", "error", "-y"]
@@ -76,7 +83,8 @@ def corpus(name: str) -> Path:
 
 def tars(name: str) -> Path:
     """The same videos, 24 to a tar."""
-    folder, files = harness.WORK / f"video-{name}-tars", sorted(corpus(name).iterdir())
+    folder = harness.WORK / f"video-{name}-tars"
+    files = sorted(corpus(name).iterdir())
     folder.mkdir(exist_ok=True)
     for start in range(0, FILES, 24):
         if not (path := folder / f"{start:03}.tar").exists():
@@ -92,7 +100,9 @@ def clips_path(name: str) -> Path:
 
 
 def random_clips(name: str, count: int) -> list[Clip]:
-    clips, rng, span = [], np.random.default_rng(0), CLIP_LEN * SKIP
+    clips = []
+    rng = np.random.default_rng(0)
+    span = CLIP_LEN * SKIP
     for path in sorted(corpus(WORKLOADS[name].corpus).iterdir())[:count]:
         with av.open(path) as container:
             start = rng.integers(container.streams.video[0].frames - span + 1)

@@ -13,7 +13,8 @@ prepare = video.prepare
 
 def several_clips(name: str) -> Result:
     """Clips a second in one process, for 8 evaluation clips of each video: together, and alone."""
-    data, rates = video.open_store(name).with_options(clips_per_video=8), {}
+    data = video.open_store(name).with_options(clips_per_video=8)
+    rates = {}
     for label, size in (("together", 8), ("alone", 1)):
         with raydata.Loader(data, size, shuffle=False, num_actors=0) as loader:
             counts = (len(batch["video"]) for batch in loader)
@@ -35,7 +36,8 @@ def long_run(clips: int) -> Result:
                 if (done := int(loader.stats["samples"])) % 1000 == 0:
                     memory[done] = round(harness.memory_now())
                 last = time.perf_counter()
-    at_start, within = statistics.mean(waits[True][1:]), statistics.mean(waits[False])
+    at_start = statistics.mean(waits[True][1:])
+    within = statistics.mean(waits[False])
     return {"epoch_start_wait": at_start, "other_wait": within, "memory_mb": memory}
 
 

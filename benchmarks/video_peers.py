@@ -66,8 +66,12 @@ class Peer(Dataset[torch.Tensor]):
         random_crops: bool = False,
         per_read: int = 1,
     ) -> None:
-        self._clips, self._library, self._recipe, self._threads = clips, library, recipe, threads
-        self._random_crops, self.per_read = random_crops, per_read
+        self._clips = clips
+        self._library = library
+        self._recipe = recipe
+        self._threads = threads
+        self._random_crops = random_crops
+        self.per_read = per_read
         self._known = {path: _know(path) for path in {path for path, _ in clips}}
 
     def __len__(self) -> int:
@@ -116,7 +120,8 @@ class Peer(Dataset[torch.Tensor]):
         from torchcodec.decoders import VideoDecoder
         from torchcodec.transforms import RandomCrop, Resize
 
-        known, transforms = self._known[path], None
+        known = self._known[path]
+        transforms = None
         if scale and self._random_crops:
             transforms = [RandomCrop(_random_box(known.size)[2:]), Resize(CROP_SIZE)]
         elif scale:
@@ -200,7 +205,8 @@ def peer(library: str, settings: dict[str, list[Any]], per_read: int = 1) -> Res
     """For each workload in `settings`, with its recipe, workers and threads."""
     results = {}
     for name, (recipe, workers, threads) in settings.items():
-        clips, random_crops = video_corpora.timed_clips(name, workers), WORKLOADS[name].random_crops
+        clips = video_corpora.timed_clips(name, workers)
+        random_crops = WORKLOADS[name].random_crops
         batches = Peer(clips, library, recipe, threads, random_crops, per_read).batches(
             BATCH, workers
         )
@@ -229,7 +235,8 @@ def recipe_trials(name: str, library: str, recipes: list[str]) -> list[float]:
 
 def worker_trials(name: str, library: str, recipe: str, candidates: list[list[int]]) -> list[float]:
     """Every batch is the same few clips, so that short trials can be compared."""
-    clips, rates = video_corpora.random_clips(name, 2), []
+    clips = video_corpora.random_clips(name, 2)
+    rates = []
     for workers, threads in candidates:
         batches = Peer(clips, library, recipe, threads).batches(len(clips), workers)
         count = math.ceil(video_corpora.timed_batches(name) / workers) * workers

@@ -15,7 +15,8 @@ class _Handler(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def do_GET(self):
-        bucket, url = self.server, urlsplit(self.path)
+        bucket = self.server
+        url = urlsplit(self.path)
         key = unquote(url.path).removeprefix("/bucket").lstrip("/")
         path = bucket.folder / key
         if next(bucket.requests) in bucket.denied:
@@ -37,7 +38,8 @@ class _Handler(BaseHTTPRequestHandler):
     def list(self, query):
         if not self.server.listable:
             return self.refuse(403, "AccessDenied")
-        folder, prefix = self.server.folder, query.get("prefix", [""])[0]
+        folder = self.server.folder
+        prefix = query.get("prefix", [""])[0]
         entries = {}
         for path in sorted(filter(lambda path: path.is_file(), folder.rglob("*"))):
             key = str(path.relative_to(folder))

@@ -9,7 +9,9 @@ import numpy as np
 
 from raydata.core.cluster import isolation
 
-HEIGHT, WIDTH, BITS = 64, 96, 8
+HEIGHT = 64
+WIDTH = 96
+BITS = 8
 H264 = "-c:v libx264 -pix_fmt yuv420p -g 12 -bf 3"
 
 
@@ -57,7 +59,8 @@ def damage(path):
     data = bytearray(path.read_bytes())
     start = data.index(b"mdat")
     length = int.from_bytes(data[start - 4 : start])
-    low, high = start + length * 35 // 100, start + length * 90 // 100
+    low = start + length * 35 // 100
+    high = start + length * 90 // 100
     data[low:high] = np.random.default_rng(0).bytes(high - low)
     path.write_bytes(data)
 

@@ -119,7 +119,8 @@ def read_files(pattern, store, task_bytes=None, **options):
     from raydata.records.listing import list_data
     from raydata.records.table import RoleTable
 
-    run, rows = Ingestion(str(store), 0, Progress(visible=False)), []
+    run = Ingestion(str(store), 0, Progress(visible=False))
+    rows = []
     wants = ReadOptions(options=TextOptions(**options))
     reading = RoleTable(
         run, list_data(str(pattern), run), wants, task_bytes=task_bytes, receipts=True

@@ -52,7 +52,8 @@ def sequences_config(folder):
 def sequences_samples(batch):
     inputs, targets = batch
     rows, columns = targets.label_location["items"].T
-    items, labels = inputs.transformed_sequences["items"], targets.labels["items"]
+    items = inputs.transformed_sequences["items"]
+    labels = targets.labels["items"]
     return [
         plain([int(user), items[i], inputs.mask[i], labels[rows == i], columns[rows == i]])
         for i, user in enumerate(inputs.user_id_list)
@@ -131,7 +132,8 @@ def segments_config(folder):
 
 def tars_config(folder):
     for shard in range(2):
-        video, members = write_video(folder / "a.mp4", seed=shard).read_bytes(), {}
+        video = write_video(folder / "a.mp4", seed=shard).read_bytes()
+        members = {}
         for n in range(7):
             members |= {f"{n}.mp4": video, f"{n}.txt": f"{shard}.{n}", f"{n}.cls": f"{n} 7"}
         write_tar(folder / f"{shard}.tar", members)
@@ -143,7 +145,8 @@ def tars_config(folder):
 def captioned_samples(batch):
     texts = batch["text"] if "text" in batch else batch["txt"]
     return [
-        [(text, own[0][1]), *own] for text, own in zip(texts, video_samples(batch), strict=True)
+        [(text, sample[0][1]), *sample]
+        for text, sample in zip(texts, video_samples(batch), strict=True)
     ]
 
 
@@ -174,7 +177,8 @@ def links_config(folder):
 
 def links_samples(batch):
     """Each seed, its negatives, and its source's first hop."""
-    seeds, (films, users) = batch["likes"], batch["rev_likes"].edge_index
+    seeds = batch["likes"]
+    (films, users) = batch["rev_likes"].edge_index
     sources, targets = seeds.edge_label_index.view(2, 3, seeds.batch_size)
     ids = batch["film"].n_id
     return [
@@ -250,7 +254,8 @@ def mix_config(folder):
 def mix_samples(batch):
     keys = ("episode_index", "frame_index")
     places = zip(batch["path"], *(batch[key].tolist() for key in keys), strict=True)
-    frames, mask = batch["obs"]["agentview_image"], batch["action_mask"]
+    frames = batch["obs"]["agentview_image"]
+    mask = batch["action_mask"]
     return [
         [place, batch["source"][i], plain([frames[i], mask[i]])] for i, place in enumerate(places)
     ]

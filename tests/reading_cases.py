@@ -30,7 +30,8 @@ class Read:
         unused=(),
         **options,
     ):
-        run, self.tables = Ingestion(str(store), 0, Progress(visible=False)), []
+        run = Ingestion(str(store), 0, Progress(visible=False))
+        self.tables = []
         request = ReadOptions(
             options=TextOptions(**options),
             only=only,
@@ -43,7 +44,8 @@ class Read:
             run, list_data(str(path), run), request, task_bytes=task_bytes, receipts=True
         )
         self.table.map("read", self._collect, None, reusable=False)
-        self.warnings, self.guesses = "\n".join(run.warnings), "\n".join(run.guesses)
+        self.warnings = "\n".join(run.warnings)
+        self.guesses = "\n".join(run.guesses)
         self.data = next(iter(self.table.data.values()))
 
     def _collect(self, shards, group, blocks):

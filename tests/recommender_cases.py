@@ -11,14 +11,16 @@ from raydata.kinds.registry import objective_type
 from raydata.sweeps.registry import predicting
 from raydata.tasks.jobs import Job
 
-VAL_START, TEST_START = 500, 700
+VAL_START = 500
+TEST_START = 700
 #: Each film's semantic id.
 DIGITS = {100 + film: (film // 6, film % 6) for film in range(36)}
 
 
 def ratings(users=24, seed=0):
     """Some users and the last six films first come after `VAL_START`. No two times are equal."""
-    rng, parts = np.random.default_rng(seed), []
+    rng = np.random.default_rng(seed)
+    parts = []
     for user in range(users):
         count = rng.integers(3, 20)
         first = (0, 0, 450, 720)[user % 4]
@@ -63,7 +65,9 @@ class Untrained:
 
     def __init__(self, data, build):
         torch.manual_seed(0)
-        self.data, self.model, self.facts = data, build(data).eval(), {"batch_size": 7}
+        self.data = data
+        self.model = build(data).eval()
+        self.facts = {"batch_size": 7}
         with torch.no_grad():
             for parameter in self.model.parameters():
                 parameter.normal_(std=0.3)

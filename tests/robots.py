@@ -14,7 +14,8 @@ from tfrecord_files import write_records
 
 LENGTHS = (12, 20, 9, 15)
 #: The second has twice the size of the first.
-FRONT, WRIST = "observation.images.front", "observation.images.wrist"
+FRONT = "observation.images.front"
+WRIST = "observation.images.wrist"
 TASKS = ("stack", "pour é")
 
 
@@ -101,8 +102,8 @@ def _joined(root):
             firsts = itertools.accumulate((LENGTHS[episode] for episode in group), initial=0)
             for episode, first in zip(group, firsts, strict=False):
                 seconds = first / 10 * (1.05 if prefix.endswith(FRONT) else 1)
-                own = {"chunk_index": 0, "file_index": number, "from_timestamp": seconds}
-                rows[episode] |= {f"{prefix}/{name}": value for name, value in own.items()}
+                video_place = {"chunk_index": 0, "file_index": number, "from_timestamp": seconds}
+                rows[episode] |= {f"{prefix}/{name}": value for name, value in video_place.items()}
     (root / "meta/episodes/chunk-000").mkdir(parents=True)
     parquet.write_table(
         pa.Table.from_pylist(rows), root / "meta/episodes/chunk-000/file-000.parquet"
@@ -126,7 +127,8 @@ def write_hdf5(path, demos=3, task="Lift"):
             frames = numbered_frames(200)[(10 * demo + steps) % 200]
             group = data.create_group(f"demo_{demo}")
             group.attrs["num_samples"] = len(steps)
-            group["actions"], group["dones"] = state_of(demo, steps), steps == steps[-1]
+            group["actions"] = state_of(demo, steps)
+            group["dones"] = steps == steps[-1]
             group.create_dataset("obs/agentview_image", data=frames, compression="gzip")
             group["obs/eef_pos"] = group["next_obs/eef_pos"] = -state_of(demo, steps)
         file["mask/valid"] = np.array([b"demo_1"])

@@ -62,7 +62,8 @@ class Probe(nn.Module):
 class Diarist(DecisionTreeClassifier):
     def __init__(self, diary=None, max_depth=None, pause=0):
         super().__init__(max_depth=max_depth, random_state=0)
-        self.diary, self.pause = diary, pause
+        self.diary = diary
+        self.pause = pause
 
     def _note(self, what, rows):
         with open(f"{self.diary}/diary", "a") as file:
@@ -81,7 +82,8 @@ class Diarist(DecisionTreeClassifier):
 class Autoencoder(nn.Module):
     def __init__(self, data):
         super().__init__()
-        self.down, self.up = nn.Linear(2, 1), nn.Linear(1, 2)
+        self.down = nn.Linear(2, 1)
+        self.up = nn.Linear(1, 2)
 
     def forward(self, batch):
         return self.down(batch.transformed_features["v"] / 45)
@@ -95,7 +97,8 @@ class Plain(nn.Module):
 
     def __init__(self, data, pids=None, gate=None):
         super().__init__()
-        self.linear, self.gate = nn.Linear(len(data.feature_names), len(data.classes)), gate
+        self.linear = nn.Linear(len(data.feature_names), len(data.classes))
+        self.gate = gate
         self.steps = 0
         if pids:
             with open(pids, "a") as file:
@@ -133,9 +136,11 @@ class Pretrained(nn.Module):
 
     def __init__(self, data, file, lock=False):
         super().__init__()
-        self.body, self.head = nn.Linear(4, 4), nn.Linear(4, 2)
+        self.body = nn.Linear(4, 4)
+        self.head = nn.Linear(4, 2)
         self.body.load_state_dict(torch.load(file))
-        self.again, self.lock = self.body, threading.Lock() if lock else None
+        self.again = self.body
+        self.lock = threading.Lock() if lock else None
 
     def forward(self, batch):
         return self.head(self.again(self.body(batch["features"])))

@@ -129,7 +129,8 @@ def test_python_examples_run_as_typed(name, printed, files):
 @pytest.mark.slow
 def test_the_recommenders_page_runs_as_typed(public, tmp_path):
     """On the films that were rated most, and for a few epochs."""
-    page, source = ROOT / "docs/recommenders.md", public / "interactions/ml-latest-small"
+    page = ROOT / "docs/recommenders.md"
+    source = public / "interactions/ml-latest-small"
     ratings, movies = (pd.read_csv(source / f"{name}.csv") for name in ("ratings", "movies"))
     films = ratings["movieId"].value_counts().index[:400]
     ratings = ratings[ratings["movieId"].isin(films)]
@@ -141,12 +142,14 @@ def test_the_recommenders_page_runs_as_typed(public, tmp_path):
     for line in blocks(page, "sh")[0].splitlines():
         done = cli(*line.split()[1:], cwd=tmp_path)
         assert done.returncode == 0 and "warning:" not in done.stderr, done.stderr
-    found = pd.read_csv(tmp_path / "recommended.csv").rename(columns={"prediction": "movieId"})
+    recommended = pd.read_csv(tmp_path / "recommended.csv").rename(
+        columns={"prediction": "movieId"}
+    )
     assert (
-        found.groupby("userId")["rank"].agg(list).tolist()
+        recommended.groupby("userId")["rank"].agg(list).tolist()
         == [[*range(1, 11)]] * ratings["userId"].nunique()
     )
-    assert found["movieId"].isin(films).all() and found.merge(ratings).empty
+    assert recommended["movieId"].isin(films).all() and recommended.merge(ratings).empty
     test = json.loads((tmp_path / "runs/films/report.json").read_text())["metrics"]["test"]
     assert 0.04 < test["recall@10"] < 0.5  # by chance 0.03
 

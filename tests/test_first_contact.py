@@ -217,7 +217,8 @@ def test_init_takes_the_indexes_that_lie_beside_videos(tmp_path):
 
 def test_the_work_of_init_grows_linearly_with_the_keys(tmp_path):
     def calls(keys):
-        path, count = tmp_path / f"{keys}.jsonl", 0
+        path = tmp_path / f"{keys}.jsonl"
+        count = 0
         path.write_text(json.dumps({f"key{n}": n for n in range(keys)}) + "\n")
 
         def on_call(*_):
@@ -232,14 +233,17 @@ def test_the_work_of_init_grows_linearly_with_the_keys(tmp_path):
         return count
 
     calls(1)  # imports
-    few, more, most = calls(100), calls(200), calls(400)
+    few = calls(100)
+    more = calls(200)
+    most = calls(400)
     assert most - more < 2.2 * (more - few)
 
 
 class Page(HTMLParser):
     def __init__(self, text):
         super().__init__()
-        self.tags, self.text = [], ""
+        self.tags = []
+        self.text = ""
         self.feed(text)
 
     def handle_starttag(self, tag, attributes):
@@ -261,8 +265,10 @@ def test_the_page_is_self_contained_and_names_stay_text(tmp_path):
     page = Page((tmp_path / "out/report.html").read_text())
     assert page.text.count(HOSTILE) == 5  # two of them where the layout's guess is shown
     assert "empty: 1" in page.text
-    assert not [tag for tag, own in page.tags if tag in ("script", "link") or "onload" in own]
-    sources = [own["src"].split(",") for _, own in page.tags if "src" in own]
+    assert not [
+        tag for tag, attributes in page.tags if tag in ("script", "link") or "onload" in attributes
+    ]
+    sources = [attributes["src"].split(",") for _, attributes in page.tags if "src" in attributes]
     assert [head for head, _ in sources] == ["data:image/jpeg;base64"] * 2
     picture = next(av.open(io.BytesIO(base64.b64decode(sources[0][1]))).decode())
     assert (picture.height, picture.width) == (72, 4 * 108)
@@ -277,7 +283,11 @@ def test_each_kind_shows_its_figures(kind, title, tmp_path):
     data = ingest(KINDS[kind].config(tmp_path / "raw"), tmp_path / "out")
     page = Page((tmp_path / "out/report.html").read_text())
     assert title in page.text
-    cells = [int(own["title"]) for tag, own in page.tags if tag == "td" and "title" in own]
+    cells = [
+        int(attributes["title"])
+        for tag, attributes in page.tags
+        if tag == "td" and "title" in attributes
+    ]
     assert sum(cells) == data.report["counts"].get("edges", 0)
 
 
@@ -292,11 +302,11 @@ def test_a_failed_run_has_a_page_too(tmp_path):
 
 
 def test_the_page_shows_guesses_as_text_and_an_older_report_has_none(tmp_path):
-    found = ingest(KINDS["table"].config(tmp_path), tmp_path / "out").report
-    page = Page(report.render(found | {"guesses": [HOSTILE]}, []))
+    ingest_report = ingest(KINDS["table"].config(tmp_path), tmp_path / "out").report
+    page = Page(report.render(ingest_report | {"guesses": [HOSTILE]}, []))
     assert f"How the inputs were read{HOSTILE}" in page.text
-    del found["guesses"]
-    assert "How the inputs were read" not in report.render(found, [])
+    del ingest_report["guesses"]
+    assert "How the inputs were read" not in report.render(ingest_report, [])
 
 
 RING = [(n, (n + step) % 40) for n in range(40) for step in (1, 2)]

@@ -77,7 +77,8 @@ def take(loader, steps):
 def run(case, ranks, steps, state=None, **options):
     """Each step's samples, joined in rank order, and each rank's state afterwards."""
     data, samples = case
-    per_rank, states = [], []
+    per_rank = []
+    states = []
     for rank in range(ranks):
         options = {"num_actors": 0, "seed": 7} | options
         with raydata.Loader(data, SIZE, rank=rank, world_size=ranks, **options) as loader:
@@ -114,7 +115,8 @@ def test_actors_load_a_dataset_as_one_process_does(case, cluster):
 @pytest.mark.slow
 @cases(oldest_ray=["video"])
 def test_any_number_of_actors_gives_the_same_bytes(case, cluster):
-    steps, runs = 2 * steps_of(case), []
+    steps = 2 * steps_of(case)
+    runs = []
     for actors in (0, 1, 2):
         with raydata.Loader(case[0], SIZE, num_actors=actors) as loader:
             runs.append(plain(take(loader, steps)))

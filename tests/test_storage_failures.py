@@ -245,7 +245,8 @@ def outcome(config, out):
 def test_a_denied_request_stops_the_ingest_or_changes_nothing(name, bucket, tmp_path):
     config = in_bucket(FORMATS[name](bucket.folder / "raw"), bucket)
     clean = outcome(config, tmp_path / "clean")
-    requests, stopped = next(bucket.requests), 0
+    requests = next(bucket.requests)
+    stopped = 0
     assert clean["rejected"] == []
     # OGB is seven files of gzip, each read in the same way.
     for number in range(0, requests, 11 if name == "OGB" else 1):
@@ -263,7 +264,8 @@ def test_a_denied_request_stops_the_ingest_or_changes_nothing(name, bucket, tmp_
 @pytest.mark.parametrize("name", ["HDF5", "zarr 2", "LeRobot 2", "RLDS", "videos", "Parquet"])
 def test_files_that_are_away_for_one_stage_are_not_blamed(name, tmp_path, monkeypatch):
     (raw := tmp_path / "raw").mkdir()
-    config, run_stage = FORMATS[name](raw), Ingestion.map
+    config = FORMATS[name](raw)
+    run_stage = Ingestion.map
     clean = outcome(config, tmp_path / "clean")
 
     def unmounted(*args, **options):
@@ -288,7 +290,9 @@ def test_files_that_are_away_for_one_stage_are_not_blamed(name, tmp_path, monkey
 @pytest.mark.parametrize("name", ["zarr 2", "zarr.zip", "RLDS", "xz"])
 def test_a_local_file_that_cannot_be_read_is_not_blamed(name, error, tmp_path, monkeypatch):
     (raw := tmp_path / "raw").mkdir()
-    config, open_file, run_stage = FORMATS[name](raw), storage._open, Ingestion.map
+    config = FORMATS[name](raw)
+    open_file = storage._open
+    run_stage = Ingestion.map
 
     class Unreadable:
         def __init__(self, uri):

@@ -47,7 +47,7 @@ def private_ray(node):
     for top, *parts in (name.split(".") for name in names):
         if top == "ray" and any(part.startswith("_") and part[-2:] != "__" for part in parts):
             return [node]
-    return [found for child in ast.iter_child_nodes(node) for found in private_ray(child)]
+    return [name for child in ast.iter_child_nodes(node) for name in private_ray(child)]
 
 
 def test_shared_code_names_no_kind():

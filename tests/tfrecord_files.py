@@ -74,9 +74,9 @@ def parse(data):
         return kind and list(getattr(feature, kind).value)
 
     record = RECORD[True].FromString(data)
-    found = {name: values(feature) for name, feature in record.context.item.items()}
-    found |= {name: list(map(values, s.feature)) for name, s in record.lists.item.items()}
-    return {name: value for name, value in found.items() if value is not None}
+    features = {name: values(feature) for name, feature in record.context.item.items()}
+    features |= {name: list(map(values, s.feature)) for name, s in record.lists.item.items()}
+    return {name: value for name, value in features.items() if value is not None}
 
 
 def _crc(data):

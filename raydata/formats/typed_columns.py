@@ -32,22 +32,22 @@ def apply_options(table: pa.Table, request: ReadOptions, uri: str) -> pa.Table:
     """
     options = request.options
     names = table.column_names
-    given = {match_column(name, names): kind for name, kind in options.types.items()}
+    declared_types = {match_column(name, names): kind for name, kind in options.types.items()}
     if TEXT in table.schema.types:
         declared = request.declared(names)
         for name in request.keep(names):
             if name not in declared and table.schema.field(name).type == TEXT:
                 _refuse_numbers_as_text(array_of(table, name), name, uri)
-    if not (given or options.na_values):
+    if not (declared_types or options.na_values):
         return table
     columns = {}
     for name in names:
         column = array_of(table, name)
         if options.na_values:
             column = map_values(column, functools.partial(_without_missing, options))
-        if name in given:
+        if name in declared_types:
             column = map_values(
-                column, functools.partial(_as_type, given[name], name, options, uri)
+                column, functools.partial(_as_type, declared_types[name], name, options, uri)
             )
         columns[name] = column
     return pa.table(columns) if columns else table

@@ -163,11 +163,11 @@ def _only(values: pa.Array, pattern: str) -> pa.Array:
 
 
 def _missing_marks(reading: str, options: TextOptions, declared: bool = False) -> set[str]:
-    given = {"", *(options.na_values or ())}
+    stated = {"", *(options.na_values or ())}
     if not reading.startswith("text"):
-        return given | MISSING | _MISSING_AMONG_NUMBERS
+        return stated | MISSING | _MISSING_AMONG_NUMBERS
     if declared or options.na_values is not None:
-        return given
+        return stated
     return set(MISSING - {"NA"} if reading == "text with NA" else MISSING)
 
 

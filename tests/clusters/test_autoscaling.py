@@ -19,7 +19,8 @@ import raydata
 pytestmark = pytest.mark.slow
 
 # Both as Ray's fake provider expects them.
-HEAD_ID, HEAD_TYPE = "f" * 51 + "00000", "ray.head.default"
+HEAD_ID = "f" * 51 + "00000"
+HEAD_TYPE = "ray.head.default"
 LOADER = """
 import sys, raydata
 with raydata.Loader(raydata.open(sys.argv[1]), 4) as loader:
@@ -29,8 +30,10 @@ with raydata.Loader(raydata.open(sys.argv[1]), 4) as loader:
 
 class Cluster:
     def __init__(self, folder):
-        port, dashboard = free_port(), free_port()
-        self.jobs, self.token = f"http://127.0.0.1:{dashboard}", secrets.token_hex(32)
+        port = free_port()
+        dashboard = free_port()
+        self.jobs = f"http://127.0.0.1:{dashboard}"
+        self.token = secrets.token_hex(32)
         self.env = os.environ | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": self.token}
         self.env["RAYDATA_WAIT_SECONDS"] = "90"
         small = {"object_store_memory": 200 << 20}
@@ -123,10 +126,14 @@ def test_a_loader_starts_from_no_workers(empty, tmp_path):
 
 
 def test_a_sweep_starts_from_no_workers_and_gets_a_second(empty, tmp_path):
-    given = [f"data.path={write_rows(tmp_path / 'rows.csv')['path']}", "num_trials=1", "epochs=1"]
-    given += ["num_workers=2", "cpus_per_worker=1", "min_test_accuracy=0"]
+    overrides = [
+        f"data.path={write_rows(tmp_path / 'rows.csv')['path']}",
+        "num_trials=1",
+        "epochs=1",
+    ]
+    overrides += ["num_workers=2", "cpus_per_worker=1", "min_test_accuracy=0"]
     done = empty.submit_without_workers(
-        "jobs/sweep.py", "tune/table.yaml", *given, "--out", tmp_path / "out"
+        "jobs/sweep.py", "tune/table.yaml", *overrides, "--out", tmp_path / "out"
     )
     assert done.returncode == 0, done.stdout
     assert json.loads((tmp_path / "out/report.json").read_text())["promoted"]

@@ -47,7 +47,10 @@ def test_the_heads_role_may_give_the_workers_theirs():
     import boto3
     from moto import mock_aws
 
-    nodes = {name: own["node_config"] for name, own in CLUSTER["available_node_types"].items()}
+    nodes = {
+        name: node_type["node_config"]
+        for name, node_type in CLUSTER["available_node_types"].items()
+    }
     assert all(node["ImageId"] for node in nodes.values())
     with mock_aws():
         boto3.client("cloudformation", "us-west-2").create_stack(
@@ -61,11 +64,11 @@ def test_the_heads_role_may_give_the_workers_theirs():
         resources = yaml.safe_load((ROOT / "jobs/aws-roles.yaml").read_text())["Resources"]
         stack = boto3.resource("cloudformation", "us-west-2").Stack("raydata")
         roles = {
-            own["InstanceProfileName"]: iam.Role(
-                stack.Resource(own["Roles"][0]["Ref"]).physical_resource_id
+            properties["InstanceProfileName"]: iam.Role(
+                stack.Resource(properties["Roles"][0]["Ref"]).physical_resource_id
             )
-            for own in (resource["Properties"] for resource in resources.values())
-            if "InstanceProfileName" in own
+            for properties in (resource["Properties"] for resource in resources.values())
+            if "InstanceProfileName" in properties
         }
         head = roles[nodes.pop("head")["IamInstanceProfile"]["Name"]]
         statements = [

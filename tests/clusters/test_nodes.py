@@ -92,11 +92,11 @@ def test_a_job_works_on_both_workers_and_not_on_the_head(nodes, histories, tmp_p
 
 
 def test_a_failed_gate_fails_the_job_with_a_short_message(nodes, tmp_path):
-    given = [f"data.path={write_rows(tmp_path / 'rows.csv')['path']}", "num_trials=2"]
+    overrides = [f"data.path={write_rows(tmp_path / 'rows.csv')['path']}", "num_trials=2"]
     done = nodes.submit(
         "jobs/sweep.py",
         "tune/sklearn.yaml",
-        *given,
+        *overrides,
         "min_test_accuracy=1.1",
         "--out",
         tmp_path / "out",

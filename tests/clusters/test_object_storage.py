@@ -30,8 +30,12 @@ class Server:
         from werkzeug.serving import make_server
 
         logging.getLogger("werkzeug").setLevel(logging.CRITICAL)
-        self._app, self.requests, self.fault, self.faults = create_backend_app("s3"), [], None, 0
-        self._lock, self.keys = threading.Lock(), set()
+        self._app = create_backend_app("s3")
+        self.requests = []
+        self.fault = None
+        self.faults = 0
+        self._lock = threading.Lock()
+        self.keys = set()
         self.http = make_server("127.0.0.1", 0, self, threaded=True)
         threading.Thread(target=self.http.serve_forever, daemon=True).start()
         self._app.test_client().put("/bucket")
@@ -68,7 +72,9 @@ def server():
 @pytest.fixture
 def s3(server, monkeypatch, tmp_path):
     monkeypatch.setenv("RAYDATA_CACHE_DIR", str(tmp_path / "cache"))
-    server.requests, server.fault, server.faults = [], None, 0
+    server.requests = []
+    server.fault = None
+    server.faults = 0
     return server
 
 
@@ -105,7 +111,8 @@ def case(request, s3, tmp_path):
 
 @pytest.mark.parametrize("case", KINDS, indirect=True)
 def test_sources_and_stores_on_s3_give_the_local_batches(case, s3, cluster):
-    (config, local), out = case, s3.folder()
+    (config, local) = case
+    out = s3.folder()
     raydata.ingest(config, out, progress=False)
     assert batches(raydata.open(out), num_actors=1) == batches(local)
     assert raydata.verify(out) == []
@@ -150,7 +157,8 @@ def test_episodes_on_s3_give_the_local_batches(form, s3, tmp_path):
     (raw := tmp_path / "raw").mkdir()
     if form == "zarr":
         group = zarr.open_group(path := raw / "a.zarr", mode="w")
-        group["meta/episode_ends"], group["data/action"] = np.array([4, 9]), np.arange(9.0)
+        group["meta/episode_ends"] = np.array([4, 9])
+        group["data/action"] = np.arange(9.0)
     else:
         path = write_hdf5(raw / "a.hdf5") if form == "HDF5" else write_lerobot(raw / "a", "v3.0")
     config = {"kind": "episodes", "path": path}
@@ -201,7 +209,8 @@ def test_a_sweep_keeps_its_checkpoints_on_s3(s3, cluster, tmp_path):
         "path": tmp_path / "rows.csv",
         "normalize": "standard",
     }
-    rows, out = upload(rows, tmp_path, s3.folder()), s3.folder()
+    rows = upload(rows, tmp_path, s3.folder())
+    out = s3.folder()
     space = {"mlp": family("raydata.models", "MLP", lr=0.01)}
     with pytest.raises(raydata.ConfigError, match="Set `registry_uri`"):
         sweep(rows, out, space)
@@ -274,7 +283,8 @@ def test_features_that_outgrow_the_cache_are_read_by_row(locality, s3, tmp_path,
     ring = np.stack([np.arange(2000), np.arange(1, 2001) % 2000])
     nodes = {"features": np.random.default_rng(0).random((2000, 500), np.float32)}
     config = {"kind": "graph", "edges": ring, "nodes": nodes, "locality": locality}
-    out, local = s3.folder(), ingest(config, tmp_path / "local")
+    out = s3.folder()
+    local = ingest(config, tmp_path / "local")
     data = ingest(config, out)
     chunks = data.content.get("features_by_part", [data.graph.nodes[0]["x"]])[0]
     monkeypatch.setenv("RAYDATA_CACHE_DIR", str(tmp_path / "small"))

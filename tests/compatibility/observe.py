@@ -76,12 +76,12 @@ IN_MEMORY = {
 
 def loaders_of(data):
     """The arguments of each loader that is recorded for a store, by name."""
-    found = dict(LOADERS)
+    by_name = dict(LOADERS)
     for split in data.splits.keys() - {"train"}:
-        found[split] = {"global_batch_size": 2, "split": split}
+        by_name[split] = {"global_batch_size": 2, "split": split}
     if data.lead.kind in ("table", "dataset"):
-        found["transformed"] = {"global_batch_size": 4, "transform": noise}
-    return found
+        by_name["transformed"] = {"global_batch_size": 4, "transform": noise}
+    return by_name
 
 
 def take(loader, steps):

@@ -436,7 +436,8 @@ def archive(path):
 
 
 if __name__ == "__main__":
-    part, out = sys.argv[1], Path(sys.argv[2]).resolve()
+    part = sys.argv[1]
+    out = Path(sys.argv[2]).resolve()
     out.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="raydata-") as scratch, contextlib.chdir(scratch):
         {"stores": record_stores, "models": record_models, "surface": record_surface}[part](out)

@@ -12,7 +12,8 @@ from raydata.formats.arrays import NpyFile, load_array
 @pytest.mark.parametrize("read", [load_array, NpyFile])
 def test_a_damaged_npy_header_gives_an_array_or_a_refusal(read, tmp_path):
     np.save(path := tmp_path / "a.npy", np.zeros((4, 3)))
-    whole, refusals = path.read_bytes(), 0
+    whole = path.read_bytes()
+    refusals = 0
     for seed in range(300):
         path.write_bytes(flipped(whole, seed, range(6, 80)))
         try:

@@ -52,8 +52,8 @@ TYPED_FORMATS = {
 def test_stray_quotes_in_a_tsv_are_ordinary_characters(read, closing, before, task_bytes):
     heads = [*["a", "b"] * before, '"Open', "b", "a", "b", closing, '"Al" Y' if before else "b"]
     content = "".join(f"{head}\tisa\tthing\n" for head in heads)
-    found = read(content, task_bytes=task_bytes)
-    assert (found.column("column_0"), found.warnings) == (heads, "")
+    result = read(content, task_bytes=task_bytes)
+    assert (result.column("column_0"), result.warnings) == (heads, "")
 
 
 @pytest.mark.parametrize("closing", ['12"', 'the 12" mix'])
@@ -67,8 +67,8 @@ def test_quotes_that_would_join_rows_of_a_csv_are_asked_about(read, closing):
 
 
 def test_text_after_a_closing_quote_keeps_its_quotes(read):
-    found = read('title,y\n"Weird Al" sings,1\n"a, b",0\n')
-    assert found.column("title") == ['"Weird Al" sings', "a, b"]
+    result = read('title,y\n"Weird Al" sings,1\n"a, b",0\n')
+    assert result.column("title") == ['"Weird Al" sings', "a, b"]
 
 
 @pytest.mark.parametrize("delimiter", ",\t")
@@ -113,9 +113,9 @@ def test_prose_above_rows_without_a_header_is_a_title(read, title):
     "last", ["Total;;7,5", "Grand Total;x;7,5", ";TOTAL:;7,5", "All;;7,5", ";;7,5"]
 )
 def test_a_last_row_of_sums_is_left_out(read, last, task_bytes):
-    found = read(f"n;shop;sold\n1;a;1,5\n2;b;2\n3;c;4\n{last}\n\n", task_bytes=task_bytes)
-    assert (found.column("n"), found.column("sold")) == ([1, 2, 3], [1.5, 2, 4])
-    assert "1 row(s) of totals" in found.guesses
+    result = read(f"n;shop;sold\n1;a;1,5\n2;b;2\n3;c;4\n{last}\n\n", task_bytes=task_bytes)
+    assert (result.column("n"), result.column("sold")) == ([1, 2, 3], [1.5, 2, 4])
+    assert "1 row(s) of totals" in result.guesses
 
 
 def test_a_last_row_that_is_only_called_total_is_asked_about(read):
@@ -173,8 +173,8 @@ def test_codes_of_which_most_are_digits_stay_text(read, codes):
 def test_a_row_of_units_is_asked_about(read):
     content = "name,mass,size\n,kg,cm\n" + "".join(f"a,{n},{n}\n" for n in range(4))
     options = remedies(read, content, "line 2, column 'mass': .*units")
-    found = read(content, **options[0], **options[1], **options[2])
-    assert found.column("mass") == proposed(read, content).column("size") == [0, 1, 2, 3]
+    result = read(content, **options[0], **options[1], **options[2])
+    assert result.column("mass") == proposed(read, content).column("size") == [0, 1, 2, 3]
 
 
 @pytest.mark.parametrize(
@@ -187,10 +187,10 @@ def test_mixed_units_are_refused(read, values):
 
 
 def test_one_unit_is_dropped_and_recorded(read):
-    found = read("a;b;c\n5,5%;$7;13/01/2024\n0;8;01/02/2024\n")
-    assert found.rows[1] == {"a": 0, "b": 8, "c": datetime(2024, 2, 1)}
-    assert found.table.units == {"a": "%", "b": "$"}
-    assert found.table.proven == {"decimal": ",", "day_first": True}
+    result = read("a;b;c\n5,5%;$7;13/01/2024\n0;8;01/02/2024\n")
+    assert result.rows[1] == {"a": 0, "b": 8, "c": datetime(2024, 2, 1)}
+    assert result.table.units == {"a": "%", "b": "$"}
+    assert result.table.proven == {"decimal": ",", "day_first": True}
 
 
 @pytest.mark.parametrize("write", TYPED_FORMATS.values(), ids=TYPED_FORMATS)
@@ -208,8 +208,8 @@ def test_numbers_that_were_saved_as_text_are_asked_about(read, write, word):
 @pytest.mark.parametrize("write", TYPED_FORMATS.values(), ids=TYPED_FORMATS)
 def test_na_values_and_types_apply_to_every_format(read, write):
     marks = ["inf", "-Infinity", "-999", "gone"]
-    found = read(write([1.5, math.inf, -math.inf, -999.0]), na_values=marks)
-    assert (found.column("x"), found.warnings) == ([1.5, None, None, None], "")
+    result = read(write([1.5, math.inf, -math.inf, -999.0]), na_values=marks)
+    assert (result.column("x"), result.warnings) == ([1.5, None, None, None], "")
     assert read(write([1, -999]), na_values=marks).column("x") == [1, None]
     assert read(write(["a", "gone", "NA"]), na_values=marks).column("x") == ["a", None, "NA"]
     assert read(write([[1.5, math.inf]]), na_values=marks).column("x") == [[1.5, None]]

@@ -69,9 +69,9 @@ def test_a_saved_hugging_face_dataset_gives_its_splits_and_no_caches(tmp_path):
     datasets.load_from_disk(tmp_path / "raw").map(lambda row: {"x": -row["x"]})
     assert list(tmp_path.glob("raw/train/cache-*.arrow"))
     for path in ("raw", "raw/*/*.arrow"):
-        found = Read(tmp_path / path, tmp_path / "store")
-        assert found.rows == rows.to_list() + saved["validation"].to_list()
-        assert [part.group for part in found.table.parts()][-1] == "val"
+        result = Read(tmp_path / path, tmp_path / "store")
+        assert result.rows == rows.to_list() + saved["validation"].to_list()
+        assert [part.group for part in result.table.parts()][-1] == "val"
     next(tmp_path.glob("raw/train/data-*")).unlink()
     with pytest.raises(InputError, match=r"which .*state\.json lists, does not exist"):
         Read(tmp_path / "raw", tmp_path / "store")
@@ -86,17 +86,17 @@ def test_a_sheet_follows_the_rules_of_text(read):
         ["010", 2.5, date(2024, 2, 1), None, 3],
         ["Total", None, None, None, 5],
     ]
-    found = read(
+    result = read(
         {
             "a.xlsx": as_workbook({"Empty": [], "Notes": [["Prices in euros"]], "Sales": rows}),
             "~$a.xlsx": "a lock",
         }
     )
-    assert [list(row.values()) for row in found.rows] == [
+    assert [list(row.values()) for row in result.rows] == [
         rows[3],
         ["010", 2.5, datetime(2024, 2, 1), None, 3],
     ]
-    assert "sheet 'Sales', a header" in found.guesses
+    assert "sheet 'Sales', a header" in result.guesses
 
 
 def test_an_error_in_a_cell_is_named_with_its_row(read):

@@ -30,12 +30,14 @@ LARGE = [2**63 + 11, 2**63 + 12, 7]
 
 
 def test_the_summary_shows_each_layout_once_with_a_row(read):
-    found = read({"a": CSV, "b": CSV, "c": "Sales\nx;y\n1,5;2\n3;4\n"})
-    assert found.guesses.splitlines()[0].endswith(
+    result = read({"a": CSV, "b": CSV, "c": "Sales\nx;y\n1,5;2\n3;4\n"})
+    assert result.guesses.splitlines()[0].endswith(
         "a and 1 like it: delimiter ',', a header, utf-8; first row: x=1.0, y=2"
     )
-    assert "';', a header, 1 line(s) above it passed over, utf-8; first row: x=1.5" in found.guesses
-    assert not found.warnings
+    assert (
+        "';', a header, 1 line(s) above it passed over, utf-8; first row: x=1.5" in result.guesses
+    )
+    assert not result.warnings
 
 
 def test_guesses_and_warnings_return_when_receipts_are_reused(read, tmp_path, monkeypatch):
@@ -61,10 +63,11 @@ def test_guesses_and_warnings_return_when_receipts_are_reused(read, tmp_path, mo
 )
 def test_text_that_is_not_unicode_is_read_as_the_summary_says(read, words, encoding):
     content = ("word,y\n" + "".join(f"{word},1\n" for word in words)).encode(encoding)
-    guessed, given = read(content), read(content, encoding=encoding)
+    guessed = read(content)
+    with_option = read(content, encoding=encoding)
     assert [row["word"] for row in guessed.rows] == words
     assert f"a header, {guessed.data.text.encoding};" in guessed.guesses and not guessed.warnings
-    assert (given.rows, given.warnings) == (guessed.rows, "")
+    assert (with_option.rows, with_option.warnings) == (guessed.rows, "")
     with pytest.raises(InputError, match="2 is not valid utf-8"):
         read(content, encoding="utf-8")
 
@@ -72,8 +75,8 @@ def test_text_that_is_not_unicode_is_read_as_the_summary_says(read, words, encod
 @pytest.mark.parametrize("line", ['{{"n": {}, "word": "{}"}}\n', "{},{}\n"])
 def test_an_encoding_that_shows_late_is_found(read, line):
     content = line.format(1, "x" * 500) * 1200 + line.format(2, "café")
-    found = read(content.encode("cp1252"))
-    assert list(found.rows[-1].values()) == [2, "café"]
+    result = read(content.encode("cp1252"))
+    assert list(result.rows[-1].values()) == [2, "café"]
 
 
 def test_an_encoding_that_shows_too_late_is_asked_for(read, monkeypatch):
@@ -86,8 +89,8 @@ def test_an_encoding_that_shows_too_late_is_asked_for(read, monkeypatch):
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-32", "utf-8-sig"])
 def test_unicode_gives_no_warning(read, encoding):
-    found = read(CSV.decode().encode(encoding))
-    assert (found.rows, found.warnings) == (ROWS, "")
+    result = read(CSV.decode().encode(encoding))
+    assert (result.rows, result.warnings) == (ROWS, "")
 
 
 @pytest.mark.parametrize("at", [0, 1])
@@ -97,19 +100,20 @@ def test_a_line_that_could_be_a_comment_or_a_row_is_asked_about(read, at):
     with pytest.raises(InputError, match=f"line {at + 1}: .* a comment or a row"):
         read("".join(lines))
     for comment, rows in (("", 3), ("#", 2)):
-        found = read("".join(lines), comment=comment)
-        assert (len(found.rows), found.warnings) == (rows, "")
+        result = read("".join(lines), comment=comment)
+        assert (len(result.rows), result.warnings) == (rows, "")
 
 
 def test_a_preamble_and_quoted_text_give_no_warning(read):
-    found = read('# From a survey\nn,text\n"# 1",a\n2,"b\n# c"\n')
-    assert found.rows == [{"n": "# 1", "text": "a"}, {"n": "2", "text": "b\n# c"}]
-    assert not found.warnings
+    result = read('# From a survey\nn,text\n"# 1",a\n2,"b\n# c"\n')
+    assert result.rows == [{"n": "# 1", "text": "a"}, {"n": "2", "text": "b\n# c"}]
+    assert not result.warnings
     assert not read("# Nodes: 3 Edges: 2\n# From\tTo\n1\t2\n2\t3\n").warnings
 
 
 def test_comments_among_histories_are_told_from_users(read):
-    content, names = "u1 a b c\n#2 a b\n", ("user", "items")
+    content = "u1 a b c\n#2 a b\n"
+    names = ("user", "items")
     with pytest.raises(InputError, match="line 2: '#2 a b' could be a comment"):
         read(content, names=names)
     assert len(read("# users\nu1 a b c\n", names=names).rows) == 1
@@ -122,8 +126,8 @@ def test_a_comment_in_json_is_refused(read):
 
 
 def test_a_header_may_give_types(read):
-    found = read("head_id:token\ttail_id:token\nm.a\tm.b\nm.c\tm.d\n", only=("tail_id",))
-    assert found.rows == [{"tail_id:token": "m.b"}, {"tail_id:token": "m.d"}]
+    result = read("head_id:token\ttail_id:token\nm.a\tm.b\nm.c\tm.d\n", only=("tail_id",))
+    assert result.rows == [{"tail_id:token": "m.b"}, {"tail_id:token": "m.d"}]
 
 
 def test_tabs_and_spaces_may_both_separate_numbers(read):
@@ -132,22 +136,22 @@ def test_tabs_and_spaces_may_both_separate_numbers(read):
     ends = ("column_0", "column_1")
     with pytest.raises(InputError, match="several fields"):
         read("1\t2 101\n2\t3 102\n", only=ends, ids=ends)
-    found = read("1\t2 101\n2\t3 102\n", only=ends, ids=ends, delimiter="spaces")
-    assert found.column("column_1") == ["2", "3"]
+    result = read("1\t2 101\n2\t3 102\n", only=ends, ids=ends, delimiter="spaces")
+    assert result.column("column_1") == ["2", "3"]
 
 
 def test_a_count_line_is_told_with_all_that_it_takes(read):
     content = "3\n0 1 0\n1 2 0\n2 3 1\n"
     with pytest.raises(InputError, match=r"skip_rows: 1.*columns: \[head, tail, relation\]"):
         read(content)
-    found = read(content, skip_rows=1, columns=["head", "tail", "relation"])
-    assert (found.rows[2], found.warnings) == ({"head": 2, "tail": 3, "relation": 1}, "")
+    result = read(content, skip_rows=1, columns=["head", "tail", "relation"])
+    assert (result.rows[2], result.warnings) == ({"head": 2, "tail": 3, "relation": 1}, "")
 
 
 def test_row_numbers_are_marked_and_unread_columns_listed(read):
-    found = read(",Unnamed: 0,u,i,ts\n0,0,1,8,5\n1,1,2,9,6\n", only=("u", "i"))
-    assert found.data.index_columns == ("column_0", "Unnamed: 0")
-    assert found.table.unread_columns() == ["ts"]
+    result = read(",Unnamed: 0,u,i,ts\n0,0,1,8,5\n1,1,2,9,6\n", only=("u", "i"))
+    assert result.data.index_columns == ("column_0", "Unnamed: 0")
+    assert result.table.unread_columns() == ["ts"]
     rows = [{"u": 1, "at": {"x": 1}}]
     assert read(as_lines(rows), only=("u",)).table.unread_columns() == ["at.x"]
     content = as_parquet(pa.Table.from_pylist([rows[0] | {"__index_level_0__": 5}]))
@@ -181,19 +185,19 @@ def test_large_integers_stay_exact_late_in_lists_and_below_zero(read):
 
 
 def test_partition_folders_are_columns(read):
-    found = read(
+    result = read(
         {
             "split=train/region=e%2Fu/n=1/a": CSV,
             "split=train/region=us/n=__HIVE_DEFAULT_PARTITION__/b": as_lines(ROWS),
             "split=test/region=007/n=30/c": as_parquet(pa.Table.from_pylist(ROWS)),
         }
     )
-    assert {(row["region"], row["n"]) for row in found.rows} == {
+    assert {(row["region"], row["n"]) for row in result.rows} == {
         ("e/u", 1),
         ("us", None),
         ("007", 30),
     }
-    assert columns_of(pickle.loads(pickle.dumps(found.data))) == ["x", "y", "region", "n"]
+    assert columns_of(pickle.loads(pickle.dumps(result.data))) == ["x", "y", "region", "n"]
 
 
 def test_far_dates_keep_their_year(read):
@@ -253,7 +257,8 @@ def test_json_has_missing_numbers_and_fields_that_are_not_read(read, before):
     st.sampled_from([1, 1500]),
 )
 def test_both_json_parsers_give_what_was_written(tmp_path_factory, kinds, repeats):
-    folder, rows = tmp_path_factory.mktemp("json"), [row for row in kinds for _ in range(repeats)]
+    folder = tmp_path_factory.mktemp("json")
+    rows = [row for row in kinds for _ in range(repeats)]
     (folder / "data").write_text(as_lines(rows))
     names = {name: None for row in rows for name in row}
     assert Read(folder / "data", folder / "store").rows == [names | row for row in rows]
@@ -340,7 +345,8 @@ def test_parquet_that_expands_is_refused_in_bounded_memory(tmp_path, shape):
 
 
 def test_the_work_on_a_wide_file_grows_with_its_columns(read, monkeypatch):
-    calls, keep = [], ReadOptions.keep
+    calls = []
+    keep = ReadOptions.keep
     monkeypatch.setattr(ReadOptions, "keep", lambda self, n: calls.append(len(n)) or keep(self, n))
     row = {f"c{n}": n for n in range(500)}
     for content in (as_parquet(pa.Table.from_pylist([row])), as_lines([row])):

@@ -85,9 +85,9 @@ def test_files_as_people_save_them_read_like_clean_ones(read, content):
     ],
 )
 def test_a_columns_type_comes_from_all_of_its_values(read, values, expected):
-    found = column(read, values, task_bytes=2000)
-    assert found == expected
-    assert len({type(value) for value in found} - {type(None)}) == 1
+    result = column(read, values, task_bytes=2000)
+    assert result == expected
+    assert len({type(value) for value in result} - {type(None)}) == 1
 
 
 @pytest.mark.parametrize(
@@ -169,7 +169,8 @@ def test_broken_files_name_the_line(read, content, message):
 def test_what_pythons_csv_writes_is_read_back_however_it_is_cut(
     tmp_path_factory, cells, delimiter, task_bytes
 ):
-    folder, text = tmp_path_factory.mktemp("csv"), io.StringIO()
+    folder = tmp_path_factory.mktemp("csv")
+    text = io.StringIO()
     csv.writer(text, delimiter=delimiter).writerows([("n", "text"), *enumerate(cells)])
     (folder / "data").write_text(text.getvalue(), newline="")
     rows, _ = read_files(folder / "data", folder / "store", task_bytes, delimiter=delimiter)

@@ -55,7 +55,8 @@ def test_joined_messages_merge_as_in_protobuf(path, first, second):
 
 
 def test_mutated_records_are_read_as_protobuf_reads_them_or_refused(path):
-    rng, outcomes = random.Random(0), []
+    rng = random.Random(0)
+    outcomes = []
     features = {"ids": [1, -2, 300], "w": [0.5, 2.0], "t": ["ab", ""], "none": None}
     for _ in range(4000):
         record = bytearray(serialise(features, {"s": [[1], None, [2, 3]]}, rng.random() < 0.5))
@@ -124,7 +125,8 @@ def test_records_larger_than_a_block_and_lengths_that_look_like_gzip(tmp_path):
 def test_a_flipped_bit_is_an_error_with_file_and_offset(tmp_path, place, message, task_bytes):
     records = list(map(serialise, ROWS[:40]))
     for victim in range(1, 40, 3):
-        data, offset = bytearray(framed(records)), len(framed(records[:victim]))
+        data = bytearray(framed(records))
+        offset = len(framed(records[:victim]))
         data[offset + place] ^= 1
         (tmp_path / "data").write_bytes(data)
         with pytest.raises(raydata.InputError, match=f"data, offset {offset}: {message}"):
@@ -133,7 +135,8 @@ def test_a_flipped_bit_is_an_error_with_file_and_offset(tmp_path, place, message
 
 def test_truncation_anywhere_is_an_error(tmp_path):
     records = list(map(serialise, ROWS[:3]))
-    data, offset = framed(records), len(framed(records[:2]))
+    data = framed(records)
+    offset = len(framed(records[:2]))
     for size in range(offset + 1, len(data)):
         (tmp_path / "data").write_bytes(data[:size])
         with pytest.raises(raydata.InputError, match=f"offset {offset}: the file is truncated"):
@@ -149,8 +152,8 @@ def test_a_features_type_is_that_of_all_files(tmp_path):
     write_records(tmp_path / "raw/a", [{"x": None, "y": []}] * 3)
     write_records(tmp_path / "raw/b", [{"x": 1.5}, {"late": 2, "y": "text"}])
     types = read_files(tmp_path / "raw", tmp_path / "store")[1].types
-    found = {name: str(kind.value_type) for name, kind in types.items()}
-    assert found == {"x": "float", "y": "large_binary", "late": "int64"}
+    value_types = {name: str(kind.value_type) for name, kind in types.items()}
+    assert value_types == {"x": "float", "y": "large_binary", "late": "int64"}
     write_records(tmp_path / "raw/c", [{"x": 1}])
     with pytest.raises(raydata.InputError, match=r"'x' is .* in .*raw/b and .* in .*raw/c"):
         read_files(tmp_path / "raw", tmp_path / "store")

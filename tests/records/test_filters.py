@@ -37,7 +37,8 @@ def table(path, out, **options):
 
 @pytest.mark.parametrize("form", ["csv", "parquet", "jsonl", "partitions"])
 def test_the_rows_are_those_of_sqlite(form, tmp_path):
-    path, database = tmp_path / f"rows.{form}", sqlite3.connect(":memory:")
+    path = tmp_path / f"rows.{form}"
+    database = sqlite3.connect(":memory:")
     ROWS.to_sql("rows", database)
     if form == "csv":
         ROWS.to_csv(path, index=False)
@@ -81,7 +82,10 @@ def test_a_date_is_compared_with_seconds_and_with_no_other_unit(tmp_path):
     assert table(seconds, tmp_path, filter="at >= '2024-01-01'").head()["at"].to_pylist() == [
         1704067200
     ]
-    milliseconds, digits, spreadsheet_days, year = 1704067200000, 20240101, 45292, 2024
+    milliseconds = 1704067200000
+    digits = 20240101
+    spreadsheet_days = 45292
+    year = 2024
     for time in (milliseconds, digits, spreadsheet_days, year):
         with pytest.raises(raydata.InputError, match="does not look like seconds"):
             table(seconds.assign(at=time), tmp_path, filter="at < '2024-01-01'")
@@ -98,7 +102,8 @@ def test_each_dropped_event_is_counted_under_one_reason(public, tmp_path):
     config |= {"events": {"item_field": "movieId", "time_field": "timestamp", "k_core": 5}}
     config |= {"filter": "rating >= 4", "features_to_consider": "movieId"}
     data = ingest(config, tmp_path)
-    counts, everything = data.report["counts"], pd.read_csv(path)
+    counts = data.report["counts"]
+    everything = pd.read_csv(path)
     core = liked = everything.query("rating >= 4")
     for _ in range(9):
         for column in ("userId", "movieId"):

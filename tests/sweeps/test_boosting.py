@@ -42,10 +42,11 @@ def test_each_is_what_its_own_library_fits(tmp_path):
         "`max_depth`?",
     ]
     assert next(iter(raydata.list_versions("m", tmp_path / "out")[0]["test"])) == "loss"
-    found = {trial["family"]: trial["score"] for trial in report["trials"]}
+    scores = {trial["family"]: trial["score"] for trial in report["trials"]}
 
     data = raydata.open(tmp_path / "out/store")
-    train, val = arrays(data, "train"), arrays(data, "val")
+    train = arrays(data, "train")
+    val = arrays(data, "val")
     scaler = StandardScaler().fit(train[0])
     scaled = [(scaler.transform(features), targets) for features, targets in (train, val)]
     logistic = LogisticRegression(C=0.1, class_weight={0: 5})
@@ -54,11 +55,14 @@ def test_each_is_what_its_own_library_fits(tmp_path):
         "xgboost": XGBClassifier(**boosted).fit(*train, eval_set=[val], verbose=False),
         "lightgbm": LGBMClassifier(verbose=-1, **boosted).fit(*train, eval_set=[val]),
     }
-    wanted = {name: log_loss(val[1], own.predict_proba(val[0])) for name, own in fitted.items()}
+    wanted = {
+        name: log_loss(val[1], estimator.predict_proba(val[0]))
+        for name, estimator in fitted.items()
+    }
     stump = clone(pipeline[-1]).set_params(max_depth=1)
     stump.fit(*scaled[0], eval_set=scaled[1:], verbose=False)
     wanted["pipeline"] = log_loss(val[1], stump.predict_proba(scaled[1][0]))
-    assert {name: found[name] for name in wanted} == pytest.approx(wanted, rel=1e-4)
+    assert {name: scores[name] for name in wanted} == pytest.approx(wanted, rel=1e-4)
     assert np.max([fitted["xgboost"].best_iteration, fitted["lightgbm"].best_iteration_]) < 100
 
 

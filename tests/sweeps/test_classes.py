@@ -16,7 +16,8 @@ from raydata.sweeps.recipes import as_positions, with_positions
 @pytest.mark.parametrize("classes", [[1, 2, 3], [-1, 0, 7], ["a", "b", "c"]])
 def test_an_estimator_on_positions_is_the_one_on_the_users_classes(classes):
     rng = np.random.default_rng(0)
-    features, positions = rng.normal(size=(90, 3)), rng.integers(3, size=90)
+    features = rng.normal(size=(90, 3))
+    positions = rng.integers(3, size=90)
     for estimator in (
         LogisticRegression(class_weight={classes[0]: 50}),
         DummyClassifier(strategy="constant", constant=classes[1]),

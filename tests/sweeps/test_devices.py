@@ -46,11 +46,11 @@ def test_gpus_are_used_only_if_a_trial_fits_them_and_torch_can(tmp_path):
     # No machine has a device of this number, so the test holds on one with GPUs too.
     env = os.environ | {"CUDA_VISIBLE_DEVICES": "99"}
     subprocess.run(command, cwd=tmp_path, env=env, check=True)
-    found = json.loads((tmp_path / "found.json").read_text())
+    seen = json.loads((tmp_path / "found.json").read_text())
     too_few = "Training on CPUs: a trial's 2 workers do not fit on the cluster's 1 GPUs"
-    assert found["ready"] == [[False, too_few]] * 6
-    assert found["report"]["promoted"]
-    assert not found["report"]["budget"]["use_gpu"]
-    assert "on CPUs: torch cannot use the cluster's GPUs (" in found["report"]["device"]
-    assert "`use_gpu` is set, and torch cannot use" in found["forced"]
-    assert found["usable"] == [True, "Training on GPUs, one for each worker"]
+    assert seen["ready"] == [[False, too_few]] * 6
+    assert seen["report"]["promoted"]
+    assert not seen["report"]["budget"]["use_gpu"]
+    assert "on CPUs: torch cannot use the cluster's GPUs (" in seen["report"]["device"]
+    assert "`use_gpu` is set, and torch cannot use" in seen["forced"]
+    assert seen["usable"] == [True, "Training on GPUs, one for each worker"]

@@ -42,14 +42,14 @@ def searched(tmp_path_factory):
 def test_forest_and_tree_promote_and_a_worse_candidate_is_declined(name, request, tmp_path):
     if name == "cancer":
         datasets.load_breast_cancer(as_frame=True).frame.to_csv(tmp_path / "a.csv", index=False)
-        given = [f"data.path={tmp_path / 'a.csv'}", "data.target=target"]
+        overrides = [f"data.path={tmp_path / 'a.csv'}", "data.target=target"]
     else:
-        given = [f"data.path={request.getfixturevalue('public') / 'tabular/titanic_train.csv'}"]
-        given += ["data.target=Survived", "drop_columns=[PassengerId, Name, Ticket]"]
-    given.append("num_workers=0")
+        overrides = [f"data.path={request.getfixturevalue('public') / 'tabular/titanic_train.csv'}"]
+        overrides += ["data.target=Survived", "drop_columns=[PassengerId, Name, Ticket]"]
+    overrides.append("num_workers=0")
 
     def run(*more):
-        return raydata.sweep(TUNE / "sklearn.yaml", tmp_path / "out", overrides=[*given, *more])
+        return raydata.sweep(TUNE / "sklearn.yaml", tmp_path / "out", overrides=[*overrides, *more])
 
     first = run("num_trials=6")
     assert first["promoted"]
@@ -67,10 +67,13 @@ def test_forest_and_tree_promote_and_a_worse_candidate_is_declined(name, request
 def test_metrics_are_scikit_learns_and_predictions_keep_ids_and_labels(rows, cluster, tmp_path):
     report = sweep(rows, tmp_path / "out", GOOD, normalize=True)
     test = raydata.open(report["store"]).to_dataset("test").to_pandas()
-    found = raydata.load_model("m@staging", tmp_path / "out").predict(test).to_pandas()
-    true, said = test["label"].tolist(), found["prediction"].tolist()
-    yes = found["probability_yes"]
-    assert found["probability"].equals(found[["probability_no", "probability_yes"]].max(axis=1))
+    predicted = raydata.load_model("m@staging", tmp_path / "out").predict(test).to_pandas()
+    true = test["label"].tolist()
+    said = predicted["prediction"].tolist()
+    yes = predicted["probability_yes"]
+    assert predicted["probability"].equals(
+        predicted[["probability_no", "probability_yes"]].max(axis=1)
+    )
     assert report["metrics"]["test"] == pytest.approx(
         {
             "accuracy": metrics.accuracy_score(true, said),
@@ -105,12 +108,12 @@ def test_a_parameter_names_the_users_class_and_predictions_join_the_input(tmp_pa
     new.assign(colour="red").to_csv(tmp_path / "new.csv", index=False)
     saved = raydata.load_model("m@staging", tmp_path / "out")
     raydata.predict(saved, tmp_path / "new.csv", tmp_path / "p.parquet", top_k=2, num_actors=0)
-    found = pd.read_parquet(tmp_path / "p.parquet")
-    assert found["prediction"].tolist() == [1, 1]
-    assert found["probability_1"].tolist() == pytest.approx([50 / 51] * 2, abs=0.01)
-    assert found["top_classes"].map(list).tolist() == [[1, 2]] * 2
-    for own in (found, saved.predict(tmp_path / "new.csv").to_pandas()):
-        assert len(new.merge(own, on=["key", "zip", "price"])) == 2
+    predicted = pd.read_parquet(tmp_path / "p.parquet")
+    assert predicted["prediction"].tolist() == [1, 1]
+    assert predicted["probability_1"].tolist() == pytest.approx([50 / 51] * 2, abs=0.01)
+    assert predicted["top_classes"].map(list).tolist() == [[1, 2]] * 2
+    for result in (predicted, saved.predict(tmp_path / "new.csv").to_pandas()):
+        assert len(new.merge(result, on=["key", "zip", "price"])) == 2
 
     write_rows(tmp_path / "test.csv", 50, labels=(1, 2), seed=1)
     again = sweep(rows | {"test_path": str(tmp_path / "test.csv")}, tmp_path / "out", space)
@@ -169,7 +172,8 @@ def test_the_holder_is_scored_through_its_own_preprocessing(rows, tmp_path):
     with open(rows["path"], "a") as file:
         file.writelines(f"x{n},50,{900 + n},red,maybe\n" for n in range(20))
     second = sweep(rows, tmp_path / "out", GOOD, drop_columns=["key", "a"])
-    old, new = first["splits"]["test"], second["splits"]["test"]
+    old = first["splits"]["test"]
+    new = second["splits"]["test"]
     assert new > old
     expected = first["metrics"]["test"]["accuracy"] * old / new
     assert second["decision"]["holder_test"]["accuracy"] == pytest.approx(expected)
@@ -201,7 +205,8 @@ def test_a_sweep_that_is_overtaken_compares_again(rows, searched, tmp_path, monk
     """The better sweep takes the alias just after the worse one has found it free."""
     from raydata.sweeps.registry.client import Registry
 
-    promote, options = Registry.promote, {"registry_uri": str(tmp_path / "shared.db")}
+    promote = Registry.promote
+    options = {"registry_uri": str(tmp_path / "shared.db")}
 
     def late(*args, **keywords):
         monkeypatch.setattr(Registry, "promote", promote)
@@ -283,7 +288,8 @@ def hooks():
 
 
 def test_notices_go_out_either_way_and_leak_no_secret(rows, hooks, tmp_path, monkeypatch, caplog):
-    (url, received), out = hooks, tmp_path / "out"
+    (url, received) = hooks
+    out = tmp_path / "out"
     monkeypatch.setenv("HOOK", "hunter2")
     caplog.set_level("INFO")
     notify = [f"{url}/${{HOOK}}", f"{url}/broken/hunter2"]

@@ -86,8 +86,8 @@ def test_an_estimator_wins_where_every_torch_trial_fails(rows, tmp_path):
 @pytest.mark.slow
 def test_a_users_model_brings_its_loss_and_metrics_and_outlives_its_file(rows, cluster, tmp_path):
     shutil.copytree(TUNE, tmp_path / "tune")
-    given = [f"data.path={rows['path']}", "drop_columns=key", "num_trials=1", "num_workers=0"]
-    report = raydata.sweep(tmp_path / "tune/own_model.yaml", tmp_path / "out", overrides=given)
+    overrides = [f"data.path={rows['path']}", "drop_columns=key", "num_trials=1", "num_workers=0"]
+    report = raydata.sweep(tmp_path / "tune/own_model.yaml", tmp_path / "out", overrides=overrides)
     assert report["gates"][0]["value"] == report["metrics"]["test"]["confidence"] > 0.6
     shutil.rmtree(tmp_path / "tune")
     saved = raydata.load_model("smoothed@staging", tmp_path / "out")
@@ -102,7 +102,8 @@ def test_a_running_trial_shows_its_steps_and_a_warm_start_goes_on_from_it(
     tmp_path, capsys, monkeypatch
 ):
     monkeypatch.setattr(reporting, "LINE_INTERVAL_SECONDS", 1)
-    rows, gate = write_rows(tmp_path / "rows.csv", 500), tmp_path / "gate"
+    rows = write_rows(tmp_path / "rows.csv", 500)
+    gate = tmp_path / "gate"
     config = {"name": "m", "data": rows | {"normalize": "standard"}, "global_batch_size": BATCH}
     config["num_workers"] = 0
     space = {"model_search_space": {"p": plain(gate=str(gate))}, "epochs": 20}
@@ -123,10 +124,10 @@ def test_a_running_trial_shows_its_steps_and_a_warm_start_goes_on_from_it(
         first = running.result()
     steps = first["splits"]["train"] // BATCH
     history = client.get_metric_history(run.info.run_id, "val_accuracy")
-    assert [one.step for one in history] == [steps * at for at in range(1, 21)]
+    assert [point.step for point in history] == [steps * at for at in range(1, 21)]
     losses = client.get_metric_history(run.info.run_id, "train_loss")
-    assert [one.step for one in losses] == list(range(1, 20 * steps + 1))
-    assert np.mean([one.value for one in losses[:steps]]) == pytest.approx(
+    assert [point.step for point in losses] == list(range(1, 20 * steps + 1))
+    assert np.mean([point.value for point in losses[:steps]]) == pytest.approx(
         first["trials"][0]["history"][0]["train_loss"]
     )
 

@@ -52,8 +52,8 @@ def test_clips(tmp_path):
     (tmp_path / "videos/up/bad.mp4").write_bytes(bytes(5000))
     summary = raydata.predict(saved, tmp_path / "videos", tmp_path / "p.csv")
     assert (summary["rows"], len(summary["rejected"])) == (64, 1)
-    found = pd.read_csv(tmp_path / "p.csv")
-    assert (found["path"].str.split("/").str[-2] == found["prediction"]).mean() > 0.8
+    predicted = pd.read_csv(tmp_path / "p.csv")
+    assert (predicted["path"].str.split("/").str[-2] == predicted["prediction"]).mean() > 0.8
     later = data | {"size": [8, 8], "classes": ["up", "right", "left", "down"], "test_ratio": 0.2}
     assert rescored(saved, later, tmp_path) == pytest.approx(test, 1e-4)
 
@@ -68,24 +68,31 @@ def test_scores_by_video_and_top_5_are_scikit_learns_however_the_clips_are_batch
     config = {"kind": "video", "index_paths": tmp_path / "index.txt", "size": [8, 8], "clip_len": 1}
     objective = objective_type("video")(ingest(config | {"clips_per_video": 3}, tmp_path / "s"))
     batches = epoch(objective.for_evaluation, 5, drop_last=False)
-    videos, labels = (torch.cat([one[key] for one in batches]) for key in ("video_index", "label"))
+    videos, labels = (
+        torch.cat([part[key] for part in batches]) for key in ("video_index", "label")
+    )
     scores = torch.randn(48, 8, generator=torch.Generator().manual_seed(0))
     scores[range(48), labels] += 0.5
-    found = objective.evaluate(
-        objective.outcomes(lambda _, own=own: own, batch)
-        for batch, own in zip(batches, scores.split(5), strict=True)
+    evaluation = objective.evaluate(
+        objective.outcomes(lambda _, batch_scores=batch_scores: batch_scores, batch)
+        for batch, batch_scores in zip(batches, scores.split(5), strict=True)
     ).metrics
     means = pd.DataFrame(scores).groupby(videos.numpy()).mean().to_numpy()
     whole = pd.Series(labels).groupby(videos.numpy()).first()
-    assert found["top5_accuracy"] == top_k_accuracy_score(labels, scores, k=5)
-    assert found["video_top5_accuracy"] == top_k_accuracy_score(whole, means, k=5)
-    assert found["video_accuracy"] == accuracy_score(whole, means.argmax(1)) != found["accuracy"]
-    assert found.keys() == set(objective.task.metrics)
+    assert evaluation["top5_accuracy"] == top_k_accuracy_score(labels, scores, k=5)
+    assert evaluation["video_top5_accuracy"] == top_k_accuracy_score(whole, means, k=5)
+    assert (
+        evaluation["video_accuracy"]
+        == accuracy_score(whole, means.argmax(1))
+        != evaluation["accuracy"]
+    )
+    assert evaluation.keys() == set(objective.task.metrics)
 
 
 def shades(folder):
     """Segments of two videos, in which each third of a second has a colour of its own."""
-    rng, rows = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    rows = []
     for name in ("a", "b"):
         colours = rng.choice([40, 200], (60, 3)) + rng.integers(-30, 30, (60, 3))
         frames = np.broadcast_to(colours[:, None, None, None], (60, 4, 16, 16, 3)).astype(np.uint8)
@@ -125,9 +132,9 @@ def test_clips_with_several_labels(tmp_path):
     )
     assert test["map"] > 0.9 and test["f1"] > 0.8
     raydata.predict(saved, data["index_paths"], tmp_path / "p.parquet")
-    found = pd.read_parquet(tmp_path / "p.parquet").set_index("id")
-    assert found["first_frame"].tolist() == rows["first"].tolist()
-    assert (found["prediction"].map(set) == rows["tags"].map(set)).mean() > 0.8
+    predicted = pd.read_parquet(tmp_path / "p.parquet").set_index("id")
+    assert predicted["first_frame"].tolist() == rows["first"].tolist()
+    assert (predicted["prediction"].map(set) == rows["tags"].map(set)).mean() > 0.8
     index = pd.read_json(data["index_paths"], lines=True)[:5]
     index["path"] = [str(tmp_path / name) for name in index["path"]]
     model = served(tmp_path / "out", model_config={"roots": [tmp_path]})
@@ -153,7 +160,8 @@ def test_clips_with_a_number(tmp_path):
 
 @sweeps
 def test_behaviour_cloning_on_a_mix_whose_weights_are_searched(tmp_path):
-    path, view = write_episodes(str(tmp_path / "robot")), {"type": "rgb", "shape": [24, 24, 3]}
+    path = write_episodes(str(tmp_path / "robot"))
+    view = {"type": "rgb", "shape": [24, 24, 3]}
     both = {
         "shape_meta": {"obs": {"top": view}, "action": {"shape": [2]}},
         "clip_len": 3,
@@ -174,13 +182,15 @@ def test_behaviour_cloning_on_a_mix_whose_weights_are_searched(tmp_path):
     assert saved.facts["params"]["data.weights.robot"] == 4 and test["loss"] < 0.2
 
     raydata.predict(saved, path, tmp_path / "p.parquet")
-    found = pd.read_parquet(tmp_path / "p.parquet").set_index(["episode_index", "frame_index"])
+    actions_by_step = pd.read_parquet(tmp_path / "p.parquet").set_index(
+        ["episode_index", "frame_index"]
+    )
     model = served(tmp_path / "out", model_config={"roots": [path]})
-    assert len(model.predict(pd.DataFrame({"path": [path]}))) == len(found)
+    assert len(model.predict(pd.DataFrame({"path": [path]}))) == len(actions_by_step)
     plain = {"kind": "episodes", "path": path, "keys": "action", "offsets": {"action": [0, 1, 2]}}
     (true,) = epoch(ingest(plain | {"test_ratio": 0.2}, tmp_path / "s"), 999, split="test")
     places = zip(true["episode_index"].tolist(), true["frame_index"].tolist(), strict=True)
-    predicted = np.array([np.stack(found["prediction"][place]) for place in places])
+    predicted = np.array([np.stack(actions_by_step["prediction"][place]) for place in places])
     errors = np.ma.array(
         np.abs(predicted - true["action"].numpy()).mean(2), mask=true["action_is_pad"]
     )
@@ -198,8 +208,10 @@ def test_the_cloning_model_learns_from_the_datasets_own_keys(tmp_path):
         config | {"offsets": offsets, "size": [16, 16], "normalize": "min_max"}, tmp_path / "s"
     )
     torch.manual_seed(0)
-    model, objective = BehaviourCloning(data), objective_type("episodes")(data)
-    optimizer, (batch,) = torch.optim.Adam(model.parameters(), 0.003), epoch(data, 120)
+    model = BehaviourCloning(data)
+    objective = objective_type("episodes")(data)
+    optimizer = torch.optim.Adam(model.parameters(), 0.003)
+    (batch,) = epoch(data, 120)
     before = objective.evaluate([objective.outcomes(model, batch)]).metrics
     for _ in range(40):
         optimizer.zero_grad()
@@ -212,7 +224,8 @@ def test_the_cloning_model_learns_from_the_datasets_own_keys(tmp_path):
 
 def cycles(users=300, items=40):
     rng = np.random.default_rng(0)
-    starts, lengths = rng.integers(items, size=users), rng.integers(4, 14, users)
+    starts = rng.integers(items, size=users)
+    lengths = rng.integers(4, 14, users)
     return [
         {"user": f"u{n}", "items": [f"i{(starts[n] + at) % items}" for at in range(lengths[n])]}
         for n in range(users)
@@ -232,15 +245,15 @@ def test_sequences(tmp_path):
     path = write_jsonl(tmp_path / "new.jsonl", new)
     (told,) = raydata.predict(saved, path, tmp_path / "p.csv", top_k=3)["rejected"]
     assert told["reason"] == "1 of its events, whose items the model does not know"
-    found = pd.read_csv(tmp_path / "p.csv")
-    assert found.query("rank == 1")[["user", "prediction"]].values.tolist() == [
+    predicted = pd.read_csv(tmp_path / "p.csv")
+    assert predicted.query("rank == 1")[["user", "prediction"]].values.tolist() == [
         ["ann", "i9"],
         ["bo", "i39"],
     ]
-    assert len(found) == 6
+    assert len(predicted) == 6
     with pytest.warns(UserWarning, match="whose items the model does not know"):
         answer = served(tmp_path / "out").predict(pd.DataFrame(new), {"top_k": 3})
-    pd.testing.assert_frame_equal(answer, found, check_dtype=False)
+    pd.testing.assert_frame_equal(answer, predicted, check_dtype=False)
     # New items renumber all of the old ones, and as answers they are misses.
     more = [{"user": f"v{n}", "items": ["i1", "i2", "i3", f"a{n}"]} for n in range(100)]
     later = data | {"data_folder": write_jsonl(tmp_path / "b.jsonl", cycles() + more)}
@@ -261,10 +274,11 @@ def test_ranking_metrics_are_those_of_a_plain_sort(tmp_path):
             item for item in scores[row].argsort(descending=True).tolist() if item not in barred
         ]
         ranks.append(order.index(answer) + 1)
-    objective, ranks = objective_type("sequences")(store), np.array(ranks)
-    found = objective.evaluate([objective.outcomes(lambda _: scores, (inputs, targets))]).metrics
-    assert found["recall@10"] == np.mean(ranks <= 10) > 0
-    assert found["ndcg@10"] == pytest.approx(np.mean((ranks <= 10) / np.log2(ranks + 1)))
+    objective = objective_type("sequences")(store)
+    ranks = np.array(ranks)
+    metrics = objective.evaluate([objective.outcomes(lambda _: scores, (inputs, targets))]).metrics
+    assert metrics["recall@10"] == np.mean(ranks <= 10) > 0
+    assert metrics["ndcg@10"] == pytest.approx(np.mean((ranks <= 10) / np.log2(ranks + 1)))
 
 
 def test_a_models_window_does_not_decide_which_items_it_is_judged_on(tmp_path):
@@ -286,7 +300,8 @@ def test_sasrec_sees_neither_later_items_nor_other_rows(tmp_path):
     data = {"kind": "sequences", "data_folder": write_jsonl(tmp_path / "a.jsonl", cycles(20))}
     data |= {"user_id_field": "user", "min_sequence_length": 3, "labels": "next_item"}
     store = ingest(data, tmp_path / "s")
-    model, (whole,) = SASRec(store).eval(), epoch(store, 20, shuffle=False)
+    model = SASRec(store).eval()
+    (whole,) = epoch(store, 20, shuffle=False)
     together = model(whole)
     torch.testing.assert_close(
         together, torch.cat([model(b) for b in epoch(store, 1, shuffle=False)])
@@ -318,8 +333,8 @@ def test_graph_nodes(tmp_path):
     assert test["accuracy"] > 0.9
     (tmp_path / "ids.txt").write_text("n11\nn4\nn11\n")
     raydata.predict(saved, tmp_path / "ids.txt", tmp_path / "p.csv")
-    found = pd.read_csv(tmp_path / "p.csv")[["id", "prediction"]].values.tolist()
-    assert found == [["n11", "odd"], ["n4", "even"], ["n11", "odd"]]
+    predicted = pd.read_csv(tmp_path / "p.csv")[["id", "prediction"]].values.tolist()
+    assert predicted == [["n11", "odd"], ["n4", "even"], ["n11", "odd"]]
     with pytest.raises(raydata.InputError, match=r"row 2: the model's graph has no \w+ 'x'"):
         saved.predict(["n1", "x"])
     repeated = saved.predict(["n5", "n5", "n6", "n9"])["probability"].to_pylist()
@@ -328,7 +343,8 @@ def test_graph_nodes(tmp_path):
     vectors = saved.predict(saved.data.node_ids(), embeddings=True).to_pandas()
     assert vectors["id"].tolist() == nodes["id"].tolist()
     assert np.stack(vectors["embedding"]).shape == (300, 64)
-    model, ids = served(tmp_path / "out"), pd.DataFrame({"id": ["n5", "n5", "n6"]})
+    model = served(tmp_path / "out")
+    ids = pd.DataFrame({"id": ["n5", "n5", "n6"]})
     assert_same(model.predict(ids), saved.predict(ids))
     assert_same(model.predict(ids, {"embeddings": True}), saved.predict(ids, embeddings=True))
     nodes[::-1].to_csv(tmp_path / "nodes.csv", index=False)
@@ -352,10 +368,10 @@ def test_graph_edges_of_two_types_without_features(tmp_path):
     grid = {"lr": 0.02, "hidden": 16, "dropout": 0, "data.num_neighbors": [[3]]}
     test, saved = promoted(data, tmp_path, "GraphSAGE", grid, epochs=10)
     assert test["rmse"] < 0.5
-    found = saved.predict({"source": ["u1", "u1"], "target": [0, 4]})["prediction"].to_pylist()
-    assert found == pytest.approx([1, 5], abs=1)
+    predicted = saved.predict({"source": ["u1", "u1"], "target": [0, 4]})["prediction"].to_pylist()
+    assert predicted == pytest.approx([1, 5], abs=1)
     pairs = pd.DataFrame({"film": [0, 4], "user": ["u1", "u1"]})
-    assert served(tmp_path / "out").predict(pairs)["prediction"].tolist() == found
+    assert served(tmp_path / "out").predict(pairs)["prediction"].tolist() == predicted
 
 
 @sweeps
@@ -376,9 +392,9 @@ def test_relations(tmp_path):
     assert test["auroc"] > 0.95
     (tmp_path / "q.tsv").write_text("n5\tnext\tn4\nn5\tsame\tn4\n")
     raydata.predict(saved, tmp_path / "q.tsv", tmp_path / "p.jsonl")
-    found = pd.read_json(tmp_path / "p.jsonl", lines=True)
-    assert found["relation"].tolist() == ["next", "same"]
-    assert found["probability"][0] > 0.5 > found["probability"][1]
+    predicted = pd.read_json(tmp_path / "p.jsonl", lines=True)
+    assert predicted["relation"].tolist() == ["next", "same"]
+    assert predicted["probability"][0] > 0.5 > predicted["probability"][1]
     held = frame[(frame["head"] == "n5") & (frame["relation"] == "next")]["tail"]
     others = sorted({f"n{n}" for n in range(40)} - set(held))
     every = saved.predict({"head": ["n5"] * 30, "relation": ["next"] * 30, "tail": others})

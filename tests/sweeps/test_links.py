@@ -29,7 +29,8 @@ def test_the_ready_sweep_goes_from_movielens_files_to_recommendations(public, cl
     assert report["promoted"] and report["warnings"] == []
     assert 0.85 < test["auroc"] < 0.97 and test["mrr"] > 0.2  # by chance 0.5 and 0.05
 
-    saved, rated = raydata.load_model("links@staging", tmp_path / "out"), pd.read_csv(path)
+    saved = raydata.load_model("links@staging", tmp_path / "out")
+    rated = pd.read_csv(path)
     (tmp_path / "users.csv").write_text("userId\n7\n414\n")
     raydata.predict(saved, tmp_path / "users.csv", tmp_path / "p.csv", top_k=5, num_actors=0)
     best = pd.read_csv(tmp_path / "p.csv")
@@ -73,14 +74,15 @@ def blocks(tmp_path):
 @pytest.mark.parametrize("fanouts", [[3, 3], [4, 2], [-1, -1]])
 def test_metrics_do_not_depend_on_the_batches(blocks, fanouts, tmp_path):
     data = ingest(blocks | {"num_neighbors": fanouts}, tmp_path)
-    objective, model = GraphObjective(data, ["hits@3"]), GraphSAGE(data).eval()
+    objective = GraphObjective(data, ["hits@3"])
+    model = GraphSAGE(data).eval()
 
     def measured(size, ranks):
         options = {"split": "test", "world_size": ranks}
         passes = (epoch(objective.for_evaluation, size, rank=r, **options) for r in range(ranks))
         with torch.no_grad():
             return objective.evaluate(
-                objective.outcomes(model, b) for own in passes for b in own
+                objective.outcomes(model, b) for split_batches in passes for b in split_batches
             ).metrics
 
     assert set(measured(600, 1)) == set(objective.task.metrics)

@@ -74,7 +74,8 @@ def swept(cluster, tmp_path_factory):
         ),
         "balanced": plain(lr_schedule="linear", warmup_epochs=1, class_weights="balanced"),
         **{
-            own: plain(precision=own, pids=str(folder / "pids")) for own in ("fp32", "bf16", "fp16")
+            precision: plain(precision=precision, pids=str(folder / "pids"))
+            for precision in ("fp32", "bf16", "fp16")
         },
         "complex": plain("Complex"),
         "transform": plain(transform="sweep_models:broken", pids=str(folder / "transform")),
@@ -90,7 +91,7 @@ def swept(cluster, tmp_path_factory):
 
 
 def trial_of(swept, name):
-    return next(one for one in swept[1]["trials"] if one["family"] == name)
+    return next(trial for trial in swept[1]["trials"] if trial["family"] == name)
 
 
 def checkpoint_of(swept, name):
@@ -105,15 +106,16 @@ def weights_of(swept, name):
 def by_hand(data, schedule, together=1, weights=None, norm=float("inf"), transform=None):
     """Returns the weights, and the rate of each step."""
     torch.manual_seed(0)
-    model, rates = sweep_models.Plain(data), []
+    model = sweep_models.Plain(data)
+    rates = []
     optimizer = model.configure_optimizer(LR, 0)
     with raydata.Loader(data, BATCH, seed=0, transform=transform, num_actors=0) as loader:
         scheduler = schedule(optimizer, -(-len(loader) // together))
         for _ in range(EPOCHS):
             batches = list(loader)
             for start in range(0, len(batches), together):
-                own = batches[start : start + together]
-                batch = {key: torch.cat([one[key] for one in own]) for key in own[0]}
+                group = batches[start : start + together]
+                batch = {key: torch.cat([part[key] for part in group]) for key in group[0]}
                 optimizer.zero_grad()
                 weight = None if weights is None else torch.tensor(weights).float()
                 torch.nn.functional.cross_entropy(model(batch), batch["target"], weight).backward()
@@ -141,11 +143,11 @@ def test_a_schedule_clipping_accumulation_weights_and_a_transform_are_torchs(swe
 
     client = MlflowClient(f"sqlite:///{swept[0]}/out/mlflow.db")
     runs = client.search_runs([client.get_experiment_by_name("m").experiment_id])
-    run = next(one.info for one in runs if one.info.run_name.startswith("all-"))
-    assert [one.value for one in client.get_metric_history(run.run_id, "lr")] == pytest.approx(
+    run = next(logged.info for logged in runs if logged.info.run_name.startswith("all-"))
+    assert [point.value for point in client.get_metric_history(run.run_id, "lr")] == pytest.approx(
         rates
     )
-    assert sorted(one.info.status for one in runs) == ["FAILED"] * 5 + ["FINISHED"] * 10
+    assert sorted(logged.info.status for logged in runs) == ["FAILED"] * 5 + ["FINISHED"] * 10
 
 
 def test_balanced_weights_are_scikit_learns(swept):
@@ -161,7 +163,7 @@ def test_balanced_weights_are_scikit_learns(swept):
 
 @pytest.mark.parametrize("half", ["bf16", "fp16"])
 def test_mixed_precision_comes_close_and_keeps_float32_weights(swept, half):
-    full, mixed = (weights_of(swept, own) for own in ("fp32", half))
+    full, mixed = (weights_of(swept, precision) for precision in ("fp32", half))
     torch.testing.assert_close(mixed, full, atol=0.02, rtol=0)
     assert not torch.equal(mixed["linear.weight"], full["linear.weight"])
 

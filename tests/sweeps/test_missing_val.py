@@ -25,7 +25,8 @@ def test_graphs(form, tmp_path):
     graph = plain_graph()
     config = {"kind": "graph", "edges": graph.edge_index}
     if form == "masks":
-        graph.train_mask, graph.test_mask = torch.arange(60) < 45, torch.arange(60) >= 45
+        graph.train_mask = torch.arange(60) < 45
+        graph.test_mask = torch.arange(60) >= 45
         config = {"kind": "graph", "data": graph}
     elif form == "lists":
         config["nodes"] = {"train": np.arange(45), "test": np.arange(45, 60)}
@@ -51,8 +52,9 @@ def test_relations(tmp_path):
     for split, numbers in {"train": range(80), "test": range(80, 100)}.items():
         (tmp_path / f"kg/{split}.txt").write_text("".join(f"a{n}\tr\tb{n}\n" for n in numbers))
     config = {"kind": "relations", "triples": tmp_path / "kg"}
-    given, data = ingest(config, tmp_path / "given"), as_swept(config, tmp_path / "store")
-    (test,), (train,) = (given.positives(split).values() for split in ("test", "train"))
+    as_configured = ingest(config, tmp_path / "given")
+    data = as_swept(config, tmp_path / "store")
+    (test,), (train,) = (as_configured.positives(split).values() for split in ("test", "train"))
     assert torch.equal(*data.positives("test").values(), test)
     divided = torch.cat([*data.positives("train").values(), *data.positives("val").values()], 1)
     assert sorted(divided.T.tolist()) == sorted(train.T.tolist())

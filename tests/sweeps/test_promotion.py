@@ -164,7 +164,8 @@ def test_respelled_classes_are_no_win_and_the_remedy_works(table, tmp_path):
 
 
 def test_a_warm_start_that_may_have_seen_changed_rows_passes_no_gate_on_them(table, tmp_path):
-    out, space = tmp_path / "out", {"mlp": family("raydata.models", "MLP")}
+    out = tmp_path / "out"
+    space = {"mlp": family("raydata.models", "MLP")}
     sweep(table(), out, space, epochs=1)
     changed = table(lambda frame: frame.drop(columns="b").round(4))
     options = {"warm_start": "m@1", "name": "tuned", "min_test_accuracy": 0.1}
@@ -173,7 +174,8 @@ def test_a_warm_start_that_may_have_seen_changed_rows_passes_no_gate_on_them(tab
 
 
 def test_a_warm_start_inherits_what_was_seen(table, tmp_path):
-    out, space = tmp_path / "out", {"mlp": family("raydata.models", "MLP")}
+    out = tmp_path / "out"
+    space = {"mlp": family("raydata.models", "MLP")}
     first = sweep(table(), out, space, epochs=1)
     held_out_then = rows_of_test(first)["a"]
     second = sweep(table(split_seed=1), out, space, epochs=1, warm_start="m@1")
@@ -302,7 +304,8 @@ def test_each_kind_knows_its_samples_again_and_scores_only_the_others(case, tmp_
     unseen = np.array([sample in held_out_then for sample in samples(today)])
     assert 0 < unseen.sum() < len(unseen)
 
-    objective, job = objective_type(today.kind)(today, ["mrr"]), Job(str(tmp_path / "tmp"), 16, 0)
+    objective = objective_type(today.kind)(today, ["mrr"])
+    job = Job(str(tmp_path / "tmp"), 16, 0)
     overlap = exposure.overlap(objective, saved, job)
     assert (~overlap.seen).tolist() == unseen.tolist() and not overlap.doubtful.any()
     whole = objective.score(saved, "test", job)

@@ -36,7 +36,8 @@ def events_in(log, start, stop):
 @pytest.mark.slow
 @pytest.mark.parametrize("model", ["SASRec", "SemanticSASRec"])
 def test_a_sweep_scores_all_events_and_its_model_serves_strangers(model, tmp_path):
-    log, out = ratings(), tmp_path / "out"
+    log = ratings()
+    out = tmp_path / "out"
     data = log_config(log, semantic=model == "SemanticSASRec")
     report = sweep(data, out, {"one": family("raydata.models", model, dim=4)}, epochs=1)
     for split, period in {"val": (VAL_START, TEST_START), "test": (TEST_START, 1000)}.items():
@@ -68,7 +69,8 @@ def test_a_request_without_a_column_that_the_model_reads_is_bad_input(tmp_path):
 
 @pytest.mark.slow
 def test_promotion_leaves_out_the_events_that_the_serving_model_trained_on(tmp_path):
-    log, space = ratings(), {"one": family("raydata.models", "SASRec", dim=4, layers=1)}
+    log = ratings()
+    space = {"one": family("raydata.models", "SASRec", dim=4, layers=1)}
     assert sweep(log_config(log), tmp_path, space, epochs=1)["promoted"]
     shutil.rmtree(tmp_path / "store")
     earlier_times = log_config(log, val_start=300, test_start=VAL_START)

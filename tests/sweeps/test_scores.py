@@ -91,9 +91,13 @@ def test_a_gate_needs_enough_samples_and_each_class_that_it_averages_over(tmp_pa
         (tmp_path / "held.csv").write_text("key,a,b,colour,label\n" + "7,90,1,red,yes\n" * count)
         return sweep(rows, tmp_path / "out", space, **gates, **options)
 
-    one = swept(1)
-    assert [gate["value"] for gate in one["gates"]] == [1, 1] and not one["promoted"]
-    assert all("1 sample, and `min_gate_samples` is 30" in text for text in reasons(one).values())
+    on_one_worker = swept(1)
+    assert [gate["value"] for gate in on_one_worker["gates"]] == [1, 1] and not on_one_worker[
+        "promoted"
+    ]
+    assert all(
+        "1 sample, and `min_gate_samples` is 30" in text for text in reasons(on_one_worker).values()
+    )
     for enough in (swept(30), swept(2, min_gate_samples=2)):
         assert reasons(enough)["accuracy"] is None
         assert "test has no sample of no." in reasons(enough)["balanced_accuracy"]
@@ -115,7 +119,8 @@ def predicted(report, out, split):
 
 
 def assert_metrics_of_predictions(reported, frame):
-    true, flagged = frame["label"] == "fraud", frame["prediction"] == "fraud"
+    true = frame["label"] == "fraud"
+    flagged = frame["prediction"] == "fraud"
     wanted = {
         "accuracy": metrics.accuracy_score(true, flagged),
         "f1": metrics.f1_score(true, flagged, average="macro"),

@@ -25,8 +25,8 @@ def config(**options):
 
 @given(st.integers(-20, 20), st.integers(1, 40), st.integers(1, 7))
 def test_a_range_is_pythons(start, length, step):
-    given = {"range": {"start": start, "end": start + length, "step": step}}
-    assert parse_domain(given).values == tuple(range(start, start + length, step))
+    written = {"range": {"start": start, "end": start + length, "step": step}}
+    assert parse_domain(written).values == tuple(range(start, start + length, step))
 
 
 def test_a_step_is_optional_and_fractions_are_exact():
@@ -67,7 +67,8 @@ def test_log_uniform_draws_are_even_in_the_logarithm():
 
 def test_optuna_closes_in_on_the_best_family_and_value():
     space = {name: {"x": parse_domain({"uniform": [0, 1]})} for name in ("good", "bad")}
-    study, scores = OptunaPoints(space, 0, "max", 60), []
+    study = OptunaPoints(space, 0, "max", 60)
+    scores = []
     for number in map(str, range(60)):
         point = study.ask(number)
         scores.append(-abs(point.draws["x"] - 0.7) - (point.family == "bad"))
@@ -76,8 +77,8 @@ def test_optuna_closes_in_on_the_best_family_and_value():
 
 
 def test_short_keys_become_gates():
-    found = config(min_test_accuracy=0.8, max_val_rmse=2, min_train_accuracy=0.0).gates
-    assert [(g.metric, g.split, g.min, g.max) for g in found] == [
+    gates = config(min_test_accuracy=0.8, max_val_rmse=2, min_train_accuracy=0.0).gates
+    assert [(g.metric, g.split, g.min, g.max) for g in gates] == [
         ("accuracy", "test", 0.8, None),
         ("rmse", "val", None, 2),
     ]

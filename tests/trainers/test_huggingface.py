@@ -26,7 +26,8 @@ class AnyBatch(torch.nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.weight, self.seen = torch.nn.Parameter(torch.ones(8)), []
+        self.weight = torch.nn.Parameter(torch.ones(8))
+        self.seen = []
 
     def forward(self, **inputs):
         self.seen.append(plain(inputs))
@@ -59,7 +60,8 @@ def test_every_kind_trains_evaluates_and_resumes_exactly(name, tmp_path):
         trainer.train(checkpoint and str(tmp_path / f"checkpoint-{checkpoint}"))
         return trainer
 
-    whole, first_epoch = run(), epoch(data, 6)
+    whole = run()
+    first_epoch = epoch(data, 6)
     steps = len(first_epoch)
     assert whole.model.seen[:steps] == plain(
         [batch if isinstance(batch, dict) else {"batch": batch} for batch in first_epoch]
@@ -72,7 +74,8 @@ def test_every_kind_trains_evaluates_and_resumes_exactly(name, tmp_path):
     with pytest.raises(raydata.StateError, match="seed was 0 and is now 1"):
         run(1, seed=1)
 
-    loss, losses = whole.evaluate()["eval_loss"], []
+    loss = whole.evaluate()["eval_loss"]
+    losses = []
     for batch in (val := raydata.Loader(data, 7, shuffle=False, num_actors=0)):
         losses += [whole.model(batch=batch)["loss"].item()] * val.global_count
     assert loss == pytest.approx(sum(losses) / len(losses), rel=1e-5)

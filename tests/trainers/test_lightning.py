@@ -15,7 +15,8 @@ from raydata.kinds.datasets.store import from_dataset
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 
 DATA = from_dataset({"train": range(12), "val": range(10)})
-STEPS, EPOCHS = 4, 3
+STEPS = 4
+EPOCHS = 3
 
 
 def loaders():
@@ -43,7 +44,8 @@ def fit(folder, checkpoint=None, saving=(), mixin=object, train=None, package=No
         def __init__(self):
             super().__init__()
             self.weight = torch.nn.Parameter(torch.ones(()))
-            self.trained, self.validations = [], []
+            self.trained = []
+            self.validations = []
 
         def training_step(self, batch):
             self.trained.append(plain(batch))
@@ -118,7 +120,8 @@ def test_every_checkpoint_resumes_at_the_next_batch_and_validations_are_whole(op
 
 
 def test_a_run_that_max_steps_stopped_goes_on_again_and_again(tmp_path):
-    trained, checkpoint = [], None
+    trained = []
+    checkpoint = None
     for steps in (2, 7, 8, 14):
         trainer, model = fit(tmp_path, checkpoint, max_steps=steps)
         trained += model.trained

@@ -129,7 +129,8 @@ def test_lightning_starts_its_ranks_after_the_loaders_are_made(common, cluster):
     assert len(seen("any", "val", 1)) == 2 + 2 * 3  # the sanity check, and two whole passes
 
     (checkpoint,) = Path().glob("lightning_logs/*/checkpoints/*.ckpt")
-    weights, model = torch.load(checkpoint)["state_dict"], common["Model"]()
+    weights = torch.load(checkpoint)["state_dict"]
+    model = common["Model"]()
     model.load_state_dict({name: weights[f"model.{name}"] for name in ("weight", "bias")})
     batches = list(common["make_loader"]("val", num_actors=0))
     loss = model(*(torch.cat([batch[key] for batch in batches]) for key in ("video", "label")))

@@ -51,7 +51,8 @@ def check_against_one_process(model_type, count):
         return trainer
 
     torch.manual_seed(0)
-    alone, batches = MeanLoss(2, 2), loader(world_size=1)
+    alone = MeanLoss(2, 2)
+    batches = loader(world_size=1)
     optimizer = torch.optim.SGD(alone.parameters(), 0.5)
     for _ in range(5):
         optimizer.zero_grad()
@@ -62,9 +63,10 @@ def check_against_one_process(model_type, count):
     assert torch.equal(trained("runs/exact/checkpoint-1").model.weight, trainer.model.weight)
 
     everything = torch.utils.data.default_collate(ITEMS[:count])
-    expected, found = alone(**everything), trainer.predict(loader(shuffle=False))
-    torch.testing.assert_close(torch.from_numpy(found.predictions), expected["logits"])
-    assert found.label_ids.tolist() == everything["labels"].tolist()
+    expected = alone(**everything)
+    predicted = trainer.predict(loader(shuffle=False))
+    torch.testing.assert_close(torch.from_numpy(predicted.predictions), expected["logits"])
+    assert predicted.label_ids.tolist() == everything["labels"].tolist()
     loss = trainer.evaluate(loader(shuffle=False))["eval_loss"]
     torch.testing.assert_close(torch.tensor(loss), expected["loss"])
 

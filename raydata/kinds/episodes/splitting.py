@@ -101,8 +101,8 @@ def with_copies_together(
 
     The same motion under other pictures or another instruction counts as a copy here.
     """
-    given = {episode.number: SPLITS.index(episode.split) for episode in placed}
-    given_codes = np.array([given[episode.listed.number] for episode in usable])
+    placed_codes = {episode.number: SPLITS.index(episode.split) for episode in placed}
+    given_codes = np.array([placed_codes[episode.listed.number] for episode in usable])
     _refuse_copies_apart(usable, given_codes, cameras, config)
     if not config.splits.has_ratios:
         return usable

@@ -54,17 +54,17 @@ def facts(batch, timed):
         names = store._key[::2] if typed else (None, None)
         ids = [(batch[n] if typed else batch).n_id[i] for n, i in zip(names, index, strict=True)]
         ends = zip(
-            *([(n, i) for i in own.tolist()] for n, own in zip(names, ids, strict=True)),
+            *([(n, i) for i in node_ids.tolist()] for n, node_ids in zip(names, ids, strict=True)),
             strict=True,
         )
         moments = times.tolist() if timed else itertools.repeat(None)
         return list(zip(map(frozenset, ends), moments, strict=False))
 
-    for own in batch.edge_stores:
-        messages += read(own, own.edge_index, own.get("edge_time"))
-        if "edge_label_index" in own:
-            times = own.edge_label_time + 1 if timed else None
-            seeds = read(own, own.edge_label_index[:, : own.batch_size], times)
+    for edge_store in batch.edge_stores:
+        messages += read(edge_store, edge_store.edge_index, edge_store.get("edge_time"))
+        if "edge_label_index" in edge_store:
+            times = edge_store.edge_label_time + 1 if timed else None
+            seeds = read(edge_store, edge_store.edge_label_index[:, : edge_store.batch_size], times)
     return seeds, messages
 
 
@@ -94,12 +94,12 @@ def test_no_held_out_edge_or_target_passes_messages(seed, form, strategy, fanout
             for split in HELD_OUT
         }
     seeds = {
-        split: {fact for rank in own for seen, _ in rank for fact in seen}
-        for split, own in passes.items()
+        split: {fact for rank in split_batches for seen, _ in rank for fact in seen}
+        for split, split_batches in passes.items()
     }
-    for split, own in passes.items():
+    for split, split_batches in passes.items():
         held_out = set().union(*(seeds[name] for name in HELD_OUT[split]))
-        for step in zip(*own, strict=True):
+        for step in zip(*split_batches, strict=True):
             targets = {fact for seen, _ in step for fact in seen}
             assert not {fact for _, seen in step for fact in seen} & (held_out | targets)
     assert any(messages for _, messages in passes["test"][0])

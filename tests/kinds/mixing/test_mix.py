@@ -26,7 +26,10 @@ pytestmark = pytest.mark.usefixtures("spare_decoder")
 
 class Numbers:
     def __init__(self, count, bad=(), targets=None, **extra):
-        self.count, self.bad, self.targets, self.extra = count, bad, targets, extra
+        self.count = count
+        self.bad = bad
+        self.targets = targets
+        self.extra = extra
 
     def __len__(self):
         return self.count
@@ -53,12 +56,14 @@ def take(data, steps, size=8, state=None, ranks=1, **options):
     for rank in range(ranks):
         with raydata.Loader(
             data, size, rank=rank, world_size=ranks, num_actors=0, **options
-        ) as own:
+        ) as mix_loader:
             if state:
-                own.load_state_dict(json.loads(json.dumps(state)))
-            batches = itertools.islice(itertools.chain.from_iterable(itertools.repeat(own)), steps)
+                mix_loader.load_state_dict(json.loads(json.dumps(state)))
+            batches = itertools.islice(
+                itertools.chain.from_iterable(itertools.repeat(mix_loader)), steps
+            )
             per_rank.append([list(zip(b["source"], b["n"].tolist(), strict=True)) for b in batches])
-    return [joined(step) for step in zip(*per_rank, strict=True)], own.state_dict()
+    return [joined(step) for step in zip(*per_rank, strict=True)], mix_loader.state_dict()
 
 
 WEIGHT = st.sampled_from([0, 0.001, 0.01, 0.3, 1, 1, 2.5, 7, 100])
@@ -72,22 +77,30 @@ def test_no_count_strays_from_its_weight_by_a_sample(data, sources, size, ramp, 
             st.lists(WEIGHT, min_size=sources, max_size=sources).filter(any), min_size=1, max_size=3
         )
     )
-    ticks, shares = [0, 37, 90][: len(knots)], [blend.shares(weights) for weights in knots]
+    ticks = [0, 37, 90][: len(knots)]
+    shares = [blend.shares(weights) for weights in knots]
     spec = EpochSpec(
         split="train", seed=0, global_batch_size=size, shuffle=True, drop_last=drop_last
     )
-    place, total = blend.start_of({"ticks": ticks, "shares": shares, "ramp": ramp}), 11 * size + 3
-    dealer, steps = blend.Blend(place, spec, total), spec.steps(total)
+    place = blend.start_of({"ticks": ticks, "shares": shares, "ramp": ramp})
+    total = 11 * size + 3
+    dealer = blend.Blend(place, spec, total)
+    steps = spec.steps(total)
     sizes = [min(size, total - tick % steps * size) for tick in range(200)]
     ends = np.cumsum([0, *sizes])
     middles = np.arange(ends[-1]) + 0.5
     if ramp:
         by_sample = np.stack(
-            [np.interp(middles, ends[ticks], own) for own in np.transpose(shares)], 1
+            [
+                np.interp(middles, ends[ticks], source_shares)
+                for source_shares in np.transpose(shares)
+            ],
+            1,
         )
     else:
         by_sample = np.array(shares)[np.searchsorted(ends[ticks], middles) - 1]
-    targets, counts = by_sample.cumsum(axis=0), np.zeros(sources, int)
+    targets = by_sample.cumsum(axis=0)
+    counts = np.zeros(sources, int)
     for tick in range(200):
         slots = dealer.slots(*divmod(tick, steps))
         assert len(slots.sources) == sizes[tick]
@@ -104,8 +117,12 @@ def test_a_source_of_a_thousandth_comes_on_time_and_every_rank_gets_the_blend():
     rare = np.cumsum([sum(name == "c" for name, _ in step) for step in steps])
     assert np.abs(rare - 0.04 * np.arange(1, 401)).max() < 1
     for rank in range(4):
-        own = [Counter(name for name, _ in step[10 * rank : 10 * rank + 10]) for step in steps]
-        assert all(6 <= found["a"] <= 8 for found in own) and any(found["c"] for found in own)
+        rank_counts = [
+            Counter(name for name, _ in step[10 * rank : 10 * rank + 10]) for step in steps
+        ]
+        assert all(6 <= counted["a"] <= 8 for counted in rank_counts) and any(
+            counted["c"] for counted in rank_counts
+        )
 
 
 def test_each_source_is_exhausted_before_it_repeats_across_epochs():
@@ -113,10 +130,12 @@ def test_each_source_is_exhausted_before_it_repeats_across_epochs():
     for options in ({}, {"drop_last": False}):
         samples = joined(take(data, 40, **options)[0])
         for name, count in (("a", 21), ("b", 5)):
-            own = [n for source, n in samples if source == name]
-            rounds = [own[at : at + count] for at in range(0, len(own) - count + 1, count)]
-            assert all(sorted(one) == list(range(count)) for one in rounds)
-            assert len({tuple(one) for one in rounds}) > 3
+            of_source = [n for source, n in samples if source == name]
+            rounds = [
+                of_source[at : at + count] for at in range(0, len(of_source) - count + 1, count)
+            ]
+            assert all(sorted(drawn) == list(range(count)) for drawn in rounds)
+            assert len({tuple(drawn) for drawn in rounds}) > 3
 
 
 def test_weights_may_change_on_resuming_and_each_source_keeps_its_place():
@@ -127,8 +146,8 @@ def test_weights_may_change_on_resuming_and_each_source_keeps_its_place():
     assert Counter(name for name, _ in joined(after)) == {"a": 14, "b": 42}
     steady = joined(take(raydata.mix(sources, {"a": 1, "b": 1}), 20)[0])
     for name in sources:
-        own = [sample for sample in joined(before + after) if sample[0] == name]
-        assert own == [sample for sample in steady if sample[0] == name][: len(own)]
+        of_source = [sample for sample in joined(before + after) if sample[0] == name]
+        assert of_source == [sample for sample in steady if sample[0] == name][: len(of_source)]
     first, again = take(changed, 3, state=state)
     assert first + take(changed, 4, state=again, ranks=8)[0] == after
     with pytest.raises(raydata.StateError):
@@ -174,10 +193,8 @@ def test_stores_of_rows_mix(kind, tmp_path):
     (tmp_path / "raw").mkdir()
     unmasked = {"labels": "next_item"} if kind == "sequences" else {}
     data = ingest(KINDS[kind].config(tmp_path / "raw") | unmasked, tmp_path / "store")
-    (alone,), (mixed,) = (
-        epoch(data, 999, shuffle=False),
-        epoch(raydata.mix({"a": data}), 999, shuffle=False),
-    )
+    (alone,) = epoch(data, 999, shuffle=False)
+    (mixed,) = epoch(raydata.mix({"a": data}), 999, shuffle=False)
     names = mixed.pop("source") if kind == "table" else mixed[-1]
     assert plain(mixed if kind == "table" else mixed[:-1]) == plain(
         [alone] if kind == "items" else alone
@@ -346,9 +363,10 @@ def test_the_docs_co_train_on_robot_data_and_video(tmp_path, monkeypatch, cluste
     for number in range(3):
         write_video(tmp_path / f"raydata-demo/videos/up/{number}.mp4", seed=number)
     page = (Path(__file__).parents[3] / "docs/mixing.md").read_text()
-    found = {}
-    exec(re.search(r"(?s)```python\n(.*?)```", page)[1], found)
-    batch, losses = found["batch"], found["losses"]
+    results = {}
+    exec(re.search(r"(?s)```python\n(.*?)```", page)[1], results)
+    batch = results["batch"]
+    losses = results["losses"]
     assert batch["action_mask"].tolist() == [name == "robot" for name in batch["source"]]
     assert 0 < batch["action_mask"].sum() < len(batch["source"])
     assert np.mean(losses[-5:]) < np.mean(losses[:5]) / 2

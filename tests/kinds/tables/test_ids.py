@@ -15,7 +15,8 @@ from raydata.kinds.tables import encoding as id_columns
 def clicks(count=600):
     """The site and the item decide. As floats, the items would all be equal."""
     rng = np.random.default_rng(0)
-    item, site = rng.integers(40, size=count), rng.integers(4, size=count)
+    item = rng.integers(40, size=count)
+    site = rng.integers(4, size=count)
     frame = pd.DataFrame({"item": 2**62 + item, "site": np.take(list("abcd"), site)})
     return frame.assign(n=range(count), click=(item + (site == 0)) % 2)
 
@@ -32,10 +33,8 @@ def joined(data, split="train"):
 @pytest.mark.parametrize("suffix", ["csv", "parquet"])
 def test_a_vocabulary_is_fitted_on_train_and_loses_no_digit(suffix, tmp_path, monkeypatch):
     monkeypatch.setattr(id_columns, "_TASK_ROWS", 100)
-    frame, later = (
-        clicks(),
-        pd.DataFrame({"item": [2**62 + 3, 7], "site": [None, "b"], "n": 0, "click": 0}),
-    )
+    frame = clicks()
+    later = pd.DataFrame({"item": [2**62 + 3, 7], "site": [None, "b"], "n": 0, "click": 0})
     for name, rows in {"a": frame, "b": later}.items():
         getattr(rows, f"to_{suffix}")(tmp_path / f"{name}.{suffix}", index=False)
     options = {
@@ -45,15 +44,15 @@ def test_a_vocabulary_is_fitted_on_train_and_loses_no_digit(suffix, tmp_path, mo
     }
     data = table(tmp_path / f"a.{suffix}", tmp_path / "store", **options)
     assert (data.id_counts, data.feature_names, data.report["warnings"]) == ([41, 5], ["n"], [])
-    found = joined(data)
-    assert found["ids"].dtype == torch.int64
+    batch = joined(data)
+    assert batch["ids"].dtype == torch.int64
     for at, name in enumerate(["item", "site"]):
         assert (
-            found["ids"][:, at].tolist() == (1 + pd.factorize(frame[name], sort=True)[0]).tolist()
+            batch["ids"][:, at].tolist() == (1 + pd.factorize(frame[name], sort=True)[0]).tolist()
         )
-        assert [data.id_map(name)[n] for n in found["ids"][:, at]] == frame[name].tolist()
-    assert found["features"][:, 0].tolist() == frame["n"].tolist()
-    assert found["target"].tolist() == frame["click"].tolist()
+        assert [data.id_map(name)[n] for n in batch["ids"][:, at]] == frame[name].tolist()
+    assert batch["features"][:, 0].tolist() == frame["n"].tolist()
+    assert batch["target"].tolist() == frame["click"].tolist()
     assert joined(data, "test")["ids"].tolist() == [[4, 0], [0, 2]]
     assert data.report["counts"]["missing_or_unknown_ids_in_test"] == 2
     assert data.head(600).to_pandas()[frame.columns].values.tolist() == frame.values.tolist()
@@ -63,16 +62,16 @@ def test_a_hash_spreads_ids_and_is_the_same_for_text_and_integers(tmp_path):
     frame = pd.DataFrame({"item": np.append(2**62 + np.arange(3000), np.arange(1000)), "click": 0})
     options = {"id_columns": {"item": 1000}}
     data, as_text = (
-        table(own, tmp_path / str(n), **options)
-        for n, own in enumerate([frame, frame.astype({"item": str})])
+        table(part, tmp_path / str(n), **options)
+        for n, part in enumerate([frame, frame.astype({"item": str})])
     )
-    found = joined(data)
-    assert torch.equal(found["ids"], joined(as_text)["ids"]) and found["features"].shape == (
+    batch = joined(data)
+    assert torch.equal(batch["ids"], joined(as_text)["ids"]) and batch["features"].shape == (
         4000,
         0,
     )
-    assert data.id_counts == [1001] and found["ids"].min() >= 1 and found["ids"].max() <= 1000
-    assert len(found["ids"].unique()) == pytest.approx(1000 * (1 - np.exp(-4)), abs=15)
+    assert data.id_counts == [1001] and batch["ids"].min() >= 1 and batch["ids"].max() <= 1000
+    assert len(batch["ids"].unique()) == pytest.approx(1000 * (1 - np.exp(-4)), abs=15)
 
 
 def test_ids_that_floats_have_rounded_are_refused(tmp_path):
@@ -104,8 +103,10 @@ def test_a_split_by_time_holds_out_the_latest_rows(by, tmp_path):
         cuts = {"val_start": "2024-03-11", "test_start": "2024-03-21"}
     options = {"split": "time", "time_column": "day", "drop_columns": ["item", "site"]}
     data = table(tmp_path / "a.csv", tmp_path / "store", **options, **cuts)
-    found = {split: sorted(joined(data, split)["features"][:, 0].tolist()) for split in data.splits}
-    assert found == {"train": [*range(70)], "val": [*range(70, 80)], "test": [*range(80, 100)]}
+    by_split = {
+        split: sorted(joined(data, split)["features"][:, 0].tolist()) for split in data.splits
+    }
+    assert by_split == {"train": [*range(70)], "val": [*range(70, 80)], "test": [*range(80, 100)]}
     with pytest.raises(raydata.InputError, match="a row has no time"):
         table(
             frame.assign(day=frame["day"].where(frame["n"] > 0)),
@@ -128,5 +129,5 @@ def test_the_mlp_learns_from_ids_and_an_estimator_is_refused(tmp_path):
     (tmp_path / "out/store").rename(tmp_path / "gone")
     new = clicks(50)
     new[["site", "item"]].to_csv(tmp_path / "new.csv", index=False)
-    found = raydata.load_model("m@staging", tmp_path / "out").predict(tmp_path / "new.csv")
-    assert found["prediction"].to_pylist() == new["click"].tolist()
+    predicted = raydata.load_model("m@staging", tmp_path / "out").predict(tmp_path / "new.csv")
+    assert predicted["prediction"].to_pylist() == new["click"].tolist()

@@ -44,7 +44,8 @@ def members(data, split):
     ("normalize", "scaler"), [(True, MinMaxScaler), ("standard", StandardScaler)]
 )
 def test_preprocessing_is_scikit_learns_fitted_on_train_alone(make, normalize, scaler):
-    rows, sizes = frame(400), {"test_size": 0.3, "val_size": 0.1}
+    rows = frame(400)
+    sizes = {"test_size": 0.3, "val_size": 0.1}
     plain = make(rows, **sizes)
     train, test = (rows.iloc[sorted(members(plain, split))] for split in ("train", "test"))
     data = raydata.open(make(rows, normalize=normalize, task_bytes=1500, **sizes).uri)
@@ -112,7 +113,8 @@ def test_mistakes_get_a_remedy(make, options, message):
 def test_titanic_adult_and_mnist(public, tmp_path):
     path = public / "tabular/titanic_train.csv"
     data = ingest({"kind": "table", "path": path, "target": "survived"}, tmp_path)
-    (features, target), rows = load(data), pd.read_csv(path)
+    (features, target) = load(data)
+    rows = pd.read_csv(path)
     ages = features[:, data.feature_names.index("Age")]
     np.testing.assert_allclose(ages, rows.Age.fillna(rows.Age.mean()), rtol=1e-6)
     assert target.tolist() == rows.Survived.tolist()

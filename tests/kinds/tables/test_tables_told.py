@@ -90,7 +90,8 @@ def test_spellings_are_compared_across_splits_and_folded_in_new_rows_too(make, t
 
 @pytest.mark.parametrize("rounds", [1, 2])
 def test_row_numbers_from_pandas_are_no_feature(make, tmp_path, rounds):
-    rows, path = pd.DataFrame({"x": [5, 6], "y": [0, 1]}), tmp_path / "rows.csv"
+    rows = pd.DataFrame({"x": [5, 6], "y": [0, 1]})
+    path = tmp_path / "rows.csv"
     for _ in range(rounds):
         rows.to_csv(path)
         rows = pd.read_csv(path)
