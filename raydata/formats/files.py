@@ -116,7 +116,7 @@ class RangeFacts(TypedDict, total=False):
     schemas: list[str]
     #: Of TFRecord, where the first record begins and the last one ends.
     joints: list[int | None]
-    #: Of histories, the members of an `Oddities`.
+    #: Of all but delimited text, the members of an `Oddities`.
     oddities: dict[str, Any]
 
 

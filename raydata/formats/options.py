@@ -73,7 +73,7 @@ class TextOptions(Config):
     quoting: bool | None = None
     """Whether `"` encloses a field. By default it does, unless it is plainly a stray one."""
     totals: bool | None = None
-    """Whether a last row that starts with `Total` is left out. By default its sums decide."""
+    """Whether a last row called `Total` is left out, in any format. By default its sums decide."""
     sheet: str | None = None
     """Which sheet of a workbook to read, if several hold a table."""
     encoding: Annotated[str, AfterValidator(_encoding)] | None = None
@@ -107,6 +107,8 @@ class ReadOptions:
     hints: tuple[str, ...] = ()
     #: The names of the user and the items, if `user item item ...` text is expected.
     history_fields: tuple[str, str] | None = None
+    #: Whether these are rows for a model, where no record's answer may depend on the others.
+    is_request: bool = False
 
     def keep(self, names: Sequence[str]) -> list[str]:
         kept = set(names)

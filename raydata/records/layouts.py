@@ -26,7 +26,7 @@ from raydata.formats.dialect import Dialect
 from raydata.formats.files import DataFile, FileRange, columns_of, cut, detect, whole
 from raydata.formats.options import ColumnType, ReadOptions, Unsettled, find_column, match_column
 from raydata.formats.text import TextFile
-from raydata.formats.totals import are_totals, possible_totals
+from raydata.formats.totals import Cells, are_totals, possible_totals
 from raydata.formats.values import (
     TypeEvidence,
     as_yaml,
@@ -37,7 +37,7 @@ from raydata.formats.values import (
 )
 
 #: Part of the key of all work that reads files. Raise it when a file comes to give other rows.
-READING_VERSION = 3
+READING_VERSION = 4
 _LAYOUTS_VERSION = 3
 TASK_BYTES = 32 << 20
 #: Less text than this is scanned for its types on the spot, which is quicker than starting workers.
@@ -59,8 +59,8 @@ class _RangeScan(TypedDict):
     columns: dict[str, dict[str, Any]]
     #: The members of an `Oddities`.
     oddities: dict[str, Any]
-    #: The cells of the range's last row, if they may be totals. None if it has no rows.
-    totals: list[str] | None
+    #: The rows that may be totals.
+    totals: list[Cells]
 
 
 class FileLayouts:
@@ -233,14 +233,16 @@ def _adapter() -> TypeAdapter[DataFile]:
 
 
 def _with_totals(scans: Sequence[tuple[DataFile, _RangeScan]]) -> dict[File, DataFile]:
-    """The files that turn out to end in a row of totals, marked to leave it out."""
+    """The files that turn out to have a row of totals, marked to leave it out."""
     marked = {}
-    ends = {data.file: (data, scan["totals"]) for data, scan in scans if scan["totals"] is not None}
-    for data, cells in ends.values():
-        assert data.dialect is not None
-        if cells and not data.dialect.totals and are_totals(data.dialect, cells):
-            dialect = dataclasses.replace(data.dialect, totals=tuple(cells))
-            marked[data.file] = dataclasses.replace(data, dialect=dialect)
+    for data, scan in scans:
+        dialect = data.dialect
+        assert dialect is not None
+        for cells in [] if dialect.totals else scan["totals"]:
+            if are_totals(cells, read_rows(dialect), dialect.options, dialect.place):
+                totals = tuple(cells[name] for name in dialect.columns)
+                without = dataclasses.replace(dialect, totals=totals)
+                marked[data.file] = dataclasses.replace(data, dialect=without)
     return marked
 
 
@@ -288,11 +290,10 @@ def _scan_range(
     evidence = {
         name: TypeEvidence(misfits=dict(misfits[name])) for name in options.keep(dialect.columns)
     }
-    totals = None
+    totals: list[Cells] = []
     try:
         for table in read_rows(dialect, file_range.start, file_range.stop, oddities):
-            if table.num_rows:
-                totals = possible_totals(table)
+            totals.extend(possible_totals(table).values())
             for name, seen in evidence.items():
                 seen.observe(array_of(table, name), options.options, declared.get(name))
     except InputError:
@@ -322,7 +323,8 @@ def _show_layouts(findings: Findings, files: Sequence[DataFile], request: ReadOp
         findings.show_guess(
             f"{len(alike) - _SHOWN_LAYOUTS:,} more layouts, which are in report.json"
         )
-    changed = request.options.model_dump(exclude_defaults=True, exclude={"types", "na_values"})
+    for_any_format = {"types", "na_values", "totals"}
+    changed = request.options.model_dump(exclude_defaults=True, exclude=for_any_format)
     if request.options.types:  # which may read text as numbers or dates
         changed = {key: changed[key] for key in changed.keys() - {"decimal", "day_first"}}
     if changed and not alike:

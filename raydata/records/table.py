@@ -26,8 +26,9 @@ from raydata.core.store.ingestion import Ingestion, Scan
 from raydata.core.store.shards import Shards
 from raydata.formats.columns import array_of, as_scalars, as_text
 from raydata.formats.delimited import BLANK, COMMENTS, HEADERS, TOTALS, Oddities
-from raydata.formats.files import DataFile, RangeFacts, columns_of, read_range
+from raydata.formats.files import DataFile, RangeFacts, columns_of, read_here, read_range
 from raydata.formats.options import ReadOptions, TextOptions, find_column, is_position, match_column
+from raydata.formats.totals import are_totals, possible_totals, without_row
 from raydata.records.file_checks import check_joints, common_types, require_same_columns
 from raydata.records.filters import RowFilter
 from raydata.records.layouts import FileLayouts, Ranges, show_oddities
@@ -136,6 +137,7 @@ class Blocks:
                     encoded = encode_schema(schema)
                     if encoded not in facts["schemas"]:
                         facts["schemas"].append(encoded)
+                table = _without_totals(table, file_range.data, part.options, facts)
                 if not table.num_rows:
                     continue
                 passed = part.row_filter(table, file_range.data)
@@ -143,6 +145,22 @@ class Blocks:
                 self.counts["rows_filtered_out"] += table.num_rows - passed.num_rows
                 if passed.num_rows:
                     yield Block(file_range.data, passed, part.roles, part.features)
+
+
+def _without_totals(
+    table: pa.Table, data: DataFile, options: ReadOptions, facts: RangeFacts
+) -> pa.Table:
+    """For formats with types. Delimited text lost its totals before its types were settled."""
+    if options.is_request or data.format not in ("parquet", "arrow", "json", "jsonl"):
+        return table
+    in_file = table.select([name for name in table.column_names if name not in data.partitions])
+    for row, cells in possible_totals(in_file).items():
+        if are_totals(cells, read_here(data, options), options.options, data.place):
+            oddities = Oddities()
+            oddities.add(TOTALS)
+            facts["oddities"] = vars(oddities)
+            return without_row(table, row)
+    return table
 
 
 class RoleTable:
@@ -311,11 +329,11 @@ class RoleTable:
         ranges = [file_range for part in parts for file_range in part.ranges]
         all_facts = [facts for result in results for facts in result["findings"]]
         read = list(zip(ranges, all_facts, strict=True))
-        histories = defaultdict[str, Oddities](Oddities)
+        oddities = defaultdict[str, Oddities](Oddities)
         for file_range, facts in read:
             if "oddities" in facts:
-                histories[file_range.data.uri].update(**facts["oddities"])
-        show_oddities(self._run, histories)
+                oddities[file_range.data.uri].update(**facts["oddities"])
+        show_oddities(self._run, oddities)
         check_joints(read)
         self.types = common_types(read)
         require_same_columns(read, self._groups, self.options, self._leave_out, self._run)
@@ -371,7 +389,7 @@ class IdFiles:
                     f"{self.pattern}: by its name, {name!r} does not hold the {role}, and no other "
                     f"column does. Give a column named {role}."
                 )
-        options = replace(table.options, hints=self._roles.hints)
+        options = replace(table.options, hints=self._roles.hints, is_request=True)
         blocks = list(RoleTable(self._run, self._files, options).blocks())
         if not blocks:
             raise InputError(f"{self.pattern} has no rows. Check the path.")

@@ -7,6 +7,7 @@ import pickle
 import re
 from datetime import datetime
 
+import pandas as pd
 import pyarrow as pa
 import pytest
 import yaml
@@ -116,6 +117,57 @@ def test_a_last_row_of_sums_is_left_out(read, last, task_bytes):
     result = read(f"n;shop;sold\n1;a;1,5\n2;b;2\n3;c;4\n{last}\n\n", task_bytes=task_bytes)
     assert (result.column("n"), result.column("sold")) == ([1, 2, 3], [1.5, 2, 4])
     assert "1 row(s) of totals" in result.guesses
+
+
+SALES = [{"units": number, "shop": "ab"[number % 2], "sold": number + 0.5} for number in range(12)]
+SUMS = {"units": 66, "shop": "Total", "sold": 72.0}
+SAVED_ROWS = {
+    "csv": lambda rows: pd.DataFrame(rows).to_csv(index=False),
+    "parquet": lambda rows: as_parquet(pa.Table.from_pylist(rows)),
+    "parquet in groups": lambda rows: as_parquet(pa.Table.from_pylist(rows), row_group_size=5),
+    "feather": lambda rows: as_feather(pa.Table.from_pylist(rows)),
+    "json lines": as_lines,
+}
+
+
+@pytest.mark.parametrize("save", SAVED_ROWS.values(), ids=SAVED_ROWS)
+def test_a_row_of_totals_is_left_out_in_any_format_and_at_either_end(read, save):
+    note = {"units": None, "shop": "Source: the tills", "sold": None}
+    for rows, kept in [
+        ([*SALES, SUMS], SALES),
+        ([SUMS, *SALES], SALES),
+        ([*SALES, SUMS, note], [*SALES, note]),
+        ([*SALES, SUMS | {"shop": None}], SALES),
+    ]:
+        found = read(save(rows), task_bytes=900)
+        assert found.rows == kept
+        assert "1 row(s) of totals" in found.guesses
+        assert read(save(rows), totals=False).rows == rows
+
+
+@pytest.mark.parametrize("form", ["csv", "parquet"])
+def test_sums_in_every_column_are_totals_under_any_name(read, form):
+    save = SAVED_ROWS[form]
+    assert read(save([*SALES, SUMS | {"shop": "World"}])).rows == SALES
+    numbers = [{"units": row["units"], "sold": row["sold"]} for row in [*SALES, SUMS]]
+    assert read(save(numbers)).rows == numbers[:-1]
+    one_sum = [*SALES, SUMS | {"shop": "c", "units": 3}]
+    assert read(save(one_sum)).rows == one_sum
+
+
+@pytest.mark.parametrize("save", SAVED_ROWS.values(), ids=SAVED_ROWS)
+def test_a_total_that_is_no_sum_is_asked_about_only_in_the_last_row(read, save):
+    firm = {"units": 1, "shop": "Total", "sold": 2.5}
+    assert read(save([firm, *SALES])).rows == [firm, *SALES]
+    found = proposed(read, save([*SALES, firm]))
+    assert (found.rows, found.warnings) == (SALES, "")
+
+
+def test_subtotals_are_refused(read):
+    content = "shop,sold\na,1\na,2\na Total,3\nb,4\nb Total,4\nGrand Total,7\n"
+    with pytest.raises(InputError, match=r"line 7, .* subtotals") as refusal:
+        read(content)
+    assert not isinstance(refusal.value, Unsettled)  # which `raydata init` would answer itself
 
 
 def test_a_last_row_that_is_only_called_total_is_asked_about(read):

@@ -121,6 +121,7 @@ class Fields:
             only=(*only, *ids) if config.features_to_consider else (),
             ids=ids,
             hints=(*only, *self._renames),
+            is_request=self.is_request,
         )
 
     def blocks_by_split(self, blocks: Iterable[Block], split: str) -> Iterator[tuple[str, Block]]:

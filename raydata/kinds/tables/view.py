@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -191,7 +192,8 @@ class TableObjective(Tabular):
     def plan_predictions(self, trained: TrainedModel, path: str, job: Job) -> Plan:
         run = job.ingestion()
         files = files_of(path, run)
-        table = RoleTable(run, files, self._read_options(files[0]))
+        options = replace(self._read_options(files[0]), is_request=True)
+        table = RoleTable(run, files, options)
         for name, unit in table.units.items():
             require_units(pa.array([unit]), name, self.data)
         parts = table.parts()
