@@ -6,7 +6,7 @@ import io
 import re
 import zipfile
 import zlib
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from raydata.core.errors import InputError, suggest
 from raydata.core.io import storage
@@ -14,7 +14,7 @@ from raydata.core.io.storage import File, Reader
 from raydata.formats.options import Unsettled
 
 if TYPE_CHECKING:
-    from python_calamine import CalamineWorkbook
+    from python_calamine import CalamineSheet, CalamineWorkbook
 
 MAX_UNPACKED_BYTES = 1 << 30
 #: Empty cells count too, since a sheet is loaded as one rectangle.
@@ -66,6 +66,7 @@ def _read_sheet(file: File, name: str | None) -> Sheet:
         if sheet.start:
             # Rows above the first are kept, so that a line's number is that of its row.
             rows = sheet.to_python(preserve_errors=True)
+            _fill_merged_cells(rows, sheet)
             writer.writerows([()] * sheet.start[0])
             writer.writerows(map(_cell_text, row) for row in rows)
     except (CalamineError, zipfile.BadZipFile, zlib.error) as error:
@@ -73,6 +74,21 @@ def _read_sheet(file: File, name: str | None) -> Sheet:
             f"{file.uri} cannot be read as a workbook ({error}). Save it again, without a password."
         ) from error
     return Sheet(name, text.getvalue().encode())
+
+
+def _fill_merged_cells(rows: list[list[Any]], sheet: "CalamineSheet") -> None:
+    """A cell that spans rows is the value of each. One that spans columns is a title."""
+    first_row, first_column = sheet.start or (0, 0)
+    for (top, left), (bottom, right) in sheet.merged_cell_ranges or ():
+        row = top - first_row
+        column = left - first_column
+        if left != right or not (0 <= row < len(rows) and 0 <= column < len(rows[row])):
+            continue
+        value = rows[row][column]
+        for below in range(row + 1, min(bottom - first_row + 1, len(rows))):
+            if value == "" or rows[below][column] != "":  # so ranges that overlap cost no more
+                break
+            rows[below][column] = value
 
 
 def _require_bounded(content: io.BytesIO, uri: str) -> None:

@@ -99,6 +99,13 @@ def test_a_sheet_follows_the_rules_of_text(read):
     assert "sheet 'Sales', a header" in result.guesses
 
 
+def test_a_cell_that_is_merged_down_a_column_is_the_value_of_each_row(read):
+    shops = pd.DataFrame({"shop": list("aaabbc"), "week": [1, 2, 3, 1, 2, 1], "sold": range(6)})
+    content = io.BytesIO()
+    shops.set_index(["shop", "week"]).to_excel(content, startrow=2, startcol=1)
+    assert read(content.getvalue()).rows == shops.to_dict("records")
+
+
 def test_an_error_in_a_cell_is_named_with_its_row(read):
     content = as_workbook({"a": [[], ["n", "x"], [1, 1.5], [2, 2.5], [3, "#DIV/0!"]]})
     with pytest.raises(InputError, match="line 5, column 'x': '#DIV/0!'"):
