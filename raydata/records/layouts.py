@@ -247,22 +247,26 @@ def _with_totals(scans: Sequence[tuple[DataFile, _RangeScan]]) -> dict[File, Dat
 
 
 def _refuse_row_of_units(dialect: Dialect, evidence: Mapping[str, TypeEvidence]) -> None:
-    """A first row without a number, above columns of nothing else, is more of the header."""
+    """A first row of words, above a column of only numbers or dates, is more of the header."""
     cells = dict(zip(dialect.fields, dialect.first_row, strict=False))
-    spoiled = [
-        name
-        for name, seen in evidence.items()
-        if seen.words == [cells.get(name)] and seen.numbers == seen.values - 1 and seen.is_spoiled
-    ]
+    spoiled = [name for name, seen in evidence.items() if _is_only_word(cells.get(name), seen)]
     if spoiled and dialect.header and not any(map(looks_typed, dialect.first_row)):
         skipped = dialect.lines_before_data + 1
+        what = "date" if evidence[spoiled[0]].dates else "number"
         raise Unsettled(
             f"{dialect.place(spoiled[0], cells[spoiled[0]])}: {cells[spoiled[0]]!r} is not a "
-            "number, unlike the rest of its column. If this row holds units or more names, set "
+            f"{what}, unlike the rest of its column. If this row holds units or more names, set "
             f"`skip_rows: {skipped}`, `header: false` and `columns: {as_yaml(dialect.columns)}` "
             "under `text`. Otherwise list it in `na_values`.",
             {"skip_rows": skipped, "header": False, "columns": list(dialect.columns)},
         )
+
+
+def _is_only_word(cell: str | None, seen: TypeEvidence) -> bool:
+    """Whether all other values of its column are numbers, or all are dates."""
+    if seen.dates:
+        return seen.dates == seen.values - 1 > 1 and cell in seen.words
+    return seen.words == [cell] and seen.numbers == seen.values - 1 and seen.is_spoiled
 
 
 def _witnesses(scan: _RangeScan, column: str) -> list[str]:

@@ -99,6 +99,12 @@ def test_a_first_row_with_gaps_is_no_title(read, first):
         assert len(read(content, **keep, header=False).rows) == 4
 
 
+def test_a_second_row_of_names_above_dates_is_no_event(read):
+    rows = "".join(f"u{day},i{day},2024-01-{day} 12:00\n" for day in range(10, 20))
+    found = proposed(read, f"user,item,at\nWho,What,UTC\n{rows}", ids=("user", "item"))
+    assert found.column("at") == [datetime(2024, 1, day, 12) for day in range(10, 20)]
+
+
 def test_merged_cells_above_the_names_are_a_title(read):
     assert read("Who,,Values,\nuser,item,at,stars\na,b,1,2\n").rows[0]["stars"] == 2
     assert read("user,,at\na,b,1\nc,d,2\n").column("at") == [1, 2]
