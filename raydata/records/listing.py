@@ -26,6 +26,8 @@ from raydata.formats.values import convert
 _HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")
 _SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(SPLIT_NAMES)})(?:set|data)?(?![a-z])")
 _SPLIT_FOLDER = re.compile(rf"(?:split[-=])?({'|'.join(SPLIT_NAMES)})/")
+#: Such a file may be for `val` or for `test`.
+_HOLDOUT = re.compile(r"(?<![a-z])h[eo]ld[-_ ]?out(?:set|data)?(?![a-z])")
 _CHECKSUM = re.compile(r"[0-9a-f]{8,}")
 _FILLER_WORDS = {"of", "part", "shard", "chunk", "split", "set", "subset", "data", "dataset"}
 # UCI's and MovieLens' suffixes for the counterpart of `.test`.
@@ -271,6 +273,7 @@ def _refuse_two_spellings(words: Mapping[File, str], root: str) -> None:
 
 def _refuse_doubtful_names(files: Sequence[File], root: str, naming: SplitNaming) -> None:
     """A word that every path has, as in `blood_test_1.csv` and `blood_test_2.csv`, is no split."""
+    _refuse_holdout(files, root, naming)
     splits = {}
     for file in files:
         mentions = _mentions(storage.relative(file.uri, root), naming.file_names)
@@ -282,6 +285,19 @@ def _refuse_doubtful_names(files: Sequence[File], root: str, naming: SplitNaming
                 f"{file.uri} may be held-out data, by its name. Set `split_by_name: true` to read "
                 f"it as {min(named - usual)}, or `split_by_name: false` to train on it."
             )
+
+
+def _refuse_holdout(files: Sequence[File], root: str, naming: SplitNaming) -> None:
+    def is_holdout(file: File) -> bool:
+        path = _HUMP.sub("_", storage.relative(file.uri, root)).lower()
+        return bool(_HOLDOUT.search(path if naming.file_names else path.rpartition("/")[0]))
+
+    held_out = list(filter(is_holdout, files))
+    if 0 < len(held_out) < len(files):
+        raise InputError(
+            f"{held_out[0].uri} may be held-out data, by its name. Name it for `val` or `test` and "
+            "the others for `train`, or set `split_by_name: false` to train on it."
+        )
 
 
 def list_data(

@@ -92,6 +92,17 @@ def test_a_name_that_is_only_perhaps_a_split_is_refused_and_the_option_settles_i
 
 
 @pytest.mark.parametrize(
+    "names", ["train.csv holdout.csv", "sales.csv salesHeldOut.csv", "fit/a hold_out/a"]
+)
+def test_a_holdout_is_not_trained_on_unasked(names):
+    with pytest.raises(InputError, match=f"{names.split()[1]} may be held-out.*split_by_name"):
+        split(names)
+    assert split(names, by_name=False) == "train train"
+    assert split("holdout_1.csv holdout_2.csv") == "train train"
+    assert split("a.csv threshold_outliers.csv") == "train train"
+
+
+@pytest.mark.parametrize(
     ("train", "test", "others"),
     [
         ("train.csv", "test.csv", "sample_submission.csv"),
