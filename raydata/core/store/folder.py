@@ -95,8 +95,18 @@ def as_table(frame: Any) -> pa.Table:
         index_names = getattr(getattr(frame, "index", None), "names", None)
         if index_names:
             is_named = any(name is not None for name in index_names)
-            return pa.Table.from_pandas(frame, preserve_index=is_named)
+            return pa.Table.from_pandas(_with_named_bins(frame), preserve_index=is_named)
         return pa.table(frame)
+
+
+def _with_named_bins(frame: Any) -> Any:
+    """The categories of `pandas.cut` become text, since Parquet cannot hold them as intervals."""
+    bins = [
+        name
+        for name, dtype in frame.dtypes.items()
+        if hasattr(getattr(dtype, "categories", None), "closed")
+    ]
+    return frame.astype(dict.fromkeys(bins, "string")) if bins else frame
 
 
 def _require_rows(frame: Any, has_rows: object) -> None:
@@ -122,7 +132,8 @@ def _save_table(folder: str, table: pa.Table, prefix: str = "") -> str:
 
     with tempfile.NamedTemporaryFile(prefix="raydata-", suffix=".parquet") as file:
         # pandas' metadata has the range of the index and a version, which are no part of the rows.
-        parquet.write_table(table.replace_schema_metadata(), file.name, _GROUP_ROWS)
+        parquet.write_table(table.replace_schema_metadata(), file.file, _GROUP_ROWS)
+        file.flush()
         with open(file.name, "rb") as written:
             name = f"{prefix}{hashlib.file_digest(written, 'sha256').hexdigest()[:32]}.parquet"
 

@@ -44,6 +44,15 @@ def write_files(folder, *names):
     return folder
 
 
+def test_a_frame_loses_its_totals_and_keeps_its_bins(make):
+    frame = pd.DataFrame({"x": range(12), "y": np.arange(12) + 0.5})
+    frame.loc["Total"] = frame.sum()
+    frame["size"] = pd.cut(frame.x, [-1, 5, 11])
+    data = make(frame)
+    assert data.feature_names == ["x", "size=(-1.0, 5.0]", "size=(5.0, 11.0]"]
+    assert features(data) == [[x, x <= 5, x > 5] for x in range(12)]
+
+
 def test_a_test_file_may_lie_among_the_others(make, tmp_path):
     raw = write_files(tmp_path / "raw", "adult.data", "adult.test")
     data = make(raw, split_by_name=False, test_path=raw / "adult.test")
