@@ -285,3 +285,18 @@ def test_public_datasets_load_from_the_config_that_init_writes(name, episodes, p
     assert (data.report["warnings"], data.report["rejected"]) == ([], [])
     with raydata.Loader(data, 2, num_actors=0) as loader:
         assert next(iter(loader))["action"].shape[:2] == (2, 8)
+
+
+@pytest.mark.parametrize("flag", ["terminals", "timeouts"])
+def test_episodes_that_lie_end_to_end_are_not_taken_for_one(tmp_path, flag):
+    def ingest(ends, **options):
+        with h5py.File(tmp_path / "hopper.hdf5", "w") as file:
+            file["actions"] = np.ones((12, 2))
+            file[flag] = np.isin(np.arange(12), ends)
+        config = {"kind": "episodes", "path": tmp_path / "hopper.hdf5"}
+        return raydata.ingest(config | options, tmp_path / "store", num_actors=0, progress=False)
+
+    with pytest.raises(raydata.InputError, match=f"3 episodes end to end, by its '{flag}'"):
+        ingest([3, 7, 11])
+    assert ingest([3, 7, 11], drop_keys=[flag]).splits == {"train": 12}
+    assert ingest([10, 11]).splits == {"train": 12}

@@ -30,6 +30,8 @@ _EPISODE_GROUP = re.compile(r"(?:demo|traj|episode)_(\d{1,18})")
 _FRAME_NAME = re.compile(r"\D*(\d{1,18})(?:\.jpe?g|\.png)?")
 #: ALOHA's lengths of its padded JPEG files, which end by themselves.
 _JPEG_LENGTHS = "compress_len"
+#: What marks the last step of each episode in D4RL's files.
+_END_FLAGS = ("terminals", "timeouts")
 
 
 class Hdf5Contents(NamedTuple):
@@ -73,6 +75,8 @@ def list_contents(uri: str, config: EpisodesConfig) -> Hdf5Contents:
                 f"{uri} has no group `data/demo_0` or `traj_0`, and no `action` of its own. If it "
                 "is one episode, set `action_key` to its actions; if not, leave it out of `path`."
             )
+        if demos == {0: WHOLE_FILE}:
+            _require_one_episode(file, uri, config)
         keys, unreadable = _survey(file, [demos[number] for number in sorted(demos)], config)
         convention = data.attrs.get("macros_image_convention")
         return Hdf5Contents(
@@ -110,6 +114,25 @@ def _demos_in(data: Any, config: EpisodesConfig) -> dict[int, str]:
     episodes = (name for name in others if has_actions(_member(data, name)))
     demos |= enumerate(episodes, max(demos, default=-1) + 1)
     return {number: posixpath.join(data.name, name) for number, name in demos.items()}
+
+
+def _require_one_episode(file: Any, uri: str, config: EpisodesConfig) -> None:
+    """Offsets would reach from one episode into the next, and a split would see only one."""
+    for key in _END_FLAGS:
+        if key not in list(file) or is_named(key, config.drop_keys):
+            continue
+        member = _describe(_member(file, key)) if isinstance(file.get(key), h5py.Dataset) else None
+        if not (member and member.parts and member.parts[0].dtype.kind in "biuf"):
+            continue
+        _prepare_to_read({key: member}, file)
+        is_end = np.ravel(member.parts[0][()]) != 0
+        restarts = np.count_nonzero(is_end[:-1] & ~is_end[1:])
+        if restarts:
+            raise InputError(
+                f"{uri} holds at least {restarts + 1:,} episodes end to end, by its {key!r}. Save "
+                f"each in a group such as `data/demo_0`, or list {key!r} in `drop_keys` to read "
+                "them as one."
+            )
 
 
 def _survey(
