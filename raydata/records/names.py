@@ -1,6 +1,7 @@
 """What a field's name or range says of its role, for ingests and for `raydata init` alike."""
 
 import re
+from collections.abc import Iterable
 
 _WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _TIME = re.compile(r"(event|unix|click|review|date|create|update)?(time|date)s?|.*timestamps?|ts")
@@ -19,6 +20,14 @@ def names_a_time(name: str) -> bool:
     if _DURATIONS.intersection(words) or names_an_id(name):
         return False
     return words[1:][-1:] == ["at"] or any(map(_TIME.fullmatch, words))
+
+
+def time_of_day_for(date: str, names: Iterable[str]) -> str | None:
+    """The column that goes with one of dates, as `order_time` does with `order_date`."""
+    words = _words(date)
+    if words[-1:] not in (["date"], ["day"]):
+        return None
+    return next((name for name in names if _words(name) == [*words[:-1], "time"]), None)
 
 
 def names_an_id(name: str) -> bool:

@@ -42,6 +42,7 @@ _FLAGS = dict.fromkeys(("true", "1", "1.0", "yes"), True) | dict.fromkeys(
 
 #: As seconds, this is after the year 5000.
 LARGEST_SECONDS = 1e11
+_DAY_SECONDS = 86_400
 _SAMPLES = 4096
 #: Evenly spaced order statistics of some times, each with the number that it stands for.
 TimeSamples = list[tuple[float, int]]
@@ -380,6 +381,19 @@ def as_times(column: pa.Array, name: str, data: "DataFile") -> pa.Array:
             "Write times as numbers, or as in 2024-01-31 12:00."
         )
     return dates
+
+
+def times_of_day(column: pa.Array) -> pa.Array:
+    """Text such as `13:05` or Parquet's seconds as durations, with null for any other value."""
+    if pa.types.is_floating(column.type):
+        seconds = pc.if_else(pc.less(pc.abs(column), _DAY_SECONDS), column, None)
+        microseconds = pc.round(pc.multiply(seconds.cast(pa.float64()), 1e6))
+    elif column.type == TEXT:
+        moments = pc.binary_join_element_wise("1970-01-01", column.cast(pa.string()), " ")
+        microseconds = parse_dates(moments, day_first=False)
+    else:
+        microseconds = pa.nulls(len(column))
+    return microseconds.cast(pa.int64()).cast(pa.duration("us"))
 
 
 def seconds_of(times: pa.Array) -> np.ndarray:

@@ -153,10 +153,18 @@ class EventsConfig(Config):
     """The column of items."""
     time_field: str | None = None
     """The column of times: numbers or dates. Without it, events keep the files' order."""
+    time_of_day_field: str | None = None
+    """A column of times such as `13:05`, which are added to the dates of `time_field`."""
     k_core: Total | None = None
     """Drop users and items with fewer events than this, until none is left to drop."""
     tie_break: Literal["item", "input"] = "input"
     """The order of a user's events at one time: as in the files, or by item id."""
+
+    @model_validator(mode="after")
+    def _require_dates(self) -> Self:
+        if self.time_of_day_field and not self.time_field:
+            raise ValueError("`time_of_day_field` needs the dates in `time_field`; set that too")
+        return self
 
 
 class Labels(Config):

@@ -9,7 +9,8 @@ import pyarrow.compute as pc
 from raydata.formats.columns import TEXT, leaf_type
 from raydata.formats.values import DATE_TYPE
 from raydata.kinds.detection import ID_NAME, KEEP_IDS, Evidence, Line, Preview, Proposal, Starter
-from raydata.records.names import names_a_time, names_an_id
+from raydata.records.names import names_a_time, names_an_id, time_of_day_for
+from raydata.records.splits import times_of_day
 
 _USER = re.compile(r"(?i)user|customer|session|uid")
 _ITEM = re.compile(r"(?i)item|movie|product|asin|song")
@@ -87,12 +88,25 @@ def _named(preview: Preview, pattern: re.Pattern[str]) -> str | None:
     return next(iter(plain or names), None)
 
 
+def _clock_of(preview: Preview, date: str) -> str | None:
+    """The column with the times of day, if `date` holds whole days."""
+    clock = time_of_day_for(date, preview.single_valued)
+    dates = preview.columns[date]
+    if clock is None or dates.type != DATE_TYPE:
+        return None
+    are_days = dates.equals(pc.floor_temporal(dates, unit="day"))
+    times = times_of_day(preview.columns[clock].drop_null())
+    return clock if are_days and not times.null_count else None
+
+
 def _time_column(preview: Preview) -> str | None:
     """Of `date` and `timestamp`, the one that tells the most events apart."""
     columns = {name: preview.columns[name] for name in preview.single_valued}
     times = [
         name for name, column in columns.items() if names_a_time(name) or column.type == DATE_TYPE
     ]
+    clocks = {_clock_of(preview, name) for name in times}
+    times = [name for name in times if name not in clocks]
     return max(
         times, key=lambda name: (columns[name].type != TEXT, preview.distinct(name)), default=None
     )
@@ -108,6 +122,11 @@ def _events(preview: Preview) -> list[Line]:
     if preview.distinct(user) == preview.rows:
         return []
     events = {"item_field": item, "time_field": time}
+    clock = _clock_of(preview, time)
+    if clock:
+        events["time_of_day_field"] = clock
+    elif time_of_day_for(time, preview.single_valued):
+        events["tie_break"] = "input"
     return [Line("user_id_field", user), Line("events", events, "each row is one event")]
 
 

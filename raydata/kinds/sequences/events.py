@@ -35,7 +35,15 @@ from raydata.kinds.sequences.config import EventsConfig, SequencesConfig
 from raydata.kinds.sequences.content import HELD_OUT, IdColumns
 from raydata.kinds.sequences.fields import Fields, exact_text
 from raydata.records.layouts import TASK_BYTES
-from raydata.records.splits import TRAIN, Splits, TimeSamples, as_times, sample_times, seconds_of
+from raydata.records.splits import (
+    TRAIN,
+    Splits,
+    TimeSamples,
+    as_times,
+    sample_times,
+    seconds_of,
+    times_of_day,
+)
 from raydata.records.table import Blocks, RoleTable
 from raydata.records.vocabulary import Vocabulary
 
@@ -66,6 +74,8 @@ class Grouping:
     item: str
     #: Without one, events keep the order of the files.
     time: str | None
+    #: A column whose times of day are added to the dates in `time`.
+    time_of_day: str | None = None
     by_item: bool
     k_core: int | None = None
     #: The items of the k-core.
@@ -173,6 +183,7 @@ def scatter(
         user=fields.id_field,
         item=fields.name(events.item_field),
         time=events.time_field and fields.name(events.time_field),
+        time_of_day=events.time_of_day_field and fields.name(events.time_of_day_field),
         by_item=events.tie_break == "item",
     )
     size = sum(map(_expanded_size, table.data.values()))
@@ -294,15 +305,42 @@ def _tidy_events(table: pa.Table, grouping: Grouping, data: DataFile, is_request
             if event_times.null_count:
                 raise _no_value(grouping.time, data)
             times = times.fill_null(event_times[0])
-        columns[grouping.time] = as_times(times, grouping.time, data)
+        times = as_times(times, grouping.time, data)
+        if grouping.time_of_day:
+            name = find_column(grouping.time_of_day, list(columns), data.uri, "time_of_day_field")
+            times = _at_times_of_day(times, columns[name], is_event, name, data)
+        columns[grouping.time] = times
     elif grouping.time:
         columns[grouping.time] = pa.nulls(table.num_rows)
+    if grouping.time_of_day:
+        columns.pop(grouping.time_of_day, None)
     ids = {name: _tidy_ids(columns[name], name, data) for name in (grouping.user, grouping.item)}
     return pa.table(columns | ids)
 
 
+def _at_times_of_day(
+    dates: pa.Array, column: pa.Array, is_event: pa.Array, name: str, data: DataFile
+) -> pa.Array:
+    if dates.type != DATE_TYPE:
+        raise InputError(
+            f"{data.uri}: `time_of_day_field` needs dates in `time_field`, which has numbers. "
+            "Write them as in 2024-01-31."
+        )
+    durations = times_of_day(column)
+    misfits = column.filter(pc.and_(is_event, durations.is_null()))
+    if len(misfits):
+        value = misfits[0].as_py()
+        raise InputError(
+            f"{data.place(name, value)}: {value!r} is no time of day. Write it as in 13:05:00."
+        )
+    return pc.coalesce(pc.add(dates, durations), dates)
+
+
 def _no_value(column: str, data: DataFile) -> InputError:
-    return InputError(f"{data.place(column, None)}: an event has no value. Fix or remove it.")
+    return InputError(
+        f"{data.place(column, None)}: an event has no value. Fix it, or leave such rows out with "
+        f"`filter: {column} is not None`."
+    )
 
 
 def _k_core(

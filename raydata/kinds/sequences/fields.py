@@ -192,7 +192,10 @@ class Fields:
         name = find_column(self.id_field, table.column_names, data.uri, self._id_option)
         ids = Block(data, table).scalars(name)
         if not narrow and ids.null_count:
-            raise InputError(f"{data.place(name, None)}: a row has no id. Fix or remove it.")
+            raise InputError(
+                f"{data.place(name, None)}: a row has no id. Fix it, or leave such rows out with "
+                f"`filter: {name} is not None`."
+            )
         if ids.type != pa.int64():
             ids = exact_text(ids, name, data)
         if not self._ids_as_spelled:

@@ -1,6 +1,7 @@
 """Ingest of the `sequences` kind: read histories or events, number the ids, write, and review."""
 
 import functools
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -84,6 +85,8 @@ def fields_and_splits(
     named = [*config.id_fields, *config.context_fields, *_likely_ids(config)]
     if events and events.time_field:
         named.append(events.time_field)
+    if events and events.time_of_day_field:
+        named.append(events.time_of_day_field)
     fields = Fields(config, config.user_id_field, named, run, fold_text=bool(config.fold_case))
     if events:
         options = fields.read_options([events.item_field], named)
@@ -102,9 +105,12 @@ def sequence_files(config: SequencesConfig, run: Scan) -> SequenceFiles:
     # The times of a split by ratio come from each task's quantiles, so other tasks would move them.
     by_quantiles = config.split == "time" and config.splits.has_ratios
     apart = bool(events) and (config.keep_ids or not by_quantiles)
+    files = splits.files
+    if events:  # the order of the files is that of tied events
+        files = {split: sorted(files[split], key=_by_numbers_in_name) for split in files}
     table = RoleTable(
         run,
-        splits.files,
+        files,
         options,
         task_bytes=config.task_bytes,
         leave_out="name only the others in `features_to_consider`",
@@ -115,6 +121,11 @@ def sequence_files(config: SequencesConfig, run: Scan) -> SequenceFiles:
     if not events and are_lines and config.format is None:
         events = _events_in_lines(table, run, config.is_request)
     return SequenceFiles(fields, table, events, splits)
+
+
+def _by_numbers_in_name(file: File) -> str:
+    """So that `part-2` comes before `part-10`."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), file.uri)
 
 
 def _likely_ids(config: SequencesConfig) -> list[str]:

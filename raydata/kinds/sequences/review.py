@@ -16,7 +16,7 @@ from raydata.kinds.sequences.config import EventsConfig, SequencesConfig
 from raydata.kinds.sequences.content import SequenceContent
 from raydata.kinds.sequences.fields import Fields, show_roles
 from raydata.kinds.sequences.histories import HistoryRules
-from raydata.records.names import names_a_time, names_an_id, spans_unix_times
+from raydata.records.names import names_a_time, names_an_id, spans_unix_times, time_of_day_for
 from raydata.records.table import RoleTable
 from raydata.records.value_checks import warn_of_idle_options, warn_of_lookalikes
 from raydata.records.vocabulary import require_ids
@@ -94,6 +94,15 @@ def require_roles(
                 f"{config.data_folder}: the column {time!r} seems to say when each event happened, "
                 f"and no option names it. Under `events`, set `time_field: {time}`, or "
                 "`tie_break: input` to keep the order of the files."
+            )
+    elif events.time_field and not events.model_fields_set & {"tie_break", "time_of_day_field"}:
+        columns = [*table.types, *table.unread_columns()]
+        time = time_of_day_for(fields.old_name(events.time_field), columns)
+        if time:
+            raise InputError(
+                f"{config.data_folder}: the column {time!r} seems to order the events of a day, "
+                f"and no option names it. Under `events`, set `time_of_day_field: {time}`, or "
+                "`tie_break: input` to keep them in the order of the files."
             )
 
 

@@ -1,9 +1,11 @@
 import numpy as np
 import pandas as pd
 import pytest
+import yaml
 from helpers import epoch, ingest
 
 import raydata
+from raydata.cli.first_config import write_config
 
 EVENTS = {"item_field": "item", "time_field": "time"}
 
@@ -117,3 +119,38 @@ def test_movielens(public, tmp_path):
     assert (data.report["rows"], data.report["counts"]["events"]) == (610, 100_836)
     log = pd.read_csv(path).set_axis(["user", "item", "rating", "time"], axis=1)
     assert histories(data) == by_pandas(log)
+
+
+@pytest.mark.parametrize("clock", ["%H:%M:%S", "%-I:%M %p", None])
+def test_a_time_of_day_orders_the_events_of_its_date(tmp_path, log, clock):
+    moments = pd.Timestamp("2024-01-30") + pd.to_timedelta(log.time * 170, unit="min")
+    times = moments.dt.strftime(clock) if clock else moments.dt.time
+    rows = log.assign(date=moments.dt.date, time=times)
+    path = tmp_path / "log"
+    (rows.to_csv if clock else rows.to_parquet)(path, index=False)
+    events = {"item_field": "item", "time_field": "date"}
+    config = {"kind": "sequences", "data_folder": path, "user_id_field": "user", "events": events}
+    with pytest.raises(raydata.InputError, match="`time_of_day_field: time`"):
+        ingest(config, tmp_path / "store")
+    write_config(str(path), str(tmp_path / "first.yaml"), (), None)
+    first = yaml.safe_load((tmp_path / "first.yaml").read_text())
+    data = ingest(config | {"events": first["events"], "keep_user_id": True}, tmp_path / "store")
+    assert histories(data) == by_pandas(log)
+
+
+def test_numbered_files_are_in_the_order_of_their_numbers(tmp_path, log):
+    (tmp_path / "parts").mkdir()
+    for number in range(12):
+        log[75 * number :][:75].to_csv(tmp_path / "parts" / f"part-{number}.csv", index=False)
+    assert histories(make(tmp_path, log, data_folder=tmp_path / "parts")) == by_pandas(log)
+
+
+@pytest.mark.parametrize("column", ["user", "item", "time"])
+def test_the_filter_that_a_gap_calls_for_works(tmp_path, log, column):
+    gappy = log.astype({column: "Int64"})
+    gappy.loc[3, column] = None
+    with pytest.raises(raydata.InputError, match=f"`filter: {column} is not None`"):
+        make(tmp_path, gappy)
+    assert histories(make(tmp_path, gappy, filter=f"{column} is not None")) == by_pandas(
+        log.drop(3)
+    )
