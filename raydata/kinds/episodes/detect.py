@@ -19,10 +19,17 @@ class EpisodeStarter(Starter):
     def from_names(self, path: str, names: list[str]) -> Proposal | None:
         if not any(map(_MARKS.fullmatch, names)):
             return None
-        listing = self._listing(split_by_name=None)
         lines = [Line("path", path)]
-        if listing is None and (listing := self._listing(split_by_name=True)):
+        try:
+            listing = self._listing(split_by_name=None)
+        except (ConfigError, InputError):
             lines.append(Line("split_by_name", True, "false trains on all files"))
+            try:
+                listing = self._listing(split_by_name=True)
+            except (ConfigError, InputError):
+                if all(map(_MARKS.fullmatch, names)):  # no other kind would say what is wrong
+                    raise
+                return None
         if listing is None:
             return None
         lines += _choices(listing)
@@ -39,11 +46,8 @@ class EpisodeStarter(Starter):
         return Proposal(Evidence.METADATA, lines)
 
     def _listing(self, split_by_name: bool | None) -> EpisodeListing | None:
-        try:
-            reader = find_reader(EpisodesConfig(path=self.source, split_by_name=split_by_name))
-            return reader.listing() if reader else None
-        except (ConfigError, InputError):
-            return None
+        reader = find_reader(EpisodesConfig(path=self.source, split_by_name=split_by_name))
+        return reader.listing() if reader else None
 
 
 def _choices(listing: EpisodeListing) -> list[Line]:

@@ -298,5 +298,7 @@ def test_episodes_that_lie_end_to_end_are_not_taken_for_one(tmp_path, flag):
 
     with pytest.raises(raydata.InputError, match=f"3 episodes end to end, by its '{flag}'"):
         ingest([3, 7, 11])
+    with pytest.raises(raydata.InputError, match="3 episodes end to end"):
+        from_init(tmp_path / "hopper.hdf5", tmp_path)
     assert ingest([3, 7, 11], drop_keys=[flag]).splits == {"train": 12}
     assert ingest([10, 11]).splits == {"train": 12}
