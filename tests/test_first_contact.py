@@ -187,6 +187,13 @@ def test_init_settles_doubts_in_the_config_and_says_so(files, said, splits, tmp_
     assert said in (tmp_path / "first.yaml").read_text()
 
 
+def test_init_knows_a_log_with_a_header_of_two_rows(tmp_path):
+    rows = "".join(f"u{day % 2},i{day},2024-01-{day}\n" for day in range(10, 20))
+    (tmp_path / "log.csv").write_text(f"user,item,timestamp\nWho,What,UTC\n{rows}")
+    data = started(tmp_path / "log.csv", tmp_path)
+    assert (data.report["counts"]["users"], data.report["counts"]["events"]) == (2, 10)
+
+
 def test_init_makes_no_categories_of_amounts(tmp_path):
     path = tmp_path / "a.csv"
     path.write_text(f"x,y\n{ROWS}about 7,1\n")

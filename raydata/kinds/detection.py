@@ -75,7 +75,9 @@ class Preview:
 
     @property
     def has_header(self) -> bool:
-        return self.file.dialect is None or self.file.dialect.header is not None
+        """Whether the columns have names, from the file or from `columns`."""
+        dialect = self.file.dialect
+        return dialect is None or bool(dialect.header or dialect.options.columns)
 
     @functools.cached_property
     def single_valued(self) -> list[str]:
