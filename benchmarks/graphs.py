@@ -24,7 +24,7 @@ MIXING = 0.1
 
 def write_graph(size: str) -> None:
     """Power-law degrees and community sizes; a tenth of the edges leave their community."""
-    (nodes, edges) = SIZES[size]
+    nodes, edges = SIZES[size]
     rng = np.random.default_rng(0)
     sizes = np.minimum(100 * (1 + rng.pareto(1.5, nodes // 100)), nodes / 50).astype(int)
     starts = np.append(0, (ends := np.cumsum(sizes))[ends < nodes])
@@ -152,7 +152,7 @@ def pyg(size: str, partitioner: str) -> Result:
 
     result = _timed(size, work)
     parts = result.pop("parts")
-    (sources, targets) = np.load(files(size) / "edges.npy")
+    sources, targets = np.load(files(size) / "edges.npy")
     return result | {"first": first, "cut": float(np.mean(parts[sources] != parts[targets]))}
 
 

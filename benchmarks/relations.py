@@ -24,7 +24,7 @@ SECONDS = 3
 
 
 def config(name: str, scale: int = 1) -> dict[str, Any]:
-    (nodes, relations, edges, symmetric) = GRAPHS[name]
+    nodes, relations, edges, symmetric = GRAPHS[name]
     rng = np.random.default_rng(0)
     path = harness.WORK / f"triples-{name}-{scale}.parquet"
     if not path.exists():

@@ -19,7 +19,7 @@ SWEEPS = {
 def run(_: harness.Session) -> harness.Rows:
     rows = []
     for name in SWEEPS:
-        (file, key, path, metric) = SWEEPS[name]
+        file, key, path, metric = SWEEPS[name]
         out = harness.WORK / f"sweep-{name}"
         shutil.rmtree(out, ignore_errors=True)
         config = Path(__file__).parent.parent / f"tune/{file}.yaml"

@@ -62,7 +62,7 @@ Clip = tuple[str, list[int]]
 def corpus(name: str) -> Path:
     """A few pieces of real footage, linked under many names."""
     folder = harness.WORK / f"video-{name}"
-    (footage, height, encoded, _) = CORPORA[name]
+    footage, height, encoded, _ = CORPORA[name]
     if (folder / f"{FILES - 1:03}.mp4").exists():
         return folder
     shutil.rmtree(folder, ignore_errors=True)

@@ -178,7 +178,7 @@ def links_config(folder):
 def links_samples(batch):
     """Each seed, its negatives, and its source's first hop."""
     seeds = batch["likes"]
-    (films, users) = batch["rev_likes"].edge_index
+    films, users = batch["rev_likes"].edge_index
     sources, targets = seeds.edge_label_index.view(2, 3, seeds.batch_size)
     ids = batch["film"].n_id
     return [

@@ -111,7 +111,7 @@ def case(request, s3, tmp_path):
 
 @pytest.mark.parametrize("case", KINDS, indirect=True)
 def test_sources_and_stores_on_s3_give_the_local_batches(case, s3, cluster):
-    (config, local) = case
+    config, local = case
     out = s3.folder()
     raydata.ingest(config, out, progress=False)
     assert batches(raydata.open(out), num_actors=1) == batches(local)

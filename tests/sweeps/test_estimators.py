@@ -288,7 +288,7 @@ def hooks():
 
 
 def test_notices_go_out_either_way_and_leak_no_secret(rows, hooks, tmp_path, monkeypatch, caplog):
-    (url, received) = hooks
+    url, received = hooks
     out = tmp_path / "out"
     monkeypatch.setenv("HOOK", "hunter2")
     caplog.set_level("INFO")

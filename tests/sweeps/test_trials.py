@@ -33,9 +33,9 @@ def test_a_trial_is_reused_only_if_all_that_it_depends_on_is_known_to_be_the_sam
     assert first == trial_with(date(2020, 1, 1)) != trial_with(date(2020, 1, 2))
     assert not first[1]
     local = threading.local()
-    (single, (warning,)) = trial_with(local)
-    (other, _) = trial_with(local)
-    assert single != other
+    trial_id, (warning,) = trial_with(local)
+    other_id, _ = trial_with(local)
+    assert trial_id != other_id
     assert "cannot be fingerprinted" in warning
 
 

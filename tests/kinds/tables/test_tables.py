@@ -113,7 +113,7 @@ def test_mistakes_get_a_remedy(make, options, message):
 def test_titanic_adult_and_mnist(public, tmp_path):
     path = public / "tabular/titanic_train.csv"
     data = ingest({"kind": "table", "path": path, "target": "survived"}, tmp_path)
-    (features, target) = load(data)
+    features, target = load(data)
     rows = pd.read_csv(path)
     ages = features[:, data.feature_names.index("Age")]
     np.testing.assert_allclose(ages, rows.Age.fillna(rows.Age.mean()), rtol=1e-6)
