@@ -67,7 +67,7 @@ def test_a_device_that_is_missing_is_refused_only_where_iteration_starts():
 GPU_TASKS = """
 import os, psutil, ray
 from helpers import wait_for
-from raydata.core.cluster.tasks import run_on_worker
+from raydata.core.cluster.pool import run_on_worker
 
 ray.init("local", num_cpus=1, num_gpus=1, include_dashboard=False, log_to_driver=False)
 assert run_on_worker(os.getpid, 1, 0) == run_on_worker(os.getpid, 1, 0)
