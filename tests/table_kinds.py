@@ -101,7 +101,7 @@ def items_pairs(data, split):
 def edge_list(path, options):
     taken(options, "task_bytes")
     return {"path": path, "drop_columns": "score"} | taken(
-        options, "text", "filter", "drop_columns"
+        options, "text", "filter", "drop_columns", "split_column"
     )
 
 

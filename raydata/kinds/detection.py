@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from raydata.formats.columns import TEXT, is_list, lengths_of
 from raydata.formats.files import DataFile
 from raydata.formats.options import TextOptions, match_column
-from raydata.records.splits import holds_split_names
+from raydata.records.splits import holds_split_names, likely_split_flags
 
 TARGET_NAMES = (
     *("label", "target", "class", "y", "outcome"),
@@ -96,11 +96,11 @@ class Preview:
 
     @functools.cached_property
     def split_column(self) -> str | None:
-        """The column that holds the names of splits."""
+        """The column that holds the names of splits, or else the only one of flags for a split."""
         for name, column in self.columns.items():
             if column.type == TEXT and holds_split_names(name, pc.unique(column).to_pylist()):
                 return name
-        return None
+        return likely_split_flags(self.columns, self.columns.__getitem__)
 
     @property
     def text_lines(self) -> list[Line]:

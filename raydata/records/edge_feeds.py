@@ -26,7 +26,7 @@ from raydata.formats.columns import TEXT, as_lists, as_scalars, leaf_type, lengt
 from raydata.formats.values import DATE_TYPE, is_number
 from raydata.records.layouts import READING_VERSION
 from raydata.records.roles import Roles
-from raydata.records.splits import Splits, as_split_names, as_times, holds_split_names, seconds_of
+from raydata.records.splits import Splits, as_times, holds_split_names, seconds_of
 from raydata.records.table import Block, RoleTable, TablePart, require_exact_ids
 from raydata.records.vocabulary import as_ids, fold_ids
 
@@ -358,8 +358,7 @@ def _relations(block: Block, name: str) -> pa.Array:
 
 
 def _splits(block: Block, name: str) -> np.ndarray:
-    names = as_split_names(name, block.column(name))
-    return Splits.by_name(names, lambda _, text: block.data.place(name, text))
+    return Splits.by_name(name, block.column(name), lambda _, text: block.data.place(name, text))
 
 
 def splits_named(feed: Feed, run: Scan) -> set[str]:

@@ -36,9 +36,8 @@ _SPLIT_HEADER = re.compile(
 )
 #: A column of flags that puts rows in one split.
 _SPLIT_FLAGS = re.compile(r"is(train|val|valid|test)|(train|val|valid|test)mask")
-_FLAGS = dict.fromkeys(("true", "1", "1.0", "yes"), True) | dict.fromkeys(
-    ("false", "0", "0.0", "no"), False
-)
+_SET_FLAGS = ("true", "1", "1.0", "yes")
+_CLEAR_FLAGS = ("false", "0", "0.0", "no")
 
 #: As seconds, this is after the year 5000.
 LARGEST_SECONDS = 1e11
@@ -195,14 +194,15 @@ class Splits:
         return codes
 
     @staticmethod
-    def by_name(column: pa.Array, place: Callable[[int, str], str]) -> np.ndarray:
+    def by_name(name: str, column: pa.Array, place: Callable[[int, str], str]) -> np.ndarray:
         """The code that each value of a `split_column` names, or NO_SPLIT where it is null.
 
         `place` takes the row and the text of a value that is no split, and says where it is.
         """
         texts = column.cast(TEXT)
         words = pc.utf8_lower(pc.utf8_trim_whitespace(texts))
-        spellings = pc.index_in(words, pa.array(SPLIT_NAMES, TEXT))
+        meanings = _words_of(name)
+        spellings = pc.index_in(words, pa.array(meanings, TEXT))
         is_unknown = pc.and_(spellings.is_null(), texts.is_valid())
         row = pc.index(is_unknown, True).as_py()
         if row >= 0:
@@ -211,7 +211,7 @@ class Splits:
                 f"{place(row, text)}: {text!r} in `split_column` is no split; "
                 f"{suggest(text, SPLITS)}"
             )
-        codes = np.array([*map(SPLITS.index, SPLIT_NAMES.values()), NO_SPLIT], np.int8)
+        codes = np.array([*map(SPLITS.index, meanings.values()), NO_SPLIT], np.int8)
         return np.asarray(codes[spellings.fill_null(-1).to_numpy()])
 
     def require_filled(
@@ -267,10 +267,10 @@ class Splits:
         return f"{remedy} (a date counts as seconds since 1970)" if self.has_starts else remedy
 
 
-def named_splits(values: Iterable[object]) -> set[str | None]:
+def named_splits(values: Iterable[object], column: str = "") -> set[str | None]:
     """The splits that a column's distinct values name, with None if one of them names none."""
     words = {str(value).strip().lower() for value in values if value is not None}
-    return {SPLIT_NAMES.get(word) for word in words - {""}}
+    return set(map(_words_of(column).get, words - {""}))
 
 
 def holds_split_names(name: str, values: Collection[object]) -> bool:
@@ -320,7 +320,34 @@ def flagged_split(name: str) -> str | None:
     return SPLIT_NAMES[match[1] or match[2]] if match else None
 
 
-def require_no_split_marks(names: Sequence[str], where: str) -> None:
+def _words_of(name: str) -> Mapping[str, str]:
+    """The split that each value of a column means.
+
+    In a column of flags the other rows are `train`, or beside `is_train`, `test`.
+    """
+    split = flagged_split(name)
+    if split is None:
+        return SPLIT_NAMES
+    rest = "test" if split == "train" else "train"
+    return {**SPLIT_NAMES, **dict.fromkeys(_SET_FLAGS, split), **dict.fromkeys(_CLEAR_FLAGS, rest)}
+
+
+def likely_split_flags(names: Iterable[str], column: Callable[[str], pa.Array]) -> str | None:
+    """A lone column such as `is_test`. Most rows being `is_valid` says that they are sound."""
+    flags = list(filter(flagged_split, names))
+    if len(flags) != 1:
+        return None
+    values = column(flags[0])
+    if pa.types.is_nested(values.type):
+        return None
+    meanings = _words_of(flags[0])
+    splits = [meanings.get(str(value).strip().lower()) for value in values.to_pylist()]
+    return None if None in splits or 2 * splits.count("val") > len(splits) else flags[0]
+
+
+def require_no_split_marks(
+    names: Iterable[str], where: str, otherwise: str = "list it in `drop_columns`"
+) -> None:
     """Refuse a column without a role that marks splits by flags, since all would be trained on."""
     flags = list(filter(flagged_split, names))
     if not flags:
@@ -329,23 +356,8 @@ def require_no_split_marks(names: Sequence[str], where: str) -> None:
     if len(flags) > 1:
         remedy = "Give the splits as one column of train, val and test, in `split_column`"
     raise InputError(
-        f"{where}: the column {flags[0]!r} seems to mark a split. {remedy}, or list it in "
-        "`drop_columns`."
+        f"{where}: the column {flags[0]!r} seems to mark a split. {remedy}, or {otherwise}."
     )
-
-
-def as_split_names(name: str, column: pa.Array) -> pa.Array:
-    """Flags as the names of splits: the other rows are `train`, or beside `is_train`, `test`."""
-    split = flagged_split(name)
-    if split is None:
-        return column
-    rest = "test" if split == "train" else "train"
-    encoded = column.cast(TEXT).dictionary_encode()
-    names = [
-        {True: split, False: rest, None: text}[_FLAGS.get(text.strip().lower())]
-        for text in encoded.dictionary.to_pylist()
-    ]
-    return pa.array(names, TEXT).take(encoded.indices)
 
 
 def splits_in(config: Config) -> Splits:

@@ -302,7 +302,10 @@ for name in ("{}.csv", "data_{}.csv", "{}-0.csv", "{}/0.csv", "split={}/0.csv"):
 NAMED = {"train.csv": as_csv(TRAIN), "test.csv": as_csv(TEST)}
 DOUBTFUL = {"sales.csv": as_csv(TRAIN), "sales_test.csv": as_csv(TEST)}
 UCI = {"adult.data": as_csv(TRAIN), "adult.test": as_csv(TEST)}
+FLAGGED = "source,target,score,is_test\n1,2,0,0\n2,3,1,0\n3,4,2,1\n"
 CASES |= {
+    "flags of a split": Case(FLAGGED, Refuses("'is_test' seems to mark a split")),
+    "flags of a split, named": Case(FLAGGED, Gives(TRAIN, TEST), {"split_column": "is_test"}),
     "names of splits, ignored": Case(NAMED, Gives(TEST + TRAIN), {"split_by_name": False}),
     "splits named by suffix": Case(UCI, Gives(TRAIN, TEST)),
     "a file beside the splits": Case(NAMED | {"more.csv": CSV}, Refuses(r"more\.csv: the name")),

@@ -44,10 +44,10 @@ def test_a_column_names_splits_in_any_usual_spelling():
     def place(row, text):
         return f"row {row}"
 
-    codes = Splits.by_name(pa.array(["Training", "dev", None, "TEST"]), place)
+    codes = Splits.by_name("split", pa.array(["Training", "dev", None, "TEST"]), place)
     assert codes.tolist() == [TRAIN, VAL, NO_SPLIT, TEST]
     with pytest.raises(InputError, match=r"row 1: 'tset' in `split_column` is no split.*test"):
-        Splits.by_name(pa.array(["train", "tset"]), place)
+        Splits.by_name("split", pa.array(["train", "tset"]), place)
 
 
 @pytest.mark.parametrize(

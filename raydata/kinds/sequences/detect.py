@@ -78,7 +78,7 @@ class ItemStarter(Starter):
 
 def _split_lines(preview: Preview) -> list[Line]:
     name = preview.split_column
-    return [Line("split_column", name, "it holds the names of splits")] if name else []
+    return [Line("split_column", name, "it seems to give the splits")] if name else []
 
 
 def _named(preview: Preview, pattern: re.Pattern[str]) -> str | None:

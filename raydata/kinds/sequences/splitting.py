@@ -25,8 +25,10 @@ from raydata.records.splits import (
     NO_SPLIT,
     Splits,
     choose_split_column,
+    flagged_split,
     holds_split_names,
     named_splits,
+    require_no_split_marks,
 )
 from raydata.records.table import Block, RoleTable, TablePart
 
@@ -65,12 +67,13 @@ def given_splits(config: FieldsConfig, run: Scan, reading: ReadOptions) -> Given
         )
     column = candidates[0]
     if not config.split_column:
+        require_no_split_marks(values, config.data_folder, _OTHERWISE)
         chosen = choose_split_column(values, config.data_folder, _OTHERWISE)
         if chosen is None:
             return GivenSplits(files, None, set(files))
         column = chosen
         run.show_guess(f"the column {column!r} gives the splits")
-    named = {split for split in named_splits(values[column]) if split}
+    named = {split for split in named_splits(values[column], column) if split}
     for split, option in _made_by(config).items():
         if split in named - {"train"}:
             raise ConfigError(
@@ -101,14 +104,13 @@ def _candidates(config: FieldsConfig, run: Scan, first: File, reading: ReadOptio
     def usual_headers() -> list[str]:
         names = columns_of(detect(first, reading))
         with_roles = {match_column(name, names) for name in reading.ids}
-        return [
-            name for name in names if name not in with_roles and holds_split_names(name, ["train"])
-        ]
+        free = [name for name in names if name not in with_roles]
+        return [name for name in free if holds_split_names(name, ["train"]) or flagged_split(name)]
 
     if not isinstance(run, Ingestion):
         return usual_headers()
     key = [first, config.text.model_dump(mode="json"), reading.format, reading.ids, reading.hints]
-    return list(run.remember("split columns", key, usual_headers, version=1))
+    return list(run.remember("split columns", key, usual_headers, version=2))
 
 
 def _distinct_values(table: RoleTable, names: list[str], run: Scan) -> dict[str, list[object]]:
@@ -159,7 +161,7 @@ def blocks_by_split(block: Block, split: str, column: str | None) -> Iterator[tu
         yield split, block
         return
     name = block.find(column, "split_column")
-    codes = Splits.by_name(block.scalars(name), lambda _, text: block.data.place(name, text))
+    codes = Splits.by_name(name, block.scalars(name), lambda _, text: block.data.place(name, text))
     if split != "train":
         if (codes != SPLITS.index(split))[codes != NO_SPLIT].any():
             raise InputError(

@@ -8,7 +8,7 @@ from raydata.formats.columns import TEXT
 from raydata.kinds.detection import Evidence, Line, Preview, Proposal, Starter
 from raydata.kinds.tables.ingest import tidy_columns
 from raydata.kinds.tables.survey import date_column, repeated_id_column
-from raydata.records.splits import MOST_SPLIT_VALUES, holds_split_names, named_splits
+from raydata.records.splits import MOST_SPLIT_VALUES, flagged_split, holds_split_names, named_splits
 
 
 class TableStarter(Starter):
@@ -24,7 +24,7 @@ class TableStarter(Starter):
         features = [name for name in preview.columns if name != target.value]
         split_column = next((name for name in features if holders.get(name)), None)
         if split_column:
-            lines.append(Line("split_column", split_column, "it holds the names of splits"))
+            lines.append(Line("split_column", split_column, "it seems to give the splits"))
         ids = list(filter(preview.hardly_repeats, features))
         nested = [name for name in features if _is_no_feature(preview.columns[name])]
         unclear = [name for name in features if name in holders and name != split_column]
@@ -56,7 +56,9 @@ def _columns_of_split_names(preview: Preview) -> dict[str, bool]:
     """For each, whether all of its values name a split."""
     holders = {}
     for name, column in preview.columns.items():
-        if column.type == TEXT:
+        if flagged_split(name):
+            holders[name] = name == preview.split_column
+        elif column.type == TEXT:
             values = pc.unique(column)[: MOST_SPLIT_VALUES + 1].to_pylist()
             if holds_split_names(name, values):
                 holders[name] = None not in named_splits(values) and not column.null_count

@@ -36,6 +36,7 @@ from raydata.records.splits import (
     TimeSamples,
     as_times,
     choose_split_column,
+    require_no_split_marks,
     sample_times,
     seconds_of,
 )
@@ -213,7 +214,9 @@ class RowSplitter:
 
     def _by_name(self, block: Block) -> np.ndarray:
         name = block.find(str(self._rule.split_column), "split_column")
-        codes = Splits.by_name(block.scalars(name), lambda _, text: block.data.place(name, text))
+        codes = Splits.by_name(
+            name, block.scalars(name), lambda _, text: block.data.place(name, text)
+        )
         if (codes == NO_SPLIT).any():
             raise InputError(
                 f"{block.data.place(name, None)}: a row has no split. Fill it in, or leave such "
@@ -300,7 +303,9 @@ def next_rule(
     if not written.splits:
         return rule
     if config.split_column is None and rule.split_column is None:
-        name = choose_split_column(_texts_of(written.tally), config.path, NO_SPLITS_REMEDY)
+        texts = _texts_of(written.tally)
+        require_no_split_marks(texts, config.path, NO_SPLITS_REMEDY)
+        name = choose_split_column(texts, config.path, NO_SPLITS_REMEDY)
         if name:
             _check_split_column(config, name, named=())
             return replace(rule, split_column=name)

@@ -74,7 +74,7 @@ def given_splits(config: TableConfig) -> set[str]:
             if len(values[name]) <= MOST_SPLIT_VALUES:
                 values[name].update(pc.unique(block.scalars(name)).to_pylist())
     chosen = config.split_column or choose_split_column(values, config.path, NO_SPLITS_REMEDY)
-    named = named_splits(values[chosen]) if chosen else set()
+    named = named_splits(values[chosen], chosen) if chosen else set()
     return {*files, *filter(None, named)}
 
 

@@ -35,7 +35,6 @@ from raydata.records.filters import RowFilter
 from raydata.records.roles import first_match
 from raydata.records.splits import (
     Splits,
-    as_split_names,
     choose_split_column,
     holds_split_names,
     named_splits,
@@ -416,8 +415,8 @@ class _EntryReader:
         if "split" not in self._roles.columns or self._split != "train":
             return [self._split] * len(table)
         name = self._roles.columns["split"]
-        texts = as_split_names(name, pa.array(table.texts(name), TEXT))
-        codes = Splits.by_name(texts, lambda row, _: table.place(row))
+        texts = pa.array(table.texts(name), TEXT)
+        codes = Splits.by_name(name, texts, lambda row, _: table.place(row))
         return [SPLITS[code] for code in codes.tolist()]
 
     def _labels(self) -> Sequence[Label]:

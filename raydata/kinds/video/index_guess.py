@@ -25,7 +25,7 @@ from raydata.kinds.video.index_table import (
     usual_times,
 )
 from raydata.records.roles import first_match
-from raydata.records.splits import as_split_names, flagged_split, holds_split_names
+from raydata.records.splits import holds_split_names, likely_split_flags
 from raydata.records.templates import PathTemplate
 
 _ROWS_TRIED = 20
@@ -178,7 +178,7 @@ def _with_roles(table: IndexTable, options: dict[str, Any], in_paths: list[str])
     ):
         options["split_column"] = split
         used.add(split)
-    elif flags := _split_flags(table, free):
+    elif flags := likely_split_flags(free, lambda name: pa.array(table.texts(name))):
         options["split_column"] = flags
         used.add(flags)
     if caption := first_match(_CAPTIONS, free):
@@ -187,15 +187,6 @@ def _with_roles(table: IndexTable, options: dict[str, Any], in_paths: list[str])
     if unused and (len(names) > 2 or table.bytes_column):
         options["drop_columns"] = unused
     return options
-
-
-def _split_flags(table: IndexTable, names: list[str]) -> str | None:
-    """A lone column such as `is_test`. Most rows being `is_valid` says that they are sound."""
-    flags = list(filter(flagged_split, names))
-    if len(flags) != 1:
-        return None
-    splits = as_split_names(flags[0], pa.array(table.texts(flags[0]))).to_pylist()
-    return flags[0] if 2 * splits.count("val") <= len(splits) else None
 
 
 def _are_in_name(table: IndexTable, times: dict[str, str], path: str) -> bool:

@@ -150,8 +150,9 @@ def test_the_command_is_quiet_and_its_errors_are_short(config, tmp_path):
     assert done.returncode == 0 and lines[0].startswith("Ingested 4 rows")
     assert len(lines) <= 4
     assert raydata.open(tmp_path / "stores/c").config.clip_len == 2
-    for override, status in (("clip_lem=2", 2), ("index_paths=none", 2), ("clip_len=99", 1)):
-        failed = cli("ingest", "c.yaml", override, "--num-actors", 0, cwd=tmp_path)
+    too_short = "clip_len=99 on_short=reject"
+    for override, status in (("clip_lem=2", 2), ("index_paths=none", 2), (too_short, 1)):
+        failed = cli("ingest", "c.yaml", *override.split(), "--num-actors", 0, cwd=tmp_path)
         assert failed.returncode == status
         assert failed.stderr.startswith("error: ") and "Traceback" not in failed.stderr
 

@@ -151,6 +151,21 @@ def test_init_writes_the_column_of_split_names(config, tmp_path, name):
     assert ingest(tmp_path / "c.yaml", tmp_path / "store").splits == {"train": 70, "test": 30}
 
 
+@pytest.mark.parametrize("as_flag", [bool, int, float])
+def test_init_takes_flags_for_the_split_and_a_sweep_finds_it_given(config, tmp_path, as_flag):
+    rows = measured(100).assign(is_test=[as_flag(row >= 70) for row in range(100)])
+    write_config(str(config(rows)["path"]), str(tmp_path / "c.yaml"))
+    data = ingest(tmp_path / "c.yaml", tmp_path / "store")
+    assert data.splits == {"train": 70, "test": 30}
+    assert not any("is_test" in name for name in data.feature_names)
+    assert data.given_splits(data.config) == {"train", "test"}
+
+
+def test_flags_are_a_feature_if_the_config_says_so(make):
+    rows = measured(100).assign(is_valid=np.arange(100) % 10 > 0)
+    assert any("is_valid" in name for name in make(rows, split_column=False).feature_names)
+
+
 def visits():
     """Each patient has a random label, and features that tell who it is."""
     rng = np.random.default_rng(0)
