@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -23,7 +22,7 @@ from raydata.formats.columns import (
     lengths_of,
 )
 from raydata.formats.files import columns_of, detect
-from raydata.formats.options import ReadOptions, match_column
+from raydata.formats.options import ReadOptions, TextOptions, Unsettled, match_column
 from raydata.kinds.tables.config import TableConfig
 from raydata.kinds.tables.ingest import tidy_columns, unread_columns
 from raydata.kinds.tables.new_rows import (
@@ -192,31 +191,35 @@ class TableObjective(Tabular):
     def plan_predictions(self, trained: TrainedModel, path: str, job: Job) -> Plan:
         run = job.ingestion()
         files = files_of(path, run)
-        options = replace(self._read_options(files[0]), is_request=True)
-        table = RoleTable(run, files, options)
+        try:
+            table = RoleTable(run, files, self._read_options(files[0], text_options(self.data)))
+        except Unsettled:  # not in the notation of training, so the files must show their own
+            table = RoleTable(run, files, self._read_options(files[0], self.data.config.text))
         for name, unit in table.units.items():
             require_units(pa.array([unit]), name, self.data)
         parts = table.parts()
         job.findings.rejected += run.rejected
         return functools.partial(self._predict, trained, self.describer(job)), parts
 
-    def _read_options(self, first_file: File) -> ReadOptions:
+    def _read_options(self, first_file: File, text: TextOptions) -> ReadOptions:
         """In a file without types, every column is text unless the model had numbers in it."""
         config = self.data.config
         steps = self.data.preprocessing.steps
         hints = (*_columns_used(self.data), config.target, *config.drop_columns)
         data = detect(first_file, ReadOptions(options=config.text, hints=hints))
         if data.dialect is None:  # its text is left as it is, and read once its column is known
-            options = text_options(self.data).model_copy(update={"types": {}})
-            return ReadOptions(options=options, ids=(*columns_of(data), *hints), hints=hints)
+            options = text.model_copy(update={"types": {}})
+            ids = (*columns_of(data), *hints)
+            return ReadOptions(options=options, ids=ids, hints=hints, is_request=True)
         names = list(data.dialect.columns)
         numbers = {match_column(step["column"], names) for step in steps if "fill" in step}
         declared = config.text.types
         types = {name: declared[name] for name in declared if match_column(name, names)}
         return ReadOptions(
-            options=text_options(self.data).model_copy(update={"types": types}),
+            options=text.model_copy(update={"types": types}),
             ids=tuple(name for name in names if name not in numbers),
             hints=hints,
+            is_request=True,
         )
 
     def _predict(self, trained: TrainedModel, describe: Describe, part: TablePart) -> Predictions:

@@ -158,6 +158,8 @@ def in_memory(saved: TrainedModel, inputs: Any, **options: Any) -> tuple[pa.Tabl
 
 
 def _of_rows(saved: TrainedModel, rows: Any, job: Job) -> list[pa.Table]:
+    if isinstance(rows, list | tuple) and rows and isinstance(rows[0], Mapping):
+        raise InputError("A list is taken for ids. Give records as `pandas.DataFrame(records)`.")
     is_column = isinstance(rows, list | tuple | pa.Array | pa.ChunkedArray)
     if is_column or getattr(rows, "ndim", None) == 1:
         rows = {"id": ids_from(rows)}

@@ -164,7 +164,22 @@ def test_no_row_settles_what_is_unclear_or_lacking_in_another(client):
     assert "Row 2 of the request lacks 'count'" in client.refusal([ROW, without])
 
 
-@pytest.mark.parametrize("text", ["15%", "$15", "1,5"])
+def test_a_list_of_records_is_told_to_become_a_frame(saved):
+    with pytest.raises(raydata.InputError, match=r"pandas\.DataFrame"):
+        saved.predict([ROW])
+
+
+def test_a_file_that_shows_another_decimal_mark_is_read_by_it(client, saved, tmp_path):
+    counts = {"1,5": 1.5, "1,250": 1.25}
+    pd.DataFrame(ROW | {"count": text} for text in counts).to_csv(
+        tmp_path / "new.csv", index=False, sep=";", decimal=","
+    )
+    wanted = saved.predict(pd.DataFrame(ROW | {"count": number} for number in counts.values()))
+    assert saved.predict(tmp_path / "new.csv")["probability"] == wanted["probability"]
+    assert "'count'" in client.refusal([ROW | {"count": "1,5"}])
+
+
+@pytest.mark.parametrize("text", ["15%", "$15"])
 def test_a_number_in_another_notation_than_in_training_is_refused(client, saved, tmp_path, text):
     rows = [ROW | {"count": text}]
     assert "'count'" in client.refusal(rows)
@@ -190,9 +205,12 @@ def test_new_rows_are_read_in_the_notation_of_training_everywhere(tmp_path):
         {"size": ["1,250"], "share": ["15%"], "day": ["01/02/2021"], "city": [" ROME"]}
     )
     written.to_csv(tmp_path / "new.csv", index=False)
+    written.assign(size="1.25").to_csv(tmp_path / "with_point.csv", index=False)
     wanted = pytest.approx(saved.predict(plain)["probability_a"].to_pylist(), rel=1e-7)
     assert saved.predict(written)["probability_a"].to_pylist() == wanted
     assert saved.predict(tmp_path / "new.csv")["probability_a"].to_pylist() == wanted
+    with pytest.raises(raydata.InputError, match="'01/02/2021' can be read in two ways"):
+        saved.predict(tmp_path / "with_point.csv")  # from elsewhere, and so may its dates be
     assert served(tmp_path / "out").predict(written)["probability_a"].tolist() == wanted
 
 
