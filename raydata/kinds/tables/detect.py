@@ -4,10 +4,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raydata.core.errors import InputError
+from raydata.core.findings import Findings
 from raydata.formats.columns import TEXT
+from raydata.formats.options import TextOptions
 from raydata.kinds.detection import Evidence, Line, Preview, Proposal, Starter
+from raydata.kinds.tables.config import TableConfig
 from raydata.kinds.tables.ingest import tidy_columns
-from raydata.kinds.tables.survey import date_column, repeated_id_column
+from raydata.kinds.tables.splitting import files_by_split
+from raydata.kinds.tables.survey import date_column, few_values, repeated_id_column
 from raydata.records.splits import MOST_SPLIT_VALUES, flagged_split, holds_split_names, named_splits
 
 
@@ -23,6 +27,8 @@ class TableStarter(Starter):
         lines = [Line("path", preview.path), target]
         features = [name for name in preview.columns if name != target.value]
         split_column = next((name for name in features if holders.get(name)), None)
+        if split_column and not self._has_train(preview, split_column, target.value):
+            split_column = None
         if split_column:
             lines.append(Line("split_column", split_column, "it seems to give the splits"))
         ids = list(filter(preview.hardly_repeats, features))
@@ -42,6 +48,15 @@ class TableStarter(Starter):
             lines.append(Line("test_size", 0.2, optional=True))
             lines += _ways_to_split(preview, features)
         return Proposal(Evidence.NONE, lines + preview.text_lines)
+
+    def _has_train(self, preview: Preview, name: str, target: str) -> bool:
+        """A file of one held-out split has no row for it. Other files may have them further on."""
+        if "train" in named_splits(pc.unique(preview.columns[name]).to_pylist(), name):
+            return True
+        text = TextOptions(**preview.text)
+        config = TableConfig(path=self.source, target=target, text=text)
+        files = files_by_split(config, Findings()).get("train", [])
+        return "train" in named_splits(few_values(config, files, [name])[name], name)
 
 
 def _is_no_feature(column: pa.Array) -> bool:

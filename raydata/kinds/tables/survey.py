@@ -60,6 +60,16 @@ def given_splits(config: TableConfig) -> set[str]:
     names = [config.split_column] if config.split_column else _candidates(config, files["train"])
     if not names:
         return set(files)
+    values = few_values(config, files["train"], names)
+    chosen = config.split_column or choose_split_column(values, config.path, NO_SPLITS_REMEDY)
+    named = named_splits(values[chosen], chosen) if chosen else set()
+    return {*files, *filter(None, named)}
+
+
+def few_values(
+    config: TableConfig, files: Sequence[File], names: Sequence[str]
+) -> dict[str, set[object]]:
+    """The distinct values of whole columns, until they are too many to be the names of splits."""
     compared = RowFilter(config.filter).columns
     options = ReadOptions(
         options=config.text,
@@ -69,13 +79,11 @@ def given_splits(config: TableConfig) -> set[str]:
         hints=(config.target,),
     )
     values: dict[str, set[object]] = {name: set() for name in names}
-    for block in RoleTable(Scan(), files["train"], options, filter=config.filter).blocks():
+    for block in RoleTable(Scan(), files, options, filter=config.filter).blocks():
         for name in filter(block.match, names):
             if len(values[name]) <= MOST_SPLIT_VALUES:
                 values[name].update(pc.unique(block.scalars(name)).to_pylist())
-    chosen = config.split_column or choose_split_column(values, config.path, NO_SPLITS_REMEDY)
-    named = named_splits(values[chosen], chosen) if chosen else set()
-    return {*files, *filter(None, named)}
+    return values
 
 
 def _candidates(config: TableConfig, files: Sequence[File]) -> list[str]:

@@ -161,6 +161,17 @@ def test_init_takes_flags_for_the_split_and_a_sweep_finds_it_given(config, tmp_p
     assert data.given_splits(data.config) == {"train", "test"}
 
 
+def test_init_looks_past_the_largest_file_for_the_rows_of_train(tmp_path):
+    (tmp_path / "raw").mkdir()
+    rows = measured(100).assign(split=["val"] * 70 + ["train"] * 30)
+    rows[:70].to_csv(tmp_path / "raw/a.csv", index=False)
+    write_config(str(tmp_path / "raw"), str(tmp_path / "alone.yaml"))
+    assert yaml.safe_load((tmp_path / "alone.yaml").read_text())["drop_columns"] == ["split"]
+    rows[70:].to_csv(tmp_path / "raw/b.csv", index=False)
+    write_config(str(tmp_path / "raw"), str(tmp_path / "c.yaml"))
+    assert ingest(tmp_path / "c.yaml", tmp_path / "store").splits == {"train": 30, "val": 70}
+
+
 def test_flags_are_a_feature_if_the_config_says_so(make):
     rows = measured(100).assign(is_valid=np.arange(100) % 10 > 0)
     assert any("is_valid" in name for name in make(rows, split_column=False).feature_names)
