@@ -268,7 +268,8 @@ def test_the_page_is_self_contained_and_names_stay_text(tmp_path):
     write_video(tmp_path / f"raw/{HOSTILE}/{HOSTILE}.mp4")
     write_video(tmp_path / "raw/plain/a.mp4")
     (tmp_path / f"raw/plain/{HOSTILE}.mp4").touch()
-    ingest({"kind": "video", "index_paths": tmp_path / "raw", "size": [32, 48]}, tmp_path / "out")
+    config = {"kind": "video", "index_paths": tmp_path / "raw", "size": [32, 48]}
+    ingest(config | {"max_bad_fraction": 0.5}, tmp_path / "out")
     page = Page((tmp_path / "out/report.html").read_text())
     assert page.text.count(HOSTILE) == 5  # two of them where the layout's guess is shown
     assert "empty: 1" in page.text

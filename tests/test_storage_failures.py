@@ -15,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import torch
+from deltalake import write_deltalake
 from failing_bucket import serving
 from footage import numbered_frames, write_video
 from helpers import ingest, write_jsonl, write_tar
@@ -100,8 +101,7 @@ def parquet_file(folder):
 
 
 def delta_table(folder):
-    parquet_file(folder)
-    write_jsonl(folder / f"_delta_log/{0:020}.json", [{"add": {"path": "a.parquet"}}])
+    write_deltalake(folder, pa.Table.from_pylist(ROWS))
     return table(folder)
 
 

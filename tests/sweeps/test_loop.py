@@ -18,7 +18,7 @@ from raydata.sweeps.search import searcher
 
 pytestmark = pytest.mark.slow
 EPOCHS = 3
-BATCH = 26
+BATCH = 28
 LR = 0.3
 TWO_RANKS = {
     "num_workers": 2,

@@ -35,6 +35,7 @@ OPTIONS = {
     "transform": "sweep_models:noisy",
     "scheduler": "none",
     "num_actors": 0,
+    "cpus_per_worker": 2,  # with other threads, torch would round its sums otherwise
 }
 WITHOUT_RAY = """
 import json, sys, ray, raydata
@@ -103,7 +104,7 @@ def disturbed(cluster, tmp_path_factory):
         wait_for(lambda: seen.cpus_are_held)
         try:
             with pytest.raises(KeyboardInterrupt):
-                sweep(seen.rows, folder / "out", space, num_workers=1, cpus_per_worker=2, **OPTIONS)
+                sweep(seen.rows, folder / "out", space, num_workers=1, **OPTIONS)
         finally:
             seen.has_ended = True
         disturbing.result()
