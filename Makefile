@@ -24,10 +24,11 @@ models: .models/.downloaded
 	touch $@
 
 # The oldest Ray that raydata supports. It goes in front of the one in .venv.
+# Outside a `site-packages`, fingerprints would take it for the code of a user.
 oldest-ray: .venv-oldest-ray/.installed
 
 .venv-oldest-ray/.installed: | install
-	$(BIN)/pip install --quiet --no-deps --target .venv-oldest-ray "ray==2.58.*"
+	$(BIN)/pip install --quiet --no-deps --target .venv-oldest-ray/site-packages "ray==2.58.*"
 	touch $@
 
 # LeRobot is an oracle and a peer. It needs a newer Python and an older torch, and its decoder needs
@@ -47,7 +48,7 @@ test: install models
 
 test-all: test oldest-ray
 	$(BIN)/pytest $(SIDE_BY_SIDE) --no-loadscope-reorder -m slow $(ARGS)
-	PYTHONPATH=$(CURDIR)/.venv-oldest-ray $(BIN)/pytest -m oldest_ray $(ARGS)
+	PYTHONPATH=$(CURDIR)/.venv-oldest-ray/site-packages $(BIN)/pytest -m oldest_ray $(ARGS)
 
 # The lowest version of each direct dependency and of each extra that users install. All else is as
 # new as it can be, as in a user's environment.
