@@ -46,6 +46,11 @@ def pytest_report_header():
     return f"ray {importlib.metadata.version('ray')}"
 
 
+def pytest_make_parametrize_id(val, argname):
+    """Compressed bytes hold the time, and all processes must name the tests alike."""
+    return argname if isinstance(val, bytes) else None
+
+
 def pytest_unconfigure():
     shutil.rmtree(HOME, ignore_errors=True)
 
