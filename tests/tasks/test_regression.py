@@ -16,7 +16,7 @@ def test_metrics_of_numbers_are_scikit_learns_on_the_labelled_examples():
     task = Regression()
     measured = task.summarise(task.outcomes(output[:, None], targets))
     assert measured["loss"] == pytest.approx(float(task.loss(output, targets).mean()))
-    labelled = (targets[1:].double(), output[1:].double())
+    labelled = (targets[1:].double().numpy(), output[1:].double().numpy())
     assert measured["rmse"] == pytest.approx(metrics.root_mean_squared_error(*labelled))
     assert measured["mae"] == pytest.approx(metrics.mean_absolute_error(*labelled))
     assert measured["r2"] == pytest.approx(metrics.r2_score(*labelled))
