@@ -131,5 +131,5 @@ def test_every_documented_name_argument_key_default_and_flag_is_kept(release, he
     changelog = (Path(__file__).parents[2] / "CHANGELOG.md").read_text()
     changed = {fact.partition(" is ")[0] for fact in promised if fact not in today}
     assert changed == CHANGED_DEFAULTS
-    assert changed <= {fact.partition(" is ")[0] for fact in today}
-    assert [option for option in changed if f"`{option.split('.')[-1]}" not in changelog] == []
+    assert changed <= {fact.partition(" is ")[0] for fact in today if fact.endswith(" by default")}
+    assert [option for option in changed if f"`{option.split('.')[-1]}`" not in changelog] == []
