@@ -170,3 +170,19 @@ def test_init_joins_a_table_of_edges_and_one_of_nodes(save, tmp_path):
 def test_init_knows_a_weighted_edge_list_by_its_suffix(save, tmp_path):
     path = save("ring.edgelist", RING.assign(weight=0.5), sep=" ", header=False)
     assert len(from_init(path, tmp_path).node_ids()) == NODES
+
+
+def test_init_takes_no_split_from_nodes_that_are_mostly_valid(tmp_path):
+    (raw := tmp_path / "raw").mkdir()
+    (raw / "edges.csv").write_text("source,target\n0,1\n1,2\n2,3\n")
+
+    def nodes_entry(flags):
+        rows = "".join(f"{node},0.5,{flag}\n" for node, flag in enumerate(flags))
+        (raw / "nodes.csv").write_text(f"id,size,is_valid\n{rows}")
+        write_config(str(raw), str(tmp_path / f"{flags}.yaml"))
+        return yaml.safe_load((tmp_path / f"{flags}.yaml").read_text())["nodes"]
+
+    assert nodes_entry("0001")["split_column"] == "is_valid"
+    assert "split_column" not in nodes_entry("1110")
+    with pytest.raises(raydata.InputError, match="'is_valid' seems to mark a split"):
+        ingest(tmp_path / "1110.yaml", tmp_path / "store")

@@ -27,7 +27,7 @@ from raydata.kinds.graphs.config import DATASETS
 from raydata.records.edge_checks import may_say_truth, name_users_and_items
 from raydata.records.names import names_an_id
 from raydata.records.roles import USUAL_NAMES, first_match, usual_column
-from raydata.records.splits import flagged_split
+from raydata.records.splits import flagged_split, likely_split_flags
 from raydata.records.table import RoleTable
 
 _SAMPLING = [Line("num_parts", 2), Line("num_neighbors", [10, 10], "drawn at each hop")]
@@ -123,8 +123,8 @@ def _node_columns(rows: pa.Table) -> dict[str, Any]:
     if label and (rows[label].type != TEXT or len(pc.unique(rows[label])) < len(rows)):
         options["label_column"] = label
     marks = list(filter(flagged_split, others))
-    if len(marks) == 1:
-        options["split_column"] = marks[0]
+    if split_column := likely_split_flags(marks, lambda name: array_of(rows, name).drop_null()):
+        options["split_column"] = split_column
     features = [
         name
         for name in others
