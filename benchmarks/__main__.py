@@ -66,7 +66,8 @@ def main() -> None:
         if arguments.search and hasattr(module, "search"):
             module.search(session, *workload_arguments)
         elif not (arguments.prepare or arguments.search):
-            rows += (workload_rows := module.run(session, *workload_arguments))
+            workload_rows = module.run(session, *workload_arguments)
+            rows += workload_rows
             harness.print_table(harness.HEADER, workload_rows)
         print(f"{name} took {time.monotonic() - start:.0f} s\n", flush=True)
     if rows:

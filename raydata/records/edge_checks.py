@@ -141,14 +141,16 @@ def require_plain_ends(table: RoleTable, roles: Roles, rows: int) -> None:
     options = " and ".join(f"`{roles.word(end)}_column`" for end in guessed)
     names = [table.roles[end] for end in guessed]
     dialect = table.first.dialect
-    if dialect and not dialect.header and rows == len(columns_of(table.first)) > 4:
+    columns = columns_of(table.first)
+    is_square = rows == len(columns) and rows > 4
+    if dialect and not dialect.header and is_square:
         raise InputError(
             f"{table.first.uri} has {rows:,} rows and as many columns, as an adjacency matrix has. "
             f"Save one with scipy.io.mmwrite, as a sparse matrix. If rows are edges, set {options}."
         )
     names_no_node = any(names_a_time(name) or _ROW_IDS.fullmatch(bare_name(name)) for name in names)
     # Where the relation has a name and stands first, the order is not head, relation and tail.
-    is_reordered = table.roles.get("relation") == columns_of(table.first)[0]
+    is_reordered = table.roles.get("relation") == columns[0]
     if names_no_node or (is_reordered and "relation" not in table.by_position):
         raise InputError(
             f"{table.first.uri}: by place alone, edges would end in {listed(names)}, and "

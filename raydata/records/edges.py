@@ -152,10 +152,9 @@ class FeedSummary:
             self.whole_labels = None
             return
         present = labels[~np.isnan(labels)]
-        are_whole = (np.abs(present) < EXACT_IN_FLOAT32).all() and (
-            present == np.rint(present)
-        ).all()
-        self.whole_labels = np.union1d(self.whole_labels, present) if are_whole else None
+        is_exact = np.abs(present) < EXACT_IN_FLOAT32
+        is_whole = is_exact & (present == np.rint(present))
+        self.whole_labels = np.union1d(self.whole_labels, present) if is_whole.all() else None
 
     def note_labels(self, labels: pa.Array) -> None:
         self.missing_labels += labels.null_count

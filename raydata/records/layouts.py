@@ -238,7 +238,9 @@ def _with_totals(scans: Sequence[tuple[DataFile, _RangeScan]]) -> dict[File, Dat
     for data, scan in scans:
         dialect = data.dialect
         assert dialect is not None
-        for cells in [] if dialect.totals else scan["totals"]:
+        if dialect.totals:
+            continue
+        for cells in scan["totals"]:
             if are_totals(cells, read_rows(dialect), dialect.options, dialect.place):
                 totals = tuple(cells[name] for name in dialect.columns)
                 without = dataclasses.replace(dialect, totals=totals)
@@ -265,7 +267,7 @@ def _refuse_row_of_units(dialect: Dialect, evidence: Mapping[str, TypeEvidence])
 def _is_only_word(cell: str | None, seen: TypeEvidence) -> bool:
     """Whether all other values of its column are numbers, or all are dates."""
     if seen.dates:
-        return seen.dates == seen.values - 1 > 1 and cell in seen.words
+        return seen.dates > 1 and seen.dates == seen.values - 1 and cell in seen.words
     return seen.words == [cell] and seen.numbers == seen.values - 1 and seen.is_spoiled
 
 

@@ -101,8 +101,8 @@ def test_a_first_row_with_gaps_is_no_title(read, first):
 
 def test_a_second_row_of_names_above_dates_is_no_event(read):
     rows = "".join(f"u{day},i{day},2024-01-{day} 12:00\n" for day in range(10, 20))
-    found = proposed(read, f"user,item,at\nWho,What,UTC\n{rows}", ids=("user", "item"))
-    assert found.column("at") == [datetime(2024, 1, day, 12) for day in range(10, 20)]
+    result = proposed(read, f"user,item,at\nWho,What,UTC\n{rows}", ids=("user", "item"))
+    assert result.column("at") == [datetime(2024, 1, day, 12) for day in range(10, 20)]
 
 
 def test_merged_cells_above_the_names_are_a_title(read):
@@ -145,9 +145,9 @@ def test_a_row_of_totals_is_left_out_in_any_format_and_at_either_end(read, save)
         ([*SALES, SUMS, note], [*SALES, note]),
         ([*SALES, SUMS | {"shop": None}], SALES),
     ]:
-        found = read(save(rows), task_bytes=900)
-        assert found.rows == kept
-        assert "1 row(s) of totals" in found.guesses
+        result = read(save(rows), task_bytes=900)
+        assert result.rows == kept
+        assert "1 row(s) of totals" in result.guesses
         assert read(save(rows), totals=False).rows == rows
 
 
@@ -165,8 +165,8 @@ def test_sums_in_every_column_are_totals_under_any_name(read, form):
 def test_a_total_that_is_no_sum_is_asked_about_only_in_the_last_row(read, save):
     firm = {"units": 1, "shop": "Total", "sold": 2.5}
     assert read(save([firm, *SALES])).rows == [firm, *SALES]
-    found = proposed(read, save([*SALES, firm]))
-    assert (found.rows, found.warnings) == (SALES, "")
+    result = proposed(read, save([*SALES, firm]))
+    assert (result.rows, result.warnings) == (SALES, "")
 
 
 def test_subtotals_are_refused(read):

@@ -236,9 +236,9 @@ class GraphSurvey:
         lowest = labels[0].as_py()
         if lowest < 0:
             name = feed.table.roles["y"]
-            spellings = (
-                [str(lowest), f"{lowest}.0"] if feed in self.float_classes else [str(lowest)]
-            )
+            spellings = [str(lowest)]
+            if feed in self.float_classes:
+                spellings.append(f"{lowest}.0")
             raise InputError(
                 f"{self.tables.place(feed, 'y', lowest)}: the label {lowest} may be a class, a "
                 f"quantity or no label. Under `text` of the table in `nodes`, set "
@@ -249,7 +249,7 @@ class GraphSurvey:
 
 def _are_flags(ids: pa.Array, nodes: int) -> bool:
     """A mask that was saved as numbers. As ids, these would name a node twice."""
-    if ids.type != pa.int64() or not len(ids) == nodes > 2:
+    if ids.type != pa.int64() or len(ids) != nodes or nodes <= 2:
         return False
     return bool(np.isin(ids.to_numpy(), (0, 1)).all())
 
