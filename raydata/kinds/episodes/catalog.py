@@ -13,6 +13,7 @@ from raydata.core.store.shards import Shard, Shards, cached
 from raydata.media import cache
 from raydata.media.index import FrameIndex
 from raydata.media.sources import FrameSource
+from raydata.records.roster import lasting_numbers
 
 _SHARD = pa.struct([("shard", pa.string()), ("bytes", pa.int64())])
 _CAMERA = pa.struct(
@@ -141,6 +142,11 @@ class EpisodeCatalog:
     def starts(self) -> np.ndarray:
         """The number of each episode's first sample."""
         return offsets_of(self.table["steps"].to_numpy())
+
+    @functools.cached_property
+    def episode_ids(self) -> np.ndarray:
+        """Each episode's number in the store. Unlike the dataset's, it lasts over versions."""
+        return lasting_numbers(self.table, self._split, self._content["episodes"])
 
     def locate(self, index: int) -> tuple[StoredEpisode, int]:
         """A sample's episode, and its step."""

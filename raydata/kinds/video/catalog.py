@@ -15,6 +15,7 @@ from raydata.kinds.video.config import VideoConfig
 from raydata.media import cache
 from raydata.media.index import FrameIndex
 from raydata.media.sources import FrameSource
+from raydata.records.roster import lasting_numbers
 
 _LABELS = {
     "class": pa.int64(),
@@ -98,6 +99,11 @@ class VideoCatalog:
     @functools.cached_property
     def table(self) -> pa.Table:
         return self._store.shards.table(self._store.content["catalogs"][self._split])
+
+    @functools.cached_property
+    def sample_ids(self) -> np.ndarray:
+        """Each video's number in the store, which lasts over versions."""
+        return lasting_numbers(self.table, self._split, self._store.splits)
 
     def video(self, number: int) -> Video:
         (row,) = self.table.slice(number, 1).to_pylist()
