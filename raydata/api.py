@@ -11,9 +11,10 @@ from raydata.core.config.base import ConfigSource, read_config, require_actors, 
 from raydata.core.errors import ConfigError
 from raydata.core.findings import Progress
 from raydata.core.io import storage
-from raydata.core.store.base import Store, read_manifest
+from raydata.core.store.base import Store
 from raydata.core.store.folder import save_frame
 from raydata.core.store.ingestion import run_ingest
+from raydata.core.store.versions import read_manifest
 from raydata.kinds.registry import kind_of, stored_kind
 
 if TYPE_CHECKING:
@@ -29,9 +30,13 @@ def ingest(
     overrides: Sequence[str] = (),
     num_actors: int | None = None,
     prune: bool = False,
+    fresh: bool = False,
     progress: bool = True,
 ) -> Store[Any]:
     """Read raw files into a store, doing only what is missing or changed.
+
+    An ingest into an existing store keeps the number of every id and class, and the split of every
+    sample. If it changes anything, the result is the store's next version.
 
     Args:
         config: the path of a YAML file, a dict, or a typed config. Where a dict has the path of
@@ -40,8 +45,9 @@ def ingest(
         overrides: `key=value` strings, with dots for nested keys and values in YAML.
         num_actors: by default one for each CPU of the cluster. With 0 the work is done in this
             process, without Ray.
-        prune: delete the shards that this config no longer needs. Nothing else may be using
-            the store meanwhile.
+        prune: delete the earlier versions, except those that a registered model or a stored mix
+            uses. Nothing else may be using the store meanwhile.
+        fresh: forget the store's ids and splits, and choose them as a first ingest would.
         progress: show a progress bar and a summary on standard error.
     """
     require_actors(num_actors)
@@ -60,15 +66,21 @@ def ingest(
         uri,
         num_actors=num_actors,
         prune=prune,
+        fresh=fresh,
         visible=progress,
         publish=report.publish,
     )
 
 
-def open(path: PathLike) -> Store[Any]:
-    """Open a finished store."""
+def open(path: PathLike, version: int | None = None) -> Store[Any]:
+    """Open a finished store.
+
+    Args:
+        path: its folder or URI.
+        version: one of those that `raydata info` lists; by default the latest.
+    """
     uri = storage.absolute(path)
-    manifest = read_manifest(uri)
+    manifest = read_manifest(uri, version)
     return stored_kind(uri, manifest)(uri, manifest)
 
 

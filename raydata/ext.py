@@ -30,6 +30,7 @@ from raydata.core.store.base import Built, Store
 from raydata.core.store.ingestion import Ingestion, Task
 from raydata.core.store.report import Bars, Figure, HeatMap, Pictures
 from raydata.core.store.shards import Shard, Shards
+from raydata.core.store.versions import Changes
 from raydata.kinds import Kind
 from raydata.kinds.detection import Evidence, Line, Preview, Proposal, Starter
 from raydata.tasks.base import Column, LearningTask, Outcomes
@@ -45,6 +46,7 @@ __all__ = [
     "BatchSlice",
     "BatchSource",
     "Built",
+    "Changes",
     "Classification",
     "Column",
     "Config",

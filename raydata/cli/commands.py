@@ -58,34 +58,44 @@ def ingest(
     overrides: Overrides = None,
     out: Annotated[str | None, typer.Option(help="The store; stores/NAME by default.")] = None,
     num_actors: Actors = None,
-    prune: Annotated[bool, typer.Option("--prune", help="Delete shards no longer used.")] = False,
+    prune: Annotated[
+        bool, typer.Option("--prune", help="Delete the earlier versions that nothing uses.")
+    ] = False,
+    fresh: Annotated[
+        bool, typer.Option("--fresh", help="Forget the store's ids and splits.")
+    ] = False,
 ) -> None:
     """Read raw files into a store, doing only what is missing or changed."""
     from raydata import api
 
-    api.ingest(config, out, overrides=overrides or (), num_actors=num_actors, prune=prune)
+    api.ingest(
+        config, out, overrides=overrides or (), num_actors=num_actors, prune=prune, fresh=fresh
+    )
 
 
 def info(
     store: Annotated[str, typer.Argument(metavar="STORE")],
     rows: Annotated[int, typer.Option(min=0, help="How many rows to show.")] = 5,
     split: Annotated[str | None, typer.Option(help="By default the first.")] = None,
+    version: Annotated[int | None, typer.Option(min=1, help="By default the latest.")] = None,
 ) -> None:
-    """Show what a store holds, how its inputs were read, and its first rows."""
+    """Show what a store holds, how its inputs were read, its versions and its first rows."""
     from raydata import api
     from raydata.core.findings import printable
-    from raydata.core.store.report import describe
+    from raydata.core.store.report import describe, describe_versions
+    from raydata.core.store.versions import read_manifest, read_pins
 
-    data = api.open(store)
+    data = api.open(store, version)
     split = split or next(iter(data.splits))
     data.require_split(split)
     sources = data.shards.table(data.manifest["sources"])["uri"].to_pylist()
     sizes = ", ".join(f"{name} {count:,}" for name, count in data.splits.items())
-    lines = [f"{data.uri}: {data.kind} ({sizes})"]
+    lines = [f"{data.uri}: {data.kind} ({sizes}), version {data.version}"]
     if sources:
         others = f" and {len(sources) - 1:,} more" if len(sources) > 1 else ""
         lines.append(f"from {sources[0]}{others}")
     lines += describe(data.report)
+    lines += describe_versions(read_manifest(data.uri), data.kept_versions(), read_pins(data.uri))
     show("\n  ".join(printable(line, lines=False) for line in lines))
     if not rows:
         return

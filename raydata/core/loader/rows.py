@@ -16,8 +16,9 @@ from raydata.core.io import storage
 from raydata.core.loader import generators, tensors
 from raydata.core.order.positions import BatchSlice, EpochSpec, LaneShuffle, Stream, positions_of
 from raydata.core.source import BatchSource, LoadStats, Sample, SampleSource
-from raydata.core.store.base import MANIFEST, AnyStore
+from raydata.core.store.base import AnyStore
 from raydata.core.store.chunks import ChunkReader, Written
+from raydata.core.store.versions import MANIFEST
 
 if TYPE_CHECKING:
     import ray.data

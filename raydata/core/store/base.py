@@ -4,7 +4,7 @@ import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, NotRequired, Self, TypedDict, cast
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self
 
 from typing_extensions import TypeVar
 
@@ -16,8 +16,10 @@ from raydata.core.io.storage import File
 from raydata.core.order.hashing import digest
 from raydata.core.order.positions import SPLITS, EpochSpec
 from raydata.core.source import Source
+from raydata.core.store import versions
 from raydata.core.store.report import Figure
-from raydata.core.store.shards import Format, Shard, Shards, read_checked, shards_in
+from raydata.core.store.shards import Format, Shards, shards_in
+from raydata.core.store.versions import MANIFEST, Changes, Manifest
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -27,29 +29,10 @@ if TYPE_CHECKING:
 
 #: The convention by which a mix compares the names of classes, in the order of their numbers.
 CLASSES = "the `classes`"
-MANIFEST = "manifest.json"
 
 C = TypeVar("C", bound=Config)
 #: A kind's TypedDict for what it keeps in the manifest.
 Content = TypeVar("Content", default=dict[str, Any])
-
-
-class Manifest(TypedDict):
-    """`manifest.json`. These keys are the same for every kind and every version."""
-
-    #: The kind's `Store.format_version`, which describes `content`.
-    format_version: int
-    kind: str
-    #: The keys that the user set. Functions and arrays are only named.
-    config: dict[str, Any]
-    #: The keys of `Config.earlier_defaults` that had their new default when it was written.
-    changed_defaults: NotRequired[list[str]]
-    splits: dict[str, int]
-    content_id: str
-    content: Any
-    #: A table of the source files, with their sizes and times.
-    sources: Shard
-    report: Shard
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,17 +49,10 @@ class Built(Generic[Content]):
     #: Counts for the summary, and whatever else the report should hold.
     counts: dict[str, int | float] = field(default_factory=dict)
     details: dict[str, Any] = field(default_factory=dict)
-
-
-def read_manifest(uri: str) -> Manifest:
-    path = storage.join(uri, MANIFEST)
-    if storage.stat(path) is None:
-        problem = "holds no finished store" if storage.is_folder(uri) else "does not exist"
-        raise StoreError(f"{uri} {problem}. Run `raydata ingest CONFIG --out {uri}`.")
-    manifest = read_checked(path)
-    if not isinstance(manifest, dict) or not Manifest.__required_keys__ <= manifest.keys():
-        raise StoreError(f"{path} is not a raydata manifest. Run the ingest again.")
-    return cast(Manifest, manifest)
+    #: What the next ingest needs to keep ids and splits. Its shards get second copies.
+    memory: Any = None
+    #: How the samples differ from those of `run.previous`, if there is such a version.
+    changes: Changes | None = None
 
 
 def changed_sources(files: Sequence[File]) -> dict[str, File | None]:
@@ -111,6 +87,8 @@ class Store(ABC, Generic[C, Content]):
         self.manifest = manifest
         self.shards = shards or Shards(uri)
         self.kind: str = manifest["kind"]
+        #: Each ingest that changes something gives a store its next version, counted from 1.
+        self.version: int = versions.version_of(manifest)
         self.content: Content = manifest["content"]
         #: The number of rows in each split that has any.
         self.splits: dict[str, int] = manifest["splits"]
@@ -207,6 +185,41 @@ class Store(ABC, Generic[C, Content]):
         config = RawConfig(self.config.given() | options).build(self.config_type)
         return type(self)(self.uri, self.manifest, config, self.shards)
 
+    def kept_versions(self) -> list[int]:
+        """The versions in this store's folder that can be opened now, the oldest first."""
+        if "sources" not in self.manifest:  # it lives in this program only
+            return [self.version]
+        return versions.kept_versions(self.uri)
+
+    def at_version(self, version: int) -> Self:
+        """Another version of this store, with this one's values for the keys that shape batches."""
+        if version == self.version:
+            return self
+        manifest = versions.read_manifest(self.uri, version)
+        if manifest["kind"] != self.kind:
+            raise StoreError(
+                f"Version {version} of {self.uri} is of `kind: {manifest['kind']}`, and not "
+                f"{self.kind}. Open it with `raydata.open(path, version={version})`."
+            )
+        stored = type(self)(self.uri, manifest).config
+        given = self.config.model_fields_set | stored.model_fields_set
+        options = {key: getattr(self.config, key) for key in self.batch_options & given}
+        return type(self)(self.uri, manifest, stored.model_copy(update=options), self.shards)
+
+    def changes_since(self, version: int) -> list[str]:
+        """What became of an earlier version's samples, such as `["12 videos were added"]`."""
+        return versions.changes_between(self.manifest, version, self.version)
+
+    def pin(self, user: str, name: str, *, lasts_while: str | None = None) -> None:
+        """Make `--prune` keep this version.
+
+        Args:
+            user: what needs it, in the words that `--prune` and `raydata info` are to show.
+            name: a second pin of this version under the same name replaces the first.
+            lasts_while: a file whose deletion from its folder ends the pin.
+        """
+        versions.write_pin(self.uri, self.manifest, user, name, lasts_while)
+
     def with_split(self, split: str, rows: int, **content: Any) -> Self:
         """A view in which a split has other rows, which these keys of the content describe."""
         manifest = self.manifest.copy()
@@ -226,7 +239,9 @@ class Store(ABC, Generic[C, Content]):
     @property
     def report(self) -> dict[str, Any]:
         """The `report.json` of the ingest that wrote this store."""
-        return dict(self.shards.json(self.manifest["report"]))
+        report = self.shards.json(self.manifest["report"])
+        changes = self.changes_since(self.version - 1) if self.version > 1 else []
+        return {**report, "version": self.version, "changes": changes}
 
     @functools.cached_property
     def fingerprint(self) -> str:

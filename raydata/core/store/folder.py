@@ -21,8 +21,8 @@ from raydata.core.errors import InputError, StoreError
 from raydata.core.io import secrets, storage, uris
 from raydata.core.io.inputs import MARKER
 from raydata.core.order.hashing import digest
-from raydata.core.store.base import read_manifest
 from raydata.core.store.shards import Format, read_checked, write_checked
+from raydata.core.store.versions import read_manifest
 from raydata.core.threads import map_in_threads
 
 MARKER_FORMAT = Format("folder marker", 1)
@@ -194,11 +194,11 @@ def is_saved_frame(uri: str) -> bool:
     return is_checksum and storage.stat(storage.join(store, MARKER)) is not None
 
 
-def prune_frames(store: str, sources: Sequence[storage.File]) -> int:
+def prune_frames(store: str, sources: Sequence[str]) -> int:
     """Delete the files that are no sources any more. Returns the bytes freed."""
     folder = storage.join(store, _FRAMES_FOLDER)
     # By the end of the path, since the store may be reached by another one than the sources were.
-    used = {uris.split(uri)[1].rpartition(f"/{_FRAMES_FOLDER}/")[2] for uri, _, _ in sources}
+    used = {uris.split(uri)[1].rpartition(f"/{_FRAMES_FOLDER}/")[2] for uri in sources}
     files = storage.list_files(folder)
     stale = [file for file in files if storage.relative(file.uri, folder) not in used]
     for file in stale:

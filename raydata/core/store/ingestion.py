@@ -21,30 +21,26 @@ from raydata.core.errors import (
     RaydataError,
     RunError,
     StorageError,
-    StoreError,
 )
 from raydata.core.findings import Findings, Progress
 from raydata.core.io import storage
 from raydata.core.io.inputs import MARKER
 from raydata.core.io.storage import File
-from raydata.core.store.base import (
-    MANIFEST,
-    AnyStore,
-    Built,
-    Manifest,
-    changed_sources,
-    read_manifest,
-)
+from raydata.core.store import versions
+from raydata.core.store.base import AnyStore, Built, changed_sources
 from raydata.core.store.folder import claim, prune_frames
 from raydata.core.store.receipts import (
     Receipt,
     Receipts,
     receipt_folder,
     receipt_name,
+    restore_id_copies,
+    save_id_copies,
     write_receipt,
 )
-from raydata.core.store.report import REPORT, REPORT_FORMAT, summarise
-from raydata.core.store.shards import Shards, write_checked, write_json
+from raydata.core.store.report import REPORT, REPORT_FORMAT, describe_pruning, summarise
+from raydata.core.store.shards import Shard, Shards, shards_in, write_json
+from raydata.core.store.versions import Manifest
 
 _SOURCES = pa.schema([("uri", pa.string()), ("size", pa.int64()), ("mtime_ns", pa.int64())])
 
@@ -124,13 +120,15 @@ class Scan(Findings):
 class Ingestion(Scan):
     """What a kind's `build` works with: a scan that keeps its results in the store at `uri`."""
 
-    def __init__(self, uri: str, num_actors: int | None, progress: Progress) -> None:
+    def __init__(
+        self, uri: str, num_actors: int | None, progress: Progress, *, fresh: bool = False
+    ) -> None:
         super().__init__(num_actors, progress)
         self.uri = uri
         self.tasks = {"done": 0, "reused": 0}
         self.claimed = False
-        #: Whether what this ingest does not use is deleted afterwards.
-        self.prunes = False
+        #: Whether it forgets the ids and splits of the versions before it.
+        self.fresh = fresh
         #: Closed once the manifest is published, or the ingest has failed. For a kind's locks.
         self.until_published = contextlib.ExitStack()
         #: For each source file of a task: whether any such task had to run.
@@ -138,6 +136,8 @@ class Ingestion(Scan):
         self._receipts = Receipts(uri)
         #: The keys of the receipts that this ingest wrote, by their names.
         self._new_keys: dict[str, Any] = {}
+        #: The ingests of the stores within this one, with what they published.
+        self._nested: list[tuple[Ingestion, Manifest]] = []
 
     @functools.cached_property
     def shards(self) -> Shards:
@@ -147,20 +147,17 @@ class Ingestion(Scan):
         self._unchecked.append(storage.join(self.uri, MARKER))
         return Shards(self.uri)
 
-    def previous(self, kind: str, *, needed: bool) -> Manifest | None:
-        """The store of this kind in the folder. Damage is an error only if it is `needed`."""
-        if storage.stat(storage.join(self.uri, MANIFEST)) is None:
+    @functools.cached_property
+    def last(self) -> Manifest | None:
+        """The latest version in the folder, as this ingest first saw it."""
+        return versions.last_ingested(self.uri, fresh=self.fresh)
+
+    def previous(self, kind: str) -> Manifest | None:
+        """The version whose ids and splits this ingest must keep. Its `memory` is whole."""
+        if self.fresh or self.last is None or self.last["kind"] != kind:
             return None
-        try:
-            manifest = read_manifest(self.uri)
-        except StoreError as error:
-            if not needed:
-                return None
-            raise StoreError(
-                f"{self.uri} has a damaged {MANIFEST}, so `keep_ids` cannot keep its numbers. "
-                "Restore that file, or delete it to number the ids anew."
-            ) from error
-        return manifest if manifest["kind"] == kind else None
+        restore_id_copies(Shards(self.uri), _memory_shards(self.last))
+        return self.last
 
     def receipts(self, group: str, *, version: int) -> dict[str, Any]:
         """The results of a group's finished tasks whose shards are all whole."""
@@ -268,15 +265,10 @@ class Ingestion(Scan):
     def nested(self, kind: type[S], config: Config, uri: str, name: str, publish: Publish) -> S:
         """Another store's ingest, whose warnings and rejections this one gives under `name`."""
         with self.progress.timed(name):
-            store = run_ingest(
-                kind,
-                config,
-                uri,
-                num_actors=self._num_actors,
-                prune=self.prunes,
-                visible=self.progress.visible,
-                publish=publish,
-            )
+            progress = Progress(self.progress.visible)
+            start = functools.partial(Ingestion, uri, self._num_actors, progress, fresh=self.fresh)
+            store, run = _ingest(kind, config, start, publish)
+        self._nested.append((run, store.manifest))
         report = store.report
         findings = Findings(
             warnings=report["warnings"], guesses=report["guesses"], rejected=report["rejected"]
@@ -302,9 +294,23 @@ class Ingestion(Scan):
             f"{next(iter(changed))}. Run it again once nothing writes to them."
         )
 
-    def prune(self, manifest: Manifest) -> int:
-        """Delete what this ingest did not use. Returns the bytes freed."""
-        return self._receipts.prune(manifest)
+    def prune(self, manifest: Manifest) -> None:
+        """Delete what neither this ingest nor a pinned version uses, and say so."""
+        kept = versions.prune_versions(self.uri, manifest)
+        sources = [
+            uri
+            for version in kept.manifests
+            for uri in self.shards.table(version["sources"])["uri"].to_pylist()
+        ]
+        freed = self._receipts.prune(kept.shards) + prune_frames(self.uri, sources)
+        self.progress.say(describe_pruning(kept, freed))
+        for run, published in self._nested:  # only now have the pins of deleted versions ended
+            run.prune(published)
+
+
+def _memory_shards(manifest: Manifest) -> list[Shard]:
+    sizes = shards_in(manifest.get("memory"))
+    return [Shard(shard=name, bytes=size) for name, size in sizes.items()]
 
 
 def _with_receipt(
@@ -338,6 +344,10 @@ def _build(kind: type[AnyStore], config: Config, run: Ingestion) -> Built[Any]:
     return built
 
 
+class _Overtaken(Exception):
+    """Another ingest published a version that this one did not go on from."""
+
+
 def run_ingest(
     kind: type[S],
     config: Config,
@@ -345,20 +355,34 @@ def run_ingest(
     *,
     num_actors: int | None,
     prune: bool = False,
+    fresh: bool = False,
     visible: bool = False,
     publish: Publish | None = None,
 ) -> S:
-    """A remote store's shards are reused unread, so an ingest may meet a damaged one.
+    def start() -> Ingestion:
+        return Ingestion(uri, num_actors, Progress(visible), fresh=fresh)
 
-    That is then marked, and the ingest starts over from its receipts, which makes the shard again.
+    store, run = _ingest(kind, config, start, publish)
+    if prune:
+        run.prune(store.manifest)
+    return store
+
+
+def _ingest(
+    kind: type[S], config: Config, start: Callable[[], Ingestion], publish: Publish | None
+) -> tuple[S, Ingestion]:
+    """Starts over from its receipts if it is overtaken, or meets a damaged shard.
+
+    A remote store's shards are reused unread. A damaged one is marked, and then made again.
     """
-    runtime.require_lasting(uri, "--out")
     met: set[str] = set()
     while True:
-        run = Ingestion(uri, num_actors, Progress(visible))
-        run.prunes = prune
+        run = start()
+        runtime.require_lasting(run.uri, "--out")
         try:
-            return _ingest_once(kind, config, run, publish)
+            return _ingest_once(kind, config, run, publish), run
+        except _Overtaken:
+            continue
         except DamagedShard as error:
             if str(error) in met:  # it is another store's, or cannot be marked
                 raise
@@ -368,6 +392,7 @@ def run_ingest(
 def _ingest_once(kind: type[S], config: Config, run: Ingestion, publish: Publish | None) -> S:
     uri = run.uri
     started = time.monotonic()
+    last = run.last
 
     def report(**fields: Any) -> dict[str, Any]:
         return {
@@ -402,14 +427,41 @@ def _ingest_once(kind: type[S], config: Config, run: Ingestion, publish: Publish
             status="done", rows=built.rows, splits=splits, counts=built.counts, **built.details
         )
         manifest = _manifest(run.shards, kind.format_version, config, built, done)
-        write_checked(storage.join(uri, MANIFEST), manifest, durable=True)
+        manifest = _numbered(kind(uri, manifest, config), run, built)
+        save_id_copies(run.shards, _memory_shards(manifest))
+        if _place(versions.last_ingested(uri, fresh=run.fresh)) not in map(
+            _place, (last, manifest)
+        ):
+            raise _Overtaken
+        versions.publish_version(uri, manifest, last)
         store = kind(uri, manifest, config)
-        write_report(done, store)
-        run.progress.say(summarise(uri, done))
-        if run.prunes:
-            freed = run.prune(manifest) + prune_frames(uri, built.sources)
-            run.progress.say(f"  pruned: {freed / 1e6:,.1f} MB")
+        write_report(store.report, store)
+        run.progress.say(summarise(uri, store.report, last and versions.version_of(last)))
     return store
+
+
+def _place(manifest: Manifest | None) -> tuple[int, str] | None:
+    return (versions.version_of(manifest), manifest["content_id"]) if manifest else None
+
+
+def _numbered(store: AnyStore, run: Ingestion, built: Built[Any]) -> Manifest:
+    """A new store's manifest, as the next version, or as the last one if nothing has changed."""
+    manifest = store.manifest
+    last = run.last
+    forgets = run.fresh and last and last.get("memory") != manifest.get("memory")
+    if last and not forgets and _gives_the_same_batches(store, last):
+        return versions.as_same_version(manifest, last)
+    fresh = run.fresh or last is None or last["kind"] != store.kind
+    return versions.as_next_version(run.uri, manifest, last, built.changes, fresh=fresh)
+
+
+def _gives_the_same_batches(store: AnyStore, last: Manifest) -> bool:
+    if (last["kind"], last["content_id"]) != (store.kind, store.manifest["content_id"]):
+        return False
+    before = type(store)(store.uri, last).config
+    options = set(store.batch_options)
+    now = store.config.model_dump(mode="json", include=options)
+    return before.model_dump(mode="json", include=options) == now
 
 
 def _manifest(
@@ -426,4 +478,5 @@ def _manifest(
         "content": built.content,
         "sources": shards.put_table(sources),
         "report": shards.put_json(report),
+        "memory": built.memory,
     }

@@ -1,4 +1,4 @@
-"""What an ingest keeps for the next one: receipts, and second copies of the maps of ids.
+"""What an ingest keeps for the next one: receipts, and second copies of its memory.
 
 A receipt holds what a finished task returned, under a name made from all that shaped it.
 """
@@ -12,7 +12,6 @@ import pyarrow as pa
 from raydata.core.errors import StoreError
 from raydata.core.io import node_cache, storage
 from raydata.core.order.hashing import digest
-from raydata.core.store.base import MANIFEST, Manifest
 from raydata.core.store.shards import (
     BLOCK_CHECKSUMS,
     ID_COPIES,
@@ -98,14 +97,14 @@ class Receipts:
     def delete(self, name: str) -> None:
         storage.delete(storage.join(self._folder, name))
 
-    def prune(self, manifest: Manifest) -> int:
-        """Delete what neither the manifest nor a used receipt needs. Returns the bytes freed."""
-        keep = shards_in(manifest)
+    def prune(self, needed: Iterable[str]) -> int:
+        """Delete all shards but these and those of the used receipts. Returns the bytes freed."""
+        keep = set(needed)
         stale = []
         for file in storage.list_files(self._folder):
             name = storage.relative(file.uri, self._folder)
             if name in self.used:
-                keep |= shards_in(self._read(name))
+                keep.update(shards_in(self._read(name)))
             else:
                 stale.append(file)
         for folder in ("shards", ID_COPIES, BLOCK_CHECKSUMS):
@@ -118,7 +117,7 @@ class Receipts:
 
 
 def save_id_copies(shards: Shards, maps: Iterable[Shard]) -> None:
-    """Give each shard that numbers the store's ids a whole second copy, for `keep_ids`.
+    """Give each shard that remembers the store's ids or splits a whole second copy.
 
     Any other shard can be made again from the sources. These follow from all earlier ingests too.
     """
@@ -137,10 +136,9 @@ def restore_id_copies(shards: Shards, maps: Iterable[Shard]) -> None:
         data = _read_whole(storage.join(shards.root, ID_COPIES, shard["shard"]))
         if data is None:
             raise StoreError(
-                f"{uri} is damaged or missing, and the store has no whole copy of it, so "
-                "`keep_ids` cannot keep the numbers. Put that file back from a backup, or delete "
-                f"{storage.join(shards.root, MANIFEST)} to number the ids anew, which earlier "
-                "checkpoints may then misread."
+                f"{uri} is damaged or missing, and the store has no whole copy of it, so it "
+                "cannot keep its ids and splits. Put that file back from a backup, or ingest with "
+                "`--fresh` to choose them anew, which earlier checkpoints may then misread."
             )
         storage.write_bytes(uri, data)
 

@@ -1,6 +1,7 @@
 """What an ingest reports: the summary that it prints, and the figures of `report.html`."""
 
 import io
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,16 +10,22 @@ import numpy as np
 from raydata.core.cluster import runtime
 from raydata.core.findings import printable
 from raydata.core.store.shards import Format
+from raydata.core.store.versions import Changes, Kept, Manifest, Pin, history_of
 
 REPORT = "report.json"
 REPORT_FORMAT = Format("report", 1)
 
 
-def summarise(uri: str, report: dict[str, Any]) -> str:
+def summarise(uri: str, report: dict[str, Any], last_version: int | None) -> str:
     splits = ", ".join(f"{split} {rows:,}" for split, rows in report["splits"].items())
     lines = [
         f"Ingested {report['rows']:,} rows ({splits}) in {report['seconds']['total']:.1f} s: {uri}"
     ]
+    if last_version == report["version"]:
+        lines.append(f"still version {last_version}: nothing has changed")
+    elif last_version:
+        changes = ", ".join(report["changes"]) or "the data or the options have changed"
+        lines.append(f"version {report['version']}: {changes}")
     if report["tasks"]["reused"]:
         lines.append("tasks: {done:,} done, {reused:,} reused".format(**report["tasks"]))
     if report["files"]["reused"]:
@@ -39,6 +46,35 @@ def describe(report: dict[str, Any]) -> list[str]:
         lines += [f"  {item['source']}: {item['reason']}" for item in rejected[:3]]
     lines += [f"read as: {guess}" for guess in report.get("guesses", ())]
     return lines + [f"warning: {warning}" for warning in report["warnings"]]
+
+
+def describe_versions(latest: Manifest, kept: Sequence[int], pins: Sequence[Pin]) -> list[str]:
+    """A line for each version that a store has had, and one for each of its users."""
+    lines = []
+    for record in history_of(latest):
+        version = record["version"]
+        facts = [", ".join(f"{split} {rows:,}" for split, rows in record["splits"].items())]
+        if record["fresh"] and version > 1:
+            facts.append("ingested afresh")
+        facts += Changes(**record["changes"]).in_words()
+        facts += [f"`{key}` was changed" for key in record["options"]]
+        created = f", {record['created']} UTC" if record["created"] else ""
+        pruned = "" if version in kept else " (pruned)"
+        lines.append(f"version {version}{pruned}{created}: {'; '.join(facts)}")
+        lines += [f"  used by {pin.user}" for pin in pins if pin.version == version]
+    return lines
+
+
+def describe_pruning(kept: Kept, freed: int) -> str:
+    deleted = f", with version {', '.join(map(str, kept.deleted))}" if kept.deleted else ""
+    lines = [f"pruned: {freed / 1e6:,.1f} MB{deleted}"]
+    latest = kept.manifests[-1]["version"]
+    lines += [
+        f"kept version {pin.version} for {pin.user}; delete {pin.path} to let it go"
+        for pin in kept.pins
+        if pin.version != latest
+    ]
+    return "\n".join(f"  {printable(line, lines=False)}" for line in lines)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,8 @@ from raydata.core.errors import ConfigError, suggest
 from raydata.core.loader.rows import LeftOut, first_samples
 from raydata.core.order.hashing import digest
 from raydata.core.order.positions import SPLIT_NAMES, SPLITS, EpochSpec
-from raydata.core.store.base import CLASSES, Built, Manifest, Store
+from raydata.core.store.base import CLASSES, Built, Store
+from raydata.core.store.versions import Manifest
 from raydata.kinds.datasets.source import DatasetSource, MapDataset
 from raydata.records.budget import MAX_BAD_FRACTION
 

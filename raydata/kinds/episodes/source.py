@@ -12,8 +12,8 @@ from raydata.core.io import storage
 from raydata.core.loader import tensors
 from raydata.core.order.positions import BatchSlice, EpochSpec, Shuffle, Stream, positions_of
 from raydata.core.source import BatchSource, LoadStats, Sample, SampleSource, load_or_replace
-from raydata.core.store.base import MANIFEST
 from raydata.core.store.ranges import REQUESTS_AT_ONCE
+from raydata.core.store.versions import MANIFEST
 from raydata.core.threads import map_in_threads
 from raydata.kinds.episodes.catalog import EpisodeCatalog, StoredEpisode
 from raydata.kinds.episodes.layout import SampleField

@@ -120,7 +120,7 @@ def _load_once(
 ) -> _Loaded:
     """Store the graph's arrays and its seeds, unless the same input has a receipt."""
     key: list[object] = [source.key, choice.key, config.stage_key("graph")]
-    previous = run.previous(config.kind, needed=config.keep_ids)
+    previous = run.previous(config.kind)
     before: StoredGraph | None = previous["content"]["graph"] if previous else None
     numbers = _numbers(before, config) if before else None
     renumbering = Renumbering(run, numbers, keep_ids=config.keep_ids)

@@ -6,8 +6,9 @@ from raydata import report
 from raydata.core.config.base import Config, ConfigSource, RawConfig, read_config
 from raydata.core.errors import ConfigError
 from raydata.core.io import storage
-from raydata.core.store.base import AnyStore, Store, read_manifest
+from raydata.core.store.base import AnyStore, Store
 from raydata.core.store.ingestion import Ingestion
+from raydata.core.store.versions import read_manifest
 from raydata.kinds.mixing.config import MixConfig
 from raydata.kinds.registry import find_kind, kind_of, store_type, stored_kind
 from raydata.records.splits import splits_in

@@ -15,9 +15,10 @@ from raydata.core.io import storage
 from raydata.core.loader.rows import samples_as_dataset
 from raydata.core.order.hashing import digest
 from raydata.core.order.positions import SPLITS, EpochSpec
-from raydata.core.store.base import AnyStore, Built, Manifest, Store
+from raydata.core.store.base import AnyStore, Built, Store
 from raydata.core.store.ingestion import Ingestion
 from raydata.core.store.report import Bars, Figure
+from raydata.core.store.versions import Manifest
 from raydata.kinds.mixing import blend, ingest
 from raydata.kinds.mixing.config import MixConfig
 from raydata.kinds.mixing.schema import check_conventions, require_same_numbering

@@ -57,7 +57,7 @@ def build(config: RelationsConfig, run: Ingestion) -> Built[RelationsContent]:
     families, node_counts = inputs.describe(config, run)
     _check_ratios(config, families, run)
     key = digest([family.key for family in families], node_counts, config.stage_key("relations"))
-    previous = run.previous(config.kind, needed=config.keep_ids)
+    previous = run.previous(config.kind)
     before: RelationsContent | None = previous["content"] if previous else None
     renumbering = Renumbering(run, _numbers(before) if before else None, keep_ids=config.keep_ids)
     node_types = _node_types(config, families, node_counts)

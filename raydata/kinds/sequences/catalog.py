@@ -12,10 +12,10 @@ from raydata.core.errors import ConfigError, InputError
 from raydata.core.findings import Findings
 from raydata.core.io import storage
 from raydata.core.io.storage import File
-from raydata.core.store.base import MANIFEST, read_manifest
 from raydata.core.store.chunks import ChunkReader
 from raydata.core.store.ingestion import Ingestion
 from raydata.core.store.shards import Shard, Shards
+from raydata.core.store.versions import MANIFEST, read_manifest
 from raydata.formats.arrays import given_files, is_array, load_array
 from raydata.formats.columns import TEXT, array_of, as_lists, leaf_type, lengths_of, narrow_ids
 from raydata.formats.files import columns_of

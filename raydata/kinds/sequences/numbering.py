@@ -58,7 +58,7 @@ class EarlierIds:
         self._before: SequenceContent | None = None
         #: With `keep_ids`, the masking token, which no id may take.
         self._masking = config.masking_token if config.keep_ids else None
-        previous = run.previous(config.kind, needed=config.keep_ids)
+        previous = run.previous(config.kind)
         if not previous:
             return
         self._before = cast(SequenceContent, previous["content"])

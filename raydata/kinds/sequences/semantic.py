@@ -358,7 +358,7 @@ def keep_semantic_ids(content: ItemContent, shards: Shards) -> None:
 def _earlier(config: ItemsConfig, shape: list[int], run: Ingestion) -> tuple[Shard | None, Shard]:
     """With `keep_ids`, the store's codebooks. And its digits, for `_assign` and `_number`."""
     assert config.semantic_ids is not None
-    previous = run.previous(config.kind, needed=True) if config.keep_ids else None
+    previous = run.previous(config.kind) if config.keep_ids else None
     if previous is None or "codebooks" not in previous["content"]:
         return None, _put_digits({}, shape, run.shards)
     content: ItemContent = previous["content"]

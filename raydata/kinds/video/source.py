@@ -16,7 +16,8 @@ from raydata.core.loader import tensors
 from raydata.core.order.hashing import below
 from raydata.core.order.positions import BatchSlice, EpochSpec, Shuffle, Stream, positions_of
 from raydata.core.source import BatchSource, LoadStats, Sample, SampleSource, load_or_replace
-from raydata.core.store.base import MANIFEST, Store
+from raydata.core.store.base import Store
+from raydata.core.store.versions import MANIFEST
 from raydata.kinds.video.catalog import Video, VideoCatalog, VideoContent
 from raydata.kinds.video.config import VideoConfig
 from raydata.media.cache import Arena, CacheReader, stored_size

@@ -16,8 +16,9 @@ from raydata.core.errors import RaydataError, StoreError
 from raydata.core.io import secrets
 from raydata.core.loader import tensors
 from raydata.core.loader.blocks import Transform
-from raydata.core.store.base import AnyStore, Manifest
+from raydata.core.store.base import AnyStore
 from raydata.core.store.shards import Format, Shard, Shards
+from raydata.core.store.versions import Manifest
 from raydata.kinds.registry import objective_type, stored_kind
 from raydata.sweeps.recipes import Recipe
 from raydata.sweeps.registry import predicting
