@@ -191,8 +191,8 @@ class Remembering:
         holder = data.content["graph"]["nodes"] if kind == "graph" else data.content[key]
         self.map_uri = data.shards.uri(next(iter(shards_in(holder))))
 
-    def ingest(self, ids):
-        return ingest(self._config(list(ids)) | {"keep_ids": True}, self.uri, prune=True)
+    def ingest(self, ids, **options):
+        return ingest(self._config(list(ids)) | {"keep_ids": True}, self.uri, prune=True, **options)
 
 
 @pytest.fixture(params=NUMBERED)
@@ -220,7 +220,9 @@ def test_a_damaged_id_map_with_no_copy_stays_and_both_remedies_work(store):
         storage.write_bytes(store.map_uri, backup[::-1])
         assert raydata.verify(store.uri)
         for _ in range(2):
-            with pytest.raises(raydata.StoreError, match=r"from a backup, or delete .*manifest"):
+            with pytest.raises(
+                raydata.StoreError, match=r"from a backup, or ingest with `--fresh`"
+            ):
                 store.ingest("abmnop")
         assert storage.read_bytes(store.map_uri) == backup[::-1]
 
@@ -229,6 +231,5 @@ def test_a_damaged_id_map_with_no_copy_stays_and_both_remedies_work(store):
     storage.write_bytes(store.map_uri, backup)
     assert store.numbers_of(store.ingest("abmnop")) == store.numbers
     damage()
-    storage.delete(storage.join(store.uri, "manifest.json"))
-    assert store.numbers_of(store.ingest("abmnop")).keys() == store.numbers.keys()
+    assert store.numbers_of(store.ingest("abmnop", fresh=True)).keys() == store.numbers.keys()
     assert raydata.verify(store.uri) == []

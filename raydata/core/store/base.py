@@ -82,7 +82,7 @@ class Store(ABC, Generic[C, Content]):
         config: C | None = None,
         shards: Shards | None = None,
     ) -> None:
-        Format(f"{manifest['kind']} store", self.format_version).check(uri, manifest)
+        self.require_readable(uri, manifest)
         self.uri = uri
         self.manifest = manifest
         self.shards = shards or Shards(uri)
@@ -100,6 +100,10 @@ class Store(ABC, Generic[C, Content]):
     def __reduce__(self) -> tuple[Any, ...]:
         arguments = self.uri, self.manifest, self.config, self.shards
         return type(self), arguments, {"_secrets": secrets.Carried()}
+
+    @classmethod
+    def require_readable(cls, uri: str, manifest: Manifest) -> None:
+        Format(f"{manifest['kind']} store", cls.format_version).check(uri, manifest)
 
     @classmethod
     @abstractmethod

@@ -393,6 +393,8 @@ def _ingest_once(kind: type[S], config: Config, run: Ingestion, publish: Publish
     uri = run.uri
     started = time.monotonic()
     last = run.last
+    if last and last["kind"] == config.kind:  # type: ignore[attr-defined]
+        kind.require_readable(uri, last)
 
     def report(**fields: Any) -> dict[str, Any]:
         return {
@@ -429,9 +431,7 @@ def _ingest_once(kind: type[S], config: Config, run: Ingestion, publish: Publish
         manifest = _manifest(run.shards, kind.format_version, config, built, done)
         manifest = _numbered(kind(uri, manifest, config), run, built)
         save_id_copies(run.shards, _memory_shards(manifest))
-        if _place(versions.last_ingested(uri, fresh=run.fresh)) not in map(
-            _place, (last, manifest)
-        ):
+        if _was_overtaken(run, manifest):
             raise _Overtaken
         versions.publish_version(uri, manifest, last)
         store = kind(uri, manifest, config)
@@ -440,8 +440,12 @@ def _ingest_once(kind: type[S], config: Config, run: Ingestion, publish: Publish
     return store
 
 
-def _place(manifest: Manifest | None) -> tuple[int, str] | None:
-    return (versions.version_of(manifest), manifest["content_id"]) if manifest else None
+def _was_overtaken(run: Ingestion, manifest: Manifest) -> bool:
+    """Whether another ingest has published meanwhile, and not the very same version."""
+    latest = versions.last_ingested(run.uri, fresh=run.fresh)
+    if latest is None or latest == run.last:
+        return False
+    return any(latest.get(key) != manifest.get(key) for key in ("version", "content_id", "config"))
 
 
 def _numbered(store: AnyStore, run: Ingestion, built: Built[Any]) -> Manifest:
