@@ -6,7 +6,7 @@ import math
 import shutil
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypedDict
 
 import numpy as np
@@ -15,6 +15,7 @@ import pyarrow as pa
 from raydata.core.cluster.isolation import Sandbox, Transient
 from raydata.core.errors import BadSample, ConfigError, MissingFile
 from raydata.core.io import storage
+from raydata.core.order.hashing import digest
 from raydata.core.store.ingestion import Ingestion, Task
 from raydata.core.store.ranges import SparseReader, StoredArray, put_for_ranges, slices_of
 from raydata.core.store.shards import Shard, Shards, encode_arrays, shards_in
@@ -24,7 +25,7 @@ from raydata.media.recordings import Recording
 from raydata.media.sources import Decoding, FrameSource, Indexed
 
 if TYPE_CHECKING:
-    import av
+    from raydata.media.compact import PieceDecoder
 
 MIN_PSNR = 38.0
 _PIECE_BYTES = 64 << 20
@@ -32,6 +33,8 @@ _PIECE_BYTES = 64 << 20
 _BYTES_PER_PIXEL = {"raw": 3, "compact": 0.25}
 _VERSION = 2
 _WHOLE = "whole"
+#: The mode that `compact` is stored under. The mode "compact" itself has only H.264.
+_MPEG2 = "compact-mpeg2"
 #: What cached pixels depend on, as JSON: the mode, height, width and decoder, and perhaps `_WHOLE`.
 CacheShape = list[Any]
 
@@ -78,11 +81,27 @@ def shape_of(mode: str, size: tuple[int, int], decoder: str, whole: bool) -> Cac
     return [mode, *size, decoder, _WHOLE] if whole else [mode, *size, decoder]
 
 
+def to_store(shape: CacheShape, earlier: Iterable[CacheShape]) -> CacheShape:
+    """The shape with its codec. A store keeps the one that it has, and with it its pixels."""
+    if shape[0] != "compact" or any(stored[0] == "compact" for stored in earlier):
+        return shape
+    return [_MPEG2, *shape[1:]]
+
+
+def with_codec(fingerprint: str, mode: str, stored: Iterable[CacheShape]) -> str:
+    """A loader's state does not go on with the pixels of another codec."""
+    if mode == "compact" and any(shape[0] == _MPEG2 for shape in stored):
+        return digest(fingerprint, _MPEG2)
+    return fingerprint
+
+
 def keeps_whole_frames(shape: CacheShape) -> bool:
     return shape[-1] == _WHOLE
 
 
 def serves(shape: CacheShape, wanted: CacheShape) -> bool:
+    if shape[:1] == [_MPEG2]:
+        shape = ["compact", *shape[1:]]
     return shape in (wanted, [*wanted, _WHOLE])
 
 
@@ -244,7 +263,7 @@ class _CacheBuilder:
             else:
                 from raydata.media import compact
 
-                arrays, psnr = compact.encode(pixels, MIN_PSNR)
+                arrays, psnr = compact.encode(pixels, MIN_PSNR, only_h264=shape[0] != _MPEG2)
                 written = put_for_ranges(shards, encode_arrays(**arrays), "arrow")
                 psnrs.append(psnr)
             pieces.append({"start": int(frames[0]), "file": written})
@@ -293,7 +312,7 @@ class CacheReader:
     def __init__(self, shards: Shards, config: Options) -> None:
         self._raw = config.cache == "raw"
         self._at_clip_size = config.cache_size is None
-        self._decoder: av.VideoCodecContext | None = None
+        self._decoder: PieceDecoder | None = None
         self._reader = SparseReader(shards)
 
     def fill(
@@ -318,9 +337,9 @@ class CacheReader:
         packets = [compact.packets_for(piece.arrays, piece.slots) for piece in pieces]
         reading = time.perf_counter() - started
         clips = Clips(out, crops)
-        self._decoder = self._decoder or compact.new_decoder()
+        self._decoder = self._decoder or compact.PieceDecoder()
         for piece, piece_packets in zip(pieces, packets, strict=True):
-            for number, frame in compact.decode(self._decoder, piece_packets, piece.slots):
+            for number, frame in self._decoder.decode(piece_packets):
                 clips.put(Picture(frame), piece.slots[number])
         return reading
 

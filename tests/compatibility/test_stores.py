@@ -1,6 +1,7 @@
 """A release's stores, loader states and documented names keep working, with the same batches."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,8 @@ CORRECTED = {
 }
 #: Releases parted edges from their mirrors here, so a new ingest has the same rows in other splits.
 RESPLIT = {"relations"}
+#: A new store has another codec for these, and so other pixels. A released store keeps its own.
+RECODED = {"video-compact", "video-tars-compact", "episodes-compact"}
 #: What the changelog says to set, for the sources that are refused or read otherwise today.
 UPGRADE_STEPS = {"video-segments": ["on_overlap=keep"]}
 #: Each has its upgrade step in the changelog.
@@ -119,8 +122,23 @@ def test_a_new_ingest_has_the_same_content_id_and_released_states_resume(
         assert (sum(data.splits.values()), raydata.verify(data.uri)) == (sum(released.values()), [])
         return
     assert data.manifest["content_id"] == content_ids[release, name]
-    assert_replays(data, release, name)
+    if name in RECODED and folder == "fresh":
+        with pytest.raises(raydata.StateError):
+            assert_replays(data, release, name)
+    else:
+        assert_replays(data, release, name)
     assert raydata.verify(data.uri) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", sorted(RECODED))
+@pytest.mark.parametrize("release", RELEASES[-1:])
+def test_a_released_compact_cache_is_built_again_with_the_same_pixels(release, name, here):
+    for folder in (here / "stores" / name / "receipts").glob("cache*"):
+        shutil.rmtree(folder)
+    data = ingest(here / f"sources/{name}.yaml", here / "stores" / name)
+    assert data.report["tasks"]["done"]
+    assert_replays(data, release, name)
 
 
 @pytest.mark.parametrize("release", RELEASES[-1:])

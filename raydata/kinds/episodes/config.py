@@ -108,7 +108,7 @@ class EpisodesConfig(Config):
     """The distance between them."""
 
     cache: Annotated[Literal["none", "compact", "raw"], BATCHES] = "none"
-    """Decode each frame once, at ingest: into lossy H.264 at the batch's size, or exact frames."""
+    """Decode each frame once, at ingest: into lossy video at the batch's size, or exact frames."""
     cache_size: Annotated[Size | None, BATCHES] = None
     """Cache whole frames that cover this size. One above `size` keeps random crops sharp."""
     cache_max_bytes: Annotated[PositiveInt, NO_STAGE] = 100 * 10**9

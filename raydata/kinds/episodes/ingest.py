@@ -64,7 +64,7 @@ def build(
         _require_matches(config.bgr_keys or (), layout.cameras, "bgr_keys")
     by_split = _by_split(usable)
     fitted = _fit(by_split.get("train", []), features, layout, run)
-    shapes = layout.cache_shapes() if config.cache != "none" else {}
+    shapes = _cache_shapes(layout, config, run)
     pieces, cache_report = _cache(usable, shapes, config, run)
     padded = _padded_keys(usable, features)
     _show_guesses(features, layout, config, run)
@@ -306,6 +306,16 @@ def _fit(
         key: fitted.get(key.replace(NEXT_OBSERVATION, "obs/", 1), of_key)
         for key, of_key in fitted.items()
     }
+
+
+def _cache_shapes(
+    layout: SampleLayout, config: EpisodesConfig, run: Ingestion
+) -> dict[str, cache.CacheShape]:
+    if config.cache == "none":
+        return {}
+    previous = run.previous(config.kind)
+    earlier = previous["content"]["cache"].values() if previous else ()
+    return {key: cache.to_store(shape, earlier) for key, shape in layout.cache_shapes().items()}
 
 
 def _cache(

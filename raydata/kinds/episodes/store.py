@@ -36,6 +36,7 @@ _HEIGHT = 72
 
 class EpisodeStore(Store[EpisodesConfig, EpisodeContent]):
     config_type = EpisodesConfig
+    format_version = 2
 
     @classmethod
     def build(cls, config: EpisodesConfig, run: Ingestion) -> Built[EpisodeContent]:
@@ -167,7 +168,8 @@ class EpisodeStore(Store[EpisodesConfig, EpisodeContent]):
         whole = any(map(cache.keeps_whole_frames, self.content["cache"].values()))
         if self.config.cache == "raw" and not whole:
             return self.with_options(cache="none").fingerprint
-        return super().fingerprint
+        stored = self.content["cache"].values()
+        return cache.with_codec(super().fingerprint, self.config.cache, stored)
 
     def source(self, spec: EpochSpec) -> StepSource:
         config = self.config

@@ -137,7 +137,7 @@ class VideoConfig(Config):
     """For a video shorter than a clip. `pad` repeats its last frame."""
 
     cache: Annotated[Literal["none", "compact", "raw"], BATCHES] = "none"
-    """Decode each video once, at ingest: into lossy H.264 at the clips' size, or exact frames."""
+    """Decode each video once, at ingest: into lossy video at the clips' size, or exact frames."""
     cache_size: Annotated[Size | None, BATCHES] = None
     """Cache whole frames that cover this size. One above `size` keeps random crops sharp."""
     cache_max_bytes: PositiveInt = 100 * 10**9

@@ -68,8 +68,10 @@ def build(config: VideoConfig, run: Ingestion) -> Built[VideoContent]:
 
     pieces: dict[Recording, list[cache.Piece]] = {}
     cache_report = None
+    previous = run.previous(config.kind)
+    shape = cache.to_store(config.cache_shape, [previous["content"]["cache"]] if previous else [])
     if config.cache != "none":
-        wanted = _frames_to_cache(usable, config.cache_shape)
+        wanted = _frames_to_cache(usable, shape)
         built, cache_report = cache.build(list(wanted.values()), config, run)
         pieces = dict(zip(wanted, built, strict=True))
     catalogs = _Catalogs(labels, kept, pieces)
@@ -82,7 +84,7 @@ def build(config: VideoConfig, run: Ingestion) -> Built[VideoContent]:
     content = VideoContent(
         index=catalogs.index_shards,
         catalogs=catalogs.write(run.shards, config.label_type),
-        cache=config.cache_shape,
+        cache=shape,
         labelled=labels.labelled,
         classes=labels.classes,
         num_classes=labels.num_classes,

@@ -36,7 +36,7 @@ _SHEET_HEIGHT = 72
 
 class VideoStore(Store[VideoConfig, VideoContent]):
     config_type = VideoConfig
-    format_version = 3
+    format_version = 4
 
     @classmethod
     def build(cls, config: VideoConfig, run: Ingestion) -> Built[VideoContent]:
@@ -105,9 +105,8 @@ class VideoStore(Store[VideoConfig, VideoContent]):
         # Where nothing is padded, a state goes on that was saved when `reject` was the default.
         if "on_short" not in self.config.given() and not shortfall(self.config, **self._shortest()):
             return self.with_options(on_short="reject").fingerprint
-        if self.config.fps:
-            return digest(super().fingerprint, self.content["timing"])
-        return super().fingerprint
+        plain = cache.with_codec(super().fingerprint, self.config.cache, [self.content["cache"]])
+        return digest(plain, self.content["timing"]) if self.config.fps else plain
 
     def _content_problems(self) -> Iterator[str]:
         for catalog in self.content["catalogs"].values():
