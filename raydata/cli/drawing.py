@@ -1,6 +1,10 @@
 """A batch as one picture: a row of frames for each sample, under its other values."""
 
+import functools
 import io
+import itertools
+import shutil
+import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,12 +16,15 @@ from raydata.core.findings import printable
 from raydata.core.io import storage
 from raydata.core.loader.tensors import is_tensor, to_numpy
 
+Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
+
 _FORMATS = {"png": "PNG", "jpg": "JPEG", "jpeg": "JPEG"}
 _MOST_FRAMES = 8
 _GAP = 2
 _CAPTION_HEIGHT = 20
 _LEAST_WIDTH = 900
 _LEAST_SIDE = 8
+_FONT_SIZE = 13
 
 
 def format_of(out: str) -> str:
@@ -55,6 +62,11 @@ def draw(batch: object, classes: Sequence[object], out: str, picture_format: str
         for sample in range(len(next(iter(clips.values()))))
         for key, drawn in clips.items()
     ]
+    if not all(_font_for(character) for caption, _ in rows for character in caption):
+        notes.append(
+            "Characters that no installed font has are drawn as \\u codes. Install fontconfig "
+            "and the Noto fonts to see them."
+        )
     buffer = io.BytesIO()
     _compose(rows).save(buffer, picture_format)
     storage.write_bytes(storage.absolute(out), buffer.getvalue())
@@ -121,12 +133,43 @@ def _compose(rows: list[tuple[str, np.ndarray]]) -> Image.Image:
     height = sum(_CAPTION_HEIGHT + frames.shape[1] for _, frames in rows)
     picture = Image.new("RGB", (max(width, _LEAST_WIDTH), height), "white")
     pen = ImageDraw.Draw(picture)
-    font = ImageFont.load_default(13)
     top = 0
     for caption, frames in rows:
-        pen.text((_GAP, top + _GAP), caption, "black", font)
+        _write(pen, caption, baseline=top + _GAP + _FONT_SIZE)
         top += _CAPTION_HEIGHT
         for number, frame in enumerate(frames):
             picture.paste(Image.fromarray(frame), (number * (frames.shape[2] + _GAP), top))
         top += frames.shape[1]
     return picture
+
+
+def _write(pen: ImageDraw.ImageDraw, caption: str, baseline: int) -> None:
+    left: float = _GAP
+    for font, characters in itertools.groupby(caption, _font_for):
+        text = "".join(characters)
+        if font is None:
+            text = text.encode("ascii", "backslashreplace").decode()
+        pen.text((left, baseline), text, "black", font or _load_font(None), anchor="ls")
+        left += pen.textlength(text, font or _load_font(None))
+
+
+@functools.cache
+def _font_for(character: str) -> Font | None:
+    """Pillow's own font has little more than ASCII, so fontconfig finds one for the rest."""
+    if character.isascii():
+        return _load_font(None)
+    if not shutil.which("fc-list"):
+        return None
+    pattern = f":charset={ord(character):x}:outline=true:color=false:slant=roman:weight=regular"
+    listed = subprocess.run(
+        ["fc-list", "--format=%{file}\\n", pattern], capture_output=True, text=True
+    )
+    paths = listed.stdout.splitlines()
+    return (
+        _load_font(min(paths, key=lambda path: ("Sans" not in path, len(path)))) if paths else None
+    )
+
+
+@functools.cache
+def _load_font(path: str | None) -> Font:
+    return ImageFont.truetype(path, _FONT_SIZE) if path else ImageFont.load_default(_FONT_SIZE)

@@ -18,6 +18,7 @@ PAGE = "report.html"
 _LISTED_PER_REASON = 200
 _CHART_WIDTH = 400
 _CHART_HEIGHT = 170
+_DIGIT_WIDTH = 7
 _CURVES = 30
 _HEAT_CELLS = 32
 
@@ -35,6 +36,11 @@ class _CurveChart(NamedTuple):
     low: float
     high: float
     epochs: int
+
+    @property
+    def margin(self) -> int:
+        """The room that the labels need on the left of the axis."""
+        return 10 + _DIGIT_WIDTH * max(len(_number(self.low)), len(_number(self.high)))
 
 
 class _HeatCells(NamedTuple):
@@ -67,7 +73,7 @@ def render(report: dict[str, Any], figures: list[Figure]) -> str:
 
 def _number(value: object) -> str:
     if isinstance(value, float):
-        return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+        return f"{value:,.0f}" if 1e3 <= abs(value) < 1e12 else f"{value:.4g}"
     if value is None:
         return "NaN"
     return f"{value:,}" if type(value) is int else str(value)
