@@ -295,11 +295,24 @@ def models(
 
 def demo(
     out: Annotated[str, typer.Option(help="Where the demo's files go.")] = "raydata-demo",
+    files_only: Annotated[
+        bool, typer.Option("--files-only", help="Only write the sample files that the docs use.")
+    ] = False,
 ) -> None:
     """Run raydata on built-in data."""
+    from raydata.cli.demo.data import write_samples
+    from raydata.core.io import storage
+    from raydata.core.store.folder import claim
+
+    folder = storage.absolute(out)
+    claim(folder, "demo")
+    configs = write_samples(folder)
+    if files_only:
+        show(f"Wrote the sample files to {out}")
+        return
     from raydata.cli.demo.tour import run_demo
 
-    run_demo(out)
+    run_demo(folder, configs)
 
 
 def options() -> None:

@@ -1,5 +1,6 @@
 """Small generated data of each kind."""
 
+import functools
 import io
 import json
 from collections.abc import Iterable
@@ -103,14 +104,50 @@ def write_episodes(folder: str, count: int = 24) -> str:
     return folder
 
 
+def write_samples(folder: str) -> dict[str, dict[str, Any]]:
+    """All the sample files. Returns a config for each kind that reads files."""
+    videos = storage.join(folder, "videos")
+    write_videos(videos)
+    _write_shop(folder)
+    return {
+        "video": {"index_paths": videos, "size": [36, 48], "clip_len": 8},
+        **write_files(folder),
+        "episodes": {"path": write_episodes(storage.join(folder, "episodes"))},
+    }
+
+
+def _write_lines(folder: str, name: str, lines: Iterable[str]) -> str:
+    text = "".join(f"{line}\n" for line in lines)
+    return _write_once(storage.join(folder, name), text.encode())
+
+
+def _write_shop(folder: str) -> None:
+    """A log of what users viewed, and orders of which few are fraud."""
+    rng = np.random.default_rng(0)
+    events = ["user,item,time"]
+    for user in range(200):
+        count = rng.integers(5, 30)
+        items = (rng.integers(100) + rng.integers(1, 3, count).cumsum()) % 100
+        seconds = np.sort(rng.choice(30 * 86400, count, replace=False))
+        times = np.datetime64("2026-01-01T00:00:00") + seconds
+        events += [f"u{user},item{item},{time}" for item, time in zip(items, times, strict=True)]
+    _write_lines(folder, "events.csv", events)
+
+    orders = ["order_id,day,shop,country,amount,fraud"]
+    for number in range(4000):
+        day = np.datetime64("2026-01-01") + number * 30 // 4000
+        shop = rng.integers(40)
+        country = rng.choice(["DE", "FR", "JP", "US"])
+        amount = rng.lognormal(3.5, 0.8)
+        is_fraud = rng.random() < (0.9 if shop < 8 and amount > 60 else 0.005)
+        orders.append(f"A{number:04},{day},shop{shop},{country},{amount:.2f},{int(is_fraud)}")
+    _write_lines(folder, "orders.csv", orders)
+
+
 def write_files(folder: str) -> dict[str, dict[str, Any]]:
     """Files for the kinds that read records. Returns a config for each kind."""
     rng = np.random.default_rng(0)
-
-    def write(name: str, lines: Iterable[str]) -> str:
-        text = "".join(f"{line}\n" for line in lines)
-        return _write_once(storage.join(folder, name), text.encode())
-
+    write = functools.partial(_write_lines, folder)
     walks = [rng.integers(200) + rng.integers(1, 4, n).cumsum() for n in rng.integers(5, 40, 500)]
     histories = (f"{user} {' '.join(map(str, 1 + walk % 200))}" for user, walk in enumerate(walks))
     vectors = rng.normal(size=(200, 4)).round(3).tolist()
@@ -123,6 +160,12 @@ def write_files(folder: str) -> dict[str, dict[str, Any]]:
     points = rng.uniform(-1, 1, (1500, 2)).round(3)
     rows = (f"{x},{y},{'inside' if x * x + y * y < 0.6 else 'outside'}" for x, y in points)
     edges = (f"{source} {target}" for source, target in zip(nodes, others, strict=True))
+    topics = np.arange(400) // 100
+    features = (np.eye(4)[topics] + rng.normal(0, 0.6, (400, 4))).round(2)
+    node_rows = (
+        f"{node},{','.join(map(str, features[node]))},topic{topics[node]}" for node in range(400)
+    )
+    write("nodes.csv", ["id,f1,f2,f3,f4,topic", *node_rows])
     return {
         "sequences": {"data_folder": write("histories.txt", histories), "user_id_field": "user"},
         "items": {"data_folder": write("items.jsonl", items), "item_id_field": "id"},

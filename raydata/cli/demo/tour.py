@@ -8,21 +8,15 @@ from typing import Any
 import torch
 
 import raydata
-from raydata.cli.demo.data import DIRECTIONS, write_episodes, write_files, write_videos
+from raydata.cli.demo.data import DIRECTIONS
 from raydata.core.errors import RunError
 from raydata.core.io import storage
 from raydata.core.store.base import AnyStore
-from raydata.core.store.folder import claim
 
 
-def run_demo(out: str) -> None:
-    out = storage.absolute(out)
-    claim(out, "demo")
+def run_demo(out: str, configs: dict[str, dict[str, Any]]) -> None:
+    """On the sample files in `out`, given a config for each kind of them."""
     print("1. Ingest every kind", flush=True)
-    videos = storage.join(out, "videos")
-    write_videos(videos)
-    configs = {"video": {"index_paths": videos, "size": [36, 48], "clip_len": 8}} | write_files(out)
-    configs["episodes"] = {"path": write_episodes(storage.join(out, "episodes"))}
     configs["mix"] = {"sources": {"clips": storage.join(out, "stores", "video")}, "by_class": True}
     stores = {}
     for kind, config in configs.items():
