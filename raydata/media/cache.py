@@ -114,20 +114,25 @@ def build(
     videos: list[Wanted], config: Options, run: Ingestion
 ) -> tuple[list[list[Piece]], dict[str, Any]]:
     """The pieces of each, and the cache's part of the report."""
-    tasks = []
+    tasks: dict[str, Task] = {}
+    names = []
     written = 0
     pixels = 0
     for video in videos:
         summary = video.indexed.summary
         ranges = _joined(video.ranges)
         assert summary is not None
-        key = [video.recording.key, video.shape, config.decoding.stream_index]
+        first_key = video.indexed.first_key or video.recording.key
+        key = [first_key, video.shape, config.decoding.stream_index]
         if ranges != [(0, summary["frames"])]:
             key.append(ranges)
+        names.append(repr(key))
+        if names[-1] in tasks:  # a copy of another
+            continue
         earlier: Cached | None = run.result("cache", key, version=_VERSION)
         frames = sum(stop - start for start, stop in ranges)
         redo = not earlier or earlier["retry"]
-        tasks.append(Task(key, video._replace(ranges=ranges), frames, redo=redo))
+        tasks[names[-1]] = Task(key, video._replace(ranges=ranges), frames, redo=redo)
         if earlier:
             written += _bytes(earlier)
         if redo:
@@ -142,13 +147,15 @@ def build(
     results = run.map(
         "cache",
         _CacheBuilder(config.decoding),
-        tasks,
+        list(tasks.values()),
         version=_VERSION,
         unit="frames",
         on_result=count,
     )
-    outcomes = [(video.recording, result) for video, result in zip(videos, results, strict=True)]
-    return [result["segments"] for result in results], _report(outcomes, config, run)
+    pieces = {name: result["segments"] for name, result in zip(tasks, results, strict=True)}
+    recordings = [task.input.recording for task in tasks.values()]
+    outcomes = list(zip(recordings, results, strict=True))
+    return [pieces[name] for name in names], _report(outcomes, config, run)
 
 
 def _joined(ranges: list[tuple[int, int]]) -> list[tuple[int, int]]:

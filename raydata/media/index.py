@@ -119,7 +119,7 @@ class FrameIndex:
     @property
     def content_key(self) -> str:
         """The same for recordings that have the same packets."""
-        return checksum(self.packet_checksums.tobytes() + self.packet_sizes.tobytes())
+        return content_key_of(self.packet_checksums, self.packet_sizes)
 
     @property
     def holds_images(self) -> bool:
@@ -157,6 +157,10 @@ class FrameIndex:
             key_times=self.key_times[keys],
         )
         return part, frames - first_frame
+
+
+def content_key_of(packet_checksums: np.ndarray, packet_sizes: np.ndarray) -> str:
+    return checksum(packet_checksums.tobytes() + packet_sizes.tobytes())
 
 
 _SCALARS: dict[object, pa.DataType] = {

@@ -1,14 +1,19 @@
 """What has one index of frames: a file, a folder of numbered images, or a member of a tar."""
 
 import contextlib
+import dataclasses
+import hashlib
 import io
 import itertools
 import math
 import posixpath
 import re
 import tarfile
+import zlib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from raydata.core.cluster.isolation import Sandbox
 from raydata.core.errors import BadSample, InputError
@@ -16,7 +21,7 @@ from raydata.core.io import roots, storage, uris
 from raydata.core.io.storage import File, Reader
 from raydata.core.order.hashing import hash_text
 from raydata.formats.streams import detect_compression, read_blocks
-from raydata.media.index import FrameIndex
+from raydata.media.index import FrameIndex, content_key_of
 
 _IMAGE = re.compile(r"(?i)[^.].*\.(jpe?g|png|webp|bmp|tiff?)")
 _DIGITS = re.compile(r"\d{1,18}", re.ASCII)
@@ -26,6 +31,7 @@ _MEMBER = re.compile(r"(?is)(.+?\.(?:tar(?:\.(?:gz|bz2|xz|zstd?|lz4))?|tgz))/(.+
 _BUFFER_BYTES = 32 << 10
 #: Of a long name, or of a member's extended attributes.
 _MAX_HEADER_BYTES = 1 << 20
+_HASHED_BYTES = 8 << 20
 
 
 class Series(NamedTuple):
@@ -59,6 +65,35 @@ class Recording(NamedTuple):
     def key(self) -> tuple[str | int | float, ...]:
         """Changes with its content. As JSON it is a flat list."""
         return (*self.file, *(self.member or ()))
+
+    def checksum(self, index: FrameIndex | None = None) -> str:
+        """Of all of its bytes, wherever they lie. The `index` of a folder has that already."""
+        if self.series:
+            return index.content_key if index else self._checksum_of_images(self.series)
+        start = self.member.offset if self.member else 0
+        stop = start + self.size
+        state = hashlib.sha256()
+        with Reader(self.file.uri) as reader:
+            for offset in range(start, stop, _HASHED_BYTES):
+                state.update(reader.read_at(offset, min(_HASHED_BYTES, stop - offset)))
+        return state.hexdigest()[:32]
+
+    def _checksum_of_images(self, series: Series) -> str:
+        checksums = []
+        sizes = []
+        for number in series.numbers:
+            image = storage.read_bytes(storage.join(self.file.uri, series.names % number))
+            checksums.append(zlib.crc32(image))
+            sizes.append(len(image))
+        return content_key_of(np.array(checksums, np.uint32), np.array(sizes, np.int32))
+
+    def adopt(self, index: FrameIndex) -> FrameIndex:
+        """Its index, from that of a recording with the same `checksum`."""
+        if self.series:
+            numbers = np.array(self.series.numbers, np.int64)
+            return dataclasses.replace(index, image_names=self.series.names, packet_offsets=numbers)
+        offset, size = self.member or (0, 0)
+        return dataclasses.replace(index, member_offset=offset, member_size=size)
 
     def probe(
         self, sandbox: Sandbox, seconds: float, stream_index: int | None, check_colours: bool

@@ -5,6 +5,7 @@ segment of a long one, a member of a tar, and a folder of images.
 """
 
 import functools
+import itertools
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -18,9 +19,9 @@ from raydata.core.errors import BadSample, DamagedShard, MissingFile, StorageErr
 from raydata.core.io import storage
 from raydata.core.order.hashing import digest
 from raydata.core.store.ingestion import Ingestion, Task
-from raydata.core.store.shards import Shard, Shards
+from raydata.core.store.shards import Shard, Shards, cached
 from raydata.media.crops import CENTRE, Crop
-from raydata.media.index import INDEX_TYPE, FrameIndex
+from raydata.media.index import INDEX_TYPE, FrameIndex, content_key_of
 from raydata.media.recordings import Recording
 
 DECODERS = {
@@ -33,6 +34,10 @@ _FILES_PER_SHARD = 128
 _BYTES_PER_SHARD = 512 << 20
 _INDEXED_BYTES_PER_SECOND = 500_000
 _INDEX_VERSION = 4
+_CHECKSUMS_VERSION = 1
+_PACKET_FIELDS = ("packet_checksums", "packet_sizes")
+#: A recording's `key`.
+_Key = tuple[str | int | float, ...]
 
 
 class Decoding(NamedTuple):
@@ -151,6 +156,12 @@ class _Outcome(TypedDict):
     reason: str | None
     retry: bool
     summary: NotRequired[RecordingSummary]
+    #: The index's `content_key`, and the recording's size and `checksum`. Releases kept none.
+    content_key: NotRequired[str]
+    size: NotRequired[int]
+    file_checksum: NotRequired[str]
+    #: If it was moved or copied, the `key` under which its bytes were indexed.
+    first_key: NotRequired[Sequence[str | int | float]]
 
 
 class _IndexReceipt(TypedDict):
@@ -167,49 +178,127 @@ class Indexed(NamedTuple):
     #: Why it has no index and no summary.
     reason: str | None
     summary: RecordingSummary | None
+    #: Empty for what is no source file, or has no index.
+    content_key: str = ""
+    #: The `key` that its bytes were first known by, and that its cache is kept under.
+    first_key: _Key = ()
 
     def read(self, shards: Shards) -> FrameIndex:
         return FrameIndex.from_row(shards.table(self.shard)["index"][self.row])
 
 
+class _IndexTicket(NamedTuple):
+    recording: Recording
+    #: Its `checksum` if that was needed already, and an indexed recording that has the same.
+    checksum: str | None = None
+    twin: Indexed | None = None
+
+
+class _KnownIndexes:
+    """The rows of the store's shards of indexes."""
+
+    def __init__(self, run: Ingestion) -> None:
+        self._content_keys = cached(lambda shard: content_keys(run.shards, shard), 1)
+        self.by_key: dict[_Key, Indexed] = {}
+        self.by_checksum: dict[str, Indexed] = {}
+        #: Of those that have a checksum.
+        self.sizes: set[int] = set()
+
+    def learn(self, receipt: str | None, result: _IndexReceipt) -> None:
+        shard = result["shard"]
+        for row, outcome in enumerate(result["videos"]):
+            if receipt and outcome["retry"]:
+                continue
+            key = tuple(outcome["file"])
+            summary = outcome.get("summary")
+            content_key = outcome.get("content_key", "")
+            if summary and not content_key:
+                content_key = self._content_keys(shard)[row]
+            self.by_key[key] = Indexed(
+                receipt=receipt,
+                shard=shard,
+                row=row,
+                reason=outcome["reason"],
+                summary=summary,
+                content_key=content_key,
+                first_key=tuple(outcome.get("first_key", key)),
+            )
+            if "file_checksum" in outcome:
+                self.by_checksum.setdefault(outcome["file_checksum"], self.by_key[key])
+                self.sizes.add(outcome["size"])
+
+
+def content_keys(shards: Shards, shard: Shard) -> list[str]:
+    """The `content_key` of each row of a shard of indexes. Empty for a row without one."""
+    return [
+        content_key_of(*(row[name].values.to_numpy() for name in _PACKET_FIELDS))
+        if row.is_valid
+        else ""
+        for row in shards.table(shard)["index"]
+    ]
+
+
 def index_all(
     recordings: list[Recording], decoding: Decoding, run: Ingestion
 ) -> dict[Recording, Indexed]:
-    """Each one's row, from any earlier shard that has it, or else from a new one."""
+    """Each one's row, from any earlier shard that has it, or else from a new one.
+
+    A file that was moved or copied is known by all of its bytes, and takes over their index.
+    """
     group = f"index-{digest(decoding.stream_index, decoding.decoder)[:8]}"
-    known: dict[tuple[str | int | float, ...], Indexed] = {}
-
-    def learn(receipt: str | None, result: _IndexReceipt) -> None:
-        for row, outcome in enumerate(result["videos"]):
-            if receipt is None or not outcome["retry"]:
-                known[tuple(outcome["file"])] = Indexed(
-                    receipt=receipt,
-                    shard=result["shard"],
-                    row=row,
-                    reason=outcome["reason"],
-                    summary=outcome.get("summary"),
-                )
-
+    known = _KnownIndexes(run)
     for receipt, result in run.receipts(group, version=_INDEX_VERSION).items():
-        learn(receipt, result)
+        known.learn(receipt, result)
+    unknown = []
     for recording in recordings:
-        earlier = known.get(recording.key)
-        if earlier and earlier.receipt:
+        earlier = known.by_key.get(recording.key)
+        if earlier is None:
+            unknown.append(recording)
+        elif earlier.receipt:
             run.reuse(earlier.receipt)
-    batches = _batches([recording for recording in recordings if recording.key not in known])
-    tasks = [Task([recording.key for recording in batch], batch, len(batch)) for batch in batches]
-    results = run.map(
-        "index",
-        _Indexer(decoding),
-        tasks,
-        version=_INDEX_VERSION,
-        unit="videos",
-        group=group,
-        reusable=False,
+    checksums = _checksums(
+        [recording for recording in unknown if recording.size in known.sizes], run
     )
-    for result in results:
-        learn(None, result)
-    return {recording: known[recording.key] for recording in recordings}
+    twins = {
+        recording: known.by_checksum.get(checksum) for recording, checksum in checksums.items()
+    }
+    stages = {
+        "relocate": [recording for recording in unknown if twins.get(recording)],
+        "index": [recording for recording in unknown if not twins.get(recording)],
+    }
+
+    def task(batch: list[Recording]) -> Task:
+        tickets = [_IndexTicket(item, checksums.get(item), twins.get(item)) for item in batch]
+        return Task([recording.key for recording in batch], tickets, len(batch))
+
+    for stage, members in stages.items():
+        results = run.map(
+            stage,
+            _Indexer(decoding),
+            list(map(task, _batches(members))),
+            version=_INDEX_VERSION,
+            unit="videos",
+            group=group,
+            reusable=False,
+        )
+        for result in results:
+            known.learn(None, result)
+    return {recording: known.by_key[recording.key] for recording in recordings}
+
+
+def _checksums(recordings: list[Recording], run: Ingestion) -> dict[Recording, str]:
+    tasks = [
+        Task([recording.key for recording in batch], batch, len(batch))
+        for batch in _batches(recordings)
+    ]
+    results = run.map(
+        "recognise", _read_checksums, tasks, version=_CHECKSUMS_VERSION, unit="videos"
+    )
+    return dict(zip(recordings, itertools.chain.from_iterable(results), strict=True))
+
+
+def _read_checksums(_: Shards, recordings: list[Recording]) -> list[str]:
+    return [recording.checksum() for recording in recordings]
 
 
 def _batches(recordings: list[Recording]) -> list[list[Recording]]:
@@ -232,14 +321,20 @@ class _Indexer:
         self._decoding = decoding
         self._sandbox = Sandbox()
 
-    def __call__(self, shards: Shards, recordings: list[Recording]) -> _IndexReceipt:
+    def __call__(self, shards: Shards, tickets: list[_IndexTicket]) -> _IndexReceipt:
         self._sandbox.release()
         rows: list[dict[str, Any] | None] = []
         videos = []
-        for recording in recordings:
+        indexes_in = cached(lambda shard: shards.table(shard)["index"], 16)
+        for recording, checksum, twin in tickets:
             outcome = _Outcome(file=recording.key, reason=None, retry=False)
             try:
-                source = self._probe(recording)
+                if twin:
+                    index = recording.adopt(FrameIndex.from_row(indexes_in(twin.shard)[twin.row]))
+                    source = FrameSource.whole(recording.file.uri, index)
+                    outcome["first_key"] = twin.first_key
+                else:
+                    source = self._probe(recording)
             except MissingFile:
                 raise
             except BadSample as error:
@@ -248,6 +343,9 @@ class _Indexer:
                 rows.append(None)
             else:
                 outcome["summary"] = summarise(source)
+                outcome["content_key"] = source.index.content_key
+                outcome["size"] = recording.size
+                outcome["file_checksum"] = checksum or recording.checksum(source.index)
                 rows.append(vars(source.index))
             videos.append(outcome)
         table = pa.table({"index": pa.array(rows, INDEX_TYPE)})

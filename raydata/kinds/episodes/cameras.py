@@ -1,7 +1,6 @@
 """Finds the frames of each camera of an episode, and checks that they are in step with it."""
 
-import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -11,13 +10,13 @@ from raydata.core.io import storage
 from raydata.core.io.storage import File
 from raydata.core.order.hashing import checksum
 from raydata.core.store.ingestion import Ingestion
-from raydata.core.store.shards import Shard
+from raydata.core.store.shards import Shard, cached
 from raydata.kinds.episodes.config import EpisodesConfig
 from raydata.kinds.episodes.readers.base import ListedEpisode, VideoSpan
 from raydata.kinds.episodes.reading import EpisodeReceipt
 from raydata.media.index import FrameIndex
 from raydata.media.recordings import Recording
-from raydata.media.sources import Indexed, RecordingSummary, index_all
+from raydata.media.sources import FrameSource, Indexed, RecordingSummary, index_all
 from raydata.records.key_patterns import matching_keys
 
 #: A recorder may stop this much later than the episode: so many frames, or such a share of them.
@@ -41,6 +40,15 @@ class UsableEpisode(NamedTuple):
     cameras: dict[str, CameraFrames]
 
 
+def frames_hash(cameras: Mapping[str, FrameSource]) -> str:
+    """The same for the same encoded frames, wherever in their files they lie."""
+    packets = b""
+    for _, source in sorted(cameras.items()):
+        shown = source.index.frame_packets[source.first : source.first + source.count]
+        packets += source.index.packet_checksums[shown].tobytes()
+    return checksum(packets)
+
+
 class Cameras:
     def __init__(
         self, episodes: Iterable[ListedEpisode], config: EpisodesConfig, run: Ingestion
@@ -52,7 +60,7 @@ class Cameras:
         self._indexed = index_all(recordings, config.decoding, run)
         self._config = config
         self._shards = run.shards
-        self._index_of = functools.lru_cache(16)(self._read_index)
+        self._indexes_in = cached(lambda shard: run.shards.table(shard)["index"], 64)
         #: The videos that have a few more frames than their episode has steps.
         self.too_long: list[str] = []
 
@@ -69,16 +77,12 @@ class Cameras:
         return {key: frames._replace(is_bgr=key in swapped) for key, frames in cameras.items()}
 
     def hash_of(self, episode: UsableEpisode) -> str:
-        """The same for the same encoded frames, wherever in their files they lie."""
-        packets = b""
-        for _, frames in sorted(episode.cameras.items()):
-            if frames.packed:
-                index = frames.indexed.read(self._shards)
-            else:
-                index = self._index_of(frames.recording)
-            shown = index.frame_packets[frames.first : frames.first + episode.read["steps"]]
-            packets += index.packet_checksums[shown].tobytes()
-        return checksum(packets)
+        steps = episode.read["steps"]
+        sources = {
+            key: FrameSource("", self._index_at(frames.indexed), frames.first, steps)
+            for key, frames in episode.cameras.items()
+        }
+        return frames_hash(sources)
 
     def _in_video(self, span: VideoSpan, steps: int) -> CameraFrames:
         if span.uri not in self.files:
@@ -121,9 +125,9 @@ class Cameras:
 
     def _frame_at(self, recording: Recording, seconds: float) -> int:
         """The nearest one, or the count of frames for a time past them all."""
-        times = self._index_of(recording).frame_times
+        times = self._index_at(self._indexed[recording]).frame_times
         half = float(np.median(np.diff(times))) / 2 if len(times) > 1 else 0
         return int(np.searchsorted(times, seconds - half))
 
-    def _read_index(self, recording: Recording) -> FrameIndex:
-        return self._indexed[recording].read(self._shards)
+    def _index_at(self, indexed: Indexed) -> FrameIndex:
+        return FrameIndex.from_row(self._indexes_in(indexed.shard)[indexed.row])

@@ -10,10 +10,11 @@ from raydata.core.arrays import offsets_of
 from raydata.core.io import storage
 from raydata.core.store.ranges import SparseReader
 from raydata.core.store.shards import Shard, Shards, cached
+from raydata.kinds.episodes.keys import TASK_INDEX
 from raydata.media import cache
 from raydata.media.index import FrameIndex
 from raydata.media.sources import FrameSource
-from raydata.records.roster import lasting_numbers
+from raydata.records.roster import SAMPLE_ID, lasting_numbers
 
 _SHARD = pa.struct([("shard", pa.string()), ("bytes", pa.int64())])
 _CAMERA = pa.struct(
@@ -39,6 +40,7 @@ CATALOG = pa.schema(
         ("texts", _SHARD),
         ("cameras", pa.list_(_CAMERA)),  # in the order of the features
         ("final_steps", pa.int64()),  # how many of the last have no value for the `padded` keys
+        (SAMPLE_ID, pa.int64()),
     ]
 )
 
@@ -79,6 +81,8 @@ class EpisodeContent(TypedDict):
     unreadable: NotRequired[dict[str, list[str]]]
     #: The keys that are padding on an episode's `final_steps`, if any episode has such.
     padded: NotRequired[list[str]]
+    #: Since version 2: pairs of a stored `task_index` and the lasting one, where they differ.
+    renumbered_tasks: NotRequired[list[tuple[int, int]]]
 
 
 class Camera(NamedTuple):
@@ -107,6 +111,7 @@ class StoredEpisode(NamedTuple):
     texts: Shard
     cameras: dict[str, Camera]
     final_steps: int = 0
+    sample_id: int | None = None
 
 
 def array_names(features: dict[str, Feature]) -> dict[str, str]:
@@ -126,6 +131,7 @@ class EpisodeCatalog:
         self._cameras = [key for key, feature in features.items() if feature["form"] == "camera"]
         self._episodes: dict[int, StoredEpisode] = {}
         self._array_names = array_names(features)
+        self._renumbered_tasks = dict(content.get("renumbered_tasks", ()))
         self._reader = SparseReader(shards)
         # These shards are small, and one row of an index would take eight ranges. So they are
         # read whole, and many are kept.
@@ -170,7 +176,11 @@ class EpisodeCatalog:
     def values(self, episode: StoredEpisode, key: str, steps: np.ndarray) -> np.ndarray:
         """Text is a place in `texts`."""
         column = self._reader.arrays(episode.arrays)[self._array_names[key]]
-        return column[episode.start + steps]
+        values = column[episode.start + steps]
+        if key != TASK_INDEX or not self._renumbered_tasks:
+            return values
+        lasting = [self._renumbered_tasks.get(task, task) for task in values.ravel().tolist()]
+        return np.array(lasting, values.dtype).reshape(values.shape)
 
     def texts(self, episode: StoredEpisode) -> list[str]:
         texts: list[str] = self._texts(episode.texts)

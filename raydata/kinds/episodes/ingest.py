@@ -15,7 +15,7 @@ from raydata.core.order.positions import SPLITS
 from raydata.core.store.base import Built
 from raydata.core.store.ingestion import Ingestion
 from raydata.core.store.shards import cached
-from raydata.kinds.episodes import splitting, statistics
+from raydata.kinds.episodes import memory, splitting, statistics
 from raydata.kinds.episodes.cameras import CameraFrames, Cameras, UsableEpisode
 from raydata.kinds.episodes.catalog import CATALOG, EpisodeContent, Feature, Statistics
 from raydata.kinds.episodes.config import EpisodesConfig
@@ -29,6 +29,7 @@ from raydata.media import cache
 from raydata.media.recordings import Recording
 from raydata.records.budget import InputOutcome, check_ingest
 from raydata.records.key_patterns import is_named, matching_keys
+from raydata.records.roster import SAMPLE_ID
 from raydata.records.value_checks import listed, warn_of_idle_options
 
 _STATISTICS_VERSION = 2
@@ -43,19 +44,23 @@ def build(
         listing = reader.listing()
     if is_for_training:
         _check_keys(listing, config)
-    placed = splitting.in_given_splits(listing, config, run)
-    episodes = splitting.with_ratios(placed, listing, config)
+    episodes = splitting.in_given_splits(listing, config, run)
+    splitting.check_ratios(episodes, listing, config)
     present = [episode for episode in episodes if episode.uri in listing.files]
     run.include(listing.findings)
     run.will_read(listing.sources)
     reads = read_all(reader, listing, present, run)
     cameras = Cameras(present, config, run)
     usable = _usable(episodes, reads, cameras, config if is_for_training else None, run)
-    kept = {episode.listed.number for episode in usable}
-    outcomes = [InputOutcome(episode.split, episode.number in kept) for episode in episodes]
+    remembered = memory.recall(run)
+    episodes, usable, enrolment = splitting.enrol(
+        episodes, usable, cameras, remembered.roster, config, run
+    )
+    numbers = [episode.listed.number for episode in usable]
+    sample_ids = dict(zip(numbers, enrolment.numbers.tolist(), strict=True))
+    outcomes = [InputOutcome(episode.split, episode.number in sample_ids) for episode in episodes]
     check_ingest(run, outcomes, config.max_bad_fraction)
 
-    usable = splitting.with_copies_together(usable, placed, cameras, config, run)
     features = _features(usable)
     fps = listing.fps or config.fps
     layout = SampleLayout(config, features, fps)
@@ -76,7 +81,7 @@ def build(
 
     content = EpisodeContent(
         catalogs={
-            split: run.shards.put_table(_catalog(members, layout.cameras, pieces))
+            split: run.shards.put_table(_catalog(members, layout.cameras, pieces, sample_ids))
             for split, members in by_split.items()
         },
         episodes={split: len(members) for split, members in by_split.items()},
@@ -88,6 +93,14 @@ def build(
         unreadable=_unreadable(episodes, usable),
         padded=padded,
     )
+    identity: list[object] = [list(map(_identity, usable)), features, fps]
+    identity += _rescaled(fitted, layout)
+    task_numbers = memory.lasting_task_numbers(listing.tasks, remembered.tasks)
+    known_tasks = remembered.tasks | {task_numbers[n]: text for n, text in listing.tasks.items()}
+    if renumbered := [pair for pair in task_numbers.items() if pair[0] != pair[1]]:
+        content["renumbered_tasks"] = renumbered
+        identity.append(renumbered)
+        run.show_guess(f"{len(renumbered):,} tasks keep the `task_index` that the store gave them")
     steps = {
         split: sum(episode.read["steps"] for episode in members)
         for split, members in by_split.items()
@@ -98,7 +111,7 @@ def build(
     tasks = Counter(task for episode in usable for task in episode.read["tasks"])
     return Built(
         content=content,
-        content_id=digest(list(map(_identity, usable)), features, fps, *_rescaled(fitted, layout)),
+        content_id=digest(*identity),
         splits=steps,
         rows=sum(steps.values()),
         sources=[*listing.sources, *cameras.files.values()],
@@ -108,6 +121,8 @@ def build(
             "tasks_by_episodes": dict(tasks.most_common(30)),
             "cache": cache_report,
         },
+        memory=memory.EpisodeMemory(enrolment.roster, known_tasks).write(run.shards),
+        changes=enrolment.changes,
     )
 
 
@@ -341,6 +356,7 @@ def _catalog(
     episodes: list[UsableEpisode],
     cameras: list[str],
     pieces: dict[tuple[str, Recording], list[cache.Piece]],
+    sample_ids: dict[int, int],
 ) -> pa.Table:
     def camera(key: str, frames: CameraFrames, steps: int) -> dict[str, Any]:
         return {
@@ -358,6 +374,7 @@ def _catalog(
         {
             "number": episode.listed.number,
             "name": episode.listed.name,
+            SAMPLE_ID: sample_ids[episode.listed.number],
             **{name: value for name, value in episode.read.items() if name in CATALOG.names},
             "cameras": [
                 camera(key, episode.cameras[key], episode.read["steps"]) for key in cameras

@@ -4,6 +4,8 @@ import re
 
 #: robomimic keeps each observation a second time, as the next one of the step before.
 NEXT_OBSERVATION = "next_obs/"
+#: LeRobot's number for the text of a step's task.
+TASK_INDEX = "task_index"
 _ACTION = re.compile(r"(actions?|action_dict|base_action|joint_action)([./].*)?")
 _OUTCOME = re.compile(r"(reward|discount)(/.*)?")
 _OBSERVATION = re.compile(r"(obs|observations?|env_states)(/.*)?")
@@ -29,6 +31,11 @@ def follows_observation(key: str) -> bool:
 def is_bookkeeping(key: str) -> bool:
     """Floats that are neither observed nor acted."""
     return _BOOKKEEPING.fullmatch(key) is not None
+
+
+def is_position(key: str) -> bool:
+    """Whether its values change when other episodes are deleted."""
+    return key in ("index", TASK_INDEX)
 
 
 def is_recorded(key: str) -> bool:

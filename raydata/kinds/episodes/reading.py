@@ -11,12 +11,12 @@ import pyarrow as pa
 from raydata.core.cluster.isolation import Transient
 from raydata.core.errors import BadSample
 from raydata.core.order.hashing import checksum as checksum_of
-from raydata.core.order.hashing import digest
+from raydata.core.order.hashing import digest, hash_text
 from raydata.core.store.ingestion import Ingestion, Task
 from raydata.core.store.ranges import put_for_ranges
-from raydata.core.store.shards import Shard, Shards, encode_arrays
+from raydata.core.store.shards import Shard, Shards, cached, encode_arrays
 from raydata.kinds.episodes.catalog import Feature, array_names
-from raydata.kinds.episodes.keys import follows_observation, is_recorded
+from raydata.kinds.episodes.keys import follows_observation, is_action, is_position, is_recorded
 from raydata.kinds.episodes.readers.base import (
     TASK,
     Episode,
@@ -67,6 +67,10 @@ class EpisodeReceipt(TypedDict, total=False):
     #: those changes over time, so that no other episode has them by chance.
     recording: str
     moves: bool
+    #: A hash of all values, and one of each column that may tell it from other episodes by itself.
+    #: The receipts of releases have neither.
+    values: str
+    clues: list[int]
 
 
 def read_all(
@@ -92,7 +96,30 @@ def read_all(
         tasks.append(Task(key=key, input=group, weight=len(group), redo=redo))
     results = run.map("episodes", _Copier(reader), tasks, version=_VERSION, unit="episodes")
     pairs = zip(itertools.chain(*groups), itertools.chain(*results), strict=True)
-    return {episode.number: read for episode, read in pairs}
+    reads = {episode.number: read for episode, read in pairs}
+    stored_steps = StoredSteps(run.shards)
+    for read in reads.values():
+        if "problem" not in read and "values" not in read:
+            read.update(fingerprints(stored_steps.of(read)))
+    return reads
+
+
+class StoredSteps:
+    """Reads back the columns of episodes, best in their stored order."""
+
+    def __init__(self, shards: Shards) -> None:
+        self._arrays = cached(shards.arrays, 4)
+        self._texts = cached(shards.json, 4)
+
+    def of(self, read: EpisodeReceipt) -> Episode:
+        episode = Episode(final_steps=read["final_steps"])
+        arrays = self._arrays(read["arrays"])
+        texts = self._texts(read["texts"])
+        for key, name in array_names(read["features"]).items():
+            values = arrays[name][read["start"] : read["start"] + read["steps"]]
+            is_text = read["features"][key]["form"] == "text"
+            episode.columns[key] = [texts[place] for place in values] if is_text else values
+        return episode
 
 
 class _Copier:
@@ -166,7 +193,7 @@ class _EpisodeWriter:
         read = EpisodeReceipt(
             steps=steps, features=features, packed=packed, checksum=checksum, tasks=tasks
         )
-        read.update(_review(episode, steps))
+        read.update(_review(episode))
         self._waiting.append((read, arrays))
         return read
 
@@ -203,13 +230,19 @@ class _EpisodeWriter:
         self._bytes = 0
 
 
-def _review(episode: Episode, steps: int) -> EpisodeReceipt:
-    """What the ingest must know of an episode's numbers, without reading them again."""
-    numbers = {
-        key: column[: steps - episode.final_steps] if follows_observation(key) else column
+def _numbers(episode: Episode) -> dict[str, np.ndarray]:
+    """The columns of numbers, without padding."""
+    acted = episode.length_of(TASK) - episode.final_steps
+    return {
+        key: column[:acted] if follows_observation(key) else column
         for key, column in sorted(episode.columns.items())
         if isinstance(column, np.ndarray) and column.size
     }
+
+
+def _review(episode: Episode) -> EpisodeReceipt:
+    """What the ingest must know of an episode's numbers, without reading them again."""
+    numbers = _numbers(episode)
     floats = {key: values for key, values in numbers.items() if values.dtype.kind == "f"}
     not_finite = {}
     for key, values in floats.items():
@@ -221,19 +254,36 @@ def _review(episode: Episode, steps: int) -> EpisodeReceipt:
         for key, values in numbers.items()
         if key not in floats and max(int(values.max()), -int(values.min())) > EXACT_IN_FLOAT32
     ]
-    recorded = {key: values for key, values in numbers.items() if is_recorded(key)}
-    return EpisodeReceipt(
+    return fingerprints(episode) | EpisodeReceipt(
         constants=episode.constants,
         bgr_keys=episode.bgr_keys,
         final_steps=episode.final_steps,
         not_finite=not_finite,
         large_integers=large_integers,
-        recording=digest(steps, [checksum_of(values.tobytes()) for values in recorded.values()]),
-        moves=any(_varies(values) for key, values in recorded.items() if key in floats),
     )
 
 
-def _varies(values: np.ndarray) -> bool:
+def fingerprints(episode: Episode) -> EpisodeReceipt:
+    """The hashes by which copies of an episode are found, and by which the store knows it again."""
+    numbers = _numbers(episode)
+    checksums = {key: checksum_of(values.tobytes()) for key, values in numbers.items()}
+    recorded = list(filter(is_recorded, numbers))
+    moving = [key for key in recorded if _is_moving(numbers[key])]
+    # A single number for each step may be a clock, which episodes of one length share.
+    telling = [key for key in moving if is_action(key) or numbers[key][0].size > 1]
+    texts = {key: column for key, column in episode.columns.items() if isinstance(column, list)}
+    values = {key: checksum for key, checksum in checksums.items() if not is_position(key)}
+    return EpisodeReceipt(
+        recording=digest(episode.length_of(TASK), [checksums[key] for key in recorded]),
+        moves=bool(moving),
+        values=digest(values, texts),
+        clues=[hash_text(checksums[key]) for key in telling],
+    )
+
+
+def _is_moving(values: np.ndarray) -> bool:
+    if values.dtype.kind != "f":
+        return False
     return bool((np.fmax.reduce(values) > np.fmin.reduce(values)).any())
 
 

@@ -1,6 +1,7 @@
 """Which split each episode is in: by the dataset's word, then by ratios, with copies together."""
 
 from collections import Counter, defaultdict
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,8 +11,10 @@ from raydata.core.order.hashing import hash_text
 from raydata.core.order.positions import SPLITS
 from raydata.kinds.episodes.cameras import Cameras, UsableEpisode
 from raydata.kinds.episodes.config import EpisodesConfig
+from raydata.kinds.episodes.memory import traits_of
 from raydata.kinds.episodes.readers import require_reader
 from raydata.kinds.episodes.readers.base import EpisodeListing, ListedEpisode
+from raydata.records.roster import Enrolment, RollCall, Roster, SplitRule
 from raydata.records.splits import TRAIN, Splits
 from raydata.records.value_checks import listed
 
@@ -71,10 +74,10 @@ def in_given_splits(
     return [episode for episode in episodes if episode.split]
 
 
-def with_ratios(
+def check_ratios(
     episodes: list[ListedEpisode], listing: EpisodeListing, config: EpisodesConfig
-) -> list[ListedEpisode]:
-    """The ratios divide what the dataset calls train, and add nothing to its other splits."""
+) -> None:
+    """The ratios add nothing to the dataset's own held-out splits."""
     present = {episode.split for episode in episodes if episode.uri in listing.files}
     for split, option in config.splits.held_out.items():
         if split in present:
@@ -82,47 +85,56 @@ def with_ratios(
                 f"{config.path} has a {split} split of its own, which stays as it is. Remove "
                 f"`{option}`, or set `ignore_splits: true` to divide all episodes anew."
             )
-    hashes = np.array([hash_text(episode.name) for episode in episodes], np.uint64)
-    codes = config.splits.by_hash(hashes)
-    return [
-        episode._replace(split=SPLITS[code]) if episode.split == "train" else episode
-        for episode, code in zip(episodes, codes, strict=True)
-    ]
 
 
-def with_copies_together(
-    usable: list[UsableEpisode],
+class PlacedEpisodes(NamedTuple):
+    """Each in its last split."""
+
+    #: All that were chosen, and those that can be used.
+    listed: list[ListedEpisode]
+    usable: list[UsableEpisode]
+    enrolment: Enrolment
+
+
+def enrol(
     placed: list[ListedEpisode],
+    usable: list[UsableEpisode],
     cameras: Cameras,
+    roster: Roster,
     config: EpisodesConfig,
     findings: Findings,
-) -> list[UsableEpisode]:
-    """Moves a copy of an episode to the split of the first. `placed` has the given splits.
+) -> PlacedEpisodes:
+    """The ratios divide what the dataset calls train, but a known episode stays where it was.
 
-    The same motion under other pictures or another instruction counts as a copy here.
+    A copy joins the first. The same motion under other pictures or another instruction is one here.
     """
-    placed_codes = {episode.number: SPLITS.index(episode.split) for episode in placed}
-    given_codes = np.array([placed_codes[episode.listed.number] for episode in usable])
-    _refuse_copies_apart(usable, given_codes, cameras, config)
-    if not config.splits.has_ratios:
-        return usable
-    places = np.flatnonzero(given_codes == TRAIN)
-    divided = [usable[place] for place in places]
-    codes = np.array([SPLITS.index(episode.listed.split) for episode in divided], np.int8)
-    keys = [_motion(episode, cameras) for episode in divided]
-    joined = Splits.together(codes, np.array(keys))
-    if copies := len(keys) - len(set(keys)):
-        findings.show_guess(f"{copies:,} episodes are copies, and share the split of the first")
-    moved = list(usable)
-    for place, episode, code in zip(places, divided, joined, strict=True):
-        moved[place] = episode._replace(listed=episode.listed._replace(split=SPLITS[code]))
-    return moved
+    codes = np.array([SPLITS.index(episode.listed.split) for episode in usable], np.int8)
+    _refuse_copies_apart(usable, codes, cameras, config)
+    traits = [
+        traits_of(episode.listed.name, episode.read, cameras.hash_of(episode)) for episode in usable
+    ]
+    roll_call = RollCall(roster, traits, SplitRule.of(config.given()))
+    code_of = {}
+    if config.splits.has_ratios:
+        pool = np.flatnonzero(codes == TRAIN)
+        codes[pool] = roll_call.divide(pool, lambda place: usable[place].listed.name)
+        if copies := len(pool) - len({traits[place].content for place in pool}):
+            findings.show_guess(f"{copies:,} episodes are copies, and share the split of the first")
+        divided = [episode for episode in placed if episode.split == "train"]
+        names = np.array([hash_text(episode.name) for episode in divided], np.uint64)
+        expected = roll_call.expected_codes(names, np.zeros_like(names))
+        code_of = dict(zip((episode.number for episode in divided), expected, strict=True))
+    code_of.update(zip((episode.listed.number for episode in usable), codes, strict=True))
 
+    def in_its_split(episode: ListedEpisode) -> ListedEpisode:
+        code = code_of.get(episode.number)
+        return episode if code is None else episode._replace(split=SPLITS[code])
 
-def _motion(episode: UsableEpisode, cameras: Cameras) -> str:
-    """Numbers that never change say too little, so then the frames count too."""
-    frames = "" if episode.read["moves"] else cameras.hash_of(episode)
-    return episode.read["recording"] + frames
+    return PlacedEpisodes(
+        listed=list(map(in_its_split, placed)),
+        usable=[episode._replace(listed=in_its_split(episode.listed)) for episode in usable],
+        enrolment=roll_call.enrol(codes, "episodes"),
+    )
 
 
 def _refuse_copies_apart(

@@ -15,7 +15,7 @@ from raydata.kinds.video.config import VideoConfig
 from raydata.media import cache
 from raydata.media.index import FrameIndex
 from raydata.media.sources import FrameSource
-from raydata.records.roster import lasting_numbers
+from raydata.records.roster import SAMPLE_ID, lasting_numbers
 
 _LABELS = {
     "class": pa.int64(),
@@ -40,6 +40,7 @@ def catalog_schema(label_type: str, kept: dict[str, pa.DataType]) -> pa.Schema:
             ("shown_size", pa.list_(pa.int32(), 2)),
             ("copy", pa.string()),  # the shard with its bytes, unless it is read in place
             ("kept", pa.struct(kept.items()) if kept else pa.null()),
+            (SAMPLE_ID, pa.int64()),
         ]
     )
 
@@ -85,6 +86,7 @@ class Video(NamedTuple):
     shown_size: tuple[int, int] | None = None
     copy: str | None = None
     kept: dict[str, Any] | None = None
+    sample_id: int | None = None
 
 
 class VideoCatalog:

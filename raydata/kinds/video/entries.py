@@ -72,7 +72,7 @@ class Entry:
     folders: Sequence[str] = ()
     #: The column that gave the label.
     label_column: str | None = None
-    #: What was hashed to choose its split, if the ratios chose it.
+    #: If the ratios choose its split, the hash of its group, or 0 without a `group_pattern`.
     group: int | None = None
     #: The row of an index that names it.
     place: str | None = None

@@ -5,6 +5,7 @@ import importlib.util
 from collections import Counter
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from raydata.core.errors import BadSample, ConfigError
@@ -14,6 +15,7 @@ from raydata.core.order.positions import SPLITS
 from raydata.core.store.base import Built
 from raydata.core.store.ingestion import Ingestion
 from raydata.core.store.shards import Shard, Shards
+from raydata.kinds.video import memory
 from raydata.kinds.video.catalog import Shortest, VideoContent, catalog_schema
 from raydata.kinds.video.clips import NO_TIMES, cut_segment, shortfall
 from raydata.kinds.video.config import VideoConfig
@@ -21,13 +23,15 @@ from raydata.kinds.video.entries import Entry
 from raydata.kinds.video.inputs import VideoInputs, gather
 from raydata.kinds.video.labels import VideoLabels, kept_columns, read_labels
 from raydata.kinds.video.locating import Recordings
-from raydata.kinds.video.splitting import Footage, keep_apart
+from raydata.kinds.video.splitting import Footage, divide, keep_apart
 from raydata.media import cache
 from raydata.media.recordings import (
     Recording,
 )
 from raydata.media.sources import FrameSource, Indexed, RecordingSummary, index_all
 from raydata.records.budget import InputOutcome, check_ingest
+from raydata.records.roster import SAMPLE_ID, Enrolment, RollCall, Roster, SplitRule, Traits
+from raydata.records.splits import NO_SPLIT
 from raydata.records.value_checks import warn_of_idle_options
 
 
@@ -49,8 +53,10 @@ def build(config: VideoConfig, run: Ingestion) -> Built[VideoContent]:
     with run.progress.stage("list"):
         inputs = gather(config, run)
         entries = inputs.entries
-        labels = read_labels(entries, config, run)
+        remembered = memory.recall(entries, run)
+        labels = read_labels(entries, config, run, remembered.classes)
         kept = kept_columns(entries, config, run.warn)
+        kept_rows = pa.table(kept).to_pylist() if kept else [{}] * len(entries)
         recordings = Recordings(entries, inputs.surveys, config, run)
     run.will_read(list(recordings.sources))
     indexed = index_all(list(dict.fromkeys(recordings.usable.values())), config.decoding, run)
@@ -58,13 +64,13 @@ def build(config: VideoConfig, run: Ingestion) -> Built[VideoContent]:
     usable = vetting.usable(entries)
     for uri, fault in inputs.faults.items():
         run.reject(uri, fault)
-    footage = [
-        Footage(entries[video.number], video.indexed, video.first, video.first + video.frames)
-        for video in usable
-    ]
-    overlapping = {usable[place].number for place in keep_apart(footage, config, run)}
+    traits = [_traits(entries[video.number], video, labels, kept_rows) for video in usable]
+    enrolment = _enrol(entries, usable, traits, remembered.roster, config, run)
     _check_budget(inputs, labels, {video.number for video in usable}, config, run)
-    usable = [video for video in usable if video.number not in overlapping]
+    numbered = zip(usable, enrolment.numbers.tolist(), strict=True)
+    sample_ids = {video.number: sample_id for video, sample_id in numbered if sample_id >= 0}
+    overlapping = len(usable) - len(sample_ids)
+    usable = [video for video in usable if video.number in sample_ids]
 
     pieces: dict[Recording, list[cache.Piece]] = {}
     cache_report = None
@@ -76,7 +82,8 @@ def build(config: VideoConfig, run: Ingestion) -> Built[VideoContent]:
         pieces = dict(zip(wanted, built, strict=True))
     catalogs = _Catalogs(labels, kept, pieces)
     for video in usable:
-        catalogs.add(entries[video.number], video)
+        number = video.number
+        catalogs.add(entries[number], video, kept_rows[number], sample_ids[number])
     _warn_of_labels(usable, labels, config, run)
     config.splits.warn_of_empty(catalogs.rows, "videos", run.warn)
     _warn_of_options(usable, labels, config, run)
@@ -105,7 +112,7 @@ def build(config: VideoConfig, run: Ingestion) -> Built[VideoContent]:
     if short := sum(bool(shortfall(config, video.frames, video.seconds)) for video in usable):
         counts["shorter_than_a_clip"] = short
     if overlapping:
-        counts["overlaps_dropped"] = len(overlapping)
+        counts["overlaps_dropped"] = overlapping
     if cache_report:
         counts["cache_bytes"] = cache_report["bytes"]
     return Built(
@@ -121,7 +128,47 @@ def build(config: VideoConfig, run: Ingestion) -> Built[VideoContent]:
             "detected": inputs.detected,
             "cache": cache_report,
         },
+        memory=memory.VideoMemory(enrolment.roster, labels.known).write(run.shards),
+        changes=enrolment.changes,
     )
+
+
+def _traits(
+    entry: Entry, video: _UsableVideo, labels: VideoLabels, kept_rows: list[dict[str, Any]]
+) -> Traits:
+    return memory.traits_of(
+        entry.name,
+        video.indexed.content_key,
+        segment=entry.segment and tuple(entry.segment),
+        frames=(video.first, video.frames) if entry.segment else None,
+        label=labels.values[video.number],
+        kept=kept_rows[video.number],
+        group=entry.group or 0,
+    )
+
+
+def _enrol(
+    entries: list[Entry],
+    usable: list[_UsableVideo],
+    traits: list[Traits],
+    roster: Roster,
+    config: VideoConfig,
+    run: Ingestion,
+) -> Enrolment:
+    """Settles each entry's split, and numbers the usable videos that `on_overlap` leaves."""
+    roll_call = RollCall(roster, traits, SplitRule.of(config.given()))
+    members = [entries[video.number] for video in usable]
+    if config.splits.has_ratios:
+        numbers = {video.number for video in usable}
+        others = [entry for number, entry in enumerate(entries) if number not in numbers]
+        divide(members, others, roll_call)
+    footage = [
+        Footage(entry, video.indexed.content_key, video.first, video.first + video.frames)
+        for entry, video in zip(members, usable, strict=True)
+    ]
+    codes = np.array([SPLITS.index(entry.split) for entry in members], np.int8)
+    codes[sorted(keep_apart(footage, config, run))] = NO_SPLIT
+    return roll_call.enrol(codes, "videos")
 
 
 def _check_budget(
@@ -146,7 +193,6 @@ class _Catalogs:
     ) -> None:
         self._labels = labels
         self._kept_types = {key: column.type for key, column in kept.items()}
-        self._kept = {key: column.to_pylist() for key, column in kept.items()}
         self._pieces = pieces
         self._shard_numbers: dict[str, int] = {}
         #: The shards of frame indexes, which a row names by their places here.
@@ -156,9 +202,8 @@ class _Catalogs:
         #: All that the samples depend on, for the `content_id`.
         self.identity: list[tuple[object, ...]] = []
 
-    def add(self, entry: Entry, video: _UsableVideo) -> None:
+    def add(self, entry: Entry, video: _UsableVideo, kept: dict[str, Any], sample_id: int) -> None:
         label = self._labels.values[video.number]
-        kept = {key: column[video.number] for key, column in self._kept.items()}
         recording = video.recording
         pieces = self._pieces.get(recording, [])
         row: dict[str, object] = {
@@ -173,6 +218,7 @@ class _Catalogs:
             "copy": recording.shard,
             "shown_size": video.summary["shown_size"],
             "kept": kept or None,
+            SAMPLE_ID: sample_id,
         }
         self.rows.setdefault(entry.split, []).append(row)
         extras = (video.first, video.frames, repr(kept)) if entry.segment or kept else ()

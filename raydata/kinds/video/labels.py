@@ -40,6 +40,22 @@ class _Spelling(NamedTuple):
     text: str
 
 
+class KnownClasses(NamedTuple):
+    """The classes that a store has had."""
+
+    #: Empty if the labels were numbers.
+    names: Sequence[str] = ()
+    num_classes: int = 0
+    #: The `label_column` that they came from.
+    column: str | None = None
+
+
+class _ClassNumbers(NamedTuple):
+    #: The number of each text that is a label.
+    numbers: dict[str, int]
+    classes: KnownClasses
+
+
 class VideoLabels(NamedTuple):
     #: For each entry a class's number, a list of them, or a quantity.
     values: Sequence[int | list[int] | float | None]
@@ -47,6 +63,8 @@ class VideoLabels(NamedTuple):
     missing: int | None
     classes: list[str]
     num_classes: int
+    #: What the store is to remember. That outlasts a version without labels.
+    known: KnownClasses
 
     @property
     def labelled(self) -> bool:
@@ -64,12 +82,17 @@ class VideoLabels(NamedTuple):
         ]
 
 
-def read_labels(entries: list[Entry], config: VideoConfig, findings: Findings) -> VideoLabels:
+def read_labels(
+    entries: list[Entry], config: VideoConfig, findings: Findings, known: KnownClasses | None = None
+) -> VideoLabels:
+    """The `known` classes keep their numbers, unless `classes` gives others."""
+    known = known or KnownClasses()
     if config.label_type in ("number", "none"):
-        return VideoLabels(values=_quantities(entries), missing=None, classes=[], num_classes=0)
-    if config.label_type == "multi":
-        return _several(entries, config, findings)
-    return _single(entries, config, findings)
+        values = _quantities(entries)
+        return VideoLabels(values=values, missing=None, classes=[], num_classes=0, known=known)
+    read = _several if config.label_type == "multi" else _single
+    labels = read(entries, config, findings, known)
+    return labels if labels.num_classes else labels._replace(known=known)
 
 
 def _quantities(entries: list[Entry]) -> list[float | None]:
@@ -89,15 +112,16 @@ def _quantities(entries: list[Entry]) -> list[float | None]:
     return values
 
 
-def _single(entries: list[Entry], config: VideoConfig, findings: Findings) -> VideoLabels:
+def _single(
+    entries: list[Entry], config: VideoConfig, findings: Findings, known: KnownClasses
+) -> VideoLabels:
     labels = _written_or_by_folder(entries)
     pairs = zip(entries, labels, strict=True)
     written = [_Spelling(entry, label) for entry, label in pairs if label is not None]
-    numbers, names = _numbering(written, config, findings)
+    numbers, classes = _lasting_numbering(written, config, findings, known)
     values = [numbers.get(label, UNLABELLED) for label in labels]
     _refuse_negative_classes(entries, values, -1 in numbers.values())
-    num_classes = max(len(names), max(values) + 1)
-    return VideoLabels(values=values, missing=UNLABELLED, classes=names, num_classes=num_classes)
+    return VideoLabels(values, UNLABELLED, list(classes.names), classes.num_classes, classes)
 
 
 def _refuse_negative_classes(entries: list[Entry], values: list[int], is_written: bool) -> None:
@@ -116,14 +140,16 @@ def _refuse_negative_classes(entries: list[Entry], values: list[int], is_written
         )
 
 
-def _several(entries: list[Entry], config: VideoConfig, findings: Findings) -> VideoLabels:
+def _several(
+    entries: list[Entry], config: VideoConfig, findings: Findings, known: KnownClasses
+) -> VideoLabels:
     lists = [_as_several(entry) for entry in entries]
     written = [
         _Spelling(entry, label)
         for entry, labels in zip(entries, lists, strict=True)
         for label in labels or ()
     ]
-    numbers, names = _numbering(written, config, findings)
+    numbers, classes = _lasting_numbering(written, config, findings, known)
     for entry, label in written:
         if numbers.get(label, 0) < 0:
             raise InputError(
@@ -133,8 +159,7 @@ def _several(entries: list[Entry], config: VideoConfig, findings: Findings) -> V
         None if labels is None else sorted({numbers[label] for label in labels if label in numbers})
         for labels in lists
     ]
-    num_classes = max(len(names), max(numbers.values(), default=-1) + 1)
-    return VideoLabels(values=values, missing=None, classes=names, num_classes=num_classes)
+    return VideoLabels(values, None, list(classes.names), classes.num_classes, classes)
 
 
 def _as_several(entry: Entry) -> tuple[str, ...] | None:
@@ -149,6 +174,62 @@ def _as_several(entry: Entry) -> tuple[str, ...] | None:
             "the classes that apply instead: [1, 3] for [0, 1, 0, 1]."
         )
     return entry.label
+
+
+def _lasting_numbering(
+    written: list[_Spelling], config: VideoConfig, findings: Findings, known: KnownClasses
+) -> _ClassNumbers:
+    numbers, names = _numbering(written, config, findings)
+    num_classes = max(len(names), max(numbers.values(), default=-1) + 1)
+    today = _ClassNumbers(numbers, KnownClasses(names, num_classes, config.label_column))
+    if config.classes:
+        _warn_of_renumbering(known.names, names, findings)
+        return today
+    if not num_classes or not known.num_classes:
+        return today
+    if known.names:
+        return _after_known_names(today, known)
+    if config.label_column != known.column:
+        return today
+    if not names:
+        classes = today.classes._replace(num_classes=max(num_classes, known.num_classes))
+        return _ClassNumbers(numbers, classes)
+    if any(map(_INTEGER.fullmatch, names)):
+        word = next(name for name in names if not _INTEGER.fullmatch(name))
+        raise InputError(
+            f"The store's labels are numbers, and with the class {word!r} they would be names and "
+            "get other numbers. Give it a number, list all in `classes`, or ingest with `--fresh`."
+        )
+    return today
+
+
+def _after_known_names(today: _ClassNumbers, known: KnownClasses) -> _ClassNumbers:
+    """New classes follow the known ones. Other labels altogether are numbered anew."""
+    spellings = {
+        text: today.classes.names[number] if today.classes.names else str(number)
+        for text, number in today.numbers.items()
+        if number >= 0
+    }
+    places = _places_among(list(known.names), sorted(set(spellings.values())))
+    has_other_source = today.classes.column != known.column or not today.classes.names
+    if has_other_source and max(places.values()) < 0:
+        return today
+    added = [name for name, place in places.items() if place < 0]
+    places |= {name: place for place, name in enumerate(added, len(known.names))}
+    names = [*known.names, *added]
+    numbers = today.numbers | {text: places[name] for text, name in spellings.items()}
+    return _ClassNumbers(numbers, KnownClasses(names, len(names), today.classes.column))
+
+
+def _warn_of_renumbering(before: Sequence[str], now: list[str], findings: Findings) -> None:
+    places = {name: place for place, name in enumerate(now)}
+    for place, name in enumerate(before):
+        if places.get(name, place) != place:
+            findings.warn(
+                f"`classes` gives {name!r} the number {places[name]}, which was {place}; models "
+                "of earlier versions have the old numbers"
+            )
+            return
 
 
 def _numbering(

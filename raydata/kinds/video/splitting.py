@@ -3,7 +3,7 @@
 import bisect
 import itertools
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -15,14 +15,11 @@ from raydata.core.io.storage import File
 from raydata.core.order.hashing import hash_text
 from raydata.core.order.positions import SPLIT_NAMES, SPLITS
 from raydata.core.store.ingestion import Ingestion, Scan
-from raydata.core.store.shards import cached
 from raydata.kinds.video.config import VideoConfig
 from raydata.kinds.video.entries import Entry
 from raydata.kinds.video.index_table import VideoQuestion
-from raydata.media.index import FrameIndex
-from raydata.media.sources import Indexed
 from raydata.records.listing import SplitNaming, named_splits, split_files
-from raydata.records.splits import Splits
+from raydata.records.roster import RollCall
 
 _SPLIT_WORD = re.compile("|".join(SPLIT_NAMES), re.IGNORECASE)
 
@@ -74,7 +71,7 @@ def splits_by_path(
 
 
 def split_by_ratio(entries: Sequence[Entry], config: VideoConfig) -> None:
-    """The ratios divide what is given as `train`."""
+    """The ratios divide what is given as `train`. `divide` corrects this once frames are known."""
     if not config.splits.has_ratios:
         return
     for entry in entries:
@@ -84,41 +81,57 @@ def split_by_ratio(entries: Sequence[Entry], config: VideoConfig) -> None:
                 f"`{option}`."
             )
     pool = [entry for entry in entries if entry.split == "train"]
-    groups = [hash_text(_group(entry.name, config.group_pattern)) for entry in pool]
-    codes = config.splits.by_hash(np.array(groups, np.uint64))
-    for entry, group, code in zip(pool, groups, codes, strict=True):
-        entry.group = group
-        entry.split = SPLITS[code]
+    for entry in pool:
+        entry.group = group_of(entry.name, config.group_pattern)
+        if entry.group is None:
+            raise ConfigError(
+                f"group_pattern {config.group_pattern!r} does not match {entry.name!r}. Widen the "
+                "pattern."
+            )
+    draws = np.array([entry.group or hash_text(entry.name) for entry in pool], np.uint64)
+    _assign(pool, config.splits.by_hash(draws))
 
 
-def _group(name: str, pattern: str | None) -> str:
+def group_of(name: str, pattern: str | None) -> int | None:
+    """The hash of a video's group: 0 without a pattern, and None if that does not match."""
     if pattern is None:
-        return name
+        return 0
     match = re.search(pattern, name)
-    if match is None:
-        raise ConfigError(f"group_pattern {pattern!r} does not match {name!r}. Widen the pattern.")
-    return "/".join(match.groups("")) or match[0]
+    return hash_text("/".join(match.groups("")) or match[0]) if match else None
+
+
+def divide(usable: Sequence[Entry], unusable: Sequence[Entry], roll_call: RollCall) -> None:
+    """Gives what the ratios divide the split that the store remembers, or that of its kin."""
+    pool = [place for place, entry in enumerate(usable) if entry.group is not None]
+    # By name, so that the order of an index's rows decides nothing.
+    pool.sort(key=lambda place: usable[place].name)
+    codes = roll_call.divide(np.array(pool, np.int64), lambda place: _describe(usable[place]))
+    _assign([usable[place] for place in pool], codes)
+    lost = [entry for entry in unusable if entry.group is not None]
+    names = np.array([hash_text(entry.name) for entry in lost], np.uint64)
+    groups = np.array([entry.group for entry in lost], np.uint64)
+    _assign(lost, roll_call.expected_codes(names, groups))
+
+
+def _assign(entries: Sequence[Entry], codes: np.ndarray) -> None:
+    for entry, code in zip(entries, codes.tolist(), strict=True):
+        entry.split = SPLITS[code]
 
 
 class Footage(NamedTuple):
     """The frames from `first` up to `stop` that an entry has of its recording."""
 
     entry: Entry
-    indexed: Indexed
+    content_key: str
     first: int
     stop: int
 
 
 def keep_apart(footage: Sequence[Footage], config: VideoConfig, run: Ingestion) -> set[int]:
-    """Keeps any frame from being in two splits. Returns the places of those to leave out.
-
-    Copies that the ratios have parted are moved into one split.
-    """
+    """Keeps any frame from being in two splits. Returns the places of those to leave out."""
     if len({video.entry.split for video in footage}) < 2:
         return set()
-    contents = _contents([video.indexed for video in footage], run)
-    _join_copies(footage, contents)
-    overlaps = dict(_overlaps(footage, contents))
+    overlaps = dict(_overlaps(footage))
     if not overlaps:
         return set()
     if config.on_overlap == "drop":
@@ -141,46 +154,11 @@ def _describe(entry: Entry) -> str:
     return f"{entry.uri} ({entry.place})" if entry.place else entry.uri
 
 
-def _contents(recordings: Sequence[Indexed], run: Ingestion) -> list[int]:
-    """A number for each, which those share that have the same packets in whatever container."""
-    indexes = cached(lambda shard: run.shards.table(shard)["index"], 1024)
-    places = [(indexed.shard["shard"], indexed.row) for indexed in recordings]
-    distinct = dict(zip(places, recordings, strict=True))
-    checksums = {
-        place: indexed.summary and indexed.summary["checksum"]
-        for place, indexed in distinct.items()
-    }
-    holders = Counter(checksums.values())
-    numbers: dict[object, int] = {}
-    number_of = {}
-    for place, indexed in distinct.items():
-        content: object = place
-        # Among 100,000 videos, some have the same 32 bits by chance.
-        if holders[checksums[place]] > 1:
-            content = FrameIndex.from_row(indexes(indexed.shard)[indexed.row]).content_key
-        number_of[place] = numbers.setdefault(content, len(numbers))
-    return [number_of[place] for place in places]
-
-
-def _join_copies(footage: Sequence[Footage], contents: Sequence[int]) -> None:
-    drawn = [place for place, video in enumerate(footage) if video.entry.group is not None]
-    # By name, so that the order of an index's rows decides nothing.
-    drawn.sort(key=lambda place: footage[place].entry.name)
-    entries = [footage[place].entry for place in drawn]
-    codes = Splits.together(
-        np.array([SPLITS.index(entry.split) for entry in entries], np.int8),
-        np.array([entry.group for entry in entries], np.uint64),
-        np.array([contents[place] for place in drawn], np.int64),
-    )
-    for entry, code in zip(entries, codes.tolist(), strict=True):
-        entry.split = SPLITS[code]
-
-
-def _overlaps(footage: Sequence[Footage], contents: Sequence[int]) -> Iterator[tuple[int, int]]:
+def _overlaps(footage: Sequence[Footage]) -> Iterator[tuple[int, int]]:
     """The places of each that shares a frame with one in a later split, and of that one."""
-    by_content = defaultdict[int, list[int]](list)
-    for place, content in enumerate(contents):
-        by_content[content].append(place)
+    by_content = defaultdict[str, list[int]](list)
+    for place, video in enumerate(footage):
+        by_content[video.content_key].append(place)
     for places in by_content.values():
         if len(places) < 2:
             continue

@@ -64,6 +64,8 @@ class EpisodeListing:
     unreadable: dict[str, str] = field(default_factory=dict)
     #: What it calls the dimensions of some.
     names: dict[str, Any] = field(default_factory=dict)
+    #: The text for each value of its `task_index`, if it has that key.
+    tasks: dict[int, str] = field(default_factory=dict)
     findings: Findings = field(default_factory=Findings)
 
 

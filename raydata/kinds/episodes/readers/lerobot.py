@@ -16,6 +16,7 @@ from raydata.core.io import storage
 from raydata.core.io.storage import File
 from raydata.core.order.positions import SPLIT_NAMES
 from raydata.core.threads import map_in_threads
+from raydata.kinds.episodes.keys import TASK_INDEX
 from raydata.kinds.episodes.readers import arrays, checks
 from raydata.kinds.episodes.readers.base import (
     TASK,
@@ -68,6 +69,8 @@ class LeRobotReader(EpisodeReader):
         if listing.files:
             with contextlib.suppress(BadSample), checks.as_damage("its columns"):
                 self._follow_files(listing)  # a damaged file costs its episodes, when they are read
+        if TASK_INDEX in self._columns:
+            listing.tasks = self._tasks
         return listing
 
     def _choose_features(self, features: dict[str, Any], listing: EpisodeListing) -> list[str]:
