@@ -4,22 +4,19 @@ A first pass over all feeds finds the distinct ids and every fault, and writes n
 reads the same segments again, in tasks, and stores their rows in its own layout.
 """
 
-import contextlib
 import functools
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raydata.core.errors import InputError, StoreError
-from raydata.core.store.ingestion import Ingestion, Scan
-from raydata.core.store.receipts import restore_id_copies, save_id_copies
-from raydata.core.store.shards import Shard, Shards
+from raydata.core.errors import InputError
+from raydata.core.store.ingestion import Scan
 from raydata.formats.columns import TEXT
 from raydata.records import edge_checks
 from raydata.records.edge_feeds import ENDS, Feed, FeedSegment, TableFeed
@@ -31,74 +28,10 @@ from raydata.records.vocabulary import Vocabulary, as_ids, distinct_ids, join_id
 NODE = "node"
 EDGE = (NODE, "to", NODE)
 
-#: A table of a node type's ids in the order of their numbers, or their count if they run from 0.
-StoredIds: TypeAlias = Shard | int
-
 
 def nodes_of(node_type: str) -> str:
     """What a message calls the nodes of a type."""
     return "nodes" if node_type == NODE else f"{node_type!r} nodes"
-
-
-def put_ids(shards: Shards, ids: Vocabulary) -> Shard:
-    return shards.put_table(pa.table({"id": ids.entries}))
-
-
-def read_ids(shards: Shards, ids: StoredIds) -> Vocabulary:
-    return Vocabulary(ids if isinstance(ids, int) else shards.table(ids)["id"].chunk(0))
-
-
-@dataclass(frozen=True)
-class StoredNumbers:
-    """All that a store has given numbers to."""
-
-    #: By node type.
-    nodes: Mapping[str, StoredIds]
-    #: Its lists of relations or of classes, by what a message calls each.
-    names: Mapping[str, Vocabulary]
-
-    @property
-    def id_maps(self) -> list[Shard]:
-        return [ids for ids in self.nodes.values() if not isinstance(ids, int)]
-
-
-class Renumbering:
-    """From the numbers of a store's last ingest to this one's. With `keep_ids`, none changes."""
-
-    def __init__(self, run: Ingestion, before: StoredNumbers | None, *, keep_ids: bool) -> None:
-        self._run = run
-        self._before = before or StoredNumbers(nodes={}, names={})
-        self._keep_ids = keep_ids
-        if before and keep_ids:
-            restore_id_copies(run.shards, before.id_maps)
-
-    def nodes(self, node_type: str, ids: Vocabulary) -> Vocabulary:
-        """The ids in the order to number them. That is `ids` itself if no number would move."""
-        if not self._keep_ids or node_type not in self._before.nodes:
-            return ids
-        return read_ids(self._run.shards, self._before.nodes[node_type]).extend(ids)
-
-    def names(self, what: str, names: Vocabulary) -> Vocabulary:
-        """The same, for relations or classes."""
-        if not self._keep_ids or what not in self._before.names:
-            return names
-        return self._before.names[what].extend(names)
-
-    def finish(self, now: StoredNumbers) -> None:
-        """Warn of the numbers that moved, and copy the id maps that the next ingest will need."""
-        shards = self._run.shards
-        if self._keep_ids:
-            save_id_copies(shards, now.id_maps)
-        for node_type, ids in now.nodes.items():
-            before = self._before.nodes.get(node_type, ids)
-            if before == ids or (isinstance(before, int) and isinstance(ids, int)):
-                continue
-            what = f"the {nodes_of(node_type)}"
-            with contextlib.suppress(StoreError):  # the earlier store is damaged
-                read_ids(shards, ids).warn_of_moves(read_ids(shards, before), what, self._run.warn)
-        for what, names in now.names.items():
-            if what in self._before.names:
-                names.warn_of_moves(self._before.names[what], what, self._run.warn)
 
 
 @dataclass
@@ -227,7 +160,6 @@ class EdgeTables:
     def __init__(
         self,
         run: Scan,
-        renumbering: Renumbering,
         *,
         fold_case: bool | None,
         two_types: str,
@@ -236,7 +168,6 @@ class EdgeTables:
         predicts_links: bool,
     ) -> None:
         self._run = run
-        self._renumbering = renumbering
         self._fold_case = fold_case
         self._two_types = two_types
         self._typed = typed
@@ -365,14 +296,14 @@ class EdgeTables:
                     return block.place(role, value)
         return feed.name
 
-    def node_ids(self, node_type: str) -> Vocabulary:
-        """A type's declared ids, or else those that its edges name, in the order to number them."""
+    def ids_today(self, node_type: str) -> Vocabulary:
+        """A type's declared ids, or else those that its edges name, as a new store numbers them."""
         ids = self._declared.get(node_type)
         if ids is None:
             ids = _as_range_if_possible(Vocabulary.fit(self.linked[node_type]))
         if not ids.is_range:
             self.warn_of_lookalikes(ids.entries, f"the ids of {nodes_of(node_type)}")
-        return self._renumbering.nodes(node_type, ids)
+        return ids
 
     def warn_of_lookalikes(self, values: pa.Array, where: str) -> None:
         if self._fold_case is None:

@@ -223,6 +223,7 @@ class Splits:
         source: str = "",
         dropped: Mapping[str, int] | None = None,
         other_keys: Sequence[str] = (),
+        remembers: bool = False,
     ) -> None:
         """Refuse data in which a split that the config asks for is empty.
 
@@ -233,6 +234,7 @@ class Splits:
             source: where the data is.
             dropped: how many samples were left out, for each reason.
             other_keys: the kind's other options that can empty a split.
+            remembers: whether samples kept the splits that they had in an earlier version.
         """
         empty = self._empty(filled, also)
         if not empty:
@@ -245,6 +247,10 @@ class Splits:
             if count
         )
         remedy = self._remedy(split, samples, other_keys)
+        if remembers and self.has_ratios:
+            remedy += (
+                f". The store keeps known {samples} in their splits, unless you pass `--fresh`"
+            )
         raise InputError(f"The {split} split{of_source} is empty{reasons}. Add {remedy}.")
 
     def warn_of_empty(

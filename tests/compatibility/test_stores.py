@@ -19,15 +19,17 @@ PIXELS = ("batch.video", "batch.obs.a", "batch.obs.b", "image", "img")
 CORRECTED = {
     ("229d825", "graph-edges"): ("batch.input_id", "batch.batch_size", "batch.edge_label_index")
 }
-#: Releases parted edges from their mirrors here, so a new ingest has the same rows in other splits.
-RESPLIT = {"relations"}
 #: A new store has another codec for these, and so other pixels. A released store keeps its own.
 RECODED = {"video-compact", "video-tars-compact", "episodes-compact"}
+#: Releases parted edges from their mirrors here, so only their own stores keep those splits.
+HASHED_OTHERWISE = {("relations", "fresh")}
 #: What the changelog says to set, for the sources that are refused or read otherwise today.
 UPGRADE_STEPS = {"video-segments": ["on_overlap=keep"]}
 #: Each has its upgrade step in the changelog.
 CHANGED_DEFAULTS = {
     "episodes config.max_bad_fraction",
+    "graph config.keep_ids",
+    "relations config.keep_ids",
     "sequences config.events.tie_break",
     "sequences config.min_sequence_length",
     "video config.max_bad_fraction",
@@ -117,7 +119,7 @@ def test_a_new_ingest_has_the_same_content_id_and_released_states_resume(
     released = raydata.open(here / "stores" / name).splits
     overrides = UPGRADE_STEPS.get(name, ())
     data = ingest(here / f"sources/{name}.yaml", here / folder / name, overrides=overrides)
-    if name in RESPLIT:
+    if (name, folder) in HASHED_OTHERWISE:
         assert data.manifest["content_id"] != content_ids[release, name]
         assert (sum(data.splits.values()), raydata.verify(data.uri)) == (sum(released.values()), [])
         return
@@ -151,3 +153,33 @@ def test_every_documented_name_argument_key_default_and_flag_is_kept(release, he
     assert changed == CHANGED_DEFAULTS
     assert changed <= {fact.partition(" is ")[0] for fact in today if fact.endswith(" by default")}
     assert [option for option in changed if f"`{option.split('.')[-1]}`" not in changelog] == []
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_released_edges_keep_their_splits_and_their_new_mirrors_join_them(
+    release, tmp_path, monkeypatch
+):
+    def splits_of(data):
+        ids = data.node_ids().to_pylist()
+        return {
+            (ids[head], relation, ids[tail]): split
+            for split in data.splits
+            for (_, relation, _), ends in data.positives(split).items()
+            for head, tail in ends.T.tolist()
+        }
+
+    def with_triples(triples):
+        lines = ["\t".join(map(str, triple)) for triple in [("head", "relation", "tail"), *triples]]
+        (tmp_path / "later.tsv").write_text("\n".join(lines))
+        config = {"kind": "relations", "triples": tmp_path / "later.tsv", "ratios": [0.6, 0.2, 0.2]}
+        return splits_of(ingest(config, store))
+
+    monkeypatch.chdir(unpack(release, "stores", tmp_path))
+    store = Path(observe.HERE) / "stores/relations"
+    released = splits_of(raydata.open(store))
+    assert with_triples(list(released)[1:]).items() < released.items()
+    later = with_triples([*released, *((tail, "back", head) for head, _, tail in released)])
+    assert released.items() < later.items()
+    for head, _, tail in released:
+        of_pair = {split for edge, split in released.items() if {head, tail} == {*edge[::2]}}
+        assert later[tail, "back", head] in of_pair

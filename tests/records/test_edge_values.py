@@ -24,9 +24,8 @@ def write(path, text):
 
 
 def graph(folder, edges, **options):
-    (folder / "g/manifest.json").unlink(missing_ok=True)
     config = {"kind": "graph", "method": "random", "num_parts": 1, "edges": edges, **options}
-    return ingest(config, folder / "g")
+    return ingest(config, folder / "g", fresh=True)
 
 
 def with_nodes(folder, columns, entry, suffix="csv", **options):

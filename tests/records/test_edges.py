@@ -21,19 +21,13 @@ def write(path, text):
     return path
 
 
-def fresh(store):
-    """Other ids in the same store would be a warning."""
-    (store / "manifest.json").unlink(missing_ok=True)
-    return store
-
-
 def graph(folder, edges, **options):
     config = {"kind": "graph", "method": "random", "edges": edges, **options}
-    return ingest(config, fresh(folder / "g"))
+    return ingest(config, folder / "g", fresh=True)
 
 
 def triples(folder, path, **options):
-    return ingest({"kind": "relations", "triples": path, **options}, fresh(folder / "t"))
+    return ingest({"kind": "relations", "triples": path, **options}, folder / "t", fresh=True)
 
 
 def either(kind, folder, path, entry=None, **options):

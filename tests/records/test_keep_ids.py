@@ -108,7 +108,7 @@ def test_relations(keep, tmp_path):
     data = ingest(config, tmp_path / "store")
     assert data.node_ids().to_pylist() == list("mnoa" if keep else "amn")
     assert data.families[0].relation_types == tuple("qrp" if keep else "pq")
-    assert len(data.report["warnings"]) == (0 if keep else 2)
+    assert data.report["warnings"] == []
     assert sorted(data.head().to_pydict()["head"]) == ["a", "m"]
     assert sum(int(batch.targets.sum()) for batch in epoch(data, 4)) == 2
 
@@ -129,15 +129,15 @@ def test_graphs_keep_each_nodes_row_with_its_number(keep, tmp_path):
     assert (ids, data.classes) == (
         (list("mnoa"), list("MNOA")) if keep else (list("aonm"), list("AMNO"))
     )
-    assert len(data.report["warnings"]) == (0 if keep else 2)
+    assert data.report["warnings"] == []
     (batch,) = epoch(data, 3)
     names = [ids[node] for node in batch.n_id]
     assert set(names[:3]) == set("aom") and batch.x[:, 0].tolist() == list(map(ord, names))
     assert [data.classes[label].lower() for label in batch.y] == names
     assert raydata.verify(data.uri) == []
     if keep:
-        with pytest.raises(raydata.InputError, match="number for 'o', which is no longer among"):
-            with_nodes("anm")
+        shrunk = with_nodes("anm")
+        assert (shrunk.node_ids().to_pylist(), shrunk.splits) == (list("mnoa"), {"train": 2})
 
 
 def sequences_of(ids):

@@ -136,7 +136,7 @@ class NodeSet(_Attributes):
     type: Name | None = None
     """Their name, in a graph of several types."""
     path: Location | None = None
-    """A table with a row for each node. Nodes are numbered in its order."""
+    """A table with a row for each node. A new store numbers them in its order."""
     id_column: str | None = None
     """By default `id`, or else the first column."""
     count: Annotated[int, Field(gt=0, le=2**32)] | None = None
@@ -163,6 +163,7 @@ class GraphConfig(Config):
     """A graph, how to cut it, and how to sample it."""
 
     synonyms: ClassVar = {"num_partitions": "num_parts", "dataset_name": "dataset"}
+    earlier_defaults: ClassVar = {"keep_ids": False}
 
     kind: Annotated[Literal["graph"], NO_STAGE] = "graph"
     edges: Annotated[tuple[EdgeSet, ...], BeforeValidator(_sets), NO_STAGE] = ()
@@ -183,8 +184,8 @@ class GraphConfig(Config):
     """What the exported folders' names start with; by default the dataset's, or `graph`."""
     fold_case: Annotated[bool | None, Shapes("graph")] = None
     """True joins ids and labels that differ in case or padding, false none; by default labels."""
-    keep_ids: Annotated[bool, NO_STAGE] = False
-    """A new ingest into the same store adds numbers for new nodes and classes, and changes none."""
+    keep_ids: Annotated[bool, NO_STAGE] = True
+    """False numbers nodes and classes anew at each ingest. Seeds keep their splits."""
     allow_rounding: Annotated[bool, Shapes("graph")] = False
     """Leave `feature_columns` that float32 blurs as they are, in place of centring them."""
 

@@ -15,7 +15,6 @@ from raydata.formats.arrays import read_shape
 from raydata.formats.columns import TEXT, array_of, is_list
 from raydata.formats.options import SPACES, ReadOptions
 from raydata.kinds.detection import (
-    KEEP_IDS,
     TARGET_NAMES,
     Evidence,
     Line,
@@ -75,7 +74,7 @@ class GraphStarter(Starter):
             edge_options["text"] = text
             node_options["text"] = dict(text)
         lines = [Line("edges", edge_options, comment), Line("nodes", node_options)]
-        return Proposal(Evidence.LAYOUT, [*lines, KEEP_IDS, *_SAMPLING])
+        return Proposal(Evidence.LAYOUT, [*lines, *_SAMPLING])
 
     def _first_rows(self, name: str) -> pa.Table:
         file = storage.require(storage.join(self.source, name))
@@ -198,7 +197,7 @@ def _propose(evidence: Evidence, path: str, options: dict[str, Any], comment: st
         lines.append(Line("seed_type", options["type"][0], "the side that batches are drawn from"))
     else:
         lines.append(Line("nodes", _NODES, optional=True))
-    return Proposal(evidence, [*lines, KEEP_IDS, *_SAMPLING])
+    return Proposal(evidence, [*lines, *_SAMPLING])
 
 
 def _may_be_pairs(preview: Preview, names: list[str]) -> bool:

@@ -1,29 +1,47 @@
 """Ingest of the `graph` kind: read, assign, then gather and export each part."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any, NotRequired, TypedDict, cast
+from typing import Any, NamedTuple, TypedDict, cast
 
 import numpy as np
 
-from raydata.core.errors import ConfigError
+from raydata.core.errors import ConfigError, InputError
 from raydata.core.order.hashing import digest
 from raydata.core.store.base import Built
 from raydata.core.store.ingestion import Ingestion, Scan, Task
 from raydata.core.store.shards import Shard, Shards
+from raydata.core.store.versions import Changes
 from raydata.kinds.graphs import export, inputs, pyg_inputs
 from raydata.kinds.graphs.config import GraphConfig
-from raydata.kinds.graphs.graph import Graph, GraphContent, Rows, StoredGraph, put_rows, row_count
+from raydata.kinds.graphs.graph import (
+    Chunks,
+    Graph,
+    GraphContent,
+    Rows,
+    StoredGraph,
+    StoredNodes,
+    put_rows,
+    row_count,
+)
 from raydata.kinds.graphs.inputs import GraphInput
-from raydata.kinds.graphs.loading import Entry, GraphSurvey, GraphWriter, classes_of, label_match
+from raydata.kinds.graphs.loading import Entry, GraphSurvey, GraphWriter
+from raydata.kinds.graphs.memory import EarlierSeeds, GraphMemory, SeedMemory, numbers_of
 from raydata.kinds.graphs.partition import assign, parts
-from raydata.kinds.graphs.seeds import SeedChoice, choose_seeds, require_neighbours, split_seeds
+from raydata.kinds.graphs.seeds import (
+    SeedChoice,
+    SeedPool,
+    choose_seeds,
+    require_neighbours,
+    split_seeds,
+)
 from raydata.records.edge_checks import require_no_unused_times
 from raydata.records.edge_feeds import Feed
-from raydata.records.edges import Renumbering, StoredNumbers
+from raydata.records.edges import nodes_of
+from raydata.records.numbering import Renumbering, ingest_keys
 from raydata.records.value_checks import listed
-from raydata.records.vocabulary import Vocabulary
 
 #: The report counts edges between every two parts up to this many parts.
 _MAX_MATRIX_PARTS = 256
@@ -45,21 +63,17 @@ def require_one_rule(config: GraphConfig, graph: Graph) -> None:
 
 def build(config: GraphConfig, run: Ingestion) -> Built[GraphContent]:
     assign.require_partitioner(config)
-    if config.keep_ids and config.assignment is not None:
-        raise ConfigError(
-            "An `assignment` goes by the nodes' order, which `keep_ids` changes. Remove one."
-        )
     source = describe(config, run)
     run.will_read(source.files)
     choice = choose_seeds(config, source)
     assignment_feeds = inputs.assignment_feeds(config, [nodes.name for nodes in source.nodes], run)
-    loaded = _load_once(config, source, choice, assignment_feeds, run)
+    loaded, memory, changes = _load_once(config, source, choice, assignment_feeds, run)
     graph = Graph(run.shards, loaded["graph"])
     require_one_rule(config, graph)
     require_neighbours(config, graph)
     links = _find_links(config, graph, run) if graph.seeds_are_edges else None
 
-    assigned = _assign(config, graph, assignment_feeds, run)
+    assigned = _assign(config, graph, loaded["row_order"], assignment_feeds, run)
     assignment = Rows(run.shards, assigned["assignment"]).read()
     rankings = parts.put_rankings(graph, assignment, config.num_parts)
     written = export.write_parts(config, graph, rankings, run)
@@ -89,8 +103,10 @@ def build(config: GraphConfig, run: Ingestion) -> Built[GraphContent]:
         splits={split: row_count(chunks) for split, chunks in graph.seeds["splits"].items()},
         rows=graph.seed_type["count"] if graph.seeds_are_edges else nodes,
         sources=source.files + [file for feed in assignment_feeds for file in feed.files],
-        counts={**counts, **measures, **loaded.get("counts", {})},
+        counts={**counts, **measures, **loaded["counts"]},
         details={"partition": partition, "detected": loaded["detected"]},
+        memory=memory,
+        changes=changes,
     )
 
 
@@ -108,7 +124,18 @@ class _Loaded(TypedDict):
     graph: StoredGraph
     #: For the report: how each table was read, and how many rows were left out.
     detected: dict[str, dict[str, Any]]
-    counts: NotRequired[dict[str, int]]
+    counts: dict[str, int]
+    #: As in `GraphSurvey`.
+    row_order: dict[str, Chunks]
+    seeds: SeedMemory
+    #: The fields of `Changes`.
+    changes: dict[str, Any]
+
+
+class _LoadedVersion(NamedTuple):
+    loaded: _Loaded
+    memory: GraphMemory
+    changes: Changes | None
 
 
 def _load_once(
@@ -117,20 +144,25 @@ def _load_once(
     choice: SeedChoice,
     assignment_feeds: list[Feed],
     run: Ingestion,
-) -> _Loaded:
+) -> _LoadedVersion:
     """Store the graph's arrays and its seeds, unless the same input has a receipt."""
-    key: list[object] = [source.key, choice.key, config.stage_key("graph")]
     previous = run.previous(config.kind)
-    before: StoredGraph | None = previous["content"]["graph"] if previous else None
-    numbers = _numbers(before, config) if before else None
-    renumbering = Renumbering(run, numbers, keep_ids=config.keep_ids)
-    if before and config.keep_ids:
-        key.append([[nodes["name"], nodes["ids"], nodes["count"]] for nodes in before["nodes"]])
-        key.append(_classes(before))
+    remembered: GraphMemory | None = previous.get("memory") if previous else None
+    keys = ingest_keys(
+        [source.key, choice.key, config.stage_key("graph"), config.keep_ids], previous
+    )
+    shards = Shards(run.uri)  # only to read, so the folder is not yet claimed
+    earlier = EarlierSeeds.of(shards, previous, source.defaults)
+    before = earlier.graph if config.keep_ids else None
+    numbers = None
+    if before:
+        numbers = remembered["numbers"] if remembered else numbers_of(before)
+    renumbering = Renumbering(shards, numbers)
 
     def load() -> _Loaded:
         survey = GraphSurvey(source, config, renumbering, run)
-        _ready_assignment(config, survey.node_count, assignment_feeds, run)  # only to check it
+        counts = {name: len(ids) for name, ids in survey.ids.items()}
+        _ready_assignment(config, counts, survey.row_order, assignment_feeds, run)  # to check it
         _require_named_times(config, source, choice)
         writer = GraphWriter(survey, renumbering, config.chunk_edges, run)
         nodes = [writer.nodes(entry) for entry in source.nodes]
@@ -144,17 +176,60 @@ def _load_once(
                 pairs["pairs"] = owner
             elif entry.pairs:
                 run.warn(f"{entry.pairs[0].name} is not kept, since `seed_type` is another type")
-        seeds = {**split_seeds(choice, owner, members, run), **pairs}
-        graph = {"typed": source.typed, "nodes": nodes, "edges": edges, "seeds": seeds}
+        rows = survey.row_order.get(owner["name"]) if choice.of == "nodes" else None
+        pool = SeedPool(
+            choice=choice,
+            owner=owner,
+            nodes=cast(list[StoredNodes], nodes),
+            earlier=earlier,
+            listed=members,
+            gone=np.zeros(0, np.int64) if rows is None else np.flatnonzero(rows < 0),
+        )
+        seeds = {**split_seeds(pool, run), **pairs}
+        stored = {"typed": source.typed, "nodes": nodes, "edges": edges, "seeds": seeds}
+        graph = cast(StoredGraph, stored)
+        if before:
+            _require_same_classes(before, graph)
+        remember = functools.partial(earlier.remember, choice.splits)
+        ((seed_memory, changes),) = run.each(remember, [graph], here=choice.of == "nodes")
         return _Loaded(
-            graph=cast(StoredGraph, graph),
+            graph=graph,
             detected={feed.name: feed.table.describe() for feed in source.feeds if feed.table},
             counts=survey.tables.counts,
+            row_order={
+                name: put_rows(run.shards, [order]) for name, order in survey.row_order.items()
+            },
+            seeds=seed_memory,
+            changes=dataclasses.asdict(changes),
         )
 
-    loaded: _Loaded = run.remember("graph", key, load, version=4)
-    renumbering.finish(_numbers(loaded["graph"], config))
-    return loaded
+    loaded: _Loaded = run.remember("graph", keys["receipt"], load, version=5)
+    is_new = remembered is None or remembered["keys"] != keys
+    return _LoadedVersion(
+        loaded=loaded,
+        memory=GraphMemory(
+            keys=keys, numbers=renumbering.after(numbers_of(loaded["graph"])), seeds=loaded["seeds"]
+        ),
+        changes=Changes(**loaded["changes"]) if is_new else None,
+    )
+
+
+def _require_same_classes(before: StoredGraph, now: StoredGraph) -> None:
+    """Integer labels are their own numbers, which they lose if text joins them."""
+    had_integers = {
+        nodes["name"]
+        for nodes in before["nodes"]
+        if "y" in nodes and "classes" not in nodes and "int" in nodes["y"][0]["dtype"]
+    }
+    for nodes in now["nodes"]:
+        classes = nodes.get("classes", []) if nodes["name"] in had_integers else []
+        for number, name in enumerate(classes):
+            if name.isdecimal() and int(name) != number:
+                raise InputError(
+                    f"The labels of the {nodes_of(nodes['name'])} were integers and now have text, "
+                    f"so the class {name} would get the number {number}. Write every label as an "
+                    "integer, or number them anew with `--fresh`."
+                )
 
 
 def _require_named_times(config: GraphConfig, source: GraphInput, choice: SeedChoice) -> None:
@@ -175,39 +250,47 @@ def _write_edges(source: GraphInput, writer: GraphWriter) -> list[Entry]:
     return edges
 
 
-def _classes(graph: StoredGraph) -> dict[str, list[str]]:
-    """By the name of a node type or a relation."""
-    by_owner = {nodes["name"]: nodes.get("classes") for nodes in graph["nodes"]}
-    by_owner |= {edges["name"][1]: edges.get("classes") for edges in graph["edges"]}
-    return {owner: classes for owner, classes in by_owner.items() if classes}
-
-
-def _numbers(graph: StoredGraph, config: GraphConfig) -> StoredNumbers:
-    return StoredNumbers(
-        nodes={nodes["name"]: nodes["ids"] or nodes["count"] for nodes in graph["nodes"]},
-        names={
-            classes_of(owner): Vocabulary(classes, match=label_match(config))
-            for owner, classes in _classes(graph).items()
-        },
-    )
-
-
 def _ready_assignment(
-    config: GraphConfig, nodes: int, feeds: list[Feed], run: Ingestion
+    config: GraphConfig,
+    counts: dict[str, int],
+    row_order: dict[str, np.ndarray],
+    feeds: list[Feed],
+    run: Ingestion,
 ) -> np.ndarray | None:
-    """Checks `num_parts`, and returns the assignment if one was given."""
+    """Checks `num_parts`, and returns the assignment if one was given.
+
+    That lists today's nodes in today's order. Those that are gone are dealt out among the parts.
+    """
+    nodes = sum(counts.values())
     if config.num_parts > nodes:
         raise ConfigError(
             f"num_parts={config.num_parts} is more than the graph's {nodes:,} nodes; "
             f"use at most {nodes}."
         )
-    return inputs.read_assignment(feeds, nodes, config.num_parts, run) if feeds else None
+    if not feeds:
+        return None
+    orders = [row_order.get(name, np.arange(count)) for name, count in counts.items()]
+    sizes = [int(order.max(initial=-1)) + 1 for order in orders]
+    listed_parts = inputs.read_assignment(feeds, sum(sizes), config.num_parts, run)
+    by_type = np.split(listed_parts, np.cumsum(sizes)[:-1])
+    assignment = np.concatenate(
+        [np.append(of_type, -1)[order] for of_type, order in zip(by_type, orders, strict=True)]
+    ).astype(np.int32)
+    gone = np.flatnonzero(assignment < 0)
+    assignment[gone] = np.arange(len(gone)) % config.num_parts
+    return assignment
 
 
 def _assign(
-    config: GraphConfig, graph: Graph, feeds: list[Feed], run: Ingestion
+    config: GraphConfig,
+    graph: Graph,
+    stored_order: dict[str, Chunks],
+    feeds: list[Feed],
+    run: Ingestion,
 ) -> assign.Assigned:
-    ready = _ready_assignment(config, int(graph.node_offsets[-1]), feeds, run)
+    counts = {nodes["name"]: nodes["count"] for nodes in graph.nodes}
+    row_order = {name: Rows(run.shards, chunks).read() for name, chunks in stored_order.items()}
+    ready = _ready_assignment(config, counts, row_order, feeds, run)
     if ready is not None:
         return {"method": "given", "assignment": put_rows(run.shards, [ready])}
     config = assign.with_balance(config, graph)

@@ -1,6 +1,7 @@
 """From a graph's feeds to its stored arrays: first a survey that writes nothing, then the rows."""
 
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,16 +18,9 @@ from raydata.kinds.graphs.graph import Chunks, RowChunk, Rows, RowsWriter, put_r
 from raydata.kinds.graphs.inputs import CARRIED, EdgeInput, GraphInput, NodeInput
 from raydata.kinds.graphs.partition.adjacency import AdjacencyBuilder
 from raydata.records.edge_feeds import ENDS, Feed, FeedSegment
-from raydata.records.edges import (
-    NODE,
-    EdgeList,
-    EdgeTables,
-    Renumbering,
-    StoredIds,
-    nodes_of,
-    put_ids,
-    read_ids,
-)
+from raydata.records.edges import EdgeList, EdgeTables, nodes_of
+from raydata.records.numbering import Renumbering, StoredIds, put_ids, read_ids
+from raydata.records.splits import NO_SPLIT
 from raydata.records.value_checks import (
     LARGEST_FLOAT32,
     MOST_INTEGER_CLASSES,
@@ -46,15 +40,6 @@ _ARRAYS = ("x", "y", "time", "weight", "split", *CARRIED)
 Entry = dict[str, Any]
 
 
-def classes_of(owner: str) -> str:
-    """What a message calls the classes of a node type or a relation."""
-    return "the classes" if owner == NODE else f"the classes of {owner!r}"
-
-
-def label_match(config: GraphConfig) -> Match:
-    return "word" if config.fold_case is None else "exact"
-
-
 class GraphSurvey:
     """Numbers the nodes, and finds what is wrong with a graph before any of it is written."""
 
@@ -64,9 +49,9 @@ class GraphSurvey:
         self._graph = graph
         self._config = config
         self._run = run
+        self._renumbering = renumbering
         self.tables = EdgeTables(
             run,
-            renumbering,
             fold_case=config.fold_case,
             two_types=_TWO_TYPES,
             typed=graph.typed,
@@ -75,7 +60,8 @@ class GraphSurvey:
         )
         #: By node type, the ids in the order of their numbers.
         self.ids: dict[str, Vocabulary] = {}
-        #: For a type whose rows are not in the order of its numbers: the row of each number.
+        #: For a type whose rows are not in the order of its numbers: the row of each number, or -1
+        #: for a node that is gone. Without a table, the rows are the sorted ids.
         self.row_order: dict[str, np.ndarray] = {}
 
         declared = self._scan_nodes()
@@ -95,7 +81,7 @@ class GraphSurvey:
         #: For each table with features, what is subtracted from each before it becomes float32.
         self.centres = {feed: self._centres(feed) for feed in graph.feeds}
         #: How a text label finds its class.
-        self.label_match = label_match(config)
+        self.label_match: Match = "word" if config.fold_case is None else "exact"
         node_feeds = [feed for nodes in graph.nodes for feed in nodes.feeds]
         #: The tables of nodes whose classes are written as floats.
         self.float_classes = set(filter(self._has_float_classes, node_feeds))
@@ -143,19 +129,11 @@ class GraphSurvey:
     def _number(self, nodes: NodeInput, declared: Vocabulary | None) -> None:
         if declared is not None and declared.is_range and nodes.count is None:
             self._warn_of_spare_rows(nodes.name, len(declared))
-        ids = self.tables.node_ids(nodes.name)
+        today = self.tables.ids_today(nodes.name)
+        ids = self._renumbering.nodes(nodes.name, today)
         self.ids[nodes.name] = ids
-        if declared is None or ids is declared or not (nodes.feeds or nodes.count):
-            return
-        rows = declared.numbers(ids.entries)
-        gone = np.flatnonzero(rows < 0)
-        if len(gone):
-            raise InputError(
-                f"`keep_ids`: the store has a number for {ids.entries[gone[0]].as_py()!r}, which "
-                f"is no longer among the {nodes_of(nodes.name)}. Keep its row, or ingest into "
-                "another folder."
-            )
-        self.row_order[nodes.name] = rows
+        if ids is not today:
+            self.row_order[nodes.name] = rows_by_number(ids, today)
 
     def _warn_of_spare_rows(self, node_type: str, rows: int) -> None:
         linked = distinct_ids(map(whole_numbers, self.tables.linked[node_type]))
@@ -168,18 +146,22 @@ class GraphSurvey:
     def _listed_splits(self, nodes: NodeInput) -> dict[str, np.ndarray]:
         known = self.ids[nodes.name]
         self.tables.scan(list(nodes.splits.values()))
+        order = self.row_order.get(nodes.name)
+        rows = len(known) if order is None else int(order.max()) + 1
         splits = dict[str, np.ndarray]()
         taken = np.zeros(len(known) if nodes.splits else 0, bool)
         for split, feed in nodes.splits.items():
             summary = self.tables.summaries[feed]
             ids = summary.values.get("id", pa.array([], pa.int64()))
-            if summary.is_mask or _are_flags(ids, len(known)):
-                _require_rows(feed, len(ids), len(known), "the count of nodes", "node")
-                order = self.row_order.get(nodes.name, slice(None))
-                numbers = np.flatnonzero(ids.to_numpy()[order])
+            if summary.is_mask or _are_flags(ids, rows):
+                _require_rows(feed, len(ids), rows, "the count of nodes", "node")
+                flags = ids.to_numpy()
+                numbers = np.flatnonzero(flags if order is None else np.append(flags, 0)[order])
             else:
                 self.tables.require_known(feed, "id", nodes.name, known)
                 numbers = known.numbers(ids).astype(np.int64)
+                if order is not None:  # a list may still name a node that is gone
+                    numbers = numbers[order[numbers] >= 0]
             twice = np.flatnonzero(np.bincount(numbers, minlength=len(taken)) + taken > 1)
             if len(twice):
                 node = known.entries[twice[0]].as_py()
@@ -245,6 +227,25 @@ class GraphSurvey:
                 f"`types: {{{name}: text}}`, `types: {{{name}: float}}` or "
                 f"`na_values: {spellings}` to say which."
             )
+
+
+def rows_by_number(ids: Vocabulary, today: Vocabulary) -> np.ndarray:
+    """For each of `ids` its place among today's, or -1."""
+    rows = np.full(len(ids), -1)
+    rows[ids.numbers(today.entries)] = np.arange(len(today))
+    return rows
+
+
+def _in_order(rows: Rows, order: np.ndarray, role: str) -> Iterator[np.ndarray]:
+    """A node that is gone has zeros, no label and no split."""
+    missing = {"f": np.nan, "i": -1}.get(rows.dtype.kind, 0)
+    filler = {"y": missing, "split": NO_SPLIT}.get(role, 0)
+    step = max(int(rows.starts[1]), len(order) // len(rows.starts) + 1)
+    for start in range(0, len(order), step):
+        places = order[start : start + step]
+        block = rows.take(np.maximum(places, 0))
+        block[places < 0] = filler
+        yield block
 
 
 def _are_flags(ids: pa.Array, nodes: int) -> bool:
@@ -340,8 +341,7 @@ class GraphWriter:
         if order is not None:
             for role in entry.keys() & set(_ARRAYS):
                 rows = Rows(self._run.shards, entry[role])
-                blocks = map(rows.take, np.split(order, rows.starts[1:-1]))
-                entry[role] = put_rows(self._run.shards, blocks)
+                entry[role] = put_rows(self._run.shards, _in_order(rows, order, role))
         return entry
 
     def _edge_arrays(self, name: tuple[str, str, str], feeds: list[Feed]) -> Entry:
@@ -437,12 +437,18 @@ class GraphWriter:
     def _classes(self, feed: Feed, owner: str) -> list[str]:
         """A feed's text labels, in the order to number them."""
         labels = self._survey.tables.summaries[feed].values.get("y")
-        if labels is None or labels.type != TEXT or not len(labels):
+        if labels is None or not len(labels):
             return []
-        if self._survey.label_match == "word":
+        if labels.type != TEXT:  # they may be the numbers among classes that were text
+            labels = labels.cast(TEXT)
+            if set(self._renumbering.earlier_names(owner)).isdisjoint(labels.to_pylist()):
+                return []
+        elif self._survey.label_match == "word":
             counts = self._survey.tables.summaries[feed].label_counts
             spellings = usual_spellings({label: counts[label] for label in labels.to_pylist()})
             show_folded(self._run.show_guess, spellings, f"the labels of {feed.name}")
             labels = pa.array(sorted(set(spellings.values())), TEXT)
-        classes = self._renumbering.names(classes_of(owner), Vocabulary(labels, match="exact"))
+        classes = self._renumbering.names(
+            owner, Vocabulary(labels, match="exact"), self._survey.label_match
+        )
         return list(classes.entries.to_pylist())

@@ -13,10 +13,20 @@ from raydata.core.store.ingestion import Ingestion, Scan
 from raydata.core.store.shards import Shards
 from raydata.formats.columns import hash_values
 from raydata.kinds.graphs.config import GraphConfig
-from raydata.kinds.graphs.graph import Chunks, Graph, NodesOrEdges, Rows, StoredSeeds, put_rows
+from raydata.kinds.graphs.graph import (
+    Chunks,
+    Graph,
+    NodesOrEdges,
+    Rows,
+    StoredNodes,
+    StoredSeeds,
+    put_rows,
+)
 from raydata.kinds.graphs.inputs import GraphInput
+from raydata.kinds.graphs.memory import EarlierSeeds, seed_keys
 from raydata.records.edge_feeds import Feed, splits_named
-from raydata.records.edges import nodes_of, read_ids
+from raydata.records.edges import nodes_of
+from raydata.records.numbering import read_ids
 from raydata.records.splits import NO_SPLIT, TEST, TRAIN, VAL, SplitKeys, Splits
 
 _EdgeName = tuple[str, str, str]
@@ -170,27 +180,54 @@ def given_splits(config: GraphConfig, graph: GraphInput, run: Scan) -> set[str]:
     return splits.union(*(splits_named(feed, run) for feed in _seed_feeds(graph, choice)))
 
 
-def split_seeds(
-    choice: SeedChoice, owner: NodesOrEdges, listed: dict[str, np.ndarray], run: Ingestion
-) -> StoredSeeds:
-    """`listed` has the numbers of the nodes in each split, if the config lists them.
+@dataclass(frozen=True, kw_only=True)
+class SeedPool:
+    """The nodes or edges to split, and what is known of their splits."""
 
-    Where splits are given without `val`, `val_ratio` takes that from `train`.
-    """
+    choice: SeedChoice
+    owner: NodesOrEdges
+    nodes: list[StoredNodes]
+    earlier: EarlierSeeds
+    #: The numbers of the nodes in each split, if the config lists them.
+    listed: dict[str, np.ndarray]
+    #: The numbers of the nodes that are no longer in the input.
+    gone: np.ndarray
+
+    def remembered(self, shards: Shards) -> np.ndarray:
+        """The code that each has had, if the ratios can give that, and else NO_SPLIT."""
+        splits = self.choice.splits
+        known = self.earlier.known(self.owner, splits)
+        if not len(known.keys):
+            return np.full(self.owner.get("given", self.owner["count"]), NO_SPLIT, np.int8)
+        codes = known.get(seed_keys(shards, self.nodes, self.owner))
+        is_possible = np.isin(codes, [TRAIN, *map(SPLITS.index, splits.held_out)])
+        return np.where(is_possible, codes, NO_SPLIT).astype(np.int8)
+
+    def kept(self, shards: Shards, hashed: np.ndarray) -> np.ndarray:
+        """The codes from a hash, but for those that the store remembers."""
+        codes = self.remembered(shards)
+        return np.where(codes == NO_SPLIT, hashed, codes)
+
+
+def split_seeds(pool: SeedPool, run: Ingestion) -> StoredSeeds:
+    """Where splits are given without `val`, `val_ratio` takes that from `train`."""
+    choice = pool.choice
+    owner = pool.owner
+    listed = pool.listed
     splits = choice.splits
     if not listed and "split" in owner:
         listed = _by_code(Rows(run.shards, owner["split"]).read())
     if splits.val and len(listed.get("val", ())):
         raise ConfigError(f"The {choice.of} have a val split already. Remove `val_ratio`.")
     if choice.of == "edges":
-        ((seeds, repeats),) = run.each(functools.partial(_split_edges, run.shards, choice), [owner])
+        ((seeds, repeats),) = run.each(functools.partial(_split_edges, run.shards), [pool])
         if repeats:
             run.warn(f"{repeats:,} edges are in a later split too, and are seeds only there")
     else:
-        seeds = _put(run.shards, _split_nodes(run.shards, splits, owner, listed))
+        seeds = _put(run.shards, _split_nodes(run.shards, pool, listed))
     if choice.of == "edges" and "time" in owner:  # another seed would be no remedy
         splits = replace(splits, keys=SplitKeys(seed=None))
-    splits.require_filled(seeds, choice.of, also=())
+    splits.require_filled(seeds, choice.of, also=(), remembers=pool.earlier.graph is not None)
     if not seeds:
         raise InputError(f"None of the {choice.of} is in any split. Check the splits and labels.")
     return {"of": choice.of, "type": choice.type, "splits": seeds}
@@ -216,13 +253,16 @@ def _unlabelled(shards: Shards, owner: NodesOrEdges) -> np.ndarray:
 
 
 def _split_nodes(
-    shards: Shards, splits: Splits, nodes: NodesOrEdges, listed: dict[str, np.ndarray]
+    shards: Shards, pool: SeedPool, listed: dict[str, np.ndarray]
 ) -> dict[str, np.ndarray]:
+    splits = pool.choice.splits
     if listed and not splits.val:
         return listed
+    nodes = pool.owner
     ids = read_ids(shards, nodes["ids"] or nodes["count"])
-    codes = splits.by_hash(hash_values(ids.entries))
+    codes = pool.kept(shards, splits.by_hash(hash_values(ids.entries)))
     codes[_unlabelled(shards, nodes)] = NO_SPLIT
+    codes[pool.gone] = NO_SPLIT
     if not listed:
         return _by_code(codes)
     train = listed.get("train", np.zeros(0, np.int64))
@@ -236,7 +276,10 @@ class _EdgeSplits(NamedTuple):
     repeats: int
 
 
-def _split_edges(shards: Shards, choice: SeedChoice, edges: NodesOrEdges) -> _EdgeSplits:
+def _split_edges(shards: Shards, pool: SeedPool) -> _EdgeSplits:
+    choice = pool.choice
+    edges = pool.owner
+
     def read(key: str) -> np.ndarray:
         return Rows(shards, edges[key]).read()[: edges["given"]]
 
@@ -261,7 +304,7 @@ def _split_edges(shards: Shards, choice: SeedChoice, edges: NodesOrEdges) -> _Ed
         if not choice.of_links:
             codes[_unlabelled(shards, edges)] = NO_SPLIT
     if times is None:
-        codes = np.where(codes == TRAIN, choice.splits.by_hash(*pairs.T), codes)
+        codes = np.where(codes == TRAIN, pool.kept(shards, choice.splits.by_hash(*pairs.T)), codes)
         return _EdgeSplits(_put(shards, _by_code(codes)), repeats)
     order = np.argsort(times, kind="stable")
     free = order[codes[order] == TRAIN]
@@ -272,10 +315,21 @@ def _split_edges(shards: Shards, choice: SeedChoice, edges: NodesOrEdges) -> _Ed
     # A cut between edges of one time parts none from its mirror or its repeat.
     tied = free[np.isin(times[free], first_times)]
     codes[tied] = _latest_split(codes[tied], [*pairs[tied].T, times[tied]])
+    codes[free] = _never_later(codes[free], pool.remembered(shards)[free], times[free])
     if "has_negatives" in edges:  # labelled pairs keep their order, which `input_id` goes by
         return _EdgeSplits(_put(shards, _by_code(codes)), repeats)
     by_time = {split: order[places] for split, places in _by_code(codes[order]).items()}
     return _EdgeSplits(_put(shards, by_time), repeats)
+
+
+def _never_later(codes: np.ndarray, remembered: np.ndarray, times: np.ndarray) -> np.ndarray:
+    """For edges in order of time. None goes to a later split than it had, or than a newer one has.
+
+    So the cuts move on as a log grows, and never back.
+    """
+    codes = np.where(remembered == NO_SPLIT, codes, np.minimum(codes, remembered))
+    earliest_from = np.minimum.accumulate(np.append(codes, TEST)[::-1])[::-1]
+    return np.asarray(np.minimum(codes, earliest_from[np.searchsorted(times, times, "right")]))
 
 
 def _latest_split(codes: np.ndarray, columns: list[np.ndarray]) -> np.ndarray:

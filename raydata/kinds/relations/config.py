@@ -83,6 +83,10 @@ class FamilyConfig(Config):
     text: TextOptions = TextOptions()
     """How delimited text is read."""
 
+    @property
+    def full_name(self) -> str:
+        return self.name or f"{self.row_type}-{self.column_type}"
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.symmetric and self.row_type != self.column_type:
@@ -98,6 +102,7 @@ class RelationsConfig(Config):
 
     replaced: ClassVar = {"batch_size": "pass global_batch_size to the Loader"}
     synonyms: ClassVar = {"relation_families": "families"}
+    earlier_defaults: ClassVar = {"keep_ids": False}
 
     kind: Annotated[Literal["relations"], NO_STAGE] = "relations"
     triples: Annotated[Files | None, NO_STAGE] = None
@@ -128,8 +133,8 @@ class RelationsConfig(Config):
     """True takes even doubtful names of files for splits, and false none."""
     fold_case: Annotated[bool | None, Shapes("relations")] = None
     """Whether ids that differ only in case or padding are one. By default they are a warning."""
-    keep_ids: Annotated[bool, NO_STAGE] = False
-    """A new ingest into the same store numbers new nodes and relations, and changes no number."""
+    keep_ids: Annotated[bool, NO_STAGE] = True
+    """False numbers nodes and relations anew at each ingest. Edges keep their splits."""
     ratios: Annotated[tuple[Ratio, Ratio, Ratio] | None, Shapes("relations")] = None
     """The fractions of train, val and test, where splits are not given. A pair is in only one.
 

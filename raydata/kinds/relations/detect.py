@@ -1,7 +1,7 @@
 """How `raydata init` recognises triples."""
 
 from raydata.formats.columns import TEXT, is_list
-from raydata.kinds.detection import KEEP_IDS, Evidence, Line, Preview, Proposal, Starter
+from raydata.kinds.detection import Evidence, Line, Preview, Proposal, Starter
 from raydata.records.edge_checks import may_end_in_relation
 from raydata.records.roles import USUAL_NAMES
 from raydata.records.vocabulary import as_ids, distinct_ids
@@ -26,6 +26,5 @@ class RelationStarter(Starter):
             lines.append(Line("split_column", preview.split_column))
         elif not preview.has_splits:
             lines.append(Line("ratios", [0.8, 0.1, 0.1], "train, val and test"))
-        lines.append(KEEP_IDS)
         lines.append(Line("num_negatives", 1, "for each positive"))
         return Proposal(Evidence.LAYOUT, lines + preview.text_lines)

@@ -16,8 +16,8 @@ from raydata.core.store.base import Built
 from raydata.core.store.ingestion import Ingestion, Task
 from raydata.core.store.shards import Shard, Shards
 from raydata.core.store.shuffle import Spill, SpillSpan, gather_arrays, runs_of_bins, spill
-from raydata.formats.columns import TEXT, hash_values, narrow_ids, sort_ids
-from raydata.kinds.relations import inputs, kernels, prepare
+from raydata.formats.columns import TEXT, narrow_ids, sort_ids
+from raydata.kinds.relations import inputs, kernels, memory, prepare
 from raydata.kinds.relations.config import RelationsConfig
 from raydata.kinds.relations.inputs import FamilyInput
 from raydata.kinds.relations.layout import (
@@ -28,14 +28,8 @@ from raydata.kinds.relations.layout import (
     StoredNodeType,
 )
 from raydata.records.edge_feeds import FeedBlock, FeedSegment
-from raydata.records.edges import (
-    EdgeList,
-    EdgeTables,
-    Renumbering,
-    StoredNumbers,
-    put_ids,
-    read_ids,
-)
+from raydata.records.edges import EdgeList, EdgeTables
+from raydata.records.numbering import Renumbering, ingest_keys, put_ids, read_ids
 from raydata.records.splits import NO_SPLIT, TRAIN, Splits
 from raydata.records.vocabulary import Vocabulary, join_ids
 
@@ -56,27 +50,32 @@ class _Ingested(TypedDict):
 def build(config: RelationsConfig, run: Ingestion) -> Built[RelationsContent]:
     families, node_counts = inputs.describe(config, run)
     _check_ratios(config, families, run)
-    key = digest([family.key for family in families], node_counts, config.stage_key("relations"))
     previous = run.previous(config.kind)
-    before: RelationsContent | None = previous["content"] if previous else None
-    renumbering = Renumbering(run, _numbers(before) if before else None, keep_ids=config.keep_ids)
+    family_keys = [family.key for family in families]
+    options = [config.stage_key("relations"), config.keep_ids]
+    keys = ingest_keys([family_keys, node_counts, options], previous)
     node_types = _node_types(config, families, node_counts)
-    if before and config.keep_ids:
-        _require_order("node types", [nodes["name"] for nodes in before["nodes"]], node_types)
-        _require_order("families", before["families"], [family.name for family in families])
-        key = digest(key, before["nodes"], before["families"], before["relations"])
+    numbers = None
+    if previous and config.keep_ids:
+        before: RelationsContent = previous["content"]
+        remembered = previous.get("memory")
+        numbers = remembered["numbers"] if remembered else memory.numbers_of(before)
+        node_types = memory.kept_node_types(config, node_types, before)
+        families = memory.in_earlier_order(families, before)
+    shards = Shards(run.uri)  # only to read, so the folder is not yet claimed
+    renumbering = Renumbering(shards, numbers)
+    kept = memory.kept_splits(config, families, previous, shards)
 
     def ingest() -> _Ingested:
         survey = _RelationSurvey(config, families, node_types, node_counts, renumbering, run)
-        return _write(config, survey, key, run)
+        return _write(config, survey, kept, keys["receipt"], run)
 
-    ingested: _Ingested = run.remember("relations", key, ingest, version=4)
+    ingested: _Ingested = run.remember("relations", keys["receipt"], ingest, version=5)
     content = ingested["content"]
-    renumbering.finish(_numbers(content))
     counts = Counter(ingested["counts"])
     splits = {split: counts.pop(split, 0) for split in SPLITS}
     config.splits.require_filled([split for split in SPLITS if splits[split]], "edges")
-    _warn_of_overlaps(counts, run)
+    _warn_of_overlaps(counts, kept, run)
     sizes = {
         "nodes": sum(nodes["count"] for nodes in content["nodes"]),
         "relations": len(content["relations"]),
@@ -89,6 +88,8 @@ def build(config: RelationsConfig, run: Ingestion) -> Built[RelationsContent]:
         sources=[file for family in families for file in family.files],
         counts={**sizes, **{name: count for name, count in counts.items() if count}},
         details={"relations": ingested["edges"], "detected": ingested["detected"]},
+        memory=memory.RelationsMemory(keys=keys, numbers=memory.numbers_of(content), splits=kept),
+        changes=memory.count_changes(shards, previous["content"], content) if previous else None,
     )
 
 
@@ -121,38 +122,20 @@ def _node_types(
     return node_types
 
 
-def _require_order(what: str, before: list[str], now: list[str]) -> None:
-    if now[: len(before)] != before:
-        raise ConfigError(
-            f"`keep_ids`: the store's {what} are {', '.join(before)}. Keep them in that order and "
-            "put new ones last, or ingest into another folder."
-        )
-
-
-def _relations_of(family: str) -> str:
-    """What a message calls them."""
-    return f"the relations of {family!r}"
-
-
-def _numbers(content: RelationsContent) -> StoredNumbers:
-    relations = [Relation(*row) for row in content["relations"]]
-    names = {}
-    for number, family in enumerate(content["families"]):
-        members = [relation.name for relation in relations if relation.family == number]
-        names[_relations_of(family)] = Vocabulary(members)
-    nodes = {nodes["name"]: nodes["ids"] for nodes in content["nodes"]}
-    return StoredNumbers(nodes=nodes, names=names)
-
-
-def _warn_of_overlaps(counts: Counter[str], run: Ingestion) -> None:
-    """Only splits that were given have any."""
+def _warn_of_overlaps(counts: Counter[str], kept: memory.KeptSplits, run: Ingestion) -> None:
+    """Only splits that were given, or that a release made, have any."""
     if counts["edges_in_two_splits"]:
         run.warn(
             f"{counts['edges_in_two_splits']:,} edges are in a later split too, and were kept "
             "only there"
         )
     mirrors = counts["val_mirrors_in_train"] + counts["test_mirrors_in_train"]
-    if mirrors:
+    if kept.get("edges"):
+        run.warn(
+            "an earlier release put edges between the same two nodes in different splits, so some "
+            "held-out edges may be given away; they stay there until an ingest with `--fresh`"
+        )
+    elif mirrors:
         run.warn(
             f"the given splits have the mirrors of {mirrors:,} held-out edges in train; if a "
             "relation is `symmetric`, say so, and its mirrors are taken out of train"
@@ -183,7 +166,6 @@ class _RelationSurvey:
         self._renumbering = renumbering
         self.tables = EdgeTables(
             run,
-            renumbering,
             fold_case=config.fold_case,
             two_types=_TWO_TYPES,
             typed=config.triples is None,
@@ -198,7 +180,9 @@ class _RelationSurvey:
         declared = {name: Vocabulary(count) for name, count in node_counts.items()}
         self.tables.scan_edges(lists, declared)
         #: By node type, in the order of the types' numbers.
-        self.ids = {name: self.tables.node_ids(name) for name in node_types}
+        self.ids = {
+            name: renumbering.nodes(name, self.tables.ids_today(name)) for name in node_types
+        }
         self.relations: list[Relation] = []
         for number, family in enumerate(families):
             self.relations += self._number_relations(number, family)
@@ -211,12 +195,14 @@ class _RelationSurvey:
                 seen.append(self.tables.summaries[feed].values.get("relation", pa.array([], TEXT)))
             elif self.tables.segments[feed]:
                 seen.append(pa.array([relation], TEXT))
-        what = _relations_of(family.name)
         distinct = Vocabulary.fit(seen).entries
-        self.tables.warn_of_lookalikes(distinct, what)
+        self.tables.warn_of_lookalikes(distinct, f"the relations of {family.name!r}")
         in_order = Vocabulary(sort_ids(distinct.cast(TEXT)))
-        names = self._renumbering.names(what, in_order).entries.to_pylist()
-        if not (names and len(self.ids[family.row_type]) and len(self.ids[family.column_type])):
+        names = self._renumbering.names(str(number), in_order).entries.to_pylist()
+        is_emptied = bool(family.edges) and not len(distinct)
+        if is_emptied or not (
+            names and len(self.ids[family.row_type]) and len(self.ids[family.column_type])
+        ):
             place = family.files[0].uri if family.files else family.name
             raise InputError(f"{place} has no edges. Check the path.")
         node_types = list(self.ids)
@@ -251,7 +237,8 @@ class _RelationSurvey:
         if twice := [name for (_, name, _), count in edge_types.items() if count > 1]:
             raise ConfigError(
                 f"Two families have the relation {twice[0]!r} between the same types. Give each a "
-                "`name`, or join them with a glob."
+                "`name`, or join them with a glob. If you renamed a family, give it its earlier "
+                "`name` again, or ingest with `--fresh`."
             )
 
     def sort_jobs(self) -> list[_SortJob]:
@@ -329,13 +316,14 @@ class _RelationWriter:
     scratch: Shards
     nodes: list[StoredNodeType]
     splits: Splits
+    kept: memory.KeptSplits
     #: Whether `val` is taken from a `train` that was given.
     divide_train: bool
 
     def __call__(self, shards: Shards, job: _PrepareJob) -> _Prepared:
         edges = gather_arrays(self.scratch, job.spans)
         order, bounds = sort_into_bins(edges["bins"] - job.first_relation, len(job.relations))
-        hashes = [hash_values(read_ids(shards, nodes["ids"]).entries) for nodes in self.nodes]
+        placer = memory.EdgePlacer(shards, self.nodes, self.splits, self.kept)
         packer = Packer([nodes["count"] for nodes in self.nodes])
         counts = Counter[str]()
         sizes = []
@@ -344,7 +332,7 @@ class _RelationWriter:
             codes = edges["codes"][places]
             if self.divide_train:
                 codes[codes == TRAIN] = NO_SPLIT
-            by_split, repeats = prepare.split_edges(relation, keys, codes, hashes, self.splits)
+            by_split, repeats = prepare.split_edges(relation, keys, codes, placer)
             lanes = packer.add(relation, by_split)
             unpaired = lanes[..., kernels.TOTAL] - lanes[..., kernels.PAIRED]
             forward, backward = unpaired.sum(axis=0).tolist()
@@ -358,12 +346,18 @@ class _RelationWriter:
         return _Prepared(file=shards.put_arrays(**packer.arrays()), counts=counts, sizes=sizes)
 
 
-def _write(config: RelationsConfig, survey: _RelationSurvey, key: str, run: Ingestion) -> _Ingested:
+def _write(
+    config: RelationsConfig,
+    survey: _RelationSurvey,
+    kept: memory.KeptSplits,
+    key: str,
+    run: Ingestion,
+) -> _Ingested:
     nodes = [
         StoredNodeType(name=name, count=len(ids), ids=put_ids(run.shards, ids))
         for name, ids in survey.ids.items()
     ]
-    prepared = _sort_and_prepare(config, survey, nodes, key, run)
+    prepared = _sort_and_prepare(config, survey, nodes, kept, key, run)
     families = [family.name for family in survey.families]
     content = RelationsContent(
         nodes=nodes,
@@ -392,6 +386,7 @@ def _sort_and_prepare(
     config: RelationsConfig,
     survey: _RelationSurvey,
     nodes: list[StoredNodeType],
+    kept: memory.KeptSplits,
     key: str,
     run: Ingestion,
 ) -> list[_Prepared]:
@@ -411,9 +406,10 @@ def _sort_and_prepare(
             scratch=scratch,
             nodes=nodes,
             splits=config.splits,
+            kept=kept,
             divide_train=bool(config.ratios) and _all_given(survey.families),
         )
-        return run.map("prepare", writer, tasks, version=2, unit="relations", runner="tasks")
+        return run.map("prepare", writer, tasks, version=3, unit="relations", runner="tasks")
 
 
 def _check_transposes(edges: EdgeArrays, families: list[FamilyInput], run: Ingestion) -> None:

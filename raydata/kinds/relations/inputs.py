@@ -103,7 +103,7 @@ def _family(config: RelationsConfig, entry: FamilyConfig, findings: Findings) ->
         columns["split"] = entry.split_column
     roles = Roles(columns=columns, text=entry.text, drop=entry.drop_columns, filter=entry.filter)
     family = FamilyInput(
-        name=entry.name or f"{entry.row_type}-{entry.column_type}",
+        name=entry.full_name,
         row_type=entry.row_type,
         column_type=entry.column_type,
         symmetric=entry.symmetric,

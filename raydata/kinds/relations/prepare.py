@@ -1,15 +1,15 @@
 """From a relation's numbered edges to its splits, and the held-out edges that those give away."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from raydata.core.arrays import distinct, ranges, unpack
+from raydata.core.arrays import distinct, ranges
 from raydata.core.order.positions import SPLITS
 from raydata.kinds.relations.layout import EdgeArrays, Relation, among, mirrored
-from raydata.records.splits import NO_SPLIT, TEST, VAL, Splits
+from raydata.records.splits import NO_SPLIT, TEST, VAL
 
 #: Comparing every two relations in full would take quadratic time, so each gives a sample.
 _SAMPLE_EDGES = 32
@@ -29,14 +29,9 @@ def split_edges(
     relation: Relation,
     keys: np.ndarray,
     codes: np.ndarray,
-    hashes: list[np.ndarray],
-    splits: Splits,
+    place: Callable[[Relation, np.ndarray], np.ndarray],
 ) -> SplitEdges:
-    """Place the edges that have no split. `hashes` are those of each node type's own ids.
-
-    The hash is of the two nodes alone, in either order. So all edges between them fall together,
-    whichever relation or family they are in, and none gives another away.
-    """
+    """`place` gives the codes of the edges that have no split."""
     placed = [distinct(keys[codes == code]) for code in range(len(SPLITS))]
     keys = distinct(keys[codes == NO_SPLIT])
     if relation.symmetric:  # an edge that is given both ways is kept once
@@ -52,9 +47,7 @@ def split_edges(
         kept = [earlier[~among(earlier, held_out)] for earlier in (keys, *placed[:code])]
         repeats += len(keys) + sum(map(len, placed[:code])) - sum(map(len, kept))
         keys, *placed[:code] = kept
-    rows, columns = unpack(keys)
-    ends = hashes[relation.row_type][rows], hashes[relation.column_type][columns]
-    codes = splits.by_hash(np.minimum(*ends), np.maximum(*ends))
+    codes = place(relation, keys)
     by_split = [
         given_keys if len(given_keys) else keys[codes == code]
         for code, given_keys in enumerate(placed)

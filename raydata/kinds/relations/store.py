@@ -20,7 +20,7 @@ from raydata.kinds.relations import ingest, inputs
 from raydata.kinds.relations.config import Decoder, RelationsConfig
 from raydata.kinds.relations.layout import EdgeArrays, RelationsContent
 from raydata.kinds.relations.source import RelationSource
-from raydata.records.edges import read_ids
+from raydata.records.numbering import read_ids
 
 if TYPE_CHECKING:
     import ray.data
@@ -67,10 +67,13 @@ class RelationStore(Store[RelationsConfig, RelationsContent]):
     @functools.cached_property
     def families(self) -> list[RelationFamily]:
         """In order of a batch's `relation_family_index`."""
+        entries = list(self.config.families)
         families = []
         for number, name in enumerate(self.content["families"]):
             members = [relation for relation in self.arrays.relations if relation.family == number]
-            chosen = self.config.families[number].decoder if self.config.families else None
+            # The config may have them in another order, and lacks those that are gone.
+            names = [entry.full_name for entry in entries]
+            chosen = entries.pop(names.index(name)).decoder if name in names else None
             family = RelationFamily(
                 name=name,
                 node_type_row=members[0].row_type,
