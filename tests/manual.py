@@ -114,9 +114,9 @@ def _require_printed(block, printed):
 
 def run_page(page):
     """In the current folder."""
-    from raydata.cli.demo.data import write_samples
+    from raydata.cli.commands import demo
 
-    write_samples(str(Path("raydata-demo").resolve()))
+    demo(files_only=True)
     Path("tune").symlink_to(ROOT / "tune")
     sys.path.insert(0, os.getcwd())
     names = {"__name__": "__main__"}
