@@ -61,6 +61,8 @@ class Pairing:
     def __init__(self, before: int, now: int) -> None:
         #: For each of today's samples the place of the earlier one, or -1.
         self.origins = np.full(now, -1)
+        #: Which of today's may still be paired.
+        self.is_offered = np.ones(now, bool)
         self._is_taken = np.zeros(before, bool)
 
     @property
@@ -71,7 +73,7 @@ class Pairing:
     @property
     def new(self) -> np.ndarray:
         """The same, of today's."""
-        return np.flatnonzero(self.origins < 0)
+        return np.flatnonzero((self.origins < 0) & self.is_offered)
 
     def join(self, before: np.ndarray, now: np.ndarray) -> None:
         self.origins[now] = before

@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NotRequired, TypedDict
 
@@ -19,6 +19,7 @@ from raydata.formats.columns import TEXT, array_of, hash_ids, ids_as_text, narro
 from raydata.formats.options import match_column
 from raydata.kinds.tables.config import TableConfig
 from raydata.kinds.tables.preprocessing import Preprocessing, Step, numbers_of
+from raydata.records.numbering import put_ids, read_ids
 from raydata.records.table import require_exact_ids
 from raydata.records.vocabulary import (
     Vocabulary,
@@ -43,7 +44,7 @@ class IdStep(TypedDict):
 
 class Target(TypedDict):
     task: str
-    #: Integers or text, sorted. Regression has none.
+    #: Integers, sorted, or text in the order of its numbers. Regression has none.
     classes: list[Any]
     #: The class of each stored target that is spelled otherwise.
     spellings: NotRequired[dict[str, str]]
@@ -102,7 +103,10 @@ def check_ids(distinct: pa.Array, name: str, config: TableConfig) -> None:
     require_ids(distinct, name, config.text, lambda _: f"{config.path}, column {name!r}")
 
 
-def fit_ids(config: TableConfig, train: Written, run: Ingestion) -> list[IdStep]:
+def fit_ids(
+    config: TableConfig, train: Written, earlier: Mapping[str, Shard], run: Ingestion
+) -> list[IdStep]:
+    """The `earlier` vocabularies keep their numbers."""
     listed = [name for name, how in config.id_columns.items() if how == "vocabulary"]
     tasks = [Task([listed, group], group) for group in groups_of_chunks(train)] if listed else []
     work = functools.partial(_distinct, listed)
@@ -117,11 +121,13 @@ def fit_ids(config: TableConfig, train: Written, run: Ingestion) -> list[IdStep]
         if not is_declared(name, config.text):  # so NULL is unknown, and gets the number 0
             ids = ids.filter(pc.invert(is_no_id(ids, config.text)))
         check_ids(ids, name, config)
-        ids = Vocabulary.fit([narrow_ids(ids)]).entries
-        if not len(ids):
+        fitted = Vocabulary.fit([narrow_ids(ids)])
+        if not len(fitted):
             raise InputError(f"{name!r} is empty in train. Remove it from `id_columns`.")
-        file = run.shards.put_table(pa.table({"id": ids}))
-        steps.append(IdStep(column=name, count=len(ids) + 1, vocabulary=file))
+        if name in earlier:
+            fitted = read_ids(run.shards, earlier[name]).extend(fitted)
+        file = put_ids(run.shards, fitted)
+        steps.append(IdStep(column=name, count=len(fitted) + 1, vocabulary=file))
     return steps
 
 

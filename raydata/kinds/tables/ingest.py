@@ -2,17 +2,19 @@
 
 import functools
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from raydata.core.errors import InputError
+from raydata.core.order.hashing import digest
 from raydata.core.order.positions import SPLITS
 from raydata.core.store.base import Built
-from raydata.core.store.chunks import SplitWriter, Written, count_rows, join_splits
-from raydata.core.store.ingestion import Ingestion
-from raydata.core.store.shards import Shards
+from raydata.core.store.chunks import SplitWriter, count_rows
+from raydata.core.store.ingestion import Ingestion, Task
+from raydata.core.store.shards import Shard, Shards
 from raydata.formats.columns import (
     TEXT,
     array_of,
@@ -35,12 +37,26 @@ from raydata.kinds.tables.encoding import (
     fit_ids,
     tidy_ids,
 )
+from raydata.kinds.tables.matching import TaskRows
+from raydata.kinds.tables.memory import (
+    EarlierTable,
+    KeptRows,
+    SplitKeeper,
+    TableMemory,
+    remember_task,
+    task_name,
+)
+from raydata.kinds.tables.numbering import TableNumbers, no_numbers, numbers_after, numbers_to_keep
 from raydata.kinds.tables.preprocessing import Preprocessing
 from raydata.kinds.tables.review import TableReview
 from raydata.kinds.tables.splitting import (
+    RowMarks,
+    RowPlaces,
     RowRule,
     RowSplitter,
+    TimeCuts,
     WrittenRows,
+    WrittenTask,
     files_by_split,
     first_rule,
     hashed_columns,
@@ -49,7 +65,6 @@ from raydata.kinds.tables.splitting import (
 from raydata.kinds.tables.tally import (
     LEFT_OUT,
     RowTally,
-    add_tally,
     describe_target,
     empty_tally,
     tally_examples,
@@ -58,7 +73,7 @@ from raydata.kinds.tables.tally import (
 )
 from raydata.records.filters import RowFilter
 from raydata.records.splits import NO_SPLIT, TRAIN
-from raydata.records.table import Block, Blocks, RoleTable
+from raydata.records.table import Block, Blocks, RoleTable, TablePart
 from raydata.records.vocabulary import as_ids, shortened_id
 
 _IDS_CHECKED = 1024
@@ -66,25 +81,37 @@ _IDS_CHECKED = 1024
 _EMPTYING_KEYS = ("split_key", "split_column", "filter", "drop_na")
 
 
-def build(config: TableConfig, run: Ingestion) -> Built[TableContent]:
+def build(config: TableConfig, earlier: EarlierTable | None, run: Ingestion) -> Built[TableContent]:
     table = _open_table(config, run)
-    written = _write(config, table, run)
+    columns = columns_of(table.first) if earlier else []
+    agreement = earlier.agreement(config, columns) if earlier else "other"
+    cuts = earlier.memory["cuts"] if earlier and earlier.memory and agreement == "same" else {}
+    as_new = _write(config, table, first_rule(config, table, cuts, run), run)
+    row_numbers = {name for data in table.data.values() for name in data.index_columns}
+    task_rows = [task["rows"] for task in as_new.tasks]
+    kept = KeptRows(marks=[rows["marks"] for rows in task_rows])
+    if earlier and as_new.splits:
+        keeper = SplitKeeper(config, earlier, agreement, task_rows, run)
+        kept = keeper.keep(as_new.splits, row_numbers)
+    written = _write_again(config, table, as_new, kept.marks, run)
+    _require_filled(config, written, remembers=agreement == "same")
+    numbers = _numbers(config, earlier, kept, columns)
     splits = written.splits
     tally = written.tally
-    row_numbers = {name for data in table.data.values() for name in data.index_columns}
     summaries = {
         name: summary for name, summary in tally["train"].items() if name not in row_numbers
     }
-    fitted = Preprocessing.fit(summaries, config)
+    fitted = Preprocessing.fit(summaries, config, numbers["order"], numbers["categories"])
     if not (fitted.steps or config.id_columns):
         raise InputError(
             f"{config.path} has no usable column besides the target. Check `drop_columns`."
         )
-    target = describe_target(config, written.schema.field(config.target).type, tally, run)
+    target_type = written.schema.field(config.target).type
+    target = describe_target(config, target_type, tally, numbers["classes"], run)
     content = TableContent(splits=splits, preprocessing=fitted.steps, target=target)
     content["notation"] = Notation(options=dict(table.proven), units=dict(table.units))
     if config.id_columns:
-        content["ids"] = fit_ids(config, splits["train"], run)
+        content["ids"] = fit_ids(config, splits["train"], numbers["ids"], run)
         encoding = Encoding(fitted, IdEncoding(run.shards, content["ids"]), config.target, target)
         content["encoded"], counts = encoding.store(splits, config.chunk_rows, run)
         tally["counts"].update(counts)
@@ -106,6 +133,32 @@ def build(config: TableConfig, run: Ingestion) -> Built[TableContent]:
             "split_on": hashed_columns(config, table, written),
             "detected": table.describe(),
         },
+        memory=TableMemory(
+            tasks=list(map(remember_task, task_rows, (task["rows"] for task in written.tasks))),
+            gone=kept.gone,
+            cuts=TimeCuts(starts=dict(written.rule.starts), first_times=written.rule.first_times),
+            numbers=numbers_after(numbers, content),
+        ),
+        changes=kept.changes,
+    )
+
+
+def _numbers(
+    config: TableConfig, earlier: EarlierTable | None, kept: KeptRows, columns: list[str]
+) -> TableNumbers:
+    """Those that this version must keep."""
+    if earlier is None:
+        return no_numbers()
+    before = earlier.config
+    target_before = match_column(before.target, columns)
+    return numbers_to_keep(
+        earlier.memory["numbers"]
+        if earlier.memory
+        else numbers_after(no_numbers(), earlier.content),
+        before,
+        config,
+        kept.renames,
+        is_same_target=target_before in (None, match_column(config.target, columns)),
     )
 
 
@@ -151,13 +204,16 @@ def _open_table(config: TableConfig, run: Ingestion) -> RoleTable:
     return table
 
 
-def _write(config: TableConfig, table: RoleTable, run: Ingestion) -> WrittenRows:
-    rule = first_rule(config, table, run)
+def _write(config: TableConfig, table: RoleTable, rule: RowRule, run: Ingestion) -> WrittenRows:
+    """With the splits that a new store would give the rows."""
     while True:
         written = _write_by(rule, config, table)
         rule = next_rule(config, table, written, run.shards)
         if rule == written.rule:
-            break
+            return written
+
+
+def _require_filled(config: TableConfig, written: WrittenRows, *, remembers: bool) -> None:
     paths = {"train": config.path, "val": config.val_path, "test": config.test_path}
     config.splits.require_filled(
         written.splits,
@@ -166,15 +222,15 @@ def _write(config: TableConfig, table: RoleTable, run: Ingestion) -> WrittenRows
         source=config.path,
         dropped=written.tally["counts"],
         other_keys=[key for key in _EMPTYING_KEYS if getattr(config, key)] + ["split_by_name"],
+        remembers=remembers,
     )
-    return written
 
 
 def _write_by(rule: RowRule, config: TableConfig, table: RoleTable) -> WrittenRows:
-    work = functools.partial(_write_rows, config, rule)
+    work = functools.partial(_write_rows, config, rule, None)
     ids = [[name, how == "vocabulary"] for name, how in config.id_columns.items()]
     key = [config.stage_key("chunks"), ids, vars(rule)]
-    results = [result for _, result in table.map("write", work, key, version=3, group="rows")]
+    results = [result for _, result in table.map("write", work, key, version=4, group="rows")]
     columns = list(table.types)
     for name in config.drop_columns:
         if not _members_of(name, columns):
@@ -182,21 +238,62 @@ def _write_by(rule: RowRule, config: TableConfig, table: RoleTable) -> WrittenRo
     for option in ("id_columns", "split_on"):
         for name in getattr(config, option):
             find_column(name, columns, config.path, option)
-    tally = empty_tally()
-    for _, task_tally in results:
-        add_tally(tally, task_tally)
-    return WrittenRows(
-        rule=rule,
-        splits=join_splits(written for written, _ in results),
-        tally=tally,
-        task_rows=[task_tally["rows"] for _, task_tally in results],
-    )
+    return WrittenRows(rule=rule, tasks=results)
+
+
+class _Rewrite(NamedTuple):
+    part: TablePart
+    marks: Shard
+
+
+def _write_again(
+    config: TableConfig,
+    table: RoleTable,
+    as_new: WrittenRows,
+    marks: list[Shard | None],
+    run: Ingestion,
+) -> WrittenRows:
+    """With the splits in `marks`. Only the tasks that had others read their files again."""
+    written = list(as_new.tasks)
+    tasks = {}
+    for number, (part, kept) in enumerate(zip(table.parts(), marks, strict=True)):
+        task = written[number]
+        if kept and kept != task["rows"]["marks"]:
+            tasks[number] = Task(
+                key=[
+                    task_name(task["rows"]),
+                    digest(task["tally"]),
+                    config.stage_key("chunks"),
+                    kept,
+                ],
+                input=_Rewrite(part, kept),
+                files=[file_range.data.uri for file_range in part.ranges],
+            )
+    work = functools.partial(_rewrite, config, as_new.rule)
+    results = run.map("keep splits", work, list(tasks.values()), version=1, group="kept-rows")
+    for number, result in zip(tasks, results, strict=True):
+        written[number] = result
+    return WrittenRows(rule=as_new.rule, tasks=written)
+
+
+def _rewrite(config: TableConfig, rule: RowRule, shards: Shards, job: _Rewrite) -> WrittenTask:
+    return _write_rows(config, rule, job.marks, shards, job.part.group, job.part.blocks())
 
 
 def _write_rows(
-    config: TableConfig, rule: RowRule, shards: Shards, group: str, blocks: Blocks
-) -> tuple[dict[str, Written], RowTally]:
-    """One task: split the rows, tidy them, write them and summarise them."""
+    config: TableConfig,
+    rule: RowRule,
+    kept: Shard | None,
+    shards: Shards,
+    group: str,
+    blocks: Blocks,
+) -> WrittenTask:
+    """One task: split the rows, tidy them, write them and summarise them.
+
+    `kept` are marks whose splits go before the rule's.
+    """
+    kept_codes = shards.arrays(kept)["codes"] if kept else None
+    marks = RowMarks(config)
     writer = SplitWriter(shards, config.chunk_rows)
     tally = empty_tally()
     tally["counts"] = blocks.counts
@@ -204,8 +301,13 @@ def _write_rows(
     for block in blocks:
         inputs = _input_columns(config, rule, block)
         rows, keep = _stored_rows(config, block, inputs, tally)
-        codes, hashes = splitter.split(block, inputs)
+        codes, units = splitter.split(block, inputs)
         codes = np.where(keep, codes, NO_SPLIT)
+        if kept_codes is None:
+            marks.add(block, RowPlaces(codes, units))
+        else:
+            is_stored = codes != NO_SPLIT
+            codes[is_stored], kept_codes = np.split(kept_codes, [is_stored.sum()])
         splits = {split: rows.filter(codes == code) for code, split in enumerate(SPLITS)}
         writer.add(splits)
         ids = [name for name in config.id_columns if name in rows.column_names]
@@ -215,10 +317,11 @@ def _write_rows(
         targets = array_of(rows, config.target)
         left_out = np.flatnonzero(codes == NO_SPLIT)
         tally_targets(tally, targets.take(left_out).drop_null(), LEFT_OUT)
-        by_ratio = np.flatnonzero((codes > TRAIN) & (hashes != 0))
-        tally_examples(tally, targets.take(by_ratio), hashes[by_ratio])
+        by_ratio = np.flatnonzero((codes > TRAIN) & (units != 0))
+        tally_examples(tally, targets.take(by_ratio), units[by_ratio])
     splitter.finish()
-    return writer.finish(), tally
+    stored = TaskRows(splits=writer.finish(), marks=kept or marks.finish(shards))
+    return WrittenTask(rows=stored, tally=tally)
 
 
 def _input_columns(config: TableConfig, rule: RowRule, block: Block) -> list[str]:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NotRequired, TypedDict, final
 
@@ -161,16 +161,31 @@ class Preprocessing:
     steps: list[Step]
 
     @classmethod
-    def fit(cls, summaries: Mapping[str, ColumnSummary], config: TableConfig) -> "Preprocessing":
+    def fit(
+        cls,
+        summaries: Mapping[str, ColumnSummary],
+        config: TableConfig,
+        order: Sequence[str],
+        categories: Mapping[str, list[str]],
+    ) -> "Preprocessing":
+        """The columns in `order` and their `categories` had numbers before, and come first."""
         steps: list[Step] = []
-        for name, summary in summaries.items():
+        for name in dict.fromkeys([*filter(summaries.__contains__, order), *summaries]):
+            summary = summaries[name]
             if summary.get("counts"):
                 step = fit_categories(name, summary, config)
                 if step["categories"]:
-                    steps.append(step)
+                    steps.append(_after(categories.get(name, []), step))
             elif "moments" in summary and any(summary["moments"][0]):
                 steps.append(_fit_numbers(name, summary, config))
         return cls(steps)
+
+    @property
+    def vocabularies(self) -> dict[str, list[str]]:
+        """For each text column its categories, by their numbers, which last over versions."""
+        return {
+            step["column"]: list(step["categories"]) for step in self.steps if "categories" in step
+        }
 
     @property
     def feature_names(self) -> list[str]:
@@ -238,6 +253,16 @@ def fit_categories(name: str, summary: ColumnSummary, config: TableConfig) -> Ca
     if config.missing == "keep" and config.encoding == "ordinal":
         step["keeps_missing"] = True
     return step
+
+
+def _after(earlier: list[str], step: CategoryStep) -> CategoryStep:
+    """The step with the earlier categories at their numbers, and then its new ones."""
+    fitted = pa.array(step["categories"], TEXT)
+    kept = step.copy()
+    kept["categories"] = earlier
+    new = fitted.filter(category_codes(fitted, kept) < 0) if earlier else fitted
+    kept["categories"] = earlier + new.to_pylist()
+    return kept
 
 
 def blurred_centres(summary: ColumnSummary) -> np.ndarray:

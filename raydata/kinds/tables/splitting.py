@@ -6,9 +6,10 @@ and writes them again if `next_rule` finds that the rule must change. For most t
 
 import functools
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 import pyarrow as pa
@@ -18,15 +19,16 @@ from raydata.core.findings import Findings
 from raydata.core.io.storage import File
 from raydata.core.order.hashing import hash_text, mix
 from raydata.core.order.positions import SPLITS
-from raydata.core.store.chunks import ChunkReader, Written, decode_schema
+from raydata.core.store.chunks import ChunkReader, Written, decode_schema, join_splits
 from raydata.core.store.ingestion import Ingestion
 from raydata.core.store.shards import Shard, Shards
 from raydata.formats.columns import TEXT, array_of, hash_values, leaf_type
 from raydata.formats.files import FileRange
 from raydata.formats.options import fold
 from raydata.kinds.tables.config import TableConfig
+from raydata.kinds.tables.matching import KEY, TIME, TaskRows
 from raydata.kinds.tables.preprocessing import fit_categories, folding_of, numbers_of
-from raydata.kinds.tables.tally import RowTally, class_spellings, task_of
+from raydata.kinds.tables.tally import RowTally, add_tally, class_spellings, empty_tally, task_of
 from raydata.records import twins
 from raydata.records.listing import SplitNaming, list_data
 from raydata.records.splits import (
@@ -67,6 +69,13 @@ class RowRule:
     to_train: Sequence[int] = ()
 
 
+class TimeCuts(TypedDict, total=False):
+    """What a store remembers of a `RowRule` by time."""
+
+    starts: dict[str, float]
+    first_times: Shard | None
+
+
 def files_by_split(config: TableConfig, findings: Findings) -> dict[str, list[File]]:
     """The files of each split that is given by a name or a path."""
     paths = {"val": config.val_path, "test": config.test_path}
@@ -99,7 +108,8 @@ def files_by_split(config: TableConfig, findings: Findings) -> dict[str, list[Fi
     return files
 
 
-def first_rule(config: TableConfig, table: RoleTable, run: Ingestion) -> RowRule:
+def first_rule(config: TableConfig, table: RoleTable, earlier: TimeCuts, run: Ingestion) -> RowRule:
+    """No split begins before it did, and a key began when the store first saw it."""
     if config.split != "time":
         return RowRule(split_column=config.split_column or None)
     if not config.splits.held_out:
@@ -113,11 +123,14 @@ def first_rule(config: TableConfig, table: RoleTable, run: Ingestion) -> RowRule
             samples += task_samples
             parts.append(part)
     starts = config.splits.starts(samples)
+    for split, start in earlier.get("starts", {}).items():
+        starts[split] = max(start, starts.get(split, start))
     if config.splits.has_ratios:
         moments = ", ".join(f"{split} from {start:.15g}" for split, start in starts.items())
         run.show_guess(f"by {config.time_column!r}, with dates as seconds: {moments}")
     if not config.split_key:
         return RowRule(starts=starts)
+    parts += filter(None, [earlier.get("first_times")])
     first_times = _earliest([run.shards.arrays(part) for part in parts])
     return RowRule(starts=starts, first_times=run.shards.put_arrays(**first_times))
 
@@ -159,6 +172,38 @@ def _earliest(parts: Sequence[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray
     return {"keys": distinct, "times": first_times}
 
 
+class RowPlaces(NamedTuple):
+    #: NO_SPLIT leaves a row out.
+    codes: np.ndarray
+    #: The hash that a ratio places each by, which copies and groups share. For any other row, 0.
+    units: np.ndarray
+
+
+class RowMarks:
+    """Collects the `marks` of `TaskRows`."""
+
+    def __init__(self, config: TableConfig) -> None:
+        self._config = config
+        self._arrays = defaultdict[str, list[np.ndarray]](list, codes=[np.zeros(0, np.int8)])
+
+    def add(self, block: Block, places: RowPlaces) -> None:
+        config = self._config
+        arrays = {"codes": places.codes.astype(np.int8)}
+        if config.split == "time":
+            arrays[TIME] = mix(_seconds(config, block).astype(np.float64).view(np.uint64))
+        elif config.splits.has_ratios:
+            arrays["units"] = places.units
+        if config.split_key:
+            arrays[KEY] = _key_hashes(config, block)
+        for name, array in arrays.items():
+            self._arrays[name].append(array[places.codes != NO_SPLIT])
+
+    def finish(self, shards: Shards) -> Shard:
+        return shards.put_arrays(
+            **{name: np.concatenate(parts) for name, parts in self._arrays.items()}
+        )
+
+
 class RowSplitter:
     """Splits one task's blocks in their order, and notes in `tally` what `next_rule` needs."""
 
@@ -176,26 +221,23 @@ class RowSplitter:
         }
         self._hashes = [np.zeros(0, np.uint64)]
 
-    def split(self, block: Block, stored: Collection[str]) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's code, and the hash that held it out or else 0.
-
-        `stored` are the columns that may become features. NO_SPLIT leaves a row out.
-        """
+    def split(self, block: Block, stored: Collection[str]) -> RowPlaces:
+        """`stored` are the columns that may become features."""
         count = block.table.num_rows
-        hashes = np.zeros(count, np.uint64)
+        units = np.zeros(count, np.uint64)
         if self._config.split == "time":
-            return self._by_time(block), hashes
+            return RowPlaces(self._by_time(block), units)
         if self._group != "train":
-            return np.full(count, SPLITS.index(self._group)), hashes
+            return RowPlaces(np.full(count, SPLITS.index(self._group)), units)
         codes = self._by_name(block) if self._rule.split_column else np.full(count, TRAIN)
         if not self._config.splits.has_ratios:
-            return codes, hashes
+            return RowPlaces(codes, units)
         is_free = codes == TRAIN
         hashes = self._hashes_of(block, stored, is_free)
+        units[is_free] = np.maximum(hashes[is_free], 1)  # a row without any value has the hash 0
         if self._rule.to_train:
-            is_free &= ~np.isin(hashes, np.array(self._rule.to_train, np.uint64))
-        codes = np.where(is_free, self._config.splits.by_hash(hashes), codes)
-        return codes, np.where(is_free, hashes, np.uint64(0))
+            is_free &= ~np.isin(units, np.array(self._rule.to_train, np.uint64))
+        return RowPlaces(np.where(is_free, self._config.splits.by_hash(hashes), codes), units)
 
     def finish(self) -> None:
         hashes = np.concatenate(self._hashes)
@@ -272,15 +314,29 @@ def _value_hashes(config: TableConfig, column: pa.Array, name: str) -> np.ndarra
     return np.asarray(hashes[encoded.indices.fill_null(-1).to_numpy()])
 
 
+class WrittenTask(TypedDict):
+    rows: TaskRows
+    tally: RowTally
+
+
 @dataclass(frozen=True, kw_only=True)
 class WrittenRows:
     """The outcome of writing a table by one rule."""
 
     rule: RowRule
-    splits: dict[str, Written]
-    tally: RowTally
-    #: The `rows` of each task's tally, in the order of the table's parts.
-    task_rows: list[dict[str, int]]
+    #: In the order of the table's parts.
+    tasks: list[WrittenTask]
+
+    @functools.cached_property
+    def splits(self) -> dict[str, Written]:
+        return join_splits(task["rows"]["splits"] for task in self.tasks)
+
+    @functools.cached_property
+    def tally(self) -> RowTally:
+        tally = empty_tally()
+        for task in self.tasks:
+            add_tally(tally, task["tally"])
+        return tally
 
     @property
     def schema(self) -> pa.Schema:
@@ -323,7 +379,7 @@ def next_rule(
             return replace(rule, featureless=featureless)
     common = [] if rule.common else _common_rows(config, table, written, shards)
     if common:
-        return replace(rule, common=common, first_rows=_first_rows(table, written.task_rows))
+        return replace(rule, common=common, first_rows=_first_rows(table, written.tasks))
     to_train = _rows_of_absent_classes(config, written)
     return replace(rule, to_train=to_train) if to_train else rule
 
@@ -371,14 +427,14 @@ def _common_rows(
     return twins.without_copies(common, _row_hashes(config, sample, names), matrix)
 
 
-def _first_rows(table: RoleTable, task_rows: Sequence[Mapping[str, int]]) -> dict[str, int]:
+def _first_rows(table: RoleTable, tasks: Sequence[WrittenTask]) -> dict[str, int]:
     before = Counter[str]()
     first_rows = {}
-    for part, rows in zip(table.parts(), task_rows, strict=True):
+    for part, task in zip(table.parts(), tasks, strict=True):
         for file_range in part.ranges:
             if file_range.start:
                 first_rows[_name_of(file_range)] = before[file_range.data.uri]
-        before.update(rows)
+        before.update(task["tally"]["rows"])
     return first_rows
 
 

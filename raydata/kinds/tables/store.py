@@ -17,6 +17,7 @@ from raydata.formats.columns import array_of, narrow_ids
 from raydata.kinds.tables import ingest, survey
 from raydata.kinds.tables.config import TableConfig
 from raydata.kinds.tables.encoding import Encoding, IdEncoding, TableContent
+from raydata.kinds.tables.memory import EarlierTable
 from raydata.kinds.tables.preprocessing import Preprocessing
 
 if TYPE_CHECKING:
@@ -30,7 +31,14 @@ class TableStore(Store[TableConfig, TableContent]):
 
     @classmethod
     def build(cls, config: TableConfig, run: Ingestion) -> Built[TableContent]:
-        return ingest.build(config, run)
+        previous = run.previous(config.kind)
+        if previous is None:
+            return ingest.build(config, None, run)
+        last = cls(run.uri, previous)
+        earlier = EarlierTable(
+            config=last.config, content=last.content, memory=previous.get("memory")
+        )
+        return ingest.build(config, earlier, run)
 
     @classmethod
     def given_splits(cls, config: TableConfig) -> set[str]:

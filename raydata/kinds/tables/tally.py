@@ -1,7 +1,8 @@
 """What an ingest learns of a table's rows as it writes them, and what that says of the target."""
 
 from collections import Counter, defaultdict
-from typing import TypedDict
+from collections.abc import Sequence
+from typing import Any, TypedDict
 
 import numpy as np
 import pyarrow as pa
@@ -23,6 +24,7 @@ from raydata.kinds.tables.preprocessing import (
 from raydata.records.value_checks import (
     MOST_INTEGER_CLASSES,
     keep_largest,
+    listed,
     rounded_integer,
     show_folded,
     usual_spellings,
@@ -154,10 +156,12 @@ def task_of(config: TableConfig, kind: pa.DataType, tally: RowTally) -> str:
     return config.task or ("classification" if kind == TEXT or are_few_integers else "regression")
 
 
-def class_spellings(config: TableConfig, tally: RowTally) -> dict[str, str]:
-    """The class of each target, which is the spelling that is commonest in `train`."""
-    counts = {value: 0 for split_counts in tally["targets"].values() for value in split_counts}
-    counts |= tally["targets"]["train"]
+def class_spellings(
+    config: TableConfig, tally: RowTally, earlier: Sequence[str] = ()
+) -> dict[str, str]:
+    """The class of each target: its spelling in `earlier`, or else the commonest in `train`."""
+    targets = [value for split_counts in tally["targets"].values() for value in split_counts]
+    counts = dict.fromkeys([*targets, *earlier], 0) | tally["targets"]["train"]
     if config.fold_case is False:
         return {value: value for value in counts}
     spellings = usual_spellings(counts)
@@ -165,13 +169,22 @@ def class_spellings(config: TableConfig, tally: RowTally) -> dict[str, str]:
         bare = value.rstrip().removesuffix(".")
         if bare in counts:
             spellings[value] = spellings[bare]
-    return spellings
+    kept = {spellings[name]: name for name in reversed(earlier)}
+    spellings = {value: kept.get(usual, usual) for value, usual in spellings.items()}
+    return spellings | {name: name for name in earlier}
 
 
 def describe_target(
-    config: TableConfig, kind: pa.DataType, tally: RowTally, findings: Findings
+    config: TableConfig,
+    kind: pa.DataType,
+    tally: RowTally,
+    earlier: Sequence[Any],
+    findings: Findings,
 ) -> Target:
-    """What there is to predict: classes or numbers. `kind` is the type of the stored column."""
+    """What there is to predict: classes or numbers.
+
+    `kind` is the type of the stored column, and the `earlier` classes keep their numbers.
+    """
     name = tally["target_name"]
     task = task_of(config, kind, tally)
     guessed = "" if config.task else " (a guess; `task` overrides it)"
@@ -179,11 +192,20 @@ def describe_target(
         _check_quantity(config, kind, tally)
         findings.show_guess(f"target: {name}, for regression{guessed}")
         return Target(task=task, classes=[])
-    spellings = class_spellings(config, tally)
-    classes = sorted({spellings[value] for value in tally["targets"]["train"]})
-    _check_classes(config, classes, spellings, tally)
+    are_integers = _are_integers(kind, tally)
+    kept = _kept_classes(config, earlier, are_integers, tally)
+    spellings = class_spellings(config, tally, kept)
+    trained = sorted({spellings[value] for value in tally["targets"]["train"]})
+    classes = list(dict.fromkeys([*kept, *trained]))
+    _check_classes(config, trained, kept, spellings, tally)
+    held_out = {spellings[value] for split in SPLITS[1:] for value in tally["targets"][split]}
+    if untrained := sorted(held_out - set(trained)):
+        findings.warn(
+            f"train no longer has a row of {listed(untrained)} in {name!r}, and the held-out ones "
+            "keep their splits; add rows of it, or leave it out with `filter`"
+        )
     findings.show_guess(f"target: {name}, with {len(classes):,} classes{guessed}")
-    if _are_integers(kind, tally):
+    if are_integers and not (kept and isinstance(earlier[0], str)):
         return Target(task=task, classes=sorted(map(int, classes)))
     target = Target(task=task, classes=classes)
     others = {value: usual for value, usual in sorted(spellings.items()) if value != usual}
@@ -191,6 +213,24 @@ def describe_target(
         target["spellings"] = others
         show_folded(findings.show_guess, others, f"the target {name!r}")
     return target
+
+
+def _kept_classes(
+    config: TableConfig, earlier: Sequence[Any], are_integers: bool, tally: RowTally
+) -> list[str]:
+    """As text. None is kept if words have replaced all integers, or integers all words."""
+    names = list(map(str, earlier))
+    if not earlier or are_integers != isinstance(earlier[0], str):
+        return names
+    if not any(name in tally["targets"][split] for name in names for split in SPLITS):
+        return []
+    if not are_integers and list(earlier) != list(range(len(earlier))):
+        raise InputError(
+            f"{config.path}: the classes of {tally['target_name']!r} were the integers "
+            f"{listed(names)} and now have text, which is numbered from 0. Write every class as an "
+            "integer, or number them anew with `--fresh`."
+        )
+    return names
 
 
 def _check_quantity(config: TableConfig, kind: pa.DataType, tally: RowTally) -> None:
@@ -206,8 +246,13 @@ def _check_quantity(config: TableConfig, kind: pa.DataType, tally: RowTally) -> 
 
 
 def _check_classes(
-    config: TableConfig, classes: list[str], spellings: dict[str, str], tally: RowTally
+    config: TableConfig,
+    classes: list[str],
+    kept: list[str],
+    spellings: dict[str, str],
+    tally: RowTally,
 ) -> None:
+    """`classes` are those in train, and `kept` those of earlier versions."""
     name = tally["target_name"]
     if len(tally["targets"]["train"]) > MAX_COUNTED:
         raise InputError(
@@ -221,9 +266,14 @@ def _check_classes(
                 f"{config.path}: {option} leaves train no row of the class {absent[0]!r} of "
                 f"{name!r}. Remove {option}, or leave the class out with `filter`."
             )
+        absent = sorted(set(absent) - set(kept))
         if absent:
+            is_remembered = kept and config.split == "hash" and config.splits.has_ratios
+            anew = (
+                " Known rows keep their splits, unless you pass `--fresh`." if is_remembered else ""
+            )
             raise InputError(
                 f"The class {absent[0]!r} of {name!r} is in {split} but not in train; "
                 f"{suggest(absent[0], classes)} If it is another spelling, set `target_map`. "
-                "If not, add rows of it to train, or leave it out with `filter`."
+                f"If not, add rows of it to train, or leave it out with `filter`.{anew}"
             )
