@@ -23,7 +23,6 @@ from raydata.records.splits import (
     choose_split_column,
     holds_split_names,
     named_splits,
-    require_no_split_marks,
 )
 from raydata.records.table import RoleTable
 from raydata.records.value_checks import listed
@@ -234,7 +233,6 @@ def with_split_column(files: Sequence[File], roles: Roles, *, of_folders: bool) 
     unnamed_roles = list(roles.columns.values()).count(None)
     if len(free) <= unnamed_roles or data.format == "matrix_market":
         return roles
-    require_no_split_marks(free, data.uri)
     values = _few_values(files, roles, free)
     name = choose_split_column(values, data.uri, "list it in `drop_columns`")
     return replace(roles, columns={**roles.columns, "split": name}) if name else roles

@@ -297,7 +297,9 @@ def holds_split_names(name: str, values: Collection[object]) -> bool:
 def choose_split_column(
     columns: Mapping[str, Collection[object]], where: str, otherwise: str
 ) -> str | None:
-    """The column that gives the splits, where no option names one. Doubt is an error.
+    """The column that gives the splits, where no option names one.
+
+    Doubt is an error, and so are flags such as `is_test`.
 
     Args:
         columns: the distinct values of each column that has no other role. More than
@@ -305,6 +307,7 @@ def choose_split_column(
         where: the file.
         otherwise: how the kind's config says that the column gives no splits.
     """
+    require_no_split_marks(columns, where, otherwise)
     holders = [name for name, values in columns.items() if holds_split_names(name, values)]
     if not holders:
         return None

@@ -28,7 +28,11 @@ class TableStarter(Starter):
         features = [name for name in preview.columns if name != target.value]
         split_column = next((name for name in features if holders.get(name)), None)
         if split_column and not self._has_train(preview, split_column, target.value):
-            split_column = None
+            raise InputError(
+                f"{self.source}: the column {split_column!r} gives the splits, and no row is in "
+                "train. Give the folder that has the training rows too. To train on these rows, "
+                f"write a config with `drop_columns: [{split_column}]`."
+            )
         if split_column:
             lines.append(Line("split_column", split_column, "it seems to give the splits"))
         ids = list(filter(preview.hardly_repeats, features))

@@ -38,7 +38,6 @@ from raydata.records.splits import (
     TimeSamples,
     as_times,
     choose_split_column,
-    require_no_split_marks,
     sample_times,
     seconds_of,
 )
@@ -360,7 +359,6 @@ def next_rule(
         return rule
     if config.split_column is None and rule.split_column is None:
         texts = _texts_of(written.tally)
-        require_no_split_marks(texts, config.path, NO_SPLITS_REMEDY)
         name = choose_split_column(texts, config.path, NO_SPLITS_REMEDY)
         if name:
             _check_split_column(config, name, named=())

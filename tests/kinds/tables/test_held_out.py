@@ -165,8 +165,8 @@ def test_init_looks_past_the_largest_file_for_the_rows_of_train(tmp_path):
     (tmp_path / "raw").mkdir()
     rows = measured(100).assign(split=["val"] * 70 + ["train"] * 30)
     rows[:70].to_csv(tmp_path / "raw/a.csv", index=False)
-    write_config(str(tmp_path / "raw"), str(tmp_path / "alone.yaml"))
-    assert yaml.safe_load((tmp_path / "alone.yaml").read_text())["drop_columns"] == ["split"]
+    with pytest.raises(raydata.InputError, match=r"'split' gives the splits, and no row is in train"):
+        write_config(str(tmp_path / "raw"), str(tmp_path / "alone.yaml"))
     rows[70:].to_csv(tmp_path / "raw/b.csv", index=False)
     write_config(str(tmp_path / "raw"), str(tmp_path / "c.yaml"))
     assert ingest(tmp_path / "c.yaml", tmp_path / "store").splits == {"train": 30, "val": 70}
