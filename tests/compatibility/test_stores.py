@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import pandas as pd
 import pytest
 from compatibility import observe, surface
 from compatibility.released import FOLDER, RELEASES, expected, needs_here, recorded_names, unpack
@@ -153,6 +154,27 @@ def test_every_documented_name_argument_key_default_and_flag_is_kept(release, he
     assert changed == CHANGED_DEFAULTS
     assert changed <= {fact.partition(" is ")[0] for fact in today if fact.endswith(" by default")}
     assert [option for option in changed if f"`{option.split('.')[-1]}`" not in changelog] == []
+
+
+@pytest.mark.parametrize("release", RELEASES)
+@pytest.mark.parametrize("name", ["table", "table-parquet"])
+def test_released_rows_keep_their_splits_when_a_column_is_added(
+    release, name, tmp_path, monkeypatch
+):
+    def rows_by_split(data):
+        return {split: data.head(999, split).select(columns).to_pylist() for split in data.splits}
+
+    monkeypatch.chdir(unpack(release, "stores", tmp_path))
+    released = raydata.open(Path(observe.HERE) / "stores" / name)
+    columns = released.head().column_names
+    source = Path(released.config.path)
+    rows = pd.read_csv(source) if source.suffix == ".csv" else pd.read_parquet(source)
+    rows.assign(new=rows.index / 7).to_parquet("later.parquet")
+    data = ingest(
+        released.manifest["config"] | {"kind": "table", "path": "later.parquet"}, released.uri
+    )
+    assert (data.version, data.feature_names[-1]) == (2, "new")
+    assert rows_by_split(data) == rows_by_split(released)
 
 
 @pytest.mark.parametrize("release", RELEASES)

@@ -28,7 +28,6 @@ from raydata.records.splits import (
     flagged_split,
     holds_split_names,
     named_splits,
-    require_no_split_marks,
 )
 from raydata.records.table import Block, RoleTable, TablePart
 
@@ -67,7 +66,6 @@ def given_splits(config: FieldsConfig, run: Scan, reading: ReadOptions) -> Given
         )
     column = candidates[0]
     if not config.split_column:
-        require_no_split_marks(values, config.data_folder, _OTHERWISE)
         chosen = choose_split_column(values, config.data_folder, _OTHERWISE)
         if chosen is None:
             return GivenSplits(files, None, set(files))
@@ -147,7 +145,9 @@ def refuse_split_names(config: FieldsConfig, fields: Mapping[str, Collection[obj
     """Refuse a field whose distinct values are names of splits, since it would be a feature."""
     if config.split_column is not None or config.is_request:
         return
-    if name := choose_split_column(fields, config.data_folder, _OTHERWISE):
+    # Flags for whole rows were asked about before. Those of single events are features.
+    words = {name: values for name, values in fields.items() if not flagged_split(name)}
+    if name := choose_split_column(words, config.data_folder, _OTHERWISE):
         raise InputError(
             f"{config.data_folder}: the field {name!r} holds the names of splits. If it has one "
             f"for each row, set `split_column: {name}`. If not, {_OTHERWISE}."

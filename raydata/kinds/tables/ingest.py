@@ -37,11 +37,10 @@ from raydata.kinds.tables.encoding import (
     fit_ids,
     tidy_ids,
 )
+from raydata.kinds.tables.keeping import KeptRows, SplitKeeper
 from raydata.kinds.tables.matching import TaskRows
 from raydata.kinds.tables.memory import (
     EarlierTable,
-    KeptRows,
-    SplitKeeper,
     TableMemory,
     remember_task,
     task_name,

@@ -63,7 +63,7 @@ class HashedRows:
             self, columns={names.get(name, name): read for name, read in self.columns.items()}
         )
 
-    def take(self, rows: np.ndarray) -> "HashedRows":
+    def take(self, rows: np.ndarray | slice) -> "HashedRows":
         def column(name: str) -> np.ndarray:
             return np.asarray(self.columns[name]()[rows])
 
@@ -73,6 +73,19 @@ class HashedRows:
             units=self.units[rows],
             labels=self.labels[rows],
             columns={name: functools.partial(column, name) for name in self.columns},
+        )
+
+    def is_repeated_by(self, now: "HashedRows") -> bool:
+        """Whether those are these rows in order, and in their splits unless a ratio places them."""
+        is_free = self.units != 0
+        return (
+            self.columns.keys() == now.columns.keys()
+            and np.array_equal(is_free, now.units != 0)
+            and np.array_equal(self.codes[~is_free], now.codes[~is_free])
+            and np.array_equal(self.labels, now.labels)
+            and all(
+                np.array_equal(read(), now.columns[name]()) for name, read in self.columns.items()
+            )
         )
 
     def term(self, name: str) -> np.ndarray:

@@ -36,6 +36,7 @@ from raydata.records.roles import first_match
 from raydata.records.splits import (
     Splits,
     choose_split_column,
+    flagged_split,
     holds_split_names,
     named_splits,
     require_no_split_marks,
@@ -245,7 +246,8 @@ class _IndexRoles:
         table = self._table
         if self._config.split_by_name is False:
             return None
-        columns = {name: table.few_values(name) for name in self._spare()}
+        names = [name for name in self._spare() if not flagged_split(name)]  # those come later
+        columns = {name: table.few_values(name) for name in names}
         otherwise = "name it in `label_column` or `drop_columns`"
         try:
             return choose_split_column(columns, table.uri, otherwise)

@@ -26,7 +26,7 @@ def config(tmp_path):
 
 @pytest.fixture
 def make(config, tmp_path):
-    return lambda rows, **options: ingest(config(rows, **options), tmp_path / "store")
+    return lambda rows, **options: ingest(config(rows, **options), tmp_path / "store", fresh=True)
 
 
 def rows_of(data, split):
@@ -165,7 +165,9 @@ def test_init_looks_past_the_largest_file_for_the_rows_of_train(tmp_path):
     (tmp_path / "raw").mkdir()
     rows = measured(100).assign(split=["val"] * 70 + ["train"] * 30)
     rows[:70].to_csv(tmp_path / "raw/a.csv", index=False)
-    with pytest.raises(raydata.InputError, match=r"'split' gives the splits, and no row is in train"):
+    with pytest.raises(
+        raydata.InputError, match=r"'split' gives the splits, and no row is in train"
+    ):
         write_config(str(tmp_path / "raw"), str(tmp_path / "alone.yaml"))
     rows[70:].to_csv(tmp_path / "raw/b.csv", index=False)
     write_config(str(tmp_path / "raw"), str(tmp_path / "c.yaml"))

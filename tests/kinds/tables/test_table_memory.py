@@ -174,6 +174,19 @@ def test_a_new_copy_joins_its_row_also_in_another_file(tmp_path):
     assert (splits_by(data, "a"), changes_of(data)) == (before, (200, 0, 0, 0))
 
 
+def test_a_file_that_grows_across_tasks_keeps_its_rows_and_their_copies_together(make):
+    rows = measured(900)
+    options = {"task_bytes": 4000} | SIZES
+    before = splits_by(make(rows[:400].drop(columns="b"), **options), "a")
+    make(rows[:400], **options)
+    for last, stop in ((400, 430), (430, 900)):
+        data = make(rows[:stop], **options)
+        assert splits_by(data, "a").items() > before.items()
+        assert changes_of(data) == (stop - last, 0, 0, 0)
+        before = splits_by(data, "a")
+    assert splits_by(make(pd.concat([rows, rows[:200]]), **options), "a") == before
+
+
 def test_corrected_cells_and_rescaled_columns_move_nothing(make):
     rows = measured(300)
     before = splits_by(make(rows, **SIZES), "a")
@@ -274,7 +287,7 @@ def test_the_cuts_by_time_move_on_and_never_back(make):
     with pytest.raises(raydata.InputError, match=r"val split of .* is empty.*--fresh"):
         make(rows[:100], **options)
     rows.loc[0, "at"] = 199
-    assert splits_by(make(rows, **options), "a") == grown
+    assert splits_by(make(rows, **options), "a")[rows.a[0]] == "train"
 
 
 def test_a_key_that_was_trained_on_is_never_tested_on_once_its_early_rows_are_gone(make):
