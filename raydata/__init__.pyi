@@ -1,3 +1,4 @@
+from .api import evaluate as evaluate
 from .api import ingest as ingest
 from .api import list_versions as list_versions
 from .api import load_model as load_model

@@ -36,7 +36,7 @@ from raydata.kinds.detection import Evidence, Line, Preview, Proposal, Starter
 from raydata.tasks.base import Column, LearningTask, Outcomes
 from raydata.tasks.classification import Classification, MultiLabel
 from raydata.tasks.jobs import Job, Plan, Predictions, TrainedModel
-from raydata.tasks.objective import Incomparable, Objective, SampleKeys
+from raydata.tasks.objective import Incomparable, Objective, Renumbering, SampleKeys
 from raydata.tasks.regression import Regression
 from raydata.tasks.supervised import Supervised
 
@@ -75,6 +75,7 @@ __all__ = [
     "Proposal",
     "Ratio",
     "Regression",
+    "Renumbering",
     "Sample",
     "SampleKeys",
     "SampleSource",

@@ -175,7 +175,10 @@ def _load_pyfunc(path: str, model_config: dict[str, Any] | None = None) -> Serve
     _take_over_requests()
     model_config = model_config or {}
     store = model_config.get("store")
-    saved = SavedModel(files_in(Path(path)), store=store and storage.absolute(store))
+    saved = SavedModel(files_in(Path(path)))
+    # A release wrote the model's own store here, which does not ask for a later version of it.
+    if store and ("store_version" in saved.facts or store != saved.facts["store"]):
+        saved = SavedModel(saved.files, store=storage.absolute(store))
     signature = _request_columns(Model.load(path).get_input_schema())
     return ServedModel(saved, signature, _roots_in(model_config))
 

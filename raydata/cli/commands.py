@@ -3,6 +3,7 @@
 Each imports what it needs when it runs, so that `--help` is instant.
 """
 
+import json
 import sys
 import warnings
 from pathlib import PurePath
@@ -24,6 +25,13 @@ Overrides = Annotated[
 Actors = Annotated[
     int | None,
     typer.Option(min=0, help="Ray actors to use; one for each CPU by default, 0 for no Ray."),
+]
+Prune = Annotated[
+    bool, typer.Option("--prune", help="Delete the store's earlier versions that nothing uses.")
+]
+Fresh = Annotated[bool, typer.Option("--fresh", help="Forget the store's ids and splits.")]
+ModelStore = Annotated[
+    str | None, typer.Option(help="A graph model's store: where it has moved to, or today's.")
 ]
 RegistryPath = Annotated[
     str | None,
@@ -58,12 +66,8 @@ def ingest(
     overrides: Overrides = None,
     out: Annotated[str | None, typer.Option(help="The store; stores/NAME by default.")] = None,
     num_actors: Actors = None,
-    prune: Annotated[
-        bool, typer.Option("--prune", help="Delete the earlier versions that nothing uses.")
-    ] = False,
-    fresh: Annotated[
-        bool, typer.Option("--fresh", help="Forget the store's ids and splits.")
-    ] = False,
+    prune: Prune = False,
+    fresh: Fresh = False,
 ) -> None:
     """Read raw files into a store, doing only what is missing or changed."""
     from raydata import api
@@ -233,19 +237,26 @@ def sweep(
     config: ConfigPath,
     overrides: Overrides = None,
     out: Annotated[str | None, typer.Option(help="The output; runs/NAME by default.")] = None,
+    prune: Prune = False,
+    fresh: Fresh = False,
 ) -> None:
     """Search, train, gate and promote. Run it again to go on after an interruption."""
     from raydata import api
 
-    api.sweep(config, out, overrides=overrides or ())
+    api.sweep(config, out, overrides=overrides or (), prune=prune, fresh=fresh)
 
 
 def predict(
     model: Annotated[str, typer.Argument(metavar="MODEL@ALIAS")],
-    inputs: Annotated[str, typer.Argument(metavar="INPUT", help="A file, a folder or a glob.")],
     out: Annotated[str, typer.Option(help="A .csv, .tsv, .parquet or .jsonl file.")],
+    inputs: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[INPUT]", help="A file, a folder or a glob. --embeddings may do without."
+        ),
+    ] = None,
     registry: RegistryPath = None,
-    store: Annotated[str | None, typer.Option(help="The model's store, if it has moved.")] = None,
+    store: ModelStore = None,
     top_k: Annotated[
         int | None,
         typer.Option(min=1, help="Results for each history or source (10), or classes to list."),
@@ -273,6 +284,37 @@ def predict(
     )
 
 
+def evaluate(
+    model: Annotated[str, typer.Argument(metavar="MODEL@ALIAS")],
+    data: Annotated[
+        str, typer.Argument(metavar="DATA", help="Labelled files, a folder, a glob or a store.")
+    ],
+    registry: RegistryPath = None,
+    store: ModelStore = None,
+    split: Annotated[
+        str | None, typer.Option(help="Of a store; by default what the model has not seen of test.")
+    ] = None,
+    metric: Annotated[
+        list[str] | None, typer.Option(help="One to give, each time; by default all.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    num_actors: Annotated[int, typer.Option(min=0, help="Ray actors that decode.")] = 0,
+) -> None:
+    """Score a registered model on labelled data."""
+    from raydata import api
+    from raydata.sweeps.train.trials import plain
+    from raydata.tasks.base import format_metric
+
+    saved = api.load_model(model, registry, store=store)
+    scores = api.evaluate(saved, data, split=split, metrics=metric or (), num_actors=num_actors)
+    if as_json:
+        show(json.dumps(plain(scores)))
+        return
+    width = max(map(len, scores))
+    for name, value in scores.items():
+        show(f"{name:<{width}}  {format_metric(value)}")
+
+
 def models(
     model: Annotated[str, typer.Argument(metavar="MODEL[@ALIAS]")],
     registry: RegistryPath = None,
@@ -280,16 +322,20 @@ def models(
         bool, typer.Option("--rollback", help="Give the alias back to the version before.")
     ] = False,
     promote: Annotated[int | None, typer.Option(help="Give the alias to this version.")] = None,
+    store: Annotated[
+        str | None, typer.Option(help="That version's store, if it has moved.")
+    ] = None,
 ) -> None:
     """List a model's versions, or move an alias."""
+    from raydata import api
     from raydata.sweeps.registry import versions
 
     if rollback and promote is not None:
         raise ConfigError("Give either --rollback or --promote.")
     if rollback:
-        versions.roll_back(model, registry)
+        api.roll_back(model, registry, store=store)
     elif promote is not None:
-        versions.promote(model, promote, registry)
+        api.promote(model, promote, registry, store=store)
     show(versions.as_table(versions.describe(model, registry)))
 
 

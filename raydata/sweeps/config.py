@@ -10,6 +10,7 @@ from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
+    FiniteFloat,
     NonNegativeFloat,
     NonNegativeInt,
     PlainValidator,
@@ -151,7 +152,7 @@ class Loop(Config):
     class_weights: Annotated[Any, PlainValidator(_class_weights)] = None
     """`balanced`, or weights by your own classes, such as `{fraud: 50}`. The others have 1."""
     warm_start: str | None = None
-    """Start from the weights of a registered version: `NAME@ALIAS` or `NAME@VERSION`."""
+    """Start from the weights of `NAME@ALIAS` or `NAME@VERSION`; cold if there is no such alias."""
 
 
 class SweepConfig(Loop):
@@ -241,6 +242,10 @@ class SweepConfig(Loop):
     """Bounds on metrics. Keys such as `min_test_accuracy` or `max_val_rmse` are short for these."""
     min_gate_samples: PositiveInt = 30
     """The fewest samples on which a gate passes, or two models are compared."""
+    min_gain: FiniteFloat = 0
+    """By how much the winner's `metric` must beat the serving model's. Below 0 it may be worse."""
+    refit: bool = False
+    """Once the winner has passed its gates, train its settings on all splits, and register that."""
     fail_on_quality_gates: bool = False
     """Whether a missed gate also fails the run. The model is not promoted either way."""
     registry_uri: Secret | None = Field(default=None, repr=False)

@@ -16,7 +16,6 @@ import numpy as np
 from raydata.core.config.base import Config, RawConfig, read_config, to_location
 from raydata.core.config.functions import load_function, name_of
 from raydata.core.errors import ConfigError, StoreError, suggest
-from raydata.core.io import storage
 from raydata.core.order.hashing import checksum
 from raydata.core.source import SampleSource
 from raydata.core.store.base import AnyStore
@@ -29,10 +28,11 @@ from raydata.sweeps.registry.saved import WEIGHTS, SavedModel
 from raydata.sweeps.registry.versions import find_registry, split_reference
 from raydata.sweeps.space import Choice, Domain, random_points
 from raydata.sweeps.train import estimators
-from raydata.sweeps.train.trials import Goal, WarmStart
+from raydata.sweeps.train.trials import Goal
+from raydata.sweeps.train.warm_start import WarmStart
 from raydata.tasks.classification import Decision, usual_positive
 from raydata.tasks.jobs import in_order
-from raydata.tasks.objective import Objective
+from raydata.tasks.objective import Objective, Renumbering
 from raydata.tasks.supervised import Tabular, count_classes
 
 _TEST_FRACTION = 0.2
@@ -398,38 +398,66 @@ class LoopLoader:
             raise ConfigError("every class has the weight 0. Raise one.")
         return ClassWeights(tuple(weights.tolist()), str(wanted))
 
-    def _find_warm_start(self, reference: str) -> WarmStart:
+    def _find_warm_start(self, reference: str) -> WarmStart | None:
         name, which = split_reference(reference)
         if which is None:
             raise ConfigError(f"names no alias or version. Write it as {name}@staging.")
-        try:
-            registry = self._registry if self._registry.has(name) else find_registry(name, None)
-        except StoreError as error:
+        # The sweep's own alias is missing on its first day, and another family may have won it.
+        is_own_alias = name == self._raw.values["name"] and not which.isdecimal()
+        registry = self._registry_with(name)
+        if registry is None and not is_own_alias:
             raise ConfigError(
                 f"neither this sweep's registry nor runs/{name} has a model {name!r}. Sweep it "
                 "first, or give both sweeps one `registry_uri`."
-            ) from error
-        model = registry.load(name, which)
-        data = self._objective.data
+            )
+        if registry is None or not (which.isdecimal() or registry.holder(name, which)):
+            self.warnings.append(f"{reference} does not exist yet, so training starts cold")
+            return None
+        # A refitted model has trained on what is still held out, and the one before it has not.
+        model = registry.load(name, which).scored
+        if not model.is_torch and is_own_alias:
+            self.warnings.append(f"{reference} is an estimator, so training starts cold")
+            return None
         if not model.is_torch:
             raise ConfigError(f"{reference} is an estimator. Name a torch model.")
-        ids_last = getattr(data.config, "keep_ids", False) and model.facts["store"] == data.uri
-        start = WarmStart(f"{name}@{model.version}", checksum(model.files[WEIGHTS]), ids_last)
-        if storage.stat(start.file(self._out)) is None:
-            storage.write_bytes(start.file(self._out), model.files[WEIGHTS])
+        start = warm_start_from(model, self._objective, self._out)
         self.ancestors[start] = model
-        if model.data.kind == data.kind:
-            self._warn_of_changes(model, start)
+        self._warn_of_changes(model, start)
         return start
 
+    def _registry_with(self, name: str) -> Registry | None:
+        try:
+            registry = self._registry if self._registry.has(name) else find_registry(name, None)
+        except StoreError:
+            return None
+        return registry if registry.has(name) else None
+
     def _warn_of_changes(self, model: SavedModel, start: WarmStart) -> None:
+        """For numbers that the kind cannot trace, and that weights therefore do not follow."""
         data = self._objective.data
+        if model.data.lead.kind != data.lead.kind or _renumberings(model, self._objective):
+            return
         then = model.data.numbering()
-        moved = [key for key, now in data.numbering().items() if then.get(key, now) != now]
-        if self._objective.needs_store and model.facts["fingerprint"] != data.fingerprint:
-            moved.append("nodes")
-        if moved and not start.ids_last:
+        if moved := [key for key, now in data.numbering().items() if then.get(key, now) != now]:
             self.warnings.append(
                 f"the columns, classes or ids of {', '.join(moved)} are not those that {start} "
                 "was trained on, so a weight that it learned for one may start as another's"
             )
+
+
+def _renumberings(ancestor: SavedModel, objective: Objective) -> list[Renumbering]:
+    earlier = ancestor.data.lead
+    return objective.lead.renumberings(earlier) if earlier.kind == objective.data.lead.kind else []
+
+
+def warm_start_from(ancestor: SavedModel, objective: Objective, out: str) -> WarmStart:
+    """For trials on the data of `objective`, which find all that they need under `out`."""
+    renumberings = _renumberings(ancestor, objective)
+    has_grown = any(len(entry.places) > entry.earlier_count for entry in renumberings)
+    start = WarmStart(
+        version=f"{ancestor.facts['name']}@{ancestor.version}",
+        checksum=checksum(ancestor.files[WEIGHTS]),
+        ids_last=has_grown and all(entry.keeps_numbers for entry in renumberings),
+    )
+    start.prepare(out, ancestor.files[WEIGHTS], objective.data, renumberings)
+    return start

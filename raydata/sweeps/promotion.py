@@ -14,6 +14,8 @@ from raydata.core.cluster.nodes import works_here
 from raydata.core.cluster.pool import run_on_worker
 from raydata.core.errors import InputError, RaydataError, RunError, suggest
 from raydata.core.io import storage
+from raydata.core.store.base import AnyStore
+from raydata.core.store.versions import history_of
 from raydata.records.value_checks import listed
 from raydata.sweeps.config import Gate
 from raydata.sweeps.registry import packing
@@ -90,10 +92,11 @@ class Candidate:
 
     files: Files
     evaluations: dict[str, Evaluation]
-    #: If the model that it started from saw some of `test`, flags for the others. Only they count.
-    unseen: np.ndarray | None
-    #: Why it may have seen `test` all the same.
-    doubt: str | None
+    #: For `val` and `test`, if the model that it started from saw some, flags for the others.
+    #: Only they count.
+    unseen: dict[str, np.ndarray]
+    #: For each of these splits, why it may have seen it all the same.
+    doubts: dict[str, str]
 
 
 def examine(
@@ -108,38 +111,54 @@ def examine(
 def _examine(winner: Trial, files: Files, ancestor: SavedModel | None, job: Job) -> Candidate:
     context = winner.context
     start = f"it started from {winner.config.warm_start}"
-    inherited = None
-    unseen = None
-    doubt = None
-    try:
-        inherited = _inherited(ancestor, winner.objective, job)
-    except UnknownExposure as error:
-        doubt = f"{start}, which may have trained on `test`: {error}"
-    if inherited is not None and inherited.unseen.any():
-        unseen = inherited.unseen
-    elif inherited is not None:
-        doubt = f"{start}, which may have trained on all of `test`{inherited.advice}"
-    seen = None if inherited is None else ~inherited.unseen
-    files = packing.with_exposure(files, winner.objective, seen, job)
+    unseen = {}
+    doubts = {}
+    for split in context.config.splits[1:]:
+        try:
+            inherited = _inherited(ancestor, winner.objective, split, job)
+        except UnknownExposure as error:
+            doubts[split] = f"{start}, which may have trained on `{split}`: {error}"
+            continue
+        if inherited is None:
+            continue
+        unseen[split] = inherited.unseen
+        if not inherited.unseen.any():
+            doubts[split] = f"{start}, which may have trained on all of `{split}`{inherited.advice}"
+    files = packing.with_exposure(files, winner.objective, ancestor, unseen, job)
+    unseen = {split: flags for split, flags in unseen.items() if split not in doubts}
     model = SavedModel(files)
     evaluations = {
-        split: evaluate(context, model, split, job, unseen if split == "test" else None)
+        split: evaluate(context, model, split, job, unseen.get(split))
         for split in context.config.splits
     }
-    return Candidate(files=files, evaluations=evaluations, unseen=unseen, doubt=doubt)
+    return Candidate(files=files, evaluations=evaluations, unseen=unseen, doubts=doubts)
 
 
-def _inherited(ancestor: SavedModel | None, objective: Objective, job: Job) -> Overlap | None:
-    """None if it has seen nothing of `test`."""
+def _inherited(
+    ancestor: SavedModel | None, objective: Objective, split: str, job: Job
+) -> Overlap | None:
+    """None if it has seen nothing of the split."""
     if ancestor is None or ancestor.data.lead.kind != objective.data.lead.kind:
         return None
     try:
-        shared = overlap(objective, ancestor, job)
+        shared = overlap(objective, ancestor, job, split)
     except UnknownExposure:
         raise
-    except InputError:  # it learned from data of another form
-        return None
+    except InputError as error:  # it learned from data of another form
+        if ancestor.data.uri != objective.data.uri or _kept_splits(objective.data, ancestor):
+            return None
+        raise UnknownExposure(
+            f"samples may have changed their split since, and cannot be known again ({error})"
+        ) from error
     return None if shared is None or shared.unseen.all() else shared
+
+
+def _kept_splits(data: AnyStore, ancestor: SavedModel) -> bool:
+    """Whether the store says that no sample has moved since a model was trained on it."""
+    then = ancestor.data.version
+    later = [record for record in history_of(data.manifest) if record["version"] > then]
+    has_moved = any(record["fresh"] or record["changes"].get("moved", 1) for record in later)
+    return bool(later) and not has_moved and not ancestor.facts.get("has_seen_test")
 
 
 def check_gate(
@@ -168,8 +187,8 @@ def _doubt(gate: Gate, candidate: Candidate, objective: Objective, min_samples: 
     evaluations = candidate.evaluations
     evaluation = evaluations[gate.split]
     subject = f"{gate.split} {gate.metric}"
-    if gate.split == "test" and candidate.doubt:
-        return f"{subject} proves nothing, as {candidate.doubt}"
+    if gate.split in candidate.doubts:
+        return f"{subject} proves nothing, as {candidate.doubts[gate.split]}"
     if evaluation.unreadable and not objective.task.counts_misses(gate.metric):
         return (
             f"{subject} leaves out {count_of(len(evaluation.unreadable))} that cannot be read, "
@@ -205,7 +224,7 @@ class _Comparison:
 def contest(
     context: SweepContext, registry: Registry, version: int, candidate: Candidate, scratch: str
 ) -> dict[str, Any]:
-    """Promote `version` if it is no worse than the serving version, whichever that is by then."""
+    """Promote `version` if it beats by `min_gain` whichever version is serving by then."""
     name = context.config.name
     alias = context.config.target_env
     while True:
@@ -240,16 +259,17 @@ def _decide(
         return {"promoted": False, "reason": f"its test {goal.metric} is NaN"}
     if serving_version == version:
         return {"promoted": True, "reason": "it had the alias already"}
-    if candidate.doubt:
-        return declined(candidate.doubt)
+    if "test" in candidate.doubts:
+        return declined(candidate.doubts["test"])
     if serving_version is None:
         facts = {"test": test.metrics, "samples": test.samples}
         return {"promoted": True, "reason": "no version had the alias", **facts}
     try:
         serving = registry.load(config.name, serving_version)
         if not storage.is_folder(serving.facts["store"]):  # moved, with the sweep's folder
-            serving = SavedModel(serving.files, serving_version, context.data.uri)
-        compare = functools.partial(_compare, context, candidate, serving)
+            serving = SavedModel(serving.files, serving_version, moved_to=context.data.uri)
+        # Both as they were before any refit: with as little of the data, and none of `test`.
+        compare = functools.partial(_compare, context, candidate, serving.scored)
         return _verdict(context, serving, with_job(context, compare, scratch))
     except (_Undecided, UnknownExposure) as error:
         return declined(f"it cannot be compared with version {serving_version}: {error}")
@@ -266,7 +286,7 @@ def _compare(
         raise Incomparable(f"it is a model for {serving.data.kind}")
     shared = overlap(context.objective(context.data), serving, job)
     ours = candidate.evaluations["test"]
-    only = candidate.unseen
+    only = candidate.unseen.get("test")
     if shared is not None and not shared.unseen.all():
         only = shared.unseen if only is None else only & shared.unseen
         if not only.any():
@@ -300,20 +320,26 @@ def _verdict(context: SweepContext, serving: SavedModel, comparison: _Comparison
         raise _Undecided(
             f"only one of them can read {example}, and {goal.metric} cannot count it as a miss"
         )
-    is_no_worse = goal.score(ours.metrics) >= goal.score(theirs.metrics)
+    min_gain = context.config.min_gain
+    gain = goal.score(ours.metrics) - goal.score(theirs.metrics)
+    wins = gain >= min_gain or math.isclose(gain, min_gain)
     deciding = goal.metric
-    if not is_no_worse and _falls_short_of_new_precision(context, serving, comparison):
-        is_no_worse = True
+    if not wins and _falls_short_of_new_precision(context, serving, comparison):
+        wins = True
         deciding = "precision"
+    rival = f"version {serving.version}"
+    if "refit" in serving.facts:
+        rival += " before its refit"
+    margin = f", and `min_gain` is {min_gain:g}" if min_gain and deciding == goal.metric else ""
     return {
-        "promoted": is_no_worse,
+        "promoted": wins,
         "metric": deciding,
         "test": ours.metrics,
         "holder_test": theirs.metrics,
         "samples": ours.samples,
         "left_out": comparison.left_out,
         "reason": f"its test {deciding} is {format_metric(ours.metrics[deciding])}, against "
-        f"{format_metric(theirs.metrics[deciding])} for version {serving.version}, on {samples}",
+        f"{format_metric(theirs.metrics[deciding])} for {rival}, on {samples}{margin}",
     }
 
 

@@ -9,6 +9,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+import numpy as np
+
 from raydata.core.config.functions import name_of
 from raydata.core.errors import ConfigError, RaydataError
 from raydata.core.findings import LINE_INTERVAL_SECONDS, Progress
@@ -123,6 +125,7 @@ def empty_report(name: str) -> dict[str, Any]:
         "metrics": {},
         "trials": [],
         "gates": [],
+        "refit": None,
         "promoted": False,
     }
 
@@ -185,6 +188,13 @@ def comparison_of(report: dict[str, Any]) -> Comparison:
     )
 
 
+def describe_seen_val(winner: Trial, unseen: np.ndarray) -> str:
+    return (
+        f"{winner.config.warm_start} has trained on {count_of(int((~unseen).sum()))} of `val`. The "
+        "winner's metrics and gates leave them out, but they helped to choose its trial and epoch"
+    )
+
+
 def _notes(report: dict[str, Any]) -> list[str]:
     notes = []
     if report.get("positive_class") is not None:
@@ -197,6 +207,11 @@ def _notes(report: dict[str, Any]) -> list[str]:
         notes.append(f"Could not be read: {where}, such as {sources[0]}")
     if seen := report.get("seen_by_warm_start"):
         notes.append(f"Left out of test, as the warm start trained on them: {count_of(seen)}")
+    if report["refit"]:
+        notes.append(
+            f"These scores are the winner's. Version {report['version']} is its refit on "
+            f"{count_of(report['refit']['samples'])} of all splits, which none is left to score"
+        )
     if names := report["environment"]:
         notes.append(f"To load it, a process needs {', '.join(names)} in its environment")
     return notes

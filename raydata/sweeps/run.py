@@ -24,11 +24,11 @@ from raydata.core.store.ingestion import run_ingest
 from raydata.core.store.report import REPORT
 from raydata.core.store.shards import write_json
 from raydata.kinds.registry import objective_type
-from raydata.sweeps import planning, promotion, reporting
+from raydata.sweeps import planning, promotion, refit, reporting
 from raydata.sweeps.config import SweepConfig
 from raydata.sweeps.recipes import Recipe
 from raydata.sweeps.registry import packing, saved
-from raydata.sweeps.registry.client import Registry, lasting_registry_uri
+from raydata.sweeps.registry.client import STORE, Registry, lasting_registry_uri
 from raydata.sweeps.resources import choose_resources
 from raydata.sweeps.search import tuning
 from raydata.sweeps.search.searcher import SearchState
@@ -37,7 +37,13 @@ from raydata.tasks.classification import Decision
 
 
 def run_sweep(
-    source: ConfigSource, out: str | None, overrides: Sequence[str], progress: Progress
+    source: ConfigSource,
+    out: str | None,
+    overrides: Sequence[str],
+    progress: Progress,
+    *,
+    prune: bool = False,
+    fresh: bool = False,
 ) -> dict[str, Any]:
     data_has_own_file = isinstance(read_config(source).values.get("data"), str | os.PathLike)
     for_data = [
@@ -47,7 +53,8 @@ def run_sweep(
     config = raw.build(SweepConfig)
     sweep = _Sweep(config, storage.absolute(out or f"runs/{config.name}"), progress)
     try:
-        sweep.run(raw, [override.removeprefix("data.") for override in for_data])
+        data_overrides = [override.removeprefix("data.") for override in for_data]
+        sweep.run(raw, data_overrides, prune=prune, fresh=fresh)
     except Exception as error:
         sweep.end(mask(str(error) if isinstance(error, RaydataError) else repr(error)))
         raise
@@ -86,10 +93,10 @@ class _Sweep:
         self.claimed = False
         self.started = time.monotonic()
         self.scratch = storage.join(out, "scratch", uuid.uuid4().hex[:8])
-        self.store = config.store or storage.join(out, "store")
+        self.store = config.store or storage.join(out, STORE)
         self.report = reporting.empty_report(config.name)
 
-    def run(self, raw: RawConfig, data_overrides: list[str]) -> None:
+    def run(self, raw: RawConfig, data_overrides: list[str], *, prune: bool, fresh: bool) -> None:
         config = self.config
         report = self.report
         with saving_frames(self._save_frame):
@@ -109,8 +116,11 @@ class _Sweep:
         registry = Registry(registry_uri, self.out)
         report["registry"] = registry.uri
 
-        data = self._ingest(kind, data_config)
+        registry.pin_earlier(config.name, self.store)
+        data = self._ingest(kind, data_config, prune=prune, fresh=fresh)
         objective = objective_type(data.kind)(data)
+        if config.refit:
+            refit.require_refit(objective)
         served_positive = registry.positive_class(config.name, config.target_env)
         decision = planning.choose_decision(config, objective, served_positive)
         goal = planning.check_families(config, data, factories)
@@ -124,11 +134,13 @@ class _Sweep:
             with reporting.TrialMonitor(self.progress, registry.log) as monitor:
                 winner, trials = self._search(context, factories, monitor)
             self._warn(monitor.warnings)
-            ancestor = loader.ancestors.get(winner.config.warm_start)
+            start = winner.config.warm_start if winner.recipe.is_torch else None
+            ancestor = loader.ancestors.get(start)
             with self.progress.timed("evaluate"):
-                candidate = self._examine(winner, ancestor if winner.recipe.is_torch else None)
+                candidate = self._examine(winner, ancestor)
+            files = self._final_model(winner, candidate, ancestor)
             with self.progress.timed("promote"):
-                self._promote(winner, candidate, trials, registry)
+                self._promote(winner, candidate, files, trials, registry)
         except BaseException as error:
             registry.abandon(config.name, interrupted=not isinstance(error, Exception))
             raise
@@ -149,17 +161,28 @@ class _Sweep:
         claim(self.out, "sweep")
         return save_frame(self.store, frame)
 
-    def _ingest(self, kind: type[AnyStore], config: Config) -> Any:
+    def _ingest(self, kind: type[AnyStore], config: Config, *, prune: bool, fresh: bool) -> Any:
         """The store, with the functions and maps of its config loaded."""
         uri = self.store
         actors = 0 if self.config.in_process and not self.config.num_actors else None
         with self.progress.timed("ingest"):
             visible = self.progress.visible
             data = run_ingest(
-                kind, config, uri, num_actors=actors, visible=visible, publish=pages.publish
+                kind,
+                config,
+                uri,
+                num_actors=actors,
+                prune=prune,
+                fresh=fresh,
+                visible=visible,
+                publish=pages.publish,
             )
         self.report |= {key: data.report[key] for key in ("rows", "rejected", "splits", "warnings")}
-        self.report |= {"store": data.uri, "fingerprint": data.fingerprint}
+        self.report |= {
+            "store": data.uri,
+            "store_version": data.version,
+            "fingerprint": data.fingerprint,
+        }
         planning.require_splits(data, self.config)
         self._require_shared(uri)
         bundled = objective_type(data.kind)(data).bundled_config()
@@ -219,24 +242,45 @@ class _Sweep:
             evaluations["val"] = dataclasses.replace(evaluations["train"], metrics=metrics)
         candidate = dataclasses.replace(candidate, evaluations=evaluations)
         report |= plain(reporting.describe_scores(evaluations))
-        if candidate.unseen is not None:
-            report["seen_by_warm_start"] = int((~candidate.unseen).sum())
+        if "test" in candidate.unseen:
+            report["seen_by_warm_start"] = int((~candidate.unseen["test"]).sum())
+        if "val" in candidate.unseen:
+            self._warn([reporting.describe_seen_val(winner, candidate.unseen["val"])])
         report["gates"] = [
             plain(promotion.check_gate(gate, candidate, winner.objective, config.min_gate_samples))
             for gate in config.gates
         ]
         return candidate
 
+    def _final_model(
+        self, winner: Trial, candidate: promotion.Candidate, ancestor: saved.SavedModel | None
+    ) -> saved.Files:
+        """The files to register: the candidate's, or those of its refit."""
+        report = self.report
+        files = packing.with_facts(candidate.files, metrics=report["metrics"])
+        if not (self.config.refit and all(gate["passed"] for gate in report["gates"])):
+            return files
+        self.progress.say("Refitting the winner on all the data")
+        with self.progress.timed("refit"):
+            files = refit.refit(winner, saved.SavedModel(files), ancestor, self.scratch)
+        report["refit"] = saved.SavedModel(files).facts["refit"]
+        return files
+
     def _promote(
-        self, winner: Trial, candidate: promotion.Candidate, trials: list[Trial], registry: Registry
+        self,
+        winner: Trial,
+        candidate: promotion.Candidate,
+        files: saved.Files,
+        trials: list[Trial],
+        registry: Registry,
     ) -> None:
         config = self.config
         report = self.report
-        files = packing.with_facts(candidate.files, metrics=report["metrics"])
         model = saved.SavedModel(files)
         report["environment"] = model.environment
         files |= packing.mlflow_files(model, winner.objective, self.scratch)
         report["version"] = version = registry.register(config.name, files, report, trials)
+        registry.pin(config.name, version, files, self.store)
         missed = [gate["reason"] for gate in report["gates"] if not gate["passed"]]
         decision: dict[str, Any]
         if missed:

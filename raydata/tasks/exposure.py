@@ -1,4 +1,4 @@
-"""Which of today's test samples an earlier model has seen.
+"""Which of today's held-out samples an earlier model has seen.
 
 A kind knows a sample again by the keys that `Objective.sample_keys` gives, and scores only the
 samples in `Job.only`. A saved model carries its samples' keys. If it has too many, or comes from a
@@ -9,7 +9,7 @@ still has five, a sixth in `test` is taken for one that it has not seen. Once th
 samples were dealt anew, they settle nothing, and every row with the keys of a seen one is left out.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -34,11 +34,16 @@ class UnknownExposure(Incomparable):
 
 @dataclass(frozen=True)
 class Exposure:
-    """The samples of all splits, `test` last, and which of them a model has seen."""
+    """The samples of all splits, and which of them a model has seen.
+
+    After those of `test` come the samples that only the models which it started from had.
+    """
 
     keys: SampleKeys
     #: Those of `val` count, since the model was chosen by them.
     seen: np.ndarray
+    #: Those that have shaped its weights.
+    learned: np.ndarray
 
     @classmethod
     def of(cls, objective: Objective, earlier: AnyStore, job: Job) -> Self | None:
@@ -49,25 +54,39 @@ class Exposure:
             return None
         sizes = [len(next(iter(part.values()))) for part in parts]
         seen = np.repeat([split != "test" for split in splits], sizes)
-        return cls(concatenate(parts), seen)
+        learned = np.repeat([split == "train" for split in splits], sizes)
+        return cls(concatenate(parts), seen, learned)
 
     @classmethod
     def decode(cls, content: bytes) -> Self:
         arrays = dict(decode_arrays(pa.py_buffer(content)))
         seen = arrays.pop("seen").astype(bool)
-        return cls(arrays, seen)
+        learned = arrays.pop("learned", seen).astype(bool)  # a release did not tell them apart
+        return cls(arrays, seen, learned)
 
     def encode(self) -> bytes:
-        return bytes(encode_arrays(seen=self.seen.astype(np.uint8), **self.keys))
+        flags = {"seen": self.seen.astype(np.uint8), "learned": self.learned.astype(np.uint8)}
+        return bytes(encode_arrays(**flags, **self.keys))
 
     def also_seeing(self, test_samples: np.ndarray) -> Self:
         seen = self.seen.copy()
         seen[~self.seen] = test_samples
-        return type(self)(self.keys, seen)
+        return replace(self, seen=seen, learned=self.learned | (seen & ~self.seen))
+
+    def also_learning(self, val_samples: SampleKeys) -> Self:
+        name, keys = next(iter(val_samples.items()))
+        return replace(self, learned=self.learned | (self.seen & np.isin(self.keys[name], keys)))
+
+    def including(self, other: "Exposure") -> Self:
+        return type(self)(
+            keys=concatenate([self.keys, other.keys]),
+            seen=np.append(self.seen, other.seen),
+            learned=np.append(self.learned, other.learned),
+        )
 
 
 class Overlap(NamedTuple):
-    """Each array has a flag for each sample of today's `test`."""
+    """Each array has a flag for each scored sample of one of today's splits."""
 
     seen: np.ndarray
     #: Those that may be samples which the model saw, and which have changed since.
@@ -88,36 +107,73 @@ class Overlap(NamedTuple):
         )
 
 
-def overlap(objective: Objective, trained: TrainedModel, job: Job) -> Overlap | None:
-    """None if the data is still the model's own, so that it has seen nothing of `test`."""
+def overlap(
+    objective: Objective,
+    trained: TrainedModel,
+    job: Job,
+    split: str = "test",
+    *,
+    was_refitted: bool = False,
+) -> Overlap | None:
+    """None if the data is still the model's own, so that it has seen nothing that is held out.
+
+    In `val` only the samples count that it has learned. With `was_refitted`, the question is about
+    the model that was then trained on all of its samples.
+    """
     same_data = trained.data.manifest["content_id"] == objective.data.manifest["content_id"]
-    if same_data and not trained.facts.get("has_seen_test"):
+    has_seen_more = was_refitted or trained.facts.get("has_seen_test")
+    if same_data and split != "train" and not has_seen_more:
         return None
     earlier = _exposure_of(trained, job)
-    # A model of a mix may be the start of one for a single source.
-    store = trained.data if trained.data.kind == objective.data.kind else trained.data.lead
-    today = Exposure.of(objective, store, job)
-    if earlier is None or today is None:
+    store = _store_of(trained, objective)
+    asked = objective.scored_keys(split, store, job)
+    if earlier is None or not asked:
         raise UnknownExposure(
             f"the data has changed, and `kind: {objective.data.kind}` cannot tell which samples "
             "it trained on"
         )
-    in_test = ~today.seen
-    moved = np.zeros(in_test.sum(), bool)
+    splits_before = [
+        name for name in SPLITS[: SPLITS.index(split)] if name in objective.data.splits
+    ]
+    before = concatenate(objective.sample_keys(name, store, job) for name in splits_before)
+    seen_then = (earlier.learned if split == "val" else earlier.seen) | was_refitted
+    moved = np.zeros(len(next(iter(asked.values()))), bool)
     has_seen_twin = np.zeros_like(moved)
     recognised = np.zeros_like(moved)
-    gone = earlier.seen.copy()
-    for name, keys in today.keys.items():
-        earlier_keys = earlier.keys[name]
-        moved |= _moved_to_test(earlier_keys[earlier.seen], keys[today.seen], keys[in_test])
-        has_seen_twin |= np.isin(keys[in_test], earlier_keys[earlier.seen])
-        recognised |= np.isin(keys[in_test], earlier_keys)
-        gone &= ~np.isin(earlier_keys, keys)
+    for name, keys in asked.items():
+        seen_keys = earlier.keys[name][seen_then]
+        moved |= _moved_out(seen_keys, before.get(name, keys[:0]), keys)
+        has_seen_twin |= np.isin(keys, seen_keys)
+        recognised |= np.isin(keys, earlier.keys[name])
     if not objective.changes_move_samples(store):
         return Overlap(moved, doubtful=np.zeros_like(moved))
-    may_be_changed = gone.sum() > _TOLERATED * len(today.seen)
+    splits_after = [name for name in objective.data.splits if name not in (*splits_before, split)]
+    after = (objective.sample_keys(name, store, job) for name in splits_after)
+    today = concatenate([before, asked, *after])
+    gone = seen_then.copy()
+    for name, keys in today.items():
+        gone &= ~np.isin(earlier.keys[name], keys)
+    may_be_changed = gone.sum() > _TOLERATED * len(keys)
     was_dealt_anew = may_be_changed or moved.mean() > _TOLERATED
     return Overlap(has_seen_twin if was_dealt_anew else moved, ~recognised & may_be_changed)
+
+
+def gone_since(objective: Objective, trained: TrainedModel, job: Job) -> Exposure | None:
+    """The samples that a model has seen and the data no longer has. They may come back."""
+    earlier = _exposure_of(trained, job)
+    today = Exposure.of(objective, _store_of(trained, objective), job)
+    if earlier is None or today is None:
+        return None
+    name, keys = next(iter(today.keys.items()))
+    is_gone = earlier.seen & ~np.isin(earlier.keys[name], keys)
+    gone = {name: keys[is_gone] for name, keys in earlier.keys.items()}
+    return Exposure(gone, earlier.seen[is_gone], earlier.learned[is_gone])
+
+
+def _store_of(trained: TrainedModel, objective: Objective) -> AnyStore:
+    """A model of a mix may be the start of one for a single source."""
+    store: AnyStore = trained.data
+    return store if store.kind == objective.data.kind else store.lead
 
 
 def _exposure_of(trained: TrainedModel, job: Job) -> Exposure | None:
@@ -137,12 +193,13 @@ def _occurrences(keys: np.ndarray, among: np.ndarray) -> np.ndarray:
     return np.searchsorted(ordered, keys, "right") - np.searchsorted(ordered, keys, "left")
 
 
-def _moved_to_test(seen_then: np.ndarray, seen_today: np.ndarray, test: np.ndarray) -> np.ndarray:
-    """Flags as many test samples of each key as today's training has lost of it."""
-    then = _occurrences(test, seen_then)
-    today = _occurrences(test, seen_today)
-    order = np.argsort(test, kind="stable")
-    place_among_equals = np.empty(len(test), np.int64)
-    place_among_equals[order] = np.arange(len(test)) - np.searchsorted(test[order], test[order])
+def _moved_out(seen_then: np.ndarray, seen_today: np.ndarray, held_out: np.ndarray) -> np.ndarray:
+    """Flags as many held-out samples of each key as today's training has lost of it."""
+    then = _occurrences(held_out, seen_then)
+    today = _occurrences(held_out, seen_today)
+    order = np.argsort(held_out, kind="stable")
+    ordered = held_out[order]
+    place_among_equals = np.empty(len(held_out), np.int64)
+    place_among_equals[order] = np.arange(len(held_out)) - np.searchsorted(ordered, ordered)
     only_the_earlier_model_knows = (then > 0) & (today == 0)
     return np.asarray(only_the_earlier_model_knows | (place_among_equals < then - today))

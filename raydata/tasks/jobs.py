@@ -62,6 +62,10 @@ class TrainedModel(Protocol):
         """The store as it was in training."""
 
     @property
+    def other_store(self) -> Any:
+        """If it reads a store, and the user gave it one with other data than its own: that one."""
+
+    @property
     def transform(self) -> Transform | None:
         """What its samples go through before they are batched, except in training."""
 
@@ -92,7 +96,7 @@ class Job:
     node_type: str | None = None
     #: What the user should be told.
     findings: Findings = field(default_factory=Findings)
-    #: In scoring, a flag for each of the split's `sample_keys`: whether to use that sample.
+    #: In scoring, a flag for each of the split's `scored_keys`: whether to use that sample.
     only: np.ndarray | None = None
     #: The samples that `batches` could not read.
     skipped: Skipped = field(default_factory=list)
@@ -125,6 +129,10 @@ class Job:
         store = run_ingest(type(like), config, self._new_folder(), num_actors=self.num_actors)
         self.findings.rejected += store.report["rejected"]
         return store
+
+    def ingestion_into(self, data: AnyStore) -> Ingestion:
+        """For shards that a view of a store needs. The next `--prune` deletes them."""
+        return Ingestion(data.uri, self.num_actors, Progress(False))
 
     def batches(
         self, data: AnyStore, split: str, transform: Transform | None = None

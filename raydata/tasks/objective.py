@@ -4,17 +4,18 @@ import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, final
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, final
 
 import numpy as np
 import pyarrow as pa
 
 from raydata.core.errors import ConfigError, InputError, RunError
 from raydata.core.loader.tensors import to_numpy
+from raydata.core.order.hashing import digest
 from raydata.core.store.base import AnyStore
 from raydata.tasks.base import Column, LearningTask, Outcomes, mean
 from raydata.tasks.classification import Decision
-from raydata.tasks.jobs import Job, Plan, Skipped, TrainedModel
+from raydata.tasks.jobs import Job, Plan, Skipped, StoreType, TrainedModel
 from raydata.tasks.requests import PATH_OR_FILE, Predict, answer_for_files, save_file
 
 if TYPE_CHECKING:
@@ -45,6 +46,23 @@ class Evaluation:
     unreadable: list[str]
 
 
+@dataclass(frozen=True, kw_only=True)
+class Renumbering:
+    """Where an earlier store had the ids, the classes or the features that one has today."""
+
+    #: In words, such as "the ids of 'user'".
+    name: str
+    role: Literal["ids", "classes", "features"]
+    #: For each of today's numbers the earlier one, or -1.
+    places: np.ndarray
+    earlier_count: int
+
+    @property
+    def keeps_numbers(self) -> bool:
+        """Whether each earlier number still stands for the same."""
+        return np.array_equal(self.places[: self.earlier_count], np.arange(self.earlier_count))
+
+
 class Objective(ABC):
     """How a store's batches look to a `LearningTask`, and how other rows become such batches.
 
@@ -64,6 +82,8 @@ class Objective(ABC):
     judged_by: ClassVar[tuple[str, ...]] = ()
     #: Keys of the data config that a sweep also takes at its top level.
     sweep_keys: ClassVar[tuple[str, ...]] = ()
+    #: Keys of the content that `for_refit` changes, and that a refitted model must take along.
+    refitted_content: ClassVar[tuple[str, ...]] = ()
     #: Whether `batches_for` and `plan_predictions` apply a trained model's `transform`.
     applies_transform: bool = False
     #: Whether a request to a served model is rows of a file, and not the paths of files.
@@ -203,6 +223,10 @@ class Objective(ABC):
         """
         return {}
 
+    def scored_keys(self, split: str, earlier: Any, job: Job) -> SampleKeys:
+        """The keys of the samples that `job.only` has flags for. In `test` that is all of them."""
+        return self.sample_keys(split, earlier, job)
+
     def count_keys(self) -> int:
         """About how many samples `sample_keys` has for all splits together."""
         return int(sum(self.data.splits.values()))
@@ -210,6 +234,33 @@ class Objective(ABC):
     def changes_move_samples(self, earlier: Any) -> bool:
         """Whether a sample that `earlier` trained on may now be in `test` under other keys."""
         return False
+
+    def labelled(self, trained: TrainedModel, path: str, job: Job) -> AnyStore:
+        """A scratch store with the labelled samples at `path` as its last split.
+
+        Here `self.data` is the model's own store.
+        """
+        raise ConfigError(
+            f"`kind: {self.data.kind}` is scored only on a store. Ingest the data, and give that."
+        )
+
+    def as_model_of_lead(self, trained: TrainedModel) -> TrainedModel:
+        """A model of this store, as `lead` can score it."""
+        return trained
+
+    # Training again.
+
+    def renumberings(self, earlier: Any) -> list[Renumbering]:
+        """What a model's weights may be indexed by, so that a warm start can move them."""
+        return []
+
+    def all_in_train(self) -> AnyStore:
+        """The store with the samples of all splits in `train`. Without it there is no `refit`."""
+        raise NotImplementedError
+
+    def for_refit(self, job: Job) -> AnyStore:
+        """The same, in which what was counted in `train` may be counted anew."""
+        return self.all_in_train()
 
     # Predicting and serving. Here `self.data` is the model's own store.
 
@@ -221,8 +272,8 @@ class Objective(ABC):
         An input that gives no prediction goes to `job.findings`, or to a ticket's `Predictions`.
         """
 
-    def plan_embeddings(self, trained: TrainedModel, path: str, job: Job) -> Plan:
-        """The same for a vector of each node that `path` lists, if the kind has nodes."""
+    def plan_embeddings(self, trained: TrainedModel, path: str | None, job: Job) -> Plan:
+        """The same for a vector of each node that `path` lists, or of all nodes."""
         raise ConfigError(f"A model of `kind: {self.data.kind}` has no nodes. Remove `embeddings`.")
 
     @property
@@ -262,6 +313,15 @@ class Objective(ABC):
     def extras(self) -> list[str]:
         """Those of raydata's package that predictions need."""
         return []
+
+
+def with_only_train(data: StoreType, **content: Any) -> StoreType:
+    """A view with all of a store's rows in `train`, which these keys of the content describe."""
+    manifest = data.manifest.copy()
+    manifest["splits"] = {"train": sum(data.splits.values())}
+    manifest["content"] = data.manifest["content"] | content
+    manifest["content_id"] = digest(manifest["content_id"], "all in train")
+    return type(data)(data.uri, manifest, data.config, data.shards)
 
 
 def concatenate(parts: Iterable[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:

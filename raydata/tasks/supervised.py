@@ -16,7 +16,7 @@ from raydata.records.vocabulary import Vocabulary
 from raydata.tasks.base import LearningTask, Outcomes, PredictedColumns
 from raydata.tasks.classification import Classes, Classification, Decided
 from raydata.tasks.jobs import Job, in_order
-from raydata.tasks.objective import Incomparable, Objective
+from raydata.tasks.objective import Incomparable, Objective, Renumbering
 from raydata.tasks.regression import Regression
 
 #: From a model's output and its number of rows, to the columns of predictions.
@@ -42,6 +42,21 @@ class Supervised(Objective):
         if not self.classes:
             job.ranks_nothing("one number for each input")
         return functools.partial(self.task.describe, top_k=job.top_k)
+
+    def renumberings(self, earlier: Any) -> list[Renumbering]:
+        theirs = type(self)(earlier).classes
+        if not (theirs and self.classes):
+            return []
+        try:
+            columns = self.columns_in(theirs)[:-1]
+        except Incomparable:
+            columns = np.full(len(self.classes), -1)
+        places = np.where(columns < len(theirs), columns, -1)
+        return [
+            Renumbering(
+                name="the classes", role="classes", places=places, earlier_count=len(theirs)
+            )
+        ]
 
     def columns_in(self, theirs: Classes) -> np.ndarray:
         """For each of these classes its column among `theirs`, or one past their last.

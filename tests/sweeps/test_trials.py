@@ -17,7 +17,8 @@ from raydata.sweeps.planning import ClassWeights
 from raydata.sweeps.search.searcher import SearchState
 from raydata.sweeps.search.tuning import RaydataTrial, TrialSpecs
 from raydata.sweeps.space import grid_points
-from raydata.sweeps.train.trials import Goal, SweepContext, WarmStart
+from raydata.sweeps.train.trials import Goal, SweepContext
+from raydata.sweeps.train.warm_start import WarmStart
 
 
 def test_a_trial_is_reused_only_if_all_that_it_depends_on_is_known_to_be_the_same(tmp_path):

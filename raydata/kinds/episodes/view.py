@@ -32,7 +32,7 @@ from raydata.tasks.jobs import (
     load_batch,
     plan_batches,
 )
-from raydata.tasks.objective import Incomparable, Objective, SampleKeys
+from raydata.tasks.objective import Incomparable, Objective, SampleKeys, with_only_train
 from raydata.tasks.regression import ActionRegression, Actions
 from raydata.tasks.requests import Predict, answer_for_files
 
@@ -106,10 +106,31 @@ class CloningObjective(Objective):
             "actions": np.array(actions, np.uint64).repeat(steps),
         }
 
+    def all_in_train(self) -> EpisodeStore:
+        data = self.data
+        catalogs = [EpisodeCatalog(data.shards, data.content, split).table for split in data.splits]
+        joined = pa.concat_tables(catalogs).combine_chunks()
+        unreadable = [
+            name for names in data.content.get("unreadable", {}).values() for name in names
+        ]
+        return with_only_train(
+            data,
+            catalogs={"train": data.shards.put_table(joined)},
+            episodes={"train": joined.num_rows},
+            unreadable={"train": unreadable},
+        )
+
+    def labelled(self, trained: TrainedModel, path: str, job: Job) -> EpisodeStore:
+        return CloningObjective(self._ingest_new(path, job)).all_in_train()
+
     def plan_predictions(self, trained: TrainedModel, path: str, job: Job) -> Plan:
         job.ranks_nothing("the actions for each step")
+        store = _as_in_training(self._ingest_new(path, job), self.data)
+        return plan_batches(store, job.batch_size, functools.partial(self._predict, trained))
+
+    def _ingest_new(self, path: str, job: Job) -> EpisodeStore:
         data = self.data
-        store = job.ingest(
+        return job.ingest(
             _EpisodesToPredict(data.uri, data.manifest, data.config, data.shards),
             path=path,
             episodes=None,
@@ -120,8 +141,6 @@ class CloningObjective(Objective):
             cache="none",
             normalize="none",
         )
-        predict = functools.partial(self._predict, trained)
-        return plan_batches(_as_in_training(store, self.data), job.batch_size, predict)
 
     def _predict(
         self, trained: TrainedModel, source: StepSource, slices: list[BatchSlice]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
@@ -14,7 +15,7 @@ from raydata.kinds.mixing.config import MixConfig
 from raydata.kinds.mixing.ingest import resolve, splits_of
 from raydata.kinds.mixing.schema import SOURCE
 from raydata.kinds.mixing.source import MIX
-from raydata.kinds.mixing.store import MixStore
+from raydata.kinds.mixing.store import MixStore, mix
 from raydata.kinds.registry import find_kind, objective_type
 from raydata.tasks.base import LearningTask, Outcomes
 from raydata.tasks.jobs import Job, Plan, Skipped, TrainedModel
@@ -125,9 +126,23 @@ class MixObjective(Objective):
             for name, part in self._scored.items()
         )
 
+    def all_in_train(self) -> MixStore:
+        """A source of another kind is not scored, and keeps its splits."""
+        sources = self.data.sources | {
+            name: part.all_in_train() for name, part in self._scored.items()
+        }
+        options = self.data.config.given()
+        for key in ("kind", "sources", "val_ratio", "test_ratio"):
+            options.pop(key, None)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # the ingest has given the same
+            return mix(sources, **options)
+
+    def as_model_of_lead(self, trained: TrainedModel) -> TrainedModel:
+        return _OnSource(trained, next(iter(self._scored)))
+
     def plan_predictions(self, trained: TrainedModel, path: str, job: Job) -> Plan:
-        first_source = next(iter(self._scored))
-        return self.lead.plan_predictions(_OnSource(trained, first_source), path, job)
+        return self.lead.plan_predictions(self.as_model_of_lead(trained), path, job)
 
 
 def _source_of(earlier: AnyStore, name: str) -> AnyStore:
@@ -152,6 +167,7 @@ class _OnSource:
         self._trained = trained
         self._name = name
         self.is_torch = trained.is_torch
+        self.other_store = None
         self.facts = trained.facts
         self.files = trained.files
 
@@ -167,7 +183,10 @@ class _OnSource:
     def objective(
         self, wanted: Collection[str] = (), exclude_seen: bool | None = None
     ) -> Objective:
-        return objective_type(self.data.kind)(self.data, wanted, exclude_seen is not False)
+        decision = self._trained.objective().decision
+        return objective_type(self.data.kind)(
+            self.data, wanted, exclude_seen is not False, decision
+        )
 
     def run(self, function: Callable[[Any, Any], Any], batch: Any) -> Any:
         return self._trained.run(function, batch)

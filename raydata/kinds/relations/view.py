@@ -9,21 +9,23 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from raydata.core.arrays import ranges, unpack
+from raydata.core.arrays import distinct, offsets_of, pack, ranges, unpack
 from raydata.core.errors import ConfigError, InputError
 from raydata.core.loader.tensors import to_numpy, to_torch
 from raydata.core.negatives import new_destinations
 from raydata.core.order.hashing import hash_text, mix
+from raydata.core.order.positions import SPLITS
+from raydata.core.store.shards import Shard, Shards
 from raydata.formats.columns import hash_ids, ids_as_text
 from raydata.formats.options import is_position
-from raydata.kinds.relations.layout import Relation
+from raydata.kinds.relations.layout import Packer, Relation, among
 from raydata.kinds.relations.source import TrainingBatch, head_of
 from raydata.kinds.relations.store import RelationStore
 from raydata.records.table import IdFiles
 from raydata.records.vocabulary import Vocabulary
 from raydata.tasks.base import Column, require_shape
 from raydata.tasks.jobs import Job, Plan, TrainedModel, require_method
-from raydata.tasks.objective import Evaluation, Objective, SampleKeys
+from raydata.tasks.objective import Evaluation, Objective, Renumbering, SampleKeys, with_only_train
 from raydata.tasks.ranking import (
     PooledLinks,
     beside_queries,
@@ -56,6 +58,7 @@ class RelationObjective(Objective):
     needs_store = True
     takes_rows = True
     judged_by = ("num_negatives", "negative_sampling", "reverse")
+    refitted_content = ("shards",)
 
     @functools.cached_property
     def task(self) -> PooledLinks:
@@ -107,11 +110,63 @@ class RelationObjective(Objective):
             keys.append(mix(np.uint64(hash_text(relation.name)), *ends))
         return {"triple": np.concatenate(keys)}
 
-    def plan_predictions(self, trained: TrainedModel, path: str, job: Job) -> Plan:
-        """A probability for each triple, or the best tails for each head and relation."""
+    def renumberings(self, earlier: RelationStore) -> list[Renumbering]:
+        """The nodes of each type and of all types in a row, and the relations of each family."""
+        earlier_counts = earlier.node_counts
+        starts = dict(
+            zip(earlier_counts, offsets_of(np.array([*earlier_counts.values()])), strict=False)
+        )
+        renumberings = []
+        in_a_row = []
+        for name, places in zip(
+            self.data.node_counts, _numbers_in(earlier, self.data), strict=True
+        ):
+            in_a_row.append(np.where(places < 0, -1, places + starts.get(name, 0)))
+            renumberings.append(_of_ids(f"the {name} nodes", places, earlier_counts.get(name, 0)))
+        if len(in_a_row) > 1:
+            total = sum(earlier_counts.values())
+            renumberings.append(_of_ids("the nodes", np.concatenate(in_a_row), total))
+        families = {family.name: family.relation_types for family in earlier.families}
+        for family in self.data.families:
+            known = {name: place for place, name in enumerate(families.get(family.name, ()))}
+            places = np.array([known.get(name, -1) for name in family.relation_types])
+            renumberings.append(_of_ids(f"the relations of {family.name}", places, len(known)))
+        return [entry for entry in renumberings if entry.earlier_count]
+
+    def all_in_train(self) -> RelationStore:
+        none = np.zeros(0, np.int64)
+        shards = _laid_out(self.data, lambda number: [_edges_of(self.data, number), none, none])
+        return with_only_train(self.data, shards=shards)
+
+    def labelled(self, trained: TrainedModel, path: str, job: Job) -> RelationStore:
+        """The triples are true edges. They make `test`, and the store's other edges are known."""
+        data = self.data
+        numbers = self._numbers_of(self._id_files(path, job).read(list(_ROLES)), path)
+        counts = {"train": 0, "test": 0}
+
+        def splits_of(number: int) -> list[np.ndarray]:
+            given = distinct(pack(*numbers[1:, numbers[0] == number]))
+            others = _edges_of(data, number)
+            others = others[~among(others, given)]
+            counts["train"] += len(others)
+            counts["test"] += len(given)
+            return [others, others[:0], given]
+
+        scratch = job.ingestion().shards
+        for nodes in data.content["nodes"]:
+            scratch.put_bytes(data.shards.buffer(nodes["ids"]), "arrow")
+        manifest = with_only_train(data, shards=_laid_out(data, splits_of, scratch)).manifest
+        manifest["splits"] = counts
+        return RelationStore(scratch.root, manifest, data.config, scratch)
+
+    def _id_files(self, path: str, job: Job) -> IdFiles:
         renamed = self.renamed_columns
         names = {role: [renamed[name]] if name in renamed else [] for role, name in _ROLES.items()}
-        files = IdFiles(path, names, job.ingestion())
+        return IdFiles(path, names, job.ingestion())
+
+    def plan_predictions(self, trained: TrainedModel, path: str, job: Job) -> Plan:
+        """A probability for each triple, or the best tails for each head and relation."""
+        files = self._id_files(path, job)
         if len(files.columns) == 2:
             require_method(trained, "score_all")
             columns = files.read(["source", "relation"])
@@ -182,7 +237,7 @@ class RelationObjective(Objective):
                 answers[row] = best_targets(logits[new], new, tails, count)
         return beside_queries(ticket.rows, [answers[row] for row in sorted(answers)])
 
-    def plan_embeddings(self, trained: TrainedModel, path: str, job: Job) -> Plan:
+    def plan_embeddings(self, trained: TrainedModel, path: str | None, job: Job) -> Plan:
         require_method(trained, "encode")
         type_number = self.data.type_number(job.node_type)
         node_type = list(self.data.node_counts)[type_number]
@@ -190,9 +245,11 @@ class RelationObjective(Objective):
             "id" if name == node_type else f"{name} ids": [name, f"{name}_id"]
             for name in self.data.node_counts
         }
-        files = IdFiles(path, names, job.ingestion())
-        ids = files.read(["id"])["id"]
-        nodes = files.numbers(ids, self.data.node_ids(type_number), "the model", node_type)
+        known = self.data.node_ids(type_number)
+        nodes = np.arange(len(known))
+        if path is not None:
+            files = IdFiles(path, names, job.ingestion())
+            nodes = files.numbers(files.read(["id"])["id"], known, "the model", node_type)
         return functools.partial(self._embed, trained, type_number), _cut(nodes, _ROWS_AT_ONCE)
 
     def _embed(self, trained: TrainedModel, type_number: int, nodes: np.ndarray) -> pa.Table:
@@ -212,6 +269,38 @@ class RelationObjective(Objective):
             "tail": config.tail_column,
         }
         return {role: name for role, name in names.items() if name and not is_position(name)}
+
+
+def _of_ids(name: str, places: np.ndarray, earlier_count: int) -> Renumbering:
+    return Renumbering(name=name, role="ids", places=places, earlier_count=earlier_count)
+
+
+def _numbers_in(theirs: RelationStore, data: RelationStore) -> list[np.ndarray]:
+    """For each of a store's node types, the other store's number of each node, or -1."""
+    by_type = []
+    for name, count in data.node_counts.items():
+        known = Vocabulary(theirs.node_ids(name) if name in theirs.node_counts else 0)
+        numbers = known.numbers(data.node_ids(name)) if count else np.zeros(0)
+        by_type.append(np.array(numbers, np.int64))
+    return by_type
+
+
+def _edges_of(data: RelationStore, relation: int) -> np.ndarray:
+    """The sorted keys of a relation's edges in all splits."""
+    return distinct(np.concatenate([data.arrays.positives(relation, split) for split in SPLITS]))
+
+
+def _laid_out(
+    data: RelationStore, splits_of: Callable[[int], list[np.ndarray]], shards: Shards | None = None
+) -> list[Shard]:
+    """The store's relations with other edges, as sorted keys for each split."""
+    written = []
+    for shard in range(len(data.content["shards"])):
+        packer = Packer(list(data.node_counts.values()))
+        for number in np.flatnonzero(data.arrays.shard_of == shard).tolist():
+            packer.add(data.arrays.relations[number], splits_of(number))
+        written.append((shards or data.shards).put_arrays(**packer.arrays()))
+    return written
 
 
 def _cut(values: np.ndarray, size: int) -> list[np.ndarray]:
@@ -283,12 +372,7 @@ class _EdgeRemapper:
     def __init__(self, data: RelationStore, trained: TrainedModel) -> None:
         theirs: RelationStore = trained.data
         self._trained = trained
-        #: For each node type, the model's number of each node, or -1.
-        self._nodes = []
-        for name, count in data.node_counts.items():
-            known = Vocabulary(theirs.node_ids(name) if name in theirs.node_counts else 0)
-            numbers = known.numbers(data.node_ids(name)) if count else np.zeros(0)
-            self._nodes.append(to_torch(np.array(numbers, np.int64)))
+        self._nodes = list(map(to_torch, _numbers_in(theirs, data)))
         their_relations = _relations_by_name(theirs)
         self._relations = {
             (relation.family, relation.index): their_relations.get(name)

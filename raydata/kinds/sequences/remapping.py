@@ -30,7 +30,7 @@ from raydata.kinds.sequences.source import BITS, widened
 from raydata.kinds.sequences.store import SequenceStore
 from raydata.records.vocabulary import Vocabulary, as_ids, plain_ids
 from raydata.tasks.jobs import in_order
-from raydata.tasks.objective import Incomparable
+from raydata.tasks.objective import Incomparable, Renumbering
 
 
 def is_numbered(data: SequenceStore, field: str) -> bool:
@@ -57,6 +57,39 @@ def ids_in(data: SequenceStore, field: str, values: pa.Array) -> np.ndarray:
     stats = data.content["fields"][field]
     is_known = (numbers >= 0) & (tokens >= stats["min"]) & (tokens <= stats["max"])
     return np.where(is_known, tokens, -1)
+
+
+def renumbered_tokens(data: SequenceStore, earlier: SequenceStore) -> list[Renumbering]:
+    """For the items and each other field that has a map. Digits stand for no item by themselves."""
+    renumberings = []
+    for field in dict.fromkeys([data.item_field, *data.content["id_maps"]]):
+        is_items = field == data.item_field
+        theirs = earlier.item_field if is_items else field
+        is_semantic = field in data.semantic_fields or theirs in earlier.semantic_fields
+        if is_semantic or not (is_items or field in earlier.content["id_maps"]):
+            continue
+        count = _count_tokens(data, field)
+        places = ids_in(earlier, theirs, data.values_of(field, np.arange(count)))
+        reserved = {data.config.padding_token: earlier.config.padding_token}
+        if is_items:
+            reserved[data.masking_token] = earlier.masking_token
+        for token, earlier_token in reserved.items():
+            if 0 <= token < count:
+                places[token] = max(earlier_token, -1)
+        renumbering = Renumbering(
+            name=f"the ids of {field!r}",
+            role="ids",
+            places=places,
+            earlier_count=_count_tokens(earlier, theirs),
+        )
+        renumberings.append(renumbering)
+    return renumberings
+
+
+def _count_tokens(data: SequenceStore, field: str) -> int:
+    if field == data.item_field:
+        return data.vocab_size
+    return len(mapped_values(data.shards, data.content, field))
 
 
 class IdRemapper:
@@ -203,15 +236,15 @@ def users_of_scored(data: SequenceStore, split: str) -> np.ndarray:
 
 
 def keys_of_events(
-    data: SequenceStore, split: str, earlier: SequenceStore
+    data: SequenceStore, split: str, earlier: SequenceStore, *, only_scored: bool
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Hashes of the events, and of their users. Of `test`, only those that are scored.
+    """Hashes of a split's events, or of those that are scored, and of their users.
 
     An event is its user and its item. Items that `earlier` cannot tell apart are one.
     """
     keys = []
     users = []
-    for events in _events(data, split, only_scored=split == "test"):
+    for events in _events(data, split, only_scored):
         items = data.values_of(data.item_field, events.tokens)
         if earlier.item_field in earlier.semantic_fields:
             items = _first_with_same_digits(items, earlier)

@@ -16,7 +16,7 @@ from raydata.core.io import storage
 from raydata.core.loader.tensors import to_numpy
 from raydata.core.order.hashing import mix
 from raydata.core.order.positions import BatchSlice
-from raydata.core.store.chunks import ChunkReader
+from raydata.core.store.chunks import ChunkReader, join_splits
 from raydata.formats.arrays import is_array, load_array
 from raydata.formats.columns import hash_ids
 from raydata.formats.files import columns_of
@@ -27,7 +27,13 @@ from raydata.kinds.sequences.ingest import sequence_files
 from raydata.kinds.sequences.item_store import ItemRequestStore, ItemSource, ItemStore
 from raydata.kinds.sequences.items import item_files
 from raydata.kinds.sequences.recommending import Recommender, SequenceBatch
-from raydata.kinds.sequences.remapping import IdRemapper, keys_of_events, users_of_scored
+from raydata.kinds.sequences.refitting import with_whole_histories
+from raydata.kinds.sequences.remapping import (
+    IdRemapper,
+    keys_of_events,
+    renumbered_tokens,
+    users_of_scored,
+)
 from raydata.kinds.sequences.requests import (
     GuardedModel,
     RequestReview,
@@ -41,7 +47,13 @@ from raydata.records.table import RoleTable
 from raydata.tasks.base import Column, Outcomes, SelfSupervised
 from raydata.tasks.exposure import UnknownExposure
 from raydata.tasks.jobs import Job, Plan, StoreType, TrainedModel, in_order, plan_batches
-from raydata.tasks.objective import Incomparable, Objective, SampleKeys
+from raydata.tasks.objective import (
+    Incomparable,
+    Objective,
+    Renumbering,
+    SampleKeys,
+    with_only_train,
+)
 from raydata.tasks.ranking import ItemRanking, RankedItems
 from raydata.tasks.requests import Predict
 
@@ -118,6 +130,7 @@ class RecordObjective(Objective):
 
 class SequenceObjective(RecordObjective):
     data: SequenceStore
+    refitted_content = ("item_counts",)
 
     @functools.cached_property
     def _recommender(self) -> Recommender:
@@ -175,15 +188,38 @@ class SequenceObjective(RecordObjective):
         return users_of_scored(data, split)
 
     def sample_keys(self, split: str, earlier: SequenceStore, job: Job) -> SampleKeys:
+        if split == "test":
+            return self.scored_keys(split, earlier, job)
+        shaped = self._shaped_for(earlier, job)
+        events, users = keys_of_events(shaped, split, earlier, only_scored=False)
+        return {"event": events, "user": users}
+
+    def scored_keys(self, split: str, earlier: SequenceStore, job: Job) -> SampleKeys:
         """Where whole users are held out, one that the earlier model trained on is seen too."""
         shaped = self._shaped_for(earlier, job)
-        events, users = keys_of_events(shaped, split, earlier)
-        if split != "test":
-            return {"event": events, "user": users}
+        events, users = keys_of_events(shaped, split, earlier, only_scored=True)
         positions = self._positions_in(shaped, split)
         # Under `split` both models have trained on a user's past, and the user tells nothing.
-        users = events if self.data.config.split else users
+        users = events if self.data.config.split or split == "train" else users
         return {"event": events[positions], "user": users[positions]}
+
+    def renumberings(self, earlier: SequenceStore) -> list[Renumbering]:
+        return renumbered_tokens(self.data, earlier)
+
+    def all_in_train(self) -> SequenceStore:
+        return with_whole_histories(self.data)
+
+    def labelled(self, trained: TrainedModel, path: str, job: Job) -> SequenceStore:
+        """The last event of each history is its label."""
+        events = self.data.config.events
+        store = _ingest_new(
+            self.data,
+            path,
+            job,
+            **dict.fromkeys(("split", "val_start", "test_start", "min_sequence_length")),
+            events=events and events.given() | {"k_core": None},
+        )
+        return store if list(store.splits) == ["train"] else with_whole_histories(store)
 
     def count_keys(self) -> int:
         """Each event has a key, and most are in `train`."""
@@ -311,6 +347,13 @@ class ItemObjective(RecordObjective):
     def sample_keys(self, split: str, earlier: ItemStore, job: Job) -> SampleKeys:
         """An item is known by its id. `_positions_in` makes sure that both stores read it alike."""
         return {"id": self._owners(self.data, split)}
+
+    def all_in_train(self) -> ItemStore:
+        splits = join_splits({"train": split} for split in self.data.content["splits"].values())
+        return with_only_train(self.data, splits=splits)
+
+    def labelled(self, trained: TrainedModel, path: str, job: Job) -> ItemStore:
+        return ItemObjective(_ingest_new(self.data, path, job)).all_in_train()
 
     def changes_move_samples(self, earlier: ItemStore) -> bool:
         return self.data.content["id_field"] != earlier.content["id_field"]

@@ -1,5 +1,6 @@
 """Models on tables: how they are scored, compared and run on new files."""
 
+import dataclasses
 import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -25,6 +26,7 @@ from raydata.formats.files import columns_of, detect
 from raydata.formats.options import ReadOptions, TextOptions, Unsettled, match_column
 from raydata.kinds.tables.config import TableConfig
 from raydata.kinds.tables.ingest import tidy_columns, unread_columns
+from raydata.kinds.tables.labelled import with_all_ids, with_all_rows, with_labelled_rows
 from raydata.kinds.tables.new_rows import (
     as_in_training,
     each_by_itself,
@@ -40,11 +42,11 @@ from raydata.kinds.tables.store import TableStore
 from raydata.kinds.tables.survey import require_chosen_split
 from raydata.records.listing import files_of
 from raydata.records.splits import seconds_at
-from raydata.records.table import RoleTable, TablePart
+from raydata.records.table import Block, RoleTable, TablePart
 from raydata.tasks.base import Column
 from raydata.tasks.classification import Classes
 from raydata.tasks.jobs import Job, Plan, Predictions, TrainedModel
-from raydata.tasks.objective import Incomparable, SampleKeys
+from raydata.tasks.objective import Incomparable, Renumbering, SampleKeys
 from raydata.tasks.requests import Predict, mark_untyped
 from raydata.tasks.supervised import Describe, Tabular, output_of
 
@@ -55,6 +57,7 @@ class TableObjective(Tabular):
     data: TableStore
     applies_transform = True
     takes_rows = True
+    refitted_content = ("ids",)
     sweep_keys = ("drop_na", "normalize", "drop_columns")
 
     @classmethod
@@ -92,6 +95,27 @@ class TableObjective(Tabular):
 
     def kept_shards(self) -> object:
         return self.data.content.get("ids")
+
+    def renumberings(self, earlier: TableStore) -> list[Renumbering]:
+        names = earlier.feature_names
+        places = {name: place for place, name in enumerate(names)}
+        features = Renumbering(
+            name="the features",
+            role="features",
+            places=np.array([places.get(name, -1) for name in self.data.feature_names], np.int64),
+            earlier_count=len(names),
+        )
+        if len(names) == len(features.places):  # a column that is renamed stays in its place
+            is_renamed = (features.places < 0) & ~np.isin(np.arange(len(names)), features.places)
+            is_renamed &= np.array(["=" not in name for name in names], bool)
+            features.places[is_renamed] = np.flatnonzero(is_renamed)
+        return [*super().renumberings(earlier), features, *_renumbered_ids(self.data, earlier)]
+
+    def all_in_train(self) -> TableStore:
+        return with_all_rows(self.data)
+
+    def for_refit(self, job: Job) -> TableStore:
+        return with_all_ids(self.all_in_train(), job.ingestion_into(self.data))
 
     def arrays(self, split: str) -> dict[str, np.ndarray]:
         preprocess = self.data.preprocessing
@@ -188,18 +212,45 @@ class TableObjective(Tabular):
     def predict_request(self, rows: pa.Table, predict: Predict) -> pa.Table:
         return predict(each_by_itself(rows, self.data))
 
+    def labelled(self, trained: TrainedModel, path: str, job: Job) -> TableStore:
+        """The rows are read as for predictions, and so whatever the `filter`."""
+        target = self.data.config.target
+
+        def with_target(block: Block) -> pa.Table:
+            name = block.find(target, "target")
+            labels = tidy_columns(block.table.select([name]), block.data.uri)[name]
+            rows = self._usable_rows(block)
+            for warning in unknown_categories(rows, self.data).values():
+                job.findings.warn(warning)
+            return rows.append_column(target, labels)
+
+        parts = self._parts_at(path, job, with_target=True)
+        tables = (with_target(block) for part in parts for block in part.blocks())
+        return with_labelled_rows(self.data, tables, job.ingestion().shards, path)
+
     def plan_predictions(self, trained: TrainedModel, path: str, job: Job) -> Plan:
+        parts = self._parts_at(path, job)
+        return functools.partial(self._predict, trained, self.describer(job)), parts
+
+    def _parts_at(self, path: str, job: Job, with_target: bool = False) -> list[TablePart]:
         run = job.ingestion()
         files = files_of(path, run)
+
+        def read_with(text: TextOptions) -> RoleTable:
+            options = self._read_options(files[0], text)
+            return RoleTable(
+                run, files, _typing_target(options, self.data) if with_target else options
+            )
+
         try:
-            table = RoleTable(run, files, self._read_options(files[0], text_options(self.data)))
+            table = read_with(text_options(self.data))
         except Unsettled:  # not in the notation of training, so the files must show their own
-            table = RoleTable(run, files, self._read_options(files[0], self.data.config.text))
+            table = read_with(self.data.config.text)
         for name, unit in table.units.items():
             require_units(pa.array([unit]), name, self.data)
         parts = table.parts()
         job.findings.rejected += run.rejected
-        return functools.partial(self._predict, trained, self.describer(job)), parts
+        return parts
 
     def _read_options(self, first_file: File, text: TextOptions) -> ReadOptions:
         """In a file without types, every column is text unless the model had numbers in it."""
@@ -222,6 +273,21 @@ class TableObjective(Tabular):
             is_request=True,
         )
 
+    def _usable_rows(self, block: Block) -> pa.Table:
+        """The columns of features and ids, in the types of training."""
+        names = block.table.column_names
+        encoding = self.data.encoding
+        try:
+            needed = {match_column(step["column"], names) for step in encoding.preprocessing.steps}
+            needed |= set(encoding.ids.columns_in(names))
+            rows = block.table.select([name for name in names if name in needed])
+            rows = pa.table(tidy_columns(rows, block.data.uri))
+            rows = as_in_training(each_text_by_itself(rows, self.data), self.data)
+            require_usable(rows, self.data)
+        except InputError as error:
+            raise InputError(f"{block.data.uri}: {error}") from error
+        return rows
+
     def _predict(self, trained: TrainedModel, describe: Describe, part: TablePart) -> Predictions:
         """Each row keeps the columns that are no features, such as its id."""
         encoding = self.data.encoding
@@ -231,12 +297,8 @@ class TableObjective(Tabular):
         for block in part.blocks():
             names = block.table.column_names
             used = {match_column(step["column"], names) for step in encoding.preprocessing.steps}
+            rows = self._usable_rows(block)
             try:
-                needed = used | set(encoding.ids.columns_in(names))
-                rows = block.table.select([name for name in names if name in needed])
-                rows = pa.table(tidy_columns(rows, block.data.uri))
-                rows = as_in_training(each_text_by_itself(rows, self.data), self.data)
-                require_usable(rows, self.data)
                 inputs = encoding.inputs(rows)
                 warnings = unknown_categories(rows, self.data) | warnings
             except InputError as error:
@@ -265,6 +327,37 @@ class TableObjective(Tabular):
 
 def _columns_used(data: TableStore) -> list[str]:
     return [*(step["column"] for step in data.preprocessing.steps), *data.config.id_columns]
+
+
+def _typing_target(options: ReadOptions, data: TableStore) -> ReadOptions:
+    """With the target read as an ingest reads it, where predictions would pass it through."""
+    target = data.config.target
+    ids = tuple(name for name in options.ids if not match_column(target, [name]))
+    return dataclasses.replace(options, ids=ids, labels=(target,) if data.classes else ())
+
+
+def _renumbered_ids(data: TableStore, earlier: TableStore) -> list[Renumbering]:
+    """The number 0 is for unknown ids in both. Hashes stay only among as many buckets."""
+    earlier_steps = {step["column"]: step for step in earlier.content.get("ids", ())}
+    renumberings = []
+    for step in data.content.get("ids", ()):
+        then = earlier_steps.get(step["column"])
+        if then is None:
+            continue
+        numbers = np.full(step["count"] - 1, -1)
+        if step["vocabulary"] and then["vocabulary"]:
+            ids = data.encoding.ids.vocabulary(step).entries
+            numbers = earlier.encoding.ids.vocabulary(then).numbers(ids).astype(np.int64)
+        elif step == then:
+            numbers = np.arange(step["count"] - 1)
+        renumbering = Renumbering(
+            name=f"the ids of {step['column']!r}",
+            role="ids",
+            places=np.append(0, np.where(numbers < 0, -1, numbers + 1)),
+            earlier_count=then["count"],
+        )
+        renumberings.append(renumbering)
+    return renumberings
 
 
 def _tables(data: TableStore, split: str) -> Iterator[pa.Table]:

@@ -37,7 +37,7 @@ from raydata.tasks.jobs import (
     load_batch,
     plan_batches,
 )
-from raydata.tasks.objective import UNREADABLE, Incomparable, Objective, SampleKeys
+from raydata.tasks.objective import UNREADABLE, Incomparable, Objective, SampleKeys, with_only_train
 from raydata.tasks.regression import Regression
 from raydata.tasks.requests import PATH, Predict, allowed_paths, chosen_column
 from raydata.tasks.supervised import Describe, Supervised
@@ -227,6 +227,31 @@ class VideoObjective(Supervised):
             "name": np.array(names, np.uint64),
             "content": np.array([contents[place] for place in places], np.uint64),
         }
+
+    def all_in_train(self) -> VideoStore:
+        data = self.data
+        catalogs = [VideoCatalog(data, split).table for split in data.splits]
+        joined = pa.concat_tables(catalogs, promote_options="permissive").combine_chunks()
+        content: dict[str, object] = {"catalogs": {"train": data.shards.put_table(joined)}}
+        if "unreadable" in data.content:
+            videos = data.shards.json(data.content["unreadable"])
+            content["unreadable"] = data.shards.put_json(
+                [["train", *video[1:]] for video in videos]
+            )
+        return with_only_train(data, **content)
+
+    def labelled(self, trained: TrainedModel, path: str, job: Job) -> VideoStore:
+        config = self.data.config
+        labels = {key: getattr(config, key) for key in ("label_type", "label_column", "classes")}
+        columns = {"path_column": config.path_column}
+        store = job.ingest(self.data, **self._options_for(path) | labels | columns)
+        job.findings.rejected.clear()  # they are counted as unreadable
+        if bool(store.classes) != bool(self.data.classes):
+            raise InputError(
+                f"The labels of {path} are {'names' if store.classes else 'numbers or missing'}, "
+                "unlike those of training. Write them as they were there."
+            )
+        return VideoObjective(store).all_in_train()
 
     def plan_predictions(self, trained: TrainedModel, path: str, job: Job) -> Plan:
         store = job.ingest(self.data, **self._options_for(path))

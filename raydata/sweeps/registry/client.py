@@ -1,4 +1,4 @@
-"""A registry in MLflow: where it is, its versions and aliases, and the lock around a promotion."""
+"""A registry in MLflow: where it is, its versions and their aliases."""
 
 import contextlib
 import json
@@ -6,8 +6,6 @@ import logging
 import os
 import re
 import tempfile
-import time
-import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict
@@ -15,21 +13,33 @@ from typing import TYPE_CHECKING, Any, TypedDict
 from filelock import FileLock
 
 from raydata.core.cluster import runtime
-from raydata.core.errors import ConfigError, RunError, StoreError, suggest
+from raydata.core.errors import ConfigError, RaydataError, RunError, StoreError, suggest
 from raydata.core.io import storage
 from raydata.core.io.secrets import expand, redact
 from raydata.core.order.hashing import checksum
+from raydata.core.store.base import AnyStore
+from raydata.sweeps.registry import stores
+from raydata.sweeps.registry.lock import ignoring, locked
 from raydata.sweeps.registry.runs import SweepRun
-from raydata.sweeps.registry.saved import ESTIMATOR, WEIGHTS, Files, SavedModel, files_in
+from raydata.sweeps.registry.saved import (
+    CODE,
+    ESTIMATOR,
+    FACTS,
+    WEIGHTS,
+    Files,
+    SavedModel,
+    files_in,
+)
 from raydata.sweeps.train.trials import Trial
 
 if TYPE_CHECKING:
-    from mlflow import MlflowClient
     from mlflow.entities import RunInfo
     from mlflow.entities.model_registry import ModelVersion, RegisteredModel
 
 DATABASE = "mlflow.db"
 SQLITE = "sqlite:///"
+#: The folder of a sweep's store, unless its config names one.
+STORE = "store"
 _ARTIFACTS = "artifacts"
 _COMPARISON = "raydata.comparison"
 _POSITIVE_CLASS = "raydata.positive_class"
@@ -37,10 +47,11 @@ _FAMILY = "raydata.family"
 _TEST = "raydata.test"
 _TRIAL = "raydata.trial"
 _ELIGIBLE = "raydata.passed_gates"
+_REFIT = "raydata.refit"
+#: Set once the store keeps what the version needs of it, or it is known to need nothing.
+_PINNED = "raydata.pinned"
 #: The first release's versions lack it, so their sweep run again gives one that MLflow loads.
 _SERVABLE = "raydata.mlflow_model"
-#: The lock is held for two writes, so one this old belongs to a process that died.
-_STALE_SECONDS = 60
 
 
 class Comparison(TypedDict):
@@ -139,7 +150,7 @@ class Registry:
 
     @contextlib.contextmanager
     def _unless(self, code: str) -> Iterator[None]:
-        with self._errors(), _ignoring(code):
+        with self._errors(), ignoring(code):
             yield
 
     def _model(self, name: str) -> "RegisteredModel | None":
@@ -176,8 +187,7 @@ class Registry:
     def _require(self, name: str) -> "RegisteredModel":
         model = self._model(name)
         if model is None:
-            with self._errors():
-                names = [model.name for model in self._client.search_registered_models()]
+            names = self.names()
             remedy = suggest(name, names) if names else "run a sweep first"
             raise StoreError(f"{self.uri} has no model {name!r}; {remedy}")
         return model
@@ -195,6 +205,7 @@ class Registry:
                 "family": version.tags.get(_FAMILY),
                 "test": json.loads(version.tags.get(_TEST, "{}")),
                 "comparison": json.loads(version.tags.get(_COMPARISON, "null")),
+                "refit": _REFIT in version.tags,
                 "passed_gates": version.tags.get(_ELIGIBLE) == "true",
             }
             for version in self._versions(name)
@@ -255,6 +266,8 @@ class Registry:
                 _TEST: json.dumps({metric: test[metric] for metric in deciding_first}),
                 _SERVABLE: "true",
             }
+            if report.get("refit"):
+                tags[_REFIT] = "the run's metrics are those of the model before its refit"
             if "positive_class" in report:
                 tags[_POSITIVE_CLASS] = report["positive_class"]
             return int(self._client.create_model_version(name, source, run_id, tags).version)
@@ -299,8 +312,22 @@ class Registry:
             )
             return files_in(Path(path))
 
-    def load(self, name: str, which: str | int, store: str | None = None) -> SavedModel:
+    def load(self, name: str, which: str | int, store: str | AnyStore | None = None) -> SavedModel:
         """By alias or by version."""
+        version = self._find(name, which)
+        with self._errors():
+            files = self._download(version)
+        return SavedModel(files, int(version.version), store, self._store_of(files))
+
+    def _store_of(self, files: Files) -> str:
+        """Where a version's store lies. A sweep's folder may have moved with both."""
+        recorded: str = json.loads(files[FACTS])["store"]
+        if self._beside is None or not storage.is_local(recorded) or storage.is_folder(recorded):
+            return recorded
+        beside = storage.join(storage.parent(self._beside), STORE)
+        return beside if storage.is_folder(beside) else recorded
+
+    def _find(self, name: str, which: str | int) -> "ModelVersion":
         aliases = self._require(name).aliases
         versions = {int(version.version): version for version in self._versions(name)}
         number = int(which) if str(which).isdecimal() else int(aliases.get(which, 0))
@@ -311,9 +338,49 @@ class Registry:
             raise StoreError(
                 f"Version {number} of {name} was not made by raydata. Load it with MLflow."
             )
+        return versions[number]
+
+    def names(self) -> list[str]:
         with self._errors():
-            files = self._download(versions[number])
-        return SavedModel(files, number, store)
+            return [model.name for model in self._client.search_registered_models(max_results=1000)]
+
+    def pin(self, name: str, number: int, files: Files, store: str) -> None:
+        """Make a version's store keep what it reads. `store` is where that may have moved to."""
+        if stores.pin(files, number, self._store_of(files), store):
+            with self._errors():
+                self._client.set_model_version_tag(name, str(number), _PINNED, "true")
+
+    def pin_earlier(self, name: str, store: str) -> None:
+        """A release's versions have no pins, and a store that was made anew has lost them."""
+        model = self._model(name)
+        with_aliases = set(map(int, model.aliases.values())) if model else set()
+        for version in self._versions(name):
+            number = int(version.version)
+            if _TRIAL in version.tags and (_PINNED not in version.tags or number in with_aliases):
+                # Its files, its store or the code of its kind may be out of reach.
+                with contextlib.suppress(RaydataError, KeyError), self._errors():
+                    self.pin(name, number, self._download(version), store)
+
+    def _require_usable(self, name: str, number: int, store: str | None) -> None:
+        """This runs none of the version's code, so it may be asked where that is not installed."""
+        version = self._find(name, number)
+        try:
+            with self._errors():
+                files = self._download(version)
+        except RunError as error:
+            raise StoreError(
+                f"Version {number} of {name} cannot predict, as its files cannot be read from "
+                f"{redact(str(version.source))}. Put them back, or choose another with --promote."
+            ) from error
+        trained = files.get(WEIGHTS) or files.get(ESTIMATOR, b"")
+        is_whole = version.tags[_TRIAL].endswith(f"/{checksum(trained)}")
+        if not (is_whole and {FACTS, CODE} <= files.keys()):
+            raise StoreError(
+                f"Version {number} of {name} cannot predict, as its files in "
+                f"{redact(str(version.source))} are damaged. Put them back, or choose another with "
+                "--promote."
+            )
+        stores.require_kept(files, number, store or self._store_of(files))
 
     @contextlib.contextmanager
     def _lock(self, name: str) -> Iterator[None]:
@@ -330,8 +397,13 @@ class Registry:
                 name, f"raydata.earlier.{alias}", json.dumps(earlier[-200:])
             )
 
-    def promote(self, name: str, alias: str, version: int, expected: int | None) -> bool:
-        """Move the alias, unless its holder is no longer the `expected` one."""
+    def promote(
+        self, name: str, alias: str, version: int, expected: int | None, store: str | None = None
+    ) -> bool:
+        """Move the alias, unless its holder is no longer the `expected` one.
+
+        `store` is where the version's store has moved to.
+        """
         known = {row["version"]: row for row in self.describe(name)}
         if version not in known:
             raise ConfigError(
@@ -341,6 +413,7 @@ class Registry:
             raise ConfigError(
                 f"Version {version} of {name} missed a gate. Change the gate, and sweep again."
             )
+        self._require_usable(name, version, store)
         with self._lock(name):
             if self.holder(name, alias) != expected:
                 return False
@@ -351,17 +424,22 @@ class Registry:
                 self._point(name, alias, version, earlier)
             return True
 
-    def roll_back(self, name: str, alias: str) -> int:
+    def roll_back(self, name: str, alias: str, store: str | None = None) -> int:
         """Give the alias back to the last version that had it and still passes the gates."""
-        with self._lock(name):
-            passing = {row["version"] for row in self.describe(name) if row["passed_gates"]}
-            earlier = [old for old in self._earlier(name, alias) if old in passing]
-            if not earlier:
-                raise ConfigError(
-                    f"No version had {name}@{alias} before. Choose one with --promote."
-                )
-            self._point(name, alias, earlier[-1], earlier[:-1])
-            return earlier[-1]
+        checked = None
+        while True:
+            with self._lock(name):
+                passing = {row["version"] for row in self.describe(name) if row["passed_gates"]}
+                earlier = [old for old in self._earlier(name, alias) if old in passing]
+                if not earlier:
+                    raise ConfigError(
+                        f"No version had {name}@{alias} before. Choose one with --promote."
+                    )
+                if earlier[-1] == checked:
+                    self._point(name, alias, earlier[-1], earlier[:-1])
+                    return earlier[-1]
+            checked = earlier[-1]
+            self._require_usable(name, checked, store)  # it may take longer than a lock lasts
 
 
 def _model_folder(run_id: str) -> str:
@@ -386,61 +464,3 @@ def _create_database(file: Path) -> None:
         uri = f"{SQLITE}{folder}/{DATABASE}"
         MlflowClient(uri, uri).search_registered_models(max_results=1)
         os.replace(sqlite_file(uri), file)
-
-
-@contextlib.contextmanager
-def _ignoring(code: str) -> Iterator[None]:
-    """Passes over the MLflow errors that have this code."""
-    from mlflow.exceptions import MlflowException
-
-    try:
-        yield
-    except MlflowException as error:
-        if error.error_code != code:
-            raise
-
-
-@contextlib.contextmanager
-def locked(client: "MlflowClient", name: str) -> Iterator[None]:
-    """A lock in a registry, for processes on any machine.
-
-    MLflow's aliases have no compare-and-set, but only one client can create a model of one name.
-    """
-    lock = f"{name}.lock"
-    me = uuid.uuid4().hex
-    seen = None
-    since = 0.0
-    while not _take(client, lock, me):
-        # Timed here, as the clocks of two machines may differ.
-        owner = _owner(client, lock)
-        if owner != seen:
-            seen = owner
-            since = time.monotonic()
-        if owner and time.monotonic() - since > _STALE_SECONDS:
-            # Waiters break it in turn, or the second would remove the lock that the first took.
-            with locked(client, f"{name}.{owner[:8]}"):
-                _release(client, lock, owner)
-        time.sleep(0.1)
-    try:
-        yield
-    finally:
-        _release(client, lock, me)
-
-
-def _take(client: "MlflowClient", lock: str, owner: str) -> bool:
-    with _ignoring("RESOURCE_ALREADY_EXISTS"):
-        client.create_registered_model(lock, {"owner": owner})
-        return True
-    return False
-
-
-def _owner(client: "MlflowClient", lock: str) -> str | None:
-    with _ignoring("RESOURCE_DOES_NOT_EXIST"):
-        return str(client.get_registered_model(lock).tags.get("owner"))
-    return None
-
-
-def _release(client: "MlflowClient", lock: str, owner: str) -> None:
-    if _owner(client, lock) == owner:
-        with _ignoring("RESOURCE_DOES_NOT_EXIST"):
-            client.delete_registered_model(lock)

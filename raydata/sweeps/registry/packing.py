@@ -1,5 +1,6 @@
 """From the winning trial to the files of a saved model, which is also an MLflow model."""
 
+import contextlib
 import functools
 import json
 import tempfile
@@ -13,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from raydata.core.cluster import runtime
+from raydata.core.errors import InputError
 from raydata.core.io import storage
 from raydata.core.store.shards import Shard, shards_in
 from raydata.formats.columns import is_list
@@ -28,7 +30,7 @@ from raydata.sweeps.registry.saved import (
 from raydata.sweeps.train import estimators
 from raydata.sweeps.train.trials import BEST, Trial
 from raydata.tasks.base import Column
-from raydata.tasks.exposure import EXPOSURE, Exposure
+from raydata.tasks.exposure import EXPOSURE, Exposure, gone_since
 from raydata.tasks.jobs import Job
 from raydata.tasks.objective import Objective
 
@@ -49,22 +51,67 @@ def with_facts(files: Files, **facts: Any) -> Files:
 
 
 def with_exposure(
-    files: Files, objective: Objective, inherited: np.ndarray | None, job: Job
+    files: Files,
+    objective: Objective,
+    ancestor: SavedModel | None,
+    unseen: Mapping[str, np.ndarray],
+    job: Job,
 ) -> Files:
-    """`inherited` flags the test samples that the model which it started from has seen."""
-    if inherited is None and objective.count_keys() > _MAX_SAVED_SAMPLES:
+    """`unseen` has flags for each held-out split of which its `ancestor` saw some."""
+    if not unseen and objective.count_keys() > _MAX_SAVED_SAMPLES:
         return files
     exposure = Exposure.of(objective, objective.data, job)
     if exposure is None:
         return files
-    if inherited is not None:
-        exposure = exposure.also_seeing(inherited)
+    if "val" in unseen:
+        keys = objective.scored_keys("val", objective.data, job)
+        exposure = exposure.also_learning({name: keys[name][~unseen["val"]] for name in keys})
+    if "test" in unseen:
+        exposure = exposure.also_seeing(~unseen["test"])
+    if unseen:
         files = with_facts(files, has_seen_test=True)
+    if ancestor is not None and ancestor.data.lead.kind == objective.data.lead.kind:
+        with contextlib.suppress(InputError):  # it learned from data of another form
+            gone = gone_since(objective, ancestor, job)
+            exposure = exposure.including(gone) if gone else exposure
     return files | {EXPOSURE: exposure.encode()}
+
+
+def with_scored_model(refitted: Files, scored: Files) -> Files:
+    """A refitted model's files, and those in which the model that was scored differs from it."""
+    differing = {name: content for name, content in scored.items() if refitted.get(name) != content}
+    return refitted | {saved.SCORED + name: content for name, content in differing.items()}
+
+
+def pack_refit(trial: Trial, scored: SavedModel) -> Files:
+    """Its store is that of `scored`, but for what the refit has counted anew, which it carries."""
+    objective = trial.objective
+    content = objective.data.content
+    changed = {key: content[key] for key in objective.refitted_content if key in content}
+    manifest = scored.facts["manifest"]
+    facts = scored.facts | {
+        "manifest": manifest | {"content": manifest["content"] | changed},
+        "refit": {"samples": objective.data.splits["train"]},
+    }
+    rounds = {} if scored.is_torch else estimators.rounds_until_stopping(scored.model)
+    return _pack(trial, facts, [objective.kept_shards(), changed], rounds)
 
 
 def pack(winner: Trial, facts: dict[str, Any]) -> Files:
     """This fits an estimator, or builds a torch model, once more."""
+    objective = winner.objective
+    data = objective.data
+    of_store = {
+        "store": data.uri,
+        "store_version": data.version,
+        "fingerprint": data.fingerprint,
+        "manifest": saved.manifest_of(data),
+    }
+    return _pack(winner, facts | of_store, objective.kept_shards(), {})
+
+
+def _pack(winner: Trial, facts: dict[str, Any], shards: object, changes: dict[str, Any]) -> Files:
+    """`changes` are those to an estimator's parameters."""
     config = winner.config
     recipe = winner.recipe
     objective = winner.objective
@@ -79,25 +126,23 @@ def pack(winner: Trial, facts: dict[str, Any]) -> Files:
     }
     variables = pickles.variables_of(code)
     files = {saved.CODE: pickles.dumps(code, variables)}
-    for name, size in shards_in(objective.kept_shards()).items():
+    for name, size in shards_in(shards).items():
         files[f"shards/{name}"] = data.shards.buffer(Shard(shard=name, bytes=size)).to_pybytes()
     if recipe.is_torch:
         files[saved.WEIGHTS] = storage.read_bytes(winner.path(BEST))
     else:
-        files[saved.ESTIMATOR] = pickles.dumps(estimators.fit(winner).estimator, variables)
+        fitted = estimators.fit(winner, changes=changes)
+        files[saved.ESTIMATOR] = pickles.dumps(fitted.estimator, variables)
     files = with_facts(
         files,
         **saved.MODEL_FORMAT.header,
         name=config.name,
         seed=config.seed,
         environment=sorted(variables),
-        **facts,
         batch_size=winner.batch_size,
         exclude_seen=config.exclude_seen,
-        store=data.uri,
-        fingerprint=data.fingerprint,
-        manifest=saved.manifest_of(data),
     )
+    files = with_facts(files, **facts)
     model = SavedModel(files)
     built = model.model
     # A skeleton would keep whatever `__init__` has made of a variable.
@@ -187,7 +232,7 @@ def mlflow_files(model: SavedModel, objective: Objective, scratch: str) -> Files
     # MLflow lets a user set only the keys that are here.
     model_config: dict[str, Any] = {ROOTS: []}
     if objective.needs_store:
-        model_config["store"] = objective.data.uri
+        model_config["store"] = ""
     # Or MLflow would take the requirements of whatever project the sweep was started in.
     alone = runtime.environment(MLFLOW_UV_AUTO_DETECT="false")
     with tempfile.TemporaryDirectory() as folder, alone, warnings.catch_warnings():

@@ -97,24 +97,30 @@ def _present(values: pa.Array) -> pa.Array:
 
 
 def predictions(
-    saved: TrainedModel, path: str, job: Job, progress: Progress | None = None
+    saved: TrainedModel, path: str | None, job: Job, progress: Progress | None = None
 ) -> Iterator[pa.Table]:
-    """In the order of the input."""
+    """In the order of the input. Without a `path`, the embeddings of all nodes."""
     objective = saved.objective()
-    plan = objective.plan_embeddings if job.embeddings else objective.plan_predictions
-    work, tickets = plan(saved, path, job)
     if job.embeddings:
+        work, tickets = objective.plan_embeddings(saved, path, job)
         job.ranks_nothing("a vector for each node")
+    elif path is None:
+        raise ConfigError(
+            "There is nothing to predict for. Give an input, or ask for `embeddings`."
+        )
+    else:
+        work, tickets = objective.plan_predictions(saved, path, job)
     actors = nodes.cluster_cpus() if job.num_actors is None else job.num_actors
     if actors:
-        nodes.require_shared([path, saved.data.uri] if objective.needs_store else [path])
+        read = [path, saved.data.uri] if objective.needs_store else [path]
+        nodes.require_shared([place for place in read if place])
     warned: dict[str, str] = {}
     outputs = [column.name for column in objective.lead.answer_columns()]
     rows_before = 0
     with (progress or Progress(False)).stage("predict", len(tickets), "blocks") as advance:
         for result in ActorPool(work, actors=actors, ahead=4 * actors).map(tickets):
             predicted = result if isinstance(result, Predictions) else Predictions(result)
-            _require_finite(predicted.table, outputs, path, rows_before)
+            _require_finite(predicted.table, outputs, path or saved.data.uri, rows_before)
             rows_before += predicted.table.num_rows
             job.findings.rejected += predicted.rejected
             warned = predicted.warnings | warned
@@ -147,7 +153,9 @@ def in_memory(saved: TrainedModel, inputs: Any, **options: Any) -> tuple[pa.Tabl
     """In this process, for a path, rows, or a column of ids. `options` are those of a `Job`."""
     with roots.scratch_folder() as scratch:
         job = Job(scratch, saved.facts["batch_size"], num_actors=0, **options)
-        if isinstance(inputs, str | os.PathLike):
+        if inputs is None:
+            tables = list(predictions(saved, None, job))
+        elif isinstance(inputs, str | os.PathLike):
             tables = list(predictions(saved, storage.absolute(inputs), job))
         else:
             tables = _of_rows(saved, inputs, job)
@@ -157,7 +165,8 @@ def in_memory(saved: TrainedModel, inputs: Any, **options: Any) -> tuple[pa.Tabl
     return pa.concat_tables(map(passed.typed, tables), promote_options="permissive"), job
 
 
-def _of_rows(saved: TrainedModel, rows: Any, job: Job) -> list[pa.Table]:
+def save_rows(rows: Any, job: Job) -> str:
+    """Returns the path of a file that has them."""
     if isinstance(rows, list | tuple) and rows and isinstance(rows[0], Mapping):
         raise InputError("A list is taken for ids. Give records as `pandas.DataFrame(records)`.")
     is_column = isinstance(rows, list | tuple | pa.Array | pa.ChunkedArray)
@@ -165,9 +174,13 @@ def _of_rows(saved: TrainedModel, rows: Any, job: Job) -> list[pa.Table]:
         rows = {"id": ids_from(rows)}
     rows = dict(rows) if isinstance(rows, Mapping) else rows
     # Other nodes may not see the scratch folder, so a Ray dataset is collected here.
-    path = save_frame(
+    return save_frame(
         storage.join(job.scratch, "rows"), as_table(rows) if is_dataset(rows) else rows
     )
+
+
+def _of_rows(saved: TrainedModel, rows: Any, job: Job) -> list[pa.Table]:
+    path = save_rows(rows, job)
     try:
         tables = list(predictions(saved, path, job))
     except InputError as error:
@@ -177,25 +190,29 @@ def _of_rows(saved: TrainedModel, rows: Any, job: Job) -> list[pa.Table]:
     return tables
 
 
-def _check_output(out: str, path: str) -> str:
+def _check_output(out: str, path: str | None) -> str:
     """Returns its suffix."""
     suffix = storage.name(out).rpartition(".")[2].lower()
     if suffix not in _SUFFIXES:
         raise ConfigError(f"{out} should end in .{', .'.join(_SUFFIXES)}. Rename it.")
-    beneath = (
-        storage.is_local(out) == storage.is_local(path)
-        and not storage.relative(out, path).startswith("..")
-        and storage.is_folder(path)
-    )
-    if beneath or out == path or glob_to_regex(path).fullmatch(out):
+    if path is not None and _is_among(out, path):
         raise ConfigError(f"{out} is among the inputs. Write the predictions somewhere else.")
     runtime.require_lasting(out, "--out")
     return suffix
 
 
+def _is_among(out: str, path: str) -> bool:
+    beneath = (
+        storage.is_local(out) == storage.is_local(path)
+        and not storage.relative(out, path).startswith("..")
+        and storage.is_folder(path)
+    )
+    return beneath or out == path or glob_to_regex(path).fullmatch(out) is not None
+
+
 def write_predictions(
     saved: TrainedModel,
-    path: str,
+    path: str | None,
     out: str,
     num_actors: int | None,
     progress: Progress,

@@ -16,9 +16,9 @@ from raydata.core.errors import RaydataError, StoreError
 from raydata.core.io import secrets
 from raydata.core.loader import tensors
 from raydata.core.loader.blocks import Transform
-from raydata.core.store.base import AnyStore
+from raydata.core.store.base import AnyStore, Store
 from raydata.core.store.shards import Format, Shard, Shards
-from raydata.core.store.versions import Manifest
+from raydata.core.store.versions import Manifest, read_manifest
 from raydata.kinds.registry import objective_type, stored_kind
 from raydata.sweeps.recipes import Recipe
 from raydata.sweeps.registry import predicting
@@ -35,6 +35,8 @@ CODE = "code.pkl"
 WEIGHTS = "weights.pt"
 ESTIMATOR = "estimator.pkl"
 SKELETON = "skeleton.pkl"
+#: The folder of a refitted version for the model that its scores belong to.
+SCORED = "scored/"
 #: Version 2 may have a transform, and version 3 a threshold.
 MODEL_FORMAT = Format("saved model", 3)
 #: The module that MLflow loads a version with.
@@ -92,13 +94,22 @@ class SavedModel:
             work even if the store is gone.
         transform: the sweep's `eval_transform`, or None. Pass it to a `Loader` for this model.
         facts: its family, parameters, seed, data fingerprint, sweep config and metrics, and with
-            two classes its `positive_class` and `threshold`.
+            two classes its `positive_class` and `threshold`. With `refit` among them, the metrics
+            are those of `scored`.
     """
 
-    def __init__(self, files: Files, version: int | None = None, store: str | None = None) -> None:
+    def __init__(
+        self,
+        files: Files,
+        version: int | None = None,
+        store: str | AnyStore | None = None,
+        moved_to: str | None = None,
+    ) -> None:
+        """`store` is what the user gave it to read. `moved_to` is only where its own now lies."""
         self.files = files
         self.version = version
         self._store = store
+        self._moved_to = moved_to
         self.facts: dict[str, Any] = json.loads(files[FACTS])
         MODEL_FORMAT.check("The model", self.facts)
         #: The variables that its parameters name.
@@ -111,7 +122,7 @@ class SavedModel:
         self.modules: set[str] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return SavedModel, (self.files, self.version, self._store)
+        return SavedModel, (self.files, self.version, self._store, self._moved_to)
 
     def __repr__(self) -> str:
         version = f" version {self.version}" if self.version else ""
@@ -141,8 +152,35 @@ class SavedModel:
         shards = {
             name: content for name, content in self.files.items() if name.startswith("shards/")
         }
-        uri = self._store or self.facts["store"]
+        given = self._store.uri if isinstance(self._store, Store) else self._store
+        uri = given or self._moved_to or self.facts["store"]
         return restore_store(uri, self.facts["manifest"], self._code["carried"], shards)
+
+    @functools.cached_property
+    def other_store(self) -> AnyStore | None:
+        """The store that it was given to read, unless that has the data that it was trained on."""
+        store = self._store
+        if store is None or not self.objective().needs_store:
+            return None
+        if isinstance(store, str):
+            manifest = read_manifest(store)
+            store = stored_kind(store, manifest)(store, manifest)
+        if store.kind != self.data.kind:
+            raise StoreError(
+                f"{store.uri} holds `kind: {store.kind}`, and {self!r} reads {self.data.kind}. "
+                "Give its store."
+            )
+        return None if store.manifest["content_id"] == self.data.manifest["content_id"] else store
+
+    @functools.cached_property
+    def scored(self) -> "SavedModel":
+        """The model that the version's scores belong to: this one, or the one before its refit."""
+        if "refit" not in self.facts:
+            return self
+        files = {name: self.files[name] for name in self.files if not name.startswith(SCORED)}
+        for name in self.files.keys() - files.keys():
+            files[name.removeprefix(SCORED)] = self.files[name]
+        return SavedModel(files, self.version, self._store, self._moved_to)
 
     @functools.cached_property
     def _scorer(self) -> Any:
@@ -217,7 +255,7 @@ class SavedModel:
 
     def predict(
         self,
-        inputs: Any,
+        inputs: Any = None,
         top_k: int | None = None,
         *,
         embeddings: bool = False,
@@ -227,7 +265,7 @@ class SavedModel:
 
         Args:
             inputs: a path, or rows in memory: an Arrow table, a data frame, a dict of columns, or
-                a list or an array of node ids.
+                a list or an array of node ids. With `embeddings`, None stands for all nodes.
             top_k, embeddings, node_type: as for `raydata.predict`.
         """
         options: dict[str, Any] = {"top_k": top_k, "embeddings": embeddings, "node_type": node_type}

@@ -55,17 +55,24 @@ def describe(model: str, location: RegistryLocation) -> list[dict[str, Any]]:
     return find_registry(name, location).describe(name)
 
 
-def promote(model: str, version: int, location: RegistryLocation) -> None:
+def promote(model: str, version: int, location: RegistryLocation, store: str | None = None) -> None:
     name, alias = _alias_of(model)
     registry = find_registry(name, location)
     moved = False
     while not moved:  # another may move the alias meanwhile
-        moved = registry.promote(name, alias, version, registry.holder(name, alias))
+        moved = registry.promote(name, alias, version, registry.holder(name, alias), store)
 
 
-def roll_back(model: str, location: RegistryLocation) -> int:
+def roll_back(model: str, location: RegistryLocation, store: str | None = None) -> int:
     name, alias = _alias_of(model)
-    return find_registry(name, location).roll_back(name, alias)
+    return find_registry(name, location).roll_back(name, alias, store)
+
+
+def pin_all(location: str, store: str) -> None:
+    """Make a store keep what the versions of all models in a registry need of it."""
+    registry = Registry(registry_uri(location))
+    for name in registry.names():
+        registry.pin_earlier(name, store)
 
 
 def _describe_comparison(comparison: Comparison | None) -> str:
@@ -87,10 +94,13 @@ def as_table(versions: list[dict[str, Any]]) -> str:
                 str(version["version"]),
                 ", ".join(version["aliases"]),
                 f"{datetime.fromtimestamp(version['created'], UTC):%Y-%m-%d %H:%M}",
-                version["family"] or "",
+                (version["family"] or "") + (", refitted" if version["refit"] else ""),
                 "passed" if version["passed_gates"] else "missed",
                 _describe_comparison(version["comparison"]),
             ]
         )
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    if any(version["refit"] for version in versions):
+        lines.append("The gates and scores of a refitted version are those from before its refit.")
+    return "\n".join(lines)

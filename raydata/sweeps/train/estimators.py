@@ -6,6 +6,7 @@ import math
 import time
 import traceback
 from bdb import BdbQuit
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ _PATIENCE_KEYS = (
     "early_stopping",
     "n_iter_no_change",
 )
+_ROUND_KEYS = ("n_estimators", "num_iterations", "num_boost_round", "num_rounds", "num_trees")
 
 
 def _tabular(data: Any) -> Tabular:
@@ -67,6 +69,19 @@ def stops_early(estimator: Any) -> bool:
     return any((params.get(key) or 0) > 0 for key in _PATIENCE_KEYS)
 
 
+def rounds_until_stopping(fitted: Any) -> dict[str, Any]:
+    """Parameters under which it boosts as long as it did with `val` to stop by, and needs none."""
+    if not stops_early(fitted):
+        return {}
+    prefix, last = _last_step(fitted)
+    params = last.get_params()
+    # XGBoost counts from 0, and LightGBM from 1.
+    rounds = last.best_iteration + 1 if hasattr(last, "best_iteration") else last.best_iteration_
+    changes = dict.fromkeys(key for key in _PATIENCE_KEYS if params.get(key))
+    changes |= {key: int(rounds) for key in _ROUND_KEYS if key in params}
+    return {prefix + key: value for key, value in changes.items()}
+
+
 def _stopping_rows(
     estimator: Any, objective: Tabular, features: np.ndarray, targets: np.ndarray
 ) -> dict[str, Any]:
@@ -90,11 +105,14 @@ def _stopping_rows(
     return {prefix + key: value for key, value in arguments.items()}
 
 
-def fit(trial: Trial, rows: Any = slice(None)) -> Fitted:
+def fit(trial: Trial, rows: Any = slice(None), changes: Mapping[str, Any] | None = None) -> Fitted:
+    """`changes` are parameters to set once the estimator is built."""
     data = trial.context.data
     objective = _tabular(data)
     batch = _arrays(data, "train")
     estimator = build(trial.recipe, objective, trial.context.config.seed)
+    if changes:
+        estimator.set_params(**changes)
     features = batch["features"][rows]
     targets = objective.targets(batch)[rows]
     arguments = {}

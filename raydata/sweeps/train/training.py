@@ -113,8 +113,9 @@ class TrainingLoop:
         )
         common = {key: getattr(trial.context.data.config, key) for key in self.objective.judged_by}
         judged = self.objective.for_evaluation.with_options(**common)
-        self.val = stack.enter_context(
-            Loader(
+        self.loaders = [self.train]
+        if trial.fixed_epochs is None:
+            self.val = Loader(
                 judged,
                 trial.batch_size,
                 split="val",
@@ -122,10 +123,12 @@ class TrainingLoop:
                 transform=config.eval_transform,
                 **options,
             )
-        )
+            self.loaders.append(stack.enter_context(self.val))
         self.model = trial.recipe.build(data, config.seed)
         if config.warm_start:
-            self.record.warnings += config.warm_start.load_into(self.model, trial.context.out)
+            self.record.warnings += config.warm_start.load_into(
+                self.model, trial.context.out, data, config.name
+            )
         self.model.to(self.device)
         self.learner = Learner(self.model, trial, len(self.train), self.device, self.guard)
         if self.learner.warmup > self.learner.steps:
@@ -149,12 +152,14 @@ class TrainingLoop:
                     self._save()
                 if stop:
                     return
-            self._validate()
+            self._end_epoch()
             self._save()
         self.record.status = "done"
 
     def _finished(self) -> bool:
         epochs = len(self.record.history)
+        if self.trial.fixed_epochs is not None:
+            return epochs >= self.trial.fixed_epochs
         best = self.record.best(self.goal)
         waited = epochs - best["epoch"] if best else 0
         return epochs >= self.config.epochs or waited >= (self.config.patience or math.inf)
@@ -216,7 +221,17 @@ class TrainingLoop:
             self.curve.write(self.trial)
         return self.should_stop(), now - self._saved > _CHECKPOINT_SECONDS
 
-    def _validate(self) -> None:
+    def _end_epoch(self) -> None:
+        is_refit = self.trial.fixed_epochs is not None
+        metrics = {} if is_refit else self._validate()
+        loss = self.losses[0] / max(self.losses[1], 1)
+        epoch: Epoch = {"epoch": self.train.epoch, "train_loss": loss, "val": metrics}
+        self.record.history.append(epoch)
+        self.losses = [0.0, 0.0]
+        if self.rank == 0 and (is_refit or self.record.best(self.goal) is epoch):
+            self._put(BEST, {"epoch": epoch["epoch"], "model": self.model.state_dict()})
+
+    def _validate(self) -> dict[str, float]:
         # Statistics such as batch norm's differ by rank, and it is rank 0's that are saved.
         saved = self.model.state_dict().keys()
         for name, buffer in self.model.named_buffers():
@@ -232,12 +247,7 @@ class TrainingLoop:
             measured = self.guard.attempt(lambda: self._measure(ranks)) if self.rank == 0 else None
         metrics = self.guard.gather(measured)[0]
         assert metrics is not None
-        loss = self.losses[0] / max(self.losses[1], 1)
-        epoch: Epoch = {"epoch": self.train.epoch, "train_loss": loss, "val": metrics}
-        self.record.history.append(epoch)
-        self.losses = [0.0, 0.0]
-        if self.rank == 0 and self.record.best(self.goal) is epoch:
-            self._put(BEST, {"epoch": epoch["epoch"], "model": self.model.state_dict()})
+        return metrics
 
     def _run_validation(self) -> ValidationPass:
         earlier_failures = len(self.val.skipped)
@@ -256,7 +266,7 @@ class TrainingLoop:
         return metrics
 
     def _waited(self) -> float:
-        return self.train.stats["wait_seconds"] + self.val.stats["wait_seconds"]
+        return sum(loader.stats["wait_seconds"] for loader in self.loaders)
 
     def _put(self, name: str, content: dict[str, Any]) -> None:
         storage.write_bytes(self.trial.path(name), encode_checkpoint(content))

@@ -18,7 +18,6 @@ from raydata.core.errors import RunError, suggest
 from raydata.core.io import secrets, storage
 from raydata.core.store.shards import Format, read_json, write_json
 from raydata.kinds.registry import objective_type
-from raydata.records.value_checks import listed
 from raydata.sweeps.config import SweepConfig
 from raydata.sweeps.recipes import BATCH_SIZE, Recipe
 from raydata.sweeps.resources import Budget
@@ -101,6 +100,8 @@ class Trial:
     family: str
     recipe: Recipe
     context: SweepContext
+    #: For a refit, which has no `val`: the epochs to train. Its weights are those after the last.
+    fixed_epochs: int | None = None
 
     @property
     def objective(self) -> Objective:
@@ -252,60 +253,3 @@ def decode_checkpoint(where: str, content: bytes) -> dict[str, Any]:
     state: dict[str, Any] = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
     CHECKPOINT_FORMAT.check(where, state)
     return state
-
-
-@dataclass(frozen=True, repr=False)
-class WarmStart:
-    """The weights of a registered version, which a trial starts from."""
-
-    fingerprint_name = "raydata.sweeps.train.warm_start.WarmStart"
-
-    #: `NAME@VERSION`, since an alias may move.
-    version: str
-    #: The sweep's copy of its weights is in `file(out)`, as workers do not see the registry.
-    checksum: str
-    #: Whether the store kept its numbers, so that an embedding's old rows mean what they meant.
-    ids_last: bool
-
-    def __repr__(self) -> str:
-        return self.version
-
-    def file(self, out: str) -> str:
-        return storage.join(out, "warm_starts", f"{self.checksum}.pt")
-
-    def load_into(self, model: Any, out: str) -> list[str]:
-        """Returns warnings about the weights that do not fit."""
-        import torch
-
-        theirs = decode_checkpoint(self.version, storage.read_bytes(self.file(out)))["model"]
-        ours = model.state_dict()
-        fitting = {}
-        grown = []
-        for name in ours.keys() & theirs.keys():
-            new = ours[name]
-            old = theirs[name]
-            if (
-                not torch.is_tensor(new)
-                or torch.nn.parameter.is_lazy(new)
-                or new.shape == old.shape
-            ):
-                fitting[name] = old
-            elif self.ids_last and new.shape[1:] == old.shape[1:] and new.shape > old.shape:
-                fitting[name] = torch.cat([old.to(new), new[len(old) :]])
-                grown.append(name)
-        if not fitting:
-            raise RunError(
-                f"no weight of {self} has the name and the shape of one of this model's. Use its "
-                "class and its sizes, or remove `warm_start`"
-            )
-        model.load_state_dict(fitting, strict=False)
-        told = {
-            "start fresh, as it has none of that name and shape": ours.keys() - fitting.keys(),
-            "have new rows, which start fresh": grown,
-            "are left out, as the model has none of that name": theirs.keys() - ours.keys(),
-        }
-        return [
-            f"warm start from {self}: these weights {what}: {listed(sorted(names))}"
-            for what, names in told.items()
-            if names
-        ]

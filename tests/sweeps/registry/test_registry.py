@@ -17,6 +17,7 @@ from sweep_cases import copy_database, sweep, tree, write_rows
 import raydata
 from raydata.core.io.secrets import redact
 from raydata.sweeps.registry import client as registry
+from raydata.sweeps.registry import lock
 from raydata.sweeps.registry.client import registry_uri
 from raydata.sweeps.registry.saved import MODEL_FORMAT
 
@@ -64,7 +65,8 @@ def test_a_server_keeps_the_runs_and_the_model(server, tmp_path):
 
 def register(models, number):
     best = {"trial": str(number), "epoch": 1, "family": "f", "params": {}}
-    files = {"estimator.pkl": b"x", "model.json": json.dumps(MODEL_FORMAT.header).encode()}
+    facts = MODEL_FORMAT.header | {"store": "/nowhere", "manifest": {"kind": "table"}}
+    files = {"estimator.pkl": b"x", "code.pkl": b"", "model.json": json.dumps(facts).encode()}
     return models.register(
         "m", files, {"best": best, "gates": [], "trials": [], "metrics": {"test": {}}}
     )
@@ -94,7 +96,7 @@ def test_of_many_who_saw_the_same_holder_one_moves_the_alias(tmp_path):
 def test_waiters_break_a_dead_process_s_lock_one_at_a_time(tmp_path, monkeypatch):
     client = versions(tmp_path / "r.db", 0)._client
     client.create_registered_model("m.lock", {"owner": "gone"})
-    monkeypatch.setattr(registry, "_STALE_SECONDS", 2)
+    monkeypatch.setattr(lock, "_STALE_SECONDS", 2)
     delete = client.delete_registered_model
     delays = [0.8, 0.3]
     inside = []
@@ -106,7 +108,7 @@ def test_waiters_break_a_dead_process_s_lock_one_at_a_time(tmp_path, monkeypatch
         delete(name)
 
     def work(_):
-        with registry.locked(client, "m"):
+        with lock.locked(client, "m"):
             inside.append("in")
             time.sleep(1)
             inside.append("out")
