@@ -53,7 +53,8 @@ def locked(client: "MlflowClient", name: str) -> Iterator[None]:
 
 
 def _take(client: "MlflowClient", lock: str, owner: str) -> bool:
-    with ignoring("RESOURCE_ALREADY_EXISTS"):
+    # MLflow looks up the model that is in the way, and its owner may have deleted it by then.
+    with ignoring("RESOURCE_ALREADY_EXISTS"), ignoring("RESOURCE_DOES_NOT_EXIST"):
         client.create_registered_model(lock, {"owner": owner})
         return True
     return False
