@@ -28,6 +28,7 @@ WORKLOADS = {
     "sweeps": ("sweeps",),
     "trial-overhead": ("trial_overhead",),
     "growth": ("growth",),
+    "increments": ("increments",),
 }
 
 

@@ -18,6 +18,7 @@ from raydata.core.io import storage
 from raydata.core.order.hashing import digest
 from raydata.core.store.ingestion import Ingestion, Task
 from raydata.core.store.ranges import SparseReader, StoredArray, put_for_ranges, slices_of
+from raydata.core.store.receipts import receipt_name
 from raydata.core.store.shards import Shard, Shards, encode_arrays, shards_in
 from raydata.media.crops import CENTRE, WHOLE, Crop, cover_size, place
 from raydata.media.index import FrameIndex
@@ -115,6 +116,8 @@ def build(
 ) -> tuple[list[list[Piece]], dict[str, Any]]:
     """The pieces of each, and the cache's part of the report."""
     tasks: dict[str, Task] = {}
+    finished: dict[str, Cached] = {}
+    recordings: dict[str, Recording] = {}
     names = []
     written = 0
     pixels = 0
@@ -126,17 +129,21 @@ def build(
         key = [first_key, video.shape, config.decoding.stream_index]
         if ranges != [(0, summary["frames"])]:
             key.append(ranges)
-        names.append(repr(key))
-        if names[-1] in tasks:  # a copy of another
+        name = receipt_name("cache", _VERSION, key)
+        names.append(name)
+        if name in recordings:  # a copy of another
             continue
+        recordings[name] = video.recording
         earlier: Cached | None = run.result("cache", key, version=_VERSION)
-        frames = sum(stop - start for start, stop in ranges)
-        redo = not earlier or earlier["retry"]
-        tasks[names[-1]] = Task(key, video._replace(ranges=ranges), frames, redo=redo)
         if earlier:
             written += _bytes(earlier)
-        if redo:
-            pixels += frames * math.prod(stored_size(video.shape, summary["shown_size"]))
+        if earlier and not earlier["retry"]:
+            finished[name] = earlier
+            run.reuse(name)
+            continue
+        frames = sum(stop - start for start, stop in ranges)
+        tasks[name] = Task(key, video._replace(ranges=ranges), frames, redo=True)
+        pixels += frames * math.prod(stored_size(video.shape, summary["shown_size"]))
     _check_room(config, written, int(pixels * _BYTES_PER_PIXEL[config.cache]), run.uri)
 
     def count(result: Cached) -> None:
@@ -152,10 +159,9 @@ def build(
         unit="frames",
         on_result=count,
     )
-    pieces = {name: result["segments"] for name, result in zip(tasks, results, strict=True)}
-    recordings = [task.input.recording for task in tasks.values()]
-    outcomes = list(zip(recordings, results, strict=True))
-    return [pieces[name] for name in names], _report(outcomes, config, run)
+    finished.update(zip(tasks, results, strict=True))
+    outcomes = [(recording, finished[name]) for name, recording in recordings.items()]
+    return [finished[name]["segments"] for name in names], _report(outcomes, config, run)
 
 
 def _joined(ranges: list[tuple[int, int]]) -> list[tuple[int, int]]:

@@ -6,6 +6,7 @@ import hashlib
 import io
 import itertools
 import math
+import os
 import posixpath
 import re
 import tarfile
@@ -65,6 +66,13 @@ class Recording(NamedTuple):
     def key(self) -> tuple[str | int | float, ...]:
         """Changes with its content. As JSON it is a flat list."""
         return (*self.file, *(self.member or ()))
+
+    def stamp(self) -> str:
+        """Changes when another local file takes its name, even one of the same size and time."""
+        if self.member or self.series or not storage.is_local(self.file.uri):
+            return ""
+        status = os.stat(self.file.uri)
+        return f"{status.st_ino}-{status.st_ctime_ns}"
 
     def checksum(self, index: FrameIndex | None = None) -> str:
         """Of all of its bytes, wherever they lie. The `index` of a folder has that already."""

@@ -7,6 +7,7 @@ segment of a long one, a member of a tar, and a folder of images.
 import functools
 import itertools
 import zlib
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, NotRequired, TypedDict
@@ -156,11 +157,12 @@ class _Outcome(TypedDict):
     reason: str | None
     retry: bool
     summary: NotRequired[RecordingSummary]
-    #: The index's `content_key`, and the recording's size and `checksum`. Releases kept none.
+    #: The index's `content_key`, and the recording's size, checksum and stamp. Releases kept none.
     content_key: NotRequired[str]
     size: NotRequired[int]
     file_checksum: NotRequired[str]
-    #: If it was moved or copied, the `key` under which its bytes were indexed.
+    stamp: NotRequired[str]
+    #: That of its `Indexed`, where that is not its own `key`.
     first_key: NotRequired[Sequence[str | int | float]]
 
 
@@ -189,6 +191,7 @@ class Indexed(NamedTuple):
 
 class _IndexTicket(NamedTuple):
     recording: Recording
+    stamp: str
     #: Its `checksum` if that was needed already, and an indexed recording that has the same.
     checksum: str | None = None
     twin: Indexed | None = None
@@ -203,6 +206,15 @@ class _KnownIndexes:
         self.by_checksum: dict[str, Indexed] = {}
         #: Of those that have a checksum.
         self.sizes: set[int] = set()
+        self._by_stamp: dict[tuple[_Key, str], Indexed] = {}
+        #: How many stamped files have had each size and time.
+        self._lookalikes = Counter[_Key]()
+
+    def find(self, recording: Recording) -> Indexed | None:
+        """Files of one size and time may have swapped their names, which only a stamp shows."""
+        key = recording.key
+        stamp = recording.stamp() if self._lookalikes[key[1:]] > 1 else ""
+        return self._by_stamp.get((key, stamp)) if stamp else self.by_key.get(key)
 
     def learn(self, receipt: str | None, result: _IndexReceipt) -> None:
         shard = result["shard"]
@@ -226,6 +238,9 @@ class _KnownIndexes:
             if "file_checksum" in outcome:
                 self.by_checksum.setdefault(outcome["file_checksum"], self.by_key[key])
                 self.sizes.add(outcome["size"])
+            if stamp := outcome.get("stamp"):
+                self._by_stamp[key, stamp] = self.by_key[key]
+                self._lookalikes[key[1:]] += 1
 
 
 def content_keys(shards: Shards, shard: Shard) -> list[str]:
@@ -249,16 +264,12 @@ def index_all(
     known = _KnownIndexes(run)
     for receipt, result in run.receipts(group, version=_INDEX_VERSION).items():
         known.learn(receipt, result)
-    unknown = []
-    for recording in recordings:
-        earlier = known.by_key.get(recording.key)
-        if earlier is None:
-            unknown.append(recording)
-        elif earlier.receipt:
-            run.reuse(earlier.receipt)
-    checksums = _checksums(
-        [recording for recording in unknown if recording.size in known.sizes], run
-    )
+    earlier = {recording: known.find(recording) for recording in recordings}
+    for receipt in {indexed.receipt for indexed in earlier.values() if indexed}:
+        run.reuse(str(receipt))
+    unknown = {recording: recording.stamp() for recording in recordings if not earlier[recording]}
+    candidates = {item: stamp for item, stamp in unknown.items() if item.size in known.sizes}
+    checksums = _checksums(candidates, run)
     twins = {
         recording: known.by_checksum.get(checksum) for recording, checksum in checksums.items()
     }
@@ -268,7 +279,10 @@ def index_all(
     }
 
     def task(batch: list[Recording]) -> Task:
-        tickets = [_IndexTicket(item, checksums.get(item), twins.get(item)) for item in batch]
+        tickets = [
+            _IndexTicket(item, unknown[item], checksums.get(item), twins.get(item))
+            for item in batch
+        ]
         return Task([recording.key for recording in batch], tickets, len(batch))
 
     for stage, members in stages.items():
@@ -283,12 +297,13 @@ def index_all(
         )
         for result in results:
             known.learn(None, result)
-    return {recording: known.by_key[recording.key] for recording in recordings}
+    return {item: indexed or known.by_key[item.key] for item, indexed in earlier.items()}
 
 
-def _checksums(recordings: list[Recording], run: Ingestion) -> dict[Recording, str]:
+def _checksums(stamps: dict[Recording, str], run: Ingestion) -> dict[Recording, str]:
+    recordings = list(stamps)
     tasks = [
-        Task([recording.key for recording in batch], batch, len(batch))
+        Task([(recording.key, stamps[recording]) for recording in batch], batch, len(batch))
         for batch in _batches(recordings)
     ]
     results = run.map(
@@ -326,8 +341,10 @@ class _Indexer:
         rows: list[dict[str, Any] | None] = []
         videos = []
         indexes_in = cached(lambda shard: shards.table(shard)["index"], 16)
-        for recording, checksum, twin in tickets:
-            outcome = _Outcome(file=recording.key, reason=None, retry=False)
+        for recording, stamp, checksum, twin in tickets:
+            outcome = _Outcome(file=recording.key, reason=None, retry=False, stamp=stamp)
+            if checksum:  # other bytes may have had this key, and been cached under it
+                outcome["first_key"] = (*recording.key, checksum)
             try:
                 if twin:
                     index = recording.adopt(FrameIndex.from_row(indexes_in(twin.shard)[twin.row]))

@@ -19,6 +19,8 @@ _ESCAPE = re.compile("|".join(_ESCAPES.values()))
 
 def split(uri: str) -> tuple[str, str, str]:
     """The scheme with its `://`, the path, and the query with its `?`. A local path has neither."""
+    if "://" not in uri:  # an ingest asks this of every file, many times
+        return "", uri, ""
     match = _HTTP.fullmatch(uri) or _URI.fullmatch(uri)
     return (match[1], match[2], match[3]) if match else ("", uri, "")
 
@@ -36,11 +38,11 @@ def absolute(uri: str | os.PathLike[str], base: str | None = None) -> str:
 
 
 def is_local(uri: str) -> bool:
-    return _URI.fullmatch(uri) is None
+    return "://" not in uri or _URI.fullmatch(uri) is None
 
 
 def is_http(uri: str) -> bool:
-    return _HTTP.fullmatch(uri) is not None
+    return uri.startswith(("http://", "https://"))
 
 
 def join(folder: str, *names: str) -> str:

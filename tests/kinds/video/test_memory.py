@@ -233,6 +233,23 @@ def test_moved_files_are_not_indexed_or_cached_again_nor_taken_for_others(form, 
     assert now == pixels_by_number(data.with_options(cache="none"))
 
 
+def test_files_of_one_size_and_time_that_swap_names_are_told_apart(raw, again):
+    def lay_out(contents):
+        for number, content in enumerate(contents):
+            os.utime(write(raw / "new", content), (1, 1))
+            (raw / "new").rename(raw / f"{number}.avi")
+        return again(cache="raw", **RATIOS)
+
+    before = pixels_by_number(lay_out([0, 1, 2]))
+    data = lay_out([1, 0, 2])
+    assert not {"index", "cache"} & data.report["seconds"].keys()
+    assert pixels_by_number(data) == pixels_by_number(data.with_options(cache="none")) == before
+    assert again(cache="raw", prune=True, **RATIOS).report["tasks"]["done"] == 0
+    data = lay_out([1, 0, 7])
+    assert changes(data) == {"changed": 1}
+    assert pixels_by_number(data) == pixels_by_number(data.with_options(cache="none")) != before
+
+
 def test_a_folder_that_is_moved_whole_is_the_same_version(raw, again, tmp_path):
     for number in range(3):
         write(raw / f"{number}.avi", number)
