@@ -12,7 +12,7 @@ from benchmarks import harness
 from benchmarks.harness import Result, Rows, Session
 
 HEADER = ["Workload", "First ingest, s", "Adding 1%, s", "Share of the first"]
-VIDEOS = 3000
+VIDEOS = 5000
 _CLASSES = 30
 _CORPUS = harness.WORK / "increments-video"
 #: H.264's type for a unit of filler, which a decoder passes over.
@@ -77,7 +77,7 @@ def run(session: Session) -> Rows:
     }
     rows = [
         [name, *(harness.spread(runs, key, 2) for key in ("first", "second", "share"))]
-        for name, runs in session.alternate(contenders, {}).items()
+        for name, runs in session.alternate({}, once=contenders).items()
     ]
     harness.print_table(HEADER, rows)
     return []
