@@ -96,7 +96,7 @@ def _fill(
     for run in plan_runs(index, frames, keys_back=int(careful)):
         key_packet = int(index.key_packets[run.key])
         past_key = False
-        for picture in _decode_run(reader, index, run, wanted if skipping else None):
+        for picture in _decode_run(reader, index, run, wanted, skipping):
             frame = picture.frame
             # Frames shown before the keyframe lack their references, and nothing needs them.
             past_key = past_key or frame.pts == key_packet or frame.pts in wanted
@@ -110,7 +110,11 @@ def _fill(
 
 
 def _decode_run(
-    reader: Reader | ImageFolder, index: FrameIndex, run: _PacketRun, only: set[int] | None
+    reader: Reader | ImageFolder,
+    index: FrameIndex,
+    run: _PacketRun,
+    wanted: set[int],
+    skipping: bool,
 ) -> Iterator[Picture]:
     """Pictures whose frame's `pts` is the number of its packet."""
     start = int(index.key_packets[run.key])
@@ -126,7 +130,7 @@ def _decode_run(
             container = stack.enter_context(open_container(reader))
             codec = video_stream(container, index.stream).codec_context
             packets = _demux_packets(container, index, run.key)
-        decoder = _PictureDecoder(codec, index, run)
+        decoder = _PictureDecoder(codec, index, run, wanted)
         checksums = index.packet_checksums[start : run.stop].tolist()
         number = start
         try:
@@ -134,8 +138,8 @@ def _decode_run(
                 packet = next(packets, None)
                 if packet is None or zlib.crc32(packet) != checksum:
                     raise Transient(_CHANGED)
-                if only is not None:
-                    codec.skip_frame = "DEFAULT" if number in only else "NONREF"
+                if skipping:
+                    codec.skip_frame = "DEFAULT" if number in wanted else "NONREF"
                 yield from decoder.decode(packet, number)
             yield from decoder.flush()
         except av.FFmpegError as error:
@@ -144,15 +148,21 @@ def _decode_run(
 
 
 class _PictureDecoder:
-    """Follows the changes of pixel shape and orientation that a bitstream announces."""
+    """Follows the changes of pixel shape and orientation that a bitstream announces.
 
-    def __init__(self, codec: av.VideoCodecContext, index: FrameIndex, run: _PacketRun) -> None:
+    It works them out only for the frames of the `wanted` packets.
+    """
+
+    def __init__(
+        self, codec: av.VideoCodecContext, index: FrameIndex, run: _PacketRun, wanted: set[int]
+    ) -> None:
         codec.thread_count = 1
         codec.options = {"max_pixels": str(MAX_FRAME_PIXELS)}
         if index.decoder == "hevc" or index.holds_images:  # by default these report no damage
             codec.options["err_detect"] = "explode"
         self._codec = codec
         self._index = index
+        self._wanted = wanted
         last_key = np.searchsorted(index.key_packets, run.stop)
         self._key_packets = set(index.key_packets[run.key : last_key].tolist())
         self._aspects: dict[int | None, float] = {}
@@ -165,16 +175,19 @@ class _PictureDecoder:
         if self._index.holds_images:
             packet.is_keyframe = True  # or a PNG would be added to the picture before it
         frames = self._codec.decode(packet)
-        # The codec has this packet's aspect now, while the frames may be of earlier packets.
-        aspect = float(self._codec.sample_aspect_ratio or 1)
-        if self._index.coded_aspect not in (0, aspect):
-            self._aspects[number] = aspect
+        if number in self._wanted:
+            # The codec has this packet's aspect now, while the frames may be of earlier packets.
+            aspect = float(self._codec.sample_aspect_ratio or 1)
+            if self._index.coded_aspect not in (0, aspect):
+                self._aspects[number] = aspect
         return map(self._picture, frames)
 
     def flush(self) -> Iterator[Picture]:
         return map(self._picture, self._codec.decode(None))
 
     def _picture(self, frame: av.VideoFrame) -> Picture:
+        if frame.pts not in self._wanted and frame.pts not in self._key_packets:
+            return Picture(frame)
         announced = orientation_of(frame)
         if frame.pts in self._key_packets:
             self._since_key = announced or self._default

@@ -22,6 +22,8 @@ MAX_FRAME_PIXELS = 8192 * 8192
 #: What a packet may carry that every later packet needs.
 LASTING_SIDE_DATA: tuple[Any, ...] = ("new_extradata", "palette")
 
+#: With fewer, the scaler's filters are cut short by the picture's edges.
+_FEWEST_ROWS = 16
 _EBML = b"\x1a\x45\xdf\xa3"
 _MATROSKA_SEGMENT = b"\x18\x53\x80\x67"
 _FIRST_MP4_BOXES = (b"ftyp", b"moov", b"mdat", b"wide", b"free")
@@ -156,6 +158,7 @@ class _PerThread(threading.local):
     def __init__(self) -> None:
         #: It keeps its filter tables while the sizes stay the same.
         self.reformatter = VideoReformatter()
+        self.interleaver = VideoReformatter()
 
 
 _thread = _PerThread()
@@ -279,6 +282,17 @@ def _as_stored(box: Box, orientation: Orientation) -> Box:
     return Box(left, top, width, height) if orientation.transpose else Box(top, left, height, width)
 
 
+def _is_quicker_by_planes(frame: av.VideoFrame, size: tuple[int, int]) -> bool:
+    """Whether scaling to planes of RGB and interleaving them gives the same pixels, and sooner.
+
+    For an odd width, FFmpeg works out each pixel's own colour, which it has vector code for only
+    in planes. It rounds both alike where a row is made from more than two.
+    """
+    height, width = size
+    is_shrunk = _FEWEST_ROWS <= height <= 0.9 * frame.height
+    return width % 2 == 1 and is_shrunk and frame.format.name in ("yuv420p", "yuvj420p")
+
+
 def to_rgb(
     frame: av.VideoFrame, size: tuple[int, int], reformatter: VideoReformatter | None = None
 ) -> np.ndarray:
@@ -286,6 +300,9 @@ def to_rgb(
     if frame.colorspace == _RESERVED_MATRIX:  # it names no matrix, and some encoders write it
         frame.colorspace = UNSPECIFIED_MATRIX
     try:
+        if _is_quicker_by_planes(frame, size):
+            planes = reformatter.reformat(frame, size[1], size[0], "gbrp", threads=1)
+            return _thread.interleaver.reformat(planes, format="rgb24", threads=1).to_ndarray()
         return reformatter.reformat(frame, size[1], size[0], "rgb24", threads=1).to_ndarray()
     except av.FFmpegError as error:
         matrix = _UNCONVERTIBLE.get(frame.colorspace, f"number {frame.colorspace}")

@@ -7,6 +7,7 @@ from footage import H264, HEIGHT, WIDTH, decode_all, ffmpeg, write_video
 
 from raydata.core.errors import BadSample
 from raydata.media.decode import decode_clip
+from raydata.media.ffmpeg import to_rgb
 from raydata.media.probe import probe
 
 pytestmark = pytest.mark.slow
@@ -163,3 +164,18 @@ PIXEL_FORMATS = {
 def test_every_pixel_format_gives_ffmpegs_frames(tmp_path, name, form):
     path = write_video(tmp_path / name, 4, f"-c:v {name.split('.')[0]} -pix_fmt {form}")
     assert colour_error(path) < 1.5
+
+
+@pytest.mark.parametrize("pixel_format", ["yuv420p", "yuvj420p"])
+def test_every_size_has_the_pixels_of_one_pass_of_ffmpegs_scaler(pixel_format):
+    rng = np.random.default_rng(0)
+    for _ in range(200):
+        height, width = rng.integers(2, 300, size=2).tolist()
+        frame = av.VideoFrame(width, height, pixel_format)
+        for plane in frame.planes:
+            plane.update(rng.bytes(plane.buffer_size))
+        frame.colorspace = int(rng.choice([1, 2, 5, 9]))
+        frame.color_range = int(rng.integers(3))
+        rows, columns = (1 + (rng.uniform(0.1, 1.2, 2) * [height, width]).astype(int)).tolist()
+        expected = frame.reformat(columns, rows, "rgb24", threads=1).to_ndarray()
+        assert np.array_equal(to_rgb(frame, (rows, columns)), expected)
