@@ -24,6 +24,7 @@ os.environ.update(
     RAY_USAGE_STATS_REPORT_URL="http://127.0.0.1:9/",
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # makes Ray take loopback as the node's address
     RAY_worker_niceness="0",  # or the tests that run beside them would starve Ray's workers
+    RAYDATA_WAIT_FOR_RAY="1",  # or work as small as a test's would never reach Ray
     OMP_NUM_THREADS="1",  # tests run side by side, and OpenMP's threads spin while they wait
     AWS_EC2_METADATA_DISABLED="true",
     AWS_ACCESS_KEY_ID="testing",

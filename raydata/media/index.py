@@ -67,7 +67,8 @@ class FrameIndex:
     @classmethod
     def from_row(cls, row: pa.StructScalar) -> "FrameIndex":
         values: dict[str, Any] = {
-            name: value.values.to_numpy() if isinstance(value, pa.ListScalar) else value.as_py()
+            # `to_numpy` would import pandas, which takes as long as a first batch.
+            name: np.from_dlpack(value.values) if isinstance(value, pa.ListScalar) else value.as_py()
             for name, value in row.items()
         }
         return cls(**values)

@@ -162,6 +162,12 @@ class Sandbox:
         """Let later results overwrite the arrays of earlier ones."""
         self._slot.holders.discard(self)
 
+    def kill(self) -> None:
+        """Any thread may call this. To a call that is under way, it is a crash."""
+        child = self._slot.child
+        if child is not None:
+            child.process.kill()
+
     def close(self) -> None:
         self._slot.end_child()
 

@@ -2,16 +2,21 @@
 
 No rank can own that Ray, since any may finish first. So a process of its own starts it, and stays
 until the last rank has gone. File locks say who is alive: the system drops them however a process
-ends.
+ends. A single process that must not wait for Ray has it started in the same way.
 """
 
+import atexit
 import fcntl
 import hashlib
 import os
 import re
+import shutil
+import signal
 import subprocess
 import sys
 import tempfile
+import threading
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -19,6 +24,9 @@ from typing import IO, NamedTuple
 from raydata.core.errors import RunError
 
 _TORCH_NAME = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")
+#: The locks by which this process keeps a host alive.
+_holds: list[int] = []
+os.register_at_fork(after_in_child=_holds.clear)
 
 
 class Launch(NamedTuple):
@@ -112,7 +120,8 @@ def shared_address(launch_name: str, log_descriptor: int) -> str:
 
     folder = _folder(launch_name)
     # Left open: the host stays for as long as any process holds this lock.
-    fcntl.flock(os.open(folder / "ranks", os.O_CREAT | os.O_RDWR), fcntl.LOCK_SH)
+    _holds.append(os.open(folder / "ranks", os.O_CREAT | os.O_RDWR))
+    fcntl.flock(_holds[-1], fcntl.LOCK_SH)
     # Left open too, so that the others can count this rank.
     fcntl.flock(os.open(folder / f"rank-{os.getpid()}", os.O_CREAT | os.O_RDWR), fcntl.LOCK_SH)
     with FileLock(folder / "start"), (folder / "address").open("a+") as address:
@@ -121,6 +130,19 @@ def shared_address(launch_name: str, log_descriptor: int) -> str:
             address.write(_start_host(folder, address.fileno(), log_descriptor))
         address.seek(0)
         return address.read()
+
+
+def private_address(log_descriptor: int) -> str:
+    """The address of a new Ray for this process alone, as if it were a launch of one rank."""
+    name = uuid.uuid4().hex
+    atexit.register(shutil.rmtree, _folder(name), ignore_errors=True)
+    return shared_address(name, log_descriptor)
+
+
+def let_go() -> None:
+    """This process no longer needs the Ray that it asked for."""
+    while _holds:
+        fcntl.flock(_holds.pop(), fcntl.LOCK_UN)
 
 
 def ranks_here(launch_name: str) -> int:
@@ -157,13 +179,14 @@ def _folder(launch_name: str) -> Path:
 
 def _start_host(folder: Path, address_lock: int, log_descriptor: int) -> str:
     reading, writing = os.pipe()
+    import_path = os.pathsep.join(map(os.path.abspath, sys.path))
     subprocess.Popen(
         [sys.executable, "-P", "-m", __name__, folder / "ranks", str(writing)],
         stdin=subprocess.DEVNULL,
         stdout=log_descriptor,
         stderr=log_descriptor,
         pass_fds=(address_lock, writing),
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+        env=os.environ | {"PYTHONPATH": import_path, "RAY_USAGE_STATS_ENABLED": "0"},
         start_new_session=True,  # a launcher kills a failed rank's whole process group
     )
     os.close(writing)
@@ -175,13 +198,24 @@ def _start_host(folder: Path, address_lock: int, log_descriptor: int) -> str:
 
 
 def _host(ranks_path: str, answer_descriptor: int) -> None:
+    # Left open until the exit, so that a rank which comes late waits, and then starts another host.
+    ranks = os.open(ranks_path, os.O_RDWR)
+    is_up = threading.Event()
+
+    def wait_for_last_rank() -> None:
+        fcntl.flock(ranks, fcntl.LOCK_EX)
+        if not is_up.is_set():
+            os.killpg(0, signal.SIGKILL)  # this process, and all that it has started so far
+
+    waiter = threading.Thread(target=wait_for_last_rank, daemon=True)
+    waiter.start()
     import ray
 
     ray.init("local", num_cpus=allotted_cpus(), include_dashboard=False)
+    is_up.set()
     with open(answer_descriptor, "w") as answer:
         print(ray.get_runtime_context().gcs_address, file=answer)
-    # Left open until the exit, so that a rank which comes now waits, and then starts another host.
-    fcntl.flock(os.open(ranks_path, os.O_RDWR), fcntl.LOCK_EX)
+    waiter.join()
     ray.shutdown()
 
 

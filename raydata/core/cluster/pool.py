@@ -24,6 +24,10 @@ _POLL_SECONDS = 0.25
 Outcome = tuple[Any, RaydataError | None]
 
 
+class WarmUp:
+    """A ticket for which a worker only loads the function, and the modules that it needs."""
+
+
 class SerializedFunction:
     """A function on its way to a worker, with the import path that its modules were found on."""
 
@@ -42,6 +46,12 @@ class SerializedFunction:
         self._cpus = runtime.cpus_of_this_rank()
         self._work: Callable[[Any], Any] | None = None
 
+    def __call__(self, ticket: Any) -> Any:
+        result, error = self.attempt(ticket)
+        if error is not None:
+            raise error
+        return result
+
     def attempt(
         self, ticket: Any, *, pickled: bool = False, child_slot: ChildSlot | None = None
     ) -> Outcome:
@@ -53,7 +63,9 @@ class SerializedFunction:
                     os.sched_setaffinity(0, self._cpus)
                 with sharing_child(child_slot):
                     self._work = pickle.loads(self._serialised)
-            return self._work(pickle.loads(ticket) if pickled else ticket), None
+            if pickled:
+                ticket = pickle.loads(ticket)
+            return (None if isinstance(ticket, WarmUp) else self._work(ticket)), None
         except RaydataError as error:
             return None, error
         except Exception:
@@ -101,8 +113,8 @@ class Pool(ABC):
 
     def __init__(self, work: Callable[[Any], Any], workers: int, ahead: int, at_once: int) -> None:
         self._work = work
-        self._workers = workers
-        self._ahead = ahead
+        self.workers = workers
+        self.ahead = ahead
         self._at_once = at_once
         self._closed = False
         self._process = os.getpid()
@@ -117,7 +129,8 @@ class Pool(ABC):
         import ray
 
         source = iter(tickets)
-        function = ray.put(SerializedFunction(self._work))
+        work = self._work
+        function = ray.put(work if isinstance(work, SerializedFunction) else SerializedFunction(work))
         unanswered: deque[Any] = deque()
         deaths = 0
         while not self._closed:
@@ -139,9 +152,7 @@ class Pool(ABC):
         self._closed = True
 
     def _may_call_ray(self) -> bool:
-        import ray
-
-        return os.getpid() == self._process and ray.is_initialized()
+        return os.getpid() == self._process and runtime.is_up()
 
     def _results(self, source: Iterator[Any], unanswered: deque[Any]) -> Generator[Any, None, None]:
         """Goes on from `unanswered`, the tickets that were drawn and have no result yet."""
@@ -151,7 +162,7 @@ class Pool(ABC):
         running: list[Any] = []
 
         def top_up() -> None:
-            while len(calls) < self._ahead and len(running) < self._at_once:
+            while len(calls) < self.ahead and len(running) < self._at_once:
                 if len(calls) == len(unanswered):
                     try:
                         unanswered.append(next(source))
@@ -223,7 +234,7 @@ class ActorPool(Pool):
         nodes.cluster_cpus()  # waits for a node, if the last one has gone
         if self._cpus and not nodes.wait_for([{"CPU": self._cpus}], "an actor"):
             raise ConfigError(f"No node has cpus_per_actor={self._cpus:g} CPUs. Lower it.")
-        places = nodes.places(self._workers, self._rank, reserved=self._cpus > 0)
+        places = nodes.places(self.workers, self._rank, reserved=self._cpus > 0)
         self._stream = uuid.uuid4().hex
         self._dispatcher = dispatcher.current(self._cpus)
         try:

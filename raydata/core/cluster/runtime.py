@@ -13,13 +13,21 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator
+from concurrent.futures import Future
 
 from raydata.core.cluster import launchers
 from raydata.core.errors import ConfigError, RunError
 
+#: Set to 1, no work begins before Ray's workers can take it.
+WAIT_FOR_RAY = "RAYDATA_WAIT_FOR_RAY"
+
 _log_path: str | None = None
 _shared_by_ranks = False
 _starting = threading.Lock()
+#: The address of the local Ray that another process starts for this one, once that was asked for.
+_hosted: Future[str] | None = None
+#: The address of the local Ray that raydata last started and connected to.
+_own_address: str | None = None
 
 
 def log_path() -> str | None:
@@ -32,16 +40,41 @@ def cpus_of_this_rank() -> set[int] | None:
 
     srun and mpirun bind each rank to CPUs of its own, and that Ray inherits those of the first.
     """
-    if _shared_by_ranks and sys.platform == "linux":
+    will_share = not is_up() and is_left_to_raydata() and launchers.current_launch() is not None
+    if (_shared_by_ranks or will_share) and sys.platform == "linux":
         return os.sched_getaffinity(0)
     return None
+
+
+def is_up() -> bool:
+    """Whether this process is connected to Ray. It does not import Ray to find out."""
+    is_initialized = getattr(sys.modules.get("ray"), "is_initialized", None)
+    return bool(is_initialized and is_initialized())
+
+
+def is_left_to_raydata() -> bool:
+    """Whether Ray is, or would be, a local one that raydata starts."""
+    if not is_up():
+        return _address() == "local"
+    import ray
+
+    return _own_address is not None and ray.get_runtime_context().gcs_address == _own_address
+
+
+def may_begin_without_ray() -> bool:
+    """Not on a cluster, where this may be a small head, nor on a Ray that the program set up."""
+    return os.environ.get(WAIT_FOR_RAY) != "1" and not _inherited_ray and is_left_to_raydata()
+
+
+def _address() -> str:
+    return os.environ.get("RAY_ADDRESS") or "local"
 
 
 def is_own_ray() -> bool:
     """Whether Ray was started for this program, on this machine alone."""
     import ray
 
-    if _shared_by_ranks:
+    if _shared_by_ranks or is_left_to_raydata():
         return True
     # Ray ends a session's name with the id of the process that started it. Should that change, a
     # local Ray is taken for a cluster, and raydata waits for nodes before it refuses.
@@ -58,7 +91,7 @@ def ensure_ray() -> None:
         )
     import ray
 
-    address = os.environ.get("RAY_ADDRESS") or "local"
+    address = _address()
     if _uses_ray_client(address):
         raise RunError(
             "raydata cannot work through Ray Client (a ray:// address): its batches come from the "
@@ -68,6 +101,62 @@ def ensure_ray() -> None:
     with _starting:
         if not ray.is_initialized():
             _connect(address)
+        elif _hosted is not None and _hosted.done() and not is_left_to_raydata():
+            _end_hosted()  # the program has started a Ray of its own meanwhile
+
+
+def start_in_background() -> None:
+    """Have a local Ray started, for `ensure_ray` to connect to.
+
+    Another process does it, so this one's signals, standard error and `ray.init` stay its own.
+    """
+    with _starting:
+        if not is_up():
+            _ask_host()
+
+
+def has_started() -> bool:
+    """Whether `ensure_ray` would not have to wait for Ray's start."""
+    hosted = _hosted
+    return hosted is None or hosted.done() or is_up()
+
+
+def _ask_host() -> Future[str]:
+    global _hosted
+    if _hosted is not None:
+        return _hosted
+    hosted: Future[str] = Future()
+    launch = launchers.current_launch()
+    descriptor = _open_log()
+
+    def ask() -> None:
+        try:
+            if launch is None:
+                hosted.set_result(launchers.private_address(descriptor))
+            else:
+                hosted.set_result(launchers.shared_address(launch.name, descriptor))
+        except BaseException as error:
+            hosted.set_exception(error)
+        finally:
+            os.close(descriptor)
+
+    threading.Thread(target=ask, name="raydata-start", daemon=True).start()
+    _hosted = hosted
+    return hosted
+
+
+def _end_hosted() -> None:
+    global _hosted
+    _hosted = None
+    launchers.let_go()
+
+
+def _open_log() -> int:
+    global _log_path
+    if _log_path is not None:
+        return os.open(_log_path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+    descriptor, _log_path = tempfile.mkstemp(prefix="raydata-", suffix=".log")
+    return descriptor
 
 
 def ensure_ray_data() -> None:
@@ -88,23 +177,28 @@ def _uses_ray_client(address: str) -> bool:
 
 
 def _connect(address: str) -> None:
-    global _log_path, _shared_by_ranks
+    global _own_address, _shared_by_ranks
     import ray
 
-    descriptor, _log_path = tempfile.mkstemp(prefix="raydata-", suffix=".log")
+    is_local = address == "local"
+    _shared_by_ranks = is_local and launchers.current_launch() is not None
+    if _shared_by_ranks or (is_local and _hosted is not None):
+        hosted = _ask_host()
+        if hosted.exception() is not None:
+            _end_hosted()  # so that the next call tries again
+        address = hosted.result()
+    descriptor = _open_log()
     log_to_file(logging.getLogger("ray"))
-    launch = launchers.current_launch() if address == "local" else None
-    _shared_by_ranks = launch is not None
+    settings = {"RAY_USAGE_STATS_ENABLED": "0"} if address == "local" else {}
     try:
-        with _stderr_to(descriptor), environment(RAY_USAGE_STATS_ENABLED="0"):
-            if launch is not None:
-                address = launchers.shared_address(launch.name, descriptor)
+        with _stderr_to(descriptor), environment(**settings):
             ray.init(
                 address,
                 include_dashboard=False if address == "local" else None,
                 configure_logging=False,
                 log_to_driver=False,
             )
+        _own_address = ray.get_runtime_context().gcs_address if is_local else None
     except ConnectionError as error:
         raise RunError(
             f"No Ray cluster answers at RAY_ADDRESS={address} ({error}). "
@@ -184,8 +278,7 @@ _inherited_ray = False
 
 
 def _before_fork() -> None:
-    is_initialized = getattr(sys.modules.get("ray"), "is_initialized", None)
-    _fork.ray_was_up = bool(is_initialized and is_initialized())
+    _fork.ray_was_up = is_up()
     _fork.was_collecting = gc.isenabled()
     if _fork.ray_was_up:
         gc.disable()  # or the child could collect before it has frozen what it inherited
@@ -197,7 +290,9 @@ def _after_fork_in_parent() -> None:
 
 
 def _after_fork_in_child() -> None:
-    global _inherited_ray
+    global _hosted, _inherited_ray, _starting
+    _hosted = None  # the thread that waits for its address was left behind
+    _starting = threading.Lock()
     if _fork.ray_was_up:
         _inherited_ray = True
         gc.freeze()  # nothing that the parent made is ever collected here

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import itertools
+import math
 import os
 import threading
 import time
@@ -13,6 +14,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, wait
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from raydata.core.cluster import handover
 from raydata.core.cluster.pool import ActorPool
 from raydata.core.errors import RunError
 from raydata.core.loader import generators, tensors
@@ -25,6 +27,7 @@ _MAX_GROUP_BATCHES = 512
 
 T = TypeVar("T")
 _JOIN_SECONDS = 5
+_POLL_SECONDS = 0.25
 
 
 class Delivery(NamedTuple):
@@ -87,7 +90,7 @@ def _groups(slices: Iterator[BatchSlice], samples: int) -> Iterator[list[BatchSl
 
 
 def gather_batches(
-    source: SampleSource, slices: Iterator[BatchSlice], pool: ActorPool, block_samples: int
+    source: SampleSource, slices: Iterator[BatchSlice], pool: handover.OrderedMap, block_samples: int
 ) -> Feed:
     """Regroup the actors' blocks by step."""
     waiting: list[LoadedSegment] = []
@@ -192,6 +195,7 @@ class Prefetcher(Generic[T]):
 
     def take(self, timeout_seconds: float | None) -> T | None:
         """The next item, or None after the timeout. An error comes at its place in the order."""
+        handover.connect_if_due()
         try:
             item = self._ready.popleft()  # atomic, so the usual case takes no lock
         except IndexError:
@@ -203,13 +207,20 @@ class Prefetcher(Generic[T]):
         return item
 
     def _wait_for_item(self, timeout_seconds: float | None) -> T | None:
-        turn = contextlib.nullcontext() if self._depth else generators.turn
-        with turn, self._changed:
+        deadline = time.monotonic() + (math.inf if timeout_seconds is None else timeout_seconds)
+        with contextlib.nullcontext() if self._depth else generators.turn:
+            while True:
+                seconds_left = deadline - time.monotonic()
+                item = self._item_within(min(seconds_left, _POLL_SECONDS))
+                if item is not None or seconds_left <= _POLL_SECONDS:
+                    return item
+                handover.connect_if_due()  # one large batch may take longer than Ray's start
+
+    def _item_within(self, seconds: float) -> T | None:
+        with self._changed:
             self._asked = not self._ready
             self._changed.notify_all()
-            self._changed.wait_for(
-                lambda: self._ready or self._error or self.closed, timeout_seconds
-            )
+            self._changed.wait_for(lambda: self._ready or self._error or self.closed, seconds)
             if self.closed:
                 raise RunError(
                     "The loader was closed while this thread waited for a batch. It has kept its "

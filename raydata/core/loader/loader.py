@@ -5,13 +5,14 @@ import dataclasses
 import functools
 import operator
 import time
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Annotated, Any, Self
 
 from pydantic import Field
 
-from raydata.core.cluster import nodes
+from raydata.core.cluster import handover, nodes
 from raydata.core.cluster.pool import ActorPool
 from raydata.core.config.base import (
     MAX_EPOCH,
@@ -423,7 +424,7 @@ class Loader:
             size = source.block_samples or self.global_batch_size // placement.world_size
             groups = feeds.gather_batches(source, slices, pool, size)
             interrupt = pool.close
-            borrows_generators |= pool.in_process and work.calls_user_code
+            borrows_generators |= self._numbers.num_actors == 0 and work.calls_user_code
         if self._pinning_gpu is not None and self._collate_fn is None:
             groups = feeds.pinned(groups, self._pinning_gpu)
         depth = 0 if borrows_generators else self._numbers.prefetch_batches
@@ -439,20 +440,29 @@ class Loader:
         copies: list[Any] = [self.data.source(self._spec) for _ in range(threads - 1)]
         return feeds.cut_in_threads([source, *copies], slices)
 
-    def _pool(self, work: BlockLoader, placement: Placement) -> ActorPool:
-        actors = self._numbers.num_actors
-        if actors != 0:
-            # This starts Ray, which can set its signal handlers only from the caller's thread.
+    def _pool(self, work: BlockLoader, placement: Placement) -> handover.OrderedMap:
+        numbers = self._numbers
+        if numbers.num_actors == 0:
+            return ActorPool(work, actors=0, ahead=0)
+        shared_paths = work.source.shared_paths()
+        loader = weakref.ref(self)  # the feed must not keep its loader alive
+
+        def on_ray(work: handover.Work) -> ActorPool:
             default = nodes.default_actors(*placement)
-            actors = actors or default
-            nodes.require_shared(work.source.shared_paths())
-        self.num_actors = actors
-        return ActorPool(
-            work,
-            actors=actors,
-            ahead=_BLOCKS_AHEAD_PER_ACTOR * actors,
-            cpus_per_actor=self._numbers.cpus_per_actor,
-            rank=placement.rank,
+            actors = numbers.num_actors or default
+            nodes.require_shared(shared_paths)
+            if (owner := loader()) is not None:
+                owner.num_actors = actors
+            return ActorPool(
+                work,
+                actors=actors,
+                ahead=_BLOCKS_AHEAD_PER_ACTOR * actors,
+                cpus_per_actor=numbers.cpus_per_actor,
+                rank=placement.rank,
+            )
+
+        return handover.without_waiting(
+            work, on_ray, for_loader=True, isolated=work.calls_user_code
         )
 
 

@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeVar
 
 import pyarrow as pa
 
-from raydata.core.cluster import nodes, runtime
+from raydata.core.cluster import handover, nodes, runtime
 from raydata.core.cluster.pool import ActorPool, Pool, TaskPool
 from raydata.core.config.base import Config
 from raydata.core.errors import (
@@ -80,13 +80,10 @@ class Scan(Findings):
         #: Paths that every node must see, and that no node was asked about yet.
         self._unchecked: list[str] = []
 
-    @functools.cached_property
-    def workers(self) -> int:
-        """How many actors or tasks run at once. Zero means in this process."""
-        if self._num_actors == 0:
-            return 0
-        cpus = nodes.cluster_cpus()
-        return self._num_actors or cpus
+    @property
+    def is_on_this_machine(self) -> bool:
+        """Whether its work stays here, in this process or on a Ray that raydata starts."""
+        return self._num_actors == 0 or runtime.is_left_to_raydata()
 
     def will_read(self, files: Sequence[File]) -> None:
         """Before the next work leaves this process, every node must see a sample of these."""
@@ -104,16 +101,22 @@ class Scan(Findings):
             return map(work, tickets)
         return self._pool(work, "tasks").map(tickets)
 
-    def _pool(self, work: Callable[[Any], Any], runner: Runner) -> Pool:
-        workers = 0 if runner == "here" else self.workers
-        if workers and self._unchecked:
+    def _pool(self, work: Callable[[Any], Any], runner: Runner) -> handover.OrderedMap:
+        if runner == "here" or self._num_actors == 0:
+            return TaskPool(work, workers=0, ahead=0)
+        on_ray = functools.partial(self._pool_on_ray, runner)
+        return handover.without_waiting(work, on_ray, runner=runner)
+
+    def _pool_on_ray(self, runner: Runner, work: Callable[[Any], Any]) -> Pool:
+        cpus = nodes.cluster_cpus()
+        workers = self._num_actors or cpus
+        if self._unchecked:
             nodes.require_shared(self._unchecked)
             self._unchecked = []
         if runner == "tasks":
             return TaskPool(work, workers=workers, ahead=64 * workers)
         # Only a reservation makes an autoscaler add nodes.
-        too_few = workers > 0 and workers > nodes.cluster_cpus()
-        grow = too_few and nodes.can_grow() and nodes.has_a_free_cpu()
+        grow = workers > cpus and nodes.can_grow() and nodes.has_a_free_cpu()
         return ActorPool(work, actors=workers, ahead=64 * workers, cpus_per_actor=int(grow))
 
 

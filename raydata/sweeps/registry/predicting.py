@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv, parquet
 
-from raydata.core.cluster import nodes, runtime
+from raydata.core.cluster import handover, nodes, runtime
 from raydata.core.cluster.pool import ActorPool
 from raydata.core.config.base import is_dataset
 from raydata.core.errors import ConfigError, InputError
@@ -110,15 +110,13 @@ def predictions(
         )
     else:
         work, tickets = objective.plan_predictions(saved, path, job)
-    actors = nodes.cluster_cpus() if job.num_actors is None else job.num_actors
-    if actors:
-        read = [path, saved.data.uri] if objective.needs_store else [path]
-        nodes.require_shared([place for place in read if place])
+    read = [path, saved.data.uri] if objective.needs_store else [path]
+    pool = _pool(work, job.num_actors, [place for place in read if place])
     warned: dict[str, str] = {}
     outputs = [column.name for column in objective.lead.answer_columns()]
     rows_before = 0
     with (progress or Progress(False)).stage("predict", len(tickets), "blocks") as advance:
-        for result in ActorPool(work, actors=actors, ahead=4 * actors).map(tickets):
+        for result in pool.map(tickets):
             predicted = result if isinstance(result, Predictions) else Predictions(result)
             _require_finite(predicted.table, outputs, path or saved.data.uri, rows_before)
             rows_before += predicted.table.num_rows
@@ -128,6 +126,18 @@ def predictions(
             yield predicted.table
     for warning in warned.values():
         job.findings.warn(warning)
+
+
+def _pool(work: handover.Work, num_actors: int | None, shared: list[str]) -> handover.OrderedMap:
+    def on_ray(work: handover.Work) -> ActorPool:
+        cpus = nodes.cluster_cpus()
+        nodes.require_shared(shared)
+        actors = num_actors or cpus
+        return ActorPool(work, actors=actors, ahead=4 * actors)
+
+    if num_actors == 0:
+        return ActorPool(work, actors=0, ahead=0)
+    return handover.without_waiting(work, on_ray)
 
 
 def _require_finite(table: pa.Table, outputs: list[str], path: str, rows_before: int) -> None:

@@ -118,7 +118,7 @@ def _at_random(nodes: int, parts: int, seed: int, train: np.ndarray | None) -> n
 
 
 def _memory_bytes(run: Ingestion) -> int:
-    if not run.workers:
+    if run.is_on_this_machine:
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * 2 // 3
     import ray
 
