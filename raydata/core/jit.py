@@ -18,10 +18,26 @@ def kernel(function: Callable[..., Any] | None = None, /, **options: Any) -> Any
     """
     if function is None:
         return functools.partial(kernel, **options)
+    compiler = functools.partial(numba.njit, nogil=True, no_cfunc_wrapper=True, **options)
     try:
-        return numba.njit(cache=True, nogil=True, **options)(function)
+        compiled = compiler(cache=True)(function)
     except RuntimeError:  # "cannot cache function: no locator available"
-        return numba.njit(nogil=True, **options)(function)
+        compiled = compiler()(function)
+    _serve_kernels(compiled, compiler(no_cpython_wrapper=True)(function))
+    return compiled
+
+
+def _serve_kernels(compiled: Any, inner: Any) -> None:
+    """Have other kernels call `inner` in place of `compiled`, which shortens their compilation.
+
+    It needs no wrapper for Python's calls, and is not compiled anew for each constant that it gets.
+    """
+
+    def get_call_template(arguments: Any, keywords: Any) -> Any:
+        return inner.get_call_template(tuple(map(numba.types.unliteral, arguments)), keywords)
+
+    compiled.get_call_template = get_call_template
+    compiled.get_overload = inner.get_overload
 
 
 def _prefetch(_: Any, array: Any, index: Any) -> Any:
@@ -59,3 +75,17 @@ def mix_in(state: np.uint64, key: int) -> np.uint64:
 def scale(bits: np.uint64, bound: int) -> int:
     """A hash as an integer below `bound`, which has at most 32 bits. It takes no division."""
     return np.int64((bits >> _U(32)) * _U(bound) >> _U(32))  # type: ignore[return-value]
+
+
+@kernel(_nrt=False)
+def search(ordered: np.ndarray, value: int) -> int:
+    """`np.searchsorted(ordered, value)`, which takes numba ten times as long to compile."""
+    low = 0
+    high = len(ordered)
+    while low < high:
+        middle = (low + high) >> 1
+        if ordered[_U(middle)] < value:
+            low = middle + 1
+        else:
+            high = middle
+    return low

@@ -68,7 +68,9 @@ class FrameIndex:
     def from_row(cls, row: pa.StructScalar) -> "FrameIndex":
         values: dict[str, Any] = {
             # `to_numpy` would import pandas, which takes as long as a first batch.
-            name: np.from_dlpack(value.values) if isinstance(value, pa.ListScalar) else value.as_py()
+            name: np.from_dlpack(value.values)
+            if isinstance(value, pa.ListScalar)
+            else value.as_py()
             for name, value in row.items()
         }
         return cls(**values)

@@ -308,7 +308,9 @@ class Handover:
         tickets_left = self._drawn if self._total is None else self._total - self._drawn
         seconds_left = seconds / self._drawn * tickets_left
         saved_share = 1 - 1 / max(os.cpu_count() or 1, 2)
-        return seconds_left > _SHORT_SECONDS and (spent + seconds_left) * saved_share > _START_SECONDS
+        return (
+            seconds_left > _SHORT_SECONDS and (spent + seconds_left) * saved_share > _START_SECONDS
+        )
 
     def _prepare(self) -> None:
         try:

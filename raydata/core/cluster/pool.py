@@ -130,7 +130,9 @@ class Pool(ABC):
 
         source = iter(tickets)
         work = self._work
-        function = ray.put(work if isinstance(work, SerializedFunction) else SerializedFunction(work))
+        function = ray.put(
+            work if isinstance(work, SerializedFunction) else SerializedFunction(work)
+        )
         unanswered: deque[Any] = deque()
         deaths = 0
         while not self._closed:

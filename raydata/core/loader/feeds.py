@@ -90,7 +90,10 @@ def _groups(slices: Iterator[BatchSlice], samples: int) -> Iterator[list[BatchSl
 
 
 def gather_batches(
-    source: SampleSource, slices: Iterator[BatchSlice], pool: handover.OrderedMap, block_samples: int
+    source: SampleSource,
+    slices: Iterator[BatchSlice],
+    pool: handover.OrderedMap,
+    block_samples: int,
 ) -> Feed:
     """Regroup the actors' blocks by step."""
     waiting: list[LoadedSegment] = []

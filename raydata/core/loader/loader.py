@@ -407,8 +407,6 @@ class Loader:
                 self._source.check_budget(len(self._bad_sources), failure)
 
     def _start(self) -> feeds.Prefetcher[feeds.Delivery]:
-        import torch  # noqa: F401  # so that its generator is among those that are put back
-
         placement = self._feed_placement = self._placement()
         source = self.data.source(self._spec)
         borrows_generators = source.assembles_with_user_code
@@ -429,6 +427,9 @@ class Loader:
             groups = feeds.pinned(groups, self._pinning_gpu)
         depth = 0 if borrows_generators else self._numbers.prefetch_batches
         feed = self._feed = feeds.Prefetcher(groups, depth, interrupt, owner=self)
+        # While a decoder starts, and before a feed with no depth does: it puts torch's generator back.
+        import torch  # noqa: F401
+
         return feed
 
     def _cut(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from raydata.core.jit import kernel, mix_in, prefetch, scale
+from raydata.core.jit import kernel, mix_in, prefetch, scale, search
 
 _U = np.uint64
 _LOW = (1 << 32) - 1
@@ -15,6 +15,8 @@ _LOW = (1 << 32) - 1
 _TRIES = 8
 #: How many rows or nodes early their memory is asked for, so that the cache misses overlap.
 _AHEAD = 8
+#: The size of the table by which a value finds its range.
+_CELLS = 4096
 _inline = kernel(inline="always")
 #: Allocates nothing, and so needs no reference counts, which would cost more than the work.
 _bare = kernel(_nrt=False)
@@ -33,29 +35,46 @@ class Hidden(NamedTuple):
     from_group: np.ndarray
 
 
-@kernel
 def group_by_range(values: np.ndarray, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """An order of the values by their range `[starts[i], starts[i + 1])`, and each one's bounds."""
+    numbers = np.empty(len(values), np.int32)
+    bounds = np.zeros(len(starts) + 1, np.int64)
+    order = np.empty(len(values), np.int64)
+    _group(values, starts, np.empty(_CELLS + 1, np.int64), numbers, bounds, order)
+    return order, bounds[:-1]
+
+
+@_bare
+def _group(
+    values: np.ndarray,
+    starts: np.ndarray,
+    nearby: np.ndarray,
+    numbers: np.ndarray,
+    bounds: np.ndarray,
+    order: np.ndarray,
+) -> None:
+    """A counting sort. Its caller allocates, since NumPy's functions are slow to compile."""
     shift = 0
-    while starts[-1] >> shift > 4096:
+    while starts[-1] >> shift > _CELLS:
         shift += 1
     # A table gets near the range, where a binary search would mispredict at every step.
-    nearby = np.searchsorted(starts, np.arange(4097) << shift, side="right") - 1
-    numbers = np.empty(len(values), np.int32)
-    bounds = np.zeros(len(starts), np.int64)
+    number = 0
+    for cell in range(len(nearby)):
+        while number + 1 < len(starts) and starts[number + 1] <= cell << shift:
+            number += 1
+        nearby[cell] = number
     for at in range(len(values)):
         number = nearby[values[at] >> shift]
         while values[at] >= starts[number + 1]:
             number += 1
         numbers[at] = number
-        bounds[number + 1] += 1
-    bounds = np.cumsum(bounds)
-    order = np.empty(len(values), np.int64)
-    filled = bounds.copy()
+        bounds[number + 2] += 1
+    for number in range(1, len(bounds)):
+        bounds[number] += bounds[number - 1]
+    # Each range's entry moves from its start to its end, which is the next one's start.
     for at in range(len(values)):
-        order[filled[numbers[at]]] = at
-        filled[numbers[at]] += 1
-    return order, bounds
+        order[bounds[numbers[at] + 1]] = at
+        bounds[numbers[at] + 1] += 1
 
 
 @_bare
@@ -126,7 +145,7 @@ def _is_hidden(hidden: Hidden, edge: int, group: int) -> bool:
         return True
     if len(hidden.from_group) and hidden.from_group[group] == link:
         return True
-    at = np.searchsorted(hidden.from_all, link)
+    at = search(hidden.from_all, link)
     return bool(at < len(hidden.from_all) and hidden.from_all[at] == link)
 
 
@@ -176,9 +195,13 @@ def _replace_hidden(
                 break
     if count == len(chosen):
         return count
-    visible = np.array([at for at in range(len(edges)) if not _is_hidden(hidden, edges[at], group)])
-    count = min(len(chosen), len(visible))
-    choose(len(visible), mix_in(key, _LOW), chosen[:count])
+    visible = np.empty(len(edges), np.int64)
+    total = 0
+    for at in range(len(edges)):
+        visible[total] = at
+        total += not _is_hidden(hidden, edges[at], group)
+    count = min(len(chosen), total)
+    choose(total, mix_in(key, _LOW), chosen[:count])
     for at in range(count):
         chosen[at] = visible[chosen[at]]
     return count
