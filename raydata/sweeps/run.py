@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from raydata import report as pages
-from raydata.core.cluster import nodes
+from raydata.core.cluster import nodes, runtime
 from raydata.core.config.base import Config, ConfigSource, RawConfig, read_config, saving_frames
 from raydata.core.config.functions import load_function, name_of
 from raydata.core.errors import ConfigError, RaydataError, RunError, StorageError
@@ -32,6 +32,7 @@ from raydata.sweeps.registry.client import STORE, Registry, lasting_registry_uri
 from raydata.sweeps.resources import choose_resources
 from raydata.sweeps.search import tuning
 from raydata.sweeps.search.searcher import SearchState
+from raydata.sweeps.train.mailbox import Mailbox
 from raydata.sweeps.train.trials import SweepContext, Trial, plain
 from raydata.tasks.classification import Decision
 
@@ -59,6 +60,8 @@ def run_sweep(
         sweep.end(mask(str(error) if isinstance(error, RaydataError) else repr(error)))
         raise
     finally:
+        if sweep.mailbox is not None:
+            sweep.mailbox.close()
         if sweep.claimed:
             with contextlib.suppress(StorageError):
                 storage.delete_folder(sweep.scratch)
@@ -91,6 +94,8 @@ class _Sweep:
         self.progress = progress
         self.notifier = reporting.Notifier(config.notify)
         self.claimed = False
+        #: Made before the search if the first trial's workers start early.
+        self.mailbox: Mailbox | None = None
         self.started = time.monotonic()
         self.scratch = storage.join(out, "scratch", uuid.uuid4().hex[:8])
         self.store = config.store or storage.join(out, STORE)
@@ -101,6 +106,8 @@ class _Sweep:
         report = self.report
         with saving_frames(self._save_frame):
             kind, data_config = planning.data_config(config, raw, data_overrides)
+        if not config.in_process and runtime.may_begin_without_ray():
+            runtime.start_in_background()  # while the models' libraries are imported
         factories = {n: load_function(f.model_class) for n, f in config.model_search_space.items()}
         any_torch = any(Recipe(factory, {}).is_torch for factory in factories.values())
         if config.cv_folds and any_torch:
@@ -113,6 +120,8 @@ class _Sweep:
         claim(self.out, "sweep")
         self.claimed = True
         self._require_shared(self.out)
+        if any_torch:
+            self.mailbox = tuning.start_workers(config, budget)
         registry = Registry(registry_uri, self.out)
         report["registry"] = registry.uri
 
@@ -199,7 +208,7 @@ class _Sweep:
         self.progress.say(f"Searching: {trials_word}, {at_once} at a time")
         state = SearchState(context, factories)
         with self.progress.timed("search"):
-            trials = tuning.search(state, self.scratch, monitor)
+            trials = tuning.search(state, self.scratch, monitor, self.mailbox)
         records = [trial.read() for trial in trials]
         self._warn(
             [

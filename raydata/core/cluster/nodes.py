@@ -108,6 +108,14 @@ def has_a_free_cpu() -> bool:
     return bool(ray.available_resources().get("CPU", 0) >= 1)
 
 
+def cpus_for_a_task() -> int:
+    """What a short task reserves. A caller that is itself a task or a trial may hold every CPU."""
+    # A Ray that serves one process has no one to share with, but for a sweep's waiting workers.
+    if runtime.is_left_to_raydata() and launchers.current_launch() is None:
+        return 0
+    return int(has_a_free_cpu())
+
+
 def default_actors(rank: int, world_size: int) -> int:
     """A rank's part of the CPUs, which it divides with the ranks that use the same Ray."""
     cpus = cluster_cpus()

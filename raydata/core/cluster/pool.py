@@ -292,9 +292,8 @@ class TaskPool(Pool):
         import ray
 
         self._function = function
-        # A caller that is itself a task or a trial may hold every CPU.
         self._task = ray.remote(raydata_task).options(
-            num_cpus=int(nodes.has_a_free_cpu()),
+            num_cpus=nodes.cpus_for_a_task(),
             scheduling_strategy="SPREAD",
             **nodes.off_the_head(),
         )

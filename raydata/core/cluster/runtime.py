@@ -9,6 +9,7 @@ import contextlib
 import gc
 import logging
 import os
+import random
 import sys
 import tempfile
 import threading
@@ -191,7 +192,7 @@ def _connect(address: str) -> None:
     log_to_file(logging.getLogger("ray"))
     settings = {"RAY_USAGE_STATS_ENABLED": "0"} if address == "local" else {}
     try:
-        with _stderr_to(descriptor), environment(**settings):
+        with _stderr_to(descriptor), environment(**settings), _own_random_bits():
             ray.init(
                 address,
                 include_dashboard=False if address == "local" else None,
@@ -263,6 +264,26 @@ def _stderr_to(descriptor: int) -> Iterator[None]:
         sys.stderr.flush()
         os.dup2(original, 2)
         os.close(original)
+
+
+@contextlib.contextmanager
+def _own_random_bits() -> Iterator[None]:
+    """Ray draws ids from Python's global generator as it connects, which may be in mid-training.
+
+    To put the state back afterwards would undo what another thread has drawn meanwhile.
+    """
+    of_program = random.getrandbits
+    of_ray = random.Random().getrandbits
+    connecting = threading.current_thread()
+
+    def getrandbits(count: int, /) -> int:
+        return of_ray(count) if threading.current_thread() is connecting else of_program(count)
+
+    random.getrandbits = getrandbits
+    try:
+        yield
+    finally:
+        random.getrandbits = of_program
 
 
 class _Fork(threading.local):

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import importlib
 import operator
 import time
 import weakref
@@ -410,6 +411,9 @@ class Loader:
         placement = self._feed_placement = self._placement()
         source = self.data.source(self._spec)
         borrows_generators = source.assembles_with_user_code
+        # The first samples are decoded while torch is imported. Anything else may need it at once.
+        if isinstance(source, BatchSource) or borrows_generators or self._transform is not None:
+            importlib.import_module("torch")
         _check_sizes(source, placement.world_size)
         slices = placement.slices(source, self.epoch, self.step, even=self.even_batches)
         if isinstance(source, BatchSource) and self._transform is None:
@@ -427,9 +431,7 @@ class Loader:
             groups = feeds.pinned(groups, self._pinning_gpu)
         depth = 0 if borrows_generators else self._numbers.prefetch_batches
         feed = self._feed = feeds.Prefetcher(groups, depth, interrupt, owner=self)
-        # While a decoder starts, and before a feed with no depth does: it puts torch's generator back.
-        import torch  # noqa: F401
-
+        importlib.import_module("torch")
         return feed
 
     def _cut(

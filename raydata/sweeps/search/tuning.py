@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING, Any, Self
 from ray import tune
 from ray.tune.schedulers import TrialScheduler
 
-from raydata.core.cluster import nodes, switches
+from raydata.core.cluster import nodes, runtime, switches
 from raydata.core.cluster.pool import SerializedFunction, run_on_worker
 from raydata.core.io import storage
+from raydata.sweeps.config import SweepConfig
 from raydata.sweeps.recipes import Recipe
-from raydata.sweeps.resources import SLIVER
+from raydata.sweeps.resources import SLIVER, Budget
 from raydata.sweeps.search.searcher import PointSearcher, SearchState, result_of, scheduler_of
 from raydata.sweeps.space import Point
 from raydata.sweeps.train import estimators
@@ -33,18 +34,36 @@ if TYPE_CHECKING:
 _LATE_SECONDS = 15
 
 
-def search(state: SearchState, scratch: str, monitor: "TrialMonitor") -> list[Trial]:
+def start_workers(config: SweepConfig, budget: Budget) -> Mailbox | None:
+    """Start the first torch trial's workers now, and return the mailbox for `search`.
+
+    Only on a Ray of raydata's own: on a cluster they would keep GPUs from others during an ingest.
+    """
+    if config.in_process or not runtime.may_begin_without_ray():
+        return None
+    from raydata.sweeps.train.workers import start_spare_workers
+
+    mailbox = Mailbox()
+    start_spare_workers(config, budget, mailbox)
+    return mailbox
+
+
+def search(
+    state: SearchState, scratch: str, monitor: "TrialMonitor", mailbox: Mailbox | None = None
+) -> list[Trial]:
     config = state.context.config
     searcher = PointSearcher(state, monitor)
     ended = [trial for trial in searcher.trials() if trial.read().status in ("done", "stopped")]
     if len(ended) == config.trial_count:
         monitor.progress.say("  every trial is kept from an earlier run")
+        if mailbox is not None:
+            mailbox.close()
         return ended
     try:
         if config.in_process:
             _search_in_process(state, searcher)
         else:
-            with Mailbox() as mailbox, switches.quiet_tune():
+            with mailbox or Mailbox() as mailbox, switches.quiet_tune():
                 _tuner(state, searcher, mailbox, scratch).fit()
     except BaseException:
         state.save()
@@ -162,6 +181,8 @@ class RaydataTrial(tune.Trainable):
         self._histories.close()
         if self._workers:
             self._workers.dismiss()
+        else:
+            self._channel.post(phase="dismissed")  # for spare workers that got no trial
 
 
 class StallTimeout(tune.Callback, tune.Stopper):

@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 
 #: How long the workers of an interrupted sweep get to save a checkpoint and leave.
 _SAVE_SECONDS = 10
+#: The key of the channel whose workers the sweep has started, until an actor takes it.
+_SPARE = "spare"
 
 
 @dataclass
@@ -46,6 +48,8 @@ class Signals:
     search_is_stopped: bool = False
     #: Whether `TorchTrainer.fit` is running.
     has_workers: bool = False
+    #: How workers that the sweep itself started have failed, if they have.
+    failure: str | None = None
     #: The error that ended the workers, if a restart would meet it again.
     fault: str | None = None
     # Ray keeps a placement group until its job ends, even if the actor that made it dies. So both
@@ -65,6 +69,13 @@ class MailboxActor:
         self._signals = defaultdict[str, Signals](Signals)
         self._search_is_stopped = False
         self._changed = asyncio.Condition()
+        self._kept: dict[str, Any] = {}
+
+    async def keep(self, key: str, value: Any) -> None:
+        self._kept[key] = value
+
+    async def kept(self, key: str, *, take: bool = False) -> Any:
+        return self._kept.pop(key, None) if take else self._kept.get(key)
 
     async def post(self, address: str, changes: dict[str, Any]) -> None:
         async with self._changed:
@@ -104,15 +115,17 @@ def _answer(call: "ray.ObjectRef[Any]") -> Any:
 
 
 class Mailbox:
-    """The actor lives in the `with` block, on the sweep's own node, and dies with its process.
+    """The actor lives until `close`, on the sweep's own node, and dies with its process.
 
-    Leaving the block ends every actor and worker that has a channel, and frees their room.
+    Leaving a `with` block also ends every actor and worker that has a channel, and frees their room.
     """
 
-    def __enter__(self) -> Self:
+    def __init__(self) -> None:
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
         actor_type: Any = ray.remote(num_cpus=0, label_selector=here)(MailboxActor)
         self.actor = actor_type.remote()
+
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *details: object) -> None:
@@ -124,15 +137,27 @@ class Mailbox:
                     self.stop_all(_SAVE_SECONDS)
                     self._remove_all_groups()
         finally:
-            ray.kill(self.actor)
+            self.close()
+
+    def close(self) -> None:
+        """Workers that still wait for a trial end at their next look."""
+        ray.kill(self.actor)
 
     def open_channel(self) -> "Channel":
         return Channel(self, uuid.uuid4().hex)
 
     def open_actor_channel(self) -> "Channel":
         """For one of Tune's actors, which has a placement group of its own."""
-        channel = self.open_channel()
+        spare = _answer(self.actor.kept.remote(_SPARE, take=True))
+        channel = Channel(self, spare) if spare else self.open_channel()
         channel.post(actor_group=get_current_placement_group())
+        return channel
+
+    def open_spare_channel(self) -> "Channel":
+        """For workers that start before the search. Tune's first actor gets it, and them."""
+        channel = self.open_channel()
+        channel.post(has_workers=True)
+        _answer(self.actor.keep.remote(_SPARE, channel.address))
         return channel
 
     def stop_all(self, seconds: float = 0) -> None:
@@ -169,6 +194,15 @@ class Channel:
     def post(self, **changes: object) -> None:
         """The keywords are fields of `Signals`."""
         _answer(self.mailbox.actor.post.remote(self.address, changes))
+
+    def keep(self, value: Any) -> None:
+        """Leave something for the workers that is too large to come with each `read`."""
+        _answer(self.mailbox.actor.keep.remote(self.address, [ray.put(value)]))
+
+    def kept(self) -> Any:
+        """A new copy of it."""
+        (reference,) = _answer(self.mailbox.actor.kept.remote(self.address))
+        return ray.get(reference)
 
     def read(self, until: Callable[[Signals], bool] = bool, seconds: float = 0) -> Signals:
         """The signals as soon as `until` holds for them, or as they are after `seconds`."""

@@ -1,14 +1,17 @@
 """Torch trials on Ray Train workers, which stay from one trial to the next."""
 
 import contextlib
-import copy
 import functools
 import gc
+import importlib
+import logging
 import math
+import tempfile
 import time
 import uuid
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, wait
+from typing import NamedTuple
 
 import ray.train
 import torch
@@ -23,13 +26,15 @@ from ray.util.placement_group import (
 )
 from torch import distributed
 
-from raydata.core.cluster import switches
+from raydata.core.cluster import runtime, switches
 from raydata.core.cluster.pool import SerializedFunction
+from raydata.core.errors import RunError
 from raydata.core.io import storage
 from raydata.core.threads import in_thread
-from raydata.sweeps.resources import describe_workers
+from raydata.sweeps.config import SweepConfig
+from raydata.sweeps.resources import Budget, describe_workers
 from raydata.sweeps.train import learning
-from raydata.sweeps.train.mailbox import Channel, Signals
+from raydata.sweeps.train.mailbox import Channel, Mailbox, Signals
 from raydata.sweeps.train.training import TrainingLoop
 from raydata.sweeps.train.trials import Epoch, SweepContext, Trial, TrialRecord, plain
 
@@ -38,6 +43,20 @@ _MAX_FAILED_STARTS = 5
 _SIGNAL_SECONDS = 0.5
 #: The other ranks wait for rank 0 in a collective call, which fails after half an hour.
 _IDLE_SECONDS = 300
+
+
+class _Search(NamedTuple):
+    """What the workers learn of the search, which may begin after they have started."""
+
+    trial_of: SerializedFunction
+    deadline: float
+
+
+class _SpareWorkersFailed(Exception):
+    """Stands for Train's error, which was raised in the sweep's own process."""
+
+
+_FAILURES = (ray.train.TrainingFailedError, RayActorError, _SpareWorkersFailed)
 
 
 class TrainWorkers:
@@ -56,12 +75,14 @@ class TrainWorkers:
         max_wait_seconds: float = math.inf,
     ) -> None:
         """`trial_of` turns a ticket into its trial. `max_wait_seconds` limits a wait for room."""
-        self._trial_of = SerializedFunction(trial_of)
+        channel.keep(_Search(SerializedFunction(trial_of), deadline))
         self._channel = channel
         self._scratch = scratch
         self._deadline = deadline
         self._max_wait_seconds = max_wait_seconds
         self._fit: Future[None] | None = None
+        if channel.read().has_workers:
+            self._fit = in_thread(functools.partial(_follow_spare_fit, channel), "raydata-train")
 
     def train(self, trial: Trial, ticket: str) -> Iterator[list[Epoch]]:
         """Train from the trial's checkpoint, until it is done, stopped or out of time.
@@ -109,7 +130,7 @@ class TrainWorkers:
                     failed_starts += 1
                 if failed_starts == _MAX_FAILED_STARTS:
                     cause = f"its workers cannot be started:\n{error}"
-            except (ray.train.TrainingFailedError, RayActorError) as error:
+            except _FAILURES as error:
                 failures += 1
                 cause = self._channel.read().fault
                 if cause is None and failures > trial.context.config.max_failures:
@@ -142,7 +163,7 @@ class TrainWorkers:
         """Returns once the workers have saved a checkpoint, or have died."""
         if self._fit and not self._fit.done():
             self._channel.post(trial_is_stopped=True)
-            with contextlib.suppress(ray.train.TrainingFailedError, RayActorError):
+            with contextlib.suppress(*_FAILURES):
                 for _ in self._follow():
                     pass
         if trial.read().status == "unfinished":
@@ -159,28 +180,9 @@ class TrainWorkers:
         return True
 
     def _run_trainer(self, context: SweepContext) -> None:
-        filesystem, path = storage.locate(self._scratch)
-        failures = FailureConfig(max_failures=0, controller_failure_limit=0)  # type: ignore[call-arg]
-        serve = functools.partial(_serve, self._trial_of, self._channel, self._deadline)
-        trainer = TorchTrainer(
-            # No `train_loop_config`: Train's controller would unpickle it, and import raydata.
-            lambda: serve(),
-            scaling_config=ScalingConfig(
-                num_workers=context.config.num_workers,
-                use_gpu=context.budget.use_gpu,
-                resources_per_worker=context.budget.worker_resources,
-            ),
-            run_config=RunConfig(
-                name=f"{context.config.name}-{uuid.uuid4().hex[:12]}",
-                storage_path=path,
-                storage_filesystem=filesystem,
-                failure_config=failures,
-            ),
-        )
         self._channel.post(has_workers=True)
         try:
-            with switches.quick_train():
-                trainer.fit()
+            _fit(context.config, context.budget, self._channel, self._scratch, is_spare=False)
         finally:
             self._channel.post(has_workers=False)
 
@@ -217,20 +219,77 @@ class TrainWorkers:
         return True
 
 
-def _serve(trial_of: SerializedFunction, channel: Channel, deadline: float) -> None:
+def start_spare_workers(config: SweepConfig, budget: Budget, mailbox: Mailbox) -> None:
+    """Start the first trial's workers from the sweep's own process, which goes on meanwhile."""
+    runtime.log_to_file(logging.getLogger("ray.train"))
+
+    def run() -> None:
+        channel = mailbox.open_spare_channel()
+        failure = None
+        try:
+            # Not the sweep's scratch folder, which a sweep that fails early deletes before this ends.
+            with tempfile.TemporaryDirectory(prefix="raydata-") as scratch:
+                _fit(config, budget, channel, scratch, is_spare=True)
+        except ray.train.ControllerError:
+            pass  # they did not start, so the trial starts its own
+        except Exception as error:
+            failure = str(error)
+        with contextlib.suppress(RunError):  # the sweep has ended
+            channel.post(has_workers=False, failure=failure)
+
+    in_thread(run, "raydata-train")
+
+
+def _follow_spare_fit(channel: Channel) -> None:
+    """Ends as the fit in the sweep's own process does."""
+    signals = channel.read()
+    while signals.has_workers:
+        signals = channel.read(lambda signals: not signals.has_workers, _IDLE_SECONDS)
+    if signals.failure is not None:
+        raise _SpareWorkersFailed(signals.failure)
+
+
+def _fit(
+    config: SweepConfig, budget: Budget, channel: Channel, scratch: str, *, is_spare: bool
+) -> None:
+    filesystem, path = storage.locate(scratch)
+    failures = FailureConfig(max_failures=0, controller_failure_limit=0)  # type: ignore[call-arg]
+    serve = functools.partial(_serve, channel, is_spare)
+    trainer = TorchTrainer(
+        # No `train_loop_config`: Train's controller would unpickle it, and import raydata.
+        lambda: serve(),
+        scaling_config=ScalingConfig(
+            num_workers=config.num_workers,
+            use_gpu=budget.use_gpu,
+            resources_per_worker=budget.worker_resources,
+        ),
+        run_config=RunConfig(
+            name=f"{config.name}-{uuid.uuid4().hex[:12]}",
+            storage_path=path,
+            storage_filesystem=filesystem,
+            failure_config=failures,
+        ),
+    )
+    with switches.quick_train():
+        trainer.fit()
+
+
+def _serve(channel: Channel, is_spare: bool) -> None:
     """What each worker runs: one trial after another, until it is dismissed or makes room."""
     leads = ray.train.get_context().get_world_rank() == 0
     if leads:
         channel.post(workers_group=get_current_placement_group())
-    has_trained = False
+    if is_spare:
+        importlib.import_module("torch._dynamo")  # the first optimizer would, for seconds
+    may_leave = is_spare
     while True:
-        shared = [_take_ticket(channel, may_leave=has_trained) if leads else None]
+        shared = [_take_ticket(channel, may_leave) if leads else None]
         distributed.broadcast_object_list(shared, 0)
         (ticket,) = shared
         if ticket is None:
             return
         try:
-            can_go_on = _train(trial_of, ticket, channel, deadline)
+            can_go_on = _train(ticket, channel)
         except (Exception, SystemExit) as error:
             if not learning.may_pass(error):
                 channel.post(fault=learning.describe(error))
@@ -239,13 +298,13 @@ def _serve(trial_of: SerializedFunction, channel: Channel, deadline: float) -> N
             channel.post(phase="idle")
         if not can_go_on:
             return
-        has_trained = True
+        may_leave = True
         gc.collect()
         torch.cuda.empty_cache()
 
 
 def _take_ticket(channel: Channel, may_leave: bool) -> str | None:
-    """None ends the workers. After their first trial they make way for anyone who needs room."""
+    """None ends the workers. With `may_leave` they make way for anyone who needs room."""
     began = time.monotonic()
     while True:
         if may_leave and (_is_room_wanted() or time.monotonic() - began > _IDLE_SECONDS):
@@ -266,12 +325,11 @@ def _is_room_wanted() -> bool:
     return bool(pending & switches.pending_groups())
 
 
-def _train(trial_of: SerializedFunction, ticket: str, channel: Channel, deadline: float) -> bool:
+def _train(ticket: str, channel: Channel) -> bool:
     """Returns whether the workers are fit for another trial."""
     # A copy unpickles anew, so no trial gets parameters that an earlier one has trained.
-    trial, error = copy.copy(trial_of).attempt(ticket)
-    if error is not None:
-        raise error
+    trial_of, deadline = channel.kept()
+    trial = trial_of(ticket)
 
     def should_stop() -> bool:
         return time.time() > deadline or channel.read().is_stopped

@@ -48,10 +48,10 @@ def start(program, folder):
 def run(program, folder):
     with start(program, folder) as process:
         try:
-            _, errors = process.communicate(timeout=280)
+            _, errors = process.communicate(timeout=500)
         finally:
             process.kill()
-    assert (process.returncode, errors) == (0, "")
+    assert process.returncode == 0 and not errors, errors
 
 
 SMALL = """
@@ -221,3 +221,48 @@ def test_a_program_that_ends_while_ray_starts_leaves_no_process(ending, tmp_path
         assert process.wait(60) == -ending
     assert len(started) >= 2
     wait_for(lambda: not alive(started))
+
+
+SWEEP = """
+import threading
+from pathlib import Path
+from unittest import mock
+from sweep_cases import copy_database, family, write_rows
+from raydata.sweeps import run
+from raydata.sweeps.registry import client
+
+def ingest_once_a_worker_is_up(*arguments, ingest=run.run_ingest, **options):
+    early.extend(wait_for(lambda: descendants("ray::RayTrainWorker"), 200))
+    return ingest(*arguments, **options)
+
+def note_workers():
+    while True:
+        seen.update(worker.pid for worker in descendants("ray::RayTrainWorker"))
+        time.sleep(0.5)
+
+early = []
+seen = set()
+threading.Thread(target=note_workers, daemon=True).start()
+space = {"probe": family("sweep_models", "Probe", lr=0.03, **GRID)}
+config = {"name": "m", "data": write_rows(Path("rows.csv")), "model_search_space": space}
+options = {"num_workers": 1, "epochs": 2, "global_batch_size": 32, "num_actors": 0}
+with (
+    mock.patch.object(run, "run_ingest", ingest_once_a_worker_is_up),
+    mock.patch.object(client, "_create_database", copy_database),
+):
+    report = raydata.sweep(config | options, "out", progress=False)
+assert report["promoted"] and len(report["trials"][0]["history"]) == 2
+assert early[0].pid in seen and len(seen) == WORKERS
+"""
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "GRID, WORKERS = {}, 1",
+        "GRID, WORKERS = {'fault': 'kill', 'folder': os.getcwd(), 'marker': 'killed'}, 2",
+    ],
+    ids=["they train it", "they are replaced when they die"],
+)
+def test_the_first_trials_workers_start_before_the_ingest_ends(setting, tmp_path):
+    run(setting + SWEEP, tmp_path)
