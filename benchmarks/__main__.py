@@ -9,6 +9,7 @@ from benchmarks import harness
 
 #: Each workload's module, which has `prepare` and `run`, and their arguments.
 WORKLOADS = {
+    "startup": ("startup",),
     "video": ("video",),
     "episodes": ("episodes",),
     "sequence-ingest": ("sequence_ingest",),

@@ -207,7 +207,10 @@ class PeakMemory:
 
 
 def start_ray() -> float:
-    """Start Ray, let its own processes settle, and return the seconds that the start took."""
+    """Start Ray, let its own processes settle, and return the seconds that the start took.
+
+    On a Ray that the program has started, actors do all the work, so a rate is theirs alone.
+    """
     start = time.perf_counter()
     import ray
 

@@ -2,6 +2,7 @@
 
 import itertools
 import shutil
+import time
 from typing import Any
 
 from benchmarks import harness
@@ -15,7 +16,12 @@ SETUPS: dict[str, dict[str, Any]] = {
 
 
 def overheads(options: dict[str, Any]) -> list[float]:
-    """For each trial, the time since the last one ended, less its own training."""
+    """The time to the first trial's end, and then from each trial's end to the next one's.
+
+    Each is less the trial's own training. The first counts from before raydata is imported, as its
+    workers start while the sweep does other things.
+    """
+    start = time.time()
     import raydata
     from raydata.cli.demo.data import write_files
 
@@ -35,10 +41,8 @@ def overheads(options: dict[str, Any]) -> list[float]:
         ((folder / f"out/trials/{trial['id']}/progress.json").stat().st_mtime, trial["seconds"])
         for trial in report["trials"]
     )
-    later = [
-        now - then - seconds["training"] for (then, _), (now, seconds) in itertools.pairwise(ends)
-    ]
-    return [ends[0][1]["overhead"], *later]
+    pairs = itertools.pairwise([(start, {}), *ends])
+    return [now - then - seconds["training"] for (then, _), (now, seconds) in pairs]
 
 
 def run(_: harness.Session) -> harness.Rows:
@@ -48,5 +52,10 @@ def run(_: harness.Session) -> harness.Rows:
         rows.append(
             [name, f"{first:.1f}", harness.spread([{"s": seconds} for seconds in later], "s")]
         )
-    harness.print_table(["A trial has", "The first, s", "Each later one, s"], rows)
+    header = [
+        "A trial has",
+        "From the sweep's start to the first one's end, s",
+        "Each later one, s",
+    ]
+    harness.print_table(header, rows)
     return []

@@ -36,7 +36,7 @@ class _Known(NamedTuple):
     times: list[float]
 
 
-def _know(path: str) -> _Known:
+def know(path: str) -> _Known:
     with av.open(path) as container:
         stream = container.streams.video[0]
         size = stream.codec_context.height, stream.codec_context.width
@@ -72,7 +72,7 @@ class Peer(Dataset[torch.Tensor]):
         self._threads = threads
         self._random_crops = random_crops
         self.per_read = per_read
-        self._known = {path: _know(path) for path in {path for path, _ in clips}}
+        self._known = {path: know(path) for path in {path for path, _ in clips}}
 
     def __len__(self) -> int:
         return 100_000

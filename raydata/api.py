@@ -44,7 +44,7 @@ def ingest(
         out: the store's folder or URI; by default `stores/` and the name of the config file.
         overrides: `key=value` strings, with dots for nested keys and values in YAML.
         num_actors: by default one for each CPU of the cluster. With 0 the work is done in this
-            process, without Ray.
+            process, without Ray, and so is work that would end before a local Ray is up.
         prune: delete the earlier versions, except those that a registered model or a stored mix
             uses. Nothing else may be using the store meanwhile.
         fresh: forget the store's ids and splits, and choose them as a first ingest would.
@@ -231,7 +231,7 @@ def predict(
     num_actors: int | None = None,
     progress: bool = True,
 ) -> dict[str, Any]:
-    """Run a model over raw files in Ray Data actors. Returns `rows` and `rejected`.
+    """Run a model over raw files, and return `rows` and `rejected`. Long work goes to actors.
 
     Args:
         model: `name@alias`, or what `load_model` returned.

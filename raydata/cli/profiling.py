@@ -4,6 +4,7 @@ import itertools
 import time
 from dataclasses import dataclass
 
+from raydata.core.cluster import runtime
 from raydata.core.io import storage
 from raydata.core.loader.loader import Loader
 from raydata.core.store.base import AnyStore
@@ -49,7 +50,8 @@ def measure(loader: Loader, seconds: float, step_seconds: float) -> Profile:
 
     batches = itertools.chain.from_iterable(itertools.repeat(loader))
     start = time.perf_counter()
-    next(batches)
+    with runtime.environment(**{runtime.WAIT_FOR_RAY: "1"}):  # it is the actors that are measured
+        next(batches)
     first = time.perf_counter() - start
 
     def run(duration: float) -> float:

@@ -28,7 +28,7 @@ def run_demo(out: str, configs: dict[str, dict[str, Any]]) -> None:
             flush=True,
         )
         stores[kind] = data
-    print("2. Train on clips decoded in Ray Data actors", flush=True)
+    print("2. Train on clips as they are decoded", flush=True)
     _train(stores["video"])
     print("3. Stop on 2 ranks, resume on 3", flush=True)
     _resume(stores["video"])

@@ -75,7 +75,8 @@ class Loader:
             sample's position.
         collate_fn: a last step on each finished batch, run by the caller's thread. The global
             generators follow from the seed, the epoch, the step and the rank.
-        num_actors: this rank's actors; by default its share of the cluster's CPUs.
+        num_actors: this rank's actors; by default its share of the cluster's CPUs. While a local
+            Ray and its actors start, the same batches are made without them.
             With 0 the work is done in this process, without Ray. A graph is always sampled in
             this process, on this many threads.
         cpus_per_actor: CPUs that each actor reserves. With none reserved, loaders cannot

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import inspect
 from collections import UserDict
 from collections.abc import Callable, Mapping, Sequence
@@ -169,13 +170,43 @@ def to_device(batch: Any, device: Any) -> Any:
     overlap = str(device).startswith("cuda")
 
     def move(item: Any) -> Any:
-        if overlap and (is_tensor(item) or "non_blocking" in inspect.signature(item.to).parameters):
+        if overlap and _is_pinned_array(item):
+            moved = _copy_beside_step(item, device)
+        elif overlap and (
+            is_tensor(item) or "non_blocking" in inspect.signature(item.to).parameters
+        ):
             moved = item.to(device, non_blocking=True)
         else:
             moved = item.to(device)
         return item if moved is None else moved
 
     return map_leaves(move, batch, _has_method("to"))
+
+
+def _is_pinned_array(item: Any) -> bool:
+    import torch
+
+    return type(item) is torch.Tensor and item.layout == torch.strided and item.is_pinned()
+
+
+def _copy_beside_step(tensor: Any, device: Any) -> Any:
+    """On a stream of its own, so that the copy does not wait for the last step's queued work."""
+    import torch
+
+    copying = _copy_stream(device)
+    with torch.cuda.stream(copying):
+        moved = tensor.to(device, non_blocking=True)
+    computing = torch.cuda.current_stream(device)
+    computing.wait_stream(copying)
+    moved.record_stream(computing)  # or a later copy could reuse its memory while a step reads it
+    return moved
+
+
+@functools.cache
+def _copy_stream(device: Any) -> Any:
+    import torch
+
+    return torch.cuda.Stream(device)
 
 
 def _has_method(name: str) -> Callable[[Any], bool]:

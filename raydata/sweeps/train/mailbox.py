@@ -117,7 +117,7 @@ def _answer(call: "ray.ObjectRef[Any]") -> Any:
 class Mailbox:
     """The actor lives until `close`, on the sweep's own node, and dies with its process.
 
-    Leaving a `with` block also ends every actor and worker that has a channel, and frees their room.
+    The end of a `with` block also ends every actor and worker with a channel, and frees their room.
     """
 
     def __init__(self) -> None:

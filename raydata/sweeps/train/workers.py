@@ -227,7 +227,7 @@ def start_spare_workers(config: SweepConfig, budget: Budget, mailbox: Mailbox) -
         channel = mailbox.open_spare_channel()
         failure = None
         try:
-            # Not the sweep's scratch folder, which a sweep that fails early deletes before this ends.
+            # A sweep that fails early deletes its own scratch folder before this fit ends.
             with tempfile.TemporaryDirectory(prefix="raydata-") as scratch:
                 _fit(config, budget, channel, scratch, is_spare=True)
         except ray.train.ControllerError:

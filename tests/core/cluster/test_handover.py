@@ -1,4 +1,4 @@
-"""Work begins without Ray and goes on in it. Each test is a program, as Ray's start is the point."""
+"""Work begins without Ray and goes on in it. Each test is a program, with its own Ray."""
 
 import os
 import signal
@@ -59,7 +59,8 @@ from pathlib import Path
 Path("rows.csv").write_text("x,y\\n" + "".join(f"{n},{n % 2}\\n" for n in range(99)))
 config = {"kind": "table", "path": "rows.csv", "target": "y"}
 by_default = raydata.ingest(config, "a", progress=False)
-assert by_default.fingerprint == raydata.ingest(config, "b", num_actors=0, progress=False).fingerprint
+without_ray = raydata.ingest(config, "b", num_actors=0, progress=False)
+assert by_default.fingerprint == without_ray.fingerprint
 assert "ray" not in sys.modules and not psutil.Process().children()
 """
 
