@@ -99,7 +99,7 @@ def without_waiting(
         return Handover(function, _InChild(function), make_pool, runner, for_loader)
     try:
         return Handover(work, _InThread(work), make_pool, runner, for_loader)
-    except (TypeError, pickle.PicklingError):  # the pool says what cannot be sent, if it cannot
+    except Exception:  # it cannot be copied; the pool says why, if it cannot be sent either
         return make_pool(work)
 
 

@@ -1,5 +1,6 @@
 """Work begins without Ray and goes on in it. Each test is a program, with its own Ray."""
 
+import math
 import os
 import signal
 import subprocess
@@ -7,7 +8,11 @@ import sys
 
 import psutil
 import pytest
-from helpers import alive, wait_for
+from helpers import alive, epoch, ingest, plain, wait_for
+from kind_cases import KINDS, ROBOTS
+
+import raydata
+from raydata.core.cluster import handover, runtime
 
 pytestmark = pytest.mark.slow
 
@@ -22,12 +27,6 @@ from raydata.core.store.ingestion import Scan
 
 def batches_of(loader):
     return itertools.chain.from_iterable(itertools.repeat(loader))
-
-def slowly(seconds):
-    def work(number):
-        time.sleep(seconds if not runtime.is_up() or os.getpid() == PROGRAM else 0)
-        return number, os.getpid()
-    return work
 
 PROGRAM = os.getpid()
 """
@@ -67,6 +66,18 @@ assert "ray" not in sys.modules and not psutil.Process().children()
 
 def test_a_small_ingest_neither_starts_nor_imports_ray(tmp_path):
     run(SMALL, tmp_path)
+
+
+@pytest.mark.parametrize("name", KINDS | ROBOTS)
+def test_each_kind_gives_the_same_batches_before_ray_is_started(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(runtime, "may_begin_without_ray", lambda: True)
+    monkeypatch.setattr(runtime, "ensure_ray", lambda: pytest.fail("Ray was asked for"))
+    monkeypatch.setattr(handover, "_SHORT_SECONDS", math.inf)
+    (tmp_path / "raw").mkdir()
+    config = (KINDS | ROBOTS)[name].config(tmp_path / "raw")
+    data = raydata.ingest(config, tmp_path / "default", progress=False)
+    with raydata.Loader(data, 4) as loader:
+        assert plain(list(loader)) == plain(epoch(ingest(config, tmp_path / "oracle"), 4))
 
 
 LONG = """
@@ -206,7 +217,7 @@ def test_the_programs_own_ray_init_before_the_handover_wins(tmp_path):
 
 
 INTERRUPTED = """
-for number, _ in Scan(None).each(slowly(0.1), range(100_000)):
+for _ in Scan(None).each(time.sleep, [0.1] * 100_000):
     if descendants("gcs_server"):
         print(flush=True)
         time.sleep(3600)
