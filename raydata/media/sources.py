@@ -265,8 +265,9 @@ def index_all(
     for receipt, result in run.receipts(group, version=_INDEX_VERSION).items():
         known.learn(receipt, result)
     earlier = {recording: known.find(recording) for recording in recordings}
-    for receipt in {indexed.receipt for indexed in earlier.values() if indexed}:
-        run.reuse(str(receipt))
+    for indexed in earlier.values():
+        if indexed and indexed.receipt:
+            run.reuse(indexed.receipt)
     unknown = {recording: recording.stamp() for recording in recordings if not earlier[recording]}
     candidates = {item: stamp for item, stamp in unknown.items() if item.size in known.sizes}
     checksums = _checksums(candidates, run)

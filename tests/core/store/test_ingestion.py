@@ -35,7 +35,7 @@ def test_a_second_run_does_only_what_changed_and_only_prune_deletes(config, tmp_
     assert first.report == json.loads((out / "report.json").read_text())
     assert ingest(config | {"size": [8, 8]}, out).report["tasks"] == {"done": 0, "reused": 4}
     write_video(tmp_path / "raw" / "0.mp4", 50)
-    write_video(tmp_path / "raw" / "00.mp4")
+    write_video(tmp_path / "raw" / "00.mp4", seed=9)
     shards = files_in(out / "shards")
     second = ingest(config, out)
     assert (second.report["tasks"], second.report["rows"]) == ({"done": 2, "reused": 3}, 5)
