@@ -28,8 +28,9 @@ WORKLOADS = {
     "video-details": ("video_details",),
     "sweeps": ("sweeps",),
     "trial-overhead": ("trial_overhead",),
-    "growth": ("growth",),
     "increments": ("increments",),
+    "growth": ("growth", "all"),
+    "seek": ("growth", "seek"),
 }
 
 

@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import resource
+import shutil
 import time
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,9 @@ from pyarrow import csv, parquet
 import raydata
 from benchmarks import harness, histories, relations, video_corpora
 from benchmarks.harness import Result, Rows, Session, fresh
+
+_SEEK_VIDEOS = 10_000_000
+_SEEK_VERSIONS = 4
 
 
 def _config(kind: str, scale: int) -> dict[str, Any]:
@@ -121,7 +125,83 @@ def delivery() -> Result:
     return {str(size): costs for size, costs in by_size.items()}
 
 
-def run(session: Session) -> Rows:
+def _state_file(changes: int) -> Path:
+    return harness.WORK / f"seek-state-{changes}.json"
+
+
+def write_changing_store() -> Result:
+    """Four versions of 10M videos, each with 1% added and 0.1% removed, and a run's states.
+
+    The catalogs are simulated: all their rows lead to one small video.
+    """
+    from raydata.cli.demo.data import write_videos
+    from raydata.core.store import versions
+
+    folder = harness.WORK / "seek-videos"
+    write_videos(str(folder), per_class=1)
+    config = {"kind": "video", "index_paths": folder, "size": [32, 32], "clip_len": 1}
+    out = harness.store_path("seek")
+    shutil.rmtree(out, ignore_errors=True)
+    data = raydata.ingest(config, out, num_actors=0, progress=False)
+    (row,) = data.shards.table(data.content["catalogs"]["train"]).slice(0, 1).to_pylist()
+    rng = np.random.default_rng(0)
+    ids = np.arange(_SEEK_VIDEOS)
+    manifest = data.manifest
+    for number in range(_SEEK_VERSIONS):
+        zeros = np.zeros(len(ids), np.int8)
+        columns = {"path": pa.DictionaryArray.from_arrays(zeros, [row["path"]]), "sample_id": ids}
+        columns |= {key: zeros + np.int8(row[key]) for key in ("label", "shard", "row", "frames")}
+        columns |= {key: pa.nulls(len(ids)) for key in ("cache", "kept")}
+        catalogs = {"train": data.shards.put_table(pa.table(columns))}
+        changes = {"content_id": str(number), "splits": {"train": len(ids)}}
+        changed = manifest | changes | {"content": data.content | {"catalogs": catalogs}}
+        later = versions.as_next_version(data.uri, changed, manifest, None, fresh=False)
+        versions.publish_version(data.uri, later, manifest)
+        manifest = later
+        loader = raydata.Loader(raydata.open(out), 512, num_actors=0, on_change="continue")
+        if number:
+            loader.load_state_dict(json.loads(_state_file(number - 1).read_text()))
+        loader.seek(0, loader.step + len(loader) // 5)
+        loader.exclude(rng.choice(ids, 100))
+        _state_file(number).write_text(json.dumps(loader.state_dict()))
+        added = ids[-1] + 1 + np.arange(_SEEK_VIDEOS // 100)
+        ids = np.append(np.delete(ids, rng.choice(len(ids), _SEEK_VIDEOS // 1000)), added)
+    return {"rows": _SEEK_VIDEOS}
+
+
+def resume_and_seek(changes: int) -> Result:
+    """Up to the names of a step's samples, which is all the work but their decoding."""
+    state = json.loads(_state_file(changes).read_text())
+    version = state["data"]["version"]
+    start = time.perf_counter()
+    loader = raydata.Loader(raydata.open(harness.store_path("seek"), version), 512, num_actors=0)
+    loader.load_state_dict(state)
+    loader.samples(*loader.place)
+    resumed = time.perf_counter()
+    loader.seek(0, len(loader) - 1)
+    loader.samples(*loader.place)
+    return {
+        "resume_seconds": resumed - start,
+        "seek_ms": 1e3 * (time.perf_counter() - resumed),
+        "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3,
+    }
+
+
+def print_seeks() -> None:
+    rows = []
+    fresh(write_changing_store)
+    for changes in range(_SEEK_VERSIONS):
+        measured = fresh(resume_and_seek, changes)
+        figures = "{resume_seconds:.2f} {seek_ms:.0f} {peak_mb:,.0f}".format(**measured).split()
+        rows.append([str(changes), *figures, f"{_state_file(changes).stat().st_size:,}"])
+    header = ["Changes in the epoch", "Resume, s", "Seek, ms", "Peak MB", "State, bytes"]
+    harness.print_table(header, rows)
+
+
+def run(session: Session, part: str) -> Rows:
+    print_seeks()
+    if part == "seek":
+        return []
     rows = []
     kinds = ("video", "sequences", "items", "table", "relations")
     for kind, scale in itertools.product(kinds, (1, 10)):

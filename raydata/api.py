@@ -3,6 +3,7 @@
 import functools
 import os
 import posixpath
+import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -14,8 +15,7 @@ from raydata.core.io import storage
 from raydata.core.store.base import Store
 from raydata.core.store.folder import save_frame
 from raydata.core.store.ingestion import run_ingest
-from raydata.core.store.versions import read_manifest
-from raydata.kinds.registry import kind_of, stored_kind
+from raydata.kinds.registry import kind_of, open_store
 
 if TYPE_CHECKING:
     from raydata.sweeps.registry.saved import SavedModel
@@ -90,14 +90,15 @@ def open(path: PathLike, version: int | None = None) -> Store[Any]:
         path: its folder or URI.
         version: one of those that `raydata info` lists; by default the latest.
     """
-    uri = storage.absolute(path)
-    manifest = read_manifest(uri, version)
-    return stored_kind(uri, manifest)(uri, manifest)
+    data = open_store(storage.absolute(path), version)
+    for message in data.outdated() if version is None else ():
+        warnings.warn(message, stacklevel=2)
+    return data
 
 
 def verify(path: PathLike) -> list[str]:
     """Check a store against its manifest and its sources. Returns the problems found."""
-    return list(open(path).problems())
+    return list(open_store(storage.absolute(path)).problems())
 
 
 def sweep(

@@ -226,3 +226,46 @@ def test_a_trainer_thread_gets_its_batches_after_the_main_thread_returns(case, c
     env = os.environ | {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}
     done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=180, check=True)
     assert done.stdout.split() == [str(12 * steps_of(case))], done.stderr
+
+
+#: The documented kind of another package does not name its samples.
+NAMED = [name for name in (*STORED, DATASET) if name != "windows"]
+
+
+def ids_by_step(loader):
+    return [loader.samples(0, step)["sample_id"].to_pylist() for step in range(len(loader))]
+
+
+@cases(NAMED)
+def test_an_exclusion_replaces_its_samples_and_moves_no_other(case):
+    with raydata.Loader(case[0], SIZE, seed=7, num_actors=0) as loader:
+        steps = min(len(loader), 4)
+        before = list(itertools.chain(*ids_by_step(loader)[:steps]))
+        excluded = {before[0], before[-1]}
+        loader.exclude(excluded)
+        after = list(itertools.chain(*ids_by_step(loader)))
+        state = loader.state_dict()
+    assert not excluded & set(after)
+    assert [old in excluded for old in before] == [
+        a != b for a, b in zip(before, after, strict=False)
+    ]
+    plain_run, changed = (run(case, 1, steps, start)[0] for start in (None, state))
+    assert run(case, 2, steps, state)[0] == changed
+    pairs = list(zip(itertools.chain(*plain_run), itertools.chain(*changed), strict=True))
+    kept = [pair for pair, old in zip(pairs, before, strict=True) if old not in excluded]
+    assert pairs[0][0] != pairs[0][1]
+    if case[0].kind != "graph":  # where a step's seeds are hidden from each other
+        assert all(old == new for old, new in kept)
+
+
+@cases(NAMED)
+def test_an_unshuffled_pass_leaves_excluded_samples_out(case):
+    data, samples = case
+    with raydata.Loader(data, SIZE, shuffle=False, num_actors=0) as loader:
+        first = loader.samples(0, 0)["sample_id"].to_pylist()
+        loader.exclude(first[0])
+        batch = next(iter(loader))
+        kept = [number for number in first if number != first[0]]
+        assert loader.samples()["sample_id"].to_pylist() == kept
+        assert len(samples(batch)) == loader.local_count == loader.global_count == len(kept)
+        assert loader.skipped == []

@@ -84,12 +84,13 @@ def info(
     version: Annotated[int | None, typer.Option(min=1, help="By default the latest.")] = None,
 ) -> None:
     """Show what a store holds, how its inputs were read, its versions and its first rows."""
-    from raydata import api
     from raydata.core.findings import printable
+    from raydata.core.io import storage
     from raydata.core.store.report import describe, describe_versions
     from raydata.core.store.versions import read_manifest, read_pins
+    from raydata.kinds.registry import open_store
 
-    data = api.open(store, version)
+    data = open_store(storage.absolute(store), version)
     split = split or next(iter(data.splits))
     data.require_split(split)
     sources = data.shards.table(data.manifest["sources"])["uri"].to_pylist()
@@ -100,6 +101,7 @@ def info(
         lines.append(f"from {sources[0]}{others}")
     lines += describe(data.report)
     lines += describe_versions(read_manifest(data.uri), data.kept_versions(), read_pins(data.uri))
+    lines += data.outdated()
     show("\n  ".join(printable(line, lines=False) for line in lines))
     if not rows:
         return
@@ -166,10 +168,14 @@ def preview(
     ] = None,
     global_batch_size: Annotated[int, typer.Option(min=1, max=256)] = 8,
     seed: Annotated[int, typer.Option(min=0)] = 0,
+    epoch: Annotated[int, typer.Option(min=0)] = 0,
+    step: Annotated[
+        int, typer.Option(min=0, help="With a run's seed and batch size, that run's batch.")
+    ] = 0,
     transform: Annotated[str | None, typer.Option(help="Yours, as file.py:name.")] = None,
     num_actors: Actors = None,
 ) -> None:
-    """Draw the first batch as the model gets it, after augmentation and the transform."""
+    """Draw a batch as the model gets it, after augmentation and the transform."""
     from raydata import api
     from raydata.cli import drawing
     from raydata.core.config.functions import load_reference
@@ -191,6 +197,7 @@ def preview(
         transform=function,
         num_actors=0,
     ) as loader:
+        loader.seek(epoch, step)
         batch = next(iter(loader))
     for line in drawing.draw(batch, getattr(data, "classes", []), out, picture_format):
         show(line)

@@ -1,5 +1,8 @@
 """How the loader gets batches from a data kind, and what happens to a sample that fails."""
 
+import dataclasses
+import functools
+import itertools
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -7,15 +10,27 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
+import pyarrow as pa
 
 from raydata.core.errors import BadSample, ConfigError, RunError
+from raydata.core.order.changes import ChangedPass, Inventory
 from raydata.core.order.hashing import below
-from raydata.core.order.positions import BatchSlice, EpochSpec, Stream
+from raydata.core.order.positions import BatchSlice, EpochSpec, Stream, positions_of
 
 Sample = dict[str, Any]
 
 T = TypeVar("T")
 MAX_REPLACEMENTS = 64
+#: The stand-ins that are drawn for one slot, before it is taken that all are excluded.
+MAX_DRAWS = 10_000
+ALL_EXCLUDED = (
+    f"{MAX_DRAWS:,} stand-ins in a row were excluded too. Exclude fewer samples, or remove them "
+    "from the sources and ingest again."
+)
+_NAMELESS = (
+    "This kind cannot name its samples, so it has no `samples` and no `exclude`. Give its source "
+    "`shuffled_indices` and `sample_ids`."
+)
 
 
 @dataclass
@@ -42,8 +57,8 @@ class SampleOrder(Protocol):
 
     def indices(self, epoch: int, positions: np.ndarray) -> np.ndarray: ...
 
-    def stand_in(self, index: int, bits: np.ndarray) -> int:
-        """A random sample to take the place of one that failed."""
+    def stand_ins(self, indices: np.ndarray, bits: np.ndarray) -> np.ndarray:
+        """Random samples to take the places of some that failed."""
 
 
 class Source:
@@ -62,7 +77,106 @@ class Source:
 
     def count(self, epoch: int, step: int) -> int:
         """The samples of a step, over all ranks."""
-        return min(self.spec.global_batch_size, self.total - step * self.spec.global_batch_size)
+        size = self.spec.global_batch_size
+        total = self.total_in(epoch) if self.spec.departures else self.total
+        return min(size, total - step * size)
+
+    def total_in(self, epoch: int) -> int:
+        """`total`, unless the samples changed during that epoch."""
+        return self._changed_pass.total if self._changes_in(epoch) else self.total
+
+    def steps_in(self, epoch: int) -> int:
+        return self.spec.steps(self.total_in(epoch)) if self._changes_in(epoch) else self.steps
+
+    def _changes_in(self, epoch: int) -> bool:
+        departures = self.spec.departures
+        return bool(departures) and departures[0].epoch == epoch
+
+    def inventory(self) -> Inventory | None:
+        """The videos or episodes, if the source can take a new version in the middle of a pass.
+
+        Such a source has the order of a `Shuffle`, and takes its samples from `indices_at`.
+        """
+        return None
+
+    @functools.cached_property
+    def _changed_pass(self) -> ChangedPass:
+        spec = self.spec
+        unchanged = dataclasses.replace(spec, departures=())
+
+        def inventories() -> Iterator[Inventory]:
+            earlier = (departure.open().source(unchanged) for departure in spec.departures)
+            for source in itertools.chain(earlier, [self]):
+                inventory = source.inventory()
+                assert inventory is not None
+                yield inventory
+
+        later = inventories()
+        bits = spec.bits(Stream.ORDER, spec.departures[0].epoch) if spec.shuffle else None
+        positions = [departure.position for departure in spec.departures]
+        return ChangedPass(next(later), bits, zip(positions, later, strict=True))
+
+    def shuffled_indices(self, epoch: int, positions: np.ndarray) -> np.ndarray:
+        """The samples that the source's own order has at some positions."""
+        raise ConfigError(_NAMELESS)
+
+    def sample_ids(self, indices: np.ndarray) -> np.ndarray:
+        """For each sample an int64 of 0 or more, which is the same in every version."""
+        raise ConfigError(_NAMELESS)
+
+    def sample_columns(self, indices: np.ndarray) -> dict[str, Any]:
+        """The columns by which users know these samples. Nothing is decoded for them."""
+        return {}
+
+    def indices_at(self, epoch: int, positions: np.ndarray) -> np.ndarray:
+        """The samples at some positions, before any is replaced or left out."""
+        if self.followed:
+            return self.followed.indices(epoch, positions)
+        if self._changes_in(epoch):
+            return self._changed_pass.indices(positions)
+        return self.shuffled_indices(epoch, positions)
+
+    def is_excluded(self, indices: np.ndarray) -> np.ndarray:
+        excluded = self.spec.excluded
+        if excluded is None:
+            return np.zeros(len(indices), bool)
+        ids = self.sample_ids(indices)
+        return np.asarray(excluded.take(np.searchsorted(excluded, ids), mode="clip") == ids)
+
+    def present(self, epoch: int, positions: np.ndarray) -> np.ndarray:
+        """The positions that are not left out."""
+        if not self.spec.leaves_out:
+            return positions
+        return np.asarray(positions[~self.is_excluded(self.indices_at(epoch, positions))])
+
+    def present_in(self, slots: BatchSlice, stats: LoadStats) -> np.ndarray:
+        """The same for some slots. Those that are left out are counted."""
+        positions = self.present(slots.epoch, positions_of([slots], self.spec.global_batch_size))
+        stats.left_out += slots.size - len(positions)
+        return positions
+
+    def admitted(self, epoch: int, positions: np.ndarray) -> np.ndarray:
+        """The samples at some positions. An excluded one has its stand-in of `load_or_replace`."""
+        indices = self.indices_at(epoch, positions)
+        if self.spec.excluded is None or self.spec.leaves_out:
+            return indices
+        indices = indices.copy()
+        slots = np.arange(len(indices))
+        for attempt in range(MAX_DRAWS):
+            slots = slots[self.is_excluded(indices[slots])]
+            if not len(slots):
+                return indices
+            bits = self.spec.bits(Stream.REPLACEMENT, epoch, positions[slots], 0, attempt)
+            indices[slots] = self.stand_ins(indices[slots], bits)
+        raise RunError(ALL_EXCLUDED)
+
+    def name_samples(self, epoch: int, positions: np.ndarray) -> pa.Table:
+        """The rows of `Loader.samples`, for positions of one step."""
+        indices = self.admitted(epoch, self.present(epoch, positions))
+        columns = self.sample_columns(indices)
+        if "sample_id" in columns:  # the user's own
+            columns["source_sample_id"] = columns.pop("sample_id")
+        return pa.table({"sample_id": self.sample_ids(indices), **columns})
 
     def state_at(self, epoch: int, step: int) -> dict[str, Any]:
         """JSON for a loader's state, if a place takes more than its epoch and step."""
@@ -72,10 +186,10 @@ class Source:
         """More entries for a rank's `Loader.stats`, from the sums of its `LoadStats.tallies`."""
         return {}
 
-    def stand_in(self, index: int, bits: np.ndarray) -> int:
+    def stand_ins(self, indices: np.ndarray, bits: np.ndarray) -> np.ndarray:
         if self.followed:
-            return self.followed.stand_in(index, bits)
-        return int(below(bits, self.total)[0])
+            return self.followed.stand_ins(indices, bits)
+        return below(bits, self.total)
 
     def shared_paths(self) -> list[str]:
         """Some of the files that an actor will open, to make sure that every node has them."""
@@ -153,6 +267,11 @@ class SampleSource(Source, ABC):
         """The samples made so far have been copied, and their memory may be reused."""
 
 
+def as_sample_id(hashes: np.ndarray) -> np.ndarray:
+    """For a kind whose samples have no numbers that last, and are known by a hash."""
+    return (hashes >> np.uint64(1)).view(np.int64)
+
+
 def load_or_replace(
     source: Source,
     stats: LoadStats,
@@ -169,21 +288,27 @@ def load_or_replace(
     """`load(index, attempt)`, or the same for stand-ins if it fails and `replace` is set.
 
     Stand-ins follow from the position (and the `part`, for a sample made of several inputs), so
-    a corrupt file replays identically on any worker. Every failure is listed.
+    a corrupt file replays identically on any worker. Every failure is listed. A sample that is
+    excluded goes the same way, but is no failure.
     """
-    for attempt in range(MAX_REPLACEMENTS):
+    failures = 0
+    for attempt in range(MAX_DRAWS):
         try:
-            return load(index, attempt)
+            if source.spec.excluded is None or not source.is_excluded(np.array([index]))[0]:
+                return load(index, attempt)
         except BadSample as error:
             failure = {"source": describe(index), "reason": str(error)}
             step = position // source.spec.global_batch_size
             stats.skipped.append(failure | {"epoch": epoch, "step": step})
+            failures += 1
         if not replace:
             stats.left_out += 1
             return None
+        if failures == MAX_REPLACEMENTS:
+            raise RunError(
+                f"{MAX_REPLACEMENTS} samples in a row could not be read. The last was "
+                f"{failure['source']}: {failure['reason']}. {remedy}"
+            )
         bits = source.spec.bits(Stream.REPLACEMENT, epoch, position, part, attempt)
-        index = source.stand_in(index, bits)
-    raise RunError(
-        f"{MAX_REPLACEMENTS} samples in a row could not be read. The last was "
-        f"{failure['source']}: {failure['reason']}. {remedy}"
-    )
+        index = int(source.stand_ins(np.array([index]), bits)[0])
+    raise RunError(ALL_EXCLUDED)

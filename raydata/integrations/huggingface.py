@@ -4,6 +4,9 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import json
+import math
+import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -15,6 +18,7 @@ from raydata.core.errors import ConfigError
 from raydata.core.loader import tensors
 from raydata.core.loader.loader import Loader
 from raydata.core.loader.ranks import Placement
+from raydata.core.order.positions import Place
 
 _STATE_KEY = "raydata.Loader"
 
@@ -30,6 +34,8 @@ class Trainer(transformers.Trainer):
     model: Any
     train_dataset: Any
     eval_dataset: Any
+    #: The optimizer's steps before the loader's place, in a run that has gone on over other data.
+    _steps_before: int | None = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         if not hasattr(transformers.Trainer, "get_resumed_dataloader"):
@@ -46,6 +52,52 @@ class Trainer(transformers.Trainer):
                 "cannot take a raydata.Loader. Use `cp_size` in place of `sp_size`."
             )
         return self._epoch_of(self.train_dataset)
+
+    def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
+        """The state comes first, since the lengths of the epochs may depend on it."""
+        self._steps_before = None
+        checkpoint = kwargs.get("resume_from_checkpoint")
+        path = os.path.join(checkpoint or "", transformers.trainer.TRAINER_STATE_NAME)
+        if checkpoint and os.path.isfile(path) and not self.args.ignore_data_skip:
+            with open(path, encoding="utf-8") as file:
+                saved = json.load(file)
+            if _STATE_KEY in saved.get("stateful_callbacks", ()):
+                loader = self._epoch_of(self.train_dataset).loader
+                loader.load_state_dict(saved["stateful_callbacks"][_STATE_KEY])
+                self._steps_before = saved["global_step"] if loader.has_changed else None
+        return super()._inner_training_loop(*args, **kwargs)
+
+    def _updates(self, batches: int) -> int:
+        return math.ceil(batches / self.args.gradient_accumulation_steps)
+
+    def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
+        """`Trainer` takes all epochs to be equally long, which after a change they are not."""
+        values = super().set_initial_training_values(args, dataloader)
+        if self._steps_before is None:
+            return values
+        epochs, *others, max_steps = values
+        loader = dataloader.loader
+        steps = self._steps_before - self._updates(loader.step)
+        if args.max_steps > 0:
+            epochs = loader.epoch
+            while steps < max_steps:
+                steps += self._updates(loader.steps_in(epochs))
+                epochs += 1
+            return epochs, *others, max_steps
+        for epoch in range(loader.epoch, epochs):
+            share = min(args.num_train_epochs - epoch, 1)
+            steps += math.ceil(share * self._updates(loader.steps_in(epoch)))
+        return epochs, *others, steps
+
+    def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
+        place = Place(*super()._init_training_state(*args, **kwargs))
+        return place if self._steps_before is None else self.train_dataset.place
+
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> Any:
+        if self._steps_before is not None:
+            steps = self.train_dataset.steps_in(kwargs["epoch"])
+            kwargs |= {"steps_in_epoch": steps, "num_update_steps_per_epoch": self._updates(steps)}
+        return super()._run_epoch(*args, **kwargs)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         return dataclasses.replace(dataloader, first_step=num_batches)
@@ -215,7 +267,7 @@ class _Epoch:
         for batch in loader:
             inputs = self._as_inputs(batch if loader.local_count else self._stand_in())
             inputs.samples = loader.local_count
-            inputs.weight = loader.local_count * loader.world_size / loader.global_count
+            inputs.weight = loader.local_count * loader.world_size / max(loader.global_count, 1)
             yield inputs
 
     def _stand_in(self) -> Any:
@@ -223,7 +275,7 @@ class _Epoch:
         with copy.copy(self.loader) as spare:
             spare.rank = 0
             spare.world_size = self.loader.world_size
-            spare.seek(0)
+            spare.seek(self.loader.epoch if self.loader.has_changed else 0)
             return next((batch for batch in spare if spare.local_count), None)
 
     def _as_inputs(self, batch: Any) -> _Inputs:
@@ -238,20 +290,10 @@ class _Epoch:
 
 
 class _KeepLoaderState(transformers.TrainerCallback):
-    """`Trainer` works out the place by itself. The saved state refuses other data or batching.
+    """Puts the loader's state in each checkpoint, so that other data or batching is noticed.
 
     The `stateful_callbacks` of a `TrainerState` are declared as a list, and are a dict by now.
     """
-
-    def on_train_begin(
-        self,
-        args: transformers.TrainingArguments,
-        state: Any,
-        control: transformers.TrainerControl,
-        **kwargs: Any,
-    ) -> None:
-        if _STATE_KEY in state.stateful_callbacks and not args.ignore_data_skip:
-            kwargs["train_dataloader"].loader.load_state_dict(state.stateful_callbacks[_STATE_KEY])
 
     def on_step_end(
         self,

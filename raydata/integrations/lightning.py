@@ -8,12 +8,14 @@ import importlib
 import inspect
 import math
 import os
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from raydata.core.errors import StateError
 from raydata.core.loader.loader import Loader
 from raydata.core.loader.ranks import Placement
-from raydata.core.loader.state import Place
+from raydata.core.loader.state import HISTORY
+from raydata.core.order.positions import Place
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback, LightningModule, Trainer
@@ -68,9 +70,12 @@ class _Hooks:
         else:
             self._load_states(trainer)
             self._follow(trainer)
+            self._fit_lengths(trainer)
+            self._leave_finished_epoch(trainer)
 
     def on_train_epoch_start(self, trainer: "Trainer", module: "LightningModule") -> None:
         self._follow(trainer)
+        self._fit_lengths(trainer)
 
     def on_train_batch_start(self, trainer: "Trainer", *_: object) -> None:
         # After a checkpoint of an epoch's last batch, `on_train_epoch_start` is not called.
@@ -128,9 +133,13 @@ class _Hooks:
         states = self._saved
         self._saved = []
         loaders = self._flattened(trainer.train_dataloader)
-        if not states or not trainer.fit_loop.restarting:  # after a whole epoch, any data will do
+        ours = [loader for loader in loaders if isinstance(loader, Loader)]
+        if not states or not ours:
             return
-        if not any(isinstance(loader, Loader) for loader in loaders):
+        # After a whole epoch any data will do, unless exclusions or statistics must be kept.
+        has_history = any(isinstance(state, Mapping) and HISTORY in state for state in states)
+        goes_on = any(loader.on_change == "continue" for loader in ours)
+        if not (trainer.fit_loop.restarting or has_history or goes_on):
             return
         stateful = [loader for loader in loaders if hasattr(loader, "load_state_dict")]
         if len(stateful) != len(states):
@@ -141,6 +150,39 @@ class _Hooks:
         for loader, state in zip(stateful, states, strict=True):
             if isinstance(loader, Loader):
                 loader.load_state_dict(state)
+
+    def _fit_lengths(self, trainer: Any) -> None:
+        """Lightning asks for a loader's length once, and after a change its epochs differ."""
+        if not any(loader.has_changed for loader in self._loaders) or self._reads_ahead(trainer):
+            return
+        connector = importlib.import_module(f"{self._package}.trainer.connectors.data_connector")
+        combined = trainer.fit_loop._combined_loader
+        for number, loader in enumerate(combined.flattened):
+            if isinstance(loader, Loader):
+                # In place, since an iterator that is under way has the same list.
+                combined.limits[number] = connector._parse_num_batches(
+                    trainer.state.stage, len(loader), trainer.limit_train_batches
+                )
+        _set_epoch_length(trainer, len(combined))
+
+    def _leave_finished_epoch(self, trainer: Any) -> None:
+        """Lightning tells that a checkpoint ended its epoch by a length that may have changed."""
+        changed = [loader for loader in self._loaders if loader.has_changed]
+        progress = _progress(trainer)
+        is_at_start = all(loader.step == loader.trainer_epochs.laps == 0 for loader in changed)
+        if not (changed and is_at_start and progress.current.ready):
+            return
+        loop = trainer.fit_loop
+        was_cut_short = not progress.is_last_batch  # by a change that has left it no more steps
+        if was_cut_short:
+            loop.epoch_progress.increment_processed()
+            loop.epoch_progress.increment_completed()
+        if loop.epoch_loop.restarted_on_train_batch_end:
+            progress.current.completed = loop.max_batches
+        elif was_cut_short:
+            progress.reset_on_run()
+        elif loop.restarted_mid_epoch:  # its validation is still to be finished
+            _set_epoch_length(trainer, progress.current.ready)
 
     def _reads_ahead(self, trainer: "Trainer") -> bool:
         """Beside a loader without a length, Lightning holds one batch more than it trains on."""
@@ -196,8 +238,17 @@ def _progress(trainer: "Trainer") -> Any:
     return trainer.fit_loop.epoch_loop.batch_progress
 
 
+def _set_epoch_length(trainer: Any, batches: int) -> None:
+    trainer.fit_loop.max_batches = batches
+    trainer.fit_loop._data_fetcher.length = batches
+    if trainer.val_check_batch is not None and isinstance(trainer.val_check_interval, float):
+        trainer.val_check_batch = max(1, int(batches * trainer.val_check_interval))
+
+
 def _previous(loader: Loader, place: Place) -> Place:
-    return Place(*divmod(place.epoch * len(loader) + place.step - 1, len(loader)))
+    if place.step:
+        return Place(place.epoch, place.step - 1)
+    return Place(place.epoch - 1, loader.steps_in(max(place.epoch - 1, 0)) - 1)
 
 
 def _count_epoch_as_begun(trainer: "Trainer") -> None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from raydata.core.config.base import RawConfig
 from raydata.core.errors import ConfigError, StoreError, suggest
 from raydata.core.store.base import AnyStore
+from raydata.core.store.versions import read_manifest
 from raydata.kinds import Kind
 
 if TYPE_CHECKING:
@@ -96,3 +97,8 @@ def stored_kind(uri: str, manifest: Mapping[str, Any]) -> type[AnyStore]:
             "that adds this kind."
         )
     return store_type(name)
+
+
+def open_store(uri: str, version: int | None = None) -> AnyStore:
+    manifest = read_manifest(uri, version)
+    return stored_kind(uri, manifest)(uri, manifest)

@@ -1,7 +1,10 @@
 """Hugging Face's Trainer in one process. `two_ranks.py` runs it in two."""
 
+import json
+
 import pytest
 import torch
+from changing_data import Episodes, loader_of
 from helpers import epoch, ingest, plain
 from kind_cases import KINDS
 
@@ -105,3 +108,26 @@ def test_deepspeeds_sequence_parallelism_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(trainer, "get_sp_size", lambda: 2)
     with pytest.raises(raydata.ConfigError, match="`cp_size` in place of `sp_size`"):
         trainer.train()
+
+
+@pytest.mark.parametrize("length", [{"num_train_epochs": 3}, {"max_steps": 9}], ids=str)
+def test_checkpoints_go_on_over_changes_as_the_loader_alone_does(length, tmp_path):
+    episodes = Episodes(tmp_path).add(*range(5))
+    options = {"gradient_accumulation_steps": 2, "save_steps": 1, "remove_unused_columns": False}
+
+    def run(data, checkpoint=None):
+        trainer = make_trainer(AnyBatch(), loader_of(data), None, tmp_path, **options, **length)
+        trainer.train(checkpoint and str(tmp_path / f"checkpoint-{checkpoint}"))
+        return trainer
+
+    run(episodes.ingest())
+    for checkpoint, added in {1: (5, 6, 7), 2: (8,), 5: (9, 10), 6: ()}.items():
+        data = episodes.add(*added).ingest()
+        saved = json.loads((tmp_path / f"checkpoint-{checkpoint}/trainer_state.json").read_text())
+        alone = loader_of(data, saved["stateful_callbacks"]["raydata.Loader"])
+        expected = plain([batch for _ in range(alone.epoch, 3) for batch in alone])
+        resumed = run(data, checkpoint)
+        assert resumed.state.global_step == resumed.state.max_steps
+        if "max_steps" in length:
+            expected = expected[: len(resumed.model.seen)]
+        assert resumed.model.seen == expected

@@ -7,6 +7,7 @@ import pickle
 
 import pytest
 import torch
+from changing_data import Episodes, loader_of
 from torch.utils._pytree import tree_map_only
 
 import raydata
@@ -257,3 +258,31 @@ def test_a_trainer_can_be_pickled_for_ddp_spawn_with_our_callback():
 
     trainer = pickle.loads(pickle.dumps(Trainer(barebones=True)))
     assert [type(callback).__name__ for callback in trainer.callbacks] == ["RaydataLoaders"]
+
+
+class Actions:
+    def training_step(self, batch):
+        self.trained.append(Episodes.given(batch))
+        return self.weight**2
+
+
+@pytest.mark.parametrize("grows", [True, False])
+def test_every_checkpoint_goes_on_over_a_change_as_the_loader_alone_does(grows, tmp_path):
+    episodes = Episodes(tmp_path).add(*range(5))
+    first = loader_of(episodes.ingest())
+    first.exclude(1)
+    fit(tmp_path / "first", saving=MOMENTS, mixin=Actions, train=first, max_epochs=1)
+    data = (episodes.add(5, 6, 7) if grows else episodes.remove(0, 1, 2, 4)).ingest()
+    checkpoints = sorted((tmp_path / "first").iterdir())
+    assert len(checkpoints) == len(first) + 2
+    for checkpoint in checkpoints:
+        saved = torch.load(checkpoint, weights_only=True)["loops"]["fit_loop"]["state_dict"]
+        alone = loader_of(data, saved["combined_loader"][0])
+        epochs = range(alone.epoch, EPOCHS)
+        expected = [Episodes.given(batch) for _ in epochs for batch in alone]
+        _, model = fit(tmp_path, checkpoint, (), Actions, loader_of(data), max_epochs=EPOCHS)
+        assert model.trained == expected, checkpoint.name
+        assert len(model.validations) >= len(epochs), checkpoint.name
+    with pytest.raises(raydata.StateError, match='on_change="continue"'):
+        refusing = loader_of(data, on_change="refuse")
+        fit(tmp_path, checkpoints[0], (), Actions, refusing, max_epochs=EPOCHS)

@@ -2,15 +2,16 @@
 
 import copy
 import dataclasses
-import functools
 import importlib
 import operator
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from types import SimpleNamespace
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, get_args
 
+import numpy as np
+import pyarrow as pa
 from pydantic import Field
 
 from raydata.core.cluster import handover, nodes
@@ -29,9 +30,10 @@ from raydata.core.config.base import (
 from raydata.core.errors import ConfigError, LoaderTimeoutError
 from raydata.core.loader import feeds, generators, ranks, tensors
 from raydata.core.loader.blocks import BlockLoader, Transform
+from raydata.core.loader.history import RunHistory, as_sample_ids, load_history
 from raydata.core.loader.ranks import Placement
-from raydata.core.loader.state import Place, TrainerEpochs, make_state, read_state
-from raydata.core.order.positions import BatchSlice, EpochSpec, Stream
+from raydata.core.loader.state import OnChange, TrainerEpochs
+from raydata.core.order.positions import BatchSlice, EpochSpec, Place, Stream
 from raydata.core.source import BatchSource, LoadStats, SampleSource, Source
 from raydata.core.store.base import AnyStore, Store
 
@@ -52,6 +54,7 @@ class _Numbers(Config):
     cpus_per_actor: Annotated[float, Field(ge=0, le=MAX_WORKERS)]
     prefetch_batches: Annotated[int, Field(gt=0, le=MAX_WORKERS)]
     timeout: Annotated[float, Field(ge=0, le=MAX_SECONDS)] | None
+    on_change: OnChange
 
 
 class Loader:
@@ -85,6 +88,8 @@ class Loader:
         pin_memory: page-lock batches, if the process that iterates has a GPU.
         device: where to move batches. "cuda" is the current GPU when an iteration starts.
         timeout: seconds to wait for a batch before `LoaderTimeoutError`; None or 0 for no limit.
+        on_change: what `load_state_dict` does with a state from an earlier version of the store,
+            unless it is told there. Set it here if a trainer loads the state.
     """
 
     #: Lightning reads this of any loader that has a `sampler`.
@@ -110,6 +115,7 @@ class Loader:
         pin_memory: bool = False,
         device: Any = None,
         timeout: float | None = None,
+        on_change: OnChange = "refuse",
     ) -> None:
         arguments = {key: value for key, value in locals().items() if key in _Numbers.model_fields}
         self._numbers = numbers = RawConfig(arguments, "Loader").build(_Numbers)
@@ -123,7 +129,7 @@ class Loader:
             shuffle = split == "train"
         if drop_last is None:
             drop_last = shuffle and data.drops_last
-        self.data = data
+        self._given_data = data
         self.even_batches = bool(even_batches)
         self._spec = EpochSpec(
             split=split,
@@ -132,6 +138,12 @@ class Loader:
             shuffle=bool(shuffle),
             drop_last=bool(drop_last),
         )
+        self._history = RunHistory(data, self._spec)
+        #: What `exclude` was given, which also holds after an earlier state is loaded.
+        self._excluded = np.zeros(0, np.int64)
+        #: The epoch and step of the next batch.
+        self.epoch = self.step = 0
+        self._last_epoch = self._last_step = -1
         self._group: Placement | None = None
         #: This process's place among those that need different batches, if a trainer knows it.
         self.data_parallel: Placement | None = None
@@ -156,8 +168,6 @@ class Loader:
         self._device: Any = None
         self._pinning_gpu: int | None = None
 
-        #: The epoch and step of the next batch.
-        self.epoch = self.step = 0
         #: The samples of the latest batch's step: over all ranks, and on this one.
         self.global_count = self.local_count = 0
         #: This rank's actors, once it has started any.
@@ -168,10 +178,13 @@ class Loader:
         self.trainer_epochs = TrainerEpochs()
         self._feed: feeds.Prefetcher[feeds.Delivery] | None = None
         self._feed_placement = Placement(0, 1)
+        #: While a feed runs: the source that counts its samples, and the current epoch's steps.
+        self._counter: Source | None = None
+        self._epoch_steps = 0
 
     def __len__(self) -> int:
-        """The steps in an epoch, which are the same on every rank."""
-        return self._source.steps
+        """The steps in the current epoch, which are the same on every rank."""
+        return self._history.steps_in(self.epoch)
 
     def __iter__(self) -> Iterator[Any]:
         self._settle()
@@ -193,16 +206,37 @@ class Loader:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy keeps the place. It finds its own rank, and starts its own feed."""
-        state = vars(self) | dict.fromkeys(("_feed", "_group", "data_parallel", "_device"))
-        state.pop("_source", None)
+        state = vars(self) | dict.fromkeys(
+            ("_feed", "_counter", "_group", "data_parallel", "_device")
+        )
+        state["_history"] = copy.copy(self._history)
         for name in ("_stats", "_bad_sources"):
             state[name] = copy.deepcopy(state[name])
         state["trainer_epochs"] = dataclasses.replace(self.trainer_epochs, held=None, trained=None)
         return state
 
     @property
+    def data(self) -> AnyStore:
+        """The store. After a change it has the statistics that the run began with."""
+        return self._history.data
+
+    @property
+    def on_change(self) -> OnChange:
+        return self._numbers.on_change
+
+    @property
+    def has_changed(self) -> bool:
+        """Whether the run has gone on over another version, so that epochs may differ in length."""
+        return bool(self._history.ends)
+
+    @property
     def place(self) -> Place:
         return Place(self.epoch, self.step)
+
+    @property
+    def last_place(self) -> Place | None:
+        """The epoch and step of the batch that was last handed out, if any was."""
+        return Place(self._last_epoch, self._last_step) if self._batches else None
 
     @property
     def rank(self) -> int:
@@ -227,7 +261,7 @@ class Loader:
     @property
     def num_samples(self) -> int:
         """The samples of the split, over all ranks and before `drop_last`."""
-        return self._source.total
+        return self._source.total_in(self.epoch)
 
     @property
     def sampler(self) -> SimpleNamespace:
@@ -250,33 +284,81 @@ class Loader:
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch handed out. Small, JSON, and the same on every rank."""
         place = self.trainer_epochs.trained or self.place
-        state = make_state(self.data.fingerprint, self._spec, *place)
+        state = self._history.state(place)
         if self.trainer_epochs.laps:
             state[_LAPS] = self.trainer_epochs.laps
-        return state | self._source.state_at(*place)
+        return state
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Continue from a state, which may come from any rank of any world size."""
-        place = read_state(state, self.data.fingerprint, self._spec, len(self))
-        resumed = self.data.resumed(state, self._spec)
-        if resumed is not self.data:
+    def load_state_dict(self, state: Mapping[str, Any], on_change: OnChange | None = None) -> None:
+        """Continue from a state, which may come from any rank of any world size.
+
+        Args:
+            state: what `state_dict` returned.
+            on_change: for a state from an earlier version of the store; by default the loader's.
+                "refuse" raises a `StateError` that says what differs. With "continue", the rest
+                of an epoch of videos or episodes has each sample that it has not yet given, and
+                other kinds take the new version from the next epoch on. Statistics stay those
+                that the run began with.
+        """
+        if on_change not in (None, *get_args(OnChange)):
+            raise ConfigError(f'on_change={on_change!r} is no choice; use "refuse" or "continue".')
+        history, place = load_history(
+            state, self._given_data, self._spec, on_change or self.on_change
+        )
+        laps = _count(_LAPS, state.get(_LAPS, 0))
+        history = history.rewound(place).with_excluded(self._excluded, place)
+        if not (history.is_plain and self._history.is_plain and history.data is self.data):
             self.close()
-            self.data = resumed
-            self._source = resumed.source(self._spec)
+            self._history = history
         self.seek(*place)
-        self.trainer_epochs.restore(_count(_LAPS, state.get(_LAPS, 0)))
+        self.trainer_epochs.restore(laps)
 
     def seek(self, epoch: int, step: int = 0) -> None:
         """Make the next batch that of `step` in `epoch`. Nothing before it is read."""
-        epoch = _count("epoch", epoch)
-        step = _count("step", step)
-        if step >= len(self):
-            raise ConfigError(
-                f"step={step} is past the {len(self)} steps of an epoch. For a count of steps "
-                "over all epochs, use seek(*divmod(steps, len(loader)))."
-            )
-        self._send(Place(epoch, step))
+        self._send(self._checked(epoch, step))
         self.trainer_epochs.restore()
+
+    def steps_in(self, epoch: int) -> int:
+        """The steps of an epoch. They differ from `len(loader)` only after a change of the data."""
+        return self._history.steps_in(_count("epoch", epoch))
+
+    def samples(self, epoch: int | None = None, step: int | None = None) -> pa.Table:
+        """The samples of a step over all ranks, in their order. Nothing is decoded.
+
+        Without arguments it is the step that was last handed out, which is `loader.last_place`.
+        Each row has a `sample_id`, which lasts over versions, and the columns by which you know
+        the sample. One that fails to load is listed here, and not its stand-in; see `skipped`.
+        """
+        if epoch is not None and step is not None:
+            return self._history.samples(self._checked(epoch, step))
+        if epoch is not None or step is not None or self.last_place is None:
+            raise ConfigError(
+                "`samples` needs an epoch and a step. Without both it names the batch that was "
+                "last handed out, once there is one."
+            )
+        return self._history.samples(self.last_place)
+
+    def exclude(self, sample_ids: Any) -> None:
+        """Give these samples no more. They are replaced as bad ones are, and no other moves.
+
+        An unshuffled pass leaves them out. The state records them, and they stay excluded if this
+        loader seeks back or loads an earlier state. Call it on every rank, at the same step.
+
+        Args:
+            sample_ids: values from the column `sample_id` of `samples`, or such a table.
+        """
+        ids = as_sample_ids(sample_ids)
+        if self.even_batches and not (self._spec.shuffle or isinstance(self._source, SampleSource)):
+            raise ConfigError(
+                f"An unshuffled pass of `kind: {self.data.kind}` has no blanks for excluded "
+                "samples. Pass even_batches=False."
+            )
+        self._history.samples(self.place)  # refuses a kind that cannot name its samples
+        self._excluded = np.union1d(self._excluded, ids)
+        history = self._history.with_excluded(ids, self.place)
+        if history is not self._history:
+            self.close()
+            self._history = history
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of `epoch`. In that epoch already, stay: a resumed step is kept."""
@@ -297,10 +379,22 @@ class Loader:
         if feed is not None:
             feed.close()
 
-    @functools.cached_property
+    @property
     def _source(self) -> Source:
-        """Answers questions on sizes. Each feed reads from a source of its own."""
-        return self.data.source(self._spec)
+        return self._history.source_at(self.epoch, self.step)
+
+    def _new_source(self) -> Source:
+        return self._history.new_source(self._history.leg_at(self.epoch, self.step))
+
+    def _checked(self, epoch: int, step: int) -> Place:
+        place = Place(_count("epoch", epoch), _count("step", step))
+        steps = self.steps_in(place.epoch)
+        if place.step >= steps:
+            raise ConfigError(
+                f"step={step} is past the {steps} steps of an epoch. For a count of steps "
+                "over all epochs, use seek(*divmod(steps, len(loader)))."
+            )
+        return place
 
     def _process(self) -> Placement:
         """This process's place among all that were launched."""
@@ -343,6 +437,7 @@ class Loader:
         if place != self.place:
             self.close()
             self.epoch, self.step = place
+            self._history = self._history.rewound(place)
 
     def _next(self) -> Any:
         feed = self._feed
@@ -367,7 +462,9 @@ class Loader:
         batch, samples, stats, missing = delivery
         if stats is not None:
             self._record(stats)
-        count = self._source.count(self.epoch, self.step)
+        history = self._history
+        assert self._counter is not None
+        count = self._counter.count(self.epoch, self.step)
         if self._collate_fn is not None:
             batch = self._collate(self._collate_fn, batch)
         if self.even_batches:
@@ -378,15 +475,21 @@ class Loader:
             start = time.perf_counter()
             batch = tensors.to_device(batch, self._device)
             self._stats.seconds["transfer"] += time.perf_counter() - start
-        self.global_count = count
+        leaves_out = history.exclusions and not self._spec.shuffle
+        self.global_count = len(history.samples(self.place)) if leaves_out else count
         self.local_count = samples
         self._batches += 1
         self.trainer_epochs.handed_out()
         self._samples += samples
+        self._last_epoch = self.epoch
+        self._last_step = self.step
         self.step += 1
-        if self.step == self._source.steps:
+        if self.step == self._epoch_steps:
             self.epoch += 1
             self.step = 0
+            self._epoch_steps = len(self)
+        if history.ends and self._source is not self._counter:  # another version takes over
+            self.close()
         return batch
 
     def _collate(self, collate_fn: Callable[[Any], Any], batch: Any) -> Any:
@@ -410,7 +513,9 @@ class Loader:
 
     def _start(self) -> feeds.Prefetcher[feeds.Delivery]:
         placement = self._feed_placement = self._placement()
-        source = self.data.source(self._spec)
+        self._counter = self._source
+        self._epoch_steps = len(self)
+        source = self._new_source()
         borrows_generators = source.assembles_with_user_code
         # The first samples are decoded while torch is imported. Anything else may need it at once.
         if isinstance(source, BatchSource) or borrows_generators or self._transform is not None:
@@ -441,7 +546,7 @@ class Loader:
         threads = self._numbers.num_actors or min(_MAX_THREADS, placement.local_cpus())
         if not source.uses_threads or threads == 1:
             return feeds.cut_batches(source, slices, keep_size=self.even_batches)
-        copies: list[Any] = [self.data.source(self._spec) for _ in range(threads - 1)]
+        copies: list[Any] = [self._new_source() for _ in range(threads - 1)]
         return feeds.cut_in_threads([source, *copies], slices)
 
     def _pool(self, work: BlockLoader, placement: Placement) -> handover.OrderedMap:

@@ -23,9 +23,10 @@ class Placement(NamedTuple):
         """This rank's slice of each step from the given one on, through all later epochs."""
         rank, world_size = self
         slots_of = even_slots if even else rank_slots
-        for tick in itertools.count(epoch * source.steps + step):
-            place = divmod(tick, source.steps)
-            yield BatchSlice(*place, *slots_of(source.count(*place), rank, world_size))
+        for later_epoch in itertools.count(epoch):
+            for later_step in range(step * (later_epoch == epoch), source.steps_in(later_epoch)):
+                count = source.count(later_epoch, later_step)
+                yield BatchSlice(later_epoch, later_step, *slots_of(count, rank, world_size))
 
     def local_cpus(self) -> int:
         """This rank's part of its machine's CPUs."""

@@ -70,9 +70,12 @@ class RowSource(BatchSource, SampleSource):
         """The stored row of each sample, which is numbered within its chunk."""
         return self._reader.take(chunks, samples // self._samples_per_row)
 
+    def shuffled_indices(self, epoch: int, positions: np.ndarray) -> np.ndarray:
+        return self._order.number(*self._order.locate(epoch, positions))
+
     def read(self, epoch: int, positions: np.ndarray) -> Columns:
-        if self.followed:
-            chunks, samples = self._order.find(self.followed.indices(epoch, positions))
+        if self.followed or self.spec.excluded is not None:
+            chunks, samples = self._order.find(self.admitted(epoch, positions))
         else:
             chunks, samples = self._order.locate(epoch, positions)
         start = time.perf_counter()
@@ -81,6 +84,11 @@ class RowSource(BatchSource, SampleSource):
         return self.columns(rows, epoch, positions)
 
     def batches(self, slices: Sequence[BatchSlice]) -> Iterator[Any]:
+        if self.spec.leaves_out:
+            for slots in slices:
+                positions = self.present_in(slots, self.stats)
+                yield self._batch(self.read(slots.epoch, positions), slots)
+            return
         columns = self.read(slices[0].epoch, positions_of(slices, self.spec.global_batch_size))
         start = 0
         for slots in slices:
@@ -89,7 +97,7 @@ class RowSource(BatchSource, SampleSource):
             yield self._batch({name: column[rows] for name, column in columns.items()}, slots)
 
     def samples(self, slots: BatchSlice, stats: LoadStats) -> Iterator[tuple[int, Sample]]:
-        positions = positions_of([slots], self.spec.global_batch_size)
+        positions = self.present_in(slots, stats)
         start = time.perf_counter()
         columns = self.read(slots.epoch, positions)
         reading = self.take_stats().seconds["read"]
@@ -99,7 +107,7 @@ class RowSource(BatchSource, SampleSource):
             yield position, {name: column[row] for name, column in columns.items()}
 
     def blank(self) -> Sample:
-        return next(self.samples(BatchSlice(0, 0, 0, 1), LoadStats()))[1]
+        return {name: column[0] for name, column in self.read(0, np.zeros(1, np.int64)).items()}
 
     def finish(self, samples: list[Sample], keep: int, slots: BatchSlice) -> Any:
         template = self.read(0, np.zeros(0, np.int64))

@@ -1,54 +1,66 @@
 """A loader's place: the state that saves it, and how a trainer's epochs map to it."""
 
-import dataclasses
+import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal
 
 from raydata.core.errors import StateError
-from raydata.core.order.positions import EpochSpec
+from raydata.core.order.positions import EpochSpec, Place
+from raydata.core.store.lineage import Identity
 from raydata.core.store.shards import Format
 
-STATE_FORMAT = Format("loader state", 1, StateError)
-_NO_STATE = "This is not a loader state. Pass what `state_dict()` returned."
+#: Version 2 has a history. A state without one is written as version 1.
+STATE_FORMAT = Format("loader state", 2, StateError)
+#: The key of the changes and exclusions, in a state that has any.
+HISTORY = "history"
+NO_STATE = "This is not a loader state. Pass what `state_dict()` returned."
+_SETTINGS = ("split", "seed", "global_batch_size", "shuffle", "drop_last")
+
+OnChange = Literal["refuse", "continue"]
 
 
-def make_state(fingerprint: str, spec: EpochSpec, epoch: int, step: int) -> dict[str, Any]:
-    identity = {"store": fingerprint, **dataclasses.asdict(spec)}
-    return {**STATE_FORMAT.header, **identity, "epoch": epoch, "step": step}
+def make_state(
+    identity: Identity, spec: EpochSpec, place: Place, history: Mapping[str, Any]
+) -> dict[str, Any]:
+    state = {
+        "format_version": STATE_FORMAT.version if history else 1,
+        "store": identity["store"],
+        **{key: getattr(spec, key) for key in _SETTINGS},
+        **place._asdict(),
+        "data": {key: value for key, value in identity.items() if key != "store"},
+    }
+    return copy.deepcopy(state | {HISTORY: history} if history else state)
 
 
-def read_state(state: object, fingerprint: str, spec: EpochSpec, steps: int) -> tuple[int, int]:
-    """The epoch and step of a state that fits this loader."""
-    expected = make_state(fingerprint, spec, 0, 0)
+def other_settings(state: object, spec: EpochSpec) -> list[str]:
+    """In words, how the loader that saved a state differed from this one, apart from its store."""
     if not isinstance(state, Mapping) or "format_version" not in state:
-        raise StateError(_NO_STATE)
-    STATE_FORMAT.check("The state", state)
-    if not expected.keys() <= state.keys():
-        raise StateError(_NO_STATE)
-    differences = [
-        f"{key} was {state[key]!r} and is now {value!r}"
-        for key, value in expected.items()
-        if key not in ("format_version", "epoch", "step") and state[key] != value
+        raise StateError(NO_STATE)
+    version = STATE_FORMAT.check("The state", state)
+    required = {"store", *_SETTINGS, *Place._fields, *([HISTORY] if version > 1 else [])}
+    if not required <= state.keys() or not isinstance(state.get("data", {}), Mapping):
+        raise StateError(NO_STATE)
+    return [
+        f"{key} was {state[key]!r} and is now {getattr(spec, key)!r}"
+        for key in _SETTINGS
+        if state[key] != getattr(spec, key)
     ]
-    if differences:
-        raise StateError(
-            f"The state cannot be replayed: {'; '.join(differences)}. Use the same data and "
-            "settings, or start afresh without the state."
-        )
-    epoch = state["epoch"]
-    step = state["step"]
-    if not (isinstance(epoch, int) and isinstance(step, int) and epoch >= 0 and 0 <= step < steps):
-        raise StateError(
-            f"The state is at epoch {epoch!r}, step {step!r}, and an epoch has {steps} steps. "
-            "Pass what `state_dict()` returned."
-        )
-    return epoch, step
 
 
-class Place(NamedTuple):
-    epoch: int
-    step: int
+def identity_in(state: Mapping[str, Any]) -> Identity:
+    identity: Identity = {"store": state["store"], **state.get("data", {})}
+    return identity
+
+
+def place_in(state: Mapping[str, Any]) -> Place:
+    place = Place(state["epoch"], state["step"])
+    if not all(isinstance(number, int) and number >= 0 for number in place):
+        raise StateError(
+            f"The state is at epoch {place.epoch!r}, step {place.step!r}. Pass what "
+            "`state_dict()` returned."
+        )
+    return place
 
 
 @dataclass

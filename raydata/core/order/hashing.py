@@ -77,3 +77,22 @@ def permute(index: ArrayLike, size: ArrayLike, key: ArrayLike) -> np.ndarray:
         sizes = sizes[outside]
         keys = keys[outside]
     return result
+
+
+def unpermute(value: ArrayLike, size: int, key: ArrayLike) -> np.ndarray:
+    """The `index` that `permute` sends to each value."""
+    result = np.array(value, np.int64, ndmin=1)
+    keys = mix(key)
+    width = int(np.ceil(np.sqrt(size)))
+    height = -(-size // max(width, 1))
+    todo = np.arange(len(result))
+    while len(todo):
+        row, column = np.divmod(result[todo], width)
+        for turn in range(4, -2, -2):
+            column -= below(mix(keys + (row * 8 + turn + 1).view(np.uint64)), width)
+            column += width * (column < 0)
+            row -= below(mix(keys + (column * 8 + turn).view(np.uint64)), height)
+            row += height * (row < 0)
+        result[todo] = row * width + column
+        todo = todo[result[todo] >= size]
+    return result

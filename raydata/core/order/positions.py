@@ -2,13 +2,16 @@
 
 import enum
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from raydata.core.order.hashing import mix, permute
+
+if TYPE_CHECKING:
+    from raydata.core.store.base import AnyStore
 
 #: A split is stored as its place in this tuple.
 SPLITS = ("train", "val", "test")
@@ -33,6 +36,20 @@ class Stream(enum.IntEnum):
     NEGATIVES = 7
 
 
+class Place(NamedTuple):
+    epoch: int
+    step: int
+
+
+class Departure(NamedTuple):
+    """The position at which a pass left a version of its videos or episodes."""
+
+    epoch: int
+    position: int
+    #: Gives that version. Only that epoch needs it, so by now it may have been pruned.
+    open: Callable[[], "AnyStore"]
+
+
 @dataclass(frozen=True, kw_only=True)
 class EpochSpec:
     """Everything about a pass over a split that is the same on every rank."""
@@ -42,6 +59,15 @@ class EpochSpec:
     global_batch_size: int
     shuffle: bool
     drop_last: bool
+    #: The `sample_id`s that must not come, distinct and in order, if there are any.
+    excluded: np.ndarray | None = field(default=None, compare=False)
+    #: The changes within one epoch, in order. The source's own store follows the last.
+    departures: tuple[Departure, ...] = field(default=(), compare=False)
+
+    @property
+    def leaves_out(self) -> bool:
+        """Whether some slots stay empty. Only a shuffled pass replaces what is excluded."""
+        return self.excluded is not None and not self.shuffle
 
     @property
     def is_training(self) -> bool:
@@ -126,6 +152,10 @@ class LaneShuffle:
     def find(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The same as `locate` gives, for rows by their numbers in the stored order."""
         return _find(self._starts, indices)
+
+    def number(self, chunks: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """The reverse of `find`."""
+        return np.asarray(self._starts[chunks] + rows)
 
     def locate(self, epoch: int, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The chunk of each position, and the row within it."""

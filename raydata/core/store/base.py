@@ -17,6 +17,7 @@ from raydata.core.order.hashing import digest
 from raydata.core.order.positions import SPLITS, EpochSpec
 from raydata.core.source import Source
 from raydata.core.store import versions
+from raydata.core.store.lineage import Lineage
 from raydata.core.store.report import Figure
 from raydata.core.store.shards import Format, Shards, shards_in
 from raydata.core.store.versions import MANIFEST, Changes, Manifest
@@ -279,8 +280,25 @@ class Store(ABC, Generic[C, Content]):
         """The store that goes on from a state, which has what `Source.state_at` put in it."""
         return self
 
+    @property
+    def lineage(self) -> Lineage:
+        """How a loader's state names this version, and goes on from an earlier one."""
+        return Lineage(self)
+
+    def fitted(self) -> Any:
+        """As JSON, the statistics of `train` by which batches are scaled, if any are."""
+        return None
+
+    def with_fitted(self, fitted: Any) -> Self:
+        """The same samples, scaled by what `fitted` gave for another version, unless by None."""
+        return self
+
     def figures(self) -> Iterator[Figure]:
         """What `report.html` shows besides the counts."""
+        yield from ()
+
+    def outdated(self) -> Iterator[str]:
+        """The stores that this one reads, and that have later versions by now. It is quick."""
         yield from ()
 
     def problems(self) -> Iterator[str]:
@@ -294,7 +312,12 @@ class Store(ABC, Generic[C, Content]):
                 yield f"The source {uri} is gone. Restore it, or run the ingest again."
             else:
                 yield f"The source {uri} has changed. Run the ingest again."
+        yield from self._damaged(self.listed_shards())
         yield from self._content_problems()
+
+    def listed_shards(self) -> Iterator[str]:
+        """The names of the shards that it reads, and that only its other shards list."""
+        yield from ()
 
     def _damaged(self, shards: Iterable[str]) -> list[str]:
         problems = map(self.shards.problem, shards)

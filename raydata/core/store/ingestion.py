@@ -140,7 +140,7 @@ class Ingestion(Scan):
         #: The keys of the receipts that this ingest wrote, by their names.
         self._new_keys: dict[str, Any] = {}
         #: The ingests of the stores within this one, with what they published.
-        self._nested: list[tuple[Ingestion, Manifest]] = []
+        self._nested: list[tuple[Ingestion, AnyStore]] = []
 
     @functools.cached_property
     def shards(self) -> Shards:
@@ -271,7 +271,7 @@ class Ingestion(Scan):
             progress = Progress(self.progress.visible)
             start = functools.partial(Ingestion, uri, self._num_actors, progress, fresh=self.fresh)
             store, run = _ingest(kind, config, start, publish)
-        self._nested.append((run, store.manifest))
+        self._nested.append((run, store))
         report = store.report
         findings = Findings(
             warnings=report["warnings"], guesses=report["guesses"], rejected=report["rejected"]
@@ -297,15 +297,19 @@ class Ingestion(Scan):
             f"{next(iter(changed))}. Run it again once nothing writes to them."
         )
 
-    def prune(self, manifest: Manifest) -> None:
+    def prune(self, store: AnyStore) -> None:
         """Delete what neither this ingest nor a pinned version uses, and say so."""
-        kept = versions.prune_versions(self.uri, manifest)
+        kept = versions.prune_versions(self.uri, store.manifest)
         sources = [
             uri
             for version in kept.manifests
             for uri in self.shards.table(version["sources"])["uri"].to_pylist()
         ]
-        freed = self._receipts.prune(kept.shards) + prune_frames(self.uri, sources)
+        needed = kept.shards
+        for version in kept.manifests:
+            if version["kind"] == store.kind:
+                needed.update(type(store)(self.uri, version).listed_shards())
+        freed = self._receipts.prune(needed) + prune_frames(self.uri, sources)
         self.progress.say(describe_pruning(kept, freed))
         for run, published in self._nested:  # only now have the pins of deleted versions ended
             run.prune(published)
@@ -367,7 +371,7 @@ def run_ingest(
 
     store, run = _ingest(kind, config, start, publish)
     if prune:
-        run.prune(store.manifest)
+        run.prune(store)
     return store
 
 

@@ -43,13 +43,20 @@ class DatasetSource(SampleSource):
 
     def samples(self, slots: BatchSlice, stats: LoadStats) -> Iterator[tuple[int, Any]]:
         positions = positions_of([slots], self.spec.global_batch_size)
-        indices = (self.followed or self._order).indices(slots.epoch, positions).tolist()
+        indices = self.indices_at(slots.epoch, positions).tolist()
         for position, index in zip(positions.tolist(), indices, strict=True):
             start = time.perf_counter()
             item = self._load(index, slots.epoch, position, stats, replace=self.spec.shuffle)
             stats.seconds["decode"] += time.perf_counter() - start
             if item is not None:
                 yield position, item
+
+    def shuffled_indices(self, epoch: int, positions: np.ndarray) -> np.ndarray:
+        return self._order.indices(epoch, positions)
+
+    def sample_ids(self, indices: np.ndarray) -> np.ndarray:
+        """An item is known by its index."""
+        return indices
 
     def sample_classes(self) -> tuple[np.ndarray, Sequence[Any]]:
         """By torchvision's convention, without loading any item."""

@@ -10,6 +10,7 @@ import numpy as np
 from raydata.core.cluster.isolation import Sandbox
 from raydata.core.io import storage
 from raydata.core.loader import tensors
+from raydata.core.order.changes import KEY_STRIDE, Inventory
 from raydata.core.order.positions import BatchSlice, EpochSpec, Shuffle, Stream, positions_of
 from raydata.core.source import BatchSource, LoadStats, Sample, SampleSource, load_or_replace
 from raydata.core.store.ranges import REQUESTS_AT_ONCE
@@ -59,13 +60,37 @@ class StepSource(SampleSource):
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._store, self.spec)
 
+    def inventory(self) -> Inventory:
+        return Inventory(self.catalog.episode_ids, self.catalog.table["steps"].to_numpy())
+
+    def shuffled_indices(self, epoch: int, positions: np.ndarray) -> np.ndarray:
+        return self._order.indices(epoch, positions)
+
+    def _episode_rows(self, indices: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self.catalog.starts, indices, "right") - 1
+
+    def sample_ids(self, indices: np.ndarray) -> np.ndarray:
+        rows = self._episode_rows(indices)
+        steps = indices - self.catalog.starts[rows]
+        return np.asarray(self.catalog.episode_ids[rows] * KEY_STRIDE + steps)
+
+    def sample_columns(self, indices: np.ndarray) -> dict[str, Any]:
+        rows = self._episode_rows(indices)
+        episodes = self.catalog.table.select(["name", "number", "steps"]).take(rows)
+        return {
+            "episode": episodes["name"],
+            "episode_index": episodes["number"],
+            "frame_index": indices - self.catalog.starts[rows],
+            "episode_steps": episodes["steps"],
+        }
+
     def shared_paths(self) -> list[str]:
         videos = (camera.uri for camera in self.catalog.episode(0).cameras.values())
         return [storage.join(self._store.uri, MANIFEST), *filter(None, videos)]
 
     def samples(self, slots: BatchSlice, stats: LoadStats) -> Iterator[tuple[int, Sample]]:
         positions = positions_of([slots], self.spec.global_batch_size)
-        indices = self._order.indices(slots.epoch, positions)
+        indices = self.indices_at(slots.epoch, positions)
         for slot, position in enumerate(positions.tolist()):
             if slot % _BLOCK_SAMPLES == 0:
                 self._read_ahead(indices[slot : slot + _BLOCK_SAMPLES], stats)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from raydata.core.cluster.isolation import Sandbox
-from raydata.core.errors import BadSample, ConfigError, StorageError, suggest
+from raydata.core.errors import BadSample, ConfigError, StateError, StorageError, suggest
 from raydata.core.loader.rows import first_samples, samples_as_dataset
 from raydata.core.order.positions import EpochSpec
 from raydata.core.store.base import Built, Store
@@ -17,7 +17,7 @@ from raydata.core.store.ingestion import Ingestion
 from raydata.core.store.report import Bars, Figure, Pictures, doubling_bins, jpeg_strip
 from raydata.core.store.shards import shards_in
 from raydata.kinds.episodes import ingest, splitting
-from raydata.kinds.episodes.catalog import EpisodeCatalog, EpisodeContent, Feature
+from raydata.kinds.episodes.catalog import EpisodeCatalog, EpisodeContent, Feature, Statistics
 from raydata.kinds.episodes.config import EpisodesConfig
 from raydata.kinds.episodes.layout import SampleField, SampleLayout
 from raydata.kinds.episodes.source import StepSource, StoredStepSource
@@ -85,6 +85,28 @@ class EpisodeStore(Store[EpisodesConfig, EpisodeContent]):
         if dataset_key not in self.content["statistics"]:
             raise ConfigError("`normalize` is fitted on train, which has no episode. Add some.")
         return Scaler.of(self.content["statistics"][dataset_key], self.layout.scalings[dataset_key])
+
+    def fitted(self) -> dict[str, Statistics] | None:
+        scaled = {
+            key: statistics
+            for key, statistics in self.content["statistics"].items()
+            if key in self.layout.scalings or self.config.shape_meta
+        }
+        return scaled or None
+
+    def with_fitted(self, fitted: dict[str, Statistics] | None) -> Self:
+        if fitted is None or fitted == self.fitted():
+            return self
+        statistics = dict(self.content["statistics"])
+        for key in fitted.keys() & statistics.keys():
+            if np.shape(fitted[key]["mean"]) != np.shape(statistics[key]["mean"]):
+                raise StateError(
+                    f"{key!r} has another shape than when the run began, so its statistics do not "
+                    "fit. Start afresh without the state."
+                )
+            statistics[key] = fitted[key]
+        manifest = self.manifest | {"content": self.content | {"statistics": statistics}}
+        return type(self)(self.uri, manifest, self.config, self.shards)
 
     def centre_for_float32(self, key: str) -> np.ndarray | None:
         """What a model must subtract from a batch's key before it casts it, if anything."""
@@ -186,12 +208,12 @@ class EpisodeStore(Store[EpisodesConfig, EpisodeContent]):
     def _head(self, split: str, count: int) -> "pa.Table":
         return first_samples(self, split, count)
 
-    def _content_problems(self) -> Iterator[str]:
+    def listed_shards(self) -> Iterator[str]:
         for catalog in self.content["catalogs"].values():
             rows = self.shards.table(catalog).to_pylist()
             cameras = (camera for row in rows for camera in row["cameras"])
             pieces = (piece for camera in cameras for piece in camera["cache"] or ())
-            yield from self._damaged({*shards_in(rows), *(piece["shard"] for piece in pieces)})
+            yield from {*shards_in(rows), *(piece["shard"] for piece in pieces)}
 
     def figures(self) -> Iterator[Figure]:
         catalog = EpisodeCatalog(self.shards, self.content, next(iter(self.splits)))

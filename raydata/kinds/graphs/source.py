@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from raydata.core.order.hashing import mix
 from raydata.core.order.positions import (
@@ -14,7 +15,8 @@ from raydata.core.order.positions import (
     Stream,
     positions_of,
 )
-from raydata.core.source import BatchSource, LoadStats
+from raydata.core.source import BatchSource, LoadStats, as_sample_id
+from raydata.formats.columns import hash_ids
 from raydata.kinds.graphs.config import GraphConfig
 from raydata.kinds.graphs.sample import kernels
 from raydata.kinds.graphs.sample.features import MappedRows
@@ -52,19 +54,50 @@ class GraphSource(BatchSource):
             self._seeds = nodes.numbers
         self._by_part = config.locality == "parts" and nodes is None
         self._parts = config.num_parts
+        self._ids: dict[str, pa.Array] = {}
         super().__init__(spec, len(self._seeds))
 
-    def _inputs(self, epoch: int, positions: np.ndarray) -> np.ndarray:
+    def shuffled_indices(self, epoch: int, positions: np.ndarray) -> np.ndarray:
         """The places in the split of the seeds at these positions."""
         if not self._by_part:
             return Shuffle(self.total, self.spec).indices(epoch, positions)
         order, sizes = self._subgraphs.seeds_by_part(self.spec.split)
         return np.asarray(order[GroupLanes(sizes, self.spec).indices(epoch, positions)])
 
+    def sample_ids(self, indices: np.ndarray) -> np.ndarray:
+        """A hash of a node's id, or of an edge's two ids and its time."""
+        columns = self.sample_columns(indices)
+        known_by = (columns[key] for key in ("id", "source", "target", "time") if key in columns)
+        return as_sample_id(mix(*map(hash_ids, known_by)))
+
+    def sample_columns(self, indices: np.ndarray) -> dict[str, pa.Array]:
+        graph = self._subgraphs.graph
+        seeds = self._seeds.take(indices)
+        if not self._of_edges:
+            name = graph.nodes[self._type]["name"]
+            return {"id": self._ids_of(name).take(seeds), "n_id": pa.array(seeds)}
+        edges = graph.seed_type
+        source, _, target = edges["name"]
+        ends = self._subgraphs.rows(edges, "ends").take(seeds)
+        columns = {
+            "source": self._ids_of(source).take(ends[:, 0]),
+            "target": self._ids_of(target).take(ends[:, 1]),
+        }
+        if "time" in edges:
+            columns["time"] = pa.array(self._subgraphs.rows(edges, "time").take(seeds))
+        return columns | {"e_id": pa.array(seeds)}
+
+    def _ids_of(self, node_type: str) -> pa.Array:
+        if node_type not in self._ids:
+            graph = self._subgraphs.graph
+            nodes = next(nodes for nodes in graph.nodes if nodes["name"] == node_type)
+            self._ids[node_type] = graph.ids_of(nodes)
+        return self._ids[node_type]
+
     def batches(self, slices: Sequence[BatchSlice]) -> Iterator[PygData]:
         for slots in slices:
-            positions = positions_of([slots], self.spec.global_batch_size)
-            inputs = self._inputs(slots.epoch, positions)
+            positions = self.present_in(slots, self.stats)
+            inputs = self.admitted(slots.epoch, positions)
             seeds = self._seeds.take(inputs)
             keys = self.spec.bits(Stream.SAMPLE, slots.epoch, positions)
             shared = self.spec.bits(Stream.SAMPLE, slots.epoch, slots.step)
@@ -85,7 +118,7 @@ class GraphSource(BatchSource):
         """The seeds of all ranks, so that what is hidden does not depend on their number."""
         whole = slots._replace(start=0, stop=self.count(slots.epoch, slots.step))
         positions = positions_of([whole], self.spec.global_batch_size)
-        return self._seeds.take(self._inputs(slots.epoch, positions))
+        return self._seeds.take(self.admitted(slots.epoch, positions))
 
     def _negatives(self, epoch: int, seeds: np.ndarray) -> np.ndarray | None:
         config = self._config

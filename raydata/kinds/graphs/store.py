@@ -235,6 +235,9 @@ class _OverNodes(GraphStore):
     def with_options(self, **options: Any) -> "_OverNodes":
         return _OverNodes(self._store.with_options(**options), self._nodes)
 
+    def at_version(self, version: int) -> "_OverNodes":
+        return _OverNodes(self._store.at_version(version), self._nodes)
+
     def source(self, spec: EpochSpec) -> GraphSource:
         self._check_options()
         return GraphSource(self._store.subgraphs, self.config, spec, self._nodes)

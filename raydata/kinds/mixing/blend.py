@@ -4,7 +4,7 @@ import dataclasses
 from collections import OrderedDict
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from raydata.core.arrays import ranges
 from raydata.core.errors import ConfigError
 from raydata.core.order.hashing import unit
 from raydata.core.order.positions import EpochSpec, Stream
+from raydata.core.store.lineage import Identity
 
 _REMEMBERED = 16
 #: Counts are found by dealing every step in between.
@@ -40,6 +41,12 @@ class MixPlace(TypedDict):
     eras: list[Era]
     tick: int
     counts: list[int]
+    #: The rest is there once the mix has gone on over other data. Ticks then count as if all
+    #: epochs had been as long as they are now, and `lag` more steps were really taken.
+    lag: NotRequired[int]
+    #: The fields of each source's `PassStart`, and the versions that those name.
+    passes: NotRequired[dict[str, list[Any]]]
+    earlier: NotRequired[list[Identity]]
 
 
 def start_of(schedule: Schedule) -> MixPlace:
@@ -51,8 +58,14 @@ def start_of(schedule: Schedule) -> MixPlace:
     }
 
 
+def delayed(schedule: Schedule, lag: int) -> Schedule:
+    """In the ticks of a place that has this `lag`."""
+    return schedule | {"ticks": [tick - lag for tick in schedule["ticks"]]}
+
+
 def under(place: MixPlace, schedule: Schedule) -> MixPlace:
     """The same place, from which `schedule` holds."""
+    schedule = delayed(schedule, place.get("lag", 0))
     if place["eras"][-1]["schedule"] == schedule:
         return place
     earlier = [era for era in place["eras"] if era["tick"] < place["tick"]]
@@ -71,6 +84,7 @@ class Slots:
 
 class Blend:
     def __init__(self, place: MixPlace, spec: EpochSpec, epoch_samples: int) -> None:
+        self.start = place
         self._eras = place["eras"]
         self._spec = spec
         self._steps = max(spec.steps(epoch_samples), 1)
@@ -84,14 +98,14 @@ class Blend:
 
     def place(self, epoch: int, step: int) -> MixPlace:
         tick = self.tick(epoch, step)
-        return {"eras": self._eras, "tick": tick, "counts": self.counts(tick).tolist()}
+        return self.start | {"tick": tick, "counts": self.counts(tick).tolist()}
 
-    def _samples(self, tick: int) -> int:
+    def samples_before(self, tick: int) -> int:
         epoch, step = divmod(tick, self._steps)
         return epoch * self._epoch_samples + step * self._spec.global_batch_size
 
     def _curves_of(self, schedule: Schedule) -> tuple[np.ndarray, np.ndarray]:
-        starts = np.array([*map(self._samples, schedule["ticks"])], np.float64)
+        starts = np.array([*map(self.samples_before, schedule["ticks"])], np.float64)
         weights = np.array(schedule["shares"])
         spans = np.diff(starts)[:, None]
         slopes = np.zeros_like(weights)
@@ -117,7 +131,8 @@ class Blend:
             number = max(index for index, era in enumerate(self._eras) if era["tick"] <= since)
             era = self._eras[number]
             curves = self._curves[number]
-            offsets = era["counts"] - kernels.integral(*curves, float(self._samples(era["tick"])))
+            samples = float(self.samples_before(era["tick"]))
+            offsets = era["counts"] - kernels.integral(*curves, samples)
             sizes = self._spec.global_batch_size, self._steps, self._epoch_samples
             kernels.advance(counts, offsets, *curves, (since, tick), sizes)
         self._recent[tick] = counts

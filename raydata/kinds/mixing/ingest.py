@@ -8,9 +8,8 @@ from raydata.core.errors import ConfigError
 from raydata.core.io import storage
 from raydata.core.store.base import AnyStore, Store
 from raydata.core.store.ingestion import Ingestion
-from raydata.core.store.versions import read_manifest
 from raydata.kinds.mixing.config import MixConfig
-from raydata.kinds.registry import find_kind, kind_of, store_type, stored_kind
+from raydata.kinds.registry import find_kind, kind_of, open_store, store_type
 from raydata.records.splits import splits_in
 
 FOLDER = "sources"
@@ -20,8 +19,7 @@ def resolve(name: str, source: AnyStore | ConfigSource) -> AnyStore | Config:
     if isinstance(source, Store):
         return source
     if isinstance(source, str) and storage.stat(source) is None:
-        manifest = read_manifest(source)
-        return stored_kind(source, manifest)(source, manifest)
+        return open_store(source)
     raw = read_config(source)
     if isinstance(source, Mapping):
         raw = RawConfig(raw.values, f"sources.{name}")

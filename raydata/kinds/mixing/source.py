@@ -1,38 +1,35 @@
 """The samples of a mix. Each source runs through its own shuffles, one after another."""
 
-import dataclasses
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from raydata.core.arrays import offsets_of
 from raydata.core.cluster.isolation import sharing_child
-from raydata.core.errors import ConfigError
-from raydata.core.order.hashing import below, hash_text, mix, permute
-from raydata.core.order.positions import BatchSlice, EpochSpec, Stream, positions_of
+from raydata.core.order.changes import ChangedPass
+from raydata.core.order.positions import BatchSlice, EpochSpec, positions_of
 from raydata.core.source import LoadStats, SampleSource
 from raydata.core.store.base import AnyStore
 from raydata.kinds.mixing.blend import Blend
-from raydata.kinds.mixing.schema import Aligner
+from raydata.kinds.mixing.passes import (
+    ClassMembers,
+    PassStart,
+    earlier_members,
+    id_mask,
+    sample_source,
+    spec_of,
+)
+from raydata.kinds.mixing.schema import SOURCE, Aligner
 
 if TYPE_CHECKING:
     from raydata.kinds.mixing.store import MixStore
 
 #: The key of a failure that names its source of the mix, and of a state that has the mix's place.
 MIX = "mix"
-
-
-def sample_source(name: str, store: AnyStore, spec: EpochSpec) -> SampleSource:
-    source = store.source(spec)
-    if not isinstance(source, SampleSource):
-        raise ConfigError(
-            f"{name} is a {store.kind} store, whose batch is no stack of samples, so it cannot be "
-            "mixed. Give it a loader of its own."
-        )
-    return source
 
 
 class _MixedSource(SampleSource):
@@ -93,61 +90,142 @@ class _MixedSource(SampleSource):
         self._sources[name].check_budget(len(self._failed[name]), last)
 
 
+class _Run(NamedTuple):
+    """Consecutive samples of one source, within one of its own steps."""
+
+    name: str
+    source: SampleSource
+    slots: BatchSlice
+    #: Their positions in the mix.
+    positions: np.ndarray
+
+
 class MixSource(_MixedSource):
     """An unshuffled pass has each source's samples once, one source after another."""
 
     def __init__(self, store: "MixStore", spec: EpochSpec) -> None:
-        def spec_of(name: str) -> EpochSpec:
-            seed = int(mix(spec.seed, np.uint64(hash_text(name)))[0]) >> 1
-            return dataclasses.replace(spec, seed=seed, drop_last=False)
-
+        place = store.place(spec.split)
+        self._earlier = place.get("earlier", [])
+        sizes = store.content["sizes"][spec.split]
+        sources = {}
         with sharing_child():
-            sources = {
-                name: sample_source(name, source_store, spec_of(name))
-                for name, source_store in store.sources_with(spec.split).items()
-            }
+            for name, source_store in store.sources_with(spec.split).items():
+                start = PassStart.of(place, name, sizes[name])
+                departures = start.departures(source_store, self._earlier)
+                if start.ends_on_earlier:
+                    departures = ()
+                sources[name] = sample_source(name, source_store, spec_of(name, spec, departures))
         super().__init__(store, spec, sources)
+        self._passes = {
+            name: PassStart.of(place, name, source.total) for name, source in sources.items()
+        }
+        #: The earlier versions on which some sources finish a pass.
+        self._finishing: dict[str, SampleSource] = {}
         self._starts = offsets_of(np.array([source.total for source in self._sources.values()]))
 
     def samples(self, slots: BatchSlice, stats: LoadStats) -> Iterator[tuple[int, Any]]:
-        positions = positions_of([slots], self.spec.global_batch_size)
-        if self.spec.shuffle:
-            dealt = self.blend.slots(slots.epoch, slots.step)
-            taken = slice(slots.start, slots.stop)
-            owners = dealt.sources[taken]
-            ordinals = dealt.ordinals[taken]
-        else:
-            owners = np.searchsorted(self._starts, positions, "right") - 1
-            ordinals = positions - self._starts[owners]
+        size = self.spec.global_batch_size
         by_position = {}
-        for number, name in enumerate(self._sources):
-            owned = owners == number
-            places = dict(zip(ordinals[owned].tolist(), positions[owned].tolist(), strict=True))
+        for run in self._runs(slots.epoch, positions_of([slots], size)):
             source_stats = LoadStats()
-            start = min(places, default=0)
-            for ordinal, sample in self._run(name, start, len(places), source_stats):
-                by_position[places[ordinal]] = self.aligner.named(sample, name)
+            first = run.slots.step * size + run.slots.start
+            for position, sample in run.source.samples(run.slots, source_stats):
+                in_mix = int(run.positions[position - first])
+                by_position[in_mix] = self.aligner.named(sample, run.name)
             for failure in source_stats.skipped:
-                failure |= {MIX: name, "epoch": slots.epoch, "step": slots.step}
+                failure |= {MIX: run.name, "epoch": slots.epoch, "step": slots.step}
             stats.add(source_stats)
             stats.left_out += source_stats.left_out
         yield from sorted(by_position.items())
 
-    def _run(
-        self, name: str, start: int, count: int, stats: LoadStats
-    ) -> Iterator[tuple[int, Any]]:
-        """A source's samples by their ordinals, across the ends of its own steps and epochs."""
-        source = self._sources[name]
-        size = self.spec.global_batch_size
-        stop = start + count
-        while start < stop:
-            epoch, position = divmod(start, source.total)
-            step, slot = divmod(position, size)
-            length = min(stop - start, source.count(epoch, step) - slot)
-            slots = BatchSlice(epoch=epoch, step=step, start=slot, stop=slot + length)
-            for position, sample in source.samples(slots, stats):
-                yield epoch * source.total + position, sample
-            start += length
+    def present(self, epoch: int, positions: np.ndarray) -> np.ndarray:
+        if not self.spec.leaves_out:
+            return positions
+        runs = self._runs(epoch, positions)
+        return np.sort(np.concatenate([positions[:0], *map(self._present_in, runs)]))
+
+    def _present_in(self, run: _Run) -> np.ndarray:
+        in_source = positions_of([run.slots], self.spec.global_batch_size)
+        present = run.source.present(run.slots.epoch, in_source)
+        return np.asarray(run.positions[present - in_source[0]])
+
+    def name_samples(self, epoch: int, positions: np.ndarray) -> pa.Table:
+        tables = []
+        in_mix = []
+        for run in self._runs(epoch, positions):
+            in_source = positions_of([run.slots], self.spec.global_batch_size)
+            table = run.source.name_samples(run.slots.epoch, in_source)
+            ids = table["sample_id"].to_numpy() ^ id_mask(run.name)
+            tables.append(_of_source(table, ids, [run.name] * len(table)))
+            in_mix.append(self._present_in(run))
+        return _joined(tables).take(np.argsort(np.concatenate(in_mix)))
+
+    def _runs(self, epoch: int, positions: np.ndarray) -> Iterator[_Run]:
+        """Of consecutive positions in one step."""
+        if not len(positions):
+            return
+        steps, slots = np.divmod(positions, self.spec.global_batch_size)
+        if self.spec.shuffle:
+            dealt = self.blend.slots(epoch, int(steps[0]))
+            owners = dealt.sources[slots]
+            ordinals = dealt.ordinals[slots]
+        else:
+            owners = np.searchsorted(self._starts, positions, "right") - 1
+            ordinals = positions - self._starts[owners]
+        for number, name in enumerate(self._sources):
+            owned = owners == number
+            if owned.any():
+                yield from self._runs_of(name, int(ordinals[owned][0]), positions[owned])
+
+    def _runs_of(self, name: str, ordinal: int, positions: np.ndarray) -> Iterator[_Run]:
+        """A source's samples from an ordinal on, across the ends of its own steps and passes."""
+        start = self._passes[name]
+        while len(positions):
+            source = self._sources[name]
+            number, position = start.locate(ordinal, source.total)
+            if number == start.number and start.ends_on_earlier:
+                source = self._finishing_source(name)
+            step, slot = divmod(position, self.spec.global_batch_size)
+            length = min(len(positions), source.count(number, step) - slot)
+            slots = BatchSlice(epoch=number, step=step, start=slot, stop=slot + length)
+            yield _Run(name, source, slots, positions[:length])
+            ordinal += length
+            positions = positions[length:]
+
+    def _finishing_source(self, name: str) -> SampleSource:
+        if name not in self._finishing:
+            store = self._store.sources[name]
+            (departure,) = self._passes[name].departures(store, self._earlier)
+            self._finishing[name] = sample_source(name, departure.open(), spec_of(name, self.spec))
+        return self._finishing[name]
+
+    def release(self) -> None:
+        super().release()
+        for source in self._finishing.values():
+            source.release()
+
+
+def _of_source(table: pa.Table, ids: np.ndarray, names: list[str]) -> pa.Table:
+    columns = {
+        name: table[name] for name in table.column_names if name not in ("sample_id", SOURCE)
+    }
+    return pa.table({"sample_id": ids, SOURCE: pa.array(names, pa.string()), **columns})
+
+
+def _joined(tables: list[pa.Table]) -> pa.Table:
+    """A column that the sources give different types becomes text."""
+    types = defaultdict(set)
+    for field in (field for table in tables for field in table.schema if field.type != pa.null()):
+        types[field.name].add(field.type)
+
+    def aligned(table: pa.Table) -> pa.Table:
+        for at, name in enumerate(table.column_names):
+            if len(types[name]) > 1:
+                texts = [None if value is None else str(value) for value in table[name].to_pylist()]
+                table = table.set_column(at, name, pa.array(texts, pa.string()))
+        return table
+
+    return pa.concat_tables(map(aligned, tables), promote_options="default")
 
 
 class BalancedSource(_MixedSource):
@@ -157,43 +235,48 @@ class BalancedSource(_MixedSource):
         ((name, only),) = store.sources.items()
         self._source = sample_source(name, only, spec)
         super().__init__(store, spec, {name: self._source})
+        # From a source of its own, and not from `self`: a cycle would keep the decoder alive.
+        self._members = ClassMembers(sample_source(name, only, spec))
         if spec.shuffle:
-            # Not `self`: a cycle would keep the source's decoder alive after this is dropped.
-            self._source.followed = _ClassOrder(self.blend, spec, *self._classes)
-
-    @functools.cached_property
-    def _classes(self) -> tuple[np.ndarray, list[str]]:
-        return classes_of(self._source)
+            self._source.followed = _ClassOrder(self.blend, spec, self._members, only)
 
     def samples(self, slots: BatchSlice, stats: LoadStats) -> Iterator[tuple[int, Any]]:
-        classes, names = self._classes
-        dealt = self.blend.slots(slots.epoch, slots.step) if self.spec.shuffle else None
+        positions = positions_of([slots], self.spec.global_batch_size)
+        names = dict(zip(positions.tolist(), self._names(slots.epoch, positions), strict=True))
         for position, sample in self._source.samples(slots, stats):
-            slot = position % self.spec.global_batch_size
-            label = dealt.sources[slot] if dealt else classes[position]
-            yield position, self.aligner.named(sample, names[label] if label >= 0 else "")
+            yield position, self.aligner.named(sample, names[position])
 
+    def _names(self, epoch: int, positions: np.ndarray) -> list[str]:
+        """The classes at positions of one step."""
+        if self.spec.shuffle and len(positions):
+            steps, slots = np.divmod(positions, self.spec.global_batch_size)
+            classes = self.blend.slots(epoch, int(steps[0])).sources[slots]
+        else:
+            classes = self._members.classes[positions]
+        return [self._members.names[number] if number >= 0 else "" for number in classes.tolist()]
 
-def classes_of(source: SampleSource) -> tuple[np.ndarray, list[str]]:
-    """Each sample's place among the names of the classes that occur, or -1."""
-    labels, names = source.sample_classes()
-    present = np.unique(labels[labels >= 0])
-    if not len(present):
-        raise ConfigError(f"No sample of {source.spec.split} has a class. Label them.")
-    places = np.where(labels >= 0, np.searchsorted(present, labels), -1)
-    known: Mapping[int, Any] = dict(enumerate(names))
-    return places, [str(known.get(label, label)) for label in present.tolist()]
+    def present(self, epoch: int, positions: np.ndarray) -> np.ndarray:
+        return self._source.present(epoch, positions)
+
+    def name_samples(self, epoch: int, positions: np.ndarray) -> pa.Table:
+        table = self._source.name_samples(epoch, positions)
+        names = self._names(epoch, self.present(epoch, positions))
+        return _of_source(table, table["sample_id"].to_numpy(), names)
 
 
 class _ClassOrder:
     def __init__(
-        self, blend: Blend, spec: EpochSpec, classes: np.ndarray, names: list[str]
+        self, blend: Blend, spec: EpochSpec, members: ClassMembers, store: AnyStore
     ) -> None:
         self._blend = blend
         self._spec = spec
-        self._classes = classes
-        self._members = np.argsort(classes, kind="stable")
-        self._starts = np.searchsorted(classes[self._members], np.arange(len(names) + 1))
+        self._members = members
+        self._passes = [
+            PassStart.of(blend.start, name, size)
+            for name, size in zip(members.names, members.sizes.tolist(), strict=True)
+        ]
+        self._earlier = earlier_members(store, spec, blend.start.get("earlier", []))
+        self._changed: dict[int, ChangedPass] = {}
 
     def indices(self, epoch: int, positions: np.ndarray) -> np.ndarray:
         steps, slots = np.divmod(positions, self._spec.global_batch_size)
@@ -201,13 +284,35 @@ class _ClassOrder:
         for step in np.unique(steps).tolist():
             dealt = self._blend.slots(epoch, step)
             in_step = steps == step
-            classes = dealt.sources[slots[in_step]]
-            sizes = np.diff(self._starts)[classes]
-            rounds, places = np.divmod(dealt.ordinals[slots[in_step]], sizes)
-            keys = mix(self._spec.seed, Stream.WINDOW, classes, rounds)
-            indices[in_step] = self._members[self._starts[classes] + permute(places, sizes, keys)]
+            taken = slots[in_step]
+            indices[in_step] = self._by_ordinal(dealt.sources[taken], dealt.ordinals[taken])
         return indices
 
-    def stand_in(self, index: int, bits: np.ndarray) -> int:
-        start, stop = self._starts[self._classes[index] :][:2]
-        return int(self._members[start + below(bits, stop - start)[0]])
+    def _by_ordinal(self, classes: np.ndarray, ordinals: np.ndarray) -> np.ndarray:
+        members = self._members
+        if "passes" not in self._blend.start:
+            return members.shuffled(classes, *np.divmod(ordinals, members.sizes[classes]))
+        indices = np.empty(len(classes), np.int64)
+        for number in np.unique(classes).tolist():
+            slots = np.flatnonzero(classes == number)
+            start = self._passes[number]
+            size = int(members.sizes[number])
+            located = [start.locate(ordinal, size) for ordinal in ordinals[slots].tolist()]
+            passes, places = np.array(located).T
+            changed = (passes == start.number) & bool(start.changes)
+            if changed.any():
+                keys = self._changed_pass(number).keys(places[changed])
+                indices[slots[changed]] = members.inventory.indices(keys)
+            rest = slots[~changed]
+            indices[rest] = members.shuffled(classes[rest], passes[~changed], places[~changed])
+        return indices
+
+    def _changed_pass(self, number: int) -> ChangedPass:
+        if number not in self._changed:
+            name = self._members.names[number]
+            start = self._passes[number]
+            self._changed[number] = self._members.changed_pass(name, start, self._earlier)
+        return self._changed[number]
+
+    def stand_ins(self, indices: np.ndarray, bits: np.ndarray) -> np.ndarray:
+        return self._members.stand_ins(indices, bits)

@@ -1,16 +1,16 @@
 """A mix of stores."""
 
+import contextlib
 import functools
 import json
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NotRequired, Self, TypedDict, cast
 
-import numpy as np
 import pyarrow as pa
 
 from raydata.core.config.base import RawConfig
-from raydata.core.errors import ConfigError, StateError, suggest
+from raydata.core.errors import ConfigError, RaydataError, StateError, suggest
 from raydata.core.io import storage
 from raydata.core.loader.rows import samples_as_dataset
 from raydata.core.order.hashing import digest
@@ -18,11 +18,19 @@ from raydata.core.order.positions import SPLITS, EpochSpec
 from raydata.core.store.base import AnyStore, Built, Store
 from raydata.core.store.ingestion import Ingestion
 from raydata.core.store.report import Bars, Figure
-from raydata.core.store.versions import Manifest
+from raydata.core.store.versions import (
+    Manifest,
+    changes_between,
+    read_manifest,
+    version_of,
+    version_path,
+)
 from raydata.kinds.mixing import blend, ingest
 from raydata.kinds.mixing.config import MixConfig
+from raydata.kinds.mixing.lineage import MixLineage, require_unfinished_passes
+from raydata.kinds.mixing.passes import ClassMembers, sample_source
 from raydata.kinds.mixing.schema import check_conventions, require_same_numbering
-from raydata.kinds.mixing.source import MIX, BalancedSource, MixSource, classes_of, sample_source
+from raydata.kinds.mixing.source import MIX, BalancedSource, MixSource
 from raydata.kinds.registry import stored_kind
 from raydata.records.key_patterns import matching_keys
 
@@ -79,6 +87,19 @@ def _in_memory(
 ) -> "MixStore":
     require_same_numbering(stores, config.drop_keys)
     check_conventions(stores, config, warn)
+    data = _unchecked(config, stores, warn)
+    keys = set()
+    for split in data.splits:
+        data.schedule(split)
+        keys |= set(map(str, data.source(_spec(split, shuffle=False)).aligner.keys))
+    if unknown := [key for key in config.drop_keys if not matching_keys([key], keys)]:
+        raise ConfigError(f"`drop_keys` has {unknown[0]!r}, which no source gives. Remove it.")
+    return data
+
+
+def _unchecked(
+    config: MixConfig, stores: dict[str, AnyStore], warn: Callable[[str], None]
+) -> "MixStore":
     sizes = {split: _sizes(config, stores, split, warn) for split in SPLITS}
     sizes = {split: counts for split, counts in sizes.items() if counts}
     manifest = {
@@ -86,17 +107,14 @@ def _in_memory(
         "kind": config.kind,
         "config": config.model_dump(mode="json", exclude_unset=True),
         "splits": {split: sum(counts.values()) for split, counts in sizes.items()},
-        "content_id": digest([(name, store.fingerprint) for name, store in stores.items()]),
+        "content_id": _content_id(stores),
         "content": MixContent(sources={}, sizes=sizes, stores=stores),
     }
-    data = MixStore(f"mix:{'+'.join(stores)}", cast(Manifest, manifest), config)
-    keys = set()
-    for split in sizes:
-        data.schedule(split)
-        keys |= set(map(str, data.source(_spec(split, shuffle=False)).aligner.keys))
-    if unknown := [key for key in config.drop_keys if not matching_keys([key], keys)]:
-        raise ConfigError(f"`drop_keys` has {unknown[0]!r}, which no source gives. Remove it.")
-    return data
+    return MixStore(f"mix:{'+'.join(stores)}", cast(Manifest, manifest), config)
+
+
+def _content_id(stores: Mapping[str, AnyStore]) -> str:
+    return digest([(name, store.fingerprint) for name, store in stores.items()])
 
 
 def _spec(split: str, shuffle: bool = True) -> EpochSpec:
@@ -119,10 +137,40 @@ def _sizes(
     source = next(iter(sources.values()))
     if split != "train":
         return {"": source.total}
-    classes, names = classes_of(source)
-    if unlabelled := int((classes < 0).sum()):
+    members = ClassMembers(source)
+    if unlabelled := int((members.classes < 0).sum()):
         warn(f"{unlabelled:,} training samples have no class, and `by_class` never draws them")
-    return dict(zip(names, np.bincount(classes[classes >= 0]).tolist(), strict=True))
+    return dict(zip(members.names, members.sizes.tolist(), strict=True))
+
+
+def _pin_sources(uri: str, content_id: str, stores: Mapping[str, AnyStore]) -> None:
+    """For as long as the version of the mix that was just published is kept."""
+    try:
+        manifest = read_manifest(uri)
+    except RaydataError:
+        return
+    if manifest["content_id"] != content_id:  # the ingest failed
+        return
+    version = version_of(manifest)
+    for name, store in stores.items():
+        user = f"version {version} of the mix {uri}"
+        try:
+            store.pin(user, user, lasts_while=version_path(uri, version))
+        except (RaydataError, OSError) as error:
+            warnings.warn(
+                f"The mix cannot mark version {store.version} of {name} as used, so a `--prune` "
+                f"of that store would delete it: {error}",
+                stacklevel=1,
+            )
+
+
+def _with_current_files(uri: str, manifest: Manifest) -> Manifest:
+    """A version keeps its number when its files move, and its store then knows where they are."""
+    with contextlib.suppress(RaydataError):
+        current = read_manifest(uri, version_of(manifest))
+        if current["content_id"] == manifest["content_id"]:
+            return manifest | {"content": current["content"], "sources": current["sources"]}
+    return manifest
 
 
 class MixStore(Store[MixConfig, MixContent]):
@@ -152,9 +200,11 @@ class MixStore(Store[MixConfig, MixContent]):
                 "uri": f"{ingest.FOLDER}/{name}" if inside else store.uri,
                 "manifest": json.dumps(store.manifest | {"config": options}),
             }
+        content_id = data.manifest["content_id"]
+        run.until_published.callback(_pin_sources, root, content_id, stores)
         return Built(
             content={"sources": sources, "sizes": data.content["sizes"]},
-            content_id=data.manifest["content_id"],
+            content_id=content_id,
             splits=data.splits,
             rows=sum(data.splits.values()),
             sources=[],
@@ -167,9 +217,23 @@ class MixStore(Store[MixConfig, MixContent]):
         stores = {}
         for name, stored in self.content["sources"].items():
             uri = storage.absolute(stored["uri"], self.uri)
-            manifest = json.loads(stored["manifest"])
+            manifest = _with_current_files(uri, json.loads(stored["manifest"]))
             stores[name] = stored_kind(uri, manifest)(uri, manifest)
         return stores
+
+    def outdated(self) -> Iterator[str]:
+        for name, stored in self.content["sources"].items():
+            made_from = json.loads(stored["manifest"])
+            version = version_of(made_from)
+            with contextlib.suppress(RaydataError):  # `problems` says what is wrong with it
+                latest = read_manifest(storage.absolute(stored["uri"], self.uri))
+                if latest["content_id"] != made_from["content_id"]:
+                    changes = changes_between(latest, version, version_of(latest))
+                    details = f" ({'; '.join(changes)})" if changes else ""
+                    yield (
+                        f"The source {name} has moved on to version {version_of(latest)}{details}, "
+                        f"and the mix still reads version {version}. Ingest the mix again."
+                    )
 
     def sources_with(self, split: str) -> dict[str, AnyStore]:
         return {name: store for name, store in self.sources.items() if split in store.splits}
@@ -221,11 +285,42 @@ class MixStore(Store[MixConfig, MixContent]):
         if not spec.shuffle:
             return self
         place = state.get(MIX)
-        if not isinstance(place, Mapping) or place.keys() != blend.MixPlace.__required_keys__:
+        if not isinstance(place, Mapping) or not blend.MixPlace.__required_keys__ <= {*place}:
             raise StateError(
                 "The state lacks the place of the mix. Pass what `state_dict()` returned."
             )
-        return self._with_content(places={spec.split: dict(place)})
+        resumed = self._with_content(places={spec.split: dict(place)})
+        require_unfinished_passes(resumed, spec.split)
+        return resumed
+
+    @property
+    def lineage(self) -> MixLineage:
+        return MixLineage(self)
+
+    def fitted(self) -> dict[str, Any] | None:
+        by_source = {name: store.fitted() for name, store in self.sources.items()}
+        return {name: fitted for name, fitted in by_source.items() if fitted is not None} or None
+
+    def with_fitted(self, fitted: dict[str, Any] | None) -> Self:
+        if fitted is None or fitted == self.fitted():
+            return self
+        return self.with_sources(
+            {name: store.with_fitted(fitted.get(name)) for name, store in self.sources.items()}
+        )
+
+    def of_sources(self, stores: dict[str, AnyStore]) -> "MixStore":
+        """The mix of other versions of its sources, or of fewer, with the weights that apply."""
+        config = self.config.model_copy(update={"sources": stores})
+        data = _unchecked(config, stores, warn=lambda _: None)
+        known = data.content["sizes"].get("train", {}) if config.by_class else stores
+
+        def kept(weights: Mapping[str, float]) -> dict[str, float]:
+            weights = {name: weight for name, weight in weights.items() if name in known}
+            return weights if any(weights.values()) or len(weights) < len(known) else {}
+
+        schedule = {tick: kept(weights) for tick, weights in config.schedule.items()}
+        config = config.model_copy(update={"weights": kept(config.weights), "schedule": schedule})
+        return MixStore(data.uri, data.manifest, config)
 
     def with_sources(self, stores: dict[str, AnyStore]) -> Self:
         """With the same samples of its sources, under other options."""
@@ -252,9 +347,15 @@ class MixStore(Store[MixConfig, MixContent]):
     @functools.cached_property
     def fingerprint(self) -> str:
         """Without the weights, which may change on resuming."""
+        return self._fingerprint(self.manifest["content_id"])
+
+    def fingerprint_of(self, stores: Mapping[str, AnyStore]) -> str:
+        """That of `of_sources(stores)`."""
+        return self._fingerprint(_content_id(stores))
+
+    def _fingerprint(self, content_id: str) -> str:
         config = self.config
-        options = config.epoch_samples, config.by_class, sorted(config.drop_keys)
-        return digest(self.manifest["content_id"], options)
+        return digest(content_id, (config.epoch_samples, config.by_class, sorted(config.drop_keys)))
 
     def source(self, spec: EpochSpec) -> MixSource | BalancedSource:
         if not self.config.by_class:
@@ -306,5 +407,6 @@ class MixStore(Store[MixConfig, MixContent]):
     def problems(self) -> Iterator[str]:
         if "stores" not in self.content:
             yield from super().problems()
+            yield from self.outdated()
         for name, store in self.sources.items():
             yield from (f"{name}: {problem}" for problem in store.problems())

@@ -6,20 +6,23 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
+import pyarrow as pa
 
 from raydata.core.arrays import offsets_of
-from raydata.core.order.hashing import mix, permute
+from raydata.core.errors import RunError
+from raydata.core.order.hashing import below, hash_text, mix, permute
 from raydata.core.order.positions import SPLITS, BatchSlice, EpochSpec, Shuffle, Stream
-from raydata.core.source import BatchSource
+from raydata.core.source import ALL_EXCLUDED, MAX_DRAWS, BatchSource, as_sample_id
 from raydata.core.threads import in_thread
+from raydata.formats.columns import hash_ids
 from raydata.kinds.relations import kernels
-from raydata.kinds.relations.config import RelationsConfig
 from raydata.kinds.relations.kernels import PAIRED, TOTAL
-from raydata.kinds.relations.layout import EdgeArrays, Lane, Relation
+from raydata.kinds.relations.layout import Lane, Relation
 
 if TYPE_CHECKING:
     import torch
 
+    from raydata.kinds.relations.store import RelationStore
 
 _PLANNED_STEPS = 8192
 
@@ -81,9 +84,10 @@ def head_of(relation: Relation, back: bool) -> Head:
 class RelationSource(BatchSource):
     group_samples = 1 << 18
 
-    def __init__(self, edges: EdgeArrays, config: RelationsConfig, spec: EpochSpec) -> None:
-        self._edges = edges
-        self._config = config
+    def __init__(self, store: "RelationStore", spec: EpochSpec) -> None:
+        self._store = store
+        edges = self._edges = store.arrays
+        config = self._config = store.config
         backs = (False, True) if config.reverse else (False,)
         self._directions = len(backs)
         of_split = edges.lanes[:, SPLITS.index(spec.split), : len(backs)]
@@ -123,6 +127,9 @@ class RelationSource(BatchSource):
     def batches(self, slices: Sequence[BatchSlice]) -> Iterator[TrainingBatch]:
         from torch import from_numpy
 
+        if self.spec.excluded is not None:
+            yield from map(self._batch_without_excluded, slices)
+            return
         epoch = slices[0].epoch
         plan = [
             self._plan(epoch, step // _PLANNED_STEPS)[step % _PLANNED_STEPS]
@@ -167,3 +174,108 @@ class RelationSource(BatchSource):
         ]
         filled.result()
         yield from batches
+
+    def _batch_without_excluded(self, slots: BatchSlice) -> TrainingBatch:
+        from torch import from_numpy
+
+        lane, places = self._admitted_places(slots)
+        self.stats.left_out += slots.size - len(places)
+        edges, targets = self._edges_at(slots.epoch, lane, places, self._config.num_negatives)
+        return TrainingBatch(*self._heads[lane], from_numpy(edges), from_numpy(targets))
+
+    def name_samples(self, epoch: int, positions: np.ndarray) -> pa.Table:
+        """A negative has the `sample_id` of its positive, and is excluded with it."""
+        step, start = divmod(int(positions[0]), self.spec.global_batch_size)
+        lane, places = self._admitted_places(BatchSlice(epoch, step, start, start + len(positions)))
+        edges, targets = self._edges_at(epoch, lane, places, self._config.num_negatives)
+        relation = self._edges.relations[lane // self._directions]
+        heads, tails = self._user_ids(lane, edges)
+        return pa.table(
+            {
+                "sample_id": self._ids_of_positives(epoch, lane, places),
+                "head": heads,
+                "relation": pa.repeat(relation.name, len(places)),
+                "tail": tails,
+                "family": pa.repeat(self._store.content["families"][relation.family], len(places)),
+                "back": pa.repeat(bool(lane % self._directions), len(places)),
+                "target": targets,
+            }
+        )
+
+    def _admitted_places(self, slots: BatchSlice) -> tuple[int, np.ndarray]:
+        """A step's lane, and the places in its order of the samples in some slots.
+
+        Another positive of the lane, with its own negatives, stands in for an excluded one.
+        """
+        epoch, step, start, stop = slots
+        lane, first, _ = self._plan(epoch, step // _PLANNED_STEPS)[step % _PLANNED_STEPS]
+        places = np.arange(first + start, first + stop)
+        if self.spec.excluded is None:
+            return lane, places
+        each = self._config.num_negatives + 1
+        paired, total = self._lanes[lane, [PAIRED, TOTAL]].tolist()
+        positives = self._positives_at(lane, places)
+        is_paired = positives < paired
+        turns = np.where(is_paired, places % each, 0)
+        todo = np.arange(len(places))
+        for attempt in range(MAX_DRAWS):
+            ids = self._ids_of_positives(epoch, lane, places[todo])
+            todo = todo[np.isin(ids, self.spec.excluded)]
+            if not (len(todo) and self.spec.shuffle):
+                return lane, np.delete(places, todo)
+            bits = self.spec.bits(Stream.REPLACEMENT, epoch, lane, positives[todo], attempt)
+            others = below(bits, np.where(is_paired[todo], paired, total))
+            places[todo] = others + np.minimum(others, paired) * (each - 1) + turns[todo]
+        raise RunError(ALL_EXCLUDED)
+
+    def _positives_at(self, lane: int, places: np.ndarray) -> np.ndarray:
+        """The places that the samples' positives would have without any negatives."""
+        negatives = self._config.num_negatives
+        paired = self._lanes[lane, PAIRED]
+        return np.maximum(
+            np.minimum(places // (negatives + 1), paired), places - paired * negatives
+        )
+
+    def _ids_of_positives(self, epoch: int, lane: int, places: np.ndarray) -> np.ndarray:
+        edges, _ = self._edges_at(epoch, lane, self._positives_at(lane, places), negatives=0)
+        relation = self._edges.relations[lane // self._directions]
+        ends = np.stack([hash_ids(ids) for ids in self._user_ids(lane, edges)])
+        if relation.symmetric:
+            ends.sort(axis=0)
+        name = f"{self._store.content['families'][relation.family]}\n{relation.name}"
+        return as_sample_id(mix(np.uint64(hash_text(name)), *ends))
+
+    def _user_ids(self, lane: int, edges: np.ndarray) -> tuple[pa.Array, pa.Array]:
+        """Of the heads and the tails, whatever the lane's direction."""
+        relation = self._edges.relations[lane // self._directions]
+        rows, columns = edges.T[::-1] if lane % self._directions else edges.T
+        ids = self._node_ids
+        return ids[relation.row_type].take(rows), ids[relation.column_type].take(columns)
+
+    @functools.cached_property
+    def _node_ids(self) -> list[pa.Array]:
+        return self._store.ids_of_one_type()
+
+    def _edges_at(
+        self, epoch: int, lane: int, places: np.ndarray, negatives: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The edges and the targets at any places of a lane."""
+        edges = np.empty((len(places), 2), np.int64)
+        targets = np.empty(len(places), np.float32)
+        firsts = np.flatnonzero(np.diff(places, prepend=-2) != 1)
+        lengths = np.diff(firsts, append=len(places))
+        lanes = np.full(len(firsts), lane)
+        arrays = self._edges.arrays[self._edges.shard_of[lane // self._directions]]
+        kernels.fill(
+            arrays["keys"],
+            arrays["positives"],
+            arrays["candidates"],
+            self._lanes[lanes],
+            np.stack([places[firsts], places[firsts] + lengths, firsts], axis=1),
+            self._seeds(epoch, lanes),
+            negatives,
+            self.spec.shuffle,
+            edges,
+            targets,
+        )
+        return edges, targets

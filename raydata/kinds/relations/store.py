@@ -131,7 +131,7 @@ class RelationStore(Store[RelationsConfig, RelationsContent]):
         yield Bars("Sizes of relations", doubling_bins(bins), "Relations by their training edges.")
 
     def source(self, spec: EpochSpec) -> RelationSource:
-        return RelationSource(self.arrays, self.config, spec)
+        return RelationSource(self, spec)
 
     def _dataset(self, split: str) -> "ray.data.Dataset":
         import ray.data

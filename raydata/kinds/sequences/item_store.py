@@ -9,10 +9,11 @@ import pyarrow as pa
 from raydata.core.arrays import Ragged
 from raydata.core.loader.rows import Columns, RowSource, as_output
 from raydata.core.order.positions import BatchSlice, EpochSpec
+from raydata.core.source import as_sample_id
 from raydata.core.store import chunks
 from raydata.core.store.base import Built, Store
 from raydata.core.store.ingestion import Ingestion, Scan
-from raydata.formats.columns import array_of, as_scalars
+from raydata.formats.columns import array_of, as_scalars, hash_ids
 from raydata.kinds.sequences import items
 from raydata.kinds.sequences.batches import ItemData, ItemTextData
 from raydata.kinds.sequences.config import ItemRequestConfig, ItemsConfig
@@ -73,6 +74,14 @@ class ItemSource(RowSource):
         self._stats = store.content["fields"]
         self._tokenizer = store.content["tokenizer"]
         self._types = tensor_types(store.config, self._stats)
+
+    def sample_ids(self, indices: np.ndarray) -> np.ndarray:
+        (ids,) = self.sample_columns(indices).values()
+        return as_sample_id(hash_ids(ids))
+
+    def sample_columns(self, indices: np.ndarray) -> dict[str, pa.Array]:
+        rows = self._reader.take(*self._order.find(indices))
+        return {self.store.content["id_field"]: stored_ids(rows)}
 
     def columns(self, rows: pa.Table, epoch: int, positions: np.ndarray) -> Columns:
         columns: Columns = {}

@@ -13,8 +13,9 @@ from raydata.core.loader import tensors
 from raydata.core.loader.rows import Columns, RowSource, as_output
 from raydata.core.order.hashing import mix
 from raydata.core.order.positions import BatchSlice, EpochSpec, Stream
+from raydata.core.source import as_sample_id
 from raydata.core.store.chunks import Written, decode_schema
-from raydata.formats.columns import array_of
+from raydata.formats.columns import array_of, hash_ids
 from raydata.kinds.sequences.batches import (
     LabelLayout,
     SequentialModelInputData,
@@ -107,13 +108,33 @@ class SequenceSource(RowSource):
     def take(self, chunks: np.ndarray, samples: np.ndarray) -> pa.Table:
         if not self._has_windows:
             return super().take(chunks, samples)
+        rows, later = self._locate_windows(chunks, samples)
+        return self._reader.take(chunks, rows).append_column(WINDOW, pa.array(later))
+
+    def _locate_windows(
+        self, chunks: np.ndarray, samples: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Each sample's row in its chunk, and how many windows of that row come after it."""
         rows, later = np.empty((2, len(samples)), np.int64)
         for chunk in np.unique(chunks).tolist():
             offsets = self._window_offsets(chunk)
             in_chunk = chunks == chunk
             rows[in_chunk] = np.searchsorted(offsets, samples[in_chunk], "right") - 1
             later[in_chunk] = offsets[rows[in_chunk] + 1] - 1 - samples[in_chunk]
-        return self._reader.take(chunks, rows).append_column(WINDOW, pa.array(later))
+        return rows, later
+
+    def sample_ids(self, indices: np.ndarray) -> np.ndarray:
+        """All windows and runs of a user's history have one id."""
+        return as_sample_id(hash_ids(self.sample_columns(indices)[self._user]))
+
+    def sample_columns(self, indices: np.ndarray) -> dict[str, pa.Array]:
+        chunks, samples = self._order.find(indices)
+        rows = samples // self._samples_per_row
+        windows = {}
+        if self._has_windows:
+            rows, later = self._locate_windows(chunks, samples)
+            windows["later_samples"] = pa.array(later)
+        return {self._user: stored_ids(self._reader.take(chunks, rows)), **windows}
 
     def columns(self, rows: pa.Table, epoch: int, positions: np.ndarray) -> Columns:
         fields = {name: self._ragged(rows, name) for name in self._stats}

@@ -65,6 +65,8 @@ class TableContent(TypedDict):
     #: The raw rows.
     splits: dict[str, Written]
     preprocessing: list[Step]
+    #: Held in memory only: that of an earlier version, with which a run goes on.
+    of_run: NotRequired[list[Step]]
     target: Target
     notation: NotRequired[Notation]
     ids: NotRequired[list[IdStep]]

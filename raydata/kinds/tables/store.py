@@ -1,24 +1,27 @@
 """A store of table rows, and its batches."""
 
+import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pyarrow as pa
 
-from raydata.core.errors import ConfigError, suggest
+from raydata.core.errors import ConfigError, InputError, StateError, suggest
 from raydata.core.loader.rows import Columns, RowSource, as_output
-from raydata.core.order.hashing import digest
-from raydata.core.order.positions import SPLITS, BatchSlice, EpochSpec
+from raydata.core.order.hashing import digest, mix
+from raydata.core.order.positions import SPLITS, BatchSlice, EpochSpec, LaneShuffle
+from raydata.core.source import as_sample_id
 from raydata.core.store import chunks
 from raydata.core.store.base import Built, Store
 from raydata.core.store.ingestion import Ingestion
-from raydata.formats.columns import array_of, narrow_ids
+from raydata.formats.columns import array_of, hash_values, narrow_ids
+from raydata.formats.options import match_column
 from raydata.kinds.tables import ingest, survey
 from raydata.kinds.tables.config import TableConfig
 from raydata.kinds.tables.encoding import Encoding, IdEncoding, TableContent
 from raydata.kinds.tables.memory import EarlierTable
-from raydata.kinds.tables.preprocessing import Preprocessing
+from raydata.kinds.tables.preprocessing import Preprocessing, Step
 
 if TYPE_CHECKING:
     import ray.data
@@ -49,7 +52,27 @@ class TableStore(Store[TableConfig, TableContent]):
     @property
     def preprocessing(self) -> Preprocessing:
         """What was fitted on `train`. Call it on an Arrow table of raw rows to get features."""
-        return Preprocessing(self.content["preprocessing"])
+        return Preprocessing(self.fitted())
+
+    def fitted(self) -> list[Step]:
+        return self.content.get("of_run", self.content["preprocessing"])
+
+    def with_fitted(self, fitted: list[Step] | None) -> Self:
+        if fitted is None or fitted == self.fitted():
+            return self
+        content = self.content.copy()
+        content["of_run"] = fitted
+        if fitted == content["preprocessing"]:
+            del content["of_run"]
+        store = type(self)(self.uri, self.manifest | {"content": content}, self.config, self.shards)
+        try:
+            written = next(iter(content["splits"].values()))
+            store.preprocessing(chunks.ChunkReader(self.shards, written).head(1))
+        except InputError as error:
+            raise StateError(
+                f"The features that the run began with cannot be made from this version. {error}"
+            ) from error
+        return store
 
     @property
     def feature_names(self) -> list[str]:
@@ -89,7 +112,7 @@ class TableStore(Store[TableConfig, TableContent]):
         return self.encoding.targets(rows)
 
     def source(self, spec: EpochSpec) -> RowSource:
-        return _TableSource(self, spec)
+        return (_RefittedSource if "of_run" in self.content else _TableSource)(self, spec)
 
     def _dataset(self, split: str) -> "ray.data.Dataset":
         """The raw columns, before preprocessing."""
@@ -129,5 +152,42 @@ class _TableSource(RowSource):
             return {**self._encoding.unpack(rows)}
         return {**self._encoding.inputs(rows), "target": self._targets(rows)}
 
+    @functools.cached_property
+    def _raw(self) -> tuple[chunks.ChunkReader, LaneShuffle]:
+        reader = chunks.ChunkReader(
+            self.store.shards, self.store.content["splits"][self.spec.split]
+        )
+        return reader, LaneShuffle(reader.rows, self.spec)
+
+    def _raw_rows(self, indices: np.ndarray) -> pa.Table:
+        reader, order = self._raw
+        return reader.take(*order.find(indices))
+
+    def sample_ids(self, indices: np.ndarray) -> np.ndarray:
+        """A hash of the values that the model gets. Rows that are equal in them are one sample."""
+        rows = self._raw_rows(indices)
+        config = self.store.config
+        features = (step["column"] for step in self.store.fitted())
+        names = {match_column(name, rows.column_names) for name in (*features, *config.id_columns)}
+        columns = [hash_values(array_of(rows, name)) for name in sorted(filter(None, names))]
+        return as_sample_id(mix(*columns, hash_values(array_of(rows, config.target))))
+
+    def sample_columns(self, indices: np.ndarray) -> dict[str, pa.Array]:
+        rows = self._raw_rows(indices)
+        return {name: array_of(rows, name) for name in rows.column_names}
+
     def assemble(self, columns: Columns, batch_slice: BatchSlice) -> dict[str, object]:
         return {name: as_output(np.asarray(column)) for name, column in columns.items()}
+
+
+class _RefittedSource(_TableSource):
+    """Rows in the store's order, with the preprocessing that a run began with."""
+
+    def __init__(self, store: TableStore, spec: EpochSpec) -> None:
+        super().__init__(store.with_fitted(store.content["preprocessing"]), spec)
+        self.store = store
+        self._of_run = store.encoding
+
+    def read(self, epoch: int, positions: np.ndarray) -> Columns:
+        rows = self._raw_rows(self.admitted(epoch, positions))
+        return {**self._of_run.inputs(rows), "target": self._of_run.targets(rows).copy()}

@@ -8,11 +8,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from raydata.core.cluster.isolation import Sandbox
 from raydata.core.errors import BadSample, ConfigError
 from raydata.core.io import storage
 from raydata.core.loader import tensors
+from raydata.core.order.changes import Inventory
 from raydata.core.order.hashing import below
 from raydata.core.order.positions import BatchSlice, EpochSpec, Shuffle, Stream, positions_of
 from raydata.core.source import BatchSource, LoadStats, Sample, SampleSource, load_or_replace
@@ -83,6 +85,37 @@ class ClipSource(SampleSource):
         names = content["classes"] or range(content["num_classes"])
         return self.catalog.table["label"].to_numpy().repeat(self.per_video), names
 
+    def inventory(self) -> Inventory:
+        return Inventory(self.catalog.sample_ids, self.per_video, self._per_read)
+
+    def shuffled_indices(self, epoch: int, positions: np.ndarray) -> np.ndarray:
+        reads, within = np.divmod(positions, self._per_read)
+        return np.asarray(self._order.indices(epoch, reads) * self._per_read + within)
+
+    def sample_ids(self, indices: np.ndarray) -> np.ndarray:
+        """All clips of a video have its id."""
+        return np.asarray(self.catalog.sample_ids[indices // self.per_video])
+
+    def sample_columns(self, indices: np.ndarray) -> dict[str, Any]:
+        numbers, within = np.divmod(indices, self.per_video)
+        videos = [self.catalog.video(number) for number in numbers.tolist()]
+        columns: dict[str, Any] = self.catalog.identify(numbers.tolist())
+        columns["path"] = pa.array([video.path for video in videos], pa.string())
+        columns["clip_index"], crops = np.divmod(within, self._crops)
+        if self._crops > 1:
+            columns["crop_index"] = crops
+        if self._store.content["labelled"]:
+            columns["label"] = [self._as_named(video.label) for video in videos]
+        return columns
+
+    def _as_named(self, label: Any) -> Any:
+        classes = self._store.content["classes"]
+        if not classes or label is None:
+            return label
+        if isinstance(label, list):
+            return [classes[number] for number in label]
+        return classes[label] if label >= 0 else None
+
     def shared_paths(self) -> list[str]:
         first = self.catalog.video(0)
         return [storage.join(self._store.uri, MANIFEST), self.catalog.file_of(first)]
@@ -94,8 +127,7 @@ class ClipSource(SampleSource):
     def samples(self, batch_slice: BatchSlice, stats: LoadStats) -> Iterator[tuple[int, Sample]]:
         epoch = batch_slice.epoch
         positions = positions_of([batch_slice], self.spec.global_batch_size)
-        reads, within = np.divmod(positions, self._per_read)
-        indices = (self.followed or self._order).indices(epoch, reads) * self._per_read + within
+        indices = self.indices_at(epoch, positions)
         pairs = zip(positions.tolist(), indices.tolist(), strict=True)
         for _, group in itertools.groupby(pairs, lambda pair: pair[1] // self.per_video):
             of_video = dict(group)
@@ -112,7 +144,7 @@ class ClipSource(SampleSource):
 
         If that fails, each is loaded alone, so that damage costs only the clips that reach it.
         """
-        if len(indices) < 2:
+        if len(indices) < 2 or self.is_excluded(np.array([*indices.values()])).any():
             return {}
         clips = [self._choose(index, epoch, position, 0, 0) for position, index in indices.items()]
         try:

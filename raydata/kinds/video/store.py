@@ -108,10 +108,10 @@ class VideoStore(Store[VideoConfig, VideoContent]):
         plain = cache.with_codec(super().fingerprint, self.config.cache, [self.content["cache"]])
         return digest(plain, self.content["timing"]) if self.config.fps else plain
 
-    def _content_problems(self) -> Iterator[str]:
+    def listed_shards(self) -> Iterator[str]:
         for catalog in self.content["catalogs"].values():
             pieces = self.shards.table(catalog)["cache"].combine_chunks().flatten()
-            yield from self._damaged(dict.fromkeys(pieces.field("shard").to_pylist()))
+            yield from dict.fromkeys(pieces.field("shard").to_pylist())
 
     def figures(self) -> Iterator[Figure]:
         yield _contact_sheet(self)

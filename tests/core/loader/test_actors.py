@@ -135,7 +135,7 @@ def test_a_state_is_refused_naming_what_differs(data):
     for name, loader in {
         "seed was 0 and is now 1": raydata.Loader(data, 4, seed=1),
         "global_batch_size was 4 and is now 2": raydata.Loader(data, 2),
-        "store was": raydata.Loader(data.with_options(clip_len=2), 4),
+        "`clip_len` was 4 and is now 2": raydata.Loader(data.with_options(clip_len=2), 4),
     }.items():
         with pytest.raises(raydata.StateError, match=name):
             loader.load_state_dict(state)

@@ -107,7 +107,7 @@ def test_a_state_names_the_dataset_and_its_length():
     again = pickle.loads(pickle.dumps(from_dataset(list(range(8)), name="a")))
     raydata.Loader(again, 2).load_state_dict(state)
     for other in (from_dataset(range(8), name="b"), from_dataset(range(9), name="a")):
-        with pytest.raises(raydata.StateError, match="store was"):
+        with pytest.raises(raydata.StateError, match="saved on other data"):
             raydata.Loader(other, 2).load_state_dict(state)
 
 
