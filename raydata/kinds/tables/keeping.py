@@ -48,6 +48,8 @@ _GONE_ROWS = 1 << 20
 _SAMPLED_ROWS = 1 << 15
 #: Splits are kept while no more than this share of the held-out rows are copies of training rows.
 _TOLERATED_COPIES = 0.1
+#: Of copies, at least this share have one label.
+_AGREEING_COPIES = 0.9
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -316,7 +318,11 @@ class SplitKeeper:
             f"without {listed(dropped)}, {int(is_twin.sum()):,} held-out rows have the same "
             "features as a training row"
         )
-        if is_copy.sum() > _TOLERATED_COPIES * len(held_out):
+        in_copies = sample[np.isin(now.units[sample], held_out[is_copy])]
+        labelled = len(np.unique(now.units[in_copies] + now.labels[in_copies]))
+        # Relatives share a fare or an address too, but only copies always share their label.
+        labels_agree = len(copies) >= _AGREEING_COPIES * labelled
+        if labels_agree and is_copy.sum() > _TOLERATED_COPIES * len(held_out):
             raise InputError(
                 f"{self._config.path}: {problem}, and many are copies of it. Keeping their splits "
                 "would test a model on what it has seen, so split anew with `--fresh`."

@@ -238,6 +238,14 @@ def test_dropping_what_parted_copies_is_refused_and_fresh_keeps_them_together(ma
     assert len(splits_by(make(rows, fresh=True, drop_columns="serial", **SIZES), "a")) == 100
 
 
+def test_relatives_that_coincide_keep_their_splits_with_a_warning(make):
+    rows = pd.concat([measured(100)] * 3).assign(age=range(300), y=measured(300, 1).y.to_numpy())
+    make(rows, **SIZES)
+    data = make(rows, drop_columns="age", **SIZES)
+    assert changes_of(data) == (0, 0, 0, 0)
+    assert "have the same features as a training row" in data.report["warnings"][0]
+
+
 def test_a_table_with_none_of_the_columns_is_refused(make):
     make(measured(100), **SIZES)
     with pytest.raises(raydata.InputError, match=r"none of the store's columns.*--fresh"):
