@@ -52,6 +52,8 @@ def test_a_model_is_not_credited_for_rows_that_it_learned(change, table, tmp_pat
     if change == "seed":
         shutil.rmtree(out / "store")
     data = table(split_seed=1) if change == "seed" else table(lambda frame: frame)
+    if change != "seed":  # or else the store would keep every row in its split
+        ingest(data | {"val_size": 0.1, "test_size": 0.2}, out / "store", fresh=True)
     second = sweep(data, out, LOGISTIC, metric="auroc")
 
     test = rows_of_test(second)
