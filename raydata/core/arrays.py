@@ -8,6 +8,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike
 
+_SPREAD = np.uint64(0x9E3779B97F4A7C15)
+#: Arrays of this length stay in the processor's cache from one operation to the next.
+_CACHED_VALUES = 1 << 15
+
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
     offsets = np.zeros(len(lengths) + 1, np.int64)
@@ -87,11 +91,70 @@ def distinct(numbers: np.ndarray) -> np.ndarray:
     return numbers[starts_of_runs(numbers)]
 
 
+def narrowest_integers(numbers: np.ndarray) -> type[np.signedinteger[Any]]:
+    """int32 if that holds all of them, and otherwise int64."""
+    fits = numbers.min(initial=0) >= -(2**31) and numbers.max(initial=0) < 2**31
+    return np.int32 if fits else np.int64
+
+
 def starts_of_runs(ordered: np.ndarray) -> np.ndarray:
     """True where a value differs from the one before it."""
     starts = np.ones(len(ordered), bool)
     np.not_equal(ordered[1:], ordered[:-1], out=starts[1:])
     return starts
+
+
+class IntegerIndex:
+    """Finds the places of int64 keys. It is a hash table that is built once, for many searches.
+
+    Arrow builds its own anew for each search, and then takes several times as long for each value.
+    """
+
+    def __init__(self, keys: np.ndarray, places: np.ndarray) -> None:
+        """Of equal keys, the first counts."""
+        self._bits = (3 * len(keys) + 1).bit_length()
+        self._keys = np.zeros(int(places.max(initial=0)) + 1, np.int64)
+        self._keys[places] = keys
+        self._slots = np.full(1 << self._bits, -1, np.int32)
+        slots = self._first_slots(keys)
+        while len(places):
+            is_free = self._slots[slots] < 0
+            self._slots[slots[is_free][::-1]] = places[is_free][::-1]
+            is_left = self._keys[self._slots[slots]] != self._keys[places]
+            places = places[is_left]
+            slots = self._next_slots(slots[is_left])
+
+    def _first_slots(self, keys: np.ndarray) -> np.ndarray:
+        hashes = keys.view(np.uint64) * _SPREAD
+        hashes ^= hashes >> np.uint64(32)
+        hashes *= _SPREAD
+        hashes >>= np.uint64(64 - self._bits)
+        return hashes.view(np.int64)
+
+    def _next_slots(self, slots: np.ndarray) -> np.ndarray:
+        return (slots + 1) & (len(self._slots) - 1)
+
+    def find(self, keys: np.ndarray) -> np.ndarray:
+        """The place of each key, or -1."""
+        places = np.empty(len(keys), np.int32)
+        for start in range(0, len(keys), _CACHED_VALUES):
+            part = slice(start, start + _CACHED_VALUES)
+            places[part] = self._find(keys[part])
+        return places
+
+    def _find(self, keys: np.ndarray) -> np.ndarray:
+        slots = self._first_slots(keys)
+        places = self._slots.take(slots)
+        todo = np.flatnonzero((self._keys.take(places) != keys) & (places >= 0))
+        slots = slots[todo]
+        while len(todo):
+            slots = self._next_slots(slots)
+            candidates = self._slots.take(slots)
+            places[todo] = candidates
+            is_other = (self._keys.take(candidates) != keys[todo]) & (candidates >= 0)
+            todo = todo[is_other]
+            slots = slots[is_other]
+        return places
 
 
 def sort_into_bins(bins: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:

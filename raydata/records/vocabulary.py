@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raydata.core.arrays import distinct
+from raydata.core.arrays import IntegerIndex, distinct
 from raydata.core.errors import InputError
 from raydata.formats.columns import TEXT, has_long_ids, ids_as_text, narrow_ids
 from raydata.formats.options import TextOptions, fold, match_column
@@ -160,15 +160,24 @@ class Vocabulary:
         return pc.if_else(is_plain, self._ids, None).cast(pa.int64())
 
     @cached_property
+    def _integer_index(self) -> IntegerIndex:
+        integers = self._plain_integers
+        places = np.flatnonzero(integers.is_valid().to_numpy(zero_copy_only=False))
+        return IntegerIndex(integers.drop_null().to_numpy(), places)
+
+    @cached_property
     def _whole_numbers(self) -> pa.Array | None:
         """The entries as int64, with a null for text. None if 2.0 is not to find 2."""
         return None if _has_decimal_codes(self._ids) else _each_whole_number(self._ids)
 
     def _by_spelling(self, values: pa.Array) -> pa.Array:
-        if values.type == self._ids.type:
-            return pc.index_in(values, self._ids, skip_nulls=True)
-        if values.type == pa.int64() and not has_long_ids(values):  # faster than making them text
-            return pc.index_in(values, self._plain_integers, skip_nulls=True)
+        # Integers are far faster to find than their text.
+        if values.type == pa.int64() and (self._ids.type != TEXT or not has_long_ids(values)):
+            numbers = self._integer_index.find(values.fill_null(0).to_numpy())
+            is_unknown = numbers < 0
+            if values.null_count:
+                is_unknown |= values.is_null().to_numpy(zero_copy_only=False)
+            return pa.array(numbers, mask=is_unknown if is_unknown.any() else None)
         return pc.index_in(values.cast(TEXT), self._ids.cast(TEXT), skip_nulls=True)
 
     def _may_match(self, id_type: pa.DataType, is_text: bool) -> bool:

@@ -2,7 +2,7 @@
 
 import base64
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, TypedDict
 
 import numpy as np
@@ -109,6 +109,12 @@ def count_rows(splits: Mapping[str, Written]) -> dict[str, int]:
         split: sum(chunk["rows"] for chunk in written["chunks"])
         for split, written in splits.items()
     }
+
+
+def only_columns(written: Written, names: Collection[str]) -> Written:
+    """The same rows, for a reader that needs no other columns."""
+    fields = [field for field in decode_schema(written["schema"]) if field.name in names]
+    return Written(chunks=written["chunks"], schema=encode_schema(pa.schema(fields)))
 
 
 def encode_schema(schema: pa.Schema) -> str:

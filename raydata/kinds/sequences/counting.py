@@ -7,14 +7,15 @@ import numpy as np
 import pyarrow as pa
 
 from raydata.core.arrays import Ragged, ranges
-from raydata.core.store.chunks import ChunkReader, Written
+from raydata.core.store.chunks import ChunkReader, Written, only_columns
 from raydata.core.store.shards import Shard, Shards
 from raydata.formats.columns import array_of, lengths_of
 from raydata.kinds.sequences.config import SequencesConfig
-from raydata.kinds.sequences.content import HELD_OUT, SequenceContent, left_out_of
+from raydata.kinds.sequences.content import HELD_OUT, FieldStats, SequenceContent, left_out_of
 
 _COUNT = "count"
 _LATER = "later"
+_DENSE_TOKENS = 1 << 23
 
 
 class HistoryLayout(NamedTuple):
@@ -72,19 +73,50 @@ class ItemCounts(NamedTuple):
     later: np.ndarray
 
 
-def count_items(layout: HistoryLayout, shards: Shards, written: Written) -> ItemCounts:
+def count_items(
+    layout: HistoryLayout, stats: FieldStats, shards: Shards, written: Written
+) -> ItemCounts:
     """How often each item occurs: what a model has met, and what to offer a stranger."""
+    tables = ChunkReader(shards, only_columns(written, [layout.field])).tables()
+    histories = (Ragged.from_arrow(array_of(rows, layout.field)) for rows in tables)
+    is_dense = not stats["float"] and 0 <= stats.get("min", -1) <= stats["max"] < _DENSE_TOKENS
+    if layout.width == 1 and is_dense:
+        return _count_by_token(histories, layout.left_out, stats["max"] + 1)
+    return join_counts(_count_by_hash(chunk, layout) for chunk in histories)
+
+
+def _count_by_token(chunks: Iterable[Ragged], left_out: int, size: int) -> ItemCounts:
+    """In arrays that have a place for each token below `size`."""
+    counts = np.zeros(size, np.int64)
+    later = np.full(size, np.iinfo(np.int64).max)
+    may_fall = np.ones(size, bool)
+    for histories in chunks:
+        tokens = histories.values.astype(np.intp)
+        stops = histories.offsets[1:] - left_out
+        held_out = ranges(stops, np.full(len(stops), left_out))
+        np.add.at(counts, tokens, 1)
+        np.subtract.at(counts, tokens[held_out], 1)
+        # Most events are of items that have ended some history, and so need no closer look.
+        last_items = tokens[stops[histories.lengths > left_out] - 1]
+        later[last_items] = 0
+        may_fall[last_items] = False
+        is_open = may_fall.take(tokens)
+        is_open[held_out] = False
+        places = np.flatnonzero(is_open)
+        following = stops[np.searchsorted(stops, places, "right")] - 1 - places
+        np.minimum.at(later, tokens[places], following)
+    seen = np.flatnonzero(counts)
+    return ItemCounts(tokens=seen[:, None], counts=counts[seen], later=later[seen])
+
+
+def _count_by_hash(histories: Ragged, layout: HistoryLayout) -> ItemCounts:
+    """For semantic ids, and for ids that lie far apart."""
     width = layout.width
-
-    def of_chunk(rows: pa.Table) -> ItemCounts:
-        histories = Ragged.from_arrow(rows[layout.field])
-        lengths = histories.lengths // width - layout.left_out
-        starts = np.zeros_like(lengths)
-        tokens = histories.cut(starts, lengths * width).values.reshape(-1, width)
-        later = np.repeat(lengths - 1, lengths) - ranges(starts, lengths)
-        return join_counts([ItemCounts(tokens=tokens, counts=np.ones_like(later), later=later)])
-
-    return join_counts(map(of_chunk, ChunkReader(shards, written).tables()))
+    lengths = histories.lengths // width - layout.left_out
+    starts = np.zeros_like(lengths)
+    tokens = histories.cut(starts, lengths * width).values.reshape(-1, width)
+    later = np.repeat(lengths - 1, lengths) - ranges(starts, lengths)
+    return join_counts([ItemCounts(tokens=tokens, counts=np.ones_like(later), later=later)])
 
 
 def join_counts(parts: Iterable[ItemCounts]) -> ItemCounts:
@@ -112,8 +144,10 @@ def read_counts(shards: Shards, file: Shard) -> ItemCounts:
     return ItemCounts(**shards.arrays(file))
 
 
-def write_counts(layout: HistoryLayout, shards: Shards, written: Written) -> Shard:
-    return put_counts(shards, count_items(layout, shards, written))
+def write_counts(
+    layout: HistoryLayout, stats: FieldStats, shards: Shards, written: Written
+) -> Shard:
+    return put_counts(shards, count_items(layout, stats, shards, written))
 
 
 class Popularity:

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raydata.core.arrays import offsets_of, order_by
+from raydata.core.arrays import narrowest_integers, offsets_of, order_by
 from raydata.core.errors import InputError
 from raydata.core.order.positions import SPLITS
 from raydata.core.store.ingestion import Ingestion, Task
@@ -125,10 +125,11 @@ class Grouping:
         runs = pc.run_end_encode(array_of(table, self.user), run_end_type=pa.int64())
         offsets = np.concatenate([[0], runs.run_ends.to_numpy()])
         columns = {
-            name: pa.LargeListArray.from_arrays(offsets, array_of(table, name))
+            name: pa.LargeListArray.from_arrays(offsets, _widened(array_of(table, name)))
             for name in table.column_names
+            if name != self.user
         }
-        histories = pa.table(columns | {self.user: runs.values})
+        histories = pa.table(columns | {self.user: _widened(runs.values)})
         if held is None:
             return histories
         counts = np.diff(offsets_of(held)[offsets])
@@ -193,7 +194,7 @@ def scatter(
     work = functools.partial(_scatter, fields, grouping, bins, by_time)
     key = [fields.key(), vars(grouping), bins, by_time]
     results: list[tuple[str, _Scattered]] = table.map(
-        "read events", work, key, version=4, group="events"
+        "read events", work, key, version=5, group="events"
     )
     spills: dict[str, list[Spill]] = {}
     counts = Counter[str]()
@@ -262,7 +263,16 @@ def _to_spill(events: pa.Table, grouping: Grouping) -> pa.Table:
         if columns[name].type == TEXT:
             columns[name] = pa.nulls(events.num_rows, pa.int64())  # it keeps the field's place
             columns |= _spilled_ids(name).holding(array_of(events, name))
+    for name, column in columns.items():
+        if column.type == pa.int64() and not column.null_count:  # half as much to move and write
+            numbers = column.to_numpy()
+            columns[name] = numbers.astype(narrowest_integers(numbers), copy=False)
     return pa.table(columns)
+
+
+def _widened(column: pa.Array) -> pa.Array:
+    """As it was before it was spilled."""
+    return column.cast(pa.int64()) if column.type == pa.int32() else column
 
 
 def _from_spills(events: pa.Table, grouping: Grouping) -> pa.Table:

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raydata.core.arrays import offsets_of
+from raydata.core.arrays import distinct, narrowest_integers, offsets_of
 from raydata.core.errors import InputError
 from raydata.core.store.shards import Shard
 from raydata.formats.columns import (
@@ -95,7 +95,7 @@ class Histories:
 
     def distinct_values(self, name: str) -> pa.Array:
         """As text, unless they are integers, which are far quicker to merge."""
-        values = pc.unique(self.fields[name].flatten())
+        values = unique_ids(self.fields[name].flatten())
         return (values if values.type == pa.int64() else ids_as_text(values)).drop_null()
 
     def mark_events(self, marks: np.ndarray | None, name: str, chosen: np.ndarray) -> np.ndarray:
@@ -148,6 +148,14 @@ class Histories:
             self.held_out = self.held_out[~rows]
         if self.is_spent is not None:
             self.is_spent = self.is_spent[~rows]
+
+
+def unique_ids(ids: pa.Array) -> pa.Array:
+    """Each id once. Sorting integers is several times faster than hashing them."""
+    if ids.type != pa.int64() or not len(ids) or ids.null_count:
+        return pc.unique(ids)
+    numbers = ids.to_numpy()
+    return pa.array(distinct(numbers.astype(narrowest_integers(numbers))), pa.int64())
 
 
 def align(

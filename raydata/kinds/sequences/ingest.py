@@ -16,7 +16,7 @@ from raydata.core.io.storage import File
 from raydata.core.order.hashing import digest
 from raydata.core.store.base import Built
 from raydata.core.store.chunks import Written, count_rows, join_splits
-from raydata.core.store.ingestion import Ingestion, Scan, Task
+from raydata.core.store.ingestion import Ingestion, Runner, Scan, Task
 from raydata.core.store.shards import Shard, Shards
 from raydata.formats.columns import array_of, lengths_of
 from raydata.formats.files import detect, read_here
@@ -58,7 +58,7 @@ from raydata.records.table import RoleTable
 T = TypeVar("T")
 
 _STAGE_VERSION = 4
-_CHUNKS_IN_A_TASK = 64
+_CHUNKS_IN_A_TASK = 256
 _OPTIONS_THAT_NAME_FIELDS = (
     "features_to_consider",
     "feature_map",
@@ -459,7 +459,9 @@ def _count_in_train(
         chunks = train["chunks"][start : start + _CHUNKS_IN_A_TASK]
         part = Written(chunks=chunks, schema=train["schema"])
         tasks.append(Task(key=[key, part], input=part))
-    return run.map(f"count {what}", work, tasks, version=1, group=what, runner="tasks")
+    # One task takes less time than a worker's start.
+    runner: Runner = "tasks" if len(tasks) > 1 else "here"
+    return run.map(f"count {what}", work, tasks, version=1, group=what, runner=runner)
 
 
 def _count_windows(
@@ -473,8 +475,10 @@ def _count_windows(
 
 def _count_items(config: SequencesConfig, content: SequenceContent, run: Ingestion) -> Shard:
     layout = HistoryLayout.of(config, content, "train")
-    work = functools.partial(write_counts, layout)
+    work = functools.partial(write_counts, layout, content["fields"][layout.field])
     files = _count_in_train("popularity", work, layout, content["splits"]["train"], run)
+    if len(files) == 1:
+        return files[0]
     return put_counts(run.shards, join_counts(read_counts(run.shards, file) for file in files))
 
 

@@ -175,8 +175,9 @@ class SequenceStore(Store[SequencesConfig, SequenceContent]):
             items = read_counts(self.shards, self.content["item_counts"])
         else:
             layout = HistoryLayout.of(self.config, self.content, "train")
+            stats = self.content["fields"][self.item_field]
             try:
-                items = count_items(layout, self.shards, self.content["splits"]["train"])
+                items = count_items(layout, stats, self.shards, self.content["splits"]["train"])
             except StoreError:
                 return None
         if self.item_field not in self.semantic_fields:

@@ -27,7 +27,7 @@ from raydata.kinds.sequences.content import (
 )
 from raydata.kinds.sequences.events import Bucket, Grouping
 from raydata.kinds.sequences.fields import Fields, date_fields, look_up, shifted
-from raydata.kinds.sequences.histories import Histories, HistoryRules, align
+from raydata.kinds.sequences.histories import Histories, HistoryRules, align, unique_ids
 from raydata.kinds.sequences.splitting import split_rows
 from raydata.records.table import Blocks
 from raydata.records.vocabulary import (
@@ -39,6 +39,7 @@ from raydata.records.vocabulary import (
 
 #: So many long integers of each table show whether a spreadsheet has rounded them.
 _LONG_IDS_CHECKED = 64
+_KEPT_VOCABULARIES = 4
 
 
 class _HistoryRows(NamedTuple):
@@ -182,13 +183,21 @@ class _DistinctIds:
             self._added = 0
 
     def values(self) -> pa.Array:
-        return pc.unique(join_ids(self._arrays))
+        return unique_ids(join_ids(self._arrays))
 
 
 def collected_values(name: str, results: Iterable[WrittenHistories], shards: Shards) -> pa.Array:
-    files = [result["values"][name] for result in results if name in result["values"]]
-    arrays = [array_of(shards.table(file), "value") for file in files]
-    return ids_as_text(pc.unique(join_ids(arrays)))
+    ids = _DistinctIds()
+    for result in results:
+        if name in result["values"]:
+            ids.add(array_of(shards.table(result["values"][name]), "value"))
+    return ids_as_text(ids.values())
+
+
+@functools.lru_cache(_KEPT_VOCABULARIES)
+def _vocabulary(shards: Shards, name: str, size: int, column: str, match: Match) -> Vocabulary:
+    """It is kept for a worker's next task, since indexing a map may take as long as using it."""
+    return Vocabulary(array_of(shards.table(Shard(shard=name, bytes=size)), column), match=match)
 
 
 class _HistoryEncoder:
@@ -196,7 +205,7 @@ class _HistoryEncoder:
 
     def __init__(self, rules: HistoryRules, shards: Shards, tally: FieldTally) -> None:
         def vocabulary(file: Shard, column: str, match: Match = "id") -> Vocabulary:
-            return Vocabulary(array_of(shards.table(file), column), match=match)
+            return _vocabulary(shards, file["shard"], file["bytes"], column, match)
 
         self._rules = rules
         self._tally = tally
