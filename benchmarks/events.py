@@ -2,6 +2,7 @@
 
 import time
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -26,26 +27,37 @@ ELEMENTS = {
 RECIPES = [[element, passes] for element in ELEMENTS for passes in (1, 4)]
 
 
+def day_of_events(day: int, count: int) -> pa.Table:
+    """Users and items by power laws, with sparse ids, in order of time."""
+    rng = np.random.default_rng(day)
+    columns = {
+        "user": (USERS * rng.random(count) ** 2).astype(np.int64) * 7,
+        "item": (ITEMS * rng.random(count) ** 3).astype(np.int64) * 13,
+        "time": 1_700_000_000 + 86_400 * day + np.sort(rng.integers(86_400, size=count)),
+    }
+    return pa.table(columns)
+
+
 def prepare() -> None:
-    """Users and items by power laws, with sparse ids; a file for each day, in order of time."""
     FOLDER.mkdir(exist_ok=True)
     for day in range(DAYS):
-        rng = np.random.default_rng(day)
-        count = EVENTS // DAYS
-        columns = {
-            "user": (USERS * rng.random(count) ** 2).astype(np.int64) * 7,
-            "item": (ITEMS * rng.random(count) ** 3).astype(np.int64) * 13,
-            "time": 1_700_000_000 + 86_400 * day + np.sort(rng.integers(86_400, size=count)),
-        }
-        parquet.write_table(pa.table(columns), FOLDER / f"{day:02}.parquet")
+        parquet.write_table(day_of_events(day, EVENTS // DAYS), FOLDER / f"{day:02}.parquet")
+
+
+def config(folder: Path) -> dict[str, object]:
+    return {
+        "kind": "sequences",
+        "data_folder": folder,
+        "user_id_field": "user",
+        "events": {"item_field": "item", "time_field": "time"},
+        "min_sequence_length": 1,
+    }
 
 
 def ours() -> Result:
-    config = {"kind": "sequences", "data_folder": FOLDER, "user_id_field": "user"}
-    config |= {"events": {"item_field": "item", "time_field": "time"}, "min_sequence_length": 1}
     first = harness.start_ray()
     with harness.scratch_folder() as out, harness.PeakMemory() as memory:
-        report = raydata.ingest(config, out, progress=False).report
+        report = raydata.ingest(config(FOLDER), out, progress=False).report
     seconds = report["seconds"]
     result = {"rate": EVENTS / seconds["total"] / 1e6, "first": first, "users": report["rows"]}
     return result | {"net_mb": memory.net, "stages": seconds}

@@ -2,13 +2,15 @@
 
 import os
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import av
+from pyarrow import parquet
 
 import raydata
-from benchmarks import harness
+from benchmarks import events, harness
 from benchmarks.harness import Result, Rows, Session
 
 HEADER = ["Workload", "First ingest, s", "Adding 1%, s", "Share of the first"]
@@ -34,6 +36,7 @@ def _write_variant(source: Path, path: Path, number: int) -> None:
 
 
 def prepare() -> None:
+    events.prepare()
     _CORPUS.mkdir(parents=True, exist_ok=True)
     source = harness.public_data() / "video/abseiling_k400.mp4"
     for number in range(VIDEOS + VIDEOS // 100):
@@ -68,8 +71,30 @@ def videos(tree: Path) -> Result:
     return {"first": first, "second": second, "share": second / first}
 
 
+def ingest_log(folder: str, options: dict[str, object]) -> float:
+    return _timed(events.config(Path(folder, "raw")) | options, Path(folder, "store"))
+
+
+def event_log(options: dict[str, object], tree: Path) -> Result:
+    """A new day's file, whose users are drawn from all over the log."""
+    with harness.scratch_folder() as folder:
+        (folder / "raw").mkdir()
+        for path in events.FOLDER.iterdir():
+            os.link(path, folder / "raw" / path.name)
+        first = harness.fresh(ingest_log, folder, options, tree=tree)
+        new_day = events.day_of_events(events.DAYS, events.EVENTS // 100)
+        parquet.write_table(new_day, folder / f"raw/{events.DAYS}.parquet")
+        second = harness.fresh(ingest_log, folder, options, tree=tree)
+    return {"first": first, "second": second, "share": second / first}
+
+
 def run(session: Session) -> Rows:
-    workloads = {f"{VIDEOS:,} Kinetics clips": videos}
+    for_training = {"split": "leave_one_out", "labels": "next_item", "min_sequence_length": None}
+    workloads: dict[str, Callable[[Path], Result]] = {
+        f"{VIDEOS:,} Kinetics clips": videos,
+        f"{events.EVENTS:,} events": partial(event_log, {}),
+        f"{events.EVENTS:,} events, with labels": partial(event_log, dict(for_training)),
+    }
     contenders: harness.Contenders = {
         f"{workload}, {name}": partial(measure, tree)
         for workload, measure in workloads.items()

@@ -35,7 +35,7 @@ def ingest() -> Result:
         start = time.time()
         report = raydata.ingest(histories.config(histories.ROWS), out, progress=False).report
         end = time.time()
-        written = sorted(map(os.path.getmtime, out.glob("receipts/*/*.json")))
+        written = sorted(map(os.path.getmtime, out.glob("receipts/histories*/*.json")))
     steady = end - written[CORES - 1]
     return {
         "rate": histories.ROWS * (1 - CORES / len(written)) / steady,

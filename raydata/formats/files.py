@@ -99,6 +99,8 @@ class FileRange:
     stop: int | None
     #: Its part of the file's size.
     weight: int
+    #: The file in which these bytes were first read, if it has moved or grown since.
+    origin: File | None = None
 
     @property
     def key(self) -> list[object]:
@@ -106,7 +108,7 @@ class FileRange:
         partitions = {name: repr(value) for name, value in data.partitions.items()}
         totals = data.dialect and data.dialect.totals
         how = [data.format, data.text and data.text.encoding, data.readings, partitions, totals]
-        return [data.file, self.start, self.stop, *how]
+        return [self.origin or data.file, self.start, self.stop, *how]
 
 
 class RangeFacts(TypedDict, total=False):

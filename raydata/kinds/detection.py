@@ -32,9 +32,6 @@ class Line(NamedTuple):
     optional: bool = False
 
 
-KEEP_IDS = Line("keep_ids", True, "a later ingest only adds numbers")
-
-
 class Evidence(enum.IntEnum):
     """What speaks for a proposal. The strongest is written, and its rivals are named."""
 

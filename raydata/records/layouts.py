@@ -35,6 +35,7 @@ from raydata.formats.values import (
     looks_typed,
     proven_options,
 )
+from raydata.records.origins import FileOrigins
 
 #: Part of the key of all work that reads files. Raise it when a file comes to give other rows.
 READING_VERSION = 4
@@ -78,6 +79,7 @@ class FileLayouts:
         task_bytes: int | None,
         receipts: bool,
         apart: bool,
+        follows_files: bool,
     ) -> None:
         self._run = run
         #: What keeps the receipts, if any are kept.
@@ -88,6 +90,8 @@ class FileLayouts:
         self._options_key = dataclasses.asdict(options) | {"options": text_options}
         self._task_bytes = task_bytes or TASK_BYTES
         self._apart = apart
+        self._follows_files = follows_files
+        self.origins: FileOrigins | None = None
         self._recording = threading.Lock()
         self.data: dict[File, DataFile] = {}
         #: For each file of delimited text, the lines that are not plain rows.
@@ -104,7 +108,8 @@ class FileLayouts:
         size = 0
         for data in files:
             cost = 4 if data.compression or data.format == "parquet" else 1
-            for file_range in cut(data, max(self._task_bytes // cost, 1)):
+            cut_file = self.origins.cut if self.origins else cut
+            for file_range in cut_file(data, max(self._task_bytes // cost, 1)):
                 task.append(file_range)
                 weight = file_range.weight * cost + (64 << 10)  # opening a file costs something too
                 size += weight
@@ -135,6 +140,9 @@ class FileLayouts:
             else:
                 recognised = map_in_threads(recognise, self._files, 16, "detect")
         self.data = {data.file: data for data in recognised}
+        if self._ingestion and self._follows_files:
+            grows_from = self._task_bytes if self._apart else None
+            self.origins = FileOrigins(self._ingestion, self.data.values(), grows_from)
         self._settle_types()
         _show_layouts(self._run, list(self.data.values()), self._options)
         show_oddities(self._run, self.oddities)

@@ -175,6 +175,8 @@ class RoleTable:
         filter: conditions that a row must meet. `options` must include their columns.
         receipts: whether settling the types leaves receipts, and so claims the store's folder.
         apart: no two files share any work, so a new file leaves all of the others unopened.
+        follows_files: work on a file still holds once that has moved, or with `apart` grown. No
+            result of `map` may then name a file.
         leave_out: how this kind's config leaves out a column that some files lack.
     """
 
@@ -188,6 +190,7 @@ class RoleTable:
         task_bytes: int | None = None,
         receipts: bool = False,
         apart: bool = False,
+        follows_files: bool = False,
         leave_out: str = "list it in `drop_columns`",
     ) -> None:
         groups: Mapping[Any, Sequence[File]] = (
@@ -200,7 +203,13 @@ class RoleTable:
         self.files = list(dict.fromkeys(itertools.chain(*groups.values())))
         run.will_read(self.files)
         self._layouts = FileLayouts(
-            run, self.files, options, task_bytes=task_bytes, receipts=receipts, apart=apart
+            run,
+            self.files,
+            options,
+            task_bytes=task_bytes,
+            receipts=receipts,
+            apart=apart,
+            follows_files=follows_files,
         )
         self.options = options
         self.row_filter = RowFilter(filter)
@@ -322,6 +331,8 @@ class RoleTable:
             stage, work, tasks, version=version, unit="bytes", group=group, reusable=reusable
         )
         self._check(parts, results)
+        if self._layouts.origins:
+            self._layouts.origins.save()
         return [(part.group, result["value"]) for part, result in zip(parts, results, strict=True)]
 
     def _check(self, parts: list[TablePart], results: list["_PartResult"]) -> None:

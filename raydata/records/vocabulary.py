@@ -131,19 +131,6 @@ class Vocabulary:
                 break
         return later if extended.entries.equals(later.entries) else extended
 
-    def moved_since(self, before: "Vocabulary") -> int:
-        """How many of the numbers of `before` no longer mean what they did."""
-        numbers = np.flatnonzero(before.entries.is_valid().to_numpy(zero_copy_only=False))
-        return int((self.numbers(before.entries.drop_null()) != numbers).sum())
-
-    def warn_of_moves(self, before: "Vocabulary", what: str, warn: Callable[[str], None]) -> None:
-        if moved := self.moved_since(before):
-            warn(
-                f"{moved:,} of the {len(before) - before.entries.null_count:,} numbers of {what} "
-                "no longer mean what they did in this store, so earlier checkpoints misread them; "
-                "set `keep_ids: true` to only add numbers from now on"
-            )
-
     @cached_property
     def _ids(self) -> pa.Array:
         """The entries as int64 or as text."""

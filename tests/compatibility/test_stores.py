@@ -30,8 +30,10 @@ UPGRADE_STEPS = {"video-segments": ["on_overlap=keep"]}
 CHANGED_DEFAULTS = {
     "episodes config.max_bad_fraction",
     "graph config.keep_ids",
+    "items config.keep_ids",
     "relations config.keep_ids",
     "sequences config.events.tie_break",
+    "sequences config.keep_ids",
     "sequences config.min_sequence_length",
     "video config.max_bad_fraction",
     "video config.max_file_bytes",

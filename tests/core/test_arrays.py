@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from raydata.core.arrays import distinct, order_by
+from raydata.core.arrays import IntegerIndex, distinct, order_by
 
 
 def test_any_keys_sort_as_in_numpy():
@@ -33,3 +33,14 @@ def test_columns_of_any_range_are_ordered_as_lexsort_does(seed, kinds):
         values = rng.integers(limits.min, limits.max, 5, kind, endpoint=True)
         columns.append(rng.choice(np.append(values, values ^ 1), 300))
     assert np.array_equal(order_by(*columns), np.lexsort(columns[::-1]))
+
+
+@pytest.mark.parametrize("step", [1, 13, 2**32, -(2**52)])
+def test_an_integer_index_finds_what_a_dict_does(step):
+    rng = np.random.default_rng(0)
+    keys = rng.integers(-1000, 1000, 1500) * step
+    places = np.sort(rng.choice(3000, len(keys), replace=False))
+    first = dict(zip(keys[::-1].tolist(), places[::-1].tolist(), strict=True))
+    wanted = rng.integers(-1100, 1100, 40_000) * step
+    numbers = IntegerIndex(keys, places).find(wanted)
+    assert numbers.tolist() == [first.get(key, -1) for key in wanted.tolist()]

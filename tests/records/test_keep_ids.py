@@ -1,4 +1,4 @@
-"""With `keep_ids` a new ingest only adds numbers. Without it, a warning says how many moved."""
+"""A new ingest only adds numbers, unless `keep_ids` is false."""
 
 import numpy as np
 import pandas as pd
@@ -28,7 +28,7 @@ def log(folder, **options):
 
 
 def test_a_new_day_adds_numbers_and_keeps_the_masking_token(tmp_path):
-    config = log(tmp_path / "log", keep_ids=True, labels="random_mask", num_negatives=9)
+    config = log(tmp_path / "log", labels="random_mask", num_negatives=9)
     maps = []
     tokens = []
     for day in range(4):
@@ -54,19 +54,18 @@ def test_a_new_day_adds_numbers_and_keeps_the_masking_token(tmp_path):
         ingest(config | {"num_placeholder_tokens_map": {"item": 5}}, tmp_path / "store")
 
 
-def test_without_it_a_warning_counts_the_numbers_that_moved(tmp_path):
+def test_without_it_the_ids_are_numbered_as_in_a_new_store(tmp_path):
+    config = log(tmp_path / "log", keep_ids=False)
     add_day(tmp_path / "log", 0)
-    before = ingest(log(tmp_path / "log"), tmp_path / "store").id_map()
+    before = ingest(config, tmp_path / "store").id_map()
     add_day(tmp_path / "log", 1)
-    data = ingest(log(tmp_path / "log"), tmp_path / "store")
-    moved = sum(old != new for old, new in zip(before, data.id_map(), strict=False))
-    (warning,) = data.report["warnings"]
-    assert warning.startswith(f"{moved} of the {len(before) - 1} numbers of 'item'")
+    after = ingest(config, tmp_path / "store").id_map()
+    assert after == ingest(config, tmp_path / "new").id_map() and after[1] != before[1]
 
 
 @pytest.mark.parametrize("suffix", ["csv", "parquet"])
 def test_a_new_day_opens_no_old_file(suffix, tmp_path, monkeypatch, capsys):
-    config = log(tmp_path / "log", keep_ids=True, task_bytes=6000, split="time", test_ratio=0.1)
+    config = log(tmp_path / "log", task_bytes=6000, split="time", test_ratio=0.1)
     config["task_bytes"] = 6000 if suffix == "csv" else 24_000  # the buckets double meanwhile
     opened = set()
     plain_open = storage._open
@@ -81,8 +80,8 @@ def test_a_new_day_opens_no_old_file(suffix, tmp_path, monkeypatch, capsys):
 
 @pytest.mark.parametrize("later", [[7, 2, 3], ["7", "2.00", "3"]])
 def test_an_item_keeps_its_number_when_a_later_file_spells_it_otherwise(later, tmp_path):
-    ingest(sequences_of(["2.0", "7.0"]) | {"keep_ids": True}, tmp_path)
-    data = ingest(sequences_of(later) | {"keep_ids": True}, tmp_path)
+    ingest(sequences_of(["2.0", "7.0"]), tmp_path)
+    data = ingest(sequences_of(later), tmp_path)
     ((inputs, _),) = epoch(data, 1)
     tokens = inputs.transformed_sequences["item"][inputs.mask == 1]
     assert [data.id_map()[token] for token in tokens] == ["7", "2", "3"]
@@ -93,7 +92,7 @@ def test_own_ids_that_reach_the_masking_token_are_told_of(tmp_path):
 
     def with_items(*items):
         write_jsonl(tmp_path / "h.jsonl", [{"user": 1, "items": items}])
-        return ingest(config | {"keep_ids": True, "min_sequence_length": 1}, tmp_path / "store")
+        return ingest(config | {"min_sequence_length": 1}, tmp_path / "store")
 
     assert with_items(1, 2, 9).masking_token == with_items(1, 2).masking_token == 10
     assert "moved from 10 to 13" in with_items(1, 2, 12).report["warnings"][0]
@@ -192,7 +191,7 @@ class Remembering:
         self.map_uri = data.shards.uri(next(iter(shards_in(holder))))
 
     def ingest(self, ids, **options):
-        return ingest(self._config(list(ids)) | {"keep_ids": True}, self.uri, prune=True, **options)
+        return ingest(self._config(list(ids)), self.uri, prune=True, **options)
 
 
 @pytest.fixture(params=NUMBERED)

@@ -135,16 +135,10 @@ def test_a_number_that_stands_for_nothing_gives_a_null():
 def test_extending_moves_no_number_and_finds_every_new_id(before, later, entries):
     extended = vocabulary(before).extend(vocabulary(later))
     assert extended.entries.to_pylist() == entries
-    assert extended.moved_since(vocabulary(before)) == 0
+    known = [number for number, entry in enumerate(before) if entry is not None]
+    assert extended.numbers(array(before).drop_null()).tolist() == known
     assert (extended.numbers(array(later)) >= 0).all()
 
 
 def test_a_range_that_grows_stays_a_range():
     assert Vocabulary(3).extend(Vocabulary(5)).is_range
-
-
-def test_numbers_that_moved_are_counted():
-    warnings = []
-    before = vocabulary([None, "b", "c", "d"])
-    vocabulary([None, "b", "a", "c"]).warn_of_moves(before, "the items", warnings.append)
-    assert warnings[0].startswith("2 of the 3 numbers of the items no longer mean")

@@ -8,7 +8,7 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import pyarrow as pa
@@ -155,22 +155,48 @@ def has_copy(uri: str) -> bool:
 
 def fetch_whole(uri: str, keep: bool = True) -> pa.Buffer | None:
     """As `map_whole`, for a remote file. A damaged copy on this node is fetched again."""
-    from filelock import FileLock
-
     name = storage.name(uri)
-    limit = limit_bytes()
     roots.require(uri)
-    with _if_usable():
-        copy = map_whole(str(_folder("shards") / name))
-        if copy is not None:
-            _mark_used(name)
-            return copy
+    copy = _map_copy(name)
+    if copy is not None:
+        return copy
     data = storage.read_bytes(uri)
     if not matches(uri, data):
         data = storage.read_bytes(uri)  # it may have been damaged on the way
         if not matches(uri, data):
             return None
-    if keep and len(data) <= limit:
+    return _keep_copy(name, data) if keep else pa.py_buffer(data)
+
+
+def made_once(key: str, make: Callable[[], pa.Buffer]) -> pa.Buffer:
+    """The bytes that `make` gives, from a copy if a process of this node has made them before."""
+    note = f"made-{key}"
+    copy = None
+    if name := (read_note(note) or b"").decode():
+        copy = _map_copy(name)
+    if copy is not None:
+        return copy
+    data = make()
+    name = f"{checksum(data)}.made"
+    write_note(note, name.encode())
+    return _keep_copy(name, data)
+
+
+def _map_copy(name: str) -> pa.Buffer | None:
+    with _if_usable():
+        copy = map_whole(str(_folder("shards") / name))
+        if copy is not None:
+            _mark_used(name)
+            return copy
+    return None
+
+
+def _keep_copy(name: str, data: pa.Buffer | bytes) -> pa.Buffer:
+    """The mapped copy, or `data` itself if the cache cannot take it."""
+    from filelock import FileLock
+
+    limit = limit_bytes()
+    if len(data) <= limit:
         with _if_usable():
             folder = _folder("shards")
             with FileLock(f"{folder}.lock"):

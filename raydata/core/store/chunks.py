@@ -1,16 +1,20 @@
 """Row stores: tables cut into chunks of a few megabytes, and rows gathered back from them."""
 
 import base64
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, TypedDict
+from typing import TYPE_CHECKING, NotRequired, TypedDict
 
 import numpy as np
 import pyarrow as pa
 
 from raydata.core.errors import InputError
+from raydata.core.io import node_cache
+from raydata.core.order.hashing import digest
 from raydata.core.order.positions import SPLITS
-from raydata.core.store.shards import Shard, Shards, cached
+from raydata.core.store.additions import GrownChunk
+from raydata.core.store.shards import Shard, Shards, encode_table
 
 if TYPE_CHECKING:
     import ray.data
@@ -23,6 +27,9 @@ _MAPPED_CHUNKS = 384
 class Chunk(TypedDict):
     file: Shard
     rows: int
+    #: What was added to its lists since, and the column whose order those keep.
+    additions: NotRequired[list[Shard]]
+    sorted_by: NotRequired[str | None]
 
 
 class Written(TypedDict):
@@ -169,13 +176,34 @@ def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
     return pa.Table.from_arrays(columns, schema=schema)
 
 
+def files_of_chunk(chunk: Chunk) -> list[Shard]:
+    return [chunk["file"], *chunk.get("additions", [])]
+
+
+def _read_chunk(shards: Shards, chunk: Chunk, names: Collection[str] | None = None) -> pa.Table:
+    """With at least the columns that are named."""
+    if "additions" not in chunk:
+        return shards.table(chunk["file"])
+    return GrownChunk.open(shards, files_of_chunk(chunk)).merged(chunk["sorted_by"], names)
+
+
+def map_chunk(shards: Shards, chunk: Chunk) -> pa.Table:
+    """For a reader that holds many. Each node merges a chunk once, and then maps its copy."""
+    if "additions" not in chunk:
+        return shards.table(chunk["file"])
+    data = node_cache.made_once(digest(chunk), lambda: encode_table(_read_chunk(shards, chunk)))
+    return pa.ipc.open_file(data).read_all()
+
+
 class ChunkReader:
     def __init__(self, shards: Shards, written: Written) -> None:
         self._shards = shards
-        self._files = [chunk["file"] for chunk in written["chunks"]]
+        self._chunks = written["chunks"]
         self.schema = decode_schema(written["schema"])
         self.rows = np.array([chunk["rows"] for chunk in written["chunks"]], np.int64)
-        self._mapped = cached(shards.table, _MAPPED_CHUNKS)
+        self._mapped = functools.lru_cache(_MAPPED_CHUNKS)(
+            lambda number: map_chunk(shards, written["chunks"][number])
+        )
 
     def take(self, chunks: np.ndarray, rows: np.ndarray) -> pa.Table:
         """The rows in the order asked for, with one gather for each chunk."""
@@ -186,7 +214,7 @@ class ChunkReader:
         sorted_rows = pa.array(rows[order])
         bounds = [*starts.tolist(), len(rows)]
         parts = [
-            conform(self._mapped(self._files[number]).take(sorted_rows[start:stop]), self.schema)
+            conform(self._mapped(number).take(sorted_rows[start:stop]), self.schema)
             for number, start, stop in zip(numbers.tolist(), bounds, bounds[1:], strict=False)
         ]
         table = pa.concat_tables(parts).combine_chunks()
@@ -198,9 +226,10 @@ class ChunkReader:
 
     def tables(self, numbers: Sequence[int] | None = None) -> Iterable[pa.Table]:
         if numbers is None:
-            numbers = range(len(self._files))
+            numbers = range(len(self._chunks))
         for number in numbers:
-            yield conform(self._shards.table(self._files[number]), self.schema)
+            chunk = _read_chunk(self._shards, self._chunks[number], self.schema.names)
+            yield conform(chunk, self.schema)
 
 
 def to_dataset(

@@ -143,7 +143,7 @@ class Shards:
 
     def put_table(self, table: pa.Table) -> Shard:
         """An uncompressed Arrow file, which readers map and do not parse."""
-        return self.put_bytes(_encode_table(table), "arrow")
+        return self.put_bytes(encode_table(table), "arrow")
 
     def put_arrays(self, **arrays: np.ndarray) -> Shard:
         return self.put_bytes(encode_arrays(**arrays), "arrow")
@@ -220,7 +220,7 @@ def encode_arrays(**arrays: np.ndarray) -> pa.Buffer:
         for name, array in arrays.items()
     }
     layout = {name: json.dumps([a.dtype.str, a.shape]) for name, a in arrays.items()}
-    return _encode_table(pa.table(columns, metadata=layout))
+    return encode_table(pa.table(columns, metadata=layout))
 
 
 def decode_arrays(data: pa.Buffer) -> dict[str, np.ndarray]:
@@ -237,7 +237,7 @@ def arrays_of(table: pa.Table) -> dict[str, np.ndarray]:
     return arrays
 
 
-def _encode_table(table: pa.Table) -> pa.Buffer:
+def encode_table(table: pa.Table) -> pa.Buffer:
     table = table.combine_chunks()
     sizer = pa.MockOutputStream()
     _write_arrow(sizer, table)

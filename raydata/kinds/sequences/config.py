@@ -221,7 +221,11 @@ class ItemFeatures(Config):
 class SequencesConfig(FieldsConfig):
     """User histories, ready-made or grouped from an event log."""
 
-    earlier_defaults: ClassVar = {"min_sequence_length": 10, "events.tie_break": "item"}
+    earlier_defaults: ClassVar = {
+        "min_sequence_length": 10,
+        "events.tie_break": "item",
+        "keep_ids": False,
+    }
 
     kind: Annotated[Literal["sequences"], NO_STAGE] = "sequences"
     user_id_field: Annotated[str, NO_STAGE]
@@ -232,8 +236,8 @@ class SequencesConfig(FieldsConfig):
     """Set this if each row is one event."""
     fold_case: Annotated[bool | None, _SEQUENCES, _MODEL] = None
     """Whether texts that differ only in case or padding are one. Unset: words are, ids are not."""
-    keep_ids: Annotated[bool, NO_STAGE] = False
-    """A new ingest into the same store adds numbers for new items, and changes none."""
+    keep_ids: Annotated[bool, NO_STAGE] = True
+    """False numbers the ids anew at each ingest. The splits are kept all the same."""
     id_fields: Annotated[Names, NO_STAGE] = ()
     """The sequences that hold ids, the items first. Guessed from other options and names."""
     context_fields: Annotated[Names, NO_STAGE] = ()
@@ -395,7 +399,7 @@ class SemanticIds(Config):
 class ItemsConfig(FieldsConfig):
     """One row for each item."""
 
-    earlier_defaults: ClassVar = {"fold_case": False}
+    earlier_defaults: ClassVar = {"fold_case": False, "keep_ids": False}
 
     kind: Annotated[Literal["items"], NO_STAGE] = "items"
     item_id_field: Annotated[str, NO_STAGE]
@@ -418,8 +422,8 @@ class ItemsConfig(FieldsConfig):
     """What is joined, to be tokenised or embedded; by default all text but ids and categories."""
     semantic_ids: Annotated[SemanticIds | None, NO_STAGE] = None
     """Set this to add a `semantic_id` to each item, and with an `encoder` an `embedding`."""
-    keep_ids: Annotated[bool, NO_STAGE] = False
-    """A new ingest into the same store keeps the codebooks, and each known item's semantic id."""
+    keep_ids: Annotated[bool, NO_STAGE] = True
+    """False fits the codebooks anew at each ingest, and gives each item a new semantic id."""
 
 
 class ItemRequestConfig(ItemsConfig):

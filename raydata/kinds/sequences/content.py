@@ -37,6 +37,7 @@ EMBEDDING = "embedding"
 
 #: With `leave_one_out`, the history [a, b, c, d] trains on a and b, validates on c and tests on d.
 LEFT_OUT = {"train": 2, "val": 1, "test": 0}
+_FIRST_VALUES = 1024
 
 
 class FieldStats(TypedDict, total=False):
@@ -124,7 +125,7 @@ class ItemContent(TypedDict):
     tokenizer: SavedTokenizer | None
     #: With semantic ids, the array `codebooks`, `[levels, codes, width]`.
     codebooks: NotRequired[Shard]
-    #: With `keep_ids` too, each item's digits, as the next ingest looks them up.
+    #: In an earlier release's store, what is now `KeptDigits.digits`.
     digits: NotRequired[Shard]
     split_column: NotRequired[str]
 
@@ -242,7 +243,9 @@ def tally_field(tally: FieldTally, name: str, lists: pa.Array, known: FieldStats
     stats["float"] = pa.types.is_floating(values.type)
     stats["missing"] = values.null_count > 0
     if "max" not in stats or max(-stats["min"], stats["max"]) > EXACT_IN_FLOAT32:
-        keep_largest(tally["rounded"], {name: rounded_integer(values)})
+        # Of integers the first such value counts, and a field of times has one at once.
+        early = rounded_integer(values[:_FIRST_VALUES]) if "max" in stats else None
+        keep_largest(tally["rounded"], {name: early or rounded_integer(values)})
     if values.type == pa.float64():
         extremes = pc.min_max(values.filter(pc.is_finite(values))).as_py()
         if extremes["min"] is not None:

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from raydata.formats.columns import TEXT, leaf_type
 from raydata.formats.values import DATE_TYPE
-from raydata.kinds.detection import ID_NAME, KEEP_IDS, Evidence, Line, Preview, Proposal, Starter
+from raydata.kinds.detection import ID_NAME, Evidence, Line, Preview, Proposal, Starter
 from raydata.records.names import names_a_time, names_an_id, time_of_day_for
 from raydata.records.splits import times_of_day
 
@@ -30,9 +30,7 @@ class SequenceStarter(Starter):
         if not whole_numbers or len(set(map(len, lines))) <= 2:
             return None
         user = Line("user_id_field", "user", "the first number on a line")
-        return Proposal(
-            Evidence.LAYOUT, [Line("data_folder", path), user, KEEP_IDS, *_SPLIT_HISTORIES]
-        )
+        return Proposal(Evidence.LAYOUT, [Line("data_folder", path), user, *_SPLIT_HISTORIES])
 
     def from_rows(self, preview: Preview) -> Proposal | None:
         fields = _events(preview) or _lists(preview) or _pairs(preview)
@@ -41,7 +39,6 @@ class SequenceStarter(Starter):
         lines = [
             Line("data_folder", preview.path),
             *fields,
-            KEEP_IDS,
             *(_HISTORIES if preview.has_splits or preview.split_column else _SPLIT_HISTORIES),
             *_split_lines(preview),
             *preview.text_lines,

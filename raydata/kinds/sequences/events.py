@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from raydata.core.arrays import narrowest_integers, offsets_of, order_by
 from raydata.core.errors import InputError
 from raydata.core.order.positions import SPLITS
+from raydata.core.store.chunks import decode_schema
 from raydata.core.store.ingestion import Ingestion, Task
 from raydata.core.store.shards import Shard, Shards
 from raydata.core.store.shuffle import Spill, SpillSpan, SpillWriter, bin_count, gather, spans_of
@@ -34,6 +35,7 @@ from raydata.formats.values import DATE_TYPE
 from raydata.kinds.sequences.config import EventsConfig, SequencesConfig
 from raydata.kinds.sequences.content import HELD_OUT, IdColumns
 from raydata.kinds.sequences.fields import Fields, exact_text
+from raydata.kinds.sequences.memory import EarlierHistories, split_starts
 from raydata.records.layouts import TASK_BYTES
 from raydata.records.splits import (
     TRAIN,
@@ -51,6 +53,7 @@ from raydata.records.vocabulary import Vocabulary
 _BINS = 1024
 #: The code of each event's split, if a column gives it.
 _SPLIT = "__split__"
+_AS_TEXT = ".__text__"
 
 
 class Bucket(NamedTuple):
@@ -98,6 +101,8 @@ class Grouping:
         self, shards: Shards, bucket: Bucket, *, in_order: bool
     ) -> Iterator[tuple[str, pa.Table]]:
         """Each split and its histories, whose events are in any order unless `in_order`."""
+        if not bucket.spans:
+            return
         table = self.events(shards, bucket.spans)
         if not table.num_rows:
             return
@@ -105,7 +110,7 @@ class Grouping:
         names = [self.user, _SPLIT] if by_column else [self.user]
         if self.time and in_order:
             names += [self.time, self.item] if self.by_item else [self.time]
-        table = table.take(order_by(*(_sort_key(array_of(table, name)) for name in names)))
+        table = table.take(order_by(*(sort_key(array_of(table, name)) for name in names)))
         if self.starts and self.time:
             codes = Splits.by_time(seconds_of(array_of(table, self.time)), self.starts)
         elif by_column:
@@ -141,7 +146,7 @@ class Grouping:
         return histories.append_column(HELD_OUT, pa.array(counts)).filter(usable)
 
 
-def _sort_key(column: pa.Array) -> np.ndarray:
+def sort_key(column: pa.Array) -> np.ndarray:
     """Numbers in the order of the values. Text goes by its length first, as integers would."""
     if column.null_count == len(column):
         return np.zeros(len(column), np.int64)
@@ -173,12 +178,29 @@ class EventLog(NamedTuple):
     """A log whose events are spilled by user."""
 
     grouping: Grouping
-    buckets: list[Bucket]
+    #: By the split that their files' names give, in the order of the files.
+    spills: dict[str, list[Spill]]
+    bucket_count: int
     counts: Counter[str]
+
+    def buckets(self, first: int = 0, stop: int | None = None) -> list[Bucket]:
+        """Of each split's spills from `first` to `stop`. Some may have no events."""
+        buckets = []
+        for split, spills in self.spills.items():
+            bins_in_each = (len(spills[0]["bin_rows"]) - 1) // self.bucket_count
+            for first_bin in (_turned_round(self.bucket_count) * bins_in_each).tolist():
+                spans = spans_of(spills[first:stop], first_bin, first_bin + bins_in_each)
+                buckets.append(Bucket(split, spans))
+        return buckets
 
 
 def scatter(
-    config: SequencesConfig, events: EventsConfig, fields: Fields, table: RoleTable, run: Ingestion
+    config: SequencesConfig,
+    events: EventsConfig,
+    fields: Fields,
+    table: RoleTable,
+    earlier: EarlierHistories | None,
+    run: Ingestion,
 ) -> EventLog:
     grouping = Grouping(
         user=fields.id_field,
@@ -199,32 +221,25 @@ def scatter(
     spills: dict[str, list[Spill]] = {}
     counts = Counter[str]()
     for split, result in results:
-        spills.setdefault(split, []).extend(result["files"])
+        if result["files"]:
+            spills.setdefault(split, []).extend(result["files"])
         counts.update(result["counts"])
     counts["events_read"] = counts.pop("rows_read", 0)
     counts["events_filtered_out"] = counts.pop("rows_filtered_out", 0)
-    buckets = _buckets(spills, num_buckets, bins // num_buckets)
-    if events.k_core and buckets:
+    log = EventLog(grouping, spills, num_buckets, counts)
+    if events.k_core and spills:
+        buckets = [bucket for bucket in log.buckets() if bucket.spans]
         grouping = replace(grouping, k_core=events.k_core)
         grouping = _k_core(grouping, buckets, run, counts, fields.is_declared(grouping.item))
     if by_time:
         samples = [sample for _, result in results for sample in result["times"]]
-        grouping = replace(grouping, starts=config.splits.starts(samples))
-    return EventLog(grouping, buckets, counts)
+        grouping = replace(grouping, starts=split_starts(config, samples, earlier, run.shards))
+    return log._replace(grouping=grouping)
 
 
 def _expanded_size(data: DataFile) -> int:
     """Files that are compressed or binary are taken to hold four times their bytes."""
     return data.file.size * (4 if data.compression or not data.text else 1)
-
-
-def _buckets(spills: dict[str, list[Spill]], count: int, bins_in_each: int) -> list[Bucket]:
-    buckets = []
-    for split, files in spills.items():
-        for first_bin in (_turned_round(count) * bins_in_each).tolist():
-            if spans := spans_of(files, first_bin, first_bin + bins_in_each):
-                buckets.append(Bucket(split, spans))
-    return buckets
 
 
 def _scatter(
@@ -253,8 +268,23 @@ def _scatter(
     return _Scattered(files=writer.finish(), counts=counts, times=sample_times(seconds))
 
 
+def spill_histories(shards: Shards, histories: pa.Table, grouping: Grouping) -> list[Spill]:
+    """As the events that `Grouping.histories` made them from, in one bin."""
+    rows = np.repeat(np.arange(len(histories)), lengths_of(array_of(histories, grouping.item)))
+    lists = histories.drop_columns(grouping.user)
+    columns = {name: array_of(lists, name).flatten() for name in lists.column_names}
+    columns[grouping.user] = array_of(histories, grouping.user).take(rows)
+    writer = SpillWriter(shards, 1)
+    writer.add(_to_spill(pa.table(columns), grouping), np.zeros(len(rows), np.int32))
+    return writer.finish()
+
+
+def event_columns(spill: Spill) -> frozenset[str]:
+    return frozenset(name.removesuffix(_AS_TEXT) for name in decode_schema(spill["schema"]).names)
+
+
 def _spilled_ids(name: str) -> IdColumns:
-    return IdColumns(integers=name, text=f"{name}.__text__")
+    return IdColumns(integers=name, text=f"{name}{_AS_TEXT}")
 
 
 def _to_spill(events: pa.Table, grouping: Grouping) -> pa.Table:

@@ -126,12 +126,16 @@ class Histories:
             self.fields[name] = pa.LargeListArray.from_arrays(offsets_of(kept * present), values)
         return int(marks.sum())
 
-    def remove_short(self, min_items: int, counts: Counter[str]) -> None:
+    def remove_short(
+        self, min_items: int, stored_items: np.ndarray | int, counts: Counter[str]
+    ) -> np.ndarray:
+        """Marks those that are too short even with their `stored_items`."""
         lengths = self.lengths
-        is_short = lengths < min_items
+        is_short = lengths + stored_items < min_items
         counts["rows_too_short"] += int(is_short.sum())
         counts["events_in_short_rows"] += int(lengths[is_short].sum())
-        self._remove(is_short)
+        self._remove(is_short | ((lengths == 0) & (stored_items > 0)))
+        return np.asarray(is_short)
 
     def remove_spent(self) -> None:
         """Remove the histories of a later split that have only training events left."""

@@ -1,30 +1,26 @@
 """Ingest of the `sequences` kind: read histories or events, number the ids, write, and review."""
 
 import functools
-import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from raydata.core.errors import ConfigError, InputError
-from raydata.core.findings import Findings
-from raydata.core.io.storage import File
 from raydata.core.order.hashing import digest
-from raydata.core.store.base import Built
-from raydata.core.store.chunks import Written, count_rows, join_splits
-from raydata.core.store.ingestion import Ingestion, Runner, Scan, Task
+from raydata.core.store.base import AnyStore, Built
+from raydata.core.store.chunks import Written, count_rows, decode_schema, join_splits
+from raydata.core.store.ingestion import Ingestion, Runner, Task
 from raydata.core.store.shards import Shard, Shards
-from raydata.formats.columns import array_of, lengths_of
-from raydata.formats.files import detect, read_here
-from raydata.formats.options import ReadOptions, match_column
+from raydata.core.store.versions import Changes
 from raydata.kinds.sequences import catalog, review
 from raydata.kinds.sequences.catalog import ItemTable
-from raydata.kinds.sequences.config import MAIN_FIELD, EventsConfig, SequencesConfig
+from raydata.kinds.sequences.changes import VersionRows, count_changes, require_same_splits
+from raydata.kinds.sequences.config import SequencesConfig
 from raydata.kinds.sequences.content import (
+    HELD_OUT,
     LEFT_OUT,
     FieldTally,
     IdMap,
@@ -43,21 +39,19 @@ from raydata.kinds.sequences.counting import (
 )
 from raydata.kinds.sequences.events import EventLog, scatter
 from raydata.kinds.sequences.fields import Fields
+from raydata.kinds.sequences.held_out import guard_targets
 from raydata.kinds.sequences.histories import HistoryRules
-from raydata.kinds.sequences.numbering import EarlierIds, category_values, id_values
-from raydata.kinds.sequences.splitting import GivenSplits, refuse_split_names
+from raydata.kinds.sequences.inputs import SequenceFiles, likely_ids, sequence_files
+from raydata.kinds.sequences.memory import EarlierHistories, SequenceMemory, require_later_events
+from raydata.kinds.sequences.numbering import EarlierIds
+from raydata.kinds.sequences.passes import Passes
 from raydata.kinds.sequences.writing import (
-    HistoryWriter,
     WrittenHistories,
     collected_values,
 )
-from raydata.records.names import names_an_id
-from raydata.records.splits import MOST_SPLIT_VALUES
-from raydata.records.table import RoleTable
 
 T = TypeVar("T")
 
-_STAGE_VERSION = 4
 _CHUNKS_IN_A_TASK = 256
 _OPTIONS_THAT_NAME_FIELDS = (
     "features_to_consider",
@@ -68,125 +62,24 @@ _OPTIONS_THAT_NAME_FIELDS = (
 )
 
 
-class SequenceFiles(NamedTuple):
-    """The files of a config, and how they are read."""
-
-    fields: Fields
-    table: RoleTable
-    #: None if each row is a whole history.
-    events: EventsConfig | None
-    splits: GivenSplits
-
-
-def fields_and_splits(
-    config: SequencesConfig, run: Scan
-) -> tuple[Fields, GivenSplits, ReadOptions]:
-    events = config.events
-    named = [*config.id_fields, *config.context_fields, *_likely_ids(config)]
-    if events and events.time_field:
-        named.append(events.time_field)
-    if events and events.time_of_day_field:
-        named.append(events.time_of_day_field)
-    fields = Fields(config, config.user_id_field, named, run, fold_text=bool(config.fold_case))
-    if events:
-        options = fields.read_options([events.item_field], named)
-    else:
-        line = (config.user_id_field, _name_of_items(config, fields))
-        options = replace(fields.read_options([], named), history_fields=line)
-    return fields, *fields.find_splits(run, options)
-
-
-def sequence_files(config: SequencesConfig, run: Scan) -> SequenceFiles:
-    events = config.events
-    fields, splits, options = fields_and_splits(config, run)
-    if events and not events.time_field:
-        pair = (fields.old_name(config.user_id_field), fields.old_name(events.item_field))
-        options = _naming_pairs(options, next(iter(splits.files.values()))[0], pair)
-    # The times of a split by ratio come from each task's quantiles, so other tasks would move them.
-    by_quantiles = config.split == "time" and config.splits.has_ratios
-    apart = bool(events) and (config.keep_ids or not by_quantiles)
-    files = splits.files
-    if events:  # the order of the files is that of tied events
-        files = {split: sorted(files[split], key=_by_numbers_in_name) for split in files}
-    table = RoleTable(
-        run,
-        files,
-        options,
-        task_bytes=config.task_bytes,
-        leave_out="name only the others in `features_to_consider`",
-        receipts=True,
-        apart=apart,
-    )
-    are_lines = all(data.format == "histories" for data in table.data.values())
-    if not events and are_lines and config.format is None:
-        events = _events_in_lines(table, run, config.is_request)
-    return SequenceFiles(fields, table, events, splits)
-
-
-def _by_numbers_in_name(file: File) -> str:
-    """So that `part-2` comes before `part-10`."""
-    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), file.uri)
-
-
-def _likely_ids(config: SequencesConfig) -> list[str]:
-    """The fields that other options treat as ids."""
-    items = [config.events.item_field] if config.events else []
-    names = [*items, *config.semantic_id_map, *config.labels, *config.num_placeholder_tokens_map]
-    return [name for name in names if name != MAIN_FIELD]
-
-
-def _name_of_items(config: SequencesConfig, fields: Fields) -> str:
-    """What the config calls the items of `user item item ...` text."""
-    if "items" in config.feature_map:
-        return "items"
-    considered = [
-        name for name in config.features_to_consider if fields.name(name) != fields.id_field
-    ]
-    return next(iter([*config.id_fields, *_likely_ids(config), *considered]), "items")
-
-
-def _naming_pairs(options: ReadOptions, file: File, pair: tuple[str, str]) -> ReadOptions:
-    """Two columns without a header are the user and the item."""
-    dialect = detect(file, options).dialect
-    if dialect is None or dialect.header is not None or len(dialect.columns) != 2:
-        return options
-    if options.options.columns or any(match_column(name, dialect.columns) for name in pair):
-        return options
-    return replace(options, options=options.options.model_copy(update={"columns": pair}))
-
-
-def _events_in_lines(table: RoleTable, findings: Findings, is_request: bool) -> EventsConfig | None:
-    """Lines that look like histories are something else if their users repeat."""
-    assert table.options.history_fields is not None
-    user, items = table.options.history_fields
-    sample = next((rows for rows in read_here(table.first, table.options) if rows.num_rows), None)
-    if sample is None or items not in sample.column_names:
-        return None
-    if pc.count_distinct(sample[user]).as_py() == sample.num_rows:
-        return None
-    if lengths_of(array_of(sample, items)).max() == 1:
-        findings.show_guess(
-            "each line is a user and one item (`format: histories` keeps lines apart)"
-        )
-        return EventsConfig(item_field=items, tie_break="input")
-    if is_request:
-        return None
-    raise InputError(
-        f"{table.first.uri} has several lines for one user. If each line is a history of its own, "
-        "set `format: histories`. If it is one event, set `events`, and name the `columns` under "
-        "`text`."
-    )
-
-
-def build(config: SequencesConfig, run: Ingestion) -> Built[SequenceContent]:
+def build(
+    config: SequencesConfig, previous: AnyStore | None, run: Ingestion
+) -> Built[SequenceContent]:
+    """`previous` is the version whose ids and splits are to be kept."""
     files = sequence_files(config, run)
-    earlier = EarlierIds(config, run)
+    earlier = EarlierHistories.of(previous, run) if previous else None
+    ids = EarlierIds(config, earlier, run)
     maps, features = _item_tables(config, files.fields, run)
     rules = _rules(config, files.fields, maps, features, run)
-    log = scatter(config, files.events, files.fields, files.table, run) if files.events else None
+    log = None
+    if files.events:
+        log = scatter(config, files.events, files.fields, files.table, earlier, run)
     if log and config.events and log.grouping.item not in rules.semantic_maps:
         rules = replace(rules, mapped=(log.grouping.item,))
-    rules, results = _write(HistoryWriter(config, rules), files, log, earlier, run)
+    passes = Passes(config, files, ids, run)
+    written = passes.write_log(rules, log, earlier) if log else passes.write_files(rules)
+    rules = written.rules
+    results = written.results
 
     tally = join_tallies(result["tally"] for result in results)
     # Adding counters also drops the counts that are zero.
@@ -197,10 +90,14 @@ def build(config: SequencesConfig, run: Ingestion) -> Built[SequenceContent]:
     time_field = log.grouping.time if log else None
     _make_room_for_gaps(config, rules, files.fields, tally)
     mark_wide_fields(tally, time_field)
+    if log and log.grouping.starts:
+        filled = {split for result in results for split in result["splits"]}
+        require_later_events(config, log.grouping.starts, filled, earlier)
     content = _content(config, rules, results, tally, files)
     review.require_roles(config, files.events, files.fields, files.table, content)
     catalogs = catalog.put_catalogs(config, content, rules, maps, run)
-    earlier.keep_masking_token(content)
+    ids.keep_masking_token(content)
+    guarded = guard_targets(config, content, earlier, written.only_grew, run)
     if config.window_stride:
         content["windows"] = _count_windows(config, config.window_stride, content, run)
     if rules.semantic_ids:
@@ -210,21 +107,12 @@ def build(config: SequencesConfig, run: Ingestion) -> Built[SequenceContent]:
     stride = [config.window_stride] if config.window_stride else []
     content_id = digest(content, config.split, rules.reserved, *stride)
 
-    # What is added here follows from the rest, and loader states from before it stay valid.
-    if catalogs:
-        content["catalogs"] = catalogs
-    if rules.categories:
-        content["categories"] = list(rules.categories)
-    if files.splits.column:
-        content["split_column"] = files.splits.column
-    content["guards_labels"] = True
-    earlier.save_copies(content)
-    if log and log.grouping.time and log.grouping.starts:
-        content["time_split"] = TimeSplit(field=log.grouping.time, starts=log.grouping.starts)
-    if config.labels and "train" in content["splits"]:
-        content["item_counts"] = _count_items(config, content, run)
+    _add_what_follows(config, content, files, log, rules, catalogs, run)
 
-    earlier.warn_of_moves(content)
+    ids.require_kept(content)
+    changes = written.changes
+    if earlier and changes is None:
+        changes = _changes(config, content, files, earlier, run)
     review.show_fields(files.events, time_field, content, run)
     files.fields.review(tally, run)
     review.review_options(config, run)
@@ -233,6 +121,9 @@ def build(config: SequencesConfig, run: Ingestion) -> Built[SequenceContent]:
 
     sizes = count_rows(content["splits"])
     rows = sizes["train"] if config.split == "leave_one_out" else sum(sizes.values())
+    counts = _summary_counts(config, content, tally["counts"], rows, is_log=log is not None)
+    if guarded.train_only:
+        counts["histories_in_train_only"] = sizes["train"] - sizes["test"]
     item_tables = [*maps.values(), features] if features else maps.values()
     return Built(
         content=content,
@@ -240,7 +131,15 @@ def build(config: SequencesConfig, run: Ingestion) -> Built[SequenceContent]:
         splits=sizes,
         rows=rows,
         sources=[*files.table.files, *(file for table in item_tables for file in table.files)],
-        counts=_summary_counts(config, content, tally["counts"], rows, is_log=log is not None),
+        counts=counts,
+        memory=SequenceMemory(
+            id_maps=ids.maps_after(content),
+            catalogs=catalogs,
+            retired=guarded.retired,
+            train_only=guarded.train_only,
+            log=written.log,
+        ),
+        changes=changes,
         details={
             "fields": content["fields"],
             "item_field": content["item_field"],
@@ -248,6 +147,54 @@ def build(config: SequencesConfig, run: Ingestion) -> Built[SequenceContent]:
             "detected": files.table.describe(),
         },
     )
+
+
+def _add_what_follows(
+    config: SequencesConfig,
+    content: SequenceContent,
+    files: SequenceFiles,
+    log: EventLog | None,
+    rules: HistoryRules,
+    catalogs: dict[str, Shard],
+    run: Ingestion,
+) -> None:
+    """It is no part of the `content_id`, so that loader states from before it stay valid."""
+    if catalogs:
+        content["catalogs"] = catalogs
+    if rules.categories:
+        content["categories"] = list(rules.categories)
+    if files.splits.column:
+        content["split_column"] = files.splits.column
+    content["guards_labels"] = True
+    if log and log.grouping.time and log.grouping.starts:
+        content["time_split"] = TimeSplit(field=log.grouping.time, starts=log.grouping.starts)
+    if config.labels and "train" in content["splits"]:
+        content["item_counts"] = _count_items(config, content, run)
+
+
+def _changes(
+    config: SequencesConfig,
+    content: SequenceContent,
+    files: SequenceFiles,
+    earlier: EarlierHistories,
+    run: Ingestion,
+) -> Changes | None:
+    before = earlier.config
+    is_resplit = (config.split, config.splits) != (before.split, before.splits)
+    rows = _version_rows(config, content)
+    earlier_rows = _version_rows(before, earlier.content)
+    changes = count_changes("histories", earlier_rows, rows, is_resplit, run)
+    by_hash = config.split is None and config.splits.has_ratios and files.splits.names == {"train"}
+    if changes and by_hash and not is_resplit:
+        require_same_splits(config, changes, bool(config.fold_case) != bool(before.fold_case))
+    return changes
+
+
+def _version_rows(config: SequencesConfig, content: SequenceContent) -> VersionRows:
+    if config.split == "leave_one_out":
+        return VersionRows(content["splits"], "leave_one_out")
+    repeats = HELD_OUT in decode_schema(next(iter(content["splits"].values()))["schema"]).names
+    return VersionRows(content["splits"], "events" if repeats else None)
 
 
 def _item_tables(
@@ -293,7 +240,7 @@ def _rules(
     rules = HistoryRules(
         user_field=fields.id_field,
         id_fields=tuple(map(fields.name, config.id_fields)),
-        likely_ids=tuple(dict.fromkeys(map(fields.name, _likely_ids(config)))),
+        likely_ids=tuple(dict.fromkeys(map(fields.name, likely_ids(config)))),
         context_fields=tuple(map(fields.name, config.context_fields)),
         min_items=0 if config.is_request else config.fewest_items(width),
         oov_token=config.oov_token,
@@ -309,75 +256,6 @@ def _rules(
     )
     shifts = {name: rules.first_id(name) for name in map_ids}
     return replace(rules, placeholders=shifts | placeholders)
-
-
-def _write(
-    writer: HistoryWriter,
-    files: SequenceFiles,
-    log: EventLog | None,
-    earlier: EarlierIds,
-    run: Ingestion,
-) -> tuple[HistoryRules, list[WrittenHistories]]:
-    """Text needs a map of all its values before any can be encoded, and shows up only when read."""
-    rules = writer.rules
-    while True:
-        results = _run_writer(replace(writer, rules=rules), files, log, run)
-        unmapped = {name for result in results for name in result["text"]} - set(rules.mapped)
-        if unmapped:
-            rules = replace(rules, mapped=(*rules.mapped, *sorted(unmapped)), id_maps={})
-        elif rules.awaits_maps:
-            rules = _with_maps(writer.config, rules, results, files, earlier, run)
-        else:
-            return rules, results
-
-
-def _with_maps(
-    config: SequencesConfig,
-    rules: HistoryRules,
-    results: list[WrittenHistories],
-    files: SequenceFiles,
-    earlier: EarlierIds,
-    run: Ingestion,
-) -> HistoryRules:
-    """The rules, with a map for each field whose values the `results` have collected."""
-    id_fields = {*rules.id_fields, *(name for result in results for name in result["item_fields"])}
-    id_maps = {}
-    categories = []
-    for name in rules.mapped:
-        spellings = collected_values(name, results, run.shards)
-        if name in id_fields:
-            review.require_field_ids(config, files.fields, files.table, name, spellings)
-        else:
-            refuse_split_names(config, {name: spellings[: MOST_SPLIT_VALUES + 1].to_pylist()})
-        if name in id_fields or names_an_id(name):
-            # A request's ids are looked up in the model's map, which may have both 2 and 2.0.
-            values = id_values(spellings, config.is_request or files.fields.is_declared(name))
-        elif config.fold_case is not None or config.is_request:
-            values = id_values(spellings, as_spelled=True)
-        else:
-            values = category_values(spellings, name, run)
-            categories.append(name)
-        entries = earlier.id_map(name, values, rules.first_id(name))
-        id_maps[name] = run.shards.put_table(pa.table({"value": entries}))
-    return replace(rules, id_maps=id_maps, categories=tuple(categories))
-
-
-def _run_writer(
-    writer: HistoryWriter, files: SequenceFiles, log: EventLog | None, run: Ingestion
-) -> list[WrittenHistories]:
-    """Run it on all of the data: on the buckets of a log, and otherwise on the files."""
-    stage = "collect ids" if writer.rules.awaits_maps else "write"
-    if log:
-        key = [writer.key(), vars(log.grouping)]
-        tasks = [Task(key=[*key, bucket], input=bucket) for bucket in log.buckets]
-        work = functools.partial(writer.from_events, log.grouping)
-        return run.map(
-            stage, work, tasks, version=_STAGE_VERSION, group="histories", runner="tasks"
-        )
-    key = [writer.key(), files.fields.key()]
-    work = functools.partial(writer.from_files, files.fields)
-    results = files.table.map(stage, work, key, version=_STAGE_VERSION, group="histories")
-    return [result for _, result in results]
 
 
 def _check_input(

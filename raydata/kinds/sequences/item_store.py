@@ -30,7 +30,8 @@ class ItemStore(Store[ItemsConfig, ItemContent]):
 
     @classmethod
     def build(cls, config: ItemsConfig, run: Ingestion) -> Built[ItemContent]:
-        return items.build(config, run)
+        previous = run.previous(config.kind)
+        return items.build(config, cls(run.uri, previous) if previous else None, run)
 
     @classmethod
     def given_splits(cls, config: ItemsConfig) -> set[str]:

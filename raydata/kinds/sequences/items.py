@@ -17,10 +17,11 @@ from raydata.core.errors import ConfigError, InputError
 from raydata.core.findings import Findings
 from raydata.core.io import storage
 from raydata.core.order.hashing import digest
-from raydata.core.store.base import Built
+from raydata.core.store.base import AnyStore, Built
 from raydata.core.store.chunks import SplitWriter, Written, count_rows, join_splits
 from raydata.core.store.ingestion import Ingestion, Scan
 from raydata.core.store.shards import Shard, Shards
+from raydata.core.store.versions import Changes
 from raydata.formats.arrays import given_files, load_array
 from raydata.formats.columns import (
     TEXT,
@@ -36,6 +37,7 @@ from raydata.formats.columns import (
 )
 from raydata.formats.files import DataFile
 from raydata.formats.options import ReadOptions, find_column, match_column
+from raydata.kinds.sequences.changes import VersionRows, count_changes, require_same_splits
 from raydata.kinds.sequences.config import ItemsConfig, TokenizerConfig
 from raydata.kinds.sequences.content import (
     EMBEDDING,
@@ -59,7 +61,7 @@ from raydata.kinds.sequences.fields import (
     shifted,
     show_roles,
 )
-from raydata.kinds.sequences.semantic import JOINED_TEXT, add_semantic_ids, keep_semantic_ids
+from raydata.kinds.sequences.semantic import JOINED_TEXT, add_semantic_ids, kept_digits
 from raydata.kinds.sequences.splitting import (
     GivenSplits,
     add_values,
@@ -119,11 +121,13 @@ def item_files(config: ItemsConfig, run: Scan) -> ItemFiles:
         task_bytes=config.task_bytes,
         leave_out="name only the others in `features_to_consider`",
         receipts=True,
+        follows_files=True,
     )
     return ItemFiles(fields, table)
 
 
-def build(config: ItemsConfig, run: Ingestion) -> Built[ItemContent]:
+def build(config: ItemsConfig, previous: AnyStore | None, run: Ingestion) -> Built[ItemContent]:
+    """`previous` is the version whose ids and splits are to be kept."""
     fields, table = item_files(config, run)
     writer = _ItemWriter.prepare(config, fields, run.shards)
     results: list[_WrittenItems] = [
@@ -166,14 +170,15 @@ def build(config: ItemsConfig, run: Ingestion) -> Built[ItemContent]:
     _review_options(config, roles["text"], run)
 
     counts: dict[str, int | float] = dict(+tally["counts"])
+    before = previous if config.keep_ids else None
+    memory = kept_digits(before.manifest if before else None, run.shards)
     if config.semantic_ids:
         vectors = fields.name(config.semantic_ids.vectors or EMBEDDING)
-        counts |= add_semantic_ids(config, content, vectors, run)
+        of_digits, memory = add_semantic_ids(config, content, vectors, memory, run)
+        counts |= of_digits
     content_id = digest(content)
     if fields.split_column:
         content["split_column"] = fields.split_column
-    if config.semantic_ids and config.keep_ids:
-        keep_semantic_ids(content, run.shards)
     maps = [*config.category_maps.values(), *config.embedding_map.values()]
     return Built(
         content=content,
@@ -183,7 +188,21 @@ def build(config: ItemsConfig, run: Ingestion) -> Built[ItemContent]:
         sources=[*table.files, *given_files(maps)],
         counts=counts,
         details={"fields": tally["fields"], "detected": table.describe()},
+        memory=memory,
+        changes=_changes(config, content, table, previous, run) if previous else None,
     )
+
+
+def _changes(
+    config: ItemsConfig, content: ItemContent, table: RoleTable, previous: AnyStore, run: Ingestion
+) -> Changes | None:
+    is_resplit = config.splits != previous.config.splits
+    before = VersionRows(previous.content["splits"])
+    changes = count_changes("items", before, VersionRows(content["splits"]), is_resplit, run)
+    is_named = "split_column" in content or any(part.group != "train" for part in table.parts())
+    if changes and config.splits.has_ratios and not (is_resplit or is_named):
+        require_same_splits(config, changes, may_be_folded=False)
+    return changes
 
 
 def _roles(config: ItemsConfig, fields: Fields, content: ItemContent) -> dict[str, list[str]]:
@@ -222,8 +241,6 @@ def _review_options(config: ItemsConfig, text_fields: list[str], findings: Findi
         findings.show_guess(f"embedded: {listed(config.text_fields or text_fields)}")
     elif config.tokenizer_config is None:
         idle["text_fields"] = "there is no `tokenizer_config`, and no `encoder`"
-    if config.semantic_ids is None:
-        idle["keep_ids"] = "`semantic_ids` is not set"
     if not config.category_maps:
         idle["oov_token"] = "there are no `category_maps`"
     warn_of_idle_options(findings.warn, config, idle)

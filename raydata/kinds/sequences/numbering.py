@@ -1,31 +1,32 @@
 """How ids and categories get their numbers, and how these carry over to a store's next ingest."""
 
-import contextlib
-from typing import NamedTuple, cast
+from collections.abc import Collection
+from typing import NamedTuple
 
 import pyarrow as pa
 
-from raydata.core.errors import ConfigError, StoreError
+from raydata.core.errors import ConfigError
 from raydata.core.findings import Findings
 from raydata.core.store.ingestion import Ingestion
-from raydata.core.store.receipts import restore_id_copies, save_id_copies
 from raydata.core.store.shards import Shard
-from raydata.formats.columns import TEXT, sort_ids
+from raydata.formats.columns import TEXT, array_of, narrow_ids, sort_ids
 from raydata.kinds.sequences.catalog import read_catalog
 from raydata.kinds.sequences.config import SequencesConfig
 from raydata.kinds.sequences.content import (
+    IdMap,
     SequenceContent,
     first_free_token,
     mapped_values,
     masking_token_of,
-    match_of,
+    shift_of,
 )
+from raydata.kinds.sequences.memory import EarlierHistories
 from raydata.records.value_checks import show_folded, usual_spellings
-from raydata.records.vocabulary import Match, Vocabulary
+from raydata.records.vocabulary import Match, Vocabulary, distinct_ids
 
 
 class FieldValues(NamedTuple):
-    """The distinct texts of a field."""
+    """The distinct values of a field: integers if all are, and otherwise text."""
 
     #: One for each number, in order.
     entries: pa.Array
@@ -36,9 +37,9 @@ class FieldValues(NamedTuple):
 
 
 def id_values(spellings: pa.Array, as_spelled: bool) -> FieldValues:
-    spellings = sort_ids(spellings)
-    if as_spelled:
-        return FieldValues(spellings, spellings, "id")
+    spellings = sort_ids(spellings) if spellings.type == TEXT else distinct_ids([spellings])
+    if as_spelled or spellings.type != TEXT:
+        return FieldValues(spellings, spellings, "exact" if as_spelled else "id")
     return FieldValues(sort_ids(Vocabulary.fit([spellings]).entries.cast(TEXT)), spellings, "id")
 
 
@@ -50,51 +51,108 @@ def category_values(spellings: pa.Array, field: str, findings: Findings) -> Fiel
 
 
 class EarlierIds:
-    """The ids of the store that an ingest replaces, if there is one."""
+    """The numbers that a store has given, which an ingest only adds to."""
 
-    def __init__(self, config: SequencesConfig, run: Ingestion) -> None:
+    def __init__(
+        self, config: SequencesConfig, earlier: EarlierHistories | None, run: Ingestion
+    ) -> None:
         self._config = config
         self._run = run
-        self._before: SequenceContent | None = None
-        #: With `keep_ids`, the masking token, which no id may take.
-        self._masking = config.masking_token if config.keep_ids else None
-        previous = run.previous(config.kind)
-        if not previous:
-            return
-        self._before = cast(SequenceContent, previous["content"])
-        if config.keep_ids:
-            restore_id_copies(run.shards, _id_map_files(self._before))
-        if config.keep_ids and self._masking is None:
-            self._masking = masking_token_of(
-                previous["config"].get("masking_token"),
-                previous["config"].get("padding_token", 0),
-                self._before,
+        self._earlier = earlier if config.keep_ids else None
+        #: With those of the fields that are gone.
+        self._maps = dict(self._earlier.memory["id_maps"]) if self._earlier else {}
+        #: The masking token, which no id may take.
+        self._masking = config.masking_token
+        if self._earlier and self._masking is None:
+            before = self._earlier.config
+            token = masking_token_of(
+                before.masking_token, before.padding_token, self._earlier.content
             )
+            self._masking = None if token == config.padding_token else token
 
-    def id_map(self, field: str, later: FieldValues, first_id: int) -> pa.Array:
-        """A field's values in the order to number them, from `first_id`."""
-        values = later.entries
-        before = self._before
+    def id_map(
+        self, field: str, later: FieldValues, first_id: int, mapped: Collection[str], is_items: bool
+    ) -> pa.Array:
+        """A field's values in the order to number them, from `first_id`.
+
+        `mapped` names all fields that get a map now. Any other may have been renamed to `field`.
+        """
+        values = later.entries.cast(TEXT)
         kept = 0
-        if self._config.keep_ids and before and before["fields"].get(field):
-            if field not in before["id_maps"] or before["id_maps"][field]["first_id"] != first_id:
-                raise ConfigError(
-                    f"`keep_ids`: the ids of {field!r} cannot stay, as they are now numbered in "
-                    f"another way, from {first_id}. Undo what changed its type or the reserved "
-                    "tokens, or ingest into another folder."
-                )
-            earlier = mapped_values(self._run.shards, before, field)[first_id:]
-            values = earlier
-            # A map that has both `red` and `Red` leads no third spelling to either.
-            for more in (later.entries, later.spellings):
-                values = Vocabulary(values, match=later.match).extend(Vocabulary(more)).entries
-            kept = len(earlier)
+        name = self._earlier_name(field, later, mapped, is_items)
+        if name is not None:
+            if self._maps[name]["first_id"] != first_id:
+                raise _cannot_keep(field, f"they would now be numbered from {first_id}")
+            values = self._entries(name)
+            kept = len(values)
+            self._maps[field] = self._maps.pop(name)
+            values = _extended(values, later)
         if self._masking is None:
             return values
         gap = self._masking - first_id
         if kept <= gap < len(values):
             values = pa.concat_arrays([values[:gap], pa.nulls(1, values.type), values[gap:]])
         return values
+
+    def _entries(self, name: str) -> pa.Array:
+        return array_of(self._run.shards.table(self._maps[name]["file"]), "value")
+
+    def _earlier_name(
+        self, field: str, later: FieldValues, mapped: Collection[str], is_items: bool
+    ) -> str | None:
+        """A renamed field is known by its role, or by sharing most of its values."""
+        if field in self._maps:
+            return field
+        gone = [name for name in self._maps if name not in mapped]
+        if is_items and self._earlier and self._earlier.content["item_field"] in gone:
+            return self._earlier.content["item_field"]
+        shares = {}
+        for name in gone:
+            entries = self._entries(name)
+            is_known = Vocabulary(entries, match=later.match).numbers(later.entries) >= 0
+            shares[name] = is_known.sum() / max(min(len(entries), len(is_known)), 1)
+        likeliest = max(shares, key=shares.__getitem__, default=None)
+        return likeliest if likeliest is not None and shares[likeliest] >= 0.5 else None
+
+    def maps_after(self, content: SequenceContent) -> dict[str, IdMap]:
+        return self._maps | content["id_maps"]
+
+    def require_kept(self, content: SequenceContent) -> None:
+        """Refuse a field whose ids have become other tokens, whatever its map says."""
+        earlier = self._earlier
+        if earlier is None:
+            return
+        before = earlier.content
+        names = {name: name for name in content["fields"].keys() & before["fields"].keys()}
+        names.setdefault(content["item_field"], before["item_field"])
+        for name, old_name in names.items():
+            old_stats = before["fields"][old_name]
+            if "max" not in old_stats or "max" not in content["fields"][name]:
+                continue
+            was_mapped = old_name in before["id_maps"]
+            if was_mapped != (name in content["id_maps"]):
+                how = "would no longer have" if was_mapped else "would now need"
+                raise _cannot_keep(name, f"they {how} a map from your values to numbers")
+            if old_stats.get("id") and before["width"] != content["width"]:
+                raise _cannot_keep(name, f"an item would now be {content['width']} token(s)")
+            shift = shift_of(self._config, content, name)
+            if shift != shift_of(earlier.config, before, old_name):
+                raise _cannot_keep(name, f"they would now be shifted by {shift}")
+            if old_name in earlier.memory["catalogs"] and name in content.get("catalogs", {}):
+                self._require_digits(
+                    name, earlier.memory["catalogs"][old_name], content["catalogs"][name]
+                )
+
+    def _require_digits(self, name: str, earlier_file: Shard, file: Shard) -> None:
+        if earlier_file == file:
+            return
+        earlier_ids, before = read_catalog(self._run.shards, earlier_file)
+        ids, now = read_catalog(self._run.shards, file)
+        rows = Vocabulary(ids).numbers(earlier_ids)
+        now = now[rows[rows >= 0]]
+        if moved := int((before[rows >= 0] != now).any(axis=1).sum()):
+            cause = f"`semantic_id_map` gives {moved:,} of {len(now):,} items other digits"
+            raise _cannot_keep(name, cause)
 
     def keep_masking_token(self, content: SequenceContent) -> None:
         """Also widens each map's range to all of its ids, so that no embedding has to shrink."""
@@ -104,56 +162,47 @@ class EarlierIds:
             return
         for name, id_map in content["id_maps"].items():
             stats = content["fields"][name]
-            stats["min"] = id_map["first_id"]
-            stats["max"] = len(mapped_values(self._run.shards, content, name)) - 1
+            highest = len(mapped_values(self._run.shards, content, name)) - 1
+            if highest >= id_map["first_id"]:
+                stats["min"] = id_map["first_id"]
+                stats["max"] = highest
         if token is None or config.masking_token is not None or "masking_token" in content:
             return
         free = first_free_token(config.padding_token, content)
         for name, stats in content["fields"].items():
             has_raw_ids = stats.get("id") and name not in content["id_maps"]
             if has_raw_ids and stats.get("min", 0) <= token <= stats.get("max", 0):
-                self._run.warn(
-                    f"the ids of {name!r} are your own, and have reached the masking token, so "
-                    f"that moved from {token} to {free}; set `masking_token` above all ids to come"
-                )
+                self._move_masking_token(name, token, free)
                 return
         if token != free:
             content["masking_token"] = token
 
-    def save_copies(self, content: SequenceContent) -> None:
-        if self._config.keep_ids:
-            save_id_copies(self._run.shards, _id_map_files(content))
-
-    def warn_of_moves(self, content: SequenceContent) -> None:
-        before = self._before
-        run = self._run
-        if before is None:
-            return
-        with contextlib.suppress(StoreError):  # the earlier store is damaged
-            for name in before["id_maps"].keys() & content["id_maps"].keys():
-                if before["id_maps"][name] != content["id_maps"][name]:
-                    earlier = Vocabulary(mapped_values(run.shards, before, name))
-                    match = match_of(name, content.get("categories", ()))
-                    now = Vocabulary(mapped_values(run.shards, content, name), match=match)
-                    now.warn_of_moves(earlier, repr(name), run.warn)
-            for name, file in content.get("catalogs", {}).items():
-                earlier_file = before.get("catalogs", {}).get(name, file)
-                if earlier_file != file:
-                    self._warn_of_new_digits(name, earlier_file, file)
-
-    def _warn_of_new_digits(self, name: str, earlier_file: Shard, file: Shard) -> None:
-        earlier_ids, before = read_catalog(self._run.shards, earlier_file)
-        ids, now = read_catalog(self._run.shards, file)
-        rows = Vocabulary(ids).numbers(earlier_ids)
-        before = before[rows >= 0]
-        now = now[rows[rows >= 0]]
-        moved = int((before != now).any(axis=1).sum()) if before.shape == now.shape else len(now)
-        if moved:
-            self._run.warn(
-                f"{moved:,} of the {len(now):,} items in {name!r} have other digits than before, "
-                "so earlier checkpoints misread them; set `keep_ids: true` in the items' config"
+    def _move_masking_token(self, name: str, token: int, free: int) -> None:
+        """It may move only if the labels never showed it to a model."""
+        assert self._earlier is not None
+        problem = f"ids of {name!r} are your own, and have reached the masking token"
+        remedy = "`masking_token` above all ids to come"
+        labels = self._earlier.config.labels.values()
+        if any(label.type not in ("identity", "next_item") for label in labels):
+            raise ConfigError(
+                f"The {problem}, {token}, which earlier models have learnt. Set {remedy}, or "
+                f"ingest with `--fresh` to move it to {free}."
             )
+        self._run.warn(f"the {problem}, so that moved from {token} to {free}; set {remedy}")
 
 
-def _id_map_files(content: SequenceContent) -> list[Shard]:
-    return [id_map["file"] for id_map in content["id_maps"].values()]
+def _extended(entries: pa.Array, later: FieldValues) -> pa.Array:
+    """The entries at their numbers, and then the values that none of them stands for."""
+    if later.entries.type != TEXT and narrow_ids(entries).type != TEXT:  # many times faster
+        return Vocabulary(narrow_ids(entries)).extend(Vocabulary(later.entries)).entries.cast(TEXT)
+    # A map that has both `red` and `Red` leads no third spelling to either.
+    for more in (later.entries, later.spellings):
+        entries = Vocabulary(entries, match=later.match).extend(Vocabulary(more.cast(TEXT))).entries
+    return entries
+
+
+def _cannot_keep(field: str, cause: str) -> ConfigError:
+    return ConfigError(
+        f"The store's numbers for {field!r} cannot stay, as {cause}. Undo what changed that, or "
+        "ingest with `--fresh` to number them anew, which earlier checkpoints then misread."
+    )

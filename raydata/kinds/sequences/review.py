@@ -9,7 +9,7 @@ from raydata.core.errors import InputError
 from raydata.core.findings import Findings
 from raydata.core.order.positions import SPLITS
 from raydata.core.store.ingestion import Ingestion
-from raydata.formats.columns import array_of, leaf_type
+from raydata.formats.columns import array_of, leaf_type, narrow_ids
 from raydata.formats.options import match_column
 from raydata.formats.values import DATE_TYPE
 from raydata.kinds.sequences.config import EventsConfig, SequencesConfig
@@ -163,7 +163,8 @@ def review_spellings(content: SequenceContent, text_users: pa.Array, run: Ingest
     ids = {content["user_field"]: text_users}
     for name, id_map in content["id_maps"].items():
         if name not in content.get("categories", ()):
-            ids[name] = array_of(run.shards.table(id_map["file"]), "value").drop_null()
+            entries = array_of(run.shards.table(id_map["file"]), "value")
+            ids[name] = narrow_ids(entries.drop_null())
     for name, values in ids.items():
         remedy = "set `fold_case` to true or false"
         warn_of_lookalikes(run.warn, values, f"the field {name!r}", remedy)

@@ -7,8 +7,8 @@ fitted to a sample. An item's *prefix* is its digits but the last, as one number
 
 import functools
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from typing import TypedDict, TypeVar
+from collections.abc import Iterator
+from typing import Any, TypedDict
 
 import numpy as np
 import pyarrow as pa
@@ -20,7 +20,7 @@ from raydata.core.io import storage
 from raydata.core.order.hashing import below, mix, unit
 from raydata.core.store.chunks import ChunkReader, ChunkWriter, Written, count_rows, join_splits
 from raydata.core.store.ingestion import Ingestion, Task
-from raydata.core.store.receipts import restore_id_copies, save_id_copies
+from raydata.core.store.receipts import restore_id_copies
 from raydata.core.store.shards import Shard, Shards
 from raydata.core.store.shuffle import (
     Spill,
@@ -31,7 +31,9 @@ from raydata.core.store.shuffle import (
     gather_arrays,
     spans_by_bin,
 )
+from raydata.core.store.versions import Manifest
 from raydata.formats.columns import array_of, hash_ids, ids_as_text
+from raydata.kinds.sequences.changes import run_jobs
 from raydata.kinds.sequences.config import ItemsConfig, SemanticIds
 from raydata.kinds.sequences.content import (
     EMBEDDING,
@@ -43,8 +45,6 @@ from raydata.kinds.sequences.content import (
 )
 from raydata.records.encoders import load_encoder
 from raydata.records.vocabulary import first_repeat
-
-T = TypeVar("T")
 
 #: The text to embed. It is only in the chunks that come before the join.
 JOINED_TEXT = "__text__"
@@ -76,9 +76,19 @@ class _Numbered(TypedDict):
     shared: int
 
 
+class KeptDigits(TypedDict):
+    """The memory of a store of items. The next ingest needs none of the items' rows."""
+
+    #: The `semantic_ids` that the codebooks were fitted with.
+    options: dict[str, Any]
+    codebooks: Shard
+    #: The digits of every item that the store has had.
+    digits: Shard
+
+
 def add_semantic_ids(
-    config: ItemsConfig, content: ItemContent, field: str, run: Ingestion
-) -> dict[str, int | float]:
+    config: ItemsConfig, content: ItemContent, field: str, before: KeptDigits | None, run: Ingestion
+) -> tuple[dict[str, int | float], KeptDigits]:
     """Changes `content` in place, and returns counts. `field` has any given vectors."""
     options = config.semantic_ids
     assert options is not None
@@ -95,7 +105,11 @@ def add_semantic_ids(
             rows.append(Written(chunks=[chunk], schema=written["schema"]))
     items = sum(count_rows(content["splits"]).values())
     shape = [options.codes] * options.levels
-    codebooks, kept = _earlier(config, shape, run)
+    codebooks = None
+    if before:
+        _require_same_vectors(SemanticIds(**before["options"]), options, run)
+        codebooks = before["codebooks"]
+    kept = before["digits"] if before else _put_digits({}, shape, None, run.shards)
     if options.encoder is None:
         _require_vectors(content, field)
         chunks = [_ItemChunk(rows=written, vectors=field) for written in rows]
@@ -110,18 +124,18 @@ def add_semantic_ids(
         (codebooks,) = run.map("fit codebooks", work, [task], version=1, runner="tasks")
 
     bins = bin_count(items, _BIN_ROWS)
-    quantised = _run_stage(run, "quantise", _assign, [codebooks, kept, bins], enumerate(chunks))
+    quantised = run_jobs(run, "quantise", _assign, [codebooks, kept, bins], enumerate(chunks))
     spans = spans_by_bin([file for result in quantised for file in result["ids"]])
-    for repeats in _run_stage(run, "check ids", _repeats, [], spans):
+    for repeats in run_jobs(run, "check ids", _repeats, [], spans):
         if repeats:
             raise InputError(
                 f"{config.data_folder} has the item {repeats[0]!r} twice. Keep one row."
             )
     spans = spans_by_bin([file for result in quantised for file in result["files"]])
-    numbered = _run_stage(run, "number collisions", _number, [kept, len(chunks)], spans)
+    numbered = run_jobs(run, "number collisions", _number, [kept, len(chunks)], spans)
     spans = spans_by_bin([file for result in numbered for file in result["files"]])
     jobs = zip(chunks, spans, strict=True)
-    joined = _run_stage(run, "join", _join, [shape, config.chunk_rows], jobs)
+    joined = run_jobs(run, "join", _join, [shape, config.chunk_rows], jobs)
 
     content["splits"] = join_splits(
         {split: written} for split, written in zip(splits, joined, strict=True)
@@ -135,19 +149,17 @@ def add_semantic_ids(
         width = run.shards.arrays(codebooks)["codebooks"].shape[2]
         content["fields"][EMBEDDING] = _stats_of_rows(width, is_float=True)
     left, whole = np.sum([result["squares"] for result in quantised], axis=0)
-    return {
+    memory = KeptDigits(
+        options=before["options"] if before else options.model_dump(mode="json"),
+        codebooks=codebooks,
+        digits=_put_digits(content["splits"], shape, kept, run.shards),
+    )
+    counts: dict[str, int | float] = {
         "items_told_apart_by_the_last_digit": sum(result["shared"] for result in numbered),
         "most_items_with_one_prefix": highest + 1,
         "variance_explained": round(float(1 - left / whole), 3) if whole else 1,
     }
-
-
-def _run_stage(
-    run: Ingestion, name: str, work: Callable[..., T], key: list[object], jobs: Iterable[object]
-) -> list[T]:
-    """`work(*key, shards, job)` for each job."""
-    tasks = [Task(key=[key, job], input=job) for job in jobs]
-    return run.map(name, functools.partial(work, *key), tasks, version=1, runner="tasks")
+    return counts, memory
 
 
 def _stats_of_rows(width: int, is_float: bool) -> FieldStats:
@@ -348,32 +360,24 @@ def _join(
     return writer.finish()
 
 
-def keep_semantic_ids(content: ItemContent, shards: Shards) -> None:
-    """Set the digits apart from the items' rows, so that the next ingest needs none of those."""
-    shape = _shape_of(content["codebooks"], shards)
-    content["digits"] = _put_digits(content["splits"], shape, shards)
-    save_id_copies(shards, [content["codebooks"], content["digits"]])
-
-
-def _earlier(config: ItemsConfig, shape: list[int], run: Ingestion) -> tuple[Shard | None, Shard]:
-    """With `keep_ids`, the store's codebooks. And its digits, for `_assign` and `_number`."""
-    assert config.semantic_ids is not None
-    previous = run.previous(config.kind) if config.keep_ids else None
-    if previous is None or "codebooks" not in previous["content"]:
-        return None, _put_digits({}, shape, run.shards)
-    content: ItemContent = previous["content"]
+def kept_digits(previous: Manifest | None, shards: Shards) -> KeptDigits | None:
+    if previous is None or "memory" in previous or "codebooks" not in previous["content"]:
+        return previous.get("memory") if previous else None
+    content: ItemContent = previous["content"]  # of an earlier release
     codebooks = content["codebooks"]
     digits = content.get("digits")
     chunks = [chunk["file"] for split in content["splits"].values() for chunk in split["chunks"]]
-    restore_id_copies(run.shards, [codebooks, digits] if digits else [codebooks, *chunks])
-    if _shape_of(codebooks, run.shards) != shape:
-        raise _cannot_keep("`levels` or `codes` has changed")
-    before = SemanticIds(**previous["config"]["semantic_ids"])
-    _require_same_vectors(before, config.semantic_ids, run)
-    return codebooks, digits or _put_digits(content["splits"], shape, run.shards)
+    restore_id_copies(shards, [codebooks, digits] if digits else [codebooks, *chunks])
+    return KeptDigits(
+        options=previous["config"]["semantic_ids"],
+        codebooks=codebooks,
+        digits=digits or _put_digits(content["splits"], _shape_of(codebooks, shards), None, shards),
+    )
 
 
 def _require_same_vectors(before: SemanticIds, now: SemanticIds, findings: Findings) -> None:
+    if (before.levels, before.codes) != (now.levels, now.codes):
+        raise _cannot_keep("`levels` or `codes` has changed")
     # An encoder's folder may move, so only its name counts.
     same_encoder = storage.name(before.encoder or "-") == storage.name(now.encoder or "-")
     if not same_encoder or before.vectors != now.vectors:
@@ -381,14 +385,14 @@ def _require_same_vectors(before: SemanticIds, now: SemanticIds, findings: Findi
     for key in ("seed", "fit_items"):
         if getattr(before, key) != getattr(now, key):
             findings.warn(
-                f"another `{key}` has no effect, as `keep_ids` keeps the codebooks; remove one"
+                f"another `{key}` has no effect, as the store keeps its codebooks; use `--fresh`"
             )
 
 
 def _cannot_keep(cause: str) -> ConfigError:
     return ConfigError(
-        f"`keep_ids` cannot keep the semantic ids, as {cause}. Undo that, or ingest into another "
-        "folder."
+        f"The store cannot keep its semantic ids, as {cause}. Undo that, or ingest with `--fresh` "
+        "to choose them anew, which earlier checkpoints then misread."
     )
 
 
@@ -398,19 +402,27 @@ def _shape_of(codebooks: Shard, shards: Shards) -> list[int]:
     return [codes] * levels
 
 
-def _put_digits(splits: dict[str, Written], shape: list[int], shards: Shards) -> Shard:
-    """Each item's digits by the hash of its id, and the first `free` last digit of each prefix."""
+def _put_digits(
+    splits: dict[str, Written], shape: list[int], kept: Shard | None, shards: Shards
+) -> Shard:
+    """Each item's digits by the hash of its id, and the first `free` last digit of each prefix.
+
+    Those in `kept` stay, so that an item that is gone can come back, and none takes its digits.
+    """
     hashes = [np.zeros(0, np.uint64)]
     digits = [np.zeros((0, len(shape) + 1), np.int64)]
     for written in splits.values():
         for rows in ChunkReader(shards, written).tables():
             hashes.append(hash_ids(stored_ids(rows)))
             digits.append(array_of(rows, SEMANTIC_ID).flatten().to_numpy().reshape(len(rows), -1))
-    keys = np.concatenate(hashes)
-    order = np.argsort(keys)
+    if kept:
+        before = shards.arrays(kept)
+        hashes.append(before["hashes"])
+        digits.append(np.stack([*np.unravel_index(before["prefixes"], shape), before["last"]], 1))
+    keys, order = np.unique(np.concatenate(hashes), return_index=True)
     *leading, last = np.concatenate(digits)[order].T
     prefixes = np.ravel_multi_index(leading, shape)
     used, places = np.unique(np.append(-1, prefixes), return_inverse=True)
     free = np.zeros(len(used), np.int64)
     np.maximum.at(free, places[1:], last + 1)
-    return shards.put_arrays(hashes=keys[order], prefixes=prefixes, last=last, used=used, free=free)
+    return shards.put_arrays(hashes=keys, prefixes=prefixes, last=last, used=used, free=free)

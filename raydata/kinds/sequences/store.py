@@ -16,7 +16,7 @@ from raydata.core.store.base import Built, Store
 from raydata.core.store.ingestion import Ingestion, Scan
 from raydata.core.store.report import Bars, Figure, doubling_bins
 from raydata.formats.columns import array_of, as_scalars, lengths_of, map_values, narrow_ids
-from raydata.kinds.sequences import ingest
+from raydata.kinds.sequences import ingest, inputs
 from raydata.kinds.sequences.batches import items_in_a_row, labels_by_field
 from raydata.kinds.sequences.catalog import (
     SemanticCatalog,
@@ -52,10 +52,13 @@ _SAMPLED_CHUNKS = 4
 
 class SequenceStore(Store[SequencesConfig, SequenceContent]):
     config_type = SequencesConfig
+    #: Since version 2, a chunk may have additions.
+    format_version = 2
 
     @classmethod
     def build(cls, config: SequencesConfig, run: Ingestion) -> Built[SequenceContent]:
-        built = ingest.build(config, run)
+        previous = run.previous(config.kind)
+        built = ingest.build(config, cls(run.uri, previous) if previous else None, run)
         # What would fail in the first loader is better found now.
         tensor_types(config, built.content["fields"], config.padding_token)
         for split in built.splits:
@@ -66,7 +69,7 @@ class SequenceStore(Store[SequencesConfig, SequenceContent]):
     def given_splits(cls, config: SequencesConfig) -> set[str]:
         if config.split == "leave_one_out" or config.splits.has_starts:
             return set(SPLITS)
-        return ingest.fields_and_splits(config, Scan())[1].names
+        return inputs.fields_and_splits(config, Scan())[1].names
 
     @classmethod
     def training_options(cls, config: SequencesConfig) -> dict[str, object]:

@@ -23,7 +23,7 @@ from raydata.formats.files import columns_of
 from raydata.kinds.sequences.batches import ItemData
 from raydata.kinds.sequences.content import stored_ids, tensor_types
 from raydata.kinds.sequences.counting import read_counts
-from raydata.kinds.sequences.ingest import sequence_files
+from raydata.kinds.sequences.inputs import sequence_files
 from raydata.kinds.sequences.item_store import ItemRequestStore, ItemSource, ItemStore
 from raydata.kinds.sequences.items import item_files
 from raydata.kinds.sequences.recommending import Recommender, SequenceBatch
@@ -361,8 +361,8 @@ class ItemObjective(RecordObjective):
     def plan_predictions(self, trained: TrainedModel, path: str, job: Job) -> Plan:
         if self.data.config.semantic_ids:
             raise ConfigError(
-                "New items would get other semantic ids. Ingest them into the model's store with "
-                "`keep_ids`, and call the model on its batches."
+                "New items would get other semantic ids. Ingest them into the model's store, "
+                "and call the model on its batches."
             )
         job.ranks_nothing("the model's output for each item")
         like = ItemRequestStore(self.data.uri, self.data.manifest, self.data.config)

@@ -2,9 +2,9 @@
 
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 import pyarrow as pa
@@ -14,19 +14,22 @@ from raydata.core.arrays import offsets_of
 from raydata.core.errors import InputError
 from raydata.core.store.chunks import SplitWriter, Written
 from raydata.core.store.shards import Shard, Shards
-from raydata.formats.columns import TEXT, array_of, ids_as_text, lengths_of, map_values, narrow_ids
+from raydata.core.store.shuffle import Spill, spans_of
+from raydata.formats.columns import TEXT, array_of, lengths_of, map_values, narrow_ids
 from raydata.kinds.sequences.config import SequencesConfig
 from raydata.kinds.sequences.content import (
     HELD_OUT,
     FieldStats,
     FieldTally,
     empty_tally,
+    join_tallies,
     match_of,
     store_ids,
     tally_field,
 )
-from raydata.kinds.sequences.events import Bucket, Grouping
+from raydata.kinds.sequences.events import Bucket, Grouping, spill_histories
 from raydata.kinds.sequences.fields import Fields, date_fields, look_up, shifted
+from raydata.kinds.sequences.growth import GrowingBucket
 from raydata.kinds.sequences.histories import Histories, HistoryRules, align, unique_ids
 from raydata.kinds.sequences.splitting import split_rows
 from raydata.records.table import Blocks
@@ -57,12 +60,23 @@ class WrittenHistories(TypedDict):
     text: list[str]
     #: A column `value` of distinct ids: for each field that awaits its map, and for the users.
     #: Of users that are integers, it has only some long ones.
-    values: dict[str, Shard]
+    values: dict[str, list[Shard]]
     splits: dict[str, Written]
     tally: FieldTally
     item_fields: list[str]
     #: The number of histories, by the power of two at or below their length.
     lengths: dict[str, int]
+    #: With `keeps_short`, the events of the users who have too few for a history.
+    short: list[Spill]
+    #: Of later events: how many histories they began, and how many they made longer.
+    added: NotRequired[int]
+    changed: NotRequired[int]
+
+
+class LaterEvents(NamedTuple):
+    bucket: Bucket
+    #: What has become of the bucket's other events.
+    stored: WrittenHistories
 
 
 @dataclass(frozen=True)
@@ -71,9 +85,11 @@ class HistoryWriter:
 
     config: SequencesConfig
     rules: HistoryRules
+    #: For a log: whether it sets aside the events of short histories, which may yet grow.
+    keeps_short: bool = False
 
     def key(self) -> object:
-        return [vars(self.rules), self.config.stage_key("chunks")]
+        return [vars(self.rules), self.config.stage_key("chunks"), self.keeps_short]
 
     def from_files(
         self, fields: Fields, shards: Shards, split: str, blocks: Blocks
@@ -90,23 +106,61 @@ class HistoryWriter:
         )
         return self._write(shards, parts, tally)
 
-    def from_events(self, grouping: Grouping, shards: Shards, bucket: Bucket) -> WrittenHistories:
+    def from_events(
+        self,
+        grouping: Grouping,
+        shards: Shards,
+        bucket: Bucket,
+        growing: GrowingBucket | None = None,
+    ) -> WrittenHistories:
         parts = (
             _HistoryRows(table, split, where=self.config.data_folder, ids_from_text=True)
             for split, table in grouping.histories(
                 shards, bucket, in_order=not self.rules.awaits_maps
             )
         )
-        return self._write(shards, parts, empty_tally())
+        return self._write(shards, parts, empty_tally(), grouping, growing)
+
+    def from_later_events(
+        self, grouping: Grouping, shards: Shards, job: LaterEvents
+    ) -> WrittenHistories:
+        """Unless it awaits the maps, the result covers the bucket's stored events too."""
+        bucket, stored = job
+        growing = GrowingBucket(shards, stored["splits"], grouping, self.rules.width)
+        short = spans_of(stored["short"], 0, 1)
+        bucket = bucket._replace(spans=[*short, *bucket.spans])
+        result = self.from_events(grouping, shards, bucket, growing)
+        result["item_fields"] = sorted({*stored["item_fields"], *result["item_fields"]})
+        if self.rules.awaits_maps or result["text"]:
+            return result
+        for name, files in stored["values"].items():
+            result["values"][name] = [*files, *result["values"].get(name, [])]
+        tally = join_tallies([stored["tally"], result["tally"]])
+        _uncount_short(tally["counts"], stored["tally"]["counts"], sum(span.rows for span in short))
+        lengths = growing.lengths()
+        for stats in tally["fields"].values():
+            stats["min_length"] = int(lengths.min()) * self.rules.width
+            stats["max_length"] = int(lengths.max()) * self.rules.width
+        result["tally"] = tally
+        result["lengths"] = _by_power_of_two(lengths)
+        result["added"] = growing.added
+        result["changed"] = growing.changed
+        return result
 
     def _write(
-        self, shards: Shards, parts: Iterable[_HistoryRows], tally: FieldTally
+        self,
+        shards: Shards,
+        parts: Iterable[_HistoryRows],
+        tally: FieldTally,
+        grouping: Grouping | None = None,
+        growing: GrowingBucket | None = None,
     ) -> WrittenHistories:
         rules = self.rules
         config = self.config
         counts = tally["counts"]
         encoder = _HistoryEncoder(rules, shards, tally)
-        writer = SplitWriter(shards, config.chunk_rows)
+        writer = growing or SplitWriter(shards, config.chunk_rows)
+        short: list[Spill] = []
         distinct = defaultdict[str, _DistinctIds](_DistinctIds)
         unmapped_text: set[str] = set()
         item_fields: set[str] = set()
@@ -124,7 +178,10 @@ class HistoryWriter:
             counts["events_of_unknown_items"] += histories.remove_events(unknown)
             if not rules.awaits_maps:  # until then, the events are in any order
                 histories.remove_spent()
-            histories.remove_short(rules.min_items, counts)
+            stored_items = growing.lengths_of(histories.users) if growing else 0
+            is_short = histories.remove_short(rules.min_items, stored_items, counts)
+            if grouping and self.keeps_short and is_short.any() and not rules.awaits_maps:
+                short += spill_histories(shards, table.filter(is_short), grouping)
             if not len(histories.users):
                 continue
             unmapped_text = histories.text_fields - set(rules.mapped) - rules.semantic_maps.keys()
@@ -146,12 +203,21 @@ class HistoryWriter:
         values = {name: pa.table({"value": ids.values()}) for name, ids in distinct.items()}
         return WrittenHistories(
             text=sorted(unmapped_text),
-            values={name: shards.put_table(table) for name, table in values.items()},
+            values={name: [shards.put_table(table)] for name, table in values.items()},
             splits=writer.finish(),
             tally=tally,
             item_fields=sorted(item_fields),
             lengths=histogram,
+            short=short,
         )
+
+
+def _uncount_short(counts: Counter[str], before: Mapping[str, int], events: int) -> None:
+    """The `events` of the histories that were too short have been counted a second time."""
+    known = before.get("events_in_short_rows", 0)
+    counts["rows_too_short"] -= before.get("rows_too_short", 0)
+    counts["events_in_short_rows"] -= known
+    counts["oov_events_removed"] -= events - known
 
 
 def _users_to_check(users: pa.Array) -> pa.Array:
@@ -186,12 +252,17 @@ class _DistinctIds:
         return unique_ids(join_ids(self._arrays))
 
 
-def collected_values(name: str, results: Iterable[WrittenHistories], shards: Shards) -> pa.Array:
+def collected_values(
+    name: str, results: Iterable[WrittenHistories], shards: Shards, more: Shard | None = None
+) -> pa.Array:
+    """Integers if all of them are, and otherwise text."""
+    files = [file for result in results for file in result["values"].get(name, [])]
     ids = _DistinctIds()
-    for result in results:
-        if name in result["values"]:
-            ids.add(array_of(shards.table(result["values"][name]), "value"))
-    return ids_as_text(ids.values())
+    for file in files:
+        ids.add(array_of(shards.table(file), "value"))
+    if more:
+        ids.add(narrow_ids(array_of(shards.table(more), "value").drop_null()))
+    return narrow_ids(ids.values())
 
 
 @functools.lru_cache(_KEPT_VOCABULARIES)

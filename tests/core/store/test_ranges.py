@@ -177,7 +177,7 @@ def test_an_ingest_never_reuses_damaged_events_from_a_remote_store(bucket, tmp_p
     ingest(config, bucket.uri)
     (spill,) = (file.uri for file in bucket.large_shards() if file.uri.endswith(".spill"))
     data = storage.read_bytes(spill)
-    damaged = data.replace(np.int64(1007).tobytes(), np.int64(1008).tobytes())
+    damaged = data.replace(np.int32(1007).tobytes(), np.int32(1008).tobytes())
     assert damaged != data
     storage.write_bytes(spill, damaged)
     add_day(1)

@@ -140,7 +140,7 @@ def test_a_missing_number_is_nan_and_not_zero(make):
 def test_whole_numbers_are_one_user_and_one_item_however_they_are_written(make):
     data = make("user,item,time\n2,7,1\n2.0,7.0,2\n2,a1,3\nb2,7,4\n", events=EVENTS)
     assert by_user(data, "train") == {"2": ["7", "7", "a1"], "b2": ["7"]}
-    floats = make([{"user": 1.0, "items": [2.0**24 + 1, 3.0]}])
+    floats = make([{"user": 1.0, "items": [2.0**24 + 1, 3.0]}], store="floats")
     assert field(floats, "items").tolist() == [2**24 + 1, 3]
 
 

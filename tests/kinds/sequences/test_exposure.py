@@ -56,7 +56,7 @@ def test_just_the_seen_events_are_left_out_after_growth_and_any_change_of_split(
     users = {user for user, _ in events}
     left_out = 0
     for now, options in SPLITS.items():
-        today = log_store(LOG, tmp_path / "now", semantic=now == "earlier times", **options)
+        today = log_store(LOG, tmp_path / now, semantic=now == "earlier times", **options)
         scored = scored_events(today)
         wanted = [
             user in users if "users" in now else (user, film) in events for user, film in scored

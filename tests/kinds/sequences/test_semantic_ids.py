@@ -68,20 +68,20 @@ def test_digits_are_residual_k_means_and_a_last_one_against_collisions(tmp_path,
     assert batch.transformed_features["semantic_id"].tolist() == digits.tolist()
 
 
-def test_kept_semantic_ids_stay_and_others_are_told_of(tmp_path):
+def test_kept_semantic_ids_stay_and_others_are_refused(tmp_path):
     before = digits_of(items(catalogue(), tmp_path / "items"))
     maps = {"semantic_id_map": {"items": tmp_path / "items"}}
     first, _ = histories(list(before), tmp_path / "h", **maps)
     grown = catalogue(300)[::-1]
-    kept = digits_of(items(grown, tmp_path / "items", keep_ids=True))
+    kept = digits_of(items(grown, tmp_path / "items"))
     assert before.items() <= kept.items() and len(set(kept.values())) == 300
     later, _ = histories(list(kept), tmp_path / "h", **maps)
     assert later.report["warnings"] == [] and later.masking_token == first.masking_token
     with pytest.raises(raydata.ConfigError, match="`levels` or `codes` has changed"):
-        items(grown, tmp_path / "items", keep_ids=True, semantic_ids={"codes": 7})
-    items(grown, tmp_path / "items")
-    (warning,) = histories(list(kept), tmp_path / "h", **maps)[0].report["warnings"]
-    assert "have other digits than before" in warning
+        items(grown, tmp_path / "items", semantic_ids={"codes": 7})
+    items(grown, tmp_path / "items", keep_ids=False)
+    with pytest.raises(raydata.ConfigError, match=r"of 300 items other digits.*--fresh"):
+        histories(list(kept), tmp_path / "h", **maps)
 
 
 @pytest.mark.slow

@@ -198,11 +198,12 @@ def test_semantic_ids_are_flattened_trimmed_by_item_and_stale_when_the_map_chang
     digits = torch.tensor([list(range(10)), list(range(100, 110))])
     torch.save(digits, tmp_path / "map.pt")
     options = {"semantic_id_map": {"items": tmp_path / "map.pt"}, "sequence_length": 5}
+    options["keep_ids"] = False
     batch = first(make(num_placeholder_tokens_map={"items": 1}, **options))
     assert batch["items"] == [[9, 109, 10, 110, 0], [5, 105, 3, 103, 0]]
     assert batch["stars"] == [[2, 2, 2.5, 2.5, 0], [4, 4, 5, 5, 0]]
     path = tmp_path / "rows.jsonl"
-    assert [make(path, **options).report["tasks"]["done"] for _ in range(2)] == [1, 0]
+    assert [make(path, **options).report["files"]["read"] for _ in range(2)] == [1, 0]
     torch.save(digits + 1, tmp_path / "map.pt")
     assert first(make(path, **options)) == batch
 
