@@ -4,7 +4,7 @@ LOWEST := .venv-lowest/bin
 # A file's tests share their stores and models, so they stay in one process.
 SIDE_BY_SIDE := --numprocesses=2 --dist=loadfile
 
-.PHONY: install models oldest-ray lerobot demo test test-all test-lowest lint options bench constraints
+.PHONY: install models oldest-ray lerobot demo test test-all test-lowest lint reference docs bench constraints
 
 install: .venv/.installed
 
@@ -78,8 +78,16 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-options: install
-	$(BIN)/raydata options > docs/options.md
+reference: install
+	$(BIN)/python docs/generate.py
+
+# The copy keeps the layout of the checkout, so that the same links work in both.
+docs: install
+	rm -rf build/pages
+	mkdir -p build/pages/docs
+	cp *.md LICENSE build/pages
+	cp docs/*.md docs/*.png build/pages/docs
+	$(BIN)/zensical build --strict --clean
 
 # TensorFlow is only a peer, and its pins clash with ours, so it gets an environment of its own.
 .venv-tf/.installed:

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import manual
 import pandas as pd
 import pytest
 import torch
@@ -22,15 +23,39 @@ from raydata.sweeps.recipes import Recipe
 from raydata.tasks.jobs import Job
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 
 
-def blocks(page, language):
-    return re.findall(rf"(?s)```{language}\n(.*?)```", page.read_text())
+def runs_examples(page):
+    blocks = manual.blocks_of(page)
+    return any(block.language in manual.RUNNABLE and not block.exemption for block in blocks)
 
 
 @pytest.mark.slow
-def test_the_demo_runs_and_then_the_readmes_example_does_as_typed(tmp_path):
+@pytest.mark.parametrize("page", filter(runs_examples, PAGES), ids=lambda page: page.name)
+def test_a_pages_examples_run_and_print_what_it_shows(page):
+    done = subprocess.run([sys.executable, manual.__file__, page], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_page_is_on_the_site_and_the_tests_that_it_names_exist(page):
+    assert f" {page.relative_to(ROOT)}\n" in (ROOT / "mkdocs.yml").read_text()
+    for block in manual.blocks_of(page):
+        if block.exemption and block.exemption.startswith("run by"):
+            path, name = block.exemption.removeprefix("run by ").split("::")
+            assert f"def {name}(" in (ROOT / path).read_text()
+
+
+def test_an_example_that_prints_something_else_fails(tmp_path):
+    (tmp_path / "a.md").write_text("```python\nprint(1 + 1)\n```\n\n```output\n3\n```\n")
+    command = [sys.executable, manual.__file__, tmp_path / "a.md"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 1 and "but this is printed:\n2" in done.stderr
+
+
+@pytest.mark.slow
+def test_the_demo_runs(tmp_path):
     demo = cli("demo", cwd=tmp_path)
     assert demo.returncode == 0, demo.stderr
     assert "the same bytes as an undisturbed run" in demo.stdout
@@ -39,16 +64,12 @@ def test_the_demo_runs_and_then_the_readmes_example_does_as_typed(tmp_path):
     page = (tmp_path / "raydata-demo/sweep/report.html").read_text()
     assert "is promoted to circle@staging" in page
     assert page.count("<polyline") == 4
-    command = [sys.executable, "-c", blocks(ROOT / "README.md", "python")[0]]
-    example = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert example.returncode == 0, example.stderr
-    assert example.stdout.count("[8, 16, 64, 96, 3]") == 6
-    assert "Traceback" not in demo.stderr + example.stderr
+    assert "Traceback" not in demo.stderr
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_configs_are_valid_and_links_lead_somewhere(page):
-    for text in blocks(page, "yaml"):
+    for text in manual.texts_of(page, "yaml"):
         raw = RawConfig(*parse_yaml(text, page.name)[:1])
         if "model_search_space" in raw.values:
             raw = RawConfig(raw.build(raydata.SweepConfig).data)
@@ -107,7 +128,7 @@ def files(tmp_path):
     "name", ["video", "episodes", "sequences", "tables", "graphs", "relations"]
 )
 def test_each_kinds_configs_give_batches(name, files):
-    texts = blocks(ROOT / f"docs/{name}.md", "yaml")
+    texts = manual.texts_of(ROOT / f"docs/{name}.md", "yaml")
     assert texts
     for number, text in enumerate(texts):
         offline = text.replace("sentence-transformers/", f"{ROOT}/.models/")
@@ -120,7 +141,7 @@ def test_each_kinds_configs_give_batches(name, files):
     ("name", "printed"), [("relations", r"0\.\d+"), ("sweeps", r"\[750, 750\]")]
 )
 def test_python_examples_run_as_typed(name, printed, files):
-    (example,) = blocks(ROOT / f"docs/{name}.md", "python")
+    (example,) = manual.texts_of(ROOT / f"docs/{name}.md", "python")
     (files / "example.py").write_text(example)
     done = subprocess.run([sys.executable, "example.py"], cwd=files, capture_output=True, text=True)
     assert re.search(rf"(?m)^{printed}$", done.stdout), done.stdout[-2000:] + done.stderr[-2000:]
@@ -136,10 +157,10 @@ def test_the_recommenders_page_runs_as_typed(public, tmp_path):
     ratings = ratings[ratings["movieId"].isin(films)]
     ratings.to_csv(tmp_path / "ratings.csv", index=False)
     movies[movies["movieId"].isin(films)].to_csv(tmp_path / "movies.csv", index=False)
-    for name, text in zip(("movies", "films"), blocks(page, "yaml"), strict=True):
+    for name, text in zip(("movies", "films"), manual.texts_of(page, "yaml"), strict=True):
         text = text.replace("sentence-transformers/", f"{ROOT}/.models/")
         (tmp_path / f"{name}.yaml").write_text(text.replace("epochs: 30", "epochs: 4"))
-    for line in blocks(page, "sh")[0].splitlines():
+    for line in manual.texts_of(page, "sh")[0].splitlines():
         done = cli(*line.split()[1:], cwd=tmp_path)
         assert done.returncode == 0 and "warning:" not in done.stderr, done.stderr
     recommended = pd.read_csv(tmp_path / "recommended.csv").rename(
