@@ -16,7 +16,8 @@ from raydata.tasks.objective import with_only_train
 def with_whole_histories(data: SequenceStore) -> SequenceStore:
     train = _whole_histories(data)
     layout = HistoryLayout(data.item_field, data.item_width, left_out=0)
-    counted: dict[str, object] = {"item_counts": write_counts(layout, data.shards, train)}
+    stats = data.content["fields"][data.item_field]
+    counted: dict[str, object] = {"item_counts": write_counts(layout, stats, data.shards, train)}
     if stride := data.config.window_stride:
         counted["windows"] = windows_by_chunk(layout, stride, data.shards, train)
     manifest = with_only_train(data, splits={"train": train}, **counted).manifest
