@@ -15,7 +15,7 @@ import uuid
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from concurrent.futures import wait
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import IO, Any, NamedTuple, TypeAlias, TypeVar
 
 import pyarrow as pa
 from pyarrow import fs
@@ -53,6 +53,7 @@ PARTIAL_PREFIX = ".raydata-partial-"
 #: For this many files of one remote folder, a listing is cheaper than a request for each.
 _LISTED_FROM_FILES = 1000
 #: Past this size, a part that fails is sent again before the whole upload is.
+WRITE_BYTES = 128 << 10
 _LARGE_UPLOAD_BYTES = 128 << 20
 #: What a mounted bucket answers to a rename.
 _NO_RENAME = {errno.ENOSYS, errno.ENOTSUP, errno.EPERM, errno.EXDEV}
@@ -331,7 +332,14 @@ def map_file(uri: str) -> pa.Buffer:
 
 def write_bytes(uri: str, data: Bytes, *, durable: bool = False) -> None:
     """Replace `uri` atomically. A `durable` write reaches the disk before it becomes visible."""
-    write_stream(uri, lambda stream: stream.write(data), durable=durable)
+    write_stream(uri, lambda stream: write_in_steps(stream, data), durable=durable)
+
+
+def write_in_steps(stream: IO[bytes], data: Bytes) -> None:
+    """Linux caches a long write in large pages, which a virtual machine may be slow to supply."""
+    view = memoryview(data).cast("B") if len(data) else b""
+    for start in range(0, len(view), WRITE_BYTES):
+        stream.write(view[start : start + WRITE_BYTES])
 
 
 def write_stream(uri: str, fill: Fill, *, durable: bool = False) -> None:

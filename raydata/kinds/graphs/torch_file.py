@@ -28,7 +28,6 @@ _STORAGES = {
     "bool": "Bool",
 }
 _ALIGNMENT = 64
-_WRITE_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -65,7 +64,7 @@ def save(uri: str, value: object) -> None:
 
 
 def _write(file: IO[bytes], values: np.ndarray, dtype: np.dtype[np.generic]) -> None:
-    step = _WRITE_BYTES // dtype.itemsize  # stays in the cache from conversion to checksum
+    step = storage.WRITE_BYTES // dtype.itemsize  # stays in the cache from conversion to checksum
     for start in range(0, len(values), step):
         file.write(np.ascontiguousarray(values[start : start + step], dtype).view(np.uint8).data)
 

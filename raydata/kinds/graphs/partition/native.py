@@ -9,6 +9,7 @@ import numpy as np
 
 from raydata.core.cluster.isolation import Crashed, Sandbox
 from raydata.core.errors import RunError
+from raydata.core.io.storage import write_in_steps
 
 #: The package that each method needs. Every platform has a wheel of at least one.
 PACKAGES = {"kaminpar": "kaminpar", "metis": "pymetis", "recursive": "pymetis"}
@@ -46,7 +47,7 @@ def write_parhip(
     file.write(np.array([flags, len(indptr) - 1, indptr[-1]], np.uint64).data)
     file.write((_HEADER_BYTES + 8 * len(indptr) + 4 * indptr).astype(np.uint64).data)
     for block in blocks:
-        file.write(block.data)
+        write_in_steps(file, block.data)
     file.flush()
 
 
