@@ -32,19 +32,28 @@ WORKLOADS = {
     "growth": ("growth", "all"),
     "seek": ("growth", "seek"),
 }
+#: Parts of a workload, to run alone. Those of 256p and 720p have the clip caches too.
+PARTS = {
+    "video-kinetics": ("video", "Kinetics"),
+    "video-bunny": ("video", "Bunny"),
+    "video-256p": ("video", "256p"),
+    "video-720p": ("video", "720p"),
+    "video-crops": ("video", "Kinetics, random crops", "Bunny, random crops"),
+}
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("names", nargs="*", metavar="NAME", help=f"of {', '.join(WORKLOADS)}; by default all")
+    names = f"of {', '.join(WORKLOADS)}; by default all. Or a part: {', '.join(PARTS)}"
+    add("names", nargs="*", metavar="NAME", help=names)
     add("--repeats", type=int, default=3, help="runs of each contender")
     add("--prepare", action="store_true", help="make and check the inputs, and time nothing")
     add("--search", action="store_true", help="find the peers' best settings again, and stop")
     add("--baseline", type=Path, metavar="TREE", help="also time the raydata of this source tree")
     add("--no-peers", action="store_true", help="time only raydata")
     arguments = parser.parse_args()
-    if unknown := [name for name in arguments.names if name not in WORKLOADS]:
+    if unknown := [name for name in arguments.names if name not in WORKLOADS | PARTS]:
         parser.error(f"there is no benchmark {unknown[0]!r}; choose from {', '.join(WORKLOADS)}")
     return arguments
 
@@ -57,7 +66,7 @@ def main() -> None:
         trees["raydata, baseline"] = arguments.baseline.resolve()
     session = harness.Session(arguments.repeats, trees, not arguments.no_peers, arguments.search)
     for name in arguments.names or WORKLOADS:
-        module_name, *workload_arguments = WORKLOADS[name]
+        module_name, *workload_arguments = (WORKLOADS | PARTS)[name]
         module = importlib.import_module(f"benchmarks.{module_name}")
         start = time.monotonic()
         print(f"## {name}\n", flush=True)

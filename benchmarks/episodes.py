@@ -16,6 +16,7 @@ from benchmarks.harness import CORES, Result, Rows, Session, fresh
 
 EPISODES = 12
 BATCH = 32
+SIZE = (224, 224)
 SECONDS = 8
 DELTAS = {lerobot_peer.CAMERA: [-1 / 30, 0], "action": [step / 30 for step in range(50)]}
 CORPUS = harness.WORK / "lerobot"
@@ -30,7 +31,7 @@ def _lerobot(function: Any, *args: Any) -> Any:
 def prepare() -> None:
     if not CORPUS.exists():
         _lerobot(lerobot_peer.convert, harness.public_data() / "robot/lerobot_g1", CORPUS, EPISODES)
-    config = {"kind": "episodes", "path": CORPUS, "size": [224, 224], "delta_timestamps": DELTAS}
+    config = {"kind": "episodes", "path": CORPUS, "size": SIZE, "delta_timestamps": DELTAS}
     for cache in CACHES:
         harness.prepare_store(config | {"cache": cache}, f"episodes-{cache}")
 
@@ -44,6 +45,35 @@ def ours() -> Result:
             counts = (len(batch["action"]) for batch in batches)
             results[cache] = {"rate": harness.steady_rate(counts, 12, SECONDS, 4)["rate"]}
     return results
+
+
+class BarePairs:
+    """raydata's decode function alone, on random pairs of frames: nothing is sent anywhere."""
+
+    def __init__(self) -> None:
+        from raydata.media.probe import probe
+
+        (self._path,) = map(str, CORPUS.glob(f"videos/{lerobot_peer.CAMERA}/*/*.mp4"))
+        self._index = probe(self._path, None)
+        self._firsts = np.random.default_rng(0).integers(
+            len(self._index.frame_packets) - 1, size=100_000
+        )
+
+    def __len__(self) -> int:
+        return len(self._firsts)
+
+    def __getitem__(self, number: int) -> int:
+        from raydata.media.decode import decode_clip
+
+        frames = self._firsts[number] + np.arange(2)
+        return len(decode_clip(self._path, self._index, frames, SIZE)[0])
+
+
+def bare() -> Result:
+    from torch.utils.data import DataLoader
+
+    counts = map(len, DataLoader(BarePairs(), BATCH, num_workers=CORES))
+    return {"rate": harness.steady_rate(counts, 2 * CORES, SECONDS, CORES)["rate"]}
 
 
 def plan(steps: int) -> Result:
@@ -86,9 +116,12 @@ def run(session: Session) -> Rows:
         )
         how = "LeRobot ({}, workers {})".format(*best)
         contenders[how] = partial(peer, *best, SECONDS)
+        contenders["bare decode"] = partial(fresh, bare)
     results = session.alternate(contenders, {})
     rows = []
     for cache in CACHES:
         cache_results = results | {"raydata": [measured[cache] for measured in results["raydata"]]}
+        if cache != "none":
+            cache_results.pop("bare decode", None)
         rows += harness.rows_of(f"Episodes, cache {cache}, samples/s", cache_results, 0)
     return rows

@@ -69,8 +69,10 @@ def fresh(
     """`function(*args)` in a new process, with the raydata of `tree`."""
     name = f"{function.__module__}:{function.__name__}"
     command = [python, "-P", "-c", _PROGRAM, str(ROOT), name, json.dumps(args, default=str)]
+    # Peers may lie on this process's path, which suits no other Python.
+    inherited = os.environ.get("PYTHONPATH") if python == sys.executable else None
     environment = os.environ | {
-        "PYTHONPATH": str(tree),
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(tree), inherited])),
         "RAYDATA_BENCH_DIR": str(WORK),
         "RAYDATA_BENCH_STORES": str(stores_of(tree)),
     }

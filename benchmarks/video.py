@@ -1,10 +1,13 @@
-"""Clips a second: raydata through Ray, cold and from its caches, beside three peers."""
+"""Clips a second: raydata through Ray, cold and from its caches, beside three peers.
+
+`names` are those of some workloads. With none, all are run.
+"""
 
 import itertools
 import json
 import math
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -24,6 +27,7 @@ from benchmarks.video_corpora import (
     SIZE,
     WARM_UP,
     WORKLOADS,
+    Workload,
 )
 from benchmarks.video_peers import RECIPES, Peer
 
@@ -45,12 +49,20 @@ def _has_recipe() -> bool:
     return "augment" in raydata.VideoConfig.model_fields
 
 
-def prepare() -> None:
+def _chosen(names: Sequence[str]) -> dict[str, Workload]:
+    return {name: WORKLOADS[name] for name in names or WORKLOADS}
+
+
+def _caches(names: Sequence[str]) -> list[tuple[str, str]]:
+    return [(name, cache) for name, cache in CACHES if name in _chosen(names)]
+
+
+def prepare(*names: str) -> None:
     """Every recipe must give raydata's frames, but for the difference between scalers."""
-    if _has_recipe():
+    if _has_recipe() and IN_TARS in _chosen(names):
         config = {"kind": "video", "index_paths": video_corpora.tars(IN_TARS), "size": SIZE}
         harness.prepare_store(config, "video-tars")
-    for name in CORPORA:
+    for name in dict.fromkeys(workload.corpus for workload in _chosen(names).values()):
         config = {"kind": "video", "index_paths": video_corpora.corpus(name), "size": SIZE}
         data = harness.prepare_store(config, f"video-{name}")
         with raydata.Loader(data, 1, shuffle=False, num_actors=0) as loader:
@@ -62,11 +74,12 @@ def prepare() -> None:
                 assert gaps.abs().mean() < 3, f"{library} with {recipe} decodes other frames"
 
 
-def build_caches() -> Result:
+def build_caches(*names: str) -> Result:
     """For each: its seconds and size for a video, and its pixels against a decode."""
     results = {}
-    harness.start_ray()
-    for name, cache in CACHES:
+    if _caches(names):
+        harness.start_ray()
+    for name, cache in _caches(names):
         files = sorted(video_corpora.corpus(name).iterdir())[:CACHED_FILES]
         config = {"kind": "video", "index_paths": files, "size": SIZE, "cache": cache}
         config["clips_per_video"] = FILES // CACHED_FILES
@@ -105,10 +118,10 @@ def _time_loader(data: Any, name: str, per_read: int = 1, record: bool = True) -
     return result
 
 
-def through_ray() -> Result:
+def through_ray(*names: str) -> Result:
     results = {}
     harness.start_ray()
-    for name, workload in WORKLOADS.items():
+    for name, workload in _chosen(names).items():
         data = open_store(workload.corpus)
         if not workload.random_crops:
             results[name] = _time_loader(data, name)
@@ -118,7 +131,7 @@ def through_ray() -> Result:
             results[f"{name}: {ONE_PER_READ}"] = _time_loader(data, name, record=False)
         if name == IN_TARS and _has_recipe():
             results[f"{name}: {TARS}"] = _time_loader(open_store("tars"), name, record=False)
-    for name, cache in CACHES:
+    for name, cache in _caches(names):
         with raydata.Loader(open_store(f"{name}-{cache}"), BATCH) as loader:
             # At a cache's rate, the first use of the object store's pages would be most of the run.
             results[f"{name}-{cache}"] = harness.steady_rate(
@@ -146,21 +159,22 @@ class Bare(Dataset[int]):
         return len(decode_clip(path, self._indexes[path], np.array(frames), SIZE)[0])
 
 
-def bare() -> Result:
+def bare(*names: str) -> Result:
     results = {}
-    for name, corpus in CORPORA.items():
+    for name in filter(CORPORA.__contains__, _chosen(names)):
+        corpus = CORPORA[name]
         batches = iter(DataLoader(Bare(name), BATCH, num_workers=CORES))
         results[name] = {"rate": video_corpora.time_batches(batches, CORES, corpus.batches)["rate"]}
     return results
 
 
-def search(session: Session) -> dict[str, dict[str, list[Any]]]:
+def search(session: Session, *names: str) -> dict[str, dict[str, list[Any]]]:
     """For each library and workload: the best recipe, workers and threads (0 is automatic)."""
     best: dict[str, dict[str, list[Any]]] = {library: {} for library in RECIPES}
     candidates = [[CORES, 1], [CORES + 1, 1], [CORES, 0], [1, 0]]
     for library, recipes in RECIPES.items():
         by_height = {}
-        for name, workload in WORKLOADS.items():
+        for name, workload in _chosen(names).items():
             corpus = CORPORA[workload.corpus]
             trial = partial(fresh, video_peers.recipe_trials, name, library)
             recipe = session.best(f"{library}, {name}, recipe", recipes, trial)
@@ -172,25 +186,26 @@ def search(session: Session) -> dict[str, dict[str, list[Any]]]:
     return best
 
 
-def run(session: Session) -> Rows:
-    built = {name: build() for name, build in session.ours(build_caches).items()}
-    settings = search(session) if session.peers else {}
+def run(session: Session, *names: str) -> Rows:
+    built = {name: build() for name, build in session.ours(build_caches, *names).items()}
+    settings = search(session, *names) if session.peers else {}
     peers: Contenders = {
         library: partial(fresh, video_peers.peer, library, setting)
         for library, setting in settings.items()
     }
-    others: Contenders = {"bare decode": partial(fresh, bare)} if session.peers else {}
+    others: Contenders = {"bare decode": partial(fresh, bare, *names)} if session.peers else {}
     for library, setting in settings.items():
         cropping = {name: setting[name] for name in setting if WORKLOADS[name].random_crops}
-        together = partial(fresh, video_peers.peer, library, cropping, PER_READ)
-        others[f"{library}, {PER_READ} clips from a read"] = together
-    results = session.alternate(session.ours(through_ray) | peers | others, {})
+        if cropping:
+            together = partial(fresh, video_peers.peer, library, cropping, PER_READ)
+            others[f"{library}, {PER_READ} clips from a read"] = together
+    results = session.alternate(session.ours(through_ray, *names) | peers | others, {})
 
     def runs_of(tool: str, name: str) -> list[Result]:
         return [measured[name] for measured in results[tool] if name in measured]
 
     rows = []
-    for number, name in enumerate(WORKLOADS):
+    for number, name in enumerate(_chosen(names)):
         workload_results = {}
         for tool in results:
             how = ""
@@ -208,7 +223,7 @@ def run(session: Session) -> Rows:
         }
         rows += harness.rows_of(f"Video, {name}, clips/s", workload_results)
     caches = []
-    for (name, cache), tool in itertools.product(CACHES, built):
+    for (name, cache), tool in itertools.product(_caches(names), built):
         runs = runs_of(tool, f"{name}-{cache}")
         facts = built[tool][f"{name}-{cache}"]
         rate = harness.median(runs, "rate")
