@@ -19,7 +19,7 @@ BINS = 1024
 #: Even a small graph is cut this finely, so that label propagation can work in waves.
 _MIN_SLICES = 8
 #: Few enough to stay in the processor's cache.
-_HASHED_AT_ONCE = 1 << 15
+_CACHED_EDGES = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,9 @@ def _bin_starts(nodes: int) -> np.ndarray:
 
 def _merge(keys: np.ndarray, weights: np.ndarray | None = None) -> dict[str, np.ndarray]:
     if weights is None:
-        return {"keys": distinct(keys)}
+        keys.sort()
+        is_first = starts_of_runs(keys)
+        return {"keys": keys if is_first.all() else keys[is_first]}
     order = np.argsort(keys)
     keys = keys[order]
     starts = np.flatnonzero(starts_of_runs(keys))
@@ -81,17 +83,6 @@ def _both_ways(sources: np.ndarray, targets: np.ndarray) -> np.ndarray:
     return np.concatenate([pack(sources, targets), pack(targets, sources)])
 
 
-def _lean(sources: np.ndarray, targets: np.ndarray) -> int:
-    """A hash of the edges, minus that of their mirrors. Over a symmetric graph it adds up to 0."""
-    total = 0
-    for start in range(0, len(sources), _HASHED_AT_ONCE):
-        block = slice(start, start + _HASHED_AT_ONCE)
-        forward = mix(pack(sources[block], targets[block]).view("u8"))
-        backward = mix(pack(targets[block], sources[block]).view("u8"))
-        total += int((forward - backward).sum())
-    return total
-
-
 class _EdgeChunk(NamedTuple):
     """Edges of one type, and where the types of their ends start among all nodes."""
 
@@ -103,16 +94,26 @@ class _EdgeChunk(NamedTuple):
 def _spill_clean(
     shards: Shards, scratch: Shards, nodes: int, backwards: bool, chunk: _EdgeChunk
 ) -> tuple[Spill, int]:
+    """Also a hash of the edges minus that of their mirrors, which a symmetric graph sums to 0."""
     ends = Rows(shards, [chunk.ends]).chunk(0)
-    sources = ends[:, 0] + chunk.source_offset
-    targets = ends[:, 1] + chunk.target_offset
-    loops = sources == targets
-    if loops.any():
-        sources = sources[~loops]
-        targets = targets[~loops]
-    if backwards:
-        return _spill(scratch, nodes, pack(targets, sources)), 0
-    return _spill(scratch, nodes, pack(sources, targets)), _lean(sources, targets)
+    keys = np.empty(len(ends), np.int64)
+    filled = 0
+    lean = 0
+    for start in range(0, len(ends), _CACHED_EDGES):
+        sources = ends[start : start + _CACHED_EDGES, 0] + chunk.source_offset
+        targets = ends[start : start + _CACHED_EDGES, 1] + chunk.target_offset
+        loops = sources == targets
+        if loops.any():
+            sources = sources[~loops]
+            targets = targets[~loops]
+        block = pack(targets, sources)
+        if not backwards:
+            mirrors = block
+            block = pack(sources, targets)
+            lean += int((mix(block.view("u8")) - mix(mirrors.view("u8"))).sum())
+        keys[filled : filled + len(block)] = block
+        filled += len(block)
+    return _spill(scratch, nodes, keys[:filled]), lean
 
 
 def _write_slice(scratch: Shards, nodes: int, bins: BinRun) -> Slice:
