@@ -74,7 +74,8 @@ class GrownChunk(NamedTuple):
     @staticmethod
     def _values(name: str, parts: Sequence[pa.Table]) -> pa.Array:
         tables = [pa.table({name: part[name].chunk(0).flatten()}) for part in parts]
-        return _concat(tables)[name].combine_chunks()
+        values = _concat(tables)[name]
+        return values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
 
     def _order(self, name: str, sorted_by: str | None) -> np.ndarray:
         """Where each merged value is among those of all parts. Only the added ones are sorted."""
