@@ -37,9 +37,10 @@ class _StoredUsers:
         keys = sort_key(join_ids([self.ids, users]))
         stored, wanted = np.split(keys, [len(self.ids)])
         # Negative integers change their order once there is text among the ids.
-        order = np.argsort(stored, kind="stable")
-        places = np.searchsorted(stored[order], wanted)
-        rows = np.append(order, len(order))[places]
+        order = np.argsort(stored) if (stored[1:] < stored[:-1]).any() else None
+        rows = np.searchsorted(stored, wanted, sorter=order)
+        if order is not None:
+            rows = np.append(order, len(order))[rows]
         return rows, stored.take(rows, mode="clip") == wanted
 
 

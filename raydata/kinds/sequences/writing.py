@@ -126,7 +126,9 @@ class HistoryWriter:
     ) -> WrittenHistories:
         """Unless it awaits the maps, the result covers the bucket's stored events too."""
         bucket, stored = job
-        growing = GrowingBucket(shards, stored["splits"], grouping, self.rules.width)
+        # Where any event makes a history, the stored ones have no say in which ids are collected.
+        splits = {} if self.rules.awaits_maps and self.rules.min_items == 1 else stored["splits"]
+        growing = GrowingBucket(shards, splits, grouping, self.rules.width)
         short = spans_of(stored["short"], 0, 1)
         bucket = bucket._replace(spans=[*short, *bucket.spans])
         result = self.from_events(grouping, shards, bucket, growing)

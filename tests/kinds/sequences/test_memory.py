@@ -311,3 +311,17 @@ def test_of_a_file_that_grew_only_the_end_is_read_and_an_edit_is_not_missed(tmp_
     assert with_rows(log[:2800]) == with_rows(log[:2900]) == bool(ending)
     log.loc[5, "item"] = 6
     assert not with_rows(log)
+
+
+@pytest.mark.usefixtures("four_buckets")
+def test_users_of_any_sign_are_found_again_once_a_later_file_has_text_among_them(tmp_path):
+    config = {"kind": "sequences", "data_folder": tmp_path / "*.csv", "user_id_field": "user"}
+    log = random_log(np.random.default_rng(0), 1200, users=60)
+    log["user"] = (log.user - 30).astype(str)
+    log.loc[1050:1060, "user"] = [f"a{number}" for number in range(11)]
+    for start, stop in ((0, 1000), (1000, 1100), (1100, 1200)):
+        log[start:stop].to_csv(tmp_path / f"{start}.csv", index=False)
+        data = ingest(config | {"events": EVENTS}, tmp_path / "store")
+    assert all(len(chunk["additions"]) == 2 for chunk in stored_chunks(data))
+    ordered = log.sort_values("time", kind="stable").groupby("user").item.apply(list)
+    assert data.splits["train"] == len(ordered) and histories(data) == ordered.to_dict()
