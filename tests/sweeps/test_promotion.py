@@ -70,6 +70,16 @@ def test_a_model_is_not_credited_for_rows_that_it_learned(change, table, tmp_pat
     assert second["promoted"]
 
 
+def test_a_model_that_takes_a_dropped_column_is_scored_on_the_rows_that_the_store_kept(
+    table, tmp_path
+):
+    out = tmp_path / "out"
+    first = sweep(table(lambda frame: frame), out, LOGISTIC)
+    second = sweep(table(lambda frame: frame, drop_columns="b"), out, LOGISTIC)
+    assert second["decision"]["holder_test"] == first["metrics"]["test"]
+    assert second["decision"]["left_out"] == 0
+
+
 def test_models_shows_the_two_scores_that_decided(table, tmp_path):
     sweep(table(), tmp_path / "out", FOREST)
     second = sweep(table(split_seed=1), tmp_path / "out", LOGISTIC)

@@ -26,7 +26,6 @@ from raydata.formats.files import columns_of, detect
 from raydata.formats.options import ReadOptions, TextOptions, Unsettled, match_column
 from raydata.kinds.tables.config import TableConfig
 from raydata.kinds.tables.ingest import tidy_columns, unread_columns
-from raydata.kinds.tables.labelled import with_all_ids, with_all_rows, with_labelled_rows
 from raydata.kinds.tables.new_rows import (
     as_in_training,
     each_by_itself,
@@ -40,6 +39,12 @@ from raydata.kinds.tables.new_rows import (
 from raydata.kinds.tables.splitting import files_by_split
 from raydata.kinds.tables.store import TableStore
 from raydata.kinds.tables.survey import require_chosen_split
+from raydata.kinds.tables.variants import (
+    with_all_ids,
+    with_all_rows,
+    with_labelled_rows,
+    with_other_columns,
+)
 from raydata.records.listing import files_of
 from raydata.records.splits import seconds_at
 from raydata.records.table import Block, RoleTable, TablePart
@@ -179,10 +184,14 @@ class TableObjective(Tabular):
         if detect(first, ReadOptions(options=text, hints=(config.target,))).dialect:
             types = dict.fromkeys(unread_columns(config), "text") | text.types
             text = text.model_copy(update={"types": types})
-        same_split = {"split_column": self.data.report["split_column"] or False}
-        if config.split == "hash" and not config.split_key:
-            same_split["split_on"] = self.data.report["split_on"]
-        wider = job.ingest(self.data, drop_columns=dropped, drop_na=False, text=text, **same_split)
+        wider = with_other_columns(
+            self.data,
+            job.ingestion_into(self.data),
+            drop_columns=dropped,
+            drop_na=False,
+            text=text,
+            split_column=self.data.report["split_column"] or False,
+        )
         required = []
         count = 0
         if config.drop_na:

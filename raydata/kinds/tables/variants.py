@@ -1,19 +1,24 @@
-"""Other views of a table's store: with new rows that have labels, and with all rows in `train`."""
+"""Variants of a table's store: with all rows in `train`, with other columns, or with new rows."""
 
+import dataclasses
 from collections.abc import Iterable
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from raydata.core.config.base import RawConfig
 from raydata.core.errors import InputError
-from raydata.core.store.chunks import ChunkReader, ChunkWriter, join_splits
+from raydata.core.store.chunks import ChunkWriter, join_splits
 from raydata.core.store.ingestion import Ingestion
 from raydata.core.store.shards import Shards
-from raydata.formats.columns import TEXT, array_of, ids_as_text, narrow_ids
-from raydata.kinds.tables.encoding import Encoding, IdEncoding, IdStep, Target
+from raydata.formats.columns import TEXT, array_of, ids_as_text
+from raydata.kinds.tables import ingest
+from raydata.kinds.tables.config import TableConfig
+from raydata.kinds.tables.encoding import IdEncoding, Target, fit_ids
+from raydata.kinds.tables.memory import EarlierTable
 from raydata.kinds.tables.store import TableStore
-from raydata.records.vocabulary import Vocabulary, as_ids, distinct_ids, is_declared, is_no_id
+from raydata.records.vocabulary import Vocabulary
 from raydata.tasks.objective import with_only_train
 
 
@@ -28,37 +33,27 @@ def with_all_rows(data: TableStore) -> TableStore:
 
 def with_all_ids(data: TableStore, run: Ingestion) -> TableStore:
     """For a store of `with_all_rows`: the ids that only the held-out rows have get numbers too."""
-    steps = [_extended(step, data) for step in data.content.get("ids", ())]
-    if steps == data.content.get("ids", []):
+    if "ids" not in data.content:
         return data
-    encoding = Encoding(
-        data.preprocessing,
-        IdEncoding(data.shards, steps),
-        data.config.target,
-        data.content["target"],
-    )
-    encoded, _ = encoding.store(data.content["splits"], data.config.chunk_rows, run)
+    config = data.config
+    splits = data.content["splits"]
+    known = {
+        step["column"]: step["vocabulary"] for step in data.content["ids"] if step["vocabulary"]
+    }
+    steps = fit_ids(config, splits["train"], known, run)
+    encoding = dataclasses.replace(data.encoding, ids=IdEncoding(data.shards, steps))
+    encoded, _ = encoding.store(splits, config.chunk_rows, run)
     return with_only_train(data, ids=steps, encoded=encoded)
 
 
-def _extended(step: IdStep, data: TableStore) -> IdStep:
-    if step["vocabulary"] is None:
-        return step
-    column = step["column"]
-    tables = ChunkReader(data.shards, data.content["splits"]["train"]).tables()
-    ids = distinct_ids(as_ids(pc.unique(rows[column]).drop_null()) for rows in tables)
-    if not is_declared(column, data.config.text):
-        ids = ids.filter(pc.invert(is_no_id(ids, data.config.text)))
-    known = data.encoding.ids.vocabulary(step)
-    new = ids.filter(known.numbers(ids) < 0)
-    if not len(new):
-        return step
-    parts = [known.entries, Vocabulary.fit([narrow_ids(new)]).entries]
-    if parts[0].type != parts[1].type:
-        parts = list(map(ids_as_text, parts))
-    entries = pa.concat_arrays(parts)
-    file = data.shards.put_table(pa.table({"id": entries}))
-    return step | {"count": len(entries) + 1, "vocabulary": file}
+def with_other_columns(data: TableStore, run: Ingestion, **changes: object) -> TableStore:
+    """The files read again with `changes` to the config, and each row in the split that it has."""
+    config = RawConfig(data.config.given() | changes).build(TableConfig)
+    memory = data.manifest.get("memory")
+    today = EarlierTable(config=data.config, content=data.content, memory=memory)
+    built = ingest.build(config, today, run)
+    manifest = data.manifest | {"content": built.content, "splits": built.splits}
+    return TableStore(data.uri, manifest, config, data.shards)
 
 
 def with_labelled_rows(
