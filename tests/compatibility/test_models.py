@@ -10,6 +10,8 @@ from compatibility import observe
 from compatibility.released import RELEASES, expected, needs_here, recorded_names, unpack
 
 import raydata
+from raydata.core.store.versions import read_pins
+from raydata.sweeps.registry.client import Registry, registry_uri
 
 pytestmark = [needs_here, pytest.mark.usefixtures("spare_decoder", "no_report_page")]
 
@@ -88,6 +90,18 @@ def test_mlflow_serves_a_released_model_by_its_released_signature(release, name,
     answer = pyfunc.load_model(str(path)).predict(rows, {"top_k": 2})
     recorded = {column: record["columns"][column] for column in ("prediction", "probability")}
     assert_same_columns(answer.to_dict("list"), recorded)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("release", RELEASES)
+def test_released_models_can_be_promoted_and_get_pins_if_they_need_their_stores(release, folder):
+    registry = Registry(registry_uri(str(folder / "registry")))
+    for name in expected(release, "models")["models"]:
+        store = folder / "runs" / name / "store"
+        raydata.promote(f"{name}@live", 1, folder / "registry", store=store)
+        registry.pin_earlier(name, str(store))
+        if raydata.load_model(f"{name}@live", folder / "registry").objective().needs_store:
+            assert [pin.user for pin in read_pins(str(store))] == [f"version 1 of the model {name}"]
 
 
 def resume(release, folder, *overrides):
