@@ -5,7 +5,8 @@ import functools
 import math
 
 from raydata.core.errors import ConfigError, RunError
-from raydata.sweeps import planning, promotion
+from raydata.sweeps import promotion
+from raydata.sweeps.loading import warm_start_from
 from raydata.sweeps.registry import packing
 from raydata.sweeps.registry.saved import Files, SavedModel
 from raydata.sweeps.search.tuning import finish_trial
@@ -38,7 +39,7 @@ def refit(winner: Trial, scored: SavedModel, ancestor: SavedModel | None, scratc
 
 def _train(trial: Trial, ancestor: SavedModel | None, scratch: str) -> None:
     if ancestor is not None:
-        planning.warm_start_from(ancestor, trial.objective, trial.context.out)
+        warm_start_from(ancestor, trial.objective, trial.context.out)
     if trial.read().status != "done":
         finish_trial(trial, scratch)
     record = trial.read()

@@ -26,6 +26,7 @@ from raydata.core.store.shards import write_json
 from raydata.kinds.registry import objective_type
 from raydata.sweeps import planning, promotion, refit, reporting
 from raydata.sweeps.config import SweepConfig
+from raydata.sweeps.loading import LoopLoader
 from raydata.sweeps.recipes import Recipe
 from raydata.sweeps.registry import packing, saved
 from raydata.sweeps.registry.client import STORE, Registry, lasting_registry_uri
@@ -134,7 +135,7 @@ class _Sweep:
         decision = planning.choose_decision(config, objective, served_positive)
         goal = planning.check_families(config, data, factories)
         report |= {"metric": goal.metric, "mode": goal.mode, "budget": vars(budget)}
-        loader = planning.LoopLoader(raw, objective, registry, self.out)
+        loader = LoopLoader(raw, objective, registry, self.out)
         loaded = loader.load(config, factories)
         self._warn([*loader.warnings, *planning.doubtful_params(config, factories)], at_once=True)
         for_workers = loaded.model_copy(update={"data": None, "notify": (), "registry_uri": None})

@@ -20,7 +20,7 @@ import raydata
 from raydata.core.config.base import read_config
 from raydata.kinds.registry import objective_type
 from raydata.sweeps import reporting
-from raydata.sweeps.planning import LoopLoader
+from raydata.sweeps.loading import LoopLoader
 from raydata.sweeps.registry.client import Registry
 
 TUNE = Path(__file__).parents[2] / "tune"

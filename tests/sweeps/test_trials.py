@@ -13,7 +13,7 @@ from sweep_cases import tree, write_rows
 import raydata
 from raydata.core.cluster.pool import SerializedFunction
 from raydata.core.config.fingerprints import identity
-from raydata.sweeps.planning import ClassWeights
+from raydata.sweeps.loading import ClassWeights
 from raydata.sweeps.search.searcher import SearchState
 from raydata.sweeps.search.tuning import RaydataTrial, TrialSpecs
 from raydata.sweeps.space import grid_points
