@@ -1,15 +1,17 @@
 """Writes the pages of the reference from the code, as plain Markdown: `make reference`."""
 
-import subprocess
-import sys
+import functools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import griffe
+import options_page
+import typer
 
 import raydata
 import raydata.ext
-from raydata.cli import options_page
+from raydata.cli import app
 from raydata.kinds.registry import KINDS, find_kind
 
 DOCS = Path(__file__).parent
@@ -31,6 +33,7 @@ _STORE_MEMBERS = {
 }
 
 
+@functools.cache
 def _load() -> griffe.Object | griffe.Alias:
     return griffe.load(
         "raydata",
@@ -164,13 +167,42 @@ def ext_page() -> str:
     return "\n\n".join(parts) + "\n"
 
 
+def _spelling(parameter: Any) -> str:
+    if parameter.param_type_name == "argument":
+        return parameter.metavar
+    if parameter.is_flag:
+        return parameter.opts[0]
+    return f"{parameter.opts[0]} {parameter.metavar or parameter.name.split('_')[-1].upper()}"
+
+
+def _command(name: str, command: Any) -> Iterator[str]:
+    arguments = [item for item in command.params if item.param_type_name == "argument"]
+    options = [item for item in command.params if item not in arguments]
+    usage = [_spelling(item) for item in arguments + options if item in arguments or item.required]
+    if options:
+        usage.append("[OPTIONS]")
+    yield f"## raydata {name}"
+    yield f"```text\nraydata {name} {' '.join(usage)}\n```"
+    yield command.help
+    rows = ["| Argument | Meaning |", "|---|---|"]
+    for parameter in arguments + options:
+        meaning = parameter.help or ""
+        if parameter.default is not None and parameter.default is not False:
+            meaning += f" The default is `{parameter.default}`."
+        rows.append(f"| `{_spelling(parameter)}` | {meaning} |")
+    yield "\n".join(rows)
+
+
 def command_page() -> str:
-    command = ["raydata.cli", "utils", "docs", "--name=raydata", "--title=Command line"]
-    done = subprocess.run(
-        [sys.executable, "-m", "typer", *command], check=True, capture_output=True, text=True
-    )
-    title, text = done.stdout.split("\n\n", 1)
-    return f"{title}\n\n{_NOTICE}\n\n{text.strip()}\n"
+    program: Any = typer.main.get_command(app)
+    rows = ["| Command | What it does |", "|---|---|"]
+    for name, command in program.commands.items():
+        rows.append(f"| [`{name}`](#raydata-{name}) | {command.help.splitlines()[0]} |")
+    parts = ["# Command line", f"Every command of `raydata`. {_NOTICE}", "\n".join(rows)]
+    parts.append(program.epilog)
+    for name, command in program.commands.items():
+        parts += _command(name, command)
+    return "\n\n".join(parts) + "\n"
 
 
 PAGES = {

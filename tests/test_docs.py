@@ -1,6 +1,7 @@
 import inspect
 import json
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -13,7 +14,7 @@ from footage import write_video
 from helpers import cli, epoch, ingest, write_jsonl
 
 import raydata
-from raydata.cli import options_page
+import raydata.ext
 from raydata.cli.demo.data import write_episodes, write_files
 from raydata.core.config.base import RawConfig, read_config
 from raydata.core.config.functions import load_function
@@ -24,6 +25,10 @@ from raydata.tasks.jobs import Job
 
 ROOT = Path(__file__).parent.parent
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+
+
+def anchor_of(heading):
+    return re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-")
 
 
 def runs_examples(page):
@@ -79,11 +84,19 @@ def test_configs_are_valid_and_links_lead_somewhere(page):
         assert linked.exists()
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", linked.read_text())
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in map(anchor_of, headings)
 
 
-def test_the_page_of_options_is_current():
-    assert (ROOT / "docs/options.md").read_text() == options_page.render()
+def test_the_generated_pages_are_current(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "docs")
+    for page, render in runpy.run_path(str(ROOT / "docs/generate.py"))["PAGES"].items():
+        assert (ROOT / "docs" / page).read_text() == render(), "Run `make reference`."
+
+
+@pytest.mark.parametrize(("module", "page"), [(raydata, "api.md"), (raydata.ext, "api-ext.md")])
+def test_every_public_name_is_in_the_reference(module, page):
+    headings = re.findall(r"(?m)^### `(\w+)`$", (ROOT / "docs" / page).read_text())
+    assert not set(module.__all__) - set(headings)
 
 
 @pytest.fixture

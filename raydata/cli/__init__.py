@@ -31,7 +31,6 @@ app.command()(commands.predict)
 app.command()(commands.evaluate)
 app.command()(commands.models)
 app.command()(commands.demo)
-app.command(hidden=True)(commands.options)
 
 
 def main() -> None:

@@ -366,10 +366,3 @@ def demo(
     from raydata.cli.demo.tour import run_demo
 
     run_demo(folder, configs)
-
-
-def options() -> None:
-    """Print docs/options.md, the page of every config key."""
-    from raydata.cli import options_page
-
-    print(options_page.render(), end="")

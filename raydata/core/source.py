@@ -17,6 +17,7 @@ from raydata.core.order.changes import ChangedPass, Inventory
 from raydata.core.order.hashing import below
 from raydata.core.order.positions import BatchSlice, EpochSpec, Stream, positions_of
 
+#: One sample, before it is batched: arrays and plain values by name.
 Sample = dict[str, Any]
 
 T = TypeVar("T")

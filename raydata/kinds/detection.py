@@ -50,6 +50,8 @@ class Evidence(enum.IntEnum):
 
 
 class Proposal(NamedTuple):
+    """A first config that a kind offers to `raydata init`, and what speaks for it."""
+
     evidence: Evidence
     #: The config, without `kind`.
     lines: list[Line]

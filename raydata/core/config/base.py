@@ -110,8 +110,11 @@ def to_list(value: Any) -> Any:
 Location = Annotated[str, BeforeValidator(to_location), BeforeValidator(frame_as_path)]
 #: Any number of locations; a single one needs no brackets.
 Locations = Annotated[tuple[Location, ...], BeforeValidator(to_list)]
+#: Any number of names; a single one needs no brackets.
 Names = Annotated[tuple[str, ...], BeforeValidator(to_list)]
+#: A number from 0 to 1.
 Ratio = Annotated[float, Field(ge=0, le=1)]
+#: A whole number from 0 to `2**63 - 1`.
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 
 

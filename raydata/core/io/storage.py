@@ -317,6 +317,7 @@ class Reader(io.RawIOBase):
 
 
 def read_bytes(uri: str) -> bytes:
+    """Return all the bytes of the file at a path or a URI."""
     with Reader(uri) as reader:
         return reader.read()
 

@@ -113,6 +113,7 @@ def _as_array(tensor: Any) -> Any:
 
 
 def to_torch(value: Any) -> Any:
+    """Turn the NumPy arrays in a nested value into tensors that share their memory."""
     import torch
 
     return map_leaves(torch.from_numpy, value, lambda item: isinstance(item, np.ndarray))

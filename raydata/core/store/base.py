@@ -84,15 +84,18 @@ class Store(ABC, Generic[C, Content]):
         shards: Shards | None = None,
     ) -> None:
         self.require_readable(uri, manifest)
+        #: The store's folder, as an absolute path or a URI.
         self.uri = uri
         self.manifest = manifest
         self.shards = shards or Shards(uri)
+        #: The `kind` of its config, such as `video` or `table`.
         self.kind: str = manifest["kind"]
         #: Each ingest that changes something gives a store its next version, counted from 1.
         self.version: int = versions.version_of(manifest)
         self.content: Content = manifest["content"]
         #: The number of rows in each split that has any.
         self.splits: dict[str, int] = manifest["splits"]
+        #: The config that it was ingested with, and any changes from `with_options`.
         self.config: C = config or self.stored_config()
 
     def __repr__(self) -> str:

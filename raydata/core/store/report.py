@@ -79,6 +79,8 @@ def describe_pruning(kept: Kept, freed: int) -> str:
 
 @dataclass(frozen=True)
 class Bars:
+    """A bar chart for `report.html`, with one bar for each entry of `values`."""
+
     title: str
     values: dict[str, float]
     note: str = ""
@@ -86,6 +88,8 @@ class Bars:
 
 @dataclass(frozen=True)
 class HeatMap:
+    """A grid of counts for `report.html`. `cells` lists its rows."""
+
     title: str
     cells: list[list[int]]
     note: str = ""
@@ -93,6 +97,8 @@ class HeatMap:
 
 @dataclass(frozen=True)
 class Pictures:
+    """A gallery for `report.html`."""
+
     title: str
     #: Captions, and JPEG files.
     items: list[tuple[str, bytes]]

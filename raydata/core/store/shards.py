@@ -54,6 +54,8 @@ class Format:
 
 
 class Shard(TypedDict):
+    """A reference to a stored file, which can go into the JSON of `Built.content`."""
+
     shard: str  # the checksum of the content, and a suffix
     bytes: int
 

@@ -35,6 +35,8 @@ _HEIGHT = 72
 
 
 class EpisodeStore(Store[EpisodesConfig, EpisodeContent]):
+    """Robot episodes, of which each step is a sample."""
+
     config_type = EpisodesConfig
     format_version = 2
 

@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 
 
 class GraphStore(Store[GraphConfig, GraphContent]):
+    """A graph that is cut into partitions, with its features and labels."""
+
     config_type = GraphConfig
 
     @classmethod

@@ -174,6 +174,8 @@ def _with_current_files(uri: str, manifest: Manifest) -> Manifest:
 
 
 class MixStore(Store[MixConfig, MixContent]):
+    """Several stores that share each batch."""
+
     config_type = MixConfig
 
     def __repr__(self) -> str:
@@ -212,6 +214,7 @@ class MixStore(Store[MixConfig, MixContent]):
 
     @functools.cached_property
     def sources(self) -> dict[str, AnyStore]:
+        """The stores that are mixed, by name."""
         if "stores" in self.content:
             return self.content["stores"]
         stores = {}

@@ -40,6 +40,8 @@ class RelationFamily:
 
 
 class RelationStore(Store[RelationsConfig, RelationsContent]):
+    """Typed edges between numbered nodes, for link prediction."""
+
     config_type = RelationsConfig
     drops_last = False
 

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 @dataclass
 class SequentialModelInputData:
+    """The model's inputs, which are the first of the pair in a batch of `kind: sequences`."""
+
     #: With `keep_user_id`: a tensor for integer ids, and a list for text.
     user_id_list: "Tensor | list[str] | None" = None
     #: `[B, sequence_length]`, padded on the right. A context field is `[B]` or `[B, width]`.
@@ -29,6 +31,8 @@ class SequentialModelInputData:
 
 @dataclass
 class SequentialModuleLabelData:
+    """The labels, which are the second of the pair in a batch of `kind: sequences`."""
+
     #: For each labelled field, all of the batch's labels, row after row.
     labels: "dict[str, Tensor]" = field(default_factory=dict)
     #: `[labels, 2]`: the row and the column that each label is predicted from.
@@ -50,6 +54,8 @@ class LabelFunctionOutput:
 
 @dataclass
 class ItemData:
+    """A batch of `kind: items`."""
+
     item_ids: "Tensor | list[str] | None" = None
     #: Text that is neither tokenised nor mapped stays a list of strings.
     transformed_features: "dict[str, Tensor | list[str]]" = field(default_factory=dict)
@@ -57,6 +63,8 @@ class ItemData:
 
 @dataclass
 class ItemTextData(ItemData):
+    """A batch of `kind: items` with tokenised text. It has the fields of `ItemData` too."""
+
     text_tokens: "Tensor | None" = None
     text_masks: "Tensor | None" = None
 

@@ -353,6 +353,8 @@ class RequestConfig(SequencesConfig):
 
 
 class TokenizerConfig(Config):
+    """How the text of items becomes tokens."""
+
     tokenizer: Any
     """A Hugging Face model name or folder, or a tokenizer object."""
     max_length: Length

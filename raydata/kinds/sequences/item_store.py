@@ -26,6 +26,8 @@ _IDS = "item_ids"
 
 
 class ItemStore(Store[ItemsConfig, ItemContent]):
+    """The features and the text of items."""
+
     config_type = ItemsConfig
 
     @classmethod

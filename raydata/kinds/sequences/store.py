@@ -51,6 +51,8 @@ _SAMPLED_CHUNKS = 4
 
 
 class SequenceStore(Store[SequencesConfig, SequenceContent]):
+    """The histories of users."""
+
     config_type = SequencesConfig
     #: Since version 2, a chunk may have additions.
     format_version = 2
@@ -81,6 +83,7 @@ class SequenceStore(Store[SequencesConfig, SequenceContent]):
 
     @property
     def masking_token(self) -> int:
+        """The token that stands in for an item which the model is to predict."""
         return masking_token_of(self.config.masking_token, self.config.padding_token, self.content)
 
     @property

@@ -30,6 +30,8 @@ _RECORD_GROUP_BYTES = 16 << 20
 
 
 class TableStore(Store[TableConfig, TableContent]):
+    """The rows of a table, with the preprocessing that was fitted to `train`."""
+
     config_type = TableConfig
 
     @classmethod

@@ -35,6 +35,8 @@ _SHEET_HEIGHT = 72
 
 
 class VideoStore(Store[VideoConfig, VideoContent]):
+    """An index of video files, from which the loader decodes clips."""
+
     config_type = VideoConfig
     format_version = 4
 

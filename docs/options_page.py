@@ -79,7 +79,7 @@ def _fields(config: type[Config]) -> list[tuple[str, FieldInfo]]:
 
 
 def render() -> str:
-    lines = ["# Options", "", "Generated from the config classes by `make options`."]
+    lines = ["# Options", "", "Generated from the config classes by `make reference`."]
     titles = _titles()
     for config, title in titles.items():
         lines += ["", f"## {title}", "", "| Key | Default | Meaning |", "|---|---|---|"]
