@@ -61,7 +61,7 @@ class TextOptions(Config):
     """How delimited text is read. Whatever is left out is detected."""
 
     delimiter: Annotated[str, AfterValidator(_delimiter)] | None = None
-    """Such as `,`, `;`, `|`, `::`, `tab` or `spaces`."""
+    """What separates the fields, such as `,`, `;`, `|`, `::`, `tab` or `spaces`."""
     header: bool | None = None
     """Whether the first row names the columns."""
     columns: Names = ()
@@ -73,17 +73,18 @@ class TextOptions(Config):
     quoting: bool | None = None
     """Whether `"` encloses a field. By default it does, unless it is plainly a stray one."""
     totals: bool | None = None
-    """Whether a last row called `Total` is left out, in any format. By default its sums decide."""
+    """Whether to leave out a last row called `Total`. By default it goes if it holds sums."""
     sheet: str | None = None
     """Which sheet of a workbook to read, if several hold a table."""
     encoding: Annotated[str, AfterValidator(_encoding)] | None = None
-    """A Python codec name. Bytes that are not valid in it are an error."""
+    """The encoding, by its name in Python. Bytes that are not valid in it are an error."""
     decimal: Literal[".", ","] | None = None
     """The decimal mark."""
     day_first: bool | None = None
     """Whether 01/02/2024 is the first of February."""
     na_values: Names | None = None
-    """What means a missing value, in any format. In text, it replaces `?`, `NA` and the like."""
+    """The values that count as missing, in any format. In a column of text they take the place
+    of `?`, `NA` and the like; among numbers they add to those."""
     types: dict[str, ColumnType] = {}
     """The types of some columns, in any format: `integer`, `float`, `text` or `date`."""
 

@@ -22,14 +22,14 @@ class RecordsConfig(Config):
     file_format: Annotated[str | None, NO_STAGE] = None
     """Which files of a folder to read: a suffix such as `tfrecord.gz`, or a glob."""
     format: Annotated[Format | None, NO_STAGE] = None
-    """How to read them; by default each is recognised by its content."""
+    """The format of the files. By default each one is recognised by its content."""
     text: Annotated[TextOptions, NO_STAGE] = TextOptions()
-    """How delimited text is read."""
+    """How delimited text is read, and the types and missing values of any format."""
     limit_files: Annotated[PositiveInt | None, NO_STAGE] = None
-    """Read only the first files of each split, in order of their names."""
+    """Read only this many files of each split, the first by name."""
     filter: Annotated[Conditions, Shapes("chunks")] = ()
     """Keep only the rows for which this holds, as in `rating >= 4 and day < '2024-03-01'`."""
     task_bytes: Annotated[PositiveInt | None, NO_STAGE] = None
-    """About how much one task reads; 32 MiB by default, and a quarter of that if compressed."""
+    """Roughly how many bytes one task reads: 32 MiB by default, or a quarter if compressed."""
     chunk_rows: Annotated[PositiveInt | None, Shapes("chunks")] = None
-    """The most rows in a chunk of the store. Chunks end at about 4 MiB anyway."""
+    """The most rows in a chunk of the store. A chunk also ends at about 4 MiB."""
