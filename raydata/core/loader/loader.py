@@ -58,38 +58,47 @@ class _Numbers(Config):
 
 
 class Loader:
-    """Batches of a store, in an order that does not depend on the number of actors or ranks.
+    """Yields the batches of a store, in an order that does not depend on actors or ranks.
 
-    Each `for` runs to the end of the current epoch. After a `break`, `seek` or `load_state_dict`,
-    the next one continues from that step.
+    Each `for` loop runs to the end of the current epoch. After a `break`, `seek` or
+    `load_state_dict`, the next loop continues from that step. `len(loader)` is the number of steps
+    in the current epoch. A `with` block closes the loader at its end.
 
     Args:
-        data: what `raydata.ingest`, `raydata.open` or `raydata.from_dataset` returned.
-        global_batch_size: samples in a step over all ranks; a multiple of `world_size`.
-        shuffle: by default, true for `train` only.
-        drop_last: by default, true for shuffled passes.
-        even_batches: give all ranks equally many samples in every step, and yield
-            `(batch, mask)`. The mask is false for a sample that only fills the batch.
-        rank, world_size: by default from Ray Train, then `torch.distributed`, then torchrun's
-            environment, then 0 and 1. The group may be set up after the loader is made. Under
-            a trainer's tensor parallelism they are those of the data-parallel group.
-        transform: `transform(sample, rng)`, run in the actors on each sample. `rng` and the global
-            generators of Python, NumPy and torch follow from the seed, the epoch and the
+        data: A store from `raydata.ingest`, `open`, `mix` or `from_dataset`.
+        global_batch_size: The number of samples in a step, over all ranks. It must be a multiple of
+            `world_size`.
+        seed: The order and all random choices follow from it. Give every rank the same one.
+        split: `train`, `val` or `test`.
+        shuffle: Whether each epoch has a new order. By default only `train` is shuffled.
+        drop_last: Whether to drop an epoch's last batch if it is short. By default a shuffled pass
+            drops it, except for `kind: relations`.
+        even_batches: Give all ranks equally many samples in every step, and yield `(batch, mask)`.
+            The mask is false for a sample that only fills the batch.
+        rank, world_size: This process's place among those that train. By default they come from Ray
+            Train, then `torch.distributed`, then torchrun's environment, and are otherwise 0 and 1.
+            The group may be set up after the loader is made. Under a trainer's tensor parallelism
+            they are those of the data-parallel group.
+        transform: A function `transform(sample, rng)` that the actors run on each sample. `rng` and
+            the global generators of Python, NumPy and torch follow from the seed, the epoch and the
             sample's position.
-        collate_fn: a last step on each finished batch, run by the caller's thread. The global
+        collate_fn: A function that gets each finished batch, on the caller's thread. The global
             generators follow from the seed, the epoch, the step and the rank.
-        num_actors: this rank's actors; by default its share of the cluster's CPUs. While a local
-            Ray and its actors start, the same batches are made without them.
-            With 0 the work is done in this process, without Ray. A graph is always sampled in
-            this process, on this many threads.
-        cpus_per_actor: CPUs that each actor reserves. With none reserved, loaders cannot
-            deadlock with trainers; reserve some to make a cluster scale up.
-        prefetch_batches: finished batches to keep ready.
-        pin_memory: page-lock batches, if the process that iterates has a GPU.
-        device: where to move batches. "cuda" is the current GPU when an iteration starts.
-        timeout: seconds to wait for a batch before `LoaderTimeoutError`; None or 0 for no limit.
-        on_change: what `load_state_dict` does with a state from an earlier version of the store,
-            unless it is told there. Set it here if a trainer loads the state.
+        num_actors: The number of Ray actors for this rank, by default its share of the cluster's
+            CPUs. With 0 the work is done in this process, without Ray. While a local Ray starts,
+            the same batches are made without it. A graph is always sampled in this process, on this
+            many threads.
+        cpus_per_actor: The CPUs that each actor reserves. With none reserved, loaders cannot
+            deadlock with trainers. Reserve some to make a cluster scale up.
+        prefetch_batches: The number of finished batches to keep ready.
+        pin_memory: Page-lock the batches, if the process that iterates has a GPU.
+        device: The device to move batches to. `"cuda"` is the current GPU when a loop starts.
+        timeout: The seconds to wait for a batch. None or 0 sets no limit.
+        on_change: The default for `load_state_dict`. Set it here if a trainer loads the state.
+
+    Raises:
+        ConfigError: An argument is wrong, or the split is missing or too small for a batch.
+        LoaderTimeoutError: In a loop, no batch arrived within `timeout`.
     """
 
     #: Lightning reads this of any loader that has a `sampler`.
@@ -141,8 +150,10 @@ class Loader:
         self._history = RunHistory(data, self._spec)
         #: What `exclude` was given, which also holds after an earlier state is loaded.
         self._excluded = np.zeros(0, np.int64)
-        #: The epoch and step of the next batch.
-        self.epoch = self.step = 0
+        #: The epoch of the next batch, counted from 0.
+        self.epoch: int = 0
+        #: The step of the next batch within its epoch, counted from 0.
+        self.step: int = 0
         self._last_epoch = self._last_step = -1
         self._group: Placement | None = None
         #: This process's place among those that need different batches, if a trainer knows it.
@@ -168,10 +179,12 @@ class Loader:
         self._device: Any = None
         self._pinning_gpu: int | None = None
 
-        #: The samples of the latest batch's step: over all ranks, and on this one.
-        self.global_count = self.local_count = 0
-        #: This rank's actors, once it has started any.
-        self.num_actors = 0
+        #: The number of samples in the latest step, over all ranks.
+        self.global_count: int = 0
+        #: The number of samples in the latest step on this rank.
+        self.local_count: int = 0
+        #: The number of this rank's actors. It is 0 until they have started.
+        self.num_actors: int = 0
         self._stats = LoadStats()
         self._bad_sources: set[str] = set()
         self._batches = self._samples = 0
@@ -217,7 +230,7 @@ class Loader:
 
     @property
     def data(self) -> AnyStore:
-        """The store. After a change it has the statistics that the run began with."""
+        """The store. After a change of version it has the statistics that the run began with."""
         return self._history.data
 
     @property
@@ -240,6 +253,7 @@ class Loader:
 
     @property
     def rank(self) -> int:
+        """This process's rank, as it was given or found."""
         return self._placement().rank
 
     @rank.setter
@@ -248,6 +262,7 @@ class Loader:
 
     @property
     def world_size(self) -> int:
+        """The number of ranks that share each global batch."""
         return self._placement().world_size
 
     @world_size.setter
@@ -256,33 +271,45 @@ class Loader:
 
     @property
     def global_batch_size(self) -> int:
+        """The number of samples in a full step, over all ranks."""
         return self._spec.global_batch_size
 
     @property
     def num_samples(self) -> int:
-        """The samples of the split, over all ranks and before `drop_last`."""
+        """The number of samples in an epoch, over all ranks and before `drop_last`."""
         return self._source.total_in(self.epoch)
 
     @property
     def sampler(self) -> SimpleNamespace:
-        """For trainers. `sampler.set_epoch(n)` restarts epoch n, but keeps a restored place."""
+        """What trainers expect of a `DataLoader`. It has only `set_epoch`.
+
+        `sampler.set_epoch(n)` goes to the start of epoch `n`, even from within it. Just after
+        `seek` or `load_state_dict` it stays, and later epochs count on from there.
+        """
         return SimpleNamespace(set_epoch=self._begin_trainer_epoch)
 
     @property
     def skipped(self) -> list[dict[str, Any]]:
-        """This rank's failed samples so far: `source`, `reason`, `epoch` and `step`."""
+        """The samples that failed on this rank, with `source`, `reason`, `epoch` and `step`."""
         return list(self._stats.skipped)
 
     @property
     def stats(self) -> dict[str, float]:
-        """This rank's counts, and seconds in each stage, summed over its actors."""
+        """This rank's counts of `batches`, `samples` and `skipped`, and where its time went.
+
+        `read_seconds`, `decode_seconds`, `transform_seconds` and `transfer_seconds` are summed over
+        its actors. `wait_seconds` is how long your loop waited for batches.
+        """
         counts = {"batches": self._batches, "samples": self._samples}
         seconds = {f"{stage}_seconds": float(self._stats.seconds[stage]) for stage in STAGES}
         of_source = self._source.describe(self._stats.tallies, *self._feed_placement)
         return counts | {"skipped": len(self._stats.skipped)} | seconds | of_source
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the last batch handed out. Small, JSON, and the same on every rank."""
+        """Return the place after the last batch that was handed out.
+
+        The state is a small dict of JSON values, and is the same on every rank.
+        """
         place = self.trainer_epochs.trained or self.place
         state = self._history.state(place)
         if self.trainer_epochs.laps:
@@ -293,12 +320,16 @@ class Loader:
         """Continue from a state, which may come from any rank of any world size.
 
         Args:
-            state: what `state_dict` returned.
-            on_change: for a state from an earlier version of the store; by default the loader's.
-                "refuse" raises a `StateError` that says what differs. With "continue", the rest
-                of an epoch of videos or episodes has each sample that it has not yet given, and
-                other kinds take the new version from the next epoch on. Statistics stay those
-                that the run began with.
+            state: What `state_dict` returned.
+            on_change: What to do with a state from an earlier version of the store, by default what
+                the loader was told. `"refuse"` raises an error that says what differs. With
+                `"continue"`, an epoch of videos or episodes goes on with the samples that it has
+                not yet given, and other kinds take the new version from the next epoch on.
+                Statistics stay those that the run began with.
+
+        Raises:
+            StateError: The state is of other data, another seed, split or batch size, or other
+                options that shape batches.
         """
         if on_change not in (None, *get_args(OnChange)):
             raise ConfigError(f'on_change={on_change!r} is no choice; use "refuse" or "continue".')
@@ -319,15 +350,16 @@ class Loader:
         self.trainer_epochs.restore()
 
     def steps_in(self, epoch: int) -> int:
-        """The steps of an epoch. They differ from `len(loader)` only after a change of the data."""
+        """Return the number of steps in `epoch`. Epochs differ only after the data has changed."""
         return self._history.steps_in(_count("epoch", epoch))
 
     def samples(self, epoch: int | None = None, step: int | None = None) -> pa.Table:
-        """The samples of a step over all ranks, in their order. Nothing is decoded.
+        """List the samples of `step` in `epoch`, over all ranks, without decoding them.
 
         Without arguments it is the step that was last handed out, which is `loader.last_place`.
-        Each row has a `sample_id`, which lasts over versions, and the columns by which you know
-        the sample. One that fails to load is listed here, and not its stand-in; see `skipped`.
+        Each row has a `sample_id`, which stays the same in later versions, and columns that
+        identify the sample, such as its file. A sample that fails to load is listed here, and its
+        replacement is not; see `skipped`.
         """
         if epoch is not None and step is not None:
             return self._history.samples(self._checked(epoch, step))
@@ -339,13 +371,14 @@ class Loader:
         return self._history.samples(self.last_place)
 
     def exclude(self, sample_ids: Any) -> None:
-        """Give these samples no more. They are replaced as bad ones are, and no other moves.
+        """Stop yielding some samples. Call it on every rank, at the same step.
 
-        An unshuffled pass leaves them out. The state records them, and they stay excluded if this
-        loader seeks back or loads an earlier state. Call it on every rank, at the same step.
+        A shuffled pass replaces them as it does bad samples, and no other sample moves. An
+        unshuffled pass leaves them out. The state records them, and they stay excluded if this
+        loader seeks back or loads an earlier state.
 
         Args:
-            sample_ids: values from the column `sample_id` of `samples`, or such a table.
+            sample_ids: Values from the column `sample_id` of `samples`, or such a table.
         """
         ids = as_sample_ids(sample_ids)
         if self.even_batches and not (self._spec.shuffle or isinstance(self._source, SampleSource)):
@@ -361,7 +394,7 @@ class Loader:
             self._history = history
 
     def set_epoch(self, epoch: int) -> None:
-        """Go to the start of `epoch`. In that epoch already, stay: a resumed step is kept."""
+        """Go to the start of `epoch`. A loader that is in that epoch already keeps its step."""
         if epoch < 0:
             raise ConfigError(f"epoch={epoch} is negative; epochs count from 0.")
         if epoch != self.epoch:
