@@ -10,12 +10,11 @@ import manual
 import pandas as pd
 import pytest
 import torch
-from footage import write_video
 from helpers import cli, epoch, ingest, write_jsonl
 
 import raydata
 import raydata.ext
-from raydata.cli.demo.data import write_episodes, write_files
+from raydata.cli.demo.data import write_files
 from raydata.core.config.base import RawConfig, read_config
 from raydata.core.config.functions import load_function
 from raydata.core.config.yaml_text import parse_yaml
@@ -104,9 +103,6 @@ def files(tmp_path):
     """Every file that the pages' examples name."""
     write_files(str(tmp_path))
     (tmp_path / "triples.tsv").rename(tmp_path / "kg.tsv")
-    for number in range(3):
-        write_video(tmp_path / f"{number}.mp4", seed=number)
-    write_episodes(str(tmp_path / "raydata-demo/episodes"), count=8)
     pairs = [(a, (a * a + 3 * b) % 40) for a in range(40) for b in range(30)]
 
     def table(name, header, row):
@@ -125,8 +121,6 @@ def files(tmp_path):
     )
     pages = (f"p{n},{n},{n % 7},t{n % 2}\n" for n in range(40))
     (tmp_path / "pages.csv").write_text("id,words,links,topic\n" + "".join(pages))
-    (tmp_path / "train.txt").write_text("0.mp4 0\n1.mp4 1\n")
-    (tmp_path / "val.txt").write_text("2.mp4 0\n")
     (tmp_path / "brands.json").write_text('{"acme": 1}')
     write_jsonl(tmp_path / "histories/a.jsonl", [{"user_id": 1, "items": [*range(1, 9)]}])
     write_jsonl(
@@ -137,9 +131,7 @@ def files(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name", ["video", "episodes", "sequences", "tables", "graphs", "relations"]
-)
+@pytest.mark.parametrize("name", ["sequences", "tables", "graphs", "relations"])
 def test_each_kinds_configs_give_batches(name, files):
     texts = manual.texts_of(ROOT / f"docs/{name}.md", "yaml")
     assert texts

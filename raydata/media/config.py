@@ -17,14 +17,15 @@ _Aspect = Annotated[float, Field(ge=1 / MAX_SIDE, le=MAX_SIDE)]
 
 
 class Augment(Config):
-    """One draw holds for all frames of a clip."""
+    """Random crops and flips. All frames of a clip get the same ones."""
 
     random_resized_crop: bool = False
-    """Stretch a random part of the whole frame to the clip's size, as torchvision does."""
+    """Stretch a random part of the whole frame to the clip's size. The part is chosen as by
+    torchvision's `RandomResizedCrop`, with its edges on even pixels."""
     scale: tuple[_Share, _Share] = (0.08, 1.0)
-    """The least and the most of the frame's area that the part has."""
+    """The smallest and the largest share of the frame's area that the part covers."""
     ratio: tuple[_Aspect, _Aspect] = (3 / 4, 4 / 3)
-    """The least and the most of its width over its height."""
+    """The smallest and the largest ratio of the part's width to its height."""
     flip: Ratio = 0
     """The chance that a clip is mirrored left to right. 0.5 is usual."""
 
@@ -56,17 +57,21 @@ class Augment(Config):
 
 class Observation(Config):
     type: Literal["rgb", "low_dim"]
+    """`rgb` for a camera, or `low_dim` for numbers."""
     shape: tuple[PositiveInt, ...]
-    """`[height, width, 3]` for `rgb`."""
+    """The shape of one step, which for `rgb` is `[height, width, 3]`."""
 
 
 class Action(Config):
     shape: tuple[NonNegativeInt, ...]
+    """The shape of one step's action."""
 
 
 class ShapeMeta(Config):
     obs: dict[str, Observation]
+    """The type and the shape of each observation. All `rgb` keys need the same shape."""
     action: Action
+    """The shape of the actions."""
 
     @model_validator(mode="after")
     def _check_views(self) -> Self:

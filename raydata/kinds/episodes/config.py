@@ -57,7 +57,9 @@ class EpisodesConfig(Config):
     path: Annotated[Location, NO_STAGE]
     """A LeRobot or RLDS folder, a zarr, or HDF5 files."""
     episodes: Annotated[_Numbers | None, NO_STAGE] = None
-    """The numbers of the episodes to take; by default all."""
+    """The numbers of the episodes to take, as when only some were downloaded; by default all.
+    Episodes of several HDF5 files, or of RLDS, are numbered in order from 0, except that
+    `episode_7.hdf5` is 7."""
     keys: Annotated[Names | None, Shapes("episodes")] = None
     """The keys to take, their groups, or globs; by default all."""
     drop_keys: Annotated[Names, Shapes("episodes")] = ()
@@ -65,54 +67,66 @@ class EpisodesConfig(Config):
     bgr_keys: Annotated[Names | None, NO_STAGE] = None
     """The cameras whose red and blue are stored swapped; by default ALOHA's compressed ones."""
     last_step: Annotated[Literal["pad", "keep"], Shapes("episodes")] = "pad"
-    """Whether the action, reward and discount of RLDS's `is_last` step are padding or true."""
+    """Whether the action, reward and discount of RLDS's `is_last` step count as padding or as real
+    values. `is_last` is read for this even if it is dropped."""
     unwritten: Annotated[Literal["reject", "fill"] | None, Shapes("episodes")] = None
-    """What an absent chunk of HDF5 or zarr does. By default it fills only if zarr 3 wrote it."""
+    """Whether an absent chunk of HDF5 or zarr rejects its episode, or reads as the fill value. By
+    default it is filled, with a warning, only if zarr 3 wrote it, since that omits chunks of fill
+    values."""
     max_extra_frames: Annotated[NonNegativeInt | None, NO_STAGE] = None
-    """How far a video may run on after its episode; by default 2 frames, or 2% if that is more."""
+    """How many frames a video may have beyond its episode's steps, which get the first ones. By
+    default it is 2, or 2% if that is more."""
     fps: Annotated[Rate | None, NO_STAGE] = None
-    """Steps in a second, where the dataset does not say. Only `delta_timestamps` needs it."""
+    """Steps per second, if the dataset does not say. Only `delta_timestamps` needs it."""
     val_ratio: Annotated[Ratio, NO_STAGE] = 0
     """The share of the training episodes that goes to `val`, by a stable hash of their names."""
     test_ratio: Annotated[Ratio, NO_STAGE] = 0
-    """The same, for `test`."""
+    """The share that goes to `test`, in the same way."""
     split_seed: Annotated[Seed, NO_STAGE] = 0
-    """Another value gives another split."""
+    """The seed of that hash. Another value gives another split."""
     unplaced: Annotated[Literal["train", "val", "test", "drop"] | None, NO_STAGE] = None
     """Where episodes go that the dataset's own splits leave out. By default they are refused."""
     split_by_name: Annotated[bool | None, NO_STAGE] = None
-    """Whether the names of HDF5 files give splits. By default those do that leave no doubt."""
+    """Whether the names of HDF5 files give splits. By default clear names do, and doubtful ones are
+    an error."""
     ignore_splits: Annotated[bool, NO_STAGE] = False
-    """Take all episodes as train, whatever the dataset says, for the ratios to divide."""
+    """Ignore the dataset's own splits, so that the ratios divide all episodes."""
 
     offsets: Annotated[dict[str, _Steps], BATCHES] = {}
     """For some keys, the steps to give, counted from the sample's own: `{action: [0, 1, 2]}`."""
     delta_timestamps: Annotated[dict[str, _Seconds], BATCHES] = {}
-    """The same in seconds, as in LeRobot."""
+    """Like `offsets`, but in seconds, as in LeRobot."""
     normalize: Annotated[_Scalings, BATCHES] = "none"
-    """How the floats of actions and observations are scaled, or how each key is."""
+    """How values are scaled. One word applies to all floats except times, rewards, `next.*` and
+    embeddings, and `{action: min_max}` chooses by key. Quantiles come from evenly spaced steps once
+    a key has over 20 million values."""
     action_key: Annotated[str | None, BATCHES] = None
     """The key of the actions; by default `action` or `actions`."""
     size: Annotated[Size | dict[str, Size] | None, BATCHES] = None
-    """`[height, width]` for all cameras, or for each. By default each keeps its own."""
+    """`[height, width]` for all cameras, or `{camera: [height, width]}`. Frames are resized to
+    cover it, then cropped at the centre. By default each camera keeps its size."""
     augment: Annotated[Augment | None, BATCHES] = None
-    """Random crops and flips, in shuffled passes over `train`. Each camera has its own draw."""
+    """Random crops and flips, in shuffled passes over `train`. Each camera gets its own."""
 
     shape_meta: Annotated[ShapeMeta | None, BATCHES] = None
     """Give `obs`, `action` and `action_mask` as `kind: video` does, in place of the keys."""
     obs_keys: Annotated[dict[str, str], BATCHES] = {}
     """The dataset's key for an `obs` of `shape_meta`; by default the key that ends in its name."""
     clip_len: Annotated[Length, BATCHES] = 16
-    """With `shape_meta`, the steps in a sample."""
+    """With `shape_meta`, the number of steps in a sample."""
     frame_skip: Annotated[Length, BATCHES] = 1
-    """The distance between them."""
+    """With `shape_meta`, the distance between a sample's steps."""
 
     cache: Annotated[Literal["none", "compact", "raw"], BATCHES] = "none"
-    """Decode each frame once, at ingest: into lossy video at the batch's size, or exact frames."""
+    """Decode each frame once, at ingest. `compact` keeps lossy video, and `raw` the exact
+    frames."""
     cache_size: Annotated[Size | None, BATCHES] = None
-    """Cache whole frames that cover this size. One above `size` keeps random crops sharp."""
+    """Cache whole frames that cover this `[height, width]`. A size above `size` keeps random crops
+    sharp."""
     cache_max_bytes: Annotated[PositiveInt, NO_STAGE] = 100 * 10**9
-    """The most that the cache may take. An ingest that would pass it stops before it starts."""
+    """The most that the cache may take, apart from caches for earlier options. An ingest that would
+    exceed it or fill the disk stops before it caches anything. For `compact` that is an estimate,
+    which is checked again while writing."""
     decode_timeout_seconds: Annotated[PositiveFloat, NO_STAGE] = 30
     """The deadline for the frames of one camera in one sample."""
     max_bad_fraction: Annotated[Ratio, NO_STAGE] = MAX_BAD_FRACTION

@@ -24,25 +24,29 @@ class MixConfig(Config):
 
     kind: Literal["mix"] = "mix"
     sources: dict[str, Any]
-    """For each name a store's folder, a config's file, or a config."""
+    """For each name, a store's folder, a config's file, or a config. A config is ingested inside
+    the mix's folder."""
     weights: Annotated[Weights, BATCHES] = {}
-    """Each source's share of the samples, in any scale. By default it goes by their sizes."""
+    """Each source's share of the samples, in any scale. By default the shares follow the sources'
+    sizes."""
     schedule: Annotated[dict[Total, Weights], BATCHES] = {}
-    """Other weights from some steps on, counted over all epochs: `{1000: {robot: 1, web: 0}}`."""
+    """Other weights from given steps on, counted over all epochs: `{1000: {robot: 1, web: 0}}`."""
     ramp: Annotated[bool, BATCHES] = False
-    """Move from one set of weights to the next in a line, and not at once."""
+    """Move linearly from each set of weights to the next, instead of switching at once."""
     epoch_samples: Annotated[Total | None, BATCHES] = None
     """The samples in a shuffled epoch; by default as many as the sources have together."""
     by_class: bool = False
-    """Mix the classes of the only source. Each weighs 1, unless `weights` names it."""
+    """Make each class of the only source a source of its own, with a weight of 1 unless `weights`
+    names it. The batch's `source` then has the classes."""
     drop_keys: Names = ()
     """Keys, groups or globs to leave out, such as a `label` that only some sources have."""
     check_names: bool = True
-    """Refuse sources whose names show that a class's number or a dimension means another thing."""
+    """Refuse sources that give one number to two classes, or have one dimension's name at two
+    places. Turn it off if a `transform` lines them up."""
     val_ratio: Ratio = 0
-    """For the sources that are configs and have no `val` of their own."""
+    """The share that goes to `val`, in sources that are configs and have no `val` of their own."""
     test_ratio: Ratio = 0
-    """The same, for `test`."""
+    """The share that goes to `test`, in the same way."""
 
     @property
     def splits(self) -> Splits:

@@ -51,37 +51,47 @@ class VideoConfig(Config):
 
     kind: Literal["video"] = "video"
     index_paths: Locations = ()
-    """Index files, folders, globs, tars or videos. All are `train` unless something splits them."""
+    """Index files, folders, globs, tars or videos. They are `train`, unless names, a column or a
+    ratio split them."""
     val_index_paths: Locations = ()
-    """The same, for `val`."""
+    """Such inputs for `val`."""
     test_index_paths: Locations = ()
-    """The same, for `test`."""
+    """Such inputs for `test`."""
     video_root: Location | None = None
-    """Where an index's relative paths start; by default its folder, or the working directory."""
+    """The folder that an index's relative paths start from. By default it is the index's folder, or
+    the working directory for a DataFrame."""
     path_column: str | None = None
     """The column of an index that holds the paths or the videos' bytes; detected by default."""
     path_template: str | None = None
-    """In its place, paths made of columns: `{label}/{id}_{start:06d}.mp4`. `.*` is any suffix."""
+    """Builds each path from columns, in place of `path_column`: `{label}/{id}_{start:06d}.mp4`. A
+    final `.*` matches any video suffix. Without such a column, `{split}` is the split's word in the
+    index's name. Positions, as in `{0}.webm`, mean a CSV without a header."""
     records_key: str | None = None
     """The member of a JSON index that holds its rows, such as `database`."""
     start_column: str | None = None
-    """The column that says where a row's segment starts; by default at the video's start."""
+    """The column with the start of each row's segment. By default a segment starts with its
+    video."""
     end_column: str | None = None
-    """The column that says where it ends. A frame that begins then is not in it."""
+    """The column with the segment's end. A frame that begins at that time is left out."""
     duration_column: str | None = None
-    """In place of `end_column`, the column of its length."""
+    """The column with the segment's length, in place of `end_column`."""
     time_unit: Literal["seconds", "milliseconds", "frames"] = "seconds"
-    """The unit of those columns. Seconds may be written `HH:MM:SS.ff`. Frames count from 0."""
+    """The unit of those columns. Seconds may be written `HH:MM:SS.ff`, and frames count from 0.
+    Columns such as `start_frame` need it set."""
     source_fps: Rate | None = None
-    """The frame rate of folders of images, and of raw streams that state none."""
+    """The frame rate of folders of images, and of raw streams such as `.h264` that state none."""
     label_column: str | None = None
     """The column of an index that holds the labels, by name or position; detected by default."""
     label_type: Literal["class", "multi", "number", "none"] = "class"
     """One class for each video, any number of classes, a quantity, or no labels at all."""
     label_separator: Annotated[str, Field(min_length=1)] | None = None
-    """What stands between `multi` labels; by default `,`, `;`, `|`, or spaces between integers."""
+    """The text between `multi` labels. By default it is `,`, `;`, `|`, or spaces between integers,
+    so set it if names contain those."""
     keep_columns: Names | dict[str, str] = ()
-    """Columns to give in the batch, such as captions: a list, or `{key in the batch: column}`."""
+    """Columns to add to the batch, such as captions: a list, or `{key in the batch: column}`.
+    Integers come as int64, other numbers as float64 with NaN for gaps, and text and lists as a
+    list. `text.types: {id: text}` keeps digits as text. Only a `test` index may lack these
+    columns."""
     split_column: str | None = None
     """The column of an index that says `train`, `val` or `test`; detected by default."""
     drop_columns: Names = ()
@@ -93,68 +103,89 @@ class VideoConfig(Config):
     classes: Names = ()
     """Class names in the order of their labels; by default the names found, sorted."""
     split_by_name: bool | None = None
-    """Whether names such as `test/` give splits. False also passes over a column of them."""
+    """Whether names such as `test/` give splits. False also ignores a column of split names, unless
+    `split_column` names it."""
     val_ratio: Ratio = 0
     """The share of `index_paths` that goes to `val`, by a stable hash of the relative path."""
     test_ratio: Ratio = 0
-    """The same, for `test`."""
+    """The share that goes to `test`, in the same way."""
     group_pattern: str | None = None
-    """A regular expression. Paths on which it (or its groups) match the same text stay together."""
+    """A regular expression. Paths in which it (or its groups) matches the same text go to the same
+    split."""
     split_seed: Seed = 0
-    """Another value gives another split."""
+    """The seed of that hash. Another value gives another split."""
     on_overlap: Literal["refuse", "drop", "keep"] = "refuse"
-    """For frames that are in two given splits. `drop` keeps them in `test`, or else in `val`."""
+    """What to do with frames that are in two given splits. `refuse` stops the ingest. `drop` keeps
+    them only in the later split, so `test` stays whole. `keep` only warns, which helps to reproduce
+    a published score."""
 
     size: Annotated[Size | None, BATCHES] = None
     """`[height, width]`. Frames are resized to cover it, then cropped at the centre."""
     crop: Annotated[bool, BATCHES] = True
-    """If false they are not cropped, and a `transform` gives videos of different shapes one."""
+    """If false, frames cover `size` and keep their shape. If videos differ in shape, a `transform`
+    must then make them equal."""
     augment: Annotated[Augment | None, BATCHES] = None
     """Random crops and flips, in shuffled passes over `train`."""
     crops_per_clip: Annotated[Length, BATCHES] = 1
-    """In other passes, crops along the frame: 3 gives its left, its centre and its right."""
+    """In evaluation, each clip comes this many times in a row, with different crops. 3 gives the
+    left, the centre and the right, or goes from the top down in an upright video."""
     keep_video_index: Annotated[bool, BATCHES] = False
-    """Add `video_index` to batches: the place of the clip's video or segment in its split."""
+    """Add `video_index` to batches: the position of the clip's video or segment in its split."""
     shape_meta: Annotated[ShapeMeta | None, BATCHES] = None
-    """In place of `size`: `obs` keys of type `rgb` or `low_dim`, and the `action` shape."""
+    """The shapes of a policy's `obs` and `action`, in place of `size`."""
     obs_padding: Annotated[Literal["none", "same", "random"], BATCHES] = "same"
-    """What the other `rgb` keys get: zeros, the same clip, or clips of random videos."""
+    """One `rgb` key, chosen at random, gets the clip. The others get zeros (`none`), the same clip
+    (`same`) or clips of random videos (`random`)."""
     clip_len: Annotated[Length, BATCHES] = 16
-    """Frames in a clip."""
+    """The number of frames in a clip."""
     frame_skip: Annotated[Length, BATCHES] = 2
-    """The distance between them."""
+    """The distance between a clip's frames, as `frame_spacing` applies it."""
     frame_spacing: Annotated[Literal["linspace", "stride", "segments"], BATCHES] = "linspace"
-    """Over `clip_len * frame_skip` frames, `frame_skip` apart, or over the whole video."""
+    """`linspace` spreads a clip over `clip_len * frame_skip` frames, including both ends. `stride`
+    takes frames exactly `frame_skip` apart. `segments` takes one from each equal part of the video:
+    any in training, and the middle one in evaluation."""
     fps: Annotated[Rate | None, BATCHES] = None
-    """In place of those two, frames for each second, chosen by their timestamps."""
+    """Take this many frames a second by their timestamps, in place of `frame_skip` and
+    `frame_spacing`. A frame may come twice if the video's rate is lower or varies."""
     clips_per_video: Annotated[Length, BATCHES] = 1
-    """Clips of each video in an epoch."""
+    """The number of clips that each video gives in an epoch."""
     clips_per_read: Annotated[Length, BATCHES] = 1
-    """In shuffled passes over `train`, clips of one video that come together, from one decode."""
+    """In training, decode this many clips of a video in one pass. They come side by side in the
+    batch."""
     clip_sampling: Annotated[Literal["auto", "random", "even"], BATCHES] = "auto"
     """Where clips start. `auto` is random in shuffled passes over `train`, and even elsewhere."""
     on_short: Annotated[Literal["reject", "loop", "pad"], BATCHES] = "pad"
-    """For a video shorter than a clip. `pad` repeats its last frame."""
+    """What to do with a video that is shorter than a clip: leave it out (`reject`), start it again
+    (`loop`), or repeat its last frame (`pad`)."""
 
     cache: Annotated[Literal["none", "compact", "raw"], BATCHES] = "none"
-    """Decode each video once, at ingest: into lossy video at the clips' size, or exact frames."""
+    """Decode each frame once, at ingest. `compact` keeps lossy video, and `raw` the exact
+    frames."""
     cache_size: Annotated[Size | None, BATCHES] = None
-    """Cache whole frames that cover this size. One above `size` keeps random crops sharp."""
+    """Cache whole frames that cover this `[height, width]`. A size above `size` keeps random crops
+    sharp."""
     cache_max_bytes: PositiveInt = 100 * 10**9
-    """The most that the cache may take. An ingest that would pass it stops before it starts."""
+    """The most that the cache may take, apart from caches for earlier options. An ingest that would
+    exceed it or fill the disk stops before it caches anything. For `compact` that is an estimate,
+    which is checked again while writing."""
 
     decoder: Annotated[Literal["pyav", "decord"], BATCHES] = "pyav"
-    """`decord` gives the exact pixels of decord with torchvision's resize, and is slower."""
+    """`decord` gives the exact pixels of decord with torchvision's resize. It is slower, and needs
+    the extra `decord` and Linux on x86-64. It reads no AV1 or folders of frames, corrects neither
+    pixel shapes nor changes in mid-stream, and numbers the frames of files with edit lists
+    differently."""
     stream_index: NonNegativeInt | None = None
     """The stream of the file to read; by default the one that FFmpeg finds best."""
     min_file_bytes: NonNegativeInt = 0
-    """Smaller files are rejected."""
+    """Files smaller than this are rejected."""
     max_file_bytes: PositiveInt | None = None
-    """Larger files are rejected."""
+    """Files larger than this are rejected."""
     decode_timeout_seconds: PositiveFloat = 30
-    """The deadline for a clip. Indexing a file gets one more second for each 500 kB."""
+    """The deadline for decoding a clip. Indexing a file gets one more second for each 500 kB.
+    Reading does not count, except when `decord` reads a local file."""
     max_bad_fraction: Ratio = MAX_BAD_FRACTION
-    """The share of each split's videos that may be rejected at ingest, or fail in a loader."""
+    """The share of each split's videos that may be rejected at ingest, or fail in a loader. Unless
+    it is 1, the ingest also stops if a split loses a whole class."""
 
     @property
     def splits(self) -> Splits:

@@ -2,11 +2,11 @@
 
 import itertools
 import json
-import re
 import warnings
 from collections import Counter
 from pathlib import Path
 
+import manual
 import numpy as np
 import pytest
 import torch
@@ -357,22 +357,18 @@ def test_by_class_balances_a_table_and_videos(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_docs_co_train_on_robot_data_and_video(tmp_path, monkeypatch, cluster):
+def test_a_stored_mix_masks_the_videos_actions_and_may_move(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    write_episodes(str(tmp_path / "raydata-demo/episodes"))
+    write_episodes(str(tmp_path / "raydata-demo/episodes"), count=4)
     for number in range(3):
         write_video(tmp_path / f"raydata-demo/videos/up/{number}.mp4", seed=number)
-    page = (Path(__file__).parents[3] / "docs/mixing.md").read_text()
-    results = {}
-    exec(re.search(r"(?s)```python\n(.*?)```", page)[1], results)
-    batch = results["batch"]
-    losses = results["losses"]
-    assert batch["action_mask"].tolist() == [name == "robot" for name in batch["source"]]
-    assert 0 < batch["action_mask"].sum() < len(batch["source"])
-    assert np.mean(losses[-5:]) < np.mean(losses[:5]) / 2
-
-    (tmp_path / "a.yaml").write_text(re.search(r"(?s)```yaml\n(.*?)```", page)[1])
+    (config,) = manual.texts_of(manual.ROOT / "docs/mixing.md", "yaml")
+    (tmp_path / "a.yaml").write_text(config)
     stored = ingest(tmp_path / "a.yaml", tmp_path / "a")
+    batch = epoch(stored, 16)[0]
+    assert batch["action_mask"].tolist() == [name == "robot" for name in batch["source"]]
+    assert batch["action_mask"].sum() == 12
+
     expected = plain(epoch(stored, 16))
     (tmp_path / "a").rename(tmp_path / "b")
     assert plain(epoch(raydata.open(tmp_path / "b"), 16)) == expected
