@@ -14,7 +14,7 @@ from raydata.core.findings import Progress
 from raydata.core.io import storage
 from raydata.core.store.base import Store
 from raydata.core.store.folder import save_frame
-from raydata.core.store.ingestion import run_ingest
+from raydata.core.store.publishing import run_ingest
 from raydata.kinds.registry import kind_of, open_store
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ import pandas as pd
 
 import raydata
 from raydata.core.cluster import runtime
-from raydata.core.store.ingestion import run_ingest
+from raydata.core.store.publishing import run_ingest
 from raydata.sweeps import run
 from raydata.sweeps.registry import client
 

@@ -182,19 +182,68 @@ def test_a_refusal_says_what_differs_and_names_the_way_on(footage, tmp_path):
         loader_of(first).load_state_dict(state, on_change="go")
 
 
-def test_a_pruned_version_is_refused_only_while_the_run_needs_it(tmp_path):
-    episodes = Episodes(tmp_path).add(*range(4))
-    first = episodes.ingest()
-    within, at_end = (state_after(first, steps) for steps in (1, 3))
-    second = episodes.add(4).ingest()
-    changed, past = (state_after(second, steps, within) for steps in (1, 4))
-    expected = plain(take(loader_of(second, past), 2))
-    second = episodes.ingest(prune=True)
-    for state in (within, changed):
-        with pytest.raises(raydata.StateError, match=r"needs version 1 of .* no longer there"):
-            loader_of(second, state)
-    assert plain(take(loader_of(second, past), 2)) == expected
-    assert loader_of(second, at_end).place == (1, 0)
+@pytest.mark.parametrize("kind", ["video", "episodes"])
+def test_pruning_in_the_middle_of_an_epoch_changes_nothing_for_a_run(kind, footage, tmp_path):
+    def batches(root, prune):
+        if kind == "video":
+            folder = Videos(root, footage, clips_per_video=2)
+        else:
+            folder = Episodes(root, normalize="mean_std")
+        state = state_after(folder.add(*range(8)).ingest(), 1)
+        state = state_after(folder.add(8).remove(0).ingest(prune=prune), 1, state)
+        folder.add(9).ingest(prune=prune)
+        data = folder.add(10).remove(5).ingest(prune=prune)
+        assert len(data.kept_versions()) == (1 if prune else 4)
+        assert raydata.verify(data.uri) == []
+        loader = loader_of(data, state)
+        assert loader.place == (0, 2)
+        return [batch["video" if kind == "video" else "action"] for batch in take(loader, 8)]
+
+    assert plain(batches(tmp_path / "a", True)) == plain(batches(tmp_path / "b", False))
+
+
+def test_rows_need_their_version_until_the_epoch_ends_and_a_pin_keeps_it(tmp_path):
+    rows = Rows(tmp_path)
+    within = state_after(rows.ingest(12), 1)
+    second = rows.ingest(16, prune=True)
+    with pytest.raises(raydata.StateError, match=r"needs version 1 .* no longer there.*data\.pin"):
+        loader_of(second, within)
+    second.pin("my run", "my-run")
+    whole = take(loader_of(second), 4)
+    within = state_after(second, 1)
+    assert plain(take(loader_of(rows.ingest(20, prune=True), within), 3)) == plain(whole[1:])
+
+
+@pytest.mark.slow
+def test_ray_train_goes_on_over_a_change_on_another_world_size(cluster, tmp_path):
+    from ray.train import RunConfig, ScalingConfig
+    from ray.train.torch import TorchTrainer
+
+    episodes = Episodes(tmp_path).add(*range(6))
+    with loader_of(episodes.ingest()) as alone:
+        before = Episodes.given(next(iter(alone)))
+        state = alone.state_dict()
+    removed = min(set(range(6)) - {number for number, _ in before})
+    uri = episodes.add(6, 7).remove(removed).ingest(prune=True).uri
+
+    def train():
+        with raydata.Loader(raydata.open(uri), 4, drop_last=False, num_actors=0) as loader:
+            loader.load_state_dict(state, on_change="continue")
+            actions = [batch["action"] for batch in loader]
+            torch.save((actions, loader.state_dict()), tmp_path / f"{loader.rank}.pt")
+
+    scaling = ScalingConfig(num_workers=2)
+    TorchTrainer(
+        train, scaling_config=scaling, run_config=RunConfig(storage_path=str(tmp_path))
+    ).fit()
+    shares, states = zip(*(torch.load(tmp_path / f"{rank}.pt") for rank in (0, 1)), strict=True)
+    steps = [torch.cat(step) for step in zip(*shares, strict=True)]
+    assert sorted(before + Episodes.given({"action": torch.cat(steps)})) == sorted(
+        episodes.expected()
+    )
+    alone = loader_of(raydata.open(uri), state)
+    assert plain(steps) == plain([batch["action"] for batch in alone])
+    assert states[0] == states[1] == alone.state_dict()
 
 
 def test_a_run_does_not_go_on_over_a_fresh_ingest(tmp_path):

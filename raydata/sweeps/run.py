@@ -20,7 +20,7 @@ from raydata.core.io.inputs import MARKER
 from raydata.core.io.secrets import mask, redact
 from raydata.core.store.base import AnyStore
 from raydata.core.store.folder import claim, save_frame
-from raydata.core.store.ingestion import run_ingest
+from raydata.core.store.publishing import run_ingest
 from raydata.core.store.report import REPORT
 from raydata.core.store.shards import write_json
 from raydata.kinds.registry import objective_type

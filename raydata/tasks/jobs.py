@@ -18,7 +18,8 @@ from raydata.core.loader.loader import Loader
 from raydata.core.order.positions import BatchSlice, EpochSpec
 from raydata.core.source import SampleSource, Source
 from raydata.core.store.base import AnyStore
-from raydata.core.store.ingestion import Ingestion, run_ingest
+from raydata.core.store.ingestion import Ingestion
+from raydata.core.store.publishing import run_ingest
 
 if TYPE_CHECKING:
     from raydata.tasks.objective import Objective

@@ -138,7 +138,7 @@ class RunHistory:
             Departure(
                 epoch=end["epoch"],
                 position=end["step"] * self._spec.global_batch_size,
-                open=functools.partial(self.data.lineage.require, end["data"]),
+                open=functools.partial(self.data.lineage.require_outline, end["data"]),
             )
             for end in self.ends[:leg]
             if end.get("reorders") and end["data"] and end["epoch"] == self.ends[leg - 1]["epoch"]
@@ -257,7 +257,7 @@ def _continued(
     if leg < len(saved.ends):  # the run has not reached the later legs, and now never will
         identity = saved.ends[leg]["data"] or identity
         state = saved.ends[leg].get("state", {})
-    left = data.lineage.find(identity)
+    left = data.lineage.find_outline(identity)
     statistics = saved.statistics
     if statistics is None and data.fitted() is not None:
         left = left or data.lineage.require(identity)

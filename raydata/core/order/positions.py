@@ -46,7 +46,7 @@ class Departure(NamedTuple):
 
     epoch: int
     position: int
-    #: Gives that version. Only that epoch needs it, so by now it may have been pruned.
+    #: Gives that version, or its outline. Only that epoch needs it, so by now it may be gone.
     open: Callable[[], "AnyStore"]
 
 

@@ -17,7 +17,7 @@ from raydata.core.order.hashing import digest
 from raydata.core.order.positions import SPLITS, EpochSpec
 from raydata.core.source import Source
 from raydata.core.store import versions
-from raydata.core.store.lineage import Lineage
+from raydata.core.store.lineage import Lineage, with_manifest
 from raydata.core.store.report import Figure
 from raydata.core.store.shards import Format, Shards, shards_in
 from raydata.core.store.versions import MANIFEST, Changes, Manifest
@@ -209,10 +209,14 @@ class Store(ABC, Generic[C, Content]):
                 f"Version {version} of {self.uri} is of `kind: {manifest['kind']}`, and not "
                 f"{self.kind}. Open it with `raydata.open(path, version={version})`."
             )
-        stored = type(self)(self.uri, manifest).config
-        given = self.config.model_fields_set | stored.model_fields_set
-        options = {key: getattr(self.config, key) for key in self.batch_options & given}
-        return type(self)(self.uri, manifest, stored.model_copy(update=options), self.shards)
+        return with_manifest(self, manifest)
+
+    def _outline(self) -> Content | None:
+        """If sources have an `inventory`, a content with no more than that and `fitted` need.
+
+        It outlasts `--prune`, so that a run can go on from the middle of an epoch.
+        """
+        return None
 
     def changes_since(self, version: int) -> list[str]:
         """What became of an earlier version's samples, such as `["12 videos were added"]`."""

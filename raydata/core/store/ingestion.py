@@ -1,24 +1,17 @@
-"""One ingest: claim the folder, do the work that is missing, and publish the manifest last."""
+"""What an ingest works with: workers, and receipts by which it does only what is missing."""
 
 import contextlib
 import functools
 import json
-import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
-import pyarrow as pa
-
 from raydata.core.cluster import handover, nodes, runtime
 from raydata.core.cluster.pool import ActorPool, Pool, TaskPool
-from raydata.core.config.base import Config
 from raydata.core.errors import (
-    DamagedShard,
-    InputError,
     MissingFile,
-    RaydataError,
     RunError,
     StorageError,
 )
@@ -27,27 +20,20 @@ from raydata.core.io import storage
 from raydata.core.io.inputs import MARKER
 from raydata.core.io.storage import File
 from raydata.core.store import versions
-from raydata.core.store.base import AnyStore, Built, changed_sources
-from raydata.core.store.folder import claim, prune_frames
+from raydata.core.store.base import AnyStore, changed_sources
+from raydata.core.store.folder import claim
 from raydata.core.store.receipts import (
     Receipt,
     Receipts,
     receipt_folder,
     receipt_name,
     restore_id_copies,
-    save_id_copies,
     write_receipt,
 )
-from raydata.core.store.report import REPORT, REPORT_FORMAT, describe_pruning, summarise
-from raydata.core.store.shards import Shard, Shards, shards_in, write_json
+from raydata.core.store.shards import Shard, Shards, shards_in
 from raydata.core.store.versions import Manifest
 
-_SOURCES = pa.schema([("uri", pa.string()), ("size", pa.int64()), ("mtime_ns", pa.int64())])
-
 T = TypeVar("T")
-S = TypeVar("S", bound=AnyStore)
-#: Follows each `report.json`: the store's URI, the report, and the store unless the run failed.
-Publish = Callable[[str, dict[str, Any], AnyStore | None], None]
 Runner = Literal["actors", "tasks", "here"]
 
 
@@ -140,7 +126,7 @@ class Ingestion(Scan):
         #: The keys of the receipts that this ingest wrote, by their names.
         self._new_keys: dict[str, Any] = {}
         #: The ingests of the stores within this one, with what they published.
-        self._nested: list[tuple[Ingestion, AnyStore]] = []
+        self.nested_runs: list[tuple[Ingestion, AnyStore]] = []
 
     @functools.cached_property
     def shards(self) -> Shards:
@@ -159,7 +145,7 @@ class Ingestion(Scan):
         """The version whose ids and splits this ingest must keep. Its `memory` is whole."""
         if self.fresh or self.last is None or self.last["kind"] != kind:
             return None
-        restore_id_copies(Shards(self.uri), _memory_shards(self.last))
+        restore_id_copies(Shards(self.uri), memory_shards(self.last))
         return self.last
 
     def receipts(self, group: str, *, version: int) -> dict[str, Any]:
@@ -265,21 +251,13 @@ class Ingestion(Scan):
                 on_result(result)
         return results
 
-    def nested(self, kind: type[S], config: Config, uri: str, name: str, publish: Publish) -> S:
-        """Another store's ingest, whose warnings and rejections this one gives under `name`."""
-        with self.progress.timed(name):
-            progress = Progress(self.progress.visible)
-            start = functools.partial(Ingestion, uri, self._num_actors, progress, fresh=self.fresh)
-            store, run = _ingest(kind, config, start, publish)
-        self._nested.append((run, store))
-        report = store.report
-        findings = Findings(
-            warnings=report["warnings"], guesses=report["guesses"], rejected=report["rejected"]
-        )
-        self.include(findings, prefix=f"{name}: ")
-        for outcome, count in report["tasks"].items():
-            self.tasks[outcome] += count
-        return store
+    def for_other_store(self, uri: str, progress: Progress) -> "Ingestion":
+        """An ingest with the same settings."""
+        return Ingestion(uri, self._num_actors, progress, fresh=self.fresh)
+
+    def delete_unused(self, needed: Iterable[str]) -> int:
+        """All receipts and shards but this ingest's and the `needed`. Returns the bytes freed."""
+        return self._receipts.prune(needed)
 
     def require_unchanged(self, sources: Sequence[File] = ()) -> None:
         """Stop if one of these, or a file named to `will_read`, changed during the ingest."""
@@ -297,25 +275,8 @@ class Ingestion(Scan):
             f"{next(iter(changed))}. Run it again once nothing writes to them."
         )
 
-    def prune(self, store: AnyStore) -> None:
-        """Delete what neither this ingest nor a pinned version uses, and say so."""
-        kept = versions.prune_versions(self.uri, store.manifest)
-        sources = [
-            uri
-            for version in kept.manifests
-            for uri in self.shards.table(version["sources"])["uri"].to_pylist()
-        ]
-        needed = kept.shards
-        for version in kept.manifests:
-            if version["kind"] == store.kind:
-                needed.update(type(store)(self.uri, version).listed_shards())
-        freed = self._receipts.prune(needed) + prune_frames(self.uri, sources)
-        self.progress.say(describe_pruning(kept, freed))
-        for run, published in self._nested:  # only now have the pins of deleted versions ended
-            run.prune(published)
 
-
-def _memory_shards(manifest: Manifest) -> list[Shard]:
+def memory_shards(manifest: Manifest) -> list[Shard]:
     sizes = shards_in(manifest.get("memory"))
     return [Shard(shard=name, bytes=size) for name, size in sizes.items()]
 
@@ -327,167 +288,13 @@ def _with_receipt(
     try:
         result = work(shards, task_input)
     except (FileNotFoundError, PermissionError, MissingFile) as error:
-        raise _unreadable(error) from error
+        raise unreadable_file(error) from error
     write_receipt(shards.root, name, Receipt(result=result, warnings=[], guesses=[]))
     return result
 
 
-def _unreadable(error: Exception) -> StorageError:
+def unreadable_file(error: Exception) -> StorageError:
     return StorageError(
         f"A file cannot be opened ({error}). Check the path and its permissions on every node, "
         "and run again; finished work is kept."
     )
-
-
-def _build(kind: type[AnyStore], config: Config, run: Ingestion) -> Built[Any]:
-    try:
-        built = kind.build(config, run)
-    except (FileNotFoundError, PermissionError) as error:
-        raise _unreadable(error) from error
-    except InputError:
-        run.require_unchanged()  # a file that is being written looks like a damaged one
-        raise
-    run.require_unchanged(built.sources)
-    return built
-
-
-class _Overtaken(Exception):
-    """Another ingest published a version that this one did not go on from."""
-
-
-def run_ingest(
-    kind: type[S],
-    config: Config,
-    uri: str,
-    *,
-    num_actors: int | None,
-    prune: bool = False,
-    fresh: bool = False,
-    visible: bool = False,
-    publish: Publish | None = None,
-) -> S:
-    def start() -> Ingestion:
-        return Ingestion(uri, num_actors, Progress(visible), fresh=fresh)
-
-    store, run = _ingest(kind, config, start, publish)
-    if prune:
-        run.prune(store)
-    return store
-
-
-def _ingest(
-    kind: type[S], config: Config, start: Callable[[], Ingestion], publish: Publish | None
-) -> tuple[S, Ingestion]:
-    """Starts over from its receipts if it is overtaken, or meets a damaged shard.
-
-    A remote store's shards are reused unread. A damaged one is marked, and then made again.
-    """
-    met: set[str] = set()
-    while True:
-        run = start()
-        runtime.require_lasting(run.uri, "--out")
-        try:
-            return _ingest_once(kind, config, run, publish), run
-        except _Overtaken:
-            continue
-        except DamagedShard as error:
-            if str(error) in met:  # it is another store's, or cannot be marked
-                raise
-            met.add(str(error))
-
-
-def _ingest_once(kind: type[S], config: Config, run: Ingestion, publish: Publish | None) -> S:
-    uri = run.uri
-    started = time.monotonic()
-    last = run.last
-    if last and last["kind"] == config.kind:  # type: ignore[attr-defined]
-        kind.require_readable(uri, last)
-
-    def report(**fields: Any) -> dict[str, Any]:
-        return {
-            **REPORT_FORMAT.header,
-            "kind": config.kind,  # type: ignore[attr-defined]
-            **fields,
-            "rejected": run.rejected,
-            "warnings": run.warnings,
-            "guesses": run.guesses,
-            "tasks": run.tasks,
-            "files": {
-                "read": sum(run.was_read.values()),
-                "reused": [*run.was_read.values()].count(False),
-            },
-            "seconds": run.progress.seconds | {"total": round(time.monotonic() - started, 3)},
-        }
-
-    def write_report(fields: dict[str, Any], store: S | None) -> None:
-        write_json(storage.join(uri, REPORT), fields)
-        if publish:
-            publish(uri, fields, store)
-
-    with run.until_published:
-        try:
-            built = _build(kind, config, run)
-        except RaydataError as error:
-            if run.claimed and not isinstance(error, StorageError):
-                write_report(report(status="failed", error=str(error), rows=0), None)
-            raise
-        splits = {split: rows for split, rows in built.splits.items() if rows}
-        done = report(
-            status="done", rows=built.rows, splits=splits, counts=built.counts, **built.details
-        )
-        manifest = _manifest(run.shards, kind.format_version, config, built, done)
-        manifest = _numbered(kind(uri, manifest, config), run, built)
-        save_id_copies(run.shards, _memory_shards(manifest))
-        if _was_overtaken(run, manifest):
-            raise _Overtaken
-        versions.publish_version(uri, manifest, last)
-        store = kind(uri, manifest, config)
-        write_report(store.report, store)
-        run.progress.say(summarise(uri, store.report, last and versions.version_of(last)))
-    return store
-
-
-def _was_overtaken(run: Ingestion, manifest: Manifest) -> bool:
-    """Whether another ingest has published meanwhile, and not the very same version."""
-    latest = versions.last_ingested(run.uri, fresh=run.fresh)
-    if latest is None or latest == run.last:
-        return False
-    return any(latest.get(key) != manifest.get(key) for key in ("version", "content_id", "config"))
-
-
-def _numbered(store: AnyStore, run: Ingestion, built: Built[Any]) -> Manifest:
-    """A new store's manifest, as the next version, or as the last one if nothing has changed."""
-    manifest = store.manifest
-    last = run.last
-    forgets = run.fresh and last and last.get("memory") != manifest.get("memory")
-    if last and not forgets and _gives_the_same_batches(store, last):
-        return versions.as_same_version(manifest, last)
-    fresh = run.fresh or last is None or last["kind"] != store.kind
-    return versions.as_next_version(run.uri, manifest, last, built.changes, fresh=fresh)
-
-
-def _gives_the_same_batches(store: AnyStore, last: Manifest) -> bool:
-    if (last["kind"], last["content_id"]) != (store.kind, store.manifest["content_id"]):
-        return False
-    before = type(store)(store.uri, last).config
-    options = set(store.batch_options)
-    now = store.config.model_dump(mode="json", include=options)
-    return before.model_dump(mode="json", include=options) == now
-
-
-def _manifest(
-    shards: Shards, version: int, config: Config, built: Built[Any], report: dict[str, Any]
-) -> Manifest:
-    sources = pa.Table.from_pylist([File(*file)._asdict() for file in built.sources], _SOURCES)
-    return {
-        "format_version": version,
-        "kind": report["kind"],
-        "config": config.model_dump(mode="json", exclude_unset=True),
-        "changed_defaults": list(config.earlier_defaults),
-        "splits": report["splits"],
-        "content_id": built.content_id,
-        "content": built.content,
-        "sources": shards.put_table(sources),
-        "report": shards.put_json(report),
-        "memory": built.memory,
-    }

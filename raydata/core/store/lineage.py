@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
+from typing import TYPE_CHECKING, Any, NotRequired, TypedDict, TypeVar
 
 from pydantic_core import to_jsonable_python
 
@@ -13,6 +13,8 @@ from raydata.core.store import versions
 
 if TYPE_CHECKING:
     from raydata.core.store.base import AnyStore
+
+S = TypeVar("S", bound="AnyStore")
 
 SAME_SETTINGS = "Use the same data and settings, or start afresh without the state."
 
@@ -26,6 +28,8 @@ class Identity(TypedDict):
     splits: NotRequired[dict[str, int]]
     #: Those that shape batches, and are not at their defaults.
     options: NotRequired[dict[str, Any]]
+    #: Of a table, a digest of the ids that do not follow from its rows, if it has any.
+    sample_ids: NotRequired[str]
     #: Of a mix, with the `Identity` of each, and their names in order.
     sources: NotRequired[dict[str, Any]]
     order: NotRequired[list[str]]
@@ -49,6 +53,14 @@ class Takeover:
     reorders: bool = False
     #: What `Store.resumed` is to get, if anything.
     state: dict[str, Any] = field(default_factory=dict)
+
+
+def with_manifest(store: S, manifest: versions.Manifest) -> S:
+    """Another version of a store, with its values for the keys that shape batches."""
+    stored = type(store)(store.uri, manifest).config
+    chosen = store.config.model_fields_set | stored.model_fields_set
+    options = {key: getattr(store.config, key) for key in store.batch_options & chosen}
+    return type(store)(store.uri, manifest, stored.model_copy(update=options), store.shards)
 
 
 class Lineage:
@@ -93,11 +105,29 @@ class Lineage:
             raise StateError(f"The state cannot be replayed. {self.why_gone(identity)}")
         return store.with_fitted(self._store.fitted())
 
+    def find_outline(self, identity: Identity) -> "AnyStore | None":
+        """That version, or what `--prune` has left of it: an inventory and statistics, no batch."""
+        store = self._store
+        kept = self.find(identity)
+        if kept is not None or "version" not in identity or "sources" not in store.manifest:
+            return kept
+        outline = versions.read_outline(store.uri, identity["version"])
+        if outline is not None and outline["kind"] == store.kind:
+            with contextlib.suppress(RaydataError):
+                earlier = with_manifest(store, outline)
+                if earlier.fingerprint == identity["store"]:
+                    return earlier
+        return None
+
+    def require_outline(self, identity: Identity) -> "AnyStore":
+        return self.find_outline(identity) or self.require(identity)
+
     def why_gone(self, identity: Identity) -> str:
         return (
             f"It needs version {identity.get('version', 1)} of {self._store.uri}, which is no "
             "longer there. Put the store back from a backup, or leave the state out and `seek` "
-            "the next epoch. While a run needs a version, ingest without `--prune`."
+            "the next epoch. So that `--prune` keeps the version that a run is on, have the run "
+            'call `data.pin("my run", "my-run")` when it starts.'
         )
 
     def compare(self, identity: Identity) -> Comparison:
@@ -178,6 +208,9 @@ class Lineage:
         """Whether a `sample_id` means what it meant in a store that has the same samples."""
         if self._store.source(spec).inventory() is None:  # its ids follow from the samples
             return True
+        return self._remembers(identity)
+
+    def _remembers(self, identity: Identity) -> bool:
         since = self._store.manifest.get("since", 1)
         return self._is_recorded(identity) and identity["version"] >= since
 
@@ -187,7 +220,7 @@ class Lineage:
         """From an earlier version, whose `Source.state_at` gave `state`."""
         if place.step == 0:
             return Takeover(place=place)
-        self.require(identity)
+        self.require_outline(identity)
         if self._store.source(spec).inventory() is None:
             return Takeover(place=Place(place.epoch + 1, 0))
         return Takeover(place=place, reorders=True)

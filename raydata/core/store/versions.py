@@ -20,6 +20,9 @@ PIN_FORMAT = Format("pin", 1)
 
 _VERSIONS = "versions"
 _PINS = "pins"
+_OUTLINES = "outlines"
+#: The outlines of so many versions before the latest are kept.
+_MAX_OUTLINES = 100
 _VERSION_FILE = re.compile(r"([1-9][0-9]*)\.json")
 
 
@@ -134,8 +137,8 @@ def _read(path: str) -> Manifest:
     return cast(Manifest, manifest)
 
 
-def _listed_versions(uri: str) -> list[int]:
-    matches = map(_VERSION_FILE.fullmatch, storage.list_names(storage.join(uri, _VERSIONS)))
+def _listed_versions(uri: str, folder: str = _VERSIONS) -> list[int]:
+    matches = map(_VERSION_FILE.fullmatch, storage.list_names(storage.join(uri, folder)))
     return sorted(int(match[1]) for match in matches if match)
 
 
@@ -320,3 +323,33 @@ def prune_versions(uri: str, latest: Manifest) -> Kept:
     for version in deleted:
         storage.delete(version_path(uri, version))
     return Kept(manifests=[*manifests, latest], pins=pins, deleted=deleted)
+
+
+def _outline_path(uri: str, version: int) -> str:
+    return storage.join(uri, _OUTLINES, f"{version}.json")
+
+
+def write_outline(uri: str, manifest: Manifest, content: Any) -> None:
+    """An outline is a version's manifest with a `content` that only lists its samples."""
+    outline = {key: value for key, value in manifest.items() if key not in ("memory", "history")}
+    path = _outline_path(uri, version_of(manifest))
+    write_checked(path, outline | {"content": content}, durable=True)
+
+
+def read_outline(uri: str, version: int) -> Manifest | None:
+    """None if the version has no whole one."""
+    with contextlib.suppress(FileNotFoundError, StoreError):
+        return _read(_outline_path(uri, version))
+    return None
+
+
+def prune_outlines(uri: str, latest: Manifest) -> list[Manifest]:
+    """Delete those that are too old, or from before `--fresh`, and return the rest."""
+    oldest = max(latest.get("since", 1), version_of(latest) - _MAX_OUTLINES)
+    outlines = []
+    for version in _listed_versions(uri, _OUTLINES):
+        if version < oldest:
+            storage.delete(_outline_path(uri, version))
+        elif outline := read_outline(uri, version):
+            outlines.append(outline)
+    return outlines

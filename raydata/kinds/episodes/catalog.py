@@ -154,6 +154,11 @@ class EpisodeCatalog:
         """Each episode's number in the store. Unlike the dataset's, it lasts over versions."""
         return lasting_numbers(self.table, self._split, self._content["episodes"])
 
+    def put_outline(self) -> Shard:
+        """A catalog that has only the episodes' numbers in the store, and their lengths."""
+        columns = {SAMPLE_ID: self.episode_ids, "steps": self.table["steps"]}
+        return self._shards.put_table(pa.table(columns))
+
     def locate(self, index: int) -> tuple[StoredEpisode, int]:
         """A sample's episode, and its step."""
         row = int(self.starts.searchsorted(index, "right")) - 1

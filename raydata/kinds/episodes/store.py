@@ -195,6 +195,14 @@ class EpisodeStore(Store[EpisodesConfig, EpisodeContent]):
         stored = self.content["cache"].values()
         return cache.with_codec(super().fingerprint, self.config.cache, stored)
 
+    def _outline(self) -> EpisodeContent:
+        content = self.content.copy()
+        content["catalogs"] = {
+            split: EpisodeCatalog(self.shards, self.content, split).put_outline()
+            for split in self.splits
+        }
+        return content
+
     def source(self, spec: EpochSpec) -> StepSource:
         config = self.config
         scales = config.cache_size or (config.crops_at_random and spec.is_training)

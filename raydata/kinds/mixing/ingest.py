@@ -8,6 +8,7 @@ from raydata.core.errors import ConfigError
 from raydata.core.io import storage
 from raydata.core.store.base import AnyStore, Store
 from raydata.core.store.ingestion import Ingestion
+from raydata.core.store.publishing import run_nested
 from raydata.kinds.mixing.config import MixConfig
 from raydata.kinds.registry import find_kind, kind_of, open_store, store_type
 from raydata.records.splits import splits_in
@@ -65,5 +66,7 @@ def ingest_sources(config: MixConfig, run: Ingestion) -> dict[str, AnyStore]:
             continue
         uri = storage.join(run.shards.root, FOLDER, name)
         kind = store_type(_kind(source))
-        stores[name] = run.nested(kind, _with_ratios(source, config), uri, name, report.publish)
+        stores[name] = run_nested(
+            run, kind, _with_ratios(source, config), uri, name, report.publish
+        )
     return stores

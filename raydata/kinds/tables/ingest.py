@@ -48,6 +48,7 @@ from raydata.kinds.tables.memory import (
 from raydata.kinds.tables.numbering import TableNumbers, no_numbers, numbers_after, numbers_to_keep
 from raydata.kinds.tables.preprocessing import Preprocessing
 from raydata.kinds.tables.review import TableReview
+from raydata.kinds.tables.sample_ids import ids_after
 from raydata.kinds.tables.splitting import (
     RowMarks,
     RowPlaces,
@@ -117,6 +118,13 @@ def build(config: TableConfig, earlier: EarlierTable | None, run: Ingestion) -> 
     review = TableReview(config, content, tally, row_numbers, run)
     review.tell(written.rule)
     sizes = count_rows(splits)
+    sample_ids = ids_after(
+        run.shards,
+        [task["rows"] for task in written.tasks],
+        paired=kept.sample_ids,
+        earlier=earlier.sample_ids if earlier else {},
+        target=config.target,
+    )
     return Built(
         content=content,
         content_id=review.content_id(),
@@ -137,6 +145,7 @@ def build(config: TableConfig, earlier: EarlierTable | None, run: Ingestion) -> 
             gone=kept.gone,
             cuts=TimeCuts(starts=dict(written.rule.starts), first_times=written.rule.first_times),
             numbers=numbers_after(numbers, content),
+            sample_ids=sample_ids,
         ),
         changes=kept.changes,
     )

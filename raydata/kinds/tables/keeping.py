@@ -62,6 +62,8 @@ class KeptRows:
     #: Today's name for each column that had another.
     renames: dict[str, str] = field(default_factory=dict)
     changes: Changes | None = None
+    #: By a task's number, its rows' ids, unless the earlier version's chunks tell them.
+    sample_ids: dict[int, np.ndarray] = field(default_factory=dict)
 
 
 class _Groups(NamedTuple):
@@ -101,6 +103,7 @@ class SplitKeeper:
         #: The earlier tasks that are left, and how many rows of the first are accounted for.
         self._unsettled = earlier.tasks()
         self._skipped = 0
+        self._sample_ids: dict[int, np.ndarray] = {}
         if memory and agreement == "same":
             self._settle_same_tasks(memory)
         self._is_by_hash = config.split == "hash" and config.splits.has_ratios
@@ -113,8 +116,8 @@ class SplitKeeper:
         earlier_names = stored_columns(self._earlier.content["splits"], earlier_target, row_numbers)
         try:
             if self._earlier.memory and self._agreement == "same" and {*names} == {*earlier_names}:
-                self._settle_leading_rows(names)
-            before = read_rows(self._shards, self._unsettled, earlier_names, earlier_target)
+                self._settle_leading_rows(names, has_row_numbers=bool(row_numbers))
+            before = self._read_earlier(self._unsettled, earlier_names)
         except StoreError as error:
             return self._without_earlier_rows(error)
         before = before.take(slice(self._skipped, None))
@@ -125,17 +128,25 @@ class SplitKeeper:
         matchers = self._match(before.renamed(renames), now, renames)
         codes, units = self._place(matchers, now)
         self._review(matchers[0], now, codes)
+        sample_ids = _lasting_ids(matchers, now)
         start = 0
         for number in numbers:
             rows = slice(start, start + len(self._marks_of(number)["codes"]))
             start = rows.stop
             marks[number] = self._put_marks(number, codes[rows], units[rows])
+            if sample_ids is not None:
+                self._sample_ids[number] = sample_ids[rows]
         return KeptRows(
             marks=marks,
             gone=self._still_gone(matchers, renames),
             renames=renames,
             changes=_count_changes(matchers[0], codes),
+            sample_ids=self._sample_ids,
         )
+
+    def _read_earlier(self, tasks: Sequence[TaskRows], names: list[str]) -> HashedRows:
+        earlier = self._earlier
+        return read_rows(self._shards, tasks, names, earlier.config.target, earlier.sample_ids)
 
     def _settle_same_tasks(self, memory: TableMemory) -> None:
         """Those of files that have not changed."""
@@ -150,10 +161,10 @@ class SplitKeeper:
                 del unsettled[place]
         self._unsettled = list(unsettled.values())
 
-    def _settle_leading_rows(self, names: list[str]) -> None:
+    def _settle_leading_rows(self, names: list[str], *, has_row_numbers: bool) -> None:
         """A file that has grown is cut into other tasks, but begins with the same rows.
 
-        Those are compared one task at a time, so that its size costs no memory.
+        Those are compared one task at a time, so that its size costs no memory but for kept ids.
         """
         for number, task in enumerate(self._tasks):
             if number in self._settled:
@@ -164,11 +175,13 @@ class SplitKeeper:
             if not len(ends) or stop > ends[-1]:
                 return
             tasks = self._unsettled[: np.searchsorted(ends, stop) + 1]
-            before = read_rows(self._shards, tasks, names, self._earlier.config.target)
+            before = self._read_earlier(tasks, names)
             before = before.take(slice(self._skipped, stop))
             if not before.is_repeated_by(now):
                 return
             self._settled[number] = self._put_marks(number, before.codes, before.units)
+            if self._earlier.sample_ids or has_row_numbers:
+                self._sample_ids[number] = before.sample_ids()
             finished = int(np.searchsorted(ends, stop, "right"))
             self._unsettled = self._unsettled[finished:]
             self._skipped = stop - int(ends[finished - 1]) if finished else stop
@@ -348,6 +361,18 @@ class SplitKeeper:
         if is_small and gone[-1]["columns"].keys() == removed[0].columns.keys():
             removed.insert(0, read_gone(self._shards, gone.pop()))
         return [*gone, put_gone(self._shards, removed)]
+
+
+def _lasting_ids(matchers: list[RowMatcher], now: HashedRows) -> np.ndarray | None:
+    """A row has the id of its partner. None if all rows are new."""
+    ids = None
+    for matcher in reversed(matchers):
+        origins = matcher.pairing.origins
+        rows = np.flatnonzero(origins >= 0)
+        if len(rows):
+            ids = now.sample_ids() if ids is None else ids
+            ids[rows] = matcher.before.sample_ids()[origins[rows]]
+    return ids
 
 
 def _count_changes(matcher: RowMatcher, codes: np.ndarray) -> Changes:

@@ -9,15 +9,13 @@ from dataclasses import dataclass, replace
 from typing import TypedDict
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from raydata.core.arrays import distinct
 from raydata.core.order.hashing import checksum, hash_text, mix
 from raydata.core.order.positions import SPLITS
 from raydata.core.store.chunks import Written
 from raydata.core.store.shards import Shard, Shards
-from raydata.formats.columns import array_of, hash_ids, map_values
+from raydata.kinds.tables.sample_ids import KeptIds, column_hashes, ids_of_chunk
 from raydata.records.split_memory import Pairing, places_in
 
 #: The `split_key` and the time are not stored as columns, but tell rows apart under these names.
@@ -52,6 +50,7 @@ class HashedRows:
     units: np.ndarray
     labels: np.ndarray
     columns: Mapping[str, Callable[[], np.ndarray]]
+    sample_ids: Callable[[], np.ndarray]
     #: A release's rows are in order only within each split, and have no `units`.
     has_marks: bool = True
 
@@ -72,6 +71,7 @@ class HashedRows:
             codes=self.codes[rows],
             units=self.units[rows],
             labels=self.labels[rows],
+            sample_ids=lambda: self.sample_ids()[rows],
             columns={name: functools.partial(column, name) for name in self.columns},
         )
 
@@ -99,30 +99,19 @@ class HashedRows:
         return total
 
 
-def _as_float32(values: pa.Array) -> pa.Array:
-    """So that a change of precision changes no hash. Whole numbers stay equal to integers."""
-    if not pa.types.is_floating(values.type):
-        return values
-    wide = values.cast(pa.float64())
-    rounded = wide.cast(pa.float32(), safe=False).cast(pa.float64())
-    return pc.if_else(pc.equal(wide, pc.floor(wide)), wide, rounded)
-
-
-def _hashes(chunk: pa.Table, name: str) -> np.ndarray:
-    if name not in chunk.schema.names:
-        return np.zeros(chunk.num_rows, np.uint64)
-    return hash_ids(map_values(array_of(chunk, name), _as_float32))
-
-
 def _joined(arrays: Iterable[np.ndarray], dtype: type = np.uint64) -> np.ndarray:
     return np.concatenate([np.zeros(0, dtype), *arrays])
 
 
 def read_rows(
-    shards: Shards, tasks: Sequence[TaskRows], names: Iterable[str], target: str
+    shards: Shards,
+    tasks: Sequence[TaskRows],
+    names: Iterable[str],
+    target: str,
+    kept_ids: KeptIds | None = None,
 ) -> HashedRows:
     """The rows of some tasks, with the stored columns `names`."""
-    chunks: list[pa.Table] = []
+    files: list[Shard] = []
     marks = []
     places = []
     start = 0
@@ -130,17 +119,24 @@ def read_rows(
         sizes = []
         for split in SPLITS:
             stored = task["splits"][split]["chunks"] if split in task["splits"] else []
-            chunks += [shards.table(chunk["file"]) for chunk in stored]
+            files += [chunk["file"] for chunk in stored]
             sizes.append(sum(chunk["rows"] for chunk in stored))
         by_split = {"codes": np.repeat(np.arange(len(SPLITS), dtype=np.int8), sizes)}
         marks.append(shards.arrays(task["marks"]) if task["marks"] else by_split)
         places.append(start + np.argsort(marks[-1]["codes"], kind="stable"))
         start += sum(sizes)
     order = _joined(places, np.int64)
+    chunks = list(map(shards.table, files))
+
+    def sample_ids() -> np.ndarray:
+        ids = np.empty(len(order), np.int64)
+        by_chunk = (ids_of_chunk(shards, file, target, kept_ids or {}) for file in files)
+        ids[order] = _joined(by_chunk, np.int64)
+        return ids
 
     def column(name: str) -> np.ndarray:
         hashes = np.empty(len(order), np.uint64)
-        hashes[order] = _joined(_hashes(chunk, name) for chunk in chunks)
+        hashes[order] = _joined(column_hashes(chunk, name) for chunk in chunks)
         return hashes
 
     def mark(name: str) -> np.ndarray:
@@ -157,6 +153,7 @@ def read_rows(
         units=mark("units"),
         labels=column(target),
         columns=columns,
+        sample_ids=sample_ids,
         has_marks=all(task["marks"] for task in tasks),
     )
 

@@ -20,6 +20,7 @@ from raydata.kinds.tables.matching import (
     TaskRows,
 )
 from raydata.kinds.tables.numbering import TableNumbers
+from raydata.kinds.tables.sample_ids import KeptIds
 from raydata.kinds.tables.splitting import TimeCuts
 
 #: What the config still asks for: the same splits, other sizes or another seed, or another rule.
@@ -39,7 +40,7 @@ class GoneRows(TypedDict):
     """Rows of earlier versions, which keep their splits if they come back."""
 
     count: int
-    #: The arrays `codes`, `units` and `labels` of `HashedRows`.
+    #: The arrays `codes`, `units`, `labels` and `sample_ids` of `HashedRows`.
     marks: Shard
     #: The array `hashes` of each column.
     columns: dict[str, Shard]
@@ -50,6 +51,7 @@ class TableMemory(TypedDict):
     gone: list[GoneRows]
     cuts: TimeCuts
     numbers: TableNumbers
+    sample_ids: KeptIds
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +62,7 @@ class EarlierTable:
     content: TableContent
     #: A release left none.
     memory: TableMemory | None
+    sample_ids: KeptIds
 
     def agreement(self, config: TableConfig, columns: Collection[str]) -> Agreement:
         """An option that names a column is unchanged if that column only has a new name."""
@@ -126,7 +129,11 @@ def read_gone(shards: Shards, gone: GoneRows) -> HashedRows:
     marks = shards.arrays(gone["marks"])
     columns = {name: functools.partial(hashes, file) for name, file in gone["columns"].items()}
     return HashedRows(
-        codes=marks["codes"], units=marks["units"], labels=marks["labels"], columns=columns
+        codes=marks["codes"],
+        units=marks["units"],
+        labels=marks["labels"],
+        columns=columns,
+        sample_ids=lambda: marks["sample_ids"],
     )
 
 
@@ -136,6 +143,7 @@ def put_gone(shards: Shards, parts: Sequence[HashedRows]) -> GoneRows:
         codes=np.concatenate([rows.codes for rows in parts]),
         units=np.concatenate([rows.units for rows in parts]),
         labels=np.concatenate([rows.labels for rows in parts]),
+        sample_ids=np.concatenate([rows.sample_ids() for rows in parts]),
     )
     columns = {
         name: shards.put_arrays(hashes=np.concatenate([rows.columns[name]() for rows in parts]))

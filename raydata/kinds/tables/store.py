@@ -1,7 +1,7 @@
 """A store of table rows, and its batches."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -9,23 +9,24 @@ import pyarrow as pa
 
 from raydata.core.errors import ConfigError, InputError, StateError, suggest
 from raydata.core.loader.rows import Columns, RowSource, as_output
-from raydata.core.order.hashing import digest, mix
+from raydata.core.order.hashing import digest
 from raydata.core.order.positions import SPLITS, BatchSlice, EpochSpec, LaneShuffle
-from raydata.core.source import as_sample_id
 from raydata.core.store import chunks
 from raydata.core.store.base import Built, Store
 from raydata.core.store.ingestion import Ingestion
-from raydata.formats.columns import array_of, hash_values, narrow_ids
-from raydata.formats.options import match_column
+from raydata.core.store.shards import Shard, cached
+from raydata.formats.columns import array_of, narrow_ids
 from raydata.kinds.tables import ingest, survey
 from raydata.kinds.tables.config import TableConfig
 from raydata.kinds.tables.encoding import Encoding, IdEncoding, TableContent
 from raydata.kinds.tables.memory import EarlierTable
 from raydata.kinds.tables.preprocessing import Preprocessing, Step
+from raydata.kinds.tables.sample_ids import TableLineage, hash_rows, kept_ids_of
 
 if TYPE_CHECKING:
     import ray.data
 
+_OPEN_ID_FILES = 1024
 _RECORD_GROUP_BYTES = 16 << 20
 
 
@@ -41,7 +42,10 @@ class TableStore(Store[TableConfig, TableContent]):
             return ingest.build(config, None, run)
         last = cls(run.uri, previous)
         earlier = EarlierTable(
-            config=last.config, content=last.content, memory=previous.get("memory")
+            config=last.config,
+            content=last.content,
+            memory=previous.get("memory"),
+            sample_ids=kept_ids_of(last),
         )
         return ingest.build(config, earlier, run)
 
@@ -55,6 +59,10 @@ class TableStore(Store[TableConfig, TableContent]):
     def preprocessing(self) -> Preprocessing:
         """What was fitted on `train`. Call it on an Arrow table of raw rows to get features."""
         return Preprocessing(self.fitted())
+
+    @property
+    def lineage(self) -> TableLineage:
+        return TableLineage(self)
 
     def fitted(self) -> list[Step]:
         return self.content.get("of_run", self.content["preprocessing"])
@@ -166,13 +174,24 @@ class _TableSource(RowSource):
         return reader.take(*order.find(indices))
 
     def sample_ids(self, indices: np.ndarray) -> np.ndarray:
-        """A hash of the values that the model gets. Rows that are equal in them are one sample."""
-        rows = self._raw_rows(indices)
-        config = self.store.config
-        features = (step["column"] for step in self.store.fitted())
-        names = {match_column(name, rows.column_names) for name in (*features, *config.id_columns)}
-        columns = [hash_values(array_of(rows, name)) for name in sorted(filter(None, names))]
-        return as_sample_id(mix(*columns, hash_values(array_of(rows, config.target))))
+        store = self.store
+        ids = hash_rows(self._raw_rows(indices), store.config.target)
+        kept = kept_ids_of(store)
+        if not kept:
+            return ids
+        stored = store.content["splits"][self.spec.split]["chunks"]
+        numbers, rows = self._raw[1].find(indices)
+        for number in np.unique(numbers).tolist():
+            name = stored[number]["file"]["shard"]
+            if name in kept:
+                in_chunk = numbers == number
+                ids[in_chunk] = self._kept_ids(kept[name])[rows[in_chunk]]
+        return ids
+
+    @functools.cached_property
+    def _kept_ids(self) -> Callable[[Shard], np.ndarray]:
+        shards = self.store.shards
+        return cached(lambda file: shards.arrays(file)["ids"], _OPEN_ID_FILES)
 
     def sample_columns(self, indices: np.ndarray) -> dict[str, pa.Array]:
         rows = self._raw_rows(indices)

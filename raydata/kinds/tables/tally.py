@@ -196,13 +196,14 @@ def describe_target(
     kept = _kept_classes(config, earlier, are_integers, tally)
     spellings = class_spellings(config, tally, kept)
     trained = sorted({spellings[value] for value in tally["targets"]["train"]})
-    classes = list(dict.fromkeys([*kept, *trained]))
     _check_classes(config, trained, kept, spellings, tally)
     held_out = {spellings[value] for split in SPLITS[1:] for value in tally["targets"][split]}
-    if untrained := sorted(held_out - set(trained)):
+    untrained = sorted(held_out - set(trained))
+    classes = list(dict.fromkeys([*kept, *trained, *untrained]))
+    if untrained:
         findings.warn(
-            f"train no longer has a row of {listed(untrained)} in {name!r}, and the held-out ones "
-            "keep their splits; add rows of it, or leave it out with `filter`"
+            f"train has no row of {listed(untrained)} in {name!r}, so a model misses the held-out "
+            "ones; if that is another spelling of a class, set `target_map`"
         )
     findings.show_guess(f"target: {name}, with {len(classes):,} classes{guessed}")
     if are_integers and not (kept and isinstance(earlier[0], str)):
@@ -252,9 +253,12 @@ def _check_classes(
     spellings: dict[str, str],
     tally: RowTally,
 ) -> None:
-    """`classes` are those in train, and `kept` those of earlier versions."""
+    """`classes` are those in train, and `kept` those of earlier versions.
+
+    In a store that has classes, a new one may begin among the held-out rows, as the newest do.
+    """
     name = tally["target_name"]
-    if len(tally["targets"]["train"]) > MAX_COUNTED:
+    if any(len(tally["targets"][split]) > MAX_COUNTED for split in SPLITS):
         raise InputError(
             f"The target {name!r} has over {MAX_COUNTED:,} classes. Check `target` and `task`."
         )
@@ -266,14 +270,9 @@ def _check_classes(
                 f"{config.path}: {option} leaves train no row of the class {absent[0]!r} of "
                 f"{name!r}. Remove {option}, or leave the class out with `filter`."
             )
-        absent = sorted(set(absent) - set(kept))
-        if absent:
-            is_remembered = kept and config.split == "hash" and config.splits.has_ratios
-            anew = (
-                " Known rows keep their splits, unless you pass `--fresh`." if is_remembered else ""
-            )
+        if absent and not kept:
             raise InputError(
                 f"The class {absent[0]!r} of {name!r} is in {split} but not in train; "
                 f"{suggest(absent[0], classes)} If it is another spelling, set `target_map`. "
-                f"If not, add rows of it to train, or leave it out with `filter`.{anew}"
+                "If not, add rows of it to train, or leave it out with `filter`."
             )

@@ -24,6 +24,7 @@ from raydata.kinds.video.config import VideoConfig
 from raydata.kinds.video.source import ClipSource, RawClipSource
 from raydata.media import cache
 from raydata.media.config import RATE
+from raydata.records.roster import SAMPLE_ID
 
 if TYPE_CHECKING:
     import ray.data
@@ -109,6 +110,19 @@ class VideoStore(Store[VideoConfig, VideoContent]):
             return self.with_options(on_short="reject").fingerprint
         plain = cache.with_codec(super().fingerprint, self.config.cache, [self.content["cache"]])
         return digest(plain, self.content["timing"]) if self.config.fps else plain
+
+    def _outline(self) -> VideoContent:
+        content = self.content.copy()
+        content["index"] = []
+        content.pop("copies", None)
+        content.pop("unreadable", None)
+        content["catalogs"] = {
+            split: self.shards.put_table(
+                pa.table({SAMPLE_ID: VideoCatalog(self, split).sample_ids})
+            )
+            for split in self.splits
+        }
+        return content
 
     def listed_shards(self) -> Iterator[str]:
         for catalog in self.content["catalogs"].values():

@@ -8,7 +8,7 @@ from footage import write_video
 from helpers import cli, epoch, ingest, plain
 
 import raydata
-from raydata.core.store import ingestion
+from raydata.core.store import publishing
 from raydata.core.store.shards import write_checked
 from raydata.core.store.versions import Changes
 from raydata.kinds.video.store import VideoStore
@@ -134,7 +134,7 @@ def test_without_a_whole_manifest_only_a_fresh_ingest_goes_on_and_reuses_no_numb
 
 def test_an_ingest_that_is_overtaken_goes_on_from_the_other_one(days, monkeypatch):
     days.play(1)
-    build = ingestion._build
+    build = publishing._build
 
     def overtaken(*arguments):
         built = build(*arguments)
@@ -142,7 +142,7 @@ def test_an_ingest_that_is_overtaken_goes_on_from_the_other_one(days, monkeypatc
         assert ingest(days.config | {"clip_len": 3}, days.out).version == 2
         return built
 
-    monkeypatch.setattr(ingestion, "_build", overtaken)
+    monkeypatch.setattr(publishing, "_build", overtaken)
     days.add(1)
     assert days.ingest().version == 3
     assert raydata.open(days.out, version=2).config.clip_len == 3

@@ -314,3 +314,65 @@ def test_lost_rows_are_restored_from_the_same_files_and_refused_otherwise(make, 
         make(rows[1:], **SIZES)
     assert make(rows, **SIZES).manifest["content_id"] == data.manifest["content_id"]
     assert changes_of(make(rows[1:], **SIZES)) == (0, 1, 0, 0)
+
+
+@pytest.mark.parametrize("names", [["cat", "dog", "ant"], [3, 5, 4]])
+def test_a_new_class_may_begin_among_the_newest_rows(make, names):
+    rows = measured(120).assign(day=range(120), y=names[:2] * 55 + names[2:] * 10)
+    options = {"split": "time", "time_column": "day", **SIZES}
+    assert make(rows[:110], **options).classes == names[:2]
+    data = make(rows, **options)
+    is_text = isinstance(names[0], str)
+    assert data.classes == (names if is_text else sorted(names))
+    targets = np.concatenate([batch["target"] for batch in epoch(data, 8, split="test")])
+    assert (targets == (2 if is_text else 4)).sum() == 10
+    assert any("train has no row of" in warning for warning in data.report["warnings"])
+    assert make(rows, **options).version == data.version
+    with pytest.raises(raydata.InputError, match="in test but not in train"):
+        make(rows, fresh=True, **options)
+
+
+def ids_by(data, column):
+    ids = {}
+    for split, count in data.splits.items():
+        rows = raydata.Loader(data, count, split=split, num_actors=0).samples(0, 0).to_pydict()
+        ids |= dict(zip(map(int, rows[column]), rows["sample_id"], strict=True))
+    return ids
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_row_keeps_its_sample_id_through_any_history(seed, tmp_path):
+    table = RandomTable(np.random.default_rng(seed))
+    first_ids = {}
+    for day in range(8):
+        path = tmp_path / ("rows.csv", "rows.parquet")[day // 3 % 2]
+        table.write(path)
+        config = {"kind": "table", "path": path, "target": "y", "chunk_rows": 64} | SIZES
+        data = ingest(config, tmp_path / "store", prune=day % 2 == 1)
+        for row, sample_id in ids_by(data, "m0").items():
+            assert first_ids.setdefault(row, sample_id) == sample_id
+        table.change()
+    assert len(set(first_ids.values())) == len(first_ids)
+
+
+def test_an_exclusion_holds_over_new_columns_names_and_labels(make, tmp_path):
+    rows = measured(60).assign(row=range(60))
+    first = make(rows[:50])
+    assert first.manifest["memory"]["sample_ids"] == {}
+    loader = raydata.Loader(first, 10, num_actors=0)
+    loader.exclude([ids_by(first, "row")[row] for row in (3, 4)])
+    state = loader.state_dict()
+    rows["d"] = rows.a * rows.b
+    rows.loc[3, "y"] = {"cat": "dog", "dog": "cat"}[rows.y[3]]
+    for today in (rows[:50], rows):
+        data = make(today)
+        loader = raydata.Loader(data, 10, num_actors=0, on_change="continue")
+        loader.load_state_dict(state)
+        named = [loader.samples(0, step)["row"].to_pylist() for step in range(len(loader))]
+        assert set(np.ravel(named)) == set(today.row) - {3, 4}
+    elsewhere = ingest(data.config, tmp_path / "elsewhere")
+    assert elsewhere.manifest["content_id"] == data.manifest["content_id"]
+    with pytest.raises(raydata.StateError, match="numbers them in another way"):
+        raydata.Loader(elsewhere, 10).load_state_dict(loader.state_dict())
+    renamed = make(rows.rename(columns={"a": "z"}))
+    assert ids_by(renamed, "row") == ids_by(data, "row")
