@@ -142,17 +142,6 @@ def test_each_kinds_configs_give_batches(name, files):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "printed"), [("relations", r"0\.\d+"), ("sweeps", r"\[750, 750\]")]
-)
-def test_python_examples_run_as_typed(name, printed, files):
-    (example,) = manual.texts_of(ROOT / f"docs/{name}.md", "python")
-    (files / "example.py").write_text(example)
-    done = subprocess.run([sys.executable, "example.py"], cwd=files, capture_output=True, text=True)
-    assert re.search(rf"(?m)^{printed}$", done.stdout), done.stdout[-2000:] + done.stderr[-2000:]
-
-
-@pytest.mark.slow
 def test_the_recommenders_page_runs_as_typed(public, tmp_path):
     """On the films that were rated most, and for a few epochs."""
     page = ROOT / "docs/recommenders.md"

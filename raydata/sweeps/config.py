@@ -76,11 +76,13 @@ class ModelFamily(Config):
     model_package: str | None = None
     """The module that has the class: `sklearn.tree`, `raydata.models`, or a `.py` file of yours."""
     model_class: Function
-    """Its name, or that of a function that returns an estimator. In Python, the class, the function
-    or the estimator itself will do."""
+    """The name of the class, or of a function that returns an estimator. In Python you may give the
+    class, the function or the estimator itself."""
     search_grid: dict[str, Annotated[Domain, PlainValidator(parse_domain)]] = {}
-    """For each parameter a value, a list, or a `range`, `uniform` or `loguniform`. `${NAME}` is
-    read from the environment."""
+    """For each parameter a value, a list, a `range` (which leaves out its `end`), `uniform` or
+    `loguniform`. A value that is a mapping goes in a list. For a torch model you may also search
+    `lr` (0.001 by default), `weight_decay`, `global_batch_size`, the keys from `transform` to
+    `warm_start` unless the model takes them, and batch options such as `data.clip_len`."""
 
     @model_validator(mode="before")
     @classmethod
@@ -101,9 +103,9 @@ class ModelFamily(Config):
 
 class Gate(Config):
     metric: str
-    """Any that the sweep reports."""
+    """Any metric that the sweep reports."""
     split: Literal["train", "val", "test"] = "test"
-    """Where it is measured."""
+    """The split on which the metric is measured."""
     min: float | None = None
     """The lowest value that passes."""
     max: float | None = None
@@ -118,7 +120,7 @@ class Gate(Config):
 
 class PrecisionRule(Config):
     min_precision: Annotated[float, Field(gt=0, le=1)]
-    """The threshold gives the most recall on `val` at this precision or more."""
+    """The precision to reach on `val`. The threshold is the one with the most recall at it."""
 
 
 def _threshold(value: Any) -> Any:
@@ -134,25 +136,32 @@ class Loop(Config):
     """How a torch model is trained. A family's `search_grid` may have these keys too."""
 
     transform: Function = None
-    """`transform(sample, rng)` for the samples that are trained on."""
+    """A `transform(sample, rng)` for training samples, as `file.py:name` or `{function:
+    file.py:name, strength: 0.3}`. It must keep the dtypes that the model takes. Graphs and
+    relations take none."""
     eval_transform: Function = None
-    """The same for scoring and `predict`. It is saved with the model."""
+    """A transform for scoring and `predict`, which is saved with the model. It is for tables, video
+    and episodes."""
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """How the learning rate goes on after the warm-up. The last two reach 0 after `epochs`."""
+    """The learning rate after the warm-up. `linear` and `cosine` reach 0 after `epochs`."""
     warmup_steps: NonNegativeInt = 0
     """Optimiser steps over which the learning rate rises to `lr`."""
     warmup_epochs: NonNegativeFloat = 0
-    """The same in epochs, or a part of one."""
+    """The warm-up in epochs, which may be a fraction."""
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
-    """The last two train in mixed precision. Weights and scoring stay in float32."""
+    """`bf16` and `fp16` train under autocast, `fp16` with loss scaling. Weights and scoring stay in
+    float32."""
     max_grad_norm: PositiveFloat | None = None
     """Clip the gradients to this norm."""
     gradient_accumulation_steps: PositiveInt = 1
-    """Batches for each step of the optimiser."""
+    """Batches for each step of the optimiser. Apart from batch norm, the step equals one on a
+    single large batch."""
     class_weights: Annotated[Any, PlainValidator(_class_weights)] = None
-    """`balanced`, or weights by your own classes, such as `{fraud: 50}`. The others have 1."""
+    """`balanced`, or weights for your own classes, such as `{fraud: 50}`, where the others get 1.
+    They weigh the training loss and no metric."""
     warm_start: str | None = None
-    """Start from the weights of `NAME@ALIAS` or `NAME@VERSION`; cold if there is no such alias."""
+    """Start from the weights of `NAME@ALIAS` or `NAME@VERSION`, in this sweep's registry or in
+    `runs/NAME`. If the alias does not exist yet, training starts cold."""
 
 
 class SweepConfig(Loop):
@@ -179,43 +188,45 @@ class SweepConfig(Loop):
     drop_na: bool | None = None
     """Passed on to a table's config."""
     normalize: Literal["minmax", "standard"] | bool | None = None
-    """The same."""
+    """Passed on to a table's config."""
     drop_columns: Names | None = None
-    """The same."""
+    """Passed on to a table's config."""
     store: Location | None = None
-    """The store, which sweeps may share; `store` under the output folder by default."""
+    """Where the data is stored; by default `store` in the output folder. Sweeps may share one."""
 
     metric: str | None = None
-    """What the winner is chosen and promoted by; by default the first of its kind's metrics."""
+    """The metric that chooses and promotes the winner; by default the first of its kind's."""
     mode: Literal["min", "max"] | None = None
-    """Which way is better. Only a metric of your own needs it."""
+    """Whether lower or higher is better. Only a metric of your own needs it."""
     positive_class: str | int | bool | None = None
-    """Of two classes, the one that is looked for; by default the serving model's, the one that
-    says yes, the larger number, or else the rarer in `train`."""
+    """Which of two classes is looked for. By default it is the serving model's, else the class
+    called `yes`, `true` or `positive`, else the larger number, else the rarer in `train`."""
     threshold: Annotated[
         float | Literal["f1"] | PrecisionRule | None, BeforeValidator(_threshold)
     ] = None
-    """The probability from which on `positive_class` is predicted, or a rule that fits it on `val`:
-    `f1`, or `{min_precision: 0.9}`."""
+    """The probability at which `positive_class` is predicted, or a rule that fits it on `val`: `f1`
+    or `{min_precision: 0.9}`. With `cv_folds` it is fitted on the held-out rows, and for video on
+    whole videos. By default the model decides by itself."""
     exclude_seen: bool = True
     """For sequences: items that come earlier in the user's history are not ranked."""
     search: Literal["random", "grid", "optuna"] = "random"
-    """How points are chosen."""
+    """How each trial's parameters are chosen."""
     num_trials: PositiveInt | None = None
-    """By default 20, or all of a grid."""
+    """How many trials to run; by default 20, or the whole of a grid."""
     time_budget_seconds: PositiveFloat | None = None
-    """When the search ends, counted over all runs of the same command."""
+    """End the search after this long, counted over all runs of the same command."""
     scheduler: Literal["asha", "none"] = "asha"
     """Whether torch trials that fall behind are stopped early."""
     grace_epochs: PositiveInt | None = None
     """Epochs before ASHA first judges a trial; by default a quarter of `epochs`."""
     cv_folds: Annotated[int, Field(ge=2)] | None = None
-    """For scikit-learn: cross-validate on `train`, in place of a `val` split."""
+    """For estimators: cross-validate on `train` in place of a `val` split. Equal rows stay in one
+    fold."""
     seed: Seed = 0
     """Seeds the search, the models and the order of batches."""
 
     epochs: PositiveInt = 10
-    """For torch. A trial's result is its best epoch on `val`."""
+    """How long a torch trial trains. Its result is its best epoch on `val`."""
     patience: PositiveInt | None = None
     """End a trial after this many epochs without a better one."""
     global_batch_size: PositiveInt = 64
@@ -224,24 +235,31 @@ class SweepConfig(Loop):
     """DDP workers in each trial. With 0, trials run one after another in this process, without
     Ray."""
     use_gpu: bool | None = None
-    """Give each worker a GPU; by default if a trial fits the GPUs and torch can use them."""
+    """Give each worker a GPU; by default if a trial fits the cluster's GPUs and torch can use them.
+    Only `true` asks an autoscaler for GPUs, and refuses to train without them."""
     cpus_per_worker: Annotated[float, Field(ge=0.1)] | None = None
-    """By default 1, or as little as 0.25 if the workers fit no other way."""
+    """The CPUs that each worker reserves; by default 1, or down to 0.25 if the workers do not fit
+    otherwise."""
     max_concurrent_trials: PositiveInt | None = None
-    """By default as many as fit. A cluster that autoscales is asked for this many."""
+    """Trials that run at once; by default as many as fit. A cluster that autoscales is asked to
+    make room for this many."""
     num_actors: NonNegativeInt | None = None
-    """Decode actors for each worker; by default its part of the CPUs."""
+    """Decode actors for each worker; by default its share of the CPUs, and none with `num_workers:
+    0`."""
     checkpoint_every_steps: PositiveInt | None = None
-    """Besides the checkpoints at the end of each epoch and every five minutes."""
+    """Save a checkpoint this often, besides those after each epoch and every five minutes."""
     max_failures: NonNegativeInt = 3
-    """How often a trial is restarted from its checkpoint after a worker or a node dies."""
+    """How often a trial restarts from its checkpoint after a worker, a node or the storage fails.
+    Any other error fails it at once."""
     reuse_workers: bool = True
-    """Whether a trial takes over the last one's workers, which saves the seconds of their start."""
+    """Let a trial take over the previous one's workers, which saves their start. Turn it off if
+    your code changes global state that the next trial must not see."""
 
     gates: Annotated[tuple[Gate, ...], BeforeValidator(to_list)] = ()
     """Bounds on metrics. Keys such as `min_test_accuracy` or `max_val_rmse` are short for these."""
     min_gate_samples: PositiveInt = 30
-    """The fewest samples on which a gate passes, or two models are compared."""
+    """The fewest samples on which a gate passes or two models are compared. A video counts once,
+    and so does an edge with its negatives. Episodes count by their steps."""
     min_gain: FiniteFloat = 0
     """By how much the winner's `metric` must beat the serving model's. Below 0 it may be worse."""
     refit: bool = False
@@ -251,7 +269,9 @@ class SweepConfig(Loop):
     registry_uri: Secret | None = Field(default=None, repr=False)
     """An MLflow server or database; by default SQLite under the output folder."""
     notify: Annotated[tuple[Secret, ...], BeforeValidator(to_list)] = Field(default=(), repr=False)
-    """Apprise URLs that are told of success and failure. `${NAME}` is read from the environment."""
+    """Apprise URLs to tell of success and failure, which needs `raydata[notify]`. `${NAME}` is read
+    from the environment. A notice that fails is a warning. Notices also go to the `raydata`
+    logger."""
 
     @model_validator(mode="before")
     @classmethod

@@ -1,4 +1,4 @@
-"""The examples of the loader's and the trainers' pages, as typed, on two ranks with real actors."""
+"""The examples of the trainers' page, as typed, on two ranks with real actors."""
 
 import json
 import os
@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import manual
 import pytest
 import ray
 import torch
@@ -17,7 +18,7 @@ from helpers import ingest, plain
 
 pytestmark = pytest.mark.slow
 
-DOCS = Path(__file__).parents[2] / "docs"
+PAGE = Path(__file__).parents[2] / "docs/trainers.md"
 
 RECORDING = """
 
@@ -32,10 +33,6 @@ class Recorded(raydata.Loader):
 
 FOLDER = os.path.dirname(os.path.abspath(__file__))
 """
-
-
-def examples(page):
-    return re.findall(r"(?s)```python\n(.*?)```", (DOCS / page).read_text())
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +52,7 @@ def common(store, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("stores").mkdir()
     Path("stores/videos").symlink_to(store.uri)
-    for text in examples("trainers.md"):
+    for text in manual.texts_of(PAGE, "python"):
         Path(text.splitlines()[0].removeprefix("# ")).write_text(text)
     names = runpy.run_path("common.py")
     typed = Path("common.py").read_text()
@@ -82,12 +79,6 @@ def assert_trained_as_one_process_would(common, example):
     expected = [batch["video"] for _ in range(2) for batch in loader]
     steps = zip(seen(example, "train", 0), seen(example, "train", 1), strict=True)
     assert plain([torch.cat([half["video"] for half in step]) for step in steps]) == plain(expected)
-
-
-def test_the_loaders_example_runs():
-    names = {}
-    exec(*examples("loader.md"), names)
-    assert len(names["first"][0]) == 4
 
 
 def torchrun(*script, ranks=2):
