@@ -83,13 +83,13 @@ class _Attributes(Config):
     split_column: str | None = None
     """A column of `train`, `val` and `test`. A row where it is empty is in no split."""
     drop_columns: Names = ()
-    """Columns that are not wanted. Any other unused column is a warning."""
+    """Columns to ignore. Any other unused column gets a warning."""
     features: PathOrObject = None
-    """An array with a row for each, in place of the columns: `.npy`, `.pt` or a table."""
+    """An array of features, in place of `feature_columns`: `.npy`, `.pt` or a table."""
     labels: PathOrObject = None
-    """The same, for labels."""
+    """An array of labels, in place of `label_column`."""
     times: PathOrObject = None
-    """The same, for times."""
+    """An array of times, in place of `time_column`."""
     text: TextOptions = TextOptions()
     """How `path` is read if it is delimited text."""
     split_by_name: bool | None = None
@@ -117,15 +117,19 @@ class EdgeSet(_Attributes):
     type: EdgeType | None = None
     """`[source type, relation, target type]`, in a graph of several types."""
     source_column: str | None = None
-    """By default a column with a name such as `source` or `src`, or else the first."""
+    """The column of sources. By default it has a name such as `src`, or else is the first."""
     target_column: str | None = None
-    """By default a column with a name such as `target` or `dst`, or else the second."""
+    """The column of targets. By default it has a name such as `dst`, or else is the second."""
     weight_column: str | None = None
     """A column of numbers from 0 up. Neighbours are drawn in proportion to them."""
     weights: PathOrObject = None
-    """An array of such numbers, in place of the column."""
+    """An array of weights, in place of `weight_column`."""
     add_reverse: bool = False
-    """Add each edge's mirror. Between two node types the mirrors are the relation `rev_NAME`."""
+    """Add each edge's mirror. Between two node types the mirrors are the relation `rev_NAME`.
+
+    Mirrors are not seeds, except within one node type whose edges have no features, labels, times,
+    weights or splits.
+    """
     filter: Conditions = ()
     """Keep only the edges for which this holds, as in `rating >= 4 and day < '2024-03-01'`."""
 
@@ -134,19 +138,20 @@ class NodeSet(_Attributes):
     """The nodes of one type."""
 
     type: Name | None = None
-    """Their name, in a graph of several types."""
+    """The name of this type of node, in a graph of several types."""
     path: Location | None = None
     """A table with a row for each node. A new store numbers them in its order."""
     id_column: str | None = None
-    """By default `id`, or else the first column."""
+    """The column of ids. By default it is `id`, or else the first, even if pandas left it unnamed.
+    """
     count: Annotated[int, Field(gt=0, le=2**32)] | None = None
     """The number of nodes, whose ids then run from 0."""
     train: PathOrObject = None
     """The nodes of `train`: a list, an array or a file of ids, or a mask."""
     val: PathOrObject = None
-    """The same, for `val`."""
+    """The nodes of `val`, given like those of `train`."""
     test: PathOrObject = None
-    """The same, for `test`."""
+    """The nodes of `test`, given like those of `train`."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -173,7 +178,7 @@ class GraphConfig(Config):
     data: Annotated[PathOrObject, NO_STAGE] = None
     """A PyG `Data` or `HeteroData`, or the three that `RandomLinkSplit` gives."""
     dataset: Annotated[Annotated[str, AfterValidator(_dataset)] | None, NO_STAGE] = None
-    """Or one of ogbn-products, ogbn-arxiv, ogbn-mag, Reddit, MovieLens, Cora, CiteSeer, PubMed."""
+    """One of ogbn-products, ogbn-arxiv, ogbn-mag, Reddit, MovieLens, Cora, CiteSeer and PubMed."""
     root_dir: Annotated[Location | None, NO_STAGE] = None
     """Where a dataset's raw files are, or are downloaded to; `data` by default."""
     download_from: Annotated[str | None, NO_STAGE] = None
@@ -183,29 +188,29 @@ class GraphConfig(Config):
     name: Annotated[Name | None, NO_STAGE] = None
     """What the exported folders' names start with; by default the dataset's, or `graph`."""
     fold_case: Annotated[bool | None, Shapes("graph")] = None
-    """True joins ids and labels that differ in case or padding, false none; by default labels."""
+    """Whether to join texts that differ only in case or padding. By default ids are kept apart."""
     keep_ids: Annotated[bool, NO_STAGE] = True
-    """False numbers nodes and classes anew at each ingest. Seeds keep their splits."""
+    """Whether nodes and classes keep their numbers between ingests. Splits are kept either way."""
     allow_rounding: Annotated[bool, Shapes("graph")] = False
     """Leave `feature_columns` that float32 blurs as they are, in place of centring them."""
 
     weight_column: Annotated[str | None, NO_STAGE] = None
-    """For every edge list that names none of its own; or the attribute of `data` with weights."""
+    """The column of weights in each edge list that names none, or that attribute of `data`."""
     filter: Annotated[Conditions, NO_STAGE] = ()
-    """For every edge list that has none of its own: keep only the edges for which it holds."""
+    """The condition that edges must meet, in each edge list that has no `filter` of its own."""
     num_parts: Annotated[PositiveInt, Shapes("assignment")] = 2
     """The number of parts."""
     method: Annotated[
         Literal["auto", "kaminpar", "metis", "recursive", "streaming", "random"],
         Shapes("assignment"),
     ] = "auto"
-    """How nodes are assigned to parts."""
+    """How nodes are assigned to parts. It sees a symmetric graph without loops or repeats."""
     recursive: Annotated[bool, Shapes("assignment")] = False
     """The same as `method: recursive`, which is METIS by recursive bisection."""
     assignment: Annotated[PathOrObject, NO_STAGE] = None
-    """The part of each node, with node types one after another, or a mapping by type."""
+    """Your own part for each node: one array with the node types in turn, or a mapping by type."""
     balance_train: Annotated[bool, Shapes("assignment")] = False
-    """Also keep the parts within 3% in training nodes. `locality` does so unless this is false."""
+    """Also balance the parts' training nodes to within 3%. `locality` turns this on by default."""
     locality: Annotated[Literal["none", "parts"], NO_STAGE] = "none"
     """`parts` gives each rank the seeds of its own parts, and stores node features by part."""
     seed: Annotated[Seed, Shapes("assignment")] = 0
@@ -215,24 +220,33 @@ class GraphConfig(Config):
     )
     """KaMinPar's threads; by default 1 up to 500,000 edges, and a node's CPUs above that."""
     memory_limit_bytes: Annotated[PositiveInt | None, Shapes("assignment")] = None
-    """What `auto` may use in one process; by default the memory of the largest node."""
+    """The memory above which `method: auto` streams. By default it is the largest machine's."""
     chunk_edges: Annotated[PositiveInt, Shapes("graph")] = 1 << 21
     """About how many edges a task holds at once."""
 
     seed_type: Annotated[Name | EdgeType | None, NO_STAGE] = None
-    """The node type that splits are of, or an edge type (`edges` if there is only one)."""
+    """The type of node or edge that is sampled and split. Use `edges` if edges have no type.
+
+    By default it is the type with labelled pairs, splits or labels, or else the first that edges
+    point at.
+    """
     mirror_relations: Annotated[Names | None, NO_STAGE] = None
-    """The other relations in which a held-out pair of nodes is hidden; by default all."""
+    """The other relations in which a held-out pair of nodes is hidden; by default all.
+
+    With `[]`, it is hidden only in the seeds' relation and its `rev_NAME`.
+    """
     val_ratio: Annotated[Ratio, NO_STAGE] = 0
     """The fraction of seeds for `val`: by a hash of the id, or for edges with times, by time.
 
     Where the seeds have splits but no `val`, it is the fraction of `train`.
     """
     test_ratio: Annotated[Ratio, NO_STAGE] = 0
-    """The same, for `test`, which takes the latest edges."""
+    """The fraction of seeds for `test`. Of edges with times, it takes the latest."""
 
     num_neighbors: Annotated[Fanouts | dict[str, Fanouts], BATCHES] = (10, 10)
-    """Neighbours to draw at each hop, or -1 for all; or such a list for each relation."""
+    """How many neighbours to draw at each hop, with -1 for all. Each relation may have its own
+    list.
+    """
     disjoint: Annotated[bool, BATCHES] = False
     """Give each seed a subgraph of its own. Sampling by time always does."""
     temporal_strategy: Annotated[Literal["uniform", "last", "ignore"], BATCHES] = "uniform"
@@ -240,11 +254,12 @@ class GraphConfig(Config):
     fixed_neighbors: Annotated[bool, BATCHES] = False
     """Draw the same neighbours for a node in every batch and epoch."""
     num_negatives: Annotated[LengthOrZero, BATCHES] = 0
-    """Negatives for each seed edge, to predict links. The seeds are then edges by default."""
+    """How many negatives each seed edge gets. If there is one type of edge, it gives the seeds."""
     num_eval_negatives: Annotated[Length | None, BATCHES] = None
-    """The same for `val` and `test`, where an edge is ranked among its own; by default as many."""
+    """How many negatives an edge of `val` or `test` is ranked among; by default `num_negatives`."""
     negative_sampling: Annotated[Literal["uniform", "degree"], BATCHES] = "uniform"
-    """`degree` weighs a target by its training degree, to the power 0.75."""
+    """How negatives are drawn. `degree` weighs a target by its training degree to the power 0.75.
+    """
 
     def negatives(self, split: str) -> int:
         if split == "train":

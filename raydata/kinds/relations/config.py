@@ -63,19 +63,19 @@ class FamilyConfig(Config):
     column_type: str
     """The type of node that they end at."""
     name: str | None = None
-    """By default the two types, joined by a hyphen."""
+    """The family's name. By default it is the two types, joined by a hyphen."""
     symmetric: bool = False
-    """An edge and its mirror are one fact."""
+    """Whether an edge and its mirror are the same fact."""
     source_column: str | None = None
-    """The row node's id; by default a column with a name such as `source`, or else the first."""
+    """The column of sources. By default it has a name such as `source`, or else is the first."""
     target_column: str | None = None
-    """The column node's id; by default one with a name such as `target`, or else the next."""
+    """The column of targets. By default it has a name such as `target`, or else is the next."""
     relation_column: str | None = None
-    """The relation type. Without one, the family is a single relation of its own name."""
+    """The column of relations. Without one, the family is a single relation of its own name."""
     split_column: str | None = None
     """A column of `train`, `val` and `test`."""
     drop_columns: Names = ()
-    """Columns that are not wanted. Any other unused column is a warning."""
+    """Columns to ignore. Any other unused column gets a warning."""
     filter: Conditions = ()
     """Keep only the edges for which this holds, as in `rating >= 4 and day < '2024-03-01'`."""
     decoder: Decoder | None = None
@@ -106,37 +106,38 @@ class RelationsConfig(Config):
 
     kind: Annotated[Literal["relations"], NO_STAGE] = "relations"
     triples: Annotated[Files | None, NO_STAGE] = None
-    """Rows of head, relation and tail: a file, a folder, or a file for each split."""
+    """Rows of head, relation and tail: a file, a folder, or a mapping from splits to files."""
     families: Annotated[tuple[FamilyConfig, ...], BeforeValidator(to_list), NO_STAGE] = ()
-    """Or one entry for each family of relations."""
+    """In place of `triples`, one entry for each family of relations."""
     data: Annotated[PathOrObject, NO_STAGE] = None
-    """Or a PyG `HeteroData`. Edge types between the same node types make a family."""
+    """In place of `triples`, a PyG `HeteroData`. Edges between the same two types make a family."""
     node_types: Annotated[Names, Shapes("relations")] = ()
     """The node types in the order that batches number them; by default as they first appear."""
     symmetric: Annotated[bool | tuple[str, ...], NO_STAGE] = False
-    """For `triples` and `data`: whether every relation is symmetric, or the ones that are."""
+    """For `triples` and `data`, the relations that are symmetric, or `true` for all of them."""
     head_column: Annotated[str | None, NO_STAGE] = None
-    """For `triples`; by default a column with a name such as `head`, or else the first."""
+    """The column of heads. By default it has a name such as `head`, or else is the first."""
     relation_column: Annotated[str | None, NO_STAGE] = None
-    """The same, for the relation; or else the second."""
+    """The column of relations. By default it is found by its name, or else is the second."""
     tail_column: Annotated[str | None, NO_STAGE] = None
-    """The same, for the tail; or else the third."""
+    """The column of tails. By default it is found by its name, or else is the third."""
     split_column: Annotated[str | None, NO_STAGE] = None
     """A column of `triples` that holds `train`, `val` and `test`."""
     drop_columns: Annotated[Names, NO_STAGE] = ()
-    """Columns of `triples` that are not wanted. Any other unused column is a warning."""
+    """Columns of `triples` to ignore. Any other unused column gets a warning."""
     filter: Annotated[Conditions, NO_STAGE] = ()
     """Keep only the `triples` for which this holds, as in `relation != 'same_as'`."""
     text: Annotated[TextOptions, NO_STAGE] = TextOptions()
     """How `triples` are read if they are delimited text."""
     split_by_name: Annotated[bool | None, NO_STAGE] = None
-    """True takes even doubtful names of files for splits, and false none."""
+    """Whether files' and folders' names give the splits. By default an unclear one is an error."""
     fold_case: Annotated[bool | None, Shapes("relations")] = None
-    """Whether ids that differ only in case or padding are one. By default they are a warning."""
+    """Whether to join ids that differ only in case or padding. By default they get a warning."""
     keep_ids: Annotated[bool, NO_STAGE] = True
-    """False numbers nodes and relations anew at each ingest. Edges keep their splits."""
+    """Whether nodes and relations keep their numbers between ingests. Splits are kept either way.
+    """
     ratios: Annotated[tuple[Ratio, Ratio, Ratio] | None, Shapes("relations")] = None
-    """The fractions of train, val and test, where splits are not given. A pair is in only one.
+    """The fractions of the edges for `train`, `val` and `test`, where splits are not given.
 
     Where only `train` and `test` are given, `[0.9, 0.1, 0]` takes `val` from `train`.
     """
@@ -146,13 +147,16 @@ class RelationsConfig(Config):
     """About how many edges a task prepares. A relation is never divided."""
 
     num_negatives: Annotated[LengthOrZero, BATCHES] = 1
-    """Negatives for each positive."""
+    """How many negatives follow each positive."""
     negative_sampling: Annotated[Literal["uniform", "degree"], BATCHES] = "uniform"
-    """`degree` weighs a destination by its training degree in the relation, to the power 0.75."""
+    """`degree` weighs a destination by its training degree in the relation, to the power 0.75.
+
+    If no destination with a weight is allowed, the negative is drawn uniformly.
+    """
     reverse: Annotated[bool, BATCHES] = False
     """Also give backward batches, with the ends and the node types swapped."""
     interleave: Annotated[Literal["proportional", "even"], BATCHES] = "proportional"
-    """Spread each relation over the epoch, or let all take turns until each runs out."""
+    """`proportional` spreads each relation over the epoch. With `even`, they take turns."""
     decoder: Annotated[Decoder, NO_STAGE] = "distmult"
     """How `EdgeDecoder` scores a family that names no decoder of its own."""
 

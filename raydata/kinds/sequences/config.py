@@ -101,27 +101,35 @@ class FieldsConfig(RecordsConfig):
     data_folder: Annotated[Location, NO_STAGE]
     """A file, a folder, a glob or a URI. Files and folders named for the splits are recognised."""
     split_by_name: Annotated[bool | None, NO_STAGE] = None
-    """True takes even doubtful names for splits, and false none. By default doubt is an error."""
+    """Whether files' and folders' names give the splits. By default an unclear one is an error."""
     split_column: Annotated[Literal[False] | str | None, NO_STAGE] = None
-    """The column that names each row's split. One with a usual name is found, unless false."""
+    """The column that gives each row its split.
+
+    By default one with a name such as `split` is used. With `false`, it is an ordinary field.
+    """
     feature_map: Annotated[dict[str, str], _MODEL] = {}
-    """New names for fields. Other options take either name."""
+    """New names for fields, as in `{old: new}`. Other options take either name."""
     features_to_consider: Annotated[Names, _MODEL] = ()
     """The fields to read; all by default."""
     preprocessing_functions: Annotated[tuple[Function, ...], BeforeValidator(to_list), _MODEL] = ()
-    """Your functions, run in order at ingest. Each takes and returns a dict of NumPy values."""
+    """Your functions, which run in order at ingest. Each takes and returns a dict of NumPy values.
+
+    Name one as `file.py:name`, `package.module:name` or `{function: NAME, keyword: value}`. It gets
+    this config if it has a parameter `dataset_config`.
+    """
     iterate_per_row: Annotated[bool, _MODEL] = False
-    """Whether those functions get one row, and may drop it by returning None, or many rows."""
+    """Whether `preprocessing_functions` get one row at a time, which they drop by returning None.
+    """
     field_type_map: Annotated[dict[str, Annotated[str, BeforeValidator(_dtype_name)]], BATCHES] = {}
-    """The tensor type of some fields; by default int64, and float32 or where needed float64."""
+    """The tensor type of each named field, in place of int64, float32 or float64."""
     num_placeholder_tokens_map: Annotated[
         dict[str, Annotated[int, Field(ge=0, le=2**32)]], _ITEMS, _MODEL
     ] = {}
-    """Added to a field's ids, which frees the lowest ones for padding and masking."""
+    """A number to add to a field's ids, which frees the lowest ones for padding and masking."""
     val_ratio: Annotated[Ratio, _SEQUENCES, _ITEMS] = 0
-    """The share for `val`, by a stable hash of the id; of the events, with `split: time`."""
+    """The share of users or items for `val`. With `split: time`, it is the share of events."""
     test_ratio: Annotated[Ratio, _SEQUENCES, _ITEMS] = 0
-    """The same, for `test`."""
+    """The share for `test`, as `val_ratio` is for `val`."""
     split_seed: Annotated[Seed, _SEQUENCES, _ITEMS] = 0
     """Another value gives another split."""
 
@@ -150,7 +158,7 @@ class FieldsConfig(RecordsConfig):
 
 class EventsConfig(Config):
     item_field: str
-    """The column of items."""
+    """The column of items. Of two columns without a header, the second has the items."""
     time_field: str | None = None
     """The column of times: numbers or dates. Without it, events keep the files' order."""
     time_of_day_field: str | None = None
@@ -170,11 +178,11 @@ class EventsConfig(Config):
 class Labels(Config):
     type: Literal["identity", "next_k", "next_item", "random_mask", "function"]
     next_k: PositiveInt = 5
-    """For `next_k`: how many of the last tokens become labels."""
+    """For `next_k`, how many of the last tokens become labels."""
     probability: Annotated[float, Field(gt=0, le=1)] = 0.15
-    """For `random_mask`: the chance of each item. At least one in a row is masked."""
+    """For `random_mask`, the chance that an item is masked. Each row has at least one that is."""
     function: Function = None
-    """`function(sequence, padding_token, masking_token)`, which returns a LabelFunctionOutput."""
+    """Your `function(sequence, padding_token, masking_token)`, giving a `LabelFunctionOutput`."""
 
     @model_validator(mode="before")
     @classmethod
@@ -210,7 +218,7 @@ class ItemFeatures(Config):
     path: Annotated[Location, BeforeValidator(_store_as_path)]
     """A store of the kind `items`."""
     fields: Names = ()
-    """Its fields to join; by default all numbers but `semantic_id`."""
+    """The fields to put in batches. By default they are all numeric ones but `semantic_id`."""
 
     @model_validator(mode="before")
     @classmethod
@@ -231,59 +239,87 @@ class SequencesConfig(FieldsConfig):
     user_id_field: Annotated[str, NO_STAGE]
     """The field that says whose history a row is."""
     keep_user_id: Annotated[bool, BATCHES] = False
-    """Whether batches have `user_id_list`."""
+    """Whether batches have `user_id_list`: a tensor, or strings if any id is text or beyond int64.
+    """
     events: Annotated[EventsConfig | None, NO_STAGE] = None
-    """Set this if each row is one event."""
+    """Set this if each row is one event, to group the rows into histories."""
     fold_case: Annotated[bool | None, _SEQUENCES, _MODEL] = None
-    """Whether texts that differ only in case or padding are one. Unset: words are, ids are not."""
+    """Whether to join texts that differ only in case or padding. By default ids are kept apart."""
     keep_ids: Annotated[bool, NO_STAGE] = True
-    """False numbers the ids anew at each ingest. The splits are kept all the same."""
+    """Whether ids keep their numbers from one ingest to the next. Splits are kept either way."""
     id_fields: Annotated[Names, NO_STAGE] = ()
-    """The sequences that hold ids, the items first. Guessed from other options and names."""
+    """The fields that hold ids, with the items first. They are checked for reserved tokens.
+
+    By default they are those that `labels` and the maps name, or else lists with names like ids.
+    """
     context_fields: Annotated[Names, NO_STAGE] = ()
     """Vectors that describe the user, and do not run parallel to the items."""
     min_sequence_length: Annotated[PositiveInt | None, NO_STAGE] = None
-    """Shorter histories are left out; by default the least that `labels` and `split` need."""
+    """Histories with fewer items are left out. By default it is the fewest that give a label.
+
+    That is 2 for `next_item`, enough for more than `next_k` tokens, and otherwise 1.
+    `leave_one_out` adds 2.
+    """
     sequence_length: Annotated[Length, BATCHES] = 200
-    """Tokens in a row of a batch. A longer history keeps its newest items."""
+    """The number of tokens in a row of a batch. A longer history keeps its newest whole items."""
     padding_token: Annotated[Token, NO_STAGE] = 0
-    """What fills a row after its history."""
+    """The token that fills a row after its history."""
     masking_token: Annotated[Token | None, NO_STAGE] = None
-    """What stands for a hidden token; by default one more than the highest id."""
+    """The token that replaces a hidden one. By default it is one more than the highest id."""
     oov_token: Annotated[Token | None, _MODEL] = -1
     """Events with this id are removed, from all parallel fields."""
     semantic_id_map: Annotated[
         dict[str, Annotated[PathOrObject, BeforeValidator(_store_as_path)]], NO_STAGE
     ] = {}
-    """Each item becomes its digits: from an `items` store, a table or an array. Or one by field."""
+    """An `items` store, a table or an array that gives each item's semantic id.
+
+    Unless `events` or `id_fields` names the items, give it by field, as in `{items: PATH}`.
+    """
     item_features: Annotated[ItemFeatures | None, NO_STAGE] = None
-    """An `items` store, whose fields come beside each item."""
+    """An `items` store whose numbers come as `[B, items, ...]` in `transformed_sequences`.
+
+    Padding and hidden items get zeros. A missing float is NaN, which the reference models take as
+    0. A field that float32 would blur is centred.
+    """
     unknown_items: Annotated[Literal["error", "drop"], NO_STAGE] = "error"
-    """For events whose item has no semantic id or no features."""
+    """What to do with an event whose item has no semantic id or no features."""
     labels: Annotated[dict[str, Labels], BATCHES] = {}
-    """For each field, or just for the items: `identity`, `next_item`, `next_k`, `random_mask`."""
+    """How to label the items: `identity`, `next_item`, `next_k`, `random_mask` or a function.
+
+    A mapping from fields to these labels other fields.
+    """
     label_last_only: Annotated[bool, BATCHES] = False
     """With `next_item` or `random_mask`, label only each row's last item."""
     for_scoring: Annotated[bool, BATCHES] = False
-    """Batches as sweeps score them: a row for each held-out event, which is asked as the next."""
+    """Give each held-out event a row of its own, as sweeps do when they score a model."""
     keep_earlier_items: Annotated[bool, BATCHES] = False
-    """Whether batches have `earlier_items`, which did not fit into `sequence_length`."""
+    """Whether batches have `earlier_items`, which did not fit into `sequence_length`.
+
+    Sweeps set it, so that `exclude_seen` covers the whole history.
+    """
     num_negatives: Annotated[LengthOrZero, BATCHES] = 0
-    """For each label, this many items that are not in the user's history."""
+    """How many items to draw for each label, uniformly from the range of the items' ids.
+
+    They avoid the user's whole history in that split, and change with the seed and the epoch. It
+    cannot be used with semantic ids.
+    """
     beam_width: Annotated[Length, BATCHES] = 32
-    """With semantic ids, the prefixes that a search keeps at each digit; at least its K."""
+    """With semantic ids, how many prefixes a search keeps. For the top K, it keeps at least K."""
     window_stride: Annotated[Length | None, NO_STAGE] = None
-    """In `train`, slide a window over each history, by this many items."""
+    """In `train`, give windows that end at a history's last item, this many before it, and so on.
+
+    Each window is as long as fits. With `next_item`, it labels only this many of its last items.
+    """
     subsequences_per_row: Annotated[LengthOrZero, BATCHES] = 0
     """In `train`, replace each history by this many random runs of its items, new each epoch."""
     min_subsequence_items: Annotated[PositiveInt, BATCHES] = 2
-    """The shortest such run."""
+    """The fewest items in a run of `subsequences_per_row`."""
     split: Annotated[Literal["leave_one_out", "time"] | None, _SEQUENCES] = None
     """Hold out each user's last two items, or all events from some time on."""
     val_start: Annotated[Moment, NO_STAGE] = None
     """With `split: time`, when `val` begins, in place of `val_ratio`."""
     test_start: Annotated[Moment, NO_STAGE] = None
-    """The same, for `test`."""
+    """With `split: time`, when `test` begins, in place of `test_ratio`."""
 
     @property
     def splits(self) -> Splits:
@@ -360,15 +396,15 @@ class TokenizerConfig(Config):
     max_length: Length
     """The most tokens in a text."""
     padding: Literal["max_length", "longest", "do_not_pad"] | bool = "max_length"
-    """Anything but `max_length` pads to the longest text of the batch."""
+    """`max_length` pads every text to that length. Other values pad to the batch's longest text."""
     truncation: bool = True
     """If false, a longer text is an error under `padding: max_length`."""
     special_tokens: dict[str, Any] | None = None
-    """Added to the tokenizer, as in `{pad_token: "[PAD]"}`."""
+    """Tokens to add to the tokenizer, as in `{pad_token: "[PAD]"}`."""
     add_special_tokens: bool = True
     """Whether the tokenizer adds its own marks around a text."""
     postprocess_eos_token: bool | None = False
-    """End each text with the end-of-sequence token, in place of those marks."""
+    """End each text with the end-of-sequence token, in place of the tokenizer's own marks."""
 
     @field_serializer("tokenizer")
     def _name(self, tokenizer: Any) -> str:
@@ -377,17 +413,17 @@ class TokenizerConfig(Config):
 
 class SemanticIds(Config):
     encoder: Annotated[str | None, BeforeValidator(_model_name)] = None
-    """A sentence-transformers model, by name or folder, for the `text_fields`."""
+    """The name or folder of a sentence-transformers model that embeds the `text_fields`."""
     vectors: str | None = None
-    """Or the field that has each item's vector; `embedding` by default."""
+    """The field with each item's vector, if there is no `encoder`. By default it is `embedding`."""
     levels: Length = 3
-    """Digits from residual k-means. One more tells apart the items that share them."""
+    """The number of digits from residual k-means. One more tells apart items that share them."""
     codes: Annotated[int, Field(ge=2, le=MAX_LENGTH)] = 256
-    """The values of each digit."""
+    """How many values each digit can take."""
     fit_items: Total = 65_536
-    """About how many items the codebooks are fitted to."""
+    """About how many items of `train` the codebooks are fitted to, which bounds the memory."""
     seed: Seed = 0
-    """Seeds that sample, and k-means."""
+    """Seeds the choice of those items, and k-means."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -409,23 +445,31 @@ class ItemsConfig(FieldsConfig):
     keep_item_id: Annotated[bool, BATCHES] = True
     """Whether batches have `item_ids`."""
     iterate_per_row: Annotated[bool, _MODEL] = True
-    """Whether `preprocessing_functions` get one row, and may drop it by returning None."""
+    """Whether `preprocessing_functions` get one row at a time, which they drop by returning None.
+    """
     embedding_map: Annotated[dict[str, PathOrObject], _MODEL] = {}
-    """For a field of ids, an ids x d array. Adds `embedding`, or `FIELD_embedding` if several."""
+    """For a field of ids, an array with a vector for each id.
+
+    Batches get the vector as `embedding`, or as `FIELD_embedding` if there are several.
+    """
     category_maps: Annotated[dict[str, PathOrObject], _MODEL] = {}
     """For a field, a mapping (or a JSON file of one) from its values to integers."""
     fold_case: Annotated[bool, _ITEMS, _MODEL] = True
     """Whether a word finds the entry of its category map that differs only in case or padding."""
     oov_token: Annotated[Token | None, _ITEMS, _MODEL] = 0
-    """For values that a category map lacks. With null they are an error."""
+    """The number for values that a category map lacks. With `null`, they are an error.
+
+    You must set it if a map uses 0 itself.
+    """
     tokenizer_config: Annotated[TokenizerConfig | None, _MODEL] = None
-    """Set this to get `ItemTextData`."""
+    """How to tokenise the `text_fields`. Batches are then `ItemTextData`."""
     text_fields: Annotated[Names, _ITEMS, _MODEL] = ()
-    """What is joined, to be tokenised or embedded; by default all text but ids and categories."""
+    """The fields to join and then tokenise or embed. By default, all text but ids and categories.
+    """
     semantic_ids: Annotated[SemanticIds | None, NO_STAGE] = None
-    """Set this to add a `semantic_id` to each item, and with an `encoder` an `embedding`."""
+    """How to give each item a `semantic_id`. With an `encoder`, it also gets an `embedding`."""
     keep_ids: Annotated[bool, NO_STAGE] = True
-    """False fits the codebooks anew at each ingest, and gives each item a new semantic id."""
+    """Whether the codebooks and the items' semantic ids are kept from one ingest to the next."""
 
 
 class ItemRequestConfig(ItemsConfig):

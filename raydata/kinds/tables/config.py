@@ -27,31 +27,38 @@ class TableConfig(RecordsConfig):
     path: Annotated[Location, NO_STAGE]
     """A file, a folder, a glob or a URI. Files and folders named for the splits are recognised."""
     split_by_name: Annotated[bool | None, NO_STAGE] = None
-    """True takes even doubtful names for splits, and false none. By default doubt is an error."""
+    """Whether files' and folders' names give the splits. By default an unclear one is an error."""
     val_path: Annotated[Location | None, NO_STAGE] = None
-    """Given rows for `val`."""
+    """The files of `val`, if you have split the rows yourself."""
     test_path: Annotated[Location | None, NO_STAGE] = None
-    """Given rows for `test`."""
+    """The files of `test`, if you have split the rows yourself."""
     target: Annotated[str, _ROWS]
     """The column to predict, by name or by position (-1 is the last)."""
     target_map: Annotated[dict[str, str], _ROWS] = {}
     """Other spellings of classes, and the class that each means."""
     task: Annotated[Literal["classification", "regression"] | None, NO_STAGE] = None
-    """By default, text and up to 20 distinct integers are classes."""
+    """The kind of target. By default, text and up to 20 distinct integers are classes."""
     id_columns: Annotated[
         dict[str, Literal["vocabulary"] | _Buckets], BeforeValidator(_by_vocabulary), NO_STAGE
     ] = {}
-    """Columns that come as `ids`, for embeddings: a list, or for each a number of hash buckets."""
+    """Columns that batches give as `ids`, for embeddings.
+
+    Map each to `vocabulary` or to a number of hash buckets. In a plain list, each gets a
+    vocabulary.
+    """
     test_size: Annotated[Ratio, _ROWS] = 0
     """The share of `path` that goes to `test`."""
     val_size: Annotated[Ratio, _ROWS] = 0
     """The share of `path` that goes to `val`."""
     split_key: Annotated[str | None, _ROWS] = None
-    """An id or group column, no value of which is in two splits. It is not a feature."""
+    """A column of groups, such as patients, each of which stays in one split. It is no feature."""
     split_on: Annotated[Names, _ROWS] = ()
     """The columns whose values decide a row's split. By default they are the features."""
     split_column: Annotated[str | Literal[False] | None, _ROWS] = None
-    """A column of split names, which is no feature. By default it is recognised; false has none."""
+    """The column that gives each row its split.
+
+    By default one with a name such as `split` is used. With `false`, it is an ordinary column.
+    """
     split_seed: Annotated[Seed, _ROWS] = 0
     """Another value gives another split."""
     split: Annotated[Literal["hash", "time"], NO_STAGE] = "hash"
@@ -61,23 +68,26 @@ class TableConfig(RecordsConfig):
     val_start: Annotated[Moment, NO_STAGE] = None
     """With `split: time`, when `val` begins, in place of `val_size`."""
     test_start: Annotated[Moment, NO_STAGE] = None
-    """The same, for `test`."""
+    """With `split: time`, when `test` begins, in place of `test_size`."""
     drop_na: Annotated[bool | None, _ROWS] = False
-    """Leave out rows with a missing feature. Otherwise `missing` says what stands for it."""
+    """Leave out and count rows with a missing feature. Losing a whole class is an error."""
     missing: Annotated[Literal["mean", "keep"], NO_STAGE] = "mean"
-    """A missing number becomes train's mean, or stays NaN for models that take it."""
+    """Whether a missing number becomes the mean of `train`, or stays NaN for models that take it.
+    """
     drop_columns: Annotated[Names, _ROWS] = ()
     """Columns that are not features."""
     normalize: Annotated[Literal["minmax", "standard"] | bool | None, NO_STAGE] = False
-    """Scale numbers by train's range (`true` or `minmax`), or by its mean and deviation."""
+    """Scale numbers by their range in `train` (`true`, `minmax`), or by their mean and deviation.
+    """
     encoding: Annotated[Literal["one_hot", "ordinal"], NO_STAGE] = "one_hot"
-    """For text columns. A value that is missing or unknown is all zeros, or -1."""
+    """How text becomes features. A missing or unknown value is all zeros, or the code -1."""
     max_categories: Annotated[PositiveInt, NO_STAGE] = 64
     """A text column with more values than this keeps the commonest, and the rest are `(other)`."""
     fold_case: Annotated[bool | None, _ROWS] = None
-    """Words that differ only in case or padding are one. True folds codes too, and false none."""
+    """Whether to join texts that differ only in case or padding. By default codes are kept apart.
+    """
     allow_rounding: Annotated[bool, NO_STAGE] = False
-    """Let float32 blur a column. Otherwise such a feature is centred, and such a target refused."""
+    """Accept values that float32 blurs. Otherwise a feature is centred, and a target refused."""
 
     @property
     def splits(self) -> Splits:
