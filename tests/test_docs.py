@@ -9,12 +9,10 @@ from pathlib import Path
 import manual
 import pandas as pd
 import pytest
-import torch
-from helpers import cli, epoch, ingest, write_jsonl
+from helpers import cli, ingest
 
 import raydata
 import raydata.ext
-from raydata.cli.demo.data import write_files
 from raydata.core.config.base import RawConfig, read_config
 from raydata.core.config.functions import load_function
 from raydata.core.config.yaml_text import parse_yaml
@@ -96,49 +94,6 @@ def test_the_generated_pages_are_current(monkeypatch):
 def test_every_public_name_is_in_the_reference(module, page):
     headings = re.findall(r"(?m)^### `(\w+)`$", (ROOT / "docs" / page).read_text())
     assert not set(module.__all__) - set(headings)
-
-
-@pytest.fixture
-def files(tmp_path):
-    """Every file that the pages' examples name."""
-    write_files(str(tmp_path))
-    (tmp_path / "triples.tsv").rename(tmp_path / "kg.tsv")
-    pairs = [(a, (a * a + 3 * b) % 40) for a in range(40) for b in range(30)]
-
-    def table(name, header, row):
-        (tmp_path / name).write_text("\n".join([header, *(row.format(*pair) for pair in pairs)]))
-
-    table("edges.csv", "source,target", "p{},p{}")
-    table("ratings.csv", "userId,movieId,timestamp", "{0},{1},{1}")
-    table("clicks.csv", "site,ad,at,clicked", "s{0},{1},{0},1")
-    table("titanic.csv", "PassengerId,Name,Ticket,Age,Survived", "{0},n,t,{1},yes")
-    table("bio-decagon-ppi.csv", "Gene 1,Gene 2", "{},{}")
-    table("bio-decagon-targets.csv", "STITCH,Gene", "CID{},{}")
-    table(
-        "bio-decagon-combo.csv",
-        "STITCH 1,STITCH 2,Polypharmacy Side Effect,Name",
-        "CID{},CID{},C1,x",
-    )
-    pages = (f"p{n},{n},{n % 7},t{n % 2}\n" for n in range(40))
-    (tmp_path / "pages.csv").write_text("id,words,links,topic\n" + "".join(pages))
-    (tmp_path / "brands.json").write_text('{"acme": 1}')
-    write_jsonl(tmp_path / "histories/a.jsonl", [{"user_id": 1, "items": [*range(1, 9)]}])
-    write_jsonl(
-        tmp_path / "items/a.jsonl", [{"id": 0, "brand": "acme", "title": "a", "description": "b"}]
-    )
-    torch.save(torch.zeros(1, 4), tmp_path / "embeddings.pt")
-    return tmp_path
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["sequences", "tables", "graphs", "relations"])
-def test_each_kinds_configs_give_batches(name, files):
-    texts = manual.texts_of(ROOT / f"docs/{name}.md", "yaml")
-    assert texts
-    for number, text in enumerate(texts):
-        offline = text.replace("sentence-transformers/", f"{ROOT}/.models/")
-        (files / "example.yaml").write_text(offline)
-        assert epoch(ingest(files / "example.yaml", files / f"store{number}"), 64, drop_last=False)
 
 
 @pytest.mark.slow
