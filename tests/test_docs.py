@@ -34,7 +34,7 @@ def runs_examples(page):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", filter(runs_examples, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(runs_examples, PAGES)], ids=lambda page: page.name)
 def test_a_pages_examples_run_and_print_what_it_shows(page):
     done = subprocess.run([sys.executable, manual.__file__, page], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
