@@ -1,6 +1,7 @@
 """Writes the pages of the reference from the code, as plain Markdown: `make reference`."""
 
 import functools
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,30 +17,76 @@ from raydata.kinds.registry import KINDS, find_kind
 
 DOCS = Path(__file__).parent
 _NOTICE = "Generated from the code by `make reference`."
-_LINE_LENGTH = 90
+_LINE_LENGTH = 88
 
-#: What a program may use of a store. The other members are for kinds, and stand under `ext.Store`.
-_STORE_MEMBERS = {
+#: What the reference shows is a promise. These classes have further members, which raydata's own
+#: modules share. Any other class shows all members that are public and have a docstring.
+_MEMBERS = {
+    "Loader": "data epoch step last_place rank world_size global_batch_size num_samples "
+    "global_count local_count num_actors skipped stats sampler state_dict load_state_dict seek "
+    "set_epoch steps_in samples exclude close",
+    "SavedModel": "model data transform version facts scored predict __call__ to",
     "Store": "kind uri version splits config report fingerprint head with_options to_dataset "
     "kept_versions at_version changes_since pin",
-    "video": "classes num_classes",
-    "episodes": "normalize unnormalize",
-    "sequences": "id_map vocab_size masking_token",
-    "items": "",
-    "graph": "",
-    "relations": "node_ids families",
-    "table": "",
-    "mix": "sources shares",
+    "VideoStore": "classes num_classes",
+    "EpisodeStore": "features statistics normalize unnormalize",
+    "SequenceStore": "item_field item_width vocab_size masking_token id_map item_features",
+    "ItemStore": "",
+    "GraphStore": "classes num_classes node_ids over_nodes part",
+    "RelationStore": "node_counts families node_ids positives adjacency",
+    "TableStore": "feature_names task classes id_counts preprocessing encoding id_map",
+    "MixStore": "sources shares",
 }
+_EXT_MEMBERS = {
+    "Classification": "",
+    "Config": "synonyms earlier_defaults",
+    "EpochSpec": "is_training bits",
+    "Ingestion": "shards fresh will_read map remember previous scratch warn show_guess reject",
+    "Job": "scratch top_k embeddings node_type only findings ingest batches",
+    "LoadStats": "",
+    "MultiLabel": "",
+    "Objective": "task targets plan_predictions size loss takes_rows request_columns sample_keys "
+    "all_in_train labelled renumberings batches_for kept_shards",
+    "SampleSource": "block_samples samples blank finish",
+    "Shards": "put_bytes put_file put_json put_table put_arrays buffer json table arrays",
+    "Source": "spec total shuffled_indices sample_ids sample_columns present_in admitted",
+    "BatchSource": "group_samples uses_threads batches",
+    "Store": "config_type format_version drops_last content shards build source _dataset _head "
+    "given_splits figures",
+    "Supervised": "classes",
+}
+#: Programs get these from raydata, and never call their constructors.
+_HANDED_OUT = {"Store", "SavedModel", "Ingestion", "Job", "LoadStats", "Preview", "Shards"}
+
+_SECTIONS = {
+    "Ingesting and loading": "ingest open verify from_dataset mix Loader Store",
+    "Sweeps and registered models": "sweep load_model predict evaluate list_versions promote "
+    "roll_back SavedModel",
+    "Batches of sequences and items": "SequentialModelInputData SequentialModuleLabelData "
+    "LabelFunctionOutput ItemData ItemTextData",
+    "Link prediction": "TrainingBatch EdgeDecoder auroc average_precision filtered_mrr",
+}
+_EXT_SECTIONS = {
+    "Kinds and configs": "Kind Config Location Locations Names Ratio Seed",
+    "Ingesting": "Store Built Changes Ingestion Task Shards Shard File expand read_bytes digest",
+    "Making batches": "Source SampleSource BatchSource Sample EpochSpec BatchSlice positions_of "
+    "Shuffle Stream stack to_torch load_or_replace BadSample LoadStats",
+    "Training and predicting": "Objective Supervised LearningTask Classification MultiLabel "
+    "Regression Outcomes TrainedModel Job Plan Predictions Column SampleKeys Renumbering "
+    "Incomparable",
+    "Writing a first config": "Starter Proposal Evidence Line Preview",
+    "Figures in the report": "Figure Bars HeatMap Pictures",
+}
+_INTEGRATIONS = ("integrations.huggingface.Trainer", "integrations.lightning.callback")
 
 
 @functools.cache
-def _load() -> griffe.Object | griffe.Alias:
+def _package() -> griffe.Object | griffe.Alias:
     return griffe.load(
         "raydata",
         search_paths=[DOCS.parent],
         docstring_parser="google",
-        docstring_options={"warnings": False},
+        docstring_options={"warnings": False, "returns_multiple_items": False},
         extensions=griffe.load_extensions("griffe_sphinx"),  # reads `#:` comments
     )
 
@@ -48,11 +95,27 @@ def _target(member: griffe.Object | griffe.Alias) -> griffe.Object:
     return member.final_target if isinstance(member, griffe.Alias) else member
 
 
-def _parameters(function: griffe.Function | griffe.Class) -> Iterator[str]:
+def _find(path: str) -> griffe.Object:
+    return _target(_package()[path])
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.split())
+
+
+def _parameters(member: griffe.Function | griffe.Class) -> list[griffe.Parameter]:
+    if isinstance(member, griffe.Class) and "NamedTuple" in map(str, member.bases):
+        fields = [field for field in member.attributes.values() if "property" not in field.labels]
+        return [
+            griffe.Parameter(field.name, annotation=field.annotation, default=field.value)
+            for field in fields
+        ]
+    return [parameter for parameter in member.parameters if parameter.name not in ("self", "cls")]
+
+
+def _spelled(parameters: Sequence[griffe.Parameter]) -> Iterator[str]:
     keywords_began = False
-    for parameter in function.parameters:
-        if parameter.name in ("self", "cls") or parameter.name.startswith("_"):
-            continue
+    for parameter in parameters:
         stars = {
             griffe.ParameterKind.var_positional: "*",
             griffe.ParameterKind.var_keyword: "**",
@@ -66,21 +129,20 @@ def _parameters(function: griffe.Function | griffe.Class) -> Iterator[str]:
         yield f"{text} = {parameter.default}" if parameter.default and not stars else text
 
 
-def _signature(name: str, member: griffe.Object) -> str | None:
-    if isinstance(member, griffe.Attribute):
-        if member.annotation:
-            return f"{name}: {member.annotation}"
-        return None
-    assert isinstance(member, griffe.Function | griffe.Class)
-    parameters = list(_parameters(member))
-    if isinstance(member, griffe.Class) and not parameters:
-        return None
+def _signature(member: griffe.Object) -> Iterator[str]:
+    if not isinstance(member, griffe.Function | griffe.Class) or member.name in _HANDED_OUT:
+        return
+    parameters = list(_spelled(_parameters(member)))
+    if member.is_class and not parameters:
+        return
     returns = getattr(member, "returns", None)
     ending = f" -> {returns}" if returns else ""
-    line = f"{name}({', '.join(parameters)}){ending}"
-    if len(line) <= _LINE_LENGTH:
-        return line
-    return "\n".join([f"{name}(", *(f"    {text}," for text in parameters), f"){ending}"])
+    text = f"{member.name}({', '.join(parameters)}){ending}"
+    if len(text) > _LINE_LENGTH:
+        lines = [f"    {parameter}," for parameter in parameters]
+        text = "\n".join([f"{member.name}(", *lines, f"){ending}"])
+    text = re.sub(r"\b(AnyStore\b|Store\[Any\])", "Store", text)
+    yield f"```py\n{text}\n```"
 
 
 def _prose(member: griffe.Object) -> Iterator[str]:
@@ -90,80 +152,114 @@ def _prose(member: griffe.Object) -> Iterator[str]:
         if isinstance(section, griffe.DocstringSectionText):
             yield section.value
         elif isinstance(section, griffe.DocstringSectionReturns):
-            text = " ".join(item.description for item in section.value)
-            yield f"Returns: {text}"
+            yield f"**Returns:** {_one_line(section.value[0].description)}"
         elif isinstance(section, griffe.DocstringSectionRaises):
-            yield from (f"Raises `{item.annotation}`: {item.description}" for item in section.value)
+            for error in section.value:
+                yield f"**Raises** `{error.annotation}`: {_one_line(error.description)}"
         else:
             yield "\n".join(
-                f"- `{item.name}`: {' '.join(item.description.split())}" for item in section.value
+                f"- `{item.name.replace(', ', '`, `')}`: {_one_line(item.description)}"
+                for item in section.value
             )
 
 
-def _entry(name: str, member: griffe.Object, level: int, *, signed: bool = True) -> Iterator[str]:
-    yield f"{'#' * level} `{name}`"
-    if signed and (signature := _signature(name.rpartition(".")[2], member)):
-        yield f"```py\n{signature}\n```"
+def _attribute(member: griffe.Attribute) -> str:
+    return f"- `{member.name}`: {_one_line(' '.join(_prose(member)))}"
+
+
+def _members(title: str, owner: griffe.Object, chosen: dict[str, str]) -> Iterator[str]:
+    if owner.name in chosen:
+        members = [_target(owner.all_members[name]) for name in chosen[owner.name].split()]
+    else:
+        members = [_target(member) for name, member in owner.members.items() if name[0] != "_"]
+        members = [member for member in members if member.docstring]
+    if attributes := [member for member in members if isinstance(member, griffe.Attribute)]:
+        yield "**Attributes:**"
+        yield "\n".join(map(_attribute, attributes))
+    for method in members:
+        if method.is_function:
+            yield from _entry(f"{title}.{method.name}", method, level=4)
+
+
+def _entry(title: str, member: griffe.Object, level: int = 3) -> Iterator[str]:
+    yield f"{'#' * level} `{title}`"
+    yield from _signature(member)
     yield from _prose(member)
 
 
-def _members(title: str, owner: griffe.Object, names: Sequence[str]) -> Iterator[str]:
-    for name in names:
-        yield from _entry(f"{title}.{name}", _target(owner.all_members[name]), 4)
+def _sections(module: str, sections: dict[str, str], chosen: dict[str, str]) -> Iterator[str]:
+    for section, names in sections.items():
+        yield f"## {section}"
+        for name in names.split():
+            member = _find(module + name)
+            yield from _entry(name, member)
+            if member.is_class:
+                yield from _members(name, member, chosen)
 
 
-def _documented_members(owner: griffe.Object) -> list[str]:
-    """A constructor's arguments are described with the class, and a config's keys in options.md."""
-    members = {name: _target(member) for name, member in owner.members.items()}
-    return [name for name, member in members.items() if member.docstring and name[0] != "_"]
+def _stores() -> Iterator[str]:
+    yield "## Stores by kind"
+    yield "A store, here called `data`, has these members besides those of [`Store`](#store)."
+    for kind in KINDS:
+        store = _find(find_kind(kind).store.replace(":", ".").removeprefix("raydata."))
+        yield f"### `kind: {kind}`"
+        yield from _prose(store)
+        yield from _members("data", store, _MEMBERS)
 
 
-def _export(name: str, member: griffe.Object, for_kinds: bool) -> Iterator[str]:
-    is_store = name == "Store"
-    yield from _entry(name, member, 3, signed=not is_store)
-    if not member.is_class:
-        return
-    if name.endswith("Config") and not for_kinds:
-        yield "Its keys are in [Options](options.md)."
-        return
-    names = _documented_members(member)
-    if is_store:
-        for_users = _STORE_MEMBERS["Store"].split()
-        names = [name for name in names if name not in for_users] if for_kinds else for_users
-    yield from _members(name, member, names)
+def _configs() -> Iterator[str]:
+    yield "## Configs"
+    yield "Each takes the keys of a YAML config as keyword arguments, and checks them at once."
+    for config, title in options_page.section_titles().items():
+        if config.__name__ in raydata.__all__:
+            yield f"### `{config.__name__}`"
+            yield from _prose(_find(config.__name__))
+            yield f"Its keys are under [{title}](options.md#{title}) in the options."
 
 
-def _section(name: str, member: griffe.Object) -> str:
-    if name.endswith("Error"):
-        return "Errors"
-    if name.endswith("Config"):
-        return "Configs"
-    return "Classes" if member.is_class else "Functions"
+def _errors() -> Iterator[str]:
+    yield "## Errors"
+    errors = [getattr(raydata, name) for name in sorted(raydata.__all__) if name.endswith("Error")]
+    for error in sorted(errors, key=lambda error: len(error.__mro__)):
+        yield from _entry(error.__name__, _find(error.__name__))
+        if error is not raydata.RaydataError:
+            bases = " and a ".join(f"`{base.__name__}`" for base in error.__bases__)
+            yield f"It is a {bases}. A command exits with {error.exit_status}."
+
+
+def _models() -> Iterator[str]:
+    yield "## Reference models"
+    yield (
+        "These small torch modules are in `raydata.models`. A sweep takes one by "
+        "`model_package: raydata.models`, and its arguments after `data` can be searched."
+    )
+    for name in _find("models").exports or ():
+        yield from _entry(f"models.{name}", _find(f"models.{name}"))
 
 
 def api_page() -> str:
-    package = _load()
-    exports = {name: _target(package[name]) for name in sorted(raydata.__all__)}
-    parts = ["# Python API", f"Every name that `import raydata` gives. {_NOTICE}"]
-    for section in ("Functions", "Classes", "Configs", "Errors"):
-        parts.append(f"## {section}")
-        for name, member in exports.items():
-            if _section(name, member) == section:
-                parts += _export(name, member, for_kinds=False)
-    parts += ["## Stores by kind", "Each has these members, besides those of [`Store`](#store)."]
-    for name in KINDS:
-        store = package[find_kind(name).store.replace(":", ".").removeprefix("raydata.")]
-        parts += _entry(f"kind: {name}", store, 3, signed=False)
-        parts += _members("data", store, _STORE_MEMBERS[name].split())
+    parts = [
+        "# Python API",
+        f"Every public name of `raydata`. {_NOTICE}",
+        *_sections("", _SECTIONS, _MEMBERS),
+        *_stores(),
+        *_configs(),
+        *_errors(),
+        *_models(),
+        "## Integrations",
+    ]
+    for path in _INTEGRATIONS:
+        parts += _entry(path, _find(path))
     return "\n\n".join(parts) + "\n"
 
 
 def ext_page() -> str:
-    module = _target(_load()["ext"])
-    parts = ["# API for new kinds", f"Every name in `raydata.ext`. {_NOTICE}", *_prose(module)]
-    parts.append("## Names")
-    for name in sorted(raydata.ext.__all__, key=str.lower):
-        parts += _export(name, _target(module[name]), for_kinds=True)
+    parts = [
+        "# API for new kinds",
+        f"Every name in `raydata.ext`, which [Adding a kind](extending.md) puts to use. {_NOTICE}",
+        next(_prose(_find("ext"))).split("\n\n", 1)[1],
+        *_sections("ext.", _EXT_SECTIONS, _EXT_MEMBERS),
+    ]
     return "\n\n".join(parts) + "\n"
 
 
@@ -186,7 +282,9 @@ def _command(name: str, command: Any) -> Iterator[str]:
     yield command.help
     rows = ["| Argument | Meaning |", "|---|---|"]
     for parameter in arguments + options:
-        meaning = parameter.help or ""
+        if not parameter.help:
+            raise SystemExit(f"`{parameter.name}` of `raydata {name}` has no help. Write one.")
+        meaning = parameter.help
         if parameter.default is not None and parameter.default is not False:
             meaning += f" The default is `{parameter.default}`."
         rows.append(f"| `{_spelling(parameter)}` | {meaning} |")

@@ -59,7 +59,7 @@ def _meaning(config: type[Config], key: str, titles: dict[type[Config], str]) ->
     return " ".join(sentences).strip()
 
 
-def _titles() -> dict[type[Config], str]:
+def section_titles() -> dict[type[Config], str]:
     """The kinds' configs and the sweep's, then those nested in them, named for their keys."""
     titles = {store_type(name).config_type: name for name in KINDS} | {SweepConfig: "sweep"}
     configs = list(titles)
@@ -80,7 +80,7 @@ def _fields(config: type[Config]) -> list[tuple[str, FieldInfo]]:
 
 def render() -> str:
     lines = ["# Options", "", "Generated from the config classes by `make reference`."]
-    titles = _titles()
+    titles = section_titles()
     for config, title in titles.items():
         lines += ["", f"## {title}", "", "| Key | Default | Meaning |", "|---|---|---|"]
         for key, field in _fields(config):

@@ -33,22 +33,30 @@ def ingest(
     fresh: bool = False,
     progress: bool = True,
 ) -> Store[Any]:
-    """Read raw files into a store, doing only what is missing or changed.
+    """Read raw files into a store, and return it. Only what is missing or changed is done.
 
     An ingest into an existing store keeps the number of every id and class, and the split of every
     sample. If it changes anything, the result is the store's next version.
 
     Args:
-        config: the path of a YAML file, a dict, or a typed config. Where a dict has the path of
-            some rows, it may have a DataFrame, an Arrow table or a `ray.data.Dataset`.
-        out: the store's folder or URI; by default `stores/` and the name of the config file.
-        overrides: `key=value` strings, with dots for nested keys and values in YAML.
-        num_actors: by default one for each CPU of the cluster. With 0 the work is done in this
-            process, without Ray, and so is work that would end before a local Ray is up.
-        prune: delete the earlier versions, except those that a registered model or a stored mix
+        config: The path of a YAML file, a dict, or a config object such as `VideoConfig`. In place
+            of the path of some rows, a dict may have a DataFrame, an Arrow table or a
+            `ray.data.Dataset`.
+        out: The store's folder or URI. The default is `stores/NAME`, after the config's file, or
+            after its kind if it is no file.
+        overrides: Strings such as `"clip_len=16"`, which replace values of the config. Nested keys
+            are joined by dots, and values are YAML.
+        num_actors: The number of Ray actors, by default one for each CPU of the cluster. With 0 the
+            work is done in this process, without Ray. So is work that ends before a local Ray has
+            started.
+        prune: Delete the earlier versions, except those that a registered model or a stored mix
             uses. Nothing else may be using the store meanwhile.
-        fresh: forget the store's ids and splits, and choose them as a first ingest would.
-        progress: show a progress bar and a summary on standard error.
+        fresh: Forget the store's ids and splits, and choose them as a first ingest would.
+        progress: Show a progress bar and a summary on standard error.
+
+    Raises:
+        ConfigError: The config is wrong, or does not fit the files.
+        InputError: A source is missing, or cannot be read as what it should be.
     """
     require_actors(num_actors)
     raw = read_config(config, overrides)
@@ -84,11 +92,14 @@ def _pin_for_sweep_around(store: str) -> None:
 
 
 def open(path: PathLike, version: int | None = None) -> Store[Any]:
-    """Open a finished store.
+    """Open a store that was ingested earlier, and return it.
 
     Args:
-        path: its folder or URI.
-        version: one of those that `raydata info` lists; by default the latest.
+        path: The store's folder or URI.
+        version: One of the versions that `raydata info` lists, by default the latest.
+
+    Raises:
+        StoreError: There is no finished store at `path` that this release can read.
     """
     data = open_store(storage.absolute(path), version)
     for message in data.outdated() if version is None else ():
@@ -97,7 +108,11 @@ def open(path: PathLike, version: int | None = None) -> Store[Any]:
 
 
 def verify(path: PathLike) -> list[str]:
-    """Check a store against its manifest and its sources. Returns the problems found."""
+    """Check the store at `path` for damaged files, and for sources that have changed or are gone.
+
+    Returns:
+        A sentence for each problem. The list is empty if the store is sound.
+    """
     return list(open_store(storage.absolute(path)).problems())
 
 
@@ -110,17 +125,22 @@ def sweep(
     fresh: bool = False,
     progress: bool = True,
 ) -> dict[str, Any]:
-    """Ingest, search, gate, promote and notify. Called again, it goes on where it stopped.
+    """Ingest data, search for the best model, check it against the gates, and promote it.
+
+    If it was interrupted, the same call goes on where it stopped.
 
     Args:
-        config: the path of a YAML file, a dict, or a `SweepConfig`.
-        out: the output folder; by default `runs/` and the sweep's name.
-        overrides: as for `ingest`. `data.KEY=VALUE` reaches the data config.
-        prune, fresh: as for `ingest`.
-        progress: show each trial's result and a summary on standard error.
+        config: The path of a YAML file, a dict, or a `SweepConfig`.
+        out: The output folder. The default is `runs/NAME`, after the sweep's `name`.
+        overrides: As for `ingest`. `data.KEY=VALUE` changes the data config.
+        prune, fresh: As for `ingest`.
+        progress: Show each trial's result and a summary on standard error.
 
     Returns:
-        The run's `report.json`, with `best`, `metrics` and `promoted`.
+        The content of the run's `report.json`, whose keys include `best`, `metrics` and `promoted`.
+
+    Raises:
+        RunError: The run failed, or its winner missed a gate under `fail_on_quality_gates`.
     """
     from raydata.sweeps.run import run_sweep
 
@@ -131,14 +151,20 @@ def sweep(
 def load_model(
     model: str, registry_uri: PathLike | None = None, *, store: PathLike | Store[Any] | None = None
 ) -> "SavedModel":
-    """A model with its preprocessing. This runs the model's code, so trust the registry.
+    """Return a registered model, with its preprocessing.
+
+    Loading runs the model's code, so use only a registry that you trust.
 
     Args:
         model: `name@alias` or `name@version`.
-        registry_uri: a sweep's output folder or `registry_uri`. By default `runs/NAME` if it
-            exists, else MLFLOW_REGISTRY_URI or MLFLOW_TRACKING_URI.
-        store: for a graph or relations model, where its store is if that has moved. A graph model
-            that works from features predicts on the latest version there, with its new nodes.
+        registry_uri: A sweep's output folder, or the `registry_uri` of its config. The default is
+            `runs/NAME` if that exists, and otherwise `MLFLOW_REGISTRY_URI` or `MLFLOW_TRACKING_URI`
+            from the environment.
+        store: Where the store of a graph or relations model is, if it has moved. A graph model that
+            works from features predicts on the latest version there, with its new nodes.
+
+    Raises:
+        StoreError: The registry has no such model, alias or version.
     """
     from raydata.sweeps.registry.versions import find_registry, split_reference
 
@@ -162,18 +188,21 @@ def evaluate(
     metrics: Sequence[str] | str = (),
     num_actors: int = 0,
 ) -> dict[str, float]:
-    """A registered model's metrics on labelled data, through its own preprocessing and threshold.
+    """Score a registered model on labelled data, through its own preprocessing and threshold.
 
     Args:
         model: `name@alias`, or what `load_model` returned.
-        data: labelled samples in the form of the training data: a file, a folder, a glob, a data
-            frame, an Arrow table or a dict of columns. All of them count, and a warning says if
-            the model has trained on some. Or a store, or its path.
-        registry_uri: as for `load_model`.
-        split: of a store, the split to score as a whole. By default the scores are those of the
+        data: A store, its path, or labelled samples in the form of the training data. Samples may
+            be a file, a folder, a glob, a DataFrame, an Arrow table or a dict of columns. All of
+            them are scored, and a warning says if the model has trained on some.
+        registry_uri: The registry, as for `load_model`.
+        split: The split of a store to score as a whole. By default the scores are those of the
             samples in `test` that the model has not trained on.
-        metrics: the ones to give; by default all that its sweep reported.
-        num_actors: Ray actors that decode. With 0 the work is done in this process.
+        metrics: The metrics to compute, by default all that the model's sweep reported.
+        num_actors: The number of Ray actors that decode. With 0 the work is done in this process.
+
+    Returns:
+        The value of each metric, by name.
     """
     from raydata.sweeps.registry import evaluating
 
@@ -184,12 +213,18 @@ def evaluate(
 
 
 def list_versions(model: str, registry_uri: PathLike | None = None) -> list[dict[str, Any]]:
-    """A model's versions, the oldest first. `registry_uri` is as for `load_model`.
+    """List the versions of a registered model, the oldest first.
 
-    Each has its `version`, `aliases`, `created` (seconds since 1970), `family`, `passed_gates` and
-    `test` metrics, each on its own day's samples. If a sweep compared it with the serving version,
-    `comparison` has the `metric`, its `score`, that `holder`, the `holder_score` and the `samples`.
-    If `refit` is true, all of these are from before the version was trained on all the data.
+    Args:
+        model: The model's name.
+        registry_uri: The registry, as for `load_model`.
+
+    Returns:
+        A dict for each version, with its `version`, `aliases`, `created` (seconds since 1970),
+            `family`, `passed_gates` and `test` metrics. Each version was tested on the data of its
+            own day. If a sweep compared it with the serving version, `comparison` has the `metric`,
+            its `score`, that `holder`, the `holder_score` and the number of `samples`. If `refit`
+            is true, the scores are from before the version was trained on all the data.
     """
     from raydata.sweeps.registry import versions
 
@@ -199,9 +234,15 @@ def list_versions(model: str, registry_uri: PathLike | None = None) -> list[dict
 def promote(
     model: str, version: int, registry_uri: PathLike | None = None, *, store: PathLike | None = None
 ) -> None:
-    """Give the alias in `name@alias` to a version that passed its gates, whoever has it now.
+    """Give an alias to a version of a model, without comparing it with the alias's holder.
 
-    A version that cannot predict is refused. `store` is where its store is, if that has moved.
+    A version that missed a gate, or that cannot predict, is refused.
+
+    Args:
+        model: `name@alias`.
+        version: The number of the version that gets the alias.
+        registry_uri: The registry, as for `load_model`.
+        store: Where that version's store is, if it has moved.
     """
     from raydata.sweeps.registry import versions
 
@@ -211,9 +252,14 @@ def promote(
 def roll_back(
     model: str, registry_uri: PathLike | None = None, *, store: PathLike | None = None
 ) -> int:
-    """Give the alias in `name@alias` back to the version that had it before, and return that.
+    """Give an alias back to the version that had it before, and return that version's number.
 
-    It is refused if that version cannot predict. `store` is as for `promote`.
+    This is refused if that version cannot predict.
+
+    Args:
+        model: `name@alias`.
+        registry_uri: The registry, as for `load_model`.
+        store: Where that version's store is, if it has moved.
     """
     from raydata.sweeps.registry import versions
 
@@ -232,16 +278,24 @@ def predict(
     num_actors: int | None = None,
     progress: bool = True,
 ) -> dict[str, Any]:
-    """Run a model over raw files, and return `rows` and `rejected`. Long work goes to actors.
+    """Run a registered model over raw files, and write its predictions to a file.
 
     Args:
         model: `name@alias`, or what `load_model` returned.
-        inputs: a file, a folder, a glob or a URI. With `embeddings`, None stands for all nodes.
-        out: a `.csv`, `.tsv`, `.parquet` or `.jsonl` file.
-        top_k: the items to give for each history, or the targets for each source: 10 by default.
-            For a classifier, the classes to list.
-        embeddings: write a vector for each node in `inputs`, in place of a prediction.
-        node_type: the type of those nodes, if the model has several.
+        inputs: A file, a folder, a glob or a URI. With `embeddings`, None stands for all nodes.
+        out: The file to write. Its name ends in `.csv`, `.tsv`, `.parquet` or `.jsonl`.
+        registry_uri: The registry, as for `load_model`.
+        top_k: The number of items to give for each history, or of targets for each source node, by
+            default 10. For a classifier it is the number of classes to list.
+        embeddings: Write a vector for each node in `inputs`, in place of a prediction.
+        node_type: The type of those nodes, if the model has several.
+        num_actors: The number of Ray actors that share a long job. With 0 the work is done in this
+            process.
+        progress: Show the progress on standard error.
+
+    Returns:
+        A dict with the number of `rows` that were written, and the `rejected` inputs, each with its
+            `source` and `reason`.
     """
     from raydata.sweeps.registry.predicting import write_predictions
 

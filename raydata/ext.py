@@ -1,4 +1,4 @@
-"""What a kind written outside this package builds on. docs/extending.md writes one.
+"""What a kind of data in another package builds on.
 
 A kind is a `Config`, a `Store` and a `Source`, named by a `Kind` under the entry point group
 `raydata.kinds`. Each class states its own contract. Together they must keep three promises:

@@ -4,11 +4,11 @@ import contextlib
 import dataclasses
 import os
 import random
-import re
 import tomllib
 from collections.abc import Callable
 from pathlib import Path
 
+import manual
 import numpy as np
 import pytest
 from footage import write_video
@@ -281,8 +281,8 @@ WINDOWS = Kind(windows_config, windows_samples)
 @contextlib.contextmanager
 def documented_kind_installed(folder):
     """The page's code and entry point, laid out as pip would install them."""
-    page = (Path(__file__).parent.parent / "docs/extending.md").read_text()
-    code = dict(re.findall(r"(?s)```(\w+)\n(.*?)```", page))
+    blocks = manual.blocks_of(Path(__file__).parent.parent / "docs/extending.md")
+    code = {block.language: block.text for block in blocks}
     (folder / "byte_windows.py").write_text(code["python"])
     ((group, entries),) = tomllib.loads(code["toml"])["project"]["entry-points"].items()
     info = folder / "byte_windows-1.0.dist-info"

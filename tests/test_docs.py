@@ -90,6 +90,11 @@ def test_the_generated_pages_are_current(monkeypatch):
         assert (ROOT / "docs" / page).read_text() == render(), "Run `make reference`."
 
 
+def test_the_help_cuts_off_no_commands_summary():
+    done = cli("--help")
+    assert done.returncode == 0 and "..." not in done.stdout.partition("Commands:")[2]
+
+
 @pytest.mark.parametrize(("module", "page"), [(raydata, "api.md"), (raydata.ext, "api-ext.md")])
 def test_every_public_name_is_in_the_reference(module, page):
     headings = re.findall(r"(?m)^### `(\w+)`$", (ROOT / "docs" / page).read_text())

@@ -17,25 +17,36 @@ _CELL_CHARACTERS = 72
 _LIST_ITEMS = 8
 _LISTED_PROBLEMS = 20
 
-ConfigPath = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file.")]
+ConfigPath = Annotated[str, typer.Argument(metavar="CONFIG", help="The config, as a YAML file.")]
 Overrides = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[KEY=VALUE]...", help="Values that replace the config's."),
+    typer.Argument(metavar="[KEY=VALUE]...", help="Values that replace the config's, in YAML."),
 ]
 Actors = Annotated[
     int | None,
-    typer.Option(min=0, help="Ray actors to use; one for each CPU by default, 0 for no Ray."),
+    typer.Option(
+        min=0, help="The number of Ray actors, by default one for each CPU. 0 uses no Ray."
+    ),
 ]
 Prune = Annotated[
     bool, typer.Option("--prune", help="Delete the store's earlier versions that nothing uses.")
 ]
-Fresh = Annotated[bool, typer.Option("--fresh", help="Forget the store's ids and splits.")]
+Fresh = Annotated[
+    bool, typer.Option("--fresh", help="Forget the store's ids and splits, and choose them anew.")
+]
+StorePath = Annotated[str, typer.Argument(metavar="STORE", help="The store's folder or URI.")]
+ModelName = Annotated[
+    str, typer.Argument(metavar="MODEL@ALIAS", help="The model's name, and an alias or a version.")
+]
+TransformName = Annotated[
+    str | None, typer.Option(help="Your function for each sample, as file.py:name.")
+]
 ModelStore = Annotated[
-    str | None, typer.Option(help="A graph model's store: where it has moved to, or today's.")
+    str | None, typer.Option(help="The store that a graph model reads, if it has moved or grown.")
 ]
 RegistryPath = Annotated[
     str | None,
-    typer.Option(help="A sweep's output folder or an MLflow URI; runs/MODEL by default."),
+    typer.Option(help="A sweep's output folder or an MLflow URI, by default runs/MODEL."),
 ]
 
 
@@ -64,12 +75,18 @@ def show_warning(message: Warning | str, *_: object, **__: object) -> None:
 def ingest(
     config: ConfigPath,
     overrides: Overrides = None,
-    out: Annotated[str | None, typer.Option(help="The store; stores/NAME by default.")] = None,
+    out: Annotated[
+        str | None,
+        typer.Option(help="The store's folder or URI, by default stores/NAME for NAME.yaml."),
+    ] = None,
     num_actors: Actors = None,
     prune: Prune = False,
     fresh: Fresh = False,
 ) -> None:
-    """Read raw files into a store, doing only what is missing or changed."""
+    """Read raw files into a store.
+
+    Run again, it does only what is missing or changed.
+    """
     from raydata import api
 
     api.ingest(
@@ -78,12 +95,19 @@ def ingest(
 
 
 def info(
-    store: Annotated[str, typer.Argument(metavar="STORE")],
+    store: StorePath,
     rows: Annotated[int, typer.Option(min=0, help="How many rows to show.")] = 5,
-    split: Annotated[str | None, typer.Option(help="By default the first.")] = None,
-    version: Annotated[int | None, typer.Option(min=1, help="By default the latest.")] = None,
+    split: Annotated[
+        str | None, typer.Option(help="The split whose rows are shown, by default the first.")
+    ] = None,
+    version: Annotated[
+        int | None, typer.Option(min=1, help="The version to show, by default the latest.")
+    ] = None,
 ) -> None:
-    """Show what a store holds, how its inputs were read, its versions and its first rows."""
+    """Show what a store holds.
+
+    It prints the splits, how the inputs were read, the versions and the first rows.
+    """
     from raydata.core.findings import printable
     from raydata.core.io import storage
     from raydata.core.store.report import describe, describe_versions
@@ -127,8 +151,11 @@ def _cell(value: object) -> str:
     return f"{text[: _CELL_CHARACTERS // 2]} ... {text[-_CELL_CHARACTERS // 2 :]}"
 
 
-def verify(store: Annotated[str, typer.Argument(metavar="DIR")]) -> None:
-    """Check a store against its manifest and its sources."""
+def verify(store: StorePath) -> None:
+    """Check a store and its sources.
+
+    It lists damaged files, and sources that have changed or are gone, and then exits with 1.
+    """
     from raydata import api
     from raydata.core.findings import printable
 
@@ -149,7 +176,7 @@ def init(
     out: Annotated[str, typer.Option(help="The config to write.")] = "raydata.yaml",
     kind: Annotated[str | None, typer.Option(help="The kind of data, if you know it.")] = None,
 ) -> None:
-    """Look at your data, and write a config for it."""
+    """Write a first config for your files."""
     from raydata.cli.first_config import write_config
 
     show(write_config(path, out, answers or (), kind))
@@ -158,24 +185,36 @@ def init(
 def preview(
     config: ConfigPath,
     overrides: Overrides = None,
-    out: Annotated[str, typer.Option(help="The picture: a .png or a .jpg.")] = "preview.png",
+    out: Annotated[
+        str, typer.Option(help="The picture to write, a .png or a .jpg.")
+    ] = "preview.png",
     store: Annotated[
         str | None,
-        typer.Option(help="The store; stores/NAME, or with overrides stores/NAME-preview."),
+        typer.Option(
+            help="The store, by default stores/NAME, or with overrides stores/NAME-preview."
+        ),
     ] = None,
     split: Annotated[
-        str | None, typer.Option(help="By default the first. Only train is shuffled.")
+        str | None, typer.Option(help="The split, by default the first. Only train is shuffled.")
     ] = None,
-    global_batch_size: Annotated[int, typer.Option(min=1, max=256)] = 8,
-    seed: Annotated[int, typer.Option(min=0)] = 0,
-    epoch: Annotated[int, typer.Option(min=0)] = 0,
+    global_batch_size: Annotated[
+        int, typer.Option(min=1, max=256, help="The number of samples in the batch.")
+    ] = 8,
+    seed: Annotated[int, typer.Option(min=0, help="The loader's seed.")] = 0,
+    epoch: Annotated[int, typer.Option(min=0, help="The epoch that the batch is from.")] = 0,
     step: Annotated[
-        int, typer.Option(min=0, help="With a run's seed and batch size, that run's batch.")
+        int,
+        typer.Option(
+            min=0, help="The step. With a run's seed and batch size, you see that run's batch."
+        ),
     ] = 0,
-    transform: Annotated[str | None, typer.Option(help="Yours, as file.py:name.")] = None,
+    transform: TransformName = None,
     num_actors: Actors = None,
 ) -> None:
-    """Draw a batch as the model gets it, after augmentation and the transform."""
+    """Draw a batch as a picture.
+
+    It shows the batch as the model gets it, after augmentation and your transform.
+    """
     from raydata import api
     from raydata.cli import drawing
     from raydata.core.config.functions import load_reference
@@ -209,15 +248,24 @@ def profile(
     overrides: Overrides = None,
     out: Annotated[
         str | None,
-        typer.Option(help="The store; stores/NAME, or with overrides stores/NAME-profile."),
+        typer.Option(
+            help="The store, by default stores/NAME, or with overrides stores/NAME-profile."
+        ),
     ] = None,
-    global_batch_size: Annotated[int, typer.Option(min=1)] = 32,
-    seconds: Annotated[float, typer.Option(min=0.1, help="How long to measure.")] = 8,
-    step_seconds: Annotated[float, typer.Option(min=0, help="Your training step's time.")] = 0,
-    transform: Annotated[str | None, typer.Option(help="Yours, as file.py:name.")] = None,
+    global_batch_size: Annotated[
+        int, typer.Option(min=1, help="The number of samples in a batch.")
+    ] = 32,
+    seconds: Annotated[float, typer.Option(min=0.1, help="How many seconds to measure for.")] = 8,
+    step_seconds: Annotated[
+        float, typer.Option(min=0, help="How many seconds your training step takes.")
+    ] = 0,
+    transform: TransformName = None,
     num_actors: Actors = None,
 ) -> None:
-    """Run the loader briefly, and say where its time goes and what to change."""
+    """Find the loader's bottleneck.
+
+    It runs the loader briefly, and says where its time goes and what to change.
+    """
     from raydata import api
     from raydata.cli import profiling
     from raydata.core.config.functions import load_reference
@@ -243,38 +291,50 @@ def profile(
 def sweep(
     config: ConfigPath,
     overrides: Overrides = None,
-    out: Annotated[str | None, typer.Option(help="The output; runs/NAME by default.")] = None,
+    out: Annotated[
+        str | None,
+        typer.Option(help="The output folder, by default runs/NAME after the sweep's name."),
+    ] = None,
     prune: Prune = False,
     fresh: Fresh = False,
 ) -> None:
-    """Search, train, gate and promote. Run it again to go on after an interruption."""
+    """Search for the best model, and promote it.
+
+    After an interruption, the same command goes on where it stopped.
+    """
     from raydata import api
 
     api.sweep(config, out, overrides=overrides or (), prune=prune, fresh=fresh)
 
 
 def predict(
-    model: Annotated[str, typer.Argument(metavar="MODEL@ALIAS")],
-    out: Annotated[str, typer.Option(help="A .csv, .tsv, .parquet or .jsonl file.")],
+    model: ModelName,
+    out: Annotated[str, typer.Option(help="The .csv, .tsv, .parquet or .jsonl file to write.")],
     inputs: Annotated[
         str | None,
         typer.Argument(
-            metavar="[INPUT]", help="A file, a folder or a glob. --embeddings may do without."
+            metavar="[INPUT]",
+            help="A file, a folder or a glob. Without it, --embeddings takes all nodes.",
         ),
     ] = None,
     registry: RegistryPath = None,
     store: ModelStore = None,
     top_k: Annotated[
         int | None,
-        typer.Option(min=1, help="Results for each history or source (10), or classes to list."),
+        typer.Option(
+            min=1, help="The results for each history or source node (10), or the classes to list."
+        ),
     ] = None,
     embeddings: Annotated[
-        bool, typer.Option("--embeddings", help="Write each node's vector.")
+        bool,
+        typer.Option("--embeddings", help="Write each node's vector in place of a prediction."),
     ] = False,
-    node_type: Annotated[str | None, typer.Option(help="The type of those nodes.")] = None,
+    node_type: Annotated[
+        str | None, typer.Option(help="The type of those nodes, if there are several.")
+    ] = None,
     num_actors: Actors = None,
 ) -> None:
-    """Run a promoted model over new raw files."""
+    """Run a registered model over raw files."""
     from raydata import api
 
     saved = api.load_model(model, registry, store=store)
@@ -292,20 +352,26 @@ def predict(
 
 
 def evaluate(
-    model: Annotated[str, typer.Argument(metavar="MODEL@ALIAS")],
+    model: ModelName,
     data: Annotated[
         str, typer.Argument(metavar="DATA", help="Labelled files, a folder, a glob or a store.")
     ],
     registry: RegistryPath = None,
     store: ModelStore = None,
     split: Annotated[
-        str | None, typer.Option(help="Of a store; by default what the model has not seen of test.")
+        str | None,
+        typer.Option(
+            help="A store's split to score, by default what the model has not seen of test."
+        ),
     ] = None,
     metric: Annotated[
-        list[str] | None, typer.Option(help="One to give, each time; by default all.")
+        list[str] | None,
+        typer.Option(help="A metric to print, by default all. Repeat it for several."),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
-    num_actors: Annotated[int, typer.Option(min=0, help="Ray actors that decode.")] = 0,
+    num_actors: Annotated[
+        int, typer.Option(min=0, help="The number of Ray actors that decode.")
+    ] = 0,
 ) -> None:
     """Score a registered model on labelled data."""
     from raydata import api
@@ -323,10 +389,13 @@ def evaluate(
 
 
 def models(
-    model: Annotated[str, typer.Argument(metavar="MODEL[@ALIAS]")],
+    model: Annotated[
+        str,
+        typer.Argument(metavar="MODEL[@ALIAS]", help="The model's name, and the alias to move."),
+    ],
     registry: RegistryPath = None,
     rollback: Annotated[
-        bool, typer.Option("--rollback", help="Give the alias back to the version before.")
+        bool, typer.Option("--rollback", help="Give the alias back to its previous holder.")
     ] = False,
     promote: Annotated[int | None, typer.Option(help="Give the alias to this version.")] = None,
     store: Annotated[
@@ -347,7 +416,7 @@ def models(
 
 
 def demo(
-    out: Annotated[str, typer.Option(help="Where the demo's files go.")] = "raydata-demo",
+    out: Annotated[str, typer.Option(help="The folder for the demo's files.")] = "raydata-demo",
     files_only: Annotated[
         bool, typer.Option("--files-only", help="Only write the sample files that the docs use.")
     ] = False,

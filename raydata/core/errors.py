@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 
 class RaydataError(Exception):
-    """Base of every error that raydata raises on purpose."""
+    """The base of every error that raydata raises on purpose."""
 
     exit_status = 2
 
@@ -19,7 +19,7 @@ class InputError(RaydataError):
 
 
 class StoreError(RaydataError):
-    """A folder is not a store that this version can use."""
+    """A store or a registered model is missing, damaged, or not readable by this release."""
 
 
 class DamagedShard(StoreError):
@@ -27,11 +27,11 @@ class DamagedShard(StoreError):
 
 
 class StateError(RaydataError):
-    """A loader state does not belong to this loader."""
+    """A loader's state does not fit the loader that is to continue from it."""
 
 
 class RunError(RaydataError):
-    """The run started and then failed."""
+    """The work started and then failed."""
 
     exit_status = 1
 

@@ -71,7 +71,9 @@ class Source:
     followed: SampleOrder | None = None
 
     def __init__(self, spec: EpochSpec, samples: int) -> None:
+        #: The `EpochSpec` of the pass.
         self.spec = spec
+        #: The number of samples in an epoch.
         self.total = samples
         self.steps = spec.steps(samples)
         self.stats = LoadStats()

@@ -24,7 +24,7 @@ _STATE_KEY = "raydata.Loader"
 
 
 class Trainer(transformers.Trainer):
-    """A `Trainer` whose `train_dataset` and `eval_dataset` are `raydata.Loader`s.
+    """A `transformers.Trainer` whose `train_dataset` and `eval_dataset` are `raydata.Loader`s.
 
     The loaders set the batch size and the order. A batch that is a mapping becomes the model's
     keyword arguments, and any other is passed as `batch=`. Short batches are weighted by their

@@ -22,7 +22,14 @@ if TYPE_CHECKING:
 
 
 def callback(package: str = "lightning.pytorch") -> "Callback":
-    """Lightning is published as two packages, each with a `Callback` class of its own."""
+    """Return the callback that lets a Lightning `Trainer` save and resume raydata's loaders.
+
+    Lightning adds it by itself if raydata is installed. Pass it in `callbacks` if raydata is only
+    on the import path.
+
+    Args:
+        package: The name under which you import Lightning, which may also be `pytorch_lightning`.
+    """
     base = importlib.import_module(package).Callback
     return type("RaydataLoaders", (_Hooks, base), {})(package)
 

@@ -9,7 +9,13 @@ if TYPE_CHECKING:
 
 
 class ClipClassifier(nn.Module):
-    """3D convolutions that each halve the picture, then the strongest response anywhere."""
+    """Classifies video clips with 3D convolutions, from their strongest response anywhere.
+
+    Args:
+        data: A store of `kind: video`.
+        width: The channels of the first block. Each later block doubles them.
+        blocks: The number of convolutions, each of which halves the picture.
+    """
 
     def __init__(self, data: "VideoStore", width: int = 16, blocks: int = 2) -> None:
         super().__init__()

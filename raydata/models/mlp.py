@@ -12,7 +12,15 @@ if TYPE_CHECKING:
 
 
 class MLP(nn.Module):
-    """Each of the `id_columns` gets an embedding of `id_dim`, in which an unknown id is zeros."""
+    """A multilayer perceptron for the rows of a table.
+
+    Args:
+        data: A store of `kind: table`.
+        hidden: The width of each hidden layer.
+        layers: The number of hidden layers.
+        dropout: The rate of dropout after each of them.
+        id_dim: The width of the embedding of each of the `id_columns`. An unknown id gets zeros.
+    """
 
     def __init__(
         self,

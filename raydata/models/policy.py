@@ -14,10 +14,14 @@ if TYPE_CHECKING:
 
 
 class BehaviourCloning(nn.Module):
-    """A small convolutional network for each camera, and an MLP from all inputs to the actions.
+    """Predicts actions with a small convolutional network for each camera, and an MLP.
 
-    `inputs` are keys of the batch. By default they are the cameras and the keys that are named as
-    observations or states. With `shape_meta` they are its `obs`, of which it sees the first step.
+    Args:
+        data: A store of `kind: episodes`.
+        width: The width of each input's encoding, and of the MLP.
+        inputs: The keys of the batch that it reads. By default they are the cameras and the keys
+            that are named as observations or states. With `shape_meta` they are its `obs`, of which
+            it sees the first step.
     """
 
     def __init__(self, data: "EpisodeStore", width: int = 128, inputs: Sequence[str] = ()) -> None:

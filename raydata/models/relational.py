@@ -13,12 +13,15 @@ if TYPE_CHECKING:
 
 
 class RelationalModel(nn.Module):
-    """Node embeddings, refined by messages along the training edges in both directions.
+    """Predicts links from node embeddings, which messages along the training edges refine.
 
     Args:
-        layers: rounds of messages. Each passes over every training edge at every step, so use 0
+        data: A store of `kind: relations`.
+        dim: The width of the embeddings.
+        layers: The rounds of messages. Each passes over every training edge at every step, so use 0
             on a large graph.
-        decoder: one for all families; by default the data config's.
+        dropout: The rate of dropout.
+        decoder: One decoder for all families. The default is what the store's config says.
     """
 
     sources: Tensor

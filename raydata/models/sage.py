@@ -42,14 +42,18 @@ class _Layer(nn.Module):
 
 
 class GraphSAGE(nn.Module):
-    """One layer for each hop of `num_neighbors`. A node type without features gets embeddings.
+    """GraphSAGE, with one layer for each hop of `num_neighbors`.
 
-    A link's logit is the inner product of its ends' vectors. An edge's label comes from an MLP.
+    A node type without features gets embeddings. A link's logit is the inner product of its ends'
+    vectors, and an edge's label comes from an MLP.
 
     Args:
-        aggregator: `mean` weighs a node and each relation's neighbours apart; `gcn` averages them
-            together, which has fewer weights and suits graphs with few labels.
-        normalize: scale each node's features to length 1.
+        data: A store of `kind: graph`.
+        hidden: The width of the hidden layers.
+        dropout: The rate of dropout between layers.
+        aggregator: `mean` has separate weights for a node and for each relation's neighbours. `gcn`
+            averages them together, which has fewer weights and suits graphs with few labels.
+        normalize: Scale each node's features to length 1.
     """
 
     def __init__(

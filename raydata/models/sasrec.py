@@ -98,11 +98,18 @@ class HistoryEncoder(nn.Module):
 
 
 class SASRec(HistoryEncoder):
-    """Scores a history's state against the items' own embeddings, to which features are added.
+    """Predicts the next item of a history by causal self-attention.
+
+    It scores a history against the items' embeddings, to which their features are added.
 
     Args:
-        negatives: train against this many random items. If 0, against the batch's `negatives`, or
-            without those against all items.
+        data: A store of `kind: sequences`.
+        dim: The width of the embeddings.
+        layers: The number of attention blocks.
+        heads: The number of attention heads.
+        dropout: The rate of dropout.
+        negatives: Train against this many random items. With 0 it trains against the batch's
+            `negatives`, or without those against all items.
     """
 
     table: Tensor

@@ -14,9 +14,18 @@ if TYPE_CHECKING:
 
 
 class SemanticSASRec(HistoryEncoder):
-    """SASRec over items that are the sums of their digits. It has no weights for single items.
+    """SASRec for semantic ids, in which an item is the sum of its digits' embeddings.
 
-    A small network then gives the next item's digits one by one, each from those before it.
+    It has no weights for single items. A small network gives the next item's digits one by one,
+    each from those before it.
+
+    Args:
+        data: A store of `kind: sequences`, with a `semantic_id_map`.
+        dim: The width of the embeddings.
+        layers: The number of attention blocks.
+        heads: The number of attention heads.
+        dropout: The rate of dropout.
+        hidden: The width of the network that gives the digits.
     """
 
     def __init__(

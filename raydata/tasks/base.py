@@ -151,12 +151,20 @@ def mean(values: np.ndarray) -> float:
 
 
 def auroc(scores: ArrayLike, targets: ArrayLike) -> float:
-    """The area under the ROC curve. NaN if a score is, or if the targets are all alike."""
+    """Return the area under the ROC curve, or NaN if a score is NaN or the targets are all alike.
+
+    Args:
+        scores: An array or a tensor, in which a higher score means more likely positive.
+        targets: 1 for each positive and 0 for each negative.
+    """
     return _area_under("roc_auc_score", to_numpy(scores), to_numpy(targets))
 
 
 def average_precision(scores: ArrayLike, targets: ArrayLike) -> float:
-    """The area under the precision-recall steps. NaN as for `auroc`."""
+    """Return the area under the precision-recall curve, without interpolation.
+
+    `scores` and `targets` are as for `auroc`, and the result is NaN in the same cases.
+    """
     return _area_under("average_precision_score", to_numpy(scores), to_numpy(targets))
 
 

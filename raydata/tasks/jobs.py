@@ -92,8 +92,9 @@ class Job:
     num_actors: int | None
     #: How many results or classes to list for each input, if the user said so.
     top_k: int | None = None
-    #: Whether to write the vectors of nodes in place of predictions, and of which type.
+    #: Whether to write the vectors of nodes in place of predictions.
     embeddings: bool = False
+    #: The type of those nodes, if the user named one.
     node_type: str | None = None
     #: What the user should be told.
     findings: Findings = field(default_factory=Findings)

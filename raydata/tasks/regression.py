@@ -25,7 +25,7 @@ _MEANING = "a number for each sample"
 
 
 class Regression(LearningTask):
-    """The output and the target are one number for each example. NaN means no label."""
+    """Predicts one number for each example. A target of NaN means no label."""
 
     metrics = ("rmse", "mae", "r2", "loss")
 

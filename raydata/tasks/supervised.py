@@ -26,7 +26,7 @@ _COUNTED_AT_ONCE = 1024
 
 
 class Supervised(Objective):
-    """Its task is `Classification` if it has `classes`, and `Regression` if not."""
+    """An `Objective` for labels. It classifies if it has `classes`, and otherwise regresses."""
 
     @property
     @abstractmethod

@@ -157,7 +157,7 @@ class _UnknownKey(ValueError):
 
 
 class Config(BaseModel, metaclass=_Checked):
-    """Base of every config: one definition gives the class, the YAML keys and the JSON Schema."""
+    """The base of every config. It is a frozen pydantic model, whose fields are the YAML keys."""
 
     model_config = ConfigDict(
         frozen=True,

@@ -28,7 +28,10 @@ class FileListing(NamedTuple):
 
 
 def expand(pattern: str) -> FileListing:
-    """The visible files that `pattern` names, in order of their paths."""
+    """List the files that a path, a folder or a glob names, except for hidden ones.
+
+    The result has the `files`, in the order of their paths, and their common `root`.
+    """
     if file := storage.stat(pattern):
         return FileListing(storage.parent(pattern), [file])
     if storage.is_folder(pattern):

@@ -14,7 +14,7 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
 def digest(*parts: Any) -> str:
-    """A short name for JSON-serialisable values."""
+    """Return a short hash of some JSON values, as text."""
     return checksum(json.dumps(parts, sort_keys=True, separators=(",", ":")).encode())
 
 

@@ -25,7 +25,7 @@ SPLIT_NAMES = {
 
 
 class Stream(enum.IntEnum):
-    """Keeps the uses of one (seed, epoch, position) independent. Values never change."""
+    """Keeps the uses of one seed, epoch and position independent. A kind draws from `SAMPLE`."""
 
     ORDER = 1
     WINDOW = 2
@@ -79,7 +79,7 @@ class EpochSpec:
         return full + 1 if rest and not self.drop_last else full
 
     def bits(self, stream: Stream, epoch: int, *keys: int | np.ndarray) -> np.ndarray:
-        """Random bits for positions."""
+        """Return random bits that follow from the seed, `stream`, `epoch` and `keys` alone."""
         return mix(self.seed, stream, self.random_epoch(epoch), *keys)
 
     def random_epoch(self, epoch: int) -> int:
@@ -88,7 +88,7 @@ class EpochSpec:
 
 
 class BatchSlice(NamedTuple):
-    """Slots [start, stop) of the global batch of one step."""
+    """A rank's part of one step: the places from `start` up to `stop` in the global batch."""
 
     epoch: int
     step: int
@@ -235,6 +235,7 @@ class Shuffle:
         self.spec = spec
 
     def indices(self, epoch: int, positions: np.ndarray) -> np.ndarray:
+        """Return the sample at each position of an epoch. An unshuffled pass keeps its order."""
         if not self.spec.shuffle:
             return positions
         return permute(positions, self.samples, self.spec.bits(Stream.ORDER, epoch))

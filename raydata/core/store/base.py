@@ -44,11 +44,15 @@ class Built(Generic[Content]):
     content: Content
     #: Equal for two stores that hold the same samples, wherever they and their sources lie.
     content_id: str
+    #: The number of samples in each split that has any.
     splits: dict[str, int]
+    #: The number of rows that the summary reports.
     rows: int
+    #: Every source file, as it was before it was read.
     sources: Sequence[File]
-    #: Counts for the summary, and whatever else the report should hold.
+    #: Counts for the summary.
     counts: dict[str, int | float] = field(default_factory=dict)
+    #: Whatever else the report should hold.
     details: dict[str, Any] = field(default_factory=dict)
     #: What the next ingest needs to keep ids and splits. Its shards get second copies.
     memory: Any = None
@@ -68,10 +72,14 @@ def changed_sources(files: Sequence[File]) -> dict[str, File | None]:
 
 
 class Store(ABC, Generic[C, Content]):
-    """Ingested data, as `raydata.ingest` and `raydata.open` return it. Each kind subclasses it."""
+    """Ingested data, as `raydata.ingest` and `raydata.open` return it.
 
+    Each kind of data has a subclass. A store reads one version, and does not follow later ingests.
+    """
+
+    #: The kind's subclass of `Config`.
     config_type: ClassVar[type[Any]]
-    #: Raised when an earlier release would misread the content or the shards written now.
+    #: Raise it when an earlier release would misread the content or the shards written now.
     format_version: ClassVar[int] = 1
     #: Whether a shuffled pass drops its last, short batch unless told otherwise.
     drops_last: ClassVar[bool] = True
@@ -85,13 +93,15 @@ class Store(ABC, Generic[C, Content]):
     ) -> None:
         self.require_readable(uri, manifest)
         #: The store's folder, as an absolute path or a URI.
-        self.uri = uri
+        self.uri: str = uri
         self.manifest = manifest
+        #: The `Shards` through which it reads its files.
         self.shards = shards or Shards(uri)
         #: The `kind` of its config, such as `video` or `table`.
         self.kind: str = manifest["kind"]
-        #: Each ingest that changes something gives a store its next version, counted from 1.
+        #: The number of this version, from 1. Each ingest that changes something adds one.
         self.version: int = versions.version_of(manifest)
+        #: What `build` returned as `Built.content`.
         self.content: Content = manifest["content"]
         #: The number of rows in each split that has any.
         self.splits: dict[str, int] = manifest["splits"]
@@ -143,7 +153,10 @@ class Store(ABC, Generic[C, Content]):
 
     @abstractmethod
     def _dataset(self, split: str) -> "ray.data.Dataset":
-        """The rows of a split, in their stored order. Ray is running, and the split has rows."""
+        """Return the rows of a split, in their stored order, for `to_dataset`.
+
+        Ray is running, and the split has rows.
+        """
 
     def stored_config(self) -> C:
         origin = storage.join(self.uri, MANIFEST)
@@ -161,7 +174,7 @@ class Store(ABC, Generic[C, Content]):
             return RawConfig(values, origin).build(self.config_type)
 
     def to_dataset(self, split: str = "train") -> "ray.data.Dataset":
-        """A split as a `ray.data.Dataset`."""
+        """Return the rows of `split` as a `ray.data.Dataset`. This starts Ray if need be."""
         from raydata.core.cluster.runtime import ensure_ray_data
 
         self.require_split(split)
@@ -169,14 +182,14 @@ class Store(ABC, Generic[C, Content]):
         return self._dataset(split)
 
     def head(self, n: int = 5, split: str = "train") -> "pa.Table":
-        """The first rows of a split, under your own ids and labels. It starts no Ray."""
+        """Return the first `n` rows of `split`, with your own ids and labels. It starts no Ray."""
         self.require_split(split)
         if not isinstance(n, int) or n < 1:
             raise ConfigError(f"n={n!r} is no number of rows; use 1 or more.")
         return self._head(split, min(n, self.splits[split]))
 
     def _head(self, split: str, count: int) -> "pa.Table":
-        """The first `count` rows of a split that has as many."""
+        """Return the first `count` rows of a split that has as many, for `head`."""
         raise ConfigError(f"`kind: {self.kind}` cannot show its rows. Take a batch from a Loader.")
 
     @property
@@ -185,7 +198,14 @@ class Store(ABC, Generic[C, Content]):
         return frozenset(self.config.keys_shaping("batches"))
 
     def with_options(self, **options: Any) -> Self:
-        """The same store, with other values for keys that shape only its batches."""
+        """Return the same store, with other values for config keys that shape only its batches.
+
+        Args:
+            options: The keys and their new values, as in `data.with_options(clip_len=16)`.
+
+        Raises:
+            ConfigError: A key cannot change without a new ingest.
+        """
         if fixed := sorted(options.keys() - self.batch_options):
             others = sorted(self.batch_options)
             remedy = suggest(fixed[0], others) if others else "nor can any key of this kind."
@@ -194,13 +214,13 @@ class Store(ABC, Generic[C, Content]):
         return type(self)(self.uri, self.manifest, config, self.shards)
 
     def kept_versions(self) -> list[int]:
-        """The versions in this store's folder that can be opened now, the oldest first."""
+        """Return the numbers of the versions that can still be opened, the oldest first."""
         if "sources" not in self.manifest:  # it lives in this program only
             return [self.version]
         return versions.kept_versions(self.uri)
 
     def at_version(self, version: int) -> Self:
-        """Another version of this store, with this one's values for the keys that shape batches."""
+        """Return another `version` of this store, with this one's options for batches."""
         if version == self.version:
             return self
         manifest = versions.read_manifest(self.uri, version)
@@ -219,16 +239,17 @@ class Store(ABC, Generic[C, Content]):
         return None
 
     def changes_since(self, version: int) -> list[str]:
-        """What became of an earlier version's samples, such as `["12 videos were added"]`."""
+        """Say what has changed since an earlier `version`, as in `["12 videos were added"]`."""
         return versions.changes_between(self.manifest, version, self.version)
 
     def pin(self, user: str, name: str, *, lasts_while: str | None = None) -> None:
         """Make `--prune` keep this version.
 
         Args:
-            user: what needs it, in the words that `--prune` and `raydata info` are to show.
-            name: a second pin of this version under the same name replaces the first.
-            lasts_while: a file whose deletion from its folder ends the pin.
+            user: What needs the version, in the words that `--prune` and `raydata info` are to
+                show.
+            name: The pin's name. A second pin of this version under that name replaces the first.
+            lasts_while: The path of a file. The pin ends when that file is deleted from its folder.
         """
         versions.write_pin(self.uri, self.manifest, user, name, lasts_while)
 
@@ -250,14 +271,14 @@ class Store(ABC, Generic[C, Content]):
 
     @property
     def report(self) -> dict[str, Any]:
-        """The `report.json` of the ingest that wrote this store."""
+        """The content of the `report.json` of the ingest that wrote this version."""
         report = self.shards.json(self.manifest["report"])
         changes = self.changes_since(self.version - 1) if self.version > 1 else []
         return {**report, "version": self.version, "changes": changes}
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Changes when the samples or the options that shape batches do."""
+        """A hash that changes when the samples do, or the options that shape batches."""
         # A key with its first default is left out, so that a later release changes nothing. A
         # function counts by its name: what it did at ingest is in `content_id`.
         config = self.config

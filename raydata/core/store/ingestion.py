@@ -43,6 +43,7 @@ class Task:
 
     #: JSON that covers the task's inputs and every option that shapes its result.
     key: Any
+    #: What the stage's function gets.
     input: Any
     #: The task's part of the progress bar.
     weight: int = 1
@@ -72,7 +73,7 @@ class Scan(Findings):
         return self._num_actors == 0 or runtime.is_left_to_raydata()
 
     def will_read(self, files: Sequence[File]) -> None:
-        """Before the next work leaves this process, every node must see a sample of these."""
+        """Name the source files before reading them, so that raydata checks that nodes see them."""
         self._sources += files
         self._unchecked += [file.uri for file in files[:: len(files) // 16 + 1]]
 
@@ -107,7 +108,7 @@ class Scan(Findings):
 
 
 class Ingestion(Scan):
-    """What a kind's `build` works with: a scan that keeps its results in the store at `uri`."""
+    """What `Store.build` gets as `run`. It runs tasks, and keeps their results in the store."""
 
     def __init__(
         self, uri: str, num_actors: int | None, progress: Progress, *, fresh: bool = False
@@ -142,7 +143,10 @@ class Ingestion(Scan):
         return versions.last_ingested(self.uri, fresh=self.fresh)
 
     def previous(self, kind: str) -> Manifest | None:
-        """The version whose ids and splits this ingest must keep. Its `memory` is whole."""
+        """Return the last version's manifest, whose ids and splits this ingest must keep.
+
+        It is None for a first ingest, under `--fresh`, and if the store was of another `kind`.
+        """
         if self.fresh or self.last is None or self.last["kind"] != kind:
             return None
         restore_id_copies(Shards(self.uri), memory_shards(self.last))
@@ -216,12 +220,14 @@ class Ingestion(Scan):
         runner: Runner = "actors",
         on_result: Callable[[Any], None] = lambda _: None,
     ) -> list[Any]:
-        """`work(shards, task.input)` for each task without a receipt.
+        """Run `work(shards, task.input)` for each task, and return the results in order.
 
-        Raise `version` whenever `work` comes to give another result for the same key, so that
-        existing stores do the stage again.
+        A result is JSON. It is kept as a receipt, and a task that has one does not run again. Raise
+        `version` whenever `work` comes to give another result for the same key, so that existing
+        stores do the stage again.
 
-        Ray Data actors take seconds to start, and suit long stages. Ray tasks suit short ones.
+        `runner` is `"actors"`, `"tasks"` or `"here"`. Ray Data actors take seconds to start, and
+        suit long stages. Ray tasks suit short ones.
         """
         names = [receipt_name(group or stage, version, task.key) for task in tasks]
         results: list[Any] = [None] * len(tasks)

@@ -118,7 +118,10 @@ def read_checked(uri: str) -> Any:
 
 @dataclass(frozen=True)
 class Shards:
-    """Reads and writes the shards of the store at `root`. Cheap to send to a worker."""
+    """Reads and writes the files of the store at `root`. It is cheap to send to a worker.
+
+    Such a file is called a shard. It is named by its checksum, and never changes.
+    """
 
     root: str
 
@@ -131,23 +134,26 @@ class Shards:
         return storage.join(self.root, "shards", name)
 
     def put_bytes(self, data: storage.Bytes, suffix: str) -> Shard:
+        """Store bytes in a file whose name ends in `suffix`."""
         name = f"{checksum(data)}.{suffix}"
         write = node_cache.write_whole if storage.is_local(self.root) else storage.write_bytes
         write(self.uri(name), data)
         return Shard(shard=name, bytes=len(data))
 
     def put_file(self, path: str, suffix: str) -> Shard:
-        """A local file of any size. It is mapped, and not read into memory."""
+        """Store a local file of any size. It is mapped, and not read into memory."""
         return self.put_bytes(storage.map_file(path), suffix)
 
     def put_json(self, value: object) -> Shard:
+        """Store a JSON value."""
         return self.put_bytes(json.dumps(value).encode(), "json")
 
     def put_table(self, table: pa.Table) -> Shard:
-        """An uncompressed Arrow file, which readers map and do not parse."""
+        """Store a table as an uncompressed Arrow file, which readers map and do not parse."""
         return self.put_bytes(encode_table(table), "arrow")
 
     def put_arrays(self, **arrays: np.ndarray) -> Shard:
+        """Store numeric arrays of any shapes, by name."""
         return self.put_bytes(encode_arrays(**arrays), "arrow")
 
     def holds(self, uri: str) -> bool:
@@ -155,7 +161,7 @@ class Shards:
         return _SHARD_NAME.fullmatch(name) is not None and self.uri(name) == uri
 
     def buffer(self, shard: Shard) -> pa.Buffer:
-        """A shard's bytes, once they are known to match its checksum."""
+        """Return a shard's bytes, once they are known to match its checksum."""
         is_local = storage.is_local(self.root)
         return self._read(shard, node_cache.map_whole if is_local else node_cache.fetch_whole)
 
@@ -206,12 +212,15 @@ class Shards:
         return sizes
 
     def json(self, shard: Shard) -> Any:
+        """Return what `put_json` stored."""
         return json.loads(self.buffer(shard).to_pybytes())
 
     def table(self, shard: Shard) -> pa.Table:
+        """Return what `put_table` stored."""
         return pa.ipc.open_file(self.buffer(shard)).read_all()
 
     def arrays(self, shard: Shard) -> dict[str, np.ndarray]:
+        """Return what `put_arrays` stored, without a copy."""
         return decode_arrays(self.buffer(shard))
 
 

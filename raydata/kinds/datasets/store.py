@@ -46,17 +46,17 @@ def from_dataset(
     skip_errors: type[Exception] | tuple[type[Exception], ...] = (),
     max_bad_fraction: float = MAX_BAD_FRACTION,
 ) -> "DatasetStore":
-    """Give a map-style dataset to `raydata.Loader`. Nothing is read or written here.
+    """Return a map-style dataset as a store for a `Loader`. Nothing is read or written.
 
     Args:
-        dataset: anything with `__len__` and `__getitem__`, which becomes the `train` split, or a
-            dict of such under `train`, `val` and `test`. Items are batched as torch's
-            `default_collate` does.
-        name: stands for the items in a loader's state, together with their number. Change it when
-            they change. By default it is the name of the dataset's class.
-        skip_errors: the exceptions of `__getitem__` that mean a bad item, which is then replaced
-            or left out. Any other stops the run.
-        max_bad_fraction: the share of a split's items that may fail before the run stops.
+        dataset: Anything with `__len__` and `__getitem__`, which becomes the `train` split, or a
+            dict of such datasets under `train`, `val` and `test`. Items are batched as by torch's
+            `default_collate`.
+        name: A loader's state knows the data by this name and by its length, so change the name
+            when the items change. The default is the name of the dataset's class.
+        skip_errors: The exceptions of `__getitem__` that mean a bad item, which is then replaced or
+            left out. Any other exception stops the run.
+        max_bad_fraction: The share of a split's items that may fail before the run stops.
     """
     datasets = _by_split(dataset)
     for (split, items), (other_split, other_items) in itertools.combinations(datasets.items(), 2):

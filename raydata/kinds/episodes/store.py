@@ -63,7 +63,7 @@ class EpisodeStore(Store[EpisodesConfig, EpisodeContent]):
 
     @property
     def statistics(self) -> dict[str, dict[str, np.ndarray]]:
-        """`mean`, `std`, `min`, `max`, `q01` and `q99` of each key of floats, in `train`."""
+        """The `mean`, `std`, `min`, `max`, `q01` and `q99` in `train`, for each key of floats."""
         return {
             key: {name: np.array(values) for name, values in of_key.items() if name in NAMES}
             for key, of_key in self.content["statistics"].items()
@@ -116,12 +116,15 @@ class EpisodeStore(Store[EpisodesConfig, EpisodeContent]):
         return fitted_centre(statistics) if statistics and not self.scaler(key) else None
 
     def normalize(self, key: str, values: Any) -> Any:
-        """An array or a tensor in the dataset's units, as a batch would have it."""
+        """Scale `values` of `key`, an array or a tensor in the dataset's units, as batches are."""
         scaler = self._scaler_for(key, values)
         return scaler.apply(values) if scaler else values
 
     def unnormalize(self, key: str, values: Any) -> Any:
-        """The reverse, as for a policy's output: `data.unnormalize("action", output)`."""
+        """Turn scaled `values` of `key` back into the dataset's units.
+
+        Use it on a policy's output, as in `data.unnormalize("action", output)`.
+        """
         scaler = self._scaler_for(key, values)
         return scaler.undo(values) if scaler else values
 

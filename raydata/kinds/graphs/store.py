@@ -98,16 +98,18 @@ class GraphStore(Store[GraphConfig, GraphContent]):
         return self.config.disjoint or is_timed(self.config, self.graph)
 
     def part(self, part: int) -> PygData:
-        """A part as a PyG object: its own nodes, then its halo, and every edge into its own.
+        """Return the partition with the number `part`, as a PyG object.
 
-        `owned` tells the two apart. `n_id` and `e_id` are the numbers in the whole graph.
+        It has the partition's own nodes, then their neighbours from other partitions, and every
+        edge into its own nodes. `owned` tells the two sorts of nodes apart. `n_id` and `e_id` are
+        the numbers in the whole graph.
         """
         if not 0 <= part < self.num_parts:
             raise ConfigError(f"There is no part {part}; use 0 to {self.num_parts - 1}.")
         return self.subgraphs.part(part)
 
     def node_ids(self, node_type: str | None = None) -> pa.Array:
-        """Your own ids of a type's nodes, in order of `n_id`."""
+        """Return your own ids of the nodes of `node_type`, in the order of `n_id`."""
         return self.graph.ids_of(self.graph.nodes[self.type_number(node_type)])
 
     def node_parts(self, node_type: str | None = None) -> np.ndarray:
@@ -115,10 +117,12 @@ class GraphStore(Store[GraphConfig, GraphContent]):
         return self.subgraphs.rankings[self.type_number(node_type)].part
 
     def over_nodes(self, ids: Any = None, node_type: str | None = None) -> "GraphStore":
-        """This graph for a `Loader`, with other seeds: the nodes with these ids of yours, or all.
+        """Return this graph with other seed nodes, for a `Loader`.
 
-        Every split has them, in this order and with any repeats. `node_type` is by default that of
-        the seeds.
+        Args:
+            ids: Your own ids of the seeds, by default all nodes. Every split has them, in this
+                order and with any repeats.
+            node_type: Their type, by default that of the store's seeds.
         """
         number = self.type_number(node_type or self.seed_node_type)
         known = self.node_ids(self.graph.nodes[number]["name"])

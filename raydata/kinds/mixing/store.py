@@ -60,13 +60,15 @@ def mix(
     epoch_samples: int | None = None,
     **options: Any,
 ) -> "MixStore":
-    """Several stores as one for `raydata.Loader`. Nothing is written.
+    """Return several stores as one, for a `Loader`. Nothing is written.
 
     Args:
-        sources: by name, what `ingest`, `open` or `from_dataset` returned.
-        weights: each one's share of the samples, in any scale. By default it goes by their sizes.
-        epoch_samples: the samples in a shuffled epoch; by default as many as all have together.
-        options: `schedule`, `ramp`, `by_class`, `drop_keys` and `check_names`, as for `kind: mix`.
+        sources: Stores from `ingest`, `open` or `from_dataset`, by name.
+        weights: Each source's share of the samples, in any scale. The default is its size.
+        epoch_samples: The number of samples in a shuffled epoch, by default as many as the sources
+            have together.
+        options: `schedule`, `ramp`, `by_class`, `drop_keys` and `check_names`, as in a config of
+            `kind: mix`.
     """
     arguments = {"sources": sources, "weights": weights or {}, "epoch_samples": epoch_samples}
     config = RawConfig(arguments | options, "raydata.mix").build(MixConfig)
@@ -249,7 +251,7 @@ class MixStore(Store[MixConfig, MixContent]):
         return self.lead.numbering()
 
     def shares(self, split: str = "train") -> dict[str, float]:
-        """Each source's share of the samples at the first step."""
+        """Return each source's share of the samples of `split`, at the first step."""
         return dict(
             zip(self.content["sizes"][split], self.schedule(split)["shares"][0], strict=True)
         )

@@ -44,12 +44,13 @@ class _Family(nn.Module):
 
 
 class EdgeDecoder(nn.Module):
-    """Gives a logit for each edge of a `TrainingBatch`.
+    """A torch module that scores the edges of a `TrainingBatch` from the vectors of their nodes.
 
     Args:
-        data: a store of relations.
-        dim: the width of the nodes' representations.
-        decoders: one decoder for all families, or some by family name; by default the config's.
+        data: A store of `kind: relations`.
+        dim: The width of the nodes' vectors.
+        decoders: `inner_product`, `distmult`, `bilinear` or `dedicom` for all families, or a dict
+            of these by family name. The default is what the store's config says.
     """
 
     def __init__(
@@ -73,10 +74,17 @@ class EdgeDecoder(nn.Module):
         return family(rows, batch.relation_type_index, batch.back), tables[batch.node_type_column]
 
     def forward(self, nodes: Representations, batch: TrainingBatch) -> Tensor:
+        """Return a logit for each edge of `batch`.
+
+        `nodes` has a `[nodes, dim]` tensor for each node type, by name or in the store's order.
+        """
         rows, columns = self._sides(nodes, batch)
         return (rows * columns.index_select(0, batch.edges[:, 1])).sum(dim=1)
 
     def score_all(self, nodes: Representations, batch: TrainingBatch) -> Tensor:
-        """`[B, destinations]`: each edge's source against every node that it could lead to."""
+        """Score each edge's source against every node that it could lead to.
+
+        `nodes` and `batch` are as for `forward`, and the result is `[B, destinations]`.
+        """
         rows, columns = self._sides(nodes, batch)
         return rows @ columns.T

@@ -31,17 +31,24 @@ Head = tuple[int, int, int, int, bool]
 
 @dataclass
 class TrainingBatch:
-    """Edges of one relation type, in one direction. Each positive is followed by its negatives."""
+    """A batch of `kind: relations`, which has edges of one relation type in one direction.
 
+    Each positive edge is followed by its negatives.
+    """
+
+    #: The family's place in `data.families`.
     relation_family_index: int
+    #: The relation's place in that family's `relation_types`.
     relation_type_index: int
-    #: The types of `edges[:, 0]` and `edges[:, 1]`, which are swapped in a backward batch.
+    #: The type of the nodes in `edges[:, 0]`, as a place in `data.node_counts`.
     node_type_row: int
+    #: The type of the nodes in `edges[:, 1]`.
     node_type_column: int
+    #: Whether the edges are reversed. The two node types are then swapped too.
     back: bool
-    #: int64 `[B, 2]`.
+    #: The numbers of each edge's two nodes, as int64 `[B, 2]`.
     edges: "torch.Tensor"
-    #: float32 `[B]`: 1 for a positive and 0 for a negative.
+    #: 1 for a positive edge and 0 for a negative one, as float32 `[B]`.
     targets: "torch.Tensor"
 
 

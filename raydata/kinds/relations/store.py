@@ -68,7 +68,11 @@ class RelationStore(Store[RelationsConfig, RelationsContent]):
 
     @functools.cached_property
     def families(self) -> list[RelationFamily]:
-        """In order of a batch's `relation_family_index`."""
+        """The families of relations, in the order of a batch's `relation_family_index`.
+
+        Each has a `name`, a `node_type_row`, a `node_type_column`, `relation_types` and a
+        `decoder`.
+        """
         entries = list(self.config.families)
         families = []
         for number, name in enumerate(self.content["families"]):
@@ -87,7 +91,7 @@ class RelationStore(Store[RelationsConfig, RelationsContent]):
         return families
 
     def node_ids(self, node_type: str | int | None = None) -> pa.Array:
-        """Your own ids of a type's nodes, in order of their numbers."""
+        """Return your own ids of the nodes of `node_type`, in the order of their numbers."""
         number = node_type if isinstance(node_type, int) else self.type_number(node_type)
         return read_ids(self.shards, self.content["nodes"][number]["ids"]).entries
 
@@ -105,11 +109,14 @@ class RelationStore(Store[RelationsConfig, RelationsContent]):
         return ids
 
     def adjacency(self) -> EdgeIndices:
-        """The training edges, for message passing; those of a symmetric relation both ways."""
+        """Return the training edges for message passing, in the form that `positives` has.
+
+        A symmetric relation has its edges in both directions.
+        """
         return self._by_type(lambda relation: self.arrays.known(relation, "train"))
 
     def positives(self, split: str = "train") -> EdgeIndices:
-        """A split's edges, as `[2, edges]` by row type, relation and column type."""
+        """Return the edges of `split`, as `[2, edges]` by `(row type, relation, column type)`."""
         self.require_split(split)
         return self._by_type(lambda relation: self.arrays.positives(relation, split))
 

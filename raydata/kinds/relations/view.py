@@ -328,10 +328,16 @@ def filtered_mrr(
     split: str = "test",
     device: "torch.device | str" = "cpu",
 ) -> float:
-    """The mean reciprocal rank of a split's heads and tails, among nodes that make no true edge.
+    """Return the mean reciprocal rank of a split's heads and tails.
 
-    `score_all` gives `[B, destinations]`, as `EdgeDecoder.score_all` does. A tie takes the mean of
-    its ranks, so a model that scores everything alike gains nothing.
+    Each is ranked among the nodes that would make no true edge. A tie takes the mean of its ranks,
+    so a model that scores everything alike gains nothing.
+
+    Args:
+        data: A store of `kind: relations`.
+        score_all: Gives `[B, destinations]` scores for a batch, as `EdgeDecoder.score_all` does.
+        split: The split whose edges are ranked.
+        device: Where the batches' edges go before `score_all` gets them.
     """
     import torch
 

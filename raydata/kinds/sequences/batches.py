@@ -19,9 +19,10 @@ if TYPE_CHECKING:
 class SequentialModelInputData:
     """The model's inputs, which are the first of the pair in a batch of `kind: sequences`."""
 
-    #: With `keep_user_id`: a tensor for integer ids, and a list for text.
+    #: With `keep_user_id`, the users: a tensor for integer ids, and a list for text.
     user_id_list: "Tensor | list[str] | None" = None
-    #: `[B, sequence_length]`, padded on the right. A context field is `[B]` or `[B, width]`.
+    #: Each field as `[B, sequence_length]`, padded on the right. A context field is `[B]` or `[B,
+    #: width]`.
     transformed_sequences: "dict[str, Tensor]" = field(default_factory=dict)
     #: `[B, sequence_length]`: 1 at tokens, masked ones too, and 0 at padding.
     mask: "Tensor | None" = None
@@ -37,6 +38,7 @@ class SequentialModuleLabelData:
     labels: "dict[str, Tensor]" = field(default_factory=dict)
     #: `[labels, 2]`: the row and the column that each label is predicted from.
     label_location: "dict[str, Tensor]" = field(default_factory=dict)
+    #: For each labelled field, the inputs' `mask`, or the one that a label function returned.
     attention_mask: "dict[str, Tensor]" = field(default_factory=dict)
     #: With `num_negatives`: `[labels, num_negatives]`, for the labels of the items.
     negatives: "Tensor | None" = None
@@ -44,11 +46,15 @@ class SequentialModuleLabelData:
 
 @dataclass
 class LabelFunctionOutput:
-    """What a label function of the user's returns."""
+    """What a label function of yours returns for one field of a batch."""
 
+    #: The tokens that the model is to see. They replace the field in `transformed_sequences`.
     sequence: "Tensor"
+    #: What the model is to predict.
     labels: "Tensor"
+    #: `[labels, 2]`: the row and the column that each label is predicted from.
     label_location: "Tensor | None" = None
+    #: The mask that goes with the labels, by default the inputs' `mask`.
     attention_mask: "Tensor | None" = None
 
 
@@ -56,8 +62,9 @@ class LabelFunctionOutput:
 class ItemData:
     """A batch of `kind: items`."""
 
+    #: The items' ids: a tensor for integer ids, and a list for text.
     item_ids: "Tensor | list[str] | None" = None
-    #: Text that is neither tokenised nor mapped stays a list of strings.
+    #: The features by name. Text that is neither tokenised nor mapped stays a list of strings.
     transformed_features: "dict[str, Tensor | list[str]]" = field(default_factory=dict)
 
 
@@ -65,7 +72,9 @@ class ItemData:
 class ItemTextData(ItemData):
     """A batch of `kind: items` with tokenised text. It has the fields of `ItemData` too."""
 
+    #: The padded tokens of each item's text, as `[B, length]`.
     text_tokens: "Tensor | None" = None
+    #: `[B, length]`: 1 at tokens and 0 at padding.
     text_masks: "Tensor | None" = None
 
 

@@ -79,6 +79,7 @@ class SequenceStore(Store[SequencesConfig, SequenceContent]):
 
     @property
     def item_field(self) -> str:
+        """The name of the field that has the items."""
         return self.content["item_field"]
 
     @property
@@ -88,7 +89,7 @@ class SequenceStore(Store[SequencesConfig, SequenceContent]):
 
     @property
     def item_width(self) -> int:
-        """The tokens of an item, which are several if it has a semantic id."""
+        """The number of tokens in an item. It is more than 1 with semantic ids."""
         return self.content["width"]
 
     @functools.cached_property
@@ -122,9 +123,10 @@ class SequenceStore(Store[SequencesConfig, SequenceContent]):
         return self.shards.arrays(stored["keys"])["keys"], self.shards.arrays(stored["arrays"])
 
     def item_features(self, tokens: Any) -> dict[str, np.ndarray]:
-        """The joined features of some items as batches have them, with zeros for any other token.
+        """Return the joined features of the items in `tokens`, as batches have them.
 
-        With semantic ids, the last axis has whole items, and so shrinks by `item_width`.
+        A token that is no item gets zeros. With semantic ids, the last axis of `tokens` holds whole
+        items, and so shrinks by a factor of `item_width`.
         """
         if "item_features" not in self.content:
             return {}
@@ -199,7 +201,7 @@ class SequenceStore(Store[SequencesConfig, SequenceContent]):
 
     @property
     def vocab_size(self) -> int:
-        """The rows that an embedding of the items needs, with the padding and masking tokens."""
+        """The number of rows that an embedding of the items needs, with padding and masking."""
         highest = self.content["fields"][self.item_field].get("max", 0)
         return int(max(highest, self.masking_token, self.config.padding_token)) + 1
 
@@ -213,7 +215,11 @@ class SequenceStore(Store[SequencesConfig, SequenceContent]):
         return numbering
 
     def id_map(self, field: str | None = None) -> list[str | None]:
-        """The value in the files that each id stands for, and None for the reserved ids."""
+        """Return the value in your files that each id stands for, and None for the reserved ids.
+
+        `field` is by default that of the items. A field that kept its own ids has no map, and
+        raises a `ConfigError`.
+        """
         maps = self.content["id_maps"]
         field = field or self.item_field
         if field not in maps:

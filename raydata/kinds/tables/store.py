@@ -57,7 +57,7 @@ class TableStore(Store[TableConfig, TableContent]):
 
     @property
     def preprocessing(self) -> Preprocessing:
-        """What was fitted on `train`. Call it on an Arrow table of raw rows to get features."""
+        """What was fitted to `train`. Call it on an Arrow table of raw rows to get `features`."""
         return Preprocessing(self.fitted())
 
     @property
@@ -86,29 +86,32 @@ class TableStore(Store[TableConfig, TableContent]):
 
     @property
     def feature_names(self) -> list[str]:
+        """The name of each column of a batch's `features`."""
         return self.preprocessing.feature_names
 
     @property
     def task(self) -> str:
+        """`classification` or `regression`."""
         return self.content["target"]["task"]
 
     @property
     def classes(self) -> list[Any]:
-        """Integer classes stay as they are in `target`. Text is numbered in this order."""
+        """The classes. `target` has an integer class as it is, and text as its place here."""
         return list(self.content["target"]["classes"])
 
     @property
     def encoding(self) -> Encoding:
+        """`encoding.inputs(rows)` gives the `features` and `ids` of an Arrow table of new rows."""
         ids = IdEncoding(self.shards, self.content.get("ids", []))
         return Encoding(self.preprocessing, ids, self.config.target, self.content["target"])
 
     @property
     def id_counts(self) -> list[int]:
-        """For each column of `ids`, the rows that its embedding needs."""
+        """For each column of a batch's `ids`, the number of rows that its embedding needs."""
         return [step["count"] for step in self.content.get("ids", ())]
 
     def id_map(self, column: str) -> list[Any]:
-        """The value in the files that each id stands for, and None for 0."""
+        """Return the value in your files that each id of `column` stands for, and None for 0."""
         steps = {step["column"]: step for step in self.content.get("ids", ()) if step["vocabulary"]}
         if column not in steps:
             raise ConfigError(f"{column!r} has no vocabulary; {suggest(column, steps)}")

@@ -51,12 +51,12 @@ class VideoStore(Store[VideoConfig, VideoContent]):
 
     @property
     def classes(self) -> list[str]:
-        """Class names in the order of their labels. Empty if the labels were given as numbers."""
+        """The classes' names in the order of their labels. It is empty if labels were numbers."""
         return list(self.content["classes"])
 
     @property
     def num_classes(self) -> int:
-        """One more than the highest label. 0 if the labels are quantities."""
+        """One more than the highest label, or 0 if the labels are quantities."""
         return int(self.content["num_classes"])
 
     def numbering(self) -> dict[str, Any]:

@@ -86,17 +86,7 @@ def files_in(folder: Path) -> Files:
 
 
 class SavedModel:
-    """A model from the registry, with its preprocessing and id maps.
-
-    Attributes:
-        model: the torch module, in evaluation mode, or the estimator.
-        data: the store as it was in training. `data.preprocessing`, `data.classes` and its id maps
-            work even if the store is gone.
-        transform: the sweep's `eval_transform`, or None. Pass it to a `Loader` for this model.
-        facts: its family, parameters, seed, data fingerprint, sweep config and metrics, and with
-            two classes its `positive_class` and `threshold`. With `refit` among them, the metrics
-            are those of `scored`.
-    """
+    """A registered model with its preprocessing and id maps, as `raydata.load_model` returns it."""
 
     def __init__(
         self,
@@ -107,9 +97,13 @@ class SavedModel:
     ) -> None:
         """`store` is what the user gave it to read. `moved_to` is only where its own now lies."""
         self.files = files
-        self.version = version
+        #: The number of its version in the registry.
+        self.version: int | None = version
         self._store = store
         self._moved_to = moved_to
+        #: Its family, parameters, seed, data fingerprint, sweep config and metrics. With two
+        #: classes it also has the `positive_class` and the `threshold`. If it has `refit`, the
+        #: metrics are those of `scored`.
         self.facts: dict[str, Any] = json.loads(files[FACTS])
         MODEL_FORMAT.check("The model", self.facts)
         #: The variables that its parameters name.
@@ -145,10 +139,15 @@ class SavedModel:
 
     @property
     def transform(self) -> Transform | None:
+        """The sweep's `eval_transform`, or None. Pass it to a `Loader` for this model."""
         return self._code.get("transform")
 
     @functools.cached_property
     def data(self) -> Any:
+        """The store as it was in training.
+
+        Its `preprocessing`, `classes` and id maps work even if the store's folder is gone.
+        """
         shards = {
             name: content for name, content in self.files.items() if name.startswith("shards/")
         }
@@ -225,9 +224,11 @@ class SavedModel:
 
     @property
     def model(self) -> Any:
+        """The torch module, in evaluation mode, or the estimator."""
         return self._scorer if self.is_torch else self._scorer.estimator
 
     def to(self, device: "str | torch.device") -> Self:
+        """Move a torch model to `device`, and return this object. Batches follow it there."""
         if self.is_torch:
             self._scorer.to(device)
             self.device = device
@@ -250,7 +251,7 @@ class SavedModel:
             return function(self._scorer, tensors.to_device(batch, self.device))
 
     def __call__(self, batch: Any) -> Any:
-        """The scores for a batch of a `Loader`."""
+        """Return the model's output for a `batch` of a `Loader`, without gradients."""
         return self.run(lambda model, batch: model(batch), batch)
 
     def predict(
@@ -261,12 +262,12 @@ class SavedModel:
         embeddings: bool = False,
         node_type: str | None = None,
     ) -> pa.Table:
-        """Predictions under your own ids and labels, in this process, as `raydata predict` writes.
+        """Return the predictions that `raydata.predict` would write, computed in this process.
 
         Args:
-            inputs: a path, or rows in memory: an Arrow table, a data frame, a dict of columns, or
-                a list or an array of node ids. With `embeddings`, None stands for all nodes.
-            top_k, embeddings, node_type: as for `raydata.predict`.
+            inputs: A path, an Arrow table, a DataFrame, a dict of columns, or a list or an array of
+                node ids. With `embeddings`, None stands for all nodes.
+            top_k, embeddings, node_type: As for `raydata.predict`.
         """
         options: dict[str, Any] = {"top_k": top_k, "embeddings": embeddings, "node_type": node_type}
         table, job = predicting.in_memory(self, inputs, **options)
