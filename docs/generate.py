@@ -40,11 +40,13 @@ _MEMBERS = {
 _EXT_MEMBERS = {
     "Classification": "",
     "Config": "synonyms earlier_defaults",
+    "Changes": "unit changed moved",
     "EpochSpec": "is_training bits",
     "Ingestion": "shards fresh will_read map remember previous scratch warn show_guess reject",
     "Job": "scratch top_k embeddings node_type only findings ingest batches",
     "LoadStats": "",
     "MultiLabel": "",
+    "Preview": "path columns text has_splits has_header target split_column text_lines",
     "Objective": "task targets plan_predictions size loss takes_rows request_columns sample_keys "
     "all_in_train labelled renumberings batches_for kept_shards",
     "SampleSource": "block_samples samples blank finish",
@@ -184,6 +186,8 @@ def _members(title: str, owner: griffe.Object, chosen: dict[str, str]) -> Iterat
 def _entry(title: str, member: griffe.Object, level: int = 3) -> Iterator[str]:
     yield f"{'#' * level} `{title}`"
     yield from _signature(member)
+    if "classmethod" in member.labels:
+        yield "This is a class method."
     yield from _prose(member)
 
 

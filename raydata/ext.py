@@ -1,7 +1,7 @@
 """What a kind of data in another package builds on.
 
 A kind is a `Config`, a `Store` and a `Source`, named by a `Kind` under the entry point group
-`raydata.kinds`. Each class states its own contract. Together they must keep three promises:
+`raydata.kinds`. Together they must keep three promises:
 
 - `Store.build` gives the same `content_id` exactly when it stores the same samples in the same
   order, wherever the files lie. Loader states are valid for that id.

@@ -1,4 +1,11 @@
-"""Plain functions on arrays: rows of different lengths, and sorting millions of integers."""
+"""Plain functions on arrays: rows of different lengths, and sorting millions of integers.
+
+NumPy alone does the sorting. With AVX2 or AVX-512 it about matches a compiled radix sort on short
+keys and takes under half its time on long ones, with no second array and nothing to compile. It
+loses on x86 without AVX2, and on AMD's Zen 4, where its AVX-512 sort is several times slower than
+its AVX2 one. AVX-512 stays on, since switching it off could change the floats that a user's
+transform computes.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -37,12 +37,12 @@ class Findings:
         self.rejected = list(rejected)
 
     def warn(self, message: str) -> None:
-        """Name something that was given and not used as given, with the option that settles it."""
+        """Warn of something that was not used as given. Name the option that settles it."""
         if message not in self.warnings:
             self.warnings.append(message)
 
     def show_guess(self, message: str) -> None:
-        """Say in the summary what was worked out, where the config did not say."""
+        """Say in the summary what was worked out because the config did not say it."""
         if message not in self.guesses:
             self.guesses.append(message)
 

@@ -153,13 +153,13 @@ class Source:
         return np.asarray(positions[~self.is_excluded(self.indices_at(epoch, positions))])
 
     def present_in(self, slots: BatchSlice, stats: LoadStats) -> np.ndarray:
-        """The same for some slots. Those that are left out are counted."""
+        """Return the positions of `slots` that are not left out, and count those that are."""
         positions = self.present(slots.epoch, positions_of([slots], self.spec.global_batch_size))
         stats.left_out += slots.size - len(positions)
         return positions
 
     def admitted(self, epoch: int, positions: np.ndarray) -> np.ndarray:
-        """The samples at some positions. An excluded one has its stand-in of `load_or_replace`."""
+        """Return the samples at some positions, with a replacement for each excluded one."""
         indices = self.indices_at(epoch, positions)
         if self.spec.excluded is None or self.spec.leaves_out:
             return indices
@@ -253,7 +253,7 @@ class SampleSource(Source, ABC):
 
     @abstractmethod
     def finish(self, samples: list[Any], keep: int, slots: BatchSlice, /) -> Any:
-        """The batch of the first `keep` samples. There is always one, if only a blank."""
+        """Return the batch of the first `keep` samples. `samples` has at least a blank."""
 
     def transformed(self, sample: Any, transform: Callable[[Any], Any]) -> Any:
         """A sample or a blank after the user's transform."""

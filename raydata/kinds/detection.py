@@ -28,7 +28,7 @@ class Line(NamedTuple):
     key: str
     value: Any
     comment: str = ""
-    #: Written as a comment, for the user to switch on.
+    #: Whether it is written as a comment, for the user to switch on.
     optional: bool = False
 
 
@@ -64,7 +64,7 @@ class Preview:
     #: The data's path, as the config should give it.
     path: str
     file: DataFile
-    #: Without a saved row number.
+    #: The columns by name, except for a saved row number.
     columns: dict[str, pa.Array]
     rows: int
     #: The options that it took to read the file as text, which the config must give too.

@@ -3,6 +3,11 @@
 Every eighth frame of a piece is a keyframe. In MPEG-2 so is the last, and any other is made from
 the two keyframes around it, so no frame costs more than three packets. In H.264, which is for the
 pieces that MPEG-2 cannot keep well enough, a frame is made from the one before it.
+
+That suits both long clips and pairs of frames. At the same worst PSNR, MPEG-2 decodes in under half
+of H.264's time, in about as many bytes. Keyframes alone are a little quicker for pairs, in two to
+three times the bytes, and MPEG-4 part 2 is no quicker. The codec changes pixels, so it is part of a
+loader's fingerprint.
 """
 
 import math

@@ -5,6 +5,9 @@ that is kept as 64-bit hashes, in which 0 stands for none.
 
 The ratios place a sample by its *lot*, which is the hash of its name or its group on the day that
 it came. It keeps that lot, so a new name moves nothing and a new ratio moves only what it must.
+
+Packets say which sample a file is. Only a checksum of all bytes lets a file take over another's
+index, since a container also holds times and rotation.
 """
 
 import contextlib

@@ -33,7 +33,7 @@ class Column(NamedTuple):
     """A column of a request to a served model, or of its answer."""
 
     name: str
-    #: None if it may have any.
+    #: Its Arrow type, or None if it may have any.
     type: pa.DataType | None = None
     required: bool = False
 

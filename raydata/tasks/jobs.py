@@ -37,13 +37,14 @@ class Predictions:
     """A table of predictions, with what the user should be told about its inputs."""
 
     table: pa.Table
-    #: The inputs that gave none.
+    #: The inputs that gave no prediction.
     rejected: list[Rejection] = field(default_factory=list)
-    #: By their topics. Of all tickets, only a topic's first warning is shown.
+    #: Warnings by topic. Of all tickets, only a topic's first warning is shown.
     warnings: dict[str, str] = field(default_factory=dict)
 
 
-#: A function that gives the predictions for a ticket, and the tickets. Both go to actors.
+#: A pair of a function and a list of tickets, which are any values that divide the work. The
+#: function gives a table or `Predictions` for one ticket. Both go to actors.
 Plan = tuple[Callable[[Any], pa.Table | Predictions], Sequence[Any]]
 
 #: Gives the predictions for some batches of a source.
@@ -96,9 +97,9 @@ class Job:
     embeddings: bool = False
     #: The type of those nodes, if the user named one.
     node_type: str | None = None
-    #: What the user should be told.
+    #: Its `warn(message)` and `reject(source, reason)` tell the user about the inputs.
     findings: Findings = field(default_factory=Findings)
-    #: In scoring, a flag for each of the split's `scored_keys`: whether to use that sample.
+    #: In scoring, a flag for each of the split's samples that says whether to use it.
     only: np.ndarray | None = None
     #: The samples that `batches` could not read.
     skipped: Skipped = field(default_factory=list)

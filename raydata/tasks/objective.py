@@ -21,7 +21,7 @@ from raydata.tasks.requests import PATH_OR_FILE, Predict, answer_for_files, save
 if TYPE_CHECKING:
     from torch import Tensor, device
 
-#: For each way of knowing a sample again, such as by its name or its bytes, a uint64 for each.
+#: A uint64 hash of each sample, for each way of recognising it, such as by name or by bytes.
 SampleKeys = dict[str, np.ndarray]
 
 #: The outcome that names the source of each sample that could not be read.

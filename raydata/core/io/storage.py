@@ -77,7 +77,7 @@ class File(NamedTuple):
 
     uri: str
     size: int
-    #: Over HTTP, a hash of the ETag and the time. 0 where the filesystem keeps no time.
+    #: The time of its last change, or 0 if none is kept. Over HTTP it is a hash of ETag and time.
     mtime_ns: int
 
 

@@ -131,7 +131,10 @@ class Ingestion(Scan):
 
     @functools.cached_property
     def shards(self) -> Shards:
-        """Claims the folder on first use, so that bad input found earlier leaves nothing behind."""
+        """Where the ingest writes. The folder is claimed only on first use.
+
+        So bad input that is found earlier leaves nothing behind.
+        """
         claim(self.uri)
         self.claimed = True
         self._unchecked.append(storage.join(self.uri, MARKER))

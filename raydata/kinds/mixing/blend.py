@@ -1,4 +1,9 @@
-"""Which source fills each slot of each step. It needs no store, no file and no Ray."""
+"""Which source fills each slot of each step. It needs no store, no file and no Ray.
+
+Samples are dealt by their deadlines, step after step. Rounding each share alone is not monotonic,
+and nested rounding can stray by more than a sample. So a state carries the counts, and `seek`
+replays them in a compiled loop.
+"""
 
 import dataclasses
 from collections import OrderedDict

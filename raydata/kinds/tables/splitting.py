@@ -2,6 +2,9 @@
 
 Some of that shows only once all rows are known. So an ingest writes the rows by a plain `RowRule`,
 and writes them again if `next_rule` finds that the rule must change. For most tables it need not.
+
+A split by ratio hashes a row's features. A table of a few categories has few distinct rows, which
+recur in new data too, so its commonest rows are divided one by one.
 """
 
 import functools

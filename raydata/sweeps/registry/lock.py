@@ -1,4 +1,8 @@
-"""The lock around a promotion, which lives in the registry itself."""
+"""The lock around a promotion, which lives in the registry itself.
+
+It is a registered model, `NAME.lock`: MLflow's aliases have no compare-and-set, but names are
+unique in every backend. A lock that stays for a minute is taken to be a dead process's.
+"""
 
 import contextlib
 import time

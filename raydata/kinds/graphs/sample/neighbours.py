@@ -1,4 +1,8 @@
-"""Neighbour sampling across parts, with randomness from hashes."""
+"""Neighbour sampling across parts, with randomness from hashes.
+
+All splits share one copy of the edges. The sampler draws as if nothing were hidden, and then
+replaces the hidden edges, which keeps the choice uniform and a hub's cost low.
+"""
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
