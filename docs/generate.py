@@ -38,24 +38,25 @@ _MEMBERS = {
     "MixStore": "sources shares",
 }
 _EXT_MEMBERS = {
+    "BatchSource": "group_samples uses_threads batches",
+    "Changes": "unit changed moved",
     "Classification": "",
     "Config": "synonyms earlier_defaults",
-    "Changes": "unit changed moved",
     "EpochSpec": "is_training bits",
     "Ingestion": "shards fresh will_read map remember previous scratch warn show_guess reject",
     "Job": "scratch top_k embeddings node_type only findings ingest batches",
     "LoadStats": "",
     "MultiLabel": "",
-    "Preview": "path columns text has_splits has_header target split_column text_lines",
     "Objective": "task targets plan_predictions size loss takes_rows request_columns sample_keys "
     "all_in_train labelled renumberings batches_for kept_shards",
+    "Preview": "path columns text has_splits has_header target split_column text_lines",
     "SampleSource": "block_samples samples blank finish",
     "Shards": "put_bytes put_file put_json put_table put_arrays buffer json table arrays",
     "Source": "spec total shuffled_indices sample_ids sample_columns present_in admitted",
-    "BatchSource": "group_samples uses_threads batches",
     "Store": "config_type format_version drops_last content shards build source _dataset _head "
     "given_splits figures",
     "Supervised": "classes",
+    "TrainedModel": "facts data transform run",
 }
 #: Programs get these from raydata, and never call their constructors.
 _HANDED_OUT = {"Store", "SavedModel", "Ingestion", "Job", "LoadStats", "Preview", "Shards"}

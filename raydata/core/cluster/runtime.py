@@ -316,7 +316,9 @@ def _after_fork_in_child() -> None:
     _starting = threading.Lock()
     if _fork.ray_was_up:
         _inherited_ray = True
-        gc.freeze()  # nothing that the parent made is ever collected here
+        # The child shares its parent's socket to Ray, so freeing an inherited handle here would
+        # hang the parent's next call.
+        gc.freeze()
     if _fork.was_collecting:
         gc.enable()
 
