@@ -196,3 +196,14 @@ def test_the_cuts_of_edges_by_time_move_on_and_never_back(tmp_path):
     assert shrunk.items() <= grown.items() and changes_of(data) == (0, 15, 0, 0)
     with pytest.raises(raydata.InputError, match=r"val split is empty.*--fresh"):
         splits_of(log[:100])
+
+
+def test_a_new_class_may_begin_among_the_held_out_nodes(tmp_path):
+    nodes = pd.DataFrame({"id": list("abcd"), "label": ["cat", "dog", "cat", "ant"]})
+    nodes["split"] = ["train", "train", "test", "test"]
+    edges = {"path": pd.DataFrame({"source": list("ab"), "target": list("bc")})}
+    for count in (3, 4):
+        table = {"path": nodes[:count], "label_column": "label"}
+        data = ingest({"kind": "graph", "edges": edges, "nodes": table, "num_parts": 1}, tmp_path)
+    assert data.classes == ["cat", "dog", "ant"]
+    assert data.head(split="test")["y"].to_pylist() == ["cat", "ant"]

@@ -322,3 +322,15 @@ def test_a_bad_sweep_is_refused_before_any_trial(space, options, message, rows, 
     with pytest.raises(raydata.ConfigError, match=message):
         sweep(rows, tmp_path / "out", space, **options)
     assert not (tmp_path / "out/trials").exists()
+
+
+def test_held_out_rows_of_a_new_class_count_as_misses(tmp_path):
+    log = pd.DataFrame(
+        {"day": range(100), "a": [0, 1] * 50, "y": ["no", "yes"] * 45 + ["new"] * 10}
+    )
+    data = {"kind": "table", "path": str(tmp_path / "log.csv"), "target": "y", "split": "time"}
+    data |= {"time_column": "day", "val_start": 60, "test_start": 80}
+    log[:90].to_csv(tmp_path / "log.csv", index=False)
+    assert sweep(data, tmp_path / "out", GOOD)["metrics"]["test"]["accuracy"] == 1
+    log.to_csv(tmp_path / "log.csv", index=False)
+    assert sweep(data, tmp_path / "out", GOOD)["metrics"]["test"]["accuracy"] == 0.5

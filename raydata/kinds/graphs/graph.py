@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from raydata.core.arrays import offsets_of, sort_into_bins
+from raydata.core.presence import Presence, read_gone
 from raydata.core.store.shards import Shard, Shards, decode_arrays, encode_arrays
 
 _CHUNK_BYTES = 16 << 20
@@ -146,6 +147,8 @@ class StoredNodes(_StoredRows):
     name: str
     #: A table of the users' ids, unless they run from 0.
     ids: Shard | None
+    #: The numbers of the nodes that only earlier versions had, if there are any.
+    gone: NotRequired[Shard]
 
 
 class StoredEdges(_StoredRows):
@@ -267,6 +270,9 @@ class Graph:
         if nodes["ids"] is None:
             return pa.array(np.arange(nodes["count"]))
         return self.shards.table(nodes["ids"])["id"].chunk(0)
+
+    def presence_of(self, nodes: StoredNodes) -> Presence:
+        return Presence(nodes["count"], read_gone(self.shards, nodes.get("gone")))
 
     def split(self, name: str) -> np.ndarray:
         splits = self.seeds["splits"]

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from raydata.core.errors import InputError
 from raydata.core.order.hashing import digest
+from raydata.core.presence import put_gone
 from raydata.core.store.ingestion import Ingestion, Task
 from raydata.core.store.shards import Shards
 from raydata.formats.columns import TEXT
@@ -342,6 +343,8 @@ class GraphWriter:
             for role in entry.keys() & set(_ARRAYS):
                 rows = Rows(self._run.shards, entry[role])
                 entry[role] = put_rows(self._run.shards, _in_order(rows, order, role))
+            if (order < 0).any():
+                entry["gone"] = put_gone(self._run.shards, np.flatnonzero(order < 0))
         return entry
 
     def _edge_arrays(self, name: tuple[str, str, str], feeds: list[Feed]) -> Entry:

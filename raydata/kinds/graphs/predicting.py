@@ -197,10 +197,12 @@ class GraphPredictor:
         return functools.partial(self._predict_pairs, describe), tickets
 
     def _node_tickets(self, path: str | None, node_type: str) -> list[np.ndarray]:
-        """Without a `path`, for all nodes of the type."""
+        """Without a `path`, for all nodes of the type that are not gone."""
         size = _BATCHES_AT_ONCE * self.job.batch_size
         if path is None:
-            return _cut(np.arange(len(self.data.node_ids(node_type)))[None], size)
+            graph = self.data.graph
+            nodes = graph.nodes[self.data.type_number(node_type)]
+            return _cut(graph.presence_of(nodes).present[None], size)
         names = {
             "id" if name == node_type else f"{name} ids": id_columns(self.data.config, name)
             for name in node_types(self.data)

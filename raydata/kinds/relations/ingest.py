@@ -12,6 +12,7 @@ from raydata.core.arrays import pack, sort_into_bins
 from raydata.core.errors import ConfigError, InputError, suggest
 from raydata.core.order.hashing import digest
 from raydata.core.order.positions import SPLITS
+from raydata.core.presence import put_gone
 from raydata.core.store.base import Built
 from raydata.core.store.ingestion import Ingestion, Task
 from raydata.core.store.shards import Shard, Shards
@@ -26,6 +27,7 @@ from raydata.kinds.relations.layout import (
     Relation,
     RelationsContent,
     StoredNodeType,
+    presence_of,
 )
 from raydata.records.edge_feeds import FeedBlock, FeedSegment
 from raydata.records.edges import EdgeList, EdgeTables
@@ -70,7 +72,7 @@ def build(config: RelationsConfig, run: Ingestion) -> Built[RelationsContent]:
         survey = _RelationSurvey(config, families, node_types, node_counts, renumbering, run)
         return _write(config, survey, kept, keys["receipt"], run)
 
-    ingested: _Ingested = run.remember("relations", keys["receipt"], ingest, version=5)
+    ingested: _Ingested = run.remember("relations", keys["receipt"], ingest, version=6)
     content = ingested["content"]
     counts = Counter(ingested["counts"])
     splits = {split: counts.pop(split, 0) for split in SPLITS}
@@ -180,9 +182,15 @@ class _RelationSurvey:
         declared = {name: Vocabulary(count) for name, count in node_counts.items()}
         self.tables.scan_edges(lists, declared)
         #: By node type, in the order of the types' numbers.
-        self.ids = {
-            name: renumbering.nodes(name, self.tables.ids_today(name)) for name in node_types
-        }
+        self.ids: dict[str, Vocabulary] = {}
+        #: For each type that has any, the numbers of the nodes that only earlier versions had.
+        self.gone: dict[str, np.ndarray] = {}
+        for name in node_types:
+            today = self.tables.ids_today(name)
+            ids = self.ids[name] = renumbering.nodes(name, today)
+            if len(ids) > len(today):
+                present = ids.numbers(today.entries) if len(today) else np.zeros(0, int)
+                self.gone[name] = np.delete(np.arange(len(ids)), present)
         self.relations: list[Relation] = []
         for number, family in enumerate(families):
             self.relations += self._number_relations(number, family)
@@ -324,7 +332,7 @@ class _RelationWriter:
         edges = gather_arrays(self.scratch, job.spans)
         order, bounds = sort_into_bins(edges["bins"] - job.first_relation, len(job.relations))
         placer = memory.EdgePlacer(shards, self.nodes, self.splits, self.kept)
-        packer = Packer([nodes["count"] for nodes in self.nodes])
+        packer = Packer(presence_of(shards, self.nodes))
         counts = Counter[str]()
         sizes = []
         for relation, places in zip(job.relations, np.split(order, bounds[1:-1]), strict=True):
@@ -357,6 +365,9 @@ def _write(
         StoredNodeType(name=name, count=len(ids), ids=put_ids(run.shards, ids))
         for name, ids in survey.ids.items()
     ]
+    for of_type in nodes:
+        if of_type["name"] in survey.gone:
+            of_type["gone"] = put_gone(run.shards, survey.gone[of_type["name"]])
     prepared = _sort_and_prepare(config, survey, nodes, kept, key, run)
     families = [family.name for family in survey.families]
     content = RelationsContent(
@@ -409,7 +420,7 @@ def _sort_and_prepare(
             kept=kept,
             divide_train=bool(config.ratios) and _all_given(survey.families),
         )
-        return run.map("prepare", writer, tasks, version=3, unit="relations", runner="tasks")
+        return run.map("prepare", writer, tasks, version=4, unit="relations", runner="tasks")
 
 
 def _check_transposes(edges: EdgeArrays, families: list[FamilyInput], run: Ingestion) -> None:

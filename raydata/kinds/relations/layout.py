@@ -1,17 +1,19 @@
 """How a store keeps its relations: as lanes of sorted keys, which `kernels` describes."""
 
 import copy
+import functools
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 
 from raydata.core.arrays import distinct, pack, unpack
 from raydata.core.negatives import by_degree, full_sources
 from raydata.core.order.positions import SPLITS
+from raydata.core.presence import Presence, read_gone
 from raydata.core.store.shards import Shard, Shards
-from raydata.kinds.relations.kernels import KEYS, KEYS_END, PAIRED, POSITIVES, TOTAL
+from raydata.kinds.relations.kernels import KEYS, KEYS_END, NODES, PAIRED, POSITIVES, TOTAL
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,12 @@ class StoredNodeType(TypedDict):
     count: int
     #: A table of the users' ids, in order of the nodes' numbers.
     ids: Shard
+    #: The numbers of the nodes that only earlier versions had, if there are any.
+    gone: NotRequired[Shard]
+
+
+def presence_of(shards: Shards, types: list[StoredNodeType]) -> list[Presence]:
+    return [Presence(nodes["count"], read_gone(shards, nodes.get("gone"))) for nodes in types]
 
 
 class RelationsContent(TypedDict):
@@ -74,8 +82,8 @@ def among(keys: np.ndarray, ordered: np.ndarray) -> np.ndarray:
 class Packer:
     """Lays relations out in one shard. `lanes` is `[relation, split, direction, column]`."""
 
-    def __init__(self, node_counts: list[int]) -> None:
-        self._node_counts = node_counts
+    def __init__(self, nodes: list[Presence]) -> None:
+        self._nodes = nodes
         self._arrays: dict[str, list[np.ndarray]] = {"keys": [], "positives": [], "candidates": []}
         self._sizes = Counter[str]()
         self._lanes: list[np.ndarray] = []
@@ -97,12 +105,12 @@ class Packer:
                     known.append(_known(np.concatenate(directed), relation.symmetric))
                     ranges.append(self._append("keys", known[1]))
                 candidates_start, candidates_stop = self._append("candidates", by_degree(known[0]))
-            nodes = self._node_counts[destination]
+            nodes = self._nodes[destination]
             for code, keys in enumerate(directed):
                 which = -1 if code else 0  # `train` knows its own edges, and the others know all
                 keys_start, keys_stop = ranges[which]
                 places = np.searchsorted(known[which], keys).astype(np.int32)
-                full = among(keys >> 32, full_sources(known[which], nodes))
+                full = among(keys >> 32, full_sources(known[which], nodes.size))
                 start, _ = self._append("positives", np.concatenate([places[~full], places[full]]))
                 lanes[code, back] = Lane(
                     keys_start=keys_start,
@@ -112,7 +120,7 @@ class Packer:
                     total=len(keys),
                     candidates_start=candidates_start,
                     candidates_stop=candidates_stop,
-                    nodes=nodes,
+                    nodes=nodes.count,
                 )
         self._lanes.append(lanes)
         return lanes
@@ -131,6 +139,7 @@ class EdgeArrays:
 
     def __init__(self, shards: Shards, content: RelationsContent) -> None:
         self.relations = [Relation(*row) for row in content["relations"]]
+        self.nodes = presence_of(shards, content["nodes"])
         self.arrays = [shards.arrays(file) for file in content["shards"]]
         self.lanes = np.concatenate([arrays["lanes"] for arrays in self.arrays])
         relation_counts = [len(arrays["lanes"]) for arrays in self.arrays]
@@ -145,6 +154,41 @@ class EdgeArrays:
         lane = self.lanes[relation, SPLITS.index(split), int(back)]
         places = self.arrays[self.shard_of[relation]]["positives"][lane[POSITIVES] :][: lane[TOTAL]]
         return np.asarray(self.known(relation, split, back)[places])
+
+    def destinations(self, relation: int, back: bool) -> Presence:
+        of_types = self.relations[relation]
+        return self.nodes[of_types.row_type if back else of_types.column_type]
+
+    def ranked(self) -> "EdgeArrays":
+        """With ranks for the numbers of destinations, so that none that is gone can be drawn."""
+        if not any(len(nodes.gone) for nodes in self.nodes):
+            return self
+        ranked = copy.copy(self)
+        ranked.arrays = [
+            {**arrays, **changed} for arrays, changed in zip(self.arrays, self._ranks, strict=True)
+        ]
+        ranked.lanes = self.lanes.copy()
+        for number, back in np.ndindex(len(self.relations), 2):
+            ranked.lanes[number, :, back, NODES] = self.destinations(number, bool(back)).size
+        return ranked
+
+    @functools.cached_property
+    def _ranks(self) -> list[dict[str, np.ndarray]]:
+        """For each shard, the arrays that name destinations."""
+        ranks = [
+            {name: arrays[name].copy() for name in ("keys", "candidates")} for arrays in self.arrays
+        ]
+        for number, back in np.ndindex(len(self.relations), 2):
+            nodes = self.destinations(number, bool(back))
+            stored = self.arrays[self.shard_of[number]]
+            ranked = ranks[self.shard_of[number]]
+            for row in self.lanes[number, :2, back].tolist():  # `test` has the ranges of `val`
+                lane = Lane(*row)
+                keys = slice(lane.keys_start, lane.keys_stop)
+                ranked["keys"][keys] = nodes.ranked_keys(stored["keys"][keys])
+            table = slice(lane.candidates_start, lane.candidates_stop)
+            ranked["candidates"][table] = nodes.ranked_candidates(stored["candidates"][table])
+        return ranks
 
     def only(self, split: str, flags: np.ndarray) -> "EdgeArrays":
         """With fewer positives in a split: those flagged, relation after relation.

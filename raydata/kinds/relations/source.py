@@ -93,7 +93,8 @@ class RelationSource(BatchSource):
 
     def __init__(self, store: "RelationStore", spec: EpochSpec) -> None:
         self._store = store
-        edges = self._edges = store.arrays
+        edges = self._edges = store.arrays.ranked()
+        self._has_ranks = edges is not store.arrays
         config = self._config = store.config
         backs = (False, True) if config.reverse else (False,)
         self._directions = len(backs)
@@ -180,6 +181,9 @@ class RelationSource(BatchSource):
             for lane, low, high in zip(map(int, lanes.tolist()), bounds, bounds[1:], strict=False)
         ]
         filled.result()
+        if self._has_ranks:
+            for lane, low, high in zip(lanes.tolist(), bounds, bounds[1:], strict=False):
+                self._number_destinations(lane, edges[low:high])
         yield from batches
 
     def _batch_without_excluded(self, slots: BatchSlice) -> TrainingBatch:
@@ -285,4 +289,10 @@ class RelationSource(BatchSource):
             edges,
             targets,
         )
+        self._number_destinations(lane, edges)
         return edges, targets
+
+    def _number_destinations(self, lane: int, edges: np.ndarray) -> None:
+        """In place, from the ranks that the kernels give."""
+        relation, back = divmod(lane, self._directions)
+        edges[:, 1] = self._edges.destinations(relation, bool(back)).numbers(edges[:, 1])

@@ -15,10 +15,11 @@ from raydata.core.loader.tensors import to_numpy, to_torch
 from raydata.core.negatives import new_destinations
 from raydata.core.order.hashing import hash_text, mix
 from raydata.core.order.positions import SPLITS
+from raydata.core.presence import Presence, put_gone
 from raydata.core.store.shards import Shard, Shards
 from raydata.formats.columns import hash_ids, ids_as_text
 from raydata.formats.options import is_position
-from raydata.kinds.relations.layout import Packer, Relation, among
+from raydata.kinds.relations.layout import Packer, Relation, among, presence_of
 from raydata.kinds.relations.source import TrainingBatch, head_of
 from raydata.kinds.relations.store import RelationStore
 from raydata.records.table import IdFiles
@@ -135,8 +136,13 @@ class RelationObjective(Objective):
 
     def all_in_train(self) -> RelationStore:
         none = np.zeros(0, np.int64)
-        shards = _laid_out(self.data, lambda number: [_edges_of(self.data, number), none, none])
-        return with_only_train(self.data, shards=shards)
+        data = self.data
+
+        def splits_of(number: int) -> list[np.ndarray]:
+            return [_edges_of(data, number), none, none]
+
+        shards = _laid_out(data, splits_of, data.arrays.nodes, data.shards)
+        return with_only_train(data, shards=shards)
 
     def labelled(self, trained: TrainedModel, path: str, job: Job) -> RelationStore:
         """The triples are true edges. They make `test`, and the store's other edges are known."""
@@ -153,9 +159,16 @@ class RelationObjective(Objective):
             return [others, others[:0], given]
 
         scratch = job.ingestion().shards
-        for nodes in data.content["nodes"]:
-            scratch.put_bytes(data.shards.buffer(nodes["ids"]), "arrow")
-        manifest = with_only_train(data, shards=_laid_out(data, splits_of, scratch)).manifest
+        ends = np.array([(entry.row_type, entry.column_type) for entry in data.arrays.relations])
+        types = ends[numbers[0]].T
+        nodes = []
+        for number, stored in enumerate(data.content["nodes"]):
+            scratch.put_bytes(data.shards.buffer(stored["ids"]), "arrow")
+            # A node that a triple names is back.
+            gone = np.setdiff1d(data.arrays.nodes[number].gone, numbers[1:][types == number])
+            nodes.append(stored | {"gone": put_gone(scratch, gone)})
+        shards = _laid_out(data, splits_of, presence_of(scratch, nodes), scratch)
+        manifest = with_only_train(data, nodes=nodes, shards=shards).manifest
         manifest["splits"] = counts
         return RelationStore(scratch.root, manifest, data.config, scratch)
 
@@ -234,6 +247,7 @@ class RelationObjective(Objective):
             require_shape(scores, (len(rows), len(tails)), "a logit for each head and each tail")
             for row, logits in zip(rows.tolist(), to_numpy(scores), strict=True):
                 new = new_destinations(known, len(tails), heads[row])
+                new = new[self.data.arrays.nodes[batch.node_type_column].has(new)]
                 answers[row] = best_targets(logits[new], new, tails, count)
         return beside_queries(ticket.rows, [answers[row] for row in sorted(answers)])
 
@@ -246,7 +260,7 @@ class RelationObjective(Objective):
             for name in self.data.node_counts
         }
         known = self.data.node_ids(type_number)
-        nodes = np.arange(len(known))
+        nodes = self.data.arrays.nodes[type_number].present
         if path is not None:
             files = IdFiles(path, names, job.ingestion())
             nodes = files.numbers(files.read(["id"])["id"], known, "the model", node_type)
@@ -291,15 +305,18 @@ def _edges_of(data: RelationStore, relation: int) -> np.ndarray:
 
 
 def _laid_out(
-    data: RelationStore, splits_of: Callable[[int], list[np.ndarray]], shards: Shards | None = None
+    data: RelationStore,
+    splits_of: Callable[[int], list[np.ndarray]],
+    nodes: list[Presence],
+    shards: Shards,
 ) -> list[Shard]:
     """The store's relations with other edges, as sorted keys for each split."""
     written = []
     for shard in range(len(data.content["shards"])):
-        packer = Packer(list(data.node_counts.values()))
+        packer = Packer(nodes)
         for number in np.flatnonzero(data.arrays.shard_of == shard).tolist():
             packer.add(data.arrays.relations[number], splits_of(number))
-        written.append((shards or data.shards).put_arrays(**packer.arrays()))
+        written.append(shards.put_arrays(**packer.arrays()))
     return written
 
 
@@ -331,7 +348,7 @@ def filtered_mrr(
     """Return the mean reciprocal rank of a split's heads and tails.
 
     Each is ranked among the nodes that would make no true edge. A tie takes the mean of its ranks,
-    so a model that scores everything alike gains nothing.
+    so a model that scores everything alike gains nothing. A node that is gone is no candidate.
 
     Args:
         data: A store of `kind: relations`.
@@ -356,6 +373,7 @@ def filtered_mrr(
             return math.nan
         is_candidate = torch.ones_like(scores, dtype=torch.bool)
         is_candidate[queries.repeat(counts), true_destinations] = False
+        is_candidate[:, data.arrays.nodes[batch.node_type_column].gone.copy()] = False
         is_candidate[queries, answers] = True
         ranks.append(rank_among(scores.where(is_candidate, math.nan), scores[queries, answers]))
     return float(torch.from_numpy(1 / np.concatenate(ranks)).mean())

@@ -89,6 +89,8 @@ class SequenceContent(TypedDict):
     #: Tokens for each item.
     width: int
     id_maps: dict[str, IdMap]
+    #: The tokens of the items that only earlier versions had, if their map has any.
+    gone_items: NotRequired[Shard]
     #: If it is not one more than the highest id.
     masking_token: NotRequired[int]
     #: For each field of semantic ids, a table of each item's `id` and its `tokens`.

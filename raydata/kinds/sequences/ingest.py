@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from raydata.core.errors import ConfigError, InputError
 from raydata.core.order.hashing import digest
+from raydata.core.presence import put_gone
 from raydata.core.store.base import AnyStore, Built
 from raydata.core.store.chunks import Written, count_rows, decode_schema, join_splits
 from raydata.core.store.ingestion import Ingestion, Runner, Task
@@ -97,6 +98,8 @@ def build(
     review.require_roles(config, files.events, files.fields, files.table, content)
     catalogs = catalog.put_catalogs(config, content, rules, maps, run)
     ids.keep_masking_token(content)
+    if len(ids.gone_items):
+        content["gone_items"] = put_gone(run.shards, ids.gone_items)
     guarded = guard_targets(config, content, earlier, written.only_grew, run)
     if config.window_stride:
         content["windows"] = _count_windows(config, config.window_stride, content, run)
@@ -138,6 +141,7 @@ def build(
             retired=guarded.retired,
             train_only=guarded.train_only,
             log=written.log,
+            gone_items=content.get("gone_items"),
         ),
         changes=changes,
         details={

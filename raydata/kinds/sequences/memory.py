@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self, TypedDict
+from typing import NamedTuple, NotRequired, Self, TypedDict
 
 import numpy as np
 
@@ -52,6 +52,7 @@ class SequenceMemory(TypedDict):
     #: The `chunk` and the `row` of the histories that are in `train` alone because of those.
     train_only: Shard | None
     log: LayeredLog | None
+    gone_items: NotRequired[Shard | None]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,10 +3,12 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from raydata.core.errors import ConfigError
 from raydata.core.findings import Findings
+from raydata.core.presence import read_gone
 from raydata.core.store.ingestion import Ingestion
 from raydata.core.store.shards import Shard
 from raydata.formats.columns import TEXT, array_of, narrow_ids, sort_ids
@@ -61,6 +63,9 @@ class EarlierIds:
         self._earlier = earlier if config.keep_ids else None
         #: With those of the fields that are gone.
         self._maps = dict(self._earlier.memory["id_maps"]) if self._earlier else {}
+        gone = self._earlier.memory.get("gone_items") if self._earlier else None
+        #: The tokens of the items that only earlier versions had.
+        self.gone_items = read_gone(run.shards, gone)
         #: The masking token, which no id may take.
         self._masking = config.masking_token
         if self._earlier and self._masking is None:
@@ -93,6 +98,20 @@ class EarlierIds:
         if kept <= gap < len(values):
             values = pa.concat_arrays([values[:gap], pa.nulls(1, values.type), values[gap:]])
         return values
+
+    def note_items(
+        self, entries: pa.Array, first_id: int, met: FieldValues, *, only_grew: bool
+    ) -> None:
+        """The items' map, and the items of all events, or with `only_grew` of the new ones."""
+        if self._earlier is None:
+            return
+        is_gone = entries.is_valid().to_numpy(zero_copy_only=False).copy()
+        if only_grew:
+            is_gone &= np.isin(first_id + np.arange(len(entries)), self.gone_items)
+        if is_gone.any():
+            numbers = Vocabulary(entries, match=met.match).numbers(met.spellings.cast(TEXT))
+            is_gone[numbers[numbers >= 0]] = False
+        self.gone_items = first_id + np.flatnonzero(is_gone)
 
     def _entries(self, name: str) -> pa.Array:
         return array_of(self._run.shards.table(self._maps[name]["file"]), "value")

@@ -229,6 +229,11 @@ class Passes:
                 categories.append(name)
             first_id = rules.first_id(name)
             entries = self.ids.id_map(name, values, first_id, rules.mapped, name in item_fields)
+            if name in item_fields and name not in seen:
+                self.ids.note_items(entries, first_id, values, only_grew=False)
+            elif name in item_fields and len(self.ids.gone_items):
+                met = values._replace(spellings=collected_values(name, results, shards))
+                self.ids.note_items(entries, first_id, met, only_grew=True)
             id_maps[name] = shards.put_table(pa.table({"value": entries}))
         return replace(rules, id_maps=id_maps, categories=tuple(categories))
 

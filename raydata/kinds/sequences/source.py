@@ -13,6 +13,7 @@ from raydata.core.loader import tensors
 from raydata.core.loader.rows import Columns, RowSource, as_output
 from raydata.core.order.hashing import mix
 from raydata.core.order.positions import BatchSlice, EpochSpec, Stream
+from raydata.core.presence import Presence, read_gone
 from raydata.core.source import as_sample_id
 from raydata.core.store.chunks import Written, decode_schema
 from raydata.formats.columns import array_of, hash_ids
@@ -243,8 +244,15 @@ class SequenceSource(RowSource):
             targets.negatives = torch.from_numpy(self._negatives(history, rows, bits))
         return inputs, targets
 
+    @functools.cached_property
+    def _presence(self) -> Presence:
+        """Of the items, counted from the lowest."""
+        stats = self._stats[self._items]
+        gone = read_gone(self.store.shards, self.store.content.get("gone_items"))
+        return Presence(stats["max"] - stats["min"] + 1, gone - stats["min"])
+
     def _negatives(self, history: Ragged, rows: np.ndarray, bits: np.ndarray) -> np.ndarray:
-        """For the labels in these rows, ids from the items' range that are not in `history`."""
+        """For the labels in these rows, items that are neither gone nor in `history`."""
         from raydata.core import negatives  # other batches do without the compiler
 
         low = self._stats[self._items]["min"]
@@ -258,7 +266,10 @@ class SequenceSource(RowSource):
         places_in_row = np.arange(len(rows)) - np.searchsorted(rows, rows)
         seeds = mix(bits[rows], Stream.NEGATIVES, places_in_row)
         count = self._config.num_negatives
-        drawn = negatives.sample(keys, negatives.UNIFORM, high - low + 1, rows.copy(), seeds, count)
+        items = self._presence
+        keys = items.ranked_keys(keys)
+        ranks = negatives.sample(keys, negatives.UNIFORM, items.size, rows.copy(), seeds, count)
+        drawn = items.numbers(ranks)
         if (drawn < 0).any():
             raise InputError(
                 "A history has every item, and so no negative. Remove `num_negatives`."

@@ -61,7 +61,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 #: The keys of a store's content that mention the shards which a trained model needs.
-_KEPT = ("id_maps", "catalogs", "item_features", "item_counts")
+_KEPT = ("id_maps", "catalogs", "item_features", "item_counts", "gone_items")
 
 
 class _Samples(NamedTuple):

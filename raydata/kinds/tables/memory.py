@@ -62,7 +62,10 @@ class EarlierTable:
     content: TableContent
     #: A release left none.
     memory: TableMemory | None
-    sample_ids: KeptIds
+
+    @property
+    def sample_ids(self) -> KeptIds:
+        return self.memory["sample_ids"] if self.memory else {}
 
     def agreement(self, config: TableConfig, columns: Collection[str]) -> Agreement:
         """An option that names a column is unchanged if that column only has a new name."""

@@ -45,7 +45,6 @@ class TableStore(Store[TableConfig, TableContent]):
             config=last.config,
             content=last.content,
             memory=previous.get("memory"),
-            sample_ids=kept_ids_of(last),
         )
         return ingest.build(config, earlier, run)
 

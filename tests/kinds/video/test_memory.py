@@ -387,3 +387,13 @@ def test_random_histories_follow_a_plain_model(seed, raw, again):
             assert again(**options).version == data.version
         yesterday = today
         history.pass_a_day()
+
+
+def test_a_new_class_may_begin_among_the_held_out_videos(again, raw):
+    for content, name in enumerate(["train/cat", "train/dog", "test/cat"]):
+        write(raw / name / f"{content}.avi", content)
+    assert again().classes == ["cat", "dog"]
+    write(raw / "test/ant/3.avi", 3)
+    data = again()
+    assert data.classes == ["cat", "dog", "ant"]
+    assert sorted(VideoCatalog(data, "test").table["label"].to_pylist()) == [0, 2]

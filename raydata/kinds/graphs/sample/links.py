@@ -110,7 +110,7 @@ def _known(graph: Graph, sources: np.ndarray, targets: np.ndarray) -> np.ndarray
     source_type, target_type = graph.ends_of(graph.seed_type)
     if source_type != target_type:
         return distinct(pack(sources, targets))
-    nodes = np.arange(graph.nodes[source_type]["count"])
+    nodes = graph.presence_of(graph.nodes[source_type]).present
     both_ways = pack(sources, targets), pack(targets, sources), pack(nodes, nodes)
     return distinct(np.concatenate(both_ways))
 
@@ -158,7 +158,8 @@ class Links:
     def __init__(self, graph: Graph, arrays: dict[str, np.ndarray]) -> None:
         self._graph = graph
         self._arrays = arrays
-        self._targets = graph.nodes[graph.ends_of(graph.seed_type)[1]]["count"]
+        self._targets = graph.presence_of(graph.nodes[graph.ends_of(graph.seed_type)[1]])
+        self._ranked_keys: dict[str, np.ndarray] = {}
 
     def hidden(
         self,
@@ -195,20 +196,29 @@ class Links:
         return hidden
 
     def _known(self, split: str | None) -> np.ndarray:
-        """Training must not learn from the negatives which edges are held out."""
-        return self._arrays["known_in_train" if split == "train" else "known"]
+        """By the targets' ranks. Training must not learn from them which edges are held out."""
+        name = "known_in_train" if split == "train" else "known"
+        if name not in self._ranked_keys:
+            self._ranked_keys[name] = self._targets.ranked_keys(self._arrays[name])
+        return self._ranked_keys[name]
+
+    @functools.cached_property
+    def _by_degree(self) -> np.ndarray:
+        return self._targets.ranked_candidates(self._arrays["candidates"])
 
     def negatives(
         self, split: str, sources: np.ndarray, seeds: np.ndarray, count: int, by_degree: bool
     ) -> np.ndarray:
         """`[sources, count]` targets, or -1 for a source that has an edge to every one."""
-        candidates = self._arrays["candidates"] if by_degree else negatives.UNIFORM
+        candidates = self._by_degree if by_degree else negatives.UNIFORM
         known = self._known(split)
-        return negatives.sample(known, candidates, self._targets, sources, seeds, count)
+        ranks = negatives.sample(known, candidates, self._targets.size, sources, seeds, count)
+        return self._targets.numbers(ranks)
 
     def full_sources(self, split: str) -> np.ndarray:
-        return negatives.full_sources(self._known(split), self._targets)
+        return negatives.full_sources(self._known(split), self._targets.size)
 
     def new_targets(self, source: int) -> np.ndarray:
-        """Those that the source has no edge to, in any split."""
-        return negatives.new_destinations(self._known(None), self._targets, source)
+        """Those that are not gone, and that the source has no edge to in any split."""
+        ranks = negatives.new_destinations(self._known(None), self._targets.size, source)
+        return self._targets.numbers(ranks)
