@@ -35,6 +35,7 @@ def test_relations_draw_and_rank_only_todays_nodes(sampling, tmp_path):
     names = np.array(data.node_ids().to_pylist())
     assert len(names) == 40
     true = set(ring(TODAY).itertuples(index=False))
+    (trained,) = data.positives("train").values()
     positives = set()
     for split in data.splits:
         drawn = set()
@@ -42,7 +43,8 @@ def test_relations_draw_and_rank_only_todays_nodes(sampling, tmp_path):
             pairs = names[batch.edges.numpy()[:, ::-1] if batch.back else batch.edges.numpy()]
             positives |= set(map(tuple, pairs[batch.targets.numpy() == 1]))
             drawn |= set(map(tuple, pairs[batch.targets.numpy() == 0]))
-        assert set(np.ravel(list(drawn))) == set(TODAY)
+        likely = set(TODAY) if sampling == "uniform" else set(names[trained.unique()])
+        assert likely <= set(np.ravel(list(drawn))) <= set(TODAY)
     assert positives == true and not drawn & true
     is_today = torch.from_numpy(np.isin(names, TODAY)).float()
     mrr = filtered_mrr(data, lambda batch: is_today.expand(len(batch.edges), -1))

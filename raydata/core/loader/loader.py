@@ -5,56 +5,31 @@ import dataclasses
 import importlib
 import operator
 import time
-import weakref
 from collections.abc import Callable, Iterator, Mapping
 from types import SimpleNamespace
-from typing import Annotated, Any, Self, get_args
+from typing import Any, Self, get_args
 
 import numpy as np
 import pyarrow as pa
-from pydantic import Field
 
-from raydata.core.cluster import handover, nodes
-from raydata.core.cluster.pool import ActorPool
 from raydata.core.config.base import (
     MAX_EPOCH,
-    MAX_SECONDS,
-    MAX_WORKERS,
-    Config,
-    Length,
     RawConfig,
-    Seed,
-    Total,
-    Workers,
 )
 from raydata.core.errors import ConfigError, LoaderTimeoutError
 from raydata.core.loader import feeds, generators, ranks, tensors
-from raydata.core.loader.blocks import BlockLoader, Transform
+from raydata.core.loader.blocks import Transform
 from raydata.core.loader.history import RunHistory, as_sample_ids, load_history
 from raydata.core.loader.ranks import Placement
+from raydata.core.loader.starting import FeedStarter, LoaderNumbers, check_sizes
 from raydata.core.loader.state import OnChange, TrainerEpochs
-from raydata.core.order.positions import BatchSlice, EpochSpec, Place, Stream
-from raydata.core.source import BatchSource, LoadStats, SampleSource, Source
+from raydata.core.order.positions import EpochSpec, Place, Stream
+from raydata.core.source import LoadStats, SampleSource, Source
 from raydata.core.store.base import AnyStore, Store
 
 STAGES = ("read", "decode", "transform", "transfer", "wait")
-_BLOCKS_AHEAD_PER_ACTOR = 4
-#: Each holds a batch, and more would mostly wait for memory and for the GIL.
-_MAX_THREADS = 8
 #: The key of `TrainerEpochs.laps`, in a state that has any.
 _LAPS = "laps"
-
-
-class _Numbers(Config):
-    global_batch_size: Total
-    seed: Seed
-    rank: int | None
-    world_size: Length | None
-    num_actors: Workers | None
-    cpus_per_actor: Annotated[float, Field(ge=0, le=MAX_WORKERS)]
-    prefetch_batches: Annotated[int, Field(gt=0, le=MAX_WORKERS)]
-    timeout: Annotated[float, Field(ge=0, le=MAX_SECONDS)] | None
-    on_change: OnChange
 
 
 class Loader:
@@ -126,8 +101,10 @@ class Loader:
         timeout: float | None = None,
         on_change: OnChange = "refuse",
     ) -> None:
-        arguments = {key: value for key, value in locals().items() if key in _Numbers.model_fields}
-        self._numbers = numbers = RawConfig(arguments, "Loader").build(_Numbers)
+        arguments = {
+            key: value for key, value in locals().items() if key in LoaderNumbers.model_fields
+        }
+        self._numbers = numbers = RawConfig(arguments, "Loader").build(LoaderNumbers)
         if not isinstance(data, Store):
             raise ConfigError(
                 f"Loader takes a store, not {data!r:.80}; use raydata.open(path), or "
@@ -162,7 +139,7 @@ class Loader:
         self._given_world_size = numbers.world_size
         self._placement()  # refuses a rank that cannot be
         # A trainer may yet split batches over fewer ranks than the group has.
-        _check_sizes(self._source, numbers.world_size or 1)
+        check_sizes(self._source, numbers.world_size or 1)
         if transform is not None and not isinstance(self._source, SampleSource):
             raise ConfigError(
                 f"A {data.kind} batch is not a stack of samples, so it takes no `transform`. "
@@ -548,64 +525,18 @@ class Loader:
         placement = self._feed_placement = self._placement()
         self._counter = self._source
         self._epoch_steps = len(self)
-        source = self._new_source()
-        borrows_generators = source.assembles_with_user_code
-        # The first samples are decoded while torch is imported. Anything else may need it at once.
-        if isinstance(source, BatchSource) or borrows_generators or self._transform is not None:
-            importlib.import_module("torch")
-        _check_sizes(source, placement.world_size)
-        slices = placement.slices(source, self.epoch, self.step, even=self.even_batches)
-        if isinstance(source, BatchSource) and self._transform is None:
-            groups = self._cut(source, slices, self._among_loading())
-            interrupt = None
-        else:
-            assert isinstance(source, SampleSource)
-            work = BlockLoader(source, self._transform, keep_size=self.even_batches)
-            pool = self._pool(work, self._among_loading())
-            size = source.block_samples or self.global_batch_size // placement.world_size
-            groups = feeds.gather_batches(source, slices, pool, size)
-            interrupt = pool.close
-            borrows_generators |= self._numbers.num_actors == 0 and work.calls_user_code
-        if self._pinning_gpu is not None and self._collate_fn is None:
-            groups = feeds.pinned(groups, self._pinning_gpu)
-        depth = 0 if borrows_generators else self._numbers.prefetch_batches
-        feed = self._feed = feeds.Prefetcher(groups, depth, interrupt, owner=self)
+        starter = FeedStarter(
+            numbers=self._numbers,
+            new_source=self._new_source,
+            transform=self._transform,
+            even_batches=self.even_batches,
+            placement=placement,
+            among_loading=self._among_loading(),
+            pinning_gpu=self._pinning_gpu if self._collate_fn is None else None,
+        )
+        feed = self._feed = starter.start(self.place, self)
         importlib.import_module("torch")
         return feed
-
-    def _cut(
-        self, source: BatchSource, slices: Iterator[BatchSlice], placement: Placement
-    ) -> feeds.Feed:
-        threads = self._numbers.num_actors or min(_MAX_THREADS, placement.local_cpus())
-        if not source.uses_threads or threads == 1:
-            return feeds.cut_batches(source, slices, keep_size=self.even_batches)
-        copies: list[Any] = [self._new_source() for _ in range(threads - 1)]
-        return feeds.cut_in_threads([source, *copies], slices)
-
-    def _pool(self, work: BlockLoader, placement: Placement) -> handover.OrderedMap:
-        numbers = self._numbers
-        if numbers.num_actors == 0:
-            return ActorPool(work, actors=0, ahead=0)
-        shared_paths = work.source.shared_paths()
-        loader = weakref.ref(self)  # the feed must not keep its loader alive
-
-        def on_ray(work: handover.Work) -> ActorPool:
-            default = nodes.default_actors(*placement)
-            actors = numbers.num_actors or default
-            nodes.require_shared(shared_paths)
-            if (owner := loader()) is not None:
-                owner.num_actors = actors
-            return ActorPool(
-                work,
-                actors=actors,
-                ahead=_BLOCKS_AHEAD_PER_ACTOR * actors,
-                cpus_per_actor=numbers.cpus_per_actor,
-                rank=placement.rank,
-            )
-
-        return handover.without_waiting(
-            work, on_ray, for_loader=True, isolated=work.calls_user_code
-        )
 
 
 def _count(name: str, value: Any) -> int:
@@ -614,18 +545,3 @@ def _count(name: str, value: Any) -> int:
     if value > MAX_EPOCH:
         raise ConfigError(f"{name}={value!r} is past the limit of {MAX_EPOCH:,}; lower it.")
     return operator.index(value)
-
-
-def _check_sizes(source: Source, world_size: int) -> None:
-    size = source.spec.global_batch_size
-    if size % world_size:
-        lower = size - size % world_size
-        choices = " or ".join(str(choice) for choice in (lower, lower + world_size) if choice)
-        raise ConfigError(
-            f"global_batch_size={size} does not split over {world_size} ranks; use {choices}."
-        )
-    if source.steps == 0:
-        raise ConfigError(
-            f"The {source.spec.split} split has {source.total:,} samples, too few for one batch "
-            f"of global_batch_size={size}; lower it, or pass drop_last=False."
-        )

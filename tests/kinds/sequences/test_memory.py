@@ -9,6 +9,7 @@ import pytest
 from helpers import epoch, ingest, plain, write_jsonl
 
 import raydata
+from raydata.core.presence import read_gone
 from raydata.core.store import chunks
 from raydata.core.store.ingestion import Ingestion
 
@@ -325,3 +326,21 @@ def test_users_of_any_sign_are_found_again_once_a_later_file_has_text_among_them
     assert all(len(chunk["additions"]) == 2 for chunk in stored_chunks(data))
     ordered = log.sort_values("time", kind="stable").groupby("user").item.apply(list)
     assert data.splits["train"] == len(ordered) and histories(data) == ordered.to_dict()
+
+
+@pytest.mark.usefixtures("four_buckets")
+def test_an_item_is_gone_until_a_new_day_has_it_again(tmp_path):
+    def gone_after(day, items):
+        log = pd.DataFrame({"user": np.arange(len(items)) % 20, "item": items, "time": day})
+        log.to_parquet(tmp_path / f"log/{day}.parquet")
+        config = {"kind": "sequences", "data_folder": tmp_path / "log", "user_id_field": "user"}
+        data = ingest(config | {"events": EVENTS | {"tie_break": "input"}}, tmp_path / "store")
+        tokens = read_gone(data.shards, data.content.get("gone_items"))
+        return [data.id_map()[token] for token in tokens], len(
+            data.manifest["memory"]["log"]["layers"]
+        )
+
+    (tmp_path / "log").mkdir()
+    assert gone_after(0, [1, 2, 3, 4] * 50) == ([], 1)
+    assert gone_after(0, [1, 4] * 100) == (["2", "3"], 1)
+    assert gone_after(1, [3, 5]) == gone_after(1, [3, 5]) == (["2"], 2)
