@@ -38,7 +38,7 @@ _MEMBERS = {
     "MixStore": "sources shares",
 }
 _EXT_MEMBERS = {
-    "BatchSource": "group_samples uses_threads batches",
+    "BatchSource": "group_samples max_threads batches",
     "Changes": "unit changed moved",
     "Classification": "",
     "Config": "synonyms earlier_defaults",

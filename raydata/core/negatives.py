@@ -16,6 +16,8 @@ UNIFORM = np.zeros((0, 4), np.int32)
 LOW = (1 << 32) - 1
 #: After this many rejected draws, one is made from the legal candidates alone.
 _TRIES = 12
+#: So many draws are made together, and what they read stays in the CPU's cache.
+BLOCK = 512
 _U = np.uint64
 
 
@@ -25,69 +27,133 @@ def _weight(degree: int) -> float:
     return np.sqrt(degree * np.sqrt(degree))
 
 
-@kernel(inline="always")
-def _has(keys: np.ndarray, near: int, key: int) -> bool:
-    """Whether `key` is in `keys`, looking outwards from `near`."""
-    reach = 16
-    while near - reach > 0 and keys[_U(near - reach)] >= key:
-        reach *= 8
-    low = max(0, near - reach)
-    reach = 16
-    while near + reach < len(keys) and keys[_U(near + reach)] <= key:
-        reach *= 8
-    count = min(len(keys), near + reach) - low
-    while count > 1:
-        half = count >> 1
-        low += half * (keys[_U(low + half)] <= key)
-        count -= half
-    return count > 0 and keys[_U(low)] == key
+@kernel(_nrt=False)
+def _first_of(keys: np.ndarray, key: int) -> int:
+    """`np.searchsorted`, which would take seconds to compile."""
+    low = 0
+    high = len(keys)
+    while low < high:
+        middle = (low + high) >> 1
+        if keys[middle] < key:
+            low = middle + 1
+        else:
+            high = middle
+    return low
 
 
 @kernel(_nrt=False)  # it allocates nothing, and reference counts would cost more than the work
-def draw(
-    keys: np.ndarray, candidates: np.ndarray, nodes: int, source: int, near: int, seed: np.uint64
+def _keep_known(
+    keys: np.ndarray,
+    nears: np.ndarray,
+    pairs: np.ndarray,
+    todo: np.ndarray,
+    count: int,
+    scratch: np.ndarray,
 ) -> int:
-    """A legal destination, or -1 if every try was rejected. The source's keys are about `near`."""
-    for attempt in range(_TRIES):
-        bits = mix_in(seed, attempt)
-        if len(candidates):
-            cell = scale(bits, len(candidates))
-            keeps_node = np.int64(bits & _U(LOW >> 1)) < candidates[cell, THRESHOLD]
-            node = candidates[cell, NODE if keeps_node else ALIAS]
-        else:
-            node = scale(bits, nodes)
-        if not _has(keys, near, source << 32 | node):
-            return node
-    return -1
+    """Keep those of `todo[:count]` whose pair is among the keys, and return their number.
+
+    A pair is looked for close to its place in `nears`, and then ever farther away. All searches
+    take each step together and without a branch, so that their waits for memory overlap.
+    """
+    last = len(keys) - 1
+    waiting = scratch[0]
+    inside = scratch[1]
+    lows = scratch[2]
+    wanted = scratch[3]
+    for at in range(count):
+        waiting[at] = todo[at]
+    known = 0
+    reach = 4
+    while count and last >= 0:
+        searches = farther = 0
+        for at in range(count):
+            number = waiting[at]
+            pair = pairs[_U(number)]
+            near = min(nears[_U(number)], last)
+            low = near - reach * (pair < keys[_U(near)])
+            is_above = (low <= 0) | (keys[_U(max(low, 0))] <= pair)
+            is_below = (low + reach > last) | (pair < keys[_U(min(low + reach, last))])
+            inside[_U(searches)] = waiting[_U(farther)] = number
+            lows[_U(searches)] = max(low, 0)
+            wanted[_U(searches)] = pair
+            searches += is_above & is_below
+            farther += 1 - (is_above & is_below)
+        half = reach >> 1
+        while half:
+            for at in range(searches):
+                lows[at] += half * (keys[_U(min(lows[at] + half, last))] <= wanted[at])
+            half >>= 1
+        for at in range(searches):
+            todo[_U(known)] = inside[at]
+            known += keys[_U(min(lows[at], last))] == wanted[at]
+        count = farther
+        reach *= 8
+    return known
+
+
+@kernel(_nrt=False)
+def _draw_legal(
+    keys: np.ndarray, candidates: np.ndarray, nodes: int, source: int, seed: np.uint64
+) -> int:
+    """By weight among the legal candidates, or else among all legal nodes; or -1 if none is."""
+    first = _first_of(keys, source << 32)
+    end = _first_of(keys, source << 32 | LOW)
+    if end - first >= nodes:
+        return -1
+    bits = mix_in(seed, _TRIES)
+    place = np.inf
+    for _ in range(2):  # the first pass finds the total weight
+        total = 0.0
+        at = first
+        for number in range(len(candidates)):
+            while at < end and keys[at] & LOW < candidates[number, NODE]:
+                at += 1
+            if at == end or keys[at] & LOW != candidates[number, NODE]:
+                total += _weight(candidates[number, DEGREE])
+            if total > place:
+                return candidates[number, NODE]
+        place = (bits >> _U(32)) * 2.0**-32 * total
+    node = scale(bits, nodes - (end - first))
+    for at in range(first, end):
+        node += keys[at] & LOW <= node
+    return node
 
 
 @kernel
-def draw_legal(
-    keys: np.ndarray, candidates: np.ndarray, nodes: int, source: int, seed: np.uint64
-) -> int:
-    """For when `draw` fails: by weight among the legal candidates, or else among all legal nodes.
-
-    -1 if the source has every destination.
-    """
-    taken = keys[np.searchsorted(keys, source << 32) : np.searchsorted(keys, source << 32 | LOW)]
-    if len(taken) >= nodes:
-        return -1
-    bits = mix_in(seed, _TRIES)
-    weights = np.zeros(len(candidates))
-    at = 0
-    for number in range(len(candidates)):
-        while at < len(taken) and taken[at] & LOW < candidates[number, NODE]:
-            at += 1
-        if at == len(taken) or taken[at] & LOW != candidates[number, NODE]:
-            weights[number] = _weight(candidates[number, DEGREE])
-    totals = np.cumsum(weights)
-    if len(totals) and totals[-1] > 0:
-        place = (bits >> _U(32)) * 2.0**-32 * totals[-1]
-        return candidates[np.searchsorted(totals, place, side="right"), NODE]
-    node = scale(bits, nodes - len(taken))
-    for key in taken:
-        node += key & LOW <= node
-    return node
+def draw(
+    keys: np.ndarray,
+    candidates: np.ndarray,
+    nodes: int,
+    sources: np.ndarray,
+    nears: np.ndarray,
+    seeds: np.ndarray,
+) -> np.ndarray:
+    """A legal destination for each source, or -1 if it has none. Its keys are about `nears`."""
+    count = len(sources)
+    pairs = np.empty(count, np.int64)
+    todo = np.empty(count, np.int64)
+    scratch = np.empty((4, count), np.int64)
+    for at in range(count):
+        todo[at] = at
+    for attempt in range(_TRIES):
+        for at in range(count):
+            number = _U(todo[at])
+            bits = mix_in(seeds[number], attempt)
+            if len(candidates):
+                cell = scale(bits, len(candidates))
+                keeps_node = np.int64(bits & _U(LOW >> 1)) < candidates[cell, THRESHOLD]
+                node = candidates[cell, NODE if keeps_node else ALIAS]
+            else:
+                node = scale(bits, nodes)
+            pairs[number] = sources[number] << 32 | node
+        count = _keep_known(keys, nears, pairs, todo, count, scratch)
+        if not count:
+            break
+    for at in range(len(pairs)):
+        pairs[at] &= LOW
+    for at in range(count):
+        pairs[todo[at]] = _draw_legal(keys, candidates, nodes, sources[todo[at]], seeds[todo[at]])
+    return pairs
 
 
 @kernel
@@ -101,15 +167,23 @@ def sample(
 ) -> np.ndarray:
     """`[sources, count]` legal destinations, each row from its own seed. They may repeat."""
     drawn = np.empty((len(sources), count), np.int64)
-    for at in range(len(sources)):
-        source = np.int64(sources[at])
-        near = np.searchsorted(keys, source << 32)
-        for turn in range(count):
-            seed = mix_in(seeds[at], turn)
-            node = draw(keys, candidates, nodes, source, near, seed)
-            if node < 0:
-                node = draw_legal(keys, candidates, nodes, source, seed)
-            drawn[at, turn] = node
+    rows = max(BLOCK // max(count, 1), 1)
+    for first in range(0, len(sources), rows):
+        size = min(rows, len(sources) - first) * count
+        owners = np.empty(size, np.int64)
+        nears = np.empty(size, np.int64)
+        draw_seeds = np.empty(size, np.uint64)
+        for row in range(min(rows, len(sources) - first)):
+            source = np.int64(sources[first + row])
+            near = _first_of(keys, source << 32)
+            for turn in range(count):
+                owners[row * count + turn] = source
+                nears[row * count + turn] = near
+                draw_seeds[row * count + turn] = mix_in(seeds[first + row], turn)
+        destinations = draw(keys, candidates, nodes, owners, nears, draw_seeds)
+        for row in range(min(rows, len(sources) - first)):
+            for turn in range(count):
+                drawn[first + row, turn] = destinations[row * count + turn]
     return drawn
 
 

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -207,9 +207,9 @@ class BatchSource(Source, ABC):
 
     #: About how many samples `batches` likes to get at once.
     group_samples = 1
-    #: Whether `batches` mostly runs without the GIL, so that copies of the source on several
-    #: threads are faster than one.
-    uses_threads = False
+    #: If `batches` mostly runs without the GIL, copies of the source make groups on up to so many
+    #: threads.
+    max_threads = 1
 
     @abstractmethod
     def batches(self, slices: Sequence[BatchSlice], /) -> Iterator[Any]:
@@ -218,6 +218,9 @@ class BatchSource(Source, ABC):
         The slices are of one epoch, and may be empty. A sample must not depend on which slice it
         is in. Failed samples and seconds of reading are added to `self.stats`.
         """
+
+    def share_files(self, other: Self) -> None:
+        """Read through the files that a copy of this source has open, if that saves work."""
 
     def take_stats(self) -> LoadStats:
         """Failed samples and seconds of reading, since the last call."""

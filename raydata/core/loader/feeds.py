@@ -65,16 +65,19 @@ def cut_batches(source: BatchSource, slices: Iterator[BatchSlice], *, keep_size:
 
 
 def cut_in_threads(sources: Sequence[BatchSource], slices: Iterator[BatchSlice]) -> Feed:
-    """The same, with each of the sources making a batch at a time on a thread of its own."""
+    """The same, with each of the sources making a group at a time on a thread of its own."""
 
-    def cut(source: BatchSource, slots: BatchSlice) -> list[Delivery]:
-        return next(cut_batches(source, iter([slots]), keep_size=False))
+    def cut(source: BatchSource, group: list[BatchSlice]) -> list[Delivery]:
+        return next(cut_batches(source, iter(group), keep_size=False))
 
+    for source in sources[1:]:
+        source.share_files(sources[0])
     running: deque[Future[list[Delivery]]] = deque()
     try:
-        for source, slots in zip(itertools.cycle(sources), slices):
+        groups = _groups(slices, sources[0].group_samples)
+        for source, group in zip(itertools.cycle(sources), groups):
             finished = running.popleft().result() if len(running) == len(sources) else None
-            running.append(in_thread(functools.partial(cut, source, slots), "raydata-batch"))
+            running.append(in_thread(functools.partial(cut, source, group), "raydata-batch"))
             if finished:
                 yield finished
     finally:

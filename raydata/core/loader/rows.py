@@ -5,7 +5,7 @@ import time
 import warnings
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -27,11 +27,15 @@ if TYPE_CHECKING:
 #: Values with one entry for each sample. Text is held in arrays of objects.
 Columns = dict[str, np.ndarray | Ragged]
 
-_GROUP_BYTES = 16 << 20
+#: What a thread makes at once. More would no longer stay in the CPU's cache.
+_GROUP_BYTES = 8 << 20
+#: A sample's position, chunk and row take room too.
+_LEAST_ROW_BYTES = 128
 
 
 class RowSource(BatchSource, SampleSource):
     block_samples = 1024
+    max_threads = 2
 
     def __init__(
         self,
@@ -44,16 +48,26 @@ class RowSource(BatchSource, SampleSource):
         """If rows differ in their number of samples, give `chunk_samples` and override `take`."""
         self.store = store
         self._reader = ChunkReader(store.shards, written)
+        #: The stored columns that `columns` needs.
+        self._schema = self._reader.schema
+        self._recycler = tensors.Recycler()
         self._samples_per_row = samples_per_row
         rows = int(self._reader.rows.sum())
         samples = np.array(chunk_samples or self._reader.rows * samples_per_row, np.int64)
         super().__init__(spec, int(samples.sum()))
         self._order = LaneShuffle(samples, spec)
-        row_bytes = sum(chunk["file"]["bytes"] for chunk in written["chunks"]) // rows + 1
-        self.group_samples = min(8192, _GROUP_BYTES // row_bytes)
+        self._row_bytes = sum(chunk["file"]["bytes"] for chunk in written["chunks"]) // rows + 1
+        self.fit_groups(0)
+
+    def fit_groups(self, sample_bytes: int) -> None:
+        """Set `group_samples`, for samples that take about so much room in a batch."""
+        self.group_samples = _GROUP_BYTES // max(self._row_bytes, sample_bytes, _LEAST_ROW_BYTES)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self.store).source, (self.store, self.spec)
+
+    def share_files(self, other: Self) -> None:
+        self._reader.mapped.opened = other._reader.mapped.opened
 
     def shared_paths(self) -> list[str]:
         return [storage.join(self.store.uri, MANIFEST)]
@@ -64,11 +78,21 @@ class RowSource(BatchSource, SampleSource):
 
     @abstractmethod
     def assemble(self, columns: Columns, slots: BatchSlice, /) -> Any:
-        """One batch of tensors. It must not hold views of `columns`, which others use too."""
+        """One batch of tensors. It may keep the arrays in `columns`, which no other batch has."""
 
     def take(self, chunks: np.ndarray, samples: np.ndarray) -> pa.Table:
         """The stored row of each sample, which is numbered within its chunk."""
-        return self._reader.take(chunks, samples // self._samples_per_row)
+        rows = samples // self._samples_per_row if self._samples_per_row > 1 else samples
+        return self._reader.take(chunks, rows, self._schema)
+
+    def gather(
+        self, chunks: np.ndarray, samples: np.ndarray, epoch: int, positions: np.ndarray
+    ) -> Columns:
+        """The samples at some positions, which are numbered within their chunks."""
+        start = time.perf_counter()
+        rows = self.take(chunks, samples)
+        self.stats.seconds["read"] += time.perf_counter() - start
+        return self.columns(rows, epoch, positions)
 
     def shuffled_indices(self, epoch: int, positions: np.ndarray) -> np.ndarray:
         return self._order.number(*self._order.locate(epoch, positions))
@@ -78,10 +102,7 @@ class RowSource(BatchSource, SampleSource):
             chunks, samples = self._order.find(self.admitted(epoch, positions))
         else:
             chunks, samples = self._order.locate(epoch, positions)
-        start = time.perf_counter()
-        rows = self.take(chunks, samples)
-        self.stats.seconds["read"] += time.perf_counter() - start
-        return self.columns(rows, epoch, positions)
+        return self.gather(chunks, samples, epoch, positions)
 
     def batches(self, slices: Sequence[BatchSlice]) -> Iterator[Any]:
         if self.spec.leaves_out:
@@ -109,12 +130,15 @@ class RowSource(BatchSource, SampleSource):
     def blank(self) -> Sample:
         return {name: column[0] for name, column in self.read(0, np.zeros(1, np.int64)).items()}
 
+    @functools.cached_property
+    def _template(self) -> Columns:
+        return self.read(0, np.zeros(0, np.int64))
+
     def finish(self, samples: list[Sample], keep: int, slots: BatchSlice) -> Any:
-        template = self.read(0, np.zeros(0, np.int64))
         columns: Columns = {}
         for name in samples[0]:
             values = [sample[name] for sample in samples]
-            like = template.get(name)
+            like = self._template.get(name)
             if isinstance(like, Ragged):
                 columns[name] = Ragged.from_rows(values[:keep], like.values.dtype)
             else:
@@ -132,8 +156,13 @@ class RowSource(BatchSource, SampleSource):
 
 
 def as_output(column: np.ndarray) -> Any:
-    """A tensor of its own for numbers, and a list for text."""
-    return column.tolist() if column.dtype == object else tensors.to_torch(np.array(column))
+    """A tensor for numbers, which may share the column's memory, and a list for text."""
+    if column.dtype.kind == "O":
+        return column.tolist()
+    import torch
+
+    is_usable = column.flags.writeable and column.flags.c_contiguous
+    return torch.from_numpy(column if is_usable else column.copy())
 
 
 class LeftOut:

@@ -88,7 +88,8 @@ class FeedStarter:
 
     def _cut(self, source: BatchSource, slices: Iterator[BatchSlice]) -> feeds.Feed:
         threads = self.numbers.num_actors or min(_MAX_THREADS, self.among_loading.local_cpus())
-        if not source.uses_threads or threads == 1:
+        threads = min(threads, source.max_threads)
+        if threads == 1:
             return feeds.cut_batches(source, slices, keep_size=self.even_batches)
         copies: list[Any] = [self.new_source() for _ in range(threads - 1)]
         return feeds.cut_in_threads([source, *copies], slices)

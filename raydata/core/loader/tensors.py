@@ -4,15 +4,57 @@ import copy
 import dataclasses
 import functools
 import inspect
-from collections import UserDict
+import math
+import weakref
+from collections import UserDict, deque
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from raydata.core.errors import ConfigError, RunError
 
 _PLAIN = (np.ndarray, np.generic, str, int, float)
+
+
+class _Lease(NamedTuple):
+    memory: np.ndarray
+    #: Every view of the memory, and so every tensor, keeps this array alive.
+    array: "weakref.ref[np.ndarray]"
+
+
+class Recycler:
+    """Makes large arrays in the memory of earlier ones that nothing refers to any more.
+
+    The allocator hands such memory back to the system, and new pages cost more than filling them.
+    """
+
+    _LEAST_BYTES = 1 << 17
+    _MOST_BYTES = 1 << 25
+
+    def __init__(self) -> None:
+        self._leases = deque[_Lease](maxlen=64)
+
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        if not self._LEAST_BYTES <= size <= self._MOST_BYTES:
+            return np.empty(shape, dtype)
+        memory = self._take(size)
+        array = np.frombuffer(memory.data[:size], dtype)
+        self._leases.append(_Lease(memory, weakref.ref(array)))
+        return array.reshape(shape)
+
+    def _take(self, size: int) -> np.ndarray:
+        free = [at for at, lease in enumerate(self._leases) if lease.array() is None]
+        for at in reversed(free):
+            memory = self._leases[at].memory
+            if size <= len(memory) <= 2 * size:
+                del self._leases[at]
+                return memory
+        if free:
+            del self._leases[free[0]]
+        return np.empty(size + size // 8, np.uint8)
 
 
 def stack(samples: Sequence[Any], keep: int | None = None, path: str = "sample") -> Any:

@@ -120,6 +120,17 @@ def positions_of(slices: Sequence[BatchSlice], global_batch_size: int) -> np.nda
     return np.concatenate(runs, dtype=np.int64)
 
 
+class _ChunkOrder(NamedTuple):
+    """The chunks of an epoch, laid end to end."""
+
+    epoch: int
+    chunks: np.ndarray
+    starts: np.ndarray
+    #: The place in `chunks` of some evenly spaced rows.
+    guide: np.ndarray
+    key: np.uint64
+
+
 class LaneShuffle:
     """A shuffle that lets each rank read mostly its own chunks.
 
@@ -138,16 +149,23 @@ class LaneShuffle:
         self._spec = spec
         self._starts = np.concatenate([[0], np.cumsum(chunk_rows)])
         self._total = int(self._starts[-1])
-        size = spec.global_batch_size
-        lanes = min(self.LANES, spec.global_batch_size)
-        self._first_slots = np.arange(lanes + 1) * size // lanes
+        self._has_lanes = len(chunk_rows) > self.FULL_SHUFFLE_CHUNKS
+        # A full shuffle is one window, of one lane that has the only slot.
+        size = spec.global_batch_size if self._has_lanes else 1
+        mean_rows = math.ceil(self._total / len(chunk_rows))
+        self._window = self.WINDOW_CHUNKS * mean_rows if self._has_lanes else self._total
+        lanes = min(self.LANES, size)
+        first_slots = np.arange(lanes + 1) * size // lanes
         slots = np.arange(min(size, self._total))
-        self._lane_of_slot = np.searchsorted(self._first_slots, slots, "right") - 1
+        lane, place = _find(first_slots, slots)
         # The slots of the last, short batch give their lanes one more row each.
         steps, rest = divmod(self._total, size)
-        self._lane_starts = steps * self._first_slots + np.minimum(self._first_slots, rest)
-        self._window = self.WINDOW_CHUNKS * math.ceil(self._total / len(chunk_rows))
-        self._layout: tuple[int, np.ndarray, np.ndarray] | None = None
+        lane_starts = steps * first_slots + np.minimum(first_slots, rest)
+        columns = [place, np.diff(first_slots)[lane], lane_starts[lane], lane_starts[lane + 1]]
+        self._slots = np.stack(columns, axis=1)
+        #: The guide has 16 to 32 entries for a chunk.
+        self._shift = max(mean_rows.bit_length() - 5, 0)
+        self._order: _ChunkOrder | None = None
 
     def find(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The same as `locate` gives, for rows by their numbers in the stored order."""
@@ -159,22 +177,28 @@ class LaneShuffle:
 
     def locate(self, epoch: int, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The chunk of each position, and the row within it."""
-        if not self._spec.shuffle or len(self._rows) <= self.FULL_SHUFFLE_CHUNKS:
-            return _find(self._starts, Shuffle(self._total, self._spec).indices(epoch, positions))
-        step, slot = np.divmod(positions, self._spec.global_batch_size)
-        lane = self._lane_of_slot[slot]
-        along = step * np.diff(self._first_slots)[lane] + slot - self._first_slots[lane]
-        window, within = np.divmod(along, self._window)
-        start = self._lane_starts[lane] + window * self._window
-        size = np.minimum(self._window, self._lane_starts[lane + 1] - start)
-        rows = start + permute(within, size, self._spec.bits(Stream.WINDOW, epoch, start))
-        if self._layout is None or self._layout[0] != epoch:
-            count = len(self._rows)
-            order = Shuffle(count, self._spec).indices(epoch, np.arange(count))
-            self._layout = epoch, order, np.concatenate([[0], np.cumsum(self._rows[order])])
-        _, order, starts = self._layout
-        place, row = _find(starts, rows)
-        return order[place], row
+        if not self._spec.shuffle:
+            return self.find(positions)
+        from raydata.core.order import kernels  # other orders do without the compiler
+
+        if len(positions) and not 0 <= positions.min() <= positions.max() < self._total:
+            raise IndexError(f"An epoch has the positions 0 to {self._total - 1}.")
+        order = self._order
+        if order is None or order.epoch != epoch:
+            order = self._order = self._order_chunks(epoch)
+        rows = kernels.shuffle(positions, self._slots, self._window, order.key, self._has_lanes)
+        chunks = np.empty_like(rows)
+        kernels.find_chunks(rows, order.starts, order.chunks, order.guide, self._shift, chunks)
+        return chunks, rows
+
+    def _order_chunks(self, epoch: int) -> _ChunkOrder:
+        chunks = np.arange(len(self._rows))
+        if self._has_lanes:
+            chunks = Shuffle(len(chunks), self._spec).indices(epoch, chunks)
+        starts = np.concatenate([[0], np.cumsum(self._rows[chunks])])
+        guide, _ = _find(starts, np.arange(0, self._total, 1 << self._shift))
+        (key,) = self._spec.bits(Stream.WINDOW if self._has_lanes else Stream.ORDER, epoch)
+        return _ChunkOrder(epoch=epoch, chunks=chunks, starts=starts, guide=guide, key=key)
 
 
 class GroupLanes:

@@ -14,14 +14,13 @@ from raydata.core.io import node_cache
 from raydata.core.order.hashing import digest
 from raydata.core.order.positions import SPLITS
 from raydata.core.store.additions import GrownChunk
+from raydata.core.store.mapped import MappedChunks, OpenChunks
 from raydata.core.store.shards import Shard, Shards, encode_table
 
 if TYPE_CHECKING:
     import ray.data
 
 CHUNK_BYTES = 4 << 20
-#: More than a rank's lanes touch at one time.
-_MAPPED_CHUNKS = 384
 
 
 class Chunk(TypedDict):
@@ -166,13 +165,12 @@ def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
     """`table` with the columns of `schema`. Those that it never saw are null."""
     if table.schema == schema:
         return table
-    present = set(table.column_names)
-    columns = [
-        table[field.name].cast(field.type, safe=False)
-        if field.name in present
-        else pa.nulls(table.num_rows, field.type)
-        for field in schema
-    ]
+    present = dict(zip(table.column_names, table.columns, strict=True))
+    columns = []
+    for field in schema:
+        column = present[field.name] if field.name in present else pa.nulls(len(table), field.type)
+        # Arrow spoils lists of nulls even by a cast to their own type.
+        columns.append(column if column.type == field.type else column.cast(field.type, safe=False))
     return pa.Table.from_arrays(columns, schema=schema)
 
 
@@ -201,24 +199,30 @@ class ChunkReader:
         self._chunks = written["chunks"]
         self.schema = decode_schema(written["schema"])
         self.rows = np.array([chunk["rows"] for chunk in written["chunks"]], np.int64)
-        self._mapped = functools.lru_cache(_MAPPED_CHUNKS)(
-            lambda number: map_chunk(shards, written["chunks"][number])
-        )
 
-    def take(self, chunks: np.ndarray, rows: np.ndarray) -> pa.Table:
-        """The rows in the order asked for, with one gather for each chunk."""
+    @functools.cached_property
+    def mapped(self) -> MappedChunks:
+        shards = self._shards
+        chunks = self._chunks
+        opened = OpenChunks(shards.root, lambda number: map_chunk(shards, chunks[number]))
+        return MappedChunks(opened, self.rows, self.schema)
+
+    def take(
+        self, chunks: np.ndarray, rows: np.ndarray, schema: pa.Schema | None = None
+    ) -> pa.Table:
+        """The rows in the order asked for. A `schema` leaves out some of the columns."""
+        schema = schema or self.schema
         if not len(rows):
-            return self.schema.empty_table()
-        order = np.argsort(chunks, kind="stable")
-        numbers, starts = np.unique(chunks[order], return_index=True)
-        sorted_rows = pa.array(rows[order])
-        bounds = [*starts.tolist(), len(rows)]
-        parts = [
-            conform(self._mapped(number).take(sorted_rows[start:stop]), self.schema)
-            for number, start, stop in zip(numbers.tolist(), bounds, bounds[1:], strict=False)
-        ]
-        table = pa.concat_tables(parts).combine_chunks()
-        return table.take(np.argsort(order)) if len(parts) > 1 else table
+            return schema.empty_table()
+        tables = []
+        is_in_part = []
+        for part in self.mapped.map(chunks):
+            tables.append(conform(self.mapped.take(part, rows, schema.names), schema))
+            is_in_part.append(part.slots >= 0)
+        if len(tables) == 1:
+            return tables[0]
+        order = np.concatenate([np.flatnonzero(flags) for flags in is_in_part])
+        return pa.concat_tables(tables).combine_chunks().take(np.argsort(order))
 
     def head(self, count: int) -> pa.Table:
         chunks = int(np.searchsorted(np.cumsum(self.rows), count)) + 1

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from raydata.core.config.base import MAX_WORKERS
 from raydata.core.order.hashing import mix
 from raydata.core.order.positions import (
     BatchSlice,
@@ -31,7 +32,7 @@ class GivenNodes(NamedTuple):
 
 
 class GraphSource(BatchSource):
-    uses_threads = True
+    max_threads = MAX_WORKERS
 
     def __init__(
         self,

@@ -7,101 +7,103 @@ avoid lie next to its positive.
 
 import numpy as np
 
-from raydata.core.jit import kernel, mix_in, scale
-from raydata.core.negatives import LOW, draw, draw_legal
+from raydata.core.jit import kernel, mix_in, prefetch, scale
+from raydata.core.negatives import BLOCK, LOW, draw
 
 #: The columns of a lane's row. Ranges are into the arrays of its shard.
 KEYS, KEYS_END, POSITIVES, PAIRED, TOTAL, WEIGHTED, WEIGHTED_END, NODES = range(8)
 _U = np.uint64
-_inline = kernel(inline="always")
-#: Allocates nothing, and so needs no reference counts, which would cost more than the work.
-_bare = kernel(_nrt=False)
 
 
-@_inline
-def _half_bits(size: int) -> int:
+@kernel(_nrt=False)  # it allocates nothing, and reference counts would cost more than the work
+def _permute(indices: np.ndarray, size: int, key: np.uint64) -> None:
+    """A Feistel network on a grid of about `size` cells. What lands outside goes round again."""
     bits = 1
     while 1 << 2 * bits < size:
         bits += 1
-    return bits
-
-
-@_inline
-def _permute(index: int, size: int, bits: int, key: np.uint64) -> int:
-    """A Feistel network on a grid of about `size` cells. What lands outside goes round again."""
-    mask = (1 << bits) - 1
     height = (size - 1 >> bits) + 1
-    while True:
-        row = index >> bits
-        column = index & mask
-        for turn in range(2):
-            row += scale(mix_in(key, 4 * column + turn), height)
-            row -= height if row >= height else 0
-            column = column ^ scale(mix_in(key, 4 * row + turn + 2), mask + 1)
-        index = row << bits | column
-        if index < size:
-            return index
+    for at in range(len(indices)):
+        indices[at] = _scramble(indices[at], bits, height, key)
+    for at in range(len(indices)):  # apart, so that the first loop becomes vector instructions
+        while indices[at] >= size:
+            indices[at] = _scramble(indices[at], bits, height, key)
 
 
-@_bare
+@kernel(inline="always")
+def _scramble(index: int, bits: int, height: int, key: np.uint64) -> int:
+    row = index >> bits
+    column = index & (1 << bits) - 1
+    for turn in range(2):
+        row += scale(mix_in(key, 4 * column + turn), height)
+        row -= height * (row >= height)
+        column ^= scale(mix_in(key, 4 * row + turn + 2), 1 << bits)
+    return row << bits | column
+
+
+@kernel
 def _choose(
-    keys: np.ndarray,
+    known: np.ndarray,
     positives: np.ndarray,
-    lane: np.ndarray,
+    first: int,
+    stop: int,
     order: np.uint64,
     shuffle: bool,
-    chosen: np.ndarray,
-) -> int:
-    """Turn places in the lane's order into places among its keys.
+) -> np.ndarray:
+    """The places among `known` of some positives, by their places in the lane's order.
 
-    Each stage is a loop of its own, so that the cache misses of many positives overlap. The last
-    only fetches the keys that `draw` will need, and returns their sum so that it is not dropped.
+    Each stage is a loop of its own that asks for what the next will read.
     """
-    paired = lane[PAIRED]
-    bits = _half_bits(lane[PAIRED])
-    touched = 0
-    for at in range(len(chosen) if shuffle else 0):
-        chosen[at] = _permute(chosen[at], paired, bits, order)
+    chosen = np.empty(stop - first, np.int64)
     for at in range(len(chosen)):
-        chosen[at] = lane[KEYS] + positives[_U(lane[POSITIVES] + chosen[at])]
+        chosen[at] = first + at
+    if shuffle:
+        _permute(chosen, len(positives), order)
     for at in range(len(chosen)):
-        for offset in range(-16, 17, 8):
-            touched += keys[_U(min(max(chosen[at] + offset, 0), len(keys) - 1))]
-    return touched
+        prefetch(positives, chosen[at])
+    for at in range(len(chosen)):
+        chosen[at] = positives[_U(chosen[at])]
+        prefetch(known, chosen[at] - 4)
+        prefetch(known, chosen[at] + 4)
+    return chosen
 
 
-@_bare
+@kernel
 def _pair(
-    keys: np.ndarray,
+    known: np.ndarray,
     candidates: np.ndarray,
-    lane: np.ndarray,
+    nodes: int,
     chosen: np.ndarray,
     salt: np.uint64,
-    turn: int,
+    first_turn: int,
     negatives: int,
     edges: np.ndarray,
     targets: np.ndarray,
-) -> int:
-    """Write positives and their negatives, from the first one's `turn` on. Returns the failures."""
-    known = keys[lane[KEYS] : lane[KEYS_END]]
-    weighted = candidates[lane[WEIGHTED] : lane[WEIGHTED_END]]
-    at = failures = 0
+) -> None:
+    """Write positives, each followed by its negatives, from the first one's `first_turn` on."""
+    outs = np.empty(len(edges), np.int64)
+    sources = np.empty(len(edges), np.int64)
+    nears = np.empty(len(edges), np.int64)
+    seeds = np.empty(len(edges), np.uint64)
+    count = at = 0
+    turn = first_turn
     for out in range(len(edges)):
-        key = keys[_U(chosen[at])]
-        node = key & LOW
-        if turn:
-            near = chosen[at] - lane[KEYS]
-            seed = mix_in(mix_in(salt, turn), key)
-            node = draw(known, weighted, lane[NODES], key >> 32, near, seed)
+        key = known[_U(chosen[_U(at)])]
         edges[out, 0] = key >> 32
-        edges[out, 1] = node
+        edges[out, 1] = key & LOW
         targets[out] = turn == 0
-        failures = failures + (node < 0)
-        turn = turn + 1
+        if turn:
+            outs[_U(count)] = out
+            sources[_U(count)] = key >> 32
+            nears[_U(count)] = chosen[_U(at)]
+            seeds[_U(count)] = mix_in(mix_in(salt, turn), key)
+            count += 1
+        turn += 1
         if turn > negatives:
-            at = at + 1
+            at += 1
             turn = 0
-    return failures
+    drawn = draw(known, candidates, nodes, sources[:count], nears, seeds)
+    for at in range(count):
+        edges[_U(outs[at]), 1] = drawn[at]
 
 
 @kernel
@@ -124,30 +126,30 @@ def fill(
     """
     for number in range(len(lanes)):
         lane = lanes[number]
-        order = seeds[number, 0]
-        salt = seeds[number, 1]
-        start, stop, out = spans[number]
-        paired = lane[PAIRED]
-        alone = lane[TOTAL] - lane[PAIRED]
-        each = negatives + 1
-        middle = paired * each
-        (first, turn) = divmod(start, each)
-        chosen = np.arange(first, -(-min(stop, middle) // each))
-        _choose(keys, positives, lane, order, shuffle, chosen)
-        end = out + max(min(stop, middle) - start, 0)
-        if _pair(
-            keys, candidates, lane, chosen, salt, turn, negatives, edges[out:end], targets[out:end]
-        ):
-            known = keys[lane[KEYS] : lane[KEYS_END]]
-            weighted = candidates[lane[WEIGHTED] : lane[WEIGHTED_END]]
-            for place in np.flatnonzero(edges[out:end, 1] < 0):
-                key = keys[chosen[(turn + place) // each]]
-                seed = mix_in(mix_in(salt, (turn + place) % each), key)
-                edges[out + place, 1] = draw_legal(known, weighted, lane[NODES], key >> 32, seed)
-        for sample in range(max(start, middle) - middle, stop - middle):
-            index = _permute(sample, alone, _half_bits(alone), order) if shuffle else sample
-            key = keys[lane[KEYS] + positives[lane[POSITIVES] + paired + index]]
-            edges[end, 0] = key >> 32
-            edges[end, 1] = key & LOW
-            targets[end] = 1
-            end += 1
+        known = keys[lane[KEYS] : lane[KEYS_END]]
+        weighted = candidates[lane[WEIGHTED] : lane[WEIGHTED_END]]
+        of_lane = positives[lane[POSITIVES] : lane[POSITIVES] + lane[TOTAL]]
+        middle = lane[PAIRED] * (negatives + 1)
+        start = spans[number, 0]
+        stop = spans[number, 1]
+        out = spans[number, 2]
+        while start < stop:
+            is_paired = start < middle
+            count = min(2 * BLOCK, stop - start, middle - start if is_paired else stop)
+            part = of_lane[: lane[PAIRED]] if is_paired else of_lane[lane[PAIRED] :]
+            each = negatives + 1 if is_paired else 1
+            place = start if is_paired else start - middle
+            last = (place + count - 1) // each
+            _pair(
+                known,
+                weighted,
+                lane[NODES],
+                _choose(known, part, place // each, last + 1, seeds[number, 0], shuffle),
+                seeds[number, 1],
+                place % each,
+                each - 1,
+                edges[out : out + count],
+                targets[out : out + count],
+            )
+            start += count
+            out += count

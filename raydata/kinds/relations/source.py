@@ -13,7 +13,6 @@ from raydata.core.errors import RunError
 from raydata.core.order.hashing import below, hash_text, mix, permute
 from raydata.core.order.positions import SPLITS, BatchSlice, EpochSpec, Shuffle, Stream
 from raydata.core.source import ALL_EXCLUDED, MAX_DRAWS, BatchSource, as_sample_id
-from raydata.core.threads import in_thread
 from raydata.formats.columns import hash_ids
 from raydata.kinds.relations import kernels
 from raydata.kinds.relations.kernels import PAIRED, TOTAL
@@ -89,7 +88,8 @@ def head_of(relation: Relation, back: bool) -> Head:
 
 
 class RelationSource(BatchSource):
-    group_samples = 1 << 18
+    group_samples = 1 << 17
+    max_threads = 2
 
     def __init__(self, store: "RelationStore", spec: EpochSpec) -> None:
         self._store = store
@@ -151,40 +151,30 @@ class RelationSource(BatchSource):
         targets = np.empty(places[-1], np.float32)
         seeds = self._seeds(epoch, lanes)
         shards = self._edges.shard_of[lanes // self._directions]
-
-        def fill(part: np.ndarray) -> None:
-            for shard in np.unique(shards[part]).tolist():
-                in_shard = part[shards[part] == shard]
-                arrays = self._edges.arrays[shard]
-                kernels.fill(
-                    arrays["keys"],
-                    arrays["positives"],
-                    arrays["candidates"],
-                    self._lanes[lanes[in_shard]],
-                    spans[in_shard],
-                    seeds[in_shard],
-                    self._config.num_negatives,
-                    self.spec.shuffle,
-                    edges,
-                    targets,
-                )
-
-        # Wrapping holds the GIL and filling does not, so a second thread fills beside both. This
-        # one takes the smaller part, since it also wraps.
-        mine, theirs = np.split(np.arange(len(slices)), [len(slices) // 3])
-        filled = in_thread(lambda: fill(theirs), "raydata-negatives")
-        fill(mine)
+        for shard in np.unique(shards).tolist():
+            in_shard = shards == shard
+            arrays = self._edges.arrays[shard]
+            kernels.fill(
+                arrays["keys"],
+                arrays["positives"],
+                arrays["candidates"],
+                self._lanes[lanes[in_shard]],
+                spans[in_shard],
+                seeds[in_shard],
+                self._config.num_negatives,
+                self.spec.shuffle,
+                edges,
+                targets,
+            )
         bounds = places.tolist()
-        heads = self._heads
-        batches = [
-            TrainingBatch(*heads[lane], from_numpy(edges[low:high]), from_numpy(targets[low:high]))
-            for lane, low, high in zip(map(int, lanes.tolist()), bounds, bounds[1:], strict=False)
-        ]
-        filled.result()
         if self._has_ranks:
             for lane, low, high in zip(lanes.tolist(), bounds, bounds[1:], strict=False):
                 self._number_destinations(lane, edges[low:high])
-        yield from batches
+        heads = self._heads
+        yield from [
+            TrainingBatch(*heads[lane], from_numpy(edges[low:high]), from_numpy(targets[low:high]))
+            for lane, low, high in zip(map(int, lanes.tolist()), bounds, bounds[1:], strict=False)
+        ]
 
     def _batch_without_excluded(self, slots: BatchSlice) -> TrainingBatch:
         from torch import from_numpy

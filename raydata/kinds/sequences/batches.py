@@ -1,5 +1,6 @@
 """What the loader yields for sequences and items, and where the labels of a batch lie."""
 
+import itertools
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -78,6 +79,48 @@ class ItemTextData(ItemData):
     text_masks: "Tensor | None" = None
 
 
+SequenceBatch = tuple[SequentialModelInputData, SequentialModuleLabelData]
+
+
+def split_batch(batch: SequenceBatch, bounds: np.ndarray, items: str) -> list[SequenceBatch]:
+    """Batches of the rows between the bounds, which take over the memory of `batch`.
+
+    It has built-in labels, and no earlier items.
+    """
+    from torch import from_numpy
+
+    def split(tensor: "Tensor", edges: np.ndarray) -> "list[Tensor]":
+        array = tensor.numpy()  # a view of a tensor would be saved with all of its storage
+        return [from_numpy(array[low:high]) for low, high in itertools.pairwise(edges.tolist())]
+
+    inputs, targets = batch
+    assert inputs.mask is not None
+    masks = split(inputs.mask, bounds)
+    all_inputs = [SequentialModelInputData(mask=mask) for mask in masks]
+    all_targets = [SequentialModuleLabelData() for _ in all_inputs]
+    users = inputs.user_id_list
+    if users is not None:
+        for part, (low, high) in zip(all_inputs, itertools.pairwise(bounds), strict=True):
+            some = users[low:high]
+            part.user_id_list = some if isinstance(some, list) else some.clone()
+    for name, sequences in inputs.transformed_sequences.items():
+        for part, rows in zip(all_inputs, split(sequences, bounds), strict=True):
+            part.transformed_sequences[name] = rows
+    for name, labels in targets.labels.items():
+        label_rows = targets.label_location[name].numpy()[:, 0]
+        edges = np.searchsorted(label_rows, bounds)
+        label_rows -= bounds[:-1].repeat(np.diff(edges))
+        parts = zip(split(labels, edges), split(targets.label_location[name], edges), strict=True)
+        for at, (part_labels, locations) in enumerate(parts):
+            all_targets[at].labels[name] = part_labels
+            all_targets[at].label_location[name] = locations
+            all_targets[at].attention_mask[name] = masks[at]
+        if name == items and targets.negatives is not None:
+            for at, negatives in enumerate(split(targets.negatives, edges)):
+                all_targets[at].negatives = negatives
+    return list(zip(all_inputs, all_targets, strict=True))
+
+
 def labels_by_field(
     config: SequencesConfig, content: SequenceContent, split: str
 ) -> dict[str, Labels]:
@@ -141,17 +184,38 @@ def _check_training(
         )
 
 
+class LabelRuns(NamedTuple):
+    """Labels that lie next to each other in a row. The runs are in the order of the labels."""
+
+    rows: np.ndarray
+    #: The column that a run's first label is predicted from, and the one that holds it.
+    columns: np.ndarray
+    answers: np.ndarray
+    counts: np.ndarray
+    #: 1 if each label is predicted from the next column, and 0 if all are from the same.
+    step: int = 1
+
+    def places(self) -> tuple[np.ndarray, np.ndarray]:
+        """The rows and the columns that labels are predicted from."""
+        if not self.step:
+            return self.rows, self.columns
+        return self.rows.repeat(self.counts), ranges(self.columns, self.counts)
+
+
 class LabelLayout(NamedTuple):
     """What a scheme does to a batch. Everything is counted in tokens."""
 
     #: How much of each row the model sees.
     visible: np.ndarray
-    #: For each label: its row, the column it is predicted from, and the column that holds it.
-    rows: np.ndarray
-    columns: np.ndarray
-    answers: np.ndarray
-    #: Whether the tokens at (rows, columns) are replaced by the masking token.
+    runs: LabelRuns
+    #: Whether the tokens at the runs' places are replaced by the masking token.
     masks: bool
+
+
+def whole_rows(lengths: np.ndarray) -> LabelRuns:
+    """Each token is its own label."""
+    zeros = np.zeros_like(lengths)
+    return LabelRuns(rows=np.arange(len(lengths)), columns=zeros, answers=zeros, counts=lengths)
 
 
 def lay_out(
@@ -165,10 +229,7 @@ def lay_out(
         bits: each row's own random bits.
     """
     if labels is None or not labels.reshapes:
-        nothing = np.zeros(0, np.int64)
-        return LabelLayout(
-            visible=lengths, rows=nothing, columns=nothing, answers=nothing, masks=False
-        )
+        return LabelLayout(visible=lengths, runs=whole_rows(lengths), masks=False)
     if labels.type == "next_k":
         return _next_k(lengths, labels.next_k)
     if labels.type == "next_item":
@@ -179,20 +240,18 @@ def lay_out(
 def _next_k(lengths: np.ndarray, k: int) -> LabelLayout:
     """Of [a, b, c, d] with k = 2, a model sees [a, b, mask] and is asked c and d at the mask."""
     start = lengths - k
-    rows, answers = _runs(start, np.full(len(lengths), k))
-    return LabelLayout(
-        visible=start + 1, rows=rows, columns=start[rows], answers=answers, masks=True
-    )
+    rows = np.arange(len(lengths))
+    runs = LabelRuns(rows=rows, columns=start, answers=start, counts=np.full_like(rows, k), step=0)
+    return LabelLayout(visible=start + 1, runs=runs, masks=True)
 
 
 def _next_item(lengths: np.ndarray, width: int, held_out: np.ndarray) -> LabelLayout:
     """Of [a, b, c, d], a model sees [a, b, c] and is asked b, c and d, or only what is held out."""
     visible = np.maximum(lengths - width, 0)
     count = np.where(held_out > 0, np.minimum(held_out * width, visible), visible)
-    rows, columns = _runs(visible - count, count)
-    return LabelLayout(
-        visible=visible, rows=rows, columns=columns, answers=columns + width, masks=False
-    )
+    first = visible - count
+    runs = LabelRuns(rows=np.arange(len(count)), columns=first, answers=first + width, counts=count)
+    return LabelLayout(visible=visible, runs=runs, masks=False)
 
 
 def _random_mask(
@@ -200,20 +259,16 @@ def _random_mask(
 ) -> LabelLayout:
     """Each item is masked by chance, and at least one in a row. Or those that are held out are."""
     counts = lengths // width
-    rows, places = _runs(np.zeros_like(counts), counts)
+    rows, places = whole_rows(counts).places()
     chosen = unit(mix(bits[rows], places)) < probability
     has_none = (np.bincount(rows[chosen], minlength=len(counts)) == 0) & (counts > 0)
     spare = offsets_of(counts)[:-1] + below(mix(bits), np.maximum(counts, 1))
     chosen[spare[has_none]] = True
     chosen = np.where(held_out[rows] > 0, places >= (counts - held_out)[rows], chosen)
-    columns = ranges(places[chosen] * width, np.full(chosen.sum(), width))
-    rows = np.repeat(rows[chosen], width)
-    return LabelLayout(visible=lengths, rows=rows, columns=columns, answers=columns, masks=True)
-
-
-def _runs(starts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The row and the column of each place in a run of each row."""
-    return np.repeat(np.arange(len(counts)), counts), ranges(starts, counts)
+    columns = places[chosen] * width
+    widths = np.full_like(columns, width)
+    runs = LabelRuns(rows=rows[chosen], columns=columns, answers=columns, counts=widths)
+    return LabelLayout(visible=lengths, runs=runs, masks=True)
 
 
 def random_runs(

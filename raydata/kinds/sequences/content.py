@@ -150,16 +150,16 @@ class IdColumns(NamedTuple):
         return pc.coalesce(array_of(table, self.text), array_of(table, self.integers).cast(TEXT))
 
 
-_ROW_IDS = IdColumns(integers="__id__", text="__text_id__")
+ROW_IDS = IdColumns(integers="__id__", text="__text_id__")
 
 
 def store_ids(ids: pa.Array, from_text: bool) -> dict[str, pa.Array]:
     """The column for the user or the item of each stored row."""
-    return _ROW_IDS.holding(narrow_ids(ids) if from_text else ids)
+    return ROW_IDS.holding(narrow_ids(ids) if from_text else ids)
 
 
 def stored_ids(rows: pa.Table) -> pa.Array:
-    return _ROW_IDS.read(rows)
+    return ROW_IDS.read(rows)
 
 
 def rows_as_lists(rows: np.ndarray) -> pa.Array:

@@ -77,6 +77,9 @@ class ItemSource(RowSource):
         self._stats = store.content["fields"]
         self._tokenizer = store.content["tokenizer"]
         self._types = tensor_types(store.config, self._stats)
+        widths = [stats["max_length"] for stats in self._stats.values()]
+        padded_tokens = (self._tokenizer and self._tokenizer["width"]) or 0
+        self.fit_groups(8 * sum(widths) + 16 * padded_tokens)
 
     def sample_ids(self, indices: np.ndarray) -> np.ndarray:
         (ids,) = self.sample_columns(indices).values()

@@ -1,6 +1,7 @@
 """Batches of histories: cut, trim, pad and label, with no Python work for a row."""
 
 import functools
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,20 +13,30 @@ from raydata.core.errors import ConfigError, InputError, RunError
 from raydata.core.loader import tensors
 from raydata.core.loader.rows import Columns, RowSource, as_output
 from raydata.core.order.hashing import mix
-from raydata.core.order.positions import BatchSlice, EpochSpec, Stream
+from raydata.core.order.positions import BatchSlice, EpochSpec, Stream, positions_of
 from raydata.core.presence import Presence, read_gone
 from raydata.core.source import as_sample_id
 from raydata.core.store.chunks import Written, decode_schema
 from raydata.formats.columns import array_of, hash_ids
 from raydata.kinds.sequences.batches import (
     LabelLayout,
+    SequenceBatch,
     SequentialModelInputData,
     SequentialModuleLabelData,
     items_in_a_row,
     lay_out,
     random_runs,
+    split_batch,
+    whole_rows,
 )
-from raydata.kinds.sequences.content import HELD_OUT, filled, left_out_of, stored_ids, tensor_types
+from raydata.kinds.sequences.content import (
+    HELD_OUT,
+    ROW_IDS,
+    filled,
+    left_out_of,
+    stored_ids,
+    tensor_types,
+)
 from raydata.kinds.sequences.counting import HistoryLayout, count_held_out, count_windows
 
 if TYPE_CHECKING:
@@ -40,8 +51,6 @@ WINDOW = "__window__"
 _COUNTED_CHUNKS = 384
 #: What a sample's random bits are drawn for.
 _CUT, _MASK = range(2)
-
-SequenceBatch = tuple[SequentialModelInputData, SequentialModuleLabelData]
 
 
 class SequenceSource(RowSource):
@@ -74,6 +83,8 @@ class SequenceSource(RowSource):
             if labels.type == "function"
         }
         self.assembles_with_user_code = bool(self._functions)
+        if self._functions:
+            self.max_threads = 1
         #: The labels that hide or shift tokens, which all parallel fields follow.
         self._scheme = next((labels for labels in self._labels.values() if labels.reshapes), None)
         self._next_k = self._scheme.next_k if self._scheme and self._scheme.type == "next_k" else 0
@@ -83,6 +94,18 @@ class SequenceSource(RowSource):
         self.types = tensor_types(config, self._stats, config.padding_token, *masking)
         self._stored = HistoryLayout.of(config, content, spec.split)
         self._max_items = items_in_a_row(config, content)
+        if not config.keep_user_id:
+            self._schema = pa.schema(field for field in self._schema if field.name not in ROW_IDS)
+        self.fit_groups(8 * config.sequence_length * (len(self._stats) + 1))
+
+    def batches(self, slices: Sequence[BatchSlice]) -> Iterator[SequenceBatch]:
+        """Made as one batch and then split, unless a row depends on the rest of its batch."""
+        depends_on_batch = self._functions or self._config.keep_earlier_items
+        if len(slices) == 1 or depends_on_batch or self.spec.leaves_out:
+            return super().batches(slices)
+        columns = self.read(slices[0].epoch, positions_of(slices, self.spec.global_batch_size))
+        bounds = offsets_of(np.array([slots.size for slots in slices]))
+        return iter(split_batch(self.assemble(columns, slices[0]), bounds, self._items))
 
     def _require_held_out_labels(self, written: Written) -> None:
         """Where a history goes on from `train`, `next_k` must not reach back into that part."""
@@ -110,7 +133,7 @@ class SequenceSource(RowSource):
         if not self._has_windows:
             return super().take(chunks, samples)
         rows, later = self._locate_windows(chunks, samples)
-        return self._reader.take(chunks, rows).append_column(WINDOW, pa.array(later))
+        return self._reader.take(chunks, rows, self._schema).append_column(WINDOW, pa.array(later))
 
     def _locate_windows(
         self, chunks: np.ndarray, samples: np.ndarray
@@ -192,6 +215,8 @@ class SequenceSource(RowSource):
     def assemble(self, columns: Columns, batch_slice: BatchSlice) -> SequenceBatch:
         import torch
 
+        from raydata.kinds.sequences import kernels  # an ingest does without the compiler
+
         config = self._config
         length = config.sequence_length
         held_out = columns.pop(HELD_OUT, None)
@@ -208,8 +233,9 @@ class SequenceSource(RowSource):
         full = items.lengths
         start = np.maximum(full - self._max_items * self._width, 0)
         layout = lay_out(self._scheme, full - start, self._width, held_out, bits)
-        mask = torch.from_numpy(Ragged.mask_of(layout.visible, length))
-        inputs = SequentialModelInputData(mask=mask)
+        mask = self._recycler.empty((len(items), length), np.int64)
+        kernels.mask(layout.visible, mask)
+        inputs = SequentialModelInputData(mask=torch.from_numpy(mask))
         if users is not None:
             inputs.user_id_list = as_output(users)  # type: ignore[arg-type]
         targets = SequentialModuleLabelData()
@@ -221,11 +247,12 @@ class SequenceSource(RowSource):
                 raise RunError(
                     f"`transform` left {name!r} and {self._items!r} unequally long. Cut both."
                 )
-            dense = column.cut(start, start + layout.visible).padded(length, config.padding_token)
+            dense = self._recycler.empty(mask.shape, column.values.dtype)
+            kernels.pad(column, start, layout.visible, config.padding_token, dense)
             if layout.masks:  # in every field, or a parallel one would give the answer away
                 hides = name in self._labels or self._stats.get(name, {}).get("id")
                 token = self._masking if hides else config.padding_token
-                dense[layout.rows, layout.columns] = token
+                dense[layout.runs.places()] = token
             inputs.transformed_sequences[name] = torch.from_numpy(dense)
             if name in self._functions:
                 self._label_by_function(name, inputs, targets)
@@ -287,20 +314,20 @@ class SequenceSource(RowSource):
     ) -> None:
         import torch
 
+        from raydata.kinds.sequences import kernels
+
         assert inputs.mask is not None
         targets.attention_mask[name] = inputs.mask
         if self._labels[name].reshapes:
-            has_field = column.lengths[layout.rows] > 0
-            rows = layout.rows[has_field]
-            places = layout.columns[has_field]
-            values = column.values[(column.offsets[:-1] + start)[rows] + layout.answers[has_field]]
+            has_field = column.lengths[layout.runs.rows] > 0
+            runs = layout.runs._replace(counts=layout.runs.counts * has_field)
+            labels, locations = kernels.label(column.values, column.offsets[:-1] + start, runs)
         else:
-            seen = np.minimum(layout.visible, column.lengths)
-            rows = np.repeat(np.arange(len(seen)), seen)
-            places = ranges(np.zeros_like(seen), seen)
-            values = inputs.transformed_sequences[name].numpy()[rows, places]
-        targets.labels[name] = torch.from_numpy(values)
-        targets.label_location[name] = torch.from_numpy(np.stack([rows, places], axis=1))
+            runs = whole_rows(np.minimum(layout.visible, column.lengths))
+            dense = inputs.transformed_sequences[name].numpy()
+            labels, locations = kernels.label(dense.ravel(), runs.rows * dense.shape[1], runs)
+        targets.labels[name] = torch.from_numpy(labels)
+        targets.label_location[name] = torch.from_numpy(locations)
 
     def _label_by_function(
         self, name: str, inputs: SequentialModelInputData, targets: SequentialModuleLabelData

@@ -1,4 +1,4 @@
-"""Ingest of the `table` kind. The store keeps raw rows; preprocessing is applied as they load."""
+"""Ingest of the `table` kind. The store keeps the raw rows, and the same as a model takes them."""
 
 import functools
 from collections.abc import Iterable
@@ -47,6 +47,7 @@ from raydata.kinds.tables.memory import (
 )
 from raydata.kinds.tables.numbering import TableNumbers, no_numbers, numbers_after, numbers_to_keep
 from raydata.kinds.tables.preprocessing import Preprocessing
+from raydata.kinds.tables.records import TableRecords
 from raydata.kinds.tables.review import TableReview
 from raydata.kinds.tables.sample_ids import ids_after
 from raydata.kinds.tables.splitting import (
@@ -112,11 +113,12 @@ def build(config: TableConfig, earlier: EarlierTable | None, run: Ingestion) -> 
     content["notation"] = Notation(options=dict(table.proven), units=dict(table.units))
     if config.id_columns:
         content["ids"] = fit_ids(config, splits["train"], numbers["ids"], run)
-        encoding = Encoding(fitted, IdEncoding(run.shards, content["ids"]), config.target, target)
-        content["encoded"], counts = encoding.store(splits, config.chunk_rows, run)
-        tally["counts"].update(counts)
+    ids = IdEncoding(run.shards, content.get("ids", []))
+    records = TableRecords(Encoding(fitted, ids, config.target, target))
     review = TableReview(config, content, tally, row_numbers, run)
     review.tell(written.rule)
+    content["encoded"], counts = records.store(splits, config.chunk_rows, run)
+    tally["counts"].update(counts)
     sizes = count_rows(splits)
     sample_ids = ids_after(
         run.shards,

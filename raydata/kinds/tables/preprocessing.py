@@ -1,5 +1,6 @@
 """Summaries of columns, which add up across tasks, and the preprocessing fitted to them."""
 
+import copy
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -200,6 +201,14 @@ class Preprocessing:
             else:
                 names.append(column)
         return names
+
+    def coded(self) -> "Preprocessing":
+        """With the place of each one-hot category's 1, or -1, in place of its columns."""
+        steps = copy.deepcopy(self.steps)
+        for step in steps:
+            if "categories" in step:
+                step["encoding"] = "ordinal"
+        return Preprocessing(steps)
 
     def __call__(self, table: pa.Table) -> np.ndarray:
         """float32 `[rows, features]`."""

@@ -74,7 +74,9 @@ class TableReview:
             {key: value for key, value in step.items() if key != "words" or self._joined}
             for step in self._content["preprocessing"]
         ]
-        content = {key: value for key, value in self._content.items() if key != "notation"}
+        # Without ids, the records and their order follow from the rest.
+        left_out = {"notation"} if "ids" in self._content else {"notation", "encoded"}
+        content = {key: value for key, value in self._content.items() if key not in left_out}
         return digest(content | {"preprocessing": steps})
 
     def _joined_spellings(self) -> dict[str, dict[str, str]]:

@@ -1,6 +1,7 @@
 """A store of table rows, and its batches."""
 
 import functools
+import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
@@ -21,19 +22,20 @@ from raydata.kinds.tables.config import TableConfig
 from raydata.kinds.tables.encoding import Encoding, IdEncoding, TableContent
 from raydata.kinds.tables.memory import EarlierTable
 from raydata.kinds.tables.preprocessing import Preprocessing, Step
+from raydata.kinds.tables.records import TableRecords
 from raydata.kinds.tables.sample_ids import TableLineage, hash_rows, kept_ids_of
 
 if TYPE_CHECKING:
     import ray.data
 
 _OPEN_ID_FILES = 1024
-_RECORD_GROUP_BYTES = 16 << 20
 
 
 class TableStore(Store[TableConfig, TableContent]):
     """The rows of a table, with the preprocessing that was fitted to `train`."""
 
     config_type = TableConfig
+    format_version = 2
 
     @classmethod
     def build(cls, config: TableConfig, run: Ingestion) -> Built[TableContent]:
@@ -139,30 +141,37 @@ class TableStore(Store[TableConfig, TableContent]):
 
 
 class _TableSource(RowSource):
+    """An earlier release's store may have no records. Its raw rows are encoded as they load."""
+
     def __init__(self, store: TableStore, spec: EpochSpec) -> None:
         content = store.content
         self._encoding = store.encoding
+        self._records = TableRecords(self._encoding) if "encoded" in content else None
         super().__init__(store, spec, content.get("encoded", content["splits"])[spec.split])
-        if self._encoding.ids.steps:  # records are so cheap that the work for each chunk counts
-            self.group_samples = _RECORD_GROUP_BYTES // self._encoding.record.itemsize
-
-    def _targets(self, rows: pa.Table) -> np.ndarray:
-        encoding = self._encoding
-        return encoding.unpack(rows)["target"] if encoding.ids.steps else encoding.targets(rows)
+        self.fit_groups(4 * len(store.feature_names) + 8 * len(store.id_counts))
 
     def sample_classes(self) -> tuple[np.ndarray, Sequence[Any]]:
         classes = self._encoding.target["classes"]
         if not classes:
             raise ConfigError("`by_class` needs a target of classes, and this one is a quantity.")
-        targets = np.concatenate([self._targets(rows) for rows in self._reader.tables()])
+        targets_of = (self._records or self._encoding).targets
+        targets = np.concatenate([targets_of(rows) for rows in self._reader.tables()])
         if not isinstance(classes[0], str):
             targets = np.searchsorted(classes, targets)
         return targets, classes
 
+    def gather(
+        self, chunks: np.ndarray, samples: np.ndarray, epoch: int, positions: np.ndarray
+    ) -> Columns:
+        if not self._records:
+            return super().gather(chunks, samples, epoch, positions)
+        start = time.perf_counter()
+        columns = self._records.gather(self._reader, chunks, samples, self._recycler)
+        self.stats.seconds["read"] += time.perf_counter() - start
+        return {**columns}
+
     def columns(self, rows: pa.Table, epoch: int, positions: np.ndarray) -> Columns:
-        if self._encoding.ids.steps:
-            return {**self._encoding.unpack(rows)}
-        return {**self._encoding.inputs(rows), "target": self._targets(rows)}
+        return {**self._encoding.inputs(rows), "target": self._encoding.targets(rows).copy()}
 
     @functools.cached_property
     def _raw(self) -> tuple[chunks.ChunkReader, LaneShuffle]:

@@ -17,6 +17,7 @@ from raydata.kinds.tables import ingest
 from raydata.kinds.tables.config import TableConfig
 from raydata.kinds.tables.encoding import IdEncoding, Target, fit_ids
 from raydata.kinds.tables.memory import EarlierTable
+from raydata.kinds.tables.records import TableRecords
 from raydata.kinds.tables.store import TableStore
 from raydata.records.vocabulary import Vocabulary
 from raydata.tasks.objective import with_only_train
@@ -42,7 +43,7 @@ def with_all_ids(data: TableStore, run: Ingestion) -> TableStore:
     }
     steps = fit_ids(config, splits["train"], known, run)
     encoding = dataclasses.replace(data.encoding, ids=IdEncoding(data.shards, steps))
-    encoded, _ = encoding.store(splits, config.chunk_rows, run)
+    encoded, _ = TableRecords(encoding).store(splits, config.chunk_rows, run)
     return with_only_train(data, ids=steps, encoded=encoded)
 
 
@@ -81,6 +82,7 @@ def with_labelled_rows(
     manifest = with_only_train(data, splits={"train": written}).manifest
     manifest["splits"] = {"train": sum(chunk["rows"] for chunk in written["chunks"])}
     manifest["content"]["target"] = Target(task=data.task, classes=list(classes))
+    manifest["content"].pop("encoded", None)  # those are the records of `data`
     return TableStore(shards.root, manifest, data.config, shards)
 
 

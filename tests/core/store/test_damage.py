@@ -90,9 +90,10 @@ def test_a_node_hashes_a_shard_once_and_again_when_its_stamp_lapses(table, tmp_p
 
 
 def test_a_bad_copy_is_fetched_again_and_a_bad_remote_shard_is_mended(table, tmp_path):
-    ingest(table, out := f"memory://bucket/{tmp_path.name}")
+    data = ingest(table, out := f"memory://bucket/{tmp_path.name}")
     right = batches(out)
-    copies = sorted(tmp_path.glob("cache/shards/*.arrow"))
+    chunks = data.content["encoded"]["train"]["chunks"]
+    copies = [tmp_path / "cache/shards" / chunk["file"]["shard"] for chunk in chunks]
     for copy in copies:
         flip(copy, random.Random(2))
     assert batches(out) == right
