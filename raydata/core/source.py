@@ -258,6 +258,20 @@ class SampleSource(Source, ABC):
     def finish(self, samples: list[Any], keep: int, slots: BatchSlice, /) -> Any:
         """Return the batch of the first `keep` samples. `samples` has at least a blank."""
 
+    def samples_in_block(
+        self, slices: Sequence[BatchSlice], stats: Sequence[LoadStats]
+    ) -> Iterator[Iterator[tuple[int, Sample]]]:
+        """`samples` for each of the slices, which may be of several epochs."""
+        return map(self.samples, slices, stats)
+
+    def pack(self, samples: list[Any], keep: int) -> Any:
+        """A part of a batch in the form in which it leaves an actor. `keep` is as for `finish`."""
+        return samples
+
+    def finish_packed(self, parts: list[Any], keep: int, slots: BatchSlice) -> Any:
+        """`finish` for what `pack` made. A part that keeps no sample comes alone."""
+        return self.finish(list(itertools.chain.from_iterable(parts)), keep, slots)
+
     def transformed(self, sample: Any, transform: Callable[[Any], Any]) -> Any:
         """A sample or a blank after the user's transform."""
         return transform(sample)

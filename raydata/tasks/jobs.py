@@ -191,9 +191,9 @@ def load_batch(
         Rejection(source=failure["source"], reason=failure["reason"])
         for failure in loaded.stats.skipped
     ]
-    if not loaded.samples:
+    if not loaded.count:
         return None, rejected
-    return source.finish(loaded.samples, len(loaded.samples), slots), rejected
+    return source.finish_packed([loaded.packed], loaded.count, slots), rejected
 
 
 def require_method(trained: TrainedModel, name: str) -> None:

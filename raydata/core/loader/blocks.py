@@ -29,12 +29,12 @@ class BatchSegment(NamedTuple):
 @dataclass
 class LoadedSegment:
     segment: BatchSegment
-    samples: list[Sample]
+    #: What `SampleSource.pack` made of the samples, or of a blank where there are none.
+    packed: Any
+    count: int
     stats: LoadStats
     #: The slots whose samples failed and were not replaced.
     missing: list[int]
-    #: Gives an empty batch its form, where the segment has no samples.
-    blank: Sample | None
 
 
 def cut_blocks(slices: Iterator[BatchSlice], size: int) -> Iterator[list[BatchSegment]]:
@@ -74,15 +74,18 @@ class BlockLoader:
     def __call__(self, block: list[BatchSegment]) -> list[LoadedSegment]:
         self.source.release()
         with generators.preserved() if self.calls_user_code else contextlib.nullcontext():
-            return [self._load(segment) for segment in block]
+            stats = [LoadStats() for _ in block]
+            samples = self.source.samples_in_block([segment.slots for segment in block], stats)
+            return list(map(self._load, block, samples, stats))
 
-    def _load(self, segment: BatchSegment) -> LoadedSegment:
+    def _load(
+        self, segment: BatchSegment, made: Iterator[tuple[int, Sample]], stats: LoadStats
+    ) -> LoadedSegment:
         slots = segment.slots
-        stats = LoadStats()
         first_position = slots.step * self.source.spec.global_batch_size
         by_slot = {
             position - first_position: self._finish(sample, slots.epoch, position, stats)
-            for position, sample in self.source.samples(slots, stats)
+            for position, sample in made
         }
         missing = [slot for slot in range(slots.start, slots.stop) if slot not in by_slot]
         blank = None
@@ -91,7 +94,10 @@ class BlockLoader:
         if self.keep_size:
             by_slot |= dict.fromkeys(missing, blank)
         samples = [by_slot[slot] for slot in sorted(by_slot)]
-        return LoadedSegment(segment, samples, stats, missing, blank)
+        start = time.perf_counter()
+        packed = self.source.pack(samples or [blank], len(samples))
+        stats.seconds["transfer"] += time.perf_counter() - start
+        return LoadedSegment(segment, packed, len(samples), stats, missing)
 
     def _finish(self, sample: Sample, epoch: int, position: int, stats: LoadStats) -> Any:
         if self.transform is not None:

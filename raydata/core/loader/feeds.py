@@ -5,6 +5,7 @@ import copy
 import functools
 import itertools
 import math
+import operator
 import os
 import threading
 import time
@@ -86,7 +87,7 @@ def cut_in_threads(sources: Sequence[BatchSource], slices: Iterator[BatchSlice])
 
 def _groups(slices: Iterator[BatchSlice], samples: int) -> Iterator[list[BatchSlice]]:
     """Runs of slices of one epoch, with about `samples` samples in each."""
-    for _, epoch in itertools.groupby(slices, key=lambda slots: slots.epoch):
+    for _, epoch in itertools.groupby(slices, key=operator.attrgetter("epoch")):
         for first in epoch:
             count = min(_MAX_GROUP_BATCHES, samples // max(first.size, 1))
             yield [first, *itertools.islice(epoch, max(count - 1, 0))]  # noqa: B031
@@ -116,14 +117,13 @@ def gather_batches(
 def _join(source: SampleSource, segments: list[LoadedSegment]) -> Delivery:
     start = time.perf_counter()
     slots = segments[0].segment.batch
-    samples = []
     missing = []
     stats = LoadStats()
     for loaded in segments:
-        samples += loaded.samples
         missing += loaded.missing
         stats.add(loaded.stats)
-    batch = source.finish(samples or [segments[0].blank], len(samples), slots)
+    parts = [loaded.packed for loaded in segments if loaded.count] or [segments[0].packed]
+    batch = source.finish_packed(parts, sum(loaded.count for loaded in segments), slots)
     stats.seconds["transfer"] += time.perf_counter() - start
     return Delivery(batch, slots.size - len(missing), stats, missing)
 

@@ -1,6 +1,7 @@
 """Stored rows as batches, and a store's samples as the rows of a dataset or a table."""
 
 import functools
+import itertools
 import time
 import warnings
 from abc import abstractmethod
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import pyarrow as pa
 
-from raydata.core.arrays import Ragged
+from raydata.core.arrays import Ragged, offsets_of
 from raydata.core.cluster.nodes import cluster_cpus
 from raydata.core.io import storage
 from raydata.core.loader import generators, tensors
@@ -118,14 +119,26 @@ class RowSource(BatchSource, SampleSource):
             yield self._batch({name: column[rows] for name, column in columns.items()}, slots)
 
     def samples(self, slots: BatchSlice, stats: LoadStats) -> Iterator[tuple[int, Sample]]:
-        positions = self.present_in(slots, stats)
-        start = time.perf_counter()
-        columns = self.read(slots.epoch, positions)
-        reading = self.take_stats().seconds["read"]
-        stats.seconds["read"] += reading
-        stats.seconds["decode"] += time.perf_counter() - start - reading
-        for row, position in enumerate(positions.tolist()):
-            yield position, {name: column[row] for name, column in columns.items()}
+        return next(self.samples_in_block([slots], [stats]))
+
+    def samples_in_block(
+        self, slices: Sequence[BatchSlice], stats: Sequence[LoadStats]
+    ) -> Iterator[Iterator[tuple[int, Sample]]]:
+        """One read serves all the slices of an epoch."""
+        pairs = zip(slices, stats, strict=True)
+        for epoch, of_epoch in itertools.groupby(pairs, key=lambda pair: pair[0].epoch):
+            run = list(of_epoch)
+            positions = [self.present_in(slots, counts) for slots, counts in run]
+            start = time.perf_counter()
+            columns = self.read(epoch, np.concatenate(positions))
+            reading = self.take_stats().seconds["read"]
+            seconds = run[0][1].seconds
+            seconds["read"] += reading
+            seconds["decode"] += time.perf_counter() - start - reading
+            first_row = 0
+            for of_slice in positions:
+                yield _samples_at(columns, of_slice.tolist(), first_row)
+                first_row += len(of_slice)
 
     def blank(self) -> Sample:
         return {name: column[0] for name, column in self.read(0, np.zeros(1, np.int64)).items()}
@@ -135,15 +148,33 @@ class RowSource(BatchSource, SampleSource):
         return self.read(0, np.zeros(0, np.int64))
 
     def finish(self, samples: list[Sample], keep: int, slots: BatchSlice) -> Any:
-        columns: Columns = {}
+        return self.finish_packed([self.pack(samples, keep)], keep, slots)
+
+    def pack(self, samples: list[Sample], keep: int) -> dict[str, Any]:
+        """A few arrays travel in place of some for each row."""
+        tensors.require_same_keys(samples, "sample")
+        packed: dict[str, Any] = {}
         for name in samples[0]:
             values = [sample[name] for sample in samples]
             like = self._template.get(name)
             if isinstance(like, Ragged):
-                columns[name] = Ragged.from_rows(values[:keep], like.values.dtype)
+                packed[name] = Ragged.from_rows(values[:keep], like.values.dtype)
             else:
-                stacked = tensors.stack(values, keep, f"sample[{name!r}]")
-                columns[name] = np.array(stacked, object) if isinstance(stacked, list) else stacked
+                packed[name] = tensors.stack(values, keep, f"sample[{name!r}]")
+        return packed
+
+    def finish_packed(self, parts: list[dict[str, Any]], keep: int, slots: BatchSlice) -> Any:
+        tensors.require_same_keys(parts, "sample")
+        columns: Columns = {}
+        for name in parts[0]:
+            pieces = [part[name] for part in parts]
+            if isinstance(pieces[0], Ragged):
+                values = np.concatenate([piece.values for piece in pieces])
+                lengths = np.concatenate([piece.lengths for piece in pieces])
+                columns[name] = Ragged(values, offsets_of(lengths))
+            else:
+                joined = tensors.join(pieces, f"sample[{name!r}]")
+                columns[name] = np.array(joined, object) if isinstance(joined, list) else joined
         return self._batch(columns, slots)
 
     def _batch(self, columns: Columns, slots: BatchSlice) -> Any:
@@ -153,6 +184,13 @@ class RowSource(BatchSource, SampleSource):
         key = (self.spec.seed, Stream.SAMPLE, epoch, slots.step, slots.start)
         with generators.preserved():
             return generators.call_seeded(key, lambda: self.assemble(dict(columns), slots))
+
+
+def _samples_at(
+    columns: Columns, positions: list[int], first_row: int
+) -> Iterator[tuple[int, Sample]]:
+    for row, position in enumerate(positions, first_row):
+        yield position, {name: column[row] for name, column in columns.items()}
 
 
 def as_output(column: np.ndarray) -> Any:

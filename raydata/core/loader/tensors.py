@@ -65,8 +65,7 @@ def stack(samples: Sequence[Any], keep: int | None = None, path: str = "sample")
     """
     first = samples[0]
     if isinstance(first, Mapping):
-        if any(not isinstance(s, Mapping) or s.keys() != first.keys() for s in samples):
-            raise RunError(f"{path} differs in its keys. Make `transform` return the same ones.")
+        require_same_keys(samples, path)
         stacked = {}
         seen = dict[tuple[int, ...], Any]()
         for key in first:
@@ -77,16 +76,36 @@ def stack(samples: Sequence[Any], keep: int | None = None, path: str = "sample")
             stacked[key] = seen[identity]
         return stacked
     if isinstance(first, np.ndarray | np.number | np.bool_ | int | float):
-        shapes = {np.shape(sample) for sample in samples}
-        if len(shapes) > 1:
-            raise RunError(
-                f"{path} has the shapes {sorted(shapes)} in one batch. "
-                "Make `transform` return one shape."
-            )
+        _require_one_shape({np.shape(sample) for sample in samples}, path)
         return np.stack(samples)[:keep]
     if is_tensor(first):
         raise RunError(f"{path} is of {first.dtype}, which NumPy lacks. Cast it in `collate_fn`.")
     return list(samples[:keep])
+
+
+def join(parts: Sequence[Any], path: str) -> Any:
+    """What `stack` made of some runs of samples, as if it had stacked them all. It is a copy."""
+    if any(isinstance(part, Mapping) for part in parts):
+        require_same_keys(parts, path)
+        return {key: join([part[key] for part in parts], f"{path}[{key!r}]") for key in parts[0]}
+    if all(isinstance(part, np.ndarray) for part in parts):
+        _require_one_shape({part.shape[1:] for part in parts}, path)
+        return np.concatenate(parts)
+    return [value for part in parts for value in part]
+
+
+def require_same_keys(samples: Sequence[Any], path: str) -> None:
+    first = samples[0]
+    if any(not isinstance(sample, Mapping) or sample.keys() != first.keys() for sample in samples):
+        raise RunError(f"{path} differs in its keys. Make `transform` return the same ones.")
+
+
+def _require_one_shape(shapes: set[tuple[int, ...]], path: str) -> None:
+    if len(shapes) > 1:
+        raise RunError(
+            f"{path} has the shapes {sorted(shapes)} in one batch. "
+            "Make `transform` return one shape."
+        )
 
 
 def map_members(function: Callable[[Any], Any], value: Any) -> Any:

@@ -19,6 +19,7 @@ from kind_cases import KINDS, sequences_config, table_config
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import raydata
+from raydata.core.loader.rows import RowSource
 from raydata.kinds.datasets.store import from_dataset
 
 NUMBERS = from_dataset(range(23))
@@ -282,3 +283,32 @@ def test_forks_neither_use_nor_disturb_the_parents_ray(cluster):
             assert list(peer) == [[0], [1], [2], [3]]
         assert "forked from one that uses Ray" in in_forked_child(lambda: first(loader))
         assert plain(list(loader)) == plain(list(reference))
+
+
+@pytest.mark.parametrize("make_config", [table_config, sequences_config])
+@pytest.mark.parametrize("block_samples", [3, 1024])
+def test_rows_come_back_from_a_transform_alike_wherever_blocks_end(
+    make_config, block_samples, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(RowSource, "block_samples", block_samples)
+    data = ingest(make_config(tmp_path), tmp_path / "store")
+    options = {"num_actors": 0, "drop_last": False}
+    with (
+        raydata.Loader(data, 4, **options) as direct,
+        raydata.Loader(data, 4, transform=lambda sample, _: sample, **options) as transformed,
+    ):
+        for _ in range(2):
+            assert plain(list(transformed)) == plain(list(direct))
+
+
+@pytest.mark.parametrize("block_samples", [1, 1024])
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [(lambda n: {str(n): 0}, "differs in its keys"), (lambda n: {"a": np.zeros(n)}, "the shapes")],
+)
+def test_rows_that_a_transform_makes_unlike_are_refused(
+    table, extra, message, block_samples, monkeypatch
+):
+    monkeypatch.setattr(RowSource, "block_samples", block_samples)
+    with pytest.raises(raydata.RunError, match=message):
+        epoch(table, 8, transform=lambda sample, rng: sample | extra(rng.integers(100)))
