@@ -1,6 +1,8 @@
 """Columns from any format, brought to a few Arrow types and shapes."""
 
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +17,8 @@ TEXT = pa.large_string()
 #: Keys of objects and maps become columns, which hold a cell for every row.
 MAX_KEYS = 20_000
 MAX_KEY_CELLS = 1 << 26
+#: What is made of so many values stays in the CPU's cache.
+_RUN_VALUES = 1 << 15
 _LISTS = (
     pa.ListType,
     pa.LargeListType,
@@ -129,6 +133,39 @@ def check_keys(keys: int, cells: int, where: str) -> None:
 def array_of(table: pa.Table, name: str) -> pa.Array:
     column = table[name]
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
+class ColumnRun(NamedTuple):
+    """Columns of one type and length, end to end, so that one call works on them all."""
+
+    names: list[str]
+    values: pa.Array
+
+
+def is_numeric(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind))
+
+
+def column_runs(columns: Mapping[str, pa.Array]) -> Iterator[ColumnRun]:
+    """A block's columns of numbers in runs, and each other column alone, in no fixed order.
+
+    The more columns a block has, the fewer are its rows. So a call for each column of each block
+    would cost the square of their number.
+    """
+    names_by_type = defaultdict[int, list[str]](list)
+    for name, column in columns.items():
+        names_by_type[column.type.id].append(name)
+    for names in names_by_type.values():
+        first = columns[names[0]]
+        count = max(_RUN_VALUES // max(len(first), 1), 1) if is_numeric(first.type) else 1
+        for start in range(0, len(names), count):
+            run = names[start : start + count]
+            arrays = [columns[name] for name in run]
+            yield ColumnRun(run, pa.concat_arrays(arrays) if len(run) > 1 else arrays[0])
+
+
+def arrays_of(table: pa.Table, names: Iterable[str]) -> dict[str, pa.Array]:
+    return {name: array_of(table, name) for name in names}
 
 
 def lengths_of(lists: pa.Array) -> np.ndarray:

@@ -18,8 +18,10 @@ from raydata.core.store.shards import Shard, Shards
 from raydata.formats.columns import (
     TEXT,
     array_of,
+    arrays_of,
     as_scalars,
     as_text,
+    column_runs,
     ids_as_text,
     is_list,
     leaf_type,
@@ -368,8 +370,7 @@ def _stored_rows(
     target = as_scalars(columns.pop(target_name), target_name, data.uri)
     if config.target_map:
         target = _respelled(target, config.target_map, tally)
-    for name, column in (columns | {target_name: target}).items():
-        _refuse_infinities(column, name, data)
+    _refuse_infinities(columns | {target_name: target}, data)
 
     keep = _is_known(target)
     tally["counts"]["rows_without_target"] += target.null_count
@@ -387,10 +388,15 @@ def _members_of(parent: str, names: list[str]) -> list[str]:
 
 def tidy_columns(table: pa.Table, where: str) -> dict[str, pa.Array]:
     """Text as text, flags as integers, and NaN as missing."""
-    columns = {}
-    for name in table.column_names:
+    columns = arrays_of(table, table.column_names)
+    floats = {name: column for name, column in columns.items() if pa.types.is_floating(column.type)}
+    for names, values in column_runs(floats):
+        tidied = pc.if_else(pc.is_nan(values), None, values)
+        for place, name in enumerate(names):
+            columns[name] = tidied.slice(place * table.num_rows, table.num_rows)
+    for name in [name for name in columns if name not in floats]:
         try:
-            columns[name] = _tidy_column(array_of(table, name), name, where)
+            columns[name] = _tidy_column(columns[name], name, where)
         except InputError as error:
             raise InputError(
                 f"{where}: {name!r} holds {table.schema.field(name).type}, and a feature is a "
@@ -405,8 +411,6 @@ def _tidy_column(column: pa.Array, name: str, where: str) -> pa.Array:
         return as_scalars(column, name, where)
     if pa.types.is_boolean(column.type):
         return column.cast(pa.int64())
-    if pa.types.is_floating(column.type):
-        return pc.if_else(pc.is_nan(column), None, column)
     if is_list(column.type) and is_list(column.type.value_type):
         raise InputError(f"{where}: {name!r} holds lists of lists.")
     return column
@@ -426,11 +430,15 @@ def _respelled(target: pa.Array, target_map: dict[str, str], tally: RowTally) ->
     return pc.coalesce(pa.array(target_map.values(), TEXT).take(places), text)
 
 
-def _refuse_infinities(column: pa.Array, name: str, data: DataFile) -> None:
-    values = column.flatten() if is_list(column.type) else column
-    if not pa.types.is_floating(values.type):
+def _refuse_infinities(columns: dict[str, pa.Array], data: DataFile) -> None:
+    if not any(len(_infinities(run.values)) for run in column_runs(columns)):
         return
-    infinite = pc.is_inf(values)
-    if infinite.true_count:
-        place = data.place(name, values.filter(infinite)[0].as_py())
-        raise InputError(f"{place}: an infinite value. Fix it, or list it in `na_values`.")
+    for name, column in columns.items():
+        for value in _infinities(column)[:1]:
+            place = data.place(name, value.as_py())
+            raise InputError(f"{place}: an infinite value. Fix it, or list it in `na_values`.")
+
+
+def _infinities(column: pa.Array) -> pa.Array:
+    values = column.flatten() if is_list(column.type) else column
+    return values.filter(pc.is_inf(values)) if pa.types.is_floating(values.type) else values[:0]

@@ -13,7 +13,17 @@ import pyarrow.compute as pc
 
 from raydata.core.arrays import Ragged
 from raydata.core.errors import InputError
-from raydata.formats.columns import TEXT, array_of, as_scalars, ids_as_text, is_list, map_values
+from raydata.formats.columns import (
+    TEXT,
+    ColumnRun,
+    array_of,
+    as_scalars,
+    column_runs,
+    ids_as_text,
+    is_list,
+    is_numeric,
+    map_values,
+)
 from raydata.formats.options import bare_name, match_column
 from raydata.formats.values import DATE_TYPE, MISSING
 from raydata.kinds.tables.config import TableConfig
@@ -103,7 +113,30 @@ def commonest_first(counts: Mapping[str, int]) -> list[tuple[str, int]]:
 def summarise(column: pa.Array) -> ColumnSummary:
     if column.type == TEXT:
         return ColumnSummary(counts=count_values(column))
-    numbers = numbers_of(column)
+    moments, inexact = _moments_of(numbers_of(column))
+    return ColumnSummary(moments=moments.tolist(), inexact=bool(inexact.any()))
+
+
+def summarise_run(run: ColumnRun) -> list[ColumnSummary]:
+    """As `summarise` gives for each of the columns, to the last bit."""
+    if len(run.names) == 1:
+        return [summarise(run.values)]
+    # Each column stays contiguous, so that NumPy sums it in the same order as it would alone.
+    moments, inexact = _moments_of(numbers_of(run.values).reshape(len(run.names), -1).T)
+    return [
+        ColumnSummary(moments=of_column, inexact=is_inexact)
+        for of_column, is_inexact in zip(_by_place(moments), inexact.tolist(), strict=True)
+    ]
+
+
+def _by_place(moments: np.ndarray) -> list[list[list[float]]]:
+    """The moments of each place, as those of a column of single numbers."""
+    places: list[list[list[float]]] = moments.T[:, :, None].tolist()
+    return places
+
+
+def _moments_of(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each place in the rows its moments, and whether float32 changes any of its numbers."""
     known = ~np.isnan(numbers)
     count = known.sum(0)
     mean = np.where(known, numbers, 0).sum(0) / np.maximum(count, 1)
@@ -111,13 +144,36 @@ def summarise(column: pa.Array) -> ColumnSummary:
     low = np.where(known, numbers, np.inf).min(0)
     high = np.where(known, numbers, -np.inf).max(0)
     with np.errstate(over="ignore"):  # most columns of fractions show it in their first rows
-        parts = (slice(64), slice(None))
-        inexact = any(
-            ((numbers[rows].astype(np.float32) != numbers[rows]) & known[rows]).any()
-            for rows in parts
-        )
-    moments = np.stack([count, mean, squares, low, high]).tolist()
-    return ColumnSummary(moments=moments, inexact=inexact)
+        for rows in (slice(64), slice(None)):
+            inexact = ((numbers[rows].astype(np.float32) != numbers[rows]) & known[rows]).any(0)
+            if inexact.all():
+                break
+    return np.stack([count, mean, squares, low, high]), inexact
+
+
+def add_summaries(totals: Sequence[ColumnSummary], more: Sequence[ColumnSummary]) -> None:
+    """`add_summary` for each pair. Columns of single numbers are added all at once."""
+    singles = []
+    for total, summary in zip(totals, more, strict=True):
+        if _is_of_single_numbers(total) and _is_of_single_numbers(summary):
+            singles.append((total, summary))
+        else:
+            add_summary(total, summary)
+    if not singles:
+        return
+    first, second = (
+        [[summary["moments"][moment][0] for summary in side] for moment in range(len(_NO_MOMENTS))]
+        for side in zip(*singles, strict=True)
+    )
+    sums = _by_place(np.array(_add_moments(first, second)))
+    for (total, summary), moments in zip(singles, sums, strict=True):
+        total["moments"] = moments
+        if summary.get("inexact"):
+            total["inexact"] = True
+
+
+def _is_of_single_numbers(summary: ColumnSummary) -> bool:
+    return "moments" in summary and len(summary["moments"][0]) == 1 and "counts" not in summary
 
 
 def add_summary(total: ColumnSummary, more: ColumnSummary) -> None:
@@ -214,15 +270,25 @@ class Preprocessing:
         """float32 `[rows, features]`."""
         names = table.column_names
         exact = set(names)
-        blocks = [np.zeros((table.num_rows, 0), np.float32)]
+        columns = []
         for step in self.steps:
             wanted = step["column"]
             name = wanted if wanted in exact else match_column(wanted, names)
             if name is None:
                 raise InputError(f"The rows lack the column {wanted!r}. Add it.")
-            column = array_of(table, name)
-            blocks.append(_encode(column, step) if "categories" in step else _scale(column, step))
-        return np.concatenate(blocks, axis=1, dtype=np.float32)
+            columns.append(array_of(table, name))
+        scaled = _scale_single_numbers(columns, self.steps)
+        blocks = [np.zeros((0, table.num_rows), np.float32)]
+        for step, column in zip(self.steps, columns, strict=True):
+            if step["column"] in scaled:
+                blocks.append(scaled[step["column"]])
+            elif "categories" in step:
+                blocks.append(_encode(column, step).T)
+            else:
+                blocks.append(_scale(column, step).T)
+        features = np.empty((table.num_rows, sum(map(len, blocks))), np.float32)
+        np.concatenate(blocks, out=features.T)
+        return features
 
 
 def folding_of(name: str, config: TableConfig) -> Callable[[pa.Array], pa.Array] | None:
@@ -340,3 +406,25 @@ def _scale(column: pa.Array, step: NumberStep) -> np.ndarray:
     if not step.get("keeps_missing"):
         numbers = np.where(np.isnan(numbers), step["fill"], numbers)
     return np.asarray((numbers - step["offset"]) / step["scale"])
+
+
+def _scale_single_numbers(
+    columns: Sequence[pa.Array], steps: Sequence[Step]
+) -> dict[str, np.ndarray]:
+    """`_scale` as `[1, rows]` for each step that has one number in a row, a run at a time."""
+    singles: dict[str, NumberStep] = {}
+    arrays = {}
+    for column, step in zip(columns, steps, strict=True):
+        if "fill" in step and len(step["fill"]) == 1 and is_numeric(column.type):
+            singles[step["column"]] = step
+            arrays[step["column"]] = column
+    scaled: dict[str, np.ndarray] = {}
+    for names, values in column_runs(arrays):
+        of_run = [singles[name] for name in names]
+        numbers = numbers_of(values).reshape(len(names), len(values) // len(names))
+        fills = [[np.nan] if step.get("keeps_missing") else step["fill"] for step in of_run]
+        numbers = np.where(np.isnan(numbers), fills, numbers)
+        numbers -= [step["offset"] for step in of_run]
+        numbers /= [step["scale"] for step in of_run]
+        scaled.update(zip(names, numbers.astype(np.float32)[:, None], strict=True))
+    return scaled

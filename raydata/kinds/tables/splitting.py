@@ -25,7 +25,7 @@ from raydata.core.order.positions import SPLITS
 from raydata.core.store.chunks import ChunkReader, Written, decode_schema, join_splits
 from raydata.core.store.ingestion import Ingestion
 from raydata.core.store.shards import Shard, Shards
-from raydata.formats.columns import TEXT, array_of, hash_values, leaf_type
+from raydata.formats.columns import TEXT, array_of, arrays_of, column_runs, hash_values, leaf_type
 from raydata.formats.files import FileRange
 from raydata.formats.options import fold
 from raydata.kinds.tables.config import TableConfig
@@ -299,11 +299,19 @@ def _name_of(file_range: FileRange) -> str:
 def _row_hashes(config: TableConfig, table: pa.Table, names: Sequence[str]) -> np.ndarray:
     """A sum, to which a missing value adds nothing: new and reordered columns move no row."""
     total = np.zeros(table.num_rows, np.uint64)
-    for name in names:
-        hashes = _value_hashes(config, array_of(table, name), name)
-        label = hash_text(re.sub("[ _]", "", fold(name))) if len(names) > 1 else 0
-        total += np.where(hashes == 0, np.uint64(0), mix(np.uint64(label), hashes))
+    repeats = Counter(names)
+    for run in column_runs(arrays_of(table, repeats)):
+        hashes = _value_hashes(config, run.values, run.names[0]).reshape(len(run.names), len(total))
+        labels = np.array([_label(name) if len(names) > 1 else 0 for name in run.names], np.uint64)
+        mixed = np.where(hashes == 0, np.uint64(0), mix(labels[:, None], hashes))
+        mixed *= np.array([[repeats[name]] for name in run.names], np.uint64)
+        total += mixed.sum(0, np.uint64)
     return total
+
+
+@functools.lru_cache(1 << 16)
+def _label(name: str) -> int:
+    return hash_text(re.sub("[ _]", "", fold(name)))
 
 
 def _value_hashes(config: TableConfig, column: pa.Array, name: str) -> np.ndarray:

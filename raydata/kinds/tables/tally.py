@@ -1,5 +1,6 @@
 """What an ingest learns of a table's rows as it writes them, and what that says of the target."""
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any, TypedDict
@@ -11,17 +12,21 @@ import pyarrow.compute as pc
 from raydata.core.errors import InputError, suggest
 from raydata.core.findings import Findings
 from raydata.core.order.positions import SPLITS
-from raydata.formats.columns import TEXT, array_of, ids_as_text, is_list
+from raydata.formats.columns import TEXT, ColumnRun, arrays_of, column_runs, ids_as_text, is_list
 from raydata.kinds.tables.config import TableConfig
 from raydata.kinds.tables.encoding import Target
 from raydata.kinds.tables.preprocessing import (
     MAX_COUNTED,
     ColumnSummary,
+    add_summaries,
     add_summary,
     blurred_centres,
+    numbers_of,
     summarise,
+    summarise_run,
 )
 from raydata.records.value_checks import (
+    EXACT_IN_FLOAT32,
     MOST_INTEGER_CLASSES,
     keep_largest,
     listed,
@@ -113,18 +118,32 @@ def _add_examples(total: dict[str, int], more: dict[str, int]) -> None:
 
 def tally_rows(tally: RowTally, rows: pa.Table, split: str, target: str) -> None:
     """Add some rows of a split to `tally`, in place."""
-    for name in rows.column_names:
-        column = array_of(rows, name)
-        values = column.flatten() if is_list(column.type) else column
-        keep_largest(tally["rounded"], {name: rounded_integer(values)})
-        if name == target:
-            tally_targets(tally, column, split)
-            if split == "train" and column.type != TEXT:
-                add_summary(tally["target"], summarise(column))
-        elif split == "train":
-            add_summary(tally["train"][name], summarise(column))
-        elif column.type == TEXT:
-            add_summary(tally["held_out"][name], summarise(column))
+    columns = arrays_of(rows, rows.column_names)
+    rounded: dict[str, int | None] = dict.fromkeys(columns)
+    targets = columns.pop(target)
+    rounded[target] = rounded_integer(targets)
+    tally_targets(tally, targets, split)
+    if split == "train" and targets.type != TEXT:
+        add_summary(tally["target"], summarise(targets))
+    summaries: dict[str, ColumnSummary] = {}
+    for run in column_runs(columns):
+        for name in _with_large_numbers(run):
+            column = columns[name]
+            rounded[name] = rounded_integer(column.flatten() if is_list(column.type) else column)
+        if split == "train" or run.values.type == TEXT:
+            summaries.update(zip(run.names, summarise_run(run), strict=True))
+    keep_largest(tally["rounded"], rounded)
+    totals = tally["train"] if split == "train" else tally["held_out"]
+    names = [name for name in columns if name in summaries]  # features keep the columns' order
+    add_summaries([totals[name] for name in names], [summaries[name] for name in names])
+
+
+def _with_large_numbers(run: ColumnRun) -> list[str]:
+    """The columns that may have an integer which float32 changes."""
+    if len(run.names) == 1:
+        return run.names
+    sizes = np.abs(numbers_of(run.values)).reshape(len(run.names), -1)
+    return list(itertools.compress(run.names, (sizes > EXACT_IN_FLOAT32).any(1)))
 
 
 def tally_targets(tally: RowTally, targets: pa.Array, split: str) -> None:

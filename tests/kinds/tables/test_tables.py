@@ -4,6 +4,7 @@ import pyarrow as pa
 import pytest
 import torch
 from helpers import epoch, ingest
+from pyarrow import parquet
 from sklearn.preprocessing import MinMaxScaler, OneHotEncoder, StandardScaler
 
 import raydata
@@ -128,3 +129,26 @@ def test_titanic_adult_and_mnist(public, tmp_path):
 
     mnist = {"kind": "table", "path": public / "tfrecord/mnist.tfrecord", "target": "image_class"}
     assert load(ingest(mnist, tmp_path))[0].shape == (1000, 784)
+
+
+@pytest.mark.parametrize("missing", [{}, {"missing": "keep"}])
+def test_columns_that_are_worked_on_together_give_the_store_that_each_alone_does(
+    missing, tmp_path, monkeypatch
+):
+    rng = np.random.default_rng(0)
+    columns = {"label": rng.integers(2, size=900)}
+    for at in range(3):
+        gaps = rng.random(900) < 0.1
+        columns[f"float{at}"] = rng.normal(10**at, 3, 900)
+        columns[f"nan{at}"] = np.where(gaps, np.nan, rng.random(900)).astype(np.float32)
+        columns[f"text{at}"] = rng.choice(["red", "green"], 900)
+        columns[f"large{at}"] = pa.array(rng.integers(1 << (20 * at + 1), size=900), mask=gaps)
+    parquet.write_table(pa.table(columns), tmp_path / "rows.parquet", row_group_size=400)
+    config = {"kind": "table", "path": tmp_path / "rows.parquet", "target": "label"}
+    config |= {"test_size": 0.2, "normalize": "standard"} | missing
+    together = ingest(config, tmp_path / "together")
+    monkeypatch.setattr("raydata.formats.columns._RUN_VALUES", 1)
+    alone = ingest(config, tmp_path / "alone")
+    assert together.content == alone.content
+    assert together.report["warnings"] == alone.report["warnings"]
+    assert together.feature_names[:5] == ["float0", "nan0", "text0=green", "text0=red", "large0"]
