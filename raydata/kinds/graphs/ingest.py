@@ -28,7 +28,7 @@ from raydata.kinds.graphs.graph import (
 )
 from raydata.kinds.graphs.inputs import GraphInput
 from raydata.kinds.graphs.loading import Entry, GraphSurvey, GraphWriter
-from raydata.kinds.graphs.memory import EarlierSeeds, GraphMemory, SeedMemory, numbers_of
+from raydata.kinds.graphs.memory import EarlierSeeds, FeatureColumns, GraphMemory, SeedMemory, numbers_of
 from raydata.kinds.graphs.partition import assign, parts
 from raydata.kinds.graphs.seeds import (
     SeedChoice,
@@ -128,6 +128,7 @@ class _Loaded(TypedDict):
     #: As in `GraphSurvey`.
     row_order: dict[str, Chunks]
     seeds: SeedMemory
+    features: list[FeatureColumns]
     #: The fields of `Changes`.
     changes: dict[str, Any]
 
@@ -167,6 +168,8 @@ def _load_once(
         writer = GraphWriter(survey, renumbering, config.chunk_edges, run)
         nodes = [writer.nodes(entry) for entry in source.nodes]
         edges = _write_edges(source, writer)
+        # They stay out of the content, since the same numbers under other names are the same data.
+        features = [entry.pop("features", []) for entry in nodes + edges]
         owner = (edges if choice.of == "edges" else nodes)[choice.type]
         members = survey.splits[owner["name"]] if choice.of == "nodes" else {}
         pairs = {}
@@ -200,6 +203,7 @@ def _load_once(
                 name: put_rows(run.shards, [order]) for name, order in survey.row_order.items()
             },
             seeds=seed_memory,
+            features=features,
             changes=dataclasses.asdict(changes),
         )
 
@@ -208,7 +212,10 @@ def _load_once(
     return _LoadedVersion(
         loaded=loaded,
         memory=GraphMemory(
-            keys=keys, numbers=renumbering.after(numbers_of(loaded["graph"])), seeds=loaded["seeds"]
+            keys=keys,
+            numbers=renumbering.after(numbers_of(loaded["graph"])),
+            seeds=loaded["seeds"],
+            features=loaded["features"],
         ),
         changes=Changes(**loaded["changes"]) if is_new else None,
     )

@@ -1,6 +1,7 @@
 """From a graph's feeds to its stored arrays: first a survey that writes nothing, then the rows."""
 
 import functools
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -37,7 +38,8 @@ _TWO_TYPES = "`edges: {path: ..., type: [user, rates, item]}`"
 #: The roles that are stored as they are read, with a row for each node or edge.
 _ARRAYS = ("x", "y", "time", "weight", "split", *CARRIED)
 
-#: A `StoredNodes` or a `StoredEdges`, while its keys are being added.
+#: A `StoredNodes` or a `StoredEdges`, while its keys are being added. Until it is stored, it
+#: also has its `FeatureColumns` as `features`.
 Entry = dict[str, Any]
 
 
@@ -359,6 +361,7 @@ class GraphWriter:
     def pairs(self, edges: EdgeInput) -> Entry:
         """A `StoredPairs`."""
         entry = self._edge_arrays(edges.name, edges.pairs)
+        entry.pop("features", None)
         labels = Rows(self._run.shards, entry["y"]).read() if "y" in entry else np.ones(0)
         has_negatives = bool((labels == 0).any())
         is_binary = has_negatives and bool(np.isin(labels, (0, 1)).all())
@@ -433,6 +436,8 @@ class GraphWriter:
             shapes = {tuple(chunk["shape"][1:]) for chunk in chunks}
             if len(shapes) > 1:
                 raise InputError(f"The rows of {feed.name} have the shapes {shapes}. Use one.")
+        if features := self._survey.tables.summaries[feed].features:
+            arrays["features"] = list(Counter(features).items())
         if any(options["centres"]):
             arrays["centres"] = options["centres"]
         return arrays | ({"classes": classes} if classes else {})

@@ -25,10 +25,16 @@ class SeedMemory(TypedDict):
     gone: Shard | None
 
 
+#: The name and the width of each column that gave features, in their order. An array has none.
+FeatureColumns = list[tuple[str, int]]
+
+
 class GraphMemory(TypedDict):
     keys: IngestKeys
     numbers: StoredNumbers
     seeds: SeedMemory
+    #: For each type of node, and then of edge.
+    features: list[FeatureColumns]
 
 
 def numbers_of(graph: StoredGraph) -> StoredNumbers:

@@ -9,17 +9,16 @@ import numpy as np
 import pyarrow as pa
 
 from raydata.core.errors import InputError
-from raydata.core.loader.tensors import to_numpy, to_torch
+from raydata.core.loader.tensors import to_numpy
 from raydata.core.order.hashing import mix
 from raydata.formats.options import is_position
 from raydata.kinds.graphs.config import GraphConfig
+from raydata.kinds.graphs.remapping import AsInTraining, node_types
 from raydata.kinds.graphs.sample.subgraphs import SampleRequest
 from raydata.kinds.graphs.store import GraphStore
 from raydata.records.edges import NODE
 from raydata.records.table import IdFiles
-from raydata.records.vocabulary import Vocabulary
 from raydata.tasks.jobs import Job, Plan, TrainedModel, require_method
-from raydata.tasks.objective import Incomparable
 from raydata.tasks.ranking import (
     beside_queries,
     best_targets,
@@ -37,56 +36,6 @@ if TYPE_CHECKING:
 _BATCHES_AT_ONCE = 16
 #: For ranking, where the pairs share one subgraph.
 _PAIRS_AT_ONCE = 8192
-
-
-class AsInTraining:
-    """Gives the batches of one store the numbers and the features that a model's own would have."""
-
-    def __init__(self, data: GraphStore, theirs: GraphStore) -> None:
-        if _form(theirs) != _form(data):
-            raise Incomparable("its graph has other types, features or seeds")
-        self._data = data
-        self._theirs = theirs
-        #: For each node type, the model's number of each node, or -1.
-        self.numbers = [
-            np.array(Vocabulary(theirs.node_ids(name)).numbers(data.node_ids(name)), np.int64)
-            for name in node_types(data)
-        ]
-
-    def __call__(self, batch: "Subgraph") -> "Subgraph":
-        """In place."""
-        for nodes, numbers in zip(batch.node_stores, self.numbers, strict=True):
-            nodes.n_id = to_torch(numbers[to_numpy(nodes.n_id)])
-        _move_centres(batch, self._data, self._theirs)
-        return batch
-
-
-def node_types(data: GraphStore) -> list[str]:
-    return [nodes["name"] for nodes in data.graph.nodes]
-
-
-def _form(data: GraphStore) -> object:
-    """What two graphs must have in common for one model to run on both."""
-    graph = data.graph
-    features = [
-        (part["name"], part["x"][0]["shape"][1:] if "x" in part else None)
-        for part in graph.nodes + graph.edges
-    ]
-    has_classes = bool(data.num_classes)
-    has_negatives = bool(data.config.num_negatives)
-    return features, graph.seed_type["name"], has_classes, has_negatives
-
-
-def _move_centres(batch: "Subgraph", ours: GraphStore, theirs: GraphStore) -> None:
-    """Give a batch of our store the features that theirs would have, in place."""
-    for key, stores, our_types, their_types in (
-        ("x", batch.node_stores, ours.graph.nodes, theirs.graph.nodes),
-        ("edge_attr", batch.edge_stores, ours.graph.edges, theirs.graph.edges),
-    ):
-        for store, our_type, their_type in zip(stores, our_types, their_types, strict=True):
-            shift = np.subtract(our_type.get("centres", 0), their_type.get("centres", 0))
-            if np.any(shift):
-                store[key] = (store[key] + to_torch(shift)).float()
 
 
 def id_columns(config: GraphConfig, node_type: str) -> list[str]:

@@ -12,13 +12,8 @@ from raydata.core.loader.tensors import to_torch
 from raydata.core.order.hashing import mix
 from raydata.core.store.shards import shards_in
 from raydata.formats.columns import hash_ids
-from raydata.kinds.graphs.predicting import (
-    AsInTraining,
-    GraphPredictor,
-    id_columns,
-    named_columns,
-    node_types,
-)
+from raydata.kinds.graphs.predicting import GraphPredictor, id_columns, named_columns
+from raydata.kinds.graphs.remapping import AsInTraining, node_types
 from raydata.kinds.graphs.reseeding import (
     with_all_seeds,
     with_labelled_nodes,

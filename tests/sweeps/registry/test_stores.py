@@ -55,6 +55,33 @@ def test_a_model_of_features_scores_today_s_new_nodes(tmp_path):
     assert answer["probability_1"][0] == pytest.approx(expected)
 
 
+@pytest.mark.parametrize("is_released", [False, True])
+def test_a_model_finds_its_features_by_their_names(is_released, tmp_path):
+    out = tmp_path / "out"
+    config = ring(tmp_path, 60)
+    nodes = pd.read_csv(tmp_path / "nodes.csv")
+    nodes = nodes.assign(centred=1e9 + nodes.index % 7, new=nodes.index)
+    nodes.to_csv(tmp_path / "nodes.csv", index=False)
+
+    def with_features(*names):
+        return config | {"nodes": config["nodes"] | {"feature_columns": names}}
+
+    def predictions(store=None):
+        saved = raydata.load_model("m@1", out, store=store)
+        if is_released:
+            del saved.data.manifest["memory"]
+        return saved.predict(nodes["id"].tolist())["probability_1"].to_pylist()
+
+    first = sweep(with_features("x", "centred"), out, SAGE, **OPTIONS)
+    for names in (["centred", "x"], ["new", "centred", "x"]):
+        today = ingest(with_features(*names), out / "store")
+        assert predictions(today) == pytest.approx(predictions())
+    with pytest.raises(raydata.InputError, match="needs the feature 'centred'"):
+        predictions(ingest(with_features("x", "new"), out / "store"))
+    second = sweep(with_features("new", "centred", "x"), out, SAGE, **OPTIONS)
+    assert second["decision"]["holder_test"] == pytest.approx(first["decision"]["test"])
+
+
 def test_a_model_with_an_embedding_for_each_node_refuses_new_ones(tmp_path):
     out = tmp_path / "out"
     sweep(ring(tmp_path, 60, features=False), out, SAGE, **OPTIONS)
