@@ -464,6 +464,41 @@ def test_a_stored_mix_pins_its_sources_and_says_when_they_have_moved_on(tmp_path
     assert episodes.ingest(prune=True).kept_versions() == [2]
 
 
+@pytest.mark.slow
+def test_a_class_that_one_source_gains_has_one_number_in_the_whole_mix(footage, tmp_path):
+    videos = {name: Videos(tmp_path / name, footage) for name in "abc"}
+    videos["a"].add(1, 4)
+    videos["b"].add(7, 10)
+    sources = {name: videos[name].config for name in "ab"}
+    days = [
+        (lambda: None, ["c1"]),
+        (lambda: videos["b"].add(2), ["c1", "c2"]),
+        (lambda: videos["a"].add(0), ["c1", "c2", "c0"]),
+        (lambda: sources.update(c=videos["c"].add(3, 5).config), ["c1", "c2", "c0"]),
+    ]
+    state = None
+    for edit, classes in days:
+        edit()
+        ingest({"kind": "mix", "sources": sources}, tmp_path / "mix")
+        data = raydata.open(tmp_path / "mix")
+        assert [source.classes for source in data.sources.values()] == [classes] * len(sources)
+        loader = loader_of(data, state)
+        for batch in take(loader, 3):
+            folders = [path.split("/")[-2] for path in batch["path"]]
+            assert [classes[label] for label in batch["label"]] == folders
+        state = loader.state_dict()
+
+
+@pytest.mark.slow
+def test_finished_stores_mix_if_one_has_more_classes_after_the_other_s(footage, tmp_path):
+    fewer = Videos(tmp_path / "a", footage, label_type="multi").add(0, 3).ingest()
+    more = Videos(tmp_path / "b", footage, label_type="multi").add(6, 1).ingest()
+    data = raydata.mix({"a": fewer, "b": more})
+    assert data.lead.num_classes == 2
+    (batch,) = loader_of(data, shuffle=False)
+    assert batch["label"].tolist() == [[1, 0], [1, 0], [1, 0], [0, 1]]
+
+
 def test_a_preview_draws_the_step_that_it_is_asked_for(footage, tmp_path, monkeypatch):
     videos = Videos(tmp_path, footage).add(*range(6))
     config = tmp_path / "videos.yaml"

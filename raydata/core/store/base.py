@@ -300,6 +300,10 @@ class Store(ABC, Generic[C, Content]):
         """What the numbers under some keys of a batch stand for. Stores in a mix must agree."""
         return {}
 
+    def with_numbering(self, numbering: Mapping[str, Any]) -> Self:
+        """With room for the classes that another store of a mix has after this one's, if any."""
+        return self
+
     def conventions(self) -> dict[str, Any]:
         """What else stores in a mix usually share, by names in the plural. It warns if not."""
         return {}

@@ -119,6 +119,8 @@ class Ingestion(Scan):
         self.claimed = False
         #: Whether it forgets the ids and splits of the versions before it.
         self.fresh = fresh
+        #: For a source of a mix: the `Store.numbering` that its new classes are to continue.
+        self.shared_numbering: dict[str, Any] = {}
         #: Closed once the manifest is published, or the ingest has failed. For a kind's locks.
         self.until_published = contextlib.ExitStack()
         #: For each source file of a task: whether any such task had to run.
@@ -260,9 +262,11 @@ class Ingestion(Scan):
                 on_result(result)
         return results
 
-    def for_other_store(self, uri: str, progress: Progress) -> "Ingestion":
+    def for_other_store(self, uri: str, progress: Progress, shared_numbering: dict[str, Any]) -> "Ingestion":
         """An ingest with the same settings."""
-        return Ingestion(uri, self._num_actors, progress, fresh=self.fresh)
+        run = Ingestion(uri, self._num_actors, progress, fresh=self.fresh)
+        run.shared_numbering = shared_numbering
+        return run
 
     def delete_unused(self, needed: Iterable[str]) -> int:
         """All receipts and shards but this ingest's and the `needed`. Returns the bytes freed."""

@@ -28,7 +28,13 @@ from raydata.kinds.graphs.graph import (
 )
 from raydata.kinds.graphs.inputs import GraphInput
 from raydata.kinds.graphs.loading import Entry, GraphSurvey, GraphWriter
-from raydata.kinds.graphs.memory import EarlierSeeds, FeatureColumns, GraphMemory, SeedMemory, numbers_of
+from raydata.kinds.graphs.memory import (
+    EarlierSeeds,
+    FeatureColumns,
+    GraphMemory,
+    SeedMemory,
+    numbers_of,
+)
 from raydata.kinds.graphs.partition import assign, parts
 from raydata.kinds.graphs.seeds import (
     SeedChoice,

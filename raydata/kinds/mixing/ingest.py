@@ -10,6 +10,7 @@ from raydata.core.store.base import AnyStore, Store
 from raydata.core.store.ingestion import Ingestion
 from raydata.core.store.publishing import run_nested
 from raydata.kinds.mixing.config import MixConfig
+from raydata.kinds.mixing.schema import longest_numbering
 from raydata.kinds.registry import find_kind, kind_of, open_store, store_type
 from raydata.records.splits import splits_in
 
@@ -51,9 +52,16 @@ def _with_ratios(config: Config, mix: MixConfig) -> Config:
     return RawConfig(config.given() | changes).build(type(config))
 
 
-def ingest_sources(config: MixConfig, run: Ingestion) -> dict[str, AnyStore]:
-    """A config gets a store inside the mix's. What its ingest says, the mix's says too."""
+def ingest_sources(
+    config: MixConfig, earlier: Mapping[str, AnyStore], run: Ingestion
+) -> dict[str, AnyStore]:
+    """A config gets a store inside the mix's. What its ingest says, the mix's says too.
+
+    If the mix had `earlier` sources, a new class gets the next number that no source has used.
+    """
     resolved = {name: resolve(name, source) for name, source in config.sources.items()}
+    numbered = [earlier[name] for name in resolved if name in earlier]
+    numbered += [source for source in resolved.values() if isinstance(source, Store)]
     stores = {}
     for name, source in resolved.items():
         if isinstance(source, Store):
@@ -66,7 +74,8 @@ def ingest_sources(config: MixConfig, run: Ingestion) -> dict[str, AnyStore]:
             continue
         uri = storage.join(run.shards.root, FOLDER, name)
         kind = store_type(_kind(source))
-        stores[name] = run_nested(
-            run, kind, _with_ratios(source, config), uri, name, report.publish
-        )
+        shared = longest_numbering(numbered, config.drop_keys) if earlier else {}
+        source_config = _with_ratios(source, config)
+        stores[name] = run_nested(run, kind, source_config, uri, name, report.publish, shared)
+        numbered.append(stores[name])
     return stores

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,13 +36,37 @@ class _Disagreement(NamedTuple):
         return f"{first}{joint}{self.other!r:.200} in {self.other_source}"
 
 
+def longest_numbering(stores: Iterable[AnyStore], dropped: tuple[str, ...]) -> dict[str, Any]:
+    """For each key of a batch whose numbers have a list of names, the longest that a store has."""
+    longest: dict[str, Any] = {}
+    for store in stores:
+        for key, names in store.numbering().items():
+            is_listed = isinstance(names, list) and not matching_keys(dropped, [key])
+            if is_listed and len(names) > len(longest.get(key, ())):
+                longest[key] = names
+    return longest
+
+
+def with_room_for_all(
+    stores: Mapping[str, AnyStore], dropped: tuple[str, ...]
+) -> dict[str, AnyStore]:
+    """A class that one source has gained is a class of them all."""
+    numbering = longest_numbering(stores.values(), dropped)
+    return {name: store.with_numbering(numbering) for name, store in stores.items()}
+
+
 def require_same_numbering(stores: Mapping[str, AnyStore], dropped: tuple[str, ...]) -> None:
     numberings = {name: store.numbering() for name, store in stores.items()}
     for clash in _disagreements(numberings):
         if not matching_keys(dropped, [clash.key]):
+            remedy = "Read the files of both into one store"
+            if clash.key == "label":
+                remedy = "List all classes in the `classes` of each source"
+            elif clash.key == "features":
+                remedy += ", put the columns that differ in `drop_columns`"
             raise ConfigError(
-                f"The numbers in {clash.key!r} stand for {clash.worded(', and for ')}. Number both "
-                "alike, as `classes` does, or list the key in `drop_keys`."
+                f"The numbers in {clash.key!r} stand for {clash.worded(', and for ')}. {remedy}, "
+                "or list the key in `drop_keys`."
             )
 
 

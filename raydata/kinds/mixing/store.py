@@ -29,7 +29,7 @@ from raydata.kinds.mixing import blend, ingest
 from raydata.kinds.mixing.config import MixConfig
 from raydata.kinds.mixing.lineage import MixLineage, require_unfinished_passes
 from raydata.kinds.mixing.passes import ClassMembers, sample_source
-from raydata.kinds.mixing.schema import check_conventions, require_same_numbering
+from raydata.kinds.mixing.schema import check_conventions, require_same_numbering, with_room_for_all
 from raydata.kinds.mixing.source import MIX, BalancedSource, MixSource
 from raydata.kinds.registry import stored_kind
 from raydata.records.key_patterns import matching_keys
@@ -87,7 +87,7 @@ def mix(
 def _in_memory(
     config: MixConfig, stores: dict[str, AnyStore], warn: Callable[[str], None]
 ) -> "MixStore":
-    require_same_numbering(stores, config.drop_keys)
+    require_same_numbering(with_room_for_all(stores, config.drop_keys), config.drop_keys)
     check_conventions(stores, config, warn)
     data = _unchecked(config, stores, warn)
     keys = set()
@@ -190,7 +190,11 @@ class MixStore(Store[MixConfig, MixContent]):
 
     @classmethod
     def build(cls, config: MixConfig, run: Ingestion) -> Built[MixContent]:
-        stores = ingest.ingest_sources(config, run)
+        earlier = {}
+        with contextlib.suppress(RaydataError):  # the sources remember their own numbers
+            if previous := run.previous(config.kind):
+                earlier = cls(run.uri, previous).sources
+        stores = ingest.ingest_sources(config, earlier, run)
         data = _in_memory(config, stores, run.warn)
         root = run.shards.root
         for split in list(data.splits)[:1]:
@@ -217,6 +221,9 @@ class MixStore(Store[MixConfig, MixContent]):
     @functools.cached_property
     def sources(self) -> dict[str, AnyStore]:
         """The stores that are mixed, by name."""
+        return with_room_for_all(self._opened_sources(), self.config.drop_keys)
+
+    def _opened_sources(self) -> dict[str, AnyStore]:
         if "stores" in self.content:
             return self.content["stores"]
         stores = {}

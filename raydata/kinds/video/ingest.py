@@ -21,7 +21,13 @@ from raydata.kinds.video.clips import NO_TIMES, cut_segment, shortfall
 from raydata.kinds.video.config import VideoConfig
 from raydata.kinds.video.entries import Entry
 from raydata.kinds.video.inputs import VideoInputs, gather
-from raydata.kinds.video.labels import VideoLabels, kept_columns, read_labels
+from raydata.kinds.video.labels import (
+    KnownClasses,
+    continues,
+    VideoLabels,
+    kept_columns,
+    read_labels,
+)
 from raydata.kinds.video.locating import Recordings
 from raydata.kinds.video.splitting import Footage, divide, keep_apart
 from raydata.media import cache
@@ -46,6 +52,15 @@ class _UsableVideo(NamedTuple):
     seconds: float | None
 
 
+def _known_classes(remembered: KnownClasses, run: Ingestion) -> KnownClasses:
+    """In a mix, a source also knows the classes that the others have gained."""
+    shared = run.shared_numbering.get("label")
+    has_numbers = remembered.num_classes and not remembered.names
+    if has_numbers or not continues(shared, remembered.names):
+        return remembered
+    return remembered._replace(names=shared, num_classes=len(shared))
+
+
 def build(config: VideoConfig, run: Ingestion) -> Built[VideoContent]:
     needed = ("decord", "torchvision") if config.decoder == "decord" else ()
     if not all(map(importlib.util.find_spec, needed)):
@@ -54,7 +69,7 @@ def build(config: VideoConfig, run: Ingestion) -> Built[VideoContent]:
         inputs = gather(config, run)
         entries = inputs.entries
         remembered = memory.recall(entries, run)
-        labels = read_labels(entries, config, run, remembered.classes)
+        labels = read_labels(entries, config, run, _known_classes(remembered.classes, run))
         kept = kept_columns(entries, config, run.warn)
         kept_rows = pa.table(kept).to_pylist() if kept else [{}] * len(entries)
         recordings = Recordings(entries, inputs.surveys, config, run)

@@ -5,7 +5,7 @@ import posixpath
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 import pyarrow as pa
@@ -48,6 +48,13 @@ class KnownClasses(NamedTuple):
     num_classes: int = 0
     #: The `label_column` that they came from.
     column: str | None = None
+
+
+def continues(classes: object, earlier: Sequence[str]) -> TypeGuard[list[str]]:
+    """Whether it is a list of the `earlier` classes, in their order, and then of more."""
+    if not isinstance(classes, list):
+        return False
+    return len(classes) > len(earlier) and classes[: len(earlier)] == list(earlier)
 
 
 class _ClassNumbers(NamedTuple):

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -25,6 +25,7 @@ from raydata.kinds.video.source import ClipSource, RawClipSource
 from raydata.media import cache
 from raydata.media.config import RATE
 from raydata.records.roster import SAMPLE_ID
+from raydata.kinds.video.labels import continues
 
 if TYPE_CHECKING:
     import ray.data
@@ -61,6 +62,13 @@ class VideoStore(Store[VideoConfig, VideoContent]):
 
     def numbering(self) -> dict[str, Any]:
         return {"label": self.classes} if self.content["labelled"] else {}
+
+    def with_numbering(self, numbering: Mapping[str, Any]) -> Self:
+        classes = numbering.get("label")
+        if not self.classes or not continues(classes, self.classes):
+            return self
+        content = {**self.content, "classes": classes, "num_classes": len(classes)}
+        return type(self)(self.uri, self.manifest | {"content": content}, self.config, self.shards)
 
     def conventions(self) -> dict[str, Any]:
         """Without `fps`, each video has a rate of its own."""
