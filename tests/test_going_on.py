@@ -9,6 +9,7 @@ import random
 from collections import Counter
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from changing_data import SIZE, Episodes, Rows, Videos, loader_of
@@ -292,6 +293,27 @@ def test_rows_finish_the_epoch_on_their_version_and_keep_its_scaling(tmp_path):
         for data in (first, third)
     ]
     assert ids[0].items() < ids[1].items()
+
+
+def test_a_run_follows_a_column_that_is_renamed_and_refuses_one_that_is_gone(tmp_path):
+    frame = pd.DataFrame({"x": np.arange(12.0), "z": np.arange(12.0) ** 2, "y": [0, 1] * 6})
+    config = {"kind": "table", "path": tmp_path / "rows.csv", "target": "y", "normalize": True}
+
+    def with_rows(rows):
+        rows.to_csv(config["path"], index=False)
+        return ingest(config, tmp_path / "store")
+
+    first = with_rows(frame)
+    expected = sorted(row for batch in loader_of(first) for row in batch["features"].tolist())
+    state = state_after(first, 1)
+    for name in ("width", "breadth"):
+        loader = loader_of(with_rows(frame.rename(columns={"x": name})), state)
+        list(loader)
+        assert sorted(row for batch in loader for row in batch["features"].tolist()) == expected
+        take(loader, 1)
+        state = loader.state_dict()
+    with pytest.raises(raydata.StateError, match="lack the column 'breadth'"):
+        loader_of(with_rows(frame.drop(columns="x")), state)
 
 
 def test_an_exclusion_outlasts_going_back_and_a_whole_episode_takes_little_room(tmp_path):

@@ -19,10 +19,12 @@ class TableNumbers(TypedDict):
     categories: dict[str, list[str]]
     #: The vocabulary of each column of ids that has one.
     ids: dict[str, Shard]
+    #: Today's name of each column that has had another.
+    renames: dict[str, str]
 
 
 def no_numbers() -> TableNumbers:
-    return TableNumbers(classes=[], order=[], categories={}, ids={})
+    return TableNumbers(classes=[], order=[], categories={}, ids={}, renames={})
 
 
 def numbers_after(before: TableNumbers, content: TableContent) -> TableNumbers:
@@ -31,11 +33,13 @@ def numbers_after(before: TableNumbers, content: TableContent) -> TableNumbers:
     ids = {
         step["column"]: step["vocabulary"] for step in content.get("ids", ()) if step["vocabulary"]
     }
+    columns = [step["column"] for step in steps]
     return TableNumbers(
         classes=content["target"]["classes"],
-        order=list(dict.fromkeys([*before["order"], *(step["column"] for step in steps)])),
+        order=list(dict.fromkeys([*before["order"], *columns])),
         categories=before["categories"] | categories,
         ids=before["ids"] | ids,
+        renames={old: new for old, new in before["renames"].items() if old not in columns},
     )
 
 
@@ -59,9 +63,11 @@ def numbers_to_keep(
     )
     keeps_classes = is_same_target and is_folded_alike and not merges_classes
     keeps_categories = is_folded_alike and config.max_categories >= before.max_categories
+    earlier_renames = numbers["renames"].items()
     return TableNumbers(
         classes=numbers["classes"] if keeps_classes else [],
         order=list(renamed(dict.fromkeys(numbers["order"]))),
         categories=renamed(numbers["categories"]) if keeps_categories else {},
         ids=renamed(numbers["ids"]),
+        renames={old: renames.get(new, new) for old, new in earlier_renames} | dict(renames),
     )

@@ -59,7 +59,14 @@ class TableStore(Store[TableConfig, TableContent]):
     @property
     def preprocessing(self) -> Preprocessing:
         """What was fitted to `train`. Call it on an Arrow table of raw rows to get `features`."""
-        return Preprocessing(self.fitted())
+        memory = self.manifest.get("memory")
+        if "of_run" not in self.content or not memory:
+            return Preprocessing(self.fitted())
+        renames = memory["numbers"]["renames"]
+        steps = [step.copy() for step in self.fitted()]
+        for step in steps:
+            step["column"] = renames.get(step["column"], step["column"])
+        return Preprocessing(steps)
 
     @property
     def lineage(self) -> TableLineage:
@@ -81,7 +88,8 @@ class TableStore(Store[TableConfig, TableContent]):
             store.preprocessing(chunks.ChunkReader(self.shards, written).head(1))
         except InputError as error:
             raise StateError(
-                f"The features that the run began with cannot be made from this version. {error}"
+                f"The features that the run began with cannot be made from this version. {error} "
+                "Or go on with the earlier version, which `raydata.open(path, version=)` opens."
             ) from error
         return store
 
