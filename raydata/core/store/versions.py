@@ -123,7 +123,13 @@ def changes_between(manifest: Manifest, version: int, until: int) -> list[str]:
     if fresh := [record["version"] for record in records if record["fresh"]]:
         return [f"version {fresh[-1]} was ingested afresh"]
     counted = [Changes(**record["changes"]) for record in records if record["changes"]]
-    return sum(counted, Changes()).in_words()
+    total = sum(counted, Changes())
+    words = total.in_words()
+    ingests = sum(bool(changes.in_words()) for changes in counted)
+    may_count_twice = total.changed or total.moved or (total.added and total.removed)
+    if ingests > 1 and may_count_twice:
+        words.append(f"these are the sums of {ingests} ingests")
+    return words
 
 
 def version_path(uri: str, version: int) -> str:

@@ -156,6 +156,18 @@ def test_an_ingest_leaves_the_store_of_a_later_release_alone(days, monkeypatch):
         days.ingest()
 
 
+def test_changes_that_may_count_a_sample_twice_are_called_sums(days):
+    assert days.play(3)[-1].changes_since(1) == ["2 videos were added"]
+    (days.raw / "2.mp4").unlink()
+    data = days.ingest()
+    assert data.changes_since(3) == ["1 video was removed"]
+    assert data.changes_since(1) == [
+        "2 videos were added",
+        "1 video was removed",
+        "these are the sums of 3 ingests",
+    ]
+
+
 def test_changes_add_up_in_words():
     total = Changes(unit="histories", added=1) + Changes(unit="histories", removed=1200, moved=2)
     assert total.in_words() == [
