@@ -262,7 +262,9 @@ class Ingestion(Scan):
                 on_result(result)
         return results
 
-    def for_other_store(self, uri: str, progress: Progress, shared_numbering: dict[str, Any]) -> "Ingestion":
+    def for_other_store(
+        self, uri: str, progress: Progress, shared_numbering: dict[str, Any]
+    ) -> "Ingestion":
         """An ingest with the same settings."""
         run = Ingestion(uri, self._num_actors, progress, fresh=self.fresh)
         run.shared_numbering = shared_numbering

@@ -73,11 +73,18 @@ def run_ingest(
 
 
 def run_nested(
-    outer: Ingestion, kind: type[S], config: Config, uri: str, name: str, publish: Publish, shared_numbering: dict[str, Any]
+    outer: Ingestion,
+    kind: type[S],
+    config: Config,
+    uri: str,
+    name: str,
+    publish: Publish,
+    shared_numbering: dict[str, Any],
 ) -> S:
     """Another store's ingest, whose warnings and rejections `outer` gives under `name`."""
     with outer.progress.timed(name):
-        start = functools.partial(outer.for_other_store, uri, Progress(outer.progress.visible), shared_numbering)
+        progress = Progress(outer.progress.visible)
+        start = functools.partial(outer.for_other_store, uri, progress, shared_numbering)
         store, run = _ingest(kind, config, start, publish)
     outer.nested_runs.append((run, store))
     report = store.report

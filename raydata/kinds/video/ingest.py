@@ -23,8 +23,8 @@ from raydata.kinds.video.entries import Entry
 from raydata.kinds.video.inputs import VideoInputs, gather
 from raydata.kinds.video.labels import (
     KnownClasses,
-    continues,
     VideoLabels,
+    continues,
     kept_columns,
     read_labels,
 )

@@ -21,11 +21,11 @@ from raydata.kinds.video import ingest, inputs
 from raydata.kinds.video.catalog import Shortest, Video, VideoCatalog, VideoContent
 from raydata.kinds.video.clips import shortfall
 from raydata.kinds.video.config import VideoConfig
+from raydata.kinds.video.labels import continues
 from raydata.kinds.video.source import ClipSource, RawClipSource
 from raydata.media import cache
 from raydata.media.config import RATE
 from raydata.records.roster import SAMPLE_ID
-from raydata.kinds.video.labels import continues
 
 if TYPE_CHECKING:
     import ray.data
