@@ -408,13 +408,20 @@ class IdFiles:
             role: join_ids(block.ids(table.columns[role]) for block in blocks) for role in roles
         }
 
-    def numbers(self, ids: pa.Array, known: pa.Array, owner: str, node_type: str) -> np.ndarray:
+    def numbers(
+        self,
+        ids: pa.Array,
+        known: pa.Array,
+        owner: str,
+        node_type: str,
+        remedy: str = "sweep on data that has it",
+    ) -> np.ndarray:
         """The place of each id among the nodes of a type that `owner` has."""
         numbers = Vocabulary(known).numbers(ids).astype(np.int64)
         lost = np.flatnonzero(numbers < 0)
         if len(lost):
             raise InputError(
                 f"{self.pattern}, row {lost[0] + 1}: {owner} has no {node_type} "
-                f"{ids[lost[0]].as_py()!r}. Remove it, or sweep on data that has it."
+                f"{ids[lost[0]].as_py()!r}. Remove it, or {remedy}."
             )
         return numbers

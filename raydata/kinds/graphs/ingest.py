@@ -213,7 +213,7 @@ def _load_once(
             changes=dataclasses.asdict(changes),
         )
 
-    loaded: _Loaded = run.remember("graph", keys["receipt"], load, version=6)
+    loaded: _Loaded = run.remember("graph", keys["receipt"], load, version=7)
     is_new = remembered is None or remembered["keys"] != keys
     return _LoadedVersion(
         loaded=loaded,

@@ -167,12 +167,22 @@ class GraphPredictor:
         self, files: IdFiles, ids: dict[str, pa.Array], types: dict[str, str]
     ) -> np.ndarray:
         """A row for each role of `types`."""
-        return np.stack(
-            [
-                files.numbers(ids[role], self.data.node_ids(name), self.title, name)
-                for role, name in types.items()
-            ]
-        )
+        return np.stack([self._numbers(files, ids[role], name) for role, name in types.items()])
+
+    def _numbers(self, files: IdFiles, ids: pa.Array, node_type: str) -> np.ndarray:
+        graph = self.data.graph
+        nodes = graph.nodes[self.data.type_number(node_type)]
+        remedy = "sweep on data that has it"
+        if "x" in nodes and self.trained.other_store is None:
+            remedy = "give a store that has it, with `--store` or `store=`"
+        numbers = files.numbers(ids, graph.ids_of(nodes), self.title, node_type, remedy)
+        gone = np.flatnonzero(~graph.presence_of(nodes).has(numbers))
+        if "x" in nodes and len(gone):
+            raise InputError(
+                f"{files.pattern}, row {gone[0] + 1}: {self.title} no longer has the {node_type} "
+                f"{ids[gone[0]].as_py()!r}, and so not its features. Remove it, or {remedy}."
+            )
+        return numbers
 
     def _run(
         self,

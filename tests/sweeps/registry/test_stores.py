@@ -39,7 +39,7 @@ def test_a_model_of_features_scores_today_s_new_nodes(tmp_path):
     yesterday = raydata.load_model("m@1", out).predict(["n130"])
     today = ingest(ring(tmp_path, 70, first=90), out / "store")
     elsewhere = ingest(ring(tmp_path, 70, first=90), tmp_path / "other")
-    with pytest.raises(raydata.InputError, match="the model's graph has no node 'n165'"):
+    with pytest.raises(raydata.InputError, match=r"model's graph has no node 'n165'.*--store"):
         raydata.load_model("m@1", out).predict(["n165"])
     with pytest.raises(Exception, match="has no node 'n165'"):
         served(out).predict(pd.DataFrame({"id": ["n165"]}))
@@ -80,6 +80,15 @@ def test_a_model_finds_its_features_by_their_names(is_released, tmp_path):
         predictions(ingest(with_features("x", "new"), out / "store"))
     second = sweep(with_features("new", "centred", "x"), out, SAGE, **OPTIONS)
     assert second["decision"]["holder_test"] == pytest.approx(first["decision"]["test"])
+
+
+def test_a_node_that_is_gone_gets_no_prediction_from_zeros(tmp_path):
+    out = tmp_path / "out"
+    sweep(ring(tmp_path, 60), out, SAGE, **OPTIONS)
+    today = ingest(ring(tmp_path, 70, first=110), out / "store")
+    with pytest.raises(raydata.InputError, match=r"row 2: .* no longer has the node 'n105'"):
+        raydata.load_model("m@1", out, store=today).predict(["n130", "n105"])
+    assert raydata.load_model("m@1", out).predict(["n105"]).num_rows == 1
 
 
 def test_a_model_with_an_embedding_for_each_node_refuses_new_ones(tmp_path):
