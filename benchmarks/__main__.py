@@ -31,6 +31,7 @@ WORKLOADS = {
     "increments": ("increments",),
     "growth": ("growth", "all"),
     "seek": ("growth", "seek"),
+    "table-growth": ("table_growth",),
 }
 #: Parts of a workload, to run alone. Those of 256p and 720p have the clip caches too.
 PARTS = {
