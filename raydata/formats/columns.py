@@ -1,7 +1,7 @@
 """Columns from any format, brought to a few Arrow types and shapes."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -50,6 +50,8 @@ def leaf_type(kind: pa.DataType) -> pa.DataType:
 
 def _standard_type(kind: pa.DataType) -> pa.DataType | None:
     """What a cast brings `kind` to. None if it takes more than a cast."""
+    if kind.id in _STANDARD_TYPES:
+        return _STANDARD_TYPES[kind.id]
     types = pa.types
     if types.is_dictionary(kind):
         return _standard_type(kind.value_type)
@@ -64,7 +66,7 @@ def _standard_type(kind: pa.DataType) -> pa.DataType | None:
         return pa.int64()
     if types.is_timestamp(kind) or types.is_date(kind):
         return DATE_TYPE
-    return _STANDARD_TYPES.get(kind.id)
+    return None
 
 
 def standardise(table: pa.Table, where: str) -> pa.Table:
@@ -164,7 +166,11 @@ def column_runs(columns: Mapping[str, pa.Array]) -> Iterator[ColumnRun]:
             yield ColumnRun(run, pa.concat_arrays(arrays) if len(run) > 1 else arrays[0])
 
 
-def arrays_of(table: pa.Table, names: Iterable[str]) -> dict[str, pa.Array]:
+def arrays_of(table: pa.Table, names: Collection[str]) -> dict[str, pa.Array]:
+    """`array_of` for each name, at less cost for each."""
+    batches = table.select(list(names)).to_batches()
+    if len(batches) == 1:
+        return dict(zip(names, batches[0].columns, strict=True))
     return {name: array_of(table, name) for name in names}
 
 

@@ -163,7 +163,7 @@ def _ends_in_its_sum(table: pa.Table) -> bool:
     """Whether the last column of numbers does so, as it would in a file of one block."""
     if table.num_rows - 1 not in _ROWS_FOR_ANY_NAME:
         return False
-    for column in reversed(table.columns):
+    for column in map(table.column, reversed(range(table.num_columns))):
         if _is_text(column.type) and looks_typed(column[-1].as_py() or ""):
             column = convert(column.combine_chunks().cast(pa.string()), _READINGS[0], TextOptions())
         if _is_number(column.type):

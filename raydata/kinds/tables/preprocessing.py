@@ -16,7 +16,7 @@ from raydata.core.errors import InputError
 from raydata.formats.columns import (
     TEXT,
     ColumnRun,
-    array_of,
+    arrays_of,
     as_scalars,
     column_runs,
     ids_as_text,
@@ -270,13 +270,15 @@ class Preprocessing:
         """float32 `[rows, features]`."""
         names = table.column_names
         exact = set(names)
-        columns = []
+        used = []
         for step in self.steps:
             wanted = step["column"]
             name = wanted if wanted in exact else match_column(wanted, names)
             if name is None:
                 raise InputError(f"The rows lack the column {wanted!r}. Add it.")
-            columns.append(array_of(table, name))
+            used.append(name)
+        arrays = arrays_of(table, used)
+        columns = [arrays[name] for name in used]
         scaled = _scale_single_numbers(columns, self.steps)
         blocks = [np.zeros((0, table.num_rows), np.float32)]
         for step, column in zip(self.steps, columns, strict=True):
