@@ -23,10 +23,14 @@ class Placement(NamedTuple):
         """This rank's slice of each step from the given one on, through all later epochs."""
         rank, world_size = self
         slots_of = even_slots if even else rank_slots
+        last_count = -1
         for later_epoch in itertools.count(epoch):
             for later_step in range(step * (later_epoch == epoch), source.steps_in(later_epoch)):
                 count = source.count(later_epoch, later_step)
-                yield BatchSlice(later_epoch, later_step, *slots_of(count, rank, world_size))
+                if count != last_count:
+                    start, stop = slots_of(count, rank, world_size)
+                    last_count = count
+                yield BatchSlice(later_epoch, later_step, start, stop)
 
     def local_cpus(self) -> int:
         """This rank's part of its machine's CPUs."""

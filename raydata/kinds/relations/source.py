@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from raydata.core.arrays import offsets_of
 from raydata.core.errors import RunError
+from raydata.core.loader.tensors import Recycler
 from raydata.core.order.hashing import below, hash_text, mix, permute
 from raydata.core.order.positions import SPLITS, BatchSlice, EpochSpec, Shuffle, Stream
 from raydata.core.source import ALL_EXCLUDED, MAX_DRAWS, BatchSource, as_sample_id
@@ -112,6 +113,7 @@ class RelationSource(BatchSource):
         self._schedule = LaneSchedule(batches, spec, even=config.interleave == "even")
         self.steps = self._schedule.steps
         self._plan = functools.lru_cache(4)(self._make_plan)
+        self._recycler = Recycler()
 
     def _make_plan(self, epoch: int, stretch: int) -> list[tuple[int, int, int]]:
         """For a stretch of steps: the lane, the first of its samples, and their number."""
@@ -147,8 +149,8 @@ class RelationSource(BatchSource):
         _, _, starts, stops = map(np.array, zip(*slices, strict=True))
         places = offsets_of(stops - starts)
         spans = np.stack([firsts + starts, firsts + stops, places[:-1]], axis=1)
-        edges = np.empty((places[-1], 2), np.int64)
-        targets = np.empty(places[-1], np.float32)
+        edges = self._recycler.empty((int(places[-1]), 2), np.int64)
+        targets = self._recycler.empty((len(edges),), np.float32)
         seeds = self._seeds(epoch, lanes)
         shards = self._edges.shard_of[lanes // self._directions]
         for shard in np.unique(shards).tolist():

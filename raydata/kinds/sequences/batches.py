@@ -1,5 +1,6 @@
 """What the loader yields for sequences and items, and where the labels of a batch lie."""
 
+import bisect
 import itertools
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
@@ -108,8 +109,10 @@ def split_batch(batch: SequenceBatch, bounds: np.ndarray, items: str) -> list[Se
             part.transformed_sequences[name] = rows
     for name, labels in targets.labels.items():
         label_rows = targets.label_location[name].numpy()[:, 0]
-        edges = np.searchsorted(label_rows, bounds)
-        label_rows -= bounds[:-1].repeat(np.diff(edges))
+        # `np.searchsorted` would first copy the whole column, which is not contiguous.
+        edges = np.array([bisect.bisect_left(label_rows.data, row) for row in bounds.tolist()])
+        for first_row, low, high in zip(bounds.tolist(), edges, edges[1:], strict=False):
+            label_rows[low:high] -= first_row
         parts = zip(split(labels, edges), split(targets.label_location[name], edges), strict=True)
         for at, (part_labels, locations) in enumerate(parts):
             all_targets[at].labels[name] = part_labels

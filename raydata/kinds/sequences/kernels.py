@@ -8,6 +8,7 @@ import numpy as np
 from raydata.core.arrays import Ragged
 from raydata.core.errors import RunError
 from raydata.core.jit import kernel
+from raydata.core.loader.tensors import Recycler
 from raydata.kinds.sequences.batches import LabelRuns
 
 _U = np.uint64
@@ -83,10 +84,12 @@ def mask(counts: np.ndarray, out: np.ndarray) -> None:
     _require(_pad(ones, np.zeros_like(counts), counts, np.zeros(1, out.dtype), out))
 
 
-def label(values: np.ndarray, starts: np.ndarray, runs: LabelRuns) -> tuple[np.ndarray, np.ndarray]:
+def label(
+    values: np.ndarray, starts: np.ndarray, runs: LabelRuns, recycler: Recycler
+) -> tuple[np.ndarray, np.ndarray]:
     """The labels, and the row and column of each. Each row has its start in `values`."""
-    labels = np.empty(runs.counts.sum(), values.dtype)
-    locations = np.empty((len(labels), 2), np.int64)
+    labels = recycler.empty((int(runs.counts.sum()),), values.dtype)
+    locations = recycler.empty((len(labels), 2), np.int64)
     answers = starts.take(runs.rows) + runs.answers
     _require(_label(_to_read(values), answers, runs, _bits(labels), locations))
     return labels, locations

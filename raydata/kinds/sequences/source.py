@@ -321,11 +321,14 @@ class SequenceSource(RowSource):
         if self._labels[name].reshapes:
             has_field = column.lengths[layout.runs.rows] > 0
             runs = layout.runs._replace(counts=layout.runs.counts * has_field)
-            labels, locations = kernels.label(column.values, column.offsets[:-1] + start, runs)
+            values = column.values
+            starts = column.offsets[:-1] + start
         else:
             runs = whole_rows(np.minimum(layout.visible, column.lengths))
             dense = inputs.transformed_sequences[name].numpy()
-            labels, locations = kernels.label(dense.ravel(), runs.rows * dense.shape[1], runs)
+            values = dense.ravel()
+            starts = runs.rows * dense.shape[1]
+        labels, locations = kernels.label(values, starts, runs, self._recycler)
         targets.labels[name] = torch.from_numpy(labels)
         targets.label_location[name] = torch.from_numpy(locations)
 
