@@ -64,7 +64,7 @@ class Ragged:
 
     @property
     def lengths(self) -> np.ndarray:
-        return np.diff(self.offsets)
+        return np.asarray(self.offsets[1:] - self.offsets[:-1])
 
     def cut(self, starts: np.ndarray, stops: np.ndarray) -> "Ragged":
         """`row[start:stop]` of each row."""

@@ -16,7 +16,7 @@ from raydata.core.arrays import Ragged, offsets_of
 from raydata.core.errors import ConfigError
 from raydata.core.store.chunks import Written
 from raydata.core.store.shards import Shard, Shards
-from raydata.formats.columns import TEXT, array_of, lengths_of, map_values, narrow_ids
+from raydata.formats.columns import TEXT, array_of, lengths_of, narrow_ids
 from raydata.kinds.sequences.config import FieldsConfig, SequencesConfig
 from raydata.records.names import names_a_time
 from raydata.records.value_checks import (
@@ -170,14 +170,10 @@ def rows_as_lists(rows: np.ndarray) -> pa.Array:
 def filled(column: pa.Array, dtype: DTypeLike, missing: float) -> Ragged:
     """A stored field as numbers of one type, with `missing` for its nulls."""
     arrow_type = pa.from_numpy_dtype(dtype)
-
-    def fill(values: pa.Array) -> pa.Array:
-        values = values.cast(arrow_type, safe=False)
-        if not values.null_count:
-            return values
-        return values.fill_null(pa.scalar(missing).cast(arrow_type))
-
-    return Ragged.from_arrow(map_values(column, fill))
+    values = column.flatten().cast(arrow_type, safe=False)
+    if values.null_count:
+        values = values.fill_null(pa.scalar(missing).cast(arrow_type))
+    return Ragged(values.to_numpy(zero_copy_only=False), offsets_of(lengths_of(column)))
 
 
 def left_out_of(config: SequencesConfig, split: str) -> int:
