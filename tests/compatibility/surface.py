@@ -90,7 +90,8 @@ def _arguments(name, function, mentions):
         if parameter.name != "self" and parameter.kind not in variadic
     ]
     required = sum(parameter.default is parameter.empty for parameter in named)
-    yield Fact(f"{name} requires {required} of its arguments", mentions)
+    for count in range(required, len(named) + 1):  # to require fewer breaks nothing
+        yield Fact(f"{name} requires {count} of its arguments", mentions)
     for place, parameter in enumerate(named):
         text = f"{name} takes {parameter.name}"
         if parameter.default is not parameter.empty:
@@ -128,8 +129,9 @@ def _values(title, annotation, mentions):
 def _commands():
     for name, command in typer.main.get_command(app).commands.items():
         required = sum(parameter.required for parameter in command.params)
-        text = f"raydata {name} requires {required} of its arguments"
-        yield Fact(text, (rf"raydata {name}\b",))
+        for count in range(required, len(command.params) + 1):
+            text = f"raydata {name} requires {count} of its arguments"
+            yield Fact(text, (rf"raydata {name}\b",))
         for parameter in command.params:
             if parameter.param_type_name == "option":
                 for flag in parameter.opts:

@@ -169,16 +169,10 @@ def test_flags_codes_and_dates_mean_the_same_in_any_type(trained_on, tmp_path):
         model.predict(plain.assign(day=1_600_000_000_000))
     assert model.predict(plain[:2].assign(label=[1, None]))["label"].tolist() == [1, None]
 
-    # Dropping these moves rows. The serving model is scored on the new ones.
+    # Dropping these moves no row. The serving model still gets them, read again from the file.
     later = sweep(rows, tmp_path / "out", space, drop_columns=["day", "stars"], min_gate_samples=5)
-    text = {"types": {"day": "text", "stars": "text"}} if trained_on == "csv" else {}
-    sizes = {"test_size": 0.2, "val_size": 0.16, "split_on": ["vip", "zip"]}
-    same = ingest(rows | sizes | {"text": text}, tmp_path / "same")
-    test = same.head(999, "test")
-    assert len(test) == later["splits"]["test"]
-    held_out_then = saved.predict(saved.data.head(999, "test"))["probability"].to_pylist()
-    test = test.filter(np.isin(saved.predict(test)["probability"], held_out_then))
-    assert later["decision"]["samples"] == len(test)
+    test = saved.data.head(999, "test")
+    assert later["decision"]["samples"] == later["splits"]["test"] == len(test)
     predicted = saved.predict(test).to_pandas()
     accuracy = (predicted["prediction"] == predicted["label"]).mean()
     assert later["decision"]["holder_test"]["accuracy"] == pytest.approx(accuracy)
