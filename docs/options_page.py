@@ -29,14 +29,14 @@ def _default(field: FieldInfo) -> str:
 
 def _choices(annotation: object) -> list[str]:
     if typing.get_origin(annotation) is typing.Literal:
-        return [f"`{choice}`" for choice in typing.get_args(annotation)]
+        return [f"`{choice}`" for choice in typing.get_args(annotation) if isinstance(choice, str)]
     return [choice for member in typing.get_args(annotation) for choice in _choices(member)]
 
 
 def _limits(annotation: object) -> list[str]:
-    """The upper bounds in a type or in a field, but for those of shares."""
+    """The upper bounds in a type or in a field, but for those of shares and of int64."""
     upper_bound = getattr(annotation, "le", 1)
-    if upper_bound != 1:
+    if 1 < upper_bound < 2**63 - 1:
         return [f"{upper_bound:,}"]
     if isinstance(annotation, FieldInfo):
         members = (annotation.annotation, *annotation.metadata)

@@ -31,7 +31,7 @@ class StoredNumbers(TypedDict):
     names: dict[str, list[str]]
 
 
-class Renumbering:
+class LastingNumbers:
     """From the numbers of a store's last ingest to this one's. None of `before` changes."""
 
     def __init__(self, shards: Shards, before: StoredNumbers | None) -> None:

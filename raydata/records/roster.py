@@ -97,7 +97,7 @@ def _no_hashes() -> np.ndarray:
 
 
 @dataclass(kw_only=True)
-class _Samples:
+class _RosterColumns:
     """Columns with a value for each sample. The first six are its latest `Traits`."""
 
     source: np.ndarray
@@ -163,14 +163,14 @@ class _Kin:
 class Roster:
     """Every sample that a store has had. Its place here is its number."""
 
-    samples: _Samples = field(default_factory=lambda: _Samples.of([]))
+    samples: _RosterColumns = field(default_factory=lambda: _RosterColumns.of([]))
     kin: _Kin = field(default_factory=_Kin)
     rule: SplitRule = field(default_factory=SplitRule)
 
     @classmethod
     def read(cls, shards: Shards, stored: StoredRoster) -> "Roster":
         return cls(
-            samples=_Samples(**shards.arrays(stored["samples"])),
+            samples=_RosterColumns(**shards.arrays(stored["samples"])),
             kin=_Kin(**shards.arrays(stored["kin"])),
             rule=SplitRule.of(stored["rule"]),
         )
@@ -210,7 +210,7 @@ class RollCall:
         self._roster = roster
         self._rule = rule
         self._known = roster.samples.padded(0)
-        self._today = _Samples.of(traits)
+        self._today = _RosterColumns.of(traits)
         self._today.pattern[:] = hash_text(rule.group_pattern or "")
         self._clues = np.array([clue for sample in traits for clue in sample.clues], np.uint64)
         counts = [len(sample.clues) for sample in traits]
@@ -396,7 +396,7 @@ class RollCall:
         return Enrolment(Roster(samples, kin, self._rule), numbers, _changes(known, samples, unit))
 
 
-def _changes(before: _Samples, after: _Samples, unit: str) -> Changes:
+def _changes(before: _RosterColumns, after: _RosterColumns, unit: str) -> Changes:
     was_there = before.split != NO_SPLIT
     is_there = after.split != NO_SPLIT
     stayed = np.flatnonzero(was_there & is_there[: len(before)])
@@ -413,11 +413,13 @@ def _changes(before: _Samples, after: _Samples, unit: str) -> Changes:
     )
 
 
-def _draws(samples: _Samples) -> np.ndarray:
+def _draws(samples: _RosterColumns) -> np.ndarray:
     return np.where(samples.group, samples.group, samples.source)
 
 
-def _distinct_keys(samples: _Samples, places: np.ndarray, columns: Sequence[str]) -> np.ndarray:
+def _distinct_keys(
+    samples: _RosterColumns, places: np.ndarray, columns: Sequence[str]
+) -> np.ndarray:
     """A hash of each one's values in these columns, and of how many before it have the same."""
     keys = mix(*(getattr(samples, column)[places] for column in columns))
     order = np.argsort(keys, kind="stable")

@@ -274,6 +274,8 @@ class Store(ABC, Generic[C, Content]):
         """The content of the `report.json` of the ingest that wrote this version."""
         report = self.shards.json(self.manifest["report"])
         changes = self.changes_since(self.version - 1) if self.version > 1 else []
+        options = versions.history_of(self.manifest)[-1]["options"]
+        changes += [f"`{key}` was changed" for key in options]
         return {**report, "version": self.version, "changes": changes}
 
     @functools.cached_property

@@ -36,7 +36,7 @@ class Identity(TypedDict):
 
 
 @dataclass(frozen=True)
-class Comparison:
+class VersionComparison:
     """How a store differs from the one that a state was saved on."""
 
     differences: list[str]
@@ -130,7 +130,7 @@ class Lineage:
             'call `data.pin("my run", "my-run")` when it starts.'
         )
 
-    def compare(self, identity: Identity) -> Comparison:
+    def compare(self, identity: Identity) -> VersionComparison:
         store = self._store
         earlier = self.find(identity)
         if earlier is not None:
@@ -141,21 +141,23 @@ class Lineage:
         is_ancestor = self._is_recorded(identity) and version < store.version
         if options := self._other_options(identity):
             changes = store.changes_since(version) if is_ancestor else []
-            return Comparison(options + changes, SAME_SETTINGS)
+            return VersionComparison(options + changes, SAME_SETTINGS)
         if is_ancestor and version not in store.kept_versions():
             return self._compare_version(version, None)
         sizes = identity.get("splits", store.splits)
         if sizes == store.splits:
-            return Comparison(["it was saved on other data, or under other options"], SAME_SETTINGS)
+            return VersionComparison(
+                ["it was saved on other data, or under other options"], SAME_SETTINGS
+            )
         words = f"it was saved on other data, with {_sizes(sizes)} and not {_sizes(store.splits)}"
-        return Comparison([words], SAME_SETTINGS)
+        return VersionComparison([words], SAME_SETTINGS)
 
-    def _compare_version(self, version: int, earlier: "AnyStore | None") -> Comparison:
+    def _compare_version(self, version: int, earlier: "AnyStore | None") -> VersionComparison:
         store = self._store
         reopen = f"Use `raydata.open(path, version={version})`"
         if version > store.version:
             words = f"it was saved on version {version}, and this is version {store.version}"
-            return Comparison([words], f"A run goes on only over a later version. {reopen}.")
+            return VersionComparison([words], f"A run goes on only over a later version. {reopen}.")
         differences = store.changes_since(version)
         if earlier is not None:
             was = earlier.manifest["config"]
@@ -164,9 +166,9 @@ class Lineage:
             differences += _changed_keys(store, keys, was, now)
         differences = differences or [f"version {store.version} differs from version {version}"]
         if version >= store.manifest.get("since", 1):
-            return Comparison(differences)
+            return VersionComparison(differences)
         remedy = f"{reopen}, or start" if earlier else "Start"
-        return Comparison(
+        return VersionComparison(
             differences,
             "After `--fresh` a number may stand for another id, and a sample that was trained on "
             f"may be held out. {remedy} afresh without the state.",

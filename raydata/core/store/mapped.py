@@ -15,7 +15,7 @@ from raydata.core.errors import StoreError
 _MAPPED_CHUNKS = 384
 
 
-class MappedRows(NamedTuple):
+class RowsInSlots(NamedTuple):
     """Those of some rows whose chunks are mapped and have one schema."""
 
     schema: pa.Schema
@@ -80,11 +80,11 @@ class MappedChunks:
         #: `[buffer, slot]`: an address and a size, or zeros.
         self.buffers = np.zeros((sum(map(_count_buffers, schema.types)), self._limit, 2), np.int64)
 
-    def map(self, chunks: np.ndarray) -> Iterator[MappedRows]:
+    def map(self, chunks: np.ndarray) -> Iterator[RowsInSlots]:
         """Rows in these chunks, usually all at once. Each part is valid until the next is taken."""
         slots = self._slot_of_chunk.take(chunks)
         if len(self._schemas) == 1 and slots.min(initial=0) >= 0:
-            yield MappedRows(self._schemas[0], slots)
+            yield RowsInSlots(self._schemas[0], slots)
             return
         needed = np.flatnonzero(np.bincount(chunks))
         for start in range(0, len(needed), self._limit):
@@ -95,7 +95,7 @@ class MappedChunks:
                 alike = part[schemas == number]
                 slot_of_chunk = np.full(needed[-1] + 1, -1)
                 slot_of_chunk[alike] = self._slot_of_chunk[alike]
-                yield MappedRows(self._schemas[number], slot_of_chunk.take(chunks))
+                yield RowsInSlots(self._schemas[number], slot_of_chunk.take(chunks))
 
     def _map_together(self, chunks: np.ndarray) -> None:
         missing = chunks[self._slot_of_chunk[chunks] < 0].tolist()
@@ -127,7 +127,7 @@ class MappedChunks:
                 "describes. Run the ingest again."
             )
 
-    def take(self, part: MappedRows, rows: np.ndarray, names: Sequence[str]) -> pa.Table:
+    def take(self, part: RowsInSlots, rows: np.ndarray, names: Sequence[str]) -> pa.Table:
         """The part's rows, with those of the named columns that its chunks have."""
         slots = part.slots
         if slots.min() < 0:

@@ -24,7 +24,7 @@ def summarise(uri: str, report: dict[str, Any], last_version: int | None) -> str
     if last_version == report["version"]:
         lines.append(f"still version {last_version}: nothing has changed")
     elif last_version:
-        changes = ", ".join(report["changes"]) or "the data or the options have changed"
+        changes = ", ".join(report["changes"]) or "the data has changed"
         lines.append(f"version {report['version']}: {changes}")
     if report["tasks"]["reused"]:
         lines.append("tasks: {done:,} done, {reused:,} reused".format(**report["tasks"]))

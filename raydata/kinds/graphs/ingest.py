@@ -46,7 +46,7 @@ from raydata.kinds.graphs.seeds import (
 from raydata.records.edge_checks import require_no_unused_times
 from raydata.records.edge_feeds import Feed
 from raydata.records.edges import nodes_of
-from raydata.records.numbering import Renumbering, ingest_keys
+from raydata.records.numbering import LastingNumbers, ingest_keys
 from raydata.records.value_checks import listed
 
 #: The report counts edges between every two parts up to this many parts.
@@ -164,7 +164,7 @@ def _load_once(
     numbers = None
     if before:
         numbers = remembered["numbers"] if remembered else numbers_of(before)
-    renumbering = Renumbering(shards, numbers)
+    renumbering = LastingNumbers(shards, numbers)
 
     def load() -> _Loaded:
         survey = GraphSurvey(source, config, renumbering, run)

@@ -21,7 +21,7 @@ from raydata.kinds.graphs.inputs import CARRIED, EdgeInput, GraphInput, NodeInpu
 from raydata.kinds.graphs.partition.adjacency import AdjacencyBuilder
 from raydata.records.edge_feeds import ENDS, Feed, FeedSegment
 from raydata.records.edges import EdgeList, EdgeTables, nodes_of
-from raydata.records.numbering import Renumbering, StoredIds, put_ids, read_ids
+from raydata.records.numbering import LastingNumbers, StoredIds, put_ids, read_ids
 from raydata.records.splits import NO_SPLIT
 from raydata.records.value_checks import (
     LARGEST_FLOAT32,
@@ -47,7 +47,7 @@ class GraphSurvey:
     """Numbers the nodes, and finds what is wrong with a graph before any of it is written."""
 
     def __init__(
-        self, graph: GraphInput, config: GraphConfig, renumbering: Renumbering, run: Ingestion
+        self, graph: GraphInput, config: GraphConfig, renumbering: LastingNumbers, run: Ingestion
     ) -> None:
         self._graph = graph
         self._config = config
@@ -320,7 +320,7 @@ class GraphWriter:
     """Stores the rows of a surveyed graph, one type at a time."""
 
     def __init__(
-        self, survey: GraphSurvey, renumbering: Renumbering, chunk_edges: int, run: Ingestion
+        self, survey: GraphSurvey, renumbering: LastingNumbers, chunk_edges: int, run: Ingestion
     ) -> None:
         self._survey = survey
         self._renumbering = renumbering

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from raydata.core.order.positions import EpochSpec, Place
 from raydata.core.store.base import AnyStore
-from raydata.core.store.lineage import SAME_SETTINGS, Comparison, Identity, Lineage, Takeover
+from raydata.core.store.lineage import SAME_SETTINGS, Identity, Lineage, Takeover, VersionComparison
 from raydata.kinds.mixing import blend
 from raydata.kinds.mixing.passes import (
     ClassMembers,
@@ -76,12 +76,12 @@ class MixLineage(Lineage):
                 return store.lineage.why_gone(saved)
         return f"It needs other sources than the mix has. {SAME_SETTINGS}"
 
-    def compare(self, identity: Identity) -> Comparison:
+    def compare(self, identity: Identity) -> VersionComparison:
         if "sources" not in identity:
             earlier = self.find(identity)
             if earlier is None:
                 words = "it was saved on other sources, or under other options"
-                return Comparison([words], SAME_SETTINGS)
+                return VersionComparison([words], SAME_SETTINGS)
             identity = earlier.lineage.identity()
         sources = self._store.sources
         differences = self._other_options(identity)
@@ -96,7 +96,7 @@ class MixLineage(Lineage):
                 obstacle = obstacle or comparison.obstacle
         gained = [name for name in sources if name not in identity["sources"]]
         differences += [f"the source {name} is new" for name in gained]
-        return Comparison(differences or ["the sources are in another order"], obstacle)
+        return VersionComparison(differences or ["the sources are in another order"], obstacle)
 
     def keeps_sample_ids(self, identity: Identity, spec: EpochSpec) -> bool:
         return all(

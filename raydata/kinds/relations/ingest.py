@@ -31,7 +31,7 @@ from raydata.kinds.relations.layout import (
 )
 from raydata.records.edge_feeds import FeedBlock, FeedSegment
 from raydata.records.edges import EdgeList, EdgeTables
-from raydata.records.numbering import Renumbering, ingest_keys, put_ids, read_ids
+from raydata.records.numbering import LastingNumbers, ingest_keys, put_ids, read_ids
 from raydata.records.splits import NO_SPLIT, TRAIN, Splits
 from raydata.records.vocabulary import Vocabulary, join_ids
 
@@ -65,7 +65,7 @@ def build(config: RelationsConfig, run: Ingestion) -> Built[RelationsContent]:
         node_types = memory.kept_node_types(config, node_types, before)
         families = memory.in_earlier_order(families, before)
     shards = Shards(run.uri)  # only to read, so the folder is not yet claimed
-    renumbering = Renumbering(shards, numbers)
+    renumbering = LastingNumbers(shards, numbers)
     kept = memory.kept_splits(config, families, previous, shards)
 
     def ingest() -> _Ingested:
@@ -161,7 +161,7 @@ class _RelationSurvey:
         families: list[FamilyInput],
         node_types: list[str],
         node_counts: dict[str, int],
-        renumbering: Renumbering,
+        renumbering: LastingNumbers,
         run: Ingestion,
     ) -> None:
         self.families = families

@@ -127,6 +127,12 @@ def build(
     counts = _summary_counts(config, content, tally["counts"], rows, is_log=log is not None)
     if guarded.train_only:
         counts["histories_in_train_only"] = sizes["train"] - sizes["test"]
+        if 2 * sizes["test"] < sizes["train"]:
+            run.warn(
+                f"only {sizes['test']:,} of {sizes['train']:,} histories have held-out events, as "
+                "an earlier version trained on the last events of the others. If no model of that "
+                "version is to be scored, ingest with `--fresh`"
+            )
     item_tables = [*maps.values(), features] if features else maps.values()
     return Built(
         content=content,

@@ -67,7 +67,8 @@ def test_only_other_batches_make_a_version(days, capsys):
     days.config["index_paths"] = shutil.move(days.raw, days.raw.with_name("moved"))
     assert days.ingest().version == days.ingest(fresh=True).version == 1
     days.config["size"] = [4, 4]
-    assert days.ingest().version == 2
+    assert days.ingest(progress=True).version == 2
+    assert "version 2: `size` was changed" in capsys.readouterr().err
     assert days.opens_whole(1)
 
 

@@ -62,6 +62,8 @@ def test_leave_one_out_holds_out_no_event_that_was_ever_trained_on(make, seed, e
             assert scored.keys() == fair
         held_back.append(data.report["counts"].get("histories_in_train_only", 0))
         assert held_back[-1] == data.splits["train"] - data.splits["test"]
+        is_warned = any("have held-out events" in warning for warning in data.report["warnings"])
+        assert is_warned == (held_back[-1] > data.splits["test"])
         assert make(log, events=events, split="leave_one_out").version == data.version
         trained |= {item for row in histories(data).values() for item in row}
         leaves = rng.random(len(log)) < 0.25

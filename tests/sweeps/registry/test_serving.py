@@ -18,7 +18,7 @@ import pyarrow as pa
 import pytest
 import requests
 import torch
-from helpers import free_port, ingest, wait_for
+from helpers import free_port, wait_for
 from mlflow.exceptions import MlflowException
 from serving_cases import assert_lasting_names
 from sweep_cases import assert_same, copy_database, family, served, sweep, tree, write_rows
