@@ -49,6 +49,7 @@ def test_it_is_swept_and_predicts(config):
 def test_a_kind_that_cannot_hold_out_data_is_told_what_it_lacks(config, monkeypatch):
     import byte_windows
 
+    byte_windows.WindowConfig.model_rebuild()  # or it would be built, for good, without the field
     fields = dict(byte_windows.WindowConfig.model_fields)
     del fields["test_ratio"]
     monkeypatch.setattr(byte_windows.WindowConfig, "__pydantic_fields__", fields)

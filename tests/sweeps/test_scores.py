@@ -206,7 +206,8 @@ def test_a_threshold_that_cannot_be_had_is_refused(fraud, tmp_path):
         sweep(fraud, out, LOGISTIC, threshold=50)
     with pytest.raises(raydata.ConfigError, match="no class; did you mean 'fraud'"):
         sweep(fraud, out, LOGISTIC, positive_class="Fraud")
+    quantities = write_rows(tmp_path / "r.csv") | {"target": "a"}
     with pytest.raises(raydata.ConfigError, match="needs samples that have one of two classes"):
-        sweep(write_rows(tmp_path / "r.csv") | {"target": "a"}, out, LOGISTIC, threshold=0.5)
+        sweep(quantities, tmp_path / "other", LOGISTIC, threshold=0.5)
     with pytest.raises(raydata.RunError, match=r"no threshold reaches a precision of 0\.99"):
         sweep(fraud, out, {"t": tree(max_depth=1)}, threshold={"min_precision": 0.99})
