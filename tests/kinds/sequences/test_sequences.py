@@ -227,10 +227,10 @@ def test_preprocessing_functions_run_at_ingest_and_editing_one_makes_shards_stal
     config = BASE | {"data_folder": "rows", "sequence_length": 2, "iterate_per_row": per_row}
     (tmp_path / "c.yaml").write_text(json.dumps(config | {"preprocessing_functions": functions}))
     write_jsonl(tmp_path / "rows", ROWS)
-    for edit, items, done in (("10", [118, 119], 1), ("10", [118, 119], 0), ("20", [128, 129], 1)):
+    for edit, items, read in (("10", [118, 119], 1), ("10", [118, 119], 0), ("20", [128, 129], 1)):
         (tmp_path / "steps.py").write_text(code.replace("return 10", f"return {edit}"))
         data = ingest(tmp_path / "c.yaml", tmp_path / "store", num_actors=int(edit == "10"))
-        assert (first(data)["items"], data.report["tasks"]["done"]) == ([items], done)
+        assert (first(data)["items"], data.report["files"]["read"]) == ([items], read)
         assert data.report["counts"]["rows_dropped_by_functions"] == 1
 
 
