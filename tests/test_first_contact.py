@@ -40,7 +40,6 @@ PUBLIC = [
     ("video-sets/mmaction2/rawframe_test_list.txt", "video", 2),
     ("video-sets/mmaction2/rawframe_test_list_with_offset.txt", "video", 2),
     ("video-sets/EPIC_100_validation.csv", "table", 200),  # no videos lie beside these two
-    ("video-sets/kinetics-400_val.csv", "table", 200),
     ("robot/pusht.zarr", "episodes", 1133),
     ("robot/lerobot_g1", "episodes", 736),
     ("robot/rlds_bridge", "episodes", 250),
@@ -74,6 +73,11 @@ def test_init_on_public_files(path, kind, rows, public, tmp_path):
     for split in data.splits:
         with raydata.Loader(data, 2, split=split, num_actors=0, drop_last=False) as loader:
             assert next(iter(loader)) is not None
+
+
+def test_init_does_not_train_on_a_public_list_of_held_out_rows(public, tmp_path):
+    with pytest.raises(raydata.InputError, match="no row is in train"):
+        write_config(str(public / "video-sets/kinetics-400_val.csv"), str(tmp_path / "first.yaml"))
 
 
 def test_init_refuses_public_records_that_are_no_examples(public, tmp_path):
