@@ -171,8 +171,8 @@ def load_model(
     name, which = split_reference(model)
     if which is None:
         raise ConfigError(f"{model!r} names no alias or version. Write it as {model}@staging.")
-    given = store if isinstance(store, Store) else _location(store)
-    return find_registry(name, registry_uri).load(name, which, given)
+    other_store = store if isinstance(store, Store) else _location(store)
+    return find_registry(name, registry_uri).load(name, which, other_store)
 
 
 def _location(path: PathLike | None) -> str | None:

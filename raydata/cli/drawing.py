@@ -149,8 +149,9 @@ def _write(pen: ImageDraw.ImageDraw, caption: str, baseline: int) -> None:
         text = "".join(characters)
         if font is None:
             text = text.encode("ascii", "backslashreplace").decode()
-        pen.text((left, baseline), text, "black", font or _load_font(None), anchor="ls")
-        left += pen.textlength(text, font or _load_font(None))
+            font = _load_font(None)
+        pen.text((left, baseline), text, "black", font, anchor="ls")
+        left += pen.textlength(text, font)
 
 
 @functools.cache
@@ -165,9 +166,10 @@ def _font_for(character: str) -> Font | None:
         ["fc-list", "--format=%{file}\\n", pattern], capture_output=True, text=True
     )
     paths = listed.stdout.splitlines()
-    return (
-        _load_font(min(paths, key=lambda path: ("Sans" not in path, len(path)))) if paths else None
-    )
+    if not paths:
+        return None
+    plainest = min(paths, key=lambda path: ("Sans" not in path, len(path)))
+    return _load_font(plainest)
 
 
 @functools.cache

@@ -22,9 +22,7 @@ from raydata.core.store import versions
 from raydata.core.store.base import AnyStore, Built
 from raydata.core.store.ingestion import Ingestion, memory_shards, unreadable_file
 from raydata.core.store.pruning import prune_store
-from raydata.core.store.receipts import (
-    save_id_copies,
-)
+from raydata.core.store.receipts import save_id_copies
 from raydata.core.store.report import REPORT, REPORT_FORMAT, summarise
 from raydata.core.store.shards import Shards, write_json
 from raydata.core.store.versions import Manifest
@@ -164,8 +162,10 @@ def _ingest_once(kind: type[S], config: Config, run: Ingestion, publish: Publish
             raise _Overtaken
         versions.publish_version(uri, manifest, last)
         store = kind(uri, manifest, config)
-        write_report(store.report, store)
-        run.progress.say(summarise(uri, store.report, last and versions.version_of(last)))
+        published = store.report
+        write_report(published, store)
+        last_version = versions.version_of(last) if last else None
+        run.progress.say(summarise(uri, published, last_version))
     return store
 
 

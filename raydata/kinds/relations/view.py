@@ -151,12 +151,12 @@ class RelationObjective(Objective):
         counts = {"train": 0, "test": 0}
 
         def splits_of(number: int) -> list[np.ndarray]:
-            given = distinct(pack(*numbers[1:, numbers[0] == number]))
+            labelled_pairs = distinct(pack(*numbers[1:, numbers[0] == number]))
             others = _edges_of(data, number)
-            others = others[~among(others, given)]
+            others = others[~among(others, labelled_pairs)]
             counts["train"] += len(others)
-            counts["test"] += len(given)
-            return [others, others[:0], given]
+            counts["test"] += len(labelled_pairs)
+            return [others, others[:0], labelled_pairs]
 
         scratch = job.ingestion().shards
         ends = np.array([(entry.row_type, entry.column_type) for entry in data.arrays.relations])

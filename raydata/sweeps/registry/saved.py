@@ -151,8 +151,8 @@ class SavedModel:
         shards = {
             name: content for name, content in self.files.items() if name.startswith("shards/")
         }
-        given = self._store.uri if isinstance(self._store, Store) else self._store
-        uri = given or self._moved_to or self.facts["store"]
+        other_uri = self._store.uri if isinstance(self._store, Store) else self._store
+        uri = other_uri or self._moved_to or self.facts["store"]
         return restore_store(uri, self.facts["manifest"], self._code["carried"], shards)
 
     @functools.cached_property
