@@ -69,6 +69,8 @@ class Source:
     assembles_with_user_code = False
     #: An order that is set from outside. A source that has `sample_classes` must follow it.
     followed: SampleOrder | None = None
+    #: Draws by weight, in place of the source's own shuffle. They need no earlier version.
+    draws: SampleOrder | None = None
 
     def __init__(self, spec: EpochSpec, samples: int) -> None:
         #: The `EpochSpec` of the pass.
@@ -78,6 +80,15 @@ class Source:
         self.steps = spec.steps(samples)
         self.stats = LoadStats()
 
+    @property
+    def stride(self) -> int:
+        """The distance between the positions of two steps, which no batch exceeds."""
+        return self.spec.global_batch_size
+
+    def batch_sizes(self) -> dict[str, int]:
+        """The sizes of full batches, by the options that set them."""
+        return {"global_batch_size": self.spec.global_batch_size}
+
     def count(self, epoch: int, step: int) -> int:
         """The samples of a step, over all ranks."""
         size = self.spec.global_batch_size
@@ -86,7 +97,11 @@ class Source:
 
     def total_in(self, epoch: int) -> int:
         """`total`, unless the samples changed during that epoch."""
-        return self._changed_pass.total if self._changes_in(epoch) else self.total
+        if not self._changes_in(epoch):
+            return self.total
+        if self.draws:
+            return max(self.total, self.spec.departures[-1].position)
+        return self._changed_pass.total
 
     def steps_in(self, epoch: int) -> int:
         return self.spec.steps(self.total_in(epoch)) if self._changes_in(epoch) else self.steps
@@ -135,6 +150,8 @@ class Source:
         """The samples at some positions, before any is replaced or left out."""
         if self.followed:
             return self.followed.indices(epoch, positions)
+        if self.draws:
+            return self.draws.indices(epoch, positions)
         if self._changes_in(epoch):
             return self._changed_pass.indices(positions)
         return self.shuffled_indices(epoch, positions)
@@ -190,9 +207,8 @@ class Source:
         return {}
 
     def stand_ins(self, indices: np.ndarray, bits: np.ndarray) -> np.ndarray:
-        if self.followed:
-            return self.followed.stand_ins(indices, bits)
-        return below(bits, self.total)
+        order = self.followed or self.draws
+        return order.stand_ins(indices, bits) if order else below(bits, self.total)
 
     def shared_paths(self) -> list[str]:
         """Some of the files that an actor will open, to make sure that every node has them."""
@@ -253,6 +269,14 @@ class SampleSource(Source, ABC):
     @abstractmethod
     def blank(self) -> Sample:
         """A sample of the right form, which gives an empty batch its shapes and types."""
+
+    def blank_at(self, slots: BatchSlice) -> Sample:
+        """`blank`, for a source whose steps differ in shape."""
+        return self.blank()
+
+    def block_samples_at(self, slots: BatchSlice) -> int | None:
+        """`block_samples`, for a source whose steps differ in shape."""
+        return self.block_samples
 
     @abstractmethod
     def finish(self, samples: list[Any], keep: int, slots: BatchSlice, /) -> Any:

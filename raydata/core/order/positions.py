@@ -34,6 +34,7 @@ class Stream(enum.IntEnum):
     TRANSFORM = 5
     COLLATE = 6
     NEGATIVES = 7
+    BUCKETS = 20
 
 
 class Place(NamedTuple):
@@ -63,6 +64,8 @@ class EpochSpec:
     excluded: np.ndarray | None = field(default=None, compare=False)
     #: The changes within one epoch, in order. The source's own store follows the last.
     departures: tuple[Departure, ...] = field(default=(), compare=False)
+    #: If any, the pass has only the samples of these buckets, in the shape of the first.
+    buckets: tuple[int, ...] = ()
 
     @property
     def leaves_out(self) -> bool:

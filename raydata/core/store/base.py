@@ -231,7 +231,7 @@ class Store(ABC, Generic[C, Content]):
             )
         return with_manifest(self, manifest)
 
-    def _outline(self) -> Content | None:
+    def outline(self) -> Content | None:
         """If sources have an `inventory`, a content with no more than that and `fitted` need.
 
         It outlasts `--prune`, so that a run can go on from the middle of an epoch.
@@ -274,8 +274,7 @@ class Store(ABC, Generic[C, Content]):
         """The content of the `report.json` of the ingest that wrote this version."""
         report = self.shards.json(self.manifest["report"])
         changes = self.changes_since(self.version - 1) if self.version > 1 else []
-        options = versions.history_of(self.manifest)[-1]["options"]
-        changes += [f"`{key}` was changed" for key in options]
+        changes += versions.changed_options(versions.history_of(self.manifest)[-1])
         return {**report, "version": self.version, "changes": changes}
 
     @functools.cached_property

@@ -39,6 +39,6 @@ def _write_outlines(store: AnyStore) -> None:
         if store.manifest.get("since", 1) <= version < store.version:
             with contextlib.suppress(RaydataError):
                 earlier = type(store)(store.uri, versions.read_manifest(store.uri, version))
-                content = earlier._outline()
+                content = earlier.outline()
                 if content is not None:
                     versions.write_outline(store.uri, earlier.manifest, content)

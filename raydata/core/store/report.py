@@ -10,7 +10,7 @@ import numpy as np
 from raydata.core.cluster import runtime
 from raydata.core.findings import printable
 from raydata.core.store.shards import Format
-from raydata.core.store.versions import Changes, Kept, Manifest, Pin, history_of
+from raydata.core.store.versions import Changes, Kept, Manifest, Pin, changed_options, history_of
 
 REPORT = "report.json"
 REPORT_FORMAT = Format("report", 1)
@@ -57,7 +57,7 @@ def describe_versions(latest: Manifest, kept: Sequence[int], pins: Sequence[Pin]
         if record["fresh"] and version > 1:
             facts.append("ingested afresh")
         facts += Changes(**record["changes"]).in_words()
-        facts += [f"`{key}` was changed" for key in record["options"]]
+        facts += changed_options(record)
         created = f", {record['created']} UTC" if record["created"] else ""
         pruned = "" if version in kept else " (pruned)"
         lines.append(f"version {version}{pruned}{created}: {'; '.join(facts)}")

@@ -117,6 +117,11 @@ def history_of(manifest: Manifest) -> list[VersionRecord]:
     return manifest.get("history", [first])
 
 
+def changed_options(record: VersionRecord) -> list[str]:
+    """In words, the keys of the config that a version changed."""
+    return [f"`{key}` was changed" for key in record["options"]]
+
+
 def changes_between(manifest: Manifest, version: int, until: int) -> list[str]:
     """In words, what the ingests after `version` and up to `until` did to the samples."""
     records = [record for record in history_of(manifest) if version < record["version"] <= until]

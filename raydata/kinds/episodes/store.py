@@ -198,7 +198,7 @@ class EpisodeStore(Store[EpisodesConfig, EpisodeContent]):
         stored = self.content["cache"].values()
         return cache.with_codec(super().fingerprint, self.config.cache, stored)
 
-    def _outline(self) -> EpisodeContent:
+    def outline(self) -> EpisodeContent:
         content = self.content.copy()
         content["catalogs"] = {
             split: EpisodeCatalog(self.shards, self.content, split).put_outline()

@@ -119,7 +119,7 @@ class VideoStore(Store[VideoConfig, VideoContent]):
         plain = cache.with_codec(super().fingerprint, self.config.cache, [self.content["cache"]])
         return digest(plain, self.content["timing"]) if self.config.fps else plain
 
-    def _outline(self) -> VideoContent:
+    def outline(self) -> VideoContent:
         content = self.content.copy()
         content["index"] = []
         content.pop("copies", None)
