@@ -20,7 +20,7 @@ from raydata.core.store.ingestion import Ingestion, Task
 from raydata.core.store.ranges import SparseReader, StoredArray, put_for_ranges, slices_of
 from raydata.core.store.receipts import receipt_name
 from raydata.core.store.shards import Shard, Shards, encode_arrays, shards_in
-from raydata.media.crops import CENTRE, WHOLE, Crop, cover_size, place
+from raydata.media.crops import WHOLE, Crop, Fit, place, scaled_size
 from raydata.media.index import FrameIndex
 from raydata.media.recordings import Recording
 from raydata.media.sources import Decoding, FrameSource, Indexed
@@ -36,7 +36,8 @@ _VERSION = 2
 _WHOLE = "whole"
 #: The mode that `compact` is stored under. The mode "compact" itself has only H.264.
 _MPEG2 = "compact-mpeg2"
-#: What cached pixels depend on, as JSON: the mode, height, width and decoder, and perhaps `_WHOLE`.
+#: What cached pixels depend on, as JSON: the mode, height, width and decoder, then a `Fit` unless
+#: it is "cover", and then perhaps `_WHOLE`.
 CacheShape = list[Any]
 
 
@@ -77,9 +78,23 @@ class Cached(TypedDict):
     retry: bool
 
 
-def shape_of(mode: str, size: tuple[int, int], decoder: str, whole: bool) -> CacheShape:
-    """What cached pixels depend on, besides the file. `whole` frames only cover the size."""
-    return [mode, *size, decoder, _WHOLE] if whole else [mode, *size, decoder]
+def shape_of(
+    mode: str, size: tuple[int, int], decoder: str, whole: bool, fit: Fit = "cover"
+) -> CacheShape:
+    """What cached pixels depend on, besides the file. `whole` frames are scaled and not cut."""
+    shape: CacheShape = [mode, *size, decoder]
+    if fit != "cover":
+        shape.append(fit)
+    return [*shape, _WHOLE] if whole else shape
+
+
+def at_size(shape: CacheShape, size: tuple[int, int]) -> CacheShape:
+    """The same shape for frames of another size, such as a bucket's."""
+    return [shape[0], *size, *shape[3:]]
+
+
+def _fit_of(shape: CacheShape) -> Fit:
+    return next((fit for fit in shape[4:] if fit != _WHOLE), "cover")
 
 
 def to_store(shape: CacheShape, earlier: Iterable[CacheShape]) -> CacheShape:
@@ -108,7 +123,9 @@ def serves(shape: CacheShape, wanted: CacheShape) -> bool:
 
 def stored_size(shape: CacheShape, shown_size: Sequence[int]) -> tuple[int, int]:
     size = shape[1], shape[2]
-    return cover_size((shown_size[0], shown_size[1]), size) if keeps_whole_frames(shape) else size
+    if keeps_whole_frames(shape):
+        return scaled_size((shown_size[0], shown_size[1]), size, _fit_of(shape))
+    return size
 
 
 def build(
@@ -144,12 +161,12 @@ def build(
         frames = sum(stop - start for start, stop in ranges)
         tasks[name] = Task(key, video._replace(ranges=ranges), frames, redo=True)
         pixels += frames * math.prod(stored_size(video.shape, summary["shown_size"]))
-    _check_room(config, written, int(pixels * _BYTES_PER_PIXEL[config.cache]), run.uri)
+    check_room(config, written, int(pixels * _BYTES_PER_PIXEL[config.cache]), run.uri)
 
     def count(result: Cached) -> None:
         nonlocal written
         written += _bytes(result)
-        _check_room(config, written, 0, run.uri)
+        check_room(config, written, 0, run.uri)
 
     results = run.map(
         "cache",
@@ -210,7 +227,7 @@ def _bytes(result: Cached) -> int:
     return sum(piece["file"]["bytes"] for piece in result["segments"])
 
 
-def _check_room(config: Options, written: int, expected: int, uri: str) -> None:
+def check_room(config: Options, written: int, expected: int, uri: str) -> None:
     smaller = f"a smaller `{'cache_size' if config.cache_size else 'size'}`"
     if config.cache == "raw":
         smaller = f"`cache: compact` or {smaller}"
@@ -256,7 +273,7 @@ class _CacheBuilder:
         if shards.holds(source.uri):
             source = dataclasses.replace(source, shards=shards)
         size = stored_size(shape, index.shown_size)
-        crop = WHOLE if keeps_whole_frames(shape) else CENTRE
+        crop = WHOLE if keeps_whole_frames(shape) else Crop(fit=_fit_of(shape))
         pieces: list[Piece] = []
         psnrs = []
         for frames in _runs(index, video.ranges, max(1, _PIECE_BYTES // (3 * math.prod(size)))):
@@ -335,21 +352,28 @@ class CacheReader:
         size: tuple[int, int],
         frames: np.ndarray,
         crops: Sequence[Crop],
+        shown_size: tuple[int, int] | None = None,
     ) -> float:
-        """As `decode_clip` would, from frames of `size`. Returns the seconds of reading."""
+        """As `decode_clip` would, from frames of `size`. Returns the seconds of reading.
+
+        `shown_size` is that of the video's own frames.
+        """
         started = time.perf_counter()
+        if self._at_clip_size and size == out.shape[1:3]:  # they were fitted before they were kept
+            crops = [crop._replace(fit="cover") for crop in crops]
+        original_size = None if crops[0].fit == "cover" else shown_size
         pieces = self._pieces(cell, frames)
         if self._raw:
             raw_frames = _raw_frames(pieces, size)
             reading = time.perf_counter() - started
-            self._place_raw(out, raw_frames, crops)
+            self._place_raw(out, raw_frames, crops, original_size)
             return reading
         from raydata.media import compact
         from raydata.media.ffmpeg import Clips, Picture
 
         packets = [compact.packets_for(piece.arrays, piece.slots) for piece in pieces]
         reading = time.perf_counter() - started
-        clips = Clips(out, crops)
+        clips = Clips(out, crops, original_size)
         self._decoder = self._decoder or compact.PieceDecoder()
         for piece, piece_packets in zip(pieces, packets, strict=True):
             for number, frame in self._decoder.decode(piece_packets):
@@ -357,7 +381,11 @@ class CacheReader:
         return reading
 
     def _place_raw(
-        self, out: np.ndarray, frames: list[tuple[np.ndarray, list[int]]], crops: Sequence[Crop]
+        self,
+        out: np.ndarray,
+        frames: list[tuple[np.ndarray, list[int]]],
+        crops: Sequence[Crop],
+        original_size: tuple[int, int] | None,
     ) -> None:
         if self._at_clip_size and all(crop.box is None for crop in crops):
             length = len(out) // len(crops)
@@ -367,7 +395,7 @@ class CacheReader:
             return
         from raydata.media.ffmpeg import Clips, Picture, as_frame
 
-        clips = Clips(out, crops)
+        clips = Clips(out, crops, original_size)
         for pixels, slots in frames:
             clips.put(Picture(as_frame(pixels)), slots)
 

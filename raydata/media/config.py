@@ -1,4 +1,4 @@
-"""The options that videos and episodes share: augmentation, and the shapes of a policy's data."""
+"""The options of frames and sound: augmentation, audio, and the shapes of a policy's data."""
 
 import math
 from typing import Annotated, Literal, Self
@@ -53,6 +53,22 @@ class Augment(Config):
         if self.random_resized_crop:
             box = random_box(shown_size, self.scale, self.ratio, draws[1:])
         return Crop(box, flip=bool(draws[0] < self.flip))
+
+
+class Audio(Config):
+    """The sound of each clip, from the start of its first frame to the end of its last."""
+
+    rate: Annotated[int, Field(ge=1000, le=384_000)] = 16_000
+    """The samples in a second. Sound at another rate is resampled."""
+    channels: Literal[1, 2] = 1
+    """Stereo becomes mono by its mean, and mono becomes stereo by a copy. Surround sound is mixed
+    down with FFmpeg's weights."""
+    seconds: Annotated[float, Field(gt=0, le=3600)] | None = None
+    """The length of `audio`. The sound of a longer clip is cut at its end, and that of a shorter
+    one is padded. By default it is the longest that a clip of the store can last."""
+    track: NonNegativeInt | None = None
+    """Which of a file's sound tracks to read, from 0; by default the one that FFmpeg finds best. A
+    file with fewer tracks counts as one without sound."""
 
 
 class Observation(Config):

@@ -1,13 +1,15 @@
 """Which part of a picture a clip shows. This is arithmetic, and needs no FFmpeg."""
 
 import math
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 _ATTEMPTS = 10
 #: How many uniform numbers `random_box` takes.
 BOX_DRAWS = 2 * _ATTEMPTS + 2
+#: How a picture is scaled for a frame: to cover it, to lie within it, or to a short side in pixels.
+Fit = Literal["cover", "letterbox"] | int
 
 
 class Box(NamedTuple):
@@ -26,12 +28,19 @@ class Box(NamedTuple):
 
 
 class Crop(NamedTuple):
-    #: What is stretched to the clip's size. With none, the picture is scaled to cover that size.
+    #: What is stretched to the clip's size. With none, the picture is scaled as `fit` says.
     box: Box | None = None
     #: Where the clip then lies: from 0 at the picture's top or left, to 1 at its other end.
     along: float = 0.5
     #: Whether it is mirrored left to right.
     flip: bool = False
+    fit: Fit = "cover"
+
+    def scaled_size(self, shown: tuple[int, int], size: tuple[int, int]) -> tuple[int, int]:
+        """What its part of a picture is scaled to. A box leaves a letterbox's bars as they are."""
+        if self.box is None or self.fit == "letterbox":
+            return scaled_size(shown, size, self.fit)
+        return size
 
 
 CENTRE = Crop()
@@ -55,6 +64,38 @@ def cover_size(source: tuple[int, int], target: tuple[int, int]) -> tuple[int, i
     """The least (height, width) with the source's proportions that covers the target."""
     scale = max(target[0] / source[0], target[1] / source[1])
     return math.ceil(source[0] * scale), math.ceil(source[1] * scale)
+
+
+def scaled_size(shown: tuple[int, int], size: tuple[int, int], fit: Fit) -> tuple[int, int]:
+    """The size of a whole picture, before it is cut to a frame of `size` or gets bars.
+
+    Sides are rounded down, as torchvision's `Resize` and openpi's `resize_with_pad` round them.
+    """
+    height, width = shown
+    if fit == "letterbox":
+        rows = min(height * size[1] // width, size[0])
+        columns = min(width * size[0] // height, size[1])
+        return max(rows, 1), max(columns, 1)
+    if isinstance(fit, int):
+        rows = fit * height // min(shown)
+        columns = fit * width // min(shown)
+        if rows >= size[0] and columns >= size[1]:
+            return rows, columns
+    return cover_size(shown, size)
+
+
+def corner(scaled: tuple[int, int], size: tuple[int, int], along: float = 0.5) -> tuple[int, int]:
+    """The top and the left of a frame within a scaled picture. A bar makes one negative."""
+    spare_rows = scaled[0] - size[0]
+    spare_columns = scaled[1] - size[1]
+    down, across = (along, 0.5) if spare_rows > spare_columns else (0.5, along)
+    return _margin(spare_rows, down), _margin(spare_columns, across)
+
+
+def _margin(spare: int, share: float) -> int:
+    if spare < 0:
+        return -(-spare // 2)
+    return round(spare * share)  # as torchvision rounds
 
 
 def random_box(
@@ -81,12 +122,11 @@ def random_box(
 
 def place(out: np.ndarray, pixels: np.ndarray, crop: Crop) -> None:
     """Copy a crop's part of `pixels`, which are scaled already, into the frame `out`."""
-    spare_rows = pixels.shape[0] - out.shape[0]
-    spare_columns = pixels.shape[1] - out.shape[1]
-    down, across = (crop.along, 0.5) if spare_rows > spare_columns else (0.5, crop.along)
-    top = round(spare_rows * down)  # as torchvision rounds
-    left = round(spare_columns * across)
-    part = pixels[top : top + out.shape[0], left : left + out.shape[1]]
+    top, left = corner(pixels.shape[:2], out.shape[:2], crop.along)
+    part = pixels[max(top, 0) :, max(left, 0) :][: out.shape[0], : out.shape[1]]
+    if part.shape != out.shape:
+        out[:] = 0
+        out = out[max(-top, 0) :, max(-left, 0) :][: part.shape[0], : part.shape[1]]
     if crop.flip:
         part = part[:, ::-1]
     if part.strides[1] == 3:

@@ -13,7 +13,7 @@ import decord  # isort: skip  (loaded before torch, its libraries crash torch's)
 from raydata.core.cluster.isolation import empty_result
 from raydata.core.errors import BadSample
 from raydata.core.io import storage
-from raydata.media.crops import CENTRE, Crop, cover_size, place
+from raydata.media.crops import CENTRE, Crop, place
 from raydata.media.ffmpeg import open_video
 from raydata.media.index import FrameIndex
 
@@ -50,8 +50,7 @@ def decode_clip(
 def _scale(pixels: np.ndarray, crop: Crop, size: tuple[int, int]) -> np.ndarray:
     clip = torch.from_numpy(pixels).permute(0, 3, 1, 2)
     whole = pixels.shape[1:3]
-    if crop.box is None:
-        clip = resize(clip, list(cover_size(whole, size)))
-    else:
-        clip = resize(cut(clip, *crop.box.in_pixels(whole)), list(size))
+    if crop.box is not None:
+        clip = cut(clip, *crop.box.in_pixels(whole))
+    clip = resize(clip, list(crop.scaled_size(whole, size)))
     return clip.permute(0, 2, 3, 1).numpy()

@@ -15,7 +15,7 @@ from raydata.core.cluster.isolation import UntimedReader
 from raydata.core.errors import BadSample, MissingFile
 from raydata.core.io import storage
 from raydata.core.io.storage import Reader
-from raydata.media.crops import Box, Crop, cover_size, place, shown_size
+from raydata.media.crops import Box, Crop, Fit, place, shown_size
 from raydata.media.index import UNSPECIFIED_MATRIX
 
 MAX_FRAME_PIXELS = 8192 * 8192
@@ -199,13 +199,23 @@ def orientation_of(frame: av.VideoFrame) -> Orientation | None:
 
 
 class Clips:
-    """Fills `pixels`, which are clips of one length end to end, each with a crop of its own."""
+    """Fills `pixels`, which are clips of one length end to end, each with a crop of its own.
 
-    def __init__(self, pixels: np.ndarray, crops: Sequence[Crop]) -> None:
+    The crops have one `fit`. If the pictures were scaled before, `original_size` is what they had:
+    their rounded sides would move a letterbox's bars.
+    """
+
+    def __init__(
+        self,
+        pixels: np.ndarray,
+        crops: Sequence[Crop],
+        original_size: tuple[int, int] | None = None,
+    ) -> None:
         self.pixels = pixels
         self._crops = crops
         self._length = len(pixels) // len(crops)
-        self._scalers = {crop.box: _Scaler(crop.box, pixels.shape[1:3]) for crop in crops}
+        size = pixels.shape[1:3]
+        self._scalers = {crop.box: _Scaler(crop, size, original_size) for crop in crops}
 
     def put(self, picture: Picture, slots: list[int]) -> None:
         """The picture is scaled once for all of the slots that want the same box."""
@@ -217,12 +227,22 @@ class Clips:
             place(self.pixels[slot], scaled[crop.box], crop)
 
 
+def prepare_frame(pixels: np.ndarray, size: tuple[int, int], fit: Fit = "cover") -> np.ndarray:
+    """A live uint8 `[height, width, 3]` RGB picture, as an evaluation's loader would give it."""
+    clips = Clips(np.empty((1, *size, 3), np.uint8), [Crop(fit=fit)])
+    clips.put(Picture(as_frame(np.ascontiguousarray(pixels))), [0])
+    return np.asarray(clips.pixels[0])
+
+
 class _Scaler:
-    def __init__(self, box: Box | None, size: tuple[int, int]) -> None:
-        self._box = box
+    def __init__(
+        self, crop: Crop, size: tuple[int, int], original_size: tuple[int, int] | None
+    ) -> None:
+        self._crop = crop
         self._size = size
+        self._original_size = original_size
         # A box has a size of its own, for which the scaler builds its filter tables.
-        self._reformatter = _thread.reformatter if box is None else VideoReformatter()
+        self._reformatter = _thread.reformatter if crop.box is None else VideoReformatter()
         self._graph: av.filter.Graph | None = None
         #: The frames and the cut that the graph was made for.
         self._graph_key: tuple[dict[str, str], str] | None = None
@@ -230,15 +250,13 @@ class _Scaler:
     def scale(self, picture: Picture) -> np.ndarray:
         """Scales and converts the colours in one step. Turning is only a view of the result.
 
-        Without a box it gives the whole picture, at the least size that covers the clip's.
+        Without a box it gives the whole picture, which is still to be cut to the clip's size.
         """
         frame, aspect, orientation = picture
-        if self._box is None:
-            shown = shown_size((frame.height, frame.width), aspect, orientation.transpose)
-            height, width = cover_size(shown, self._size)
-        else:
-            frame = self._within(frame, _as_stored(self._box, orientation))
-            height, width = self._size
+        shown = shown_size((frame.height, frame.width), aspect, orientation.transpose)
+        height, width = self._crop.scaled_size(self._original_size or shown, self._size)
+        if self._crop.box is not None:
+            frame = self._within(frame, _as_stored(self._crop.box, orientation))
         if orientation.transpose:
             pixels = to_rgb(frame, (width, height), self._reformatter).swapaxes(0, 1)
         else:
