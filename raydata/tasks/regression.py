@@ -1,13 +1,15 @@
 """A number for each example, or an array of numbers for each of its steps."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from raydata.core.loader.tensors import to_numpy
+from raydata.records.optional_keys import DIM_MASK, IS_PAD, PRESENT
 from raydata.tasks.base import (
     Column,
     LearningTask,
@@ -19,7 +21,7 @@ from raydata.tasks.base import (
 )
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from torch import Tensor, device
 
 _MEANING = "a number for each sample"
 
@@ -71,23 +73,51 @@ class Actions(NamedTuple):
     values: "Tensor"
     #: `[examples, steps]`, or `[examples, 1]` for all steps alike: whether a step is no padding.
     known: "Tensor"
+    #: `[examples, width]`: whether a dimension is the robot's own. None stands for all.
+    dimensions: "Tensor | None" = None
+
+    @classmethod
+    def of_batch(cls, batch: Mapping[str, Any], key: str) -> "Actions":
+        """The actions under a key, with all that the batch's masks say of them."""
+        values = batch[key]
+        is_padding = batch.get(key + IS_PAD)
+        known = values.new_ones(len(values), 1).bool() if is_padding is None else ~is_padding
+        if known.ndim == 1:
+            known = known[:, None]
+        for flag in ("action_mask", key + PRESENT):
+            if flag in batch:
+                known = known & batch[flag][:, None]
+        return cls(values, known, batch.get(key + DIM_MASK))
 
     def require_like(self, output: object) -> None:
         require_shape(output, tuple(self.values.shape), "the actions, as the batch has them")
 
     def mean_by_example(self, errors: "Tensor") -> "Tensor":
-        """The mean over an example's known steps, for the examples that have any."""
-        known = self.known.to(errors.device)
-        by_step = errors.reshape(*known.shape, -1).mean(dim=2)
-        counted = known.any(dim=1)
-        return by_step.where(known, 0).sum(dim=1)[counted] / known.sum(dim=1)[counted]
+        """The mean over an example's known steps and dimensions, for the examples that have any.
+
+        So a robot weighs the same whatever its width.
+        """
+        is_known = self._is_known(errors.device)
+        sums = errors.where(is_known, 0).reshape(len(errors), -1).sum(dim=1)
+        counts = is_known.reshape(len(errors), -1).sum(dim=1)
+        return sums[counts > 0] / counts[counts > 0]
+
+    def _is_known(self, device: "device") -> "Tensor":
+        """For each of the values."""
+        shape = self.values.shape
+        known = self.known.to(device)[..., None]
+        known = known.expand(-1, -1, math.prod(shape[1:]) // known.shape[1]).reshape(shape)
+        if self.dimensions is None:
+            return known
+        between = [1] * (len(shape) - 2)
+        return known & self.dimensions.to(device).reshape(shape[0], *between, shape[-1])
 
 
 @dataclass(frozen=True)
 class ActionRegression(LearningTask):
     """The output has the shape of the actions. `rmse` and `mae` are in the dataset's units."""
 
-    #: What a normalised action is multiplied by to be in those units.
+    #: What a normalised action is multiplied by to be in those units. It has no padding.
     scale: np.ndarray | None
     metrics = ("rmse", "mae", "loss")
 
@@ -98,7 +128,11 @@ class ActionRegression(LearningTask):
     def outcomes(self, output: "Tensor", targets: Actions) -> Outcomes:
         targets.require_like(output)
         errors = output.cpu().double() - targets.values.cpu().double()
-        in_units = errors if self.scale is None else errors * errors.new_tensor(self.scale)
+        in_units = errors.clone()
+        if self.scale is not None:
+            is_padded = targets.dimensions is not None and self.scale.ndim > 0
+            unpadded = in_units[..., : self.scale.shape[-1]] if is_padded else in_units
+            unpadded *= errors.new_tensor(self.scale)
         return {
             "loss": to_numpy(targets.mean_by_example(errors**2)),
             "squared": to_numpy(targets.mean_by_example(in_units**2)),
