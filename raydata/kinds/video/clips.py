@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -52,17 +53,31 @@ def cut_segment(
     return replace(whole, first=first, count=stop - first), clipped
 
 
+def _seconds_spanned(config: VideoConfig) -> float:
+    """From a clip's first frame to its last, if they are chosen by time."""
+    if config.frame_times:
+        return config.frame_times[-1] - config.frame_times[0]
+    assert config.fps is not None
+    return (config.clip_len - 1) / config.fps
+
+
+def fills(config: VideoConfig, frames: Any, seconds: Any) -> Any:
+    """Whether a video, or each of an array's, is long enough for a clip. A still's time is NaN."""
+    if config.by_time and config.clip_len > 1:
+        return seconds > _seconds_spanned(config) + 2 * TIME_TOLERANCE
+    return frames >= (config.clip_span if config.clip_len > 1 else 1)
+
+
 def shortfall(config: VideoConfig, frames: int, seconds: float | None) -> str | None:
-    """How a video falls short of one clip, if it does."""
-    if config.clip_len == 1:
+    """How a video falls short of one clip, or of the shortest bucket's, if it does."""
+    if config.buckets:
+        lengths = [bucket.clip_len or config.clip_len for bucket in config.buckets]
+        config = config.in_bucket(lengths.index(min(lengths)))
+    if fills(config, frames, seconds or 0):
         return None
-    if config.fps and seconds is not None:
-        span = (config.clip_len - 1) / config.fps
-        if seconds <= span + 2 * TIME_TOLERANCE:
-            return f"{seconds:.3g} s, and a clip spans more than {span:.3g} s"
-    elif frames < config.clip_span:
-        return f"{frames} frames, and a clip spans {config.clip_span}"
-    return None
+    if config.by_time:
+        return f"{seconds or 0:.3g} s, and a clip spans more than {_seconds_spanned(config):.3g} s"
+    return f"{frames} frames, and a clip spans {config.clip_span}"
 
 
 def frames_by_count(
@@ -103,23 +118,39 @@ def _one_of_each_part(
     return bounds[:-1] + (within * np.diff(bounds)).astype(np.int64)
 
 
-def frames_by_time(
+def first_tick(
     config: VideoConfig, source: FrameSource, clip_index: int, random_bits: int | None
-) -> np.ndarray:
-    """The frames that are on the screen at each tick of `fps`, by their numbers in the file."""
-    assert config.fps is not None and source.seconds is not None
+) -> float:
+    """When a clip that goes by time starts, in seconds after its video's first frame."""
+    assert source.seconds is not None
     if random_bits is not None:
         along = float(unit(np.array(random_bits, np.uint64)))
     else:
         along = 0.5 if config.clips_per_video == 1 else clip_index / (config.clips_per_video - 1)
+    if config.frame_times:
+        tick = source.seconds / source.count
+        length = _seconds_spanned(config) + tick
+    else:
+        assert config.fps is not None
+        tick = 1 / config.fps
+        length = config.clip_len * tick
     times = source.times
-    tick = 1 / config.fps
-    start = along * max(source.seconds - config.clip_len * tick, 0)
+    start = along * max(source.seconds - length, 0)
     # From a frame's own time, a tick of two frames never lands on either side of a rounded one.
-    frame_start = times[source.frames_at(times[:1] + start)[0] - source.first] - times[0]
-    if start - frame_start < tick:
-        start = frame_start
-    offsets = start + np.arange(config.clip_len) * tick
+    frame_start = float(times[source.frames_at(times[:1] + start)[0] - source.first] - times[0])
+    return frame_start if start - frame_start < tick else start
+
+
+def frames_by_time(
+    config: VideoConfig, source: FrameSource, clip_index: int, random_bits: int | None
+) -> np.ndarray:
+    """The frames that are on the screen at each of the clip's times, by number in the file."""
+    if config.frame_times:
+        ticks = np.subtract(config.frame_times, config.frame_times[0])
+    else:
+        assert config.fps is not None
+        ticks = np.arange(config.clip_len) * (1 / config.fps)
+    offsets = first_tick(config, source, clip_index, random_bits) + ticks
     if config.on_short == "loop" and source.seconds:
         offsets = (offsets + TIME_TOLERANCE) % source.seconds - TIME_TOLERANCE
-    return source.frames_at(times[0] + offsets)
+    return source.frames_at(source.times[0] + offsets)

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
@@ -15,6 +16,7 @@ from pydantic import (
 
 from raydata.core.config.base import (
     BATCHES,
+    MAX_SECONDS,
     Config,
     Length,
     Location,
@@ -23,12 +25,15 @@ from raydata.core.config.base import (
     Rate,
     Ratio,
     Seed,
+    Side,
     Size,
     require_sample_fits,
 )
+from raydata.core.order.buckets import BUCKET, BucketShape
 from raydata.formats.options import TextOptions
 from raydata.media import cache as caching
-from raydata.media.config import Augment, ShapeMeta
+from raydata.media.config import Audio, Augment, ShapeMeta
+from raydata.media.crops import Fit
 from raydata.media.sources import Decoding
 from raydata.records.budget import MAX_BAD_FRACTION
 from raydata.records.config import Conditions
@@ -41,6 +46,20 @@ _RESERVED_KEYS = (
     *("video", "obs", "action", "action_mask", "label", "path", "frame_indices"),
     *("clip_index", "crop_index", "prediction", "probability", "first_frame", "last_frame"),
 )
+_SOUND_KEYS = ("audio", "audio_mask", "timestamps")
+_Seconds = Annotated[float, Field(ge=-MAX_SECONDS, le=MAX_SECONDS)]
+
+
+class Bucket(Config):
+    """A shape of batch. Each step has the videos of one bucket."""
+
+    size: Size | None = None
+    """`[height, width]`; by default the config's `size`."""
+    clip_len: Length | None = None
+    """The number of frames in a clip; by default the config's `clip_len`."""
+    batch_size: Length | None = None
+    """The number of samples in a step, over all ranks; by default the loader's
+    `global_batch_size`."""
 
 
 class VideoConfig(Config):
@@ -78,6 +97,9 @@ class VideoConfig(Config):
     time_unit: Literal["seconds", "milliseconds", "frames"] = "seconds"
     """The unit of those columns. Seconds may be written `HH:MM:SS.ff`, and frames count from 0.
     Columns such as `start_frame` need it set."""
+    images: bool = False
+    """Read still images as samples of one frame, alone or among videos. Without it, a folder of
+    images is the frames of one video."""
     source_fps: Rate | None = None
     """The frame rate of folders of images, and of raw streams such as `.h264` that state none."""
     label_column: str | None = None
@@ -121,6 +143,18 @@ class VideoConfig(Config):
 
     size: Annotated[Size | None, BATCHES] = None
     """`[height, width]`. Frames are resized to cover it, then cropped at the centre."""
+    resize: Annotated[Side | None, BATCHES] = None
+    """Resize the short side to this many pixels before cropping `size`. The usual evaluation crop
+    is `resize: 256` with `size: [224, 224]`. `random_resized_crop` does not use it."""
+    buckets: Annotated[tuple[Bucket, ...], BATCHES] = ()
+    """Shapes of batch, so that videos keep their aspect ratios and lengths. Among the buckets whose
+    length it fills, a video goes to the nearest aspect ratio, and then to the longest length."""
+    audio: Annotated[Audio | None, BATCHES] = None
+    """Add each clip's sound to the batch, as `audio` and `audio_mask`, with its frames'
+    `timestamps`."""
+    keys: Annotated[Names | None, BATCHES] = None
+    """The keys of a batch, by default all. Without `video` among them nothing is decoded, and no
+    actor starts."""
     crop: Annotated[bool, BATCHES] = True
     """If false, frames cover `size` and keep their shape. If videos differ in shape, a `transform`
     must then make them equal."""
@@ -137,7 +171,7 @@ class VideoConfig(Config):
     """One `rgb` key, chosen at random, gets the clip. The others get zeros (`none`), the same clip
     (`same`) or clips of random videos (`random`)."""
     clip_len: Annotated[Length, BATCHES] = 16
-    """The number of frames in a clip."""
+    """The number of frames in a clip. With `images` it is 1 by default."""
     frame_skip: Annotated[Length, BATCHES] = 2
     """The distance between a clip's frames, as `frame_spacing` applies it."""
     frame_spacing: Annotated[Literal["linspace", "stride", "segments"], BATCHES] = "linspace"
@@ -147,6 +181,9 @@ class VideoConfig(Config):
     fps: Annotated[Rate | None, BATCHES] = None
     """Take this many frames a second by their timestamps, in place of `frame_skip` and
     `frame_spacing`. A frame may come twice if the video's rate is lower or varies."""
+    frame_times: Annotated[tuple[_Seconds, ...] | None, BATCHES] = None
+    """Take the frames that are shown at these seconds, such as `[-0.5, -0.1, 0]`, around a moment
+    that is chosen for each clip. It replaces `clip_len`, `fps` and `frame_skip`."""
     clips_per_video: Annotated[Length, BATCHES] = 1
     """The number of clips that each video gives in an epoch."""
     clips_per_read: Annotated[Length, BATCHES] = 1
@@ -207,11 +244,28 @@ class VideoConfig(Config):
             PathTemplate(template)
         return template
 
+    @model_validator(mode="before")
+    @classmethod
+    def _count_frame_times(cls, values: Any) -> Any:
+        times = values.get("frame_times") if isinstance(values, Mapping) else None
+        if times and isinstance(times, list | tuple):
+            return {**values, "clip_len": len(times)}
+        return values
+
+    @field_validator("frame_times")
+    @classmethod
+    def _check_times(cls, times: tuple[float, ...] | None) -> tuple[float, ...] | None:
+        if times is not None and (not times or list(times) != sorted(set(times))):
+            raise ValueError("needs one or more different times, the earliest first")
+        return times
+
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if self.images and "clip_len" not in self.model_fields_set:
+            vars(self)["clip_len"] = 1  # a default, which `given` leaves out
         if not (self.index_paths or self.val_index_paths or self.test_index_paths):
             raise ValueError("`index_paths` is required: index files, folders or globs of videos")
-        if (self.size is None) == (self.shape_meta is None):
+        if not self.buckets and (self.size is None) == (self.shape_meta is None):
             raise ValueError("give either `size: [height, width]` or `shape_meta`")
         self.splits.check_ratios()
         for split in ("val", "test"):
@@ -231,7 +285,7 @@ class VideoConfig(Config):
         if self.label_column and self.label_type == "none":
             raise ValueError("`label_type: none` reads no labels; remove `label_column`")
         for key, column in self.kept.items():
-            if key in _RESERVED_KEYS:
+            if key in self.reserved_keys:
                 raise ValueError(
                     f"a batch has a key `{key}` of its own; give the column another, as in "
                     f"`keep_columns: {{my_{key}: {column}}}`"
@@ -239,7 +293,31 @@ class VideoConfig(Config):
         return self
 
     @model_validator(mode="after")
+    def _check_buckets(self) -> Self:
+        if not self.buckets:
+            return self
+        rivals = {
+            "shape_meta": self.shape_meta,
+            "frame_times": self.frame_times,
+            "crop: false": not self.crop,
+        }
+        for rival, is_set in rivals.items():
+            if is_set:
+                raise ValueError(f"`buckets` and `{rival}` both give a clip's shape; remove one")
+        for number, bucket in enumerate(self.buckets):
+            if not (bucket.size or self.size):
+                raise ValueError(f"bucket {number} needs a `size: [height, width]`; add it")
+        numbers: dict[BucketShape, int] = {}
+        for number, shape in enumerate(self.shapes):
+            first = numbers.setdefault(shape._replace(batch_size=None), number)
+            if first != number:
+                raise ValueError(f"buckets {first} and {number} both have {shape}; remove one")
+        return self
+
+    @model_validator(mode="after")
     def _check_clips(self) -> Self:
+        if self.frame_times and self.audio:
+            raise ValueError("`audio` needs evenly spaced frames; use `fps`, not `frame_times`")
         if self.fps and self.frame_spacing == "segments":
             raise ValueError("give either `fps` or `frame_spacing: segments`")
         if not self.crop and (self.shape_meta or self.crops_per_clip > 1 or self.crops_at_random):
@@ -247,15 +325,27 @@ class VideoConfig(Config):
                 "`crop: false` cannot go with `shape_meta`, `crops_per_clip` or "
                 "`random_resized_crop`, which all crop; remove one"
             )
-        if self.cache_size and self.cache != "none":
-            height, width = self.cache_size
-            size = self.frame_size
-            if height < size[0] or width < size[1]:
-                raise ValueError(f"`cache_size` is smaller than the clips' {list(size)}; raise it")
         return self
 
     @model_validator(mode="after")
-    def _check_bytes(self) -> Self:
+    def _check_sizes(self) -> Self:
+        if self.resize and not self.crop:
+            raise ValueError("`resize` is for cropping, and `crop: false` crops none; remove one")
+        cache_size = self.cache_size if self.cache != "none" else None
+        if cache_size and min(cache_size) < (self.resize or 0):
+            raise ValueError(f"`cache_size` is smaller than `resize: {self.resize}`; raise it")
+        for config in self.per_bucket:
+            size = config.frame_size
+            if self.resize and self.resize < min(size):
+                raise ValueError(f"`resize` is smaller than the clips' {list(size)}; raise it")
+            # A bucket's videos have about its shape, so their short side is what must suffice.
+            least = (min(size), min(size)) if self.buckets else size
+            if cache_size and (cache_size[0] < least[0] or cache_size[1] < least[1]):
+                raise ValueError(f"`cache_size` is smaller than the clips' {list(size)}; raise it")
+            config._require_clips_fit()
+        return self
+
+    def _require_clips_fit(self) -> None:
         clip_bytes = self.clip_len * math.prod(self.frame_size) * 3
         if self.shape_meta:
             require_sample_fits(
@@ -266,7 +356,36 @@ class VideoConfig(Config):
         for key in ("crops_per_clip", "clips_per_read"):
             remedy = f"`{key}`, whose clips are decoded as one"
             require_sample_fits(clip_bytes * getattr(self, key), remedy)
-        return self
+
+    @property
+    def shapes(self) -> tuple[BucketShape, ...]:
+        """Of the buckets, with the config's `size` and `clip_len` where one has none."""
+        return tuple(map(self._shape_of, self.buckets))
+
+    def _shape_of(self, bucket: Bucket) -> BucketShape:
+        size = bucket.size or self.size
+        assert size is not None
+        return BucketShape(size, bucket.clip_len or self.clip_len, bucket.batch_size)
+
+    def in_bucket(self, number: int) -> Self:
+        """The config of one bucket's clips, which has no buckets."""
+        size, clip_len, _ = self._shape_of(self.buckets[number])
+        options: dict[str, object] = {"buckets": (), "size": size, "clip_len": clip_len}
+        if self.augment and self.crops_at_random:  # or a wide bucket would stretch every crop
+            ratio = tuple(bound * size[1] / size[0] for bound in self.augment.ratio)
+            options["augment"] = self.augment.model_copy(update={"ratio": ratio})
+        return self.model_copy(update=options)
+
+    @property
+    def per_bucket(self) -> tuple[Self, ...]:
+        """`in_bucket` for each bucket, or else the config itself."""
+        return tuple(map(self.in_bucket, range(len(self.buckets)))) or (self,)
+
+    @property
+    def reserved_keys(self) -> tuple[str, ...]:
+        """The keys that no column may take."""
+        of_sound = _SOUND_KEYS if self.audio else ()
+        return (*_RESERVED_KEYS, *of_sound, *([BUCKET] if self.buckets else []))
 
     @property
     def kept(self) -> dict[str, str]:
@@ -301,12 +420,22 @@ class VideoConfig(Config):
         return Decoding(self.decode_timeout_seconds, self.decoder, self.stream_index)
 
     @property
+    def fit(self) -> Fit:
+        return self.resize or "cover"
+
+    @property
     def cache_shape(self) -> list[Any]:
+        """With buckets it is the first's. The others differ from it only in size."""
         whole = bool(self.augment or self.crops_per_clip > 1 or not self.crop or self.cache_size)
-        return caching.shape_of(self.cache, self.cache_size or self.frame_size, self.decoder, whole)
+        if self.cache_size:
+            return caching.shape_of(self.cache, self.cache_size, self.decoder, whole)
+        return caching.shape_of(self.cache, self.frame_size, self.decoder, whole, self.fit)
 
     @property
     def frame_size(self) -> tuple[int, int]:
+        """With buckets it is the first's."""
+        if self.buckets:
+            return self._shape_of(self.buckets[0]).size
         if self.shape_meta is not None:
             height, width = self.shape_meta.obs[self.shape_meta.views[0]].shape[:2]
             return height, width
@@ -314,9 +443,14 @@ class VideoConfig(Config):
         return self.size
 
     @property
+    def by_time(self) -> bool:
+        """Whether frames are chosen by their timestamps."""
+        return bool(self.fps or self.frame_times)
+
+    @property
     def clip_span(self) -> int:
-        """The frames that a video needs for one clip. With `fps` it needs seconds instead."""
-        if self.fps:
+        """The frames that a video needs for one clip. `by_time` it needs seconds instead."""
+        if self.by_time:
             return 1
         if self.frame_spacing == "segments":
             return self.clip_len

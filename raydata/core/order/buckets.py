@@ -1,0 +1,134 @@
+"""Which bucket each step takes, and which buckets are too small to stand alone."""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from raydata.core.order.hashing import below, mix
+
+#: The key of a batch that has its bucket's number.
+BUCKET = "bucket"
+#: Buckets take their turns in a random order within so many steps.
+_WINDOW_STEPS = 64
+
+
+class BucketShape(NamedTuple):
+    size: tuple[int, int]
+    clip_len: int
+    #: Over all ranks. None stands for the loader's.
+    batch_size: int | None
+
+    def __str__(self) -> str:
+        frames = "1 frame" if self.clip_len == 1 else f"{self.clip_len} frames"
+        return f"{frames} of {list(self.size)}"
+
+
+def aspect_gap(sizes: ArrayLike, others: ArrayLike) -> np.ndarray:
+    """The wider aspect ratio over the narrower, for heights and widths in the last dimension.
+
+    It takes one division of whole numbers, so ties fall alike on every machine.
+    """
+    crossed = np.asarray(sizes, np.int64) * np.asarray(others, np.int64)[..., ::-1]
+    return np.asarray(crossed.max(axis=-1) / crossed.min(axis=-1))
+
+
+def joined(
+    shapes: Sequence[BucketShape], samples: Sequence[int], batch_sizes: Sequence[int]
+) -> list[tuple[int, ...]]:
+    """Groups of buckets that each fill a batch of their first, or have no samples at all.
+
+    The emptiest bucket joins its neighbour, until none is too small or only one is left.
+    """
+    groups: dict[int, tuple[int, ...]] = {bucket: (bucket,) for bucket in range(len(shapes))}
+    counts = {bucket: int(count) for bucket, count in enumerate(samples) if count}
+    while len(counts) > 1:
+        small = min(counts, key=lambda bucket: (counts[bucket] / batch_sizes[bucket], -bucket))
+        if counts[small] >= batch_sizes[small]:
+            break
+        count = counts.pop(small)
+        neighbour = _neighbour(shapes, small, list(counts))
+        counts[neighbour] += count
+        groups[neighbour] += groups.pop(small)
+    return list(groups.values())
+
+
+def _neighbour(shapes: Sequence[BucketShape], bucket: int, others: list[int]) -> int:
+    """By the rule for videos: a length that the bucket fills, then the nearest aspect ratio."""
+    shape = shapes[bucket]
+
+    def distance(number: int) -> tuple[float, ...]:
+        other = shapes[number]
+        padding = max(other.clip_len - shape.clip_len, 0)
+        loses_motion = other.clip_len == 1 < shape.clip_len
+        gap = float(aspect_gap(shape.size, other.size))
+        area_gap = abs(other.size[0] * other.size[1] - shape.size[0] * shape.size[1])
+        return padding, loses_motion, gap, -other.clip_len, area_gap
+
+    return min(others, key=distance)
+
+
+class _Window(NamedTuple):
+    first_step: int
+    #: The steps that each bucket has had before it.
+    before: list[int]
+    buckets: list[int]
+
+
+class BucketSchedule:
+    """Deals a run of steps among buckets, each of which gives its own batches in order.
+
+    With `bits`, each bucket's steps are spread evenly over the run. Without, one bucket comes after
+    another. Any step is found in a time that depends only on the number of buckets.
+    """
+
+    def __init__(self, steps: Sequence[int], bits: np.ndarray | None) -> None:
+        self._steps = list(steps)
+        self._bits = bits
+        self.steps = sum(steps)
+        self._window: _Window | None = None
+
+    def at(self, step: int) -> tuple[int, int]:
+        """The bucket of a step, and how many steps that bucket has had before."""
+        window = self._window_of(step)
+        within = step - window.first_step
+        bucket = window.buckets[within]
+        return bucket, window.before[bucket] + window.buckets[:within].count(bucket)
+
+    def before(self, step: int) -> list[int]:
+        """How many steps each bucket has had before a step."""
+        window = self._window_of(step)
+        taken = window.buckets[: step - window.first_step]
+        return [count + taken.count(bucket) for bucket, count in enumerate(window.before)]
+
+    def _window_of(self, step: int) -> _Window:
+        first_step = step - step % _WINDOW_STEPS
+        window = self._window
+        if window is None or window.first_step != first_step:
+            before = self._dealt(first_step)
+            counts = np.subtract(self._dealt(first_step + _WINDOW_STEPS), before)
+            buckets = np.repeat(np.arange(len(counts)), counts)
+            if self._bits is not None:
+                keys = mix(self._bits, first_step, np.arange(len(buckets)))
+                buckets = buckets[np.argsort(keys, kind="stable")]
+            window = self._window = _Window(first_step, before, buckets.tolist())
+        return window
+
+    def _dealt(self, steps: int) -> list[int]:
+        """Each bucket takes its share of what the earlier ones left, so no count ever falls."""
+        remaining = list(itertools.accumulate(reversed(self._steps)))[::-1]
+        if self._bits is not None:
+            keys = mix(self._bits, np.arange(len(remaining)))
+            phases = below(keys, np.maximum(remaining, 1)).tolist()
+        left = min(steps, self.steps)
+        counts = []
+        for bucket, length in enumerate(self._steps):
+            if self._bits is None or not length:
+                count = min(left, length)
+            else:
+                count = (left * length + phases[bucket]) // remaining[bucket]
+            counts.append(count)
+            left -= count
+        return counts
