@@ -1,0 +1,135 @@
+"""The step `rename`: common names for a dataset's keys, with slices and joins of its vectors."""
+
+import math
+import re
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from raydata.core.errors import ConfigError, suggest
+from raydata.kinds.episodes.catalog import Feature
+from raydata.kinds.episodes.chain import Part, joined_shape
+
+_JOIN = re.compile(r"\s+\+\s+")
+_SLICE = re.compile(r"(?P<key>.+)\[(?:(?P<dim>-?\d+)|(?P<start>-?\d+)?:(?P<stop>-?\d+)?)\]")
+
+
+class _Term(NamedTuple):
+    """`KEY`, `KEY[3]` or `KEY[0:7]`."""
+
+    text: str
+    key: str
+    #: None for the whole key.
+    span: slice | None
+
+
+def with_joins_spelled_out(rename: Any) -> Any:
+    """Keys that get one name become `A + B`, since stored mappings do not keep their order."""
+    if not isinstance(rename, Mapping) or not all(isinstance(new, str) for new in rename.values()):
+        return rename
+    olds_by_new: dict[str, list[str]] = {}
+    for old, new in rename.items():
+        olds_by_new.setdefault(new, []).append(str(old))
+    return {" + ".join(olds): new for new, olds in olds_by_new.items()}
+
+
+def _terms(expression: str, keys: Collection[str]) -> list[_Term]:
+    """A key's own name may look like a slice or a join, and then means the key."""
+    terms = []
+    for text in [expression] if expression in keys else _JOIN.split(expression):
+        match = None if text in keys else _SLICE.fullmatch(text)
+        if match is None:
+            terms.append(_Term(text, text, None))
+        elif match["dim"]:
+            dim = int(match["dim"])
+            terms.append(_Term(text, match["key"], slice(dim, dim + 1 or None)))
+        else:
+            ends = (int(end) if end else None for end in match.group("start", "stop"))
+            terms.append(_Term(text, match["key"], slice(*ends)))
+    return terms
+
+
+def sources_by_name(rename: Mapping[str, str], keys: Collection[str]) -> dict[str, list[str]]:
+    """For each key after renaming, the dataset's keys that it is made of, in the dataset's order.
+
+    A new name replaces a key that has it already.
+    """
+    renamed = {new: [term.key for term in _terms(old, keys)] for old, new in rename.items()}
+    used = {key for sources in renamed.values() for key in sources}
+    sources = {key: [key] for key in keys if key not in used} | renamed
+    places = {key: place for place, key in enumerate(keys)}
+    names = sorted(sources, key=lambda name: (places.get(sources[name][0], len(places)), name))
+    return {name: sources[name] for name in names}
+
+
+def whole(key: str, feature: Feature) -> Part:
+    return Part(key, tuple(feature["shape"]), feature["dtype"])
+
+
+def parts_of(expression: str, features: Mapping[str, Feature], option: str) -> tuple[Part, ...]:
+    terms = _terms(expression, features)
+    for term in terms:
+        if term.key not in features:
+            raise ConfigError(f"`{option}` cannot have {term.key!r}; {suggest(term.key, features)}")
+    if len(terms) == 1 and terms[0].span is None:
+        return (whole(terms[0].key, features[terms[0].key]),)
+    return tuple(_sliced(term, features[term.key], option) for term in terms)
+
+
+def _sliced(term: _Term, feature: Feature, option: str) -> Part:
+    width = vector_width(term.key, feature, option)
+    span = term.span or slice(None)
+    dims = tuple(range(width)[span])
+    if not dims or any(abs(end or 0) > width for end in (span.start, span.stop)):
+        raise ConfigError(
+            f"`{option}` cannot have {term.text!r}, as {term.key!r} has {width} dimensions. Take "
+            f"some of {term.key}[0:{width}]."
+        )
+    return whole(term.key, feature)._replace(dims=dims)
+
+
+def vector_width(key: str, feature: Feature, option: str) -> int:
+    if feature["form"] != "numbers" or len(feature["shape"]) > 1:
+        raise ConfigError(
+            f"`{option}` needs a number or a vector, and {key!r} is {feature['dtype']} "
+            f"{feature['shape']}. Leave it out there, or reshape it in a `transform`."
+        )
+    return math.prod(feature["shape"])
+
+
+def feature_of(parts: Sequence[Part], features: Mapping[str, Feature]) -> Feature:
+    if parts[0].dims is None:
+        return features[parts[0].key]
+    dtype = np.result_type(*(part.dtype for part in parts))
+    return {"form": "numbers", "dtype": dtype.name, "shape": list(joined_shape(parts))}
+
+
+def narrowed(parts: Sequence[Part], places: Sequence[int]) -> tuple[Part, ...]:
+    """The parts that give these places of what `parts` give."""
+    dims = [(part, dim) for part in parts for dim in part.taken]
+    result: list[Part] = []
+    for part, dim in (dims[place] for place in places):
+        earlier = result.pop().taken if result and result[-1].key == part.key else ()
+        result.append(part._replace(dims=(*earlier, dim)))
+    return tuple(result)
+
+
+def dimension_names(parts: Sequence[Part], names: Mapping[str, Any]) -> list[str] | None:
+    """What the dataset calls the dimensions that `parts` give, if it names them all."""
+    result = []
+    for part in parts:
+        of_key = _flattened(names.get(part.key))
+        if len(of_key) != math.prod(part.shape):
+            return None
+        result += [of_key[dim] for dim in part.taken]
+    return result
+
+
+def _flattened(names: object) -> list[str]:
+    """LeRobot gives names as a list, or in groups such as `motors`."""
+    if isinstance(names, Mapping):
+        names = list(names.values())
+    if isinstance(names, list):
+        return [name for member in names for name in _flattened(member)]
+    return [names] if isinstance(names, str) else []
