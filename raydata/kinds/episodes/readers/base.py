@@ -66,6 +66,10 @@ class EpisodeListing:
     names: dict[str, Any] = field(default_factory=dict)
     #: The text for each value of its `task_index`, if it has that key.
     tasks: dict[int, str] = field(default_factory=dict)
+    #: The keys that its metadata marks as depth.
+    depth_keys: list[str] = field(default_factory=list)
+    #: Its other names for keys and slices, which `rename` takes too.
+    aliases: dict[str, str] = field(default_factory=dict)
     findings: Findings = field(default_factory=Findings)
 
 
