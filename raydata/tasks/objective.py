@@ -21,6 +21,8 @@ from raydata.tasks.requests import PATH_OR_FILE, Predict, answer_for_files, save
 if TYPE_CHECKING:
     from torch import Tensor, device
 
+    from raydata.kinds.episodes.processor import Processor
+
 #: A uint64 hash of each sample, for each way of recognising it, such as by name or by bytes.
 SampleKeys = dict[str, np.ndarray]
 
@@ -283,6 +285,10 @@ class Objective(ABC):
         Callers ask it for `applies_transform`, for `takes_rows`, and for the members below.
         """
         return self
+
+    def processors(self) -> dict[str, "Processor"]:
+        """What prepares a live observation for a trained model, by a mix's source or under ""."""
+        return {}
 
     def request_columns(self, job: Job) -> list[Column]:
         """What a request to a served model may have. By default a file's path or its bytes.
