@@ -20,6 +20,8 @@ from .core.loader.loader import Loader as Loader
 from .core.store.base import Store as Store
 from .kinds.datasets.store import from_dataset as from_dataset
 from .kinds.episodes.config import EpisodesConfig as EpisodesConfig
+from .kinds.episodes.processor import Processor as Processor
+from .kinds.episodes.processor import load_processor as load_processor
 from .kinds.graphs.config import GraphConfig as GraphConfig
 from .kinds.mixing.config import MixConfig as MixConfig
 from .kinds.mixing.store import mix as mix
