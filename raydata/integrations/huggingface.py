@@ -122,7 +122,7 @@ class Trainer(transformers.Trainer):
             raise ConfigError("This Trainer weighs short batches itself; drop even_batches=True.")
         group = self._data_parallel()
         if self.args.world_size > 1:
-            loader.data_parallel = group
+            loader.ranks.data_parallel = group
         if loader.world_size > group.world_size:
             remedy = "On CPUs, pass TrainingArguments(use_cpu=True)"
             if self.args.world_size > 1:

@@ -132,7 +132,7 @@ class _Hooks:
             group = trainer.distributed_sampler_kwargs
             assert group is not None
             for loader in loaders:
-                loader.data_parallel = Placement(group["rank"], group["num_replicas"])
+                loader.ranks.data_parallel = Placement(group["rank"], group["num_replicas"])
         return loaders
 
     def _load_states(self, trainer: "Trainer") -> None:

@@ -37,11 +37,21 @@ class LoadedSegment:
     missing: list[int]
 
 
-def cut_blocks(slices: Iterator[BatchSlice], size: int) -> Iterator[list[BatchSegment]]:
-    """Blocks of `size` samples, wherever the batches end. An empty batch counts as one sample."""
-    block = []
-    room = size
-    for batch in slices:
+def cut_blocks(slices: Iterator[tuple[BatchSlice, int]]) -> Iterator[list[BatchSegment]]:
+    """Blocks of as many samples as each slice comes with, wherever the batches end.
+
+    An empty batch counts as one sample. A block ends early where the size changes.
+    """
+    block: list[BatchSegment] = []
+    size = 0
+    room = 0
+    for batch, wanted_size in slices:
+        if wanted_size != size:
+            if block:
+                yield block
+            block = []
+            size = wanted_size
+            room = size
         start = batch.start
         while True:
             stop = min(batch.stop, start + room)
@@ -82,7 +92,7 @@ class BlockLoader:
         self, segment: BatchSegment, made: Iterator[tuple[int, Sample]], stats: LoadStats
     ) -> LoadedSegment:
         slots = segment.slots
-        first_position = slots.step * self.source.spec.global_batch_size
+        first_position = slots.step * self.source.stride
         by_slot = {
             position - first_position: self._finish(sample, slots.epoch, position, stats)
             for position, sample in made
@@ -90,7 +100,7 @@ class BlockLoader:
         missing = [slot for slot in range(slots.start, slots.stop) if slot not in by_slot]
         blank = None
         if not by_slot or (missing and self.keep_size):
-            blank = self._finish(self.source.blank(), slots.epoch, 0, stats)
+            blank = self._finish(self.source.blank_at(slots), slots.epoch, 0, stats)
         if self.keep_size:
             by_slot |= dict.fromkeys(missing, blank)
         samples = [by_slot[slot] for slot in sorted(by_slot)]

@@ -56,7 +56,7 @@ def cut_batches(source: BatchSource, slices: Iterator[BatchSlice], *, keep_size:
         if keep_size and stats.left_out and isinstance(source, SampleSource):
             # Only sample by sample is it known which ones failed.
             pool = ActorPool(BlockLoader(source, None, keep_size), actors=0, ahead=0)
-            yield from gather_batches(source, iter(group), pool, source.block_samples or 1)
+            yield from gather_batches(source, iter(group), pool, 1)
             continue
         deliveries = [
             Delivery(batch, slots.size, None) for batch, slots in zip(batches, group, strict=True)
@@ -97,11 +97,12 @@ def gather_batches(
     source: SampleSource,
     slices: Iterator[BatchSlice],
     pool: handover.OrderedMap,
-    block_samples: int,
+    default_block: int,
 ) -> Feed:
-    """Regroup the actors' blocks by step."""
+    """Regroup the actors' blocks by step. `default_block` is for a source that states no size."""
     waiting: list[LoadedSegment] = []
-    for block in pool.map(cut_blocks(slices, block_samples)):
+    sized = ((slots, source.block_samples_at(slots) or default_block) for slots in slices)
+    for block in pool.map(cut_blocks(sized)):
         deliveries = []
         for loaded in block:
             waiting.append(loaded)

@@ -20,6 +20,7 @@ from raydata.core.loader.state import (
     HISTORY,
     NO_STATE,
     OnChange,
+    as_count,
     identity_in,
     make_state,
     other_settings,
@@ -151,12 +152,23 @@ class RunHistory:
             return max(steps, self._end_places[leg - 1].step)
         return steps
 
+    def checked(self, epoch: int, step: int) -> Place:
+        """A place that a user named."""
+        place = Place(as_count("epoch", epoch), as_count("step", step))
+        steps = self.steps_in(place.epoch)
+        if place.step >= steps:
+            raise ConfigError(
+                f"step={step} is past the {steps} steps of an epoch. For a count of steps "
+                "over all epochs, use seek(*divmod(steps, len(loader)))."
+            )
+        return place
+
     def samples(self, place: Place) -> pa.Table:
         """Without the exclusions that came after that step was given."""
         held = [exclusion for exclusion in self.exclusions if exclusion.since <= place]
         history = self if len(held) == len(self.exclusions) else self.excluding(held)
         source = history.source_at(*place)
-        first = place.step * self._spec.global_batch_size
+        first = place.step * source.stride
         positions = np.arange(first, first + source.count(*place))
         return source.name_samples(place.epoch, positions)
 

@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import importlib
-import operator
 import time
 from collections.abc import Callable, Iterator, Mapping
 from types import SimpleNamespace
@@ -12,22 +11,19 @@ from typing import Any, Self, get_args
 import numpy as np
 import pyarrow as pa
 
-from raydata.core.config.base import (
-    MAX_EPOCH,
-    RawConfig,
-)
+from raydata.core.config.base import RawConfig
 from raydata.core.errors import ConfigError, LoaderTimeoutError
-from raydata.core.loader import feeds, generators, ranks, tensors
+from raydata.core.loader import feeds, tensors
 from raydata.core.loader.blocks import Transform
+from raydata.core.loader.handing import BatchFinisher, RankCounts
 from raydata.core.loader.history import RunHistory, as_sample_ids, load_history
-from raydata.core.loader.ranks import Placement
-from raydata.core.loader.starting import FeedStarter, LoaderNumbers, check_sizes
-from raydata.core.loader.state import OnChange, TrainerEpochs
+from raydata.core.loader.ranks import Placement, RankFinder
+from raydata.core.loader.starting import FeedStarter, LoaderNumbers, check_sizes, check_transform
+from raydata.core.loader.state import OnChange, TrainerEpochs, as_count
 from raydata.core.order.positions import EpochSpec, Place, Stream
-from raydata.core.source import LoadStats, SampleSource, Source
+from raydata.core.source import SampleSource, Source
 from raydata.core.store.base import AnyStore, Store
 
-STAGES = ("read", "decode", "transform", "transfer", "wait")
 #: The key of `TrainerEpochs.laps`, in a state that has any.
 _LAPS = "laps"
 
@@ -42,7 +38,7 @@ class Loader:
     Args:
         data: A store from `raydata.ingest`, `open`, `mix` or `from_dataset`.
         global_batch_size: The number of samples in a step, over all ranks. It must be a multiple of
-            `world_size`.
+            `world_size`. A bucket's own `batch_size` takes its place.
         seed: The order and all random choices follow from it. Give every rank the same one.
         split: `train`, `val` or `test`.
         shuffle: Whether each epoch has a new order. By default only `train` is shuffled.
@@ -132,29 +128,13 @@ class Loader:
         #: The step of the next batch within its epoch, counted from 0.
         self.step: int = 0
         self._last_epoch = self._last_step = -1
-        self._group: Placement | None = None
-        #: This process's place among those that need different batches, if a trainer knows it.
-        self.data_parallel: Placement | None = None
-        self._given_rank = numbers.rank
-        self._given_world_size = numbers.world_size
-        self._placement()  # refuses a rank that cannot be
+        self.ranks = RankFinder(numbers.rank, numbers.world_size)
+        self.ranks.placement()  # refuses a rank that cannot be
         # A trainer may yet split batches over fewer ranks than the group has.
         check_sizes(self._source, numbers.world_size or 1)
-        if transform is not None and not isinstance(self._source, SampleSource):
-            raise ConfigError(
-                f"A {data.kind} batch is not a stack of samples, so it takes no `transform`. "
-                "Use `collate_fn`, which gets the whole batch."
-            )
-        if transform is None and isinstance(self._source, SampleSource):
-            self._source.require_stackable()
+        check_transform(self._source, transform, data.kind)
         self._transform = transform
-        self._collate_fn = collate_fn
-        if device is not None:
-            tensors.check_device_name(device)
-        self._given_device = device
-        self._pin_memory = pin_memory
-        self._device: Any = None
-        self._pinning_gpu: int | None = None
+        self._finisher = BatchFinisher(collate_fn, device, pin_memory)
 
         #: The number of samples in the latest step, over all ranks.
         self.global_count: int = 0
@@ -162,9 +142,7 @@ class Loader:
         self.local_count: int = 0
         #: The number of this rank's actors. It is 0 until they have started.
         self.num_actors: int = 0
-        self._stats = LoadStats()
-        self._bad_sources: set[str] = set()
-        self._batches = self._samples = 0
+        self._counts = RankCounts()
         self.trainer_epochs = TrainerEpochs()
         self._feed: feeds.Prefetcher[feeds.Delivery] | None = None
         self._feed_placement = Placement(0, 1)
@@ -196,12 +174,10 @@ class Loader:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy keeps the place. It finds its own rank, and starts its own feed."""
-        state = vars(self) | dict.fromkeys(
-            ("_feed", "_counter", "_group", "data_parallel", "_device")
-        )
-        state["_history"] = copy.copy(self._history)
-        for name in ("_stats", "_bad_sources"):
-            state[name] = copy.deepcopy(state[name])
+        state = vars(self) | {"_feed": None, "_counter": None}
+        for name in ("_history", "ranks", "_finisher"):
+            state[name] = copy.copy(state[name])
+        state["_counts"] = copy.deepcopy(self._counts)
         state["trainer_epochs"] = dataclasses.replace(self.trainer_epochs, held=None, trained=None)
         return state
 
@@ -226,29 +202,29 @@ class Loader:
     @property
     def last_place(self) -> Place | None:
         """The epoch and step of the batch that was last handed out, if any was."""
-        return Place(self._last_epoch, self._last_step) if self._batches else None
+        return Place(self._last_epoch, self._last_step) if self._counts.batches else None
 
     @property
     def rank(self) -> int:
         """This process's rank, as it was given or found."""
-        return self._placement().rank
+        return self.ranks.placement().rank
 
     @rank.setter
     def rank(self, rank: int) -> None:
-        self._given_rank = rank
+        self.ranks.given_rank = rank
 
     @property
     def world_size(self) -> int:
         """The number of ranks that share each global batch."""
-        return self._placement().world_size
+        return self.ranks.placement().world_size
 
     @world_size.setter
     def world_size(self, world_size: int) -> None:
-        self._given_world_size = world_size
+        self.ranks.given_world_size = world_size
 
     @property
     def global_batch_size(self) -> int:
-        """The number of samples in a full step, over all ranks."""
+        """The number of samples in a full step, over all ranks, unless its bucket has another."""
         return self._spec.global_batch_size
 
     @property
@@ -268,7 +244,7 @@ class Loader:
     @property
     def skipped(self) -> list[dict[str, Any]]:
         """The samples that failed on this rank, with `source`, `reason`, `epoch` and `step`."""
-        return list(self._stats.skipped)
+        return list(self._counts.stats.skipped)
 
     @property
     def stats(self) -> dict[str, float]:
@@ -277,10 +253,8 @@ class Loader:
         `read_seconds`, `decode_seconds`, `transform_seconds` and `transfer_seconds` are summed over
         its actors. `wait_seconds` is how long your loop waited for batches.
         """
-        counts = {"batches": self._batches, "samples": self._samples}
-        seconds = {f"{stage}_seconds": float(self._stats.seconds[stage]) for stage in STAGES}
-        of_source = self._source.describe(self._stats.tallies, *self._feed_placement)
-        return counts | {"skipped": len(self._stats.skipped)} | seconds | of_source
+        of_source = self._source.describe(self._counts.stats.tallies, *self._feed_placement)
+        return self._counts.summary() | of_source
 
     def state_dict(self) -> dict[str, Any]:
         """Return the place after the last batch that was handed out.
@@ -313,7 +287,7 @@ class Loader:
         history, place = load_history(
             state, self._given_data, self._spec, on_change or self.on_change
         )
-        laps = _count(_LAPS, state.get(_LAPS, 0))
+        laps = as_count(_LAPS, state.get(_LAPS, 0))
         history = history.rewound(place).with_excluded(self._excluded, place)
         if not (history.is_plain and self._history.is_plain and history.data is self.data):
             self.close()
@@ -323,12 +297,12 @@ class Loader:
 
     def seek(self, epoch: int, step: int = 0) -> None:
         """Make the next batch that of `step` in `epoch`. Nothing before it is read."""
-        self._send(self._checked(epoch, step))
+        self._send(self._history.checked(epoch, step))
         self.trainer_epochs.restore()
 
     def steps_in(self, epoch: int) -> int:
         """Return the number of steps in `epoch`. Epochs differ only after the data has changed."""
-        return self._history.steps_in(_count("epoch", epoch))
+        return self._history.steps_in(as_count("epoch", epoch))
 
     def samples(self, epoch: int | None = None, step: int | None = None) -> pa.Table:
         """List the samples of `step` in `epoch`, over all ranks, without decoding them.
@@ -339,7 +313,7 @@ class Loader:
         replacement is not; see `skipped`.
         """
         if epoch is not None and step is not None:
-            return self._history.samples(self._checked(epoch, step))
+            return self._history.samples(self._history.checked(epoch, step))
         if epoch is not None or step is not None or self.last_place is None:
             raise ConfigError(
                 "`samples` needs an epoch and a step. Without both it names the batch that was "
@@ -364,8 +338,9 @@ class Loader:
                 "samples. Pass even_batches=False."
             )
         self._history.samples(self.place)  # refuses a kind that cannot name its samples
-        self._excluded = np.union1d(self._excluded, ids)
         history = self._history.with_excluded(ids, self.place)
+        history.source_at(*self.place)  # refuses to exclude a whole bucket
+        self._excluded = np.union1d(self._excluded, ids)
         if history is not self._history:
             self.close()
             self._history = history
@@ -375,7 +350,7 @@ class Loader:
         if epoch < 0:
             raise ConfigError(f"epoch={epoch} is negative; epochs count from 0.")
         if epoch != self.epoch:
-            self._send(Place(_count("epoch", int(epoch)), 0))
+            self._send(Place(as_count("epoch", int(epoch)), 0))
 
     def leave_trainer(self) -> None:
         """Go back to the first batch that a trainer did not finish, and follow it no longer."""
@@ -396,43 +371,14 @@ class Loader:
     def _new_source(self) -> Source:
         return self._history.new_source(self._history.leg_at(self.epoch, self.step))
 
-    def _checked(self, epoch: int, step: int) -> Place:
-        place = Place(_count("epoch", epoch), _count("step", step))
-        steps = self.steps_in(place.epoch)
-        if place.step >= steps:
-            raise ConfigError(
-                f"step={step} is past the {steps} steps of an epoch. For a count of steps "
-                "over all epochs, use seek(*divmod(steps, len(loader)))."
-            )
-        return place
-
-    def _process(self) -> Placement:
-        """This process's place among all that were launched."""
-        self._group = self._group or ranks.current_group()
-        return self._group or ranks.from_environment()
-
-    def _placement(self) -> Placement:
-        group = self.data_parallel or self._process().without_replicas(ranks.accelerate_replicas())
-        return ranks.resolve_placement(self._given_rank, self._given_world_size, group)
-
-    def _among_loading(self) -> Placement:
-        """The place among those that share the CPUs, of which some may load the same batches."""
-        process = self._process()
-        if self._given_world_size == 1 or process.world_size <= self._feed_placement.world_size:
-            return self._feed_placement
-        return process
-
     def _settle(self) -> None:
         """Find the rank and the devices, which may have changed since a batch was last taken."""
-        if self._given_device is not None:
-            self._device = tensors.usable_device(self._given_device)
-        gpu = tensors.pinning_gpu(self._device) if self._pin_memory else None
-        if self._placement() != self._feed_placement or gpu != self._pinning_gpu:
+        has_other_gpu = self._finisher.find_devices()
+        if has_other_gpu or self.ranks.placement() != self._feed_placement:
             self.close()
-        self._pinning_gpu = gpu
 
     def _begin_trainer_epoch(self, epoch: int) -> None:
-        announced = _count("epoch", epoch)
+        announced = as_count("epoch", epoch)
         epochs = self.trainer_epochs
         may_hold_a_batch = epochs.held and epochs.restored and epochs.announced is None
         place = epochs.begin(announced, self.place)
@@ -456,7 +402,7 @@ class Loader:
         start = time.perf_counter()
         try:
             delivery = feed.take(self._numbers.timeout or None)
-            self._stats.seconds["wait"] += time.perf_counter() - start
+            self._counts.stats.seconds["wait"] += time.perf_counter() - start
             if delivery is not None:
                 return self._hand_out(delivery)
         except BaseException:
@@ -470,27 +416,28 @@ class Loader:
 
     def _hand_out(self, delivery: feeds.Delivery) -> Any:
         batch, samples, stats, missing = delivery
-        if stats is not None:
-            self._record(stats)
+        counts = self._counts
+        finisher = self._finisher
         history = self._history
         assert self._counter is not None
+        if stats is not None:
+            counts.record(stats, self._counter)
         count = self._counter.count(self.epoch, self.step)
-        if self._collate_fn is not None:
-            batch = self._collate(self._collate_fn, batch)
+        if finisher.collate_fn is not None:
+            key = (self._spec.seed, Stream.COLLATE, *self.place, self._feed_placement.rank)
+            batch = finisher.collate(batch, key, counts.stats)
         if self.even_batches:
             mask = self._feed_placement.even_mask(count, missing)
             batch = (batch, tensors.to_torch(mask))
             samples = int(mask.sum())
-        if self._device is not None:
-            start = time.perf_counter()
-            batch = tensors.to_device(batch, self._device)
-            self._stats.seconds["transfer"] += time.perf_counter() - start
+        if finisher.device is not None:
+            batch = finisher.move(batch, counts.stats)
         leaves_out = history.exclusions and not self._spec.shuffle
         self.global_count = len(history.samples(self.place)) if leaves_out else count
         self.local_count = samples
-        self._batches += 1
+        counts.batches += 1
+        counts.samples += samples
         self.trainer_epochs.handed_out()
-        self._samples += samples
         self._last_epoch = self.epoch
         self._last_step = self.step
         self.step += 1
@@ -502,27 +449,8 @@ class Loader:
             self.close()
         return batch
 
-    def _collate(self, collate_fn: Callable[[Any], Any], batch: Any) -> Any:
-        start = time.perf_counter()
-        key = (self._spec.seed, Stream.COLLATE, self.epoch, self.step, self._feed_placement.rank)
-        with generators.turn, generators.preserved():
-            batch = generators.call_seeded(key, collate_fn, batch)
-        collated = time.perf_counter()
-        self._stats.seconds["transform"] += collated - start
-        if self._pinning_gpu is not None:
-            batch = tensors.pin(batch)
-            self._stats.seconds["transfer"] += time.perf_counter() - collated
-        return batch
-
-    def _record(self, stats: LoadStats) -> None:
-        self._stats.add(stats)
-        if stats.skipped:
-            self._bad_sources.update(item["source"] for item in stats.skipped)
-            for failure in reversed(stats.skipped):
-                self._source.check_budget(len(self._bad_sources), failure)
-
     def _start(self) -> feeds.Prefetcher[feeds.Delivery]:
-        placement = self._feed_placement = self._placement()
+        placement = self._feed_placement = self.ranks.placement()
         self._counter = self._source
         self._epoch_steps = len(self)
         starter = FeedStarter(
@@ -531,17 +459,9 @@ class Loader:
             transform=self._transform,
             even_batches=self.even_batches,
             placement=placement,
-            among_loading=self._among_loading(),
-            pinning_gpu=self._pinning_gpu if self._collate_fn is None else None,
+            among_loading=self.ranks.among_loading(placement),
+            pinning_gpu=self._finisher.feed_gpu,
         )
         feed = self._feed = starter.start(self.place, self)
         importlib.import_module("torch")
         return feed
-
-
-def _count(name: str, value: Any) -> int:
-    if not hasattr(value, "__index__") or value < 0:
-        raise ConfigError(f"{name}={value!r} is not a whole number of 0 or more.")
-    if value > MAX_EPOCH:
-        raise ConfigError(f"{name}={value!r} is past the limit of {MAX_EPOCH:,}; lower it.")
-    return operator.index(value)

@@ -50,6 +50,37 @@ class Placement(NamedTuple):
         return (slots >= start) & (slots < stop) & ~np.isin(slots, missing)
 
 
+class RankFinder:
+    """A loader's rank: as it was given, else as a trainer knows it, else its process's."""
+
+    def __init__(self, rank: int | None, world_size: int | None) -> None:
+        self.given_rank = rank
+        self.given_world_size = world_size
+        #: This process's place among those that need different batches, if a trainer knows it.
+        self.data_parallel: Placement | None = None
+        self._group: Placement | None = None
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A copy finds its own group."""
+        return type(self), (self.given_rank, self.given_world_size)
+
+    def placement(self) -> Placement:
+        group = self.data_parallel or self._process().without_replicas(accelerate_replicas())
+        return resolve_placement(self.given_rank, self.given_world_size, group)
+
+    def among_loading(self, placement: Placement) -> Placement:
+        """The place among those that share the CPUs, of which some may load the same batches."""
+        process = self._process()
+        if self.given_world_size == 1 or process.world_size <= placement.world_size:
+            return placement
+        return process
+
+    def _process(self) -> Placement:
+        """This process's place among all that were launched."""
+        self._group = self._group or current_group()
+        return self._group or from_environment()
+
+
 def current_group() -> Placement | None:
     """This process's place in Ray Train's workers, else in torch.distributed's default group."""
     # A library that was never imported cannot have set up a group.

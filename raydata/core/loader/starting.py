@@ -77,8 +77,8 @@ class FeedStarter:
             assert isinstance(source, SampleSource)
             work = BlockLoader(source, self.transform, keep_size=self.even_batches)
             pool = self._pool(work, owner)
-            size = source.block_samples or numbers.global_batch_size // placement.world_size
-            groups = feeds.gather_batches(source, slices, pool, size)
+            rank_batch_size = max(source.stride // placement.world_size, 1)
+            groups = feeds.gather_batches(source, slices, pool, rank_batch_size)
             interrupt = pool.close
             borrows_generators |= numbers.num_actors == 0 and work.calls_user_code
         if self.pinning_gpu is not None:
@@ -122,15 +122,31 @@ class FeedStarter:
 
 
 def check_sizes(source: Source, world_size: int) -> None:
-    size = source.spec.global_batch_size
-    if size % world_size:
-        lower = size - size % world_size
-        choices = " or ".join(str(choice) for choice in (lower, lower + world_size) if choice)
-        raise ConfigError(
-            f"global_batch_size={size} does not split over {world_size} ranks; use {choices}."
-        )
+    sizes = source.batch_sizes()
+    for option, size in sizes.items():
+        if size % world_size:
+            lower = size - size % world_size
+            choices = " or ".join(str(choice) for choice in (lower, lower + world_size) if choice)
+            raise ConfigError(
+                f"{option}={size} does not split over {world_size} ranks; use {choices}."
+            )
     if source.steps == 0:
+        option, size = next(
+            (entry for entry in sizes.items() if entry[1] > source.total), next(iter(sizes.items()))
+        )
         raise ConfigError(
             f"The {source.spec.split} split has {source.total:,} samples, too few for one batch "
-            f"of global_batch_size={size}; lower it, or pass drop_last=False."
+            f"of {option}={size}; lower it, or pass drop_last=False."
+        )
+
+
+def check_transform(source: Source, transform: Transform | None, kind: str) -> None:
+    """Without a transform, samples must stack as they are."""
+    if isinstance(source, SampleSource):
+        if transform is None:
+            source.require_stackable()
+    elif transform is not None:
+        raise ConfigError(
+            f"A {kind} batch is not a stack of samples, so it takes no `transform`. "
+            "Use `collate_fn`, which gets the whole batch."
         )

@@ -1,11 +1,13 @@
 """A loader's place: the state that saves it, and how a trainer's epochs map to it."""
 
 import copy
+import operator
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from raydata.core.errors import StateError
+from raydata.core.config.base import MAX_EPOCH
+from raydata.core.errors import ConfigError, StateError
 from raydata.core.order.positions import EpochSpec, Place
 from raydata.core.store.lineage import Identity
 from raydata.core.store.shards import Format
@@ -61,6 +63,15 @@ def place_in(state: Mapping[str, Any]) -> Place:
             "`state_dict()` returned."
         )
     return place
+
+
+def as_count(name: str, value: Any) -> int:
+    """An epoch or a step, as a user or a state gave it."""
+    if not hasattr(value, "__index__") or value < 0:
+        raise ConfigError(f"{name}={value!r} is not a whole number of 0 or more.")
+    if value > MAX_EPOCH:
+        raise ConfigError(f"{name}={value!r} is past the limit of {MAX_EPOCH:,}; lower it.")
+    return operator.index(value)
 
 
 @dataclass

@@ -78,8 +78,11 @@ def stack(samples: Sequence[Any], keep: int | None = None, path: str = "sample")
     if isinstance(first, np.ndarray | np.number | np.bool_ | int | float):
         _require_one_shape({np.shape(sample) for sample in samples}, path)
         return np.stack(samples)[:keep]
-    if is_tensor(first):
-        raise RunError(f"{path} is of {first.dtype}, which NumPy lacks. Cast it in `collate_fn`.")
+    if is_tensor(first):  # such as bfloat16, which NumPy lacks
+        import torch
+
+        _require_one_shape({tuple(sample.shape) for sample in samples}, path)
+        return torch.stack(list(samples))[:keep]
     return list(samples[:keep])
 
 
@@ -91,6 +94,11 @@ def join(parts: Sequence[Any], path: str) -> Any:
     if all(isinstance(part, np.ndarray) for part in parts):
         _require_one_shape({part.shape[1:] for part in parts}, path)
         return np.concatenate(parts)
+    if all(map(is_tensor, parts)):
+        import torch
+
+        _require_one_shape({tuple(part.shape[1:]) for part in parts}, path)
+        return torch.cat(list(parts))
     return [value for part in parts for value in part]
 
 
