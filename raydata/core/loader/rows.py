@@ -221,8 +221,8 @@ def samples_as_dataset(store: AnyStore, split: str) -> "ray.data.Dataset":
     import ray.data
 
     source = _in_order(store, split)
-    blocks = min(source.total, max(cluster_cpus(), min(source.total // 32, 2048)))
-    indices = ray.data.range(source.total, override_num_blocks=blocks)
+    blocks = min(source.steps, max(cluster_cpus(), min(source.steps // 32, 2048)))
+    indices = ray.data.range(source.steps, override_num_blocks=blocks)
     return indices.map_batches(functools.partial(_rows, source), batch_size=None)
 
 
@@ -239,8 +239,8 @@ def first_samples(store: AnyStore, split: str, count: int) -> pa.Table:
         )
 
     source = _in_order(store, split)
-    rows = _rows(source, {"id": np.arange(min(count, source.total))})
-    return pa.Table.from_pylist([cell(row) for row in rows])
+    rows = _rows(source, {"id": np.arange(min(count, source.steps))})
+    return pa.Table.from_pylist([cell(row) for row in itertools.islice(rows, count)])
 
 
 def _in_order(store: AnyStore, split: str) -> SampleSource:
@@ -265,8 +265,9 @@ def _rows(source: SampleSource, block: dict[str, np.ndarray]) -> Iterator[Any]:
     for step in block["id"].tolist():
         source.release()
         stats = LoadStats()
+        slots = BatchSlice(0, step, 0, source.count(0, step))
         with generators.preserved():
-            samples = [sample for _, sample in source.samples(BatchSlice(0, step, 0, 1), stats)]
+            samples = [sample for _, sample in source.samples(slots, stats)]
         for sample in map(tensors.without_torch, samples):
             sample = as_row(sample)
             views = sample.pop("obs") if isinstance(sample.get("obs"), Mapping) else {}
