@@ -140,7 +140,7 @@ def build(
     pixels = 0
     for video in videos:
         summary = video.indexed.summary
-        ranges = _joined(video.ranges)
+        ranges = joined(video.ranges)
         assert summary is not None
         first_key = video.indexed.first_key or video.recording.key
         key = [first_key, video.shape, config.decoding.stream_index]
@@ -181,14 +181,14 @@ def build(
     return [finished[name]["segments"] for name in names], _report(outcomes, config, run)
 
 
-def _joined(ranges: list[tuple[int, int]]) -> list[tuple[int, int]]:
-    joined: list[tuple[int, int]] = []
+def joined(ranges: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    merged: list[tuple[int, int]] = []
     for start, stop in sorted(ranges):
-        if joined and start <= joined[-1][1]:
-            joined[-1] = joined[-1][0], max(joined[-1][1], stop)
+        if merged and start <= merged[-1][1]:
+            merged[-1] = merged[-1][0], max(merged[-1][1], stop)
         else:
-            joined.append((start, stop))
-    return joined
+            merged.append((start, stop))
+    return merged
 
 
 def _report(

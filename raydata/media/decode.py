@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import zlib
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import av
 import numpy as np
@@ -15,24 +15,27 @@ from raydata.core.errors import BadSample
 from raydata.core.io.storage import Reader
 from raydata.media.crops import CENTRE, Crop
 from raydata.media.ffmpeg import (
+    CHANGED,
     LASTING_SIDE_DATA,
     MAX_FRAME_PIXELS,
     Clips,
     ImageFolder,
     Orientation,
     Picture,
-    as_packet,
     create_codec,
     open_container,
     open_video,
     orientation_of,
     packets_of,
+    read_packets,
     video_stream,
 )
 from raydata.media.index import FrameIndex
 
-_READ_BYTES = 16 << 20
-_CHANGED = "changed: the file is not what was ingested; run the ingest again"
+
+class PictureSink(Protocol):
+    def put(self, picture: Picture, slots: list[int]) -> None:
+        """Take the picture for these places among the wanted frames. It may come again."""
 
 
 class _PacketRun(NamedTuple):
@@ -58,17 +61,22 @@ def decode_clip(
     With several crops, `frames` are as many clips of one length, end to end. One pass serves all.
     """
     clips = Clips(empty_result((len(frames), *size, 3)), crops)
+    return clips.pixels, decode_into(clips, uri, index, frames)
+
+
+def decode_into(sink: PictureSink, uri: str, index: FrameIndex, frames: np.ndarray) -> float:
+    """Give these frames to the sink, and return the seconds spent reading the file."""
     if index.image_names:
         folder = ImageFolder(uri, index.image_names)
-        _fill(clips, folder, index, frames, careful=False)
-        return clips.pixels, folder.seconds
+        _fill(sink, folder, index, frames, careful=False)
+        return folder.seconds
     with open_video(uri, index.member_offset, index.member_size) as reader:
         try:
-            _fill(clips, reader, index, frames, careful=False)
+            _fill(sink, reader, index, frames, careful=False)
         except _Incomplete:
             # Some "keyframes" are only recovery points, and some "unreferenced" frames are not.
-            _fill(clips, reader, index, frames, careful=True)
-        return clips.pixels, reader.seconds
+            _fill(sink, reader, index, frames, careful=True)
+        return reader.seconds
 
 
 def plan_runs(index: FrameIndex, frames: np.ndarray, keys_back: int = 0) -> list[_PacketRun]:
@@ -86,7 +94,11 @@ def plan_runs(index: FrameIndex, frames: np.ndarray, keys_back: int = 0) -> list
 
 
 def _fill(
-    clips: Clips, reader: Reader | ImageFolder, index: FrameIndex, frames: np.ndarray, careful: bool
+    sink: PictureSink,
+    reader: Reader | ImageFolder,
+    index: FrameIndex,
+    frames: np.ndarray,
+    careful: bool,
 ) -> None:
     slots: dict[int, list[int]] = {}
     for slot, packet in enumerate(index.frame_packets[frames].tolist()):
@@ -104,7 +116,7 @@ def _fill(
                 where = index.place_of(frame.pts or 0)
                 raise _Incomplete(f"damaged: the decoder found errors at {where}")
             if frame.pts in slots:
-                clips.put(picture, slots.pop(frame.pts))
+                sink.put(picture, slots.pop(frame.pts))
     if slots:
         raise _Incomplete(f"damaged: the frame at {index.place_of(min(slots))} cannot be decoded")
 
@@ -125,7 +137,8 @@ def _decode_run(
             packets = reader.packets(numbers)
         elif index.direct:
             codec = _new_decoder(index)
-            packets = _read_packets(reader, index, start, run.stop)
+            offsets = index.packet_offsets[start : run.stop]
+            packets = read_packets(reader, offsets, index.packet_sizes[start : run.stop])
         else:
             container = stack.enter_context(open_container(reader))
             codec = video_stream(container, index.stream).codec_context
@@ -137,7 +150,7 @@ def _decode_run(
             for number, checksum in enumerate(checksums, start):
                 packet = next(packets, None)
                 if packet is None or zlib.crc32(packet) != checksum:
-                    raise Transient(_CHANGED)
+                    raise Transient(CHANGED)
                 if skipping:
                     codec.skip_frame = "DEFAULT" if number in wanted else "NONREF"
                 yield from decoder.decode(packet, number)
@@ -207,23 +220,6 @@ def _new_decoder(index: FrameIndex) -> av.VideoCodecContext:
     if index.codec_tag:
         codec.codec_tag = index.codec_tag
     return codec
-
-
-def _read_packets(reader: Reader, index: FrameIndex, start: int, stop: int) -> Iterator[av.Packet]:
-    offsets = index.packet_offsets[start:stop]
-    sizes = index.packet_sizes[start:stop]
-    end = int((offsets + sizes).max())
-    data = memoryview(b"")
-    data_start = 0
-    for offset, size in zip(offsets.tolist(), sizes.tolist(), strict=True):
-        if offset < data_start or offset + size > data_start + len(data):
-            count = max(size, min(end - offset, _READ_BYTES))
-            data = memoryview(reader.read_at(offset, count))
-            data_start = offset
-        content = data[offset - data_start :][:size]
-        if len(content) < size:
-            return
-        yield as_packet(content)
 
 
 def _demux_packets(container: InputContainer, index: FrameIndex, key: int) -> Iterator[av.Packet]:

@@ -15,13 +15,16 @@ from raydata.core.cluster.isolation import UntimedReader
 from raydata.core.errors import BadSample, MissingFile
 from raydata.core.io import storage
 from raydata.core.io.storage import Reader
-from raydata.media.crops import Box, Crop, Fit, place, shown_size
+from raydata.media.crops import Box, Crop, Fit, cover_size, place, shown_size
 from raydata.media.index import UNSPECIFIED_MATRIX
 
 MAX_FRAME_PIXELS = 8192 * 8192
 #: What a packet may carry that every later packet needs.
 LASTING_SIDE_DATA: tuple[Any, ...] = ("new_extradata", "palette")
 
+CHANGED = "changed: the file is not what was ingested; run the ingest again"
+
+_READ_BYTES = 16 << 20
 #: With fewer, the scaler's filters are cut short by the picture's edges.
 _FEWEST_ROWS = 16
 _EBML = b"\x1a\x45\xdf\xa3"
@@ -87,6 +90,22 @@ def as_packet(data: bytes | memoryview | np.ndarray) -> av.Packet:
 
 def packets_of(container: InputContainer, stream: av.stream.Stream) -> Iterator[av.Packet]:
     return (packet for packet in container.demux(stream) if packet.size)
+
+
+def read_packets(reader: Reader, offsets: np.ndarray, sizes: np.ndarray) -> Iterator[av.Packet]:
+    """Packets that lie whole in a file, in few reads. They end early if the file does."""
+    end = int((offsets + sizes).max())
+    data = memoryview(b"")
+    data_start = 0
+    for offset, size in zip(offsets.tolist(), sizes.tolist(), strict=True):
+        if offset < data_start or offset + size > data_start + len(data):
+            count = max(size, min(end - offset, _READ_BYTES))
+            data = memoryview(reader.read_at(offset, count))
+            data_start = offset
+        content = data[offset - data_start :][:size]
+        if len(content) < size:
+            return
+        yield as_packet(content)
 
 
 def declared_size(reader: Reader) -> int:
@@ -227,10 +246,23 @@ class Clips:
             place(self.pixels[slot], scaled[crop.box], crop)
 
 
-def prepare_frame(pixels: np.ndarray, size: tuple[int, int], fit: Fit = "cover") -> np.ndarray:
-    """A live uint8 `[height, width, 3]` RGB picture, as an evaluation's loader would give it."""
-    clips = Clips(np.empty((1, *size, 3), np.uint8), [Crop(fit=fit)])
-    clips.put(Picture(as_frame(np.ascontiguousarray(pixels))), [0])
+def prepare_frame(
+    pixels: np.ndarray,
+    size: tuple[int, int],
+    fit: Fit = "cover",
+    cache_size: tuple[int, int] | None = None,
+) -> np.ndarray:
+    """A live uint8 `[height, width, 3]` RGB picture, as an evaluation's loader would give it.
+
+    With the `cache_size` of a cache it is scaled twice, as the cached frames were.
+    """
+    frame = as_frame(np.ascontiguousarray(pixels))
+    shown = frame.height, frame.width
+    if cache_size:
+        frame = as_frame(np.ascontiguousarray(to_rgb(frame, cover_size(shown, cache_size))))
+    original_size = None if fit == "cover" else shown
+    clips = Clips(np.empty((1, *size, 3), np.uint8), [Crop(fit=fit)], original_size)
+    clips.put(Picture(frame), [0])
     return np.asarray(clips.pixels[0])
 
 

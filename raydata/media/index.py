@@ -66,14 +66,7 @@ class FrameIndex:
 
     @classmethod
     def from_row(cls, row: pa.StructScalar) -> "FrameIndex":
-        values: dict[str, Any] = {
-            # `to_numpy` would import pandas, which takes as long as a first batch.
-            name: np.from_dlpack(value.values)
-            if isinstance(value, pa.ListScalar)
-            else value.as_py()
-            for name, value in row.items()
-        }
-        return cls(**values)
+        return cls(**values_of(row))
 
     @classmethod
     def of_images(
@@ -160,6 +153,14 @@ class FrameIndex:
             key_times=self.key_times[keys],
         )
         return part, frames - first_frame
+
+
+def values_of(row: pa.StructScalar) -> dict[str, Any]:
+    """Its lists come as views. `to_numpy` would import pandas, which slows a first batch."""
+    return {
+        name: np.from_dlpack(value.values) if isinstance(value, pa.ListScalar) else value.as_py()
+        for name, value in row.items()
+    }
 
 
 def content_key_of(packet_checksums: np.ndarray, packet_sizes: np.ndarray) -> str:

@@ -226,28 +226,38 @@ def _choose_stream(container: InputContainer, stream_index: int | None) -> av.Vi
     return videos[stream_index]
 
 
+class PacketFinder:
+    """Finds where packets lie in a file, which it reads from its start to its end."""
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+        self._window = b""
+        self._start = 0
+
+    def find(self, data: bytes, position: int, header_bytes: int = 32) -> int | None:
+        """The demuxer's `position` may be that of a small header in front of the packet."""
+        end = min(position + len(data) + header_bytes, self._reader.size)
+        if position < self._start or end > self._start + len(self._window):
+            self._window = self._reader.read_at(position, len(data) + (1 << 20))
+            self._start = position
+        in_window = self._window.find(data, position - self._start, end - self._start)
+        return self._start + in_window if in_window >= 0 else None
+
+
 def _scan(container: InputContainer, stream: av.VideoStream, reader: Reader) -> Iterator[_Packet]:
     vp8 = stream.codec_context.codec.canonical_name == "vp8"
-    window = b""
-    window_start = 0
+    finder = PacketFinder(reader)
     direct = True
     seekable = True
     for packet in packets_of(container, stream):
         data = bytes(packet)
-        in_window = -1
         # A seek would jump over what this packet tells the decoder about the later ones.
         seekable = seekable and not any(map(packet.has_sidedata, LASTING_SIDE_DATA))
         position = packet.pos if seekable and packet.pos is not None else -1
-        if direct and position >= 0:
-            # The demuxer's position may be that of a small header in front of the packet.
-            end = min(position + len(data) + 32, reader.size)
-            if position < window_start or end > window_start + len(window):
-                window = reader.read_at(position, len(data) + (1 << 20))
-                window_start = position
-            in_window = window.find(data, position - window_start, end - window_start)
-        direct = in_window >= 0
+        offset = finder.find(data, position) if direct and position >= 0 else None
+        direct = offset is not None
         yield _Packet(
-            offset=window_start + in_window if direct else position,
+            offset=position if offset is None else offset,
             size=len(data),
             checksum=zlib.crc32(data),
             pts=packet.pts,
