@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from raydata.core.arrays import offsets_of, ranges
 from raydata.core.errors import InputError
 from raydata.core.order.hashing import mix
+from raydata.formats.tensors import kept_arrays
 from raydata.formats.values import DATE_TYPE, plain_integers
 
 TEXT = pa.large_string()
@@ -69,8 +70,18 @@ def _standard_type(kind: pa.DataType) -> pa.DataType | None:
     return None
 
 
-def standardise(table: pa.Table, where: str) -> pa.Table:
-    """Structs and maps become `a.b` columns, and each family of types one type."""
+def standardise(table: pa.Table, where: str, *, keeps_tensors: bool = False) -> pa.Table:
+    """Structs and maps become `a.b` columns, and each family of types one type.
+
+    With `keeps_tensors`, columns of arrays are as `tensors.kept_arrays` gives them.
+    """
+    kept = {}
+    for position, field in enumerate(table.schema if keeps_tensors else ()):
+        if pa.types.is_nested(field.type) or isinstance(field.type, pa.BaseExtensionType):
+            arrays = kept_arrays(table.column(position).combine_chunks(), field)
+            if arrays is not None:
+                kept[field.name] = arrays
+                table = table.set_column(position, field.name, pa.nulls(len(table)))
     while any(pa.types.is_struct(field.type) for field in table.schema):
         table = table.flatten()
     plain: list[tuple[str, pa.Array]] = []
@@ -84,7 +95,7 @@ def standardise(table: pa.Table, where: str) -> pa.Table:
     for name, column in plain + members_of_lists:
         if name in columns:
             raise InputError(f"{where}: two columns are named {name!r}. Rename one.")
-        columns[name] = column
+        columns[name] = kept.get(name, column)
     return pa.table(columns) if columns else table.select([])
 
 

@@ -274,7 +274,7 @@ def read_range(part: FileRange, request: ReadOptions, facts: RangeFacts) -> Iter
     data = part.data
     for table in _read_tables(part, request, facts):
         if data.format != "tfrecord":
-            table = standardise(table, data.uri)
+            table = standardise(table, data.uri, keeps_tensors=request.keeps_tensors)
         if not data.dialect and data.format != "histories":
             table = apply_options(table, request, data.uri)
         in_file = table.column_names

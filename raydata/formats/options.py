@@ -110,6 +110,8 @@ class ReadOptions:
     history_fields: tuple[str, str] | None = None
     #: Whether these are rows for a model, where no record's answer may depend on the others.
     is_request: bool = False
+    #: Whether columns of arrays keep their shape and their type.
+    keeps_tensors: bool = False
 
     def keep(self, names: Sequence[str]) -> list[str]:
         kept = set(names)

@@ -68,6 +68,11 @@ class Scan(Findings):
         self._unchecked: list[str] = []
 
     @property
+    def num_actors(self) -> int | None:
+        """None stands for as many as the cluster has CPUs."""
+        return self._num_actors
+
+    @property
     def is_on_this_machine(self) -> bool:
         """Whether its work stays here, in this process or on a Ray that raydata starts."""
         return self._num_actors == 0 or runtime.is_left_to_raydata()
@@ -167,6 +172,13 @@ class Ingestion(Scan):
         if receipt not in self._receipts.used:
             self.tasks["reused"] += 1
             self._receipts.used.add(receipt)
+
+    def keep_receipts(self, folder: str, user: str) -> None:
+        """Make `--prune` leave a folder of receipts, until `user` names another."""
+        self._receipts.keep(folder, user)
+
+    def forget(self, receipt: str) -> None:
+        self._receipts.delete(receipt)
 
     def result(self, group: str, key: Any, *, version: int) -> Any:
         """What a finished task with this key returned, or None."""

@@ -25,6 +25,8 @@ from raydata.core.store.shards import (
 
 #: In version 1, a receipt was its bare result.
 RECEIPT_FORMAT = Format("receipt", 2)
+#: Each receipt in here names a folder of others, which hold work that no ingest may repeat.
+_KEPT = "kept"
 
 
 class Receipt(TypedDict):
@@ -94,16 +96,29 @@ class Receipts:
         self.used.add(name)
         self._shard_sizes.update(shards_in(result))
 
+    def keep(self, folder: str, user: str) -> None:
+        """Let a folder's receipts outlast `prune`, until `user` keeps another in its place."""
+        name = receipt_name(_KEPT, 1, user)
+        receipt = Receipt(result=folder, warnings=[], guesses=[])
+        if self._read(name) != receipt:
+            write_receipt(self._shards.root, name, receipt)
+
+    def _kept(self) -> set[str]:
+        names = self.names(_KEPT)
+        folders = [receipt["result"] for receipt in map(self._read, names) if receipt]
+        return {*names, *(name for folder in folders for name in self.names(folder))}
+
     def delete(self, name: str) -> None:
         storage.delete(storage.join(self._folder, name))
 
     def prune(self, needed: Iterable[str]) -> int:
-        """Delete all shards but these and those of the used receipts. Returns the bytes freed."""
+        """Delete all shards but these and those of used or kept receipts. Returns the bytes."""
         keep = set(needed)
+        wanted = self.used | self._kept()
         stale = []
         for file in storage.list_files(self._folder):
             name = storage.relative(file.uri, self._folder)
-            if name in self.used:
+            if name in wanted:
                 keep.update(shards_in(self._read(name)))
             else:
                 stale.append(file)

@@ -1,0 +1,276 @@
+"""`derive`: a function's values for all samples, of which only the missing ones are computed.
+
+Results lie in receipts, in a folder for the function and the options that shape its batches. There
+each is found by a key that covers the content of its video or episode, and every column that the
+function read. So a new name, split, label or filter costs nothing unless the function looked at it.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from raydata.core.arrays import offsets_of
+from raydata.core.cluster import batch_map, nodes
+from raydata.core.config.fingerprints import identity
+from raydata.core.config.functions import load_function, name_of
+from raydata.core.errors import ConfigError, RunError, suggest
+from raydata.core.findings import Rejection
+from raydata.core.io import storage
+from raydata.core.io.inputs import MARKER
+from raydata.core.loader import tensors
+from raydata.core.order.hashing import digest, hash_text, mix
+from raydata.core.order.positions import EpochSpec
+from raydata.core.source import SampleSource
+from raydata.core.store.array_columns import in_one_piece
+from raydata.core.store.ingestion import Ingestion
+from raydata.records import measures
+from raydata.records.batch_columns import row_hashes
+from raydata.records.derive_config import MEASURES, Derive
+from raydata.records.derive_results import DerivedResults
+from raydata.records.derive_tasks import DeriveTask, TaskDecoder, TaskOutcome, TaskWorker, row_keys
+
+#: Raise it when the same function, options and sample come to give another result.
+_VERSION = 1
+#: They leave an evaluation sample as it is. A sample's own bucket is part of its key.
+_IDLE_OPTIONS = {"augment", "clips_per_read", "weight_column", "keys", "buckets"}
+#: A column has values for clips. It has none for crops, nor for a video's position in its split.
+_PASS_OPTIONS = {"keys": None, "crops_per_clip": 1, "keep_video_index": False}
+#: The columns of `samples()` that say which frames a sample has.
+_FACTS = ("content_hash", "frames", "height", "width", "duration", "rate")
+_MAX_TASK_SAMPLES = 1024
+_MAX_TASK_BYTES = 256 << 20
+_TASKS_PER_ACTOR = 16
+_FAILURES_SHOWN = 5
+
+
+class _Part(NamedTuple):
+    """The rows of a split that are in one bucket, and one task that has them all."""
+
+    whole: DeriveTask
+    sample_bytes: int
+
+
+class _InputHashes:
+    """What a key of a batch holds for each row, apart from what the row's content settles."""
+
+    def __init__(self, store: Any) -> None:
+        self._store = store
+
+    @functools.cached_property
+    def columns(self) -> frozenset[str]:
+        """Those of `samples()`."""
+        return frozenset(self._store.column_names)
+
+    def __call__(self, split: str, key: str, rows: np.ndarray) -> np.ndarray:
+        store = self._store
+        added = store.added_columns(split)
+        if key in added.column_names:
+            return row_hashes(added[key].take(rows))
+        if key in self.columns:
+            names = digest(store.numbering().get(key))
+            column = store.samples(split, columns=[key])[key]
+            return mix(row_hashes(column.take(rows)), np.uint64(hash_text(names)))
+        fitted = store.fitted() or {}
+        return np.full(len(rows), hash_text(digest(fitted.get(key, fitted))), np.uint64)
+
+
+def derive_column(run: Ingestion, store: Any, name: str, derive: Derive) -> dict[str, pa.Array]:
+    """The value of each video or episode of `store`, by split. It is null if it cannot be read."""
+    function, measure = _function_of(name, derive)
+    options = {key: value for key, value in _PASS_OPTIONS.items() if key in store.batch_options}
+    options |= measures.options_for(measure, store) if measure else {}
+    store = store.with_options(**options | derive.options)
+    parts = [part for split in store.splits for part in _parts_of(store, split)]
+    shaping = digest(_VERSION, identity(function, run.warn), derive.reduce, _shaping(store))
+    results = DerivedResults(run, name, shaping)
+    hashes = _InputHashes(store)
+
+    def find(task: DeriveTask) -> np.ndarray:
+        def keys_for(reads: Sequence[str]) -> np.ndarray:
+            inputs = {key: hashes(task.spec.split, key, task.rows) for key in reads}
+            return row_keys(task.contents, inputs)
+
+        return results.find(keys_for, len(task.rows))
+
+    todo = [part._replace(whole=_with_rows(part.whole, find(part.whole) < 0)) for part in parts]
+    todo = [part for part in todo if len(part.whole.rows)]
+    missing = sum(len(part.whole.rows) for part in todo)
+    failures: list[Rejection] = []
+    if todo:
+        worker = TaskWorker(
+            name=name,
+            function=function,
+            is_measure=measure is not None,
+            reduce=derive.reduce,
+            has_single_samples=getattr(store.config, "clips_per_video", None) == 1,
+            shards=run.shards,
+            folder=results.folder,
+            columns=hashes.columns,
+            input_hashes=hashes,
+        )
+        failures = _compute(run, store, derive, worker, todo, results)
+        results.merge_small_pieces()
+    columns = {}
+    for split in store.splits:
+        of_split = [part.whole for part in parts if part.whole.spec.split == split]
+        places = np.empty(sum(len(task.rows) for task in of_split), np.int64)
+        for task in of_split:
+            places[task.rows] = find(task)
+        columns[split] = results.values(places)
+    _report(run, store, name, columns, missing, failures)
+    return columns
+
+
+def _function_of(name: str, derive: Derive) -> tuple[Callable[..., Any], str | None]:
+    """The function, and its name if it is a built-in measure."""
+    if derive.function is not None:
+        return load_function(derive.function), None
+    measure = derive.measure or name
+    if measure not in MEASURES:
+        raise ConfigError(
+            f"{name!r} needs a function, since it is no built-in measure; {suggest(name, MEASURES)}"
+        )
+    return getattr(measures, measure), measure
+
+
+def _shaping(store: Any) -> list[Any]:
+    """All that evaluation samples depend on, besides their own video or episode."""
+    config = store.config
+    keys = set(store.batch_options - _IDLE_OPTIONS)
+    if getattr(config, "buckets", ()):
+        keys -= {"size", "clip_len"}
+    options = config.model_dump(mode="json", include=keys, exclude_defaults=True)
+    return [options, store.content["cache"] if config.cache != "none" else None]
+
+
+def _parts_of(store: Any, split: str) -> Iterator[_Part]:
+    spec = EpochSpec(split=split, seed=0, global_batch_size=1, shuffle=False, drop_last=False)
+    known = store.column_names
+    facts = store.samples(split, columns=["sample_id", *(key for key in _FACTS if key in known)])
+    contents = mix(*(row_hashes(facts[key]) for key in _FACTS if key in known))
+    ids = in_one_piece(facts["sample_id"]).to_numpy()
+    by_id = np.argsort(ids)
+    shapes = getattr(store, "bucket_shapes", ())
+    for bucket in range(len(shapes) or 1):
+        part_spec = dataclasses.replace(spec, buckets=(bucket,)) if shapes else spec
+        source = store.source(part_spec)
+        if not source.total:
+            continue
+        inventory = source.inventory()
+        rows = by_id[ids.searchsorted(inventory.ids, sorter=by_id)]
+        counts = np.array(inventory.sizes, np.int64)
+        shape = digest([shapes[bucket].size, shapes[bucket].clip_len] if shapes else None)
+        whole = DeriveTask(
+            spec=part_spec,
+            starts=offsets_of(counts)[:-1],
+            counts=counts,
+            contents=mix(contents[rows], counts, np.uint64(hash_text(shape))),
+            rows=rows,
+        )
+        yield _Part(whole, _sample_bytes(source))
+
+
+def _sample_bytes(source: SampleSource) -> int:
+    sizes: list[int] = []
+    tensors.map_leaves(
+        lambda array: sizes.append(array.nbytes),
+        source.blank(),
+        lambda item: hasattr(item, "nbytes"),
+    )
+    return sum(sizes) + 1
+
+
+def _with_rows(task: DeriveTask, chosen: np.ndarray | slice) -> DeriveTask:
+    return DeriveTask(
+        spec=task.spec,
+        starts=task.starts[chosen],
+        counts=task.counts[chosen],
+        contents=task.contents[chosen],
+        rows=task.rows[chosen],
+    )
+
+
+def _cut_tasks(todo: Sequence[_Part], batch_size: int, actors: int) -> list[DeriveTask]:
+    """Small enough that a killed run loses little, and that all actors end at about one time."""
+    total = sum(int(part.whole.counts.sum()) for part in todo)
+    share = min(total // (actors * _TASKS_PER_ACTOR), _MAX_TASK_SAMPLES)
+    tasks = []
+    for whole, sample_bytes in todo:
+        samples = max(min(share, _MAX_TASK_BYTES // sample_bytes) // batch_size, 1) * batch_size
+        samples = min(samples, math.ceil(total / actors))
+        numbers = offsets_of(whole.counts)[:-1] // samples
+        edges = [0, *(np.flatnonzero(np.diff(numbers)) + 1).tolist(), len(numbers)]
+        tasks += [_with_rows(whole, slice(*span)) for span in itertools.pairwise(edges)]
+    return tasks
+
+
+def _outcomes(
+    run: Ingestion, store: Any, derive: Derive, worker: TaskWorker, todo: Sequence[_Part]
+) -> Generator[TaskOutcome, None, None]:
+    decoder = TaskDecoder(store, derive.batch_size)
+    if run.num_actors == 0:
+        for task in _cut_tasks(todo, derive.batch_size, actors=1):
+            yield worker(decoder(task))
+        return
+    actors = batch_map.count_actors(run.num_actors, derive.num_gpus)
+    media = store.source(todo[0].whole.spec).shared_paths()
+    nodes.require_shared([storage.join(run.uri, MARKER), *media])
+    tasks = _cut_tasks(todo, derive.batch_size, actors)
+    yield from batch_map.map_on_actors(
+        decoder, worker, tasks, actors=actors, num_gpus=derive.num_gpus
+    )
+
+
+def _compute(
+    run: Ingestion,
+    store: Any,
+    derive: Derive,
+    worker: TaskWorker,
+    todo: Sequence[_Part],
+    results: DerivedResults,
+) -> list[Rejection]:
+    """Returns the rows that could not be read."""
+    failures: list[Rejection] = []
+    total = sum(int(part.whole.counts.sum()) for part in todo)
+    outcomes = _outcomes(run, store, derive, worker, todo)
+    stage = run.progress.stage(f"derive {worker.name}", total, "samples")
+    with stage as advance, contextlib.closing(outcomes):
+        for outcome in outcomes:
+            results.add(outcome.receipt, outcome.piece, name_of(worker.function))
+            run.tasks["done"] += 1
+            failures += outcome.rejected
+            advance(outcome.samples)
+    return failures
+
+
+def _report(
+    run: Ingestion,
+    store: Any,
+    name: str,
+    columns: dict[str, pa.Array],
+    missing: int,
+    failures: list[Rejection],
+) -> None:
+    rows = sum(map(len, columns.values()))
+    limit = store.config.max_bad_fraction
+    failures = sorted(failures, key=lambda failure: failure["source"])
+    shown = [f"{failure['source']}: {failure['reason']}" for failure in failures[:_FAILURES_SHOWN]]
+    problem = f"{len(failures):,} of {rows:,} {store.unit} could not be read to derive {name!r}"
+    if len(failures) / rows > limit or len(failures) == rows:
+        raise RunError(
+            f"{problem}, past max_bad_fraction={limit}. Fix them, or raise the limit; the other "
+            "results are kept.\n  " + "\n  ".join(shown)
+        )
+    if failures:
+        run.warn(f"{problem}, and have no value in it: {'; '.join(shown)}")
+    run.progress.say(
+        f"{name}: derived for {missing - len(failures):,} {store.unit}, and reused for "
+        f"{rows - missing:,}"
+    )

@@ -1,0 +1,117 @@
+"""What a function of `derive` is given, and what it may return."""
+
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from raydata.core.loader import tensors
+from raydata.core.store.array_columns import TypedArray
+
+#: A function's value for one sample.
+SampleValue = TypedArray | str | None
+
+
+def _is_pixels(value: object) -> bool:
+    is_bytes = isinstance(value, np.ndarray) and value.dtype == np.uint8
+    return is_bytes and np.ndim(value) in (4, 5) and np.shape(value)[-1] == 3  # type: ignore[arg-type]
+
+
+class FunctionBatch(MutableMapping[str, Any]):
+    """A loader's batch that notes which keys are read, since a result depends on no others.
+
+    Args:
+        columns: the keys that were joined, kept or derived, and so are never a sample's own frames.
+    """
+
+    def __init__(self, arrays: dict[str, Any], size: int, columns: frozenset[str]) -> None:
+        #: Its values before they become tensors. Reading these is not noted.
+        self.arrays = arrays
+        self.size = size
+        self._columns = columns
+        self._read: set[str] = set()
+        self._values: dict[str, Any] = {}
+        self._members: list[FunctionBatch] = []
+
+    @property
+    def keys_read(self) -> set[str]:
+        """Those of `obs` by their own names. Frames are left out: they are the sample's content."""
+        return self._read.union(*(member.keys_read for member in self._members))
+
+    def pixels(self) -> list[np.ndarray]:
+        """The frames of the video, or of each camera."""
+        own_keys = [key for key in self.arrays if key not in self._columns]
+        values = [self.arrays[key] for key in own_keys]
+        values += self.arrays.get("obs", {}).values()
+        return list(filter(_is_pixels, values))
+
+    def __getitem__(self, key: str) -> Any:
+        if key not in self._values:
+            value = self.arrays[key]
+            if isinstance(value, dict):
+                self._members.append(FunctionBatch(value, self.size, frozenset()))
+                self._values[key] = self._members[-1]
+            else:
+                self._values[key] = tensors.to_torch(value)
+                if key in self._columns or not _is_pixels(value):
+                    self._read.add(key)
+        return self._values[key]
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self._values[key] = self.arrays[key] = value
+
+    def __delitem__(self, key: str) -> None:
+        del self.arrays[key]
+        self._values.pop(key, None)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self.arrays
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.arrays)
+
+    def __len__(self) -> int:
+        return len(self.arrays)
+
+    def __repr__(self) -> str:
+        return f"<a batch of {self.size} samples, with {', '.join(self.arrays)}>"
+
+
+def sample_values(result: Any, size: int) -> list[SampleValue]:
+    """A copy of a function's result, sample by sample. A `TypeError` says what is wrong with it."""
+    is_sequence = hasattr(result, "__len__") and getattr(result, "ndim", 1) > 0
+    if isinstance(result, Mapping | str | bytes) or not is_sequence:
+        raise TypeError(f"it returned {result!r:.60}")
+    if len(result) != size:
+        raise TypeError(f"it returned {len(result):,} values for a batch of {size:,} samples")
+    if hasattr(result, "to_pylist"):
+        result = result.to_pylist()
+    if tensors.is_tensor(result):  # one transfer from its device
+        values, dtype = TypedArray.of(result)
+        return [TypedArray(np.array(value), dtype) for value in values]
+    return list(map(_sample_value, result))
+
+
+def _sample_value(value: Any) -> SampleValue:
+    if value is None or isinstance(value, str):
+        return value
+    try:
+        values, dtype = TypedArray.of(value)
+    except TypeError as error:
+        raise TypeError(f"it returned {value!r:.60} for a sample, and {error}") from error
+    return TypedArray(values.copy(), dtype)
+
+
+def row_arrays(values: Sequence[SampleValue]) -> TypedArray | None:
+    """The values of one video's clips or one episode's steps, stacked. None if any is missing."""
+    if any(value is None for value in values):
+        return None
+    texts = [value for value in values if isinstance(value, str)]
+    if len(texts) == len(values):
+        return TypedArray.of_texts(texts)
+    arrays = [value for value in values if isinstance(value, TypedArray)]
+    forms = {f"{array.dtype} {list(array.values.shape)}" for array in arrays}
+    if texts or len(forms) > 1:
+        listed = " and ".join(sorted(forms | {"text"} if texts else forms)[:2])
+        raise TypeError(f"it returned {listed} within one video or episode")
+    return TypedArray(np.stack([array.values for array in arrays]), arrays[0].dtype)
