@@ -131,7 +131,7 @@ def longest_seconds(content: SoundContent, frames: int) -> float:
 
 def shards_in(catalog: pa.Table) -> Iterator[str]:
     """The names of the shards that a catalog's cells refer to."""
-    if "sound" not in catalog.column_names:
+    if "sound" not in catalog.column_names or not pa.types.is_struct(catalog["sound"].type):
         return
     cells = catalog["sound"].combine_chunks().drop_null()
     pieces = cells.field("cache").flatten()
