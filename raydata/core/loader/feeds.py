@@ -53,7 +53,7 @@ def cut_batches(source: BatchSource, slices: Iterator[BatchSlice], *, keep_size:
         stats = source.take_stats()
         seconds = time.perf_counter() - start
         stats.seconds["decode"] = seconds - stats.seconds["read"]
-        if keep_size and stats.left_out and isinstance(source, SampleSource):
+        if stats.left_out and (keep_size or len(group) > 1) and isinstance(source, SampleSource):
             # Only sample by sample is it known which ones failed.
             pool = ActorPool(BlockLoader(source, None, keep_size), actors=0, ahead=0)
             yield from gather_batches(source, iter(group), pool, 1)
@@ -65,11 +65,13 @@ def cut_batches(source: BatchSource, slices: Iterator[BatchSlice], *, keep_size:
         yield deliveries
 
 
-def cut_in_threads(sources: Sequence[BatchSource], slices: Iterator[BatchSlice]) -> Feed:
+def cut_in_threads(
+    sources: Sequence[BatchSource], slices: Iterator[BatchSlice], *, keep_size: bool
+) -> Feed:
     """The same, with each of the sources making a group at a time on a thread of its own."""
 
     def cut(source: BatchSource, group: list[BatchSlice]) -> list[Delivery]:
-        return next(cut_batches(source, iter(group), keep_size=False))
+        return [*itertools.chain(*cut_batches(source, iter(group), keep_size=keep_size))]
 
     for source in sources[1:]:
         source.share_files(sources[0])

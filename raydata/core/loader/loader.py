@@ -131,8 +131,8 @@ class Loader:
         self.ranks = RankFinder(numbers.rank, numbers.world_size)
         self.ranks.placement()  # refuses a rank that cannot be
         # A trainer may yet split batches over fewer ranks than the group has.
-        check_sizes(self._source, numbers.world_size or 1)
-        check_transform(self._source, transform, data.kind)
+        check_sizes(self.source, numbers.world_size or 1)
+        check_transform(self.source, transform, data.kind)
         self._transform = transform
         self._finisher = BatchFinisher(collate_fn, device, pin_memory)
 
@@ -230,7 +230,7 @@ class Loader:
     @property
     def num_samples(self) -> int:
         """The number of samples in an epoch, over all ranks and before `drop_last`."""
-        return self._source.total_in(self.epoch)
+        return self.source.total_in(self.epoch)
 
     @property
     def sampler(self) -> SimpleNamespace:
@@ -253,7 +253,7 @@ class Loader:
         `read_seconds`, `decode_seconds`, `transform_seconds` and `transfer_seconds` are summed over
         its actors. `wait_seconds` is how long your loop waited for batches.
         """
-        of_source = self._source.describe(self._counts.stats.tallies, *self._feed_placement)
+        of_source = self.source.describe(self._counts.stats.tallies, *self._feed_placement)
         return self._counts.summary() | of_source
 
     def state_dict(self) -> dict[str, Any]:
@@ -332,7 +332,7 @@ class Loader:
             sample_ids: Values from the column `sample_id` of `samples`, or such a table.
         """
         ids = as_sample_ids(sample_ids)
-        if self.even_batches and not (self._spec.shuffle or isinstance(self._source, SampleSource)):
+        if self.even_batches and not (self._spec.shuffle or isinstance(self.source, SampleSource)):
             raise ConfigError(
                 f"An unshuffled pass of `kind: {self.data.kind}` has no blanks for excluded "
                 "samples. Pass even_batches=False."
@@ -365,7 +365,7 @@ class Loader:
             feed.close()
 
     @property
-    def _source(self) -> Source:
+    def source(self) -> Source:
         return self._history.source_at(self.epoch, self.step)
 
     def _new_source(self) -> Source:
@@ -445,13 +445,13 @@ class Loader:
             self.epoch += 1
             self.step = 0
             self._epoch_steps = len(self)
-        if history.ends and self._source is not self._counter:  # another version takes over
+        if history.ends and self.source is not self._counter:  # another version takes over
             self.close()
         return batch
 
     def _start(self) -> feeds.Prefetcher[feeds.Delivery]:
         placement = self._feed_placement = self.ranks.placement()
-        self._counter = self._source
+        self._counter = self.source
         self._epoch_steps = len(self)
         starter = FeedStarter(
             numbers=self._numbers,

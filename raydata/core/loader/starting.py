@@ -92,7 +92,7 @@ class FeedStarter:
         if threads == 1:
             return feeds.cut_batches(source, slices, keep_size=self.even_batches)
         copies: list[Any] = [self.new_source() for _ in range(threads - 1)]
-        return feeds.cut_in_threads([source, *copies], slices)
+        return feeds.cut_in_threads([source, *copies], slices, keep_size=self.even_batches)
 
     def _pool(self, work: BlockLoader, owner: "Loader") -> handover.OrderedMap:
         numbers = self.numbers
