@@ -5,20 +5,23 @@ import functools
 import re
 from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
+from typing import Protocol
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from raydata.core.errors import ConfigError, InputError, suggest
-from raydata.formats.columns import TEXT, array_of, as_scalars, as_text, narrow_ids
+from raydata.formats.columns import TEXT, array_of, as_scalars, as_text, is_list, narrow_ids
 from raydata.formats.files import DataFile
 from raydata.formats.options import find_column, match_column
 from raydata.formats.values import DATE_TYPE
 from raydata.records.splits import LARGEST_SECONDS, clear_dates
 
 _FORM = (
-    "compare a column with a value by ==, !=, <, <=, >, >=, `in [...]` or `is None`, and join such "
-    "tests by `and`, `or` and `not`. Text and dates go in quotes, and odd names in backticks"
+    "compare a column with a value by ==, !=, <, <=, >, >=, `in [...]`, `'cat' in column` or "
+    "`is None`, and join such tests by `and`, `or` and `not`. "
+    "Text and dates go in quotes, and odd names in backticks"
 )
 _COMPARISONS = {
     ast.Eq: "equal",
@@ -30,8 +33,12 @@ _COMPARISONS = {
 }
 _QUOTED = re.compile(r"""`([^`]+)`|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'""")
 
-#: Gives a column by its name in the filter.
-_Columns = Callable[[str], pa.Array]
+
+class _Columns(Protocol):
+    def __call__(self, wanted: str, /, *, lists: bool = False) -> pa.Array:
+        """A column by its name in the filter. Without `lists` it has one value in a row."""
+
+
 _Test = Callable[[_Columns], pa.Array]
 #: What a column is compared with.
 _Value = str | int | float
@@ -47,7 +54,10 @@ class RowFilter:
     def __init__(self, conditions: Iterable[str]) -> None:
         self._conditions = tuple(conditions)
         self.columns: list[str] = []
+        #: Each number that a column is compared with by its size, with that column.
+        self.bounds: list[tuple[str, float]] = []
         self._quoted: dict[str, str] = {}
+        self._parts: list[str] = []
         self._tests = [self._parse(text) for text in self._conditions]
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -66,18 +76,23 @@ class RowFilter:
         if not self._tests:
             return pa.repeat(True, table.num_rows)
 
-        def column(wanted: str) -> pa.Array:
+        def column(wanted: str, *, lists: bool = False) -> pa.Array:
             names = table.column_names
             if not data.has_schema and not match_column(rename(wanted), names):
                 return pa.nulls(table.num_rows)  # no record here has it
             name = find_column(rename(wanted), names, data.uri, "filter")
-            return as_text(as_scalars(array_of(table, name), name, data.uri), name, data.uri)
+            values = array_of(table, name)
+            return as_text(values if lists else as_scalars(values, name, data.uri), name, data.uri)
 
         try:
             return _join(pc.and_kleene, self._tests, column).fill_null(False)
         except _Mismatch as error:
             name, value, problem = error.args
             raise InputError(f"{data.place(name, value)}: {value!r} {problem}") from error
+
+    def parts(self) -> list[str]:
+        """The conditions, each cut where `and` joins it."""
+        return list(self._parts)
 
     def require_columns(self, present: Iterable[str], rename: Callable[[str], str] = str) -> None:
         present = list(present)
@@ -96,9 +111,17 @@ class RowFilter:
             return name
 
         try:
-            return self._test(ast.parse(_QUOTED.sub(name_for, text).strip(), mode="eval").body)
+            tree = ast.parse(_QUOTED.sub(name_for, text).strip(), mode="eval").body
+            test = self._test(tree)
         except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
             raise ValueError(f"{text!r:.80} is no condition; {_FORM}") from error
+        operands = _operands(tree)
+        self._parts += map(self._unparse, operands) if len(operands) > 1 else [text.strip()]
+        return test
+
+    def _unparse(self, node: ast.expr) -> str:
+        text = ast.unparse(node)
+        return re.sub(r"\b__quoted_\d+\b", lambda name: f"`{self._quoted.get(name[0])}`", text)
 
     def _name(self, node: ast.expr) -> str | None:
         if isinstance(node, ast.Attribute) and (parent := self._name(node.value)):
@@ -113,6 +136,9 @@ class RowFilter:
             return functools.partial(_join, join, [self._test(operand) for operand in node.values])
         if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
             return _negated(self._test(node.operand))
+        if name := self._name(node):
+            self.columns.append(name)
+            return functools.partial(_is_true, name)
         if not isinstance(node, ast.Compare):
             raise ValueError(node)
         pairs = zip([node.left, *node.comparators], node.ops, node.comparators, strict=False)
@@ -120,13 +146,18 @@ class RowFilter:
 
     def _compare(self, left: ast.expr, operator: ast.cmpop, right: ast.expr) -> _Test:
         turned = self._name(left) is None and type(operator) in _COMPARISONS
+        if self._name(left) is None and isinstance(operator, ast.In | ast.NotIn):
+            return self._membership(left, operator, right)
         name, other = (self._name(right), left) if turned else (self._name(left), right)
         if name is None:
             raise ValueError(left)
         self.columns.append(name)
         if type(operator) in _COMPARISONS:
             function = _COMPARISONS[type(operator)]
-            return functools.partial(_holds, name, function, _value(other), turned)
+            value = _value(other)
+            if function not in ("equal", "not_equal") and not isinstance(value, str):
+                self.bounds.append((name, value))
+            return functools.partial(_holds, name, function, value, turned)
         test: _Test
         if isinstance(operator, ast.In | ast.NotIn) and isinstance(other, ast.List | ast.Tuple):
             test = functools.partial(_among, name, [_value(element) for element in other.elts])
@@ -135,6 +166,20 @@ class RowFilter:
         else:
             raise ValueError(operator)
         return _negated(test) if isinstance(operator, ast.NotIn | ast.IsNot) else test
+
+    def _membership(self, left: ast.expr, operator: ast.cmpop, right: ast.expr) -> _Test:
+        name = self._name(right)
+        if name is None:
+            raise ValueError(right)
+        self.columns.append(name)
+        test = functools.partial(_contains, name, _value(left))
+        return _negated(test) if isinstance(operator, ast.NotIn) else test
+
+
+def _operands(node: ast.expr) -> list[ast.expr]:
+    if isinstance(node, ast.BoolOp) and isinstance(node.op, ast.And):
+        return [part for operand in node.values for part in _operands(operand)]
+    return [node]
 
 
 def _value(node: ast.expr) -> _Value:
@@ -162,6 +207,31 @@ def _holds(name: str, function: str, value: _Value, turned: bool, columns: _Colu
         return pa.nulls(len(column), pa.bool_())
     sides = _comparable(name, column, value, ordered=function not in ("equal", "not_equal"))
     return pc.call_function(function, sides[::-1] if turned else sides)
+
+
+def _is_true(name: str, columns: _Columns) -> pa.Array:
+    column = columns(name)
+    if column.type == pa.bool_() or column.null_count == len(column):
+        return column.cast(pa.bool_())
+    problem = "is not true or false. In `filter`, compare the column with a value."
+    raise _Mismatch(name, column.drop_null()[0].as_py(), problem)
+
+
+def _contains(name: str, value: _Value, columns: _Columns) -> pa.Array:
+    """A member of a list, or a part of a text."""
+    column = columns(name, lists=True)
+    if is_list(column.type):
+        members = column.flatten()
+        is_equal = _holds(name, "equal", value, False, lambda *_, **__: members)
+        rows = pc.list_parent_indices(column).filter(is_equal)
+        flags = np.bincount(rows.to_numpy(), minlength=len(column)) > 0
+        return pa.array(flags, mask=column.is_null().to_numpy(zero_copy_only=False))
+    if column.null_count == len(column):
+        return pa.nulls(len(column), pa.bool_())
+    if column.type != TEXT or not isinstance(value, str):
+        problem = f"is no list or text that could hold {value!r}. Compare it by ==."
+        raise _Mismatch(name, column.drop_null()[0].as_py(), problem)
+    return pc.match_substring(column, value)
 
 
 def _among(name: str, values: list[_Value], columns: _Columns) -> pa.Array:

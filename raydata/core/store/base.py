@@ -130,6 +130,11 @@ class Store(ABC, Generic[C, Content]):
         """
 
     @classmethod
+    def build_version(cls, config: C, run: "Ingestion") -> Built[Content]:
+        """What an ingest publishes. Kinds that have views apply them here to what `build` gave."""
+        return cls.build(config, run)
+
+    @classmethod
     def given_splits(cls, config: C) -> set[str]:
         """The splits that an ingest would find, whatever the config's ratios. It writes nothing."""
         return {"train"}

@@ -19,6 +19,15 @@ S = TypeVar("S", bound="AnyStore")
 SAME_SETTINGS = "Use the same data and settings, or start afresh without the state."
 
 
+class ViewIdentity(TypedDict):
+    """A view that a program has made of a version."""
+
+    content_id: str
+    #: The calls that made it, in words.
+    steps: list[str]
+    ingested_splits: dict[str, int]
+
+
 class Identity(TypedDict):
     """A version of a store, under some options. The state of a release has only `store`."""
 
@@ -30,6 +39,7 @@ class Identity(TypedDict):
     options: NotRequired[dict[str, Any]]
     #: Of a table, a digest of the ids that do not follow from its rows, if it has any.
     sample_ids: NotRequired[str]
+    view: NotRequired[ViewIdentity]
     #: Of a mix, with the `Identity` of each, and their names in order.
     sources: NotRequired[dict[str, Any]]
     order: NotRequired[list[str]]
@@ -121,6 +131,14 @@ class Lineage:
 
     def require_outline(self, identity: Identity) -> "AnyStore":
         return self.find_outline(identity) or self.require(identity)
+
+    def outline(self) -> Any:
+        """What `--prune` leaves of this version's content, if anything."""
+        return self._store.outline()
+
+    def prune(self, kept: versions.Kept, outlines: list[versions.Manifest]) -> set[str]:
+        """Delete what it keeps beside versions that are gone. Returns the shards of the rest."""
+        return set()
 
     def why_gone(self, identity: Identity) -> str:
         return (

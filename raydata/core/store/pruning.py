@@ -24,7 +24,9 @@ def prune_store(run: Ingestion, store: AnyStore) -> None:
     for version in kept.manifests:
         if version["kind"] == store.kind:
             needed.update(type(store)(run.uri, version).listed_shards())
-    for outline in versions.prune_outlines(run.uri, store.manifest):
+    outlines = versions.prune_outlines(run.uri, store.manifest)
+    needed.update(store.lineage.prune(kept, outlines))
+    for outline in outlines:
         needed.update(shards_in(outline["content"]))
     freed = run.delete_unused(needed) + prune_frames(run.uri, sources)
     run.progress.say(describe_pruning(kept, freed))
@@ -39,6 +41,6 @@ def _write_outlines(store: AnyStore) -> None:
         if store.manifest.get("since", 1) <= version < store.version:
             with contextlib.suppress(RaydataError):
                 earlier = type(store)(store.uri, versions.read_manifest(store.uri, version))
-                content = earlier.outline()
+                content = earlier.lineage.outline()
                 if content is not None:
                     versions.write_outline(store.uri, earlier.manifest, content)

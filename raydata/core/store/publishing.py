@@ -36,7 +36,7 @@ Publish = Callable[[str, dict[str, Any], AnyStore | None], None]
 
 def _build(kind: type[AnyStore], config: Config, run: Ingestion) -> Built[Any]:
     try:
-        built = kind.build(config, run)
+        built = kind.build_version(config, run)
     except (FileNotFoundError, PermissionError) as error:
         raise unreadable_file(error) from error
     except InputError:

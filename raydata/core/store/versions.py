@@ -80,6 +80,17 @@ class VersionRecord(TypedDict):
     options: list[str]
 
 
+class ViewOrigin(TypedDict):
+    """The published version that a program has made a view of, and how."""
+
+    content_id: str
+    splits: dict[str, int]
+    #: The calls, in words.
+    steps: list[str]
+    #: The conditions of each call, if all were to `where`.
+    filters: list[list[str]] | None
+
+
 class Manifest(TypedDict):
     """A version of a store. These keys are the same for every kind."""
 
@@ -104,10 +115,17 @@ class Manifest(TypedDict):
     memory: NotRequired[Any]
     #: Every version up to this one.
     history: NotRequired[list[VersionRecord]]
+    #: No published manifest has it.
+    view_of: NotRequired[ViewOrigin]
 
 
 def version_of(manifest: Manifest) -> int:
     return manifest.get("version", 1)
+
+
+def published_id(manifest: Manifest) -> str:
+    """The `content_id` that its version has in the folder. That of a view is another."""
+    return manifest.get("view_of", manifest)["content_id"]
 
 
 def history_of(manifest: Manifest) -> list[VersionRecord]:
