@@ -218,6 +218,10 @@ class Source:
         """Raise if this many distinct inputs failing is too many."""
 
 
+class Deferred(functools.partial[Any]):
+    """Stands for the batch that calling it gives, once, on any thread."""
+
+
 class BatchSource(Source, ABC):
     """Batches that are cheap enough to cut next to the consumer."""
 
@@ -234,6 +238,13 @@ class BatchSource(Source, ABC):
         The slices are of one epoch, and may be empty. A sample must not depend on which slice it
         is in. Failed samples and seconds of reading are added to `self.stats`.
         """
+
+    def early_batches(self, slices: Sequence[BatchSlice], /) -> Iterator[Any]:
+        """`batches` for a loader that reads ahead, which takes a `Deferred` in place of any.
+
+        That pays where a batch's last step is quick, and makes it much larger or needs the GIL.
+        """
+        return self.batches(slices)
 
     def share_files(self, other: Self) -> None:
         """Read through the files that a copy of this source has open, if that saves work."""

@@ -21,7 +21,7 @@ from raydata.core.errors import RunError
 from raydata.core.loader import generators, tensors
 from raydata.core.loader.blocks import BlockLoader, LoadedSegment, cut_blocks
 from raydata.core.order.positions import BatchSlice
-from raydata.core.source import BatchSource, LoadStats, SampleSource
+from raydata.core.source import BatchSource, Deferred, LoadStats, SampleSource
 from raydata.core.threads import in_thread
 
 _MAX_GROUP_BATCHES = 512
@@ -40,6 +40,9 @@ class Delivery(NamedTuple):
     #: The slots whose samples failed and were not replaced, where that is known.
     missing: Sequence[int] = ()
 
+    def finished_batch(self) -> Any:
+        return self.batch() if isinstance(self.batch, Deferred) else self.batch
+
 
 #: Deliveries in groups, so that the work for each is shared and the threads rarely meet.
 Feed = Generator[list[Delivery], None, None]
@@ -49,7 +52,7 @@ def cut_batches(source: BatchSource, slices: Iterator[BatchSlice], *, keep_size:
     """Whole batches from the source. With `keep_size`, blanks stand in for failed samples."""
     for group in _groups(slices, source.group_samples):
         start = time.perf_counter()
-        batches = list(source.batches(group))
+        batches = list(source.early_batches(group))
         stats = source.take_stats()
         seconds = time.perf_counter() - start
         stats.seconds["decode"] = seconds - stats.seconds["read"]
@@ -137,7 +140,9 @@ def pinned(feed: Feed, gpu: int) -> Feed:
     torch.cuda.set_device(gpu)  # a new thread is on GPU 0, where every rank would take memory
     for group in feed:
         start = time.perf_counter()
-        deliveries = [delivery._replace(batch=tensors.pin(delivery.batch)) for delivery in group]
+        deliveries = [
+            delivery._replace(batch=tensors.pin(delivery.finished_batch())) for delivery in group
+        ]
         assert deliveries[0].stats is not None
         deliveries[0].stats.seconds["transfer"] += time.perf_counter() - start
         yield deliveries

@@ -402,9 +402,10 @@ class Loader:
         start = time.perf_counter()
         try:
             delivery = feed.take(self._numbers.timeout or None)
+            batch = delivery.finished_batch() if delivery else None
             self._counts.stats.seconds["wait"] += time.perf_counter() - start
             if delivery is not None:
-                return self._hand_out(delivery)
+                return self._hand_out(batch, delivery)
         except BaseException:
             self.close()
             raise
@@ -414,8 +415,8 @@ class Loader:
             "waits for them to start."
         )
 
-    def _hand_out(self, delivery: feeds.Delivery) -> Any:
-        batch, samples, stats, missing = delivery
+    def _hand_out(self, batch: Any, delivery: feeds.Delivery) -> Any:
+        _, samples, stats, missing = delivery
         counts = self._counts
         finisher = self._finisher
         history = self._history

@@ -60,9 +60,9 @@ class RowSource(BatchSource, SampleSource):
         self._row_bytes = sum(chunk["file"]["bytes"] for chunk in written["chunks"]) // rows + 1
         self.fit_groups(0)
 
-    def fit_groups(self, sample_bytes: int) -> None:
+    def fit_groups(self, sample_bytes: int, group_bytes: int = _GROUP_BYTES) -> None:
         """Set `group_samples`, for samples that take about so much room in a batch."""
-        self.group_samples = _GROUP_BYTES // max(self._row_bytes, sample_bytes, _LEAST_ROW_BYTES)
+        self.group_samples = group_bytes // max(self._row_bytes, sample_bytes, _LEAST_ROW_BYTES)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self.store).source, (self.store, self.spec)

@@ -1,6 +1,7 @@
 """Batches of typed edges, cut next to the consumer."""
 
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -13,7 +14,7 @@ from raydata.core.errors import RunError
 from raydata.core.loader.tensors import Recycler
 from raydata.core.order.hashing import below, hash_text, mix, permute
 from raydata.core.order.positions import SPLITS, BatchSlice, EpochSpec, Shuffle, Stream
-from raydata.core.source import ALL_EXCLUDED, MAX_DRAWS, BatchSource, as_sample_id
+from raydata.core.source import ALL_EXCLUDED, MAX_DRAWS, BatchSource, Deferred, as_sample_id
 from raydata.formats.columns import hash_ids
 from raydata.kinds.relations import kernels
 from raydata.kinds.relations.kernels import PAIRED, TOTAL
@@ -135,10 +136,21 @@ class RelationSource(BatchSource):
         return np.stack([self.spec.bits(Stream.WINDOW, epoch, *lane), negatives], axis=1)
 
     def batches(self, slices: Sequence[BatchSlice]) -> Iterator[TrainingBatch]:
+        return (deferred() for deferred in self.early_batches(slices))
+
+    def early_batches(self, slices: Sequence[BatchSlice]) -> Iterator[Deferred]:
+        """The consumer makes the tensors, so the threads that draw edges hardly need the GIL."""
         from torch import from_numpy
 
+        def batch(lane: int, edges: np.ndarray, targets: np.ndarray) -> TrainingBatch:
+            return TrainingBatch(*self._heads[lane], from_numpy(edges), from_numpy(targets))
+
         if self.spec.excluded is not None:
-            yield from map(self._batch_without_excluded, slices)
+            for slots in slices:
+                lane, places = self._admitted_places(slots)
+                self.stats.left_out += slots.size - len(places)
+                drawn = self._edges_at(slots.epoch, lane, places, self._config.num_negatives)
+                yield Deferred(batch, lane, *drawn)
             return
         epoch = slices[0].epoch
         plan = [
@@ -168,23 +180,12 @@ class RelationSource(BatchSource):
                 edges,
                 targets,
             )
-        bounds = places.tolist()
-        if self._has_ranks:
-            for lane, low, high in zip(lanes.tolist(), bounds, bounds[1:], strict=False):
+        for lane, (low, high) in zip(
+            lanes.tolist(), itertools.pairwise(places.tolist()), strict=True
+        ):
+            if self._has_ranks:
                 self._number_destinations(lane, edges[low:high])
-        heads = self._heads
-        yield from [
-            TrainingBatch(*heads[lane], from_numpy(edges[low:high]), from_numpy(targets[low:high]))
-            for lane, low, high in zip(map(int, lanes.tolist()), bounds, bounds[1:], strict=False)
-        ]
-
-    def _batch_without_excluded(self, slots: BatchSlice) -> TrainingBatch:
-        from torch import from_numpy
-
-        lane, places = self._admitted_places(slots)
-        self.stats.left_out += slots.size - len(places)
-        edges, targets = self._edges_at(slots.epoch, lane, places, self._config.num_negatives)
-        return TrainingBatch(*self._heads[lane], from_numpy(edges), from_numpy(targets))
+            yield Deferred(batch, lane, edges[low:high], targets[low:high])
 
     def name_samples(self, epoch: int, positions: np.ndarray) -> pa.Table:
         """A negative has the `sample_id` of its positive, and is excluded with it."""

@@ -1,7 +1,5 @@
 """What the loader yields for sequences and items, and where the labels of a batch lie."""
 
-import bisect
-import itertools
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -81,47 +79,6 @@ class ItemTextData(ItemData):
 
 
 SequenceBatch = tuple[SequentialModelInputData, SequentialModuleLabelData]
-
-
-def split_batch(batch: SequenceBatch, bounds: np.ndarray, items: str) -> list[SequenceBatch]:
-    """Batches of the rows between the bounds, which take over the memory of `batch`.
-
-    It has built-in labels, and no earlier items.
-    """
-    from torch import from_numpy
-
-    def split(tensor: "Tensor", edges: np.ndarray) -> "list[Tensor]":
-        array = tensor.numpy()  # a view of a tensor would be saved with all of its storage
-        return [from_numpy(array[low:high]) for low, high in itertools.pairwise(edges.tolist())]
-
-    inputs, targets = batch
-    assert inputs.mask is not None
-    masks = split(inputs.mask, bounds)
-    all_inputs = [SequentialModelInputData(mask=mask) for mask in masks]
-    all_targets = [SequentialModuleLabelData() for _ in all_inputs]
-    users = inputs.user_id_list
-    if users is not None:
-        for part, (low, high) in zip(all_inputs, itertools.pairwise(bounds), strict=True):
-            some = users[low:high]
-            part.user_id_list = some if isinstance(some, list) else some.clone()
-    for name, sequences in inputs.transformed_sequences.items():
-        for part, rows in zip(all_inputs, split(sequences, bounds), strict=True):
-            part.transformed_sequences[name] = rows
-    for name, labels in targets.labels.items():
-        label_rows = targets.label_location[name].numpy()[:, 0]
-        # `np.searchsorted` would first copy the whole column, which is not contiguous.
-        edges = np.array([bisect.bisect_left(label_rows.data, row) for row in bounds.tolist()])
-        for first_row, low, high in zip(bounds.tolist(), edges, edges[1:], strict=False):
-            label_rows[low:high] -= first_row
-        parts = zip(split(labels, edges), split(targets.label_location[name], edges), strict=True)
-        for at, (part_labels, locations) in enumerate(parts):
-            all_targets[at].labels[name] = part_labels
-            all_targets[at].label_location[name] = locations
-            all_targets[at].attention_mask[name] = masks[at]
-        if name == items and targets.negatives is not None:
-            for at, negatives in enumerate(split(targets.negatives, edges)):
-                all_targets[at].negatives = negatives
-    return list(zip(all_inputs, all_targets, strict=True))
 
 
 def labels_by_field(

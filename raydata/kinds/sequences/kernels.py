@@ -3,6 +3,8 @@
 They copy values as integers of the same size, so one compiled loop serves all types of that size.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from raydata.core.arrays import Ragged
@@ -54,7 +56,7 @@ def _label(
 
 
 def _bits(values: np.ndarray) -> np.ndarray:
-    return values.view(f"i{values.itemsize}")
+    return values if values.dtype.kind == "i" else values.view(f"i{values.itemsize}")
 
 
 def _to_read(values: np.ndarray) -> np.ndarray:
@@ -69,27 +71,51 @@ def _require(fits: bool) -> None:
         raise RunError("A row is too short for its labels. Make `transform` keep more of it.")
 
 
-def pad(
-    field: Ragged, starts: np.ndarray, counts: np.ndarray, fill: float, out: np.ndarray
-) -> None:
-    """Write `row[start : start + count]` of each row, and then `fill`."""
-    kept = np.minimum(counts, np.maximum(field.lengths - starts, 0))
-    padding = _bits(np.full(1, fill, out.dtype))
-    _require(_pad(_to_read(field.values), field.offsets[:-1] + starts, kept, padding, _bits(out)))
+class Spans(NamedTuple):
+    """The part of each row that a model sees, ready to be padded."""
 
+    values: np.ndarray
+    starts: np.ndarray
+    counts: np.ndarray
+    fill: np.ndarray
 
-def mask(counts: np.ndarray, out: np.ndarray) -> None:
-    """Write so many ones into each row, and then zeros."""
-    ones = _to_read(np.ones(out.shape[1], out.dtype))
-    _require(_pad(ones, np.zeros_like(counts), counts, np.zeros(1, out.dtype), out))
+    @classmethod
+    def of(cls, field: Ragged, starts: np.ndarray, counts: np.ndarray, fill: float) -> "Spans":
+        """`row[start : start + count]` of each row."""
+        return cls(
+            values=_to_read(field.values),
+            starts=field.offsets[:-1] + starts,
+            counts=np.minimum(counts, np.maximum(field.lengths - starts, 0)),
+            fill=np.full(1, fill, field.values.dtype),
+        )
+
+    @classmethod
+    def of_ones(cls, counts: np.ndarray, length: int) -> "Spans":
+        return cls(
+            values=_to_read(np.ones(length, np.int64)),
+            starts=np.zeros_like(counts),
+            counts=counts,
+            fill=np.zeros(1, np.int64),
+        )
+
+    def padded(self, rows: slice, length: int) -> np.ndarray:
+        dense = np.empty((rows.stop - rows.start, length), self.fill.dtype)
+        starts = self.starts[rows]
+        _require(_pad(self.values, starts, self.counts[rows], _bits(self.fill), _bits(dense)))
+        return dense
 
 
 def label(
-    values: np.ndarray, starts: np.ndarray, runs: LabelRuns, recycler: Recycler
+    values: np.ndarray,
+    starts: np.ndarray,
+    runs: LabelRuns,
+    rows_in_batch: np.ndarray,
+    recycler: Recycler,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The labels, and the row and column of each. Each row has its start in `values`."""
     labels = recycler.empty((int(runs.counts.sum()),), values.dtype)
     locations = recycler.empty((len(labels), 2), np.int64)
     answers = starts.take(runs.rows) + runs.answers
+    runs = runs._replace(rows=rows_in_batch.take(runs.rows))
     _require(_label(_to_read(values), answers, runs, _bits(labels), locations))
     return labels, locations

@@ -11,23 +11,20 @@ from raydata.core.arrays import Ragged, distinct, offsets_of, pack, ranges
 from raydata.core.config.functions import load_function
 from raydata.core.errors import ConfigError, InputError, RunError
 from raydata.core.loader import tensors
-from raydata.core.loader.rows import Columns, RowSource, as_output
+from raydata.core.loader.rows import Columns, RowSource
 from raydata.core.order.hashing import mix
 from raydata.core.order.positions import BatchSlice, EpochSpec, Stream, positions_of
 from raydata.core.presence import Presence, read_gone
-from raydata.core.source import as_sample_id
+from raydata.core.source import Deferred, as_sample_id
 from raydata.core.store.chunks import Written, decode_schema
 from raydata.formats.columns import array_of, hash_ids
 from raydata.kinds.sequences.batches import (
-    LabelLayout,
     SequenceBatch,
     SequentialModelInputData,
     SequentialModuleLabelData,
     items_in_a_row,
     lay_out,
     random_runs,
-    split_batch,
-    whole_rows,
 )
 from raydata.kinds.sequences.content import (
     HELD_OUT,
@@ -40,6 +37,7 @@ from raydata.kinds.sequences.content import (
 from raydata.kinds.sequences.counting import HistoryLayout, count_held_out, count_windows
 
 if TYPE_CHECKING:
+    from raydata.kinds.sequences.drafts import SequenceDraft
     from raydata.kinds.sequences.store import SequenceStore
 
 #: Each sample's own random bits.
@@ -49,12 +47,17 @@ HISTORY = "__history__"
 #: How many windows of its history come after this one.
 WINDOW = "__window__"
 _COUNTED_CHUNKS = 384
+#: A draft takes the GIL from the consumer some hundred times, whatever its size.
+_DRAFT_BYTES = 24 << 20
 #: What a sample's random bits are drawn for.
 _CUT, _MASK = range(2)
 
 
 class SequenceSource(RowSource):
     """A sample is a history, or in training perhaps a window or a random run of one."""
+
+    #: A second thread would mostly wait for the GIL.
+    max_threads = 1
 
     def __init__(self, store: "SequenceStore", spec: EpochSpec) -> None:
         config = store.config
@@ -83,8 +86,6 @@ class SequenceSource(RowSource):
             if labels.type == "function"
         }
         self.assembles_with_user_code = bool(self._functions)
-        if self._functions:
-            self.max_threads = 1
         #: The labels that hide or shift tokens, which all parallel fields follow.
         self._scheme = next((labels for labels in self._labels.values() if labels.reshapes), None)
         self._next_k = self._scheme.next_k if self._scheme and self._scheme.type == "next_k" else 0
@@ -96,16 +97,22 @@ class SequenceSource(RowSource):
         self._max_items = items_in_a_row(config, content)
         if not config.keep_user_id:
             self._schema = pa.schema(field for field in self._schema if field.name not in ROW_IDS)
-        self.fit_groups(8 * config.sequence_length * (len(self._stats) + 1))
+        #: Whether a batch takes so little work after its draft that the consumer can do it.
+        self._defers = not (self._functions or "item_features" in content)
+        if self._defers and all(labels.reshapes for labels in self._labels.values()):
+            # Each stored item becomes a token, a label, its place and its negatives.
+            self.fit_groups(self._row_bytes * (8 + 2 * config.num_negatives), _DRAFT_BYTES)
+        else:
+            self.fit_groups(8 * config.sequence_length * (len(self._stats) + 1))
 
-    def batches(self, slices: Sequence[BatchSlice]) -> Iterator[SequenceBatch]:
-        """Made as one batch and then split, unless a row depends on the rest of its batch."""
-        depends_on_batch = self._functions or self._config.keep_earlier_items
-        if len(slices) == 1 or depends_on_batch or self.spec.leaves_out:
-            return super().batches(slices)
+    def early_batches(self, slices: Sequence[BatchSlice]) -> Iterator[SequenceBatch | Deferred]:
+        if len(slices) == 1 or self._functions or self.spec.leaves_out:
+            return self.batches(slices)
         columns = self.read(slices[0].epoch, positions_of(slices, self.spec.global_batch_size))
-        bounds = offsets_of(np.array([slots.size for slots in slices]))
-        return iter(split_batch(self.assemble(columns, slices[0]), bounds, self._items))
+        draft = self._draft(columns, [slots.size for slots in slices])
+        if self._defers:
+            return (Deferred(draft.batch, number) for number in range(len(slices)))
+        return (self._finish(draft, number) for number in range(len(slices)))
 
     def _require_held_out_labels(self, written: Written) -> None:
         """Where a history goes on from `train`, `next_k` must not reach back into that part."""
@@ -213,15 +220,15 @@ class SequenceSource(RowSource):
         return dense if stats["max_length"] > 1 else dense[:, 0]
 
     def assemble(self, columns: Columns, batch_slice: BatchSlice) -> SequenceBatch:
-        import torch
+        return self._finish(self._draft(columns), 0)
 
-        from raydata.kinds.sequences import kernels  # an ingest does without the compiler
+    def _draft(self, columns: Columns, sizes: Sequence[int] = ()) -> "SequenceDraft":
+        """Of batches with so many rows, or else of one batch."""
+        from raydata.kinds.sequences.drafts import SequenceDraft  # it needs torch and the compiler
 
         config = self._config
-        length = config.sequence_length
         held_out = columns.pop(HELD_OUT, None)
         bits = columns.pop(BITS, None)
-        users = columns.pop(self._user, None)
         items = columns.get(self._items)
         history = columns.pop(HISTORY, items)
         if not (
@@ -231,44 +238,49 @@ class SequenceSource(RowSource):
         ):
             raise RunError("`transform` dropped keys of the sample. Return all that it gets.")
         full = items.lengths
-        start = np.maximum(full - self._max_items * self._width, 0)
-        layout = lay_out(self._scheme, full - start, self._width, held_out, bits)
-        mask = self._recycler.empty((len(items), length), np.int64)
-        kernels.mask(layout.visible, mask)
-        inputs = SequentialModelInputData(mask=torch.from_numpy(mask))
-        if users is not None:
-            inputs.user_id_list = as_output(users)  # type: ignore[arg-type]
-        targets = SequentialModuleLabelData()
+        starts = np.maximum(full - self._max_items * self._width, 0)
+        draft = SequenceDraft(
+            np.array(sizes or [len(items)]),
+            starts,
+            lay_out(self._scheme, full - starts, self._width, held_out, bits),
+            length=config.sequence_length,
+            padding_token=config.padding_token,
+        )
+        draft.users = columns.pop(self._user, None)  # type: ignore[assignment]
+        if config.keep_earlier_items:
+            draft.earlier_items = items.cut(np.zeros_like(starts), starts)
         for name, column in columns.items():
             if not isinstance(column, Ragged):
-                inputs.transformed_sequences[name] = as_output(column)
+                draft.add_context(name, column)
                 continue
             if column is not items and ((column.lengths != full) & (column.lengths > 0)).any():
                 raise RunError(
                     f"`transform` left {name!r} and {self._items!r} unequally long. Cut both."
                 )
-            dense = self._recycler.empty(mask.shape, column.values.dtype)
-            kernels.pad(column, start, layout.visible, config.padding_token, dense)
-            if layout.masks:  # in every field, or a parallel one would give the answer away
-                hides = name in self._labels or self._stats.get(name, {}).get("id")
-                token = self._masking if hides else config.padding_token
-                dense[layout.runs.places()] = token
-            inputs.transformed_sequences[name] = torch.from_numpy(dense)
+            # Every field is masked, or a parallel one would give the answer away.
+            hides = name in self._labels or self._stats.get(name, {}).get("id")
+            draft.add_sequence(name, column, self._masking if hides else config.padding_token)
+            if name not in self._labels or name in self._functions:
+                continue
+            as_seen = not self._labels[name].reshapes
+            runs = draft.add_labels(name, column, self._recycler, as_seen=as_seen)
+            if name == self._items and config.num_negatives:
+                assert isinstance(history, Ragged)
+                rows = runs.rows.repeat(runs.counts)
+                draft.add_negatives(name, self._negatives(history, rows, bits))
+        return draft
+
+    def _finish(self, draft: "SequenceDraft", number: int) -> SequenceBatch:
+        inputs, targets = draft.batch(number)
+        for name in list(inputs.transformed_sequences):
             if name in self._functions:
                 self._label_by_function(name, inputs, targets)
-            elif name in self._labels:
-                self._label(name, column, start, layout, inputs, targets)
-        if config.keep_earlier_items:
-            earlier = items.cut(np.zeros_like(start), start)
-            longest = int(earlier.lengths.max(initial=0))
-            inputs.earlier_items = as_output(earlier.padded(longest, config.padding_token))
+            elif name in targets.labels:  # the function for the items may have changed the mask
+                assert inputs.mask is not None
+                targets.attention_mask[name] = inputs.mask
         # Features are joined to what the model sees, so a hidden item has none.
         features = self._features(inputs.transformed_sequences[self._items])
         inputs.transformed_sequences |= tensors.to_torch(features)
-        if config.num_negatives:
-            assert isinstance(history, Ragged)
-            rows = targets.label_location[self._items][:, 0].numpy()
-            targets.negatives = torch.from_numpy(self._negatives(history, rows, bits))
         return inputs, targets
 
     @functools.cached_property
@@ -302,35 +314,6 @@ class SequenceSource(RowSource):
                 "A history has every item, and so no negative. Remove `num_negatives`."
             )
         return np.asarray((drawn + low).astype(self.types[self._items]))
-
-    def _label(
-        self,
-        name: str,
-        column: Ragged,
-        start: np.ndarray,
-        layout: LabelLayout,
-        inputs: SequentialModelInputData,
-        targets: SequentialModuleLabelData,
-    ) -> None:
-        import torch
-
-        from raydata.kinds.sequences import kernels
-
-        assert inputs.mask is not None
-        targets.attention_mask[name] = inputs.mask
-        if self._labels[name].reshapes:
-            has_field = column.lengths[layout.runs.rows] > 0
-            runs = layout.runs._replace(counts=layout.runs.counts * has_field)
-            values = column.values
-            starts = column.offsets[:-1] + start
-        else:
-            runs = whole_rows(np.minimum(layout.visible, column.lengths))
-            dense = inputs.transformed_sequences[name].numpy()
-            values = dense.ravel()
-            starts = runs.rows * dense.shape[1]
-        labels, locations = kernels.label(values, starts, runs, self._recycler)
-        targets.labels[name] = torch.from_numpy(labels)
-        targets.label_location[name] = torch.from_numpy(locations)
 
     def _label_by_function(
         self, name: str, inputs: SequentialModelInputData, targets: SequentialModuleLabelData
