@@ -1,14 +1,14 @@
 """Frames to take clips from, and the indexing that finds them, once for each recording, in actors.
 
 A source is a file, a byte offset, a first frame and a count of frames. That covers a whole video, a
-segment of a long one, a member of a tar, and a folder of images.
+segment of a long one, a member of a tar, a folder of images and a still.
 """
 
 import functools
 import itertools
 import zlib
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, NotRequired, TypedDict
 
@@ -21,6 +21,7 @@ from raydata.core.io import storage
 from raydata.core.order.hashing import digest
 from raydata.core.store.ingestion import Ingestion, Task
 from raydata.core.store.shards import Shard, Shards, cached
+from raydata.media import stills
 from raydata.media.crops import CENTRE, Crop
 from raydata.media.index import INDEX_TYPE, FrameIndex, content_key_of
 from raydata.media.recordings import Recording
@@ -29,9 +30,11 @@ DECODERS = {
     "pyav": "raydata.media.decode:decode_clip",
     "decord": "raydata.media.decord_decode:decode_clip",
 }
+_STILL_DECODER = "raydata.media.still_decode:decode_clip"
 #: Matroska keeps times in milliseconds, so a frame's may be this far from the true one.
 TIME_TOLERANCE = 0.000501
 _FILES_PER_SHARD = 128
+_STILLS_PER_SHARD = 2048
 _BYTES_PER_SHARD = 512 << 20
 _INDEXED_BYTES_PER_SECOND = 500_000
 _INDEX_VERSION = 4
@@ -114,8 +117,9 @@ class FrameSource:
         index, renumbered = self.index.around(frames)
         if decoder == "pyav":  # decord finds the frames in the whole file by itself
             frames = renumbered
+        function = _STILL_DECODER if stills.is_still(index) else DECODERS[decoder]
         call = functools.partial(
-            sandbox.call, DECODERS[decoder], seconds, self.uri, index, frames, size, crops
+            sandbox.call, function, seconds, self.uri, index, frames, size, crops
         )
         pixels, reading = call() if self.shards is None else self._from_shard(call, self.shards)
         return pixels, reading
@@ -164,6 +168,10 @@ class _Outcome(TypedDict):
     stamp: NotRequired[str]
     #: That of its `Indexed`, where that is not its own `key`.
     first_key: NotRequired[Sequence[str | int | float]]
+    #: The index's `fps`, which releases did not keep either.
+    rate: NotRequired[float]
+    #: The fields of a `Still`.
+    still: NotRequired[Sequence[Any]]
 
 
 class _IndexReceipt(TypedDict):
@@ -184,6 +192,9 @@ class Indexed(NamedTuple):
     content_key: str = ""
     #: The `key` that its bytes were first known by, and that its cache is kept under.
     first_key: _Key = ()
+    #: The frames in a second that its stream states, or 0.
+    rate: float = 0
+    still: stills.Still | None = None
 
     def read(self, shards: Shards) -> FrameIndex:
         return FrameIndex.from_row(shards.table(self.shard)["index"][self.row])
@@ -202,6 +213,7 @@ class _KnownIndexes:
 
     def __init__(self, run: Ingestion) -> None:
         self._content_keys = cached(lambda shard: content_keys(run.shards, shard), 1)
+        self._rates = cached(lambda shard: _rates_in(run.shards, shard), 1)
         self.by_key: dict[_Key, Indexed] = {}
         self.by_checksum: dict[str, Indexed] = {}
         #: Of those that have a checksum.
@@ -226,6 +238,9 @@ class _KnownIndexes:
             content_key = outcome.get("content_key", "")
             if summary and not content_key:
                 content_key = self._content_keys(shard)[row]
+            rate = outcome.get("rate", 0)
+            if summary and "rate" not in outcome:
+                rate = self._rates(shard)[row]
             self.by_key[key] = Indexed(
                 receipt=receipt,
                 shard=shard,
@@ -234,6 +249,8 @@ class _KnownIndexes:
                 summary=summary,
                 content_key=content_key,
                 first_key=tuple(outcome.get("first_key", key)),
+                rate=rate,
+                still=stills.Still(*outcome["still"]) if "still" in outcome else None,
             )
             if "file_checksum" in outcome:
                 self.by_checksum.setdefault(outcome["file_checksum"], self.by_key[key])
@@ -253,14 +270,18 @@ def content_keys(shards: Shards, shard: Shard) -> list[str]:
     ]
 
 
+def _rates_in(shards: Shards, shard: Shard) -> list[float]:
+    return list(shards.table(shard)["index"].combine_chunks().field("fps").to_pylist())
+
+
 def index_all(
-    recordings: list[Recording], decoding: Decoding, run: Ingestion
+    recordings: list[Recording], decoding: Decoding, run: Ingestion, *, are_stills: bool = False
 ) -> dict[Recording, Indexed]:
     """Each one's row, from any earlier shard that has it, or else from a new one.
 
     A file that was moved or copied is known by all of its bytes, and takes over their index.
     """
-    group = f"index-{digest(decoding.stream_index, decoding.decoder)[:8]}"
+    group = "stills" if are_stills else f"index-{digest(decoding.stream_index, decoding.decoder)[:8]}"
     known = _KnownIndexes(run)
     for receipt, result in run.receipts(group, version=_INDEX_VERSION).items():
         known.learn(receipt, result)
@@ -270,7 +291,7 @@ def index_all(
             run.reuse(indexed.receipt)
     unknown = {recording: recording.stamp() for recording in recordings if not earlier[recording]}
     candidates = {item: stamp for item, stamp in unknown.items() if item.size in known.sizes}
-    checksums = _checksums(candidates, run)
+    checksums = _checksums(candidates, are_stills, run)
     twins = {
         recording: known.by_checksum.get(checksum) for recording, checksum in checksums.items()
     }
@@ -289,10 +310,10 @@ def index_all(
     for stage, members in stages.items():
         results = run.map(
             stage,
-            _Indexer(decoding),
-            list(map(task, _batches(members))),
+            _Indexer(decoding, are_stills),
+            list(map(task, _batches(members, are_stills))),
             version=_INDEX_VERSION,
-            unit="videos",
+            unit="stills" if are_stills else "videos",
             group=group,
             reusable=False,
         )
@@ -301,15 +322,16 @@ def index_all(
     return {item: indexed or known.by_key[item.key] for item, indexed in earlier.items()}
 
 
-def _checksums(stamps: dict[Recording, str], run: Ingestion) -> dict[Recording, str]:
+def _checksums(
+    stamps: dict[Recording, str], are_stills: bool, run: Ingestion
+) -> dict[Recording, str]:
     recordings = list(stamps)
     tasks = [
         Task([(recording.key, stamps[recording]) for recording in batch], batch, len(batch))
-        for batch in _batches(recordings)
+        for batch in _batches(recordings, are_stills)
     ]
-    results = run.map(
-        "recognise", _read_checksums, tasks, version=_CHECKSUMS_VERSION, unit="videos"
-    )
+    unit = "stills" if are_stills else "videos"
+    results = run.map("recognise", _read_checksums, tasks, version=_CHECKSUMS_VERSION, unit=unit)
     return dict(zip(recordings, itertools.chain.from_iterable(results), strict=True))
 
 
@@ -317,8 +339,9 @@ def _read_checksums(_: Shards, recordings: list[Recording]) -> list[str]:
     return [recording.checksum() for recording in recordings]
 
 
-def _batches(recordings: list[Recording]) -> list[list[Recording]]:
-    limit = max(1, min(_FILES_PER_SHARD, len(recordings) // 16))
+def _batches(recordings: list[Recording], are_stills: bool) -> list[list[Recording]]:
+    most = _STILLS_PER_SHARD if are_stills else _FILES_PER_SHARD
+    limit = max(1, min(most, len(recordings) // 16))
     batches: list[list[Recording]] = []
     size = 0
     for recording in recordings:
@@ -333,8 +356,9 @@ def _batches(recordings: list[Recording]) -> list[list[Recording]]:
 class _Indexer:
     """Runs in an actor."""
 
-    def __init__(self, decoding: Decoding) -> None:
+    def __init__(self, decoding: Decoding, are_stills: bool) -> None:
         self._decoding = decoding
+        self._are_stills = are_stills
         self._sandbox = Sandbox()
 
     def __call__(self, shards: Shards, tickets: list[_IndexTicket]) -> _IndexReceipt:
@@ -342,42 +366,64 @@ class _Indexer:
         rows: list[dict[str, Any] | None] = []
         videos = []
         indexes_in = cached(lambda shard: shards.table(shard)["index"], 16)
+        probed = self._probe_all([ticket.recording for ticket in tickets if not ticket.twin])
         for recording, stamp, checksum, twin in tickets:
             outcome = _Outcome(file=recording.key, reason=None, retry=False, stamp=stamp)
             if checksum:  # other bytes may have had this key, and been cached under it
                 outcome["first_key"] = (*recording.key, checksum)
-            try:
-                if twin:
-                    index = recording.adopt(FrameIndex.from_row(indexes_in(twin.shard)[twin.row]))
-                    source = FrameSource.whole(recording.file.uri, index)
-                    outcome["first_key"] = twin.first_key
-                else:
-                    source = self._probe(recording)
-            except MissingFile:
-                raise
-            except BadSample as error:
-                outcome["reason"] = str(error)
-                outcome["retry"] = isinstance(error, Transient)
+            index: FrameIndex | BadSample
+            if twin:
+                index = recording.adopt(FrameIndex.from_row(indexes_in(twin.shard)[twin.row]))
+                outcome["first_key"] = twin.first_key
+            else:
+                index = next(probed)
+            if isinstance(index, BadSample):
+                outcome["reason"] = str(index)
+                outcome["retry"] = isinstance(index, Transient)
                 rows.append(None)
             else:
-                outcome["summary"] = summarise(source)
-                outcome["content_key"] = source.index.content_key
+                outcome["summary"] = summarise(FrameSource.whole(recording.file.uri, index))
+                outcome["content_key"] = stills.content_key(index)
                 outcome["size"] = recording.size
-                outcome["file_checksum"] = checksum or recording.checksum(source.index)
-                rows.append(vars(source.index))
+                outcome["rate"] = index.fps
+                if self._are_stills:
+                    outcome["still"] = stills.Still.of(index)
+                    checksum = outcome["content_key"]
+                outcome["file_checksum"] = checksum or recording.checksum(index)
+                rows.append(vars(index))
             videos.append(outcome)
         table = pa.table({"index": pa.array(rows, INDEX_TYPE)})
         return {"shard": shards.put_table(table), "videos": videos}
 
-    def _probe(self, recording: Recording) -> FrameSource:
-        decoding = self._decoding
-        pyav = self._decoding.decoder == "pyav"
-        seconds = decoding.timeout_seconds + recording.size // _INDEXED_BYTES_PER_SECOND
-        index = recording.probe(self._sandbox, seconds, decoding.stream_index, check_colours=pyav)
-        source = FrameSource.whole(recording.file.uri, index)
-        if not pyav:
-            source.decode(self._sandbox, decoding.decoder, seconds, np.zeros(1, np.int64), (8, 8))
-        return source
+    def _probe_all(self, recordings: list[Recording]) -> Iterator[FrameIndex | BadSample]:
+        if not self._are_stills:
+            yield from map(self._probe, recordings)
+            return
+        size = sum(recording.size for recording in recordings)
+        yield from stills.probe_stills(self._sandbox, self._seconds_for(size), recordings)
+
+    def _probe(self, recording: Recording) -> FrameIndex | BadSample:
+        _, decoder, stream_index = self._decoding
+        pyav = decoder == "pyav"
+        seconds = self._seconds_for(recording.size)
+        try:
+            index = recording.probe(self._sandbox, seconds, stream_index, check_colours=pyav)
+            if not pyav:
+                source = FrameSource.whole(recording.file.uri, index)
+                source.decode(self._sandbox, decoder, seconds, np.zeros(1, np.int64), (8, 8))
+        except MissingFile:
+            raise
+        except BadSample as error:
+            return error
+        return index
+
+    def _seconds_for(self, size: int) -> float:
+        return self._decoding.timeout_seconds + size // _INDEXED_BYTES_PER_SECOND
+
+
+def codec_of(decoder: str) -> str:
+    """A summary names FFmpeg's decoder, which for AV1 is not named after its codec."""
+    return "av1" if decoder in ("libdav1d", "libaom-av1") else decoder
 
 
 def summarise(source: FrameSource) -> RecordingSummary:
@@ -386,7 +432,7 @@ def summarise(source: FrameSource) -> RecordingSummary:
         "frames": source.count,
         "seconds": source.seconds,
         "shown_size": index.shown_size,
-        "codec": index.decoder,
+        "codec": index.codec_tag if stills.is_still(index) else index.decoder,
         "checksum": zlib.crc32(index.packet_checksums.tobytes() + index.frame_packets.tobytes()),
         "timing": zlib.crc32(index.frame_times.tobytes()),
     }

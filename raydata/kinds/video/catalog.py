@@ -1,20 +1,24 @@
 """What a video store holds: a catalog of each split's videos."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from raydata.core.cluster.isolation import Sandbox
 from raydata.core.io import secrets
+from raydata.core.order.hashing import digest
 from raydata.core.store.base import Store
 from raydata.core.store.shards import Shard, cached
 from raydata.kinds.video.clips import frames_by_count, frames_by_time
 from raydata.kinds.video.config import VideoConfig
-from raydata.media import cache
+from raydata.media import cache, stills
+from raydata.media.crops import Crop
 from raydata.media.index import FrameIndex
-from raydata.media.sources import FrameSource
+from raydata.media.sources import FrameSource, codec_of
 from raydata.records.roster import SAMPLE_ID, lasting_numbers
 
 _LABELS = {
@@ -23,9 +27,22 @@ _LABELS = {
     "number": pa.float32(),
     "none": pa.null(),
 }
+_SIZE = pa.list_(pa.int32(), 2)
+#: The columns that are there for `samples()`, and that no loader reads. Releases have none.
+_FACTS = pa.schema(
+    [
+        ("duration", pa.float64()),
+        ("rate", pa.float64()),
+        ("codec", pa.dictionary(pa.int16(), pa.string())),
+        ("content_hash", pa.string()),
+    ]
+)
+_HASH_DIGITS = 16
 
 
-def catalog_schema(label_type: str, kept: dict[str, pa.DataType]) -> pa.Schema:
+def catalog_schema(
+    label_type: str, kept: dict[str, pa.DataType], has_stills: bool = False
+) -> pa.Schema:
     """A row for each video of a split. Version 1 has only the first six columns."""
     return pa.schema(
         [
@@ -37,12 +54,21 @@ def catalog_schema(label_type: str, kept: dict[str, pa.DataType]) -> pa.Schema:
             ("cache", cache.CELL),  # null if it is not cached
             ("first", pa.int32()),
             ("tar", pa.string()),  # null unless `path` lies in one
-            ("shown_size", pa.list_(pa.int32(), 2)),
+            ("shown_size", _SIZE),
             ("copy", pa.string()),  # the shard with its bytes, unless it is read in place
             ("kept", pa.struct(kept.items()) if kept else pa.null()),
             (SAMPLE_ID, pa.int64()),
+            ("still", stills.STILL_TYPE if has_stills else pa.null()),
+            *_FACTS,
         ]
     )
+
+
+def content_hash(content_key: str, first: int, frames: int, recording_frames: int) -> str:
+    """Equal for the same frames of any two recordings that have the same packets."""
+    if frames < recording_frames:
+        content_key = digest(content_key, first, frames)
+    return content_key[:_HASH_DIGITS]
 
 
 class Shortest(TypedDict):
@@ -87,6 +113,7 @@ class Video(NamedTuple):
     copy: str | None = None
     kept: dict[str, Any] | None = None
     sample_id: int | None = None
+    still: stills.Still | None = None
 
 
 class VideoCatalog:
@@ -107,10 +134,59 @@ class VideoCatalog:
         """Each video's number in the store, which lasts over versions."""
         return lasting_numbers(self.table, self._split, self._store.splits)
 
+    @functools.cached_property
+    def _for_loading(self) -> pa.Table:
+        return self.table.select([name for name in self.table.column_names if name in Video._fields])
+
     def video(self, number: int) -> Video:
-        (row,) = self.table.slice(number, 1).to_pylist()
+        (row,) = self._for_loading.slice(number, 1).to_pylist()
+        return self._as_video(row)
+
+    def videos(self, numbers: Sequence[int] | np.ndarray) -> list[Video]:
+        rows = self._for_loading.take(np.asarray(numbers, np.int64)).to_pylist()
+        return list(map(self._as_video, rows))
+
+    def _as_video(self, row: dict[str, Any]) -> Video:
         row["path"] = secrets.conceal(row["path"])  # an older store may hold a secret
+        if row.get("still"):
+            row["still"] = stills.Still(**row["still"])
         return Video(**row)
+
+    @functools.cached_property
+    def shown_sizes(self) -> np.ndarray:
+        """`[videos, 2]`: each one's height and width, upright and with square pixels."""
+        table = self.table if "shown_size" in self.table.column_names else self._from_indexes
+        return np.from_dlpack(table["shown_size"].combine_chunks().flatten()).reshape(-1, 2)
+
+    @functools.cached_property
+    def facts(self) -> pa.Table:
+        """What the ingest learnt of each video. Frames without times have no duration or rate."""
+        table = self.table if _FACTS.names[0] in self.table.column_names else self._from_indexes
+        heights, widths = self.shown_sizes.T
+        columns = {"height": heights, "width": widths, "frames": self.table["frames"]}
+        return pa.table(columns | {name: table[name] for name in _FACTS.names})
+
+    @functools.cached_property
+    def _from_indexes(self) -> pa.Table:
+        """The columns that the catalog of a release may lack."""
+        rows = []
+        for video in self.videos(np.arange(len(self.table))):
+            source = self.source(video)
+            index = source.index
+            if not len(index.frame_times):  # version 1 kept only the rate
+                source = source.with_rate(index.fps or None)
+            recording_frames = len(index.frame_packets)
+            row = {
+                "shown_size": index.shown_size,
+                "duration": source.seconds,
+                "rate": index.fps or None,
+                "codec": codec_of(index.decoder),
+                "content_hash": content_hash(
+                    index.content_key, video.first, video.frames, recording_frames
+                ),
+            }
+            rows.append(row)
+        return pa.Table.from_pylist(rows, _FACTS.append(pa.field("shown_size", _SIZE)))
 
     def index(self, shard: int, row: int) -> FrameIndex:
         return FrameIndex.from_row(self._indexes(self._store.content["index"][shard])[row])
@@ -124,9 +200,30 @@ class VideoCatalog:
     def file_of(self, video: Video) -> str:
         return self._store.shards.uri(video.copy) if video.copy else video.tar or video.path
 
-    def frames(self, video: Video, clip_index: int, random_bits: int | None) -> np.ndarray:
-        """A clip's frames, by their numbers in the file."""
-        config = self._store.config
+    def decode_stills(
+        self,
+        sandbox: Sandbox,
+        videos: Sequence[Video],
+        size: tuple[int, int],
+        crops: Sequence[Crop],
+    ) -> tuple[np.ndarray, float]:
+        """A frame for each still, and the seconds of reading. Any that fails raises BadSample."""
+        seconds = self._store.config.decode_timeout_seconds
+        uris = list(map(self.file_of, videos))
+        files = [video.still for video in videos if video.still]
+        return stills.decode_stills(sandbox, seconds, uris, files, size, crops)
+
+    def frames(
+        self,
+        video: Video,
+        clip_index: int,
+        random_bits: int | None,
+        config: VideoConfig | None = None,
+    ) -> np.ndarray:
+        """A clip's frames, by their numbers in the file. `config` may be that of a bucket."""
+        config = config or self._store.config
+        if video.still:
+            return np.zeros(config.clip_len, np.int64)
         if config.fps:
             return frames_by_time(config, self.source(video), clip_index, random_bits)
         return video.first + frames_by_count(config, video.frames, clip_index, random_bits)

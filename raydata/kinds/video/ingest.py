@@ -16,7 +16,7 @@ from raydata.core.store.base import Built
 from raydata.core.store.ingestion import Ingestion
 from raydata.core.store.shards import Shard, Shards
 from raydata.kinds.video import memory
-from raydata.kinds.video.catalog import Shortest, VideoContent, catalog_schema
+from raydata.kinds.video.catalog import Shortest, VideoContent, catalog_schema, content_hash
 from raydata.kinds.video.clips import NO_TIMES, cut_segment, shortfall
 from raydata.kinds.video.config import VideoConfig
 from raydata.kinds.video.entries import Entry
@@ -34,7 +34,7 @@ from raydata.media import cache
 from raydata.media.recordings import (
     Recording,
 )
-from raydata.media.sources import FrameSource, Indexed, RecordingSummary, index_all
+from raydata.media.sources import FrameSource, Indexed, RecordingSummary, codec_of, index_all
 from raydata.records.budget import InputOutcome, check_ingest
 from raydata.records.roster import SAMPLE_ID, Enrolment, RollCall, Roster, SplitRule, Traits
 from raydata.records.splits import NO_SPLIT
@@ -50,6 +50,7 @@ class _UsableVideo(NamedTuple):
     first: int
     frames: int
     seconds: float | None
+    rate: float | None
 
 
 def _known_classes(remembered: KnownClasses, run: Ingestion) -> KnownClasses:
@@ -234,6 +235,13 @@ class _Catalogs:
             "shown_size": video.summary["shown_size"],
             "kept": kept or None,
             SAMPLE_ID: sample_id,
+            "still": video.indexed.still,
+            "duration": video.seconds,
+            "rate": video.rate,
+            "codec": codec_of(video.summary["codec"]),
+            "content_hash": content_hash(
+                video.indexed.content_key, video.first, video.frames, video.summary["frames"]
+            ),
         }
         self.rows.setdefault(entry.split, []).append(row)
         extras = (video.first, video.frames, repr(kept)) if entry.segment or kept else ()
@@ -246,7 +254,8 @@ class _Catalogs:
         return self._shard_numbers[shard["shard"]]
 
     def write(self, shards: Shards, label_type: str) -> dict[str, Shard]:
-        schema = catalog_schema(label_type, self._kept_types)
+        has_stills = any(row["still"] for rows in self.rows.values() for row in rows)
+        schema = catalog_schema(label_type, self._kept_types, has_stills)
         return {
             split: shards.put_table(pa.Table.from_pylist(self.rows[split], schema))
             for split in SPLITS
@@ -331,6 +340,7 @@ class _Vetting:
             first=first,
             frames=frames,
             seconds=seconds,
+            rate=indexed.rate or (config.source_fps if summary["seconds"] is None else None),
         )
 
     def _read_index(self, recording: Recording) -> FrameSource:
