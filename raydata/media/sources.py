@@ -168,8 +168,9 @@ class _Outcome(TypedDict):
     stamp: NotRequired[str]
     #: That of its `Indexed`, where that is not its own `key`.
     first_key: NotRequired[Sequence[str | int | float]]
-    #: The index's `fps`, which releases did not keep either.
+    #: The index's `fps` and its `picture_key`, which releases did not keep either.
     rate: NotRequired[float]
+    picture_key: NotRequired[str]
     #: The fields of a `Still`.
     still: NotRequired[Sequence[Any]]
 
@@ -194,6 +195,7 @@ class Indexed(NamedTuple):
     first_key: _Key = ()
     #: The frames in a second that its stream states, or 0.
     rate: float = 0
+    picture_key: str = ""
     still: stills.Still | None = None
 
     def read(self, shards: Shards) -> FrameIndex:
@@ -212,8 +214,7 @@ class _KnownIndexes:
     """The rows of the store's shards of indexes."""
 
     def __init__(self, run: Ingestion) -> None:
-        self._content_keys = cached(lambda shard: content_keys(run.shards, shard), 1)
-        self._rates = cached(lambda shard: _rates_in(run.shards, shard), 1)
+        self._indexes = cached(lambda shard: run.shards.table(shard)["index"], 1)
         self.by_key: dict[_Key, Indexed] = {}
         self.by_checksum: dict[str, Indexed] = {}
         #: Of those that have a checksum.
@@ -235,21 +236,18 @@ class _KnownIndexes:
                 continue
             key = tuple(outcome["file"])
             summary = outcome.get("summary")
-            content_key = outcome.get("content_key", "")
-            if summary and not content_key:
-                content_key = self._content_keys(shard)[row]
-            rate = outcome.get("rate", 0)
-            if summary and "rate" not in outcome:
-                rate = self._rates(shard)[row]
+            if summary and "picture_key" not in outcome:
+                _note_index(outcome, FrameIndex.from_row(self._indexes(shard)[row]))
             self.by_key[key] = Indexed(
                 receipt=receipt,
                 shard=shard,
                 row=row,
                 reason=outcome["reason"],
                 summary=summary,
-                content_key=content_key,
+                content_key=outcome.get("content_key", ""),
                 first_key=tuple(outcome.get("first_key", key)),
-                rate=rate,
+                rate=outcome.get("rate", 0),
+                picture_key=outcome.get("picture_key", ""),
                 still=stills.Still(*outcome["still"]) if "still" in outcome else None,
             )
             if "file_checksum" in outcome:
@@ -270,8 +268,20 @@ def content_keys(shards: Shards, shard: Shard) -> list[str]:
     ]
 
 
-def _rates_in(shards: Shards, shard: Shard) -> list[float]:
-    return list(shards.table(shard)["index"].combine_chunks().field("fps").to_pylist())
+def picture_key(index: FrameIndex) -> str:
+    """The same for recordings that have the same packets, and turn and colour them alike."""
+    if stills.is_still(index):
+        return stills.content_key(index)
+    turns = index.transpose, index.flip_rows, index.flip_columns
+    return digest(index.content_key, index.shown_size, turns, index.colorspace, index.color_range)
+
+
+def _note_index(outcome: _Outcome, index: FrameIndex) -> None:
+    outcome["content_key"] = stills.content_key(index)
+    outcome["picture_key"] = picture_key(index)
+    outcome["rate"] = index.fps
+    if stills.is_still(index):
+        outcome["still"] = stills.Still.of(index)
 
 
 def index_all(
@@ -383,11 +393,9 @@ class _Indexer:
                 rows.append(None)
             else:
                 outcome["summary"] = summarise(FrameSource.whole(recording.file.uri, index))
-                outcome["content_key"] = stills.content_key(index)
                 outcome["size"] = recording.size
-                outcome["rate"] = index.fps
+                _note_index(outcome, index)
                 if self._are_stills:
-                    outcome["still"] = stills.Still.of(index)
                     checksum = outcome["content_key"]
                 outcome["file_checksum"] = checksum or recording.checksum(index)
                 rows.append(vars(index))

@@ -21,7 +21,7 @@ from raydata.core.errors import BadSample, MissingFile
 from raydata.core.io import storage
 from raydata.core.order.hashing import checksum
 from raydata.core.threads import map_in_threads
-from raydata.media.crops import Crop, cover_size, shown_size
+from raydata.media.crops import Crop, shown_size
 from raydata.media.ffmpeg import (
     MAX_FRAME_PIXELS,
     Clips,
@@ -167,7 +167,7 @@ def decode_stills(
         _FilePart(uri, still.offset, still.size) for uri, still in zip(uris, stills, strict=True)
     ]
     for slot, content in enumerate(files.read(parts)):
-        _fill(pixels[slot : slot + 1], content, stills[slot], crops[slot : slot + 1])
+        _fill(pixels[slot : slot + 1], content, stills[slot], crops[slot])
     return pixels, files.seconds
 
 
@@ -181,36 +181,30 @@ def decode_clip(
     (content,) = files.read([_FilePart(uri, still.offset, still.size)])
     # Crops that differ may be decoded at other sizes, and none may depend on its neighbours.
     for clip, crop in zip(np.split(pixels, len(crops)), crops, strict=True):
-        _fill(clip, content, still, [crop])
+        _fill(clip, content, still, crop)
     return pixels, files.seconds
 
 
-def _fill(out: np.ndarray, content: bytes, still: Still, crops: Sequence[Crop]) -> None:
+def _fill(out: np.ndarray, content: bytes, still: Still, crop: Crop) -> None:
     if zlib.crc32(content) != still.checksum:
         raise Transient("changed: the file is not what was ingested; run the ingest again")
+    shown = shown_size((still.height, still.width), 1, still.transpose)
     frame = None
     if still.decoder == PLAIN_JPEG:
-        frame = _decode_plain_jpeg(content, _halvings(still, out.shape[1:3], crops[0]))
+        frame = _decode_plain_jpeg(content, _halvings(shown, out.shape[1:3], crop))
     if frame is None:
         with _opened(content) as image:
             frame = as_frame(_as_rgb(image))
     orientation = Orientation(still.transpose, still.flip_rows, still.flip_columns)
-    Clips(out, crops).put(Picture(frame, 1, orientation), list(range(len(out))))
+    Clips(out, [crop], shown).put(Picture(frame, 1, orientation), list(range(len(out))))
 
 
-def _halvings(still: Still, size: tuple[int, int], crop: Crop) -> int:
-    """How often a JPEG's size can be halved, and still be more than the crop needs."""
-    shown = shown_size((still.height, still.width), 1, still.transpose)
-    if crop.box:
-        needed = size[0] / crop.box.height, size[1] / crop.box.width
-    else:
-        needed = cover_size(shown, size)
-    spare = min(shown[0] / needed[0], shown[1] / needed[1])
-    for halvings in range(min(int(math.log2(spare)), _MOST_HALVINGS), 0, -1):
-        reduced = math.ceil(shown[0] / 2**halvings), math.ceil(shown[1] / 2**halvings)
-        if crop.box or cover_size(reduced, size) == needed:  # rounding must not move the crop
-            return halvings
-    return 0
+def _halvings(shown: tuple[int, int], size: tuple[int, int], crop: Crop) -> int:
+    """How often a JPEG's size can be halved before the crop would have to enlarge it."""
+    height, width = crop.scaled_size(shown, size)
+    shares = (crop.box.height, crop.box.width) if crop.box else (1, 1)
+    spare = min(shown[0] * shares[0] / height, shown[1] * shares[1] / width)
+    return min(int(math.log2(max(spare, 1))), _MOST_HALVINGS)
 
 
 def _decode_plain_jpeg(content: bytes, halvings: int) -> av.VideoFrame | None:

@@ -18,7 +18,7 @@ from raydata.kinds.video.config import VideoConfig
 from raydata.media import cache, stills
 from raydata.media.crops import Crop
 from raydata.media.index import FrameIndex
-from raydata.media.sources import FrameSource, codec_of
+from raydata.media.sources import FrameSource, codec_of, picture_key
 from raydata.records.roster import SAMPLE_ID, lasting_numbers
 
 _LABELS = {
@@ -64,11 +64,11 @@ def catalog_schema(
     )
 
 
-def content_hash(content_key: str, first: int, frames: int, recording_frames: int) -> str:
-    """Equal for the same frames of any two recordings that have the same packets."""
+def content_hash(key: str, first: int, frames: int, recording_frames: int) -> str:
+    """Equal for the same frames of any two recordings that have the same `picture_key`."""
     if frames < recording_frames:
-        content_key = digest(content_key, first, frames)
-    return content_key[:_HASH_DIGITS]
+        key = digest(key, first, frames)
+    return key[:_HASH_DIGITS]
 
 
 class Shortest(TypedDict):
@@ -182,7 +182,7 @@ class VideoCatalog:
                 "rate": index.fps or None,
                 "codec": codec_of(index.decoder),
                 "content_hash": content_hash(
-                    index.content_key, video.first, video.frames, recording_frames
+                    picture_key(index), video.first, video.frames, recording_frames
                 ),
             }
             rows.append(row)

@@ -1,9 +1,9 @@
-"""Videos whose bytes lie in a column of records. An ingest copies them into the store."""
+"""Videos or stills whose bytes lie in a column of records. An ingest copies them into the store."""
 
 import functools
 import re
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypedDict
 
 import pyarrow as pa
@@ -16,6 +16,7 @@ from raydata.formats.columns import array_of, as_scalars, leaf_type
 from raydata.formats.files import DataFile, read_here
 from raydata.formats.options import ReadOptions, match_column
 from raydata.kinds.video.config import VideoConfig
+from raydata.media.stills import begins_as_still
 
 _VERSION = 1
 #: How the usual containers begin, and a raw stream. MP4's brands for pictures and sound are out.
@@ -42,7 +43,16 @@ class EmbeddedVideos(TypedDict):
 
 
 def find_bytes_column(block: pa.Table, config: VideoConfig) -> str | None:
-    """The column that holds videos, judging by a file's first rows."""
+    """The column that holds videos, or else stills, judging by a file's first rows."""
+    videos = _column_that(_SIGNATURE.match, block, config)
+    if videos or not config.images:
+        return videos
+    return _column_that(begins_as_still, block, config)
+
+
+def _column_that(
+    begins_well: Callable[[bytes], object], block: pa.Table, config: VideoConfig
+) -> str | None:
     if config.path_template:
         return None
     dropped = {match_column(name, block.column_names) for name in config.drop_columns}
@@ -61,7 +71,7 @@ def find_bytes_column(block: pa.Table, config: VideoConfig) -> str | None:
             cells = cells.flatten()
         for cell in cells.drop_null():
             content = cell.as_buffer() if cell.type == pa.large_binary() else b""
-            if _SIGNATURE.match(bytes(memoryview(content)[:_HEAD_BYTES])):
+            if begins_well(bytes(memoryview(content)[:_HEAD_BYTES])):
                 return name
     return None
 

@@ -23,10 +23,12 @@ from raydata.kinds.video.config import VideoConfig
 from raydata.kinds.video.index_files import locate
 from raydata.kinds.video.index_table import (
     LABEL_NAMES,
+    SET_IMAGES,
     IndexTable,
     VideoQuestion,
     column_of,
     is_video,
+    is_video_or_still,
     split_word,
     usual_times,
 )
@@ -222,7 +224,13 @@ class _IndexRoles:
 
     def _path_column(self) -> str:
         table = self._table
-        if name := table.path_column():
+        name = table.path_column()
+        if not self._config.images and (stills := table.column_of_stills(name)):
+            raise VideoQuestion(
+                f"{table.uri}: {stills!r} holds images and no column holds videos; {SET_IMAGES}.",
+                {"images": True},
+            )
+        if name:
             return name
         raise InputError(
             f"{table.uri}: none of {listed(table.names)} holds video paths. Set "
@@ -362,7 +370,7 @@ class _EntryReader:
         self._base = base
         self._split = split
         self._config = config
-        self._videos_in = functools.cache(_videos_by_stem)
+        self._videos_in = functools.cache(functools.partial(_videos_by_stem, config))
 
     def entries(self) -> list[Entry]:
         table = self._table
@@ -464,8 +472,9 @@ class _EntryReader:
                 )
 
 
-def _videos_by_stem(folder: str) -> dict[str, list[str]]:
+def _videos_by_stem(config: VideoConfig, folder: str) -> dict[str, list[str]]:
     videos = defaultdict(list)
-    for name in filter(is_video, storage.list_names(folder)):
+    is_sample = is_video_or_still if config.images else is_video
+    for name in filter(is_sample, storage.list_names(folder)):
         videos[posixpath.splitext(name)[0]].append(name)
     return videos

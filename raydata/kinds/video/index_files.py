@@ -30,9 +30,11 @@ from raydata.kinds.video.index_table import (
     IndexTable,
     VideoQuestion,
     is_video,
+    is_video_or_still,
     table_from,
 )
 from raydata.media.recordings import images_in, split_member
+from raydata.media.stills import STILL_SUFFIX
 from raydata.records.layouts import show_encoding, show_layout
 from raydata.records.templates import PathTemplate
 
@@ -40,6 +42,8 @@ _SPELLINGS = (
     re.compile(r'"([^"]+)"(?:[\s,;|]+(.+))?'),
     re.compile(rf"(.+{VIDEO_SUFFIX})()"),
     re.compile(rf"(.+{VIDEO_SUFFIX})[\s,;|]+(.*)"),
+    re.compile(rf"(.+{STILL_SUFFIX})()"),
+    re.compile(rf"(.+{STILL_SUFFIX})[\s,;|]+(.*)"),
     re.compile(r"(.+?)\s+(-?\d+)"),
     re.compile(r"(.+)()"),
 )
@@ -103,7 +107,7 @@ def _lines(
 def _warn_of_comments(
     uri: str, comments: list[_ListLine], config: VideoConfig, findings: Findings
 ) -> None:
-    videos = [line for line in comments if is_video(line.path)]
+    videos = [line for line in comments if is_video_or_still(line.path)]
     if videos and config.text.comment is None:
         findings.warn(
             f"{len(videos):,} lines of {uri} name a video and were dropped as comments, such as "
@@ -160,7 +164,7 @@ def _as_table(
     if layout.delimiter in (SPACES, UNIT_SEPARATOR):
         if not declared:
             return None
-        witnesses = [line.path for line in lines[-1:] if is_video(line.path)]
+        witnesses = [line.path for line in lines[-1:] if is_video_or_still(line.path)]
     else:
         witnesses = [line.path for line in lines[:SAMPLE_ROWS] if _belies(layout.delimiter, line)]
     if not (options.delimiter or options.columns) and any(exists(path, base) for path in witnesses):
@@ -168,7 +172,7 @@ def _as_table(
     if options.header is None:
         data = (text for number, text in layout.file.lines() if number > layout.lines_before_data)
         first = layout.split(next(data))
-        header = not any(is_video(cell) or exists(cell, base) for cell in first if cell)
+        header = not any(is_video_or_still(cell) or exists(cell, base) for cell in first if cell)
         options = options.model_copy(update={"header": header})
     return sniff(file, options, PATH_NAMES)
 
@@ -263,7 +267,7 @@ def _refuse_frame_counts(uri: str, lines: list[_ListLine], base: str) -> None:
     """Without a suffix to end it, the path in `folder 250 3` would be read as `folder 250`."""
     for line in lines:
         folder, _, rest = line.text.partition(" ")
-        numbered = _SEVERAL_NUMBERS.fullmatch(rest) and not is_video(folder)
+        numbered = _SEVERAL_NUMBERS.fullmatch(rest) and not is_video_or_still(folder)
         if numbered and not exists(line.path, base) and exists(folder, base):
             numbers = len(rest.split())
             roles = ("start_column", "duration_column", "label_column")[-numbers:]
@@ -344,7 +348,7 @@ def _rows_of_object(
                 f"{data.uri} has no rows under `records_key: {config.records_key}`; {remedy}"
             )
         return _rows_in(document[config.records_key])
-    if all(map(is_video, document)):
+    if all(map(is_video_or_still, document)):
         return _rows_in(document)
     if holders and ".jsonl" not in data.uri and not any(map(_names_video, document.values())):
         largest = max(holders, key=lambda key: len(document[key]))
@@ -371,6 +375,6 @@ def _rows_in(value: Any) -> list[dict[str, Any]] | None:
         while any(name in row for row in value.values()):
             name = f"_{name}"
         return [{name: key} | row for key, row in value.items()]
-    if all(map(is_video, value)):
+    if all(map(is_video_or_still, value)):
         return [{_KEY: key, "value": member} for key, member in value.items()]
     return None

@@ -4,7 +4,7 @@ import contextlib
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -17,6 +17,7 @@ from raydata.core.order.positions import SPLIT_NAMES
 from raydata.formats.columns import TEXT, array_of, standardise
 from raydata.formats.options import ColumnType, ReadOptions, TextOptions
 from raydata.formats.values import typed
+from raydata.media.stills import begins_as_still, has_still_suffix
 from raydata.records.filters import RowFilter
 from raydata.records.roles import first_match
 from raydata.records.splits import MOST_SPLIT_VALUES
@@ -26,7 +27,10 @@ VIDEO_SUFFIX = (
     r"\.(?i:mp4|m4v|mov|qt|mkv|webm|avi|divx|mpe?g|m2v|vob|m2?ts|ts|flv|f4v|wmv|asf|rmvb|ogv|ogm|"
     r"3gp|3g2|mxf|dv|nut|ivf|y4m|gif|h?26[45]|hevc|obu|mjpe?g)"
 )
-PATH_NAMES = ("path", "video_path", "file_path", "video", "file", "filename", "video_name", "uri")
+_VIDEO_NAMES = ("path", "video_path", "file_path", "video", "file", "filename", "video_name", "uri")
+PATH_NAMES = (*_VIDEO_NAMES, "image", "image_path")
+#: The remedy for stills that were not asked for.
+SET_IMAGES = "set `images: true` to read stills"
 LABEL_NAMES = ("label", "class", "class_name", "class_id", "label_id", "category", "target", "tag")
 #: What the start and the end of a segment are called, in one kind of unit after another.
 _TIME_NAMES = (
@@ -53,6 +57,10 @@ SAMPLE_ROWS = 20
 
 def is_video(path: str) -> bool:
     return _VIDEO.search(path) is not None
+
+
+def is_video_or_still(path: str) -> bool:
+    return is_video(path) or has_still_suffix(path)
 
 
 def split_word(name: str) -> str | None:
@@ -156,14 +164,32 @@ class IndexTable(Block):
         return all(cell.as_py() in ("", None, []) for cell in self.table[name])
 
     def path_column(self) -> str | None:
-        """The column that holds the names of videos, or else one that is called so."""
-        if self.bytes_column:
-            return self.bytes_column
+        """The column that names videos, or else is called so. Images may be their thumbnails."""
+        return (
+            self.bytes_column
+            or self._column_with(is_video)
+            or first_match(_VIDEO_NAMES, self.names)
+            or self.default_path
+            or self._column_with(has_still_suffix)
+            or first_match(PATH_NAMES, self.names)
+        )
+
+    def column_of_stills(self, path_column: str | None) -> str | None:
+        """A column with the bytes of stills, unless the paths are of something else."""
+        if path_column and not path_column.endswith(".path"):  # as in Hugging Face's struct
+            return None
         for name in self.names:
             cells = self.table[name][:SAMPLE_ROWS].to_pylist()
-            if any(isinstance(cell, str) and is_video(cell) for cell in cells):
+            if any(isinstance(cell, bytes) and begins_as_still(cell) for cell in cells):
+                return None if self.bytes_column or self._column_with(is_video) else name
+        return None
+
+    def _column_with(self, is_path: Callable[[str], bool]) -> str | None:
+        for name in self.names:
+            cells = self.table[name][:SAMPLE_ROWS].to_pylist()
+            if any(isinstance(cell, str) and is_path(cell) for cell in cells):
                 return name
-        return first_match(PATH_NAMES, self.names) or self.default_path
+        return None
 
     def cells(self, name: str) -> list[Any]:
         return list(self.table[name].to_pylist())

@@ -20,6 +20,7 @@ from raydata.kinds.video.catalog import Shortest, VideoContent, catalog_schema, 
 from raydata.kinds.video.clips import NO_TIMES, cut_segment, shortfall
 from raydata.kinds.video.config import VideoConfig
 from raydata.kinds.video.entries import Entry
+from raydata.kinds.video.index_table import SET_IMAGES
 from raydata.kinds.video.inputs import VideoInputs, gather
 from raydata.kinds.video.labels import (
     KnownClasses,
@@ -34,7 +35,8 @@ from raydata.media import cache
 from raydata.media.recordings import (
     Recording,
 )
-from raydata.media.sources import FrameSource, Indexed, RecordingSummary, codec_of, index_all
+from raydata.media.sources import FrameSource, Indexed, RecordingSummary, codec_of
+from raydata.media.stills import has_still_suffix
 from raydata.records.budget import InputOutcome, check_ingest
 from raydata.records.roster import SAMPLE_ID, Enrolment, RollCall, Roster, SplitRule, Traits
 from raydata.records.splits import NO_SPLIT
@@ -74,8 +76,9 @@ def build(config: VideoConfig, run: Ingestion) -> Built[VideoContent]:
         kept = kept_columns(entries, config, run.warn)
         kept_rows = pa.table(kept).to_pylist() if kept else [{}] * len(entries)
         recordings = Recordings(entries, inputs.surveys, config, run)
+        _check_stills(recordings, config, run)
     run.will_read(list(recordings.sources))
-    indexed = index_all(list(dict.fromkeys(recordings.usable.values())), config.decoding, run)
+    indexed = recordings.index()
     vetting = _Vetting(recordings, indexed, config, run)
     usable = vetting.usable(entries)
     for uri, fault in inputs.faults.items():
@@ -123,6 +126,8 @@ def build(config: VideoConfig, run: Ingestion) -> Built[VideoContent]:
     counts: dict[str, int | float] = {"frames": sum(video.frames for video in usable)}
     if config.time_columns:
         counts["files"] = len({video.recording for video in usable})
+    if stills := sum(video.indexed.still is not None for video in usable):
+        counts["stills"] = stills
     if inputs.filtered_out:
         counts["rows_filtered_out"] = inputs.filtered_out
     if short := sum(bool(shortfall(config, video.frames, video.seconds)) for video in usable):
@@ -136,7 +141,7 @@ def build(config: VideoConfig, run: Ingestion) -> Built[VideoContent]:
         content_id=digest(catalogs.identity),
         splits={split: len(catalogs.rows.get(split, ())) for split in SPLITS},
         rows=len(usable),
-        sources=[*inputs.index_files, *recordings.sources],
+        sources=[*inputs.index_files, *inputs.caption_files, *recordings.sources],
         counts=counts,
         details={
             "classes": labels.classes,
@@ -147,6 +152,28 @@ def build(config: VideoConfig, run: Ingestion) -> Built[VideoContent]:
         memory=memory.VideoMemory(enrolment.roster, labels.known).write(run.shards),
         changes=enrolment.changes,
     )
+
+
+def _check_stills(recordings: Recordings, config: VideoConfig, findings: Findings) -> None:
+    """Stills and videos make clips of one length, unless buckets keep them apart."""
+    if not config.images:
+        return
+    stills = recordings.stills
+    if not stills:
+        findings.warn("`images` has no effect, since the inputs have no stills")
+    if any(clips.clip_len == 1 for clips in config.per_bucket):
+        video = next((uri for uri, item in recordings.usable.items() if item not in stills), None)
+        if video and not config.buckets and "clip_len" not in config.given():
+            raise ConfigError(
+                f"With `images`, a clip is one frame by default, and {video} is a video. Give "
+                "`buckets` with a `clip_len` of 1 and a longer one. Or set `clip_len`: to 1 for "
+                "one frame of each video, or to more for repeated stills."
+            )
+    elif stills and "on_short" not in config.given():
+        findings.warn(
+            f"{len(stills):,} stills are repeated to fill a clip; give `clip_len: 1`, or a bucket "
+            "with that length, to get each once"
+        )
 
 
 def _traits(
@@ -240,7 +267,7 @@ class _Catalogs:
             "rate": video.rate,
             "codec": codec_of(video.summary["codec"]),
             "content_hash": content_hash(
-                video.indexed.content_key, video.first, video.frames, video.summary["frames"]
+                video.indexed.picture_key, video.first, video.frames, video.summary["frames"]
             ),
         }
         self.rows.setdefault(entry.split, []).append(row)
@@ -312,12 +339,18 @@ class _Vetting:
         indexed = self._indexed[recording]
         summary = indexed.summary
         if summary is None:
-            raise BadSample(indexed.reason)
+            is_unasked = has_still_suffix(entry.uri) and not config.images
+            raise BadSample(f"{indexed.reason}; {SET_IMAGES}" if is_unasked else indexed.reason)
         first = 0
         frames = summary["frames"]
         seconds = summary["seconds"]
+        rate = indexed.rate or None
+        if summary["seconds"] is None and not indexed.still:
+            rate = config.source_fps
         clipped = False
-        if entry.segment:
+        if indexed.still:  # it has no times, and a row's are for the videos among the rows
+            seconds = None
+        elif entry.segment:
             in_frames = config.time_unit == "frames"
             part, clipped = cut_segment(self._whole(recording), entry.segment, in_frames)
             first = part.first
@@ -325,7 +358,7 @@ class _Vetting:
             seconds = part.seconds
         elif seconds is None and config.source_fps:
             seconds = frames / config.source_fps
-        if config.fps and seconds is None:
+        if config.fps and seconds is None and not indexed.still:
             raise BadSample(NO_TIMES)
         lack = shortfall(config, frames, seconds)
         if lack and config.on_short == "reject":
@@ -340,7 +373,7 @@ class _Vetting:
             first=first,
             frames=frames,
             seconds=seconds,
-            rate=indexed.rate or (config.source_fps if summary["seconds"] is None else None),
+            rate=rate,
         )
 
     def _read_index(self, recording: Recording) -> FrameSource:
@@ -358,7 +391,9 @@ def _frames_to_cache(usable: list[_UsableVideo], shape: list[Any]) -> dict[Recor
 
 
 def _shortest(usable: list[_UsableVideo]) -> Shortest:
-    seconds = [video.seconds for video in usable if video.seconds is not None]
+    """A still counts as lasting no time, so that `fps` is not refused for it."""
+    lengths = [0 if video.indexed.still else video.seconds for video in usable]
+    seconds = [length for length in lengths if length is not None]
     return {
         "frames": min(video.frames for video in usable),
         "seconds": min(seconds) if len(seconds) == len(usable) else None,
@@ -382,7 +417,7 @@ def _warn_of_options(
         idle |= dict.fromkeys(("frame_skip", "frame_spacing"), "`fps` spaces the frames")
     if config.frame_spacing == "segments":
         idle["frame_skip"] = "`frame_spacing: segments` spaces the frames"
-    if all(video.summary["seconds"] is not None for video in usable):
+    if all(video.summary["seconds"] is not None or video.indexed.still for video in usable):
         idle["source_fps"] = "every video has timestamps of its own"
     if not config.time_columns:
         idle["time_unit"] = "no `start_column`, `end_column` or `duration_column` is set"

@@ -14,14 +14,16 @@ from raydata.core.io.storage import File
 from raydata.core.order.positions import SPLIT_NAMES, SPLITS
 from raydata.core.store.folder import is_saved_frame
 from raydata.core.store.ingestion import Ingestion, Scan
+from raydata.kinds.video.captions import add_captions, caption_files
 from raydata.kinds.video.config import VideoConfig
 from raydata.kinds.video.embedded import BytesColumn, copy_videos
 from raydata.kinds.video.entries import Entry, IndexEntries, entries_of
 from raydata.kinds.video.index_files import read_index
-from raydata.kinds.video.index_table import VideoQuestion, is_video
+from raydata.kinds.video.index_table import SET_IMAGES, VideoQuestion, is_video, is_video_or_still
 from raydata.kinds.video.splitting import naming_of, split_by_ratio, splits_by_path
 from raydata.kinds.video.tars import TarSurvey, count_lost, survey_tars, tar_entries
 from raydata.media.recordings import Member, is_image, is_tar, split_member
+from raydata.media.stills import has_still_suffix
 from raydata.records.listing import other_folders, split_files
 from raydata.records.value_checks import listed, warn_of_idle_options
 
@@ -43,6 +45,7 @@ class _EmbeddedIndex(NamedTuple):
 class VideoInputs:
     entries: list[Entry] = field(default_factory=list)
     index_files: list[File] = field(default_factory=list)
+    caption_files: list[File] = field(default_factory=list)
     #: For each index file, what was detected about its form.
     detected: dict[str, dict[str, object]] = field(default_factory=dict)
     surveys: dict[File, TarSurvey] = field(default_factory=dict)
@@ -95,12 +98,19 @@ def _no_videos(inputs: VideoInputs, paths: str) -> InputError:
 
 
 def _add(inputs: VideoInputs, pattern: str, split: str, config: VideoConfig, run: Scan) -> None:
-    """A folder or a glob means its videos, or its tars; if it has neither, its images."""
+    """A folder or a glob means its videos and stills, or its tars, or else its frames."""
     root, files = expand(pattern)
-    if any(is_video(file.uri) for file in files):
-        _refuse_tars_among_videos(root, files, split)
-        videos = _only(is_video, "video", files, run)
-        inputs.entries += _from_folders(root, videos, split, config, run)
+    is_sample = is_video_or_still if config.images else is_video
+    if samples := [file for file in files if is_sample(file.uri)]:
+        _refuse_tars_among_videos(root, files, samples, split)
+        captions = caption_files(samples, files, config)
+        entries = _from_folders(root, samples, split, config, run)
+        add_captions(entries, captions, config, run)
+        inputs.entries += entries
+        inputs.caption_files += dict.fromkeys(captions.values())
+        used = {*samples, *captions.values()}
+        others = [file for file in files if file not in used]
+        _only(is_sample, "video or image" if config.images else "video", others, run)
     elif any(is_tar(file.uri) for file in files):
         _add_tars(inputs, root, _only(is_tar, "tar", files, run), split, config, run)
     elif any(is_image(file.uri) for file in files):
@@ -113,6 +123,10 @@ def _add(inputs: VideoInputs, pattern: str, split: str, config: VideoConfig, run
             entry.file = None
             entry.images = folders[entry.uri]
         inputs.entries += entries
+        if not config.source_fps:
+            run.show_guess(
+                f"the images in {entries[0].uri} are the frames of one video; or {SET_IMAGES}"
+            )
     elif storage.is_folder(pattern):
         _only(is_video, "video", files, run)
     else:
@@ -121,18 +135,22 @@ def _add(inputs: VideoInputs, pattern: str, split: str, config: VideoConfig, run
 
 def _only(is_wanted: Callable[[str], bool], what: str, files: list[File], run: Scan) -> list[File]:
     if others := [file.uri for file in files if not is_wanted(file.uri)]:
-        run.warn(
-            f"{len(others):,} files have no {what} suffix and were left out, such as {others[0]}"
-        )
+        warning = f"{len(others):,} files have no {what} suffix and were left out, such as "
+        if stills := list(filter(has_still_suffix, others)):
+            run.warn(f"{warning}{stills[0]}; {len(stills):,} of them are images: {SET_IMAGES}")
+        else:
+            run.warn(f"{warning}{others[0]}")
     return [file for file in files if is_wanted(file.uri)]
 
 
-def _refuse_tars_among_videos(root: str, files: list[File], split: str) -> None:
+def _refuse_tars_among_videos(
+    root: str, files: list[File], samples: list[File], split: str
+) -> None:
     """They may be the archives that the videos came out of, or hold more."""
     tar = next((file.uri for file in files if is_tar(file.uri)), None)
     if tar is None:
         return
-    suffixes = sorted({posixpath.splitext(file.uri)[1] for file in files if is_video(file.uri)})
+    suffixes = sorted({posixpath.splitext(file.uri)[1] for file in samples})
     ending = suffixes[0] if len(suffixes) == 1 else f"{{{','.join(suffixes)}}}"
     videos = storage.join(root, f"**/*{ending}")
     option = "index_paths" if split == "train" else f"{split}_index_paths"
@@ -286,8 +304,8 @@ def _refuse_photos(folders: list[Entry], config: VideoConfig) -> None:
     if len(folders) < 2 or config.source_fps or len({entry.label for entry in folders}) > 1:
         return
     raise VideoQuestion(
-        f"The images in {listed([entry.uri for entry in folders], 2)} may be photos by class, "
-        "which the video kind does not read. If each folder holds the frames of one video, set "
+        f"The images in {listed([entry.uri for entry in folders], 2)} may be photos by class. If "
+        "so, set `images: true`. If each folder holds the frames of one video, set "
         "`label_type: none`.",
         {"label_type": "none"},
     )

@@ -1,5 +1,6 @@
 """Finds the bytes of each entry: in a file, a folder of images, a tar or a shard of the store."""
 
+import itertools
 from collections.abc import Sequence
 
 from raydata.core.errors import BadSample
@@ -10,6 +11,7 @@ from raydata.core.store.shards import Shard
 from raydata.core.threads import map_in_threads
 from raydata.kinds.video.config import VideoConfig
 from raydata.kinds.video.entries import Entry
+from raydata.kinds.video.index_table import SET_IMAGES, is_video
 from raydata.kinds.video.tars import TarSurvey, survey_tars
 from raydata.media.recordings import (
     Member,
@@ -19,8 +21,16 @@ from raydata.media.recordings import (
     series_of,
     split_member,
 )
+from raydata.media.sources import Indexed, index_all
+from raydata.media.stills import SIGNATURE_BYTES, begins_as_still, has_still_suffix
 
 _MISSING = "missing: there is no such file; check the index, or set video_root"
+
+
+def _begins_as_still(recording: Recording) -> bool:
+    with storage.Reader(recording.file.uri) as reader:
+        offset = recording.member.offset if recording.member else 0
+        return begins_as_still(reader.read_at(offset, SIGNATURE_BYTES))
 
 
 class Recordings:
@@ -58,6 +68,33 @@ class Recordings:
         tars = dict.fromkeys(tar for tar, _ in self._in_tars.values())
         surveys = surveys | survey_tars([tar for tar in tars if tar not in surveys], config, run)
         self._add_members(surveys)
+        #: Those of the usable recordings that are still images.
+        self.stills = self._find_stills() if config.images else set()
+
+    def _find_stills(self) -> set[Recording]:
+        """By their suffixes, or without one by their first bytes."""
+        stills = set()
+        nameless = []
+        for uri, recording in self.usable.items():
+            if recording.series or is_video(uri):
+                continue
+            if has_still_suffix(uri):
+                stills.add(recording)
+            else:
+                nameless.append(recording)
+        is_local = all(storage.is_local(recording.file.uri) for recording in nameless)
+        answers = map_in_threads(_begins_as_still, nameless, 1 if is_local else 32, "raydata-stills")
+        return stills | set(itertools.compress(nameless, answers))
+
+    def index(self) -> dict[Recording, Indexed]:
+        """The index of each usable recording."""
+        distinct = dict.fromkeys(self.usable.values())
+        videos = [recording for recording in distinct if recording not in self.stills]
+        stills = [recording for recording in distinct if recording in self.stills]
+        indexed = index_all(videos, self._config.decoding, self._run)
+        if stills:
+            indexed |= index_all(stills, self._config.decoding, self._run, are_stills=True)
+        return indexed
 
     def _look(self, entry: Entry) -> File | list[File] | tuple[File, str]:
         """A file, the images of a folder, or a tar and a name in it. No images if it is none."""
@@ -82,7 +119,8 @@ class Recordings:
             try:
                 recording = Recording(as_one_file(uri, look), series=series_of(look))
             except BadSample as error:
-                self.problems[uri] = str(error)
+                remedy = "" if self._config.images else f"; or {SET_IMAGES}"
+                self.problems[uri] = f"{error}{remedy}"
             else:
                 self._accept(uri, recording, [look[0], look[-1]])
 

@@ -1,11 +1,11 @@
-"""WebDataset's tars: a video and the members that are named after it are one sample."""
+"""WebDataset's tars: a video or a still, and the members that are named after it, are a sample."""
 
 import functools
 import json
 import posixpath
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 from raydata.core.findings import Findings
 from raydata.core.io import storage
@@ -15,17 +15,24 @@ from raydata.core.store.shards import Shard, Shards
 from raydata.formats.files import DataFile
 from raydata.formats.json_files import parse_json
 from raydata.formats.options import match_column
+from raydata.kinds.video.captions import CAPTION, MAX_TEXT_BYTES
 from raydata.kinds.video.config import VideoConfig
 from raydata.kinds.video.entries import IndexEntries, entries_of
-from raydata.kinds.video.index_table import IndexTable, VideoQuestion, is_video, table_from
+from raydata.kinds.video.index_table import (
+    SET_IMAGES,
+    IndexTable,
+    VideoQuestion,
+    is_video,
+    is_video_or_still,
+    table_from,
+)
 from raydata.media.recordings import Member, list_members, plain_tar
+from raydata.media.stills import has_still_suffix
 from raydata.records.splits import holds_split_names
 from raydata.records.value_checks import listed
 
 _VERSION = 4
-_MAX_TEXT_BYTES = 16 << 20
 _PATH = "path"
-_CAPTION = "txt"
 _CLASS = "cls"
 _JSON = "json"
 
@@ -50,15 +57,16 @@ class TarSurvey(TypedDict):
 
 
 def survey_tars(files: Sequence[File], config: VideoConfig, run: Scan) -> dict[File, TarSurvey]:
-    named = {_CAPTION, _CLASS, *config.named_columns} - set(config.drop_columns)
+    named = {CAPTION, _CLASS, *config.named_columns} - set(config.drop_columns)
     wanted = sorted({*named, *config.compared_columns})
-    work = functools.partial(
-        _survey, wanted, config.text.encoding or "utf-8-sig", _has_views(config)
-    )
+    grouping = _Grouping(_has_views(config), config.images)
+    work = functools.partial(_survey, wanted, config.text.encoding or "utf-8-sig", grouping)
     if not isinstance(run, Ingestion):  # there is no store to keep receipts in
         return {file: work(None, file) for file in files}
     run.will_read(files)
     options = [wanted, config.text.encoding, _has_views(config)]
+    if config.images:
+        options.append("images")
     tasks = [Task(key=[file, *options], input=file) for file in files]
     surveys = run.map("tars", work, tasks, version=_VERSION, unit="tars")
     return dict(zip(files, surveys, strict=True))
@@ -66,10 +74,24 @@ def survey_tars(files: Sequence[File], config: VideoConfig, run: Scan) -> dict[F
 
 def _has_views(config: VideoConfig) -> bool:
     """Whether the config chooses among the videos of a sample, as with `left.mp4`."""
-    return bool(config.path_column and is_video(f".{config.path_column}"))
+    is_sample = is_video_or_still if config.images else is_video
+    return bool(config.path_column and is_sample(f".{config.path_column}"))
 
 
-def _group(names: Iterable[str], has_views: bool) -> dict[str, dict[str, str]]:
+class _Grouping(NamedTuple):
+    has_views: bool
+    images: bool
+
+
+def _media(members: dict[str, str], images: bool) -> list[str]:
+    """The suffixes of a sample's videos, or else of its stills: beside a video is its thumbnail."""
+    videos = [suffix for suffix, name in members.items() if is_video(name)]
+    if videos or not images:
+        return videos
+    return [suffix for suffix, name in members.items() if has_still_suffix(name)]
+
+
+def _group(names: Iterable[str], grouping: _Grouping) -> dict[str, dict[str, str]]:
     """For each sample's key, its members' names by their suffixes.
 
     A key ends at the first dot of a name, unless the members show that the dot is part of it.
@@ -80,23 +102,23 @@ def _group(names: Iterable[str], has_views: bool) -> dict[str, dict[str, str]]:
         stem, _, suffix = base.partition(".")
         if stem:
             by_key[posixpath.join(folder, stem)][suffix.lower()] = name
-    if has_views:
+    if grouping.has_views:
         return by_key
     are_alike = len({frozenset(members) for members in by_key.values()}) == 1
     samples: dict[str, dict[str, str]] = {}
     for key, members in by_key.items():
-        samples |= _by_whole_names(key, members, are_alike) or {key: members}
+        samples |= _by_whole_names(key, members, are_alike, grouping.images) or {key: members}
     return samples
 
 
 def _by_whole_names(
-    key: str, members: dict[str, str], are_alike: bool
+    key: str, members: dict[str, str], are_alike: bool, images: bool
 ) -> dict[str, dict[str, str]] | None:
     """The samples if each video's key is all of its name, as with `take 2.0.mp4`.
 
     None if they look like views of one sample: they share a member, or every key has the same.
     """
-    stems = [posixpath.splitext(name)[0] for name in members.values() if is_video(name)]
+    stems = [posixpath.splitext(members[suffix])[0] for suffix in _media(members, images)]
     if stems in ([], [key]):
         return None
     samples: dict[str, dict[str, str]] = {stem: {} for stem in stems}
@@ -117,21 +139,21 @@ def _by_whole_names(
 
 
 def _survey(
-    wanted: list[str], encoding: str, has_views: bool, shards: Shards | None, file: File
+    wanted: list[str], encoding: str, grouping: _Grouping, shards: Shards | None, file: File
 ) -> TarSurvey:
     cells = defaultdict[str, dict[str, Any]](dict)
     problems = {}
     fields = set[str]()
     with plain_tar(file.uri) as plain, Reader(plain) as reader:
         members, fault = list_members(file.uri, plain)
-        samples = _group(members, has_views)
+        samples = _group(members, grouping)
         first_json = next((names[_JSON] for names in samples.values() if _JSON in names), None)
         split_fields = _split_fields(reader, members[first_json], encoding) if first_json else []
         wanted = sorted({*wanted, *split_fields})
         for key, names in samples.items():
             for suffix, name in names.items():
                 columns = [column for column in wanted if _lies_in(column, suffix)]
-                if not columns or is_video(name):
+                if not columns or is_video_or_still(name):
                     continue
                 try:
                     text = _text(reader, members[name], encoding)
@@ -171,7 +193,7 @@ def _lies_in(column: str, parent: str) -> bool:
 
 
 def _text(reader: Reader, member: Member, encoding: str) -> str:
-    if member.size > _MAX_TEXT_BYTES:
+    if member.size > MAX_TEXT_BYTES:
         raise ValueError(f"{member.size:,} bytes are too many for text")
     return reader.read_at(*member).decode(encoding).strip()
 
@@ -215,6 +237,8 @@ def tar_entries(
             unread |= names.keys() - {video}
             if video is None:
                 problems[path] = f"missing: it has no video, only {listed(list(names.values()))}"
+                if not config.images and _media(names, images=True):
+                    problems[path] += f"; {SET_IMAGES}"
             elif key in survey["problems"]:
                 problems[path] = survey["problems"][key]
     if not rows:
@@ -241,9 +265,10 @@ def count_lost(surveys: Sequence[TarSurvey]) -> int:
 
 
 def _video_of(file: File, names: dict[str, str], config: VideoConfig) -> str | None:
-    videos = [suffix for suffix, name in names.items() if is_video(name)]
+    videos = _media(names, config.images)
     if config.path_column:
-        return match_column(config.path_column, videos)
+        stills = [suffix for suffix in names if config.images and has_still_suffix(names[suffix])]
+        return match_column(config.path_column, list(dict.fromkeys(videos + stills)))
     if len(videos) > 1:
         raise VideoQuestion(
             f"{file.uri} holds {names[videos[0]]} and {names[videos[1]]}, which are one sample as "
@@ -258,15 +283,15 @@ def _with_conventions(config: VideoConfig, columns: list[str]) -> VideoConfig:
     changes: dict[str, Any] = {"path_column": _PATH, "path_template": None}
     if _CLASS in columns and not config.label_column and config.label_type != "none":
         changes["label_column"] = _CLASS
-    if _CAPTION in columns and _CAPTION not in config.named_columns:
-        changes["keep_columns"] = {_CAPTION: _CAPTION} | config.kept
+    if CAPTION in columns and CAPTION not in config.named_columns:
+        changes["keep_columns"] = {CAPTION: CAPTION} | config.kept
     unasked = [name for name in columns if name.startswith(f"{_JSON}.")]
     unasked = [name for name in unasked if holds_split_names(name.partition(".")[2], ["train"])]
     is_declined = config.split_by_name is False or {_JSON, *unasked} & set(config.drop_columns)
     if unasked and not (config.split_column or is_declined):
         changes["split_column"] = unasked[0]
     # A field that was read only for the filter must not pass for the label.
-    only_compared = set(config.compared_columns) - {*config.named_columns, _CAPTION, _CLASS}
+    only_compared = set(config.compared_columns) - {*config.named_columns, CAPTION, _CLASS}
     changes["drop_columns"] = (*config.drop_columns, *only_compared, *unasked)
     return config.model_copy(update=changes)
 
@@ -274,7 +299,7 @@ def _with_conventions(config: VideoConfig, columns: list[str]) -> VideoConfig:
 def _warn_of_unread(
     where: str, suffixes: set[str], config: VideoConfig, findings: Findings
 ) -> None:
-    settled = {_CAPTION, *config.named_columns, *config.drop_columns, *config.compared_columns}
+    settled = {CAPTION, *config.named_columns, *config.drop_columns, *config.compared_columns}
     if not config.label_column:
         settled.add(_CLASS)
     unread = [
