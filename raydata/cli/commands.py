@@ -175,11 +175,15 @@ def init(
     ] = None,
     out: Annotated[str, typer.Option(help="The config to write.")] = "raydata.yaml",
     kind: Annotated[str | None, typer.Option(help="The kind of data, if you know it.")] = None,
+    buckets: Annotated[
+        bool,
+        typer.Option("--buckets", help="Give videos and stills buckets that suit their shapes."),
+    ] = False,
 ) -> None:
     """Write a first config for your files."""
     from raydata.cli.first_config import write_config
 
-    show(write_config(path, out, answers or (), kind))
+    show(write_config(path, out, answers or (), kind, buckets))
 
 
 def preview(

@@ -40,7 +40,9 @@ class _Answers(Config):
     text: TextOptions = TextOptions()
 
 
-def write_config(path: str, out: str, answers: Sequence[str] = (), kind: str | None = None) -> str:
+def write_config(
+    path: str, out: str, answers: Sequence[str] = (), kind: str | None = None, buckets: bool = False
+) -> str:
     """Returns what to tell the user."""
     source = storage.absolute(path)
     target = storage.absolute(out)
@@ -63,6 +65,10 @@ def write_config(path: str, out: str, answers: Sequence[str] = (), kind: str | N
             f"{path} does not look like `kind: {kind}`. Leave out --kind, or write the config "
             "yourself; docs/options.md has every key."
         )
+    if buckets:
+        lines = [line._replace(optional=False) if line.key == "buckets" else line for line in lines]
+        if all(line.key != "buckets" for line in lines):
+            detection.notes.append("No buckets, since no videos or stills differ in shape.")
     text = "# Written by `raydata init`. Check each guess; docs/options.md has every key.\n"
     text += "".join(f"# {printable(note, lines=False)}\n" for note in detection.notes)
     text += "".join(f"{_render(line)}\n" for line in lines)
@@ -72,9 +78,15 @@ def write_config(path: str, out: str, answers: Sequence[str] = (), kind: str | N
 
 def _render(line: Line) -> str:
     entry = f"{line.key}: {_yaml(line.value)}"
+    items = []
     if line.optional:
         entry = f"# {entry}"
-    return f"{entry:<38}  # {printable(line.comment, lines=False)}" if line.comment else entry
+    elif line.key == "buckets":
+        entry = f"{line.key}:"
+        items = [f"  - {_yaml(item)}" for item in line.value]
+    if line.comment:
+        entry = f"{entry:<38}  # {printable(line.comment, lines=False)}"
+    return "\n".join([entry, *items])
 
 
 def _yaml(value: object) -> str:

@@ -291,7 +291,9 @@ def index_all(
 
     A file that was moved or copied is known by all of its bytes, and takes over their index.
     """
-    group = "stills" if are_stills else f"index-{digest(decoding.stream_index, decoding.decoder)[:8]}"
+    group = (
+        "stills" if are_stills else f"index-{digest(decoding.stream_index, decoding.decoder)[:8]}"
+    )
     known = _KnownIndexes(run)
     for receipt, result in run.receipts(group, version=_INDEX_VERSION).items():
         known.learn(receipt, result)

@@ -26,7 +26,9 @@ PILLOW = "pillow"
 SIGNATURE_BYTES = 12
 
 _NAME = re.compile(rf"{STILL_SUFFIX}(\?\w[\w-]*=.*)?$")
-_SIGNATURE = re.compile(rb"(?s)\xff\xd8\xff|\x89PNG|RIFF....WEBP|BM....\0\0\0\0|II\*\0|MM\0\*|....ftypavif")
+_SIGNATURE = re.compile(
+    rb"(?s)\xff\xd8\xff|\x89PNG|RIFF....WEBP|BM....\0\0\0\0|II\*\0|MM\0\*|....ftypavif"
+)
 
 
 def has_still_suffix(path: str) -> bool:

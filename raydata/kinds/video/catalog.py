@@ -59,6 +59,7 @@ def catalog_schema(
             ("kept", pa.struct(kept.items()) if kept else pa.null()),
             (SAMPLE_ID, pa.int64()),
             ("still", stills.STILL_TYPE if has_stills else pa.null()),
+            ("cached_at", _SIZE),  # with buckets, the size that its cache was made for
             *_FACTS,
         ]
     )
@@ -114,6 +115,7 @@ class Video(NamedTuple):
     kept: dict[str, Any] | None = None
     sample_id: int | None = None
     still: stills.Still | None = None
+    cached_at: list[int] | None = None
 
 
 class VideoCatalog:
@@ -136,7 +138,9 @@ class VideoCatalog:
 
     @functools.cached_property
     def _for_loading(self) -> pa.Table:
-        return self.table.select([name for name in self.table.column_names if name in Video._fields])
+        return self.table.select(
+            [name for name in self.table.column_names if name in Video._fields]
+        )
 
     def video(self, number: int) -> Video:
         (row,) = self._for_loading.slice(number, 1).to_pylist()
@@ -224,7 +228,7 @@ class VideoCatalog:
         config = config or self._store.config
         if video.still:
             return np.zeros(config.clip_len, np.int64)
-        if config.fps:
+        if config.by_time:
             return frames_by_time(config, self.source(video), clip_index, random_bits)
         return video.first + frames_by_count(config, video.frames, clip_index, random_bits)
 

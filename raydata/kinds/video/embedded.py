@@ -4,7 +4,7 @@ import functools
 import re
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple, NotRequired, TypedDict
 
 import pyarrow as pa
 
@@ -40,6 +40,8 @@ class EmbeddedVideos(TypedDict):
     shard: Shard
     #: For each row the offset, the size and the checksum of its video.
     videos: list[tuple[int, int, str]]
+    #: The rows that hold stills. A release did not look for them.
+    stills: NotRequired[list[int]]
 
 
 def find_bytes_column(block: pa.Table, config: VideoConfig) -> str | None:
@@ -81,19 +83,23 @@ def copy_videos(
 ) -> list[EmbeddedVideos]:
     files: list[File] = [column.data.file for column in columns]
     run.will_read(files)
-    tasks = [Task(key=[column.data.file, column.name], input=column) for column in columns]
+    options = ["images"] if config.images else []
+    tasks = [Task([column.data.file, column.name, *options], column) for column in columns]
     work = functools.partial(_copy, ReadOptions(options=config.text))
     return run.map("embedded", work, tasks, version=_VERSION, unit="files")
 
 
 def _copy(options: ReadOptions, shards: Shards, column: BytesColumn) -> EmbeddedVideos:
     videos = []
+    stills = []
     with tempfile.NamedTemporaryFile(prefix="raydata-") as file:
-        for content in _cells(column, options):
+        for row, content in enumerate(_cells(column, options)):
+            if begins_as_still(content):
+                stills.append(row)
             videos.append((file.tell(), len(content), checksum(content)))
             file.write(content)
         file.flush()
-        return {"shard": shards.put_file(file.name, "videos"), "videos": videos}
+        return {"shard": shards.put_file(file.name, "videos"), "videos": videos, "stills": stills}
 
 
 def _cells(column: BytesColumn, options: ReadOptions) -> Iterator[bytes]:

@@ -71,6 +71,7 @@ class Entry:
     images: list[File] | None = None
     #: Its bytes, if the ingest has copied them out of a column.
     copy: tuple[Shard, Member] | None = None
+    is_copy_of_still: bool = False
     #: The folders that it lies in, but for its split's, if those give the label.
     folders: Sequence[str] = ()
     #: The column that gave the label.

@@ -31,7 +31,10 @@ from raydata.records.templates import PathTemplate
 _ROWS_TRIED = 20
 #: Before the usual names: Something-Something's `label` is a sentence, and its `template` a class.
 _LABELS = ("template", *LABEL_NAMES, "annotations.label", "verb_class", "labels", "tags")
-_CAPTIONS = ("caption", "narration", "sentence", "sentences", "description", "text", "name")
+_CAPTIONS = (
+    *("caption", "narration", "sentence", "sentences"),
+    *("description", "text", "prompt", "name"),
+)
 
 
 class IndexGuess(NamedTuple):
@@ -88,7 +91,9 @@ def _with_split_field(template: str, word: str | None, table: IndexTable) -> str
 
 def _read(file: File, base: str, text: TextOptions) -> tuple[IndexTable, dict[str, Any]]:
     def read(**options: Any) -> tuple[IndexTable, dict[str, Any]]:
-        config = VideoConfig(index_paths=(file.uri,), size=(1, 1), text=text, **options)
+        config = VideoConfig(
+            index_paths=(file.uri,), size=(1, 1), images=True, text=text, **options
+        )
         return read_index(file, base, config, Findings())[0], options
 
     try:

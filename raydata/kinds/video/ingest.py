@@ -1,6 +1,5 @@
 """Lists the usable videos of each split, with the place of their frames."""
 
-import functools
 import importlib.util
 from collections import Counter
 from typing import Any, NamedTuple
@@ -8,19 +7,18 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from raydata.core.errors import BadSample, ConfigError
+from raydata.core.errors import ConfigError
 from raydata.core.findings import Findings
 from raydata.core.order.hashing import digest
 from raydata.core.order.positions import SPLITS
 from raydata.core.store.base import Built
 from raydata.core.store.ingestion import Ingestion
 from raydata.core.store.shards import Shard, Shards
-from raydata.kinds.video import memory
+from raydata.kinds.video import assignment, memory
 from raydata.kinds.video.catalog import Shortest, VideoContent, catalog_schema, content_hash
-from raydata.kinds.video.clips import NO_TIMES, cut_segment, shortfall
+from raydata.kinds.video.clips import fills
 from raydata.kinds.video.config import VideoConfig
 from raydata.kinds.video.entries import Entry
-from raydata.kinds.video.index_table import SET_IMAGES
 from raydata.kinds.video.inputs import VideoInputs, gather
 from raydata.kinds.video.labels import (
     KnownClasses,
@@ -31,28 +29,14 @@ from raydata.kinds.video.labels import (
 )
 from raydata.kinds.video.locating import Recordings
 from raydata.kinds.video.splitting import Footage, divide, keep_apart
+from raydata.kinds.video.usable import Measures, UsableVideo, Vetting
 from raydata.media import cache
-from raydata.media.recordings import (
-    Recording,
-)
-from raydata.media.sources import FrameSource, Indexed, RecordingSummary, codec_of
-from raydata.media.stills import has_still_suffix
+from raydata.media.recordings import Recording
+from raydata.media.sources import codec_of
 from raydata.records.budget import InputOutcome, check_ingest
 from raydata.records.roster import SAMPLE_ID, Enrolment, RollCall, Roster, SplitRule, Traits
 from raydata.records.splits import NO_SPLIT
 from raydata.records.value_checks import warn_of_idle_options
-
-
-class _UsableVideo(NamedTuple):
-    #: Its entry's place among all.
-    number: int
-    recording: Recording
-    indexed: Indexed
-    summary: RecordingSummary
-    first: int
-    frames: int
-    seconds: float | None
-    rate: float | None
 
 
 def _known_classes(remembered: KnownClasses, run: Ingestion) -> KnownClasses:
@@ -79,7 +63,7 @@ def build(config: VideoConfig, run: Ingestion) -> Built[VideoContent]:
         _check_stills(recordings, config, run)
     run.will_read(list(recordings.sources))
     indexed = recordings.index()
-    vetting = _Vetting(recordings, indexed, config, run)
+    vetting = Vetting(recordings, indexed, config, run)
     usable = vetting.usable(entries)
     for uri, fault in inputs.faults.items():
         run.reject(uri, fault)
@@ -91,18 +75,15 @@ def build(config: VideoConfig, run: Ingestion) -> Built[VideoContent]:
     overlapping = len(usable) - len(sample_ids)
     usable = [video for video in usable if video.number in sample_ids]
 
-    pieces: dict[Recording, list[cache.Piece]] = {}
-    cache_report = None
+    measures = Measures.of(usable)
     previous = run.previous(config.kind)
     shape = cache.to_store(config.cache_shape, [previous["content"]["cache"]] if previous else [])
-    if config.cache != "none":
-        wanted = _frames_to_cache(usable, shape)
-        built, cache_report = cache.build(list(wanted.values()), config, run)
-        pieces = dict(zip(wanted, built, strict=True))
-    catalogs = _Catalogs(labels, kept, pieces)
-    for video in usable:
+    cached = _cache_frames(usable, measures, shape, config, run)
+    cache_report = cached.report
+    catalogs = _Catalogs(labels, kept)
+    for video, cells in zip(usable, cached.cells, strict=True):
         number = video.number
-        catalogs.add(entries[number], video, kept_rows[number], sample_ids[number])
+        catalogs.add(entries[number], video, kept_rows[number], sample_ids[number], cells)
     _warn_of_labels(usable, labels, config, run)
     config.splits.warn_of_empty(catalogs.rows, "videos", run.warn)
     _warn_of_options(usable, labels, config, run)
@@ -130,12 +111,21 @@ def build(config: VideoConfig, run: Ingestion) -> Built[VideoContent]:
         counts["stills"] = stills
     if inputs.filtered_out:
         counts["rows_filtered_out"] = inputs.filtered_out
-    if short := sum(bool(shortfall(config, video.frames, video.seconds)) for video in usable):
+    filled = [fills(clips, measures.frames, measures.seconds) for clips in config.per_bucket]
+    if short := int((~np.any(filled, axis=0)).sum()):
         counts["shorter_than_a_clip"] = short
     if overlapping:
         counts["overlaps_dropped"] = overlapping
     if cache_report:
         counts["cache_bytes"] = cache_report["bytes"]
+    details = {
+        "classes": labels.classes,
+        "codecs": Counter(video.summary["codec"] for video in usable),
+        "detected": inputs.detected,
+        "cache": cache_report,
+    }
+    if config.buckets:
+        details["buckets"] = assignment.summarise(config, *measures, run.warn)
     return Built(
         content=content,
         content_id=digest(catalogs.identity),
@@ -143,12 +133,7 @@ def build(config: VideoConfig, run: Ingestion) -> Built[VideoContent]:
         rows=len(usable),
         sources=[*inputs.index_files, *inputs.caption_files, *recordings.sources],
         counts=counts,
-        details={
-            "classes": labels.classes,
-            "codecs": Counter(video.summary["codec"] for video in usable),
-            "detected": inputs.detected,
-            "cache": cache_report,
-        },
+        details=details,
         memory=memory.VideoMemory(enrolment.roster, labels.known).write(run.shards),
         changes=enrolment.changes,
     )
@@ -177,7 +162,7 @@ def _check_stills(recordings: Recordings, config: VideoConfig, findings: Finding
 
 
 def _traits(
-    entry: Entry, video: _UsableVideo, labels: VideoLabels, kept_rows: list[dict[str, Any]]
+    entry: Entry, video: UsableVideo, labels: VideoLabels, kept_rows: list[dict[str, Any]]
 ) -> Traits:
     return memory.traits_of(
         entry.name,
@@ -192,7 +177,7 @@ def _traits(
 
 def _enrol(
     entries: list[Entry],
-    usable: list[_UsableVideo],
+    usable: list[UsableVideo],
     traits: list[Traits],
     roster: Roster,
     config: VideoConfig,
@@ -228,15 +213,9 @@ def _check_budget(
 class _Catalogs:
     """Collects the rows of each split's catalog."""
 
-    def __init__(
-        self,
-        labels: VideoLabels,
-        kept: dict[str, pa.Array],
-        pieces: dict[Recording, list[cache.Piece]],
-    ) -> None:
+    def __init__(self, labels: VideoLabels, kept: dict[str, pa.Array]) -> None:
         self._labels = labels
         self._kept_types = {key: column.type for key, column in kept.items()}
-        self._pieces = pieces
         self._shard_numbers: dict[str, int] = {}
         #: The shards of frame indexes, which a row names by their places here.
         self.index_shards: list[Shard] = []
@@ -245,17 +224,23 @@ class _Catalogs:
         #: All that the samples depend on, for the `content_id`.
         self.identity: list[tuple[object, ...]] = []
 
-    def add(self, entry: Entry, video: _UsableVideo, kept: dict[str, Any], sample_id: int) -> None:
+    def add(
+        self,
+        entry: Entry,
+        video: UsableVideo,
+        kept: dict[str, Any],
+        sample_id: int,
+        cells: dict[str, object],
+    ) -> None:
+        """`cells` are the columns that say where its cached frames and its sound lie."""
         label = self._labels.values[video.number]
         recording = video.recording
-        pieces = self._pieces.get(recording, [])
         row: dict[str, object] = {
             "path": entry.uri,
             "label": label,
             "shard": self._number_of(video.indexed.shard),
             "row": video.indexed.row,
             "frames": video.frames,
-            "cache": cache.as_cell(pieces, video.first, video.frames),
             "first": video.first,
             "tar": recording.file.uri if recording.member and not recording.shard else None,
             "copy": recording.shard,
@@ -270,7 +255,7 @@ class _Catalogs:
                 video.indexed.picture_key, video.first, video.frames, video.summary["frames"]
             ),
         }
-        self.rows.setdefault(entry.split, []).append(row)
+        self.rows.setdefault(entry.split, []).append(row | cells)
         extras = (video.first, video.frames, repr(kept)) if entry.segment or kept else ()
         self.identity.append((entry.name, entry.split, label, video.summary["checksum"], *extras))
 
@@ -290,107 +275,43 @@ class _Catalogs:
         }
 
 
-class _TooShort(BadSample):
-    """A sound video that the options leave out."""
+class _CachedFrames(NamedTuple):
+    #: For each video, its catalog's columns on the cache.
+    cells: list[dict[str, object]]
+    report: dict[str, Any] | None
 
 
-class _Vetting:
-    """Finds each entry's frames, or rejects it."""
-
-    def __init__(
-        self,
-        recordings: Recordings,
-        indexed: dict[Recording, Indexed],
-        config: VideoConfig,
-        run: Ingestion,
-    ) -> None:
-        self._recordings = recordings
-        self._indexed = indexed
-        self._config = config
-        self._run = run
-        self._whole = functools.lru_cache(64)(self._read_index)
-        self._clipped: list[Entry] = []
-        #: The places of the entries that are rejected, and not just for being short.
-        self.unreadable: list[int] = []
-
-    def usable(self, entries: list[Entry]) -> list[_UsableVideo]:
-        videos = []
-        for number, entry in enumerate(entries):
-            try:
-                videos.append(self._vet(number, entry))
-            except BadSample as error:
-                if not isinstance(error, _TooShort):
-                    self.unreadable.append(number)
-                self._run.reject(
-                    entry.uri, f"{error} ({entry.place})" if entry.place else str(error)
-                )
-        if self._clipped:
-            self._run.warn(
-                f"{len(self._clipped):,} segments reach past their video and were cut to it, "
-                f"such as {self._clipped[0].place}"
-            )
-        return videos
-
-    def _vet(self, number: int, entry: Entry) -> _UsableVideo:
-        config = self._config
-        if problem := entry.problem or self._recordings.problems.get(entry.uri):
-            raise BadSample(problem)
-        recording = self._recordings.usable[entry.uri]
-        indexed = self._indexed[recording]
-        summary = indexed.summary
-        if summary is None:
-            is_unasked = has_still_suffix(entry.uri) and not config.images
-            raise BadSample(f"{indexed.reason}; {SET_IMAGES}" if is_unasked else indexed.reason)
-        first = 0
-        frames = summary["frames"]
-        seconds = summary["seconds"]
-        rate = indexed.rate or None
-        if summary["seconds"] is None and not indexed.still:
-            rate = config.source_fps
-        clipped = False
-        if indexed.still:  # it has no times, and a row's are for the videos among the rows
-            seconds = None
-        elif entry.segment:
-            in_frames = config.time_unit == "frames"
-            part, clipped = cut_segment(self._whole(recording), entry.segment, in_frames)
-            first = part.first
-            frames = part.count
-            seconds = part.seconds
-        elif seconds is None and config.source_fps:
-            seconds = frames / config.source_fps
-        if config.fps and seconds is None and not indexed.still:
-            raise BadSample(NO_TIMES)
-        lack = shortfall(config, frames, seconds)
-        if lack and config.on_short == "reject":
-            raise _TooShort(f"too short: {lack}; set on_short to loop or pad to keep it")
-        if clipped:
-            self._clipped.append(entry)
-        return _UsableVideo(
-            number=number,
-            recording=recording,
-            indexed=indexed,
-            summary=summary,
-            first=first,
-            frames=frames,
-            seconds=seconds,
-            rate=rate,
+def _cache_frames(
+    usable: list[UsableVideo],
+    measures: Measures,
+    shape: cache.CacheShape,
+    config: VideoConfig,
+    run: Ingestion,
+) -> _CachedFrames:
+    """Each video is cached at its own bucket's size, unless `cache_size` gives one for all."""
+    if config.cache == "none":
+        return _CachedFrames([{}] * len(usable), None)
+    sizes: list[tuple[int, int] | None] = [None] * len(usable)
+    if config.buckets and not config.cache_size:
+        shapes = config.shapes
+        sizes = [shapes[bucket].size for bucket in assignment.assign(config, *measures).tolist()]
+    wanted: dict[tuple[Recording, tuple[int, int] | None], cache.Wanted] = {}
+    for video, size in zip(usable, sizes, strict=True):
+        sized = cache.at_size(shape, size) if size else shape
+        frames = wanted.setdefault(
+            (video.recording, size), cache.Wanted(video.recording, video.indexed, sized, [])
         )
-
-    def _read_index(self, recording: Recording) -> FrameSource:
-        index = self._indexed[recording].read(self._run.shards)
-        return FrameSource.whole(recording.file.uri, index).with_rate(self._config.source_fps)
-
-
-def _frames_to_cache(usable: list[_UsableVideo], shape: list[Any]) -> dict[Recording, cache.Wanted]:
-    wanted: dict[Recording, cache.Wanted] = {}
-    for video in usable:
-        if video.recording not in wanted:
-            wanted[video.recording] = cache.Wanted(video.recording, video.indexed, shape, [])
-        wanted[video.recording].ranges.append((video.first, video.first + video.frames))
-    return wanted
+        frames.ranges.append((video.first, video.first + video.frames))
+    built, report = cache.build(list(wanted.values()), config, run)
+    pieces = dict(zip(wanted, built, strict=True))
+    cells: list[dict[str, object]] = []
+    for video, size in zip(usable, sizes, strict=True):
+        cell = cache.as_cell(pieces[video.recording, size], video.first, video.frames)
+        cells.append({"cache": cell, "cached_at": size})
+    return _CachedFrames(cells, report)
 
 
-def _shortest(usable: list[_UsableVideo]) -> Shortest:
+def _shortest(usable: list[UsableVideo]) -> Shortest:
     """A still counts as lasting no time, so that `fps` is not refused for it."""
     lengths = [0 if video.indexed.still else video.seconds for video in usable]
     seconds = [length for length in lengths if length is not None]
@@ -401,7 +322,7 @@ def _shortest(usable: list[_UsableVideo]) -> Shortest:
 
 
 def _warn_of_labels(
-    usable: list[_UsableVideo], labels: VideoLabels, config: VideoConfig, findings: Findings
+    usable: list[UsableVideo], labels: VideoLabels, config: VideoConfig, findings: Findings
 ) -> None:
     unlabelled = sum(labels.values[video.number] == labels.missing for video in usable)
     if labels.labelled and unlabelled:
@@ -410,11 +331,12 @@ def _warn_of_labels(
 
 
 def _warn_of_options(
-    usable: list[_UsableVideo], labels: VideoLabels, config: VideoConfig, findings: Findings
+    usable: list[UsableVideo], labels: VideoLabels, config: VideoConfig, findings: Findings
 ) -> None:
     idle: dict[str, str] = {}
-    if config.fps:
-        idle |= dict.fromkeys(("frame_skip", "frame_spacing"), "`fps` spaces the frames")
+    if config.by_time:
+        option = "frame_times" if config.frame_times else "fps"
+        idle |= dict.fromkeys(("frame_skip", "frame_spacing"), f"`{option}` spaces the frames")
     if config.frame_spacing == "segments":
         idle["frame_skip"] = "`frame_spacing: segments` spaces the frames"
     if all(video.summary["seconds"] is not None or video.indexed.still for video in usable):

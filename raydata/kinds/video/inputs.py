@@ -238,8 +238,10 @@ def _copy_embedded(indexes: list[_EmbeddedIndex], config: VideoConfig, run: Inge
     """A video is then known by its name or its checksum, since its row's number may change."""
     copies = copy_videos([index.column for index in indexes], config, run)
     for index, copy in zip(indexes, copies, strict=True):
+        stills = set(copy.get("stills", ()))
         for entry in index.entries:
             row = int(storage.name(entry.uri))
+            entry.is_copy_of_still = row in stills
             offset, size, checksum = copy["videos"][row]
             entry.copy = copy["shard"], Member(offset, size)
             entry.name = (index.names and index.names[row]) or checksum

@@ -69,21 +69,24 @@ class Recordings:
         surveys = surveys | survey_tars([tar for tar in tars if tar not in surveys], config, run)
         self._add_members(surveys)
         #: Those of the usable recordings that are still images.
-        self.stills = self._find_stills() if config.images else set()
+        self.stills = self._find_stills(entries) if config.images else set()
 
-    def _find_stills(self) -> set[Recording]:
+    def _find_stills(self, entries: Sequence[Entry]) -> set[Recording]:
         """By their suffixes, or without one by their first bytes."""
         stills = set()
         nameless = []
-        for uri, recording in self.usable.items():
-            if recording.series or is_video(uri):
+        for entry in entries:
+            recording = self.usable.get(entry.uri)
+            if recording is None or recording.series or is_video(entry.uri):
                 continue
-            if has_still_suffix(uri):
+            if has_still_suffix(entry.uri) or entry.is_copy_of_still:
                 stills.add(recording)
-            else:
+            elif not entry.copy:
                 nameless.append(recording)
         is_local = all(storage.is_local(recording.file.uri) for recording in nameless)
-        answers = map_in_threads(_begins_as_still, nameless, 1 if is_local else 32, "raydata-stills")
+        answers = map_in_threads(
+            _begins_as_still, nameless, 1 if is_local else 32, "raydata-stills"
+        )
         return stills | set(itertools.compress(nameless, answers))
 
     def index(self) -> dict[Recording, Indexed]:
