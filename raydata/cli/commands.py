@@ -212,17 +212,21 @@ def preview(
             min=0, help="The step. With a run's seed and batch size, you see that run's batch."
         ),
     ] = 0,
+    bucket: Annotated[
+        int | None,
+        typer.Option(min=0, help="Draw the first step from --step on that has this bucket."),
+    ] = None,
     transform: TransformName = None,
     num_actors: Actors = None,
 ) -> None:
     """Draw a batch as a picture.
 
-    It shows the batch as the model gets it, after augmentation and your transform.
+    It shows frames, depth, latents and sound as the model gets them, after augmentation and your
+    transform.
     """
     from raydata import api
-    from raydata.cli import drawing
+    from raydata.cli import drawing, trial_loader
     from raydata.core.config.functions import load_reference
-    from raydata.core.loader.loader import Loader
 
     picture_format = drawing.format_of(out)
     function = load_reference(transform) if transform else None
@@ -230,18 +234,14 @@ def preview(
         store = f"stores/{PurePath(config).stem}-preview"
     data = api.ingest(config, store, overrides=overrides or (), num_actors=num_actors)
     split = split or next(iter(data.splits))
-    with Loader(
-        data,
-        global_batch_size,
-        split=split,
-        seed=seed,
-        shuffle=split == "train",
-        drop_last=False,
-        transform=function,
-        num_actors=0,
-    ) as loader:
+    options = {"split": split, "seed": seed, "transform": function, "num_actors": 0}
+    with trial_loader.open_loader(data, global_batch_size, split == "train", options) as loader:
+        if bucket is not None:
+            step = trial_loader.step_of_bucket(loader, bucket, epoch, step)
         loader.seek(epoch, step)
         batch = next(iter(loader))
+        for line in trial_loader.describe_buckets(loader, epoch, step):
+            show(line)
     for line in drawing.draw(batch, getattr(data, "classes", []), out, picture_format):
         show(line)
     show(f"Wrote {out}")
@@ -271,23 +271,17 @@ def profile(
     It runs the loader briefly, and says where its time goes and what to change.
     """
     from raydata import api
-    from raydata.cli import profiling
+    from raydata.cli import profiling, trial_loader
     from raydata.core.config.functions import load_reference
-    from raydata.core.loader.loader import Loader
 
     function = load_reference(transform) if transform else None
     if overrides and not out:  # an experiment must not change the store that training reads
         out = f"stores/{PurePath(config).stem}-profile"
     data = api.ingest(config, out, overrides=overrides or (), num_actors=num_actors)
-    with Loader(
-        data,
-        global_batch_size,
-        split=next(iter(data.splits)),
-        shuffle=True,
-        drop_last=False,
-        transform=function,
-        num_actors=num_actors,
-    ) as loader:
+    options = {"split": next(iter(data.splits)), "transform": function, "num_actors": num_actors}
+    with trial_loader.open_loader(data, global_batch_size, True, options) as loader:
+        for line in trial_loader.describe_buckets(loader, 0):
+            show(line)
         measured = profiling.measure(loader, seconds, step_seconds)
         show(profiling.describe(measured, data))
 

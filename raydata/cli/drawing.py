@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from raydata.cli import pictures
 from raydata.core.errors import ConfigError
 from raydata.core.findings import printable
 from raydata.core.io import storage
@@ -19,11 +20,11 @@ from raydata.core.loader.tensors import is_tensor, to_numpy
 Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
 
 _FORMATS = {"png": "PNG", "jpg": "JPEG", "jpeg": "JPEG"}
-_MOST_FRAMES = 8
+#: A bucket of stills may have a batch of thousands.
+_MOST_SAMPLES = 256
 _GAP = 2
 _CAPTION_HEIGHT = 20
 _LEAST_WIDTH = 900
-_LEAST_SIDE = 8
 _FONT_SIZE = 13
 
 
@@ -36,24 +37,22 @@ def format_of(out: str) -> str:
 
 def draw(batch: object, classes: Sequence[object], out: str, picture_format: str) -> list[str]:
     """Writes the picture, and returns a line on each key of the batch."""
-    members = dict(_leaves(batch, ""))
+    leaves = dict(_leaves(batch, ""))
+    members = {key: to_numpy(leaf) if is_tensor(leaf) else leaf for key, leaf in leaves.items()}
     clips = {}
     notes = []
     for key, value in members.items():
         if not isinstance(value, np.ndarray):
             notes.append(f"{key}: {type(value).__name__}")
             continue
-        notes.append(f"{key}: {value.dtype} {list(value.shape)}")
-        frames = _channels_last(value)
-        if frames is not None:
-            shown = np.unique(np.linspace(0, frames.shape[1] - 1, _MOST_FRAMES).astype(int))
-            clips[key] = _as_bytes(frames[:, shown])
-            if len(shown) < frames.shape[1]:
-                notes[-1] += f"; {len(shown)} of its {frames.shape[1]} frames are drawn"
-            if value.dtype != np.uint8:
-                notes[-1] += (
-                    f"; drawn from black at {value.min():.3g} to white at {value.max():.3g}"
-                )
+        dtype = str(leaves[key].dtype).removeprefix("torch.")  # NumPy has no bfloat16
+        notes.append(f"{key}: {dtype} {list(value.shape)}")
+        mask = members.get(f"{key}_mask")
+        mask = mask[:_MOST_SAMPLES] if isinstance(mask, np.ndarray) else None
+        if picture := pictures.drawn(key, np.atleast_1d(value)[:_MOST_SAMPLES], mask):
+            clips[key] = picture.frames
+            cut = [f"its first {_MOST_SAMPLES} are drawn"] if len(value) > _MOST_SAMPLES else []
+            notes[-1] = "; ".join([notes[-1], *cut, *picture.notes])
     if not clips:
         raise ConfigError(f"The batch has no frames to draw, only {'; '.join(notes)}.")
     others = {key: value for key, value in members.items() if key not in clips}
@@ -79,28 +78,7 @@ def _leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
             name = printable(str(key), lines=False)
             yield from _leaves(member, f"{path}.{name}" if path else name)
     else:
-        yield path or "batch", to_numpy(value) if is_tensor(value) else value
-
-
-def _channels_last(value: np.ndarray) -> np.ndarray | None:
-    """`[B, T, H, W, 3]` from any usual order of a clip's axes, or of one picture's."""
-    if value.ndim == 4:
-        value = value[:, None]
-    if value.ndim != 5:
-        return None
-    for channels in (3, 1):
-        for axis in (4, 2, 1):
-            frames = np.moveaxis(value, axis, 4)
-            if frames.shape[4] == channels and min(frames.shape[2:4]) >= _LEAST_SIDE:
-                return np.broadcast_to(frames, (*frames.shape[:4], 3))
-    return None
-
-
-def _as_bytes(frames: np.ndarray) -> np.ndarray:
-    if frames.dtype == np.uint8:
-        return frames
-    values = np.nan_to_num(frames.astype(np.float32))
-    return np.round(255 * (values - values.min()) / (np.ptp(values) or 1)).astype(np.uint8)
+        yield path or "batch", value
 
 
 def _caption(
@@ -113,6 +91,8 @@ def _caption(
             value = "/".join(value.split("/")[-2:])
         elif key == "label":
             value = _label(value, classes)
+        elif key == "timestamps" and np.ndim(value) == 1:
+            value = f"{value[0]:.3f} to {value[-1]:.3f} s"
         elif isinstance(value, np.ndarray):
             if value.ndim != 1 or value.dtype.kind != "i" or not len(value):
                 continue

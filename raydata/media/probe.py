@@ -164,10 +164,10 @@ def probe_images(uri: str, names: str, numbers: range) -> FrameIndex:
     )
 
 
-def glance(uri: str, offset: int = 0, size: int = 0) -> tuple[tuple[int, int], float | None]:
-    """The size at which a video is shown, and its frame rate, from its start alone.
+def glance(uri: str, offset: int = 0, size: int = 0) -> tuple[tuple[int, int], float | None, float]:
+    """The size at which a video is shown, its frame rate and its seconds, from its start alone.
 
-    The rate is 0 if it is not known, and None for an image.
+    The last two are 0 if they are not known, and the rate is None for an image.
     """
     with open_video(uri, offset, size) as reader, open_container(reader) as opened:
         stream = _choose_stream(opened, None)
@@ -177,7 +177,8 @@ def glance(uri: str, offset: int = 0, size: int = 0) -> tuple[tuple[int, int], f
             raise BadSample("damaged: no frame can be decoded")
         turned = (orientation_of(frame) or Orientation()).transpose
         rate = None if opened.format.name.endswith("_pipe") else facts["fps"]
-        return shown_size((frame.height, frame.width), facts["pixel_aspect"], turned), rate
+        shown = shown_size((frame.height, frame.width), facts["pixel_aspect"], turned)
+        return shown, rate, (opened.duration or 0) / av.time_base
 
 
 def _frame_times(

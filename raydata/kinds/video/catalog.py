@@ -163,6 +163,12 @@ class VideoCatalog:
         return np.from_dlpack(table["shown_size"].combine_chunks().flatten()).reshape(-1, 2)
 
     @functools.cached_property
+    def lengths(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each video's frames, and its seconds or NaN."""
+        table = self.table if "duration" in self.table.column_names else self._from_indexes
+        return self.table["frames"].to_numpy(), table["duration"].to_numpy()
+
+    @functools.cached_property
     def facts(self) -> pa.Table:
         """What the ingest learnt of each video. Frames without times have no duration or rate."""
         table = self.table if _FACTS.names[0] in self.table.column_names else self._from_indexes

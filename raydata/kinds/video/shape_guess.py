@@ -1,4 +1,4 @@
-"""The size, the length and the buckets that `raydata init` proposes, from a glance at some files."""
+"""The size, length and buckets that `raydata init` proposes, from a glance at some files."""
 
 import contextlib
 import functools
@@ -107,7 +107,7 @@ class _Glancer(contextlib.ExitStack):
         arguments = recording.file.uri, *(recording.member or ())
         function = "raydata.media.probe:glance"
         size, rate, seconds = self._sandbox.call(function, _GLANCE_SECONDS, *arguments)
-        return Glance(size, rate, (rate or 0) * (seconds or 0))
+        return Glance(size, rate, (rate or 0) * seconds)
 
     def at_some(self, uris: Sequence[str], count: int) -> Glances:
         tried = _spread(uris, count)
