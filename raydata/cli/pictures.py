@@ -1,6 +1,5 @@
 """The arrays of a batch as pictures: frames, depth maps, latents and sound."""
 
-import math
 import re
 from typing import NamedTuple
 

@@ -15,7 +15,7 @@ from raydata.core.store.base import Store
 from raydata.core.store.shards import Shard, cached
 from raydata.kinds.video.clips import frames_by_count, frames_by_time
 from raydata.kinds.video.config import VideoConfig
-from raydata.media import cache, stills
+from raydata.media import cache, soundtracks, stills
 from raydata.media.crops import Crop
 from raydata.media.index import FrameIndex
 from raydata.media.sources import FrameSource, codec_of, picture_key
@@ -41,7 +41,7 @@ _HASH_DIGITS = 16
 
 
 def catalog_schema(
-    label_type: str, kept: dict[str, pa.DataType], has_stills: bool = False
+    label_type: str, kept: dict[str, pa.DataType], has_stills: bool = False, has_sound: bool = False
 ) -> pa.Schema:
     """A row for each video of a split. Version 1 has only the first six columns."""
     return pa.schema(
@@ -60,6 +60,7 @@ def catalog_schema(
             (SAMPLE_ID, pa.int64()),
             ("still", stills.STILL_TYPE if has_stills else pa.null()),
             ("cached_at", _SIZE),  # with buckets, the size that its cache was made for
+            ("sound", soundtracks.CELL if has_sound else pa.null()),
             *_FACTS,
         ]
     )
@@ -97,6 +98,8 @@ class VideoContent(TypedDict):
     unreadable: NotRequired[Shard]
     #: Since version 3: the shards with the videos of compressed tars, and of columns of bytes.
     copies: NotRequired[list[Shard]]
+    #: If the ingest had `audio`.
+    sound: NotRequired[soundtracks.SoundContent]
 
 
 class Video(NamedTuple):
@@ -116,6 +119,7 @@ class Video(NamedTuple):
     sample_id: int | None = None
     still: stills.Still | None = None
     cached_at: list[int] | None = None
+    sound: soundtracks.SoundCell | None = None
 
 
 class VideoCatalog:

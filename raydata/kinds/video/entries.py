@@ -346,7 +346,10 @@ class _IndexRoles:
         shown = [f"{role} from {name} ({values[role]!r})" for role, name in self.columns.items()]
         if self.template:
             shown.insert(0, f"path from `path_template` ({first.name!r})")
-        shown += [f"kept {key} ({value!r:.50})" for key, value in first.kept.items()]
+        for key, value in first.kept.items():
+            is_tensor = isinstance(value, np.ndarray)
+            text = f"{value.dtype} {list(value.shape)}" if is_tensor else f"{value!r:.50}"
+            shown.append(f"kept {key} ({text})")
         return ", ".join(shown)
 
     def warn_of_unused(self, rows: IndexTable, findings: Findings) -> None:

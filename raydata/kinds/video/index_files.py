@@ -13,12 +13,21 @@ from raydata.core.errors import AccessDenied, InputError, StorageError, suggest
 from raydata.core.findings import Findings
 from raydata.core.io import storage
 from raydata.core.io.storage import File
-from raydata.formats.columns import TEXT, array_of, as_scalars, as_text, standardise
+from raydata.formats.columns import (
+    TEXT,
+    array_of,
+    as_scalars,
+    as_text,
+    is_list,
+    leaf_type,
+    standardise,
+)
 from raydata.formats.delimited import Oddities, read_rows
 from raydata.formats.dialect import UNIT_SEPARATOR, Dialect, sniff
 from raydata.formats.files import DataFile, detect_records, read_here
 from raydata.formats.json_files import only_object, table_of
 from raydata.formats.options import SPACES, ReadOptions, is_position, match_column
+from raydata.formats.tensors import is_array_type, is_tensor_type
 from raydata.formats.text import TextFile
 from raydata.formats.totals import without_totals
 from raydata.kinds.video.config import VideoConfig
@@ -281,7 +290,8 @@ def _refuse_frame_counts(uri: str, lines: list[_ListLine], base: str) -> None:
 
 def _read_records(data: DataFile, config: VideoConfig, findings: Findings) -> IndexTable:
     """JSON, JSON Lines, Parquet or TFRecord."""
-    options = ReadOptions(options=config.text)
+    has_types = data.format in ("parquet", "arrow")
+    options = ReadOptions(options=config.text, keeps_tensors=has_types and bool(config.kept))
     rows = _rows_of_object(data, config, findings)
     bytes_column = None
     if rows is None:
@@ -296,15 +306,36 @@ def _read_records(data: DataFile, config: VideoConfig, findings: Findings) -> In
         assert data.text is not None
         blocks = [standardise(table_of(data.text, options, rows), data.uri)]
     table = _joined(blocks)
+    kept = {match_column(wanted, table.column_names) for wanted in config.kept.values()}
+    tensors = [name for name in table.column_names if name in kept and _is_tensor(table[name].type)]
+    tensor_columns = frozenset(tensors if has_types else ())
     columns = {
-        name: _plain(array_of(table, name), name, data, config) for name in table.column_names
+        name: array_of(table, name)
+        if name in tensor_columns
+        else _plain(array_of(table, name), name, data, config)
+        for name in table.column_names
     }
     if data.text:
         show_encoding(findings, data.text)
     if bytes_column:
         paths = [storage.join(data.uri, str(row)) for row in range(len(table))]
         columns[bytes_column] = pa.array(paths, TEXT)
-    return IndexTable(data, pa.table(columns), options=config.text, bytes_column=bytes_column)
+    return IndexTable(
+        data,
+        pa.table(columns),
+        options=config.text,
+        bytes_column=bytes_column,
+        tensor_columns=tensor_columns,
+    )
+
+
+def _is_tensor(kind: pa.DataType) -> bool:
+    """Lists of numbers, and lists of those, may be tags or boxes, and of any length."""
+    if not is_array_type(kind):
+        return False
+    if is_tensor_type(kind) or leaf_type(kind) == pa.float16():
+        return True
+    return is_list(kind.value_type.value_type)
 
 
 def _joined(blocks: list[pa.Table]) -> pa.Table:
@@ -315,7 +346,9 @@ def _joined(blocks: list[pa.Table]) -> pa.Table:
 
 
 def _plain(column: pa.Array, name: str, data: DataFile, config: VideoConfig) -> pa.Array:
-    """With bytes and dates as text."""
+    """With bytes and dates as text, and tensors as lists."""
+    if is_array_type(column.type):
+        return array_of(standardise(pa.table({name: column}), data.uri), name)
     try:
         column = as_text(column, name, data.uri)
     except InputError as error:  # bytes, such as a thumbnail, matter only if they are asked for

@@ -16,6 +16,7 @@ from raydata.core.errors import InputError
 from raydata.core.order.positions import SPLIT_NAMES
 from raydata.formats.columns import TEXT, array_of, standardise
 from raydata.formats.options import ColumnType, ReadOptions, TextOptions
+from raydata.formats.tensors import arrays_in
 from raydata.formats.values import typed
 from raydata.media.stills import begins_as_still, has_still_suffix
 from raydata.records.filters import RowFilter
@@ -110,6 +111,8 @@ class IndexTable(Block):
     default_path: str | None = None
     #: The column that had the videos' bytes, and has a path within the file for each row instead.
     bytes_column: str | None = None
+    #: The kept columns whose cells are tensors.
+    tensor_columns: frozenset[str] = frozenset()
 
     def __len__(self) -> int:
         return len(self.table)
@@ -179,17 +182,19 @@ class IndexTable(Block):
         if path_column and not path_column.endswith(".path"):  # as in Hugging Face's struct
             return None
         for name in self.names:
-            cells = self.table[name][:SAMPLE_ROWS].to_pylist()
+            cells = self._first_cells(name)
             if any(isinstance(cell, bytes) and begins_as_still(cell) for cell in cells):
                 return None if self.bytes_column or self._column_with(is_video) else name
         return None
 
     def _column_with(self, is_path: Callable[[str], bool]) -> str | None:
         for name in self.names:
-            cells = self.table[name][:SAMPLE_ROWS].to_pylist()
-            if any(isinstance(cell, str) and is_path(cell) for cell in cells):
+            if any(isinstance(cell, str) and is_path(cell) for cell in self._first_cells(name)):
                 return name
         return None
+
+    def _first_cells(self, name: str) -> list[Any]:
+        return [] if name in self.tensor_columns else self.table[name][:SAMPLE_ROWS].to_pylist()
 
     def cells(self, name: str) -> list[Any]:
         return list(self.table[name].to_pylist())
@@ -209,6 +214,11 @@ class IndexTable(Block):
 
     def values(self, name: str) -> list[Any]:
         """The cells with their types. In a text file, a column of numbers gives numbers."""
+        if name in self.tensor_columns:
+            try:
+                return list(arrays_in(array_of(self.table, name)))
+            except ValueError:  # such as polygons, which are no tensors
+                return self.cells(name)
         if not self.table[name].null_count:
             column = self._typed(name)
             if pa.types.is_integer(column.type) or pa.types.is_floating(column.type):

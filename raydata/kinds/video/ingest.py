@@ -2,7 +2,7 @@
 
 import importlib.util
 from collections import Counter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +15,7 @@ from raydata.core.store.base import Built
 from raydata.core.store.ingestion import Ingestion
 from raydata.core.store.shards import Shard, Shards
 from raydata.kinds.video import assignment, memory
+from raydata.kinds.video.caching import cache_frames, index_sound
 from raydata.kinds.video.catalog import Shortest, VideoContent, catalog_schema, content_hash
 from raydata.kinds.video.clips import fills
 from raydata.kinds.video.config import VideoConfig
@@ -31,7 +32,6 @@ from raydata.kinds.video.locating import Recordings
 from raydata.kinds.video.splitting import Footage, divide, keep_apart
 from raydata.kinds.video.usable import Measures, UsableVideo, Vetting
 from raydata.media import cache
-from raydata.media.recordings import Recording
 from raydata.media.sources import codec_of
 from raydata.records.budget import InputOutcome, check_ingest
 from raydata.records.roster import SAMPLE_ID, Enrolment, RollCall, Roster, SplitRule, Traits
@@ -78,10 +78,11 @@ def build(config: VideoConfig, run: Ingestion) -> Built[VideoContent]:
     measures = Measures.of(usable)
     previous = run.previous(config.kind)
     shape = cache.to_store(config.cache_shape, [previous["content"]["cache"]] if previous else [])
-    cached = _cache_frames(usable, measures, shape, config, run)
-    cache_report = cached.report
+    cached = cache_frames(usable, measures, shape, config, run)
+    sounds = index_sound(usable, cached, config, run)
     catalogs = _Catalogs(labels, kept)
-    for video, cells in zip(usable, cached.cells, strict=True):
+    for place, video in enumerate(usable):
+        cells = cached.cells[place] | {"sound": sounds.cells[place] if sounds else None}
         number = video.number
         catalogs.add(entries[number], video, kept_rows[number], sample_ids[number], cells)
     _warn_of_labels(usable, labels, config, run)
@@ -104,25 +105,17 @@ def build(config: VideoConfig, run: Ingestion) -> Built[VideoContent]:
         )
     if recordings.copies:
         content["copies"] = list(recordings.copies.values())
-    counts: dict[str, int | float] = {"frames": sum(video.frames for video in usable)}
-    if config.time_columns:
-        counts["files"] = len({video.recording for video in usable})
-    if stills := sum(video.indexed.still is not None for video in usable):
-        counts["stills"] = stills
-    if inputs.filtered_out:
-        counts["rows_filtered_out"] = inputs.filtered_out
-    filled = [fills(clips, measures.frames, measures.seconds) for clips in config.per_bucket]
-    if short := int((~np.any(filled, axis=0)).sum()):
-        counts["shorter_than_a_clip"] = short
-    if overlapping:
-        counts["overlaps_dropped"] = overlapping
-    if cache_report:
-        counts["cache_bytes"] = cache_report["bytes"]
+    counts = _counts(usable, measures, inputs.filtered_out, overlapping, config)
+    if cached.report:
+        counts["cache_bytes"] = cached.report["bytes"]
+    if sounds:
+        content["sound"] = sounds.content
+        counts |= sounds.counts
     details = {
         "classes": labels.classes,
         "codecs": Counter(video.summary["codec"] for video in usable),
         "detected": inputs.detected,
-        "cache": cache_report,
+        "cache": cached.report,
     }
     if config.buckets:
         details["buckets"] = assignment.summarise(config, *measures, run.warn)
@@ -137,6 +130,26 @@ def build(config: VideoConfig, run: Ingestion) -> Built[VideoContent]:
         memory=memory.VideoMemory(enrolment.roster, labels.known).write(run.shards),
         changes=enrolment.changes,
     )
+
+
+def _counts(
+    usable: list[UsableVideo],
+    measures: Measures,
+    filtered_out: int,
+    overlapping: int,
+    config: VideoConfig,
+) -> dict[str, int | float]:
+    """For the report, which leaves out those that are 0."""
+    filled = [fills(clips, measures.frames, measures.seconds) for clips in config.per_bucket]
+    counts = {
+        "frames": int(measures.frames.sum()),
+        "files": len({video.recording for video in usable}) if config.time_columns else 0,
+        "stills": sum(video.indexed.still is not None for video in usable),
+        "rows_filtered_out": filtered_out,
+        "shorter_than_a_clip": int((~np.any(filled, axis=0)).sum()),
+        "overlaps_dropped": overlapping,
+    }
+    return {name: count for name, count in counts.items() if count}
 
 
 def _check_stills(recordings: Recordings, config: VideoConfig, findings: Findings) -> None:
@@ -267,48 +280,13 @@ class _Catalogs:
 
     def write(self, shards: Shards, label_type: str) -> dict[str, Shard]:
         has_stills = any(row["still"] for rows in self.rows.values() for row in rows)
-        schema = catalog_schema(label_type, self._kept_types, has_stills)
+        has_sound = any(row["sound"] for rows in self.rows.values() for row in rows)
+        schema = catalog_schema(label_type, self._kept_types, has_stills, has_sound)
         return {
             split: shards.put_table(pa.Table.from_pylist(self.rows[split], schema))
             for split in SPLITS
             if split in self.rows
         }
-
-
-class _CachedFrames(NamedTuple):
-    #: For each video, its catalog's columns on the cache.
-    cells: list[dict[str, object]]
-    report: dict[str, Any] | None
-
-
-def _cache_frames(
-    usable: list[UsableVideo],
-    measures: Measures,
-    shape: cache.CacheShape,
-    config: VideoConfig,
-    run: Ingestion,
-) -> _CachedFrames:
-    """Each video is cached at its own bucket's size, unless `cache_size` gives one for all."""
-    if config.cache == "none":
-        return _CachedFrames([{}] * len(usable), None)
-    sizes: list[tuple[int, int] | None] = [None] * len(usable)
-    if config.buckets and not config.cache_size:
-        shapes = config.shapes
-        sizes = [shapes[bucket].size for bucket in assignment.assign(config, *measures).tolist()]
-    wanted: dict[tuple[Recording, tuple[int, int] | None], cache.Wanted] = {}
-    for video, size in zip(usable, sizes, strict=True):
-        sized = cache.at_size(shape, size) if size else shape
-        frames = wanted.setdefault(
-            (video.recording, size), cache.Wanted(video.recording, video.indexed, sized, [])
-        )
-        frames.ranges.append((video.first, video.first + video.frames))
-    built, report = cache.build(list(wanted.values()), config, run)
-    pieces = dict(zip(wanted, built, strict=True))
-    cells: list[dict[str, object]] = []
-    for video, size in zip(usable, sizes, strict=True):
-        cell = cache.as_cell(pieces[video.recording, size], video.first, video.frames)
-        cells.append({"cache": cell, "cached_at": size})
-    return _CachedFrames(cells, report)
 
 
 def _shortest(usable: list[UsableVideo]) -> Shortest:
