@@ -24,7 +24,7 @@ def open_loader(
 
 
 def _bucketed(loader: Loader) -> BucketedSource | None:
-    source = loader._source
+    source = loader.source
     return source if isinstance(source, BucketedSource) else None
 
 
