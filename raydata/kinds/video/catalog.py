@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from raydata.core.cluster.isolation import Sandbox
 from raydata.core.io import secrets
 from raydata.core.order.hashing import digest
+from raydata.core.store.array_columns import in_one_piece
 from raydata.core.store.base import Store
 from raydata.core.store.shards import Shard, cached
 from raydata.kinds.video.clips import frames_by_count, frames_by_time
@@ -19,7 +20,9 @@ from raydata.media import cache, soundtracks, stills
 from raydata.media.crops import Crop
 from raydata.media.index import FrameIndex
 from raydata.media.sources import FrameSource, codec_of, picture_key
-from raydata.records.roster import SAMPLE_ID, lasting_numbers
+from raydata.records.curation.rows import ViewRows
+from raydata.records.curation.stored import StoredView
+from raydata.records.roster import SAMPLE_ID
 
 _LABELS = {
     "class": pa.int64(),
@@ -100,6 +103,9 @@ class VideoContent(TypedDict):
     copies: NotRequired[list[Shard]]
     #: If the ingest had `audio`.
     sound: NotRequired[soundtracks.SoundContent]
+    #: The kept columns of tensors: a table of their cells, by `sample_id`.
+    arrays: NotRequired[Shard]
+    view: NotRequired[StoredView]
 
 
 class Video(NamedTuple):
@@ -127,32 +133,35 @@ class VideoCatalog:
 
     def __init__(self, store: Store[VideoConfig, VideoContent], split: str) -> None:
         self._store = store
-        self._split = split
+        self.rows = ViewRows(store.shards, store.content, split, store.splits)
         # This must not refer to `self`: a cycle would keep its owner's decoder alive too long.
         self._indexes = cached(lambda shard: store.shards.table(shard)["index"], 1024)
 
-    @functools.cached_property
+    @property
     def table(self) -> pa.Table:
-        return self._store.shards.table(self._store.content["catalogs"][self._split])
+        """A copy if the store is a view that leaves videos out."""
+        return self.rows.table
 
-    @functools.cached_property
+    @property
     def sample_ids(self) -> np.ndarray:
         """Each video's number in the store, which lasts over versions."""
-        return lasting_numbers(self.table, self._split, self._store.splits)
+        return self.rows.sample_ids
 
     @functools.cached_property
     def _for_loading(self) -> pa.Table:
-        return self.table.select(
-            [name for name in self.table.column_names if name in Video._fields]
-        )
+        whole = self.rows.whole
+        return whole.select([name for name in whole.column_names if name in Video._fields])
 
     def video(self, number: int) -> Video:
-        (row,) = self._for_loading.slice(number, 1).to_pylist()
-        return self._as_video(row)
+        return self.videos([number])[0]
 
     def videos(self, numbers: Sequence[int] | np.ndarray) -> list[Video]:
-        rows = self._for_loading.take(np.asarray(numbers, np.int64)).to_pylist()
-        return list(map(self._as_video, rows))
+        places = np.array(numbers, np.int64)
+        if self.rows.flags is not None:
+            places = self.rows.places[places]
+        # `pa.array` would import pandas, which takes as long as a first batch.
+        indices = pa.Array.from_buffers(pa.int64(), len(places), [None, pa.py_buffer(places)])
+        return list(map(self._as_video, self._for_loading.take(indices).to_pylist()))
 
     def _as_video(self, row: dict[str, Any]) -> Video:
         row["path"] = secrets.conceal(row["path"])  # an older store may hold a secret
@@ -163,28 +172,30 @@ class VideoCatalog:
     @functools.cached_property
     def shown_sizes(self) -> np.ndarray:
         """`[videos, 2]`: each one's height and width, upright and with square pixels."""
-        table = self.table if "shown_size" in self.table.column_names else self._from_indexes
-        return np.from_dlpack(table["shown_size"].combine_chunks().flatten()).reshape(-1, 2)
+        sizes = in_one_piece(self._column("shown_size"))
+        return np.from_dlpack(sizes.flatten()).reshape(-1, 2)
 
     @functools.cached_property
     def lengths(self) -> tuple[np.ndarray, np.ndarray]:
         """Each video's frames, and its seconds or NaN."""
-        table = self.table if "duration" in self.table.column_names else self._from_indexes
-        return self.table["frames"].to_numpy(), table["duration"].to_numpy()
+        return self._column("frames").to_numpy(), self._column("duration").to_numpy()
 
     @functools.cached_property
     def facts(self) -> pa.Table:
         """What the ingest learnt of each video. Frames without times have no duration or rate."""
-        table = self.table if _FACTS.names[0] in self.table.column_names else self._from_indexes
         heights, widths = self.shown_sizes.T
-        columns = {"height": heights, "width": widths, "frames": self.table["frames"]}
-        return pa.table(columns | {name: table[name] for name in _FACTS.names})
+        columns = {name: self._column(name) for name in ("frames", *_FACTS.names)}
+        return pa.table({"height": heights, "width": widths, **columns})
+
+    def _column(self, name: str) -> pa.ChunkedArray:
+        is_stored = name in self.rows.whole.column_names
+        return self.rows.column(name) if is_stored else self._from_indexes[name]
 
     @functools.cached_property
     def _from_indexes(self) -> pa.Table:
         """The columns that the catalog of a release may lack."""
         rows = []
-        for video in self.videos(np.arange(len(self.table))):
+        for video in self.videos(np.arange(len(self.rows))):
             source = self.source(video)
             index = source.index
             if not len(index.frame_times):  # version 1 kept only the rate
@@ -248,7 +259,7 @@ class VideoCatalog:
 
     def identify(self, numbers: list[int]) -> dict[str, pa.Array]:
         """Columns by which the user knows these videos."""
-        rows = self.table.take(pa.array(numbers, pa.int64())).combine_chunks()
+        rows = self.rows.take(numbers).combine_chunks()
         columns = {"path": rows["path"]}
         if self._store.config.time_columns:
             columns["first_frame"] = rows["first"]

@@ -4,7 +4,7 @@ import functools
 import math
 import posixpath
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from raydata.core.io.storage import File
 from raydata.core.order.positions import SPLITS
 from raydata.core.store.shards import Shard
 from raydata.formats.columns import TEXT
+from raydata.formats.options import match_column
 from raydata.kinds.video.config import VideoConfig
 from raydata.kinds.video.index_files import locate
 from raydata.kinds.video.index_table import (
@@ -48,6 +49,11 @@ from raydata.records.value_checks import listed
 
 #: A class as it is written, several, or a quantity. None if the video has no label.
 Label = str | tuple[str, ...] | float | None
+#: The columns of `samples()` that a `filter` may name where an index has none of that name.
+_FACTS = (
+    *("sample_id", "split", "path", "label", "height", "width", "frames", "duration", "rate"),
+    *("codec", "content_hash", "duplicate", "first_frame", "last_frame", "bucket"),
+)
 
 
 class VideoSegment(NamedTuple):
@@ -93,6 +99,23 @@ class IndexEntries(NamedTuple):
     filtered_out: int = 0
     #: Whether a column gave the splits.
     has_splits: bool = False
+    #: The conditions of `filter` that its columns could not decide.
+    conditions_left: Sequence[str] = ()
+
+
+def conditions_for_samples(
+    config: VideoConfig,
+    has_column: Callable[[str], object] = lambda _: False,
+    also: Sequence[str] = (),
+) -> list[str]:
+    """Those of `filter` that need what only the ingest finds out, or the columns in `also`."""
+    known = [*_FACTS, *config.kept, *also]
+
+    def waits(condition: str) -> bool:
+        lacking = [name for name in RowFilter([condition]).columns if not has_column(name)]
+        return bool(lacking) and all(match_column(name, known) for name in lacking)
+
+    return list(filter(waits, config.filter))
 
 
 def entries_of(
@@ -104,13 +127,19 @@ def entries_of(
         return IndexEntries([])
     # Roles are chosen from all rows, so that a filter never changes what a column means.
     roles = _IndexRoles(table, split, config)
-    passed = table.filtered(RowFilter(config.filter))
+    left = conditions_for_samples(config, table.match)
+    passed = table.filtered(RowFilter([test for test in config.filter if test not in left]))
     roles.refuse_mixed_splits(passed)
     entries = _EntryReader(passed, roles, base, split, config).entries()
     if entries:
         findings.show_guess(secrets.redact(f"{table.uri}: {roles.describe(passed, entries[0])}"))
         roles.warn_of_unused(passed, findings)
-    return IndexEntries(entries, len(table) - len(passed), "split" in roles.columns)
+    return IndexEntries(
+        entries,
+        filtered_out=len(table) - len(passed),
+        has_splits="split" in roles.columns,
+        conditions_left=left,
+    )
 
 
 def _with_items(table: IndexTable, config: VideoConfig) -> IndexTable:

@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from raydata.core.errors import ConfigError
 from raydata.core.findings import Findings
 from raydata.core.order.hashing import digest
 from raydata.core.order.positions import SPLITS
+from raydata.core.store.array_columns import is_cells
 from raydata.core.store.base import Built
 from raydata.core.store.ingestion import Ingestion
 from raydata.core.store.shards import Shard, Shards
@@ -34,6 +36,7 @@ from raydata.kinds.video.usable import Measures, UsableVideo, Vetting
 from raydata.media import cache
 from raydata.media.sources import codec_of
 from raydata.records.budget import InputOutcome, check_ingest
+from raydata.records.curation.building import CONDITIONS_LEFT
 from raydata.records.roster import SAMPLE_ID, Enrolment, RollCall, Roster, SplitRule, Traits
 from raydata.records.splits import NO_SPLIT
 from raydata.records.value_checks import warn_of_idle_options
@@ -57,8 +60,11 @@ def build(config: VideoConfig, run: Ingestion) -> Built[VideoContent]:
         entries = inputs.entries
         remembered = memory.recall(entries, run)
         labels = read_labels(entries, config, run, _known_classes(remembered.classes, run))
-        kept = kept_columns(entries, config, run.warn)
-        kept_rows = pa.table(kept).to_pylist() if kept else [{}] * len(entries)
+        kept = kept_columns(entries, config, run)
+        tensors = {key: kept.pop(key) for key in list(kept) if is_cells(kept[key].type)}
+        # What tells of a change in a tensor is its hash.
+        described = kept | {key: pc.struct_field(cells, "hash") for key, cells in tensors.items()}
+        kept_rows = pa.table(described).to_pylist() if described else [{}] * len(entries)
         recordings = Recordings(entries, inputs.surveys, config, run)
         _check_stills(recordings, config, run)
     run.will_read(list(recordings.sources))
@@ -103,6 +109,10 @@ def build(config: VideoConfig, run: Ingestion) -> Built[VideoContent]:
         content["unreadable"] = run.shards.put_json(
             [(entries[at].split, entries[at].uri, labels.values[at]) for at in vetting.unreadable]
         )
+    if tensors:
+        rows = pa.table(tensors).take(list(sample_ids))
+        ids = pa.array(sample_ids.values(), pa.int64())
+        content["arrays"] = run.shards.put_table(rows.append_column(SAMPLE_ID, ids))
     if recordings.copies:
         content["copies"] = list(recordings.copies.values())
     counts = _counts(usable, measures, inputs.filtered_out, overlapping, config)
@@ -116,6 +126,7 @@ def build(config: VideoConfig, run: Ingestion) -> Built[VideoContent]:
         "codecs": Counter(video.summary["codec"] for video in usable),
         "detected": inputs.detected,
         "cache": cached.report,
+        CONDITIONS_LEFT: inputs.conditions_left,
     }
     if config.buckets:
         details["buckets"] = assignment.summarise(config, *measures, run.warn)
@@ -258,7 +269,7 @@ class _Catalogs:
             "tar": recording.file.uri if recording.member and not recording.shard else None,
             "copy": recording.shard,
             "shown_size": video.summary["shown_size"],
-            "kept": kept or None,
+            "kept": kept if self._kept_types else None,
             SAMPLE_ID: sample_id,
             "still": video.indexed.still,
             "duration": video.seconds,

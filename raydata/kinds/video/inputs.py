@@ -14,10 +14,10 @@ from raydata.core.io.storage import File
 from raydata.core.order.positions import SPLIT_NAMES, SPLITS
 from raydata.core.store.folder import is_saved_frame
 from raydata.core.store.ingestion import Ingestion, Scan
-from raydata.kinds.video.captions import add_captions, caption_files
+from raydata.kinds.video.captions import CAPTION, add_captions, caption_files
 from raydata.kinds.video.config import VideoConfig
 from raydata.kinds.video.embedded import BytesColumn, copy_videos
-from raydata.kinds.video.entries import Entry, IndexEntries, entries_of
+from raydata.kinds.video.entries import Entry, IndexEntries, conditions_for_samples, entries_of
 from raydata.kinds.video.index_files import read_index
 from raydata.kinds.video.index_table import SET_IMAGES, VideoQuestion, is_video, is_video_or_still
 from raydata.kinds.video.splitting import naming_of, split_by_ratio, splits_by_path
@@ -51,12 +51,15 @@ class VideoInputs:
     surveys: dict[File, TarSurvey] = field(default_factory=dict)
     embedded: list[_EmbeddedIndex] = field(default_factory=list)
     filtered_out: int = 0
+    #: The conditions of `filter` that are to be tested on the samples.
+    conditions_left: list[str] = field(default_factory=list)
     #: For each split, about how many samples lay in the parts of tars that cannot be read.
     lost_samples: Counter[str] = field(default_factory=Counter)
 
     def add(self, index: IndexEntries) -> None:
         self.entries += index.entries
         self.filtered_out += index.filtered_out
+        self.conditions_left = list(dict.fromkeys([*self.conditions_left, *index.conditions_left]))
 
     @property
     def faults(self) -> dict[str, str]:
@@ -106,7 +109,8 @@ def _add(inputs: VideoInputs, pattern: str, split: str, config: VideoConfig, run
         captions = caption_files(samples, files, config)
         entries = _from_folders(root, samples, split, config, run)
         add_captions(entries, captions, config, run)
-        inputs.entries += entries
+        left = conditions_for_samples(config, also=[CAPTION] if captions else [])
+        inputs.add(IndexEntries(entries, conditions_left=left))
         inputs.caption_files += dict.fromkeys(captions.values())
         used = {*samples, *captions.values()}
         others = [file for file in files if file not in used]
@@ -122,7 +126,7 @@ def _add(inputs: VideoInputs, pattern: str, split: str, config: VideoConfig, run
         for entry in entries:
             entry.file = None
             entry.images = folders[entry.uri]
-        inputs.entries += entries
+        inputs.add(IndexEntries(entries, conditions_left=conditions_for_samples(config)))
         if not config.source_fps:
             run.show_guess(
                 f"the images in {entries[0].uri} are the frames of one video; or {SET_IMAGES}"
@@ -163,9 +167,14 @@ def _refuse_tars_among_videos(
 
 def _check_options_without_index(inputs: VideoInputs, config: VideoConfig, run: Scan) -> None:
     reason = "`index_paths` names videos and no index file"
-    for option in () if inputs.surveys else ("filter", "split_column"):
-        if getattr(config, option):
-            raise ConfigError(f"`{option}` needs columns, and {reason}. Remove it, or name one.")
+    if config.split_column and not inputs.surveys:
+        raise ConfigError(f"`split_column` needs columns, and {reason}. Remove it, or name one.")
+    others = [test for test in config.filter if test not in inputs.conditions_left]
+    if others and not inputs.surveys:
+        raise ConfigError(
+            f"`filter` needs columns for `{others[0]}`, and {reason}. Name one, or test a column "
+            "of `data.samples()`, such as `duration` or `height`."
+        )
     idle = _INDEX_OPTIONS if inputs.surveys else (*_INDEX_OPTIONS, *_COLUMN_OPTIONS)
     warn_of_idle_options(run.warn, config, dict.fromkeys(idle, reason))
 

@@ -4,7 +4,7 @@ import itertools
 import posixpath
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
@@ -13,12 +13,14 @@ import pyarrow as pa
 from raydata.core.config.base import to_list
 from raydata.core.errors import InputError, suggest
 from raydata.core.findings import Findings
-from raydata.formats.columns import TEXT
+from raydata.core.store.ingestion import Ingestion
+from raydata.formats.columns import TEXT, array_of
 from raydata.formats.options import ReadOptions
 from raydata.formats.values import MISSING, typed
 from raydata.kinds.video.config import VideoConfig
 from raydata.kinds.video.entries import Entry
 from raydata.kinds.video.index_table import VideoQuestion, cell_text
+from raydata.records.joined_arrays import table_with_arrays
 from raydata.records.value_checks import (
     LARGEST_FLOAT32,
     float32_centre,
@@ -379,9 +381,12 @@ def _joined(names: list[str]) -> str | None:
 
 
 def kept_columns(
-    entries: Sequence[Entry], config: VideoConfig, warn: Callable[[str], None]
+    entries: Sequence[Entry], config: VideoConfig, run: Ingestion
 ) -> dict[str, pa.Array]:
-    """A value for each entry. A missing one is NaN among numbers, and otherwise empty."""
+    """A value for each entry. A missing one is NaN among numbers, and otherwise empty.
+
+    Tensors are stored, and their column has cells that point to them.
+    """
     columns = {}
     for key in dict.fromkeys([*config.kept, *(key for entry in entries for key in entry.kept)]):
         lacking = [entry for entry in entries if key not in entry.kept]
@@ -399,8 +404,12 @@ def kept_columns(
             )
         if lacking:
             where = lacking[0].place or lacking[0].uri
-            warn(f"{len(lacking):,} videos have no column {name!r} to keep, such as {where}")
-        columns[key] = _kept_column([entry.kept.get(key) for entry in entries], name)
+            run.warn(f"{len(lacking):,} videos have no column {name!r} to keep, such as {where}")
+        values = [entry.kept.get(key) for entry in entries]
+        if any(isinstance(value, np.ndarray) for value in values):
+            columns[key] = array_of(table_with_arrays(run.shards, {name: values}), name)
+        else:
+            columns[key] = _kept_column(values, name)
     return columns
 
 

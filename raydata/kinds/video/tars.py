@@ -292,7 +292,7 @@ def _with_conventions(config: VideoConfig, columns: list[str]) -> VideoConfig:
         changes["split_column"] = unasked[0]
     # A field that was read only for the filter must not pass for the label.
     only_compared = set(config.compared_columns) - {*config.named_columns, CAPTION, _CLASS}
-    changes["drop_columns"] = (*config.drop_columns, *only_compared, *unasked)
+    changes["drop_columns"] = (*config.drop_columns, *(only_compared & set(columns)), *unasked)
     return config.model_copy(update=changes)
 
 
