@@ -14,6 +14,7 @@ from pyarrow import parquet
 from tfrecord_files import framed, serialise, write_records
 
 import raydata
+from raydata.core.order.positions import BatchSlice, EpochSpec
 from raydata.kinds.sequences.batches import random_runs
 from raydata.kinds.sequences.config import REPLACED
 
@@ -96,6 +97,29 @@ def test_labels(make, labels, items, stars, answers, where):
     assert (batch["items"], batch["stars"]) == (items, stars)
     assert (batch["labels"], batch["where"]) == ({"items": answers}, {"items": where})
     assert batch["mask"] == (np.array(items) != 0).astype(int).tolist()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"labels": "next_item", "num_negatives": 3, "keep_earlier_items": True},
+        {"labels": {"items": "random_mask", "stars": "identity"}, "num_negatives": 1},
+        {"labels": {"items": {"type": "next_k", "next_k": 2}}},
+    ],
+)
+def test_a_batch_is_the_same_when_it_is_made_among_others(make, options):
+    rng = np.random.default_rng(0)
+    rows = [
+        {"user": f"u{user}", "items": rng.integers(2, 99, length).tolist()}
+        | ({"stars": rng.random(length).tolist()} if user % 3 else {})
+        for user, length in enumerate(rng.integers(3, 9, 43))
+    ]
+    data = make(rows, **options)
+    source = data.source(
+        EpochSpec(split="train", seed=0, global_batch_size=8, shuffle=True, drop_last=False)
+    )
+    alone = [source.batches([BatchSlice(0, step, 0, source.count(0, step))]) for step in range(6)]
+    assert plain(epoch(data, 8, drop_last=False)) == plain([next(batch) for batch in alone])
 
 
 def test_random_masking_hides_its_share_and_at_least_one_item(make):
