@@ -81,7 +81,7 @@ def _leaves(column: pa.Array) -> pa.Array:
     return _leaves(column.flatten()) if isinstance(column.type, _LISTS) else column
 
 
-def _with_nulls(present: pa.Array, column: pa.Array) -> pa.Array:
+def with_nulls(present: pa.Array, column: pa.Array) -> pa.Array:
     """`present` has a value for each row of `column` that is not null."""
     if not column.null_count:
         return present
@@ -95,7 +95,7 @@ def _with_shape(lists: pa.Array, shape: list[int]) -> pa.Array | None:
     fits = size > 0 and len(values) == size * (len(lists) - lists.null_count)
     if not (fits and shape and _holds_numbers(values.type)):
         return None
-    storage = _with_nulls(pa.FixedSizeListArray.from_arrays(values, size), lists)
+    storage = with_nulls(pa.FixedSizeListArray.from_arrays(values, size), lists)
     return pa.ExtensionArray.from_storage(pa.fixed_shape_tensor(values.type, shape), storage)
 
 
@@ -105,7 +105,7 @@ def _in_row_major_order(tensors: pa.Array) -> pa.Array:
         return tensors
     stored = _as_numpy(tensors.storage.flatten()).reshape(-1, *tensors.type.shape)
     logical = stored.transpose(0, *(axis + 1 for axis in permutation))
-    return _with_nulls(as_tensors(logical), tensors)
+    return with_nulls(as_tensors(logical), tensors)
 
 
 def _nested(structs: pa.Array) -> pa.Array:
@@ -117,7 +117,7 @@ def _nested(structs: pa.Array) -> pa.Array:
     for axis in reversed(range(shapes.shape[1])):
         lengths = shapes[:, axis].repeat(shapes[:, :axis].prod(axis=1))
         lists = pa.LargeListArray.from_arrays(offsets_of(lengths), lists)
-    return _with_nulls(lists, structs)
+    return with_nulls(lists, structs)
 
 
 def _as_numpy(values: pa.Array) -> np.ndarray:

@@ -12,7 +12,7 @@ from raydata.core.errors import BadSample, ConfigError, suggest
 from raydata.core.loader.array_reader import ArrayReader
 from raydata.core.order.hashing import hash_text, mix
 from raydata.core.source import Sample
-from raydata.core.store.array_columns import field_of, in_one_piece, is_cells
+from raydata.core.store.array_columns import field_of, in_one_piece, is_cells, summaries_of
 from raydata.core.store.shards import Shards
 from raydata.formats.columns import TEXT, hash_values
 
@@ -139,11 +139,19 @@ class BatchColumns:
         return None if any(column is None for column in columns.values()) else columns
 
     def require_counts(self, counts: np.ndarray | int) -> None:
-        """A row needs an array for each of its `counts` samples, or one for them all."""
-        for name, reader in self._arrays.items():
+        """A row needs an array for each of its `counts` samples, or one for them all.
+
+        Numbers and texts that were derived for other samples give their row's summary.
+        """
+        for name, reader in list(self._arrays.items()):
             wanted = np.broadcast_to(counts, reader.counts.shape)
             differing = np.flatnonzero((reader.counts > 1) & (reader.counts != wanted))
-            if len(differing):
+            summaries = summaries_of(self._table[name]) if len(differing) else None
+            if summaries is not None:
+                self._table = self._table.set_column(self.names.index(name), name, summaries)
+                del self._arrays[name]
+                vars(self).pop("_numbers", None)
+            elif len(differing):
                 row = differing[0]
                 raise ConfigError(
                     f"{name!r} was derived for {reader.counts[row]:,} clips or steps where the "

@@ -59,6 +59,9 @@ class FieldStats(TypedDict, total=False):
     id: bool
     #: In items: it stays text.
     text: bool
+    #: In items, for arrays: NumPy's name for their type, and their shape if they have one.
+    dtype: str
+    shape: list[int]
 
 
 class IdMap(TypedDict):
@@ -301,8 +304,9 @@ def tensor_types(
     types = {}
     for name, stats in fields.items():
         floats = "float64" if stats.get("wide") else "float32"
-        types[name] = np.dtype(chosen.get(name, floats if stats["float"] else "int64"))
-        if types[name].kind != "f":
+        stored = stats.get("dtype", floats if stats["float"] else "int64")
+        types[name] = np.dtype(chosen.get(name, stored))
+        if types[name].kind != "f" and types[name].name != stats.get("dtype"):
             _require_room(name, stats, types[name], tokens if stats.get("id") else ())
     return types
 

@@ -33,9 +33,11 @@ from raydata.formats.columns import (
 )
 from raydata.formats.files import DataFile
 from raydata.formats.options import ReadOptions, find_column, fold, is_position, match_column
+from raydata.formats.tensors import is_tensor_type
 from raydata.formats.values import DATE_TYPE
 from raydata.kinds.sequences.config import FieldsConfig, ItemsConfig, RequestConfig
 from raydata.kinds.sequences.content import FieldTally, tensor_types
+from raydata.kinds.sequences.item_tensors import for_function, from_function, with_tensors
 from raydata.kinds.sequences.splitting import GivenSplits, blocks_by_split, given_splits
 from raydata.records.filters import RowFilter
 from raydata.records.table import Block, require_exact_ids
@@ -62,6 +64,7 @@ class Fields:
     ) -> None:
         self._config = config
         self._id_option = "item_id_field" if isinstance(config, ItemsConfig) else "user_id_field"
+        self._keeps_tensors = isinstance(config, ItemsConfig)
         self._renames = config.feature_map
         self.id_field = self.name(id_field)
         named = [*config.features_to_consider, *config.field_type_map, *mentioned]
@@ -122,6 +125,7 @@ class Fields:
             ids=ids,
             hints=(*only, *self._renames),
             is_request=self.is_request,
+            keeps_tensors=self._keeps_tensors,
         )
 
     def blocks_by_split(self, blocks: Iterable[Block], split: str) -> Iterator[tuple[str, Block]]:
@@ -143,11 +147,14 @@ class Fields:
         table = self._filtered(self._renamed(block), data, counts)
         if table.num_rows and self._functions:
             rows_before = table.num_rows
+            table = with_tensors(table, data.uri) if self._keeps_tensors else table
             table = self._functions(self._with_numbers(table, data), data.uri)
-            table = standardise(table, data.uri)
+            table = standardise(table, data.uri, keeps_tensors=self._keeps_tensors)
             counts["rows_dropped_by_functions"] += max(rows_before - table.num_rows, 0)
         if not table.num_rows:
             return table
+        if self._keeps_tensors:
+            table = with_tensors(table, data.uri)
         if self._fold_text:
             table = pa.table({name: _folded(table, name, data) for name in table.column_names})
         return self._with_ids(table, data, narrow=False)
@@ -285,12 +292,19 @@ class UserFunctions:
         else:
             batch = self._apply(batch, where) or {}
         try:
-            return pa.table({name: _to_arrow(column) for name, column in batch.items()})
+            return pa.table({name: self._column(name, batch[name], table) for name in batch})
         except (pa.ArrowException, TypeError, OverflowError) as error:
             raise RunError(
                 f"{where}, the fields returned make no table ({error}). Give each one type and "
                 "length, and write integers above 2^63 as text."
             ) from error
+
+    def _column(self, name: str, returned: Any, before: pa.Table) -> pa.Array:
+        shaped = None
+        if isinstance(self._config, ItemsConfig):
+            was_tensor = name in before.column_names and is_tensor_type(before[name].type)
+            shaped = from_function(returned, was_tensor)
+        return _to_arrow(returned) if shaped is None else shaped
 
     def _apply(self, value: Any, where: str) -> Any:
         for function, takes_config in zip(self._functions, self._take_config, strict=True):
@@ -311,6 +325,8 @@ class UserFunctions:
 
 def _to_numpy(column: pa.Array) -> np.ndarray:
     """Writable arrays. A column of lists is an array of arrays."""
+    if is_tensor_type(column.type):
+        return for_function(column)
     if not is_list(column.type):
         return np.array(column.to_numpy(zero_copy_only=False))
     rows = np.empty(len(column), object)

@@ -18,6 +18,7 @@ from raydata.kinds.sequences import items
 from raydata.kinds.sequences.batches import ItemData, ItemTextData
 from raydata.kinds.sequences.config import ItemRequestConfig, ItemsConfig
 from raydata.kinds.sequences.content import TOKENS, ItemContent, filled, stored_ids, tensor_types
+from raydata.kinds.sequences.item_tensors import as_shaped
 
 if TYPE_CHECKING:
     import ray.data
@@ -59,7 +60,12 @@ class ItemStore(Store[ItemsConfig, ItemContent]):
             columns = {id_field: stored_ids(table)}
             for name, stats in fields.items():
                 column = array_of(table, name)
-                columns[name] = as_scalars(column, name, "") if stats["max_length"] <= 1 else column
+                if "shape" in stats:
+                    columns[name] = as_shaped(column, stats["shape"])
+                elif stats["max_length"] <= 1:
+                    columns[name] = as_scalars(column, name, "")
+                else:
+                    columns[name] = column
             return pa.table(columns)
 
         return finish
@@ -102,8 +108,12 @@ class ItemSource(RowSource):
                 continue
             missing = np.nan if stats["float"] else 0
             ragged = filled(column, self._types[name], missing)
-            if name == TOKENS or (width > 1 and stats["min_length"] < width):
+            is_array = width > 1 or "shape" in stats
+            if name == TOKENS or (is_array and stats["min_length"] < width):
                 columns[name] = ragged
+            elif "shape" in stats:
+                values = np.require(ragged.values, requirements="W")
+                columns[name] = values.reshape(len(ragged), *stats["shape"])
             else:
                 dense = ragged.padded(max(width, 1), missing)
                 columns[name] = dense if width > 1 else dense[:, 0]
@@ -124,8 +134,9 @@ class ItemSource(RowSource):
                 batch.text_masks = as_output(Ragged.mask_of(column.lengths, width, left))
             else:
                 width = max(self._stats[name]["max_length"], longest)
-                batch.transformed_features[name] = as_output(column.padded(width, 0))
-                mask = Ragged.mask_of(column.lengths, width)
+                shape = len(column), *self._stats[name].get("shape", [width])
+                batch.transformed_features[name] = as_output(column.padded(width, 0).reshape(shape))
+                mask = Ragged.mask_of(column.lengths, width).reshape(shape)
                 batch.transformed_features[f"{name}_mask"] = as_output(mask)
         batch.item_ids = batch.transformed_features.pop(_IDS, None)
         return batch

@@ -34,6 +34,7 @@ from raydata.formats.columns import (
     leaf_type,
     map_values,
     narrow_ids,
+    standardise,
 )
 from raydata.formats.files import DataFile
 from raydata.formats.options import ReadOptions, find_column, match_column
@@ -60,6 +61,13 @@ from raydata.kinds.sequences.fields import (
     look_up,
     shifted,
     show_roles,
+)
+from raydata.kinds.sequences.item_tensors import (
+    TensorForm,
+    add_form,
+    in_own_type,
+    note_form,
+    tensor_forms,
 )
 from raydata.kinds.sequences.semantic import JOINED_TEXT, add_semantic_ids, kept_digits
 from raydata.kinds.sequences.splitting import (
@@ -101,6 +109,8 @@ class _WrittenItems(TypedDict):
     unknown: dict[str, str]
     #: The first few distinct values of each field of text.
     words: dict[str, list[object]]
+    #: The fields that hold arrays.
+    forms: dict[str, TensorForm]
 
 
 def fields_and_splits(config: ItemsConfig, run: Scan) -> tuple[Fields, GivenSplits, ReadOptions]:
@@ -131,7 +141,7 @@ def build(config: ItemsConfig, previous: AnyStore | None, run: Ingestion) -> Bui
     fields, table = item_files(config, run)
     writer = _ItemWriter.prepare(config, fields, run.shards)
     results: list[_WrittenItems] = [
-        result for _, result in table.map("write", writer, writer.key(), version=3, group="items")
+        result for _, result in table.map("write", writer, writer.key(), version=4, group="items")
     ]
     if not config.preprocessing_functions:
         options = [*_OPTIONS_THAT_NAME_FIELDS, "features_to_consider", "feature_map"]
@@ -153,6 +163,12 @@ def build(config: ItemsConfig, previous: AnyStore | None, run: Ingestion) -> Bui
         if stats["min_length"] == 0 and stats["max_length"] == 1 and not stats["text"]:
             stats["float"] = True  # so that NaN can fill the gaps
     mark_wide_fields(tally)
+    forms: dict[str, TensorForm] = {}
+    for result in results:
+        for name, form in result["forms"].items():
+            add_form(forms, name, form)
+    for name, form in forms.items():
+        note_form(tally["fields"][name], name, form)
     words: dict[str, list[object]] = {}
     for result in results:
         for name, values in result["words"].items():
@@ -289,17 +305,26 @@ class _ItemWriter:
     def _embeds_text(self) -> bool:
         return bool(self.config.semantic_ids and self.config.semantic_ids.encoder)
 
+    @property
+    def _renumbered(self) -> set[str]:
+        """The fields whose stored values are not those of the files."""
+        return {*self.categories, *map(self.fields.name, self.config.num_placeholder_tokens_map)}
+
     def __call__(self, shards: Shards, split: str, blocks: Blocks) -> _WrittenItems:
         tokenize = _Tokenizer(self.tokenizer, shards) if self.tokenizer else None
         writer = SplitWriter(shards, self.config.chunk_rows)
-        result = _WrittenItems(splits={}, tally=empty_tally(), rows=Counter(), unknown={}, words={})
+        result = _WrittenItems(
+            splits={}, tally=empty_tally(), rows=Counter(), unknown={}, words={}, forms={}
+        )
         for named_split, block in self.fields.blocks_by_split(blocks, split):
             table = self.fields.prepare(block, result["tally"]["counts"])
             if table.num_rows and not self.config.is_request:
                 self._review(table, block.data, result)
             dates = date_fields(table)
+            forms = tensor_forms(table)
             for start in range(0, table.num_rows, _ROWS_AT_ONCE):
                 rows = table.slice(start, _ROWS_AT_ONCE)
+                rows = standardise(rows, block.data.uri) if forms else rows
                 ids = array_of(rows, self.fields.id_field)
                 columns = self._features(rows, shards, tokenize, block.data.uri, result)
                 for name, column in columns.items():
@@ -310,6 +335,9 @@ class _ItemWriter:
                         known["date"] = True
                     tally_field(result["tally"], name, column, known)
                     result["rows"][name] += len(column)
+                for name in (forms.keys() & columns.keys()) - self._renumbered:
+                    add_form(result["forms"], name, forms[name])
+                    columns[name] = in_own_type(columns[name], forms[name])
                 stored = pa.table(store_ids(ids, block.data.dialect is not None) | columns)
                 writer.add(split_rows(stored, ids, named_split, self.config.splits))
         result["splits"] = writer.finish()

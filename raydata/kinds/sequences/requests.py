@@ -174,8 +174,11 @@ def unusable_fields(items: ItemStore, trained: ItemStore) -> dict[str, str]:
         for name, stats in items.content["fields"].items():
             if name not in fields or name == TOKENS or fields[name]["text"] or stats.get("date"):
                 continue
+            shape = fields[name].get("shape")
             if stats["text"]:
                 problems[name] = _HAS_TEXT
+            elif shape and stats.get("shape", shape) != shape:
+                problems[name] = f"it has the shape {stats['shape']}. Give {shape}, as in training"
             elif problem := _problem_of_item_field(array_of(rows, name), fields[name], types[name]):
                 problems.setdefault(name, problem)
     return problems
