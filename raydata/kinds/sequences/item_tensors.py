@@ -67,8 +67,17 @@ def add_form(forms: dict[str, TensorForm], name: str, form: TensorForm) -> None:
         )
 
 
-def note_form(stats: FieldStats, name: str, form: TensorForm) -> None:
-    """Add a field's form to its stats, which cover its rows in all files."""
+def note_forms(fields: dict[str, FieldStats], of_tasks: list[dict[str, TensorForm]]) -> None:
+    """Add each field's form to its stats, which cover its rows in all files."""
+    forms: dict[str, TensorForm] = {}
+    for of_task in of_tasks:
+        for name, form in of_task.items():
+            add_form(forms, name, form)
+    for name, form in forms.items():
+        _note_form(fields[name], name, form)
+
+
+def _note_form(stats: FieldStats, name: str, form: TensorForm) -> None:
     if "shape" in form:
         size = math.prod(form["shape"])
         if stats["max_length"] != size or stats["min_length"] not in (0, size):

@@ -66,7 +66,7 @@ from raydata.kinds.sequences.item_tensors import (
     TensorForm,
     add_form,
     in_own_type,
-    note_form,
+    note_forms,
     tensor_forms,
 )
 from raydata.kinds.sequences.semantic import JOINED_TEXT, add_semantic_ids, kept_digits
@@ -163,12 +163,7 @@ def build(config: ItemsConfig, previous: AnyStore | None, run: Ingestion) -> Bui
         if stats["min_length"] == 0 and stats["max_length"] == 1 and not stats["text"]:
             stats["float"] = True  # so that NaN can fill the gaps
     mark_wide_fields(tally)
-    forms: dict[str, TensorForm] = {}
-    for result in results:
-        for name, form in result["forms"].items():
-            add_form(forms, name, form)
-    for name, form in forms.items():
-        note_form(tally["fields"][name], name, form)
+    note_forms(tally["fields"], [result["forms"] for result in results])
     words: dict[str, list[object]] = {}
     for result in results:
         for name, values in result["words"].items():
