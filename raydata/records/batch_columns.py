@@ -63,6 +63,8 @@ class BatchColumns:
         self._shards = shards
         self.names = [name for name in table.column_names if keys is None or name in keys]
         self._table = table.select(self.names)
+        #: Whether a sample that lacks an array has None for it, and is not bad.
+        self.allows_gaps = False
 
     def __bool__(self) -> bool:
         return bool(self.names)
@@ -104,6 +106,8 @@ class BatchColumns:
                 sample[name] = self._table[name][row].as_py()
             elif self._arrays[name].counts[row]:
                 sample[name] = self._arrays[name].one(row, place)
+            elif self.allows_gaps:
+                sample[name] = None
             else:
                 raise BadSample(
                     f"no value: it has no {name!r}; derive or join that again, or leave such "

@@ -86,8 +86,8 @@ class TaskDecoder:
 
     def _source_for(self, spec: EpochSpec) -> SampleSource:
         if self._source is None or self._source.spec != spec:
-            source = self.store.source(spec)
-            assert isinstance(source, SampleSource)
+            source: Any = self.store.source(spec)
+            source.columns.allows_gaps = True  # the function may not need what is missing
             self._source = source
         return self._source
 
@@ -143,7 +143,7 @@ def _cut(task: DeriveTask, size: int) -> Iterator[list[tuple[int, BatchSlice]]]:
 def _form_of(value: Any) -> Any:
     if isinstance(value, dict):
         return tuple(map(_form_of, value.values()))
-    return tuple(getattr(value, "shape", ()))
+    return tuple(value.shape) if hasattr(value, "shape") else None
 
 
 def _stacked(pairs: list[tuple[int, Sample]]) -> DecodedBatch:
@@ -257,6 +257,9 @@ class TaskWorker:
             summaries = _as_arrow([None if row is None else self._summary(row) for row in rows])
             if self.has_single_samples:
                 return summaries
+        dtypes = sorted({row.dtype for row in present})
+        if len(dtypes) > 1:
+            raise TypeError(f"it returned both {' and '.join(dtypes)}")
         writer = ArrayWriter(self.shards)
         for row in rows:
             writer.add(row)

@@ -7,11 +7,10 @@ function read. So a new name, split, label or filter costs nothing unless the fu
 
 import contextlib
 import dataclasses
-import functools
 import itertools
 import math
 from collections.abc import Callable, Generator, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -36,10 +35,15 @@ from raydata.records.derive_config import MEASURES, Derive
 from raydata.records.derive_results import DerivedResults
 from raydata.records.derive_tasks import DeriveTask, TaskDecoder, TaskOutcome, TaskWorker, row_keys
 
+if TYPE_CHECKING:
+    from raydata.records.curation.store import CuratedStore
+
+    _Curated = CuratedStore[Any, Any]
+
 #: Raise it when the same function, options and sample come to give another result.
 _VERSION = 1
 #: They leave an evaluation sample as it is. A sample's own bucket is part of its key.
-_IDLE_OPTIONS = {"augment", "clips_per_read", "weight_column", "keys", "buckets"}
+_IDLE_OPTIONS = {"augment", "clips_per_read", "weight_column", "buckets"}
 #: A column has values for clips. It has none for crops, nor for a video's position in its split.
 _PASS_OPTIONS = {"keys": None, "crops_per_clip": 1, "keep_video_index": False}
 #: The columns of `samples()` that say which frames a sample has.
@@ -60,36 +64,64 @@ class _Part(NamedTuple):
 class _InputHashes:
     """What a key of a batch holds for each row, apart from what the row's content settles."""
 
-    def __init__(self, store: Any) -> None:
+    def __init__(self, store: "_Curated") -> None:
         self._store = store
+        self._columns: dict[tuple[str, str], pa.Array | pa.ChunkedArray | None] = {}
 
-    @functools.cached_property
-    def columns(self) -> frozenset[str]:
-        """Those of `samples()`."""
-        return frozenset(self._store.column_names)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._store,)
 
-    def __call__(self, split: str, key: str, rows: np.ndarray) -> np.ndarray:
+    def _column(self, split: str, key: str) -> pa.Array | pa.ChunkedArray | None:
         store = self._store
         added = store.added_columns(split)
         if key in added.column_names:
-            return row_hashes(added[key].take(rows))
-        if key in self.columns:
-            names = digest(store.numbering().get(key))
-            column = store.samples(split, columns=[key])[key]
+            return added[key]
+        if key in store.column_names:
+            return store.samples(split, columns=[key])[key]
+        return store.content_of_key(split, key)
+
+    def __call__(self, split: str, key: str, rows: np.ndarray) -> np.ndarray:
+        if (split, key) not in self._columns:
+            self._columns[split, key] = self._column(split, key)
+        column = self._columns[split, key]
+        if column is not None:
+            names = digest(self._store.numbering().get(key))
             return mix(row_hashes(column.take(rows)), np.uint64(hash_text(names)))
-        fitted = store.fitted() or {}
+        fitted = self._store.fitted() or {}
         return np.full(len(rows), hash_text(digest(fitted.get(key, fitted))), np.uint64)
 
 
-def derive_column(run: Ingestion, store: Any, name: str, derive: Derive) -> dict[str, pa.Array]:
-    """The value of each video or episode of `store`, by split. It is null if it cannot be read."""
+class _Recipe(NamedTuple):
+    function: Callable[..., Any]
+    is_measure: bool
+    #: With the options for the function's batches.
+    store: "_Curated"
+    #: A hash of the function, and of all options that shape its results.
+    identity: str
+
+
+def _recipe(store: "_Curated", name: str, derive: Derive, warn: Callable[[str], None]) -> _Recipe:
     function, measure = _function_of(name, derive)
     options = {key: value for key, value in _PASS_OPTIONS.items() if key in store.batch_options}
     options |= measures.options_for(measure, store) if measure else {}
     store = store.with_options(**options | derive.options)
+    shaping = digest(_VERSION, identity(function, warn), derive.reduce, _shaping(store))
+    return _Recipe(function=function, is_measure=bool(measure), store=store, identity=shaping)
+
+
+def recipe_of(store: "_Curated", name: str, derive: Derive, warn: Callable[[str], None]) -> str:
+    """A hash that is equal where equal samples would get equal values."""
+    return _recipe(store, name, derive, warn).identity
+
+
+def derive_column(
+    run: Ingestion, store: "_Curated", name: str, derive: Derive
+) -> dict[str, pa.Array]:
+    """The value of each video or episode of `store`, by split. It is null if it cannot be read."""
+    recipe = _recipe(store, name, derive, run.warn)
+    store = recipe.store
     parts = [part for split in store.splits for part in _parts_of(store, split)]
-    shaping = digest(_VERSION, identity(function, run.warn), derive.reduce, _shaping(store))
-    results = DerivedResults(run, name, shaping)
+    results = DerivedResults(run, name, recipe.identity)
     hashes = _InputHashes(store)
 
     def find(task: DeriveTask) -> np.ndarray:
@@ -106,13 +138,13 @@ def derive_column(run: Ingestion, store: Any, name: str, derive: Derive) -> dict
     if todo:
         worker = TaskWorker(
             name=name,
-            function=function,
-            is_measure=measure is not None,
+            function=recipe.function,
+            is_measure=recipe.is_measure,
             reduce=derive.reduce,
             has_single_samples=getattr(store.config, "clips_per_video", None) == 1,
             shards=run.shards,
             folder=results.folder,
-            columns=hashes.columns,
+            columns=frozenset(store.column_names),
             input_hashes=hashes,
         )
         failures = _compute(run, store, derive, worker, todo, results)
@@ -140,7 +172,7 @@ def _function_of(name: str, derive: Derive) -> tuple[Callable[..., Any], str | N
     return getattr(measures, measure), measure
 
 
-def _shaping(store: Any) -> list[Any]:
+def _shaping(store: "_Curated") -> list[Any]:
     """All that evaluation samples depend on, besides their own video or episode."""
     config = store.config
     keys = set(store.batch_options - _IDLE_OPTIONS)
@@ -150,7 +182,7 @@ def _shaping(store: Any) -> list[Any]:
     return [options, store.content["cache"] if config.cache != "none" else None]
 
 
-def _parts_of(store: Any, split: str) -> Iterator[_Part]:
+def _parts_of(store: "_Curated", split: str) -> Iterator[_Part]:
     spec = EpochSpec(split=split, seed=0, global_batch_size=1, shuffle=False, drop_last=False)
     known = store.column_names
     facts = store.samples(split, columns=["sample_id", *(key for key in _FACTS if key in known)])
@@ -212,7 +244,7 @@ def _cut_tasks(todo: Sequence[_Part], batch_size: int, actors: int) -> list[Deri
 
 
 def _outcomes(
-    run: Ingestion, store: Any, derive: Derive, worker: TaskWorker, todo: Sequence[_Part]
+    run: Ingestion, store: "_Curated", derive: Derive, worker: TaskWorker, todo: Sequence[_Part]
 ) -> Generator[TaskOutcome, None, None]:
     decoder = TaskDecoder(store, derive.batch_size)
     if run.num_actors == 0:
@@ -230,7 +262,7 @@ def _outcomes(
 
 def _compute(
     run: Ingestion,
-    store: Any,
+    store: "_Curated",
     derive: Derive,
     worker: TaskWorker,
     todo: Sequence[_Part],
@@ -252,7 +284,7 @@ def _compute(
 
 def _report(
     run: Ingestion,
-    store: Any,
+    store: "_Curated",
     name: str,
     columns: dict[str, pa.Array],
     missing: int,

@@ -89,6 +89,8 @@ def sample_values(result: Any, size: int) -> list[SampleValue]:
     if tensors.is_tensor(result):  # one transfer from its device
         values, dtype = TypedArray.of(result)
         return [TypedArray(np.array(value), dtype) for value in values]
+    if {type(value) for value in result} == {int, float}:
+        result = list(map(float, result))
     return list(map(_sample_value, result))
 
 

@@ -294,7 +294,7 @@ class Model:
     def __call__(self, batch):
         self.calls += 1
         on_gpu = len(ray.get_gpu_ids())
-        return [[os.getpid(), on_gpu, self.calls, first] for first in batch["frame_indices"][:, 0].tolist()]
+        return [[os.getpid(), on_gpu, self.calls, int(batch["frame_indices"][0, 0])]]
 
 data = raydata.open("store").derive("motion", num_actors=1)
 data = data.derive("facts", Model, num_gpus=1, batch_size=1)
