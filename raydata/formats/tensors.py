@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raydata.core.arrays import offsets_of
+from raydata.core.errors import InputError
 
 _RAY_FIXED_SHAPE = ("ray.data.arrow_tensor", "ray.data.arrow_tensor_v2")
 _VARIABLE_SHAPE = ("ray.data.arrow_variable_shaped_tensor", "arrow.variable_shape_tensor")
@@ -48,7 +49,7 @@ def kept_arrays(column: pa.Array, field: pa.Field) -> pa.Array | None:
     """
     kind = column.type
     if is_tensor_type(kind):
-        return _in_row_major_order(column)
+        return _in_row_major_order(column, field.name)
     name, parameters = _extension_of(field)
     storage = column.storage if isinstance(kind, pa.BaseExtensionType) else column
     if name in _VARIABLE_SHAPE:
@@ -99,10 +100,15 @@ def _with_shape(lists: pa.Array, shape: list[int]) -> pa.Array | None:
     return pa.ExtensionArray.from_storage(pa.fixed_shape_tensor(values.type, shape), storage)
 
 
-def _in_row_major_order(tensors: pa.Array) -> pa.Array:
+def _in_row_major_order(tensors: pa.Array, name: str) -> pa.Array:
     permutation = tensors.type.permutation
     if not permutation:
         return tensors
+    if list(np.argsort(permutation)) != list(permutation):
+        raise InputError(
+            f"The tensors of {name!r} have the permutation {permutation}, which PyArrow writes in "
+            "one direction and reads in the other. Write them from `np.ascontiguousarray(array)`."
+        )
     stored = _as_numpy(tensors.storage.flatten()).reshape(-1, *tensors.type.shape)
     logical = stored.transpose(0, *(axis + 1 for axis in permutation))
     return with_nulls(as_tensors(logical), tensors)

@@ -41,7 +41,7 @@ TABLES = {
     "permuted": lambda: pa.table(
         {
             "latent": pa.FixedShapeTensorArray.from_numpy_ndarray(
-                LATENTS.transpose(0, 3, 1, 2).copy().transpose(0, 2, 3, 1)
+                LATENTS.swapaxes(1, 3).copy().swapaxes(1, 3)
             )
         }
     ),
@@ -66,12 +66,16 @@ def test_joined_arrays_keep_their_shape_type_and_values(form, tmp_path):
     assert latents.dtype == np.float16 and np.array_equal(latents, LATENTS[rows])
 
 
-def test_a_joined_column_of_mixed_types_or_uneven_lists_is_refused(tmp_path):
+def test_a_joined_column_of_mixed_types_uneven_lists_or_unclear_axes_is_refused(tmp_path):
     shards = Shards(str(tmp_path))
     with pytest.raises(raydata.InputError, match="float16, and in row 2 one of float32"):
         table_with_arrays(shards, {"latent": [LATENTS[0], np.float32(LATENTS[1])]})
     with pytest.raises(raydata.InputError, match="row 2 differ in length"):
         table_with_arrays(shards, pa.table({"latent": [[[1], [2]], [[1, 2], [3]]]}))
+    rolled = LATENTS.transpose(0, 3, 1, 2).copy().transpose(0, 2, 3, 1)
+    column = pa.FixedShapeTensorArray.from_numpy_ndarray(rolled)
+    with pytest.raises(raydata.InputError, match="permutation"):
+        table_with_arrays(shards, pa.table({"latent": column}))
 
 
 _ROW = st.none() | hnp.arrays(np.int16, hnp.array_shapes(min_dims=2, max_dims=3, max_side=2))
