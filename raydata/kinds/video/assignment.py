@@ -1,11 +1,12 @@
 """Which bucket a video goes to. That depends on the video and the config, and on no other video."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypedDict
 
 import numpy as np
 
-from raydata.core.order.buckets import aspect_gap
+from raydata.core.order.buckets import BucketShape, aspect_gap
+from raydata.core.store.report import Bars
 from raydata.kinds.video.clips import fills
 from raydata.kinds.video.config import VideoConfig
 
@@ -92,3 +93,22 @@ def summarise(
         )
         for shape, count, mean in zip(shapes, counts.tolist(), means.tolist(), strict=True)
     ]
+
+
+def figures(summaries: list[BucketSummary]) -> Iterator[Bars]:
+    if not summaries:
+        return
+    by_name = {}
+    for number, summary in enumerate(summaries):
+        height, width = summary["size"]
+        by_name[f"{number}: {BucketShape((height, width), summary['clip_len'], None)}"] = summary
+    yield Bars(
+        "Buckets",
+        {name: summary["videos"] for name, summary in by_name.items()},
+        "Videos in each, over all splits. In training, one too small for a batch joins another.",
+    )
+    yield Bars(
+        "Pixels cropped",
+        {name: round(100 * summary["cropped"], 1) for name, summary in by_name.items()},
+        "The percentage of a video's pixels that its bucket's crop leaves out, on average.",
+    )

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,23 @@ from raydata.media.sources import TIME_TOLERANCE, FrameSource
 _SLACK_SECONDS = 0.5
 _SLACK_FRAMES = 1
 NO_TIMES = "no times: its frames have no timestamps; set `source_fps`"
+
+
+class ClipCounts(NamedTuple):
+    """The samples that a video gives in a pass."""
+
+    per_video: int
+    #: So many of them stay side by side in a shuffle.
+    per_read: int
+    #: Of each clip.
+    crops: int
+
+    @classmethod
+    def of(cls, config: VideoConfig, training: bool) -> "ClipCounts":
+        crops = 1 if training else config.crops_per_clip
+        per_read = config.clips_per_read if training else 1
+        clips = math.ceil(config.clips_per_video / per_read) * per_read
+        return cls(per_video=clips * crops, per_read=per_read, crops=crops)
 
 
 def cut_segment(

@@ -2,59 +2,59 @@
 
 import functools
 import itertools
-import math
-import time
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 
-from raydata.core.cluster.isolation import Sandbox
 from raydata.core.errors import BadSample, ConfigError
 from raydata.core.io import storage
 from raydata.core.loader import tensors
+from raydata.core.order.buckets import BUCKET
 from raydata.core.order.changes import Inventory
 from raydata.core.order.hashing import below
 from raydata.core.order.positions import BatchSlice, EpochSpec, Shuffle, Stream, positions_of
 from raydata.core.source import BatchSource, LoadStats, Sample, SampleSource, load_or_replace
-from raydata.core.store.base import Store
 from raydata.core.store.versions import MANIFEST
-from raydata.kinds.video.catalog import Video, VideoCatalog, VideoContent
-from raydata.kinds.video.config import VideoConfig
-from raydata.media.cache import Arena, CacheReader, stored_size
-from raydata.media.crops import WHOLE, Crop, cover_size
+from raydata.kinds.video.clips import ClipCounts
+from raydata.kinds.video.reading import Clip, ClipReader
+from raydata.media.crops import WHOLE, Crop
 from raydata.records.budget import check_loader
 
+if TYPE_CHECKING:
+    from raydata.kinds.video.store import VideoStore
+
 _BLOCK_BYTES = 24 << 20
+#: The most samples in a block. One frame decodes so quickly that a block's own cost would show.
+_BLOCK_CLIPS = 8
+_BLOCK_STILLS = 64
 _START, _MAIN_VIEW, _OTHER_VIDEO, _CROP = range(4)
 
 
-class _Clip(NamedTuple):
-    video: Video
-    video_index: int
-    clip_index: int
-    crop_index: int
-    frames: np.ndarray
-    crop: Crop
-
-
 class ClipSource(SampleSource):
-    """Samples are numbered by video, then by clip, then by crop."""
+    """Clips of one shape. Samples are numbered by video, then by clip, then by crop.
 
-    provenance = ("path", "video_index", "clip_index", "crop_index", "frame_indices")
+    If the spec names buckets, it has only their videos. `rows_of` finds those in the catalog.
+    """
 
-    def __init__(self, store: Store[VideoConfig, VideoContent], spec: EpochSpec) -> None:
+    provenance = ("path", "video_index", "clip_index", "crop_index", "frame_indices", "timestamps")
+
+    def __init__(
+        self, store: "VideoStore", spec: EpochSpec, reader: ClipReader | None = None
+    ) -> None:
         self._store = store
-        self._config = store.config
-        config = store.config
+        config = store.config.in_bucket(spec.buckets[0]) if spec.buckets else store.config
+        self._config = config
         training = spec.is_training
-        self._crops = 1 if training else config.crops_per_clip
-        #: So many samples of one video stay side by side in a shuffle.
-        self._per_read = config.clips_per_read if training else 1
-        clips = math.ceil(config.clips_per_video / self._per_read) * self._per_read
-        self.per_video = clips * self._crops
-        super().__init__(spec, store.splits[spec.split] * self.per_video)
+        counts = ClipCounts.of(config, training)
+        self._crops = counts.crops
+        self._per_read = counts.per_read
+        self.per_video = counts.per_video
+        total = store.splits[spec.split] * self.per_video
+        if spec.buckets:
+            total = int(store.bucket_samples(spec)[list(spec.buckets)].sum())
+        super().__init__(spec, total)
         self._order = Shuffle(self.total // self._per_read, spec)
         self._augment = config.augment if training else None
         self._random = config.clip_sampling == "random" or (
@@ -63,18 +63,30 @@ class ClipSource(SampleSource):
         self._shape = (config.clip_len, *config.frame_size, 3)
         self._views = config.shape_meta.views if config.shape_meta else []
         decoded = len(self._views) if self._views and config.obs_padding == "random" else 1
-        fitting = int(np.clip(_BLOCK_BYTES // (decoded * np.prod(self._shape)), 1, 8))
+        most = _BLOCK_STILLS if config.clip_len == 1 else _BLOCK_CLIPS
+        fitting = int(np.clip(_BLOCK_BYTES // (decoded * np.prod(self._shape)), 1, most))
         together = self._per_read * self._crops
         self.block_samples = max(fitting // together, 1) * together
-        self._sandbox = Sandbox()
-        self.catalog = VideoCatalog(store, spec.split)
-        self._arena = Arena()
-        self._cache = None
-        if config.cache != "none":
-            self._cache = CacheReader(store.shards, config)
+        self._reader = reader or ClipReader(store, spec.split)
+        self.catalog = self._reader.catalog
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._store, self.spec)
+        return type(self._store).source, (self._store, self.spec)
+
+    @functools.cached_property
+    def rows(self) -> np.ndarray:
+        """The rows of the catalog that have its videos, in order."""
+        if not self.spec.buckets:
+            return np.arange(self._store.splits[self.spec.split])
+        return np.flatnonzero(np.isin(self._store.buckets_of(self.spec.split), self.spec.buckets))
+
+    def rows_of(self, indices: np.ndarray) -> np.ndarray:
+        """The row of each sample's video."""
+        videos = indices // self.per_video
+        return np.asarray(self.rows[videos]) if self.spec.buckets else videos
+
+    def _of_members(self, column: np.ndarray) -> np.ndarray:
+        return np.asarray(column[self.rows]) if self.spec.buckets else column
 
     def sample_classes(self) -> tuple[np.ndarray, Sequence[Any]]:
         content = self._store.content
@@ -83,10 +95,11 @@ class ClipSource(SampleSource):
         if self._per_read > 1:
             raise ConfigError("`by_class` draws clips one by one. Remove `clips_per_read`.")
         names = content["classes"] or range(content["num_classes"])
-        return self.catalog.table["label"].to_numpy().repeat(self.per_video), names
+        labels = self._of_members(self.catalog.table["label"].to_numpy())
+        return labels.repeat(self.per_video), names
 
     def inventory(self) -> Inventory:
-        return Inventory(self.catalog.sample_ids, self.per_video, self._per_read)
+        return Inventory(self._of_members(self.catalog.sample_ids), self.per_video, self._per_read)
 
     def shuffled_indices(self, epoch: int, positions: np.ndarray) -> np.ndarray:
         reads, within = np.divmod(positions, self._per_read)
@@ -94,14 +107,16 @@ class ClipSource(SampleSource):
 
     def sample_ids(self, indices: np.ndarray) -> np.ndarray:
         """All clips of a video have its id."""
-        return np.asarray(self.catalog.sample_ids[indices // self.per_video])
+        return np.asarray(self.catalog.sample_ids[self.rows_of(indices)])
 
     def sample_columns(self, indices: np.ndarray) -> dict[str, Any]:
-        numbers, within = np.divmod(indices, self.per_video)
-        videos = [self.catalog.video(number) for number in numbers.tolist()]
-        columns: dict[str, Any] = self.catalog.identify(numbers.tolist())
+        rows = self.rows_of(indices)
+        videos = self.catalog.videos(rows)
+        columns: dict[str, Any] = self.catalog.identify(rows.tolist())
         columns["path"] = pa.array([video.path for video in videos], pa.string())
-        columns["clip_index"], crops = np.divmod(within, self._crops)
+        if self.spec.buckets:
+            columns[BUCKET] = np.full(len(rows), self.spec.buckets[0])
+        columns["clip_index"], crops = np.divmod(indices % self.per_video, self._crops)
         if self._crops > 1:
             columns["crop_index"] = crops
         if self._store.content["labelled"]:
@@ -128,38 +143,58 @@ class ClipSource(SampleSource):
         epoch = batch_slice.epoch
         positions = positions_of([batch_slice], self.spec.global_batch_size)
         indices = self.indices_at(epoch, positions)
-        pairs = zip(positions.tolist(), indices.tolist(), strict=True)
-        for _, group in itertools.groupby(pairs, lambda pair: pair[1] // self.per_video):
-            of_video = dict(group)
-            ready = self._load_together(of_video, epoch, stats)
-            for position, index in of_video.items():
-                clip = ready.get(position) or self._load(index, epoch, position, 0, stats)
-                if clip:
-                    yield position, self._with_views(clip, epoch, position, stats)
+        clips = self._choose(indices, epoch, positions)
+        is_excluded = self.is_excluded(indices)
 
-    def _load_together(
-        self, indices: dict[int, int], epoch: int, stats: LoadStats
-    ) -> dict[int, Sample]:
-        """Clips of one video, in one pass over the groups of pictures that they share.
+        def read_with(slot: int) -> int:
+            clip = clips[slot]
+            return -1 if self._reader.is_loose_still(clip.video, self._config) else clip.video_index
+
+        for _, group in itertools.groupby(range(len(clips)), read_with):
+            slots = list(group)
+            wanted = {slot: clips[slot] for slot in slots if not is_excluded[slot]}
+            ready = self._load_together(wanted, stats)
+            for slot in slots:
+                position = int(positions[slot])
+                sample = ready.get(slot) or self._load(
+                    int(indices[slot]), epoch, position, stats, chosen=clips[slot]
+                )
+                if sample:
+                    yield position, self._with_views(sample, epoch, position, stats)
+
+    def _load_together(self, clips: dict[int, Clip], stats: LoadStats) -> dict[int, Sample]:
+        """Stills in one call, or clips of a video in one pass over the pictures that they share.
 
         If that fails, each is loaded alone, so that damage costs only the clips that reach it.
         """
-        if len(indices) < 2 or self.is_excluded(np.array([*indices.values()])).any():
+        if len(clips) < 2:
             return {}
-        clips = [self._choose(index, epoch, position, 0, 0) for position, index in indices.items()]
         try:
-            return dict(zip(indices, self._decode(clips, stats), strict=True))
+            return dict(zip(clips, self._decode([*clips.values()], stats), strict=True))
         except BadSample:
             return {}
 
     def _load(
-        self, index: int, epoch: int, position: int, view: int, stats: LoadStats
+        self,
+        index: int,
+        epoch: int,
+        position: int,
+        stats: LoadStats,
+        *,
+        chosen: Clip | None = None,
+        view: int = 0,
     ) -> Sample | None:
+        """`chosen` is the clip of the first attempt, if that is known."""
+
         def load(index: int, attempt: int) -> Sample:
-            return self._decode([self._choose(index, epoch, position, view, attempt)], stats)[0]
+            if chosen and not attempt:
+                return self._decode([chosen], stats)[0]
+            clips = self._choose(np.array([index]), epoch, np.array([position]), view, attempt)
+            return self._decode(clips, stats)[0]
 
         def describe(index: int) -> str:
-            return self.catalog.describe(self.catalog.video(index // self.per_video))
+            (video,) = self.catalog.videos(self.rows_of(np.array([index])))
+            return self.catalog.describe(video)
 
         return load_or_replace(
             self,
@@ -173,63 +208,63 @@ class ClipSource(SampleSource):
             replace=self.spec.shuffle or view > 0,
         )
 
-    def _choose(self, index: int, epoch: int, position: int, view: int, attempt: int) -> _Clip:
-        def bits(purpose: int) -> int:
-            return int(self.spec.bits(Stream.SAMPLE, epoch, position, purpose, view, attempt)[0])
-
-        config = self._config
-        video = self.catalog.video(index // self.per_video)
-        clip_index, crop_index = divmod(index % self.per_video, self._crops)
-        start_bits = bits(_START) if self._random else None
-        frames = self.catalog.frames(video, clip_index % config.clips_per_video, start_bits)
-        if self._augment:
-            crop = self._augment.draw(self.catalog.shown_size(video), bits(_CROP))
-        else:
-            crop = Crop(along=crop_index / (self._crops - 1) if self._crops > 1 else 0.5)
-        if not config.crop:
-            crop = crop._replace(box=WHOLE.box)
-        return _Clip(
-            video=video,
-            video_index=index // self.per_video,
-            clip_index=clip_index,
-            crop_index=crop_index,
-            frames=frames,
-            crop=crop,
-        )
-
-    def _decode(self, clips: list[_Clip], stats: LoadStats) -> list[Sample]:
-        """The clips are of one video."""
-        started = time.perf_counter()
-        config = self._config
-        video = clips[0].video
-        frames = np.concatenate([clip.frames for clip in clips])
-        crops = [clip.crop for clip in clips]
-        size = config.frame_size
-        if not config.crop:
-            size = cover_size(self.catalog.shown_size(video), size)
-        if self._cache and video.cache:
-            pixels = self._room_for(len(frames), size)
-            stored = stored_size(self._store.content["cache"], video.shown_size or ())
-            reading = self._cache.fill(pixels, video.cache, stored, frames, crops)
-        else:
-            seconds = config.decode_timeout_seconds * len(clips)
-            pixels, reading = self.catalog.source(video).decode(
-                self._sandbox, config.decoder, seconds, frames, size, crops
+    def _choose(
+        self,
+        indices: np.ndarray,
+        epoch: int,
+        positions: np.ndarray,
+        view: int = 0,
+        attempt: int = 0,
+    ) -> list[Clip]:
+        def bits(purpose: int, is_needed: bool) -> list[Any]:
+            if not is_needed:
+                return [None] * len(positions)
+            return list(
+                self.spec.bits(Stream.SAMPLE, epoch, positions, purpose, view, attempt).tolist()
             )
-        stats.seconds["read"] += reading
-        stats.seconds["decode"] += time.perf_counter() - started - reading
-        return list(map(self._sample, np.split(pixels, len(clips)), clips))
+
+        config = self._config
+        rows = self.rows_of(indices)
+        start_bits = bits(_START, self._random)
+        crop_bits = bits(_CROP, self._augment is not None)
+        clips = []
+        for slot, video in enumerate(self.catalog.videos(rows)):
+            clip_index, crop_index = divmod(int(indices[slot]) % self.per_video, self._crops)
+            if self._augment:
+                crop = self._augment.draw(self.catalog.shown_size(video), crop_bits[slot])
+            else:
+                crop = Crop(along=crop_index / (self._crops - 1) if self._crops > 1 else 0.5)
+            clip = Clip(
+                video=video,
+                video_index=int(rows[slot]),
+                clip_index=clip_index,
+                crop_index=crop_index,
+                frames=self.catalog.frames(
+                    video, clip_index % config.clips_per_video, start_bits[slot], config
+                ),
+                crop=crop._replace(box=crop.box if config.crop else WHOLE.box, fit=config.fit),
+                start_bits=start_bits[slot],
+            )
+            clips.append(clip)
+        return clips
+
+    def _decode(self, clips: list[Clip], stats: LoadStats) -> list[Sample]:
+        """The clips are of one video, or all loose stills."""
+        pixels = self._reader.read(self._config, clips, self._room_for, stats)
+        return list(map(self._sample, pixels, clips))
 
     def _room_for(self, frames: int, size: tuple[int, int]) -> np.ndarray:
-        return self._arena.frames(frames, size)
+        return self._reader.arena.frames(frames, size)
 
-    def _sample(self, pixels: np.ndarray, clip: _Clip) -> Sample:
+    def _sample(self, pixels: np.ndarray, clip: Clip) -> Sample:
         sample = {
             "video": pixels,
             "path": clip.video.path,
             "clip_index": clip.clip_index,
             "frame_indices": clip.frames,
         }
+        if self.spec.buckets:
+            sample[BUCKET] = self.spec.buckets[0]
         if self._config.keep_video_index:
             sample["video_index"] = clip.video_index
         if self._config.crops_per_clip > 1:
@@ -263,7 +298,7 @@ class ClipSource(SampleSource):
                 views.append(self._zeros)
             else:
                 index = draw(self.total, _OTHER_VIDEO, view)
-                other = self._load(index, epoch, position, view + 1, stats)
+                other = self._load(index, epoch, position, stats, view=view + 1)
                 assert other is not None
                 views.append(other["video"])
         return self._as_observation(clip, views)
@@ -286,10 +321,10 @@ class ClipSource(SampleSource):
         video = video._replace(
             path="",
             label=0 if self._config.label_type == "class" else None,
-            kept={key: type(value)() for key, value in (video.kept or {}).items()},
+            kept={key: _blank_like(value) for key, value in (video.kept or {}).items()},
         )
         frames = np.zeros(self._config.clip_len, np.int64)
-        blank = _Clip(video, video_index=0, clip_index=0, crop_index=0, frames=frames, crop=Crop())
+        blank = Clip(video, video_index=0, clip_index=0, crop_index=0, frames=frames, crop=Crop())
         clip = self._sample(self._zeros, blank)
         return self._as_observation(clip, [self._zeros] * len(self._views)) if self._views else clip
 
@@ -297,12 +332,15 @@ class ClipSource(SampleSource):
         return tensors.to_torch(tensors.stack(samples, keep))
 
     def release(self) -> None:
-        self._sandbox.release()
-        self._arena.release()
+        self._reader.release()
 
     def check_budget(self, bad_sources: int, last: dict[str, Any]) -> None:
         videos = self._store.splits[self.spec.split]
         check_loader(bad_sources, videos, "videos", self._config.max_bad_fraction, last)
+
+
+def _blank_like(value: Any) -> Any:
+    return np.zeros_like(value) if isinstance(value, np.ndarray) else type(value)()
 
 
 class RawClipSource(ClipSource, BatchSource):

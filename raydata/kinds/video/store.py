@@ -8,20 +8,24 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import pyarrow as pa
 
+from raydata.core.buckets import BucketedBatchSource, BucketedSource
 from raydata.core.cluster.isolation import Sandbox
 from raydata.core.errors import BadSample, ConfigError, StorageError
 from raydata.core.io import storage
 from raydata.core.loader.rows import first_samples, samples_as_dataset
+from raydata.core.order.buckets import BucketShape
 from raydata.core.order.hashing import digest
 from raydata.core.order.positions import EpochSpec
+from raydata.core.source import BatchSource
 from raydata.core.store.base import Built, Store
 from raydata.core.store.ingestion import Ingestion
 from raydata.core.store.report import Bars, Figure, Pictures, jpeg_strip
-from raydata.kinds.video import ingest, inputs
+from raydata.kinds.video import assignment, ingest, inputs
 from raydata.kinds.video.catalog import Shortest, Video, VideoCatalog, VideoContent
-from raydata.kinds.video.clips import shortfall
+from raydata.kinds.video.clips import ClipCounts, shortfall
 from raydata.kinds.video.config import VideoConfig
 from raydata.kinds.video.labels import continues
+from raydata.kinds.video.reading import ClipReader
 from raydata.kinds.video.source import ClipSource, RawClipSource
 from raydata.media import cache
 from raydata.media.config import RATE
@@ -31,6 +35,8 @@ if TYPE_CHECKING:
     import ray.data
 
 
+#: The options that say which bucket a video goes to.
+_ASSIGNING = {"buckets", "size", "clip_len", "frame_skip", "frame_spacing", "fps"}
 _SHEET_VIDEOS = 12
 _SHEET_FRAMES = 4
 _SHEET_HEIGHT = 72
@@ -78,9 +84,10 @@ class VideoStore(Store[VideoConfig, VideoContent]):
         changed = super().with_options(**options)
         config = changed.config
         shortest = self._shortest()
-        if config.fps and shortest["seconds"] is None:
+        if config.by_time and shortest["seconds"] is None:
+            key = "frame_times" if config.frame_times else "fps"
             raise ConfigError(
-                "`fps` needs the times of all frames, and the store lacks some. Ingest again, "
+                f"`{key}` needs the times of all frames, and the store lacks some. Ingest again, "
                 "with `source_fps` if there are folders of images or raw streams."
             )
         lack = shortfall(config, **shortest)
@@ -106,7 +113,15 @@ class VideoStore(Store[VideoConfig, VideoContent]):
         }
 
     def can_serve(self, config: VideoConfig) -> bool:
-        return config.cache == "none" or cache.serves(self.content["cache"], config.cache_shape)
+        if config.cache == "none":
+            return True
+        stored = self.content["cache"]
+        ingested = self.stored_config()
+        if not config.cache_size and (config.buckets or ingested.buckets):
+            if ingested.cache_size or _sizes(config) != _sizes(ingested):
+                return False
+            stored = cache.at_size(stored, config.frame_size)
+        return cache.serves(stored, config.cache_shape)
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -117,7 +132,10 @@ class VideoStore(Store[VideoConfig, VideoContent]):
         if "on_short" not in self.config.given() and not shortfall(self.config, **self._shortest()):
             return self.with_options(on_short="reject").fingerprint
         plain = cache.with_codec(super().fingerprint, self.config.cache, [self.content["cache"]])
-        return digest(plain, self.content["timing"]) if self.config.fps else plain
+        if self.config.buckets and self.config.cache != "none":  # which videos the cache serves
+            ingested = self.stored_config()
+            plain = digest(plain, ingested.model_dump(mode="json", include=_ASSIGNING))
+        return digest(plain, self.content["timing"]) if self.config.by_time else plain
 
     def outline(self) -> VideoContent:
         content = self.content.copy()
@@ -125,9 +143,7 @@ class VideoStore(Store[VideoConfig, VideoContent]):
         content.pop("copies", None)
         content.pop("unreadable", None)
         content["catalogs"] = {
-            split: self.shards.put_table(
-                pa.table({SAMPLE_ID: VideoCatalog(self, split).sample_ids})
-            )
+            split: self.shards.put_table(_outline_of(VideoCatalog(self, split)))
             for split in self.splits
         }
         return content
@@ -139,16 +155,46 @@ class VideoStore(Store[VideoConfig, VideoContent]):
 
     def figures(self) -> Iterator[Figure]:
         yield _contact_sheet(self)
-        yield Bars("Codecs", self.report["codecs"], "Videos of each.")
+        report = self.report
+        yield from assignment.figures(report.get("buckets", []))
+        yield Bars("Codecs", report["codecs"], "Videos of each.")
 
-    def source(self, spec: EpochSpec) -> ClipSource:
+    @property
+    def bucket_shapes(self) -> tuple[BucketShape, ...]:
+        return self.config.shapes
+
+    def buckets_of(self, split: str) -> np.ndarray:
+        """The bucket of each of a split's videos, before any bucket joins another."""
+        if split not in self._buckets:
+            catalog = VideoCatalog(self, split)
+            buckets = assignment.assign(self.config, catalog.shown_sizes, *catalog.lengths)
+            self._buckets[split] = buckets
+        return self._buckets[split]
+
+    @functools.cached_property
+    def _buckets(self) -> dict[str, np.ndarray]:
+        return {}
+
+    def bucket_samples(self, spec: EpochSpec) -> np.ndarray:
+        counts = ClipCounts.of(self.config, spec.is_training)
+        videos = np.bincount(self.buckets_of(spec.split), minlength=len(self.config.buckets))
+        return videos * counts.per_video
+
+    def source(self, spec: EpochSpec) -> ClipSource | BucketedSource:
+        source_type = self._source_type(spec)
+        if spec.buckets or not self.config.buckets:
+            return source_type(self, spec)
+        make_part = functools.partial(source_type, self, reader=ClipReader(self, spec.split))
+        if issubclass(source_type, BatchSource):
+            return BucketedBatchSource(self, spec, make_part)
+        return BucketedSource(self, spec, make_part)
+
+    def _source_type(self, spec: EpochSpec) -> type[ClipSource]:
         config = self.config
         scales = (
             config.cache_size or not config.crop or (config.crops_at_random and spec.is_training)
         )
-        if config.cache == "raw" and not scales:
-            return RawClipSource(self, spec)
-        return ClipSource(self, spec)
+        return RawClipSource if config.cache == "raw" and not scales else ClipSource
 
     def _dataset(self, split: str) -> "ray.data.Dataset":
         """One row for each clip, as an unshuffled loader gives them."""
@@ -165,6 +211,18 @@ class VideoStore(Store[VideoConfig, VideoContent]):
                 else:
                     row["label"] = classes[label] if label >= 0 else None
         return pa.Table.from_pylist(rows)
+
+
+def _sizes(config: VideoConfig) -> set[tuple[int, int]]:
+    return {of_bucket.frame_size for of_bucket in config.per_bucket}
+
+
+def _outline_of(catalog: VideoCatalog) -> pa.Table:
+    """The ids, and what any buckets would go by."""
+    frames, seconds = catalog.lengths
+    sizes = pa.FixedSizeListArray.from_arrays(catalog.shown_sizes.reshape(-1), 2)
+    columns = {"shown_size": sizes, "frames": frames, "duration": seconds}
+    return pa.table({SAMPLE_ID: catalog.sample_ids, **columns})
 
 
 def _contact_sheet(store: VideoStore) -> Pictures:
