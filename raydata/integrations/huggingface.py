@@ -272,11 +272,18 @@ class _Epoch:
 
     def _stand_in(self) -> Any:
         """For an empty batch, which few models take. A rank cannot sit out a step."""
-        with copy.copy(self.loader) as spare:
-            spare.rank = 0
-            spare.world_size = self.loader.world_size
-            spare.seek(self.loader.epoch if self.loader.has_changed else 0)
-            return next((batch for batch in spare if spare.local_count), None)
+        loader = self.loader
+        assert loader.last_place is not None
+        # First from the same step, whose bucket gives the shapes that the other ranks have.
+        for place in (loader.last_place, Place(loader.epoch if loader.has_changed else 0, 0)):
+            with copy.copy(loader) as spare:
+                spare.rank = 0
+                spare.world_size = loader.world_size
+                spare.seek(*place)
+                for batch in spare:
+                    if spare.local_count:
+                        return batch
+        return None
 
     def _as_inputs(self, batch: Any) -> _Inputs:
         arguments = batch if isinstance(batch, Mapping) else {"batch": batch}

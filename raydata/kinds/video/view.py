@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from raydata.core.buckets import BucketedSource
 from raydata.core.config.base import RawConfig
 from raydata.core.errors import ConfigError, InputError
 from raydata.core.io import roots, storage
@@ -19,11 +20,12 @@ from raydata.core.order.positions import BatchSlice
 from raydata.formats.options import is_position
 from raydata.formats.parquet import parquet_columns
 from raydata.kinds.video.catalog import VideoCatalog
-from raydata.kinds.video.config import VideoConfig
+from raydata.kinds.video.config import Bucket, VideoConfig
 from raydata.kinds.video.index_table import USUAL_TIME_NAMES
 from raydata.kinds.video.inputs import gather
 from raydata.kinds.video.source import ClipSource
 from raydata.kinds.video.store import VideoStore
+from raydata.media import stills
 from raydata.media.index import FrameIndex
 from raydata.records.templates import PathTemplate
 from raydata.tasks.base import Column, LearningTask, Outcomes, PredictedColumns
@@ -254,7 +256,12 @@ class VideoObjective(Supervised):
         return VideoObjective(store).all_in_train()
 
     def plan_predictions(self, trained: TrainedModel, path: str, job: Job) -> Plan:
-        store = job.ingest(self.data, **self._options_for(path))
+        options = self._options_for(path)
+        if buckets := self.data.config.buckets:  # a batch is to be the clips of one video
+            options["buckets"] = [
+                Bucket(size=bucket.size, clip_len=bucket.clip_len) for bucket in buckets
+            ]
+        store = job.ingest(self.data, **options)
         predict = functools.partial(self._predict, trained, self.describer(job))
         return plan_batches(store, _clips_in_video(store.config), predict, _VIDEOS_AT_ONCE)
 
@@ -287,7 +294,7 @@ class VideoObjective(Supervised):
         self,
         trained: TrainedModel,
         describe: Describe,
-        source: ClipSource,
+        source: ClipSource | BucketedSource,
         videos: list[BatchSlice],
     ) -> Predictions:
         """Each batch has the clips of one video, whose scores are the mean of theirs."""
@@ -295,14 +302,15 @@ class VideoObjective(Supervised):
         scores = []
         rejected = []
         for clips in videos:
-            batch, failures = load_batch(source, clips, trained.transform)
+            part, in_part = _part_with(source, clips)
+            batch, failures = load_batch(part, in_part, trained.transform)
             if batch is None:
                 rejected.append(failures[-1])
             else:
                 numbers.append(clips.step)
                 scores.append(to_numpy(trained(batch)).mean(axis=0))
         output = np.reshape(scores, (len(numbers), len(self.classes) or 1))
-        table = pa.table(source.catalog.identify(numbers) | describe(output, len(numbers)))
+        table = pa.table(part.catalog.identify(numbers) | describe(output, len(numbers)))
         return Predictions(table, rejected)
 
     def request_columns(self, job: Job) -> list[Column]:
@@ -346,7 +354,23 @@ def _clips_in_video(config: VideoConfig) -> int:
     return config.clips_per_video * config.crops_per_clip
 
 
+def _part_with(
+    source: ClipSource | BucketedSource, clips: BatchSlice
+) -> tuple[ClipSource, BatchSlice]:
+    """Where the video is whose row is `clips.step`. So predictions keep the order of the input."""
+    if isinstance(source, ClipSource):
+        return source, clips
+    for part in source.parts.values():
+        assert isinstance(part, ClipSource)
+        place = int(np.searchsorted(part.rows, clips.step))
+        if clips.step in part.rows[place : place + 1]:
+            return part, clips._replace(step=place)
+    raise IndexError(f"No bucket has the video of row {clips.step}.")
+
+
 def _content_key(index: FrameIndex) -> int:
+    if stills.is_still(index):  # its one CRC-32 would collide among millions
+        return int(stills.content_key(index)[:16], 16)
     return hash_text(checksum(index.packet_checksums.tobytes()))
 
 
