@@ -23,8 +23,7 @@ _FOR_DECODING = {
 
 def advise(stage: str, data: "VideoStore") -> str | None:
     """What `raydata profile` advises when `stage` is the slowest."""
-    keys = data.config.keys
-    if keys is not None and {"video", "obs"}.isdisjoint(keys):
+    if not data.config.wants_frames:
         return None
     if stage == "decode":
         return _FOR_DECODING[data.config.cache]

@@ -36,7 +36,7 @@ from raydata.media.config import Audio, Augment, ShapeMeta
 from raydata.media.crops import Fit
 from raydata.media.sources import Decoding
 from raydata.records.budget import MAX_BAD_FRACTION
-from raydata.records.config import Conditions
+from raydata.records.curation.config import CurationOptions
 from raydata.records.filters import RowFilter
 from raydata.records.splits import Splits
 from raydata.records.templates import PathTemplate
@@ -62,7 +62,7 @@ class Bucket(Config):
     `global_batch_size`."""
 
 
-class VideoConfig(Config):
+class VideoConfig(CurationOptions):
     """Clips from video files."""
 
     synonyms: ClassVar = {"data_folder": "index_paths", "train_index_paths": "index_paths"}
@@ -118,8 +118,6 @@ class VideoConfig(Config):
     """The column of an index that says `train`, `val` or `test`; detected by default."""
     drop_columns: Names = ()
     """Columns of an index that are not needed. Other unused ones get a warning."""
-    filter: Conditions = ()
-    """Keep only the rows of an index, or the samples of tars, that pass: `duration < 30`."""
     text: TextOptions = TextOptions()
     """How a CSV index is read."""
     classes: Names = ()
@@ -386,6 +384,15 @@ class VideoConfig(Config):
         """The keys that no column may take."""
         of_sound = _SOUND_KEYS if self.audio else ()
         return (*_RESERVED_KEYS, *of_sound, *([BUCKET] if self.buckets else []))
+
+    @property
+    def wants_frames(self) -> bool:
+        return self.keys is None or not {"video", "obs"}.isdisjoint(self.keys)
+
+    @property
+    def wants_sound(self) -> bool:
+        is_among_keys = self.keys is None or not set(_SOUND_KEYS).isdisjoint(self.keys)
+        return self.audio is not None and is_among_keys
 
     @property
     def kept(self) -> dict[str, str]:

@@ -1,18 +1,23 @@
-"""The pixels of chosen clips, from the cache or from their files."""
+"""What chosen clips hold: their pixels, from the cache or their files, their sound and columns."""
 
+import functools
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from raydata.core.cluster.isolation import Sandbox
 from raydata.core.source import LoadStats
-from raydata.core.store.base import Store
-from raydata.kinds.video.catalog import Video, VideoCatalog, VideoContent
+from raydata.kinds.video.catalog import Video, VideoCatalog
 from raydata.kinds.video.config import VideoConfig
+from raydata.kinds.video.sound import ClipSounds
 from raydata.media.cache import Arena, CacheReader, at_size, stored_size
 from raydata.media.crops import Crop, cover_size
+from raydata.records.batch_columns import BatchColumns
+
+if TYPE_CHECKING:
+    from raydata.kinds.video.store import VideoStore
 
 #: Gives the memory for so many frames of a size.
 Room = Callable[[int, tuple[int, int]], np.ndarray]
@@ -33,7 +38,9 @@ class Clip(NamedTuple):
 class ClipReader:
     """It holds a decoder and memory, which all buckets of a pass share."""
 
-    def __init__(self, store: Store[VideoConfig, VideoContent], split: str) -> None:
+    def __init__(self, store: "VideoStore", split: str) -> None:
+        self._store = store
+        self._split = split
         self.catalog = VideoCatalog(store, split)
         self.sandbox = Sandbox()
         self.arena = Arena()
@@ -41,6 +48,18 @@ class ClipReader:
         self._cache = None
         if store.config.cache != "none":
             self._cache = CacheReader(store.shards, store.config)
+
+        self.sounds = None
+        if store.config.wants_sound:
+            self.sounds = ClipSounds(store, self.catalog, self.sandbox)
+
+    @functools.cached_property
+    def columns(self) -> BatchColumns:
+        """Those that were joined or derived."""
+        store = self._store
+        columns = BatchColumns(store.shards, store.added_columns(self._split, store.config.keys))
+        columns.require_counts(store.config.clips_per_video)
+        return columns
 
     def is_cached(self, video: Video, config: VideoConfig) -> bool:
         """A video that has joined another bucket is not cached at that one's size."""

@@ -20,6 +20,7 @@ from raydata.core.store.versions import MANIFEST
 from raydata.kinds.video.clips import ClipCounts
 from raydata.kinds.video.reading import Clip, ClipReader
 from raydata.media.crops import WHOLE, Crop
+from raydata.records.batch_columns import BatchColumns, require_known
 from raydata.records.budget import check_loader
 
 if TYPE_CHECKING:
@@ -69,9 +70,23 @@ class ClipSource(SampleSource):
         self.block_samples = max(fitting // together, 1) * together
         self._reader = reader or ClipReader(store, spec.split)
         self.catalog = self._reader.catalog
+        if config.weight_column and training:
+            rows = self.rows if spec.buckets else None
+            self.draws = store.weighted_draws(
+                spec, self.per_video, self._per_read, rows=rows, total=total
+            )
+        if config.keys is not None:
+            require_known(config.keys, self._whole_blank())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self._store).source, (self._store, self.spec)
+
+    @property
+    def columns(self) -> BatchColumns:
+        return self._reader.columns
+
+    def require_stackable(self) -> None:
+        self.columns.require_stackable(self.rows if self.spec.buckets else None)
 
     @functools.cached_property
     def rows(self) -> np.ndarray:
@@ -95,7 +110,7 @@ class ClipSource(SampleSource):
         if self._per_read > 1:
             raise ConfigError("`by_class` draws clips one by one. Remove `clips_per_read`.")
         names = content["classes"] or range(content["num_classes"])
-        labels = self._of_members(self.catalog.table["label"].to_numpy())
+        labels = self._of_members(self.catalog.rows.column("label").to_numpy())
         return labels.repeat(self.per_video), names
 
     def inventory(self) -> Inventory:
@@ -160,7 +175,8 @@ class ClipSource(SampleSource):
                     int(indices[slot]), epoch, position, stats, chosen=clips[slot]
                 )
                 if sample:
-                    yield position, self._with_views(sample, epoch, position, stats)
+                    sample = self._with_views(sample, epoch, position, stats)
+                    yield position, self._with_keys(sample)
 
     def _load_together(self, clips: dict[int, Clip], stats: LoadStats) -> dict[int, Sample]:
         """Stills in one call, or clips of a video in one pass over the pictures that they share.
@@ -250,13 +266,34 @@ class ClipSource(SampleSource):
 
     def _decode(self, clips: list[Clip], stats: LoadStats) -> list[Sample]:
         """The clips are of one video, or all loose stills."""
-        pixels = self._reader.read(self._config, clips, self._room_for, stats)
-        return list(map(self._sample, pixels, clips))
+        config = self._config
+        if config.wants_frames:
+            pixels = self._reader.read(config, clips, self._room_for, stats)
+        else:
+            pixels = np.zeros((len(clips), 0), np.uint8)
+        samples = list(map(self._sample, pixels, clips))
+        if sounds := self._reader.sounds:
+            for sample, clip in zip(samples, clips, strict=True):
+                place = clip.clip_index % config.clips_per_video
+                sample |= sounds.load(
+                    config, clip.video, clip.frames, place, clip.start_bits, stats
+                )
+        return samples
 
     def _room_for(self, frames: int, size: tuple[int, int]) -> np.ndarray:
         return self._reader.arena.frames(frames, size)
 
     def _sample(self, pixels: np.ndarray, clip: Clip) -> Sample:
+        place = clip.clip_index % self._config.clips_per_video
+        return self._own_keys(pixels, clip) | self.columns.of_sample(clip.video_index, place)
+
+    def _with_keys(self, sample: Sample) -> Sample:
+        keys = self._config.keys
+        if keys is None:
+            return sample
+        return {key: sample[key] for key in (*keys, BUCKET, "video_index") if key in sample}
+
+    def _own_keys(self, pixels: np.ndarray, clip: Clip) -> Sample:
         sample = {
             "video": pixels,
             "path": clip.video.path,
@@ -317,6 +354,9 @@ class ClipSource(SampleSource):
         return {"obs": obs, "action": action, "action_mask": np.False_, **rest}
 
     def blank(self) -> Sample:
+        return self._with_keys(self._whole_blank())
+
+    def _whole_blank(self) -> Sample:
         video = self.catalog.video(0)
         video = video._replace(
             path="",
@@ -325,7 +365,10 @@ class ClipSource(SampleSource):
         )
         frames = np.zeros(self._config.clip_len, np.int64)
         blank = Clip(video, video_index=0, clip_index=0, crop_index=0, frames=frames, crop=Crop())
-        clip = self._sample(self._zeros, blank)
+        first_row = int(self.rows[0]) if self.spec.buckets and len(self.rows) else 0
+        clip = self._own_keys(self._zeros, blank) | self.columns.blank(first_row)
+        if self._reader.sounds:
+            clip |= self._reader.sounds.blank(self._config)
         return self._as_observation(clip, [self._zeros] * len(self._views)) if self._views else clip
 
     def finish(self, samples: list[Sample], keep: int, batch_slice: BatchSlice) -> Any:

@@ -17,17 +17,19 @@ from raydata.core.order.buckets import BucketShape
 from raydata.core.order.hashing import digest
 from raydata.core.order.positions import EpochSpec
 from raydata.core.source import BatchSource
-from raydata.core.store.base import Built, Store
+from raydata.core.store.base import Built
 from raydata.core.store.ingestion import Ingestion
 from raydata.core.store.report import Bars, Figure, Pictures, jpeg_strip
-from raydata.kinds.video import assignment, ingest, inputs
+from raydata.kinds.video import assignment, ingest, inputs, sound
 from raydata.kinds.video.catalog import Shortest, Video, VideoCatalog, VideoContent
 from raydata.kinds.video.clips import ClipCounts, shortfall
 from raydata.kinds.video.config import VideoConfig
+from raydata.kinds.video.curating import CuratedVideos
 from raydata.kinds.video.labels import continues
 from raydata.kinds.video.reading import ClipReader
 from raydata.kinds.video.source import ClipSource, RawClipSource
-from raydata.media import cache
+from raydata.kinds.video.stored import StoredClipSource, decodes_nothing
+from raydata.media import cache, soundtracks
 from raydata.media.config import RATE
 from raydata.records.roster import SAMPLE_ID
 
@@ -42,7 +44,7 @@ _SHEET_FRAMES = 4
 _SHEET_HEIGHT = 72
 
 
-class VideoStore(Store[VideoConfig, VideoContent]):
+class VideoStore(CuratedVideos):
     """An index of video files, from which the loader decodes clips."""
 
     config_type = VideoConfig
@@ -78,7 +80,8 @@ class VideoStore(Store[VideoConfig, VideoContent]):
 
     def conventions(self) -> dict[str, Any]:
         """Without `fps`, each video has a rate of its own."""
-        return {RATE: self.config.fps} if self.config.fps else {}
+        of_sound = sound.conventions(self.content, self.config.per_bucket)
+        return ({RATE: self.config.fps} if self.config.fps else {}) | of_sound
 
     def with_options(self, **options: Any) -> Self:
         changed = super().with_options(**options)
@@ -96,9 +99,12 @@ class VideoStore(Store[VideoConfig, VideoContent]):
                 f"The store's videos may be as short as {lack}. Set on_short to loop or pad, or "
                 "ingest again."
             )
+        sound.require_stored(self.content, config)
         if not self.can_serve(config):
+            of_sound = ", or for this `audio`" if config.audio else ""
             raise ConfigError(
-                f"The store has no {config.cache} cache for this size, crop and decoder. Pass "
+                f"The store has no {config.cache} cache for this size, crop and decoder{of_sound}. "
+                "Pass "
                 "cache='none' too, or ingest again."
             )
         return changed
@@ -121,12 +127,13 @@ class VideoStore(Store[VideoConfig, VideoContent]):
             if ingested.cache_size or _sizes(config) != _sizes(ingested):
                 return False
             stored = cache.at_size(stored, config.frame_size)
-        return cache.serves(stored, config.cache_shape)
+        return cache.serves(stored, config.cache_shape) and sound.is_cached(self.content, config)
 
     @functools.cached_property
     def fingerprint(self) -> str:
         """A raw cache of clips changes no pixel, so a state goes on with it or without it."""
-        if self.config.cache == "raw" and not cache.keeps_whole_frames(self.content["cache"]):
+        is_exact = not (self.config.audio or cache.keeps_whole_frames(self.content["cache"]))
+        if self.config.cache == "raw" and is_exact:
             return self.with_options(cache="none").fingerprint
         # Where nothing is padded, a state goes on that was saved when `reject` was the default.
         if "on_short" not in self.config.given() and not shortfall(self.config, **self._shortest()):
@@ -135,6 +142,8 @@ class VideoStore(Store[VideoConfig, VideoContent]):
         if self.config.buckets and self.config.cache != "none":  # which videos the cache serves
             ingested = self.stored_config()
             plain = digest(plain, ingested.model_dump(mode="json", include=_ASSIGNING))
+        if self.config.audio:
+            return digest(plain, self.content["timing"], self.content["sound"]["checksum"])
         return digest(plain, self.content["timing"]) if self.config.by_time else plain
 
     def outline(self) -> VideoContent:
@@ -150,14 +159,18 @@ class VideoStore(Store[VideoConfig, VideoContent]):
 
     def listed_shards(self) -> Iterator[str]:
         for catalog in self.content["catalogs"].values():
-            pieces = self.shards.table(catalog)["cache"].combine_chunks().flatten()
+            table = self.shards.table(catalog)
+            pieces = table["cache"].combine_chunks().flatten()
             yield from dict.fromkeys(pieces.field("shard").to_pylist())
+            yield from soundtracks.shards_in(table)
+        yield from super().listed_shards()
 
     def figures(self) -> Iterator[Figure]:
         yield _contact_sheet(self)
         report = self.report
         yield from assignment.figures(report.get("buckets", []))
         yield Bars("Codecs", report["codecs"], "Videos of each.")
+        yield from super().figures()
 
     @property
     def bucket_shapes(self) -> tuple[BucketShape, ...]:
@@ -176,9 +189,26 @@ class VideoStore(Store[VideoConfig, VideoContent]):
         return {}
 
     def bucket_samples(self, spec: EpochSpec) -> np.ndarray:
-        counts = ClipCounts.of(self.config, spec.is_training)
-        videos = np.bincount(self.buckets_of(spec.split), minlength=len(self.config.buckets))
-        return videos * counts.per_video
+        """Under `weight_column`, a bucket has the share of them that it has of the weight."""
+        key = spec.split, spec.is_training
+        if key not in self._bucket_samples:
+            self._bucket_samples[key] = self._count_by_bucket(*key)
+        return self._bucket_samples[key]
+
+    @functools.cached_property
+    def _bucket_samples(self) -> dict[tuple[str, bool], np.ndarray]:
+        return {}
+
+    def _count_by_bucket(self, split: str, training: bool) -> np.ndarray:
+        counts = ClipCounts.of(self.config, training)
+        buckets = self.buckets_of(split)
+        weights = self.sample_weights(split) if training else None
+        sums = np.bincount(buckets, weights, len(self.config.buckets))
+        if weights is None:
+            return sums * counts.per_video
+        reads = sums / sums.sum() * (len(buckets) * counts.per_video // counts.per_read)
+        # A bucket that has any weight keeps a read, however small its share.
+        return np.asarray(np.maximum(np.rint(reads), sums > 0), np.int64) * counts.per_read
 
     def source(self, spec: EpochSpec) -> ClipSource | BucketedSource:
         source_type = self._source_type(spec)
@@ -191,10 +221,13 @@ class VideoStore(Store[VideoConfig, VideoContent]):
 
     def _source_type(self, spec: EpochSpec) -> type[ClipSource]:
         config = self.config
+        if decodes_nothing(config):
+            return StoredClipSource
         scales = (
             config.cache_size or not config.crop or (config.crops_at_random and spec.is_training)
         )
-        return RawClipSource if config.cache == "raw" and not scales else ClipSource
+        copies_frames = config.cache == "raw" and config.wants_frames and not scales
+        return RawClipSource if copies_frames else ClipSource
 
     def _dataset(self, split: str) -> "ray.data.Dataset":
         """One row for each clip, as an unshuffled loader gives them."""

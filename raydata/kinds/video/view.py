@@ -19,6 +19,7 @@ from raydata.core.order.hashing import checksum, hash_text, mix
 from raydata.core.order.positions import BatchSlice
 from raydata.formats.options import is_position
 from raydata.formats.parquet import parquet_columns
+from raydata.kinds.video import sound
 from raydata.kinds.video.catalog import VideoCatalog
 from raydata.kinds.video.config import Bucket, VideoConfig
 from raydata.kinds.video.index_table import USUAL_TIME_NAMES
@@ -198,7 +199,7 @@ class VideoObjective(Supervised):
             raise Incomparable(
                 f"The model learned `label_type: {theirs.label_type}`, not `{label_type}`."
             )
-        options = {key: getattr(theirs, key) for key in self.data.batch_options}
+        options = {key: getattr(theirs, key) for key in self.data.batch_options - {"weight_column"}}
         # A video that is too short for its clips is still in this split.
         options["on_short"] = "loop" if theirs.on_short == "reject" else theirs.on_short
         options["cache"] = theirs.cache if self.data.can_serve(theirs) else "none"
@@ -269,7 +270,10 @@ class VideoObjective(Supervised):
         """An index is read as in training, but needs no labels, splits or kept columns."""
         config = self.data.config
         options: dict[str, Any] = {"index_paths": path, "max_bad_fraction": 1, "cache": "none"}
-        options |= dict.fromkeys(("val_index_paths", "test_index_paths", "classes", "filter"), ())
+        options |= dict.fromkeys(("val_index_paths", "test_index_paths", "classes"), ())
+        options |= config.for_new_samples()
+        if not config.buckets:
+            options |= sound.same_length(self.data.content, config)
         options |= dict.fromkeys(("path_column", "label_column", "split_column", "group_pattern"))
         options |= {"val_ratio": 0, "test_ratio": 0, "keep_video_index": True}
         options |= {"label_type": "none", "split_by_name": False}
