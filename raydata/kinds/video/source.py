@@ -128,6 +128,8 @@ class ClipSource(SampleSource):
         rows = self.rows_of(indices)
         videos = self.catalog.videos(rows)
         columns: dict[str, Any] = self.catalog.identify(rows.tolist())
+        for name in self._replaced_columns:
+            columns.pop(name, None)
         columns["path"] = pa.array([video.path for video in videos], pa.string())
         if self.spec.buckets:
             columns[BUCKET] = np.full(len(rows), self.spec.buckets[0])
@@ -137,6 +139,13 @@ class ClipSource(SampleSource):
         if self._store.content["labelled"]:
             columns["label"] = [self._as_named(video.label) for video in videos]
         return columns
+
+    @functools.cached_property
+    def _replaced_columns(self) -> list[str]:
+        """A joined or derived column may have the name of a kept one."""
+        kept = self._config.kept
+        added = self._store.added_columns(self.spec.split).column_names if kept else []
+        return [name for name in added if name in kept]
 
     def _as_named(self, label: Any) -> Any:
         classes = self._store.content["classes"]

@@ -1,6 +1,5 @@
 """A video store, and its pictures for the report."""
 
-import contextlib
 import functools
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self
@@ -9,9 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from raydata.core.buckets import BucketedBatchSource, BucketedSource
-from raydata.core.cluster.isolation import Sandbox
-from raydata.core.errors import BadSample, ConfigError, StorageError
-from raydata.core.io import storage
+from raydata.core.errors import ConfigError
 from raydata.core.loader.rows import first_samples, samples_as_dataset
 from raydata.core.order.buckets import BucketShape
 from raydata.core.order.hashing import digest
@@ -19,9 +16,9 @@ from raydata.core.order.positions import EpochSpec
 from raydata.core.source import BatchSource
 from raydata.core.store.base import Built
 from raydata.core.store.ingestion import Ingestion
-from raydata.core.store.report import Bars, Figure, Pictures, jpeg_strip
+from raydata.core.store.report import Bars, Figure, Pictures
 from raydata.kinds.video import assignment, ingest, inputs, sound
-from raydata.kinds.video.catalog import Shortest, Video, VideoCatalog, VideoContent
+from raydata.kinds.video.catalog import Shortest, VideoCatalog, VideoContent
 from raydata.kinds.video.clips import ClipCounts, shortfall
 from raydata.kinds.video.config import VideoConfig
 from raydata.kinds.video.curating import CuratedVideos
@@ -40,8 +37,6 @@ if TYPE_CHECKING:
 #: The options that say which bucket a video goes to.
 _ASSIGNING = {"buckets", "size", "clip_len", "frame_skip", "frame_spacing", "fps"}
 _SHEET_VIDEOS = 12
-_SHEET_FRAMES = 4
-_SHEET_HEIGHT = 72
 
 
 class VideoStore(CuratedVideos):
@@ -56,7 +51,7 @@ class VideoStore(CuratedVideos):
 
     @classmethod
     def given_splits(cls, config: VideoConfig) -> set[str]:
-        return inputs.given_splits(config)
+        return inputs.given_splits(cls.for_inputs(config))
 
     @property
     def classes(self) -> list[str]:
@@ -166,7 +161,10 @@ class VideoStore(CuratedVideos):
         yield from super().listed_shards()
 
     def figures(self) -> Iterator[Figure]:
-        yield _contact_sheet(self)
+        split, count = next(iter(self.splits.items()))
+        rows = np.unique(np.linspace(0, count - 1, _SHEET_VIDEOS).astype(int)).tolist()
+        note = "Four frames of an evaluation clip, cropped at the centre."
+        yield Pictures("Clips", self.sample_pictures(split, rows), note)
         report = self.report
         yield from assignment.figures(report.get("buckets", []))
         yield Bars("Codecs", report["codecs"], "Videos of each.")
@@ -256,35 +254,3 @@ def _outline_of(catalog: VideoCatalog) -> pa.Table:
     sizes = pa.FixedSizeListArray.from_arrays(catalog.shown_sizes.reshape(-1), 2)
     columns = {"shown_size": sizes, "frames": frames, "duration": seconds}
     return pa.table({SAMPLE_ID: catalog.sample_ids, **columns})
-
-
-def _contact_sheet(store: VideoStore) -> Pictures:
-    config = store.config
-    split = next(iter(store.splits))
-    catalog = VideoCatalog(store, split)
-    height, width = config.frame_size
-    size = (
-        _SHEET_HEIGHT,
-        2 * int(np.clip(_SHEET_HEIGHT * width // height // 2, 8, _SHEET_HEIGHT * 2)),
-    )
-    seconds = min(config.decode_timeout_seconds, 5)
-    items = []
-    # The store is whole by now, so an outage costs only the rest of the pictures.
-    with contextlib.closing(Sandbox()) as sandbox, contextlib.suppress(StorageError):
-        for number in np.unique(np.linspace(0, store.splits[split] - 1, _SHEET_VIDEOS).astype(int)):
-            video = catalog.video(number)
-            frames = catalog.frames(video, 0, None)
-            frames = frames[np.linspace(0, len(frames) - 1, _SHEET_FRAMES).astype(int)]
-            with contextlib.suppress(BadSample):  # a loader will say what is wrong with it
-                clip, _ = catalog.source(video).decode(sandbox, "pyav", seconds, frames, size)
-                items.append((_caption(video, store.content), jpeg_strip(clip)))
-    return Pictures("Clips", items, "Four frames of an evaluation clip, cropped at the centre.")
-
-
-def _caption(video: Video, content: VideoContent) -> str:
-    name = storage.name(video.path)
-    classes = dict(enumerate(content["classes"]))
-    if not content["labelled"] or video.label is None:
-        return name
-    labels = video.label if isinstance(video.label, list) else [video.label]
-    return f"{name} ({', '.join(classes.get(label, f'{label:g}') for label in labels)})"
