@@ -370,7 +370,7 @@ class ClipSource(SampleSource):
         video = video._replace(
             path="",
             label=0 if self._config.label_type == "class" else None,
-            kept={key: _blank_like(value) for key, value in (video.kept or {}).items()},
+            kept={key: type(value)() for key, value in (video.kept or {}).items()},
         )
         frames = np.zeros(self._config.clip_len, np.int64)
         blank = Clip(video, video_index=0, clip_index=0, crop_index=0, frames=frames, crop=Crop())
@@ -389,10 +389,6 @@ class ClipSource(SampleSource):
     def check_budget(self, bad_sources: int, last: dict[str, Any]) -> None:
         videos = self._store.splits[self.spec.split]
         check_loader(bad_sources, videos, "videos", self._config.max_bad_fraction, last)
-
-
-def _blank_like(value: Any) -> Any:
-    return np.zeros_like(value) if isinstance(value, np.ndarray) else type(value)()
 
 
 class RawClipSource(ClipSource, BatchSource):

@@ -14,6 +14,7 @@ from raydata.core.order.buckets import BucketShape
 from raydata.core.order.hashing import digest
 from raydata.core.order.positions import EpochSpec
 from raydata.core.source import BatchSource
+from raydata.core.store.array_columns import shards_of
 from raydata.core.store.base import Built
 from raydata.core.store.ingestion import Ingestion
 from raydata.core.store.report import Bars, Figure, Pictures
@@ -158,6 +159,9 @@ class VideoStore(CuratedVideos):
             pieces = table["cache"].combine_chunks().flatten()
             yield from dict.fromkeys(pieces.field("shard").to_pylist())
             yield from soundtracks.shards_in(table)
+        if isinstance(arrays := self.content.get("arrays"), dict):  # an outline has only names
+            for cells in self.shards.table(arrays).columns:
+                yield from shards_of(cells)
         yield from super().listed_shards()
 
     def figures(self) -> Iterator[Figure]:
