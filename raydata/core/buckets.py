@@ -275,8 +275,19 @@ class BucketedSource(SampleSource):
         return self._lead.transformed(sample, transform)
 
     def require_stackable(self) -> None:
-        for part in self.parts.values():
-            part.require_stackable()
+        for bucket, part in self.parts.items():
+            try:
+                part.require_stackable()
+            except ConfigError as error:
+                if len(part.spec.buckets) == 1:
+                    raise
+                small = part.spec.buckets[1]
+                raise ConfigError(
+                    f"Bucket {small} ({self._store.bucket_shapes[small]}) has "
+                    f"{self._store.bucket_samples(self.spec)[small]:,} samples, too few for its "
+                    f"batch of {self._batch_sizes[small]:,}, and cannot join bucket {bucket}. Give "
+                    f"it a smaller `batch_size`, or remove it and derive again. {error}"
+                ) from error
 
     def shared_paths(self) -> list[str]:
         return self._lead.shared_paths()
