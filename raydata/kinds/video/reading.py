@@ -57,7 +57,7 @@ class ClipReader:
     def columns(self) -> BatchColumns:
         """Those that were joined or derived."""
         store = self._store
-        columns = BatchColumns(store.shards, store.added_columns(self._split, store.config.keys))
+        columns = BatchColumns(store.shards, store.added_columns(self._split), store.config.keys)
         columns.require_counts(store.config.clips_per_video)
         return columns
 
