@@ -3,6 +3,8 @@
 from collections import Counter
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from bucket_cases import (
@@ -18,6 +20,7 @@ from bucket_cases import (
 from footage import numbers_in, write_video
 from helpers import epoch, ingest, plain
 from PIL import Image
+from sweep_cases import family, sweep
 
 import raydata
 from raydata.core.cluster.isolation import sharing_child
@@ -120,3 +123,25 @@ def test_frame_times_give_the_frames_that_are_shown_then(tmp_path):
     numbers = numbers_in(batch["video"])
     assert (numbers - numbers[:, :1] == [0, 20, 25]).all()
     assert numbers.min() <= 1 and numbers.max() >= 37
+
+
+@pytest.mark.slow
+def test_a_sweep_trains_on_buckets_and_predicts_in_the_order_of_its_input(data, tmp_path):
+    videos = data.config.index_paths[0]
+    buckets = [bucket | {"batch_size": 4} for bucket in BUCKETS]
+    config = config_of(videos, buckets=buckets, label_type="class", on_overlap="keep")
+    config |= {"val_ratio": 0.3, "test_ratio": 0.3, "clips_per_video": 2}
+    models = {"one": family("raydata.models", "ClipClassifier", lr=0.01)}
+    sweep(config, tmp_path / "out", models, epochs=1, num_workers=0, min_gate_samples=1)
+    model = raydata.load_model("m@staging", tmp_path / "out")
+    paths = data.samples()["path"].to_pylist()[::-4]
+
+    def predicted(some):
+        index = pa.table({"path": some})
+        pq.write_table(index, tmp_path / "index.parquet")
+        raydata.predict(model, tmp_path / "index.parquet", tmp_path / "p.parquet", num_actors=0)
+        return pq.read_table(tmp_path / "p.parquet").to_pylist()
+
+    rows = predicted(paths)
+    assert [row["path"] for row in rows] == paths
+    assert [rows[0], rows[-1]] == predicted(paths[:1]) + predicted(paths[-1:])
