@@ -75,7 +75,7 @@ class ClipSource(SampleSource):
             self.draws = store.weighted_draws(
                 spec, self.per_video, self._per_read, rows=rows, total=total
             )
-        if config.keys is not None:
+        if config.keys is not None and not store.is_outline:
             require_known(config.keys, self._whole_blank())
 
     def __reduce__(self) -> tuple[Any, ...]:

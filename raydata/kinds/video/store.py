@@ -153,6 +153,11 @@ class VideoStore(CuratedVideos):
         }
         return content
 
+    @property
+    def is_outline(self) -> bool:
+        """Whether it is what `--prune` left of a version. Its sources know only their order."""
+        return not self.content["index"]
+
     def listed_shards(self) -> Iterator[str]:
         for catalog in self.content["catalogs"].values():
             table = self.shards.table(catalog)
@@ -223,7 +228,7 @@ class VideoStore(CuratedVideos):
 
     def _source_type(self, spec: EpochSpec) -> type[ClipSource]:
         config = self.config
-        if decodes_nothing(config):
+        if decodes_nothing(config) and not self.is_outline:
             return StoredClipSource
         scales = (
             config.cache_size or not config.crop or (config.crops_at_random and spec.is_training)

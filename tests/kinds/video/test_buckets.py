@@ -113,7 +113,8 @@ def test_an_unshuffled_pass_gives_every_sample_once_in_its_own_bucket(data):
 
 def test_a_buckets_pixels_are_those_of_ffmpeg(data):
     (batch,) = [batch for batch in epoch(data, 8, shuffle=False) if batch["bucket"][0] == 2]
-    upright = decode_all(batch["path"][0], (32, 16), "format=rgb24,scale=22:32:flags=bilinear,crop=16:32")
+    filters = "format=rgb24,scale=22:32:flags=bilinear,crop=16:32"
+    upright = decode_all(batch["path"][0], (32, 16), filters)
     expected = upright[batch["frame_indices"][0].numpy()]
     assert np.abs(batch["video"][0].numpy() - expected.astype(int)).mean() < 6
 
