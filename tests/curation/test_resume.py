@@ -46,7 +46,9 @@ def test_a_state_is_taken_only_by_the_view_that_saved_it(videos):
     with pytest.raises(StateError, match="saved on the store as it was ingested"):
         loader_of(view).load_state_dict(state_at(data, 1)[0])
     with pytest.raises(StateError, match="other samples or values"):
-        loader_of(data.join(scores.assign(score=0))).load_state_dict(state_at(data.join(scores), 1)[0])
+        loader_of(data.join(scores.assign(score=0))).load_state_dict(
+            state_at(data.join(scores), 1)[0]
+        )
 
 
 def test_a_run_may_go_on_under_another_filter_and_keeps_its_exclusions(videos):
@@ -96,7 +98,9 @@ def test_a_filter_goes_on_over_versions_of_a_store_that_it_cannot_write(tmp_path
     later, _ = store_of(tmp_path, range(12))
     monkeypatch.setattr("raydata.core.io.storage.write_stream", refuse)
     state, given_so_far = state_at(earlier.where("width == 16"), 1)
-    assert sorted(rest_after(later.where("width == 16"), state) + given_so_far) == [*range(0, 12, 2)]
+    assert sorted(rest_after(later.where("width == 16"), state) + given_so_far) == [
+        *range(0, 12, 2)
+    ]
 
 
 def test_pruning_keeps_the_views_of_the_versions_that_it_keeps_and_no_others(tmp_path):
@@ -111,7 +115,9 @@ def test_pruning_keeps_the_views_of_the_versions_that_it_keeps_and_no_others(tmp
 def test_a_state_is_refused_if_a_joined_class_has_another_number(tmp_path):
     def relabelled(count, **options):
         data, scores = store_of(tmp_path, range(count))
-        return data.join({"path": scores["path"][:1], "label": ["yak"]}, on_missing="keep", **options)
+        return data.join(
+            {"path": scores["path"][:1], "label": ["yak"]}, on_missing="keep", **options
+        )
 
     state, _ = state_at(relabelled(2), 0)
     with pytest.raises(StateError, match="'yak' no longer has the number 2"):

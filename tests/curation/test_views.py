@@ -130,7 +130,11 @@ def test_any_table_is_joined_by_its_key_and_not_by_its_order(videos, tmp_path, f
     table.to_csv(tmp_path / "t.csv", index=False)
     table.to_parquet(tmp_path / "t.parquet", index=False)
     table.to_json(tmp_path / "t.jsonl", orient="records", lines=True)
-    in_memory = {"frame": table, "arrow": pa.table(table.to_dict("list")), "dict": table.to_dict("list")}
+    in_memory = {
+        "frame": table,
+        "arrow": pa.table(table.to_dict("list")),
+        "dict": table.to_dict("list"),
+    }
     joined = data.join(in_memory.get(form, tmp_path / f"t.{form}")).samples()
     assert joined["score"].to_pylist() == numbers_in(joined)
     assert joined["caption"].to_pylist() == [f"no. {n}" for n in numbers_in(joined)]
@@ -271,7 +275,12 @@ def test_joined_classes_keep_their_numbers_over_versions(tmp_path):
     assert ingested(["ant", "yak"]).classes == ["ant", "bee", "yak"]
     later = ingested(["ant", "yak", "cat", "emu"])
     assert later.classes == ["ant", "bee", "yak", "cat", "emu"]
-    assert {n: int(label) for n, label in in_order(later, "label").items()} == {0: 0, 1: 2, 2: 3, 3: 4}
+    assert {n: int(label) for n, label in in_order(later, "label").items()} == {
+        0: 0,
+        1: 2,
+        2: 3,
+        3: 4,
+    }
 
 
 def test_views_are_mixed_and_a_stored_mix_outlives_pruning(tmp_path, recwarn):

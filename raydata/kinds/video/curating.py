@@ -137,21 +137,31 @@ class CuratedVideos(CuratedStore[VideoConfig, VideoContent]):
 
     def sample_pictures(self, split: str, rows: Sequence[int]) -> list[tuple[str, bytes]]:
         catalog = VideoCatalog(self, split)
-        height, width = self.config.frame_size
-        half_width = np.clip(_PICTURE_HEIGHT * width // height // 2, 8, _PICTURE_HEIGHT * 2)
-        size = _PICTURE_HEIGHT, 2 * int(half_width)
         seconds = min(self.config.decode_timeout_seconds, _PICTURE_SECONDS)
         items = []
         # The store is whole by now, so an outage costs only the rest of the pictures.
         with contextlib.closing(Sandbox()) as sandbox, contextlib.suppress(StorageError):
-            for video in map(catalog.video, rows):
-                frames = catalog.frames(video, 0, None)
+            for row in rows:
+                video = catalog.video(row)
+                config = self._config_of(catalog, row)
+                height, width = config.frame_size
+                half_width = np.clip(_PICTURE_HEIGHT * width // height // 2, 8, _PICTURE_HEIGHT * 2)
+                size = _PICTURE_HEIGHT, 2 * int(half_width)
+                frames = catalog.frames(video, 0, None, config)
                 count = 1 if video.frames == 1 else _PICTURE_FRAMES
                 frames = frames[np.linspace(0, len(frames) - 1, count).astype(int)]
                 with contextlib.suppress(BadSample):  # a loader will say what is wrong with it
                     clip, _ = catalog.source(video).decode(sandbox, "pyav", seconds, frames, size)
                     items.append((_caption(video, self.content), jpeg_strip(clip)))
         return items
+
+    def _config_of(self, catalog: VideoCatalog, row: int) -> VideoConfig:
+        """That of a video's own bucket."""
+        if not self.config.buckets:
+            return self.config
+        lengths = (column[[row]] for column in catalog.lengths)
+        (bucket,) = assignment.assign(self.config, catalog.shown_sizes[[row]], *lengths)
+        return self.config.in_bucket(int(bucket))
 
 
 def _kept_fields(catalog: pa.Table) -> list[pa.Field]:

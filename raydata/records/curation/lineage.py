@@ -5,16 +5,18 @@ record beside its version, since the next run's tables and functions may be othe
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from raydata.core.errors import RaydataError, StorageError, StoreError
 from raydata.core.io import storage
+from raydata.core.order.positions import EpochSpec, Place
 from raydata.core.store import versions
 from raydata.core.store.base import AnyStore
 from raydata.core.store.lineage import (
     Identity,
     Lineage,
+    Takeover,
     VersionComparison,
     ViewIdentity,
     with_manifest,
@@ -108,10 +110,13 @@ class ViewLineage(Lineage):
         return super().find(identity)
 
     def find_outline(self, identity: Identity) -> AnyStore | None:
+        store = self._store
+        if store.config.weight_column and getattr(store, "bucket_shapes", ()):
+            return self.find(identity)  # the steps of buckets follow weights, which it lacks
         earlier = super().find_outline(identity)
         if earlier is not None or "version" not in identity:
             return earlier
-        outline = versions.read_outline(self._store.uri, identity["version"])
+        outline = versions.read_outline(store.uri, identity["version"])
         return self._among_views(outline, identity, is_outline=True) if outline else None
 
     def _among_views(
@@ -167,6 +172,14 @@ class ViewLineage(Lineage):
                 )
         return None
 
+    def take_over(
+        self, identity: Identity, state: Mapping[str, Any], spec: EpochSpec, place: Place
+    ) -> Takeover:
+        """Draws by weight owe nothing to what came before, so they need no earlier version."""
+        if self._store.config.weight_column and spec.is_training:
+            return Takeover(place=place)
+        return super().take_over(identity, state, spec, place)
+
     def why_gone(self, identity: Identity) -> str:
         if "view" not in identity or identity.get("version") not in self._store.kept_versions():
             return super().why_gone(identity)
@@ -196,5 +209,5 @@ class ViewLineage(Lineage):
             view: StoredView = record["content"]["view"]
             needed.update(shards_in(view.get("labels")))
             for stored in view["columns"]:
-                needed.update(shards_in(stored["table"] if stored["is_derived"] else stored))
+                needed.update(shards_in(stored["table"] if "recipe" in stored else stored))
         return needed

@@ -143,7 +143,7 @@ def joined(
         store = _with_labels(store, labels, findings, known)
     elif rule.classes:
         findings.warn(f"`classes` has no effect, since {table.name} replaces no `label`")
-    return _with_columns(store, columns, is_derived=False)
+    return _with_columns(store, columns)
 
 
 def _standard(values: pa.Array, name: str) -> pa.Array:
@@ -178,7 +178,7 @@ def _over_old_values(
 
 
 def derived(store: S, name: str, derive: Derive, run: Ingestion, known: _Known = None) -> S:
-    from raydata.records.deriving import derive_column  # which opening a store does without
+    from raydata.records.deriving import derive_column, recipe_of  # only deriving needs Ray
 
     replaces_labels = name == LABEL and store.has_labels
     if not replaces_labels:
@@ -190,7 +190,7 @@ def derived(store: S, name: str, derive: Derive, run: Ingestion, known: _Known =
     if replaces_labels:
         labels = NewLabels(values, np.ones(len(values), bool), f"The function for {name!r}")
         return _with_labels(store, labels, run, known)
-    return _with_columns(store, {name: values}, is_derived=True)
+    return _with_columns(store, {name: values}, recipe_of(store, name, derive, run.warn))
 
 
 def require_free(store: "CuratedStore[Any, Any]", name: str) -> None:
@@ -203,9 +203,7 @@ def require_free(store: "CuratedStore[Any, Any]", name: str) -> None:
         )
 
 
-def _stored(
-    store: "CuratedStore[Any, Any]", columns: dict[str, pa.Array], *, is_derived: bool = False
-) -> StoredColumns:
+def _stored(store: "CuratedStore[Any, Any]", columns: dict[str, pa.Array]) -> StoredColumns:
     """The columns have a row for each of the view's, so their checksums hold only with those."""
     table = pa.table({SAMPLE_ID: SampleTable(store).over_splits(SAMPLE_ID), **columns})
     members = store.content.get("view", {}).get("members_checksum")
@@ -217,11 +215,10 @@ def _stored(
         },
         table=put_table(store.shards, table),
         blocks=[block.file for values in cells for block in blocks_of(values)[0]],
-        is_derived=is_derived,
     )
 
 
-def _with_columns(store: S, columns: dict[str, pa.Array], *, is_derived: bool) -> S:
+def _with_columns(store: S, columns: dict[str, pa.Array], recipe: str | None = None) -> S:
     if not columns:
         return store
     for name in columns:
@@ -233,7 +230,8 @@ def _with_columns(store: S, columns: dict[str, pa.Array], *, is_derived: bool) -
         checksums = stored["checksums"]
         if left := {name: checksums[name] for name in checksums if name not in columns}:
             view["columns"].append(stored | {"checksums": left})
-    view["columns"].append(_stored(store, columns, is_derived=is_derived))
+    added = _stored(store, columns)
+    view["columns"].append(added | {"recipe": recipe} if recipe else added)
     return _with_view(store, view, store.content, store.splits)
 
 

@@ -28,7 +28,8 @@ class StoredColumns(TypedDict):
     table: Shard | str | None
     #: The shards that hold their arrays.
     blocks: list[Shard]
-    is_derived: bool
+    #: If they were derived, a hash of the function and of the options that shaped them.
+    recipe: NotRequired[str]
 
 
 class StoredView(TypedDict):
