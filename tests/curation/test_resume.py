@@ -1,5 +1,6 @@
 """A view's loader state: whose it is, and how it goes on over changes and pruning."""
 
+import itertools
 import json
 from collections import Counter
 
@@ -84,7 +85,7 @@ def test_a_view_goes_on_over_new_videos_and_new_scores(tmp_path, stated_in, prun
     state, given_so_far = state_at(make(10, bad=[0, 1]), 2)
     later = make(13, bad=[1, 2, 3, 11])
     assert later.kept_versions() == ([2] if prune else [1, 2])
-    with pytest.raises(StateError, match='3 videos were added.*on_change="continue"'):
+    with pytest.raises(StateError, match=r'3 videos were added.*on_change="continue"'):
         loader_of(later).load_state_dict(state)
     wanted = set(range(13)) - {1, 2, 3, 11, *given_so_far}
     assert sorted(rest_after(later, state)) == sorted(wanted)
@@ -189,7 +190,7 @@ def test_weighted_draws_replay_on_any_world_size_and_over_a_change(tmp_path):
                 loader.load_state_dict(state)
                 parts.append([[plain(clip) for clip in batch["video"]] for batch in loader])
                 saved = loader.state_dict()
-        return [sum(step, []) for step in zip(*parts, strict=True)], saved
+        return [list(itertools.chain(*step)) for step in zip(*parts, strict=True)], saved
 
     earlier = weighted(8)
     state, _ = state_at(earlier, 1, batch_size=4)

@@ -146,7 +146,7 @@ def test_a_table_made_from_samples_adds_only_what_is_new(videos):
     view = data.join(table.sample(frac=1, random_state=0), on="sample_id")
     assert view.added_columns("train").column_names == ["area"]
     assert view.samples()["area"].to_pylist() == table["area"].tolist()
-    with pytest.raises(ConfigError, match="`width` already.*my_width"):
+    with pytest.raises(ConfigError, match=r"`width` already.*my_width"):
         data.join(table.assign(width=1), on="sample_id")
 
 
@@ -178,7 +178,7 @@ def test_a_path_that_may_mean_two_videos_is_refused_even_if_one_is_filtered_out(
     write_videos(tmp_path / "videos", range(2))
     (tmp_path / "videos/bee/01.mp4").rename(tmp_path / "videos/bee/00.mp4")
     data, _ = store_of(tmp_path, [])
-    with pytest.raises(InputError, match="may mean .*ant/00.mp4 or .*bee/00.mp4"):
+    with pytest.raises(InputError, match=r"may mean .*ant/00.mp4 or .*bee/00.mp4"):
         data.where("label == 'bee'").join({"path": ["00.mp4"], "score": [1]})
 
 

@@ -13,6 +13,7 @@ from raydata.core.errors import BadSample, InputError, StorageError
 from raydata.core.findings import Findings
 from raydata.core.io import storage
 from raydata.core.io.storage import File
+from raydata.core.order.hashing import mix
 from raydata.core.store.array_columns import in_one_piece
 from raydata.core.store.report import jpeg_strip
 from raydata.formats.files import DataFile
@@ -22,6 +23,7 @@ from raydata.kinds.video.config import VideoConfig
 from raydata.kinds.video.entries import Entry, Label
 from raydata.kinds.video.index_table import IndexTable, cell_text
 from raydata.kinds.video.labels import KnownClasses, continues, read_labels
+from raydata.kinds.video.sound import audio_length
 from raydata.records.curation.steps import NewLabels, NumberedLabels
 from raydata.records.curation.store import CuratedStore
 from raydata.records.curation.stored import LABEL
@@ -64,6 +66,16 @@ class CuratedVideos(CuratedStore[VideoConfig, VideoContent]):
         table = VideoCatalog(self.unfiltered(), next(iter(self.splits))).table
         kept = {field.name for field in _kept_fields(table)}
         return super().fixed_names() - kept | {*self.config.reserved_keys, "video_index"}
+
+    def content_of_key(self, split: str, key: str) -> pa.Array | None:
+        if key not in ("audio", "audio_mask"):
+            return None
+        sounds = in_one_piece(VideoCatalog(self, split).rows.column("sound"))
+        checksums = np.zeros(len(sounds), np.int64)
+        if not pa.types.is_null(sounds.type):
+            checksums = pc.struct_field(sounds, "checksum").fill_null(0).to_numpy()
+        length = audio_length(self.content["sound"], self.config)
+        return pa.array(mix(checksums, length).view(np.int64))
 
     def recounted(self) -> Self:
         if "shortest" not in self.content:

@@ -132,7 +132,9 @@ class ViewPlan:
     def _filtered(self, store: "CuratedStore[Any, Any]") -> "CuratedStore[Any, Any]":
         """Applies the conditions whose columns are all there by now."""
         for condition in list(self._pending):
-            if self._must_wait(condition) or (self._coming and steps.needs_the_rest(condition)):
+            may_lose_samples = len(self._coming) > len(self._config.derive)  # in a join
+            is_last = not (may_lose_samples or any(map(self._must_wait, self._pending)))
+            if self._must_wait(condition) or (steps.needs_the_rest(condition) and not is_last):
                 continue
             samples = SampleTable(store)
             flags = samples.passes(condition)

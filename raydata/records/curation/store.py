@@ -312,6 +312,10 @@ class CuratedStore(Store[C, Content]):
         """The names that no added column may have."""
         return set(self.unfiltered().sample_facts(next(iter(self.splits))).column_names)
 
+    def content_of_key(self, split: str, key: str) -> pa.Array | None:
+        """For a key of batches that `content_hash` does not cover, a value for each row."""
+        return None
+
     def number_labels(
         self, labels: NewLabels, findings: Findings, known: Mapping[str, Any] | None = None
     ) -> NumberedLabels:
