@@ -108,7 +108,7 @@ def test_pruning_keeps_the_views_of_the_versions_that_it_keeps_and_no_others(tmp
     data, scores = store_of(tmp_path, range(4))
     view = data.join({"path": scores["path"], "vector": np.eye(4, dtype=np.float32)})
     store_of(tmp_path, range(4), prune=True)
-    assert not list(view.problems())
+    assert sorted(next(iter(loader_of(view, 4)))["vector"].argmax(1).tolist()) == [0, 1, 2, 3]
     store_of(tmp_path, range(5), prune=True)
     assert not list((tmp_path / "store/shards").glob("*.bin"))
 
@@ -166,7 +166,7 @@ def test_weighted_draws_follow_the_column_in_training_only(videos):
 
 
 def test_steps_are_drawn_by_the_weight_of_their_episode(tmp_path):
-    write_lerobot(tmp_path / "robot", 2)
+    write_lerobot(tmp_path / "robot", "v2.1")
     config = {"kind": "episodes", "path": tmp_path / "robot", "keys": ["action"]}
     weights = np.array([3, 0, 1, 0.5])
     data = ingest(config, tmp_path / "store").join(

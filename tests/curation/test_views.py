@@ -298,7 +298,7 @@ def test_views_are_mixed_and_a_stored_mix_outlives_pruning(tmp_path, recwarn):
 
 
 def test_statistics_are_those_of_the_episodes_that_are_left(tmp_path):
-    write_lerobot(tmp_path / "robot", 2)
+    write_lerobot(tmp_path / "robot", "v2.1")
     config = {"kind": "episodes", "path": tmp_path / "robot", "normalize": "mean_std"}
     config["keys"] = ["observation.state", "action"]
     data = ingest(config, tmp_path / "store")
