@@ -1,15 +1,18 @@
 """What a store of episodes holds: a catalog of each split's episodes."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from raydata.core.arrays import offsets_of
 from raydata.core.io import storage
 from raydata.core.store.ranges import SparseReader
 from raydata.core.store.shards import Shard, Shards, cached
+from raydata.kinds.episodes.chain import Part
 from raydata.kinds.episodes.keys import TASK_INDEX
 from raydata.media import cache
 from raydata.media.index import FrameIndex
@@ -43,6 +46,8 @@ CATALOG = pa.schema(
         (SAMPLE_ID, pa.int64()),
     ]
 )
+#: Under `skip_idle` a catalog also has the first step and the end of each run that starts samples.
+SPANS = pa.field("spans", pa.list_(pa.list_(pa.int64(), 2)))
 
 
 class Feature(TypedDict):
@@ -50,10 +55,11 @@ class Feature(TypedDict):
     dtype: str
     #: Of one step. A camera's is the commonest height and width, then 3.
     shape: list[int]
+    is_depth: NotRequired[bool]
 
 
 class Statistics(TypedDict):
-    """Of the finite values in `train`. Each has the shape of one step."""
+    """Of the finite values in `train`. Each has the shape of one step, or of a relative chunk."""
 
     mean: Any
     std: Any
@@ -64,6 +70,8 @@ class Statistics(TypedDict):
     #: Whether float32 would round any value. The first releases did not say, and their statistics
     #: scale as they did then: with no bound on `quantile`, and with no centre.
     exceeds_float32: NotRequired[bool]
+    #: How many values each number describes, unless there is one for each step.
+    count: NotRequired[Any]
 
 
 class EpisodeContent(TypedDict):
@@ -83,6 +91,10 @@ class EpisodeContent(TypedDict):
     padded: NotRequired[list[str]]
     #: Since version 2: pairs of a stored `task_index` and the lasting one, where they differ.
     renumbered_tasks: NotRequired[list[tuple[int, int]]]
+    #: Statistics of what the chain makes of some keys, by `KeyStatistics.recipe`.
+    fits: NotRequired[dict[str, Statistics]]
+    #: Further names that `rename` may use, from the dataset's `modality.json`.
+    aliases: NotRequired[dict[str, str]]
 
 
 class Camera(NamedTuple):
@@ -112,6 +124,29 @@ class StoredEpisode(NamedTuple):
     cameras: dict[str, Camera]
     final_steps: int = 0
     sample_id: int | None = None
+
+
+def _spans_of(table: pa.Table) -> tuple[np.ndarray, np.ndarray]:
+    """The row of each run of steps that start samples, and its first step and its end."""
+    if SPANS.name not in table.column_names:
+        steps = table["steps"].to_numpy()
+        return np.arange(len(steps)), np.stack([np.zeros_like(steps), steps], axis=1)
+    spans = table[SPANS.name].combine_chunks()
+    return pc.list_parent_indices(spans).to_numpy(), spans.flatten().flatten().to_numpy().reshape(-1, 2)
+
+
+def sizes_of(table: pa.Table) -> np.ndarray:
+    """The number of samples of each episode in a catalog."""
+    rows, spans = _spans_of(table)
+    return np.bincount(rows, spans[:, 1] - spans[:, 0], len(table)).astype(np.int64)
+
+
+class _Runs(NamedTuple):
+    """Runs of steps that start samples."""
+
+    rows: np.ndarray
+    first_steps: np.ndarray
+    first_samples: np.ndarray
 
 
 def array_names(features: dict[str, Feature]) -> dict[str, str]:
@@ -145,9 +180,19 @@ class EpisodeCatalog:
         return self._shards.table(self._content["catalogs"][self._split])
 
     @functools.cached_property
+    def sizes(self) -> np.ndarray:
+        """Each episode's samples, which under `skip_idle` are fewer than its steps."""
+        return sizes_of(self.table)
+
+    @functools.cached_property
     def starts(self) -> np.ndarray:
         """The number of each episode's first sample."""
-        return offsets_of(self.table["steps"].to_numpy())
+        return offsets_of(self.sizes)
+
+    @functools.cached_property
+    def _runs(self) -> _Runs:
+        rows, spans = _spans_of(self.table)
+        return _Runs(rows, spans[:, 0], offsets_of(spans[:, 1] - spans[:, 0]))
 
     @functools.cached_property
     def episode_ids(self) -> np.ndarray:
@@ -157,18 +202,28 @@ class EpisodeCatalog:
     def put_outline(self) -> Shard:
         """A catalog that has only the episodes' numbers in the store, and their lengths."""
         columns = {SAMPLE_ID: self.episode_ids, "steps": self.table["steps"]}
+        if SPANS.name in self.table.column_names:
+            columns[SPANS.name] = self.table[SPANS.name]
         return self._shards.put_table(pa.table(columns))
 
     def locate(self, index: int) -> tuple[StoredEpisode, int]:
         """A sample's episode, and its step."""
-        row = int(self.starts.searchsorted(index, "right")) - 1
-        return self.episode(row), index - int(self.starts[row])
+        rows, steps = self.places(np.array([index]))
+        return self.episode(int(rows[0])), int(steps[0])
+
+    def places(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The rows of some samples' episodes, and their steps."""
+        runs = self._runs
+        numbers = runs.first_samples.searchsorted(indices, "right") - 1
+        steps = runs.first_steps[numbers] + indices - runs.first_samples[numbers]
+        return runs.rows[numbers], steps
 
     def episode(self, row: int) -> StoredEpisode:
         if row not in self._episodes:
             if len(self._episodes) >= 4096:
                 self._episodes.clear()
             (fields,) = self.table.slice(row, 1).to_pylist()
+            fields = {name: fields[name] for name in StoredEpisode._fields if name in fields}
             cameras = (Camera(*camera.values()) for camera in fields["cameras"])
             fields["cameras"] = dict(zip(self._cameras, cameras, strict=True))
             self._episodes[row] = StoredEpisode(**fields)
@@ -178,18 +233,24 @@ class EpisodeCatalog:
         """Whether `values` takes no request."""
         return self._reader.is_on_node(episode.arrays)
 
+    def is_padded(self, parts: Iterable[Part]) -> bool:
+        """Whether some of them have no value on an episode's `final_steps`."""
+        return any(part.key in self._content.get("padded", ()) for part in parts)
+
     def values(self, episode: StoredEpisode, key: str, steps: np.ndarray) -> np.ndarray:
-        """Text is a place in `texts`."""
-        column = self._reader.arrays(episode.arrays)[self._array_names[key]]
-        values = column[episode.start + steps]
+        """The values of a dataset's key. Texts come as an array of objects."""
+        return self.rows_of_shard(episode, key, episode.start + steps)
+
+    def rows_of_shard(self, episode: StoredEpisode, key: str, rows: np.ndarray) -> np.ndarray:
+        """`values` for any of the episodes that share their files with this one."""
+        values = self._reader.arrays(episode.arrays)[self._array_names[key]][rows]
+        if self._content["features"][key]["form"] == "text":
+            texts = self._texts(episode.texts)
+            return np.array([texts[place] for place in values.tolist()], object)
         if key != TASK_INDEX or not self._renumbered_tasks:
             return values
         lasting = [self._renumbered_tasks.get(task, task) for task in values.ravel().tolist()]
         return np.array(lasting, values.dtype).reshape(values.shape)
-
-    def texts(self, episode: StoredEpisode) -> list[str]:
-        texts: list[str] = self._texts(episode.texts)
-        return texts
 
     def source(self, episode: StoredEpisode, camera: Camera) -> FrameSource:
         index = self._frame_index(camera)

@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 Form = Literal["numbers", "text", "camera"]
-Fit = Literal["crop", "letterbox"]
+CameraFit = Literal["cover", "letterbox"]
 #: Arrays by the dataset's own keys. Each ends in the shape of one step.
 RawValues = Mapping[str, np.ndarray]
 
@@ -257,7 +257,7 @@ class Chain:
     is_nested: bool
     #: The steps in a second that offsets count, if that is known.
     rate: float | None
-    fit: Fit
+    fit: CameraFit
 
     def masks(self) -> dict[str, np.ndarray]:
         """For each padded field `NAME_dim_mask`, which is true in its real dimensions."""

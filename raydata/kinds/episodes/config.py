@@ -1,11 +1,13 @@
 """The options of the `episodes` kind."""
 
-from collections.abc import Collection
+import os
+from collections.abc import Collection, Iterable, Mapping
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import (
     BeforeValidator,
     Field,
+    NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
@@ -26,7 +28,11 @@ from raydata.core.config.base import (
     Shapes,
     Size,
     to_list,
+    to_location,
 )
+from raydata.kinds.episodes import renaming
+from raydata.kinds.episodes.chain import CameraFit
+from raydata.kinds.episodes.given_statistics import GivenStatistics, read_statistics
 from raydata.media.config import Augment, ShapeMeta
 from raydata.media.sources import Decoding
 from raydata.records.budget import MAX_BAD_FRACTION
@@ -34,6 +40,7 @@ from raydata.records.key_patterns import matching_keys
 from raydata.records.splits import Splits
 
 Scaling = Literal["none", "mean_std", "min_max", "quantile"]
+_MASK_ENDINGS = ("_is_pad", "_dim_mask")
 
 
 def _flag_as_scaling(value: object) -> object:
@@ -42,7 +49,75 @@ def _flag_as_scaling(value: object) -> object:
     return value
 
 
-_Scalings = Annotated[Scaling | dict[str, Scaling], BeforeValidator(_flag_as_scaling)]
+def _flag_as_options(value: object) -> object:
+    if isinstance(value, bool):
+        return {} if value else None
+    return value
+
+
+def _keys_as_options(value: object) -> object:
+    if isinstance(value, Mapping):
+        return {key: options or {} for key, options in value.items()}
+    return {str(key): {} for key in to_list(value)}
+
+
+def _read_renames(value: object) -> object:
+    if isinstance(value, str | os.PathLike):
+        value = modality.modality_renames(to_location(value))
+    return renaming.with_joins_spelled_out(value)
+
+
+_Dims = Annotated[tuple[int | str, ...], BeforeValidator(to_list)]
+
+
+class Relative(Config):
+    """A key whose values count from the state at the sample's own step."""
+
+    synonyms: ClassVar = {"except": "except_dims"}
+
+    to: str
+    """The key to subtract, or a slice or a join as in `rename`. It has a dimension for each of the
+    key's, or for each relative one."""
+    except_dims: _Dims = ()
+    """Also written `except`. The dimensions that stay absolute, such as a gripper's, by number or
+    by the dataset's names."""
+
+
+class Deltas(Config):
+    """A key whose values are changes from one step to the next."""
+
+    synonyms: ClassVar = {"except": "except_dims"}
+
+    except_dims: _Dims = ()
+    """Also written `except`. The dimensions that are no changes, such as a gripper's position."""
+
+
+class Normalization(Config):
+    """How one key is scaled."""
+
+    synonyms: ClassVar = {"except": "except_dims"}
+
+    mode: Scaling
+    """The scaling of all other dimensions."""
+    except_dims: _Dims = ()
+    """Also written `except`. The dimensions that keep their own units."""
+
+
+class SkipIdle(Config):
+    """What counts as a long still stretch."""
+
+    keys: Names = ()
+    """The keys that must all be still; by default the actions."""
+    threshold: NonNegativeFloat = 1e-3
+    """The farthest that any dimension moves in `min_steps` steps of a still stretch, in its own
+    unit. The dimensions in `deltas` are added up for this."""
+    min_steps: Annotated[int, Field(gt=0, le=10_000)] | None = None
+    """The dataset's steps in the shortest such stretch; by default half a second's, at least 7."""
+
+
+_Scalings = Annotated[
+    Scaling | dict[str, Scaling | Normalization], BeforeValidator(_flag_as_scaling)
+]
 _Numbers = Annotated[tuple[NonNegativeInt, ...], BeforeValidator(to_list)]
 _Steps = Annotated[tuple[Offset, ...], Field(min_length=1)]
 _Seconds = Annotated[tuple[float, ...], Field(min_length=1)]
@@ -60,8 +135,8 @@ class EpisodesConfig(Config):
     """The numbers of the episodes to take, as when only some were downloaded; by default all.
     Episodes of several HDF5 files, or of RLDS, are numbered in order from 0, except that
     `episode_7.hdf5` is 7."""
-    keys: Annotated[Names | None, Shapes("episodes")] = None
-    """The keys to take, their groups, or globs; by default all."""
+    keys: Annotated[Names | None, Shapes("episodes"), BATCHES] = None
+    """The keys to take, their groups, or globs; by default all. `with_options` can narrow them."""
     drop_keys: Annotated[Names, Shapes("episodes")] = ()
     """Keys, groups or globs to leave out. They are never opened."""
     bgr_keys: Annotated[Names | None, NO_STAGE] = None
@@ -92,19 +167,46 @@ class EpisodesConfig(Config):
     ignore_splits: Annotated[bool, NO_STAGE] = False
     """Ignore the dataset's own splits, so that the ratios divide all episodes."""
 
+    rename: Annotated[dict[str, str], BeforeValidator(_read_renames), BATCHES] = {}
+    """`{old: new}`, or the path of GR00T's `modality.json`. An old name may be a slice, as in
+    `state[0:7]`, or a join, as in `joints + gripper`. All other options use the new names."""
+    rate: Annotated[Rate | None, BATCHES] = None
+    """The steps in a second that offsets count. It must divide the dataset's own rate, and each
+    step of the dataset still starts a sample."""
     offsets: Annotated[dict[str, _Steps], BATCHES] = {}
     """For some keys, the steps to give, counted from the sample's own: `{action: [0, 1, 2]}`."""
     delta_timestamps: Annotated[dict[str, _Seconds], BATCHES] = {}
     """Like `offsets`, but in seconds, as in LeRobot."""
+    deltas: Annotated[dict[str, Deltas], BeforeValidator(_keys_as_options), BATCHES] = {}
+    """The keys that are changes already, as `[action]` or `{action: {except: [6]}}`. They are zero
+    outside the episode, and summed under `rate`."""
+    relative: Annotated[dict[str, Relative], BATCHES] = {}
+    """The keys to make relative to the current state: `{action: {to: state, except: [6]}}`. They
+    have statistics for each offset."""
     normalize: Annotated[_Scalings, BATCHES] = "none"
-    """How values are scaled. One word applies to all floats except times, rewards, `next.*` and
-    embeddings, and `{action: min_max}` chooses by key. Quantiles come from evenly spaced steps once
-    a key has over 20 million values."""
+    """How values are scaled. One word applies to all floats except times, rewards, `next.*`, depth
+    and embeddings. `{action: min_max}` chooses by key, and `{action: {mode: min_max, except: [6]}}`
+    leaves a dimension as it is. Quantiles come from evenly spaced steps once a key has over 20
+    million values."""
+    statistics: Annotated[GivenStatistics, BeforeValidator(read_statistics), BATCHES] = {}
+    """Statistics to normalise by, in place of fitted ones: `{action: {mean: [...], std: [...]}}`,
+    or the path of openpi's `norm_stats.json` or LeRobot's `stats.json`."""
+    embodiment: Annotated[str | None, BATCHES] = None
+    """A name for the robot. The sources of a mix that have the same one share their statistics."""
+    pad_to: Annotated[dict[str, Length], BATCHES] = {}
+    """For some vectors, the width to fill with zeros after normalising: `{action: 32}`. The batch's
+    `action_dim_mask` is then true in the real dimensions."""
+    skip_idle: Annotated[SkipIdle | None, BeforeValidator(_flag_as_options), BATCHES] = None
+    """Start no sample in a long still stretch. Offsets still reach into it. It takes `true` or the
+    options below, and a change needs a new ingest."""
     action_key: Annotated[str | None, BATCHES] = None
     """The key of the actions; by default `action` or `actions`."""
     size: Annotated[Size | dict[str, Size] | None, BATCHES] = None
-    """`[height, width]` for all cameras, or `{camera: [height, width]}`. Frames are resized to
-    cover it, then cropped at the centre. By default each camera keeps its size."""
+    """`[height, width]` for all cameras, or `{camera: [height, width]}`. By default each camera
+    keeps its size."""
+    fit: Annotated[CameraFit, BATCHES] = "cover"
+    """`cover` resizes a frame to cover the size and crops it at the centre. `letterbox` resizes it
+    to lie within the size, between black bars."""
     augment: Annotated[Augment | None, BATCHES] = None
     """Random crops and flips, in shuffled passes over `train`. Each camera gets its own."""
 
@@ -113,7 +215,7 @@ class EpisodesConfig(Config):
     obs_keys: Annotated[dict[str, str], BATCHES] = {}
     """The dataset's key for an `obs` of `shape_meta`; by default the key that ends in its name."""
     clip_len: Annotated[Length, BATCHES] = 16
-    """With `shape_meta`, the number of steps in a sample."""
+    """With `shape_meta`, the number of steps of each key that has no `offsets`."""
     frame_skip: Annotated[Length, BATCHES] = 1
     """With `shape_meta`, the distance between a sample's steps."""
 
@@ -144,11 +246,11 @@ class EpisodesConfig(Config):
                 raise ValueError(f"`{key}` is empty; list some, or remove it to take all")
         if both := sorted(self.offsets.keys() & self.delta_timestamps.keys()):
             raise ValueError(f"{both[0]!r} is in both `offsets` and `delta_timestamps`; keep one")
-        if self.shape_meta and (self.offsets or self.delta_timestamps or self.size):
-            raise ValueError(
-                "`shape_meta` with `clip_len` gives the steps and the size; remove `offsets`, "
-                "`delta_timestamps` and `size`"
-            )
+        if self.shape_meta and self.size:
+            raise ValueError("`shape_meta` gives the size of the frames; remove `size`")
+        for name in self.rename.values():
+            if name in ("", "episode_index", "frame_index") or name.endswith(_MASK_ENDINGS):
+                raise ValueError(f"`rename`: batches use {name!r} themselves; choose another name")
         for key in ("obs_keys", "clip_len", "frame_skip"):
             is_changed = getattr(self, key) != EpisodesConfig.model_fields[key].default
             if is_changed and not self.shape_meta:
@@ -157,9 +259,18 @@ class EpisodesConfig(Config):
 
     def chosen(self, keys: Collection[str]) -> list[str]:
         """Those of a dataset's keys that `keys` and `drop_keys` leave, in their order."""
-        wanted = matching_keys(self.keys, keys) if self.keys else set(keys)
-        wanted -= matching_keys(self.drop_keys, keys)
-        return [key for key in keys if key in wanted]
+        if not (self.keys or self.drop_keys):
+            return list(keys)
+        sources = renaming.sources_by_name(self.rename, keys)
+        wanted = matching_keys(self.keys, sources) if self.keys else set(sources)
+        wanted -= matching_keys(self.drop_keys, sources)
+        needed = {key for name in wanted for key in sources[name]}
+        return [key for key in keys if key in needed]
+
+    def dataset_keys(self, patterns: Iterable[str], keys: Collection[str]) -> set[str]:
+        """Those of a dataset's `keys` that lie behind some names, groups or globs of the config."""
+        sources = renaming.sources_by_name(self.rename, keys)
+        return {key for name in matching_keys(patterns, sources) for key in sources[name]}
 
     @property
     def crops_at_random(self) -> bool:

@@ -2,10 +2,9 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from raydata.core.errors import BadSample, ConfigError, InputError, suggest
@@ -14,25 +13,23 @@ from raydata.core.order.hashing import digest
 from raydata.core.order.positions import SPLITS
 from raydata.core.store.base import Built
 from raydata.core.store.ingestion import Ingestion
-from raydata.core.store.shards import cached
-from raydata.kinds.episodes import memory, splitting, statistics
+from raydata.kinds.episodes import depth, memory, renaming, splitting
 from raydata.kinds.episodes.cameras import CameraFrames, Cameras, UsableEpisode
-from raydata.kinds.episodes.catalog import CATALOG, EpisodeContent, Feature, Statistics
+from raydata.kinds.episodes.catalog import CATALOG, SPANS, EpisodeContent, Feature, sizes_of
 from raydata.kinds.episodes.config import EpisodesConfig
-from raydata.kinds.episodes.keys import NEXT_OBSERVATION, follows_observation, is_action
-from raydata.kinds.episodes.layout import SampleLayout, is_float
+from raydata.kinds.episodes.first_fit import fit_chain, fit_dataset_keys, rescaled_keys
+from raydata.kinds.episodes.idle import moving_spans
+from raydata.kinds.episodes.keys import follows_observation, is_action, keys_ending_in
+from raydata.kinds.episodes.layout import SampleLayout
 from raydata.kinds.episodes.readers import require_reader
 from raydata.kinds.episodes.readers.base import EpisodeListing, ListedEpisode
-from raydata.kinds.episodes.reading import EpisodeReceipt, read_all, stored_columns
-from raydata.kinds.episodes.statistics import Scaler
+from raydata.kinds.episodes.reading import EpisodeReceipt, read_all
+from raydata.kinds.episodes.summary import show_findings
 from raydata.media import cache
 from raydata.media.recordings import Recording
 from raydata.records.budget import InputOutcome, check_ingest
 from raydata.records.key_patterns import is_named, matching_keys
 from raydata.records.roster import SAMPLE_ID
-from raydata.records.value_checks import listed, warn_of_idle_options
-
-_STATISTICS_VERSION = 2
 
 
 def build(
@@ -42,6 +39,7 @@ def build(
     with run.progress.stage("list"):
         reader = require_reader(config)
         listing = reader.listing()
+    config = reader.config  # with the dataset's aliases resolved
     if is_for_training:
         _check_keys(listing, config)
     episodes = splitting.in_given_splits(listing, config, run)
@@ -61,29 +59,25 @@ def build(
     outcomes = [InputOutcome(episode.split, episode.number in sample_ids) for episode in episodes]
     check_ingest(run, outcomes, config.max_bad_fraction)
 
-    features = _features(usable)
+    features = depth.marked(_features(usable), listing.depth_keys)
     fps = listing.fps or config.fps
-    layout = SampleLayout(config, features, fps)
+    layout = SampleLayout(config, features, fps, listing.names)
     if is_for_training:
         layout.refuse_flip()
         _require_matches(config.bgr_keys or (), layout.cameras, "bgr_keys")
     by_split = _by_split(usable)
-    fitted = _fit(by_split.get("train", []), features, layout, run)
+    spans = moving_spans(usable, layout, fps, run) if config.skip_idle and is_for_training else {}
+    fitted = fit_dataset_keys(by_split.get("train", []), features, layout, run)
     shapes = _cache_shapes(layout, config, run)
     pieces, cache_report = _cache(usable, shapes, config, run)
-    padded = _padded_keys(usable, features)
-    _show_guesses(features, layout, config, run)
-    _show_changes(usable, padded, fitted, layout, config, run)
-    _warn_of_values(usable, run)
-    _warn_of_frames(usable, cameras, run)
-    config.splits.warn_of_empty(by_split, "episodes", run.warn)
-    _warn_of_options(listing, usable, config, run)
+    camera_keys = [key for key, feature in features.items() if feature["form"] == "camera"]
+    catalogs = {
+        split: _catalog(members, camera_keys, pieces, sample_ids, spans)
+        for split, members in by_split.items()
+    }
 
     content = EpisodeContent(
-        catalogs={
-            split: run.shards.put_table(_catalog(members, layout.cameras, pieces, sample_ids))
-            for split, members in by_split.items()
-        },
+        catalogs={split: run.shards.put_table(table) for split, table in catalogs.items()},
         episodes={split: len(members) for split, members in by_split.items()},
         features=features,
         names=listing.names,
@@ -91,20 +85,26 @@ def build(
         statistics=fitted,
         cache=shapes,
         unreadable=_unreadable(episodes, usable),
-        padded=padded,
+        padded=_padded_keys(usable, features),
     )
+    if is_for_training and (fits := fit_chain(layout, content, run)):
+        content["fits"] = fits
+    show_findings(listing, usable, cameras, layout, content, run)
+    config.splits.warn_of_empty(by_split, "episodes", run.warn)
     identity: list[object] = [list(map(_identity, usable)), features, fps]
-    identity += _rescaled(fitted, layout)
+    identity += rescaled_keys(fitted, layout)
+    if spans:
+        identity.append(list(spans.values()))
+    if listing.aliases:
+        content["aliases"] = listing.aliases
+        identity += [config.rename] if config.rename else []
     task_numbers = memory.lasting_task_numbers(listing.tasks, remembered.tasks)
     known_tasks = remembered.tasks | {task_numbers[n]: text for n, text in listing.tasks.items()}
     if renumbered := [pair for pair in task_numbers.items() if pair[0] != pair[1]]:
         content["renumbered_tasks"] = renumbered
         identity.append(renumbered)
         run.show_guess(f"{len(renumbered):,} tasks keep the `task_index` that the store gave them")
-    steps = {
-        split: sum(episode.read["steps"] for episode in members)
-        for split, members in by_split.items()
-    }
+    steps = {split: int(sizes_of(table).sum()) for split, table in catalogs.items()}
     counts: dict[str, int | float] = {"episodes": len(usable)}
     if cache_report:
         counts["cache_bytes"] = cache_report["bytes"]
@@ -129,9 +129,10 @@ def build(
 def _check_keys(listing: EpisodeListing, config: EpisodesConfig) -> None:
     # A dropped group is not opened, so nothing is known of what lies in it.
     closed = tuple(f"{key}/" for key in listing.keys if is_named(key, config.drop_keys))
+    names = list(renaming.sources_by_name(config.rename, listing.keys))
     for option in ("keys", "drop_keys"):
         patterns = (name for name in getattr(config, option) or () if not name.startswith(closed))
-        _require_matches(patterns, listing.keys, option)
+        _require_matches(patterns, names, option)
     for key in config.chosen(listing.keys):
         if key in listing.unreadable:
             raise InputError(
@@ -162,21 +163,6 @@ def _identity(episode: UsableEpisode) -> tuple[object, ...]:
     final_steps = episode.read["final_steps"]
     swapped = [key for key, frames in episode.cameras.items() if frames.is_bgr]
     return (*identity, final_steps, swapped) if final_steps or swapped else identity
-
-
-def _rescaled(fitted: dict[str, Statistics], layout: SampleLayout) -> list[str]:
-    """The keys that earlier releases scaled otherwise, so that their states must not go on."""
-    keys = []
-    for key, of_key in fitted.items():
-        earlier = of_key.copy()
-        del earlier["exceeds_float32"]
-        scaling = layout.scalings.get(key)
-        if (
-            scaling
-            and (Scaler.of(earlier, scaling).scale != Scaler.of(of_key, scaling).scale).any()
-        ):
-            keys.append(key)
-    return keys
 
 
 def _padded_keys(usable: list[UsableEpisode], features: dict[str, Feature]) -> list[str]:
@@ -215,7 +201,7 @@ def _usable(
             if "problem" in read:
                 raise BadSample(read["problem"])
             for key, step in read["not_finite"].items():
-                if training and (is_action(key) or key == training.action_key):
+                if training and _shapes_actions(key, read, training):
                     raise BadSample(f"not finite: {key!r} is NaN or infinite at step {step}")
             whole.append(UsableEpisode(episode, read, cameras.of(episode, read)))
         except BadSample as error:
@@ -225,6 +211,17 @@ def _usable(
         if episode.number in problems:
             findings.reject(episode.name, problems[episode.number])
     return [episode for episode in whole if episode.listed.number not in problems]
+
+
+def _shapes_actions(key: str, read: EpisodeReceipt, config: EpisodesConfig) -> bool:
+    """Whether a NaN in a dataset's key would reach a batch's actions."""
+    names = renaming.sources_by_name(config.rename, read["features"])
+    acted = [name for name in names if is_action(name) or name == config.action_key]
+    for relative in config.relative.values():
+        origins = renaming.sources_by_name({relative.to: ""}, names)[""]
+        for origin in (config.obs_keys.get(origin, origin) for origin in origins):
+            acted += [origin] if origin in names else keys_ending_in(origin, names)
+    return is_action(key) or any(key in names[name] for name in acted)
 
 
 def _disagreements(episodes: list[UsableEpisode]) -> dict[int, str]:
@@ -281,48 +278,6 @@ def _features(usable: list[UsableEpisode]) -> dict[str, Feature]:
     return features | usable[0].read["features"]
 
 
-def _fit(
-    train: list[UsableEpisode], features: dict[str, Feature], layout: SampleLayout, run: Ingestion
-) -> dict[str, Statistics]:
-    if not train:
-        if layout.scalings:
-            raise ConfigError("`normalize` is fitted on train, which has no episode. Add some.")
-        return {}
-    large = {key for episode in train for key in episode.read["large_integers"]}
-    shapes = {
-        key: feature["shape"]
-        for key, feature in features.items()
-        if is_float(feature) or key in large
-    }
-    places = [
-        (read["arrays"], read["start"], read["steps"], read["final_steps"])
-        for read in (episode.read for episode in train)
-    ]
-    padded = set(filter(follows_observation, shapes))
-    columns_in = cached(lambda shard: stored_columns(run.shards, shard, features), 1)
-
-    def episodes() -> Iterator[dict[str, np.ndarray]]:
-        for shard, start, steps, final_steps in places:
-            stored = columns_in(shard)
-            yield {
-                key: stored[key][start : start + steps - (final_steps if key in padded else 0)]
-                for key in shapes
-            }
-
-    def compute() -> dict[str, Statistics]:
-        return statistics.fit(episodes(), shapes, sum(episode.read["steps"] for episode in train))
-
-    with run.progress.stage("statistics"):
-        fitted: dict[str, Statistics] = run.remember(
-            "statistics", [places, shapes], compute, version=_STATISTICS_VERSION
-        )
-    # An observation is scaled alike as this step's and as the next one of the step before.
-    return {
-        key: fitted.get(key.replace(NEXT_OBSERVATION, "obs/", 1), of_key)
-        for key, of_key in fitted.items()
-    }
-
-
 def _cache_shapes(
     layout: SampleLayout, config: EpisodesConfig, run: Ingestion
 ) -> dict[str, cache.CacheShape]:
@@ -357,6 +312,7 @@ def _catalog(
     cameras: list[str],
     pieces: dict[tuple[str, Recording], list[cache.Piece]],
     sample_ids: dict[int, int],
+    spans: dict[int, list[list[int]]],
 ) -> pa.Table:
     def camera(key: str, frames: CameraFrames, steps: int) -> dict[str, Any]:
         return {
@@ -375,6 +331,7 @@ def _catalog(
             "number": episode.listed.number,
             "name": episode.listed.name,
             SAMPLE_ID: sample_ids[episode.listed.number],
+            SPANS.name: spans.get(episode.listed.number),
             **{name: value for name, value in episode.read.items() if name in CATALOG.names},
             "cameras": [
                 camera(key, episode.cameras[key], episode.read["steps"]) for key in cameras
@@ -382,83 +339,4 @@ def _catalog(
         }
         for episode in episodes
     ]
-    return pa.Table.from_pylist(rows, CATALOG)
-
-
-def _show_guesses(
-    features: dict[str, Feature], layout: SampleLayout, config: EpisodesConfig, findings: Findings
-) -> None:
-    shown = [f"{key} {feature['dtype']} {feature['shape']}" for key, feature in features.items()]
-    findings.show_guess(f"keys: {listed(shown, 30)}")
-    if config.shape_meta:
-        findings.show_guess(
-            ", ".join(f"obs {name} from {field.key}" for name, field in layout.fields.items())
-        )
-    if layout.scalings:
-        findings.show_guess(f"normalised: {listed(list(layout.scalings))}")
-
-
-def _show_changes(
-    usable: list[UsableEpisode],
-    padded: list[str],
-    fitted: dict[str, Statistics],
-    layout: SampleLayout,
-    config: EpisodesConfig,
-    findings: Findings,
-) -> None:
-    """Where a batch has other values than the files."""
-    if padded:
-        findings.show_guess(
-            f"padding on `is_last` steps, as RLDS defines them: {listed(padded)}; if this dataset "
-            "has true values there, set `last_step: keep`"
-        )
-    if swapped := [key for key, frames in usable[0].cameras.items() if frames.is_bgr]:
-        findings.show_guess(f"red and blue swapped back: {listed(swapped)}; `bgr_keys` chooses")
-    if constants := usable[0].read["constants"]:
-        findings.show_guess(f"the same at each step of an episode: {listed(constants)}")
-    if config.shape_meta:
-        shown = (field.key for field in (*layout.fields.values(), layout.action) if field)
-        unscaled = (key for key in shown if key in fitted and key not in layout.scalings)
-        if centred := [key for key in unscaled if Scaler.centring(fitted[key])]:
-            findings.show_guess(
-                f"centred, since float32 would blur them: {listed(centred)}; `data.normalize` "
-                "does that to live values, and `data.unnormalize` undoes it"
-            )
-
-
-def _warn_of_values(usable: list[UsableEpisode], findings: Findings) -> None:
-    flawed = {key: entry.listed.name for entry in usable[::-1] for key in entry.read["not_finite"]}
-    for key, name in sorted(flawed.items()):
-        findings.warn(
-            f"{key!r} has NaN or infinite values, as in {name}. They stay so in batches and out "
-            "of the statistics; replace them in a `transform`, or list the key in `drop_keys`"
-        )
-
-
-def _warn_of_frames(usable: list[UsableEpisode], cameras: Cameras, findings: Findings) -> None:
-    if cameras.too_long:
-        findings.warn(
-            f"{len(cameras.too_long):,} videos run on a little after their episode, whose steps "
-            f"have the first frames, such as {cameras.too_long[0]}"
-        )
-    for key in usable[0].cameras:
-        if len({tuple(episode.cameras[key].summary["shown_size"]) for episode in usable}) > 1:
-            findings.warn(
-                f"{key!r} differs in size between episodes; all are scaled and cropped to one"
-            )
-
-
-def _warn_of_options(
-    listing: EpisodeListing,
-    usable: list[UsableEpisode],
-    config: EpisodesConfig,
-    findings: Findings,
-) -> None:
-    idle = {}
-    if listing.fps and listing.fps != config.fps:
-        idle["fps"] = f"the dataset has its own rate, {listing.fps:g}"
-    if not usable[0].cameras:
-        idle["cache"] = "there is no camera"
-    if config.cache == "none":
-        idle["cache_size"] = "no `cache` is set"
-    warn_of_idle_options(findings.warn, config, idle)
+    return pa.Table.from_pylist(rows, CATALOG.append(SPANS) if spans else CATALOG)

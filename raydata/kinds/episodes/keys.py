@@ -1,6 +1,7 @@
 """What the name of a key says about its values."""
 
 import re
+from collections.abc import Iterable
 
 #: robomimic keeps each observation a second time, as the next one of the step before.
 NEXT_OBSERVATION = "next_obs/"
@@ -13,6 +14,12 @@ _BOOKKEEPING = re.compile(
     r"timestamp|rewards?|discount|dones?|next\..*|episode_metadata/.*|.*embedding"
 )
 _NUMBERING = re.compile(r"index|task_index|annotation\..*|meta/.*")
+
+
+def keys_ending_in(name: str, keys: Iterable[str]) -> list[str]:
+    """The keys that an `obs` of `shape_meta` may stand for."""
+    fitting = [key for key in keys if re.search(rf"(^|[./]){re.escape(name)}$", key)]
+    return [key for key in fitting if not key.startswith(NEXT_OBSERVATION)] or fitting
 
 
 def is_action(key: str) -> bool:

@@ -1,9 +1,9 @@
 """What a sample is made of, given a dataset's features and the options."""
 
+import dataclasses
 import math
-import re
-from collections.abc import Collection, Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,186 +11,254 @@ from numpy.typing import ArrayLike
 from raydata.core.config.base import MAX_OFFSET, require_sample_fits
 from raydata.core.errors import ConfigError, suggest
 from raydata.kinds.episodes.catalog import Feature
-from raydata.kinds.episodes.config import EpisodesConfig, Scaling
-from raydata.kinds.episodes.keys import NEXT_OBSERVATION, is_bookkeeping
+from raydata.kinds.episodes.chain import SampleField
+from raydata.kinds.episodes.config import EpisodesConfig
+from raydata.kinds.episodes.keys import keys_ending_in
+from raydata.kinds.episodes.readers.base import TASK
+from raydata.kinds.episodes.resolving import RenamedKeys, ResolvedChain, require_keys, stride_of
 from raydata.media import cache
+from raydata.records.key_patterns import matching_keys
 
-
-class SampleField(NamedTuple):
-    #: The dataset's key.
-    key: str
-    #: Steps from the sample's own. None gives that step without an axis for it.
-    offsets: np.ndarray | None
-    #: Of one step.
-    shape: tuple[int, ...]
-    is_camera: bool
-
-    @property
-    def size(self) -> tuple[int, int]:
-        return self.shape[0], self.shape[1]
-
-    @property
-    def sample_shape(self) -> tuple[int, ...]:
-        return self.shape if self.offsets is None else (len(self.offsets), *self.shape)
-
-
-def is_float(feature: Feature) -> bool:
-    return feature["dtype"].startswith("float")
-
-
-def require_keys(keys: Iterable[str], known: Collection[str], option: str) -> None:
-    for key in keys:
-        if key not in known:
-            raise ConfigError(f"`{option}` cannot have {key!r}; {suggest(key, known)}")
+#: What `shape_meta` calls the actions.
+ACTION = "action"
 
 
 class SampleLayout:
+    """All keys here have the names that `rename` gives them. The fields have no scalers yet.
+
+    Args:
+        stored: The dataset's features, under its own names.
+        names: What the dataset calls the dimensions of some of them.
+    """
+
     def __init__(
-        self, config: EpisodesConfig, features: Mapping[str, Feature], fps: float | None
+        self,
+        config: EpisodesConfig,
+        stored: Mapping[str, Feature],
+        fps: float | None,
+        names: Mapping[str, Any],
     ) -> None:
-        self._config = config
-        self._features = features
-        self.cameras = [key for key, feature in features.items() if feature["form"] == "camera"]
+        self.config = config
+        self.keys = RenamedKeys(config, stored, names)
+        self.features = self.keys.features
+        self.cameras = [key for key in self.features if self.features[key]["form"] == "camera"]
         if config.action_key:
-            require_keys([config.action_key], features, "action_key")
-        usual = (key for key in ("action", "actions") if key in features)
+            require_keys([config.action_key], self.features, "action_key")
+        usual = (key for key in ("action", "actions") if key in self.features)
         self.action_key = config.action_key or next(usual, None)
-        self.scalings = self._scalings()
+        self.action_name = ACTION if config.shape_meta else self.action_key
+        stride = stride_of(config.rate, fps)
+        #: The steps in a second that offsets count.
+        self.rate = fps and fps / stride
+        self._observed = self._observed_keys()
+        aliases = self._observed | ({ACTION: self.action_key} if self.action_key else {})
+        self.resolved = ResolvedChain(config, self.keys, aliases, stride)
+        self.scalings = self.resolved.scalings
         #: By their names in the batch. With `shape_meta`, those of its `obs`.
         self.fields: dict[str, SampleField]
         if config.shape_meta:
             self.fields, self.action = self._by_shape_meta()
         else:
-            offsets = self._offsets(fps)
-            sizes = self._sizes()
-            self.fields = {
-                key: self._field(key, offsets.get(key), sizes.get(key)) for key in features
-            }
+            self.fields = self._by_keys()
             self.action = self.fields.get(self.action_key or "")
+        #: A field for each key, whether or not a sample shows it.
+        self.by_key = self._field_of_each_key()
+        wanted = {name: field for name, field in self.fields.items() if self._is_wanted(name)}
+        #: Whether `keys` leaves out anything that is stored.
+        self.is_narrowed = len(wanted) < len(self.fields)
+        self.fields = wanted
         self._check_bytes()
+
+    @property
+    def named_fields(self) -> dict[str, SampleField]:
+        """The fields, with the actions under `action` whatever their key."""
+        if self.action is None:
+            return self.fields
+        others = {name: field for name, field in self.fields.items() if field is not self.action}
+        return others | {ACTION: self.action}
+
+    def seconds(self) -> dict[str, list[float]] | None:
+        """The times of the `named_fields` that have offsets, unless the rate is not known."""
+        if not self.rate:
+            return None
+        return {
+            name: (field.offsets / self.rate).round(6).tolist()
+            for name, field in self.named_fields.items()
+            if field.offsets is not None
+        }
 
     def refuse_flip(self) -> None:
         """Not part of making a layout, since a store that was ingested with it must still open."""
-        if self._config.augment and self._config.augment.flip and self.action_key:
+        if self.config.augment and self.config.augment.flip and self.action_key:
             raise ConfigError(
                 f"`flip` would mirror the frames and not {self.action_key!r}, which teaches the "
                 "opposite move. Remove it; a `transform` can mirror both."
             )
 
+    def require_matching_keys(self) -> None:
+        observed = [*self._observed, *(f"obs.{name}" for name in self._observed)]
+        known = [*self.features, *observed, *filter(None, [self.action_name])]
+        for pattern in self.config.keys or ():
+            if not matching_keys([pattern], known):
+                raise ConfigError(f"`keys` cannot have {pattern!r}; {suggest(pattern, known)}")
+
+    def _is_wanted(self, name: str) -> bool:
+        key = self.fields[name].key
+        if not self.config.keys or self.fields[name].parts[0].key == TASK:
+            return True
+        called = [key, name, f"obs.{name}"] if self.config.shape_meta else self.features
+        matches = matching_keys(self.config.keys, called)
+        return bool(matches) if self.config.shape_meta else key in matches
+
     def _check_bytes(self) -> None:
-        if meta := self._config.shape_meta:
-            sample_bytes = self._config.clip_len * meta.step_bytes
-            require_sample_fits(sample_bytes, "`clip_len` or `shape_meta`")
-            return
-        sample_bytes = sum(
-            math.prod(field.sample_shape) * (1 if field.is_camera else 4)
-            for field in self.fields.values()
-        )
-        require_sample_fits(sample_bytes, "`size` or the number of `offsets`")
+        sample_bytes = sum(map(bytes_of, self.named_fields.values()))
+        options = "`size` or the number of `offsets`"
+        if self.config.shape_meta:
+            options = "`clip_len` or `shape_meta`"
+        require_sample_fits(sample_bytes, options)
 
     def _field(
         self, key: str, offsets: ArrayLike | None, size: tuple[int, ...] | None = None
     ) -> SampleField:
-        return SampleField(
-            key,
-            None if offsets is None else np.array(offsets, np.int64),
-            (*size[:2], 3) if size else tuple(self._features[key]["shape"]),
-            key in self.cameras,
+        field = self.resolved.field(key)
+        return dataclasses.replace(
+            field,
+            offsets=None if offsets is None else np.array(offsets, np.int64),
+            shape=(*size[:2], 3) if size else field.shape,
         )
 
-    def _scalings(self) -> dict[str, Scaling]:
-        scalings = self._config.normalize
-        floats = [key for key, feature in self._features.items() if is_float(feature)]
-        if isinstance(scalings, dict):
-            require_keys(scalings, floats, "normalize")
-        else:
-            scalings = dict.fromkeys((key for key in floats if not is_bookkeeping(key)), scalings)
-        return {key: scaling for key, scaling in scalings.items() if scaling != "none"}
+    def _field_of_each_key(self) -> dict[str, SampleField]:
+        shown: dict[str, SampleField] = {}
+        for field in [*self.fields.values(), *filter(None, [self.action])]:
+            earlier = shown.setdefault(field.key, field)
+            if field.reference and not np.array_equal(earlier.offsets, field.offsets):  # type: ignore[arg-type]
+                raise ConfigError(
+                    f"{field.key!r} is `relative`, and `shape_meta` shows it twice at other "
+                    "offsets. Give each use a key of its own in `rename`."
+                )
+        return {key: shown.get(key) or self.resolved.field(key) for key in self.features}
+
+    def _by_keys(self) -> dict[str, SampleField]:
+        offsets = self._offsets(self.features)
+        sizes = self._sizes()
+        return {key: self._field(key, offsets.get(key), sizes.get(key)) for key in self.features}
 
     def _sizes(self) -> Mapping[str, tuple[int, int] | None]:
-        size = self._config.size
+        size = self.config.size
         if isinstance(size, dict):
             require_keys(size, self.cameras, "size")
             return size
-        if (size or self._config.augment) and not self.cameras:
+        if (size or self.config.augment) and not self.cameras:
             raise ConfigError("The episodes have no camera. Remove `size` and `augment`.")
         return dict.fromkeys(self.cameras, size)
 
-    def _offsets(self, fps: float | None) -> dict[str, ArrayLike]:
-        config = self._config
-        require_keys(config.offsets, self._features, "offsets")
-        require_keys(config.delta_timestamps, self._features, "delta_timestamps")
+    def _offsets(self, known: Mapping[str, object]) -> dict[str, ArrayLike]:
+        config = self.config
+        require_keys(config.offsets, known, "offsets")
+        require_keys(config.delta_timestamps, known, "delta_timestamps")
         offsets: dict[str, ArrayLike] = dict(config.offsets)
+        rate = self.rate
         for key, seconds in config.delta_timestamps.items():
-            if fps is None:
+            if rate is None:
                 raise ConfigError("The dataset has no rate. Set `fps`, or use `offsets` in steps.")
             farthest = max(seconds, key=abs)
-            if abs(farthest) * fps > MAX_OFFSET:
+            if abs(farthest) * rate > MAX_OFFSET:
                 raise ConfigError(
                     f"`delta_timestamps` of {key!r}: {farthest:g} s is past the limit of "
                     f"{MAX_OFFSET:,} steps. Lower it."
                 )
-            steps = np.array(seconds) * fps
+            steps = np.array(seconds) * rate
             offsets[key] = steps.round()
             gaps = np.abs(steps - steps.round())
             if gaps.max() > 0.05:
                 raise ConfigError(
                     f"`delta_timestamps` of {key!r}: {seconds[gaps.argmax()]} s lies between two "
-                    f"steps, at {fps:g} in a second. Use multiples of {1 / fps:.4g}, or `offsets`."
+                    f"steps, at {rate:g} in a second. Use multiples of {1 / rate:.4g}, or "
+                    "`offsets`."
                 )
         return offsets
 
+    def _observed_keys(self) -> dict[str, str]:
+        """The key behind each `obs` of `shape_meta`."""
+        config = self.config
+        if config.shape_meta is None:
+            return {}
+        require_keys(config.obs_keys, config.shape_meta.obs, "obs_keys")
+        require_keys(config.obs_keys.values(), self.features, "obs_keys")
+        names = config.shape_meta.obs
+        return {name: config.obs_keys.get(name) or self._key_for(name) for name in names}
+
     def _by_shape_meta(self) -> tuple[dict[str, SampleField], SampleField | None]:
-        config = self._config
-        meta = self._config.shape_meta
+        config = self.config
+        meta = config.shape_meta
         assert meta is not None
-        require_keys(config.obs_keys, meta.obs, "obs_keys")
-        require_keys(config.obs_keys.values(), self._features, "obs_keys")
-        offsets = np.arange(config.clip_len) * config.frame_skip
+        if self.action_key is None:
+            raise ConfigError(
+                f"`shape_meta` needs actions. Set `action_key`; {suggest('action', self.features)}"
+            )
+        keys = [*self._observed.values(), self.action_key]
+        offsets = self._offsets(dict.fromkeys([*meta.obs, ACTION, *keys]))
+
+        def offsets_of(name: str, key: str) -> ArrayLike:
+            if name in offsets or (key in offsets and key not in (*meta.obs, ACTION)):
+                return offsets[name if name in offsets else key]
+            if config.frame_skip > 1 and self.resolved.field(key).delta_dims:
+                raise ConfigError(
+                    f"`frame_skip` would lose the `deltas` of {key!r} between its steps. Use "
+                    "`rate` in its place, which sums them."
+                )
+            return np.arange(config.clip_len) * config.frame_skip
+
         fields = {}
         for name, observation in meta.obs.items():
-            key = config.obs_keys.get(name) or self._key_for(name)
+            key = self._observed[name]
             if (observation.type == "rgb") != (key in self.cameras):
                 raise ConfigError(
                     f"`shape_meta`: {key!r} is not {observation.type}, as {name!r} is."
                 )
             if observation.type == "rgb":
-                fields[name] = self._field(key, offsets, observation.shape)
+                fields[name] = self._field(key, offsets_of(name, key), observation.shape)
             else:
-                fields[name] = self._of_shape(key, offsets, observation.shape)
-        if self.action_key is None:
-            raise ConfigError(
-                f"`shape_meta` needs actions. Set `action_key`; {suggest('action', self._features)}"
-            )
-        return fields, self._of_shape(self.action_key, offsets, meta.action.shape)
+                fields[name] = self._of_shape(key, offsets_of(name, key), observation.shape)
+        action_offsets = offsets_of(ACTION, self.action_key)
+        return fields, self._of_shape(self.action_key, action_offsets, meta.action.shape)
 
     def _key_for(self, name: str) -> str:
-        fitting = [key for key in self._features if re.search(rf"(^|[./]){re.escape(name)}$", key)]
-        fitting = [key for key in fitting if not key.startswith(NEXT_OBSERVATION)] or fitting
+        fitting = keys_ending_in(name, self.features)
         if name in fitting or len(fitting) == 1:
             return name if name in fitting else fitting[0]
         raise ConfigError(
             f"`shape_meta` has {name!r}, and no one key of the dataset ends so. Set `obs_keys: "
-            f"{{{name}: KEY}}` to one of: {', '.join(map(repr, fitting or self._features))}"
+            f"{{{name}: KEY}}` to one of: {', '.join(map(repr, fitting or self.features))}"
         )
 
-    def _of_shape(self, key: str, offsets: np.ndarray, shape: tuple[int, ...]) -> SampleField:
-        feature = self._features[key]
-        if feature["form"] != "numbers" or (feature["shape"] or [1]) != list(shape):
+    def _of_shape(self, key: str, offsets: ArrayLike, shape: tuple[int, ...]) -> SampleField:
+        field = self._field(key, offsets)
+        if field.form != "numbers" or (field.shape or (1,)) != shape:
+            padded = "" if field.width is None else " after `pad_to`"
+            remedy = ", or set `pad_to`" if len(shape) == 1 and field.width is None else ""
             raise ConfigError(
-                f"`shape_meta` gives {key!r} the shape {list(shape)}, and it is {feature['dtype']} "
-                f"{feature['shape']}. Correct `shape_meta`."
+                f"`shape_meta` gives {key!r} the shape {list(shape)}, and it is "
+                f"{self.features[key]['dtype']} {list(field.shape)}{padded}. Correct "
+                f"`shape_meta`{remedy}."
             )
-        return self._field(key, offsets)._replace(shape=shape)
+        return dataclasses.replace(field, shape=shape, dtype="float32")
 
     def cache_shapes(self) -> dict[str, list[Any]]:
-        """For each camera that a sample shows."""
-        config = self._config
-        shapes = {}
+        """For each camera that a sample shows, by the dataset's key."""
+        config = self.config
+        shapes: dict[str, list[Any]] = {}
         for field in (field for field in self.fields.values() if field.is_camera):
             size = config.cache_size or field.size
             if size[0] < field.size[0] or size[1] < field.size[1]:
                 raise ConfigError(f"`cache_size` is smaller than {list(field.size)}; raise it.")
             whole = bool(config.augment or config.cache_size)
-            shapes[field.key] = cache.shape_of(config.cache, size, "pyav", whole)
+            fit = "cover" if config.cache_size else config.fit
+            shapes[field.parts[0].key] = cache.shape_of(config.cache, size, "pyav", whole, fit)
         return shapes
+
+
+def bytes_of(field: SampleField) -> int:
+    """About how many a sample needs for the field."""
+    values = math.prod(field.sample_shape) * (field.stride if field.delta_dims else 1)
+    return values if field.is_camera else 4 * values

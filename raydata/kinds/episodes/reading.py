@@ -84,7 +84,10 @@ def read_all(
         return number // _EPISODES_PER_TASK
 
     groups = [list(group) for _, group in itertools.groupby(episodes, task_of)]
-    options = reader.config.stage_key("episodes").values()
+    config = reader.config
+    options = list(config.stage_key("episodes").values())
+    if config.rename and (config.keys or config.drop_keys):  # which are in its names
+        options.append(config.rename)
     tasks = []
     for group in groups:
         inputs = [

@@ -3,13 +3,15 @@
 import math
 import re
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from raydata.core.errors import ConfigError, suggest
-from raydata.kinds.episodes.catalog import Feature
 from raydata.kinds.episodes.chain import Part, joined_shape
+
+if TYPE_CHECKING:
+    from raydata.kinds.episodes.catalog import Feature
 
 _JOIN = re.compile(r"\s+\+\s+")
 _SLICE = re.compile(r"(?P<key>.+)\[(?:(?P<dim>-?\d+)|(?P<start>-?\d+)?:(?P<stop>-?\d+)?)\]")
@@ -63,11 +65,11 @@ def sources_by_name(rename: Mapping[str, str], keys: Collection[str]) -> dict[st
     return {name: sources[name] for name in names}
 
 
-def whole(key: str, feature: Feature) -> Part:
+def whole(key: str, feature: "Feature") -> Part:
     return Part(key, tuple(feature["shape"]), feature["dtype"])
 
 
-def parts_of(expression: str, features: Mapping[str, Feature], option: str) -> tuple[Part, ...]:
+def parts_of(expression: str, features: Mapping[str, "Feature"], option: str) -> tuple[Part, ...]:
     terms = _terms(expression, features)
     for term in terms:
         if term.key not in features:
@@ -77,7 +79,7 @@ def parts_of(expression: str, features: Mapping[str, Feature], option: str) -> t
     return tuple(_sliced(term, features[term.key], option) for term in terms)
 
 
-def _sliced(term: _Term, feature: Feature, option: str) -> Part:
+def _sliced(term: _Term, feature: "Feature", option: str) -> Part:
     width = vector_width(term.key, feature, option)
     span = term.span or slice(None)
     dims = tuple(range(width)[span])
@@ -89,7 +91,7 @@ def _sliced(term: _Term, feature: Feature, option: str) -> Part:
     return whole(term.key, feature)._replace(dims=dims)
 
 
-def vector_width(key: str, feature: Feature, option: str) -> int:
+def vector_width(key: str, feature: "Feature", option: str) -> int:
     if feature["form"] != "numbers" or len(feature["shape"]) > 1:
         raise ConfigError(
             f"`{option}` needs a number or a vector, and {key!r} is {feature['dtype']} "
@@ -98,21 +100,25 @@ def vector_width(key: str, feature: Feature, option: str) -> int:
     return math.prod(feature["shape"])
 
 
-def feature_of(parts: Sequence[Part], features: Mapping[str, Feature]) -> Feature:
+def feature_of(parts: Sequence[Part], features: Mapping[str, "Feature"]) -> "Feature":
     if parts[0].dims is None:
         return features[parts[0].key]
     dtype = np.result_type(*(part.dtype for part in parts))
     return {"form": "numbers", "dtype": dtype.name, "shape": list(joined_shape(parts))}
 
 
-def narrowed(parts: Sequence[Part], places: Sequence[int]) -> tuple[Part, ...]:
-    """The parts that give these places of what `parts` give."""
-    dims = [(part, dim) for part in parts for dim in part.taken]
-    result: list[Part] = []
-    for part, dim in (dims[place] for place in places):
-        earlier = result.pop().taken if result and result[-1].key == part.key else ()
-        result.append(part._replace(dims=(*earlier, dim)))
-    return tuple(result)
+def dimensions_of(parts: Sequence[Part]) -> list[Part]:
+    """A part for each dimension that `parts` give."""
+    return [part._replace(dims=(dim,)) for part in parts for dim in part.taken]
+
+
+def parts_giving(dimensions: Sequence[Part]) -> tuple[Part, ...]:
+    """The fewest parts that give these dimensions, in their order."""
+    parts: list[Part] = []
+    for dimension in dimensions:
+        earlier = parts.pop().taken if parts and parts[-1].key == dimension.key else ()
+        parts.append(dimension._replace(dims=(*earlier, *dimension.taken)))
+    return tuple(parts)
 
 
 def dimension_names(parts: Sequence[Part], names: Mapping[str, Any]) -> list[str] | None:

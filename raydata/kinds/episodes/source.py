@@ -1,9 +1,8 @@
 """Steps as samples, each key at its own offsets."""
 
-import math
 import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -13,12 +12,12 @@ from raydata.core.loader import tensors
 from raydata.core.order.changes import KEY_STRIDE, Inventory
 from raydata.core.order.positions import BatchSlice, EpochSpec, Shuffle, Stream, positions_of
 from raydata.core.source import BatchSource, LoadStats, Sample, SampleSource, load_or_replace
-from raydata.core.store.ranges import REQUESTS_AT_ONCE
 from raydata.core.store.versions import MANIFEST
-from raydata.core.threads import map_in_threads
 from raydata.kinds.episodes.catalog import EpisodeCatalog, StoredEpisode
-from raydata.kinds.episodes.layout import SampleField
+from raydata.kinds.episodes.chain import Part, SampleField
+from raydata.kinds.episodes.layout import ACTION, bytes_of
 from raydata.kinds.episodes.readers.base import TASK
+from raydata.kinds.episodes.steps import StepBlock
 from raydata.media.cache import Arena, CacheReader, stored_size
 from raydata.media.crops import CENTRE
 from raydata.records.budget import check_loader
@@ -29,9 +28,29 @@ if TYPE_CHECKING:
 _BLOCK_BYTES = 24 << 20
 _BLOCK_SAMPLES = 64
 
-_Values = np.ndarray | list[str]
-#: Gives a key's numbers, frames or texts at some steps of an episode.
-_ReadSteps = Callable[[SampleField, np.ndarray], _Values]
+_TASK_FIELD = SampleField(key=TASK, form="text", parts=(Part(TASK, (), "str"),), dtype="str", shape=())
+
+
+class _Undecoded(NamedTuple):
+    episode: StoredEpisode
+    #: It has the numbers of steps where the frames of its cameras will be.
+    sample: Sample
+
+
+def _samples_in_block(sample_bytes: int) -> int:
+    return int(np.clip(_BLOCK_BYTES // max(sample_bytes, 1), 1, _BLOCK_SAMPLES))
+
+
+def _finished(block: StepBlock, field: SampleField) -> tuple[Any, np.ndarray]:
+    """Each sample's value as a batch has it, and its padding. Of a camera it is the steps."""
+    values, is_pad = block.read(field)
+    if field.form == "text":
+        return values.tolist(), is_pad
+    return values if field.is_camera else field.forward(values, block.now(field)), is_pad
+
+
+def _rows_of(columns: dict[str, Any]) -> list[Sample]:
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
 class StepSource(SampleSource):
@@ -41,46 +60,46 @@ class StepSource(SampleSource):
         super().__init__(spec, store.splits[spec.split])
         self._store = store
         self._config = store.config
-        self._layout = store.layout
+        self._chain = store.chain
         self.catalog = EpisodeCatalog(store.shards, store.content, spec.split)
         self._order = Shuffle(self.total, spec)
         self._augment = store.config.augment if spec.is_training else None
-        self._scalers = {key: store.scaler(key) for key in store.content["features"]}
-        self._padded = store.content.get("padded", [])
-        masks = (f"{key}_is_pad" for key in ("action", *self._padded))
+        self._dim_masks = self._chain.masks()
+        self._cameras = {name: field for name, field in self._chain.fields.items() if field.is_camera}
+        fields = store.layout.by_key
+        padded = (key for key in fields if self.catalog.is_padded(fields[key].parts))
+        masks = (f"{key}_is_pad" for key in (ACTION, *padded))
         self.provenance = ("episode_index", "frame_index", TASK, *masks)
         self._sandbox = Sandbox()
         self._arena = Arena()
         self._cache = (
             None if store.config.cache == "none" else CacheReader(store.shards, store.config)
         )
-        values = sum(math.prod(field.sample_shape) for field in self._layout.fields.values())
-        self.block_samples = int(np.clip(_BLOCK_BYTES // values, 1, _BLOCK_SAMPLES))
+        shown = store.layout.named_fields.values()
+        self.block_samples = _samples_in_block(sum(map(bytes_of, shown)))
+        numbers = (field for field in shown if not field.is_camera)
+        self._read_together = _samples_in_block(sum(map(bytes_of, numbers)))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._store, self.spec)
 
     def inventory(self) -> Inventory:
-        return Inventory(self.catalog.episode_ids, self.catalog.table["steps"].to_numpy())
+        return Inventory(self.catalog.episode_ids, self.catalog.sizes)
 
     def shuffled_indices(self, epoch: int, positions: np.ndarray) -> np.ndarray:
         return self._order.indices(epoch, positions)
 
-    def _episode_rows(self, indices: np.ndarray) -> np.ndarray:
-        return np.searchsorted(self.catalog.starts, indices, "right") - 1
-
     def sample_ids(self, indices: np.ndarray) -> np.ndarray:
-        rows = self._episode_rows(indices)
-        steps = indices - self.catalog.starts[rows]
+        rows, steps = self.catalog.places(indices)
         return np.asarray(self.catalog.episode_ids[rows] * KEY_STRIDE + steps)
 
     def sample_columns(self, indices: np.ndarray) -> dict[str, Any]:
-        rows = self._episode_rows(indices)
+        rows, steps = self.catalog.places(indices)
         episodes = self.catalog.table.select(["name", "number", "steps"]).take(rows)
         return {
             "episode": episodes["name"],
             "episode_index": episodes["number"],
-            "frame_index": indices - self.catalog.starts[rows],
+            "frame_index": steps,
             "episode_steps": episodes["steps"],
         }
 
@@ -91,94 +110,72 @@ class StepSource(SampleSource):
     def samples(self, slots: BatchSlice, stats: LoadStats) -> Iterator[tuple[int, Sample]]:
         positions = positions_of([slots], self.spec.global_batch_size)
         indices = self.indices_at(slots.epoch, positions)
-        for slot, position in enumerate(positions.tolist()):
-            if slot % _BLOCK_SAMPLES == 0:
-                self._read_ahead(indices[slot : slot + _BLOCK_SAMPLES], stats)
-            started = time.perf_counter()
-            read_before = stats.seconds["read"]
-            sample = self._load(int(indices[slot]), slots.epoch, position, stats)
-            reading = stats.seconds["read"] - read_before
-            stats.seconds["decode"] += time.perf_counter() - started - reading
-            if sample is not None:
-                yield position, sample
+        for first in range(0, len(indices), self._read_together):
+            block = slice(first, first + self._read_together)
+            undecoded = self._read(indices[block], stats)
+            places = zip(indices[block].tolist(), positions[block].tolist(), undecoded, strict=True)
+            for index, position, numbers in places:
+                started = time.perf_counter()
+                spent = stats.seconds["read"] + stats.seconds["decode"]
+                sample = self._load(index, numbers, slots.epoch, position, stats)
+                counted = stats.seconds["read"] + stats.seconds["decode"] - spent
+                stats.seconds["decode"] += time.perf_counter() - started - counted
+                if sample is not None:
+                    yield position, sample
 
-    def _read_ahead(self, indices: np.ndarray, stats: LoadStats) -> None:
-        """Make several samples' requests at once. The catalog keeps the answers for a while."""
-        if storage.is_local(self._store.uri):
-            return
-
-        def fetch(place: tuple[StoredEpisode, int]) -> None:
-            episode, step = place
-
-            def read(field: SampleField, steps: np.ndarray) -> _Values:
-                return steps if field.is_camera else self._values(episode, field, steps)
-
-            self._sample(episode, step, read)
-
+    def _read(self, indices: np.ndarray, stats: LoadStats) -> list[_Undecoded]:
+        """The chain runs once for all these samples, which costs far less than once for each."""
         started = time.perf_counter()
-        places = map(self.catalog.locate, indices.tolist())
-        remote = [place for place in places if not self.catalog.is_on_node(place[0])]
-        map_in_threads(fetch, remote, REQUESTS_AT_ONCE, "raydata-steps")
-        stats.seconds["read"] += time.perf_counter() - started
+        block = StepBlock(self.catalog, *self.catalog.places(indices))
+        chain = self._chain
+        columns: dict[str, Any] = {}
+        observed = {}
+        for name, field in chain.fields.items():
+            values, is_pad = _finished(block, field)
+            if chain.is_nested:
+                observed[name] = values
+                continue
+            columns[name] = values
+            if field.offsets is not None or self.catalog.is_padded(field.parts):
+                columns[f"{name}_is_pad"] = is_pad
+        if chain.is_nested:
+            assert chain.action is not None
+            columns[ACTION], columns["action_is_pad"] = _finished(block, chain.action)
+            columns["action_mask"] = np.ones(len(indices), bool)
+            columns[TASK] = block.read(_TASK_FIELD).values
+        for name, mask in self._dim_masks.items():
+            columns[name] = mask[None].repeat(len(indices), axis=0)
+        episodes = block.episodes()
+        columns["episode_index"] = [episode.number for episode in episodes]
+        columns["frame_index"] = block.steps.tolist()
+        if chain.is_nested:
+            columns = {"obs": _rows_of(observed) or [{} for _ in episodes], **columns}
+        samples = list(map(_Undecoded, episodes, _rows_of(columns)))
+        stats.seconds["read" if block.is_remote else "decode"] += time.perf_counter() - started
+        return samples
 
-    def _load(self, index: int, epoch: int, position: int, stats: LoadStats) -> Sample | None:
+    def _load(
+        self, first_index: int, numbers: _Undecoded, epoch: int, position: int, stats: LoadStats
+    ) -> Sample | None:
         def load(index: int, attempt: int) -> Sample:
-            episode, step = self.catalog.locate(index)
-
-            def read(field: SampleField, steps: np.ndarray) -> _Values:
-                if not field.is_camera:
-                    return self._values(episode, field, steps)
-                return self._frames(episode, field, steps, (epoch, position, attempt), stats)
-
-            return self._sample(episode, step, read)
+            episode, sample = self._read(np.array([index]), stats)[0] if attempt else numbers
+            entries = sample["obs"] if self._chain.is_nested else sample
+            for name, field in self._cameras.items():
+                steps = np.atleast_1d(entries[name])
+                frames = self._frames(episode, field, steps, (epoch, position, attempt), stats)
+                entries[name] = frames[0] if field.offsets is None else frames
+            return sample
 
         return load_or_replace(
             self,
             stats,
             load=load,
             describe=lambda index: self.catalog.locate(index)[0].name,
-            index=index,
+            index=first_index,
             epoch=epoch,
             position=position,
             replace=self.spec.shuffle,
         )
-
-    def _sample(self, episode: StoredEpisode, step: int, read: _ReadSteps) -> Sample:
-        def take(field: SampleField) -> tuple[Any, np.ndarray | np.bool_ | None]:
-            is_padded = field.key in self._padded
-            last = episode.steps - 1 - (episode.final_steps if is_padded else 0)
-            if field.offsets is None:
-                value = read(field, np.array([min(step, last)]))[0]
-                return value, np.bool_(step > last) if is_padded else None
-            wanted = step + field.offsets
-            steps = np.minimum(np.maximum(wanted, 0), last)
-            return read(field, steps), steps != wanted
-
-        sample: Sample = {}
-        if self._config.shape_meta:
-            assert self._layout.action is not None
-            sample["obs"] = {name: take(field)[0] for name, field in self._layout.fields.items()}
-            sample["action"], sample["action_is_pad"] = take(self._layout.action)
-            sample["action_mask"] = np.True_
-            (place,) = self.catalog.values(episode, TASK, np.array([step]))
-            sample[TASK] = self.catalog.texts(episode)[place]
-        else:
-            for key, field in self._layout.fields.items():
-                sample[key], is_pad = take(field)
-                if is_pad is not None:
-                    sample[f"{key}_is_pad"] = is_pad
-        return sample | {"episode_index": episode.number, "frame_index": step}
-
-    def _values(self, episode: StoredEpisode, field: SampleField, steps: np.ndarray) -> _Values:
-        values = self.catalog.values(episode, field.key, steps)
-        if self._store.content["features"][field.key]["form"] == "text":
-            texts = self.catalog.texts(episode)
-            return [texts[place] for place in values.tolist()]
-        if scaler := self._scalers.get(field.key):
-            values = scaler.apply(values)
-        if self._config.shape_meta:
-            return values.astype(np.float32, copy=False).reshape(len(steps), *field.shape)
-        return values
 
     def _frames(
         self,
@@ -188,16 +185,20 @@ class StepSource(SampleSource):
         place: tuple[int, int, int],
         stats: LoadStats,
     ) -> np.ndarray:
-        camera = episode.cameras[field.key]
+        key = field.parts[0].key
+        camera = episode.cameras[key]
         crop = CENTRE
         if self._augment:
-            bits = self.spec.bits(Stream.SAMPLE, *place, self._layout.cameras.index(field.key))
+            bits = self.spec.bits(Stream.SAMPLE, *place, list(episode.cameras).index(key))
             crop = self._augment.draw(camera.shown_size, int(bits[0]))
+        crop = crop._replace(fit=self._chain.fit)
         frames = camera.first + steps
         if self._cache and camera.cache:
             pixels = self._arena.frames(len(frames), field.size)
-            size = stored_size(self._store.content["cache"][field.key], camera.shown_size)
-            reading = self._cache.fill(pixels, camera.cache, size, frames, [crop])
+            size = stored_size(self._store.content["cache"][key], camera.shown_size)
+            reading = self._cache.fill(
+                pixels, camera.cache, size, frames, [crop], camera.shown_size
+            )
         else:
             seconds = self._config.decode_timeout_seconds
             pixels, reading = self.catalog.source(episode, camera).decode(
@@ -207,15 +208,16 @@ class StepSource(SampleSource):
         return camera.in_rgb(pixels)
 
     def blank(self) -> Sample:
-        episode = self.catalog.episode(0)
-
-        def read(field: SampleField, steps: np.ndarray) -> _Values:
-            if field.is_camera:
-                return np.zeros((len(steps), *field.shape), np.uint8)
-            values = self._values(episode, field, steps)
-            return [""] * len(steps) if isinstance(values, list) else np.zeros_like(values)
-
-        return self._sample(episode, 0, read)
+        sample = self._read(np.zeros(1, np.int64), LoadStats())[0].sample
+        entries = sample["obs"] if self._chain.is_nested else sample
+        for name, field in self._chain.fields.items():
+            if field.form == "text":
+                entries[name] = "" if field.offsets is None else [""] * len(field.offsets)
+            else:
+                entries[name] = np.zeros(field.sample_shape, field.dtype)[()]
+        if self._chain.is_nested:
+            sample[ACTION] = np.zeros_like(sample[ACTION])
+        return sample
 
     def finish(self, samples: list[Sample], keep: int, slots: BatchSlice) -> Any:
         return tensors.to_torch(tensors.stack(samples, keep))

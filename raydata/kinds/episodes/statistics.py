@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from raydata.kinds.episodes.catalog import Statistics
+from raydata.kinds.episodes.chain import Scaler
 from raydata.kinds.episodes.config import Scaling
 from raydata.records.value_checks import float32_centre
 
@@ -16,10 +17,13 @@ _VALUES_FOR_QUANTILES = 20_000_000
 QUANTILE_BOUND = 10
 #: Smaller changes are a simulator's or a sensor's noise, in any unit that robots use.
 _NOISE = 1e-4
-NAMES = ("mean", "std", "min", "max", "q01", "q99")
+#: The two statistics that each scaling follows from.
+NEEDED = {"mean_std": ("mean", "std"), "min_max": ("min", "max"), "quantile": ("q01", "q99")}
 
 
-class _Moments:
+class Moments:
+    """Gathers the statistics of the finite values in some `steps`."""
+
     def __init__(self, shape: list[int], steps: int) -> None:
         self.count = np.zeros(shape)
         self._mean = np.zeros(shape)
@@ -73,7 +77,7 @@ def fit(
     episodes: Iterable[Mapping[str, np.ndarray]], shapes: dict[str, list[int]], steps: int
 ) -> dict[str, Statistics]:
     """For the keys of `shapes`."""
-    moments = {key: _Moments(shape, steps) for key, shape in shapes.items()}
+    moments = {key: Moments(shape, steps) for key, shape in shapes.items()}
     for episode in episodes:
         for key, of_key in moments.items():
             of_key.add(episode[key])
@@ -95,58 +99,27 @@ def fitted_centre(statistics: Statistics) -> np.ndarray | None:
     return centre if centre.any() else None
 
 
-class Scaler(NamedTuple):
-    """`(value - offset) / scale`. A constant dimension is only moved to 0."""
+def scaler_of(statistics: Statistics, scaling: Scaling) -> Scaler:
+    """A constant dimension is only moved to 0."""
+    values_of = {name: np.array(values) for name, values in statistics.items()}
+    offset, scale = (values_of[name] for name in NEEDED[scaling])
+    if scaling != "mean_std":
+        low, high = offset, scale
+        offset = (low + high) / 2
+        scale = (high - low) / 2
+    if scaling == "quantile" and "exceeds_float32" in statistics:
+        # A dimension that is rarely used has only noise between its percentiles.
+        reach = np.maximum(values_of["max"] - offset, offset - values_of["min"])
+        scale = np.maximum(scale, reach / QUANTILE_BOUND)
+    # Less than float32 can tell from the value itself is noise, unless the values are finer.
+    noise = np.maximum(1e-7 * np.abs(offset), 1e-12)
+    if statistics.get("exceeds_float32"):
+        noise = np.minimum(noise, np.maximum(_NOISE, 1e-15 * np.abs(offset)))
+    is_blurred = fitted_centre(statistics) is not None
+    return Scaler(offset, np.where(scale <= noise, 1.0, scale), needs_float64=is_blurred)
 
-    offset: np.ndarray
-    scale: np.ndarray
-    #: Whether float32 would blur the values in their own units.
-    needs_float64: bool = False
 
-    @classmethod
-    def of(cls, statistics: Statistics, scaling: Scaling) -> "Scaler":
-        values_of = {name: np.array(values) for name, values in statistics.items()}
-        if scaling == "mean_std":
-            offset = values_of["mean"]
-            scale = values_of["std"]
-        else:
-            names = ("min", "max") if scaling == "min_max" else ("q01", "q99")
-            low = values_of[names[0]]
-            high = values_of[names[1]]
-            offset = (low + high) / 2
-            scale = (high - low) / 2
-        if scaling == "quantile" and "exceeds_float32" in statistics:
-            # A dimension that is rarely used has only noise between its percentiles.
-            reach = np.maximum(values_of["max"] - offset, offset - values_of["min"])
-            scale = np.maximum(scale, reach / QUANTILE_BOUND)
-        # Less than float32 can tell from the value itself is noise, unless the values are finer.
-        noise = np.maximum(1e-7 * np.abs(offset), 1e-12)
-        if statistics.get("exceeds_float32"):
-            noise = np.minimum(noise, np.maximum(_NOISE, 1e-15 * np.abs(offset)))
-        is_blurred = fitted_centre(statistics) is not None
-        return cls(offset, np.where(scale <= noise, 1.0, scale), needs_float64=is_blurred)
-
-    @classmethod
-    def centring(cls, statistics: Statistics) -> "Scaler | None":
-        """For values that become float32 without being normalised."""
-        centre = fitted_centre(statistics)
-        return None if centre is None else cls(centre, np.ones_like(centre), needs_float64=True)
-
-    def apply(self, values: Any) -> Any:
-        values, offset, scale = self._operands(values)
-        scaled = (values - offset) / scale
-        if isinstance(scaled, np.ndarray | np.generic):
-            return scaled.astype(np.float32)
-        return scaled.float() if self.needs_float64 else scaled
-
-    def undo(self, values: Any) -> Any:
-        values, offset, scale = self._operands(values)
-        return values * scale + offset
-
-    def _operands(self, values: Any) -> tuple[Any, Any, Any]:
-        if not hasattr(values, "new_tensor"):
-            return values, self.offset, self.scale
-        if self.needs_float64:
-            values = values.double()
-        like = values if values.is_floating_point() and values.itemsize >= 4 else values.float()
-        return values, like.new_tensor(self.offset), like.new_tensor(self.scale)
+def centring(statistics: Statistics) -> Scaler | None:
+    """For values that become float32 without being normalised."""
+    centre = fitted_centre(statistics)
+    return None if centre is None else Scaler(centre, np.ones_like(centre), needs_float64=True)

@@ -58,8 +58,9 @@ class StepBlock:
             for first in firsts.values()
         ]
 
-    def episode(self, sample: int) -> StoredEpisode:
-        return self._episodes[int(self._members[sample])]
+    def episodes(self) -> list[StoredEpisode]:
+        """That of each sample."""
+        return [self._episodes[member] for member in self._members.tolist()]
 
     def read(self, field: SampleField) -> FieldValues:
         """The field after `rename` and `rate`. Of a camera it gives the steps to decode."""

@@ -1,9 +1,10 @@
 """A store of episodes."""
 
 import contextlib
+import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -18,10 +19,14 @@ from raydata.core.store.report import Bars, Figure, Pictures, doubling_bins, jpe
 from raydata.core.store.shards import shards_in
 from raydata.kinds.episodes import ingest, splitting
 from raydata.kinds.episodes.catalog import EpisodeCatalog, EpisodeContent, Feature, Statistics
+from raydata.kinds.episodes.chain import Chain, SampleField, Scaler
 from raydata.kinds.episodes.config import EpisodesConfig
-from raydata.kinds.episodes.layout import SampleField, SampleLayout
+from raydata.kinds.episodes.fitting import KeyStatistics
+from raydata.kinds.episodes.given_statistics import NAMES
+from raydata.kinds.episodes.layout import SampleLayout
+from raydata.kinds.episodes.readers import modality
 from raydata.kinds.episodes.source import StepSource, StoredStepSource
-from raydata.kinds.episodes.statistics import NAMES, Scaler, fitted_centre
+from raydata.kinds.episodes.statistics import fitted_centre
 from raydata.media import cache
 from raydata.media.config import RATE
 
@@ -50,8 +55,8 @@ class EpisodeStore(Store[EpisodesConfig, EpisodeContent]):
 
     @property
     def features(self) -> dict[str, Feature]:
-        """The `dtype` and the `shape` of one step of each key, as the dataset has them."""
-        return dict(self.content["features"])
+        """The `dtype` and the `shape` of one step of each key, after `rename`."""
+        return dict(self.layout.features)
 
     @property
     def cameras(self) -> list[str]:
@@ -59,72 +64,124 @@ class EpisodeStore(Store[EpisodesConfig, EpisodeContent]):
 
     @property
     def fps(self) -> float | None:
+        """The dataset's own steps in a second, whatever the `rate`."""
         return self.content["fps"]
 
     @property
     def statistics(self) -> dict[str, dict[str, np.ndarray]]:
-        """The `mean`, `std`, `min`, `max`, `q01` and `q99` in `train`, for each key of floats."""
+        """The `mean`, `std`, `min`, `max`, `q01` and `q99` in `train`, for each key of floats.
+
+        They describe the values that are normalised, so a `relative` key has a row for each offset.
+        """
         return {
             key: {name: np.array(values) for name, values in of_key.items() if name in NAMES}
-            for key, of_key in self.content["statistics"].items()
+            for key, of_key in self._statistics_of(self.key_statistics.keys).items()
         }
 
     @functools.cached_property
     def layout(self) -> SampleLayout:
-        return SampleLayout(self.config, self.content["features"], self.fps)
+        content = self.content
+        config = modality.resolved(self.config, content.get("aliases", {}))
+        return SampleLayout(config, content["features"], self.fps, content["names"])
+
+    @functools.cached_property
+    def key_statistics(self) -> KeyStatistics:
+        return KeyStatistics(self.layout, self.content)
+
+    def _statistics_of(self, keys: Iterable[str]) -> dict[str, Statistics]:
+        """Fit those that the ingest has not. They then travel with the store, in its manifest."""
+        keys = list(keys)
+        statistics = self.key_statistics
+        lacking = statistics.lacking(keys)
+        if lacking and "train" in self.splits:
+            train = EpisodeCatalog(self.shards, self.content, "train")
+            statistics.fits |= statistics.fit(lacking, train)
+            self.content = self.content | {"fits": dict(statistics.fits)}
+            self.manifest = self.manifest | {"content": self.content}
+        by_key = {key: statistics.stored(key) for key in keys}
+        return {key: of_key for key, of_key in by_key.items() if of_key}
+
+    @functools.cached_property
+    def chain(self) -> Chain:
+        """The steps from the dataset's values to a batch's, with the statistics in force."""
+        layout = self.layout
+
+        def scaled(field: SampleField) -> SampleField:
+            return dataclasses.replace(field, scaler=self._scaler_of(field.key))
+
+        return Chain(
+            fields={name: scaled(field) for name, field in layout.fields.items()},
+            action=layout.action and scaled(layout.action),
+            action_name=layout.action_name,
+            is_nested=self.config.shape_meta is not None,
+            rate=layout.rate,
+            fit=self.config.fit,
+        )
+
+    def _key_called(self, name: str) -> str:
+        key = self.layout.resolved.key_called(name)
+        if key not in self.layout.features:
+            raise ConfigError(f"There is no key {name!r}; {suggest(name, self.layout.features)}")
+        return key
 
     def scaler(self, key: str) -> Scaler | None:
-        """`key` is the dataset's, or with `shape_meta` also the batch's."""
-        named = {name: field.key for name, field in self.layout.fields.items()}
-        if self.layout.action_key:
-            named["action"] = self.layout.action_key
-        dataset_key = key if key in self.content["features"] else named.get(key)
-        if dataset_key is None:
-            raise ConfigError(f"There is no key {key!r}; {suggest(key, self.content['features'])}")
-        if dataset_key not in self.layout.scalings:
-            statistics = self.content["statistics"].get(dataset_key)
-            return Scaler.centring(statistics) if statistics and self.config.shape_meta else None
-        if dataset_key not in self.content["statistics"]:
-            raise ConfigError("`normalize` is fitted on train, which has no episode. Add some.")
-        return Scaler.of(self.content["statistics"][dataset_key], self.layout.scalings[dataset_key])
+        """`key` is as `rename` gives it, or with `shape_meta` also the batch's."""
+        return self._scaler_of(self._key_called(key))
+
+    def _scaler_of(self, key: str) -> Scaler | None:
+        if key in self.key_statistics.scaled:
+            self._statistics_of([key])
+        return self.key_statistics.scaler(key)
 
     def fitted(self) -> dict[str, Statistics] | None:
-        scaled = {
-            key: statistics
-            for key, statistics in self.content["statistics"].items()
-            if key in self.layout.scalings or self.config.shape_meta
-        }
-        return scaled or None
+        return self._statistics_of(self.key_statistics.scaled) or None
 
     def with_fitted(self, fitted: dict[str, Statistics] | None) -> Self:
-        if fitted is None or fitted == self.fitted():
-            return self
-        statistics = dict(self.content["statistics"])
-        for key in fitted.keys() & statistics.keys():
-            if np.shape(fitted[key]["mean"]) != np.shape(statistics[key]["mean"]):
+        statistics = self.key_statistics
+        fits = {}
+        for key in statistics.keys:
+            if not fitted or key not in fitted or fitted[key] == statistics.stored(key):
+                continue
+            shapes = {np.shape(values) for name, values in fitted[key].items() if name in NAMES}
+            if shapes != {statistics.shape_of(key)}:
                 raise StateError(
                     f"{key!r} has another shape than when the run began, so its statistics do not "
                     "fit. Start afresh without the state."
                 )
-            statistics[key] = fitted[key]
-        manifest = self.manifest | {"content": self.content | {"statistics": statistics}}
-        return type(self)(self.uri, manifest, self.config, self.shards)
+            fits[statistics.recipe(key)] = fitted[key]
+        if not fits:
+            return self
+        content = self.content | {"fits": statistics.fits | fits}
+        return type(self)(self.uri, self.manifest | {"content": content}, self.config, self.shards)
 
     def centre_for_float32(self, key: str) -> np.ndarray | None:
         """What a model must subtract from a batch's key before it casts it, if anything."""
-        statistics = self.content["statistics"].get(key)
-        return fitted_centre(statistics) if statistics and not self.scaler(key) else None
+        statistics = self.key_statistics.stored(key) if key in self.key_statistics.keys else None
+        centre = fitted_centre(statistics) if statistics and not self.scaler(key) else None
+        field = self.layout.by_key[key]
+        if centre is None or field.width is None:
+            return centre
+        padded = np.zeros((*centre.shape[:-1], *field.shape))
+        padded[..., : field.width] = centre
+        return padded
 
     def normalize(self, key: str, values: Any) -> Any:
-        """Scale `values` of `key`, an array or a tensor in the dataset's units, as batches are."""
+        """Scale `values` of `key`, an array or a tensor in the dataset's units, as batches are.
+
+        This is that one step of the chain. `processor()` also renames, makes relative and pads.
+        """
         scaler = self._scaler_for(key, values)
         return scaler.apply(values) if scaler else values
 
     def unnormalize(self, key: str, values: Any) -> Any:
-        """Turn scaled `values` of `key` back into the dataset's units.
+        """Turn scaled `values` of `key` back into the dataset's units, without any padding.
 
-        Use it on a policy's output, as in `data.unnormalize("action", output)`.
+        Use it on a policy's output, as in `data.unnormalize("action", output)`. The values of a
+        `relative` key stay relative: `processor().actions` adds the state to them.
         """
+        field = self.layout.by_key[self._key_called(key)]
+        if field.width is not None and np.shape(values)[-1:] == field.shape:
+            values = (values if hasattr(values, "shape") else np.array(values))[..., : field.width]
         scaler = self._scaler_for(key, values)
         return scaler.undo(values) if scaler else values
 
@@ -140,42 +197,45 @@ class EpisodeStore(Store[EpisodesConfig, EpisodeContent]):
 
     def conventions(self) -> dict[str, Any]:
         conventions = self._timing()
-        for name, field in self._fields_by_name().items():
-            if names := self.content["names"].get(field.key):
+        for name, field in self.layout.named_fields.items():
+            names = self.content["names"].get(field.parts[0].key)
+            if field.parts[0].dims is not None:
+                names = self.layout.keys.dimension_names(field.key)
+            if names:
                 conventions[f"the dimensions of {name!r}"] = names
         return conventions
 
     def _timing(self) -> dict[str, Any]:
         """How far apart a sample's steps lie: in time, or in steps if the rate is not known."""
+        config = self.config
+        rate = self.layout.rate
         offsets = {
             name: field.offsets
-            for name, field in self._fields_by_name().items()
+            for name, field in self.layout.named_fields.items()
             if field.offsets is not None
         }
-        if self.config.shape_meta or not any(steps.any() for steps in offsets.values()):
-            if not self.fps:
-                return {"the values of `frame_skip`": self.config.frame_skip}
-            return {RATE: round(self.fps / self.config.frame_skip, 6)}
-        if not self.fps:
+        has_offsets = bool(config.offsets or config.delta_timestamps)
+        if not (has_offsets and any(steps.any() for steps in offsets.values())):
+            if not rate:
+                return {"the values of `frame_skip`": config.frame_skip}
+            return {RATE: round(rate / config.frame_skip, 6)}
+        seconds = self.layout.seconds()
+        if seconds is None:
             return {f"the offsets of {name!r}": steps.tolist() for name, steps in offsets.items()}
-        return {
-            f"the offsets of {name!r}, in seconds,": (steps / self.fps).round(6).tolist()
-            for name, steps in offsets.items()
-        }
-
-    def _fields_by_name(self) -> dict[str, SampleField]:
-        layout = self.layout
-        if layout.action is None:
-            return layout.fields
-        others = {
-            name: field for name, field in layout.fields.items() if field is not layout.action
-        }
-        return others | {"action": layout.action}
+        return {f"the offsets of {name!r}, in seconds,": times for name, times in seconds.items()}
 
     def with_options(self, **options: Any) -> Self:
         changed = super().with_options(**options)
+        if changed.config.skip_idle != self.config.skip_idle:
+            raise ConfigError("`skip_idle` cannot change without a new ingest. Set it there.")
         if "augment" in options:
             changed.layout.refuse_flip()
+        if "keys" in options:
+            changed.layout.require_matching_keys()
+        if "train" in changed.splits:
+            changed.fitted()  # now, and not in each worker
+        if "statistics" in options:
+            changed.key_statistics.check_given()
         if not changed.has_its_cache():
             raise ConfigError(
                 f"The store has no {changed.config.cache} cache for these sizes and crops. Pass "
@@ -192,6 +252,9 @@ class EpisodeStore(Store[EpisodesConfig, EpisodeContent]):
     @functools.cached_property
     def fingerprint(self) -> str:
         """A raw cache of cropped frames changes no pixel, so a state goes on without it too."""
+        if self.config.keys and not self.layout.is_narrowed:  # then `content_id` covers them
+            config = self.config.model_copy(update={"keys": None})
+            return type(self)(self.uri, self.manifest, config, self.shards).fingerprint
         whole = any(map(cache.keeps_whole_frames, self.content["cache"].values()))
         if self.config.cache == "raw" and not whole:
             return self.with_options(cache="none").fingerprint

@@ -1,0 +1,93 @@
+"""The statistics that an ingest fits: of the dataset's own keys, and of what the chain makes."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from raydata.core.errors import ConfigError
+from raydata.core.store.ingestion import Ingestion
+from raydata.core.store.shards import cached
+from raydata.kinds.episodes import statistics
+from raydata.kinds.episodes.cameras import UsableEpisode
+from raydata.kinds.episodes.catalog import EpisodeCatalog, EpisodeContent, Feature, Statistics
+from raydata.kinds.episodes.fitting import KeyStatistics
+from raydata.kinds.episodes.keys import NEXT_OBSERVATION, follows_observation
+from raydata.kinds.episodes.layout import SampleLayout
+from raydata.kinds.episodes.reading import stored_columns
+from raydata.kinds.episodes.resolving import is_float
+
+_VERSION = 2
+
+
+def fit_dataset_keys(
+    train: list[UsableEpisode], features: dict[str, Feature], layout: SampleLayout, run: Ingestion
+) -> dict[str, Statistics]:
+    if not train:
+        return {}
+    large = {key for episode in train for key in episode.read["large_integers"]}
+    scaled = {part.key for key in layout.scalings for part in layout.keys.parts[key]}
+    shapes = {
+        key: feature["shape"]
+        for key, feature in features.items()
+        if (is_float(feature) or key in large) and (key in scaled or not feature.get("is_depth"))
+    }
+    places = [
+        (read["arrays"], read["start"], read["steps"], read["final_steps"])
+        for read in (episode.read for episode in train)
+    ]
+    padded = set(filter(follows_observation, shapes))
+    columns_in = cached(lambda shard: stored_columns(run.shards, shard, features), 1)
+
+    def episodes() -> Iterator[dict[str, np.ndarray]]:
+        for shard, start, steps, final_steps in places:
+            stored = columns_in(shard)
+            yield {
+                key: stored[key][start : start + steps - (final_steps if key in padded else 0)]
+                for key in shapes
+            }
+
+    def compute() -> dict[str, Statistics]:
+        return statistics.fit(episodes(), shapes, sum(episode.read["steps"] for episode in train))
+
+    with run.progress.stage("statistics"):
+        fitted: dict[str, Statistics] = run.remember(
+            "statistics", [places, shapes], compute, version=_VERSION
+        )
+    # An observation is scaled alike as this step's and as the next one of the step before.
+    return {
+        key: fitted.get(key.replace(NEXT_OBSERVATION, "obs/", 1), of_key)
+        for key, of_key in fitted.items()
+    }
+
+
+def fit_chain(
+    layout: SampleLayout, content: EpisodeContent, run: Ingestion
+) -> dict[str, Statistics]:
+    """Return `content["fits"]`, for the keys whose statistics are not those of a dataset's key."""
+    by_key = KeyStatistics(layout, content)
+    lacking = by_key.lacking(by_key.keys)
+    if "train" not in content["catalogs"]:
+        if layout.scalings.keys() - by_key.given.keys():
+            raise ConfigError("`normalize` is fitted on train, which has no episode. Add some.")
+    elif lacking:
+        train = EpisodeCatalog(run.shards, content, "train")
+        inputs = [content["catalogs"]["train"], content["padded"], *map(by_key.recipe, lacking)]
+        with run.progress.stage("statistics"):
+            by_key.fits = run.remember(
+                "statistics", inputs, lambda: by_key.fit(lacking, train), version=_VERSION
+            )
+    by_key.check_given()
+    return by_key.fits
+
+
+def rescaled_keys(fitted: dict[str, Statistics], layout: SampleLayout) -> list[str]:
+    """The keys that earlier releases scaled otherwise, so that their states must not go on."""
+    keys = []
+    for key, of_key in fitted.items():
+        if scaling := layout.scalings.get(key):
+            earlier = of_key.copy()
+            del earlier["exceeds_float32"]
+            scales = [statistics.scaler_of(each, scaling).scale for each in (earlier, of_key)]
+            if not np.array_equal(*scales):
+                keys.append(key)
+    return keys
