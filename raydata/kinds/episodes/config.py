@@ -1,6 +1,5 @@
 """The options of the `episodes` kind."""
 
-import os
 from collections.abc import Collection, Iterable, Mapping
 from typing import Annotated, ClassVar, Literal, Self
 
@@ -28,7 +27,6 @@ from raydata.core.config.base import (
     Shapes,
     Size,
     to_list,
-    to_location,
 )
 from raydata.kinds.episodes import renaming
 from raydata.kinds.episodes.chain import CameraFit
@@ -61,12 +59,7 @@ def _keys_as_options(value: object) -> object:
     return {str(key): {} for key in to_list(value)}
 
 
-def _read_renames(value: object) -> object:
-    if isinstance(value, str | os.PathLike):
-        value = modality.modality_renames(to_location(value))
-    return renaming.with_joins_spelled_out(value)
-
-
+_Renames = Annotated[dict[str, str], BeforeValidator(renaming.with_joins_spelled_out)]
 _Dims = Annotated[tuple[int | str, ...], BeforeValidator(to_list)]
 
 
@@ -167,9 +160,9 @@ class EpisodesConfig(Config):
     ignore_splits: Annotated[bool, NO_STAGE] = False
     """Ignore the dataset's own splits, so that the ratios divide all episodes."""
 
-    rename: Annotated[dict[str, str], BeforeValidator(_read_renames), BATCHES] = {}
-    """`{old: new}`, or the path of GR00T's `modality.json`. An old name may be a slice, as in
-    `state[0:7]`, or a join, as in `joints + gripper`. All other options use the new names."""
+    rename: Annotated[_Renames, BATCHES] = {}
+    """`{old: new}`. An old name may be a slice, as in `state[0:7]`, a join, as in `arm + gripper`,
+    or a name from the dataset's `meta/modality.json`. All other options use the new names."""
     rate: Annotated[Rate | None, BATCHES] = None
     """The steps in a second that offsets count. It must divide the dataset's own rate, and each
     step of the dataset still starts a sample."""

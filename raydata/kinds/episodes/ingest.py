@@ -22,7 +22,8 @@ from raydata.kinds.episodes.idle import moving_spans
 from raydata.kinds.episodes.keys import follows_observation, is_action, keys_ending_in
 from raydata.kinds.episodes.layout import SampleLayout
 from raydata.kinds.episodes.readers import require_reader
-from raydata.kinds.episodes.readers.base import EpisodeListing, ListedEpisode
+from raydata.kinds.episodes.readers.base import TASK, EpisodeListing, ListedEpisode
+from raydata.kinds.episodes.resolving import require_renamed_keys
 from raydata.kinds.episodes.reading import EpisodeReceipt, read_all
 from raydata.kinds.episodes.summary import show_findings
 from raydata.media import cache
@@ -129,6 +130,7 @@ def build(
 def _check_keys(listing: EpisodeListing, config: EpisodesConfig) -> None:
     # A dropped group is not opened, so nothing is known of what lies in it.
     closed = tuple(f"{key}/" for key in listing.keys if is_named(key, config.drop_keys))
+    require_renamed_keys(config, dict.fromkeys([*listing.keys, TASK]))
     names = list(renaming.sources_by_name(config.rename, listing.keys))
     for option in ("keys", "drop_keys"):
         patterns = (name for name in getattr(config, option) or () if not name.startswith(closed))

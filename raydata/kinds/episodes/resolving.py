@@ -28,6 +28,11 @@ def require_keys(keys: Iterable[str], known: Collection[str], option: str) -> No
             raise ConfigError(f"`{option}` cannot have {key!r}; {suggest(key, known)}")
 
 
+def require_renamed_keys(config: EpisodesConfig, keys: Collection[str]) -> None:
+    for sources in renaming.sources_by_name(config.rename, keys).values():
+        require_keys(sources, keys, "rename")
+
+
 def stride_of(rate: float | None, fps: float | None) -> int:
     """The dataset's steps in one step at `rate`."""
     if rate is None:
@@ -55,11 +60,10 @@ class RenamedKeys:
         expressions = {new: old for old, new in config.rename.items()}
         sources = renaming.sources_by_name(config.rename, stored)
         dropped = matching_keys(config.drop_keys, sources)
-        wanted = matching_keys(config.keys or sources, sources)
         for key, of_key in sources.items():
             if key not in expressions:
                 self.parts[key] = (renaming.whole(key, stored[key]),)
-            elif key not in dropped and (key in wanted or set(of_key) <= stored.keys()):
+            elif key not in dropped and set(of_key) <= stored.keys():  # `keys` leaves some unread
                 self.parts[key] = renaming.parts_of(expressions[key], stored, "rename")
         self.features = {key: renaming.feature_of(part, stored) for key, part in self.parts.items()}
 

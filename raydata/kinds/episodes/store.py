@@ -24,7 +24,9 @@ from raydata.kinds.episodes.config import EpisodesConfig
 from raydata.kinds.episodes.fitting import KeyStatistics
 from raydata.kinds.episodes.given_statistics import NAMES
 from raydata.kinds.episodes.layout import SampleLayout
+from raydata.kinds.episodes.processor import Processor
 from raydata.kinds.episodes.readers import modality
+from raydata.kinds.episodes.resolving import require_renamed_keys
 from raydata.kinds.episodes.source import StepSource, StoredStepSource
 from raydata.kinds.episodes.statistics import fitted_centre
 from raydata.media import cache
@@ -165,11 +167,19 @@ class EpisodeStore(Store[EpisodesConfig, EpisodeContent]):
         padded[..., : field.width] = centre
         return padded
 
+    def processor(self) -> Processor:
+        """Return what prepares live observations as the loader does, and restores actions."""
+        return Processor.of(self)
+
     def normalize(self, key: str, values: Any) -> Any:
         """Scale `values` of `key`, an array or a tensor in the dataset's units, as batches are.
 
-        This is that one step of the chain. `processor()` also renames, makes relative and pads.
+        A camera's frames are resized as batches are. For numbers this is only that one step of the
+        chain, while `processor()` also renames them, makes them relative and pads them.
         """
+        for name, field in self.layout.fields.items():
+            if field.is_camera and key in (name, field.key):
+                return self.processor().frames(name, values)
         scaler = self._scaler_for(key, values)
         return scaler.apply(values) if scaler else values
 
@@ -230,6 +240,8 @@ class EpisodeStore(Store[EpisodesConfig, EpisodeContent]):
             raise ConfigError("`skip_idle` cannot change without a new ingest. Set it there.")
         if "augment" in options:
             changed.layout.refuse_flip()
+        if "rename" in options:
+            require_renamed_keys(changed.layout.config, self.content["features"])
         if "keys" in options:
             changed.layout.require_matching_keys()
         if "train" in changed.splits:
@@ -253,13 +265,16 @@ class EpisodeStore(Store[EpisodesConfig, EpisodeContent]):
     def fingerprint(self) -> str:
         """A raw cache of cropped frames changes no pixel, so a state goes on without it too."""
         if self.config.keys and not self.layout.is_narrowed:  # then `content_id` covers them
-            config = self.config.model_copy(update={"keys": None})
-            return type(self)(self.uri, self.manifest, config, self.shards).fingerprint
+            return self._fingerprint_with(keys=None)
         whole = any(map(cache.keeps_whole_frames, self.content["cache"].values()))
         if self.config.cache == "raw" and not whole:
-            return self.with_options(cache="none").fingerprint
+            return self._fingerprint_with(cache="none")
         stored = self.content["cache"].values()
         return cache.with_codec(super().fingerprint, self.config.cache, stored)
+
+    def _fingerprint_with(self, **options: Any) -> str:
+        config = self.config.model_copy(update=options)
+        return type(self)(self.uri, self.manifest, config, self.shards).fingerprint
 
     def outline(self) -> EpisodeContent:
         content = self.content.copy()

@@ -11,7 +11,7 @@ from robot_cases import STEPS, actions_of, rejected, stored, tensor, whole, writ
 from robots import FRONT, LENGTHS, write_frames, write_lerobot
 
 import raydata
-from raydata.kinds.episodes.statistics import Scaler
+from raydata.kinds.episodes.statistics import scaler_of
 from raydata.kinds.episodes.view import CloningObjective
 from raydata.models import BehaviourCloning
 
@@ -148,7 +148,7 @@ def test_quantile_is_bounded_for_a_dimension_that_is_rarely_used(tmp_path):
     assert np.allclose(np.quantile(scaled[:, 0], [0.01, 0.99]), [-1, 1], atol=1e-4)
     assert np.allclose(data.unnormalize("action", scaled), actions, atol=1e-5)
     released = {name: values.tolist() for name, values in data.statistics["action"].items()}
-    assert Scaler.of(released, "quantile").apply(actions).max() > 1e7
+    assert scaler_of(released, "quantile").apply(actions).max() > 1e7
 
 
 def test_values_that_float32_would_blur_keep_their_changes(tmp_path):
