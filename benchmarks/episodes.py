@@ -21,6 +21,20 @@ SECONDS = 8
 DELTAS = {lerobot_peer.CAMERA: [-1 / 30, 0], "action": [step / 30 for step in range(50)]}
 CORPUS = harness.WORK / "lerobot"
 CACHES = ("none", "compact", "raw")
+#: Every step of the chain. Its samples show the same frames as those without it.
+CHAIN = {
+    "rename": {
+        "observation.state[14:] + observation.state[:14]": "state",
+        "action[14:] + action[:14]": "action",
+    },
+    "rate": 30,
+    "relative": {"action": {"to": "state", "except": [-1]}},
+    "normalize": "quantile",
+    "pad_to": {"state": 64, "action": 64},
+}
+CHAIN_CACHES = ("none", "raw")
+CHAIN_TURNS = 3
+CHAIN_TURN_SECONDS = 1
 
 
 def _lerobot(function: Any, *args: Any) -> Any:

@@ -36,6 +36,8 @@ if TYPE_CHECKING:
     import pyarrow as pa
     import ray.data
 
+#: The options that decide whether given `statistics` fit.
+_SHAPE_STATISTICS = {"statistics", "rename", "rate", "deltas", "relative"}
 _STRIPS = 12
 _FRAMES = 4
 _HEIGHT = 72
@@ -246,7 +248,7 @@ class EpisodeStore(Store[EpisodesConfig, EpisodeContent]):
             changed.layout.require_matching_keys()
         if "train" in changed.splits:
             changed.fitted()  # now, and not in each worker
-        if "statistics" in options:
+        if changed.config.statistics and options.keys() & _SHAPE_STATISTICS:
             changed.key_statistics.check_given()
         if not changed.has_its_cache():
             raise ConfigError(
