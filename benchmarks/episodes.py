@@ -1,9 +1,10 @@
-"""Samples of robot episodes a second, beside LeRobot's loader; and planning a long epoch."""
+"""Samples of robot episodes a second: beside LeRobot's loader, and with and without the chain."""
 
 import itertools
 import json
 import resource
 import time
+from collections import deque
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,17 +25,17 @@ CACHES = ("none", "compact", "raw")
 #: Every step of the chain. Its samples show the same frames as those without it.
 CHAIN = {
     "rename": {
-        "observation.state[14:] + observation.state[:14]": "state",
-        "action[14:] + action[:14]": "action",
+        "observation.state[13:] + observation.state[:13]": "state",
+        "action[13:] + action[:13]": "action",
     },
     "rate": 30,
     "relative": {"action": {"to": "state", "except": [-1]}},
     "normalize": "quantile",
-    "pad_to": {"state": 64, "action": 64},
+    "pad_to": {"state": 32, "action": 32},
 }
-CHAIN_CACHES = ("none", "raw")
-CHAIN_TURNS = 3
-CHAIN_TURN_SECONDS = 1
+#: For each cache, the batches of a turn, which take a few seconds.
+CHAIN_TURN_BATCHES = {"none": 12, "raw": 150}
+CHAIN_TURNS = 4
 
 
 def _lerobot(function: Any, *args: Any) -> Any:
@@ -42,7 +43,7 @@ def _lerobot(function: Any, *args: Any) -> Any:
     return fresh(function, *args, python=python)
 
 
-def prepare() -> None:
+def prepare(part: str = "loader") -> None:
     if not CORPUS.exists():
         _lerobot(lerobot_peer.convert, harness.public_data() / "robot/lerobot_g1", CORPUS, EPISODES)
     config = {"kind": "episodes", "path": CORPUS, "size": SIZE, "delta_timestamps": DELTAS}
@@ -59,6 +60,36 @@ def ours() -> Result:
             counts = (len(batch["action"]) for batch in batches)
             results[cache] = {"rate": harness.steady_rate(counts, 12, SECONDS, 4)["rate"]}
     return results
+
+
+def chain_rates(cache: str) -> Result:
+    """Short turns in the order ABBA, so that a drift of the machine's speed favours neither."""
+    harness.start_ray()
+    plain = raydata.open(harness.store_path(f"episodes-{cache}"))
+    stores = {"plain": plain, "chain": plain.with_options(**CHAIN)}
+    count = CHAIN_TURN_BATCHES[cache]
+    seconds = dict.fromkeys(stores, 0.0)
+    for turn in range(CHAIN_TURNS):
+        for name in sorted(stores, reverse=turn % 2 == 1):
+            with raydata.Loader(stores[name], BATCH, seed=turn) as loader:
+                batches = itertools.chain.from_iterable(itertools.repeat(loader))
+                deque(itertools.islice(batches, count // 2), 0)
+                start = time.perf_counter()
+                deque(itertools.islice(batches, count), 0)
+                seconds[name] += time.perf_counter() - start
+    return {name: CHAIN_TURNS * count * BATCH / spent for name, spent in seconds.items()}
+
+
+def _run_chain(session: Session) -> Rows:
+    contenders = {cache: partial(fresh, chain_rates, cache) for cache in CHAIN_TURN_BATCHES}
+    rows = []
+    for cache, runs in session.alternate({**contenders}, {}).items():
+        results = {
+            "raydata": [{"rate": rates["chain"]} for rates in runs],
+            "without the chain": [{"rate": rates["plain"]} for rates in runs],
+        }
+        rows += harness.rows_of(f"Episodes with the chain, cache {cache}, samples/s", results, 0)
+    return rows
 
 
 class BarePairs:
@@ -116,7 +147,9 @@ def plan(steps: int) -> Result:
     return {"steps": splits["train"], "episodes": len(rows), "seconds": seconds, "peak_mb": peak}
 
 
-def run(session: Session) -> Rows:
+def run(session: Session, part: str = "loader") -> Rows:
+    if part == "chain":
+        return _run_chain(session)
     print(fresh(plan, 30_000_000))
     peer = partial(_lerobot, lerobot_peer.rate, CORPUS, DELTAS, BATCH)
     how = ""
