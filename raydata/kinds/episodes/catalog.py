@@ -17,7 +17,8 @@ from raydata.kinds.episodes.keys import TASK_INDEX
 from raydata.media import cache
 from raydata.media.index import FrameIndex
 from raydata.media.sources import FrameSource
-from raydata.records.roster import SAMPLE_ID, lasting_numbers
+from raydata.records.curation.rows import StoredView, ViewRows
+from raydata.records.roster import SAMPLE_ID
 
 _SHARD = pa.struct([("shard", pa.string()), ("bytes", pa.int64())])
 _CAMERA = pa.struct(
@@ -32,6 +33,8 @@ _CAMERA = pa.struct(
         ("is_bgr", pa.bool_()),
     ]
 )
+#: Columns for `samples()`, which the catalog of a release lacks.
+FACTS = [("content_hash", pa.string()), ("task", pa.string()), ("codec", pa.string())]
 #: A row for each episode of a split.
 CATALOG = pa.schema(
     [
@@ -44,6 +47,7 @@ CATALOG = pa.schema(
         ("cameras", pa.list_(_CAMERA)),  # in the order of the features
         ("final_steps", pa.int64()),  # how many of the last have no value for the `padded` keys
         (SAMPLE_ID, pa.int64()),
+        *FACTS,
     ]
 )
 #: Under `skip_idle` a catalog also has the first step and the end of each run that starts samples.
@@ -95,6 +99,7 @@ class EpisodeContent(TypedDict):
     fits: NotRequired[dict[str, Statistics]]
     #: Further names that `rename` may use, from the dataset's `modality.json`.
     aliases: NotRequired[dict[str, str]]
+    view: NotRequired[StoredView]
 
 
 class Camera(NamedTuple):
@@ -161,7 +166,7 @@ class EpisodeCatalog:
     def __init__(self, shards: Shards, content: EpisodeContent, split: str) -> None:
         self._shards = shards
         self._content = content
-        self._split = split
+        self._rows = ViewRows(shards, content, split, content["episodes"])
         features = content["features"]
         self._cameras = [key for key, feature in features.items() if feature["form"] == "camera"]
         self._episodes: dict[int, StoredEpisode] = {}
@@ -175,9 +180,9 @@ class EpisodeCatalog:
         self._indexes = cached(lambda shard: shards.table(shard)["index"], self._limit)
         self._parsed: dict[tuple[str, int], FrameIndex] = {}
 
-    @functools.cached_property
+    @property
     def table(self) -> pa.Table:
-        return self._shards.table(self._content["catalogs"][self._split])
+        return self._rows.table
 
     @functools.cached_property
     def sizes(self) -> np.ndarray:
@@ -194,10 +199,10 @@ class EpisodeCatalog:
         rows, spans = _spans_of(self.table)
         return _Runs(rows, spans[:, 0], offsets_of(spans[:, 1] - spans[:, 0]))
 
-    @functools.cached_property
+    @property
     def episode_ids(self) -> np.ndarray:
         """Each episode's number in the store. Unlike the dataset's, it lasts over versions."""
-        return lasting_numbers(self.table, self._split, self._content["episodes"])
+        return self._rows.sample_ids
 
     def put_outline(self) -> Shard:
         """A catalog that has only the episodes' numbers in the store, and their lengths."""

@@ -34,6 +34,7 @@ from raydata.kinds.episodes.given_statistics import GivenStatistics, read_statis
 from raydata.media.config import Augment, ShapeMeta
 from raydata.media.sources import Decoding
 from raydata.records.budget import MAX_BAD_FRACTION
+from raydata.records.curation.config import CurationOptions
 from raydata.records.key_patterns import matching_keys
 from raydata.records.splits import Splits
 
@@ -116,7 +117,7 @@ _Steps = Annotated[tuple[Offset, ...], Field(min_length=1)]
 _Seconds = Annotated[tuple[float, ...], Field(min_length=1)]
 
 
-class EpisodesConfig(Config):
+class EpisodesConfig(CurationOptions):
     """Steps of robot episodes."""
 
     earlier_defaults: ClassVar = {"max_bad_fraction": 0.5}

@@ -6,14 +6,14 @@ import numpy as np
 
 from raydata.core.errors import ConfigError
 from raydata.core.store.ingestion import Ingestion
-from raydata.core.store.shards import cached
+from raydata.core.store.shards import Shards, cached
 from raydata.kinds.episodes import statistics
 from raydata.kinds.episodes.cameras import UsableEpisode
 from raydata.kinds.episodes.catalog import EpisodeCatalog, EpisodeContent, Feature, Statistics
 from raydata.kinds.episodes.fitting import KeyStatistics
 from raydata.kinds.episodes.keys import NEXT_OBSERVATION, follows_observation
 from raydata.kinds.episodes.layout import SampleLayout
-from raydata.kinds.episodes.reading import stored_columns
+from raydata.kinds.episodes.reading import EpisodeReceipt, receipt_of, stored_columns
 from raydata.kinds.episodes.resolving import is_float
 
 _VERSION = 2
@@ -31,29 +31,44 @@ def fit_dataset_keys(
         for key, feature in features.items()
         if (is_float(feature) or key in large) and (key in scaled or not feature.get("is_depth"))
     }
-    places = [
-        (read["arrays"], read["start"], read["steps"], read["final_steps"])
-        for read in (episode.read for episode in train)
-    ]
+    reads = [episode.read for episode in train]
+    places = [(read["arrays"], read["start"], read["steps"], read["final_steps"]) for read in reads]
+    with run.progress.stage("statistics"):
+        fitted: dict[str, Statistics] = run.remember(
+            "statistics", [places, shapes], lambda: _fit(run.shards, reads, shapes), version=_VERSION
+        )
+    return _alike_for_next_observations(fitted)
+
+
+def refit_dataset_keys(shards: Shards, content: EpisodeContent) -> dict[str, Statistics]:
+    """`content["statistics"]` for the episodes that a view has left in train."""
+    train = EpisodeCatalog(shards, content, "train")
+    features = content["features"]
+    reads = [receipt_of(train.episode(row), features) for row in range(len(train.table))]
+    shapes = {key: features[key]["shape"] for key in content["statistics"]}
+    return _alike_for_next_observations(_fit(shards, reads, shapes))
+
+
+def _fit(
+    shards: Shards, reads: list[EpisodeReceipt], shapes: dict[str, list[int]]
+) -> dict[str, Statistics]:
+    columns_in = cached(lambda shard: stored_columns(shards, shard, reads[0]["features"]), 1)
     padded = set(filter(follows_observation, shapes))
-    columns_in = cached(lambda shard: stored_columns(run.shards, shard, features), 1)
 
     def episodes() -> Iterator[dict[str, np.ndarray]]:
-        for shard, start, steps, final_steps in places:
-            stored = columns_in(shard)
+        for read in reads:
+            stored = columns_in(read["arrays"])
+            stop = read["start"] + read["steps"]
             yield {
-                key: stored[key][start : start + steps - (final_steps if key in padded else 0)]
+                key: stored[key][read["start"] : stop - read["final_steps"] * (key in padded)]
                 for key in shapes
             }
 
-    def compute() -> dict[str, Statistics]:
-        return statistics.fit(episodes(), shapes, sum(episode.read["steps"] for episode in train))
+    return statistics.fit(episodes(), shapes, sum(read["steps"] for read in reads))
 
-    with run.progress.stage("statistics"):
-        fitted: dict[str, Statistics] = run.remember(
-            "statistics", [places, shapes], compute, version=_VERSION
-        )
-    # An observation is scaled alike as this step's and as the next one of the step before.
+
+def _alike_for_next_observations(fitted: dict[str, Statistics]) -> dict[str, Statistics]:
+    """An observation is scaled alike as this step's and as the next one of the step before."""
     return {
         key: fitted.get(key.replace(NEXT_OBSERVATION, "obs/", 1), of_key)
         for key, of_key in fitted.items()

@@ -17,6 +17,7 @@ from raydata.kinds.episodes import depth, memory, renaming, splitting
 from raydata.kinds.episodes.cameras import CameraFrames, Cameras, UsableEpisode
 from raydata.kinds.episodes.catalog import CATALOG, SPANS, EpisodeContent, Feature, sizes_of
 from raydata.kinds.episodes.config import EpisodesConfig
+from raydata.kinds.episodes.facts import catalog_facts
 from raydata.kinds.episodes.first_fit import fit_chain, fit_dataset_keys, rescaled_keys
 from raydata.kinds.episodes.idle import moving_spans
 from raydata.kinds.episodes.keys import follows_observation, is_action, keys_ending_in
@@ -37,6 +38,8 @@ def build(
     config: EpisodesConfig, run: Ingestion, *, is_for_training: bool = True
 ) -> Built[EpisodeContent]:
     """Episodes to predict need no true actions, and only the keys that the model reads."""
+    if config.derive:  # whose functions may need keys that batches leave out
+        config = config.model_copy(update={"keys": None})
     with run.progress.stage("list"):
         reader = require_reader(config)
         listing = reader.listing()
@@ -73,7 +76,7 @@ def build(
     pieces, cache_report = _cache(usable, shapes, config, run)
     camera_keys = [key for key, feature in features.items() if feature["form"] == "camera"]
     catalogs = {
-        split: _catalog(members, camera_keys, pieces, sample_ids, spans)
+        split: _catalog(members, cameras, camera_keys, pieces, sample_ids, spans)
         for split, members in by_split.items()
     }
 
@@ -132,7 +135,7 @@ def _check_keys(listing: EpisodeListing, config: EpisodesConfig) -> None:
     closed = tuple(f"{key}/" for key in listing.keys if is_named(key, config.drop_keys))
     require_renamed_keys(config, dict.fromkeys([*listing.keys, TASK]))
     names = list(renaming.sources_by_name(config.rename, listing.keys))
-    for option in ("keys", "drop_keys"):
+    for option in ("drop_keys",) if config.join else ("keys", "drop_keys"):  # it adds keys later
         patterns = (name for name in getattr(config, option) or () if not name.startswith(closed))
         _require_matches(patterns, names, option)
     for key in config.chosen(listing.keys):
@@ -311,7 +314,8 @@ def _cache(
 
 def _catalog(
     episodes: list[UsableEpisode],
-    cameras: list[str],
+    cameras: Cameras,
+    camera_keys: list[str],
     pieces: dict[tuple[str, Recording], list[cache.Piece]],
     sample_ids: dict[int, int],
     spans: dict[int, list[list[int]]],
@@ -328,6 +332,12 @@ def _catalog(
             "is_bgr": frames.is_bgr,
         }
 
+    def facts(episode: UsableEpisode) -> dict[str, Any]:
+        frames = [episode.cameras[key] for key in camera_keys]
+        swapped = [of_camera.is_bgr for of_camera in frames]
+        codecs = [of_camera.summary["codec"] for of_camera in frames]
+        return catalog_facts(episode.read, cameras.hash_of(episode), swapped, codecs)
+
     rows = [
         {
             "number": episode.listed.number,
@@ -336,8 +346,9 @@ def _catalog(
             SPANS.name: spans.get(episode.listed.number),
             **{name: value for name, value in episode.read.items() if name in CATALOG.names},
             "cameras": [
-                camera(key, episode.cameras[key], episode.read["steps"]) for key in cameras
+                camera(key, episode.cameras[key], episode.read["steps"]) for key in camera_keys
             ],
+            **facts(episode),
         }
         for episode in episodes
     ]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -95,9 +95,10 @@ class SampleLayout:
                 "opposite move. Remove it; a `transform` can mirror both."
             )
 
-    def require_matching_keys(self) -> None:
+    def require_matching_keys(self, added: Collection[str]) -> None:
+        """`added` are the joined and derived columns."""
         observed = [*self._observed, *(f"obs.{name}" for name in self._observed)]
-        known = [*self.features, *observed, *filter(None, [self.action_name])]
+        known = [*self.features, *observed, *filter(None, [self.action_name]), *added]
         for pattern in self.config.keys or ():
             if not matching_keys([pattern], known):
                 raise ConfigError(f"`keys` cannot have {pattern!r}; {suggest(pattern, known)}")

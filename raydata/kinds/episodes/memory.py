@@ -13,7 +13,7 @@ from raydata.kinds.episodes.cameras import frames_hash
 from raydata.kinds.episodes.catalog import EpisodeCatalog, EpisodeContent
 from raydata.kinds.episodes.keys import TASK_INDEX
 from raydata.kinds.episodes.readers.base import TASK
-from raydata.kinds.episodes.reading import EpisodeReceipt, StoredSteps, fingerprints
+from raydata.kinds.episodes.reading import EpisodeReceipt, StoredSteps, fingerprints, receipt_of
 from raydata.records.roster import Roster, StoredRoster, Traits, released_shards
 
 
@@ -80,15 +80,7 @@ def _of_release(manifest: Manifest, shards: Shards) -> EpisodeMemory:
     for split in content["catalogs"]:
         catalog = EpisodeCatalog(shards, content, split)
         for episode in map(catalog.episode, range(len(catalog.table))):
-            place = EpisodeReceipt(
-                features=content["features"],
-                arrays=episode.arrays,
-                texts=episode.texts,
-                start=episode.start,
-                steps=episode.steps,
-                final_steps=episode.final_steps,
-            )
-            steps = stored_steps.of(place)
+            steps = stored_steps.of(receipt_of(episode, content["features"]))
             sources = {key: catalog.source(episode, view) for key, view in episode.cameras.items()}
             traits = traits_of(episode.name, fingerprints(steps), frames_hash(sources))
             by_split.setdefault(split, []).append(traits)

@@ -15,7 +15,7 @@ from raydata.core.order.hashing import digest, hash_text
 from raydata.core.store.ingestion import Ingestion, Task
 from raydata.core.store.ranges import put_for_ranges
 from raydata.core.store.shards import Shard, Shards, cached, encode_arrays
-from raydata.kinds.episodes.catalog import Feature, array_names
+from raydata.kinds.episodes.catalog import Feature, StoredEpisode, array_names
 from raydata.kinds.episodes.keys import follows_observation, is_action, is_position, is_recorded
 from raydata.kinds.episodes.readers.base import (
     TASK,
@@ -105,6 +105,18 @@ def read_all(
         if "problem" not in read and "values" not in read:
             read.update(fingerprints(stored_steps.of(read)))
     return reads
+
+
+def receipt_of(episode: StoredEpisode, features: dict[str, Feature]) -> EpisodeReceipt:
+    """The part of its receipt that says where an episode's steps lie."""
+    return EpisodeReceipt(
+        features=features,
+        arrays=episode.arrays,
+        texts=episode.texts,
+        start=episode.start,
+        steps=episode.steps,
+        final_steps=episode.final_steps,
+    )
 
 
 class StoredSteps:

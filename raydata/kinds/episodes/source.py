@@ -20,6 +20,7 @@ from raydata.kinds.episodes.readers.base import TASK
 from raydata.kinds.episodes.steps import StepBlock
 from raydata.media.cache import Arena, CacheReader, stored_size
 from raydata.media.crops import CENTRE
+from raydata.records.batch_columns import BatchColumns
 from raydata.records.budget import check_loader
 
 if TYPE_CHECKING:
@@ -64,6 +65,10 @@ class StepSource(SampleSource):
         self.catalog = EpisodeCatalog(store.shards, store.content, spec.split)
         self._order = Shuffle(self.total, spec)
         self._augment = store.config.augment if spec.is_training else None
+        self.draws = store.weighted_draws(spec, lambda: self.catalog.sizes)
+        self.columns = BatchColumns(store.shards, store.added_columns(spec.split), store.added_keys)
+        if self.columns:
+            self.columns.require_counts(self.catalog.sizes)
         self._dim_masks = self._chain.masks()
         self._cameras = {name: field for name, field in self._chain.fields.items() if field.is_camera}
         fields = store.layout.by_key
@@ -76,7 +81,8 @@ class StepSource(SampleSource):
             None if store.config.cache == "none" else CacheReader(store.shards, store.config)
         )
         shown = store.layout.named_fields.values()
-        self.block_samples = _samples_in_block(sum(map(bytes_of, shown)))
+        sample_bytes = sum(map(bytes_of, shown)) + self.columns.sample_bytes
+        self.block_samples = _samples_in_block(sample_bytes)
         numbers = (field for field in shown if not field.is_camera)
         self._read_together = _samples_in_block(sum(map(bytes_of, numbers)))
 
@@ -159,6 +165,9 @@ class StepSource(SampleSource):
     ) -> Sample | None:
         def load(index: int, attempt: int) -> Sample:
             episode, sample = self._read(np.array([index]), stats)[0] if attempt else numbers
+            if self.columns:
+                row = int(self.catalog.starts.searchsorted(index, "right")) - 1
+                sample |= self.columns.of_sample(row, index - int(self.catalog.starts[row]))
             entries = sample["obs"] if self._chain.is_nested else sample
             for name, field in self._cameras.items():
                 steps = np.atleast_1d(entries[name])
@@ -217,7 +226,10 @@ class StepSource(SampleSource):
                 entries[name] = np.zeros(field.sample_shape, field.dtype)[()]
         if self._chain.is_nested:
             sample[ACTION] = np.zeros_like(sample[ACTION])
-        return sample
+        return sample | self.columns.blank()
+
+    def require_stackable(self) -> None:
+        self.columns.require_stackable()
 
     def finish(self, samples: list[Sample], keep: int, slots: BatchSlice) -> Any:
         return tensors.to_torch(tensors.stack(samples, keep))

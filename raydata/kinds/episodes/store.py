@@ -1,26 +1,26 @@
 """A store of episodes."""
 
-import contextlib
 import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from raydata.core.cluster.isolation import Sandbox
-from raydata.core.errors import BadSample, ConfigError, StateError, StorageError, suggest
+from raydata.core.errors import ConfigError, StateError, suggest
 from raydata.core.loader.rows import first_samples, samples_as_dataset
 from raydata.core.order.positions import EpochSpec
-from raydata.core.store.base import Built, Store
+from raydata.core.store.base import Built
 from raydata.core.store.ingestion import Ingestion
-from raydata.core.store.report import Bars, Figure, Pictures, doubling_bins, jpeg_strip
+from raydata.core.store.report import Bars, Figure, Pictures, doubling_bins
 from raydata.core.store.shards import shards_in
 from raydata.kinds.episodes import ingest, splitting
 from raydata.kinds.episodes.catalog import EpisodeCatalog, EpisodeContent, Feature, Statistics
 from raydata.kinds.episodes.chain import Chain, SampleField, Scaler
 from raydata.kinds.episodes.config import EpisodesConfig
+from raydata.kinds.episodes.facts import episode_facts, strips_of
+from raydata.kinds.episodes.first_fit import refit_dataset_keys
 from raydata.kinds.episodes.fitting import KeyStatistics
 from raydata.kinds.episodes.given_statistics import NAMES
 from raydata.kinds.episodes.layout import SampleLayout
@@ -31,6 +31,8 @@ from raydata.kinds.episodes.source import StepSource, StoredStepSource
 from raydata.kinds.episodes.statistics import fitted_centre
 from raydata.media import cache
 from raydata.media.config import RATE
+from raydata.records.curation.store import CuratedStore
+from raydata.records.key_patterns import matching_keys
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -39,15 +41,14 @@ if TYPE_CHECKING:
 #: The options that decide whether given `statistics` fit.
 _SHAPE_STATISTICS = {"statistics", "rename", "rate", "deltas", "relative"}
 _STRIPS = 12
-_FRAMES = 4
-_HEIGHT = 72
 
 
-class EpisodeStore(Store[EpisodesConfig, EpisodeContent]):
+class EpisodeStore(CuratedStore[EpisodesConfig, EpisodeContent]):
     """Robot episodes, of which each step is a sample."""
 
     config_type = EpisodesConfig
     format_version = 2
+    unit = "episodes"
 
     @classmethod
     def build(cls, config: EpisodesConfig, run: Ingestion) -> Built[EpisodeContent]:
@@ -245,7 +246,7 @@ class EpisodeStore(Store[EpisodesConfig, EpisodeContent]):
         if "rename" in options:
             require_renamed_keys(changed.layout.config, self.content["features"])
         if "keys" in options:
-            changed.layout.require_matching_keys()
+            changed.layout.require_matching_keys(self._added_names)
         if "train" in changed.splits:
             changed.fitted()  # now, and not in each worker
         if changed.config.statistics and options.keys() & _SHAPE_STATISTICS:
@@ -266,7 +267,8 @@ class EpisodeStore(Store[EpisodesConfig, EpisodeContent]):
     @functools.cached_property
     def fingerprint(self) -> str:
         """A raw cache of cropped frames changes no pixel, so a state goes on without it too."""
-        if self.config.keys and not self.layout.is_narrowed:  # then `content_id` covers them
+        shows_all = self.config.keys and len(self.added_keys) == len(self._added_names)
+        if shows_all and not self.layout.is_narrowed:  # then `content_id` covers `keys`
             return self._fingerprint_with(keys=None)
         whole = any(map(cache.keeps_whole_frames, self.content["cache"].values()))
         if self.config.cache == "raw" and not whole:
@@ -286,8 +288,49 @@ class EpisodeStore(Store[EpisodesConfig, EpisodeContent]):
         }
         return content
 
+    @property
+    def _added_names(self) -> list[str]:
+        view = self.content.get("view")
+        return [name for added in view["columns"] for name in added["names"]] if view else []
+
+    @property
+    def added_keys(self) -> set[str]:
+        """The joined and derived columns that batches have."""
+        names = self._added_names
+        return matching_keys(self.config.keys or names, names)
+
+    def sample_facts(self, split: str) -> "pa.Table":
+        return episode_facts(self.shards, self.content, split)
+
+    def sample_pictures(self, split: str, rows: Sequence[int]) -> list[tuple[str, bytes]]:
+        return strips_of(EpisodeCatalog(self.shards, self.content, split), rows)
+
+    def fixed_names(self) -> set[str]:
+        layout = self.layout
+        keys = {*layout.features, *layout.named_fields}
+        masks = {f"{key}{ending}" for key in keys for ending in ("_is_pad", "_dim_mask")}
+        return super().fixed_names() | keys | masks | {"frame_index", "obs", "action_mask"}
+
+    def recounted(self) -> Self:
+        content = self.content.copy()
+        catalogs = {
+            split: EpisodeCatalog(self.shards, content, split) for split in content["catalogs"]
+        }
+        episodes = {split: len(catalog.table) for split, catalog in catalogs.items()}
+        if "train" in episodes and episodes["train"] != content["episodes"]["train"]:
+            content["statistics"] = refit_dataset_keys(self.shards, content)
+            content.pop("fits", None)
+        content["episodes"] = episodes
+        splits = {split: int(catalog.starts[-1]) for split, catalog in catalogs.items()}
+        manifest = self.manifest | {"content": content, "splits": splits}
+        store = type(self)(self.uri, manifest, self.config, self.shards)
+        store.fitted()
+        return store
+
     def source(self, spec: EpochSpec) -> StepSource:
         config = self.config
+        if self._added_names:
+            self.layout.require_matching_keys(self._added_names)
         scales = config.cache_size or (config.crops_at_random and spec.is_training)
         shows_frames = any(field.is_camera for field in self.layout.fields.values())
         if not shows_frames or (config.cache == "raw" and not scales):
@@ -311,27 +354,14 @@ class EpisodeStore(Store[EpisodesConfig, EpisodeContent]):
     def figures(self) -> Iterator[Figure]:
         catalog = EpisodeCatalog(self.shards, self.content, next(iter(self.splits)))
         if self.cameras:
-            yield self._contact_sheet(catalog)
+            count = max(_STRIPS // len(self.cameras), 1)
+            rows = np.unique(np.linspace(0, len(catalog.table) - 1, count).astype(int))
+            caption = "Four frames from the first to the last, uncropped."
+            yield Pictures("Episodes", strips_of(catalog, rows.tolist()), caption)
         powers = np.log2(catalog.table["steps"].to_numpy()).astype(int)
         lengths = doubling_bins({1 << power: n for power, n in Counter(powers.tolist()).items()})
         yield Bars("Lengths", lengths, "Episodes of the first split, by their number of steps.")
         tasks = self.report["tasks_by_episodes"]
         if any(tasks):
             yield Bars("Tasks", tasks, "Episodes of each of the commonest tasks.")
-
-    def _contact_sheet(self, catalog: EpisodeCatalog) -> Pictures:
-        count = max(_STRIPS // len(self.cameras), 1)
-        rows = np.unique(np.linspace(0, len(catalog.table) - 1, count).astype(int))
-        items = []
-        with contextlib.closing(Sandbox()) as sandbox, contextlib.suppress(StorageError):
-            for row in rows.tolist():
-                episode = catalog.episode(row)
-                steps = np.linspace(0, episode.steps - 1, _FRAMES).astype(int)
-                for key, camera in episode.cameras.items():
-                    height, width = camera.shown_size
-                    size = _HEIGHT, int(np.clip(_HEIGHT * width // height, 16, 4 * _HEIGHT))
-                    with contextlib.suppress(BadSample):  # a loader will say what is wrong with it
-                        source = catalog.source(episode, camera)
-                        frames, _ = source.decode(sandbox, "pyav", 5, camera.first + steps, size)
-                        items.append((f"{episode.name}: {key}", jpeg_strip(camera.in_rgb(frames))))
-        return Pictures("Episodes", items, "Four frames from the first to the last, uncropped.")
+        yield from super().figures()
