@@ -137,7 +137,9 @@ def _spans_of(table: pa.Table) -> tuple[np.ndarray, np.ndarray]:
         steps = table["steps"].to_numpy()
         return np.arange(len(steps)), np.stack([np.zeros_like(steps), steps], axis=1)
     spans = table[SPANS.name].combine_chunks()
-    return pc.list_parent_indices(spans).to_numpy(), spans.flatten().flatten().to_numpy().reshape(-1, 2)
+    return pc.list_parent_indices(spans).to_numpy(), spans.flatten().flatten().to_numpy().reshape(
+        -1, 2
+    )
 
 
 def sizes_of(table: pa.Table) -> np.ndarray:

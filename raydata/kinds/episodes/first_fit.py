@@ -35,7 +35,10 @@ def fit_dataset_keys(
     places = [(read["arrays"], read["start"], read["steps"], read["final_steps"]) for read in reads]
     with run.progress.stage("statistics"):
         fitted: dict[str, Statistics] = run.remember(
-            "statistics", [places, shapes], lambda: _fit(run.shards, reads, shapes), version=_VERSION
+            "statistics",
+            [places, shapes],
+            lambda: _fit(run.shards, reads, shapes),
+            version=_VERSION,
         )
     return _alike_for_next_observations(fitted)
 

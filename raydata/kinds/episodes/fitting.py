@@ -11,6 +11,7 @@ from raydata.core.errors import ConfigError, suggest
 from raydata.core.order.hashing import digest
 from raydata.kinds.episodes.catalog import EpisodeCatalog, EpisodeContent, Statistics
 from raydata.kinds.episodes.chain import Part, SampleField, Scaler, joined
+from raydata.kinds.episodes.given_statistics import GivenStatistics
 from raydata.kinds.episodes.keys import NEXT_OBSERVATION
 from raydata.kinds.episodes.layout import ACTION, SampleLayout, bytes_of
 from raydata.kinds.episodes.resolving import is_float
@@ -141,17 +142,11 @@ class KeyStatistics:
         by_key = {self._key_of_entry(name): name for name in entries}
         if len(by_key) < len(entries):
             raise ConfigError("`statistics` has one key under two names. Keep one.")
+        entries = {key: entries[name] for key, name in by_key.items()}
         given = {}
-        for key in layout.scalings if entries else ():
-            parts = layout.keys.parts[key]
-            is_renamed = [part.key for part in parts] != [key] or parts[0].dims is not None
-            is_as_in_dataset = all(_has_shape(entries.get(part.key), part.shape) for part in parts)
-            if key in by_key and not (
-                is_renamed and is_as_in_dataset and self._is_dataset_entry(key, entries[by_key[key]])
-            ):
-                given[key] = self._shaped(key, entries[by_key[key]])
-            elif is_as_in_dataset:
-                given[key] = self._shaped(key, _renamed(parts, entries))
+        for key in layout.scalings:
+            if entry := self._entry_for(key, entries):
+                given[key] = self._shaped(key, entry)
         known = {*layout.features, *self._stored_features}
         strangers = [name for key, name in by_key.items() if key not in known]
         ungiven = [key for key in layout.scalings if key not in given]
@@ -163,18 +158,39 @@ class KeyStatistics:
             )
         return given
 
-    def _is_dataset_entry(self, key: str, entry: Mapping[str, Any]) -> bool:
-        """Whether an entry describes the dataset's key of this name, which `rename` replaces."""
-        stored = self._stored_features.get(key)
-        if stored is None or stored["shape"] == self._layout.features[key]["shape"]:
-            return False
-        return _has_shape(entry, tuple(stored["shape"]))
-
     def _key_of_entry(self, name: str) -> str:
         layout = self._layout
-        if name in layout.features or name in self._stored_features:
+        if name in layout.features or self._fits_dataset(name, layout.config.statistics):
             return name
         return layout.resolved.key_called(ACTION if name == _OPENPI_ACTIONS else name)
+
+    def _fits_dataset(self, key: str, entries: GivenStatistics) -> bool:
+        """Whether an entry has the shape of the dataset's key. LeRobot lists a scalar's too."""
+        if key not in entries or key not in self._stored_features:
+            return False
+        shape = tuple(self._stored_features[key]["shape"])
+        return np.shape(next(iter(entries[key].values()))) in (shape, shape or (1,))
+
+    def _entry_for(self, key: str, entries: GivenStatistics) -> dict[str, Any] | None:
+        """That of its own name, unless the shape shows that it is of the key that was replaced."""
+        features = self._layout.features
+        parts = self._layout.keys.parts[key]
+        is_whole = all(self._fits_dataset(part.key, entries) for part in parts)
+        is_of_replaced = (
+            self._fits_dataset(key, entries)
+            and self._stored_features[key]["shape"] != features[key]["shape"]
+        )
+        if key in entries and not (is_whole and is_of_replaced):
+            return entries[key]
+        if is_whole:
+            return _renamed(parts, entries)
+        if any(part.key in entries and part.key not in features for part in parts):
+            needed = ", ".join(dict.fromkeys(f"{part.key!r} {list(part.shape)}" for part in parts))
+            raise ConfigError(
+                f"`statistics` has only some of what {key!r} is made of, or other shapes. Give "
+                f"{needed}, or {key!r} itself."
+            )
+        return None
 
     def _shaped(self, key: str, entry: Mapping[str, Any]) -> Statistics:
         _require_names(key, entry, self._layout.scalings[key])
@@ -248,11 +264,6 @@ def _require_names(key: str, statistics: Mapping[str, Any], scaling: str) -> Non
         )
 
 
-def _has_shape(entry: Mapping[str, Any] | None, shape: tuple[int, ...]) -> bool:
-    """LeRobot gives a scalar's statistics as a list of one."""
-    return entry is not None and np.shape(next(iter(entry.values()))) in (shape, shape or (1,))
-
-
 def _renamed(parts: Sequence[Part], entries: Mapping[str, Any]) -> dict[str, Any]:
     """Statistics of the dataset's keys, sliced and joined as their values are."""
 
@@ -278,7 +289,9 @@ def _are_alike(
     names: Sequence[str],
     dims: list[int],
 ) -> bool:
-    spread = np.ravel(of_steps["std"] if "std" in names else of_steps[names[1]] - of_steps[names[0]])
+    spread = np.ravel(
+        of_steps["std"] if "std" in names else of_steps[names[1]] - of_steps[names[0]]
+    )
     for name in names:
         rows = np.reshape(statistics[name], (-1, len(spread)))
         gaps = np.abs(rows - np.ravel(of_steps[name]))

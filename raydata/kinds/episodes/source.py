@@ -29,7 +29,9 @@ if TYPE_CHECKING:
 _BLOCK_BYTES = 24 << 20
 _BLOCK_SAMPLES = 64
 
-_TASK_FIELD = SampleField(key=TASK, form="text", parts=(Part(TASK, (), "str"),), dtype="str", shape=())
+_TASK_FIELD = SampleField(
+    key=TASK, form="text", parts=(Part(TASK, (), "str"),), dtype="str", shape=()
+)
 
 
 class _Undecoded(NamedTuple):
@@ -70,7 +72,9 @@ class StepSource(SampleSource):
         if self.columns:
             self.columns.require_counts(self.catalog.sizes)
         self._dim_masks = self._chain.masks()
-        self._cameras = {name: field for name, field in self._chain.fields.items() if field.is_camera}
+        self._cameras = {
+            name: field for name, field in self._chain.fields.items() if field.is_camera
+        }
         fields = store.layout.by_key
         padded = (key for key in fields if self.catalog.is_padded(fields[key].parts))
         masks = (f"{key}_is_pad" for key in (ACTION, *padded))

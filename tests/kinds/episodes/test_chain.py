@@ -42,7 +42,7 @@ def recorded(episode):
     """The joints are far from 0, and the actions lead them a little. Step `t` has `8 * t` of red."""
     steps = LENGTHS[episode]
     random = np.random.default_rng(episode)
-    joints = 10 * episode + [5, -20, 40] + random.normal(0, 0.1, (steps, 3)).cumsum(axis=0)
+    joints = np.add(10 * episode, [5, -20, 40]) + random.normal(0, 0.1, (steps, 3)).cumsum(axis=0)
     gripper = random.integers(0, 2, steps)
     targets = joints + random.normal(0, 0.05, joints.shape)
     values = {
@@ -150,7 +150,9 @@ def test_relative_actions_have_statistics_for_each_offset_from_train_alone(strid
     for split, episodes in {"train": TRAIN, "val": [VAL]}.items():
         chunks, is_pad = relative_chunks(episodes, stride)
         batch = whole(relative, split)
-        assert np.allclose(batch["action"], (chunks - expected["mean"]) / expected["std"], atol=1e-5)
+        assert np.allclose(
+            batch["action"], (chunks - expected["mean"]) / expected["std"], atol=1e-5
+        )
         assert np.array_equal(batch["action_is_pad"], is_pad)
         assert plain(whole(data.with_options(**options), split)) == plain(batch)
 
@@ -254,11 +256,14 @@ def test_the_chain_as_json_turns_a_batch_back_into_the_recorded_actions(data):
 
 
 def test_replay_is_exact_on_other_world_sizes_and_after_a_resume(data, tmp_path):
-    chained = ingested(data, tmp_path, skip_idle={"keys": "obs/gripper", "min_steps": 2}, **EVERYTHING)
+    idle = {"keys": "state", "min_steps": 2, "threshold": 0.2}
+    chained = ingested(data, tmp_path, skip_idle=idle, **EVERYTHING)
     assert chained.splits["train"] < data.splits["train"]
     expected = epoch(chained, 12, seed=3)
     for world_size in (2, 3):
-        ranks = [epoch(chained, 12, seed=3, rank=r, world_size=world_size) for r in range(world_size)]
+        ranks = [
+            epoch(chained, 12, seed=3, rank=r, world_size=world_size) for r in range(world_size)
+        ]
         for batch, parts in zip(expected, zip(*ranks, strict=True), strict=True):
             for key in batch.keys() - {"task"}:
                 assert torch.equal(batch[key], torch.cat([part[key] for part in parts])), key
@@ -308,7 +313,10 @@ def test_one_embodiment_has_the_statistics_of_all_its_steps(data, tmp_path):
     options = {"rename": RENAME, "relative": RELATIVE, "offsets": {"action": CHUNK}}
     options["normalize"] = "mean_std"
     path = write_episodes(tmp_path / "more.hdf5", [recorded(VAL)])
-    stores = {"a": data.with_options(**options), "b": stored(path, tmp_path / "b", fps=30, **options)}
+    stores = {
+        "a": data.with_options(**options),
+        "b": stored(path, tmp_path / "b", fps=30, **options),
+    }
     chunks, is_pad = relative_chunks(range(4), 1)
     spreads = [chunks[~is_pad[:, offset], offset].std(axis=0) for offset in CHUNK]
     for pooled in with_pooled_statistics(stores).values():
@@ -394,6 +402,10 @@ _ONES = {"mean": [1] * 4, "std": [1] * 4}
         ({"statistics": {"actions": _ONES}}, "Set `normalize` too"),
         ({"statistics": {"act": _ONES}, **_SCALED}, "nothing for 'actions'"),
         ({"statistics": {"actions": {"mean": [0] * 4}}, **_SCALED}, "has no std"),
+        (
+            {"statistics": {"obs/gripper": {"mean": 0}}, "rename": RENAME, "normalize": True},
+            "only some of what 'state' is made of",
+        ),
         ({"statistics": {"actions": {"mean": [1] * 5, "std": [1] * 5}}, **_SCALED}, "needs [4]"),
         ({"statistics": {"actions": _ONES | {"std": [-1] * 4}}}, "is negative"),
         ({"statistics": {"actions": {"mean": ["x"]}}}, "no array of numbers"),
