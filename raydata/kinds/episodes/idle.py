@@ -8,8 +8,8 @@ from raydata.core.store.ingestion import Ingestion
 from raydata.kinds.episodes.cameras import UsableEpisode
 from raydata.kinds.episodes.chain import SampleField
 from raydata.kinds.episodes.layout import SampleLayout
-from raydata.kinds.episodes.reading import StoredSteps
 from raydata.kinds.episodes.readers.base import Episode
+from raydata.kinds.episodes.reading import StoredSteps
 from raydata.kinds.episodes.resolving import require_keys
 
 #: By default a stretch is long from half a second on, and never with fewer steps than openpi's.

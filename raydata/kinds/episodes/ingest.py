@@ -24,8 +24,8 @@ from raydata.kinds.episodes.keys import follows_observation, is_action, keys_end
 from raydata.kinds.episodes.layout import SampleLayout
 from raydata.kinds.episodes.readers import require_reader
 from raydata.kinds.episodes.readers.base import TASK, EpisodeListing, ListedEpisode
-from raydata.kinds.episodes.resolving import require_renamed_keys
 from raydata.kinds.episodes.reading import EpisodeReceipt, read_all
+from raydata.kinds.episodes.resolving import require_renamed_keys
 from raydata.kinds.episodes.summary import show_findings
 from raydata.media import cache
 from raydata.media.recordings import Recording

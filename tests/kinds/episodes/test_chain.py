@@ -39,7 +39,7 @@ EVERYTHING = {
 
 
 def recorded(episode):
-    """The joints are far from 0, and the actions lead them a little. Step `t` has `8 * t` of red."""
+    """The joints are far from 0, and the actions near them. Step `t` has `8 * t` of red."""
     steps = LENGTHS[episode]
     random = np.random.default_rng(episode)
     joints = np.add(10 * episode, [5, -20, 40]) + random.normal(0, 0.1, (steps, 3)).cumsum(axis=0)
@@ -345,7 +345,7 @@ def test_skip_idle_leaves_out_long_rests_and_keeps_chunks_contiguous(tmp_path):
     assert "1 episodes never move, such as a.hdf5/demo_1" in data.report["warnings"][0]
     with raydata.Loader(data, 24, shuffle=False, num_actors=0) as loader:
         assert loader.samples(0, 0)["frame_index"].to_pylist() == [*moving, 0]
-    with pytest.raises(raydata.ConfigError, match="needs a new ingest|without a new ingest"):
+    with pytest.raises(raydata.ConfigError, match="without a new ingest"):
         data.with_options(skip_idle=False)
 
 
@@ -415,3 +415,33 @@ _ONES = {"mean": [1] * 4, "std": [1] * 4}
 def test_a_chain_that_does_not_fit_the_dataset_is_refused(options, message, data):
     with pytest.raises(raydata.ConfigError, match=re.escape(message)):
         data.with_options(**options)
+
+
+def test_a_view_fits_the_chain_on_the_episodes_that_are_left(data, tmp_path):
+    options = {"rename": RENAME, "relative": RELATIVE, "offsets": {"action": CHUNK}}
+    options["normalize"] = "mean_std"
+    chunks, is_pad = relative_chunks([0, 2], 1)
+    means = [chunks[~is_pad[:, offset], offset].mean(axis=0) for offset in CHUNK]
+    views = [
+        data.with_options(**options).where("frames > 5"),
+        data.where("frames > 5").with_options(**options),
+        raydata.open(ingested(data, tmp_path, filter="frames > 5", **options).uri),
+    ]
+    for view in views:
+        assert view.splits == {"train": 54, "val": 17}
+        assert np.allclose(view.statistics["action"]["mean"], means, atol=1e-7)
+        assert np.allclose(view.statistics["moves"]["mean"], column("moves", [0, 2]).mean(axis=0))
+        assert plain(whole(view)) == plain(whole(views[0]))
+
+
+def red_of_frames(batch):
+    return batch["obs/camera"][:, 0, 0, :1].numpy()
+
+
+def test_derived_values_follow_their_steps_under_skip_idle_and_need_no_frames(data, tmp_path):
+    options = {"skip_idle": {"keys": "obs/gripper", "min_steps": 2}, "keys": ["actions", "red"]}
+    derived = ingested(data, tmp_path, derive={"red": red_of_frames}, **options)
+    batch = whole(derived)
+    assert "obs/camera" not in batch and len(batch["red"]) < data.splits["train"]
+    assert batch["red"][:, 0].tolist() == (8 * batch["frame_index"]).tolist()
+    assert derived.samples()["frames"].to_pylist() == list(LENGTHS)
