@@ -17,7 +17,8 @@ from raydata.kinds.episodes.keys import TASK_INDEX
 from raydata.media import cache
 from raydata.media.index import FrameIndex
 from raydata.media.sources import FrameSource
-from raydata.records.curation.rows import StoredView, ViewRows
+from raydata.records.curation.rows import ViewRows
+from raydata.records.curation.stored import StoredView
 from raydata.records.roster import SAMPLE_ID
 
 _SHARD = pa.struct([("shard", pa.string()), ("bytes", pa.int64())])

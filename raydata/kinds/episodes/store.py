@@ -32,6 +32,7 @@ from raydata.kinds.episodes.statistics import fitted_centre
 from raydata.media import cache
 from raydata.media.config import RATE
 from raydata.records.curation.store import CuratedStore
+from raydata.records.curation.stored import column_tables
 from raydata.records.key_patterns import matching_keys
 
 if TYPE_CHECKING:
@@ -290,8 +291,7 @@ class EpisodeStore(CuratedStore[EpisodesConfig, EpisodeContent]):
 
     @property
     def _added_names(self) -> list[str]:
-        view = self.content.get("view")
-        return [name for added in view["columns"] for name in added["names"]] if view else []
+        return list(column_tables(self.shards, self.content))
 
     @property
     def added_keys(self) -> set[str]:
