@@ -7,6 +7,7 @@ renaming any of these loses what users have stored.
 from raydata.models.clips import ClipClassifier
 from raydata.models.mlp import MLP
 from raydata.models.policy import BehaviourCloning
+from raydata.models.probe import ColumnProbe
 from raydata.models.relational import RelationalModel
 from raydata.models.sage import GraphSAGE
 from raydata.models.sasrec import SASRec
@@ -16,6 +17,7 @@ __all__ = [
     "MLP",
     "BehaviourCloning",
     "ClipClassifier",
+    "ColumnProbe",
     "GraphSAGE",
     "RelationalModel",
     "SASRec",

@@ -156,7 +156,7 @@ class LoopLoader:
         elif self._objective.lead is not self._objective:
             raise ConfigError("a mix sets its own shares. Give weights, or use its `by_class`.")
         else:
-            counts = count_classes(self._objective)
+            counts = count_classes(self._objective, as_drawn=True)
             weights[counts > 0] = counts[counts > 0].mean() / counts[counts > 0]
         if not weights.any():
             raise ConfigError("every class has the weight 0. Raise one.")

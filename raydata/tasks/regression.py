@@ -152,3 +152,37 @@ class ActionRegression(LearningTask):
         for _ in output.shape[1:]:
             cell_type = pa.large_list(cell_type)
         return {"prediction": pa.array(output.tolist(), cell_type)}
+
+
+@dataclass(frozen=True)
+class ActionsBySource(ActionRegression):
+    """For a mix of several robots' episodes: each metric for each source too, as `g1_rmse`.
+
+    Its outcomes have `source`, each example's place among the `sources`.
+    """
+
+    sources: tuple[str, ...]
+    #: If not, errors in one robot's units cannot be added to another's, and only `loss` is of all.
+    share_units: bool
+
+    @property
+    def _overall(self) -> tuple[str, ...]:
+        return ActionRegression.metrics if self.share_units else ("loss",)
+
+    @property
+    def metrics(self) -> tuple[str, ...]:  # type: ignore[override]
+        names = ActionRegression.metrics
+        return (*self._overall, *(f"{source}_{name}" for source in self.sources for name in names))
+
+    def is_minimised(self, metric: str) -> bool:
+        return metric in self.metrics or super().is_minimised(metric)
+
+    def summarise(self, outcomes: Outcomes) -> dict[str, float]:
+        overall = super().summarise(outcomes)
+        metrics = {name: overall[name] for name in self._overall}
+        for number, source in enumerate(self.sources):
+            rows = outcomes["source"] == number
+            of_source = {name: outcomes[name][rows] for name in ("loss", "squared", "absolute")}
+            for name, value in super().summarise(of_source).items():
+                metrics[f"{source}_{name}"] = value
+        return metrics

@@ -4,7 +4,7 @@ import functools
 import itertools
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -80,17 +80,26 @@ class Supervised(Objective):
         return np.array([*columns, -1])
 
 
-def count_classes(objective: Objective) -> np.ndarray:
-    """The training examples of each class of a classifier. Of a mix, those of its first source."""
+def count_classes(objective: Objective, *, as_drawn: bool = False) -> np.ndarray:
+    """The training examples of each class of a classifier. Of a mix, those of its first source.
+
+    With `as_drawn` they are in proportion to how often a `weight_column` draws them.
+    """
     lead = objective.lead
     assert lead.task.classifier is not None
-    source = lead.data.source(in_order("train", _COUNTED_AT_ONCE))
+    buckets = tuple(range(len(getattr(lead.data, "bucket_shapes", ()))))
+    source = lead.data.source(replace(in_order("train", _COUNTED_AT_ONCE), buckets=buckets))
     if hasattr(source, "sample_classes"):
         targets = source.sample_classes()[0]
     else:
         batches = Job("", _COUNTED_AT_ONCE, num_actors=0).batches(lead.data, "train")
         targets = np.concatenate([to_numpy(lead.targets(batch)) for batch in batches])
-    return np.bincount(targets[targets >= 0], minlength=len(lead.task.classifier.classes))
+    labelled = targets >= 0
+    weights = None
+    if as_drawn and getattr(lead.data.config, "weight_column", None):
+        by_row = lead.data.sample_weights()
+        weights = by_row.repeat(len(targets) // len(by_row))[labelled]
+    return np.bincount(targets[labelled], weights, minlength=len(lead.task.classifier.classes))
 
 
 class Tabular(Supervised):

@@ -3,6 +3,7 @@
 import functools
 import io
 import json
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -21,6 +22,53 @@ _SIDE = 48
 _STEPS = 20
 _FPS = 25
 _CAMERA = "observation.images.top"
+_WRIST = "observation.images.wrist"
+_STATE = "observation.state"
+#: A sweep. Each FOLDER/name becomes that path, in quotes.
+_ROBOTS = """\
+# One policy for two robots, co-trained with videos that have no actions.
+name: robots
+data:
+  kind: mix
+  sources:
+    arm:
+      <<: &robot
+        kind: episodes
+        rate: 25
+        pad_to: {state: 4, action: 4}
+        normalize: mean_std
+        cache: raw
+      path: FOLDER/arm
+      embodiment: arm
+      relative: {action: {to: state, except: [2]}}
+      offsets: {top: [0], wrist: [0], state: [0], action: &chunk [0, 1, 2, 3]}
+      shape_meta:
+        obs:
+          top: &camera {type: rgb, shape: [32, 32, 3]}
+          wrist: *camera
+          state: &state {type: low_dim, shape: [4]}
+        action: &action {shape: [4]}
+    pusher:
+      <<: *robot
+      path: FOLDER/episodes
+      embodiment: pusher
+      deltas: [action]
+      offsets: {top: [0], state: [0], action: *chunk}
+      shape_meta: &shapes {obs: {top: *camera, state: *state}, action: *action}
+    web: {kind: video, index_paths: FOLDER/videos, label_type: none, shape_meta: *shapes}
+  weights: {arm: 2, pusher: 2, web: 1}
+  optional: [wrist, state]
+  val_ratio: 0.2
+  test_ratio: 0.2
+model_search_space:
+  cloning:
+    model_package: raydata.models
+    model_class: BehaviourCloning
+    search_grid: {lr: 0.003}
+epochs: 3
+global_batch_size: 32
+num_workers: 0
+"""
 
 
 def _write_once(uri: str, content: bytes) -> str:
@@ -50,10 +98,10 @@ def _rolling_ball(direction: np.ndarray, rng: np.random.Generator) -> np.ndarray
     return np.where(inside[..., None], rng.integers(140, 256, 3), ground).astype(np.uint8)
 
 
-def encode(frames: np.ndarray) -> bytes:
+def encode(frames: np.ndarray, fps: int = _FPS) -> bytes:
     file = io.BytesIO()
     with av.open(file, "w", format="mp4") as container:
-        stream = container.add_stream("libx264", rate=25, options={"preset": "veryfast"})
+        stream = container.add_stream("libx264", rate=fps, options={"preset": "veryfast"})
         stream.height, stream.width = frames.shape[1:3]
         for pixels in frames:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
@@ -63,43 +111,73 @@ def encode(frames: np.ndarray) -> bytes:
 
 def write_episodes(folder: str, count: int = 24) -> str:
     """A LeRobot dataset, in which a ball is steered to the middle of the picture."""
+    rng = np.random.default_rng(0)
+    episodes = []
+    for _ in range(count):
+        places = rng.uniform(-18, 18, 2) * 0.93 ** np.arange(_STEPS)[:, None]
+        episodes.append({_CAMERA: _ball_at(places), _STATE: places, "action": -0.07 * places})
+    return _write_lerobot(folder, episodes, _FPS, "Centre the ball.")
+
+
+def write_arm(folder: str, count: int = 12) -> str:
+    """Another robot for that job: twice as fast, with a gripper, a wrist camera and targets."""
+    rng = np.random.default_rng(1)
+    episodes = []
+    for _ in range(count):
+        places = rng.uniform(-18, 18, 2) * 0.965 ** np.arange(2 * _STEPS + 1)[:, None]
+        is_open = np.hypot(*places.T) > 6
+        states = np.column_stack([places, is_open])
+        cameras = {_CAMERA: _ball_at(places[:-1]), _WRIST: _ball_at(-places[:-1])}
+        episodes.append(cameras | {_STATE: states[:-1], "action": states[1:]})
+    return _write_lerobot(folder, episodes, 2 * _FPS, "Carry the ball to the middle.")
+
+
+def _ball_at(places: np.ndarray) -> np.ndarray:
+    rows, columns = np.ogrid[:_SIDE, :_SIDE]
+    centres = places + _SIDE / 2
+    ball = np.hypot(rows - centres[:, :1, None], columns - centres[:, 1:, None]) < 5
+    return np.where(ball[..., None], [240, 90, 40], 30).astype(np.uint8)
+
+
+def _write_lerobot(folder: str, episodes: list[dict[str, np.ndarray]], fps: int, task: str) -> str:
+    """Of each episode, the frames are cameras, and all else is vectors."""
 
     def write(name: str, content: bytes) -> None:
         _write_once(storage.join(folder, name), content)
 
-    rng = np.random.default_rng(0)
-    rows, columns = np.ogrid[:_SIDE, :_SIDE]
-    for number in range(count):
-        places = rng.uniform(-18, 18, 2) * 0.93 ** np.arange(_STEPS)[:, None]
-        centres = places + _SIDE / 2
-        ball = np.hypot(rows - centres[:, :1, None], columns - centres[:, 1:, None]) < 5
-        write(
-            f"videos/{number}.mp4",
-            encode(np.where(ball[..., None], [240, 90, 40], 30).astype(np.uint8)),
-        )
+    features = {
+        key: {"dtype": "video" if values.ndim == 4 else "float32", "shape": values.shape[1:]}
+        for key, values in episodes[0].items()
+    }
+    cameras = [key for key in features if features[key]["dtype"] == "video"]
+    video_path = "videos/{episode_index}.mp4"
+    if len(cameras) > 1:
+        video_path = "videos/{video_key}/{episode_index}.mp4"
+    lines = []
+    for number, episode in enumerate(episodes):
+        for key in cameras:
+            write(video_path.format(video_key=key, episode_index=number), encode(episode[key], fps))
+        length = len(episode["action"])
         steps = {
-            "observation.state": places.tolist(),
-            "action": (-0.07 * places).tolist(),
-            "episode_index": [number] * _STEPS,
-            "frame_index": range(_STEPS),
-            "task_index": [0] * _STEPS,
+            **{key: values.tolist() for key, values in episode.items() if key not in cameras},
+            "episode_index": [number] * length,
+            "frame_index": range(length),
+            "task_index": [0] * length,
         }
         file = io.BytesIO()
         parquet.write_table(pa.table(steps), file)
         write(f"data/{number}.parquet", file.getvalue())
-    vector = {"dtype": "float32", "shape": [2]}
-    features = {_CAMERA: {"dtype": "video", "shape": [_SIDE, _SIDE, 3]}}
+        lines.append(json.dumps({"episode_index": number, "length": length}))
     info = {
         "codebase_version": "v2.1",
-        "fps": _FPS,
+        "fps": fps,
         "chunks_size": 1000,
         "data_path": "data/{episode_index}.parquet",
-        "video_path": "videos/{episode_index}.mp4",
-        "features": features | {"observation.state": vector, "action": vector},
+        "video_path": video_path,
+        "features": features,
     }
-    lines = (json.dumps({"episode_index": number, "length": _STEPS}) for number in range(count))
     write("meta/episodes.jsonl", "\n".join(lines).encode())
-    write("meta/tasks.jsonl", b'{"task_index": 0, "task": "Centre the ball."}')
+    write("meta/tasks.jsonl", json.dumps({"task_index": 0, "task": task}).encode())
     write("meta/info.json", json.dumps(info).encode())
     return folder
 
@@ -109,6 +187,11 @@ def write_samples(folder: str) -> dict[str, dict[str, Any]]:
     videos = storage.join(folder, "videos")
     write_videos(videos)
     _write_shop(folder)
+    write_arm(storage.join(folder, "arm"))
+    robots = re.sub(
+        r"FOLDER/(\w+)", lambda name: json.dumps(storage.join(folder, name[1])), _ROBOTS
+    )
+    _write_once(storage.join(folder, "robots.yaml"), robots.encode())
     return {
         "video": {"index_paths": videos, "size": [36, 48], "clip_len": 8},
         **write_files(folder),

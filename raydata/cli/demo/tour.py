@@ -5,6 +5,7 @@ import itertools
 import shlex
 from typing import Any
 
+import numpy as np
 import torch
 
 import raydata
@@ -34,6 +35,19 @@ def run_demo(out: str, configs: dict[str, dict[str, Any]]) -> None:
     _resume(stores["video"])
     print("4. Sweep: Ray Tune runs trials of 2 Ray Train workers each", flush=True)
     _sweep({"kind": "table", **configs["table"]}, storage.join(out, "sweep"))
+    print("5. Train one policy on two robots and on videos, from robots.yaml", flush=True)
+    _train_robots(storage.join(out, "robots.yaml"), storage.join(out, "robots"))
+
+
+def _train_robots(config: str, out: str) -> None:
+    raydata.sweep(config, out)
+    observation = {
+        "observation.images.top": np.zeros((48, 48, 3), np.uint8),
+        "observation.images.wrist": np.zeros((48, 48, 3), np.uint8),
+        "observation.state": np.array([8, -8, 1], np.float32),
+    }
+    actions = raydata.load_model("robots@staging", out).act(observation, source="arm")
+    print(f"   robots@staging gives the arm {len(actions)} actions of {actions.shape[1]} numbers")
 
 
 def _sweep(data: dict[str, Any], out: str) -> None:

@@ -68,14 +68,7 @@ class CloningObjective(Objective):
         return "action" if self.data.config.shape_meta else str(self.data.layout.action_key)
 
     def targets(self, batch: Mapping[str, Any]) -> Actions:
-        values = batch[self._key]
-        is_padding = batch.get(f"{self._key}_is_pad")
-        known = values.new_ones(len(values), 1).bool() if is_padding is None else ~is_padding
-        if known.ndim == 1:
-            known = known[:, None]
-        if "action_mask" in batch:
-            known = known & batch["action_mask"][:, None]
-        return Actions(values, known)
+        return Actions.of_batch(batch, self._key)
 
     def size(self, batch: Mapping[str, Any]) -> int:
         return len(batch[self._key])

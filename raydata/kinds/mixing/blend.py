@@ -9,7 +9,7 @@ import dataclasses
 from collections import OrderedDict
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import Any, NotRequired, TypedDict
+from typing import Any, NotRequired, Protocol, TypedDict
 
 import numpy as np
 
@@ -54,8 +54,8 @@ class MixPlace(TypedDict):
     earlier: NotRequired[list[Identity]]
 
 
-def start_of(schedule: Schedule) -> MixPlace:
-    counts = [0] * len(schedule["shares"][0])
+def start_of(schedule: Schedule, buckets: int = 1) -> MixPlace:
+    counts = [0] * len(schedule["shares"][0]) * buckets
     return {
         "eras": [{"tick": 0, "counts": counts, "schedule": schedule}],
         "tick": 0,
@@ -85,6 +85,15 @@ class Slots:
     sources: np.ndarray
     #: How many samples its source has given before it, over all epochs.
     ordinals: np.ndarray
+
+
+class Dealer(Protocol):
+    """What says which source fills each slot."""
+
+    @property
+    def start(self) -> MixPlace: ...
+
+    def slots(self, epoch: int, step: int) -> Slots: ...
 
 
 class Blend:
@@ -138,13 +147,24 @@ class Blend:
             curves = self._curves[number]
             samples = float(self.samples_before(era["tick"]))
             offsets = era["counts"] - kernels.integral(*curves, samples)
-            sizes = self._spec.global_batch_size, self._steps, self._epoch_samples
-            kernels.advance(counts, offsets, *curves, (since, tick), sizes)
+            self._deal(counts, offsets, curves, (since, tick))
         self._recent[tick] = counts
         self._recent.move_to_end(tick)
         if len(self._recent) > _REMEMBERED:
             self._recent.popitem(last=False)
         return counts
+
+    def _deal(
+        self,
+        counts: np.ndarray,
+        offsets: np.ndarray,
+        curves: tuple[np.ndarray, np.ndarray],
+        ticks: tuple[int, int],
+    ) -> None:
+        from raydata.kinds.mixing import kernels
+
+        sizes = self._spec.global_batch_size, self._steps, self._epoch_samples
+        kernels.advance(counts, offsets, *curves, ticks, sizes)
 
     def slots(self, epoch: int, step: int) -> Slots:
         """Each source's samples lie evenly over the batch, so that every rank gets the blend."""

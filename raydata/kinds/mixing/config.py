@@ -40,6 +40,9 @@ class MixConfig(Config):
     names it. The batch's `source` then has the classes."""
     drop_keys: Names = ()
     """Keys, groups or globs to leave out, such as a `label` that only some sources have."""
+    optional: Names = ()
+    """Keys, members of `obs` or globs that a source may lack. It then gives zeros, and decodes
+    nothing for them. Batches get `KEY_present`, which is false for those samples."""
     check_names: bool = True
     """Refuse sources that give one number to two classes, or have one dimension's name at two
     places. Turn it off if a `transform` lines them up."""
@@ -78,6 +81,8 @@ class MixConfig(Config):
     def _check(self) -> Self:
         if self.by_class and len(self.sources) > 1:
             raise ValueError("`by_class` takes one source; remove the others")
+        if both := sorted({*self.optional} & {*self.drop_keys}):
+            raise ValueError(f"{both[0]!r} is in both `optional` and `drop_keys`; keep one")
         if self.ramp and not self.schedule:
             raise ValueError("`ramp` needs a `schedule`")
         return self

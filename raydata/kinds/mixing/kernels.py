@@ -67,3 +67,50 @@ def advance(
                 deadlines[source] = min(_deadline(starts, curves, source, wanted), 1e300)
         for source in np.argsort(deadlines, kind="mergesort")[:left]:
             counts[source] += 1
+
+
+@kernel
+def advance_cells(
+    counts: np.ndarray,
+    offsets: np.ndarray,
+    starts: np.ndarray,
+    curves: np.ndarray,
+    ticks: tuple[int, int],
+    batch_sizes: np.ndarray,
+) -> None:
+    """The same for buckets. There is a count for each source in each, and curves run over ticks.
+
+    A step goes to the bucket that is the most steps behind its target.
+    """
+    width = len(counts) // len(batch_sizes)
+    before = integral(starts, curves, float(ticks[0]))
+    for tick in range(ticks[0] + 1, ticks[1] + 1):
+        after = integral(starts, curves, float(tick))
+        rates = after - before
+        owed = after + offsets - counts
+        before = after
+        chosen = 0
+        most_behind = -math.inf
+        for bucket in range(len(batch_sizes)):
+            cells = slice(bucket * width, (bucket + 1) * width)
+            behind = owed[cells].sum() / batch_sizes[bucket]
+            if behind > most_behind and rates[cells].max() > 0:
+                chosen = bucket
+                most_behind = behind
+        cells = slice(chosen * width, (chosen + 1) * width)
+        counts[cells] += _divide(batch_sizes[chosen], owed[cells], rates[cells])
+
+
+@kernel
+def _divide(samples: int, owed: np.ndarray, rates: np.ndarray) -> np.ndarray:
+    """A batch among the sources that have a rate: what each is owed, and the rest by rate."""
+    drawn = np.flatnonzero(rates > 0)
+    wanted = owed[drawn] + (samples - owed[drawn].sum()) * rates[drawn] / rates[drawn].sum()
+    taken = np.maximum(wanted, 0).astype(np.int64)
+    while taken.sum() < samples:
+        taken[np.argmax(wanted - taken)] += 1
+    while taken.sum() > samples:
+        taken[np.argmax(np.where(taken > 0, taken - wanted, -math.inf))] -= 1
+    counts = np.zeros(len(rates), np.int64)
+    counts[drawn] = taken
+    return counts

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 #: The choices of sources and versions among which a bare fingerprint is looked for.
 _MAX_CHOICES = 20_000
-_OPTIONS = {"epoch_samples", "by_class", "drop_keys"}
+_OPTIONS = {"epoch_samples", "by_class", "drop_keys", "optional"}
 
 
 class MixLineage(Lineage):
@@ -50,7 +50,7 @@ class MixLineage(Lineage):
         return None
 
     def _candidates(self, identity: Identity) -> Iterator[dict[str, AnyStore]]:
-        sources = self._store.sources
+        sources = self._store.separate_sources
         if "sources" in identity:
             saved = {name: identity["sources"][name] for name in identity["order"]}
             if saved.keys() <= sources.keys():
@@ -107,8 +107,10 @@ class MixLineage(Lineage):
     def take_over(
         self, identity: Identity, state: Mapping[str, Any], spec: EpochSpec, place: Place
     ) -> Takeover:
-        """At once, unless the mix has no counts, or draws the classes of rows."""
+        """At once, unless the mix has no counts, has buckets, or draws the classes of rows."""
         store = self._store
+        if store.bucket_shapes:
+            return super().take_over(identity, state, spec, place)
         if not spec.shuffle or (store.config.by_class and not _has_inventory(store.lead, spec)):
             return super().take_over(identity, state, spec, place)
         before = self.require(identity)
@@ -202,6 +204,8 @@ class _Handover:
 def require_unfinished_passes(store: "MixStore", split: str) -> None:
     """Raise now if a source is in a pass that needs a version which is gone."""
     place = store.place(split)
+    if "passes" not in place:
+        return
     sizes = store.content["sizes"][split]
     needed = set()
     for (name, total), count in zip(sizes.items(), place["counts"], strict=True):

@@ -81,6 +81,8 @@ class ClassMembers:
     """The samples of each class that occurs in a source."""
 
     def __init__(self, source: SampleSource) -> None:
+        if source.draws:
+            raise ConfigError("`by_class` and `weight_column` both choose the samples. Remove one.")
         labels, names = source.sample_classes()
         present = np.unique(labels[labels >= 0])
         if not len(present):

@@ -13,13 +13,19 @@ from raydata.core.loader import generators, tensors
 from raydata.core.order.positions import BatchSlice
 from raydata.core.source import SampleSource
 from raydata.core.store.base import CLASSES, AnyStore
+from raydata.kinds.mixing.action_free import adapters_for
 from raydata.kinds.mixing.config import MixConfig
+from raydata.kinds.mixing.embodiments import embodiment_of
+from raydata.kinds.mixing.optional import find_optional
 from raydata.records.key_patterns import matching_keys
+from raydata.records.optional_keys import DIM_MASK, IS_PAD, OptionalKey, fill
 from raydata.records.value_checks import listed
 
 SOURCE = "source"
 #: Rates and times this near are the same, as 29.97 and 30 frames in a second are.
 _RATE_TOLERANCE = 0.01
+#: Begins a convention that holds only within an embodiment.
+_DIMENSIONS = "the dimensions of"
 
 
 class _Disagreement(NamedTuple):
@@ -74,7 +80,7 @@ def check_conventions(
     stores: Mapping[str, AnyStore], config: MixConfig, warn: Callable[[str], None]
 ) -> None:
     """Other rates or other robots may well be mixed. One place with two meanings may not."""
-    conventions = {name: store.conventions() for name, store in stores.items()}
+    conventions = {name: _conventions_of(store) for name, store in stores.items()}
     for clash in _disagreements(conventions):
         quoted = re.search("'(.*)'", clash.key)
         if quoted and matching_keys(config.drop_keys, [quoted[1]]):
@@ -86,6 +92,14 @@ def check_conventions(
                 "If a `transform` does, or only the names differ, set `check_names: false`."
             )
         warn(f"{difference}, and their samples are mixed as they are")
+
+
+def _conventions_of(store: AnyStore) -> dict[str, Any]:
+    embodiment = embodiment_of(store)
+    return {
+        f"{key} of {embodiment}" if embodiment and key.startswith(_DIMENSIONS) else key: value
+        for key, value in store.conventions().items()
+    }
 
 
 def _changes_meaning(clash: _Disagreement) -> bool:
@@ -132,14 +146,42 @@ def _agree(value: object, other: object) -> bool:
     return False
 
 
-class Aligner:
-    """Drops keys, fills in those that only say where a sample came from, and names its source."""
+def blanks_of(
+    sources: Mapping[str, SampleSource], adapters: Mapping[str, Callable[[Any], Any]]
+) -> dict[str, Any]:
+    """A sample of each source, before any key is dropped or filled in."""
+    with generators.preserved():
+        blanks = {name: tensors.without_torch(source.blank()) for name, source in sources.items()}
+    return {
+        name: adapters[name](blank) if name in adapters else blank for name, blank in blanks.items()
+    }
 
-    def __init__(self, sources: Mapping[str, SampleSource], dropped: tuple[str, ...]) -> None:
-        with generators.preserved():
-            self._blanks = {
-                name: tensors.without_torch(source.blank()) for name, source in sources.items()
-            }
+
+class Aligner:
+    """Drops keys, fills in those that a source may lack, and names each sample's source.
+
+    Args:
+        sources: Those of one split and bucket.
+        stores: All of the mix's.
+        optional: The optional keys as the whole mix has them, since these sources may all lack one.
+    """
+
+    def __init__(
+        self,
+        sources: Mapping[str, SampleSource],
+        stores: Mapping[str, AnyStore],
+        config: MixConfig,
+        optional: list[OptionalKey],
+    ) -> None:
+        dropped = config.drop_keys
+        self._adapters = adapters_for(stores, config.optional)
+        #: Only those that have samples must stack. The others have none in this bucket.
+        self._in_use = [name for name, source in sources.items() if source.total]
+        sources = {name: sources[name] for name in self._in_use} | dict(sources)
+        self.first = next(iter(sources))
+        self._blanks = blanks_of(sources, self._adapters)
+        in_sources = find_optional(config.optional, self._blanks)
+        self._optional = list({key["name"]: key for key in (*optional, *in_sources)}.values())
         # A dataset's batches are made by torch's rules, which fit only where all are datasets.
         self._finisher = min(sources.values(), key=lambda source: source.calls_user_code)
         mappings = [blank for blank in self._blanks.values() if isinstance(blank, Mapping)]
@@ -149,6 +191,9 @@ class Aligner:
         for name, source in sources.items():
             blank = self._blanks[name]
             self._fillers |= {key: _filler(blank[key]) for key in source.provenance if key in blank}
+        if self._adapters:
+            padding = {key: blank[key] for blank in mappings for key in blank if _is_pad(key)}
+            self._fillers |= {key: _filler(mask) for key, mask in padding.items()}
         #: The keys that some source gives.
         self.keys = {key for blank in mappings for key in blank}
         named = [key for key in self.keys if isinstance(key, str)]
@@ -176,6 +221,8 @@ class Aligner:
                         f"{key!r} is {first_type} in {first} and {other_type} in {name}. Give it "
                         "one type, with a `transform` if need be, or list it in `drop_keys`."
                     )
+            if name not in self._in_use:
+                continue
             try:
                 slots = BatchSlice(epoch=0, step=0, start=0, stop=2)
                 self.finish([self.blank(first), self.blank(name)], keep=2, slots=slots)
@@ -185,13 +232,13 @@ class Aligner:
     def _aligned(self, sample: Any) -> Any:
         if not isinstance(sample, Mapping):
             return sample
-        return {
-            key: value
-            for key, value in (self._fillers | dict(sample)).items()
-            if key not in self._dropped
-        }
+        filled = self._fillers | fill(sample, self._optional)
+        return {key: value for key, value in filled.items() if key not in self._dropped}
 
-    def named(self, sample: Any, name: str) -> Any:
+    def named(self, sample: Any, name: str, source: str) -> Any:
+        """A source's sample as the mix gives it. With `by_class`, its `name` is its class."""
+        if source in self._adapters:
+            sample = self._adapters[source](sample)
         return _with_name(self._aligned(sample), name)
 
     def transformed(self, sample: Any, transform: Callable[[Any], Any], blank_name: str) -> Any:
@@ -205,7 +252,7 @@ class Aligner:
         return _with_name(_without_name(result, shown_name), name)
 
     def blank(self, name: str) -> Any:
-        return self.named(self._blanks[name], "")
+        return _with_name(self._aligned(self._blanks[name]), "")
 
     def finish(self, samples: list[Any], keep: int, slots: BatchSlice) -> Any:
         self._check_batched_keys(samples)
@@ -236,12 +283,23 @@ def _require_same_keys(keys_by_source: Mapping[str, list[str]]) -> None:
     for name, keys in sorted(keys_by_source.items()):
         if extras := [key for key in keys if key not in shared]:
             complaints.append(f"{name} has {listed(extras)}")
-    if complaints:
-        raise ConfigError(
-            f"The sources' keys do not line up: {'; '.join(complaints)}, and some other source "
-            "has not. Give them one `shape_meta` or the same keys, list those in `drop_keys`, or "
-            "make a `transform` return the same keys for all."
-        )
+    if not complaints:
+        return
+    remedy = (
+        "Give them one `shape_meta` or the same keys, list those in `drop_keys` or `optional`, or "
+        "make a `transform` return the same keys for all."
+    )
+    unshared = {key for keys in keys_by_source.values() for key in keys} - shared
+    if all(key.endswith(DIM_MASK) for key in unshared):
+        remedy = "Give them the same `pad_to`, even where there is nothing to pad."
+    raise ConfigError(
+        f"The sources' keys do not line up: {'; '.join(complaints)}, and some other source has "
+        f"not. {remedy}"
+    )
+
+
+def _is_pad(key: object) -> bool:
+    return isinstance(key, str) and key.endswith(IS_PAD)
 
 
 def _keys_of(sample: object) -> list[str]:

@@ -14,7 +14,7 @@ from raydata.core.order.changes import ChangedPass
 from raydata.core.order.positions import BatchSlice, EpochSpec, positions_of
 from raydata.core.source import LoadStats, SampleSource
 from raydata.core.store.base import AnyStore
-from raydata.kinds.mixing.blend import Blend
+from raydata.kinds.mixing.blend import Blend, Dealer
 from raydata.kinds.mixing.passes import (
     ClassMembers,
     PassStart,
@@ -32,14 +32,19 @@ if TYPE_CHECKING:
 MIX = "mix"
 
 
-class _MixedSource(SampleSource):
+class MixedSource(SampleSource):
+    """Of a whole mix, or of the buckets that its spec names, in which some sources may be empty."""
+
+    #: The samples of each source, or of each class.
+    sizes: dict[str, int]
+
     def __init__(
         self, store: "MixStore", spec: EpochSpec, sources: dict[str, SampleSource]
     ) -> None:
         self._store = store
         self._sources = sources
         together = sum(source.total for source in sources.values())
-        epoch_samples = store.config.epoch_samples if spec.shuffle else None
+        epoch_samples = store.config.epoch_samples if spec.shuffle and not spec.buckets else None
         super().__init__(spec, epoch_samples or together)
         blocks = [source.block_samples for source in sources.values() if source.block_samples]
         self.block_samples = min(blocks, default=None)
@@ -47,10 +52,10 @@ class _MixedSource(SampleSource):
         self.assembles_with_user_code = any(
             source.assembles_with_user_code for source in sources.values()
         )
-        self.aligner = Aligner(sources, store.config.drop_keys)
+        self.aligner = Aligner(sources, store.sources, store.config, store.optional_keys)
         self.sample_type = self.aligner.sample_type
         # With `by_class` the names are those of classes, and "" stands for none.
-        self._blank_name = "" if store.config.by_class else next(iter(sources))
+        self._blank_name = "" if store.config.by_class else self.aligner.first
         self._failed: dict[str, set[str]] = defaultdict(set)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -60,14 +65,23 @@ class _MixedSource(SampleSource):
     def blend(self) -> Blend:
         return Blend(self._store.place(self.spec.split), self.spec, self.total)
 
+    @functools.cached_property
+    def _dealer(self) -> Dealer:
+        return self.blend
+
+    def follow(self, dealer: Dealer) -> None:
+        """In place of its own blend."""
+        self._dealer = dealer
+
     def state_at(self, epoch: int, step: int) -> dict[str, Any]:
         return {MIX: self.blend.place(epoch, step)} if self.spec.shuffle else {}
 
     def shared_paths(self) -> list[str]:
-        return [path for source in self._sources.values() for path in source.shared_paths()]
+        sources = (source for source in self._sources.values() if source.total)
+        return [path for source in sources for path in source.shared_paths()]
 
     def blank(self) -> Any:
-        return self.aligner.blank(next(iter(self._sources)))
+        return self.aligner.blank(self.aligner.first)
 
     def transformed(self, sample: Any, transform: Callable[[Any], Any]) -> Any:
         return self.aligner.transformed(sample, transform, blank_name=self._blank_name)
@@ -77,7 +91,8 @@ class _MixedSource(SampleSource):
 
     def require_stackable(self) -> None:
         for source in self._sources.values():
-            source.require_stackable()
+            if source.total:
+                source.require_stackable()
         self.aligner.require_stackable()
 
     def release(self) -> None:
@@ -100,7 +115,7 @@ class _Run(NamedTuple):
     positions: np.ndarray
 
 
-class MixSource(_MixedSource):
+class MixSource(MixedSource):
     """An unshuffled pass has each source's samples once, one source after another."""
 
     def __init__(self, store: "MixStore", spec: EpochSpec) -> None:
@@ -116,6 +131,7 @@ class MixSource(_MixedSource):
                     departures = ()
                 sources[name] = sample_source(name, source_store, spec_of(name, spec, departures))
         super().__init__(store, spec, sources)
+        self.sizes = {name: source.total for name, source in sources.items()}
         self._passes = {
             name: PassStart.of(place, name, source.total) for name, source in sources.items()
         }
@@ -131,7 +147,7 @@ class MixSource(_MixedSource):
             first = run.slots.step * size + run.slots.start
             for position, sample in run.source.samples(run.slots, source_stats):
                 in_mix = int(run.positions[position - first])
-                by_position[in_mix] = self.aligner.named(sample, run.name)
+                by_position[in_mix] = self.aligner.named(sample, run.name, run.name)
             for failure in source_stats.skipped:
                 failure |= {MIX: run.name, "epoch": slots.epoch, "step": slots.step}
             stats.add(source_stats)
@@ -166,7 +182,7 @@ class MixSource(_MixedSource):
             return
         steps, slots = np.divmod(positions, self.spec.global_batch_size)
         if self.spec.shuffle:
-            dealt = self.blend.slots(epoch, int(steps[0]))
+            dealt = self._dealer.slots(epoch, int(steps[0]))
             owners = dealt.sources[slots]
             ordinals = dealt.ordinals[slots]
         else:
@@ -228,7 +244,7 @@ def _joined(tables: list[pa.Table]) -> pa.Table:
     return pa.concat_tables(map(aligned, tables), promote_options="default")
 
 
-class BalancedSource(_MixedSource):
+class BalancedSource(MixedSource):
     """The classes of one store are the sources. Shuffled, that store follows a `_ClassOrder`."""
 
     def __init__(self, store: "MixStore", spec: EpochSpec) -> None:
@@ -237,20 +253,27 @@ class BalancedSource(_MixedSource):
         super().__init__(store, spec, {name: self._source})
         # From a source of its own, and not from `self`: a cycle would keep the decoder alive.
         self._members = ClassMembers(sample_source(name, only, spec))
-        if spec.shuffle:
-            self._source.followed = _ClassOrder(self.blend, spec, self._members, only)
+        self.sizes = dict(zip(self._members.names, self._members.sizes.tolist(), strict=True))
+        if spec.shuffle and not spec.buckets:
+            self.follow(self.blend)
+
+    def follow(self, dealer: Dealer) -> None:
+        super().follow(dealer)
+        (only,) = self._store.sources.values()
+        self._source.followed = _ClassOrder(dealer, self.spec, self._members, only)
 
     def samples(self, slots: BatchSlice, stats: LoadStats) -> Iterator[tuple[int, Any]]:
         positions = positions_of([slots], self.spec.global_batch_size)
         names = dict(zip(positions.tolist(), self._names(slots.epoch, positions), strict=True))
+        (source_name,) = self._sources
         for position, sample in self._source.samples(slots, stats):
-            yield position, self.aligner.named(sample, names[position])
+            yield position, self.aligner.named(sample, names[position], source_name)
 
     def _names(self, epoch: int, positions: np.ndarray) -> list[str]:
         """The classes at positions of one step."""
         if self.spec.shuffle and len(positions):
             steps, slots = np.divmod(positions, self.spec.global_batch_size)
-            classes = self.blend.slots(epoch, int(steps[0])).sources[slots]
+            classes = self._dealer.slots(epoch, int(steps[0])).sources[slots]
         else:
             classes = self._members.classes[positions]
         return [self._members.names[number] if number >= 0 else "" for number in classes.tolist()]
@@ -266,7 +289,7 @@ class BalancedSource(_MixedSource):
 
 class _ClassOrder:
     def __init__(
-        self, blend: Blend, spec: EpochSpec, members: ClassMembers, store: AnyStore
+        self, blend: Dealer, spec: EpochSpec, members: ClassMembers, store: AnyStore
     ) -> None:
         self._blend = blend
         self._spec = spec

@@ -5,53 +5,55 @@ import functools
 import json
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NotRequired, Self, TypedDict, cast
+from typing import TYPE_CHECKING, Any, Self, cast
 
+import numpy as np
 import pyarrow as pa
 
 from raydata.core.config.base import RawConfig
 from raydata.core.errors import ConfigError, RaydataError, StateError, suggest
 from raydata.core.io import storage
 from raydata.core.loader.rows import samples_as_dataset
+from raydata.core.order.buckets import BucketShape
 from raydata.core.order.hashing import digest
-from raydata.core.order.positions import SPLITS, EpochSpec
+from raydata.core.order.positions import EpochSpec
 from raydata.core.store.base import AnyStore, Built, Store
 from raydata.core.store.ingestion import Ingestion
 from raydata.core.store.report import Bars, Figure
 from raydata.core.store.versions import (
     Manifest,
     changes_between,
+    published_id,
     read_manifest,
     version_of,
-    version_path,
 )
 from raydata.kinds.mixing import blend, ingest
+from raydata.kinds.mixing.action_free import following_robots
+from raydata.kinds.mixing.buckets import BucketedMix, shapes_of
 from raydata.kinds.mixing.config import MixConfig
+from raydata.kinds.mixing.content import (
+    MixContent,
+    StoredSource,
+    content_id_of,
+    content_of,
+    plain_spec,
+    require_mixable,
+)
+from raydata.kinds.mixing.embodiments import with_newcomers
 from raydata.kinds.mixing.lineage import MixLineage, require_unfinished_passes
-from raydata.kinds.mixing.passes import ClassMembers, sample_source
-from raydata.kinds.mixing.schema import check_conventions, require_same_numbering, with_room_for_all
+from raydata.kinds.mixing.optional import with_optional
+from raydata.kinds.mixing.schema import (
+    with_room_for_all,
+)
 from raydata.kinds.mixing.source import MIX, BalancedSource, MixSource
 from raydata.kinds.registry import stored_kind
 from raydata.records.key_patterns import matching_keys
+from raydata.records.optional_keys import OptionalKey
 
 if TYPE_CHECKING:
     import ray.data
 
-
-class StoredSource(TypedDict):
-    #: Relative if it lies inside the mix's folder.
-    uri: str
-    #: As JSON text, since its shards are not the mix's.
-    manifest: str
-
-
-class MixContent(TypedDict):
-    sources: dict[str, StoredSource]
-    #: For each split, the samples of each source in a shuffled pass, or of each class.
-    sizes: dict[str, dict[str, int]]
-    #: These two are held in memory only: the sources of `raydata.mix`, and a resumed place.
-    stores: NotRequired[dict[str, AnyStore]]
-    places: NotRequired[dict[str, blend.MixPlace]]
+    from raydata.kinds.episodes.processor import Processor
 
 
 def mix(
@@ -67,8 +69,8 @@ def mix(
         weights: Each source's share of the samples, in any scale. The default is its size.
         epoch_samples: The number of samples in a shuffled epoch, by default as many as the sources
             have together.
-        options: `schedule`, `ramp`, `by_class`, `drop_keys` and `check_names`, as in a config of
-            `kind: mix`.
+        options: `schedule`, `ramp`, `by_class`, `drop_keys`, `optional` and `check_names`, as in a
+            config of `kind: mix`.
     """
     arguments = {"sources": sources, "weights": weights or {}, "epoch_samples": epoch_samples}
     config = RawConfig(arguments | options, "raydata.mix").build(MixConfig)
@@ -87,13 +89,13 @@ def mix(
 def _in_memory(
     config: MixConfig, stores: dict[str, AnyStore], warn: Callable[[str], None]
 ) -> "MixStore":
-    require_same_numbering(with_room_for_all(stores, config.drop_keys), config.drop_keys)
-    check_conventions(stores, config, warn)
+    stores = following_robots(stores, config.optional)
+    require_mixable(config, stores, warn)
     data = _unchecked(config, stores, warn)
     keys = set()
     for split in data.splits:
         data.schedule(split)
-        keys |= set(map(str, data.source(_spec(split, shuffle=False)).aligner.keys))
+        keys |= set(map(str, data.source(plain_spec(split, shuffle=False)).aligner.keys))
     if unknown := [key for key in config.drop_keys if not matching_keys([key], keys)]:
         raise ConfigError(f"`drop_keys` has {unknown[0]!r}, which no source gives. Remove it.")
     return data
@@ -102,77 +104,16 @@ def _in_memory(
 def _unchecked(
     config: MixConfig, stores: dict[str, AnyStore], warn: Callable[[str], None]
 ) -> "MixStore":
-    sizes = {split: _sizes(config, stores, split, warn) for split in SPLITS}
-    sizes = {split: counts for split, counts in sizes.items() if counts}
+    content = content_of(config, stores, warn)
     manifest = {
         "format_version": MixStore.format_version,
         "kind": config.kind,
         "config": config.model_dump(mode="json", exclude_unset=True),
-        "splits": {split: sum(counts.values()) for split, counts in sizes.items()},
-        "content_id": _content_id(stores),
-        "content": MixContent(sources={}, sizes=sizes, stores=stores),
+        "splits": {split: sum(counts.values()) for split, counts in content["sizes"].items()},
+        "content_id": content_id_of(stores),
+        "content": content,
     }
     return MixStore(f"mix:{'+'.join(stores)}", cast(Manifest, manifest), config)
-
-
-def _content_id(stores: Mapping[str, AnyStore]) -> str:
-    return digest([(name, store.fingerprint) for name, store in stores.items()])
-
-
-def _spec(split: str, shuffle: bool = True) -> EpochSpec:
-    return EpochSpec(split=split, seed=0, global_batch_size=1, shuffle=shuffle, drop_last=False)
-
-
-def _sizes(
-    config: MixConfig, stores: dict[str, AnyStore], split: str, warn: Callable[[str], None]
-) -> dict[str, int]:
-    sources = {
-        name: sample_source(name, store, _spec(split))
-        for name, store in stores.items()
-        if split in store.splits
-    }
-    if not (config.by_class and sources):
-        lacking = [name for name in stores if name not in sources]
-        if split == "train" and sources and lacking:
-            raise ConfigError(f"{lacking[0]} has no train split. Give it one, or leave it out.")
-        return {name: source.total for name, source in sources.items()}
-    source = next(iter(sources.values()))
-    if split != "train":
-        return {"": source.total}
-    members = ClassMembers(source)
-    if unlabelled := int((members.classes < 0).sum()):
-        warn(f"{unlabelled:,} training samples have no class, and `by_class` never draws them")
-    return dict(zip(members.names, members.sizes.tolist(), strict=True))
-
-
-def _pin_sources(uri: str, content_id: str, stores: Mapping[str, AnyStore]) -> None:
-    """For as long as the version of the mix that was just published is kept."""
-    try:
-        manifest = read_manifest(uri)
-    except RaydataError:
-        return
-    if manifest["content_id"] != content_id:  # the ingest failed
-        return
-    version = version_of(manifest)
-    for name, store in stores.items():
-        user = f"version {version} of the mix {uri}"
-        try:
-            store.pin(user, user, lasts_while=version_path(uri, version))
-        except (RaydataError, OSError) as error:
-            warnings.warn(
-                f"The mix cannot mark version {store.version} of {name} as used, so a `--prune` "
-                f"of that store would delete it: {error}",
-                stacklevel=1,
-            )
-
-
-def _with_current_files(uri: str, manifest: Manifest) -> Manifest:
-    """A version keeps its number when its files move, and its store then knows where they are."""
-    with contextlib.suppress(RaydataError):
-        current = read_manifest(uri, version_of(manifest))
-        if current["content_id"] == manifest["content_id"]:
-            return manifest | {"content": current["content"], "sources": current["sources"]}
-    return manifest
 
 
 class MixStore(Store[MixConfig, MixContent]):
@@ -201,6 +142,8 @@ class MixStore(Store[MixConfig, MixContent]):
             shown = (f"{name} {share:.1%}" for name, share in list(data.shares(split).items())[:12])
             run.show_guess(f"shares of {split}: {', '.join(shown)}")
         sources: dict[str, StoredSource] = {}
+        content = data.content.copy()
+        stores = content.pop("stores")
         for name, store in stores.items():
             inside = store.uri == storage.join(root, ingest.FOLDER, name)
             options = store.config.model_dump(mode="json", exclude_unset=True)
@@ -209,9 +152,9 @@ class MixStore(Store[MixConfig, MixContent]):
                 "manifest": json.dumps(store.manifest | {"config": options}),
             }
         content_id = data.manifest["content_id"]
-        run.until_published.callback(_pin_sources, root, content_id, stores)
+        run.until_published.callback(ingest.pin_sources, root, content_id, stores)
         return Built(
-            content={"sources": sources, "sizes": data.content["sizes"]},
+            content=content | {"sources": sources},
             content_id=content_id,
             splits=data.splits,
             rows=sum(data.splits.values()),
@@ -220,8 +163,21 @@ class MixStore(Store[MixConfig, MixContent]):
 
     @functools.cached_property
     def sources(self) -> dict[str, AnyStore]:
-        """The stores that are mixed, by name."""
+        """The stores that are mixed, by name, each with the statistics that the mix gives it."""
+        fitted = self.content.get("fitted", {})
+        return {
+            name: with_optional(store.with_fitted(fitted.get(name)), self.optional_keys)
+            for name, store in self.separate_sources.items()
+        }
+
+    @functools.cached_property
+    def separate_sources(self) -> dict[str, AnyStore]:
+        """The same, each with its own statistics."""
         return with_room_for_all(self._opened_sources(), self.config.drop_keys)
+
+    @property
+    def optional_keys(self) -> list[OptionalKey]:
+        return self.content.get("optional", [])
 
     def _opened_sources(self) -> dict[str, AnyStore]:
         if "stores" in self.content:
@@ -229,7 +185,7 @@ class MixStore(Store[MixConfig, MixContent]):
         stores = {}
         for name, stored in self.content["sources"].items():
             uri = storage.absolute(stored["uri"], self.uri)
-            manifest = _with_current_files(uri, json.loads(stored["manifest"]))
+            manifest = ingest.with_current_files(uri, json.loads(stored["manifest"]))
             stores[name] = stored_kind(uri, manifest)(uri, manifest)
         return stores
 
@@ -239,7 +195,7 @@ class MixStore(Store[MixConfig, MixContent]):
             version = version_of(made_from)
             with contextlib.suppress(RaydataError):  # `problems` says what is wrong with it
                 latest = read_manifest(storage.absolute(stored["uri"], self.uri))
-                if latest["content_id"] != made_from["content_id"]:
+                if latest["content_id"] != published_id(made_from):
                     changes = changes_between(latest, version, version_of(latest))
                     details = f" ({'; '.join(changes)})" if changes else ""
                     yield (
@@ -256,6 +212,35 @@ class MixStore(Store[MixConfig, MixContent]):
 
     def numbering(self) -> dict[str, Any]:
         return self.lead.numbering()
+
+    def processor(self, source: str | None = None) -> "Processor":
+        """Return what prepares one robot's live observations as this mix's batches have them.
+
+        Args:
+            source: The name of a source of `kind: episodes`. It is needed if there are several.
+        """
+        robots = [name for name, store in self.sources.items() if store.kind == "episodes"]
+        if not robots:
+            raise ConfigError("A processor is for robots, and no source is of `kind: episodes`.")
+        if source is None and len(robots) > 1:
+            raise ConfigError(
+                f"Each robot has its own processor. Name one of {', '.join(robots)}, as in "
+                f"`processor({robots[0]!r})`."
+            )
+        name = robots[0] if source is None else source
+        if name not in robots:
+            raise ConfigError(f"No source of episodes is called {name!r}; {suggest(name, robots)}")
+        robot: Any = self.sources[name]
+        return cast("Processor", robot.processor().in_mix(name, self.config.drop_keys))
+
+    @property
+    def bucket_shapes(self) -> tuple[BucketShape, ...]:
+        return shapes_of(next(iter(self.sources.values())))
+
+    def bucket_samples(self, spec: EpochSpec) -> np.ndarray:
+        """Of all sources together, whatever their weights."""
+        stores: list[Any] = list(self.sources_with(spec.split).values())
+        return np.asarray(sum(store.bucket_samples(spec) for store in stores))
 
     def shares(self, split: str = "train") -> dict[str, float]:
         """Return each source's share of the samples of `split`, at the first step."""
@@ -291,7 +276,9 @@ class MixStore(Store[MixConfig, MixContent]):
         """A place that is known, from which any other can be reached."""
         schedule = self.schedule(split)
         resumed = self.content.get("places", {}).get(split)
-        return blend.under(resumed, schedule) if resumed else blend.start_of(schedule)
+        if resumed:
+            return blend.under(resumed, schedule)
+        return blend.start_of(schedule, buckets=len(self.bucket_shapes) or 1)
 
     def resumed(self, state: Mapping[str, Any], spec: EpochSpec) -> Self:
         if not spec.shuffle:
@@ -316,9 +303,10 @@ class MixStore(Store[MixConfig, MixContent]):
     def with_fitted(self, fitted: dict[str, Any] | None) -> Self:
         if fitted is None or fitted == self.fitted():
             return self
-        return self.with_sources(
-            {name: store.with_fitted(fitted.get(name)) for name, store in self.sources.items()}
-        )
+        in_force = self.content.get("fitted", {}) | with_newcomers(fitted, self.sources)
+        changed = self._with_content(fitted=in_force)
+        changed.fitted()  # which refuses statistics that do not fit
+        return changed
 
     def of_sources(self, stores: dict[str, AnyStore]) -> "MixStore":
         """The mix of other versions of its sources, or of fewer, with the weights that apply."""
@@ -363,18 +351,21 @@ class MixStore(Store[MixConfig, MixContent]):
 
     def fingerprint_of(self, stores: Mapping[str, AnyStore]) -> str:
         """That of `of_sources(stores)`."""
-        return self._fingerprint(_content_id(stores))
+        return self._fingerprint(content_id_of(stores))
 
     def _fingerprint(self, content_id: str) -> str:
         config = self.config
-        return digest(content_id, (config.epoch_samples, config.by_class, sorted(config.drop_keys)))
+        options = (config.epoch_samples, config.by_class, sorted(config.drop_keys))
+        return digest(
+            content_id, (*options, sorted(config.optional)) if config.optional else options
+        )
 
-    def source(self, spec: EpochSpec) -> MixSource | BalancedSource:
-        if not self.config.by_class:
-            return MixSource(self, spec)
-        if spec.shuffle and spec.split != "train":
+    def source(self, spec: EpochSpec) -> MixSource | BalancedSource | BucketedMix:
+        if self.config.by_class and spec.shuffle and spec.split != "train":
             raise ConfigError("`by_class` balances only train. Read other splits unshuffled.")
-        return BalancedSource(self, spec)
+        if self.bucket_shapes and not spec.buckets:
+            return BucketedMix(self, spec)
+        return BalancedSource(self, spec) if self.config.by_class else MixSource(self, spec)
 
     def _head(self, split: str, count: int) -> pa.Table:
         """The sources' first rows in turn."""
@@ -398,7 +389,7 @@ class MixStore(Store[MixConfig, MixContent]):
 
     def _dataset(self, split: str) -> "ray.data.Dataset":
         """Each source's samples once, one source after another."""
-        self.source(_spec(split, shuffle=False)).aligner.require_same_keys()
+        self.source(plain_spec(split, shuffle=False)).aligner.require_same_keys()
         return samples_as_dataset(self, split)
 
     @property

@@ -4,22 +4,32 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from raydata.core.errors import ConfigError
+from raydata.core.loader import tensors
 from raydata.core.loader.blocks import Transform
 from raydata.core.store.base import AnyStore, Store
 from raydata.kinds.mixing.config import MixConfig
+from raydata.kinds.mixing.embodiments import embodiment_of
 from raydata.kinds.mixing.ingest import resolve, splits_of
 from raydata.kinds.mixing.schema import SOURCE
 from raydata.kinds.mixing.source import MIX
 from raydata.kinds.mixing.store import MixStore, mix
 from raydata.kinds.registry import find_kind, objective_type
+from raydata.records import optional_keys
+from raydata.records.optional_keys import OBS, PRESENT, OptionalKey
 from raydata.tasks.base import LearningTask, Outcomes
 from raydata.tasks.jobs import Job, Plan, Skipped, TrainedModel
 from raydata.tasks.objective import Incomparable, Objective, SampleKeys, concatenate
+from raydata.tasks.regression import ActionRegression, ActionsBySource
+
+if TYPE_CHECKING:
+    from raydata.kinds.episodes.processor import Processor
+
+_LABEL = "label"
 
 
 class MixObjective(Objective):
@@ -40,14 +50,29 @@ class MixObjective(Objective):
     @functools.cached_property
     def _scored(self) -> dict[str, Objective]:
         kind = self.data.lead.kind
+        unlabelled = self._without_targets()
         objectives = {
             name: objective_type(kind)(store, self.wanted, self.exclude_seen, self.decision)
             for name, store in self.data.sources.items()
-            if store.kind == kind
+            if store.kind == kind and name not in unlabelled
         }
         if not objectives:
             raise ConfigError("A mix of mixes cannot be swept. List their sources in one mix.")
         return objectives
+
+    def _without_targets(self) -> list[str]:
+        """The sources that lack the key which is learnt, as `optional` allows them to."""
+        lead: Any = self.data.lead
+        target = lead.chain.action_name if lead.kind == "episodes" else _LABEL
+        names = next(
+            (key["absent_in"] for key in self.data.optional_keys if key["name"] == target), []
+        )
+        if (first := next(iter(self.data.sources))) in names:
+            raise ConfigError(
+                f"The first source sets the task, and {first} has no {target!r}. Put one first "
+                "that has it."
+            )
+        return names
 
     def _scored_in(self, split: str) -> dict[str, Objective]:
         return {name: part for name, part in self._scored.items() if split in part.data.splits}
@@ -56,12 +81,29 @@ class MixObjective(Objective):
     def lead(self) -> Objective:
         return next(iter(self._scored.values()))
 
-    @property
+    @functools.cached_property
     def task(self) -> LearningTask:
-        return self.lead.task
+        task = self.lead.task
+        if not isinstance(task, ActionRegression) or len(self._scored) == 1:
+            return task
+        robots = {
+            (embodiment_of(part.data), part.data.chain.action.joined_shape)
+            for part in self._scored.values()
+        }
+        return ActionsBySource(task.scale, tuple(self._scored), share_units=len(robots) == 1)
 
     def targets(self, batch: Mapping[str, Any]) -> Any:
-        return self.lead.targets(batch)
+        return self.lead.targets(self._labelled(batch, batch))
+
+    def _labelled(self, values: Any, batch: Mapping[str, Any]) -> Any:
+        """Without the rows whose `label` is only the zero of an optional key."""
+        if self._lacks_labels and _LABEL + PRESENT in batch:
+            return _take(values, batch[_LABEL + PRESENT].nonzero()[:, 0].tolist())
+        return values
+
+    @functools.cached_property
+    def _lacks_labels(self) -> bool:
+        return self.data.lead.kind != "episodes" and bool(self._without_targets())
 
     def size(self, batch: object) -> int:
         if not isinstance(batch, Mapping):
@@ -69,7 +111,7 @@ class MixObjective(Objective):
         return self.lead.size(batch)
 
     def loss(self, output: Any, batch: Mapping[str, Any]) -> Any:
-        return self.lead.loss(output, batch)
+        return self.lead.loss(self._labelled(output, batch), self._labelled(batch, batch))
 
     @property
     def for_evaluation(self) -> MixStore:
@@ -80,10 +122,14 @@ class MixObjective(Objective):
         if self.data.config.by_class:
             return self.lead.evaluate_batch(model, batch)
         outcomes = []
-        for name, part in self._scored.items():
+        for number, (name, part) in enumerate(self._scored.items()):
             rows = [row for row, source in enumerate(batch[SOURCE]) if source == name]
-            if rows:
-                outcomes.append(part.evaluate_batch(model, _take(batch, rows)))
+            if not rows:
+                continue
+            of_source = part.evaluate_batch(model, _take(batch, rows))
+            if isinstance(self.task, ActionsBySource):
+                of_source["source"] = np.full(len(of_source["loss"]), number)
+            outcomes.append(of_source)
         return concatenate(outcomes)
 
     def misses(self, split: str, skipped: Skipped, scored: Objective) -> Outcomes:
@@ -110,8 +156,9 @@ class MixObjective(Objective):
             if only is not None and not only.any():
                 continue
             source_job = dataclasses.replace(job, only=only, skipped=[])
-            for batch in part.batches_for(_OnSource(trained, name), split, source_job):
-                yield {**batch, SOURCE: [name] * part.size(batch)}
+            on_source = _OnSource(trained, name)
+            for batch in part.batches_for(on_source, split, source_job):
+                yield {**on_source.filled(batch), SOURCE: [name] * part.size(batch)}
             job.skipped += [failure | {MIX: name} for failure in source_job.skipped]
 
     def sample_keys(self, split: str, earlier: AnyStore, job: Job) -> SampleKeys:
@@ -136,10 +183,14 @@ class MixObjective(Objective):
             options.pop(key, None)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the ingest has given the same
-            return mix(sources, **options)
+            return mix(sources, **options).with_fitted(self.data.fitted())
 
     def as_model_of_lead(self, trained: TrainedModel) -> TrainedModel:
         return _OnSource(trained, next(iter(self._scored)))
+
+    def processors(self) -> dict[str, "Processor"]:
+        robots = (name for name, part in self._scored.items() if part.processors())
+        return {name: self.data.processor(name) for name in robots}
 
     def plan_predictions(self, trained: TrainedModel, path: str, job: Job) -> Plan:
         return self.lead.plan_predictions(self.as_model_of_lead(trained), path, job)
@@ -156,8 +207,14 @@ def _take(batch: Any, rows: list[int]) -> Any:
     return [batch[row] for row in rows] if isinstance(batch, list) else batch[rows]
 
 
-def _with_source(transform: Transform, name: str, sample: Any, rng: np.random.Generator) -> Any:
-    return transform(sample | {SOURCE: name}, rng)
+def _as_in_mix(
+    transform: Transform, name: str, keys: list[OptionalKey], sample: Any, rng: np.random.Generator
+) -> Any:
+    return transform(optional_keys.fill(sample, keys) | {SOURCE: name}, rng)
+
+
+def _rows_in(batch: Any) -> int:
+    return _rows_in(next(iter(batch.values()))) if isinstance(batch, Mapping) else len(batch)
 
 
 class _OnSource:
@@ -178,7 +235,23 @@ class _OnSource:
     @property
     def transform(self) -> Transform | None:
         transform = self._trained.transform
-        return transform and functools.partial(_with_source, transform, self._name)
+        keys = self._trained.data.optional_keys
+        return transform and functools.partial(_as_in_mix, transform, self._name, keys)
+
+    def filled(self, batch: Any) -> Any:
+        """A batch of the source alone, with the optional keys, unless a transform has had them."""
+        keys = self._trained.data.optional_keys
+        if not keys or self._trained.transform:
+            return batch
+        names: dict[str, Any] = dict.fromkeys(batch)
+        if OBS in batch:
+            names[OBS] = dict.fromkeys(batch[OBS])
+        sample = optional_keys.fill(names, keys)
+        added = tensors.to_torch(tensors.stack([sample] * _rows_in(batch)))
+        filled = added | dict(batch)
+        if OBS in batch:
+            filled[OBS] = added[OBS] | batch[OBS]
+        return filled
 
     def objective(
         self, wanted: Collection[str] = (), exclude_seen: bool | None = None
@@ -189,7 +262,7 @@ class _OnSource:
         )
 
     def run(self, function: Callable[[Any, Any], Any], batch: Any) -> Any:
-        return self._trained.run(function, batch)
+        return self._trained.run(function, batch and self.filled(batch))
 
     def __call__(self, batch: Any) -> Any:
-        return self._trained(batch)
+        return self._trained(self.filled(batch))
