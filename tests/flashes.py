@@ -32,8 +32,12 @@ def write_clicks(path, options, *, sound_from=0.0, frames_from=0, seed=0):
     frames[list(FLASHES), 1:] = 255
     sound = path.with_name(f".{path.name}.f32")
     sound.write_bytes(clicks(seed)[round(sound_from * _RECORDED_RATE) :].tobytes())
-    video_input = f"-itsoffset {frames_from / FPS} -f rawvideo -pix_fmt gray -s {SIDE}x{SIDE}"
-    sound_input = f"-itsoffset {sound_from} -f f32le -ar {_RECORDED_RATE} -ac 2"
+    video_input = f"-f rawvideo -pix_fmt gray -s {SIDE}x{SIDE}"
+    sound_input = f"-f f32le -ar {_RECORDED_RATE} -ac 2"
+    if sound_from:
+        options += f" -af asetpts=PTS+{sound_from}/TB"
+    if frames_from:
+        options += f" -vf setpts=PTS+{frames_from}"
     ffmpeg(
         *f"{video_input} -framerate {FPS} -i - {sound_input} -i".split(),
         sound,

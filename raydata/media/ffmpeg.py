@@ -9,13 +9,13 @@ import av
 import numpy as np
 from av.container import InputContainer
 from av.sidedata.sidedata import SideDataContainer
-from av.video.reformatter import VideoReformatter
+from av.video.reformatter import Interpolation, VideoReformatter
 
 from raydata.core.cluster.isolation import UntimedReader
 from raydata.core.errors import BadSample, MissingFile
 from raydata.core.io import storage
 from raydata.core.io.storage import Reader
-from raydata.media.crops import Box, Crop, Fit, cover_size, place, shown_size
+from raydata.media.crops import Box, Crop, Fit, cover_size, place, scaled_size, shown_size
 from raydata.media.index import UNSPECIFIED_MATRIX
 
 MAX_FRAME_PIXELS = 8192 * 8192
@@ -27,6 +27,7 @@ CHANGED = "changed: the file is not what was ingested; run the ingest again"
 _READ_BYTES = 16 << 20
 #: With fewer, the scaler's filters are cut short by the picture's edges.
 _FEWEST_ROWS = 16
+_RGB_DECODERS = ("png", "ppm")
 _EBML = b"\x1a\x45\xdf\xa3"
 _MATROSKA_SEGMENT = b"\x18\x53\x80\x67"
 _FIRST_MP4_BOXES = (b"ftyp", b"moov", b"mdat", b"wide", b"free")
@@ -178,6 +179,7 @@ class _PerThread(threading.local):
         #: It keeps its filter tables while the sizes stay the same.
         self.reformatter = VideoReformatter()
         self.interleaver = VideoReformatter()
+        self.recorder = VideoReformatter()
 
 
 _thread = _PerThread()
@@ -251,19 +253,41 @@ def prepare_frame(
     size: tuple[int, int],
     fit: Fit = "cover",
     cache_size: tuple[int, int] | None = None,
+    decoder: str = "h264",
 ) -> np.ndarray:
     """A live uint8 `[height, width, 3]` RGB picture, as an evaluation's loader would give it.
 
-    With the `cache_size` of a cache it is scaled twice, as the cached frames were.
+    `decoder` is that of the camera's `FrameIndex`. With the `cache_size` of a cache, the picture is
+    scaled twice, as the cached frames were.
     """
     frame = as_frame(np.ascontiguousarray(pixels))
     shown = frame.height, frame.width
+    first_size = cover_size(shown, cache_size) if cache_size else scaled_size(shown, size, fit)
+    if first_size != shown and decoder not in _RGB_DECODERS:
+        frame = _as_recorded(frame, is_jpeg=decoder == "mjpeg")
     if cache_size:
-        frame = as_frame(np.ascontiguousarray(to_rgb(frame, cover_size(shown, cache_size))))
+        frame = as_frame(np.ascontiguousarray(to_rgb(frame, first_size)))
     original_size = None if fit == "cover" else shown
     clips = Clips(np.empty((1, *size, 3), np.uint8), [Crop(fit=fit)], original_size)
     clips.put(Picture(frame), [0])
     return np.asarray(clips.pixels[0])
+
+
+def _as_recorded(frame: av.VideoFrame, is_jpeg: bool) -> av.VideoFrame:
+    """In the planes that a recording has, since the scaler rounds RGB in another way.
+
+    Pixels that FFmpeg decoded from a video are a level darker than the camera's. Either may come
+    here, so a video's planes get half a level.
+    """
+    planes = "yuvj420p" if is_jpeg else "yuv420p"
+    frame = _thread.recorder.reformat(
+        frame, format=planes, interpolation=Interpolation.AREA, threads=1
+    )
+    if not is_jpeg:
+        luma = np.frombuffer(memoryview(frame.planes[0]), np.uint8).reshape(frame.height, -1)
+        luma[::2, ::2] += 1  # it is at most 235
+        luma[1::2, 1::2] += 1
+    return frame
 
 
 class _Scaler:

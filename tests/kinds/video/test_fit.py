@@ -1,5 +1,6 @@
 """`resize` and letterboxes give the pixels of their usual recipes, for a live frame too."""
 
+import io
 import subprocess
 import sys
 
@@ -9,11 +10,13 @@ import torch
 from footage import ffmpeg
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 from torchvision.transforms.v2 import functional
 
 from raydata.media.crops import Box, Crop, place, scaled_size
 from raydata.media.decode import decode_clip
 from raydata.media.ffmpeg import prepare_frame
+from raydata.media.index import pack
 from raydata.media.probe import probe
 
 SIDES = st.tuples(st.integers(1, 900), st.integers(1, 900))
@@ -84,6 +87,22 @@ def test_a_letterbox_is_ffmpegs_scaled_and_padded_picture(video):
 def test_a_live_frame_is_within_a_level_of_the_decoded_one(video, size, fit):
     live = whole(video)[..., ::-1].copy()[..., ::-1]  # as OpenCV's users make RGB
     assert distance(prepare_frame(live, size, fit), frame_of(video, size, Crop(fit=fit))) < 1
+
+
+@pytest.mark.parametrize("size", [(224, 224), (96, 96), (180, 250)])
+def test_a_camera_gives_live_what_its_recording_gives(video, size, tmp_path):
+    live = whole(video)
+    raw = f"-f rawvideo -pix_fmt rgb24 -s {live.shape[1]}x{live.shape[0]} -i -".split()
+    ffmpeg(*raw, *"-qp 0 -pix_fmt yuv420p".split(), tmp_path / "a.mp4", feed=live.tobytes())
+    recorded = frame_of((str(tmp_path / "a.mp4"), probe(str(tmp_path / "a.mp4"), None)), size, Crop())
+    assert distance(prepare_frame(live, size), recorded) < 1
+    for kind, most in (("JPEG", 1), ("PNG", 0)):
+        image = io.BytesIO()
+        Image.fromarray(live).save(image, kind)
+        data, index = pack([image.getvalue()])
+        (tmp_path / kind).write_bytes(data)
+        ours = prepare_frame(np.asarray(Image.open(image)), size, decoder=index.decoder)
+        assert distance(ours, frame_of((str(tmp_path / kind), index), size, Crop())) <= most
 
 
 def test_a_live_frame_needs_neither_ray_nor_torch():

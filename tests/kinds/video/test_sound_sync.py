@@ -98,6 +98,8 @@ def test_a_click_is_within_two_milliseconds_of_its_flash(name, start, tmp_path):
     recorded = assert_in_step(write_clicks(tmp_path / name, f"{USUAL[name]} {options}", **late))
     assert recorded.index.is_copied == name.endswith(".ts")
     assert len(recorded.index.rates) == 1, "rounded timestamps make no gaps"
+    if start == "late picture":
+        assert recorded.frames.frame_times[0] > 7 / FPS - 0.002
     if start == "late sound":
         heard = recorded.index.heard(SampleSpan(0, RATE, RATE))
         assert 0.317 - 0.03 < heard.argmax() / RATE < 0.317 + 0.002
@@ -127,7 +129,10 @@ def test_published_files_are_heard_as_ffmpeg_plays_them(public, tmp_path):
         path = tmp_path / name
         path.symlink_to(public / "video" / name)
         true = played(path)[:, 3 * RATE : 4 * RATE]
-        assert decibels(Recorded(path).sound(3 * RATE, 4 * RATE), true) > 20, name
+        ours = Recorded(path).sound(3 * RATE, 4 * RATE)
+        late = lag(ours[0], true[0])
+        assert abs(late) < 0.001, name  # Matroska's times are whole milliseconds
+        assert decibels(np.roll(ours, -round(late * RATE)), true) > 20, name
 
 
 def test_a_span_does_not_depend_on_those_before_it(tmp_path):
