@@ -28,6 +28,8 @@ _READ_BYTES = 16 << 20
 #: With fewer, the scaler's filters are cut short by the picture's edges.
 _FEWEST_ROWS = 16
 _RGB_DECODERS = ("png", "ppm")
+#: By their standards, a pair of pixels has the colour of its left one, and not of its middle.
+_LEFT_CHROMA_DECODERS = ("h264", "hevc", "mpeg2video", "mpeg4")
 _EBML = b"\x1a\x45\xdf\xa3"
 _MATROSKA_SEGMENT = b"\x18\x53\x80\x67"
 _FIRST_MP4_BOXES = (b"ftyp", b"moov", b"mdat", b"wide", b"free")
@@ -264,7 +266,7 @@ def prepare_frame(
     shown = frame.height, frame.width
     first_size = cover_size(shown, cache_size) if cache_size else scaled_size(shown, size, fit)
     if first_size != shown and decoder not in _RGB_DECODERS:
-        frame = _as_recorded(frame, is_jpeg=decoder == "mjpeg")
+        frame = _as_recorded(frame, decoder)
     if cache_size:
         frame = as_frame(np.ascontiguousarray(to_rgb(frame, first_size)))
     original_size = None if fit == "cover" else shown
@@ -273,12 +275,13 @@ def prepare_frame(
     return np.asarray(clips.pixels[0])
 
 
-def _as_recorded(frame: av.VideoFrame, is_jpeg: bool) -> av.VideoFrame:
+def _as_recorded(frame: av.VideoFrame, decoder: str) -> av.VideoFrame:
     """In the planes that a recording has, since the scaler rounds RGB in another way.
 
     Pixels that FFmpeg decoded from a video are a level darker than the camera's. Either may come
     here, so a video's planes get half a level.
     """
+    is_jpeg = decoder == "mjpeg"
     planes = "yuvj420p" if is_jpeg else "yuv420p"
     frame = _thread.recorder.reformat(
         frame, format=planes, interpolation=Interpolation.AREA, threads=1
@@ -287,7 +290,28 @@ def _as_recorded(frame: av.VideoFrame, is_jpeg: bool) -> av.VideoFrame:
         luma = np.frombuffer(memoryview(frame.planes[0]), np.uint8).reshape(frame.height, -1)
         luma[::2, ::2] += 1  # it is at most 235
         luma[1::2, 1::2] += 1
-    return frame
+    if decoder not in _LEFT_CHROMA_DECODERS:
+        return frame
+    graph = _one_filter(_buffer_options(frame), "setparams", "chroma_location=left")
+    graph.vpush(frame)
+    return graph.vpull()
+
+
+def _buffer_options(frame: av.VideoFrame) -> dict[str, str]:
+    return {
+        "video_size": f"{frame.width}x{frame.height}",
+        "pix_fmt": frame.format.name,
+        "colorspace": str(frame.colorspace),
+        "range": str(frame.color_range),
+    }
+
+
+def _one_filter(source: dict[str, str], name: str, arguments: str) -> av.filter.Graph:
+    graph = av.filter.Graph()
+    graph.threads = 1
+    start = graph.add("buffer", None, time_base="1/1", **source)
+    graph.link_nodes(start, graph.add(name, arguments), graph.add("buffersink")).configure()
+    return graph
 
 
 class _Scaler:
@@ -328,19 +352,10 @@ class _Scaler:
         top, left, height, width = box.in_pixels((frame.height, frame.width))
         if (height, width) == (frame.height, frame.width):
             return frame
-        source = {
-            "video_size": f"{frame.width}x{frame.height}",
-            "pix_fmt": frame.format.name,
-            "colorspace": str(frame.colorspace),
-            "range": str(frame.color_range),
-        }
+        source = _buffer_options(frame)
         cut = f"{width}:{height}:{left}:{top}:exact=1"
         if self._graph is None or self._graph_key != (source, cut):
-            graph = av.filter.Graph()
-            graph.threads = 1
-            start = graph.add("buffer", None, time_base="1/1", **source)
-            graph.link_nodes(start, graph.add("crop", cut), graph.add("buffersink")).configure()
-            self._graph = graph
+            self._graph = _one_filter(source, "crop", cut)
             self._graph_key = source, cut
         self._graph.vpush(frame)
         return self._graph.vpull()

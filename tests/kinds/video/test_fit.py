@@ -3,21 +3,30 @@
 import io
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 from footage import ffmpeg
+from helpers import epoch, ingest
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 from torchvision.transforms.v2 import functional
 
+from raydata.core.cluster.isolation import sharing_child
+from raydata.core.io import storage
+from raydata.core.store.shards import Shards
+from raydata.media import cache
 from raydata.media.crops import Box, Crop, place, scaled_size
 from raydata.media.decode import decode_clip
 from raydata.media.ffmpeg import prepare_frame
-from raydata.media.index import pack
+from raydata.media.index import INDEX_TYPE, pack
 from raydata.media.probe import probe
+from raydata.media.recordings import Recording
+from raydata.media.sources import Decoding, Indexed
 
 SIDES = st.tuples(st.integers(1, 900), st.integers(1, 900))
 
@@ -28,6 +37,12 @@ def video(request, public, tmp_path_factory):
     options = f"-frames:v 1 -an -vf scale={request.param},setsar=1".split()
     ffmpeg("-ss", "3", "-i", public / "video" / "bigbuckbunny.mp4", *options, path)
     return str(path), probe(str(path), None)
+
+
+@pytest.fixture(scope="module")
+def one_decoder():
+    with sharing_child():
+        yield
 
 
 def frame_of(video, size, crop):
@@ -93,8 +108,10 @@ def test_a_live_frame_is_within_a_level_of_the_decoded_one(video, size, fit):
 def test_a_camera_gives_live_what_its_recording_gives(video, size, tmp_path):
     live = whole(video)
     raw = f"-f rawvideo -pix_fmt rgb24 -s {live.shape[1]}x{live.shape[0]} -i -".split()
-    ffmpeg(*raw, *"-qp 0 -pix_fmt yuv420p".split(), tmp_path / "a.mp4", feed=live.tobytes())
-    recorded = frame_of((str(tmp_path / "a.mp4"), probe(str(tmp_path / "a.mp4"), None)), size, Crop())
+    ffmpeg(*raw, *["-qp", "0", "-pix_fmt", "yuv420p"], tmp_path / "a.mp4", feed=live.tobytes())
+    recorded = frame_of(
+        (str(tmp_path / "a.mp4"), probe(str(tmp_path / "a.mp4"), None)), size, Crop()
+    )
     assert distance(prepare_frame(live, size), recorded) < 1
     for kind, most in (("JPEG", 1), ("PNG", 0)):
         image = io.BytesIO()
@@ -112,3 +129,42 @@ def test_a_live_frame_needs_neither_ray_nor_torch():
         "assert not {'ray', 'torch'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize("fit", ["letterbox", 40])
+@pytest.mark.parametrize("options", [{}, {"whole": True}, {"cache_size": (50, 50)}])
+@pytest.mark.parametrize("mode", ["raw", "compact"])
+def test_a_cache_gives_the_fitted_frames(video, mode, options, fit, tmp_path, one_decoder):
+    path, index = video
+    size = 32, 32
+    cache_size = options.get("cache_size")
+    config = SimpleNamespace(cache=mode, cache_size=cache_size)
+    shape = cache.shape_of(
+        mode, cache_size or size, "pyav", bool(options), "cover" if cache_size else fit
+    )
+    shards = Shards(str(tmp_path))
+    table = pa.table({"index": pa.array([vars(index)], INDEX_TYPE)})
+    indexed = Indexed(None, shards.put_table(table), 0, None, None)
+    wanted = cache.Wanted(Recording(storage.stat(path)), indexed, shape, [(0, 1)])
+    pieces = cache._CacheBuilder(Decoding(30))(shards, wanted)["segments"]
+    ours = np.ones((1, *size, 3), np.uint8)
+    stored = cache.stored_size(shape, index.shown_size)
+    cell = cache.as_cell(pieces, 0, 1)
+    reader = cache.CacheReader(shards, config)
+    reader.fill(ours, cell, stored, np.zeros(1, int), [Crop(fit=fit)], index.shown_size)
+    true = frame_of(video, size, Crop(fit=fit))
+    is_exact = mode == "raw" and not cache_size
+    assert distance(ours[0], true) <= (0 if is_exact else 4)
+    if mode == "raw":
+        for across in ((0, 2), (1, 2)):
+            assert np.array_equal(ours[0].any(axis=across), true.any(axis=across))
+        assert distance(ours[0], prepare_frame(whole(video), size, fit, cache_size)) < 1
+
+
+@pytest.mark.parametrize("mode", ["none", "raw"])
+def test_a_loader_resizes_each_of_three_crops(video, mode, tmp_path, one_decoder, no_report_page):
+    config = {"kind": "video", "index_paths": video[0], "size": [32, 32], "clip_len": 1}
+    data = ingest(config | {"resize": 40, "crops_per_clip": 3, "cache": mode}, tmp_path)
+    (batch,) = epoch(data, 3, shuffle=False)
+    true = [frame_of(video, (32, 32), Crop(along=along, fit=40)) for along in (0, 0.5, 1)]
+    assert np.array_equal(batch["video"][:, 0], true)

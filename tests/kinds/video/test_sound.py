@@ -11,6 +11,7 @@ from helpers import epoch, ingest, plain, write_jsonl, write_tar
 from PIL import Image
 
 import raydata
+from raydata.core.cluster.isolation import sharing_child
 from raydata.media import soundtracks
 
 pytestmark = pytest.mark.usefixtures("one_decoder", "no_report_page")
@@ -22,8 +23,6 @@ PER_FRAME = RATE // FPS
 
 @pytest.fixture(scope="module")
 def one_decoder():
-    from raydata.core.cluster.isolation import sharing_child
-
     with sharing_child():
         yield
 
@@ -180,10 +179,10 @@ def test_a_variable_frame_rate_keeps_clicks_on_their_flashes(tmp_path):
 def test_remote_tars_are_read_by_range(data, folder, tmp_path):
     (tmp_path / "remote").mkdir()
     members = {path.name: path.read_bytes() for path in sorted(folder.iterdir())}
-    write_tar(tmp_path / "remote" / "0.tar", members)
+    tar = write_tar(tmp_path / "remote" / "0.tar", members)
     keys = "audio", "audio_mask", "timestamps"
     with serving(tmp_path / "remote") as bucket:
-        remote = ingest(CONFIG | {"index_paths": bucket.uri("0.tar")}, tmp_path / "store")
+        remote = ingest(CONFIG | {"index_paths": bucket.uri(tar)}, tmp_path / "store")
         (ours,) = epoch(remote, 4, shuffle=False)
     (local,) = epoch(data, 4, shuffle=False)
     assert [plain(ours[key]) for key in keys] == [plain(local[key]) for key in keys]
