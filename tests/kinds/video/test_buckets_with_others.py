@@ -17,7 +17,7 @@ from bucket_cases import (
     loader_of,
     write_footage,
 )
-from footage import numbers_in, write_video
+from footage import H264, numbers_in, write_video
 from helpers import epoch, ingest, plain
 from PIL import Image
 from sweep_cases import family, sweep
@@ -66,7 +66,7 @@ def test_stills_and_videos_come_in_buckets_of_their_own(tmp_path):
 
 
 def test_a_view_has_the_buckets_of_its_own_samples(data):
-    view = data.where("width > height")
+    view = data.where("width == 96")
     batches = epoch(view, 4, shuffle=False)
     assert Counter(bucket for batch in batches for bucket in batch["bucket"].tolist()) == {
         0: COUNTS["wide"],
@@ -126,15 +126,17 @@ def test_frame_times_give_the_frames_that_are_shown_then(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_sweep_trains_on_buckets_and_predicts_in_the_order_of_its_input(data, tmp_path):
-    videos = data.config.index_paths[0]
-    buckets = [bucket | {"batch_size": 4} for bucket in BUCKETS]
-    config = config_of(videos, buckets=buckets, label_type="class", on_overlap="keep")
-    config |= {"val_ratio": 0.3, "test_ratio": 0.3, "clips_per_video": 2}
+def test_a_sweep_trains_on_buckets_and_predicts_in_the_order_of_its_input(tmp_path):
+    paths = []
+    for seed, split in enumerate(["train", "train", "val", "test"]):
+        for name, size in {"tall": "48:80", "wide": "80:48"}.items():
+            path = tmp_path / f"raw/{split}/{name}/{seed}.mp4"
+            paths.append(str(write_video(path, 12, f"{H264} -vf scale={size},setsar=1", seed)))
+    buckets = [BUCKETS[0] | {"batch_size": 4}, BUCKETS[2] | {"batch_size": 2}]
+    config = config_of(tmp_path / "raw", buckets=buckets, clips_per_video=2)
     models = {"one": family("raydata.models", "ClipClassifier", lr=0.01)}
     sweep(config, tmp_path / "out", models, epochs=1, num_workers=0, min_gate_samples=1)
     model = raydata.load_model("m@staging", tmp_path / "out")
-    paths = data.samples()["path"].to_pylist()[::-4]
 
     def predicted(some):
         index = pa.table({"path": some})
