@@ -9,7 +9,7 @@ import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -35,7 +35,8 @@ class HasBuckets(Protocol):
     def source(self, spec: EpochSpec) -> Any: ...
 
 
-class Turn(NamedTuple):
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Turn:
     """What one step takes: `count` positions of a part, from `first` on."""
 
     bucket: int

@@ -36,7 +36,7 @@ def test_hugging_faces_trainer_resumes_exactly_and_weighs_batches_by_their_sampl
             self.weight = torch.nn.Parameter(torch.ones(()))
             self.seen = []
 
-        def forward(self, video):
+        def forward(self, video, label):
             self.seen.append(video.sum().item())
             return {"loss": video.float().mean() + 0 * self.weight}
 

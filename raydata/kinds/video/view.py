@@ -142,6 +142,9 @@ class VideoObjective(Supervised):
     def classes(self) -> Classes:
         if not self.data.content["labelled"]:
             raise ConfigError("The videos have no labels. Use class folders, or label the index.")
+        keys = self.data.config.keys
+        if keys is not None and "label" not in keys:
+            raise ConfigError("`keys` leaves out `label`, which a model is trained on. Add it.")
         names = self.data.classes
         return names if len(names) == self.data.num_classes else list(range(self.data.num_classes))
 
@@ -258,6 +261,8 @@ class VideoObjective(Supervised):
 
     def plan_predictions(self, trained: TrainedModel, path: str, job: Job) -> Plan:
         options = self._options_for(path)
+        if keys := self.data.config.keys:
+            options["keys"] = [key for key in keys if key != "label"]
         if buckets := self.data.config.buckets:  # a batch is to be the clips of one video
             options["buckets"] = [
                 Bucket(size=bucket.size, clip_len=bucket.clip_len) for bucket in buckets
