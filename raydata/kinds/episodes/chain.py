@@ -36,7 +36,12 @@ class Part(NamedTuple):
         values = np.asarray(raw[self.key])
         if self.dims is None:
             return values
-        return (values if self.shape else values[..., None]).take(self.dims, axis=-1)
+        vectors = values if self.shape else values[..., None]
+        first = self.dims[0]
+        stop = first + len(self.dims)
+        if self.dims == tuple(range(first, stop)):  # a slice copies nothing
+            return vectors[..., first:stop]
+        return vectors.take(self.dims, axis=-1)
 
 
 def joined(parts: Sequence[Part], raw: RawValues) -> np.ndarray:
@@ -69,7 +74,8 @@ class Scaler(NamedTuple):
 
     def apply(self, values: Any) -> Any:
         values, offset, scale = self._operands(values)
-        scaled = (values - offset) / scale
+        scaled = values - offset
+        scaled /= scale
         if isinstance(scaled, np.ndarray | np.generic):
             return scaled.astype(np.float32)
         return scaled.float() if self.needs_float64 else scaled

@@ -105,7 +105,7 @@ def rescaled_keys(fitted: dict[str, Statistics], layout: SampleLayout) -> list[s
         if scaling := layout.scalings.get(key):
             earlier = of_key.copy()
             del earlier["exceeds_float32"]
-            scales = [statistics.scaler_of(each, scaling).scale for each in (earlier, of_key)]
-            if not np.array_equal(*scales):
+            earlier_scale = statistics.scaler_of(earlier, scaling).scale
+            if (earlier_scale != statistics.scaler_of(of_key, scaling).scale).any():
                 keys.append(key)
     return keys

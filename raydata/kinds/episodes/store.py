@@ -44,6 +44,10 @@ _SHAPE_STATISTICS = {"statistics", "rename", "rate", "deltas", "relative"}
 _STRIPS = 12
 
 
+def _as_arrays(statistics: Statistics) -> dict[str, np.ndarray]:
+    return {name: np.array(values) for name, values in statistics.items() if name in NAMES}
+
+
 class EpisodeStore(CuratedStore[EpisodesConfig, EpisodeContent]):
     """Robot episodes, of which each step is a sample."""
 
@@ -79,10 +83,8 @@ class EpisodeStore(CuratedStore[EpisodesConfig, EpisodeContent]):
 
         They describe the values that are normalised, so a `relative` key has a row for each offset.
         """
-        return {
-            key: {name: np.array(values) for name, values in of_key.items() if name in NAMES}
-            for key, of_key in self._statistics_of(self.key_statistics.keys).items()
-        }
+        by_key = self._statistics_of(self.key_statistics.keys)
+        return {key: _as_arrays(of_key) for key, of_key in by_key.items()}
 
     @functools.cached_property
     def layout(self) -> SampleLayout:
@@ -148,7 +150,7 @@ class EpisodeStore(CuratedStore[EpisodesConfig, EpisodeContent]):
         for key in statistics.keys:
             if not fitted or key not in fitted or fitted[key] == statistics.stored(key):
                 continue
-            shapes = {np.shape(values) for name, values in fitted[key].items() if name in NAMES}
+            shapes = {values.shape for values in _as_arrays(fitted[key]).values()}
             if shapes != {statistics.shape_of(key)}:
                 raise StateError(
                     f"{key!r} has another shape than when the run began, so its statistics do not "
