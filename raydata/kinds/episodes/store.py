@@ -103,6 +103,12 @@ class EpisodeStore(CuratedStore[EpisodesConfig, EpisodeContent]):
         lacking = statistics.lacking(keys)
         if lacking and "train" in self.splits:
             train = EpisodeCatalog(self.shards, self.content, "train")
+            if "arrays" not in train.table.column_names:  # an outline
+                raise StateError(
+                    f"The statistics of {lacking[0]!r} under these options need version "
+                    f"{self.version} of {self.uri}, which `--prune` has deleted. Start afresh "
+                    "without the state, and `pin` the version that a run is on."
+                )
             statistics.fits |= statistics.fit(lacking, train)
             self.content = self.content | {"fits": dict(statistics.fits)}
             self.manifest = self.manifest | {"content": self.content}

@@ -445,3 +445,25 @@ def test_derived_values_follow_their_steps_under_skip_idle_and_need_no_frames(da
     assert "obs/camera" not in batch and len(batch["red"]) < data.splits["train"]
     assert batch["red"][:, 0].tolist() == (8 * batch["frame_index"]).tolist()
     assert derived.samples()["frames"].to_pylist() == list(LENGTHS)
+
+
+def test_a_run_keeps_its_relative_statistics_when_episodes_arrive(tmp_path):
+    options = {
+        "relative": {"actions": {"to": "obs/joints", "except": 3}},
+        "keys": ["actions", "obs/j*"],
+    }
+    options |= {"offsets": {"actions": CHUNK}, "normalize": "mean_std"}
+    (tmp_path / "raw").mkdir()
+    write_episodes(tmp_path / "raw/a.hdf5", [recorded(0)])
+    first = stored(tmp_path / "raw", tmp_path / "store", **options)
+    with raydata.Loader(first, 1, shuffle=False, num_actors=0) as loader:
+        next(iter(loader))
+        state = loader.state_dict()
+    write_episodes(tmp_path / "raw/b.hdf5", [recorded(2)])
+    second = stored(tmp_path / "raw", tmp_path / "store", **options)
+    expected = whole(first)["actions"][1:]
+    assert not torch.equal(whole(second)["actions"][1:23], expected)
+    with raydata.Loader(second, 1, shuffle=False, num_actors=0) as loader:
+        loader.load_state_dict(state, on_change="continue")
+        old = [batch["actions"] for batch in loader if batch["episode_index"] == 0]
+    assert torch.equal(torch.cat(old), expected)
