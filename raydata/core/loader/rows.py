@@ -272,5 +272,7 @@ def _rows(source: SampleSource, block: dict[str, np.ndarray]) -> Iterator[Any]:
             sample = as_row(sample)
             views = sample.pop("obs") if isinstance(sample.get("obs"), Mapping) else {}
             views = {f"obs.{key}": value for key, value in views.items()}
-            yield tensors.stack([views | sample])
+            # Arrow has no bfloat16, the one type that is still a tensor here.
+            row = tensors.map_leaves(tensors.to_numpy, views | sample, tensors.is_tensor)
+            yield tensors.stack([row])
         left_out.add(source, stats)
