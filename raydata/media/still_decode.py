@@ -1,160 +1,45 @@
-"""Probes and decodes still images, many in one call. It runs in a sandbox.
-
-URIs come as arguments of their own, since the sandbox passes on the secrets of only those.
-"""
+"""Decodes stills, and of each as little as its crop needs. It runs in a sandbox."""
 
 import contextlib
-import io
 import math
-import time
-import warnings
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import av
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import Image
 
-from raydata.core.cluster.isolation import Transient, empty_result, waiting_for_storage
-from raydata.core.errors import BadSample, MissingFile
-from raydata.core.io import storage
-from raydata.core.order.hashing import checksum
-from raydata.core.threads import map_in_threads
-from raydata.media.crops import Crop, shown_size
-from raydata.media.ffmpeg import (
-    MAX_FRAME_PIXELS,
-    Clips,
-    Orientation,
-    Picture,
-    as_frame,
-    as_packet,
-    create_codec,
-)
+from raydata.core.cluster.isolation import Transient, empty_result
+from raydata.media import resampling
+from raydata.media.crops import Crop, corner, place, shown_size
+from raydata.media.ffmpeg import as_packet, create_codec
 from raydata.media.index import FrameIndex
-from raydata.media.stills import PILLOW, PLAIN_JPEG, ProbedStill, Still
+from raydata.media.resampling import Axis, Plane
+from raydata.media.still_probe import FilePart, StillFiles, opened
+from raydata.media.stills import PLAIN_JPEG, Still
 
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "AVIF")
-#: How a whole file of each format ends. Pillow checks a WebP's length when it opens it.
-_ENDINGS = {"jpeg": b"\xff\xd9", "png": b"IEND\xaeB`\x82", "webp": b""}
-#: By the value of EXIF's tag.
-_ORIENTATIONS = {
-    2: Orientation(flip_columns=True),
-    3: Orientation(flip_rows=True, flip_columns=True),
-    4: Orientation(flip_rows=True),
-    5: Orientation(transpose=True),
-    6: Orientation(transpose=True, flip_columns=True),
-    7: Orientation(transpose=True, flip_rows=True, flip_columns=True),
-    8: Orientation(transpose=True, flip_rows=True),
-}
 #: A JPEG can be decoded at a half, a quarter or an eighth of its size.
 _MOST_HALVINGS = 3
-_READ_TOGETHER = 16
+#: For each of FFmpeg's formats, the rows and the columns that share a colour.
+_COLOUR_SHRINK = {"yuvj420p": (2, 2), "yuvj422p": (1, 2), "yuvj440p": (2, 1), "yuvj444p": (1, 1)}
+#: The markers of a JPEG's frame header, if its rows are coded from the top down in one pass.
+_SEQUENTIAL_FRAMES = (0xC0, 0xC1)
+_START_OF_SCAN = 0xDA
+
+resampling.compile_now()
 
 
-class _FilePart(NamedTuple):
-    uri: str
-    offset: int
-    size: int
+class _Window(NamedTuple):
+    """The part of a still that a crop shows, along the axes of the still as it is stored."""
+
+    rows: Axis
+    columns: Axis
 
 
-class _Files:
-    """Reads the bytes of stills, and those in remote storage side by side."""
-
-    def __init__(self) -> None:
-        self.seconds = 0.0
-
-    def read(self, parts: Sequence[_FilePart]) -> Iterator[bytes]:
-        for start in range(0, len(parts), _READ_TOGETHER):
-            group = parts[start : start + _READ_TOGETHER]
-            threads = 1 if all(storage.is_local(part.uri) for part in group) else len(group)
-            started = time.perf_counter()
-            with waiting_for_storage():
-                contents = map_in_threads(_read, group, threads, "raydata-stills")
-            self.seconds += time.perf_counter() - started
-            yield from contents
-
-
-def _read(part: _FilePart) -> bytes:
-    try:
-        with storage.Reader(part.uri) as reader:
-            return reader.read_at(part.offset, part.size)
-    except (FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
-        raise MissingFile(f"missing: there is no file {part.uri}") from error
-
-
-@contextlib.contextmanager
-def _opened(content: bytes) -> Iterator[Image.Image]:
-    """Turns whatever Pillow raises for a bad file into BadSample."""
-    Image.init()
-    formats = [name for name in _FORMATS if name in Image.OPEN]
-    try:
-        with warnings.catch_warnings(action="ignore"):  # of damaged metadata, and of size
-            image = Image.open(io.BytesIO(content), formats=formats)
-            if image.width * image.height > MAX_FRAME_PIXELS:
-                raise BadSample(f"too large: {image.width}x{image.height} pixels, past 8192x8192")
-            yield image
-    except (BadSample, MemoryError):
-        raise
-    except UnidentifiedImageError as error:
-        if content[4:11] in (b"ftyphei", b"ftypmif"):
-            raise BadSample("unsupported: it is a HEIC image; convert it to JPEG") from error
-        raise BadSample(f"damaged: it is none of {', '.join(formats)}") from error
-    except Image.DecompressionBombError as error:
-        raise BadSample("too large: it has more than 8192x8192 pixels") from error
-    except Exception as error:
-        raise BadSample(f"damaged: the image cannot be decoded ({error})") from error
-
-
-def probe_stills(spans: Sequence[tuple[int, int]], *uris: str) -> list[ProbedStill | str]:
-    """What each still is, or why it is unusable. `spans` are their offsets and sizes."""
-    parts = [_FilePart(uri, *span) for uri, span in zip(uris, spans, strict=True)]
-    results: list[ProbedStill | str] = []
-    for part, content in zip(parts, _Files().read(parts), strict=True):
-        try:
-            results.append(_probe(content, part.offset))
-        except BadSample as error:
-            results.append(str(error))
-    return results
-
-
-def _probe(content: bytes, offset: int) -> ProbedStill:
-    """The header is enough for a file that ends as it should. Any other is decoded."""
-    with _opened(content) as image:
-        format_name = "jpeg" if image.format == "MPO" else str(image.format).lower()
-        if image.mode == "F" or (image.mode == "I" and format_name != "png"):
-            raise BadSample(
-                "unsupported: its values have 32 bits or a sign, and no fixed white; save it "
-                "with 8 or 16 bits"
-            )
-        is_whole = format_name in _ENDINGS and content.endswith(_ENDINGS[format_name])
-        if not is_whole:
-            image.load()  # this also turns a TIFF, and takes its tag away
-        still = Still(
-            offset=offset,
-            size=len(content),
-            checksum=zlib.crc32(content),
-            decoder=PLAIN_JPEG if format_name == "jpeg" and _is_plain(image) else PILLOW,
-            height=image.height,
-            width=image.width,
-            **_orientation(image, content)._asdict(),
-        )
-    return ProbedStill(still, format_name, checksum(content))
-
-
-def _is_plain(jpeg: Image.Image) -> bool:
-    """Whether it holds grey or YCbCr beyond doubt, which all decoders make the same colours of."""
-    return jpeg.mode in ("L", "RGB") and "adobe" not in jpeg.info
-
-
-def _orientation(image: Image.Image, content: bytes) -> Orientation:
-    """Damaged metadata turns nothing, as in a viewer."""
-    # Pillow decodes a PNG to look for a chunk of EXIF after its pixels.
-    may_lie_later = image.format == "PNG" and b"eXIf" in content
-    with contextlib.suppress(Exception):
-        exif = image.getexif() if may_lie_later else Image.Image.getexif(image)
-        return _ORIENTATIONS[exif[ExifTags.Base.Orientation]]
-    return Orientation()
+class _Decoded(NamedTuple):
+    planes: list[Plane]
+    is_ycbcr: bool
 
 
 def decode_stills(
@@ -162,12 +47,12 @@ def decode_stills(
 ) -> tuple[np.ndarray, float]:
     """uint8 `[stills, height, width, 3]`, and the seconds spent reading. Each has its own crop."""
     pixels = empty_result((len(stills), *size, 3))
-    files = _Files()
+    files = StillFiles()
     parts = [
-        _FilePart(uri, still.offset, still.size) for uri, still in zip(uris, stills, strict=True)
+        FilePart(uri, still.offset, still.size) for uri, still in zip(uris, stills, strict=True)
     ]
     for slot, content in enumerate(files.read(parts)):
-        _fill(pixels[slot : slot + 1], content, stills[slot], crops[slot])
+        _fill(pixels[slot], content, stills[slot], crops[slot])
     return pixels, files.seconds
 
 
@@ -177,48 +62,107 @@ def decode_clip(
     """As for a video: one still in every frame of some clips."""
     still = Still.of(index)
     pixels = empty_result((len(frames), *size, 3))
-    files = _Files()
-    (content,) = files.read([_FilePart(uri, still.offset, still.size)])
+    files = StillFiles()
+    (content,) = files.read([FilePart(uri, still.offset, still.size)])
     # Crops that differ may be decoded at other sizes, and none may depend on its neighbours.
     for clip, crop in zip(np.split(pixels, len(crops)), crops, strict=True):
-        _fill(clip, content, still, crop)
+        _fill(clip[0], content, still, crop)
+        clip[1:] = clip[0]
     return pixels, files.seconds
 
 
 def _fill(out: np.ndarray, content: bytes, still: Still, crop: Crop) -> None:
     if zlib.crc32(content) != still.checksum:
         raise Transient("changed: the file is not what was ingested; run the ingest again")
+    window = _window(still, out.shape[:2], crop)
+    decoded = _decode(content, still, window)
+    planes = [resampling.scale(plane, *window) for plane in decoded.planes]
+    if still.transpose:
+        planes = [np.ascontiguousarray(plane.T) for plane in planes]
+    height, width = planes[0].shape
+    has_bars = (height, width) != out.shape[:2]
+    picture = np.empty((height, width, 3), np.uint8) if has_bars else out
+    if decoded.is_ycbcr:
+        resampling.ycbcr_to_rgb(*(plane.reshape(-1) for plane in planes), picture.reshape(-1))
+    else:
+        for channel in range(3):
+            picture[..., channel] = planes[channel % len(planes)]
+    if has_bars:
+        place(out, picture, Crop())
+
+
+def _window(still: Still, size: tuple[int, int], crop: Crop) -> _Window:
     shown = shown_size((still.height, still.width), 1, still.transpose)
-    frame = None
+    scaled = crop.scaled_size(shown, size)
+    top, left, height, width = crop.box.in_pixels(shown) if crop.box else (0, 0, *shown)
+    first_row, first_column = (max(first, 0) for first in corner(scaled, size, crop.along))
+    rows = Axis(top, height / scaled[0], range(scaled[0])[first_row:][: size[0]])
+    columns = Axis(left, width / scaled[1], range(scaled[1])[first_column:][: size[1]])
+    if crop.flip:
+        columns = columns._replace(pixels=columns.pixels[::-1])
+    if still.flip_rows:
+        rows = _from_other_end(rows, shown[0])
+    if still.flip_columns:
+        columns = _from_other_end(columns, shown[1])
+    return _Window(columns, rows) if still.transpose else _Window(rows, columns)
+
+
+def _from_other_end(axis: Axis, length: int) -> Axis:
+    pixels = axis.pixels
+    backwards = range(-1 - pixels.start, -1 - pixels.stop, -pixels.step)
+    return Axis(length - axis.origin, axis.step, backwards)
+
+
+def _decode(content: bytes, still: Still, window: _Window) -> _Decoded:
+    """FFmpeg is the quicker for a JPEG at its full size, as it gives the planes as they are."""
+    spare = max(min(window.rows.step, window.columns.step), 1)
+    shrink = 1 << min(int(math.log2(spare)), _MOST_HALVINGS)
     if still.decoder == PLAIN_JPEG:
-        frame = _decode_plain_jpeg(content, _halvings(shown, out.shape[1:3], crop))
-    if frame is None:
-        with _opened(content) as image:
-            frame = as_frame(_as_rgb(image))
-    orientation = Orientation(still.transpose, still.flip_rows, still.flip_columns)
-    Clips(out, [crop], shown).put(Picture(frame, 1, orientation), list(range(len(out))))
+        # Colours come from up to two rows further on, which are of twice the height.
+        content = _first_rows(content, window.rows.reach + 4 * shrink)
+        if shrink == 1 and (planes := _planes_of_jpeg(content)):
+            return _Decoded(planes, is_ycbcr=True)
+    with opened(content) as image:
+        width = image.width
+        drafted = image.draft(None, (max(width // shrink, 1), max(image.height // shrink, 1)))
+        shrink = round(width / drafted[1][2]) if drafted else 1
+        bands = _visible(image).split()
+    planes = [Plane(np.asarray(band), band.width, (shrink, shrink)) for band in bands]
+    return _Decoded(planes, is_ycbcr=False)
 
 
-def _halvings(shown: tuple[int, int], size: tuple[int, int], crop: Crop) -> int:
-    """How often a JPEG's size can be halved before the crop would have to enlarge it."""
-    height, width = crop.scaled_size(shown, size)
-    shares = (crop.box.height, crop.box.width) if crop.box else (1, 1)
-    spare = min(shown[0] * shares[0] / height, shown[1] * shares[1] / width)
-    return min(int(math.log2(max(spare, 1))), _MOST_HALVINGS)
+def _first_rows(jpeg: bytes, count: int) -> bytes:
+    """With no more rows than these in its header, so that a decoder stops after them."""
+    at = 2
+    while at + 9 < len(jpeg) and jpeg[at] == 0xFF and jpeg[at + 1] not in (0xFF, _START_OF_SCAN):
+        if jpeg[at + 1] in _SEQUENTIAL_FRAMES:
+            height = min(int.from_bytes(jpeg[at + 5 : at + 7]), count)
+            view = memoryview(jpeg)
+            return b"".join([view[: at + 5], height.to_bytes(2), view[at + 7 :]])
+        at += 2 + int.from_bytes(jpeg[at + 2 : at + 4])
+    return jpeg
 
 
-def _decode_plain_jpeg(content: bytes, halvings: int) -> av.VideoFrame | None:
-    """Its planes, which are then scaled and made RGB in one step. None leaves it to Pillow."""
+def _planes_of_jpeg(content: bytes) -> list[Plane] | None:
+    """None leaves it to Pillow, which also has the last word on whether it is damaged."""
     codec = create_codec("mjpeg", "r")
     codec.thread_count = 1
-    codec.options = {"err_detect": "explode", "lowres": str(halvings)}
+    codec.options = {"err_detect": "explode", "flags": "+bitexact"}
+    frames = []
     with contextlib.suppress(av.FFmpegError):
-        return next(iter(codec.decode(as_packet(content))), None)
-    return None
+        frames = codec.decode(as_packet(content))
+    shrink = _COLOUR_SHRINK.get(frames[0].format.name) if frames else None
+    if shrink is None:
+        return None
+    planes = []
+    for number, plane in enumerate(frames[0].planes):
+        values = np.frombuffer(memoryview(plane), np.uint8).reshape(plane.height, -1)
+        planes.append(Plane(values, plane.width, shrink if number else (1, 1)))
+    return planes
 
 
-def _as_rgb(image: Image.Image) -> np.ndarray:
-    """What is transparent is shown on white. Under it, a file may hold any colour."""
+def _visible(image: Image.Image) -> Image.Image:
+    """In grey or RGB. What is transparent is shown on white, since any colour may lie under it."""
     if image.mode.startswith("I"):  # Pillow would clip grey of 16 bits at 255
         values = np.asarray(image)
         grey = (values >> 8).astype(np.uint8)
@@ -227,4 +171,4 @@ def _as_rgb(image: Image.Image) -> np.ndarray:
         image = Image.fromarray(grey)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return np.asarray(image.convert("RGB"))
+    return image if image.mode in ("L", "RGB") else image.convert("RGB")

@@ -129,7 +129,7 @@ def probe_stills(
     spans = [recording.member or Member(0, recording.size) for recording in recordings]
     uris = [recording.file.uri for recording in recordings]
     try:
-        results = sandbox.call("raydata.media.still_decode:probe_stills", seconds, spans, *uris)
+        results = sandbox.call("raydata.media.still_probe:probe_stills", seconds, spans, *uris)
     except (Crashed, TimedOut) as error:
         if len(recordings) == 1:
             return [error]

@@ -43,8 +43,8 @@ _RATIOS = (1, *_WIDE_RATIOS, *(1 / ratio for ratio in _WIDE_RATIOS))
 _MOST_RATIOS = 5
 #: Another aspect ratio must save this share of all pixels from being cropped.
 _LEAST_GAIN = 0.005
-#: The autoencoders of video generators take one frame and a multiple of 4 or 8.
-_LENGTHS = (9, 17, 33, 65, 129)
+#: The autoencoders of video generators take one frame and a multiple of 4 more.
+_LENGTHS = (5, 9, 17, 33, 65, 129)
 #: A length is proposed for each of these shares: the longest that so many of the videos fill.
 _FILLING_SHARES = (0.9, 0.3)
 _FRAME_SKIP = 2

@@ -54,7 +54,7 @@ def test_a_filter_may_name_facts_beside_the_columns_of_an_index(folder, tmp_path
     assert data.samples()["frames"].to_pylist() == [10, 5]
     (tmp_path / "index.csv").write_text("path,label,score\na.mp4,0,1\nc.mp4,0,1\nd.mp4,0,0\n")
     config = VIDEO | {"index_paths": tmp_path / "index.csv", "video_root": folder}
-    data = ingest(config | {"filter": "score > 0 and width > height"}, tmp_path / "b")
+    data = ingest(config | {"filter": "score > 0 and width > 64"}, tmp_path / "b")
     assert data.samples()["path"].to_pylist() == [f"{folder}/a.mp4"]
     with pytest.raises(raydata.ConfigError, match="`filter` needs columns for `score > 0`"):
         ingest(VIDEO | {"index_paths": folder, "filter": "score > 0"}, tmp_path / "c")

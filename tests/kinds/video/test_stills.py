@@ -79,7 +79,7 @@ def test_every_exif_orientation_is_applied_in_every_format(tmp_path):
     data = ingest(STILLS | {"index_paths": write_files(tmp_path / "raw", files)}, tmp_path / "out")
     gaps = {name: gap(pixels, upright(files[name])) for name, pixels in by_name(data).items()}
     assert gaps.keys() == files.keys()
-    assert {name for name, value in gaps.items() if value > (2.5 if "jpg" in name else 0)} == set()
+    assert {name for name, value in gaps.items() if value > (1 if "jpg" in name else 0)} == set()
 
 
 def test_every_sort_of_pixel_gives_pillows_colours(tmp_path):
@@ -104,7 +104,7 @@ def test_every_sort_of_pixel_gives_pillows_colours(tmp_path):
     data = ingest(STILLS | {"index_paths": write_files(tmp_path / "raw", files)}, tmp_path / "out")
     gaps = {name: gap(pixels, upright(files[name])) for name, pixels in by_name(data).items()}
     assert gaps.keys() == files.keys()
-    assert {name: value for name, value in gaps.items() if value > 2.5} == {}
+    assert {name: value for name, value in gaps.items() if value > 1} == {}
     assert data.report["codecs"] == {"jpeg": 9, "png": 3, "webp": 2, "bmp": 1}
 
 
@@ -138,7 +138,7 @@ def test_a_large_jpeg_is_cropped_where_pillow_would_crop_it(orientation, tmp_pat
         width, height = (64 * side // min(image.size) for side in image.size)
         scaled = np.asarray(image.resize((width, height), Image.Resampling.BILINEAR))
         top, left = round((height - SIZE[0]) / 2), round((width - SIZE[1]) / 2)
-        assert gap(pixels, scaled[top:, left:][: SIZE[0], : SIZE[1]]) < 2.5, name
+        assert gap(pixels, scaled[top:, left:][: SIZE[0], : SIZE[1]]) < 1.5, name
 
 
 def labelled_photos():
@@ -347,4 +347,4 @@ def test_init_proposes_buckets_that_fit_the_shapes(video, tmp_path):
     (root / "clip.mp4").write_bytes(video)
     write_config(str(root), str(tmp_path / "mixed.yaml"))
     batches = epoch(ingest(tmp_path / "mixed.yaml", tmp_path / "out"), 4, shuffle=False)
-    assert [batch["video"].shape[:2] for batch in batches] == [(3, 1)] * 3 + [(1, 9)]
+    assert [batch["video"].shape[:2] for batch in batches] == [(3, 1)] * 3 + [(1, 5)]
