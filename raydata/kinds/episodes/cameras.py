@@ -1,9 +1,8 @@
 """Finds the frames of each camera of an episode, and checks that they are in step with it."""
 
-from collections.abc import Iterable, Mapping
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
-
-import numpy as np
 
 from raydata.core.errors import BadSample
 from raydata.core.io import storage
@@ -17,11 +16,6 @@ from raydata.kinds.episodes.reading import EpisodeReceipt
 from raydata.media.index import FrameIndex
 from raydata.media.recordings import Recording
 from raydata.media.sources import FrameSource, Indexed, RecordingSummary, index_all
-from raydata.records.key_patterns import matching_keys
-
-#: A recorder may stop this much later than the episode: so many frames, or such a share of them.
-_EXTRA_FRAMES = 2
-_EXTRA_SHARE = 0.02
 
 
 class CameraFrames(NamedTuple):
@@ -49,6 +43,13 @@ def frames_hash(cameras: Mapping[str, FrameSource]) -> str:
     return checksum(packets)
 
 
+def commonest_decoders(episodes: Sequence[UsableEpisode]) -> dict[str, str]:
+    return {
+        key: statistics.mode(episode.cameras[key].summary["codec"] for episode in episodes)
+        for key in episodes[0].cameras
+    }
+
+
 class Cameras:
     def __init__(
         self, episodes: Iterable[ListedEpisode], config: EpisodesConfig, run: Ingestion
@@ -73,7 +74,7 @@ class Cameras:
                 Recording(file), indexed, packed["summary"], packed=packed["file"]
             )
         named = self._config.bgr_keys
-        swapped = read["bgr_keys"] if named is None else matching_keys(named, cameras)
+        swapped = read["bgr_keys"] if named is None else self._config.dataset_keys(named, cameras)
         return {key: frames._replace(is_bgr=key in swapped) for key, frames in cameras.items()}
 
     def hash_of(self, episode: UsableEpisode) -> str:
@@ -86,48 +87,20 @@ class Cameras:
 
     def _in_video(self, span: VideoSpan, steps: int) -> CameraFrames:
         if span.uri not in self.files:
-            raise BadSample(
-                f"missing: there is no video {span.uri}; if its camera was not downloaded, list it "
-                "in `drop_keys`"
-            )
+            raise span.missing()
         recording = Recording(self.files[span.uri])
         indexed = self._indexed[recording]
         if indexed.summary is None:
             raise BadSample(f"{indexed.reason} ({span.uri})")
-        first = span.first
-        stop = indexed.summary["frames"]
-        # If the lengths add up to the file, they place every episode. Only otherwise do times.
-        if span.total not in (None, stop):
-            first = self._frame_at(recording, span.start_seconds)
-            if span.next_seconds is not None:
-                stop = self._frame_at(recording, span.next_seconds)
-        elif span.total is not None:
-            stop = first + steps
-        if stop - first < steps:
-            raise BadSample(
-                f"too short: it has {steps} steps, and {stop - first} frames in {span.uri}"
-            )
-        # An episode that was deleted from the metadata leaves its frames behind this one's.
-        if span.end_seconds is not None and stop - first > steps:
-            stop = min(stop, self._frame_at(recording, span.end_seconds))
-        if stop - first > steps + self._most_extra(steps):
-            raise BadSample(
-                f"too long: it has {steps} steps, and {stop - first} frames in {span.uri}; if they "
-                "start together and have one rate, raise `max_extra_frames`"
-            )
-        if stop - first > steps:
+        frames = span.frames(
+            steps,
+            indexed.summary["frames"],
+            lambda: self._index_at(indexed).frame_times,
+            self._config,
+        )
+        if len(frames) > steps:
             self.too_long.append(span.uri)
-        return CameraFrames(recording, indexed, indexed.summary, first)
-
-    def _most_extra(self, steps: int) -> float:
-        limit = self._config.max_extra_frames
-        return max(_EXTRA_FRAMES, _EXTRA_SHARE * steps) if limit is None else limit
-
-    def _frame_at(self, recording: Recording, seconds: float) -> int:
-        """The nearest one, or the count of frames for a time past them all."""
-        times = self._index_at(self._indexed[recording]).frame_times
-        half = float(np.median(np.diff(times))) / 2 if len(times) > 1 else 0
-        return int(np.searchsorted(times, seconds - half))
+        return CameraFrames(recording, indexed, indexed.summary, frames.start)
 
     def _index_at(self, indexed: Indexed) -> FrameIndex:
         return FrameIndex.from_row(self._indexes_in(indexed.shard)[indexed.row])

@@ -100,6 +100,8 @@ class EpisodeContent(TypedDict):
     fits: NotRequired[dict[str, Statistics]]
     #: Further names that `rename` may use, from the dataset's `modality.json`.
     aliases: NotRequired[dict[str, str]]
+    #: The commonest decoder of each camera, by which live frames are scaled as its frames are.
+    decoders: NotRequired[dict[str, str]]
     view: NotRequired[StoredView]
 
 

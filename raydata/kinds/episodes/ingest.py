@@ -14,7 +14,7 @@ from raydata.core.order.positions import SPLITS
 from raydata.core.store.base import Built
 from raydata.core.store.ingestion import Ingestion
 from raydata.kinds.episodes import depth, memory, renaming, splitting
-from raydata.kinds.episodes.cameras import CameraFrames, Cameras, UsableEpisode
+from raydata.kinds.episodes.cameras import CameraFrames, Cameras, UsableEpisode, commonest_decoders
 from raydata.kinds.episodes.catalog import CATALOG, SPANS, EpisodeContent, Feature, sizes_of
 from raydata.kinds.episodes.config import EpisodesConfig
 from raydata.kinds.episodes.facts import catalog_facts
@@ -99,6 +99,7 @@ def build(
     identity += rescaled_keys(fitted, layout)
     if spans:
         identity.append(list(spans.values()))
+    content["decoders"] = commonest_decoders(usable)
     if listing.aliases:
         content["aliases"] = listing.aliases
         identity += [config.rename] if config.rename else []

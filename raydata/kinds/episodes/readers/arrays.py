@@ -71,7 +71,10 @@ def decode_exactly(key: str, files: Sequence[bytes]) -> np.ndarray:
         images = [Image.open(io.BytesIO(file), formats=["PNG", "JPEG", "TIFF"]) for file in files]
         pixels = sum(image.width * image.height for image in images)
         checks.check_expansion(repr(key), pixels, sum(map(len, files)))
-        return np.stack([np.atleast_3d(np.asarray(image)) for image in images])
+        values = np.stack([np.atleast_3d(np.asarray(image)) for image in images])
+        if images[0].format == "PNG" and images[0].mode == "I":  # 16 bits, before Pillow 10.3
+            return values.astype(np.uint16)
+        return values.astype(values.dtype.newbyteorder("="), copy=False)
 
 
 def as_column(key: str, values: np.ndarray) -> np.ndarray | list[str]:

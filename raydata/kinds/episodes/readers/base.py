@@ -1,7 +1,7 @@
 """The one form in which every reader gives its episodes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
@@ -17,6 +17,9 @@ from raydata.kinds.episodes.readers import arrays, checks
 TASK = "task"
 #: In HDF5, the path of an episode that has a file to itself.
 WHOLE_FILE = "/"
+#: A recorder may stop this much later than the episode: so many frames, or such a share of them.
+_EXTRA_FRAMES = 2
+_EXTRA_SHARE = 0.02
 
 
 class VideoSpan(NamedTuple):
@@ -31,6 +34,51 @@ class VideoSpan(NamedTuple):
     next_seconds: float | None = None
     #: The second at which it ends, if the metadata says.
     end_seconds: float | None = None
+
+    def missing(self) -> BadSample:
+        return BadSample(
+            f"missing: there is no video {self.uri}; if its camera was not downloaded, list it in "
+            "`drop_keys`"
+        )
+
+    def frames(
+        self, steps: int, in_file: int, times: Callable[[], np.ndarray], config: EpisodesConfig
+    ) -> range:
+        """Its frames, of the `in_file` whose `times` are asked for only if need be.
+
+        There may be a few more than `steps`.
+        """
+        first = self.first
+        stop = in_file
+        # If the lengths add up to the file, they place every episode. Only otherwise do times.
+        if self.total not in (None, stop):
+            first = _frame_at(times(), self.start_seconds)
+            if self.next_seconds is not None:
+                stop = _frame_at(times(), self.next_seconds)
+        elif self.total is not None:
+            stop = first + steps
+        if stop - first < steps:
+            raise BadSample(
+                f"too short: it has {steps} steps, and {stop - first} frames in {self.uri}"
+            )
+        # An episode that was deleted from the metadata leaves its frames behind this one's.
+        if self.end_seconds is not None and stop - first > steps:
+            stop = min(stop, _frame_at(times(), self.end_seconds))
+        most_extra: float | None = config.max_extra_frames
+        if most_extra is None:
+            most_extra = max(_EXTRA_FRAMES, _EXTRA_SHARE * steps)
+        if stop - first > steps + most_extra:
+            raise BadSample(
+                f"too long: it has {steps} steps, and {stop - first} frames in {self.uri}; if they "
+                "start together and have one rate, raise `max_extra_frames`"
+            )
+        return range(first, stop)
+
+
+def _frame_at(times: np.ndarray, seconds: float) -> int:
+    """The nearest one, or the count of frames for a time past them all."""
+    half = float(np.median(np.diff(times))) / 2 if len(times) > 1 else 0
+    return int(np.searchsorted(times, seconds - half))
 
 
 class ListedEpisode(NamedTuple):

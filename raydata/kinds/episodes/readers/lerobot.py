@@ -4,12 +4,11 @@ import contextlib
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from pyarrow import parquet
 
 from raydata.core.errors import BadSample, InputError
 from raydata.core.io import storage
@@ -17,7 +16,7 @@ from raydata.core.io.storage import File
 from raydata.core.order.positions import SPLIT_NAMES
 from raydata.core.threads import map_in_threads
 from raydata.kinds.episodes.keys import TASK_INDEX
-from raydata.kinds.episodes.readers import arrays, checks
+from raydata.kinds.episodes.readers import arrays, checks, modality
 from raydata.kinds.episodes.readers.base import (
     TASK,
     Episode,
@@ -26,14 +25,30 @@ from raydata.kinds.episodes.readers.base import (
     ListedEpisode,
     VideoSpan,
 )
-from raydata.kinds.episodes.statistics import centre_of
+from raydata.kinds.episodes.readers.depth_videos import DepthCodes, DepthDecoder, DepthVideo
+from raydata.kinds.episodes.readers.lerobot_columns import (
+    as_declared,
+    dtype_of,
+    numbers_in,
+    read_schema,
+    read_table,
+    would_change,
+)
 from raydata.records.templates import PathTemplate
+from raydata.records.value_checks import listed
 
 #: They are checked against the metadata. A sample gets the last two from the catalog.
 _PLACES = ("task_index", "episode_index", "frame_index")
 #: The first that a file has tells whether its rows are in order.
 _ORDERS = ("frame_index", "index", "timestamp")
 _FILES_AT_ONCE = 8
+
+
+class _WithDepth(NamedTuple):
+    """An episode's `details`. Without videos of depth, they are only its steps."""
+
+    steps: int
+    videos: dict[str, DepthVideo]
 
 
 class LeRobotReader(EpisodeReader):
@@ -52,6 +67,7 @@ class LeRobotReader(EpisodeReader):
         with checks.understanding(uri):
             version = checks.text(info["codebase_version"], "codebase_version")
             listing.fps = checks.rate(info["fps"], "fps")
+            self._take_aliases(info["features"], listing)
             cameras = self._choose_features(info["features"], listing)
         if version[:2] not in ("v2", "v3"):
             raise InputError(f"{uri} is of LeRobot {version}. Convert it to 2.1 or 3.0.")
@@ -71,27 +87,67 @@ class LeRobotReader(EpisodeReader):
                 self._follow_files(listing)  # a damaged file costs its episodes, when they are read
         if TASK_INDEX in self._columns:
             listing.tasks = self._tasks
+        if self._depth_videos:
+            self._move_depth_videos(listing)
         return listing
+
+    def _take_aliases(self, features: dict[str, Any], listing: EpisodeListing) -> None:
+        """A name that is a key of the dataset goes on meaning that key."""
+        uri = storage.join(self.root, "meta/modality.json")
+        if storage.stat(uri) is None:
+            return
+        try:
+            aliases = modality.read_aliases(uri, listing.sources)
+        except InputError as error:
+            listing.findings.warn(f"`rename` cannot use the names of a damaged file: {error}")
+            return
+        listing.aliases = {name: meant for name, meant in aliases.items() if name not in features}
+        self.config = modality.resolved(self.config, listing.aliases)
+        if listing.aliases:
+            names = listed(list(listing.aliases), 30)
+            listing.findings.show_guess(f"names for `rename`, from modality.json: {names}")
+
+    def _move_depth_videos(self, listing: EpisodeListing) -> None:
+        """They are decoded at ingest, so they go from an episode's cameras to its `details`."""
+        present = [entry for entry in listing.episodes if entry.uri in listing.files]
+        uris = (entry.videos[key].uri for entry in present for key in self._depth_videos)
+        files = storage.stat_all(uris)
+        listing.sources += filter(None, files.values())
+        for place, entry in enumerate(listing.episodes):
+            cameras = dict(entry.videos)
+            depth = {}
+            for key, codes in self._depth_videos.items():
+                span = cameras.pop(key)
+                depth[key] = DepthVideo(span, files.get(span.uri), codes)
+            details = _WithDepth(entry.details, depth)
+            listing.episodes[place] = entry._replace(videos=cameras, details=details)
 
     def _choose_features(self, features: dict[str, Any], listing: EpisodeListing) -> list[str]:
         """Notes the wanted columns, and returns the wanted videos."""
         listing.keys = list(features)
         self._columns: dict[str, dict[str, Any]] = {}
+        self._depth_videos: dict[str, DepthCodes | None] = {}
+        listing.depth_keys = []
         cameras = []
         for key in self.config.chosen(features):
             if key in _PLACES[1:]:
                 continue
             feature = features[key]
-            facts = feature.get("info") or feature.get("video_info") or {}
+            facts = (feature.get("video_info") or {}) | (feature.get("info") or {})
             dtype = feature["dtype"]
             is_picture = dtype in ("video", "image")
-            is_depth = is_picture and (
-                facts.get("video.is_depth_map")
-                or facts.get("is_depth_map")
-                or 3 not in feature["shape"]
-            )
+            is_marked = facts.get("video.is_depth_map") or facts.get("is_depth_map")
+            is_depth = is_picture and (is_marked or 3 not in feature["shape"])
+            if is_marked:
+                listing.depth_keys.append(key)
             if is_depth and dtype == "video":
-                listing.unreadable[key] = "is a video of depth or of one channel"
+                if str(facts.get("video.pix_fmt")).startswith("gray"):
+                    self._depth_videos[key] = DepthCodes.declared_in(facts) if is_marked else None
+                    cameras.append(key)
+                else:
+                    listing.unreadable[key] = (
+                        "is a video of depth or of one channel, in a format for colours"
+                    )
             elif dtype == "video":
                 cameras.append(key)
             elif is_picture or dtype == "string":
@@ -108,27 +164,27 @@ class LeRobotReader(EpisodeReader):
     def _follow_files(self, listing: EpisodeListing) -> None:
         """Where the first and the last file have other columns or types than `info.json` says."""
         uris = list(listing.files)
-        first, last = (_read_schema(uri) for uri in (uris[0], uris[-1]))
+        first, last = (read_schema(uri) for uri in (uris[0], uris[-1]))
         declared = self._info["features"]
         extras = {
-            column.name: {"dtype": _dtype_of(column.type), "shape": [3]}
+            column.name: {"dtype": dtype_of(column.type), "shape": [3]}
             for column in first
             if column.name in last.names and column.name not in (*declared, *_PLACES)
             if not column.name.startswith("__index_level_")
         }
         self._choose_features(declared | extras, listing)
-        stored_types = {column.name: _dtype_of(column.type) for column in first}
+        stored_types = {column.name: dtype_of(column.type) for column in first}
         for key, feature in list(self._columns.items()):
             if key not in (*first.names, *last.names):
                 listing.unreadable[key] = "is in `meta/info.json` and not in the Parquet files"
                 del self._columns[key]
             elif "shape" in feature and key in extras:
-                value = _read_table(uris[0], [key])[key][0].as_py()
+                value = read_table(uris[0], [key])[key][0].as_py()
                 feature["shape"] = list(np.shape(value)) or [1]
             elif "shape" in feature and stored_types.get(key, feature["dtype"]) != feature["dtype"]:
-                column = _read_table(uris[0], [key])[key].combine_chunks()
-                values = _numbers(column, key, feature["shape"])
-                if _would_change(values, feature["dtype"]):
+                column = read_table(uris[0], [key])[key].combine_chunks()
+                values = numbers_in(column, key, feature["shape"])
+                if would_change(values, feature["dtype"]):
                     feature["dtype"] = values.dtype.name
 
     def _relocate(
@@ -204,7 +260,7 @@ class LeRobotReader(EpisodeReader):
 
     def _list_shared(self, cameras: list[str], sources: list[File]) -> list[ListedEpisode]:
         sources.append(storage.require(storage.join(self.root, "meta/tasks.parquet")))
-        tasks = _read_table(sources[-1].uri).to_pydict()
+        tasks = read_table(sources[-1].uri).to_pydict()
         texts = tasks["task"] if "task" in tasks else tasks["__index_level_0__"]
         self._tasks = _by_index(zip(tasks["task_index"], texts, strict=True))
         files = storage.list_files(storage.join(self.root, "meta/episodes"))
@@ -214,7 +270,7 @@ class LeRobotReader(EpisodeReader):
         fields = ("chunk_index", "file_index", "from_timestamp")
         names += [f"videos/{key}/{field}" for key in cameras for field in fields]
         ends = [f"videos/{key}/to_timestamp" for key in cameras]
-        rows = [row for file in files for row in _read_table(file.uri, names, ends).to_pylist()]
+        rows = [row for file in files for row in read_table(file.uri, names, ends).to_pylist()]
         for row in rows:
             _check_episode(row)
         rows.sort(key=lambda row: row["episode_index"])
@@ -252,17 +308,21 @@ class LeRobotReader(EpisodeReader):
 
     def read(self, episodes: Sequence[ListedEpisode]) -> Iterator[Episode | BadSample]:
         name = storage.name(episodes[0].uri)
-        table = _read_table(episodes[0].uri, [*self._columns, *_PLACES[:2]], _ORDERS)
+        table = read_table(episodes[0].uri, [*self._columns, *_PLACES[:2]], _ORDERS)
         with checks.as_damage(f"`episode_index` in {name}"):
             numbers = table["episode_index"].to_numpy()
             order = np.argsort(numbers, kind="stable")
             numbers = numbers[order]
-        for listed in episodes:
+        decoder = DepthDecoder(self.config)
+        for entry in episodes:
+            steps, depth = entry.details if self._depth_videos else _WithDepth(entry.details, {})
             try:
                 with checks.as_damage(name):
-                    start, stop = np.searchsorted(numbers, [listed.number, listed.number + 1])
+                    start, stop = np.searchsorted(numbers, [entry.number, entry.number + 1])
                     rows = table.take(order[start:stop]).combine_chunks()
-                    episode = self._episode(rows, listed.details)
+                    episode = self._episode(rows, steps)
+                for key, video in depth.items():
+                    episode.columns[key] = decoder.read(key, video, steps)
             except BadSample as error:
                 yield error
             else:
@@ -282,7 +342,7 @@ class LeRobotReader(EpisodeReader):
                 texts = column.fill_null("").to_pylist()
                 episode.columns[key] = [checks.text(text, key) for text in texts]
             elif "shape" in feature:
-                episode.columns[key] = _as_declared(column, key, feature["dtype"], feature["shape"])
+                episode.columns[key] = as_declared(column, key, feature["dtype"], feature["shape"])
             elif not pa.types.is_struct(column.type) or pc.struct_field(column, "bytes").null_count:
                 raise BadSample(f"missing: the images of {key!r} are not in its Parquet file")
             elif feature["dtype"] == "depth":
@@ -306,7 +366,7 @@ def _check_order(rows: pa.Table) -> None:
 def _episodes_in(uris: list[str]) -> dict[str, set[int]]:
     def numbers(uri: str) -> set[int]:
         with contextlib.suppress(BadSample), checks.as_damage(uri):
-            return set(_read_table(uri, ["episode_index"])["episode_index"].unique().to_pylist())
+            return set(read_table(uri, ["episode_index"])["episode_index"].unique().to_pylist())
         return set()
 
     held = map_in_threads(numbers, uris, _FILES_AT_ONCE, "raydata-episodes")
@@ -326,89 +386,3 @@ def _by_index(tasks: Iterable[tuple[Any, Any]]) -> dict[int, str]:
 
 def _file(row: dict[str, Any], prefix: str) -> dict[str, int]:
     return {field: row[f"{prefix}/{field}"] for field in ("chunk_index", "file_index")}
-
-
-def _read_schema(uri: str) -> pa.Schema:
-    with checks.open_listed(uri) as reader, checks.as_damage(storage.name(uri)):
-        return parquet.ParquetFile(reader).schema_arrow
-
-
-def _read_table(
-    uri: str, columns: list[str] | None = None, optional: Sequence[str] = ()
-) -> pa.Table:
-    file_name = storage.name(uri)
-    with checks.open_listed(uri) as reader, checks.as_damage(file_name):
-        file = parquet.ParquetFile(reader)
-        if absent := [name for name in columns or () if name not in file.schema_arrow.names]:
-            raise BadSample(f"disagrees: {file_name} lacks the column {absent[0]!r}")
-        if columns:
-            present = (name for name in optional if name in file.schema_arrow.names)
-            columns = list(dict.fromkeys([*columns, *present]))
-        _check_size(file.metadata, file_name, reader.size)
-        # A name with dots would also choose the fields of a column that it starts with.
-        table = file.read(columns, use_threads=False)
-        table.validate(full=True)
-        return table.select(columns) if columns else table
-
-
-def _check_size(metadata: parquet.FileMetaData, file_name: str, stored_bytes: int) -> None:
-    groups = map(metadata.row_group, range(metadata.num_row_groups))
-    declared = sum(max(group.total_byte_size, 8 * group.num_rows) for group in groups)
-    checks.check_expansion(f"the rows of {file_name}", declared, stored_bytes)
-
-
-def _dtype_of(stored: pa.DataType) -> str:
-    """As `info.json` would call the values of a column."""
-    if isinstance(stored, pa.BaseExtensionType):
-        stored = stored.storage_type
-    if stored in (pa.string(), pa.large_string()):
-        return "string"
-    if pa.types.is_struct(stored) and "bytes" in stored.names:
-        return "image"
-    values = stored
-    while hasattr(values, "value_type"):
-        values = values.value_type
-    if pa.types.is_integer(values) or pa.types.is_floating(values) or values == pa.bool_():
-        return np.dtype(values.to_pandas_dtype()).name
-    return str(stored)
-
-
-def _would_change(values: np.ndarray, dtype: str) -> bool:
-    """Whether a cast loses more than the last digits of a float."""
-    if values.dtype == dtype or not values.size:
-        return False
-    with np.errstate(all="ignore"):
-        if np.array_equal(values.astype(dtype), values, equal_nan=True):
-            return False
-        is_float = np.dtype(dtype).kind == "f"
-        return not is_float or bool(centre_of(values.mean(axis=0), values.std(axis=0)).any())
-
-
-def _as_declared(column: pa.Array, key: str, dtype: str, shape: list[int]) -> np.ndarray:
-    values = _numbers(column, key, shape)
-    if _would_change(values, dtype):
-        raise BadSample(
-            f"disagrees: {dtype} cannot hold the values of {key!r}; set its `dtype` to "
-            f"{values.dtype} in meta/info.json"
-        )
-    return values.astype(dtype)
-
-
-def _numbers(column: pa.Array, key: str, shape: list[int]) -> np.ndarray:
-    """A feature of the shape [1] is one number for each step, as LeRobot gives it."""
-    steps = len(column)
-    if isinstance(column.type, pa.BaseExtensionType):
-        column = column.storage
-    while hasattr(column.type, "value_type") and not column.null_count:
-        if len(pc.unique(pc.list_value_length(column))) > 1:
-            raise BadSample(f"disagrees: the values of {key!r} differ in length")
-        column = column.flatten()
-    if column.null_count:
-        raise BadSample(f"disagrees: {key!r} lacks some values")
-    if len(column) != steps * np.prod(shape):
-        raise BadSample(
-            f"disagrees: {key!r} has {len(column) // max(steps, 1)} values for a step, and the "
-            f"metadata says {shape}"
-        )
-    values: np.ndarray = column.to_numpy(zero_copy_only=False)
-    return values if shape == [1] else values.reshape(steps, *shape)
