@@ -1,5 +1,7 @@
 """A warm start's weights follow their ids, and it is not judged on what they have learned."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -11,7 +13,8 @@ from sweeps.test_promotion import relations, save_edges
 from sweeps.test_refit import events
 
 import raydata
-from raydata.sweeps.train.warm_start import WeightMover
+from raydata.sweeps.train.trials import encode_checkpoint
+from raydata.sweeps.train.warm_start import WarmStart, WeightMover
 from raydata.tasks.objective import Renumbering
 
 MLP = {"mlp": family("raydata.models", "MLP", hidden=8)}
@@ -197,3 +200,50 @@ def test_samples_that_were_gone_for_a_day_still_count_as_seen(tmp_path):
     _, _, second = day(triples[:150], 2, warm_start="m@1")
     report, test, _ = day(triples, 3, warm_start="m@2")
     assert report["scored"]["test"] == len(test - first - second) > 0
+
+
+class SpareRows(torch.nn.Module):
+    """None of its weights for ids has a row for each and no more."""
+
+    def __init__(self):
+        super().__init__()
+        self.roomy = torch.nn.Embedding(20, 3)
+        self.hashed = torch.nn.Embedding(2, 3)
+        self.bias = torch.nn.Parameter(torch.randn(7))
+        self.hidden = torch.nn.Linear(3, 16)
+        self.scores = torch.nn.Linear(16, 20)
+
+
+@pytest.mark.parametrize("places", [[0, 1, 2, 3, 4], [4, 3, 2, 1, 0]])
+def test_no_id_starts_with_another_s_weights_in_a_table_of_another_size(places, tmp_path):
+    data = SimpleNamespace(manifest={"content_id": "today"})
+    ids = Renumbering(name="the users", role="ids", places=np.array(places), earlier_count=5)
+    old = SpareRows().state_dict()
+    start = WarmStart("m@1", "weights", ids_last=False)
+    start.prepare(str(tmp_path), encode_checkpoint({"model": old}), data, [ids])
+    model = SpareRows()
+    warnings = start.load_into(model, str(tmp_path), data, "m")
+    copied = {key for key, weight in model.state_dict().items() if torch.equal(weight, old[key])}
+    if ids.keeps_numbers:
+        assert copied == old.keys() and not warnings
+    else:
+        assert copied == {"hidden.weight", "hidden.bias"}
+        assert "start fresh, as they may go with the users" in warnings[0]
+
+
+def test_a_norm_of_the_inputs_follows_features_that_changed_places():
+    def network():
+        return torch.nn.Sequential(torch.nn.BatchNorm1d(3), torch.nn.Linear(3, 1)).eval()
+
+    old = network()
+    old[0].running_mean += torch.tensor([1.0, 20.0, 300.0])
+    places = np.array([2, 0, 1])
+    features = Renumbering(name="features", role="features", places=places, earlier_count=3)
+    new = network()
+    mover = WeightMover(new, [features], ids_last=False)
+    theirs = old.state_dict()
+    new.load_state_dict(
+        {key: mover.move(key, theirs[key], now) for key, now in new.state_dict().items()}
+    )
+    values = torch.randn(4, 3)
+    torch.testing.assert_close(new(values[:, places]), old(values))

@@ -4,11 +4,12 @@ A model does not say which of its weights go with ids, classes or features. That
 sizes of their axes, then and now, and from the layers that own them.
 """
 
+import itertools
 import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -80,23 +81,30 @@ class WarmStart:
             if self.version.partition("@")[0] == name:  # another family won an earlier sweep
                 return [f"{type(model).__name__} starts cold, as {problem}"]
             raise RunError(f"{problem}. Use its class and its sizes, or remove `warm_start`")
-        model.load_state_dict(fitting, strict=False)
+        lost = listed([entry.name for entry in mover.not_followed()])
+        doubtful = mover.doubtful() & fitting.keys()
+        safe = {key: weight for key, weight in fitting.items() if key not in doubtful}
+        model.load_state_dict(safe, strict=False)
         told = {
             "start fresh, as it has none of that name and shape": ours.keys() - fitting.keys(),
-            "start fresh for the ids, classes or features that are new": mover.extended,
+            "start fresh for the ids, classes or features that are new": mover.extended - doubtful,
+            f"start fresh, as they may go with {lost}, which have other numbers now": doubtful,
             "are left out, as the model has none of that name": theirs.keys() - ours.keys(),
         }
-        warnings = [
+        return [
             f"warm start from {self}: these weights {what}: {listed(sorted(names))}"
             for what, names in told.items()
             if names
         ]
-        if lost := mover.not_followed():
-            warnings.append(
-                f"warm start from {self}: {listed(lost)} have other numbers now, and no weight has "
-                "their size. So a weight that it learned for one may start as another's"
-            )
-        return warnings
+
+
+class _UnexplainedAxis(NamedTuple):
+    """An axis that was copied as it is, since no numbering has its size."""
+
+    key: str
+    owner: "nn.Module | None"
+    axis: int
+    size: int
 
 
 class WeightMover:
@@ -120,8 +128,12 @@ class WeightMover:
         self._last_layer = layers[-1] if layers else None
         #: What layers take in. An output of such a size may be a hidden one, by coincidence.
         self._widths = {layer.weight.shape[1] for layer in layers}
+        before = itertools.takewhile(lambda layer: layer is not self._first_layer, model.modules())
+        self._input_norms = [
+            layer for layer in before if isinstance(layer, nn.BatchNorm1d | nn.LayerNorm)
+        ]
         self._uses = Counter[str]()
-        self._has_unexplained_embedding = False
+        self._unexplained: list[_UnexplainedAxis] = []
         #: The weights of which a part starts fresh.
         self.extended: set[str] = set()
 
@@ -141,6 +153,8 @@ class WeightMover:
                 places[axis] = of_axis
             elif then != now:
                 return None
+            else:
+                self._unexplained.append(_UnexplainedAxis(key, owner, axis, now))
         if any((of_axis < 0).any() for of_axis in places.values()):
             self.extended.add(key)
         return _rearranged(old.to(new), new, places)
@@ -153,8 +167,7 @@ class WeightMover:
             if axis:
                 return None
             places = self._of_embedding(then, now, owner.padding_idx)
-            self._has_unexplained_embedding |= places is None
-        elif axis == 1 and owner is self._first_layer:
+        elif (axis == 1 and owner is self._first_layer) or owner in self._input_norms:
             places = self._of_first_inputs(then, now)
         elif then != now:
             roles = ("features", "ids", "classes") if axis else ("classes", "ids", "features")
@@ -202,18 +215,41 @@ class WeightMover:
             return None
         return np.append(np.arange(then), np.full(now - then, -1))
 
-    def not_followed(self) -> list[str]:
-        """The numberings that have changed, and that the model seems to use in another way."""
-        has_followed_ids = any(
-            self._uses[entry.name] for entry in self._renumberings if entry.role == "ids"
-        )
-        may_use_ids = self._has_unexplained_embedding and not has_followed_ids
+    def not_followed(self) -> list[Renumbering]:
+        """The numberings that have changed, and whose size no weight has."""
         return [
-            entry.name
+            entry
             for entry in self._renumberings
             if not (entry.keeps_numbers or self._uses[entry.name])
-            and (entry.role != "ids" or may_use_ids)
         ]
+
+    def doubtful(self) -> set[str]:
+        """The weights that may go with those in another way, as a table with spare rows does."""
+        lost = self.not_followed()
+        return {
+            unexplained.key
+            for unexplained in self._unexplained
+            if any(self._may_go_with(unexplained, entry) for entry in lost)
+        }
+
+    def _may_go_with(self, unexplained: _UnexplainedAxis, entry: Renumbering) -> bool:
+        from torch import nn
+
+        _, owner, axis, size = unexplained
+        has_room = size >= entry.earlier_count
+        if isinstance(owner, nn.Embedding | nn.EmbeddingBag):
+            return axis == 0  # a smaller one may be indexed by a hash of the number
+        if entry.role == "features" and owner is self._first_layer:
+            return axis == 1
+        if entry.role != "features" and owner is self._last_layer:
+            return axis == 0 and (has_room or entry.role == "classes")
+        is_container = isinstance(owner, nn.ParameterList | nn.ParameterDict | nn.ModuleDict)
+        is_bare = is_container or type(owner) is nn.Module or not _is_torchs_own(owner)
+        return is_bare and has_room and (axis == 0 or entry.role == "features")
+
+
+def _is_torchs_own(module: object) -> bool:
+    return type(module).__module__.startswith("torch.")
 
 
 def _rearranged(old: "Tensor", new: "Tensor", places: Mapping[int, np.ndarray]) -> "Tensor":
