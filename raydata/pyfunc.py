@@ -105,6 +105,10 @@ class ServedModel:
         return options
 
     def _answer(self, data: Any, options: dict[str, Any]) -> pd.DataFrame:
+        if observations := self._saved.live.observations_in(data):
+            with self._turn:
+                actions = self._saved.live.answer(observations)
+            return pd.DataFrame(actions.to_pydict())
         request = data if isinstance(data, Request) else Request.parse(data, self._signature)
         request.require(self._signature)
         rows = request.table(self._signature)
@@ -223,8 +227,8 @@ def _invocations(
     return scoring_server.InvocationsResponse(answer, 200, _JSON)
 
 
-def _parse(body: bytes, media_type: str, signature: Sequence[Column]) -> tuple[Request, Any]:
-    """The rows and the `params`."""
+def _parse(body: bytes, media_type: str, signature: Sequence[Column]) -> tuple[Any, Any]:
+    """The rows, as `ServedModel.predict` takes them, and the `params`."""
     try:
         if media_type == _CSV:
             request = Request.parse(_read_csv(body), signature)
@@ -241,8 +245,8 @@ def _parse(body: bytes, media_type: str, signature: Sequence[Column]) -> tuple[R
         raise InputError(f"The JSON must be an object with one of: {', '.join(_JSON_KEYS)}.")
     rows = content[keys[0]]
     if keys == ["dataframe_split"]:
-        rows = _split_as_columns(rows)
-    return Request.parse(rows, signature), content.get("params")
+        rows = Request.parse(_split_as_columns(rows), signature)
+    return rows, content.get("params")
 
 
 def _split_as_columns(split: Any) -> dict[str, list[Any]]:

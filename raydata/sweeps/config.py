@@ -175,7 +175,8 @@ class SweepConfig(Loop):
     name: Annotated[str, AfterValidator(check_name)]
     """The model's name in the registry."""
     data: Any
-    """A data config, inline or as a path."""
+    """A data config, inline or as a path. In Python it may be a store that has its splits, such as
+    one from `where` or `derive`."""
     model_search_space: Annotated[dict[str, ModelFamily], Field(min_length=1)]
     """The families of models that compete, by name."""
     target_env: Annotated[str, AfterValidator(check_alias)] = "staging"

@@ -65,6 +65,33 @@ def data_config(
     return kind, with_splits.build(kind.config_type)
 
 
+def given_store(config: SweepConfig, data: AnyStore, *, prune: bool, fresh: bool) -> AnyStore:
+    """A store from Python is taken as it is, so nothing that shapes an ingest applies."""
+    objective_type(data.kind)
+    if "sources" not in data.manifest:
+        raise ConfigError(
+            f"{data!r} lives only in this program, and a registered model needs a store. Give "
+            "`data` as a config, which may name the stores of a mix."
+        )
+    options = {key: getattr(config, key) for key in ("store", "val_size", "test_size", *DATA_KEYS)}
+    options |= {"prune": prune or None, "fresh": fresh or None}
+    for key, value in options.items():
+        if value is not None:
+            raise ConfigError(
+                f"`data` is a store, which the sweep does not ingest. Remove `{key}`, or give "
+                "`data` as a config."
+            )
+    for split in config.splits:
+        if not data.splits.get(split):
+            raise ConfigError(
+                f"A sweep needs a {split} split, and {data.uri} has only {', '.join(data.splits)}. "
+                "Ingest it with one, or give `data` as a config."
+            )
+    wanted = data.training_options(data.config)
+    changes = {key: value for key, value in wanted.items() if value != getattr(data.config, key)}
+    return data.with_options(**changes) if changes else data
+
+
 def _ratios(config: SweepConfig, kind: type[AnyStore], data: Config) -> tuple[float, float]:
     """The fractions to hold out for `val` and `test`: the sweep's, the data's, or the usual."""
     given_splits = kind.given_splits(data)
@@ -112,6 +139,7 @@ def check_families(config: SweepConfig, data: AnyStore, factories: dict[str, Any
             raise ConfigError(f"{family} has no metric {unknown[0]!r}; {remedy}")
         if recipe.is_torch:
             _check_batch_sizes(config, domains)
+            _check_buckets(config, recipe.view_of(data))
         elif isinstance(objective, Tabular):
             _check_classes(domains, objective)
             _check_estimator(where, recipe, objective, config)
@@ -236,6 +264,15 @@ def _check_classes(domains: Mapping[str, Domain], objective: Tabular) -> None:
     for key, domain in domains.items():
         for value in domain.values if isinstance(domain, Choice) else ():
             as_positions({key: value}, objective.classes)
+
+
+def _check_buckets(config: SweepConfig, data: AnyStore) -> None:
+    for number, shape in enumerate(getattr(data, "bucket_shapes", ())):
+        if (shape.batch_size or 0) % max(config.num_workers, 1):
+            raise ConfigError(
+                f"The `batch_size` of bucket {number}, {shape.batch_size}, does not split over "
+                f"num_workers={config.num_workers}; use a multiple of that."
+            )
 
 
 def _check_batch_sizes(config: SweepConfig, domains: Mapping[str, Domain]) -> None:

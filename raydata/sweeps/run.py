@@ -2,12 +2,13 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import os
 import time
 import uuid
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, cast
 
 from raydata import report as pages
 from raydata.core.cluster import nodes, runtime
@@ -18,11 +19,12 @@ from raydata.core.findings import Progress
 from raydata.core.io import storage
 from raydata.core.io.inputs import MARKER
 from raydata.core.io.secrets import mask, redact
-from raydata.core.store.base import AnyStore
+from raydata.core.store.base import AnyStore, Store
 from raydata.core.store.folder import claim, save_frame
 from raydata.core.store.publishing import run_ingest
 from raydata.core.store.report import REPORT
 from raydata.core.store.shards import write_json
+from raydata.core.store.versions import Manifest
 from raydata.kinds.registry import objective_type
 from raydata.sweeps import planning, promotion, refit, reporting
 from raydata.sweeps.config import SweepConfig
@@ -105,8 +107,7 @@ class _Sweep:
     def run(self, raw: RawConfig, data_overrides: list[str], *, prune: bool, fresh: bool) -> None:
         config = self.config
         report = self.report
-        with saving_frames(self._save_frame):
-            kind, data_config = planning.data_config(config, raw, data_overrides)
+        get_data = self._plan_data(raw, data_overrides, prune=prune, fresh=fresh)
         if not config.in_process and runtime.may_begin_without_ray():
             runtime.start_in_background()  # while the models' libraries are imported
         factories = {n: load_function(f.model_class) for n, f in config.model_search_space.items()}
@@ -127,7 +128,7 @@ class _Sweep:
         report["registry"] = registry.uri
 
         registry.pin_earlier(config.name, self.store)
-        data = self._ingest(kind, data_config, prune=prune, fresh=fresh)
+        data = self._adopt(get_data())
         objective = objective_type(data.kind)(data)
         if config.refit:
             refit.require_refit(objective)
@@ -171,32 +172,48 @@ class _Sweep:
         claim(self.out, "sweep")
         return save_frame(self.store, frame)
 
+    def _plan_data(
+        self, raw: RawConfig, overrides: list[str], *, prune: bool, fresh: bool
+    ) -> Callable[[], AnyStore]:
+        """It checks the data's config now, and leaves the ingest to the function."""
+        if isinstance(self.config.data, Store):
+            data = planning.given_store(self.config, self.config.data, prune=prune, fresh=fresh)
+            self.store = data.uri
+            return lambda: data
+        with saving_frames(self._save_frame):
+            kind, config = planning.data_config(self.config, raw, overrides)
+        return functools.partial(self._ingest, kind, config, prune=prune, fresh=fresh)
+
     def _ingest(self, kind: type[AnyStore], config: Config, *, prune: bool, fresh: bool) -> Any:
-        """The store, with the functions and maps of its config loaded."""
-        uri = self.store
         actors = 0 if self.config.in_process and not self.config.num_actors else None
         with self.progress.timed("ingest"):
-            visible = self.progress.visible
-            data = run_ingest(
+            return run_ingest(
                 kind,
                 config,
-                uri,
+                self.store,
                 num_actors=actors,
                 prune=prune,
                 fresh=fresh,
-                visible=visible,
+                visible=self.progress.visible,
                 publish=pages.publish,
             )
+
+    def _adopt(self, data: AnyStore) -> AnyStore:
+        """The store, with the functions and maps of its config loaded."""
         self.report |= {key: data.report[key] for key in ("rows", "rejected", "splits", "warnings")}
+        manifest = data.manifest
+        if isinstance(self.config.data, Store):  # it may be a view, or have other options
+            self.report |= {"rows": sum(data.splits.values()), "splits": data.splits}
+            manifest = cast(Manifest, saved.manifest_of(data))
         self.report |= {
             "store": data.uri,
             "store_version": data.version,
             "fingerprint": data.fingerprint,
         }
         planning.require_splits(data, self.config)
-        self._require_shared(uri)
+        self._require_shared(data.uri)
         bundled = objective_type(data.kind)(data).bundled_config()
-        return saved.restore_store(uri, data.manifest, bundled, {})
+        return saved.restore_store(data.uri, manifest, bundled, {})
 
     def _search(
         self, context: SweepContext, factories: dict[str, Any], monitor: reporting.TrialMonitor

@@ -51,6 +51,17 @@ class LiveHistory:
     def has(self, key: str) -> bool:
         return value_in(self._steps[-1], key) is not None
 
+    def column(self, name: str) -> Any:
+        """The present value of a key that is none of the dataset's. Lists of floats are float32."""
+        value = value_in(self._steps[-1], name)
+        if isinstance(value, str):
+            return value
+        where = f"The observation: {name!r}"
+        values = as_numbers(value, where)
+        require_finite(values, where)
+        is_listed = isinstance(value, list) and values.dtype.kind == "f"
+        return values.astype(np.float32) if is_listed else values
+
     def read(self, part: Part, form: Form, offset: int) -> Any:
         """The whole key of `part`, at 0 for the present step or at a negative offset."""
         step = self._steps[offset - 1]

@@ -3,6 +3,7 @@
 This runs on the robot, so it imports neither Ray nor torch, and it reads no store.
 """
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from raydata.core.errors import ConfigError, InputError
+from raydata.core.errors import ConfigError, InputError, RaydataError
 from raydata.core.io import storage
 from raydata.core.loader.tensors import is_tensor
 from raydata.core.store.shards import Format
@@ -27,7 +28,6 @@ from raydata.kinds.episodes.observations import (
     frames_of,
     require_finite,
 )
-from raydata.media.crops import cover_size
 from raydata.records import optional_keys
 from raydata.records.key_patterns import matching_keys
 
@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from raydata.kinds.episodes.store import EpisodeStore
 
 PROCESSOR_FORMAT = Format("processor", 1, InputError)
+_USUAL_DECODER = "h264"
 _OUTCOME = re.compile(r"is_(first|last|terminal)|terminals?|terminated|truncated|timeouts|success")
 
 
@@ -48,18 +49,26 @@ class Processor:
     _chain: Chain
     #: The dataset's keys in which NaN means that the sensor has no reading.
     _depth_keys: tuple[str, ...]
+    #: That of each camera, as the scaler rounds each kind of planes in another way.
+    _decoders: dict[str, str]
     #: If frames went through a cache of another size, they are scaled twice here too.
     _cache_size: tuple[int, int] | None
     _optional_keys: tuple[optional_keys.OptionalKey, ...]
+    #: The joined and derived columns of a batch, which an observation gives as they are.
+    _columns: tuple[str, ...]
     #: Its name in a mix, and the mix's `drop_keys`.
     _source: str | None = None
     _drop_keys: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, data: "EpisodeStore") -> Self:
+        from raydata.records.curation.trained import columns_in_batches
+
         features = data.content["features"]
         return cls(
             _chain=data.chain,
+            _decoders=_decoders_of(data),
+            _columns=tuple(columns_in_batches(data)),
             _depth_keys=tuple(key for key in features if features[key].get("is_depth")),
             _cache_size=None if data.config.cache == "none" else data.config.cache_size,
             _optional_keys=tuple(optional_keys.of_store(data)),
@@ -80,7 +89,7 @@ class Processor:
     @property
     def accepted_keys(self) -> list[str]:
         """`keys`, and those that are used if they are given, such as `task` and `timestamp`."""
-        return _keys_behind(self._inputs.values(), self._chain.action)
+        return [*_keys_behind(self._inputs.values(), self._chain.action), *self._columns]
 
     @property
     def history(self) -> int:
@@ -118,9 +127,10 @@ class Processor:
         for name, field in self._inputs.items():
             if self._is_required(field) or all(history.has(part.key) for part in field.parts):
                 values[name], is_pad = self._prepare(field, history)
-                if field.offsets is not None:
+                if field.offsets is not None and not self._chain.is_nested:
                     masks[f"{name}_is_pad"] = is_pad
         sample = (self._nested(values, history) if self._chain.is_nested else values) | masks
+        sample |= {name: history.column(name) for name in self._columns if history.has(name)}
         return self._as_in_mix(sample)
 
     def actions(
@@ -154,8 +164,10 @@ class Processor:
             **PROCESSOR_FORMAT.header,
             "chain": self._chain.to_json(),
             "depth_keys": self._depth_keys,
+            "decoders": self._decoders,
             "cache_size": self._cache_size,
             "optional_keys": self._optional_keys,
+            "columns": self._columns,
             "source": self._source,
             "drop_keys": self._drop_keys,
         }
@@ -170,8 +182,10 @@ class Processor:
             return cls(
                 _chain=Chain.from_json(stored["chain"]),
                 _depth_keys=tuple(stored["depth_keys"]),
+                _decoders=dict(stored["decoders"]),
                 _cache_size=cache_size and tuple(cache_size),
                 _optional_keys=tuple(stored["optional_keys"]),
+                _columns=tuple(stored["columns"]),
                 _source=stored["source"],
                 _drop_keys=tuple(stored["drop_keys"]),
             )
@@ -192,14 +206,9 @@ class Processor:
             prepared[place] = self._scaled(frame, field)
         return pixels.new_tensor(prepared).byte() if is_tensor(pixels) else prepared
 
-    def predictions(self, output: Any, now: RawValues | None) -> np.ndarray:
-        """`actions` as one array of float64. Several keys stay joined as `rename` has them."""
-        joined = self._inverse(output, now)
-        first, *others = self._action.split(joined).values()
-        return joined if others else first
-
     def prediction(self, output: Any, observation: LiveSteps) -> np.ndarray:
-        return self.predictions(output, self._now(observation))
+        """`actions` as one array of float64."""
+        return as_prediction(self._action, self._inverse(output, self._now(observation)))
 
     def unknown_actions(self) -> dict[str, np.ndarray]:
         """For a model or a transform that looks at the shape of a sample's actions."""
@@ -245,7 +254,7 @@ class Processor:
         """Zeros stand in for what the source never has, and not for a key that was not given."""
         absent = []
         for key in self._optional_keys:
-            if key["name"] in (*self._chain.fields, self._chain.action_name):
+            if key["name"] in (*self._chain.fields, self._chain.action_name, *self._columns):
                 sample[key["name"] + optional_keys.PRESENT] = np.True_
             else:
                 absent.append(key)
@@ -297,9 +306,8 @@ class Processor:
     def _scaled(self, frame: np.ndarray, field: SampleField) -> np.ndarray:
         from raydata.media.ffmpeg import prepare_frame
 
-        if self._cache_size:
-            frame = prepare_frame(frame, cover_size(frame.shape[:2], self._cache_size))
-        return prepare_frame(frame, field.size, self._chain.fit)
+        decoder = self._decoders.get(field.parts[0].key, _USUAL_DECODER)
+        return prepare_frame(frame, field.size, self._chain.fit, self._cache_size, decoder)
 
     def _nested(self, values: dict[str, Any], history: LiveHistory) -> dict[str, Any]:
         sample: dict[str, Any] = {"obs": values, "action_mask": np.True_}
@@ -341,6 +349,26 @@ def load_processor(path: str | os.PathLike[str]) -> Processor:
     uri = storage.absolute(path)
     storage.require(uri)
     return Processor.decode(storage.read_bytes(uri), uri)
+
+
+def _decoders_of(data: "EpisodeStore") -> dict[str, str]:
+    """The manifests of releases lack them, and a registered model's store may be gone."""
+    from raydata.kinds.episodes.catalog import EpisodeCatalog
+
+    if "decoders" in data.content:
+        return data.content["decoders"]
+    with contextlib.suppress(RaydataError):
+        catalog = EpisodeCatalog(data.shards, data.content, next(iter(data.splits)))
+        episode = catalog.episode(0)
+        cameras = episode.cameras.items()
+        return {key: catalog.source(episode, camera).index.decoder for key, camera in cameras}
+    return {}
+
+
+def as_prediction(action: SampleField, joined: np.ndarray) -> np.ndarray:
+    """The actions of one key in the dataset's order. Those of several keys stay joined."""
+    first, *others = action.split(joined).values()
+    return joined if others else first
 
 
 def _is_to_come(field: SampleField) -> bool:

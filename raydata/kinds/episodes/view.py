@@ -4,24 +4,29 @@ import functools
 import io
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from raydata.core.errors import ConfigError, InputError
+from raydata.core.errors import ConfigError, InputError, StateError
 from raydata.core.loader.tensors import to_numpy
 from raydata.core.order.hashing import checksum, hash_text
 from raydata.core.order.positions import BatchSlice
 from raydata.core.store.base import Built
 from raydata.core.store.ingestion import Ingestion
 from raydata.kinds.episodes import ingest
-from raydata.kinds.episodes.catalog import EpisodeCatalog, EpisodeContent
+from raydata.kinds.episodes.catalog import EpisodeCatalog, EpisodeContent, sizes_of
+from raydata.kinds.episodes.chain import Part, SampleField
 from raydata.kinds.episodes.config import EpisodesConfig
+from raydata.kinds.episodes.processor import Processor, as_prediction
 from raydata.kinds.episodes.source import StepSource
+from raydata.kinds.episodes.steps import StepBlock
 from raydata.kinds.episodes.store import EpisodeStore
+from raydata.records.curation.trained import bundled_functions, require_computable, with_columns_of
 from raydata.tasks.base import Outcomes
 from raydata.tasks.jobs import (
     Job,
@@ -78,21 +83,29 @@ class CloningObjective(Objective):
         return super().misses(split, [*skipped, *({"source": name} for name in rejected)], scored)
 
     def batches_for(self, trained: TrainedModel, split: str, job: Job) -> Iterator[dict[str, Any]]:
-        data = self.data if job.only is None else _with_only(self.data, split, job.only)
-        return job.batches(_as_in_training(data, trained.data), split, trained.transform)
+        data = _as_in_training(self.data, trained.data, job)
+        if job.only is not None:
+            data = _with_only(data, split, job.only)
+        return job.batches(data, split, trained.transform)
+
+    def bundled_config(self) -> dict[str, Any]:
+        return bundled_functions(self.data.config)
 
     def sample_keys(self, split: str, earlier: EpisodeStore, job: Job) -> SampleKeys:
         """The steps of an episode have its keys: its name, and the actions that were taken."""
-        key = earlier.layout.action_key
-        if key not in self.data.features:
-            raise Incomparable(f"The episodes lack {key!r}, which the model was trained with.")
+        action = earlier.layout.action
+        keys = sorted({part.key for part in action.parts}) if action else ["action"]
+        for key in keys:
+            if key not in self.data.content["features"]:
+                raise Incomparable(f"The episodes lack {key!r}, which the model was trained with.")
         catalog = EpisodeCatalog(self.data.shards, self.data.content, split)
         names = []
         actions = []
         for episode in map(catalog.episode, range(catalog.table.num_rows)):
-            values = catalog.values(episode, key, np.arange(episode.steps)).astype(np.float32)
+            columns = (catalog.values(episode, key, np.arange(episode.steps)) for key in keys)
+            values = b"".join(column.astype(np.float32).tobytes() for column in columns)
             names.append(hash_text(episode.name))
-            actions.append(hash_text(checksum(values.tobytes())))
+            actions.append(hash_text(checksum(values)))
         steps = np.diff(catalog.starts)
         return {
             "name": np.array(names, np.uint64).repeat(steps),
@@ -118,13 +131,17 @@ class CloningObjective(Objective):
 
     def plan_predictions(self, trained: TrainedModel, path: str, job: Job) -> Plan:
         job.ranks_nothing("the actions for each step")
-        store = _as_in_training(self._ingest_new(path, job), self.data)
+        store = _as_in_training(self._ingest_new(path, job), self.data, job)
         return plan_batches(store, job.batch_size, functools.partial(self._predict, trained))
 
     def _ingest_new(self, path: str, job: Job) -> EpisodeStore:
+        """Its columns are derived later, from batches with the statistics of training."""
         data = self.data
+        require_computable(data)
         return job.ingest(
             _EpisodesToPredict(data.uri, data.manifest, data.config, data.shards),
+            **data.config.for_new_samples(),
+            **({"derive": {}, "keys": None} if data.config.derive else {}),
             path=path,
             episodes=None,
             ignore_splits=True,
@@ -144,9 +161,17 @@ class CloningObjective(Objective):
             return Predictions(pa.table({}), rejected)
         output = trained(batch)
         self.targets(batch).require_like(output)
-        actions = self.data.unnormalize("action", to_numpy(output).astype(np.float64))
         places = {key: batch[key].numpy() for key in ("episode_index", "frame_index")}
+        numbers = source.catalog.table["number"]
+        rows = pc.index_in(places["episode_index"], numbers).to_numpy()
+        block = StepBlock(source.catalog, rows, places["frame_index"])
+        action = self.data.chain.action
+        assert action is not None
+        actions = as_prediction(action, action.inverse(to_numpy(output), block.now(action)))
         return Predictions(pa.table(places | self.task.describe(actions, len(actions))), rejected)
+
+    def processors(self) -> dict[str, Processor]:
+        return {"": self.data.processor()}
 
     def predict_request(self, rows: pa.Table, predict: Predict) -> pa.Table:
         return answer_for_files(rows, predict, save_dataset)
@@ -162,33 +187,48 @@ def _with_only(data: EpisodeStore, split: str, flags: np.ndarray) -> EpisodeStor
     kept = catalog.table.filter(np.logical_or.reduceat(flags, catalog.starts[:-1]))
     return data.with_split(
         split,
-        int(kept["steps"].to_numpy().sum()),
+        int(sizes_of(kept).sum()),
         catalogs=data.content["catalogs"] | {split: data.shards.put_table(kept)},
         episodes=data.content["episodes"] | {split: kept.num_rows},
     )
 
 
-def _as_in_training(data: EpisodeStore, trained: EpisodeStore) -> EpisodeStore:
-    """`data` with a trained model's options, statistics and sizes of frames."""
-    features = data.features
-    for field in (*trained.layout.fields.values(), trained.layout.action):
-        if field is None or field.key not in features:
-            continue
-        theirs = trained.features[field.key]
-        if field.is_camera:
-            features[field.key] = theirs
-        elif features[field.key]["shape"] != theirs["shape"]:
-            raise Incomparable(f"{field.key!r} had the shape {theirs['shape']} in training.")
-    for field in trained.layout.fields.values():
-        if field.key not in features:
-            raise Incomparable(
-                f"The episodes lack {field.key!r}, which the model was trained with."
-            )
-    content = data.content | {"statistics": trained.content["statistics"], "features": features}
+def _as_in_training(data: EpisodeStore, trained: EpisodeStore, job: Job) -> EpisodeStore:
+    """`data` with a trained model's options, statistics, sizes of frames and derived columns."""
+    features = dict(data.content["features"])
+    for key in _dataset_keys(trained.layout.named_fields.values()):
+        theirs = trained.content["features"][key]
+        if key not in features:
+            raise Incomparable(f"The episodes lack {key!r}, which the model was trained with.")
+        if theirs["form"] == "camera":
+            features[key] = theirs
+        elif features[key]["shape"] != theirs["shape"]:
+            raise Incomparable(f"{key!r} had the shape {theirs['shape']} in training.")
+        else:
+            features[key] = theirs | {"dtype": features[key]["dtype"]}
+    content = data.content | {
+        "features": features,
+        "names": trained.content["names"],
+        "aliases": trained.content.get("aliases", {}),
+    }
     options = {key: getattr(trained.config, key) for key in data.batch_options}
-    options["normalize"] = trained.layout.scalings
-    config = data.config.model_copy(update=options | {"cache": "none"})
-    return EpisodeStore(data.uri, data.manifest | {"content": content}, config, data.shards)
+    options |= {"cache": "none", "weight_column": None}
+    config = data.config.model_copy(update=options)
+    store = EpisodeStore(data.uri, data.manifest | {"content": content}, config, data.shards)
+    try:
+        store = store.with_fitted(trained.fitted())
+    except (ConfigError, StateError) as error:
+        raise Incomparable(f"The model's options do not fit the episodes: {error}") from error
+    return with_columns_of(store, trained, {}, job.ingestion_into(store))
+
+
+def _dataset_keys(fields: Iterable[SampleField]) -> list[str]:
+    """Those that the fields are made of, or are relative to."""
+    parts: list[Part] = []
+    for field in fields:
+        parts += field.parts
+        parts += field.reference.parts if field.reference else ()
+    return list(dict.fromkeys(part.key for part in parts))
 
 
 def save_dataset(content: bytes, folder: str) -> str:

@@ -28,6 +28,7 @@ from raydata.kinds.video.source import ClipSource
 from raydata.kinds.video.store import VideoStore
 from raydata.media import stills
 from raydata.media.index import FrameIndex
+from raydata.records.curation.trained import bundled_functions, require_computable, with_columns_of
 from raydata.records.templates import PathTemplate
 from raydata.tasks.base import Column, LearningTask, Outcomes, PredictedColumns
 from raydata.tasks.classification import MISSED, Classes, Classification, MultiLabel
@@ -195,6 +196,9 @@ class VideoObjective(Supervised):
             _BY_VIDEO + MISSED: targets[np.equal(counts, clips)],
         }
 
+    def bundled_config(self) -> dict[str, Any]:
+        return bundled_functions(self.data.config)
+
     def batches_for(self, trained: TrainedModel, split: str, job: Job) -> Iterator[dict[str, Any]]:
         theirs: VideoConfig = trained.data.config
         label_type = self.data.config.label_type
@@ -209,7 +213,7 @@ class VideoObjective(Supervised):
         options["keep_video_index"] = True
         their_classes = VideoObjective(trained.data).classes
         columns = to_torch(self.columns_in(their_classes))
-        data = self.data.with_options(**options)
+        data = with_columns_of(self.data, trained.data, options, job.ingestion_into(self.data))
         if job.only is not None:
             data = _with_only(data, split, job.only)
         for batch in job.batches(data, split, trained.transform):
@@ -273,6 +277,7 @@ class VideoObjective(Supervised):
 
     def _options_for(self, path: str) -> dict[str, Any]:
         """An index is read as in training, but needs no labels, splits or kept columns."""
+        require_computable(self.data)
         config = self.data.config
         options: dict[str, Any] = {"index_paths": path, "max_bad_fraction": 1, "cache": "none"}
         options |= dict.fromkeys(("val_index_paths", "test_index_paths", "classes"), ())

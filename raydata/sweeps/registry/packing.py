@@ -149,7 +149,7 @@ def _pack(winner: Trial, facts: dict[str, Any], shards: object, changes: dict[st
     if recipe.is_torch and not pickles.variables_of([recipe.factory, recipe.model_params]):
         model = _with_skeleton(model, built)
     used = {*model.modules, "torch" if recipe.is_torch else "sklearn"}
-    return with_facts(model.files, packages=_versions_of(used))
+    return with_facts(model.files | model.live.files(), packages=_versions_of(used))
 
 
 def _with_skeleton(model: SavedModel, built: "torch.nn.Module") -> SavedModel:
@@ -213,14 +213,14 @@ def _schema(columns: list[Column]) -> "Schema":
     return Schema([*specs])
 
 
-def _signature(objective: Objective, job: Job) -> "ModelSignature":
+def _signature(model: SavedModel, objective: Objective, job: Job) -> "ModelSignature":
     from mlflow.models import ModelSignature
     from mlflow.types import ParamSchema, ParamSpec
 
     params = [ParamSpec("top_k", "long", 0)]
     if objective.needs_store:
         params += [ParamSpec("embeddings", "boolean", False), ParamSpec("node_type", "string", "")]
-    request = objective.lead.request_columns(job)
+    request = [*objective.lead.request_columns(job), *model.live.request_columns()]
     answer = objective.lead.answer_columns()
     return ModelSignature(_schema(request), _schema(answer), ParamSchema(params))
 
@@ -240,7 +240,7 @@ def mlflow_files(model: SavedModel, objective: Objective, scratch: str) -> Files
         pyfunc.save_model(
             folder,
             loader_module=LOADER_MODULE,
-            signature=_signature(objective, Job(scratch, batch_size=1, num_actors=0)),
+            signature=_signature(model, objective, Job(scratch, batch_size=1, num_actors=0)),
             pip_requirements=_requirements(objective.lead.extras, model.facts["packages"]),
             model_config=model_config,
         )

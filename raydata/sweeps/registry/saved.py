@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import os
 import warnings
 from collections.abc import Callable, Collection, Mapping
 from importlib import metadata
@@ -23,12 +24,17 @@ from raydata.kinds.registry import objective_type, stored_kind
 from raydata.sweeps.recipes import Recipe
 from raydata.sweeps.registry import predicting
 from raydata.sweeps.registry.pickles import ModelUnpickler, SkeletonUnpickler
+from raydata.sweeps.registry.policies import LivePolicy
 from raydata.tasks.classification import Decision
 from raydata.tasks.objective import Objective
 from raydata.tasks.supervised import Fitted, Tabular
 
 if TYPE_CHECKING:
+    import numpy as np
     import torch
+
+    from raydata.kinds.episodes.observations import LiveSteps
+    from raydata.kinds.episodes.processor import Processor
 
 FACTS = "model.json"
 CODE = "code.pkl"
@@ -254,6 +260,30 @@ class SavedModel:
         """Return the model's output for a `batch` of a `Loader`, without gradients."""
         return self.run(lambda model, batch: model(batch), batch)
 
+    @functools.cached_property
+    def live(self) -> LivePolicy:
+        return LivePolicy(self)
+
+    def processor(self, source: str | None = None) -> "Processor":
+        """Return the `Processor` that a model of episodes was trained with. It needs no store.
+
+        Args:
+            source: For a mix of several robots, the name of one.
+        """
+        return self.live.processor(source)
+
+    def act(
+        self, observation: "LiveSteps", source: str | None = None
+    ) -> "np.ndarray | dict[str, np.ndarray]":
+        """Return the robot's actions for a live observation, as `Processor.actions` gives them.
+
+        Args:
+            observation: One step's raw values, or a list of the latest, as a `Processor` takes.
+            source: For a mix of several robots, the name of one.
+        """
+        processor = self.processor(source)
+        return processor.actions(self.live.output(processor, observation), observation)
+
     def predict(
         self,
         inputs: Any = None,
@@ -266,9 +296,13 @@ class SavedModel:
 
         Args:
             inputs: A path, an Arrow table, a DataFrame, a dict of columns, or a list or an array of
-                node ids. With `embeddings`, None stands for all nodes.
+                node ids. With `embeddings`, None stands for all nodes. A model of episodes also
+                takes an observation, or a list of independent ones, as a request has them.
             top_k, embeddings, node_type: As for `raydata.predict`.
         """
+        is_rows = not (inputs is None or isinstance(inputs, str | os.PathLike))
+        if is_rows and (observations := self.live.observations_in(inputs)):
+            return self.live.answer(observations)
         options: dict[str, Any] = {"top_k": top_k, "embeddings": embeddings, "node_type": node_type}
         table, job = predicting.in_memory(self, inputs, **options)
         for warning in job.findings.as_warnings():
