@@ -1,6 +1,6 @@
 """Clips a second with buckets, beside the same videos loaded at one fixed shape after another.
 
-Both decode the same videos to the same shapes, so what differs is the cost of having buckets.
+Both decode the same clips to the same shapes, so what differs is the cost of having buckets.
 """
 
 import os
@@ -19,7 +19,7 @@ from benchmarks.harness import Result, Rows, Session, fresh
 FIXED = "raydata, one fixed shape at a time"
 #: Of each shape. It is a multiple of every batch size, so that no tail is dropped.
 _FILES = 48
-_EPOCHS = 6
+_EPOCHS = 4
 
 
 class Shape(NamedTuple):
@@ -58,7 +58,7 @@ def corpus(name: str) -> Path:
 
 def prepare() -> None:
     """Each bucket must have the videos of its folder, and the pixels of the fixed shape."""
-    config = {"kind": "video", "label_type": "none"}
+    config = {"kind": "video", "label_type": "none", "clip_sampling": "even"}
     buckets = [shape.bucket for shape in SHAPES.values()]
     folders = [corpus(name) for name in SHAPES]
     data = harness.prepare_store(config | {"index_paths": folders, "buckets": buckets}, "buckets")

@@ -21,6 +21,10 @@ class BucketShape(NamedTuple):
     #: Over all ranks. None stands for the loader's.
     batch_size: int | None
 
+    @property
+    def area(self) -> int:
+        return self.size[0] * self.size[1]
+
     def __str__(self) -> str:
         frames = "1 frame" if self.clip_len == 1 else f"{self.clip_len} frames"
         return f"{frames} of {list(self.size)}"
@@ -31,8 +35,11 @@ def aspect_gap(sizes: ArrayLike, others: ArrayLike) -> np.ndarray:
 
     It takes one division of whole numbers, so ties fall alike on every machine.
     """
-    crossed = np.asarray(sizes, np.int64) * np.asarray(others, np.int64)[..., ::-1]
-    return np.asarray(crossed.max(axis=-1) / crossed.min(axis=-1))
+    sizes = np.asarray(sizes, np.float64)
+    others = np.asarray(others, np.float64)
+    taller = sizes[..., 0] * others[..., 1]
+    wider = sizes[..., 1] * others[..., 0]
+    return np.asarray(np.maximum(taller, wider) / np.minimum(taller, wider))
 
 
 def joined(
@@ -64,8 +71,7 @@ def _neighbour(shapes: Sequence[BucketShape], bucket: int, others: list[int]) ->
         padding = max(other.clip_len - shape.clip_len, 0)
         loses_motion = other.clip_len == 1 < shape.clip_len
         gap = float(aspect_gap(shape.size, other.size))
-        area_gap = abs(other.size[0] * other.size[1] - shape.size[0] * shape.size[1])
-        return padding, loses_motion, gap, -other.clip_len, area_gap
+        return padding, loses_motion, gap, -other.clip_len, abs(other.area - shape.area)
 
     return min(others, key=distance)
 

@@ -10,8 +10,8 @@ from raydata.core.store.report import Bars
 from raydata.kinds.video.clips import fills
 from raydata.kinds.video.config import VideoConfig
 
-#: No frame has a side of this many pixels.
-_SIDE_LIMIT = 1 << 21
+#: So many videos are judged at once, which keeps the work in the CPU's cache.
+_CHUNK_VIDEOS = 1 << 14
 
 
 class BucketSummary(TypedDict):
@@ -35,32 +35,36 @@ def assign(
     longest = np.full(len(frames), min(by_length), np.int64)
     for length in sorted(by_length):
         longest[fills(by_length[length], frames, seconds)] = length
-    # Videos come in few shapes, and each is judged once.
-    keys = (longest * _SIDE_LIMIT + sizes[:, 0]) * _SIDE_LIMIT + sizes[:, 1]
-    distinct = np.unique(keys)
-    lengths, packed = np.divmod(distinct, _SIDE_LIMIT**2)
-    buckets = _best_buckets(config, np.stack(np.divmod(packed, _SIDE_LIMIT), axis=1), lengths)
-    return np.asarray(buckets[np.searchsorted(distinct, keys)])
+    shapes = dict(enumerate(config.shapes))
+    buckets = np.empty(len(frames), np.int32)
+    for length in by_length:
+        filled = {number: shape for number, shape in shapes.items() if shape.clip_len <= length}
+        moving = {number: shape for number, shape in filled.items() if shape.clip_len > 1}
+        rows = np.flatnonzero(longest == length)
+        for start in range(0, len(rows), _CHUNK_VIDEOS):
+            chunk = rows[start : start + _CHUNK_VIDEOS]
+            buckets[chunk] = _nearest(moving or filled, sizes[chunk])
+    return buckets
 
 
-def _best_buckets(config: VideoConfig, sizes: np.ndarray, longest: np.ndarray) -> np.ndarray:
-    """Each criterion is a table of videos by buckets, and settles only what the earlier tie."""
-    bucket_sizes = np.array([shape.size for shape in config.shapes])
-    lengths = np.array([shape.clip_len for shape in config.shapes])
-    areas = bucket_sizes.prod(axis=1)
-    enlarges = (sizes[:, None] < bucket_sizes).any(axis=2)
-    criteria = (
-        lengths > longest[:, None],
-        lengths == 1,
-        aspect_gap(sizes[:, None], bucket_sizes),
-        -lengths,
-        np.where(enlarges, areas, -areas),
-    )
-    candidates = np.ones(enlarges.shape, bool)
-    for criterion in criteria:
-        costs = np.where(candidates, criterion, np.inf)
-        candidates = costs == costs.min(axis=1, keepdims=True)
-    return np.asarray(candidates.argmax(axis=1), np.int32)
+def _nearest(shapes: dict[int, BucketShape], sizes: np.ndarray) -> np.ndarray:
+    sizes = np.asfortranarray(sizes, np.float64)
+    best = np.zeros(len(sizes), np.int32)
+    best_gaps = np.full(len(sizes), np.inf)
+    best_lengths = np.zeros(len(sizes), np.int64)
+    # The shortest and the smallest come first. So of two that are equally near, the later one wins
+    # if it is longer, or if it needs no enlarging.
+    for number in sorted(shapes, key=lambda number: (shapes[number].clip_len, shapes[number].area)):
+        (height, width), length, _ = shapes[number]
+        gaps = aspect_gap(sizes, (height, width))
+        wins = gaps < best_gaps
+        ties = np.flatnonzero(gaps == best_gaps)
+        has_pixels = (sizes[ties, 0] >= height) & (sizes[ties, 1] >= width)
+        wins[ties] = (best_lengths[ties] < length) | has_pixels
+        np.putmask(best, wins, number)
+        np.putmask(best_lengths, wins, length)
+        np.minimum(best_gaps, gaps, out=best_gaps)
+    return best
 
 
 def cropped_share(sizes: np.ndarray, bucket_sizes: np.ndarray) -> np.ndarray:

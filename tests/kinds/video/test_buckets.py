@@ -4,6 +4,7 @@ import json
 import pickle
 import shutil
 from collections import Counter
+from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
@@ -99,6 +100,31 @@ def test_of_one_shape_a_video_takes_the_largest_size_that_it_has_the_pixels_for(
     buckets = [{"size": [side, 2 * side]} for side in (256, 512, 128)]
     sides = (100, 128, 300, 4000)
     assert [bucket_for(buckets, (side, 2 * side), 99) for side in sides] == [2, 2, 0, 1]
+
+
+def test_random_videos_go_where_the_documented_rules_send_them():
+    rng = np.random.default_rng(0)
+    for _ in range(30):
+        shapes = {
+            (*rng.choice([8, 16, 32], 2).tolist(), int(rng.choice([1, 4, 9]))) for _ in "123456"
+        }
+        shapes = sorted(shapes)
+        buckets = [{"size": shape[:2], "clip_len": shape[2]} for shape in shapes]
+        config = raydata.VideoConfig(index_paths="x", buckets=buckets, frame_skip=1)
+        sizes = rng.choice([8, 12, 16, 32, 64], (40, 2))
+        frames = rng.integers(1, 12, 40)
+        chosen = assign(config, sizes, frames, frames / 25)
+        for size, count, bucket in zip(sizes.tolist(), frames.tolist(), chosen, strict=True):
+            ranks = [rank_of(shape, size, count) for shape in shapes]
+            assert ranks[bucket] == min(ranks)
+
+
+def rank_of(shape, size, frames):
+    height, width, length = shape
+    ratio = Fraction(height, width) / Fraction(*size)
+    enlarges = height > size[0] or width > size[1]
+    area = height * width if enlarges else -height * width
+    return max(length - frames, 0), length == 1, max(ratio, 1 / ratio), -length, area
 
 
 def test_an_unshuffled_pass_gives_every_sample_once_in_its_own_bucket(data):
