@@ -54,7 +54,7 @@ def prepare() -> None:
         with raydata.Loader(data, 1, shuffle=False, num_actors=0) as loader:
             batch = next(iter(loader))
         ours = batch["audio"][0, 0][batch["audio_mask"][0]].numpy()
-        mixed = f"aresample={RATE}:ochl=mono:rematrix_maxval=1"
+        mixed = f"aresample=async=1:first_pts=0,aresample={RATE}:ochl=mono:rematrix_maxval=1"
         played = _ffmpeg("-i", batch["path"][0], "-af", mixed, "-f", "f32le", "-")
         first = round(float(batch["timestamps"][0, 0]) * RATE)
         true = np.frombuffer(played, "<f4")[first : first + len(ours)]

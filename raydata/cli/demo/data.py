@@ -21,6 +21,7 @@ _FRAMES = 40
 _SIDE = 48
 _STEPS = 20
 _FPS = 25
+_SOUND_RATE = 8000
 _CAMERA = "observation.images.top"
 _WRIST = "observation.images.wrist"
 _STATE = "observation.state"
@@ -86,7 +87,7 @@ def write_videos(folder: str, per_class: int = 12) -> None:
             frames = _rolling_ball(np.array(direction), rng)
             uri = storage.join(folder, name, f"{number:02}.mp4")
             if storage.stat(uri) is None:
-                storage.write_bytes(uri, encode(frames))
+                storage.write_bytes(uri, encode(frames, hertz=220 + 20 * number))
 
 
 def _rolling_ball(direction: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -98,11 +99,20 @@ def _rolling_ball(direction: np.ndarray, rng: np.random.Generator) -> np.ndarray
     return np.where(inside[..., None], rng.integers(140, 256, 3), ground).astype(np.uint8)
 
 
-def encode(frames: np.ndarray, fps: int = _FPS) -> bytes:
+def encode(frames: np.ndarray, fps: int = _FPS, hertz: int | None = None) -> bytes:
+    """An MP4 file. With `hertz` it has a tone of that pitch."""
     file = io.BytesIO()
     with av.open(file, "w", format="mp4") as container:
         stream = container.add_stream("libx264", rate=fps, options={"preset": "veryfast"})
         stream.height, stream.width = frames.shape[1:3]
+        if hertz:
+            track = container.add_stream("aac", rate=_SOUND_RATE, layout="mono")
+            times = np.arange(len(frames) * _SOUND_RATE // fps, dtype=np.float32) / _SOUND_RATE
+            tone = 0.2 * np.sin(2 * np.pi * hertz * times)
+            sound = av.AudioFrame.from_ndarray(tone[None], "fltp", "mono")
+            sound.sample_rate = _SOUND_RATE
+            sound.pts = 0
+            container.mux([*track.encode(sound), *track.encode(None)])
         for pixels in frames:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
         container.mux(stream.encode(None))
