@@ -35,11 +35,17 @@ nav:
   - Load your data:
       - docs/video.md
       - docs/video-inputs.md
+      - docs/buckets.md
+      - docs/stills.md
+      - docs/sound.md
       - docs/episodes.md
+      - docs/robots.md
       - docs/sequences.md
       - docs/tables.md
       - docs/graphs.md
       - docs/relations.md
+      - docs/curation.md
+      - docs/derived-columns.md
       - docs/mixing.md
       - docs/rare-classes.md
       - docs/extending.md
@@ -54,6 +60,7 @@ nav:
       - docs/migrating.md
   - Predict:
       - docs/serving.md
+      - docs/policies.md
       - docs/batch-inference.md
   - Reference:
       - docs/api.md

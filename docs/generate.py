@@ -25,17 +25,18 @@ _MEMBERS = {
     "Loader": "data epoch step last_place rank world_size global_batch_size num_samples "
     "global_count local_count num_actors skipped stats sampler state_dict load_state_dict seek "
     "set_epoch steps_in samples exclude close",
-    "SavedModel": "model data transform version facts scored predict __call__ to",
+    "SavedModel": "model data transform version facts scored predict act processor __call__ to",
+    "Processor": "keys history rate action_offsets __call__ actions save",
     "Store": "kind uri version splits config report fingerprint head with_options to_dataset "
     "kept_versions at_version changes_since pin",
-    "VideoStore": "classes num_classes",
-    "EpisodeStore": "features statistics normalize unnormalize",
+    "VideoStore": "classes num_classes samples where join derive",
+    "EpisodeStore": "features statistics normalize unnormalize processor samples where join derive",
     "SequenceStore": "item_field item_width vocab_size masking_token id_map item_features",
     "ItemStore": "",
     "GraphStore": "classes num_classes node_ids over_nodes part",
     "RelationStore": "node_counts families node_ids positives adjacency",
     "TableStore": "feature_names task classes id_counts preprocessing encoding id_map",
-    "MixStore": "sources shares",
+    "MixStore": "sources shares processor",
 }
 _EXT_MEMBERS = {
     "BatchSource": "group_samples max_threads batches",
@@ -59,12 +60,22 @@ _EXT_MEMBERS = {
     "TrainedModel": "facts data transform run",
 }
 #: Programs get these from raydata, and never call their constructors.
-_HANDED_OUT = {"Store", "SavedModel", "Ingestion", "Job", "LoadStats", "Preview", "Shards"}
+_HANDED_OUT = {
+    "Store",
+    "SavedModel",
+    "Processor",
+    "Ingestion",
+    "Job",
+    "LoadStats",
+    "Preview",
+    "Shards",
+}
 
 _SECTIONS = {
     "Ingesting and loading": "ingest open verify from_dataset mix Loader Store",
     "Sweeps and registered models": "sweep load_model predict evaluate list_versions promote "
     "roll_back SavedModel",
+    "Policies on a robot": "load_processor Processor",
     "Batches of sequences and items": "SequentialModelInputData SequentialModuleLabelData "
     "LabelFunctionOutput ItemData ItemTextData",
     "Link prediction": "TrainingBatch EdgeDecoder auroc average_precision filtered_mrr",
