@@ -154,8 +154,8 @@ def _is_unchanged(samples: SampleTable, name: str, values: pa.Array, has_row: np
     old = _standard(samples.over_splits(name).filter(has_row), name)
     new = values.filter(has_row)
     if pa.types.is_floating(old.type) and pa.types.is_floating(new.type):
-        as_numpy = (column.to_numpy(zero_copy_only=False) for column in (old, new))
-        return np.array_equal(*as_numpy, equal_nan=True)
+        old_numbers = old.to_numpy(zero_copy_only=False)
+        return np.array_equal(old_numbers, new.to_numpy(zero_copy_only=False), equal_nan=True)
     return bool(old.equals(new)) or old.null_count == new.null_count == len(old)
 
 

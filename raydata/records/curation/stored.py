@@ -46,8 +46,8 @@ class StoredView(TypedDict):
     labels: NotRequired[StoredColumns]
 
 
-def _pack(data: pa.Buffer | np.ndarray) -> str:
-    return base64.b64encode(zlib.compress(memoryview(data), 1)).decode()
+def _pack(data: pa.Buffer | bytes) -> str:
+    return base64.b64encode(zlib.compress(data, 1)).decode()
 
 
 def _unpack(text: str) -> bytes:
@@ -58,7 +58,7 @@ def pack_members(sample_ids: Sequence[np.ndarray]) -> str:
     flags = np.zeros(max(int(ids.max(initial=0)) for ids in sample_ids) + 1, bool)
     for ids in sample_ids:
         flags[ids] = True
-    return _pack(np.packbits(flags))
+    return _pack(np.packbits(flags).tobytes())
 
 
 def are_members(members: str, sample_ids: np.ndarray) -> np.ndarray:
