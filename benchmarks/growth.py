@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from pyarrow import compute, csv, parquet
+from pyarrow import csv, parquet
 
 import raydata
 from benchmarks import harness, histories, relations, video_corpora
@@ -20,7 +20,6 @@ from benchmarks.harness import Result, Rows, Session, fresh
 
 _SEEK_VIDEOS = 10_000_000
 _SEEK_VERSIONS = 4
-_CONDITIONS = ("duration >= 5", "duration >= 5 and score > 0.5", "not duplicate")
 
 
 def _config(kind: str, scale: int) -> dict[str, Any]:
@@ -199,82 +198,9 @@ def print_seeks() -> None:
     harness.print_table(header, rows)
 
 
-def _numbered_texts(prefix: str, numbers: np.ndarray, suffix: str = "") -> pa.Array:
-    digits = compute.utf8_lpad(pa.array(numbers).cast(pa.string()), 16, "0")
-    return compute.binary_join_element_wise(prefix, digits, suffix, "")
-
-
-def write_large_store(videos: int) -> Result:
-    """A catalog with all columns, in which 1% are copies, and a joined score for each video.
-
-    Its rows have paths, hashes and durations of their own, and lead to a few small videos.
-    """
-    from raydata.cli.demo.data import write_videos
-    from raydata.core.store import versions
-
-    folder = harness.WORK / "seek-videos"
-    write_videos(str(folder), per_class=1)
-    config = {"kind": "video", "index_paths": folder, "size": [32, 32], "clip_len": 1}
-    out = harness.store_path("where")
-    shutil.rmtree(out, ignore_errors=True)
-    data = raydata.ingest(config, out, num_actors=0, progress=False)
-    rng = np.random.default_rng(0)
-    ids = np.arange(videos)
-    catalog = data.shards.table(data.content["catalogs"]["train"])
-    catalog = catalog.take(ids % len(catalog))
-    durations = rng.uniform(1, 21, videos)
-    columns = {
-        "sample_id": pa.array(ids),
-        "path": _numbered_texts("s3://footage/clips/", ids, ".mp4"),
-        "content_hash": _numbered_texts("", rng.permutation(ids) % (videos - videos // 100)),
-        "duration": pa.array(durations),
-    }
-    for name, values in columns.items():
-        catalog = catalog.set_column(catalog.column_names.index(name), name, values)
-    content = data.content | {"catalogs": {"train": data.shards.put_table(catalog)}}
-    manifest = data.manifest | {"content": content, "splits": {"train": videos}}
-    scores = rng.random(videos)
-    large = type(data)(data.uri, manifest).join({"sample_id": ids, "score": scores}, "sample_id")
-    manifest = large.manifest.copy()
-    del manifest["view_of"]
-    versions.publish_version(data.uri, manifest, data.manifest)
-    kept = (np.sum(durations >= 5), np.sum((durations >= 5) & (scores > 0.5)))
-    return dict(zip(_CONDITIONS, [*map(int, kept), videos - videos // 100], strict=True))
-
-
-def filter_large_store(condition: str) -> Result:
-    """From opening the store to the names of a first batch's samples."""
-    start = time.perf_counter()
-    view = raydata.open(harness.store_path("where")).where(condition)
-    filtered = time.perf_counter()
-    peak_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
-    raydata.Loader(view, 512, num_actors=0).samples(0, 0)
-    return {
-        "kept": view.splits["train"],
-        "seconds": filtered - start,
-        "peak_mb": peak_mb,
-        "first_step_seconds": time.perf_counter() - filtered,
-    }
-
-
-def print_filters(repeats: int, videos: int = _SEEK_VIDEOS) -> None:
-    rows = []
-    for condition, kept in fresh(write_large_store, videos).items():
-        runs = [fresh(filter_large_store, condition) for _ in range(repeats)]
-        if runs[0]["kept"] != kept:
-            raise RuntimeError(f"`{condition}` kept {runs[0]['kept']:,} videos, and not {kept:,}")
-        seconds = (harness.spread(runs, key, 2) for key in ("seconds", "first_step_seconds"))
-        peak = f"{harness.median(runs, 'peak_mb'):,.0f}"
-        rows.append([f"`{condition}`", f"{kept:,}", peak, *seconds])
-    harness.print_table(["Condition", "Kept", "Peak MB", "`where`, s", "First step, s"], rows)
-
-
 def run(session: Session, part: str) -> Rows:
-    if part != "where":
-        print_seeks()
-    if part != "seek":
-        print_filters(session.repeats)
-    if part != "all":
+    print_seeks()
+    if part == "seek":
         return []
     rows = []
     kinds = ("video", "sequences", "items", "table", "relations")

@@ -1,7 +1,8 @@
 """What views need of videos: their facts, their labels and their pictures."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -27,8 +28,12 @@ from raydata.kinds.video.sound import audio_length
 from raydata.records.curation.steps import NewLabels, NumberedLabels
 from raydata.records.curation.store import CuratedStore
 from raydata.records.curation.stored import LABEL
-from raydata.records.curation.table import SampleTable
+from raydata.records.curation.table import CONTENT_HASH, DUPLICATE, SPLIT, LazyColumns, SampleTable
+from raydata.records.roster import SAMPLE_ID
 
+_FACTS = ("path", "height", "width", "frames", "duration", "rate", "codec", CONTENT_HASH)
+#: Other facts give way to a kept column of their name. One with these names gets a prefix.
+_NEVER_KEPT = {SAMPLE_ID, SPLIT, CONTENT_HASH, DUPLICATE}
 _PICTURE_FRAMES = 4
 _PICTURE_HEIGHT = 72
 _PICTURE_SECONDS = 5
@@ -41,30 +46,33 @@ class CuratedVideos(CuratedStore[VideoConfig, VideoContent]):
     filters_inputs = True
     has_labels = True
 
-    def sample_facts(self, split: str) -> pa.Table:
+    def sample_facts(self, split: str) -> LazyColumns:
         catalog = VideoCatalog(self, split)
         table = catalog.table
-        facts = catalog.facts
-        columns = {
-            "path": table["path"],
-            **dict(zip(facts.column_names, facts.columns, strict=True)),
+
+        def fact(name: str) -> pa.ChunkedArray:
+            return table[name] if name in table.column_names else catalog.facts[name]
+
+        makers: dict[str, Callable[[], Any]] = {
+            name: functools.partial(fact, name) for name in _FACTS
         }
         if self.config.time_columns:
-            columns["first_frame"] = table["first"]
-            columns["last_frame"] = pc.subtract(pc.add(table["first"], table["frames"]), 1)
+            makers["first_frame"] = lambda: table["first"]
+            makers["last_frame"] = lambda: pc.subtract(pc.add(table["first"], table["frames"]), 1)
         if self.config.buckets:
-            columns["bucket"] = assignment.assign(
+            makers["bucket"] = lambda: assignment.assign(
                 self.config, catalog.shown_sizes, *catalog.lengths
             )
         if self.content["labelled"]:
-            columns[LABEL] = _as_named(in_one_piece(table[LABEL]), self.content["classes"])
-        for field in _kept_fields(table):
-            columns[field.name] = pc.struct_field(table["kept"], [field.name])
-        return pa.table(columns)
+            makers[LABEL] = lambda: _as_named(in_one_piece(table[LABEL]), self.content["classes"])
+        for key in _kept_keys(table):
+            name = f"source_{key}" if key in _NEVER_KEPT else key
+            makers[name] = functools.partial(pc.struct_field, table["kept"], [key])
+        return LazyColumns(makers)
 
     def fixed_names(self) -> set[str]:
         table = VideoCatalog(self.unfiltered(), next(iter(self.splits))).table
-        kept = {field.name for field in _kept_fields(table)}
+        kept = set(_kept_keys(table)) - _NEVER_KEPT
         return super().fixed_names() - kept | {*self.config.reserved_keys, "video_index"}
 
     def content_of_key(self, split: str, key: str) -> pa.Array | None:
@@ -82,12 +90,15 @@ class CuratedVideos(CuratedStore[VideoConfig, VideoContent]):
             return self
         frames = []
         seconds = []
-        for split, rows in SampleTable(self).rows.items():
-            facts = VideoCatalog(self.unfiltered(), split).facts
-            frames.append(pc.min(rows.select(facts["frames"])).as_py())
-            seconds.append(pc.min(rows.select(facts["duration"]), skip_nulls=False).as_py())
-        shortest = Shortest(frames=min(frames), seconds=None if None in seconds else min(seconds))
-        if shortest["seconds"] is None:  # stills have no duration, and need none
+        for split in self.splits:
+            catalog = VideoCatalog(self.unfiltered(), split)
+            flags = VideoCatalog(self, split).rows.flags
+            is_member = True if flags is None else flags
+            counts, durations = catalog.lengths
+            frames.append(int(counts.min(where=is_member, initial=counts.max())))
+            seconds.append(durations.min(where=is_member, initial=np.inf))
+        shortest = Shortest(frames=min(frames), seconds=float(np.min(seconds)))
+        if np.isnan(seconds).any():  # stills have no duration, and need none
             shortest["seconds"] = self.content["shortest"]["seconds"]
         return self._with_content(shortest=shortest)
 
@@ -176,9 +187,9 @@ class CuratedVideos(CuratedStore[VideoConfig, VideoContent]):
         return self.config.in_bucket(int(bucket))
 
 
-def _kept_fields(catalog: pa.Table) -> list[pa.Field]:
+def _kept_keys(catalog: pa.Table) -> list[str]:
     has_some = "kept" in catalog.column_names and pa.types.is_struct(catalog["kept"].type)
-    return list(catalog["kept"].type) if has_some else []
+    return [field.name for field in catalog["kept"].type] if has_some else []
 
 
 def _as_named(labels: pa.Array, classes: list[str]) -> pa.Array:

@@ -29,7 +29,7 @@ class ViewRows:
         self._sizes = self._view["sizes"] if self._view else sizes
 
     def __len__(self) -> int:
-        return len(self.whole if self.flags is None else self.places)
+        return len(self.whole) if self.flags is None else int(np.count_nonzero(self.flags))
 
     @functools.cached_property
     def whole(self) -> pa.Table:

@@ -30,7 +30,7 @@ from raydata.records.curation.figures import view_figures
 from raydata.records.curation.lineage import ViewLineage, record_view
 from raydata.records.curation.steps import NewLabels, NumberedLabels
 from raydata.records.curation.stored import column_tables
-from raydata.records.curation.table import SampleTable, decoded
+from raydata.records.curation.table import LazyColumns, SampleTable, decoded
 from raydata.records.derive_config import Derive
 from raydata.records.filters import RowFilter
 
@@ -297,7 +297,7 @@ class CuratedStore(Store[C, Content]):
     # What a kind supplies. Its content has `catalogs`, which it reads through `ViewRows`.
 
     @abstractmethod
-    def sample_facts(self, split: str) -> pa.Table:
+    def sample_facts(self, split: str) -> pa.Table | LazyColumns:
         """What is known of each row of a catalog, with 16 hex digits as `content_hash`."""
 
     @abstractmethod

@@ -1,7 +1,7 @@
 """The table of a store's samples, whose columns are read only when they are asked for."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -34,6 +34,18 @@ def decoded(column: pa.Array) -> pa.Array:
     return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
 
 
+class LazyColumns:
+    """Stands in for a table whose columns are costly, and are seldom all needed."""
+
+    def __init__(self, makers: Mapping[str, Callable[[], Any]]) -> None:
+        self._makers = makers
+        self.column_names = list(makers)
+
+    def __getitem__(self, name: str) -> pa.Array | pa.ChunkedArray:
+        values = self._makers[name]()
+        return pa.array(values, from_pandas=True) if isinstance(values, np.ndarray) else values
+
+
 class SampleTable:
     """A row for each video or episode of a view, split after split."""
 
@@ -50,9 +62,9 @@ class SampleTable:
         self.rows = {
             split: ViewRows(store.shards, store.content, split, sizes) for split in self.splits
         }
-        self._facts: dict[str, pa.Table] = {}
+        self._facts: dict[str, pa.Table | LazyColumns] = {}
 
-    def facts(self, split: str) -> pa.Table:
+    def facts(self, split: str) -> pa.Table | LazyColumns:
         """What the kind knows of each row of a catalog, also of those that the view leaves out."""
         if split not in self._facts:
             self._facts[split] = self._store.unfiltered().sample_facts(split)
