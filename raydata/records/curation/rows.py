@@ -40,7 +40,7 @@ class ViewRows:
         sample_ids = lasting_numbers(table, self._split, self._sizes)
         if SAMPLE_ID not in table.column_names:
             table = table.append_column(SAMPLE_ID, pa.array(sample_ids))
-        stored = self._view["labels"]["table"] if "labels" in self._view else None
+        stored = self._view["labels"]["values"] if "labels" in self._view else None
         if stored:
             labels = rows_of(read_table(self._shards, stored), sample_ids)[LABEL]
             if pa.types.is_integer(labels.type):

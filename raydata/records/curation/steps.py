@@ -213,7 +213,7 @@ def _stored(store: "CuratedStore[Any, Any]", columns: dict[str, pa.Array]) -> St
             name: digest(members, str(values.type), checksum(row_hashes(values)))
             for name, values in columns.items()
         },
-        table=put_table(store.shards, table),
+        values=put_table(store.shards, table),
         blocks=[block.file for values in cells for block in blocks_of(values)[0]],
     )
 

@@ -23,9 +23,9 @@ class StoredColumns(TypedDict):
 
     #: A hash of the values of each, for those that no later step has replaced.
     checksums: dict[str, str]
-    #: They and `sample_id`. It is packed text if the store cannot be written, and None in an
-    #: outline.
-    table: Shard | str | None
+    #: A table of them and `sample_id`. It is packed text if the store cannot be written, and
+    #: None in an outline.
+    values: Shard | str | None
     #: The shards that hold their arrays.
     blocks: list[Shard]
     #: If they were derived, a hash of the function and of the options that shaped them.
@@ -100,7 +100,7 @@ def column_tables(shards: Shards, content: Mapping[str, Any]) -> dict[str, Shard
     else:
         tables = dict.fromkeys(shards.table(kept).drop_columns(SAMPLE_ID).column_names, kept)
     for stored in content.get("view", {}).get("columns", ()):
-        tables |= dict.fromkeys(stored["checksums"], stored["table"])
+        tables |= dict.fromkeys(stored["checksums"], stored["values"])
     return tables
 
 
@@ -111,7 +111,7 @@ def without_values(shards: Shards, content: Mapping[str, Any]) -> dict[str, Any]
         outline["arrays"] = list(column_tables(shards, {"arrays": content["arrays"]}))
     if "view" in content:
         view: StoredView = content["view"].copy()
-        view["columns"] = [stored | {"table": None, "blocks": []} for stored in view["columns"]]
+        view["columns"] = [stored | {"values": None, "blocks": []} for stored in view["columns"]]
         view.pop("labels", None)
         outline["view"] = view
     return outline
