@@ -202,6 +202,22 @@ def test_weighted_draws_replay_on_any_world_size_and_over_a_change(tmp_path):
         batches(later.with_options(weight_column=None), state, 1)
 
 
+@pytest.mark.parametrize("form", ["buckets", "mix"])
+def test_weighted_views_go_on_over_a_change_in_buckets_and_in_mixes(tmp_path, form):
+    def weighted(count, lowest):
+        data, scores = store_of(tmp_path, range(count), prune=form == "buckets")
+        scores["weight"] = scores["score"] >= lowest
+        view = data.join(scores).where("score != 9").with_options(weight_column="weight")
+        if form == "mix":
+            return raydata.mix({"weighted": view, "few": data.join(scores).where("score < 2")})
+        return view.with_options(buckets=[{"size": [8, 8]}, {"size": [8, 16]}])
+
+    state, given_so_far = state_at(weighted(8, lowest=4), 2)
+    assert set(given_so_far) <= {0, 1, 4, 5, 6, 7}
+    rest = set(rest_after(weighted(12, lowest=8), state))
+    assert rest - {0, 1} == {8, 10, 11}
+
+
 @pytest.mark.parametrize(
     ("column", "message"),
     [

@@ -273,6 +273,7 @@ def test_joined_classes_keep_their_numbers_over_versions(tmp_path):
         return store_of(tmp_path, [], join=scores.assign(label=labels), prune=True)[0]
 
     assert ingested(["ant", "yak"]).classes == ["ant", "bee", "yak"]
+    assert ingested(["ant", "bee", "cat"]).classes == ["ant", "bee", "yak", "cat"]
     later = ingested(["ant", "yak", "cat", "emu"])
     assert later.classes == ["ant", "bee", "yak", "cat", "emu"]
     assert {n: int(label) for n, label in in_order(later, "label").items()} == {

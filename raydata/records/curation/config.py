@@ -64,7 +64,7 @@ class Join(JoinRule):
 def _as_joins(value: Any) -> list[Any]:
     """A table alone stands for a join by `path`."""
     joins = to_list(value)
-    return [join if isinstance(join, dict | Join) else dict(table=join) for join in joins]
+    return [join if isinstance(join, dict | Join) else dict(table=join) for join in joins]  # noqa: C408
 
 
 class CurationOptions(Config):

@@ -132,7 +132,8 @@ def joined(
     columns = {name: values.take(rows) for name, values in table.columns.items()}
     has_row = rows.is_valid().to_numpy(zero_copy_only=False)
     for name in [name for name in columns if name in samples.names]:
-        is_plain = not is_cells(columns[name].type) and not (name == LABEL and rule.classes)
+        has_other_numbers = name == LABEL and (rule.classes or known)
+        is_plain = not (is_cells(columns[name].type) or has_other_numbers)
         if is_plain and _is_unchanged(samples, name, columns[name], has_row):
             del columns[name]  # as in a table that was made from `samples()`
         elif rows.null_count and not (name == LABEL and store.has_labels):
