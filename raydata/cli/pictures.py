@@ -92,7 +92,7 @@ def _depth(maps: np.ndarray) -> Drawn:
     some = _some_frames(maps)
     has_reading = np.isfinite(some.frames) & (some.frames != 0)
     greys, notes = _stretched(np.where(has_reading, some.frames, np.nan))
-    pixels = np.where(has_reading[..., None], greys[..., None], np.uint8(_NO_READING))
+    pixels = np.where(has_reading[..., None], greys[..., None], np.array(_NO_READING, np.uint8))
     if not has_reading.all():
         notes.append("red where there is no reading")
     return Drawn(pixels, some.notes + notes)

@@ -17,7 +17,7 @@ def open_loader(
 
     Short batches change the order of steps only where there are buckets.
     """
-    if shuffle and getattr(data, "bucket_shapes", ()):
+    if shuffle and getattr(data, "bucket_shapes", None):
         with contextlib.suppress(ConfigError):  # any other than of too few samples comes again
             return Loader(data, global_batch_size, shuffle=True, **options)
     return Loader(data, global_batch_size, shuffle=shuffle, drop_last=False, **options)

@@ -100,7 +100,7 @@ class ProbedStill(NamedTuple):
     #: The checksum of all of its bytes.
     content_key: str
 
-    def index(self, is_member: bool) -> FrameIndex:
+    def frame_index(self, is_member: bool) -> FrameIndex:
         still = self.still
         upright = FrameIndex.of_images(
             decoder=still.decoder,
@@ -135,7 +135,7 @@ def probe_stills(
             return [error]
         return [probe_stills(sandbox, seconds, [recording])[0] for recording in recordings]
     return [
-        BadSample(result) if isinstance(result, str) else result.index(bool(recording.member))
+        BadSample(result) if isinstance(result, str) else result.frame_index(bool(recording.member))
         for recording, result in zip(recordings, results, strict=True)
     ]
 

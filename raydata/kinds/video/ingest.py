@@ -121,7 +121,7 @@ def build(config: VideoConfig, run: Ingestion) -> Built[VideoContent]:
     if sounds:
         content["sound"] = sounds.content
         counts |= sounds.counts
-    details = {
+    details: dict[str, Any] = {
         "classes": labels.classes,
         "codecs": Counter(video.summary["codec"] for video in usable),
         "detected": inputs.detected,

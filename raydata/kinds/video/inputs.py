@@ -131,6 +131,8 @@ def _add(inputs: VideoInputs, pattern: str, split: str, config: VideoConfig, run
             run.show_guess(
                 f"the images in {entries[0].uri} are the frames of one video; or {SET_IMAGES}"
             )
+    elif still := next((file.uri for file in files if has_still_suffix(file.uri)), None):
+        raise VideoQuestion(f"{still} is an image; {SET_IMAGES}.", {"images": True})
     elif storage.is_folder(pattern):
         _only(is_video, "video", files, run)
     else:

@@ -196,7 +196,7 @@ def _bucket_sizes(seen: list[Glance]) -> list[tuple[int, int]]:
     shares = cropped_share(sizes[:, None], candidates)
     nearest = np.unique(shares.argmin(axis=1))  # a compromise would suit none of the pictures
     cropped = np.ones(len(sizes))
-    chosen = []
+    chosen: list[tuple[int, int]] = []
     for _ in range(_MOST_RATIOS):
         with_each = np.minimum(cropped[:, None], shares[:, nearest])
         best = with_each.mean(axis=0).argmin()

@@ -370,7 +370,7 @@ def test_what_would_be_passed_over_in_a_folder_is_refused(tmp_path):
         listed(tmp_path, index_paths=tmp_path)
     assert len(listed(tmp_path, **asked.value.options)) == 2
     with pytest.raises(raydata.ConfigError, match="`filter` needs columns"):
-        listed(tmp_path, **asked.value.options, filter="duration < 30")
+        listed(tmp_path, **asked.value.options, filter="score < 30")
 
 
 def test_a_lone_folder_with_a_splits_name_may_be_a_class(tmp_path):

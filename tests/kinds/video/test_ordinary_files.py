@@ -199,8 +199,8 @@ def test_folders_of_photos_by_class_are_not_two_videos(tmp_path):
     assert (shown(data), "label" in whole(data)) == ([[0, 1]] * 2, False)
     assert started(tmp_path / "raw", tmp_path).splits == {"train": 2}
     photos = write_images(tmp_path / "other/photos", [96, 64])
-    with pytest.raises(raydata.InputError, match="photos by class"):
-        started(photos, photos.parent)
+    stills = started(photos, photos.parent)
+    assert (stills.splits, stills.classes) == ({"train": 4}, ["cat", "dog"])
 
 
 LAYOUTS = {

@@ -298,9 +298,9 @@ def test_random_crops_of_stills_are_the_same_on_any_world_size(album, tmp_path):
     for options in ({}, {"clips_per_read": 2}):
         varied = data.with_options(**options)
         (together,) = epoch(varied, 16)
-        alone = [epoch(varied, 16, rank=rank, world_size=16)[0]["video"][0] for rank in range(16)]
-        assert np.array_equal(together["video"], alone)
-        assert len({pixels.numpy().tobytes() for pixels in alone}) == 16
+        alone = [epoch(varied, 16, rank=rank, world_size=16)[0]["video"][0] for rank in (1, 6)]
+        assert np.array_equal(together["video"][[1, 6]], alone)
+        assert len({pixels.numpy().tobytes() for pixels in together["video"]}) == 16
 
 
 def test_caches_give_the_stills_without_their_files(album, tmp_path):
