@@ -251,21 +251,26 @@ class Clips:
 
 
 def prepare_frame(
-    pixels: np.ndarray,
+    picture: np.ndarray | bytes,
     size: tuple[int, int],
     fit: Fit = "cover",
     cache_size: tuple[int, int] | None = None,
     decoder: str = "h264",
 ) -> np.ndarray:
-    """A live uint8 `[height, width, 3]` RGB picture, as an evaluation's loader would give it.
+    """A live picture, as an evaluation's loader would give it.
+
+    It is uint8 `[height, width, 3]` RGB, or a JPEG file, which other decoders colour differently.
 
     `decoder` is that of the camera's `FrameIndex`. With the `cache_size` of a cache, the picture is
     scaled twice, as the cached frames were.
     """
-    frame = as_frame(np.ascontiguousarray(pixels))
+    if isinstance(picture, bytes):
+        frame = _decode_jpeg(picture)
+    else:
+        frame = as_frame(np.ascontiguousarray(picture))
     shown = frame.height, frame.width
     first_size = cover_size(shown, cache_size) if cache_size else scaled_size(shown, size, fit)
-    if first_size != shown and decoder not in _RGB_DECODERS:
+    if first_size != shown and frame.format.is_rgb and decoder not in _RGB_DECODERS:
         frame = _as_recorded(frame, decoder)
     if cache_size:
         frame = as_frame(np.ascontiguousarray(to_rgb(frame, first_size)))
@@ -273,6 +278,16 @@ def prepare_frame(
     clips = Clips(np.empty((1, *size, 3), np.uint8), [Crop(fit=fit)], original_size)
     clips.put(Picture(frame), [0])
     return np.asarray(clips.pixels[0])
+
+
+def _decode_jpeg(file: bytes) -> av.VideoFrame:
+    codec = create_codec("mjpeg", "r")
+    codec.thread_count = 1
+    codec.options = {"max_pixels": str(MAX_FRAME_PIXELS), "err_detect": "explode"}
+    try:
+        return [*codec.decode(as_packet(file)), *codec.decode(None)][0]
+    except (av.FFmpegError, IndexError) as error:
+        raise BadSample("damaged: FFmpeg cannot decode it as a JPEG") from error
 
 
 def _as_recorded(frame: av.VideoFrame, decoder: str) -> av.VideoFrame:

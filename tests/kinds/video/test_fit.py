@@ -119,7 +119,9 @@ def test_a_camera_gives_live_what_its_recording_gives(video, size, tmp_path):
         data, index = pack([image.getvalue()])
         (tmp_path / kind).write_bytes(data)
         ours = prepare_frame(np.asarray(Image.open(image)), size, decoder=index.decoder)
-        assert distance(ours, frame_of((str(tmp_path / kind), index), size, Crop())) <= most
+        loaded = frame_of((str(tmp_path / kind), index), size, Crop())
+        assert distance(ours, loaded) <= most
+        assert kind != "JPEG" or np.array_equal(prepare_frame(data, size), loaded)
 
 
 def test_a_live_frame_needs_neither_ray_nor_torch():
