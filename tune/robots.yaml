@@ -1,7 +1,7 @@
 # One policy for three robots, co-trained with videos that have no actions:
 #   raydata sweep tune/robots.yaml
-# It reads samples of LeRobot's Unitree G1, Bridge (RLDS) and Push-T (zarr) under data/robot/, and
-# any videos under data/video/. docs/robots.md explains the keys.
+# Beside this file it needs samples of a Unitree G1 (LeRobot), Bridge (RLDS) and Push-T (zarr) in
+# data/robot/, and any videos in data/video/. docs/robots.md explains the keys.
 name: robots
 data:
   kind: mix

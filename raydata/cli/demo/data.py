@@ -3,7 +3,6 @@
 import functools
 import io
 import json
-import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -25,7 +24,6 @@ _SOUND_RATE = 8000
 _CAMERA = "observation.images.top"
 _WRIST = "observation.images.wrist"
 _STATE = "observation.state"
-#: A sweep. Each FOLDER/name becomes that path, in quotes.
 _ROBOTS = """\
 # One policy for two robots, co-trained with videos that have no actions.
 name: robots
@@ -39,7 +37,7 @@ data:
         pad_to: {state: 4, action: 4}
         normalize: mean_std
         cache: raw
-      path: FOLDER/arm
+      path: arm
       embodiment: arm
       relative: {action: {to: state, except: [2]}}
       offsets: {top: [0], wrist: [0], state: [0], action: &chunk [0, 1, 2, 3]}
@@ -51,12 +49,12 @@ data:
         action: &action {shape: [4]}
     pusher:
       <<: *robot
-      path: FOLDER/episodes
+      path: episodes
       embodiment: pusher
       deltas: [action]
       offsets: {top: [0], state: [0], action: *chunk}
       shape_meta: &shapes {obs: {top: *camera, state: *state}, action: *action}
-    web: {kind: video, index_paths: FOLDER/videos, label_type: none, shape_meta: *shapes}
+    web: {kind: video, index_paths: videos, label_type: none, shape_meta: *shapes}
   weights: {arm: 2, pusher: 2, web: 1}
   optional: [wrist, state]
   val_ratio: 0.2
@@ -198,10 +196,7 @@ def write_samples(folder: str) -> dict[str, dict[str, Any]]:
     write_videos(videos)
     _write_shop(folder)
     write_arm(storage.join(folder, "arm"))
-    robots = re.sub(
-        r"FOLDER/(\w+)", lambda name: json.dumps(storage.join(folder, name[1])), _ROBOTS
-    )
-    _write_once(storage.join(folder, "robots.yaml"), robots.encode())
+    _write_once(storage.join(folder, "robots.yaml"), _ROBOTS.encode())
     return {
         "video": {"index_paths": videos, "size": [36, 48], "clip_len": 8},
         **write_files(folder),

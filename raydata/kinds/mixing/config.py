@@ -19,6 +19,13 @@ from raydata.records.splits import SplitKeys, Splits
 Weights = dict[str, NonNegativeFloat]
 
 
+class CarriedFunctions(Config):
+    """Stands for a source in the config that a trained model takes along. No file can make one."""
+
+    #: The source's `derive`, with its functions loaded.
+    derive: dict[str, Any] = {}
+
+
 class MixConfig(Config):
     """Samples of several stores in one batch."""
 

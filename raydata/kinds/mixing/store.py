@@ -30,7 +30,7 @@ from raydata.core.store.versions import (
 from raydata.kinds.mixing import blend, ingest
 from raydata.kinds.mixing.action_free import following_robots
 from raydata.kinds.mixing.buckets import BucketedMix, shapes_of
-from raydata.kinds.mixing.config import MixConfig
+from raydata.kinds.mixing.config import CarriedFunctions, MixConfig
 from raydata.kinds.mixing.content import (
     MixContent,
     StoredSource,
@@ -186,7 +186,12 @@ class MixStore(Store[MixConfig, MixContent]):
         for name, stored in self.content["sources"].items():
             uri = storage.absolute(stored["uri"], self.uri)
             manifest = ingest.with_current_files(uri, json.loads(stored["manifest"]))
-            stores[name] = stored_kind(uri, manifest)(uri, manifest)
+            store = stored_kind(uri, manifest)(uri, manifest)
+            carried = self.config.sources.get(name)
+            if isinstance(carried, CarriedFunctions) and carried.derive:
+                values = store.config.given() | {"derive": carried.derive}
+                store = type(store)(uri, manifest, RawConfig(values).build(store.config_type))
+            stores[name] = store
         return stores
 
     def outdated(self) -> Iterator[str]:

@@ -9,17 +9,20 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from raydata.core.errors import ConfigError
+from raydata.core.io import storage
 from raydata.core.loader import tensors
 from raydata.core.loader.blocks import Transform
 from raydata.core.store.base import AnyStore, Store
-from raydata.kinds.mixing.config import MixConfig
+from raydata.kinds.mixing.config import CarriedFunctions, MixConfig
 from raydata.kinds.mixing.embodiments import embodiment_of
-from raydata.kinds.mixing.ingest import resolve, splits_of
+from raydata.kinds.mixing.ingest import FOLDER, resolve, splits_of
 from raydata.kinds.mixing.schema import SOURCE
 from raydata.kinds.mixing.source import MIX
 from raydata.kinds.mixing.store import MixStore, mix
 from raydata.kinds.registry import find_kind, objective_type
 from raydata.records import optional_keys
+from raydata.records.curation.config import CurationOptions
+from raydata.records.curation.trained import bundled_functions
 from raydata.records.optional_keys import OBS, PRESENT, OptionalKey
 from raydata.tasks.base import LearningTask, Outcomes
 from raydata.tasks.jobs import Job, Plan, Skipped, TrainedModel
@@ -143,6 +146,23 @@ class MixObjective(Objective):
     def code(self) -> object:
         """The weights are no part of the fingerprint, and yet they make another trial."""
         return self.data.schedule("train"), [part.code() for part in self._scored.values()]
+
+    def bundled_config(self) -> dict[str, Any]:
+        entries = self.data.config.sources.items()
+        carried = {name: self._functions_of(name, entry) for name, entry in entries}
+        return {"sources": carried} if any(source.derive for source in carried.values()) else {}
+
+    def _functions_of(self, name: str, entry: Any) -> CarriedFunctions:
+        """A source that is a finished store holds no code."""
+        if isinstance(entry, CarriedFunctions):
+            return entry
+        is_derived = getattr(self.data.sources[name].config, "derive", None)
+        is_ingested_here = self.data.sources[name].uri == storage.join(self.data.uri, FOLDER, name)
+        if is_derived and is_ingested_here:
+            source = resolve(name, entry)
+            if isinstance(source, CurationOptions):
+                return CarriedFunctions(**bundled_functions(source))
+        return CarriedFunctions()
 
     def batches_for(self, trained: TrainedModel, split: str, job: Job) -> Iterator[dict[str, Any]]:
         for name in self._scored:

@@ -106,13 +106,16 @@ def test_the_policy_reads_a_derived_column_in_place_of_a_camera(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_sweep_learns_from_a_derived_column_alone(config, tmp_path):
+@pytest.mark.parametrize("is_mixed", [False, True])
+def test_a_sweep_learns_from_a_derived_column_alone(config, is_mixed, tmp_path):
     derived = {
         "derive": {"movement": {"function": f"{__file__}:movement"}},
         "keys": ["movement", "label"],
     }
     space = {"probe": family("raydata.models", "ColumnProbe", lr=0.1)}
     data = config | derived | {"val_ratio": 0.2, "test_ratio": 0.2}
+    if is_mixed:
+        data = {"kind": "mix", "sources": {"clips": data}, "by_class": True}
     sweep(data, tmp_path, space, epochs=10, global_batch_size=4)
     model = raydata.load_model("m@staging", tmp_path)
     answer = model.predict(config["index_paths"] + "/left")

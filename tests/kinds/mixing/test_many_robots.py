@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import shutil
 from pathlib import Path
 
 import h5py
@@ -290,15 +291,16 @@ def test_a_swept_policy_predicts_for_a_source_that_lacks_a_key(config, folder, t
     report = sweep(mixed, tmp_path, space, epochs=1, global_batch_size=8, refit=True)
     model = raydata.load_model("m@staging", tmp_path)
     assert model.predict(str(folder / "pusher.hdf5")).num_rows == 8 * STEPS
-    scores = raydata.evaluate("m@staging", model.data.uri, tmp_path)
+    scores = raydata.evaluate("m@staging", model.data.uri, tmp_path, split="val")
+    assert {"loss", "pusher_rmse", "arm_rmse"} <= scores.keys()
+    assert np.isfinite(list(scores.values())).all()
     print(report, scores)
 
 
 @pytest.mark.slow
-def test_the_ready_sweep_trains_on_three_public_robots_and_web_video(public, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    Path("data").symlink_to(public)
-    config = read_config(Path(__file__).parents[3] / "tune/robots.yaml").values
+def test_the_ready_sweep_trains_on_three_public_robots_and_web_video(public, tmp_path):
+    (tmp_path / "data").symlink_to(public)
+    config = read_config(shutil.copy(Path(__file__).parents[3] / "tune/robots.yaml", tmp_path)).values
     space = {"cloning": family("raydata.models", "BehaviourCloning", lr=0.003, width=32)}
     report = sweep(config["data"], tmp_path / "out", space, epochs=2, global_batch_size=32)
     print(report)
