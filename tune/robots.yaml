@@ -19,7 +19,7 @@ data:
           obs: {top: &camera {type: rgb, shape: [64, 64, 3]}, state: &state {type: low_dim, shape: [32]}}
           action: &action {shape: [32]}
       path: data/robot/lerobot_g1
-      episodes: [1, 2]                # the ones that the sample has
+      episodes: [1, 2]                # all that the sample has, so none is left for val or test
       embodiment: g1
       rename: {observation.images.cam_high: top, observation.state: state}
       relative: {action: {to: state}}   # its actions are the joints' targets
@@ -27,6 +27,7 @@ data:
       <<: *robot
       path: data/robot/rlds_bridge
       episodes: [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24]
+      keys: [top, side, state, action]
       fps: 5
       embodiment: widowx
       rename: {observation/image_0: top, observation/image_1: side, observation/state: state}

@@ -32,12 +32,8 @@ def shape_meta(*cameras):
 
 def write_robot(path, width, cameras=(), episodes=3, mean=0.0):
     """Returns the states and the actions, each as `[episodes, steps, width]`."""
-    states, actions = (
-        np.random.default_rng([width, kind, int(mean), number]).normal(
-            mean, 1 + mean, (STEPS, width)
-        )
-        for kind, number in ((0, 0), (1, 0))
-    )
+    rng = np.random.default_rng([width, int(mean)])
+    states, actions = rng.normal(mean, 1 + mean, (2, STEPS, width))
     shifts = np.arange(episodes)[:, None, None]
     states, actions = ((values + shifts).astype(np.float32) for values in (states, actions))
     with h5py.File(path, "w") as file:
@@ -288,13 +284,12 @@ def test_a_swept_policy_predicts_for_a_source_that_lacks_a_key(config, folder, t
         "test_ratio": 0.3,
     }
     space = {"cloning": family("raydata.models", "BehaviourCloning", width=8)}
-    report = sweep(mixed, tmp_path, space, epochs=1, global_batch_size=8, refit=True)
+    report = sweep(mixed, tmp_path, space, epochs=1, global_batch_size=8)
     model = raydata.load_model("m@staging", tmp_path)
     assert model.predict(str(folder / "pusher.hdf5")).num_rows == 8 * STEPS
     scores = raydata.evaluate("m@staging", model.data.uri, tmp_path, split="val")
-    assert {"loss", "pusher_rmse", "arm_rmse"} <= scores.keys()
-    assert np.isfinite(list(scores.values())).all()
-    print(report, scores)
+    assert scores == pytest.approx(report["metrics"]["val"], rel=1e-5)
+    assert {"pusher_rmse", "arm_rmse"} <= scores.keys()
 
 
 @pytest.mark.slow
@@ -302,5 +297,16 @@ def test_the_ready_sweep_trains_on_three_public_robots_and_web_video(public, tmp
     (tmp_path / "data").symlink_to(public)
     config = read_config(shutil.copy(Path(__file__).parents[3] / "tune/robots.yaml", tmp_path)).values
     space = {"cloning": family("raydata.models", "BehaviourCloning", lr=0.003, width=32)}
-    report = sweep(config["data"], tmp_path / "out", space, epochs=2, global_batch_size=32)
-    print(report)
+    data = config["data"] | {"epoch_samples": 320}
+    report = sweep(data, tmp_path / "out", space, epochs=2, global_batch_size=32)
+    first, second = (entry["train_loss"] for entry in report["trials"][0]["history"])
+    assert second < first
+    errors = report["metrics"]["train"]
+    assert errors["g1_rmse"] < 0.2  # in radians
+    assert errors["bridge_rmse"] < 0.5
+    assert 5 < errors["pusht_rmse"] < 100  # in pixels
+    stored = raydata.open(report["store"])
+    assert report["scored"]["train"] == stored.splits["train"] - stored.sources["web"].splits["train"]
+    batch = epoch(stored.with_options(epoch_samples=10), 10)[0]
+    widths = dict(zip(batch["source"], batch["action_dim_mask"].sum(dim=1).tolist(), strict=True))
+    assert widths == {"g1": 26, "bridge": 7, "pusht": 2, "web": 0}

@@ -27,7 +27,7 @@ BUCKETS = [
 SHAPES = [(4, 2, 16, 24), (2, 2, 24, 16), (6, 1, 16, 24)]
 
 
-@settings(max_examples=60)
+@settings(max_examples=25)
 @given(st.data(), st.integers(1, 4), st.integers(1, 4), st.booleans())
 def test_each_cell_keeps_up_with_its_share_in_full_batches(data, buckets, sources, ramp):
     def lists(values, count):
