@@ -62,6 +62,7 @@ def test_the_demo_runs(tmp_path):
     assert demo.returncode == 0, demo.stderr
     assert "the same bytes as an undisturbed run" in demo.stdout
     assert "puts (0.1, 0.2) inside and (0.9, -0.9) outside" in demo.stdout
+    assert "gives the arm 4 actions of 3 numbers" in demo.stdout
     assert {path.name for path in tmp_path.glob("raydata-demo/stores/*")} == set(KINDS)
     page = (tmp_path / "raydata-demo/sweep/report.html").read_text()
     assert "is promoted to circle@staging" in page

@@ -47,7 +47,8 @@ def _train_robots(config: str, out: str) -> None:
         "observation.state": np.array([8, -8, 1], np.float32),
     }
     actions = raydata.load_model("robots@staging", out).act(observation, source="arm")
-    print(f"   robots@staging gives the arm {len(actions)} actions of {actions.shape[1]} numbers")
+    steps, width = np.asarray(actions).shape
+    print(f"   robots@staging gives the arm {steps} actions of {width} numbers")
 
 
 def _sweep(data: dict[str, Any], out: str) -> None:

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from raydata.core.config.base import Config
 from raydata.core.errors import ConfigError
 from raydata.core.store.base import AnyStore
 from raydata.kinds.mixing.optional import chosen
@@ -14,7 +13,7 @@ from raydata.records.optional_keys import DIM_MASK, OBS
 _ACTION = "action"
 
 
-def is_action_free(config: Config) -> bool:
+def is_action_free(config: Any) -> bool:
     return getattr(config, "kind", None) == "video" and config.shape_meta is not None
 
 

@@ -295,7 +295,9 @@ def test_a_swept_policy_predicts_for_a_source_that_lacks_a_key(config, folder, t
 @pytest.mark.slow
 def test_the_ready_sweep_trains_on_three_public_robots_and_web_video(public, tmp_path):
     (tmp_path / "data").symlink_to(public)
-    config = read_config(shutil.copy(Path(__file__).parents[3] / "tune/robots.yaml", tmp_path)).values
+    config = read_config(
+        shutil.copy(Path(__file__).parents[3] / "tune/robots.yaml", tmp_path)
+    ).values
     space = {"cloning": family("raydata.models", "BehaviourCloning", lr=0.003, width=32)}
     data = config["data"] | {"epoch_samples": 320}
     report = sweep(data, tmp_path / "out", space, epochs=2, global_batch_size=32)
@@ -306,7 +308,9 @@ def test_the_ready_sweep_trains_on_three_public_robots_and_web_video(public, tmp
     assert errors["bridge_rmse"] < 0.5
     assert 5 < errors["pusht_rmse"] < 100  # in pixels
     stored = raydata.open(report["store"])
-    assert report["scored"]["train"] == stored.splits["train"] - stored.sources["web"].splits["train"]
+    assert (
+        report["scored"]["train"] == stored.splits["train"] - stored.sources["web"].splits["train"]
+    )
     batch = epoch(stored.with_options(epoch_samples=10), 10)[0]
     widths = dict(zip(batch["source"], batch["action_dim_mask"].sum(dim=1).tolist(), strict=True))
     assert widths == {"g1": 26, "bridge": 7, "pusht": 2, "web": 0}
