@@ -1,6 +1,5 @@
 """Views in actors, in sweeps, and in what a model knows of its samples."""
 
-import numpy as np
 import pytest
 from curation_cases import config_of, numbers_in, store_of, write_videos
 from helpers import epoch, ingest, plain
@@ -36,7 +35,7 @@ def test_classes_are_counted_as_the_loader_draws_them(tmp_path):
     view = data.join(scores).where("score > 0")
     assert count_classes(objective_type("video")(view)).tolist() == [1, 2, 2]
     weighted = view.with_options(weight_column="score")
-    assert np.allclose(count_classes(objective_type("video")(weighted)), np.array([3, 5, 7]) / 3)
+    assert count_classes(objective_type("video")(weighted), as_drawn=True).tolist() == [3, 5, 7]
     with pytest.raises(ConfigError, match="`by_class` and `weight_column`"):
         raydata.mix({"videos": weighted}, by_class=True)
 
