@@ -201,6 +201,9 @@ def test_replaced_labels_keep_the_numbers_of_the_classes(videos):
     assert sorted(numbers_in(view.where("label == 'aardvark'").samples())) == [3, 4, 5]
     assert data.classes == list(CLASSES) and view.fingerprint != data.fingerprint
 
+    with pytest.raises(InputError, match="has the label 1, and the other videos keep names"):
+        data.join(scores[:2].assign(label=1), on_missing="keep")
+
     others = scores.assign(label=np.where(scores["score"] % 2, "odd", "even"))
     assert data.join(others).classes == ["even", "odd"]
     assert data.join(others, classes=["odd", "even"]).classes == ["odd", "even"]

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raydata.core.cluster.isolation import Sandbox
+from raydata.core.config.base import to_list
 from raydata.core.errors import BadSample, InputError, StorageError
 from raydata.core.findings import Findings
 from raydata.core.io import storage
@@ -17,6 +18,7 @@ from raydata.core.io.storage import File
 from raydata.core.order.hashing import mix
 from raydata.core.store.array_columns import in_one_piece
 from raydata.core.store.report import jpeg_strip
+from raydata.formats.columns import is_numeric, leaf_type
 from raydata.formats.files import DataFile
 from raydata.kinds.video import assignment
 from raydata.kinds.video.catalog import Shortest, Video, VideoCatalog, VideoContent, catalog_schema
@@ -120,11 +122,7 @@ class CuratedVideos(CuratedStore[VideoConfig, VideoContent]):
             config = config.model_copy(update={"classes": tuple(labels.classes)})
         cells = _read_cells(labels.values, labels.origin, config)
         if self.content["labelled"] and not labels.is_replaced.all():
-            old = _read_cells(SampleTable(self).over_splits(LABEL), self.uri, config)
-            cells = [
-                pair[flag]
-                for *pair, flag in zip(old, cells, labels.is_replaced.tolist(), strict=True)
-            ]
+            cells = self._among_old_labels(cells, labels, config)
         distinct = list(dict.fromkeys(cells))
         origin = labels.origin
         entries = [
@@ -149,6 +147,22 @@ class CuratedVideos(CuratedStore[VideoConfig, VideoContent]):
         if not has_old_numbers or not self.content["labelled"]:
             content.pop("unreadable", None)  # it has labels in the old numbers
         return NumberedLabels(pa.array([numbers[cell] for cell in cells], kind), content)
+
+    def _among_old_labels(
+        self, cells: list[Label], labels: NewLabels, config: VideoConfig
+    ) -> list[Label]:
+        """The labels of all videos, of which `cells` replaces some."""
+        classes = self.content["classes"]
+        if classes and is_numeric(leaf_type(labels.values.type)):
+            numbers = {number for cell in cells for number in to_list(cell)} - set(classes)
+            if numbers:
+                raise InputError(
+                    f"{labels.origin} has the label {min(numbers)}, and the other videos keep "
+                    f"names such as {classes[0]!r}. Give it names too, as in `data.classes`."
+                )
+        old_cells = _read_cells(SampleTable(self).over_splits(LABEL), self.uri, config)
+        rows = zip(old_cells, cells, labels.is_replaced.tolist(), strict=True)
+        return [new if is_replaced else old for old, new, is_replaced in rows]
 
     def known_labels(
         self, earlier: Mapping[str, Any], shared: Mapping[str, Any]

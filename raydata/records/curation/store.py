@@ -218,6 +218,8 @@ class CuratedStore(Store[C, Content]):
         return functools.reduce(type(self).where, origin["filters"], store)
 
     def with_options(self, **options: Any) -> Self:
+        if "filter" in options:
+            raise ConfigError("`filter` is no option of batches. Call `data.where(condition)`.")
         changed = super().with_options(**options)
         if options.get("weight_column") not in (None, self.config.weight_column):
             changed.check_weights()
