@@ -17,6 +17,7 @@ LiveStep = Mapping[str, Any]
 LiveSteps = LiveStep | Sequence[LiveStep]
 
 _IMAGE_FORMATS = ("PNG", "JPEG", "TIFF")
+_JPEG = b"\xff\xd8\xff"
 
 
 def as_steps(observation: LiveSteps) -> list[LiveStep]:
@@ -89,10 +90,13 @@ def _text(value: Any, where: str) -> str:
     return value
 
 
-def frames_of(value: Any, shape: tuple[int, ...], where: str) -> np.ndarray:
-    """A camera's value as uint8 of `shape`."""
+def frames_of(value: Any, shape: tuple[int, ...], where: str) -> np.ndarray | bytes:
+    """A camera's value as uint8 of `shape`. A sound JPEG file is left to the loader's decoder."""
     if isinstance(value, bytes | str):
-        value = _decoded(value, shape, where, is_colour=True)
+        file = _file_in(value, where)
+        value = _decoded(file, shape, where, is_colour=True)
+        if file.startswith(_JPEG):
+            return file
     pixels = _of_shape(as_numbers(value, where), shape, where)
     if pixels.dtype == np.uint8:
         return pixels
@@ -109,7 +113,7 @@ def frames_of(value: Any, shape: tuple[int, ...], where: str) -> np.ndarray:
 
 def _numbers(value: Any, part: Part, where: str, is_depth: bool) -> np.ndarray:
     if is_depth and isinstance(value, bytes | str):
-        value = _decoded(value, part.shape, where, is_colour=False)
+        value = _decoded(_file_in(value, where), part.shape, where, is_colour=False)
     values = _of_shape(as_numbers(value, where), part.shape, where)
     with np.errstate(all="ignore"):
         typed = values.astype(part.dtype)
@@ -165,13 +169,19 @@ def _of_shape(values: np.ndarray, shape: tuple[int, ...], where: str) -> np.ndar
     )
 
 
-def _decoded(file: bytes | str, shape: tuple[int, ...], where: str, is_colour: bool) -> np.ndarray:
-    """Text is Base64. A picture of another size is refused before it is decoded."""
+def _file_in(value: bytes | str, where: str) -> bytes:
+    try:
+        return base64.b64decode(value) if isinstance(value, str) else value
+    except ValueError as error:
+        raise InputError(f"{where} is text, and no image file in Base64. Fix it.") from error
+
+
+def _decoded(file: bytes, shape: tuple[int, ...], where: str, is_colour: bool) -> np.ndarray:
+    """A picture of another size is refused before it is decoded."""
     from PIL import Image
 
     try:
-        content = base64.b64decode(file) if isinstance(file, str) else file
-        with Image.open(io.BytesIO(content), formats=_IMAGE_FORMATS) as image:
+        with Image.open(io.BytesIO(file), formats=_IMAGE_FORMATS) as image:
             if [image.height, image.width] != [size for size in shape if size != 1][:2]:
                 raise InputError(
                     f"{where} is a picture of the shape [{image.height}, {image.width}], and the "

@@ -303,7 +303,7 @@ class Processor:
         value = history.read(field.parts[0], field.form, offset)
         return self._scaled(value, field) if field.is_camera else value
 
-    def _scaled(self, frame: np.ndarray, field: SampleField) -> np.ndarray:
+    def _scaled(self, frame: np.ndarray | bytes, field: SampleField) -> np.ndarray:
         from raydata.media.ffmpeg import prepare_frame
 
         decoder = self._decoders.get(field.parts[0].key, _USUAL_DECODER)

@@ -1,6 +1,5 @@
 """The processor gives a live step what the loader gives a stored one, and undoes it for actions."""
 
-import io
 import json
 import shutil
 import subprocess
@@ -12,7 +11,6 @@ import numpy as np
 import pytest
 import torch
 import zarr
-from PIL import Image
 from pyarrow import parquet
 from robot_cases import encoded, stored, whole, write_demos
 from tfrecord_files import parse, unframed
@@ -77,7 +75,7 @@ def bridge(robots):
     steps = [
         {
             "observation": {
-                "image_0": np.asarray(Image.open(io.BytesIO(picture))),
+                "image_0": picture,
                 "state": record["steps/observation/state"][7 * step : 7 * step + 7],
             },
             "action": record["steps/action"][7 * step : 7 * step + 7],
@@ -111,7 +109,7 @@ def push_t(robots):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("robot", [g1, push_t])
+@pytest.mark.parametrize("robot", [g1, bridge, push_t])
 def test_a_raw_step_gives_the_loaders_sample_and_its_actions_come_back(robot, public, tmp_path):
     root, options, steps = robot(public / "robot")
     options |= {"offsets": {"action": [0, 1, 2, 3]}, "pad_to": {"state": 32, "action": 32}}

@@ -113,6 +113,9 @@ class LeRobotReader(EpisodeReader):
         uris = (entry.videos[key].uri for entry in present for key in self._depth_videos)
         files = storage.stat_all(uris)
         listing.sources += filter(None, files.values())
+        for key in self._depth_videos:
+            if present and not any(files[entry.videos[key].uri] for entry in present):
+                listing.unreadable[key] = "has no videos here"
         for place, entry in enumerate(listing.episodes):
             cameras = dict(entry.videos)
             depth = {}
