@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -39,6 +40,13 @@ def test_a_rank_divides_the_cpus_with_those_of_its_node_only(name, monkeypatch):
 def test_a_batch_script_is_one_process_however_many_tasks_its_job_has(monkeypatch):
     variables = {"SLURM_NTASKS": "8", "SLURM_TASKS_PER_NODE": "4(x2)", "SLURM_LOCALID": "0"}
     monkeypatch.setattr(os, "environ", variables)
+    assert launchers.current_launch() is None
+
+
+def test_a_torch_that_another_thread_is_importing_has_no_group(monkeypatch):
+    half_imported = types.SimpleNamespace(is_available=lambda: True)
+    monkeypatch.setitem(sys.modules, "torch.distributed", half_imported)
+    monkeypatch.setattr(os, "environ", {})
     assert launchers.current_launch() is None
 
 

@@ -19,7 +19,7 @@ import threading
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from raydata.core.errors import RunError
 
@@ -89,8 +89,9 @@ def _launches() -> Iterator[Launch]:
         world_size=_number("SLURM_STEP_NUM_TASKS") or 1,
         local_size=_slurm_tasks_here(),
     )
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
+    distributed: Any = sys.modules.get("torch.distributed")
+    # Another thread may be in the middle of importing it.
+    if hasattr(distributed, "is_initialized") and distributed.is_initialized():
         yield Launch(_values(*_TORCH_NAME), distributed.get_world_size(), local_size=None)
 
 
