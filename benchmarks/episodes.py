@@ -4,7 +4,6 @@ import itertools
 import json
 import resource
 import time
-from collections import deque
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -33,9 +32,8 @@ CHAIN = {
     "normalize": "quantile",
     "pad_to": {"state": 32, "action": 32},
 }
-#: For each cache, the batches of a turn, which take a few seconds.
-CHAIN_TURN_BATCHES = {"none": 12, "raw": 150}
-CHAIN_TURNS = 4
+#: For each cache, how many turns each side has, and their seconds.
+CHAIN_TURNS = {"none": (2, 6.0), "raw": (8, 1.0)}
 
 
 def _lerobot(function: Any, *args: Any) -> Any:
@@ -67,21 +65,19 @@ def chain_rates(cache: str) -> Result:
     harness.start_ray()
     plain = raydata.open(harness.store_path(f"episodes-{cache}"))
     stores = {"plain": plain, "chain": plain.with_options(**CHAIN)}
-    count = CHAIN_TURN_BATCHES[cache]
-    seconds = dict.fromkeys(stores, 0.0)
-    for turn in range(CHAIN_TURNS):
+    turns, seconds = CHAIN_TURNS[cache]
+    rates: dict[str, list[float]] = {name: [] for name in stores}
+    for turn in range(turns):
         for name in sorted(stores, reverse=turn % 2 == 1):
             with raydata.Loader(stores[name], BATCH, seed=turn) as loader:
                 batches = itertools.chain.from_iterable(itertools.repeat(loader))
-                deque(itertools.islice(batches, count // 2), 0)
-                start = time.perf_counter()
-                deque(itertools.islice(batches, count), 0)
-                seconds[name] += time.perf_counter() - start
-    return {name: CHAIN_TURNS * count * BATCH / spent for name, spent in seconds.items()}
+                counts = (len(batch["action"]) for batch in batches)
+                rates[name].append(harness.steady_rate(counts, 12, seconds, 4)["rate"])
+    return {name: float(np.median(of_turns)) for name, of_turns in rates.items()}
 
 
 def _run_chain(session: Session) -> Rows:
-    contenders = {cache: partial(fresh, chain_rates, cache) for cache in CHAIN_TURN_BATCHES}
+    contenders = {cache: partial(fresh, chain_rates, cache) for cache in CHAIN_TURNS}
     rows = []
     for cache, runs in session.alternate({**contenders}, {}).items():
         results = {

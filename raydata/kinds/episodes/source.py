@@ -1,5 +1,6 @@
 """Steps as samples, each key at its own offsets."""
 
+import contextlib
 import time
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from raydata.core.cluster.isolation import Sandbox
+from raydata.core.errors import BadSample
 from raydata.core.io import storage
 from raydata.core.loader import tensors
 from raydata.core.order.changes import KEY_STRIDE, Inventory
@@ -35,9 +37,30 @@ _TASK_FIELD = SampleField(
 
 
 class _Undecoded(NamedTuple):
-    episode: StoredEpisode
-    #: It has the numbers of steps where the frames of its cameras will be.
-    sample: Sample
+    """Some samples, with the numbers of steps where the frames of their cameras will be."""
+
+    episodes: list[StoredEpisode]
+    #: As a batch has them.
+    values: dict[str, Any]
+
+    def sample(self, number: int) -> Sample:
+        sample = _row_of(self.values, number)
+        return sample | {key: int(sample[key]) for key in ("episode_index", "frame_index")}
+
+
+def _row_of(values: dict[str, Any], number: int) -> Sample:
+    return {
+        key: _row_of(column, number) if isinstance(column, dict) else column[number]
+        for key, column in values.items()
+    }
+
+
+@contextlib.contextmanager
+def _timed(stats: LoadStats, stage: str) -> Iterator[None]:
+    """Count the seconds that nothing within has counted."""
+    started = time.perf_counter() - sum(stats.seconds.values())
+    yield
+    stats.seconds[stage] += time.perf_counter() - sum(stats.seconds.values()) - started
 
 
 def _samples_in_block(sample_bytes: int) -> int:
@@ -49,11 +72,9 @@ def _finished(block: StepBlock, field: SampleField) -> tuple[Any, np.ndarray]:
     values, is_pad = block.read(field)
     if field.form == "text":
         return values.tolist(), is_pad
-    return values if field.is_camera else field.forward(values, block.now(field)), is_pad
-
-
-def _rows_of(columns: dict[str, Any]) -> list[Sample]:
-    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    if not field.is_camera:
+        values = np.ascontiguousarray(field.forward(values, block.now(field)))
+    return values, is_pad
 
 
 class StepSource(SampleSource):
@@ -120,63 +141,67 @@ class StepSource(SampleSource):
     def samples(self, slots: BatchSlice, stats: LoadStats) -> Iterator[tuple[int, Sample]]:
         positions = positions_of([slots], self.spec.global_batch_size)
         indices = self.indices_at(slots.epoch, positions)
-        for first in range(0, len(indices), self._read_together):
-            block = slice(first, first + self._read_together)
-            undecoded = self._read(indices[block], stats)
-            places = zip(indices[block].tolist(), positions[block].tolist(), undecoded, strict=True)
-            for index, position, numbers in places:
-                started = time.perf_counter()
-                spent = stats.seconds["read"] + stats.seconds["decode"]
-                sample = self._load(index, numbers, slots.epoch, position, stats)
-                counted = stats.seconds["read"] + stats.seconds["decode"] - spent
-                stats.seconds["decode"] += time.perf_counter() - started - counted
-                if sample is not None:
-                    yield position, sample
+        for slot, position in enumerate(positions.tolist()):
+            number = slot % self._read_together
+            if number == 0:
+                undecoded = self._read(indices[slot : slot + self._read_together], stats)
+            with _timed(stats, "decode"):
+                place = (slots.epoch, position)
+                sample = self._load(int(indices[slot]), undecoded, number, place, stats)
+            if sample is not None:
+                yield position, sample
 
-    def _read(self, indices: np.ndarray, stats: LoadStats) -> list[_Undecoded]:
+    def _read(self, indices: np.ndarray, stats: LoadStats) -> _Undecoded:
         """The chain runs once for all these samples, which costs far less than once for each."""
-        started = time.perf_counter()
         block = StepBlock(self.catalog, *self.catalog.places(indices))
+        with _timed(stats, "read" if block.is_remote else "decode"):
+            episodes = block.episodes()
+            numbers = np.array([episode.number for episode in episodes], np.int64)
+            places = {"episode_index": numbers, "frame_index": block.steps}
+            return _Undecoded(episodes, self._values(block) | places)
+
+    def _values(self, block: StepBlock) -> dict[str, Any]:
         chain = self._chain
-        columns: dict[str, Any] = {}
-        observed = {}
-        for name, field in chain.fields.items():
-            values, is_pad = _finished(block, field)
-            if chain.is_nested:
-                observed[name] = values
-                continue
-            columns[name] = values
-            if field.offsets is not None or self.catalog.is_padded(field.parts):
-                columns[f"{name}_is_pad"] = is_pad
+        count = len(block.steps)
+        values: dict[str, Any] = {}
         if chain.is_nested:
             assert chain.action is not None
-            columns[ACTION], columns["action_is_pad"] = _finished(block, chain.action)
-            columns["action_mask"] = np.ones(len(indices), bool)
-            columns[TASK] = block.read(_TASK_FIELD).values
-        for name, mask in self._dim_masks.items():
-            columns[name] = mask[None].repeat(len(indices), axis=0)
-        episodes = block.episodes()
-        columns["episode_index"] = [episode.number for episode in episodes]
-        columns["frame_index"] = block.steps.tolist()
-        if chain.is_nested:
-            columns = {"obs": _rows_of(observed) or [{} for _ in episodes], **columns}
-        samples = list(map(_Undecoded, episodes, _rows_of(columns)))
-        stats.seconds["read" if block.is_remote else "decode"] += time.perf_counter() - started
-        return samples
+            values["obs"] = {
+                name: _finished(block, field)[0] for name, field in chain.fields.items()
+            }
+            values[ACTION], values["action_is_pad"] = _finished(block, chain.action)
+            values["action_mask"] = np.ones(count, bool)
+            values[TASK] = _finished(block, _TASK_FIELD)[0]
+        else:
+            for name, field in chain.fields.items():
+                values[name], is_pad = _finished(block, field)
+                if field.offsets is not None or self.catalog.is_padded(field.parts):
+                    values[f"{name}_is_pad"] = is_pad
+        masks = {name: mask[None].repeat(count, axis=0) for name, mask in self._dim_masks.items()}
+        return values | masks
 
     def _load(
-        self, first_index: int, numbers: _Undecoded, epoch: int, position: int, stats: LoadStats
+        self,
+        first_index: int,
+        undecoded: _Undecoded,
+        number: int,
+        place: tuple[int, int],
+        stats: LoadStats,
     ) -> Sample | None:
+        """`undecoded` has the sample under `number`. `place` is its epoch and its position."""
+
         def load(index: int, attempt: int) -> Sample:
-            episode, sample = self._read(np.array([index]), stats)[0] if attempt else numbers
+            read = self._read(np.array([index]), stats) if attempt else undecoded
+            episode = read.episodes[0 if attempt else number]
+            sample = read.sample(0 if attempt else number)
             if self.columns:
                 row = int(self.catalog.starts.searchsorted(index, "right")) - 1
                 sample |= self.columns.of_sample(row, index - int(self.catalog.starts[row]))
             entries = sample["obs"] if self._chain.is_nested else sample
             for name, field in self._cameras.items():
-                steps = np.atleast_1d(entries[name])
-                frames = self._frames(episode, field, steps, (epoch, position, attempt), stats)
-                entries[name] = frames[0] if field.offsets is None else frames
+                entries[name] = self._frames(
+                    episode, field, entries[name], (*place, attempt), stats
+                )
             return sample
 
         return load_or_replace(
@@ -185,8 +210,8 @@ class StepSource(SampleSource):
             load=load,
             describe=lambda index: self.catalog.locate(index)[0].name,
             index=first_index,
-            epoch=epoch,
-            position=position,
+            epoch=place[0],
+            position=place[1],
             replace=self.spec.shuffle,
         )
 
@@ -205,7 +230,7 @@ class StepSource(SampleSource):
             bits = self.spec.bits(Stream.SAMPLE, *place, list(episode.cameras).index(key))
             crop = self._augment.draw(camera.shown_size, int(bits[0]))
         crop = crop._replace(fit=self._chain.fit)
-        frames = camera.first + steps
+        frames = camera.first + np.atleast_1d(steps)
         if self._cache and camera.cache:
             pixels = self._arena.frames(len(frames), field.size)
             size = stored_size(self._store.content["cache"][key], camera.shown_size)
@@ -218,10 +243,10 @@ class StepSource(SampleSource):
                 self._sandbox, "pyav", seconds, frames, field.size, [crop]
             )
         stats.seconds["read"] += reading
-        return camera.in_rgb(pixels)
+        return camera.in_rgb(pixels).reshape(field.sample_shape)
 
     def blank(self) -> Sample:
-        sample = self._read(np.zeros(1, np.int64), LoadStats())[0].sample
+        sample = self._read(np.zeros(1, np.int64), LoadStats()).sample(0)
         entries = sample["obs"] if self._chain.is_nested else sample
         for name, field in self._chain.fields.items():
             if field.form == "text":
@@ -256,5 +281,28 @@ class StoredStepSource(StepSource, BatchSource):
     def batches(self, slices: Sequence[BatchSlice]) -> Iterator[Any]:
         for slots in slices:
             self.release()
-            samples = [sample for _, sample in self.samples(slots, self.stats)]
-            yield self.finish(samples or [self.blank()], len(samples), slots)
+            batch = self._at_once(slots)
+            if batch is None:
+                samples = [sample for _, sample in self.samples(slots, self.stats)]
+                batch = self.finish(samples or [self.blank()], len(samples), slots)
+            yield batch
+
+    def _at_once(self, slots: BatchSlice) -> Any:
+        """A batch that is not first cut into samples. None if one of them may need replacing."""
+        if self.columns or self.spec.excluded is not None or not slots.size:
+            return None
+        positions = positions_of([slots], self.spec.global_batch_size)
+        episodes, batch = self._read(self.indices_at(slots.epoch, positions), self.stats)
+        entries = batch["obs"] if self._chain.is_nested else batch
+        try:
+            with _timed(self.stats, "decode"):
+                for name, field in self._cameras.items():
+                    samples = zip(episodes, entries[name], positions.tolist(), strict=True)
+                    frames = [
+                        self._frames(episode, field, steps, (slots.epoch, position, 0), self.stats)
+                        for episode, steps, position in samples
+                    ]
+                    entries[name] = np.stack(frames)
+        except BadSample:
+            return None
+        return tensors.to_torch(batch)

@@ -227,6 +227,8 @@ def test_offsets_beside_shape_meta_give_one_frame_and_a_chunk(data):
     )
     batch = whole(nested)
     assert batch["obs"]["top"].shape[1:] == (1, 8, 8, 3)
+    without_frames = whole(nested.with_options(keys="joints"))
+    assert plain(without_frames) == plain(batch | {"obs": {"joints": batch["obs"]["joints"]}})
     assert np.array_equal(batch["obs"]["joints"][0, :, :3], recorded(0)["obs/joints"][:2])
     assert np.allclose(batch["action"][..., :4], relative_chunks(TRAIN, 1)[0], atol=1e-7)
     assert batch["joints_dim_mask"][0].sum() == 3 and batch["action_dim_mask"][0].sum() == 4
@@ -257,9 +259,11 @@ def test_the_chain_as_json_turns_a_batch_back_into_the_recorded_actions(data):
 
 def test_replay_is_exact_on_other_world_sizes_and_after_a_resume(data, tmp_path):
     idle = {"keys": "state", "min_steps": 2, "threshold": 0.2}
-    chained = ingested(data, tmp_path, skip_idle=idle, **EVERYTHING)
+    chained = ingested(data, tmp_path, skip_idle=idle, cache="raw", **EVERYTHING)
     assert chained.splits["train"] < data.splits["train"]
     expected = epoch(chained, 12, seed=3)
+    by_sample = epoch(chained, 12, seed=3, transform=lambda sample, rng: sample)
+    assert plain(by_sample) == plain(expected)
     for world_size in (2, 3):
         ranks = [
             epoch(chained, 12, seed=3, rank=r, world_size=world_size) for r in range(world_size)
