@@ -103,7 +103,8 @@ def test_a_pin_ends_with_its_user_but_not_when_that_has_moved(days, tmp_path):
 
 def test_a_store_without_versions_is_version_1_and_is_kept_for_its_unknown_users(days):
     (first,) = days.play(1)
-    newer_keys = ("version", "since", "memory", "history")
+    # The memory stays, since only the catalogs of real releases can do without it.
+    newer_keys = ("version", "since", "history")
     released = {key: value for key, value in first.manifest.items() if key not in newer_keys}
     write_checked(str(days.out / "manifest.json"), released)
     shutil.rmtree(days.out / "versions")
