@@ -76,6 +76,11 @@ def content_hash(key: str, first: int, frames: int, recording_frames: int) -> st
     return key[:_HASH_DIGITS]
 
 
+def as_duration(seconds: float | None) -> float | None:
+    """In whole microseconds, so that 250 frames at 25 a second pass `duration <= 10`."""
+    return seconds and round(seconds, 6)
+
+
 class Shortest(TypedDict):
     frames: int
     #: None if some video's frames have no times.
@@ -203,7 +208,7 @@ class VideoCatalog:
             recording_frames = len(index.frame_packets)
             row = {
                 "shown_size": index.shown_size,
-                "duration": source.seconds,
+                "duration": as_duration(source.seconds),
                 "rate": index.fps or None,
                 "codec": codec_of(index.decoder),
                 "content_hash": content_hash(

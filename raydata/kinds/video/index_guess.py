@@ -24,6 +24,7 @@ from raydata.kinds.video.index_table import (
     split_word,
     usual_times,
 )
+from raydata.media.stills import has_still_suffix
 from raydata.records.roles import first_match
 from raydata.records.splits import holds_split_names, likely_split_flags
 from raydata.records.templates import PathTemplate
@@ -63,12 +64,21 @@ def guess_index(file: File, nearby: list[str], text: TextOptions) -> IndexGuess 
     word = split_word(storage.name(file.uri))
     near.sort(key=lambda path: not word or word.lower() not in path.lower())
     for template in itertools.chain(direct, _templates(table, near)):
-        if videos := _existing(table, template, base):
+        videos = _existing(table, template, base)
+        if videos and (template in direct or not _is_chance(table, template)):
             if template not in direct:
                 options |= _path_options(template, word, table)
             options = _with_roles(table, options, PathTemplate(template).columns)
             return IndexGuess(options, videos, 1 - len(videos) / len(_rows_tried(table)))
     return None
+
+
+def _is_chance(table: IndexTable, template: str) -> bool:
+    """Any column of small numbers fits numbered images. In an index each row has its own."""
+    if not has_still_suffix(template):
+        return False
+    columns = map(table.cells, PathTemplate(template).columns)
+    return len(set(map(repr, zip(*columns, strict=True)))) < len(table)
 
 
 def _path_options(template: str, word: str | None, table: IndexTable) -> dict[str, str]:

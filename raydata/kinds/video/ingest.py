@@ -18,7 +18,13 @@ from raydata.core.store.ingestion import Ingestion
 from raydata.core.store.shards import Shard, Shards
 from raydata.kinds.video import assignment, memory
 from raydata.kinds.video.caching import cache_frames, index_sound
-from raydata.kinds.video.catalog import Shortest, VideoContent, catalog_schema, content_hash
+from raydata.kinds.video.catalog import (
+    Shortest,
+    VideoContent,
+    as_duration,
+    catalog_schema,
+    content_hash,
+)
 from raydata.kinds.video.clips import fills
 from raydata.kinds.video.config import VideoConfig
 from raydata.kinds.video.entries import Entry
@@ -272,7 +278,7 @@ class _Catalogs:
             "kept": kept if self._kept_types else None,
             SAMPLE_ID: sample_id,
             "still": video.indexed.still,
-            "duration": video.seconds,
+            "duration": as_duration(video.seconds),
             "rate": video.rate,
             "codec": codec_of(video.summary["codec"]),
             "content_hash": content_hash(

@@ -122,7 +122,8 @@ class Recordings:
             try:
                 recording = Recording(as_one_file(uri, look), series=series_of(look))
             except BadSample as error:
-                remedy = "" if self._config.images else f"; or {SET_IMAGES}"
+                is_settled = self._config.images or self._config.source_fps
+                remedy = "" if is_settled else f"; or {SET_IMAGES}"
                 self.problems[uri] = f"{error}{remedy}"
             else:
                 self._accept(uri, recording, [look[0], look[-1]])

@@ -46,7 +46,7 @@ _LEAST_GAIN = 0.005
 #: The autoencoders of video generators take one frame and a multiple of 4 more.
 _LENGTHS = (5, 9, 17, 33, 65, 129)
 #: A length is proposed for each of these shares: the longest that so many of the videos fill.
-_FILLING_SHARES = (0.9, 0.3)
+_FILLING_SHARES = (0.95, 0.75, 0.5, 0.25)
 _FRAME_SKIP = 2
 
 
@@ -236,8 +236,8 @@ def _bucket_lines(videos: list[Glance], stills: list[Glance], spacing: Line) -> 
     seconds = frames / np.array([glance.rate or math.nan for glance in seen])
     numbers = assign(config, shown_sizes, frames, seconds)
     cropped = cropped_share(shown_sizes, np.array([bucket.size for bucket in buckets])[numbers])
-    # Videos that were not seen may need any length, so only a shape's longer ones are left out.
-    least = min(lengths) if videos else 1
+    # If some videos were not seen, each shape keeps its shortest bucket for them.
+    least = min(lengths) if len(videos) > _VIDEOS_SEEN // 2 else 1
     kept = [
         bucket.model_dump(mode="json", exclude_unset=True)
         for number, bucket in enumerate(buckets)

@@ -8,6 +8,7 @@ import numpy as np
 
 from raydata.core.errors import BadSample
 from raydata.core.store.ingestion import Ingestion
+from raydata.kinds.video.catalog import as_duration
 from raydata.kinds.video.clips import NO_TIMES, cut_segment, shortfall
 from raydata.kinds.video.config import VideoConfig
 from raydata.kinds.video.entries import Entry
@@ -42,7 +43,7 @@ class Measures(NamedTuple):
         return cls(
             sizes=np.array([video.summary["shown_size"] for video in videos], np.int64),
             frames=np.array([video.frames for video in videos], np.int64),
-            seconds=np.array([video.seconds for video in videos], np.float64),
+            seconds=np.array([as_duration(video.seconds) for video in videos], np.float64),
         )
 
 

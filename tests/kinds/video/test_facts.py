@@ -31,7 +31,7 @@ def test_facts_are_those_of_the_picture_as_it_is_shown(folder, tmp_path):
     facts = ingest(VIDEO | {"index_paths": folder}, tmp_path).samples().to_pydict()
     assert facts["height"] == [HEIGHT, HEIGHT, WIDTH, HEIGHT, HEIGHT]
     assert facts["width"] == [WIDTH, WIDTH, HEIGHT, 2 * WIDTH, WIDTH]
-    assert facts["duration"] == pytest.approx([0.8, 0.8, 0.8, 0.4, 0.2])
+    assert facts["duration"] == [0.8, 0.8, 0.8, 0.4, 0.2]
     assert (facts["rate"], facts["codec"]) == ([25] * 5, [*["h264"] * 4, "av1"])
     hashes = facts["content_hash"]
     assert list(map(hashes.index, hashes)) == [0, 0, 2, 3, 4]

@@ -229,7 +229,8 @@ def test_folders_of_frames_are_videos(names, tmp_path):
     (tmp_path / "frames/dog/gap" / (names % 7)).unlink()
     config = VIDEO | {"index_paths": tmp_path / "frames", "max_bad_fraction": 0.5}
     data = ingest(config, tmp_path / "store")
-    assert reasons(data) == {"gap": f"missing: its frames lack {names % 7}"}
+    remedy = "or set `images: true` to read stills"
+    assert reasons(data) == {"gap": f"missing: its frames lack {names % 7}; {remedy}"}
     (batch,) = epoch(data, 2, shuffle=False)
     assert [data.classes[label] for label in batch["label"]] == ["cat", "dog"]
     true = decode_all(tmp_path / "frames/cat/a" / names, SIZE)

@@ -6,6 +6,7 @@ import json
 import numpy as np
 import pyarrow as pa
 import pytest
+from failing_bucket import serving
 from footage import numbers_in, write_video
 from helpers import epoch, ingest, plain, write_tar
 from PIL import Image, ImageOps
@@ -213,6 +214,15 @@ def test_init_recognises_stills(layout, tmp_path):
     assert batch.get("text", batch.get("txt"))[3] == "Photo 3"
 
 
+def test_init_builds_the_paths_of_stills_from_ids_and_not_from_any_numbers(tmp_path):
+    files = {f"pictures/{number}.png": encoded(photo(number)) for number in range(4)}
+    files["index.csv"] = "id,label\n" + "".join(f"{n},{'ab'[n % 2]}\n" for n in range(4))
+    files["flats.csv"] = "rooms,price\n" + "".join(f"{n % 4},{100.5 + n}\n" for n in range(40))
+    root = write_files(tmp_path / "raw", files)
+    assert "pictures/{id}.png" in write_config(str(root / "index.csv"), str(tmp_path / "a.yaml"))
+    assert "kind: table" in write_config(str(root / "flats.csv"), str(tmp_path / "b.yaml"))
+
+
 def test_a_list_may_name_stills_videos_and_folders_of_frames(video, tmp_path):
     frames = {f"frames/{number}.png": encoded(photo(number)) for number in range(3)}
     files = {"my cat.jpg": encoded(photo(), "JPEG"), "b.mp4": video}
@@ -326,6 +336,15 @@ def test_a_later_ingest_reads_only_new_stills_and_knows_moved_ones(album, tmp_pa
         by_name(later)["moved.jpg"], by_name(ingest(album, tmp_path / "b"))["moved.jpg"]
     )
     assert later.report["tasks"]["reused"] >= 7
+
+
+@pytest.mark.parametrize("layout", [as_folders, as_tar])
+def test_stills_are_read_in_place_from_object_storage(layout, tmp_path):
+    config = STILLS | layout(tmp_path / "raw", labelled_photos())
+    with serving(tmp_path) as bucket:
+        batch = whole(ingest(config | {"index_paths": bucket.uri(tmp_path / "raw")}, tmp_path / "out"))
+    assert np.array_equal(batch["video"], [[np.asarray(photo(number))] for number in range(4)])
+    assert batch["text"] == [f"Photo {number}" for number in range(4)]
 
 
 def test_a_still_in_two_splits_is_refused(tmp_path):
