@@ -342,7 +342,9 @@ def test_a_later_ingest_reads_only_new_stills_and_knows_moved_ones(album, tmp_pa
 def test_stills_are_read_in_place_from_object_storage(layout, tmp_path):
     config = STILLS | layout(tmp_path / "raw", labelled_photos())
     with serving(tmp_path) as bucket:
-        batch = whole(ingest(config | {"index_paths": bucket.uri(tmp_path / "raw")}, tmp_path / "out"))
+        batch = whole(
+            ingest(config | {"index_paths": bucket.uri(tmp_path / "raw")}, tmp_path / "out")
+        )
     assert np.array_equal(batch["video"], [[np.asarray(photo(number))] for number in range(4)])
     assert batch["text"] == [f"Photo {number}" for number in range(4)]
 
