@@ -196,6 +196,7 @@ def _parts_of(store: "_Curated", split: str) -> Iterator[_Part]:
         if not source.total:
             continue
         inventory = source.inventory()
+        assert inventory is not None and isinstance(source, SampleSource)
         rows = by_id[ids.searchsorted(inventory.ids, sorter=by_id)]
         counts = np.array(inventory.sizes, np.int64)
         shape = digest([shapes[bucket].size, shapes[bucket].clip_len] if shapes else None)

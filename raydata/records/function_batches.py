@@ -13,8 +13,9 @@ SampleValue = TypedArray | str | None
 
 
 def _is_pixels(value: object) -> bool:
-    is_bytes = isinstance(value, np.ndarray) and value.dtype == np.uint8
-    return is_bytes and np.ndim(value) in (4, 5) and np.shape(value)[-1] == 3  # type: ignore[arg-type]
+    if not isinstance(value, np.ndarray):
+        return False
+    return bool(value.dtype == np.uint8 and value.ndim in (4, 5) and value.shape[-1] == 3)
 
 
 class FunctionBatch(MutableMapping[str, Any]):
