@@ -44,8 +44,8 @@ if TYPE_CHECKING:
 _VERSION = 1
 #: They leave an evaluation sample as it is. A sample's own bucket is part of its key.
 _IDLE_OPTIONS = {"augment", "clips_per_read", "weight_column", "buckets"}
-#: A column has values for clips. It has none for crops, nor for a video's position in its split.
-_PASS_OPTIONS = {"keys": None, "crops_per_clip": 1, "keep_video_index": False}
+#: Values are for evenly spaced clips, cropped at the centre, wherever their video is in its split.
+_PASS_OPTIONS = {"keys": None, "clip_sampling": "auto", "crops_per_clip": 1, "keep_video_index": False}
 #: The columns of `samples()` that say which frames a sample has.
 _FACTS = ("content_hash", "frames", "height", "width", "duration", "rate")
 _MAX_TASK_SAMPLES = 1024

@@ -20,7 +20,7 @@ from raydata.records import derive_results
 pytestmark = pytest.mark.usefixtures("spare_decoder", "no_report_page")
 
 VIDEOS = 6
-CLIPS = {"kind": "video", "size": [64, 96], "clip_len": 4, "frame_skip": 1}
+CLIPS = {"kind": "video", "size": [64, 96], "clip_len": 4, "frame_skip": 1, "clip_sampling": "even"}
 HERE = {"num_actors": 0, "progress": False}
 
 
@@ -79,7 +79,7 @@ def require_own_values(batches):
 
 
 def test_each_clip_has_its_own_value_and_samples_their_reduction(videos):
-    data = store_of(videos, clips_per_video=3, clip_sampling="even")
+    data = store_of(videos, clips_per_video=3)
     data = data.derive("numbers", frame_numbers, batch_size=4, **HERE)
     data = data.derive("last", lambda batch: batch["numbers"][:, -1], reduce="max", **HERE)
     batches = epoch(data, 6)
@@ -155,7 +155,7 @@ def test_arrays_keep_shape_and_type_and_load_without_the_videos(videos, dtype):
         return batch["video"][:, :, ::16, ::16].to(dtype)
 
     data = store_of(videos).derive("latent", encode, **HERE)
-    expected = epoch(data.with_options(clip_sampling="even"), 2)
+    expected = epoch(data, 2)
     assert all(torch.equal(batch["latent"], encode(batch)) for batch in expected)
     shutil.rmtree(videos)
     latents = data.with_options(keys=["latent", "label", "path"])
@@ -186,7 +186,7 @@ def test_latents_have_their_buckets_shape(videos, work):
     encode = work.of(lambda batch: batch["video"][..., ::4, ::4, 0].half())
     data = store_of(videos, buckets=buckets).derive("latent", encode, **HERE)
     assert work.count() == VIDEOS + 1
-    decoded = epoch(data.with_options(clip_sampling="even"), 1)
+    decoded = epoch(data, 1)
     stored = epoch(data.with_options(keys=["latent"]), 1)
     assert {tuple(batch["latent"].shape) for batch in stored} == {(2, 4, 4, 6), (1, 2, 6, 4)}
     for batch, expected in zip(stored, decoded, strict=True):

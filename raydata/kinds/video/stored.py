@@ -36,7 +36,7 @@ class StoredClipSource(ClipSource, BatchSource):
         self, store: "VideoStore", spec: EpochSpec, reader: ClipReader | None = None
     ) -> None:
         super().__init__(store, spec, reader)
-        self._random = self._config.clip_sampling == "random"
+        self._random = False
         self._augment = None
         sample_bytes = max(self.columns.sample_bytes, _LEAST_SAMPLE_BYTES)
         self.group_samples = max(_GROUP_BYTES // sample_bytes, 1)
