@@ -45,7 +45,12 @@ _VERSION = 1
 #: They leave an evaluation sample as it is. A sample's own bucket is part of its key.
 _IDLE_OPTIONS = {"augment", "clips_per_read", "weight_column", "buckets"}
 #: Values are for evenly spaced clips, cropped at the centre, wherever their video is in its split.
-_PASS_OPTIONS = {"keys": None, "clip_sampling": "auto", "crops_per_clip": 1, "keep_video_index": False}
+_PASS_OPTIONS = {
+    "keys": None,
+    "clip_sampling": "auto",
+    "crops_per_clip": 1,
+    "keep_video_index": False,
+}
 #: The columns of `samples()` that say which frames a sample has.
 _FACTS = ("content_hash", "frames", "height", "width", "duration", "rate")
 _MAX_TASK_SAMPLES = 1024
@@ -256,9 +261,10 @@ def _outcomes(
     media = store.source(todo[0].whole.spec).shared_paths()
     nodes.require_shared([storage.join(run.uri, MARKER), *media])
     tasks = _cut_tasks(todo, derive.batch_size, actors)
-    yield from batch_map.map_on_actors(
-        decoder, worker, tasks, actors=actors, num_gpus=derive.num_gpus
-    )
+    with run.scratch() as scratch:
+        yield from batch_map.map_on_actors(
+            decoder, worker, tasks, actors=actors, num_gpus=derive.num_gpus, scratch=scratch
+        )
 
 
 def _compute(

@@ -7,6 +7,7 @@ first prepared, as by decoding, and then worked on. With GPUs, actors on the CPU
 import functools
 import math
 import pickle
+import uuid
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -15,6 +16,8 @@ import pyarrow as pa
 from raydata.core.cluster import nodes, runtime
 from raydata.core.cluster.pool import MAX_DEATHS_WITHOUT_PROGRESS, Outcome, SerializedFunction
 from raydata.core.errors import ConfigError, RunError
+from raydata.core.io import storage
+from raydata.core.order.hashing import checksum
 
 #: The results of a block arrive together, so this sets how often progress is seen.
 _MAX_BLOCKS = 4096
@@ -42,8 +45,12 @@ def map_on_actors(
     *,
     actors: int,
     num_gpus: float,
+    scratch: str,
 ) -> Generator[Any, None, None]:
-    """`work(prepare(ticket))` for each ticket, in any order. Each actor keeps its copy of both."""
+    """`work(prepare(ticket))` for each ticket, in any order. Each actor keeps its copy of both.
+
+    `scratch` is an empty folder that all of them can write to.
+    """
     runtime.ensure_ray_data()
     import ray.data
 
@@ -53,13 +60,14 @@ def map_on_actors(
     dataset.context.enable_progress_bars = False
     dataset.context.execution_no_progress_timeout_s = -1  # a model may take long to load
     actors = min(actors, blocks)
+    stage = functools.partial(_stage, scratch)
     on_cpus = {"num_cpus": nodes.cpus_for_a_task(), **nodes.off_the_head()}
     if num_gpus:
         decoders = min(nodes.cluster_cpus(), blocks)
-        dataset = _stage(dataset, functools.partial(_in_turn, prepare, list), decoders, on_cpus)
-        dataset = _stage(dataset, work, actors, {"num_cpus": 0, "num_gpus": num_gpus})
+        dataset = stage(dataset, functools.partial(_in_turn, prepare, list), decoders, on_cpus)
+        dataset = stage(dataset, work, actors, {"num_cpus": 0, "num_gpus": num_gpus})
     else:
-        dataset = _stage(dataset, functools.partial(_in_turn, prepare, work), actors, on_cpus)
+        dataset = stage(dataset, functools.partial(_in_turn, prepare, work), actors, on_cpus)
     try:
         for block in dataset.iter_batches(
             batch_size=None, batch_format="pyarrow", prefetch_batches=0
@@ -69,27 +77,24 @@ def map_on_actors(
                     raise error
                 yield result
     except ray.exceptions.RayError as error:
-        raise RunError(
-            "Ray actors died again and again on the same work. If memory ran out, lower "
-            "`batch_size` or num_actors. If a function of yours crashes, find it with "
-            f"num_actors=0. Finished work is kept. Ray said: {error}"
-        ) from error
+        raise RunError(f"Ray's actors failed. Finished work is kept. Ray said: {error}") from error
 
 
 def _in_turn(first: Callable[[Any], Any], second: Callable[[Any], Any], ticket: Any) -> Any:
     return second(first(ticket))
 
 
-def _stage(dataset: Any, work: Callable[[Any], Any], actors: int, resources: dict[str, Any]) -> Any:
+def _stage(
+    scratch: str, dataset: Any, work: Callable[[Any], Any], actors: int, resources: dict[str, Any]
+) -> Any:
     import ray.data
 
     return dataset.map_batches(
         RaydataBatchActor,
-        fn_constructor_args=(SerializedFunction(work),),
-        batch_size=None,
+        fn_constructor_args=(SerializedFunction(work), scratch),
+        batch_size=1,
         batch_format="pyarrow",
         compute=ray.data.ActorPoolStrategy(size=actors, max_tasks_in_flight_per_actor=2),
-        max_task_retries=MAX_DEATHS_WITHOUT_PROGRESS,
         **resources,
     )
 
@@ -105,9 +110,27 @@ def _outcomes(block: pa.Table) -> Iterator[Outcome]:
 
 
 class RaydataBatchActor:
-    def __init__(self, work: SerializedFunction) -> None:
+    def __init__(self, work: SerializedFunction, scratch: str) -> None:
+        import ray
+
         self._work = work
+        self._scratch = scratch
+        self._has_died = ray.get_runtime_context().was_current_actor_reconstructed
 
     def __call__(self, block: pa.Table) -> Iterator[pa.Table]:
         for value, error in _outcomes(block):
+            if error is None and self._has_died:
+                error = self._count_attempt(block)
             yield _table([self._work.attempt(value) if error is None else (None, error)])
+
+    def _count_attempt(self, block: pa.Table) -> RunError | None:
+        """Ray Data would restart an actor for ever, and give it the same work."""
+        folder = storage.join(self._scratch, checksum(block[_OUTCOME][0].as_buffer()))
+        storage.write_bytes(storage.join(folder, uuid.uuid4().hex), b"")
+        if len(storage.list_names(folder)) < MAX_DEATHS_WITHOUT_PROGRESS:
+            return None
+        return RunError(
+            "Ray actors died again and again on the same work. If memory ran out, lower "
+            "`batch_size` or num_actors. If a function of yours crashes, find it with "
+            "num_actors=0. Finished work is kept."
+        )

@@ -87,7 +87,9 @@ class ArrayReader:
         if layouts.min() != layouts.max():
             return None
         layout = self.layouts[layouts[0]]
-        starts = self._starts.take(rows) + np.where(self.counts.take(rows) > 1, places, 0)
+        starts = self._starts.take(rows)
+        if places.any():
+            starts += np.where(self.counts.take(rows) > 1, places, 0)
         with self._lock:
             out = self._recycler.empty((len(rows), *layout.shape), layout.held_as)
         if out.size:
@@ -117,6 +119,8 @@ class ArrayReader:
             if len(self._mapped.buffers) > _MAPPED_BLOCKS:
                 self._mapped = _MappedBlocks(len(self._blocks))
             mapped = self._mapped
+            if len(mapped.buffers) == len(self._blocks):
+                return mapped
             for number in set(blocks[mapped.spans[blocks, 1] == 0].tolist()):
                 buffer = self._shards.buffer(self._blocks[number].file)
                 mapped.buffers.append(buffer)

@@ -9,7 +9,7 @@ import numpy as np
 
 from raydata.core.loader import tensors
 from raydata.core.order.buckets import BUCKET
-from raydata.core.order.positions import BatchSlice, EpochSpec, positions_of
+from raydata.core.order.positions import BatchSlice, EpochSpec, LaneShuffle, positions_of
 from raydata.core.source import BatchSource, LoadStats, Sample
 from raydata.kinds.video.config import VideoConfig
 from raydata.kinds.video.reading import Clip, ClipReader
@@ -18,8 +18,8 @@ from raydata.kinds.video.source import ClipSource
 if TYPE_CHECKING:
     from raydata.kinds.video.store import VideoStore
 
-#: What a thread makes at once. More would no longer stay in the CPU's cache.
-_GROUP_BYTES = 8 << 20
+#: What a thread makes at once. With less, its start and the Python around the copy would show.
+_GROUP_BYTES = 16 << 20
 _LEAST_SAMPLE_BYTES = 1 << 10
 
 
@@ -42,6 +42,16 @@ class StoredClipSource(ClipSource, BatchSource):
         self.group_samples = max(_GROUP_BYTES // sample_bytes, 1)
         self.block_samples = min(self.group_samples, 256)
         self._keys = list(self.blank())
+
+    @functools.cached_property
+    def _compiled_order(self) -> LaneShuffle:
+        """With one chunk it is the order of a `Shuffle`, which would take as long as the copy."""
+        return LaneShuffle(np.array([self.total]), self.spec)
+
+    def shuffled_indices(self, epoch: int, positions: np.ndarray) -> np.ndarray:
+        if self._per_read > 1 or not len(positions):
+            return super().shuffled_indices(epoch, positions)
+        return self._compiled_order.locate(epoch, positions)[1]
 
     def shared_paths(self) -> list[str]:
         return super().shared_paths()[:1]
@@ -75,8 +85,11 @@ class StoredClipSource(ClipSource, BatchSource):
         epoch = slices[0].epoch
         indices = self.indices_at(epoch, positions)
         rows = self.rows_of(indices)
-        clips = indices % self.per_video // self._crops
-        columns = self.columns.gather(rows, clips % self._config.clips_per_video)
+        clips = places = np.zeros_like(indices)
+        if self.per_video > 1:
+            clips = indices % self.per_video // self._crops
+            places = clips % self._config.clips_per_video
+        columns = self.columns.gather(rows, places)
         if columns is None:
             return None
         columns |= {"video_index": rows, "clip_index": clips}
