@@ -51,7 +51,7 @@ class DerivedResults:
             self._form = self._form or _form_of(self._table(piece)["value"])
 
     def _table(self, piece: DerivedPiece) -> pa.Table:
-        return self._run.shards.table(piece["table"])
+        return self._run.shards.table(piece["results"])
 
     def add(self, receipt: str, piece: DerivedPiece, function_name: str) -> None:
         form = _form_of(self._table(piece)["value"])

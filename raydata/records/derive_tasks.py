@@ -64,7 +64,7 @@ class DerivedPiece(TypedDict):
     #: The keys of the batch that the function read, apart from frames.
     reads: list[str]
     #: A table with each row's `key` and `value`.
-    table: Shard
+    results: Shard
     #: The shards that its cells point into.
     blocks: list[Shard]
 
@@ -165,7 +165,7 @@ def write_piece(
     """Returns the receipt's name too."""
     table = shards.put_table(pa.table({"key": keys, "value": values}))
     blocks = blocks_of(values)[0] if is_cells(values.type) else []
-    piece = DerivedPiece(reads=reads, table=table, blocks=[block.file for block in blocks])
+    piece = DerivedPiece(reads=reads, results=table, blocks=[block.file for block in blocks])
     name = f"{folder}/{digest(piece)}.json"
     write_receipt(shards.root, name, Receipt(result=piece, warnings=[], guesses=[]))
     return name, piece
