@@ -7,7 +7,7 @@ from collections import Counter
 import numpy as np
 import pytest
 from footage import H264, write_video
-from helpers import epoch, ingest
+from helpers import epoch, ingest, plain
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
@@ -86,19 +86,19 @@ def mixed(sources, weights=None, **options):
     return raydata.mix(sources, weights, optional=["label", "audio*", "timestamps"], **options)
 
 
-def take(data, steps, ranks=1, state=None):
+def take(data, steps, ranks=1, state=None, on_change=None):
     """Each step's samples with their bytes, and the state after each step."""
     per_rank = []
     for rank in range(ranks):
         with raydata.Loader(data, 4, rank=rank, world_size=ranks, num_actors=0) as loader:
             if state:
-                loader.load_state_dict(state)
+                loader.load_state_dict(state, on_change)
             samples = []
             states = []
             for batch in itertools.islice(
                 itertools.chain.from_iterable(itertools.repeat(loader)), steps
             ):
-                media = (values.numpy() for key in ("video", "audio") for values in [batch[key]])
+                media = (batch[key].numpy() for key in ("video", "audio"))
                 columns = [map(np.ndarray.tobytes, values) for values in media]
                 samples.append([*zip(batch["source"], batch["path"], *columns, strict=True)])
                 states.append(json.loads(json.dumps(loader.state_dict())))
@@ -173,3 +173,46 @@ def test_sources_with_other_buckets_are_refused(sources):
     other = sources | {"films": sources["films"].with_options(buckets=BUCKETS[:2])}
     with pytest.raises(raydata.ConfigError, match="Give every source the same `buckets`"):
         mixed(other)
+
+
+def test_an_excluded_video_is_replaced_from_its_own_source_and_bucket(sources):
+    data = mixed(sources, epoch_samples=40)
+    undisturbed = epoch(data, 4)
+    with raydata.Loader(data, 4, num_actors=0) as loader:
+        rows = (row for step in range(len(loader)) for row in loader.samples(0, step).to_pylist())
+        victim = next(row for row in rows if row["path"].endswith("films/a/0.mp4"))
+        loader.exclude([victim["sample_id"]])
+        for batch, before in zip(loader, undisturbed, strict=True):
+            assert (batch["source"], batch["video"].shape) == (
+                before["source"],
+                before["video"].shape,
+            )
+            for path, earlier in zip(batch["path"], before["path"], strict=True):
+                assert (path != earlier) == (earlier == victim["path"])
+
+
+def test_a_run_finishes_its_epoch_and_then_takes_the_new_samples(sources, tmp_path):
+    def grown(count):
+        for number in range(count):
+            if not (path := tmp_path / f"new/{number}.png").exists():
+                path.parent.mkdir(exist_ok=True)
+                Image.new("RGB", (48, 32), (9, 20 * number, 9)).save(path)
+        photos = {"kind": "video", "index_paths": str(tmp_path / "new"), "images": True}
+        config = photos | {"buckets": BUCKETS, "frame_skip": 1}
+        stores = sources | {"photos": ingest(config, tmp_path / "store")}
+        return mixed(stores, epoch_samples=48)
+
+    before = grown(6)
+    length = len(raydata.Loader(before, 4))
+    undisturbed, states = take(before, length)
+    steps, later = take(grown(8), 2 * length - 2, state=states[1], on_change="continue")
+    assert steps[: length - 2] == undisturbed[2:]
+    photos = {path for step in steps[length - 2 :] for name, path, *_ in step if name == "photos"}
+    assert len(photos) == 8
+    assert take(grown(8), 4, state=later[length - 5])[0] == steps[length - 4 : length]
+
+
+@pytest.mark.slow
+def test_actors_give_the_same_batches(sources, cluster):
+    data = mixed(sources)
+    assert plain(epoch(data, 4, num_actors=1)) == plain(epoch(data, 4))
