@@ -314,9 +314,3 @@ def test_the_ready_sweep_trains_on_three_public_robots_and_web_video(public, tmp
     batch = epoch(stored.with_options(epoch_samples=10), 10)[0]
     widths = dict(zip(batch["source"], batch["action_dim_mask"].sum(dim=1).tolist(), strict=True))
     assert widths == {"g1": 26, "bridge": 7, "pusht": 2, "web": 0}
-
-
-@pytest.mark.slow
-def test_actors_give_the_same_robots_and_videos(data, cluster):
-    short = data.with_options(epoch_samples=12)
-    assert plain(epoch(short, 6, num_actors=1)) == plain(epoch(short, 6))

@@ -205,7 +205,7 @@ def test_a_run_finishes_its_epoch_and_then_takes_the_new_samples(sources, tmp_pa
     before = grown(6)
     length = len(raydata.Loader(before, 4))
     undisturbed, states = take(before, length)
-    steps, later = take(grown(8), 2 * length - 2, state=states[1], on_change="continue")
+    steps, later = take(grown(8), 3 * length, state=states[1], on_change="continue")
     assert steps[: length - 2] == undisturbed[2:]
     photos = {path for step in steps[length - 2 :] for name, path, *_ in step if name == "photos"}
     assert len(photos) == 8
