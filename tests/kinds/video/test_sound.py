@@ -234,3 +234,31 @@ def test_damaged_sound_is_masked_and_named(folder, tmp_path):
         )
         > 60
     )
+
+
+def test_a_mix_needs_one_length_of_sound(folder, true, tmp_path):
+    slow = write_video(tmp_path / "slow.mp4", options="-r 10")
+    sources = {
+        name: CONFIG | {"index_paths": path}
+        for name, path in (("clicks", folder / "a.mp4"), ("slow", slow))
+    }
+    with pytest.raises(raydata.ConfigError, match="audio"):
+        ingest({"kind": "mix", "sources": sources}, tmp_path / "store")
+    sources = {name: source | {"fps": 10} for name, source in sources.items()}
+    mixed = ingest({"kind": "mix", "sources": sources}, tmp_path / "store")
+    clips = dict(clips_of(mixed, 2, shuffle=False))
+    assert_plays(clips["a.mp4"], true["a.mp4"])
+    assert not clips["slow.mp4"]["audio_mask"].any()
+
+
+def test_a_column_is_derived_from_sound(data):
+    derived = data.derive("heard", lambda batch: batch["audio_mask"].any(dim=1), num_actors=0)
+    rows = derived.samples().to_pylist()
+    assert [row["path"].rpartition("/")[2] for row in rows if not row["heard"]] == ["silent.mp4"]
+
+
+def test_one_slow_video_among_many_gets_a_warning(folder, tmp_path):
+    slow = write_video(tmp_path / "slow.mp4", options="-vf setpts=5*PTS -r 5")
+    config = CONFIG | {"index_paths": [folder / "a.mp4", folder / "b.mp4", slow]}
+    warnings = ingest(config, tmp_path / "store").report["warnings"]
+    assert any("of 3.2 s, and the usual one lasts 0.64 s" in warning for warning in warnings)
