@@ -91,8 +91,10 @@ def as_packet(data: bytes | memoryview | np.ndarray) -> av.Packet:
     return packet
 
 
-def packets_of(container: InputContainer, stream: av.stream.Stream) -> Iterator[av.Packet]:
-    return (packet for packet in container.demux(stream) if packet.size)
+def packets_of(container: InputContainer, *streams: av.stream.Stream) -> Iterator[av.Packet]:
+    # After the last packet, PyAV may stumble over a stream that began in the middle of the file.
+    with contextlib.suppress(IndexError):
+        yield from (packet for packet in container.demux(*streams) if packet.size)
 
 
 def read_packets(reader: Reader, offsets: np.ndarray, sizes: np.ndarray) -> Iterator[av.Packet]:

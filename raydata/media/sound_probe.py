@@ -18,7 +18,7 @@ from av.container import InputContainer
 
 from raydata.core.errors import BadSample
 from raydata.core.io.storage import Reader
-from raydata.media.ffmpeg import as_packet, open_container, open_video
+from raydata.media.ffmpeg import as_packet, open_container, open_video, packets_of
 from raydata.media.index import FrameIndex
 from raydata.media.probe import PacketFinder
 from raydata.media.sound_decode import mixed, new_decoder
@@ -40,12 +40,14 @@ _DRIFT_SECONDS = 0.0015
 _SMOOTHED_PACKETS = 31
 #: A longer step back in time means that two recordings were joined.
 _RESTART_SECONDS = 0.25
+#: Anything beyond these is damage.
 _MAX_RATE = 768_000
+_MAX_SECONDS = 10**7
 
 
 class ProbedSound(NamedTuple):
-    #: None if there is no sound.
-    index: SoundIndex | None
+    #: None if the file has none.
+    sound: SoundIndex | None
     #: The packets end to end, if they cannot be read in place.
     copy: bytes = b""
     #: Why some or all of the sound is left out.
@@ -152,11 +154,12 @@ class _SoundScan:
     def read(self, container: InputContainer, video_stream: int) -> None:
         video = container.streams[video_stream]
         tick = float(video.time_base or math.nan)
-        for packet in container.demux(video, self._stream):
-            if not packet.size:
-                continue
+        # AVI shows each frame at its place in the file. FFmpeg's guess adds the decoder's delay.
+        is_avi = container.format.name == "avi"
+        for packet in packets_of(container, video, self._stream):
             if packet.stream_index == video_stream:
-                self.shown_seconds.append(_first_known(packet.pts, packet.dts) * tick)
+                shown = _first_known(None if is_avi else packet.pts, packet.dts)
+                self.shown_seconds.append(shown * tick)
                 self.decoded_seconds.append(_first_known(packet.dts, packet.pts) * tick)
             else:
                 self._add(packet)
@@ -298,7 +301,7 @@ def _stretches(
     rate = members[0].rate
     counted = np.cumsum([0, *(packet.length for packet in members)])
     origins = np.array([packet.seconds for packet in members]) + shift - counted[:-1] / rate
-    timed = np.flatnonzero(np.isfinite(origins))
+    timed = np.flatnonzero(np.abs(origins) < _MAX_SECONDS)
     if not len(timed):
         return
     smooth = _running_median(origins[timed])

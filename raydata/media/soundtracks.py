@@ -36,7 +36,7 @@ _INDEXED_BYTES_PER_SECOND = 500_000
 #: A deadline grows by a second for so many seconds of sound.
 _DECODED_SECONDS_PER_SECOND = 10
 _PIECE_SECONDS = 60
-_CACHED_TYPES = {"raw": np.dtype("<f4"), "compact": np.dtype("<f2")}
+_CACHED_TYPES: dict[str, np.dtype] = {"raw": np.dtype("<f4"), "compact": np.dtype("<f2")}
 #: `SoundContent.frames_last` is exact up to so many frames.
 _TIMED_FRAMES = 128
 
@@ -249,11 +249,11 @@ class _SoundIndexer:
             probed, outcome = self._probe(source, part.recording.size)
             frames_last = np.maximum(frames_last, _frames_last(source))
             videos.append(outcome)
-            if probed is None or probed.index is None:
+            if probed is None or probed.sound is None:
                 rows.append(None)
                 continue
-            offsets = probed.index.packet_offsets + (len(copy) if probed.index.is_copied else 0)
-            rows.append(vars(replace(probed.index, packet_offsets=offsets)))
+            offsets = probed.sound.packet_offsets + (len(copy) if probed.sound.is_copied else 0)
+            rows.append(vars(replace(probed.sound, packet_offsets=offsets)))
             copy += probed.copy
         return _SoundReceipt(
             shard=shards.put_table(pa.table({"sound": pa.array(rows, SOUND_INDEX_TYPE)})),
@@ -273,7 +273,7 @@ class _SoundIndexer:
         except BadSample as error:
             retry = isinstance(error, Transient)
             return None, _SoundOutcome(checksum=None, problem=str(error), retry=retry)
-        checksum = probed.index.checksum if probed.index else None
+        checksum = probed.sound.checksum if probed.sound else None
         return probed, _SoundOutcome(checksum=checksum, problem=probed.problem, retry=False)
 
 

@@ -176,7 +176,7 @@ def test_a_variable_frame_rate_keeps_clicks_on_their_flashes(tmp_path):
         assert np.all(clip["timestamps"] - clip["timestamps"][0] < np.arange(8) / 10 + 0.002)
 
 
-def test_remote_tars_are_read_by_range(data, folder, tmp_path):
+def test_a_remote_tar_has_the_sound_of_its_files(data, folder, tmp_path):
     (tmp_path / "remote").mkdir()
     members = {path.name: path.read_bytes() for path in sorted(folder.iterdir())}
     tar = write_tar(tmp_path / "remote" / "0.tar", members)
@@ -242,8 +242,10 @@ def test_a_mix_needs_one_length_of_sound(folder, true, tmp_path):
         name: CONFIG | {"index_paths": path}
         for name, path in (("clicks", folder / "a.mp4"), ("slow", slow))
     }
+    unequal = ingest({"kind": "mix", "sources": sources}, tmp_path / "store")
+    assert any("`audio.seconds`" in warning for warning in unequal.report["warnings"])
     with pytest.raises(raydata.ConfigError, match="audio"):
-        ingest({"kind": "mix", "sources": sources}, tmp_path / "store")
+        epoch(unequal, 2)
     sources = {name: source | {"fps": 10} for name, source in sources.items()}
     mixed = ingest({"kind": "mix", "sources": sources}, tmp_path / "store")
     clips = dict(clips_of(mixed, 2, shuffle=False))

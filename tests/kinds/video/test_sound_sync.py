@@ -8,6 +8,7 @@ from flashes import FLASHES, FPS, RATE, SIDE, X264, decibels, lag, played, write
 from footage import ffmpeg
 
 from raydata.core.cluster.isolation import Transient
+from raydata.core.io.storage import Reader
 from raydata.media.decode import decode_clip
 from raydata.media.probe import probe
 from raydata.media.sound_decode import decode_sound
@@ -92,7 +93,7 @@ def assert_in_step(path):
     return recorded
 
 
-@pytest.mark.parametrize(("name", "start"), itertools.product(USUAL, STARTS))
+@pytest.mark.parametrize(("name", "start"), [*itertools.product(USUAL, STARTS)])
 def test_a_click_is_within_two_milliseconds_of_its_flash(name, start, tmp_path):
     options, late = STARTS[start]
     recorded = assert_in_step(write_clicks(tmp_path / name, f"{USUAL[name]} {options}", **late))
@@ -146,12 +147,12 @@ def test_a_span_does_not_depend_on_those_before_it(tmp_path):
 
 def test_sound_after_a_gap_is_in_step_and_the_gap_is_not_heard(tmp_path):
     lost = r"-bsf:a noise=drop=between(pts*tb\,1.0\,1.3)"
-    recorded = assert_in_step_after(write_clicks(tmp_path / "a.mkv", f"{X264} {AAC} {lost}"))
+    recorded = assert_clicks_at_flashes(write_clicks(tmp_path / "a.mkv", f"{X264} {AAC} {lost}"))
     silent = np.flatnonzero(~recorded.index.heard(SampleSpan(RATE // 2, 2 * RATE, RATE)))
     assert np.allclose(0.5 + silent[[0, -1]] / RATE, [1.0, 1.3], atol=0.05)
 
 
-def assert_in_step_after(path):
+def assert_clicks_at_flashes(path):
     recorded = Recorded(path)
     assert max(abs(recorded.click_error(second)) for second in recorded.flash_times()) < 0.002
     return recorded
@@ -159,7 +160,7 @@ def assert_in_step_after(path):
 
 def test_jitter_in_timestamps_cuts_no_holes_in_the_sound(tmp_path):
     jitter = r"-bsf:a setts=ts=TS+gt(N\,0)*0.006*sin(2.4*N)/TB"
-    recorded = assert_in_step_after(write_clicks(tmp_path / "a.webm", f"{VP9} {OPUS} {jitter}"))
+    recorded = assert_clicks_at_flashes(write_clicks(tmp_path / "a.webm", f"{VP9} {OPUS} {jitter}"))
     assert len(recorded.index.rates) == 1
 
 
@@ -168,7 +169,7 @@ def test_joined_recordings_may_differ_in_rate_and_channels(tmp_path):
     second = write_clicks(tmp_path / "b.ts", f"{X264} -c:a aac -ar 32000 -ac 1")
     path = tmp_path / "joined.ts"
     path.write_bytes(first.read_bytes() + second.read_bytes())
-    assert len(assert_in_step_after(path).flash_times()) == 2 * len(FLASHES)
+    assert len(assert_clicks_at_flashes(path).flash_times()) == 2 * len(FLASHES)
 
 
 def test_a_file_that_was_cut_without_encoding_is_in_step(tmp_path):
@@ -177,6 +178,41 @@ def test_a_file_that_was_cut_without_encoding_is_in_step(tmp_path):
     recorded = assert_in_step(tmp_path / "cut.mp4")
     assert np.isclose(recorded.flash_times()[0], FLASHES[0] / FPS - 0.6)
     assert not recorded.index.heard(SampleSpan(-RATE, 0, RATE)).any()
+
+
+def test_mp3_in_avi_is_heard_as_ffmpeg_plays_it(tmp_path):
+    """The container cannot record the encoder's delay, so the clicks miss their flashes."""
+    recorded = Recorded(write_clicks(tmp_path / "a.avi", f"-c:v mpeg4 {MP3}"))
+    true = played(recorded.path)[0, RATE : 2 * RATE]
+    assert abs(lag(recorded.sound(RATE, 2 * RATE)[0], true)) < 0.002
+
+
+@pytest.mark.parametrize("video", [X264, "-c:v mpeg4 -bf 2"])
+def test_reordered_frames_in_avi_do_not_make_the_sound_early(video, tmp_path):
+    assert_clicks_at_flashes(write_clicks(tmp_path / "a.avi", f"{video} -c:a pcm_s16le"))
+
+
+def test_a_span_takes_one_read_of_its_own_part_of_the_file(tmp_path, monkeypatch):
+    recorded = Recorded(write_clicks(tmp_path / "a.mkv", f"{X264} {AAC}"))
+    counts = []
+    read_at = Reader.read_at
+
+    def counted(reader, offset, count):
+        counts.append(count)
+        return read_at(reader, offset, count)
+
+    monkeypatch.setattr(Reader, "read_at", counted)
+    recorded.sound(2 * RATE, 5 * RATE // 2)
+    (count,) = counts
+    assert count < recorded.source.stat().st_size / 4
+
+
+def test_a_stream_that_begins_in_the_middle_of_a_broadcast_is_ignored(tmp_path):
+    first = write_clicks(tmp_path / "a.ts", f"{X264} {AAC}")
+    other = write_clicks(tmp_path / "b.ts", f"{X264} {AAC} -mpegts_start_pid 300")
+    padding = (b"\x47\x1f\xff\x10" + bytes(184)) * 30_000  # more than FFmpeg looks at first
+    first.write_bytes(first.read_bytes() + padding + other.read_bytes())
+    assert_clicks_at_flashes(first)
 
 
 def test_a_track_is_chosen_by_its_number(tmp_path):
