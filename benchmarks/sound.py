@@ -15,7 +15,7 @@ from benchmarks.video_corpora import BATCH, CORPORA, FILES, SIZE, WARM_UP
 
 RATE = 16_000
 AUDIO = {"rate": RATE, "channels": 1}
-_BATCHES = 48
+_BATCHES = 24
 _NAMES = ("Kinetics", "256p")
 
 
