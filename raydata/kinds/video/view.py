@@ -348,10 +348,12 @@ class VideoObjective(Supervised):
                 names = rows[PATH].to_pylist()
             else:
                 names = [str(row) for row in range(rows.num_rows)]
-                # The suffix will do for any container.
-                uris = [storage.join(folder, f"{name}.mp4") for name in names]
-                for uri, content in zip(uris, rows[_VIDEO].to_pylist(), strict=True):
-                    storage.write_bytes(uri, content)
+                uris = []
+                for name, content in zip(names, rows[_VIDEO].to_pylist(), strict=True):
+                    # These will do for any image and any container.
+                    suffix = "jpg" if stills.begins_as_still(content) else "mp4"
+                    uris.append(storage.join(folder, f"{name}.{suffix}"))
+                    storage.write_bytes(uris[-1], content)
             table = predict(rows.drop_columns(column).append_column(PATH, pa.array(uris)))
         return table.set_column(table.column_names.index(PATH), PATH, pa.array(names, pa.string()))
 

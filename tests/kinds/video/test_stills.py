@@ -14,6 +14,7 @@ from pyarrow import parquet
 
 import raydata
 from raydata.cli.first_config import write_config
+from raydata.kinds.video.view import VideoObjective
 
 pytestmark = pytest.mark.usefixtures("spare_decoder", "no_report_page")
 
@@ -347,6 +348,17 @@ def test_stills_are_read_in_place_from_object_storage(layout, tmp_path):
         )
     assert np.array_equal(batch["video"], [[np.asarray(photo(number))] for number in range(4)])
     assert batch["text"] == [f"Photo {number}" for number in range(4)]
+
+
+def test_a_still_that_a_request_holds_is_read_as_one(album, tmp_path):
+    def predict(rows):
+        sent = ingest(STILLS | {"index_paths": rows["path"].to_pylist()}, tmp_path / "sent")
+        assert np.array_equal(whole(sent)["video"], [[np.asarray(photo())]])
+        return rows
+
+    objective = VideoObjective(ingest(album, tmp_path / "out"))
+    answer = objective.predict_request(pa.table({"video": [encoded(photo())]}), predict)
+    assert answer["path"].to_pylist() == ["0"]
 
 
 def test_a_still_in_two_splits_is_refused(tmp_path):
