@@ -40,7 +40,7 @@ def run_demo(out: str, configs: dict[str, dict[str, Any]]) -> None:
 
 
 def _train_robots(config: str, out: str) -> None:
-    raydata.sweep(config, out)
+    raydata.sweep(config, out, progress=False)
     observation = {
         "observation.images.top": np.zeros((48, 48, 3), np.uint8),
         "observation.images.wrist": np.zeros((48, 48, 3), np.uint8),
