@@ -151,7 +151,7 @@ def sizes_of(table: pa.Table) -> np.ndarray:
     return np.bincount(rows, spans[:, 1] - spans[:, 0], len(table)).astype(np.int64)
 
 
-class _Runs(NamedTuple):
+class _StartRuns(NamedTuple):
     """Runs of steps that start samples."""
 
     rows: np.ndarray
@@ -200,9 +200,9 @@ class EpisodeCatalog:
         return offsets_of(self.sizes)
 
     @functools.cached_property
-    def _runs(self) -> _Runs:
+    def _runs(self) -> _StartRuns:
         rows, spans = _spans_of(self.table)
-        return _Runs(rows, spans[:, 0], offsets_of(spans[:, 1] - spans[:, 0]))
+        return _StartRuns(rows, spans[:, 0], offsets_of(spans[:, 1] - spans[:, 0]))
 
     @property
     def episode_ids(self) -> np.ndarray:

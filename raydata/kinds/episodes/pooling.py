@@ -11,7 +11,7 @@ from raydata.kinds.episodes.fitting import is_changed_in_time
 from raydata.kinds.episodes.store import EpisodeStore
 
 
-class _Member(NamedTuple):
+class _SourceKey(NamedTuple):
     """One source's key."""
 
     source: str
@@ -35,11 +35,11 @@ def with_pooled_statistics(stores: Mapping[str, EpisodeStore]) -> dict[str, Epis
 
     Keys are matched by their names in a batch. Statistics that one store was given hold for all.
     """
-    members_by_name: dict[str, list[_Member]] = {}
+    members_by_name: dict[str, list[_SourceKey]] = {}
     for source, store in stores.items():
         for name, field in store.layout.named_fields.items():
             if field.key in store.key_statistics.keys:
-                members_by_name.setdefault(name, []).append(_Member(source, store, field.key))
+                members_by_name.setdefault(name, []).append(_SourceKey(source, store, field.key))
     shared: dict[str, dict[str, Statistics]] = {source: {} for source in stores}
     for name, members in members_by_name.items():
         is_scaled = any(member.key in member.store.key_statistics.scaled for member in members)
@@ -51,7 +51,7 @@ def with_pooled_statistics(stores: Mapping[str, EpisodeStore]) -> dict[str, Epis
     return {source: store.with_fitted(shared[source]) for source, store in stores.items()}
 
 
-def _require_one_meaning(name: str, members: Sequence[_Member]) -> None:
+def _require_one_meaning(name: str, members: Sequence[_SourceKey]) -> None:
     first = members[0].meaning
     for member in members[1:]:
         other = member.meaning
@@ -65,7 +65,7 @@ def _require_one_meaning(name: str, members: Sequence[_Member]) -> None:
                 )
 
 
-def _given(name: str, members: Sequence[_Member]) -> Statistics | None:
+def _given(name: str, members: Sequence[_SourceKey]) -> Statistics | None:
     given = [
         member.store.key_statistics.given[member.key]
         for member in members
@@ -79,7 +79,7 @@ def _given(name: str, members: Sequence[_Member]) -> Statistics | None:
     return given[0] if given else None
 
 
-def _pooled(members: Sequence[_Member]) -> Statistics:
+def _pooled(members: Sequence[_SourceKey]) -> Statistics:
     """As if fitted on all their steps, except that the quantiles are the outermost, as GR00T's."""
     fits = [(member.store.fitted() or {}).get(member.key) for member in members]
     present = [fit for fit in fits if fit]

@@ -13,7 +13,7 @@ from raydata.kinds.episodes.chain import Part, SampleField
 _OWN_STEP = np.zeros(1, np.int64)
 
 
-class FieldValues(NamedTuple):
+class StepValues(NamedTuple):
     """A row for each sample. Without `offsets`, neither has an axis of time."""
 
     values: np.ndarray
@@ -62,7 +62,7 @@ class StepBlock:
         """That of each sample."""
         return [self._episodes[member] for member in self._members.tolist()]
 
-    def read(self, field: SampleField) -> FieldValues:
+    def read(self, field: SampleField) -> StepValues:
         """The field after `rename` and `rate`. Of a camera it gives the steps to decode."""
         offsets = _OWN_STEP if field.offsets is None else field.offsets
         wanted = self.steps[:, None] + offsets * field.stride
@@ -79,8 +79,8 @@ class StepBlock:
             values = field.join(self._raw(field.parts, nearest))
         is_pad = nearest != wanted
         if field.offsets is None:
-            return FieldValues(values[:, 0], is_pad[:, 0])
-        return FieldValues(values, is_pad)
+            return StepValues(values[:, 0], is_pad[:, 0])
+        return StepValues(values, is_pad)
 
     def now(self, field: SampleField) -> dict[str, np.ndarray] | None:
         """The keys that the field is relative to, at each sample's own step."""
