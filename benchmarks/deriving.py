@@ -17,7 +17,7 @@ from benchmarks import harness, video_corpora
 from benchmarks.harness import Result, Rows, Session
 from benchmarks.video_corpora import CLIP_LEN, SIZE, SKIP
 
-VIDEOS = int(os.environ.get("RAYDATA_BENCH_VIDEOS", 480))
+VIDEOS = int(os.environ.get("RAYDATA_BENCH_VIDEOS", 384))
 BATCH = 8
 #: How torchcodec resizes. Approximate seeking is the quicker for one clip of a file.
 RECIPES = ["own scaler", "v2 resize"]
