@@ -19,8 +19,8 @@ from raydata.kinds.episodes.statistics import NEEDED, Moments, centring, scaler_
 from raydata.kinds.episodes.steps import StepBlock
 
 _BLOCK_BYTES = 1 << 20
-#: Statistics describe the same values if they differ by no more than this share of the spread.
-_ALIKE = 0.15
+#: By how much, in `_distance`, given statistics may suit the dataset's own values better.
+_MARGIN = 0.25
 #: What openpi calls the actions.
 _OPENPI_ACTIONS = "actions"
 
@@ -48,6 +48,8 @@ class KeyStatistics:
         self.scaled = [
             key for key in self.keys if key in layout.scalings or layout.config.shape_meta
         ]
+        #: The keys whose given statistics have an axis of offsets, and so follow the chain.
+        self._given_by_offset: set[str] = set()
         self.given = self._match_given()
 
     def _has_statistics(self, key: str) -> bool:
@@ -153,8 +155,8 @@ class KeyStatistics:
         if strangers and ungiven:
             raise ConfigError(
                 f"`statistics` has {strangers[0]!r}, which is no key, and nothing for "
-                f"{ungiven[0]!r}, which is normalised; {suggest(strangers[0], ungiven)}. Use "
-                "`rename` so that the names agree, or list only the given keys in `normalize`."
+                f"{ungiven[0]!r}, which is normalised. Use `rename` so that the names agree, list "
+                f"only the given keys in `normalize`, or {suggest(strangers[0], ungiven)}"
             )
         return given
 
@@ -203,7 +205,11 @@ class KeyStatistics:
         if not step_shape and actual[-1:] == (1,):
             arrays = {name: values[..., 0] for name, values in arrays.items()}
             actual = actual[:-1]
-        if actual not in (shape, step_shape):
+        if len(actual) > len(step_shape):
+            self._given_by_offset.add(key)
+        if actual == (1, *step_shape):
+            arrays = {name: values[0] for name, values in arrays.items()}
+        elif actual not in (shape, step_shape):
             shapes = " or ".join(str(list(each)) for each in dict.fromkeys([step_shape, shape]))
             raise ConfigError(
                 f"`statistics` of {key!r} has the shape {list(actual)}, and needs {shapes}. Give "
@@ -221,18 +227,19 @@ class KeyStatistics:
             field = layout.by_key[key]
             fitted = self._fitted(key)
             has_steps = all(part.key in self._of_dataset for part in field.parts)
-            if not (is_changed_in_time(field) and fitted and has_steps):
+            is_doubtful = is_changed_in_time(field) and key not in self._given_by_offset
+            if not (is_doubtful and fitted and has_steps):
                 continue
             names = NEEDED[layout.scalings[key]]
             dims = list(field.reference.dims if field.reference else field.delta_dims)
             of_steps = _renamed(field.parts, self._of_dataset)
-            if _are_alike(given, of_steps, names, dims) and not _are_alike(
-                fitted, of_steps, names, dims
-            ):
+            suited = [_spread_of(each, names, field)[:, dims] for each in (given, fitted, of_steps)]
+            if _distance(suited[0], suited[1]) > _distance(suited[0], suited[2]) + _MARGIN:
                 change = "`relative` makes" if field.reference else "`rate` sums"
                 raise ConfigError(
                     f"`statistics` of {key!r} describes the dataset's own values, and not those "
-                    f"that {change} of them. Remove that key's, so that they are fitted."
+                    f"that {change} of them. Remove that key's, so that they are fitted. If they "
+                    "do describe those, say so by an axis of offsets, as in `[[0.1, 0.2]]`."
                 )
 
 
@@ -283,18 +290,19 @@ def _without_padding(arrays: dict[str, np.ndarray], width: int) -> dict[str, np.
     return {name: values[..., :width] for name, values in arrays.items()}
 
 
-def _are_alike(
-    statistics: Mapping[str, Any],
-    of_steps: Mapping[str, Any],
-    names: Sequence[str],
-    dims: list[int],
-) -> bool:
-    spread = np.ravel(
-        of_steps["std"] if "std" in names else of_steps[names[1]] - of_steps[names[0]]
-    )
-    for name in names:
-        rows = np.reshape(statistics[name], (-1, len(spread)))
-        gaps = np.abs(rows - np.ravel(of_steps[name]))
-        if (gaps > _ALIKE * spread + 1e-6)[:, dims].any():
-            return False
-    return True
+def _spread_of(
+    statistics: Mapping[str, Any], names: Sequence[str], field: SampleField
+) -> np.ndarray:
+    """A row of centres and a row of spreads, averaged over any offsets."""
+    width = math.prod(field.joined_shape)
+    first, second = (np.reshape(statistics[name], (-1, width)).mean(axis=0) for name in names)
+    if "std" in names:
+        return np.stack([first, second])
+    return np.stack([first + second, second - first]) / 2
+
+
+def _distance(given: np.ndarray, fitted: np.ndarray) -> float:
+    """How far given statistics leave values from a centre of 0 and a spread of 1, in logarithms."""
+    spread = given[1] + 1e-6
+    off_centre = np.log1p(np.abs(fitted[0] - given[0]) / spread)
+    return float(np.mean(off_centre + np.abs(np.log((fitted[1] + 1e-6) / spread))))

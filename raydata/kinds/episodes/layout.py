@@ -13,7 +13,7 @@ from raydata.core.errors import ConfigError, suggest
 from raydata.kinds.episodes.catalog import Feature
 from raydata.kinds.episodes.chain import SampleField
 from raydata.kinds.episodes.config import EpisodesConfig
-from raydata.kinds.episodes.keys import keys_ending_in
+from raydata.kinds.episodes.keys import is_sensed, keys_ending_in
 from raydata.kinds.episodes.readers.base import TASK
 from raydata.kinds.episodes.resolving import RenamedKeys, ResolvedChain, require_keys, stride_of
 from raydata.media import cache
@@ -68,6 +68,7 @@ class SampleLayout:
         self.is_narrowed = len(wanted) < len(self.fields)
         self.fields = wanted
         self._check_bytes()
+        self._refuse_summed_observations()
 
     @property
     def named_fields(self) -> dict[str, SampleField]:
@@ -110,6 +111,23 @@ class SampleLayout:
         called = [key, name, f"obs.{name}"] if self.config.shape_meta else self.features
         matches = matching_keys(self.config.keys, called)
         return bool(matches) if self.config.shape_meta else key in matches
+
+    def _refuse_summed_observations(self) -> None:
+        for field in self.fields.values():
+            if field is self.action or field.stride == 1 or not field.delta_dims:
+                continue
+            if (
+                field.key == self.action_key
+                and field.offsets is not None
+                and field.offsets.max() < 0
+            ):
+                continue  # earlier actions, which the robot has taken at this rate
+            names = [field.key, *(part.key for part in field.parts)]
+            if self.config.shape_meta or any(map(is_sensed, names)):
+                raise ConfigError(
+                    f"{field.key!r} is observed, and `rate` would add later steps to it, which a "
+                    "robot does not have yet. Remove it from `deltas`."
+                )
 
     def _check_bytes(self) -> None:
         sample_bytes = sum(map(bytes_of, self.named_fields.values()))

@@ -313,6 +313,17 @@ def test_lerobot_s_statistics_follow_rename_and_never_scale_relative_actions(dat
             data.with_options(**options).with_options(**change)
 
 
+def test_absolute_statistics_of_other_episodes_are_refused_unless_given_by_offset(data):
+    actions = column("actions", range(1, 4))
+    entry = {"mean": actions.mean(axis=0), "std": actions.std(axis=0)}
+    relative = data.with_options(rename=RENAME, relative=RELATIVE, normalize="mean_std")
+    with pytest.raises(raydata.ConfigError, match="describes the dataset's own values"):
+        relative.with_options(statistics={"action": entry})
+    by_offset = {name: [values] for name, values in entry.items()}
+    scaler = relative.with_options(statistics={"action": by_offset}).scaler("action")
+    assert np.array_equal(scaler.scale, entry["std"])
+
+
 def test_one_embodiment_has_the_statistics_of_all_its_steps(data, tmp_path):
     options = {"rename": RENAME, "relative": RELATIVE, "offsets": {"action": CHUNK}}
     options["normalize"] = "mean_std"
@@ -402,6 +413,7 @@ _ONES = {"mean": [1] * 4, "std": [1] * 4}
         ({"relative": {"moves": {"to": "obs/joints", "except": 3}}}, "no dimension 3. Use 0 to 2"),
         ({"relative": {"moves": {"to": "obs/joints"}}, "deltas": "moves"}, "`deltas` already"),
         ({"relative": {"obs/joints": {"to": "moves"}}, "deltas": "moves"}, "no position"),
+        ({"deltas": "obs/joints", "rate": 10}, "would add later steps"),
         ({"pad_to": {"actions": 3}}, "and it has 4. Raise it"),
         ({"statistics": {"actions": _ONES}}, "Set `normalize` too"),
         ({"statistics": {"act": _ONES}, **_SCALED}, "nothing for 'actions'"),
