@@ -15,7 +15,7 @@ from helpers import epoch, ingest
 from robots import write_lerobot
 
 import raydata
-from raydata.records import derive_results
+from raydata.records.derived import results as derive_results
 
 pytestmark = pytest.mark.usefixtures("spare_decoder", "no_report_page")
 

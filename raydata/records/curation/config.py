@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, field_validator
 from raydata.core.config.base import BATCHES, NO_STAGE, Config, Location, Names, to_list
 from raydata.formats.options import TextOptions
 from raydata.records.config import Conditions
-from raydata.records.derive_config import Derive
+from raydata.records.derived.config import Derive
 
 OnMissing = Literal["refuse", "drop", "keep"]
 OnRepeated = Literal["refuse", "first", "last"]

@@ -23,7 +23,7 @@ from raydata.records.curation.stored import (
     put_table,
 )
 from raydata.records.curation.table import DUPLICATE, SPLIT, SampleTable
-from raydata.records.derive_config import Derive
+from raydata.records.derived.config import Derive
 from raydata.records.filters import RowFilter
 from raydata.records.roster import SAMPLE_ID
 
@@ -179,7 +179,7 @@ def _over_old_values(
 
 
 def derived(store: S, name: str, derive: Derive, run: Ingestion, known: _Known = None) -> S:
-    from raydata.records.deriving import derive_column, recipe_of  # only deriving needs Ray
+    from raydata.records.derived.column import derive_column, recipe_of  # only deriving needs Ray
 
     replaces_labels = name == LABEL and store.has_labels
     if not replaces_labels:

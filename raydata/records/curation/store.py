@@ -31,7 +31,7 @@ from raydata.records.curation.lineage import ViewLineage, record_view
 from raydata.records.curation.steps import NewLabels, NumberedLabels
 from raydata.records.curation.stored import column_tables
 from raydata.records.curation.table import LazyColumns, SampleTable, decoded
-from raydata.records.derive_config import Derive
+from raydata.records.derived.config import Derive
 from raydata.records.filters import RowFilter
 
 C = TypeVar("C", bound=CurationOptions)

@@ -20,7 +20,7 @@ from raydata.core.store.array_columns import (
 from raydata.core.store.ingestion import Ingestion
 from raydata.core.store.shards import shards_in
 from raydata.records.batch_columns import row_hashes
-from raydata.records.derive_tasks import DerivedPiece, write_piece
+from raydata.records.derived.tasks import DerivedPiece, write_piece
 
 #: Pieces below this size are merged once there are so many. A loader maps each of their files.
 _SMALL_BYTES = BLOCK_BYTES // 8

@@ -25,7 +25,12 @@ from raydata.core.store.array_columns import TEXT, ArrayWriter, TypedArray, bloc
 from raydata.core.store.base import AnyStore
 from raydata.core.store.receipts import Receipt, write_receipt
 from raydata.core.store.shards import Shard, Shards
-from raydata.records.function_batches import FunctionBatch, SampleValue, row_arrays, sample_values
+from raydata.records.derived.function_batches import (
+    FunctionBatch,
+    SampleValue,
+    row_arrays,
+    sample_values,
+)
 
 _REDUCTIONS: dict[str, Callable[..., Any]] = {"mean": np.mean, "min": np.min, "max": np.max}
 

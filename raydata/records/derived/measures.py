@@ -6,7 +6,7 @@ import numpy as np
 
 from raydata.core.errors import ConfigError
 from raydata.core.store.base import AnyStore
-from raydata.records.function_batches import FunctionBatch
+from raydata.records.derived.function_batches import FunctionBatch
 
 #: The weights of BT.601, which add up to 256.
 _LUMA = (77, 150, 29)

@@ -29,11 +29,11 @@ from raydata.core.order.positions import EpochSpec
 from raydata.core.source import SampleSource
 from raydata.core.store.array_columns import in_one_piece
 from raydata.core.store.ingestion import Ingestion
-from raydata.records import measures
 from raydata.records.batch_columns import row_hashes
-from raydata.records.derive_config import MEASURES, Derive
-from raydata.records.derive_results import DerivedResults
-from raydata.records.derive_tasks import DeriveTask, TaskDecoder, TaskOutcome, TaskWorker, row_keys
+from raydata.records.derived import measures
+from raydata.records.derived.config import MEASURES, Derive
+from raydata.records.derived.results import DerivedResults
+from raydata.records.derived.tasks import DeriveTask, TaskDecoder, TaskOutcome, TaskWorker, row_keys
 
 if TYPE_CHECKING:
     from raydata.records.curation.store import CuratedStore

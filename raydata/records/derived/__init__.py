@@ -1,0 +1,1 @@
+"""Columns that a function computes from the samples."""
