@@ -69,7 +69,7 @@ def test_a_preview_finds_a_runs_step_of_a_bucket(config, tmp_path, monkeypatch, 
     step = [int(batch["bucket"][0]) for batch in batches].index(1)
     assert plain(shown) == plain([batches[step]])
     assert f"Step {step} has bucket 1" in capsys.readouterr().out
-    with pytest.raises(raydata.ConfigError, match=r"No step has bucket 2.*\[0, 1\]"):
+    with pytest.raises(raydata.ConfigError, match=r"No video is in a bucket 2.*\[0, 1\]"):
         preview(config, bucket=2, **options)
     preview(config, **options | {"global_batch_size": 64})
     assert len(shown) == 2

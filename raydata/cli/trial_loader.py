@@ -33,11 +33,14 @@ def step_of_bucket(loader: Loader, bucket: int, epoch: int, start: int) -> int:
     source = _bucketed(loader)
     if source is None:
         raise ConfigError("--bucket needs a config that has `buckets`. Leave it out.")
+    for host, part in source.parts.items():
+        if bucket in part.spec.buckets[1:]:
+            raise ConfigError(
+                f"Bucket {bucket} is too small for a batch, and has joined bucket {host}. Lower "
+                "--global-batch-size, or the bucket's `batch_size`."
+            )
     if bucket not in source.parts:
-        raise ConfigError(
-            f"No step has bucket {bucket}: it is empty, has joined its neighbour, or does not "
-            f"exist. Choose from {list(source.parts)}."
-        )
+        raise ConfigError(f"No video is in a bucket {bucket}. Choose from {list(source.parts)}.")
     loader.seek(epoch, start)
 
     def steps_had(step: int) -> int:

@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from raydata.core.cluster.isolation import sharing_child
 from raydata.core.errors import ConfigError
-from raydata.core.order.buckets import BucketSchedule, BucketShape, joined
+from raydata.core.order.buckets import BucketSchedule, BucketShape, apportioned, joined
 from raydata.core.order.changes import Inventory
 from raydata.core.order.hashing import mix
 from raydata.core.order.positions import BatchSlice, Departure, EpochSpec, Stream
@@ -72,6 +72,11 @@ class _Stretch:
             for part, total, given in zip(parts.values(), self._totals, self._taken, strict=True)
         ]
         bits = spec.bits(Stream.BUCKETS, epoch, first_step) if spec.shuffle else None
+        #: Weighted draws never run out, so no bucket need lose its short batch in every epoch.
+        self._has_full_steps = spec.drop_last and all(part.draws for part in parts.values())
+        if self._has_full_steps and bits is not None:
+            shares = np.subtract(self._totals, self._taken).clip(0) / self._sizes
+            steps = apportioned(sum(steps), shares.tolist(), mix(bits))
         self._schedule = BucketSchedule(steps, bits)
         #: Of the whole epoch.
         self.steps = first_step + self._schedule.steps
@@ -81,7 +86,9 @@ class _Stretch:
         place, steps = self._schedule.at(step - self._first_step)
         first = self._taken[place] + steps * self._sizes[place]
         bucket = self._buckets[place]
-        count = min(self._sizes[place], self._totals[place] - first)
+        count = self._sizes[place]
+        if not self._has_full_steps:
+            count = min(count, self._totals[place] - first)
         return Turn(bucket=bucket, part=self.parts[bucket], first=first, count=count)
 
     def steps_before(self, step: int) -> list[int]:
@@ -139,6 +146,27 @@ class BucketedSource(SampleSource):
         if not self.spec.drop_last:
             return [(bucket,) for bucket in range(len(shapes))]
         return joined(shapes, store.bucket_samples(self.spec).tolist(), self._batch_sizes)
+
+    def require_steps_for_all(self) -> None:
+        for bucket, part in self.parts.items():
+            if not part.steps:
+                raise ConfigError(
+                    f"Bucket {bucket} ({self._store.bucket_shapes[bucket]}) and all that could "
+                    f"join it have {part.total:,} samples, too few for its batch of "
+                    f"{self._batch_sizes[bucket]:,}. Give it a smaller `batch_size`, or pass "
+                    "drop_last=False."
+                )
+
+    def describe_joins(self) -> Iterator[str]:
+        shapes = self._store.bucket_shapes
+        samples = self._store.bucket_samples(self.spec)
+        for bucket, part in self.parts.items():
+            for small in part.spec.buckets[1:]:
+                yield (
+                    f"Bucket {small} ({shapes[small]}) has {samples[small]:,} samples, too few for "
+                    f"its batch of {self._batch_sizes[small]:,}, so they come in bucket {bucket} "
+                    f"({shapes[bucket]}). To keep their shape, give it a smaller `batch_size`."
+                )
 
     def _spec_of(self, group: tuple[int, ...], departures: Sequence[Departure] = ()) -> EpochSpec:
         return dataclasses.replace(
@@ -282,6 +310,7 @@ class BucketedSource(SampleSource):
             except ConfigError as error:
                 if len(part.spec.buckets) == 1:
                     raise
+                self._make_part(self._spec_of((bucket,))).require_stackable()  # without the others
                 small = part.spec.buckets[1]
                 raise ConfigError(
                     f"Bucket {small} ({self._store.bucket_shapes[small]}) has "

@@ -52,9 +52,11 @@ def test_joined_buckets_keep_every_sample_and_fill_a_batch(buckets):
     assert sorted(bucket for group in groups for bucket in group) == list(range(len(shapes)))
     filled = {group[0]: sum(samples[bucket] for bucket in group) for group in groups}
     filled = {host: count for host, count in filled.items() if count}
-    assert len(filled) == 1 or all(
-        count >= shapes[host].batch_size for host, count in filled.items()
-    )
+    moving = [host for host in filled if shapes[host].clip_len > 1]
+    for host, count in filled.items():
+        assert count >= shapes[host].batch_size or [host] in (moving, list(filled))
+    for host, *guests in groups:
+        assert shapes[host].clip_len > 1 or all(shapes[guest].clip_len == 1 for guest in guests)
     large = [bucket for bucket, (shape, count) in enumerate(buckets) if count >= shape.batch_size]
     assert set(large) <= filled.keys()
 

@@ -18,7 +18,13 @@ from raydata.core.loader.blocks import Transform
 from raydata.core.loader.handing import BatchFinisher, RankCounts
 from raydata.core.loader.history import RunHistory, as_sample_ids, load_history
 from raydata.core.loader.ranks import Placement, RankFinder
-from raydata.core.loader.starting import FeedStarter, LoaderNumbers, check_sizes, check_transform
+from raydata.core.loader.starting import (
+    FeedStarter,
+    LoaderNumbers,
+    check_buckets,
+    check_sizes,
+    check_transform,
+)
 from raydata.core.loader.state import OnChange, TrainerEpochs, as_count
 from raydata.core.order.positions import EpochSpec, Place, Stream
 from raydata.core.source import SampleSource, Source
@@ -133,6 +139,7 @@ class Loader:
         # A trainer may yet split batches over fewer ranks than the group has.
         check_sizes(self.source, numbers.world_size or 1)
         check_transform(self.source, transform, data.kind)
+        check_buckets(self.source)
         self._transform = transform
         self._finisher = BatchFinisher(collate_fn, device, pin_memory)
 

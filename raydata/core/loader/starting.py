@@ -2,12 +2,14 @@
 
 import dataclasses
 import importlib
+import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field
 
+from raydata.core.buckets import BucketedSource
 from raydata.core.cluster import handover, nodes
 from raydata.core.cluster.pool import ActorPool
 from raydata.core.config.base import (
@@ -150,3 +152,12 @@ def check_transform(source: Source, transform: Transform | None, kind: str) -> N
             f"A {kind} batch is not a stack of samples, so it takes no `transform`. "
             "Use `collate_fn`, which gets the whole batch."
         )
+
+
+def check_buckets(source: Source) -> None:
+    """Only a loader knows the batch size, and so which buckets are too small."""
+    if not isinstance(source, BucketedSource):
+        return
+    source.require_steps_for_all()
+    if joins := list(source.describe_joins()):
+        warnings.warn("\n".join(joins), stacklevel=3)

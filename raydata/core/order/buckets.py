@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from raydata.core.order.hashing import below, mix
+from raydata.core.order.hashing import below, mix, unit
 
 #: The key of a batch that has its bucket's number.
 BUCKET = "bucket"
@@ -45,21 +45,28 @@ def aspect_gap(sizes: ArrayLike, others: ArrayLike) -> np.ndarray:
 def joined(
     shapes: Sequence[BucketShape], samples: Sequence[int], batch_sizes: Sequence[int]
 ) -> list[tuple[int, ...]]:
-    """Groups of buckets that each fill a batch of their first, or have no samples at all.
+    """Groups of buckets, each led by the one whose shape it has.
 
-    The emptiest bucket joins its neighbour, until none is too small or only one is left.
+    The emptiest bucket joins its neighbour, until each fills a batch or has none to join. Clips
+    never join a bucket of one frame, where they would lose their motion.
     """
     groups: dict[int, tuple[int, ...]] = {bucket: (bucket,) for bucket in range(len(shapes))}
     counts = {bucket: int(count) for bucket, count in enumerate(samples) if count}
-    while len(counts) > 1:
-        small = min(counts, key=lambda bucket: (counts[bucket] / batch_sizes[bucket], -bucket))
-        if counts[small] >= batch_sizes[small]:
-            break
-        count = counts.pop(small)
-        neighbour = _neighbour(shapes, small, list(counts))
-        counts[neighbour] += count
+
+    def hosts(bucket: int) -> list[int]:
+        shortest = min(shapes[bucket].clip_len, 2)
+        return [other for other in counts if other != bucket and shapes[other].clip_len >= shortest]
+
+    while True:
+        too_small = [
+            bucket for bucket in counts if counts[bucket] < batch_sizes[bucket] and hosts(bucket)
+        ]
+        if not too_small:
+            return list(groups.values())
+        small = min(too_small, key=lambda bucket: (counts[bucket] / batch_sizes[bucket], -bucket))
+        neighbour = _neighbour(shapes, small, hosts(small))
+        counts[neighbour] += counts.pop(small)
         groups[neighbour] += groups.pop(small)
-    return list(groups.values())
 
 
 def _neighbour(shapes: Sequence[BucketShape], bucket: int, others: list[int]) -> int:
@@ -69,11 +76,18 @@ def _neighbour(shapes: Sequence[BucketShape], bucket: int, others: list[int]) ->
     def distance(number: int) -> tuple[float, ...]:
         other = shapes[number]
         padding = max(other.clip_len - shape.clip_len, 0)
-        loses_motion = other.clip_len == 1 < shape.clip_len
         gap = float(aspect_gap(shape.size, other.size))
-        return padding, loses_motion, gap, -other.clip_len, abs(other.area - shape.area)
+        return padding, gap, -other.clip_len, abs(other.area - shape.area)
 
     return min(others, key=distance)
+
+
+def apportioned(steps: int, shares: Sequence[float], bits: np.ndarray) -> list[int]:
+    """So many steps in all. Each count is rounded up or down at random, and is right on average."""
+    ends = np.cumsum(shares) / (sum(shares) or 1) * steps
+    edges = np.minimum(np.floor(ends + unit(bits)), steps).astype(np.int64)
+    edges[ends == ends[-1]] = steps
+    return list(np.diff(edges, prepend=0).tolist())
 
 
 class _Window(NamedTuple):

@@ -1,6 +1,7 @@
 """What a loader's state says of its store, and how a later version goes on from there."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NotRequired, TypedDict, TypeVar
@@ -262,5 +263,14 @@ def _changed_keys(
         old = was.get(key, default)
         new = now.get(key, default)
         if old != new:
-            words.append(f"`{key}` was {old!r:.120} and is now {new!r:.120}")
+            words.append(_change_in_words(key, old, new))
     return words
+
+
+def _change_in_words(key: str, old: Any, new: Any) -> str:
+    """Of long lists, only the first entry that differs."""
+    if isinstance(old, list) and isinstance(new, list) and len(repr(old)) > 120:
+        for place, (was, now) in enumerate(itertools.zip_longest(old, new)):
+            if was != now:
+                return _change_in_words(f"{key}.{place}", was, now)
+    return f"`{key}` was {old!r:.120} and is now {new!r:.120}"

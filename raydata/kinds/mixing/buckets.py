@@ -140,6 +140,9 @@ class BucketedMix(BucketedSource):
             places = {name: place for place, name in enumerate(part.sizes)}
             part.follow(_InBucket(self.blend, np.array([places.get(name, -1) for name in names])))
 
+    def require_steps_for_all(self) -> None:
+        """A cell runs through as many shuffles as its batches take."""
+
     def turn_at(self, epoch: int, step: int) -> Turn:
         if not self.spec.shuffle:
             return super().turn_at(epoch, step)

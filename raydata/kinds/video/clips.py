@@ -32,6 +32,8 @@ class ClipCounts(NamedTuple):
         crops = 1 if training else config.crops_per_clip
         per_read = config.clips_per_read if training else 1
         clips = math.ceil(config.clips_per_video / per_read) * per_read
+        if config.images and config.clip_len == 1 and not config.buckets:
+            per_read = 1  # a still has only one clip, which must not fill a batch
         return cls(per_video=clips * crops, per_read=per_read, crops=crops)
 
 

@@ -178,7 +178,8 @@ def _check_stills(recordings: Recordings, config: VideoConfig, findings: Finding
         findings.warn("`images` has no effect, since the inputs have no stills")
     if any(clips.clip_len == 1 for clips in config.per_bucket):
         video = next((uri for uri, item in recordings.usable.items() if item not in stills), None)
-        if video and not config.buckets and "clip_len" not in config.given():
+        has_length = "clip_len" in config.given() or any(item.clip_len for item in config.buckets)
+        if video and not has_length:
             raise ConfigError(
                 f"With `images`, a clip is one frame by default, and {video} is a video. Give "
                 "`buckets` with a `clip_len` of 1 and a longer one. Or set `clip_len`: to 1 for "

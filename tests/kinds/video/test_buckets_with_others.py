@@ -50,11 +50,28 @@ def weighted(data, weights):
     return data.join(table).with_options(weight_column="weight")
 
 
-def test_stills_and_videos_come_in_buckets_of_their_own(tmp_path):
+def write_stills_and_videos(tmp_path):
     for number in range(4):
         write_video(tmp_path / f"raw/{number}.mp4", 12, seed=number)
         size = (60, 40) if number % 2 else (40, 60)
         Image.new("RGB", size, (50 * number, 0, 0)).save(tmp_path / f"raw/still{number}.png")
+
+
+def test_videos_never_become_stills_unasked(tmp_path):
+    write_stills_and_videos(tmp_path)
+    config = config_of(tmp_path / "raw", buckets=[{"size": [16, 24]}], images=True, fps=10)
+    with pytest.raises(raydata.ConfigError, match="one frame by default"):
+        ingest(config, tmp_path / "store")
+    buckets = [{"size": [16, 24], "clip_len": 4}, {"size": [16, 24], "batch_size": 4}]
+    data = ingest(config | {"buckets": buckets}, tmp_path / "store")
+    with pytest.raises(raydata.ConfigError, match=r"Bucket 0 .* too few for its batch of 8"):
+        loader_of(data, 8)
+    batches = epoch(data.with_options(clips_per_read=4), 4)
+    assert max(len(set(batch["path"])) for batch in batches if batch["bucket"][0] == 1) > 1
+
+
+def test_stills_and_videos_come_in_buckets_of_their_own(tmp_path):
+    write_stills_and_videos(tmp_path)
     buckets = [{"size": [16, 24], "clip_len": 4}, {"size": [16, 24]}, {"size": [24, 16]}]
     config = config_of(tmp_path / "raw", buckets=buckets, images=True, fps=10)
     batches = epoch(ingest(config, tmp_path / "store"), 2)
@@ -98,6 +115,20 @@ def test_a_bucket_has_its_share_of_the_weight(data):
     counts = np.bincount([row["bucket"] for row in rows], minlength=len(BUCKETS))
     assert np.allclose(counts, [11, 0, 21, 30, 0], atol=1)
     assert counts[1] == counts[4] == 0
+
+
+def test_a_weighted_bucket_is_not_rounded_down_in_every_epoch(data):
+    loader = loader_of(weighted(data, [1, 0, 3, 15, 0]), 4)
+    turns = [loader.source.turn_at(number, step) for number in range(900) for step in range(6)]
+    counts = np.bincount([turn.bucket for turn in turns], minlength=len(BUCKETS))
+    # Rounded down, the buckets' 6, 10 and 15 samples would always be 1, 2 and 3 steps.
+    assert np.allclose(counts / counts.sum(), np.array([6, 0, 10, 15, 0]) / 31, atol=0.008)
+    assert [len(batch["video"]) for _ in range(4) for batch in loader] == [4] * 24
+
+
+def test_a_loader_says_which_buckets_join(data):
+    with pytest.warns(UserWarning, match=r"Bucket \d .* too few .* so they come in bucket \d"):
+        loader_of(data, 12)
 
 
 @pytest.mark.parametrize("options", [{"weight_column": "brightness"}, {"keys": ["brightness"]}])
