@@ -90,7 +90,7 @@ def apportioned(steps: int, shares: Sequence[float], bits: np.ndarray) -> list[i
     return list(np.diff(edges, prepend=0).tolist())
 
 
-class _Window(NamedTuple):
+class _StepWindow(NamedTuple):
     first_step: int
     #: The steps that each bucket has had before it.
     before: list[int]
@@ -108,7 +108,7 @@ class BucketSchedule:
         self._steps = list(steps)
         self._bits = bits
         self.steps = sum(steps)
-        self._window: _Window | None = None
+        self._window: _StepWindow | None = None
 
     def at(self, step: int) -> tuple[int, int]:
         """The bucket of a step, and how many steps that bucket has had before."""
@@ -123,7 +123,7 @@ class BucketSchedule:
         taken = window.buckets[: step - window.first_step]
         return [count + taken.count(bucket) for bucket, count in enumerate(window.before)]
 
-    def _window_of(self, step: int) -> _Window:
+    def _window_of(self, step: int) -> _StepWindow:
         first_step = step - step % _WINDOW_STEPS
         window = self._window
         if window is None or window.first_step != first_step:
@@ -133,7 +133,7 @@ class BucketSchedule:
             if self._bits is not None:
                 keys = mix(self._bits, first_step, np.arange(len(buckets)))
                 buckets = buckets[np.argsort(keys, kind="stable")]
-            window = self._window = _Window(first_step, before, buckets.tolist())
+            window = self._window = _StepWindow(first_step, before, buckets.tolist())
         return window
 
     def _dealt(self, steps: int) -> list[int]:

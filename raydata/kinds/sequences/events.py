@@ -56,7 +56,7 @@ _SPLIT = "__split__"
 _AS_TEXT = ".__text__"
 
 
-class Bucket(NamedTuple):
+class EventBucket(NamedTuple):
     """All events of some users, in the files of one split."""
 
     split: str
@@ -98,7 +98,7 @@ class Grouping:
         return table
 
     def histories(
-        self, shards: Shards, bucket: Bucket, *, in_order: bool
+        self, shards: Shards, bucket: EventBucket, *, in_order: bool
     ) -> Iterator[tuple[str, pa.Table]]:
         """Each split and its histories, whose events are in any order unless `in_order`."""
         if not bucket.spans:
@@ -183,14 +183,14 @@ class EventLog(NamedTuple):
     bucket_count: int
     counts: Counter[str]
 
-    def buckets(self, first: int = 0, stop: int | None = None) -> list[Bucket]:
+    def buckets(self, first: int = 0, stop: int | None = None) -> list[EventBucket]:
         """Of each split's spills from `first` to `stop`. Some may have no events."""
         buckets = []
         for split, spills in self.spills.items():
             bins_in_each = (len(spills[0]["bin_rows"]) - 1) // self.bucket_count
             for first_bin in (_turned_round(self.bucket_count) * bins_in_each).tolist():
                 spans = spans_of(spills[first:stop], first_bin, first_bin + bins_in_each)
-                buckets.append(Bucket(split, spans))
+                buckets.append(EventBucket(split, spans))
         return buckets
 
 
@@ -385,7 +385,7 @@ def _no_value(column: str, data: DataFile) -> InputError:
 
 def _k_core(
     grouping: Grouping,
-    buckets: list[Bucket],
+    buckets: list[EventBucket],
     run: Ingestion,
     counts: Counter[str],
     as_spelled: bool,

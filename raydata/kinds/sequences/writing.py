@@ -27,7 +27,7 @@ from raydata.kinds.sequences.content import (
     store_ids,
     tally_field,
 )
-from raydata.kinds.sequences.events import Bucket, Grouping, spill_histories
+from raydata.kinds.sequences.events import EventBucket, Grouping, spill_histories
 from raydata.kinds.sequences.fields import Fields, date_fields, look_up, shifted
 from raydata.kinds.sequences.growth import GrowingBucket
 from raydata.kinds.sequences.histories import Histories, HistoryRules, align, unique_ids
@@ -74,7 +74,7 @@ class WrittenHistories(TypedDict):
 
 
 class LaterEvents(NamedTuple):
-    bucket: Bucket
+    bucket: EventBucket
     #: What has become of the bucket's other events.
     stored: WrittenHistories
 
@@ -110,7 +110,7 @@ class HistoryWriter:
         self,
         grouping: Grouping,
         shards: Shards,
-        bucket: Bucket,
+        bucket: EventBucket,
         growing: GrowingBucket | None = None,
     ) -> WrittenHistories:
         parts = (
