@@ -75,7 +75,10 @@ def test_configs_are_valid_and_links_lead_somewhere(page):
     for text in manual.texts_of(page, "yaml"):
         raw = RawConfig(*parse_yaml(text, page.name)[:1])
         if "model_search_space" in raw.values:
-            raw = RawConfig(raw.build(raydata.SweepConfig).data)
+            data = raw.build(raydata.SweepConfig).data
+            if isinstance(data, str):  # the file of another block
+                continue
+            raw = RawConfig(data)
         assert raw.build(kind_of(raw).config_type).kind == raw.values["kind"]
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         linked = page.parent / target if target else page

@@ -12,9 +12,7 @@ from raydata.core.errors import ConfigError, InputError
 from raydata.core.io import storage
 from raydata.core.store.shards import Shards
 from raydata.kinds.sequences.config import TokenizerConfig
-from raydata.kinds.sequences.content import (
-    SavedTokenizer,
-)
+from raydata.kinds.sequences.content import SavedTokenizer
 
 
 def put_tokenizer(config: TokenizerConfig, shards: Shards) -> SavedTokenizer:
