@@ -17,7 +17,7 @@ def open_loader(
 
     Short batches change the order of steps only where there are buckets.
     """
-    if shuffle and getattr(data, "bucket_shapes", None):
+    if shuffle and data.bucket_shapes:
         with contextlib.suppress(ConfigError):  # any other than of too few samples comes again
             return Loader(data, global_batch_size, shuffle=True, **options)
     return Loader(data, global_batch_size, shuffle=shuffle, drop_last=False, **options)
@@ -58,7 +58,7 @@ def describe_buckets(loader: Loader, epoch: int, step: int | None = None) -> lis
     source = _bucketed(loader)
     if source is None:
         return []
-    shapes = getattr(loader.data, "bucket_shapes", ())
+    shapes = loader.data.bucket_shapes
     lines = [
         f"Bucket {bucket} ({shapes[bucket]}): {part.steps:,} of {source.steps:,} steps, with "
         f"batches of {part.spec.global_batch_size:,}"

@@ -267,7 +267,7 @@ def _check_classes(domains: Mapping[str, Domain], objective: Tabular) -> None:
 
 
 def _check_buckets(config: SweepConfig, data: AnyStore) -> None:
-    for number, shape in enumerate(getattr(data, "bucket_shapes", ())):
+    for number, shape in enumerate(data.bucket_shapes):
         if (shape.batch_size or 0) % max(config.num_workers, 1):
             raise ConfigError(
                 f"The `batch_size` of bucket {number}, {shape.batch_size}, does not split over "

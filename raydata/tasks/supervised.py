@@ -87,7 +87,7 @@ def count_classes(objective: Objective, *, as_drawn: bool = False) -> np.ndarray
     """
     lead = objective.lead
     assert lead.task.classifier is not None
-    buckets = tuple(range(len(getattr(lead.data, "bucket_shapes", ()))))
+    buckets = tuple(range(len(lead.data.bucket_shapes)))
     source = lead.data.source(replace(in_order("train", _COUNTED_AT_ONCE), buckets=buckets))
     if hasattr(source, "sample_classes"):
         targets = source.sample_classes()[0]

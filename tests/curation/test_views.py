@@ -174,6 +174,20 @@ def test_missing_and_repeated_keys_are_refused_unless_the_user_decides(videos):
         assert fifth.samples()["score"].to_pylist() == [score]
 
 
+def test_an_empty_cell_among_corrections_changes_nothing(videos, tmp_path):
+    data, scores = videos
+    first, second = scores["path"][:2]
+    (tmp_path / "fixes.csv").write_text(f"path,label,score\n{first},yak,\n{second},,{2**40 + 1}\n")
+    before = data.join(scores)
+    after = before.join(tmp_path / "fixes.csv", on_missing="keep")
+    rows = zip(before.samples().to_pylist(), after.samples().to_pylist(), strict=True)
+    changes = {(key, new[key]) for old, new in rows for key in old if old[key] != new[key]}
+    assert changes == {("label", "yak"), ("score", 2**40 + 1)}
+    gaps = data.join({"path": [first], "count": [2**40 + 1]}, on_missing="keep")
+    (batch,) = epoch(gaps.where("count > 0"), 1)
+    assert batch["count"].item() == 2**40 + 1
+
+
 def test_a_path_that_may_mean_two_videos_is_refused_even_if_one_is_filtered_out(tmp_path):
     write_videos(tmp_path / "videos", range(2))
     (tmp_path / "videos/bee/01.mp4").rename(tmp_path / "videos/bee/00.mp4")
@@ -321,6 +335,8 @@ def test_statistics_are_those_of_the_episodes_that_are_left(tmp_path):
         assert set(batch["episode_index"].tolist()) == {0, 2}
         assert batch["observation.state"][:, 0].std(correction=0) == pytest.approx(1)
     assert data.statistics["observation.state"]["max"][0] > 300
+    with pytest.raises(ConfigError, match="have `success` already"):
+        views[0].with_options(rename={"action": "success"}, keys=["success"])
 
 
 @needs_here

@@ -13,6 +13,7 @@ from raydata.core.config.functions import without_code
 from raydata.core.errors import ConfigError, StoreError, suggest
 from raydata.core.io import secrets, storage
 from raydata.core.io.storage import File
+from raydata.core.order.buckets import BucketShape
 from raydata.core.order.hashing import digest
 from raydata.core.order.positions import SPLITS, EpochSpec
 from raydata.core.source import Source
@@ -330,6 +331,10 @@ class Store(ABC, Generic[C, Content]):
     def with_fitted(self, fitted: Any) -> Self:
         """The same samples, scaled by what `fitted` gave for another version, unless by None."""
         return self
+
+    @property
+    def bucket_shapes(self) -> tuple[BucketShape, ...]:
+        return ()
 
     def figures(self) -> Iterator[Figure]:
         """What `report.html` shows besides the counts."""

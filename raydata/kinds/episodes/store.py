@@ -254,6 +254,8 @@ class EpisodeStore(CuratedStore[EpisodesConfig, EpisodeContent]):
             changed.layout.refuse_flip()
         if "rename" in options:
             require_renamed_keys(changed.layout.config, self.content["features"])
+        if self._added_names and options.keys() & {"rename", "shape_meta"}:
+            changed.require_free_names()
         if "keys" in options:
             changed.layout.require_matching_keys(self._added_names)
         if "train" in changed.splits:

@@ -24,24 +24,20 @@ if TYPE_CHECKING:
     from raydata.kinds.mixing.store import MixStore
 
 
-def shapes_of(store: AnyStore) -> tuple[BucketShape, ...]:
-    return tuple(getattr(store, "bucket_shapes", ()))
-
-
 def require_same_buckets(stores: Mapping[str, AnyStore]) -> None:
-    bucketed = [name for name, store in stores.items() if shapes_of(store)]
+    bucketed = [name for name, store in stores.items() if store.bucket_shapes]
     if not bucketed:
         return
     first = bucketed[0]
-    shapes = shapes_of(stores[first])
+    shapes = stores[first].bucket_shapes
     for name, store in stores.items():
-        if store.kind == "mix" and shapes_of(store):
+        if store.kind == "mix" and store.bucket_shapes:
             raise ConfigError(f"{name} is a mix with buckets. List its sources in this mix.")
-        if shapes_of(store) != shapes:
+        if store.bucket_shapes != shapes:
             raise ConfigError(
                 f"A step is one bucket of all sources, but {first} has {_described(shapes)}, and "
-                f"{name} has {_described(shapes_of(store))}. Give every source the same `buckets`, "
-                "in the same order. A source need not have videos for each."
+                f"{name} has {_described(store.bucket_shapes)}. Give every source the same "
+                "`buckets`, in the same order. A source need not have videos for each."
             )
 
 

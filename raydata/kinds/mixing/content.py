@@ -10,7 +10,7 @@ from raydata.core.order.positions import SPLITS, EpochSpec
 from raydata.core.store.base import AnyStore
 from raydata.kinds.mixing.action_free import adapters_for
 from raydata.kinds.mixing.blend import MixPlace
-from raydata.kinds.mixing.buckets import require_same_buckets, shapes_of
+from raydata.kinds.mixing.buckets import require_same_buckets
 from raydata.kinds.mixing.config import MixConfig
 from raydata.kinds.mixing.embodiments import FittedBySource, shared_statistics
 from raydata.kinds.mixing.optional import find_optional, require_fillable
@@ -98,7 +98,7 @@ def _sizes(
     ((name, source),) = sources.items()
     if split != "train":
         return {"": source.total}
-    if buckets := tuple(range(len(shapes_of(stores[name])))):
+    if buckets := tuple(range(len(stores[name].bucket_shapes))):
         source = sample_source(name, stores[name], replace(plain_spec(split), buckets=buckets))
     members = ClassMembers(source)
     if unlabelled := int((members.classes < 0).sum()):

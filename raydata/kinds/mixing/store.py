@@ -29,7 +29,7 @@ from raydata.core.store.versions import (
 )
 from raydata.kinds.mixing import blend, ingest
 from raydata.kinds.mixing.action_free import following_robots
-from raydata.kinds.mixing.buckets import BucketedMix, shapes_of
+from raydata.kinds.mixing.buckets import BucketedMix
 from raydata.kinds.mixing.config import CarriedFunctions, MixConfig
 from raydata.kinds.mixing.content import (
     MixContent,
@@ -240,7 +240,7 @@ class MixStore(Store[MixConfig, MixContent]):
 
     @property
     def bucket_shapes(self) -> tuple[BucketShape, ...]:
-        return shapes_of(next(iter(self.sources.values())))
+        return next(iter(self.sources.values())).bucket_shapes
 
     def bucket_samples(self, spec: EpochSpec) -> np.ndarray:
         """Of all sources together, whatever their weights."""

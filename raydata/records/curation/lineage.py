@@ -111,7 +111,7 @@ class ViewLineage(Lineage):
 
     def find_outline(self, identity: Identity) -> AnyStore | None:
         store = self._store
-        if store.config.weight_column and getattr(store, "bucket_shapes", ()):
+        if store.config.weight_column and store.bucket_shapes:
             return self.find(identity)  # the steps of buckets follow weights, which it lacks
         earlier = super().find_outline(identity)
         if earlier is not None or "version" not in identity:

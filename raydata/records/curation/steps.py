@@ -92,7 +92,10 @@ def narrowed(store: S, samples: SampleTable, flags: Mapping[str, np.ndarray], ca
     sizes = {split: int(of_split.sum()) for split, of_split in flags.items() if of_split.any()}
     if not sizes:
         count = sum(map(len, flags.values()))
-        raise ConfigError(f"None of the {count:,} {store.unit} passes `{cause:.200}`. Loosen it.")
+        raise ConfigError(
+            f"None of the {count:,} {store.unit} passes `{cause:.200}`. Loosen it, or compare it "
+            "with the values in `samples()`."
+        )
     members = []
     checksums = {}
     for split in sizes:
@@ -130,30 +133,40 @@ def joined(
         samples = SampleTable(store)
         rows = rows.drop_null()
     columns = {name: values.take(rows) for name, values in table.columns.items()}
-    has_row = rows.is_valid().to_numpy(zero_copy_only=False)
     for name in [name for name in columns if name in samples.names]:
+        is_replaced = _replaced_by(columns[name], rule)
         has_other_numbers = name == LABEL and (rule.classes or known)
         is_plain = not (is_cells(columns[name].type) or has_other_numbers)
-        if is_plain and _is_unchanged(samples, name, columns[name], has_row):
+        if is_plain and _is_unchanged(samples, name, columns[name], is_replaced):
             del columns[name]  # as in a table that was made from `samples()`
-        elif rows.null_count and not (name == LABEL and store.has_labels):
+        elif not (is_replaced.all() or (name == LABEL and store.has_labels)):
             require_free(store, name)
-            columns[name] = _over_old_values(samples, name, columns[name], has_row, table.name)
+            columns[name] = _over_old_values(samples, name, columns[name], is_replaced, table.name)
     if LABEL in columns and store.has_labels:
-        labels = NewLabels(columns.pop(LABEL), has_row, table.name, rule.classes)
+        values = columns.pop(LABEL)
+        labels = NewLabels(values, _replaced_by(values, rule), table.name, rule.classes)
         store = _with_labels(store, labels, findings, known)
     elif rule.classes:
         findings.warn(f"`classes` has no effect, since {table.name} replaces no `label`")
     return _with_columns(store, columns)
 
 
+def _replaced_by(values: pa.Array, rule: JoinRule) -> np.ndarray:
+    """In a table of corrections, an empty cell corrects nothing."""
+    if rule.on_missing != "keep":
+        return np.ones(len(values), bool)
+    return ~np.asarray(values.is_null(nan_is_null=True).to_numpy(zero_copy_only=False))
+
+
 def _standard(values: pa.Array, name: str) -> pa.Array:
     return in_one_piece(standardise(pa.table({name: values}), name).column(0))
 
 
-def _is_unchanged(samples: SampleTable, name: str, values: pa.Array, has_row: np.ndarray) -> bool:
-    old = _standard(samples.over_splits(name).filter(has_row), name)
-    new = values.filter(has_row)
+def _is_unchanged(
+    samples: SampleTable, name: str, values: pa.Array, is_replaced: np.ndarray
+) -> bool:
+    old = _standard(samples.over_splits(name).filter(is_replaced), name)
+    new = values.filter(is_replaced)
     if pa.types.is_floating(old.type) and pa.types.is_floating(new.type):
         old_numbers = old.to_numpy(zero_copy_only=False)
         return np.array_equal(old_numbers, new.to_numpy(zero_copy_only=False), equal_nan=True)
@@ -161,7 +174,7 @@ def _is_unchanged(samples: SampleTable, name: str, values: pa.Array, has_row: np
 
 
 def _over_old_values(
-    samples: SampleTable, name: str, values: pa.Array, has_row: np.ndarray, table_name: str
+    samples: SampleTable, name: str, values: pa.Array, is_replaced: np.ndarray, table_name: str
 ) -> pa.Array:
     if name in samples.added_names:
         old = pa.concat_arrays([samples.added(split, name) for split in samples.splits])
@@ -175,7 +188,7 @@ def _over_old_values(
             f"{table_name} replaces some values of {name!r} with those of another type. Give them "
             "the same type, or the column another name."
         ) from error
-    return in_one_piece(joint).take(np.arange(len(old)) + has_row * len(old))
+    return in_one_piece(joint).take(np.arange(len(old)) + is_replaced * len(old))
 
 
 def derived(store: S, name: str, derive: Derive, run: Ingestion, known: _Known = None) -> S:

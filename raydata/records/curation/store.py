@@ -314,6 +314,11 @@ class CuratedStore(Store[C, Content]):
         """The names that no added column may have."""
         return set(self.unfiltered().sample_facts(next(iter(self.splits))).column_names)
 
+    def require_free_names(self) -> None:
+        """After options that give batches other keys."""
+        for name in column_tables(self.shards, self.content):
+            steps.require_free(self, name)
+
     def content_of_key(self, split: str, key: str) -> pa.Array | None:
         """For a key of batches that `content_hash` does not cover, a value for each row."""
         return None
