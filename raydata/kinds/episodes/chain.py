@@ -138,16 +138,31 @@ class SampleField:
         """The step `rename`."""
         return joined(self.parts, raw)
 
+    @property
+    def pieces(self) -> dict[str, Part]:
+        """What `split` gives: keys, or slices such as `KEY[2:4]` if dimensions would shift."""
+        if self.parts[0].dims is None:
+            return {self.parts[0].key: self.parts[0]}
+        pieces = {}
+        for key, part in {part.key: part for part in self.parts}.items():
+            dims = sorted({dim for other in self.parts if other.key == key for dim in other.taken})
+            starts = [dim for dim in dims if dim - 1 not in dims]
+            stops = [dim + 1 for dim in dims if dim + 1 not in dims]
+            for start, stop in zip(starts, stops, strict=True):
+                name = key if starts == [0] else f"{key}[{start}:{stop}]"
+                pieces[name] = part._replace(dims=tuple(range(start, stop)))
+        return pieces
+
     def split(self, values: np.ndarray) -> dict[str, np.ndarray]:
-        """Undo `join`. Of each key it gives the dimensions that were taken, in their own order."""
+        """Undo `join`. Each of the `pieces` has its dimensions in the dataset's order."""
         if self.parts[0].dims is None:
             return {self.parts[0].key: values}
         taken = [(part.key, dim) for part in self.parts for dim in part.taken]
+        places = {dimension: place for place, dimension in enumerate(taken)}
         raw = {}
-        for part in self.parts:
-            places = {dim: place for place, (key, dim) in enumerate(taken) if key == part.key}
-            piece = values.take([places[dim] for dim in sorted(places)], axis=-1)
-            raw[part.key] = piece if part.shape else piece[..., 0]
+        for name, piece in self.pieces.items():
+            vectors = values.take([places[piece.key, dim] for dim in piece.taken], axis=-1)
+            raw[name] = vectors if piece.shape else vectors[..., 0]
         return raw
 
     def at_rate(self, windows: np.ndarray, is_inside: np.ndarray) -> np.ndarray:

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Field,
     NonNegativeFloat,
@@ -60,7 +61,7 @@ def _keys_as_options(value: object) -> object:
     return {str(key): {} for key in to_list(value)}
 
 
-_Renames = Annotated[dict[str, str], BeforeValidator(renaming.with_joins_spelled_out)]
+_Renames = Annotated[dict[str, str], AfterValidator(renaming.with_distinct_names)]
 _Dims = Annotated[tuple[int | str, ...], BeforeValidator(to_list)]
 
 
@@ -83,7 +84,8 @@ class Deltas(Config):
     synonyms: ClassVar = {"except": "except_dims"}
 
     except_dims: _Dims = ()
-    """Also written `except`. The dimensions that are no changes, such as a gripper's position."""
+    """Also written `except`. The dimensions that are no changes, such as a gripper's position or
+    a velocity."""
 
 
 class Normalization(Config):
@@ -101,7 +103,8 @@ class SkipIdle(Config):
     """What counts as a long still stretch."""
 
     keys: Names = ()
-    """The keys that must all be still; by default the actions."""
+    """The keys that must all be still; by default the actions. If those are velocities, name the
+    state, as a constant velocity would count as still."""
     threshold: NonNegativeFloat = 1e-3
     """The farthest that any dimension moves in `min_steps` steps of a still stretch, in its own
     unit. The dimensions in `deltas` are added up for this."""
@@ -173,7 +176,9 @@ class EpisodesConfig(CurationOptions):
     """Like `offsets`, but in seconds, as in LeRobot."""
     deltas: Annotated[dict[str, Deltas], BeforeValidator(_keys_as_options), BATCHES] = {}
     """The keys that are changes already, as `[action]` or `{action: {except: [6]}}`. They are zero
-    outside the episode, and summed under `rate`."""
+    outside the episode, and summed under `rate`, which is refused for an observed key. Velocities
+    are no changes: a sum of them would drive the robot too fast. Left out, they are read at each
+    step of the `rate`, and repeat their last value past the episode's end."""
     relative: Annotated[dict[str, Relative], BATCHES] = {}
     """The keys to make relative to the current state: `{action: {to: state, except: [6]}}`. They
     have statistics for each offset."""
@@ -184,7 +189,8 @@ class EpisodesConfig(CurationOptions):
     million values."""
     statistics: Annotated[GivenStatistics, BeforeValidator(read_statistics), BATCHES] = {}
     """Statistics to normalise by, in place of fitted ones: `{action: {mean: [...], std: [...]}}`,
-    or the path of openpi's `norm_stats.json` or LeRobot's `stats.json`."""
+    or the path of openpi's `norm_stats.json` or LeRobot's `stats.json`. In a mix they apply to the
+    whole `embodiment`."""
     embodiment: Annotated[str | None, BATCHES] = None
     """A name for the robot. The sources of a mix that have the same one share their statistics."""
     pad_to: Annotated[dict[str, Length], BATCHES] = {}

@@ -11,7 +11,7 @@ from raydata.core.errors import ConfigError, suggest
 from raydata.core.order.hashing import digest
 from raydata.kinds.episodes.catalog import EpisodeCatalog, EpisodeContent, Statistics
 from raydata.kinds.episodes.chain import Part, SampleField, Scaler, joined
-from raydata.kinds.episodes.given_statistics import GivenStatistics
+from raydata.kinds.episodes.given_statistics import GivenStatistics, describes_better
 from raydata.kinds.episodes.keys import NEXT_OBSERVATION
 from raydata.kinds.episodes.layout import ACTION, SampleLayout, bytes_of
 from raydata.kinds.episodes.resolving import is_float
@@ -19,8 +19,6 @@ from raydata.kinds.episodes.statistics import NEEDED, Moments, centring, scaler_
 from raydata.kinds.episodes.steps import StepBlock
 
 _BLOCK_BYTES = 1 << 20
-#: By how much, in `_distance`, given statistics may suit the dataset's own values better.
-_MARGIN = 0.25
 #: What openpi calls the actions.
 _OPENPI_ACTIONS = "actions"
 
@@ -155,8 +153,8 @@ class KeyStatistics:
         if strangers and ungiven:
             raise ConfigError(
                 f"`statistics` has {strangers[0]!r}, which is no key, and nothing for "
-                f"{ungiven[0]!r}, which is normalised. Use `rename` so that the names agree, list "
-                f"only the given keys in `normalize`, or {suggest(strangers[0], ungiven)}"
+                f"{ungiven[0]!r}, which is normalised. List only the given keys in `normalize`, or "
+                f"make the names agree, here or in `rename`; {suggest(strangers[0], ungiven)}"
             )
         return given
 
@@ -220,27 +218,38 @@ class KeyStatistics:
 
     def check_given(self) -> None:
         """Refuse statistics that would go unused, or that describe the values before the chain."""
-        layout = self._layout
-        if layout.config.statistics and not self.given:
+        if self._layout.config.statistics and not self.given:
             raise ConfigError("`statistics` has no key that is normalised. Set `normalize` too.")
+        self.refuse_given_of_raw_values()
+
+    def refuse_given_of_raw_values(self) -> None:
+        layout = self._layout
         for key, given in self.given.items():
             field = layout.by_key[key]
             fitted = self._fitted(key)
-            has_steps = all(part.key in self._of_dataset for part in field.parts)
-            is_doubtful = is_changed_in_time(field) and key not in self._given_by_offset
-            if not (is_doubtful and fitted and has_steps):
+            if key in self._given_by_offset or not (is_changed_in_time(field) and fitted):
                 continue
             names = NEEDED[layout.scalings[key]]
-            dims = list(field.reference.dims if field.reference else field.delta_dims)
-            of_steps = _renamed(field.parts, self._of_dataset)
-            suited = [_spread_of(each, names, field)[:, dims] for each in (given, fitted, of_steps)]
-            if _distance(suited[0], suited[1]) > _distance(suited[0], suited[2]) + _MARGIN:
-                change = "`relative` makes" if field.reference else "`rate` sums"
-                raise ConfigError(
-                    f"`statistics` of {key!r} describes the dataset's own values, and not those "
-                    f"that {change} of them. Remove that key's, so that they are fitted. If they "
-                    "do describe those, say so by an axis of offsets, as in `[[0.1, 0.2]]`."
-                )
+            raw = self._of_raw_values(field.parts, names)
+            changed_dims = {
+                "relative": field.reference.dims if field.reference else (),
+                "rate": field.delta_dims if field.stride > 1 else (),
+            }
+            for option, changed in changed_dims.items():
+                scaled = layout.resolved.scaled_dims.get(key, changed)
+                dims = [dim for dim in changed if dim in scaled]
+                if describes_better(given, raw, than=fitted, names=names, dims=dims):
+                    raise ConfigError(
+                        f"`statistics` of {key!r} describes the dataset's own values better than "
+                        f"those that `{option}` makes of them. Remove that key's, so that they are "
+                        "fitted. If they do describe the changed values, say so by an axis of "
+                        "offsets, as in `[[0.1, 0.2]]`."
+                    )
+
+    def _of_raw_values(self, parts: Sequence[Part], names: Sequence[str]) -> dict[str, Any]:
+        """NaN in the dimensions that come from whole numbers, which have no statistics."""
+        unknown = {part.key: dict.fromkeys(names, np.full(part.shape, np.nan)) for part in parts}
+        return _renamed(parts, {**unknown, **self._of_dataset})
 
 
 def _fit(field: SampleField, train: EpisodeCatalog) -> Statistics:
@@ -288,21 +297,3 @@ def _without_padding(arrays: dict[str, np.ndarray], width: int) -> dict[str, np.
     if any(values.ndim == 0 or values[..., width:].any() for values in arrays.values()):
         return arrays
     return {name: values[..., :width] for name, values in arrays.items()}
-
-
-def _spread_of(
-    statistics: Mapping[str, Any], names: Sequence[str], field: SampleField
-) -> np.ndarray:
-    """A row of centres and a row of spreads, averaged over any offsets."""
-    width = math.prod(field.joined_shape)
-    first, second = (np.reshape(statistics[name], (-1, width)).mean(axis=0) for name in names)
-    if "std" in names:
-        return np.stack([first, second])
-    return np.stack([first + second, second - first]) / 2
-
-
-def _distance(given: np.ndarray, fitted: np.ndarray) -> float:
-    """How far given statistics leave values from a centre of 0 and a spread of 1, in logarithms."""
-    spread = given[1] + 1e-6
-    off_centre = np.log1p(np.abs(fitted[0] - given[0]) / spread)
-    return float(np.mean(off_centre + np.abs(np.log((fitted[1] + 1e-6) / spread))))

@@ -48,7 +48,8 @@ def moving_spans(
         run.warn(
             f"{len(motionless):,} episodes never move, such as {motionless[0]}, and give only "
             "their first step. If their actions are changes, list them in `deltas`; if they are "
-            "small, lower `skip_idle.threshold`"
+            "velocities, set `skip_idle.keys` to the state; if they are small, lower "
+            "`skip_idle.threshold`"
         )
     return spans
 

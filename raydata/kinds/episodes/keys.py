@@ -10,7 +10,6 @@ TASK_INDEX = "task_index"
 _ACTION = re.compile(r"(actions?|action_dict|base_action|joint_action)([./].*)?")
 _OUTCOME = re.compile(r"(reward|discount)(/.*)?")
 _OBSERVATION = re.compile(r"(obs|observations?|env_states)(/.*)?")
-_SENSED = re.compile(r"(?i)(^|[./_])(obs|observations?|states?|proprio)($|[./_])")
 _BOOKKEEPING = re.compile(
     r"timestamp|rewards?|discount|dones?|next\..*|episode_metadata/.*|.*embedding"
 )
@@ -29,11 +28,6 @@ def is_action(key: str) -> bool:
 
 def is_observation(key: str) -> bool:
     return _OBSERVATION.fullmatch(key) is not None
-
-
-def is_sensed(key: str) -> bool:
-    """Whether any word of its name says that the robot observes it."""
-    return _SENSED.search(key) is not None
 
 
 def follows_observation(key: str) -> bool:

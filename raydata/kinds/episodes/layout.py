@@ -13,8 +13,9 @@ from raydata.core.errors import ConfigError, suggest
 from raydata.kinds.episodes.catalog import Feature
 from raydata.kinds.episodes.chain import SampleField
 from raydata.kinds.episodes.config import EpisodesConfig
-from raydata.kinds.episodes.keys import is_sensed, keys_ending_in
+from raydata.kinds.episodes.keys import is_action, is_bookkeeping, keys_ending_in
 from raydata.kinds.episodes.readers.base import TASK
+from raydata.kinds.episodes.renaming import dimensions_of
 from raydata.kinds.episodes.resolving import RenamedKeys, ResolvedChain, require_keys, stride_of
 from raydata.media import cache
 from raydata.records.key_patterns import matching_keys
@@ -114,20 +115,25 @@ class SampleLayout:
 
     def _refuse_summed_observations(self) -> None:
         for field in self.fields.values():
-            if field is self.action or field.stride == 1 or not field.delta_dims:
-                continue
-            if (
-                field.key == self.action_key
-                and field.offsets is not None
-                and field.offsets.max() < 0
-            ):
-                continue  # earlier actions, which the robot has taken at this rate
-            names = [field.key, *(part.key for part in field.parts)]
-            if self.config.shape_meta or any(map(is_sensed, names)):
+            if field.stride > 1 and field.delta_dims and not self._may_be_summed(field):
                 raise ConfigError(
-                    f"{field.key!r} is observed, and `rate` would add later steps to it, which a "
-                    "robot does not have yet. Remove it from `deltas`."
+                    f"`deltas` has {field.key!r}, which is observed. `rate` would add later steps "
+                    "to it, which a robot has not seen yet. Remove it from `deltas`, so that it is "
+                    "read at its own step. If it is an action, make it the `action_key` or join it "
+                    "to that in `rename`, and observe it only at `offsets` below 0."
                 )
+
+    def _may_be_summed(self, field: SampleField) -> bool:
+        """A sum reaches past its own step, which only actions and their rewards may do."""
+        if field is self.action:
+            return True
+        is_earlier = field.offsets is not None and field.offsets.max() < 0
+        if self.config.shape_meta and not is_earlier:
+            return False
+        dimensions = dimensions_of(field.parts)
+        summed = (dimensions[dim].key for dim in field.delta_dims)
+        is_acted = all(is_action(key) or is_bookkeeping(key) for key in summed)
+        return is_acted or field.key == self.action_key
 
     def _check_bytes(self) -> None:
         sample_bytes = sum(map(bytes_of, self.named_fields.values()))
@@ -224,7 +230,7 @@ class SampleLayout:
             if config.frame_skip > 1 and self.resolved.field(key).delta_dims:
                 raise ConfigError(
                     f"`frame_skip` would lose the `deltas` of {key!r} between its steps. Use "
-                    "`rate` in its place, which sums them."
+                    "`rate` in its place, which sums actions, or remove the key from `deltas`."
                 )
             return np.arange(config.clip_len) * config.frame_skip
 

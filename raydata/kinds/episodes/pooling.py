@@ -1,5 +1,6 @@
 """The statistics that the sources of one `embodiment` share."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from raydata.core.errors import ConfigError
 from raydata.kinds.episodes.catalog import Statistics
+from raydata.kinds.episodes.chain import Part
 from raydata.kinds.episodes.fitting import is_changed_in_time
 from raydata.kinds.episodes.store import EpisodeStore
 
@@ -43,6 +45,8 @@ def with_pooled_statistics(stores: Mapping[str, EpisodeStore]) -> dict[str, Epis
     shared: dict[str, dict[str, Statistics]] = {source: {} for source in stores}
     for name, members in members_by_name.items():
         is_scaled = any(member.key in member.store.key_statistics.scaled for member in members)
+        for first, second in itertools.combinations(members, 2):
+            _require_one_order(name, first, second, is_scaled)
         if is_scaled and len(members) > 1:
             _require_one_meaning(name, members)
             pooled = _given(name, members) or _pooled(members)
@@ -63,6 +67,65 @@ def _require_one_meaning(name: str, members: Sequence[_SourceKey]) -> None:
                     f"{first.get(aspect)} and {other.get(aspect)}. Make them alike, or give the "
                     "sources other embodiments."
                 )
+
+
+def _require_one_order(name: str, first: _SourceKey, second: _SourceKey, is_scaled: bool) -> None:
+    """The datasets' names for the dimensions decide, and otherwise the keys that are joined."""
+
+    def refusal(subject: str, first_order: Sequence[str], second_order: Sequence[str]) -> Exception:
+        return ConfigError(
+            f"{first.source} and {second.source} have one `embodiment`, and {subject} has its "
+            f"dimensions in another order: {' + '.join(first_order)} and "
+            f"{' + '.join(second_order)}. Put them in one order, with the slices and joins of "
+            "`rename`, or give the sources other embodiments."
+        )
+
+    first_names = first.store.layout.keys.dimension_names(first.key)
+    second_names = second.store.layout.keys.dimension_names(second.key)
+    first_field = first.store.layout.by_key[first.key]
+    second_field = second.store.layout.by_key[second.key]
+    if first_names and second_names and sorted(first_names) == sorted(second_names):
+        # Unscaled values are left to the mix's `check_names`, as a transform may reorder them.
+        if is_scaled and first_names != second_names:
+            raise refusal(repr(name), first_names, second_names)
+        if len(set(first_names)) == len(first_names):
+            return
+    joins = {repr(name): (first_field.parts, second_field.parts)}
+    if first_field.reference and second_field.reference:
+        references = (first_field.reference.parts, second_field.reference.parts)
+        joins[f"what {name!r} is `relative` to"] = references
+    for subject, (first_parts, second_parts) in joins.items():
+        if _are_reordered(first_parts, second_parts):
+            raise refusal(subject, _spelled(first_parts), _spelled(second_parts))
+
+
+def _are_reordered(first: Sequence[Part], second: Sequence[Part]) -> bool:
+    """Slices of a key that the other source takes whole are how a user aligns two recordings."""
+    first_terms = _spelled(first)
+    second_terms = _spelled(second)
+    if first_terms != second_terms and sorted(first_terms) == sorted(second_terms):
+        return True
+    first_places = _places_of_keys(first)
+    second_places = _places_of_keys(second)
+    return any(
+        len(places) == len(second_places.get(key, ())) and places != second_places[key]
+        for key, places in first_places.items()
+    )
+
+
+def _places_of_keys(parts: Sequence[Part]) -> dict[str, list[int]]:
+    places: dict[str, list[int]] = {}
+    for place, key in enumerate(part.key for part in parts for _ in part.taken):
+        places.setdefault(key, []).append(place)
+    return places
+
+
+def _spelled(parts: Sequence[Part]) -> list[str]:
+    whole_keys = [part._replace(dims=None) for part in parts]
+    return [
+        part.key if part.taken == whole.taken else f"{part.key}{list(part.taken)}"
+        for part, whole in zip(parts, whole_keys, strict=True)
+    ]
 
 
 def _given(name: str, members: Sequence[_SourceKey]) -> Statistics | None:

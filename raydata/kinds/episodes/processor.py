@@ -138,8 +138,9 @@ class Processor:
     ) -> np.ndarray | dict[str, np.ndarray]:
         """Return a policy's output as the robot's actions, in the dataset's units, order and type.
 
-        If `rename` joins the actions from several keys, the result is a dict by those keys. Of a
-        key that `rename` takes only a part of, it has that part.
+        If `rename` joins the actions from several keys, the result is a dict by those keys. If it
+        leaves out dimensions of a key other than the last ones, the result is a dict too, by slices
+        such as `action[2:4]`, so that no value stands in another's place.
 
         Args:
             output: An array or a tensor in the shape of one sample's actions. Axes before those,
@@ -150,10 +151,11 @@ class Processor:
             InputError: The output has another shape, or a NaN.
         """
         action = self._action
-        dtypes = {part.key: part.dtype for part in action.parts}
-        by_key = action.split(self._inverse(output, self._now(observation)))
-        typed = {key: _as_type(values, dtypes[key]) for key, values in by_key.items()}
-        return typed if len(typed) > 1 else typed[action.parts[0].key]
+        pieces = action.pieces
+        by_name = action.split(self._inverse(output, self._now(observation)))
+        typed = {name: _as_type(values, pieces[name].dtype) for name, values in by_name.items()}
+        key = action.parts[0].key
+        return typed[key] if typed.keys() == {key} else typed
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write it to one JSON file, which `raydata.load_processor` reads."""
@@ -289,7 +291,7 @@ class Processor:
         if field.form == "text":
             return steps[0] if field.offsets is None else steps, is_pad
         values = np.stack(steps)
-        if field.delta_dims:  # live changes are already those of one step at the chain's rate
+        if field.delta_dims:  # a robot's earlier actions were at the chain's rate already
             values = dataclasses.replace(field, stride=1).at_rate(values[:, None], ~is_pad[:, None])
         if field.offsets is None:
             values = values[0, ...]
@@ -366,9 +368,10 @@ def _decoders_of(data: "EpisodeStore") -> dict[str, str]:
 
 
 def as_prediction(action: SampleField, joined: np.ndarray) -> np.ndarray:
-    """The actions of one key in the dataset's order. Those of several keys stay joined."""
-    first, *others = action.split(joined).values()
-    return joined if others else first
+    """The actions of one key in the dataset's order. Several keys, or slices, stay joined."""
+    by_name = action.split(joined)
+    key = action.parts[0].key
+    return by_name[key] if by_name.keys() == {key} else joined
 
 
 def _is_to_come(field: SampleField) -> bool:

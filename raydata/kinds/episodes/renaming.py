@@ -26,14 +26,16 @@ class _Term(NamedTuple):
     span: slice | None
 
 
-def with_joins_spelled_out(rename: Any) -> Any:
-    """Keys that get one name become `A + B`, since stored mappings do not keep their order."""
-    if not isinstance(rename, Mapping) or not all(isinstance(new, str) for new in rename.values()):
-        return rename
-    olds_by_new: dict[str, list[str]] = {}
+def with_distinct_names(rename: dict[str, str]) -> dict[str, str]:
+    old_by_new: dict[str, str] = {}
     for old, new in rename.items():
-        olds_by_new.setdefault(new, []).append(str(old))
-    return {" + ".join(olds): new for new, olds in olds_by_new.items()}
+        earlier = old_by_new.setdefault(new, old)
+        if earlier != old:
+            raise ValueError(
+                f"{earlier!r} and {old!r} are both called {new!r}; give each a name of its own, "
+                f'or join them as `"{earlier} + {old}": {new}`'
+            )
+    return rename
 
 
 def _terms(expression: str, keys: Collection[str]) -> list[_Term]:

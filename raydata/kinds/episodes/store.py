@@ -262,6 +262,8 @@ class EpisodeStore(CuratedStore[EpisodesConfig, EpisodeContent]):
             changed.fitted()  # now, and not in each worker
         if changed.config.statistics and options.keys() & _SHAPE_STATISTICS:
             changed.key_statistics.check_given()
+        elif "normalize" in options:
+            changed.key_statistics.refuse_given_of_raw_values()
         if not changed.has_its_cache():
             raise ConfigError(
                 f"The store has no {changed.config.cache} cache for these sizes and crops. Pass "

@@ -51,8 +51,8 @@ def _show_chain(
     action = layout.action
     if action and action.stride > 1 and not (action.delta_dims or action.reference):
         findings.show_guess(
-            f"`rate` takes one in {action.stride} of {action.key!r}, as positions; if they are "
-            "changes, list the key in `deltas`"
+            f"`rate` takes one in {action.stride} of {action.key!r}, as positions or velocities; "
+            "if they are changes, list the key in `deltas`"
         )
 
 

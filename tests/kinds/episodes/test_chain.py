@@ -28,9 +28,9 @@ RELATIVE = {"action": {"to": "state", "except": [3]}}
 EVERYTHING = {
     "rename": RENAME,
     "rate": 10,
-    "offsets": {"action": CHUNK, "moves": [-1, 0, 1], "top": [-1, 0]},
+    "offsets": {"action": CHUNK, "base_action": [-1, 0, 1], "top": [-1, 0]},
     "relative": RELATIVE,
-    "deltas": {"moves": {"except": [2]}},
+    "deltas": {"base_action": {"except": [2]}},
     "normalize": "quantile",
     "pad_to": {"action": 8, "state": 6},
     "size": [8, 8],
@@ -49,7 +49,7 @@ def recorded(episode):
         "obs/joints": joints,
         "obs/gripper": gripper,
         "actions": np.column_stack([targets, 1 - gripper]),
-        "moves": np.column_stack([random.normal(1, 0.3, (steps, 2)), gripper]),
+        "base_action": np.column_stack([random.normal(1, 0.3, (steps, 2)), gripper]),
     }
     values = {key: column.astype(np.float32) for key, column in values.items()}
     values["obs/camera"] = np.full((steps, 16, 32, 3), 200, np.uint8)
@@ -99,7 +99,7 @@ def relative_chunks(episodes, stride):
 
 
 def summed_moves(episode, step, stride):
-    moves = recorded(episode)["moves"].astype(np.float64)
+    moves = recorded(episode)["base_action"].astype(np.float64)
     inside = [at for at in range(step, step + stride) if 0 <= at < len(moves)]
     return [*moves[inside, :2].sum(axis=0), moves[np.clip(step, 0, len(moves) - 1), 2]]
 
@@ -110,8 +110,7 @@ def column(key, episodes=TRAIN):
 
 def test_rename_joins_and_slices_vectors_and_other_options_use_its_names(data, tmp_path):
     rename = {
-        "obs/gripper": "state",
-        "obs/joints[1:]": "state",
+        "obs/gripper + obs/joints[1:]": "state",
         "actions[-1] + actions[:2]": "action",
         "actions[2]": "unused",
         "obs/camera": "top",
@@ -124,12 +123,15 @@ def test_rename_joins_and_slices_vectors_and_other_options_use_its_names(data, t
     state = np.column_stack([column("obs/gripper"), column("obs/joints")[:, 1:]])
     assert np.allclose(batch["state"], 2 * (state - state.min(0)) / np.ptp(state, 0) - 1, atol=1e-6)
     assert batch["top"].shape[1:] == (4, 4, 3) and renamed.cameras == ["top"]
-    assert renamed.features["state"]["shape"] == [3] and "moves" not in renamed.content["features"]
+    assert (
+        renamed.features["state"]["shape"] == [3]
+        and "base_action" not in renamed.content["features"]
+    )
 
 
 def test_a_new_name_replaces_the_key_that_had_it_and_the_summary_says_so(data, tmp_path):
-    renamed = ingested(data, tmp_path, rename={"moves": "actions"})
-    assert np.array_equal(whole(renamed)["actions"], column("moves"))
+    renamed = ingested(data, tmp_path, rename={"base_action": "actions"})
+    assert np.array_equal(whole(renamed)["actions"], column("base_action"))
     assert "the dataset's own keys that `rename` replaces: actions" in renamed.report["guesses"]
 
 
@@ -179,8 +181,8 @@ def test_the_state_may_have_every_dimension_or_only_the_relative_ones(to, data):
 @pytest.mark.parametrize("stride", [1, 2, 5])
 def test_deltas_are_summed_under_a_rate_and_are_zero_outside_the_episode(stride, data):
     offsets = [-1, 0, 1, 2]
-    options = {"rate": 30 / stride, "deltas": {"moves": {"except": [2]}}}
-    summed = data.with_options(offsets={"moves": offsets}, **options)
+    options = {"rate": 30 / stride, "deltas": {"base_action": {"except": [2]}}}
+    summed = data.with_options(offsets={"base_action": offsets}, **options)
     expected = np.array(
         [
             [summed_moves(episode, step + stride * offset, stride) for offset in offsets]
@@ -188,10 +190,12 @@ def test_deltas_are_summed_under_a_rate_and_are_zero_outside_the_episode(stride,
             for step in range(LENGTHS[episode])
         ]
     )
-    assert np.allclose(whole(summed)["moves"], expected, atol=1e-6)
-    assert np.allclose(summed.statistics["moves"]["std"], expected[:, 1].std(axis=0))
+    assert np.allclose(whole(summed)["base_action"], expected, atol=1e-6)
+    assert np.allclose(summed.statistics["base_action"]["std"], expected[:, 1].std(axis=0))
     scaled = summed.with_options(normalize="mean_std")
-    assert np.allclose(scaled.unnormalize("moves", whole(scaled)["moves"]), expected, atol=1e-5)
+    assert np.allclose(
+        scaled.unnormalize("base_action", whole(scaled)["base_action"]), expected, atol=1e-5
+    )
 
 
 def test_a_rate_spaces_frames_and_times_and_keeps_every_start(data):
@@ -199,7 +203,9 @@ def test_a_rate_spaces_frames_and_times_and_keeps_every_start(data):
     batch = whole(slower)
     assert (batch["obs/camera"][4, :, 0, 0, 0] // 8).tolist() == [1, 4, 10]
     assert batch["obs/camera_is_pad"][2].tolist() == [True, False, False]
-    assert slower.splits == data.splits and np.array_equal(batch["moves"], column("moves"))
+    assert slower.splits == data.splits and np.array_equal(
+        batch["base_action"], column("base_action")
+    )
 
 
 def test_padding_is_zero_after_normalising_and_a_dimension_can_keep_its_unit(data):
@@ -297,7 +303,7 @@ def test_openpi_s_statistics_apply_to_every_offset_and_need_their_file_once(data
 
 def test_lerobot_s_statistics_follow_rename_and_never_scale_relative_actions(data, tmp_path):
     entries = {"obs/camera": {"mean": [[[0.5]]] * 3}, "index": {"min": [0], "count": [9]}}
-    for key in ("obs/joints", "obs/gripper", "actions", "moves"):
+    for key in ("obs/joints", "obs/gripper", "actions", "base_action"):
         values = column(key).reshape(len(column(key)), -1)
         entries[key] = {"min": (values.min(0) - 0.1).tolist(), "max": values.max(0).tolist()}
     file = tmp_path / "stats.json"
@@ -306,7 +312,7 @@ def test_lerobot_s_statistics_follow_rename_and_never_scale_relative_actions(dat
     state = np.column_stack([column("obs/joints"), column("obs/gripper")])
     expected = 2 * (state - state.min(0) + 0.1) / (np.ptp(state, 0) + 0.1) - 1
     assert np.allclose(whole(data.with_options(**options))["state"], expected, atol=1e-5)
-    for change in ({"relative": RELATIVE}, {"deltas": "moves", "rate": 10}):
+    for change in ({"relative": RELATIVE}, {"deltas": "base_action", "rate": 10}):
         with pytest.raises(raydata.ConfigError, match="describes the dataset's own values"):
             ingested(data, tmp_path, **options | change)
         with pytest.raises(raydata.ConfigError, match="describes the dataset's own values"):
@@ -336,10 +342,12 @@ def test_one_embodiment_has_the_statistics_of_all_its_steps(data, tmp_path):
     spreads = [chunks[~is_pad[:, offset], offset].std(axis=0) for offset in CHUNK]
     for pooled in with_pooled_statistics(stores).values():
         assert np.allclose(pooled.statistics["action"]["std"], spreads)
-        assert np.allclose(pooled.statistics["moves"]["mean"], column("moves", range(4)).mean(0))
-    given = {"moves": {"mean": [1, 1, 0], "std": [2, 2, 1]}}
+        assert np.allclose(
+            pooled.statistics["base_action"]["mean"], column("base_action", range(4)).mean(0)
+        )
+    given = {"base_action": {"mean": [1, 1, 0], "std": [2, 2, 1]}}
     shared = with_pooled_statistics(stores | {"a": stores["a"].with_options(statistics=given)})
-    assert shared["b"].scaler("moves").scale.tolist() == [2, 2, 1]
+    assert shared["b"].scaler("base_action").scale.tolist() == [2, 2, 1]
     with pytest.raises(raydata.ConfigError, match="'action', whose steps in a second differ"):
         with_pooled_statistics(stores | {"b": stores["b"].with_options(rate=15)})
 
@@ -347,11 +355,17 @@ def test_one_embodiment_has_the_statistics_of_all_its_steps(data, tmp_path):
 def test_skip_idle_leaves_out_long_rests_and_keeps_chunks_contiguous(tmp_path):
     rest, pause, creep = [0] * 9, [0] * 6, [4e-4] * 12
     moves = np.array([*rest, 1, 1, *pause, 1, *creep, 1, *rest, 1])
-    episodes = [{"actions": moves.cumsum(), "moves": moves}, {"actions": rest, "moves": rest}]
+    episodes = [
+        {"actions": moves.cumsum(), "base_action": moves},
+        {"actions": rest, "base_action": rest},
+    ]
     episodes = [{key: np.c_[values] + 0.0 for key, values in e.items()} for e in episodes]
     path = write_episodes(tmp_path / "a.hdf5", episodes)
     moving = [*range(9, 31), 40]
-    for options in ({"skip_idle": {"keys": "moves"}, "deltas": "moves"}, {"skip_idle": True}):
+    for options in (
+        {"skip_idle": {"keys": "base_action"}, "deltas": "base_action"},
+        {"skip_idle": True},
+    ):
         data = stored(path, tmp_path / "store", offsets={"actions": [0, 1, 2]}, **options)
         batch = whole(data)
         assert batch["frame_index"].tolist() == [*moving, 0] and data.splits == {"train": 24}
@@ -391,7 +405,7 @@ def test_keys_narrow_a_batch_without_a_new_ingest(data):
         "action_is_pad",
         "action_dim_mask",
     }
-    assert data.with_options(keys="moves").fingerprint != data.fingerprint
+    assert data.with_options(keys="base_action").fingerprint != data.fingerprint
 
 
 _SCALED = {"normalize": {"actions": "mean_std"}}
@@ -403,17 +417,31 @@ _ONES = {"mean": [1] * 4, "std": [1] * 4}
     [
         ({"rename": {"action": "a"}}, "did you mean 'actions'"),
         ({"rename": {"actions[2:9]": "a"}}, "Take some of actions[0:4]"),
-        ({"rename": {"obs/camera + moves": "a"}}, "needs a number or a vector"),
-        ({"rename": {"moves": "frame_index"}}, "choose another name"),
+        ({"rename": {"obs/camera + base_action": "a"}}, "needs a number or a vector"),
+        ({"rename": {"base_action": "frame_index"}}, "choose another name"),
         ({"rename": RENAME, "offsets": {"actions": [0]}}, "did you mean 'action'"),
-        ({"keys": "move"}, "did you mean 'moves'"),
+        ({"keys": "base_actio"}, "did you mean 'base_action'"),
+        ({"rename": {"actions": "a", "obs/joints": "a"}}, '`"actions + obs/joints": a`'),
+        ({"deltas": "obs/joints", "rate": 10}, "which a robot has not seen yet"),
+        (
+            {"rename": {"base_action + obs/gripper": "a"}, "deltas": "a", "rate": 10},
+            "'a', which is observed",
+        ),
         ({"rate": 20}, "Use 30 or 15"),
         ({"rate": 60}, "Use 30."),
         ({"relative": {"actions": {"to": "obs/joints"}}}, "has 4 dimensions, 4 of them relative"),
-        ({"relative": {"moves": {"to": "obs/joints", "except": 3}}}, "no dimension 3. Use 0 to 2"),
-        ({"relative": {"moves": {"to": "obs/joints"}}, "deltas": "moves"}, "`deltas` already"),
-        ({"relative": {"obs/joints": {"to": "moves"}}, "deltas": "moves"}, "no position"),
-        ({"deltas": "obs/joints", "rate": 10}, "would add later steps"),
+        (
+            {"relative": {"base_action": {"to": "obs/joints", "except": 3}}},
+            "no dimension 3. Use 0 to 2",
+        ),
+        (
+            {"relative": {"base_action": {"to": "obs/joints"}}, "deltas": "base_action"},
+            "`deltas` already",
+        ),
+        (
+            {"relative": {"obs/joints": {"to": "base_action"}}, "deltas": "base_action"},
+            "no position",
+        ),
         ({"pad_to": {"actions": 3}}, "and it has 4. Raise it"),
         ({"statistics": {"actions": _ONES}}, "Set `normalize` too"),
         ({"statistics": {"act": _ONES}, **_SCALED}, "nothing for 'actions'"),
@@ -446,7 +474,9 @@ def test_a_view_fits_the_chain_on_the_episodes_that_are_left(data, tmp_path):
     for view in views:
         assert view.splits == {"train": 54, "val": 17}
         assert np.allclose(view.statistics["action"]["mean"], means, atol=1e-7)
-        assert np.allclose(view.statistics["moves"]["mean"], column("moves", [0, 2]).mean(axis=0))
+        assert np.allclose(
+            view.statistics["base_action"]["mean"], column("base_action", [0, 2]).mean(axis=0)
+        )
         assert plain(whole(view)) == plain(whole(views[0]))
 
 
@@ -483,3 +513,132 @@ def test_a_run_keeps_its_relative_statistics_when_episodes_arrive(tmp_path):
         loader.load_state_dict(state, on_change="continue")
         old = [batch["actions"] for batch in loader if batch["episode_index"] == 0]
     assert torch.equal(torch.cat(old), expected)
+
+
+def statistics_of(values):
+    low, high = np.quantile(values, [0.01, 0.99], axis=0)
+    entry = {"mean": values.mean(0), "std": values.std(0), "q01": low, "q99": high}
+    return entry | {"min": values.min(0), "max": values.max(0)}
+
+
+@pytest.mark.parametrize("mode", ["mean_std", "min_max", "quantile"])
+@pytest.mark.parametrize("where", ["frames > 0", "frames > 5", "frames == 23"])
+def test_given_statistics_are_judged_alike_on_any_part_of_their_dataset(mode, where, data):
+    chunks, is_pad = relative_chunks(range(4), 1)
+    sums = np.array([summed_moves(n, step, 3) for n in range(4) for step in range(LENGTHS[n])])
+    relative = {"rename": RENAME, "relative": RELATIVE, "offsets": {"action": CHUNK}}
+    summed = {"deltas": {"base_action": {"except": 2}}, "rate": 10}
+    cases = [
+        ("action", relative, column("actions", range(4)), chunks[~is_pad]),
+        ("base_action", summed, column("base_action", range(4)), sums),
+    ]
+    for key, options, raw, changed in cases:
+        part = data.where(where).with_options(normalize={key: mode}, **options)
+        assert whole(part.with_options(statistics={key: statistics_of(changed)}))[key].std() < 2
+        with pytest.raises(raydata.ConfigError, match="describes the dataset's own values"):
+            part.with_options(statistics={key: statistics_of(raw)})
+
+
+def test_raw_statistics_are_refused_beside_whole_numbers_and_once_they_are_used(tmp_path):
+    values = {key: recorded(0)[key] for key in ("actions", "obs/joints")}
+    path = write_episodes(tmp_path / "a.hdf5", [values | {"grip": np.arange(LENGTHS[0]) % 2}])
+    entries = {"action": values["actions"], "obs/joints": values["obs/joints"]}
+    data = stored(path, tmp_path / "store").with_options(
+        rename={"actions[0:3] + grip": "action"},
+        relative={"action": {"to": "obs/joints", "except": 3}},
+        statistics={key: statistics_of(entry) for key, entry in entries.items()},
+        normalize={"obs/joints": "mean_std"},
+    )
+    with pytest.raises(raydata.ConfigError, match="describes the dataset's own values"):
+        data.with_options(normalize="mean_std")
+
+
+def test_a_given_deviation_of_zero_only_centres(data):
+    entry = {"mean": [1, 2, 3, 4], "std": [2, 0, 2, 2]}
+    batch = whole(data.with_options(statistics={"actions": entry}, **_SCALED))
+    assert np.allclose(batch["actions"][:, 1], column("actions")[:, 1] - 2)
+
+
+def test_a_suggestion_ends_its_message(data):
+    with pytest.raises(raydata.ConfigError, match=r"did you mean 'actions'\?$"):
+        data.with_options(statistics={"act": _ONES}, **_SCALED)
+
+
+def test_velocities_keep_their_speed_under_a_rate_and_repeat_past_the_end(data):
+    options = {"action_key": "base_action", "deltas": {"base_action": {"except": [1, 2]}}}
+    slower = data.with_options(rate=10, offsets={"base_action": [0, 1]}, **options)
+    actions = slower.processor().actions(whole(slower)["base_action"])
+    velocities = recorded(0)["base_action"][:, 1]
+    assert np.array_equal(actions[[0, 21], :, 1], velocities[[[0, 3], [21, 22]]])
+
+
+def test_summed_actions_are_observed_only_at_earlier_steps(data):
+    obs = {"before": {"type": "low_dim", "shape": [4]}}
+    options = {
+        "shape_meta": {"obs": obs, "action": {"shape": [4]}},
+        "deltas": "actions",
+        "rate": 10,
+    }
+    nested = data.with_options(obs_keys={"before": "actions"}, offsets={"before": [-1]}, **options)
+    assert np.allclose(whole(nested)["obs"]["before"][3], recorded(0)["actions"][:3].sum(axis=0))
+    with pytest.raises(raydata.ConfigError, match="would add later steps"):
+        nested.with_options(offsets={"before": [-1, 0]})
+
+
+def test_an_observed_key_can_be_summed_only_as_the_action(data):
+    summed = data.with_options(deltas="obs/joints", rate=10, action_key="obs/joints")
+    assert np.allclose(whole(summed)["obs/joints"][0], recorded(0)["obs/joints"][:3].sum(axis=0))
+    assert "obs/joints" not in summed.processor().keys
+
+
+@pytest.mark.parametrize(
+    ("join", "slices"),
+    [
+        ("actions[2:4] + actions[0:1]", {"actions[0:1]": [0], "actions[2:4]": [2, 3]}),
+        ("actions[2] + actions[1]", {"actions[1:3]": [1, 2]}),
+    ],
+)
+def test_actions_that_would_stand_in_other_places_come_back_by_their_slices(join, slices, data):
+    partial = data.with_options(rename={join: "action"})
+    output = whole(partial)["action"]
+    actions = partial.processor().actions(output)
+    assert actions.keys() == slices.keys()
+    for name, dims in slices.items():
+        assert np.array_equal(actions[name], column("actions")[:, dims])
+    assert np.array_equal(partial.processor().prediction(output, {}), output)
+    leading = data.with_options(rename={"actions[1] + actions[0]": "action"})
+    restored = leading.processor().actions(whole(leading)["action"])
+    assert np.array_equal(restored, column("actions")[:, :2])
+
+
+@pytest.mark.parametrize("normalize", ["mean_std", "none"])
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("obs/joints + obs/gripper", "obs/gripper + obs/joints"),
+        ("obs/joints + obs/gripper", "obs/gripper + base_action"),
+        ("obs/joints[0] + obs/joints[1:]", "obs/joints[1:] + obs/joints[0]"),
+    ],
+)
+def test_one_embodiment_has_its_parts_in_one_order(first, second, normalize, data):
+    stores = {
+        join: data.with_options(rename={join: "state"}, normalize=normalize)
+        for join in (first, second)
+    }
+    with pytest.raises(raydata.ConfigError, match="'state' has its dimensions in another order"):
+        with_pooled_statistics(stores)
+
+
+def test_one_embodiment_has_its_named_dimensions_in_one_order_which_slices_can_give(data):
+    def named(names, join="obs/joints"):
+        content = data.content | {"names": {"obs/joints": list(names)}}
+        store = type(data)(data.uri, data.manifest | {"content": content}, data.config, data.shards)
+        return store.with_options(rename={join: "state"}, normalize="mean_std")
+
+    with pytest.raises(raydata.ConfigError, match=re.escape("x + y + z and z + x + y")):
+        with_pooled_statistics({"a": named("xyz"), "b": named("zxy")})
+    joints = column("obs/joints")
+    mean = np.concatenate([joints, joints[:, [1, 2, 0]]]).mean(axis=0)
+    for first, second in (("xyz", "zxy"), ("", "")):
+        aligned = {"a": named(first), "b": named(second, "obs/joints[1:] + obs/joints[0]")}
+        assert np.allclose(with_pooled_statistics(aligned)["a"].statistics["state"]["mean"], mean)
