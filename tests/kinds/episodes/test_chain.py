@@ -574,6 +574,7 @@ def test_velocities_keep_their_speed_under_a_rate_and_repeat_past_the_end(data):
 
 def test_summed_actions_are_observed_only_at_earlier_steps(data):
     obs = {"before": {"type": "low_dim", "shape": [4]}}
+    obs["camera"] = {"type": "rgb", "shape": [8, 8, 3]}
     options = {
         "shape_meta": {"obs": obs, "action": {"shape": [4]}},
         "deltas": "actions",
