@@ -232,12 +232,15 @@ def test_each_step_of_an_episode_has_its_own_value(tmp_path):
     ("function", "message"),
     [
         (lambda batch: [1], "1 values for a batch of 2"),
-        (lambda batch: {"score": [1, 2]}, "returned {'score'"),
+        (lambda batch: {"score": [1, 2]}, "a dict.*once for each"),
+        (lambda batch: (torch.ones(2), torch.zeros(2)), "a tuple.*torch.stack"),
+        (lambda batch: {1, 2}, "returned {1, 2}"),
+        ("blur", "no built-in measure .motion or brightness"),
         (lambda batch: [object(), object()], "holds no numbers"),
         (lambda batch: [1, "a"], "both numbers and text"),
         (lambda batch: [np.ones(2), np.ones(2, np.float16)], "float16 and float64"),
         (lambda batch: batch["vidoe"], "KeyError: 'vidoe'"),
-        (None, "no built-in measure"),
+        (None, "no built-in measure .motion or brightness"),
     ],
 )
 def test_a_function_that_makes_no_column_is_refused_every_time(videos, function, message):
@@ -263,7 +266,7 @@ def test_merged_and_pruned_results_stay_whole(videos, work, monkeypatch):
 KILLED = """
 import os, signal, sys, raydata
 def first_frame(batch):
-    if os.path.exists("fatal") and batch["path"][0].endswith("1.mp4"):
+    if os.access("fatal", os.F_OK) and batch["path"][0].endswith("1.mp4"):
         os.kill(os.getpid(), signal.SIGKILL)
     return batch["frame_indices"][:, 0]
 data = raydata.open("store").derive("first", first_frame, batch_size=1, num_actors=0)

@@ -34,14 +34,18 @@ class _Opaque(Exception):
     """A value does not tell what it holds."""
 
 
-def identity(value: Any, warn: Callable[[str], None] = warnings.warn) -> str:
+def identity(
+    value: Any,
+    warn: Callable[[str], None] = warnings.warn,
+    describe_file: Callable[[str], Any] = storage.stat,
+) -> str:
     """Changes with a function's code, and with the user's code, values and files that it uses.
 
     If one of them cannot be looked into, `warn` is told and the result is new each time, so
-    nothing that is keyed by it is reused.
+    nothing that is keyed by it is reused. `describe_file` stands in for the files that it names.
     """
     try:
-        return _Walk(ChainMap()).fingerprint(value)
+        return _Walk(ChainMap(), describe_file).fingerprint(value)
     except (_Opaque, RecursionError) as error:
         cause = error if isinstance(error, _Opaque) else "a deeply nested value"
         name = getattr(value, "__name__", "a function or a parameter of yours")
@@ -59,7 +63,13 @@ class _Walk:
     its form from release to release. What the outline cannot tell apart goes into `_details`.
     """
 
-    def __init__(self, seen: ChainMap[int, tuple[int, Any]], count: int = 0) -> None:
+    def __init__(
+        self,
+        seen: ChainMap[int, tuple[int, Any]],
+        describe_file: Callable[[str], Any],
+        count: int = 0,
+    ) -> None:
+        self._describe_file = describe_file
         #: By id, the number of each object and the object, so that no later one gets its id.
         self._seen = seen
         self._count = count
@@ -106,7 +116,7 @@ class _Walk:
     def _path_or_text(self, value: str | os.PathLike[str]) -> Any:
         text = os.fspath(value)
         if (text is not value or _FILE_NAME.fullmatch(text)) and os.path.isfile(text):
-            return storage.stat(os.path.abspath(text))
+            return self._describe_file(os.path.abspath(text))
         return repr(value) if isinstance(value, str) else ["path", text]
 
     def _collection(self, value: Any) -> Any:
@@ -118,7 +128,8 @@ class _Walk:
             return self.each(value)
         # A walk for each member, since their order differs from one process to the next.
         return sorted(
-            _Walk(self._seen.new_child(), self._count).fingerprint(member) for member in value
+            _Walk(self._seen.new_child(), self._describe_file, self._count).fingerprint(member)
+            for member in value
         )
 
     def _object(self, value: Any) -> Any:
@@ -242,7 +253,7 @@ def _imported_inside(function: types.FunctionType) -> Iterator[types.ModuleType]
                     package = function.__globals__.get("__package__")
                     name = importlib.util.resolve_name("." * level.argval + step.argval, package)
                     top = importlib.util.find_spec(name.partition(".")[0])
-                    if top and not _is_library(top.origin or ""):
+                    if top and not is_library(top.origin or ""):
                         yield importlib.import_module(name)
 
 
@@ -261,7 +272,7 @@ def _attributes(values: list[Any], names: list[str]) -> list[tuple[str, Any]]:
     return attributes
 
 
-def _is_library(path: str) -> bool:
+def is_library(path: str) -> bool:
     standard = os.path.dirname(os.__file__)
     return "-packages" in path or path.startswith((standard, _RAYDATA, "built-in", "frozen"))
 
@@ -272,6 +283,6 @@ def _users_source(value: Any) -> str | None:
     path = getattr(module, "__file__", None)
     if path is None:  # built in, or else typed into a notebook
         return "" if module is None or module.__name__ == "__main__" else None
-    if _is_library(path):
+    if is_library(path):
         return None
     return checksum(storage.read_bytes(path)) if storage.stat(path) else ""

@@ -3,13 +3,14 @@
 Results lie in receipts, in a folder for the function and the options that shape its batches. There
 each is found by a key that covers the content of its video or episode, and every column that the
 function read. So a new name, split, label or filter costs nothing unless the function looked at it.
+A result is used only while the files that the function read are unchanged.
 """
 
 import contextlib
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -19,7 +20,7 @@ from raydata.core.arrays import offsets_of
 from raydata.core.cluster import batch_map, nodes
 from raydata.core.config.fingerprints import identity
 from raydata.core.config.functions import load_function, name_of
-from raydata.core.errors import ConfigError, RunError, suggest
+from raydata.core.errors import ConfigError, RunError
 from raydata.core.findings import Rejection
 from raydata.core.io import storage
 from raydata.core.io.inputs import MARKER
@@ -32,6 +33,9 @@ from raydata.core.store.ingestion import Ingestion
 from raydata.records.batch_columns import row_hashes
 from raydata.records.derived import measures
 from raydata.records.derived.config import MEASURES, Derive
+from raydata.records.derived.file_states import FileChecker, FileState, state_of
+from raydata.records.derived.file_watch import FileWatch
+from raydata.records.derived.function_batches import PRESENCE
 from raydata.records.derived.results import DerivedResults
 from raydata.records.derived.tasks import DeriveTask, TaskDecoder, TaskOutcome, TaskWorker, row_keys
 
@@ -41,7 +45,7 @@ if TYPE_CHECKING:
     _Curated = CuratedStore[Any, Any]
 
 #: Raise it when the same function, options and sample come to give another result.
-_VERSION = 1
+_VERSION = 2
 #: They leave an evaluation sample as it is. A sample's own bucket is part of its key.
 _IDLE_OPTIONS = {"augment", "clips_per_read", "weight_column", "buckets"}
 #: Values are for evenly spaced clips, cropped at the centre, wherever their video is in its split.
@@ -57,6 +61,19 @@ _MAX_TASK_SAMPLES = 1024
 _MAX_TASK_BYTES = 256 << 20
 _TASKS_PER_ACTOR = 16
 _FAILURES_SHOWN = 5
+
+
+class _Identity(NamedTuple):
+    #: Of a function's code and values, but not of any file's bytes.
+    digest: str
+    named_files: tuple[str, ...]
+
+
+#: A run in this process may change what its function uses, as by loading a model into a global.
+#: For the identity after such a run, this has the one before it.
+_first_identities: dict[_Identity, _Identity] = {}
+#: By a function's identity, the files that it has read in this process, and so may not read again.
+_files_read: dict[_Identity, dict[str, FileState]] = {}
 
 
 class _Part(NamedTuple):
@@ -86,18 +103,23 @@ class _InputHashes:
         return store.content_of_key(split, key)
 
     def __call__(self, split: str, key: str, rows: np.ndarray) -> np.ndarray:
+        if key.startswith(PRESENCE):
+            names = sorted(self._store.column_names)
+            answer = names if key == PRESENCE else key.removeprefix(PRESENCE) in names
+            return np.full(len(rows), hash_text(digest(answer)), np.uint64)
         if (split, key) not in self._columns:
             self._columns[split, key] = self._column(split, key)
         column = self._columns[split, key]
         if column is not None:
-            names = digest(self._store.numbering().get(key))
-            return mix(row_hashes(column.take(rows)), np.uint64(hash_text(names)))
+            classes = digest(self._store.numbering().get(key))
+            return mix(row_hashes(column.take(rows)), np.uint64(hash_text(classes)))
         fitted = self._store.fitted() or {}
         return np.full(len(rows), hash_text(digest(fitted.get(key, fitted))), np.uint64)
 
 
 class _Recipe(NamedTuple):
     function: Callable[..., Any]
+    function_identity: _Identity
     is_measure: bool
     #: With the options for the function's batches.
     store: "_Curated"
@@ -105,13 +127,33 @@ class _Recipe(NamedTuple):
     identity: str
 
 
+def _identity(function: Callable[..., Any], warn: Callable[[str], None]) -> _Identity:
+    paths = set()
+
+    def describe_file(path: str) -> str:
+        paths.add(path)
+        return path
+
+    function_digest = identity(function, warn, describe_file)
+    current = _Identity(function_digest, named_files=tuple(sorted(paths)))
+    return _first_identities.get(current, current)
+
+
 def _recipe(store: "_Curated", name: str, derive: Derive, warn: Callable[[str], None]) -> _Recipe:
     function, measure = _function_of(name, derive)
     options = {key: value for key, value in _PASS_OPTIONS.items() if key in store.batch_options}
     options |= measures.options_for(measure, store) if measure else {}
     store = store.with_options(**options | derive.options)
-    shaping = digest(_VERSION, identity(function, warn), derive.reduce, _shaping(store))
-    return _Recipe(function=function, is_measure=bool(measure), store=store, identity=shaping)
+    function_identity = _identity(function, warn)
+    checksums = [state_of(path)["checksum"] for path in function_identity.named_files]
+    shaping = digest(_VERSION, function_identity, checksums, derive.reduce, _shaping(store))
+    return _Recipe(
+        function=function,
+        function_identity=function_identity,
+        is_measure=bool(measure),
+        store=store,
+        identity=shaping,
+    )
 
 
 def recipe_of(store: "_Curated", name: str, derive: Derive, warn: Callable[[str], None]) -> str:
@@ -141,6 +183,10 @@ def derive_column(
     missing = sum(len(part.whole.rows) for part in todo)
     failures: list[Rejection] = []
     if todo:
+        if results.changed_files:
+            run.progress.say(f"{name}: {_some(results.changed_files)} changed since an earlier run")
+        is_here = run.num_actors == 0
+        files = _files_read.setdefault(recipe.function_identity, {}) if is_here else {}
         worker = TaskWorker(
             name=name,
             function=recipe.function,
@@ -151,8 +197,20 @@ def derive_column(
             folder=results.folder,
             columns=frozenset(store.column_names),
             input_hashes=hashes,
+            watch=FileWatch(run.shards, files),
         )
-        failures = _compute(run, store, derive, worker, todo, results)
+        try:
+            failures = _compute(run, store, derive, worker, todo, results)
+        finally:
+            if is_here:
+                after = _identity(recipe.function, warn=lambda _: None)
+                _first_identities[after] = recipe.function_identity
+        if outdated := FileChecker().changed(files.values()):
+            run.warn(
+                f"{_some(outdated)} changed after {name_of(recipe.function)} read it in this "
+                f"process, and was not read again, so {name!r} may be from the old content, and "
+                "will not be reused. Start a new process, or load it in the constructor of a class."
+            )
         results.merge_small_pieces()
     columns = {}
     for split in store.splits:
@@ -165,6 +223,10 @@ def derive_column(
     return columns
 
 
+def _some(paths: Collection[str]) -> str:
+    return min(paths) + (f" and {len(paths) - 1:,} more" if len(paths) > 1 else "")
+
+
 def _function_of(name: str, derive: Derive) -> tuple[Callable[..., Any], str | None]:
     """The function, and its name if it is a built-in measure."""
     if derive.function is not None:
@@ -172,7 +234,8 @@ def _function_of(name: str, derive: Derive) -> tuple[Callable[..., Any], str | N
     measure = derive.measure or name
     if measure not in MEASURES:
         raise ConfigError(
-            f"{name!r} needs a function, since it is no built-in measure; {suggest(name, MEASURES)}"
+            f"{name!r} needs a function, since it is no built-in measure "
+            f"({' or '.join(MEASURES)}). Pass one, or name it as file.py:name."
         )
     return getattr(measures, measure), measure
 

@@ -39,6 +39,11 @@ class Derive(Config):
         function = named.get("function")
         if isinstance(function, str) and function in MEASURES:
             named["measure"] = str(named.pop("function"))
+        elif isinstance(function, str) and ":" not in function:
+            raise ValueError(
+                f"{function!r:.60} is no built-in measure ({' or '.join(MEASURES)}). Name a "
+                "function of yours as file.py:name or package.module:name"
+            )
         elif function is not None and named.get("measure"):
             raise ValueError("give either `function` or `measure`")
         return named

@@ -1,6 +1,7 @@
 """What a function of `derive` is given, and what it may return."""
 
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence, Set
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ from raydata.core.store.array_columns import TypedArray
 
 #: A function's value for one sample.
 SampleValue = TypedArray | str | None
+#: Before a key, it stands for whether batches have that key. Alone, for which keys they have.
+PRESENCE = "\0"
 
 
 def _is_pixels(value: object) -> bool:
@@ -48,6 +51,8 @@ class FunctionBatch(MutableMapping[str, Any]):
 
     def __getitem__(self, key: str) -> Any:
         if key not in self._values:
+            if key not in self.arrays:
+                self._note_presence(key)
             value = self.arrays[key]
             if isinstance(value, dict):
                 self._members.append(FunctionBatch(value, self.size, frozenset()))
@@ -62,17 +67,44 @@ class FunctionBatch(MutableMapping[str, Any]):
         self._values[key] = self.arrays[key] = value
 
     def __delitem__(self, key: str) -> None:
+        self._note_presence(key)
         del self.arrays[key]
         self._values.pop(key, None)
 
     def __contains__(self, key: object) -> bool:
+        self._note_presence(key)
         return key in self.arrays
 
     def __iter__(self) -> Iterator[str]:
+        self._note_presence()
         return iter(self.arrays)
 
     def __len__(self) -> int:
+        self._note_presence()
         return len(self.arrays)
+
+    def _note_presence(self, key: object = "") -> None:
+        self._read.add(f"{PRESENCE}{key}")
+
+    def copy(self) -> "FunctionBatch":
+        """What is read from the copy counts too."""
+        twin = FunctionBatch(dict(self.arrays), self.size, self._columns)
+        twin._values = dict(self._values)
+        self._members.append(twin)
+        return twin
+
+    __copy__ = copy
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> dict[str, Any]:
+        return deepcopy(dict(self), memo)
+
+    def __or__(self, other: Mapping[str, Any]) -> "FunctionBatch":
+        twin = self.copy()
+        twin.update(other)
+        return twin
+
+    def __ror__(self, other: Mapping[str, Any]) -> dict[str, Any]:
+        return {**other, **self}
 
     def __repr__(self) -> str:
         return f"<a batch of {self.size} samples, with {', '.join(self.arrays)}>"
@@ -80,8 +112,14 @@ class FunctionBatch(MutableMapping[str, Any]):
 
 def sample_values(result: Any, size: int) -> list[SampleValue]:
     """A copy of a function's result, sample by sample. A `TypeError` says what is wrong with it."""
+    if isinstance(result, tuple | Mapping) or hasattr(result, "columns"):
+        raise TypeError(
+            f"it returned a {type(result).__name__}, and a column has one value for each sample. "
+            "Call `derive` once for each of several results, or join them, as with "
+            "`torch.stack([mean, logvar], dim=1)`. If these are the samples' values, make it a list"
+        )
     is_sequence = hasattr(result, "__len__") and getattr(result, "ndim", 1) > 0
-    if isinstance(result, Mapping | str | bytes) or not is_sequence:
+    if isinstance(result, Set | str | bytes) or not is_sequence:
         raise TypeError(f"it returned {result!r:.60}")
     if len(result) != size:
         raise TypeError(f"it returned {len(result):,} values for a batch of {size:,} samples")

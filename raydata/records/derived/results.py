@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from raydata.core.errors import RunError
 from raydata.core.loader.array_reader import ArrayReader
@@ -18,8 +19,9 @@ from raydata.core.store.array_columns import (
     summaries_of,
 )
 from raydata.core.store.ingestion import Ingestion
-from raydata.core.store.shards import shards_in
+from raydata.core.store.shards import Shard, shards_in
 from raydata.records.batch_columns import row_hashes
+from raydata.records.derived.file_states import FileChecker
 from raydata.records.derived.tasks import DerivedPiece, write_piece
 
 #: Pieces below this size are merged once there are so many. A loader maps each of their files.
@@ -41,9 +43,18 @@ class DerivedResults:
         self._name = name
         self.folder = f"derive/{digest(name, shaping)}"
         run.keep_receipts(self.folder, user=name)
-        self._pieces: dict[str, DerivedPiece] = run.receipts(self.folder, version=1)
-        for receipt in self._pieces:
-            run.reuse(receipt)
+        self._checker = FileChecker()
+        self._changed_by_table: dict[str, list[str]] = {}
+        #: The files whose change has put earlier results out of use.
+        self.changed_files: set[str] = set()
+        #: By a table of results, which rows still hold, unless all do.
+        self._current_rows: dict[str, np.ndarray] = {}
+        self._pieces: dict[str, DerivedPiece] = {}
+        for receipt, piece in run.receipts(self.folder, version=1).items():
+            if not any(map(self._has_changed, piece["files"])):
+                self._check_rows(piece)
+                self._pieces[receipt] = piece
+                run.reuse(receipt)
         self._all: _AllResults | None = None
         #: The kind of values so far, in words.
         self._form: str | None = None
@@ -51,9 +62,29 @@ class DerivedResults:
             self._form = self._form or _form_of(self._table(piece)["value"])
 
     def _table(self, piece: DerivedPiece) -> pa.Table:
-        return self._run.shards.table(piece["results"])
+        table = self._run.shards.table(piece["results"])
+        rows = self._current_rows.get(piece["results"]["shard"])
+        return table if rows is None else table.filter(rows)
+
+    def _has_changed(self, files: Shard) -> bool:
+        if files["shard"] not in self._changed_by_table:
+            changed = self._checker.changed(self._run.shards.table(files)["file"].to_pylist())
+            self._changed_by_table[files["shard"]] = changed
+            self.changed_files.update(changed)
+        return bool(self._changed_by_table[files["shard"]])
+
+    def _check_rows(self, piece: DerivedPiece) -> None:
+        files = self._table(piece)["files"]
+        if not len(pc.list_flatten(files)):
+            return
+        changed = list(map(self._checker.changed, files.to_pylist()))
+        if any(changed):
+            self.changed_files.update(*changed)
+            rows = np.array([not paths for paths in changed])
+            self._current_rows[piece["results"]["shard"]] = rows
 
     def add(self, receipt: str, piece: DerivedPiece, function_name: str) -> None:
+        self._current_rows.pop(piece["results"]["shard"], None)
         form = _form_of(self._table(piece)["value"])
         self._form = self._form or form
         if form not in (None, self._form):
@@ -109,15 +140,15 @@ class DerivedResults:
         small = sorted(name for name, size in sizes.items() if size < _SMALL_BYTES)
         if len(small) <= _MAX_SMALL_PIECES:
             return
-        groups: dict[tuple[str, ...], list[str]] = {}
-        filled: dict[tuple[str, ...], int] = {}
+        groups: dict[str, list[str]] = {}
+        filled: dict[str, int] = {}
         for name in small:
-            reads = tuple(self._pieces[name]["reads"])
-            groups.setdefault(reads, []).append(name)
-            filled[reads] = filled.get(reads, 0) + sizes[name]
-            if filled[reads] >= BLOCK_BYTES - _SMALL_BYTES:
-                del filled[reads]
-                self._merge(groups.pop(reads))
+            inputs = digest(self._pieces[name]["reads"])
+            groups.setdefault(inputs, []).append(name)
+            filled[inputs] = filled.get(inputs, 0) + sizes[name]
+            if filled[inputs] >= BLOCK_BYTES - _SMALL_BYTES:
+                del filled[inputs]
+                self._merge(groups.pop(inputs))
         for names in groups.values():
             self._merge(names)
 
@@ -132,8 +163,12 @@ class DerivedResults:
             for row in range(len(values)):
                 writer.add(reader.of_row(row))
             values = writer.finish(summaries_of(values))
-        keys = table["key"].to_numpy()
-        merged, piece = write_piece(shards, self.folder, pieces[0]["reads"], keys, values)
+        table = pa.table({"key": table["key"], "value": values, "files": table["files"]})
+        files = {shard["shard"]: shard for piece in pieces for shard in piece["files"]}
+        reads = pieces[0]["reads"]
+        merged, piece = write_piece(
+            shards, self.folder, reads, list(files.values()), table.combine_chunks()
+        )
         self._pieces[merged] = piece
         self._all = None
         for receipt in set(receipts) - {merged}:

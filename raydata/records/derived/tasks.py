@@ -25,6 +25,8 @@ from raydata.core.store.array_columns import TEXT, ArrayWriter, TypedArray, bloc
 from raydata.core.store.base import AnyStore
 from raydata.core.store.receipts import Receipt, write_receipt
 from raydata.core.store.shards import Shard, Shards
+from raydata.records.derived.file_states import FILE_STATE
+from raydata.records.derived.file_watch import FileWatch
 from raydata.records.derived.function_batches import (
     FunctionBatch,
     SampleValue,
@@ -68,7 +70,9 @@ class DerivedPiece(TypedDict):
 
     #: The keys of the batch that the function read, apart from frames.
     reads: list[str]
-    #: A table with each row's `key` and `value`.
+    #: Tables of the files that count for all rows.
+    files: list[Shard]
+    #: A table with each row's `key`, its `value`, and the `files` that count for it alone.
     results: Shard
     #: The shards that its cells point into.
     blocks: list[Shard]
@@ -165,12 +169,15 @@ def row_keys(contents: np.ndarray, inputs: dict[str, np.ndarray]) -> np.ndarray:
 
 
 def write_piece(
-    shards: Shards, folder: str, reads: list[str], keys: np.ndarray, values: pa.Array
+    shards: Shards, folder: str, reads: list[str], files: list[Shard], results: pa.Table
 ) -> tuple[str, DerivedPiece]:
     """Returns the receipt's name too."""
-    table = shards.put_table(pa.table({"key": keys, "value": values}))
+    table = shards.put_table(results)
+    values = results["value"]
     blocks = blocks_of(values)[0] if is_cells(values.type) else []
-    piece = DerivedPiece(reads=reads, results=table, blocks=[block.file for block in blocks])
+    piece = DerivedPiece(
+        reads=reads, files=files, results=table, blocks=[block.file for block in blocks]
+    )
     name = f"{folder}/{digest(piece)}.json"
     write_receipt(shards.root, name, Receipt(result=piece, warnings=[], guesses=[]))
     return name, piece
@@ -193,6 +200,7 @@ class TaskWorker:
     columns: frozenset[str]
     #: Gives the hashes of a batch's key, for some rows of a split.
     input_hashes: Callable[[str, str, np.ndarray], np.ndarray]
+    watch: FileWatch
     _callable: Callable[[Any], Any] | None = field(default=None, init=False)
 
     def __call__(self, decoded: Iterable[Decoded]) -> TaskOutcome:
@@ -202,13 +210,19 @@ class TaskWorker:
         values: list[list[SampleValue]] = [[] for _ in task.rows]
         failed: dict[int, Rejection] = {}
         reads: set[str] = set()
+        videos: dict[int, str] = {}
         for part in parts:
             if isinstance(part, FailedRow):
                 failed.setdefault(part.owner, part.rejection)
                 continue
             assert isinstance(part, DecodedBatch)
             batch = FunctionBatch(part.arrays, len(part.owners), self.columns)
-            results = self._call(batch, seed=int(task.contents[part.owners[0]]))
+            paths = [path for path in part.arrays.get("path", ()) if isinstance(path, str)]
+            if len(paths) == batch.size:
+                videos.update(zip(part.owners, paths, strict=True))
+            else:
+                paths = []
+            results = self._call(batch, paths, seed=int(task.contents[part.owners[0]]))
             for owner, value in zip(part.owners, results, strict=True):
                 values[owner].append(value)
             reads |= batch.keys_read
@@ -217,18 +231,25 @@ class TaskWorker:
             column = self._column([row_arrays(values[owner]) for owner in done])
         inputs = {key: self.input_hashes(task.spec.split, key, task.rows[done]) for key in reads}
         keys = row_keys(task.contents[done], inputs)
-        receipt, piece = write_piece(self.shards, self.folder, sorted(reads), keys, column)
+        files = [self.watch.files_of(videos.get(owner, "")) for owner in done.tolist()]
+        table = pa.table(
+            {"key": keys, "value": column, "files": pa.array(files, pa.list_(FILE_STATE))}
+        )
+        shared_files = self.watch.shared_tables()
+        receipt, piece = write_piece(self.shards, self.folder, sorted(reads), shared_files, table)
         return TaskOutcome(int(task.counts.sum()), receipt, piece, list(failed.values()))
 
-    def _call(self, batch: FunctionBatch, seed: int) -> list[SampleValue]:
+    def _call(self, batch: FunctionBatch, videos: list[str], seed: int) -> list[SampleValue]:
         if not self.is_measure:
             import torch  # noqa: F401  # before the seeding, which would else call twice
         no_grad = getattr(sys.modules.get("torch"), "no_grad", contextlib.nullcontext)
+        watching: Any = contextlib.nullcontext if self.is_measure else self.watch.watching
         try:
             with generators.turn, generators.preserved():
                 if self._callable is None:
-                    self._callable = generators.call_seeded([0], _instance, self.function)
-                with no_grad():
+                    with watching():
+                        self._callable = generators.call_seeded([0], _instance, self.function)
+                with no_grad(), watching(videos):
                     result = generators.call_seeded([seed], self._callable, batch)
         except RaydataError:
             raise
@@ -296,4 +317,8 @@ def _as_arrow(summaries: list[Any]) -> pa.Array:
 def _instance(function: Callable[..., Any]) -> Callable[[Any], Any]:
     """A class is made here, once, with the arguments that its config gives."""
     inner = function.func if isinstance(function, functools.partial) else function
-    return function() if inspect.isclass(inner) else function
+    if inspect.isclass(inner):
+        return function()
+    with contextlib.suppress(TypeError):  # not every object can be copied
+        return copy.copy(function)  # what it loads stays out of the user's object, as on an actor
+    return function
