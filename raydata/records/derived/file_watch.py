@@ -29,7 +29,8 @@ from raydata.records.derived.file_states import ABSENT, FILE_STATE, FileState, s
 _IGNORED = re.compile(
     r"\.(py|pyc|so(\.\d+)*|lock)$|^/(proc|sys|dev(?!/shm/)|etc|usr/(share|lib\w*)|tmp/ray)/"
     r"|\.(egg|dist)-info(/|$)|/__pycache__/|/\.(aws|config|netrc|nv|triton)(/|$)|/torchinductor_"
-    r"|/models--|/huggingface/(token|stored_tokens|xet|modules)|/\.cache/raydata/"
+    r"|/models--|/huggingface/(token|stored_tokens|xet|modules)|/raydata-cache-\d+/"
+    r"|/python\d+\.zip$"
 )
 _WRITING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _STANDARD = ("<frozen ", os.path.dirname(os.__file__))
@@ -74,9 +75,9 @@ class _Call:
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
         """A debugger keeps its place. Then the profiler's is taken, which is told of no lines."""
-        current, install = sys.gettrace, sys.settrace
-        if current() is not None:
-            current, install = sys.getprofile, sys.setprofile
+        is_taken = sys.gettrace() is not None
+        current: Any = sys.getprofile if is_taken else sys.gettrace
+        install: Any = sys.setprofile if is_taken else sys.settrace
         self._held = _held_files()
         if current() is None:
             install(self._trace)
@@ -106,7 +107,7 @@ class _Call:
         code = frame.f_code
         values = frame.f_locals
         for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:
-            value = values.get(name)
+            value: Any = values.get(name)
             is_text = isinstance(value, str) and len(value) < _MAX_PATH
             if not is_text and not issubclass(type(value), os.PathLike):
                 continue
