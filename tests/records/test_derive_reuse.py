@@ -156,3 +156,13 @@ def test_a_column_that_appears_or_changes_is_noticed(data, derive, function):
     assert derive(data, function) == ([0] * VIDEOS, VIDEOS)
     for values, count in (([1, 2, 3, 4], VIDEOS), ([1, 2, 3, 9], 1)):
         assert derive(data.join({"path": paths, "extra": values}), function) == (values, count)
+
+
+def test_a_size_that_the_cache_lacks_is_decoded_from_the_sources(data, tmp_path):
+    cached = ingest(data.config.given() | {"cache": "raw"}, tmp_path / "cached")
+    views = [
+        store.derive("brightness", options={"size": [8, 8]}, num_actors=0, progress=False)
+        for store in (data, cached)
+    ]
+    assert views[0].samples()["brightness"] == views[1].samples()["brightness"]
+    assert views[1].config.cache == "raw"

@@ -143,7 +143,11 @@ def _recipe(store: "_Curated", name: str, derive: Derive, warn: Callable[[str], 
     function, measure = _function_of(name, derive)
     options = {key: value for key, value in _PASS_OPTIONS.items() if key in store.batch_options}
     options |= measures.options_for(measure, store) if measure else {}
-    store = store.with_options(**options | derive.options)
+    options |= derive.options
+    try:
+        store = store.with_options(**options)
+    except ConfigError:  # if the cache lacks such frames, the sources have them
+        store = store.with_options(**{"cache": "none"} | options)
     function_identity = _identity(function, warn)
     checksums = [state_of(path)["checksum"] for path in function_identity.named_files]
     shaping = digest(_VERSION, function_identity, checksums, derive.reduce, _shaping(store))
