@@ -68,8 +68,8 @@ class _Stretch:
         self._totals = [part.total_in(epoch) for part in parts.values()]
         self._sizes = [part.spec.global_batch_size for part in parts.values()]
         steps = [
-            part.spec.steps(total - given)
-            for part, total, given in zip(parts.values(), self._totals, self._taken, strict=True)
+            part.spec.steps(total - before)
+            for part, total, before in zip(parts.values(), self._totals, self._taken, strict=True)
         ]
         bits = spec.bits(Stream.BUCKETS, epoch, first_step) if spec.shuffle else None
         #: Weighted draws never run out, so no bucket need lose its short batch in every epoch.

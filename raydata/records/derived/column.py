@@ -248,7 +248,7 @@ def _shaping(store: "_Curated") -> list[Any]:
     """All that evaluation samples depend on, besides their own video or episode."""
     config = store.config
     keys = set(store.batch_options - _IDLE_OPTIONS)
-    if getattr(config, "buckets", ()):
+    if store.bucket_shapes:
         keys -= {"size", "clip_len"}
     options = config.model_dump(mode="json", include=keys, exclude_defaults=True)
     return [options, store.content["cache"] if config.cache != "none" else None]
@@ -261,7 +261,7 @@ def _parts_of(store: "_Curated", split: str) -> Iterator[_Part]:
     contents = mix(*(row_hashes(facts[key]) for key in _FACTS if key in known))
     ids = in_one_piece(facts["sample_id"]).to_numpy()
     by_id = np.argsort(ids)
-    shapes = getattr(store, "bucket_shapes", ())
+    shapes = store.bucket_shapes
     for bucket in range(len(shapes) or 1):
         part_spec = dataclasses.replace(spec, buckets=(bucket,)) if shapes else spec
         source = store.source(part_spec)
