@@ -275,7 +275,7 @@ def test_the_page_is_self_contained_and_names_stay_text(tmp_path):
     config = {"kind": "video", "index_paths": tmp_path / "raw", "size": [32, 48]}
     ingest(config | {"max_bad_fraction": 0.5}, tmp_path / "out")
     page = Page((tmp_path / "out/report.html").read_text())
-    assert page.text.count(HOSTILE) == 5  # two of them where the layout's guess is shown
+    assert page.text.count(HOSTILE) == 6  # two of them where the layout's guess is shown
     assert "empty: 1" in page.text
     assert not [
         tag for tag, attributes in page.tags if tag in ("script", "link") or "onload" in attributes

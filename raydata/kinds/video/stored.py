@@ -18,8 +18,8 @@ from raydata.kinds.video.source import ClipSource
 if TYPE_CHECKING:
     from raydata.kinds.video.store import VideoStore
 
-#: What a thread makes at once. With less, its start and the Python around the copy would show.
-_GROUP_BYTES = 16 << 20
+#: With less at once, the Python around the copy would show. More would leave the CPU's cache.
+_GROUP_BYTES = 8 << 20
 _LEAST_SAMPLE_BYTES = 1 << 10
 
 
@@ -29,8 +29,6 @@ def decodes_nothing(config: VideoConfig) -> bool:
 
 class StoredClipSource(ClipSource, BatchSource):
     """It has the order and the stand-ins of any `ClipSource`, and the clips of evaluation."""
-
-    max_threads = 2
 
     def __init__(
         self, store: "VideoStore", spec: EpochSpec, reader: ClipReader | None = None
