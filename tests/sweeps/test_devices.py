@@ -48,7 +48,7 @@ def test_gpus_are_used_only_if_a_trial_fits_them_and_torch_can(tmp_path):
     subprocess.run(command, cwd=tmp_path, env=env, check=True)
     seen = json.loads((tmp_path / "found.json").read_text())
     too_few = "Training on CPUs: a trial's 2 workers do not fit on the cluster's 1 GPUs"
-    assert seen["ready"] == [[False, too_few]] * 6
+    assert seen["ready"] == [[False, too_few]] * 7
     assert seen["report"]["promoted"]
     assert not seen["report"]["budget"]["use_gpu"]
     assert "on CPUs: torch cannot use the cluster's GPUs (" in seen["report"]["device"]
