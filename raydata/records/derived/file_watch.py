@@ -39,7 +39,7 @@ _PATH_TESTS = {"exists", "isfile", "is_file"}
 _MAX_PATH = 4096
 
 
-class _Call:
+class _WatchedCall:
     """The files of one call, each as it was when it was first touched."""
 
     def __init__(self, store_root: str, known: dict[str, FileState]) -> None:
@@ -122,7 +122,7 @@ class _Call:
                 self.needs_tracing |= self.note(path)
 
 
-_calls: list[_Call] = []
+_calls: list[_WatchedCall] = []
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
@@ -214,7 +214,7 @@ class FileWatch:
     def watching(self, videos: Sequence[str] | None = None) -> Iterator[None]:
         """Around the constructor, or with the paths of a batch's videos around a call."""
         _add_hook()
-        call = _Call(self._shards.root, self.shared)
+        call = _WatchedCall(self._shards.root, self.shared)
         _calls.append(call)
         try:
             with call.tracing() if self._is_tracing else contextlib.nullcontext():
