@@ -15,6 +15,7 @@ from helpers import ingest
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
+import raydata
 from raydata.records.derived import results
 
 pytestmark = pytest.mark.usefixtures("spare_decoder", "no_report_page")
@@ -134,7 +135,7 @@ def test_a_model_in_a_global_is_reused_and_its_old_weights_are_never_kept(data, 
     assert derive(data, score) == ([1] * VIDEOS, VIDEOS)
     assert derive(data, score) == ([1] * VIDEOS, 0)
     save_weights(2)
-    with pytest.warns(UserWarning, match="model.pt changed after score read it"):
+    with pytest.raises(raydata.RunError, match=r"model\.pt changed after score read it"):
         derive(data, score)
     LOADED.clear()
     assert derive(data, score) == ([2] * VIDEOS, VIDEOS)

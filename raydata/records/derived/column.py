@@ -210,10 +210,10 @@ def derive_column(
                 after = _identity(recipe.function, warn=lambda _: None)
                 _first_identities[after] = recipe.function_identity
         if outdated := FileChecker().changed(files.values()):
-            run.warn(
+            raise RunError(
                 f"{_some(outdated)} changed after {name_of(recipe.function)} read it in this "
-                f"process, and was not read again, so {name!r} may be from the old content, and "
-                "will not be reused. Start a new process, or load it in the constructor of a class."
+                f"process, and was not read again, so {name!r} may be from the old content. "
+                "Start a new process, or load it in the constructor of a class."
             )
         results.merge_small_pieces()
     columns = {}
