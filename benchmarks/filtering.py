@@ -4,7 +4,6 @@ It imports no other benchmark, since those bring torch, whose memory would count
 """
 
 import re
-import shutil
 import time
 from pathlib import Path
 
@@ -36,15 +35,9 @@ def write_large_store(videos: int) -> Result:
 
     Its rows have paths, hashes and durations of their own, and lead to a few small videos.
     """
-    from raydata.cli.demo.data import write_videos
     from raydata.core.store import versions
 
-    folder = harness.WORK / "where-videos"
-    write_videos(str(folder), per_class=1)
-    config = {"kind": "video", "index_paths": folder, "size": [32, 32], "clip_len": 1}
-    out = harness.store_path("where")
-    shutil.rmtree(out, ignore_errors=True)
-    data = raydata.ingest(config, out, num_actors=0, progress=False)
+    data = harness.small_video_store("where")
     rng = np.random.default_rng(0)
     ids = np.arange(videos)
     catalog = data.shards.table(data.content["catalogs"]["train"])

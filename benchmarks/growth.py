@@ -5,7 +5,6 @@ import itertools
 import json
 import os
 import resource
-import shutil
 import time
 from pathlib import Path
 from typing import Any
@@ -134,15 +133,9 @@ def write_changing_store() -> Result:
 
     The catalogs are simulated: all their rows lead to one small video.
     """
-    from raydata.cli.demo.data import write_videos
     from raydata.core.store import versions
 
-    folder = harness.WORK / "seek-videos"
-    write_videos(str(folder), per_class=1)
-    config = {"kind": "video", "index_paths": folder, "size": [32, 32], "clip_len": 1}
-    out = harness.store_path("seek")
-    shutil.rmtree(out, ignore_errors=True)
-    data = raydata.ingest(config, out, num_actors=0, progress=False)
+    data = harness.small_video_store("seek")
     (row,) = data.shards.table(data.content["catalogs"]["train"]).slice(0, 1).to_pylist()
     rng = np.random.default_rng(0)
     ids = np.arange(_SEEK_VIDEOS)
@@ -158,7 +151,7 @@ def write_changing_store() -> Result:
         later = versions.as_next_version(data.uri, changed, manifest, None, fresh=False)
         versions.publish_version(data.uri, later, manifest)
         manifest = later
-        loader = raydata.Loader(raydata.open(out), 512, num_actors=0, on_change="continue")
+        loader = raydata.Loader(raydata.open(data.uri), 512, num_actors=0, on_change="continue")
         if number:
             loader.load_state_dict(json.loads(_state_file(number - 1).read_text()))
         loader.seek(0, loader.step + len(loader) // 5)

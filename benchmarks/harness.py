@@ -235,6 +235,17 @@ def prepare_store(config: dict[str, Any], name: str) -> Any:
     return raydata.ingest(config, store_path(name), num_actors=0, prune=True, progress=False)
 
 
+def small_video_store(name: str) -> Any:
+    """A new store of a few small videos, to which the rows of a simulated catalog can lead."""
+    from raydata.cli.demo.data import write_videos
+
+    folder = WORK / f"{name}-videos"
+    write_videos(str(folder), per_class=1)
+    shutil.rmtree(store_path(name), ignore_errors=True)
+    config = {"kind": "video", "index_paths": folder, "size": [32, 32], "clip_len": 1}
+    return prepare_store(config, name)
+
+
 def timed_ingest(config: dict[str, Any], out: Path) -> Result:
     """A whole ingest into a new store: its seconds, and its peak memory above an idle Ray."""
     import raydata

@@ -341,7 +341,6 @@ class BucketedBatchSource(BucketedSource, BatchSource):
     ) -> None:
         super().__init__(store, spec, make_part)
         self.group_samples = min(_cutting(part).group_samples for part in self.parts.values())
-        self.max_threads = min(_cutting(part).max_threads for part in self.parts.values())
 
     def batches(self, slices: Sequence[BatchSlice]) -> Iterator[Any]:
         """Each part makes all of its batches at once."""

@@ -74,7 +74,8 @@ def cut_in_threads(
     """The same, with each of the sources making a group at a time on a thread of its own."""
 
     def cut(source: BatchSource, group: list[BatchSlice]) -> list[Delivery]:
-        return [*itertools.chain(*cut_batches(source, iter(group), keep_size=keep_size))]
+        feed = cut_batches(source, iter(group), keep_size=keep_size)
+        return list(itertools.chain.from_iterable(feed))
 
     for source in sources[1:]:
         source.share_files(sources[0])

@@ -133,12 +133,11 @@ def check_sizes(source: Source, world_size: int) -> None:
                 f"{option}={size} does not split over {world_size} ranks; use {choices}."
             )
     if source.steps == 0:
-        option, size = next(
-            (entry for entry in sizes.items() if entry[1] > source.total), next(iter(sizes.items()))
-        )
+        too_large = [option for option, size in sizes.items() if size > source.total]
+        option = too_large[0] if too_large else next(iter(sizes))
         raise ConfigError(
             f"The {source.spec.split} split has {source.total:,} samples, too few for one batch "
-            f"of {option}={size}; lower it, or pass drop_last=False."
+            f"of {option}={sizes[option]}; lower it, or pass drop_last=False."
         )
 
 

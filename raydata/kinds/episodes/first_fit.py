@@ -85,7 +85,7 @@ def fit_chain(
     by_key = KeyStatistics(layout, content)
     lacking = by_key.lacking(by_key.keys)
     if "train" not in content["catalogs"]:
-        if layout.scalings.keys() - by_key.given.keys():
+        if layout.scalings.keys() - by_key.from_config.keys():
             raise ConfigError("`normalize` is fitted on train, which has no episode. Add some.")
     elif lacking:
         train = EpisodeCatalog(run.shards, content, "train")

@@ -48,7 +48,7 @@ class KeyStatistics:
         ]
         #: The keys whose given statistics have an axis of offsets, and so follow the chain.
         self._given_by_offset: set[str] = set()
-        self.given = self._match_given()
+        self.from_config = self._match_given()
 
     def _has_statistics(self, key: str) -> bool:
         feature = self._layout.features[key]
@@ -90,7 +90,7 @@ class KeyStatistics:
 
     def stored(self, key: str) -> Statistics | None:
         """None if they have yet to be fitted."""
-        return self.given.get(key) or self._fitted(key)
+        return self.from_config.get(key) or self._fitted(key)
 
     def _fitted(self, key: str) -> Statistics | None:
         if fitted := self.fits.get(self.recipe(key)):
@@ -108,7 +108,7 @@ class KeyStatistics:
             key
             for key in keys
             if self._fitted(key) is None
-            and (key not in self.given or is_changed_in_time(by_key[key]))
+            and (key not in self.from_config or is_changed_in_time(by_key[key]))
         ]
 
     def fit(self, keys: Sequence[str], train: EpisodeCatalog) -> dict[str, Statistics]:
@@ -143,20 +143,20 @@ class KeyStatistics:
         if len(by_key) < len(entries):
             raise ConfigError("`statistics` has one key under two names. Keep one.")
         entries = {key: entries[name] for key, name in by_key.items()}
-        given = {}
+        matched = {}
         for key in layout.scalings:
             if entry := self._entry_for(key, entries):
-                given[key] = self._shaped(key, entry)
+                matched[key] = self._shaped(key, entry)
         known = {*layout.features, *self._stored_features}
         strangers = [name for key, name in by_key.items() if key not in known]
-        ungiven = [key for key in layout.scalings if key not in given]
-        if strangers and ungiven:
+        unmatched = [key for key in layout.scalings if key not in matched]
+        if strangers and unmatched:
             raise ConfigError(
                 f"`statistics` has {strangers[0]!r}, which is no key, and nothing for "
-                f"{ungiven[0]!r}, which is normalised. List only the given keys in `normalize`, or "
-                f"make the names agree, here or in `rename`; {suggest(strangers[0], ungiven)}"
+                f"{unmatched[0]!r}, which is normalised. List only the given keys in `normalize`, "
+                f"or make the names agree, here or in `rename`; {suggest(strangers[0], unmatched)}"
             )
-        return given
+        return matched
 
     def _key_of_entry(self, name: str) -> str:
         layout = self._layout
@@ -218,13 +218,13 @@ class KeyStatistics:
 
     def check_given(self) -> None:
         """Refuse statistics that would go unused, or that describe the values before the chain."""
-        if self._layout.config.statistics and not self.given:
+        if self._layout.config.statistics and not self.from_config:
             raise ConfigError("`statistics` has no key that is normalised. Set `normalize` too.")
         self.refuse_given_of_raw_values()
 
     def refuse_given_of_raw_values(self) -> None:
         layout = self._layout
-        for key, given in self.given.items():
+        for key, configured in self.from_config.items():
             field = layout.by_key[key]
             fitted = self._fitted(key)
             if key in self._given_by_offset or not (is_changed_in_time(field) and fitted):
@@ -238,7 +238,7 @@ class KeyStatistics:
             for option, changed in changed_dims.items():
                 scaled = layout.resolved.scaled_dims.get(key, changed)
                 dims = [dim for dim in changed if dim in scaled]
-                if describes_better(given, raw, than=fitted, names=names, dims=dims):
+                if describes_better(configured, raw, than=fitted, names=names, dims=dims):
                     raise ConfigError(
                         f"`statistics` of {key!r} describes the dataset's own values better than "
                         f"those that `{option}` makes of them. Remove that key's, so that they are "

@@ -49,7 +49,7 @@ def with_pooled_statistics(stores: Mapping[str, EpisodeStore]) -> dict[str, Epis
             _require_one_order(name, first, second, is_scaled)
         if is_scaled and len(members) > 1:
             _require_one_meaning(name, members)
-            pooled = _given(name, members) or _pooled(members)
+            pooled = _from_configs(name, members) or _pooled(members)
             for member in members:
                 shared[member.source][member.key] = pooled
     return {source: store.with_fitted(shared[source]) for source, store in stores.items()}
@@ -128,18 +128,18 @@ def _spelled(parts: Sequence[Part]) -> list[str]:
     ]
 
 
-def _given(name: str, members: Sequence[_SourceKey]) -> Statistics | None:
-    given = [
-        member.store.key_statistics.given[member.key]
+def _from_configs(name: str, members: Sequence[_SourceKey]) -> Statistics | None:
+    configured = [
+        member.store.key_statistics.from_config[member.key]
         for member in members
-        if member.key in member.store.key_statistics.given
+        if member.key in member.store.key_statistics.from_config
     ]
-    if any(statistics != given[0] for statistics in given):
+    if any(statistics != configured[0] for statistics in configured):
         raise ConfigError(
             f"Sources of one `embodiment` are given other `statistics` for {name!r}. Give them "
             "the same, or other embodiments."
         )
-    return given[0] if given else None
+    return configured[0] if configured else None
 
 
 def _pooled(members: Sequence[_SourceKey]) -> Statistics:

@@ -44,10 +44,10 @@ def _show_chain(
     used = {part.key for parts in layout.keys.parts.values() for part in parts}
     if replaced := [key for key in layout.features if key in content["features"].keys() - used]:
         findings.show_guess(f"the dataset's own keys that `rename` replaces: {listed(replaced)}")
-    if statistics.given:
-        fitted = [key for key in layout.scalings if key not in statistics.given]
+    if statistics.from_config:
+        fitted = [key for key in layout.scalings if key not in statistics.from_config]
         others = f"; fitted: {listed(fitted)}" if fitted else ""
-        findings.show_guess(f"statistics given: {listed(list(statistics.given))}{others}")
+        findings.show_guess(f"statistics given: {listed(list(statistics.from_config))}{others}")
     action = layout.action
     if action and action.stride > 1 and not (action.delta_dims or action.reference):
         findings.show_guess(

@@ -128,9 +128,9 @@ class SequenceDraft:
         dense = spans.padded(_part(self._bounds, number), self._length)
         if self._layout.masks:
             masked = _part(self._masked_bounds, number)
-            dense[self._masked_rows[masked], self._masked_columns[masked]] = self._masking_tokens[
-                name
-            ]
+            rows = self._masked_rows[masked]
+            columns = self._masked_columns[masked]
+            dense[rows, columns] = self._masking_tokens[name]
         return dense
 
 

@@ -294,7 +294,7 @@ class ClipSource(SampleSource):
 
     def _sample(self, pixels: np.ndarray, clip: Clip) -> Sample:
         place = clip.clip_index % self._config.clips_per_video
-        return self._own_keys(pixels, clip) | self.columns.of_sample(clip.video_index, place)
+        return self._ingested_keys(pixels, clip) | self.columns.of_sample(clip.video_index, place)
 
     def _with_keys(self, sample: Sample) -> Sample:
         keys = self._config.keys
@@ -302,7 +302,7 @@ class ClipSource(SampleSource):
             return sample
         return {key: sample[key] for key in (*keys, BUCKET, "video_index") if key in sample}
 
-    def _own_keys(self, pixels: np.ndarray, clip: Clip) -> Sample:
+    def _ingested_keys(self, pixels: np.ndarray, clip: Clip) -> Sample:
         sample = {
             "video": pixels,
             "path": clip.video.path,
@@ -375,7 +375,7 @@ class ClipSource(SampleSource):
         frames = np.zeros(self._config.clip_len, np.int64)
         blank = Clip(video, video_index=0, clip_index=0, crop_index=0, frames=frames, crop=Crop())
         first_row = int(self.rows[0]) if self.spec.buckets and len(self.rows) else 0
-        clip = self._own_keys(self._zeros, blank) | self.columns.blank(first_row)
+        clip = self._ingested_keys(self._zeros, blank) | self.columns.blank(first_row)
         if self._reader.sounds:
             clip |= self._reader.sounds.blank(self._config)
         return self._as_observation(clip, [self._zeros] * len(self._views)) if self._views else clip

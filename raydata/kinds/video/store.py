@@ -100,8 +100,7 @@ class VideoStore(CuratedVideos):
             of_sound = ", or for this `audio`" if config.audio else ""
             raise ConfigError(
                 f"The store has no {config.cache} cache for this size, crop and decoder{of_sound}. "
-                "Pass "
-                "cache='none' too, or ingest again."
+                "Pass cache='none' too, or ingest again."
             )
         return changed
 

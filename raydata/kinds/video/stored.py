@@ -97,7 +97,7 @@ class StoredClipSource(ClipSource, BatchSource):
             columns["label"] = self._labels.take(rows)
         if others := [key for key in self._keys if key not in columns]:
             chosen = self._choose(indices, epoch, positions)
-            samples = (self._own_keys(self._zeros, clip) for clip in chosen)
+            samples = (self._ingested_keys(self._zeros, clip) for clip in chosen)
             columns |= tensors.stack([{key: sample[key] for key in others} for sample in samples])
         return {key: columns[key] for key in self._keys}
 

@@ -205,8 +205,8 @@ def _missing_keys(
     )
     if rows.null_count < len(rows):
         return InputError(f"{problem} Add them, or set `on_missing` to drop or keep.")
-    its_own = _examples([values[:_EXAMPLES] for values in table.keys.values()]) or "none"
-    return InputError(f"{problem} Its keys are {its_own}. Check `on`.")
+    table_keys = _examples([values[:_EXAMPLES] for values in table.keys.values()]) or "none"
+    return InputError(f"{problem} Its keys are {table_keys}. Check `on`.")
 
 
 def _examples(columns: list[pa.Array]) -> str:
