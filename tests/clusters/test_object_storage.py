@@ -1,6 +1,7 @@
 """Every kind on an S3 server on loopback, which throttles and drops connections on request."""
 
 import itertools
+import json
 import logging
 import re
 import socket
@@ -19,6 +20,7 @@ from sweep_cases import family, sweep, write_rows
 
 import raydata
 from raydata.core.io import storage
+from raydata.core.store.shards import read_json, write_json
 from raydata.formats.arrays import NpyFile
 
 pytestmark = pytest.mark.slow
@@ -185,6 +187,21 @@ def test_a_listing_of_over_a_thousand_keys_is_whole(s3):
     for number in range(1100):
         s3._app.test_client().put(f"/bucket/{storage.name(folder)}/{number}.jsonl", data=b"{}")
     assert len(storage.list_files(folder)) == 1100
+
+
+@pytest.mark.parametrize("losses", [[], [0.5, 0.25]], ids=["shorter", "longer"])
+def test_a_record_that_is_replaced_while_it_is_read_comes_whole(losses, s3):
+    folder = s3.folder()
+    uri = storage.join(folder, "record.json")
+    write_json(uri, {"losses": [0.5]})
+
+    def replace_before_the_content_is_sent(requests):
+        if requests[-1][0] == "GET":
+            path = f"/bucket/{storage.name(folder)}/record.json"
+            s3._app.test_client().put(path, data=json.dumps({"losses": losses}, indent=1))
+
+    s3.fault = replace_before_the_content_is_sent
+    assert read_json(uri) == {"losses": losses}
 
 
 def test_a_prefix_with_other_files_is_left_alone(s3, tmp_path):

@@ -90,10 +90,20 @@ def cached(read: Callable[[Shard], T], limit: int) -> Callable[[Shard], T]:
 
 
 def read_json(uri: str) -> Any:
-    try:
-        return json.loads(storage.read_bytes(uri))
-    except ValueError as error:
-        raise StoreError(f"{uri} is damaged ({error}). Run the ingest again.") from error
+    """A file that another process may replace at any time.
+
+    An object store gives the size and the content in two requests, so a file that grows between
+    them arrives cut short. It is damaged only if it reads the same twice.
+    """
+    earlier_content = None
+    while True:
+        content = storage.read_bytes(uri)
+        try:
+            return json.loads(content)
+        except ValueError as error:
+            if content == earlier_content:
+                raise StoreError(f"{uri} is damaged ({error}). Run the ingest again.") from error
+        earlier_content = content
 
 
 def write_json(uri: str, value: object, *, durable: bool = False) -> None:
