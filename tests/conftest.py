@@ -56,6 +56,13 @@ def pytest_unconfigure():
     shutil.rmtree(HOME, ignore_errors=True)
 
 
+@pytest.fixture(autouse=True)
+def ctrl_c_restored():
+    """`TorchTrainer.fit` leaves its handler behind, which would swallow a later test's Ctrl-C."""
+    yield
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
 @pytest.fixture(scope="session")
 def cluster():
     import ray
