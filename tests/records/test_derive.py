@@ -1,10 +1,9 @@
 import functools
-import os
+import hashlib
 import shutil
 import signal
 import subprocess
 import sys
-import uuid
 from pathlib import Path
 
 import numpy as np
@@ -52,8 +51,8 @@ def frame_numbers(batch):
 
 def noted(folder, function, batch):
     """Leaves a file for each sample, so that work is counted in any process."""
-    for _ in batch["video"]:
-        Path(folder, f"{os.getpid()}-{uuid.uuid4().hex}").touch()
+    for clip in batch["video"].numpy():
+        Path(folder, hashlib.sha256(clip.tobytes()).hexdigest()).touch()
     return function(batch)
 
 
@@ -237,8 +236,11 @@ def test_each_step_of_an_episode_has_its_own_value(tmp_path):
         (lambda batch: {1, 2}, "returned {1, 2}"),
         ("blur", "no built-in measure .motion or brightness"),
         (lambda batch: [object(), object()], "holds no numbers"),
-        (lambda batch: [1, "a"], "both numbers and text"),
-        (lambda batch: [np.ones(2), np.ones(2, np.float16)], "float16 and float64"),
+        (lambda batch: [1, "a"][: len(batch["video"])], "both numbers and text"),
+        (
+            lambda batch: [np.ones(2), np.ones(2, np.float16)][: len(batch["video"])],
+            "float16 and float64",
+        ),
         (lambda batch: batch["vidoe"], "KeyError: 'vidoe'"),
         (None, "no built-in measure .motion or brightness"),
     ],

@@ -13,12 +13,22 @@ from raydata.core.store.array_columns import TypedArray
 SampleValue = TypedArray | str | None
 #: Before a key, it stands for whether batches have that key. Alone, for which keys they have.
 PRESENCE = "\0"
+_SEVERAL_RESULTS = (
+    "Call `derive` once for each of several results, or join them, as with "
+    "`torch.stack([mean, logvar], dim=1)`"
+)
 
 
 def _is_pixels(value: object) -> bool:
     if not isinstance(value, np.ndarray):
         return False
     return bool(value.dtype == np.uint8 and value.ndim in (4, 5) and value.shape[-1] == 3)
+
+
+def _first_samples(stacked: Any, count: int) -> Any:
+    if isinstance(stacked, dict):
+        return {key: _first_samples(member, count) for key, member in stacked.items()}
+    return deepcopy(stacked[:count])
 
 
 class FunctionBatch(MutableMapping[str, Any]):
@@ -44,10 +54,14 @@ class FunctionBatch(MutableMapping[str, Any]):
 
     def pixels(self) -> list[np.ndarray]:
         """The frames of the video, or of each camera."""
-        own_keys = [key for key in self.arrays if key not in self._columns]
-        values = [self.arrays[key] for key in own_keys]
+        values = [value for key, value in self.arrays.items() if key not in self._columns]
         values += self.arrays.get("obs", {}).values()
         return list(filter(_is_pixels, values))
+
+    def smaller(self) -> "FunctionBatch":
+        """A copy of its first two samples, or of the first if it has only two."""
+        size = min(self.size - 1, 2)
+        return FunctionBatch(_first_samples(self.arrays, size), size, self._columns)
 
     def __getitem__(self, key: str) -> Any:
         if key not in self._values:
@@ -115,14 +129,16 @@ def sample_values(result: Any, size: int) -> list[SampleValue]:
     if isinstance(result, tuple | Mapping) or hasattr(result, "columns"):
         raise TypeError(
             f"it returned a {type(result).__name__}, and a column has one value for each sample. "
-            "Call `derive` once for each of several results, or join them, as with "
-            "`torch.stack([mean, logvar], dim=1)`. If these are the samples' values, make it a list"
+            f"{_SEVERAL_RESULTS}. If these are the samples' values, make it a list"
         )
     is_sequence = hasattr(result, "__len__") and getattr(result, "ndim", 1) > 0
     if isinstance(result, Set | str | bytes) or not is_sequence:
         raise TypeError(f"it returned {result!r:.60}")
     if len(result) != size:
-        raise TypeError(f"it returned {len(result):,} values for a batch of {size:,} samples")
+        raise TypeError(
+            f"it returned {len(result):,} values for a batch of {size:,}. The samples must be the "
+            f"first axis, in a batch of any size. {_SEVERAL_RESULTS}"
+        )
     if hasattr(result, "to_pylist"):
         result = result.to_pylist()
     if tensors.is_tensor(result):  # one transfer from its device

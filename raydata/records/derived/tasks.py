@@ -202,6 +202,8 @@ class TaskWorker:
     input_hashes: Callable[[str, str, np.ndarray], np.ndarray]
     watch: FileWatch
     _callable: Callable[[Any], Any] | None = field(default=None, init=False)
+    #: The buckets in which the length of its results was seen to follow the batch's size.
+    _checked_buckets: set[tuple[int, ...]] = field(default_factory=set, init=False)
 
     def __call__(self, decoded: Iterable[Decoded]) -> TaskOutcome:
         parts = iter(decoded)
@@ -222,7 +224,8 @@ class TaskWorker:
                 videos.update(zip(part.owners, paths, strict=True))
             else:
                 paths = []
-            results = self._call(batch, paths, seed=int(task.contents[part.owners[0]]))
+            seed = int(task.contents[part.owners[0]])
+            results = self._checked_call(batch, paths, seed, task.spec.buckets)
             for owner, value in zip(part.owners, results, strict=True):
                 values[owner].append(value)
             reads |= batch.keys_read
@@ -239,11 +242,25 @@ class TaskWorker:
         receipt, piece = write_piece(self.shards, self.folder, sorted(reads), shared_files, table)
         return TaskOutcome(int(task.counts.sum()), receipt, piece, list(failed.values()))
 
-    def _call(self, batch: FunctionBatch, videos: list[str], seed: int) -> list[SampleValue]:
+    def _checked_call(
+        self, batch: FunctionBatch, videos: list[str], seed: int, buckets: tuple[int, ...]
+    ) -> list[SampleValue]:
+        """A list of outputs, or an axis of frames, may be as long as one batch, but not as two."""
+        if self.is_measure or batch.size == 1 or buckets in self._checked_buckets:
+            return self._call(batch, videos, seed)
+        smaller = batch.smaller()  # before the function changes the batch
+        values = self._call(batch, videos, seed)
+        self._call(smaller, None, seed)
+        self._checked_buckets.add(buckets)
+        return values
+
+    def _call(self, batch: FunctionBatch, videos: list[str] | None, seed: int) -> list[SampleValue]:
+        """Without `videos`, the files that the function reads are not watched."""
         if not self.is_measure:
             import torch  # noqa: F401  # before the seeding, which would else call twice
         no_grad = getattr(sys.modules.get("torch"), "no_grad", contextlib.nullcontext)
-        watching: Any = contextlib.nullcontext if self.is_measure else self.watch.watching
+        is_watched = videos is not None and not self.is_measure
+        watching: Any = self.watch.watching if is_watched else contextlib.nullcontext
         try:
             with generators.turn, generators.preserved():
                 if self._callable is None:
