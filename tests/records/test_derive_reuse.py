@@ -6,6 +6,7 @@ import glob
 import json
 import os
 import shutil
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -167,3 +168,15 @@ def test_a_size_that_the_cache_lacks_is_decoded_from_the_sources(data, tmp_path)
     ]
     assert views[0].samples()["brightness"] == views[1].samples()["brightness"]
     assert views[1].config.cache == "raw"
+
+
+def test_new_weights_in_the_working_folder_of_a_ray_job_are_used(data, derive, monkeypatch):
+    os.makedirs("/tmp/ray", exist_ok=True)
+    with tempfile.TemporaryDirectory(dir="/tmp/ray") as session, monkeypatch.context() as patch:
+        working_folder = Path(session, "runtime_resources/working_dir_files/_ray_pkg_0")
+        (working_folder / FOLDER).mkdir(parents=True)
+        patch.chdir(working_folder)
+        for value in (1, 2):
+            save_weights(value)
+            function = functools.partial(Eager, LOADERS["joined"])
+            assert derive(data, function) == ([value] * VIDEOS, VIDEOS)

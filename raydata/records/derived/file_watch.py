@@ -25,12 +25,13 @@ from raydata.core.config.fingerprints import is_library
 from raydata.core.store.shards import Shard, Shards
 from raydata.records.derived.file_states import ABSENT, FILE_STATE, FileState, state_of
 
-#: Code, the system's files, credentials, compilers' caches, and the Hugging Face cache.
+#: Code, the system's files, credentials, compilers' caches, the Hugging Face cache, and Ray's files
+#: other than the copies of a job's own folders.
 _IGNORED = re.compile(
-    r"\.(py|pyc|so(\.\d+)*|lock)$|^/(proc|sys|dev(?!/shm/)|etc|usr/(share|lib\w*)|tmp/ray)/"
+    r"\.(py|pyc|so(\.\d+)*|lock)$|^/(proc|sys|dev(?!/shm/)|etc|usr/(share|lib\w*))/"
     r"|\.(egg|dist)-info(/|$)|/__pycache__/|/\.(aws|config|netrc|nv|triton)(/|$)|/torchinductor_"
     r"|/models--|/huggingface/(token|stored_tokens|xet|modules)|/raydata-cache-\d+/"
-    r"|/python\d+\.zip$"
+    r"|/python\d+\.zip$|^/tmp/ray/(?!.*/(working_dir|py_modules)_files/)"
 )
 _WRITING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _STANDARD = ("<frozen ", os.path.dirname(os.__file__))
