@@ -209,5 +209,5 @@ class ViewLineage(Lineage):
             view: StoredView = record["content"]["view"]
             needed.update(shards_in(view.get("labels")))
             for stored in view["columns"]:
-                needed.update(shards_in(stored["values"] if "recipe" in stored else stored))
+                needed.update(shards_in(stored["values"] if "derivation" in stored else stored))
         return needed

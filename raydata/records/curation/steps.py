@@ -24,6 +24,7 @@ from raydata.records.curation.stored import (
 )
 from raydata.records.curation.table import DUPLICATE, SPLIT, SampleTable
 from raydata.records.derived.config import Derive
+from raydata.records.derived.derivation import Derivation
 from raydata.records.filters import RowFilter
 from raydata.records.roster import SAMPLE_ID
 
@@ -192,19 +193,17 @@ def _over_old_values(
 
 
 def derived(store: S, name: str, derive: Derive, run: Ingestion, known: _Known = None) -> S:
-    from raydata.records.derived.column import derive_column, recipe_of  # only deriving needs Ray
+    from raydata.records.derived.column import derive_column  # only deriving needs Ray
 
     replaces_labels = name == LABEL and store.has_labels
     if not replaces_labels:
         require_free(store, name)
-    by_split = derive_column(run, store, name, derive)
-    values = pa.concat_arrays(
-        [in_one_piece(by_split[split]) for split in SampleTable(store).splits]
-    )
+    by_split, derivation = derive_column(run, store, name, derive)
+    values = pa.concat_arrays([by_split[split] for split in SampleTable(store).splits])
     if replaces_labels:
         labels = NewLabels(values, np.ones(len(values), bool), f"The function for {name!r}")
         return _with_labels(store, labels, run, known)
-    return _with_columns(store, {name: values}, recipe_of(store, name, derive, run.warn))
+    return _with_columns(store, {name: values}, derivation)
 
 
 def require_free(store: "CuratedStore[Any, Any]", name: str) -> None:
@@ -232,7 +231,9 @@ def _stored(store: "CuratedStore[Any, Any]", columns: dict[str, pa.Array]) -> St
     )
 
 
-def _with_columns(store: S, columns: dict[str, pa.Array], recipe: str | None = None) -> S:
+def _with_columns(
+    store: S, columns: dict[str, pa.Array], derivation: Derivation | None = None
+) -> S:
     if not columns:
         return store
     for name in columns:
@@ -245,7 +246,9 @@ def _with_columns(store: S, columns: dict[str, pa.Array], recipe: str | None = N
         if left := {name: checksums[name] for name in checksums if name not in columns}:
             view["columns"].append(stored | {"checksums": left})
     added = _stored(store, columns)
-    view["columns"].append(added | {"recipe": recipe} if recipe else added)
+    if derivation:
+        added["derivation"] = derivation
+    view["columns"].append(added)
     return _with_view(store, view, store.content, store.splits)
 
 

@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from raydata.core.errors import StorageError
 from raydata.core.store.shards import Shard, Shards, encode_table
+from raydata.records.derived.derivation import Derivation
 from raydata.records.roster import SAMPLE_ID
 
 LABEL = "label"
@@ -28,8 +29,7 @@ class StoredColumns(TypedDict):
     values: Shard | str | None
     #: The shards that hold their arrays.
     blocks: list[Shard]
-    #: If they were derived, a hash of the function and of the options that shaped them.
-    recipe: NotRequired[str]
+    derivation: NotRequired[Derivation]
 
 
 class StoredView(TypedDict):

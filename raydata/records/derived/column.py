@@ -33,6 +33,7 @@ from raydata.core.store.ingestion import Ingestion
 from raydata.records.batch_columns import row_hashes
 from raydata.records.derived import measures
 from raydata.records.derived.config import MEASURES, Derive
+from raydata.records.derived.derivation import Derivation
 from raydata.records.derived.file_states import FileChecker, FileState, state_of
 from raydata.records.derived.file_watch import FileWatch
 from raydata.records.derived.function_batches import PRESENCE
@@ -45,7 +46,7 @@ if TYPE_CHECKING:
     _Curated = CuratedStore[Any, Any]
 
 #: Raise it when the same function, options and sample come to give another result.
-_VERSION = 2
+_VERSION = 3
 #: They leave an evaluation sample as it is. A sample's own bucket is part of its key.
 _IDLE_OPTIONS = {"augment", "clips_per_read", "weight_column", "buckets"}
 #: Values are for evenly spaced clips, cropped at the centre, wherever their video is in its split.
@@ -61,6 +62,12 @@ _MAX_TASK_SAMPLES = 1024
 _MAX_TASK_BYTES = 256 << 20
 _TASKS_PER_ACTOR = 16
 _FAILURES_SHOWN = 5
+
+
+class DerivedColumn(NamedTuple):
+    #: The value of each video or episode. It is null if that cannot be read.
+    by_split: dict[str, pa.Array]
+    derivation: Derivation
 
 
 class _Identity(NamedTuple):
@@ -94,6 +101,11 @@ class _InputHashes:
         return type(self), (self._store,)
 
     def _column(self, split: str, key: str) -> pa.Array | pa.ChunkedArray | None:
+        if (split, key) not in self._columns:
+            self._columns[split, key] = self._read_column(split, key)
+        return self._columns[split, key]
+
+    def _read_column(self, split: str, key: str) -> pa.Array | pa.ChunkedArray | None:
         store = self._store
         added = store.added_columns(split)
         if key in added.column_names:
@@ -107,19 +119,26 @@ class _InputHashes:
             names = sorted(self._store.column_names)
             answer = names if key == PRESENCE else key.removeprefix(PRESENCE) in names
             return np.full(len(rows), hash_text(digest(answer)), np.uint64)
-        if (split, key) not in self._columns:
-            self._columns[split, key] = self._column(split, key)
-        column = self._columns[split, key]
+        column = self._column(split, key)
         if column is not None:
             classes = digest(self._store.numbering().get(key))
             return mix(row_hashes(column.take(rows)), np.uint64(hash_text(classes)))
-        fitted = self._store.fitted() or {}
-        return np.full(len(rows), hash_text(digest(fitted.get(key, fitted))), np.uint64)
+        return np.full(len(rows), hash_text(digest(self.statistics_behind([key]))), np.uint64)
+
+    def statistics_behind(self, keys: Sequence[str]) -> list[Any]:
+        """Those by which these keys of a batch may have been scaled."""
+        split = next(iter(self._store.splits))
+        keys = [key for key in keys if not key.startswith(PRESENCE)]
+        scalable = [key for key in keys if self._column(split, key) is None]
+        fitted = self._store.fitted() if scalable else None
+        return [fitted.get(key, fitted) for key in scalable] if fitted else []
 
 
 class _Recipe(NamedTuple):
     function: Callable[..., Any]
     function_identity: _Identity
+    #: The checksum of each, by its path.
+    named_files: dict[str, str]
     is_measure: bool
     #: With the options for the function's batches.
     store: "_Curated"
@@ -149,26 +168,19 @@ def _recipe(store: "_Curated", name: str, derive: Derive, warn: Callable[[str], 
     except ConfigError:  # if the cache lacks such frames, the sources have them
         store = store.with_options(**{"cache": "none"} | options)
     function_identity = _identity(function, warn)
-    checksums = [state_of(path)["checksum"] for path in function_identity.named_files]
+    checksums = {path: state_of(path)["checksum"] for path in function_identity.named_files}
     shaping = digest(_VERSION, function_identity, checksums, derive.reduce, _shaping(store))
     return _Recipe(
         function=function,
         function_identity=function_identity,
+        named_files=checksums,
         is_measure=bool(measure),
         store=store,
         identity=shaping,
     )
 
 
-def recipe_of(store: "_Curated", name: str, derive: Derive, warn: Callable[[str], None]) -> str:
-    """A hash that is equal where equal samples would get equal values."""
-    return _recipe(store, name, derive, warn).identity
-
-
-def derive_column(
-    run: Ingestion, store: "_Curated", name: str, derive: Derive
-) -> dict[str, pa.Array]:
-    """The value of each video or episode of `store`, by split. It is null if it cannot be read."""
+def derive_column(run: Ingestion, store: "_Curated", name: str, derive: Derive) -> DerivedColumn:
     recipe = _recipe(store, name, derive, run.warn)
     store = recipe.store
     parts = [part for split in store.splits for part in _parts_of(store, split)]
@@ -189,32 +201,20 @@ def derive_column(
     if todo:
         if results.changed_files:
             run.progress.say(f"{name}: {_some(results.changed_files)} changed since an earlier run")
-        is_here = run.num_actors == 0
-        files = _files_read.setdefault(recipe.function_identity, {}) if is_here else {}
-        worker = TaskWorker(
-            name=name,
-            function=recipe.function,
-            is_measure=recipe.is_measure,
-            reduce=derive.reduce,
-            has_single_samples=getattr(store.config, "clips_per_video", None) == 1,
-            shards=run.shards,
-            folder=results.folder,
-            columns=frozenset(store.column_names),
-            input_hashes=hashes,
-            watch=FileWatch(run.shards, files),
-        )
-        try:
-            failures = _compute(run, store, derive, worker, todo, results)
-        finally:
-            if is_here:
-                after = _identity(recipe.function, warn=lambda _: None)
-                _first_identities[after] = recipe.function_identity
-        if outdated := FileChecker().changed(files.values()):
-            raise RunError(
-                f"{_some(outdated)} changed after {name_of(recipe.function)} read it in this "
-                f"process, and was not read again, so {name!r} may be from the old content. "
-                "Start a new process, or load it in the constructor of a class."
+        with _files_known(recipe, name, is_here=run.num_actors == 0) as files:
+            worker = TaskWorker(
+                name=name,
+                function=recipe.function,
+                is_measure=recipe.is_measure,
+                reduce=derive.reduce,
+                has_single_samples=getattr(store.config, "clips_per_video", None) == 1,
+                shards=run.shards,
+                folder=results.folder,
+                columns=frozenset(store.column_names),
+                input_hashes=hashes,
+                watch=FileWatch(run.shards, files),
             )
+            failures = _compute(run, store, derive, worker, todo, results)
         results.merge_small_pieces()
     columns = {}
     for split in store.splits:
@@ -224,7 +224,34 @@ def derive_column(
             places[task.rows] = find(task)
         columns[split] = results.values(places)
     _report(run, store, name, columns, missing, failures)
-    return columns
+    keys_read = results.keys_read()
+    derivation = Derivation(
+        recipe=digest(recipe.identity, hashes.statistics_behind(keys_read)),
+        inputs=sorted(set(keys_read).intersection(store.column_names)),
+        named_files=recipe.named_files,
+        read_files=results.first_files(),
+    )
+    return DerivedColumn(columns, derivation)
+
+
+@contextlib.contextmanager
+def _files_known(recipe: _Recipe, name: str, is_here: bool) -> Iterator[dict[str, FileState]]:
+    """Around a run: the files that the function has read before. An actor starts with none."""
+    if not is_here:
+        yield {}
+        return
+    files = _files_read.setdefault(recipe.function_identity, {})
+    try:
+        yield files
+    finally:
+        after = _identity(recipe.function, warn=lambda _: None)
+        _first_identities[after] = recipe.function_identity
+    if outdated := FileChecker().changed(files.values()):
+        raise RunError(
+            f"{_some(outdated)} changed after {name_of(recipe.function)} read it in this "
+            f"process, and was not read again, so {name!r} may be from the old content. "
+            "Start a new process, or load it in the constructor of a class."
+        )
 
 
 def _some(paths: Collection[str]) -> str:

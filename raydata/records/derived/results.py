@@ -27,6 +27,8 @@ from raydata.records.derived.tasks import DerivedPiece, write_piece
 #: Pieces below this size are merged once there are so many. A loader maps each of their files.
 _SMALL_BYTES = BLOCK_BYTES // 8
 _MAX_SMALL_PIECES = 32
+#: A function reads its weights first. After them it may read a file for each of a million samples.
+_FIRST_FILES = 256
 
 
 class _AllResults(NamedTuple):
@@ -133,6 +135,22 @@ class DerivedResults:
     def values(self, places: np.ndarray) -> pa.Array:
         """With a null for -1."""
         return self._read_all().values.take(pa.array(places, mask=places < 0))
+
+    def keys_read(self) -> list[str]:
+        return sorted({key for piece in self._pieces.values() for key in piece["reads"]})
+
+    def first_files(self) -> dict[str, str]:
+        """The checksum of each, by its path, of the files that count for all rows of a piece."""
+        tables = {
+            table["shard"]: table for piece in self._pieces.values() for table in piece["files"]
+        }
+        checksums: dict[str, str] = {}
+        for table in tables.values():
+            states = self._run.shards.table(table)["file"][: _FIRST_FILES - len(checksums)]
+            checksums |= {state["path"]: state["checksum"] for state in states.to_pylist()}
+            if len(checksums) == _FIRST_FILES:
+                break
+        return checksums
 
     def merge_small_pieces(self) -> None:
         """Their shards stay until `--prune`, since earlier views may read them."""
