@@ -17,14 +17,16 @@ from raydata.core.store.shards import Shards
 from raydata.formats.columns import TEXT, hash_values
 
 
+def decoded(column: pa.Array) -> pa.Array:
+    return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+
+
 def row_hashes(column: pa.Array | pa.ChunkedArray) -> np.ndarray:
     """A hash of each row's value. That of a cell does not depend on where its arrays lie."""
     if is_cells(column.type):
         return field_of(column, "hash")
-    values = in_one_piece(column)
-    if pa.types.is_dictionary(values.type):
-        values = values.dictionary_decode()
-    if _is_number(values.type):
+    values = decoded(in_one_piece(column))
+    if is_number(values.type):
         return hash_values(values)
     if values.type in (pa.string(), TEXT):
         # `hash_values` takes "7.0" for "7.00", and takes memory for each byte.
@@ -35,9 +37,10 @@ def row_hashes(column: pa.Array | pa.ChunkedArray) -> np.ndarray:
     return mix(np.array([hash_text(repr(value)) for value in values.to_pylist()], np.uint64))
 
 
-def _is_number(kind: pa.DataType) -> bool:
-    return any(
-        is_a(kind) for is_a in (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean)
+def is_number(kind: pa.DataType) -> bool:
+    """Flags count too."""
+    return bool(
+        pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
     )
 
 
@@ -81,7 +84,7 @@ class BatchColumns:
     def _numbers(self) -> dict[str, np.ndarray]:
         numbers = {}
         for field in self._table.schema:
-            if _is_number(field.type):
+            if is_number(field.type):
                 column = in_one_piece(self._table[field.name])
                 if column.null_count and not pa.types.is_floating(field.type):
                     column = column.cast(pa.float64(), safe=False)

@@ -1,7 +1,6 @@
 """Reads a table, and finds the row of it that each sample gets."""
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,10 +13,11 @@ from raydata.core.io.storage import File
 from raydata.core.store.array_columns import in_one_piece, is_cells
 from raydata.core.store.ingestion import Scan
 from raydata.core.store.shards import Shards
-from raydata.formats.columns import TEXT, ids_as_text, is_list, standardise
+from raydata.formats.columns import TEXT, ids_as_text, standardise
 from raydata.formats.options import ReadOptions, find_column
+from raydata.records.batch_columns import decoded
 from raydata.records.curation.config import JoinRule
-from raydata.records.curation.table import SampleTable, decoded
+from raydata.records.curation.table import SampleTable
 from raydata.records.joined_arrays import table_with_arrays
 from raydata.records.listing import files_of
 from raydata.records.table import RoleTable
@@ -132,7 +132,7 @@ def match_rows(samples: SampleTable, table: JoinedTable, rule: JoinRule, unit: s
 
 def _as_key(values: pa.Array, name: str, owner: str) -> pa.Array:
     """7, 7.0 and "7" are one key."""
-    if is_list(values.type) or pa.types.is_nested(values.type):
+    if pa.types.is_nested(values.type):
         raise InputError(f"{owner}: {name!r} holds lists or arrays, so it is no key. Name another.")
     return ids_as_text(values) if values.null_count < len(values) else pa.nulls(len(values), TEXT)
 
@@ -153,23 +153,34 @@ def _paths_as_listed(samples: SampleTable, listed_paths: pa.Array, table_name: s
     ]
     paths = pc.unique(pa.concat_arrays(parts))
     candidates = pc.unique(listed_paths.drop_null())
-    places = pc.index_in(paths, candidates)
+    places = pa.nulls(len(paths), pa.int32())
     is_absolute = pc.match_substring_regex(candidates, r"^(/|\w+://)")
     relative = candidates.filter(pc.invert(is_absolute))
-    for depth in sorted(pc.unique(pc.count_substring(relative, "/")).to_pylist(), reverse=True):
-        pattern = rf"/(?P<end>(?:[^/]*/){{{depth}}}[^/]*)$"
-        ends = pc.struct_field(pc.extract_regex(paths, pattern), "end")
-        places = pc.coalesce(places, pc.index_in(ends, candidates))
+    depths = sorted(pc.unique(pc.count_substring(relative, "/")).to_pylist(), reverse=True)
+    for spelling in _spellings(paths):
+        places = pc.coalesce(places, pc.index_in(spelling, candidates))
+        for depth in depths:
+            pattern = rf"/(?P<end>(?:[^/]*/){{{depth}}}[^/]*)$"
+            ends = pc.struct_field(pc.extract_regex(spelling, pattern), "end")
+            places = pc.coalesce(places, pc.index_in(ends, candidates))
     of_samples = places.take(pc.index_in(samples.over_splits(_PATH).cast(TEXT), paths))
     claims = np.bincount(places.drop_null().to_numpy(), minlength=len(candidates))
     used = of_samples.drop_null().to_numpy()
-    if len(shared := used[claims[used] > 1]):
+    shared = used[claims[used] > 1]
+    if len(shared):
         rivals = paths.filter(pc.equal(places, int(shared[0])))[:_EXAMPLES].to_pylist()
         raise InputError(
             f"{table_name}: the path {candidates[shared[0]].as_py()!r} may mean "
             f"{' or '.join(rivals)}. Give the paths more of their folders."
         )
     return candidates.take(of_samples)
+
+
+def _spellings(paths: pa.Array) -> Iterator[pa.Array]:
+    """As they are, and then without the options that a URI has after a `?`."""
+    yield paths
+    if pc.match_substring(paths, "?").true_count:
+        yield pc.replace_substring_regex(paths, r"^(\w+://[^?]*)\?.*", r"\1")
 
 
 def _refuse_repeats(table_keys: pa.Array, rows: pa.Array, table_name: str) -> None:
@@ -197,11 +208,11 @@ def _missing_keys(
     samples: SampleTable, table: JoinedTable, rows: pa.Array, unit: str
 ) -> InputError:
     unmatched = pc.indices_nonzero(rows.is_null())[:_EXAMPLES]
-    find = functools.partial(samples.find, option="on")
-    theirs = [samples.over_splits(find(name)).take(unmatched) for name in table.keys]
+    names = [samples.find(wanted, "on") for wanted in table.keys]
+    sample_keys = [samples.over_splits(name).take(unmatched) for name in names]
     problem = (
         f"{table.name} has no row for {rows.null_count:,} of the {len(rows):,} {unit}, by "
-        f"{', '.join(table.keys)}, such as {_examples(theirs)}."
+        f"{', '.join(table.keys)}, such as {_examples(sample_keys)}."
     )
     if rows.null_count < len(rows):
         return InputError(f"{problem} Add them, or set `on_missing` to drop or keep.")

@@ -23,6 +23,7 @@ from raydata.core.store.ingestion import Ingestion, Scan
 from raydata.core.store.lineage import with_manifest
 from raydata.core.store.report import Figure
 from raydata.core.store.versions import ViewOrigin
+from raydata.records.batch_columns import decoded
 from raydata.records.curation import joining, steps
 from raydata.records.curation.building import ViewPlan
 from raydata.records.curation.config import CurationOptions, JoinRule, OnMissing, OnRepeated
@@ -30,7 +31,7 @@ from raydata.records.curation.figures import view_figures
 from raydata.records.curation.lineage import ViewLineage, record_view
 from raydata.records.curation.steps import NewLabels, NumberedLabels
 from raydata.records.curation.stored import column_tables
-from raydata.records.curation.table import LazyColumns, SampleTable, decoded
+from raydata.records.curation.table import LazyColumns, SampleTable
 from raydata.records.derived.config import Derive
 from raydata.records.filters import RowFilter
 

@@ -15,6 +15,7 @@ from raydata.core.store.array_columns import in_one_piece, shown
 from raydata.formats.columns import standardise
 from raydata.formats.files import DataFile
 from raydata.formats.options import is_position, match_column
+from raydata.records.batch_columns import decoded, is_number
 from raydata.records.curation.rows import ViewRows
 from raydata.records.curation.stored import column_tables, read_table, rows_of
 from raydata.records.filters import RowFilter
@@ -28,10 +29,6 @@ CONTENT_HASH = "content_hash"
 DUPLICATE = "duplicate"
 #: A condition is tested on so many rows at a time, since their text is copied.
 _ROWS_AT_ONCE = 1 << 18
-
-
-def decoded(column: pa.Array) -> pa.Array:
-    return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
 
 
 class LazyColumns:
@@ -156,8 +153,7 @@ class SampleTable:
     def weights(self, split: str, wanted: str) -> np.ndarray:
         name = self.find(wanted, "weight_column")
         column = self.column(split, name)
-        kinds = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean)
-        if not any(is_kind(column.type) for is_kind in kinds):
+        if not is_number(column.type):
             raise ConfigError(
                 f"`weight_column` names {name!r}, which holds no numbers. Name a column that does."
             )

@@ -1,7 +1,7 @@
 """The options of one derived column."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Field, model_validator
 
@@ -9,7 +9,8 @@ from raydata.core.config.base import MAX_WORKERS, Config, Length
 from raydata.core.config.functions import Function
 
 #: The built-in functions, which are in `measures.py`.
-MEASURES = ("motion", "brightness")
+_Measure = Literal["motion", "brightness"]
+MEASURES: tuple[str, ...] = get_args(_Measure)
 
 
 class Derive(Config):
@@ -18,7 +19,7 @@ class Derive(Config):
     function: Function = None
     """`function(batch)` returns a number, a text or an array for each sample. A class is made once
     in each actor, and then called. Leave it out for the built-in `motion` or `brightness`."""
-    measure: Literal["motion", "brightness"] | None = None
+    measure: _Measure | None = None
     """The built-in measure in place of a `function`, by default the one with the column's name."""
     batch_size: Length = 16
     """The most samples that the function gets at once."""
