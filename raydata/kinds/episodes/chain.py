@@ -5,6 +5,7 @@ axes, element by element, so that a value does not depend on the batch that it i
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -37,11 +38,15 @@ class Part(NamedTuple):
         if self.dims is None:
             return values
         vectors = values if self.shape else values[..., None]
-        first = self.dims[0]
-        stop = first + len(self.dims)
-        if self.dims == tuple(range(first, stop)):  # a slice copies nothing
-            return vectors[..., first:stop]
-        return vectors.take(self.dims, axis=-1)
+        index = _as_index(self.dims)
+        return vectors[..., index] if isinstance(index, slice) else vectors.take(index, axis=-1)
+
+
+@functools.lru_cache(maxsize=1024)
+def _as_index(dims: tuple[int, ...]) -> slice | np.ndarray:
+    """A slice where one will do, since it copies nothing."""
+    stop = dims[0] + len(dims)
+    return slice(dims[0], stop) if dims == tuple(range(dims[0], stop)) else np.array(dims)
 
 
 def joined(parts: Sequence[Part], raw: RawValues) -> np.ndarray:
@@ -73,12 +78,18 @@ class Scaler(NamedTuple):
     needs_float64: bool = False
 
     def apply(self, values: Any) -> Any:
+        if not hasattr(values, "new_tensor"):
+            return self.in_float64(values).astype(np.float32)[()]
         values, offset, scale = self._operands(values)
-        scaled = values - offset
-        scaled /= scale
-        if isinstance(scaled, np.ndarray | np.generic):
-            return scaled.astype(np.float32)
+        scaled = (values - offset) / scale
         return scaled.float() if self.needs_float64 else scaled
+
+    def in_float64(self, values: np.ndarray) -> np.ndarray:
+        """`apply` before the result is rounded. The values end in the shape of `scale`."""
+        scaled = np.array(values, np.float64)
+        scaled -= self.offset
+        scaled /= self.scale
+        return scaled
 
     def undo(self, values: Any) -> Any:
         values, offset, scale = self._operands(values)
@@ -129,7 +140,7 @@ class SampleField:
     def sample_shape(self) -> tuple[int, ...]:
         return self.shape if self.offsets is None else (len(self.offsets), *self.shape)
 
-    @property
+    @functools.cached_property
     def joined_shape(self) -> tuple[int, ...]:
         """Of one step after `rename`."""
         return joined_shape(self.parts)
@@ -190,7 +201,7 @@ class SampleField:
         current = joined(self.reference.parts, now)
         leading = current.shape[:-1]
         origin = np.zeros((*leading, math.prod(self.joined_shape)), current.dtype)
-        origin[..., self.reference.dims] = current
+        origin[..., _as_index(self.reference.dims)] = current
         time = () if self.offsets is None else (1,)
         return origin.reshape((*leading, *time, *self.joined_shape))
 
@@ -198,7 +209,7 @@ class SampleField:
         """Make joined values relative, normalise them and pad them."""
         values = self.relative(values, now)
         if self.scaler is not None:
-            values = self.scaler.apply(values)
+            values = self.scaler.in_float64(values)
         leading = values.shape[: values.ndim - len(self.joined_shape)]
         if self.width is None:
             return values.astype(self.dtype, copy=False).reshape((*leading, *self.shape))
