@@ -1,6 +1,7 @@
 """Makes the samples of several sources alike, or says which keys keep them apart."""
 
 import dataclasses
+import itertools
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -22,6 +23,7 @@ from raydata.records.optional_keys import DIM_MASK, IS_PAD, OptionalKey, fill
 from raydata.records.value_checks import listed
 
 SOURCE = "source"
+_FEATURES = "features"
 #: Rates and times this near are the same, as 29.97 and 30 frames in a second are.
 _RATE_TOLERANCE = 0.01
 #: Begins a convention that holds only within an embodiment.
@@ -62,18 +64,40 @@ def with_room_for_all(
 
 
 def require_same_numbering(stores: Mapping[str, AnyStore], dropped: tuple[str, ...]) -> None:
+    if not matching_keys(dropped, [_FEATURES]):
+        _require_same_categories(stores)
     numberings = {name: store.numbering() for name, store in stores.items()}
     for clash in _disagreements(numberings):
         if not matching_keys(dropped, [clash.key]):
             remedy = "Read the files of both into one store"
             if clash.key == "label":
                 remedy = "List all classes in the `classes` of each source"
-            elif clash.key == "features":
+            elif clash.key == _FEATURES:
                 remedy += ", put the columns that differ in `drop_columns`"
             raise ConfigError(
                 f"The numbers in {clash.key!r} stand for {clash.worded(', and for ')}. {remedy}, "
                 "or list the key in `drop_keys`."
             )
+
+
+def _require_same_categories(stores: Mapping[str, Any]) -> None:
+    """Each table numbers its own. Ordinal codes may go on in one table where another's end."""
+    tables = {name: store.lead for name, store in stores.items() if store.lead.kind == "table"}
+    vocabularies = {name: table.preprocessing.vocabularies for name, table in tables.items()}
+    is_ordinal = all(table.config.encoding == "ordinal" for table in tables.values())
+    pair_up = zip if is_ordinal else itertools.zip_longest
+    for first, other in itertools.combinations(tables, 2):
+        for column, categories in vocabularies[first].items():
+            pairs = pair_up(categories, vocabularies[other].get(column, categories))
+            for number, pair in enumerate(pairs):
+                if pair[0] != pair[1]:
+                    shown = ["missing" if name is None else f"{name!r:.200}" for name in pair]
+                    raise ConfigError(
+                        f"Category {number} of the column {column!r} is {shown[0]} in {first} and "
+                        f"{shown[1]} in {other}, as each table numbers its own. In each source, "
+                        f"set `id_columns: {{{column}: 1000}}`, which hashes them alike, or put "
+                        "the column in `drop_columns`. Or read all files into one store."
+                    )
 
 
 def check_conventions(

@@ -42,9 +42,7 @@ from raydata.kinds.mixing.content import (
 from raydata.kinds.mixing.embodiments import with_newcomers
 from raydata.kinds.mixing.lineage import MixLineage, require_unfinished_passes
 from raydata.kinds.mixing.optional import with_optional
-from raydata.kinds.mixing.schema import (
-    with_room_for_all,
-)
+from raydata.kinds.mixing.schema import with_room_for_all
 from raydata.kinds.mixing.source import MIX, BalancedSource, MixSource
 from raydata.kinds.registry import stored_kind
 from raydata.records.key_patterns import matching_keys
