@@ -145,6 +145,13 @@ class SampleField:
         """Of one step after `rename`."""
         return joined_shape(self.parts)
 
+    @property
+    def statistics_shape(self) -> tuple[int, ...]:
+        """A relative key has a row for each offset."""
+        if self.reference is None or self.offsets is None:
+            return self.joined_shape
+        return (len(self.offsets), *self.joined_shape)
+
     def join(self, raw: RawValues) -> np.ndarray:
         """The step `rename`."""
         return joined(self.parts, raw)

@@ -1,8 +1,10 @@
 """The options of the `episodes` kind."""
 
+import os
 from collections.abc import Collection, Iterable, Mapping
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
+import numpy as np
 from pydantic import (
     AfterValidator,
     BeforeValidator,
@@ -28,10 +30,13 @@ from raydata.core.config.base import (
     Shapes,
     Size,
     to_list,
+    to_location,
 )
+from raydata.core.errors import RaydataError
+from raydata.core.io import storage
+from raydata.formats.json_files import parse_json
 from raydata.kinds.episodes import renaming
 from raydata.kinds.episodes.chain import CameraFit
-from raydata.kinds.episodes.given_statistics import GivenStatistics, read_statistics
 from raydata.media.config import Augment, ShapeMeta
 from raydata.media.sources import Decoding
 from raydata.records.budget import MAX_BAD_FRACTION
@@ -41,6 +46,11 @@ from raydata.records.splits import Splits
 
 Scaling = Literal["none", "mean_std", "min_max", "quantile"]
 _MASK_ENDINGS = ("_is_pad", "_dim_mask")
+STATISTICS = ("mean", "std", "min", "max", "q01", "q99")
+#: For each key, some of `STATISTICS` with their numbers.
+GivenStatistics = dict[str, dict[str, Any]]
+#: openpi's `norm_stats.json` has its keys under this one.
+_OPENPI = "norm_stats"
 
 
 def _flag_as_scaling(value: object) -> object:
@@ -59,6 +69,45 @@ def _keys_as_options(value: object) -> object:
     if isinstance(value, Mapping):
         return {key: options or {} for key, options in value.items()}
     return {str(key): {} for key in to_list(value)}
+
+
+def _read_statistics(value: Any) -> GivenStatistics:
+    """The value of `statistics` in a config. A file is read now, so that nothing needs it later."""
+    if isinstance(value, str | os.PathLike):
+        uri = to_location(value)
+        try:
+            value = parse_json(storage.read_bytes(uri))
+        except (OSError, ValueError, RaydataError) as error:
+            raise ValueError(f"{uri} cannot be read as JSON ({error}); name such a file") from error
+    if isinstance(value, Mapping):
+        value = value.get(_OPENPI, value)
+    if not isinstance(value, Mapping):
+        raise ValueError("should be a JSON file, or `{KEY: {mean: [...], std: [...]}}`")
+    return {str(key): _checked_entry(key, entry) for key, entry in value.items()}
+
+
+def _checked_entry(key: str, entry: Any) -> dict[str, Any]:
+    entry = entry if isinstance(entry, Mapping) else {}
+    names = [name for name in STATISTICS if entry.get(name) is not None]
+    if not names:
+        raise ValueError(f"{key!r} has none of {', '.join(STATISTICS)}; give those that scale it")
+    arrays = {}
+    for name in names:
+        try:
+            arrays[name] = np.asarray(entry[name], np.float64)
+        except (TypeError, ValueError, OverflowError) as error:
+            raise ValueError(f"the {name} of {key!r} is no array of numbers; correct it") from error
+        if not np.isfinite(arrays[name]).all():
+            raise ValueError(f"the {name} of {key!r} has a NaN or an infinite value; correct it")
+    if len({array.shape for array in arrays.values()}) > 1:
+        shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in arrays.items())
+        raise ValueError(f"the statistics of {key!r} differ in shape ({shapes}); correct them")
+    if (arrays.get("std", np.zeros(1)) < 0).any():
+        raise ValueError(f"the std of {key!r} is negative; correct it")
+    for low, high in (("min", "max"), ("q01", "q99")):
+        if low in arrays and high in arrays and (arrays[low] > arrays[high]).any():
+            raise ValueError(f"the {low} of {key!r} is above its {high}; swap them")
+    return {name: array.tolist() for name, array in arrays.items()}
 
 
 _Renames = Annotated[dict[str, str], AfterValidator(renaming.with_distinct_names)]
@@ -97,6 +146,18 @@ class Normalization(Config):
     """The scaling of all other dimensions."""
     except_dims: _Dims = ()
     """Also written `except`. The dimensions that keep their own units."""
+
+
+class StatisticsAfter(Config):
+    """The steps of the chain that the values had passed when the given statistics were fitted."""
+
+    rename: Names = ()
+    """The keys whose entry has the dimensions that `rename` gives, though the dataset has a key of
+    the same name and shape."""
+    relative: Names = ()
+    """The keys whose statistics are of relative values."""
+    rate: Rate | None = None
+    """The steps in a second of the `deltas` that the statistics describe."""
 
 
 class SkipIdle(Config):
@@ -187,10 +248,13 @@ class EpisodesConfig(CurationOptions):
     and embeddings. `{action: min_max}` chooses by key, and `{action: {mode: min_max, except: [6]}}`
     leaves a dimension as it is. Quantiles come from evenly spaced steps once a key has over 20
     million values."""
-    statistics: Annotated[GivenStatistics, BeforeValidator(read_statistics), BATCHES] = {}
+    statistics: Annotated[GivenStatistics, BeforeValidator(_read_statistics), BATCHES] = {}
     """Statistics to normalise by, in place of fitted ones: `{action: {mean: [...], std: [...]}}`,
     or the path of openpi's `norm_stats.json` or LeRobot's `stats.json`. In a mix they apply to the
     whole `embodiment`."""
+    statistics_after: Annotated[StatisticsAfter, BATCHES] = StatisticsAfter()
+    """What the given `statistics` describe, where the chain changes a key's values:
+    `{relative: [action], rate: 10}`. Their numbers do not tell, so it is never guessed."""
     embodiment: Annotated[str | None, BATCHES] = None
     """A name for the robot. The sources of a mix that have the same one share their statistics."""
     pad_to: Annotated[dict[str, Length], BATCHES] = {}

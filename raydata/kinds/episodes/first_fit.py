@@ -94,7 +94,7 @@ def fit_chain(
             by_key.fits = run.remember(
                 "statistics", inputs, lambda: by_key.fit(lacking, train), version=_VERSION
             )
-    by_key.check_given()
+    by_key.require_used()
     return by_key.fits
 
 

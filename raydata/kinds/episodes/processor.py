@@ -6,6 +6,7 @@ This runs on the robot, so it imports neither Ray nor torch, and it reads no sto
 import contextlib
 import dataclasses
 import json
+import math
 import os
 import re
 from collections.abc import Iterable
@@ -145,14 +146,15 @@ class Processor:
         Args:
             output: An array or a tensor in the shape of one sample's actions. Axes before those,
                 such as a batch's, are kept.
-            observation: The observation that the policy was given. Relative actions need it.
+            observation: The observation that the policy was given. Relative actions need it. A
+                list is one robot's history, and its last step applies to all of the output.
 
         Raises:
             InputError: The output has another shape, or a NaN.
         """
         action = self._action
         pieces = action.pieces
-        by_name = action.split(self._inverse(output, self._now(observation)))
+        by_name = action.split(self._inverse(output, observation))
         typed = {name: _as_type(values, pieces[name].dtype) for name, values in by_name.items()}
         key = action.parts[0].key
         return typed[key] if typed.keys() == {key} else typed
@@ -210,7 +212,7 @@ class Processor:
 
     def prediction(self, output: Any, observation: LiveSteps) -> np.ndarray:
         """`actions` as one array of float64."""
-        return as_prediction(self._action, self._inverse(output, self._now(observation)))
+        return as_prediction(self._action, self._inverse(output, observation))
 
     def unknown_actions(self) -> dict[str, np.ndarray]:
         """For a model or a transform that looks at the shape of a sample's actions."""
@@ -317,7 +319,7 @@ class Processor:
             sample["task"] = history.read(Part("task", (), "str"), "text", 0)
         return sample
 
-    def _now(self, observation: LiveSteps | None) -> RawValues | None:
+    def _now(self, observation: LiveSteps | None, outputs: int) -> RawValues | None:
         reference = self._action.reference
         if reference is None:
             return None
@@ -326,9 +328,16 @@ class Processor:
                 f"The actions are relative to {reference.parts[0].key!r}. Also give the "
                 "observation that the policy saw, as in `actions(output, observation)`."
             )
-        return _reference_of(self._action, LiveHistory(as_steps(observation), self._depth_keys))
+        steps = as_steps(observation)
+        if outputs > 1 and len(steps) > self.history:
+            raise InputError(
+                f"There are {outputs} outputs and {len(steps)} observations. A list is one robot's "
+                "history, so all actions would count from its last state. Call `actions` for each "
+                "output, with its own observation."
+            )
+        return _reference_of(self._action, LiveHistory(steps, self._depth_keys))
 
-    def _inverse(self, output: Any, now: RawValues | None) -> np.ndarray:
+    def _inverse(self, output: Any, observation: LiveSteps | None) -> np.ndarray:
         action = self._action
         shape = action.sample_shape
         values = as_numbers(output, "The policy's output")
@@ -337,6 +346,7 @@ class Processor:
                 f"The policy's output has the shape {list(values.shape)}, and a sample's actions "
                 f"have {list(shape)}. Give the whole output, and take steps from the result."
             )
+        now = self._now(observation, outputs=values.size // math.prod(shape))
         restored = action.inverse(values, now)
         require_finite(restored, "The policy's output")
         return restored

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -54,12 +54,17 @@ def _terms(expression: str, keys: Collection[str]) -> list[_Term]:
     return terms
 
 
+def keys_in(expressions: Iterable[str], keys: Collection[str]) -> list[str]:
+    """Those that some keys, slices or joins name."""
+    return [term.key for expression in expressions for term in _terms(expression, keys)]
+
+
 def sources_by_name(rename: Mapping[str, str], keys: Collection[str]) -> dict[str, list[str]]:
     """For each key after renaming, the dataset's keys that it is made of, in the dataset's order.
 
     A new name replaces a key that has it already.
     """
-    renamed = {new: [term.key for term in _terms(old, keys)] for old, new in rename.items()}
+    renamed = {new: keys_in([old], keys) for old, new in rename.items()}
     used = {key for sources in renamed.values() for key in sources}
     sources = {key: [key] for key in keys if key not in used} | renamed
     places = {key: place for place, key in enumerate(keys)}

@@ -15,7 +15,7 @@ from raydata.records.key_patterns import matching_keys
 
 T = TypeVar("T")
 #: A rate may be this far from one that the dataset has, as 10 is from a third of 29.97.
-_RATE_TOLERANCE = 0.01
+RATE_TOLERANCE = 0.01
 
 
 def is_float(feature: Feature) -> bool:
@@ -40,7 +40,7 @@ def stride_of(rate: float | None, fps: float | None) -> int:
     if fps is None:
         raise ConfigError("`rate` needs the dataset's own rate, which it does not say. Set `fps`.")
     stride = round(fps / rate)
-    if not math.isclose(stride * rate, fps, rel_tol=_RATE_TOLERANCE):
+    if not math.isclose(stride * rate, fps, rel_tol=RATE_TOLERANCE):
         nearest = sorted({max(math.floor(fps / rate), 1), math.ceil(fps / rate)})
         raise ConfigError(
             f"`rate` takes every nth step, and {rate:g} does not divide the dataset's {fps:g} "
@@ -106,6 +106,8 @@ class ResolvedChain:
         self._keys = keys
         self._aliases = aliases
         self._stride = stride
+        if config.shape_meta:
+            self._refuse_double_meanings(config)
         self._floats = [key for key, feature in keys.features.items() if is_float(feature)]
         self._delta_dims = {
             key: keys.dims_except(key, deltas.except_dims, "deltas")
@@ -124,6 +126,25 @@ class ResolvedChain:
                 self.scalings[key] = normalization.mode
             if excepted := normalization.except_dims:
                 self.scaled_dims[key] = keys.dims_except(key, excepted, "normalize")
+
+    def _refuse_double_meanings(self, config: EpisodesConfig) -> None:
+        """`shape_meta` may call one key by the name that another has in the dataset."""
+        features = self._keys.features
+        origins = [relative.to for relative in config.relative.values()]
+        names_by_option = {
+            "deltas": [*config.deltas],
+            "relative": [*config.relative, *renaming.keys_in(origins, features)],
+            "pad_to": [*config.pad_to],
+        }
+        for option, names in names_by_option.items():
+            for name in names:
+                key = self._aliases.get(name, name)
+                if key != name and name in features:
+                    raise ConfigError(
+                        f"`{option}` has {name!r}, which is a key of the dataset, and is also what "
+                        f"`shape_meta` calls {key!r}. Write {key!r} for that one, or give the "
+                        "dataset's another name in `rename`."
+                    )
 
     def key_called(self, name: str) -> str:
         return name if name in self._keys.features else self._aliases.get(name, name)

@@ -18,11 +18,10 @@ from raydata.core.store.shards import shards_in
 from raydata.kinds.episodes import ingest, splitting
 from raydata.kinds.episodes.catalog import EpisodeCatalog, EpisodeContent, Feature, Statistics
 from raydata.kinds.episodes.chain import Chain, SampleField, Scaler
-from raydata.kinds.episodes.config import EpisodesConfig
+from raydata.kinds.episodes.config import STATISTICS, EpisodesConfig
 from raydata.kinds.episodes.facts import episode_facts, strips_of
 from raydata.kinds.episodes.first_fit import refit_dataset_keys
 from raydata.kinds.episodes.fitting import KeyStatistics
-from raydata.kinds.episodes.given_statistics import NAMES
 from raydata.kinds.episodes.layout import SampleLayout
 from raydata.kinds.episodes.processor import Processor
 from raydata.kinds.episodes.readers import modality
@@ -39,13 +38,11 @@ if TYPE_CHECKING:
     import pyarrow as pa
     import ray.data
 
-#: The options that decide whether given `statistics` fit.
-_SHAPE_STATISTICS = {"statistics", "rename", "rate", "deltas", "relative"}
 _STRIPS = 12
 
 
 def _as_arrays(statistics: Statistics) -> dict[str, np.ndarray]:
-    return {name: np.array(values) for name, values in statistics.items() if name in NAMES}
+    return {name: np.array(values) for name, values in statistics.items() if name in STATISTICS}
 
 
 class EpisodeStore(CuratedStore[EpisodesConfig, EpisodeContent]):
@@ -133,13 +130,17 @@ class EpisodeStore(CuratedStore[EpisodesConfig, EpisodeContent]):
         )
 
     def _key_called(self, name: str) -> str:
-        key = self.layout.resolved.key_called(name)
-        if key not in self.layout.features:
-            raise ConfigError(f"There is no key {name!r}; {suggest(name, self.layout.features)}")
+        """A name in a batch comes first, since the values are a batch's or a model's."""
+        layout = self.layout
+        if self.config.shape_meta and name in layout.named_fields:
+            return layout.named_fields[name].key
+        key = layout.resolved.key_called(name)
+        if key not in layout.features:
+            raise ConfigError(f"There is no key {name!r}; {suggest(name, layout.features)}")
         return key
 
     def scaler(self, key: str) -> Scaler | None:
-        """`key` is as `rename` gives it, or with `shape_meta` also the batch's."""
+        """`key` is a name in a batch, or else a key as `rename` gives it."""
         return self._scaler_of(self._key_called(key))
 
     def _scaler_of(self, key: str) -> Scaler | None:
@@ -157,7 +158,7 @@ class EpisodeStore(CuratedStore[EpisodesConfig, EpisodeContent]):
             if not fitted or key not in fitted or fitted[key] == statistics.stored(key):
                 continue
             shapes = {values.shape for values in _as_arrays(fitted[key]).values()}
-            if shapes != {statistics.shape_of(key)}:
+            if shapes != {self.layout.by_key[key].statistics_shape}:
                 raise StateError(
                     f"{key!r} has another shape than when the run began, so its statistics do not "
                     "fit. Start afresh without the state."
@@ -171,7 +172,7 @@ class EpisodeStore(CuratedStore[EpisodesConfig, EpisodeContent]):
     def centre_for_float32(self, key: str) -> np.ndarray | None:
         """What a model must subtract from a batch's key before it casts it, if anything."""
         statistics = self.key_statistics.stored(key) if key in self.key_statistics.keys else None
-        centre = fitted_centre(statistics) if statistics and not self.scaler(key) else None
+        centre = fitted_centre(statistics) if statistics and not self._scaler_of(key) else None
         field = self.layout.by_key[key]
         if centre is None or field.width is None:
             return centre
@@ -258,12 +259,9 @@ class EpisodeStore(CuratedStore[EpisodesConfig, EpisodeContent]):
             changed.require_free_names()
         if "keys" in options:
             changed.layout.require_matching_keys(self._added_names)
-        if "train" in changed.splits:
-            changed.fitted()  # now, and not in each worker
-        if changed.config.statistics and options.keys() & _SHAPE_STATISTICS:
-            changed.key_statistics.check_given()
-        elif "normalize" in options:
-            changed.key_statistics.refuse_given_of_raw_values()
+        changed.fitted()  # now, and not in each worker
+        if options.keys() & {"statistics", "rename"}:
+            changed.key_statistics.require_used()
         if not changed.has_its_cache():
             raise ConfigError(
                 f"The store has no {changed.config.cache} cache for these sizes and crops. Pass "

@@ -60,17 +60,17 @@ class CloningObjective(Objective):
 
     @functools.cached_property
     def task(self) -> ActionRegression:
-        if self.data.layout.action_key is None:
+        action = self.data.chain.action
+        if action is None:
             raise ConfigError(
                 "The episodes have no `action`. Set `action_key` to the key to learn."
             )
-        scaler = self.data.scaler("action")
-        return ActionRegression(scale=scaler.scale if scaler else None)
+        return ActionRegression(scale=action.scaler.scale if action.scaler else None)
 
     @property
     def _key(self) -> str:
         """That of the actions in a batch."""
-        return "action" if self.data.config.shape_meta else str(self.data.layout.action_key)
+        return str(self.data.layout.action_name)
 
     def targets(self, batch: Mapping[str, Any]) -> Actions:
         return Actions.of_batch(batch, self._key)

@@ -16,6 +16,7 @@ from robot_cases import rejected, stored, tensor, whole, write_steps
 import raydata
 from raydata.kinds.episodes.chain import Chain
 from raydata.kinds.episodes.pooling import with_pooled_statistics
+from raydata.kinds.episodes.view import CloningObjective
 
 pytestmark = pytest.mark.usefixtures("spare_decoder", "no_report_page")
 
@@ -293,6 +294,7 @@ def test_openpi_s_statistics_apply_to_every_offset_and_need_their_file_once(data
     file = tmp_path / "norm_stats.json"
     file.write_text(json.dumps({"norm_stats": {"actions": entry}}))
     options = {"rename": RENAME, "relative": RELATIVE, "offsets": {"action": CHUNK}}
+    options["statistics_after"] = {"relative": "action"}
     uri = ingested(data, tmp_path, statistics=file, normalize="mean_std", **options).uri
     file.unlink()
     batch = whole(raydata.open(uri))
@@ -313,21 +315,77 @@ def test_lerobot_s_statistics_follow_rename_and_never_scale_relative_actions(dat
     expected = 2 * (state - state.min(0) + 0.1) / (np.ptp(state, 0) + 0.1) - 1
     assert np.allclose(whole(data.with_options(**options))["state"], expected, atol=1e-5)
     for change in ({"relative": RELATIVE}, {"deltas": "base_action", "rate": 10}):
-        with pytest.raises(raydata.ConfigError, match="describes the dataset's own values"):
+        with pytest.raises(raydata.ConfigError, match="as those of a dataset usually are"):
             ingested(data, tmp_path, **options | change)
-        with pytest.raises(raydata.ConfigError, match="describes the dataset's own values"):
+        with pytest.raises(raydata.ConfigError, match="as those of a dataset usually are"):
             data.with_options(**options).with_options(**change)
 
 
-def test_absolute_statistics_of_other_episodes_are_refused_unless_given_by_offset(data):
-    actions = column("actions", range(1, 4))
-    entry = {"mean": actions.mean(axis=0), "std": actions.std(axis=0)}
-    relative = data.with_options(rename=RENAME, relative=RELATIVE, normalize="mean_std")
-    with pytest.raises(raydata.ConfigError, match="describes the dataset's own values"):
-        relative.with_options(statistics={"action": entry})
-    by_offset = {name: [values] for name, values in entry.items()}
-    scaler = relative.with_options(statistics={"action": by_offset}).scaler("action")
-    assert np.array_equal(scaler.scale, entry["std"])
+def test_statistics_of_relative_values_are_known_by_their_rows_or_by_a_statement(data):
+    options = {"rename": RENAME, "relative": RELATIVE, "offsets": {"action": CHUNK}}
+    relative = data.with_options(normalize="mean_std", **options)
+    chunks, is_pad = relative_chunks(TRAIN, 1)
+    entry = statistics_of(chunks[~is_pad])
+    for unstated in (entry, {name: [values] for name, values in entry.items()}):
+        with pytest.raises(raydata.ConfigError, match=re.escape("{relative: [action]}")):
+            relative.with_options(statistics={"action": unstated})
+    stated = relative.with_options(
+        statistics={"action": entry}, statistics_after={"relative": "action"}
+    )
+    assert np.allclose(whole(stated)["action"], (chunks - entry["mean"]) / entry["std"], atol=1e-4)
+    with pytest.raises(raydata.ConfigError, match="the key is not in `relative`"):
+        stated.with_options(relative={})
+    rows = statistics_of(chunks)
+    by_offset = relative.with_options(statistics={"action": rows})
+    assert np.allclose(whole(by_offset)["action"], (chunks - rows["mean"]) / rows["std"], atol=1e-4)
+
+
+def test_statistics_of_sums_hold_only_at_their_stated_rate(data):
+    sums = np.array([summed_moves(n, step, 3) for n in TRAIN for step in range(LENGTHS[n])])
+    entry = statistics_of(sums)
+    single = data.with_options(
+        deltas={"base_action": {"except": 2}},
+        normalize="mean_std",
+        statistics={"base_action": entry},
+    )
+    with pytest.raises(raydata.ConfigError, match=re.escape("`statistics_after: {rate: 10}`")):
+        single.with_options(rate=10)
+    summed = single.with_options(rate=10, statistics_after={"rate": 10})
+    expected = (sums - entry["mean"]) / entry["std"]
+    assert np.allclose(whole(summed)["base_action"], expected, atol=1e-5)
+    for rate in (15, None):
+        with pytest.raises(raydata.ConfigError, match="Set `rate: 10`"):
+            summed.with_options(rate=rate)
+
+
+def test_statistics_of_a_key_that_is_reordered_under_its_own_name_are_not_guessed(data):
+    join = "actions[2:] + actions[:2]"
+    raw = column("actions").astype(np.float64)
+    reordered = raw[:, [2, 3, 0, 1]]
+    expected = (reordered - reordered.mean(axis=0)) / reordered.std(axis=0)
+    of_dataset = data.with_options(statistics={"actions": statistics_of(raw)}, normalize=True)
+    with pytest.raises(raydata.ConfigError, match="may describe the dataset's key"):
+        of_dataset.with_options(rename={join: "actions"})
+    batch = whole(of_dataset.with_options(rename={join: "action"}))
+    assert np.allclose(batch["action"], expected, atol=1e-5)
+    for key in ("actions", "action"):
+        stated = of_dataset.with_options(
+            rename={join: key},
+            statistics={"actions": statistics_of(reordered)},
+            statistics_after={"rename": key},
+        )
+        assert np.allclose(whole(stated)[key], expected, atol=1e-5)
+
+
+def test_a_batch_of_observations_is_not_taken_for_one_history(data):
+    relative = data.with_options(rename=RENAME, relative=RELATIVE, offsets={"action": CHUNK})
+    processor = relative.processor()
+    outputs = whole(relative)["action"][:2]
+    values = recorded(0)
+    observations = [{"obs/joints": joints} for joints in values["obs/joints"][:2]]
+    with pytest.raises(raydata.InputError, match="2 outputs and 2 observations"):
+        processor.actions(outputs, observations)
+    assert np.allclose(processor.actions(outputs[1], observations), values["actions"][1:5])
 
 
 def test_one_embodiment_has_the_statistics_of_all_its_steps(data, tmp_path):
@@ -453,6 +511,8 @@ _ONES = {"mean": [1] * 4, "std": [1] * 4}
         ({"statistics": {"actions": {"mean": [1] * 5, "std": [1] * 5}}, **_SCALED}, "needs [4]"),
         ({"statistics": {"actions": _ONES | {"std": [-1] * 4}}}, "is negative"),
         ({"statistics": {"actions": {"mean": ["x"]}}}, "no array of numbers"),
+        ({"statistics_after": {"relative": "act"}}, "`statistics_after.relative` cannot have"),
+        ({"statistics_after": {"rename": "actions"}, **_SCALED}, "no entry of that name"),
         ({"statistics": "absent.json"}, "absent.json cannot be read"),
     ],
 )
@@ -521,25 +581,7 @@ def statistics_of(values):
     return entry | {"min": values.min(0), "max": values.max(0)}
 
 
-@pytest.mark.parametrize("mode", ["mean_std", "min_max", "quantile"])
-@pytest.mark.parametrize("where", ["frames > 0", "frames > 5", "frames == 23"])
-def test_given_statistics_are_judged_alike_on_any_part_of_their_dataset(mode, where, data):
-    chunks, is_pad = relative_chunks(range(4), 1)
-    sums = np.array([summed_moves(n, step, 3) for n in range(4) for step in range(LENGTHS[n])])
-    relative = {"rename": RENAME, "relative": RELATIVE, "offsets": {"action": CHUNK}}
-    summed = {"deltas": {"base_action": {"except": 2}}, "rate": 10}
-    cases = [
-        ("action", relative, column("actions", range(4)), chunks[~is_pad]),
-        ("base_action", summed, column("base_action", range(4)), sums),
-    ]
-    for key, options, raw, changed in cases:
-        part = data.where(where).with_options(normalize={key: mode}, **options)
-        assert whole(part.with_options(statistics={key: statistics_of(changed)}))[key].std() < 2
-        with pytest.raises(raydata.ConfigError, match="describes the dataset's own values"):
-            part.with_options(statistics={key: statistics_of(raw)})
-
-
-def test_raw_statistics_are_refused_beside_whole_numbers_and_once_they_are_used(tmp_path):
+def test_statistics_are_asked_about_only_once_they_scale_relative_values(tmp_path):
     values = {key: recorded(0)[key] for key in ("actions", "obs/joints")}
     path = write_episodes(tmp_path / "a.hdf5", [values | {"grip": np.arange(LENGTHS[0]) % 2}])
     entries = {"action": values["actions"], "obs/joints": values["obs/joints"]}
@@ -549,8 +591,23 @@ def test_raw_statistics_are_refused_beside_whole_numbers_and_once_they_are_used(
         statistics={key: statistics_of(entry) for key, entry in entries.items()},
         normalize={"obs/joints": "mean_std"},
     )
-    with pytest.raises(raydata.ConfigError, match="describes the dataset's own values"):
+    with pytest.raises(raydata.ConfigError, match="as those of a dataset usually are"):
         data.with_options(normalize="mean_std")
+
+
+def test_the_action_of_a_batch_is_not_taken_for_the_dataset_s_key_of_that_name(data):
+    options = {"rename": {"base_action": "action"}, "action_key": "actions", "normalize": True}
+    flat = data.with_options(**options)
+    spread = column("actions").std(axis=0)
+    assert np.allclose(CloningObjective(flat).task.scale, spread)
+    obs = {"camera": {"type": "rgb", "shape": [8, 8, 3]}}
+    nested = flat.with_options(shape_meta={"obs": obs, "action": {"shape": [4]}}, clip_len=1)
+    restored = nested.unnormalize("action", whole(nested)["action"][:, 0])
+    assert np.allclose(restored, column("actions"), atol=1e-5)
+    for option in ({"deltas": "action"}, {"relative": {"obs/joints": {"to": "action[0:3]"}}}):
+        with pytest.raises(raydata.ConfigError, match="also what `shape_meta` calls 'actions'"):
+            nested.with_options(**option)
+    assert nested.with_options(deltas="actions").chain.action.delta_dims == (0, 1, 2, 3)
 
 
 def test_a_given_deviation_of_zero_only_centres(data):
