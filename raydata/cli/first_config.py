@@ -65,10 +65,11 @@ def write_config(
             f"{path} does not look like `kind: {kind}`. Leave out --kind, or write the config "
             "yourself; docs/options.md has every key."
         )
-    if buckets:
+    if buckets and any(line.key == "buckets" for line in lines):
         lines = [line._replace(optional=False) if line.key == "buckets" else line for line in lines]
-        if all(line.key != "buckets" for line in lines):
-            detection.notes.append("No buckets, since no videos or stills differ in shape.")
+        lines = [line for line in lines if line.key not in ("size", "clip_len")]
+    elif buckets:
+        detection.notes.append("No buckets, since no videos or stills differ in shape.")
     text = "# Written by `raydata init`. Check each guess; docs/options.md has every key.\n"
     text += "".join(f"# {printable(note, lines=False)}\n" for note in detection.notes)
     text += "".join(f"{_render(line)}\n" for line in lines)

@@ -29,6 +29,10 @@ class HasBuckets(Protocol):
     @property
     def bucket_shapes(self) -> tuple[BucketShape, ...]: ...
 
+    @property
+    def pads_clips(self) -> bool:
+        """Whether a video may come in a bucket that is longer than it is."""
+
     def bucket_samples(self, spec: EpochSpec) -> np.ndarray:
         """The samples that each bucket has in an epoch, before any joins another."""
 
@@ -145,17 +149,22 @@ class BucketedSource(SampleSource):
         shapes = store.bucket_shapes
         if not self.spec.drop_last:
             return [(bucket,) for bucket in range(len(shapes))]
-        return joined(shapes, store.bucket_samples(self.spec).tolist(), self._batch_sizes)
+        samples = store.bucket_samples(self.spec).tolist()
+        return joined(shapes, samples, self._batch_sizes, pads_clips=store.pads_clips)
 
     def require_steps_for_all(self) -> None:
+        shapes = self._store.bucket_shapes
+        longest = max(shapes[bucket].clip_len for bucket in self.parts)
         for bucket, part in self.parts.items():
-            if not part.steps:
-                raise ConfigError(
-                    f"Bucket {bucket} ({self._store.bucket_shapes[bucket]}) and all that could "
-                    f"join it have {part.total:,} samples, too few for its batch of "
-                    f"{self._batch_sizes[bucket]:,}. Give it a smaller `batch_size`, or pass "
-                    "drop_last=False."
-                )
+            if part.steps:
+                continue
+            problem = (
+                f"Bucket {bucket} ({shapes[bucket]}) and all that could join it have "
+                f"{part.total:,} samples, too few for its batch of {self._batch_sizes[bucket]:,}."
+            )
+            if shapes[bucket].clip_len < longest:
+                problem += " A longer bucket would pad them, which `on_short: reject` rules out."
+            raise ConfigError(f"{problem} Give it a smaller `batch_size`, or pass drop_last=False.")
 
     def describe_joins(self) -> Iterator[str]:
         shapes = self._store.bucket_shapes

@@ -13,6 +13,7 @@ from raydata.media.crops import BOX_DRAWS, Crop, random_box
 #: The convention by which a mix compares the rates of videos and episodes.
 RATE = "the steps in a second of a sample"
 _Share = Annotated[float, Field(gt=0, le=1)]
+_Duration = Annotated[float, Field(gt=0, le=3600)]
 _Aspect = Annotated[float, Field(ge=1 / MAX_SIDE, le=MAX_SIDE)]
 
 
@@ -63,9 +64,10 @@ class Audio(Config):
     channels: Literal[1, 2] = 1
     """Stereo becomes mono by its mean, and mono becomes stereo by a copy. Surround sound is mixed
     down with FFmpeg's weights."""
-    seconds: Annotated[float, Field(gt=0, le=3600)] | None = None
-    """The length of `audio`. The sound of a longer clip is cut at its end, and that of a shorter
-    one is padded. By default it is the longest that a clip of the store can last."""
+    seconds: _Duration | tuple[_Duration, ...] | None = None
+    """The length of `audio`, or a list with one for each bucket. The sound of a longer clip is cut
+    at its end, and that of a shorter one is padded. By default it is the longest that a clip of the
+    store can last."""
     track: NonNegativeInt | None = None
     """Which of a file's sound tracks to read, from 0; by default the one that FFmpeg finds best. A
     file with fewer tracks counts as one without sound."""

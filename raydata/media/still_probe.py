@@ -18,10 +18,7 @@ from raydata.core.errors import BadSample, MissingFile
 from raydata.core.io import storage
 from raydata.core.order.hashing import checksum
 from raydata.core.threads import map_in_threads
-from raydata.media.ffmpeg import (
-    MAX_FRAME_PIXELS,
-    Orientation,
-)
+from raydata.media.ffmpeg import MAX_FRAME_PIXELS, Orientation
 from raydata.media.stills import PILLOW, PLAIN_JPEG, ProbedStill, Still
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "AVIF")

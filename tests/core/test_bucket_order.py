@@ -48,7 +48,7 @@ def test_a_bucket_of_one_step_may_come_anywhere():
 @given(st.lists(st.tuples(SHAPES, st.integers(0, 12)), min_size=1, max_size=6))
 def test_joined_buckets_keep_every_sample_and_fill_a_batch(buckets):
     shapes, samples = zip(*buckets, strict=True)
-    groups = joined(shapes, samples, [shape.batch_size for shape in shapes])
+    groups = joined(shapes, samples, [shape.batch_size for shape in shapes], pads_clips=True)
     assert sorted(bucket for group in groups for bucket in group) == list(range(len(shapes)))
     filled = {group[0]: sum(samples[bucket] for bucket in group) for group in groups}
     filled = {host: count for host, count in filled.items() if count}
@@ -69,4 +69,22 @@ def test_a_small_bucket_joins_one_whose_length_it_fills():
         BucketShape((32, 16), 4, 4),
         BucketShape((24, 32), 4, 4),
     ]
-    assert joined(shapes, [2, 9, 9, 9, 9], [4] * 5) == [(1,), (2,), (3,), (4, 0)]
+    assert joined(shapes, [2, 9, 9, 9, 9], [4] * 5, pads_clips=True) == [(1,), (2,), (3,), (4, 0)]
+
+
+@settings(max_examples=200)
+@given(st.lists(st.tuples(SHAPES, st.integers(0, 12)), min_size=1, max_size=6))
+def test_a_join_pads_clips_only_if_that_is_allowed_and_no_other_join_will_do(buckets):
+    shapes, samples = zip(*buckets, strict=True)
+    sizes = [shape.batch_size for shape in shapes]
+    groups = joined(shapes, samples, sizes, pads_clips=False)
+    for host, *guests in groups:
+        assert all(shapes[guest].clip_len >= shapes[host].clip_len for guest in guests)
+    counts = {group[0]: sum(samples[bucket] for bucket in group) for group in groups}
+    if all(count >= sizes[host] for host, count in counts.items() if count):
+        assert joined(shapes, samples, sizes, pads_clips=True) == groups
+
+
+def test_a_short_bucket_takes_in_a_longer_one_rather_than_be_padded():
+    shapes = [BucketShape((16, 32), 4, 4), BucketShape((16, 32), 8, 4)]
+    assert joined(shapes, [1, 3], [4, 4], pads_clips=True) == [(0, 1)]

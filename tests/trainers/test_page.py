@@ -13,6 +13,7 @@ import manual
 import pytest
 import ray
 import torch
+from bucket_cases import BUCKETS, config_of, write_footage
 from footage import write_video
 from helpers import ingest, plain
 
@@ -93,7 +94,11 @@ def test_torchrun_with_a_loader_made_before_the_process_group(common):
     assert_trained_as_one_process_would(common, "any")
 
 
-def test_accelerate_and_hugging_face(common):
+def test_accelerate_and_hugging_face(common, tmp_path):
+    sizes = [4, 6, 2, 4, 4]
+    buckets = [bucket | {"batch_size": size} for bucket, size in zip(BUCKETS, sizes, strict=True)]
+    config = config_of(write_footage(tmp_path), buckets=buckets, cache="raw")
+    ingest(config, tmp_path / "stores/buckets")
     torchrun(Path(__file__).with_name("two_ranks.py"))
     for example in ("accelerate", "transformers"):
         assert_trained_as_one_process_would(common, example)

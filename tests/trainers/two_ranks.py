@@ -34,10 +34,17 @@ class SummedLoss(torch.nn.Linear):
         return {"loss": loss / kwargs["num_items_in_batch"], "logits": logits}
 
 
-def check_against_one_process(model_type, count):
+def as_items(batch):
+    """Clips of any shape, as two numbers each."""
+    colours = batch["video"].float().mean(dim=(1, 2, 3)) / 255
+    return {"x": colours[:, :2], "labels": batch["label"] % 2}
+
+
+def check_against_one_process(model_type, data, collate_fn=None):
     def loader(**options):
-        data = from_dataset(ITEMS[:count])
-        return raydata.Loader(data, 4, drop_last=False, num_actors=0, **options)
+        return raydata.Loader(
+            data, 4, drop_last=False, num_actors=0, collate_fn=collate_fn, **options
+        )
 
     def trained(checkpoint=None):
         torch.manual_seed(0)
@@ -62,7 +69,8 @@ def check_against_one_process(model_type, count):
     torch.testing.assert_close(trainer.model.weight, alone.weight)
     assert torch.equal(trained("runs/exact/checkpoint-1").model.weight, trainer.model.weight)
 
-    everything = torch.utils.data.default_collate(ITEMS[:count])
+    in_order = list(loader(world_size=1, shuffle=False))
+    everything = {key: torch.cat([batch[key] for batch in in_order]) for key in ("x", "labels")}
     expected = alone(**everything)
     predicted = trainer.predict(loader(shuffle=False))
     torch.testing.assert_close(torch.from_numpy(predicted.predictions), expected["logits"])
@@ -86,7 +94,9 @@ if __name__ == "__main__":
             report["restored"] = [names["loader"].epoch, names["loader"].step]
     for model_type in (MeanLoss, SummedLoss):
         for count in (9, 7):
-            check_against_one_process(model_type, count)
+            check_against_one_process(model_type, from_dataset(ITEMS[:count]))
+    bucketed = raydata.open("stores/buckets")
+    check_against_one_process(MeanLoss, bucketed, as_items)
     report["ray"] = ray.get_runtime_context().gcs_address
     report["cpus"] = ray.cluster_resources()["CPU"]
     Path(f"report-{os.environ['RANK']}.json").write_text(json.dumps(report))

@@ -1,6 +1,7 @@
 """Which bucket each step takes, and which buckets are too small to stand alone."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -43,28 +44,36 @@ def aspect_gap(sizes: ArrayLike, others: ArrayLike) -> np.ndarray:
 
 
 def joined(
-    shapes: Sequence[BucketShape], samples: Sequence[int], batch_sizes: Sequence[int]
+    shapes: Sequence[BucketShape],
+    samples: Sequence[int],
+    batch_sizes: Sequence[int],
+    *,
+    pads_clips: bool,
 ) -> list[tuple[int, ...]]:
     """Groups of buckets, each led by the one whose shape it has.
 
     The emptiest bucket joins its neighbour, until each fills a batch or has none to join. Clips
-    never join a bucket of one frame, where they would lose their motion.
+    never join a bucket of one frame, where they would lose their motion. They join a longer bucket
+    only if `pads_clips`, and only after every other join, which may have filled their own.
     """
     groups: dict[int, tuple[int, ...]] = {bucket: (bucket,) for bucket in range(len(shapes))}
     counts = {bucket: int(count) for bucket, count in enumerate(samples) if count}
 
-    def hosts(bucket: int) -> list[int]:
-        shortest = min(shapes[bucket].clip_len, 2)
-        return [other for other in counts if other != bucket and shapes[other].clip_len >= shortest]
+    def hosts(bucket: int, may_be_longer: bool) -> list[int]:
+        length = shapes[bucket].clip_len
+        longest = math.inf if may_be_longer else length
+        others = (other for other in counts if other != bucket)
+        return [other for other in others if min(length, 2) <= shapes[other].clip_len <= longest]
 
     while True:
-        too_small = [
-            bucket for bucket in counts if counts[bucket] < batch_sizes[bucket] and hosts(bucket)
-        ]
-        if not too_small:
+        too_small = [bucket for bucket in counts if counts[bucket] < batch_sizes[bucket]]
+        too_small.sort(key=lambda bucket: (counts[bucket] / batch_sizes[bucket], -bucket))
+        unpadded = (bucket for bucket in too_small if hosts(bucket, may_be_longer=False))
+        padded = (bucket for bucket in too_small if hosts(bucket, may_be_longer=pads_clips))
+        small = next(itertools.chain(unpadded, padded), None)
+        if small is None:
             return list(groups.values())
-        small = min(too_small, key=lambda bucket: (counts[bucket] / batch_sizes[bucket], -bucket))
-        neighbour = _neighbour(shapes, small, hosts(small))
+        neighbour = _neighbour(shapes, small, hosts(small, may_be_longer=pads_clips))
         counts[neighbour] += counts.pop(small)
         groups[neighbour] += groups.pop(small)
 

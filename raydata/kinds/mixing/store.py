@@ -240,6 +240,12 @@ class MixStore(Store[MixConfig, MixContent]):
     def bucket_shapes(self) -> tuple[BucketShape, ...]:
         return next(iter(self.sources.values())).bucket_shapes
 
+    @property
+    def pads_clips(self) -> bool:
+        """Whether every source lets its videos come in a bucket that is longer than they are."""
+        stores: list[Any] = list(self.sources.values())
+        return all(store.pads_clips for store in stores)
+
     def bucket_samples(self, spec: EpochSpec) -> np.ndarray:
         """Of all sources together, whatever their weights."""
         stores: list[Any] = list(self.sources_with(spec.split).values())

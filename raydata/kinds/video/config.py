@@ -46,6 +46,8 @@ _RESERVED_KEYS = (
     *("video", "obs", "action", "action_mask", "label", "path", "frame_indices"),
     *("clip_index", "crop_index", "prediction", "probability", "first_frame", "last_frame"),
 )
+#: The options that make each row of an index a segment.
+TIME_OPTIONS = ("start_column", "end_column", "duration_column")
 _SOUND_KEYS = ("audio", "audio_mask", "timestamps")
 _Seconds = Annotated[float, Field(ge=-MAX_SECONDS, le=MAX_SECONDS)]
 
@@ -292,6 +294,12 @@ class VideoConfig(CurationOptions):
 
     @model_validator(mode="after")
     def _check_buckets(self) -> Self:
+        seconds = self.audio.seconds if self.audio else None
+        if isinstance(seconds, tuple) and not (seconds and len(seconds) == len(self.buckets)):
+            raise ValueError(
+                f"`audio.seconds` lists {len(seconds)} lengths for {len(self.buckets)} buckets; "
+                "give one number, or one for each bucket"
+            )
         if not self.buckets:
             return self
         rivals = {
@@ -365,6 +373,12 @@ class VideoConfig(CurationOptions):
         assert size is not None
         return BucketShape(size, bucket.clip_len or self.clip_len, bucket.batch_size)
 
+    @property
+    def overridden_by_buckets(self) -> list[str]:
+        """Those of `size` and `clip_len` that are set, although every bucket has its own."""
+        keys = [key for key in ("size", "clip_len") if self.buckets and self.given().get(key)]
+        return [key for key in keys if all(getattr(bucket, key) for bucket in self.buckets)]
+
     def in_bucket(self, number: int) -> Self:
         """The config of one bucket's clips, which has no buckets."""
         size, clip_len, _ = self._shape_of(self.buckets[number])
@@ -372,6 +386,8 @@ class VideoConfig(CurationOptions):
         if self.augment and self.crops_at_random:  # or a wide bucket would stretch every crop
             ratio = tuple(bound * size[1] / size[0] for bound in self.augment.ratio)
             options["augment"] = self.augment.model_copy(update={"ratio": ratio})
+        if self.audio and isinstance(self.audio.seconds, tuple):
+            options["audio"] = self.audio.model_copy(update={"seconds": self.audio.seconds[number]})
         return self.model_copy(update=options)
 
     @property

@@ -15,7 +15,7 @@ from raydata.formats.files import detect_records, read_here
 from raydata.formats.options import ReadOptions, Unsettled
 from raydata.kinds.detection import Evidence, Line, Proposal, Starter
 from raydata.kinds.video.captions import CAPTION
-from raydata.kinds.video.config import VideoConfig
+from raydata.kinds.video.config import TIME_OPTIONS, VideoConfig
 from raydata.kinds.video.embedded import find_bytes_column
 from raydata.kinds.video.index_guess import IndexGuess, guess_index
 from raydata.kinds.video.index_table import (
@@ -177,7 +177,8 @@ class VideoStarter(Starter):
             lines = [line for line in lines if line.key != "label_type"]
             comment = "each folder is the frames of one video; for photos, write images: true"
             lines.append(Line("label_type", "none", comment))
-        lines += shape_lines(glances.seen, images="images" in options)
+        has_segments = any(map(options.get, TIME_OPTIONS))
+        lines += shape_lines(glances.seen, images="images" in options, has_segments=has_segments)
         return Proposal(Evidence.LAYOUT, [*lines, *_OPTIONAL])
 
     def _answers(self, options: dict[str, Any]) -> dict[str, Any]:

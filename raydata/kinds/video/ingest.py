@@ -136,6 +136,8 @@ def build(config: VideoConfig, run: Ingestion) -> Built[VideoContent]:
     }
     if config.buckets:
         details["buckets"] = assignment.summarise(config, *measures, run.warn)
+    for key in config.overridden_by_buckets:
+        run.warn(f"`{key}` has no effect, since every bucket has its own")
     return Built(
         content=content,
         content_id=digest(catalogs.identity),

@@ -15,7 +15,7 @@ from raydata.core.order.positions import SPLIT_NAMES, SPLITS
 from raydata.core.store.folder import is_saved_frame
 from raydata.core.store.ingestion import Ingestion, Scan
 from raydata.kinds.video.captions import CAPTION, add_captions, caption_files
-from raydata.kinds.video.config import VideoConfig
+from raydata.kinds.video.config import TIME_OPTIONS, VideoConfig
 from raydata.kinds.video.embedded import BytesColumn, copy_videos
 from raydata.kinds.video.entries import Entry, IndexEntries, conditions_for_samples, entries_of
 from raydata.kinds.video.index_files import read_index
@@ -28,10 +28,7 @@ from raydata.records.listing import other_folders, split_files
 from raydata.records.value_checks import listed, warn_of_idle_options
 
 _INDEX_OPTIONS = ("video_root", "path_template", "records_key")
-_COLUMN_OPTIONS = (
-    *("path_column", "label_column", "drop_columns"),
-    *("start_column", "end_column", "duration_column"),
-)
+_COLUMN_OPTIONS = ("path_column", "label_column", "drop_columns", *TIME_OPTIONS)
 
 
 class _EmbeddedIndex(NamedTuple):

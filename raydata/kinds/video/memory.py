@@ -13,6 +13,7 @@ from raydata.core.store.ingestion import Ingestion
 from raydata.core.store.shards import Shard, Shards, cached
 from raydata.core.store.versions import Manifest
 from raydata.kinds.video.catalog import Video, VideoContent
+from raydata.kinds.video.config import TIME_OPTIONS
 from raydata.kinds.video.entries import Entry
 from raydata.kinds.video.labels import KnownClasses
 from raydata.kinds.video.splitting import group_of
@@ -20,7 +21,6 @@ from raydata.media.sources import content_keys
 from raydata.records.roster import Roster, StoredRoster, Traits, released_shards
 
 _PATH_OPTIONS = ("video_root", "index_paths", "val_index_paths", "test_index_paths")
-_TIME_OPTIONS = ("start_column", "end_column", "duration_column")
 
 
 class StoredVideoMemory(TypedDict):
@@ -83,7 +83,7 @@ def _released_roster(manifest: Manifest, entries: Sequence[Entry], shards: Shard
     keys_in = cached(lambda shard: content_keys(shards, shard), 1024)
     names = {entry.uri: entry.name for entry in entries}
     roots = _roots(config, entries)
-    has_segments = any(map(config.get, _TIME_OPTIONS))
+    has_segments = any(map(config.get, TIME_OPTIONS))
 
     def traits(video: Video) -> Traits:
         path = secrets.conceal(video.path)

@@ -45,6 +45,8 @@ _MOST_RATIOS = 5
 _LEAST_GAIN = 0.005
 #: The autoencoders of video generators take one frame and a multiple of 4 more.
 _LENGTHS = (5, 9, 17, 33, 65, 129)
+#: For videos whose lengths are not known.
+_GUESSED_LENGTH = 17
 #: A length is proposed for each of these shares: the longest that so many of the videos fill.
 _FILLING_SHARES = (0.95, 0.75, 0.5, 0.25)
 _FRAME_SKIP = 2
@@ -151,9 +153,11 @@ def are_photos(folders: Sequence[str]) -> bool:
     return False
 
 
-def shape_lines(seen: list[Glance], images: bool) -> list[Line]:
+def shape_lines(seen: list[Glance], images: bool, has_segments: bool) -> list[Line]:
     """Stills among videos need buckets. Otherwise those are for the user to switch on."""
     videos = [glance for glance in seen if glance.rate is not None]
+    if has_segments:  # a file's length says nothing of theirs
+        videos = [glance._replace(frames=0) for glance in videos]
     stills = [glance for glance in seen if glance.rate is None]
     if not seen and images:
         return [Line("size", [_SHORTER_SIDE] * 2, "height and width; a guess")]
@@ -161,12 +165,13 @@ def shape_lines(seen: list[Glance], images: bool) -> list[Line]:
         size = Line("size", [180, 320], "height and width; a guess, as no video could be opened")
         return [size, Line("clip_len", 16), Line("frame_skip", _FRAME_SKIP)]
     spacing = _spacing_line(videos)
-    buckets = _bucket_lines(videos, stills, spacing)
+    buckets = _bucket_line(videos, stills, spacing)
     if videos and stills:
-        return [spacing, buckets[0]._replace(optional=False)]
+        return [spacing, buckets]
+    offered = [buckets._replace(optional=True)] if len(buckets.value) > 1 else []
     if stills:
-        return [_size_line(stills, "images"), *buckets]
-    return [_size_line(videos, "videos"), Line("clip_len", 16), spacing, *buckets]
+        return [_size_line(stills, "images"), *offered]
+    return [_size_line(videos, "videos"), Line("clip_len", 16), spacing, *offered]
 
 
 def _size_line(seen: list[Glance], what: str) -> Line:
@@ -209,17 +214,20 @@ def _bucket_sizes(seen: list[Glance]) -> list[tuple[int, int]]:
 
 
 def _bucket_lengths(videos: list[Glance], spacing: Line) -> list[int]:
+    measured = [glance for glance in videos if glance.frames]
+    if not measured:
+        return [_GUESSED_LENGTH]
     if spacing.key == "fps":
-        frames = [glance.frames / (glance.rate or 1) * spacing.value for glance in videos]
+        frames = [glance.frames / (glance.rate or 1) * spacing.value for glance in measured]
     else:
-        frames = [glance.frames / _FRAME_SKIP for glance in videos]
+        frames = [glance.frames / _FRAME_SKIP for glance in measured]
     longest = np.quantile(frames, 1 - np.array(_FILLING_SHARES), method="lower")
     places = np.maximum(np.searchsorted(_LENGTHS, longest, "right") - 1, 0)
     return sorted({_LENGTHS[place] for place in places})
 
 
-def _bucket_lines(videos: list[Glance], stills: list[Glance], spacing: Line) -> list[Line]:
-    """None if all would go to one bucket."""
+def _bucket_line(videos: list[Glance], stills: list[Glance], spacing: Line) -> Line:
+    """Only the buckets that one of these files would go to."""
     buckets = []
     if stills:
         buckets += [Bucket(size=size, clip_len=1) for size in _bucket_sizes(stills)]
@@ -227,21 +235,14 @@ def _bucket_lines(videos: list[Glance], stills: list[Glance], spacing: Line) -> 
         lengths = _bucket_lengths(videos, spacing)
         sizes = _bucket_sizes(videos)
         buckets += [Bucket(size=size, clip_len=length) for length in lengths for size in sizes]
-    if len(buckets) < 2:
-        return []
     seen = [*videos, *stills]
     config = VideoConfig(index_paths=("/",), buckets=tuple(buckets), **{spacing.key: spacing.value})
     shown_sizes = np.array([glance.size for glance in seen])
-    frames = np.array([glance.frames for glance in seen])
+    frames = np.array([glance.frames or math.inf for glance in seen])
     seconds = frames / np.array([glance.rate or math.nan for glance in seen])
     numbers = assign(config, shown_sizes, frames, seconds)
     cropped = cropped_share(shown_sizes, np.array([bucket.size for bucket in buckets])[numbers])
-    # If some videos were not seen, each shape keeps its shortest bucket for them.
-    least = min(lengths) if len(videos) > _VIDEOS_SEEN // 2 else 1
-    kept = [
-        bucket.model_dump(mode="json", exclude_unset=True)
-        for number, bucket in enumerate(buckets)
-        if number in numbers or bucket.clip_len == least
-    ]
+    used = [buckets[number] for number in np.unique(numbers)]
+    values = [bucket.model_dump(mode="json", exclude_unset=True) for bucket in used]
     comment = f"they crop {cropped.mean():.0%} of {len(seen)} files; each may have a batch_size"
-    return [Line("buckets", kept, comment, optional=True)]
+    return Line("buckets", values, comment)

@@ -39,8 +39,8 @@ class _ClipSpan(NamedTuple):
 
 
 def audio_length(content: SoundContent, config: VideoConfig) -> int:
-    """The samples in each clip's `audio`."""
-    assert config.audio is not None
+    """The samples in each clip's `audio`. The config is that of one bucket, or has none."""
+    assert config.audio is not None and not isinstance(config.audio.seconds, tuple)
     if config.audio.seconds:
         seconds = config.audio.seconds
     elif config.fps:
@@ -90,8 +90,9 @@ def same_length(content: VideoContent, config: VideoConfig) -> dict[str, Any]:
     """Options that give the `audio` of other videos the length that it has in this store."""
     if config.audio is None:
         return {}
-    seconds = audio_length(content["sound"], config) / config.audio.rate
-    return {"audio": config.audio.given() | {"seconds": seconds}}
+    rate = config.audio.rate
+    seconds = [audio_length(content["sound"], clips) / rate for clips in config.per_bucket]
+    return {"audio": config.audio.given() | {"seconds": seconds if config.buckets else seconds[0]}}
 
 
 def warn_of_padding(

@@ -82,6 +82,12 @@ class VideoStore(CuratedVideos):
     def with_options(self, **options: Any) -> Self:
         changed = super().with_options(**options)
         config = changed.config
+        for key in config.overridden_by_buckets:
+            if key in options and "buckets" not in options:
+                raise ConfigError(
+                    f"`{key}` would change nothing, since every bucket has its own. Pass other "
+                    "`buckets` instead."
+                )
         shortest = self._shortest()
         if config.by_time and shortest["seconds"] is None:
             key = "frame_times" if config.frame_times else "fps"
@@ -131,7 +137,8 @@ class VideoStore(CuratedVideos):
         if self.config.cache == "raw" and is_exact:
             return self.with_options(cache="none").fingerprint
         # Where nothing is padded, a state goes on that was saved when `reject` was the default.
-        if "on_short" not in self.config.given() and not shortfall(self.config, **self._shortest()):
+        may_pad = self.config.buckets or shortfall(self.config, **self._shortest())
+        if "on_short" not in self.config.given() and not may_pad:
             return self.with_options(on_short="reject").fingerprint
         plain = cache.with_codec(super().fingerprint, self.config.cache, [self.content["cache"]])
         if self.config.buckets and self.config.cache != "none":  # which videos the cache serves
@@ -181,6 +188,10 @@ class VideoStore(CuratedVideos):
     @property
     def bucket_shapes(self) -> tuple[BucketShape, ...]:
         return self.config.shapes
+
+    @property
+    def pads_clips(self) -> bool:
+        return self.config.on_short != "reject"
 
     def buckets_of(self, split: str) -> np.ndarray:
         """The bucket of each of a split's videos, before any bucket joins another."""

@@ -83,7 +83,8 @@ class StoredClipSource(ClipSource, BatchSource):
         epoch = slices[0].epoch
         indices = self.indices_at(epoch, positions)
         rows = self.rows_of(indices)
-        clips = places = np.zeros_like(indices)
+        clips = np.zeros_like(indices)
+        places = clips
         if self.per_video > 1:
             clips = indices % self.per_video // self._crops
             places = clips % self._config.clips_per_video

@@ -21,7 +21,7 @@ from raydata.formats.options import is_position
 from raydata.formats.parquet import parquet_columns
 from raydata.kinds.video import sound
 from raydata.kinds.video.catalog import VideoCatalog
-from raydata.kinds.video.config import Bucket, VideoConfig
+from raydata.kinds.video.config import TIME_OPTIONS, Bucket, VideoConfig
 from raydata.kinds.video.index_table import USUAL_TIME_NAMES
 from raydata.kinds.video.inputs import gather
 from raydata.kinds.video.source import ClipSource
@@ -211,6 +211,7 @@ class VideoObjective(Supervised):
         options["on_short"] = "loop" if theirs.on_short == "reject" else theirs.on_short
         options["cache"] = theirs.cache if self.data.can_serve(theirs) else "none"
         options["keep_video_index"] = True
+        options |= sound.same_length(trained.data.content, theirs)
         their_classes = VideoObjective(trained.data).classes
         columns = to_torch(self.columns_in(their_classes))
         data = with_columns_of(self.data, trained.data, options, job.ingestion_into(self.data))
@@ -282,16 +283,14 @@ class VideoObjective(Supervised):
         options: dict[str, Any] = {"index_paths": path, "max_bad_fraction": 1, "cache": "none"}
         options |= dict.fromkeys(("val_index_paths", "test_index_paths", "classes"), ())
         options |= config.for_new_samples()
-        if not config.buckets:
-            options |= sound.same_length(self.data.content, config)
+        options |= sound.same_length(self.data.content, config)
         options |= dict.fromkeys(("path_column", "label_column", "split_column", "group_pattern"))
         options |= {"val_ratio": 0, "test_ratio": 0, "keep_video_index": True}
         options |= {"label_type": "none", "split_by_name": False}
         is_parquet = path.endswith(".parquet") and storage.stat(path)
         columns = parquet_columns(path) if is_parquet else []
         if columns == [PATH]:  # whole videos
-            options |= dict.fromkeys(("path_template", "start_column", "end_column"))
-            options["duration_column"] = None
+            options |= dict.fromkeys(("path_template", *TIME_OPTIONS))
         if not options.get("path_template", config.path_template):
             options["video_root"] = None
         if "changed_defaults" not in self.data.manifest:  # it passed over the times in an index

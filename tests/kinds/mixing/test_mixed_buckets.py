@@ -169,6 +169,15 @@ def test_classes_are_balanced_across_buckets(sources):
     assert len({path for batch in batches for path in batch["path"]}) == 6
 
 
+def test_a_source_that_rejects_padding_keeps_the_mix_from_padding(sources):
+    buckets = [BUCKETS[0] | {"clip_len": 4}, BUCKETS[2] | {"batch_size": 8}]
+    stores = {name: sources[name].with_options(buckets=buckets) for name in ("films", "photos")}
+    stores["photos"] = stores["photos"].with_options(on_short="reject")
+    batches = epoch(raydata.mix(stores, optional=["label"], epoch_samples=40), 4)
+    lengths = {(name, batch["video"].shape[1]) for batch in batches for name in batch["source"]}
+    assert lengths == {("films", 4), ("photos", 1)}
+
+
 def test_sources_with_other_buckets_are_refused(sources):
     other = sources | {"films": sources["films"].with_options(buckets=BUCKETS[:2])}
     with pytest.raises(raydata.ConfigError, match="Give every source the same `buckets`"):

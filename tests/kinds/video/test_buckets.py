@@ -23,11 +23,12 @@ from bucket_cases import (
     write_footage,
 )
 from footage import decode_all
-from helpers import epoch, ingest, plain
+from helpers import epoch, ingest, plain, write_jsonl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import raydata
+from raydata.cli.first_config import write_config
 from raydata.core.cluster.isolation import sharing_child
 from raydata.kinds.video.assignment import assign
 
@@ -209,6 +210,52 @@ def test_no_sample_is_left_out_for_good(data):
     assert given_as == {(0, 0), (1, 1), (2, 2), (3, 1), (4, 4)}
 
 
+def test_no_join_pads_a_clip_under_on_short_reject(data):
+    data = data.with_options(on_short="reject")
+    refusal = r"Bucket 1 \(2 frames of \[16, 32\]\) .* 8 samples, .* `on_short: reject`"
+    with pytest.raises(raydata.ConfigError, match=refusal):
+        loader_of(with_batch_sizes(data, [4, 10, 4, 10, 4]))
+    # The two short buckets fill their batch only with the wide videos, which are longer.
+    with pytest.warns(UserWarning, match=r"Bucket 0 .* come in bucket 1"):
+        batches = epoch(with_batch_sizes(data, [12, 19, 7, 19, 5]), 1)
+    assert len({path for batch in batches for path in batch["path"]}) == TOTAL
+    assert all((batch["frame_indices"].diff() > 0).all() for batch in batches)
+
+
+@pytest.mark.parametrize(("key", "value"), [("size", [8, 8]), ("clip_len", 4)])
+def test_an_option_that_every_bucket_overrides_is_refused(data, key, value):
+    with pytest.raises(raydata.ConfigError, match=f"`{key}` would change nothing"):
+        data.with_options(**{key: value})
+    first = BUCKETS[0] | {key: None}
+    data = data.with_options(buckets=[first, BUCKETS[2]], size=[16, 32])
+    shape = data.with_options(**{key: value}).bucket_shapes[0]
+    assert np.array_equal(getattr(shape, key), value)
+
+
+def test_an_ingest_warns_of_a_size_that_every_bucket_overrides(videos, data, tmp_path):
+    warning = "`size` has no effect, since every bucket has its own"
+    assert warning in ingest(config_of(videos / "square", size=[8, 8]), tmp_path).report["warnings"]
+    assert warning not in data.report["warnings"]
+
+
+def test_init_proposes_only_buckets_that_get_videos_and_no_idle_option(videos, tmp_path):
+    write_config(str(videos), str(tmp_path / "config.yaml"), buckets=True)
+    data = ingest(tmp_path / "config.yaml", tmp_path / "store")
+    counts = [bucket["videos"] for bucket in data.report["buckets"]]
+    assert sorted(counts) == sorted(COUNTS.values())
+    assert not {"size", "clip_len"} & data.config.given().keys()
+
+
+def test_init_takes_no_lengths_from_the_files_that_segments_are_cut_from(videos, tmp_path):
+    paths = sorted(videos.glob("*/0[01].mp4"))
+    rows = [{"path": str(path), "start": 0.0, "end": 0.2, "label": "a"} for path in paths]
+    write_jsonl(tmp_path / "index.jsonl", rows)
+    write_config(str(tmp_path / "index.jsonl"), str(tmp_path / "config.yaml"), buckets=True)
+    data = ingest(tmp_path / "config.yaml", tmp_path / "store")
+    assert all(bucket["videos"] for bucket in data.report["buckets"])
+    assert {shape.clip_len for shape in data.bucket_shapes} == {17}
+
+
 def test_samples_names_what_a_step_gives(data):
     with loader_of(with_batch_sizes(data, [3, 6, None, 1, 5])) as loader:
         for batch in loader:
@@ -381,6 +428,7 @@ def test_actors_give_the_same_batches(data, cluster):
         ({"buckets": [{}, {"batch_size": 4}], "size": [8, 8]}, "buckets 0 and 1 both have"),
         ({"buckets": BUCKETS, "crop": False}, "`buckets` and `crop: false`"),
         ({"buckets": BUCKETS, "keep_columns": ["bucket"]}, "a key `bucket` of its own"),
+        ({"buckets": BUCKETS, "audio": {"seconds": [1, 2]}}, "2 lengths for 5 buckets"),
         ({"buckets": BUCKETS, "resize": 20}, r"smaller than the clips' \[24, 24\]"),
         ({"buckets": [{"size": [16384, 16384], "clip_len": 9}]}, "One sample would take"),
     ],

@@ -1,9 +1,11 @@
 """A clip's `audio` is the sound of its span, whichever way its frames are chosen and read."""
 
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 from failing_bucket import serving
 from flashes import FLASHES, FPS, FRAMES, RATE, SIDE, X264, decibels, played, write_clicks
 from footage import ffmpeg, write_video
@@ -12,7 +14,9 @@ from PIL import Image
 
 import raydata
 from raydata.core.cluster.isolation import sharing_child
+from raydata.kinds.video.view import VideoObjective
 from raydata.media import soundtracks
+from raydata.tasks.jobs import Job
 
 pytestmark = pytest.mark.usefixtures("one_decoder", "no_report_page")
 
@@ -251,6 +255,26 @@ def test_a_mix_needs_one_length_of_sound(folder, true, tmp_path):
     clips = dict(clips_of(mixed, 2, shuffle=False))
     assert_plays(clips["a.mp4"], true["a.mp4"])
     assert not clips["slow.mp4"]["audio_mask"].any()
+
+
+@pytest.mark.parametrize("lengths", [[8], [4, 8]])
+def test_a_model_gets_audio_of_the_length_that_it_was_trained_on(folder, tmp_path, lengths):
+    """Also for slower videos, whose clips last longer."""
+    buckets = [{"clip_len": length} for length in lengths] if len(lengths) > 1 else []
+    config = CONFIG | {"buckets": buckets, "label_type": "number"}
+    slow = write_video(tmp_path / "slow.mp4", options="-vf setpts=2.5*PTS -r 10")
+    stores = {}
+    for name, path in {"trained": folder / "a.mp4", "slow": slow}.items():
+        write_jsonl(tmp_path / f"{name}.jsonl", [{"path": str(path), "label": 0.5}])
+        stores[name] = ingest(config | {"index_paths": tmp_path / f"{name}.jsonl"}, tmp_path / name)
+    trained = mock.Mock(data=stores["trained"], transform=None, return_value=torch.zeros(1, 1))
+    job = Job(str(tmp_path / "scratch"), 1, num_actors=0)
+
+    (scored,) = VideoObjective(stores["slow"]).batches_for(trained, "train", job)
+    predict, (ticket,) = VideoObjective(stores["trained"]).plan_predictions(trained, str(slow), job)
+    predict(ticket)
+    (predicted,) = trained.call_args.args
+    assert scored["audio"].shape == predicted["audio"].shape == (1, 1, 16 * PER_FRAME)
 
 
 def test_a_column_is_derived_from_sound(data):

@@ -17,6 +17,7 @@ from raydata.media.sound_probe import probe_sound
 
 AAC = "-c:a aac -ar 44100"
 MP3 = "-c:a libmp3lame -ar 44100"
+LAME_DELAY = 1105 / 44_100
 OPUS = "-c:a libopus"
 VP9 = "-c:v libvpx-vp9 -deadline realtime -pix_fmt yuv420p"
 USUAL = {
@@ -181,10 +182,30 @@ def test_a_file_that_was_cut_without_encoding_is_in_step(tmp_path):
 
 
 def test_mp3_in_avi_is_heard_as_ffmpeg_plays_it(tmp_path):
-    """The container cannot record the encoder's delay, so the clicks miss their flashes."""
+    """With the encoder's delay, which the file does not record, so clicks miss their flashes."""
     recorded = Recorded(write_clicks(tmp_path / "a.avi", f"-c:v mpeg4 {MP3}"))
-    true = played(recorded.path)[0, RATE : 2 * RATE]
-    assert abs(lag(recorded.sound(RATE, 2 * RATE)[0], true)) < 0.002
+    true = played(recorded.path)[:, RATE : 2 * RATE]
+    assert decibels(recorded.sound(RATE, 2 * RATE), true) > 60
+    flash = recorded.flash_times()[0]
+    # FFmpeg's muxer makes room for the delay by showing the picture a whole frame later.
+    assert recorded.click_error(flash) == pytest.approx(LAME_DELAY - 1 / FPS, abs=0.0005)
+
+
+def test_an_avi_has_the_same_header_and_packets_whatever_the_delay_of_its_mp3(tmp_path):
+    with_delay = write_clicks(tmp_path / "a.mp4", f"-c:v mpeg4 {MP3}")
+    without = tmp_path / "b.mp4"
+    ffmpeg("-i", with_delay, "-c", "copy", "-bsf:a", "setts=ts=TS-STARTPTS", without)
+    errors = [Recorded(path).click_error(FLASHES[0] / FPS) for path in (with_delay, without)]
+    assert errors == pytest.approx([0, LAME_DELAY], abs=0.0005)
+    headers = set()
+    packets = set()
+    for path in (with_delay, without):
+        avi = path.with_suffix(".avi")
+        copy = "-c copy -b:a 128k -b:v 100k -fflags +bitexact -avoid_negative_ts disabled"
+        ffmpeg("-i", path, *copy.split(), avi)
+        headers.add(avi.read_bytes().partition(b"movi")[0])
+        packets.add(ffmpeg("-i", avi, "-c", "copy", "-f", "framecrc", "-"))
+    assert len(headers) == len(packets) == 1
 
 
 @pytest.mark.parametrize("video", [X264, "-c:v mpeg4 -bf 2"])
