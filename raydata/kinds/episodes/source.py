@@ -222,7 +222,9 @@ class StepSource(SampleSource):
         steps: np.ndarray,
         place: tuple[int, int, int],
         stats: LoadStats,
+        room: np.ndarray | None = None,
     ) -> np.ndarray:
+        """Frames from the cache are written to `room`, which has the shape of the result."""
         key = field.parts[0].key
         camera = episode.cameras[key]
         crop = CENTRE
@@ -232,7 +234,9 @@ class StepSource(SampleSource):
         crop = crop._replace(fit=self._chain.fit)
         frames = camera.first + np.atleast_1d(steps)
         if self._cache and camera.cache:
-            pixels = self._arena.frames(len(frames), field.size)
+            if room is None:
+                room = self._arena.frames(len(frames), field.size)
+            pixels = room.reshape(len(frames), *field.size, 3)
             size = stored_size(self._store.content["cache"][key], camera.shown_size)
             reading = self._cache.fill(
                 pixels, camera.cache, size, frames, [crop], camera.shown_size
@@ -278,6 +282,10 @@ class StepSource(SampleSource):
 class StoredStepSource(StepSource, BatchSource):
     """Where nothing is decoded or scaled, the consumer makes its batches itself."""
 
+    def __init__(self, store: "EpisodeStore", spec: EpochSpec) -> None:
+        super().__init__(store, spec)
+        self._recycler = tensors.Recycler()
+
     def batches(self, slices: Sequence[BatchSlice]) -> Iterator[Any]:
         for slots in slices:
             self.release()
@@ -294,15 +302,26 @@ class StoredStepSource(StepSource, BatchSource):
         positions = positions_of([slots], self.spec.global_batch_size)
         episodes, batch = self._read(self.indices_at(slots.epoch, positions), self.stats)
         entries = batch["obs"] if self._chain.is_nested else batch
+        places = [(slots.epoch, position, 0) for position in positions.tolist()]
         try:
             with _timed(self.stats, "decode"):
                 for name, field in self._cameras.items():
-                    samples = zip(episodes, entries[name], positions.tolist(), strict=True)
-                    frames = [
-                        self._frames(episode, field, steps, (slots.epoch, position, 0), self.stats)
-                        for episode, steps, position in samples
-                    ]
-                    entries[name] = np.stack(frames)
+                    entries[name] = self._batch_of_frames(episodes, field, entries[name], places)
         except BadSample:
             return None
         return tensors.to_torch(batch)
+
+    def _batch_of_frames(
+        self,
+        episodes: list[StoredEpisode],
+        field: SampleField,
+        steps: np.ndarray,
+        places: list[tuple[int, int, int]],
+    ) -> np.ndarray:
+        batch = self._recycler.empty((len(episodes), *field.sample_shape), np.uint8)
+        for slot, room in enumerate(batch):
+            # NumPy copies nothing where the frames lie in `room` already.
+            room[:] = self._frames(
+                episodes[slot], field, steps[slot], places[slot], self.stats, room
+            )
+        return batch
