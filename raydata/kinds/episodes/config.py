@@ -157,7 +157,7 @@ class StatisticsAfter(Config):
     relative: Names = ()
     """The keys whose statistics are of relative values."""
     rate: Rate | None = None
-    """The steps in a second of the `deltas` that the statistics describe."""
+    """The steps in a second of the `deltas` or the relative values that the statistics describe."""
 
 
 class SkipIdle(Config):

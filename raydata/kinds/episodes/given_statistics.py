@@ -88,8 +88,10 @@ class StatisticsMatcher:
         """That of its own name, or those of the dataset's keys that it is made of."""
         key = field.key
         has_parts = all(self._fits_dataset(part.key) for part in field.parts)
-        if key in self._names and not (has_parts and self._is_of_replaced_key(field)):
-            return self._entries[self._names[key]]
+        if key in self._names:
+            is_of_replaced_key = self._is_of_replaced_key(field)
+            if not (is_of_replaced_key and has_parts):
+                return self._entries[self._names[key]]
         if key in self._after_rename:
             raise ConfigError(
                 f"`statistics_after.rename` has {key!r}, and `statistics` has no entry of that "
@@ -109,22 +111,26 @@ class StatisticsMatcher:
     def _is_of_replaced_key(self, field: SampleField) -> bool:
         """Whether the entry of its name is of a key of the dataset that `rename` has replaced."""
         key = field.key
-        if key in self._after_rename or not self._fits_dataset(key):
+        if key in self._after_rename or key not in self._stored:
             return False
         shape = tuple(self._stored[key]["shape"])
-        dimensions = [(part.key, dim) for part in field.parts for dim in part.taken]
         if shape != field.joined_shape:
-            return True
+            return self._fits_dataset(key)
+        dimensions = [(part.key, dim) for part in field.parts for dim in part.taken]
         if dimensions == [(key, dim) for dim in range(math.prod(shape))]:
             return False
         raise ConfigError(
-            f"`statistics` of {key!r} may describe the dataset's key of that name, or the one that "
-            f"`rename` makes. For the latter, set `statistics_after: {{rename: [{key}]}}`. For the "
-            "dataset's, as in its `stats.json`, give the new key another name in `rename`."
+            f"`statistics` of {self._names[key]!r} may describe the dataset's key {key!r}, or the "
+            "one that `rename` makes. For the latter, set "
+            f"`statistics_after: {{rename: [{key}]}}`. For the dataset's, as in its `stats.json`, "
+            f"keep the entry under {key!r} and give the new key another name in `rename`."
         )
 
     def _scales_any(self, key: str, dims: Sequence[int]) -> bool:
         return any(dim in self._layout.resolved.scaled_dims.get(key, dims) for dim in dims)
+
+    def _scales_relative(self, field: SampleField) -> bool:
+        return field.reference is not None and self._scales_any(field.key, field.reference.dims)
 
     def _check_relative(self, field: SampleField, has_rows: bool) -> None:
         key = field.key
@@ -135,7 +141,7 @@ class StatisticsMatcher:
                     f"`statistics_after` says that the statistics of {key!r} are of relative "
                     f"values, and the key is not in `relative`. Add it there. {_OR_FIT}"
                 )
-        elif self._scales_any(key, field.reference.dims) and not (is_stated or has_rows):
+        elif self._scales_relative(field) and not (is_stated or has_rows):
             raise ConfigError(
                 f"{key!r} is `relative`, and its `statistics` may be of absolute values, as those "
                 "of a dataset usually are. If they are of relative ones, as openpi's are after "
@@ -143,11 +149,13 @@ class StatisticsMatcher:
             )
 
     def _check_rate(self, field: SampleField) -> None:
-        if not self._scales_any(field.key, field.delta_dims):
+        """Sums and relative values both grow with the time between steps."""
+        scales_deltas = self._scales_any(field.key, field.delta_dims)
+        if not (scales_deltas or self._scales_relative(field)):
             return
         rate = self._layout.rate
         stated = self._layout.config.statistics_after.rate
-        if stated is None and field.stride > 1:
+        if stated is None and scales_deltas and field.stride > 1:
             raise ConfigError(
                 f"`rate` sums the `deltas` of {field.key!r}, and its `statistics` may be of single "
                 "steps, as those of a dataset usually are. If they are of the sums, set "
@@ -156,7 +164,7 @@ class StatisticsMatcher:
         if stated and not math.isclose(stated, rate or 0, rel_tol=RATE_TOLERANCE):
             remedy = f"`rate: {stated:g}`" if rate else "`fps`"
             raise ConfigError(
-                f"`statistics_after` says that the statistics of {field.key!r} are of `deltas` at "
+                f"`statistics_after` says that the statistics of {field.key!r} were fitted at "
                 f"{stated:g} steps in a second, and the samples have another rate, or none. Set "
                 f"{remedy}. {_OR_FIT}"
             )

@@ -338,6 +338,8 @@ def test_statistics_of_relative_values_are_known_by_their_rows_or_by_a_statement
     rows = statistics_of(chunks)
     by_offset = relative.with_options(statistics={"action": rows})
     assert np.allclose(whole(by_offset)["action"], (chunks - rows["mean"]) / rows["std"], atol=1e-4)
+    with pytest.raises(raydata.ConfigError, match="Set `rate: 10`"):
+        by_offset.with_options(statistics_after={"rate": 10})
 
 
 def test_statistics_of_sums_hold_only_at_their_stated_rate(data):
@@ -366,6 +368,8 @@ def test_statistics_of_a_key_that_is_reordered_under_its_own_name_are_not_guesse
     of_dataset = data.with_options(statistics={"actions": statistics_of(raw)}, normalize=True)
     with pytest.raises(raydata.ConfigError, match="may describe the dataset's key"):
         of_dataset.with_options(rename={join: "actions"})
+    with pytest.raises(raydata.ConfigError, match="may describe the dataset's key"):
+        of_dataset.with_options(rename={"actions[:3] + obs/gripper": "actions"})
     batch = whole(of_dataset.with_options(rename={join: "action"}))
     assert np.allclose(batch["action"], expected, atol=1e-5)
     for key in ("actions", "action"):
