@@ -178,7 +178,10 @@ def owner_files(graph: Graph, layout: ExportLayout, rankings: list[Ranking]) -> 
     def owners(edges: StoredEdges) -> Tensor:
         rows = graph.rows(edges, "ends")
         part = rankings[graph.ends_of(edges)[1]].part
-        return Tensor(np.int64, (len(rows),), lambda: (part[ends[:, 1]] for ends in rows.blocks()))
+        part = part.astype(np.min_scalar_type(part.max(initial=0)))  # to fit the processor's cache
+        return Tensor(
+            np.int64, (len(rows),), lambda: (part.take(ends[:, 1]) for ends in rows.blocks())
+        )
 
     return files | {layout.owners("edge", edges["name"]): owners(edges) for edges in graph.edges}
 

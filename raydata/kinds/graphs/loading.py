@@ -284,7 +284,7 @@ class _WriteJob:
 def _write_segment(shards: Shards, job: _WriteJob) -> dict[str, Chunks]:
     writers = {"ends": RowsWriter(shards, job.chunk_edges)}
     known = [read_ids(shards, ids) for ids in job.ends]
-    classes = Vocabulary(job.classes, match=job.label_match)
+    classes = Vocabulary(job.classes, match=job.label_match) if job.classes else None
     for block in job.segment.read():
         if known:
             ends = np.empty((block.num_rows, 2), np.int32)
@@ -293,7 +293,7 @@ def _write_segment(shards: Shards, job: _WriteJob) -> dict[str, Chunks]:
             writers["ends"].add(ends)
         for role in block.columns.keys() & set(_ARRAYS):
             column = block.columns[role]
-            if role == "y" and job.classes:
+            if role == "y" and classes is not None:
                 column = classes.numbers(pa.array(column)).astype(np.int64)
             elif role == "y" and job.has_float_classes:
                 column = _label_numbers(pa.array(column, from_pandas=True), job.no_label)

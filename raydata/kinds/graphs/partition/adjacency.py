@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from raydata.core.arrays import distinct, pack, starts_of_runs, unpack
+from raydata.core.io import storage
 from raydata.core.order.hashing import mix
 from raydata.core.store.ingestion import Ingestion
 from raydata.core.store.shards import Shard, Shards
@@ -154,7 +155,10 @@ class AdjacencyBuilder:
         arcs = sum(spilled["bin_rows"][-1] for spilled in spills)
         runs = runs_of_bins(spills, min(2 * self._chunk_edges, arcs // _MIN_SLICES + 1), 0, BINS)
         write = functools.partial(_write_slice, self._scratch, nodes)
-        return Adjacency(list(self._run.each(write, runs)))
+        slices = list(self._run.each(write, runs))
+        for spilled in spills:  # which leaves their room in the page cache to the partitioner
+            storage.delete(self._scratch.uri(spilled["file"]["shard"]))
+        return Adjacency(slices)
 
     def coalesce(self, ends: Chunks, nodes: int, mirror: bool) -> Chunks:
         """Edges in sorted order, each once, and both ways if `mirror`. Loops stay."""

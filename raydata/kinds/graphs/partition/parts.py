@@ -34,6 +34,10 @@ class Ranking:
     def nodes_of(self, part: int) -> np.ndarray:
         return self.node[self.starts[part] : self.starts[part + 1]].astype(np.int64)
 
+    def is_in(self, part: int, ranks: np.ndarray) -> np.ndarray:
+        first, stop = self.starts[part : part + 2].tolist()
+        return np.asarray((ranks >= first) & (ranks < stop))
+
     @property
     def bins_per_part(self) -> int:
         return max(1, BINS // (len(self.starts) - 1))
@@ -128,10 +132,11 @@ def gather_part(
     """Write a part's blocks."""
     blocks: list[list[EdgeBlock]] = []
     sources = np.zeros(len(rankings[0].starts) - 1, np.int64)
-    uses = [np.zeros(len(ranking.part), np.int64) for ranking in rankings]
+    in_halo = [np.zeros(len(ranking.part), bool) for ranking in rankings]
     for edges, runs_of_type in zip(graph.edges, runs, strict=True):
         source_type, target_type = graph.ends_of(edges)
         bin_starts = rankings[target_type].bin_starts()
+        ranking = rankings[source_type]
         blocks.append([])
         for low, high, spans in runs_of_type:
             first, stop = bin_starts[[low, high]].tolist()
@@ -140,14 +145,15 @@ def gather_part(
             order = order_by(*(columns[name] for name in sort_keys))
             degrees = np.bincount(columns.pop("target") - first, minlength=stop - first)
             columns = {name: column.take(order) for name, column in columns.items()}
-            columns["source"] = rankings[source_type].node.take(columns["source"])
-            uses[source_type] += np.bincount(columns["source"], minlength=len(uses[source_type]))
+            ranks = columns["source"]
+            columns["source"] = ranking.node.take(ranks)
+            outside = columns["source"][~ranking.is_in(part, ranks)]
+            in_halo[source_type][outside] = True
+            sources += np.bincount(ranking.part.take(outside), minlength=len(sources))
+            sources[part] += len(ranks) - len(outside)
             file = graph.shards.put_arrays(indptr=offsets_of(degrees), **columns)
             blocks[-1].append({"file": file, "first": first, "stop": stop, "edges": len(order)})
-    halo = 0
-    for ranking, used in zip(rankings, uses, strict=True):
-        sources += np.bincount(ranking.part, used, len(sources)).astype(np.int64)
-        halo += int(np.count_nonzero(used[ranking.part != part]))
+    halo = int(sum(map(np.count_nonzero, in_halo)))
     nodes = sum(len(ranking.nodes_of(part)) for ranking in rankings)
     return {"blocks": blocks, "nodes": nodes, "halo": halo, "sources": sources.tolist()}
 
