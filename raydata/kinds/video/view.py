@@ -28,7 +28,12 @@ from raydata.kinds.video.source import ClipSource
 from raydata.kinds.video.store import VideoStore
 from raydata.media import stills
 from raydata.media.index import FrameIndex
-from raydata.records.curation.trained import bundled_functions, require_computable, with_columns_of
+from raydata.records.curation.trained import (
+    bundled_functions,
+    require_computable,
+    require_same_files,
+    with_columns_of,
+)
 from raydata.records.templates import PathTemplate
 from raydata.tasks.base import Column, LearningTask, Outcomes, PredictedColumns
 from raydata.tasks.classification import MISSED, Classes, Classification, MultiLabel
@@ -273,6 +278,7 @@ class VideoObjective(Supervised):
                 Bucket(size=bucket.size, clip_len=bucket.clip_len) for bucket in buckets
             ]
         store = job.ingest(self.data, **options)
+        require_same_files(store, self.data)
         predict = functools.partial(self._predict, trained, self.describer(job))
         return plan_batches(store, _clips_in_video(store.config), predict, _VIDEOS_AT_ONCE)
 
