@@ -1,6 +1,7 @@
 """The arrays in a table that is joined: which columns hold them, and how they become cells."""
 
 import math
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -19,11 +20,14 @@ def table_with_arrays(shards: Shards, frame: Any) -> pa.Table:
     """A table, data frame or dict as a table. Its arrays are stored, and cells take their place."""
     stored = {}
     if isinstance(frame, Mapping) or hasattr(frame, "assign"):
+        stand_ins: dict[str, Any] = {}
         for name in frame:
             arrays = _arrays_in_memory(frame[name])
             if arrays is not None:
                 stored[name] = _put(shards, name, arrays)
-        stand_ins = {name: np.zeros(len(cells), bool) for name, cells in stored.items()}
+                stand_ins[name] = np.zeros(len(arrays), bool)
+            elif _holds_paths(frame[name]):
+                stand_ins[name] = list(map(_path_as_text, frame[name]))
         frame = {**frame, **stand_ins} if isinstance(frame, Mapping) else frame.assign(**stand_ins)
     table = as_table(frame)
     for position, field in enumerate(table.schema):
@@ -59,12 +63,25 @@ def _is_array(value: Any) -> bool:
     return is_tensor(value) and value.ndim > 0
 
 
+def _holds_objects(column: Any) -> bool:
+    dtype = str(getattr(column, "dtype", ""))
+    return isinstance(column, list | tuple) or dtype.startswith(("object", "TensorDtype"))
+
+
+def _holds_paths(column: Any) -> bool:
+    kinds = set(map(type, column)) if _holds_objects(column) else ()
+    return any(issubclass(kind, os.PathLike) for kind in kinds)
+
+
+def _path_as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
 def _arrays_in_memory(column: Any) -> Sequence[Any] | None:
     """Of NumPy arrays and tensors, from which Arrow would take the shape or the type."""
     if _is_array(column):
         return list(column) if column.ndim > 1 else None
-    dtype = str(getattr(column, "dtype", ""))
-    if not (isinstance(column, list | tuple) or dtype.startswith(("object", "TensorDtype"))):
+    if not _holds_objects(column):
         return None
     values = [None if isinstance(value, float) and math.isnan(value) else value for value in column]
     first = next((value for value in values if value is not None), None)

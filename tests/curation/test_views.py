@@ -3,6 +3,7 @@
 import json
 import pickle
 import shutil
+from pathlib import Path
 
 import av
 import numpy as np
@@ -194,6 +195,29 @@ def test_a_path_that_may_mean_two_videos_is_refused_even_if_one_is_filtered_out(
     data, _ = store_of(tmp_path, [])
     with pytest.raises(InputError, match=r"may mean .*ant/00.mp4 or .*bee/00.mp4"):
         data.where("label == 'bee'").join({"path": ["00.mp4"], "score": [1]})
+
+
+def test_two_spellings_of_one_file_are_a_repeated_key(videos):
+    data, _ = videos
+    data = data.where("frames == 4")
+    whole = Path(data.samples()["path"][0].as_py())
+    paths = [whole.relative_to(whole.parents[1]), whole, whole.name]
+    table = pd.DataFrame({"path": paths, "score": [1, 2, 3]})
+    with pytest.raises(InputError, match=r"repeats 1 of the keys.*rows 1, 2"):
+        data.join(table, on_missing="drop")
+    for on_repeated, score in (("first", 1), ("last", 3)):
+        view = data.join(table, on_missing="drop", on_repeated=on_repeated)
+        assert view.samples()["score"].to_pylist() == [score]
+
+
+def test_a_path_that_ends_another_files_path_means_the_file_that_has_no_longer_one(tmp_path):
+    write_videos(tmp_path / "videos", range(2))
+    (tmp_path / "videos/bee/01.mp4").rename(tmp_path / "videos/bee/00.mp4")
+    data, _ = store_of(tmp_path, [])
+    view = data.join({"path": [Path("00.mp4"), Path("bee/00.mp4")], "score": [1, 2]})
+    assert view.samples()["score"].to_pylist() == [1, 2]
+    with pytest.raises(InputError, match=r"'00\.mp4' may mean"):
+        data.join({"path": ["00.mp4", "ant/00.mp4", "bee/00.mp4"], "score": [1, 2, 3]})
 
 
 def test_joined_arrays_keep_their_shape_and_type(videos):

@@ -46,6 +46,13 @@ class JoinedTable(NamedTuple):
     columns: dict[str, pa.Array]
 
 
+class _PathKeys(NamedTuple):
+    """Equal where they mean one file. A sample that the table lacks has a null."""
+
+    of_samples: pa.Array
+    of_table: pa.Array
+
+
 def read_table(pattern: str, rule: JoinRule, scan: Scan) -> TableFile:
     name = secrets.conceal(pattern)
     files = files_of(pattern, scan)
@@ -111,9 +118,10 @@ def match_rows(samples: SampleTable, table: JoinedTable, rule: JoinRule, unit: s
         table_part = _as_key(values, name, table.name)
         if name == _PATH:
             table_part = pc.replace_substring_regex(table_part, r"^(\.\.?/)+", "")
-            sample_parts.append(_paths_as_listed(samples, table_part, table.name))
+            sample_part, table_part = _path_keys(samples, table_part, table.name)
         else:
-            sample_parts.append(_as_key(samples.over_splits(name), name, f"The {unit}"))
+            sample_part = _as_key(samples.over_splits(name), name, f"The {unit}")
+        sample_parts.append(sample_part)
         table_parts.append(table_part)
     sample_keys = _joined_key(sample_parts)
     table_keys = _joined_key(table_parts)
@@ -143,44 +151,65 @@ def _joined_key(parts: list[pa.Array]) -> pa.Array:
     return pc.binary_join_element_wise(*parts, pa.scalar(_SEPARATOR, TEXT))
 
 
-def _paths_as_listed(samples: SampleTable, listed_paths: pa.Array, table_name: str) -> pa.Array:
-    """For each sample, the longest of the table's paths in which its own ends, or null.
+def _path_keys(samples: SampleTable, listed_paths: pa.Array, table_name: str) -> _PathKeys:
+    """A file is known by the longest of the table's paths in which its own ends.
 
-    Files that the view leaves out count too, or another would get the row that was meant for one.
+    A path that is the longest for no file is another spelling of those that end in it. Files that
+    the view leaves out count too, or another would get the row that was meant for one.
     """
     parts = [
         decoded(in_one_piece(samples.facts(split)[_PATH])).cast(TEXT) for split in samples.splits
     ]
     paths = pc.unique(pa.concat_arrays(parts))
     candidates = pc.unique(listed_paths.drop_null())
-    places = pa.nulls(len(paths), pa.int32())
+    matches = [match.fill_null(-1).to_numpy() for match in _matches(paths, candidates)]
+    longest = np.full(len(paths), -1)
+    for match in reversed(matches):
+        longest = np.where(match >= 0, match, longest)
+    is_spare = np.ones(len(candidates) + 1, bool)
+    is_spare[longest] = False
+    is_spare[-1] = False  # for the files without a match
+    claiming = [np.flatnonzero(longest >= 0)]
+    claimed = [longest[claiming[0]]]
+    for match in matches:
+        claiming.append(np.flatnonzero(is_spare[match]))
+        claimed.append(match[claiming[-1]])
+    files = np.concatenate(claiming)
+    spellings = np.concatenate(claimed)
+
+    file_of_spelling = np.full(len(candidates), -1)
+    file_of_spelling[spellings] = files
+    file_of_sample = pc.index_in(samples.over_splits(_PATH).cast(TEXT), paths)
+    is_shared = np.isin(spellings, spellings[file_of_spelling[spellings] != files])
+    is_wanted = np.isin(files, file_of_sample.drop_null().to_numpy())
+    for spelling in spellings[is_shared & is_wanted][:1]:
+        rivals = paths.take(np.unique(files[spellings == spelling])[:_EXAMPLES]).to_pylist()
+        raise InputError(
+            f"{table_name}: the path {candidates[spelling].as_py()!r} may mean "
+            f"{' or '.join(rivals)}. Give the paths more of their folders."
+        )
+    key_of_file = candidates.take(pa.array(longest, mask=longest < 0))
+    key_of_spelling = key_of_file.take(pa.array(file_of_spelling, mask=file_of_spelling < 0))
+    keys = pc.coalesce(key_of_spelling, candidates)
+    return _PathKeys(
+        of_samples=key_of_file.take(file_of_sample),
+        of_table=keys.take(pc.index_in(listed_paths, candidates)),
+    )
+
+
+def _matches(paths: pa.Array, candidates: pa.Array) -> Iterator[pa.Array]:
+    """For each path the place of a candidate in which it ends, or null. Long ends come first."""
     is_absolute = pc.match_substring_regex(candidates, r"^(/|\w+://)")
     relative = candidates.filter(pc.invert(is_absolute))
     depths = sorted(pc.unique(pc.count_substring(relative, "/")).to_pylist(), reverse=True)
-    for spelling in _spellings(paths):
-        places = pc.coalesce(places, pc.index_in(spelling, candidates))
+    forms = [paths]
+    if pc.match_substring(paths, "?").true_count:  # a URI's options
+        forms.append(pc.replace_substring_regex(paths, r"^(\w+://[^?]*)\?.*", r"\1"))
+    for form in forms:
+        yield pc.index_in(form, candidates)
         for depth in depths:
             pattern = rf"/(?P<end>(?:[^/]*/){{{depth}}}[^/]*)$"
-            ends = pc.struct_field(pc.extract_regex(spelling, pattern), "end")
-            places = pc.coalesce(places, pc.index_in(ends, candidates))
-    of_samples = places.take(pc.index_in(samples.over_splits(_PATH).cast(TEXT), paths))
-    claims = np.bincount(places.drop_null().to_numpy(), minlength=len(candidates))
-    used = of_samples.drop_null().to_numpy()
-    shared = used[claims[used] > 1]
-    if len(shared):
-        rivals = paths.filter(pc.equal(places, int(shared[0])))[:_EXAMPLES].to_pylist()
-        raise InputError(
-            f"{table_name}: the path {candidates[shared[0]].as_py()!r} may mean "
-            f"{' or '.join(rivals)}. Give the paths more of their folders."
-        )
-    return candidates.take(of_samples)
-
-
-def _spellings(paths: pa.Array) -> Iterator[pa.Array]:
-    """As they are, and then without the options that a URI has after a `?`."""
-    yield paths
-    if pc.match_substring(paths, "?").true_count:
-        yield pc.replace_substring_regex(paths, r"^(\w+://[^?]*)\?.*", r"\1")
+            yield pc.index_in(pc.struct_field(pc.extract_regex(form, pattern), "end"), candidates)
 
 
 def _refuse_repeats(table_keys: pa.Array, rows: pa.Array, table_name: str) -> None:
