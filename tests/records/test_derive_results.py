@@ -57,3 +57,22 @@ def test_the_check_costs_one_small_call(data, capsys):
 
     data.derive("copy", sizes, batch_size=4, **HERE)
     assert capsys.readouterr().out == "4 2 4 4 "
+
+
+def test_a_squeezed_batch_of_one_is_explained(data):
+    with pytest.raises(raydata.RunError, match=r"(?s)batch of 1.*squeeze.*extra call with 1 of"):
+        data.derive("value", lambda batch: means(batch)[:, :1].squeeze(), batch_size=2, **HERE)
+
+
+def test_a_column_that_keys_leave_out_is_pointed_out(data, capfd):
+    data.with_options(keys=["video"]).derive("brightness", num_actors=0)
+    assert "brightness: not in batches until" in capfd.readouterr().err
+    data.derive("brightness", num_actors=0)
+    assert "not in batches" not in capfd.readouterr().err
+
+
+def test_a_function_gets_one_size_where_its_options_turn_buckets_off(tmp_path):
+    data, _ = store_of(tmp_path, range(4), buckets=[{"size": [8, 16]}, {"size": [8, 8]}])
+    options = {"size": [4, 6], "buckets": []}
+    view = data.derive("pixels", lambda batch: batch["video"], options=options, **HERE)
+    assert set(view.samples()["pixels"].to_pylist()) == {"uint8 [1, 4, 6, 3]"}

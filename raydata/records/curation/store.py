@@ -34,6 +34,7 @@ from raydata.records.curation.stored import column_tables
 from raydata.records.curation.table import LazyColumns, SampleTable
 from raydata.records.derived.config import Derive
 from raydata.records.filters import RowFilter
+from raydata.records.key_patterns import matching_keys
 
 C = TypeVar("C", bound=CurationOptions)
 Content = TypeVar("Content", bound=Mapping[str, Any])
@@ -186,6 +187,9 @@ class CuratedStore(Store[C, Content]):
         derive = RawConfig(arguments, "derive").build(Derive)
         run = Ingestion(self.uri, num_actors, Progress(progress))
         view = steps.derived(self, name, derive, run)
+        keys = getattr(self.config, "keys", None)
+        if keys and not matching_keys(keys, [name]):
+            run.progress.say(f"{name}: not in batches until `with_options(keys=...)` names it")
         _warn(run)
         return self._recorded(view, f"derive({name!r})")
 

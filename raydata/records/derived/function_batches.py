@@ -132,11 +132,14 @@ def sample_values(result: Any, size: int) -> list[SampleValue]:
             f"{_SEVERAL_RESULTS}. If these are the samples' values, make it a list"
         )
     is_sequence = hasattr(result, "__len__") and getattr(result, "ndim", 1) > 0
+    batch = f"a batch of {size:,}"
+    if size == 1:
+        batch += ", whose axis a bare `.squeeze()` drops"
     if isinstance(result, Set | str | bytes) or not is_sequence:
-        raise TypeError(f"it returned {result!r:.60}")
+        raise TypeError(f"it returned {result!r:.60} for {batch}")
     if len(result) != size:
         raise TypeError(
-            f"it returned {len(result):,} values for a batch of {size:,}. The samples must be the "
+            f"it returned {len(result):,} values for {batch}. The samples must be the "
             f"first axis, in a batch of any size. {_SEVERAL_RESULTS}"
         )
     if hasattr(result, "to_pylist"):

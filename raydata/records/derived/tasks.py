@@ -250,7 +250,13 @@ class TaskWorker:
             return self._call(batch, videos, seed)
         smaller = batch.smaller()  # before the function changes the batch
         values = self._call(batch, videos, seed)
-        self._call(smaller, None, seed)
+        try:
+            self._call(smaller, None, seed)
+        except RunError as error:
+            raise RunError(
+                f"{error}\nThat was in an extra call with {smaller.size} of the {batch.size} "
+                "samples of the first batch, which checks that the result follows the batch's size."
+            ) from error
         self._checked_buckets.add(buckets)
         return values
 
