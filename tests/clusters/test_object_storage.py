@@ -4,6 +4,7 @@ import itertools
 import json
 import logging
 import re
+import shutil
 import socket
 import threading
 import uuid
@@ -12,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import zarr
+from curation_cases import config_of, write_videos
 from footage import H264, write_video
 from helpers import epoch, ingest, plain, write_tar
 from kind_cases import KINDS
@@ -322,3 +324,27 @@ def test_features_that_outgrow_the_cache_are_read_by_row(locality, s3, tmp_path,
         storage.write_bytes(uri, storage.read_bytes(uri)[::-1])
     with pytest.raises(raydata.StoreError, match="does not match its checksum"):
         first(raydata.open(out), 1)
+
+
+def test_views_of_a_store_on_s3_give_the_local_batches_also_after_a_prune(s3, tmp_path):
+    scores = write_videos(tmp_path / "raw/videos", range(8))
+    scores.to_csv(tmp_path / "raw/scores.csv", index=False)
+    config = config_of(tmp_path / "raw/videos", join=tmp_path / "raw/scores.csv")
+    config |= {"derive": {"brightness": {}}, "filter": "score > 0", "weight_column": "score"}
+    remote = upload(config, tmp_path / "raw", s3.folder())
+    vectors = {"path": scores["path"], "vector": np.arange(24, dtype=np.float16).reshape(8, 3)}
+
+    def view_of(data):
+        data = data.join(vectors).where("score != 3")
+        data = data.derive("latent", lambda batch: batch["video"] / 2, num_actors=0, progress=False)
+        return data.with_options(keys=["latent", "vector", "score", "brightness"])
+
+    out = s3.folder()
+    expected = batches(view_of(ingest(config, tmp_path / "local")))
+    assert batches(view_of(ingest(remote, out))) == expected
+    ingest(remote, out, prune=True)
+    assert raydata.verify(out) == []
+    shutil.rmtree(tmp_path / "cache")
+    s3.requests = []
+    assert batches(view_of(raydata.open(out))) == expected
+    assert not s3.reads(".mp4")
