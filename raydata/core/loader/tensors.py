@@ -32,6 +32,8 @@ class Recycler:
 
     _LEAST_BYTES = 1 << 17
     _MOST_BYTES = 1 << 25
+    #: Long copies are quicker into memory that starts on a line of the CPU's cache.
+    _LINE_BYTES = 64
 
     def __init__(self) -> None:
         self._leases = deque[_Lease](maxlen=64)
@@ -54,7 +56,8 @@ class Recycler:
                 return memory
         if free:
             del self._leases[free[0]]
-        return np.empty(size + size // 8, np.uint8)
+        memory = np.empty(size + size // 8, np.uint8)
+        return memory[-memory.ctypes.data % self._LINE_BYTES :]
 
 
 def stack(samples: Sequence[Any], keep: int | None = None, path: str = "sample") -> Any:
