@@ -272,9 +272,13 @@ def _attributes(values: list[Any], names: list[str]) -> list[tuple[str, Any]]:
     return attributes
 
 
+def is_installed(path: str) -> bool:
+    return not {"site-packages", "dist-packages"}.isdisjoint(path.split(os.sep))
+
+
 def is_library(path: str) -> bool:
     standard = os.path.dirname(os.__file__)
-    return "-packages" in path or path.startswith((standard, _RAYDATA, "built-in", "frozen"))
+    return is_installed(path) or path.startswith((standard, _RAYDATA, "built-in", "frozen"))
 
 
 def _users_source(value: Any) -> str | None:

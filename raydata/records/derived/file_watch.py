@@ -21,7 +21,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from raydata.core.config.fingerprints import is_library
+from raydata.core.config.fingerprints import is_installed, is_library
 from raydata.core.store.shards import Shard, Shards
 from raydata.records.derived.file_states import ABSENT, FILE_STATE, FileState, state_of
 
@@ -145,7 +145,7 @@ def _add_hook() -> None:
 
 @functools.cache
 def _is_standard(file_name: str) -> bool:
-    return file_name.startswith(_STANDARD) and "-packages" not in file_name
+    return file_name.startswith(_STANDARD) and not is_installed(file_name)
 
 
 @functools.cache

@@ -1,3 +1,4 @@
+import importlib
 import re
 import subprocess
 import sys
@@ -123,3 +124,14 @@ def test_a_fingerprint_is_the_same_in_every_process(tmp_path, monkeypatch):
         monkeypatch.setenv("PYTHONHASHSEED", seed)
         fingerprints.add(subprocess.check_output([sys.executable, tmp_path / "f.py"]))
     assert len(fingerprints) == 1
+
+
+def test_code_in_a_folder_named_like_that_of_libraries_is_the_users(tmp_path, monkeypatch):
+    folder = tmp_path / "our-packages"
+    folder.mkdir()
+    monkeypatch.syspath_prepend(folder)
+    (folder / "fp_ours.py").write_text("LIMIT = 1\ndef step(row):\n    return LIMIT")
+    module = importlib.import_module("fp_ours")
+    before = identity(module.step)
+    module.LIMIT = 2
+    assert identity(module.step) != before
