@@ -192,13 +192,15 @@ def _over_old_values(
     return in_one_piece(joint).take(np.arange(len(old)) + is_replaced * len(old))
 
 
-def derived(store: S, name: str, derive: Derive, run: Ingestion, known: _Known = None) -> S:
+def derived(
+    store: S, name: str, derive: Derive, run: Ingestion, known: _Known = None, fitted: Any = None
+) -> S:
     from raydata.records.derived.column import derive_column  # only deriving needs Ray
 
     replaces_labels = name == LABEL and store.has_labels
     if not replaces_labels:
         require_free(store, name)
-    by_split, derivation = derive_column(run, store, name, derive)
+    by_split, derivation = derive_column(run, store, name, derive, fitted)
     values = pa.concat_arrays([by_split[split] for split in SampleTable(store).splits])
     if replaces_labels:
         labels = NewLabels(values, np.ones(len(values), bool), f"The function for {name!r}")

@@ -77,8 +77,9 @@ def with_columns_of(
 ) -> S:
     """`data` under a trained model's `options`, with the columns that its functions give."""
     derivations = _derivations(data)
+    needed = _derivations_needed(trained)
     stale: list[str] = []
-    for name, in_training in _derivations_needed(trained).items():
+    for name, in_training in needed.items():
         has_stale_input = any(column in stale for column in in_training["inputs"])
         if has_stale_input or not is_alike(in_training, derivations.get(name)):
             stale.append(name)
@@ -87,7 +88,8 @@ def with_columns_of(
         data = data.with_options(**options | {"keys": None})
     for name in stale:
         if name in trained.config.derive:
-            data = steps.derived(data, name, trained.config.derive[name], run)
+            derive = trained.config.derive[name]
+            data = steps.derived(data, name, derive, run, fitted=needed[name]["fitted"])
         elif name in derivations or trained.config.keys:
             raise InputError(
                 f"The model was trained on {name!r} from another function, or other files, options "

@@ -180,9 +180,12 @@ def _recipe(store: "_Curated", name: str, derive: Derive, warn: Callable[[str], 
     )
 
 
-def derive_column(run: Ingestion, store: "_Curated", name: str, derive: Derive) -> DerivedColumn:
+def derive_column(
+    run: Ingestion, store: "_Curated", name: str, derive: Derive, fitted: Any = None
+) -> DerivedColumn:
+    """The function's batches are scaled by `fitted`, or else by the store's own statistics."""
     recipe = _recipe(store, name, derive, run.warn)
-    store = recipe.store
+    store = recipe.store.with_fitted(fitted)
     parts = [part for split in store.splits for part in _parts_of(store, split)]
     results = DerivedResults(run, name, recipe.identity)
     hashes = _InputHashes(store)
@@ -225,8 +228,10 @@ def derive_column(run: Ingestion, store: "_Curated", name: str, derive: Derive) 
         columns[split] = results.values(places)
     _report(run, store, name, columns, missing, failures)
     keys_read = results.keys_read()
+    statistics = hashes.statistics_behind(keys_read)
     derivation = Derivation(
-        recipe=digest(recipe.identity, hashes.statistics_behind(keys_read)),
+        recipe=digest(recipe.identity, statistics),
+        fitted=store.fitted() if statistics else None,
         inputs=sorted(set(keys_read).intersection(store.column_names)),
         named_files=recipe.named_files,
         read_files=results.first_files(),

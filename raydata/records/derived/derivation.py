@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from os.path import basename
-from typing import TypedDict
+from typing import Any, TypedDict
 
 from raydata.records.derived.file_states import ABSENT
 
@@ -12,6 +12,8 @@ class Derivation(TypedDict):
 
     #: A hash of the function, and of the options and statistics that shaped its batches.
     recipe: str
+    #: What `Store.fitted` gave, if the function read scaled values. A filter fits them again.
+    fitted: Any
     #: The columns of `samples()` that it read.
     inputs: list[str]
     #: By path, the checksums of the files that its code names, and of the first that it read.
@@ -31,15 +33,15 @@ def replaced_files(in_training: Derivation, today: Derivation) -> Iterator[str]:
         if path.endswith(".py"):  # the model has its own copy of the code
             continue
         if path in before:
-            isreplaced = checksum != before[path]
+            is_replaced = checksum != before[path]
         elif checksum in (ABSENT, *before.values()):
-            isreplaced = False
+            is_replaced = False
         elif path in today["named_files"]:
-            isreplaced = True
+            is_replaced = True
         else:
             namesakes = [other for other in before if basename(other) == basename(path)]
-            isreplaced = len(namesakes) == 1 and before[namesakes[0]] not in now.values()
-        if isreplaced:
+            is_replaced = len(namesakes) == 1 and before[namesakes[0]] not in now.values()
+        if is_replaced:
             yield path
 
 
