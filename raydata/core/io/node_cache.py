@@ -77,9 +77,9 @@ def map_whole(path: str) -> pa.Buffer | None:
     return data
 
 
-def write_whole(path: str, data: pa.Buffer | bytes) -> None:
-    """Write a local file that is named by the checksum of `data`, and stamp it."""
-    storage.write_bytes(path, data)
+def write_whole(path: str, *pieces: storage.Bytes) -> None:
+    """Write a local file that is named by the checksum of its pieces, and stamp it."""
+    storage.write_bytes(path, *pieces)
     with contextlib.suppress(OSError):
         earlier = time.time() - _TICK_SECONDS  # so that the very next write changes the time
         os.utime(path, (earlier, earlier))

@@ -28,7 +28,7 @@ from raydata.core.errors import (
     StorageError,
     Throttled,
 )
-from raydata.core.io import roots, secrets
+from raydata.core.io import page_cache, roots, secrets
 from raydata.core.io.uris import absolute as absolute
 from raydata.core.io.uris import is_http, split
 from raydata.core.io.uris import is_local as is_local
@@ -52,8 +52,8 @@ PARTIAL_PREFIX = ".raydata-partial-"
 
 #: For this many files of one remote folder, a listing is cheaper than a request for each.
 _LISTED_FROM_FILES = 1000
-#: Past this size, a part that fails is sent again before the whole upload is.
 WRITE_BYTES = 128 << 10
+#: Past this size, a part that fails is sent again before the whole upload is.
 _LARGE_UPLOAD_BYTES = 128 << 20
 #: What a mounted bucket answers to a rename.
 _NO_RENAME = {errno.ENOSYS, errno.ENOTSUP, errno.EPERM, errno.EXDEV}
@@ -331,9 +331,14 @@ def map_file(uri: str) -> pa.Buffer:
         return mapped.read_buffer()
 
 
-def write_bytes(uri: str, data: Bytes, *, durable: bool = False) -> None:
+def write_bytes(uri: str, *pieces: Bytes, durable: bool = False) -> None:
     """Replace `uri` atomically. A `durable` write reaches the disk before it becomes visible."""
-    write_stream(uri, lambda stream: write_in_steps(stream, data), durable=durable)
+
+    def fill(stream: pa.NativeFile) -> None:
+        for piece in pieces:
+            write_in_steps(stream, piece)
+
+    write_stream(uri, fill, durable=durable)
 
 
 def write_in_steps(stream: IO[bytes], data: Bytes) -> None:
@@ -343,14 +348,19 @@ def write_in_steps(stream: IO[bytes], data: Bytes) -> None:
         stream.write(view[start : start + WRITE_BYTES])
 
 
-def write_stream(uri: str, fill: Fill, *, durable: bool = False) -> None:
-    """Replace `uri` with what `fill` writes to a stream. After a passing error it starts over."""
+def write_stream(uri: str, fill: Fill, *, durable: bool = False, cached: bool = True) -> None:
+    """Replace `uri` with what `fill` writes to a stream. After a passing error it starts over.
+
+    `cached=False` is for a large file that will not be read soon. It leaves the page cache.
+    """
     filesystem, path = _locate(uri)
+    sync = durable and is_local(uri)
+    evict = not cached and is_local(uri)
     try:
         if filesystem.type_name in ("s3", "gcs"):
             _upload(uri, fill)
         else:
-            retry(uri, lambda: _write_and_rename(filesystem, path, fill, durable and is_local(uri)))
+            retry(uri, lambda: _write_and_rename(filesystem, path, fill, sync, evict))
     except (AccessDenied, NotADirectoryError) as error:
         raise StorageError(
             f"{uri} cannot be written ({error.__cause__ or error}). Choose another folder."
@@ -387,12 +397,15 @@ def _write(filesystem: fs.FileSystem, path: str, fill: Fill) -> None:
         fill(stream)
 
 
-def _write_and_rename(filesystem: fs.FileSystem, path: str, fill: Fill, sync: bool) -> None:
+def _write_and_rename(
+    filesystem: fs.FileSystem, path: str, fill: Fill, sync: bool, evict: bool
+) -> None:
     folder = posixpath.dirname(path)
     partial = f"{folder}/{PARTIAL_PREFIX}{uuid.uuid4().hex}"
     filesystem.create_dir(folder)
     try:
-        _write(filesystem, partial, fill)
+        with page_cache.evicting(partial) if evict else contextlib.nullcontext():
+            _write(filesystem, partial, fill)
         if sync:
             with open(partial, "rb") as written:
                 os.fsync(written.fileno())

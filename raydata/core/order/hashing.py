@@ -18,9 +18,12 @@ def digest(*parts: Any) -> str:
     return checksum(json.dumps(parts, sort_keys=True, separators=(",", ":")).encode())
 
 
-def checksum(data: Any) -> str:
-    """A short name for the bytes of a buffer."""
-    return hashlib.sha256(data).hexdigest()[:32]
+def checksum(*pieces: Any) -> str:
+    """A short name for the bytes of some buffers, laid end to end."""
+    state = hashlib.sha256()
+    for piece in pieces:
+        state.update(piece)
+    return state.hexdigest()[:32]
 
 
 def hash_text(text: str) -> int:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict, TypeVar
 
@@ -145,10 +145,13 @@ class Shards:
 
     def put_bytes(self, data: storage.Bytes, suffix: str) -> Shard:
         """Store bytes in a file whose name ends in `suffix`."""
-        name = f"{checksum(data)}.{suffix}"
+        return self._put([data], suffix)
+
+    def _put(self, pieces: Sequence[storage.Bytes], suffix: str) -> Shard:
+        name = f"{checksum(*pieces)}.{suffix}"
         write = node_cache.write_whole if storage.is_local(self.root) else storage.write_bytes
-        write(self.uri(name), data)
-        return Shard(shard=name, bytes=len(data))
+        write(self.uri(name), *pieces)
+        return Shard(shard=name, bytes=sum(map(len, pieces)))
 
     def put_file(self, path: str, suffix: str) -> Shard:
         """Store a local file of any size. It is mapped, and not read into memory."""
@@ -160,11 +163,11 @@ class Shards:
 
     def put_table(self, table: pa.Table) -> Shard:
         """Store a table as an uncompressed Arrow file, which readers map and do not parse."""
-        return self.put_bytes(encode_table(table), "arrow")
+        return self._put(_file_pieces(table), "arrow")
 
     def put_arrays(self, **arrays: np.ndarray) -> Shard:
         """Store numeric arrays of any shapes, by name."""
-        return self.put_bytes(encode_arrays(**arrays), "arrow")
+        return self.put_table(_table_of(arrays))
 
     def holds(self, uri: str) -> bool:
         name = storage.name(uri)
@@ -236,12 +239,16 @@ class Shards:
 
 def encode_arrays(**arrays: np.ndarray) -> pa.Buffer:
     """Numeric arrays of any shapes, as an Arrow file with one row of list columns."""
+    return encode_table(_table_of(arrays))
+
+
+def _table_of(arrays: Mapping[str, np.ndarray]) -> pa.Table:
     columns = {
         name: pa.LargeListArray.from_arrays([0, array.size], _as_arrow(array))
         for name, array in arrays.items()
     }
     layout = {name: json.dumps([a.dtype.str, a.shape]) for name, a in arrays.items()}
-    return encode_table(pa.table(columns, metadata=layout))
+    return pa.table(columns, metadata=layout)
 
 
 def decode_arrays(data: pa.Buffer) -> dict[str, np.ndarray]:
@@ -259,11 +266,11 @@ def arrays_of(table: pa.Table) -> dict[str, np.ndarray]:
 
 
 def encode_table(table: pa.Table) -> pa.Buffer:
-    table = table.combine_chunks()
-    sizer = pa.MockOutputStream()
-    _write_arrow(sizer, table)
-    data = pa.allocate_buffer(sizer.size())
-    _write_arrow(pa.FixedSizeBufferWriter(data), table)
+    pieces = _file_pieces(table)
+    data = pa.allocate_buffer(sum(map(len, pieces)))
+    stream = pa.FixedSizeBufferWriter(data)
+    for piece in pieces:
+        stream.write(piece)
     return data
 
 
@@ -271,6 +278,21 @@ def _as_arrow(array: np.ndarray) -> pa.Array:
     return pa.array(np.ascontiguousarray(array).reshape(-1).view(f"u{array.itemsize}"))
 
 
-def _write_arrow(sink: pa.NativeFile, table: pa.Table) -> None:
-    with pa.ipc.new_file(sink, table.schema) as writer:
-        writer.write_table(table)
+class _PieceSink:
+    """A stream that keeps what it is given, and copies nothing."""
+
+    closed = False
+
+    def __init__(self) -> None:
+        self.pieces: list[storage.Bytes] = []
+
+    def write(self, piece: storage.Bytes) -> None:
+        self.pieces.append(piece)
+
+
+def _file_pieces(table: pa.Table) -> list[storage.Bytes]:
+    """A table's Arrow file in pieces, of which the large ones are the table's own buffers."""
+    sink = _PieceSink()
+    with pa.ipc.new_file(pa.PythonFile(sink, mode="w"), table.schema) as writer:
+        writer.write_table(table.combine_chunks())
+    return sink.pieces

@@ -95,10 +95,10 @@ def test_steps_are_read_by_range_when_the_node_cache_has_no_room(robot, bucket):
 def test_a_store_without_checksums_of_blocks_is_fetched_whole_only_once(
     robot, bucket, monkeypatch, tmp_path, read_only
 ):
-    def refuse_bucket(uri, data):
+    def refuse_bucket(uri, *pieces):
         if uri.startswith(bucket.uri):
             raise raydata.StorageError("read-only")
-        write_bytes(uri, data)
+        write_bytes(uri, *pieces)
 
     _, store = robot
     bucket.upload(store, without=["checksums"])
