@@ -20,6 +20,29 @@ _SPREAD = np.uint64(0x9E3779B97F4A7C15)
 _CACHED_VALUES = 1 << 15
 
 
+def arrow_view(numbers: np.ndarray) -> pa.Array:
+    """`pa.array(numbers)`, but plain numbers do not import pandas.
+
+    That import is nearly half of what a worker needs for its first task.
+    """
+    is_numeric = numbers.dtype.kind in "iuf" and numbers.dtype.isnative
+    if not is_numeric or numbers.ndim != 1 or type(numbers) is not np.ndarray:  # it may have a mask
+        return pa.array(numbers)
+    data = pa.py_buffer(np.ascontiguousarray(numbers))
+    return pa.Array.from_buffers(pa.from_numpy_dtype(numbers.dtype), len(numbers), [None, data])
+
+
+def numpy_view(column: pa.Array) -> np.ndarray:
+    """The same for `column.to_numpy(zero_copy_only=False)`."""
+    is_numeric = pa.types.is_integer(column.type) or pa.types.is_floating(column.type)
+    if not is_numeric or column.null_count or not len(column):
+        return np.asarray(column.to_numpy(zero_copy_only=False))
+    dtype = np.dtype(column.type.to_pandas_dtype())
+    numbers = np.frombuffer(column.buffers()[1], dtype, len(column), column.offset * dtype.itemsize)
+    numbers.flags.writeable = False
+    return numbers
+
+
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=offsets[1:])

@@ -15,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from raydata.core.arrays import arrow_view, numpy_view
 from raydata.core.errors import InputError
 from raydata.core.store.ingestion import Scan
 from raydata.formats.columns import TEXT
@@ -125,7 +126,8 @@ def _summarise(job: _SegmentJob) -> FeedSummary:
             elif role in ENDS:
                 ids = block.ids(role)
                 if role in job.bounded and ids.type == pa.int64() and len(ids):
-                    ids = pa.array([ids.to_numpy().min(), ids.to_numpy().max()])
+                    numbers = numpy_view(ids)
+                    ids = arrow_view(np.array([numbers.min(), numbers.max()]))
                 by_role[role].append(distinct_ids([ids]))
             elif isinstance(column, pa.Array):
                 by_role[role].append(distinct_ids([column.drop_null()]))

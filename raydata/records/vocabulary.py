@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raydata.core.arrays import IntegerIndex, distinct
+from raydata.core.arrays import IntegerIndex, arrow_view, distinct, numpy_view
 from raydata.core.errors import InputError
 from raydata.formats.columns import TEXT, has_long_ids, ids_as_text, narrow_ids
 from raydata.formats.options import TextOptions, fold, match_column
@@ -205,7 +205,7 @@ class Vocabulary:
 
 def _within(ids: pa.Array, count: int) -> np.ndarray:
     """The ids, with -1 for each that is not from 0 up to `count`."""
-    numbers = (ids.fill_null(-1) if ids.null_count else ids).to_numpy()
+    numbers = numpy_view(ids.fill_null(-1) if ids.null_count else ids)
     if not len(numbers) or (numbers.min() >= 0 and numbers.max() < count):
         return np.asarray(numbers)
     return np.where((numbers >= 0) & (numbers < count), numbers, -1)
@@ -244,7 +244,7 @@ def _whole_number(text: str) -> int | None:
 
 def as_ids(values: pa.Array | np.ndarray) -> pa.Array:
     """int64 where that loses nothing, and text otherwise."""
-    values = pa.array(values) if isinstance(values, np.ndarray) else values
+    values = arrow_view(values) if isinstance(values, np.ndarray) else values
     if pa.types.is_integer(values.type) and values.type != pa.uint64():
         return values.cast(pa.int64())
     return narrow_ids(ids_as_text(values))
@@ -317,7 +317,7 @@ def distinct_ids(arrays: Iterable[pa.Array]) -> pa.Array:
     """Each id once, in sorted order."""
     joined = join_ids(arrays)
     if joined.type == pa.int64():
-        return pa.array(distinct(joined.to_numpy().copy()))
+        return arrow_view(distinct(numpy_view(joined).copy()))
     return pc.unique(joined).sort()
 
 

@@ -11,6 +11,7 @@ from typing import Any, TypedDict, TypeVar
 import numpy as np
 import pyarrow as pa
 
+from raydata.core.arrays import arrow_view, numpy_view
 from raydata.core.errors import ConfigError, DamagedShard, RaydataError, StorageError, StoreError
 from raydata.core.io import node_cache, secrets, storage
 from raydata.core.order.hashing import checksum
@@ -243,10 +244,7 @@ def encode_arrays(**arrays: np.ndarray) -> pa.Buffer:
 
 
 def _table_of(arrays: Mapping[str, np.ndarray]) -> pa.Table:
-    columns = {
-        name: pa.LargeListArray.from_arrays([0, array.size], _as_arrow(array))
-        for name, array in arrays.items()
-    }
+    columns = {name: _as_one_list(array) for name, array in arrays.items()}
     layout = {name: json.dumps([a.dtype.str, a.shape]) for name, a in arrays.items()}
     return pa.table(columns, metadata=layout)
 
@@ -261,7 +259,7 @@ def arrays_of(table: pa.Table) -> dict[str, np.ndarray]:
     arrays = {}
     for name in table.column_names:
         dtype, shape = json.loads(table.schema.metadata[name.encode()])
-        arrays[name] = table[name].chunk(0).values.to_numpy().view(dtype).reshape(shape)
+        arrays[name] = numpy_view(table[name].chunk(0).values).view(dtype).reshape(shape)
     return arrays
 
 
@@ -274,8 +272,10 @@ def encode_table(table: pa.Table) -> pa.Buffer:
     return data
 
 
-def _as_arrow(array: np.ndarray) -> pa.Array:
-    return pa.array(np.ascontiguousarray(array).reshape(-1).view(f"u{array.itemsize}"))
+def _as_one_list(array: np.ndarray) -> pa.Array:
+    values = np.ascontiguousarray(array).reshape(-1).view(f"u{array.itemsize}")
+    offsets = np.array([0, array.size], np.int64)
+    return pa.LargeListArray.from_arrays(arrow_view(offsets), arrow_view(values))
 
 
 class _PieceSink:

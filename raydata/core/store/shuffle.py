@@ -13,7 +13,7 @@ from typing import NamedTuple, TypedDict
 import numpy as np
 import pyarrow as pa
 
-from raydata.core.arrays import sort_into_bins
+from raydata.core.arrays import numpy_view, sort_into_bins
 from raydata.core.io import storage
 from raydata.core.store.chunks import conform, decode_schema, encode_schema, merge_schemas
 from raydata.core.store.ranges import RangeReader, put_for_ranges
@@ -209,7 +209,7 @@ def gather_arrays(shards: Shards, spans: Sequence[SpillSpan]) -> dict[str, np.nd
     for table in _read(shards, spans):
         for batch in table.to_batches():
             for array, column in zip(arrays.values(), batch.columns, strict=True):
-                array[filled : filled + len(batch)] = column.to_numpy(zero_copy_only=False)
+                array[filled : filled + len(batch)] = numpy_view(column)
             filled += len(batch)
     return arrays
 
