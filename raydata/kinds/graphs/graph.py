@@ -61,11 +61,11 @@ class RowsWriter:
         return filled[0] if len(filled) == 1 else np.concatenate(filled)
 
     def _write(self, rows: np.ndarray) -> None:
-        data = encode_arrays(rows=rows)
-        file = self._shards.put_bytes(data, "arrow")
+        file = self._shards.put_arrays(rows=rows)
         self._chunks.append({"file": file, "dtype": rows.dtype.name, "shape": list(rows.shape)})
         if self._indexed:
-            self._chunks[-1]["index"] = self._shards.put_arrays(**index_rows(data))
+            index = index_rows(encode_arrays(rows=rows))
+            self._chunks[-1]["index"] = self._shards.put_arrays(**index)
 
     def finish(self) -> Chunks:
         if self._pending:

@@ -28,6 +28,8 @@ _STORAGES = {
     "bool": "Bool",
 }
 _ALIGNMENT = 64
+#: This much stays in the processor's cache from conversion to checksum.
+_STEP_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -60,11 +62,11 @@ def save(uri: str, value: object) -> None:
                     for block in tensor.blocks():
                         _write(file, block.reshape(-1), torch_dtype(tensor.dtype))
 
-    storage.write_stream(uri, fill)
+    storage.write_stream(uri, fill, cached=False)
 
 
 def _write(file: IO[bytes], values: np.ndarray, dtype: np.dtype[np.generic]) -> None:
-    step = storage.WRITE_BYTES // dtype.itemsize  # stays in the cache from conversion to checksum
+    step = _STEP_BYTES // dtype.itemsize
     for start in range(0, len(values), step):
         file.write(np.ascontiguousarray(values[start : start + step], dtype).view(np.uint8).data)
 

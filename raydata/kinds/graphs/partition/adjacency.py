@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from raydata.core.arrays import distinct, pack, starts_of_runs, unpack
+from raydata.core.arrays import arrow_view, distinct, pack, starts_of_runs, unpack
 from raydata.core.io import storage
 from raydata.core.order.hashing import mix
 from raydata.core.store.ingestion import Ingestion
@@ -77,7 +77,8 @@ def _spill(
 ) -> Spill:
     merged = _merge(keys, weights)
     bin_rows = np.searchsorted(merged["keys"], _bin_starts(nodes) << 32)
-    return spill(scratch, pa.table(merged), bin_rows)
+    table = pa.table({name: arrow_view(column) for name, column in merged.items()})
+    return spill(scratch, table, bin_rows)
 
 
 def _both_ways(sources: np.ndarray, targets: np.ndarray) -> np.ndarray:

@@ -14,7 +14,7 @@ from typing import NamedTuple, NotRequired, TypedDict
 import numpy as np
 import pyarrow as pa
 
-from raydata.core.arrays import offsets_of, order_by, pack, sort_into_bins, unpack
+from raydata.core.arrays import arrow_view, offsets_of, order_by, pack, sort_into_bins, unpack
 from raydata.core.store.ingestion import Ingestion
 from raydata.core.store.shards import Shard, Shards
 from raydata.core.store.shuffle import BinRun, Spill, gather_arrays, runs_of_bins, spill
@@ -88,7 +88,8 @@ def _scatter(graph: Graph, files: list[Shard], scratch: Shards, place: _ChunkPla
         columns["time"] = graph.rows(graph.nodes[source_type], "time").take(sources)
     if "weight" in edges:
         columns["weight"] = graph.rows(edges, "weight").take(columns["edge"])
-    return spill(scratch, pa.table(columns), offsets)
+    table = pa.table({name: arrow_view(column) for name, column in columns.items()})
+    return spill(scratch, table, offsets)
 
 
 def scatter(
