@@ -241,7 +241,7 @@ def _read_history(state: Mapping[str, Any], data: AnyStore, spec: EpochSpec) -> 
             Exclusion(Place(epoch, step), _unpack(ids))
             for epoch, step, ids in saved.get("excluded", ())
         ]
-        statistics = saved.get("statistics")
+        statistics = saved.get("statistics") or data.lineage.implied_statistics(identity_in(state))
         return RunHistory(
             data.with_fitted(statistics), spec, saved.get("changes", ()), exclusions, statistics
         )

@@ -100,6 +100,10 @@ class Lineage:
                 return store
         return None
 
+    def implied_statistics(self, identity: Identity) -> Any:
+        """Those of a run whose state names none, unless they are its version's own."""
+        return None
+
     def kept(self, first: int | None = None) -> Iterator["AnyStore"]:
         """The versions that can be opened under this store's options, the latest first."""
         numbers = sorted(self._store.kept_versions(), key=lambda number: (number != first, -number))

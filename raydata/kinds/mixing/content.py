@@ -21,6 +21,7 @@ from raydata.kinds.mixing.schema import (
     require_same_numbering,
     with_room_for_all,
 )
+from raydata.kinds.mixing.tables import scaled_alike
 from raydata.records.optional_keys import OptionalKey
 
 
@@ -61,7 +62,7 @@ def content_of(
     content = MixContent(sources={}, sizes=sizes, stores=stores)
     if config.optional:
         content["optional"] = find_optional(config.optional, _blanks(config, stores))
-    if fitted := shared_statistics(stores):
+    if fitted := shared_statistics(stores) | scaled_alike(stores, in_run={}):
         content["fitted"] = fitted
     return content
 

@@ -66,6 +66,15 @@ class MixLineage(Lineage):
         )
         yield from itertools.islice(choices, _MAX_CHOICES)
 
+    def implied_statistics(self, identity: Identity) -> Any:
+        """A state of 0.1.0 lists no sources, and its run had each of them scaled by itself."""
+        earlier: Any = None if "sources" in identity else self.find(identity)
+        if earlier is None:
+            return None
+        separate = {name: store.fitted() for name, store in earlier.separate_sources.items()}
+        separate = {name: fitted for name, fitted in separate.items() if fitted is not None}
+        return separate if separate and separate != earlier.fitted() else None
+
     def kept(self, first: int | None = None) -> Iterator[AnyStore]:
         yield self._store
 

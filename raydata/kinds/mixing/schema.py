@@ -1,7 +1,6 @@
 """Makes the samples of several sources alike, or says which keys keep them apart."""
 
 import dataclasses
-import itertools
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -18,6 +17,7 @@ from raydata.kinds.mixing.action_free import adapters_for
 from raydata.kinds.mixing.config import MixConfig
 from raydata.kinds.mixing.embodiments import embodiment_of
 from raydata.kinds.mixing.optional import find_optional
+from raydata.kinds.mixing.tables import require_same_categories
 from raydata.records.key_patterns import matching_keys
 from raydata.records.optional_keys import DIM_MASK, IS_PAD, OptionalKey, fill
 from raydata.records.value_checks import listed
@@ -65,7 +65,7 @@ def with_room_for_all(
 
 def require_same_numbering(stores: Mapping[str, AnyStore], dropped: tuple[str, ...]) -> None:
     if not matching_keys(dropped, [_FEATURES]):
-        _require_same_categories(stores)
+        require_same_categories(stores)
     numberings = {name: store.numbering() for name, store in stores.items()}
     for clash in _disagreements(numberings):
         if not matching_keys(dropped, [clash.key]):
@@ -78,26 +78,6 @@ def require_same_numbering(stores: Mapping[str, AnyStore], dropped: tuple[str, .
                 f"The numbers in {clash.key!r} stand for {clash.worded(', and for ')}. {remedy}, "
                 "or list the key in `drop_keys`."
             )
-
-
-def _require_same_categories(stores: Mapping[str, Any]) -> None:
-    """Each table numbers its own. Ordinal codes may go on in one table where another's end."""
-    tables = {name: store.lead for name, store in stores.items() if store.lead.kind == "table"}
-    vocabularies = {name: table.preprocessing.vocabularies for name, table in tables.items()}
-    is_ordinal = all(table.config.encoding == "ordinal" for table in tables.values())
-    pair_up = zip if is_ordinal else itertools.zip_longest
-    for first, other in itertools.combinations(tables, 2):
-        for column, categories in vocabularies[first].items():
-            pairs = pair_up(categories, vocabularies[other].get(column, categories))
-            for number, pair in enumerate(pairs):
-                if pair[0] != pair[1]:
-                    shown = ["missing" if name is None else f"{name!r:.200}" for name in pair]
-                    raise ConfigError(
-                        f"Category {number} of the column {column!r} is {shown[0]} in {first} and "
-                        f"{shown[1]} in {other}, as each table numbers its own. In each source, "
-                        f"set `id_columns: {{{column}: 1000}}`, which hashes them alike, or put "
-                        "the column in `drop_columns`. Or read all files into one store."
-                    )
 
 
 def check_conventions(

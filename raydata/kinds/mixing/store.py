@@ -44,6 +44,7 @@ from raydata.kinds.mixing.lineage import MixLineage, require_unfinished_passes
 from raydata.kinds.mixing.optional import with_optional
 from raydata.kinds.mixing.schema import with_room_for_all
 from raydata.kinds.mixing.source import MIX, BalancedSource, MixSource
+from raydata.kinds.mixing.tables import scaled_alike
 from raydata.kinds.registry import stored_kind
 from raydata.records.key_patterns import matching_keys
 from raydata.records.optional_keys import OptionalKey
@@ -313,6 +314,7 @@ class MixStore(Store[MixConfig, MixContent]):
         if fitted is None or fitted == self.fitted():
             return self
         in_force = self.content.get("fitted", {}) | with_newcomers(fitted, self.sources)
+        in_force |= scaled_alike(self.separate_sources, in_run=fitted)
         changed = self._with_content(fitted=in_force)
         changed.fitted()  # which refuses statistics that do not fit
         return changed
