@@ -197,6 +197,24 @@ def test_behaviour_cloning_on_a_mix_whose_weights_are_searched(tmp_path):
     assert test["mae"] == pytest.approx(errors.mean(1).mean(), 1e-3)
 
 
+@sweeps
+def test_a_model_of_mixed_tables_predicts_the_rows_of_each(tmp_path):
+    sources = {}
+    for name, start in (("north", 0), ("south", 10)):
+        x = np.linspace(start, start + 10, 100)
+        pd.DataFrame({"x": x, "y": 2 * x}).to_csv(tmp_path / f"{name}.csv", index=False)
+        table = {"kind": "table", "path": tmp_path / f"{name}.csv", "target": "y"}
+        sources[name] = table | {"normalize": "standard", "val_size": 0.2, "test_size": 0.2}
+    data = {"kind": "mix", "sources": sources}
+    test, saved = promoted(data, tmp_path, "MLP", {"lr": 0.02}, epochs=40, global_batch_size=16)
+    assert test["mae"] < 1
+
+    pd.DataFrame({"x": [2.5, 17.5]}).to_csv(tmp_path / "new.csv", index=False)
+    raydata.predict(saved, tmp_path / "new.csv", tmp_path / "p.parquet")
+    predictions = pd.read_parquet(tmp_path / "p.parquet")["prediction"]
+    assert predictions.tolist() == pytest.approx([5, 35], abs=2)
+
+
 def test_the_cloning_model_learns_from_the_datasets_own_keys(tmp_path):
     config = {
         "kind": "episodes",
