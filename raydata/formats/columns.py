@@ -70,6 +70,12 @@ def _standard_type(kind: pa.DataType) -> pa.DataType | None:
     return None
 
 
+def in_standard_type(column: pa.Array) -> pa.Array:
+    """As `standardise` gives a column that takes only a cast. Any other stays as it is."""
+    standard = _standard_type(column.type)
+    return column if standard is None else _cast(column, standard)
+
+
 def standardise(table: pa.Table, where: str, *, keeps_tensors: bool = False) -> pa.Table:
     """Structs and maps become `a.b` columns, and each family of types one type.
 

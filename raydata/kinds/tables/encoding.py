@@ -14,7 +14,14 @@ from raydata.core.order.hashing import below
 from raydata.core.store.chunks import ChunkReader, Written
 from raydata.core.store.ingestion import Ingestion, Task
 from raydata.core.store.shards import Shard, Shards
-from raydata.formats.columns import TEXT, array_of, hash_ids, ids_as_text, narrow_ids
+from raydata.formats.columns import (
+    TEXT,
+    array_of,
+    hash_ids,
+    ids_as_text,
+    in_standard_type,
+    narrow_ids,
+)
 from raydata.formats.options import match_column
 from raydata.kinds.tables.config import TableConfig
 from raydata.kinds.tables.preprocessing import Preprocessing, Step, numbers_of
@@ -152,7 +159,7 @@ class IdEncoding:
         numbers = np.zeros((table.num_rows, len(self.steps)), np.int64)
         for at, name in enumerate(self.columns_in(table.column_names)):
             step = self.steps[at]
-            column = tidy_ids(array_of(table, name), repr(name))
+            column = tidy_ids(in_standard_type(array_of(table, name)), repr(name))
             present = column.is_valid().to_numpy(zero_copy_only=False)
             ids = as_ids(column.drop_null())
             if step["vocabulary"] is None:

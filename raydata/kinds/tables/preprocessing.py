@@ -20,6 +20,7 @@ from raydata.formats.columns import (
     as_scalars,
     column_runs,
     ids_as_text,
+    in_standard_type,
     is_list,
     is_numeric,
     map_values,
@@ -285,9 +286,9 @@ class Preprocessing:
             if step["column"] in scaled:
                 blocks.append(scaled[step["column"]])
             elif "categories" in step:
-                blocks.append(_encode(column, step).T)
+                blocks.append(_encode(in_standard_type(column), step).T)
             else:
-                blocks.append(_scale(column, step).T)
+                blocks.append(_scale(in_standard_type(column), step).T)
         features = np.empty((table.num_rows, sum(map(len, blocks))), np.float32)
         np.concatenate(blocks, out=features.T)
         return features

@@ -152,3 +152,31 @@ def test_columns_that_are_worked_on_together_give_the_store_that_each_alone_does
     assert together.content == alone.content
     assert together.report["warnings"] == alone.report["warnings"]
     assert together.feature_names[:5] == ["float0", "nan0", "text0=green", "text0=red", "large0"]
+
+
+def test_the_preprocessing_takes_the_arrow_types_that_the_file_had(tmp_path):
+    numbers = np.arange(12)
+    words = pa.array(["red", "green", "blue"] * 4)
+    rows = pa.table(
+        {
+            "time": pa.array(1_700_000_000 + numbers, pa.timestamp("s", "Asia/Tokyo")),
+            "day": pa.array(19_000 + numbers.astype("i4"), pa.date32()),
+            "wait": pa.array(numbers, pa.duration("s")),
+            "vector": [[number, 2.0 * number] for number in numbers],
+            "pair": pa.array([[number, 1] for number in numbers], pa.list_(pa.int8(), 2)),
+            "flag": numbers % 2 == 0,
+            "colour": words.dictionary_encode(),
+            "shop": words.dictionary_encode(),
+            "user": numbers.astype("u2") % 4,
+            "label": numbers + 0.5,
+        }
+    )
+    parquet.write_table(rows, tmp_path / "rows.parquet")
+    config = {"kind": "table", "path": tmp_path / "rows.parquet", "target": "label"}
+    config |= {"normalize": "standard", "id_columns": {"shop": 100, "user": "vocabulary"}}
+    data = ingest(config, tmp_path / "store")
+    (batch,) = epoch(data, 12, shuffle=False)
+    inputs = data.encoding.inputs(rows)
+    assert inputs["features"][:, 0] == pytest.approx((numbers - 5.5) / numbers.std())
+    for key, values in inputs.items():
+        assert np.array_equal(values, batch[key])
