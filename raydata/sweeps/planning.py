@@ -220,8 +220,8 @@ def _check_flavour(where: str, recipe: Recipe, objective: Objective) -> None:
         )
     elif not isinstance(objective, Tabular):
         raise ConfigError(
-            f"{where}: an estimator takes tables. For {objective.data.kind}, name a subclass of "
-            "torch.nn.Module."
+            f"{where}: an estimator takes one table. For `kind: {objective.data.kind}`, name a "
+            "subclass of torch.nn.Module."
         )
     else:
         objective.check_estimators()

@@ -17,7 +17,7 @@ from raydata.kinds.mixing.action_free import adapters_for
 from raydata.kinds.mixing.config import MixConfig
 from raydata.kinds.mixing.embodiments import embodiment_of
 from raydata.kinds.mixing.optional import find_optional
-from raydata.kinds.mixing.tables import require_same_categories
+from raydata.kinds.mixing.tables import require_same_features
 from raydata.records.key_patterns import matching_keys
 from raydata.records.optional_keys import DIM_MASK, IS_PAD, OptionalKey, fill
 from raydata.records.value_checks import listed
@@ -65,10 +65,16 @@ def with_room_for_all(
 
 def require_same_numbering(stores: Mapping[str, AnyStore], dropped: tuple[str, ...]) -> None:
     if not matching_keys(dropped, [_FEATURES]):
-        require_same_categories(stores)
+        require_same_features(stores)
     numberings = {name: store.numbering() for name, store in stores.items()}
     for clash in _disagreements(numberings):
         if not matching_keys(dropped, [clash.key]):
+            if clash.key == "ids" and stores[clash.first_source].lead.kind == "table":
+                raise ConfigError(
+                    f"{clash.first_source} and {clash.other_source} number their `id_columns` "
+                    "differently. Hash the same columns in each, in one order and into as many "
+                    "buckets, as in `id_columns: {user: 1000}`. Or read all files into one store."
+                )
             remedy = "Read the files of both into one store"
             if clash.key == "label":
                 remedy = "List all classes in the `classes` of each source"

@@ -7,6 +7,9 @@ from typing import Any
 
 from raydata.core.errors import ConfigError
 from raydata.core.store.base import AnyStore
+from raydata.core.store.chunks import decode_schema
+from raydata.formats.columns import leaf_type
+from raydata.formats.values import DATE_TYPE
 from raydata.kinds.mixing.embodiments import FittedBySource
 
 
@@ -18,15 +21,50 @@ def _number_steps(table: Any) -> dict[str, Any]:
     return {step["column"]: step for step in table.preprocessing.steps if "fill" in step}
 
 
-def require_same_categories(stores: Mapping[str, AnyStore]) -> None:
-    """Each table numbers its own. Ordinal codes may go on in one table where another's end."""
+def require_same_features(stores: Mapping[str, AnyStore]) -> None:
     tables = _tables(stores)
+    _require_same_columns({name: _feature_columns(table) for name, table in tables.items()})
+    _require_same_categories(tables)
+
+
+def _feature_columns(table: Any) -> dict[str, str]:
+    """In words, what each column that makes features holds."""
+    schema = decode_schema(next(iter(table.content["splits"].values()))["schema"])
+    dates = {field.name for field in schema if leaf_type(field.type) == DATE_TYPE}
+    columns = {}
+    for step in table.preprocessing.steps:
+        name = step["column"]
+        if "categories" in step:
+            columns[name] = "categories"
+        else:
+            columns[name] = "dates" if name in dates else "numbers"
+    return columns
+
+
+def _require_same_columns(by_table: Mapping[str, dict[str, str]]) -> None:
+    """A column that only one table has is left to the comparison of their features' names."""
+    for (first, columns), (other, other_columns) in itertools.combinations(by_table.items(), 2):
+        for name, held in columns.items():
+            if other_columns.get(name, held) != held:
+                raise ConfigError(
+                    f"The column {name!r} has {held} in {first} and {other_columns[name]} in "
+                    f"{other}. Give it one type in the files of both, or put it in the "
+                    "`drop_columns` of each."
+                )
+        if columns == other_columns and list(columns) != list(other_columns):
+            raise ConfigError(
+                f"{first} and {other} have their columns in different orders: "
+                f"{list(columns)!r:.200} and {list(other_columns)!r:.200}. Save them in one order "
+                "and ingest with `fresh`, or read all files into one store."
+            )
+
+
+def _require_same_categories(tables: Mapping[str, Any]) -> None:
+    """Each table numbers its own. Ordinal codes may go on in one table where another's end."""
     vocabularies = {name: table.preprocessing.vocabularies for name, table in tables.items()}
     is_ordinal = all(table.config.encoding == "ordinal" for table in tables.values())
     pair_up = zip if is_ordinal else itertools.zip_longest
     for first, other in itertools.combinations(tables, 2):
-        _require_same_text_columns(tables, first, other)
-        _require_same_text_columns(tables, other, first)
         for column, categories in vocabularies[first].items():
             pairs = pair_up(categories, vocabularies[other].get(column, categories))
             for number, pair in enumerate(pairs):
@@ -38,16 +76,6 @@ def require_same_categories(stores: Mapping[str, AnyStore]) -> None:
                         f"set `id_columns: {{{column}: 1000}}`, which hashes them alike, or put "
                         "the column in `drop_columns`. Or read all files into one store."
                     )
-
-
-def _require_same_text_columns(tables: Mapping[str, Any], first: str, other: str) -> None:
-    numbers = _number_steps(tables[other])
-    for column in tables[first].preprocessing.vocabularies:
-        if column in numbers:
-            raise ConfigError(
-                f"The column {column!r} has categories in {first} and numbers in {other}. Give it "
-                "one type in the files of both, or put it in the `drop_columns` of each."
-            )
 
 
 def scaled_alike(stores: Mapping[str, AnyStore], in_run: FittedBySource) -> FittedBySource:

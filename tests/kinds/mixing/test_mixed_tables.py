@@ -50,7 +50,37 @@ def test_a_column_of_numbers_in_one_table_and_of_text_in_another_is_refused(tmp_
     words = table(tmp_path / "a", ["Bern", "Paris"], encoding="ordinal")
     numbers = table(tmp_path / "b", ["3011", "75001"], encoding="ordinal")
     with pytest.raises(raydata.ConfigError, match="'city' has categories in a and numbers in b"):
-        raydata.mix({"b": numbers, "a": words})
+        raydata.mix({"a": words, "b": numbers})
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "message"),
+    [
+        ("x,day,y", "{0},2024010{0},0.5", "'day' has dates in a and numbers in b"),
+        ("day,x,y", "2024-01-0{0},{0},0.5", "a and b have their columns in different orders"),
+    ],
+)
+def test_columns_that_differ_in_type_or_order_are_named(tmp_path, header, row, message):
+    def store(header, row, name, **options):
+        rows = [row.format(day) for day in range(1, 5)]
+        (tmp_path / f"{name}.csv").write_text("\n".join([header, *rows]))
+        config = {"kind": "table", "path": tmp_path / f"{name}.csv", "target": "y"}
+        return ingest(config | {"allow_rounding": True}, tmp_path / name, **options)
+
+    usual = ("x,day,y", "{0},2024-01-0{0},0.5")
+    first = store(*usual, "a")
+    with pytest.raises(raydata.ConfigError, match=message):
+        raydata.mix({"a": first, "b": store(header, row, "b")})
+    assert raydata.mix({"a": first, "b": store(*usual, "b", fresh=True)}).splits == {"train": 8}
+
+
+def test_ids_in_other_buckets_are_refused_by_their_option(tmp_path):
+    stores = {
+        name: table(tmp_path / name, ["Bern", "Paris"], id_columns={"city": buckets})
+        for name, buckets in (("a", 50), ("b", 70))
+    }
+    with pytest.raises(raydata.ConfigError, match="a and b number their `id_columns` differently"):
+        raydata.mix(stores)
 
 
 def readings(folder, name, start, count=8, **options):
