@@ -62,7 +62,8 @@ def content_of(
     content = MixContent(sources={}, sizes=sizes, stores=stores)
     if config.optional:
         content["optional"] = find_optional(config.optional, _blanks(config, stores))
-    if fitted := shared_statistics(stores) | scaled_alike(stores, in_run={}):
+    fitted = shared_statistics(stores) | scaled_alike(stores, in_run={})
+    if fitted:
         content["fitted"] = fitted
     return content
 

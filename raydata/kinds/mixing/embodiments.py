@@ -10,6 +10,12 @@ from raydata.core.store.base import AnyStore
 FittedBySource = dict[str, Any]
 
 
+def fitted_by_source(stores: Mapping[str, AnyStore]) -> FittedBySource | None:
+    """Of those that have any statistics. None if no source has."""
+    by_source = {name: store.fitted() for name, store in stores.items()}
+    return {name: fitted for name, fitted in by_source.items() if fitted is not None} or None
+
+
 def embodiment_of(store: AnyStore) -> str | None:
     return store.config.embodiment if store.kind == "episodes" else None
 

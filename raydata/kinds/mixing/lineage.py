@@ -8,6 +8,7 @@ from raydata.core.order.positions import EpochSpec, Place
 from raydata.core.store.base import AnyStore
 from raydata.core.store.lineage import SAME_SETTINGS, Identity, Lineage, Takeover, VersionComparison
 from raydata.kinds.mixing import blend
+from raydata.kinds.mixing.embodiments import fitted_by_source
 from raydata.kinds.mixing.passes import (
     ClassMembers,
     PassStart,
@@ -68,12 +69,13 @@ class MixLineage(Lineage):
 
     def implied_statistics(self, identity: Identity) -> Any:
         """A state of 0.1.0 lists no sources, and its run had each of them scaled by itself."""
-        earlier: Any = None if "sources" in identity else self.find(identity)
+        if "sources" in identity:
+            return None
+        earlier: Any = self.find(identity)
         if earlier is None:
             return None
-        separate = {name: store.fitted() for name, store in earlier.separate_sources.items()}
-        separate = {name: fitted for name, fitted in separate.items() if fitted is not None}
-        return separate if separate and separate != earlier.fitted() else None
+        separate = fitted_by_source(earlier.separate_sources)
+        return None if separate == earlier.fitted() else separate
 
     def kept(self, first: int | None = None) -> Iterator[AnyStore]:
         yield self._store

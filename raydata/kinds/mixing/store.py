@@ -39,7 +39,7 @@ from raydata.kinds.mixing.content import (
     plain_spec,
     require_mixable,
 )
-from raydata.kinds.mixing.embodiments import with_newcomers
+from raydata.kinds.mixing.embodiments import fitted_by_source, with_newcomers
 from raydata.kinds.mixing.lineage import MixLineage, require_unfinished_passes
 from raydata.kinds.mixing.optional import with_optional
 from raydata.kinds.mixing.schema import with_room_for_all
@@ -307,8 +307,7 @@ class MixStore(Store[MixConfig, MixContent]):
         return MixLineage(self)
 
     def fitted(self) -> dict[str, Any] | None:
-        by_source = {name: store.fitted() for name, store in self.sources.items()}
-        return {name: fitted for name, fitted in by_source.items() if fitted is not None} or None
+        return fitted_by_source(self.sources)
 
     def with_fitted(self, fitted: dict[str, Any] | None) -> Self:
         if fitted is None or fitted == self.fitted():

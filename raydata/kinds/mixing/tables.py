@@ -7,7 +7,6 @@ from typing import Any
 
 from raydata.core.errors import ConfigError
 from raydata.core.store.base import AnyStore
-from raydata.core.store.chunks import decode_schema
 from raydata.formats.columns import leaf_type
 from raydata.formats.values import DATE_TYPE
 from raydata.kinds.mixing.embodiments import FittedBySource
@@ -29,7 +28,9 @@ def require_same_features(stores: Mapping[str, AnyStore]) -> None:
 
 def _feature_columns(table: Any) -> dict[str, str]:
     """In words, what each column that makes features holds."""
-    schema = decode_schema(next(iter(table.content["splits"].values()))["schema"])
+    from raydata.kinds.tables.new_rows import stored_schema  # other mixes do without tables
+
+    schema = stored_schema(table)
     dates = {field.name for field in schema if leaf_type(field.type) == DATE_TYPE}
     columns = {}
     for step in table.preprocessing.steps:
@@ -44,10 +45,10 @@ def _feature_columns(table: Any) -> dict[str, str]:
 def _require_same_columns(by_table: Mapping[str, dict[str, str]]) -> None:
     """A column that only one table has is left to the comparison of their features' names."""
     for (first, columns), (other, other_columns) in itertools.combinations(by_table.items(), 2):
-        for name, held in columns.items():
-            if other_columns.get(name, held) != held:
+        for name, contents in columns.items():
+            if other_columns.get(name, contents) != contents:
                 raise ConfigError(
-                    f"The column {name!r} has {held} in {first} and {other_columns[name]} in "
+                    f"The column {name!r} has {contents} in {first} and {other_columns[name]} in "
                     f"{other}. Give it one type in the files of both, or put it in the "
                     "`drop_columns` of each."
                 )
@@ -90,11 +91,12 @@ def scaled_alike(stores: Mapping[str, AnyStore], in_run: FittedBySource) -> Fitt
         groups["minmax" if normalize is True else normalize].append(name)
     fitted: FittedBySource = {}
     for names in groups.values():
-        first, *others = sorted(names, key=lambda name: name not in in_run)
-        newcomers = [name for name in others if name not in in_run]
-        if newcomers:
-            numbers = _number_steps(stores[first].with_fitted(in_run.get(first)).lead)
-            fitted |= {name: _with_numbers(stores[name], numbers) for name in newcomers}
+        leader = next((name for name in names if name in in_run), names[0])
+        followers = [name for name in names if name != leader and name not in in_run]
+        if followers:
+            leading_store = stores[leader].with_fitted(in_run.get(leader))
+            numbers = _number_steps(leading_store.lead)
+            fitted |= {name: _with_numbers(stores[name], numbers) for name in followers}
     return fitted
 
 
