@@ -87,7 +87,7 @@ def scaled_alike(stores: Mapping[str, AnyStore], in_run: FittedBySource) -> Fitt
     """
     groups: dict[object, list[str]] = defaultdict(list)
     for name, table in _tables(stores).items():
-        normalize = table.config.normalize
+        normalize = table.config.normalize or False
         groups["minmax" if normalize is True else normalize].append(name)
     fitted: FittedBySource = {}
     for names in groups.values():

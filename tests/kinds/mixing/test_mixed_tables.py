@@ -155,3 +155,11 @@ def test_a_released_state_goes_on_with_each_table_scaled_by_itself(tmp_path):
             loader.load_state_dict(state)
             assert features_of("late", loader) == pytest.approx([0.5, *(np.arange(8) / 7)])
             state = loader.state_dict()
+
+
+@pytest.mark.parametrize(("first", "second", "fill"), [(False, None, 13.5), (True, "minmax", 0.5)])
+def test_two_spellings_of_normalize_are_one_setting(tmp_path, first, second, fill):
+    early = readings(tmp_path, "early", 10, normalize=first)
+    late = readings(tmp_path, "late", 110, normalize=second)
+    data = raydata.mix(stores_of(tmp_path, early=early, late=late))
+    assert features_of("late", epoch(data, 18))[0] == fill
